@@ -1,0 +1,92 @@
+"""Fixtures for black-box cases against shardmq processes, or against the broker at AMQP_URL."""
+
+import contextlib
+import os
+
+import pytest
+
+pytest.register_assert_rewrite("client", "wire")
+
+from client import Broker  # noqa: E402
+from server import BINARY, Server  # noqa: E402
+from waiting import CASE_LIMIT_S, time_limit  # noqa: E402
+
+AMQP_URL = os.environ.get("AMQP_URL")
+SHARD_COUNTS = 1, 4
+
+
+def pytest_sessionstart():
+    if not AMQP_URL and not BINARY.is_file():
+        raise pytest.UsageError(f"{BINARY} is missing: use tests/interop/run, or set SHARDMQ_BIN or AMQP_URL")
+
+
+def pytest_runtest_setup(item):
+    if AMQP_URL and (mark := item.get_closest_marker("shardmq_only")):
+        pytest.skip(f"shardmq only: {mark.args[0]}")
+
+
+@pytest.fixture
+def case_limit(request):
+    mark = request.node.get_closest_marker("time_limit")
+    with time_limit(mark.args[0] if mark else CASE_LIMIT_S):
+        yield
+
+
+@pytest.fixture(
+    scope="session",
+    params=[None] if AMQP_URL else SHARD_COUNTS,
+    ids=lambda count: f"shards{count}" if count else "external",
+)
+def shards(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def shared_server(shards, tmp_path_factory):
+    """The process that all `broker` cases of one shard count use; None with AMQP_URL."""
+    if AMQP_URL:
+        yield None
+        return
+    server = Server(tmp_path_factory.mktemp("data"), shards).start()
+    yield server
+    server.stop()
+
+
+@pytest.fixture
+def broker(request, shared_server, case_limit):
+    instance = Broker(AMQP_URL or shared_server.url, shared_server)
+    yield instance
+    try:
+        with time_limit():
+            instance.clean_up()
+    finally:
+        if shared_server:
+            try:
+                shared_server.check_alive()
+            except AssertionError:
+                request.session.shouldfail = "the broker died or panicked"
+                raise
+
+
+@pytest.fixture
+def new_server(tmp_path_factory, case_limit):
+    """Makes a `Server`, not yet started, for this case alone. One left running must exit with 0."""
+    if AMQP_URL:
+        pytest.skip("needs a shardmq process of its own")
+    with contextlib.ExitStack() as servers:
+
+        def make(**options):
+            server = Server(tmp_path_factory.mktemp("data"), **options)
+            servers.callback(server.finish)
+            return server
+
+        yield make
+
+
+@pytest.fixture
+def own_broker(new_server, shards):
+    """Like `broker`, on a process that the case may stop or disturb: `own_broker.server`."""
+    server = new_server(shards=shards).start()
+    instance = Broker(server.url, server)
+    yield instance
+    instance.disconnect()

@@ -1,0 +1,156 @@
+"""A shardmq process: starting it, reading its log, and ending it."""
+
+import json
+import os
+import signal
+import subprocess
+import threading
+from pathlib import Path
+
+from waiting import until
+
+REPOSITORY = Path(__file__).resolve().parents[2]
+BINARY = Path(os.environ.get("SHARDMQ_BIN", REPOSITORY / "target/debug/shardmq"))
+START_S = 10  # longest wait for the ready line
+STOP_S = 10  # longest wait for the process to end
+
+
+class Server:
+    """Runs `shardmq serve` on one data folder, as many times as `start` is called.
+
+    The attributes that the constructor sets may be changed between starts. With `shards=None`
+    the flag is left out. Each start gets new ports and an empty log.
+    """
+
+    def __init__(self, data_dir, shards=1, listen=("127.0.0.1:0",), flags=(), env=None, log_format="json"):
+        self.data_dir = data_dir
+        self.shards = shards
+        self.listen = listen
+        self.flags = flags
+        self.env = env or {}
+        self.log_format = log_format
+        self.process = None
+        self.ready = None  # the ready line
+        self.lines = []  # everything on stderr
+        self.log = []  # the lines that are JSON objects, parsed
+
+    def spawn(self):
+        """Starts the process without waiting for it to be ready."""
+        assert not self.running, "the broker is already running"
+        command = [BINARY, "serve", "--data-dir", self.data_dir, "--log-format", self.log_format]
+        for address in self.listen:
+            command += ["--listen", address]
+        if self.shards is not None:
+            command += ["--shards", str(self.shards)]
+        self.ready, self.lines, self.log = None, [], []
+        self.process = subprocess.Popen(
+            [*command, *self.flags],
+            env={**os.environ, "RUST_LOG": "info", **self.env},
+            stdin=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+            encoding="utf-8",
+            errors="replace",
+        )
+        self._reader = threading.Thread(target=self._read_log, daemon=True)
+        self._reader.start()
+        return self
+
+    def start(self):
+        self.spawn()
+        try:
+            self.ready = self.wait_for_log(seconds=START_S, message="ready")
+        except BaseException:
+            self.kill()
+            raise
+        return self
+
+    def _read_log(self):
+        with self.process.stderr as stream:
+            for line in stream:
+                self.lines.append(line.rstrip("\n"))
+                try:
+                    entry = json.loads(line)
+                except ValueError:
+                    continue
+                if isinstance(entry, dict):
+                    self.log.append(entry)
+
+    @property
+    def running(self):
+        return self.process is not None and self.process.poll() is None
+
+    @property
+    def urls(self):
+        return [f"amqp://guest:guest@{address.strip()}/%2F" for address in self.ready["listen"].split(",")]
+
+    @property
+    def url(self):
+        return self.urls[0]
+
+    @property
+    def output(self):
+        return "\n".join(self.lines)
+
+    def tail(self):
+        return "\n".join(["the broker's log ends with:", *self.lines[-20:]])
+
+    def wait_for_log(self, start=0, seconds=START_S, **fields):
+        """Gives the first log entry, from number `start` on, that has these fields."""
+
+        def find():
+            ended = not self._reader.is_alive()
+            found = next((entry for entry in self.log[start:] if fields.items() <= entry.items()), None)
+            assert found or not ended, "the broker ended"
+            return found
+
+        try:
+            return until(find, seconds)
+        except AssertionError as error:
+            raise AssertionError(f"no log line with {fields}: {error}; {self.tail()}") from None
+
+    def virtual_bytes(self):
+        """Counts memory that is allocated but not yet touched, too."""
+        pages = Path(f"/proc/{self.process.pid}/statm").read_text().split()[0]
+        return int(pages) * os.sysconf("SC_PAGE_SIZE")
+
+    def check_alive(self):
+        assert self.running, f"the broker died with status {self.process.returncode}; {self.tail()}"
+        self._check_no_panic()
+
+    def _check_no_panic(self):
+        """One thread can panic while the process lives on."""
+        assert "panicked at" not in self.output, f"the broker panicked; {self.tail()}"
+
+    def wait(self):
+        """Waits for the process to end and its log to be read; gives the exit status."""
+        try:
+            status = self.process.wait(STOP_S)
+        except subprocess.TimeoutExpired:
+            raise AssertionError(f"the broker did not end within {STOP_S} s; {self.tail()}") from None
+        finally:
+            self.kill()
+        self._check_no_panic()
+        return status
+
+    def stop(self, how=signal.SIGTERM):
+        """Shuts the broker down, and fails unless it was alive until now and exits with 0."""
+        was_running = self.running
+        self.process.send_signal(how)
+        status = self.wait()
+        assert was_running, f"the broker died with status {status}; {self.tail()}"
+        assert status == 0, f"the broker exited with status {status}; {self.tail()}"
+
+    def kill(self):
+        """Ends the process as a crash would, with SIGKILL."""
+        self.process.kill()
+        self.process.wait()
+        self._reader.join()
+
+    def restart(self):
+        self.stop()
+        return self.start()
+
+    def finish(self):
+        """Stops the broker, unless the case has already ended it or waited for its end."""
+        if self.process is not None and self.process.returncode is None:
+            self.stop()
