@@ -1,0 +1,54 @@
+//! A shard's one timer.
+//!
+//! Each poll of a glommio `Timer` registers another, and every reactor loop scans them all. So a shard
+//! keeps its own deadlines and arms a single timerfd for the earliest.
+
+use std::{
+    io,
+    os::fd::OwnedFd,
+    task::Context,
+    time::{Duration, Instant},
+};
+
+use glommio::io::{PollState, PollableFd};
+use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, timerfd_create, timerfd_settime};
+
+/// An earlier wake-up is harmless, and this keeps far deadlines within what the kernel takes.
+const DELAY_MAX: Duration = Duration::from_secs(3600);
+
+pub(crate) struct Alarm {
+    poll: PollState,
+    timer: PollableFd<OwnedFd>,
+    armed_for: Option<Instant>,
+}
+
+impl Alarm {
+    pub(crate) fn new() -> io::Result<Self> {
+        let timer = timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::NONBLOCK | TimerfdFlags::CLOEXEC)?;
+        Ok(Self { poll: PollState::new(), timer: PollableFd::new(timer)?, armed_for: None })
+    }
+
+    /// Makes the alarm ring no later than `deadline`.
+    pub(crate) fn ring_by(&mut self, deadline: Instant, now: Instant) {
+        if self.armed_for.is_some_and(|armed_for| armed_for <= deadline) {
+            return;
+        }
+        // A delay of zero would disarm the timer.
+        let delay = deadline.saturating_duration_since(now).clamp(Duration::from_nanos(1), DELAY_MAX);
+        let setting = Itimerspec {
+            it_interval: Default::default(),
+            it_value: delay.try_into().expect("the delay is at most an hour"),
+        };
+        timerfd_settime(self.timer.get_ref(), TimerfdTimerFlags::empty(), &setting).expect("the setting is valid");
+        self.armed_for = Some(deadline);
+    }
+
+    pub(crate) fn has_rung(&mut self, context: &mut Context<'_>) -> bool {
+        // Arming again clears the timer, so it needs no read.
+        let rung = self.armed_for.is_some() && self.timer.poll_readable(context, &mut self.poll).is_ready();
+        if rung {
+            self.armed_for = None;
+        }
+        rung
+    }
+}

@@ -1,0 +1,26 @@
+//! The thread-per-core runtime under shardmq. It knows nothing of AMQP.
+//!
+//! [`Shards`] runs one pinned glommio executor per shard, each with a single task. That task owns a
+//! [`Reactor`], which says which [`Socket`]s are ready, and an [`Inbox`], which the [`Mesh`] fills.
+//!
+//! glommio is safe to use only under certain rules. They are kept here, each beside its reason, and no
+//! glommio type leaves this crate.
+
+mod alarm;
+mod cpus;
+mod executor;
+mod listener;
+mod mesh;
+mod placement;
+mod probe;
+mod reactor;
+mod socket;
+
+pub use cpus::{allowed_cpus, usable_cpus};
+pub use executor::{Shards, StartError};
+pub use listener::{Acceptor, Listener};
+pub use mesh::{Inbox, Mesh};
+pub use placement::Placement;
+pub use probe::{Refusal, probe_kernel};
+pub use reactor::Reactor;
+pub use socket::Socket;

@@ -1,0 +1,111 @@
+//! Tells a shard's task when there is something to do.
+
+use std::{
+    future::poll_fn,
+    io,
+    net::TcpStream,
+    os::fd::OwnedFd,
+    sync::{Arc, Mutex, PoisonError},
+    task::{Poll, Wake, Waker},
+    time::{Duration, Instant},
+};
+
+use atomic_waker::AtomicWaker;
+use glommio::io::PollableFd;
+use rustix::event::{EventfdFlags, eventfd};
+
+use crate::{Inbox, Socket, alarm::Alarm};
+
+/// How long a busy task may go without letting glommio look at the other sockets.
+const GATE_BUDGET: Duration = Duration::from_micros(250);
+
+/// A shard's view of its executor: [`wait`](Self::wait), then [`take_ready`](Self::take_ready), in a loop.
+pub struct Reactor {
+    signals: Arc<Signals>,
+    alarm: Alarm,
+    /// Always writable, so awaiting it is a sure trip through glommio's reactor. `yield_if_needed` and a
+    /// zero sleep are not, and with those one busy socket starves its shard.
+    gate: PollableFd<OwnedFd>,
+    last_trip: Instant,
+}
+
+/// What wakers share with the task. Only the shard's own thread takes the lock; `Waker` demands `Sync`.
+#[derive(Default)]
+pub(crate) struct Signals {
+    ready: Mutex<Vec<u64>>,
+    pub(crate) task: AtomicWaker,
+}
+
+struct SocketWaker {
+    token: u64,
+    signals: Arc<Signals>,
+}
+
+impl Reactor {
+    pub(crate) fn new(signals: Arc<Signals>) -> io::Result<Self> {
+        let gate = PollableFd::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?)?;
+        Ok(Self { signals, alarm: Alarm::new()?, gate, last_trip: Instant::now() })
+    }
+
+    /// Adopts a connection. `token` is reported as ready at once, and then whenever a read or write that
+    /// came up short is worth trying again.
+    pub fn register(&self, stream: TcpStream, token: u64) -> io::Result<Socket> {
+        Socket::new(stream, Waker::from(Arc::new(SocketWaker { token, signals: self.signals.clone() })))
+    }
+
+    /// Returns once a socket is ready, a batch has come or `deadline` has passed, or sooner.
+    pub async fn wait<Batch>(&mut self, inbox: &mut Inbox<Batch>, deadline: Option<Instant>) {
+        let now = Instant::now();
+        let mut slept = false;
+        if deadline.is_none_or(|deadline| deadline > now) {
+            if let Some(deadline) = deadline {
+                self.alarm.ring_by(deadline, now);
+            }
+            poll_fn(|context| {
+                self.signals.task.register(context.waker());
+                if self.signals.any_ready() || inbox.has_batch(context) || self.alarm.has_rung(context) {
+                    return Poll::Ready(());
+                }
+                slept = true;
+                Poll::Pending
+            })
+            .await;
+        }
+        if !slept {
+            if now.duration_since(self.last_trip) < GATE_BUDGET {
+                return;
+            }
+            self.gate.writable().await.expect("the executor outlives its task");
+        }
+        self.last_trip = Instant::now();
+    }
+
+    /// Replaces the contents of `tokens` with those of the sockets that are ready, each once.
+    pub fn take_ready(&mut self, tokens: &mut Vec<u64>) {
+        tokens.clear();
+        std::mem::swap(tokens, &mut self.signals.ready());
+        tokens.sort_unstable();
+        tokens.dedup();
+    }
+}
+
+impl Signals {
+    fn ready(&self) -> std::sync::MutexGuard<'_, Vec<u64>> {
+        self.ready.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn any_ready(&self) -> bool {
+        !self.ready().is_empty()
+    }
+}
+
+impl Wake for SocketWaker {
+    fn wake(self: Arc<Self>) {
+        self.wake_by_ref();
+    }
+
+    fn wake_by_ref(self: &Arc<Self>) {
+        self.signals.ready().push(self.token);
+        self.signals.task.wake();
+    }
+}

@@ -1,0 +1,130 @@
+//! Cuts a byte stream into frames.
+
+use super::wire::{DecodeError, Reader};
+
+/// What a client sends first, and gets back if it sent something else.
+pub const PROTOCOL_HEADER: [u8; 8] = *b"AMQP\x00\x00\x09\x01";
+pub const FRAME_END: u8 = 0xCE;
+/// The bytes of a frame that are not payload.
+pub const FRAME_OVERHEAD: usize = START_SIZE + 1;
+const START_SIZE: usize = 7;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum FrameKind {
+    Method = 1,
+    Header = 2,
+    Body = 3,
+    Heartbeat = 8,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Frame<'a> {
+    pub kind: FrameKind,
+    pub channel: u16,
+    pub payload: &'a [u8],
+}
+
+/// After one of these, nobody knows where the next frame starts.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
+pub enum FrameError {
+    #[error("unknown frame type {0}")]
+    UnknownKind(u8),
+    #[error("frame too large: {size} bytes, with a frame_max of {frame_max}")]
+    TooLarge { size: u64, frame_max: usize },
+    #[error("invalid frame end marker {0:#04x}")]
+    BadEnd(u8),
+}
+
+impl<'a> Frame<'a> {
+    /// Takes the first frame off `input`, or leaves `input` alone if the frame is not all there yet.
+    #[inline]
+    pub fn take(input: &mut &'a [u8], frame_max: usize) -> Result<Option<Self>, FrameError> {
+        let Some((start, rest)) = input.split_first_chunk::<START_SIZE>() else { return Ok(None) };
+        let kind = match start[0] {
+            1 => FrameKind::Method,
+            2 => FrameKind::Header,
+            3 => FrameKind::Body,
+            8 => FrameKind::Heartbeat,
+            other => return Err(FrameError::UnknownKind(other)),
+        };
+        // Some clients count only the payload against frame_max, and RabbitMQ lets them.
+        let size = payload_size(start);
+        if size > frame_max {
+            return Err(FrameError::TooLarge { size: size as u64 + FRAME_OVERHEAD as u64, frame_max });
+        }
+        match rest.split_at_checked(size) {
+            Some((payload, [FRAME_END, rest @ ..])) => {
+                *input = rest;
+                Ok(Some(Self { kind, channel: u16::from_be_bytes([start[1], start[2]]), payload }))
+            }
+            Some((_, [end, ..])) => Err(FrameError::BadEnd(*end)),
+            _ => Ok(None),
+        }
+    }
+
+    /// How many more bytes it takes to learn the size of the frame that `partial` begins, or to finish it.
+    pub fn missing(partial: &[u8]) -> usize {
+        let size = partial.first_chunk().map_or(START_SIZE, |start| payload_size(start).saturating_add(FRAME_OVERHEAD));
+        size.saturating_sub(partial.len())
+    }
+
+    pub fn encode(&self, out: &mut Vec<u8>) {
+        write_frame(out, self.kind, self.channel, |out| out.extend_from_slice(self.payload));
+    }
+}
+
+#[inline]
+fn payload_size(start: &[u8; START_SIZE]) -> usize {
+    u32::from_be_bytes([start[3], start[4], start[5], start[6]]) as usize
+}
+
+/// The bytes before a frame's payload.
+#[inline]
+pub fn frame_start(kind: FrameKind, channel: u16, payload_size: usize) -> [u8; START_SIZE] {
+    let (channel, size) = (channel.to_be_bytes(), (payload_size as u32).to_be_bytes());
+    [kind as u8, channel[0], channel[1], size[0], size[1], size[2], size[3]]
+}
+
+/// Appends a frame around whatever `write_payload` appends.
+#[inline]
+pub fn write_frame(out: &mut Vec<u8>, kind: FrameKind, channel: u16, write_payload: impl FnOnce(&mut Vec<u8>)) {
+    let start = out.len();
+    out.extend_from_slice(&[0; START_SIZE]);
+    write_payload(out);
+    let size = out.len() - start - START_SIZE;
+    out[start..start + START_SIZE].copy_from_slice(&frame_start(kind, channel, size));
+    out.push(FRAME_END);
+}
+
+/// The payload of the frame between a message's method and its body.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct ContentHeader<'a> {
+    pub class: u16,
+    pub body_size: u64,
+    /// Encoded [`Properties`](super::Properties), not yet checked.
+    pub properties: &'a [u8],
+}
+
+impl<'a> ContentHeader<'a> {
+    /// The only class whose methods carry content.
+    pub const BASIC: u16 = 60;
+
+    #[inline]
+    pub fn decode(payload: &'a [u8]) -> Result<Self, DecodeError> {
+        let mut reader = Reader::new(payload);
+        let (class, _weight, body_size) = (reader.read()?, reader.read::<u16>()?, reader.read()?);
+        Ok(Self { class, body_size, properties: reader.rest() })
+    }
+
+    /// Appends the whole frame.
+    #[inline]
+    pub fn encode(&self, channel: u16, out: &mut Vec<u8>) {
+        let mut fixed = [0; START_SIZE + 12];
+        fixed[..START_SIZE].copy_from_slice(&frame_start(FrameKind::Header, channel, 12 + self.properties.len()));
+        fixed[START_SIZE..][..2].copy_from_slice(&self.class.to_be_bytes());
+        fixed[START_SIZE + 4..].copy_from_slice(&self.body_size.to_be_bytes());
+        out.extend_from_slice(&fixed);
+        out.extend_from_slice(self.properties);
+        out.push(FRAME_END);
+    }
+}

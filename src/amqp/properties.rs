@@ -1,0 +1,63 @@
+//! The properties that a content header carries.
+
+use super::{
+    Table,
+    wire::{DecodeError, Field, Reader, ShortStr, Writer},
+};
+
+const PERSISTENT: u8 = 2;
+
+macro_rules! properties {
+    ($($bit:literal $name:ident: $kind:ty,)*) => {
+        /// A message's properties. The broker passes on the publisher's own bytes, and decodes them only to
+        /// check them and to decide.
+        #[derive(Debug, Clone, Copy, Default, PartialEq)]
+        pub struct Properties<'a> {
+            $(pub $name: Option<$kind>,)*
+        }
+
+        impl<'a> Properties<'a> {
+            #[inline]
+            pub fn decode(bytes: &'a [u8]) -> Result<Self, DecodeError> {
+                let mut reader = Reader::new(bytes);
+                let flags: u16 = reader.read()?;
+                if flags & !($(1 << $bit)|*) != 0 {
+                    return Err(DecodeError::UnknownProperties(flags));
+                }
+                let properties = Self { $($name: if flags & 1 << $bit == 0 { None } else { Some(reader.read()?) },)* };
+                reader.finish().map(|()| properties)
+            }
+
+            pub fn encode(&self, out: &mut Vec<u8>) {
+                let writer = &mut Writer::new(out);
+                ($(u16::from(self.$name.is_some()) << $bit)|*).write(writer);
+                $(if let Some(value) = &self.$name {
+                    value.write(writer);
+                })*
+            }
+        }
+    };
+}
+
+properties! {
+    15 content_type: ShortStr<'a>,
+    14 content_encoding: ShortStr<'a>,
+    13 headers: Table<'a>,
+    12 delivery_mode: u8,
+    11 priority: u8,
+    10 correlation_id: ShortStr<'a>,
+    9 reply_to: ShortStr<'a>,
+    8 expiration: ShortStr<'a>,
+    7 message_id: ShortStr<'a>,
+    6 timestamp: u64,
+    5 kind: ShortStr<'a>,
+    4 user_id: ShortStr<'a>,
+    3 app_id: ShortStr<'a>,
+    2 cluster_id: ShortStr<'a>,
+}
+
+impl Properties<'_> {
+    pub fn is_persistent(&self) -> bool {
+        self.delivery_mode == Some(PERSISTENT)
+    }
+}
