@@ -64,7 +64,8 @@ impl Listener {
                 }
                 // What `accept` says once the socket has been shut down.
                 Err(error) if error.kind() == io::ErrorKind::InvalidInput => return,
-                Err(error) if matches!(error.kind(), io::ErrorKind::Interrupted | io::ErrorKind::ConnectionAborted) => {}
+                Err(error) if matches!(error.kind(), io::ErrorKind::Interrupted | io::ErrorKind::ConnectionAborted) => {
+                }
                 Err(error) => {
                     if !std::mem::replace(&mut failing, true) {
                         tracing::warn!(listen = %self.address, %error, "cannot accept connections; retrying");

@@ -47,7 +47,11 @@ const RAISE_MEMLOCK: &str = "raise it with `ulimit -l`, systemd's LimitMEMLOCK= 
 fn check_memlock(limit: Option<u64>) -> Result<(), Refusal> {
     match limit {
         Some(bytes) if bytes < MEMLOCK_MIN => Err(Refusal {
-            cause: format!("the locked-memory limit is {} KiB, and io_uring needs {} KiB", bytes >> 10, MEMLOCK_MIN >> 10),
+            cause: format!(
+                "the locked-memory limit is {} KiB, and io_uring needs {} KiB",
+                bytes >> 10,
+                MEMLOCK_MIN >> 10
+            ),
             help: RAISE_MEMLOCK,
         }),
         _ => Ok(()),

@@ -15,5 +15,6 @@ pub use frame::{
 };
 pub use method::{Method, MethodId, Outgoing};
 pub use properties::Properties;
+
 pub use table::{Array, ArrayBuf, Table, TableBuf, Value};
 pub use wire::{DecodeError, LongStr, ShortStr};

@@ -1,0 +1,132 @@
+//! One shard: its sessions and queues, and the mail between them.
+//!
+//! A driver works a [`Shard`] in turns:
+//!
+//! 1. [`Shard::observe`] the time and the catalog after gathering any input, and hand the input over;
+//! 2. [`Shard::work`];
+//! 3. write each of [`Shard::take_touched`] to its socket, and call [`Shard::wrote`];
+//! 4. send what is in the [`Shard::outbox`].
+
+mod deadlines;
+mod queues;
+mod sessions;
+
+use std::{net::SocketAddr, sync::Arc};
+
+use rand::rngs::StdRng;
+
+use self::{queues::Queues, sessions::Sessions};
+use crate::{
+    catalog::Catalog,
+    mail::{Batch, Outbox},
+    model::{SessionId, ShardId, Timestamp},
+    session::{Context, Identity, Output, Wish},
+};
+
+/// Mail within a shard is answered in the same turn, but only this often: a channel with many held frames
+/// must not keep the sockets waiting.
+const ROUNDS_MAX: usize = 8;
+
+pub struct Shard {
+    context: Context,
+    sessions: Sessions,
+    queues: Queues,
+}
+
+impl Shard {
+    pub fn new(id: ShardId, shard_count: usize, catalog: Arc<Catalog>, identity: Identity, random: StdRng) -> Self {
+        let context = Context::new(catalog, Outbox::new(id, shard_count), identity, random);
+        Self { context, sessions: Sessions::default(), queues: Queues::default() }
+    }
+
+    /// The catalog must be loaded after the input was gathered. It is then at least as new as any that the
+    /// input's sender had seen.
+    pub fn observe(&mut self, now: Timestamp, catalog: &Arc<Catalog>) {
+        self.context.now = now;
+        if !Arc::ptr_eq(&self.context.catalog, catalog) {
+            self.context.catalog = catalog.clone();
+        }
+    }
+
+    pub fn connect(&mut self, peer: SocketAddr) -> SessionId {
+        self.sessions.add(peer, &self.context)
+    }
+
+    pub fn receive(&mut self, id: SessionId, input: &[u8]) {
+        if let Some(session) = self.sessions.touch(id) {
+            session.receive(input, &mut self.context);
+        }
+    }
+
+    pub fn disconnected(&mut self, id: SessionId) {
+        if let Some(session) = self.sessions.touch(id) {
+            session.disconnected(self.context.now);
+        }
+    }
+
+    /// The session's socket may have room again.
+    pub fn touch(&mut self, id: SessionId) {
+        self.sessions.touch(id);
+    }
+
+    pub fn receive_batch(&mut self, mut batch: Box<Batch>) {
+        let Batch { requests, published, events, delivered, .. } = &mut *batch;
+        let mut messages = delivered.read();
+        for (channel, event) in events.drain(..) {
+            let session = self.sessions.touch(channel.session).expect("a session outlasts the mail to it");
+            session.handle_event(channel.number, event, &mut messages, &mut self.context);
+        }
+        drop(messages);
+        self.queues.handle(requests, published, &self.context.catalog, &mut self.context.outbox);
+        self.context.outbox.recycle(batch);
+    }
+
+    /// Closes every connection with 320.
+    pub fn shut_down(&mut self) {
+        self.sessions.shut_down(self.context.now);
+    }
+
+    pub fn work(&mut self) {
+        self.sessions.tick(self.context.now);
+        for _ in 0..ROUNDS_MAX {
+            self.sessions.advance(&mut self.context);
+            let Some(batch) = self.context.outbox.take_own_mail() else { break };
+            self.receive_batch(batch);
+        }
+        self.sessions.advance(&mut self.context);
+    }
+
+    /// Replaces the contents of `ids` with the sessions that may have output, or another wish.
+    pub fn take_touched(&mut self, ids: &mut Vec<SessionId>) {
+        self.sessions.take_touched(ids);
+    }
+
+    pub fn output(&mut self, id: SessionId) -> Option<&mut Output> {
+        self.sessions.get(id).map(|session| session.output())
+    }
+
+    pub fn wish(&mut self, id: SessionId) -> Wish {
+        self.sessions.get(id).map_or(Wish::HangUp, |session| session.wish())
+    }
+
+    /// Ends a touched session's turn, after its socket took `size` bytes.
+    pub fn wrote(&mut self, id: SessionId, size: usize) {
+        self.sessions.wrote(id, size, &mut self.context);
+    }
+
+    pub fn outbox(&mut self) -> &mut Outbox {
+        &mut self.context.outbox
+    }
+
+    /// When the next turn is due even without input.
+    pub fn deadline(&self) -> Option<Timestamp> {
+        match self.context.outbox.has_own_mail() || self.sessions.any_touched() {
+            true => Some(Timestamp::default()),
+            false => self.sessions.deadline(),
+        }
+    }
+
+    pub fn has_sessions(&self) -> bool {
+        !self.sessions.is_empty()
+    }
+}

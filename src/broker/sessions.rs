@@ -1,0 +1,109 @@
+//! A shard's sessions, and which of them need attention in this turn.
+
+use std::{mem, net::SocketAddr};
+
+use super::deadlines::Deadlines;
+use crate::{
+    model::{IdMap, SessionId, Timestamp},
+    session::{Context, Session},
+};
+
+#[derive(Default)]
+pub(super) struct Sessions {
+    all: IdMap<SessionId, Box<Entry>>,
+    to_advance: Vec<SessionId>,
+    to_flush: Vec<SessionId>,
+    deadlines: Deadlines<SessionId>,
+    opened: u64,
+}
+
+struct Entry {
+    session: Session,
+    in_to_advance: bool,
+    in_to_flush: bool,
+    scheduled: Option<Timestamp>,
+}
+
+impl Sessions {
+    pub(super) fn is_empty(&self) -> bool {
+        self.all.is_empty()
+    }
+
+    pub(super) fn any_touched(&self) -> bool {
+        !self.to_advance.is_empty()
+    }
+
+    pub(super) fn deadline(&self) -> Option<Timestamp> {
+        self.deadlines.earliest()
+    }
+
+    pub(super) fn add(&mut self, peer: SocketAddr, context: &Context) -> SessionId {
+        self.opened += 1;
+        let id = SessionId::new(context.outbox.shard(), self.opened);
+        let session = Session::new(id, peer, context.now);
+        self.all.insert(id, Box::new(Entry { session, in_to_advance: false, in_to_flush: false, scheduled: None }));
+        self.touch(id);
+        id
+    }
+
+    pub(super) fn get(&mut self, id: SessionId) -> Option<&mut Session> {
+        self.all.get_mut(&id).map(|entry| &mut entry.session)
+    }
+
+    /// Gives a session to change. It will be advanced and flushed.
+    #[inline]
+    pub(super) fn touch(&mut self, id: SessionId) -> Option<&mut Session> {
+        let entry = self.all.get_mut(&id)?;
+        if !mem::replace(&mut entry.in_to_advance, true) {
+            self.to_advance.push(id);
+        }
+        Some(&mut entry.session)
+    }
+
+    pub(super) fn tick(&mut self, now: Timestamp) {
+        while let Some(id) = self.deadlines.take_due(now) {
+            if let Some(entry) = self.all.get_mut(&id) {
+                entry.scheduled = None;
+                entry.session.tick(now);
+            }
+            self.touch(id);
+        }
+    }
+
+    pub(super) fn shut_down(&mut self, now: Timestamp) {
+        for id in self.all.keys().copied().collect::<Vec<_>>() {
+            self.touch(id).into_iter().for_each(|session| session.shut_down(now));
+        }
+    }
+
+    pub(super) fn advance(&mut self, context: &mut Context) {
+        for id in self.to_advance.drain(..) {
+            let Some(entry) = self.all.get_mut(&id) else { continue };
+            entry.in_to_advance = false;
+            entry.session.advance(context);
+            if !mem::replace(&mut entry.in_to_flush, true) {
+                self.to_flush.push(id);
+            }
+        }
+    }
+
+    pub(super) fn take_touched(&mut self, ids: &mut Vec<SessionId>) {
+        ids.clear();
+        mem::swap(ids, &mut self.to_flush);
+    }
+
+    pub(super) fn wrote(&mut self, id: SessionId, size: usize, context: &mut Context) {
+        let Some(entry) = self.all.get_mut(&id) else { return };
+        entry.in_to_flush = false;
+        let has_work = entry.session.wrote(size, context);
+        if entry.session.has_ended() {
+            self.deadlines.cancel(id, entry.scheduled);
+            self.all.remove(&id);
+            return;
+        }
+        self.deadlines.schedule(id, &mut entry.scheduled, entry.session.deadline());
+        if has_work {
+            self.touch(id);
+        }
+    }
+}

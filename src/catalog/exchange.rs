@@ -1,0 +1,57 @@
+//! An exchange and the bindings that lead from it.
+
+use super::Resource;
+use crate::{
+    amqp::{Exception, TableBuf},
+    model::{Name, QueueAddress, SharedMap},
+    routing::{ExchangeKind, Router},
+};
+
+#[derive(Debug, Clone)]
+pub struct ExchangeSpec {
+    pub vhost: Name,
+    pub name: Name,
+    pub kind: ExchangeKind,
+    pub durable: bool,
+    pub auto_delete: bool,
+    pub internal: bool,
+    pub arguments: TableBuf,
+}
+
+/// A binding is its four parts: binding the same again changes nothing.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub struct Binding {
+    pub source: Name,
+    pub queue: Name,
+    pub routing_key: Name,
+    /// In order of name.
+    pub arguments: TableBuf,
+}
+
+#[derive(Clone)]
+pub struct Exchange {
+    pub spec: ExchangeSpec,
+    pub(super) router: Router<QueueAddress>,
+    pub(super) bindings: SharedMap<std::sync::Arc<Binding>, ()>,
+}
+
+impl ExchangeSpec {
+    pub fn resource(&self) -> Resource<'_> {
+        Resource::exchange(&self.vhost, self.name.as_short())
+    }
+
+    pub fn check_equivalent(&self, received: &Self) -> Result<(), Exception> {
+        let resource = self.resource();
+        resource.check_same("type", received.kind.name(), self.kind.name())?;
+        resource.check_same("durable", received.durable, self.durable)?;
+        resource.check_same("auto_delete", received.auto_delete, self.auto_delete)?;
+        resource.check_same("internal", received.internal, self.internal)?;
+        resource.check_same_arguments(&["alternate-exchange"], received.arguments.as_table(), self.arguments.as_table())
+    }
+}
+
+impl Exchange {
+    pub(super) fn new(spec: ExchangeSpec) -> Self {
+        Self { router: Router::new(spec.kind), bindings: SharedMap::default(), spec }
+    }
+}

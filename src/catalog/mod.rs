@@ -1,0 +1,62 @@
+//! What exists: vhosts, exchanges, queues and bindings.
+//!
+//! One writer applies [`Command`]s in order and publishes the result. Shards read those snapshots, which
+//! share their structure, without a lock.
+
+mod command;
+mod exchange;
+mod queue;
+mod resource;
+mod vhost;
+
+use std::sync::Arc;
+
+use shardmq_shards::Placement;
+
+pub use self::{
+    command::Command,
+    exchange::{Binding, Exchange, ExchangeSpec},
+    queue::{QueueEntry, QueueSpec},
+    resource::Resource,
+    vhost::Vhost,
+};
+use crate::model::{Name, QueueAddress, SessionId, SharedMap};
+
+pub const DEFAULT_VHOST: &str = "/";
+
+#[derive(Clone)]
+pub struct Catalog {
+    vhosts: SharedMap<Name, Vhost>,
+    queues: SharedMap<QueueAddress, Arc<QueueSpec>>,
+    exclusive_queues: SharedMap<SessionId, SharedMap<QueueAddress, ()>>,
+    next_queue_id: u64,
+    placement: Placement,
+}
+
+impl Catalog {
+    pub fn new(placement: Placement) -> Self {
+        let mut vhosts = SharedMap::default();
+        vhosts.insert(DEFAULT_VHOST.into(), Vhost::new(DEFAULT_VHOST.into()));
+        Self {
+            vhosts,
+            queues: SharedMap::default(),
+            exclusive_queues: SharedMap::default(),
+            next_queue_id: 1,
+            placement,
+        }
+    }
+
+    #[inline]
+    pub fn vhost(&self, name: &Name) -> Result<&Vhost, crate::amqp::Exception> {
+        self.vhosts.get(name).ok_or_else(|| vhost::not_found(name))
+    }
+
+    pub fn queue(&self, address: QueueAddress) -> Option<&Arc<QueueSpec>> {
+        self.queues.get(&address)
+    }
+
+    /// The exclusive queues, which end with their connection.
+    pub fn queues_owned_by(&self, session: SessionId) -> impl Iterator<Item = QueueAddress> {
+        self.exclusive_queues.get(&session).into_iter().flat_map(|queues| queues.keys().copied())
+    }
+}

@@ -1,0 +1,69 @@
+//! A queue as it was declared. Its messages live on its shard.
+
+use std::sync::Arc;
+
+use super::Resource;
+use crate::{
+    amqp::{Exception, ReplyCode, TableBuf},
+    model::{Name, QueueAddress, SessionId},
+};
+
+/// The arguments that a redeclaration must repeat. RabbitMQ ignores a difference in any other.
+const SIGNIFICANT_ARGUMENTS: [&str; 9] = [
+    "x-dead-letter-exchange",
+    "x-dead-letter-routing-key",
+    "x-expires",
+    "x-max-length",
+    "x-max-length-bytes",
+    "x-max-priority",
+    "x-message-ttl",
+    "x-overflow",
+    "x-single-active-consumer",
+];
+
+#[derive(Debug, Clone)]
+pub struct QueueSpec {
+    pub vhost: Name,
+    pub name: Name,
+    pub durable: bool,
+    pub auto_delete: bool,
+    /// The only connection that may use an exclusive queue.
+    pub owner: Option<SessionId>,
+    pub arguments: TableBuf,
+}
+
+#[derive(Clone)]
+pub struct QueueEntry {
+    pub address: QueueAddress,
+    pub spec: Arc<QueueSpec>,
+}
+
+impl QueueSpec {
+    pub fn resource(&self) -> Resource<'_> {
+        Resource::queue(&self.vhost, self.name.as_short())
+    }
+
+    pub fn check_access(&self, session: SessionId) -> Result<(), Exception> {
+        if self.owner.is_none_or(|owner| owner == session) { Ok(()) } else { Err(self.locked()) }
+    }
+
+    pub fn check_equivalent(&self, received: &Self) -> Result<(), Exception> {
+        if received.owner != self.owner {
+            return Err(self.locked());
+        }
+        let resource = self.resource();
+        if self.owner.is_none() {
+            resource.check_same("durable", received.durable, self.durable)?;
+        }
+        resource.check_same("auto_delete", received.auto_delete, self.auto_delete)?;
+        resource.check_same_arguments(&SIGNIFICANT_ARGUMENTS, received.arguments.as_table(), self.arguments.as_table())
+    }
+
+    fn locked(&self) -> Exception {
+        ReplyCode::ResourceLocked.because(format_args!(
+            "cannot obtain exclusive access to locked {}: it belongs to another connection, or was declared with \
+             another value of exclusive",
+            self.resource()
+        ))
+    }
+}

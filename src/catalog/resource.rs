@@ -1,0 +1,86 @@
+//! Names an object in an error, in the words that RabbitMQ's clients know.
+
+use std::fmt;
+
+use crate::{
+    amqp::{Exception, ReplyCode, ShortStr, Table, Value},
+    model::Name,
+};
+
+#[derive(Clone, Copy)]
+pub struct Resource<'a> {
+    kind: &'static str,
+    vhost: &'a Name,
+    name: ShortStr<'a>,
+}
+
+impl<'a> Resource<'a> {
+    pub fn queue(vhost: &'a Name, name: ShortStr<'a>) -> Self {
+        Self { kind: "queue", vhost, name }
+    }
+
+    pub fn exchange(vhost: &'a Name, name: ShortStr<'a>) -> Self {
+        Self { kind: "exchange", vhost, name }
+    }
+
+    pub fn not_found(self) -> Exception {
+        ReplyCode::NotFound.because(format_args!("no {self}"))
+    }
+
+    pub fn is_reserved(self) -> bool {
+        self.name.as_bytes().starts_with(b"amq.")
+    }
+
+    /// Refuses a name that a client may not give to something new.
+    pub fn check_new_name(self) -> Result<(), Exception> {
+        let Self { kind, name, .. } = self;
+        if self.is_reserved() {
+            Err(ReplyCode::AccessRefused.because(format_args!("{kind} name '{name}' contains reserved prefix 'amq.*'")))
+        } else if str::from_utf8(name.as_bytes()).is_err() {
+            Err(ReplyCode::FrameError.because(format_args!("{kind} name '{name}' is not valid UTF-8")))
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Refuses a redeclaration in which a setting differs.
+    pub(super) fn check_same<Setting: PartialEq + fmt::Display>(
+        self,
+        name: &str,
+        received: Setting,
+        current: Setting,
+    ) -> Result<(), Exception> {
+        if received == current { Ok(()) } else { Err(self.inequivalent(name, Some(received), Some(current))) }
+    }
+
+    /// Refuses a redeclaration in which one of the arguments `names` differs.
+    pub(super) fn check_same_arguments(
+        self,
+        names: &[&str],
+        received: Table<'_>,
+        current: Table<'_>,
+    ) -> Result<(), Exception> {
+        names.iter().try_for_each(|name| match (received.get(name), current.get(name)) {
+            (None, None) => Ok(()),
+            (Some(received), Some(current)) if Value::is_equivalent(received, current) => Ok(()),
+            (received, current) => Err(self.inequivalent(name, received, current)),
+        })
+    }
+
+    fn inequivalent<Setting: fmt::Display>(
+        self,
+        name: &str,
+        received: Option<Setting>,
+        current: Option<Setting>,
+    ) -> Exception {
+        let [received, current] = [received, current].map(|value| value.map_or("none".into(), |it| format!("'{it}'")));
+        ReplyCode::PreconditionFailed
+            .because(format_args!("inequivalent arg '{name}' for {self}: received {received} but current is {current}"))
+    }
+}
+
+impl fmt::Display for Resource<'_> {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{} '{}' in vhost '{}'", self.kind, self.name, self.vhost)
+    }
+}

@@ -1,0 +1,133 @@
+//! `shardmq serve`
+
+use std::{
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs},
+    num::NonZeroU16,
+    ops::RangeInclusive,
+    path::PathBuf,
+};
+
+use anyhow::{Context, ensure};
+use clap::{Args, ValueEnum};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use signal_hook::{
+    consts::{SIGINT, SIGTERM},
+    iterator::Signals,
+};
+
+use super::logging::{self, LogFormat};
+use crate::{
+    server::{Config, Listen, Server},
+    session::Identity,
+};
+
+const DEFAULT_PORT: u16 = 5672;
+const SHARDS_MAX: u16 = 1024;
+
+#[derive(Args)]
+pub(super) struct Serve {
+    /// Address to take AMQP connections on, such as 0.0.0.0:5672; may be repeated
+    /// [default: port 5672 on 127.0.0.1 and ::1]
+    #[arg(long, value_name = "ADDR", value_parser = parse_address)]
+    listen: Vec<SocketAddr>,
+
+    /// Number of shards, each a thread that owns some of the queues [default: one for each CPU]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=i64::from(SHARDS_MAX)))]
+    shards: Option<u16>,
+
+    /// CPUs to pin the shards to, such as 0-3,8 [default: all that the process may use]
+    #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = parse_cpu_range)]
+    cpus: Vec<RangeInclusive<usize>>,
+
+    /// Folder for the broker's data; nothing is stored there yet
+    #[arg(long, value_name = "DIR", default_value = "./shardmq-data")]
+    data_dir: PathBuf,
+
+    /// Product name to announce to clients; some, such as Celery, work properly only with rabbitmq
+    #[arg(long, value_name = "PRODUCT", default_value = "rabbitmq")]
+    announce: Product,
+
+    /// Format of the log on standard error; RUST_LOG sets its level
+    #[arg(long, value_name = "FORMAT", default_value = "text")]
+    log_format: LogFormat,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Product {
+    Rabbitmq,
+    Shardmq,
+}
+
+impl Serve {
+    pub(super) fn run(self) -> anyhow::Result<()> {
+        logging::start(self.log_format)?;
+        let config = self.config()?;
+        raise_file_limit();
+        let mut signals = Signals::new([SIGTERM, SIGINT]).context("cannot watch for signals")?;
+
+        let server = Server::start(&config)?;
+        let listen = server.addresses().iter().map(SocketAddr::to_string).collect::<Vec<_>>().join(",");
+        tracing::info!(listen, shards = config.shards, version = env!("CARGO_PKG_VERSION"), "ready");
+
+        signals.forever().next();
+        tracing::info!("stopping");
+        server.stop();
+        Ok(())
+    }
+
+    fn config(&self) -> anyhow::Result<Config> {
+        let mut listen: Vec<_> = self.listen.iter().map(|&address| Listen { address, optional: false }).collect();
+        if listen.is_empty() {
+            listen.push(Listen { address: (Ipv4Addr::LOCALHOST, DEFAULT_PORT).into(), optional: false });
+            listen.push(Listen { address: (Ipv6Addr::LOCALHOST, DEFAULT_PORT).into(), optional: true });
+        }
+        let cpus = self.cpus()?;
+        let shards = self.shards.unwrap_or(cpus.len().min(SHARDS_MAX.into()) as u16);
+        let identity = match self.announce {
+            Product::Rabbitmq => Identity::RabbitMq,
+            Product::Shardmq => Identity::Shardmq,
+        };
+        Ok(Config { listen, shards: NonZeroU16::new(shards).context("no CPU is usable")?, cpus, identity })
+    }
+
+    fn cpus(&self) -> anyhow::Result<Vec<usize>> {
+        if self.cpus.is_empty() {
+            return shardmq_shards::usable_cpus().context("cannot find the usable CPUs");
+        }
+        let allowed = shardmq_shards::allowed_cpus().context("cannot find the usable CPUs")?;
+        let mut cpus = Vec::new();
+        for cpu in self.cpus.iter().cloned().flatten() {
+            ensure!(allowed.contains(&cpu), "--cpus names CPU {cpu}, but this process may use only {allowed:?}");
+            if !cpus.contains(&cpu) {
+                cpus.push(cpu);
+            }
+        }
+        Ok(cpus)
+    }
+}
+
+/// Takes an address with or without a port, or a host name with a port.
+fn parse_address(text: &str) -> Result<SocketAddr, String> {
+    if let Ok(address) = text.parse::<IpAddr>() {
+        return Ok((address, DEFAULT_PORT).into());
+    }
+    let expected = "expected an address such as 127.0.0.1:5672 or [::1]:5672";
+    let addresses = text.to_socket_addrs().map_err(|error| format!("{error}; {expected}"))?;
+    addresses.min_by_key(SocketAddr::is_ipv6).ok_or_else(|| expected.into())
+}
+
+fn parse_cpu_range(text: &str) -> Result<RangeInclusive<usize>, &'static str> {
+    let (first, last) = text.split_once('-').unwrap_or((text, text));
+    match (first.trim().parse(), last.trim().parse()) {
+        (Ok(first), Ok(last)) if first <= last => Ok(first..=last),
+        _ => Err("expected CPU numbers and ranges, such as 0-3,8"),
+    }
+}
+
+/// Each connection takes a descriptor, and the usual soft limit of 1,024 exists only for `select`.
+fn raise_file_limit() {
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }) {
+        tracing::warn!(%error, "cannot raise the limit on open files");
+    }
+}

@@ -1,0 +1,57 @@
+//! From queues, and from the catalog's writer, to channels.
+
+use super::Span;
+use crate::{
+    amqp::Exception,
+    model::{ConsumerId, Message, QueueAddress},
+};
+
+pub enum Event {
+    /// Carries the batch's next delivered messages.
+    Deliver(Delivery),
+    Reply(Reply),
+    Receipt {
+        group: u64,
+    },
+    /// The consumer's queue was deleted.
+    Cancelled(ConsumerId),
+    /// The queue has messages for a consumer that needs loans. Always gets a
+    /// [`Request::Lend`](super::Request::Lend) while the consumer exists.
+    LoanWanted {
+        consumer: ConsumerId,
+        slots: u32,
+    },
+    /// The deliveries made on a loan come before this; the rest of its slots were not needed.
+    LoanEnded {
+        slots: u32,
+    },
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Delivery {
+    pub queue: QueueAddress,
+    pub consumer: ConsumerId,
+    pub span: Span,
+    pub redelivered: bool,
+    /// What these took of the connection's window on the queue's shard.
+    pub cost: usize,
+}
+
+/// The answer to the one question or catalog command that a channel has open.
+pub enum Reply {
+    Done,
+    Counts {
+        messages: u64,
+        consumers: u32,
+    },
+    Got {
+        message: Message,
+        position: u64,
+        redelivered: bool,
+        remaining: u64,
+    },
+    Empty,
+    /// The queue no longer exists.
+    Gone,
+    Refused(Exception),
+}

@@ -1,0 +1,15 @@
+//! What channels and queues say to each other.
+//!
+//! A channel sends [`Request`]s and a queue sends [`Event`]s. Both go into the shard's [`Outbox`], which
+//! keeps a [`Batch`] for each shard, its own too. So there is one FIFO path between any channel and any
+//! queue, wherever they live.
+
+mod event;
+mod outbox;
+mod parcels;
+mod request;
+
+pub use event::{Delivery, Event, Reply};
+pub use outbox::{Batch, CatalogRequest, Outbox};
+pub use parcels::{Parcel, ParcelReader, Parcels};
+pub use request::{ConsumerOptions, Outcome, Question, Request, Settlement, Span};

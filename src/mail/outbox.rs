@@ -1,0 +1,146 @@
+//! Collects a turn's mail into one batch for each shard.
+
+use std::mem;
+
+use super::{Delivery, Event, Parcels, Reply, Request, Settlement};
+use crate::{
+    catalog::Command,
+    model::{ChannelAddress, Draft, Message, QueueAddress, ShardId},
+};
+
+/// Emptied batches kept for their buffers, which would otherwise grow from nothing in every turn.
+const SPARE_BATCHES_MAX: usize = 4;
+
+#[derive(Default)]
+pub struct Batch {
+    pub requests: Vec<Request>,
+    pub published: Parcels,
+    pub events: Vec<(ChannelAddress, Event)>,
+    pub delivered: Parcels,
+    last_publish: u64,
+}
+
+/// A change for the catalog's writer.
+pub struct CatalogRequest {
+    pub command: Command,
+    /// Sent once every shard can see the change. A refusal takes the reply's place.
+    pub then: Option<(ChannelAddress, Reply)>,
+}
+
+pub struct Outbox {
+    shard: ShardId,
+    batches: Vec<Option<Box<Batch>>>,
+    /// The other shards that have a batch, so that a turn's cost does not grow with the shard count.
+    addressed: Vec<ShardId>,
+    #[allow(clippy::vec_box, reason = "batches travel boxed")]
+    spares: Vec<Box<Batch>>,
+    publishes: u64,
+    catalog_requests: Vec<CatalogRequest>,
+}
+
+impl Outbox {
+    pub fn new(shard: ShardId, shard_count: usize) -> Self {
+        let batches = (0..shard_count).map(|_| None).collect();
+        Self { shard, batches, addressed: Vec::new(), spares: Vec::new(), publishes: 0, catalog_requests: Vec::new() }
+    }
+
+    /// For a thread that is no shard, and so has no mail of its own.
+    pub fn off_shard(shard_count: usize) -> Self {
+        Self::new(ShardId::MAX, shard_count)
+    }
+
+    pub fn shard(&self) -> ShardId {
+        self.shard
+    }
+
+    #[inline]
+    pub fn request(&mut self, shard: ShardId, request: Request) {
+        self.batch(shard).requests.push(request);
+    }
+
+    #[inline]
+    pub fn publish(&mut self, draft: &Draft<'_>, queues: &[QueueAddress]) {
+        self.publishes += 1;
+        let (publish, own_shard) = (self.publishes, self.shard);
+        for &queue in queues {
+            let batch = self.batch(queue.shard());
+            if mem::replace(&mut batch.last_publish, publish) == publish {
+                batch.requests.push(Request::PublishAgain(queue));
+            } else {
+                batch.published.add_draft(draft, queue.shard() != own_shard);
+                batch.requests.push(Request::Publish(queue));
+            }
+        }
+    }
+
+    #[inline]
+    pub fn settle(&mut self, next: Settlement) {
+        let requests = &mut self.batch(next.queue.shard()).requests;
+        if let Some(Request::Settle(last)) = requests.last_mut()
+            && (last.queue, last.consumer, last.outcome) == (next.queue, next.consumer, next.outcome)
+            && last.span.absorb(next.span)
+        {
+            return;
+        }
+        requests.push(Request::Settle(next));
+    }
+
+    pub fn event(&mut self, to: ChannelAddress, event: Event) {
+        self.batch(to.session.shard()).events.push((to, event));
+    }
+
+    pub fn reply(&mut self, to: ChannelAddress, reply: Reply) {
+        self.event(to, Event::Reply(reply));
+    }
+
+    /// `messages` are those of `delivery.span`.
+    #[inline]
+    pub fn deliver<'a>(&mut self, to: ChannelAddress, delivery: Delivery, messages: impl Iterator<Item = &'a Message>) {
+        let crosses_shards = to.session.shard() != self.shard;
+        let batch = self.batch(to.session.shard());
+        messages.for_each(|message| batch.delivered.add(message, crosses_shards));
+        batch.events.push((to, Event::Deliver(delivery)));
+    }
+
+    pub fn change_catalog(&mut self, command: Command, then: Option<(ChannelAddress, Reply)>) {
+        self.catalog_requests.push(CatalogRequest { command, then });
+    }
+
+    pub fn has_own_mail(&self) -> bool {
+        self.batches[usize::from(self.shard)].is_some()
+    }
+
+    pub fn take_own_mail(&mut self) -> Option<Box<Batch>> {
+        self.batches[usize::from(self.shard)].take()
+    }
+
+    pub fn take_batches(&mut self) -> impl Iterator<Item = (ShardId, Box<Batch>)> {
+        self.addressed.drain(..).filter_map(|shard| Some((shard, self.batches[usize::from(shard)].take()?)))
+    }
+
+    /// Send these after the batches: a reply that goes through the writer must not overtake deliveries.
+    pub fn take_catalog_requests(&mut self) -> Vec<CatalogRequest> {
+        mem::take(&mut self.catalog_requests)
+    }
+
+    pub fn recycle(&mut self, mut batch: Box<Batch>) {
+        if self.spares.len() < SPARE_BATCHES_MAX {
+            batch.requests.clear();
+            batch.published.clear();
+            batch.events.clear();
+            batch.delivered.clear();
+            batch.last_publish = 0;
+            self.spares.push(batch);
+        }
+    }
+
+    #[inline]
+    fn batch(&mut self, shard: ShardId) -> &mut Batch {
+        self.batches[usize::from(shard)].get_or_insert_with(|| {
+            if shard != self.shard {
+                self.addressed.push(shard);
+            }
+            self.spares.pop().unwrap_or_default()
+        })
+    }
+}

@@ -1,0 +1,99 @@
+//! From channels to queues.
+
+use std::ops::Range;
+
+use crate::model::{ChannelAddress, ConsumerAddress, ConsumerId, QueueAddress, SessionId};
+
+pub enum Request {
+    /// Enqueues the batch's next published message.
+    Publish(QueueAddress),
+    /// Enqueues the same message as the request before, so that a message crosses to a shard only once.
+    PublishAgain(QueueAddress),
+    /// Asks for [`Event::Receipt`](super::Event::Receipt) once the shard has taken in all earlier requests.
+    Receipt {
+        from: ChannelAddress,
+        group: u64,
+    },
+    Settle(Settlement),
+    /// Always gets exactly one [`Reply`](super::Reply).
+    Ask {
+        from: ChannelAddress,
+        queue: QueueAddress,
+        question: Question,
+    },
+    /// Lends slots of a channel's global prefetch window. `asked` is how many the queue wanted, or 0 if the
+    /// channel offers them unasked. Always gets [`Event::LoanEnded`](super::Event::LoanEnded).
+    Lend {
+        queue: QueueAddress,
+        consumer: ConsumerAddress,
+        asked: u32,
+        granted: u32,
+    },
+    /// The connection's socket has taken deliveries of this cost from this shard.
+    Drained {
+        session: SessionId,
+        cost: usize,
+    },
+}
+
+pub enum Question {
+    Count,
+    Purge,
+    Delete {
+        if_unused: bool,
+        if_empty: bool,
+    },
+    Get,
+    Consume(ConsumerId, ConsumerOptions),
+    Cancel(ConsumerId),
+    /// Says whether the consumer needs a loan for each delivery from now on.
+    SetNeedsLoans(ConsumerId, bool),
+}
+
+#[derive(Debug, Clone, Copy, Default)]
+pub struct ConsumerOptions {
+    /// 0 is no limit.
+    pub prefetch: u16,
+    pub exclusive: bool,
+    pub needs_loans: bool,
+}
+
+/// Messages that stand next to each other in a queue.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Span {
+    pub first: u64,
+    pub count: u32,
+}
+
+/// The end of some deliveries. The channel sends one for everything it is sent, whatever happens to it.
+#[derive(Debug, Clone, Copy)]
+pub struct Settlement {
+    pub queue: QueueAddress,
+    /// The consumer whose prefetch the deliveries count against, if any.
+    pub consumer: Option<ConsumerId>,
+    pub span: Span,
+    pub outcome: Outcome,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Outcome {
+    Acked,
+    Rejected,
+    Requeued,
+    /// The client never saw them, so they do not count as redelivered.
+    Unsent,
+}
+
+impl Span {
+    pub fn positions(self) -> Range<u64> {
+        self.first..self.first + u64::from(self.count)
+    }
+
+    /// Grows to cover `next` if that follows directly.
+    #[inline]
+    pub(super) fn absorb(&mut self, next: Self) -> bool {
+        let joined = self.count.checked_add(next.count).filter(|_| self.positions().end == next.first);
+        self.count = joined.unwrap_or(self.count);
+        joined.is_some()
+    }
+}

@@ -1,0 +1,63 @@
+//! Ids that also say which shard to write to. None is ever reused, so stale mail finds nobody.
+
+use std::{collections::HashMap, hash::BuildHasherDefault};
+
+pub type ShardId = u16;
+
+/// A map keyed by ids. It needs no secret hash keys, so it iterates alike in every run.
+pub type IdMap<Key, Value> = HashMap<Key, Value, BuildHasherDefault<ahash::AHasher>>;
+
+/// A connection.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct SessionId(pub u64);
+
+/// A consumer, unique across shards.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct ConsumerId(u64);
+
+/// A queue, with what a publisher needs to know about it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct QueueAddress(u64);
+
+/// A channel. Number 0 is the connection itself.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct ChannelAddress {
+    pub session: SessionId,
+    pub number: u16,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct ConsumerAddress {
+    pub channel: ChannelAddress,
+    pub id: ConsumerId,
+}
+
+fn on_shard(shard: ShardId, serial: u64) -> u64 {
+    serial << ShardId::BITS | u64::from(shard)
+}
+
+impl SessionId {
+    pub fn new(shard: ShardId, serial: u64) -> Self {
+        Self(on_shard(shard, serial))
+    }
+
+    pub fn shard(self) -> ShardId {
+        self.0 as ShardId
+    }
+}
+
+impl ConsumerId {
+    pub fn new(shard: ShardId, serial: u64) -> Self {
+        Self(on_shard(shard, serial))
+    }
+}
+
+impl QueueAddress {
+    pub fn new(shard: ShardId, id: u64, durable: bool) -> Self {
+        Self(on_shard(shard, id << 1 | u64::from(durable)))
+    }
+
+    pub fn shard(self) -> ShardId {
+        self.0 as ShardId
+    }
+}

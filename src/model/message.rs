@@ -1,0 +1,165 @@
+//! A published message.
+//!
+//! One layout serves in memory and between shards, so that moving a message is one copy:
+//!
+//! ```text
+//! flags: u8, exchange size: u8, routing key size: u8, properties size: u32 (little-endian),
+//! exchange, routing key, properties as the publisher sent them, body
+//! ```
+
+use std::mem::MaybeUninit;
+
+use bytes::Bytes;
+use triomphe::{Arc, HeaderWithLength, ThinArc, UniqueArc};
+
+use crate::amqp::ShortStr;
+
+/// From this size on, sharing a body is cheaper than copying it.
+pub const LARGE_BODY_MIN: usize = 8 << 10;
+
+const PREFIX_SIZE: usize = 7;
+const PERSISTENT: u8 = 1;
+
+/// A message in an allocation of its own, so that it pins no read buffer. Clones share it.
+#[derive(Clone)]
+pub struct Message(ThinArc<Option<Box<Bytes>>, u8>);
+
+/// A message in somebody else's memory.
+#[derive(Clone, Copy)]
+pub struct MessageView<'a> {
+    packed: &'a [u8],
+    large_body: Option<&'a Bytes>,
+}
+
+/// A message's parts, wherever they lie.
+#[derive(Clone, Copy)]
+pub struct Draft<'a> {
+    pub exchange: ShortStr<'a>,
+    pub routing_key: ShortStr<'a>,
+    pub properties: &'a [u8],
+    pub body: Body<'a>,
+    pub persistent: bool,
+}
+
+#[derive(Clone, Copy)]
+pub enum Body<'a> {
+    Copied(&'a [u8]),
+    Shared(&'a Bytes),
+}
+
+impl Message {
+    #[inline]
+    pub fn new(draft: &Draft<'_>) -> Self {
+        let (small_body, large_body) = match draft.body {
+            Body::Copied(body) => (body, None),
+            Body::Shared(body) => (&[][..], Some(body)),
+        };
+        let (exchange, routing_key) = (draft.exchange.as_bytes(), draft.routing_key.as_bytes());
+        Self::from_pieces([&draft.prefix(), exchange, routing_key, draft.properties, small_body], large_body)
+    }
+
+    #[inline]
+    pub fn view(&self) -> MessageView<'_> {
+        MessageView { packed: &self.0.slice, large_body: self.0.header.header.as_deref() }
+    }
+
+    #[inline]
+    #[allow(unsafe_code, reason = "zeroing the memory first would touch every message twice")]
+    fn from_pieces<const COUNT: usize>(pieces: [&[u8]; COUNT], large_body: Option<&Bytes>) -> Self {
+        let size = pieces.iter().map(|piece| piece.len()).sum();
+        let header = HeaderWithLength::new(large_body.cloned().map(Box::new), size);
+        let mut memory = UniqueArc::from_header_and_uninit_slice(header, size);
+        let mut unwritten: &mut [MaybeUninit<u8>] = &mut memory.slice;
+        for piece in pieces {
+            let (place, rest) = unwritten.split_at_mut(piece.len());
+            place.write_copy_of_slice(piece);
+            unwritten = rest;
+        }
+        // SAFETY: the slice is as long as the pieces together, and they were written to it end to end.
+        Self(Arc::into_thin(unsafe { memory.assume_init_slice_with_header() }.shareable()))
+    }
+}
+
+impl<'a> MessageView<'a> {
+    /// `packed` is what [`Draft::pack`] or [`MessageView::pack`] wrote.
+    #[inline]
+    pub fn of_packed(packed: &'a [u8]) -> Self {
+        Self { packed, large_body: None }
+    }
+
+    #[inline]
+    pub fn to_message(self) -> Message {
+        Message::from_pieces([self.packed], self.large_body)
+    }
+
+    /// The size when packed.
+    #[inline]
+    pub fn size(self) -> usize {
+        self.packed.len() + self.large_body.map_or(0, Bytes::len)
+    }
+
+    #[inline]
+    pub fn has_large_body(self) -> bool {
+        self.large_body.is_some()
+    }
+
+    #[inline]
+    pub fn pack(self, out: &mut Vec<u8>) {
+        out.extend_from_slice(self.packed);
+        if let Some(body) = self.large_body {
+            out.extend_from_slice(body);
+        }
+    }
+
+    #[inline]
+    pub fn parts(self) -> Draft<'a> {
+        let (&[flags, exchange_size, key_size, properties_size @ ..], rest) =
+            self.packed.split_first_chunk::<PREFIX_SIZE>().expect("a message starts with its prefix");
+        let (exchange, rest) = rest.split_at(exchange_size.into());
+        let (routing_key, rest) = rest.split_at(key_size.into());
+        let (properties, body) = rest.split_at(u32::from_le_bytes(properties_size) as usize);
+        Draft {
+            exchange: ShortStr::new(exchange).unwrap_or_default(),
+            routing_key: ShortStr::new(routing_key).unwrap_or_default(),
+            properties,
+            body: self.large_body.map_or(Body::Copied(body), Body::Shared),
+            persistent: flags & PERSISTENT != 0,
+        }
+    }
+}
+
+impl Draft<'_> {
+    /// The size when packed.
+    #[inline]
+    pub fn size(&self) -> usize {
+        let names = self.exchange.as_bytes().len() + self.routing_key.as_bytes().len();
+        PREFIX_SIZE + names + self.properties.len() + self.body.as_bytes().len()
+    }
+
+    #[inline]
+    pub fn pack(&self, out: &mut Vec<u8>) {
+        out.extend_from_slice(&self.prefix());
+        out.extend_from_slice(self.exchange.as_bytes());
+        out.extend_from_slice(self.routing_key.as_bytes());
+        out.extend_from_slice(self.properties);
+        out.extend_from_slice(self.body.as_bytes());
+    }
+
+    #[inline]
+    fn prefix(&self) -> [u8; PREFIX_SIZE] {
+        let flags = if self.persistent { PERSISTENT } else { 0 };
+        let (exchange, key) = (self.exchange.as_bytes().len() as u8, self.routing_key.as_bytes().len() as u8);
+        let properties = (self.properties.len() as u32).to_le_bytes();
+        [flags, exchange, key, properties[0], properties[1], properties[2], properties[3]]
+    }
+}
+
+impl<'a> Body<'a> {
+    #[inline]
+    pub fn as_bytes(self) -> &'a [u8] {
+        match self {
+            Self::Copied(bytes) => bytes,
+            Self::Shared(bytes) => bytes,
+        }
+    }
+}

@@ -1,0 +1,13 @@
+//! The small values that every layer of the broker speaks in.
+
+mod address;
+mod message;
+mod name;
+mod shared_map;
+mod time;
+
+pub use address::{ChannelAddress, ConsumerAddress, ConsumerId, IdMap, QueueAddress, SessionId, ShardId};
+pub use message::{Body, Draft, LARGE_BODY_MIN, Message, MessageView};
+pub use name::Name;
+pub use shared_map::SharedMap;
+pub use time::Timestamp;

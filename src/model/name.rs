@@ -1,0 +1,52 @@
+//! An owned short string.
+
+use std::{borrow::Borrow, fmt, sync::Arc};
+
+use crate::amqp::ShortStr;
+
+/// A name, routing key or tag: at most 255 bytes, and cheap to clone.
+#[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Name(Arc<[u8]>);
+
+impl Name {
+    #[inline]
+    pub fn as_short(&self) -> ShortStr<'_> {
+        ShortStr::new(&self.0).unwrap_or_default()
+    }
+
+    #[inline]
+    pub fn as_bytes(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+impl From<ShortStr<'_>> for Name {
+    fn from(text: ShortStr<'_>) -> Self {
+        Self(text.as_bytes().into())
+    }
+}
+
+impl From<&str> for Name {
+    fn from(text: &str) -> Self {
+        ShortStr::truncated(text).into()
+    }
+}
+
+impl Borrow<[u8]> for Name {
+    #[inline]
+    fn borrow(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+impl fmt::Display for Name {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(&self.as_short(), formatter)
+    }
+}
+
+impl fmt::Debug for Name {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(&self.as_short(), formatter)
+    }
+}

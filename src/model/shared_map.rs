@@ -1,0 +1,119 @@
+//! The map that catalog snapshots are made of.
+
+use std::{borrow::Borrow, hash::Hash, sync::Arc};
+
+use either::Either;
+
+type Tree<Key, Value> = imbl::GenericHashMap<Key, Value, ahash::RandomState, imbl::shared_ptr::DefaultSharedPtr>;
+
+/// A map whose clones share their structure: a clone costs O(1), and a change to it O(log n).
+///
+/// Up to `FEW` entries it is a plain slice. Most maps in a catalog hold one entry, and a tree's smallest
+/// node is hundreds of bytes.
+#[derive(Clone)]
+pub struct SharedMap<Key, Value, const FEW: usize = 8>(Entries<Key, Value>);
+
+#[derive(Clone)]
+enum Entries<Key, Value> {
+    Few(Arc<[(Key, Value)]>),
+    Many(Arc<Tree<Key, Value>>),
+}
+
+impl<Key, Value, const FEW: usize> Default for SharedMap<Key, Value, FEW> {
+    fn default() -> Self {
+        Self(Entries::Few(Arc::default()))
+    }
+}
+
+impl<Key: Clone + Eq + Hash, Value: Clone, const FEW: usize> SharedMap<Key, Value, FEW> {
+    pub fn is_empty(&self) -> bool {
+        match &self.0 {
+            Entries::Few(entries) => entries.is_empty(),
+            Entries::Many(tree) => tree.is_empty(),
+        }
+    }
+
+    #[inline]
+    pub fn get<Query: Eq + Hash + ?Sized>(&self, key: &Query) -> Option<&Value>
+    where
+        Key: Borrow<Query>,
+    {
+        match &self.0 {
+            Entries::Few(entries) => entries.iter().find(|entry| entry.0.borrow() == key).map(|entry| &entry.1),
+            Entries::Many(tree) => tree.get(key),
+        }
+    }
+
+    pub fn get_mut<Query: Eq + Hash + ?Sized>(&mut self, key: &Query) -> Option<&mut Value>
+    where
+        Key: Borrow<Query>,
+    {
+        match &mut self.0 {
+            Entries::Few(entries) => {
+                let index = entries.iter().position(|entry| entry.0.borrow() == key)?;
+                Some(&mut Arc::make_mut(entries)[index].1)
+            }
+            Entries::Many(tree) => Arc::make_mut(tree).get_mut(key),
+        }
+    }
+
+    pub fn insert(&mut self, key: Key, value: Value) {
+        match &mut self.0 {
+            Entries::Few(entries) => {
+                let grown = entries.iter().filter(|entry| entry.0 != key).cloned().chain([(key.clone(), value)]);
+                self.0 = match entries.len() < FEW {
+                    true => Entries::Few(grown.collect()),
+                    false => Entries::Many(Arc::new(grown.collect())),
+                };
+            }
+            Entries::Many(tree) => drop(Arc::make_mut(tree).insert(key, value)),
+        }
+    }
+
+    pub fn get_or_default(&mut self, key: &Key) -> &mut Value
+    where
+        Value: Default,
+    {
+        if self.get(key).is_none() {
+            self.insert(key.clone(), Value::default());
+        }
+        self.get_mut(key).expect("it is there now")
+    }
+
+    pub fn remove<Query: Eq + Hash + ?Sized>(&mut self, key: &Query) -> Option<Value>
+    where
+        Key: Borrow<Query>,
+    {
+        let value = self.get(key)?.clone();
+        match &mut self.0 {
+            Entries::Few(entries) => {
+                *entries = entries.iter().filter(|entry| entry.0.borrow() != key).cloned().collect()
+            }
+            Entries::Many(tree) => drop(Arc::make_mut(tree).remove(key)),
+        }
+        Some(value)
+    }
+
+    /// Changes the value of `key`, if there is one, and removes it unless `keep` returns true.
+    pub fn update<Query: Eq + Hash + ?Sized>(&mut self, key: &Query, keep: impl FnOnce(&mut Value) -> bool)
+    where
+        Key: Borrow<Query>,
+    {
+        if self.get_mut(key).is_some_and(|value| !keep(value)) {
+            self.remove(key);
+        }
+    }
+
+    #[inline]
+    pub fn iter(&self) -> impl Iterator<Item = (&Key, &Value)> {
+        match &self.0 {
+            Entries::Few(entries) => Either::Left(entries.iter().map(|(key, value)| (key, value))),
+            Entries::Many(tree) => Either::Right(tree.iter()),
+        }
+    }
+
+    #[inline]
+    pub fn keys(&self) -> impl Iterator<Item = &Key> {
+        self.iter().map(|(key, _)| key)
+    }
+}

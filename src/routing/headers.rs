@@ -1,0 +1,42 @@
+//! Matches a message's headers against a binding's arguments.
+
+use crate::amqp::{Exception, ReplyCode, Table, TableBuf, Value};
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct HeadersPattern {
+    needs_all: bool,
+    wanted: TableBuf,
+}
+
+impl HeadersPattern {
+    pub(super) fn new(arguments: Table<'_>) -> Result<Self, Exception> {
+        let (needs_all, with_x) = match arguments.get("x-match") {
+            None | Some(Value::Text(b"all")) => (true, false),
+            Some(Value::Text(b"any")) => (false, false),
+            Some(Value::Text(b"all-with-x")) => (true, true),
+            Some(Value::Text(b"any-with-x")) => (false, true),
+            Some(other) => {
+                return Err(ReplyCode::PreconditionFailed.because(format_args!(
+                    "Invalid x-match field value '{other}'; expected all, any, all-with-x, or any-with-x"
+                )));
+            }
+        };
+        let counts = |name: &[u8]| name != b"x-match" && (with_x || !name.starts_with(b"x-"));
+        Ok(Self { needs_all, wanted: arguments.iter().filter(|(name, _)| counts(name.as_bytes())).collect() })
+    }
+
+    pub(super) fn matches(&self, headers: Table<'_>) -> bool {
+        let mut results = self.wanted.as_table().iter().map(|(name, wanted)| {
+            headers.get(name.as_bytes()).is_some_and(|value| wanted == Value::Void || is_same(wanted, value))
+        });
+        if self.needs_all { results.all(|found| found) } else { results.any(|found| found) }
+    }
+}
+
+/// Text and bytes count as one type here, as they do in RabbitMQ.
+fn is_same(wanted: Value<'_>, value: Value<'_>) -> bool {
+    match (wanted, value) {
+        (Value::Text(wanted) | Value::Bytes(wanted), Value::Text(value) | Value::Bytes(value)) => wanted == value,
+        _ => wanted.is_equivalent(value),
+    }
+}

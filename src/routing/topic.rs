@@ -1,0 +1,123 @@
+//! Topic matching: a trie over dot-separated words, where `*` is one word and `#` is any number.
+
+use std::{hash::Hash, ptr, sync::Arc};
+
+use smallvec::SmallVec;
+
+use super::Targets;
+use crate::{
+    amqp::ShortStr,
+    model::{IdMap, Name, SharedMap},
+};
+
+#[derive(Clone)]
+pub struct TopicTrie<Target> {
+    root: Node<Target>,
+}
+
+#[derive(Clone)]
+struct Node<Target> {
+    targets: Targets<Target>,
+    words: SharedMap<Name, Arc<Node<Target>>, 4>,
+    star: Option<Arc<Node<Target>>>,
+    hash: Option<Arc<Node<Target>>>,
+}
+
+type Words<'a> = SmallVec<[&'a [u8]; 8]>;
+
+/// The empty key has no words, while `.` has two empty ones.
+#[inline]
+fn split(key: ShortStr<'_>) -> Words<'_> {
+    let (key, mut words, mut start) = (key.as_bytes(), Words::new(), 0);
+    if !key.is_empty() {
+        for dot in memchr::memchr_iter(b'.', key) {
+            words.push(&key[start..dot]);
+            start = dot + 1;
+        }
+        words.push(&key[start..]);
+    }
+    words
+}
+
+impl<Target> Default for TopicTrie<Target> {
+    fn default() -> Self {
+        Self { root: Node::default() }
+    }
+}
+
+impl<Target> Default for Node<Target> {
+    fn default() -> Self {
+        Self { targets: Targets::default(), words: SharedMap::default(), star: None, hash: None }
+    }
+}
+
+impl<Target: Clone + Eq + Hash> TopicTrie<Target> {
+    pub fn bind(&mut self, pattern: ShortStr<'_>, target: &Target) {
+        let mut node = &mut self.root;
+        for word in split(pattern) {
+            node = Arc::make_mut(match word {
+                b"*" => node.star.get_or_insert_default(),
+                b"#" => node.hash.get_or_insert_default(),
+                _ => node.words.get_or_default(&ShortStr::new(word).unwrap_or_default().into()),
+            });
+        }
+        node.targets.add(target);
+    }
+
+    pub fn unbind(&mut self, pattern: ShortStr<'_>, target: &Target) {
+        self.root.remove(&split(pattern), target);
+    }
+
+    /// Calls `matched` once for each pattern that matches `key`.
+    ///
+    /// No node is visited twice at one position in the key, so the work is at most nodes times words.
+    #[inline]
+    pub fn route<'a>(&'a self, key: ShortStr<'_>, matched: &mut impl FnMut(&'a Targets<Target>)) {
+        self.root.walk(&split(key), false, &mut IdMap::default(), matched);
+    }
+}
+
+impl<Target: Clone + Eq + Hash> Node<Target> {
+    /// Returns whether this node is still needed.
+    fn remove(&mut self, pattern: &[&[u8]], target: &Target) -> bool {
+        match pattern {
+            [] => drop(self.targets.remove(target)),
+            [b"*", rest @ ..] => drop(self.star.take_if(|child| !Arc::make_mut(child).remove(rest, target))),
+            [b"#", rest @ ..] => drop(self.hash.take_if(|child| !Arc::make_mut(child).remove(rest, target))),
+            [word, rest @ ..] => self.words.update(*word, |child| Arc::make_mut(child).remove(rest, target)),
+        }
+        !self.targets.is_empty() || self.has_children()
+    }
+
+    fn has_children(&self) -> bool {
+        !self.words.is_empty() || self.star.is_some() || self.hash.is_some()
+    }
+
+    fn walk<'a>(
+        &'a self,
+        words: &[&[u8]],
+        below_hash: bool,
+        entered: &mut IdMap<*const Self, ()>,
+        matched: &mut impl FnMut(&'a Targets<Target>),
+    ) {
+        // A `#` below another can be reached at many positions. The earliest comes first and covers the
+        // rest, and skipping those is what keeps `#.a.#.a.#` from taking exponential time.
+        if let Some(hash) = &self.hash
+            && (!below_hash || entered.insert(ptr::from_ref(hash), ()).is_none())
+        {
+            let fewest = if hash.has_children() { 0 } else { words.len() };
+            for skipped in fewest..=words.len() {
+                hash.walk(&words[skipped..], true, entered, matched);
+            }
+        }
+        match words {
+            [] if self.targets.is_empty() => {}
+            [] => matched(&self.targets),
+            [word, rest @ ..] => {
+                for child in [self.words.get(*word), self.star.as_ref()].into_iter().flatten() {
+                    child.walk(rest, below_hash, entered, matched);
+                }
+            }
+        }
+    }
+}

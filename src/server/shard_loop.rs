@@ -1,0 +1,143 @@
+//! Drives one shard: gather what is ready, let the shard work, flush once.
+
+use std::{
+    convert::Infallible,
+    net::{SocketAddr, TcpStream},
+    ops::ControlFlow,
+    sync::Arc,
+};
+
+use arc_swap::{ArcSwap, Cache};
+use shardmq_shards::{Inbox, Mesh, Reactor};
+
+use super::{Clock, Envelope, catalog_writer, connection::Connection};
+use crate::{
+    broker::Shard,
+    catalog::Catalog,
+    model::{IdMap, SessionId},
+    session::Wish,
+};
+
+/// The most that one socket gives in a turn. The buffer is the shard's, so an idle connection has none.
+const READ_SIZE: usize = 256 << 10;
+const ENVELOPES_PER_TURN: usize = 256;
+
+pub(super) struct ShardLoop {
+    shard: Shard,
+    reactor: Reactor,
+    inbox: Inbox<Envelope>,
+    mesh: Mesh<Envelope>,
+    catalog: Cache<Arc<ArcSwap<Catalog>>, Arc<Catalog>>,
+    catalog_requests: catalog_writer::Sender,
+    clock: Clock,
+    connections: IdMap<SessionId, Connection>,
+    closing: Option<flume::Sender<Infallible>>,
+}
+
+impl ShardLoop {
+    pub(super) fn new(
+        shard: Shard,
+        reactor: Reactor,
+        inbox: Inbox<Envelope>,
+        mesh: Mesh<Envelope>,
+        catalog: Arc<ArcSwap<Catalog>>,
+        catalog_requests: catalog_writer::Sender,
+        clock: Clock,
+    ) -> Self {
+        let (catalog, connections) = (Cache::new(catalog), IdMap::default());
+        Self { shard, reactor, inbox, mesh, catalog, catalog_requests, clock, connections, closing: None }
+    }
+
+    pub(super) async fn run(mut self) {
+        let mut buffer = vec![0; READ_SIZE];
+        let (mut ready, mut touched) = (Vec::new(), Vec::new());
+        loop {
+            let deadline = self.shard.deadline().map(|time| self.clock.instant(time));
+            self.reactor.wait(&mut self.inbox, deadline).await;
+            if self.read_inbox().is_break() {
+                return;
+            }
+            self.reactor.take_ready(&mut ready);
+            ready.iter().for_each(|&token| self.read_socket(SessionId(token), &mut buffer));
+
+            self.observe();
+            self.shard.work();
+
+            self.send_mail();
+            self.shard.take_touched(&mut touched);
+            touched.iter().for_each(|&id| self.flush_socket(id));
+            self.send_mail();
+            self.closing.take_if(|_| !self.shard.has_sessions());
+        }
+    }
+
+    fn observe(&mut self) {
+        self.shard.observe(self.clock.now(), self.catalog.load());
+    }
+
+    fn read_inbox(&mut self) -> ControlFlow<()> {
+        for _ in 0..ENVELOPES_PER_TURN {
+            let Some(envelope) = self.inbox.take() else { break };
+            self.observe();
+            match envelope {
+                Envelope::Batch(batch) => self.shard.receive_batch(batch),
+                Envelope::Connection(stream, peer) => self.adopt(stream, peer),
+                Envelope::CloseConnections(closing) => {
+                    self.closing = Some(closing);
+                    self.shard.shut_down();
+                }
+                Envelope::Stop => return ControlFlow::Break(()),
+            }
+        }
+        ControlFlow::Continue(())
+    }
+
+    fn adopt(&mut self, stream: TcpStream, peer: SocketAddr) {
+        let id = self.shard.connect(peer);
+        match self.reactor.register(stream, id.0) {
+            Ok(socket) => drop(self.connections.insert(id, Connection::new(socket))),
+            Err(_) => self.shard.disconnected(id),
+        }
+    }
+
+    fn read_socket(&mut self, id: SessionId, buffer: &mut [u8]) {
+        let Some(connection) = self.connections.get_mut(&id) else { return };
+        match connection.read(buffer, self.shard.wish(id)) {
+            Ok([]) => self.shard.touch(id),
+            Ok(input) => {
+                self.observe();
+                self.shard.receive(id, input);
+            }
+            Err(_) => self.disconnect(id),
+        }
+    }
+
+    fn flush_socket(&mut self, id: SessionId) {
+        let (mut written, mut is_flushed) = (Ok(0), true);
+        if let (Some(connection), Some(output)) = (self.connections.get_mut(&id), self.shard.output(id)) {
+            written = connection.write(output);
+            is_flushed = output.is_empty();
+        }
+        self.shard.wrote(id, *written.as_ref().unwrap_or(&0));
+        match (written, self.shard.wish(id), self.connections.get_mut(&id)) {
+            (Err(_), ..) => self.disconnect(id),
+            (_, Wish::HangUp, _) => drop(self.connections.remove(&id)),
+            (_, wish, Some(connection)) => connection.follow(wish, is_flushed),
+            (_, _, None) => {}
+        }
+    }
+
+    fn disconnect(&mut self, id: SessionId) {
+        self.connections.remove(&id);
+        self.shard.disconnected(id);
+    }
+
+    fn send_mail(&mut self) {
+        let outbox = self.shard.outbox();
+        outbox.take_batches().for_each(|(shard, batch)| self.mesh.send(shard.into(), Envelope::Batch(batch)));
+        let requests = outbox.take_catalog_requests();
+        if !requests.is_empty() {
+            self.catalog_requests.send(requests).expect("the catalog's writer outlives the shards");
+        }
+    }
+}

@@ -1,0 +1,139 @@
+//! Opens and closes a channel.
+//!
+//! A channel stops its consumers, hands back what it holds, and waits until every shard that it worked with
+//! has taken that in. Only then does the client hear of the close, so it can rely on all of this.
+
+use super::{Channel, Context, Fault, Link, State};
+use crate::{
+    amqp::{Exception, Frame, FrameKind, Method, MethodId, ReplyCode, ShortStr, method::*},
+    mail::{Outcome, Question},
+};
+
+pub(super) struct Closing {
+    stage: Stage,
+    cause: Cause,
+}
+
+#[derive(Default)]
+enum Cause {
+    Client,
+    Fault(Box<Fault>),
+    #[default]
+    Abandoned,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stage {
+    NotBegun,
+    StoppingConsumers { remaining: usize },
+    AwaitingReceipts,
+}
+
+impl Channel {
+    pub(in crate::session) fn abandon(&mut self) {
+        self.abandoned = true;
+    }
+
+    pub(super) fn close_for_client(&mut self) {
+        self.begin_closing(Cause::Client);
+    }
+
+    /// Closes the channel, or passes the fault on if it is the connection's.
+    #[cold]
+    pub(super) fn fail(&mut self, fault: Fault, link: &Link) -> Result<(), Fault> {
+        if !fault.exception.code.closes_only_channel() {
+            return Err(fault);
+        }
+        let (peer, channel) = (link.peer, self.address.number);
+        tracing::info!(%peer, channel, cause = fault.exception.to_string(), "closing channel");
+        self.begin_closing(Cause::Fault(Box::new(fault)));
+        Ok(())
+    }
+
+    pub(super) fn handle_frame_while_closed(&mut self, frame: Frame<'_>, link: &mut Link) -> Result<(), Exception> {
+        let method = (frame.kind == FrameKind::Method).then(|| MethodId::of(frame.payload));
+        match (&self.state, method) {
+            (State::AwaitingCloseOk, Some(ChannelClose::ID)) => self.send(&ChannelCloseOk {}, link),
+            (_, Some(ChannelCloseOk::ID)) => self.state = State::Closed,
+            (_, Some(ChannelOpen::ID)) => {
+                Method::decode(frame.payload)?;
+                self.state = State::Open;
+                self.send(&ChannelOpenOk {}, link);
+            }
+            (State::AwaitingCloseOk, _) => {}
+            (_, Some(_)) => return Err(ReplyCode::ChannelError.because("expected 'channel.open'")),
+            (_, None) => return Err(ReplyCode::UnexpectedFrame.because("content on a channel that is not open")),
+        }
+        Ok(())
+    }
+
+    pub(super) fn consumer_stopped_for_close(&mut self) {
+        if let State::Closing(Closing { stage: Stage::StoppingConsumers { remaining }, .. }) = &mut self.state {
+            *remaining -= 1;
+        }
+    }
+
+    pub(super) fn advance_closing(&mut self, link: &mut Link, context: &mut Context) {
+        if self.pending.is_some() {
+            return;
+        }
+        if self.abandoned && self.held.is_empty() && matches!(self.state, State::Open) {
+            self.begin_closing(Cause::Abandoned);
+        }
+        if let State::Closing(Closing { mut stage, .. }) = self.state {
+            if stage == Stage::NotBegun {
+                stage = Stage::StoppingConsumers { remaining: self.stop_consumers(context) };
+            }
+            // Every delivery that was in flight came before its consumer's answer.
+            if stage == (Stage::StoppingConsumers { remaining: 0 }) {
+                self.hand_back_unsent(context);
+                self.settle_all(Outcome::Requeued, context);
+                self.request_last_receipts(context);
+                stage = Stage::AwaitingReceipts;
+            }
+            match &mut self.state {
+                State::Closing(closing) if stage == Stage::AwaitingReceipts && self.receipts.are_all_in() => {
+                    let cause = std::mem::take(&mut closing.cause);
+                    self.finish_closing(cause, link);
+                }
+                State::Closing(closing) => closing.stage = stage,
+                _ => {}
+            }
+        }
+        if self.abandoned && self.held.is_empty() && matches!(self.state, State::AwaitingCloseOk) {
+            self.state = State::Closed;
+        }
+    }
+
+    fn begin_closing(&mut self, cause: Cause) {
+        self.state = State::Closing(Closing { stage: Stage::NotBegun, cause });
+    }
+
+    fn stop_consumers(&mut self, context: &mut Context) -> usize {
+        let consumers = self.subscriptions.take_all();
+        for &(consumer, queue) in &consumers {
+            self.ask(queue, Question::Cancel(consumer), context);
+        }
+        consumers.len()
+    }
+
+    fn finish_closing(&mut self, cause: Cause, link: &mut Link) {
+        *self = Self { held: std::mem::take(&mut self.held), abandoned: self.abandoned, ..Self::new(self.address) };
+        match cause {
+            Cause::Fault(fault) => {
+                let Fault { exception, method } = *fault;
+                let text = exception.to_string();
+                let close = ChannelClose {
+                    reply_code: exception.code as u16,
+                    reply_text: ShortStr::truncated(&text),
+                    class_id: method.class,
+                    method_id: method.method,
+                };
+                self.send(&close, link);
+                self.state = State::AwaitingCloseOk;
+            }
+            Cause::Client => self.send(&ChannelCloseOk {}, link),
+            Cause::Abandoned => {}
+        }
+    }
+}

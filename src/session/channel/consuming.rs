@@ -1,0 +1,194 @@
+//! Starts and stops consumers, and writes their deliveries.
+
+use std::collections::HashMap;
+
+use super::{Channel, Context, Link, Operation, ledger::Run, wire_count};
+use crate::{
+    amqp::{Exception, ReplyCode, method::*},
+    catalog::QueueEntry,
+    mail::{ConsumerOptions, Delivery, Outcome, ParcelReader, Question, Reply, Span},
+    model::{ConsumerId, IdMap, Name, QueueAddress},
+};
+
+#[derive(Default)]
+pub(super) struct Subscriptions {
+    by_id: IdMap<ConsumerId, Subscription>,
+    by_tag: HashMap<Name, ConsumerId>,
+    /// Deliveries that came while the channel was closing. They go back once their consumers have stopped,
+    /// or the queue would only send them again.
+    unsent: Vec<Run>,
+}
+
+struct Subscription {
+    tag: Name,
+    queue: QueueAddress,
+    no_ack: bool,
+}
+
+impl Subscriptions {
+    pub(super) fn queue_of(&self, consumer: ConsumerId) -> Option<QueueAddress> {
+        self.by_id.get(&consumer).map(|subscription| subscription.queue)
+    }
+
+    pub(super) fn with_manual_acks(&self) -> impl Iterator<Item = (ConsumerId, QueueAddress)> {
+        self.by_id.iter().filter(|(_, it)| !it.no_ack).map(|(id, subscription)| (*id, subscription.queue))
+    }
+
+    pub(super) fn take_all(&mut self) -> Vec<(ConsumerId, QueueAddress)> {
+        self.by_tag.clear();
+        self.by_id.drain().map(|(id, subscription)| (id, subscription.queue)).collect()
+    }
+
+    fn remove(&mut self, consumer: ConsumerId) -> Option<Name> {
+        let tag = self.by_id.remove(&consumer)?.tag;
+        self.by_tag.remove(&tag);
+        Some(tag)
+    }
+}
+
+impl Channel {
+    pub(super) fn consume(
+        &mut self,
+        method: BasicConsume<'_>,
+        link: &Link,
+        context: &mut Context,
+    ) -> Result<(), Exception> {
+        let BasicConsume { consumer_tag, no_ack, exclusive, .. } = method;
+        if self.subscriptions.by_tag.contains_key(consumer_tag.as_bytes()) {
+            return Err(ReplyCode::NotAllowed.because(format_args!("attempt to reuse consumer tag '{consumer_tag}'")));
+        }
+        let queue = self.accessible_queue(method.queue, link, context)?;
+        let tag = if consumer_tag.is_empty() { context.generate_name("amq.ctag-") } else { consumer_tag.into() };
+        let id = context.next_consumer_id();
+        self.subscriptions.by_tag.insert(tag.clone(), id);
+        self.subscriptions.by_id.insert(id, Subscription { tag, queue: queue.address, no_ack });
+        let options = ConsumerOptions {
+            prefetch: if no_ack { 0 } else { self.window.consumer_limit },
+            needs_loans: !no_ack && self.window.is_limited(),
+            exclusive,
+        };
+        self.ask(queue.address, Question::Consume(id, options), context);
+        self.wait(BasicConsume::ID, method.nowait, Operation::Consume(id, queue));
+        Ok(())
+    }
+
+    pub(super) fn finish_consume(
+        &mut self,
+        consumer: ConsumerId,
+        queue: &QueueEntry,
+        reply: Reply,
+        nowait: bool,
+        link: &mut Link,
+    ) -> Result<(), Exception> {
+        if let (Reply::Done, Some(Subscription { tag, .. })) = (&reply, self.subscriptions.by_id.get(&consumer)) {
+            self.answer(nowait, &BasicConsumeOk { consumer_tag: tag.as_short() }, link);
+            return Ok(());
+        }
+        self.subscriptions.remove(consumer);
+        Err(if let Reply::Refused(exception) = reply { exception } else { queue.spec.resource().not_found() })
+    }
+
+    pub(super) fn cancel(
+        &mut self,
+        BasicCancel { consumer_tag, nowait }: BasicCancel<'_>,
+        link: &mut Link,
+        context: &mut Context,
+    ) {
+        let consumer = self.subscriptions.by_tag.get(consumer_tag.as_bytes()).copied();
+        match consumer.and_then(|consumer| Some((consumer, self.subscriptions.queue_of(consumer)?))) {
+            Some((consumer, queue)) => {
+                self.ask(queue, Question::Cancel(consumer), context);
+                self.wait(BasicCancel::ID, nowait, Operation::Cancel(consumer));
+            }
+            None => self.answer(nowait, &BasicCancelOk { consumer_tag }, link),
+        }
+    }
+
+    pub(super) fn finish_cancel(&mut self, consumer: ConsumerId, nowait: bool, link: &mut Link) {
+        if let Some(tag) = self.subscriptions.remove(consumer) {
+            self.answer(nowait, &BasicCancelOk { consumer_tag: tag.as_short() }, link);
+        }
+    }
+
+    pub(super) fn cancelled_by_queue(&mut self, consumer: ConsumerId, link: &mut Link) {
+        let client_cancels_too =
+            self.pending.as_ref().is_some_and(|it| matches!(it.operation, Operation::Cancel(id) if id == consumer));
+        if !client_cancels_too
+            && let Some(tag) = self.subscriptions.remove(consumer)
+            && link.wants_cancel_notices
+        {
+            self.send(&BasicCancel { consumer_tag: tag.as_short(), nowait: true }, link);
+        }
+    }
+
+    #[inline]
+    pub(in crate::session) fn deliver(
+        &mut self,
+        Delivery { queue, consumer, span, redelivered, cost }: Delivery,
+        messages: &mut ParcelReader<'_>,
+        link: &mut Link,
+        context: &mut Context,
+    ) {
+        let messages = messages.take(span.count as usize);
+        let run = Run { queue, consumer: Some(consumer), span };
+        let Some(subscription) = self.subscriptions.by_id.get(&consumer).filter(|_| !link.refuses_deliveries) else {
+            messages.for_each(drop);
+            self.subscriptions.unsent.push(run);
+            return link.owe(queue.shard(), cost, 0);
+        };
+        let (consumer_tag, size_before) = (subscription.tag.as_short(), link.output.len());
+        for (parcel, delivery_tag) in messages.zip(self.ledger.issue_tags(span.count)..) {
+            let message = parcel.view().parts();
+            let (exchange, routing_key) = (message.exchange, message.routing_key);
+            let method = BasicDeliver { consumer_tag, delivery_tag, redelivered, exchange, routing_key };
+            link.output.message(self.address.number, &method, &message);
+        }
+        link.owe(queue.shard(), cost, link.output.len() - size_before);
+        if subscription.no_ack {
+            self.report(Run { consumer: None, ..run }, Outcome::Acked, context);
+        } else {
+            self.ledger.record(run);
+            self.window.occupy(span.count);
+        }
+    }
+
+    pub(super) fn hand_back_unsent(&mut self, context: &mut Context) {
+        for run in std::mem::take(&mut self.subscriptions.unsent) {
+            self.report(run, Outcome::Unsent, context);
+        }
+    }
+
+    pub(super) fn get(&mut self, method: BasicGet<'_>, link: &Link, context: &mut Context) -> Result<(), Exception> {
+        let queue = self.accessible_queue(method.queue, link, context)?;
+        self.ask(queue.address, Question::Get, context);
+        self.wait(BasicGet::ID, false, Operation::Get { queue, no_ack: method.no_ack });
+        Ok(())
+    }
+
+    pub(super) fn finish_get(
+        &mut self,
+        queue: QueueAddress,
+        no_ack: bool,
+        reply: Reply,
+        link: &mut Link,
+        context: &mut Context,
+    ) {
+        let Reply::Got { message, position, redelivered, remaining } = reply else {
+            return self.send(&BasicGetEmpty {}, link);
+        };
+        let run = Run { queue, consumer: None, span: Span { first: position, count: 1 } };
+        if link.output.is_closed() {
+            return self.report(run, Outcome::Unsent, context);
+        }
+        let message = message.view().parts();
+        let method = BasicGetOk {
+            delivery_tag: self.ledger.issue_tags(1),
+            redelivered,
+            exchange: message.exchange,
+            routing_key: message.routing_key,
+            message_count: wire_count(remaining),
+        };
+        link.output.message(self.address.number, &method, &message);
+        if no_ack { self.report(run, Outcome::Acked, context) } else { self.ledger.record(run) }
+    }
+}

@@ -1,0 +1,170 @@
+//! Assembles a published message, routes it, and sends it to its queues.
+
+use bytes::Bytes;
+
+use super::{Channel, Context, Link};
+use crate::{
+    amqp::{
+        ContentHeader, Exception, Frame, FrameKind, Properties, ReplyCode, ShortStr,
+        method::{BasicPublish, BasicReturn},
+    },
+    model::{Body, Draft, LARGE_BODY_MIN, Name},
+};
+
+const BODY_SIZE_MAX: u64 = 16 << 20;
+/// The credit that each copy takes besides the message itself, so that a wide fanout is not free.
+const COST_PER_QUEUE: usize = 32;
+
+/// A message whose frames did not arrive together.
+pub(super) struct Incoming {
+    exchange: Name,
+    routing_key: Name,
+    mandatory: bool,
+    /// The properties and the body's size.
+    header: Option<(Vec<u8>, usize)>,
+    body: Vec<u8>,
+}
+
+impl Channel {
+    #[inline]
+    pub(super) fn begin_publish(
+        &mut self,
+        method: BasicPublish<'_>,
+        input: &mut &[u8],
+        link: &mut Link,
+        context: &mut Context,
+    ) -> Result<(), Exception> {
+        if method.immediate {
+            return Err(ReplyCode::NotImplemented.because("immediate=true"));
+        }
+        match take_whole_content(input, self.address.number, link.output.frame_max()) {
+            Some((properties, body)) if body.len() < LARGE_BODY_MIN => {
+                self.publish(method, properties, Body::Copied(body), link, context)
+            }
+            Some((properties, body)) => {
+                self.publish(method, properties, Body::Shared(&Bytes::copy_from_slice(body)), link, context)
+            }
+            None => {
+                self.incoming = Some(Box::new(Incoming {
+                    exchange: method.exchange.into(),
+                    routing_key: method.routing_key.into(),
+                    mandatory: method.mandatory,
+                    header: None,
+                    body: Vec::new(),
+                }));
+                Ok(())
+            }
+        }
+    }
+
+    pub(super) fn continue_publish(
+        &mut self,
+        frame: Frame<'_>,
+        link: &mut Link,
+        context: &mut Context,
+    ) -> Result<(), Exception> {
+        let Some(mut incoming) = self.incoming.take() else {
+            return Err(ReplyCode::UnexpectedFrame.because("expected a method frame, got content"));
+        };
+        incoming.add(frame)?;
+        match *incoming {
+            Incoming { header: Some((properties, size)), body, exchange, routing_key, mandatory }
+                if body.len() == size =>
+            {
+                let (exchange, routing_key) = (exchange.as_short(), routing_key.as_short());
+                let method = BasicPublish { exchange, routing_key, mandatory, immediate: false };
+                let body = Bytes::from(body);
+                let body = if size < LARGE_BODY_MIN { Body::Copied(&body) } else { Body::Shared(&body) };
+                self.publish(method, &properties, body, link, context)
+            }
+            _ => {
+                self.incoming = Some(incoming);
+                Ok(())
+            }
+        }
+    }
+
+    #[inline]
+    fn publish(
+        &mut self,
+        BasicPublish { exchange, routing_key, mandatory, .. }: BasicPublish<'_>,
+        encoded_properties: &[u8],
+        body: Body<'_>,
+        link: &mut Link,
+        context: &mut Context,
+    ) -> Result<(), Exception> {
+        let properties = Properties::decode(encoded_properties)?;
+        if let Some(claimed) = properties.user_id.filter(|claimed| *claimed != link.user.as_short()) {
+            return Err(ReplyCode::PreconditionFailed.because(format_args!(
+                "user_id property set to '{claimed}' but authenticated user was '{}'",
+                link.user
+            )));
+        }
+        let headers = properties.headers.unwrap_or_default();
+        context.catalog.vhost(&link.vhost)?.route(exchange, routing_key, headers, &mut context.routes)?;
+
+        let persistent = properties.is_persistent();
+        let draft = Draft { exchange, routing_key, properties: encoded_properties, body, persistent };
+        if context.routes.is_empty() && mandatory {
+            let (reply_code, reply_text) = (ReplyCode::NoRoute as u16, ShortStr::truncated(ReplyCode::NoRoute.name()));
+            let returned = BasicReturn { reply_code, reply_text, exchange, routing_key };
+            link.output.message(self.address.number, &returned, &draft);
+        }
+        context.outbox.publish(&draft, &context.routes);
+        self.count_publish(draft.size() + COST_PER_QUEUE * context.routes.len(), link, context);
+        Ok(())
+    }
+}
+
+/// Takes the properties and body off `input`, if a header and at most one body frame with the whole body
+/// are next. Anything else, errors too, is left for [`Incoming`].
+#[inline]
+fn take_whole_content<'a>(input: &mut &'a [u8], channel: u16, frame_max: usize) -> Option<(&'a [u8], &'a [u8])> {
+    let mut rest = *input;
+    let mut take = |kind| {
+        let frame = Frame::take(&mut rest, frame_max).ok()??;
+        (frame.kind == kind && frame.channel == channel).then_some(frame.payload)
+    };
+    let header = ContentHeader::decode(take(FrameKind::Header)?).ok()?;
+    let body = if header.body_size == 0 { &[] } else { take(FrameKind::Body)? };
+    (header.class == ContentHeader::BASIC && header.body_size == body.len() as u64).then(|| {
+        *input = rest;
+        (header.properties, body)
+    })
+}
+
+impl Incoming {
+    fn add(&mut self, frame: Frame<'_>) -> Result<(), Exception> {
+        match (&self.header, frame.kind) {
+            (None, FrameKind::Header) => {
+                let ContentHeader { class, body_size, properties } = ContentHeader::decode(frame.payload)?;
+                if class != ContentHeader::BASIC {
+                    let refusal = format_args!("expected a content header for class 60, got one for class {class}");
+                    return Err(ReplyCode::UnexpectedFrame.because(refusal));
+                }
+                if body_size > BODY_SIZE_MAX {
+                    return Err(ReplyCode::PreconditionFailed.because(format_args!(
+                        "message size {body_size} is larger than configured max size {BODY_SIZE_MAX}"
+                    )));
+                }
+                self.header = Some((properties.to_vec(), body_size as usize));
+            }
+            (&Some((_, size)), FrameKind::Body) => {
+                let received = self.body.len() + frame.payload.len();
+                if received > size {
+                    return Err(
+                        ReplyCode::FrameError.because(format_args!("body longer than the announced {size} bytes"))
+                    );
+                }
+                // The announced size is only a claim: it caps the buffer's growth, but never causes it.
+                if received > self.body.capacity() {
+                    self.body.reserve_exact((received * 4).min(size) - self.body.len());
+                }
+                self.body.extend_from_slice(frame.payload);
+            }
+            (None, _) => return Err(ReplyCode::UnexpectedFrame.because("expected a content header")),
+            (Some(_), _) => return Err(ReplyCode::UnexpectedFrame.because("expected a content body")),
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,245 @@
+//! Declares, binds, purges and deletes.
+//!
+//! What the shard's snapshot can answer is answered here. Only a change goes to the catalog's writer, which
+//! checks it again, because another connection may have come first.
+
+use std::sync::Arc;
+
+use super::{Channel, Context, Link, Operation, wire_count};
+use crate::{
+    amqp::{Exception, Method, MethodId, ReplyCode, ShortStr, Table, method::*},
+    catalog::{Binding, Command, ExchangeSpec, QueueEntry, QueueSpec, Resource},
+    mail::Question,
+    model::Name,
+    routing::ExchangeKind,
+};
+
+impl Channel {
+    pub(super) fn declare_exchange(
+        &mut self,
+        method: ExchangeDeclare<'_>,
+        link: &mut Link,
+        context: &mut Context,
+    ) -> Result<(), Exception> {
+        let ExchangeDeclare { exchange, kind, durable, auto_delete, internal, nowait, .. } = method;
+        let vhost = context.catalog.vhost(&link.vhost)?;
+        let name = without_line_breaks(exchange);
+        check_not_default(name.as_short())?;
+        if method.passive {
+            vhost.exchange(name.as_short())?;
+        } else {
+            let kind = ExchangeKind::named(kind)
+                .ok_or_else(|| ReplyCode::PreconditionFailed.because(format_args!("unknown exchange type '{kind}'")))?;
+            let arguments = method.arguments.sorted();
+            let spec =
+                ExchangeSpec { vhost: link.vhost.clone(), name, kind, durable, auto_delete, internal, arguments };
+            let Some(existing) = vhost.find_exchange(spec.name.as_short()) else {
+                let answer = Method::ExchangeDeclareOk(ExchangeDeclareOk {});
+                self.await_change(Command::DeclareExchange(spec), ExchangeDeclare::ID, nowait, answer, context);
+                return Ok(());
+            };
+            existing.spec.check_equivalent(&spec)?;
+        }
+        self.answer(nowait, &ExchangeDeclareOk {}, link);
+        Ok(())
+    }
+
+    pub(super) fn delete_exchange(
+        &mut self,
+        ExchangeDelete { exchange, if_unused, nowait }: ExchangeDelete<'_>,
+        link: &Link,
+        context: &mut Context,
+    ) -> Result<(), Exception> {
+        let name = without_line_breaks(exchange);
+        check_not_default(name.as_short())?;
+        let resource = Resource::exchange(&link.vhost, name.as_short());
+        if resource.is_reserved() {
+            return Err(ReplyCode::AccessRefused.because(format_args!("deletion of system {resource} not allowed")));
+        }
+        let command = Command::DeleteExchange { vhost: link.vhost.clone(), name, if_unused };
+        self.await_change(command, ExchangeDelete::ID, nowait, Method::ExchangeDeleteOk(ExchangeDeleteOk {}), context);
+        Ok(())
+    }
+
+    pub(super) fn declare_queue(
+        &mut self,
+        method: QueueDeclare<'_>,
+        link: &Link,
+        context: &mut Context,
+    ) -> Result<(), Exception> {
+        let mut name = without_line_breaks(method.queue);
+        let vhost = context.catalog.vhost(&link.vhost)?;
+        if method.passive {
+            let queue = vhost.queue(name.as_short())?.clone();
+            queue.spec.check_access(link.id)?;
+            self.ask(queue.address, Question::Count, context);
+            self.wait(QueueDeclare::ID, method.nowait, Operation::InspectQueue(queue));
+            return Ok(());
+        }
+        if name.as_bytes().is_empty() {
+            name = context.generate_name("amq.gen-");
+        } else {
+            Resource::queue(&link.vhost, name.as_short()).check_new_name()?;
+        }
+        let spec = QueueSpec {
+            vhost: link.vhost.clone(),
+            name,
+            durable: method.durable,
+            auto_delete: method.auto_delete,
+            owner: method.exclusive.then_some(link.id),
+            arguments: method.arguments.sorted(),
+        };
+        self.inspect_or_create(Arc::new(spec), method.nowait, context)
+    }
+
+    /// A declare ends with the queue's own counts. If the queue turns out to be dead, it is created anew.
+    pub(super) fn inspect_or_create(
+        &mut self,
+        spec: Arc<QueueSpec>,
+        nowait: bool,
+        context: &mut Context,
+    ) -> Result<(), Exception> {
+        match context.catalog.vhost(&spec.vhost)?.find_queue(spec.name.as_short()) {
+            Some(existing) => {
+                existing.spec.check_equivalent(&spec)?;
+                self.ask(existing.address, Question::Count, context);
+                self.wait(QueueDeclare::ID, nowait, Operation::DeclareQueue(spec));
+            }
+            None => self.create_queue(spec, nowait, context),
+        }
+        Ok(())
+    }
+
+    pub(super) fn create_queue(&mut self, spec: Arc<QueueSpec>, nowait: bool, context: &mut Context) {
+        self.change_catalog(Command::DeclareQueue(spec.clone()), context);
+        self.wait(QueueDeclare::ID, nowait, Operation::DeclareQueue(spec));
+    }
+
+    pub(super) fn finish_declare(
+        &mut self,
+        spec: &QueueSpec,
+        messages: u64,
+        consumers: u32,
+        nowait: bool,
+        link: &mut Link,
+    ) {
+        self.last_declared = Some(spec.name.clone());
+        let (queue, message_count) = (spec.name.as_short(), wire_count(messages));
+        self.answer(nowait, &QueueDeclareOk { queue, message_count, consumer_count: consumers }, link);
+    }
+
+    pub(super) fn bind_queue(
+        &mut self,
+        method: QueueBind<'_>,
+        link: &Link,
+        context: &mut Context,
+    ) -> Result<(), Exception> {
+        let binding = self.binding(method.exchange, method.queue, method.routing_key, method.arguments)?;
+        if let Some(queue) = context.catalog.vhost(&link.vhost)?.find_queue(binding.queue.as_short()) {
+            queue.spec.check_access(link.id)?;
+        }
+        let command = Command::Bind { vhost: link.vhost.clone(), binding };
+        self.await_change(command, QueueBind::ID, method.nowait, Method::QueueBindOk(QueueBindOk {}), context);
+        Ok(())
+    }
+
+    pub(super) fn unbind_queue(
+        &mut self,
+        method: QueueUnbind<'_>,
+        link: &Link,
+        context: &mut Context,
+    ) -> Result<(), Exception> {
+        let binding = self.binding(method.exchange, method.queue, method.routing_key, method.arguments)?;
+        let command = Command::Unbind { vhost: link.vhost.clone(), binding };
+        self.await_change(command, QueueUnbind::ID, false, Method::QueueUnbindOk(QueueUnbindOk {}), context);
+        Ok(())
+    }
+
+    pub(super) fn purge_queue(
+        &mut self,
+        method: QueuePurge<'_>,
+        link: &Link,
+        context: &mut Context,
+    ) -> Result<(), Exception> {
+        let queue = self.accessible_queue(method.queue, link, context)?;
+        self.ask(queue.address, Question::Purge, context);
+        self.wait(QueuePurge::ID, method.nowait, Operation::Purge(queue));
+        Ok(())
+    }
+
+    pub(super) fn delete_queue(
+        &mut self,
+        QueueDelete { queue, if_unused, if_empty, nowait }: QueueDelete<'_>,
+        link: &mut Link,
+        context: &mut Context,
+    ) -> Result<(), Exception> {
+        let name = self.queue_name(queue)?;
+        match context.catalog.vhost(&link.vhost)?.find_queue(name.as_short()) {
+            Some(queue) => {
+                queue.spec.check_access(link.id)?;
+                self.ask(queue.address, Question::Delete { if_unused, if_empty }, context);
+                self.wait(QueueDelete::ID, nowait, Operation::DeleteQueue);
+            }
+            None => self.answer(nowait, &QueueDeleteOk { message_count: 0 }, link),
+        }
+        Ok(())
+    }
+
+    pub(super) fn accessible_queue(
+        &self,
+        name: ShortStr<'_>,
+        link: &Link,
+        context: &Context,
+    ) -> Result<QueueEntry, Exception> {
+        let queue = context.catalog.vhost(&link.vhost)?.queue(self.queue_name(name)?.as_short())?;
+        queue.spec.check_access(link.id)?;
+        Ok(queue.clone())
+    }
+
+    fn queue_name(&self, name: ShortStr<'_>) -> Result<Name, Exception> {
+        match name.is_empty() {
+            true => {
+                self.last_declared.clone().ok_or_else(|| ReplyCode::NotFound.because("no previously declared queue"))
+            }
+            false => Ok(without_line_breaks(name)),
+        }
+    }
+
+    fn binding(
+        &self,
+        exchange: ShortStr<'_>,
+        queue: ShortStr<'_>,
+        routing_key: ShortStr<'_>,
+        arguments: Table<'_>,
+    ) -> Result<Arc<Binding>, Exception> {
+        let (source, name) = (without_line_breaks(exchange), self.queue_name(queue)?);
+        check_not_default(source.as_short())?;
+        let routing_key = if queue.is_empty() && routing_key.is_empty() { name.clone() } else { routing_key.into() };
+        Ok(Arc::new(Binding { source, queue: name, routing_key, arguments: arguments.sorted() }))
+    }
+
+    fn await_change(
+        &mut self,
+        command: Command,
+        method: MethodId,
+        nowait: bool,
+        answer: Method<'static>,
+        context: &mut Context,
+    ) {
+        self.change_catalog(command, context);
+        self.wait(method, nowait, Operation::Await { replies: 1, answer });
+    }
+}
+
+fn check_not_default(exchange: ShortStr<'_>) -> Result<(), Exception> {
+    match exchange.is_empty() {
+        true => Err(ReplyCode::AccessRefused.because("operation not permitted on the default exchange")),
+        false => Ok(()),
+    }
+}
+
+/// RabbitMQ drops line breaks from names, which often come from a file or a shell with one attached.
+fn without_line_breaks(name: ShortStr<'_>) -> Name {
+    let kept: Vec<u8> = name.as_bytes().iter().copied().filter(|byte| !b"\r\n".contains(byte)).collect();
+    ShortStr::new(&kept).unwrap_or_default().into()
+}

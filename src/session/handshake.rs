@@ -1,0 +1,169 @@
+//! From the protocol header to `connection.open-ok`.
+
+use std::time::Duration;
+
+use super::{Context, Phase, Session, heartbeat::Heartbeat};
+use crate::amqp::{
+    Exception, LongStr, Method, PROTOCOL_HEADER, ReplyCode, ShortStr, Table, TableBuf, Value,
+    method::{ConnectionOpenOk, ConnectionStart, ConnectionStartOk, ConnectionTune, ConnectionTuneOk},
+};
+
+pub(super) const TIME_LIMIT: Duration = Duration::from_secs(10);
+/// The specification's minimum.
+pub(super) const FRAME_MAX_MIN: usize = 4096;
+pub(super) const OFFER: ConnectionTune = ConnectionTune { channel_max: 2047, frame_max: 131_072, heartbeat: 60 };
+
+/// The RabbitMQ release whose behaviour shardmq follows.
+const COMPATIBILITY_LEVEL: &str = "4.2.5";
+const VERSION: &str = env!("CARGO_PKG_VERSION");
+const CAPABILITIES: [&str; 5] =
+    ["publisher_confirms", "basic.nack", "consumer_cancel_notify", "authentication_failure_close", "per_consumer_qos"];
+
+/// The product that the broker announces. Clients choose their behaviour from it.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum Identity {
+    #[default]
+    RabbitMq,
+    Shardmq,
+}
+
+/// What the client must send next.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Step {
+    Header,
+    StartOk,
+    TuneOk,
+    Open,
+}
+
+impl Session {
+    pub(super) fn greet(&mut self, header: &[u8], context: &Context) {
+        if header != PROTOCOL_HEADER {
+            self.link.output.raw(|out| out.extend_from_slice(&PROTOCOL_HEADER));
+            return self.finish_because(format_args!("wrong protocol header {}", header.escape_ascii()), context.now);
+        }
+        let start = ConnectionStart {
+            version_major: 0,
+            version_minor: 9,
+            server_properties: Table::default(),
+            mechanisms: LongStr(b"PLAIN AMQPLAIN"),
+            locales: LongStr(b"en_US"),
+        };
+        self.link.send(0, &ConnectionStart { server_properties: context.identity.properties().as_table(), ..start });
+        self.expect(Step::StartOk);
+    }
+
+    pub(super) fn shake_hands(&mut self, step: Step, method: Method<'_>, context: &Context) -> Result<(), Exception> {
+        match (step, method) {
+            (Step::StartOk, Method::ConnectionStartOk(start)) => {
+                self.link.wants_cancel_notices = has_capability(&start, "consumer_cancel_notify");
+                match self.log_in(&start) {
+                    Err(refusal) if !has_capability(&start, "authentication_failure_close") => {
+                        self.finish_because(refusal, context.now);
+                        return Ok(());
+                    }
+                    result => result?,
+                }
+                self.link.send(0, &OFFER);
+                self.expect(Step::TuneOk);
+            }
+            (Step::TuneOk, Method::ConnectionTuneOk(tune)) => {
+                check_tuning(tune)?;
+                self.link.channel_max = tune.channel_max;
+                self.link.output.set_frame_max(tune.frame_max as usize);
+                self.heartbeat = Heartbeat::every(tune.heartbeat, context.now);
+                self.expect(Step::Open);
+            }
+            (Step::Open, Method::ConnectionOpen(open)) => {
+                self.link.vhost = open.vhost.into();
+                context.catalog.vhost(&self.link.vhost)?;
+                self.link.send(0, &ConnectionOpenOk {});
+                self.phase = Phase::Running;
+                tracing::debug!(peer = %self.link.peer, user = ?self.link.user, vhost = ?self.link.vhost, "connected");
+            }
+            _ => {
+                let label = method.label();
+                return Err(ReplyCode::CommandInvalid.because(format_args!("{label} is out of order in the handshake")));
+            }
+        }
+        Ok(())
+    }
+
+    fn expect(&mut self, next: Step) {
+        if let Phase::Handshake { step, .. } = &mut self.phase {
+            *step = next;
+        }
+    }
+
+    fn log_in(&mut self, start: &ConnectionStartOk<'_>) -> Result<(), Exception> {
+        let mechanism = start.mechanism;
+        let is_local = self.link.peer.ip().to_canonical().is_loopback();
+        match credentials(mechanism, start.response.0)? {
+            Some((b"guest", b"guest")) if is_local => {
+                self.link.user = "guest".into();
+                Ok(())
+            }
+            _ => Err(ReplyCode::AccessRefused.because(format_args!(
+                "Login was refused using authentication mechanism {mechanism}: the user or password is wrong, or \
+                 guest is not connecting from loopback"
+            ))),
+        }
+    }
+}
+
+type Credentials<'a> = (&'a [u8], &'a [u8]);
+
+/// The user and password, unless the response is malformed.
+fn credentials<'a>(mechanism: ShortStr<'_>, response: &'a [u8]) -> Result<Option<Credentials<'a>>, Exception> {
+    match mechanism.as_bytes() {
+        b"PLAIN" => {
+            let mut fields = response.splitn(3, |byte| *byte == 0).skip(1);
+            Ok(fields.next().zip(fields.next()))
+        }
+        b"AMQPLAIN" => Ok(match Table::parse(response).map(|fields| (fields.get("LOGIN"), fields.get("PASSWORD"))) {
+            Ok((Some(Value::Text(user)), Some(Value::Text(password)))) => Some((user, password)),
+            _ => None,
+        }),
+        _ => Err(ReplyCode::CommandInvalid.because(format_args!("unknown authentication mechanism '{mechanism}'"))),
+    }
+}
+
+fn has_capability(start: &ConnectionStartOk<'_>, name: &str) -> bool {
+    matches!(start.client_properties.get("capabilities"), Some(Value::Table(all)) if all.get(name) == Some(Value::Bool(true)))
+}
+
+fn check_tuning(tune: ConnectionTuneOk) -> Result<(), Exception> {
+    let limits = [
+        ("frame_max", tune.frame_max, FRAME_MAX_MIN as u32..=OFFER.frame_max),
+        ("channel_max", tune.channel_max.into(), 1..=OFFER.channel_max.into()),
+    ];
+    match limits.into_iter().find(|(_, value, allowed)| !allowed.contains(value)) {
+        Some((name, value, allowed)) => Err(ReplyCode::NotAllowed.because(format_args!(
+            "negotiated {name} = {value} is not between {} and {}",
+            allowed.start(),
+            allowed.end()
+        ))),
+        None => Ok(()),
+    }
+}
+
+impl Identity {
+    fn properties(self) -> TableBuf {
+        let (product, version) = match self {
+            Self::RabbitMq => ("RabbitMQ", COMPATIBILITY_LEVEL),
+            Self::Shardmq => ("shardmq", VERSION),
+        };
+        let capabilities: TableBuf =
+            CAPABILITIES.into_iter().map(|name| (ShortStr::truncated(name), Value::Bool(true))).collect();
+        TableBuf::default()
+            .with("capabilities", Value::Table(capabilities.as_table()))
+            .with(
+                "information",
+                Value::text(&format!("shardmq {VERSION}, compatible with RabbitMQ {COMPATIBILITY_LEVEL}")),
+            )
+            .with("platform", Value::text("Rust"))
+            .with("product", Value::text(product))
+            .with("shardmq_version", Value::text(VERSION))
+            .with("version", Value::text(version))
+    }
+}

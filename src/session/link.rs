@@ -1,0 +1,95 @@
+//! What a connection's channels share: the output, and the limits on what is in flight.
+
+use std::net::SocketAddr;
+
+use smallvec::SmallVec;
+
+use super::{Output, handshake::FRAME_MAX_MIN};
+use crate::{
+    amqp::Outgoing,
+    model::{Name, SessionId, ShardId},
+};
+
+/// Published bytes that no queue has taken in yet. One message may overdraw it.
+const CREDIT: usize = 1 << 20;
+/// Frames that wait for their channel to finish an operation.
+const HELD_MAX: usize = 256 << 10;
+/// Unsent output other than deliveries: returns, confirms, replies. Deliveries must not count, or a client
+/// that reads only between its own writes would deadlock.
+const REPLIES_MAX: usize = 1 << 20;
+/// Queues get their window back once the output is this short.
+const DRAINED_MAX: usize = 128 << 10;
+
+pub(super) struct Link {
+    pub(super) id: SessionId,
+    pub(super) peer: SocketAddr,
+    pub(super) vhost: Name,
+    pub(super) user: Name,
+    pub(super) channel_max: u16,
+    pub(super) wants_cancel_notices: bool,
+    pub(super) output: Output,
+    pub(super) credit_used: usize,
+    pub(super) held_size: usize,
+    /// Channels with publishes for which they have not yet asked a receipt.
+    pub(super) unsealed: Vec<u16>,
+    /// Something waits for the output to shrink.
+    pub(super) was_congested: bool,
+    /// The connection is ending, so its client would never see a delivery.
+    pub(super) refuses_deliveries: bool,
+    owed: SmallVec<[(ShardId, usize); 2]>,
+    delivered_size: usize,
+}
+
+impl Link {
+    pub(super) fn new(id: SessionId, peer: SocketAddr) -> Self {
+        Self {
+            id,
+            peer,
+            vhost: Name::default(),
+            user: Name::default(),
+            channel_max: 0,
+            wants_cancel_notices: false,
+            output: Output::new(FRAME_MAX_MIN),
+            credit_used: 0,
+            held_size: 0,
+            unsealed: Vec::new(),
+            was_congested: false,
+            refuses_deliveries: false,
+            owed: SmallVec::new(),
+            delivered_size: 0,
+        }
+    }
+
+    pub(super) fn send(&mut self, channel: u16, method: &impl Outgoing) {
+        self.output.method(channel, method);
+    }
+
+    #[inline]
+    pub(super) fn takes_input(&self) -> bool {
+        self.credit_used < CREDIT && self.held_size < HELD_MAX && !self.is_congested()
+    }
+
+    /// The client leaves its replies unread.
+    #[inline]
+    pub(super) fn is_congested(&self) -> bool {
+        self.output.len() > self.delivered_size + REPLIES_MAX
+    }
+
+    /// Deliveries that took `cost` of the window on `shard` have added `size` bytes to the output.
+    #[inline]
+    pub(super) fn owe(&mut self, shard: ShardId, cost: usize, size: usize) {
+        self.delivered_size += size;
+        match self.owed.iter_mut().find(|(owed_to, _)| *owed_to == shard) {
+            Some((_, owed)) => *owed += cost,
+            None => self.owed.push((shard, cost)),
+        }
+    }
+
+    pub(super) fn take_drained(&mut self) -> SmallVec<[(ShardId, usize); 2]> {
+        if self.output.len() > DRAINED_MAX {
+            return SmallVec::new();
+        }
+        self.delivered_size = 0;
+        std::mem::take(&mut self.owed)
+    }
+}

@@ -1,0 +1,199 @@
+//! One connection and its channels: the protocol's state machine.
+//!
+//! Bytes go in through [`Session::receive`], mail through [`Session::handle_event`] and time through
+//! [`Session::tick`]. After any of them the driver writes the [`Output`], calls [`Session::wrote`], and does
+//! what [`Session::wish`] says.
+
+mod channel;
+mod ending;
+mod handshake;
+mod heartbeat;
+mod input;
+mod link;
+mod output;
+
+use std::{net::SocketAddr, sync::Arc};
+
+use rand::{
+    distr::{Alphanumeric, SampleString},
+    rngs::StdRng,
+};
+
+use self::{channel::Channel, ending::Ending, handshake::Step, heartbeat::Heartbeat, link::Link};
+pub use self::{handshake::Identity, output::Output};
+use crate::{
+    amqp::{Exception, MethodId},
+    catalog::Catalog,
+    mail::{Event, Outbox, ParcelReader, Request},
+    model::{ConsumerId, IdMap, Name, QueueAddress, SessionId, Timestamp},
+};
+
+/// What a shard's sessions work with besides themselves.
+pub struct Context {
+    pub now: Timestamp,
+    pub catalog: Arc<Catalog>,
+    pub outbox: Outbox,
+    identity: Identity,
+    random: StdRng,
+    consumers_started: u64,
+    /// Reused for each publish.
+    routes: Vec<QueueAddress>,
+}
+
+pub struct Session {
+    phase: Phase,
+    link: Link,
+    channels: IdMap<u16, Box<Channel>>,
+    /// Bytes that were read but not yet acted on: part of a frame, or more when input is paused.
+    unread: Vec<u8>,
+    heartbeat: Heartbeat,
+}
+
+enum Phase {
+    Handshake { step: Step, deadline: Timestamp },
+    Running,
+    Ending(Ending),
+}
+
+/// What a session wants done with its socket.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Wish {
+    Read,
+    Pause,
+    /// End the stream once the output is written, and read on until the peer ends its own. Closing with
+    /// unread input would reset the connection, and the peer might never see why.
+    Finish,
+    HangUp,
+}
+
+/// An exception, and the method that caused it.
+struct Fault {
+    exception: Exception,
+    method: MethodId,
+}
+
+impl<Cause: Into<Exception>> From<Cause> for Fault {
+    fn from(cause: Cause) -> Self {
+        Self { exception: cause.into(), method: MethodId::default() }
+    }
+}
+
+impl Context {
+    pub fn new(catalog: Arc<Catalog>, outbox: Outbox, identity: Identity, random: StdRng) -> Self {
+        Self { now: Timestamp::default(), catalog, outbox, identity, random, consumers_started: 0, routes: Vec::new() }
+    }
+
+    fn generate_name(&mut self, prefix: &str) -> Name {
+        format!("{prefix}{}", Alphanumeric.sample_string(&mut self.random, 22)).as_str().into()
+    }
+
+    fn next_consumer_id(&mut self) -> ConsumerId {
+        self.consumers_started += 1;
+        ConsumerId::new(self.outbox.shard(), self.consumers_started)
+    }
+}
+
+impl Session {
+    pub fn new(id: SessionId, peer: SocketAddr, now: Timestamp) -> Self {
+        Self {
+            phase: Phase::Handshake { step: Step::Header, deadline: now + handshake::TIME_LIMIT },
+            link: Link::new(id, peer),
+            channels: IdMap::default(),
+            unread: Vec::new(),
+            heartbeat: Heartbeat::default(),
+        }
+    }
+
+    pub fn handle_event(&mut self, number: u16, event: Event, messages: &mut ParcelReader<'_>, context: &mut Context) {
+        let Some(channel) = self.channels.get_mut(&number) else {
+            return self.queue_deleted();
+        };
+        if let Event::Deliver(delivery) = event {
+            return channel.deliver(delivery, messages, &mut self.link, context);
+        }
+        let result = channel.handle_event(event, &mut self.link, context);
+        self.conclude(number, result, context);
+    }
+
+    /// Does the work that the last calls have made possible. Call it once after any number of them.
+    pub fn advance(&mut self, context: &mut Context) {
+        self.read_unread(context);
+        self.advance_ending(context);
+        for number in self.link.unsealed.drain(..) {
+            if let Some(channel) = self.channels.get_mut(&number) {
+                channel.request_receipts(context);
+            }
+        }
+    }
+
+    pub fn output(&mut self) -> &mut Output {
+        &mut self.link.output
+    }
+
+    /// The socket took `size` bytes of the output. Returns whether there is now work for `advance`.
+    pub fn wrote(&mut self, size: usize, context: &mut Context) -> bool {
+        if size > 0 {
+            self.heartbeat.sent(context.now);
+            if self.link.is_congested() {
+                // Its input is paused, so taking output is the only sign of life that it can give.
+                self.heartbeat.received(context.now);
+            }
+        }
+        for (shard, cost) in self.link.take_drained() {
+            context.outbox.request(shard, Request::Drained { session: self.link.id, cost });
+        }
+        let is_congested = self.link.is_congested();
+        if !std::mem::replace(&mut self.link.was_congested, is_congested) || is_congested {
+            return false;
+        }
+        self.advance_channels(context);
+        true
+    }
+
+    pub fn wish(&self) -> Wish {
+        match &self.phase {
+            Phase::Ending(ending) => ending.wish(),
+            // Frames that are already here come first, or the end of the stream could overtake them.
+            _ if self.takes_frames() && self.missing() > 0 => Wish::Read,
+            _ => Wish::Pause,
+        }
+    }
+
+    /// When `tick` is next due.
+    pub fn deadline(&self) -> Option<Timestamp> {
+        match &self.phase {
+            Phase::Handshake { deadline, .. } => Some(*deadline),
+            Phase::Running => self.heartbeat.deadline(),
+            Phase::Ending(ending) => ending.deadline(),
+        }
+    }
+
+    pub fn tick(&mut self, now: Timestamp) {
+        if self.deadline().is_none_or(|deadline| deadline > now) {
+            return;
+        }
+        match &self.phase {
+            Phase::Handshake { .. } => self.drop_because("the handshake was not finished within 10 s", now),
+            Phase::Running => self.check_heartbeat(now),
+            Phase::Ending(_) => self.hang_up(now),
+        }
+    }
+
+    fn advance_channels(&mut self, context: &mut Context) {
+        for number in self.channels.keys().copied().collect::<Vec<_>>() {
+            self.conclude(number, Ok(()), context);
+        }
+    }
+
+    /// Lets a channel go on after a step, forgets it once it is closed, and fails the connection if it must.
+    fn conclude(&mut self, number: u16, step: Result<(), Fault>, context: &mut Context) {
+        let Some(channel) = self.channels.get_mut(&number) else { return };
+        if let Err(fault) = step.and_then(|()| channel.advance(&mut self.link, context)) {
+            self.fail(fault, context.now);
+            // That dropped the channel's remaining frames, so it cannot fail again.
+            self.conclude(number, Ok(()), context);
+        } else if channel.is_gone() {
+            self.channels.remove(&number);
+        }
+    }
+}
