@@ -1,0 +1,122 @@
+//! A whole broker in this process: bursts from one publisher, over several queues, to one consumer.
+//!
+//! The client's thread competes with the shards unless the machine has a CPU to spare.
+
+use std::{
+    net::{Ipv4Addr, SocketAddr},
+    num::NonZeroU16,
+};
+
+use criterion::{BenchmarkId, Criterion, SamplingMode, Throughput};
+use shardmq::internals::{
+    amqp::{
+        FrameKind, ShortStr,
+        method::{BasicAck, BasicConsume, BasicQos, ConfirmSelect, QueueDeclare},
+    },
+    server::{Config, Listen, Server},
+};
+
+use crate::{
+    client::Client,
+    sample::{self, CHANNEL, KIBIBYTE_BODY, SMALL_BODY},
+};
+
+/// Enough for every shard to own some.
+const QUEUES: usize = 16;
+const BURST: u64 = 10_000;
+const PREFETCH: u16 = 200;
+/// Divides [`BURST`], and is below [`PREFETCH`] so that deliveries never stop.
+const ACK_EVERY: u64 = 100;
+
+const WORKLOADS: [Workload; 3] = [
+    Workload { name: "small", body: SMALL_BODY, acknowledged: false },
+    Workload { name: "1k", body: KIBIBYTE_BODY, acknowledged: false },
+    Workload { name: "small_acknowledged", body: SMALL_BODY, acknowledged: true },
+];
+
+#[derive(Clone, Copy)]
+struct Workload {
+    name: &'static str,
+    body: &'static [u8],
+    /// With publisher confirms, prefetch and manual acks.
+    acknowledged: bool,
+}
+
+pub fn bench(criterion: &mut Criterion) {
+    let mut group = criterion.benchmark_group("broker");
+    group.throughput(Throughput::Elements(BURST)).sampling_mode(SamplingMode::Flat);
+    for workload in WORKLOADS {
+        for shards in [1, 2] {
+            // Criterion calls the closure for every sample, and not at all when it is filtered out.
+            let mut running = None;
+            group.bench_function(BenchmarkId::new(workload.name, format!("shards_{shards}")), |bencher| {
+                let (_, traffic) = running.get_or_insert_with(|| {
+                    let server = Server::start(&config(shards)).unwrap();
+                    let traffic = Traffic::new(server.addresses()[0], workload);
+                    (server, traffic)
+                });
+                bencher.iter(|| traffic.pass_burst());
+            });
+            if let Some((server, traffic)) = running {
+                // Left open, the clients would make the broker wait for an answer to its close.
+                drop(traffic);
+                server.stop();
+            }
+        }
+    }
+}
+
+fn config(shards: u16) -> Config {
+    Config {
+        listen: vec![Listen { address: (Ipv4Addr::LOCALHOST, 0).into(), optional: false }],
+        shards: NonZeroU16::new(shards).unwrap(),
+        cpus: shardmq_shards::usable_cpus().unwrap(),
+        identity: Default::default(),
+    }
+}
+
+struct Traffic {
+    publisher: Client,
+    consumer: Client,
+    acknowledged: bool,
+    encoded_burst: Vec<u8>,
+    /// Also the last delivery tag, and between bursts the last publish's number.
+    delivered: u64,
+}
+
+impl Traffic {
+    fn new(broker: SocketAddr, Workload { body, acknowledged, .. }: Workload) -> Self {
+        let (mut publisher, mut consumer) = (Client::connect(broker), Client::connect(broker));
+        if acknowledged {
+            publisher.call(ConfirmSelect::default());
+            consumer.call(BasicQos { prefetch_count: PREFETCH, ..Default::default() });
+        }
+        let queues: Vec<_> = (0..QUEUES).map(|number| format!("jobs-{number}")).collect();
+        for queue in queues.iter().map(|name| ShortStr::truncated(name)) {
+            consumer.call(QueueDeclare { queue, ..Default::default() });
+            consumer.call(BasicConsume { queue, no_ack: !acknowledged, ..Default::default() });
+        }
+        let mut encoded_burst = Vec::new();
+        for queue in queues.iter().cycle().take(BURST as usize) {
+            sample::encode_publish(queue, body, &mut encoded_burst);
+        }
+        Self { publisher, consumer, acknowledged, encoded_burst, delivered: 0 }
+    }
+
+    /// One thread can write and then read, because the queues hold what the consumer's socket does not.
+    fn pass_burst(&mut self) {
+        self.publisher.write(&self.encoded_burst);
+        for _ in 0..BURST {
+            self.consumer.read_until(|frame| frame.kind == FrameKind::Body);
+            self.delivered += 1;
+            if self.acknowledged && self.delivered.is_multiple_of(ACK_EVERY) {
+                self.consumer.send(CHANNEL, BasicAck { delivery_tag: self.delivered, multiple: true });
+            }
+        }
+        if self.acknowledged {
+            self.publisher.read_until(|frame| {
+                BasicAck::decode(frame.payload).expect("only confirms come").unwrap().delivery_tag == self.delivered
+            });
+        }
+    }
+}
