@@ -1,6 +1,6 @@
 //! A thread-per-core message broker that speaks AMQP 0-9-1.
 //!
-//! Each module uses only those listed before it: `amqp`, `model`, `routing`, `catalog`, `mail`, `queue`,
+//! Each module uses only those listed before it: `amqp`, `model`, `routing`, `catalog`, `mail`, `store`, `queue`,
 //! `session`, `broker`, `server`, `cli`. Everything before `server` is a plain state machine, with no I/O,
 //! clock or lock. `docs/architecture.md` follows a message through them.
 
@@ -15,6 +15,7 @@ mod queue;
 mod routing;
 mod server;
 mod session;
+mod store;
 
 /// For the `shardmq` binary alone.
 #[doc(hidden)]
@@ -32,5 +33,5 @@ pub mod internals {
         )*};
     }
 
-    expose!(amqp, broker, catalog, mail, model, queue, routing, server, session);
+    expose!(amqp, broker, catalog, mail, model, queue, routing, server, session, store);
 }

@@ -48,10 +48,11 @@ pub fn bench(criterion: &mut Criterion) {
     for workload in WORKLOADS {
         for shards in [1, 2] {
             // Criterion calls the closure for every sample, and not at all when it is filtered out.
-            let mut running = None;
+            let (folder, mut running) = (tempfile::tempdir().unwrap(), None);
             group.bench_function(BenchmarkId::new(workload.name, format!("shards_{shards}")), |bencher| {
+                let folder = folder.path();
                 let (_, traffic) = running.get_or_insert_with(|| {
-                    let server = Server::start(&config(shards)).unwrap();
+                    let server = Server::start(&config(shards, folder), || {}).unwrap();
                     let traffic = Traffic::new(server.addresses()[0], workload);
                     (server, traffic)
                 });
@@ -60,18 +61,22 @@ pub fn bench(criterion: &mut Criterion) {
             if let Some((server, traffic)) = running {
                 // Left open, the clients would make the broker wait for an answer to its close.
                 drop(traffic);
-                server.stop();
+                server.stop().unwrap();
             }
         }
     }
 }
 
-fn config(shards: u16) -> Config {
+fn config(shards: u16, data_dir: &std::path::Path) -> Config {
     Config {
         listen: vec![Listen { address: (Ipv4Addr::LOCALHOST, 0).into(), optional: false }],
         shards: NonZeroU16::new(shards).unwrap(),
         cpus: shardmq_shards::usable_cpus().unwrap(),
         identity: Default::default(),
+        data_dir: data_dir.into(),
+        sync: Default::default(),
+        memory_limit: 1 << 30,
+        disk_free_min: 0,
     }
 }
 

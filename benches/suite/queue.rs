@@ -8,6 +8,7 @@ use shardmq::internals::{
     mail::{ConsumerOptions, Event, Outbox, Outcome, Settlement},
     model::{ChannelAddress, ConsumerAddress, ConsumerId, Message, QueueAddress, SessionId},
     queue::{Context, Outlets, Queue},
+    store::{Limits, Store},
 };
 
 use crate::sample::{self, CHANNEL, SMALL_BODY};
@@ -22,7 +23,7 @@ pub fn bench(criterion: &mut Criterion) {
         group.bench_function(format!("consumers_{consumers}/prefetch_{prefetch}"), |bencher| {
             let (mut rig, draft) = (Rig::new(consumers, prefetch), sample::draft(SMALL_BODY));
             bencher.iter(|| {
-                (0..MESSAGES).for_each(|_| rig.queue.enqueue(Message::new(&draft)));
+                (0..MESSAGES).for_each(|_| rig.queue.enqueue(Message::new(&draft), &mut rig.shard.context()));
                 let mut acked = 0;
                 while acked < MESSAGES {
                     acked += rig.dispatch_and_ack();
@@ -47,8 +48,24 @@ fn new_queue() -> Queue {
 /// A queue, with what its shard would lend it.
 struct Rig {
     queue: Queue,
+    shard: Shard,
+}
+
+struct Shard {
     outbox: Outbox,
     outlets: Outlets,
+    store: Store,
+}
+
+impl Shard {
+    fn context(&mut self) -> Context<'_> {
+        Context {
+            now: Default::default(),
+            outbox: &mut self.outbox,
+            outlets: &mut self.outlets,
+            store: &mut self.store,
+        }
+    }
 }
 
 impl Rig {
@@ -59,26 +76,28 @@ impl Rig {
             let consumer = ConsumerAddress { channel, id: ConsumerId::new(0, serial) };
             queue.consume(consumer, ConsumerOptions { prefetch, ..Default::default() }).unwrap();
         }
-        Self { queue, outbox: Outbox::new(0, 1), outlets: Outlets::default() }
+        let store = Store::new(Limits::new(1 << 30, 1));
+        Self { queue, shard: Shard { outbox: Outbox::new(0, 1), outlets: Outlets::default(), store } }
     }
 
     /// Plays the consumers' channels, and returns how many messages they got.
     fn dispatch_and_ack(&mut self) -> u32 {
-        self.queue.dispatch(&mut Context { outbox: &mut self.outbox, outlets: &mut self.outlets });
-        let mut batch = self.outbox.take_own_mail().expect("the queue delivers");
+        self.queue.dispatch(&mut self.shard.context());
+        let mut batch = self.shard.outbox.take_own_mail().expect("the queue delivers");
         let mut acked = 0;
         for (channel, event) in batch.events.drain(..) {
             let Event::Deliver(delivery) = event else { panic!("the queue sends only deliveries") };
-            self.outlets.drained(channel.session, delivery.cost);
-            self.queue.settle(Settlement {
+            self.shard.outlets.drained(channel.session, delivery.cost);
+            let settlement = Settlement {
                 queue: delivery.queue,
                 consumer: Some(delivery.consumer),
                 span: delivery.span,
                 outcome: Outcome::Acked,
-            });
+            };
+            self.queue.settle(settlement, &mut self.shard.context());
             acked += delivery.span.count;
         }
-        self.outbox.recycle(batch);
+        self.shard.outbox.recycle(batch);
         acked
     }
 }

@@ -48,7 +48,8 @@ impl Shards {
     where
         Task: AsyncFnOnce(Reactor) + Send + 'static,
     {
-        probe_kernel()?;
+        // The kernel interrupts a system call of the thread that had a ring when it tears the ring down.
+        thread::Builder::new().spawn(probe_kernel)?.join().expect("the probe does not panic")?;
         let (begin, begun) = flume::unbounded();
         let (mut executors, mut signals) = (Vec::new(), Vec::new());
         for (shard, (task, &cpu)) in tasks.into_iter().zip(cpus.iter().cycle()).enumerate() {

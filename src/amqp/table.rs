@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use serde::{Deserialize, Serialize};
+
 use super::wire::{DecodeError, Field, LongStr, Reader, ShortStr, Writer};
 
 /// Checking recurses, so depth needs a bound.
@@ -16,7 +18,8 @@ pub struct Table<'a>(&'a [u8]);
 pub struct Array<'a>(&'a [u8]);
 
 /// An owned [`Table`].
-#[derive(Clone, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(try_from = "Vec<u8>")]
 pub struct TableBuf(Vec<u8>);
 
 /// An owned [`Array`].
@@ -98,6 +101,15 @@ impl<'a> FromIterator<(ShortStr<'a>, Value<'a>)> for TableBuf {
         let mut table = Self::default();
         entries.into_iter().for_each(|(name, value)| table.push(name, value));
         table
+    }
+}
+
+impl TryFrom<Vec<u8>> for TableBuf {
+    type Error = DecodeError;
+
+    fn try_from(entries: Vec<u8>) -> Result<Self, DecodeError> {
+        Table::parse(&entries)?;
+        Ok(Self(entries))
     }
 }
 

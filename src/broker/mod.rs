@@ -5,22 +5,27 @@
 //! 1. [`Shard::observe`] the time and the catalog after gathering any input, and hand the input over;
 //! 2. [`Shard::work`];
 //! 3. write each of [`Shard::take_touched`] to its socket, and call [`Shard::wrote`];
-//! 4. send what is in the [`Shard::outbox`].
+//! 4. send what is in the [`Shard::outbox`], and hand the [`Shard::store`]'s work to the disk.
 
+mod checkpoint;
 mod deadlines;
+mod memory;
 mod queues;
+mod requests;
 mod sessions;
+mod table;
+mod waiting;
 
 use std::{net::SocketAddr, sync::Arc};
 
-use rand::rngs::StdRng;
-
-use self::{queues::Queues, sessions::Sessions};
+pub use self::queues::{Inheritance, Queues};
+use self::sessions::Sessions;
 use crate::{
     catalog::Catalog,
     mail::{Batch, Outbox},
-    model::{SessionId, ShardId, Timestamp},
-    session::{Context, Identity, Output, Wish},
+    model::{SessionId, Timestamp},
+    session::{Context, Output, Wish},
+    store::{Report, Store},
 };
 
 /// Mail within a shard is answered in the same turn, but only this often: a channel with many held frames
@@ -34,9 +39,8 @@ pub struct Shard {
 }
 
 impl Shard {
-    pub fn new(id: ShardId, shard_count: usize, catalog: Arc<Catalog>, identity: Identity, random: StdRng) -> Self {
-        let context = Context::new(catalog, Outbox::new(id, shard_count), identity, random);
-        Self { context, sessions: Sessions::default(), queues: Queues::default() }
+    pub fn new(context: Context, queues: Queues) -> Self {
+        Self { context, sessions: Sessions::default(), queues }
     }
 
     /// The catalog must be loaded after the input was gathered. It is then at least as new as any that the
@@ -70,30 +74,52 @@ impl Shard {
     }
 
     pub fn receive_batch(&mut self, mut batch: Box<Batch>) {
-        let Batch { requests, published, events, delivered, .. } = &mut *batch;
+        let Batch { events, delivered, .. } = &mut *batch;
         let mut messages = delivered.read();
         for (channel, event) in events.drain(..) {
             let session = self.sessions.touch(channel.session).expect("a session outlasts the mail to it");
             session.handle_event(channel.number, event, &mut messages, &mut self.context);
         }
         drop(messages);
-        self.queues.handle(requests, published, &self.context.catalog, &mut self.context.outbox);
+        self.queues.handle(&mut batch, &self.context.catalog, &mut self.context.outbox, self.context.now);
         self.context.outbox.recycle(batch);
+    }
+
+    pub fn receive_report(&mut self, report: Report) {
+        self.queues.take_report(report, &self.context.catalog, &mut self.context.outbox, self.context.now);
+    }
+
+    /// Blocks publishers for this reason, or lets them go on.
+    pub fn set_alarm(&mut self, reason: Option<&'static str>) {
+        self.context.alarm = reason;
+        if reason.is_none() {
+            self.sessions.touch_all(|session| session.unblock(&mut self.context));
+        }
+    }
+
+    /// Records what only a clean stop can. The store's next append is the last.
+    pub fn stop(&mut self) {
+        self.queues.stop();
     }
 
     /// Closes every connection with 320.
     pub fn shut_down(&mut self) {
-        self.sessions.shut_down(self.context.now);
+        self.sessions.touch_all(|session| session.shut_down(self.context.now));
     }
 
     pub fn work(&mut self) {
         self.sessions.tick(self.context.now);
         for _ in 0..ROUNDS_MAX {
-            self.sessions.advance(&mut self.context);
+            self.advance();
             let Some(batch) = self.context.outbox.take_own_mail() else { break };
             self.receive_batch(batch);
         }
+        self.advance();
+    }
+
+    fn advance(&mut self) {
         self.sessions.advance(&mut self.context);
+        self.queues.maintain(&self.context.catalog, &mut self.context.outbox, self.context.now);
     }
 
     /// Replaces the contents of `ids` with the sessions that may have output, or another wish.
@@ -118,11 +144,15 @@ impl Shard {
         &mut self.context.outbox
     }
 
+    pub fn store(&mut self) -> &mut Store {
+        self.queues.store()
+    }
+
     /// When the next turn is due even without input.
     pub fn deadline(&self) -> Option<Timestamp> {
         match self.context.outbox.has_own_mail() || self.sessions.any_touched() {
             true => Some(Timestamp::default()),
-            false => self.sessions.deadline(),
+            false => self.sessions.deadline().into_iter().chain(self.queues.deadline()).min(),
         }
     }
 

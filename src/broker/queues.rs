@@ -1,163 +1,147 @@
-//! A shard's queues: takes their requests, and has them dispatch once for each batch.
+//! A shard's queues together with their store.
 
-use std::{collections::hash_map, mem};
+use std::{sync::Arc, time::Duration};
 
+use super::{checkpoint::Checkpoint, memory::Memory, requests::Requests, table::Table, waiting::Waiting};
 use crate::{
-    catalog::{Catalog, Command},
-    mail::{Event, Outbox, Parcel, Parcels, Question, Reply, Request},
-    model::{ChannelAddress, ConsumerAddress, IdMap, QueueAddress},
-    queue::{Context, Outlets, Queue},
+    catalog::Catalog,
+    mail::{Batch, Outbox},
+    model::{QueueAddress, Timestamp},
+    queue::{Context, Outlets},
+    store::{Limits, RecoveredQueue, Report, Store},
 };
 
+const HOUSEKEEPING_PERIOD: Duration = Duration::from_secs(1);
+
+/// What a shard takes over from the runs before.
 #[derive(Default)]
-pub(super) struct Queues {
+pub struct Inheritance {
+    pub queues: Vec<(QueueAddress, RecoveredQueue)>,
+    /// Shared by all shards, and by nobody else.
+    pub journals: Arc<Vec<String>>,
+}
+
+/// After any of the calls that bring news, call [`maintain`](Self::maintain).
+pub struct Queues {
     table: Table,
     outlets: Outlets,
-}
-
-#[derive(Default)]
-struct Table {
-    live: IdMap<QueueAddress, Box<Entry>>,
-    /// Deleted here, but still in the catalog.
-    dead: IdMap<QueueAddress, ()>,
-    to_dispatch: Vec<QueueAddress>,
-}
-
-struct Entry {
-    queue: Queue,
-    in_to_dispatch: bool,
+    store: Store,
+    waiting: Waiting,
+    memory: Memory,
+    checkpoint: Checkpoint,
+    /// None while nothing has happened since the last, so that an idle shard sleeps.
+    housekeeping_at: Option<Timestamp>,
+    journaled_at_housekeeping: u64,
+    /// Queues whose disk work failed. They try again at the next housekeeping.
+    failed: Vec<QueueAddress>,
 }
 
 impl Queues {
-    pub(super) fn handle(
-        &mut self,
-        requests: &mut Vec<Request>,
-        published: &mut Parcels,
-        catalog: &Catalog,
-        outbox: &mut Outbox,
-    ) {
-        let (table, context) = (&mut self.table, &mut Context { outbox, outlets: &mut self.outlets });
-        let mut messages = published.read().map(Parcel::into_message);
-        let mut requests = requests.drain(..).peekable();
-        while let Some(request) = requests.next() {
-            match request {
-                Request::Publish(mut address) | Request::PublishAgain(mut address) => {
-                    let message = messages.next().expect("a publish comes with its message");
-                    while let Some(&Request::PublishAgain(next)) = requests.peek() {
-                        if let Some(queue) = table.touch(mem::replace(&mut address, next), catalog) {
-                            queue.enqueue(message.clone());
-                        }
-                        requests.next();
-                    }
-                    if let Some(queue) = table.touch(address, catalog) {
-                        queue.enqueue(message);
-                    }
-                }
-                Request::Settle(settlement) => {
-                    if let Some(queue) = table.touch(settlement.queue, catalog) {
-                        queue.settle(settlement);
-                    }
-                }
-                Request::Receipt { from, group } => context.outbox.event(from, Event::Receipt { group }),
-                Request::Ask { from, queue, question } => table.answer(from, queue, question, catalog, context),
-                Request::Lend { queue, consumer, asked, granted } => {
-                    if let Some(queue) = table.touch(queue, catalog) {
-                        queue.use_loan(consumer.id, asked, granted, context);
-                    }
-                    context.outbox.event(consumer.channel, Event::LoanEnded { slots: granted });
-                }
-                Request::Drained { session, cost } => {
-                    context.outlets.drained(session, cost);
-                    while let Some((queue, consumer)) = context.outlets.next_to_unblock(session) {
-                        if let Some(entry) = table.live.get_mut(&queue) {
-                            entry.queue.unblock(consumer);
-                            entry.queue.dispatch(context);
-                        }
-                    }
-                }
-            }
+    pub fn new(limits: Limits, inheritance: Inheritance, catalog: &Catalog) -> Self {
+        let (mut table, mut store) = (Table::default(), Store::new(limits));
+        for (address, recovered) in inheritance.queues {
+            table.touch(address, catalog).expect("the catalog has the queue").recover(recovered, &mut store);
         }
-        table.dispatch(context);
-        table.dead.retain(|address, ()| catalog.queue(*address).is_some());
+        Self {
+            table,
+            outlets: Outlets::default(),
+            store,
+            waiting: Waiting::default(),
+            memory: Memory::default(),
+            checkpoint: Checkpoint::new(inheritance.journals),
+            housekeeping_at: Some(Timestamp::default()),
+            journaled_at_housekeeping: 0,
+            failed: Vec::new(),
+        }
     }
-}
 
-impl Table {
-    /// Gives a queue to change. It will dispatch at the end of the batch.
-    ///
-    /// A queue comes into being here, on its first request. Whoever sent that found it in a catalog no newer
-    /// than this one, so no request can overtake the queue's creation.
-    #[inline]
-    fn touch(&mut self, address: QueueAddress, catalog: &Catalog) -> Option<&mut Queue> {
-        let entry = match self.live.entry(address) {
-            hash_map::Entry::Occupied(entry) => entry.into_mut(),
-            hash_map::Entry::Vacant(place) => {
-                let spec = catalog.queue(address).filter(|_| !self.dead.contains_key(&address))?;
-                place.insert(Box::new(Entry { queue: Queue::new(address, spec.clone()), in_to_dispatch: false }))
+    pub fn store(&mut self) -> &mut Store {
+        &mut self.store
+    }
+
+    /// Carries out the batch's requests.
+    pub fn handle(&mut self, batch: &mut Batch, catalog: &Catalog, outbox: &mut Outbox, now: Timestamp) {
+        if batch.requests.is_empty() {
+            return;
+        }
+        let context = Context { now, outbox, outlets: &mut self.outlets, store: &mut self.store };
+        Requests { table: &mut self.table, waiting: &mut self.waiting, catalog, context }
+            .handle(&mut batch.requests, &mut batch.published);
+        self.housekeeping_at.get_or_insert(now + HOUSEKEEPING_PERIOD);
+    }
+
+    pub fn take_report(&mut self, report: Report, catalog: &Catalog, outbox: &mut Outbox, now: Timestamp) {
+        self.housekeeping_at.get_or_insert(now + HOUSEKEEPING_PERIOD);
+        let (address, succeeded) = match &report {
+            &Report::Journaled { serial } => {
+                self.checkpoint.journaled(serial);
+                return self.waiting.journaled(serial);
             }
+            Report::Written { queue, size, .. } => {
+                self.checkpoint.segment_written(size.is_some(), now);
+                (*queue, size.is_some())
+            }
+            Report::Shrunk { queue, .. } => (*queue, true),
+            Report::Loaded { queue, entries, .. } => (*queue, entries.is_some()),
         };
-        if !mem::replace(&mut entry.in_to_dispatch, true) {
-            self.to_dispatch.push(address);
+        if let Some(queue) = self.table.stored(address) {
+            queue.take_report(report, &mut self.store);
         }
-        Some(&mut entry.queue)
-    }
-
-    fn dispatch(&mut self, context: &mut Context<'_>) {
-        for address in self.to_dispatch.drain(..) {
-            if let Some(entry) = self.live.get_mut(&address) {
-                entry.in_to_dispatch = false;
-                entry.queue.dispatch(context);
-            }
+        if !succeeded {
+            self.failed.push(address);
+        } else if let Some(queue) = self.table.touch(address, catalog) {
+            // At once, so that a loaded page is used before it can be evicted again.
+            queue.dispatch(&mut Context { now, outbox, outlets: &mut self.outlets, store: &mut self.store });
         }
     }
 
-    fn answer(
-        &mut self,
-        from: ChannelAddress,
-        address: QueueAddress,
-        question: Question,
-        catalog: &Catalog,
-        context: &mut Context<'_>,
-    ) {
-        let Some(queue) = self.touch(address, catalog) else { return context.outbox.reply(from, Reply::Gone) };
-        // The answer must not depend on how requests happened to be batched.
-        queue.dispatch(context);
-        let reply = match question {
-            Question::Count => queue.counts(),
-            Question::Get => queue.get(),
-            Question::Purge => {
-                let counts = queue.counts();
-                queue.purge();
-                counts
-            }
-            Question::Consume(id, options) => queue
-                .consume(ConsumerAddress { channel: from, id }, options)
-                .map_or_else(Reply::Refused, |()| Reply::Done),
-            Question::SetNeedsLoans(consumer, needs_loans) => {
-                queue.set_needs_loans(consumer, needs_loans);
-                Reply::Done
-            }
-            Question::Cancel(consumer) => match queue.cancel(consumer) {
-                true => return self.delete(address, from, Reply::Done, context),
-                false => Reply::Done,
-            },
-            Question::Delete { if_unused, if_empty } => match queue.check_deletable(if_unused, if_empty) {
-                Ok(()) => {
-                    let counts = queue.counts();
-                    return self.delete(address, from, counts, context);
-                }
-                Err(exception) => Reply::Refused(exception),
-            },
+    /// Keeps memory and the journal in bounds, and sends what no longer has to wait.
+    pub fn maintain(&mut self, catalog: &Catalog, outbox: &mut Outbox, now: Timestamp) {
+        self.table.bury(catalog, &mut self.store);
+        if self.housekeeping_at.take_if(|due| *due <= now).is_some() {
+            self.keep_house(catalog, outbox, now);
+        }
+        self.checkpoint.advance(&mut self.table, &mut self.store, now);
+        let is_behind = if self.failed.is_empty() {
+            self.memory.enforce(&mut self.table, &mut self.store, now);
+            Memory::is_behind(&self.store)
+        } else {
+            self.store.resident > self.store.limits.memory_hard
         };
-        context.outbox.reply(from, reply);
+        if !is_behind {
+            self.waiting.release(outbox);
+        }
     }
 
-    /// The queue dies at once, and `from` hears of it once the catalog shows it.
-    fn delete(&mut self, address: QueueAddress, from: ChannelAddress, reply: Reply, context: &mut Context<'_>) {
-        if let Some(entry) = self.live.remove(&address) {
-            entry.queue.delete(context);
+    pub fn deadline(&self) -> Option<Timestamp> {
+        [self.housekeeping_at, self.checkpoint.deadline(), self.store.deadline()].into_iter().flatten().min()
+    }
+
+    /// Records what only a clean stop can. The store's next append is the last.
+    pub fn stop(&mut self) {
+        self.table.queues().for_each(|queue| queue.record_deliveries(&mut self.store));
+        if self.store.journaled() > 0 {
+            self.store.await_sync();
         }
-        self.dead.insert(address, ());
-        context.outbox.change_catalog(Command::DeleteQueue(address), Some((from, reply)));
+    }
+
+    fn keep_house(&mut self, catalog: &Catalog, outbox: &mut Outbox, now: Timestamp) {
+        let journaled = self.store.journaled();
+        let mut needs_more = std::mem::replace(&mut self.journaled_at_housekeeping, journaled) != journaled;
+        if !needs_more {
+            self.checkpoint.shrink(&mut self.table, &mut self.store, now);
+        }
+        if std::mem::take(&mut self.store.has_sparse_segments) {
+            self.table.queues_mut().for_each(|queue| queue.shrink_sparse_segments(&mut self.store));
+            needs_more |= self.store.has_sparse_segments;
+        }
+        self.memory.reconsider();
+        for address in self.failed.drain(..) {
+            self.table.touch(address, catalog);
+        }
+        self.table.dispatch(&mut Context { now, outbox, outlets: &mut self.outlets, store: &mut self.store });
+        if needs_more || self.checkpoint.is_under_way() || self.store.resident > self.store.limits.memory_soft {
+            self.housekeeping_at = Some(now + HOUSEKEEPING_PERIOD);
+        }
     }
 }

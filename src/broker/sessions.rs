@@ -70,9 +70,9 @@ impl Sessions {
         }
     }
 
-    pub(super) fn shut_down(&mut self, now: Timestamp) {
+    pub(super) fn touch_all(&mut self, mut change: impl FnMut(&mut Session)) {
         for id in self.all.keys().copied().collect::<Vec<_>>() {
-            self.touch(id).into_iter().for_each(|session| session.shut_down(now));
+            self.touch(id).into_iter().for_each(&mut change);
         }
     }
 

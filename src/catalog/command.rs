@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Binding, Catalog, ExchangeSpec, QueueEntry, QueueSpec, Vhost, vhost};
+use super::{Binding, Catalog, Change, ExchangeSpec, QueueEntry, QueueSpec, Vhost, vhost};
 use crate::{
     amqp::{Exception, ReplyCode},
     model::{Name, QueueAddress},
@@ -30,53 +30,37 @@ pub enum Command {
 }
 
 impl Catalog {
-    /// Applies all of a command or, if it is refused, none of it.
-    pub fn apply(&mut self, command: &Command) -> Result<(), Exception> {
+    /// Applies all of a command or, if it is refused, none of it. Adds what must be stored to `changes`.
+    pub fn apply(&mut self, command: &Command, changes: &mut Vec<Change>) -> Result<(), Exception> {
         match command {
-            Command::DeclareExchange(spec) => self.declare_exchange(spec),
-            Command::DeleteExchange { vhost, name, if_unused } => self.delete_exchange(vhost, name, *if_unused),
-            Command::DeclareQueue(spec) => self.declare_queue(spec),
-            Command::DeleteQueue(address) => self.delete_queue(*address),
-            Command::Bind { vhost, binding } => self.vhost_mut(vhost)?.bind(binding),
-            Command::Unbind { vhost, binding } => self.vhost_mut(vhost).map(|vhost| vhost.unbind(binding)),
+            Command::DeclareExchange(spec) => self.vhost_mut(&spec.vhost)?.declare_exchange(spec, changes),
+            Command::DeleteExchange { vhost, name, if_unused } => {
+                self.vhost_mut(vhost)?.delete_exchange(name, *if_unused, changes)
+            }
+            Command::DeclareQueue(spec) => match self.vhost(&spec.vhost)?.find_queue(spec.name.as_short()) {
+                Some(existing) => existing.spec.check_equivalent(spec),
+                None => self.add_queue(self.next_queue_id, spec, changes),
+            },
+            Command::DeleteQueue(address) => self.delete_queue(*address, changes),
+            Command::Bind { vhost, binding } => self.vhost_mut(vhost)?.bind(binding, changes),
+            Command::Unbind { vhost, binding } => self.vhost_mut(vhost).map(|vhost| vhost.unbind(binding, changes)),
         }
     }
 
-    fn vhost_mut(&mut self, name: &Name) -> Result<&mut Vhost, Exception> {
+    pub(super) fn vhost_mut(&mut self, name: &Name) -> Result<&mut Vhost, Exception> {
         self.vhosts.get_mut(name).ok_or_else(|| vhost::not_found(name))
     }
 
-    fn declare_exchange(&mut self, spec: &ExchangeSpec) -> Result<(), Exception> {
-        let vhost = self.vhost_mut(&spec.vhost)?;
-        if let Some(existing) = vhost.find_exchange(spec.name.as_short()) {
-            return existing.spec.check_equivalent(spec);
-        }
-        spec.resource().check_new_name()?;
-        vhost.add_exchange(spec.clone());
-        Ok(())
-    }
-
-    fn delete_exchange(&mut self, vhost: &Name, name: &Name, if_unused: bool) -> Result<(), Exception> {
-        let vhost = self.vhost_mut(vhost)?;
-        if let Some(exchange) = vhost.find_exchange(name.as_short())
-            && if_unused
-            && !exchange.bindings.is_empty()
-        {
-            return Err(ReplyCode::PreconditionFailed.because(format_args!("{} in use", exchange.spec.resource())));
-        }
-        vhost.remove_exchange(name);
-        Ok(())
-    }
-
-    fn declare_queue(&mut self, spec: &Arc<QueueSpec>) -> Result<(), Exception> {
+    pub(super) fn add_queue(
+        &mut self,
+        id: u64,
+        spec: &Arc<QueueSpec>,
+        changes: &mut Vec<Change>,
+    ) -> Result<(), Exception> {
         let shard = self.placement.shard_of(spec.vhost.as_bytes(), spec.name.as_bytes());
-        let address = QueueAddress::new(shard, self.next_queue_id, spec.durable && spec.owner.is_none());
-        let vhost = self.vhost_mut(&spec.vhost)?;
-        if let Some(existing) = vhost.find_queue(spec.name.as_short()) {
-            return existing.spec.check_equivalent(spec);
-        }
-        vhost.add_queue(QueueEntry { address, spec: spec.clone() });
-        self.next_queue_id += 1;
+        let address = QueueAddress::new(shard, id, spec.durable && spec.owner.is_none());
+        self.vhost_mut(&spec.vhost)?.add_queue(QueueEntry { address, spec: spec.clone() }, changes);
+        self.reserve_queue_ids(id + 1);
         self.queues.insert(address, spec.clone());
         if let Some(owner) = &spec.owner {
             self.exclusive_queues.get_or_default(owner).insert(address, ());
@@ -84,7 +68,7 @@ impl Catalog {
         Ok(())
     }
 
-    fn delete_queue(&mut self, address: QueueAddress) -> Result<(), Exception> {
+    fn delete_queue(&mut self, address: QueueAddress, changes: &mut Vec<Change>) -> Result<(), Exception> {
         let Some(spec) = self.queues.remove(&address) else { return Ok(()) };
         if let Some(owner) = &spec.owner {
             self.exclusive_queues.update(owner, |queues| {
@@ -92,6 +76,28 @@ impl Catalog {
                 !queues.is_empty()
             });
         }
-        self.vhost_mut(&spec.vhost).map(|vhost| vhost.remove_queue(&spec.name))
+        self.vhost_mut(&spec.vhost).map(|vhost| vhost.remove_queue(&spec.name, changes))
+    }
+}
+
+impl Vhost {
+    fn declare_exchange(&mut self, spec: &ExchangeSpec, changes: &mut Vec<Change>) -> Result<(), Exception> {
+        if let Some(existing) = self.find_exchange(spec.name.as_short()) {
+            return existing.spec.check_equivalent(spec);
+        }
+        spec.resource().check_new_name()?;
+        self.add_exchange(spec.clone(), changes);
+        Ok(())
+    }
+
+    fn delete_exchange(&mut self, name: &Name, if_unused: bool, changes: &mut Vec<Change>) -> Result<(), Exception> {
+        if let Some(exchange) = self.find_exchange(name.as_short())
+            && if_unused
+            && !exchange.bindings.is_empty()
+        {
+            return Err(ReplyCode::PreconditionFailed.because(format_args!("{} in use", exchange.spec.resource())));
+        }
+        self.remove_exchange(name, changes);
+        Ok(())
     }
 }

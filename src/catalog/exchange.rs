@@ -1,5 +1,9 @@
 //! An exchange and the bindings that lead from it.
 
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
 use super::Resource;
 use crate::{
     amqp::{Exception, TableBuf},
@@ -7,7 +11,7 @@ use crate::{
     routing::{ExchangeKind, Router},
 };
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct ExchangeSpec {
     pub vhost: Name,
     pub name: Name,
@@ -19,20 +23,33 @@ pub struct ExchangeSpec {
 }
 
 /// A binding is its four parts: binding the same again changes nothing.
-#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Binding {
     pub source: Name,
-    pub queue: Name,
+    pub destination: Destination,
     pub routing_key: Name,
     /// In order of name.
     pub arguments: TableBuf,
 }
 
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Destination {
+    Queue(Name),
+    Exchange(Name),
+}
+
+/// A destination as routing needs it.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(super) enum Target {
+    Queue(QueueAddress),
+    Exchange(Name),
+}
+
 #[derive(Clone)]
 pub struct Exchange {
     pub spec: ExchangeSpec,
-    pub(super) router: Router<QueueAddress>,
-    pub(super) bindings: SharedMap<std::sync::Arc<Binding>, ()>,
+    pub(super) router: Router<Target>,
+    pub(super) bindings: SharedMap<Arc<Binding>, ()>,
 }
 
 impl ExchangeSpec {

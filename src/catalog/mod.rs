@@ -6,7 +6,9 @@
 mod command;
 mod exchange;
 mod queue;
+mod record;
 mod resource;
+mod route;
 mod vhost;
 
 use std::sync::Arc;
@@ -15,9 +17,11 @@ use shardmq_shards::Placement;
 
 pub use self::{
     command::Command,
-    exchange::{Binding, Exchange, ExchangeSpec},
+    exchange::{Binding, Destination, Exchange, ExchangeSpec},
     queue::{QueueEntry, QueueSpec},
+    record::{Change, Record},
     resource::Resource,
+    route::Routing,
     vhost::Vhost,
 };
 use crate::model::{Name, QueueAddress, SessionId, SharedMap};
@@ -53,6 +57,10 @@ impl Catalog {
 
     pub fn queue(&self, address: QueueAddress) -> Option<&Arc<QueueSpec>> {
         self.queues.get(&address)
+    }
+
+    pub fn queue_addresses(&self) -> impl Iterator<Item = QueueAddress> {
+        self.queues.keys().copied()
     }
 
     /// The exclusive queues, which end with their connection.

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use super::Resource;
 use crate::{
     amqp::{Exception, ReplyCode, TableBuf},
@@ -21,13 +23,14 @@ const SIGNIFICANT_ARGUMENTS: [&str; 9] = [
     "x-single-active-consumer",
 ];
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct QueueSpec {
     pub vhost: Name,
     pub name: Name,
     pub durable: bool,
     pub auto_delete: bool,
     /// The only connection that may use an exclusive queue.
+    #[serde(skip)]
     pub owner: Option<SessionId>,
     pub arguments: TableBuf,
 }

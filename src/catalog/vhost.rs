@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use super::{Binding, Exchange, ExchangeSpec, QueueEntry, Resource};
+use super::{Binding, Change, Destination, Exchange, ExchangeSpec, QueueEntry, Record, Resource, exchange::Target};
 use crate::{
-    amqp::{Exception, ReplyCode, ShortStr, Table, TableBuf},
-    model::{Name, QueueAddress, SharedMap},
+    amqp::{Exception, ReplyCode, ShortStr, TableBuf},
+    model::{Name, SharedMap},
     routing::ExchangeKind,
 };
 
@@ -25,7 +25,7 @@ pub struct Vhost {
     /// Without the default exchange, which is only a rule: the routing key names the queue.
     exchanges: SharedMap<Name, Arc<Exchange>, 0>,
     queues: SharedMap<Name, QueueEntry, 2>,
-    bindings_by_queue: SharedMap<Name, SharedMap<Arc<Binding>, ()>>,
+    bindings_to: SharedMap<Destination, SharedMap<Arc<Binding>, ()>>,
 }
 
 pub(super) fn not_found(vhost: &Name) -> Exception {
@@ -38,10 +38,10 @@ impl Vhost {
             name,
             exchanges: SharedMap::default(),
             queues: SharedMap::default(),
-            bindings_by_queue: SharedMap::default(),
+            bindings_to: SharedMap::default(),
         };
         for (name, kind, internal) in STANDARD_EXCHANGES {
-            vhost.add_exchange(ExchangeSpec {
+            let spec = ExchangeSpec {
                 vhost: vhost.name.clone(),
                 name: name.into(),
                 kind,
@@ -49,7 +49,8 @@ impl Vhost {
                 auto_delete: false,
                 internal,
                 arguments: TableBuf::default(),
-            });
+            };
+            vhost.add_exchange(spec, &mut Vec::new());
         }
         vhost
     }
@@ -70,81 +71,109 @@ impl Vhost {
         self.find_queue(name).ok_or_else(|| Resource::queue(&self.name, name).not_found())
     }
 
-    /// Replaces the contents of `queues` with those that a client's publish reaches, each once.
+    /// The exchange that a client may publish to under this name; none for the default one.
     #[inline]
-    pub fn route(
-        &self,
-        exchange: ShortStr<'_>,
-        routing_key: ShortStr<'_>,
-        headers: Table<'_>,
-        queues: &mut Vec<QueueAddress>,
-    ) -> Result<(), Exception> {
-        queues.clear();
-        if exchange.is_empty() {
-            queues.extend(self.find_queue(routing_key).map(|queue| queue.address));
-            return Ok(());
+    pub fn exchange_to_publish_to(&self, name: ShortStr<'_>) -> Result<Option<&Exchange>, Exception> {
+        if name.is_empty() {
+            return Ok(None);
         }
-        let exchange = self.exchange(exchange)?;
-        if exchange.spec.internal {
-            let resource = exchange.spec.resource();
-            return Err(ReplyCode::AccessRefused.because(format_args!("cannot publish to internal {resource}")));
+        match self.exchange(name)? {
+            Exchange { spec, .. } if spec.internal => {
+                Err(ReplyCode::AccessRefused.because(format_args!("cannot publish to internal {}", spec.resource())))
+            }
+            exchange => Ok(Some(exchange)),
         }
-        let mut groups = 0;
-        exchange.router.route(routing_key, headers, &mut |targets| {
-            groups += 1;
-            targets.iter().for_each(|queue| queues.push(*queue));
-        });
-        if groups > 1 {
-            queues.sort_unstable();
-            queues.dedup();
-        }
-        Ok(())
     }
 
-    pub(super) fn add_exchange(&mut self, spec: ExchangeSpec) {
+    pub(super) fn records(&self) -> impl Iterator<Item = Record> {
+        let exchanges = self.exchanges.values().filter_map(|exchange| exchange_record(&exchange.spec));
+        let bindings = self.exchanges.values().flat_map(|exchange| exchange.bindings.keys());
+        exchanges
+            .chain(self.queues.values().filter_map(queue_record))
+            .chain(bindings.filter_map(|it| self.binding_record(it)))
+    }
+
+    pub(super) fn add_exchange(&mut self, spec: ExchangeSpec, changes: &mut Vec<Change>) {
+        changes.extend(exchange_record(&spec).map(Change::Save));
         self.exchanges.insert(spec.name.clone(), Arc::new(Exchange::new(spec)));
     }
 
-    pub(super) fn remove_exchange(&mut self, name: &Name) {
-        for binding in self.exchanges.remove(name).iter().flat_map(|exchange| exchange.bindings.keys()) {
-            self.unbind(binding);
-        }
+    pub(super) fn remove_exchange(&mut self, name: &Name, changes: &mut Vec<Change>) {
+        let Some(exchange) = self.exchanges.get(name).cloned() else { return };
+        exchange.bindings.keys().for_each(|binding| self.unbind(binding, changes));
+        self.unbind_all_to(&Destination::Exchange(name.clone()), changes);
+        self.exchanges.remove(name);
+        changes.extend(exchange_record(&exchange.spec).map(Change::Erase));
     }
 
-    pub(super) fn add_queue(&mut self, queue: QueueEntry) {
+    pub(super) fn add_queue(&mut self, queue: QueueEntry, changes: &mut Vec<Change>) {
+        changes.extend(queue_record(&queue).map(Change::Save));
         self.queues.insert(queue.spec.name.clone(), queue);
     }
 
-    pub(super) fn remove_queue(&mut self, name: &Name) {
-        for binding in self.bindings_by_queue.remove(name).iter().flat_map(SharedMap::keys) {
-            self.unbind(binding);
-        }
-        self.queues.remove(name);
+    pub(super) fn remove_queue(&mut self, name: &Name, changes: &mut Vec<Change>) {
+        self.unbind_all_to(&Destination::Queue(name.clone()), changes);
+        changes.extend(self.queues.remove(name).as_ref().and_then(queue_record).map(Change::Erase));
     }
 
-    pub(super) fn bind(&mut self, binding: &Arc<Binding>) -> Result<(), Exception> {
+    pub(super) fn bind(&mut self, binding: &Arc<Binding>, changes: &mut Vec<Change>) -> Result<(), Exception> {
         if self.exchange(binding.source.as_short())?.bindings.get(binding).is_some() {
             return Ok(());
         }
-        let queue = self.queue(binding.queue.as_short())?.address;
+        let target = self.target(&binding.destination)?;
         if let Some(source) = self.exchanges.get_mut(&binding.source).map(Arc::make_mut) {
-            source.router.bind(&binding.routing_key, binding.arguments.as_table(), &queue)?;
+            source.router.bind(&binding.routing_key, binding.arguments.as_table(), &target)?;
             source.bindings.insert(binding.clone(), ());
-            self.bindings_by_queue.get_or_default(&binding.queue).insert(binding.clone(), ());
+            self.bindings_to.get_or_default(&binding.destination).insert(binding.clone(), ());
+            changes.extend(self.binding_record(binding).map(Change::Save));
         }
         Ok(())
     }
 
-    pub(super) fn unbind(&mut self, binding: &Binding) {
-        self.bindings_by_queue.update(&binding.queue, |bindings| {
-            bindings.remove(binding);
-            !bindings.is_empty()
-        });
-        if let Some(source) = self.exchanges.get_mut(&binding.source).map(Arc::make_mut)
+    pub(super) fn unbind(&mut self, binding: &Arc<Binding>, changes: &mut Vec<Change>) {
+        if let Ok(target) = self.target(&binding.destination)
+            && let Some(source) = self.exchanges.get_mut(&binding.source).map(Arc::make_mut)
             && source.bindings.remove(binding).is_some()
-            && let Some(queue) = self.queues.get(&binding.queue)
         {
-            source.router.unbind(&binding.routing_key, binding.arguments.as_table(), &queue.address);
+            source.router.unbind(&binding.routing_key, binding.arguments.as_table(), &target);
+            self.bindings_to.update(&binding.destination, |bindings| {
+                bindings.remove(binding);
+                !bindings.is_empty()
+            });
+            changes.extend(self.binding_record(binding).map(Change::Erase));
         }
     }
+
+    fn unbind_all_to(&mut self, destination: &Destination, changes: &mut Vec<Change>) {
+        for binding in self.bindings_to.remove(destination).iter().flat_map(SharedMap::keys) {
+            self.unbind(binding, changes);
+        }
+    }
+
+    fn target(&self, destination: &Destination) -> Result<Target, Exception> {
+        Ok(match destination {
+            Destination::Queue(name) => Target::Queue(self.queue(name.as_short())?.address),
+            Destination::Exchange(name) => Target::Exchange(self.exchange(name.as_short())?.spec.name.clone()),
+        })
+    }
+
+    /// A binding is durable when both of its ends are.
+    fn binding_record(&self, binding: &Arc<Binding>) -> Option<Record> {
+        let is_durable = |exchange| self.exchanges.get::<Name>(exchange).is_some_and(|exchange| exchange.spec.durable);
+        let destination_is_durable = match &binding.destination {
+            Destination::Queue(name) => self.queues.get(name)?.address.is_durable(),
+            Destination::Exchange(name) => is_durable(name),
+        };
+        (destination_is_durable && is_durable(&binding.source))
+            .then(|| Record::Binding { vhost: self.name.clone(), binding: binding.clone() })
+    }
+}
+
+/// The standard exchanges come with their vhost.
+fn exchange_record(spec: &ExchangeSpec) -> Option<Record> {
+    (spec.durable && !spec.resource().is_reserved()).then(|| Record::Exchange(spec.clone()))
+}
+
+fn queue_record(QueueEntry { address, spec }: &QueueEntry) -> Option<Record> {
+    address.is_durable().then(|| Record::Queue { id: address.id(), spec: spec.clone() })
 }

@@ -1,5 +1,6 @@
 //! The `shardmq` command.
 
+mod check;
 mod logging;
 mod serve;
 
@@ -19,11 +20,14 @@ struct Arguments {
 enum Command {
     /// Run the broker until SIGTERM or SIGINT
     Serve(serve::Serve),
+    /// Verify a data folder offline, and repair it if asked
+    Check(check::Check),
 }
 
 pub fn run() -> ExitCode {
     let result = match Arguments::parse().command {
         Command::Serve(serve) => serve.run(),
+        Command::Check(check) => check.run(),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,

@@ -8,6 +8,7 @@ use std::{
 };
 
 use anyhow::{Context, ensure};
+use bytesize::ByteSize;
 use clap::{Args, ValueEnum};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use signal_hook::{
@@ -17,12 +18,15 @@ use signal_hook::{
 
 use super::logging::{self, LogFormat};
 use crate::{
-    server::{Config, Listen, Server},
+    server::{Config, Listen, Server, memory_size},
     session::Identity,
+    store::SyncMode,
 };
 
 const DEFAULT_PORT: u16 = 5672;
 const SHARDS_MAX: u16 = 1024;
+/// The broker needs about this much with no message at all.
+const MEMORY_LIMIT_MIN: ByteSize = ByteSize::mib(16);
 
 #[derive(Args)]
 pub(super) struct Serve {
@@ -39,9 +43,22 @@ pub(super) struct Serve {
     #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = parse_cpu_range)]
     cpus: Vec<RangeInclusive<usize>>,
 
-    /// Folder for the broker's data; nothing is stored there yet
+    /// Folder for the broker's data; it is created if need be
     #[arg(long, value_name = "DIR", default_value = "./shardmq-data")]
     data_dir: PathBuf,
+
+    /// When a persistent message is confirmed
+    #[arg(long, value_name = "MODE", default_value = "always")]
+    sync: SyncChoice,
+
+    /// Memory to stay within, such as 2GiB; backlogs move to disk long before it
+    /// [default: 40% of the RAM or of the cgroup's limit]
+    #[arg(long, value_name = "SIZE")]
+    memory_limit: Option<ByteSize>,
+
+    /// Block publishers while the data folder's disk has less free space than this
+    #[arg(long, value_name = "SIZE", default_value = "256MiB")]
+    disk_free_min: ByteSize,
 
     /// Product name to announce to clients; some, such as Celery, work properly only with rabbitmq
     #[arg(long, value_name = "PRODUCT", default_value = "rabbitmq")]
@@ -58,6 +75,14 @@ enum Product {
     Shardmq,
 }
 
+#[derive(Clone, Copy, ValueEnum)]
+enum SyncChoice {
+    /// Once it is on the disk, so it survives a power cut
+    Always,
+    /// Once the operating system has it; it is on the disk within 200 ms
+    Interval,
+}
+
 impl Serve {
     pub(super) fn run(self) -> anyhow::Result<()> {
         logging::start(self.log_format)?;
@@ -65,14 +90,14 @@ impl Serve {
         raise_file_limit();
         let mut signals = Signals::new([SIGTERM, SIGINT]).context("cannot watch for signals")?;
 
-        let server = Server::start(&config)?;
+        let stop_waiting = signals.handle();
+        let server = Server::start(&config, move || stop_waiting.close())?;
         let listen = server.addresses().iter().map(SocketAddr::to_string).collect::<Vec<_>>().join(",");
         tracing::info!(listen, shards = config.shards, version = env!("CARGO_PKG_VERSION"), "ready");
 
         signals.forever().next();
         tracing::info!("stopping");
-        server.stop();
-        Ok(())
+        server.stop()
     }
 
     fn config(&self) -> anyhow::Result<Config> {
@@ -87,7 +112,25 @@ impl Serve {
             Product::Rabbitmq => Identity::RabbitMq,
             Product::Shardmq => Identity::Shardmq,
         };
-        Ok(Config { listen, shards: NonZeroU16::new(shards).context("no CPU is usable")?, cpus, identity })
+        let sync = match self.sync {
+            SyncChoice::Always => SyncMode::Always,
+            SyncChoice::Interval => SyncMode::Interval,
+        };
+        let memory_limit = self.memory_limit.unwrap_or(ByteSize(memory_size() / 5 * 2).max(MEMORY_LIMIT_MIN));
+        ensure!(
+            memory_limit >= MEMORY_LIMIT_MIN,
+            "--memory-limit is {memory_limit}, but must be at least {MEMORY_LIMIT_MIN}"
+        );
+        Ok(Config {
+            listen,
+            shards: NonZeroU16::new(shards).context("no CPU is usable")?,
+            cpus,
+            identity,
+            data_dir: self.data_dir.clone(),
+            sync,
+            memory_limit: memory_limit.0,
+            disk_free_min: self.disk_free_min.0,
+        })
     }
 
     fn cpus(&self) -> anyhow::Result<Vec<usize>> {

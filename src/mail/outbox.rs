@@ -102,6 +102,11 @@ impl Outbox {
         batch.events.push((to, Event::Deliver(delivery)));
     }
 
+    /// Gives a shard a turn even if there is no mail for it.
+    pub fn wake(&mut self, shard: ShardId) {
+        self.batch(shard);
+    }
+
     pub fn change_catalog(&mut self, command: Command, then: Option<(ChannelAddress, Reply)>) {
         self.catalog_requests.push(CatalogRequest { command, then });
     }

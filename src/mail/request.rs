@@ -9,10 +9,12 @@ pub enum Request {
     Publish(QueueAddress),
     /// Enqueues the same message as the request before, so that a message crosses to a shard only once.
     PublishAgain(QueueAddress),
-    /// Asks for [`Event::Receipt`](super::Event::Receipt) once the shard has taken in all earlier requests.
+    /// Asks for [`Event::Receipt`](super::Event::Receipt) once the shard has taken in all earlier requests and,
+    /// if `is_stored`, has them in its journal.
     Receipt {
         from: ChannelAddress,
         group: u64,
+        is_stored: bool,
     },
     Settle(Settlement),
     /// Always gets exactly one [`Reply`](super::Reply).

@@ -57,6 +57,15 @@ impl QueueAddress {
         Self(on_shard(shard, id << 1 | u64::from(durable)))
     }
 
+    /// The part that is stored. It stays the same when the queue moves to another shard.
+    pub fn id(self) -> u64 {
+        self.0 >> (ShardId::BITS + 1)
+    }
+
+    pub fn is_durable(self) -> bool {
+        self.0 >> ShardId::BITS & 1 == 1
+    }
+
     pub fn shard(self) -> ShardId {
         self.0 as ShardId
     }

@@ -1,6 +1,6 @@
 //! A published message.
 //!
-//! One layout serves in memory and between shards, so that moving a message is one copy:
+//! One layout serves in memory, between shards and on disk, so that moving a message is one copy:
 //!
 //! ```text
 //! flags: u8, exchange size: u8, routing key size: u8, properties size: u32 (little-endian),
@@ -63,6 +63,12 @@ impl Message {
         MessageView { packed: &self.0.slice, large_body: self.0.header.header.as_deref() }
     }
 
+    /// Whether both are clones of one message.
+    #[inline]
+    pub fn is_same(&self, other: &Self) -> bool {
+        self.0.ptr() == other.0.ptr()
+    }
+
     #[inline]
     #[allow(unsafe_code, reason = "zeroing the memory first would touch every message twice")]
     fn from_pieces<const COUNT: usize>(pieces: [&[u8]; COUNT], large_body: Option<&Bytes>) -> Self {
@@ -90,6 +96,29 @@ impl<'a> MessageView<'a> {
     #[inline]
     pub fn to_message(self) -> Message {
         Message::from_pieces([self.packed], self.large_body)
+    }
+
+    /// For bytes that come from a file.
+    pub fn checked(packed: &'a [u8]) -> Option<Self> {
+        let (&[_, exchange_size, key_size, properties_size @ ..], rest) = packed.split_first_chunk::<PREFIX_SIZE>()?;
+        let needed = u64::from(exchange_size) + u64::from(key_size) + u64::from(u32::from_le_bytes(properties_size));
+        (needed <= rest.len() as u64).then_some(Self::of_packed(packed))
+    }
+
+    /// Like `to_message`, for a view whose body may be large although it is packed.
+    pub fn to_stored(self) -> Message {
+        let parts = self.parts();
+        match parts.body {
+            Body::Copied(body) if body.len() >= LARGE_BODY_MIN => {
+                Message::new(&Draft { body: Body::Shared(&Bytes::copy_from_slice(body)), ..parts })
+            }
+            _ => self.to_message(),
+        }
+    }
+
+    #[inline]
+    pub fn is_persistent(self) -> bool {
+        self.packed[0] & PERSISTENT != 0
     }
 
     /// The size when packed.

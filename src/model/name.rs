@@ -2,10 +2,12 @@
 
 use std::{borrow::Borrow, fmt, sync::Arc};
 
+use serde::{Deserialize, Deserializer, Serialize, de::Error};
+
 use crate::amqp::ShortStr;
 
 /// A name, routing key or tag: at most 255 bytes, and cheap to clone.
-#[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 pub struct Name(Arc<[u8]>);
 
 impl Name {
@@ -36,6 +38,13 @@ impl Borrow<[u8]> for Name {
     #[inline]
     fn borrow(&self) -> &[u8] {
         &self.0
+    }
+}
+
+impl<'de> Deserialize<'de> for Name {
+    fn deserialize<Source: Deserializer<'de>>(source: Source) -> Result<Self, Source::Error> {
+        let bytes = Vec::deserialize(source)?;
+        ShortStr::new(&bytes).map(Self::from).ok_or_else(|| Error::custom("a name is longer than 255 bytes"))
     }
 }
 

@@ -112,6 +112,10 @@ impl<Key: Clone + Eq + Hash, Value: Clone, const FEW: usize> SharedMap<Key, Valu
         }
     }
 
+    pub fn values(&self) -> impl Iterator<Item = &Value> {
+        self.iter().map(|(_, value)| value)
+    }
+
     #[inline]
     pub fn keys(&self) -> impl Iterator<Item = &Key> {
         self.iter().map(|(key, _)| key)

@@ -52,6 +52,10 @@ impl Consumers {
         self.has_exclusive
     }
 
+    pub(super) fn any_has_room(&self) -> bool {
+        !self.turns.is_empty()
+    }
+
     pub(super) fn asked(&self) -> u64 {
         self.asked
     }

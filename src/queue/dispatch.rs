@@ -2,7 +2,7 @@
 
 use super::{Context, Queue, consumers::Consumer, lane::Lane};
 use crate::{
-    mail::{Delivery, Event, Span},
+    mail::{Delivery, Event, Reply, Span},
     model::{ConsumerId, QueueAddress},
 };
 
@@ -11,7 +11,10 @@ const DELIVERY_OVERHEAD: usize = 64;
 
 impl Queue {
     pub fn dispatch(&mut self, context: &mut Context<'_>) {
-        while let unclaimed @ 1.. = self.lane.ready().saturating_sub(self.consumers.asked())
+        self.answer_getters(context);
+        while let unclaimed @ 1.. = self.lane.ready.saturating_sub(self.consumers.asked())
+            && self.consumers.any_has_room()
+            && self.lane.front(context.store).is_some()
             && let Some((id, alone)) = self.consumers.take_turn()
         {
             let share = if alone { unclaimed.try_into().unwrap_or(u32::MAX) } else { 1 };
@@ -24,6 +27,26 @@ impl Queue {
                     deliver(self.address, &mut self.lane, consumer, count, context);
                 }
             });
+        }
+        if self.consumers.count() > 0 {
+            self.lane.read_ahead(context.store);
+        }
+    }
+
+    fn answer_getters(&mut self, context: &mut Context<'_>) {
+        while let Some(&channel) = self.getters.front() {
+            let front = self.lane.front(context.store);
+            let reply = match front.and_then(|it| Some((it.messages().next()?.clone(), it.first, it.redelivered))) {
+                Some((message, position, redelivered)) => {
+                    self.lane.take(1);
+                    self.lane.read_ahead(context.store);
+                    Reply::Got { message, position, redelivered, remaining: self.lane.ready }
+                }
+                None if self.lane.ready == 0 => Reply::Empty,
+                None => return,
+            };
+            self.getters.pop_front();
+            context.outbox.reply(channel, reply);
         }
     }
 
@@ -43,7 +66,7 @@ impl Queue {
 fn deliver(queue: QueueAddress, lane: &mut Lane, consumer: &mut Consumer, mut count: u32, context: &mut Context<'_>) {
     let channel = consumer.address.channel;
     while count > 0
-        && let Some(front) = lane.front()
+        && let Some(front) = lane.front(context.store)
     {
         let outlet = context.outlets.of(channel.session);
         let room = outlet.room();

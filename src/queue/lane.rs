@@ -4,82 +4,115 @@ use std::{collections::VecDeque, ops::Range};
 
 use rangemap::RangeSet;
 
-use crate::model::Message;
+use super::page::{Page, memory_of};
+use crate::{
+    model::{Message, QueueAddress},
+    store::{Entry, Store},
+};
 
-/// Pages let the middle of a lane go while one old message stays unacknowledged.
-const PAGE_SLOTS_MAX: usize = 4096;
-
-#[derive(Default)]
 pub(super) struct Lane {
-    pages: VecDeque<Page>,
+    pub(super) queue: QueueAddress,
+    pub(super) pages: VecDeque<Page>,
     /// The position of the next message to arrive.
-    end: u64,
+    pub(super) end: u64,
     /// From here on, nothing has been handed out.
-    cursor: u64,
+    pub(super) cursor: u64,
     /// Before the cursor, but ready again.
-    requeued: RangeSet<u64>,
-    redelivered: RangeSet<u64>,
-    ready: u64,
+    pub(super) requeued: RangeSet<u64>,
+    pub(super) redelivered: RangeSet<u64>,
+    pub(super) ready: u64,
+    /// What `end` was when the journal was last replaced. Only earlier messages are in the old one.
+    pub(super) end_at_rotation: u64,
+    /// The journal or a segment has spoken of it, so a checkpoint must too.
+    pub(super) is_recorded: bool,
 }
 
-struct Page {
-    first: u64,
-    slots: Vec<Option<Message>>,
-    live: usize,
-}
-
-/// The oldest ready messages, as far as they are neighbours and alike.
+/// The oldest ready messages, as far as they are neighbours and alike. There is at least one.
 pub(super) struct Front<'a> {
     pub(super) first: u64,
     pub(super) redelivered: bool,
-    slots: &'a [Option<Message>],
+    slots: &'a [Option<Entry>],
 }
 
 impl<'a> Front<'a> {
     #[inline]
     pub(super) fn messages(&self) -> impl Iterator<Item = &'a Message> + use<'a> {
-        self.slots.iter().map_while(Option::as_ref)
-    }
-}
-
-impl Page {
-    fn end(&self) -> u64 {
-        self.first + self.slots.len() as u64
-    }
-
-    fn slots_of(&self, positions: &Range<u64>) -> Range<usize> {
-        (positions.start.max(self.first) - self.first) as usize..(positions.end.min(self.end()) - self.first) as usize
+        self.slots.iter().map_while(|slot| Some(&slot.as_ref()?.message))
     }
 }
 
 impl Lane {
-    pub(super) fn ready(&self) -> u64 {
-        self.ready
+    pub(super) fn new(queue: QueueAddress) -> Self {
+        Self {
+            queue,
+            pages: VecDeque::new(),
+            end: 0,
+            cursor: 0,
+            requeued: RangeSet::new(),
+            redelivered: RangeSet::new(),
+            ready: 0,
+            end_at_rotation: 0,
+            is_recorded: false,
+        }
     }
 
     #[inline]
-    pub(super) fn push(&mut self, message: Message) {
-        match self.pages.back_mut() {
-            Some(page) if page.slots.len() < PAGE_SLOTS_MAX && page.end() == self.end => {
-                page.slots.push(Some(message));
-                page.live += 1;
-            }
-            _ => self.pages.push_back(Page { first: self.end, slots: vec![Some(message)], live: 1 }),
+    pub(super) fn push(&mut self, entry: Entry, store: &mut Store) {
+        let is_durable = self.queue.is_durable() && entry.message.view().is_persistent();
+        if is_durable {
+            store.record_enqueued(self.queue, self.end, &entry);
+            self.is_recorded = true;
         }
-        self.end += 1;
+        self.put(self.end, entry, is_durable, store);
+    }
+
+    /// `position` is at or after the end.
+    #[inline]
+    pub(super) fn put(&mut self, position: u64, entry: Entry, is_durable: bool, store: &mut Store) {
+        let memory = memory_of(&entry.message);
+        let page = match self.pages.back_mut() {
+            // A page must not grow over the positions of one that is gone, whose segment may still exist.
+            Some(page) if page.end() == self.end && page.takes(position, memory, store.limits.page) => page,
+            _ => self.pages.push_back_mut(Page::new(position)),
+        };
+        store.resident += page.put(position, entry);
+        page.is_durable |= is_durable;
+        self.end = position + 1;
         self.ready += 1;
     }
 
+    /// None if nothing is ready, or if it is on disk; it is then on its way.
     #[inline]
-    pub(super) fn front(&self) -> Option<Front<'_>> {
-        let mut positions = self.requeued.first().cloned().unwrap_or(self.cursor..self.end);
-        let page = self.pages.get(self.page_index(positions.start)).filter(|_| !positions.is_empty())?;
+    pub(super) fn front(&mut self, store: &mut Store) -> Option<Front<'_>> {
+        let (index, mut positions) = self.find_front(store)?;
         let mut redelivered = false;
         if let Some(marked) = self.redelivered.overlapping(&positions).next() {
             redelivered = marked.start <= positions.start;
             positions.end = positions.end.min(if redelivered { marked.end } else { marked.start });
         }
-        Some(Front { first: positions.start, redelivered, slots: &page.slots[page.slots_of(&positions)] })
+        let page = &self.pages[index];
+        Some(Front { first: positions.start, redelivered, slots: &page.slots()?[page.indices_of(&positions)] })
+    }
+
+    /// Moves the cursor past positions that a restart left empty.
+    #[inline]
+    fn find_front(&mut self, store: &mut Store) -> Option<(usize, Range<u64>)> {
+        while self.ready > 0 {
+            let positions = self.requeued.first().cloned().unwrap_or(self.cursor..self.end);
+            let index = self.page_index(positions.start);
+            let page = &self.pages[index];
+            let Some(slots) = page.slots() else {
+                self.load(index, store);
+                return None;
+            };
+            let start = page.indices_of(&positions).start;
+            match slots[start..].iter().position(Option::is_some) {
+                Some(0) if positions.start >= page.first => return Some((index, positions)),
+                Some(empty) => self.cursor = page.first + (start + empty) as u64,
+                None => self.cursor = page.end(),
+            }
+        }
+        None
     }
 
     /// Hands out the first `count` messages of the [`front`](Self::front).
@@ -102,27 +135,37 @@ impl Lane {
         self.requeued.insert(positions);
     }
 
-    /// Drops handed-out messages for good.
-    pub(super) fn remove(&mut self, positions: Range<u64>) {
-        let mut index = self.page_index(positions.start);
-        while let Some(page) = self.pages.get_mut(index).filter(|page| page.first < positions.end) {
-            let slots = page.slots_of(&positions);
-            page.live -= page.slots[slots].iter_mut().filter_map(Option::take).count();
-            if page.live == 0 {
-                self.pages.remove(index);
-            } else {
-                index += 1;
+    /// Drops messages for good. They must not count as ready.
+    #[inline]
+    pub(super) fn remove(&mut self, positions: Range<u64>, store: &mut Store) {
+        let (start, mut were_durable) = (self.page_index(positions.start), false);
+        let mut emptied = start..start;
+        for (index, page) in (start..).zip(self.pages.range_mut(start..)).take_while(|it| it.1.first < positions.end) {
+            were_durable |= page.is_durable;
+            store.has_sparse_segments |= page.segment.is_some();
+            page.change_size(store, |page| page.remove(&positions));
+            // Only the first and the last can keep anything.
+            match page.live {
+                0 => emptied.end = index + 1,
+                _ if index == start => emptied = index + 1..index + 1,
+                _ => {}
             }
         }
+        if !emptied.is_empty() {
+            self.pages.drain(emptied).for_each(|page| page.discard(self.queue, store));
+        }
         if !self.redelivered.is_empty() {
-            self.redelivered.remove(positions);
+            self.redelivered.remove(positions.clone());
+        }
+        if were_durable {
+            store.record_settled(self.queue, positions);
         }
     }
 
-    pub(super) fn purge(&mut self) {
+    pub(super) fn purge(&mut self, store: &mut Store) {
         for positions in std::mem::take(&mut self.requeued).into_iter().chain(Some(self.cursor..self.end)) {
             if !positions.is_empty() {
-                self.remove(positions);
+                self.remove(positions, store);
             }
         }
         (self.cursor, self.ready) = (self.end, 0);
@@ -130,7 +173,10 @@ impl Lane {
 
     /// The first page that ends after `position`.
     #[inline]
-    fn page_index(&self, position: u64) -> usize {
-        self.pages.partition_point(|page| page.end() <= position)
+    pub(super) fn page_index(&self, position: u64) -> usize {
+        match self.pages.front() {
+            Some(page) if position < page.end() => 0,
+            _ => self.pages.partition_point(|page| page.end() <= position),
+        }
     }
 }

@@ -5,22 +5,29 @@
 
 mod consumers;
 mod dispatch;
+mod durability;
 mod lane;
 mod outlets;
+mod page;
+mod paging;
+mod storing;
 
-use std::sync::Arc;
+use std::{collections::VecDeque, sync::Arc};
 
-pub use self::outlets::Outlets;
 use self::{consumers::Consumers, lane::Lane};
+pub use self::{outlets::Outlets, paging::Evictable};
 use crate::{
     amqp::{Exception, ReplyCode},
     catalog::QueueSpec,
     mail::{ConsumerOptions, Event, Outbox, Outcome, Reply, Settlement},
-    model::{ConsumerAddress, ConsumerId, Message, QueueAddress},
+    model::{ChannelAddress, ConsumerAddress, ConsumerId, Message, QueueAddress, Timestamp},
+    store::{Entry, Store},
 };
 
 /// What a queue works with besides itself.
 pub struct Context<'a> {
+    pub now: Timestamp,
+    pub store: &'a mut Store,
     pub outbox: &'a mut Outbox,
     pub outlets: &'a mut Outlets,
 }
@@ -31,21 +38,31 @@ pub struct Queue {
     spec: Arc<QueueSpec>,
     lane: Lane,
     consumers: Consumers,
+    /// Channels whose `basic.get` is not answered yet, because the message is being read from disk.
+    getters: VecDeque<ChannelAddress>,
+    last_get: Timestamp,
 }
 
 impl Queue {
     pub fn new(address: QueueAddress, spec: Arc<QueueSpec>) -> Self {
-        Self { address, spec, lane: Lane::default(), consumers: Consumers::default() }
+        Self {
+            address,
+            spec,
+            lane: Lane::new(address),
+            consumers: Consumers::default(),
+            getters: VecDeque::new(),
+            last_get: Timestamp::default(),
+        }
     }
 
     #[inline]
-    pub fn enqueue(&mut self, message: Message) {
-        self.lane.push(message);
+    pub fn enqueue(&mut self, message: Message, context: &mut Context<'_>) {
+        self.lane.push(Entry { message, enqueued_at: context.now }, context.store);
     }
 
-    pub fn settle(&mut self, Settlement { consumer, span, outcome, .. }: Settlement) {
+    pub fn settle(&mut self, Settlement { consumer, span, outcome, .. }: Settlement, context: &mut Context<'_>) {
         match outcome {
-            Outcome::Acked | Outcome::Rejected => self.lane.remove(span.positions()),
+            Outcome::Acked | Outcome::Rejected => self.lane.remove(span.positions(), context.store),
             Outcome::Requeued => self.lane.requeue(span.positions(), true),
             Outcome::Unsent => self.lane.requeue(span.positions(), false),
         }
@@ -54,21 +71,19 @@ impl Queue {
         }
     }
 
-    pub fn get(&mut self) -> Reply {
-        let Some(front) = self.lane.front() else { return Reply::Empty };
-        let (position, redelivered) = (front.first, front.redelivered);
-        let Some(message) = front.messages().next().cloned() else { return Reply::Empty };
-        self.lane.take(1);
-        Reply::Got { message, position, redelivered, remaining: self.lane.ready() }
+    pub fn get(&mut self, from: ChannelAddress, context: &mut Context<'_>) {
+        self.last_get = context.now;
+        self.getters.push_back(from);
+        self.dispatch(context);
     }
 
     pub fn counts(&self) -> Reply {
-        Reply::Counts { messages: self.lane.ready(), consumers: self.consumers.count() }
+        Reply::Counts { messages: self.lane.ready, consumers: self.consumers.count() }
     }
 
     /// Drops the ready messages. Unacknowledged ones stay.
-    pub fn purge(&mut self) {
-        self.lane.purge();
+    pub fn purge(&mut self, context: &mut Context<'_>) {
+        self.lane.purge(context.store);
     }
 
     pub fn consume(&mut self, address: ConsumerAddress, options: ConsumerOptions) -> Result<(), Exception> {
@@ -97,7 +112,7 @@ impl Queue {
     }
 
     pub fn check_deletable(&self, if_unused: bool, if_empty: bool) -> Result<(), Exception> {
-        let obstacle = if if_empty && self.lane.ready() > 0 {
+        let obstacle = if if_empty && self.lane.ready > 0 {
             "not empty"
         } else if if_unused && self.consumers.count() > 0 {
             "in use"
@@ -107,8 +122,10 @@ impl Queue {
         Err(ReplyCode::PreconditionFailed.because(format_args!("{} {obstacle}", self.spec.resource())))
     }
 
-    pub fn delete(self, context: &mut Context<'_>) {
-        for consumer in self.consumers.addresses() {
+    /// Tells everyone who waits for a message that the queue is deleted.
+    pub fn dismiss_clients(&mut self, context: &mut Context<'_>) {
+        self.getters.drain(..).for_each(|channel| context.outbox.reply(channel, Reply::Gone));
+        for consumer in std::mem::take(&mut self.consumers).addresses() {
             context.outbox.event(consumer.channel, Event::Cancelled(consumer.id));
         }
     }

@@ -2,13 +2,16 @@
 
 use std::hash::Hash;
 
+use serde::{Deserialize, Serialize};
+
 use super::{Targets, TopicTrie, headers::HeadersPattern};
 use crate::{
     amqp::{Exception, ShortStr, Table},
     model::{Name, SharedMap},
 };
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+/// Stored by position: add new kinds at the end.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum ExchangeKind {
     Direct,
     Fanout,

@@ -22,7 +22,7 @@ impl<Target: Clone + Eq + Hash> Targets<Target> {
         self.0.keys()
     }
 
-    pub(super) fn is_empty(&self) -> bool {
+    pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
 

@@ -1,38 +1,98 @@
 //! The one thread that changes the catalog. It sees no message traffic.
+//!
+//! A durable change is on the disk before any shard can see it. So no message is ever confirmed into a queue
+//! that a crash would make the broker forget.
 
 use std::{
     io,
     sync::Arc,
     thread::{self, JoinHandle},
+    time::Duration,
 };
 
 use arc_swap::ArcSwap;
+use flume::RecvTimeoutError;
 use shardmq_shards::Mesh;
 
-use super::Envelope;
+use super::{Envelope, disk_watch::Failures};
 use crate::{
-    catalog::Catalog,
+    amqp::{Exception, ReplyCode},
+    catalog::{Catalog, Command},
     mail::{CatalogRequest, Outbox, Reply},
+    store::{CatalogFile, StoreError},
 };
+
+const RETRY_DELAY: Duration = Duration::from_secs(1);
 
 pub(super) type Sender = flume::Sender<Vec<CatalogRequest>>;
 
-/// The thread ends when every sender is dropped.
-pub(super) fn spawn(published: Arc<ArcSwap<Catalog>>, mesh: Mesh<Envelope>) -> io::Result<(Sender, JoinHandle<()>)> {
-    let (sender, receiver) = flume::unbounded::<Vec<CatalogRequest>>();
-    let thread = thread::Builder::new().name("catalog".into()).spawn(move || {
-        let mut outbox = Outbox::off_shard(mesh.shard_count());
-        while let Ok(first) = receiver.recv() {
-            let mut catalog = Catalog::clone(&published.load());
-            for CatalogRequest { command, then } in first.into_iter().chain(receiver.drain().flatten()) {
-                let result = catalog.apply(&command);
-                if let Some((channel, reply)) = then {
-                    outbox.reply(channel, result.map_or_else(Reply::Refused, |()| reply));
+pub(super) struct CatalogWriter {
+    pub(super) file: CatalogFile,
+    pub(super) published: Arc<ArcSwap<Catalog>>,
+    pub(super) mesh: Mesh<Envelope>,
+    pub(super) failures: Failures,
+}
+
+impl CatalogWriter {
+    /// The thread ends when every sender is dropped.
+    pub(super) fn spawn(mut self) -> io::Result<(Sender, JoinHandle<()>)> {
+        let (sender, receiver) = flume::unbounded::<Vec<CatalogRequest>>();
+        let thread = thread::Builder::new().name("catalog".into()).spawn(move || {
+            loop {
+                let first = match self.file.is_current() {
+                    true => receiver.recv().map_err(RecvTimeoutError::from),
+                    false => receiver.recv_timeout(RETRY_DELAY),
+                };
+                match first {
+                    Ok(first) => self.serve(first.into_iter().chain(receiver.drain().flatten()).collect()),
+                    Err(RecvTimeoutError::Timeout) => {
+                        self.file.commit(&self.published.load(), &[]).unwrap_or_else(|error| self.report(error))
+                    }
+                    Err(RecvTimeoutError::Disconnected) => return,
                 }
             }
-            published.store(Arc::new(catalog));
-            outbox.take_batches().for_each(|(shard, batch)| mesh.send(shard.into(), Envelope::Batch(batch)));
+        })?;
+        Ok((sender, thread))
+    }
+
+    fn serve(&mut self, requests: Vec<CatalogRequest>) {
+        let (mut catalog, mut changes) = (Catalog::clone(&self.published.load()), Vec::new());
+        let mut results: Vec<_> =
+            requests.iter().map(|request| catalog.apply(&request.command, &mut changes)).collect();
+        if !changes.is_empty()
+            && let Err(error) = self.file.commit(&catalog, &changes)
+        {
+            let refusal = ReplyCode::InternalError.because(format_args!("cannot store the change: {error}"));
+            catalog = Catalog::clone(&self.published.load());
+            results = requests.iter().map(|it| apply_without_disk(&mut catalog, &it.command, &refusal)).collect();
+            self.report(error);
         }
-    })?;
-    Ok((sender, thread))
+        self.published.store(Arc::new(catalog));
+
+        let mut outbox = Outbox::off_shard(self.mesh.shard_count());
+        for (request, result) in requests.into_iter().zip(results) {
+            if let Command::DeleteQueue(queue) = request.command {
+                outbox.wake(queue.shard());
+            }
+            if let Some((channel, reply)) = request.then {
+                outbox.reply(channel, result.map_or_else(Reply::Refused, |()| reply));
+            }
+        }
+        outbox.take_batches().for_each(|(shard, batch)| self.mesh.send(shard.into(), Envelope::Batch(batch)));
+    }
+
+    fn report(&self, error: StoreError) {
+        self.failures.send(error).expect("the watch outlives those that report to it");
+    }
+}
+
+/// Refuses what would have to be stored. A queue that its shard has killed goes all the same, and is erased
+/// by the next commit that works.
+fn apply_without_disk(catalog: &mut Catalog, command: &Command, refusal: &Exception) -> Result<(), Exception> {
+    let (mut changed, mut changes) = (catalog.clone(), Vec::new());
+    changed.apply(command, &mut changes)?;
+    if changes.is_empty() || matches!(command, Command::DeleteQueue(_)) {
+        *catalog = changed;
+    }
+    if changes.is_empty() { Ok(()) } else { Err(refusal.clone()) }
 }

@@ -1,8 +1,8 @@
 //! What a broker is started with.
 
-use std::{net::SocketAddr, num::NonZeroU16};
+use std::{net::SocketAddr, num::NonZeroU16, path::PathBuf};
 
-use crate::session::Identity;
+use crate::{session::Identity, store::SyncMode};
 
 #[derive(Debug, Clone)]
 pub struct Config {
@@ -11,6 +11,10 @@ pub struct Config {
     /// Shards are pinned to these in a cycle. Not empty.
     pub cpus: Vec<usize>,
     pub identity: Identity,
+    pub data_dir: PathBuf,
+    pub sync: SyncMode,
+    pub memory_limit: u64,
+    pub disk_free_min: u64,
 }
 
 #[derive(Debug, Clone, Copy)]

@@ -4,9 +4,14 @@ mod catalog_writer;
 mod clock;
 mod config;
 mod connection;
+mod data_dir;
+mod disk_threads;
+mod disk_watch;
+mod host;
 mod shard_loop;
 
 use std::{
+    collections::HashMap,
     convert::Infallible,
     io,
     net::{SocketAddr, TcpStream},
@@ -15,13 +20,29 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, anyhow};
-use arc_swap::ArcSwap;
+use anyhow::{Context as _, anyhow};
+use arc_swap::{ArcSwap, Cache};
 use shardmq_shards::{Acceptor, Listener, Mesh, Placement, Shards};
 
-pub use self::config::{Config, Listen};
-use self::{clock::Clock, shard_loop::ShardLoop};
-use crate::{broker::Shard, catalog::Catalog, mail::Batch};
+use self::{
+    catalog_writer::CatalogWriter,
+    clock::Clock,
+    disk_threads::{DiskContext, DiskThreads},
+    disk_watch::DiskWatch,
+    shard_loop::{ShardLoop, Wiring},
+};
+pub use self::{
+    config::{Config, Listen},
+    data_dir::DataDir,
+    host::memory_size,
+};
+use crate::{
+    broker::{Inheritance, Queues, Shard},
+    catalog::Catalog,
+    mail::{Batch, Outbox},
+    session::Context,
+    store::{self, CatalogFile, JournalSeries, Limits, Report, StoreError},
+};
 
 /// How long clients have to answer the broker's close when it stops.
 const SHUTDOWN_GRACE: Duration = Duration::from_secs(2);
@@ -32,12 +53,18 @@ pub struct Server {
     acceptors: Vec<Acceptor>,
     mesh: Mesh<Envelope>,
     shards: Shards,
+    folder: Arc<DataDir>,
+    disk_threads: Vec<DiskThreads>,
     catalog_writer: JoinHandle<()>,
+    disk_watch: JoinHandle<Option<StoreError>>,
 }
 
 /// What a shard's inbox holds.
 enum Envelope {
     Batch(Box<Batch>),
+    Report(Report),
+    /// Why publishers must wait, or that they need not any more.
+    Alarm(Option<&'static str>),
     Connection(TcpStream, SocketAddr),
     /// Close every connection, and drop the sender when none is left. Other shards may still need this one.
     CloseConnections(flume::Sender<Infallible>),
@@ -45,34 +72,50 @@ enum Envelope {
 }
 
 impl Server {
-    /// Returns once the broker takes connections.
-    pub fn start(config: &Config) -> anyhow::Result<Self> {
+    /// Returns once the broker takes connections. `on_damage` is called if stored data later turns out to be
+    /// damaged; [`stop`](Self::stop) then says how.
+    pub fn start(config: &Config, on_damage: impl Fn() + Send + 'static) -> anyhow::Result<Self> {
         let listeners = bind(&config.listen)?;
+        let folder = Arc::new(DataDir::open_or_create(&config.data_dir)?);
         let shard_count = usize::from(config.shards.get());
-        let (mesh, inboxes) = Mesh::new(shard_count);
-        let catalog = Arc::new(ArcSwap::from_pointee(Catalog::new(Placement::new(config.shards.get()))));
-        let (catalog_requests, catalog_writer) = catalog_writer::spawn(catalog.clone(), mesh.clone())?;
+        let mut catalog = Catalog::new(Placement::new(config.shards.get()));
+        let file = CatalogFile::open(folder.path(), &mut catalog).map_err(|error| folder.explain(error))?;
+        let inheritances = recover(&folder, &catalog, shard_count).map_err(|error| folder.explain(error))?;
 
-        let clock = Clock::start();
-        let tasks = inboxes.into_iter().zip(0..).map(|(inbox, id)| {
-            let shard = Shard::new(id, shard_count, catalog.load_full(), config.identity, rand::make_rng());
-            let (mesh, catalog, catalog_requests) = (mesh.clone(), catalog.clone(), catalog_requests.clone());
-            async move |reactor| {
-                ShardLoop::new(shard, reactor, inbox, mesh, catalog, catalog_requests, clock).run().await
-            }
-        });
+        let (mesh, inboxes) = Mesh::new(shard_count);
+        let (failures, disk_watch) =
+            DiskWatch::new(folder.clone(), config.disk_free_min, mesh.clone()).spawn(on_damage)?;
+        let published = Arc::new(ArcSwap::from_pointee(catalog));
+        let writer =
+            CatalogWriter { file, published: published.clone(), mesh: mesh.clone(), failures: failures.clone() };
+        let (catalog_requests, catalog_writer) = writer.spawn()?;
+
+        let (clock, run, limits) = (Clock::start(), rand::random(), Limits::new(config.memory_limit, shard_count));
+        let (mut tasks, mut disk_threads) = (Vec::new(), Vec::new());
+        for ((inbox, inheritance), id) in inboxes.into_iter().zip(inheritances).zip(0..) {
+            let (disk, threads) = DiskThreads::spawn(DiskContext {
+                folder: folder.clone(),
+                series: JournalSeries { run, shard: id },
+                sync: config.sync,
+                clock,
+                mesh: mesh.clone(),
+                failures: failures.clone(),
+            })?;
+            disk_threads.push(threads);
+            let queues = Queues::new(limits, inheritance, &published.load());
+            let outbox = Outbox::new(id, shard_count);
+            let shard =
+                Shard::new(Context::new(published.load_full(), outbox, config.identity, rand::make_rng()), queues);
+            let (catalog, catalog_requests) = (Cache::new(published.clone()), catalog_requests.clone());
+            let wiring = Wiring { inbox, mesh: mesh.clone(), catalog, catalog_requests, disk, clock };
+            tasks.push(async move |reactor| ShardLoop::new(shard, reactor, wiring).run().await);
+        }
         let shards = Shards::start(&config.cpus, tasks)?;
 
         let addresses = listeners.iter().map(Listener::address).collect();
-        let mut server = Self { addresses, acceptors: Vec::new(), mesh, shards, catalog_writer };
-        for listener in listeners {
-            let (mesh, mut next_shard) = (server.mesh.clone(), 0);
-            server.acceptors.push(listener.accept_with(move |stream, peer| {
-                mesh.send(next_shard, Envelope::Connection(stream, peer));
-                next_shard = (next_shard + 1) % shard_count;
-            })?);
-        }
-        Ok(server)
+        let acceptors = listeners.into_iter().map(|listener| deal_connections(listener, mesh.clone()));
+        let acceptors = acceptors.collect::<io::Result<_>>()?;
+        Ok(Self { addresses, acceptors, mesh, shards, folder, disk_threads, catalog_writer, disk_watch })
     }
 
     pub fn addresses(&self) -> &[SocketAddr] {
@@ -80,7 +123,7 @@ impl Server {
     }
 
     /// Closes every connection with 320, and returns when nothing of the broker runs any more.
-    pub fn stop(self) {
+    pub fn stop(self) -> anyhow::Result<()> {
         drop(self.acceptors);
         let (closing, closed) = flume::bounded(0);
         let shards = 0..self.mesh.shard_count();
@@ -89,8 +132,35 @@ impl Server {
         let _ = closed.recv_timeout(SHUTDOWN_GRACE);
         shards.for_each(|shard| self.mesh.send(shard, Envelope::Stop));
         self.shards.join();
+
         self.catalog_writer.join().expect("the catalog's writer does not panic");
+        let closed: Vec<_> = self.disk_threads.into_iter().map(DiskThreads::join).collect();
+        let damage = self.disk_watch.join().expect("the watch does not panic");
+        let stored = closed.into_iter().collect::<Result<(), _>>().and_then(|()| store::mark_clean_stop(&*self.folder));
+        damage.map_or(stored, Err).map_err(|error| self.folder.explain(error))
     }
+}
+
+/// Hands each stored queue to the shard that owns it in this run.
+fn recover(folder: &DataDir, catalog: &Catalog, shard_count: usize) -> Result<Vec<Inheritance>, StoreError> {
+    let addresses: HashMap<_, _> = catalog.queue_addresses().map(|address| (address.id(), address)).collect();
+    let recovered = store::recover(folder, catalog.next_queue_id(), |id| addresses.contains_key(&id))?;
+    let journals = Arc::new(recovered.journals);
+    let mut shards: Vec<_> =
+        (0..shard_count).map(|_| Inheritance { queues: Vec::new(), journals: journals.clone() }).collect();
+    for (id, queue) in recovered.queues {
+        let address = addresses[&id];
+        shards[usize::from(address.shard())].queues.push((address, queue));
+    }
+    Ok(shards)
+}
+
+fn deal_connections(listener: Listener, mesh: Mesh<Envelope>) -> io::Result<Acceptor> {
+    let mut next_shard = 0;
+    listener.accept_with(move |stream, peer| {
+        mesh.send(next_shard, Envelope::Connection(stream, peer));
+        next_shard = (next_shard + 1) % mesh.shard_count();
+    })
 }
 
 fn bind(wanted: &[Listen]) -> anyhow::Result<Vec<Listener>> {

@@ -10,7 +10,7 @@ use std::{
 use arc_swap::{ArcSwap, Cache};
 use shardmq_shards::{Inbox, Mesh, Reactor};
 
-use super::{Clock, Envelope, catalog_writer, connection::Connection};
+use super::{Clock, Envelope, catalog_writer, connection::Connection, disk_threads::DiskQueue};
 use crate::{
     broker::Shard,
     catalog::Catalog,
@@ -22,40 +22,38 @@ use crate::{
 const READ_SIZE: usize = 256 << 10;
 const ENVELOPES_PER_TURN: usize = 256;
 
+/// How a shard reaches everything outside it, apart from its sockets.
+pub(super) struct Wiring {
+    pub(super) inbox: Inbox<Envelope>,
+    pub(super) mesh: Mesh<Envelope>,
+    pub(super) catalog: Cache<Arc<ArcSwap<Catalog>>, Arc<Catalog>>,
+    pub(super) catalog_requests: catalog_writer::Sender,
+    pub(super) disk: DiskQueue,
+    pub(super) clock: Clock,
+}
+
 pub(super) struct ShardLoop {
     shard: Shard,
     reactor: Reactor,
-    inbox: Inbox<Envelope>,
-    mesh: Mesh<Envelope>,
-    catalog: Cache<Arc<ArcSwap<Catalog>>, Arc<Catalog>>,
-    catalog_requests: catalog_writer::Sender,
-    clock: Clock,
+    wiring: Wiring,
     connections: IdMap<SessionId, Connection>,
     closing: Option<flume::Sender<Infallible>>,
 }
 
 impl ShardLoop {
-    pub(super) fn new(
-        shard: Shard,
-        reactor: Reactor,
-        inbox: Inbox<Envelope>,
-        mesh: Mesh<Envelope>,
-        catalog: Arc<ArcSwap<Catalog>>,
-        catalog_requests: catalog_writer::Sender,
-        clock: Clock,
-    ) -> Self {
-        let (catalog, connections) = (Cache::new(catalog), IdMap::default());
-        Self { shard, reactor, inbox, mesh, catalog, catalog_requests, clock, connections, closing: None }
+    pub(super) fn new(shard: Shard, reactor: Reactor, wiring: Wiring) -> Self {
+        Self { shard, reactor, wiring, connections: IdMap::default(), closing: None }
     }
 
     pub(super) async fn run(mut self) {
         let mut buffer = vec![0; READ_SIZE];
         let (mut ready, mut touched) = (Vec::new(), Vec::new());
         loop {
-            let deadline = self.shard.deadline().map(|time| self.clock.instant(time));
-            self.reactor.wait(&mut self.inbox, deadline).await;
+            let deadline = self.shard.deadline().map(|time| self.wiring.clock.instant(time));
+            self.reactor.wait(&mut self.wiring.inbox, deadline).await;
             if self.read_inbox().is_break() {
-                return;
+                self.shard.stop();
+                return self.wiring.disk.submit(self.shard.store(), self.wiring.clock.now());
             }
             self.reactor.take_ready(&mut ready);
             ready.iter().for_each(|&token| self.read_socket(SessionId(token), &mut buffer));
@@ -67,20 +65,23 @@ impl ShardLoop {
             self.shard.take_touched(&mut touched);
             touched.iter().for_each(|&id| self.flush_socket(id));
             self.send_mail();
+            self.wiring.disk.submit(self.shard.store(), self.wiring.clock.now());
             self.closing.take_if(|_| !self.shard.has_sessions());
         }
     }
 
     fn observe(&mut self) {
-        self.shard.observe(self.clock.now(), self.catalog.load());
+        self.shard.observe(self.wiring.clock.now(), self.wiring.catalog.load());
     }
 
     fn read_inbox(&mut self) -> ControlFlow<()> {
         for _ in 0..ENVELOPES_PER_TURN {
-            let Some(envelope) = self.inbox.take() else { break };
+            let Some(envelope) = self.wiring.inbox.take() else { break };
             self.observe();
             match envelope {
                 Envelope::Batch(batch) => self.shard.receive_batch(batch),
+                Envelope::Report(report) => self.shard.receive_report(report),
+                Envelope::Alarm(reason) => self.shard.set_alarm(reason),
                 Envelope::Connection(stream, peer) => self.adopt(stream, peer),
                 Envelope::CloseConnections(closing) => {
                     self.closing = Some(closing);
@@ -134,10 +135,10 @@ impl ShardLoop {
 
     fn send_mail(&mut self) {
         let outbox = self.shard.outbox();
-        outbox.take_batches().for_each(|(shard, batch)| self.mesh.send(shard.into(), Envelope::Batch(batch)));
+        outbox.take_batches().for_each(|(shard, batch)| self.wiring.mesh.send(shard.into(), Envelope::Batch(batch)));
         let requests = outbox.take_catalog_requests();
         if !requests.is_empty() {
-            self.catalog_requests.send(requests).expect("the catalog's writer outlives the shards");
+            self.wiring.catalog_requests.send(requests).expect("the catalog's writer outlives the shards");
         }
     }
 }

@@ -119,6 +119,7 @@ impl Session {
 
     pub(super) fn hang_up(&mut self, now: Timestamp) {
         self.link.output.discard();
+        self.link.is_disconnected = true;
         self.end(Socket::Gone, now);
     }
 
@@ -182,7 +183,11 @@ impl Session {
         if socket != Socket::OwedCloseOk {
             self.link.output.close();
         }
-        let cleanup = if let Phase::Ending(ending) = &self.phase { ending.cleanup } else { Cleanup::NotBegun };
+        let cleanup = match &self.phase {
+            Phase::Ending(ending) if ending.cleanup != Cleanup::ClosingChannels => ending.cleanup,
+            // A channel may wait for something that no longer matters, so each gets another look.
+            _ => Cleanup::NotBegun,
+        };
         self.phase = Phase::Ending(Ending { cleanup, socket, hang_up_at });
     }
 

@@ -16,8 +16,14 @@ pub(super) const OFFER: ConnectionTune = ConnectionTune { channel_max: 2047, fra
 /// The RabbitMQ release whose behaviour shardmq follows.
 const COMPATIBILITY_LEVEL: &str = "4.2.5";
 const VERSION: &str = env!("CARGO_PKG_VERSION");
-const CAPABILITIES: [&str; 5] =
-    ["publisher_confirms", "basic.nack", "consumer_cancel_notify", "authentication_failure_close", "per_consumer_qos"];
+const CAPABILITIES: [&str; 6] = [
+    "connection.blocked",
+    "publisher_confirms",
+    "basic.nack",
+    "consumer_cancel_notify",
+    "authentication_failure_close",
+    "per_consumer_qos",
+];
 
 /// The product that the broker announces. Clients choose their behaviour from it.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -56,6 +62,7 @@ impl Session {
     pub(super) fn shake_hands(&mut self, step: Step, method: Method<'_>, context: &Context) -> Result<(), Exception> {
         match (step, method) {
             (Step::StartOk, Method::ConnectionStartOk(start)) => {
+                self.link.wants_blocked_notices = has_capability(&start, "connection.blocked");
                 self.link.wants_cancel_notices = has_capability(&start, "consumer_cancel_notify");
                 match self.log_in(&start) {
                     Err(refusal) if !has_capability(&start, "authentication_failure_close") => {

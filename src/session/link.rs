@@ -6,7 +6,10 @@ use smallvec::SmallVec;
 
 use super::{Output, handshake::FRAME_MAX_MIN};
 use crate::{
-    amqp::Outgoing,
+    amqp::{
+        Outgoing, ShortStr,
+        method::{ConnectionBlocked, ConnectionUnblocked},
+    },
     model::{Name, SessionId, ShardId},
 };
 
@@ -27,6 +30,7 @@ pub(super) struct Link {
     pub(super) user: Name,
     pub(super) channel_max: u16,
     pub(super) wants_cancel_notices: bool,
+    pub(super) wants_blocked_notices: bool,
     pub(super) output: Output,
     pub(super) credit_used: usize,
     pub(super) held_size: usize,
@@ -36,6 +40,9 @@ pub(super) struct Link {
     pub(super) was_congested: bool,
     /// The connection is ending, so its client would never see a delivery.
     pub(super) refuses_deliveries: bool,
+    /// The socket is gone, so publishes that an alarm holds up are given up.
+    pub(super) is_disconnected: bool,
+    is_blocked: bool,
     owed: SmallVec<[(ShardId, usize); 2]>,
     delivered_size: usize,
 }
@@ -49,12 +56,15 @@ impl Link {
             user: Name::default(),
             channel_max: 0,
             wants_cancel_notices: false,
+            wants_blocked_notices: false,
             output: Output::new(FRAME_MAX_MIN),
             credit_used: 0,
             held_size: 0,
             unsealed: Vec::new(),
             was_congested: false,
             refuses_deliveries: false,
+            is_disconnected: false,
+            is_blocked: false,
             owed: SmallVec::new(),
             delivered_size: 0,
         }
@@ -62,6 +72,20 @@ impl Link {
 
     pub(super) fn send(&mut self, channel: u16, method: &impl Outgoing) {
         self.output.method(channel, method);
+    }
+
+    pub(super) fn block(&mut self, reason: &str) {
+        if !std::mem::replace(&mut self.is_blocked, true) && self.wants_blocked_notices {
+            self.send(0, &ConnectionBlocked { reason: ShortStr::truncated(reason) });
+        }
+    }
+
+    /// Returns whether it was blocked.
+    pub(super) fn unblock(&mut self) -> bool {
+        if self.is_blocked && self.wants_blocked_notices {
+            self.send(0, &ConnectionUnblocked {});
+        }
+        std::mem::take(&mut self.is_blocked)
     }
 
     #[inline]

@@ -33,6 +33,8 @@ pub struct Context {
     pub now: Timestamp,
     pub catalog: Arc<Catalog>,
     pub outbox: Outbox,
+    /// Why publishers must wait, while they must.
+    pub alarm: Option<&'static str>,
     identity: Identity,
     random: StdRng,
     consumers_started: u64,
@@ -80,7 +82,16 @@ impl<Cause: Into<Exception>> From<Cause> for Fault {
 
 impl Context {
     pub fn new(catalog: Arc<Catalog>, outbox: Outbox, identity: Identity, random: StdRng) -> Self {
-        Self { now: Timestamp::default(), catalog, outbox, identity, random, consumers_started: 0, routes: Vec::new() }
+        Self {
+            now: Timestamp::default(),
+            catalog,
+            outbox,
+            alarm: None,
+            identity,
+            random,
+            consumers_started: 0,
+            routes: Vec::new(),
+        }
     }
 
     fn generate_name(&mut self, prefix: &str) -> Name {
@@ -123,6 +134,13 @@ impl Session {
             if let Some(channel) = self.channels.get_mut(&number) {
                 channel.request_receipts(context);
             }
+        }
+    }
+
+    /// The alarm is over.
+    pub fn unblock(&mut self, context: &mut Context) {
+        if self.link.unblock() {
+            self.advance_channels(context);
         }
     }
 

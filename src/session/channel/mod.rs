@@ -22,7 +22,7 @@ use self::{
 };
 use super::{Context, Fault, Link};
 use crate::{
-    amqp::{Exception, Frame, FrameKind, Method, MethodId, ReplyCode, method::*},
+    amqp::{Exception, FRAME_END, Frame, FrameKind, Method, MethodId, ReplyCode, frame_start, method::*},
     catalog::{Command, QueueEntry, QueueSpec},
     mail::{Event, Question, Reply, Request},
     model::{ChannelAddress, ConsumerId, Name, QueueAddress},
@@ -106,7 +106,7 @@ impl Channel {
         context: &mut Context,
     ) -> Result<(), Fault> {
         loop {
-            if self.is_waiting() || !self.held.is_empty() {
+            if self.is_waiting() || !self.held.is_empty() || self.alarm_against(frame, context).is_some() {
                 self.hold(frame, link);
             } else {
                 self.handle_frame(frame, input, link, context)?;
@@ -142,7 +142,11 @@ impl Channel {
                 link.was_congested = true;
                 break;
             }
-            self.replay_held_frame(link, context)?;
+            match self.alarm_against(first_frame(&mut &self.held[..]), context) {
+                Some(_) if link.is_disconnected => self.drop_held_frames(link),
+                Some(reason) => break link.block(reason),
+                None => self.replay_held_frame(link, context)?,
+            }
         }
         self.offer_loans(context);
         Ok(())
@@ -156,18 +160,25 @@ impl Channel {
         self.pending.is_some() || matches!(self.state, State::Closing(_))
     }
 
+    /// An alarm holds up publishes only, so the connection's consumers can go on making room.
+    #[inline]
+    fn alarm_against(&self, frame: Frame<'_>, context: &Context) -> Option<&'static str> {
+        let is_publish = || frame.kind == FrameKind::Method && MethodId::of(frame.payload) == BasicPublish::ID;
+        context.alarm.filter(|_| matches!(self.state, State::Open) && is_publish())
+    }
+
     fn hold(&mut self, frame: Frame<'_>, link: &mut Link) {
         let before = self.held.len();
-        self.held.extend_from_slice(&crate::amqp::frame_start(frame.kind, frame.channel, frame.payload.len()));
+        self.held.extend_from_slice(&frame_start(frame.kind, frame.channel, frame.payload.len()));
         self.held.extend_from_slice(frame.payload);
-        self.held.extend_from_slice(&[crate::amqp::FRAME_END]);
+        self.held.extend_from_slice(&[FRAME_END]);
         link.held_size += self.held.len() - before;
     }
 
     fn replay_held_frame(&mut self, link: &mut Link, context: &mut Context) -> Result<(), Fault> {
         let mut held = std::mem::take(&mut self.held);
         let mut rest = &held[..];
-        let frame = Frame::take(&mut rest, usize::MAX).ok().flatten().expect("only whole frames are held");
+        let frame = first_frame(&mut rest);
         let result = self.handle_frame(frame, &mut rest, link, context);
         let size = held.len() - rest.len();
         link.held_size -= size;
@@ -317,6 +328,10 @@ impl Channel {
             self.send(method, link);
         }
     }
+}
+
+fn first_frame<'a>(held: &mut &'a [u8]) -> Frame<'a> {
+    Frame::take(held, usize::MAX).ok().flatten().expect("only whole frames are held")
 }
 
 fn wire_count(messages: u64) -> u32 {

@@ -8,6 +8,7 @@ use crate::{
         ContentHeader, Exception, Frame, FrameKind, Properties, ReplyCode, ShortStr,
         method::{BasicPublish, BasicReturn},
     },
+    catalog::Routing,
     model::{Body, Draft, LARGE_BODY_MIN, Name},
 };
 
@@ -100,8 +101,12 @@ impl Channel {
                 link.user
             )));
         }
-        let headers = properties.headers.unwrap_or_default();
-        context.catalog.vhost(&link.vhost)?.route(exchange, routing_key, headers, &mut context.routes)?;
+        let (vhost, headers) = (context.catalog.vhost(&link.vhost)?, properties.headers.unwrap_or_default());
+        vhost.route(
+            vhost.exchange_to_publish_to(exchange)?,
+            Routing { keys: &[routing_key], headers },
+            &mut context.routes,
+        );
 
         let persistent = properties.is_persistent();
         let draft = Draft { exchange, routing_key, properties: encoded_properties, body, persistent };
@@ -110,8 +115,9 @@ impl Channel {
             let returned = BasicReturn { reply_code, reply_text, exchange, routing_key };
             link.output.message(self.address.number, &returned, &draft);
         }
+        let is_stored = persistent && context.routes.iter().any(|queue| queue.is_durable());
+        self.count_publish(draft.size() + COST_PER_QUEUE * context.routes.len(), is_stored, link, context);
         context.outbox.publish(&draft, &context.routes);
-        self.count_publish(draft.size() + COST_PER_QUEUE * context.routes.len(), link, context);
         Ok(())
     }
 }

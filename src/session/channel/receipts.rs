@@ -1,9 +1,10 @@
 //! Learns when queues have taken in a channel's publishes, to return credit and to confirm.
 //!
 //! Publishes are tracked in groups, usually one for each read from the socket. Each shard that got any of a
-//! group gives one receipt for it, so a confirm costs nothing per message.
+//! group gives one receipt for it, so a confirm costs nothing per message. Messages that are stored and those
+//! that are not never share a group, so that the latter never wait for the disk.
 
-use std::collections::VecDeque;
+use std::{collections::VecDeque, mem, ops::Range};
 
 use smallvec::SmallVec;
 
@@ -26,14 +27,14 @@ pub(super) struct Receipts {
     involved: ShardSet,
     /// The number of the last publish, in confirm mode.
     published: Option<u64>,
-    confirmed: u64,
 }
 
 #[derive(Default)]
 struct Group {
     cost: usize,
-    /// The number of its last publish, in confirm mode.
-    confirms_through: Option<u64>,
+    /// The numbers of its publishes that are yet to be confirmed.
+    unconfirmed: Range<u64>,
+    is_stored: bool,
     receipts_missing: usize,
 }
 
@@ -57,16 +58,22 @@ impl Channel {
         self.answer(select.nowait, &ConfirmSelectOk {}, link);
     }
 
-    /// Adds the publish that went to `context.routes` to the open group.
+    /// Adds the publish that is about to go to `context.routes` to the open group.
     #[inline]
-    pub(super) fn count_publish(&mut self, cost: usize, link: &mut Link, context: &Context) {
+    pub(super) fn count_publish(&mut self, cost: usize, is_stored: bool, link: &mut Link, context: &mut Context) {
+        if self.receipts.open.as_ref().is_some_and(|group| group.is_stored != is_stored) {
+            self.request_receipts(context);
+        }
         let receipts = &mut self.receipts;
         let group = receipts.open.get_or_insert_with(|| {
             link.unsealed.push(self.address.number);
-            Group::default()
+            Group { is_stored, ..Group::default() }
         });
-        receipts.published = receipts.published.map(|number| number + 1);
-        group.confirms_through = receipts.published;
+        if let Some(number) = &mut receipts.published {
+            *number += 1;
+            group.unconfirmed =
+                if group.unconfirmed.is_empty() { *number } else { group.unconfirmed.start }..*number + 1;
+        }
         group.cost += cost;
         link.credit_used += cost;
         context.routes.iter().for_each(|queue| receipts.open_shards.insert(queue.shard()));
@@ -80,8 +87,10 @@ impl Channel {
             receipts.open_shards.insert(context.outbox.shard());
         }
         let id = receipts.first_sealed_id + receipts.sealed.len() as u64;
-        for shard in std::mem::take(&mut receipts.open_shards).iter() {
-            context.outbox.request(shard, Request::Receipt { from: self.address, group: id });
+        for shard in mem::take(&mut receipts.open_shards).iter() {
+            context
+                .outbox
+                .request(shard, Request::Receipt { from: self.address, group: id, is_stored: group.is_stored });
             receipts.involved.insert(shard);
             group.receipts_missing += 1;
         }
@@ -99,20 +108,28 @@ impl Channel {
     }
 
     pub(super) fn take_receipt(&mut self, group: u64, link: &mut Link) {
-        let receipts = &mut self.receipts;
-        let group = &mut receipts.sealed[(group - receipts.first_sealed_id) as usize];
+        let (receipts, channel) = (&mut self.receipts, self.address.number);
+        let index = (group - receipts.first_sealed_id) as usize;
+        let group = &mut receipts.sealed[index];
         group.receipts_missing -= 1;
-        if group.receipts_missing == 0 {
-            link.credit_used -= group.cost;
+        if group.receipts_missing > 0 {
+            return;
         }
-        let mut confirmed = None;
-        while let Some(group) = receipts.sealed.pop_front_if(|group| group.receipts_missing == 0) {
+        link.credit_used -= group.cost;
+        if !group.is_stored && receipts.sealed.range(..index).any(|earlier| earlier.is_stored) {
+            // `multiple` would cover the stored ones before it too.
+            for delivery_tag in mem::take(&mut receipts.sealed[index].unconfirmed) {
+                link.send(channel, &BasicAck { delivery_tag, multiple: false });
+            }
+        }
+        let (mut last, mut count) = (None, 0);
+        while let Some(Group { unconfirmed, .. }) = receipts.sealed.pop_front_if(|group| group.receipts_missing == 0) {
             receipts.first_sealed_id += 1;
-            confirmed = group.confirms_through.or(confirmed);
+            count += unconfirmed.end - unconfirmed.start;
+            last = unconfirmed.last().or(last);
         }
-        if let Some(delivery_tag) = confirmed {
-            let multiple = delivery_tag - std::mem::replace(&mut receipts.confirmed, delivery_tag) > 1;
-            self.send(&BasicAck { delivery_tag, multiple }, link);
+        if let Some(delivery_tag) = last {
+            link.send(channel, &BasicAck { delivery_tag, multiple: count > 1 });
         }
     }
 }

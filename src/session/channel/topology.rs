@@ -8,7 +8,7 @@ use std::sync::Arc;
 use super::{Channel, Context, Link, Operation, wire_count};
 use crate::{
     amqp::{Exception, Method, MethodId, ReplyCode, ShortStr, Table, method::*},
-    catalog::{Binding, Command, ExchangeSpec, QueueEntry, QueueSpec, Resource},
+    catalog::{Binding, Command, Destination, ExchangeSpec, QueueEntry, QueueSpec, Resource},
     mail::Question,
     model::Name,
     routing::ExchangeKind,
@@ -135,7 +135,7 @@ impl Channel {
         context: &mut Context,
     ) -> Result<(), Exception> {
         let binding = self.binding(method.exchange, method.queue, method.routing_key, method.arguments)?;
-        if let Some(queue) = context.catalog.vhost(&link.vhost)?.find_queue(binding.queue.as_short()) {
+        if let Some(queue) = context.catalog.vhost(&link.vhost)?.find_queue(self.queue_name(method.queue)?.as_short()) {
             queue.spec.check_access(link.id)?;
         }
         let command = Command::Bind { vhost: link.vhost.clone(), binding };
@@ -215,7 +215,12 @@ impl Channel {
         let (source, name) = (without_line_breaks(exchange), self.queue_name(queue)?);
         check_not_default(source.as_short())?;
         let routing_key = if queue.is_empty() && routing_key.is_empty() { name.clone() } else { routing_key.into() };
-        Ok(Arc::new(Binding { source, queue: name, routing_key, arguments: arguments.sorted() }))
+        Ok(Arc::new(Binding {
+            source,
+            destination: Destination::Queue(name),
+            routing_key,
+            arguments: arguments.sorted(),
+        }))
     }
 
     fn await_change(

@@ -1,0 +1,117 @@
+//! Replaces a shard's journal, so that its size follows what is unsettled and not what has passed through.
+//!
+//! The old file is left alone for a while first. Most of its messages are settled by then, so short queues
+//! cost a checkpoint nothing.
+
+use std::{sync::Arc, time::Duration};
+
+use super::table::Table;
+use crate::{
+    model::{QueueAddress, Timestamp},
+    store::{Job, Store},
+};
+
+const SETTLING_TIME: Duration = Duration::from_secs(1);
+/// A step of carrying ends at this size, and the next waits for its sync, so that traffic goes on.
+const STEP_SIZE: u64 = 4 << 20;
+/// About what a checkpoint records for a queue with no messages.
+const SIZE_PER_QUEUE: u64 = 64;
+
+pub(super) struct Checkpoint {
+    stage: Stage,
+    epoch: u64,
+    /// What had been journaled when the current file began.
+    epoch_start: u64,
+    /// How much of the current file the last checkpoint wrote.
+    carried: u64,
+    inherited: Option<Arc<Vec<String>>>,
+    /// The last append, and the number of segment writes, that have been reported.
+    journaled_through: u64,
+    writes_reported: u64,
+}
+
+enum Stage {
+    Filling,
+    Settling { until: Timestamp },
+    Carrying { queues: Vec<QueueAddress>, serial: u64, writes: u64 },
+}
+
+impl Checkpoint {
+    /// The `inherited` journals of earlier runs are replaced at once.
+    pub(super) fn new(inherited: Arc<Vec<String>>) -> Self {
+        let stage = if inherited.is_empty() { Stage::Filling } else { Stage::Settling { until: Timestamp::default() } };
+        let inherited = Some(inherited);
+        Self { stage, epoch: 0, epoch_start: 0, carried: 0, inherited, journaled_through: 0, writes_reported: 0 }
+    }
+
+    pub(super) fn deadline(&self) -> Option<Timestamp> {
+        if let Stage::Settling { until } = self.stage { Some(until) } else { None }
+    }
+
+    pub(super) fn journaled(&mut self, serial: u64) {
+        self.journaled_through = serial;
+    }
+
+    pub(super) fn segment_written(&mut self, succeeded: bool, now: Timestamp) {
+        self.writes_reported += 1;
+        if !succeeded && matches!(self.stage, Stage::Carrying { .. }) {
+            self.stage = Stage::Settling { until: now + SETTLING_TIME };
+        }
+    }
+
+    /// For a journal that has gone quiet: replaces it if it is mostly settled messages.
+    pub(super) fn shrink(&mut self, table: &mut Table, store: &mut Store, now: Timestamp) {
+        let needed = store.resident as u64 + SIZE_PER_QUEUE * table.len() as u64;
+        if matches!(self.stage, Stage::Filling) && self.size(store) > 2 * needed + store.limits.journal as u64 / 256 {
+            self.rotate(now, table, store);
+        }
+    }
+
+    pub(super) fn advance(&mut self, table: &mut Table, store: &mut Store, now: Timestamp) {
+        let (size, limit) = (self.size(store), store.limits.journal as u64);
+        match &mut self.stage {
+            // What was carried will be carried again, so it must not bring the next checkpoint closer.
+            Stage::Filling if size >= limit + 2 * self.carried => self.rotate(now + SETTLING_TIME, table, store),
+            Stage::Settling { until } if *until <= now || size >= limit / 2 => {
+                self.carried = 0;
+                self.carry(table.addresses().filter(|queue| queue.is_durable()).collect(), table, store);
+            }
+            Stage::Carrying { queues, serial, writes }
+                if *serial <= self.journaled_through && *writes <= self.writes_reported =>
+            {
+                if queues.is_empty() {
+                    store.submit(Job::Retire { before_epoch: self.epoch, inherited: self.inherited.take() });
+                    self.stage = Stage::Filling;
+                } else {
+                    let queues = std::mem::take(queues);
+                    self.carry(queues, table, store);
+                }
+            }
+            _ => {}
+        }
+    }
+
+    pub(super) fn is_under_way(&self) -> bool {
+        !matches!(self.stage, Stage::Filling)
+    }
+
+    fn size(&self, store: &Store) -> u64 {
+        store.journaled() - self.epoch_start
+    }
+
+    fn rotate(&mut self, until: Timestamp, table: &mut Table, store: &mut Store) {
+        (self.epoch, self.epoch_start, self.stage) = (store.rotate(), store.journaled(), Stage::Settling { until });
+        table.queues_mut().for_each(|queue| queue.note_rotation());
+    }
+
+    fn carry(&mut self, mut queues: Vec<QueueAddress>, table: &mut Table, store: &mut Store) {
+        let start = store.journaled();
+        while store.journaled() - start < STEP_SIZE
+            && let Some(address) = queues.pop()
+        {
+            table.stored(address).into_iter().for_each(|queue| queue.checkpoint(store));
+        }
+        self.carried += store.journaled() - start;
+        self.stage = Stage::Carrying { queues, serial: store.await_sync(), writes: store.writes() };
+    }
+}

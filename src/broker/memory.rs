@@ -1,0 +1,47 @@
+//! Decides which of a shard's pages leave memory.
+
+use std::cmp::Reverse;
+
+use super::table::Table;
+use crate::{model::Timestamp, queue::Evictable, store::Store};
+
+#[derive(Default)]
+pub(super) struct Memory {
+    /// What stayed after the last search. Searching visits every queue, so the next waits for real growth.
+    left_over: usize,
+}
+
+impl Memory {
+    /// Publishers are faster than the disk, and must wait for it.
+    pub(super) fn is_behind(store: &Store) -> bool {
+        store.evicting > store.limits.memory_soft / 2
+    }
+
+    /// Makes the next call search, as pages grow cold with time.
+    pub(super) fn reconsider(&mut self) {
+        self.left_over = 0;
+    }
+
+    #[inline]
+    pub(super) fn enforce(&mut self, table: &mut Table, store: &mut Store, now: Timestamp) {
+        let (staying, soft) = (store.resident - store.evicting, store.limits.memory_soft);
+        self.left_over = self.left_over.min(staying);
+        if staying > soft.max(self.left_over + soft / 4) {
+            self.evict(table, store, now);
+        }
+    }
+
+    fn evict(&mut self, table: &mut Table, store: &mut Store, now: Timestamp) {
+        let mut pages: Vec<_> = table.queues().flat_map(|queue| queue.evictable(now, store)).collect();
+        // Large pages make few files, and among equals the newest is needed last.
+        pages.sort_unstable_by_key(|page| Reverse((page.is_cold, page.size.ilog2(), page.first)));
+        for Evictable { queue, first, is_cold, .. } in pages {
+            let limit = if is_cold { store.limits.memory_soft } else { store.limits.memory_hard };
+            if store.resident - store.evicting <= limit / 4 * 3 {
+                break;
+            }
+            table.stored(queue).into_iter().for_each(|queue| queue.evict(first, store));
+        }
+        self.left_over = store.resident - store.evicting;
+    }
+}

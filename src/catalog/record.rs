@@ -1,0 +1,75 @@
+//! The durable objects, as they are stored.
+//!
+//! The encoding is `postcard`, which has no field names: never reorder or change a variant here, or a type
+//! that one contains. Add a new variant at the end instead.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Binding, Catalog, ExchangeSpec, QueueSpec};
+use crate::{amqp::Exception, model::Name};
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum Record {
+    Exchange(ExchangeSpec),
+    Queue { id: u64, spec: Arc<QueueSpec> },
+    Binding { vhost: Name, binding: Arc<Binding> },
+}
+
+#[derive(Debug, Clone)]
+pub enum Change {
+    Save(Record),
+    Erase(Record),
+}
+
+impl Record {
+    /// Its identity. The first byte sorts each record after those that it needs.
+    pub fn key(&self) -> Vec<u8> {
+        match self {
+            Self::Exchange(spec) => encode(&(10u8, &spec.vhost, &spec.name)),
+            Self::Queue { spec, .. } => encode(&(11u8, &spec.vhost, &spec.name)),
+            Self::Binding { vhost, binding } => encode(&(20u8, vhost, binding)),
+        }
+    }
+
+    pub fn encode(&self) -> Vec<u8> {
+        encode(self)
+    }
+
+    pub fn decode(bytes: &[u8]) -> postcard::Result<Self> {
+        postcard::from_bytes(bytes)
+    }
+}
+
+fn encode(value: &impl Serialize) -> Vec<u8> {
+    postcard::to_stdvec(value).expect("plain data can be encoded")
+}
+
+impl Catalog {
+    /// Everything durable.
+    pub fn records(&self) -> impl Iterator<Item = Record> {
+        self.vhosts.values().flat_map(|vhost| vhost.records())
+    }
+
+    /// Brings back a stored object. Records must come in order of key.
+    pub fn restore(&mut self, record: Record) -> Result<(), Exception> {
+        let changes = &mut Vec::new();
+        match record {
+            Record::Exchange(spec) => self.vhost_mut(&spec.vhost.clone())?.add_exchange(spec, changes),
+            Record::Queue { id, spec } => self.add_queue(id, &spec, changes)?,
+            Record::Binding { vhost, binding } => self.vhost_mut(&vhost)?.bind(&binding, changes)?,
+        }
+        Ok(())
+    }
+
+    /// No queue has had this id or a higher one.
+    pub fn next_queue_id(&self) -> u64 {
+        self.next_queue_id
+    }
+
+    /// Keeps new queues from getting an id below `next`.
+    pub fn reserve_queue_ids(&mut self, next: u64) {
+        self.next_queue_id = self.next_queue_id.max(next);
+    }
+}

@@ -1,0 +1,66 @@
+//! Follows a message through the graph of exchanges to its queues.
+
+use std::collections::HashSet;
+
+use super::{Exchange, Vhost, exchange::Target};
+use crate::{
+    amqp::{ShortStr, Table},
+    model::QueueAddress,
+};
+
+/// What routing looks at in a message.
+#[derive(Clone, Copy)]
+pub struct Routing<'a> {
+    pub keys: &'a [ShortStr<'a>],
+    pub headers: Table<'a>,
+}
+
+impl Vhost {
+    /// Replaces the contents of `queues` with those that the message reaches, each once. No exchange stands
+    /// for the default one.
+    #[inline]
+    pub fn route(&self, exchange: Option<&Exchange>, message: Routing<'_>, queues: &mut Vec<QueueAddress>) {
+        queues.clear();
+        let mut onward = Vec::new();
+        let mut groups = self.route_once(exchange, message, queues, &mut onward);
+        if !onward.is_empty() {
+            let mut visited: HashSet<_> = exchange.iter().map(|exchange| exchange.spec.name.as_short()).collect();
+            while let Some(name) = onward.pop() {
+                let exchange = self.find_exchange(name);
+                if visited.insert(name) && (exchange.is_some() || name.is_empty()) {
+                    groups += self.route_once(exchange, message, queues, &mut onward);
+                }
+            }
+        }
+        if groups > 1 {
+            queues.sort_unstable();
+            queues.dedup();
+        }
+    }
+
+    /// Gives the number of groups of bindings that matched. Within one, no queue is repeated.
+    #[inline]
+    fn route_once<'a>(
+        &'a self,
+        exchange: Option<&'a Exchange>,
+        message: Routing<'_>,
+        queues: &mut Vec<QueueAddress>,
+        onward: &mut Vec<ShortStr<'a>>,
+    ) -> usize {
+        let Some(exchange) = exchange else {
+            queues.extend(message.keys.iter().filter_map(|key| self.find_queue(*key)).map(|queue| queue.address));
+            return message.keys.len();
+        };
+        let mut groups = 0;
+        for &key in message.keys {
+            exchange.router.route(key, message.headers, &mut |targets| {
+                groups += usize::from(!targets.is_empty());
+                targets.iter().for_each(|target| match target {
+                    Target::Queue(queue) => queues.push(*queue),
+                    Target::Exchange(name) => onward.push(name.as_short()),
+                });
+            });
+        }
+        groups
+    }
+}

@@ -1,0 +1,106 @@
+//! `shardmq check`
+
+use std::{collections::HashMap, path::PathBuf, sync::Arc};
+
+use anyhow::{Context, bail};
+use clap::Args;
+use shardmq_shards::Placement;
+
+use crate::{
+    amqp::TableBuf,
+    catalog::{Catalog, DEFAULT_VHOST, QueueSpec, Record},
+    server::DataDir,
+    store::{self, CATALOG, CatalogFile, DAMAGED, Damage, Findings, Loss, StoreError},
+};
+
+#[derive(Args)]
+pub(super) struct Check {
+    /// The data folder of a broker that is not running
+    #[arg(value_name = "DIR")]
+    data_dir: PathBuf,
+
+    /// Keep all that is intact, copy each damaged file to DIR/damaged, and list what was lost
+    #[arg(long)]
+    repair: bool,
+}
+
+impl Check {
+    pub(super) fn run(self) -> anyhow::Result<()> {
+        let folder = DataDir::open(&self.data_dir)?;
+        let findings = store::check(&folder).map_err(|error| folder.explain(error))?;
+        let mut catalog = Catalog::new(Placement::new(1));
+        let catalog_damage = match CatalogFile::inspect(folder.path(), &mut catalog) {
+            Ok(()) => None,
+            Err(error @ StoreError::CatalogDamaged(_)) => Some(error),
+            Err(StoreError::Io { error, .. }) if error.kind() == std::io::ErrorKind::NotFound => None,
+            Err(error) => return Err(folder.explain(error)),
+        };
+        let unknown_queues: Vec<_> = findings.queues.range(catalog.next_queue_id()..).copied().collect();
+
+        print_findings(&findings, &catalog);
+        catalog_damage.iter().for_each(|error| println!("{error}"));
+        if !unknown_queues.is_empty() {
+            println!("{CATALOG} does not know {} of the queues that have stored data", unknown_queues.len());
+        }
+        let needs_catalog = catalog_damage.is_some() || !unknown_queues.is_empty();
+        if findings.damaged.is_empty() && !needs_catalog {
+            println!("no damage in the catalog and {} other files", findings.files);
+            return Ok(());
+        }
+        if !self.repair {
+            let path = folder.path().display();
+            bail!("{path} is damaged\nhelp: restore a backup, or run `shardmq check --repair {path}`");
+        }
+
+        folder.create_folder(DAMAGED).context("cannot make a folder for the damaged files")?;
+        for damage in &findings.damaged {
+            let copy = store::repair(&folder, damage).map_err(|error| folder.explain(error))?;
+            println!("repaired {}; the damaged file is now {copy}", damage.path);
+        }
+        if catalog_damage.is_some() {
+            let copy = store::set_aside(&folder, CATALOG).map_err(|error| folder.explain(error))?;
+            println!("the damaged catalog is now {copy}; its definitions are lost and must be declared again");
+            catalog = Catalog::new(Placement::new(1));
+        }
+        if needs_catalog {
+            adopt_unknown_queues(&mut catalog, &findings)?;
+            CatalogFile::create(folder.path(), &catalog).map_err(|error| folder.explain(error))?;
+        }
+        Ok(())
+    }
+}
+
+fn print_findings(findings: &Findings, catalog: &Catalog) {
+    let specs = catalog.queue_addresses().filter_map(|address| Some((address.id(), catalog.queue(address)?)));
+    let specs: HashMap<_, _> = specs.collect();
+    for (path, offset) in &findings.torn_tails {
+        println!("{path} has a torn tail from offset {offset}, as a crash leaves; the next start cuts it off");
+    }
+    for Damage { path, bytes, losses } in &findings.damaged {
+        for bytes in bytes {
+            println!("{path} is damaged at offset {}: {} bytes are lost", bytes.start, bytes.end - bytes.start);
+        }
+        for &Loss { queue, position } in losses {
+            let name = specs.get(&queue).map(|spec| format!("{:?} in vhost {:?}", spec.name, spec.vhost));
+            println!("  lost: message {} of queue {}", position + 1, name.unwrap_or(format!("number {queue}")));
+        }
+    }
+}
+
+/// Messages are never dropped for want of a definition, so their queues get one.
+fn adopt_unknown_queues(catalog: &mut Catalog, findings: &Findings) -> anyhow::Result<()> {
+    for &id in findings.queues.range(catalog.next_queue_id()..) {
+        let name = format!("recovered-{id}");
+        println!("the messages of queue number {id} are now in the queue {name}");
+        let spec = QueueSpec {
+            vhost: DEFAULT_VHOST.into(),
+            name: name.as_str().into(),
+            durable: true,
+            auto_delete: false,
+            owner: None,
+            arguments: TableBuf::default(),
+        };
+        catalog.restore(Record::Queue { id, spec: Arc::new(spec) })?;
+    }
+    Ok(())
+}

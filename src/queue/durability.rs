@@ -1,0 +1,83 @@
+//! What a lane records so that it survives a restart, and how it comes back.
+
+use super::{
+    lane::Lane,
+    page::{Page, Task, memory_of},
+};
+use crate::store::{RecoveredQueue, Store};
+
+/// A checkpoint journals a page's old messages again if they are less than this many small segments.
+const CARRIED_SEGMENTS_MAX: usize = 8;
+
+impl Lane {
+    pub(super) fn recover(&mut self, recovered: RecoveredQueue, store: &mut Store) {
+        let RecoveredQueue { segments, entries, settled, delivered } = recovered;
+        let mut entries = entries.into_iter().peekable();
+        for summary in segments.values().map(Some).chain([None]) {
+            let before = summary.map_or(u64::MAX, |summary| summary.id.first);
+            while let Some((position, entry)) = entries.next_if(|(position, _)| *position < before) {
+                self.put(position, entry, true, store);
+            }
+            let Some(summary) = summary else { break };
+            let mut page = Page::recovered(summary);
+            settled.overlapping(summary.positions()).for_each(|positions| page.remove(positions));
+            (self.end, self.ready) = (page.end(), self.ready + u64::from(page.live));
+            if page.live > 0 { self.pages.push_back(page) } else { page.discard(self.queue, store) }
+        }
+        self.end = self.end.max(settled.last().map_or(0, |positions| positions.end));
+        self.cursor = self.pages.front().map_or(self.end, |page| page.first);
+        let clipped =
+            delivered.iter().map(|(positions, _)| positions.start.max(self.cursor)..positions.end.min(self.end));
+        self.redelivered = clipped.filter(|positions| !positions.is_empty()).collect();
+        (self.end_at_rotation, self.is_recorded) = (self.end, true);
+    }
+
+    pub(super) fn note_rotation(&mut self) {
+        self.end_at_rotation = self.end;
+    }
+
+    /// Records all that the old journals say about this lane, so that they can go in any order.
+    pub(super) fn checkpoint(&mut self, store: &mut Store) {
+        if !self.is_recorded {
+            return;
+        }
+        let mut settled_from = 0;
+        for page in self.pages.iter_mut().filter(|page| page.is_durable) {
+            let is_whole = page.live == page.span;
+            let live = (page.first..).zip(page.dead()).filter(|(_, is_dead)| !is_dead).map(|(position, _)| position);
+            for position in live.take(if is_whole { 1 } else { usize::MAX }) {
+                if position > settled_from {
+                    store.record_settled(self.queue, settled_from..position);
+                }
+                settled_from = if is_whole { page.end() } else { position + 1 };
+            }
+            if page.segment.is_some() || page.task != Task::None {
+                continue;
+            }
+            let old = || {
+                let old = page.entries().take_while(|(position, _)| *position < self.end_at_rotation);
+                old.filter(|(_, entry)| entry.message.view().is_persistent())
+            };
+            if old().map(|(_, it)| memory_of(&it.message)).sum::<usize>()
+                < CARRIED_SEGMENTS_MAX * store.limits.segment_min
+            {
+                old().for_each(|(position, entry)| store.record_enqueued(self.queue, position, entry));
+            } else {
+                page.write(self.queue, store);
+            }
+        }
+        if self.end > settled_from {
+            store.record_settled(self.queue, settled_from..self.end);
+        }
+    }
+
+    /// For a clean stop. After a crash, every message counts as delivered.
+    pub(super) fn record_deliveries(&self, store: &mut Store) {
+        if let Some(first_page) = self.pages.front().filter(|_| self.is_recorded) {
+            let handed_out = first_page.first.min(self.cursor)..self.cursor;
+            for positions in self.requeued.gaps(&handed_out).chain(self.redelivered.iter().cloned()) {
+                store.record_delivered(self.queue, positions, 0);
+            }
+        }
+    }
+}

@@ -1,0 +1,172 @@
+//! A stretch of a lane. It is in memory, in a segment file, or both.
+
+use std::ops::Range;
+
+use crate::{
+    model::Message,
+    store::{Entry, SegmentSize, Summary},
+};
+
+/// Pages let the middle of a lane go while one old message stays unacknowledged.
+pub(super) const SPAN_MAX: u32 = 4096;
+/// What the allocator and the reference count add to a message, roughly.
+const MESSAGE_OVERHEAD: usize = 40;
+const SLOT_SIZE: usize = size_of::<Option<Entry>>();
+
+pub(super) struct Page {
+    pub(super) first: u64,
+    pub(super) span: u32,
+    /// Messages that are not settled, ready or not.
+    pub(super) live: u32,
+    /// The memory that it holds.
+    pub(super) size: usize,
+    /// Some of its messages must survive a restart.
+    pub(super) is_durable: bool,
+    pub(super) segment: Option<SegmentSize>,
+    pub(super) task: Task,
+    /// It was mostly settled when last looked at.
+    pub(super) was_sparse: bool,
+    contents: Contents,
+}
+
+/// What the page waits for from the disk.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Task {
+    None,
+    /// If `evicts`, it leaves memory once it is written.
+    Write {
+        evicts: bool,
+    },
+    Load,
+}
+
+enum Contents {
+    Resident(Vec<Option<Entry>>),
+    /// `dead` is empty while every position has its message, so a backlog takes no memory per message.
+    Evicted {
+        dead: Vec<bool>,
+    },
+}
+
+#[inline]
+pub(super) fn memory_of(message: &Message) -> usize {
+    message.view().size() + MESSAGE_OVERHEAD
+}
+
+impl Page {
+    pub(super) fn new(first: u64) -> Self {
+        Self {
+            first,
+            span: 0,
+            live: 0,
+            size: 0,
+            is_durable: false,
+            segment: None,
+            task: Task::None,
+            was_sparse: false,
+            contents: Contents::Resident(Vec::new()),
+        }
+    }
+
+    /// A segment's persistent messages.
+    pub(super) fn recovered(summary: &Summary) -> Self {
+        let dead: Vec<_> = summary.persistent().map(|is_persistent| !is_persistent).collect();
+        let live = dead.iter().filter(|is_dead| !**is_dead).count() as u32;
+        let contents = Contents::Evicted { dead: if live == summary.span { Vec::new() } else { dead } };
+        let (span, segment) = (summary.span, Some(summary.size));
+        Self { span, live, is_durable: true, segment, contents, ..Self::new(summary.id.first) }
+    }
+
+    #[inline]
+    pub(super) fn end(&self) -> u64 {
+        self.first + u64::from(self.span)
+    }
+
+    #[inline]
+    pub(super) fn slots(&self) -> Option<&[Option<Entry>]> {
+        match &self.contents {
+            Contents::Resident(slots) => Some(slots),
+            Contents::Evicted { .. } => None,
+        }
+    }
+
+    pub(super) fn entries(&self) -> impl Iterator<Item = (u64, &Entry)> {
+        let slots = (self.first..).zip(self.slots().unwrap_or_default());
+        slots.filter_map(|(position, slot)| Some((position, slot.as_ref()?)))
+    }
+
+    /// Whether each position is without a message.
+    pub(super) fn dead(&self) -> impl Iterator<Item = bool> {
+        (0..self.span as usize).map(|index| match &self.contents {
+            Contents::Resident(slots) => slots[index].is_none(),
+            Contents::Evicted { dead } => dead.get(index) == Some(&true),
+        })
+    }
+
+    #[inline]
+    pub(super) fn indices_of(&self, positions: &Range<u64>) -> Range<usize> {
+        (positions.start.max(self.first) - self.first) as usize..(positions.end.min(self.end()) - self.first) as usize
+    }
+
+    /// What is in a segment, or on its way there, never grows.
+    #[inline]
+    pub(super) fn takes(&self, position: u64, memory: usize, size_max: usize) -> bool {
+        let is_open = self.segment.is_none() && self.task == Task::None;
+        is_open && position - self.first < SPAN_MAX.into() && self.size + memory <= size_max
+    }
+
+    /// Gives the memory that this added.
+    #[inline]
+    pub(super) fn put(&mut self, position: u64, entry: Entry) -> usize {
+        let Contents::Resident(slots) = &mut self.contents else {
+            unreachable!("only a page in memory takes messages")
+        };
+        let index = (position - self.first) as usize;
+        let added = memory_of(&entry.message) + (index + 1 - slots.len()) * SLOT_SIZE;
+        slots.resize_with(index, || None);
+        slots.push(Some(entry));
+        (self.span, self.live, self.size) = (slots.len() as u32, self.live + 1, self.size + added);
+        added
+    }
+
+    #[inline]
+    pub(super) fn remove(&mut self, positions: &Range<u64>) {
+        let indices = self.indices_of(positions);
+        match &mut self.contents {
+            Contents::Resident(slots) => {
+                for entry in slots[indices].iter_mut().filter_map(Option::take) {
+                    self.live -= 1;
+                    self.size -= memory_of(&entry.message);
+                }
+            }
+            Contents::Evicted { .. } if indices.len() == self.span as usize => self.live = 0,
+            Contents::Evicted { dead } => {
+                dead.resize(self.span as usize, false);
+                self.live -= dead[indices].iter_mut().filter(|is_dead| !**is_dead).map(|it| *it = true).count() as u32;
+            }
+        }
+        if self.live == 0 {
+            self.size = 0;
+        }
+    }
+
+    pub(super) fn evict(&mut self) {
+        let dead = if self.live == self.span { Vec::new() } else { self.dead().collect() };
+        (self.contents, self.size) = (Contents::Evicted { dead }, 0);
+    }
+
+    /// Takes back its messages from those of its segment.
+    pub(super) fn load(&mut self, entries: Vec<(u64, Entry)>) {
+        let (dead, span): (Vec<_>, _) = (self.dead().collect(), self.span);
+        (self.contents, self.live) = (Contents::Resident(Vec::with_capacity(dead.len())), 0);
+        for (position, entry) in entries {
+            if dead.get((position - self.first) as usize) == Some(&false) {
+                self.put(position, entry);
+            }
+        }
+        if let Contents::Resident(slots) = &mut self.contents {
+            slots.resize_with(dead.len(), || None);
+        }
+        self.span = span;
+    }
+}

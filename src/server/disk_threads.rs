@@ -1,0 +1,103 @@
+//! Each shard's two threads that wait for the disk in its place. The journal has one to itself, so that no
+//! confirm waits behind a segment.
+
+use std::{
+    io,
+    sync::Arc,
+    thread::{self, JoinHandle},
+};
+
+use flume::RecvTimeoutError;
+use shardmq_shards::Mesh;
+
+use super::{Clock, DataDir, Envelope, disk_watch::Failures};
+use crate::{
+    model::Timestamp,
+    store::{Append, Job, JournalSeries, JournalWriter, Report, Store, StoreError, SyncMode},
+};
+
+/// The shard's end. The threads finish their work and end when it is dropped.
+pub(super) struct DiskQueue {
+    appends: flume::Sender<Append>,
+    jobs: flume::Sender<Job>,
+}
+
+pub(super) struct DiskThreads {
+    journal: JoinHandle<Result<(), StoreError>>,
+    segments: JoinHandle<()>,
+}
+
+#[derive(Clone)]
+pub(super) struct DiskContext {
+    pub(super) folder: Arc<DataDir>,
+    pub(super) series: JournalSeries,
+    pub(super) sync: SyncMode,
+    pub(super) clock: Clock,
+    pub(super) mesh: Mesh<Envelope>,
+    pub(super) failures: Failures,
+}
+
+impl DiskQueue {
+    pub(super) fn submit(&self, store: &mut Store, now: Timestamp) {
+        if let Some(append) = store.take_append(now) {
+            self.appends.send(append).expect("the journal's thread outlives its shard");
+        }
+        for job in store.take_jobs() {
+            self.jobs.send(job).expect("the segments' thread outlives its shard");
+        }
+    }
+}
+
+impl DiskThreads {
+    pub(super) fn spawn(context: DiskContext) -> io::Result<(DiskQueue, Self)> {
+        let named = |name| thread::Builder::new().name(format!("{name}{}", context.series.shard));
+        let (journal, segments) = (named("journal"), named("segments"));
+        let ((appends, to_append), (jobs, to_run)) = (flume::unbounded(), flume::unbounded());
+        let journal_context = context.clone();
+        let journal = journal.spawn(move || journal_context.write_journal(&to_append))?;
+        let segments = segments.spawn(move || context.run_jobs(&to_run))?;
+        Ok((DiskQueue { appends, jobs }, Self { journal, segments }))
+    }
+
+    /// Fails unless everything that the shard recorded is on the disk.
+    pub(super) fn join(self) -> Result<(), StoreError> {
+        self.segments.join().expect("the segments' thread does not panic");
+        self.journal.join().expect("the journal's thread does not panic")
+    }
+}
+
+impl DiskContext {
+    fn write_journal(&self, appends: &flume::Receiver<Append>) -> Result<(), StoreError> {
+        let mut writer = JournalWriter::new(self.folder.clone(), self.series, self.sync);
+        loop {
+            let first = match writer.deadline() {
+                Some(deadline) => appends.recv_deadline(self.clock.instant(deadline)),
+                None => appends.recv().map_err(RecvTimeoutError::from),
+            };
+            if matches!(first, Err(RecvTimeoutError::Disconnected)) {
+                return writer.close();
+            }
+            first.into_iter().chain(appends.drain()).for_each(|append| writer.add(append));
+            match writer.work(self.clock.now()) {
+                Ok(report) => self.tell(report, None),
+                Err(error) => self.tell(None, Some(error)),
+            }
+        }
+    }
+
+    fn run_jobs(&self, jobs: &flume::Receiver<Job>) {
+        for job in jobs {
+            let (report, error) = job.run(&*self.folder, self.series);
+            self.tell(report, error);
+        }
+    }
+
+    fn tell(&self, report: Option<Report>, error: Option<StoreError>) {
+        if let Some(report) = report {
+            self.mesh.send(self.series.shard.into(), Envelope::Report(report));
+        }
+        if let Some(error) = error {
+            self.failures.send(error).expect("the watch outlives those that report to it");
+        }
+    }
+}

@@ -1,0 +1,93 @@
+//! Blocks publishers while the disk is nearly full or failing, and lets them go on by itself.
+
+use std::{
+    io,
+    sync::Arc,
+    thread::{self, JoinHandle},
+    time::{Duration, Instant},
+};
+
+use flume::RecvTimeoutError;
+use shardmq_shards::Mesh;
+
+use super::{DataDir, Envelope};
+use crate::store::StoreError;
+
+const LOW_SPACE: &str = "low on disk";
+const FAILING: &str = "the disk is failing";
+/// Failed work is tried again sooner than this, so a failure that lasts keeps the alarm on.
+const FAILURE_MEMORY: Duration = Duration::from_millis(2500);
+/// Space is looked at often enough for a disk that fills this fast, in bytes a second.
+const FILL_RATE_MAX: f64 = 2e9;
+
+/// Where the threads that use the disk report their errors.
+pub(super) type Failures = flume::Sender<StoreError>;
+
+pub(super) struct DiskWatch {
+    folder: Arc<DataDir>,
+    free_min: u64,
+    mesh: Mesh<Envelope>,
+    alarm: Option<&'static str>,
+    last_failure: Option<Instant>,
+}
+
+impl DiskWatch {
+    pub(super) fn new(folder: Arc<DataDir>, free_min: u64, mesh: Mesh<Envelope>) -> Self {
+        Self { folder, free_min, mesh, alarm: None, last_failure: None }
+    }
+
+    /// The thread ends when every sender is dropped. It gives the first damage that was reported, on which it
+    /// has called `on_damage`.
+    pub(super) fn spawn(
+        mut self,
+        on_damage: impl Fn() + Send + 'static,
+    ) -> io::Result<(Failures, JoinHandle<Option<StoreError>>)> {
+        let (failures, reported) = flume::unbounded::<StoreError>();
+        // Before any connection, so that a disk that is already full takes no publish.
+        let mut pause = self.look();
+        let thread = thread::Builder::new().name("disk-watch".into()).spawn(move || {
+            let mut damage = None;
+            loop {
+                match reported.recv_timeout(pause) {
+                    Ok(error) if error.is_damage() => {
+                        damage.get_or_insert(error);
+                        on_damage();
+                    }
+                    Ok(error) => self.note_failure(&error),
+                    Err(RecvTimeoutError::Timeout) => {}
+                    Err(RecvTimeoutError::Disconnected) => return damage,
+                }
+                pause = self.look();
+            }
+        })?;
+        Ok((failures, thread))
+    }
+
+    fn note_failure(&mut self, error: &StoreError) {
+        if self.last_failure.replace(Instant::now()).is_none() {
+            tracing::error!(%error, "disk operation failed; it is retried, and nothing is confirmed without it");
+        }
+    }
+
+    /// Gives the time until the next look.
+    fn look(&mut self) -> Duration {
+        self.last_failure.take_if(|failure| failure.elapsed() > FAILURE_MEMORY);
+        let free = self.folder.free_space().unwrap_or_else(|error| {
+            self.note_failure(&StoreError::Io { path: self.folder.path().display().to_string(), error });
+            u64::MAX
+        });
+        let alarm = if free < self.free_min { Some(LOW_SPACE) } else { self.last_failure.map(|_| FAILING) };
+        if alarm != self.alarm {
+            self.alarm = alarm;
+            match alarm {
+                Some(reason) => tracing::warn!(reason, free, disk_free_min = self.free_min, "blocking publishers"),
+                None => tracing::info!(free, "unblocking publishers"),
+            }
+            (0..self.mesh.shard_count()).for_each(|shard| self.mesh.send(shard, Envelope::Alarm(alarm)));
+        }
+        match alarm {
+            Some(_) => Duration::from_millis(250),
+            None => Duration::from_secs_f64(((free - self.free_min) as f64 / FILL_RATE_MAX).clamp(0.02, 1.0)),
+        }
+    }
+}

@@ -1,0 +1,38 @@
+//! What the machine gives this process.
+
+use std::{fs, path::Path};
+
+/// The RAM, or the lowest limit of the cgroups that the process is in.
+pub fn memory_size() -> u64 {
+    let info = rustix::system::sysinfo();
+    let groups = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
+    cgroup_memory_limit(Path::new("/sys/fs/cgroup"), &groups).min(info.totalram as u64 * u64::from(info.mem_unit))
+}
+
+fn cgroup_memory_limit(root: &Path, groups: &str) -> u64 {
+    let files = groups.lines().filter_map(|line| match line.splitn(3, ':').collect::<Vec<_>>()[..] {
+        [_, "", group] => Some((root.to_owned(), group, "memory.max")),
+        [_, "memory", group] => Some((root.join("memory"), group, "memory.limit_in_bytes")),
+        _ => None,
+    });
+    let limits = files.flat_map(|(root, group, name)| {
+        let folders = Path::new(group.trim_start_matches('/')).ancestors();
+        folders.filter_map(move |folder| fs::read_to_string(root.join(folder).join(name)).ok()?.trim().parse().ok())
+    });
+    limits.min().unwrap_or(u64::MAX)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_lowest_limit_of_any_enclosing_cgroup_counts() {
+        let root = tempfile::tempdir().unwrap();
+        fs::create_dir_all(root.path().join("system.slice/shardmq.service")).unwrap();
+        fs::write(root.path().join("system.slice/memory.max"), "1000\n").unwrap();
+        fs::write(root.path().join("system.slice/shardmq.service/memory.max"), "max\n").unwrap();
+        assert_eq!(cgroup_memory_limit(root.path(), "0::/system.slice/shardmq.service\n"), 1000);
+        assert_eq!(cgroup_memory_limit(root.path(), "0::/\n"), u64::MAX);
+    }
+}

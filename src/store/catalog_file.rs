@@ -1,0 +1,136 @@
+//! The durable part of the catalog, in a `redb` database.
+
+use std::{
+    fs::{self, File},
+    io,
+    os::unix::fs::OpenOptionsExt,
+    path::{Path, PathBuf},
+};
+
+use redb::{Database, ReadableDatabase, ReadableTable, StorageBackend, TableDefinition, backends::InMemoryBackend};
+
+use super::{CATALOG, FORMAT_VERSION, StoreError, error::AtPath};
+use crate::catalog::{Catalog, Change, Record};
+
+/// Keys and values are `postcard` encodings; see [`Record`].
+const RECORDS: TableDefinition<&[u8], &[u8]> = TableDefinition::new("records");
+const NUMBERS: TableDefinition<&str, u64> = TableDefinition::new("numbers");
+const VERSION: &str = "format_version";
+const NEXT_QUEUE_ID: &str = "next_queue_id";
+/// The database is read once, at start-up.
+const CACHE_SIZE: usize = 1 << 20;
+
+pub struct CatalogFile {
+    path: PathBuf,
+    /// None after a failed commit, which may or may not have reached the disk. The next one writes everything.
+    database: Option<Database>,
+}
+
+impl CatalogFile {
+    /// Opens or creates the file in `folder`, and adds what it holds to `catalog`.
+    pub fn open(folder: &Path, catalog: &mut Catalog) -> Result<Self, StoreError> {
+        let path = folder.join(CATALOG);
+        if !path.try_exists().at(CATALOG)? {
+            Self::create(folder, catalog)?;
+        }
+        let database = builder().open(&path).map_err(store_error)?;
+        load(&database, catalog)?;
+        Ok(Self { path, database: Some(database) })
+    }
+
+    /// Like `open`, but works on a copy in memory, so the file stays as it is.
+    pub fn inspect(folder: &Path, catalog: &mut Catalog) -> Result<(), StoreError> {
+        let (bytes, copy) = (fs::read(folder.join(CATALOG)).at(CATALOG)?, InMemoryBackend::new());
+        copy.set_len(bytes.len() as u64).and_then(|()| copy.write(0, &bytes)).map_err(io::Error::other).at(CATALOG)?;
+        load(&builder().create_with_backend(copy).map_err(store_error)?, catalog)
+    }
+
+    /// Puts a file with all of `catalog` in place of any that is there, in one step.
+    pub fn create(folder: &Path, catalog: &Catalog) -> Result<(), StoreError> {
+        let path = folder.join(CATALOG).with_extension("unfinished");
+        File::options().write(true).create(true).truncate(true).mode(0o600).open(&path).at(CATALOG)?;
+        let database = builder().create(&path).map_err(store_error)?;
+        commit(&database, catalog, None).and_then(|()| Ok(database.close()?)).map_err(store_error)?;
+        fs::rename(path, folder.join(CATALOG)).and_then(|()| File::open(folder)?.sync_all()).at(CATALOG)
+    }
+
+    /// Returns once `changes`, which led to `catalog`, are on the disk.
+    pub fn commit(&mut self, catalog: &Catalog, changes: &[Change]) -> Result<(), StoreError> {
+        let (database, changes) = match self.database.take() {
+            Some(database) => (database, Some(changes)),
+            None => (builder().open(&self.path).map_err(store_error)?, None),
+        };
+        commit(&database, catalog, changes).map_err(store_error)?;
+        self.database = Some(database);
+        Ok(())
+    }
+
+    /// Whether the file is known to hold what was last committed.
+    pub fn is_current(&self) -> bool {
+        self.database.is_some()
+    }
+}
+
+fn builder() -> redb::Builder {
+    let mut builder = Database::builder();
+    builder.set_cache_size(CACHE_SIZE).set_check_integrity_on_open(true);
+    builder
+}
+
+fn commit(database: &Database, catalog: &Catalog, changes: Option<&[Change]>) -> Result<(), redb::Error> {
+    let mut transaction = database.begin_write()?;
+    // With one phase, damage to the last commit would silently bring back the one before.
+    transaction.set_two_phase_commit(true);
+    let everything: Vec<_>;
+    let changes = match changes {
+        Some(changes) => changes,
+        None => {
+            transaction.delete_table(RECORDS)?;
+            everything = catalog.records().map(Change::Save).collect();
+            &everything
+        }
+    };
+    let mut records = transaction.open_table(RECORDS)?;
+    for change in changes {
+        match change {
+            Change::Save(record) => drop(records.insert(&record.key()[..], &record.encode()[..])?),
+            Change::Erase(record) => drop(records.remove(&record.key()[..])?),
+        }
+    }
+    let mut numbers = transaction.open_table(NUMBERS)?;
+    numbers.insert(VERSION, u64::from(FORMAT_VERSION))?;
+    numbers.insert(NEXT_QUEUE_ID, catalog.next_queue_id())?;
+    drop((records, numbers));
+    Ok(transaction.commit()?)
+}
+
+fn load(database: &Database, catalog: &mut Catalog) -> Result<(), StoreError> {
+    let transaction = database.begin_read().map_err(store_error)?;
+    let numbers = transaction.open_table(NUMBERS).map_err(store_error)?;
+    let number = |name| match numbers.get(name).map_err(store_error)? {
+        Some(number) => Ok(number.value()),
+        None => Err(StoreError::CatalogDamaged(format!("it has no {name}"))),
+    };
+    let version = number(VERSION)?.try_into().unwrap_or(u32::MAX);
+    if version > FORMAT_VERSION {
+        return Err(StoreError::NewerFormat { path: CATALOG.into(), version });
+    }
+    catalog.reserve_queue_ids(number(NEXT_QUEUE_ID)?);
+    for row in transaction.open_table(RECORDS).map_err(store_error)?.iter().map_err(store_error)? {
+        let record = Record::decode(row.map_err(store_error)?.1.value());
+        let record = record.map_err(|error| StoreError::CatalogDamaged(error.to_string()))?;
+        catalog.restore(record).map_err(|error| StoreError::CatalogDamaged(error.to_string()))?;
+    }
+    Ok(())
+}
+
+fn store_error(error: impl Into<redb::Error>) -> StoreError {
+    match error.into() {
+        redb::Error::Io(error)
+            if !matches!(error.kind(), io::ErrorKind::InvalidData | io::ErrorKind::UnexpectedEof) =>
+        {
+            StoreError::Io { path: CATALOG.into(), error }
+        }
+        error => StoreError::CatalogDamaged(error.to_string()),
+    }
+}

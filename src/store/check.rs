@@ -1,0 +1,143 @@
+//! Reads every byte of a stopped broker's journals and segments, and rebuilds the damaged ones.
+
+use std::{
+    collections::BTreeSet,
+    ops::{ControlFlow, Range},
+};
+
+use super::{
+    DAMAGED, Disk, SegmentId, StoreError,
+    error::AtPath,
+    layout::{CLEAN_STOP, JOURNALS, SEGMENTS},
+    record::{Checksummer, FILE_HEADER_SIZE, Record, file_header},
+    recovery::journal_paths,
+    scan::{Gap, Item, scan, survey_journal},
+    segment,
+};
+
+#[derive(Default)]
+pub struct Findings {
+    pub files: usize,
+    pub damaged: Vec<Damage>,
+    /// Files and offsets. Start-up cuts these off; they hold nothing that was synced.
+    pub torn_tails: Vec<(String, u64)>,
+    /// The ids of the queues that the files speak of.
+    pub queues: BTreeSet<u64>,
+}
+
+pub struct Damage {
+    pub path: String,
+    pub bytes: Vec<Range<u64>>,
+    /// As far as they can be told. A journal's damaged bytes may have held more.
+    pub losses: Vec<Loss>,
+}
+
+/// A message that cannot be read. It may have been acknowledged already.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Loss {
+    pub queue: u64,
+    pub position: u64,
+}
+
+/// Changes nothing.
+pub fn check(disk: &dyn Disk) -> Result<Findings, StoreError> {
+    let mut findings = Findings::default();
+    for path in journal_paths(disk)? {
+        findings.files += 1;
+        let survey = survey_journal(disk, &path, |record| findings.queues.extend(record.queue()))?;
+        if !survey.damage.is_empty() {
+            let salvage = salvage_journal(disk, &path)?;
+            findings.queues.extend(salvage.queues);
+            findings.damaged.push(Damage::new(path, &survey.damage, salvage.losses));
+        } else if let Some((offset, true)) = survey.tail {
+            findings.torn_tails.push((path, offset));
+        }
+    }
+    for id in disk.list(SEGMENTS).at(SEGMENTS)?.iter().filter_map(|path| SegmentId::of_durable(path)) {
+        findings.files += 1;
+        findings.queues.insert(id.queue);
+        let contents = segment::salvage(disk, id)?;
+        if !contents.gaps.is_empty() {
+            let expected = contents.summary.iter().flat_map(|summary| summary.positions().zip(summary.persistent()));
+            let is_missing = |position| contents.entries.binary_search_by_key(&position, |entry| entry.0).is_err();
+            let missing = expected.filter(|&(position, persistent)| persistent && is_missing(position));
+            let losses = missing.map(|(position, _)| Loss { queue: id.queue, position }).collect();
+            findings.damaged.push(Damage::new(id.path(), &contents.gaps, losses));
+        }
+    }
+    Ok(findings)
+}
+
+/// Copies the file to the folder for damaged ones, which must exist, and replaces it with its intact records.
+/// Gives the copy's path.
+pub fn repair(disk: &dyn Disk, damage: &Damage) -> Result<String, StoreError> {
+    // A lost record may have said that something was delivered.
+    disk.remove(CLEAN_STOP).and_then(|()| disk.sync_folder("")).at(CLEAN_STOP)?;
+    let copy = set_aside(disk, &damage.path)?;
+    match SegmentId::of_durable(&damage.path) {
+        Some(id) => {
+            let contents = segment::salvage(disk, id)?;
+            let seen = contents.entries.last().map_or(1, |(position, _)| (position - id.first + 1) as u32);
+            segment::write(disk, id, contents.summary.map_or(seen, |summary| summary.span), &contents.entries)?;
+        }
+        None => {
+            let mut records = salvage_journal(disk, &damage.path)?.records;
+            Record::Synced { offset: (FILE_HEADER_SIZE + records.len()) as u64 }.encode(&mut records);
+            Checksummer::for_file(&damage.path).seal(&mut records, FILE_HEADER_SIZE as u64);
+            segment::replace(disk, &damage.path, &[&file_header(), &records], true)?;
+        }
+    }
+    [JOURNALS, SEGMENTS].into_iter().try_for_each(|folder| disk.sync_folder(folder).at(folder))?;
+    Ok(copy)
+}
+
+/// Copies a file to the folder for damaged ones, beside any earlier copy.
+pub fn set_aside(disk: &dyn Disk, path: &str) -> Result<String, StoreError> {
+    let file = disk.open(path).at(path)?;
+    let mut bytes = vec![0; file.size().at(path)? as usize];
+    file.read_exact_at(&mut bytes, 0).at(path)?;
+    let number = disk.list(DAMAGED).at(DAMAGED)?.len() + 1;
+    let copy = format!("{DAMAGED}/{number}-{}", path.rsplit('/').next().unwrap_or(path));
+    segment::replace(disk, &copy, &[&bytes], true)?;
+    disk.sync_folder(DAMAGED).at(DAMAGED).map(|()| copy)
+}
+
+impl Damage {
+    fn new(path: String, gaps: &[Gap], losses: Vec<Loss>) -> Self {
+        Self { path, bytes: gaps.iter().map(|gap| gap.bytes.clone()).collect(), losses }
+    }
+}
+
+#[derive(Default)]
+struct JournalSalvage {
+    records: Vec<u8>,
+    losses: Vec<Loss>,
+    queues: BTreeSet<u64>,
+}
+
+fn salvage_journal(disk: &dyn Disk, path: &str) -> Result<JournalSalvage, StoreError> {
+    let tail = survey_journal(disk, path, |_| {})?.tail;
+    let (mut salvage, mut has_last_message) = (JournalSalvage::default(), false);
+    scan(disk, path, |item| {
+        match item {
+            Item::Gap(gap) if tail.is_some_and(|(offset, _)| gap.bytes.start >= offset) => {
+                return ControlFlow::Break(());
+            }
+            Item::Gap(gap) => {
+                has_last_message = false;
+                salvage.losses.extend(gap.seems_to_hold.map(|(queue, position)| Loss { queue, position }));
+            }
+            Item::Record(Record::Enqueued { queue, position, message: None, .. }) if !has_last_message => {
+                salvage.losses.push(Loss { queue, position });
+            }
+            Item::Record(Record::Synced { .. } | Record::Padding { .. }) => {}
+            Item::Record(record) => {
+                has_last_message |= matches!(record, Record::Enqueued { .. });
+                salvage.queues.extend(record.queue());
+                record.encode(&mut salvage.records);
+            }
+        }
+        ControlFlow::Continue(())
+    })?;
+    Ok(salvage)
+}

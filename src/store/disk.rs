@@ -1,0 +1,28 @@
+//! The file operations that the store is built on.
+
+use std::io;
+
+/// A data folder. Paths are relative to it, such as `journal/NAME`.
+///
+/// A power cut may undo any write that no [`DiskFile::sync`] has followed, in any order or in part, and any
+/// creation, rename or removal that no [`sync_folder`](Self::sync_folder) has followed.
+pub trait Disk: Send + Sync {
+    /// Makes an empty file, in place of any that has the path.
+    fn create(&self, path: &str) -> io::Result<Box<dyn DiskFile>>;
+    fn open(&self, path: &str) -> io::Result<Box<dyn DiskFile>>;
+    /// The paths of the files in `folder`, sorted. The data folder itself is `""`.
+    fn list(&self, folder: &str) -> io::Result<Vec<String>>;
+    /// Atomic, and only used within one folder.
+    fn rename(&self, from: &str, to: &str) -> io::Result<()>;
+    /// Succeeds if there is no such file.
+    fn remove(&self, path: &str) -> io::Result<()>;
+    fn sync_folder(&self, folder: &str) -> io::Result<()>;
+}
+
+pub trait DiskFile: Send {
+    fn size(&self) -> io::Result<u64>;
+    fn read_exact_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()>;
+    fn write_all_at(&self, bytes: &[u8], offset: u64) -> io::Result<()>;
+    fn truncate(&self, size: u64) -> io::Result<()>;
+    fn sync(&self) -> io::Result<()>;
+}

@@ -1,0 +1,39 @@
+//! Why stored data cannot be used.
+
+use std::io;
+
+use super::{CATALOG, FORMAT_VERSION};
+
+#[derive(Debug, thiserror::Error)]
+pub enum StoreError {
+    #[error("{path}: {error}")]
+    Io { path: String, error: io::Error },
+    #[error("{path} is damaged at offset {offset}")]
+    Damaged { path: String, offset: u64 },
+    #[error("{CATALOG} is damaged: {0}")]
+    CatalogDamaged(String),
+    #[error("{path} has messages of queue {queue}, which {CATALOG} does not know: it is missing or out of date")]
+    UnknownQueue { path: String, queue: u64 },
+    #[error(
+        "{path} has format version {version}, but this shardmq reads only up to {FORMAT_VERSION}\n\
+         help: run the release that wrote it, or a later one"
+    )]
+    NewerFormat { path: String, version: u32 },
+}
+
+impl StoreError {
+    /// Whether `shardmq check --repair` is the remedy.
+    pub fn is_damage(&self) -> bool {
+        matches!(self, Self::Damaged { .. } | Self::CatalogDamaged(_) | Self::UnknownQueue { .. })
+    }
+}
+
+pub(super) trait AtPath<T> {
+    fn at(self, path: &str) -> Result<T, StoreError>;
+}
+
+impl<T> AtPath<T> for io::Result<T> {
+    fn at(self, path: &str) -> Result<T, StoreError> {
+        self.map_err(|error| StoreError::Io { path: path.into(), error })
+    }
+}

@@ -1,0 +1,112 @@
+//! Work on segment files, and the reports that a shard gets back. One shard's jobs run in order.
+
+use std::sync::Arc;
+
+use super::{
+    Disk, Entry, JournalSeries, SegmentId, SegmentSize, StoreError,
+    error::AtPath,
+    layout::{JOURNALS, SEGMENTS},
+    segment,
+};
+use crate::model::QueueAddress;
+
+pub enum Job {
+    Write {
+        queue: QueueAddress,
+        id: SegmentId,
+        span: u32,
+        entries: Vec<(u64, Entry)>,
+    },
+    /// Writes a segment again without the positions that are `dead`.
+    Shrink {
+        queue: QueueAddress,
+        id: SegmentId,
+        dead: Vec<bool>,
+    },
+    Load {
+        queue: QueueAddress,
+        id: SegmentId,
+    },
+    Remove(SegmentId),
+    /// Removes the journals that a checkpoint has made needless. Those of earlier runs are `inherited` by all
+    /// shards together, and the last to let go of them removes them.
+    Retire {
+        before_epoch: u64,
+        inherited: Option<Arc<Vec<String>>>,
+    },
+}
+
+pub enum Report {
+    /// The appends up to this one are as safe as they asked to be.
+    Journaled {
+        serial: u64,
+    },
+    Written {
+        queue: QueueAddress,
+        first: u64,
+        size: Option<SegmentSize>,
+    },
+    Shrunk {
+        queue: QueueAddress,
+        first: u64,
+        size: Option<SegmentSize>,
+    },
+    Loaded {
+        queue: QueueAddress,
+        first: u64,
+        entries: Option<Vec<(u64, Entry)>>,
+    },
+}
+
+impl Job {
+    /// A job that fails still gives its report, with nothing in it.
+    pub fn run(self, disk: &dyn Disk, series: JournalSeries) -> (Option<Report>, Option<StoreError>) {
+        fn report<T>(
+            result: Result<T, StoreError>,
+            make: impl FnOnce(Option<T>) -> Report,
+        ) -> (Option<Report>, Option<StoreError>) {
+            match result {
+                Ok(value) => (Some(make(Some(value))), None),
+                Err(error) => (Some(make(None)), Some(error)),
+            }
+        }
+        match self {
+            Self::Write { queue, id, span, entries } => report(segment::write(disk, id, span, &entries), |size| {
+                Report::Written { queue, first: id.first, size }
+            }),
+            Self::Shrink { queue, id, dead } => {
+                report(shrink(disk, id, &dead), |size| Report::Shrunk { queue, first: id.first, size })
+            }
+            Self::Load { queue, id } => {
+                let entries = segment::read(disk, id).map(|(_, entries)| entries);
+                report(entries, |entries| Report::Loaded { queue, first: id.first, entries })
+            }
+            Self::Remove(id) => (None, disk.remove(&id.path()).at(&id.path()).err()),
+            Self::Retire { before_epoch, inherited } => (None, retire(disk, series, before_epoch, inherited).err()),
+        }
+    }
+}
+
+fn shrink(disk: &dyn Disk, id: SegmentId, dead: &[bool]) -> Result<SegmentSize, StoreError> {
+    let (summary, mut entries) = segment::read(disk, id)?;
+    entries.retain(|(position, _)| dead.get((position - id.first) as usize) != Some(&true));
+    segment::write(disk, id, summary.span, &entries)
+}
+
+fn retire(
+    disk: &dyn Disk,
+    series: JournalSeries,
+    before_epoch: u64,
+    inherited: Option<Arc<Vec<String>>>,
+) -> Result<(), StoreError> {
+    // The segments are synced already, but their names are not.
+    if let Err(error) = disk.sync_folder(SEGMENTS) {
+        // Letting go would tell the other shards that this one is done with them.
+        std::mem::forget(inherited);
+        return Err(error).at(SEGMENTS);
+    }
+    let mut paths = inherited.and_then(Arc::into_inner).unwrap_or_default();
+    let own = disk.list(JOURNALS).at(JOURNALS)?.into_iter();
+    paths.extend(own.filter(|path| series.epoch_of(path).is_some_and(|epoch| epoch < before_epoch)));
+    paths.iter().try_for_each(|path| disk.remove(path).at(path))
+}

@@ -1,0 +1,61 @@
+//! What the files in a data folder are called. No name depends on where a queue is placed.
+
+pub const FORMAT_VERSION: u32 = 1;
+
+pub const CATALOG: &str = "catalog.redb";
+pub const DAMAGED: &str = "damaged";
+pub const FOLDERS: [&str; 3] = [JOURNALS, SEGMENTS, SPILL];
+
+pub(super) const JOURNALS: &str = "journal";
+pub(super) const SEGMENTS: &str = "segments";
+/// Segments with nothing in them that must survive a restart.
+pub(super) const SPILL: &str = "spill";
+/// Exists only between a clean stop and the next start.
+pub(super) const CLEAN_STOP: &str = "clean-stop";
+
+pub(super) const JOURNAL_SUFFIX: &str = ".journal";
+pub(super) const SEGMENT_SUFFIX: &str = ".segment";
+pub(super) const UNFINISHED_SUFFIX: &str = ".unfinished";
+
+/// The journal files that one shard writes while the broker runs.
+#[derive(Debug, Clone, Copy)]
+pub struct JournalSeries {
+    /// Random. A file's checksums depend on its name, so no publisher can forge a record inside a body.
+    pub run: u64,
+    pub shard: u16,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct SegmentId {
+    pub queue: u64,
+    /// The first position that it covers.
+    pub first: u64,
+    pub durable: bool,
+}
+
+impl JournalSeries {
+    /// An epoch ends with a checkpoint. It takes another part whenever a write fails.
+    pub(super) fn path(self, epoch: u64, part: u64) -> String {
+        format!("{}{epoch:08}-{part}{JOURNAL_SUFFIX}", self.prefix())
+    }
+
+    pub(super) fn epoch_of(self, path: &str) -> Option<u64> {
+        path.strip_prefix(&self.prefix())?.split_once('-')?.0.parse().ok()
+    }
+
+    fn prefix(self) -> String {
+        format!("{JOURNALS}/{:016x}-{}-", self.run, self.shard)
+    }
+}
+
+impl SegmentId {
+    pub(super) fn path(self) -> String {
+        let folder = if self.durable { SEGMENTS } else { SPILL };
+        format!("{folder}/{}-{:016x}{SEGMENT_SUFFIX}", self.queue, self.first)
+    }
+
+    pub(super) fn of_durable(path: &str) -> Option<Self> {
+        let (queue, first) = path.rsplit_once('/')?.1.strip_suffix(SEGMENT_SUFFIX)?.split_once('-')?;
+        Some(Self { queue: queue.parse().ok()?, first: u64::from_str_radix(first, 16).ok()?, durable: true })
+    }
+}

@@ -1,0 +1,30 @@
+//! Everything on disk. `docs/storage.md` gives the format and the guarantees.
+//!
+//! A shard's [`Store`] does no I/O: it collects [`Append`]s for its [`JournalWriter`] and [`Job`]s for its
+//! segment files, and hears back through [`Report`]s. Those two, recovery and the offline check are plain
+//! blocking code over a [`Disk`], so that tests can run them on one that loses power at any step.
+
+mod catalog_file;
+mod check;
+mod disk;
+mod error;
+mod job;
+mod journal_writer;
+mod layout;
+mod record;
+mod recovery;
+mod scan;
+mod segment;
+mod shard_store;
+
+pub use catalog_file::CatalogFile;
+pub use check::{Damage, Findings, Loss, check, repair, set_aside};
+pub use disk::{Disk, DiskFile};
+pub use error::StoreError;
+pub use job::{Job, Report};
+pub use journal_writer::{Append, JournalWriter, SyncMode};
+pub use layout::{CATALOG, DAMAGED, FOLDERS, FORMAT_VERSION, JournalSeries, SegmentId};
+pub use record::Entry;
+pub use recovery::{RecoveredQueue, mark_clean_stop, recover};
+pub use segment::{SegmentSize, Summary};
+pub use shard_store::{Limits, Store};

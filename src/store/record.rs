@@ -1,0 +1,190 @@
+//! The records that journals and segments are made of, and their checksums. Integers are little-endian.
+//!
+//! Each record states a fact that stays true, so replay gives the same result in any order, any number of
+//! times.
+
+use std::ops::Range;
+
+use bytes::Buf;
+
+use super::FORMAT_VERSION;
+use crate::model::{Message, MessageView, Timestamp};
+
+const MAGIC: [u8; 8] = *b"shardmq\0";
+pub(super) const FILE_HEADER_SIZE: usize = 16;
+/// The payload's size, a checksum of that size and its place, and a checksum of the payload.
+pub(super) const FRAME_SIZE: usize = 12;
+
+/// A message in a queue.
+#[derive(Clone)]
+pub struct Entry {
+    pub message: Message,
+    pub enqueued_at: Timestamp,
+}
+
+#[derive(Clone)]
+pub(super) enum Record<'a> {
+    /// Without a message, it has that of the last record that had one.
+    Enqueued {
+        queue: u64,
+        position: u64,
+        at: Timestamp,
+        message: Option<MessageView<'a>>,
+    },
+    /// These positions hold no message any more.
+    Settled {
+        queue: u64,
+        positions: Range<u64>,
+    },
+    /// A client may have seen these, and has returned each at least `returns` times.
+    Delivered {
+        queue: u64,
+        positions: Range<u64>,
+        returns: u32,
+    },
+    /// Everything before `offset` had been synced when this was written.
+    Synced {
+        offset: u64,
+    },
+    Padding {
+        size: usize,
+    },
+    /// A segment's first record. `persistent` has a bit for each position that it covers.
+    Summary {
+        span: u32,
+        count: u32,
+        file_size: u64,
+        body_size: u64,
+        persistent: &'a [u8],
+    },
+}
+
+impl<'a> Record<'a> {
+    /// Appends the record. Its checksums are left for [`seal`].
+    #[inline]
+    pub(super) fn encode(&self, out: &mut Vec<u8>) {
+        fn put<const COUNT: usize>(out: &mut Vec<u8>, kind: u8, numbers: [u64; COUNT]) {
+            out.push(kind);
+            out.extend_from_slice(numbers.map(u64::to_le_bytes).as_flattened());
+        }
+        let start = out.len();
+        out.extend_from_slice(&[0; FRAME_SIZE]);
+        match *self {
+            Self::Enqueued { queue, position, at, message } => {
+                put(out, if message.is_some() { 1 } else { 2 }, [queue, position, at.0]);
+                // The size of fields that a later format may add.
+                out.push(0);
+                message.into_iter().for_each(|message| message.pack(out));
+            }
+            Self::Settled { queue, ref positions } => put(out, 3, [queue, positions.start, positions.end]),
+            Self::Delivered { queue, ref positions, returns } => {
+                put(out, 4, [queue, positions.start, positions.end, returns.into()]);
+            }
+            Self::Synced { offset } => put(out, 5, [offset]),
+            Self::Padding { size } => {
+                out.push(6);
+                out.resize(start + size, 0);
+            }
+            Self::Summary { span, count, file_size, body_size, persistent } => {
+                put(out, 7, [span.into(), count.into(), file_size, body_size]);
+                out.extend_from_slice(persistent);
+            }
+        }
+        let size = (out.len() - start - FRAME_SIZE) as u32;
+        out[start..start + 4].copy_from_slice(&size.to_le_bytes());
+    }
+
+    pub(super) fn queue(&self) -> Option<u64> {
+        match *self {
+            Self::Enqueued { queue, .. } | Self::Settled { queue, .. } | Self::Delivered { queue, .. } => Some(queue),
+            Self::Synced { .. } | Self::Padding { .. } | Self::Summary { .. } => None,
+        }
+    }
+
+    pub(super) fn decode(mut payload: &'a [u8]) -> Option<Self> {
+        let (size, kind) = (payload.len() + FRAME_SIZE, payload.try_get_u8().ok()?);
+        let mut number = || payload.try_get_u64_le().ok();
+        Some(match kind {
+            1 | 2 => {
+                let (queue, position, at) = (number()?, number()?, Timestamp(number()?));
+                let (&later_fields, rest) = payload.split_first()?;
+                let packed = rest.get(later_fields.into()..)?;
+                let message = if kind == 1 { Some(MessageView::checked(packed)?) } else { None };
+                Self::Enqueued { queue, position, at, message }
+            }
+            3 => Self::Settled { queue: number()?, positions: non_empty(number()?..number()?)? },
+            4 => Self::Delivered {
+                queue: number()?,
+                positions: non_empty(number()?..number()?)?,
+                returns: number()?.try_into().ok()?,
+            },
+            5 => Self::Synced { offset: number()? },
+            6 => Self::Padding { size },
+            7 => {
+                let (span, count) = (number()?.try_into().ok()?, number()?.try_into().ok()?);
+                let (file_size, body_size) = (number()?, number()?);
+                (payload.len() == (span as usize).div_ceil(8)).then_some(())?;
+                Self::Summary { span, count, file_size, body_size, persistent: payload }
+            }
+            _ => return None,
+        })
+    }
+}
+
+fn non_empty(positions: Range<u64>) -> Option<Range<u64>> {
+    (!positions.is_empty()).then_some(positions)
+}
+
+pub(super) fn file_header() -> [u8; FILE_HEADER_SIZE] {
+    let mut header = [0; FILE_HEADER_SIZE];
+    header[..8].copy_from_slice(&MAGIC);
+    header[8..12].copy_from_slice(&FORMAT_VERSION.to_le_bytes());
+    let checksum = crc32c::crc32c(&header[..12]);
+    header[12..].copy_from_slice(&checksum.to_le_bytes());
+    header
+}
+
+/// The format version, if the header is intact.
+pub(super) fn version_in(header: &[u8]) -> Option<u32> {
+    let mut numbers = header.strip_prefix(&MAGIC)?;
+    let (version, checksum) = (numbers.try_get_u32_le().ok()?, numbers.try_get_u32_le().ok()?);
+    (crc32c::crc32c(&header[..12]) == checksum).then_some(version)
+}
+
+/// Ties records to one file and one offset, so that stale or misplaced data never passes for a record.
+#[derive(Clone, Copy)]
+pub(super) struct Checksummer(u32);
+
+impl Checksummer {
+    pub(super) fn for_file(path: &str) -> Self {
+        Self(crc32c::crc32c(path.rsplit('/').next().unwrap_or(path).as_bytes()))
+    }
+
+    /// Fills in the checksums of encoded records that will be written at `offset`.
+    pub(super) fn seal(self, mut records: &mut [u8], mut offset: u64) {
+        while let Some((frame, rest)) = records.split_first_chunk_mut::<FRAME_SIZE>() {
+            let size = (&frame[..]).get_u32_le();
+            let (payload, rest) = rest.split_at_mut(size as usize);
+            let of_frame = self.of_frame(offset, size);
+            frame[4..8].copy_from_slice(&of_frame.to_le_bytes());
+            frame[8..].copy_from_slice(&crc32c::crc32c_append(of_frame, payload).to_le_bytes());
+            (records, offset) = (rest, offset + FRAME_SIZE as u64 + u64::from(size));
+        }
+    }
+
+    /// The payload's size, if a record's frame is at `offset`.
+    pub(super) fn payload_size(self, mut frame: &[u8], offset: u64) -> Option<usize> {
+        let size = frame.get_u32_le();
+        (size > 0 && frame.get_u32_le() == self.of_frame(offset, size)).then_some(size as usize)
+    }
+
+    pub(super) fn payload_is_intact(record: &[u8]) -> bool {
+        let mut rest = &record[4..];
+        let (of_frame, of_payload) = (rest.get_u32_le(), rest.get_u32_le());
+        crc32c::crc32c_append(of_frame, rest) == of_payload
+    }
+
+    fn of_frame(self, offset: u64, size: u32) -> u32 {
+        crc32c::crc32c_append(self.0, [offset, size.into()].map(u64::to_le_bytes).as_flattened())
+    }
+}

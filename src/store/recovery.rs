@@ -1,0 +1,144 @@
+//! Finds out at start-up what each queue holds. Nothing is changed until every file has been read.
+
+use std::{collections::BTreeMap, ops::Range};
+
+use rangemap::{RangeMap, RangeSet};
+
+use super::{
+    Disk, Entry, SegmentId, StoreError, Summary,
+    error::AtPath,
+    layout::{CLEAN_STOP, JOURNAL_SUFFIX, JOURNALS, SEGMENTS, SPILL, UNFINISHED_SUFFIX},
+    record::Record,
+    scan::survey_journal,
+    segment,
+};
+use crate::model::Message;
+
+/// Segments are read in full up to this total, so that start-up time does not grow with the backlog. The
+/// rest are checked when they are loaded.
+const VERIFIED_SIZE_MAX: u64 = 64 << 20;
+
+#[derive(Default)]
+pub struct Recovered {
+    /// By queue id.
+    pub queues: BTreeMap<u64, RecoveredQueue>,
+    /// Needed until every shard has made a checkpoint.
+    pub journals: Vec<String>,
+}
+
+#[derive(Default)]
+pub struct RecoveredQueue {
+    /// By first position.
+    pub segments: BTreeMap<u64, Summary>,
+    /// The unsettled messages that are in no segment.
+    pub entries: BTreeMap<u64, Entry>,
+    pub settled: RangeSet<u64>,
+    /// How often each was returned.
+    pub delivered: RangeMap<u64, u32>,
+}
+
+/// `next_queue_id` and `exists` are the catalog's. A lower id that does not exist was deleted.
+pub fn recover(disk: &dyn Disk, next_queue_id: u64, exists: impl Fn(u64) -> bool) -> Result<Recovered, StoreError> {
+    let (mut recovered, mut garbage) = (Recovered::default(), disk.list(SPILL).at(SPILL)?);
+    let unknown = |path: &str, queue| StoreError::UnknownQueue { path: path.into(), queue };
+
+    let mut verified_size = 0;
+    for path in disk.list(SEGMENTS).at(SEGMENTS)? {
+        match SegmentId::of_durable(&path) {
+            Some(id) if id.queue >= next_queue_id => return Err(unknown(&path, id.queue)),
+            Some(id) if exists(id.queue) => {
+                let summary = segment::read_summary(disk, id)?;
+                verified_size += summary.size.bytes;
+                if verified_size <= VERIFIED_SIZE_MAX {
+                    segment::read(disk, id)?;
+                }
+                recovered.queues.entry(id.queue).or_default().segments.insert(id.first, summary);
+            }
+            Some(_) => garbage.push(path),
+            None => garbage.extend(Some(path).filter(|path| path.ends_with(UNFINISHED_SUFFIX))),
+        }
+    }
+
+    let mut torn = Vec::new();
+    for path in journal_paths(disk)? {
+        let (mut last_message, mut highest_queue) = (None, 0);
+        let survey = survey_journal(disk, &path, |record| {
+            highest_queue = highest_queue.max(record.queue().unwrap_or(0));
+            recovered.replay(record, &mut last_message);
+        })?;
+        if let Some(gap) = survey.damage.first() {
+            return Err(StoreError::Damaged { path, offset: gap.bytes.start });
+        }
+        if highest_queue >= next_queue_id {
+            return Err(unknown(&path, highest_queue));
+        }
+        if let Some((offset, true)) = survey.tail {
+            torn.push((path.clone(), offset));
+        }
+        recovered.journals.push(path);
+    }
+    recovered.queues.retain(|queue, _| exists(*queue));
+
+    if !disk.list("").at("the data folder")?.iter().any(|path| path == CLEAN_STOP) {
+        recovered.queues.values_mut().for_each(|queue| queue.mark_delivered(0..u64::MAX, 0));
+    }
+    garbage.push(CLEAN_STOP.into());
+    tidy(disk, &torn, &garbage)?;
+    Ok(recovered)
+}
+
+/// Says that the journals record every delivery. Call it once all of them are closed.
+pub fn mark_clean_stop(disk: &dyn Disk) -> Result<(), StoreError> {
+    disk.create(CLEAN_STOP).and_then(|_| disk.sync_folder("")).at(CLEAN_STOP)
+}
+
+pub(super) fn journal_paths(disk: &dyn Disk) -> Result<impl Iterator<Item = String>, StoreError> {
+    Ok(disk.list(JOURNALS).at(JOURNALS)?.into_iter().filter(|path| path.ends_with(JOURNAL_SUFFIX)))
+}
+
+fn tidy(disk: &dyn Disk, torn: &[(String, u64)], garbage: &[String]) -> Result<(), StoreError> {
+    for (path, offset) in torn {
+        tracing::warn!(file = path, offset, "cutting off a torn tail, which a crash left half written");
+        disk.open(path).and_then(|file| file.truncate(*offset).and_then(|()| file.sync())).at(path)?;
+    }
+    garbage.iter().try_for_each(|path| disk.remove(path).at(path))?;
+    // A killed process may have left unsynced changes here, and this run builds on what it has seen.
+    [SEGMENTS, JOURNALS, ""].into_iter().try_for_each(|folder| disk.sync_folder(folder).at(folder))
+}
+
+impl Recovered {
+    fn replay(&mut self, record: Record<'_>, last_message: &mut Option<Message>) {
+        let Some(queue) = record.queue().map(|id| self.queues.entry(id).or_default()) else { return };
+        match record {
+            Record::Enqueued { position, at, message, .. } => {
+                if let Some(message) = message {
+                    *last_message = Some(message.to_stored());
+                }
+                if let Some(message) = last_message.as_ref().filter(|_| !queue.knows(position)) {
+                    queue.entries.insert(position, Entry { message: message.clone(), enqueued_at: at });
+                }
+            }
+            Record::Settled { positions, .. } => {
+                queue.entries.extract_if(positions.clone(), |_, _| true).for_each(drop);
+                queue.settled.insert(positions);
+            }
+            Record::Delivered { positions, returns, .. } => queue.mark_delivered(positions, returns),
+            Record::Synced { .. } | Record::Padding { .. } | Record::Summary { .. } => {}
+        }
+    }
+}
+
+impl RecoveredQueue {
+    fn knows(&self, position: u64) -> bool {
+        let segment = self.segments.range(..=position).next_back();
+        segment.is_some_and(|(_, summary)| summary.positions().contains(&position)) || self.settled.contains(&position)
+    }
+
+    /// The highest count wins, so that the order of records does not matter.
+    fn mark_delivered(&mut self, positions: Range<u64>, returns: u32) {
+        let higher = self.delivered.overlapping(&positions).filter(|(_, known)| **known > returns);
+        let higher: Vec<_> = higher.map(|(positions, known)| (positions.clone(), *known)).collect();
+        self.delivered.insert(positions, returns);
+        self.delivered.extend(higher);
+    }
+}

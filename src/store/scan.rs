@@ -1,0 +1,127 @@
+//! Reads a file's records, and finds the next intact one after any that is not.
+
+use std::ops::{ControlFlow, Range};
+
+use super::{
+    Disk, DiskFile, FORMAT_VERSION, StoreError,
+    error::AtPath,
+    record::{self, Checksummer, FILE_HEADER_SIZE, FRAME_SIZE, Record},
+};
+
+/// Enough for a segment's summary, which is all that start-up reads of most.
+const FIRST_READ_SIZE: usize = 4 << 10;
+const READ_SIZE: usize = 256 << 10;
+
+pub(super) enum Item<'a> {
+    Record(Record<'a>),
+    Gap(Gap),
+}
+
+/// Bytes that are no intact record.
+#[derive(Clone)]
+pub(super) struct Gap {
+    pub(super) bytes: Range<u64>,
+    /// Only zeros, as in the part of a journal that was never written.
+    pub(super) is_blank: bool,
+    /// The queue and position of the message that it seems to have held.
+    pub(super) seems_to_hold: Option<(u64, u64)>,
+}
+
+struct Window {
+    file: Box<dyn DiskFile>,
+    file_size: u64,
+    start: u64,
+    bytes: Vec<u8>,
+}
+
+/// Shows `visit` everything in the file, in order. Gives the file's size.
+pub(super) fn scan(
+    disk: &dyn Disk,
+    path: &str,
+    mut visit: impl FnMut(Item<'_>) -> ControlFlow<()>,
+) -> Result<u64, StoreError> {
+    let file = disk.open(path).at(path)?;
+    let file_size = file.size().at(path)?;
+    let mut window = Window { file, file_size, start: 0, bytes: Vec::new() };
+    let checksummer = Checksummer::for_file(path);
+
+    let (mut offset, mut gap) = (0, None);
+    match window.get(0, FILE_HEADER_SIZE).at(path)?.and_then(record::version_in) {
+        Some(version) if version > FORMAT_VERSION => {
+            return Err(StoreError::NewerFormat { path: path.into(), version });
+        }
+        Some(_) => offset = FILE_HEADER_SIZE as u64,
+        None => {}
+    }
+    while offset < file_size {
+        let size = window.get(offset, FRAME_SIZE).at(path)?.and_then(|frame| checksummer.payload_size(frame, offset));
+        let size = size.map(|size| size + FRAME_SIZE).filter(|size| offset + *size as u64 <= file_size).unwrap_or(1);
+        let bytes = window.get(offset, size).at(path)?.unwrap_or_default();
+        match bytes.get(FRAME_SIZE..).and_then(Record::decode) {
+            Some(record) if Checksummer::payload_is_intact(bytes) => {
+                if gap.take().is_some_and(|gap| visit(Item::Gap(gap)).is_break())
+                    || visit(Item::Record(record)).is_break()
+                {
+                    return Ok(file_size);
+                }
+            }
+            doubtful => {
+                let gap = gap.get_or_insert(Gap { bytes: offset..offset, is_blank: true, seems_to_hold: None });
+                gap.bytes.end += size as u64;
+                gap.is_blank &= bytes == [0];
+                if let Some(Record::Enqueued { queue, position, .. }) = doubtful {
+                    gap.seems_to_hold.get_or_insert((queue, position));
+                }
+            }
+        }
+        offset += size as u64;
+    }
+    let _ = gap.map(|gap| visit(Item::Gap(gap)));
+    Ok(file_size)
+}
+
+/// What is wrong with a journal file, if anything.
+pub(super) struct JournalSurvey {
+    /// Gaps in what had been synced.
+    pub(super) damage: Vec<Gap>,
+    /// Where the unsynced rest stops making sense, and whether anything was written beyond.
+    pub(super) tail: Option<(u64, bool)>,
+}
+
+/// Shows `visit` the records up to the first gap, and judges the rest.
+pub(super) fn survey_journal(
+    disk: &dyn Disk,
+    path: &str,
+    mut visit: impl FnMut(Record<'_>),
+) -> Result<JournalSurvey, StoreError> {
+    let (mut gaps, mut synced) = (Vec::new(), 0);
+    let file_size = scan(disk, path, |item| {
+        match item {
+            Item::Record(Record::Synced { offset }) => synced = offset,
+            Item::Record(record) if gaps.is_empty() => visit(record),
+            Item::Record(_) => {}
+            Item::Gap(gap) => gaps.push(gap),
+        }
+        ControlFlow::Continue(())
+    })?;
+    let tail = gaps.split_off(gaps.partition_point(|gap| gap.bytes.start < synced));
+    let tail = tail.first().map(|gap| (gap.bytes.start, !gap.is_blank || gap.bytes.end < file_size));
+    Ok(JournalSurvey { damage: gaps, tail })
+}
+
+impl Window {
+    /// None if the file ends before.
+    fn get(&mut self, offset: u64, size: usize) -> std::io::Result<Option<&[u8]>> {
+        let end = offset + size as u64;
+        if end > self.file_size {
+            return Ok(None);
+        }
+        if offset < self.start || end > self.start + self.bytes.len() as u64 {
+            let wanted = size.max(if offset == 0 { FIRST_READ_SIZE } else { READ_SIZE }) as u64;
+            self.bytes.resize(wanted.min(self.file_size - offset) as usize, 0);
+            self.start = offset;
+            self.file.read_exact_at(&mut self.bytes, offset)?;
+        }
+        Ok(Some(&self.bytes[(offset - self.start) as usize..][..size]))
+    }
+}

@@ -1,0 +1,149 @@
+//! A segment file: one stretch of one queue. It appears whole or not at all, and never changes in place.
+
+use std::ops::{ControlFlow, Range};
+
+use super::{
+    Disk, Entry, SegmentId, StoreError,
+    error::AtPath,
+    layout::UNFINISHED_SUFFIX,
+    record::{Checksummer, FILE_HEADER_SIZE, Record, file_header},
+    scan::{Gap, Item, scan},
+};
+
+#[derive(Debug, Clone, Copy)]
+pub struct SegmentSize {
+    pub messages: u32,
+    pub bytes: u64,
+}
+
+/// What start-up needs to know of a segment.
+#[derive(Clone)]
+pub struct Summary {
+    pub id: SegmentId,
+    /// How many positions it covers. It has every message that was there when it was written.
+    pub span: u32,
+    pub size: SegmentSize,
+    /// Of the persistent messages.
+    pub body_size: u64,
+    persistent: Vec<u8>,
+}
+
+/// Everything that can be read of a segment.
+#[derive(Default)]
+pub(super) struct Contents {
+    pub(super) summary: Option<Summary>,
+    pub(super) entries: Vec<(u64, Entry)>,
+    pub(super) gaps: Vec<Gap>,
+}
+
+impl Summary {
+    pub fn positions(&self) -> Range<u64> {
+        self.id.first..self.id.first + u64::from(self.span)
+    }
+
+    /// Whether it has a persistent message at each of its positions.
+    pub fn persistent(&self) -> impl Iterator<Item = bool> {
+        (0..self.span as usize).map(|index| self.persistent[index / 8] >> (index % 8) & 1 == 1)
+    }
+
+    fn of(id: SegmentId, record: &Record<'_>) -> Option<Self> {
+        let &Record::Summary { span, count, file_size, body_size, persistent } = record else { return None };
+        let size = SegmentSize { messages: count, bytes: file_size };
+        Some(Self { id, span, size, body_size, persistent: persistent.to_vec() })
+    }
+}
+
+pub(super) fn write(
+    disk: &dyn Disk,
+    id: SegmentId,
+    span: u32,
+    entries: &[(u64, Entry)],
+) -> Result<SegmentSize, StoreError> {
+    let (mut persistent, mut body_size) = (vec![0; (span as usize).div_ceil(8)], 0);
+    let mut records = Vec::with_capacity(entries.iter().map(|(_, entry)| entry.message.view().size() + 48).sum());
+    for (position, Entry { message, enqueued_at }) in entries {
+        let (index, parts) = ((position - id.first) as usize, message.view().parts());
+        if parts.persistent {
+            persistent[index / 8] |= 1 << (index % 8);
+            body_size += parts.body.as_bytes().len() as u64;
+        }
+        let message = Some(message.view());
+        Record::Enqueued { queue: id.queue, position: *position, at: *enqueued_at, message }.encode(&mut records);
+    }
+    let count = entries.len() as u32;
+    let head_for = |file_size| {
+        let mut head = file_header().to_vec();
+        Record::Summary { span, count, file_size, body_size, persistent: &persistent }.encode(&mut head);
+        head
+    };
+    let file_size = (head_for(0).len() + records.len()) as u64;
+    let (mut head, path) = (head_for(file_size), id.path());
+    let checksummer = Checksummer::for_file(&path);
+    checksummer.seal(&mut head[FILE_HEADER_SIZE..], FILE_HEADER_SIZE as u64);
+    checksummer.seal(&mut records, head.len() as u64);
+    replace(disk, &path, &[&head, &records], id.durable)?;
+    Ok(SegmentSize { messages: count, bytes: file_size })
+}
+
+/// Gives `path` these contents in one step. If `durable`, a power cut leaves the old or the new.
+pub(super) fn replace(disk: &dyn Disk, path: &str, pieces: &[&[u8]], durable: bool) -> Result<(), StoreError> {
+    let unfinished = format!("{path}{UNFINISHED_SUFFIX}");
+    let written = disk.create(&unfinished).and_then(|file| {
+        pieces
+            .iter()
+            .try_fold(0, |offset, piece| file.write_all_at(piece, offset).map(|()| offset + piece.len() as u64))?;
+        if durable {
+            file.sync()?;
+        }
+        disk.rename(&unfinished, path)
+    });
+    if written.is_err() {
+        // To give back the space. Start-up removes it otherwise.
+        let _ = disk.remove(&unfinished);
+    }
+    written.at(path)
+}
+
+pub(super) fn read_summary(disk: &dyn Disk, id: SegmentId) -> Result<Summary, StoreError> {
+    let (path, mut summary) = (id.path(), None);
+    let file_size = scan(disk, &path, |item| {
+        if let Item::Record(record) = item {
+            summary = Summary::of(id, &record);
+        }
+        ControlFlow::Break(())
+    })?;
+    match summary {
+        Some(summary) if summary.size.bytes == file_size => Ok(summary),
+        Some(summary) => Err(StoreError::Damaged { path, offset: file_size.min(summary.size.bytes) }),
+        None => Err(StoreError::Damaged { path, offset: 0 }),
+    }
+}
+
+/// Fails unless the whole file is intact.
+pub(super) fn read(disk: &dyn Disk, id: SegmentId) -> Result<(Summary, Vec<(u64, Entry)>), StoreError> {
+    match salvage(disk, id)? {
+        Contents { summary: Some(summary), entries, gaps } if gaps.is_empty() => Ok((summary, entries)),
+        Contents { gaps, .. } => {
+            Err(StoreError::Damaged { path: id.path(), offset: gaps.first().map_or(0, |gap| gap.bytes.start) })
+        }
+    }
+}
+
+pub(super) fn salvage(disk: &dyn Disk, id: SegmentId) -> Result<Contents, StoreError> {
+    let mut contents = Contents::default();
+    let file_size = scan(disk, &id.path(), |item| {
+        match item {
+            Item::Record(Record::Enqueued { position, at, message: Some(message), .. }) => {
+                contents.entries.push((position, Entry { message: message.to_stored(), enqueued_at: at }));
+            }
+            Item::Record(record) => contents.summary = Summary::of(id, &record),
+            Item::Gap(gap) => contents.gaps.push(gap),
+        }
+        ControlFlow::Continue(())
+    })?;
+    let expected_size = contents.summary.as_ref().map_or(FILE_HEADER_SIZE as u64 + 1, |summary| summary.size.bytes);
+    if file_size < expected_size {
+        contents.gaps.push(Gap { bytes: file_size..expected_size, is_blank: true, seems_to_hold: None });
+    }
+    Ok(contents)
+}

@@ -1,0 +1,156 @@
+//! A shard's side of the store: what is to be written, what has been, and how much memory messages hold.
+
+use std::{mem, ops::Range, time::Duration};
+
+use super::{Append, Entry, Job, journal_writer::Need, record::Record};
+use crate::model::{Message, QueueAddress, Timestamp};
+
+/// Records that nobody waits for go along with the next that somebody does, or after this long.
+const LINGER: Duration = Duration::from_millis(10);
+
+/// The sizes, in bytes, at which one shard moves things to disk.
+#[derive(Debug, Clone, Copy)]
+pub struct Limits {
+    /// Above this much in memory, messages that are not needed soon move out.
+    pub memory_soft: usize,
+    /// Above this, any do.
+    pub memory_hard: usize,
+    /// The most in one page of a queue, and so in one segment, unless it is a single message.
+    pub page: usize,
+    /// Less than this is not worth a file of its own.
+    pub segment_min: usize,
+    /// A journal of this size is replaced.
+    pub journal: usize,
+}
+
+impl Limits {
+    /// `memory_limit` is the whole process's. Messages get a quarter; buffers and the allocator need room too.
+    pub fn new(memory_limit: u64, shard_count: usize) -> Self {
+        let memory_hard = usize::try_from(memory_limit).unwrap_or(usize::MAX) / 4 / shard_count;
+        // A deep backlog gains nothing from memory, so it gets little however much there is.
+        let memory_soft = ((48 << 20) / shard_count).clamp(16 << 20, 32 << 20).min(memory_hard / 2);
+        let page = (memory_soft / 4).clamp(64 << 10, 2 << 20);
+        Self { memory_soft, memory_hard, page, segment_min: 32 << 10, journal: 64 << 20 }
+    }
+}
+
+pub struct Store {
+    pub limits: Limits,
+    /// What the shard's queues hold in memory. A message counts for each queue that has it.
+    pub resident: usize,
+    /// The part of `resident` that goes once it is written.
+    pub evicting: usize,
+    /// Some segment may be mostly settled.
+    pub has_sparse_segments: bool,
+    records: Vec<u8>,
+    last_message: Option<Message>,
+    need: Need,
+    lingers_until: Option<Timestamp>,
+    capacity_hint: usize,
+    epoch: u64,
+    /// Every byte that has gone to the journal in this run.
+    journaled: u64,
+    appends: u64,
+    jobs: Vec<Job>,
+    writes: u64,
+}
+
+impl Store {
+    pub fn new(limits: Limits) -> Self {
+        Self {
+            limits,
+            resident: 0,
+            evicting: 0,
+            has_sparse_segments: true,
+            records: Vec::new(),
+            last_message: None,
+            need: Need::Nothing,
+            lingers_until: None,
+            capacity_hint: 0,
+            epoch: 0,
+            journaled: 0,
+            appends: 0,
+            jobs: Vec::new(),
+            writes: 0,
+        }
+    }
+
+    #[inline]
+    pub fn record_enqueued(&mut self, queue: QueueAddress, position: u64, entry: &Entry) {
+        if self.records.capacity() == 0 {
+            self.records.reserve(self.capacity_hint);
+        }
+        let is_repeat = self.last_message.as_ref().is_some_and(|last| last.is_same(&entry.message));
+        let message = (!is_repeat).then(|| entry.message.view());
+        Record::Enqueued { queue: queue.id(), position, at: entry.enqueued_at, message }.encode(&mut self.records);
+        self.last_message = Some(entry.message.clone());
+    }
+
+    pub fn record_settled(&mut self, queue: QueueAddress, positions: Range<u64>) {
+        Record::Settled { queue: queue.id(), positions }.encode(&mut self.records);
+    }
+
+    pub fn record_delivered(&mut self, queue: QueueAddress, positions: Range<u64>, returns: u32) {
+        Record::Delivered { queue: queue.id(), positions, returns }.encode(&mut self.records);
+    }
+
+    /// Gives the serial whose report says that all records so far may be confirmed.
+    pub fn await_confirm(&mut self) -> u64 {
+        self.await_append(Need::Confirm)
+    }
+
+    /// Gives the serial whose report says that all records so far are on the disk, in any sync mode.
+    pub fn await_sync(&mut self) -> u64 {
+        self.await_append(Need::Sync)
+    }
+
+    fn await_append(&mut self, need: Need) -> u64 {
+        self.need = self.need.max(need);
+        self.appends + 1
+    }
+
+    /// Sends later records to a new file. Gives its epoch.
+    pub fn rotate(&mut self) -> u64 {
+        self.epoch += 1;
+        self.epoch
+    }
+
+    /// Bytes recorded in this run.
+    pub fn journaled(&self) -> u64 {
+        self.journaled + self.records.len() as u64
+    }
+
+    pub fn submit(&mut self, job: Job) {
+        self.writes += u64::from(matches!(job, Job::Write { .. }));
+        self.jobs.push(job);
+    }
+
+    /// How many [`Job::Write`]s have been submitted.
+    pub fn writes(&self) -> u64 {
+        self.writes
+    }
+
+    pub fn take_jobs(&mut self) -> Vec<Job> {
+        mem::take(&mut self.jobs)
+    }
+
+    pub fn take_append(&mut self, now: Timestamp) -> Option<Append> {
+        if self.need == Need::Nothing
+            && (self.records.is_empty() || now < *self.lingers_until.get_or_insert(now + LINGER))
+        {
+            return None;
+        }
+        let records = mem::take(&mut self.records);
+        self.capacity_hint = records.len().next_power_of_two().min(1 << 20);
+        // A sync ends with padding, which takes room in the file as well.
+        self.journaled += records.len() as u64 + if self.need == Need::Nothing { 0 } else { 2048 };
+        self.appends += 1;
+        (self.last_message, self.lingers_until) = (None, None);
+        Some(Append { records, serial: self.appends, epoch: self.epoch, need: mem::take(&mut self.need) })
+    }
+
+    /// When [`take_append`](Self::take_append) is next due.
+    pub fn deadline(&self) -> Option<Timestamp> {
+        self.lingers_until
+    }
+}
