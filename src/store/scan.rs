@@ -11,6 +11,8 @@ use super::{
 /// Enough for a segment's summary, which is all that start-up reads of most.
 const FIRST_READ_SIZE: usize = 4 << 10;
 const READ_SIZE: usize = 256 << 10;
+/// A journal may end in a long run of zeros, which is passed in steps of about this.
+const BLANK: [u8; 128] = [0; _];
 
 pub(super) enum Item<'a> {
     Record(Record<'a>),
@@ -54,6 +56,13 @@ pub(super) fn scan(
         None => {}
     }
     while offset < file_size {
+        if window.get(offset, BLANK.len()).at(path)? == Some(&BLANK) {
+            // A frame may begin with zeros, so one could start among the last of these.
+            let end = offset + (BLANK.len() - FRAME_SIZE) as u64;
+            gap.get_or_insert(Gap::at(offset)).bytes.end = end;
+            offset = end;
+            continue;
+        }
         let size = window.get(offset, FRAME_SIZE).at(path)?.and_then(|frame| checksummer.payload_size(frame, offset));
         let size = size.map(|size| size + FRAME_SIZE).filter(|size| offset + *size as u64 <= file_size).unwrap_or(1);
         let bytes = window.get(offset, size).at(path)?.unwrap_or_default();
@@ -66,7 +75,7 @@ pub(super) fn scan(
                 }
             }
             doubtful => {
-                let gap = gap.get_or_insert(Gap { bytes: offset..offset, is_blank: true, seems_to_hold: None });
+                let gap = gap.get_or_insert(Gap::at(offset));
                 gap.bytes.end += size as u64;
                 gap.is_blank &= bytes == [0];
                 if let Some(Record::Enqueued { queue, position, .. }) = doubtful {
@@ -107,6 +116,12 @@ pub(super) fn survey_journal(
     let tail = gaps.split_off(gaps.partition_point(|gap| gap.bytes.start < synced));
     let tail = tail.first().map(|gap| (gap.bytes.start, !gap.is_blank || gap.bytes.end < file_size));
     Ok(JournalSurvey { damage: gaps, tail })
+}
+
+impl Gap {
+    fn at(offset: u64) -> Self {
+        Self { bytes: offset..offset, is_blank: true, seems_to_hold: None }
+    }
 }
 
 impl Window {
