@@ -12,6 +12,7 @@ use crate::{
 };
 
 const SETTLING_TIME: Duration = Duration::from_secs(1);
+const RETRY_DELAY: Duration = Duration::from_secs(1);
 /// A step of carrying ends at this size, and the next waits for its sync, so that traffic goes on.
 const STEP_SIZE: u64 = 4 << 20;
 /// About what a checkpoint records for a queue with no messages.
@@ -34,6 +35,7 @@ enum Stage {
     Filling,
     Settling { until: Timestamp },
     Carrying { queues: Vec<QueueAddress>, serial: u64, writes: u64 },
+    Retrying { at: Timestamp, serial: u64 },
 }
 
 impl Checkpoint {
@@ -45,7 +47,11 @@ impl Checkpoint {
     }
 
     pub(super) fn deadline(&self) -> Option<Timestamp> {
-        if let Stage::Settling { until } = self.stage { Some(until) } else { None }
+        match self.stage {
+            Stage::Settling { until } => Some(until),
+            Stage::Retrying { at, serial } if serial <= self.journaled_through => Some(at),
+            _ => None,
+        }
     }
 
     pub(super) fn journaled(&mut self, serial: u64) {
@@ -54,8 +60,8 @@ impl Checkpoint {
 
     pub(super) fn segment_written(&mut self, succeeded: bool, now: Timestamp) {
         self.writes_reported += 1;
-        if !succeeded && matches!(self.stage, Stage::Carrying { .. }) {
-            self.stage = Stage::Settling { until: now + SETTLING_TIME };
+        if !succeeded && let Stage::Carrying { serial, .. } = self.stage {
+            self.stage = Stage::Retrying { at: now + RETRY_DELAY, serial };
         }
     }
 
@@ -72,9 +78,10 @@ impl Checkpoint {
         match &mut self.stage {
             // What was carried will be carried again, so it must not bring the next checkpoint closer.
             Stage::Filling if size >= limit + 2 * self.carried => self.rotate(now + SETTLING_TIME, table, store),
-            Stage::Settling { until } if *until <= now || size >= limit / 2 => {
-                self.carried = 0;
-                self.carry(table.addresses().filter(|queue| queue.is_durable()).collect(), table, store);
+            Stage::Settling { until } if *until <= now || size >= limit / 2 => self.carry_all(table, store),
+            // While the journal fails too, each attempt would pile up in memory behind the last.
+            Stage::Retrying { at, serial } if *at <= now && *serial <= self.journaled_through => {
+                self.carry_all(table, store);
             }
             Stage::Carrying { queues, serial, writes }
                 if *serial <= self.journaled_through && *writes <= self.writes_reported =>
@@ -102,6 +109,11 @@ impl Checkpoint {
     fn rotate(&mut self, until: Timestamp, table: &mut Table, store: &mut Store) {
         (self.epoch, self.epoch_start, self.stage) = (store.rotate(), store.journaled(), Stage::Settling { until });
         table.queues_mut().for_each(|queue| queue.note_rotation());
+    }
+
+    fn carry_all(&mut self, table: &mut Table, store: &mut Store) {
+        self.carried = 0;
+        self.carry(table.addresses().filter(|queue| queue.is_durable()).collect(), table, store);
     }
 
     fn carry(&mut self, mut queues: Vec<QueueAddress>, table: &mut Table, store: &mut Store) {
