@@ -68,7 +68,9 @@ impl Checkpoint {
     /// For a journal that has gone quiet: replaces it if it is mostly settled messages.
     pub(super) fn shrink(&mut self, table: &mut Table, store: &mut Store, now: Timestamp) {
         let needed = store.resident as u64 + SIZE_PER_QUEUE * table.len() as u64;
-        if matches!(self.stage, Stage::Filling) && self.size(store) > 2 * needed + store.limits.journal as u64 / 256 {
+        // One that holds only a checkpoint would come out the same.
+        let worthwhile = self.carried.max(2 * needed + store.limits.journal as u64 / 256);
+        if matches!(self.stage, Stage::Filling) && self.size(store) > worthwhile {
             self.rotate(now, table, store);
         }
     }
@@ -123,7 +125,7 @@ impl Checkpoint {
         {
             table.stored(address).into_iter().for_each(|queue| queue.checkpoint(store));
         }
-        self.carried += store.journaled() - start;
         self.stage = Stage::Carrying { queues, serial: store.await_sync(), writes: store.writes() };
+        self.carried += store.journaled() - start;
     }
 }

@@ -7,6 +7,8 @@ use crate::model::{Message, QueueAddress, Timestamp};
 
 /// Records that nobody waits for go along with the next that somebody does, or after this long.
 const LINGER: Duration = Duration::from_millis(10);
+/// A sync ends with padding, which takes room in the file as well.
+const PADDING_SIZE_MEAN: u64 = 2048;
 
 /// The sizes, in bytes, at which one shard moves things to disk.
 #[derive(Debug, Clone, Copy)]
@@ -105,6 +107,9 @@ impl Store {
     }
 
     fn await_append(&mut self, need: Need) -> u64 {
+        if self.need == Need::Nothing {
+            self.journaled += PADDING_SIZE_MEAN;
+        }
         self.need = self.need.max(need);
         self.appends + 1
     }
@@ -142,8 +147,7 @@ impl Store {
         }
         let records = mem::take(&mut self.records);
         self.capacity_hint = records.len().next_power_of_two().min(1 << 20);
-        // A sync ends with padding, which takes room in the file as well.
-        self.journaled += records.len() as u64 + if self.need == Need::Nothing { 0 } else { 2048 };
+        self.journaled += records.len() as u64;
         self.appends += 1;
         (self.last_message, self.lingers_until) = (None, None);
         Some(Append { records, serial: self.appends, epoch: self.epoch, need: mem::take(&mut self.need) })
