@@ -8,7 +8,7 @@ use std::{sync::Arc, time::Duration};
 use super::table::Table;
 use crate::{
     model::{QueueAddress, Timestamp},
-    store::{Job, Store},
+    store::{InheritedJournals, Job, Store},
 };
 
 const SETTLING_TIME: Duration = Duration::from_secs(1);
@@ -25,7 +25,7 @@ pub(super) struct Checkpoint {
     epoch_start: u64,
     /// How much of the current file the last checkpoint wrote.
     carried: u64,
-    inherited: Option<Arc<Vec<String>>>,
+    inherited: Arc<InheritedJournals>,
     /// The last append, and the number of segment writes, that have been reported.
     journaled_through: u64,
     writes_reported: u64,
@@ -40,9 +40,8 @@ enum Stage {
 
 impl Checkpoint {
     /// The `inherited` journals of earlier runs are replaced at once.
-    pub(super) fn new(inherited: Arc<Vec<String>>) -> Self {
+    pub(super) fn new(inherited: Arc<InheritedJournals>) -> Self {
         let stage = if inherited.is_empty() { Stage::Filling } else { Stage::Settling { until: Timestamp::default() } };
-        let inherited = Some(inherited);
         Self { stage, epoch: 0, epoch_start: 0, carried: 0, inherited, journaled_through: 0, writes_reported: 0 }
     }
 
@@ -89,7 +88,7 @@ impl Checkpoint {
                 if *serial <= self.journaled_through && *writes <= self.writes_reported =>
             {
                 if queues.is_empty() {
-                    store.submit(Job::Retire { before_epoch: self.epoch, inherited: self.inherited.take() });
+                    store.submit(Job::Retire { before_epoch: self.epoch, inherited: self.inherited.clone() });
                     self.stage = Stage::Filling;
                 } else {
                     let queues = std::mem::take(queues);

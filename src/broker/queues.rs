@@ -8,7 +8,7 @@ use crate::{
     mail::{Batch, Outbox},
     model::{QueueAddress, Timestamp},
     queue::{Context, Outlets},
-    store::{Limits, RecoveredQueue, Report, Store},
+    store::{InheritedJournals, Limits, RecoveredQueue, Report, Store},
 };
 
 const HOUSEKEEPING_PERIOD: Duration = Duration::from_secs(1);
@@ -17,8 +17,8 @@ const HOUSEKEEPING_PERIOD: Duration = Duration::from_secs(1);
 #[derive(Default)]
 pub struct Inheritance {
     pub queues: Vec<(QueueAddress, RecoveredQueue)>,
-    /// Shared by all shards, and by nobody else.
-    pub journals: Arc<Vec<String>>,
+    /// Shared by all shards.
+    pub journals: Arc<InheritedJournals>,
 }
 
 /// After any of the calls that bring news, call [`maintain`](Self::maintain).

@@ -41,7 +41,7 @@ use crate::{
     catalog::Catalog,
     mail::{Batch, Outbox},
     session::Context,
-    store::{self, CatalogFile, JournalSeries, Limits, Report, StoreError},
+    store::{self, CatalogFile, InheritedJournals, JournalSeries, Limits, Report, StoreError},
 };
 
 /// How long clients have to answer the broker's close when it stops.
@@ -145,7 +145,7 @@ impl Server {
 fn recover(folder: &DataDir, catalog: &Catalog, shard_count: usize) -> Result<Vec<Inheritance>, StoreError> {
     let addresses: HashMap<_, _> = catalog.queue_addresses().map(|address| (address.id(), address)).collect();
     let recovered = store::recover(folder, catalog.next_queue_id(), |id| addresses.contains_key(&id))?;
-    let journals = Arc::new(recovered.journals);
+    let journals = Arc::new(InheritedJournals::new(recovered.journals, shard_count));
     let mut shards: Vec<_> =
         (0..shard_count).map(|_| Inheritance { queues: Vec::new(), journals: journals.clone() }).collect();
     for (id, queue) in recovered.queues {

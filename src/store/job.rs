@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{
-    Disk, Entry, JournalSeries, SegmentId, SegmentSize, StoreError,
+    Disk, Entry, InheritedJournals, JournalSeries, SegmentId, SegmentSize, StoreError,
     error::AtPath,
     layout::{JOURNALS, SEGMENTS},
     segment,
@@ -29,10 +29,10 @@ pub enum Job {
     },
     Remove(SegmentId),
     /// Removes the journals that a checkpoint has made needless. Those of earlier runs are `inherited` by all
-    /// shards together, and the last to let go of them removes them.
+    /// shards together, and the last to get here removes them.
     Retire {
         before_epoch: u64,
-        inherited: Option<Arc<Vec<String>>>,
+        inherited: Arc<InheritedJournals>,
     },
 }
 
@@ -82,7 +82,7 @@ impl Job {
                 report(entries, |entries| Report::Loaded { queue, first: id.first, entries })
             }
             Self::Remove(id) => (None, disk.remove(&id.path()).at(&id.path()).err()),
-            Self::Retire { before_epoch, inherited } => (None, retire(disk, series, before_epoch, inherited).err()),
+            Self::Retire { before_epoch, inherited } => (None, retire(disk, series, before_epoch, &inherited).err()),
         }
     }
 }
@@ -97,16 +97,12 @@ fn retire(
     disk: &dyn Disk,
     series: JournalSeries,
     before_epoch: u64,
-    inherited: Option<Arc<Vec<String>>>,
+    inherited: &InheritedJournals,
 ) -> Result<(), StoreError> {
     // The segments are synced already, but their names are not.
-    if let Err(error) = disk.sync_folder(SEGMENTS) {
-        // Letting go would tell the other shards that this one is done with them.
-        std::mem::forget(inherited);
-        return Err(error).at(SEGMENTS);
-    }
-    let mut paths = inherited.and_then(Arc::into_inner).unwrap_or_default();
-    let own = disk.list(JOURNALS).at(JOURNALS)?.into_iter();
-    paths.extend(own.filter(|path| series.epoch_of(path).is_some_and(|epoch| epoch < before_epoch)));
-    paths.iter().try_for_each(|path| disk.remove(path).at(path))
+    disk.sync_folder(SEGMENTS).at(SEGMENTS)?;
+    let released = inherited.release(series.shard);
+    let is_needless =
+        |path: &&String| series.epoch_of(path).map_or(released.contains(path), |epoch| epoch < before_epoch);
+    disk.list(JOURNALS).at(JOURNALS)?.iter().filter(is_needless).try_for_each(|path| disk.remove(path).at(path))
 }

@@ -1,0 +1,29 @@
+//! The journals of earlier runs. Any of them may speak of any shard's queues.
+
+use std::{collections::BTreeSet, sync::Mutex};
+
+use crate::model::ShardId;
+
+#[derive(Default)]
+pub struct InheritedJournals {
+    paths: Vec<String>,
+    /// Only a finished checkpoint takes a shard out. One that has stopped before still needs them.
+    needed_by: Mutex<BTreeSet<ShardId>>,
+}
+
+impl InheritedJournals {
+    pub fn new(paths: Vec<String>, shard_count: usize) -> Self {
+        Self { paths, needed_by: Mutex::new((0..).take(shard_count).collect()) }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.paths.is_empty()
+    }
+
+    /// Notes that `shard` has made a checkpoint. Gives the paths once every shard has.
+    pub(super) fn release(&self, shard: ShardId) -> &[String] {
+        let mut needed_by = self.needed_by.lock().expect("no holder of the lock panics");
+        needed_by.remove(&shard);
+        if needed_by.is_empty() { &self.paths } else { &[] }
+    }
+}
