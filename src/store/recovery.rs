@@ -83,7 +83,7 @@ pub fn recover(disk: &dyn Disk, next_queue_id: u64, exists: impl Fn(u64) -> bool
         recovered.queues.values_mut().for_each(|queue| queue.mark_delivered(0..u64::MAX, 0));
     }
     garbage.push(CLEAN_STOP.into());
-    tidy(disk, &torn, &garbage)?;
+    tidy(disk, &recovered.journals, &torn, &garbage)?;
     Ok(recovered)
 }
 
@@ -96,13 +96,14 @@ pub(super) fn journal_paths(disk: &dyn Disk) -> Result<impl Iterator<Item = Stri
     Ok(disk.list(JOURNALS).at(JOURNALS)?.into_iter().filter(|path| path.ends_with(JOURNAL_SUFFIX)))
 }
 
-fn tidy(disk: &dyn Disk, torn: &[(String, u64)], garbage: &[String]) -> Result<(), StoreError> {
+fn tidy(disk: &dyn Disk, journals: &[String], torn: &[(String, u64)], garbage: &[String]) -> Result<(), StoreError> {
     for (path, offset) in torn {
         tracing::warn!(file = path, offset, "cutting off a torn tail, which a crash left half written");
-        disk.open(path).and_then(|file| file.truncate(*offset).and_then(|()| file.sync())).at(path)?;
+        disk.open(path).and_then(|file| file.truncate(*offset)).at(path)?;
     }
     garbage.iter().try_for_each(|path| disk.remove(path).at(path))?;
     // A killed process may have left unsynced changes here, and this run builds on what it has seen.
+    journals.iter().try_for_each(|path| disk.open(path).and_then(|file| file.sync()).at(path))?;
     [SEGMENTS, JOURNALS, ""].into_iter().try_for_each(|folder| disk.sync_folder(folder).at(folder))
 }
 
