@@ -11,7 +11,7 @@ const CARRIED_SEGMENTS_MAX: usize = 8;
 
 impl Lane {
     pub(super) fn recover(&mut self, recovered: RecoveredQueue, store: &mut Store) {
-        let RecoveredQueue { segments, entries, settled, delivered } = recovered;
+        let RecoveredQueue { segments, entries, settled, delivered, delivered_end } = recovered;
         let mut entries = entries.into_iter().peekable();
         for summary in segments.values().map(Some).chain([None]) {
             let before = summary.map_or(u64::MAX, |summary| summary.id.first);
@@ -24,7 +24,8 @@ impl Lane {
             (self.end, self.ready) = (page.end(), self.ready + u64::from(page.live));
             if page.live > 0 { self.pages.push_back(page) } else { page.discard(self.queue, store) }
         }
-        self.end = self.end.max(settled.last().map_or(0, |positions| positions.end));
+        // A new message must not take a position that an old record speaks of, even a transient message's.
+        self.end = self.end.max(delivered_end).max(settled.last().map_or(0, |positions| positions.end));
         self.cursor = self.pages.front().map_or(self.end, |page| page.first);
         let clipped =
             delivered.iter().map(|(positions, _)| positions.start.max(self.cursor)..positions.end.min(self.end));

@@ -35,6 +35,8 @@ pub struct RecoveredQueue {
     pub settled: RangeSet<u64>,
     /// How often each was returned.
     pub delivered: RangeMap<u64, u32>,
+    /// No record of a delivery speaks of this position or a later one.
+    pub delivered_end: u64,
 }
 
 /// `next_queue_id` and `exists` are the catalog's. A lower id that does not exist was deleted.
@@ -123,7 +125,10 @@ impl Recovered {
                 queue.entries.extract_if(positions.clone(), |_, _| true).for_each(drop);
                 queue.settled.insert(positions);
             }
-            Record::Delivered { positions, returns, .. } => queue.mark_delivered(positions, returns),
+            Record::Delivered { positions, returns, .. } => {
+                queue.delivered_end = queue.delivered_end.max(positions.end);
+                queue.mark_delivered(positions, returns);
+            }
             Record::Synced { .. } | Record::Padding { .. } | Record::Summary { .. } => {}
         }
     }
