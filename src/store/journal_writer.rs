@@ -75,6 +75,8 @@ struct OpenFile {
     /// Where `buffer` goes.
     offset: u64,
     synced: u64,
+    /// How much has been reported. With [`SyncMode::Interval`], that may be more than is synced.
+    reported: u64,
     /// The last sync is not yet on record, so damage to it would pass for a torn tail.
     owes_mark: bool,
     zeroed: u64,
@@ -129,6 +131,9 @@ impl JournalWriter {
             None => self.due.filter(|_| !is_due),
         };
         let is_awaited = std::mem::take(&mut self.need) > Need::Nothing;
+        if let Some(file) = self.file.as_mut().filter(|_| is_awaited) {
+            file.reported = file.offset;
+        }
         Ok(serial.filter(|_| is_awaited).map(|serial| Report::Journaled { serial }))
     }
 
@@ -179,12 +184,12 @@ impl JournalWriter {
     }
 
     /// After a failed sync the kernel may have dropped the data and forgotten the error, so the file is never
-    /// used again. Trimming it only gives back space; recovery would cut the same tail.
+    /// used again. Trimming it gives back space, but spares what was confirmed: a full disk may take no copy.
     fn abandon_file(&mut self) {
         self.written = 0;
-        let _ = self.file.take().map(|file| match file.synced {
+        let _ = self.file.take().map(|file| match file.synced.max(file.reported) {
             0 => self.disk.remove(&file.path),
-            synced => file.file.truncate(synced),
+            kept => file.file.truncate(kept),
         });
     }
 }
@@ -192,7 +197,7 @@ impl JournalWriter {
 impl OpenFile {
     fn create(disk: &dyn Disk, path: String, epoch: u64) -> Result<Self, StoreError> {
         let (file, buffer) = (disk.create(&path).at(&path)?, file_header().to_vec());
-        Ok(Self { file, path, epoch, buffer, offset: 0, synced: 0, owes_mark: false, zeroed: 0 })
+        Ok(Self { file, path, epoch, buffer, offset: 0, synced: 0, reported: 0, owes_mark: false, zeroed: 0 })
     }
 
     fn add(&mut self, records: &[u8]) -> io::Result<()> {
