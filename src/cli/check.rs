@@ -32,7 +32,7 @@ impl Check {
         let catalog_damage = match CatalogFile::inspect(folder.path(), &mut catalog) {
             Ok(()) => None,
             Err(error @ StoreError::CatalogDamaged(_)) => Some(error),
-            Err(StoreError::Io { error, .. }) if error.kind() == std::io::ErrorKind::NotFound => None,
+            Err(_) if !folder.has_catalog()? => Some(StoreError::CatalogDamaged("it is missing".into())),
             Err(error) => return Err(folder.explain(error)),
         };
         let unknown_queues: Vec<_> = findings.queues.range(catalog.next_queue_id()..).copied().collect();
@@ -58,8 +58,11 @@ impl Check {
             println!("repaired {}; the damaged file is now {copy}", damage.path);
         }
         if catalog_damage.is_some() {
-            let copy = store::set_aside(&folder, CATALOG).map_err(|error| folder.explain(error))?;
-            println!("the damaged catalog is now {copy}; its definitions are lost and must be declared again");
+            if folder.has_catalog()? {
+                let copy = store::set_aside(&folder, CATALOG).map_err(|error| folder.explain(error))?;
+                println!("the damaged catalog is now {copy}");
+            }
+            println!("the catalog's definitions are lost and must be declared again");
             catalog = Catalog::new(Placement::new(1));
         }
         if needs_catalog {

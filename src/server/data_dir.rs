@@ -8,8 +8,12 @@ use std::{
 };
 
 use anyhow::{Context, anyhow, bail};
+use shardmq_shards::Placement;
 
-use crate::store::{Disk, DiskFile, FOLDERS, FORMAT_VERSION, StoreError};
+use crate::{
+    catalog::Catalog,
+    store::{CATALOG, CatalogFile, Disk, DiskFile, FOLDERS, FORMAT_VERSION, StoreError},
+};
 
 /// Read before anything is touched, so that a folder of a newer release stays as it is.
 const FORMAT_FILE: &str = "format";
@@ -27,7 +31,13 @@ impl DataDir {
         create_private_folder(path).with_context(describe)?;
         let folder = Self::lock(path)?;
         if !folder.check_format()? {
+            // Before the format, so that a folder with a format and no catalog is known to have lost it.
+            if !folder.has_catalog()? {
+                CatalogFile::create(path, &Catalog::new(Placement::new(1))).map_err(|error| folder.explain(error))?;
+            }
             folder.write_format().with_context(describe)?;
+        } else if !folder.has_catalog()? {
+            return Err(folder.explain(StoreError::CatalogDamaged("it is missing".into())));
         }
         FOLDERS.into_iter().try_for_each(|name| folder.create_folder(name)).with_context(describe)?;
         Ok(folder)
@@ -43,6 +53,11 @@ impl DataDir {
 
     pub fn path(&self) -> &Path {
         &self.path
+    }
+
+    pub fn has_catalog(&self) -> anyhow::Result<bool> {
+        let path = self.path.join(CATALOG);
+        path.try_exists().with_context(|| format!("cannot look for {}", path.display()))
     }
 
     pub fn create_folder(&self, name: &str) -> io::Result<()> {
