@@ -42,7 +42,7 @@ fn transient_queue_is_not_found_after_a_crash() {
         let before = Client::connect(broker.address()).await?;
         before.declare("jobs").await?;
 
-        broker.kill_and_restart();
+        broker.restart(4);
 
         let after = Client::connect(broker.address()).await?;
         assert_eq!(reply_code(after.ready_count("jobs").await), Some(404));

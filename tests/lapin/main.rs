@@ -3,8 +3,6 @@
 #[path = "../support/mod.rs"]
 mod support;
 
-mod client;
-
 mod content;
 mod dispatch;
 mod errors;
@@ -12,7 +10,7 @@ mod publishing;
 mod routing;
 mod settlement;
 
-use support::{Broker, PATIENCE};
+use support::{Broker, PATIENCE, client};
 
 /// Runs `case` against a fresh broker with one shard, and then one with four, where most mail crosses shards.
 fn at_each_shard_count(case: impl AsyncFn(&mut Broker) -> anyhow::Result<()>) {

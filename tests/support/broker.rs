@@ -3,9 +3,11 @@
 use std::{
     io::{BufRead, BufReader},
     net::SocketAddr,
+    path::Path,
     process::{Child, Command, Stdio},
     sync::mpsc,
     thread,
+    time::Duration,
 };
 
 use tempfile::TempDir;
@@ -16,8 +18,13 @@ use super::PATIENCE;
 pub struct Broker {
     process: Process,
     address: SocketAddr,
-    command: Command,
-    _data_dir: TempDir,
+    setup: Setup,
+}
+
+/// What stays the same from one start to the next.
+struct Setup {
+    flags: Vec<String>,
+    data_dir: TempDir,
 }
 
 struct Process(Child);
@@ -25,28 +32,55 @@ struct Process(Child);
 impl Broker {
     /// Returns once the broker takes connections. `flags` are further arguments to `serve`.
     pub fn start(shards: u16, flags: &[&str]) -> Self {
-        let data_dir = TempDir::new().expect("a temporary folder can be made");
-        let mut command = Command::new(env!("CARGO_BIN_EXE_shardmq"));
-        command.args(["serve", "--listen", "127.0.0.1:0", "--log-format", "json", "--shards", &shards.to_string()]);
-        command.arg("--data-dir").arg(data_dir.path()).args(flags);
-        // A stricter filter in the developer's environment would hide the line that gives the port.
-        command.env("RUST_LOG", "info").stdin(Stdio::null()).stderr(Stdio::piped());
-        let (process, address) = launch(&mut command);
-        Self { process, address, command, _data_dir: data_dir }
+        Self::start_in(TempDir::new().expect("a temporary folder can be made"), shards, flags)
+    }
+
+    pub fn start_in(data_dir: TempDir, shards: u16, flags: &[&str]) -> Self {
+        let setup = Setup { flags: flags.iter().map(|&flag| flag.into()).collect(), data_dir };
+        let (process, address) = launch(&mut setup.command(shards));
+        Self { process, address, setup }
     }
 
     pub fn address(&self) -> SocketAddr {
         self.address
     }
 
+    pub fn data_dir(&self) -> &Path {
+        self.setup.data_dir.path()
+    }
+
     pub fn is_running(&mut self) -> bool {
         matches!(self.process.0.try_wait(), Ok(None))
     }
 
-    /// Sends SIGKILL, then starts again with the same flags and data folder. The port changes.
-    pub fn kill_and_restart(&mut self) {
+    /// Sends SIGKILL, and waits for the process to end.
+    pub fn kill(&mut self) {
         self.process.kill();
-        (self.process, self.address) = launch(&mut self.command);
+    }
+
+    /// Kills the broker, then starts it again with the same flags and data folder. The port changes.
+    pub fn restart(&mut self, shards: u16) {
+        self.kill();
+        (self.process, self.address) = launch(&mut self.setup.command(shards));
+    }
+
+    /// Kills the broker, then starts it again and kills it after `lifetime`, whether it is ready or not.
+    pub fn interrupt_a_start(&mut self, shards: u16, lifetime: Duration) {
+        self.kill();
+        self.process = Process(self.setup.command(shards).spawn().expect("the broker's binary runs"));
+        thread::sleep(lifetime);
+        self.kill();
+    }
+}
+
+impl Setup {
+    fn command(&self, shards: u16) -> Command {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_shardmq"));
+        command.args(["serve", "--listen", "127.0.0.1:0", "--log-format", "json", "--shards", &shards.to_string()]);
+        command.arg("--data-dir").arg(self.data_dir.path()).args(&self.flags);
+        // A stricter filter in the developer's environment would hide the line that gives the port.
+        command.env("RUST_LOG", "info").stdin(Stdio::null()).stderr(Stdio::piped());
+        command
     }
 }
 

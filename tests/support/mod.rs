@@ -1,7 +1,10 @@
 //! What the test binaries share. Each includes it with `#[path = "../support/mod.rs"] mod support;`.
 
+#![allow(dead_code, unused_imports, reason = "each binary uses a part")]
+
 mod broker;
 mod cable;
+pub mod client;
 
 pub use broker::Broker;
 pub use cable::Cable;
