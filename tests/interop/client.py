@@ -22,11 +22,14 @@ class Broker:
 
     def __init__(self, url, server=None):
         self.server = server  # None when the broker is not a process of this run
-        self.params = pika.URLParameters(url)
         self.log_start = len(server.log) if server else 0  # an earlier case may have had the same client port
         self.prefix = f"case.{uuid.uuid4().hex[:12]}"
-        self.connections, self.wires = [], []
         self.names = {"queue": [], "exchange": []}
+        self.attach(url)
+
+    def attach(self, url):
+        self.params = pika.URLParameters(url)
+        self.connections, self.wires = [], []
         self.ch = self.connect().channel()
         self.ch.confirm_delivery()
 

@@ -5,10 +5,11 @@ import os
 
 import pytest
 
-pytest.register_assert_rewrite("client", "wire")
+pytest.register_assert_rewrite("client", "server", "storage", "wire")
 
 from client import Broker  # noqa: E402
 from server import BINARY, Server  # noqa: E402
+from storage import StoringBroker  # noqa: E402
 from waiting import CASE_LIMIT_S, time_limit  # noqa: E402
 
 AMQP_URL = os.environ.get("AMQP_URL")
@@ -90,3 +91,22 @@ def own_broker(new_server, shards):
     instance = Broker(server.url, server)
     yield instance
     instance.disconnect()
+
+
+@pytest.fixture
+def new_broker(new_server):
+    """Starts a process with these flags, and gives a `StoringBroker` on it."""
+    with contextlib.ExitStack() as brokers:
+
+        def make(*flags, shards=2):
+            instance = StoringBroker(new_server(shards=shards, flags=flags).start())
+            brokers.callback(instance.disconnect)
+            return instance
+
+        yield make
+
+
+@pytest.fixture(params=["stop", "kill"])
+def ending(request):
+    """Runs the case once with a clean stop and once with SIGKILL."""
+    return request.param

@@ -2,6 +2,7 @@
 
 import json
 import os
+import resource
 import signal
 import subprocess
 import threading
@@ -50,6 +51,7 @@ class Server:
             stderr=subprocess.PIPE,
             encoding="utf-8",
             errors="replace",
+            restore_signals=False,  # SIGXFSZ stays ignored, so that `limit_file_size` makes writes fail and no more
         )
         self._reader = threading.Thread(target=self._read_log, daemon=True)
         self._reader.start()
@@ -63,6 +65,12 @@ class Server:
             self.kill()
             raise
         return self
+
+    def check_refusal_to_start(self, *words):
+        assert self.spawn().wait() > 0
+        for word in words:
+            assert word in self.output
+        assert not any(entry.get("message") == "ready" for entry in self.log)
 
     def _read_log(self):
         with self.process.stderr as stream:
@@ -112,6 +120,10 @@ class Server:
         """Counts memory that is allocated but not yet touched, too."""
         pages = Path(f"/proc/{self.process.pid}/statm").read_text().split()[0]
         return int(pages) * os.sysconf("SC_PAGE_SIZE")
+
+    def limit_file_size(self, size=resource.RLIM_INFINITY):
+        """Makes every write beyond this offset fail, as on a full disk; without a size, ends that."""
+        resource.prlimit(self.process.pid, resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
 
     def check_alive(self):
         assert self.running, f"the broker died with status {self.process.returncode}; {self.tail()}"

@@ -39,13 +39,6 @@ def pinned_cpus(server):
     return pinned
 
 
-def check_refusal_to_start(server, *words):
-    assert server.spawn().wait() > 0
-    for word in words:
-        assert word in server.output
-    assert not any(entry.get("message") == "ready" for entry in server.log)
-
-
 def test_ready_is_logged_once_and_every_line_is_json(own_broker, shards):
     server = own_broker.server
     server.stop()
@@ -124,13 +117,13 @@ def test_every_listen_address_leads_to_the_same_broker(new_server, shards, secon
 def test_port_of_another_program_is_refused(new_server):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         address = f"127.0.0.1:{taken.getsockname()[1]}"
-        check_refusal_to_start(new_server(listen=["127.0.0.1:0", address]), address, "in use")
+        new_server(listen=["127.0.0.1:0", address]).check_refusal_to_start(address, "in use")
 
 
 def test_port_of_another_shardmq_is_refused(new_server, shards):
     """With SO_REUSEPORT both would start, and share the clients between them."""
     address = new_server(shards=shards).start().ready["listen"]
-    check_refusal_to_start(new_server(shards=shards, listen=[address]), address, "in use")
+    new_server(shards=shards, listen=[address]).check_refusal_to_start(address, "in use")
 
 
 @pytest.mark.parametrize(
@@ -142,15 +135,21 @@ def test_port_of_another_shardmq_is_refused(new_server, shards):
         ("--cpus", "3-1"),
         ("--cpus", "1023"),
         ("--listen", "127.0.0.1:65536"),
+        ("--sync", "never"),
+        ("--memory-limit", "plenty"),
+        ("--memory-limit", "15MiB"),
+        ("--memory-limit", "0"),
+        ("--disk-free-min", "10%"),
+        ("--disk-free-min", ""),
         ("--unheard-of", "1"),
     ],
 )
 def test_bad_flag_is_named(new_server, flag, value):
-    check_refusal_to_start(new_server(shards=None, flags=[flag, value]), flag)
+    new_server(shards=None, flags=[flag, value]).check_refusal_to_start(flag)
 
 
 def test_bad_log_format_is_named(new_server):
-    check_refusal_to_start(new_server(log_format="xml"), "--log-format")
+    new_server(log_format="xml").check_refusal_to_start("--log-format")
 
 
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGINT], ids=["SIGTERM", "SIGINT"])
