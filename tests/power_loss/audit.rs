@@ -1,0 +1,38 @@
+//! Finds out what a data folder holds, by starting a broker on a copy and taking every message.
+
+use shardmq::internals::{
+    catalog::Catalog,
+    mail::{Event, Question, Reply, Request},
+    model::{ChannelAddress, SessionId, Timestamp},
+    store::{Limits, StoreError, SyncMode},
+};
+
+use crate::{
+    broker::{Broker, Settings},
+    disk::SimulatedDisk,
+    message,
+    model::Contents,
+};
+
+pub fn contents(disk: &SimulatedDisk, catalog: &Catalog) -> Result<Contents, StoreError> {
+    let settings = Settings { run: u64::MAX, shard_count: 1, sync: SyncMode::Always, limits: Limits::new(1 << 30, 1) };
+    let mut broker = Broker::start(&disk.copy(), catalog, settings, Timestamp::default())?;
+    let from = ChannelAddress { session: SessionId::new(0, 0), number: 1 };
+    let mut contents = Contents::new();
+    for queue in Vec::from_iter(broker.catalog.queue_addresses()) {
+        let messages = contents.entry(queue.id()).or_default();
+        loop {
+            broker.request(0, Request::Ask { from, queue, question: Question::Get });
+            if broker.events.is_empty() {
+                broker.catch_up();
+            }
+            match broker.events.pop_front().expect("a get is answered").1 {
+                Event::Reply(Reply::Got { message, redelivered, .. }) => {
+                    messages.push((message::number_of(message.view()), redelivered));
+                }
+                _ => break,
+            }
+        }
+    }
+    Ok(contents)
+}

@@ -1,0 +1,200 @@
+//! One run of the broker's queues and store. What its threads would do is done in steps, in any order.
+
+use std::{collections::VecDeque, sync::Arc};
+
+use shardmq::internals::{
+    broker::{Inheritance, Queues},
+    catalog::{Catalog, Command, Record},
+    mail::{Batch, Event, Outbox, Request},
+    model::{ChannelAddress, Message, QueueAddress, ShardId, Timestamp},
+    store::{self, InheritedJournals, Job, JournalSeries, JournalWriter, Limits, Report, StoreError, SyncMode},
+};
+use shardmq_shards::Placement;
+
+use crate::{coverage::Coverage, disk::SimulatedDisk};
+
+#[derive(Clone, Copy)]
+pub struct Settings {
+    pub run: u64,
+    pub shard_count: ShardId,
+    pub sync: SyncMode,
+    pub limits: Limits,
+}
+
+pub struct Broker {
+    pub catalog: Catalog,
+    pub now: Timestamp,
+    /// For the client, each with the messages that it delivers.
+    pub events: VecDeque<(ChannelAddress, Event, Vec<Message>)>,
+    pub coverage: Coverage,
+    disk: SimulatedDisk,
+    shards: Vec<Shard>,
+    catalog_commands: Vec<Command>,
+}
+
+struct Shard {
+    queues: Queues,
+    outbox: Outbox,
+    series: JournalSeries,
+    journal: JournalWriter,
+    journal_is_failing: bool,
+    jobs: VecDeque<Job>,
+    reports: VecDeque<Report>,
+}
+
+impl Broker {
+    /// The catalog is a database of its own, so it is taken to keep every durable queue of the `last` run.
+    pub fn start(disk: &SimulatedDisk, last: &Catalog, settings: Settings, now: Timestamp) -> Result<Self, StoreError> {
+        let Settings { run, shard_count, sync, limits } = settings;
+        let mut catalog = Catalog::new(Placement::new(shard_count));
+        last.records().filter(|it| matches!(it, Record::Queue { .. })).for_each(|it| catalog.restore(it).unwrap());
+        catalog.reserve_queue_ids(last.next_queue_id());
+
+        let exists = |id| catalog.queue_addresses().any(|address| address.id() == id);
+        let mut recovered = store::recover(disk, catalog.next_queue_id(), exists)?;
+        let journals = Arc::new(InheritedJournals::new(recovered.journals, shard_count.into()));
+        let shards = (0..shard_count).map(|shard| {
+            let own = catalog.queue_addresses().filter(|address| address.shard() == shard);
+            let queues = own.filter_map(|address| Some((address, recovered.queues.remove(&address.id())?))).collect();
+            let series = JournalSeries { run, shard };
+            Shard {
+                queues: Queues::new(limits, Inheritance { queues, journals: journals.clone() }, &catalog),
+                outbox: Outbox::new(shard, shard_count.into()),
+                series,
+                journal: JournalWriter::new(Arc::new(disk.clone()), series, sync),
+                journal_is_failing: false,
+                jobs: VecDeque::new(),
+                reports: VecDeque::new(),
+            }
+        });
+        let (shards, disk, coverage) = (shards.collect(), disk.clone(), Coverage::default());
+        Ok(Self { catalog, now, events: VecDeque::new(), coverage, disk, shards, catalog_commands: Vec::new() })
+    }
+
+    pub fn shard_count(&self) -> usize {
+        self.shards.len()
+    }
+
+    pub fn address_of(&self, queue: u64) -> QueueAddress {
+        self.catalog.queue_addresses().find(|address| address.id() == queue).expect("the queue exists")
+    }
+
+    pub fn resident(&mut self) -> usize {
+        self.shards.iter_mut().map(|shard| shard.queues.store().resident).sum()
+    }
+
+    pub fn has_failing_journal(&self) -> bool {
+        self.shards.iter().any(|shard| shard.journal_is_failing)
+    }
+
+    pub fn deadline(&self) -> Option<Timestamp> {
+        self.shards.iter().flat_map(|shard| [shard.queues.deadline(), shard.journal.deadline()]).flatten().min()
+    }
+
+    pub fn request(&mut self, shard: ShardId, request: Request) {
+        let mut batch = Batch::default();
+        batch.requests.push(request);
+        self.handle(shard.into(), &mut batch);
+    }
+
+    pub fn send(&mut self, mut outbox: Outbox) {
+        outbox.take_batches().for_each(|(shard, mut batch)| self.handle(shard.into(), &mut batch));
+    }
+
+    /// Gives the ids of the queues that are now deleted for good.
+    pub fn commit_catalog(&mut self) -> Vec<u64> {
+        let deleted = self.catalog_commands.drain(..).map(|command| {
+            self.catalog.apply(&command, &mut Vec::new()).unwrap();
+            let Command::DeleteQueue(address) = command else { panic!("queues ask only for their deletion") };
+            address.id()
+        });
+        deleted.collect()
+    }
+
+    pub fn take_reports(&mut self, index: usize) {
+        let Shard { queues, outbox, reports, .. } = &mut self.shards[index];
+        reports.drain(..).for_each(|report| queues.take_report(report, &self.catalog, outbox, self.now));
+        self.end_turn(index);
+    }
+
+    pub fn write_journal(&mut self, index: usize) {
+        let (shard, was_running) = (&mut self.shards[index], !self.disk.has_halted());
+        let was_due = shard.journal.deadline().is_some_and(|due| due <= self.now);
+        let result = shard.journal.work(self.now);
+        shard.journal_is_failing = result.is_err() || (shard.journal_is_failing && !was_due);
+        self.coverage.count_if(result.is_err() && !self.disk.has_halted(), "failed journal write");
+        self.coverage.count_if(was_running && self.disk.has_halted(), "halt in a journal write");
+        shard.reports.extend(result.ok().flatten().filter(|_| !self.disk.has_halted()));
+    }
+
+    /// Gives whether there was one.
+    pub fn run_job(&mut self, index: usize) -> bool {
+        let shard = &mut self.shards[index];
+        let Some(job) = shard.jobs.pop_front().filter(|_| !self.disk.has_halted()) else { return false };
+        let (done, halted) = match job {
+            Job::Write { .. } => ("segment write", "halt in a segment write"),
+            Job::Shrink { .. } => ("sparse rewrite", "halt in a sparse rewrite"),
+            Job::Load { .. } => ("load", "halt in a load"),
+            Job::Remove(_) => ("removal", "halt in a removal"),
+            Job::Retire { .. } => ("checkpoint", "halt in a checkpoint"),
+        };
+        let (report, error) = job.run(&self.disk, shard.series);
+        assert!(!error.as_ref().is_some_and(StoreError::is_damage), "a job found damage: {error:?}");
+        self.coverage.count(if self.disk.has_halted() { halted } else { done });
+        self.coverage.count_if(error.is_some() && !self.disk.has_halted(), "failed job");
+        shard.reports.extend(report.filter(|_| !self.disk.has_halted()));
+        true
+    }
+
+    /// Does all the work that needs no time to pass.
+    pub fn catch_up(&mut self) {
+        for index in 0..self.shards.len() {
+            for turn in 0.. {
+                assert!(turn < 1000, "disk work never ends: {:?}", self.coverage);
+                self.take_reports(index);
+                self.write_journal(index);
+                while self.run_job(index) {}
+                if self.shards[index].reports.is_empty() {
+                    break;
+                }
+            }
+        }
+    }
+
+    /// As in the server, a shard's queues are gone before its threads have finished their work.
+    pub fn stop(self) -> Result<(), StoreError> {
+        let mut threads = Vec::new();
+        for Shard { mut queues, series, mut journal, mut jobs, .. } in self.shards {
+            queues.stop();
+            queues.store().take_append(self.now).into_iter().for_each(|append| journal.add(append));
+            jobs.extend(queues.store().take_jobs());
+            threads.push((series, journal, jobs));
+        }
+        let mut closed = Ok(());
+        for (series, journal, jobs) in threads {
+            jobs.into_iter().for_each(|job| drop(job.run(&self.disk, series)));
+            closed = closed.and(journal.close());
+        }
+        closed.and_then(|()| store::mark_clean_stop(&self.disk))
+    }
+
+    fn handle(&mut self, index: usize, batch: &mut Batch) {
+        let shard = &mut self.shards[index];
+        shard.queues.handle(batch, &self.catalog, &mut shard.outbox, self.now);
+        self.end_turn(index);
+    }
+
+    fn end_turn(&mut self, index: usize) {
+        let Shard { queues, outbox, journal, jobs, .. } = &mut self.shards[index];
+        queues.maintain(&self.catalog, outbox, self.now);
+        queues.store().take_append(self.now).into_iter().for_each(|append| journal.add(append));
+        jobs.extend(queues.store().take_jobs());
+        self.catalog_commands.extend(outbox.take_catalog_requests().into_iter().map(|request| request.command));
+        let Some(mut batch) = outbox.take_own_mail() else { return };
+        let mut messages = batch.delivered.read().map(|parcel| parcel.into_message());
+        for (channel, event) in batch.events.drain(..) {
+            let count = if let Event::Deliver(delivery) = event { delivery.span.count } else { 0 };
+            self.events.push_back((channel, event, messages.by_ref().take(count as usize).collect()));
+        }
+    }
+}

@@ -1,0 +1,176 @@
+//! Plays the channels of one run: sends requests, and holds every answer against the model.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use shardmq::internals::{
+    catalog::{Command, DEFAULT_VHOST, QueueSpec},
+    mail::{ConsumerOptions, Event, Outbox, Outcome, Question, Reply, Request, Settlement, Span},
+    model::{ChannelAddress, ConsumerId, Message, SessionId, ShardId},
+    store::SyncMode,
+};
+
+use crate::{
+    broker::Broker,
+    message::{self, Number},
+    model::{Claim, Model, Promise},
+};
+
+/// On this channel, a session's serial is the id of the queue that it uses.
+const QUEUE_CHANNEL: u16 = 1;
+/// On this one it is a key of `Client::claims`.
+const CLAIM_CHANNEL: u16 = 2;
+
+pub struct Client<'a> {
+    pub broker: Broker,
+    pub model: &'a mut Model,
+    /// The ids of the queues that it has not asked to delete.
+    pub queues: Vec<u64>,
+    pub unacked: Vec<Unacked>,
+    sync: SyncMode,
+    consumers: BTreeMap<u64, ConsumerId>,
+    claims: BTreeMap<u64, Vec<Claim>>,
+    serial: u64,
+}
+
+#[derive(Clone, Copy)]
+pub struct Unacked {
+    pub queue: u64,
+    pub number: Number,
+    position: u64,
+    consumer: Option<ConsumerId>,
+}
+
+impl<'a> Client<'a> {
+    pub fn new(broker: Broker, model: &'a mut Model, sync: SyncMode) -> Self {
+        let (queues, consumers, claims) = (model.queues.keys().copied().collect(), BTreeMap::new(), BTreeMap::new());
+        Self { broker, model, queues, unacked: Vec::new(), sync, consumers, claims, serial: 0 }
+    }
+
+    pub fn declare(&mut self, durable: bool) {
+        let id = self.broker.catalog.next_queue_id();
+        let (vhost, name, arguments) =
+            (DEFAULT_VHOST.into(), format!("queue-{id}").as_str().into(), Default::default());
+        let spec = QueueSpec { vhost, name, durable, auto_delete: false, owner: None, arguments };
+        self.broker.catalog.apply(&Command::DeclareQueue(Arc::new(spec)), &mut Vec::new()).unwrap();
+        self.model.queues.insert(id, Default::default());
+        self.queues.push(id);
+    }
+
+    /// `messages` are numbers, each with whether it is persistent.
+    pub fn publish(&mut self, messages: &[(Number, bool)], queues: &[u64], wants_receipt: bool) {
+        let addresses: Vec<_> = queues.iter().map(|&queue| self.broker.address_of(queue)).collect();
+        let (mut outbox, mut claims) = (Outbox::off_shard(self.broker.shard_count()), BTreeMap::<_, Vec<_>>::new());
+        for &(number, persistent) in messages {
+            message::publish(number, persistent, &addresses, &mut outbox);
+            for address in &addresses {
+                let (queue, is_stored) = (address.id(), persistent && address.is_durable());
+                self.model.queue(queue).publish(number, is_stored);
+                claims
+                    .entry(address.shard())
+                    .or_default()
+                    .extend(is_stored.then_some(Claim::Published { queue, number }));
+            }
+        }
+        for (shard, claims) in claims.into_iter().filter(|_| wants_receipt) {
+            let is_stored = !claims.is_empty();
+            outbox.request(shard, Request::Receipt { from: self.await_answer(shard, claims), group: 0, is_stored });
+        }
+        self.broker.send(outbox);
+    }
+
+    pub fn ask(&mut self, queue: u64, question: Question) {
+        let address = self.broker.address_of(queue);
+        let from = ChannelAddress { session: SessionId::new(address.shard(), queue), number: QUEUE_CHANNEL };
+        self.broker.request(address.shard(), Request::Ask { from, queue: address, question });
+        self.read_events();
+    }
+
+    /// Cancels the queue's consumer instead, if it has one.
+    pub fn toggle_consumer(&mut self, queue: u64, prefetch: u16) {
+        if let Some(consumer) = self.consumers.remove(&queue) {
+            return self.ask(queue, Question::Cancel(consumer));
+        }
+        self.serial += 1;
+        let consumer = ConsumerId::new(0, self.serial);
+        self.consumers.insert(queue, consumer);
+        self.ask(queue, Question::Consume(consumer, ConsumerOptions { prefetch, ..Default::default() }));
+    }
+
+    pub fn settle(&mut self, deliveries: Vec<Unacked>, outcome: Outcome) {
+        let mut outbox = Outbox::off_shard(self.broker.shard_count());
+        for Unacked { queue, number, position, consumer } in deliveries {
+            match outcome {
+                Outcome::Acked | Outcome::Rejected => self.model.queue(queue).remove(number),
+                _ => self.model.queue(queue).requeue(number, outcome == Outcome::Requeued),
+            }
+            let (queue, span) = (self.broker.address_of(queue), Span { first: position, count: 1 });
+            outbox.settle(Settlement { queue, consumer, span, outcome });
+        }
+        self.broker.send(outbox);
+    }
+
+    pub fn purge(&mut self, queue: u64) {
+        // Any question makes the queue deliver what it can first, and that must not count as purged.
+        self.ask(queue, Question::Count);
+        let (address, ready) = (self.broker.address_of(queue), Vec::from_iter(self.model.queue(queue).ready()));
+        ready.iter().for_each(|&number| self.model.queue(queue).remove(number));
+        let claims = ready.into_iter().map(|number| Claim::Purged { queue, number }).collect();
+        let from = self.await_answer(address.shard(), claims);
+        self.broker.request(address.shard(), Request::Ask { from, queue: address, question: Question::Purge });
+    }
+
+    pub fn delete(&mut self, queue: u64) {
+        self.ask(queue, Question::Delete { if_unused: false, if_empty: false });
+        self.queues.retain(|other| *other != queue);
+        self.unacked.retain(|delivery| delivery.queue != queue);
+    }
+
+    pub fn commit_catalog(&mut self) {
+        self.broker.commit_catalog().iter().for_each(|queue| drop(self.model.queues.remove(queue)));
+    }
+
+    pub fn read_events(&mut self) {
+        while let Some((ChannelAddress { session, number: channel }, event, messages)) = self.broker.events.pop_front()
+        {
+            let serial = session.0 >> ShardId::BITS;
+            match event {
+                _ if channel == CLAIM_CHANNEL => self.answered(serial),
+                Event::Deliver(delivery) => {
+                    for (position, message) in delivery.span.positions().zip(&messages) {
+                        self.receive(serial, position, message, delivery.redelivered, Some(delivery.consumer));
+                    }
+                    self.broker.request(session.shard(), Request::Drained { session, cost: delivery.cost });
+                }
+                Event::Reply(Reply::Got { message, position, redelivered, .. }) => {
+                    self.receive(serial, position, &message, redelivered, None);
+                }
+                Event::Reply(Reply::Empty) => assert_eq!(self.model.queue(serial).ready().next(), None),
+                Event::Reply(Reply::Counts { messages, .. }) => {
+                    assert_eq!(messages, self.model.queue(serial).ready().count() as u64, "the ready messages");
+                }
+                Event::Reply(Reply::Refused(exception)) => panic!("refused: {exception:?}"),
+                _ => {}
+            }
+        }
+    }
+
+    fn receive(&mut self, queue: u64, position: u64, message: &Message, marked: bool, consumer: Option<ConsumerId>) {
+        let number = message::number_of(message.view());
+        self.model.queue(queue).deliver(number, marked);
+        self.unacked.push(Unacked { queue, number, position, consumer });
+    }
+
+    fn await_answer(&mut self, shard: ShardId, claims: Vec<Claim>) -> ChannelAddress {
+        self.serial += 1;
+        self.claims.insert(self.serial, claims);
+        ChannelAddress { session: SessionId::new(shard, self.serial), number: CLAIM_CHANNEL }
+    }
+
+    fn answered(&mut self, serial: u64) {
+        let promise = match self.sync {
+            SyncMode::Always => Promise::OnDisk,
+            SyncMode::Interval => Promise::InPageCache { since: self.broker.now },
+        };
+        self.claims.remove(&serial).expect("one answer each").iter().for_each(|it| self.model.promise(it, promise));
+    }
+}

@@ -1,0 +1,59 @@
+//! A changed byte is reported or does no harm, and a repair costs only the record that it was in.
+
+use std::collections::BTreeSet;
+
+use shardmq::internals::store::{self, Disk};
+
+use crate::{audit, message::Number, model::Contents, simulation::Simulation};
+
+#[test]
+fn flipped_byte_is_reported_or_harmless_and_repair_keeps_the_rest() {
+    let (mut journals_repaired, mut segments_repaired) = (0, 0);
+    for seed in 0..2 {
+        let mut simulation = Simulation::new(seed, None);
+        simulation.run_and_stop(60);
+        let intact = audit::contents(&simulation.disk, &simulation.catalog).unwrap();
+        for path in simulation.disk.sizes().keys().filter(|path| !path.starts_with("spill/")) {
+            let bytes = simulation.disk.contents(path);
+            let repairs = offsets_to_flip(&bytes).filter(|&at| flip(&simulation, path, at, &intact)).count();
+            *if path.ends_with(".journal") { &mut journals_repaired } else { &mut segments_repaired } += repairs;
+        }
+    }
+    assert!(journals_repaired > 0 && segments_repaired > 0, "{journals_repaired} and {segments_repaired} repairs");
+}
+
+/// Both ends in full, where the headers and the last mark are, and a sample of the rest.
+fn offsets_to_flip(bytes: &[u8]) -> impl Iterator<Item = usize> {
+    (0..bytes.len()).filter(|&at| at < 32 || at + 32 >= bytes.len() || at % if bytes[at] == 0 { 211 } else { 23 } == 0)
+}
+
+/// Gives whether that needed a repair.
+fn flip(simulation: &Simulation, path: &str, offset: usize, intact: &Contents) -> bool {
+    let (disk, place) = (simulation.disk.copy(), format!("{path} at {offset}"));
+    let flipped = disk.contents(path)[offset] ^ 1 << (offset % 8);
+    disk.open(path).and_then(|file| file.write_all_at(&[flipped], offset as u64)).unwrap();
+
+    let damaged = store::check(&disk).unwrap().damaged;
+    match audit::contents(&disk, &simulation.catalog) {
+        Ok(found) => {
+            assert_eq!(&found, intact, "{place}");
+            return false;
+        }
+        Err(error) => assert!(error.is_damage() && error.to_string().contains(path), "{place}: {error}"),
+    }
+    let [damage] = &damaged[..] else { panic!("{place}: check finds {} damaged files", damaged.len()) };
+    assert!(damage.path == path && damage.bytes.iter().any(|bytes| bytes.contains(&(offset as u64))), "{place}");
+
+    let before = disk.contents(path);
+    assert!(disk.contents(&store::repair(&disk, damage).unwrap()) == before, "{place}: the file is set aside");
+    assert!(store::check(&disk).unwrap().damaged.is_empty(), "{place}");
+    // One record may hold the body for several queues. A lost settlement brings messages back, which is allowed.
+    let kept = copies(&audit::contents(&disk, &simulation.catalog).unwrap());
+    let lost: BTreeSet<_> = copies(intact).difference(&kept).map(|(_, number)| *number).collect();
+    assert!(lost.len() <= 1, "{place}: the repair lost {lost:?}");
+    true
+}
+
+fn copies(contents: &Contents) -> BTreeSet<(u64, Number)> {
+    contents.iter().flat_map(|(&queue, messages)| messages.iter().map(move |&(number, _)| (queue, number))).collect()
+}

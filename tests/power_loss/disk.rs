@@ -1,0 +1,248 @@
+//! A data folder in memory that keeps only what the [`Disk`] trait promises, and fails on request.
+
+use std::{
+    collections::BTreeMap,
+    io::{self, ErrorKind},
+    sync::{Arc, Mutex, MutexGuard},
+};
+
+use rand::{RngExt, SeedableRng};
+use shardmq::internals::store::{Disk, DiskFile};
+
+use crate::{Random, file::File};
+
+#[derive(Clone)]
+pub struct SimulatedDisk(Arc<Mutex<State>>);
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Health {
+    Good,
+    /// A write that makes a file grow is cut short, and fails.
+    Full,
+    /// Any operation may fail.
+    Flaky,
+}
+
+/// Syncs that report success and do nothing, as if the store had left them out.
+#[derive(Clone, Copy, PartialEq)]
+pub enum IgnoredSync {
+    FilesIn(&'static str),
+    Folder(&'static str),
+}
+
+/// An index into `State::files`.
+type Inode = usize;
+
+struct State {
+    random: Random,
+    files: Vec<File>,
+    names: BTreeMap<String, Inode>,
+    /// What else each name has stood for since its folder was synced. A power cut may bring back any.
+    former_names: BTreeMap<String, Vec<Option<Inode>>>,
+    health: Health,
+    ignored: Option<IgnoredSync>,
+    /// At zero the process is dead, and nothing that it does has any effect.
+    operations_left: u64,
+    has_failed_a_sync: bool,
+}
+
+struct Handle {
+    disk: SimulatedDisk,
+    inode: Inode,
+    folder: String,
+}
+
+impl SimulatedDisk {
+    pub fn new(seed: u64, ignored: Option<IgnoredSync>) -> Self {
+        Self(Arc::new(Mutex::new(State {
+            random: Random::seed_from_u64(seed),
+            files: Vec::new(),
+            names: BTreeMap::new(),
+            former_names: BTreeMap::new(),
+            health: Health::Good,
+            ignored,
+            operations_left: u64::MAX,
+            has_failed_a_sync: false,
+        })))
+    }
+
+    /// A healthy disk with the files that a reader would now see on this one.
+    pub fn copy(&self) -> Self {
+        let copy = Self::new(0, None);
+        for path in self.sizes().keys() {
+            copy.create(path).and_then(|file| file.write_all_at(&self.contents(path), 0)).unwrap();
+        }
+        copy
+    }
+
+    pub fn sizes(&self) -> BTreeMap<String, usize> {
+        let state = self.state();
+        state.names.iter().map(|(path, &inode)| (path.clone(), state.files[inode].cached.len())).collect()
+    }
+
+    pub fn contents(&self, path: &str) -> Vec<u8> {
+        let state = self.state();
+        state.files[state.names[path]].cached.clone()
+    }
+
+    pub fn set_health(&self, health: Health) {
+        self.state().health = health;
+    }
+
+    pub fn halt_after(&self, operations: u64) {
+        self.state().operations_left = operations;
+    }
+
+    pub fn has_halted(&self) -> bool {
+        self.state().operations_left == 0
+    }
+
+    /// Lets the next process use the disk. Gives whether a failed sync dropped any of the last one's data.
+    pub fn resume(&self) -> bool {
+        let mut state = self.state();
+        (state.operations_left, state.health) = (u64::MAX, Health::Good);
+        std::mem::take(&mut state.has_failed_a_sync)
+    }
+
+    pub fn cut_power(&self) {
+        let State { random, files, names, former_names, .. } = &mut *self.state();
+        for (path, former) in std::mem::take(former_names) {
+            match former.get(random.random_range(0..=former.len())) {
+                Some(&Some(inode)) => drop(names.insert(path, inode)),
+                Some(None) => drop(names.remove(&path)),
+                None => {}
+            }
+        }
+        let old_files = std::mem::take(files);
+        for inode in names.values_mut() {
+            let mut file = old_files[*inode].clone();
+            file.lose_unsynced(random);
+            *inode = files.len();
+            files.push(file);
+        }
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.0.lock().unwrap()
+    }
+
+    /// Counts an operation, which may fail before it has any effect.
+    fn begin(&self) -> io::Result<MutexGuard<'_, State>> {
+        let mut state = self.begin_alive()?;
+        if state.fails() { Err(io::Error::other("simulated failure")) } else { Ok(state) }
+    }
+
+    fn begin_alive(&self) -> io::Result<MutexGuard<'_, State>> {
+        let mut state = self.state();
+        state.operations_left = state.operations_left.saturating_sub(1);
+        if state.operations_left == 0 { Err(io::Error::other("halted")) } else { Ok(state) }
+    }
+
+    fn handle(&self, inode: Inode, path: &str) -> Box<dyn DiskFile> {
+        Box::new(Handle { disk: self.clone(), inode, folder: folder_of(path).into() })
+    }
+}
+
+impl State {
+    fn fails(&mut self) -> bool {
+        self.health == Health::Flaky && self.random.random_bool(0.1)
+    }
+
+    fn find(&self, path: &str) -> io::Result<Inode> {
+        self.names.get(path).copied().ok_or(ErrorKind::NotFound.into())
+    }
+
+    fn link(&mut self, path: &str, inode: Option<Inode>) {
+        let former = match inode {
+            Some(inode) => self.names.insert(path.into(), inode),
+            None => self.names.remove(path),
+        };
+        self.former_names.entry(path.into()).or_default().push(former);
+    }
+}
+
+fn folder_of(path: &str) -> &str {
+    path.rsplit_once('/').map_or("", |(folder, _)| folder)
+}
+
+impl Disk for SimulatedDisk {
+    fn create(&self, path: &str) -> io::Result<Box<dyn DiskFile>> {
+        let mut state = self.begin()?;
+        let inode = state.files.len();
+        state.files.push(File::default());
+        state.link(path, Some(inode));
+        Ok(self.handle(inode, path))
+    }
+
+    fn open(&self, path: &str) -> io::Result<Box<dyn DiskFile>> {
+        Ok(self.handle(self.begin()?.find(path)?, path))
+    }
+
+    fn list(&self, folder: &str) -> io::Result<Vec<String>> {
+        Ok(self.begin()?.names.keys().filter(|path| folder_of(path) == folder).cloned().collect())
+    }
+
+    fn rename(&self, from: &str, to: &str) -> io::Result<()> {
+        let mut state = self.begin()?;
+        let inode = state.find(from)?;
+        state.link(from, None);
+        state.link(to, Some(inode));
+        Ok(())
+    }
+
+    fn remove(&self, path: &str) -> io::Result<()> {
+        self.begin().map(|mut state| state.link(path, None))
+    }
+
+    fn sync_folder(&self, folder: &str) -> io::Result<()> {
+        let mut state = self.begin()?;
+        if !matches!(state.ignored, Some(IgnoredSync::Folder(ignored)) if ignored == folder) {
+            state.former_names.retain(|path, _| folder_of(path) != folder);
+        }
+        Ok(())
+    }
+}
+
+impl DiskFile for Handle {
+    fn size(&self) -> io::Result<u64> {
+        Ok(self.disk.begin()?.files[self.inode].cached.len() as u64)
+    }
+
+    fn read_exact_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
+        let state = self.disk.begin()?;
+        let bytes = state.files[self.inode].cached.get(offset as usize..offset as usize + buffer.len());
+        bytes.map(|bytes| buffer.copy_from_slice(bytes)).ok_or(ErrorKind::UnexpectedEof.into())
+    }
+
+    fn write_all_at(&self, bytes: &[u8], offset: u64) -> io::Result<()> {
+        let (state, offset) = (&mut *self.disk.begin_alive()?, offset as usize);
+        let is_out_of_room =
+            state.health == Health::Full && offset + bytes.len() > state.files[self.inode].cached.len();
+        // The last thing that a process does may be half done.
+        if is_out_of_room || state.operations_left == 1 || state.fails() {
+            let written = state.random.random_range(0..=bytes.len());
+            state.files[self.inode].write(&bytes[..written], offset);
+            return Err(ErrorKind::StorageFull.into());
+        }
+        state.files[self.inode].write(bytes, offset);
+        Ok(())
+    }
+
+    fn truncate(&self, size: u64) -> io::Result<()> {
+        self.disk.begin().map(|mut state| state.files[self.inode].truncate(size as usize))
+    }
+
+    fn sync(&self) -> io::Result<()> {
+        let state = &mut *self.disk.begin_alive()?;
+        if state.fails() {
+            // As on Linux, the data is gone, and the next sync succeeds without it.
+            state.files[self.inode].lose_unsynced(&mut state.random);
+            state.has_failed_a_sync = true;
+            return Err(io::Error::other("simulated failure of a sync"));
+        }
+        if !matches!(state.ignored, Some(IgnoredSync::FilesIn(folder)) if folder == self.folder) {
+            state.files[self.inode].sync();
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,37 @@
+//! Messages whose every byte follows from their number, so that any change to one shows.
+
+use bytes::Bytes;
+use shardmq::internals::{
+    amqp::ShortStr,
+    mail::Outbox,
+    model::{Body, Draft, LARGE_BODY_MIN, MessageView, QueueAddress},
+};
+
+/// Rises in order of publication.
+pub type Number = u64;
+
+pub fn publish(number: Number, persistent: bool, queues: &[QueueAddress], outbox: &mut Outbox) {
+    let body = Bytes::from(body_of(number));
+    let draft = Draft {
+        exchange: ShortStr::truncated("events"),
+        routing_key: ShortStr::truncated("key"),
+        properties: &number.to_le_bytes(),
+        body: if body.len() >= LARGE_BODY_MIN { Body::Shared(&body) } else { Body::Copied(&body) },
+        persistent,
+    };
+    outbox.publish(&draft, queues);
+}
+
+/// Panics unless the message is as it was published.
+pub fn number_of(message: MessageView<'_>) -> Number {
+    let Draft { exchange, routing_key, properties, body, .. } = message.parts();
+    let number = Number::from_le_bytes(properties.try_into().expect("the properties are as published"));
+    let is_intact = exchange.as_bytes() == b"events" && routing_key.as_bytes() == b"key";
+    assert!(is_intact && body.as_bytes() == body_of(number), "message {number} was altered");
+    number
+}
+
+fn body_of(number: Number) -> Vec<u8> {
+    let size = if number % 61 == 60 { LARGE_BODY_MIN + 1000 } else { (number * 37 % 300) as usize };
+    vec![number as u8; size]
+}

@@ -1,0 +1,174 @@
+//! The life of one data folder: runs that end in every way, each checked by the start of the next.
+
+use rand::{RngExt, SeedableRng};
+use shardmq::internals::{
+    catalog::Catalog,
+    mail::{Outcome, Question},
+    model::Timestamp,
+    store::{self, Limits, SyncMode},
+};
+use shardmq_shards::Placement;
+
+use crate::{
+    Random, audit,
+    broker::{Broker, Settings},
+    client::Client,
+    coverage::Coverage,
+    disk::{Health, IgnoredSync, SimulatedDisk},
+    message::Number,
+    model::Model,
+    workload::Workload,
+};
+
+const SHARDS_MAX: u16 = 4;
+/// Three blocks hold an empty journal's header, its checkpoint and its last mark.
+const EMPTY_JOURNAL_SIZE_MAX: usize = 3 * 4096;
+
+pub struct Simulation {
+    pub disk: SimulatedDisk,
+    pub catalog: Catalog,
+    pub coverage: Coverage,
+    seed: u64,
+    random: Random,
+    model: Model,
+    settings: Settings,
+    now: Timestamp,
+    next_number: Number,
+    stopped_cleanly: bool,
+}
+
+impl Simulation {
+    pub fn new(seed: u64, ignored: Option<IgnoredSync>) -> Self {
+        let mut random = Random::seed_from_u64(seed);
+        let memory_soft = 1 << random.random_range(11..16);
+        let limits = Limits {
+            memory_soft,
+            memory_hard: 2 * memory_soft,
+            page: 1 << random.random_range(10..13),
+            segment_min: 1 << random.random_range(6..10),
+            journal: 1 << random.random_range(13..16),
+        };
+        Self {
+            disk: SimulatedDisk::new(random.random(), ignored),
+            catalog: Catalog::new(Placement::new(1)),
+            coverage: Coverage::default(),
+            seed,
+            random,
+            model: Model::default(),
+            settings: Settings { run: 0, shard_count: 1, sync: SyncMode::Always, limits },
+            now: Timestamp(1 << 40),
+            next_number: 0,
+            stopped_cleanly: false,
+        }
+    }
+
+    /// A run that ends in a clean stop, a kill or a power cut, at any disk operation from its start on.
+    pub fn run_with_faults(&mut self) {
+        let (steps, has_faults) = ([3, 30, 200, 400][self.random.random_range(0..4)], self.random.random_bool(0.3));
+        if self.random.random_bool(0.15) {
+            self.disk.halt_after(self.random.random_range(1..60));
+        } else if has_faults && self.random.random_bool(0.2) {
+            self.disk.set_health(Health::Flaky);
+        }
+        let last_operations = self.random.random_bool(0.7).then(|| self.random.random_range(1..40));
+        self.run(steps, has_faults, last_operations);
+        if self.disk.resume() {
+            self.model.lose_page_cache();
+        }
+        if self.random.random_bool(0.6) {
+            self.coverage.count("power cut");
+            self.disk.cut_power();
+            self.model.lose_page_cache();
+        } else {
+            self.coverage.count_if(!self.stopped_cleanly, "kill");
+        }
+    }
+
+    pub fn run_and_stop(&mut self, steps: usize) {
+        self.run(steps, false, None);
+        assert!(self.stopped_cleanly);
+    }
+
+    /// Takes and acknowledges everything, after which the broker must hold nothing and go to sleep.
+    pub fn drain(&mut self) {
+        let broker = self.start().expect("the disk is healthy");
+        let mut client = Client::new(broker, &mut self.model, self.settings.sync);
+        for queue in client.queues.clone() {
+            client.toggle_consumer(queue, 0);
+        }
+        for turn in 0.. {
+            assert!(turn < 1000, "the broker never goes to sleep");
+            client.broker.catch_up();
+            client.read_events();
+            if client.unacked.is_empty() {
+                let Some(deadline) = client.broker.deadline() else { break };
+                client.broker.now = client.broker.now.max(deadline);
+            }
+            let deliveries = std::mem::take(&mut client.unacked);
+            client.settle(deliveries, Outcome::Acked);
+        }
+        for queue in client.queues.clone() {
+            client.ask(queue, Question::Count);
+            assert_eq!(client.model.queue(queue).ready().next(), None, "the consumer got everything");
+        }
+        assert_eq!(client.broker.resident(), 0);
+        client.broker.stop().unwrap();
+        let sizes = self.disk.sizes();
+        let is_small = |(path, size): (&String, &usize)| !path.ends_with(".segment") && *size <= EMPTY_JOURNAL_SIZE_MAX;
+        assert!(sizes.len() <= usize::from(self.settings.shard_count) + 1 && sizes.iter().all(is_small), "{sizes:?}");
+        self.model.stop_cleanly();
+        self.model.restart(&audit::contents(&self.disk, &self.catalog).unwrap(), true);
+    }
+
+    fn run(&mut self, steps: usize, has_faults: bool, last_operations: Option<u64>) {
+        let Some(broker) = self.start() else { return };
+        let mut client = Client::new(broker, &mut self.model, self.settings.sync);
+        let (random, next_number) = (&mut self.random, &mut self.next_number);
+        let mut workload = Workload { random, disk: &self.disk, next_number, has_faults };
+        let mut work =
+            |steps| (0..steps).take_while(|_| !self.disk.has_halted()).for_each(|_| workload.step(&mut client));
+        work(steps);
+        if let Some(operations) = last_operations.filter(|_| !self.disk.has_halted()) {
+            // Some of these fall into the stop.
+            self.disk.halt_after(operations);
+            work(60);
+        }
+        let mut broker = client.broker;
+        (self.catalog, self.now) = (broker.catalog.clone(), broker.now);
+        self.coverage.add(std::mem::take(&mut broker.coverage));
+        if !self.disk.has_halted() && broker.stop().is_ok() {
+            self.coverage.count("clean stop");
+            self.model.stop_cleanly();
+            self.stopped_cleanly = true;
+        }
+    }
+
+    /// None if recovery was cut short.
+    fn start(&mut self) -> Option<Broker> {
+        let findings = store::check(&self.disk.copy()).unwrap();
+        assert!(findings.damaged.is_empty(), "a crash has damaged {}", findings.damaged[0].path);
+        self.coverage.count_if(!findings.torn_tails.is_empty(), "torn tail");
+        let found = audit::contents(&self.disk, &self.catalog).expect("a crash does no damage");
+
+        self.settings.run = self.random.random();
+        self.settings.shard_count =
+            (self.settings.shard_count + self.random.random_range(0..SHARDS_MAX - 1)) % SHARDS_MAX + 1;
+        self.settings.sync = if self.random.random_bool(0.7) { SyncMode::Always } else { SyncMode::Interval };
+        let was_clean = std::mem::take(&mut self.stopped_cleanly);
+        let started = Broker::start(&self.disk, &self.catalog, self.settings, self.now);
+        match &started {
+            Ok(_) => self.model.restart(&found, was_clean),
+            Err(error) => assert!(!error.is_damage(), "{error}"),
+        }
+        self.coverage.count_if(self.disk.has_halted(), "halt in recovery");
+        started.ok()
+    }
+}
+
+impl Drop for Simulation {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            eprintln!("to repeat this: POWER_LOSS_FIRST_SEED={} POWER_LOSS_SEEDS=1", self.seed);
+        }
+    }
+}

@@ -1,0 +1,93 @@
+//! Chooses what happens next in a run: a client's request, a step of some thread, a fault, or time passing.
+
+use std::time::Duration;
+
+use rand::{RngExt, seq::IndexedRandom};
+use shardmq::internals::mail::{Outcome, Question};
+
+use crate::{
+    Random,
+    client::{Client, Unacked},
+    disk::{Health, SimulatedDisk},
+    message::Number,
+};
+
+const QUEUES_MAX: usize = 5;
+
+pub struct Workload<'a> {
+    pub random: &'a mut Random,
+    pub disk: &'a SimulatedDisk,
+    pub next_number: &'a mut Number,
+    pub has_faults: bool,
+}
+
+impl Workload<'_> {
+    pub fn step(&mut self, client: &mut Client<'_>) {
+        let shard = self.random.random_range(0..client.broker.shard_count());
+        match self.random.random_range(0..100) {
+            0..40 => self.request(client),
+            40..55 => client.broker.write_journal(shard),
+            55..72 => drop(client.broker.run_job(shard)),
+            72..87 => client.broker.take_reports(shard),
+            87..90 => client.broker.catch_up(),
+            90..92 => client.commit_catalog(),
+            92..94 if self.has_faults => {
+                self.disk.set_health(self.pick(&[Health::Good, Health::Good, Health::Full, Health::Flaky]));
+            }
+            _ => self.pass_time(client),
+        }
+        client.read_events();
+    }
+
+    fn pass_time(&mut self, client: &mut Client<'_>) {
+        client.broker.now = client.broker.now + Duration::from_millis(self.pick(&[1, 20, 120, 1100, 1100]));
+        // A journal's thread may be slow to take an append, but it keeps its deadlines.
+        (0..client.broker.shard_count()).for_each(|shard| client.broker.write_journal(shard));
+        if !client.broker.has_failing_journal() {
+            client.model.pass_time(client.broker.now);
+        }
+    }
+
+    fn request(&mut self, client: &mut Client<'_>) {
+        let Some(&queue) = client.queues.choose(self.random) else { return client.declare(true) };
+        match self.random.random_range(0..100) {
+            0..36 => self.publish(client, queue),
+            36..52 => (0..self.random.random_range(1..12)).for_each(|_| client.ask(queue, Question::Get)),
+            52..58 => client.toggle_consumer(queue, self.pick(&[1, 5, 30, 0])),
+            58..88 => self.settle(client, queue),
+            88..91 => client.ask(queue, Question::Count),
+            91..93 => client.purge(queue),
+            93 => client.delete(queue),
+            _ if client.queues.len() < QUEUES_MAX => client.declare(self.random.random_bool(0.8)),
+            _ => {}
+        }
+    }
+
+    fn publish(&mut self, client: &mut Client<'_>, queue: u64) {
+        let (fan_out, persistence) = (self.pick(&[0.0, 0.0, 0.6]), self.pick(&[1.0, 1.0, 0.7, 0.0]));
+        let queues = client.queues.iter().copied().filter(|it| *it == queue || self.random.random_bool(fan_out));
+        let queues = Vec::from_iter(queues);
+        let first = *self.next_number;
+        *self.next_number += self.pick(&[1, 1, 3, 8, 20]);
+        let messages = (first..*self.next_number).map(|number| (number, self.random.random_bool(persistence)));
+        client.publish(&Vec::from_iter(messages), &queues, self.random.random_bool(0.8));
+    }
+
+    fn settle(&mut self, client: &mut Client<'_>, queue: u64) {
+        // Every other queue keeps its oldest delivery unacknowledged, which must pin nothing else.
+        let oldest = client.unacked.iter().filter(|it| it.queue == queue).map(|it| it.number).min();
+        let (kept, share) = (oldest.filter(|_| queue % 2 == 1), self.pick(&[0.2, 0.7, 1.0]));
+        let is_chosen =
+            |it: &mut Unacked| it.queue == queue && Some(it.number) != kept && self.random.random_bool(share);
+        let mut deliveries = Vec::from_iter(client.unacked.extract_if(.., is_chosen));
+        if self.random.random_bool(0.3) {
+            deliveries.reverse();
+        }
+        let outcomes = [Outcome::Acked, Outcome::Acked, Outcome::Rejected, Outcome::Requeued, Outcome::Unsent];
+        client.settle(deliveries, self.pick(&outcomes));
+    }
+
+    fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
+        *choices.choose(self.random).expect("there is a choice")
+    }
+}
