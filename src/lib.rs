@@ -1,9 +1,10 @@
 //! A thread-per-core message broker that speaks AMQP 0-9-1.
 //!
 //! Each module uses only those listed before it: `amqp`, `model`, `routing`, `catalog`, `mail`, `store`, `queue`,
-//! `session`, `broker`, `server`, `cli`. Everything before `server` is a plain state machine, with no I/O,
+//! `session`, `broker`, `admin`, `server`, `cli`. Everything before `server` is a plain state machine, with no I/O,
 //! clock or lock. `docs/architecture.md` follows a message through them.
 
+mod admin;
 #[cfg_attr(not(feature = "internals"), allow(unused, reason = "the codec covers both ends of the protocol"))]
 mod amqp;
 mod broker;

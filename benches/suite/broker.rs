@@ -5,6 +5,7 @@
 use std::{
     net::{Ipv4Addr, SocketAddr},
     num::NonZeroU16,
+    time::Duration,
 };
 
 use criterion::{BenchmarkId, Criterion, SamplingMode, Throughput};
@@ -14,6 +15,7 @@ use shardmq::internals::{
         method::{BasicAck, BasicConsume, BasicQos, ConfirmSelect, QueueDeclare},
     },
     server::{Config, Listen, Server},
+    session::Settings,
 };
 
 use crate::{
@@ -53,7 +55,7 @@ pub fn bench(criterion: &mut Criterion) {
                 let folder = folder.path();
                 let (_, traffic) = running.get_or_insert_with(|| {
                     let server = Server::start(&config(shards, folder), || {}).unwrap();
-                    let traffic = Traffic::new(server.addresses()[0], workload);
+                    let traffic = Traffic::new(server.addresses(false).next().unwrap(), workload);
                     (server, traffic)
                 });
                 bencher.iter(|| traffic.pass_burst());
@@ -69,10 +71,13 @@ pub fn bench(criterion: &mut Criterion) {
 
 fn config(shards: u16, data_dir: &std::path::Path) -> Config {
     Config {
-        listen: vec![Listen { address: (Ipv4Addr::LOCALHOST, 0).into(), optional: false }],
+        listen: vec![Listen { address: (Ipv4Addr::LOCALHOST, 0).into(), optional: false, tls: false }],
         shards: NonZeroU16::new(shards).unwrap(),
         cpus: shardmq_shards::usable_cpus().unwrap(),
-        identity: Default::default(),
+        sessions: Settings { identity: Default::default(), consumer_timeout: Duration::from_secs(1800) },
+        tls: None,
+        definitions: None,
+        default_user: None,
         data_dir: data_dir.into(),
         sync: Default::default(),
         memory_limit: 1 << 30,

@@ -8,7 +8,7 @@ use std::{
 
 use criterion::{BenchmarkId, Criterion, Throughput};
 use shardmq::internals::{
-    mail::{Batch, Outbox},
+    mail::{Batch, Origin, Outbox},
     model::QueueAddress,
 };
 use shardmq_shards::{Inbox, Mesh, Reactor, Shards, usable_cpus};
@@ -58,7 +58,7 @@ impl Shard {
         let (draft, queue) = (sample::draft(SMALL_BODY), QueueAddress::new(RECEIVER, 1, false));
         let start = Instant::now();
         for _ in 0..trips {
-            (0..batch_size).for_each(|_| outbox.publish(&draft, &[queue]));
+            (0..batch_size).for_each(|_| outbox.publish(&draft, &[queue], Origin::Unconfirmed));
             outbox.take_batches().for_each(|(shard, batch)| self.mesh.send(shard.into(), batch));
             outbox.recycle(self.next_batch().await);
         }

@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use criterion::{Criterion, Throughput};
 use shardmq::internals::{
-    catalog::QueueSpec,
-    mail::{ConsumerOptions, Event, Outbox, Outcome, Settlement},
+    catalog::{Catalog, QueueSpec},
+    mail::{ConsumerOptions, Event, Origin, Outbox, Outcome, Settlement},
     model::{ChannelAddress, ConsumerAddress, ConsumerId, Message, QueueAddress, SessionId},
-    queue::{Context, Outlets, Queue},
+    queue::{Context, Outlets, Post, Queue},
     store::{Limits, Store},
 };
 
@@ -23,7 +23,9 @@ pub fn bench(criterion: &mut Criterion) {
         group.bench_function(format!("consumers_{consumers}/prefetch_{prefetch}"), |bencher| {
             let (mut rig, draft) = (Rig::new(consumers, prefetch), sample::draft(SMALL_BODY));
             bencher.iter(|| {
-                (0..MESSAGES).for_each(|_| rig.queue.enqueue(Message::new(&draft), &mut rig.shard.context()));
+                (0..MESSAGES).for_each(|_| {
+                    rig.queue.enqueue(Message::new(&draft), Origin::Unconfirmed, &mut rig.shard.context())
+                });
                 let mut acked = 0;
                 while acked < MESSAGES {
                     acked += rig.dispatch_and_ack();
@@ -42,7 +44,7 @@ fn new_queue() -> Queue {
         owner: None,
         arguments: Default::default(),
     };
-    Queue::new(QueueAddress::new(0, 1, false), Arc::new(spec))
+    Queue::new(QueueAddress::new(0, 1, false), Arc::new(spec), Default::default())
 }
 
 /// A queue, with what its shard would lend it.
@@ -55,12 +57,17 @@ struct Shard {
     outbox: Outbox,
     outlets: Outlets,
     store: Store,
+    catalog: Catalog,
+    post: Post,
 }
 
 impl Shard {
     fn context(&mut self) -> Context<'_> {
         Context {
             now: Default::default(),
+            catalog: &self.catalog,
+            post: &mut self.post,
+            budget: 0,
             outbox: &mut self.outbox,
             outlets: &mut self.outlets,
             store: &mut self.store,
@@ -77,7 +84,16 @@ impl Rig {
             queue.consume(consumer, ConsumerOptions { prefetch, ..Default::default() }).unwrap();
         }
         let store = Store::new(Limits::new(1 << 30, 1));
-        Self { queue, shard: Shard { outbox: Outbox::new(0, 1), outlets: Outlets::default(), store } }
+        Self {
+            queue,
+            shard: Shard {
+                outbox: Outbox::new(0, 1),
+                outlets: Outlets::default(),
+                store,
+                catalog: Catalog::new(shardmq_shards::Placement::new(1)),
+                post: Post::default(),
+            },
+        }
     }
 
     /// Plays the consumers' channels, and returns how many messages they got.

@@ -18,7 +18,7 @@ pub fn draft(body: &[u8]) -> Draft<'_> {
         routing_key: ShortStr::truncated("jobs"),
         properties: NO_PROPERTIES,
         body: Body::Copied(body),
-        persistent: false,
+        marks: Default::default(),
     }
 }
 

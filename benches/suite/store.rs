@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use criterion::{BatchSize, Criterion, Throughput};
 use shardmq::internals::{
-    model::{Draft, Message, QueueAddress, Timestamp},
+    model::{Draft, Marks, Message, QueueAddress, Timestamp},
     server::DataDir,
     store::{self, Entry, Job, JournalSeries, JournalWriter, Limits, Store, SyncMode},
 };
@@ -49,7 +49,7 @@ fn recovery(criterion: &mut Criterion) {
             let mut journal = Journal::new(SyncMode::Always);
             journal.append(RECOVERED_MESSAGES, body);
             let recover = |()| store::recover(&*journal.folder, QUEUE_ID + 1, |_| true).unwrap();
-            assert_eq!(recover(()).queues[&QUEUE_ID].entries.len() as u64, RECOVERED_MESSAGES);
+            assert_eq!(recover(()).queues[&QUEUE_ID].lanes[&0].entries.len() as u64, RECOVERED_MESSAGES);
             bencher.iter_batched(|| (), recover, BatchSize::PerIteration);
         });
     }
@@ -75,7 +75,8 @@ impl Journal {
     }
 
     fn append(&mut self, messages: u64, body: &[u8]) {
-        let (queue, draft) = (QueueAddress::new(0, QUEUE_ID, true), Draft { persistent: true, ..sample::draft(body) });
+        let (queue, draft) =
+            (QueueAddress::new(0, QUEUE_ID, true), Draft { marks: Marks::PERSISTENT, ..sample::draft(body) });
         for position in self.position..self.position + messages {
             self.store.record_enqueued(queue, position, &Entry { message: Message::new(&draft), enqueued_at: NOW });
         }

@@ -57,6 +57,17 @@ properties! {
 }
 
 impl Properties<'_> {
+    /// The `expiration` in milliseconds. None also if it is not a whole number.
+    pub fn time_to_live(&self) -> Option<u64> {
+        str::from_utf8(self.expiration?.as_bytes()).ok()?.parse().ok()
+    }
+
+    pub fn to_bytes(self) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        self.encode(&mut bytes);
+        bytes
+    }
+
     pub fn is_persistent(&self) -> bool {
         self.delivery_mode == Some(PERSISTENT)
     }

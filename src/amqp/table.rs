@@ -63,6 +63,16 @@ impl<'a> Table<'a> {
         self.iter().find_map(|(key, value)| (key.as_bytes() == name.as_ref()).then_some(value))
     }
 
+    /// For a table that was built, not parsed, and so may nest too deep.
+    pub fn checked(self) -> Result<Self, DecodeError> {
+        Self::parse(self.0)
+    }
+
+    /// A copy without the entries that `is_dropped` names.
+    pub fn without(self, is_dropped: impl Fn(&[u8]) -> bool) -> TableBuf {
+        self.iter().filter(|(name, _)| !is_dropped(name.as_bytes())).collect()
+    }
+
     /// A copy in order of name, so that tables with the same entries compare equal.
     pub fn sorted(self) -> TableBuf {
         let mut entries: Vec<_> = self.iter().collect();
@@ -114,6 +124,10 @@ impl TryFrom<Vec<u8>> for TableBuf {
 }
 
 impl ArrayBuf {
+    pub fn push(&mut self, value: Value<'_>) {
+        value.write(&mut Writer::new(&mut self.0));
+    }
+
     pub fn as_array(&self) -> Array<'_> {
         Array(&self.0)
     }
@@ -121,15 +135,19 @@ impl ArrayBuf {
 
 impl<'a> FromIterator<Value<'a>> for ArrayBuf {
     fn from_iter<Values: IntoIterator<Item = Value<'a>>>(values: Values) -> Self {
-        let mut bytes = Vec::new();
-        values.into_iter().for_each(|value| value.write(&mut Writer::new(&mut bytes)));
-        Self(bytes)
+        let mut array = Self::default();
+        values.into_iter().for_each(|value| array.push(value));
+        array
     }
 }
 
 impl<'a> Value<'a> {
     pub fn text(text: &'a str) -> Self {
         Self::Text(text.as_bytes())
+    }
+
+    pub fn as_text(self) -> Option<&'a [u8]> {
+        if let Self::Text(bytes) = self { Some(bytes) } else { None }
     }
 
     /// An integer of any width.

@@ -23,7 +23,7 @@ use self::sessions::Sessions;
 use crate::{
     catalog::Catalog,
     mail::{Batch, Outbox},
-    model::{SessionId, Timestamp},
+    model::{Name, SessionId, Timestamp},
     session::{Context, Output, Wish},
     store::{Report, Store},
 };
@@ -62,9 +62,19 @@ impl Shard {
         }
     }
 
-    pub fn disconnected(&mut self, id: SessionId) {
-        if let Some(session) = self.sessions.touch(id) {
-            session.disconnected(self.context.now);
+    /// `fault` is why the driver has closed the socket, if the peer has not.
+    pub fn disconnected(&mut self, id: SessionId, fault: Option<String>) {
+        match (self.sessions.touch(id), fault) {
+            (Some(session), Some(fault)) => session.drop_because(fault, self.context.now),
+            (Some(session), None) => session.disconnected(self.context.now),
+            (None, _) => {}
+        }
+    }
+
+    /// The client has shown a certificate with this name.
+    pub fn certify(&mut self, id: SessionId, name: Name) {
+        if let Some(session) = self.sessions.get(id) {
+            session.certify(name);
         }
     }
 
@@ -108,7 +118,8 @@ impl Shard {
     }
 
     pub fn work(&mut self) {
-        self.sessions.tick(self.context.now);
+        self.sessions.tick(&mut self.context);
+        self.queues.tick(&self.context.catalog, &mut self.context.outbox, self.context.now);
         for _ in 0..ROUNDS_MAX {
             self.advance();
             let Some(batch) = self.context.outbox.take_own_mail() else { break };
@@ -156,7 +167,8 @@ impl Shard {
         }
     }
 
-    pub fn has_sessions(&self) -> bool {
-        !self.sessions.is_empty()
+    /// Whether stopping now would cut nothing short.
+    pub fn is_quiet(&self) -> bool {
+        self.sessions.is_empty() && !self.queues.has_dead_letters_in_flight()
     }
 }

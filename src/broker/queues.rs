@@ -6,12 +6,14 @@ use super::{checkpoint::Checkpoint, memory::Memory, requests::Requests, table::T
 use crate::{
     catalog::Catalog,
     mail::{Batch, Outbox},
-    model::{QueueAddress, Timestamp},
-    queue::{Context, Outlets},
+    model::{QueueAddress, ShardId, Timestamp},
+    queue::{Context, Outlets, Post},
     store::{InheritedJournals, Limits, RecoveredQueue, Report, Store},
 };
 
 const HOUSEKEEPING_PERIOD: Duration = Duration::from_secs(1);
+/// Expiring this many messages takes well under a millisecond.
+const BUDGET: usize = 1024;
 
 /// What a shard takes over from the runs before.
 #[derive(Default)]
@@ -24,8 +26,7 @@ pub struct Inheritance {
 /// After any of the calls that bring news, call [`maintain`](Self::maintain).
 pub struct Queues {
     table: Table,
-    outlets: Outlets,
-    store: Store,
+    shared: Shared,
     waiting: Waiting,
     memory: Memory,
     checkpoint: Checkpoint,
@@ -36,16 +37,36 @@ pub struct Queues {
     failed: Vec<QueueAddress>,
 }
 
+/// What all of a shard's queues use.
+struct Shared {
+    store: Store,
+    outlets: Outlets,
+    post: Post,
+}
+
+impl Shared {
+    fn context<'a>(&'a mut self, catalog: &'a Catalog, outbox: &'a mut Outbox, now: Timestamp) -> Context<'a> {
+        let Self { store, outlets, post } = self;
+        Context { now, catalog, outbox, store, outlets, post, budget: BUDGET }
+    }
+}
+
 impl Queues {
-    pub fn new(limits: Limits, inheritance: Inheritance, catalog: &Catalog) -> Self {
+    pub fn new(shard: ShardId, limits: Limits, inheritance: Inheritance, catalog: &Catalog, now: Timestamp) -> Self {
         let (mut table, mut store) = (Table::default(), Store::new(limits));
         for (address, recovered) in inheritance.queues {
-            table.touch(address, catalog).expect("the catalog has the queue").recover(recovered, &mut store);
+            table.touch(address, catalog, now).expect("the catalog has the queue").recover(recovered, &mut store);
+        }
+        // Their time runs even if nobody ever asks for them.
+        let expiring = catalog.queue_addresses().filter(|address| address.shard() == shard);
+        for address in
+            expiring.filter(|address| catalog.queue(*address).is_some_and(|spec| spec.settings().expires.is_some()))
+        {
+            table.touch(address, catalog, now);
         }
         Self {
             table,
-            outlets: Outlets::default(),
-            store,
+            shared: Shared { store, outlets: Outlets::default(), post: Post::default() },
             waiting: Waiting::default(),
             memory: Memory::default(),
             checkpoint: Checkpoint::new(inheritance.journals),
@@ -56,7 +77,7 @@ impl Queues {
     }
 
     pub fn store(&mut self) -> &mut Store {
-        &mut self.store
+        &mut self.shared.store
     }
 
     /// Carries out the batch's requests.
@@ -64,8 +85,8 @@ impl Queues {
         if batch.requests.is_empty() {
             return;
         }
-        let context = Context { now, outbox, outlets: &mut self.outlets, store: &mut self.store };
-        Requests { table: &mut self.table, waiting: &mut self.waiting, catalog, context }
+        let context = self.shared.context(catalog, outbox, now);
+        Requests { table: &mut self.table, waiting: &mut self.waiting, context }
             .handle(&mut batch.requests, &mut batch.published);
         self.housekeeping_at.get_or_insert(now + HOUSEKEEPING_PERIOD);
     }
@@ -85,28 +106,40 @@ impl Queues {
             Report::Loaded { queue, entries, .. } => (*queue, entries.is_some()),
         };
         if let Some(queue) = self.table.stored(address) {
-            queue.take_report(report, &mut self.store);
+            queue.take_report(report, &mut self.shared.store);
         }
         if !succeeded {
             self.failed.push(address);
-        } else if let Some(queue) = self.table.touch(address, catalog) {
+        } else if self.table.touch(address, catalog, now).is_some() {
             // At once, so that a loaded page is used before it can be evicted again.
-            queue.dispatch(&mut Context { now, outbox, outlets: &mut self.outlets, store: &mut self.store });
+            self.table.dispatch(&mut self.shared.context(catalog, outbox, now));
         }
+    }
+
+    /// Serves the queues that are due. Call it once a turn, so that mass expiry leaves room for other work.
+    pub fn tick(&mut self, catalog: &Catalog, outbox: &mut Outbox, now: Timestamp) {
+        if self.table.deadline().is_some_and(|deadline| deadline <= now) {
+            self.table.tick(&mut self.shared.context(catalog, outbox, now));
+            self.housekeeping_at.get_or_insert(now + HOUSEKEEPING_PERIOD);
+        }
+    }
+
+    pub fn has_dead_letters_in_flight(&self) -> bool {
+        !self.shared.post.is_idle()
     }
 
     /// Keeps memory and the journal in bounds, and sends what no longer has to wait.
     pub fn maintain(&mut self, catalog: &Catalog, outbox: &mut Outbox, now: Timestamp) {
-        self.table.bury(catalog, &mut self.store);
+        self.table.bury(catalog, &mut self.shared.store);
         if self.housekeeping_at.take_if(|due| *due <= now).is_some() {
             self.keep_house(catalog, outbox, now);
         }
-        self.checkpoint.advance(&mut self.table, &mut self.store, now);
+        self.checkpoint.advance(&mut self.table, &mut self.shared.store, now);
         let is_behind = if self.failed.is_empty() {
-            self.memory.enforce(&mut self.table, &mut self.store, now);
-            Memory::is_behind(&self.store)
+            self.memory.enforce(&mut self.table, &mut self.shared.store, now);
+            Memory::is_behind(&self.shared.store)
         } else {
-            self.store.resident > self.store.limits.memory_hard
+            self.shared.store.resident > self.shared.store.limits.memory_hard
         };
         if !is_behind {
             self.waiting.release(outbox);
@@ -114,33 +147,39 @@ impl Queues {
     }
 
     pub fn deadline(&self) -> Option<Timestamp> {
-        [self.housekeeping_at, self.checkpoint.deadline(), self.store.deadline()].into_iter().flatten().min()
+        [self.table.deadline(), self.housekeeping_at, self.checkpoint.deadline(), self.shared.store.deadline()]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
     /// Records what only a clean stop can. The store's next append is the last.
     pub fn stop(&mut self) {
-        self.table.queues().for_each(|queue| queue.record_deliveries(&mut self.store));
-        if self.store.journaled() > 0 {
-            self.store.await_sync();
+        self.table.queues().for_each(|queue| queue.record_deliveries(&mut self.shared.store));
+        if self.shared.store.journaled() > 0 {
+            self.shared.store.await_sync();
         }
     }
 
     fn keep_house(&mut self, catalog: &Catalog, outbox: &mut Outbox, now: Timestamp) {
-        let journaled = self.store.journaled();
+        let journaled = self.shared.store.journaled();
         let mut needs_more = std::mem::replace(&mut self.journaled_at_housekeeping, journaled) != journaled;
         if !needs_more {
-            self.checkpoint.shrink(&mut self.table, &mut self.store, now);
+            self.checkpoint.shrink(&mut self.table, &mut self.shared.store, now);
         }
-        if std::mem::take(&mut self.store.has_sparse_segments) {
-            self.table.queues_mut().for_each(|queue| queue.shrink_sparse_segments(&mut self.store));
-            needs_more |= self.store.has_sparse_segments;
+        if std::mem::take(&mut self.shared.store.has_sparse_segments) {
+            self.table.queues_mut().for_each(|queue| queue.shrink_sparse_segments(&mut self.shared.store));
+            needs_more |= self.shared.store.has_sparse_segments;
         }
         self.memory.reconsider();
         for address in self.failed.drain(..) {
-            self.table.touch(address, catalog);
+            self.table.touch(address, catalog, now);
         }
-        self.table.dispatch(&mut Context { now, outbox, outlets: &mut self.outlets, store: &mut self.store });
-        if needs_more || self.checkpoint.is_under_way() || self.store.resident > self.store.limits.memory_soft {
+        self.table.dispatch(&mut self.shared.context(catalog, outbox, now));
+        if needs_more
+            || self.checkpoint.is_under_way()
+            || self.shared.store.resident > self.shared.store.limits.memory_soft
+        {
             self.housekeeping_at = Some(now + HOUSEKEEPING_PERIOD);
         }
     }

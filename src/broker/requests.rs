@@ -2,9 +2,11 @@
 
 use std::mem;
 
-use super::{table::Table, waiting::Waiting};
+use super::{
+    table::Table,
+    waiting::{Notice, Waiting},
+};
 use crate::{
-    catalog::{Catalog, Command},
     mail::{Event, Parcel, Parcels, Question, Reply, Request},
     model::{ChannelAddress, ConsumerAddress, QueueAddress},
     queue::Context,
@@ -13,7 +15,6 @@ use crate::{
 pub(super) struct Requests<'a> {
     pub(super) table: &'a mut Table,
     pub(super) waiting: &'a mut Waiting,
-    pub(super) catalog: &'a Catalog,
     pub(super) context: Context<'a>,
 }
 
@@ -22,31 +23,48 @@ impl Requests<'_> {
         let mut messages = published.read().map(Parcel::into_message);
         let mut requests = requests.drain(..).peekable();
         while let Some(request) = requests.next() {
-            let Self { table, catalog, context, .. } = self;
+            let Self { table, context, .. } = self;
+            let (catalog, now) = (context.catalog, context.now);
             match request {
-                Request::Publish(mut address) | Request::PublishAgain(mut address) => {
+                Request::Publish(mut address, origin) => {
                     let message = messages.next().expect("a publish comes with its message");
                     while let Some(&Request::PublishAgain(next)) = requests.peek() {
-                        if let Some(queue) = table.touch(mem::replace(&mut address, next), catalog) {
-                            queue.enqueue(message.clone(), context);
+                        if let Some(queue) = table.touch(mem::replace(&mut address, next), catalog, now) {
+                            queue.enqueue(message.clone(), origin, context);
                         }
                         requests.next();
                     }
-                    if let Some(queue) = table.touch(address, catalog) {
-                        queue.enqueue(message, context);
+                    if let Some(queue) = table.touch(address, catalog, now) {
+                        queue.enqueue(message, origin, context);
                     }
                 }
+                Request::PublishAgain(_) => unreachable!("it follows a publish, which takes it"),
                 Request::Settle(settlement) => {
-                    if let Some(queue) = table.touch(settlement.queue, catalog) {
+                    if let Some(queue) = table.touch(settlement.queue, catalog, now) {
                         queue.settle(settlement, context);
                     }
                 }
                 Request::Receipt { from, group, is_stored } => {
-                    self.waiting.add(from, Event::Receipt { group }, is_stored, context.store);
+                    self.waiting.add(Notice::Event(from, Event::Receipt { group }), is_stored, context.store);
+                }
+                Request::DeadLetterReceipt { from, group, is_stored } => {
+                    self.waiting.add(Notice::DeadLettersTaken(from, group), is_stored, context.store);
+                }
+                Request::DeadLettersTaken { group } => {
+                    let confirmed = context.post.take_receipt(group);
+                    for (source, positions) in confirmed.sources {
+                        table
+                            .stored(source)
+                            .into_iter()
+                            .for_each(|queue| queue.release_dead_letters(positions.clone(), context));
+                    }
+                    for queue in confirmed.unblocked {
+                        table.touch(queue, catalog, now);
+                    }
                 }
                 Request::Ask { from, queue, question } => self.answer(from, queue, question),
                 Request::Lend { queue, consumer, asked, granted } => {
-                    if let Some(queue) = table.touch(queue, catalog) {
+                    if let Some(queue) = table.touch(queue, catalog, now) {
                         queue.use_loan(consumer.id, asked, granted, context);
                     }
                     context.outbox.event(consumer.channel, Event::LoanEnded { slots: granted });
@@ -54,7 +72,7 @@ impl Requests<'_> {
                 Request::Drained { session, cost } => {
                     context.outlets.drained(session, cost);
                     while let Some((queue, consumer)) = context.outlets.next_to_unblock(session) {
-                        if let Some(queue) = table.touch(queue, catalog) {
+                        if let Some(queue) = table.touch(queue, catalog, now) {
                             queue.unblock(consumer);
                             queue.dispatch(context);
                         }
@@ -67,19 +85,20 @@ impl Requests<'_> {
 
     fn answer(&mut self, from: ChannelAddress, address: QueueAddress, question: Question) {
         let context = &mut self.context;
-        let Some(queue) = self.table.touch(address, self.catalog) else {
+        let Some(queue) = self.table.touch(address, context.catalog, context.now) else {
             return context.outbox.reply(from, Reply::Gone);
         };
         // The answer must not depend on how requests happened to be batched.
         queue.dispatch(context);
         let reply = match question {
-            Question::Count => queue.counts(),
+            Question::Count => queue.counts(context.now),
             Question::Get => return queue.get(from, context),
             Question::Purge => {
-                let (counts, journaled) = (queue.counts(), context.store.journaled());
+                let counts = queue.counts(context.now);
                 queue.purge(context);
-                let is_stored = context.store.journaled() > journaled;
-                return self.waiting.add(from, Event::Reply(counts), is_stored, context.store);
+                // Also if it was empty: that may be the work of another purge, which is not synced yet.
+                let is_stored = address.is_durable();
+                return self.waiting.add(Notice::Event(from, Event::Reply(counts)), is_stored, context.store);
             }
             Question::Consume(id, options) => {
                 let consumer = ConsumerAddress { channel: from, id };
@@ -89,24 +108,22 @@ impl Requests<'_> {
                 queue.set_needs_loans(consumer, needs_loans);
                 Reply::Done
             }
-            Question::Cancel(consumer) => match queue.cancel(consumer) {
-                true => return self.delete(address, from, Reply::Done),
+            Question::Pause(consumer) => {
+                queue.pause(consumer);
+                Reply::Done
+            }
+            Question::Cancel(consumer) => match queue.cancel(consumer, context.now) {
+                true => return self.table.delete(address, Some((from, Reply::Done)), context),
                 false => Reply::Done,
             },
             Question::Delete { if_unused, if_empty } => match queue.check_deletable(if_unused, if_empty) {
                 Ok(()) => {
-                    let counts = queue.counts();
-                    return self.delete(address, from, counts);
+                    let counts = queue.counts(context.now);
+                    return self.table.delete(address, Some((from, counts)), context);
                 }
                 Err(exception) => Reply::Refused(exception),
             },
         };
         context.outbox.reply(from, reply);
-    }
-
-    /// The queue dies at once, and `from` hears of it once the catalog shows it.
-    fn delete(&mut self, address: QueueAddress, from: ChannelAddress, reply: Reply) {
-        self.table.kill(address, &mut self.context);
-        self.context.outbox.change_catalog(Command::DeleteQueue(address), Some((from, reply)));
     }
 }

@@ -60,11 +60,11 @@ impl Sessions {
         Some(&mut entry.session)
     }
 
-    pub(super) fn tick(&mut self, now: Timestamp) {
-        while let Some(id) = self.deadlines.take_due(now) {
+    pub(super) fn tick(&mut self, context: &mut Context) {
+        while let Some(id) = self.deadlines.take_due(context.now) {
             if let Some(entry) = self.all.get_mut(&id) {
                 entry.scheduled = None;
-                entry.session.tick(now);
+                entry.session.tick(context);
             }
             self.touch(id);
         }

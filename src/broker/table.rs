@@ -2,12 +2,17 @@
 
 use std::{collections::hash_map, mem};
 
+use super::deadlines::Deadlines;
 use crate::{
-    catalog::Catalog,
-    model::{IdMap, QueueAddress},
+    catalog::{Catalog, Command},
+    mail::Reply,
+    model::{ChannelAddress, IdMap, QueueAddress, Timestamp},
     queue::{Context, Queue},
     store::Store,
 };
+
+/// What looking at a due queue takes of the budget, where an expiry takes one.
+const COST_PER_QUEUE: usize = 16;
 
 #[derive(Default)]
 pub(super) struct Table {
@@ -15,11 +20,13 @@ pub(super) struct Table {
     /// Deleted here, but still in the catalog. A crash would bring them back, so they keep their messages.
     dead: IdMap<QueueAddress, Box<Entry>>,
     to_dispatch: Vec<QueueAddress>,
+    deadlines: Deadlines<QueueAddress>,
 }
 
 struct Entry {
     queue: Queue,
     in_to_dispatch: bool,
+    scheduled: Option<Timestamp>,
 }
 
 impl Table {
@@ -49,12 +56,16 @@ impl Table {
     /// A queue comes into being here, on its first request. Whoever sent that found it in a catalog no newer
     /// than this one, so no request can overtake the queue's creation.
     #[inline]
-    pub(super) fn touch(&mut self, address: QueueAddress, catalog: &Catalog) -> Option<&mut Queue> {
+    pub(super) fn touch(&mut self, address: QueueAddress, catalog: &Catalog, now: Timestamp) -> Option<&mut Queue> {
         let entry = match self.live.entry(address) {
             hash_map::Entry::Occupied(entry) => entry.into_mut(),
             hash_map::Entry::Vacant(place) => {
                 let spec = catalog.queue(address).filter(|_| !self.dead.contains_key(&address))?;
-                place.insert(Box::new(Entry { queue: Queue::new(address, spec.clone()), in_to_dispatch: false }))
+                place.insert(Box::new(Entry {
+                    queue: Queue::new(address, spec.clone(), now),
+                    in_to_dispatch: false,
+                    scheduled: None,
+                }))
             }
         };
         if !mem::replace(&mut entry.in_to_dispatch, true) {
@@ -68,15 +79,46 @@ impl Table {
             if let Some(entry) = self.live.get_mut(&address) {
                 entry.in_to_dispatch = false;
                 entry.queue.dispatch(context);
+                self.deadlines.schedule(address, &mut entry.scheduled, entry.queue.deadline());
+            }
+        }
+        context.post.seal(context.outbox);
+    }
+
+    pub(super) fn deadline(&self) -> Option<Timestamp> {
+        self.deadlines.earliest()
+    }
+
+    /// Serves the queues that are due, longest due first, until the budget is spent.
+    pub(super) fn tick(&mut self, context: &mut Context<'_>) {
+        while context.budget >= COST_PER_QUEUE
+            && let Some(address) = self.deadlines.take_due(context.now)
+        {
+            context.budget -= COST_PER_QUEUE;
+            let Some(entry) = self.live.get_mut(&address) else { continue };
+            entry.scheduled = None;
+            if entry.queue.unused_at() <= context.now {
+                self.delete(address, None, context);
+            } else {
+                self.to_dispatch.push(address);
+                self.dispatch(context);
             }
         }
     }
 
-    pub(super) fn kill(&mut self, address: QueueAddress, context: &mut Context<'_>) {
+    /// The queue dies at once, and the reply is sent once the catalog shows it.
+    pub(super) fn delete(
+        &mut self,
+        address: QueueAddress,
+        then: Option<(ChannelAddress, Reply)>,
+        context: &mut Context<'_>,
+    ) {
         if let Some(mut entry) = self.live.remove(&address) {
             entry.queue.dismiss_clients(context);
+            self.deadlines.cancel(address, entry.scheduled);
             self.dead.insert(address, entry);
         }
+        context.outbox.change_catalog(Command::DeleteQueue(address), then);
     }
 
     pub(super) fn bury(&mut self, catalog: &Catalog, store: &mut Store) {

@@ -3,34 +3,44 @@
 use std::collections::VecDeque;
 
 use crate::{
-    mail::{Event, Outbox},
-    model::ChannelAddress,
+    mail::{Event, Outbox, Request},
+    model::{ChannelAddress, ShardId},
     store::Store,
 };
 
 #[derive(Default)]
 pub(super) struct Waiting {
     /// By the serial of the append that each waits for.
-    for_journal: VecDeque<(u64, ChannelAddress, Event)>,
+    for_journal: VecDeque<(u64, Notice)>,
     /// A receipt returns its publisher's credit, so withholding it is what slows the publisher down.
-    for_memory: Vec<(ChannelAddress, Event)>,
+    for_memory: Vec<Notice>,
+}
+
+pub(super) enum Notice {
+    Event(ChannelAddress, Event),
+    DeadLettersTaken(ShardId, u64),
 }
 
 impl Waiting {
-    pub(super) fn add(&mut self, to: ChannelAddress, event: Event, is_stored: bool, store: &mut Store) {
+    pub(super) fn add(&mut self, notice: Notice, is_stored: bool, store: &mut Store) {
         match is_stored {
-            true => self.for_journal.push_back((store.await_confirm(), to, event)),
-            false => self.for_memory.push((to, event)),
+            true => self.for_journal.push_back((store.await_confirm(), notice)),
+            false => self.for_memory.push(notice),
         }
     }
 
     pub(super) fn journaled(&mut self, serial: u64) {
-        while let Some((_, to, event)) = self.for_journal.pop_front_if(|(awaited, ..)| *awaited <= serial) {
-            self.for_memory.push((to, event));
+        while let Some((_, notice)) = self.for_journal.pop_front_if(|(awaited, ..)| *awaited <= serial) {
+            self.for_memory.push(notice);
         }
     }
 
     pub(super) fn release(&mut self, outbox: &mut Outbox) {
-        self.for_memory.drain(..).for_each(|(to, event)| outbox.event(to, event));
+        for notice in self.for_memory.drain(..) {
+            match notice {
+                Notice::Event(to, event) => outbox.event(to, event),
+                Notice::DeadLettersTaken(shard, group) => outbox.request(shard, Request::DeadLettersTaken { group }),
+            }
+        }
     }
 }

@@ -2,7 +2,10 @@
 
 use std::sync::Arc;
 
-use super::{Binding, Catalog, Change, ExchangeSpec, QueueEntry, QueueSpec, Vhost, vhost};
+use super::{
+    Binding, Catalog, Change, ExchangeSpec, Permission, QueueEntry, QueueSpec, Record, TopicPermission, User, Vhost,
+    VhostSpec, vhost,
+};
 use crate::{
     amqp::{Exception, ReplyCode},
     model::{Name, QueueAddress},
@@ -10,6 +13,10 @@ use crate::{
 
 #[derive(Debug, Clone)]
 pub enum Command {
+    PutVhost(VhostSpec),
+    PutUser(Arc<User>),
+    PutPermission(Permission),
+    PutTopicPermission(TopicPermission),
     DeclareExchange(ExchangeSpec),
     DeleteExchange {
         vhost: Name,
@@ -37,14 +44,34 @@ impl Catalog {
             Command::DeleteExchange { vhost, name, if_unused } => {
                 self.vhost_mut(vhost)?.delete_exchange(name, *if_unused, changes)
             }
-            Command::DeclareQueue(spec) => match self.vhost(&spec.vhost)?.find_queue(spec.name.as_short()) {
-                Some(existing) => existing.spec.check_equivalent(spec),
-                None => self.add_queue(self.next_queue_id, spec, changes),
-            },
+            Command::DeclareQueue(spec) => self.declare_queue(spec, changes),
+            Command::PutVhost(spec) => self.put(Record::Vhost(spec.clone()), changes),
+            Command::PutUser(user) => self.put(Record::User(user.clone()), changes),
+            Command::PutPermission(permission) => self.put(Record::Permission(permission.clone()), changes),
+            Command::PutTopicPermission(permission) => self.put(Record::TopicPermission(permission.clone()), changes),
             Command::DeleteQueue(address) => self.delete_queue(*address, changes),
             Command::Bind { vhost, binding } => self.vhost_mut(vhost)?.bind(binding, changes),
             Command::Unbind { vhost, binding } => self.vhost_mut(vhost).map(|vhost| vhost.unbind(binding, changes)),
         }
+    }
+
+    fn put(&mut self, record: Record, changes: &mut Vec<Change>) -> Result<(), Exception> {
+        self.restore(record.clone())?;
+        changes.push(Change::Save(record));
+        Ok(())
+    }
+
+    fn declare_queue(&mut self, spec: &Arc<QueueSpec>, changes: &mut Vec<Change>) -> Result<(), Exception> {
+        let vhost = self.vhost(&spec.vhost)?;
+        let spec = vhost.with_default_type(spec.clone());
+        if let Some(existing) = vhost.find_queue(spec.name.as_short()) {
+            return existing.spec.check_equivalent(&spec);
+        }
+        spec.check_arguments()?;
+        for (argument, likely) in spec.likely_typos() {
+            tracing::warn!(vhost = ?spec.vhost, queue = ?spec.name, argument, likely, "unknown queue argument has no effect");
+        }
+        self.add_queue(self.next_queue_id, &spec, changes)
     }
 
     pub(super) fn vhost_mut(&mut self, name: &Name) -> Result<&mut Vhost, Exception> {
@@ -58,7 +85,10 @@ impl Catalog {
         changes: &mut Vec<Change>,
     ) -> Result<(), Exception> {
         let shard = self.placement.shard_of(spec.vhost.as_bytes(), spec.name.as_bytes());
-        let address = QueueAddress::new(shard, id, spec.durable && spec.owner.is_none());
+        let mut address = QueueAddress::new(shard, id, spec.durable && spec.owner.is_none());
+        if address.is_durable() && spec.is_quorum() {
+            address = address.storing_all();
+        }
         self.vhost_mut(&spec.vhost)?.add_queue(QueueEntry { address, spec: spec.clone() }, changes);
         self.reserve_queue_ids(id + 1);
         self.queues.insert(address, spec.clone());
@@ -86,8 +116,8 @@ impl Vhost {
             return existing.spec.check_equivalent(spec);
         }
         spec.resource().check_new_name()?;
-        self.add_exchange(spec.clone(), changes);
-        Ok(())
+        spec.alternate()?;
+        self.add_exchange(spec.clone(), changes)
     }
 
     fn delete_exchange(&mut self, name: &Name, if_unused: bool, changes: &mut Vec<Change>) -> Result<(), Exception> {
@@ -97,7 +127,7 @@ impl Vhost {
         {
             return Err(ReplyCode::PreconditionFailed.because(format_args!("{} in use", exchange.spec.resource())));
         }
-        self.remove_exchange(name, changes);
+        self.remove_exchanges(vec![name.clone()], changes);
         Ok(())
     }
 }

@@ -4,12 +4,14 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::Resource;
+use super::{Argument, Resource};
 use crate::{
-    amqp::{Exception, TableBuf},
+    amqp::{Exception, ShortStr, TableBuf},
     model::{Name, QueueAddress, SharedMap},
     routing::{ExchangeKind, Router},
 };
+
+const ALTERNATE: &str = "alternate-exchange";
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct ExchangeSpec {
@@ -48,6 +50,8 @@ pub(super) enum Target {
 #[derive(Clone)]
 pub struct Exchange {
     pub spec: ExchangeSpec,
+    /// Takes what no binding matches.
+    pub(super) alternate: Option<Name>,
     pub(super) router: Router<Target>,
     pub(super) bindings: SharedMap<Arc<Binding>, ()>,
 }
@@ -57,18 +61,39 @@ impl ExchangeSpec {
         Resource::exchange(&self.vhost, self.name.as_short())
     }
 
+    pub fn alternate(&self) -> Result<Option<Name>, Exception> {
+        let argument = |value| Argument { of: self.resource(), name: ShortStr::truncated(ALTERNATE), value };
+        self.arguments.as_table().get(ALTERNATE).map(|value| argument(value).name_value()).transpose()
+    }
+
     pub fn check_equivalent(&self, received: &Self) -> Result<(), Exception> {
         let resource = self.resource();
         resource.check_same("type", received.kind.name(), self.kind.name())?;
         resource.check_same("durable", received.durable, self.durable)?;
         resource.check_same("auto_delete", received.auto_delete, self.auto_delete)?;
         resource.check_same("internal", received.internal, self.internal)?;
-        resource.check_same_arguments(&["alternate-exchange"], received.arguments.as_table(), self.arguments.as_table())
+        resource.check_same_arguments(&[ALTERNATE], received.arguments.as_table(), self.arguments.as_table())
     }
 }
 
 impl Exchange {
-    pub(super) fn new(spec: ExchangeSpec) -> Self {
-        Self { router: Router::new(spec.kind), bindings: SharedMap::default(), spec }
+    pub(super) fn new(spec: ExchangeSpec) -> Result<Self, Exception> {
+        let router = Router::new(spec.kind, spec.arguments.as_table())?;
+        // A release that did not check the argument may have stored a bad one.
+        Ok(Self { router, alternate: spec.alternate().unwrap_or(None), bindings: SharedMap::default(), spec })
+    }
+}
+
+impl Destination {
+    pub fn name(&self) -> &Name {
+        let (Self::Queue(name) | Self::Exchange(name)) = self;
+        name
+    }
+
+    pub fn resource<'a>(&'a self, vhost: &'a Name) -> Resource<'a> {
+        match self {
+            Self::Queue(name) => Resource::queue(vhost, name.as_short()),
+            Self::Exchange(name) => Resource::exchange(vhost, name.as_short()),
+        }
     }
 }

@@ -4,24 +4,11 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::Resource;
+use super::{Resource, settings::SIGNIFICANT};
 use crate::{
     amqp::{Exception, ReplyCode, TableBuf},
     model::{Name, QueueAddress, SessionId},
 };
-
-/// The arguments that a redeclaration must repeat. RabbitMQ ignores a difference in any other.
-const SIGNIFICANT_ARGUMENTS: [&str; 9] = [
-    "x-dead-letter-exchange",
-    "x-dead-letter-routing-key",
-    "x-expires",
-    "x-max-length",
-    "x-max-length-bytes",
-    "x-max-priority",
-    "x-message-ttl",
-    "x-overflow",
-    "x-single-active-consumer",
-];
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct QueueSpec {
@@ -59,7 +46,9 @@ impl QueueSpec {
             resource.check_same("durable", received.durable, self.durable)?;
         }
         resource.check_same("auto_delete", received.auto_delete, self.auto_delete)?;
-        resource.check_same_arguments(&SIGNIFICANT_ARGUMENTS, received.arguments.as_table(), self.arguments.as_table())
+        let queue_type = |spec: &Self| if spec.is_quorum() { "quorum" } else { "classic" };
+        resource.check_same("x-queue-type", queue_type(received), queue_type(self))?;
+        resource.check_same_arguments(&SIGNIFICANT, received.arguments.as_table(), self.arguments.as_table())
     }
 
     fn locked(&self) -> Exception {

@@ -11,7 +11,7 @@ use crate::{
 pub struct Resource<'a> {
     kind: &'static str,
     vhost: &'a Name,
-    name: ShortStr<'a>,
+    pub(super) name: ShortStr<'a>,
 }
 
 impl<'a> Resource<'a> {
@@ -27,6 +27,12 @@ impl<'a> Resource<'a> {
         ReplyCode::NotFound.because(format_args!("no {self}"))
     }
 
+    /// Permissions know the default exchange as `amq.default`.
+    #[inline]
+    pub(super) fn as_permitted(self) -> Self {
+        if self.name.is_empty() { Self { name: ShortStr::truncated("amq.default"), ..self } } else { self }
+    }
+
     pub fn is_reserved(self) -> bool {
         self.name.as_bytes().starts_with(b"amq.")
     }
@@ -36,6 +42,8 @@ impl<'a> Resource<'a> {
         let Self { kind, name, .. } = self;
         if self.is_reserved() {
             Err(ReplyCode::AccessRefused.because(format_args!("{kind} name '{name}' contains reserved prefix 'amq.*'")))
+        } else if name.is_empty() {
+            Err(ReplyCode::AccessRefused.because(format_args!("the {kind} has no name")))
         } else if str::from_utf8(name.as_bytes()).is_err() {
             Err(ReplyCode::FrameError.because(format_args!("{kind} name '{name}' is not valid UTF-8")))
         } else {

@@ -4,22 +4,16 @@ use std::collections::HashSet;
 
 use super::{Exchange, Vhost, exchange::Target};
 use crate::{
-    amqp::{ShortStr, Table},
-    model::QueueAddress,
+    amqp::ShortStr,
+    model::{Name, QueueAddress},
+    routing::Routing,
 };
-
-/// What routing looks at in a message.
-#[derive(Clone, Copy)]
-pub struct Routing<'a> {
-    pub keys: &'a [ShortStr<'a>],
-    pub headers: Table<'a>,
-}
 
 impl Vhost {
     /// Replaces the contents of `queues` with those that the message reaches, each once. No exchange stands
     /// for the default one.
     #[inline]
-    pub fn route(&self, exchange: Option<&Exchange>, message: Routing<'_>, queues: &mut Vec<QueueAddress>) {
+    pub fn route(&self, exchange: Option<&Exchange>, message: &Routing<'_>, queues: &mut Vec<QueueAddress>) {
         queues.clear();
         let mut onward = Vec::new();
         let mut groups = self.route_once(exchange, message, queues, &mut onward);
@@ -43,7 +37,7 @@ impl Vhost {
     fn route_once<'a>(
         &'a self,
         exchange: Option<&'a Exchange>,
-        message: Routing<'_>,
+        message: &Routing<'_>,
         queues: &mut Vec<QueueAddress>,
         onward: &mut Vec<ShortStr<'a>>,
     ) -> usize {
@@ -52,14 +46,15 @@ impl Vhost {
             return message.keys.len();
         };
         let mut groups = 0;
-        for &key in message.keys {
-            exchange.router.route(key, message.headers, &mut |targets| {
-                groups += usize::from(!targets.is_empty());
-                targets.iter().for_each(|target| match target {
-                    Target::Queue(queue) => queues.push(*queue),
-                    Target::Exchange(name) => onward.push(name.as_short()),
-                });
+        exchange.router.route(message, &mut |targets| {
+            groups += usize::from(!targets.is_empty());
+            targets.iter().for_each(|target| match target {
+                Target::Queue(queue) => queues.push(*queue),
+                Target::Exchange(name) => onward.push(name.as_short()),
             });
+        });
+        if groups == 0 {
+            onward.extend(exchange.alternate.as_ref().map(Name::as_short));
         }
         groups
     }

@@ -2,9 +2,14 @@
 
 use std::sync::Arc;
 
-use super::{Binding, Change, Destination, Exchange, ExchangeSpec, QueueEntry, Record, Resource, exchange::Target};
+use serde::{Deserialize, Serialize};
+
+use super::{
+    Binding, Change, Destination, Exchange, ExchangeSpec, Grants, QueueEntry, QueueSpec, Record, Resource,
+    exchange::Target,
+};
 use crate::{
-    amqp::{Exception, ReplyCode, ShortStr, TableBuf},
+    amqp::{Exception, ReplyCode, ShortStr, TableBuf, Value},
     model::{Name, SharedMap},
     routing::ExchangeKind,
 };
@@ -19,9 +24,18 @@ const STANDARD_EXCHANGES: [(&str, ExchangeKind, bool); 6] = [
     ("amq.rabbitmq.trace", ExchangeKind::Topic, true),
 ];
 
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct VhostSpec {
+    pub name: Name,
+    pub defaults_to_quorum: bool,
+}
+
 #[derive(Clone)]
 pub struct Vhost {
     name: Name,
+    pub(super) defaults_to_quorum: bool,
+    /// By user.
+    pub(super) grants: SharedMap<Name, Arc<Grants>>,
     /// Without the default exchange, which is only a rule: the routing key names the queue.
     exchanges: SharedMap<Name, Arc<Exchange>, 0>,
     queues: SharedMap<Name, QueueEntry, 2>,
@@ -36,6 +50,8 @@ impl Vhost {
     pub(super) fn new(name: Name) -> Self {
         let mut vhost = Self {
             name,
+            defaults_to_quorum: false,
+            grants: SharedMap::default(),
             exchanges: SharedMap::default(),
             queues: SharedMap::default(),
             bindings_to: SharedMap::default(),
@@ -50,9 +66,26 @@ impl Vhost {
                 internal,
                 arguments: TableBuf::default(),
             };
-            vhost.add_exchange(spec, &mut Vec::new());
+            vhost.add_exchange(spec, &mut Vec::new()).expect("it has no arguments");
         }
         vhost
+    }
+
+    /// What `user` may do here, if it may come in at all.
+    pub fn grants_of(&self, user: &Name) -> Result<&Arc<Grants>, Exception> {
+        self.grants.get(user).filter(|grants| grants.allows_access()).ok_or_else(|| {
+            ReplyCode::NotAllowed.because(format_args!("access to vhost '{}' refused for user '{user}'", self.name))
+        })
+    }
+
+    /// Gives a queue that names no type this vhost's default, if it can be of that type.
+    pub fn with_default_type(&self, mut spec: Arc<QueueSpec>) -> Arc<QueueSpec> {
+        let can_be_quorum = spec.durable && !spec.auto_delete && spec.owner.is_none() && !spec.resource().is_reserved();
+        if self.defaults_to_quorum && can_be_quorum && spec.arguments.as_table().get("x-queue-type").is_none() {
+            let arguments = spec.arguments.clone().with("x-queue-type", Value::text("quorum"));
+            Arc::make_mut(&mut spec).arguments = arguments.as_table().sorted();
+        }
+        spec
     }
 
     pub fn find_exchange(&self, name: ShortStr<'_>) -> Option<&Exchange> {
@@ -88,22 +121,30 @@ impl Vhost {
     pub(super) fn records(&self) -> impl Iterator<Item = Record> {
         let exchanges = self.exchanges.values().filter_map(|exchange| exchange_record(&exchange.spec));
         let bindings = self.exchanges.values().flat_map(|exchange| exchange.bindings.keys());
+        let own = Record::Vhost(VhostSpec { name: self.name.clone(), defaults_to_quorum: self.defaults_to_quorum });
         exchanges
+            .chain([own])
+            .chain(self.grants.values().flat_map(|grants| grants.records()))
             .chain(self.queues.values().filter_map(queue_record))
             .chain(bindings.filter_map(|it| self.binding_record(it)))
     }
 
-    pub(super) fn add_exchange(&mut self, spec: ExchangeSpec, changes: &mut Vec<Change>) {
-        changes.extend(exchange_record(&spec).map(Change::Save));
-        self.exchanges.insert(spec.name.clone(), Arc::new(Exchange::new(spec)));
+    pub(super) fn add_exchange(&mut self, spec: ExchangeSpec, changes: &mut Vec<Change>) -> Result<(), Exception> {
+        let exchange = Exchange::new(spec)?;
+        changes.extend(exchange_record(&exchange.spec).map(Change::Save));
+        self.exchanges.insert(exchange.spec.name.clone(), Arc::new(exchange));
+        Ok(())
     }
 
-    pub(super) fn remove_exchange(&mut self, name: &Name, changes: &mut Vec<Change>) {
-        let Some(exchange) = self.exchanges.get(name).cloned() else { return };
-        exchange.bindings.keys().for_each(|binding| self.unbind(binding, changes));
-        self.unbind_all_to(&Destination::Exchange(name.clone()), changes);
-        self.exchanges.remove(name);
-        changes.extend(exchange_record(&exchange.spec).map(Change::Erase));
+    /// Auto-delete exchanges that lose their last binding go too, however long the chain.
+    pub(super) fn remove_exchanges(&mut self, mut names: Vec<Name>, changes: &mut Vec<Change>) {
+        while let Some(name) = names.pop() {
+            let Some(exchange) = self.exchanges.get(&name).cloned() else { continue };
+            exchange.bindings.keys().for_each(|binding| drop(self.detach(binding, changes)));
+            names.extend(self.detach_all_to(&Destination::Exchange(name.clone()), changes));
+            self.exchanges.remove(&name);
+            changes.extend(exchange_record(&exchange.spec).map(Change::Erase));
+        }
     }
 
     pub(super) fn add_queue(&mut self, queue: QueueEntry, changes: &mut Vec<Change>) {
@@ -112,7 +153,8 @@ impl Vhost {
     }
 
     pub(super) fn remove_queue(&mut self, name: &Name, changes: &mut Vec<Change>) {
-        self.unbind_all_to(&Destination::Queue(name.clone()), changes);
+        let unused = self.detach_all_to(&Destination::Queue(name.clone()), changes);
+        self.remove_exchanges(unused, changes);
         changes.extend(self.queues.remove(name).as_ref().and_then(queue_record).map(Change::Erase));
     }
 
@@ -122,7 +164,12 @@ impl Vhost {
         }
         let target = self.target(&binding.destination)?;
         if let Some(source) = self.exchanges.get_mut(&binding.source).map(Arc::make_mut) {
-            source.router.bind(&binding.routing_key, binding.arguments.as_table(), &target)?;
+            source.router.bind(
+                &binding.routing_key,
+                binding.arguments.as_table(),
+                binding.destination.name(),
+                &target,
+            )?;
             source.bindings.insert(binding.clone(), ());
             self.bindings_to.get_or_default(&binding.destination).insert(binding.clone(), ());
             changes.extend(self.binding_record(binding).map(Change::Save));
@@ -131,23 +178,36 @@ impl Vhost {
     }
 
     pub(super) fn unbind(&mut self, binding: &Arc<Binding>, changes: &mut Vec<Change>) {
+        let unused = self.detach(binding, changes);
+        self.remove_exchanges(unused.into_iter().collect(), changes);
+    }
+
+    /// Gives the binding's source if that should now delete itself.
+    fn detach(&mut self, binding: &Arc<Binding>, changes: &mut Vec<Change>) -> Option<Name> {
         if let Ok(target) = self.target(&binding.destination)
             && let Some(source) = self.exchanges.get_mut(&binding.source).map(Arc::make_mut)
             && source.bindings.remove(binding).is_some()
         {
-            source.router.unbind(&binding.routing_key, binding.arguments.as_table(), &target);
+            source.router.unbind(
+                &binding.routing_key,
+                binding.arguments.as_table(),
+                binding.destination.name(),
+                &target,
+            );
+            let is_unused = source.spec.auto_delete && source.bindings.is_empty();
             self.bindings_to.update(&binding.destination, |bindings| {
                 bindings.remove(binding);
                 !bindings.is_empty()
             });
             changes.extend(self.binding_record(binding).map(Change::Erase));
+            return is_unused.then(|| binding.source.clone());
         }
+        None
     }
 
-    fn unbind_all_to(&mut self, destination: &Destination, changes: &mut Vec<Change>) {
-        for binding in self.bindings_to.remove(destination).iter().flat_map(SharedMap::keys) {
-            self.unbind(binding, changes);
-        }
+    fn detach_all_to(&mut self, destination: &Destination, changes: &mut Vec<Change>) -> Vec<Name> {
+        let bindings = self.bindings_to.remove(destination).unwrap_or_default();
+        bindings.keys().filter_map(|binding| self.detach(binding, changes)).collect()
     }
 
     fn target(&self, destination: &Destination) -> Result<Target, Exception> {

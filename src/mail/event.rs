@@ -13,6 +13,10 @@ pub enum Event {
     Receipt {
         group: u64,
     },
+    /// A full queue did not take the publish with this number. It comes before that publish's receipt.
+    Refused {
+        number: u64,
+    },
     /// The consumer's queue was deleted.
     Cancelled(ConsumerId),
     /// The queue has messages for a consumer that needs loans. Always gets a

@@ -10,6 +10,6 @@ mod parcels;
 mod request;
 
 pub use event::{Delivery, Event, Reply};
-pub use outbox::{Batch, CatalogRequest, Outbox};
+pub use outbox::{Batch, CatalogRequest, LoginRequest, Outbox};
 pub use parcels::{Parcel, ParcelReader, Parcels};
-pub use request::{ConsumerOptions, Outcome, Question, Request, Settlement, Span};
+pub use request::{ConsumerOptions, Origin, Outcome, Question, Request, Settlement, Span};

@@ -1,11 +1,11 @@
 //! Collects a turn's mail into one batch for each shard.
 
-use std::mem;
+use std::{borrow::Borrow, mem, sync::Arc};
 
-use super::{Delivery, Event, Parcels, Reply, Request, Settlement};
+use super::{Delivery, Event, Origin, Parcels, Reply, Request, Settlement};
 use crate::{
-    catalog::Command,
-    model::{ChannelAddress, Draft, Message, QueueAddress, ShardId},
+    catalog::{Command, User},
+    model::{ChannelAddress, Draft, Message, QueueAddress, ShardId, Timestamp},
 };
 
 /// Emptied batches kept for their buffers, which would otherwise grow from nothing in every turn.
@@ -27,6 +27,15 @@ pub struct CatalogRequest {
     pub then: Option<(ChannelAddress, Reply)>,
 }
 
+/// A password to check off the shard. The reply is `Done` if it is right.
+pub struct LoginRequest {
+    pub from: ChannelAddress,
+    pub user: Option<Arc<User>>,
+    pub password: Vec<u8>,
+    /// After this the client is gone, and the work is not worth doing.
+    pub deadline: Timestamp,
+}
+
 pub struct Outbox {
     shard: ShardId,
     batches: Vec<Option<Box<Batch>>>,
@@ -36,12 +45,21 @@ pub struct Outbox {
     spares: Vec<Box<Batch>>,
     publishes: u64,
     catalog_requests: Vec<CatalogRequest>,
+    logins: Vec<LoginRequest>,
 }
 
 impl Outbox {
     pub fn new(shard: ShardId, shard_count: usize) -> Self {
         let batches = (0..shard_count).map(|_| None).collect();
-        Self { shard, batches, addressed: Vec::new(), spares: Vec::new(), publishes: 0, catalog_requests: Vec::new() }
+        Self {
+            shard,
+            batches,
+            addressed: Vec::new(),
+            spares: Vec::new(),
+            publishes: 0,
+            catalog_requests: Vec::new(),
+            logins: Vec::new(),
+        }
     }
 
     /// For a thread that is no shard, and so has no mail of its own.
@@ -59,7 +77,7 @@ impl Outbox {
     }
 
     #[inline]
-    pub fn publish(&mut self, draft: &Draft<'_>, queues: &[QueueAddress]) {
+    pub fn publish(&mut self, draft: &Draft<'_>, queues: &[QueueAddress], origin: Origin) {
         self.publishes += 1;
         let (publish, own_shard) = (self.publishes, self.shard);
         for &queue in queues {
@@ -68,7 +86,7 @@ impl Outbox {
                 batch.requests.push(Request::PublishAgain(queue));
             } else {
                 batch.published.add_draft(draft, queue.shard() != own_shard);
-                batch.requests.push(Request::Publish(queue));
+                batch.requests.push(Request::Publish(queue, origin));
             }
         }
     }
@@ -95,10 +113,15 @@ impl Outbox {
 
     /// `messages` are those of `delivery.span`.
     #[inline]
-    pub fn deliver<'a>(&mut self, to: ChannelAddress, delivery: Delivery, messages: impl Iterator<Item = &'a Message>) {
+    pub fn deliver(
+        &mut self,
+        to: ChannelAddress,
+        delivery: Delivery,
+        messages: impl Iterator<Item = impl Borrow<Message>>,
+    ) {
         let crosses_shards = to.session.shard() != self.shard;
         let batch = self.batch(to.session.shard());
-        messages.for_each(|message| batch.delivered.add(message, crosses_shards));
+        messages.for_each(|message| batch.delivered.add(message.borrow(), crosses_shards));
         batch.events.push((to, Event::Deliver(delivery)));
     }
 
@@ -109,6 +132,19 @@ impl Outbox {
 
     pub fn change_catalog(&mut self, command: Command, then: Option<(ChannelAddress, Reply)>) {
         self.catalog_requests.push(CatalogRequest { command, then });
+    }
+
+    pub fn check_login(&mut self, request: LoginRequest) {
+        self.logins.push(request);
+    }
+
+    pub fn take_logins(&mut self) -> Vec<LoginRequest> {
+        mem::take(&mut self.logins)
+    }
+
+    /// Differs from one publish to the next.
+    pub fn publishes(&self) -> u64 {
+        self.publishes
     }
 
     pub fn has_own_mail(&self) -> bool {

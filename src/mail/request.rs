@@ -2,11 +2,11 @@
 
 use std::ops::Range;
 
-use crate::model::{ChannelAddress, ConsumerAddress, ConsumerId, QueueAddress, SessionId};
+use crate::model::{ChannelAddress, ConsumerAddress, ConsumerId, QueueAddress, SessionId, ShardId};
 
 pub enum Request {
     /// Enqueues the batch's next published message.
-    Publish(QueueAddress),
+    Publish(QueueAddress, Origin),
     /// Enqueues the same message as the request before, so that a message crosses to a shard only once.
     PublishAgain(QueueAddress),
     /// Asks for [`Event::Receipt`](super::Event::Receipt) once the shard has taken in all earlier requests and,
@@ -15,6 +15,15 @@ pub enum Request {
         from: ChannelAddress,
         group: u64,
         is_stored: bool,
+    },
+    /// The same for a group of dead letters. The answer is `DeadLettersTaken`.
+    DeadLetterReceipt {
+        from: ShardId,
+        group: u64,
+        is_stored: bool,
+    },
+    DeadLettersTaken {
+        group: u64,
     },
     Settle(Settlement),
     /// Always gets exactly one [`Reply`](super::Reply).
@@ -38,6 +47,16 @@ pub enum Request {
     },
 }
 
+/// Whom a full queue tells when it refuses a message.
+#[derive(Clone, Copy)]
+pub enum Origin {
+    Unconfirmed,
+    /// The channel, and the publish's number on it.
+    Confirmed(ChannelAddress, u64),
+    /// A dead letter that must not be lost. It is taken even over the limit.
+    Irrefusable,
+}
+
 pub enum Question {
     Count,
     Purge,
@@ -47,6 +66,8 @@ pub enum Question {
     },
     Get,
     Consume(ConsumerId, ConsumerOptions),
+    /// Ends deliveries but keeps the consumer's place, so that no successor gets ahead of what it hands back.
+    Pause(ConsumerId),
     Cancel(ConsumerId),
     /// Says whether the consumer needs a loan for each delivery from now on.
     SetNeedsLoans(ConsumerId, bool),
@@ -56,6 +77,7 @@ pub enum Question {
 pub struct ConsumerOptions {
     /// 0 is no limit.
     pub prefetch: u16,
+    pub priority: i64,
     pub exclusive: bool,
     pub needs_loans: bool,
 }

@@ -54,12 +54,24 @@ impl ConsumerId {
 
 impl QueueAddress {
     pub fn new(shard: ShardId, id: u64, durable: bool) -> Self {
-        Self(on_shard(shard, id << 1 | u64::from(durable)))
+        Self(on_shard(shard, id << 2 | u64::from(durable)))
+    }
+
+    /// For a queue that stores every message, whatever its delivery mode.
+    #[must_use]
+    pub fn storing_all(self) -> Self {
+        Self(self.0 | 2 << ShardId::BITS)
+    }
+
+    /// Whether a message that goes to this queue is written to the journal.
+    #[inline]
+    pub fn stores(self, is_persistent: bool) -> bool {
+        self.0 >> ShardId::BITS & (2 | u64::from(is_persistent)) != 0
     }
 
     /// The part that is stored. It stays the same when the queue moves to another shard.
     pub fn id(self) -> u64 {
-        self.0 >> (ShardId::BITS + 1)
+        self.0 >> (ShardId::BITS + 2)
     }
 
     pub fn is_durable(self) -> bool {

@@ -3,7 +3,7 @@
 //! One layout serves in memory, between shards and on disk, so that moving a message is one copy:
 //!
 //! ```text
-//! flags: u8, exchange size: u8, routing key size: u8, properties size: u32 (little-endian),
+//! marks: u8, exchange size: u8, routing key size: u8, properties size: u32 (little-endian),
 //! exchange, routing key, properties as the publisher sent them, body
 //! ```
 
@@ -12,13 +12,12 @@ use std::mem::MaybeUninit;
 use bytes::Bytes;
 use triomphe::{Arc, HeaderWithLength, ThinArc, UniqueArc};
 
-use crate::amqp::ShortStr;
+use crate::amqp::{Properties, ShortStr};
 
 /// From this size on, sharing a body is cheaper than copying it.
 pub const LARGE_BODY_MIN: usize = 8 << 10;
 
 const PREFIX_SIZE: usize = 7;
-const PERSISTENT: u8 = 1;
 
 /// A message in an allocation of its own, so that it pins no read buffer. Clones share it.
 #[derive(Clone)]
@@ -38,7 +37,20 @@ pub struct Draft<'a> {
     pub routing_key: ShortStr<'a>,
     pub properties: &'a [u8],
     pub body: Body<'a>,
-    pub persistent: bool,
+    pub marks: Marks,
+}
+
+bitflags::bitflags! {
+    /// What is known about a message without decoding its properties. These bits are stored.
+    #[derive(Clone, Copy, Default)]
+    pub struct Marks: u8 {
+        const PERSISTENT = 1;
+        const EXPIRES = 2;
+        /// Its `x-death` header is the broker's own, and not a client's.
+        const DEAD_LETTERED = 4;
+        /// It has a `BCC` header, which dead-lettering needs and no consumer may see.
+        const BLIND_COPIES = 8;
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -117,8 +129,22 @@ impl<'a> MessageView<'a> {
     }
 
     #[inline]
+    pub fn marks(self) -> Marks {
+        Marks::from_bits_retain(self.packed[0])
+    }
+
+    #[inline]
     pub fn is_persistent(self) -> bool {
-        self.packed[0] & PERSISTENT != 0
+        self.marks().contains(Marks::PERSISTENT)
+    }
+
+    pub fn body_size(self) -> u64 {
+        self.parts().body.as_bytes().len() as u64
+    }
+
+    /// They were checked when the message was published.
+    pub fn properties(self) -> Properties<'a> {
+        Properties::decode(self.parts().properties).unwrap_or_default()
     }
 
     /// The size when packed.
@@ -152,7 +178,7 @@ impl<'a> MessageView<'a> {
             routing_key: ShortStr::new(routing_key).unwrap_or_default(),
             properties,
             body: self.large_body.map_or(Body::Copied(body), Body::Shared),
-            persistent: flags & PERSISTENT != 0,
+            marks: Marks::from_bits_retain(flags),
         }
     }
 }
@@ -176,10 +202,9 @@ impl Draft<'_> {
 
     #[inline]
     fn prefix(&self) -> [u8; PREFIX_SIZE] {
-        let flags = if self.persistent { PERSISTENT } else { 0 };
         let (exchange, key) = (self.exchange.as_bytes().len() as u8, self.routing_key.as_bytes().len() as u8);
         let properties = (self.properties.len() as u32).to_le_bytes();
-        [flags, exchange, key, properties[0], properties[1], properties[2], properties[3]]
+        [self.marks.bits(), exchange, key, properties[0], properties[1], properties[2], properties[3]]
     }
 }
 

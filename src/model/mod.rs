@@ -7,7 +7,7 @@ mod shared_map;
 mod time;
 
 pub use address::{ChannelAddress, ConsumerAddress, ConsumerId, IdMap, QueueAddress, SessionId, ShardId};
-pub use message::{Body, Draft, LARGE_BODY_MIN, Message, MessageView};
+pub use message::{Body, Draft, LARGE_BODY_MIN, Marks, Message, MessageView};
 pub use name::Name;
 pub use shared_map::SharedMap;
 pub use time::Timestamp;

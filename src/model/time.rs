@@ -7,6 +7,8 @@ use std::{ops::Add, time::Duration};
 pub struct Timestamp(pub u64);
 
 impl Timestamp {
+    pub const NEVER: Self = Self(u64::MAX);
+
     pub fn since(self, earlier: Self) -> Duration {
         Duration::from_millis(self.0.saturating_sub(earlier.0))
     }

@@ -1,6 +1,6 @@
 //! A queue's consumers, and whose turn it is.
 
-use std::collections::VecDeque;
+use std::{cmp::Reverse, collections::VecDeque};
 
 use crate::{
     mail::ConsumerOptions,
@@ -10,11 +10,14 @@ use crate::{
 /// The most loan slots that one consumer asks for at a time.
 const ASKED_MAX: u32 = 256;
 
-#[derive(Default)]
 pub(super) struct Consumers {
     all: IdMap<ConsumerId, Consumer>,
-    /// Those that can take a message, next first. A busy consumer is not here, so it costs dispatch nothing.
-    turns: VecDeque<ConsumerId>,
+    /// Those that can take a message: by priority, highest first, and then next first. A busy consumer is not
+    /// here, so it costs dispatch nothing.
+    turns: Vec<(i64, VecDeque<ConsumerId>)>,
+    /// All but one consumer stand by.
+    has_single_active: bool,
+    arrivals: u64,
     has_exclusive: bool,
     /// The sum of every consumer's `asked`.
     asked: u64,
@@ -25,6 +28,9 @@ pub(super) struct Consumer {
     pub(super) options: ConsumerOptions,
     pub(super) unacked: u64,
     pub(super) outlet_full: bool,
+    pub(super) is_paused: bool,
+    stands_by: bool,
+    arrival: u64,
     /// Loan slots that it has asked its channel for. As many messages are kept for it.
     pub(super) asked: u32,
     /// Its channel had no slot free, and will offer one when it has.
@@ -35,7 +41,7 @@ impl Consumer {
     /// How many more messages its own limits allow.
     pub(super) fn room(&self) -> u32 {
         let limit = match self.options.prefetch {
-            _ if self.outlet_full || self.refused_loan => return 0,
+            _ if self.outlet_full || self.refused_loan || self.is_paused || self.stands_by => return 0,
             0 => u32::MAX,
             prefetch => u64::from(prefetch).saturating_sub(self.unacked) as u32,
         };
@@ -44,6 +50,17 @@ impl Consumer {
 }
 
 impl Consumers {
+    pub(super) fn new(has_single_active: bool) -> Self {
+        Self {
+            all: IdMap::default(),
+            turns: Vec::new(),
+            has_single_active,
+            arrivals: 0,
+            has_exclusive: false,
+            asked: 0,
+        }
+    }
+
     pub(super) fn count(&self) -> u32 {
         self.all.len() as u32
     }
@@ -53,7 +70,7 @@ impl Consumers {
     }
 
     pub(super) fn any_has_room(&self) -> bool {
-        !self.turns.is_empty()
+        self.turns.iter().any(|(_, turns)| !turns.is_empty())
     }
 
     pub(super) fn asked(&self) -> u64 {
@@ -65,17 +82,35 @@ impl Consumers {
     }
 
     pub(super) fn add(&mut self, address: ConsumerAddress, options: ConsumerOptions) {
-        let consumer = Consumer { address, options, unacked: 0, outlet_full: false, asked: 0, refused_loan: false };
+        let stands_by = self.has_single_active && !self.all.is_empty();
+        self.arrivals += 1;
+        let consumer = Consumer {
+            address,
+            options,
+            unacked: 0,
+            outlet_full: false,
+            is_paused: false,
+            stands_by: true,
+            arrival: self.arrivals,
+            asked: 0,
+            refused_loan: false,
+        };
         self.all.insert(address.id, consumer);
-        self.turns.push_back(address.id);
+        self.update(address.id, |consumer| consumer.stands_by = stands_by);
         self.has_exclusive = options.exclusive;
     }
 
     pub(super) fn remove(&mut self, id: ConsumerId) -> bool {
+        self.update(id, |consumer| (consumer.is_paused, consumer.asked) = (true, 0));
         let Some(consumer) = self.all.remove(&id) else { return false };
-        self.turns.retain(|other| *other != id);
-        self.asked -= u64::from(consumer.asked);
+        self.turns.retain(|(_, turns)| !turns.is_empty());
         self.has_exclusive = false;
+        if self.has_single_active
+            && !consumer.stands_by
+            && let Some(next) = self.all.values().min_by_key(|it| (Reverse(it.options.priority), it.arrival))
+        {
+            self.update(next.address.id, |consumer| consumer.stands_by = false);
+        }
         true
     }
 
@@ -86,19 +121,32 @@ impl Consumers {
         let (had_room, had_asked) = (consumer.room() > 0, consumer.asked);
         change(consumer);
         self.asked = self.asked + u64::from(consumer.asked) - u64::from(had_asked);
-        match (had_room, consumer.room() > 0) {
-            (false, true) => self.turns.push_back(id),
-            (true, false) if self.turns.back() == Some(&id) => drop(self.turns.pop_back()),
-            (true, false) => self.turns.retain(|other| *other != id),
-            _ => {}
+        if had_room != (consumer.room() > 0) {
+            let priority = consumer.options.priority;
+            match self.turns_at(priority) {
+                turns if !had_room => turns.push_back(id),
+                turns if turns.back() == Some(&id) => drop(turns.pop_back()),
+                turns => turns.retain(|other| *other != id),
+            }
         }
     }
 
-    /// Moves the next consumer to the back. Gives it, and whether it is the only one with room.
+    /// Moves the next consumer to the back. Gives it, and whether it is the only one at its priority with room.
     #[inline]
     pub(super) fn take_turn(&mut self) -> Option<(ConsumerId, bool)> {
-        let id = self.turns.pop_front()?;
-        self.turns.push_back(id);
-        Some((id, self.turns.len() == 1))
+        self.turns.iter_mut().find_map(|(_, turns)| {
+            let id = turns.pop_front()?;
+            turns.push_back(id);
+            Some((id, turns.len() == 1))
+        })
+    }
+
+    fn turns_at(&mut self, priority: i64) -> &mut VecDeque<ConsumerId> {
+        let index =
+            self.turns.binary_search_by_key(&Reverse(priority), |(other, _)| Reverse(*other)).unwrap_or_else(|index| {
+                self.turns.insert(index, (priority, VecDeque::new()));
+                index
+            });
+        &mut self.turns[index].1
     }
 }

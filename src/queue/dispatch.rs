@@ -1,9 +1,12 @@
 //! Hands ready messages to a queue's consumers: in turn, skipping those with no room.
 
-use super::{Context, Queue, consumers::Consumer, lane::Lane};
+use std::{borrow::Cow, time::Duration};
+
+use super::{Context, Queue, consumers::Consumer, lanes::Lanes, limits::expiry_of};
 use crate::{
+    amqp::{Properties, Value},
     mail::{Delivery, Event, Reply, Span},
-    model::{ConsumerId, QueueAddress},
+    model::{ConsumerId, Draft, Marks, Message, Timestamp},
 };
 
 /// What a delivery's frames add to the message, roughly, so that empty messages are not free.
@@ -11,79 +14,110 @@ const DELIVERY_OVERHEAD: usize = 64;
 
 impl Queue {
     pub fn dispatch(&mut self, context: &mut Context<'_>) {
-        self.answer_getters(context);
-        while let unclaimed @ 1.. = self.lane.ready.saturating_sub(self.consumers.asked())
-            && self.consumers.any_has_room()
-            && self.lane.front(context.store).is_some()
-            && let Some((id, alone)) = self.consumers.take_turn()
-        {
-            let share = if alone { unclaimed.try_into().unwrap_or(u32::MAX) } else { 1 };
-            self.consumers.update(id, |consumer| {
-                let count = share.min(consumer.room());
-                if consumer.options.needs_loans {
-                    consumer.asked += count;
-                    context.outbox.event(consumer.address.channel, Event::LoanWanted { consumer: id, slots: count });
-                } else {
-                    deliver(self.address, &mut self.lane, consumer, count, context);
-                }
-            });
+        self.resume_at = Timestamp::NEVER;
+        while self.expire(context.now, context) && (self.answer_getter(context) || self.give_turn(context)) {}
+        if self.consumers.asked() == 0 {
+            // What expires in this very millisecond has had its one chance, which is all that a TTL of 0 gives.
+            self.expire(context.now + Duration::from_millis(1), context);
         }
-        if self.consumers.count() > 0 {
-            self.lane.read_ahead(context.store);
-        }
-    }
-
-    fn answer_getters(&mut self, context: &mut Context<'_>) {
-        while let Some(&channel) = self.getters.front() {
-            let front = self.lane.front(context.store);
-            let reply = match front.and_then(|it| Some((it.messages().next()?.clone(), it.first, it.redelivered))) {
-                Some((message, position, redelivered)) => {
-                    self.lane.take(1);
-                    self.lane.read_ahead(context.store);
-                    Reply::Got { message, position, redelivered, remaining: self.lane.ready }
-                }
-                None if self.lane.ready == 0 => Reply::Empty,
-                None => return,
-            };
-            self.getters.pop_front();
-            context.outbox.reply(channel, reply);
+        self.drop_overflow(context);
+        self.send_dead_letters(context);
+        if self.consumers.count() > 0 || self.last_get == context.now {
+            self.lanes.first_ready().into_iter().for_each(|lane| lane.read_ahead(context.store));
         }
     }
 
     /// Uses what it can of the slots that the consumer's channel has lent.
     pub fn use_loan(&mut self, id: ConsumerId, asked: u32, granted: u32, context: &mut Context<'_>) {
+        let ttl = self.settings.message_ttl;
         self.consumers.update(id, |consumer| {
             consumer.asked -= asked;
             consumer.refused_loan = false;
-            deliver(self.address, &mut self.lane, consumer, granted.min(consumer.room()), context);
+            deliver(&mut self.lanes, ttl, consumer, granted.min(consumer.room()), context);
             consumer.refused_loan = granted < asked && consumer.options.needs_loans;
         });
     }
+
+    /// Returns whether it did.
+    #[inline]
+    fn answer_getter(&mut self, context: &mut Context<'_>) -> bool {
+        let Some(&channel) = self.getters.front() else { return false };
+        let reply = match self.lanes.first_ready() {
+            None => Reply::Empty,
+            Some(lane) => {
+                let Some(front) = lane.front(context.store) else { return false };
+                let Some(entry) = front.entries().next() else { return false };
+                let (message, redelivered) =
+                    (outgoing(&entry.message, front.returns).into_owned(), front.returns.is_some());
+                Reply::Got { message, position: lane.take(1).start, redelivered, remaining: self.lanes.ready() }
+            }
+        };
+        self.getters.pop_front();
+        context.outbox.reply(channel, reply);
+        true
+    }
+
+    /// Returns whether there was a consumer with room, and a message for it.
+    #[inline]
+    fn give_turn(&mut self, context: &mut Context<'_>) -> bool {
+        let unclaimed = self.lanes.ready().saturating_sub(self.consumers.asked());
+        if unclaimed == 0
+            || !self.consumers.any_has_room()
+            || !self.lanes.first_ready().is_some_and(|lane| lane.has_front(context.store))
+        {
+            return false;
+        }
+        let Some((id, alone)) = self.consumers.take_turn() else { return false };
+        let (share, ttl) =
+            (if alone { unclaimed.try_into().unwrap_or(u32::MAX) } else { 1 }, self.settings.message_ttl);
+        self.consumers.update(id, |consumer| {
+            let count = share.min(consumer.room());
+            if consumer.options.needs_loans {
+                consumer.asked += count;
+                context.outbox.event(consumer.address.channel, Event::LoanWanted { consumer: id, slots: count });
+            } else {
+                deliver(&mut self.lanes, ttl, consumer, count, context);
+            }
+        });
+        true
+    }
 }
 
-/// Delivers up to `count` messages, as far as the connection's window allows.
+/// Delivers up to `count` messages, as far as the connection's window allows and until one has expired.
 #[inline]
-fn deliver(queue: QueueAddress, lane: &mut Lane, consumer: &mut Consumer, mut count: u32, context: &mut Context<'_>) {
-    let channel = consumer.address.channel;
+fn deliver(
+    lanes: &mut Lanes,
+    ttl: Option<Duration>,
+    consumer: &mut Consumer,
+    mut count: u32,
+    context: &mut Context<'_>,
+) {
+    let (channel, id) = (consumer.address.channel, consumer.address.id);
     while count > 0
+        && let Some(lane) = lanes.first_ready()
+        && let queue = lane.queue
         && let Some(front) = lane.front(context.store)
     {
         let outlet = context.outlets.of(channel.session);
         let room = outlet.room();
         if room == 0 {
             consumer.outlet_full = true;
-            return outlet.block(queue, consumer.address.id);
+            return outlet.block(queue, id);
         }
         let (mut span, mut cost) = (Span { first: front.first, count: 0 }, 0);
-        for message in front.messages() {
+        for entry in front.entries().take_while(|entry| expiry_of(entry, ttl) >= context.now) {
             span.count += 1;
-            cost += message.view().size() + DELIVERY_OVERHEAD;
+            cost += entry.message.view().size() + DELIVERY_OVERHEAD;
             if span.count == count || cost >= room {
                 break;
             }
         }
-        let delivery = Delivery { queue, consumer: consumer.address.id, span, redelivered: front.redelivered, cost };
-        context.outbox.deliver(channel, delivery, front.messages().take(span.count as usize));
+        if span.count == 0 {
+            return;
+        }
+        let delivery = Delivery { queue, consumer: id, span, redelivered: front.returns.is_some(), cost };
+        let entries = front.entries().take(span.count as usize);
+        context.outbox.deliver(channel, delivery, entries.map(|entry| outgoing(&entry.message, front.returns)));
         outlet.spend(cost);
         lane.take(span.count);
         count -= span.count;
@@ -91,4 +125,25 @@ fn deliver(queue: QueueAddress, lane: &mut Lane, consumer: &mut Consumer, mut co
             consumer.unacked += u64::from(span.count);
         }
     }
+}
+
+/// The message as a consumer sees it. Nearly always that is the publisher's own bytes.
+#[inline]
+fn outgoing(message: &Message, returns: Option<u32>) -> Cow<'_, Message> {
+    match returns.unwrap_or(0) {
+        0 if !message.view().marks().contains(Marks::BLIND_COPIES) => Cow::Borrowed(message),
+        returns => Cow::Owned(rewrite_headers(message, returns)),
+    }
+}
+
+#[cold]
+fn rewrite_headers(message: &Message, returns: u32) -> Message {
+    let properties = message.view().properties();
+    let is_dropped = |name: &[u8]| name == b"BCC" || (returns > 0 && name == b"x-delivery-count");
+    let mut headers = properties.headers.unwrap_or_default().without(is_dropped);
+    if returns > 0 {
+        headers = headers.with("x-delivery-count", Value::I64(returns.into()));
+    }
+    let properties = &Properties { headers: Some(headers.as_table()), ..properties }.to_bytes();
+    Message::new(&Draft { properties, ..message.view().parts() })
 }

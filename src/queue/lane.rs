@@ -2,16 +2,17 @@
 
 use std::{collections::VecDeque, ops::Range};
 
-use rangemap::RangeSet;
+use rangemap::{RangeMap, RangeSet};
 
 use super::page::{Page, memory_of};
 use crate::{
-    model::{Message, QueueAddress},
-    store::{Entry, Store},
+    model::{QueueAddress, Timestamp},
+    store::{Entry, Store, first_position},
 };
 
 pub(super) struct Lane {
     pub(super) queue: QueueAddress,
+    pub(super) number: u8,
     pub(super) pages: VecDeque<Page>,
     /// The position of the next message to arrive.
     pub(super) end: u64,
@@ -19,8 +20,12 @@ pub(super) struct Lane {
     pub(super) cursor: u64,
     /// Before the cursor, but ready again.
     pub(super) requeued: RangeSet<u64>,
-    pub(super) redelivered: RangeSet<u64>,
+    /// What a client may have seen, and how often it came back if the queue counts that.
+    pub(super) redelivered: RangeMap<u64, u32>,
     pub(super) ready: u64,
+    pub(super) ready_bytes: Option<u64>,
+    /// When the message at a position expires, so that its page can stay on disk until then.
+    pub(super) known_expiry: Option<(u64, Timestamp)>,
     /// What `end` was when the journal was last replaced. Only earlier messages are in the old one.
     pub(super) end_at_rotation: u64,
     /// The journal or a segment has spoken of it, so a checkpoint must too.
@@ -30,27 +35,31 @@ pub(super) struct Lane {
 /// The oldest ready messages, as far as they are neighbours and alike. There is at least one.
 pub(super) struct Front<'a> {
     pub(super) first: u64,
-    pub(super) redelivered: bool,
+    /// None for a first delivery.
+    pub(super) returns: Option<u32>,
     slots: &'a [Option<Entry>],
 }
 
 impl<'a> Front<'a> {
     #[inline]
-    pub(super) fn messages(&self) -> impl Iterator<Item = &'a Message> + use<'a> {
-        self.slots.iter().map_while(|slot| Some(&slot.as_ref()?.message))
+    pub(super) fn entries(&self) -> impl Iterator<Item = &'a Entry> + use<'a> {
+        self.slots.iter().map_while(Option::as_ref)
     }
 }
 
 impl Lane {
-    pub(super) fn new(queue: QueueAddress) -> Self {
+    pub(super) fn new(queue: QueueAddress, number: u8, counts_bytes: bool) -> Self {
         Self {
             queue,
+            number,
             pages: VecDeque::new(),
-            end: 0,
-            cursor: 0,
+            end: first_position(number),
+            cursor: first_position(number),
             requeued: RangeSet::new(),
-            redelivered: RangeSet::new(),
+            redelivered: RangeMap::new(),
             ready: 0,
+            ready_bytes: counts_bytes.then_some(0),
+            known_expiry: None,
             end_at_rotation: 0,
             is_recorded: false,
         }
@@ -79,19 +88,45 @@ impl Lane {
         page.is_durable |= is_durable;
         self.end = position + 1;
         self.ready += 1;
+        self.count_bytes(&(position..self.end), true);
     }
 
     /// None if nothing is ready, or if it is on disk; it is then on its way.
     #[inline]
     pub(super) fn front(&mut self, store: &mut Store) -> Option<Front<'_>> {
         let (index, mut positions) = self.find_front(store)?;
-        let mut redelivered = false;
-        if let Some(marked) = self.redelivered.overlapping(&positions).next() {
-            redelivered = marked.start <= positions.start;
-            positions.end = positions.end.min(if redelivered { marked.end } else { marked.start });
+        let mut returns = None;
+        if !self.redelivered.is_empty()
+            && let Some((marked, count)) = self.redelivered.overlapping(&positions).next()
+        {
+            returns = Some(*count).filter(|_| marked.start <= positions.start);
+            positions.end = positions.end.min(if returns.is_some() { marked.end } else { marked.start });
         }
         let page = &self.pages[index];
-        Some(Front { first: positions.start, redelivered, slots: &page.slots()?[page.indices_of(&positions)] })
+        Some(Front { first: positions.start, returns, slots: &page.slots()?[page.indices_of(&positions)] })
+    }
+
+    #[inline]
+    pub(super) fn has_front(&mut self, store: &mut Store) -> bool {
+        self.find_front(store).is_some()
+    }
+
+    #[inline]
+    pub(super) fn front_position(&self) -> u64 {
+        self.requeued.first().map_or(self.cursor, |positions| positions.start)
+    }
+
+    /// None until somebody has looked at the message that is now at the front.
+    pub(super) fn front_expiry(&self) -> Option<Timestamp> {
+        self.known_expiry.filter(|(position, _)| *position == self.front_position()).map(|(_, expiry)| expiry)
+    }
+
+    /// A message that is not settled. None if it is on disk; it is then on its way.
+    pub(super) fn entry(&mut self, position: u64, store: &mut Store) -> Option<&Entry> {
+        let index = self.page_index(position);
+        self.load(index, store);
+        let page = &self.pages[index];
+        page.slots()?[(position - page.first) as usize].as_ref()
     }
 
     /// Moves the cursor past positions that a restart left empty.
@@ -117,22 +152,36 @@ impl Lane {
 
     /// Hands out the first `count` messages of the [`front`](Self::front).
     #[inline]
-    pub(super) fn take(&mut self, count: u32) {
-        let count = u64::from(count);
-        match self.requeued.first() {
-            Some(requeued) => self.requeued.remove(requeued.start..requeued.start + count),
-            None => self.cursor += count,
+    pub(super) fn take(&mut self, count: u32) -> Range<u64> {
+        let positions = self.front_position()..self.front_position() + u64::from(count);
+        match self.requeued.is_empty() {
+            true => self.cursor = positions.end,
+            false => self.requeued.remove(positions.clone()),
         }
-        self.ready -= count;
+        self.ready -= u64::from(count);
+        self.count_bytes(&positions, false);
+        positions
     }
 
     /// Returns handed-out messages to their old places, so that order survives a consumer's death.
-    pub(super) fn requeue(&mut self, positions: Range<u64>, seen_by_client: bool) {
+    pub(super) fn requeue(&mut self, positions: Range<u64>) {
         self.ready += positions.end - positions.start;
-        if seen_by_client {
-            self.redelivered.insert(positions.clone());
-        }
+        self.count_bytes(&positions, true);
         self.requeued.insert(positions);
+    }
+
+    /// Notes that a client has returned these. Gives how often each now has been, in order.
+    pub(super) fn count_return(&mut self, positions: Range<u64>, store: &mut Store) -> Vec<(Range<u64>, u32)> {
+        let again = self.redelivered.overlapping(&positions).map(|(marked, returns)| {
+            (marked.start.max(positions.start)..marked.end.min(positions.end), returns.saturating_add(1))
+        });
+        let mut counted: Vec<_> = again.chain(self.redelivered.gaps(&positions).map(|first| (first, 1))).collect();
+        counted.sort_unstable_by_key(|(positions, _)| positions.start);
+        for (positions, returns) in counted.iter().filter(|_| self.is_recorded) {
+            store.record_delivered(self.queue, positions.clone(), *returns);
+        }
+        self.redelivered.extend(counted.iter().cloned());
+        counted
     }
 
     /// Drops messages for good. They must not count as ready.
@@ -168,7 +217,8 @@ impl Lane {
                 self.remove(positions, store);
             }
         }
-        (self.cursor, self.ready) = (self.end, 0);
+        (self.cursor, self.ready, self.ready_bytes) = (self.end, 0, self.ready_bytes.and(Some(0)));
+        self.pages.iter_mut().for_each(|page| page.ready_bytes = 0);
     }
 
     /// The first page that ends after `position`.

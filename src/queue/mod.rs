@@ -4,67 +4,155 @@
 //! got it remembers the position, and always reports an [`Outcome`] for it.
 
 mod consumers;
+mod dead_letters;
 mod dispatch;
 mod durability;
 mod lane;
+mod lanes;
+mod limits;
+mod obituary;
 mod outlets;
 mod page;
 mod paging;
+mod post;
+mod ready_bytes;
 mod storing;
 
 use std::{collections::VecDeque, sync::Arc};
 
-use self::{consumers::Consumers, lane::Lane};
-pub use self::{outlets::Outlets, paging::Evictable};
+use self::{
+    consumers::Consumers,
+    dead_letters::{DEAD_LETTER_COST, DeadLetters, Reason},
+    lanes::Lanes,
+};
+pub use self::{outlets::Outlets, paging::Evictable, post::Post};
 use crate::{
     amqp::{Exception, ReplyCode},
-    catalog::QueueSpec,
-    mail::{ConsumerOptions, Event, Outbox, Outcome, Reply, Settlement},
-    model::{ChannelAddress, ConsumerAddress, ConsumerId, Message, QueueAddress, Timestamp},
+    catalog::{Catalog, Overflow, QueueSettings, QueueSpec},
+    mail::{ConsumerOptions, Event, Origin, Outbox, Outcome, Reply, Settlement},
+    model::{ChannelAddress, ConsumerAddress, ConsumerId, Draft, Marks, Message, QueueAddress, Timestamp},
     store::{Entry, Store},
 };
+
+/// A quorum queue with no `x-max-priority` has two priorities, and this is the highest of the normal one.
+const QUORUM_NORMAL_PRIORITY_MAX: u8 = 4;
 
 /// What a queue works with besides itself.
 pub struct Context<'a> {
     pub now: Timestamp,
-    pub store: &'a mut Store,
+    pub catalog: &'a Catalog,
     pub outbox: &'a mut Outbox,
+    pub store: &'a mut Store,
     pub outlets: &'a mut Outlets,
+    pub post: &'a mut Post,
+    /// How many more messages may expire before the shard turns to other work.
+    pub budget: usize,
 }
 
-/// Changes only make deliveries possible. [`dispatch`](Self::dispatch) makes them, in batches.
+/// Changes only make work possible. [`dispatch`](Self::dispatch) does it, in batches: call it after changes,
+/// and at the [`deadline`](Self::deadline).
 pub struct Queue {
     address: QueueAddress,
     spec: Arc<QueueSpec>,
-    lane: Lane,
+    settings: QueueSettings,
+    /// No setting has a say in how a message is enqueued.
+    is_plain: bool,
+    /// Some message may have a time to live.
+    may_expire: bool,
+    lanes: Lanes,
     consumers: Consumers,
+    dead_letters: DeadLetters,
     /// Channels whose `basic.get` is not answered yet, because the message is being read from disk.
     getters: VecDeque<ChannelAddress>,
     last_get: Timestamp,
+    last_used: Timestamp,
+    /// When to go on with work that the last dispatch left.
+    resume_at: Timestamp,
 }
 
 impl Queue {
-    pub fn new(address: QueueAddress, spec: Arc<QueueSpec>) -> Self {
+    pub fn new(address: QueueAddress, spec: Arc<QueueSpec>, now: Timestamp) -> Self {
+        let settings = spec.settings();
         Self {
             address,
             spec,
-            lane: Lane::new(address),
-            consumers: Consumers::default(),
+            is_plain: !settings.has_length_limit() && !settings.is_quorum && settings.max_priority == 0,
+            may_expire: settings.message_ttl.is_some(),
+            lanes: Lanes::new(address, settings.max_length_bytes.is_some()),
+            consumers: Consumers::new(settings.single_active_consumer),
+            settings,
+            dead_letters: DeadLetters::default(),
             getters: VecDeque::new(),
             last_get: Timestamp::default(),
+            last_used: now,
+            resume_at: Timestamp::NEVER,
         }
     }
 
     #[inline]
-    pub fn enqueue(&mut self, message: Message, context: &mut Context<'_>) {
-        self.lane.push(Entry { message, enqueued_at: context.now }, context.store);
+    pub fn enqueue(&mut self, message: Message, origin: Origin, context: &mut Context<'_>) {
+        self.may_expire |= message.view().marks().contains(Marks::EXPIRES);
+        if self.may_expire || !self.is_plain {
+            // Each message pays for one to leave, so that dropping keeps up with any rate of publishing.
+            context.budget += 1 + DEAD_LETTER_COST;
+        }
+        if self.is_plain {
+            self.lanes.numbered(0).push(Entry { message, enqueued_at: context.now }, context.store);
+        } else {
+            self.enqueue_by_settings(message, origin, context);
+        }
     }
 
+    fn enqueue_by_settings(&mut self, mut message: Message, origin: Origin, context: &mut Context<'_>) {
+        if self.settings.overflow != Overflow::DropHead && !matches!(origin, Origin::Irrefusable) {
+            let body_size = message.view().body_size();
+            if self.is_full(body_size) {
+                self.dispatch(context);
+            }
+            if self.is_full(body_size) {
+                return self.refuse(&message, origin, context);
+            }
+        }
+        let priority = || message.view().properties().priority.unwrap_or(0);
+        let lane = match self.settings.max_priority {
+            0 => u8::from(self.settings.is_quorum && priority() > QUORUM_NORMAL_PRIORITY_MAX),
+            highest => priority().min(highest),
+        };
+        if self.settings.is_quorum && !message.view().is_persistent() {
+            let parts = message.view().parts();
+            message = Message::new(&Draft { marks: parts.marks | Marks::PERSISTENT, ..parts });
+        }
+        self.lanes.numbered(lane).push(Entry { message, enqueued_at: context.now }, context.store);
+    }
+
+    fn refuse(&mut self, message: &Message, origin: Origin, context: &mut Context<'_>) {
+        if let Origin::Confirmed(channel, number) = origin {
+            context.outbox.event(channel, Event::Refused { number });
+        }
+        if self.settings.overflow == Overflow::RejectPublishAndDeadLetter {
+            dead_letters::post(message, Reason::Overflow, &self.spec, &self.settings, context);
+        }
+    }
+
+    #[inline]
     pub fn settle(&mut self, Settlement { consumer, span, outcome, .. }: Settlement, context: &mut Context<'_>) {
+        let (lane, positions) = (self.lanes.holding(span.first), span.positions());
         match outcome {
-            Outcome::Acked | Outcome::Rejected => self.lane.remove(span.positions(), context.store),
-            Outcome::Requeued => self.lane.requeue(span.positions(), true),
-            Outcome::Unsent => self.lane.requeue(span.positions(), false),
+            Outcome::Acked => lane.remove(positions, context.store),
+            Outcome::Rejected => self.dead_letters.add(lane, positions, Reason::Rejected, &self.settings, context),
+            Outcome::Unsent => lane.requeue(positions),
+            Outcome::Requeued if self.settings.is_quorum || self.settings.delivery_limit.is_some() => {
+                for (positions, returns) in lane.count_return(positions, context.store) {
+                    match self.settings.delivery_limit.is_some_and(|limit| u64::from(returns) > limit) {
+                        true => self.dead_letters.add(lane, positions, Reason::DeliveryLimit, &self.settings, context),
+                        false => lane.requeue(positions),
+                    }
+                }
+            }
+            Outcome::Requeued => {
+                lane.redelivered.insert(positions.clone(), 0);
+                lane.requeue(positions);
+            }
         }
         if let Some(id) = consumer {
             self.consumers.update(id, |consumer| consumer.unacked = consumer.unacked.saturating_sub(span.count.into()));
@@ -72,30 +160,38 @@ impl Queue {
     }
 
     pub fn get(&mut self, from: ChannelAddress, context: &mut Context<'_>) {
-        self.last_get = context.now;
+        (self.last_get, self.last_used) = (context.now, context.now);
         self.getters.push_back(from);
         self.dispatch(context);
     }
 
-    pub fn counts(&self) -> Reply {
-        Reply::Counts { messages: self.lane.ready, consumers: self.consumers.count() }
+    /// A client that asks this uses the queue, as far as `x-expires` goes.
+    pub fn counts(&mut self, now: Timestamp) -> Reply {
+        self.last_used = now;
+        Reply::Counts { messages: self.lanes.ready(), consumers: self.consumers.count() }
     }
 
     /// Drops the ready messages. Unacknowledged ones stay.
     pub fn purge(&mut self, context: &mut Context<'_>) {
-        self.lane.purge(context.store);
+        self.lanes.iter_mut().for_each(|lane| lane.purge(context.store));
     }
 
     pub fn consume(&mut self, address: ConsumerAddress, options: ConsumerOptions) -> Result<(), Exception> {
-        if self.consumers.has_exclusive() || (options.exclusive && self.consumers.count() > 0) {
+        let is_shared = self.consumers.count() > 0 || self.settings.single_active_consumer;
+        if self.consumers.has_exclusive() || (options.exclusive && is_shared) {
             return Err(ReplyCode::AccessRefused.because(format_args!("{} in exclusive use", self.spec.resource())));
         }
         self.consumers.add(address, options);
         Ok(())
     }
 
+    pub fn pause(&mut self, id: ConsumerId) {
+        self.consumers.update(id, |consumer| consumer.is_paused = true);
+    }
+
     /// Returns whether the queue should now delete itself.
-    pub fn cancel(&mut self, consumer: ConsumerId) -> bool {
+    pub fn cancel(&mut self, consumer: ConsumerId, now: Timestamp) -> bool {
+        self.last_used = now;
         self.consumers.remove(consumer) && self.consumers.count() == 0 && self.spec.auto_delete
     }
 
@@ -111,8 +207,15 @@ impl Queue {
         self.consumers.update(id, |consumer| consumer.outlet_full = false);
     }
 
+    /// When a dispatch is next due without any change.
+    #[inline]
+    pub fn deadline(&self) -> Option<Timestamp> {
+        let expiry = if self.may_expire { self.next_expiry() } else { Timestamp::NEVER };
+        Some(expiry.min(self.resume_at).min(self.unused_at())).filter(|deadline| *deadline != Timestamp::NEVER)
+    }
+
     pub fn check_deletable(&self, if_unused: bool, if_empty: bool) -> Result<(), Exception> {
-        let obstacle = if if_empty && self.lane.ready > 0 {
+        let obstacle = if if_empty && self.lanes.ready() > 0 {
             "not empty"
         } else if if_unused && self.consumers.count() > 0 {
             "in use"
@@ -125,7 +228,7 @@ impl Queue {
     /// Tells everyone who waits for a message that the queue is deleted.
     pub fn dismiss_clients(&mut self, context: &mut Context<'_>) {
         self.getters.drain(..).for_each(|channel| context.outbox.reply(channel, Reply::Gone));
-        for consumer in std::mem::take(&mut self.consumers).addresses() {
+        for consumer in std::mem::replace(&mut self.consumers, Consumers::new(false)).addresses() {
             context.outbox.event(consumer.channel, Event::Cancelled(consumer.id));
         }
     }

@@ -24,6 +24,8 @@ pub(super) struct Page {
     pub(super) is_durable: bool,
     pub(super) segment: Option<SegmentSize>,
     pub(super) task: Task,
+    /// Its share of the lane's `ready_bytes`.
+    pub(super) ready_bytes: u64,
     /// It was mostly settled when last looked at.
     pub(super) was_sparse: bool,
     contents: Contents,
@@ -63,6 +65,7 @@ impl Page {
             is_durable: false,
             segment: None,
             task: Task::None,
+            ready_bytes: 0,
             was_sparse: false,
             contents: Contents::Resident(Vec::new()),
         }

@@ -26,7 +26,7 @@ pub struct Evictable {
 impl Lane {
     /// `is_read` says that the front of the lane is in demand.
     pub(super) fn evictable(&self, is_read: bool, now: Timestamp, store: &Store) -> impl Iterator<Item = Evictable> {
-        let front = self.page_index(self.requeued.first().map_or(self.cursor, |positions| positions.start));
+        let front = self.page_index(self.front_position());
         let in_demand = if is_read { front..front + 2 } else { 0..0 };
         let candidates = self.pages.iter().enumerate().filter(|(_, page)| page.size > 0 && !page.is_leaving());
         candidates.map(move |(index, page)| {
@@ -82,6 +82,7 @@ impl Lane {
         page.task = Task::None;
         if let Some(entries) = entries {
             page.change_size(store, |page| page.load(entries));
+            self.recount_bytes(self.page_index(first));
         }
     }
 

@@ -13,45 +13,48 @@ const POLLING_INTERVAL_MAX: Duration = Duration::from_secs(10);
 
 impl Queue {
     pub fn recover(&mut self, recovered: RecoveredQueue, store: &mut Store) {
-        self.lane.recover(recovered, store);
+        for (number, lane) in recovered.lanes {
+            self.lanes.numbered(number).recover(lane, store);
+        }
+        self.may_expire |= self.lanes.ready() > 0;
     }
 
     pub fn evictable(&self, now: Timestamp, store: &Store) -> impl Iterator<Item = Evictable> {
         let is_read = self.consumers.count() > 0 || now.since(self.last_get) < POLLING_INTERVAL_MAX;
-        self.lane.evictable(is_read, now, store)
+        self.lanes.iter().flat_map(move |lane| lane.evictable(is_read, now, store))
     }
 
     pub fn evict(&mut self, first: u64, store: &mut Store) {
-        self.lane.evict(first, store);
+        self.lanes.holding(first).evict(first, store);
     }
 
     pub fn take_report(&mut self, report: Report, store: &mut Store) {
         match report {
-            Report::Written { first, size, .. } => self.lane.written(first, size, store),
-            Report::Shrunk { first, size, .. } => self.lane.shrunk(first, size),
-            Report::Loaded { first, entries, .. } => self.lane.loaded(first, entries, store),
+            Report::Written { first, size, .. } => self.lanes.holding(first).written(first, size, store),
+            Report::Shrunk { first, size, .. } => self.lanes.holding(first).shrunk(first, size),
+            Report::Loaded { first, entries, .. } => self.lanes.holding(first).loaded(first, entries, store),
             Report::Journaled { .. } => {}
         }
     }
 
     pub fn shrink_sparse_segments(&mut self, store: &mut Store) {
-        self.lane.shrink_sparse_segments(store);
+        self.lanes.iter_mut().for_each(|lane| lane.shrink_sparse_segments(store));
     }
 
     pub fn note_rotation(&mut self) {
-        self.lane.note_rotation();
+        self.lanes.iter_mut().for_each(|lane| lane.note_rotation());
     }
 
     pub fn checkpoint(&mut self, store: &mut Store) {
-        self.lane.checkpoint(store);
+        self.lanes.iter_mut().for_each(|lane| lane.checkpoint(store));
     }
 
     pub fn record_deliveries(&self, store: &mut Store) {
-        self.lane.record_deliveries(store);
+        self.lanes.iter().for_each(|lane| lane.record_deliveries(store));
     }
 
     /// Gives back the memory and the files of a deleted queue.
     pub fn discard(mut self, store: &mut Store) {
-        self.lane.discard(store);
+        self.lanes.iter_mut().for_each(|lane| lane.discard(store));
     }
 }

@@ -4,9 +4,9 @@ use std::hash::Hash;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Targets, TopicTrie, headers::HeadersPattern};
+use super::{Routing, Targets, TopicTrie, hash_source::HashSource, headers::HeadersPattern, weighted::Weighted};
 use crate::{
-    amqp::{Exception, ShortStr, Table},
+    amqp::{Exception, ReplyCode, ShortStr, Table},
     model::{Name, SharedMap},
 };
 
@@ -17,6 +17,8 @@ pub enum ExchangeKind {
     Fanout,
     Topic,
     Headers,
+    ConsistentHash,
+    LocalRandom,
 }
 
 #[derive(Clone)]
@@ -25,13 +27,17 @@ pub enum Router<Target> {
     Fanout(Targets<Target>),
     Topic(TopicTrie<Target>),
     Headers(SharedMap<HeadersPattern, Targets<Target>, 128>),
+    ConsistentHash(HashSource, Weighted<Target>),
+    Random(Weighted<Target>),
 }
 
 impl ExchangeKind {
-    const ALL: [Self; 4] = [Self::Direct, Self::Fanout, Self::Topic, Self::Headers];
+    const ALL: [Self; 6] =
+        [Self::Direct, Self::Fanout, Self::Topic, Self::Headers, Self::ConsistentHash, Self::LocalRandom];
 
-    pub fn named(name: ShortStr<'_>) -> Option<Self> {
-        Self::ALL.into_iter().find(|kind| name == kind.name())
+    pub fn named(name: ShortStr<'_>) -> Result<Self, Exception> {
+        let kind = Self::ALL.into_iter().find(|kind| name == kind.name());
+        kind.ok_or_else(|| ReplyCode::PreconditionFailed.because(format_args!("unknown exchange type '{name}'")))
     }
 
     pub fn name(self) -> &'static str {
@@ -40,36 +46,45 @@ impl ExchangeKind {
             Self::Fanout => "fanout",
             Self::Topic => "topic",
             Self::Headers => "headers",
+            Self::ConsistentHash => "x-consistent-hash",
+            Self::LocalRandom => "x-local-random",
         }
     }
 }
 
 impl<Target: Clone + Eq + Hash> Router<Target> {
-    pub fn new(kind: ExchangeKind) -> Self {
-        match kind {
+    pub fn new(kind: ExchangeKind, arguments: Table<'_>) -> Result<Self, Exception> {
+        Ok(match kind {
             ExchangeKind::Direct => Self::Direct(SharedMap::default()),
             ExchangeKind::Fanout => Self::Fanout(Targets::default()),
             ExchangeKind::Topic => Self::Topic(TopicTrie::default()),
             ExchangeKind::Headers => Self::Headers(SharedMap::default()),
-        }
+            ExchangeKind::ConsistentHash => Self::ConsistentHash(HashSource::new(arguments)?, Weighted::default()),
+            ExchangeKind::LocalRandom => Self::Random(Weighted::default()),
+        })
     }
 
-    pub fn bind(&mut self, key: &Name, arguments: Table<'_>, target: &Target) -> Result<(), Exception> {
+    /// `name` is the target's, which unlike the target itself is the same after a restart.
+    pub fn bind(&mut self, key: &Name, arguments: Table<'_>, name: &Name, target: &Target) -> Result<(), Exception> {
         match self {
             Self::Direct(keys) => keys.get_or_default(key).add(target),
             Self::Fanout(targets) => targets.add(target),
             Self::Topic(trie) => trie.bind(key.as_short(), target),
             Self::Headers(patterns) => patterns.get_or_default(&HeadersPattern::new(arguments)?).add(target),
+            Self::ConsistentHash(_, targets) => targets.add(name, weight(key)?, target),
+            Self::Random(targets) => targets.add(name, 1, target),
         }
         Ok(())
     }
 
     /// Undoes one `bind` with the same arguments.
-    pub fn unbind(&mut self, key: &Name, arguments: Table<'_>, target: &Target) {
+    pub fn unbind(&mut self, key: &Name, arguments: Table<'_>, name: &Name, target: &Target) {
         match self {
             Self::Direct(keys) => keys.update(key, |targets| targets.remove(target)),
             Self::Fanout(targets) => drop(targets.remove(target)),
             Self::Topic(trie) => trie.unbind(key.as_short(), target),
+            Self::ConsistentHash(_, targets) => targets.remove(name, weight(key).unwrap_or(0), target),
+            Self::Random(targets) => targets.remove(name, 1, target),
             Self::Headers(patterns) => {
                 if let Ok(pattern) = HeadersPattern::new(arguments) {
                     patterns.update(&pattern, |targets| targets.remove(target));
@@ -80,17 +95,25 @@ impl<Target: Clone + Eq + Hash> Router<Target> {
 
     /// Calls `matched` for each group of bindings that matches. A target may be in several groups.
     #[inline]
-    pub fn route<'a>(&'a self, key: ShortStr<'_>, headers: Table<'_>, matched: &mut impl FnMut(&'a Targets<Target>)) {
+    pub fn route<'a>(&'a self, message: &Routing<'_>, matched: &mut impl FnMut(&'a Targets<Target>)) {
         match self {
-            Self::Direct(keys) => keys.get(key.as_bytes()).into_iter().for_each(matched),
+            Self::Direct(keys) => message.keys.iter().filter_map(|key| keys.get(key.as_bytes())).for_each(matched),
             Self::Fanout(targets) => matched(targets),
-            Self::Topic(trie) => trie.route(key, matched),
+            Self::Topic(trie) => message.keys.iter().for_each(|key| trie.route(*key, matched)),
             Self::Headers(patterns) => {
-                patterns
-                    .iter()
-                    .filter(|(pattern, _)| pattern.matches(headers))
-                    .for_each(|(_, targets)| matched(targets));
+                let headers = message.properties.headers.unwrap_or_default();
+                let matching = patterns.iter().filter(|(pattern, _)| pattern.matches(headers));
+                matching.for_each(|(_, targets)| matched(targets));
             }
+            Self::ConsistentHash(source, targets) => targets.pick(&source.key(message)).into_iter().for_each(matched),
+            Self::Random(targets) => targets.pick(&message.serial.to_le_bytes()).into_iter().for_each(matched),
         }
     }
+}
+
+fn weight(key: &Name) -> Result<u32, Exception> {
+    key.to_string().parse().ok().filter(|weight| *weight > 0).ok_or_else(|| {
+        ReplyCode::PreconditionFailed
+            .because(format_args!("the binding key must be an integer weight greater than 0, got '{key}'"))
+    })
 }

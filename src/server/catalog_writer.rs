@@ -78,7 +78,7 @@ impl CatalogWriter {
                 outbox.reply(channel, result.map_or_else(Reply::Refused, |()| reply));
             }
         }
-        outbox.take_batches().for_each(|(shard, batch)| self.mesh.send(shard.into(), Envelope::Batch(batch)));
+        super::send_batches(&mut outbox, &self.mesh);
     }
 
     fn report(&self, error: StoreError) {

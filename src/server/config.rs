@@ -2,15 +2,21 @@
 
 use std::{net::SocketAddr, num::NonZeroU16, path::PathBuf};
 
-use crate::{session::Identity, store::SyncMode};
+use super::TlsFiles;
+use crate::{model::Name, session::Settings, store::SyncMode};
 
-#[derive(Debug, Clone)]
 pub struct Config {
     pub listen: Vec<Listen>,
     pub shards: NonZeroU16,
     /// Shards are pinned to these in a cycle. Not empty.
     pub cpus: Vec<usize>,
-    pub identity: Identity,
+    pub sessions: Settings,
+    /// Needed if any listener is for TLS.
+    pub tls: Option<TlsFiles>,
+    /// A file of definitions to load at start-up.
+    pub definitions: Option<PathBuf>,
+    /// Takes guest's place on a first start.
+    pub default_user: Option<DefaultUser>,
     pub data_dir: PathBuf,
     pub sync: SyncMode,
     pub memory_limit: u64,
@@ -22,4 +28,10 @@ pub struct Listen {
     pub address: SocketAddr,
     /// The host may lack this address, as one without IPv6 lacks `::1`.
     pub optional: bool,
+    pub tls: bool,
+}
+
+pub struct DefaultUser {
+    pub name: Name,
+    pub password: String,
 }

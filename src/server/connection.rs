@@ -5,19 +5,26 @@ use std::io::{self, ErrorKind, IoSlice, Read, Write};
 use shardmq_shards::Socket;
 use smallvec::SmallVec;
 
-use crate::session::{Output, Wish};
+use super::tls::Tls;
+use crate::{
+    model::Name,
+    session::{Output, Wish},
+};
 
 const SLICES_MAX: usize = 64;
 
 pub(super) struct Connection {
     socket: Socket,
+    tls: Option<Box<Tls>>,
+    /// The session has not been told yet who the client's certificate says it is.
+    owes_client_name: bool,
     /// The last wish that was carried out.
     state: Wish,
 }
 
 impl Connection {
-    pub(super) fn new(socket: Socket) -> Self {
-        Self { socket, state: Wish::Read }
+    pub(super) fn new(socket: Socket, tls: Option<Tls>) -> Self {
+        Self { socket, owes_client_name: tls.is_some(), tls: tls.map(Box::new), state: Wish::Read }
     }
 
     /// Gives what has arrived, which may be nothing. The end of the stream is an error.
@@ -26,39 +33,64 @@ impl Connection {
             self.state = Wish::Pause;
             return Ok(&[]);
         }
-        match self.socket.read(buffer) {
-            Ok(0) => Err(ErrorKind::UnexpectedEof.into()),
-            Ok(size) => Ok(&buffer[..size]),
-            Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(&[]),
-            Err(error) => Err(error),
+        let read = match &mut self.tls {
+            Some(tls) => tls.read(&mut self.socket, buffer),
+            None => self.socket.read(buffer),
+        };
+        match unless_blocked(read)? {
+            Some(0) => Err(ErrorKind::UnexpectedEof.into()),
+            size => Ok(&buffer[..size.unwrap_or(0)]),
         }
     }
 
-    /// Writes until the output is empty or the socket is full, and gives the number of bytes.
+    /// Gives the name in the client's certificate once, as soon as it is known.
+    pub(super) fn take_client_name(&mut self) -> Option<Name> {
+        let tls = self.tls.as_ref().filter(|tls| self.owes_client_name && !tls.is_handshaking())?;
+        self.owes_client_name = false;
+        tls.client_name()
+    }
+
+    /// Writes until the output is empty or the socket is full. Gives the number of bytes that left the output.
     pub(super) fn write(&mut self, output: &mut Output) -> io::Result<usize> {
         let size_before = output.len();
         while !output.is_empty() {
             let slices: SmallVec<[IoSlice<'_>; SLICES_MAX]> = output.slices().take(SLICES_MAX).collect();
-            let result = self.socket.write_vectored(&slices);
+            let written = match &mut self.tls {
+                Some(tls) => tls.write(&mut self.socket, &slices),
+                None => self.socket.write_vectored(&slices),
+            };
             drop(slices);
-            match result {
-                Ok(size) => output.consume(size),
-                Err(error) if error.kind() == ErrorKind::WouldBlock => break,
-                Err(error) => return Err(error),
-            }
+            let Some(size @ 1..) = unless_blocked(written)? else { return Ok(size_before - output.len()) };
+            output.consume(size);
         }
-        Ok(size_before - output.len())
+        unless_blocked(self.flush())?;
+        Ok(size_before)
     }
 
-    pub(super) fn follow(&mut self, wish: Wish, is_flushed: bool) {
-        let wish = if wish == Wish::Finish && !is_flushed { Wish::Read } else { wish };
+    pub(super) fn follow(&mut self, mut wish: Wish, output_is_empty: bool) {
+        if wish == Wish::Finish && self.state != Wish::Finish && !(output_is_empty && self.finish_writing()) {
+            wish = Wish::Read;
+        }
         if wish != self.state && self.state == Wish::Pause {
             self.socket.mark_ready();
         }
-        if wish != self.state && wish == Wish::Finish {
-            // If this fails the peer is gone, which the next read reports.
-            let _ = self.socket.finish_writing();
-        }
         self.state = wish;
+    }
+
+    /// Returns whether it is done. If it fails the peer is gone, which the next read reports.
+    fn finish_writing(&mut self) -> bool {
+        self.tls.iter_mut().for_each(|tls| tls.finish());
+        self.flush().and_then(|()| self.socket.finish_writing()).is_ok()
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.tls.as_mut().map_or(Ok(()), |tls| tls.flush(&mut self.socket))
+    }
+}
+
+fn unless_blocked<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(None),
+        result => result.map(Some),
     }
 }

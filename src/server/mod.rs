@@ -1,6 +1,7 @@
 //! Starts and stops a broker, and does the I/O for all the layers below.
 
 mod catalog_writer;
+mod certificates;
 mod clock;
 mod config;
 mod connection;
@@ -8,7 +9,10 @@ mod data_dir;
 mod disk_threads;
 mod disk_watch;
 mod host;
+mod logins;
+mod seed;
 mod shard_loop;
+mod tls;
 
 use std::{
     collections::HashMap,
@@ -22,17 +26,20 @@ use std::{
 
 use anyhow::{Context as _, anyhow};
 use arc_swap::{ArcSwap, Cache};
+use rustls::ServerConfig;
 use shardmq_shards::{Acceptor, Listener, Mesh, Placement, Shards};
 
 use self::{
     catalog_writer::CatalogWriter,
+    certificates::Certificates,
     clock::Clock,
     disk_threads::{DiskContext, DiskThreads},
     disk_watch::DiskWatch,
     shard_loop::{ShardLoop, Wiring},
 };
 pub use self::{
-    config::{Config, Listen},
+    certificates::TlsFiles,
+    config::{Config, DefaultUser, Listen},
     data_dir::DataDir,
     host::memory_size,
 };
@@ -49,13 +56,16 @@ const SHUTDOWN_GRACE: Duration = Duration::from_secs(2);
 
 /// A running broker.
 pub struct Server {
-    addresses: Vec<SocketAddr>,
+    /// Each with whether it is for TLS.
+    addresses: Vec<(SocketAddr, bool)>,
+    certificates: Option<Arc<Certificates>>,
     acceptors: Vec<Acceptor>,
     mesh: Mesh<Envelope>,
     shards: Shards,
     folder: Arc<DataDir>,
     disk_threads: Vec<DiskThreads>,
     catalog_writer: JoinHandle<()>,
+    login_checker: JoinHandle<()>,
     disk_watch: JoinHandle<Option<StoreError>>,
 }
 
@@ -65,7 +75,7 @@ enum Envelope {
     Report(Report),
     /// Why publishers must wait, or that they need not any more.
     Alarm(Option<&'static str>),
-    Connection(TcpStream, SocketAddr),
+    Connection(TcpStream, SocketAddr, Option<Arc<ServerConfig>>),
     /// Close every connection, and drop the sender when none is left. Other shards may still need this one.
     CloseConnections(flume::Sender<Infallible>),
     Stop,
@@ -75,12 +85,18 @@ impl Server {
     /// Returns once the broker takes connections. `on_damage` is called if stored data later turns out to be
     /// damaged; [`stop`](Self::stop) then says how.
     pub fn start(config: &Config, on_damage: impl Fn() + Send + 'static) -> anyhow::Result<Self> {
+        let definitions = config.definitions.as_deref().map(seed::read_definitions).transpose()?;
+        let certificates = config.tls.clone().map(Certificates::load).transpose()?.map(Arc::new);
         let listeners = bind(&config.listen)?;
         let folder = Arc::new(DataDir::open_or_create(&config.data_dir)?);
         let shard_count = usize::from(config.shards.get());
         let mut catalog = Catalog::new(Placement::new(config.shards.get()));
-        let file = CatalogFile::open(folder.path(), &mut catalog).map_err(|error| folder.explain(error))?;
+        let mut file = CatalogFile::open(folder.path(), &mut catalog).map_err(|error| folder.explain(error))?;
         let inheritances = recover(&folder, &catalog, shard_count).map_err(|error| folder.explain(error))?;
+        let changes = seed::seed(&mut catalog, definitions, config)?;
+        if !changes.is_empty() {
+            file.commit(&catalog, &changes).map_err(|error| folder.explain(error))?;
+        }
 
         let (mesh, inboxes) = Mesh::new(shard_count);
         let (failures, disk_watch) =
@@ -91,6 +107,7 @@ impl Server {
         let (catalog_requests, catalog_writer) = writer.spawn()?;
 
         let (clock, run, limits) = (Clock::start(), rand::random(), Limits::new(config.memory_limit, shard_count));
+        let (logins, login_checker) = logins::spawn(mesh.clone(), clock)?;
         let (mut tasks, mut disk_threads) = (Vec::new(), Vec::new());
         for ((inbox, inheritance), id) in inboxes.into_iter().zip(inheritances).zip(0..) {
             let (disk, threads) = DiskThreads::spawn(DiskContext {
@@ -102,24 +119,44 @@ impl Server {
                 failures: failures.clone(),
             })?;
             disk_threads.push(threads);
-            let queues = Queues::new(limits, inheritance, &published.load());
+            let queues = Queues::new(id, limits, inheritance, &published.load(), clock.now());
             let outbox = Outbox::new(id, shard_count);
             let shard =
-                Shard::new(Context::new(published.load_full(), outbox, config.identity, rand::make_rng()), queues);
+                Shard::new(Context::new(published.load_full(), outbox, config.sessions, rand::make_rng()), queues);
             let (catalog, catalog_requests) = (Cache::new(published.clone()), catalog_requests.clone());
-            let wiring = Wiring { inbox, mesh: mesh.clone(), catalog, catalog_requests, disk, clock };
+            let wiring =
+                Wiring { inbox, mesh: mesh.clone(), catalog, catalog_requests, logins: logins.clone(), disk, clock };
             tasks.push(async move |reactor| ShardLoop::new(shard, reactor, wiring).run().await);
         }
         let shards = Shards::start(&config.cpus, tasks)?;
 
-        let addresses = listeners.iter().map(Listener::address).collect();
-        let acceptors = listeners.into_iter().map(|listener| deal_connections(listener, mesh.clone()));
+        let addresses = listeners.iter().map(|(listener, tls)| (listener.address(), *tls)).collect();
+        let acceptors = listeners
+            .into_iter()
+            .map(|(listener, tls)| deal_connections(listener, certificates.clone().filter(|_| tls), mesh.clone()));
         let acceptors = acceptors.collect::<io::Result<_>>()?;
-        Ok(Self { addresses, acceptors, mesh, shards, folder, disk_threads, catalog_writer, disk_watch })
+        Ok(Self {
+            addresses,
+            certificates,
+            acceptors,
+            mesh,
+            shards,
+            folder,
+            disk_threads,
+            catalog_writer,
+            login_checker,
+            disk_watch,
+        })
     }
 
-    pub fn addresses(&self) -> &[SocketAddr] {
-        &self.addresses
+    /// Those of the listeners for TLS, or those of the others.
+    pub fn addresses(&self, tls: bool) -> impl Iterator<Item = SocketAddr> {
+        self.addresses.iter().filter(move |(_, is_tls)| *is_tls == tls).map(|(address, _)| *address)
+    }
+
+    /// None without TLS. After an error, the old certificates stay in use.
+    pub fn reload_certificates(&self) -> Option<anyhow::Result<()>> {
+        self.certificates.as_deref().map(Certificates::reload)
     }
 
     /// Closes every connection with 320, and returns when nothing of the broker runs any more.
@@ -133,6 +170,7 @@ impl Server {
         shards.for_each(|shard| self.mesh.send(shard, Envelope::Stop));
         self.shards.join();
 
+        self.login_checker.join().expect("the thread for logins does not panic");
         self.catalog_writer.join().expect("the catalog's writer does not panic");
         let closed: Vec<_> = self.disk_threads.into_iter().map(DiskThreads::join).collect();
         let damage = self.disk_watch.join().expect("the watch does not panic");
@@ -155,27 +193,36 @@ fn recover(folder: &DataDir, catalog: &Catalog, shard_count: usize) -> Result<Ve
     Ok(shards)
 }
 
-fn deal_connections(listener: Listener, mesh: Mesh<Envelope>) -> io::Result<Acceptor> {
+fn deal_connections(
+    listener: Listener,
+    certificates: Option<Arc<Certificates>>,
+    mesh: Mesh<Envelope>,
+) -> io::Result<Acceptor> {
     let mut next_shard = 0;
     listener.accept_with(move |stream, peer| {
-        mesh.send(next_shard, Envelope::Connection(stream, peer));
+        mesh.send(next_shard, Envelope::Connection(stream, peer, certificates.as_deref().map(Certificates::current)));
         next_shard = (next_shard + 1) % mesh.shard_count();
     })
 }
 
-fn bind(wanted: &[Listen]) -> anyhow::Result<Vec<Listener>> {
+fn send_batches(outbox: &mut Outbox, mesh: &Mesh<Envelope>) {
+    outbox.take_batches().for_each(|(shard, batch)| mesh.send(shard.into(), Envelope::Batch(batch)));
+}
+
+fn bind(wanted: &[Listen]) -> anyhow::Result<Vec<(Listener, bool)>> {
     let mut listeners = Vec::new();
-    for &Listen { address, optional } in wanted {
+    for &Listen { address, optional, tls } in wanted {
+        let flag = if tls { "--tls-listen" } else { "--listen" };
         match Listener::bind(address) {
-            Ok(listener) => listeners.push(listener),
+            Ok(listener) => listeners.push((listener, tls)),
             Err(error) if error.kind() == io::ErrorKind::AddrInUse => {
                 return Err(anyhow!(
                     "cannot listen on {address}: the address is already in use\n\
-                     help: stop the program that has it, or choose another with --listen"
+                     help: stop the program that has it, or choose another with {flag}"
                 ));
             }
             Err(error) if optional => tracing::debug!(%address, %error, "not listening"),
-            Err(error) => return Err(error).with_context(|| format!("cannot listen on {address} (--listen)")),
+            Err(error) => return Err(error).with_context(|| format!("cannot listen on {address} ({flag})")),
         }
     }
     Ok(listeners)

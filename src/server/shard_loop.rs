@@ -2,15 +2,19 @@
 
 use std::{
     convert::Infallible,
+    io,
     net::{SocketAddr, TcpStream},
     ops::ControlFlow,
     sync::Arc,
 };
 
 use arc_swap::{ArcSwap, Cache};
+use rustls::ServerConfig;
 use shardmq_shards::{Inbox, Mesh, Reactor};
 
-use super::{Clock, Envelope, catalog_writer, connection::Connection, disk_threads::DiskQueue};
+use super::{
+    Clock, Envelope, catalog_writer, connection::Connection, disk_threads::DiskQueue, logins, send_batches, tls::Tls,
+};
 use crate::{
     broker::Shard,
     catalog::Catalog,
@@ -28,6 +32,7 @@ pub(super) struct Wiring {
     pub(super) mesh: Mesh<Envelope>,
     pub(super) catalog: Cache<Arc<ArcSwap<Catalog>>, Arc<Catalog>>,
     pub(super) catalog_requests: catalog_writer::Sender,
+    pub(super) logins: logins::Sender,
     pub(super) disk: DiskQueue,
     pub(super) clock: Clock,
 }
@@ -66,7 +71,7 @@ impl ShardLoop {
             touched.iter().for_each(|&id| self.flush_socket(id));
             self.send_mail();
             self.wiring.disk.submit(self.shard.store(), self.wiring.clock.now());
-            self.closing.take_if(|_| !self.shard.has_sessions());
+            self.closing.take_if(|_| self.shard.is_quiet());
         }
     }
 
@@ -82,7 +87,7 @@ impl ShardLoop {
                 Envelope::Batch(batch) => self.shard.receive_batch(batch),
                 Envelope::Report(report) => self.shard.receive_report(report),
                 Envelope::Alarm(reason) => self.shard.set_alarm(reason),
-                Envelope::Connection(stream, peer) => self.adopt(stream, peer),
+                Envelope::Connection(stream, peer, tls) => self.adopt(stream, peer, tls),
                 Envelope::CloseConnections(closing) => {
                     self.closing = Some(closing);
                     self.shard.shut_down();
@@ -93,11 +98,12 @@ impl ShardLoop {
         ControlFlow::Continue(())
     }
 
-    fn adopt(&mut self, stream: TcpStream, peer: SocketAddr) {
+    fn adopt(&mut self, stream: TcpStream, peer: SocketAddr, tls: Option<Arc<ServerConfig>>) {
         let id = self.shard.connect(peer);
-        match self.reactor.register(stream, id.0) {
-            Ok(socket) => drop(self.connections.insert(id, Connection::new(socket))),
-            Err(_) => self.shard.disconnected(id),
+        let socket = self.reactor.register(stream, id.0);
+        match socket.and_then(|socket| Ok(Connection::new(socket, tls.map(Tls::new).transpose()?))) {
+            Ok(connection) => drop(self.connections.insert(id, connection)),
+            Err(error) => self.disconnect(id, &error),
         }
     }
 
@@ -106,10 +112,13 @@ impl ShardLoop {
         match connection.read(buffer, self.shard.wish(id)) {
             Ok([]) => self.shard.touch(id),
             Ok(input) => {
+                if let Some(name) = connection.take_client_name() {
+                    self.shard.certify(id, name);
+                }
                 self.observe();
                 self.shard.receive(id, input);
             }
-            Err(_) => self.disconnect(id),
+            Err(error) => self.disconnect(id, &error),
         }
     }
 
@@ -121,21 +130,24 @@ impl ShardLoop {
         }
         self.shard.wrote(id, *written.as_ref().unwrap_or(&0));
         match (written, self.shard.wish(id), self.connections.get_mut(&id)) {
-            (Err(_), ..) => self.disconnect(id),
+            (Err(error), ..) => self.disconnect(id, &error),
             (_, Wish::HangUp, _) => drop(self.connections.remove(&id)),
             (_, wish, Some(connection)) => connection.follow(wish, is_flushed),
             (_, _, None) => {}
         }
     }
 
-    fn disconnect(&mut self, id: SessionId) {
+    fn disconnect(&mut self, id: SessionId, error: &io::Error) {
         self.connections.remove(&id);
-        self.shard.disconnected(id);
+        self.shard.disconnected(id, (error.kind() == io::ErrorKind::InvalidData).then(|| format!("TLS: {error}")));
     }
 
     fn send_mail(&mut self) {
         let outbox = self.shard.outbox();
-        outbox.take_batches().for_each(|(shard, batch)| self.wiring.mesh.send(shard.into(), Envelope::Batch(batch)));
+        send_batches(outbox, &self.wiring.mesh);
+        for login in outbox.take_logins() {
+            self.wiring.logins.send(login).expect("the thread for logins outlives the shards");
+        }
         let requests = outbox.take_catalog_requests();
         if !requests.is_empty() {
             self.wiring.catalog_requests.send(requests).expect("the catalog's writer outlives the shards");

@@ -112,7 +112,7 @@ impl Session {
         self.end(Socket::Finishing, now + ANSWER_LIMIT);
     }
 
-    pub(super) fn drop_because(&mut self, cause: impl fmt::Display, now: Timestamp) {
+    pub fn drop_because(&mut self, cause: impl fmt::Display, now: Timestamp) {
         self.log_cause(cause);
         self.hang_up(now);
     }
@@ -147,7 +147,7 @@ impl Session {
             self.advance_channels(context);
         }
         let Phase::Ending(ending) = &mut self.phase else { return };
-        if ending.cleanup == Cleanup::ClosingChannels && self.channels.is_empty() {
+        if ending.cleanup == Cleanup::ClosingChannels && self.channels.is_empty() && self.login.is_none() {
             let from = ChannelAddress { session: self.link.id, number: 0 };
             let mut remaining = 0;
             for queue in context.catalog.queues_owned_by(self.link.id) {

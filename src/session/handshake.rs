@@ -7,6 +7,7 @@ use crate::amqp::{
     Exception, LongStr, Method, PROTOCOL_HEADER, ReplyCode, ShortStr, Table, TableBuf, Value,
     method::{ConnectionOpenOk, ConnectionStart, ConnectionStartOk, ConnectionTune, ConnectionTuneOk},
 };
+use crate::catalog::User;
 
 pub(super) const TIME_LIMIT: Duration = Duration::from_secs(10);
 /// The specification's minimum.
@@ -16,7 +17,10 @@ pub(super) const OFFER: ConnectionTune = ConnectionTune { channel_max: 2047, fra
 /// The RabbitMQ release whose behaviour shardmq follows.
 const COMPATIBILITY_LEVEL: &str = "4.2.5";
 const VERSION: &str = env!("CARGO_PKG_VERSION");
-const CAPABILITIES: [&str; 6] = [
+const CAPABILITIES: [&str; 9] = [
+    "consumer_priorities",
+    "direct_reply_to",
+    "exchange_exchange_bindings",
     "connection.blocked",
     "publisher_confirms",
     "basic.nack",
@@ -52,27 +56,27 @@ impl Session {
             version_major: 0,
             version_minor: 9,
             server_properties: Table::default(),
-            mechanisms: LongStr(b"PLAIN AMQPLAIN"),
+            mechanisms: LongStr(self.mechanisms()),
             locales: LongStr(b"en_US"),
         };
-        self.link.send(0, &ConnectionStart { server_properties: context.identity.properties().as_table(), ..start });
+        self.link.send(
+            0,
+            &ConnectionStart { server_properties: context.settings.identity.properties().as_table(), ..start },
+        );
         self.expect(Step::StartOk);
     }
 
-    pub(super) fn shake_hands(&mut self, step: Step, method: Method<'_>, context: &Context) -> Result<(), Exception> {
+    pub(super) fn shake_hands(
+        &mut self,
+        step: Step,
+        method: Method<'_>,
+        context: &mut Context,
+    ) -> Result<(), Exception> {
         match (step, method) {
             (Step::StartOk, Method::ConnectionStartOk(start)) => {
                 self.link.wants_blocked_notices = has_capability(&start, "connection.blocked");
                 self.link.wants_cancel_notices = has_capability(&start, "consumer_cancel_notify");
-                match self.log_in(&start) {
-                    Err(refusal) if !has_capability(&start, "authentication_failure_close") => {
-                        self.finish_because(refusal, context.now);
-                        return Ok(());
-                    }
-                    result => result?,
-                }
-                self.link.send(0, &OFFER);
-                self.expect(Step::TuneOk);
+                self.log_in(&start, has_capability(&start, "authentication_failure_close"), context)?;
             }
             (Step::TuneOk, Method::ConnectionTuneOk(tune)) => {
                 check_tuning(tune)?;
@@ -83,7 +87,7 @@ impl Session {
             }
             (Step::Open, Method::ConnectionOpen(open)) => {
                 self.link.vhost = open.vhost.into();
-                context.catalog.vhost(&self.link.vhost)?;
+                self.link.grants = context.catalog.vhost(&self.link.vhost)?.grants_of(&self.link.user)?.clone();
                 self.link.send(0, &ConnectionOpenOk {});
                 self.phase = Phase::Running;
                 tracing::debug!(peer = %self.link.peer, user = ?self.link.user, vhost = ?self.link.vhost, "connected");
@@ -102,36 +106,10 @@ impl Session {
         }
     }
 
-    fn log_in(&mut self, start: &ConnectionStartOk<'_>) -> Result<(), Exception> {
-        let mechanism = start.mechanism;
-        let is_local = self.link.peer.ip().to_canonical().is_loopback();
-        match credentials(mechanism, start.response.0)? {
-            Some((b"guest", b"guest")) if is_local => {
-                self.link.user = "guest".into();
-                Ok(())
-            }
-            _ => Err(ReplyCode::AccessRefused.because(format_args!(
-                "Login was refused using authentication mechanism {mechanism}: the user or password is wrong, or \
-                 guest is not connecting from loopback"
-            ))),
-        }
-    }
-}
-
-type Credentials<'a> = (&'a [u8], &'a [u8]);
-
-/// The user and password, unless the response is malformed.
-fn credentials<'a>(mechanism: ShortStr<'_>, response: &'a [u8]) -> Result<Option<Credentials<'a>>, Exception> {
-    match mechanism.as_bytes() {
-        b"PLAIN" => {
-            let mut fields = response.splitn(3, |byte| *byte == 0).skip(1);
-            Ok(fields.next().zip(fields.next()))
-        }
-        b"AMQPLAIN" => Ok(match Table::parse(response).map(|fields| (fields.get("LOGIN"), fields.get("PASSWORD"))) {
-            Ok((Some(Value::Text(user)), Some(Value::Text(password)))) => Some((user, password)),
-            _ => None,
-        }),
-        _ => Err(ReplyCode::CommandInvalid.because(format_args!("unknown authentication mechanism '{mechanism}'"))),
+    pub(super) fn admit(&mut self, user: &User) {
+        (self.link.user, self.link.is_impersonator) = (user.name.clone(), user.is_impersonator());
+        self.link.send(0, &OFFER);
+        self.expect(Step::TuneOk);
     }
 }
 

@@ -50,7 +50,7 @@ impl Session {
     pub(super) fn takes_frames(&self) -> bool {
         match &self.phase {
             Phase::Ending(ending) => ending.awaits_close_ok(),
-            _ => self.link.takes_input(),
+            _ => self.login.is_none() && self.link.takes_input(),
         }
     }
 

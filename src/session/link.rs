@@ -1,6 +1,6 @@
 //! What a connection's channels share: the output, and the limits on what is in flight.
 
-use std::net::SocketAddr;
+use std::{net::SocketAddr, sync::Arc};
 
 use smallvec::SmallVec;
 
@@ -10,7 +10,8 @@ use crate::{
         Outgoing, ShortStr,
         method::{ConnectionBlocked, ConnectionUnblocked},
     },
-    model::{Name, SessionId, ShardId},
+    catalog::Grants,
+    model::{Name, SessionId, ShardId, Timestamp},
 };
 
 /// Published bytes that no queue has taken in yet. One message may overdraw it.
@@ -28,6 +29,10 @@ pub(super) struct Link {
     pub(super) peer: SocketAddr,
     pub(super) vhost: Name,
     pub(super) user: Name,
+    pub(super) is_impersonator: bool,
+    pub(super) grants: Arc<Grants>,
+    /// No delivery's time to be acknowledged runs out before this.
+    pub(super) ack_check_at: Option<Timestamp>,
     pub(super) channel_max: u16,
     pub(super) wants_cancel_notices: bool,
     pub(super) wants_blocked_notices: bool,
@@ -54,6 +59,9 @@ impl Link {
             peer,
             vhost: Name::default(),
             user: Name::default(),
+            is_impersonator: false,
+            grants: Arc::default(),
+            ack_check_at: None,
             channel_max: 0,
             wants_cancel_notices: false,
             wants_blocked_notices: false,
@@ -72,6 +80,11 @@ impl Link {
 
     pub(super) fn send(&mut self, channel: u16, method: &impl Outgoing) {
         self.output.method(channel, method);
+    }
+
+    #[inline]
+    pub(super) fn check_acks_by(&mut self, deadline: Timestamp) {
+        self.ack_check_at = Some(self.ack_check_at.map_or(deadline, |earlier| earlier.min(deadline)));
     }
 
     pub(super) fn block(&mut self, reason: &str) {

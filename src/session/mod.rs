@@ -10,23 +10,31 @@ mod handshake;
 mod heartbeat;
 mod input;
 mod link;
+mod login;
 mod output;
 
-use std::{net::SocketAddr, sync::Arc};
+use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use rand::{
     distr::{Alphanumeric, SampleString},
     rngs::StdRng,
 };
 
-use self::{channel::Channel, ending::Ending, handshake::Step, heartbeat::Heartbeat, link::Link};
+use self::{channel::Channel, ending::Ending, handshake::Step, heartbeat::Heartbeat, link::Link, login::Login};
 pub use self::{handshake::Identity, output::Output};
 use crate::{
     amqp::{Exception, MethodId},
     catalog::Catalog,
-    mail::{Event, Outbox, ParcelReader, Request},
+    mail::{Event, Outbox, ParcelReader, Reply, Request},
     model::{ConsumerId, IdMap, Name, QueueAddress, SessionId, Timestamp},
 };
+
+#[derive(Debug, Clone, Copy)]
+pub struct Settings {
+    pub identity: Identity,
+    /// How long a delivery may stay unacknowledged, unless its queue or consumer says otherwise.
+    pub consumer_timeout: Duration,
+}
 
 /// What a shard's sessions work with besides themselves.
 pub struct Context {
@@ -35,7 +43,7 @@ pub struct Context {
     pub outbox: Outbox,
     /// Why publishers must wait, while they must.
     pub alarm: Option<&'static str>,
-    identity: Identity,
+    settings: Settings,
     random: StdRng,
     consumers_started: u64,
     /// Reused for each publish.
@@ -49,6 +57,8 @@ pub struct Session {
     /// Bytes that were read but not yet acted on: part of a frame, or more when input is paused.
     unread: Vec<u8>,
     heartbeat: Heartbeat,
+    certified_name: Option<Name>,
+    login: Option<Box<Login>>,
 }
 
 enum Phase {
@@ -81,13 +91,13 @@ impl<Cause: Into<Exception>> From<Cause> for Fault {
 }
 
 impl Context {
-    pub fn new(catalog: Arc<Catalog>, outbox: Outbox, identity: Identity, random: StdRng) -> Self {
+    pub fn new(catalog: Arc<Catalog>, outbox: Outbox, settings: Settings, random: StdRng) -> Self {
         Self {
             now: Timestamp::default(),
             catalog,
             outbox,
             alarm: None,
-            identity,
+            settings,
             random,
             consumers_started: 0,
             routes: Vec::new(),
@@ -112,12 +122,17 @@ impl Session {
             channels: IdMap::default(),
             unread: Vec::new(),
             heartbeat: Heartbeat::default(),
+            certified_name: None,
+            login: None,
         }
     }
 
     pub fn handle_event(&mut self, number: u16, event: Event, messages: &mut ParcelReader<'_>, context: &mut Context) {
         let Some(channel) = self.channels.get_mut(&number) else {
-            return self.queue_deleted();
+            return match self.login.take() {
+                Some(login) => self.decide(*login, matches!(event, Event::Reply(Reply::Done)), context.now),
+                None => self.queue_deleted(),
+            };
         };
         if let Event::Deliver(delivery) = event {
             return channel.deliver(delivery, messages, &mut self.link, context);
@@ -181,17 +196,22 @@ impl Session {
     pub fn deadline(&self) -> Option<Timestamp> {
         match &self.phase {
             Phase::Handshake { deadline, .. } => Some(*deadline),
-            Phase::Running => self.heartbeat.deadline(),
+            Phase::Running => self.heartbeat.deadline().into_iter().chain(self.link.ack_check_at).min(),
             Phase::Ending(ending) => ending.deadline(),
         }
     }
 
-    pub fn tick(&mut self, now: Timestamp) {
+    pub fn tick(&mut self, context: &mut Context) {
+        let now = context.now;
         if self.deadline().is_none_or(|deadline| deadline > now) {
             return;
         }
         match &self.phase {
             Phase::Handshake { .. } => self.drop_because("the handshake was not finished within 10 s", now),
+            Phase::Running if self.link.ack_check_at.take_if(|due| *due <= now).is_some() => {
+                self.channels.values_mut().for_each(|channel| channel.check_acks(&mut self.link, now));
+                self.advance_channels(context);
+            }
             Phase::Running => self.check_heartbeat(now),
             Phase::Ending(_) => self.hang_up(now),
         }

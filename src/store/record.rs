@@ -15,6 +15,17 @@ pub(super) const FILE_HEADER_SIZE: usize = 16;
 /// The payload's size, a checksum of that size and its place, and a checksum of the payload.
 pub(super) const FRAME_SIZE: usize = 12;
 
+/// A position's top bits are its lane.
+const LANE_SHIFT: u32 = 56;
+
+pub fn lane_of(position: u64) -> u8 {
+    (position >> LANE_SHIFT) as u8
+}
+
+pub fn first_position(lane: u8) -> u64 {
+    u64::from(lane) << LANE_SHIFT
+}
+
 /// A message in a queue.
 #[derive(Clone)]
 pub struct Entry {
@@ -95,8 +106,16 @@ impl<'a> Record<'a> {
     }
 
     pub(super) fn queue(&self) -> Option<u64> {
-        match *self {
-            Self::Enqueued { queue, .. } | Self::Settled { queue, .. } | Self::Delivered { queue, .. } => Some(queue),
+        self.place().map(|(queue, _)| queue)
+    }
+
+    /// The queue and the first position that it speaks of. No record speaks of two lanes.
+    pub(super) fn place(&self) -> Option<(u64, u64)> {
+        match self {
+            Self::Enqueued { queue, position, .. } => Some((*queue, *position)),
+            Self::Settled { queue, positions } | Self::Delivered { queue, positions, .. } => {
+                Some((*queue, positions.start))
+            }
             Self::Synced { .. } | Self::Padding { .. } | Self::Summary { .. } => None,
         }
     }

@@ -8,7 +8,7 @@ use super::{
     Disk, Entry, SegmentId, StoreError, Summary,
     error::AtPath,
     layout::{CLEAN_STOP, JOURNAL_SUFFIX, JOURNALS, SEGMENTS, SPILL, UNFINISHED_SUFFIX},
-    record::Record,
+    record::{Record, lane_of},
     scan::survey_journal,
     segment,
 };
@@ -28,6 +28,11 @@ pub struct Recovered {
 
 #[derive(Default)]
 pub struct RecoveredQueue {
+    pub lanes: BTreeMap<u8, RecoveredLane>,
+}
+
+#[derive(Default)]
+pub struct RecoveredLane {
     /// By first position.
     pub segments: BTreeMap<u64, Summary>,
     /// The unsettled messages that are in no segment.
@@ -54,7 +59,7 @@ pub fn recover(disk: &dyn Disk, next_queue_id: u64, exists: impl Fn(u64) -> bool
                 if verified_size <= VERIFIED_SIZE_MAX {
                     segment::read(disk, id)?;
                 }
-                recovered.queues.entry(id.queue).or_default().segments.insert(id.first, summary);
+                recovered.lane(id.queue, id.first).segments.insert(id.first, summary);
             }
             Some(_) => garbage.push(path),
             None => garbage.extend(Some(path).filter(|path| path.ends_with(UNFINISHED_SUFFIX))),
@@ -82,7 +87,11 @@ pub fn recover(disk: &dyn Disk, next_queue_id: u64, exists: impl Fn(u64) -> bool
     recovered.queues.retain(|queue, _| exists(*queue));
 
     if !disk.list("").at("the data folder")?.iter().any(|path| path == CLEAN_STOP) {
-        recovered.queues.values_mut().for_each(|queue| queue.mark_delivered(0..u64::MAX, 0));
+        recovered
+            .queues
+            .values_mut()
+            .flat_map(|queue| queue.lanes.values_mut())
+            .for_each(|lane| lane.mark_delivered(0..u64::MAX, 0));
     }
     garbage.push(CLEAN_STOP.into());
     tidy(disk, &recovered.journals, &torn, &garbage)?;
@@ -110,31 +119,35 @@ fn tidy(disk: &dyn Disk, journals: &[String], torn: &[(String, u64)], garbage: &
 }
 
 impl Recovered {
+    fn lane(&mut self, queue: u64, position: u64) -> &mut RecoveredLane {
+        self.queues.entry(queue).or_default().lanes.entry(lane_of(position)).or_default()
+    }
+
     fn replay(&mut self, record: Record<'_>, last_message: &mut Option<Message>) {
-        let Some(queue) = record.queue().map(|id| self.queues.entry(id).or_default()) else { return };
+        let Some(lane) = record.place().map(|(queue, position)| self.lane(queue, position)) else { return };
         match record {
             Record::Enqueued { position, at, message, .. } => {
                 if let Some(message) = message {
                     *last_message = Some(message.to_stored());
                 }
-                if let Some(message) = last_message.as_ref().filter(|_| !queue.knows(position)) {
-                    queue.entries.insert(position, Entry { message: message.clone(), enqueued_at: at });
+                if let Some(message) = last_message.as_ref().filter(|_| !lane.knows(position)) {
+                    lane.entries.insert(position, Entry { message: message.clone(), enqueued_at: at });
                 }
             }
             Record::Settled { positions, .. } => {
-                queue.entries.extract_if(positions.clone(), |_, _| true).for_each(drop);
-                queue.settled.insert(positions);
+                lane.entries.extract_if(positions.clone(), |_, _| true).for_each(drop);
+                lane.settled.insert(positions);
             }
             Record::Delivered { positions, returns, .. } => {
-                queue.delivered_end = queue.delivered_end.max(positions.end);
-                queue.mark_delivered(positions, returns);
+                lane.delivered_end = lane.delivered_end.max(positions.end);
+                lane.mark_delivered(positions, returns);
             }
             Record::Synced { .. } | Record::Padding { .. } | Record::Summary { .. } => {}
         }
     }
 }
 
-impl RecoveredQueue {
+impl RecoveredLane {
     fn knows(&self, position: u64) -> bool {
         let segment = self.segments.range(..=position).next_back();
         segment.is_some_and(|(_, summary)| summary.positions().contains(&position)) || self.settled.contains(&position)

@@ -63,7 +63,7 @@ pub(super) fn write(
     let mut records = Vec::with_capacity(entries.iter().map(|(_, entry)| entry.message.view().size() + 48).sum());
     for (position, Entry { message, enqueued_at }) in entries {
         let (index, parts) = ((position - id.first) as usize, message.view().parts());
-        if parts.persistent {
+        if message.view().is_persistent() {
             persistent[index / 8] |= 1 << (index % 8);
             body_size += parts.body.as_bytes().len() as u64;
         }

@@ -58,7 +58,13 @@ impl Broker {
             let queues = own.filter_map(|address| Some((address, recovered.queues.remove(&address.id())?))).collect();
             let series = JournalSeries { run, shard };
             Shard {
-                queues: Queues::new(limits, Inheritance { queues, journals: journals.clone() }, &catalog),
+                queues: Queues::new(
+                    shard,
+                    limits,
+                    Inheritance { queues, journals: journals.clone() },
+                    &catalog,
+                    Default::default(),
+                ),
                 outbox: Outbox::new(shard, shard_count.into()),
                 series,
                 journal: JournalWriter::new(Arc::new(disk.clone()), series, sync),

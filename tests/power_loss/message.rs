@@ -3,8 +3,8 @@
 use bytes::Bytes;
 use shardmq::internals::{
     amqp::ShortStr,
-    mail::Outbox,
-    model::{Body, Draft, LARGE_BODY_MIN, MessageView, QueueAddress},
+    mail::{Origin, Outbox},
+    model::{Body, Draft, LARGE_BODY_MIN, Marks, MessageView, QueueAddress},
 };
 
 /// Rises in order of publication.
@@ -17,9 +17,9 @@ pub fn publish(number: Number, persistent: bool, queues: &[QueueAddress], outbox
         routing_key: ShortStr::truncated("key"),
         properties: &number.to_le_bytes(),
         body: if body.len() >= LARGE_BODY_MIN { Body::Shared(&body) } else { Body::Copied(&body) },
-        persistent,
+        marks: if persistent { Marks::PERSISTENT } else { Marks::empty() },
     };
-    outbox.publish(&draft, queues);
+    outbox.publish(&draft, queues, Origin::Unconfirmed);
 }
 
 /// Panics unless the message is as it was published.

@@ -6,11 +6,13 @@
 use super::{Channel, Context, Fault, Link, State};
 use crate::{
     amqp::{Exception, Frame, FrameKind, Method, MethodId, ReplyCode, ShortStr, method::*},
-    mail::{Outcome, Question},
+    mail::Question,
+    model::ConsumerId,
 };
 
 pub(super) struct Closing {
     stage: Stage,
+    answers_missing: usize,
     cause: Cause,
 }
 
@@ -25,8 +27,8 @@ enum Cause {
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Stage {
     NotBegun,
-    StoppingConsumers { remaining: usize },
-    AwaitingReceipts,
+    PausingConsumers,
+    HandingBack,
 }
 
 impl Channel {
@@ -44,10 +46,14 @@ impl Channel {
         if !fault.exception.code.closes_only_channel() {
             return Err(fault);
         }
+        self.close_because(fault, link);
+        Ok(())
+    }
+
+    pub(super) fn close_because(&mut self, fault: Fault, link: &Link) {
         let (peer, channel) = (link.peer, self.address.number);
         tracing::info!(%peer, channel, cause = fault.exception.to_string(), "closing channel");
         self.begin_closing(Cause::Fault(Box::new(fault)));
-        Ok(())
     }
 
     pub(super) fn handle_frame_while_closed(&mut self, frame: Frame<'_>, link: &mut Link) -> Result<(), Exception> {
@@ -67,9 +73,9 @@ impl Channel {
         Ok(())
     }
 
-    pub(super) fn consumer_stopped_for_close(&mut self) {
-        if let State::Closing(Closing { stage: Stage::StoppingConsumers { remaining }, .. }) = &mut self.state {
-            *remaining -= 1;
+    pub(super) fn consumer_answered_for_close(&mut self) {
+        if let State::Closing(closing) = &mut self.state {
+            closing.answers_missing -= 1;
         }
     }
 
@@ -80,24 +86,26 @@ impl Channel {
         if self.abandoned && self.held.is_empty() && matches!(self.state, State::Open) {
             self.begin_closing(Cause::Abandoned);
         }
-        if let State::Closing(Closing { mut stage, .. }) = self.state {
-            if stage == Stage::NotBegun {
-                stage = Stage::StoppingConsumers { remaining: self.stop_consumers(context) };
-            }
-            // Every delivery that was in flight came before its consumer's answer.
-            if stage == (Stage::StoppingConsumers { remaining: 0 }) {
-                self.hand_back_unsent(context);
-                self.settle_all(Outcome::Requeued, context);
-                self.request_last_receipts(context);
-                stage = Stage::AwaitingReceipts;
-            }
-            match &mut self.state {
-                State::Closing(closing) if stage == Stage::AwaitingReceipts && self.receipts.are_all_in() => {
+        while let State::Closing(closing @ Closing { answers_missing: 0, .. }) = &mut self.state {
+            match closing.stage {
+                Stage::NotBegun => {
+                    self.subscriptions.stop();
+                    self.ask_all_consumers(Question::Pause, Stage::PausingConsumers, context);
+                }
+                // Every delivery that was in flight came before its consumer's answer.
+                Stage::PausingConsumers => {
+                    // This fails only if there is no transaction.
+                    let _ = self.roll_back(link);
+                    self.hand_back_unsent(context);
+                    self.requeue_all(context);
+                    self.ask_all_consumers(Question::Cancel, Stage::HandingBack, context);
+                    self.request_last_receipts(context);
+                }
+                Stage::HandingBack if self.receipts.are_all_in() => {
                     let cause = std::mem::take(&mut closing.cause);
                     self.finish_closing(cause, link);
                 }
-                State::Closing(closing) => closing.stage = stage,
-                _ => {}
+                Stage::HandingBack => break,
             }
         }
         if self.abandoned && self.held.is_empty() && matches!(self.state, State::AwaitingCloseOk) {
@@ -106,15 +114,15 @@ impl Channel {
     }
 
     fn begin_closing(&mut self, cause: Cause) {
-        self.state = State::Closing(Closing { stage: Stage::NotBegun, cause });
+        self.state = State::Closing(Closing { stage: Stage::NotBegun, answers_missing: 0, cause });
     }
 
-    fn stop_consumers(&mut self, context: &mut Context) -> usize {
-        let consumers = self.subscriptions.take_all();
-        for &(consumer, queue) in &consumers {
-            self.ask(queue, Question::Cancel(consumer), context);
+    fn ask_all_consumers(&mut self, question: fn(ConsumerId) -> Question, next: Stage, context: &mut Context) {
+        let consumers = self.subscriptions.stopped();
+        consumers.iter().for_each(|&(consumer, queue)| self.ask(queue, question(consumer), context));
+        if let State::Closing(closing) = &mut self.state {
+            (closing.stage, closing.answers_missing) = (next, consumers.len());
         }
-        consumers.len()
     }
 
     fn finish_closing(&mut self, cause: Cause, link: &mut Link) {

@@ -1,11 +1,11 @@
 //! Starts and stops consumers, and writes their deliveries.
 
-use std::collections::HashMap;
+use std::{collections::HashMap, time::Duration};
 
-use super::{Channel, Context, Link, Operation, ledger::Run, wire_count};
+use super::{Channel, Context, Link, Operation, direct_reply::PSEUDO_QUEUE, ledger::Run, wire_count};
 use crate::{
     amqp::{Exception, ReplyCode, method::*},
-    catalog::QueueEntry,
+    catalog::{Argument, QueueEntry, Resource},
     mail::{ConsumerOptions, Delivery, Outcome, ParcelReader, Question, Reply, Span},
     model::{ConsumerId, IdMap, Name, QueueAddress},
 };
@@ -17,12 +17,25 @@ pub(super) struct Subscriptions {
     /// Deliveries that came while the channel was closing. They go back once their consumers have stopped,
     /// or the queue would only send them again.
     unsent: Vec<Run>,
+    /// The consumers of a closing channel.
+    stopped: Vec<(ConsumerId, QueueAddress)>,
 }
 
 struct Subscription {
     tag: Name,
     queue: QueueAddress,
     no_ack: bool,
+    timeout: Duration,
+}
+
+/// What `basic.consume` asked for.
+pub(super) struct NewConsumer {
+    pub(super) id: ConsumerId,
+    pub(super) no_ack: bool,
+    tag: Name,
+    exclusive: bool,
+    priority: i64,
+    timeout: Option<Duration>,
 }
 
 impl Subscriptions {
@@ -34,9 +47,13 @@ impl Subscriptions {
         self.by_id.iter().filter(|(_, it)| !it.no_ack).map(|(id, subscription)| (*id, subscription.queue))
     }
 
-    pub(super) fn take_all(&mut self) -> Vec<(ConsumerId, QueueAddress)> {
+    pub(super) fn stop(&mut self) {
         self.by_tag.clear();
-        self.by_id.drain().map(|(id, subscription)| (id, subscription.queue)).collect()
+        self.stopped = self.by_id.drain().map(|(id, subscription)| (id, subscription.queue)).collect();
+    }
+
+    pub(super) fn stopped(&self) -> &[(ConsumerId, QueueAddress)] {
+        &self.stopped
     }
 
     fn remove(&mut self, consumer: ConsumerId) -> Option<Name> {
@@ -57,19 +74,44 @@ impl Channel {
         if self.subscriptions.by_tag.contains_key(consumer_tag.as_bytes()) {
             return Err(ReplyCode::NotAllowed.because(format_args!("attempt to reuse consumer tag '{consumer_tag}'")));
         }
-        let queue = self.accessible_queue(method.queue, link, context)?;
         let tag = if consumer_tag.is_empty() { context.generate_name("amq.ctag-") } else { consumer_tag.into() };
-        let id = context.next_consumer_id();
+        let mut consumer =
+            NewConsumer { id: context.next_consumer_id(), no_ack, tag, exclusive, priority: 0, timeout: None };
+        for (name, value) in method.arguments.iter() {
+            let argument = Argument { of: Resource::queue(&link.vhost, method.queue), name, value };
+            match name.as_bytes() {
+                b"x-priority" => consumer.priority = argument.integer(i64::MIN..=i64::MAX)?,
+                b"x-consumer-timeout" => consumer.timeout = Some(argument.duration(1)?),
+                _ => {}
+            }
+        }
+        if method.queue == PSEUDO_QUEUE {
+            return self.consume_replies(consumer, method.nowait, link, context);
+        }
+        let queue = self.readable_queue(method.queue, link, context)?;
+        self.start_consumer(queue, consumer, method.nowait, context);
+        Ok(())
+    }
+
+    pub(super) fn start_consumer(
+        &mut self,
+        queue: QueueEntry,
+        consumer: NewConsumer,
+        nowait: bool,
+        context: &mut Context,
+    ) {
+        let NewConsumer { id, no_ack, tag, exclusive, priority, timeout } = consumer;
+        let timeout = timeout.unwrap_or_else(|| timeout_of(&queue, context));
         self.subscriptions.by_tag.insert(tag.clone(), id);
-        self.subscriptions.by_id.insert(id, Subscription { tag, queue: queue.address, no_ack });
+        self.subscriptions.by_id.insert(id, Subscription { tag, queue: queue.address, no_ack, timeout });
         let options = ConsumerOptions {
             prefetch: if no_ack { 0 } else { self.window.consumer_limit },
             needs_loans: !no_ack && self.window.is_limited(),
+            priority,
             exclusive,
         };
         self.ask(queue.address, Question::Consume(id, options), context);
-        self.wait(BasicConsume::ID, method.nowait, Operation::Consume(id, queue));
-        Ok(())
+        self.wait(BasicConsume::ID, nowait, Operation::Consume(id, queue));
     }
 
     pub(super) fn finish_consume(
@@ -130,14 +172,15 @@ impl Channel {
         context: &mut Context,
     ) {
         let messages = messages.take(span.count as usize);
-        let run = Run { queue, consumer: Some(consumer), span };
+        let run = Run { queue, consumer: Some(consumer), span, last_tag: 0, deadline: context.now };
         let Some(subscription) = self.subscriptions.by_id.get(&consumer).filter(|_| !link.refuses_deliveries) else {
             messages.for_each(drop);
             self.subscriptions.unsent.push(run);
             return link.owe(queue.shard(), cost, 0);
         };
         let (consumer_tag, size_before) = (subscription.tag.as_short(), link.output.len());
-        for (parcel, delivery_tag) in messages.zip(self.ledger.issue_tags(span.count)..) {
+        let tags = self.ledger.issue_tags(span.count);
+        for (parcel, delivery_tag) in messages.zip(*tags.start()..) {
             let message = parcel.view().parts();
             let (exchange, routing_key) = (message.exchange, message.routing_key);
             let method = BasicDeliver { consumer_tag, delivery_tag, redelivered, exchange, routing_key };
@@ -147,7 +190,9 @@ impl Channel {
         if subscription.no_ack {
             self.report(Run { consumer: None, ..run }, Outcome::Acked, context);
         } else {
-            self.ledger.record(run);
+            let deadline = context.now + subscription.timeout;
+            self.ledger.record(Run { last_tag: *tags.end(), deadline, ..run });
+            link.check_acks_by(deadline);
             self.window.occupy(span.count);
         }
     }
@@ -159,7 +204,7 @@ impl Channel {
     }
 
     pub(super) fn get(&mut self, method: BasicGet<'_>, link: &Link, context: &mut Context) -> Result<(), Exception> {
-        let queue = self.accessible_queue(method.queue, link, context)?;
+        let queue = self.readable_queue(method.queue, link, context)?;
         self.ask(queue.address, Question::Get, context);
         self.wait(BasicGet::ID, false, Operation::Get { queue, no_ack: method.no_ack });
         Ok(())
@@ -167,7 +212,7 @@ impl Channel {
 
     pub(super) fn finish_get(
         &mut self,
-        queue: QueueAddress,
+        queue: &QueueEntry,
         no_ack: bool,
         reply: Reply,
         link: &mut Link,
@@ -176,19 +221,30 @@ impl Channel {
         let Reply::Got { message, position, redelivered, remaining } = reply else {
             return self.send(&BasicGetEmpty {}, link);
         };
-        let run = Run { queue, consumer: None, span: Span { first: position, count: 1 } };
+        let (span, last_tag) = (Span { first: position, count: 1 }, *self.ledger.issue_tags(1).end());
+        let deadline = context.now + timeout_of(queue, context);
+        let run = Run { queue: queue.address, consumer: None, span, last_tag, deadline };
         if link.output.is_closed() {
             return self.report(run, Outcome::Unsent, context);
         }
         let message = message.view().parts();
         let method = BasicGetOk {
-            delivery_tag: self.ledger.issue_tags(1),
+            delivery_tag: last_tag,
             redelivered,
             exchange: message.exchange,
             routing_key: message.routing_key,
             message_count: wire_count(remaining),
         };
         link.output.message(self.address.number, &method, &message);
-        if no_ack { self.report(run, Outcome::Acked, context) } else { self.ledger.record(run) }
+        if no_ack {
+            self.report(run, Outcome::Acked, context)
+        } else {
+            self.ledger.record(run);
+            link.check_acks_by(deadline);
+        }
     }
+}
+
+fn timeout_of(queue: &QueueEntry, context: &Context) -> Duration {
+    queue.spec.settings().consumer_timeout.unwrap_or(context.settings.consumer_timeout)
 }

@@ -3,13 +3,16 @@
 //! A channel has at most one operation open with a queue or the catalog. While it waits, its frames are
 //! held, so that answers keep the order of requests; the connection's other channels go on.
 
+mod binding;
 mod closing;
 mod consuming;
+mod direct_reply;
 mod ledger;
 mod publishing;
 mod receipts;
 mod settling;
 mod topology;
+mod transaction;
 mod window;
 
 use std::sync::Arc;
@@ -17,7 +20,13 @@ use std::sync::Arc;
 use bytes::{Buf, BytesMut};
 
 use self::{
-    closing::Closing, consuming::Subscriptions, ledger::Ledger, publishing::Incoming, receipts::Receipts,
+    closing::Closing,
+    consuming::{NewConsumer, Subscriptions},
+    direct_reply::ReplyConsumer,
+    ledger::Ledger,
+    publishing::Incoming,
+    receipts::Receipts,
+    transaction::Transaction,
     window::Window,
 };
 use super::{Context, Fault, Link};
@@ -40,6 +49,8 @@ pub(super) struct Channel {
     subscriptions: Subscriptions,
     ledger: Ledger,
     window: Window,
+    transaction: Option<Box<Transaction>>,
+    reply_consumer: Option<ReplyConsumer>,
     /// What an empty queue name stands for.
     last_declared: Option<Name>,
 }
@@ -68,6 +79,9 @@ enum Operation {
     InspectQueue(QueueEntry),
     Purge(QueueEntry),
     DeleteQueue,
+    CreateReplyQueue(Name, NewConsumer),
+    /// Ends with the receipts, not with a reply.
+    Commit,
     Consume(ConsumerId, QueueEntry),
     Cancel(ConsumerId),
     Get {
@@ -89,6 +103,8 @@ impl Channel {
             subscriptions: Subscriptions::default(),
             ledger: Ledger::default(),
             window: Window::default(),
+            transaction: None,
+            reply_consumer: None,
             last_declared: None,
         }
     }
@@ -123,6 +139,7 @@ impl Channel {
         match event {
             Event::Reply(reply) => return self.handle_reply(reply, link, context),
             Event::Receipt { group } => self.take_receipt(group, link),
+            Event::Refused { number } => self.receipts.note_refusal(number),
             Event::Cancelled(consumer) => self.cancelled_by_queue(consumer, link),
             Event::LoanWanted { consumer, slots } => self.answer_loan_request(consumer, slots, context),
             Event::LoanEnded { slots } => self.window.release(slots),
@@ -134,6 +151,14 @@ impl Channel {
     /// Does whatever the channel no longer has to wait for.
     pub(super) fn advance(&mut self, link: &mut Link, context: &mut Context) -> Result<(), Fault> {
         loop {
+            if self
+                .pending
+                .take_if(|it| matches!(it.operation, Operation::Commit) && self.receipts.are_all_in())
+                .is_some()
+            {
+                self.finish_commit(link)
+                    .or_else(|exception| self.fail(Fault { exception, method: TxCommit::ID }, link))?;
+            }
             self.advance_closing(link, context);
             if self.is_waiting() || self.held.is_empty() {
                 break;
@@ -240,17 +265,20 @@ impl Channel {
             Method::QueueUnbind(unbind) => self.unbind_queue(unbind, link, context)?,
             Method::QueuePurge(purge) => self.purge_queue(purge, link, context)?,
             Method::QueueDelete(delete) => self.delete_queue(delete, link, context)?,
-            Method::ConfirmSelect(select) => self.select_confirms(select, link),
+            Method::ConfirmSelect(select) => self.select_confirms(select, link)?,
             Method::ChannelFlow(ChannelFlow { active: true }) => self.send(&ChannelFlowOk { active: true }, link),
             Method::ChannelFlow(_) => return Err(ReplyCode::NotImplemented.because("active=false")),
             Method::AccessRequest(_) => self.send(&AccessRequestOk { ticket: 1 }, link),
             Method::ChannelClose(_) => self.close_for_client(),
             Method::ChannelOpen(_) => return Err(ReplyCode::ChannelError.because("second 'channel.open' seen")),
-            method @ (Method::ExchangeBind(_)
-            | Method::ExchangeUnbind(_)
-            | Method::TxSelect(_)
-            | Method::TxCommit(_)
-            | Method::TxRollback(_)) => return Err(ReplyCode::NotImplemented.because(method.label())),
+            Method::ExchangeBind(bind) => self.bind_exchange(bind, link, context)?,
+            Method::ExchangeUnbind(unbind) => self.unbind_exchange(unbind, link, context)?,
+            Method::TxSelect(_) => self.select_transactions(link)?,
+            Method::TxCommit(_) => self.commit(link, context)?,
+            Method::TxRollback(_) => {
+                self.roll_back(link)?;
+                self.send(&TxRollbackOk {}, link);
+            }
             method => return Err(ReplyCode::CommandInvalid.because(format_args!("unexpected {}", method.label()))),
         }
         Ok(())
@@ -258,7 +286,7 @@ impl Channel {
 
     fn handle_reply(&mut self, reply: Reply, link: &mut Link, context: &mut Context) -> Result<(), Fault> {
         let Some(pending) = self.pending.take() else {
-            self.consumer_stopped_for_close();
+            self.consumer_answered_for_close();
             return Ok(());
         };
         let method = pending.method;
@@ -296,9 +324,14 @@ impl Channel {
                 let messages = if let Reply::Counts { messages, .. } = reply { messages } else { 0 };
                 self.answer(nowait, &QueueDeleteOk { message_count: wire_count(messages) }, link);
             }
+            (Operation::CreateReplyQueue(name, consumer), _) => {
+                let queue = context.catalog.vhost(&link.vhost)?.queue(name.as_short())?.clone();
+                self.start_consumer(queue, consumer, nowait, context);
+            }
+            (Operation::Commit, _) => unreachable!("a commit asks no question"),
             (Operation::Cancel(consumer), _) => self.finish_cancel(consumer, nowait, link),
             (Operation::Get { queue, no_ack }, reply @ (Reply::Got { .. } | Reply::Empty)) => {
-                self.finish_get(queue.address, no_ack, reply, link, context);
+                self.finish_get(&queue, no_ack, reply, link, context);
             }
             (Operation::InspectQueue(queue) | Operation::Purge(queue) | Operation::Get { queue, .. }, _) => {
                 return Err(queue.spec.resource().not_found());

@@ -2,14 +2,15 @@
 
 use bytes::Bytes;
 
-use super::{Channel, Context, Link};
+use super::{Channel, Context, Link, direct_reply::PSEUDO_QUEUE};
 use crate::{
     amqp::{
         ContentHeader, Exception, Frame, FrameKind, Properties, ReplyCode, ShortStr,
         method::{BasicPublish, BasicReturn},
     },
-    catalog::Routing,
-    model::{Body, Draft, LARGE_BODY_MIN, Name},
+    catalog::{Action, Exchange, ExchangeSpec, Resource, TTL_MAX},
+    model::{Body, Draft, LARGE_BODY_MIN, Marks, Name},
+    routing::{ExchangeKind, Routing},
 };
 
 const BODY_SIZE_MAX: u64 = 16 << 20;
@@ -94,31 +95,68 @@ impl Channel {
         link: &mut Link,
         context: &mut Context,
     ) -> Result<(), Exception> {
+        let vhost = context.catalog.vhost(&link.vhost)?;
+        link.grants.check(Action::Write, Resource::exchange(&link.vhost, exchange))?;
+        let source = vhost.exchange_to_publish_to(exchange)?;
         let properties = Properties::decode(encoded_properties)?;
-        if let Some(claimed) = properties.user_id.filter(|claimed| *claimed != link.user.as_short()) {
-            return Err(ReplyCode::PreconditionFailed.because(format_args!(
-                "user_id property set to '{claimed}' but authenticated user was '{}'",
-                link.user
-            )));
+        let routing = Routing::new(routing_key, &properties, context.outbox.publishes())?;
+        if link.grants.has_topic_patterns()
+            && let Some(Exchange { spec: spec @ ExchangeSpec { kind: ExchangeKind::Topic, .. }, .. }) = source
+        {
+            routing.keys.iter().try_for_each(|key| link.grants.check_topic(Action::Write, spec.resource(), *key))?;
         }
-        let (vhost, headers) = (context.catalog.vhost(&link.vhost)?, properties.headers.unwrap_or_default());
-        vhost.route(
-            vhost.exchange_to_publish_to(exchange)?,
-            Routing { keys: &[routing_key], headers },
-            &mut context.routes,
-        );
+        let mut marks = check_properties(&properties, link)?;
+        marks.set(Marks::BLIND_COPIES, routing.has_blind_copies);
+        vhost.route(source, &routing, &mut context.routes);
 
-        let persistent = properties.is_persistent();
-        let draft = Draft { exchange, routing_key, properties: encoded_properties, body, persistent };
+        let mut draft = Draft { exchange, routing_key, properties: encoded_properties, body, marks };
+        let rewritten;
+        if properties.reply_to.is_some_and(|reply_to| reply_to == PSEUDO_QUEUE) {
+            rewritten = Properties { reply_to: Some(self.reply_address()?), ..properties }.to_bytes();
+            draft.properties = &rewritten;
+        }
+        match &mut self.transaction {
+            Some(transaction) => transaction.hold(&draft, &context.routes, mandatory)?,
+            None => self.send_to_routes(&draft, mandatory, link, context),
+        }
+        Ok(())
+    }
+
+    /// Sends a message to the queues in `context.routes`.
+    #[inline]
+    pub(super) fn send_to_routes(
+        &mut self,
+        draft: &Draft<'_>,
+        mandatory: bool,
+        link: &mut Link,
+        context: &mut Context,
+    ) {
         if context.routes.is_empty() && mandatory {
             let (reply_code, reply_text) = (ReplyCode::NoRoute as u16, ShortStr::truncated(ReplyCode::NoRoute.name()));
-            let returned = BasicReturn { reply_code, reply_text, exchange, routing_key };
-            link.output.message(self.address.number, &returned, &draft);
+            let returned =
+                BasicReturn { reply_code, reply_text, exchange: draft.exchange, routing_key: draft.routing_key };
+            link.output.message(self.address.number, &returned, draft);
         }
-        let is_stored = persistent && context.routes.iter().any(|queue| queue.is_durable());
-        self.count_publish(draft.size() + COST_PER_QUEUE * context.routes.len(), is_stored, link, context);
-        context.outbox.publish(&draft, &context.routes);
-        Ok(())
+        let is_stored = context.routes.iter().any(|queue| queue.stores(draft.marks.contains(Marks::PERSISTENT)));
+        let origin = self.count_publish(draft.size() + COST_PER_QUEUE * context.routes.len(), is_stored, link, context);
+        context.outbox.publish(draft, &context.routes, origin);
+    }
+}
+
+#[inline]
+fn check_properties(properties: &Properties<'_>, link: &Link) -> Result<Marks, Exception> {
+    if let Some(claimed) =
+        properties.user_id.filter(|claimed| *claimed != link.user.as_short() && !link.is_impersonator)
+    {
+        let refusal = format_args!("user_id property set to '{claimed}' but authenticated user was '{}'", link.user);
+        return Err(ReplyCode::PreconditionFailed.because(refusal));
+    }
+    let marks = if properties.is_persistent() { Marks::PERSISTENT } else { Marks::empty() };
+    match properties.expiration {
+        None => Ok(marks),
+        Some(_) if properties.time_to_live().is_some_and(|ttl| ttl <= TTL_MAX) => Ok(marks | Marks::EXPIRES),
+        Some(text) => Err(ReplyCode::PreconditionFailed
+            .because(format_args!("invalid expiration '{text}': expected whole milliseconds from 0 to {TTL_MAX}"))),
     }
 }
 

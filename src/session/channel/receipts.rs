@@ -4,15 +4,22 @@
 //! group gives one receipt for it, so a confirm costs nothing per message. Messages that are stored and those
 //! that are not never share a group, so that the latter never wait for the disk.
 
-use std::{collections::VecDeque, mem, ops::Range};
+use std::{
+    collections::{BTreeSet, VecDeque},
+    mem,
+    ops::Range,
+};
 
 use smallvec::SmallVec;
 
 use super::{Channel, Context, Link};
 use crate::{
-    amqp::method::{BasicAck, ConfirmSelect, ConfirmSelectOk},
-    mail::Request,
-    model::ShardId,
+    amqp::{
+        Exception, ReplyCode,
+        method::{BasicAck, BasicNack, ConfirmSelect, ConfirmSelectOk},
+    },
+    mail::{Origin, Request},
+    model::{QueueAddress, ShardId},
 };
 
 #[derive(Default)]
@@ -25,8 +32,19 @@ pub(super) struct Receipts {
     first_sealed_id: u64,
     /// Every shard that the channel has sent publishes or settlements to.
     involved: ShardSet,
-    /// The number of the last publish, in confirm mode.
-    published: Option<u64>,
+    mode: Mode,
+    /// The number of the last publish, unless the mode is plain.
+    published: u64,
+    /// The numbers of those that a queue refused, until the client is told.
+    refused: BTreeSet<u64>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Mode {
+    #[default]
+    Plain,
+    Confirms,
+    Transactions,
 }
 
 #[derive(Default)]
@@ -46,6 +64,22 @@ impl Receipts {
         self.open.is_none() && self.sealed.is_empty()
     }
 
+    pub(super) fn select_transactions(&mut self) -> Result<(), Exception> {
+        if self.mode == Mode::Confirms {
+            return Err(ReplyCode::PreconditionFailed.because("cannot switch from confirm to tx mode"));
+        }
+        self.mode = Mode::Transactions;
+        Ok(())
+    }
+
+    pub(super) fn note_refusal(&mut self, number: u64) {
+        self.refused.insert(number);
+    }
+
+    pub(super) fn take_any_refused(&mut self) -> bool {
+        !mem::take(&mut self.refused).is_empty()
+    }
+
     #[inline]
     pub(super) fn involve(&mut self, shard: ShardId) {
         self.involved.insert(shard);
@@ -53,30 +87,52 @@ impl Receipts {
 }
 
 impl Channel {
-    pub(super) fn select_confirms(&mut self, select: ConfirmSelect, link: &mut Link) {
-        self.receipts.published.get_or_insert(0);
+    pub(super) fn select_confirms(&mut self, select: ConfirmSelect, link: &mut Link) -> Result<(), Exception> {
+        if self.receipts.mode == Mode::Transactions {
+            return Err(ReplyCode::PreconditionFailed.because("cannot switch from tx to confirm mode"));
+        }
+        self.receipts.mode = Mode::Confirms;
         self.answer(select.nowait, &ConfirmSelectOk {}, link);
+        Ok(())
     }
 
     /// Adds the publish that is about to go to `context.routes` to the open group.
     #[inline]
-    pub(super) fn count_publish(&mut self, cost: usize, is_stored: bool, link: &mut Link, context: &mut Context) {
-        if self.receipts.open.as_ref().is_some_and(|group| group.is_stored != is_stored) {
-            self.request_receipts(context);
-        }
-        let receipts = &mut self.receipts;
-        let group = receipts.open.get_or_insert_with(|| {
-            link.unsealed.push(self.address.number);
-            Group { is_stored, ..Group::default() }
-        });
-        if let Some(number) = &mut receipts.published {
-            *number += 1;
-            group.unconfirmed =
-                if group.unconfirmed.is_empty() { *number } else { group.unconfirmed.start }..*number + 1;
+    pub(super) fn count_publish(
+        &mut self,
+        cost: usize,
+        is_stored: bool,
+        link: &mut Link,
+        context: &mut Context,
+    ) -> Origin {
+        let mode = self.receipts.mode;
+        self.receipts.published += u64::from(mode != Mode::Plain);
+        let number = self.receipts.published;
+        let group = self.open_group(is_stored, link, context);
+        if mode == Mode::Confirms {
+            group.unconfirmed = if group.unconfirmed.is_empty() { number } else { group.unconfirmed.start }..number + 1;
         }
         group.cost += cost;
         link.credit_used += cost;
-        context.routes.iter().for_each(|queue| receipts.open_shards.insert(queue.shard()));
+        context.routes.iter().for_each(|queue| self.receipts.open_shards.insert(queue.shard()));
+        if mode == Mode::Plain { Origin::Unconfirmed } else { Origin::Confirmed(self.address, number) }
+    }
+
+    /// Makes the receipts cover a settlement that has been sent to `queue`, and its sync if it needs one.
+    pub(super) fn await_settlement(&mut self, queue: QueueAddress, link: &mut Link, context: &mut Context) {
+        self.open_group(queue.is_durable(), link, context);
+        self.receipts.open_shards.insert(queue.shard());
+    }
+
+    #[inline]
+    fn open_group(&mut self, is_stored: bool, link: &mut Link, context: &mut Context) -> &mut Group {
+        if self.receipts.open.as_ref().is_some_and(|group| group.is_stored != is_stored) {
+            self.request_receipts(context);
+        }
+        self.receipts.open.get_or_insert_with(|| {
+            link.unsealed.push(self.address.number);
+            Group { is_stored, ..Group::default() }
+        })
     }
 
     pub(in crate::session) fn request_receipts(&mut self, context: &mut Context) {
@@ -119,19 +175,28 @@ impl Channel {
         if !group.is_stored && receipts.sealed.range(..index).any(|earlier| earlier.is_stored) {
             // `multiple` would cover the stored ones before it too.
             for delivery_tag in mem::take(&mut receipts.sealed[index].unconfirmed) {
-                link.send(channel, &BasicAck { delivery_tag, multiple: false });
+                match receipts.refused.remove(&delivery_tag) {
+                    true => link.send(channel, &nack(delivery_tag)),
+                    false => link.send(channel, &BasicAck { delivery_tag, multiple: false }),
+                }
             }
         }
         let (mut last, mut count) = (None, 0);
         while let Some(Group { unconfirmed, .. }) = receipts.sealed.pop_front_if(|group| group.receipts_missing == 0) {
             receipts.first_sealed_id += 1;
             count += unconfirmed.end - unconfirmed.start;
-            last = unconfirmed.last().or(last);
+            last = unconfirmed.clone().rfind(|number| !receipts.refused.contains(number)).or(last);
+            // Before the ack, whose `multiple` would cover them otherwise.
+            receipts.refused.extract_if(unconfirmed, |_| true).for_each(|number| link.send(channel, &nack(number)));
         }
         if let Some(delivery_tag) = last {
             link.send(channel, &BasicAck { delivery_tag, multiple: count > 1 });
         }
     }
+}
+
+fn nack(delivery_tag: u64) -> BasicNack {
+    BasicNack { delivery_tag, multiple: false, requeue: false }
 }
 
 impl ShardSet {

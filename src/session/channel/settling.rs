@@ -1,12 +1,13 @@
 //! Acks, nacks and recovers: tells queues what became of their deliveries.
 
-use super::{Channel, Context, ledger::Run};
+use super::{Channel, Context, Link, State, ledger::Run};
 use crate::{
     amqp::{
         Exception, ReplyCode,
         method::{BasicAck, BasicNack},
     },
     mail::{Outcome, Settlement},
+    model::Timestamp,
 };
 
 impl Channel {
@@ -24,17 +25,32 @@ impl Channel {
         if !requeue {
             return Err(ReplyCode::NotImplemented.because("requeue=false"));
         }
-        self.settle_all(Outcome::Requeued, context);
+        self.requeue_all(context);
         Ok(())
     }
 
-    pub(super) fn settle_all(&mut self, outcome: Outcome, context: &mut Context) {
-        self.settle_through(u64::MAX, outcome, context);
+    pub(super) fn requeue_all(&mut self, context: &mut Context) {
+        while let Some(run) = self.ledger.take_oldest(u64::MAX) {
+            self.release(run, Outcome::Requeued, context);
+        }
+    }
+
+    /// Closes the channel if a delivery has been unacknowledged for too long.
+    pub(in crate::session) fn check_acks(&mut self, link: &mut Link, now: Timestamp) {
+        let Some(run) = self.ledger.most_urgent().filter(|_| matches!(self.state, State::Open)) else { return };
+        if run.deadline > now {
+            return link.check_acks_by(run.deadline);
+        }
+        let exception = ReplyCode::PreconditionFailed.because(format_args!(
+            "delivery acknowledgement on channel {} timed out; x-consumer-timeout or --consumer-timeout sets the limit",
+            self.address.number
+        ));
+        self.close_because(exception.into(), link);
     }
 
     /// For deliveries that are not in the ledger.
     #[inline]
-    pub(super) fn report(&mut self, Run { queue, consumer, span }: Run, outcome: Outcome, context: &mut Context) {
+    pub(super) fn report(&mut self, Run { queue, consumer, span, .. }: Run, outcome: Outcome, context: &mut Context) {
         self.receipts.involve(queue.shard());
         context.outbox.settle(Settlement { queue, consumer, span, outcome });
     }
@@ -42,7 +58,7 @@ impl Channel {
     #[inline]
     fn settle(&mut self, tag: u64, multiple: bool, outcome: Outcome, context: &mut Context) -> Result<(), Exception> {
         match multiple {
-            true if tag == 0 => self.settle_all(outcome, context),
+            true if tag == 0 => self.settle_through(u64::MAX, outcome, context),
             true if self.ledger.contains(tag) => self.settle_through(tag, outcome, context),
             false if let Some(run) = self.ledger.take(tag) => self.settle_run(run, outcome, context),
             _ => return Err(ReplyCode::PreconditionFailed.because(format_args!("unknown delivery tag {tag}"))),
@@ -58,6 +74,15 @@ impl Channel {
 
     #[inline]
     fn settle_run(&mut self, run: Run, outcome: Outcome, context: &mut Context) {
+        match &mut self.transaction {
+            Some(transaction) => transaction.settlements.push((run, outcome)),
+            None => self.release(run, outcome, context),
+        }
+    }
+
+    /// For deliveries that have been taken from the ledger.
+    #[inline]
+    pub(super) fn release(&mut self, run: Run, outcome: Outcome, context: &mut Context) {
         if run.consumer.is_some() {
             self.window.release(run.span.count);
         }

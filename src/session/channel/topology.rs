@@ -1,14 +1,18 @@
-//! Declares, binds, purges and deletes.
+//! Declares, purges and deletes.
 //!
 //! What the shard's snapshot can answer is answered here. Only a change goes to the catalog's writer, which
 //! checks it again, because another connection may have come first.
 
 use std::sync::Arc;
 
-use super::{Channel, Context, Link, Operation, wire_count};
+use super::{
+    Channel, Context, Link, Operation,
+    direct_reply::{PSEUDO_QUEUE, is_reply_address},
+    wire_count,
+};
 use crate::{
-    amqp::{Exception, Method, MethodId, ReplyCode, ShortStr, Table, method::*},
-    catalog::{Binding, Command, Destination, ExchangeSpec, QueueEntry, QueueSpec, Resource},
+    amqp::{Exception, Method, MethodId, ReplyCode, ShortStr, method::*},
+    catalog::{Action, Command, ExchangeSpec, QueueEntry, QueueSpec, Resource},
     mail::Question,
     model::Name,
     routing::ExchangeKind,
@@ -28,12 +32,13 @@ impl Channel {
         if method.passive {
             vhost.exchange(name.as_short())?;
         } else {
-            let kind = ExchangeKind::named(kind)
-                .ok_or_else(|| ReplyCode::PreconditionFailed.because(format_args!("unknown exchange type '{kind}'")))?;
+            let kind = ExchangeKind::named(kind)?;
             let arguments = method.arguments.sorted();
             let spec =
                 ExchangeSpec { vhost: link.vhost.clone(), name, kind, durable, auto_delete, internal, arguments };
+            link.grants.check(Action::Configure, spec.resource())?;
             let Some(existing) = vhost.find_exchange(spec.name.as_short()) else {
+                check_forwarding(spec.resource(), spec.alternate()?, link)?;
                 let answer = Method::ExchangeDeclareOk(ExchangeDeclareOk {});
                 self.await_change(Command::DeclareExchange(spec), ExchangeDeclare::ID, nowait, answer, context);
                 return Ok(());
@@ -56,6 +61,7 @@ impl Channel {
         if resource.is_reserved() {
             return Err(ReplyCode::AccessRefused.because(format_args!("deletion of system {resource} not allowed")));
         }
+        link.grants.check(Action::Configure, resource)?;
         let command = Command::DeleteExchange { vhost: link.vhost.clone(), name, if_unused };
         self.await_change(command, ExchangeDelete::ID, nowait, Method::ExchangeDeleteOk(ExchangeDeleteOk {}), context);
         Ok(())
@@ -64,11 +70,23 @@ impl Channel {
     pub(super) fn declare_queue(
         &mut self,
         method: QueueDeclare<'_>,
-        link: &Link,
+        link: &mut Link,
         context: &mut Context,
     ) -> Result<(), Exception> {
         let mut name = without_line_breaks(method.queue);
         let vhost = context.catalog.vhost(&link.vhost)?;
+        if method.queue == PSEUDO_QUEUE || is_reply_address(method.queue) {
+            // A replier asks whether the requester is still there.
+            if method.queue != PSEUDO_QUEUE {
+                vhost.queue(method.queue)?;
+            }
+            self.answer(
+                method.nowait,
+                &QueueDeclareOk { queue: method.queue, message_count: 0, consumer_count: 1 },
+                link,
+            );
+            return Ok(());
+        }
         if method.passive {
             let queue = vhost.queue(name.as_short())?.clone();
             queue.spec.check_access(link.id)?;
@@ -89,7 +107,17 @@ impl Channel {
             owner: method.exclusive.then_some(link.id),
             arguments: method.arguments.sorted(),
         };
-        self.inspect_or_create(Arc::new(spec), method.nowait, context)
+        link.grants.check(Action::Configure, spec.resource())?;
+        let vhost = context.catalog.vhost(&link.vhost)?;
+        let spec = vhost.with_default_type(Arc::new(spec));
+        spec.check_arguments()?;
+        if method.queue.is_empty() && spec.is_quorum() {
+            return Err(ReplyCode::PreconditionFailed.because("a quorum queue (x-queue-type) cannot be server-named"));
+        }
+        if vhost.find_queue(spec.name.as_short()).is_none() {
+            check_forwarding(spec.resource(), spec.settings().dead_letter_exchange, link)?;
+        }
+        self.inspect_or_create(spec, method.nowait, context)
     }
 
     /// A declare ends with the queue's own counts. If the queue turns out to be dead, it is created anew.
@@ -128,40 +156,13 @@ impl Channel {
         self.answer(nowait, &QueueDeclareOk { queue, message_count, consumer_count: consumers }, link);
     }
 
-    pub(super) fn bind_queue(
-        &mut self,
-        method: QueueBind<'_>,
-        link: &Link,
-        context: &mut Context,
-    ) -> Result<(), Exception> {
-        let binding = self.binding(method.exchange, method.queue, method.routing_key, method.arguments)?;
-        if let Some(queue) = context.catalog.vhost(&link.vhost)?.find_queue(self.queue_name(method.queue)?.as_short()) {
-            queue.spec.check_access(link.id)?;
-        }
-        let command = Command::Bind { vhost: link.vhost.clone(), binding };
-        self.await_change(command, QueueBind::ID, method.nowait, Method::QueueBindOk(QueueBindOk {}), context);
-        Ok(())
-    }
-
-    pub(super) fn unbind_queue(
-        &mut self,
-        method: QueueUnbind<'_>,
-        link: &Link,
-        context: &mut Context,
-    ) -> Result<(), Exception> {
-        let binding = self.binding(method.exchange, method.queue, method.routing_key, method.arguments)?;
-        let command = Command::Unbind { vhost: link.vhost.clone(), binding };
-        self.await_change(command, QueueUnbind::ID, false, Method::QueueUnbindOk(QueueUnbindOk {}), context);
-        Ok(())
-    }
-
     pub(super) fn purge_queue(
         &mut self,
         method: QueuePurge<'_>,
         link: &Link,
         context: &mut Context,
     ) -> Result<(), Exception> {
-        let queue = self.accessible_queue(method.queue, link, context)?;
+        let queue = self.readable_queue(method.queue, link, context)?;
         self.ask(queue.address, Question::Purge, context);
         self.wait(QueuePurge::ID, method.nowait, Operation::Purge(queue));
         Ok(())
@@ -174,6 +175,7 @@ impl Channel {
         context: &mut Context,
     ) -> Result<(), Exception> {
         let name = self.queue_name(queue)?;
+        link.grants.check(Action::Configure, Resource::queue(&link.vhost, name.as_short()))?;
         match context.catalog.vhost(&link.vhost)?.find_queue(name.as_short()) {
             Some(queue) => {
                 queue.spec.check_access(link.id)?;
@@ -185,18 +187,20 @@ impl Channel {
         Ok(())
     }
 
-    pub(super) fn accessible_queue(
+    pub(super) fn readable_queue(
         &self,
         name: ShortStr<'_>,
         link: &Link,
         context: &Context,
     ) -> Result<QueueEntry, Exception> {
-        let queue = context.catalog.vhost(&link.vhost)?.queue(self.queue_name(name)?.as_short())?;
+        let name = self.queue_name(name)?;
+        link.grants.check(Action::Read, Resource::queue(&link.vhost, name.as_short()))?;
+        let queue = context.catalog.vhost(&link.vhost)?.queue(name.as_short())?;
         queue.spec.check_access(link.id)?;
         Ok(queue.clone())
     }
 
-    fn queue_name(&self, name: ShortStr<'_>) -> Result<Name, Exception> {
+    pub(super) fn queue_name(&self, name: ShortStr<'_>) -> Result<Name, Exception> {
         match name.is_empty() {
             true => {
                 self.last_declared.clone().ok_or_else(|| ReplyCode::NotFound.because("no previously declared queue"))
@@ -205,25 +209,7 @@ impl Channel {
         }
     }
 
-    fn binding(
-        &self,
-        exchange: ShortStr<'_>,
-        queue: ShortStr<'_>,
-        routing_key: ShortStr<'_>,
-        arguments: Table<'_>,
-    ) -> Result<Arc<Binding>, Exception> {
-        let (source, name) = (without_line_breaks(exchange), self.queue_name(queue)?);
-        check_not_default(source.as_short())?;
-        let routing_key = if queue.is_empty() && routing_key.is_empty() { name.clone() } else { routing_key.into() };
-        Ok(Arc::new(Binding {
-            source,
-            destination: Destination::Queue(name),
-            routing_key,
-            arguments: arguments.sorted(),
-        }))
-    }
-
-    fn await_change(
+    pub(super) fn await_change(
         &mut self,
         command: Command,
         method: MethodId,
@@ -236,7 +222,14 @@ impl Channel {
     }
 }
 
-fn check_not_default(exchange: ShortStr<'_>) -> Result<(), Exception> {
+/// An alternate or dead-letter exchange moves messages as a binding does, and takes the same permissions.
+fn check_forwarding(from: Resource<'_>, to: Option<Name>, link: &Link) -> Result<(), Exception> {
+    let Some(to) = to else { return Ok(()) };
+    link.grants.check(Action::Read, from)?;
+    link.grants.check(Action::Write, Resource::exchange(&link.vhost, to.as_short()))
+}
+
+pub(super) fn check_not_default(exchange: ShortStr<'_>) -> Result<(), Exception> {
     match exchange.is_empty() {
         true => Err(ReplyCode::AccessRefused.because("operation not permitted on the default exchange")),
         false => Ok(()),
@@ -244,7 +237,7 @@ fn check_not_default(exchange: ShortStr<'_>) -> Result<(), Exception> {
 }
 
 /// RabbitMQ drops line breaks from names, which often come from a file or a shell with one attached.
-fn without_line_breaks(name: ShortStr<'_>) -> Name {
+pub(super) fn without_line_breaks(name: ShortStr<'_>) -> Name {
     let kept: Vec<u8> = name.as_bytes().iter().copied().filter(|byte| !b"\r\n".contains(byte)).collect();
     ShortStr::new(&kept).unwrap_or_default().into()
 }

@@ -1,0 +1,205 @@
+//! What a queue's arguments ask for.
+
+use std::{ops::RangeInclusive, time::Duration};
+
+use super::{QueueSpec, Resource};
+use crate::{
+    amqp::{Exception, ReplyCode, ShortStr, Value},
+    model::Name,
+};
+
+/// RabbitMQ's limit on any time to live, in milliseconds: ten years.
+pub const TTL_MAX: u64 = 315_360_000_000;
+const QUORUM_DELIVERY_LIMIT: u64 = 20;
+
+/// A redeclaration must repeat these. A difference in any other argument is ignored, as in RabbitMQ.
+pub(super) const SIGNIFICANT: [&str; 11] = [
+    "x-dead-letter-exchange",
+    "x-dead-letter-routing-key",
+    "x-dead-letter-strategy",
+    "x-delivery-limit",
+    "x-expires",
+    "x-max-length",
+    "x-max-length-bytes",
+    "x-max-priority",
+    "x-message-ttl",
+    "x-overflow",
+    "x-single-active-consumer",
+];
+const OTHER_KNOWN: [&str; 10] = [
+    "x-consumer-timeout",
+    "x-max-in-memory-bytes",
+    "x-max-in-memory-length",
+    "x-queue-leader-locator",
+    "x-queue-master-locator",
+    "x-queue-mode",
+    "x-queue-type",
+    "x-queue-version",
+    "x-quorum-initial-group-size",
+    "x-quorum-target-group-size",
+];
+
+#[derive(Debug, Clone, Default)]
+pub struct QueueSettings {
+    pub is_quorum: bool,
+    pub message_ttl: Option<Duration>,
+    pub expires: Option<Duration>,
+    pub max_length: Option<u64>,
+    pub max_length_bytes: Option<u64>,
+    pub overflow: Overflow,
+    pub dead_letter_exchange: Option<Name>,
+    pub dead_letter_routing_key: Option<Name>,
+    pub dead_letters_at_least_once: bool,
+    pub delivery_limit: Option<u64>,
+    pub max_priority: u8,
+    pub single_active_consumer: bool,
+    pub consumer_timeout: Option<Duration>,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum Overflow {
+    #[default]
+    DropHead,
+    RejectPublish,
+    RejectPublishAndDeadLetter,
+}
+
+/// One argument, read as the type that it must have.
+pub struct Argument<'a> {
+    pub of: Resource<'a>,
+    pub name: ShortStr<'a>,
+    pub value: Value<'a>,
+}
+
+impl QueueSettings {
+    #[inline]
+    pub fn has_length_limit(&self) -> bool {
+        self.max_length.is_some() || self.max_length_bytes.is_some()
+    }
+
+    fn set(&mut self, argument: &Argument<'_>) -> Result<(), Exception> {
+        match argument.name.as_bytes() {
+            b"x-message-ttl" => self.message_ttl = Some(argument.duration(0)?),
+            b"x-expires" => self.expires = Some(argument.duration(1)?),
+            b"x-consumer-timeout" => self.consumer_timeout = Some(argument.duration(1)?),
+            b"x-max-length" => self.max_length = Some(argument.integer(0..=i64::MAX)? as u64),
+            b"x-max-length-bytes" => self.max_length_bytes = Some(argument.integer(0..=i64::MAX)? as u64),
+            b"x-max-priority" => self.max_priority = argument.integer(0..=255)? as u8,
+            // A negative limit is none.
+            b"x-delivery-limit" => self.delivery_limit = argument.integer(i64::MIN..=i64::MAX)?.try_into().ok(),
+            b"x-dead-letter-exchange" => self.dead_letter_exchange = Some(argument.name_value()?),
+            b"x-dead-letter-routing-key" => self.dead_letter_routing_key = Some(argument.name_value()?),
+            b"x-dead-letter-strategy" => {
+                self.dead_letters_at_least_once =
+                    argument.choice(&[("at-most-once", false), ("at-least-once", true)])?;
+            }
+            b"x-overflow" => {
+                self.overflow = argument.choice(&[
+                    ("drop-head", Overflow::DropHead),
+                    ("reject-publish", Overflow::RejectPublish),
+                    ("reject-publish-dlx", Overflow::RejectPublishAndDeadLetter),
+                ])?;
+            }
+            b"x-single-active-consumer" => match argument.value {
+                Value::Bool(value) => self.single_active_consumer = value,
+                _ => return Err(argument.invalid("expected a boolean")),
+            },
+            b"x-queue-type" if argument.value == Value::text("stream") => {
+                return Err(argument.invalid("shardmq has no streams; use classic or quorum"));
+            }
+            b"x-queue-type" => argument.choice(&[("classic", ()), ("quorum", ())])?,
+            // These tune RabbitMQ's storage and placement, and mean nothing here.
+            b"x-queue-mode" => argument.choice(&[("default", ()), ("lazy", ())])?,
+            b"x-queue-version" => drop(argument.integer(1..=2)?),
+            b"x-quorum-initial-group-size" => drop(argument.integer(1..=i64::MAX)?),
+            _ => {}
+        }
+        Ok(())
+    }
+}
+
+impl QueueSpec {
+    pub fn is_quorum(&self) -> bool {
+        self.arguments.as_table().get("x-queue-type") == Some(Value::text("quorum"))
+    }
+
+    /// A bad argument has no effect. Only a queue from a release that did not check it can have one.
+    pub fn settings(&self) -> QueueSettings {
+        self.read_settings().0
+    }
+
+    /// Refuses a declaration with a bad argument, or with arguments that do not go together.
+    pub fn check_arguments(&self) -> Result<(), Exception> {
+        let (settings, checked) = self.read_settings();
+        checked?;
+        let conflict = match settings.is_quorum {
+            _ if settings.dead_letter_routing_key.is_some() && settings.dead_letter_exchange.is_none() => {
+                ("arg 'x-dead-letter-routing-key'", "it needs x-dead-letter-exchange")
+            }
+            true if self.owner.is_some() => ("property 'exclusive-owner'", "a quorum queue cannot be exclusive"),
+            true if self.auto_delete => ("property 'auto-delete'", "a quorum queue cannot delete itself"),
+            true if !self.durable => ("property 'non-durable'", "a quorum queue is always durable"),
+            _ => return Ok(()),
+        };
+        Err(ReplyCode::PreconditionFailed.because(format_args!(
+            "invalid {} for {}: {}",
+            conflict.0,
+            self.resource(),
+            conflict.1
+        )))
+    }
+
+    /// Unknown arguments that look like known ones, each with the likely one.
+    pub fn likely_typos(&self) -> impl Iterator<Item = (String, &'static str)> {
+        self.arguments.as_table().iter().filter_map(|(name, _)| {
+            let typed = name.to_string();
+            let plain = typed.to_lowercase().replace('_', "-");
+            let distance = |known: &&str| strsim::osa_distance(plain.trim_start_matches("x-"), &known[2..]);
+            let likely = SIGNIFICANT.into_iter().chain(OTHER_KNOWN).min_by_key(distance)?;
+            (likely != typed && distance(&likely) <= 2).then_some((typed, likely))
+        })
+    }
+
+    fn read_settings(&self) -> (QueueSettings, Result<(), Exception>) {
+        let is_quorum = self.is_quorum();
+        let delivery_limit = is_quorum.then_some(QUORUM_DELIVERY_LIMIT);
+        let (mut settings, mut checked) = (QueueSettings { is_quorum, delivery_limit, ..Default::default() }, Ok(()));
+        for (name, value) in self.arguments.as_table().iter() {
+            checked = checked.and(settings.set(&Argument { of: self.resource(), name, value }));
+        }
+        (settings, checked)
+    }
+}
+
+impl Argument<'_> {
+    pub fn integer(&self, allowed: RangeInclusive<i64>) -> Result<i64, Exception> {
+        match self.value.as_integer() {
+            Some(value) if value < *allowed.start() => Err(self.invalid(&format!("the least is {}", allowed.start()))),
+            Some(value) if value > *allowed.end() => Err(self.invalid(&format!("the most is {}", allowed.end()))),
+            Some(value) => Ok(value),
+            None => Err(self.invalid("expected an integer")),
+        }
+    }
+
+    pub fn duration(&self, milliseconds_min: i64) -> Result<Duration, Exception> {
+        Ok(Duration::from_millis(self.integer(milliseconds_min..=TTL_MAX as i64)? as u64))
+    }
+
+    pub(super) fn name_value(&self) -> Result<Name, Exception> {
+        let name = self.value.as_text().and_then(ShortStr::new);
+        name.map(Name::from).ok_or_else(|| self.invalid("expected a string of at most 255 bytes"))
+    }
+
+    fn choice<Choice: Copy>(&self, choices: &[(&str, Choice)]) -> Result<Choice, Exception> {
+        let chosen = choices.iter().find(|(name, _)| self.value == Value::text(name));
+        chosen.map(|(_, choice)| *choice).ok_or_else(|| {
+            let names: Vec<_> = choices.iter().map(|(name, _)| *name).collect();
+            self.invalid(&format!("expected one of {}", names.join(", ")))
+        })
+    }
+
+    fn invalid(&self, why: &str) -> Exception {
+        let Self { of, name, value } = self;
+        ReplyCode::PreconditionFailed.because(format_args!("invalid arg '{name}' for {of}: {why}, got '{value}'"))
+    }
+}

@@ -1,0 +1,123 @@
+//! Users and their passwords.
+
+use std::{fmt, sync::OnceLock};
+
+use argon2::{
+    Argon2,
+    password_hash::{PasswordHasher, PasswordVerifier, phc},
+};
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256, Sha512};
+use subtle::ConstantTimeEq;
+
+use crate::model::Name;
+
+/// May log in only from loopback, because everybody knows its password.
+pub const GUEST: &str = "guest";
+const SALT_SIZE: usize = 4;
+
+#[derive(Serialize, Deserialize)]
+pub struct User {
+    pub name: Name,
+    pub tags: Vec<String>,
+    password: PasswordHash,
+    /// A quick digest of the password, once it has been verified. It is never stored.
+    #[serde(skip)]
+    verified: OnceLock<[u8; 32]>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum PasswordHash {
+    /// The user logs in only with a certificate.
+    None,
+    /// In PHC form.
+    Argon2(String),
+    /// RabbitMQ's: a salt, then the digest of the salt and the password.
+    Salted(SaltedDigest, Vec<u8>),
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub enum SaltedDigest {
+    Md5,
+    Sha256,
+    Sha512,
+}
+
+impl PasswordHash {
+    /// Slow on purpose.
+    pub fn of(password: &[u8]) -> Self {
+        Self::Argon2(Argon2::default().hash_password(password).expect("the default parameters are valid").to_string())
+    }
+
+    /// None if `bytes` has the wrong size for `digest`.
+    pub fn salted(digest: SaltedDigest, bytes: Vec<u8>) -> Option<Self> {
+        (bytes.len() == SALT_SIZE + digest.of(&[]).len()).then_some(Self::Salted(digest, bytes))
+    }
+
+    fn matches(&self, password: &[u8]) -> bool {
+        match self {
+            Self::None => false,
+            Self::Argon2(hash) => phc::PasswordHash::new(hash)
+                .is_ok_and(|hash| Argon2::default().verify_password(password, &hash).is_ok()),
+            Self::Salted(digest, bytes) => bytes
+                .split_at_checked(SALT_SIZE)
+                .is_some_and(|(salt, expected)| digest.of(&[salt, password].concat()).ct_eq(expected).into()),
+        }
+    }
+
+    fn as_bytes(&self) -> &[u8] {
+        match self {
+            Self::None => &[],
+            Self::Argon2(hash) => hash.as_bytes(),
+            Self::Salted(_, bytes) => bytes,
+        }
+    }
+}
+
+impl SaltedDigest {
+    fn of(self, bytes: &[u8]) -> Vec<u8> {
+        match self {
+            Self::Md5 => md5::Md5::digest(bytes).to_vec(),
+            Self::Sha256 => Sha256::digest(bytes).to_vec(),
+            Self::Sha512 => Sha512::digest(bytes).to_vec(),
+        }
+    }
+}
+
+impl User {
+    pub fn new(name: Name, password: PasswordHash, tags: Vec<String>) -> Self {
+        Self { name, tags, password, verified: OnceLock::new() }
+    }
+
+    /// Whether it may publish with another user's `user-id`.
+    pub fn is_impersonator(&self) -> bool {
+        self.tags.iter().any(|tag| tag == "impersonator")
+    }
+
+    /// Whether this password has been verified before. Quick enough for a shard.
+    pub fn remembers(&self, password: &[u8]) -> bool {
+        self.verified.get().is_some_and(|verified| verified.ct_eq(&self.digest(password)).into())
+    }
+
+    /// Too slow for a shard. Every refusal takes one argon2 hash, so its time does not tell who exists.
+    pub fn verify(user: Option<&Self>, password: &[u8]) -> bool {
+        if let Some(user) = user.filter(|user| user.remembers(password) || user.password.matches(password)) {
+            user.verified.get_or_init(|| user.digest(password));
+            return true;
+        }
+        if !user.is_some_and(|user| matches!(user.password, PasswordHash::Argon2(_))) {
+            std::hint::black_box(PasswordHash::of(password));
+        }
+        false
+    }
+
+    fn digest(&self, password: &[u8]) -> [u8; 32] {
+        Sha256::new_with_prefix(self.password.as_bytes()).chain_update(password).finalize().into()
+    }
+}
+
+impl fmt::Debug for User {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_struct("User").field("name", &self.name).finish_non_exhaustive()
+    }
+}

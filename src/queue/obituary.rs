@@ -1,0 +1,144 @@
+//! Rewrites a message as a dead letter, with its history in the headers as RabbitMQ writes it.
+
+use super::dead_letters::Reason;
+use crate::{
+    amqp::{Array, ArrayBuf, Properties, ShortStr, Table, TableBuf, Value},
+    catalog::{Catalog, QueueSpec},
+    model::{Body, Draft, Marks, MessageView, Name, QueueAddress, Timestamp},
+    routing::Routing,
+};
+
+const FIRST_DEATH: [&str; 3] = ["x-first-death-exchange", "x-first-death-queue", "x-first-death-reason"];
+const LAST_DEATH: [&str; 3] = ["x-last-death-exchange", "x-last-death-queue", "x-last-death-reason"];
+
+pub(super) struct DeadLetter<'a> {
+    exchange: ShortStr<'a>,
+    routing_key: ShortStr<'a>,
+    properties: Vec<u8>,
+    body: Body<'a>,
+    marks: Marks,
+    /// One table for each queue and reason, the latest first.
+    deaths: ArrayBuf,
+}
+
+impl<'a> DeadLetter<'a> {
+    pub(super) fn new(
+        message: MessageView<'a>,
+        reason: Reason,
+        source: &QueueSpec,
+        exchange: &'a Name,
+        routing_key: Option<&'a Name>,
+        now: Timestamp,
+    ) -> Self {
+        let (parts, properties) = (message.parts(), message.properties());
+        let old_headers = properties.headers.unwrap_or_default();
+        // A history that a client sent is not continued.
+        let has_history = parts.marks.contains(Marks::DEAD_LETTERED);
+        let history = match old_headers.get("x-death") {
+            Some(Value::Array(history)) if has_history => history,
+            _ => Array::default(),
+        };
+        let this = [parts.exchange.as_bytes(), source.name.as_bytes(), reason.name().as_bytes()].map(Value::Text);
+        let deaths = add_death(history, this, parts.routing_key, &properties, now);
+
+        let mut headers = old_headers.without(|name| match name {
+            b"x-death" => true,
+            b"CC" | b"BCC" => routing_key.is_some(),
+            _ => name.starts_with(b"x-last-death-") || (name.starts_with(b"x-first-death-") && !has_history),
+        });
+        headers = headers.with("x-death", Value::Array(deaths.as_array()));
+        for names in [Some(FIRST_DEATH).filter(|_| !has_history), Some(LAST_DEATH)].into_iter().flatten() {
+            headers = names.into_iter().zip(this).fold(headers, |headers, (name, value)| headers.with(name, value));
+        }
+
+        let mut marks = Marks::DEAD_LETTERED;
+        marks.set(Marks::PERSISTENT, properties.is_persistent());
+        marks.set(Marks::BLIND_COPIES, parts.marks.contains(Marks::BLIND_COPIES) && routing_key.is_none());
+        Self {
+            exchange: exchange.as_short(),
+            routing_key: routing_key.map_or(parts.routing_key, Name::as_short),
+            properties: Properties { headers: Some(headers.as_table()), expiration: None, ..properties }.to_bytes(),
+            body: parts.body,
+            marks,
+            deaths,
+        }
+    }
+
+    pub(super) fn draft(&self) -> Draft<'_> {
+        let Self { exchange, routing_key, body, marks, .. } = *self;
+        Draft { exchange, routing_key, properties: &self.properties, body, marks }
+    }
+
+    pub(super) fn route(&self, vhost: &Name, catalog: &Catalog, serial: u64) -> Vec<QueueAddress> {
+        let (properties, mut queues) = (Properties::decode(&self.properties).unwrap_or_default(), Vec::new());
+        if let Ok(vhost) = catalog.vhost(vhost)
+            && let Ok(routing) = Routing::new(self.routing_key, &properties, serial)
+            && let exchange = vhost.find_exchange(self.exchange)
+            && (exchange.is_some() || self.exchange.is_empty())
+        {
+            vhost.route(exchange, &routing, &mut queues);
+        }
+        queues
+    }
+
+    /// Whether it has died in `queue` before, with no client's rejection since. It would go round for ever.
+    pub(super) fn would_circle_to(&self, queue: &Name) -> bool {
+        let is_automatic = |death: &Table<'_>| death.get("reason") != Some(Value::text(Reason::Rejected.name()));
+        let mut since_rejection = tables(self.deaths.as_array()).take_while(is_automatic);
+        since_rejection.any(|death| death.get("queue") == Some(Value::Text(queue.as_bytes())))
+    }
+}
+
+impl Reason {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Rejected => "rejected",
+            Self::Expired => "expired",
+            Self::Overflow => "maxlen",
+            Self::DeliveryLimit => "delivery_limit",
+        }
+    }
+}
+
+/// A repeated death keeps its first details, and only counts up and moves to the front.
+fn add_death(
+    history: Array<'_>,
+    [exchange, queue, reason]: [Value<'_>; 3],
+    routing_key: ShortStr<'_>,
+    properties: &Properties<'_>,
+    now: Timestamp,
+) -> ArrayBuf {
+    let is_same = |death: &Table<'_>| death.get("queue") == Some(queue) && death.get("reason") == Some(reason);
+    let death: TableBuf = match tables(history).find(is_same) {
+        Some(earlier) => earlier
+            .iter()
+            .map(|(name, value)| match value {
+                Value::I64(count) if name == "count" => (name, Value::I64(count.saturating_add(1))),
+                _ => (name, value),
+            })
+            .collect(),
+        None => {
+            let copies = match properties.headers.and_then(|headers| headers.get("CC")) {
+                Some(Value::Array(copies)) => copies,
+                _ => Array::default(),
+            };
+            let keys: ArrayBuf = [Value::Text(routing_key.as_bytes())].into_iter().chain(copies.iter()).collect();
+            let death = TableBuf::default()
+                .with("count", Value::I64(1))
+                .with("reason", reason)
+                .with("queue", queue)
+                .with("time", Value::Timestamp(now.0 / 1000))
+                .with("exchange", exchange)
+                .with("routing-keys", Value::Array(keys.as_array()));
+            properties
+                .expiration
+                .into_iter()
+                .fold(death, |death, ttl| death.with("original-expiration", Value::Text(ttl.as_bytes())))
+        }
+    };
+    [death.as_table()].into_iter().chain(tables(history).filter(|death| !is_same(death))).map(Value::Table).collect()
+}
+
+fn tables(array: Array<'_>) -> impl Iterator<Item = Table<'_>> {
+    array.iter().filter_map(|value| if let Value::Table(table) = value { Some(table) } else { None })
+}

@@ -1,0 +1,98 @@
+//! A shard's own confirmed publisher, which carries the dead letters of all its queues.
+
+use std::{collections::BTreeSet, mem, ops::Range};
+
+use crate::{
+    mail::{Origin, Outbox, Request},
+    model::{Draft, IdMap, Marks, QueueAddress, ShardId},
+};
+
+/// Bytes that no target has confirmed yet. One message may overdraw it.
+const CREDIT: usize = 2 << 20;
+
+#[derive(Default)]
+pub struct Post {
+    open: Group,
+    sealed: IdMap<u64, Group>,
+    groups: u64,
+    credit_used: usize,
+    blocked: BTreeSet<QueueAddress>,
+}
+
+#[derive(Default)]
+struct Group {
+    sources: Vec<(QueueAddress, Range<u64>)>,
+    shards: Vec<ShardId>,
+    is_stored: bool,
+    cost: usize,
+}
+
+/// What a confirmed group frees.
+#[derive(Default)]
+pub struct Confirmed {
+    pub sources: Vec<(QueueAddress, Range<u64>)>,
+    /// Queues that had run out of credit.
+    pub unblocked: BTreeSet<QueueAddress>,
+}
+
+impl Post {
+    pub fn is_idle(&self) -> bool {
+        self.sealed.is_empty()
+    }
+
+    /// Asks for the receipts of all that was sent since the last call.
+    pub fn seal(&mut self, outbox: &mut Outbox) {
+        if self.open.cost == 0 {
+            return;
+        }
+        let mut group = mem::take(&mut self.open);
+        if group.shards.is_empty() {
+            group.shards.push(outbox.shard());
+        }
+        self.groups += 1;
+        let (from, is_stored) = (outbox.shard(), group.is_stored);
+        for &shard in &group.shards {
+            outbox.request(shard, Request::DeadLetterReceipt { from, group: self.groups, is_stored });
+        }
+        self.sealed.insert(self.groups, group);
+    }
+
+    pub fn take_receipt(&mut self, id: u64) -> Confirmed {
+        let group = self.sealed.get_mut(&id).expect("a group waits for each receipt that it asked for");
+        group.shards.pop();
+        if !group.shards.is_empty() {
+            return Confirmed::default();
+        }
+        self.credit_used -= group.cost;
+        let sources = mem::take(&mut group.sources);
+        self.sealed.remove(&id);
+        Confirmed { sources, unblocked: mem::take(&mut self.blocked) }
+    }
+
+    /// If not, `queue` is named when there is credit again.
+    pub(super) fn has_credit(&mut self, queue: QueueAddress) -> bool {
+        if self.credit_used >= CREDIT {
+            self.blocked.insert(queue);
+        }
+        self.credit_used < CREDIT
+    }
+
+    pub(super) fn send(&mut self, draft: &Draft<'_>, queues: &[QueueAddress], origin: Origin, outbox: &mut Outbox) {
+        outbox.publish(draft, queues, origin);
+        for queue in queues {
+            self.open.is_stored |= queue.stores(draft.marks.contains(Marks::PERSISTENT));
+            if !self.open.shards.contains(&queue.shard()) {
+                self.open.shards.push(queue.shard());
+            }
+        }
+        self.open.cost += draft.size();
+        self.credit_used += draft.size();
+    }
+
+    pub(super) fn release_when_confirmed(&mut self, queue: QueueAddress, position: u64) {
+        match self.open.sources.last_mut() {
+            Some((last, positions)) if *last == queue && positions.end == position => positions.end += 1,
+            _ => self.open.sources.push((queue, position..position + 1)),
+        }
+    }
+}

@@ -1,0 +1,42 @@
+//! Counts the bytes of a lane's ready bodies, for `x-max-length-bytes`.
+//!
+//! A message that is requeued while its page is on disk counts as that page's average, until the page is
+//! loaded and counted again.
+
+use std::ops::Range;
+
+use super::{lane::Lane, page::Page};
+
+impl Lane {
+    /// The messages at `positions` have become ready, or are no longer.
+    #[inline]
+    pub(super) fn count_bytes(&mut self, positions: &Range<u64>, are_ready: bool) {
+        let Some(mut total) = self.ready_bytes else { return };
+        let start = self.page_index(positions.start);
+        for page in self.pages.range_mut(start..).take_while(|page| page.first < positions.end) {
+            let bytes = page.body_bytes(positions);
+            total -= page.ready_bytes;
+            page.ready_bytes = if are_ready { page.ready_bytes + bytes } else { page.ready_bytes - bytes };
+            total += page.ready_bytes;
+        }
+        self.ready_bytes = Some(total);
+    }
+
+    pub(super) fn recount_bytes(&mut self, index: usize) {
+        let (Some(total), Some(page)) = (&mut self.ready_bytes, self.pages.get_mut(index)) else { return };
+        let is_ready = |position: &u64| *position >= self.cursor || self.requeued.contains(position);
+        let ready = page.entries().filter(|(position, _)| is_ready(position));
+        let exact = ready.map(|(_, entry)| entry.message.view().body_size()).sum();
+        *total = *total - std::mem::replace(&mut page.ready_bytes, exact) + exact;
+    }
+}
+
+impl Page {
+    fn body_bytes(&self, positions: &Range<u64>) -> u64 {
+        let indices = self.indices_of(positions);
+        match (self.slots(), self.segment) {
+            (Some(slots), _) => slots[indices].iter().flatten().map(|entry| entry.message.view().body_size()).sum(),
+            (None, size) => size.map_or(0, |size| size.bytes * indices.len() as u64 / u64::from(size.messages.max(1))),
+        }
+    }
+}

@@ -1,0 +1,77 @@
+//! The TLS settings, and the files that they are read from.
+
+use std::{
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use anyhow::{Context, ensure};
+use arc_swap::ArcSwap;
+use rustls::{
+    RootCertStore, ServerConfig,
+    pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
+    server::WebPkiClientVerifier,
+};
+
+#[derive(Debug, Clone)]
+pub struct TlsFiles {
+    pub certificate: PathBuf,
+    pub key: PathBuf,
+    /// Clients are asked for a certificate from one of these authorities.
+    pub client_authorities: Option<PathBuf>,
+    pub requires_client_certificate: bool,
+}
+
+pub(super) struct Certificates {
+    files: TlsFiles,
+    current: ArcSwap<ServerConfig>,
+}
+
+impl Certificates {
+    pub(super) fn load(files: TlsFiles) -> anyhow::Result<Self> {
+        Ok(Self { current: ArcSwap::from_pointee(files.read()?), files })
+    }
+
+    /// New connections get the new files. After an error they keep getting the old ones.
+    pub(super) fn reload(&self) -> anyhow::Result<()> {
+        self.current.store(Arc::new(self.files.read()?));
+        Ok(())
+    }
+
+    pub(super) fn current(&self) -> Arc<ServerConfig> {
+        self.current.load_full()
+    }
+}
+
+impl TlsFiles {
+    fn read(&self) -> anyhow::Result<ServerConfig> {
+        #[allow(deprecated, reason = "aws-lc, which adds post-quantum key exchange, takes minutes more to build")]
+        let provider = Arc::new(rustls::crypto::ring::default_provider());
+        let verifier = match &self.client_authorities {
+            None => WebPkiClientVerifier::no_client_auth(),
+            Some(path) => {
+                let mut authorities = RootCertStore::empty();
+                for certificate in read_certificates(path)? {
+                    authorities.add(certificate).with_context(|| format!("cannot use {}", path.display()))?;
+                }
+                let builder = WebPkiClientVerifier::builder_with_provider(authorities.into(), provider.clone());
+                if self.requires_client_certificate { builder } else { builder.allow_unauthenticated() }.build()?
+            }
+        };
+        let (chain, key) = (read_certificates(&self.certificate)?, self.key.display());
+        let private_key = PrivateKeyDer::from_pem_file(&self.key)
+            .with_context(|| format!("cannot read a PEM private key from {key}"))?;
+        ServerConfig::builder_with_provider(provider)
+            .with_safe_default_protocol_versions()?
+            .with_client_cert_verifier(verifier)
+            .with_single_cert(chain, private_key)
+            .with_context(|| format!("cannot use the key {key} with the certificate {}", self.certificate.display()))
+    }
+}
+
+fn read_certificates(path: &Path) -> anyhow::Result<Vec<CertificateDer<'static>>> {
+    let certificates = CertificateDer::pem_file_iter(path).and_then(Iterator::collect::<Result<Vec<_>, _>>);
+    let certificates = certificates.with_context(|| format!("cannot read certificates from {}", path.display()))?;
+    ensure!(!certificates.is_empty(), "{} holds no PEM certificate", path.display());
+    Ok(certificates)
+}

@@ -1,0 +1,53 @@
+//! What the catalog is given at start-up: the definitions file, and a first user.
+
+use std::{fs, path::Path, sync::Arc};
+
+use anyhow::Context;
+
+use super::{Config, DefaultUser};
+use crate::{
+    admin::Definitions,
+    catalog::{Catalog, Change, Command, DEFAULT_VHOST, GUEST, PasswordHash, Permission, User},
+};
+
+pub(super) fn read_definitions(path: &Path) -> anyhow::Result<Definitions> {
+    let definitions = fs::read(path).map_err(Into::into).and_then(|bytes| Definitions::parse(&bytes));
+    definitions.with_context(|| format!("cannot read the definitions in {}", path.display()))
+}
+
+/// Gives the changes to store. After an error, drop the catalog.
+pub(super) fn seed(
+    catalog: &mut Catalog,
+    definitions: Option<Definitions>,
+    config: &Config,
+) -> anyhow::Result<Vec<Change>> {
+    let (mut changes, is_first_start) = (Vec::new(), !catalog.has_users());
+    match &config.default_user {
+        Some(user) if is_first_start => add_administrator(user, catalog, &mut changes)?,
+        Some(DefaultUser { name, .. }) if catalog.user(name.as_short()).is_none() => {
+            tracing::warn!(user = ?name, "--default-user counts only on a first start, and this folder has users");
+        }
+        _ => {}
+    }
+    if let Some((definitions, path)) = definitions.zip(config.definitions.as_ref()) {
+        let ignored: Vec<_> = definitions.not_honoured().collect();
+        let applied = definitions.apply(catalog, &mut changes);
+        applied.with_context(|| format!("cannot use the definitions in {}, so nothing was changed", path.display()))?;
+        for definition in ignored {
+            tracing::warn!(definition, "ignoring a definition that shardmq does not support");
+        }
+    }
+    if !catalog.has_users() {
+        add_administrator(&DefaultUser { name: GUEST.into(), password: GUEST.into() }, catalog, &mut changes)?;
+    }
+    Ok(changes)
+}
+
+fn add_administrator(user: &DefaultUser, catalog: &mut Catalog, changes: &mut Vec<Change>) -> anyhow::Result<()> {
+    let password = PasswordHash::of(user.password.as_bytes());
+    let administrator = User::new(user.name.clone(), password, vec!["administrator".into()]);
+    catalog.apply(&Command::PutUser(Arc::new(administrator)), changes)?;
+    let [configure, write, read] = [".*"; 3].map(String::from);
+    let permission = Permission { vhost: DEFAULT_VHOST.into(), user: user.name.clone(), configure, write, read };
+    Ok(catalog.apply(&Command::PutPermission(permission), changes)?)
+}

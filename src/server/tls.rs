@@ -1,0 +1,78 @@
+//! TLS over a socket that never waits.
+
+use std::{
+    io::{self, ErrorKind, IoSlice, Read, Write},
+    sync::Arc,
+};
+
+use rustls::{ServerConfig, ServerConnection};
+use shardmq_shards::Socket;
+use x509_cert::{Certificate, der::Decode};
+
+use crate::{amqp::ShortStr, model::Name};
+
+pub(super) struct Tls {
+    connection: ServerConnection,
+    peer_has_closed: bool,
+}
+
+impl Tls {
+    pub(super) fn new(config: Arc<ServerConfig>) -> io::Result<Self> {
+        Ok(Self { connection: ServerConnection::new(config).map_err(io::Error::other)?, peer_has_closed: false })
+    }
+
+    pub(super) fn is_handshaking(&self) -> bool {
+        self.connection.is_handshaking()
+    }
+
+    /// The common name in the client's certificate, which has been verified.
+    pub(super) fn client_name(&self) -> Option<Name> {
+        let certificate = Certificate::from_der(self.connection.peer_certificates()?.first()?).ok()?;
+        let name = certificate.tbs_certificate().subject().common_name().ok()??;
+        ShortStr::new(name.value().as_bytes()).map(Name::from)
+    }
+
+    /// Like the socket's own `read`. A fault in the protocol is `InvalidData`.
+    pub(super) fn read(&mut self, socket: &mut Socket, buffer: &mut [u8]) -> io::Result<usize> {
+        // The larger part also has room for a record of which most came with the read before.
+        let (plain, encrypted) = buffer.split_at_mut(buffer.len() / 3 * 2);
+        let size = if self.peer_has_closed { 0 } else { socket.read(encrypted)? };
+        if size == 0 {
+            return Ok(0);
+        }
+        let (mut encrypted, mut filled) = (&encrypted[..size], 0);
+        while !encrypted.is_empty() && !self.peer_has_closed {
+            self.connection.read_tls(&mut encrypted)?;
+            let state = self.connection.process_new_packets().map_err(|error| {
+                // The alert that says why, if the socket takes it.
+                let _ = self.flush(socket);
+                io::Error::new(ErrorKind::InvalidData, error)
+            })?;
+            let end = filled + state.plaintext_bytes_to_read();
+            self.connection.reader().read_exact(plain.get_mut(filled..end).ok_or(ErrorKind::InvalidData)?)?;
+            (filled, self.peer_has_closed) = (end, state.peer_has_closed());
+        }
+        if self.peer_has_closed {
+            socket.mark_ready();
+        }
+        if filled == 0 { Err(ErrorKind::WouldBlock.into()) } else { Ok(filled) }
+    }
+
+    /// Takes more only once all that it took before has gone to the socket.
+    pub(super) fn write(&mut self, socket: &mut Socket, slices: &[IoSlice<'_>]) -> io::Result<usize> {
+        self.flush(socket)?;
+        self.connection.writer().write_vectored(slices)
+    }
+
+    pub(super) fn flush(&mut self, socket: &mut Socket) -> io::Result<()> {
+        while self.connection.wants_write() {
+            self.connection.write_tls(socket)?;
+        }
+        Ok(())
+    }
+
+    /// Queues the notice that nothing more will be written.
+    pub(super) fn finish(&mut self) {
+        self.connection.send_close_notify();
+    }
+}

@@ -1,0 +1,110 @@
+//! Binds and unbinds queues and exchanges.
+
+use std::sync::Arc;
+
+use super::{
+    Channel, Context, Link,
+    topology::{check_not_default, without_line_breaks},
+};
+use crate::{
+    amqp::{Exception, Method, ShortStr, Table, method::*},
+    catalog::{Action, Binding, Command, Destination, Resource},
+    routing::ExchangeKind,
+};
+
+impl Channel {
+    pub(super) fn bind_queue(
+        &mut self,
+        method: QueueBind<'_>,
+        link: &Link,
+        context: &mut Context,
+    ) -> Result<(), Exception> {
+        let QueueBind { queue, exchange, routing_key, nowait, arguments } = method;
+        let binding = self.queue_binding(exchange, queue, routing_key, arguments, link, context)?;
+        if let Some(queue) = context.catalog.vhost(&link.vhost)?.find_queue(binding.destination.name().as_short()) {
+            queue.spec.check_access(link.id)?;
+        }
+        let command = Command::Bind { vhost: link.vhost.clone(), binding };
+        self.await_change(command, QueueBind::ID, nowait, Method::QueueBindOk(QueueBindOk {}), context);
+        Ok(())
+    }
+
+    pub(super) fn unbind_queue(
+        &mut self,
+        method: QueueUnbind<'_>,
+        link: &Link,
+        context: &mut Context,
+    ) -> Result<(), Exception> {
+        let binding =
+            self.queue_binding(method.exchange, method.queue, method.routing_key, method.arguments, link, context)?;
+        let command = Command::Unbind { vhost: link.vhost.clone(), binding };
+        self.await_change(command, QueueUnbind::ID, false, Method::QueueUnbindOk(QueueUnbindOk {}), context);
+        Ok(())
+    }
+
+    pub(super) fn bind_exchange(
+        &mut self,
+        method: ExchangeBind<'_>,
+        link: &Link,
+        context: &mut Context,
+    ) -> Result<(), Exception> {
+        let destination = exchange_destination(method.destination)?;
+        let binding = permitted(method.source, destination, method.routing_key, method.arguments, link, context)?;
+        let (command, answer) = (Command::Bind { vhost: link.vhost.clone(), binding }, ExchangeBindOk {});
+        self.await_change(command, ExchangeBind::ID, method.nowait, Method::ExchangeBindOk(answer), context);
+        Ok(())
+    }
+
+    pub(super) fn unbind_exchange(
+        &mut self,
+        method: ExchangeUnbind<'_>,
+        link: &Link,
+        context: &mut Context,
+    ) -> Result<(), Exception> {
+        let destination = exchange_destination(method.destination)?;
+        let binding = permitted(method.source, destination, method.routing_key, method.arguments, link, context)?;
+        let (command, answer) = (Command::Unbind { vhost: link.vhost.clone(), binding }, ExchangeUnbindOk {});
+        self.await_change(command, ExchangeUnbind::ID, method.nowait, Method::ExchangeUnbindOk(answer), context);
+        Ok(())
+    }
+
+    fn queue_binding(
+        &self,
+        exchange: ShortStr<'_>,
+        queue: ShortStr<'_>,
+        routing_key: ShortStr<'_>,
+        arguments: Table<'_>,
+        link: &Link,
+        context: &Context,
+    ) -> Result<Arc<Binding>, Exception> {
+        let name = self.queue_name(queue)?;
+        let routing_key = if queue.is_empty() && routing_key.is_empty() { name.as_short() } else { routing_key };
+        permitted(exchange, Destination::Queue(name.clone()), routing_key, arguments, link, context)
+    }
+}
+
+fn exchange_destination(name: ShortStr<'_>) -> Result<Destination, Exception> {
+    let name = without_line_breaks(name);
+    check_not_default(name.as_short()).map(|()| Destination::Exchange(name))
+}
+
+fn permitted(
+    source: ShortStr<'_>,
+    destination: Destination,
+    routing_key: ShortStr<'_>,
+    arguments: Table<'_>,
+    link: &Link,
+    context: &Context,
+) -> Result<Arc<Binding>, Exception> {
+    let source = without_line_breaks(source);
+    let resource = Resource::exchange(&link.vhost, source.as_short());
+    link.grants.check(Action::Write, destination.resource(&link.vhost))?;
+    check_not_default(source.as_short())?;
+    link.grants.check(Action::Read, resource)?;
+    // One that is not there may be a topic exchange by the time that the catalog takes the binding.
+    let exchange = context.catalog.vhost(&link.vhost)?.find_exchange(source.as_short());
+    if exchange.is_none_or(|exchange| exchange.spec.kind == ExchangeKind::Topic) {
+        link.grants.check_topic(Action::Read, resource, routing_key)?;
+    }
+    Ok(Arc::new(Binding { source, destination, routing_key: routing_key.into(), arguments: arguments.sorted() }))
+}

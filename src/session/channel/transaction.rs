@@ -1,0 +1,94 @@
+//! Holds back publishes and settlements until the client commits.
+
+use std::mem;
+
+use super::{Channel, Context, Link, Operation, ledger::Run};
+use crate::{
+    amqp::{Exception, ReplyCode, method::*},
+    mail::Outcome,
+    model::{Draft, Message, QueueAddress},
+};
+
+/// A transaction is in memory, and no queue can move it to disk.
+const SIZE_MAX: usize = 256 << 20;
+/// What each held publish takes besides its message, roughly.
+const PUBLISH_OVERHEAD: usize = 96;
+
+#[derive(Default)]
+pub(super) struct Transaction {
+    publishes: Vec<HeldPublish>,
+    pub(super) settlements: Vec<(Run, Outcome)>,
+    size: usize,
+}
+
+struct HeldPublish {
+    message: Message,
+    /// As routed when it was published, which is also what RabbitMQ does.
+    queues: Vec<QueueAddress>,
+    mandatory: bool,
+}
+
+impl Transaction {
+    pub(super) fn hold(
+        &mut self,
+        draft: &Draft<'_>,
+        queues: &[QueueAddress],
+        mandatory: bool,
+    ) -> Result<(), Exception> {
+        self.size += draft.size() + size_of_val(queues) + PUBLISH_OVERHEAD;
+        if self.size > SIZE_MAX {
+            let refusal = format_args!("a transaction may hold at most {} MiB of messages", SIZE_MAX >> 20);
+            return Err(ReplyCode::PreconditionFailed.because(refusal));
+        }
+        self.publishes.push(HeldPublish { message: Message::new(draft), queues: queues.into(), mandatory });
+        Ok(())
+    }
+}
+
+impl Channel {
+    pub(super) fn select_transactions(&mut self, link: &mut Link) -> Result<(), Exception> {
+        if self.transaction.is_none() {
+            self.receipts.select_transactions()?;
+            self.transaction = Some(Box::default());
+        }
+        self.send(&TxSelectOk {}, link);
+        Ok(())
+    }
+
+    pub(super) fn commit(&mut self, link: &mut Link, context: &mut Context) -> Result<(), Exception> {
+        let Transaction { publishes, settlements, .. } = self.take_transaction()?;
+        for HeldPublish { message, queues, mandatory } in publishes {
+            context.routes = queues;
+            self.send_to_routes(&message.view().parts(), mandatory, link, context);
+        }
+        for (run, outcome) in settlements {
+            self.release(run, outcome, context);
+            self.await_settlement(run.queue, link, context);
+        }
+        self.wait(TxCommit::ID, false, Operation::Commit);
+        Ok(())
+    }
+
+    /// Once every receipt is in.
+    pub(super) fn finish_commit(&mut self, link: &mut Link) -> Result<(), Exception> {
+        if self.receipts.take_any_refused() {
+            return Err(ReplyCode::PreconditionFailed.because("partial tx completion: a full queue refused a message"));
+        }
+        self.send(&TxCommitOk {}, link);
+        Ok(())
+    }
+
+    /// Settled deliveries become unacknowledged again; they are not requeued.
+    pub(super) fn roll_back(&mut self, link: &mut Link) -> Result<(), Exception> {
+        for (run, _) in self.take_transaction()?.settlements {
+            self.ledger.record(run);
+            link.check_acks_by(run.deadline);
+        }
+        Ok(())
+    }
+
+    fn take_transaction(&mut self) -> Result<Transaction, Exception> {
+        let transaction = self.transaction.as_deref_mut().map(mem::take);
+        transaction.ok_or_else(|| ReplyCode::PreconditionFailed.because("channel is not transactional"))
+    }
+}

@@ -1,0 +1,90 @@
+//! Finds out who the client is.
+
+use std::sync::Arc;
+
+use super::{Context, Fault, Phase, Session};
+use crate::{
+    amqp::{Exception, MethodId, ReplyCode, ShortStr, Table, method::ConnectionStartOk},
+    catalog::{GUEST, User},
+    mail::LoginRequest,
+    model::{ChannelAddress, Name, Timestamp},
+};
+
+/// A login that is not decided yet.
+pub(super) struct Login {
+    mechanism: Name,
+    name: Name,
+    user: Option<Arc<User>>,
+    /// Other clients expect the socket just to close.
+    wants_refusal: bool,
+}
+
+impl Session {
+    /// The client has shown a certificate with this name. Call it before any input.
+    pub fn certify(&mut self, name: Name) {
+        self.certified_name = Some(name);
+    }
+
+    pub(super) fn mechanisms(&self) -> &'static [u8] {
+        if self.certified_name.is_some() { b"PLAIN AMQPLAIN EXTERNAL" } else { b"PLAIN AMQPLAIN" }
+    }
+
+    pub(super) fn log_in(
+        &mut self,
+        start: &ConnectionStartOk<'_>,
+        wants_refusal: bool,
+        context: &mut Context,
+    ) -> Result<(), Exception> {
+        let (name, password) = match (start.mechanism.as_bytes(), &self.certified_name) {
+            (b"EXTERNAL", Some(name)) => (name.as_bytes(), None),
+            (b"PLAIN", _) => {
+                let mut fields = start.response.0.splitn(3, |byte| *byte == 0).skip(1);
+                (fields.next().unwrap_or_default(), Some(fields.next().unwrap_or_default()))
+            }
+            (b"AMQPLAIN", _) => {
+                let fields = Table::parse(start.response.0).unwrap_or_default();
+                let field = |name| fields.get(name).and_then(|value| value.as_text()).unwrap_or_default();
+                (field("LOGIN"), Some(field("PASSWORD")))
+            }
+            (b"EXTERNAL", None) => {
+                return Err(ReplyCode::AccessRefused.because("EXTERNAL needs a client certificate with a common name"));
+            }
+            _ => {
+                let refusal = format_args!("unknown authentication mechanism '{}'", start.mechanism);
+                return Err(ReplyCode::CommandInvalid.because(refusal));
+            }
+        };
+        let name = ShortStr::new(name).unwrap_or_default();
+        let may_connect = name != GUEST || self.link.peer.ip().to_canonical().is_loopback();
+        let user = context.catalog.user(name).filter(|_| may_connect).cloned();
+        let login = Login { mechanism: start.mechanism.into(), name: name.into(), user: user.clone(), wants_refusal };
+        match password.filter(|password| !user.as_ref().is_some_and(|user| user.remembers(password))) {
+            None => self.decide(login, true, context.now),
+            Some(password) => {
+                let from = ChannelAddress { session: self.link.id, number: 0 };
+                let deadline = self.deadline().unwrap_or(context.now);
+                context.outbox.check_login(LoginRequest { from, user, password: password.into(), deadline });
+                self.login = Some(Box::new(login));
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn decide(&mut self, login: Login, is_verified: bool, now: Timestamp) {
+        let Phase::Handshake { .. } = self.phase else { return };
+        if let Some(user) = login.user.filter(|_| is_verified) {
+            return self.admit(&user);
+        }
+        // A name that is no user's may be a password in the wrong field, so it is not repeated.
+        let is_guest = login.name.as_short() == GUEST;
+        let hint = if is_guest { ", or guest is not connecting from loopback" } else { "" };
+        let exception = ReplyCode::AccessRefused.because(format_args!(
+            "Login was refused using authentication mechanism {}: the user or password is wrong{hint}",
+            login.mechanism
+        ));
+        match login.wants_refusal {
+            true => self.fail(Fault { exception, method: MethodId::default() }, now),
+            false => self.finish_because(exception, now),
+        }
+    }
+}
