@@ -19,7 +19,6 @@ from accounts import (
     take,
     user,
 )
-from test_serve import check_refusal_to_start
 from waiting import until
 
 pytestmark = pytest.mark.time_limit(30)
@@ -151,14 +150,14 @@ def test_a_byte_order_mark_and_crlf_are_fine(new_server, tmp_path):
 
 
 def test_a_missing_file_stops_start_up(new_server, tmp_path):
-    check_refusal_to_start(new_server(flags=["--definitions", tmp_path / "absent.json"]), "absent.json")
+    new_server(flags=["--definitions", tmp_path / "absent.json"]).check_refusal_to_start("absent.json")
 
 
 @pytest.mark.parametrize("content", [b"", b'{"users": [', b"\xff\xfe{}", b'{"users": 7}'])
 def test_a_file_that_is_not_definitions_stops_start_up(new_server, tmp_path, content):
     path = tmp_path / "broken.json"
     path.write_bytes(content)
-    check_refusal_to_start(new_server(flags=["--definitions", path]), "broken.json")
+    new_server(flags=["--definitions", path]).check_refusal_to_start("broken.json")
 
 
 QUEUE = SMALL["queues"][0]
@@ -186,7 +185,7 @@ def test_a_bad_entry_stops_start_up_and_changes_nothing(new_server, tmp_path, wo
     section, entry = BAD_ENTRIES[word]
     changes.setdefault(section, []).append(entry)
     server.flags = definitions_flags(tmp_path, changes)
-    check_refusal_to_start(server, word)
+    server.check_refusal_to_start(word)
     server.flags = []
     with Logins(server.start().url) as logins:
         logins.expect_bad_login("bob")
@@ -265,5 +264,5 @@ def test_passwords_reach_neither_the_log_nor_the_data_folder(new_server, tmp_pat
 def test_a_bad_file_s_password_is_not_logged(new_server, tmp_path):
     users = [{"name": "ann", "password": "the-right-password", "tags": 7}]
     server = new_server(flags=definitions_flags(tmp_path, {"users": users}), env={"RUST_LOG": "trace"})
-    check_refusal_to_start(server)
+    server.check_refusal_to_start()
     assert "the-right-password" not in server.output

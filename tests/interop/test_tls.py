@@ -14,7 +14,6 @@ from pika import spec
 
 from accounts import definitions_flags, permission, user
 from client import Broker
-from test_serve import check_refusal_to_start
 from waiting import WAIT_S, until
 from wire import PROTOCOL_HEADER, Wire
 
@@ -337,7 +336,7 @@ def test_a_bad_file_stops_start_up(new_server, tmp_path, file, how):
     site = Site(new_server(), tmp_path)
     site.server.flags += ["--tls-client-ca", site.client_ca]
     damage(getattr(site, file), how)
-    check_refusal_to_start(site.server, getattr(site, file).name)
+    site.server.check_refusal_to_start(getattr(site, file).name)
 
 
 @pytest.mark.parametrize("flag", ["--tls-cert", "--tls-key", "--tls-client-ca"])
@@ -346,4 +345,4 @@ def test_a_missing_flag_stops_start_up(new_server, tmp_path, flag):
     flags = site.server.flags
     flags += ["--tls-client-ca", site.client_ca, "--tls-require-client-cert"]
     del flags[flags.index(flag) : flags.index(flag) + 2]
-    check_refusal_to_start(site.server, flag)
+    site.server.check_refusal_to_start(flag)
