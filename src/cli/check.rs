@@ -85,7 +85,13 @@ fn print_findings(findings: &Findings, catalog: &Catalog) {
         }
         for &Loss { queue, position } in losses {
             let name = specs.get(&queue).map(|spec| format!("{:?} in vhost {:?}", spec.name, spec.vhost));
-            println!("  lost: message {} of queue {}", position + 1, name.unwrap_or(format!("number {queue}")));
+            let lane = store::lane_of(position);
+            let priority = if lane > 0 { format!(" at priority {lane}") } else { String::new() };
+            println!(
+                "  lost: message {}{priority} of queue {}",
+                position - store::first_position(lane) + 1,
+                name.unwrap_or(format!("number {queue}"))
+            );
         }
     }
 }

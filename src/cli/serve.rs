@@ -5,6 +5,7 @@ use std::{
     num::NonZeroU16,
     ops::RangeInclusive,
     path::PathBuf,
+    sync::Arc,
     time::Duration,
 };
 
@@ -13,7 +14,7 @@ use bytesize::ByteSize;
 use clap::{Args, ValueEnum, builder::NonEmptyStringValueParser};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use signal_hook::{
-    consts::{SIGHUP, SIGINT, SIGTERM},
+    consts::{SIGHUP, SIGINT, SIGTERM, SIGXFSZ},
     iterator::Signals,
 };
 
@@ -146,6 +147,8 @@ impl Serve {
         let config = self.config()?;
         raise_file_limit();
         let mut signals = Signals::new([SIGTERM, SIGINT, SIGHUP]).context("cannot watch for signals")?;
+        // A file that reaches `ulimit -f` is then a failed write like any other, and not the end of the process.
+        signal_hook::flag::register(SIGXFSZ, Arc::default()).context("cannot watch for signals")?;
 
         let stop_waiting = signals.handle();
         let server = Server::start(&config, move || stop_waiting.close())?;

@@ -27,12 +27,10 @@ pub struct CatalogFile {
 }
 
 impl CatalogFile {
-    /// Opens or creates the file in `folder`, and adds what it holds to `catalog`.
+    /// Opens the file in `folder`, and adds what it holds to `catalog`.
     pub fn open(folder: &Path, catalog: &mut Catalog) -> Result<Self, StoreError> {
         let path = folder.join(CATALOG);
-        if !path.try_exists().at(CATALOG)? {
-            Self::create(folder, catalog)?;
-        }
+
         let database = builder().open(&path).map_err(store_error)?;
         load(&database, catalog)?;
         Ok(Self { path, database: Some(database) })

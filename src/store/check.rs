@@ -1,12 +1,12 @@
 //! Reads every byte of a stopped broker's journals and segments, and rebuilds the damaged ones.
 
 use std::{
-    collections::BTreeSet,
+    collections::{BTreeMap, BTreeSet},
     ops::{ControlFlow, Range},
 };
 
 use super::{
-    DAMAGED, Disk, SegmentId, StoreError,
+    DAMAGED, Disk, Entry, SegmentId, StoreError,
     error::AtPath,
     layout::{CLEAN_STOP, JOURNALS, SEGMENTS},
     record::{Checksummer, FILE_HEADER_SIZE, Record, file_header},
@@ -14,6 +14,7 @@ use super::{
     scan::{Gap, Item, scan, survey_journal},
     segment,
 };
+use crate::model::MessageView;
 
 #[derive(Default)]
 pub struct Findings {
@@ -32,8 +33,8 @@ pub struct Damage {
     pub losses: Vec<Loss>,
 }
 
-/// A message that cannot be read. It may have been acknowledged already.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+/// A message that cannot be read, and of which no other file has a copy or a settlement.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Loss {
     pub queue: u64,
     pub position: u64,
@@ -65,7 +66,29 @@ pub fn check(disk: &dyn Disk) -> Result<Findings, StoreError> {
             findings.damaged.push(Damage::new(id.path(), &contents.gaps, losses));
         }
     }
+    drop_covered_losses(disk, &mut findings.damaged)?;
     Ok(findings)
+}
+
+/// A journal and a segment often both have a message, and a settled one is no loss.
+fn drop_covered_losses(disk: &dyn Disk, damaged: &mut [Damage]) -> Result<(), StoreError> {
+    let mut lost: BTreeSet<_> = damaged.iter().flat_map(|damage| damage.losses.iter().copied()).collect();
+    let segments = disk.list(SEGMENTS).at(SEGMENTS)?.into_iter().filter(|path| SegmentId::of_durable(path).is_some());
+    for path in journal_paths(disk)?.chain(segments) {
+        if lost.is_empty() {
+            break;
+        }
+        scan_intact(disk, &path, |record| match record {
+            Record::Enqueued { queue, position, .. } => drop(lost.remove(&Loss { queue, position })),
+            Record::Settled { queue, positions } => {
+                let settled = Loss { queue, position: positions.start }..Loss { queue, position: positions.end };
+                lost.extract_if(settled, |_| true).for_each(drop);
+            }
+            _ => {}
+        })?;
+    }
+    damaged.iter_mut().for_each(|damage| damage.losses.retain(|loss| lost.contains(loss)));
+    Ok(())
 }
 
 /// Copies the file to the folder for damaged ones, which must exist, and replaces it with its intact records.
@@ -75,11 +98,7 @@ pub fn repair(disk: &dyn Disk, damage: &Damage) -> Result<String, StoreError> {
     disk.remove(CLEAN_STOP).and_then(|()| disk.sync_folder("")).at(CLEAN_STOP)?;
     let copy = set_aside(disk, &damage.path)?;
     match SegmentId::of_durable(&damage.path) {
-        Some(id) => {
-            let contents = segment::salvage(disk, id)?;
-            let seen = contents.entries.last().map_or(1, |(position, _)| (position - id.first + 1) as u32);
-            segment::write(disk, id, contents.summary.map_or(seen, |summary| summary.span), &contents.entries)?;
-        }
+        Some(id) => repair_segment(disk, id)?,
         None => {
             let mut records = salvage_journal(disk, &damage.path)?.records;
             Record::Synced { offset: (FILE_HEADER_SIZE + records.len()) as u64 }.encode(&mut records);
@@ -106,6 +125,44 @@ impl Damage {
     fn new(path: String, gaps: &[Gap], losses: Vec<Loss>) -> Self {
         Self { path, bytes: gaps.iter().map(|gap| gap.bytes.clone()).collect(), losses }
     }
+}
+
+/// Shows `visit` each intact record, with its message even if it only refers to an earlier one.
+fn scan_intact(disk: &dyn Disk, path: &str, mut visit: impl FnMut(Record<'_>)) -> Result<(), StoreError> {
+    let mut last_message = None;
+    scan(disk, path, |item| {
+        match item {
+            Item::Record(Record::Enqueued { queue, position, at, message }) => {
+                last_message = message.map(MessageView::to_message).or(last_message.take());
+                if let Some(message) = &last_message {
+                    visit(Record::Enqueued { queue, position, at, message: Some(message.view()) });
+                }
+            }
+            Item::Record(record) => visit(record),
+            Item::Gap(_) => last_message = None,
+        }
+        ControlFlow::Continue(())
+    })
+    .map(drop)
+}
+
+/// Recovery trusts a segment over the journals, so what only they still have must go into it now.
+fn repair_segment(disk: &dyn Disk, id: SegmentId) -> Result<(), StoreError> {
+    let contents = segment::salvage(disk, id)?;
+    let seen = contents.entries.last().map_or(1, |(position, _)| (position - id.first + 1) as u32);
+    let span = contents.summary.map_or(seen, |summary| summary.span);
+    let mut entries = BTreeMap::from_iter(contents.entries);
+    for path in journal_paths(disk)? {
+        scan_intact(disk, &path, |record| {
+            if let Record::Enqueued { queue, position, at, message: Some(message) } = record
+                && queue == id.queue
+                && (id.first..id.first + u64::from(span)).contains(&position)
+            {
+                entries.entry(position).or_insert_with(|| Entry { message: message.to_message(), enqueued_at: at });
+            }
+        })?;
+    }
+    segment::write(disk, id, span, &Vec::from_iter(entries)).map(drop)
 }
 
 #[derive(Default)]

@@ -51,7 +51,6 @@ class Server:
             stderr=subprocess.PIPE,
             encoding="utf-8",
             errors="replace",
-            restore_signals=False,  # SIGXFSZ stays ignored, so that `limit_file_size` makes writes fail and no more
         )
         self._reader = threading.Thread(target=self._read_log, daemon=True)
         self._reader.start()

@@ -19,6 +19,10 @@ def stopped(new_broker):
     broker.store([broker.queue(name="jobs")], BODIES[:-1])
     broker.store(["jobs"], BODIES[-1:])
     broker.end()
+    first_journals = set(broker.folder.files("journal/*"))
+    broker.start()  # its checkpoint leaves one copy of each message
+    broker.until(lambda: not first_journals & set(broker.folder.files("journal/*")))
+    broker.end()
     return broker
 
 
@@ -80,6 +84,18 @@ def test_torn_tail_is_cut_off_and_logged(new_broker):
     broker.store([queue], [b"later"])
     broker.restart("kill")
     broker.expect_bodies(queue, [*BODIES[:2], b"later"])
+
+
+@pytest.mark.parametrize("pattern", ["journal/*", "segments/*"], ids=["journal", "segment"])
+def test_message_with_an_intact_copy_in_another_file_is_not_lost(new_broker, pattern):
+    broker = new_broker(*LITTLE_MEMORY, shards=1)
+    broker.store([broker.queue(name="jobs")], BODIES)
+    broker.end()
+    path, at = broker.folder.find(pattern, BODIES[40])
+    flip_byte(path, at + 1000)
+    assert "lost: message" not in check_refusal_and_repair(broker, path)[1]
+    broker.start()
+    broker.expect_bodies("jobs", BODIES)
 
 
 @pytest.mark.parametrize("pattern, lost", [("journal/*", 100), ("segments/*", 40)], ids=["journal", "segment"])
