@@ -164,6 +164,9 @@ impl Vhost {
         }
         let target = self.target(&binding.destination)?;
         if let Some(source) = self.exchanges.get_mut(&binding.source).map(Arc::make_mut) {
+            if source.spec.kind == ExchangeKind::LocalRandom && matches!(target, Target::Exchange(_)) {
+                return Err(ReplyCode::PreconditionFailed.because("an x-local-random exchange binds only queues"));
+            }
             source.router.bind(
                 &binding.routing_key,
                 binding.arguments.as_table(),

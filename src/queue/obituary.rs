@@ -14,6 +14,8 @@ const LAST_DEATH: [&str; 3] = ["x-last-death-exchange", "x-last-death-queue", "x
 pub(super) struct DeadLetter<'a> {
     exchange: ShortStr<'a>,
     routing_key: ShortStr<'a>,
+    /// A dead-letter routing key replaces the `CC` keys too, though their header stays.
+    has_own_key: bool,
     properties: Vec<u8>,
     body: Body<'a>,
     marks: Marks,
@@ -43,7 +45,7 @@ impl<'a> DeadLetter<'a> {
 
         let mut headers = old_headers.without(|name| match name {
             b"x-death" => true,
-            b"CC" | b"BCC" => routing_key.is_some(),
+            b"BCC" => routing_key.is_some(),
             _ => name.starts_with(b"x-last-death-") || (name.starts_with(b"x-first-death-") && !has_history),
         });
         headers = headers.with("x-death", Value::Array(deaths.as_array()));
@@ -57,6 +59,7 @@ impl<'a> DeadLetter<'a> {
         Self {
             exchange: exchange.as_short(),
             routing_key: routing_key.map_or(parts.routing_key, Name::as_short),
+            has_own_key: routing_key.is_some(),
             properties: Properties { headers: Some(headers.as_table()), expiration: None, ..properties }.to_bytes(),
             body: parts.body,
             marks,
@@ -72,10 +75,13 @@ impl<'a> DeadLetter<'a> {
     pub(super) fn route(&self, vhost: &Name, catalog: &Catalog, serial: u64) -> Vec<QueueAddress> {
         let (properties, mut queues) = (Properties::decode(&self.properties).unwrap_or_default(), Vec::new());
         if let Ok(vhost) = catalog.vhost(vhost)
-            && let Ok(routing) = Routing::new(self.routing_key, &properties, serial)
+            && let Ok(mut routing) = Routing::new(self.routing_key, &properties, serial)
             && let exchange = vhost.find_exchange(self.exchange)
             && (exchange.is_some() || self.exchange.is_empty())
         {
+            if self.has_own_key {
+                routing.keys.truncate(1);
+            }
             vhost.route(exchange, &routing, &mut queues);
         }
         queues

@@ -72,7 +72,10 @@ impl<Target: Clone + Eq + Hash> Router<Target> {
             Self::Topic(trie) => trie.bind(key.as_short(), target),
             Self::Headers(patterns) => patterns.get_or_default(&HeadersPattern::new(arguments)?).add(target),
             Self::ConsistentHash(_, targets) => targets.add(name, weight(key)?, target),
-            Self::Random(targets) => targets.add(name, 1, target),
+            Self::Random(targets) if key.as_bytes().is_empty() => targets.add(name, 1, target),
+            Self::Random(_) => {
+                return Err(ReplyCode::PreconditionFailed.because("an x-local-random exchange takes no binding key"));
+            }
         }
         Ok(())
     }
