@@ -93,7 +93,7 @@ pub struct Span {
 #[derive(Debug, Clone, Copy)]
 pub struct Settlement {
     pub queue: QueueAddress,
-    /// The consumer whose prefetch the deliveries count against, if any.
+    /// None for `basic.get`.
     pub consumer: Option<ConsumerId>,
     pub span: Span,
     pub outcome: Outcome,

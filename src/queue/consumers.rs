@@ -15,12 +15,22 @@ pub(super) struct Consumers {
     /// Those that can take a message: by priority, highest first, and then next first. A busy consumer is not
     /// here, so it costs dispatch nothing.
     turns: Vec<(i64, VecDeque<ConsumerId>)>,
-    /// All but one consumer stand by.
-    has_single_active: bool,
+    sharing: Sharing,
+    /// The one that does not stand by, or that is about to hand over.
+    active: Option<ConsumerId>,
+    is_handing_over: bool,
     arrivals: u64,
     has_exclusive: bool,
     /// The sum of every consumer's `asked`.
     asked: u64,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Sharing {
+    AllActive,
+    OneActive,
+    /// The active consumer also makes way for one of higher priority, once it has settled its deliveries.
+    HighestActive,
 }
 
 pub(super) struct Consumer {
@@ -50,11 +60,13 @@ impl Consumer {
 }
 
 impl Consumers {
-    pub(super) fn new(has_single_active: bool) -> Self {
+    pub(super) fn new(sharing: Sharing) -> Self {
         Self {
             all: IdMap::default(),
             turns: Vec::new(),
-            has_single_active,
+            sharing,
+            active: None,
+            is_handing_over: false,
             arrivals: 0,
             has_exclusive: false,
             asked: 0,
@@ -82,7 +94,6 @@ impl Consumers {
     }
 
     pub(super) fn add(&mut self, address: ConsumerAddress, options: ConsumerOptions) {
-        let stands_by = self.has_single_active && !self.all.is_empty();
         self.arrivals += 1;
         let consumer = Consumer {
             address,
@@ -96,22 +107,48 @@ impl Consumers {
             refused_loan: false,
         };
         self.all.insert(address.id, consumer);
-        self.update(address.id, |consumer| consumer.stands_by = stands_by);
+        match self.sharing {
+            Sharing::AllActive => self.update(address.id, |consumer| consumer.stands_by = false),
+            _ => self.elect(),
+        }
         self.has_exclusive = options.exclusive;
     }
 
     pub(super) fn remove(&mut self, id: ConsumerId) -> bool {
         self.update(id, |consumer| (consumer.is_paused, consumer.asked) = (true, 0));
-        let Some(consumer) = self.all.remove(&id) else { return false };
+        if self.all.remove(&id).is_none() {
+            return false;
+        }
         self.turns.retain(|(_, turns)| !turns.is_empty());
         self.has_exclusive = false;
-        if self.has_single_active
-            && !consumer.stands_by
-            && let Some(next) = self.all.values().min_by_key(|it| (Reverse(it.options.priority), it.arrival))
-        {
-            self.update(next.address.id, |consumer| consumer.stands_by = false);
+        if self.sharing != Sharing::AllActive {
+            self.elect();
         }
         true
+    }
+
+    #[inline]
+    pub(super) fn settled(&mut self, id: ConsumerId, count: u32) {
+        self.update(id, |consumer| consumer.unacked -= u64::from(count));
+        if self.is_handing_over {
+            self.elect();
+        }
+    }
+
+    fn elect(&mut self) {
+        let Some(best) = self.all.values().min_by_key(|it| (Reverse(it.options.priority), it.arrival)) else { return };
+        let current = self.active.and_then(|id| self.all.get(&id));
+        let must_yield = self.sharing == Sharing::HighestActive
+            && current.is_some_and(|current| current.options.priority < best.options.priority);
+        let elected = current.filter(|current| !must_yield || current.unacked > 0).unwrap_or(best).address.id;
+        let previous = self.active.replace(elected);
+        self.is_handing_over = must_yield && previous == Some(elected);
+        if let Some(previous) = previous.filter(|_| must_yield) {
+            self.update(previous, |consumer| consumer.stands_by = true);
+        }
+        if !self.is_handing_over {
+            self.update(elected, |consumer| consumer.stands_by = false);
+        }
     }
 
     /// Changes a consumer, which joins or leaves the turns as its room says.

@@ -121,9 +121,7 @@ fn deliver(
         outlet.spend(cost);
         lane.take(span.count);
         count -= span.count;
-        if consumer.options.prefetch > 0 {
-            consumer.unacked += u64::from(span.count);
-        }
+        consumer.unacked += u64::from(span.count);
     }
 }
 

@@ -21,7 +21,7 @@ mod storing;
 use std::{collections::VecDeque, sync::Arc};
 
 use self::{
-    consumers::Consumers,
+    consumers::{Consumers, Sharing},
     dead_letters::{DEAD_LETTER_COST, DeadLetters, Reason},
     lanes::Lanes,
 };
@@ -79,7 +79,11 @@ impl Queue {
             is_plain: !settings.has_length_limit() && !settings.is_quorum && settings.max_priority == 0,
             may_expire: settings.message_ttl.is_some(),
             lanes: Lanes::new(address, settings.max_length_bytes.is_some()),
-            consumers: Consumers::new(settings.single_active_consumer),
+            consumers: Consumers::new(match (settings.single_active_consumer, settings.is_quorum) {
+                (false, _) => Sharing::AllActive,
+                (true, false) => Sharing::OneActive,
+                (true, true) => Sharing::HighestActive,
+            }),
             settings,
             dead_letters: DeadLetters::default(),
             getters: VecDeque::new(),
@@ -155,7 +159,7 @@ impl Queue {
             }
         }
         if let Some(id) = consumer {
-            self.consumers.update(id, |consumer| consumer.unacked = consumer.unacked.saturating_sub(span.count.into()));
+            self.consumers.settled(id, span.count);
         }
     }
 
@@ -228,7 +232,7 @@ impl Queue {
     /// Tells everyone who waits for a message that the queue is deleted.
     pub fn dismiss_clients(&mut self, context: &mut Context<'_>) {
         self.getters.drain(..).for_each(|channel| context.outbox.reply(channel, Reply::Gone));
-        for consumer in std::mem::replace(&mut self.consumers, Consumers::new(false)).addresses() {
+        for consumer in std::mem::replace(&mut self.consumers, Consumers::new(Sharing::AllActive)).addresses() {
             context.outbox.event(consumer.channel, Event::Cancelled(consumer.id));
         }
     }

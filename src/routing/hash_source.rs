@@ -28,7 +28,9 @@ impl HashSource {
             (None, Some(Value::Text(b"message_id"))) => return Ok(Self::MessageId),
             (None, Some(Value::Text(b"correlation_id"))) => return Ok(Self::CorrelationId),
             (None, Some(Value::Text(b"timestamp"))) => return Ok(Self::Timestamp),
-            (None, Some(_)) => "hash-property must be message_id, correlation_id or timestamp",
+            (None, Some(other)) => {
+                &format!("hash-property must be message_id, correlation_id or timestamp, got '{other}'")
+            }
             (Some(_), Some(_)) => "hash-header and hash-property are mutually exclusive",
         };
         Err(ReplyCode::PreconditionFailed.because(refusal))

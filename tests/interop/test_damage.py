@@ -17,11 +17,11 @@ def stopped(new_broker):
     """A cleanly stopped broker whose queue "jobs" holds BODIES, with a journal and segments."""
     broker = new_broker(*LITTLE_MEMORY, shards=1)
     broker.store([broker.queue(name="jobs")], BODIES[:-1])
-    broker.store(["jobs"], BODIES[-1:])
     broker.end()
     first_journals = set(broker.folder.files("journal/*"))
     broker.start()  # its checkpoint leaves one copy of each message
     broker.until(lambda: not first_journals & set(broker.folder.files("journal/*")))
+    broker.store(["jobs"], BODIES[-1:])
     broker.end()
     return broker
 

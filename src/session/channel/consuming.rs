@@ -188,7 +188,7 @@ impl Channel {
         }
         link.owe(queue.shard(), cost, link.output.len() - size_before);
         if subscription.no_ack {
-            self.report(Run { consumer: None, ..run }, Outcome::Acked, context);
+            self.report(run, Outcome::Acked, context);
         } else {
             let deadline = context.now + subscription.timeout;
             self.ledger.record(Run { last_tag: *tags.end(), deadline, ..run });
