@@ -1,26 +1,47 @@
-//! A thread-per-core message broker that speaks AMQP 0-9-1.
+//! A thread-per-core message broker that speaks AMQP 0-9-1, and a client for it.
 //!
-//! Each module uses only those listed before it: `amqp`, `model`, `routing`, `catalog`, `mail`, `store`, `queue`,
-//! `session`, `broker`, `admin`, `server`, `cli`. Everything before `server` is a plain state machine, with no I/O,
-//! clock or lock. `docs/architecture.md` follows a message through them.
+//! - [`client`] talks to shardmq or to RabbitMQ. With `default-features = false` it is all that the crate has, and
+//!   builds on any operating system.
+//! - `EmbeddedBroker` runs a broker inside your tests. It needs the default feature `server`, and Linux.
 
-mod admin;
-#[cfg_attr(not(feature = "internals"), allow(unused, reason = "the codec covers both ends of the protocol"))]
+// Each module uses only those before it: amqp, client, model, routing, catalog, mail, store, queue, session, broker,
+// admin, server, embedded, cli. docs/architecture.md follows a message through them.
+
+#[cfg_attr(not(feature = "server"), allow(unused, reason = "the codec has the broker's half too"))]
 mod amqp;
+pub mod client;
+
+#[cfg(feature = "server")]
+mod admin;
+#[cfg(feature = "server")]
 mod broker;
+#[cfg(feature = "server")]
 mod catalog;
+#[cfg(feature = "server")]
 mod cli;
+#[cfg(feature = "server")]
+mod embedded;
+#[cfg(feature = "server")]
 mod mail;
+#[cfg(feature = "server")]
 mod model;
+#[cfg(feature = "server")]
 mod queue;
+#[cfg(feature = "server")]
 mod routing;
+#[cfg(feature = "server")]
 mod server;
+#[cfg(feature = "server")]
 mod session;
+#[cfg(feature = "server")]
 mod store;
 
 /// For the `shardmq` binary alone.
+#[cfg(feature = "server")]
 #[doc(hidden)]
 pub use cli::run as run_command_line;
+#[cfg(feature = "server")]
+pub use embedded::EmbeddedBroker;
 
 /// The broker's layers, for this repository's own tests and benchmarks. They change without notice.
 #[cfg(feature = "internals")]

@@ -63,7 +63,7 @@ pub fn bench(criterion: &mut Criterion) {
             if let Some((server, traffic)) = running {
                 // Left open, the clients would make the broker wait for an answer to its close.
                 drop(traffic);
-                server.stop().unwrap();
+                server.stop(Duration::ZERO).unwrap();
             }
         }
     }
@@ -74,7 +74,7 @@ fn config(shards: u16, data_dir: &std::path::Path) -> Config {
         listen: vec![Listen { address: (Ipv4Addr::LOCALHOST, 0).into(), optional: false, tls: false }],
         shards: NonZeroU16::new(shards).unwrap(),
         cpus: shardmq_shards::usable_cpus().unwrap(),
-        sessions: Settings { identity: Default::default(), consumer_timeout: Duration::from_secs(1800) },
+        sessions: Settings::default(),
         tls: None,
         definitions: None,
         default_user: None,

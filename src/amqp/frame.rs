@@ -68,8 +68,11 @@ impl<'a> Frame<'a> {
         size.saturating_sub(partial.len())
     }
 
+    #[inline]
     pub fn encode(&self, out: &mut Vec<u8>) {
-        write_frame(out, self.kind, self.channel, |out| out.extend_from_slice(self.payload));
+        out.extend_from_slice(&frame_start(self.kind, self.channel, self.payload.len()));
+        out.extend_from_slice(self.payload);
+        out.push(FRAME_END);
     }
 }
 
@@ -108,6 +111,7 @@ pub struct ContentHeader<'a> {
 impl<'a> ContentHeader<'a> {
     /// The only class whose methods carry content.
     pub const BASIC: u16 = 60;
+    pub const FIXED_SIZE: usize = 12;
 
     #[inline]
     pub fn decode(payload: &'a [u8]) -> Result<Self, DecodeError> {
@@ -116,14 +120,37 @@ impl<'a> ContentHeader<'a> {
         Ok(Self { class, body_size, properties: reader.rest() })
     }
 
+    /// Takes the properties and body off `input`, if a header and at most one body frame with the whole body are
+    /// next on `channel`. Anything else, errors too, is left to be read frame by frame.
+    #[inline]
+    pub fn take_with_body(input: &mut &'a [u8], channel: u16, frame_max: usize) -> Option<(&'a [u8], &'a [u8])> {
+        let mut rest = *input;
+        let mut take = |kind| {
+            let frame = Frame::take(&mut rest, frame_max).ok()??;
+            (frame.kind == kind && frame.channel == channel).then_some(frame.payload)
+        };
+        let header = Self::decode(take(FrameKind::Header)?).ok()?;
+        let body = if header.body_size == 0 { &[] } else { take(FrameKind::Body)? };
+        (header.class == Self::BASIC && header.body_size == body.len() as u64).then(|| {
+            *input = rest;
+            (header.properties, body)
+        })
+    }
+
+    /// The payload up to the properties.
+    #[inline]
+    pub fn fixed_part(class: u16, body_size: u64) -> [u8; ContentHeader::FIXED_SIZE] {
+        let mut fixed = [0; _];
+        fixed[..2].copy_from_slice(&class.to_be_bytes());
+        fixed[4..].copy_from_slice(&body_size.to_be_bytes());
+        fixed
+    }
+
     /// Appends the whole frame.
     #[inline]
     pub fn encode(&self, channel: u16, out: &mut Vec<u8>) {
-        let mut fixed = [0; START_SIZE + 12];
-        fixed[..START_SIZE].copy_from_slice(&frame_start(FrameKind::Header, channel, 12 + self.properties.len()));
-        fixed[START_SIZE..][..2].copy_from_slice(&self.class.to_be_bytes());
-        fixed[START_SIZE + 4..].copy_from_slice(&self.body_size.to_be_bytes());
-        out.extend_from_slice(&fixed);
+        out.extend_from_slice(&frame_start(FrameKind::Header, channel, Self::FIXED_SIZE + self.properties.len()));
+        out.extend_from_slice(&Self::fixed_part(self.class, self.body_size));
         out.extend_from_slice(self.properties);
         out.push(FRAME_END);
     }

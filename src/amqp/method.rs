@@ -36,6 +36,7 @@ macro_rules! methods {
 
                 /// Decodes a method frame's payload, if it holds this method.
                 #[inline]
+                #[allow(dead_code, reason = "only the methods on the message path are worth a shortcut")]
                 pub fn decode(payload: &$($life)? [u8]) -> Option<Result<Self, DecodeError>> {
                     payload.strip_prefix(&Self::ID.to_bytes()).map(Self::decode_arguments)
                 }
@@ -101,6 +102,7 @@ macro_rules! methods {
 
 impl MethodId {
     /// The id that a method frame's payload starts with; zero if it is too short to have one.
+    #[inline]
     pub fn of(payload: &[u8]) -> Self {
         let mut reader = Reader::new(payload);
         Self { class: reader.read().unwrap_or(0), method: reader.read().unwrap_or(0) }

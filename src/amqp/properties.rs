@@ -5,8 +5,6 @@ use super::{
     wire::{DecodeError, Field, Reader, ShortStr, Writer},
 };
 
-const PERSISTENT: u8 = 2;
-
 macro_rules! properties {
     ($($bit:literal $name:ident: $kind:ty,)*) => {
         /// A message's properties. The broker passes on the publisher's own bytes, and decodes them only to
@@ -28,6 +26,7 @@ macro_rules! properties {
                 reader.finish().map(|()| properties)
             }
 
+            #[inline]
             pub fn encode(&self, out: &mut Vec<u8>) {
                 let writer = &mut Writer::new(out);
                 ($(u16::from(self.$name.is_some()) << $bit)|*).write(writer);
@@ -57,6 +56,9 @@ properties! {
 }
 
 impl Properties<'_> {
+    /// The delivery mode.
+    pub const PERSISTENT: u8 = 2;
+
     /// The `expiration` in milliseconds. None also if it is not a whole number.
     pub fn time_to_live(&self) -> Option<u64> {
         str::from_utf8(self.expiration?.as_bytes()).ok()?.parse().ok()
@@ -69,6 +71,6 @@ impl Properties<'_> {
     }
 
     pub fn is_persistent(&self) -> bool {
-        self.delivery_mode == Some(PERSISTENT)
+        self.delivery_mode == Some(Self::PERSISTENT)
     }
 }

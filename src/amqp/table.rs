@@ -2,8 +2,6 @@
 
 use std::fmt;
 
-use serde::{Deserialize, Serialize};
-
 use super::wire::{DecodeError, Field, LongStr, Reader, ShortStr, Writer};
 
 /// Checking recurses, so depth needs a bound.
@@ -18,8 +16,8 @@ pub struct Table<'a>(&'a [u8]);
 pub struct Array<'a>(&'a [u8]);
 
 /// An owned [`Table`].
-#[derive(Clone, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(try_from = "Vec<u8>")]
+#[derive(Clone, Default, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "server", derive(serde::Serialize, serde::Deserialize), serde(try_from = "Vec<u8>"))]
 pub struct TableBuf(Vec<u8>);
 
 /// An owned [`Array`].

@@ -29,6 +29,7 @@ use crate::{
 
 const DEFAULT_PORT: u16 = 5672;
 const DEFAULT_TLS_PORT: u16 = 5671;
+const SHUTDOWN_GRACE: Duration = Duration::from_secs(2);
 const SHARDS_MAX: u16 = 1024;
 /// The broker needs about this much with no message at all.
 const MEMORY_LIMIT_MIN: ByteSize = ByteSize::mib(16);
@@ -164,7 +165,7 @@ impl Serve {
             }
         }
         tracing::info!("stopping");
-        server.stop()
+        server.stop(SHUTDOWN_GRACE)
     }
 
     fn config(&self) -> anyhow::Result<Config> {

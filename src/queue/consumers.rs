@@ -25,12 +25,13 @@ pub(super) struct Consumers {
     asked: u64,
 }
 
+/// Which consumers are active.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Sharing {
-    AllActive,
-    OneActive,
+    All,
+    One,
     /// The active consumer also makes way for one of higher priority, once it has settled its deliveries.
-    HighestActive,
+    Highest,
 }
 
 pub(super) struct Consumer {
@@ -108,7 +109,7 @@ impl Consumers {
         };
         self.all.insert(address.id, consumer);
         match self.sharing {
-            Sharing::AllActive => self.update(address.id, |consumer| consumer.stands_by = false),
+            Sharing::All => self.update(address.id, |consumer| consumer.stands_by = false),
             _ => self.elect(),
         }
         self.has_exclusive = options.exclusive;
@@ -121,7 +122,7 @@ impl Consumers {
         }
         self.turns.retain(|(_, turns)| !turns.is_empty());
         self.has_exclusive = false;
-        if self.sharing != Sharing::AllActive {
+        if self.sharing != Sharing::All {
             self.elect();
         }
         true
@@ -138,7 +139,7 @@ impl Consumers {
     fn elect(&mut self) {
         let Some(best) = self.all.values().min_by_key(|it| (Reverse(it.options.priority), it.arrival)) else { return };
         let current = self.active.and_then(|id| self.all.get(&id));
-        let must_yield = self.sharing == Sharing::HighestActive
+        let must_yield = self.sharing == Sharing::Highest
             && current.is_some_and(|current| current.options.priority < best.options.priority);
         let elected = current.filter(|current| !must_yield || current.unacked > 0).unwrap_or(best).address.id;
         let previous = self.active.replace(elected);

@@ -80,9 +80,9 @@ impl Queue {
             may_expire: settings.message_ttl.is_some(),
             lanes: Lanes::new(address, settings.max_length_bytes.is_some()),
             consumers: Consumers::new(match (settings.single_active_consumer, settings.is_quorum) {
-                (false, _) => Sharing::AllActive,
-                (true, false) => Sharing::OneActive,
-                (true, true) => Sharing::HighestActive,
+                (false, _) => Sharing::All,
+                (true, false) => Sharing::One,
+                (true, true) => Sharing::Highest,
             }),
             settings,
             dead_letters: DeadLetters::default(),
@@ -232,7 +232,7 @@ impl Queue {
     /// Tells everyone who waits for a message that the queue is deleted.
     pub fn dismiss_clients(&mut self, context: &mut Context<'_>) {
         self.getters.drain(..).for_each(|channel| context.outbox.reply(channel, Reply::Gone));
-        for consumer in std::mem::replace(&mut self.consumers, Consumers::new(Sharing::AllActive)).addresses() {
+        for consumer in std::mem::replace(&mut self.consumers, Consumers::new(Sharing::All)).addresses() {
             context.outbox.event(consumer.channel, Event::Cancelled(consumer.id));
         }
     }

@@ -51,9 +51,6 @@ use crate::{
     store::{self, CatalogFile, InheritedJournals, JournalSeries, Limits, Report, StoreError},
 };
 
-/// How long clients have to answer the broker's close when it stops.
-const SHUTDOWN_GRACE: Duration = Duration::from_secs(2);
-
 /// A running broker.
 pub struct Server {
     /// Each with whether it is for TLS.
@@ -159,14 +156,14 @@ impl Server {
         self.certificates.as_deref().map(Certificates::reload)
     }
 
-    /// Closes every connection with 320, and returns when nothing of the broker runs any more.
-    pub fn stop(self) -> anyhow::Result<()> {
+    /// Closes every connection with 320, gives clients `grace` to answer, and returns when nothing of the broker runs.
+    pub fn stop(self, grace: Duration) -> anyhow::Result<()> {
         drop(self.acceptors);
         let (closing, closed) = flume::bounded(0);
         let shards = 0..self.mesh.shard_count();
         shards.clone().for_each(|shard| self.mesh.send(shard, Envelope::CloseConnections(closing.clone())));
         drop(closing);
-        let _ = closed.recv_timeout(SHUTDOWN_GRACE);
+        let _ = closed.recv_timeout(grace);
         shards.for_each(|shard| self.mesh.send(shard, Envelope::Stop));
         self.shards.join();
 

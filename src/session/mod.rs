@@ -36,6 +36,12 @@ pub struct Settings {
     pub consumer_timeout: Duration,
 }
 
+impl Default for Settings {
+    fn default() -> Self {
+        Self { identity: Identity::default(), consumer_timeout: Duration::from_mins(30) }
+    }
+}
+
 /// What a shard's sessions work with besides themselves.
 pub struct Context {
     pub now: Timestamp,

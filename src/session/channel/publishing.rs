@@ -39,7 +39,7 @@ impl Channel {
         if method.immediate {
             return Err(ReplyCode::NotImplemented.because("immediate=true"));
         }
-        match take_whole_content(input, self.address.number, link.output.frame_max()) {
+        match ContentHeader::take_with_body(input, self.address.number, link.output.frame_max()) {
             Some((properties, body)) if body.len() < LARGE_BODY_MIN => {
                 self.publish(method, properties, Body::Copied(body), link, context)
             }
@@ -158,23 +158,6 @@ fn check_properties(properties: &Properties<'_>, link: &Link) -> Result<Marks, E
         Some(text) => Err(ReplyCode::PreconditionFailed
             .because(format_args!("invalid expiration '{text}': expected whole milliseconds from 0 to {TTL_MAX}"))),
     }
-}
-
-/// Takes the properties and body off `input`, if a header and at most one body frame with the whole body
-/// are next. Anything else, errors too, is left for [`Incoming`].
-#[inline]
-fn take_whole_content<'a>(input: &mut &'a [u8], channel: u16, frame_max: usize) -> Option<(&'a [u8], &'a [u8])> {
-    let mut rest = *input;
-    let mut take = |kind| {
-        let frame = Frame::take(&mut rest, frame_max).ok()??;
-        (frame.kind == kind && frame.channel == channel).then_some(frame.payload)
-    };
-    let header = ContentHeader::decode(take(FrameKind::Header)?).ok()?;
-    let body = if header.body_size == 0 { &[] } else { take(FrameKind::Body)? };
-    (header.class == ContentHeader::BASIC && header.body_size == body.len() as u64).then(|| {
-        *input = rest;
-        (header.properties, body)
-    })
 }
 
 impl Incoming {

@@ -1,0 +1,180 @@
+//! Publishes, with confirms or in transactions.
+
+use std::{
+    pin::Pin,
+    task::{Context, Poll, ready},
+    time::Duration,
+};
+
+use tokio::time::{Sleep, sleep};
+
+use super::Channel;
+use crate::{
+    amqp::method::*,
+    client::{
+        Error, Listener, Message, Received, Result,
+        state::{Pending, State, Transaction},
+    },
+};
+
+/// The broker's word on one message. Await it, or drop it.
+///
+/// It fails with [`Error::Nacked`] or [`Error::Unroutable`], or with the cause if the channel or connection ends
+/// first. On a channel without [confirms](Channel::enable_confirms) it is [`Error::Invalid`].
+#[derive(Debug)]
+pub struct Confirmation {
+    answer: Option<Pending<()>>,
+    timeout: Duration,
+    /// Starts when it is first awaited, so that one that is dropped costs no timer.
+    timer: Option<Pin<Box<Sleep>>>,
+}
+
+impl Channel {
+    /// Queues a message for sending. It waits only while the socket is behind, or the connection is down.
+    ///
+    /// Only a confirm says that the broker has the message. There are three ways to get one:
+    ///
+    /// ```
+    /// # use shardmq::client::{Connection, Message, Queue};
+    /// # #[tokio::main]
+    /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// # let broker = shardmq::EmbeddedBroker::start()?;
+    /// # let channel = Connection::open(&broker.url()).await?.channel().await?;
+    /// # channel.declare_queue(Queue::durable("jobs")).await?;
+    /// let message = Message::to_queue("jobs", "hello").persistent();
+    ///
+    /// // Wait for each.
+    /// channel.publish_confirmed(message).await?;
+    ///
+    /// // Wait for a batch.
+    /// channel.enable_confirms().await?;
+    /// for _ in 0..100 {
+    ///     channel.publish(message).await?;
+    /// }
+    /// channel.wait_for_confirms().await?;
+    ///
+    /// // Keep a future for each, and go on.
+    /// let confirmation = channel.publish(message).await?;
+    /// confirmation.await?;
+    /// # assert_eq!(channel.inspect_queue("jobs").await?.messages, 102);
+    /// # Ok(())
+    /// # }
+    /// ```
+    #[inline]
+    pub async fn publish(&self, message: Message<'_>) -> Result<Confirmation> {
+        let attempt = |state: &mut State| self.try_publish(&message, state);
+        let answer = match self.shared().change(attempt)? {
+            Some(answer) => answer,
+            // Boxed, so that the future of the usual case stays small.
+            None => Box::pin(self.shared().wait_for("the broker to take publishes", attempt)).await?,
+        };
+        Ok(Confirmation { answer, timeout: self.shared().timeout, timer: None })
+    }
+
+    #[inline]
+    fn try_publish(&self, message: &Message<'_>, state: &mut State) -> Result<Option<Option<Pending<()>>>> {
+        let (has_room, frame_max) = (state.has_room(), state.tuning.frame_max as usize);
+        let Some((channel, out)) = state.usable(self.number())?.filter(|_| has_room) else { return Ok(None) };
+        let properties = message.encode(self.number(), frame_max, out)?;
+        channel.transaction.note_work();
+        let mandatory = message.is_mandatory.then(|| (message.identity(), &out[properties]));
+        Ok(Some(channel.confirms.as_mut().map(|confirms| confirms.add(mandatory))))
+    }
+
+    /// Publishes, and waits until the broker has the message. It turns confirms on.
+    pub async fn publish_confirmed(&self, message: Message<'_>) -> Result<()> {
+        self.enable_confirms().await?;
+        self.publish(message).await?.await
+    }
+
+    /// Has the broker confirm every later publish on this channel.
+    pub async fn enable_confirms(&self) -> Result<()> {
+        self.send(|channel, out| channel.enable_confirms(out)).await
+    }
+
+    /// Waits for the confirms of all publishes so far. It fails if any has failed since the last call.
+    pub async fn wait_for_confirms(&self) -> Result<()> {
+        let mut published = None;
+        let waiting = self.shared().wait_for("the confirms", |state| {
+            let confirms = state.channel(self.number()).0.confirms.as_mut().ok_or_else(confirms_are_off)?;
+            match confirms.settled() >= *published.get_or_insert(confirms.published()) {
+                true => confirms.failure.take().map_or(Ok(Some(())), Err),
+                false => Ok(None),
+            }
+        });
+        waiting.await
+    }
+
+    /// Listens for the [mandatory](Message::mandatory) messages that reached no queue.
+    pub fn returns(&self) -> Listener<Received> {
+        self.shared().change(|state| {
+            let channel = state.channel(self.number()).0;
+            channel.returns.add(channel.check_open().is_ok())
+        })
+    }
+
+    /// From now on, this channel's publishes and settlements take effect only at a [`commit`](Self::commit).
+    pub async fn enable_transactions(&self) -> Result<()> {
+        let selecting = self.call_with(|channel, out| {
+            if channel.confirms.is_some() {
+                return Err(Error::Invalid("a channel cannot have both confirms and transactions".into()));
+            }
+            if channel.transaction == Transaction::Off {
+                channel.transaction = Transaction::Empty;
+            }
+            Ok(self.write(&TxSelect {}, TxSelectOk::ID, out))
+        });
+        selecting.await.map(drop)
+    }
+
+    /// Makes the transaction take effect, and starts the next. If the connection has broken since it began, it is
+    /// rolled back and this fails.
+    pub async fn commit(&self) -> Result<()> {
+        match self.end_transaction(true).await? {
+            Transaction::Lost => {
+                Err(Error::lost(std::io::Error::other("the transaction was cut short, and is rolled back")))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Forgets the transaction's publishes and settlements, and starts the next. The deliveries that it had settled
+    /// stay with the channel until [`recover`](Self::recover) or its close.
+    pub async fn rollback(&self) -> Result<()> {
+        self.end_transaction(false).await.map(drop)
+    }
+
+    async fn end_transaction(&self, commits: bool) -> Result<Transaction> {
+        let mut ended = Transaction::Off;
+        let ending = self.call_with(|channel, out| {
+            ended = channel.transaction;
+            if ended == Transaction::Off {
+                return Err(Error::Invalid("call enable_transactions first".into()));
+            }
+            channel.transaction = Transaction::Empty;
+            Ok(match commits && ended != Transaction::Lost {
+                true => self.write(&TxCommit {}, TxCommitOk::ID, out),
+                false => self.write(&TxRollback {}, TxRollbackOk::ID, out),
+            })
+        });
+        ending.await?;
+        Ok(ended)
+    }
+}
+
+impl Future for Confirmation {
+    type Output = Result<()>;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<()>> {
+        let Self { answer, timeout, timer } = &mut *self;
+        if let Poll::Ready(answer) = Pin::new(answer.as_mut().ok_or_else(confirms_are_off)?).poll(context) {
+            return Poll::Ready(answer.unwrap_or(Err(Error::Closed)));
+        }
+        ready!(timer.get_or_insert_with(|| Box::pin(sleep(*timeout))).as_mut().poll(context));
+        Poll::Ready(Err(Error::Timeout("the confirm")))
+    }
+}
+
+fn confirms_are_off() -> Error {
+    Error::Invalid("confirms are off; call enable_confirms before publishing".into())
+}

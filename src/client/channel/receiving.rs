@@ -1,0 +1,98 @@
+//! Starts consumers, and fetches single messages.
+
+use std::collections::VecDeque;
+
+use super::Channel;
+use crate::{
+    amqp::method::*,
+    client::{
+        Consume, Consumer, Delivery, Error, Result,
+        error::short,
+        state::{Answer, Pending, Subscription, random},
+    },
+};
+
+/// Gives back the message of a `get` that was given up after its answer had come.
+struct Fetch<'a> {
+    channel: &'a Channel,
+    answer: Pending<Answer>,
+}
+
+impl Channel {
+    /// Limits how many unacknowledged deliveries each consumer that starts later may have. Without a limit, or
+    /// with 0, the broker sends a consumer its whole queue.
+    pub async fn set_prefetch(&self, count: u16) -> Result<()> {
+        self.set_qos(count, false).await
+    }
+
+    /// Limits the unacknowledged deliveries of all the channel's consumers together. A later
+    /// [`set_prefetch`](Self::set_prefetch) lifts this.
+    pub async fn set_global_prefetch(&self, count: u16) -> Result<()> {
+        self.set_qos(count, true).await
+    }
+
+    async fn set_qos(&self, prefetch_count: u16, global: bool) -> Result<()> {
+        let setting = self.call_with(|channel, out| {
+            (channel.prefetch, channel.global_prefetch) =
+                if global { (channel.prefetch, prefetch_count) } else { (prefetch_count, 0) };
+            Ok(self.write(&BasicQos { prefetch_size: 0, prefetch_count, global }, BasicQosOk::ID, out))
+        });
+        setting.await.map(drop)
+    }
+
+    /// Starts a consumer, given a queue's name or a [`Consume`].
+    pub async fn consume(&self, options: impl Into<Consume>) -> Result<Consumer> {
+        let mut options = options.into();
+        if options.tag.is_empty() {
+            options.tag = format!("shardmq-{:016x}", random());
+        }
+        let starting = self.send(|channel, out| {
+            if channel.subscriptions.contains_key(options.tag.as_bytes()) {
+                return Err(Error::Invalid(format!("the channel already has a consumer '{}'", options.tag)));
+            }
+            let answer = options.encode(self.number(), out)?;
+            let subscription = Subscription {
+                options: options.clone(),
+                prefetch: channel.prefetch,
+                arrived: VecDeque::new(),
+                waker: None,
+                is_cancelling: false,
+                has_handle: true,
+                end: None,
+            };
+            channel.subscriptions.insert(options.tag.as_bytes().into(), subscription);
+            Ok(channel.expect(answer))
+        });
+        let answer = starting.await?;
+        // Made before the wait, so that giving up cancels the consumer.
+        let consumer = Consumer::new(self.clone(), options);
+        self.answer(answer).await.map(|_| consumer)
+    }
+
+    /// Takes one message if the queue has one ready. A [`consume`](Self::consume) is much faster than many of these.
+    pub async fn get(&self, queue: &str) -> Result<Option<Delivery>> {
+        let get = BasicGet { queue: short("queue name", queue)?, no_ack: false };
+        let answer = self.send(|channel, out| Ok(channel.expect(self.write(&get, BasicGetOk::ID, out)))).await?;
+        let mut fetch = Fetch { channel: self, answer };
+        Ok(match self.answer(&mut fetch.answer).await? {
+            Answer::Message(envelope) => Some(Delivery { envelope, channel: self.clone() }),
+            Answer::Method(_) => None,
+        })
+    }
+
+    /// Puts all the channel's unacknowledged deliveries back in their queues. Do not settle those afterwards, nor
+    /// any that a consumer had received before.
+    pub async fn recover(&self) -> Result<()> {
+        self.call(BasicRecover { requeue: true }, BasicRecoverOk::ID).await.map(drop)
+    }
+}
+
+impl Drop for Fetch<'_> {
+    fn drop(&mut self) {
+        self.answer.close();
+        if let Ok(Ok(Answer::Message(envelope))) = self.answer.try_recv() {
+            // If this fails the channel is closed, which requeues the message too.
+            let _ = Delivery { envelope, channel: self.channel.clone() }.requeue();
+        }
+    }
+}

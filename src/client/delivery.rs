@@ -1,0 +1,221 @@
+//! Messages that come from the broker.
+
+use std::{borrow::Cow, fmt, ops::Deref, time::Duration};
+
+use bytes::Bytes;
+
+use super::{Channel, Confirmation, Error, Message, Result, Table};
+use crate::amqp::{
+    Method, Outgoing, Properties, ShortStr,
+    method::{BasicAck, BasicNack, BasicReject},
+};
+
+/// A message that was delivered or returned. Text that is not UTF-8 is given with replacement characters.
+///
+/// A small message shares the buffer that it was read into. Copy out what you keep for long.
+#[derive(Clone)]
+pub struct Received {
+    /// The method's payload, then the properties and the body, at the offsets below.
+    pub(super) bytes: Bytes,
+    pub(super) method_end: u32,
+    pub(super) properties: std::ops::Range<u32>,
+    pub(super) body_start: u32,
+}
+
+/// A message from a queue. Its content is the [`Received`] that it dereferences to.
+///
+/// Unless its consumer is [`auto_ack`](super::Consume::auto_ack), settle it once. One that is only dropped stays
+/// with the channel, and goes back to its queue when that closes.
+///
+/// Settling gives `Ok(false)` if the connection has broken and [reconnects](super::ConnectionFactory::reconnect).
+/// Nothing is sent then, and the broker delivers the message again.
+pub struct Delivery {
+    pub(super) envelope: Envelope,
+    pub(super) channel: Channel,
+}
+
+/// A delivery that has not been handed to the program yet.
+pub(super) struct Envelope {
+    pub(super) message: Received,
+    pub(super) tag: u64,
+    pub(super) redelivered: bool,
+    pub(super) needs_ack: bool,
+    /// Which of the connection's sockets it came on. A tag means nothing on another.
+    pub(super) epoch: u64,
+}
+
+macro_rules! text_properties {
+    ($($(#[$doc:meta])* $name:ident,)*) => {$(
+        $(#[$doc])*
+        pub fn $name(&self) -> Option<Cow<'_, str>> {
+            self.decoded().$name.map(lossy)
+        }
+    )*};
+}
+
+impl Received {
+    /// The body.
+    #[inline]
+    pub fn body(&self) -> &[u8] {
+        &self.bytes[self.body_start as usize..]
+    }
+
+    /// The body as text.
+    pub fn text(&self) -> Cow<'_, str> {
+        String::from_utf8_lossy(self.body())
+    }
+
+    /// The exchange that it was published to.
+    pub fn exchange(&self) -> Cow<'_, str> {
+        lossy(self.route().0)
+    }
+
+    /// The routing key that it was published with.
+    pub fn routing_key(&self) -> Cow<'_, str> {
+        lossy(self.route().1)
+    }
+
+    /// The headers, decoded anew at each call.
+    pub fn headers(&self) -> Table {
+        Table::decode(self.decoded().headers.unwrap_or_default())
+    }
+
+    /// Whether it was published as persistent.
+    pub fn is_persistent(&self) -> bool {
+        self.decoded().is_persistent()
+    }
+
+    /// The priority.
+    pub fn priority(&self) -> Option<u8> {
+        self.decoded().priority
+    }
+
+    /// The time to live that it was published with.
+    pub fn expiration(&self) -> Option<Duration> {
+        self.decoded().time_to_live().map(Duration::from_millis)
+    }
+
+    /// The timestamp, in seconds since the Unix epoch.
+    pub fn timestamp(&self) -> Option<u64> {
+        self.decoded().timestamp
+    }
+
+    text_properties! {
+        /// The body's media type.
+        content_type,
+        /// The body's encoding.
+        content_encoding,
+        /// The id that ties a reply to its request.
+        correlation_id,
+        /// The queue that a reply should go to.
+        reply_to,
+        /// The application's id for the message.
+        message_id,
+        /// The property that AMQP calls `type`.
+        kind,
+        /// The publishing user.
+        user_id,
+        /// The publishing application.
+        app_id,
+    }
+
+    pub(super) fn encoded_properties(&self) -> &[u8] {
+        &self.bytes[self.properties.start as usize..self.properties.end as usize]
+    }
+
+    pub(super) fn identity(&self) -> [&[u8]; 3] {
+        let (exchange, routing_key) = self.route();
+        [exchange.as_bytes(), routing_key.as_bytes(), self.body()]
+    }
+
+    /// A publisher's malformed properties read as none, and do not take the connection down.
+    fn decoded(&self) -> Properties<'_> {
+        Properties::decode(self.encoded_properties()).unwrap_or_default()
+    }
+
+    fn route(&self) -> (ShortStr<'_>, ShortStr<'_>) {
+        match Method::decode(&self.bytes[..self.method_end as usize]) {
+            Ok(Method::BasicDeliver(method)) => (method.exchange, method.routing_key),
+            Ok(Method::BasicGetOk(method)) => (method.exchange, method.routing_key),
+            Ok(Method::BasicReturn(method)) => (method.exchange, method.routing_key),
+            _ => Default::default(),
+        }
+    }
+}
+
+impl Delivery {
+    /// Whether some consumer may have had it before.
+    pub fn is_redelivered(&self) -> bool {
+        self.envelope.redelivered
+    }
+
+    /// Tells the broker that the message is dealt with.
+    #[inline]
+    pub fn ack(self) -> Result<bool> {
+        self.settle(&BasicAck { delivery_tag: self.envelope.tag, multiple: false })
+    }
+
+    /// Acknowledges this and every earlier unsettled delivery of the channel. Do not settle those again.
+    pub fn ack_multiple(self) -> Result<bool> {
+        self.settle(&BasicAck { delivery_tag: self.envelope.tag, multiple: true })
+    }
+
+    /// Puts the message back in its queue, to be delivered again. This is `basic.nack`.
+    pub fn requeue(self) -> Result<bool> {
+        self.settle(&BasicNack { delivery_tag: self.envelope.tag, multiple: false, requeue: true })
+    }
+
+    /// Gives the message up. It goes to its queue's dead-letter exchange, or else is dropped.
+    pub fn reject(self) -> Result<bool> {
+        self.settle(&BasicReject { delivery_tag: self.envelope.tag, requeue: false })
+    }
+
+    /// Requeues or rejects this and every earlier unsettled delivery of the channel. Do not settle those again.
+    pub fn nack_multiple(self, requeue: bool) -> Result<bool> {
+        self.settle(&BasicNack { delivery_tag: self.envelope.tag, multiple: true, requeue })
+    }
+
+    /// Answers a request: publishes `body` to its `reply_to`, with its `correlation_id`.
+    pub async fn reply(&self, body: &(impl AsRef<[u8]> + ?Sized)) -> Result<Confirmation> {
+        let queue = self.reply_to().ok_or_else(|| Error::Invalid("the message has no reply_to".into()))?;
+        let (id, reply) = (self.correlation_id(), Message::to_queue(&queue, body));
+        self.channel.publish(id.as_deref().map_or(reply, |id| reply.correlation_id(id))).await
+    }
+
+    #[inline]
+    fn settle(&self, method: &impl Outgoing) -> Result<bool> {
+        match self.envelope.needs_ack {
+            true => {
+                self.channel.shared().change(|state| state.settle(self.channel.number(), self.envelope.epoch, method))
+            }
+            false => Ok(true),
+        }
+    }
+}
+
+impl Deref for Delivery {
+    type Target = Received;
+
+    #[inline]
+    fn deref(&self) -> &Received {
+        &self.envelope.message
+    }
+}
+
+impl fmt::Debug for Received {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut fields = formatter.debug_struct("Received");
+        fields.field("exchange", &self.exchange()).field("routing_key", &self.routing_key());
+        fields.field("body_size", &self.body().len()).finish_non_exhaustive()
+    }
+}
+
+impl fmt::Debug for Delivery {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_tuple("Delivery").field(&self.envelope.message).finish()
+    }
+}
+
+fn lossy(text: ShortStr<'_>) -> Cow<'_, str> {
+    String::from_utf8_lossy(text.as_bytes())
+}

@@ -1,0 +1,156 @@
+//! A message to publish.
+
+use std::time::Duration;
+
+use super::{Error, Result, Table, error::short};
+use crate::amqp::{
+    ContentHeader, FRAME_OVERHEAD, Frame, FrameKind, Outgoing, Properties, ShortStr, TableBuf, method::BasicPublish,
+    write_frame,
+};
+
+/// A message to publish, and where to. It only borrows, so making one costs nothing.
+///
+/// ```
+/// # use shardmq::client::Message;
+/// let message = Message::new("orders", "eu.paid", r#"{"id": 7}"#).content_type("application/json").persistent();
+/// ```
+#[derive(Debug, Clone, Copy)]
+#[must_use]
+pub struct Message<'a> {
+    exchange: &'a str,
+    routing_key: &'a str,
+    body: &'a [u8],
+    pub(super) is_mandatory: bool,
+    properties: Properties<'a>,
+    headers: Option<&'a Table>,
+    time_to_live: Option<Duration>,
+    /// The first property that was too long. Publishing reports it.
+    too_long: Option<(&'static str, &'a str)>,
+}
+
+macro_rules! text_properties {
+    ($($(#[$doc:meta])* $name:ident,)*) => {$(
+        $(#[$doc])*
+        pub fn $name(mut self, text: &'a str) -> Self {
+            self.properties.$name = ShortStr::new(text.as_bytes());
+            self.too_long = self.too_long.or(self.properties.$name.is_none().then_some((stringify!($name), text)));
+            self
+        }
+    )*};
+}
+
+impl<'a> Message<'a> {
+    /// A transient message to an exchange.
+    #[inline]
+    pub fn new(exchange: &'a str, routing_key: &'a str, body: &'a (impl AsRef<[u8]> + ?Sized)) -> Self {
+        let (body, properties) = (body.as_ref(), Properties::default());
+        Self {
+            exchange,
+            routing_key,
+            body,
+            is_mandatory: false,
+            properties,
+            headers: None,
+            time_to_live: None,
+            too_long: None,
+        }
+    }
+
+    /// A transient message straight to a queue, through the default exchange.
+    #[inline]
+    pub fn to_queue(queue: &'a str, body: &'a (impl AsRef<[u8]> + ?Sized)) -> Self {
+        Self::new("", queue, body)
+    }
+
+    /// A durable queue keeps the message over a restart of the broker.
+    #[inline]
+    pub fn persistent(mut self) -> Self {
+        self.properties.delivery_mode = Some(Properties::PERSISTENT);
+        self
+    }
+
+    /// If the message reaches no queue it is [returned](super::Channel::returns), and its confirmation is
+    /// [`Error::Unroutable`]. Otherwise it would be dropped, and confirmed.
+    pub fn mandatory(self) -> Self {
+        Self { is_mandatory: true, ..self }
+    }
+
+    /// Sets the headers.
+    pub fn headers(self, headers: &'a Table) -> Self {
+        Self { headers: Some(headers), ..self }
+    }
+
+    /// In a queue with `x-max-priority`, higher goes first.
+    pub fn priority(mut self, priority: u8) -> Self {
+        self.properties.priority = Some(priority);
+        self
+    }
+
+    /// The message expires once it has waited this long in a queue.
+    pub fn expiration(self, time_to_live: Duration) -> Self {
+        Self { time_to_live: Some(time_to_live), ..self }
+    }
+
+    /// Sets the timestamp, in seconds since the Unix epoch.
+    pub fn timestamp(mut self, seconds: u64) -> Self {
+        self.properties.timestamp = Some(seconds);
+        self
+    }
+
+    text_properties! {
+        /// Sets the body's media type.
+        content_type,
+        /// Sets the body's encoding, such as `gzip`.
+        content_encoding,
+        /// Sets the id that ties a reply to its request.
+        correlation_id,
+        /// Sets the queue that a reply should go to.
+        reply_to,
+        /// Sets the application's id for the message.
+        message_id,
+        /// Sets the property that AMQP calls `type`.
+        kind,
+        /// Sets the publishing user, which the broker checks.
+        user_id,
+        /// Sets the publishing application.
+        app_id,
+    }
+
+    /// Appends its frames, or nothing if it fails. Gives where its properties are in `out`.
+    #[inline]
+    pub(super) fn encode(&self, channel: u16, frame_max: usize, out: &mut Vec<u8>) -> Result<std::ops::Range<usize>> {
+        let (exchange, routing_key) = (short("exchange name", self.exchange)?, short("routing key", self.routing_key)?);
+        self.too_long.map(|(name, text)| short(name, text)).transpose()?;
+        let headers = self.headers.map(Table::encode).transpose()?;
+        let expiration = self.time_to_live.map(|ttl| ttl.as_millis().to_string());
+
+        let (start, mut properties) = (out.len(), 0..0);
+        BasicPublish { exchange, routing_key, mandatory: self.is_mandatory, immediate: false }.encode(channel, out);
+        write_frame(out, FrameKind::Header, channel, |out| {
+            out.extend_from_slice(&ContentHeader::fixed_part(ContentHeader::BASIC, self.body.len() as u64));
+            properties.start = out.len();
+            match (&headers, &expiration) {
+                (None, None) => self.properties.encode(out),
+                _ => {
+                    let (headers, expiration) = (headers.as_ref().map(TableBuf::as_table), expiration.as_deref());
+                    Properties { headers, expiration: expiration.map(ShortStr::truncated), ..self.properties }
+                        .encode(out);
+                }
+            }
+            properties.end = out.len();
+        });
+        if properties.len() + ContentHeader::FIXED_SIZE + FRAME_OVERHEAD > frame_max {
+            out.truncate(start);
+            return Err(Error::Invalid(format!("the headers and properties must fit one frame of {frame_max} bytes")));
+        }
+        for payload in self.body.chunks(frame_max - FRAME_OVERHEAD) {
+            Frame { kind: FrameKind::Body, channel, payload }.encode(out);
+        }
+        Ok(properties)
+    }
+
+    /// What a return repeats of it, apart from the properties.
+    pub(super) fn identity(&self) -> [&[u8]; 3] {
+        [self.exchange.as_bytes(), self.routing_key.as_bytes(), self.body]
+    }
+}

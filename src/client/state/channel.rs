@@ -1,0 +1,250 @@
+//! One channel's calls, consumers and modes.
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    mem,
+    task::Waker,
+};
+
+use bytes::Bytes;
+use tokio::sync::oneshot;
+
+use super::{
+    SUCCESS,
+    confirms::{Confirms, Pending},
+    inbound::Incoming,
+};
+use crate::{
+    amqp::{MethodId, Outgoing, ShortStr, method::*},
+    client::{Consume, Error, Received, Result, delivery::Envelope, listener::Listeners},
+};
+
+pub(in crate::client) struct ChannelState {
+    pub(super) number: u16,
+    status: Status,
+    pub(super) has_handle: bool,
+    /// Each waits for a method, oldest first. A call that was given up keeps its place.
+    calls: VecDeque<(MethodId, oneshot::Sender<Result<Answer>>)>,
+    pub(super) incoming: Option<Box<Incoming>>,
+    /// By tag.
+    pub(in crate::client) subscriptions: BTreeMap<Box<[u8]>, Subscription>,
+    pub(in crate::client) confirms: Option<Confirms>,
+    pub(in crate::client) transaction: Transaction,
+    pub(in crate::client) returns: Listeners<Received>,
+    /// For new consumers, and for the whole channel.
+    pub(in crate::client) prefetch: u16,
+    pub(in crate::client) global_prefetch: u16,
+}
+
+enum Status {
+    Open,
+    Closing,
+    Closed(Error),
+}
+
+pub(in crate::client) enum Answer {
+    Method(Bytes),
+    Message(Envelope),
+}
+
+pub(in crate::client) struct Subscription {
+    pub(in crate::client) options: Consume,
+    pub(in crate::client) prefetch: u16,
+    pub(in crate::client) arrived: VecDeque<Envelope>,
+    pub(in crate::client) waker: Option<Waker>,
+    pub(in crate::client) is_cancelling: bool,
+    pub(in crate::client) has_handle: bool,
+    /// Nothing arrives after this is set.
+    pub(in crate::client) end: Option<Result<()>>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(in crate::client) enum Transaction {
+    #[default]
+    Off,
+    Empty,
+    UnderWay,
+    /// A break has taken part of it, so the rest must not be committed.
+    Lost,
+}
+
+impl Transaction {
+    #[inline]
+    pub(in crate::client) fn note_work(&mut self) {
+        if *self == Self::Empty {
+            *self = Self::UnderWay;
+        }
+    }
+
+    pub(super) fn note_lost_work(&mut self) {
+        if *self != Self::Off {
+            *self = Self::Lost;
+        }
+    }
+}
+
+impl ChannelState {
+    pub(super) fn new(number: u16) -> Self {
+        Self {
+            number,
+            status: Status::Open,
+            has_handle: true,
+            calls: VecDeque::new(),
+            incoming: None,
+            subscriptions: BTreeMap::new(),
+            confirms: None,
+            transaction: Transaction::Off,
+            returns: Listeners::default(),
+            prefetch: 0,
+            global_prefetch: 0,
+        }
+    }
+
+    #[inline]
+    pub(in crate::client) fn check_open(&self) -> Result<()> {
+        match &self.status {
+            Status::Open => Ok(()),
+            Status::Closing => Err(Error::Closed),
+            Status::Closed(error) => Err(error.clone()),
+        }
+    }
+
+    /// A close that crossed the broker's still has an answer coming.
+    pub(super) fn is_unused(&self) -> bool {
+        !self.has_handle && matches!(self.status, Status::Closed(_)) && self.calls.is_empty()
+    }
+
+    pub(super) fn consumes(&self, queue: &str) -> bool {
+        self.subscriptions.values().any(|it| it.options.queue == queue && !it.is_cancelling && it.end.is_none())
+    }
+
+    pub(in crate::client) fn expect(&mut self, answer: MethodId) -> Pending<Answer> {
+        let (sender, receiver) = oneshot::channel();
+        self.calls.push_back((answer, sender));
+        receiver
+    }
+
+    /// RabbitMQ may answer a cancel after later calls, so the match is by method and not only by order.
+    pub(super) fn take_call(&mut self, answer: MethodId) -> Option<oneshot::Sender<Result<Answer>>> {
+        let index = self.calls.iter().position(|(awaited, _)| *awaited == answer)?;
+        self.calls.remove(index).map(|(_, sender)| sender)
+    }
+
+    pub(in crate::client) fn enable_confirms(&mut self, out: &mut Vec<u8>) -> Result<()> {
+        if self.transaction != Transaction::Off {
+            return Err(Error::Invalid("a channel cannot have both transactions and confirms".into()));
+        }
+        if self.confirms.is_none() {
+            self.confirms = Some(Confirms::default());
+            ConfirmSelect { nowait: true }.encode(self.number, out);
+        }
+        Ok(())
+    }
+
+    /// Gives the answer to wait for, unless the consumer has ended or is ending.
+    pub(in crate::client) fn cancel(&mut self, tag: &str, out: &mut Vec<u8>) -> Option<Pending<Answer>> {
+        let subscription = self.subscriptions.get_mut(tag.as_bytes()).filter(|it| it.end.is_none())?;
+        if mem::replace(&mut subscription.is_cancelling, true) {
+            return None;
+        }
+        BasicCancel { consumer_tag: ShortStr::truncated(tag), nowait: false }.encode(self.number, out);
+        Some(self.expect(BasicCancelOk::ID))
+    }
+
+    /// Gives back a delivery that the program will never see.
+    pub(in crate::client) fn hand_back(&self, envelope: &Envelope, out: &mut Vec<u8>) {
+        if envelope.needs_ack && matches!(self.status, Status::Open) {
+            BasicReject { delivery_tag: envelope.tag, requeue: true }.encode(self.number, out);
+        }
+    }
+
+    pub(in crate::client) fn end_subscription(&mut self, tag: &[u8], end: Result<()>) {
+        if let Some(subscription) = self.subscriptions.get_mut(tag) {
+            subscription.finish(end);
+            if !subscription.has_handle {
+                self.subscriptions.remove(tag);
+            }
+        }
+    }
+
+    pub(super) fn begin_closing(&mut self, out: &mut Vec<u8>) -> Pending<Answer> {
+        self.status = Status::Closing;
+        ChannelClose { reply_code: SUCCESS, ..Default::default() }.encode(self.number, out);
+        self.expect(ChannelCloseOk::ID)
+    }
+
+    pub(super) fn closed_by_broker(&mut self, error: &Error, out: &mut Vec<u8>) {
+        let closes_crossed = matches!(self.status, Status::Closing);
+        ChannelCloseOk {}.encode(self.number, out);
+        self.end(error);
+        if closes_crossed {
+            self.expect(ChannelCloseOk::ID);
+        }
+    }
+
+    pub(super) fn end(&mut self, error: &Error) {
+        self.fail_what_is_open(error);
+        if !matches!(self.status, Status::Closed(_)) {
+            let end = if matches!(error, Error::Closed) { Ok(()) } else { Err(error.clone()) };
+            self.subscriptions.values_mut().for_each(|subscription| subscription.finish(end.clone()));
+            (self.status, self.returns) = (Status::Closed(error.clone()), Listeners::default());
+        }
+    }
+
+    /// The socket has broken, and another will come.
+    pub(super) fn interrupt(&mut self, error: &Error) {
+        self.fail_what_is_open(error);
+        if let Status::Closing = self.status {
+            self.end(&Error::Closed);
+        }
+        if self.transaction == Transaction::UnderWay {
+            self.transaction = Transaction::Lost;
+        }
+        self.subscriptions.values_mut().filter(|it| it.is_cancelling).for_each(|it| it.finish(Ok(())));
+        self.subscriptions.retain(|_, subscription| subscription.has_handle);
+    }
+
+    /// Nobody waits for the answers. A refusal closes the channel, as it would have the first time.
+    pub(super) fn reopen(&mut self, out: &mut Vec<u8>) {
+        let (Status::Open, number) = (&self.status, self.number) else { return };
+        let mut answers = vec![ChannelOpenOk::ID];
+        ChannelOpen {}.encode(number, out);
+        if self.confirms.is_some() {
+            ConfirmSelect { nowait: true }.encode(number, out);
+        }
+        if self.transaction != Transaction::Off {
+            TxSelect {}.encode(number, out);
+            answers.push(TxSelectOk::ID);
+        }
+        let qos = |prefetch_count, global, out: &mut Vec<u8>| {
+            BasicQos { prefetch_size: 0, prefetch_count, global }.encode(number, out);
+            BasicQosOk::ID
+        };
+        // Setting a consumer's prefetch lifts the global one, so that is set again after each.
+        let set_prefetch = |count, out: &mut Vec<u8>| {
+            let own = qos(count, false, out);
+            [Some(own), (self.global_prefetch > 0).then(|| qos(self.global_prefetch, true, out))].into_iter().flatten()
+        };
+        for subscription in self.subscriptions.values().filter(|subscription| subscription.end.is_none()) {
+            answers.extend(set_prefetch(subscription.prefetch, out));
+            answers.extend(subscription.options.encode(number, out));
+        }
+        answers.extend(set_prefetch(self.prefetch, out));
+        answers.into_iter().for_each(|answer| drop(self.expect(answer)));
+    }
+
+    fn fail_what_is_open(&mut self, error: &Error) {
+        self.calls.drain(..).for_each(|(_, sender)| drop(sender.send(Err(error.clone()))));
+        self.confirms.iter_mut().for_each(|confirms| confirms.fail_all(error));
+        self.incoming = None;
+        // The broker has requeued these. Auto-ack ones it has forgotten, so they are still to be had.
+        self.subscriptions.values_mut().for_each(|it| it.arrived.retain(|envelope| !envelope.needs_ack));
+    }
+}
+
+impl Subscription {
+    fn finish(&mut self, end: Result<()>) {
+        self.end.get_or_insert(end);
+        self.waker.take().into_iter().for_each(Waker::wake);
+    }
+}

@@ -1,0 +1,198 @@
+//! All that a connection knows, as a state machine with no I/O.
+
+mod channel;
+mod confirms;
+mod inbound;
+
+use std::{
+    collections::BTreeMap,
+    hash::{BuildHasher, RandomState},
+};
+
+pub(super) use self::{
+    channel::{Answer, ChannelState, Subscription, Transaction},
+    confirms::Pending,
+};
+use super::{Error, Event, Result, listener::Listeners, topology::Topology};
+use crate::amqp::{
+    Outgoing,
+    method::{ChannelOpen, ChannelOpenOk, ConnectionClose, ConnectionTuneOk},
+};
+
+pub(super) const SUCCESS: u16 = 200;
+/// Publishers wait while this much is unsent.
+const OUTPUT_MAX: usize = 128 << 10;
+
+pub(super) struct State {
+    pub(super) status: Status,
+    /// Frames for the socket.
+    pub(super) out: Vec<u8>,
+    pub(super) events: Listeners<Event>,
+    /// Kept only by a connection that reconnects.
+    pub(super) topology: Option<Topology>,
+    /// Counts the breaks.
+    pub(super) epoch: u64,
+    pub(super) tuning: ConnectionTuneOk,
+    /// A number stays taken until its handle is dropped and the broker has closed it too.
+    channels: BTreeMap<u16, ChannelState>,
+}
+
+pub(super) enum Status {
+    Open,
+    Reconnecting,
+    Closing,
+    Closed(Error),
+}
+
+impl State {
+    pub(super) fn new(tuning: ConnectionTuneOk, reconnects: bool) -> Self {
+        Self {
+            status: Status::Open,
+            out: Vec::new(),
+            events: Listeners::default(),
+            topology: reconnects.then(Topology::default),
+            epoch: 0,
+            tuning,
+            channels: BTreeMap::new(),
+        }
+    }
+
+    /// False while it reconnects.
+    #[inline]
+    pub(super) fn is_connected(&self) -> Result<bool> {
+        match &self.status {
+            Status::Open => Ok(true),
+            Status::Reconnecting => Ok(false),
+            Status::Closing => Err(Error::Closed),
+            Status::Closed(error) => Err(error.clone()),
+        }
+    }
+
+    #[inline]
+    pub(super) fn has_room(&self) -> bool {
+        self.out.len() < OUTPUT_MAX
+    }
+
+    /// A channel in any condition, with the output. Only its handle may ask.
+    #[inline]
+    pub(super) fn channel(&mut self, number: u16) -> (&mut ChannelState, &mut Vec<u8>) {
+        (self.channels.get_mut(&number).expect("a channel outlasts its handle"), &mut self.out)
+    }
+
+    /// A channel that can send now. None while the connection reconnects.
+    #[inline]
+    pub(super) fn usable(&mut self, number: u16) -> Result<Option<(&mut ChannelState, &mut Vec<u8>)>> {
+        let is_connected = self.is_connected();
+        let (channel, out) = self.channel(number);
+        channel.check_open()?;
+        Ok(is_connected?.then_some((channel, out)))
+    }
+
+    pub(super) fn add_channel(&mut self) -> Result<(u16, Pending<Answer>)> {
+        let mut taken = self.channels.keys();
+        let number = (1..=self.tuning.channel_max).find(|number| taken.next() != Some(number));
+        let number = number.ok_or_else(|| {
+            Error::Invalid(format!("all {} channels that the broker allows are open", self.tuning.channel_max))
+        })?;
+        ChannelOpen {}.encode(number, &mut self.out);
+        Ok((number, self.channels.entry(number).or_insert(ChannelState::new(number)).expect(ChannelOpenOk::ID)))
+    }
+
+    /// Gives the answer to wait for, if there will be one.
+    pub(super) fn close_channel(&mut self, number: u16) -> Option<Pending<Answer>> {
+        if let Ok(Some((channel, out))) = self.usable(number) {
+            return Some(channel.begin_closing(out));
+        }
+        if matches!(self.status, Status::Reconnecting) {
+            self.channel(number).0.end(&Error::Closed);
+        }
+        None
+    }
+
+    pub(super) fn drop_channel(&mut self, number: u16) {
+        self.close_channel(number);
+        self.channel(number).0.has_handle = false;
+        self.forget_if_unused(number);
+    }
+
+    fn forget_if_unused(&mut self, number: u16) {
+        if self.channels.get(&number).is_some_and(ChannelState::is_unused) {
+            self.channels.remove(&number);
+        }
+    }
+
+    /// Returns false if the delivery came on an earlier socket, where its tag belongs.
+    #[inline]
+    pub(super) fn settle(&mut self, number: u16, epoch: u64, method: &impl Outgoing) -> Result<bool> {
+        let is_current = epoch == self.epoch;
+        let Some((channel, out)) = self.usable(number)?.filter(|_| is_current) else {
+            self.channel(number).0.transaction.note_lost_work();
+            return Ok(false);
+        };
+        channel.transaction.note_work();
+        method.encode(number, out);
+        Ok(true)
+    }
+
+    /// Forgets an auto-delete queue that has lost the last of this connection's consumers.
+    pub(super) fn consumer_ended(&mut self, queue: &str) {
+        if let Some(topology) = &mut self.topology
+            && topology.queues.get(queue).is_some_and(|queue| queue.auto_delete)
+            && !self.channels.values().any(|channel| channel.consumes(queue))
+        {
+            topology.remove_queue(queue);
+        }
+    }
+
+    pub(super) fn close(&mut self) {
+        match self.status {
+            Status::Open => {
+                ConnectionClose { reply_code: SUCCESS, ..Default::default() }.encode(0, &mut self.out);
+                self.status = Status::Closing;
+            }
+            Status::Reconnecting => self.end(Error::Closed),
+            Status::Closing | Status::Closed(_) => {}
+        }
+    }
+
+    /// The socket is of no more use.
+    pub(super) fn lose(&mut self, error: Error) {
+        self.out = Vec::new();
+        match self.status {
+            Status::Open if self.topology.is_some() => {
+                (self.status, self.epoch) = (Status::Reconnecting, self.epoch + 1);
+                self.channels.values_mut().for_each(|channel| channel.interrupt(&error));
+                self.channels.retain(|_, channel| !channel.is_unused());
+                self.events.tell(&Event::Disconnected(error));
+            }
+            Status::Open => {
+                self.events.tell(&Event::Disconnected(error.clone()));
+                self.end(error);
+            }
+            Status::Closing => self.end(error),
+            Status::Reconnecting | Status::Closed(_) => {}
+        }
+    }
+
+    pub(super) fn end(&mut self, error: Error) {
+        if !matches!(self.status, Status::Closed(_)) {
+            self.channels.values_mut().for_each(|channel| channel.end(&error));
+            (self.status, self.events) = (Status::Closed(error), Listeners::default());
+        }
+    }
+
+    /// There is a new socket, with the topology declared but for `refusals`.
+    pub(super) fn resume(&mut self, tuning: ConnectionTuneOk, refusals: Vec<Error>) -> Result<()> {
+        self.is_connected()?;
+        (self.status, self.tuning) = (Status::Open, tuning);
+        self.channels.values_mut().for_each(|channel| channel.reopen(&mut self.out));
+        refusals.into_iter().for_each(|refusal| self.events.tell(&Event::NotRestored(refusal)));
+        self.events.tell(&Event::Reconnected);
+        Ok(())
+    }
+}
+
+/// Good enough for unique names and for jitter.
+pub(super) fn random() -> u64 {
+    RandomState::new().hash_one(())
+}

@@ -1,0 +1,71 @@
+//! The client's TLS settings.
+
+use std::{fmt, sync::Arc};
+
+use rustls::{
+    ClientConfig, RootCertStore,
+    pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
+};
+
+use super::{Error, Result};
+
+/// Whom to trust, and which certificate to show. The broker's certificate and host name are always checked.
+#[derive(Clone, Default)]
+#[must_use]
+pub struct Tls {
+    authorities: Option<Vec<u8>>,
+    certificate_and_key: Option<(Vec<u8>, Vec<u8>)>,
+}
+
+impl Tls {
+    /// Trusts the operating system's authorities, and shows no certificate.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Trusts only the authorities in this PEM text.
+    pub fn authorities(self, pem: impl Into<Vec<u8>>) -> Self {
+        Self { authorities: Some(pem.into()), ..self }
+    }
+
+    /// Shows this certificate chain, for which `key` is the private key. Both are PEM text.
+    pub fn client_certificate(self, chain: impl Into<Vec<u8>>, key: impl Into<Vec<u8>>) -> Self {
+        Self { certificate_and_key: Some((chain.into(), key.into())), ..self }
+    }
+
+    pub(super) fn config(&self) -> Result<ClientConfig> {
+        let mut roots = RootCertStore::empty();
+        roots.add_parsable_certificates(match &self.authorities {
+            Some(pem) => certificates(pem)?,
+            None => rustls_native_certs::load_native_certs().certs,
+        });
+        if roots.is_empty() {
+            return Err(invalid("there is no certificate authority to trust"));
+        }
+        #[allow(deprecated, reason = "aws-lc, which adds post-quantum key exchange, takes minutes more to build")]
+        let provider = Arc::new(rustls::crypto::ring::default_provider());
+        let builder = ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions();
+        let builder = builder.map_err(invalid)?.with_root_certificates(roots);
+        match &self.certificate_and_key {
+            Some((chain, key)) => {
+                let key = PrivateKeyDer::from_pem_slice(key).map_err(|error| invalid(format!("the key: {error}")))?;
+                builder.with_client_auth_cert(certificates(chain)?, key).map_err(invalid)
+            }
+            None => Ok(builder.with_no_client_auth()),
+        }
+    }
+}
+
+impl fmt::Debug for Tls {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_struct("Tls").finish_non_exhaustive()
+    }
+}
+
+fn certificates(pem: &[u8]) -> Result<Vec<CertificateDer<'static>>> {
+    CertificateDer::pem_slice_iter(pem).collect::<Result<_, _>>().map_err(invalid)
+}
+
+fn invalid(cause: impl fmt::Display) -> Error {
+    Error::Invalid(format!("cannot set up TLS: {cause}"))
+}
