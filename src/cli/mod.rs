@@ -3,6 +3,7 @@
 mod check;
 mod logging;
 mod serve;
+mod target;
 
 use std::process::ExitCode;
 
