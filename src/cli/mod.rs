@@ -2,6 +2,7 @@
 
 mod check;
 mod logging;
+mod perf;
 mod serve;
 mod target;
 
@@ -23,12 +24,15 @@ enum Command {
     Serve(Box<serve::Serve>),
     /// Verify a data folder offline, and repair it if asked
     Check(check::Check),
+    /// Measure a broker under load, and check that every message arrives in order
+    Perf(perf::Perf),
 }
 
 pub fn run() -> ExitCode {
     let result = match Arguments::parse().command {
         Command::Serve(serve) => serve.run(),
         Command::Check(check) => check.run(),
+        Command::Perf(perf) => perf.run(),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,

@@ -1,0 +1,48 @@
+//! Takes one queue's deliveries, and checks their order and their age.
+
+use std::{
+    pin::Pin,
+    sync::Arc,
+    task::{Context, Poll, Waker},
+    time::Instant,
+};
+
+use anyhow::Context as _;
+use futures_core::Stream;
+
+use super::{Load, Run, tally::Stamp};
+use crate::client::{Connection, Consume, Consumer, Result};
+
+/// A channel for each queue, so that one acknowledgement can cover all that has been seen on it.
+pub(super) async fn subscribe(connection: &Connection, queue: &str, load: &Load) -> Result<Consumer> {
+    let channel = connection.channel().await?;
+    let Some(prefetch) = load.prefetch else { return channel.consume(Consume::queue(queue).auto_ack()).await };
+    channel.set_prefetch(prefetch).await?;
+    channel.consume(queue).await
+}
+
+/// Ends only with an error.
+pub(super) async fn consume(mut consumer: Consumer, run: Arc<Run>) -> anyhow::Result<()> {
+    let mut last_serials = vec![u32::MAX; run.load.producers.get() as usize];
+    loop {
+        let mut delivery = consumer.next().await.context("it was closed")??;
+        let (now, mut counts) = (run.tally.nanoseconds(Instant::now()), run.tally.counts());
+        // Everything that has arrived shares one look at the clock and one acknowledgement.
+        loop {
+            let stamp = Stamp::read(delivery.body()).filter(|_| delivery.body().len() as u64 == run.load.size.0);
+            let known = stamp.and_then(|stamp| Some((stamp, last_serials.get_mut(stamp.producer as usize)?)));
+            let (stamp, last) = known.context("it got a message that was never sent")?;
+            counts.out_of_order += u64::from(stamp.serial.wrapping_sub(*last).cast_signed() <= 0);
+            *last = stamp.serial;
+            counts.received += 1;
+            counts.received_sum = counts.received_sum.wrapping_add(stamp.fingerprint());
+            counts.recent_latency.saturating_record(now.saturating_sub(stamp.intended_ns));
+            match Pin::new(&mut consumer).poll_next(&mut Context::from_waker(Waker::noop())) {
+                Poll::Ready(Some(next)) => delivery = next?,
+                _ => break,
+            }
+        }
+        delivery.ack_multiple()?;
+        run.tally.progress.notify_waiters();
+    }
+}

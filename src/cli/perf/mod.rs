@@ -1,0 +1,196 @@
+//! `shardmq perf`: a load generator for any AMQP broker.
+
+mod consumer;
+mod producer;
+mod report;
+mod tally;
+mod topology;
+
+use std::{
+    num::{NonZeroU32, NonZeroU64},
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, ensure};
+use bytesize::ByteSize;
+use clap::{Args, ValueEnum};
+use tokio::{task::JoinSet, time};
+
+use self::{
+    report::Summary,
+    tally::{STAMP_SIZE, Tally},
+    topology::Topology,
+};
+use super::target::{Target, runtime};
+use crate::client::ConnectionFactory;
+
+const BODY_SIZE_MAX: ByteSize = ByteSize::mib(512);
+/// Once publishing has ended, messages count as missing when none has come for this many seconds.
+const QUIET_SECONDS_MAX: u32 = 10;
+
+#[derive(Args)]
+#[command(after_help = "\
+Examples:
+  shardmq perf                                         the most small messages through one queue
+  shardmq perf --size 1KiB --persistent --confirm 1000 durable and confirmed
+  shardmq perf --rate 10000 --json                     latency at a steady rate
+  shardmq perf --exchange fanout --queues 50 --consumers 10")]
+pub(super) struct Perf {
+    #[command(flatten)]
+    target: Target,
+
+    #[command(flatten)]
+    load: Load,
+
+    /// Print the summary as one line of JSON
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Args, Clone)]
+struct Load {
+    /// Publishing connections; each sends to all queues in turn
+    #[arg(long, value_name = "N", default_value = "1")]
+    producers: NonZeroU32,
+
+    /// Consuming connections, among which the queues are shared out; with 0, messages pile up
+    #[arg(long, value_name = "N", default_value = "1")]
+    consumers: u32,
+
+    /// Queues to declare
+    #[arg(long, value_name = "N", default_value = "1")]
+    queues: NonZeroU32,
+
+    /// Size of each body, from 16 bytes
+    #[arg(long, value_name = "SIZE", default_value = "16")]
+    size: ByteSize,
+
+    /// Type of exchange to publish through; a fanout gives every queue a copy
+    #[arg(long, value_name = "TYPE", default_value = "default")]
+    exchange: Route,
+
+    /// Turn confirms on, with at most this many unconfirmed for each producer
+    #[arg(long, value_name = "N")]
+    confirm: Option<NonZeroU32>,
+
+    /// Publish persistent messages
+    #[arg(long)]
+    persistent: bool,
+
+    /// Declare quorum queues
+    #[arg(long)]
+    quorum: bool,
+
+    /// Acknowledge deliveries, with at most this many unacknowledged for each queue of a consumer
+    /// [default: no acknowledgements]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
+    prefetch: Option<u16>,
+
+    /// Messages a second, over all producers [default: as many as the broker takes]
+    #[arg(long, value_name = "N")]
+    rate: Option<NonZeroU64>,
+
+    /// Pause publishing while this many deliveries are outstanding, to measure flow and not buffering
+    #[arg(long, value_name = "N", default_value = "20000")]
+    backlog: NonZeroU64,
+
+    /// How long to publish, such as 30s
+    #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = humantime::parse_duration)]
+    duration: Duration,
+
+    /// Publish this many messages in all, however long it takes
+    #[arg(long, value_name = "N", conflicts_with = "duration")]
+    count: Option<NonZeroU64>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum Route {
+    Default,
+    Direct,
+    Fanout,
+    Topic,
+    Headers,
+}
+
+/// What the producers and consumers share.
+struct Run {
+    load: Load,
+    topology: Topology,
+    tally: Tally,
+}
+
+impl Load {
+    /// Deliveries for each publish.
+    fn copies(&self) -> u64 {
+        match self.exchange {
+            _ if self.consumers == 0 => 0,
+            Route::Fanout => self.queues.get().into(),
+            _ => 1,
+        }
+    }
+}
+
+impl Perf {
+    pub(super) fn run(self) -> anyhow::Result<()> {
+        let sizes = ByteSize(STAMP_SIZE as u64)..=BODY_SIZE_MAX;
+        ensure!(sizes.contains(&self.load.size), "--size must be from {} to {}", sizes.start(), sizes.end());
+        let factory = self.target.factory()?.name("shardmq perf");
+        let run = Arc::new(Run { topology: Topology::new(&self.load), tally: Tally::new(), load: self.load });
+        let summary = runtime()?.block_on(async {
+            let connection = factory.connect().await?;
+            let measured = match run.topology.declare(&connection, &run.load).await {
+                Ok(()) => measure(&run, &factory).await,
+                Err(error) => Err(error).context("cannot declare the queues"),
+            };
+            let removed = run.topology.remove(&connection).await.context("cannot remove the queues");
+            measured.and_then(|summary| removed.map(|()| summary))
+        })?;
+        summary.print(self.json)?;
+        summary.check()
+    }
+}
+
+async fn measure(run: &Arc<Run>, factory: &ConnectionFactory) -> anyhow::Result<Summary> {
+    let (mut consumers, mut producers, mut connections) = (JoinSet::new(), Vec::new(), Vec::new());
+    for index in 0..run.load.consumers {
+        let connection = factory.connect().await?;
+        for queue in run.topology.queues_of(index, run.load.consumers) {
+            consumers.spawn(consumer::consume(consumer::subscribe(&connection, queue, &run.load).await?, run.clone()));
+        }
+        connections.push(connection);
+    }
+    for _ in 0..run.load.producers.get() {
+        let connection = factory.connect().await?;
+        producers.push(connection.channel().await?);
+        connections.push(connection);
+    }
+
+    let start = Instant::now();
+    let producers = (0..).zip(producers).map(|(index, channel)| producer::produce(channel, index, start, run.clone()));
+    let mut producers = JoinSet::from_iter(producers);
+    let second = Duration::from_secs(1);
+    let (mut seconds, mut live) = (time::interval_at((start + second).into(), second), report::Live::new(start));
+    let mut interrupts = tokio::signal::unix::signal(tokio::signal::unix::SignalKind::interrupt())?;
+    let (mut quiet_seconds, mut elapsed) = (0, Duration::ZERO);
+    while !(producers.is_empty() && (run.tally.outstanding(&run.load) == 0 || quiet_seconds >= QUIET_SECONDS_MAX)) {
+        tokio::select! {
+            Some(ended) = producers.join_next() => ended?.context("a producer failed")?,
+            Some(ended) = consumers.join_next() => ended?.context("a consumer failed")?,
+            () = run.tally.progress.notified(), if producers.is_empty() => {}
+            _ = seconds.tick() => {
+                quiet_seconds = if live.print(&run.tally) { 0 } else { quiet_seconds + 1 };
+                if quiet_seconds >= QUIET_SECONDS_MAX && run.tally.outstanding(&run.load) >= run.load.backlog.get() {
+                    run.tally.stop();
+                }
+            }
+            _ = interrupts.recv() => ensure!(run.tally.stop(), "interrupted"),
+        }
+        elapsed = start.elapsed();
+    }
+    consumers.shutdown().await;
+    for connection in connections {
+        connection.close().await?;
+    }
+    Ok(Summary::new(&run.tally, &run.load, elapsed))
+}

@@ -1,0 +1,106 @@
+//! Publishes stamped messages, at a set rate or as fast as they are taken.
+
+use std::{
+    collections::VecDeque,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use super::{Run, tally::Stamp};
+use crate::client::{Channel, Confirmation, Message, Result};
+
+/// Without a rate, about this many bytes share one look at the clock and the counts.
+const BURST_SIZE: u64 = 32 << 10;
+/// What a message's frames add to its body, roughly.
+const FRAMING_SIZE: u64 = 64;
+/// tokio's timers are a millisecond coarse, which would pass for the broker's latency. The last stretch is polled.
+const TIMER_SLACK: Duration = Duration::from_millis(2);
+
+pub(super) async fn produce(channel: Channel, index: u32, start: Instant, run: Arc<Run>) -> Result<()> {
+    let Run { load, topology, tally } = &*run;
+    let (producers, window) = (u64::from(load.producers.get()), load.confirm.map(|window| window.get() as usize));
+    let own_count = load.count.map_or(u64::MAX, |count| (count.get() + producers - 1 - u64::from(index)) / producers);
+    let (mut body, mut unconfirmed) = (vec![0; load.size.0 as usize], VecDeque::new());
+    let mut targets = topology.targets.iter().cycle().skip(index as usize);
+    if window.is_some() {
+        channel.enable_confirms().await?;
+    }
+
+    let mut sent = 0;
+    while sent < own_count {
+        let mut burst = (BURST_SIZE / (load.size.0 + FRAMING_SIZE)).clamp(1, own_count - sent);
+        if let Some(window) = window {
+            await_confirms(&mut unconfirmed, window - (burst as usize).min(window.div_ceil(4)), &run).await?;
+            burst = burst.min((window - unconfirmed.len()) as u64);
+        }
+        burst = burst.min(await_room(&run).await);
+        let intended = match load.rate {
+            Some(rate) => {
+                start + Duration::from_secs_f64((sent * producers + u64::from(index)) as f64 / rate.get() as f64)
+            }
+            None => Instant::now(),
+        };
+        if tally.is_stopping() || (load.count.is_none() && intended.max(Instant::now()) - start >= load.duration) {
+            break;
+        }
+        if load.rate.is_some() {
+            burst = 1;
+            await_time(intended).await;
+        }
+
+        // Counted first, so that no consumer can be ahead of the count.
+        tally.counts().published += burst;
+        let (mut sum, intended_ns) = (0u64, tally.nanoseconds(intended));
+        for (serial, target) in (sent..sent + burst).zip(&mut targets) {
+            let stamp = Stamp { producer: index, serial: serial as u32, intended_ns };
+            stamp.write(&mut body);
+            sum = sum.wrapping_add(stamp.fingerprint());
+            let mut message = Message::new(&topology.exchange, &target.routing_key, &body);
+            if load.persistent {
+                message = message.persistent();
+            }
+            if let Some(headers) = &target.headers {
+                message = message.headers(headers);
+            }
+            let confirmation = channel.publish(message).await?;
+            if window.is_some() {
+                unconfirmed.push_back(confirmation);
+            }
+        }
+        sent += burst;
+        let mut counts = tally.counts();
+        counts.published_sum = counts.published_sum.wrapping_add(sum);
+    }
+    await_confirms(&mut unconfirmed, 0, &run).await?;
+    channel.close().await
+}
+
+async fn await_confirms(unconfirmed: &mut VecDeque<Confirmation>, left: usize, run: &Run) -> Result<()> {
+    let count = unconfirmed.len().saturating_sub(left);
+    for confirmation in unconfirmed.drain(..count) {
+        confirmation.await?;
+    }
+    run.tally.counts().confirmed += count as u64;
+    Ok(())
+}
+
+/// Gives how many publishes the backlog has room for; none only when the run stops.
+async fn await_room(Run { load, tally, .. }: &Run) -> u64 {
+    loop {
+        let progress = tally.progress.notified();
+        let room = load.backlog.get().saturating_sub(tally.outstanding(load));
+        if room > 0 || tally.is_stopping() {
+            return room.div_ceil(load.copies().max(1));
+        }
+        progress.await;
+    }
+}
+
+async fn await_time(time: Instant) {
+    if time > Instant::now() + TIMER_SLACK {
+        tokio::time::sleep_until((time - TIMER_SLACK).into()).await;
+    }
+    while Instant::now() < time {
+        tokio::task::yield_now().await;
+    }
+}

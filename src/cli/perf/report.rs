@@ -1,0 +1,139 @@
+//! The line for each second, on standard error, and the summary, on standard output.
+
+use std::{
+    fmt,
+    io::{self, Write},
+    time::{Duration, Instant},
+};
+
+use anyhow::ensure;
+use hdrhistogram::Histogram;
+use serde::Serialize;
+
+use super::{Load, tally::Tally};
+
+pub(super) struct Live {
+    start: Instant,
+    last: Instant,
+    published: u64,
+    received: u64,
+}
+
+#[derive(Serialize)]
+pub(super) struct Summary {
+    seconds: f64,
+    published: u64,
+    confirmed: u64,
+    received: u64,
+    published_per_second: u64,
+    received_per_second: u64,
+    /// Null without consumers.
+    latency_us: Option<Latency>,
+    expected: u64,
+    out_of_order: u64,
+    /// Each expected message arrived, once and in order.
+    ok: bool,
+}
+
+#[derive(Serialize)]
+struct Latency {
+    p50: u64,
+    p90: u64,
+    p99: u64,
+    p999: u64,
+    max: u64,
+}
+
+impl Live {
+    pub(super) fn new(start: Instant) -> Self {
+        Self { start, last: start, published: 0, received: 0 }
+    }
+
+    /// Returns whether anything was received since the last line.
+    pub(super) fn print(&mut self, tally: &Tally) -> bool {
+        let (counts, now) = (&mut *tally.counts(), Instant::now());
+        let (published, received) = (counts.published - self.published, counts.received - self.received);
+        let latency = Latency::of(&counts.recent_latency).map(|it| format!("  p50 {} us  p99 {} us", it.p50, it.p99));
+        // A log that nobody reads any more is no reason to leave the queues behind.
+        let _ = writeln!(
+            io::stderr(),
+            "{:>4} s  published {:>9}/s  received {:>9}/s{}",
+            (now - self.start).as_secs(),
+            per_second(published, now - self.last),
+            per_second(received, now - self.last),
+            latency.unwrap_or_default()
+        );
+        counts.earlier_latency += &counts.recent_latency;
+        counts.recent_latency.reset();
+        *self = Self { last: now, published: counts.published, received: counts.received, ..*self };
+        received > 0
+    }
+}
+
+impl Summary {
+    pub(super) fn new(tally: &Tally, load: &Load, elapsed: Duration) -> Self {
+        let counts = tally.counts();
+        let expected = counts.published * load.copies();
+        let is_complete =
+            counts.received == expected && counts.received_sum == counts.published_sum.wrapping_mul(load.copies());
+        Self {
+            seconds: elapsed.as_secs_f64(),
+            published: counts.published,
+            confirmed: counts.confirmed,
+            received: counts.received,
+            published_per_second: per_second(counts.published, elapsed),
+            received_per_second: per_second(counts.received, elapsed),
+            latency_us: Latency::of(&(counts.earlier_latency.clone() + &counts.recent_latency)),
+            expected,
+            out_of_order: counts.out_of_order,
+            ok: is_complete && counts.out_of_order == 0,
+        }
+    }
+
+    pub(super) fn print(&self, as_json: bool) -> io::Result<()> {
+        let text = if as_json { serde_json::to_string(self)? } else { self.to_string() };
+        writeln!(io::stdout(), "{text}")
+    }
+
+    pub(super) fn check(&self) -> anyhow::Result<()> {
+        let Self { received, expected, out_of_order, .. } = self;
+        ensure!(
+            self.ok,
+            "the broker lost, repeated or reordered messages: {received} of {expected} came, {out_of_order} out of order"
+        );
+        Ok(())
+    }
+}
+
+impl fmt::Display for Summary {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { seconds, published, confirmed, received, .. } = self;
+        writeln!(
+            formatter,
+            "published  {published} in {seconds:.2} s, {}/s, {confirmed} confirmed",
+            self.published_per_second
+        )?;
+        writeln!(formatter, "received   {received}, {}/s", self.received_per_second)?;
+        if let Some(Latency { p50, p90, p99, p999, max }) = self.latency_us {
+            writeln!(formatter, "latency    p50 {p50} us, p90 {p90} us, p99 {p99} us, p99.9 {p999} us, max {max} us")?;
+        }
+        let verdict = match self.ok {
+            true if self.expected == 0 => "nothing was consumed",
+            true => "every message came once and in order",
+            false => "FAILED",
+        };
+        write!(formatter, "check      {verdict}")
+    }
+}
+
+impl Latency {
+    fn of(nanoseconds: &Histogram<u64>) -> Option<Self> {
+        let [p50, p90, p99, p999, max] =
+            [0.5, 0.9, 0.99, 0.999, 1.0].map(|share| nanoseconds.value_at_quantile(share) / 1000);
+        (!nanoseconds.is_empty()).then_some(Self { p50, p90, p99, p999, max })
+    }
+}
+
+fn per_second(count: u64, elapsed: Duration) -> u64 {
+    (count as f64 / elapsed.as_secs_f64()).round() as u64
+}

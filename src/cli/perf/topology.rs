@@ -1,0 +1,86 @@
+//! The queues, exchange and bindings of one run, under names that nothing else has.
+
+use super::{Load, Route};
+use crate::client::{Binding, Connection, Exchange, Queue, Result, Table};
+
+/// Should the program be killed, the broker removes the queues after this many milliseconds.
+const ABANDONED_MS: u32 = 120_000;
+const HEADER: &str = "queue";
+
+pub(super) struct Topology {
+    /// Empty for the default one.
+    pub(super) exchange: String,
+    pub(super) targets: Vec<Target>,
+}
+
+/// A queue, and how to publish to it.
+pub(super) struct Target {
+    queue: String,
+    pub(super) routing_key: String,
+    pub(super) headers: Option<Table>,
+}
+
+impl Topology {
+    pub(super) fn new(load: &Load) -> Self {
+        let stem = format!("perf-{:08x}", rand::random::<u32>());
+        let target = |index: u32| {
+            let queue = format!("{stem}-{index}");
+            let routing_key = match load.exchange {
+                Route::Default | Route::Direct => queue.clone(),
+                Route::Topic => format!("{queue}.order.created.eu"),
+                Route::Fanout | Route::Headers => String::new(),
+            };
+            let headers = (load.exchange == Route::Headers).then(|| Table::new().with(HEADER, queue.as_str()));
+            Target { queue, routing_key, headers }
+        };
+        let targets = (0..load.queues.get()).map(target).collect();
+        Self { exchange: if load.exchange == Route::Default { String::new() } else { stem }, targets }
+    }
+
+    /// Every queue gets a consumer, and every consumer a queue.
+    pub(super) fn queues_of(&self, consumer: u32, consumers: u32) -> impl Iterator<Item = &str> {
+        let own = self.targets.iter().skip(consumer as usize % self.targets.len()).step_by(consumers as usize);
+        own.map(|target| target.queue.as_str())
+    }
+
+    pub(super) async fn declare(&self, connection: &Connection, load: &Load) -> Result<()> {
+        let channel = connection.channel().await?;
+        let exchange = match load.exchange {
+            Route::Default => None,
+            Route::Direct => Some(Exchange::direct(&self.exchange)),
+            Route::Fanout => Some(Exchange::fanout(&self.exchange)),
+            Route::Topic => Some(Exchange::topic(&self.exchange)),
+            Route::Headers => Some(Exchange::headers(&self.exchange)),
+        };
+        if let Some(exchange) = exchange {
+            channel.declare_exchange(exchange.auto_delete()).await?;
+        }
+        for Target { queue: name, routing_key, .. } in &self.targets {
+            let mut queue =
+                Queue::durable(name).argument("x-queue-type", if load.quorum { "quorum" } else { "classic" });
+            if load.consumers > 0 {
+                queue = queue.argument("x-expires", ABANDONED_MS);
+            }
+            channel.declare_queue(queue).await?;
+            let binding = |key: &str| Binding::queue(name, &self.exchange, key);
+            match load.exchange {
+                Route::Default => {}
+                Route::Direct | Route::Fanout => channel.bind(binding(routing_key)).await?,
+                Route::Topic => channel.bind(binding(&format!("{name}.*.created.#"))).await?,
+                Route::Headers => channel.bind(binding("").argument(HEADER, name.as_str())).await?,
+            }
+        }
+        channel.close().await
+    }
+
+    pub(super) async fn remove(&self, connection: &Connection) -> Result<()> {
+        let channel = connection.channel().await?;
+        for target in &self.targets {
+            channel.delete_queue(&target.queue).await?;
+        }
+        if !self.exchange.is_empty() {
+            channel.delete_exchange(&self.exchange).await?;
+        }
+        connection.close().await
+    }
+}
