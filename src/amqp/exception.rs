@@ -22,11 +22,16 @@ pub enum ReplyCode {
 }
 
 /// A refusal. It displays as the reply text, which starts with the code's name because clients match on it.
+///
+/// It is boxed so that a `Result` with it fits a register, which the message path feels.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
-#[error("{} - {detail}", code.name())]
-pub struct Exception {
-    pub code: ReplyCode,
-    detail: Box<str>,
+#[error("{} - {}", self.code().name(), self.0.1)]
+pub struct Exception(Box<(ReplyCode, String)>);
+
+impl Exception {
+    pub fn code(&self) -> ReplyCode {
+        self.0.0
+    }
 }
 
 impl ReplyCode {
@@ -55,11 +60,12 @@ impl ReplyCode {
 
     #[cold]
     pub fn because(self, detail: impl fmt::Display) -> Exception {
-        Exception { code: self, detail: detail.to_string().into() }
+        Exception(Box::new((self, detail.to_string())))
     }
 }
 
 impl From<DecodeError> for Exception {
+    #[cold]
     fn from(error: DecodeError) -> Self {
         ReplyCode::FrameError.because(error)
     }

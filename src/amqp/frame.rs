@@ -37,7 +37,7 @@ pub enum FrameError {
 
 impl<'a> Frame<'a> {
     /// Takes the first frame off `input`, or leaves `input` alone if the frame is not all there yet.
-    #[inline]
+    #[inline(always)]
     pub fn take(input: &mut &'a [u8], frame_max: usize) -> Result<Option<Self>, FrameError> {
         let Some((start, rest)) = input.split_first_chunk::<START_SIZE>() else { return Ok(None) };
         let kind = match start[0] {
@@ -89,7 +89,7 @@ pub fn frame_start(kind: FrameKind, channel: u16, payload_size: usize) -> [u8; S
 }
 
 /// Appends a frame around whatever `write_payload` appends.
-#[inline]
+#[inline(always)]
 pub fn write_frame(out: &mut Vec<u8>, kind: FrameKind, channel: u16, write_payload: impl FnOnce(&mut Vec<u8>)) {
     let start = out.len();
     out.extend_from_slice(&[0; START_SIZE]);
@@ -122,7 +122,7 @@ impl<'a> ContentHeader<'a> {
 
     /// Takes the properties and body off `input`, if a header and at most one body frame with the whole body are
     /// next on `channel`. Anything else, errors too, is left to be read frame by frame.
-    #[inline]
+    #[inline(always)]
     pub fn take_with_body(input: &mut &'a [u8], channel: u16, frame_max: usize) -> Option<(&'a [u8], &'a [u8])> {
         let mut rest = *input;
         let mut take = |kind| {
@@ -147,7 +147,7 @@ impl<'a> ContentHeader<'a> {
     }
 
     /// Appends the whole frame.
-    #[inline]
+    #[inline(always)]
     pub fn encode(&self, channel: u16, out: &mut Vec<u8>) {
         out.extend_from_slice(&frame_start(FrameKind::Header, channel, Self::FIXED_SIZE + self.properties.len()));
         out.extend_from_slice(&Self::fixed_part(self.class, self.body_size));

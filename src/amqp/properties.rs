@@ -15,7 +15,8 @@ macro_rules! properties {
         }
 
         impl<'a> Properties<'a> {
-            #[inline]
+            /// Inlined, a caller pays only for the fields that it reads.
+            #[inline(always)]
             pub fn decode(bytes: &'a [u8]) -> Result<Self, DecodeError> {
                 let mut reader = Reader::new(bytes);
                 let flags: u16 = reader.read()?;
@@ -60,6 +61,7 @@ impl Properties<'_> {
     pub const PERSISTENT: u8 = 2;
 
     /// The `expiration` in milliseconds. None also if it is not a whole number.
+    #[inline(always)]
     pub fn time_to_live(&self) -> Option<u64> {
         str::from_utf8(self.expiration?.as_bytes()).ok()?.parse().ok()
     }
@@ -70,6 +72,7 @@ impl Properties<'_> {
         bytes
     }
 
+    #[inline]
     pub fn is_persistent(&self) -> bool {
         self.delivery_mode == Some(Self::PERSISTENT)
     }

@@ -32,6 +32,7 @@ pub struct LongStr<'a>(pub &'a [u8]);
 impl<'a> ShortStr<'a> {
     pub const SIZE_MAX: usize = 255;
 
+    #[inline]
     pub fn new(bytes: &'a [u8]) -> Option<Self> {
         (bytes.len() <= Self::SIZE_MAX).then_some(Self(bytes))
     }
@@ -41,18 +42,19 @@ impl<'a> ShortStr<'a> {
         Self(&text.as_bytes()[..text.floor_char_boundary(Self::SIZE_MAX)])
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn as_bytes(self) -> &'a [u8] {
         self.0
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn is_empty(self) -> bool {
         self.0.is_empty()
     }
 }
 
 impl PartialEq<&str> for ShortStr<'_> {
+    #[inline]
     fn eq(&self, text: &&str) -> bool {
         self.0 == text.as_bytes()
     }
@@ -96,34 +98,34 @@ pub(super) struct Writer<'out> {
 }
 
 impl<'a> Reader<'a> {
-    #[inline]
+    #[inline(always)]
     pub(super) fn new(bytes: &'a [u8]) -> Self {
         Self { rest: bytes, bits: NO_BITS }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn read<T: Field<'a>>(&mut self) -> Result<T, DecodeError> {
         T::read(self)
     }
 
-    #[inline]
+    #[inline(always)]
     fn take(&mut self, size: usize) -> Result<&'a [u8], DecodeError> {
         self.rest.split_off(..size).ok_or(DecodeError::Truncated)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn rest(&self) -> &'a [u8] {
         self.rest
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn finish(self) -> Result<(), DecodeError> {
         if self.rest.is_empty() { Ok(()) } else { Err(DecodeError::TrailingBytes) }
     }
 }
 
 impl<'out> Writer<'out> {
-    #[inline]
+    #[inline(always)]
     pub(super) fn new(out: &'out mut Vec<u8>) -> Self {
         Self { out, bits: NO_BITS }
     }
@@ -132,14 +134,14 @@ impl<'out> Writer<'out> {
 macro_rules! numbers {
     ($($number:ty),*) => {$(
         impl Field<'_> for $number {
-            #[inline]
+            #[inline(always)]
             fn read(reader: &mut Reader<'_>) -> Result<Self, DecodeError> {
                 let (bytes, rest) = reader.rest.split_first_chunk().ok_or(DecodeError::Truncated)?;
                 reader.rest = rest;
                 Ok(Self::from_be_bytes(*bytes))
             }
 
-            #[inline]
+            #[inline(always)]
             fn write(&self, writer: &mut Writer<'_>) {
                 writer.out.extend_from_slice(&self.to_be_bytes());
             }
@@ -150,7 +152,7 @@ macro_rules! numbers {
 numbers!(u8, i8, u16, i16, u32, i32, u64, i64, f32, f64);
 
 impl Field<'_> for bool {
-    #[inline]
+    #[inline(always)]
     fn read(reader: &mut Reader<'_>) -> Result<Self, DecodeError> {
         if reader.bits.end != reader.rest.len() {
             let value = reader.read()?;
@@ -160,7 +162,7 @@ impl Field<'_> for bool {
         Ok(reader.bits.value >> (reader.bits.used - 1) & 1 == 1)
     }
 
-    #[inline]
+    #[inline(always)]
     fn write(&self, writer: &mut Writer<'_>) {
         if writer.bits.end != writer.out.len() {
             writer.out.push(0);
@@ -172,13 +174,13 @@ impl Field<'_> for bool {
 }
 
 impl<'a> Field<'a> for ShortStr<'a> {
-    #[inline]
+    #[inline(always)]
     fn read(reader: &mut Reader<'a>) -> Result<Self, DecodeError> {
         let size: u8 = reader.read()?;
         reader.take(size.into()).map(Self)
     }
 
-    #[inline]
+    #[inline(always)]
     fn write(&self, writer: &mut Writer<'_>) {
         writer.out.push(self.0.len() as u8);
         writer.out.extend_from_slice(self.0);
@@ -186,7 +188,7 @@ impl<'a> Field<'a> for ShortStr<'a> {
 }
 
 impl<'a> Field<'a> for LongStr<'a> {
-    #[inline]
+    #[inline(always)]
     fn read(reader: &mut Reader<'a>) -> Result<Self, DecodeError> {
         let size: u32 = reader.read()?;
         reader.take(size as usize).map(Self)

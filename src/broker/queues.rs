@@ -110,7 +110,8 @@ impl Queues {
         }
         if !succeeded {
             self.failed.push(address);
-        } else if self.table.touch(address, catalog, now).is_some() {
+        } else {
+            self.table.touch(address, catalog, now);
             // At once, so that a loaded page is used before it can be evicted again.
             self.table.dispatch(&mut self.shared.context(catalog, outbox, now));
         }

@@ -21,22 +21,18 @@ pub(super) struct Requests<'a> {
 impl Requests<'_> {
     pub(super) fn handle(&mut self, requests: &mut Vec<Request>, published: &mut Parcels) {
         let mut messages = published.read().map(Parcel::into_message);
-        let mut requests = requests.drain(..).peekable();
+        let mut requests = requests.drain(..);
         while let Some(request) = requests.next() {
             let Self { table, context, .. } = self;
             let (catalog, now) = (context.catalog, context.now);
             match request {
                 Request::Publish(mut address, origin) => {
                     let message = messages.next().expect("a publish comes with its message");
-                    while let Some(&Request::PublishAgain(next)) = requests.peek() {
-                        if let Some(queue) = table.touch(mem::replace(&mut address, next), catalog, now) {
-                            queue.enqueue(message.clone(), origin, context);
-                        }
+                    while let Some(&Request::PublishAgain(next)) = requests.as_slice().first() {
+                        table.enqueue(mem::replace(&mut address, next), message.clone(), origin, context);
                         requests.next();
                     }
-                    if let Some(queue) = table.touch(address, catalog, now) {
-                        queue.enqueue(message, origin, context);
-                    }
+                    table.enqueue(address, message, origin, context);
                 }
                 Request::PublishAgain(_) => unreachable!("it follows a publish, which takes it"),
                 Request::Settle(settlement) => {
@@ -57,6 +53,7 @@ impl Requests<'_> {
                             .stored(source)
                             .into_iter()
                             .for_each(|queue| queue.release_dead_letters(positions.clone(), context));
+                        table.touch(source, catalog, now);
                     }
                     for queue in confirmed.unblocked {
                         table.touch(queue, catalog, now);

@@ -5,8 +5,8 @@ use std::{collections::hash_map, mem};
 use super::deadlines::Deadlines;
 use crate::{
     catalog::{Catalog, Command},
-    mail::Reply,
-    model::{ChannelAddress, IdMap, QueueAddress, Timestamp},
+    mail::{Origin, Reply},
+    model::{ChannelAddress, IdMap, Message, QueueAddress, Timestamp},
     queue::{Context, Queue},
     store::Store,
 };
@@ -19,6 +19,8 @@ pub(super) struct Table {
     live: IdMap<QueueAddress, Box<Entry>>,
     /// Deleted here, but still in the catalog. A crash would bring them back, so they keep their messages.
     dead: IdMap<QueueAddress, Box<Entry>>,
+    /// Dead queues that stay in the catalog until their dead letters are out, and who waits for that.
+    leaving: IdMap<QueueAddress, Option<(ChannelAddress, Reply)>>,
     to_dispatch: Vec<QueueAddress>,
     deadlines: Deadlines<QueueAddress>,
 }
@@ -60,6 +62,9 @@ impl Table {
         let entry = match self.live.entry(address) {
             hash_map::Entry::Occupied(entry) => entry.into_mut(),
             hash_map::Entry::Vacant(place) => {
+                if self.leaving.contains_key(&address) {
+                    self.to_dispatch.push(address);
+                }
                 let spec = catalog.queue(address).filter(|_| !self.dead.contains_key(&address))?;
                 place.insert(Box::new(Entry {
                     queue: Queue::new(address, spec.clone(), now),
@@ -74,12 +79,38 @@ impl Table {
         Some(&mut entry.queue)
     }
 
+    /// The same as a `touch` and an enqueue, and quicker for all of a batch's messages but the first.
+    #[inline(always)]
+    pub(super) fn enqueue(
+        &mut self,
+        address: QueueAddress,
+        message: Message,
+        origin: Origin,
+        context: &mut Context<'_>,
+    ) {
+        let queue = match self.live.get_mut(&address) {
+            Some(entry) if entry.in_to_dispatch => Some(&mut entry.queue),
+            _ => self.touch(address, context.catalog, context.now),
+        };
+        if let Some(queue) = queue {
+            queue.enqueue(message, origin, context);
+        }
+    }
+
     pub(super) fn dispatch(&mut self, context: &mut Context<'_>) {
         for address in self.to_dispatch.drain(..) {
             if let Some(entry) = self.live.get_mut(&address) {
                 entry.in_to_dispatch = false;
                 entry.queue.dispatch(context);
                 self.deadlines.schedule(address, &mut entry.scheduled, entry.queue.deadline());
+            } else if let Some(entry) = self.dead.get_mut(&address) {
+                if entry.queue.wind_up(context) {
+                    if let Some(then) = self.leaving.remove(&address) {
+                        context.outbox.change_catalog(Command::DeleteQueue(address), then);
+                    }
+                } else {
+                    self.deadlines.schedule(address, &mut entry.scheduled, entry.queue.resume_at());
+                }
             }
         }
         context.post.seal(context.outbox);
@@ -95,18 +126,19 @@ impl Table {
             && let Some(address) = self.deadlines.take_due(context.now)
         {
             context.budget -= COST_PER_QUEUE;
-            let Some(entry) = self.live.get_mut(&address) else { continue };
+            let Some(entry) = self.live.get_mut(&address).or_else(|| self.dead.get_mut(&address)) else { continue };
             entry.scheduled = None;
-            if entry.queue.unused_at() <= context.now {
+            // First, so that what has expired by now is dead-lettered and not deleted with the queue.
+            self.to_dispatch.push(address);
+            self.dispatch(context);
+            if self.live.get(&address).is_some_and(|entry| entry.queue.unused_at() <= context.now) {
                 self.delete(address, None, context);
-            } else {
-                self.to_dispatch.push(address);
                 self.dispatch(context);
             }
         }
     }
 
-    /// The queue dies at once, and the reply is sent once the catalog shows it.
+    /// The queue dies at once, and the reply is sent once its dead letters are out and the catalog shows it gone.
     pub(super) fn delete(
         &mut self,
         address: QueueAddress,
@@ -115,10 +147,11 @@ impl Table {
     ) {
         if let Some(mut entry) = self.live.remove(&address) {
             entry.queue.dismiss_clients(context);
-            self.deadlines.cancel(address, entry.scheduled);
+            self.deadlines.cancel(address, entry.scheduled.take());
             self.dead.insert(address, entry);
+            self.leaving.insert(address, then);
+            self.to_dispatch.push(address);
         }
-        context.outbox.change_catalog(Command::DeleteQueue(address), then);
     }
 
     pub(super) fn bury(&mut self, catalog: &Catalog, store: &mut Store) {

@@ -60,12 +60,12 @@ impl Grants {
         self.resources.is_some()
     }
 
+    /// Saves the message path a look at the name.
     #[inline]
-    pub fn has_topic_patterns(&self) -> bool {
-        !self.topics.is_empty()
+    pub fn may_write_anything(&self) -> bool {
+        matches!(self.resources, Some((_, [_, Pattern::Everything, _]))) && self.topics.is_empty()
     }
 
-    #[inline]
     pub fn check(&self, action: Action, resource: Resource<'_>) -> Result<(), Exception> {
         let resource = resource.as_permitted();
         match &self.resources {

@@ -33,7 +33,7 @@ impl Vhost {
     }
 
     /// Gives the number of groups of bindings that matched. Within one, no queue is repeated.
-    #[inline]
+    #[inline(always)]
     fn route_once<'a>(
         &'a self,
         exchange: Option<&'a Exchange>,
@@ -42,8 +42,8 @@ impl Vhost {
         onward: &mut Vec<ShortStr<'a>>,
     ) -> usize {
         let Some(exchange) = exchange else {
-            queues.extend(message.keys.iter().filter_map(|key| self.find_queue(*key)).map(|queue| queue.address));
-            return message.keys.len();
+            message.for_each_key(|key| self.find_queue(key).into_iter().for_each(|queue| queues.push(queue.address)));
+            return 1 + message.copies.len();
         };
         let mut groups = 0;
         exchange.router.route(message, &mut |targets| {

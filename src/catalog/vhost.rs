@@ -92,6 +92,7 @@ impl Vhost {
         self.exchanges.get(name.as_bytes()).map(Arc::as_ref)
     }
 
+    #[inline]
     pub fn find_queue(&self, name: ShortStr<'_>) -> Option<&QueueEntry> {
         self.queues.get(name.as_bytes())
     }

@@ -175,7 +175,7 @@ impl Outbox {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn batch(&mut self, shard: ShardId) -> &mut Batch {
         self.batches[usize::from(shard)].get_or_insert_with(|| {
             if shard != self.shard {

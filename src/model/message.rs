@@ -166,7 +166,7 @@ impl<'a> MessageView<'a> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn parts(self) -> Draft<'a> {
         let (&[flags, exchange_size, key_size, properties_size @ ..], rest) =
             self.packed.split_first_chunk::<PREFIX_SIZE>().expect("a message starts with its prefix");

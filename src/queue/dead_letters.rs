@@ -29,6 +29,8 @@ pub(super) struct DeadLetters {
     unsent: VecDeque<(Range<u64>, Reason)>,
     /// The first had nowhere to go and must not be lost, so all wait until then.
     retry_at: Timestamp,
+    /// Sent, but not confirmed yet.
+    in_flight: u64,
 }
 
 impl DeadLetters {
@@ -69,12 +71,27 @@ impl Queue {
             }
             context.post.release_when_confirmed(self.address, positions.start);
             positions.start += 1;
+            self.dead_letters.in_flight += 1;
             self.dead_letters.unsent.pop_front_if(|(positions, _)| positions.is_empty());
         }
     }
 
+    /// Takes the place of `dispatch` for a deleted queue. Returns whether it has no dead letter left to see to.
+    pub fn wind_up(&mut self, context: &mut Context<'_>) -> bool {
+        // Nothing waits for a target any more.
+        (self.settings.dead_letters_at_least_once, self.dead_letters.retry_at) = (false, context.now);
+        self.resume_at = Timestamp::NEVER;
+        self.send_dead_letters(context);
+        self.dead_letters.unsent.is_empty() && self.dead_letters.in_flight == 0
+    }
+
+    pub fn resume_at(&self) -> Option<Timestamp> {
+        Some(self.resume_at).filter(|time| *time != Timestamp::NEVER)
+    }
+
     /// The targets have confirmed these.
     pub fn release_dead_letters(&mut self, positions: Range<u64>, context: &mut Context<'_>) {
+        self.dead_letters.in_flight -= positions.end - positions.start;
         self.lanes.holding(positions.start).remove(positions, context.store);
     }
 }

@@ -16,9 +16,9 @@ impl Queue {
     pub fn dispatch(&mut self, context: &mut Context<'_>) {
         self.resume_at = Timestamp::NEVER;
         while self.expire(context.now, context) && (self.answer_getter(context) || self.give_turn(context)) {}
-        if self.consumers.asked() == 0 {
+        if self.may_expire && self.consumers.asked() == 0 {
             // What expires in this very millisecond has had its one chance, which is all that a TTL of 0 gives.
-            self.expire(context.now + Duration::from_millis(1), context);
+            self.is_expiring = !self.expire(context.now + Duration::from_millis(1), context);
         }
         self.drop_overflow(context);
         self.send_dead_letters(context);

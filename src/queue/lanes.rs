@@ -16,8 +16,16 @@ impl Lanes {
         Self { queue, counts_bytes, all: Vec::new() }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn numbered(&mut self, number: u8) -> &mut Lane {
+        if self.all.first().is_some_and(|lane| lane.number == number) {
+            &mut self.all[0]
+        } else {
+            self.find_or_add(number)
+        }
+    }
+
+    fn find_or_add(&mut self, number: u8) -> &mut Lane {
         let index = self.all.iter().position(|lane| lane.number <= number).unwrap_or(self.all.len());
         if self.all.get(index).is_none_or(|lane| lane.number != number) {
             self.all.reserve_exact(1);

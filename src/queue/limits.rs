@@ -10,22 +10,27 @@ use crate::{
 };
 
 /// The earlier of the queue's time to live and the message's own.
-#[inline]
+#[inline(always)]
 pub(super) fn expiry_of(entry: &Entry, queue_ttl: Option<Duration>) -> Timestamp {
-    let message = entry.message.view();
-    let own_ttl = message.marks().contains(Marks::EXPIRES).then(|| message.properties().time_to_live()).flatten();
-    let ttl = own_ttl.map(Duration::from_millis).into_iter().chain(queue_ttl).min();
-    ttl.map_or(Timestamp::NEVER, |ttl| entry.enqueued_at + ttl)
+    let by_queue = queue_ttl.map_or(Timestamp::NEVER, |ttl| entry.enqueued_at + ttl);
+    if entry.message.view().marks().contains(Marks::EXPIRES) { by_queue.min(own_expiry(entry)) } else { by_queue }
+}
+
+#[inline(never)]
+fn own_expiry(entry: &Entry) -> Timestamp {
+    let ttl = entry.message.view().properties().time_to_live();
+    ttl.map_or(Timestamp::NEVER, |ttl| entry.enqueued_at + Duration::from_millis(ttl))
 }
 
 impl Queue {
     /// Drops the messages at the front that expire before `cutoff`. Returns false if it is not done, for want of
     /// a page or of budget.
-    #[inline]
+    #[inline(always)]
     pub(super) fn expire(&mut self, cutoff: Timestamp, context: &mut Context<'_>) -> bool {
-        if !self.may_expire {
-            return true;
-        }
+        !self.may_expire || self.drop_expired(cutoff, context)
+    }
+
+    fn drop_expired(&mut self, cutoff: Timestamp, context: &mut Context<'_>) -> bool {
         let (ttl, mut is_done) = (self.settings.message_ttl, true);
         for lane in self.lanes.iter_mut() {
             while lane.ready > 0 && lane.front_expiry().is_none_or(|expiry| expiry < cutoff) {
@@ -89,7 +94,7 @@ impl Queue {
 
     /// When `x-expires` deletes the queue, unless somebody uses it before.
     pub fn unused_at(&self) -> Timestamp {
-        match self.settings.expires.filter(|_| self.consumers.count() == 0) {
+        match self.settings.expires.filter(|_| self.consumers.count() == 0 && !self.is_expiring) {
             Some(idle) => self.last_used + idle,
             None => Timestamp::NEVER,
         }

@@ -59,6 +59,8 @@ pub struct Queue {
     is_plain: bool,
     /// Some message may have a time to live.
     may_expire: bool,
+    /// Some have expired that it has not come to yet.
+    is_expiring: bool,
     lanes: Lanes,
     consumers: Consumers,
     dead_letters: DeadLetters,
@@ -78,6 +80,7 @@ impl Queue {
             spec,
             is_plain: !settings.has_length_limit() && !settings.is_quorum && settings.max_priority == 0,
             may_expire: settings.message_ttl.is_some(),
+            is_expiring: false,
             lanes: Lanes::new(address, settings.max_length_bytes.is_some()),
             consumers: Consumers::new(match (settings.single_active_consumer, settings.is_quorum) {
                 (false, _) => Sharing::All,
@@ -93,7 +96,7 @@ impl Queue {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn enqueue(&mut self, message: Message, origin: Origin, context: &mut Context<'_>) {
         self.may_expire |= message.view().marks().contains(Marks::EXPIRES);
         if self.may_expire || !self.is_plain {
@@ -133,7 +136,10 @@ impl Queue {
         if let Origin::Confirmed(channel, number) = origin {
             context.outbox.event(channel, Event::Refused { number });
         }
-        if self.settings.overflow == Overflow::RejectPublishAndDeadLetter {
+        // A refused message has no place to wait in. A client's is bounded by that client's credit, but full queues
+        // that dead-letter into each other would multiply theirs without end.
+        let is_in_storm = message.view().marks().contains(Marks::DEAD_LETTERED) && context.post.is_far_overdrawn();
+        if self.settings.overflow == Overflow::RejectPublishAndDeadLetter && !is_in_storm {
             dead_letters::post(message, Reason::Overflow, &self.spec, &self.settings, context);
         }
     }

@@ -5,7 +5,7 @@ use crate::{
     amqp::{Array, ArrayBuf, Properties, ShortStr, Table, TableBuf, Value},
     catalog::{Catalog, QueueSpec},
     model::{Body, Draft, Marks, MessageView, Name, QueueAddress, Timestamp},
-    routing::Routing,
+    routing::{Copies, Routing},
 };
 
 const FIRST_DEATH: [&str; 3] = ["x-first-death-exchange", "x-first-death-queue", "x-first-death-reason"];
@@ -73,15 +73,15 @@ impl<'a> DeadLetter<'a> {
     }
 
     pub(super) fn route(&self, vhost: &Name, catalog: &Catalog, serial: u64) -> Vec<QueueAddress> {
-        let (properties, mut queues) = (Properties::decode(&self.properties).unwrap_or_default(), Vec::new());
+        let headers = Properties::decode(&self.properties).unwrap_or_default().headers.unwrap_or_default();
+        let (mut copies, mut queues) = (Copies::default(), Vec::new());
         if let Ok(vhost) = catalog.vhost(vhost)
-            && let Ok(mut routing) = Routing::new(self.routing_key, &properties, serial)
+            && (self.has_own_key || copies.add_from(headers).is_ok())
             && let exchange = vhost.find_exchange(self.exchange)
             && (exchange.is_some() || self.exchange.is_empty())
         {
-            if self.has_own_key {
-                routing.keys.truncate(1);
-            }
+            let routing =
+                Routing { key: self.routing_key, copies: &copies.keys, headers, properties: &self.properties, serial };
             vhost.route(exchange, &routing, &mut queues);
         }
         queues
@@ -128,7 +128,10 @@ fn add_death(
                 Some(Value::Array(copies)) => copies,
                 _ => Array::default(),
             };
-            let keys: ArrayBuf = [Value::Text(routing_key.as_bytes())].into_iter().chain(copies.iter()).collect();
+            let keys: ArrayBuf = [Value::Text(routing_key.as_bytes())]
+                .into_iter()
+                .chain(copies.iter().filter(|key| key.as_text().is_some()))
+                .collect();
             let death = TableBuf::default()
                 .with("count", Value::I64(1))
                 .with("reason", reason)

@@ -69,6 +69,10 @@ impl Post {
         Confirmed { sources, unblocked: mem::take(&mut self.blocked) }
     }
 
+    pub(super) fn is_far_overdrawn(&self) -> bool {
+        self.credit_used >= 4 * CREDIT
+    }
+
     /// If not, `queue` is named when there is credit again.
     pub(super) fn has_credit(&mut self, queue: QueueAddress) -> bool {
         if self.credit_used >= CREDIT {
@@ -85,8 +89,9 @@ impl Post {
                 self.open.shards.push(queue.shard());
             }
         }
-        self.open.cost += draft.size();
-        self.credit_used += draft.size();
+        let cost = draft.size() * queues.len().max(1);
+        self.open.cost += cost;
+        self.credit_used += cost;
     }
 
     pub(super) fn release_when_confirmed(&mut self, queue: QueueAddress, position: u64) {

@@ -9,12 +9,17 @@ use super::{lane::Lane, page::Page};
 
 impl Lane {
     /// The messages at `positions` have become ready, or are no longer.
-    #[inline]
+    #[inline(always)]
     pub(super) fn count_bytes(&mut self, positions: &Range<u64>, are_ready: bool) {
-        let Some(mut total) = self.ready_bytes else { return };
+        if let Some(total) = self.ready_bytes {
+            self.adjust_bytes(total, positions.clone(), are_ready);
+        }
+    }
+
+    fn adjust_bytes(&mut self, mut total: u64, positions: Range<u64>, are_ready: bool) {
         let start = self.page_index(positions.start);
         for page in self.pages.range_mut(start..).take_while(|page| page.first < positions.end) {
-            let bytes = page.body_bytes(positions);
+            let bytes = page.body_bytes(&positions);
             total -= page.ready_bytes;
             page.ready_bytes = if are_ready { page.ready_bytes + bytes } else { page.ready_bytes - bytes };
             total += page.ready_bytes;

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use super::Routing;
 use crate::{
-    amqp::{Exception, ReplyCode, ShortStr, Table, Value},
+    amqp::{Exception, Properties, ReplyCode, ShortStr, Table, Value},
     model::Name,
 };
 
@@ -37,14 +37,15 @@ impl HashSource {
     }
 
     /// Messages without the part all get the same key.
-    pub(super) fn key<'a>(&self, Routing { keys, properties, .. }: &Routing<'a>) -> Cow<'a, [u8]> {
+    pub(super) fn key<'a>(&self, message: &Routing<'a>) -> Cow<'a, [u8]> {
+        let properties = || Properties::decode(message.properties).unwrap_or_default();
         let text = |text: Option<ShortStr<'a>>| text.unwrap_or_default().as_bytes().into();
         match self {
-            Self::RoutingKey => text(keys.first().copied()),
-            Self::MessageId => text(properties.message_id),
-            Self::CorrelationId => text(properties.correlation_id),
-            Self::Timestamp => properties.timestamp.unwrap_or(0).to_le_bytes().to_vec().into(),
-            Self::Header(name) => match properties.headers.and_then(|headers| headers.get(name.as_bytes())) {
+            Self::RoutingKey => text(Some(message.key)),
+            Self::MessageId => text(properties().message_id),
+            Self::CorrelationId => text(properties().correlation_id),
+            Self::Timestamp => properties().timestamp.unwrap_or(0).to_le_bytes().to_vec().into(),
+            Self::Header(name) => match message.headers.get(name.as_bytes()) {
                 Some(Value::Text(bytes) | Value::Bytes(bytes)) => bytes.into(),
                 Some(other) => other.to_string().into_bytes().into(),
                 None => text(None),

@@ -1,37 +1,44 @@
 //! What routing looks at in a message.
 
-use smallvec::SmallVec;
+use crate::amqp::{Exception, ReplyCode, ShortStr, Table, Value};
 
-use crate::amqp::{Exception, Properties, ReplyCode, ShortStr, Value};
-
+#[derive(Clone, Copy)]
 pub struct Routing<'a> {
-    /// The routing key, then those in the `CC` and `BCC` headers.
-    pub keys: SmallVec<[ShortStr<'a>; 1]>,
-    pub has_blind_copies: bool,
-    pub properties: &'a Properties<'a>,
+    pub key: ShortStr<'a>,
+    /// The further keys of [`Copies`].
+    pub copies: &'a [ShortStr<'a>],
+    pub headers: Table<'a>,
+    /// Encoded, because few exchanges look at them.
+    pub properties: &'a [u8],
     /// Differs from message to message, for exchanges that pick at random.
     pub serial: u64,
 }
 
-impl<'a> Routing<'a> {
-    #[inline]
-    pub fn new(key: ShortStr<'a>, properties: &'a Properties<'a>, serial: u64) -> Result<Self, Exception> {
-        let mut routing = Self { keys: SmallVec::from_buf([key]), has_blind_copies: false, properties, serial };
-        for (name, value) in properties.headers.iter().flat_map(|headers| headers.iter()) {
-            if name == "CC" || name == "BCC" {
-                routing.add_copies(name, value)?;
-            }
-        }
-        Ok(routing)
-    }
+/// The routing keys in the `CC` and `BCC` headers.
+#[derive(Default)]
+pub struct Copies<'a> {
+    pub keys: Vec<ShortStr<'a>>,
+    pub has_blind: bool,
+}
 
-    fn add_copies(&mut self, header: ShortStr<'_>, value: Value<'a>) -> Result<(), Exception> {
-        let Value::Array(keys) = value else {
-            return Err(ReplyCode::PreconditionFailed
-                .because(format_args!("invalid message: the {header} header must be an array of routing keys")));
-        };
-        self.has_blind_copies |= header == "BCC";
-        self.keys.extend(keys.iter().filter_map(|key| ShortStr::new(key.as_text()?)));
+impl<'a> Routing<'a> {
+    #[inline(always)]
+    pub fn for_each_key(&self, mut visit: impl FnMut(ShortStr<'a>)) {
+        visit(self.key);
+        self.copies.iter().copied().for_each(visit);
+    }
+}
+
+impl<'a> Copies<'a> {
+    pub fn add_from(&mut self, headers: Table<'a>) -> Result<(), Exception> {
+        for (name, value) in headers.iter().filter(|(name, _)| *name == "CC" || *name == "BCC") {
+            let Value::Array(keys) = value else {
+                let refusal = format_args!("invalid message: the {name} header must be an array of routing keys");
+                return Err(ReplyCode::PreconditionFailed.because(refusal));
+            };
+            self.has_blind |= name == "BCC";
+            self.keys.extend(keys.iter().filter_map(|key| ShortStr::new(key.as_text()?)));
+        }
         Ok(())
     }
 }

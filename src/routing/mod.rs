@@ -10,7 +10,7 @@ mod targets;
 mod topic;
 mod weighted;
 
-pub use keys::Routing;
+pub use keys::{Copies, Routing};
 pub use router::{ExchangeKind, Router};
 pub use targets::Targets;
 pub use topic::TopicTrie;

@@ -100,12 +100,13 @@ impl<Target: Clone + Eq + Hash> Router<Target> {
     #[inline]
     pub fn route<'a>(&'a self, message: &Routing<'_>, matched: &mut impl FnMut(&'a Targets<Target>)) {
         match self {
-            Self::Direct(keys) => message.keys.iter().filter_map(|key| keys.get(key.as_bytes())).for_each(matched),
+            Self::Direct(keys) => {
+                message.for_each_key(|key| keys.get(key.as_bytes()).into_iter().for_each(&mut *matched))
+            }
             Self::Fanout(targets) => matched(targets),
-            Self::Topic(trie) => message.keys.iter().for_each(|key| trie.route(*key, matched)),
+            Self::Topic(trie) => message.for_each_key(|key| trie.route(key, matched)),
             Self::Headers(patterns) => {
-                let headers = message.properties.headers.unwrap_or_default();
-                let matching = patterns.iter().filter(|(pattern, _)| pattern.matches(headers));
+                let matching = patterns.iter().filter(|(pattern, _)| pattern.matches(message.headers));
                 matching.for_each(|(_, targets)| matched(targets));
             }
             Self::ConsistentHash(source, targets) => targets.pick(&source.key(message)).into_iter().for_each(matched),

@@ -46,8 +46,8 @@ enum Socket {
 impl Ending {
     pub(super) fn wish(&self) -> Wish {
         match self.socket {
-            Socket::OwedCloseOk => Wish::Pause,
-            Socket::AwaitingCloseOk => Wish::Read,
+            // Also while the cleanup waits, to notice a client that gives up.
+            Socket::OwedCloseOk | Socket::AwaitingCloseOk => Wish::Read,
             Socket::Finishing => Wish::Finish,
             Socket::Gone => Wish::HangUp,
         }
@@ -169,7 +169,7 @@ impl Session {
     fn send_close(&mut self, Fault { exception, method }: &Fault, now: Timestamp) {
         let text = exception.to_string();
         let close = ConnectionClose {
-            reply_code: exception.code as u16,
+            reply_code: exception.code() as u16,
             reply_text: ShortStr::truncated(&text),
             class_id: method.class,
             method_id: method.method,

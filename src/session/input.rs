@@ -138,7 +138,7 @@ impl Session {
 impl Fault {
     #[cold]
     pub(super) fn in_frame(exception: Exception, frame: Frame<'_>) -> Self {
-        let names_method = frame.kind == FrameKind::Method && exception.code != ReplyCode::FrameError;
+        let names_method = frame.kind == FrameKind::Method && exception.code() != ReplyCode::FrameError;
         Self { exception, method: if names_method { MethodId::of(frame.payload) } else { MethodId::default() } }
     }
 }

@@ -104,6 +104,7 @@ impl Output {
         (self.frames, self.sent, self.bodies, self.bodies_size) = Default::default();
     }
 
+    #[inline(always)]
     pub(super) fn raw(&mut self, write: impl FnOnce(&mut Vec<u8>)) {
         if self.closed {
             return;

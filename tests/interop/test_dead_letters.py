@@ -243,3 +243,61 @@ def test_dead_letters_of_many_queues_keep_each_queues_order(broker):
     events = wire.deliveries(10 * len(sources))
     for source in sources:
         assert [e.body for e in events if e.properties.headers["x-first-death-queue"] == source] == numbered(10)
+
+
+@pytest.mark.parametrize("ending", ["delete", "auto-delete", "exclusive"])
+def test_queue_that_is_deleted_first_sends_all_its_dead_letters(broker, ending):
+    dead, source, wire, count = broker.queue(), broker.name(), broker.wire(), 2000
+    flags = {"auto_delete": ending == "auto-delete", "exclusive": ending == "exclusive"}
+    wire.call(spec.Queue.Declare(queue=source, arguments=dead_letter_to(dead), **flags), spec.Queue.DeclareOk)
+    wire.consume(source)
+    broker.fill([source], count)
+    wire.deliveries(count)
+    wire.send(spec.Basic.Nack(count, multiple=True, requeue=False))
+    if ending == "delete":
+        wire.send(spec.Queue.Delete(queue=source, nowait=True))
+    wire.close()
+    broker.until(lambda: broker.ready(dead) == count)
+
+
+def test_queue_that_expires_with_its_messages_dead_letters_them_all(broker):
+    dead, count = broker.queue(), 5000
+    source = broker.queue({"x-message-ttl": 0, "x-expires": 1500, **dead_letter_to(dead)})
+    delay = broker.queue({"x-message-ttl": 1000, "x-expires": 1500, **dead_letter_to(source)})
+    broker.fill([delay], count)
+    for queue in source, delay:  # both now expire a moment after the last message does
+        broker.ready(queue)
+    broker.until(lambda: broker.ready(dead) == count)
+
+
+def test_deeply_nested_cc_entry_does_not_spoil_the_dead_letter(broker):
+    dead, wire = broker.queue(), broker.wire()
+    first = broker.queue(
+        {"x-message-ttl": 0, **dead_letter_to(broker.queue({"x-message-ttl": 0, **dead_letter_to(dead)}))}
+    )
+    nested = b"V"
+    for _ in range(63):
+        nested = b"A" + struct.pack(">I", len(nested)) + nested
+    wire.publish("", first, b"m", raw_headers={"CC": nested, "mine": b"t\x01"})
+    wire.flush()
+    assert broker.get(dead)[1].headers["mine"] is True
+
+
+def test_full_queues_that_dead_letter_into_each_other_come_to_rest(own_broker):
+    """Cutting cycles alone leaves a copy for every order of the queues, which is millions."""
+    exchange, watcher = own_broker.exchange("fanout"), own_broker.queue()
+    for _ in range(11):
+        arguments = {"x-max-length": 0, "x-overflow": "reject-publish-dlx", "x-dead-letter-exchange": exchange}
+        own_broker.queue(arguments, bind=exchange)
+    own_broker.ch.queue_bind(watcher, exchange)
+    wire = own_broker.wire()
+    wire.publish(exchange, "", bytes(4096))
+    wire.barrier()
+    counts = [0]
+
+    def is_at_rest():
+        time.sleep(0.3)
+        counts.append(own_broker.ready(watcher))
+        return counts[-1] == counts[-2] > 11
+
+    own_broker.until(is_at_rest)

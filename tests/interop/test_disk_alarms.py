@@ -125,3 +125,22 @@ def test_declaration_that_cannot_be_stored_is_refused(new_broker):
     after = broker.queue()
     broker.restart("kill")
     assert [broker.exists(queue) for queue in (before, refused, after)] == [True, False, True]
+
+
+def test_blocked_client_that_gives_up_its_close_frees_its_queues(new_broker):
+    broker = new_broker("--disk-free-min", "1000PiB")
+    queue, wire = broker.name(), broker.confirming_wire()
+    wire.call(spec.Queue.Declare(queue=queue, exclusive=True), spec.Queue.DeclareOk)
+    wire.publish("", queue, b"m")
+    wire.expect(spec.Connection.Blocked)
+    wire.send(spec.Connection.Close(200, "", 0, 0), channel=0)
+    wire.expect_silence()
+    wire.sock.close()
+
+    def is_gone():
+        return (
+            broker.wire().call(spec.Queue.Declare(queue=queue, passive=True), spec.Channel.Close).method.reply_code
+            == 404
+        )
+
+    broker.until(is_gone)

@@ -43,7 +43,7 @@ impl Channel {
     /// Closes the channel, or passes the fault on if it is the connection's.
     #[cold]
     pub(super) fn fail(&mut self, fault: Fault, link: &Link) -> Result<(), Fault> {
-        if !fault.exception.code.closes_only_channel() {
+        if !fault.exception.code().closes_only_channel() {
             return Err(fault);
         }
         self.close_because(fault, link);
@@ -132,7 +132,7 @@ impl Channel {
                 let Fault { exception, method } = *fault;
                 let text = exception.to_string();
                 let close = ChannelClose {
-                    reply_code: exception.code as u16,
+                    reply_code: exception.code() as u16,
                     reply_text: ShortStr::truncated(&text),
                     class_id: method.class,
                     method_id: method.method,

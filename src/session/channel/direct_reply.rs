@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use super::{Channel, Context, Link, Operation, consuming::NewConsumer};
 use crate::{
-    amqp::{Exception, ReplyCode, ShortStr, TableBuf, method::BasicConsume},
+    amqp::{Exception, Properties, ReplyCode, ShortStr, TableBuf, method::BasicConsume},
     catalog::{Command, QueueSpec},
     model::{ConsumerId, Name},
 };
@@ -53,8 +53,12 @@ impl Channel {
         Ok(())
     }
 
-    /// What replaces the pseudo-queue in a request's `reply_to`.
-    pub(super) fn reply_address(&self) -> Result<ShortStr<'_>, Exception> {
+    /// A request's properties, with the real queue in place of the pseudo-queue.
+    pub(super) fn with_reply_address(&self, properties: &[u8]) -> Result<Vec<u8>, Exception> {
+        Ok(Properties { reply_to: Some(self.reply_address()?), ..Properties::decode(properties)? }.to_bytes())
+    }
+
+    fn reply_address(&self) -> Result<ShortStr<'_>, Exception> {
         let active = self.reply_consumer.as_ref().filter(|reply| self.subscriptions.queue_of(reply.consumer).is_some());
         let address = active.map(|reply| reply.queue.as_short());
         address.ok_or_else(|| ReplyCode::PreconditionFailed.because("fast reply consumer does not exist"))

@@ -233,7 +233,7 @@ impl Channel {
         };
         result.or_else(|exception| {
             let mut fault = Fault::in_frame(exception, frame);
-            if frame.kind != FrameKind::Method && fault.exception.code.closes_only_channel() {
+            if frame.kind != FrameKind::Method && fault.exception.code().closes_only_channel() {
                 fault.method = BasicPublish::ID;
             }
             self.fail(fault, link)

@@ -8,9 +8,9 @@ use crate::{
         ContentHeader, Exception, Frame, FrameKind, Properties, ReplyCode, ShortStr,
         method::{BasicPublish, BasicReturn},
     },
-    catalog::{Action, Exchange, ExchangeSpec, Resource, TTL_MAX},
+    catalog::{Action, Resource, TTL_MAX, Vhost},
     model::{Body, Draft, LARGE_BODY_MIN, Marks, Name},
-    routing::{ExchangeKind, Routing},
+    routing::{Copies, ExchangeKind, Routing},
 };
 
 const BODY_SIZE_MAX: u64 = 16 << 20;
@@ -95,24 +95,27 @@ impl Channel {
         link: &mut Link,
         context: &mut Context,
     ) -> Result<(), Exception> {
-        let vhost = context.catalog.vhost(&link.vhost)?;
-        link.grants.check(Action::Write, Resource::exchange(&link.vhost, exchange))?;
-        let source = vhost.exchange_to_publish_to(exchange)?;
         let properties = Properties::decode(encoded_properties)?;
-        let routing = Routing::new(routing_key, &properties, context.outbox.publishes())?;
-        if link.grants.has_topic_patterns()
-            && let Some(Exchange { spec: spec @ ExchangeSpec { kind: ExchangeKind::Topic, .. }, .. }) = source
-        {
-            routing.keys.iter().try_for_each(|key| link.grants.check_topic(Action::Write, spec.resource(), *key))?;
+        let (mut copies, headers) = (Copies::default(), properties.headers.unwrap_or_default());
+        if properties.headers.is_some() {
+            copies.add_from(headers)?;
         }
+        let serial = context.outbox.publishes();
+        let routing =
+            Routing { key: routing_key, copies: &copies.keys, headers, properties: encoded_properties, serial };
+        let vhost = context.catalog.vhost(&link.vhost)?;
+        if !link.grants.may_write_anything() {
+            check_permission(exchange, &routing, vhost, link)?;
+        }
+        let source = vhost.exchange_to_publish_to(exchange)?;
         let mut marks = check_properties(&properties, link)?;
-        marks.set(Marks::BLIND_COPIES, routing.has_blind_copies);
+        marks.set(Marks::BLIND_COPIES, copies.has_blind);
         vhost.route(source, &routing, &mut context.routes);
 
         let mut draft = Draft { exchange, routing_key, properties: encoded_properties, body, marks };
         let rewritten;
         if properties.reply_to.is_some_and(|reply_to| reply_to == PSEUDO_QUEUE) {
-            rewritten = Properties { reply_to: Some(self.reply_address()?), ..properties }.to_bytes();
+            rewritten = self.with_reply_address(encoded_properties)?;
             draft.properties = &rewritten;
         }
         match &mut self.transaction {
@@ -143,7 +146,23 @@ impl Channel {
     }
 }
 
-#[inline]
+fn check_permission(
+    exchange: ShortStr<'_>,
+    routing: &Routing<'_>,
+    vhost: &Vhost,
+    link: &Link,
+) -> Result<(), Exception> {
+    let resource = Resource::exchange(&link.vhost, exchange);
+    link.grants.check(Action::Write, resource)?;
+    if vhost.find_exchange(exchange).is_some_and(|exchange| exchange.spec.kind == ExchangeKind::Topic) {
+        for key in [&routing.key].into_iter().chain(routing.copies) {
+            link.grants.check_topic(Action::Write, resource, *key)?;
+        }
+    }
+    Ok(())
+}
+
+#[inline(always)]
 fn check_properties(properties: &Properties<'_>, link: &Link) -> Result<Marks, Exception> {
     if let Some(claimed) =
         properties.user_id.filter(|claimed| *claimed != link.user.as_short() && !link.is_impersonator)
