@@ -19,7 +19,7 @@ use shardmq::internals::{
 };
 
 use crate::{
-    client::Client,
+    raw_client::Client,
     sample::{self, CHANNEL, KIBIBYTE_BODY, SMALL_BODY},
 };
 
