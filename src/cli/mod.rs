@@ -1,14 +1,18 @@
 //! The `shardmq` command.
 
 mod check;
+mod completions;
+mod consume;
+mod json;
 mod logging;
 mod perf;
+mod publish;
 mod serve;
 mod target;
 
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 /// A thread-per-core message broker that speaks AMQP 0-9-1, for RabbitMQ's clients and tools.
 #[derive(Parser)]
@@ -26,6 +30,12 @@ enum Command {
     Check(check::Check),
     /// Measure a broker under load, and check that every message arrives in order
     Perf(perf::Perf),
+    /// Send messages, and wait until the broker has confirmed them
+    Publish(Box<publish::Publish>),
+    /// Take messages from a queue, and write them to standard output
+    Consume(consume::Consume),
+    /// Print a shell's script for completing these commands
+    Completions(completions::Completions),
 }
 
 pub fn run() -> ExitCode {
@@ -33,6 +43,9 @@ pub fn run() -> ExitCode {
         Command::Serve(serve) => serve.run(),
         Command::Check(check) => check.run(),
         Command::Perf(perf) => perf.run(),
+        Command::Publish(publish) => publish.run(),
+        Command::Consume(consume) => consume.run(),
+        Command::Completions(completions) => completions.run(Arguments::command()),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,

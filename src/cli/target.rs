@@ -1,10 +1,15 @@
 //! What the commands that are a broker's clients share.
 
-use anyhow::Context;
+use std::time::Duration;
+
+use anyhow::{Context, anyhow};
 use clap::Args;
 use tokio::runtime::{Builder, Runtime};
 
-use crate::client::ConnectionFactory;
+use crate::client::{Connection, ConnectionFactory, Error, Queue};
+
+/// A broker that has stopped answering should not hold up the exit.
+const CLOSING_TIME_MAX: Duration = Duration::from_secs(1);
 
 #[derive(Args)]
 pub(super) struct Target {
@@ -18,6 +23,33 @@ impl Target {
     pub(super) fn factory(&self) -> anyhow::Result<ConnectionFactory> {
         ConnectionFactory::from_url(&self.url).context("check --url or AMQP_URL")
     }
+
+    /// Connects, does `work`, and takes leave of the broker however that went.
+    pub(super) async fn with_connection(
+        &self,
+        work: impl AsyncFnOnce(&Connection) -> anyhow::Result<()>,
+    ) -> anyhow::Result<()> {
+        let connection = self.factory()?.connect().await.map_err(|error| match error {
+            Error::ConnectionClosed { .. } => {
+                anyhow!("{error}\nhelp: check the user, password and vhost in --url or AMQP_URL")
+            }
+            _ => error.into(),
+        })?;
+        let outcome = work(&connection).await;
+        let _ = tokio::time::timeout(CLOSING_TIME_MAX, connection.close()).await;
+        outcome
+    }
+}
+
+/// Looks first, because declaring an existing queue fails unless all its arguments are repeated.
+pub(super) async fn declare_if_missing(connection: &Connection, queue: &str) -> anyhow::Result<()> {
+    match connection.channel().await?.inspect_queue(queue).await {
+        Err(error) if error.code() == Some(404) => {
+            connection.channel().await?.declare_queue(Queue::durable(queue)).await?
+        }
+        found => found?,
+    };
+    Ok(())
 }
 
 /// Runs its tasks on the calling thread, so whatever blocks that thread also stops the heartbeats.

@@ -1,0 +1,153 @@
+//! `shardmq consume`
+
+use std::{
+    io::{self, BufWriter, Write},
+    iter,
+    num::NonZeroU64,
+    sync::mpsc,
+    time::Duration,
+};
+
+use anyhow::anyhow;
+use clap::Args;
+use tokio::{
+    signal::unix::{SignalKind, signal},
+    task, time,
+};
+
+use super::{
+    json,
+    target::{self, Target},
+};
+use crate::client::{Connection, Consumer, Delivery, Error};
+
+const PREFETCH_MAX: u64 = 256;
+/// How long a blocked standard output may hold up the exit after a signal.
+const GRACE: Duration = Duration::from_secs(1);
+
+const EXAMPLES: &str = "\
+Examples:
+  shardmq consume --declare jobs
+  shardmq consume jobs --count 1
+  shardmq consume jobs --json | jq .headers
+
+A message is acknowledged once it has been written. To take only some, use --count: what is still in a pipe
+when `head` exits has been written, and is gone from the queue.";
+
+#[derive(Args)]
+#[command(after_help = EXAMPLES)]
+pub(super) struct Consume {
+    /// The queue to take messages from
+    queue: String,
+
+    /// Stop after this many messages, and not only at Ctrl-C
+    #[arg(long, value_name = "N")]
+    count: Option<NonZeroU64>,
+
+    /// Write a JSON object a line, with the properties and headers, and not the bare body
+    #[arg(long)]
+    json: bool,
+
+    /// Create the queue, durable, if it does not exist
+    #[arg(long)]
+    declare: bool,
+
+    #[command(flatten)]
+    target: Target,
+}
+
+impl Consume {
+    pub(super) fn run(self) -> anyhow::Result<()> {
+        let runtime = target::runtime()?;
+        let outcome = runtime.block_on(self.target.with_connection(async |connection| self.consume(connection).await));
+        // The writer may be blocked for good.
+        runtime.shutdown_background();
+        outcome
+    }
+
+    async fn consume(&self, connection: &Connection) -> anyhow::Result<()> {
+        if self.declare {
+            target::declare_if_missing(connection, &self.queue).await?;
+        }
+        let stop = stop_signal()?;
+        let count = self.count.map_or(u64::MAX, NonZeroU64::get);
+        let channel = connection.channel().await?;
+        channel.set_prefetch(count.min(PREFETCH_MAX) as u16).await?;
+        let mut consumer = channel.consume(&self.queue).await.map_err(explain)?;
+
+        // The prefetch bounds what waits here. The writer has a thread, so that heartbeats go on while it is blocked.
+        let ((to_writer, deliveries), as_json) = (mpsc::channel(), self.json);
+        let mut writer = task::spawn_blocking(move || write_and_ack(&deliveries, as_json));
+        let finishing = async {
+            let forwarded = tokio::select! {
+                forwarded = forward(&mut consumer, count, to_writer) => forwarded,
+                failed = &mut writer => return failed?,
+            };
+            (&mut writer).await??;
+            forwarded.map_err(explain)
+        };
+        tokio::select! {
+            outcome = finishing => outcome?,
+            () = stop => time::timeout(GRACE, writer).await.unwrap_or(Ok(Ok(())))??,
+        }
+        // Its answer shows that the broker has the acks. What was not written goes back to the queue.
+        Ok(channel.close().await?)
+    }
+}
+
+async fn forward(consumer: &mut Consumer, count: u64, writer: mpsc::Sender<Delivery>) -> Result<(), Error> {
+    for number in 1..=count {
+        let delivery = consumer.next().await.unwrap_or(Err(Error::Closed))?;
+        // Before the last ack, which would bring another message.
+        if number == count {
+            consumer.cancel().await?;
+        }
+        if writer.send(delivery).is_err() {
+            break;
+        }
+    }
+    Ok(())
+}
+
+fn write_and_ack(deliveries: &mpsc::Receiver<Delivery>, as_json: bool) -> anyhow::Result<()> {
+    let mut output = BufWriter::new(io::stdout().lock());
+    while let Ok(first) = deliveries.recv() {
+        let batch: Vec<_> = iter::once(first).chain(deliveries.try_iter()).collect();
+        write_lines(&mut output, &batch, as_json)
+            .map_err(|error| anyhow!("cannot write to standard output: {error}; what was not written stays queued"))?;
+        batch.into_iter().try_for_each(|delivery| delivery.ack().map(drop))?;
+    }
+    Ok(())
+}
+
+fn write_lines(output: &mut impl Write, batch: &[Delivery], as_json: bool) -> io::Result<()> {
+    for delivery in batch {
+        match as_json {
+            true => write!(output, "{}", json::describe(delivery))?,
+            false => output.write_all(delivery.body())?,
+        }
+        output.write_all(b"\n")?;
+    }
+    output.flush()
+}
+
+/// Listens from the call on, and not only once it is awaited.
+fn stop_signal() -> io::Result<impl Future<Output = ()>> {
+    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    Ok(async move {
+        tokio::select! {
+            _ = interrupt.recv() => {}
+            _ = terminate.recv() => {}
+        }
+    })
+}
+
+fn explain(error: Error) -> anyhow::Error {
+    match error {
+        Error::ChannelClosed { code: 404, .. } => {
+            anyhow!("{error}\nhelp: check the queue's name; --declare creates it")
+        }
+        Error::Cancelled => anyhow!("{error}\nhelp: check whether the queue was deleted"),
+        _ => error.into(),
+    }
+}

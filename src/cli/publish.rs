@@ -1,0 +1,233 @@
+//! `shardmq publish`
+
+use std::{collections::VecDeque, fs, io, io::BufRead, path::PathBuf, thread, time::Duration};
+
+use anyhow::{Context, anyhow};
+use clap::Args;
+use tokio::sync::mpsc;
+
+use super::target::{self, Target};
+use crate::client::{Channel, Confirmation, Error, Message, Table};
+
+/// Enough to keep a broker busy while it syncs its disk.
+const UNCONFIRMED_MAX: usize = 1_000;
+const LINES_AHEAD_MAX: usize = 256;
+
+const EXAMPLES: &str = "\
+Examples:
+  shardmq publish --declare jobs 'resize cat.png'
+  shardmq publish jobs --file cat.png --content-type image/png
+  shardmq publish --exchange amq.topic orders.eu.paid -H tenant=acme '{\"id\": 7}'
+  tail -f app.log | shardmq publish logs";
+
+#[derive(Args)]
+#[command(after_help = EXAMPLES)]
+pub(super) struct Publish {
+    /// The queue; with --exchange, the routing key
+    #[arg(value_name = "QUEUE_OR_KEY")]
+    routing_key: String,
+
+    /// The message. Without it or --file, each line of standard input is one
+    body: Option<String>,
+
+    /// Send this whole file as one message
+    #[arg(long, value_name = "PATH", conflicts_with = "body")]
+    file: Option<PathBuf>,
+
+    /// Publish to this exchange, and not straight to a queue
+    #[arg(long, value_name = "NAME")]
+    exchange: Option<String>,
+
+    /// Create the queue, durable, if it does not exist
+    #[arg(long, conflicts_with = "exchange")]
+    declare: bool,
+
+    #[command(flatten)]
+    target: Target,
+
+    #[command(flatten)]
+    properties: Properties,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Message properties")]
+struct Properties {
+    /// Add a header, whose value is text. May be repeated
+    #[arg(long = "header", short = 'H', value_name = "NAME=VALUE", value_parser = parse_header)]
+    headers: Vec<(String, String)>,
+
+    /// Let a restart of the broker drop the message
+    #[arg(long)]
+    transient: bool,
+
+    /// The body's media type, such as application/json
+    #[arg(long, value_name = "TYPE")]
+    content_type: Option<String>,
+
+    /// The application's id for the message
+    #[arg(long, value_name = "ID")]
+    message_id: Option<String>,
+
+    /// The id that ties a reply to its request
+    #[arg(long, value_name = "ID")]
+    correlation_id: Option<String>,
+
+    /// The queue that a reply should go to
+    #[arg(long, value_name = "QUEUE")]
+    reply_to: Option<String>,
+
+    /// In a priority queue, higher goes first
+    #[arg(long, value_name = "0-255")]
+    priority: Option<u8>,
+
+    /// Drop the message once it has waited this long, such as 30s
+    #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
+    expiration: Option<Duration>,
+}
+
+type Bodies = mpsc::Receiver<io::Result<Vec<u8>>>;
+
+/// What has become of the messages so far. They are numbered from 1, as lines are.
+#[derive(Default)]
+struct Tally {
+    sent: usize,
+    confirmed: usize,
+    /// Of the last messages sent, oldest first.
+    awaited: VecDeque<Confirmation>,
+    first_failure: Option<(usize, anyhow::Error)>,
+}
+
+impl Publish {
+    pub(super) fn run(self) -> anyhow::Result<()> {
+        let bodies = self.bodies()?;
+        target::runtime()?.block_on(self.target.with_connection(async |connection| {
+            if self.declare {
+                target::declare_if_missing(connection, &self.routing_key).await?;
+            }
+            let channel = connection.channel().await?;
+            channel.enable_confirms().await?;
+            self.report(self.publish_all(&channel, bodies).await)
+        }))
+    }
+
+    fn bodies(&self) -> anyhow::Result<Bodies> {
+        let (sender, bodies) = mpsc::channel(LINES_AHEAD_MAX);
+        if let Some(body) = &self.body {
+            sender.try_send(Ok(body.clone().into()))?;
+        } else if let Some(path) = &self.file {
+            sender.try_send(Ok(fs::read(path).with_context(|| format!("cannot read {}", path.display()))?))?;
+        } else {
+            // In a thread, so that a quiet pipe holds up neither the earlier lines nor the heartbeats.
+            thread::spawn(move || lines(io::stdin().lock()).try_for_each(|line| sender.blocking_send(line)));
+        }
+        Ok(bodies)
+    }
+
+    /// Stops sending at the first failure, but still counts the confirms of what was under way.
+    async fn publish_all(&self, channel: &Channel, mut bodies: Bodies) -> Tally {
+        let exchange = self.exchange.as_deref().unwrap_or_default();
+        let headers = self.properties.headers.iter().fold(Table::new(), |all, (name, text)| all.with(name, &**text));
+        let (mut tally, mut has_input) = (Tally::default(), true);
+        loop {
+            let may_send = has_input && tally.first_failure.is_none() && tally.awaited.len() < UNCONFIRMED_MAX;
+            let is_waiting = !tally.awaited.is_empty();
+            tokio::select! {
+                biased;
+                () = tally.settle_oldest(), if is_waiting => {}
+                body = bodies.recv(), if may_send => match body {
+                    Some(Ok(body)) => {
+                        let message = Message::new(exchange, &self.routing_key, &body).mandatory();
+                        tally.add(channel.publish(self.properties.apply(message, &headers)).await.map_err(Into::into));
+                    }
+                    Some(Err(error)) => tally.add(Err(anyhow!("cannot read standard input: {error}"))),
+                    None => has_input = false,
+                },
+                else => return tally,
+            }
+        }
+    }
+
+    fn report(&self, Tally { sent, confirmed, first_failure, .. }: Tally) -> anyhow::Result<()> {
+        let Some((number, error)) = first_failure else { return Ok(()) };
+        let help = error.downcast_ref().and_then(|error| self.help(error)).map(|help| format!("\nhelp: {help}"));
+        Err(anyhow!(
+            "message {number}: {error} ({confirmed} of {sent} sent were confirmed){}",
+            help.unwrap_or_default()
+        ))
+    }
+
+    fn help(&self, error: &Error) -> Option<String> {
+        let key = &self.routing_key;
+        Some(match (error, &self.exchange) {
+            (Error::Unroutable, None) => format!("there is no queue '{key}'; --declare creates it"),
+            (Error::Unroutable, Some(name)) => {
+                format!("bind a queue to '{name}' that matches, or check the key '{key}'")
+            }
+            (Error::Nacked, _) => "its queue may be full; take some messages from it, or raise its limit".into(),
+            (Error::Timeout(_), _) => "the broker may be short of memory or disk space; see its log".into(),
+            (Error::ChannelClosed { code: 404, .. }, _) => "check --exchange, and the vhost in the URL".into(),
+            _ => return None,
+        })
+    }
+}
+
+impl Properties {
+    fn apply<'a>(&'a self, mut message: Message<'a>, headers: &'a Table) -> Message<'a> {
+        message = if self.transient { message } else { message.persistent() };
+        message = if headers.is_empty() { message } else { message.headers(headers) };
+        message = self.content_type.as_ref().map_or(message, |text| message.content_type(text));
+        message = self.message_id.as_ref().map_or(message, |id| message.message_id(id));
+        message = self.correlation_id.as_ref().map_or(message, |id| message.correlation_id(id));
+        message = self.reply_to.as_ref().map_or(message, |queue| message.reply_to(queue));
+        message = self.priority.map_or(message, |priority| message.priority(priority));
+        self.expiration.map_or(message, |time_to_live| message.expiration(time_to_live))
+    }
+}
+
+impl Tally {
+    fn add(&mut self, published: anyhow::Result<Confirmation>) {
+        match published {
+            Ok(confirmation) => {
+                self.sent += 1;
+                self.awaited.push_back(confirmation);
+            }
+            Err(error) => self.fail(self.sent + 1, error),
+        }
+    }
+
+    /// Safe to cancel.
+    async fn settle_oldest(&mut self) {
+        let number = self.sent + 1 - self.awaited.len();
+        let Some(oldest) = self.awaited.front_mut() else { return };
+        let answer = oldest.await;
+        self.awaited.pop_front();
+        // Each of the others would wait as long again.
+        if matches!(answer, Err(Error::Timeout(_))) {
+            self.awaited.clear();
+        }
+        match answer {
+            Ok(()) => self.confirmed += 1,
+            Err(error) => self.fail(number, error.into()),
+        }
+    }
+
+    fn fail(&mut self, number: usize, error: anyhow::Error) {
+        if self.first_failure.as_ref().is_none_or(|&(first, _)| number < first) {
+            self.first_failure = Some((number, error));
+        }
+    }
+}
+
+/// Unlike [`BufRead::lines`], these need not be UTF-8.
+fn lines(input: impl BufRead) -> impl Iterator<Item = io::Result<Vec<u8>>> {
+    input.split(b'\n').map(|line| {
+        let mut line = line?;
+        line.pop_if(|last| *last == b'\r');
+        Ok(line)
+    })
+}
+
+fn parse_header(text: &str) -> Result<(String, String), &'static str> {
+    let (name, value) = text.split_once('=').ok_or("write it as NAME=VALUE")?;
+    Ok((name.into(), value.into()))
+}
