@@ -45,7 +45,7 @@ impl Connection {
     pub(super) async fn start(factory: ConnectionFactory) -> Result<Self> {
         let wire = Wire::open(&factory).await?;
         let shared = Arc::new(Shared::new(State::new(wire.tuning, factory.reconnects), factory.timeout));
-        tokio::spawn(driver::drive(wire, shared.clone(), factory));
+        driver::spawn(wire, shared.clone(), factory);
         Ok(Self(Arc::new(Handle(shared))))
     }
 

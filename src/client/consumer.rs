@@ -6,6 +6,10 @@ use std::{
     future::poll_fn,
     mem, panic,
     pin::Pin,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
     task::{Context, Poll},
     time::Duration,
 };
@@ -32,6 +36,8 @@ pub struct Consumer {
     options: Consume,
     /// Taken from the connection in batches, so that a delivery costs no lock.
     taken: VecDeque<Envelope>,
+    /// The broker has requeued `taken`, so handing that out would have it handled twice.
+    is_batch_stale: Arc<AtomicBool>,
     has_ended: bool,
 }
 
@@ -46,8 +52,8 @@ pub struct Worker<E> {
 }
 
 impl Consumer {
-    pub(super) fn new(channel: Channel, options: Consume) -> Self {
-        Self { channel, options, taken: VecDeque::new(), has_ended: false }
+    pub(super) fn new(channel: Channel, options: Consume, is_batch_stale: Arc<AtomicBool>) -> Self {
+        Self { channel, options, taken: VecDeque::new(), is_batch_stale, has_ended: false }
     }
 
     /// Waits for the next delivery. Giving up the wait loses none.
@@ -131,12 +137,16 @@ impl Consumer {
 
     #[inline]
     fn poll(&mut self, context: &mut Context<'_>) -> Poll<Option<Result<Delivery>>> {
+        if self.is_batch_stale.load(Ordering::Relaxed) {
+            self.taken.clear();
+        }
         if self.taken.is_empty() && !self.has_ended {
             let end = self.channel.shared().change(|state| {
                 let subscription =
                     state.channel(self.channel.number()).0.subscriptions.get_mut(self.options.tag.as_bytes());
                 let subscription = subscription.expect("a subscription outlasts its handle");
                 mem::swap(&mut self.taken, &mut subscription.arrived);
+                self.is_batch_stale.store(false, Ordering::Relaxed);
                 subscription.waker = self.taken.is_empty().then(|| context.waker().clone());
                 subscription.end.clone().filter(|_| self.taken.is_empty())
             });

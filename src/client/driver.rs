@@ -26,8 +26,12 @@ const FAREWELL_LIMIT: Duration = Duration::from_secs(1);
 /// Fails whatever still waits, also if the runtime drops the task.
 struct Driver(Arc<Shared>);
 
-pub(super) async fn drive(mut wire: Wire, shared: Arc<Shared>, factory: ConnectionFactory) {
-    let driver = Driver(shared);
+pub(super) fn spawn(wire: Wire, shared: Arc<Shared>, factory: ConnectionFactory) {
+    // The driver is made out here, because the runtime may drop the task before it has ever run.
+    tokio::spawn(drive(Driver(shared), wire, factory));
+}
+
+async fn drive(driver: Driver, mut wire: Wire, factory: ConnectionFactory) {
     loop {
         let Err(error) = driver.serve(wire).await;
         driver.lose(error);

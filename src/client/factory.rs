@@ -60,6 +60,9 @@ impl ConnectionFactory {
             "amqps" if !url.cannot_be_a_base() => Self::new().tls(Tls::new()),
             _ => return Err(bad_url("it must start with amqp:// or amqps://")),
         };
+        if url.fragment().is_some() {
+            return Err(bad_url("write a # as %23"));
+        }
         match url.host() {
             Some(Host::Ipv6(address)) => factory.host = address.to_string(),
             Some(host) => factory.host = host.to_string(),

@@ -1,6 +1,6 @@
 //! Starts consumers, and fetches single messages.
 
-use std::collections::VecDeque;
+use std::{collections::VecDeque, sync::Arc};
 
 use super::Channel;
 use crate::{
@@ -46,6 +46,11 @@ impl Channel {
         if options.tag.is_empty() {
             options.tag = format!("shardmq-{:016x}", random());
         }
+        let freeing = self.shared().wait_for("an earlier consumer's cancel", |state| {
+            Ok((!state.channel(self.number()).0.is_freeing_tag(&options.tag)).then_some(()))
+        });
+        freeing.await?;
+        let is_batch_stale = Arc::default();
         let starting = self.send(|channel, out| {
             if channel.subscriptions.contains_key(options.tag.as_bytes()) {
                 return Err(Error::Invalid(format!("the channel already has a consumer '{}'", options.tag)));
@@ -55,6 +60,7 @@ impl Channel {
                 options: options.clone(),
                 prefetch: channel.prefetch,
                 arrived: VecDeque::new(),
+                is_batch_stale: Arc::clone(&is_batch_stale),
                 waker: None,
                 is_cancelling: false,
                 has_handle: true,
@@ -65,7 +71,7 @@ impl Channel {
         });
         let answer = starting.await?;
         // Made before the wait, so that giving up cancels the consumer.
-        let consumer = Consumer::new(self.clone(), options);
+        let consumer = Consumer::new(self.clone(), options, is_batch_stale);
         self.answer(answer).await.map(|_| consumer)
     }
 

@@ -3,6 +3,10 @@
 use std::{
     collections::{BTreeMap, VecDeque},
     mem,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
     task::Waker,
 };
 
@@ -51,6 +55,8 @@ pub(in crate::client) struct Subscription {
     pub(in crate::client) options: Consume,
     pub(in crate::client) prefetch: u16,
     pub(in crate::client) arrived: VecDeque<Envelope>,
+    /// Tells the handle that the broker has requeued the batch that it last took. It changes only under the lock.
+    pub(in crate::client) is_batch_stale: Arc<AtomicBool>,
     pub(in crate::client) waker: Option<Waker>,
     pub(in crate::client) is_cancelling: bool,
     pub(in crate::client) has_handle: bool,
@@ -116,6 +122,11 @@ impl ChannelState {
 
     pub(super) fn consumes(&self, queue: &str) -> bool {
         self.subscriptions.values().any(|it| it.options.queue == queue && !it.is_cancelling && it.end.is_none())
+    }
+
+    /// A dropped consumer keeps its tag until the broker has answered its cancel.
+    pub(in crate::client) fn is_freeing_tag(&self, tag: &str) -> bool {
+        self.subscriptions.get(tag.as_bytes()).is_some_and(|it| !it.has_handle && it.end.is_none())
     }
 
     pub(in crate::client) fn expect(&mut self, answer: MethodId) -> Pending<Answer> {
@@ -238,7 +249,10 @@ impl ChannelState {
         self.confirms.iter_mut().for_each(|confirms| confirms.fail_all(error));
         self.incoming = None;
         // The broker has requeued these. Auto-ack ones it has forgotten, so they are still to be had.
-        self.subscriptions.values_mut().for_each(|it| it.arrived.retain(|envelope| !envelope.needs_ack));
+        for subscription in self.subscriptions.values_mut().filter(|it| !it.options.auto_ack) {
+            subscription.arrived.clear();
+            subscription.is_batch_stale.store(true, Ordering::Relaxed);
+        }
     }
 }
 
