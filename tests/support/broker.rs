@@ -10,6 +10,7 @@ use std::{
     time::Duration,
 };
 
+use serde_json::Value;
 use tempfile::TempDir;
 
 use super::PATIENCE;
@@ -17,12 +18,14 @@ use super::PATIENCE;
 /// Dropping it kills the process and then removes the folder.
 pub struct Broker {
     process: Process,
-    address: SocketAddr,
+    /// The log entry that says where it listens.
+    ready: Value,
     setup: Setup,
 }
 
 /// What stays the same from one start to the next.
 struct Setup {
+    listen: String,
     flags: Vec<String>,
     data_dir: TempDir,
 }
@@ -36,13 +39,24 @@ impl Broker {
     }
 
     pub fn start_in(data_dir: TempDir, shards: u16, flags: &[&str]) -> Self {
-        let setup = Setup { flags: flags.iter().map(|&flag| flag.into()).collect(), data_dir };
-        let (process, address) = launch(&mut setup.command(shards));
-        Self { process, address, setup }
+        let flags = flags.iter().map(|&flag| flag.into()).collect();
+        let setup = Setup { listen: "127.0.0.1:0".into(), flags, data_dir };
+        let (process, ready) = launch(&mut setup.command(shards));
+        Self { process, ready, setup }
     }
 
     pub fn address(&self) -> SocketAddr {
-        self.address
+        first_address(&self.ready["listen"])
+    }
+
+    /// Needs the flag `--tls-listen`.
+    pub fn tls_address(&self) -> SocketAddr {
+        first_address(&self.ready["tls_listen"])
+    }
+
+    /// Later starts listen where this one does, so that clients can reconnect.
+    pub fn keep_port(&mut self) {
+        self.setup.listen = self.address().to_string();
     }
 
     pub fn data_dir(&self) -> &Path {
@@ -58,10 +72,10 @@ impl Broker {
         self.process.kill();
     }
 
-    /// Kills the broker, then starts it again with the same flags and data folder. The port changes.
+    /// Kills the broker, then starts it again with the same flags and data folder. The port changes, unless kept.
     pub fn restart(&mut self, shards: u16) {
         self.kill();
-        (self.process, self.address) = launch(&mut self.setup.command(shards));
+        (self.process, self.ready) = launch(&mut self.setup.command(shards));
     }
 
     /// Kills the broker, then starts it again and kills it after `lifetime`, whether it is ready or not.
@@ -76,7 +90,7 @@ impl Broker {
 impl Setup {
     fn command(&self, shards: u16) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_shardmq"));
-        command.args(["serve", "--listen", "127.0.0.1:0", "--log-format", "json", "--shards", &shards.to_string()]);
+        command.args(["serve", "--listen", &self.listen, "--log-format", "json", "--shards", &shards.to_string()]);
         command.arg("--data-dir").arg(self.data_dir.path()).args(&self.flags);
         // A stricter filter in the developer's environment would hide the line that gives the port.
         command.env("RUST_LOG", "info").stdin(Stdio::null()).stderr(Stdio::piped());
@@ -84,7 +98,7 @@ impl Setup {
     }
 }
 
-fn launch(command: &mut Command) -> (Process, SocketAddr) {
+fn launch(command: &mut Command) -> (Process, Value) {
     let mut process = Process(command.spawn().expect("the broker's binary runs"));
     let log = BufReader::new(process.0.stderr.take().expect("standard error is piped"));
     let (report, ready) = mpsc::channel();
@@ -92,17 +106,20 @@ fn launch(command: &mut Command) -> (Process, SocketAddr) {
     thread::spawn(move || {
         for line in log.lines().map_while(Result::ok) {
             eprintln!("{line}");
-            if let Some(address) = ready_address(&line) {
-                let _ = report.send(address);
+            if let Some(entry) = ready_entry(&line) {
+                let _ = report.send(entry);
             }
         }
     });
     (process, ready.recv_timeout(PATIENCE).expect("the broker logs that it is ready"))
 }
 
-fn ready_address(line: &str) -> Option<SocketAddr> {
-    let entry = serde_json::from_str::<serde_json::Value>(line).ok().filter(|entry| entry["message"] == "ready")?;
-    entry["listen"].as_str()?.split(',').next()?.parse().ok()
+fn ready_entry(line: &str) -> Option<Value> {
+    serde_json::from_str::<Value>(line).ok().filter(|entry| entry["message"] == "ready")
+}
+
+fn first_address(list: &Value) -> SocketAddr {
+    list.as_str().and_then(|list| list.split(',').next()?.parse().ok()).expect("the broker has such a listener")
 }
 
 impl Process {
