@@ -5,5 +5,6 @@ mod support;
 
 mod consume;
 mod fixture;
+mod perf;
 mod publish;
 mod usage;

@@ -166,6 +166,7 @@ async fn measure(run: &Arc<Run>, factory: &ConnectionFactory) -> anyhow::Result<
         connections.push(connection);
     }
 
+    report::announce(&run.topology);
     let start = Instant::now();
     let producers = (0..).zip(producers).map(|(index, channel)| producer::produce(channel, index, start, run.clone()));
     let mut producers = JoinSet::from_iter(producers);

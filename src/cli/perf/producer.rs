@@ -40,7 +40,7 @@ pub(super) async fn produce(channel: Channel, index: u32, start: Instant, run: A
             }
             None => Instant::now(),
         };
-        if tally.is_stopping() || (load.count.is_none() && intended.max(Instant::now()) - start >= load.duration) {
+        if tally.is_stopping() || (load.count.is_none() && intended - start >= load.duration) {
             break;
         }
         if load.rate.is_some() {

@@ -10,7 +10,7 @@ use anyhow::ensure;
 use hdrhistogram::Histogram;
 use serde::Serialize;
 
-use super::{Load, tally::Tally};
+use super::{Load, tally::Tally, topology::Topology};
 
 pub(super) struct Live {
     start: Instant,
@@ -42,6 +42,12 @@ struct Latency {
     p99: u64,
     p999: u64,
     max: u64,
+}
+
+pub(super) fn announce(topology: &Topology) {
+    if let [first, others @ ..] = &topology.targets[..] {
+        let _ = writeln!(io::stderr(), "using the queue {} and {} more", first.queue, others.len());
+    }
 }
 
 impl Live {

@@ -15,7 +15,7 @@ pub(super) struct Topology {
 
 /// A queue, and how to publish to it.
 pub(super) struct Target {
-    queue: String,
+    pub(super) queue: String,
     pub(super) routing_key: String,
     pub(super) headers: Option<Table>,
 }

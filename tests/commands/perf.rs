@@ -1,0 +1,61 @@
+//! `shardmq perf`
+
+use std::io::{BufRead, BufReader};
+
+use serde_json::Value;
+use shardmq::client::blocking::Connection;
+
+use crate::fixture::{Fixture, finish, shardmq};
+
+fn perf(fixture: &Fixture, arguments: &str) -> std::process::Child {
+    let arguments: Vec<_> = ["perf", "--url", &fixture.url].into_iter().chain(arguments.split(' ')).collect();
+    shardmq(&arguments).spawn().unwrap()
+}
+
+fn first_queue(announcement: &str) -> &str {
+    announcement.split([' ', '\n']).find(|word| word.starts_with("perf-")).unwrap()
+}
+
+#[test]
+fn every_exchange_type_delivers_the_count_and_leaves_nothing_behind() {
+    let fixture = Fixture::without_queue();
+    for (exchange, copies) in [("default", 1), ("direct", 1), ("fanout", 3), ("topic", 1), ("headers", 1)] {
+        let load = "--count 1001 --producers 2 --consumers 2 --queues 3 --confirm 50 --prefetch 20 --persistent";
+        let outcome = finish(perf(&fixture, &format!("{load} --exchange {exchange} --json")));
+        assert_eq!(outcome.code, Some(0), "{outcome:?}");
+        let summary: Value = serde_json::from_str(&outcome.stdout).unwrap();
+        let counts = ["published", "confirmed", "received"].map(|name| summary[name].as_u64().unwrap());
+        assert_eq!((counts, &summary["ok"]), ([1001, 1001, 1001 * copies], &Value::Bool(true)));
+
+        let channel = Connection::open(&fixture.url).unwrap().channel().unwrap();
+        assert_eq!(channel.inspect_queue(first_queue(&outcome.stderr)).unwrap_err().code(), Some(404));
+    }
+}
+
+#[test]
+fn rate_sets_how_many_are_sent_and_each_second_gets_a_line() {
+    let outcome = finish(perf(&Fixture::without_queue(), "--rate 100 --duration 1500ms"));
+    assert!(outcome.stdout.contains("published  150 in") && outcome.stdout.contains("p99"), "{outcome:?}");
+    assert!(outcome.stdout.contains("once and in order") && outcome.stderr.contains("1 s  published"), "{outcome:?}");
+}
+
+#[test]
+fn message_that_comes_out_of_order_fails_the_check() {
+    let fixture = Fixture::without_queue();
+    let mut child = perf(&fixture, "--rate 200 --duration 3s");
+    let mut log = BufReader::new(child.stderr.take().unwrap()).lines().map(Result::unwrap);
+    let mut thief = fixture.channel.consume(first_queue(&log.next().unwrap())).unwrap();
+    let [stolen, later, last] = [(); 3].map(|()| thief.next().unwrap().unwrap());
+    drop(thief);
+    for delivery in [stolen, later, last] {
+        delivery.requeue().unwrap();
+    }
+    let outcome = finish(child);
+    assert!(outcome.code == Some(1) && outcome.stdout.contains("FAILED"), "{outcome:?}");
+    assert!(log.any(|line| line.contains("out of order")));
+}
+
+#[test]
+fn body_too_small_for_its_stamp_is_refused() {
+    finish(shardmq(&["perf", "--size", "8"]).spawn().unwrap()).failure_saying(&["--size", "16"]);
+}
