@@ -123,6 +123,7 @@ impl Rig {
         } else {
             let (options, arguments) = Default::default();
             let mut consumer = self.theirs.basic_consume(QUEUE.into(), "".into(), options, arguments).await.unwrap();
+            #[allow(clippy::async_yields_async, reason = "the driver decides when to await the ack")]
             drive_lapin(library, async || {
                 let delivery = consumer.next().await.unwrap().unwrap();
                 black_box(&delivery.data);

@@ -9,7 +9,7 @@ use std::{
 
 use tokio::{sync::oneshot, task::JoinHandle};
 
-use super::{Channel, Connection, Consume, Consumer, Error, Message, Received, Result};
+use super::{Channel, Connection, Consume, Consumer, Error, Event, Listener, Message, Received, Result};
 
 const REPLY_TO: &str = "amq.rabbitmq.reply-to";
 
@@ -63,7 +63,11 @@ impl RpcClient {
         let (channel, calls) = (connection.channel().await?, Arc::default());
         channel.enable_confirms().await?;
         let replies = channel.consume(Consume::queue(REPLY_TO).auto_ack()).await?;
-        Ok(Self { channel, dispatcher: tokio::spawn(dispatch(replies, Arc::clone(&calls))), calls })
+        Ok(Self {
+            channel,
+            dispatcher: tokio::spawn(dispatch(replies, connection.events(), Arc::clone(&calls))),
+            calls,
+        })
     }
 
     /// Publishes `request`, and waits up to `limit` for its reply. This sets `reply_to` and `correlation_id`.
@@ -85,18 +89,25 @@ impl RpcClient {
     }
 }
 
-async fn dispatch(mut replies: Consumer, calls: Arc<Mutex<Calls>>) {
-    let error = loop {
-        match replies.next().await.unwrap_or(Err(Error::Closed)) {
-            Ok(reply) => {
-                // A reply that comes after its time-out finds no call.
-                let call = reply.correlation_id().and_then(|id| lock(&calls).open.remove(&*id));
-                let _ = call.map(|call| call.send(Ok(reply.envelope.message)));
-            }
-            Err(error) => break error,
+async fn dispatch(mut replies: Consumer, mut events: Listener<Event>, calls: Arc<Mutex<Calls>>) {
+    let fail_all = |error: Error| lock(&calls).open.drain().for_each(|(_, call)| drop(call.send(Err(error.clone()))));
+    loop {
+        tokio::select! {
+            biased;
+            reply = replies.next() => match reply.unwrap_or(Err(Error::Closed)) {
+                Ok(reply) => {
+                    // A reply that comes after its time-out finds no call.
+                    let call = reply.correlation_id().and_then(|id| lock(&calls).open.remove(&*id));
+                    let _ = call.map(|call| call.send(Ok(reply.envelope.message)));
+                }
+                Err(error) => return fail_all(error),
+            },
+            // The address for replies ends with its socket, even if another socket follows.
+            Some(event) = events.next() => if let Event::Disconnected(error) = event {
+                fail_all(error);
+            },
         }
-    };
-    lock(&calls).open.drain().for_each(|(_, call)| drop(call.send(Err(error.clone()))));
+    }
 }
 
 fn lock(calls: &Mutex<Calls>) -> MutexGuard<'_, Calls> {

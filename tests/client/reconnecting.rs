@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use shardmq::{
-    client::{Consume, Error, Event, Message},
+    client::{Consume, Error, Event, Message, RpcClient},
     internals::amqp::{Method, method::*},
 };
 
@@ -23,6 +23,7 @@ async fn welcome_back(mock: &Mock) -> Result<Peer> {
 async fn deliveries_from_before_the_break_are_neither_acked_nor_handed_out() -> Result<()> {
     let (mock, factory) = Mock::listen().await?;
     let (mut peer, _connection, channel) = mock.connect(factory.reconnect()).await?;
+    tokio::join!(channel.set_prefetch(2), peer.answer(BasicQos::ID, 1, &BasicQosOk {})).0?;
     let (consuming, started) = (channel.consume(Consume::queue("jobs").tag(TAG)), BasicConsumeOk::default());
     let mut consumer = tokio::join!(consuming, peer.answer(BasicConsume::ID, 1, &started)).0?;
     peer.write(&[delivery(1, "held"), delivery(2, "unseen")].concat()).await?;
@@ -32,7 +33,6 @@ async fn deliveries_from_before_the_break_are_neither_acked_nor_handed_out() -> 
     let mut peer = welcome_back(&mock).await?;
     peer.answer(BasicQos::ID, 1, &BasicQosOk {}).await?;
     peer.answer(BasicConsume::ID, 1, &started).await?;
-    peer.answer(BasicQos::ID, 1, &BasicQosOk {}).await?;
     peer.write(&delivery(7, "new")).await?;
     assert!(!held.ack()?);
     let new = next(&mut consumer).await?;
@@ -80,4 +80,22 @@ async fn attempts_go_on_until_the_connection_is_closed() -> Result<()> {
     assert_fails!(waiting, Error::Closed);
     assert_fails!(closed, Error::ConnectionLost(_));
     Ok(())
+}
+
+#[tokio::test]
+async fn confirmed_request_fails_at_the_break_and_not_at_its_time_out() -> Result<()> {
+    let (mock, factory) = Mock::listen().await?;
+    let (mut peer, connection, _channel) = mock.connect(factory.reconnect()).await?;
+    let calling = async {
+        RpcClient::new(&connection).await?.call(Message::to_queue("jobs", ""), std::time::Duration::MAX).await
+    };
+    let confirming = async move {
+        peer.answer(ChannelOpen::ID, 2, &ChannelOpenOk::default()).await?;
+        peer.expect(ConfirmSelect::ID).await?;
+        peer.answer(BasicConsume::ID, 2, &BasicConsumeOk::default()).await?;
+        peer.answer(BasicPublish::ID, 2, &BasicAck { delivery_tag: 1, multiple: false }).await
+    };
+    let (reply, confirmed) = tokio::join!(soon(calling), confirming);
+    assert_fails!(reply, Error::ConnectionLost(_));
+    confirmed
 }

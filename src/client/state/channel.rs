@@ -232,9 +232,12 @@ impl ChannelState {
             BasicQosOk::ID
         };
         // Setting a consumer's prefetch lifts the global one, so that is set again after each.
-        let set_prefetch = |count, out: &mut Vec<u8>| {
-            let own = qos(count, false, out);
-            [Some(own), (self.global_prefetch > 0).then(|| qos(self.global_prefetch, true, out))].into_iter().flatten()
+        let mut current = None;
+        let mut set_prefetch = |count, out: &mut Vec<u8>| {
+            let previous = current.replace(count);
+            let own = (previous.unwrap_or(0) != count).then(|| qos(count, false, out));
+            let needs_global = self.global_prefetch > 0 && previous != Some(count);
+            [own, needs_global.then(|| qos(self.global_prefetch, true, out))].into_iter().flatten()
         };
         for subscription in self.subscriptions.values().filter(|subscription| subscription.end.is_none()) {
             answers.extend(set_prefetch(subscription.prefetch, out));
