@@ -68,7 +68,7 @@ impl Shard {
     async fn receive(mut self, trips: u64) {
         for _ in 0..trips {
             let mut batch = self.next_batch().await;
-            batch.published.read().for_each(|parcel| drop(black_box(parcel.into_message())));
+            batch.published.take().for_each(|message| drop(black_box(message)));
             self.mesh.send(SENDER.into(), batch);
         }
     }

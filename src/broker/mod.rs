@@ -90,7 +90,7 @@ impl Shard {
             let session = self.sessions.touch(channel.session).expect("a session outlasts the mail to it");
             session.handle_event(channel.number, event, &mut messages, &mut self.context);
         }
-        drop(messages);
+
         self.queues.handle(&mut batch, &self.context.catalog, &mut self.context.outbox, self.context.now);
         self.context.outbox.recycle(batch);
     }

@@ -7,7 +7,7 @@ use super::{
     waiting::{Notice, Waiting},
 };
 use crate::{
-    mail::{Event, Parcel, Parcels, Question, Reply, Request},
+    mail::{Event, Parcels, Question, Reply, Request},
     model::{ChannelAddress, ConsumerAddress, QueueAddress},
     queue::Context,
 };
@@ -20,13 +20,22 @@ pub(super) struct Requests<'a> {
 
 impl Requests<'_> {
     pub(super) fn handle(&mut self, requests: &mut Vec<Request>, published: &mut Parcels) {
-        let mut messages = published.read().map(Parcel::into_message);
+        let mut messages = published.take();
         let mut requests = requests.drain(..);
         while let Some(request) = requests.next() {
             let Self { table, context, .. } = self;
             let (catalog, now) = (context.catalog, context.now);
             match request {
-                Request::Publish(mut address, origin) => {
+                Request::Publish { queue, origin, count: count @ 2.. } => {
+                    let run = (0..count).zip(&mut messages);
+                    match table.touch(queue, catalog, now) {
+                        Some(queue) => {
+                            run.for_each(|(index, message)| queue.enqueue(message, origin.later(index), context))
+                        }
+                        None => run.for_each(drop),
+                    }
+                }
+                Request::Publish { queue: mut address, origin, .. } => {
                     let message = messages.next().expect("a publish comes with its message");
                     while let Some(&Request::PublishAgain(next)) = requests.as_slice().first() {
                         table.enqueue(mem::replace(&mut address, next), message.clone(), origin, context);

@@ -12,7 +12,7 @@ use crate::{
 impl Vhost {
     /// Replaces the contents of `queues` with those that the message reaches, each once. No exchange stands
     /// for the default one.
-    #[inline]
+    #[inline(always)]
     pub fn route(&self, exchange: Option<&Exchange>, message: &Routing<'_>, queues: &mut Vec<QueueAddress>) {
         queues.clear();
         let mut onward = Vec::new();

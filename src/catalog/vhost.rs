@@ -106,7 +106,7 @@ impl Vhost {
     }
 
     /// The exchange that a client may publish to under this name; none for the default one.
-    #[inline]
+    #[inline(always)]
     pub fn exchange_to_publish_to(&self, name: ShortStr<'_>) -> Result<Option<&Exchange>, Exception> {
         if name.is_empty() {
             return Ok(None);

@@ -11,5 +11,5 @@ mod request;
 
 pub use event::{Delivery, Event, Reply};
 pub use outbox::{Batch, CatalogRequest, LoginRequest, Outbox};
-pub use parcels::{Parcel, ParcelReader, Parcels};
+pub use parcels::{ParcelReader, Parcels};
 pub use request::{ConsumerOptions, Origin, Outcome, Question, Request, Settlement, Span};

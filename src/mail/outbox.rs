@@ -76,7 +76,7 @@ impl Outbox {
         self.batch(shard).requests.push(request);
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn publish(&mut self, draft: &Draft<'_>, queues: &[QueueAddress], origin: Origin) {
         self.publishes += 1;
         let (publish, own_shard) = (self.publishes, self.shard);
@@ -86,7 +86,14 @@ impl Outbox {
                 batch.requests.push(Request::PublishAgain(queue));
             } else {
                 batch.published.add_draft(draft, queue.shard() != own_shard);
-                batch.requests.push(Request::Publish(queue, origin));
+                match batch.requests.last_mut() {
+                    Some(Request::Publish { queue: last, origin: first, count })
+                        if *last == queue && queues.len() == 1 && first.later(*count) == origin =>
+                    {
+                        *count += 1
+                    }
+                    _ => batch.requests.push(Request::Publish { queue, origin, count: 1 }),
+                }
             }
         }
     }

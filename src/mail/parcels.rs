@@ -3,7 +3,7 @@
 //! Between shards, small messages are packed into one buffer, so that cores share no reference counts and
 //! free none of each other's memory. Within a shard, and when large, they are handed over as they are.
 
-use std::vec::Drain;
+use std::slice;
 
 use crate::model::{Body, Draft, Message, MessageView};
 
@@ -18,15 +18,10 @@ enum Item {
     Packed { size: usize },
 }
 
-/// Gives the messages in the order they were added.
+/// Shows the messages in the order they were added.
 pub struct ParcelReader<'a> {
-    items: Drain<'a, Item>,
+    items: slice::Iter<'a, Item>,
     packed: &'a [u8],
-}
-
-pub enum Parcel<'a> {
-    Whole(Message),
-    Packed(MessageView<'a>),
 }
 
 impl Parcels {
@@ -51,8 +46,19 @@ impl Parcels {
         }
     }
 
-    pub fn read(&mut self) -> ParcelReader<'_> {
-        ParcelReader { items: self.items.drain(..), packed: &self.packed }
+    /// They are dropped later, all together. A reference count is a barrier, and one between any two copies would
+    /// keep the processor from overlapping their cache misses.
+    pub fn read(&self) -> ParcelReader<'_> {
+        ParcelReader { items: self.items.iter(), packed: &self.packed }
+    }
+
+    /// Hands the messages over in the order they were added.
+    pub fn take(&mut self) -> impl Iterator<Item = Message> {
+        let mut packed = &self.packed[..];
+        self.items.drain(..).map(move |item| match item {
+            Item::Whole(message) => message,
+            Item::Packed { size } => next_packed(&mut packed, size).to_message(),
+        })
     }
 
     pub(super) fn clear(&mut self) {
@@ -62,31 +68,20 @@ impl Parcels {
 }
 
 impl<'a> Iterator for ParcelReader<'a> {
-    type Item = Parcel<'a>;
+    type Item = MessageView<'a>;
 
-    #[inline]
-    fn next(&mut self) -> Option<Parcel<'a>> {
+    #[inline(always)]
+    fn next(&mut self) -> Option<MessageView<'a>> {
         Some(match self.items.next()? {
-            Item::Whole(message) => Parcel::Whole(message),
-            Item::Packed { size } => Parcel::Packed(MessageView::of_packed(self.packed.split_off(..size)?)),
+            Item::Whole(message) => message.view(),
+            Item::Packed { size } => next_packed(&mut self.packed, *size),
         })
     }
 }
 
-impl Parcel<'_> {
-    #[inline]
-    pub fn view(&self) -> MessageView<'_> {
-        match self {
-            Self::Whole(message) => message.view(),
-            Self::Packed(view) => *view,
-        }
-    }
-
-    #[inline]
-    pub fn into_message(self) -> Message {
-        match self {
-            Self::Whole(message) => message,
-            Self::Packed(view) => view.to_message(),
-        }
-    }
+#[inline(always)]
+fn next_packed<'a>(packed: &mut &'a [u8], size: usize) -> MessageView<'a> {
+    let (message, rest) = packed.split_at(size);
+    *packed = rest;
+    MessageView::of_packed(message)
 }

@@ -5,9 +5,13 @@ use std::ops::Range;
 use crate::model::{ChannelAddress, ConsumerAddress, ConsumerId, QueueAddress, SessionId, ShardId};
 
 pub enum Request {
-    /// Enqueues the batch's next published message.
-    Publish(QueueAddress, Origin),
-    /// Enqueues the same message as the request before, so that a message crosses to a shard only once.
+    /// Enqueues the batch's next `count` published messages. `origin` is the first one's.
+    Publish {
+        queue: QueueAddress,
+        origin: Origin,
+        count: u32,
+    },
+    /// Enqueues the one message of the request before, so that a message crosses to a shard only once.
     PublishAgain(QueueAddress),
     /// Asks for [`Event::Receipt`](super::Event::Receipt) once the shard has taken in all earlier requests and,
     /// if `is_stored`, has them in its journal.
@@ -48,7 +52,7 @@ pub enum Request {
 }
 
 /// Whom a full queue tells when it refuses a message.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Origin {
     Unconfirmed,
     /// The channel, and the publish's number on it.
@@ -106,6 +110,17 @@ pub enum Outcome {
     Requeued,
     /// The client never saw them, so they do not count as redelivered.
     Unsent,
+}
+
+impl Origin {
+    /// That of the same publisher's message which comes `count` later.
+    #[inline]
+    pub fn later(self, count: u32) -> Self {
+        match self {
+            Self::Confirmed(channel, number) => Self::Confirmed(channel, number + u64::from(count)),
+            other => other,
+        }
+    }
 }
 
 impl Span {

@@ -13,6 +13,8 @@ use crate::{
 pub(super) struct Lane {
     pub(super) queue: QueueAddress,
     pub(super) number: u8,
+    /// How long the last page that emptied was. A busy, short lane starts a new one for every batch.
+    span_hint: u8,
     pub(super) pages: VecDeque<Page>,
     /// The position of the next message to arrive.
     pub(super) end: u64,
@@ -52,6 +54,7 @@ impl Lane {
         Self {
             queue,
             number,
+            span_hint: 0,
             pages: VecDeque::new(),
             end: first_position(number),
             cursor: first_position(number),
@@ -65,7 +68,7 @@ impl Lane {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn push(&mut self, entry: Entry, store: &mut Store) {
         let is_durable = self.queue.is_durable() && entry.message.view().is_persistent();
         if is_durable {
@@ -76,13 +79,13 @@ impl Lane {
     }
 
     /// `position` is at or after the end.
-    #[inline]
+    #[inline(always)]
     pub(super) fn put(&mut self, position: u64, entry: Entry, is_durable: bool, store: &mut Store) {
         let memory = memory_of(&entry.message);
         let page = match self.pages.back_mut() {
             // A page must not grow over the positions of one that is gone, whose segment may still exist.
             Some(page) if page.end() == self.end && page.takes(position, memory, store.limits.page) => page,
-            _ => self.pages.push_back_mut(Page::new(position)),
+            _ => self.pages.push_back_mut(Page::new(position, self.span_hint.into())),
         };
         store.resident += page.put(position, entry);
         page.is_durable |= is_durable;
@@ -201,6 +204,7 @@ impl Lane {
             }
         }
         if !emptied.is_empty() {
+            self.span_hint = self.pages[emptied.start].span.try_into().unwrap_or(u8::MAX);
             self.pages.drain(emptied).for_each(|page| page.discard(self.queue, store));
         }
         if !self.redelivered.is_empty() {

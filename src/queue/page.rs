@@ -56,7 +56,7 @@ pub(super) fn memory_of(message: &Message) -> usize {
 }
 
 impl Page {
-    pub(super) fn new(first: u64) -> Self {
+    pub(super) fn new(first: u64, capacity: usize) -> Self {
         Self {
             first,
             span: 0,
@@ -67,7 +67,7 @@ impl Page {
             task: Task::None,
             ready_bytes: 0,
             was_sparse: false,
-            contents: Contents::Resident(Vec::new()),
+            contents: Contents::Resident(Vec::with_capacity(capacity)),
         }
     }
 
@@ -77,7 +77,7 @@ impl Page {
         let live = dead.iter().filter(|is_dead| !**is_dead).count() as u32;
         let contents = Contents::Evicted { dead: if live == summary.span { Vec::new() } else { dead } };
         let (span, segment) = (summary.span, Some(summary.size));
-        Self { span, live, is_durable: true, segment, contents, ..Self::new(summary.id.first) }
+        Self { span, live, is_durable: true, segment, contents, ..Self::new(summary.id.first, 0) }
     }
 
     #[inline]
@@ -119,14 +119,16 @@ impl Page {
     }
 
     /// Gives the memory that this added.
-    #[inline]
+    #[inline(always)]
     pub(super) fn put(&mut self, position: u64, entry: Entry) -> usize {
         let Contents::Resident(slots) = &mut self.contents else {
             unreachable!("only a page in memory takes messages")
         };
         let index = (position - self.first) as usize;
         let added = memory_of(&entry.message) + (index + 1 - slots.len()) * SLOT_SIZE;
-        slots.resize_with(index, || None);
+        if index > slots.len() {
+            slots.resize_with(index, || None);
+        }
         slots.push(Some(entry));
         (self.span, self.live, self.size) = (slots.len() as u32, self.live + 1, self.size + added);
         added

@@ -24,6 +24,8 @@ use crate::{
 
 /// The most that one socket gives in a turn. The buffer is the shard's, so an idle connection has none.
 const READ_SIZE: usize = 256 << 10;
+/// With many busy sockets, the shard works on this much input while it is still in the cache.
+const WORK_SIZE: usize = 96 << 10;
 const ENVELOPES_PER_TURN: usize = 256;
 
 /// How a shard reaches everything outside it, apart from its sockets.
@@ -61,7 +63,14 @@ impl ShardLoop {
                 return self.wiring.disk.submit(self.shard.store(), self.wiring.clock.now());
             }
             self.reactor.take_ready(&mut ready);
-            ready.iter().for_each(|&token| self.read_socket(SessionId(token), &mut buffer));
+            let mut unworked = 0;
+            for &token in &ready {
+                if unworked >= WORK_SIZE {
+                    self.shard.work();
+                    unworked = 0;
+                }
+                unworked += self.read_socket(SessionId(token), &mut buffer);
+            }
 
             self.observe();
             self.shard.work();
@@ -107,8 +116,9 @@ impl ShardLoop {
         }
     }
 
-    fn read_socket(&mut self, id: SessionId, buffer: &mut [u8]) {
-        let Some(connection) = self.connections.get_mut(&id) else { return };
+    /// Gives the number of bytes.
+    fn read_socket(&mut self, id: SessionId, buffer: &mut [u8]) -> usize {
+        let Some(connection) = self.connections.get_mut(&id) else { return 0 };
         match connection.read(buffer, self.shard.wish(id)) {
             Ok([]) => self.shard.touch(id),
             Ok(input) => {
@@ -117,9 +127,11 @@ impl ShardLoop {
                 }
                 self.observe();
                 self.shard.receive(id, input);
+                return input.len();
             }
             Err(error) => self.disconnect(id, &error),
         }
+        0
     }
 
     fn flush_socket(&mut self, id: SessionId) {

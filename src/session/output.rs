@@ -121,7 +121,7 @@ impl Output {
     }
 
     /// A method with its header and body, cut to this connection's frame size.
-    #[inline]
+    #[inline(always)]
     pub(super) fn message(&mut self, channel: u16, method: &impl Outgoing, message: &Draft<'_>) {
         if self.closed {
             return;

@@ -197,7 +197,7 @@ impl Broker {
         jobs.extend(queues.store().take_jobs());
         self.catalog_commands.extend(outbox.take_catalog_requests().into_iter().map(|request| request.command));
         let Some(mut batch) = outbox.take_own_mail() else { return };
-        let mut messages = batch.delivered.read().map(|parcel| parcel.into_message());
+        let mut messages = batch.delivered.take();
         for (channel, event) in batch.events.drain(..) {
             let count = if let Event::Deliver(delivery) = event { delivery.span.count } else { 0 };
             self.events.push_back((channel, event, messages.by_ref().take(count as usize).collect()));

@@ -180,8 +180,8 @@ impl Channel {
         };
         let (consumer_tag, size_before) = (subscription.tag.as_short(), link.output.len());
         let tags = self.ledger.issue_tags(span.count);
-        for (parcel, delivery_tag) in messages.zip(*tags.start()..) {
-            let message = parcel.view().parts();
+        for (message, delivery_tag) in messages.zip(*tags.start()..) {
+            let message = message.parts();
             let (exchange, routing_key) = (message.exchange, message.routing_key);
             let method = BasicDeliver { consumer_tag, delivery_tag, redelivered, exchange, routing_key };
             link.output.message(self.address.number, &method, &message);

@@ -126,7 +126,7 @@ impl Channel {
     }
 
     /// Sends a message to the queues in `context.routes`.
-    #[inline]
+    #[inline(always)]
     pub(super) fn send_to_routes(
         &mut self,
         draft: &Draft<'_>,

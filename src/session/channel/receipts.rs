@@ -97,7 +97,7 @@ impl Channel {
     }
 
     /// Adds the publish that is about to go to `context.routes` to the open group.
-    #[inline]
+    #[inline(always)]
     pub(super) fn count_publish(
         &mut self,
         cost: usize,
@@ -124,7 +124,7 @@ impl Channel {
         self.receipts.open_shards.insert(queue.shard());
     }
 
-    #[inline]
+    #[inline(always)]
     fn open_group(&mut self, is_stored: bool, link: &mut Link, context: &mut Context) -> &mut Group {
         if self.receipts.open.as_ref().is_some_and(|group| group.is_stored != is_stored) {
             self.request_receipts(context);
