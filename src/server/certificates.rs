@@ -1,6 +1,7 @@
 //! The TLS settings, and the files that they are read from.
 
 use std::{
+    fs,
     path::{Path, PathBuf},
     sync::Arc,
 };
@@ -59,7 +60,7 @@ impl TlsFiles {
             }
         };
         let (chain, key) = (read_certificates(&self.certificate)?, self.key.display());
-        let private_key = PrivateKeyDer::from_pem_file(&self.key)
+        let private_key = PrivateKeyDer::from_pem_slice(read_text(&self.key)?.as_bytes())
             .with_context(|| format!("cannot read a PEM private key from {key}"))?;
         ServerConfig::builder_with_provider(provider)
             .with_safe_default_protocol_versions()?
@@ -69,8 +70,14 @@ impl TlsFiles {
     }
 }
 
+/// Without the byte-order mark that some editors add.
+fn read_text(path: &Path) -> anyhow::Result<String> {
+    let bytes = fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
+    Ok(encoding_rs::UTF_8.decode(&bytes).0.into_owned())
+}
+
 fn read_certificates(path: &Path) -> anyhow::Result<Vec<CertificateDer<'static>>> {
-    let certificates = CertificateDer::pem_file_iter(path).and_then(Iterator::collect::<Result<Vec<_>, _>>);
+    let certificates = CertificateDer::pem_slice_iter(read_text(path)?.as_bytes()).collect::<Result<Vec<_>, _>>();
     let certificates = certificates.with_context(|| format!("cannot read certificates from {}", path.display()))?;
     ensure!(!certificates.is_empty(), "{} holds no PEM certificate", path.display());
     Ok(certificates)

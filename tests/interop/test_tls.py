@@ -135,6 +135,14 @@ def test_an_rsa_key_and_an_intermediate_certificate(site):
     site.wire().close()
 
 
+def test_files_saved_on_windows(site):
+    for path in site.cert, site.key:
+        path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))
+    site.start()
+    with site.connect() as connection:
+        assert connection.channel().is_open
+
+
 def test_large_messages(site):
     site.start()
     queue = site.plain_broker().queue()
