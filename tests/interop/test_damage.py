@@ -91,7 +91,8 @@ def test_message_with_an_intact_copy_in_another_file_is_not_lost(new_broker, pat
     broker = new_broker(*LITTLE_MEMORY, shards=1)
     broker.store([broker.queue(name="jobs")], BODIES)
     broker.end()
-    path, at = broker.folder.find(pattern, BODIES[40])
+    spilled = broker.folder.files("segments/*")[0].read_bytes()
+    path, at = broker.folder.find(pattern, next(body for body in BODIES if body in spilled))
     flip_byte(path, at + 1000)
     assert "lost: message" not in check_refusal_and_repair(broker, path)[1]
     broker.start()

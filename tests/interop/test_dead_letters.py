@@ -260,27 +260,33 @@ def test_queue_that_is_deleted_first_sends_all_its_dead_letters(broker, ending):
     broker.until(lambda: broker.ready(dead) == count)
 
 
-def test_queue_that_expires_with_its_messages_dead_letters_them_all(broker):
-    dead, count = broker.queue(), 5000
-    source = broker.queue({"x-message-ttl": 0, "x-expires": 1500, **dead_letter_to(dead)})
-    delay = broker.queue({"x-message-ttl": 1000, "x-expires": 1500, **dead_letter_to(source)})
-    broker.fill([delay], count)
-    for queue in source, delay:  # both now expire a moment after the last message does
-        broker.ready(queue)
-    broker.until(lambda: broker.ready(dead) == count)
+@pytest.mark.time_limit(30)
+def test_queue_that_expires_while_its_messages_do_dead_letters_them_all(broker):
+    dead, source, wire, count = broker.queue(), broker.name(), broker.wire(), 10_000
+    arguments = {"x-message-ttl": 0, "x-expires": 300, **dead_letter_to(dead)}
+    wire.send(spec.Queue.Declare(queue=source, arguments=arguments, nowait=True))
+    wire.consume(source)  # it holds the messages, and keeps the queue in use
+    broker.fill([source], count)
+    wire.close()
+    deadline = time.monotonic() + 20
+    while broker.ready(dead) < count:
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+    assert broker.ready(dead) == count
 
 
 def test_deeply_nested_cc_entry_does_not_spoil_the_dead_letter(broker):
-    dead, wire = broker.queue(), broker.wire()
-    first = broker.queue(
-        {"x-message-ttl": 0, **dead_letter_to(broker.queue({"x-message-ttl": 0, **dead_letter_to(dead)}))}
-    )
+    """pika cannot decode such a message, so a headers exchange looks at it."""
+    exchange, dead, wire = broker.exchange("headers"), broker.queue(), broker.wire()
+    broker.ch.queue_bind(dead, exchange, "", {"mine": True})
+    second = broker.queue({"x-message-ttl": 0, "x-dead-letter-exchange": exchange})
+    first = broker.queue({"x-message-ttl": 0, **dead_letter_to(second)})
     nested = b"V"
     for _ in range(63):
         nested = b"A" + struct.pack(">I", len(nested)) + nested
     wire.publish("", first, b"m", raw_headers={"CC": nested, "mine": b"t\x01"})
     wire.flush()
-    assert broker.get(dead)[1].headers["mine"] is True
+    broker.until(lambda: broker.ready(dead) == 1)
 
 
 def test_full_queues_that_dead_letter_into_each_other_come_to_rest(own_broker):
