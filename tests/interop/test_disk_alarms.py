@@ -18,6 +18,7 @@ def wait_for_alarm(broker):
     broker.server.wait_for_log(message="blocking publishers")
 
 
+@pytest.mark.alone
 def test_low_space_blocks_publishers_but_not_consumers_until_it_ends(new_broker, tmp_path):
     free = shutil.disk_usage(tmp_path).free
     if free < 8 * MARGIN:

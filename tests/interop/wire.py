@@ -197,13 +197,14 @@ class Wire:
             assert kind == (HEADER if size is None else BODY), "content frames out of order"
             if kind == HEADER:
                 size = struct.unpack_from(">Q", payload, 4)[0]
-                event.raw_properties, event.body = payload[12:], b""
+                event.raw_properties, event.body = payload[12:], bytearray()
                 event.properties = spec.BasicProperties()
                 event.properties.decode(event.raw_properties)
             else:
                 event.body += payload
                 assert len(event.body) <= size, "body longer than announced"
         if size is not None and len(event.body) == size:
+            event.body = bytes(event.body)
             self.events.append(event)
         else:
             self.partial[channel] = event, size
