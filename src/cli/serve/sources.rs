@@ -1,0 +1,115 @@
+//! Combines flags, variables and a file, in that order of precedence.
+//!
+//! The winner for each setting is written out as flags, and clap parses them together. So a clap struct is the
+//! only declaration, and its defaults, parsers and `requires` hold for all three sources.
+
+use std::{env, path::PathBuf};
+
+use anyhow::anyhow;
+use clap::{
+    Arg, ArgMatches, Args, Command, arg,
+    builder::Resettable,
+    error::{ContextKind, ContextValue, ErrorKind},
+    parser::ValueSource,
+    value_parser,
+};
+
+use super::{
+    file,
+    setting::{self, Given},
+};
+
+const PREFIX: &str = "SHARDMQ_";
+const CONFIG_VARIABLE: &str = "SHARDMQ_CONFIG";
+const TYPO_DISTANCE_MAX: usize = 2;
+const HELP: &str = "\
+Each setting is also a variable, and a key of the --config file. The first of these wins:
+  --memory-limit 2GiB
+  SHARDMQ_MEMORY_LIMIT=2GiB
+  memory-limit = \"2GiB\"";
+
+pub(super) fn add_flags<T: Args>(command: Command) -> Command {
+    let config =
+        arg!(--config <FILE> "TOML file of settings").env(CONFIG_VARIABLE).value_parser(value_parser!(PathBuf));
+    without_requirements(T::augment_args(command.arg(config))).after_help(HELP)
+}
+
+/// Takes the matches of a command that [`add_flags`] made.
+pub(super) fn combine<T: Args>(flags: &ArgMatches) -> anyhow::Result<T> {
+    let strict = declaration::<T>();
+    let lenient = without_requirements(strict.clone());
+    let mut in_file = match flags.get_one::<PathBuf>("config") {
+        Some(path) => file::read(path, &lenient)?,
+        None => Vec::new(),
+    };
+
+    let mut winners = Vec::new();
+    for setting in lenient.get_arguments() {
+        if let Some(given) = from_flag(setting, flags) {
+            winners.push(given);
+        } else if let Some(given) = from_variable(setting) {
+            given.check(&lenient)?;
+            winners.push(given);
+        } else {
+            winners.extend(in_file.extract_if(.., |given| given.setting == setting));
+        }
+    }
+
+    let words = winners.iter().map(Given::flags).collect::<anyhow::Result<Vec<_>>>()?.concat();
+    let matches = strict.clone().try_get_matches_from(words).map_err(|error| explain(&error, &winners, &strict))?;
+    Ok(T::from_arg_matches(&matches)?)
+}
+
+/// Other variables with the prefix are no error: Kubernetes sets SHARDMQ_PORT and more for a service of that name.
+pub(super) fn warn_of_misspelt_variables<T: Args>() {
+    let known: Vec<_> = declaration::<T>().get_arguments().map(variable).chain([CONFIG_VARIABLE.into()]).collect();
+    let names = env::vars_os().filter_map(|(name, _)| name.into_string().ok());
+    for name in names.filter(|name| name.starts_with(PREFIX) && !known.contains(name)) {
+        if let Some(likely) = known.iter().find(|known| strsim::osa_distance(&name, known) <= TYPO_DISTANCE_MAX) {
+            tracing::warn!(variable = name, likely, "ignoring a variable that looks like a misspelt setting");
+        }
+    }
+}
+
+fn declaration<T: Args>() -> Command {
+    T::augment_args(Command::new("serve").no_binary_name(true))
+}
+
+/// For looking at one source alone, because another may have what a setting requires.
+fn without_requirements(command: Command) -> Command {
+    command.mut_args(|setting| setting.requires(Resettable::Reset))
+}
+
+fn variable(setting: &Arg) -> String {
+    format!("{PREFIX}{}", setting::name(setting).to_uppercase().replace('-', "_"))
+}
+
+fn from_flag<'a>(setting: &'a Arg, flags: &ArgMatches) -> Option<Given<'a>> {
+    let id = setting.get_id().as_str();
+    let values = flags.get_raw(id).filter(|_| flags.value_source(id) == Some(ValueSource::CommandLine))?;
+    Some(Given { setting, origin: format!("--{}", setting::name(setting)), values: values.map(Into::into).collect() })
+}
+
+fn from_variable(setting: &Arg) -> Option<Given<'_>> {
+    let origin = variable(setting);
+    let values = setting::split(setting, env::var_os(&origin)?);
+    Some(Given { setting, origin, values })
+}
+
+/// Clap says what is missing but not who wants it, so each setting is tried alone.
+fn explain(error: &clap::Error, winners: &[Given], strict: &Command) -> anyhow::Error {
+    let missing = missing_flags(error);
+    let blame = |given: &Given| {
+        let alone = strict.clone().try_get_matches_from(given.flags().ok()?).err()?;
+        let wanted = missing_flags(&alone).iter().find(|flag| missing.contains(flag))?;
+        Some(anyhow!("{}: this also needs {wanted}, as a flag, a variable or a key", given.origin))
+    };
+    winners.iter().find_map(blame).unwrap_or_else(|| anyhow!("{}", error.to_string().trim_start_matches("error: ")))
+}
+
+fn missing_flags(error: &clap::Error) -> &[String] {
+    match (error.kind(), error.get(ContextKind::InvalidArg)) {
+        (ErrorKind::MissingRequiredArgument, Some(ContextValue::Strings(flags))) => flags,
+        _ => &[],
+    }
+}

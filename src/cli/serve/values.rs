@@ -1,0 +1,57 @@
+//! Reads the value of one setting. The errors leave it to the caller to say which, and where it was given.
+
+use std::{
+    net::{IpAddr, SocketAddr, ToSocketAddrs},
+    ops::RangeInclusive,
+};
+
+use anyhow::{Context, anyhow, bail, ensure};
+use bytesize::ByteSize;
+
+use crate::{amqp::ShortStr, model::Name};
+
+/// The broker needs about this much with no message at all.
+pub(super) const MEMORY_LIMIT_MIN: ByteSize = ByteSize::mib(16);
+
+/// Takes an address with or without a port, or a host name with a port.
+pub(super) fn parse_address(text: &str, default_port: u16) -> Result<SocketAddr, String> {
+    if let Ok(address) = text.parse::<IpAddr>() {
+        return Ok((address, default_port).into());
+    }
+    let expected = format!("expected an address such as 127.0.0.1:{default_port} or [::1]:{default_port}");
+    let addresses = text.to_socket_addrs().map_err(|error| format!("{error}; {expected}"))?;
+    addresses.min_by_key(SocketAddr::is_ipv6).ok_or(expected)
+}
+
+pub(super) fn parse_size(text: &str) -> anyhow::Result<ByteSize> {
+    text.trim().parse().map_err(|_| anyhow!("expected a size such as 512MiB or 1.5 GB"))
+}
+
+pub(super) fn parse_memory_limit(text: &str) -> anyhow::Result<ByteSize> {
+    let limit = parse_size(text)?;
+    ensure!(limit >= MEMORY_LIMIT_MIN, "it is {limit}, but must be at least {MEMORY_LIMIT_MIN}");
+    Ok(limit)
+}
+
+pub(super) fn parse_timeout(text: &str) -> anyhow::Result<humantime::Duration> {
+    let timeout: humantime::Duration = text.parse()?;
+    ensure!(!timeout.is_zero(), "it must be more than zero");
+    Ok(timeout)
+}
+
+pub(super) fn parse_name(text: &str) -> Result<Name, &'static str> {
+    ShortStr::new(text.as_bytes()).filter(|name| !name.is_empty()).map(Name::from).ok_or("expected 1 to 255 bytes")
+}
+
+pub(super) fn parse_cpu_range(text: &str) -> anyhow::Result<RangeInclusive<usize>> {
+    let (first, last) = text.split_once('-').unwrap_or((text, text));
+    let range = match (first.trim().parse(), last.trim().parse()) {
+        (Ok(first), Ok(last)) if first <= last => first..=last,
+        _ => bail!("expected CPU numbers and ranges, such as 0-3,8"),
+    };
+    let allowed = shardmq_shards::allowed_cpus().context("cannot find the usable CPUs")?;
+    match range.clone().find(|cpu| !allowed.contains(cpu)) {
+        Some(cpu) => bail!("it names CPU {cpu}, but this process may use only {allowed:?}"),
+        None => Ok(range),
+    }
+}
