@@ -1,0 +1,111 @@
+// The parts of the API's answers that the console reads.
+
+/** @typedef {Record<string, unknown>} Fields */
+/** @typedef {Partial<Record<`${string}_details`, {rate: number}>>} MessageStats */
+/** @typedef {{messages?: number, messages_ready?: number, messages_unacknowledged?: number}} Depth */
+/** @typedef {{vhost: string, name: string}} Named */
+
+/**
+ * @template Item
+ * @typedef {{items: Item[], page: number, page_count: number, filtered_count: number}} Paged
+ */
+
+/**
+ * @typedef {object} Overview
+ * @property {string} cluster_name
+ * @property {string} shardmq_version
+ * @property {string[]} alarms
+ * @property {MessageStats} [message_stats]
+ * @property {Depth} queue_totals
+ * @property {Record<"queues" | "exchanges" | "connections" | "channels" | "consumers", number>} object_totals
+ * @property {{protocol: string, ip_address: string, port: number}[]} [listeners]
+ */
+
+/** @typedef {Record<"mem_used" | "mem_limit" | "disk_free" | "fd_used" | "fd_total" | "uptime", number>} BrokerNode */
+
+/**
+ * @typedef {Depth & {
+ *   id: number, cpu: number | null, busy: number, busy_seconds: number, queues: number, connections: number,
+ *   consumers: number, memory: number, message_stats?: MessageStats, batches: number, batched_messages: number,
+ *   cross_shard_messages: number, syncs: number, sync_seconds: number,
+ * }} Shard
+ */
+
+/**
+ * @typedef {Named & Depth & {
+ *   type: string, durable: boolean, auto_delete: boolean, exclusive: boolean, arguments: Fields, shard: number,
+ *   consumers: number, warnings: string[], policy?: string | null, operator_policy?: string | null,
+ *   effective_policy_definition?: Fields, message_stats?: MessageStats, consumer_details?: Consumer[],
+ * }} Queue
+ */
+
+/**
+ * @typedef {object} Consumer
+ * @property {string} consumer_tag
+ * @property {{name: string, connection_name: string}} channel_details
+ * @property {boolean} ack_required
+ * @property {boolean} active
+ * @property {number} prefetch_count
+ * @property {Fields} arguments
+ */
+
+/**
+ * @typedef {Named & {
+ *   type: string, durable: boolean, auto_delete: boolean, internal: boolean, arguments: Fields,
+ *   policy?: string | null, message_stats?: MessageStats,
+ * }} Exchange
+ */
+
+/**
+ * @typedef {object} Binding
+ * @property {string} vhost
+ * @property {string} source
+ * @property {string} destination
+ * @property {"queue" | "exchange"} destination_type
+ * @property {string} routing_key
+ * @property {Fields} arguments
+ * @property {string} properties_key
+ */
+
+/**
+ * @typedef {object} Message
+ * @property {string} payload
+ * @property {"string" | "base64"} payload_encoding
+ * @property {number} payload_bytes
+ * @property {boolean} redelivered
+ * @property {string} exchange
+ * @property {string} routing_key
+ * @property {number} message_count How many ready messages follow it.
+ * @property {Fields & {headers?: Fields}} properties
+ */
+
+/**
+ * @typedef {object} RouteStep
+ * @property {string} exchange
+ * @property {string} type
+ * @property {Binding[]} bindings
+ * @property {number} unmatched
+ * @property {string | null} alternate_exchange
+ */
+
+/**
+ * @typedef {Named & {
+ *   user: string, state: string, ssl: boolean, channels: number, shard: number, connected_at: number,
+ *   timeout: number, frame_max: number, auth_mechanism: string, client_properties?: Fields,
+ *   recv_oct_details?: {rate: number}, send_oct_details?: {rate: number},
+ * }} Connection
+ */
+
+/**
+ * @typedef {Named & {
+ *   user: string, confirm: boolean, transactional: boolean, consumer_count: number, prefetch_count: number,
+ *   messages_unacknowledged: number, connection_details: {name: string}, message_stats?: MessageStats,
+ * }} Channel
+ */
+
+/** @typedef {{name: string, tags: string[], password_hash: string, hashing_algorithm: string}} User */
+/** @typedef {{vhost: string, exchange?: string, configure?: string, write: string, read: string}} Permission */
+/** @typedef {Depth & {name: string, description?: string, tags?: string[], default_queue_type?: string}} Vhost */
+/** @typedef {Named & {pattern: string, "apply-to": string, priority: number, definition: Fields}} Policy */
+
+export {};

@@ -1,0 +1,54 @@
+import { get, path, send } from "../core/api.js";
+import { go } from "../core/route.js";
+import { bindingsInto, bindingsOutOf } from "../parts/bindings.js";
+import { explain } from "../parts/explain.js";
+import { features } from "../parts/features.js";
+import { DEFAULT_EXCHANGE, link, named } from "../parts/links.js";
+import { publish } from "../parts/publish.js";
+import { askFirst, subject } from "../ui/dialog.js";
+import { badge, button, card, empty, facts, fields, heading, name, row } from "../ui/elements.js";
+import { live } from "../ui/live.js";
+
+/** @import { Exchange, Named } from "../core/types.js" */
+
+/** @param {URLSearchParams} query */
+export function exchangePage(query) {
+  const exchange = named(query);
+  const isDefault = exchange.name === DEFAULT_EXCHANGE;
+  const actions = [
+    button("Publish", () => publish(exchange.vhost, exchange.name), "primary"),
+    button("Explain a route", () => explain(exchange)),
+    !exchange.name.startsWith("amq.") && button("Delete", () => remove(exchange), "danger"),
+  ];
+  const above = [link("Exchanges", "exchanges"), " in ", name(exchange.vhost)];
+  return [
+    heading(isDefault ? "Default exchange" : exchange.name, { above, actions }),
+    live(async () => settings(await get(path`exchanges/${exchange.vhost}/${exchange.name}`))),
+    ...(isDefault
+      ? [card("Bindings", empty("Every queue is bound to this exchange, with its name as the key."))]
+      : [bindingsOutOf(exchange), bindingsInto(exchange, "exchange")]),
+  ];
+}
+
+/** @param {Exchange} exchange */
+function settings(exchange) {
+  const { type, durable, auto_delete, internal, policy } = exchange;
+  return card(
+    "Settings",
+    facts({
+      Type: row(type, durable && badge("durable"), features({ durable, auto_delete, internal })),
+      Arguments: fields(exchange.arguments),
+      Policy: policy && name(policy),
+    }),
+  );
+}
+
+/** @param {Named} exchange */
+function remove({ vhost, name }) {
+  const consequence = [subject(name), " and its bindings will be lost. Publishing to it will fail."];
+  askFirst("Delete this exchange?", consequence, "Delete", async () => {
+    await send("DELETE", path`exchanges/${vhost}/${name}`);
+    go("exchanges");
+    return "Exchange deleted.";
+  });
+}

@@ -1,0 +1,109 @@
+import { create, path, send } from "../core/api.js";
+import { h } from "../core/dom.js";
+import { may } from "../core/session.js";
+import { POLICY_KEYS } from "../parts/arguments.js";
+import { byName } from "../parts/links.js";
+import { VHOST_COLUMN, vhostSelect } from "../parts/vhosts.js";
+import { askFirst, openDialog, subject } from "../ui/dialog.js";
+import { button, card, fields, heading, name } from "../ui/elements.js";
+import { field, inline, input, select } from "../ui/form.js";
+import { pagedList } from "../ui/list.js";
+import { pairs } from "../ui/pairs.js";
+
+/** @import { Policy } from "../core/types.js" */
+/** @typedef {{title: string, noun: string, collection: string, targets: string[]}} Kind */
+
+const QUEUE_TARGETS = ["queues", "classic_queues", "quorum_queues"];
+/** @type {Kind} */
+const POLICY = {
+  title: "Policies",
+  noun: "policy",
+  collection: "policies",
+  targets: [...QUEUE_TARGETS, "exchanges", "all"],
+};
+/** @type {Kind} */
+const OPERATOR_POLICY = {
+  title: "Operator policies",
+  noun: "operator policy",
+  collection: "operator-policies",
+  targets: QUEUE_TARGETS,
+};
+
+export function policiesPage() {
+  return [heading("Policies"), policyCard(POLICY, true), policyCard(OPERATOR_POLICY, may("administrator"))];
+}
+
+/**
+ * @param {Kind} kind
+ * @param {boolean} editable
+ */
+function policyCard(kind, editable) {
+  /** @param {Policy} policy */
+  const controls = (policy) => [
+    button("Edit", () => edit(kind, policy), "quiet"),
+    button("Delete", () => remove(kind, policy), "quiet danger"),
+  ];
+  /** @type {import("../ui/table.js").Column<Policy>[]} */
+  const columns = [
+    { title: "Name", sort: "name", cell: (policy) => name(policy.name) },
+    VHOST_COLUMN,
+    { title: "Pattern", minor: true, cell: (policy) => h("code", {}, name(policy.pattern)) },
+    { title: "Applies to", minor: true, cell: (policy) => policy["apply-to"] },
+    { title: "Priority", sort: "priority", kind: "number", minor: true, cell: (policy) => policy.priority },
+    { title: "Definition", minor: true, cell: (policy) => fields(policy.definition) },
+    { title: "Actions", kind: "controls", cell: (policy) => editable && controls(policy) },
+  ];
+  const list = pagedList({
+    id: kind.collection,
+    source: () => kind.collection,
+    columns,
+    key: byName,
+    none: "None yet.",
+  });
+  return card(kind.title, list, editable && button(`Add ${kind.noun}`, () => edit(kind)));
+}
+
+/**
+ * @param {Kind} kind
+ * @param {Policy} [policy] Left out to add one.
+ */
+function edit({ noun, collection, targets }, policy) {
+  const name = input({ required: true, value: policy?.name, disabled: Boolean(policy) });
+  const vhost = policy ? input({ value: policy.vhost, disabled: true }) : vhostSelect();
+  const pattern = input({ required: policy?.pattern !== "", value: policy?.pattern, placeholder: "^orders\\." });
+  const appliesTo = select([...new Set([...targets, policy?.["apply-to"] ?? "queues"])], policy?.["apply-to"]);
+  const priority = input({ type: "number", required: true, value: policy?.priority ?? 0 });
+  const definition = pairs("Definition", "setting", POLICY_KEYS, policy?.definition ?? { "": "" });
+  openDialog({
+    title: `${policy ? "Edit" : "Add"} ${noun}`,
+    verb: "Save",
+    content: [
+      inline(field("Name", name), field("Vhost", vhost)),
+      field("Pattern", pattern, "A regular expression. Limits take effect at once, and may drop messages."),
+      inline(field("Applies to", appliesTo), field("Priority", priority)),
+      definition.element,
+    ],
+    async submit() {
+      const target = collection + path`/${policy?.vhost ?? vhost.value}/${policy?.name ?? name.value}`;
+      const body = {
+        pattern: pattern.value,
+        "apply-to": appliesTo.value,
+        priority: priority.valueAsNumber,
+        definition: definition.read(),
+      };
+      await (policy ? send("PUT", target, { body }) : create(target, body));
+      return "Policy saved.";
+    },
+  });
+}
+
+/**
+ * @param {Kind} kind
+ * @param {Policy} policy
+ */
+function remove({ noun, collection }, { vhost, name }) {
+  askFirst(`Delete this ${noun}?`, [subject(name), " will stop applying at once."], "Delete", async () => {
+    await send("DELETE", collection + path`/${vhost}/${name}`);
+    return "Policy deleted.";
+  });
+}

@@ -1,0 +1,128 @@
+import { get, path, send } from "../core/api.js";
+import { count } from "../core/format.js";
+import { go } from "../core/route.js";
+import { bindingsInto } from "../parts/bindings.js";
+import { browser } from "../parts/browse.js";
+import { features } from "../parts/features.js";
+import { connectionLink, DEFAULT_EXCHANGE, link, named } from "../parts/links.js";
+import { publish } from "../parts/publish.js";
+import { depthFigures, trafficCharts } from "../parts/traffic.js";
+import { move, redrive } from "../parts/transfer.js";
+import { askFirst, subject } from "../ui/dialog.js";
+import {
+  badge,
+  button,
+  card,
+  empty,
+  facts,
+  fields,
+  heading,
+  name,
+  notice,
+  row,
+  sideBySide,
+  tiles,
+} from "../ui/elements.js";
+import { live } from "../ui/live.js";
+import { table } from "../ui/table.js";
+
+/** @import { Consumer, Named, Queue } from "../core/types.js" */
+
+const CONSUMERS_SHOWN = 100;
+
+/** @type {import("../ui/table.js").Column<Consumer>[]} */
+const CONSUMER_COLUMNS = [
+  {
+    title: "Tag",
+    cell: (consumer) =>
+      row(
+        name(consumer.consumer_tag),
+        !consumer.active && badge("waiting"),
+        !consumer.ack_required && badge("auto-ack"),
+      ),
+  },
+  {
+    title: "Channel",
+    cell: ({ channel_details }) => connectionLink(channel_details.connection_name, channel_details.name),
+  },
+  { title: "Prefetch", kind: "number", cell: (consumer) => consumer.prefetch_count || "none" },
+];
+
+/** @param {URLSearchParams} query */
+export function queuePage(query) {
+  const queue = named(query);
+  const charts = trafficCharts();
+  const messages = browser(queue);
+  const actions = [
+    button("Publish", () => publish(queue.vhost, DEFAULT_EXCHANGE, queue.name), "primary"),
+    button("Browse", messages.open),
+    button("Move", () => move(queue, messages.changed)),
+    button("Redrive", () => redrive(queue, messages.changed)),
+    button("Purge", () => purge(queue, messages.changed), "danger"),
+    button("Delete", () => remove(queue), "danger"),
+  ];
+  const state = live(async () => {
+    /** @type {Queue} */
+    const now = await get(path`queues/${queue.vhost}/${queue.name}`);
+    return [
+      now.warnings.length > 0 && notice("warning", "Check how this queue is declared:", now.warnings),
+      tiles({ ...depthFigures(now), Consumers: count(now.consumers) }),
+      charts(now, now.message_stats),
+      sideBySide(settings(now), consumers(now.consumer_details ?? [])),
+    ];
+  });
+  return [
+    heading(queue.name, { above: [link("Queues", "queues"), " in ", name(queue.vhost)], actions }),
+    state,
+    messages.element,
+    bindingsInto(queue, "queue"),
+  ];
+}
+
+/** @param {Queue} queue */
+function settings(queue) {
+  const { type, durable, exclusive, auto_delete } = queue;
+  return card(
+    "Settings",
+    facts({
+      Type: row(type, durable && badge("durable"), features({ durable, exclusive, auto_delete })),
+      Shard: queue.shard,
+      Arguments: fields(queue.arguments),
+      Policy: queue.policy && name(queue.policy),
+      "Operator policy": queue.operator_policy && name(queue.operator_policy),
+      "From policies": fields(queue.effective_policy_definition),
+    }),
+  );
+}
+
+/** @param {Consumer[]} all */
+function consumers(all) {
+  const key = (/** @type {Consumer} */ consumer) => [consumer.channel_details.name, consumer.consumer_tag];
+  return card("Consumers", [
+    all.length ? table(CONSUMER_COLUMNS, all.slice(0, CONSUMERS_SHOWN), key) : empty("No consumers."),
+    all.length > CONSUMERS_SHOWN && empty(`And ${count(all.length - CONSUMERS_SHOWN)} more.`),
+  ]);
+}
+
+/**
+ * @param {Named} queue
+ * @param {() => void} changed
+ */
+function purge({ vhost, name }, changed) {
+  const consequence = ["Every ready message in ", subject(name), " will be lost. Unacked ones stay."];
+  askFirst("Purge this queue?", consequence, "Purge", async () => {
+    await send("DELETE", path`queues/${vhost}/${name}/contents`);
+    changed();
+    return "Queue purged.";
+  });
+}
+
+/** @param {Named} queue */
+function remove({ vhost, name }) {
+  const consequence = [subject(name), " will be lost, with its messages and bindings. Its consumers are cancelled."];
+  askFirst("Delete this queue?", consequence, "Delete", async () => {
+    await send("DELETE", path`queues/${vhost}/${name}`);
+    go("queues");
+    return "Queue deleted.";
+  });
+}

@@ -1,0 +1,82 @@
+import { create, path, send } from "../core/api.js";
+import { link } from "../parts/links.js";
+import { DEPTH_COLUMNS } from "../parts/traffic.js";
+import { askFirst, openDialog, subject } from "../ui/dialog.js";
+import { badge, button, heading, name, row } from "../ui/elements.js";
+import { field, input, select } from "../ui/form.js";
+import { searchableList } from "../ui/list.js";
+
+/** @import { Vhost } from "../core/types.js" */
+
+/** @type {import("../ui/table.js").Column<Vhost>[]} */
+const COLUMNS = [
+  { title: "Name", sort: "name", cell: ({ name }) => link(name, "queues", { vhost: name }) },
+  {
+    title: "Description",
+    minor: true,
+    cell: ({ description, tags }) =>
+      row(
+        description && name(description),
+        tags?.map((tag) => badge(tag)),
+      ),
+  },
+  { title: "Queue type", minor: true, cell: queueType },
+  ...DEPTH_COLUMNS.map((column) => ({ ...column, minor: column.title !== "Total" })),
+  {
+    title: "Actions",
+    kind: "controls",
+    cell: (vhost) => [
+      button("Edit", () => edit(vhost), "quiet"),
+      button("Delete", () => remove(vhost), "quiet danger"),
+    ],
+  },
+];
+
+export function vhostsPage() {
+  return [
+    heading("Vhosts", { actions: button("Add vhost", () => edit(), "primary") }),
+    searchableList({ source: () => "vhosts", columns: COLUMNS, key: (vhost) => vhost.name, none: "No vhosts." }),
+  ];
+}
+
+/** @param {Vhost} [vhost] */
+function queueType(vhost) {
+  return vhost?.default_queue_type === "quorum" ? "quorum" : "classic";
+}
+
+/** @param {Vhost} [vhost] Left out to add one. */
+function edit(vhost) {
+  const name = input({ required: true, value: vhost?.name, disabled: Boolean(vhost) });
+  const description = input({ value: vhost?.description });
+  const tags = input({ value: vhost?.tags?.join(", "), placeholder: "production, eu" });
+  const type = select(["classic", "quorum"], queueType(vhost));
+  openDialog({
+    title: vhost ? "Edit vhost" : "Add vhost",
+    verb: "Save",
+    content: [
+      field("Name", name),
+      field("Description", description),
+      field("Tags", tags),
+      field("Default queue type", type),
+    ],
+    async submit() {
+      const target = path`vhosts/${vhost?.name ?? name.value}`;
+      const body = { description: description.value, tags: tags.value, default_queue_type: type.value };
+      await (vhost ? send("PUT", target, { body }) : create(target, body));
+      return "Vhost saved.";
+    },
+  });
+}
+
+/** @param {Vhost} vhost */
+function remove({ name }) {
+  const consequence = [
+    "Every queue, message, exchange and policy in ",
+    subject(name),
+    " will be lost, and its connections closed.",
+  ];
+  askFirst("Delete this vhost?", consequence, "Delete", async () => {
+    await send("DELETE", path`vhosts/${name}`);
+    return "Vhost deleted.";
+  });
+}

@@ -1,0 +1,93 @@
+// Pages through a queue's ready messages. It loads on request only, so that what is being read stays put.
+import { get, path } from "../core/api.js";
+import { h, patch } from "../core/dom.js";
+import { bytes, count } from "../core/format.js";
+import { badge, button, card, empty, facts, failure, fields, muted, name, row } from "../ui/elements.js";
+import { pager } from "../ui/list.js";
+import { exchangeLink } from "./links.js";
+
+/** @import { Message, Named } from "../core/types.js" */
+
+const PAGE_SIZE = 10;
+const BODY_BYTES_MAX = 64 * 1024;
+const PREVIEW_LENGTH = 200;
+
+/** @param {Named} queue */
+export function browser({ vhost, name }) {
+  const content = h("div");
+  const reload = button("Reload", () => show(1));
+  const element = card("Messages", content, [muted("Looking changes nothing."), reload]);
+  element.hidden = true;
+  let latest = 0;
+
+  /** @param {number} page */
+  async function show(page) {
+    const turn = ++latest;
+    const drawn = await draw(page).catch(failure);
+    if (turn === latest) patch(content, drawn);
+  }
+
+  /**
+   * @param {number} page
+   * @returns {Promise<import("../core/dom.js").Content>}
+   */
+  async function draw(page) {
+    const offset = (page - 1) * PAGE_SIZE;
+    const query = { offset, count: PAGE_SIZE, truncate: BODY_BYTES_MAX };
+    /** @type {Message[]} */
+    const messages = await get(path`queues/${vhost}/${name}/messages`, query);
+    const last = messages.at(-1);
+    if (!last) return page > 1 ? draw(1) : empty("No message is ready.");
+    const total = offset + messages.length + last.message_count;
+    const entries = messages.map((message, index) => entry(vhost, message, offset + index + 1));
+    return [h("div", { "data-key": latest }, entries), pager({ page, size: PAGE_SIZE, total, turn: show })];
+  }
+
+  return {
+    element,
+    async open() {
+      await show(1);
+      element.hidden = false;
+      element.scrollIntoView({ block: "nearest" });
+      reload.focus();
+    },
+    /** For when what is shown is known to have left the queue. */
+    changed: () => element.hidden || show(1),
+  };
+}
+
+/**
+ * @param {string} vhost
+ * @param {Message} message
+ * @param {number} position
+ */
+function entry(vhost, message, position) {
+  const { headers, ...properties } = message.properties;
+  const binary = message.payload_encoding === "base64";
+  return h(
+    "details",
+    { class: "message" },
+    h(
+      "summary",
+      {},
+      muted(count(position)),
+      h("code", {}, message.payload.slice(0, PREVIEW_LENGTH) || muted("(empty)")),
+      row(
+        binary && badge("base64"),
+        message.redelivered && badge("redelivered"),
+        Boolean(headers?.["x-death"]) && badge("dead letter", "warning"),
+        muted(bytes(message.payload_bytes)),
+      ),
+    ),
+    facts({
+      Exchange: exchangeLink(vhost, message.exchange),
+      "Routing key": message.routing_key && name(message.routing_key),
+      Properties: fields(properties),
+      Headers: fields(headers),
+      Body: [
+        h("pre", { tabindex: 0 }, message.payload),
+        message.payload_bytes > BODY_BYTES_MAX && muted(`The first ${bytes(BODY_BYTES_MAX)} are shown.`),
+      ],
+    }),
+  );
+}
