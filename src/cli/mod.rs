@@ -5,6 +5,7 @@ mod completions;
 mod consume;
 mod json;
 mod logging;
+mod manage;
 mod perf;
 mod publish;
 mod serve;
@@ -34,6 +35,8 @@ enum Command {
     Publish(Box<publish::Publish>),
     /// Take messages from a queue, and write them to standard output
     Consume(consume::Consume),
+    #[command(flatten)]
+    Manage(Box<manage::Manage>),
     /// Print a shell's script for completing these commands
     Completions(completions::Completions),
 }
@@ -45,6 +48,7 @@ pub fn run() -> ExitCode {
         Command::Perf(perf) => perf.run(),
         Command::Publish(publish) => publish.run(),
         Command::Consume(consume) => consume.run(),
+        Command::Manage(manage) => return manage.run(),
         Command::Completions(completions) => completions.run(Arguments::command()),
     };
     match result {

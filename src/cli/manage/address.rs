@@ -1,0 +1,91 @@
+//! Turns a URL into an HTTP client and a login. No error here repeats the URL, which may hold a password.
+
+use std::{fs, path::Path, sync::Arc, time::Duration};
+
+use anyhow::{Context, bail, ensure};
+use base64::{Engine, prelude::BASE64_STANDARD};
+use percent_encoding::percent_decode_str;
+use rustls::pki_types::{CertificateDer, pem::PemObject};
+use ureq::{
+    Agent, Proxy,
+    tls::{Certificate, TlsConfig},
+};
+use url::{Host, Url};
+
+use super::terminal;
+
+const CONNECTING_TIME_MAX: Duration = Duration::from_secs(10);
+const FORM: &str = "write it as http://user:password@host:15672, with any / ? # or % in the login percent-encoded";
+
+pub(super) struct Address {
+    /// The URL without its login and without `/api`, and so fit to show.
+    pub(super) root: String,
+    pub(super) user: String,
+    pub(super) authorization: String,
+    pub(super) agent: Agent,
+}
+
+impl Address {
+    /// Asks for the password if the URL has a user without one.
+    pub(super) fn parse(text: &str, ca_file: Option<&Path>) -> anyhow::Result<Self> {
+        let url = match Url::parse(text) {
+            Ok(url) if matches!(url.scheme(), "http" | "https") => url,
+            Ok(_) => bail!("the API's URL must start with http:// or https://\nhelp: {FORM}"),
+            Err(error) => bail!("the URL is not valid: {error}\nhelp: {FORM}"),
+        };
+        // A password such as `12/34` reads as a port and a path, and its user as the host.
+        ensure!(!url[url::Position::BeforePath..].contains('@'), "the URL has an @ after its host\nhelp: {FORM}");
+        let is_tls = url.scheme() == "https";
+        ensure!(is_tls || ca_file.is_none(), "there is a CA file, but the URL does not start with https://");
+
+        let prefix = url.path().trim_end_matches('/');
+        let root = url.origin().ascii_serialization() + prefix.strip_suffix("/api").unwrap_or(prefix);
+        let decode = |part| percent_decode_str(part).decode_utf8_lossy().into_owned();
+        let (user, password) = match (decode(url.username()), url.password()) {
+            (user, Some(password)) => (user, decode(password)),
+            (user, None) if user.is_empty() => ("guest".into(), "guest".into()),
+            (user, None) => {
+                let password = terminal::password(&format!("password of {user:?} at {root}"))?;
+                (user, password)
+            }
+        };
+        let authorization = format!("Basic {}", BASE64_STANDARD.encode(format!("{user}:{password}")));
+
+        let mut config = Agent::config_builder()
+            .http_status_as_error(false)
+            .max_redirects(0)
+            .timeout_connect(Some(CONNECTING_TIME_MAX))
+            .proxy(if is_loopback(&url) { None } else { Proxy::try_from_env() });
+        if is_tls {
+            config = config.tls_config(tls(ca_file)?);
+        }
+        Ok(Self { root, user, authorization, agent: config.build().into() })
+    }
+}
+
+fn is_loopback(url: &Url) -> bool {
+    match url.host() {
+        Some(Host::Ipv4(address)) => address.is_loopback(),
+        Some(Host::Ipv6(address)) => address.to_canonical().is_loopback(),
+        host => host == Some(Host::Domain("localhost")),
+    }
+}
+
+fn tls(ca_file: Option<&Path>) -> anyhow::Result<TlsConfig> {
+    let authorities = match ca_file {
+        Some(path) => read_certificates(path).with_context(|| format!("cannot use the CA file {}", path.display()))?,
+        None => rustls_native_certs::load_native_certs().certs,
+    };
+    let roots = authorities.iter().map(|der| Certificate::from_der(der).to_owned());
+    #[allow(deprecated, reason = "aws-lc, which adds post-quantum key exchange, takes minutes more to build")]
+    let provider = Arc::new(rustls::crypto::ring::default_provider());
+    Ok(TlsConfig::builder().unversioned_rustls_crypto_provider(provider).root_certs(roots.into()).build())
+}
+
+fn read_certificates(path: &Path) -> anyhow::Result<Vec<CertificateDer<'static>>> {
+    let bytes = fs::read(path)?;
+    let (pem, ..) = encoding_rs::UTF_8.decode(&bytes);
+    let certificates: Vec<_> = CertificateDer::pem_slice_iter(pem.as_bytes()).collect::<Result<_, _>>()?;
+    ensure!(!certificates.is_empty(), "it holds no PEM certificate");
+    Ok(certificates)
+}

@@ -1,0 +1,86 @@
+//! `shardmq connections`
+
+use anyhow::{Context as _, ensure};
+use clap::Subcommand;
+use serde_json::Value as Json;
+use ureq::http::{HeaderValue, StatusCode};
+
+use super::{
+    Run, api,
+    context::Context,
+    listing::Listed,
+    output::{self, Column},
+    terminal,
+};
+
+pub(super) const EXAMPLES: &str = "\
+Examples:
+  shardmq connections --filter shop-app
+  shardmq connections close '10.0.0.7:51234 -> 10.0.0.2:5672'
+  shardmq connections close --user shop-app --reason 'new password'";
+
+#[derive(Subcommand)]
+pub(in crate::cli) enum Verb {
+    /// Close a connection, or all of a user's. Their unacknowledged messages go back to the queues
+    Close {
+        /// The connection's name or label, as listed
+        #[arg(required_unless_present = "user")]
+        name: Option<String>,
+        /// Close this user's connections
+        #[arg(long, conflicts_with = "name")]
+        user: Option<String>,
+        /// What to tell the client
+        #[arg(long, value_name = "TEXT", default_value = "closed by an operator")]
+        reason: HeaderValue,
+    },
+}
+
+impl Listed for Verb {
+    const NOUN: &str = "connections";
+    const COLUMNS: &[Column] = &[
+        ("vhost", "vhost"),
+        ("name", "name"),
+        ("label", "client_properties.connection_name"),
+        ("user", "user"),
+        ("state", "state"),
+        ("shard", "shard"),
+        ("channels", "channels"),
+        ("tls", "ssl"),
+        ("client", "client_properties.product"),
+    ];
+
+    fn rows(context: &Context, _: Option<&str>) -> anyhow::Result<Vec<Json>> {
+        match &context.scope {
+            Some(vhost) => context.api.at("vhosts").join([vhost.as_str(), Self::NOUN]).list(),
+            None => context.api.at(Self::NOUN).list(),
+        }
+    }
+}
+
+impl Run for Verb {
+    fn run(self, context: &Context) -> anyhow::Result<()> {
+        let Self::Close { name, user, reason } = self;
+        let (fields, relation) = match user {
+            Some(_) => (&["user"][..], "of user"),
+            None => (&["name", "client_properties.connection_name"][..], "named"),
+        };
+        let wanted = user.or(name).unwrap_or_default();
+        let mut chosen = Self::rows(context, None)?;
+        chosen.retain(|connection| fields.iter().any(|field| *output::field(connection, field) == wanted));
+        ensure!(
+            !chosen.is_empty(),
+            "there is no connection {relation} {wanted:?}\nhelp: `shardmq connections` lists what there is"
+        );
+
+        let description = format!("{} {relation} {wanted:?}", output::count(chosen.len() as u64, "connection"));
+        context.confirm(&format!("close {description}"))?;
+        let close = |name| {
+            let closed = context.api.at(Self::NOUN).join([name]).reason(reason.clone()).delete();
+            // It may have ended by itself meanwhile.
+            api::unless(&[StatusCode::NOT_FOUND], closed).map(drop).with_context(|| format!("cannot close {name:?}"))
+        };
+        let mut names = chosen.iter().filter_map(|connection| connection["name"].as_str());
+        terminal::with_progress(|| "closing".into(), || names.try_for_each(close))?;
+        context.done(&format!("closed {description}"))
+    }
+}

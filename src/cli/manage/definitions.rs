@@ -1,0 +1,191 @@
+//! `shardmq definitions`
+
+use std::{
+    fs,
+    io::{self, Read, Write},
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context as _, ensure};
+use clap::{Args, Subcommand};
+use serde_json::{Value as Json, json};
+use tempfile::NamedTempFile;
+
+use super::{
+    Partial, Run,
+    api::{Api, Flags, Refusal},
+    context::Context,
+    output::{self, items},
+    terminal,
+};
+
+pub(super) const EXAMPLES: &str = "\
+Examples:
+  shardmq definitions export backup.json
+  shardmq definitions import backup.json --dry-run
+  shardmq definitions import --from http://admin@rabbit.example.com:15672";
+
+/// The lists in a definitions file, and what one entry of each is called.
+const LISTS: [(&str, &str); 8] = [
+    ("vhosts", "vhost"),
+    ("users", "user"),
+    ("permissions", "permission"),
+    ("exchanges", "exchange"),
+    ("queues", "queue"),
+    ("bindings", "binding"),
+    ("policies", "policy"),
+    ("parameters", "parameter"),
+];
+
+#[derive(Args)]
+pub(in crate::cli) struct Definitions {
+    #[command(subcommand)]
+    verb: Verb,
+}
+
+#[derive(Subcommand)]
+enum Verb {
+    /// Write out the vhosts, users, permissions, exchanges, queues, bindings and policies
+    Export {
+        /// The file, which only you may read, as it holds password hashes [default: standard output]
+        file: Option<PathBuf>,
+    },
+    /// Add the definitions of a file or of another broker: all of them, or none if there is a problem
+    Import(Import),
+}
+
+#[derive(Args)]
+struct Import {
+    /// An export of shardmq or RabbitMQ; - is standard input
+    #[arg(required_unless_present = "from")]
+    file: Option<PathBuf>,
+
+    /// Take them from the broker with this HTTP API, written like --url. It is not changed
+    #[arg(long, value_name = "URL", conflicts_with = "file")]
+    from: Option<String>,
+
+    /// Like --ca-file, for --from
+    #[arg(long, value_name = "PATH", conflicts_with = "file")]
+    from_ca_file: Option<PathBuf>,
+
+    /// Check them and report, but change nothing
+    #[arg(long)]
+    dry_run: bool,
+}
+
+impl Run for Definitions {
+    fn run(self, context: &Context) -> anyhow::Result<()> {
+        match self.verb {
+            Verb::Export { file } => {
+                let definitions = fetch(&context.api, context)?;
+                let text = output::json(&definitions);
+                let Some(path) = file.filter(|path| path != "-") else { return output::write(&text) };
+                save_privately(&path, &text).with_context(|| format!("cannot write {}", path.display()))?;
+                context.done(&format!("exported {} to {}", summarise(&definitions), path.display()))
+            }
+            Verb::Import(import) => import.run(context),
+        }
+    }
+}
+
+impl Run for Import {
+    fn run(self, context: &Context) -> anyhow::Result<()> {
+        let definitions = self.load(context)?;
+        if let Some(vhost) = &context.scope {
+            context.global("vhost", "vhosts", vhost).get()?;
+        }
+        let mut request = context.api.at("definitions").join(context.scope.as_deref()).without_timeout();
+        if self.dry_run {
+            // RabbitMQ would ignore the parameter, and import.
+            context.api.require_shardmq("--dry-run")?;
+            request = request.query("dry_run", true);
+        } else if context.scope.is_none() {
+            confirm_replacing_users(context, &definitions)?;
+        }
+
+        let answer = terminal::with_progress(|| "importing".into(), || request.post(&definitions));
+        let report = |answer: &Json, is_accepted: bool| {
+            let [problems, not_honoured] = ["problems", "not_honoured"].map(|name| items(&answer[name]));
+            json!({ "imported": is_accepted && !self.dry_run, "problems": problems, "not_honoured": not_honoured })
+        };
+        if let (true, Some(Refusal { body, .. })) =
+            (context.wants_json, answer.as_ref().err().and_then(|it| it.downcast_ref()))
+        {
+            output::write(&output::json(&report(body, false)))?;
+        }
+        let answer = answer.context("cannot import the definitions")?;
+
+        let (verb, omission) = if self.dry_run { ("would import", "would be") } else { ("imported", "were") };
+        let is_whole = items(&answer["not_honoured"]).is_empty();
+        let exception = if is_whole { "" } else { ", except for some" };
+        context.print(&report(&answer, true), || format!("{verb} {}{exception}\n", summarise(&definitions)))?;
+        let left_out = output::bullets(&answer["not_honoured"]);
+        ensure!(is_whole, Partial(format!("shardmq cannot honour these, so they {omission} left out:{left_out}")));
+        Ok(())
+    }
+}
+
+impl Import {
+    fn load(&self, context: &Context) -> anyhow::Result<Json> {
+        let Some(path) = &self.file else {
+            let flags = Flags { url: "--from", ca_file: "--from-ca-file" };
+            let url = self.from.as_deref().unwrap_or_default();
+            return fetch(&Api::new(url, self.from_ca_file.as_deref(), flags, context.timeout)?, context);
+        };
+        // The usual error would repeat the URL, with its password.
+        ensure!(!path.to_string_lossy().contains("://"), "that is a URL, not a file\nhelp: put --from before it");
+        read(path).with_context(|| format!("cannot read {}", path.display()))
+    }
+}
+
+fn fetch(api: &Api, context: &Context) -> anyhow::Result<Json> {
+    let request = api.at("definitions").join(context.scope.as_deref());
+    terminal::with_progress(|| "exporting".into(), || request.get())
+        .with_context(|| format!("cannot export the definitions of {}", api.root()))
+}
+
+fn read(path: &Path) -> anyhow::Result<Json> {
+    let mut bytes = Vec::new();
+    if path == "-" { io::stdin().read_to_end(&mut bytes) } else { fs::File::open(path)?.read_to_end(&mut bytes) }?;
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
+    ensure!(!is_malformed, "it is not valid UTF-8; save it as UTF-8");
+    let definitions: Json = serde_json::from_str(&text).context("it is not valid JSON")?;
+    ensure!(definitions.is_object(), "it is not a JSON object");
+    Ok(definitions)
+}
+
+/// Renames a new file, which has the mode 0600, into place: an earlier export is neither left half overwritten nor
+/// passes on its wider permissions.
+fn save_privately(path: &Path, text: &str) -> io::Result<()> {
+    if fs::metadata(path).is_ok_and(|existing| !existing.is_file()) {
+        // A pipe or a device must not be replaced.
+        return fs::write(path, text);
+    }
+    let path = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
+    let mut file = NamedTempFile::new_in(path.parent().unwrap_or(&path))?;
+    file.write_all(text.as_bytes())?;
+    file.as_file().sync_all()?;
+    file.persist(&path)?;
+    Ok(())
+}
+
+/// An import deletes nothing, but it can lock people out.
+fn confirm_replacing_users(context: &Context, definitions: &Json) -> anyhow::Result<()> {
+    let existing = context.api.at("users").list()?;
+    let names = items(&definitions["users"]).iter().map(|user| &user["name"]);
+    let replaced: Vec<_> = names.filter(|name| existing.iter().any(|user| user["name"] == **name)).collect();
+    if replaced.is_empty() {
+        return Ok(());
+    }
+    let users = output::count(replaced.len() as u64, "existing user");
+    context.confirm(&format!("replace the password and tags of {users} ({})", output::text(&json!(replaced))))
+}
+
+fn summarise(definitions: &Json) -> String {
+    let counts = LISTS.iter().filter_map(|(list, entry)| match items(&definitions[list]).len() {
+        0 => None,
+        1 => Some(format!("1 {entry}")),
+        number => Some(format!("{number} {list}")),
+    });
+    counts.reduce(|all, next| format!("{all}, {next}")).unwrap_or_else(|| "the definitions".into())
+}

@@ -1,0 +1,137 @@
+//! `shardmq exchanges`
+
+use anyhow::Context as _;
+use clap::Subcommand;
+use serde_json::{Value as Json, json};
+
+use super::{
+    Run,
+    context::{Context, Object},
+    listing::Listed,
+    output::{self, Column, items, text},
+    parse_field,
+};
+
+pub(super) const EXAMPLES: &str = "\
+Examples:
+  shardmq exchanges declare events --type topic
+  shardmq exchanges explain events order.eu.paid
+  shardmq exchanges explain documents -H format=pdf -H version=2";
+
+#[derive(Subcommand)]
+pub(in crate::cli) enum Verb {
+    /// Create an exchange, durable unless --transient
+    Declare {
+        exchange: String,
+        /// direct, fanout, topic, headers, x-consistent-hash or x-local-random
+        #[arg(long = "type", value_name = "TYPE", default_value = "direct")]
+        kind: String,
+        /// Let a restart of the broker drop the exchange
+        #[arg(long)]
+        transient: bool,
+        /// Delete the exchange when its last binding goes
+        #[arg(long)]
+        auto_delete: bool,
+        /// Take messages only from other exchanges
+        #[arg(long)]
+        internal: bool,
+        /// Set an argument, such as alternate-exchange=unrouted. May be repeated
+        #[arg(long = "arg", value_name = "NAME=VALUE", value_parser = parse_field)]
+        arguments: Vec<(String, Json)>,
+    },
+    /// Delete an exchange and its bindings
+    Delete {
+        exchange: String,
+        /// Fail if anything is bound to it
+        #[arg(long)]
+        if_unused: bool,
+    },
+    /// Show which bindings and queues a message would reach, without publishing it
+    Explain {
+        exchange: String,
+        /// The message's routing key
+        #[arg(default_value = "", hide_default_value = true)]
+        key: String,
+        /// Give the message a header: n=2 is a number, and n='"2"' is text. May be repeated
+        #[arg(long = "header", short = 'H', value_name = "NAME=VALUE", value_parser = parse_field)]
+        headers: Vec<(String, Json)>,
+    },
+}
+
+impl Listed for Verb {
+    const NOUN: &str = "exchanges";
+    const COLUMNS: &[Column] = &[
+        ("vhost", "vhost"),
+        ("name", "name"),
+        ("type", "type"),
+        ("durable", "durable"),
+        ("internal", "internal"),
+        ("in/s", "message_stats.publish_in_details.rate"),
+        ("policy", "policy"),
+        ("arguments", "arguments"),
+    ];
+}
+
+impl Run for Verb {
+    fn run(self, context: &Context) -> anyhow::Result<()> {
+        match self {
+            Self::Declare { exchange, kind, transient, auto_delete, internal, arguments } => {
+                let exchange = named(context, &exchange);
+                let body = json!({
+                    "type": kind,
+                    "durable": !transient,
+                    "auto_delete": auto_delete,
+                    "internal": internal,
+                    "arguments": Json::from_iter(arguments),
+                });
+                let is_new = exchange.put("declare", &body)?;
+                context.done(&if is_new {
+                    format!("declared {exchange}")
+                } else {
+                    format!("{exchange} already exists")
+                })
+            }
+            Self::Delete { exchange, if_unused } => {
+                let mut exchange = named(context, &exchange);
+                exchange.request = exchange.request.query("if-unused", if_unused);
+                context.delete(&exchange, |_| " with its bindings".into())
+            }
+            Self::Explain { exchange, key, headers } => {
+                context.api.require_shardmq("explain")?;
+                let exchange = named(context, &exchange);
+                exchange.get()?;
+                let message = json!({ "routing_key": key, "headers": Json::from_iter(headers) });
+                let route = exchange.request.join(["explain"]).post(&message);
+                let route = route.with_context(|| format!("cannot explain the route from {exchange}"))?;
+                context.print(&route, || describe(&route))
+            }
+        }
+    }
+}
+
+pub(super) fn named<'a>(context: &'a Context, name: &str) -> Object<'a> {
+    context.in_vhost("exchange", Verb::NOUN, if name.is_empty() { "amq.default" } else { name })
+}
+
+fn describe(route: &Json) -> String {
+    let mut lines = Vec::new();
+    for step in items(&route["steps"]) {
+        let matching = items(&step["bindings"]);
+        let all = output::count(matching.len() as u64 + step["unmatched"].as_u64().unwrap_or_default(), "binding");
+        let (name, kind) = (text(&step["exchange"]), text(&step["type"]));
+        lines.push(format!("exchange {name} ({kind}): {} of {all} matched", matching.len()));
+        lines.extend(matching.iter().map(|binding| {
+            let has_arguments = binding["arguments"].as_object().is_some_and(|arguments| !arguments.is_empty());
+            let rule = text(&binding[if has_arguments { "arguments" } else { "routing_key" }]);
+            format!("  {rule} -> {} {}", text(&binding["destination_type"]), text(&binding["destination"]))
+        }));
+        if step["alternate_exchange"].is_string() {
+            lines.push(format!("  its alternate exchange {} takes over", text(&step["alternate_exchange"])));
+        }
+    }
+    lines.push(match items(&route["queues"]).len() {
+        0 => "reaches no queue".into(),
+        number => format!("reaches {}: {}", output::count(number as u64, "queue"), text(&route["queues"])),
+    });
+    lines.join("\n") + "\n"
+}

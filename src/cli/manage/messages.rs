@@ -1,0 +1,157 @@
+//! `shardmq queues browse`, `move` and `redrive`
+
+use std::num::NonZeroU64;
+
+use anyhow::Context as _;
+use clap::{Args, value_parser};
+use serde_json::{Value as Json, json};
+
+use super::{
+    Partial, Run,
+    context::Context,
+    output::{self, Column},
+    queues, terminal,
+};
+
+/// How much of a body fits beside the other columns.
+const PREVIEW_BYTES: u64 = 60;
+
+const PREVIEW: &[Column] = &[
+    ("offset", "offset"),
+    ("exchange", "exchange"),
+    ("key", "routing_key"),
+    ("died-in", "properties.headers.x-last-death-queue"),
+    ("reason", "properties.headers.x-last-death-reason"),
+    ("bytes", "payload_bytes"),
+    ("body", "body"),
+];
+
+const DETAILS: &[Column] = &[
+    ("Offset", "offset"),
+    ("Exchange", "exchange"),
+    ("Routing key", "routing_key"),
+    ("Redelivered", "redelivered"),
+    ("Properties", "properties"),
+    ("Bytes", "payload_bytes"),
+    ("Body", "body"),
+];
+
+#[derive(Args)]
+pub(in crate::cli) struct Browse {
+    queue: String,
+
+    /// Show at most this many
+    #[arg(long, value_name = "N", default_value_t = 20, value_parser = value_parser!(u64).range(1..=1000))]
+    count: u64,
+
+    /// Skip this many at the front
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    offset: u64,
+
+    /// Show each message's properties and whole body
+    #[arg(long)]
+    full: bool,
+}
+
+#[derive(Args)]
+pub(in crate::cli) struct Move {
+    /// The queue to take from
+    source: String,
+
+    /// The queue to add to, in the same vhost
+    target: String,
+
+    /// Stop after this many [default: all that are ready now]
+    #[arg(long, value_name = "N")]
+    count: Option<NonZeroU64>,
+}
+
+#[derive(Args)]
+pub(in crate::cli) struct Redrive {
+    /// The queue that holds the dead letters
+    queue: String,
+
+    /// Stop after this many [default: all that are ready now]
+    #[arg(long, value_name = "N")]
+    count: Option<NonZeroU64>,
+}
+
+impl Run for Browse {
+    fn run(self, context: &Context) -> anyhow::Result<()> {
+        context.api.require_shardmq("browse")?;
+        let queue = queues::named(context, &self.queue);
+        queue.get()?;
+        let is_preview = !self.full && !context.wants_json;
+        let mut request = queue.request.join(["messages"]).query("offset", self.offset).query("count", self.count);
+        if is_preview {
+            request = request.query("truncate", PREVIEW_BYTES);
+        }
+        let messages = request.get().with_context(|| format!("cannot browse {queue}"))?;
+
+        context.print(&messages, || {
+            let numbered = output::items(&messages).iter().filter(|message| message.is_object()).zip(self.offset..);
+            let rows: Vec<_> = numbered.map(|(message, offset)| row(message, offset, is_preview)).collect();
+            if is_preview || rows.is_empty() {
+                return output::table(PREVIEW, &rows, "no ready messages");
+            }
+            rows.iter().map(|row| output::record(DETAILS, row)).collect::<Vec<_>>().join("\n")
+        })
+    }
+}
+
+impl Run for Move {
+    fn run(self, context: &Context) -> anyhow::Result<()> {
+        queues::named(context, &self.target).get()?;
+        let destination = format!("to queue {:?}", self.target);
+        transfer(context, "move", &self.source, &destination, json!({ "to": self.target }), self.count)
+    }
+}
+
+impl Run for Redrive {
+    fn run(self, context: &Context) -> anyhow::Result<()> {
+        transfer(context, "redrive", &self.queue, "back", json!({}), self.count)
+    }
+}
+
+fn row(message: &Json, offset: u64, is_preview: bool) -> Json {
+    let encoding = if message["payload_encoding"] == "base64" { "base64:" } else { "" };
+    let is_cut = is_preview && message["payload_bytes"].as_u64() > Some(PREVIEW_BYTES);
+    let body = [encoding, message["payload"].as_str().unwrap_or_default(), if is_cut { "…" } else { "" }].concat();
+    let mut row = message.clone();
+    (row["offset"], row["body"]) = (offset.into(), body.into());
+    row
+}
+
+fn transfer(
+    context: &Context,
+    verb: &str,
+    source: &str,
+    destination: &str,
+    mut body: Json,
+    count: Option<NonZeroU64>,
+) -> anyhow::Result<()> {
+    context.api.require_shardmq(verb)?;
+    let source = queues::named(context, source);
+    let depth = |queue: Json| queue["messages"].as_u64().unwrap_or_default();
+    let depth_at_start = depth(source.get()?);
+    let total = count.map_or(depth_at_start, |count| count.get().min(depth_at_start));
+    if let Some(count) = count {
+        body["count"] = count.get().into();
+    }
+
+    // An estimate, as the source may have publishers and consumers of its own.
+    let progress = || match source.get() {
+        Ok(queue) => format!("moved about {} of {total}", depth_at_start.saturating_sub(depth(queue)).min(total)),
+        Err(_) => "moving".into(),
+    };
+    let request = source.request.join([verb]).without_timeout();
+    let outcome = terminal::with_progress(progress, || request.post(&body))
+        .with_context(|| format!("cannot {verb} the messages of {source}"))?;
+
+    context.print(&outcome, || format!("moved {} {destination}\n", queues::messages(&outcome["moved"])))?;
+    if outcome["left"] == 0 {
+        return Ok(());
+    }
+    let (left, reasons) = (queues::messages(&outcome["left"]), output::bullets(&outcome["reasons"]));
+    Err(Partial(format!("{left} stayed in {source}:{reasons}")).into())
+}

@@ -1,0 +1,120 @@
+//! The commands that manage a running broker over its HTTP API.
+
+mod address;
+mod api;
+mod bindings;
+mod connections;
+mod context;
+mod definitions;
+mod exchanges;
+mod listing;
+mod messages;
+mod output;
+mod policies;
+mod queues;
+mod status;
+mod terminal;
+mod users;
+mod vhosts;
+
+use std::process::ExitCode;
+
+use clap::{Args, Subcommand};
+use serde_json::Value as Json;
+
+use self::{
+    context::{Context, Options},
+    listing::Noun,
+};
+
+const EXIT_PARTIAL: u8 = 3;
+
+#[derive(Subcommand)]
+pub(super) enum Manage {
+    /// Show a running broker's version, totals, rates, alarms and shards
+    Status(Global<status::Status>),
+    /// List queues; declare, delete, purge or browse one; move its messages
+    #[command(after_help = queues::EXAMPLES)]
+    Queues(Scoped<Noun<queues::Verb>>),
+    /// List exchanges; declare or delete one; explain a route
+    #[command(after_help = exchanges::EXAMPLES)]
+    Exchanges(Scoped<Noun<exchanges::Verb>>),
+    /// List, add and remove bindings
+    #[command(after_help = bindings::EXAMPLES)]
+    Bindings(Scoped<Noun<bindings::Verb>>),
+    /// List and close clients' connections
+    #[command(after_help = connections::EXAMPLES)]
+    Connections(Scoped<Noun<connections::Verb>>),
+    /// List users, and set their passwords, tags and permissions
+    #[command(after_help = users::EXAMPLES)]
+    Users(Global<Noun<users::Verb>>),
+    /// List, add, limit and delete virtual hosts
+    #[command(after_help = vhosts::EXAMPLES)]
+    Vhosts(Global<Noun<vhosts::Verb>>),
+    /// List, set and delete policies
+    #[command(after_help = policies::EXAMPLES)]
+    Policies(Scoped<Noun<policies::Verb>>),
+    /// Export or import all but the messages, also straight from RabbitMQ
+    #[command(after_help = definitions::EXAMPLES)]
+    Definitions(Scoped<definitions::Definitions>),
+}
+
+// A command about the whole broker.
+#[derive(Args)]
+pub(super) struct Global<C: Args> {
+    #[command(flatten)]
+    command: C,
+
+    #[command(flatten)]
+    options: Options,
+}
+
+// A command about things that live in a vhost.
+#[derive(Args)]
+pub(super) struct Scoped<C: Args> {
+    /// The virtual host [default: all for lists and definitions, otherwise /]
+    #[arg(long, global = true, value_name = "NAME")]
+    vhost: Option<String>,
+
+    #[command(flatten)]
+    global: Global<C>,
+}
+
+trait Run {
+    fn run(self, context: &Context) -> anyhow::Result<()>;
+}
+
+/// The broker did some of what was asked. The text says what it did not.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct Partial(String);
+
+impl Manage {
+    pub(super) fn run(self) -> ExitCode {
+        let result = match self {
+            Self::Status(command) => run(command, None),
+            Self::Queues(Scoped { global, vhost }) => run(global, vhost),
+            Self::Exchanges(Scoped { global, vhost }) => run(global, vhost),
+            Self::Bindings(Scoped { global, vhost }) => run(global, vhost),
+            Self::Connections(Scoped { global, vhost }) => run(global, vhost),
+            Self::Users(command) => run(command, None),
+            Self::Vhosts(command) => run(command, None),
+            Self::Policies(Scoped { global, vhost }) => run(global, vhost),
+            Self::Definitions(Scoped { global, vhost }) => run(global, vhost),
+        };
+        let Err(error) = result else { return ExitCode::SUCCESS };
+        let (label, status) = if error.is::<Partial>() { ("warning", EXIT_PARTIAL) } else { ("error", 1) };
+        terminal::say(&format!("{label}: {error:#}"));
+        status.into()
+    }
+}
+
+fn run(Global { command, options }: Global<impl Args + Run>, vhost: Option<String>) -> anyhow::Result<()> {
+    command.run(&Context::new(options, vhost)?)
+}
+
+/// An argument, header or policy key. A value that reads as JSON, such as `10` or `true`, has that type.
+fn parse_field(text: &str) -> Result<(String, Json), &'static str> {
+    let (name, value) = text.split_once('=').ok_or("write it as NAME=VALUE")?;
+    Ok((name.into(), serde_json::from_str(value).unwrap_or_else(|_| value.into())))
+}

@@ -1,0 +1,153 @@
+//! `shardmq queues`
+
+use anyhow::Context as _;
+use clap::Subcommand;
+use serde_json::{Value as Json, json};
+
+use super::{
+    Run,
+    context::{Context, Object},
+    listing::Listed,
+    messages::{Browse, Move, Redrive},
+    output::{self, Column},
+    parse_field, terminal,
+};
+
+pub(super) const EXAMPLES: &str = "\
+Examples:
+  shardmq queues --sort ready
+  shardmq queues declare jobs --arg x-max-length=10000 --arg x-dead-letter-exchange=failed
+  shardmq queues browse dead-letters --vhost shop
+  shardmq queues redrive dead-letters --vhost shop";
+
+const DETAILS: &[Column] = &[
+    ("Name", "name"),
+    ("Vhost", "vhost"),
+    ("Type", "type"),
+    ("Shard", "shard"),
+    ("Durable", "durable"),
+    ("Exclusive", "exclusive"),
+    ("Auto-delete", "auto_delete"),
+    ("Arguments", "arguments"),
+    ("Policy", "policy"),
+    ("Operator policy", "operator_policy"),
+    ("Set by policies", "effective_policy_definition"),
+    ("Ready", "messages_ready"),
+    ("Unacked", "messages_unacknowledged"),
+    ("Bytes", "message_bytes"),
+    ("In/s", "message_stats.publish_details.rate"),
+    ("Out/s", "message_stats.deliver_get_details.rate"),
+    ("Warnings", "warnings"),
+];
+
+const CONSUMERS: &[Column] = &[
+    ("consumer", "consumer_tag"),
+    ("connection", "channel_details.connection_name"),
+    ("user", "channel_details.user"),
+    ("prefetch", "prefetch_count"),
+    ("acks", "ack_required"),
+    ("active", "active"),
+];
+
+#[derive(Subcommand)]
+pub(in crate::cli) enum Verb {
+    /// Show a queue's settings, counts and consumers
+    Show { queue: String },
+    /// Create a queue, durable unless --transient
+    Declare {
+        queue: String,
+        /// Let a restart of the broker drop the queue
+        #[arg(long)]
+        transient: bool,
+        /// Delete the queue when its last consumer leaves
+        #[arg(long)]
+        auto_delete: bool,
+        /// Set an argument, such as x-queue-type=quorum or x-message-ttl=60000. May be repeated
+        #[arg(long = "arg", value_name = "NAME=VALUE", value_parser = parse_field)]
+        arguments: Vec<(String, Json)>,
+    },
+    /// Delete a queue and its messages
+    Delete {
+        queue: String,
+        /// Fail if it has ready messages
+        #[arg(long)]
+        if_empty: bool,
+        /// Fail if it has consumers
+        #[arg(long)]
+        if_unused: bool,
+    },
+    /// Drop a queue's ready messages
+    Purge { queue: String },
+    /// Show ready messages, and leave them as they are
+    Browse(Browse),
+    /// Move ready messages to another queue, losing none
+    Move(Move),
+    /// Send dead letters back to the queues that they died in, losing none
+    Redrive(Redrive),
+}
+
+impl Listed for Verb {
+    const NOUN: &str = "queues";
+    const COLUMNS: &[Column] = &[
+        ("vhost", "vhost"),
+        ("name", "name"),
+        ("type", "type"),
+        ("shard", "shard"),
+        ("ready", "messages_ready"),
+        ("unacked", "messages_unacknowledged"),
+        ("total", "messages"),
+        ("consumers", "consumers"),
+        ("in/s", "message_stats.publish_details.rate"),
+        ("out/s", "message_stats.deliver_get_details.rate"),
+        ("policy", "policy"),
+        ("warnings", "warnings"),
+    ];
+}
+
+impl Run for Verb {
+    fn run(self, context: &Context) -> anyhow::Result<()> {
+        match self {
+            Self::Show { queue } => {
+                let queue = named(context, &queue).get()?;
+                let consumers = output::table(CONSUMERS, output::items(&queue["consumer_details"]), "no consumers");
+                context.print(&queue, || output::record(DETAILS, &queue) + "\n" + &consumers)
+            }
+            Self::Declare { queue, transient, auto_delete, arguments } => {
+                let (queue, arguments) = (named(context, &queue), Json::from_iter(arguments));
+                let body = json!({ "durable": !transient, "auto_delete": auto_delete, "arguments": arguments });
+                let is_new = queue.put("declare", &body)?;
+                if let Ok(declared) = queue.get() {
+                    for warning in output::items(&declared["warnings"]) {
+                        terminal::say(&format!("warning: {}", output::text(warning)));
+                    }
+                }
+                context.done(&if is_new { format!("declared {queue}") } else { format!("{queue} already exists") })
+            }
+            Self::Delete { queue, if_empty, if_unused } => {
+                let mut queue = named(context, &queue);
+                queue.request = queue.request.query("if-empty", if_empty).query("if-unused", if_unused);
+                context.delete(&queue, |found| format!(" with {}", messages(&found["messages"])))
+            }
+            Self::Purge { queue } => {
+                let queue = named(context, &queue);
+                context.confirm(&format!("purge {queue} of {}", messages(&queue.get()?["messages_ready"])))?;
+                let contents = queue.request.join(["contents"]).without_timeout();
+                terminal::with_progress(|| "purging".into(), || contents.delete())
+                    .with_context(|| format!("cannot purge {queue}"))?;
+                context.done(&format!("purged {queue}"))
+            }
+            Self::Browse(browse) => browse.run(context),
+            Self::Move(transfer) => transfer.run(context),
+            Self::Redrive(redrive) => redrive.run(context),
+        }
+    }
+}
+
+pub(super) fn named<'a>(context: &'a Context, name: &str) -> Object<'a> {
+    context.in_vhost("queue", Verb::NOUN, name)
+}
+
+/// RabbitMQ has no counts for a new queue.
+pub(super) fn messages(count: &Json) -> String {
+    count.as_u64().map_or_else(|| "its messages".into(), |count| output::count(count, "message"))
+}

@@ -1,0 +1,98 @@
+//! `shardmq status`
+
+use std::time::Duration;
+
+use bytesize::ByteSize;
+use clap::Args;
+use serde_json::{Value as Json, json};
+use ureq::http::StatusCode;
+
+use super::{
+    Run, api,
+    context::Context,
+    output::{self, Column, field},
+};
+
+const SUMMARY: &[Column] = &[
+    ("Broker", "broker"),
+    ("Name", "name"),
+    ("Uptime", "uptime"),
+    ("Alarms", "alarms"),
+    ("Memory", "memory"),
+    ("Free disk", "disk"),
+    ("Objects", "objects"),
+    ("Messages", "messages"),
+    ("Per second", "rates"),
+];
+
+const SHARDS: &[Column] = &[
+    ("shard", "id"),
+    ("cpu", "cpu"),
+    ("busy%", "busy"),
+    ("connections", "connections"),
+    ("queues", "queues"),
+    ("consumers", "consumers"),
+    ("ready", "messages_ready"),
+    ("unacked", "messages_unacknowledged"),
+    ("in/s", "message_stats.publish_details.rate"),
+    ("out/s", "message_stats.deliver_get_details.rate"),
+];
+
+#[derive(Args)]
+pub(in crate::cli) struct Status {}
+
+impl Run for Status {
+    fn run(self, context: &Context) -> anyhow::Result<()> {
+        let overview = context.api.at("overview").get()?;
+        // These need the monitoring tag, and RabbitMQ has no shards.
+        let excuses = [StatusCode::UNAUTHORIZED, StatusCode::NOT_FOUND];
+        let nodes = api::unless(&excuses, context.api.at("nodes").list())?.unwrap_or_default();
+        let mut shards = api::unless(&excuses, context.api.at("shards").list())?.unwrap_or_default();
+
+        context.print(&json!({ "overview": overview, "nodes": nodes, "shards": shards }), || {
+            let summary = output::record(SUMMARY, &summarise(&overview, &nodes));
+            if shards.is_empty() {
+                return summary;
+            }
+            for busy in shards.iter_mut().filter_map(|shard| shard.get_mut("busy")) {
+                *busy = json!(busy.as_f64().map(|share| share * 100.0));
+            }
+            summary + "\n" + &output::table(SHARDS, &shards, "")
+        })
+    }
+}
+
+fn summarise(overview: &Json, nodes: &[Json]) -> Json {
+    let node = nodes.iter().find(|node| node["name"] == overview["node"]).or(nodes.first()).unwrap_or(&Json::Null);
+    let text = |path: &str| output::text(field(overview, path));
+    let size = |name: &str| node[name].as_u64().map(|bytes| ByteSize(bytes).to_string());
+    let total = |path: &str| field(overview, path).as_u64().unwrap_or_default();
+    let rate = |name: &str| field(overview, &format!("message_stats.{name}_details.rate")).as_f64().unwrap_or_default();
+    json!({
+        "broker": match overview["shardmq_version"].as_str() {
+            Some(version) => format!("shardmq {version}"),
+            None => format!("{} {}", text("product_name"), text("product_version")),
+        },
+        "name": overview["cluster_name"],
+        "uptime": node["uptime"].as_u64().map(|ms| humantime::format_duration(Duration::from_secs(ms / 1000)).to_string()),
+        "alarms": alarms(overview, nodes).map(|alarms| if alarms.is_empty() { json!("none") } else { json!(alarms) }),
+        "memory": size("mem_used").zip(size("mem_limit")).map(|(used, limit)| format!("{used} of {limit}")),
+        "disk": size("disk_free"),
+        "objects": (["connection", "channel", "consumer", "queue", "exchange"]
+            .map(|kind| output::count(total(&format!("object_totals.{kind}s")), kind))),
+        "messages": [
+            format!("{} ready", total("queue_totals.messages_ready")),
+            format!("{} unacked", total("queue_totals.messages_unacknowledged")),
+        ],
+        "rates": ([("publish", "published"), ("deliver_get", "delivered"), ("ack", "acknowledged")]
+            .map(|(name, verb)| format!("{:.1} {verb}", rate(name)))),
+    })
+}
+
+/// RabbitMQ tells of alarms only in its nodes. `None` if this user may not know.
+fn alarms(overview: &Json, nodes: &[Json]) -> Option<Vec<Json>> {
+    let flags = [("mem_alarm", "memory"), ("disk_free_alarm", "disk")];
+    let raised = flags.into_iter().filter(|(flag, _)| nodes.iter().any(|node| node[flag] == true));
+    let of_nodes = (!nodes.is_empty()).then(|| raised.map(|(_, name)| json!(name)).collect());
+    overview["alarms"].as_array().cloned().or(of_nodes)
+}
