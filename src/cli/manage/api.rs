@@ -12,6 +12,9 @@ use super::{address::Address, output};
 /// Dots are encoded too, so that a name such as `..` is not taken for a step in the path.
 const ENCODED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_');
 
+/// Far longer times overflow the clock.
+const TIMEOUT_MAX: Duration = Duration::from_secs(365 * 24 * 60 * 60);
+
 pub(super) struct Api {
     address: Address,
     flags: Flags,
@@ -45,7 +48,7 @@ pub(super) struct Refusal {
 impl Api {
     pub(super) fn new(url: &str, ca_file: Option<&Path>, flags: Flags, timeout: Duration) -> anyhow::Result<Self> {
         let address = Address::parse(url, ca_file).with_context(|| format!("cannot use {}", flags.url))?;
-        Ok(Self { address, flags, timeout })
+        Ok(Self { address, flags, timeout: timeout.min(TIMEOUT_MAX) })
     }
 
     pub(super) fn root(&self) -> &str {
@@ -84,7 +87,8 @@ impl Api {
                 "{root} refused user {user:?}: {reason}\n\
                  help: check the login in {url}, and that the user has the tags and permissions for this"
             ),
-            _ if body.is_object() => reason + &output::bullets(&body["problems"]),
+            _ if body.is_object() && reason != "Not Found" => reason + &output::bullets(&body["problems"]),
+            _ if status.is_server_error() => format!("{root} answered {status}\nhelp: look in the broker's log"),
             _ => format!("{root} answered {status}\nhelp: check that {url} names a broker's HTTP API"),
         };
         Refusal { status, body, explanation }

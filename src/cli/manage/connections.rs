@@ -50,10 +50,9 @@ impl Listed for Verb {
     ];
 
     fn rows(context: &Context, _: Option<&str>) -> anyhow::Result<Vec<Json>> {
-        match &context.scope {
-            Some(vhost) => context.api.at("vhosts").join([vhost.as_str(), Self::NOUN]).list(),
-            None => context.api.at(Self::NOUN).list(),
-        }
+        let mut rows = context.api.at(Self::NOUN).list()?;
+        rows.retain(|connection| context.scope.as_ref().is_none_or(|vhost| connection["vhost"] == *vhost));
+        Ok(rows)
     }
 }
 

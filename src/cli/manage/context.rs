@@ -69,7 +69,7 @@ impl Context {
         self.scope.as_deref().unwrap_or("/")
     }
 
-    /// The route for the vhost that was given, or else for all. Fails if there is no such vhost.
+    /// What is in the vhost that was given, or else in all. Fails if there is no such vhost.
     pub(super) fn list(&self, route: &str, fields: Option<&str>) -> anyhow::Result<Vec<Json>> {
         let request = self.api.at(route).join(self.scope.as_deref());
         let rows = fields.into_iter().fold(request, |request, fields| request.query("columns", fields)).list();

@@ -81,7 +81,9 @@ impl Run for Definitions {
                 let text = output::json(&definitions);
                 let Some(path) = file.filter(|path| path != "-") else { return output::write(&text) };
                 save_privately(&path, &text).with_context(|| format!("cannot write {}", path.display()))?;
-                context.done(&format!("exported {} to {}", summarise(&definitions), path.display()))
+                // Not on standard output, which the file may be.
+                terminal::say(&format!("exported {} to {}", summarise(&definitions), path.display()));
+                Ok(())
             }
             Verb::Import(import) => import.run(context),
         }
@@ -140,8 +142,11 @@ impl Import {
 
 fn fetch(api: &Api, context: &Context) -> anyhow::Result<Json> {
     let request = api.at("definitions").join(context.scope.as_deref());
-    terminal::with_progress(|| "exporting".into(), || request.get())
-        .with_context(|| format!("cannot export the definitions of {}", api.root()))
+    let definitions = terminal::with_progress(|| "exporting".into(), || request.get());
+    definitions.with_context(|| match &context.scope {
+        Some(vhost) => format!("cannot export the definitions of vhost {vhost:?}"),
+        None => "cannot export the definitions".into(),
+    })
 }
 
 fn read(path: &Path) -> anyhow::Result<Json> {

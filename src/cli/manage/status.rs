@@ -68,13 +68,14 @@ fn summarise(overview: &Json, nodes: &[Json]) -> Json {
     let size = |name: &str| node[name].as_u64().map(|bytes| ByteSize(bytes).to_string());
     let total = |path: &str| field(overview, path).as_u64().unwrap_or_default();
     let rate = |name: &str| field(overview, &format!("message_stats.{name}_details.rate")).as_f64().unwrap_or_default();
+    let uptime = node["uptime"].as_u64().map(|ms| Duration::from_secs(ms / 1000));
     json!({
         "broker": match overview["shardmq_version"].as_str() {
             Some(version) => format!("shardmq {version}"),
             None => format!("{} {}", text("product_name"), text("product_version")),
         },
         "name": overview["cluster_name"],
-        "uptime": node["uptime"].as_u64().map(|ms| humantime::format_duration(Duration::from_secs(ms / 1000)).to_string()),
+        "uptime": uptime.map(|uptime| humantime::format_duration(uptime).to_string()),
         "alarms": alarms(overview, nodes).map(|alarms| if alarms.is_empty() { json!("none") } else { json!(alarms) }),
         "memory": size("mem_used").zip(size("mem_limit")).map(|(used, limit)| format!("{used} of {limit}")),
         "disk": size("disk_free"),

@@ -69,7 +69,7 @@ impl Run for Verb {
                 context.done(&format!("{} {vhost}", if is_new { "added" } else { "updated" }))
             }
             Self::Delete { vhost } => context.delete(&named(&vhost), |found| {
-                format!(" with all its queues, exchanges and policies, and {}", queues::messages(&found["messages"]))
+                format!(" with {} and all else in it", queues::messages(&found["messages"]))
             }),
             Self::Limits { vhost, max_connections, max_queues } => {
                 named(&vhost).get()?;
