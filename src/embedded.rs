@@ -40,6 +40,7 @@ impl EmbeddedBroker {
         let folder = tempfile::Builder::new().prefix("shardmq-").tempdir()?;
         let config = Config {
             listen: vec![Listen { address: (Ipv4Addr::LOCALHOST, 0).into(), optional: false, tls: false }],
+            http: Vec::new(),
             shards: SHARDS,
             cpus: shardmq_shards::usable_cpus()?,
             sessions: Settings::default(),
@@ -52,7 +53,7 @@ impl EmbeddedBroker {
             disk_free_min: 0,
         };
         let server = Server::start(&config, || {}).map_err(|error| io::Error::other(format!("{error:#}")))?;
-        let address = server.addresses(false).next().expect("it has one listener");
+        let address = server.addresses("amqp").next().expect("it has one listener");
         Ok(Self { server: Some(server), address, _folder: folder })
     }
 

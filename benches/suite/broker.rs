@@ -55,7 +55,7 @@ pub fn bench(criterion: &mut Criterion) {
                 let folder = folder.path();
                 let (_, traffic) = running.get_or_insert_with(|| {
                     let server = Server::start(&config(shards, folder), || {}).unwrap();
-                    let traffic = Traffic::new(server.addresses(false).next().unwrap(), workload);
+                    let traffic = Traffic::new(server.addresses("amqp").next().unwrap(), workload);
                     (server, traffic)
                 });
                 bencher.iter(|| traffic.pass_burst());
@@ -72,6 +72,7 @@ pub fn bench(criterion: &mut Criterion) {
 fn config(shards: u16, data_dir: &std::path::Path) -> Config {
     Config {
         listen: vec![Listen { address: (Ipv4Addr::LOCALHOST, 0).into(), optional: false, tls: false }],
+        http: Vec::new(),
         shards: NonZeroU16::new(shards).unwrap(),
         cpus: shardmq_shards::usable_cpus().unwrap(),
         sessions: Settings::default(),

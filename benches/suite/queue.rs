@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use criterion::{Criterion, Throughput};
 use shardmq::internals::{
-    catalog::{Catalog, QueueSpec},
+    catalog::{Catalog, QueueEntry, QueueSpec, Rules},
     mail::{ConsumerOptions, Event, Origin, Outbox, Outcome, Settlement},
     model::{ChannelAddress, ConsumerAddress, ConsumerId, Message, QueueAddress, SessionId},
     queue::{Context, Outlets, Post, Queue},
@@ -44,7 +44,8 @@ fn new_queue() -> Queue {
         owner: None,
         arguments: Default::default(),
     };
-    Queue::new(QueueAddress::new(0, 1, false), Arc::new(spec), Default::default())
+    let rules = Arc::new(Rules { settings: spec.settings(), policies: Default::default() });
+    Queue::new(&QueueEntry { address: QueueAddress::new(0, 1, false), spec: Arc::new(spec), rules }, Default::default())
 }
 
 /// A queue, with what its shard would lend it.

@@ -2,8 +2,7 @@
 
 use std::{
     io,
-    net::{Shutdown, SocketAddr, TcpStream},
-    sync::Arc,
+    net::{Shutdown, SocketAddr, TcpListener, TcpStream},
     thread::{self, JoinHandle},
     time::Duration,
 };
@@ -16,13 +15,13 @@ const RETRY_DELAY: Duration = Duration::from_millis(50);
 
 /// A bound port.
 pub struct Listener {
-    socket: Arc<Socket>,
+    socket: Socket,
     address: SocketAddr,
 }
 
 /// Accepts connections until it is dropped.
 pub struct Acceptor {
-    socket: Arc<Socket>,
+    socket: Socket,
     thread: Option<JoinHandle<()>>,
 }
 
@@ -38,7 +37,7 @@ impl Listener {
         socket.bind(&address.into())?;
         socket.listen(BACKLOG)?;
         let address = socket.local_addr()?.as_socket().unwrap_or(address);
-        Ok(Self { socket: Arc::new(socket), address })
+        Ok(Self { socket, address })
     }
 
     /// The address as bound, with the real port in place of port 0.
@@ -47,7 +46,7 @@ impl Listener {
     }
 
     pub fn accept_with(self, accepted: impl FnMut(TcpStream, SocketAddr) + Send + 'static) -> io::Result<Acceptor> {
-        let socket = self.socket.clone();
+        let socket = self.socket.try_clone()?;
         let thread = thread::Builder::new().name("acceptor".into()).spawn(move || self.run(accepted))?;
         Ok(Acceptor { socket, thread: Some(thread) })
     }
@@ -74,6 +73,12 @@ impl Listener {
                 }
             }
         }
+    }
+}
+
+impl From<Listener> for TcpListener {
+    fn from(listener: Listener) -> Self {
+        listener.socket.into()
     }
 }
 

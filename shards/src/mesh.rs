@@ -27,17 +27,25 @@ pub struct Inbox<Batch: 'static> {
 
 impl<Batch: 'static> Mesh<Batch> {
     pub fn new(shard_count: usize) -> (Self, Vec<Inbox<Batch>>) {
-        let (senders, inboxes): (Vec<_>, Vec<_>) = (0..shard_count)
+        let (mesh, inboxes, _) = Self::with_outsider(shard_count);
+        (mesh, inboxes)
+    }
+
+    /// Gives also what is sent to the address after the last shard, for a thread that is no shard.
+    pub fn with_outsider(shard_count: usize) -> (Self, Vec<Inbox<Batch>>, flume::Receiver<Batch>) {
+        let (mut senders, inboxes): (Vec<_>, Vec<_>) = (0..shard_count)
             .map(|_| {
                 let (sender, receiver) = flume::unbounded();
                 (sender, Inbox { stream: receiver.clone().into_stream(), receiver, taken: None })
             })
             .unzip();
-        (Self { senders: senders.into() }, inboxes)
+        let (sender, outsider) = flume::unbounded();
+        senders.push(sender);
+        (Self { senders: senders.into() }, inboxes, outsider)
     }
 
     pub fn shard_count(&self) -> usize {
-        self.senders.len()
+        self.senders.len() - 1
     }
 
     /// A shard that has stopped drops what it is sent.

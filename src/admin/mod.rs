@@ -1,5 +1,12 @@
-//! How an operator changes a broker from outside AMQP.
+//! How an operator sees and changes a broker from outside AMQP. None of it runs on a shard.
 
 mod definitions;
+mod http;
+mod json;
+mod node;
+mod operator;
 
-pub use definitions::Definitions;
+pub use definitions::{Definitions, Import};
+pub use http::{Peer, service};
+pub use node::{Node, Port, SyncTimes, Usage};
+pub use operator::{Operator, Visit, Wiring};

@@ -11,20 +11,24 @@ mod checkpoint;
 mod deadlines;
 mod memory;
 mod queues;
+mod report;
 mod requests;
 mod sessions;
 mod table;
 mod waiting;
 
-use std::{net::SocketAddr, sync::Arc};
+use std::sync::Arc;
 
-pub use self::queues::{Inheritance, Queues};
 use self::sessions::Sessions;
+pub use self::{
+    queues::{Inheritance, Queues},
+    report::Load,
+};
 use crate::{
     catalog::Catalog,
     mail::{Batch, Outbox},
     model::{Name, SessionId, Timestamp},
-    session::{Context, Output, Wish},
+    session::{Context, Endpoints, Output, Wish},
     store::{Report, Store},
 };
 
@@ -36,11 +40,12 @@ pub struct Shard {
     context: Context,
     sessions: Sessions,
     queues: Queues,
+    load: Load,
 }
 
 impl Shard {
     pub fn new(context: Context, queues: Queues) -> Self {
-        Self { context, sessions: Sessions::default(), queues }
+        Self { context, sessions: Sessions::default(), queues, load: Load::default() }
     }
 
     /// The catalog must be loaded after the input was gathered. It is then at least as new as any that the
@@ -48,12 +53,16 @@ impl Shard {
     pub fn observe(&mut self, now: Timestamp, catalog: &Arc<Catalog>) {
         self.context.now = now;
         if !Arc::ptr_eq(&self.context.catalog, catalog) {
-            self.context.catalog = catalog.clone();
+            let earlier = std::mem::replace(&mut self.context.catalog, catalog.clone());
+            if earlier.access_revision != catalog.access_revision {
+                self.sessions.touch_all(|session| session.review_access(&self.context));
+                self.context.traffic.forget_deleted_vhosts(catalog, now);
+            }
         }
     }
 
-    pub fn connect(&mut self, peer: SocketAddr) -> SessionId {
-        self.sessions.add(peer, &self.context)
+    pub fn connect(&mut self, endpoints: Endpoints) -> SessionId {
+        self.sessions.add(endpoints, &mut self.context)
     }
 
     pub fn receive(&mut self, id: SessionId, input: &[u8]) {
@@ -83,7 +92,15 @@ impl Shard {
         self.sessions.touch(id);
     }
 
-    pub fn receive_batch(&mut self, mut batch: Box<Batch>) {
+    pub fn receive_batch(&mut self, batch: Box<Batch>) {
+        self.load.from_other_shards += batch.messages();
+        self.handle(batch);
+    }
+
+    fn handle(&mut self, mut batch: Box<Batch>) {
+        if batch.messages() > 0 {
+            self.load.batch_sizes.record(batch.messages());
+        }
         let Batch { events, delivered, .. } = &mut *batch;
         let mut messages = delivered.read();
         for (channel, event) in events.drain(..) {
@@ -114,7 +131,14 @@ impl Shard {
 
     /// Closes every connection with 320.
     pub fn shut_down(&mut self) {
-        self.sessions.touch_all(|session| session.shut_down(self.context.now));
+        self.sessions.touch_all(|session| {
+            session.force_close("broker forced connection closure with reason 'shutdown'", self.context.now)
+        });
+    }
+
+    /// Closes one connection with 320.
+    pub fn close(&mut self, id: SessionId, reason: &str) {
+        self.sessions.touch(id).into_iter().for_each(|session| session.force_close(reason, self.context.now));
     }
 
     pub fn work(&mut self) {
@@ -123,7 +147,7 @@ impl Shard {
         for _ in 0..ROUNDS_MAX {
             self.advance();
             let Some(batch) = self.context.outbox.take_own_mail() else { break };
-            self.receive_batch(batch);
+            self.handle(batch);
         }
         self.advance();
     }

@@ -7,13 +7,13 @@ use crate::{
     catalog::Catalog,
     mail::{Batch, Outbox},
     model::{QueueAddress, ShardId, Timestamp},
-    queue::{Context, Outlets, Post},
+    queue::{Context, Outlets, Post, QueueReport},
     store::{InheritedJournals, Limits, RecoveredQueue, Report, Store},
 };
 
 const HOUSEKEEPING_PERIOD: Duration = Duration::from_secs(1);
 /// Expiring this many messages takes well under a millisecond.
-const BUDGET: usize = 1024;
+pub(super) const BUDGET: usize = 1024;
 
 /// What a shard takes over from the runs before.
 #[derive(Default)]
@@ -59,8 +59,8 @@ impl Queues {
         }
         // Their time runs even if nobody ever asks for them.
         let expiring = catalog.queue_addresses().filter(|address| address.shard() == shard);
-        for address in
-            expiring.filter(|address| catalog.queue(*address).is_some_and(|spec| spec.settings().expires.is_some()))
+        for address in expiring
+            .filter(|address| catalog.queue(*address).is_some_and(|queue| queue.rules.settings.expires.is_some()))
         {
             table.touch(address, catalog, now);
         }
@@ -123,6 +123,11 @@ impl Queues {
             self.table.tick(&mut self.shared.context(catalog, outbox, now));
             self.housekeeping_at.get_or_insert(now + HOUSEKEEPING_PERIOD);
         }
+    }
+
+    /// None for a queue that is deleted, or that nobody has used yet.
+    pub fn report(&self, address: QueueAddress, now: Timestamp) -> Option<QueueReport> {
+        self.table.live(address).map(|queue| queue.report(now))
     }
 
     pub fn has_dead_letters_in_flight(&self) -> bool {

@@ -9,7 +9,7 @@ use super::{
 use crate::{
     mail::{Event, Parcels, Question, Reply, Request},
     model::{ChannelAddress, ConsumerAddress, QueueAddress},
-    queue::Context,
+    queue::{Context, Wanted},
 };
 
 pub(super) struct Requests<'a> {
@@ -49,6 +49,7 @@ impl Requests<'_> {
                         queue.settle(settlement, context);
                     }
                 }
+                Request::Review(queue) => table.review_soon(queue),
                 Request::Receipt { from, group, is_stored } => {
                     self.waiting.add(Notice::Event(from, Event::Receipt { group }), is_stored, context.store);
                 }
@@ -98,7 +99,12 @@ impl Requests<'_> {
         queue.dispatch(context);
         let reply = match question {
             Question::Count => queue.counts(context.now),
-            Question::Get => return queue.get(from, context),
+            Question::Get { no_ack } => return queue.get(from, Wanted::One { no_ack }, context),
+            Question::Take(count) => return queue.get(from, Wanted::UpTo(count), context),
+            Question::Browse { skip, count } => {
+                queue.browse(from, skip, count);
+                return queue.dispatch(context);
+            }
             Question::Purge => {
                 let counts = queue.counts(context.now);
                 queue.purge(context);

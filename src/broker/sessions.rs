@@ -1,11 +1,11 @@
 //! A shard's sessions, and which of them need attention in this turn.
 
-use std::{mem, net::SocketAddr};
+use std::mem;
 
 use super::deadlines::Deadlines;
 use crate::{
     model::{IdMap, SessionId, Timestamp},
-    session::{Context, Session},
+    session::{Context, Endpoints, Session},
 };
 
 #[derive(Default)]
@@ -37,13 +37,18 @@ impl Sessions {
         self.deadlines.earliest()
     }
 
-    pub(super) fn add(&mut self, peer: SocketAddr, context: &Context) -> SessionId {
+    pub(super) fn add(&mut self, endpoints: Endpoints, context: &mut Context) -> SessionId {
+        context.traffic.churn.connections_opened += 1;
         self.opened += 1;
         let id = SessionId::new(context.outbox.shard(), self.opened);
-        let session = Session::new(id, peer, context.now);
+        let session = Session::new(id, endpoints, context.now);
         self.all.insert(id, Box::new(Entry { session, in_to_advance: false, in_to_flush: false, scheduled: None }));
         self.touch(id);
         id
+    }
+
+    pub(super) fn ids(&self) -> Vec<SessionId> {
+        self.all.keys().copied().collect()
     }
 
     pub(super) fn get(&mut self, id: SessionId) -> Option<&mut Session> {
@@ -71,7 +76,7 @@ impl Sessions {
     }
 
     pub(super) fn touch_all(&mut self, mut change: impl FnMut(&mut Session)) {
-        for id in self.all.keys().copied().collect::<Vec<_>>() {
+        for id in self.ids() {
             self.touch(id).into_iter().for_each(&mut change);
         }
     }
@@ -99,6 +104,7 @@ impl Sessions {
         if entry.session.has_ended() {
             self.deadlines.cancel(id, entry.scheduled);
             self.all.remove(&id);
+            context.traffic.churn.connections_closed += 1;
             return;
         }
         self.deadlines.schedule(id, &mut entry.scheduled, entry.session.deadline());

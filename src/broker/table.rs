@@ -2,7 +2,7 @@
 
 use std::{collections::hash_map, mem};
 
-use super::deadlines::Deadlines;
+use super::{deadlines::Deadlines, queues::BUDGET};
 use crate::{
     catalog::{Catalog, Command},
     mail::{Origin, Reply},
@@ -19,8 +19,7 @@ pub(super) struct Table {
     live: IdMap<QueueAddress, Box<Entry>>,
     /// Deleted here, but still in the catalog. A crash would bring them back, so they keep their messages.
     dead: IdMap<QueueAddress, Box<Entry>>,
-    /// Dead queues that stay in the catalog until their dead letters are out, and who waits for that.
-    leaving: IdMap<QueueAddress, Option<(ChannelAddress, Reply)>>,
+    to_review: Vec<QueueAddress>,
     to_dispatch: Vec<QueueAddress>,
     deadlines: Deadlines<QueueAddress>,
 }
@@ -28,7 +27,15 @@ pub(super) struct Table {
 struct Entry {
     queue: Queue,
     in_to_dispatch: bool,
+    rules_revision: u64,
     scheduled: Option<Timestamp>,
+    /// A dead queue has one until its dead letters are out.
+    farewell: Option<Box<Farewell>>,
+}
+
+struct Farewell {
+    /// Who waits for the catalog to show the queue gone.
+    then: Option<(ChannelAddress, Reply)>,
 }
 
 impl Table {
@@ -48,6 +55,10 @@ impl Table {
         self.live.values_mut().chain(self.dead.values_mut()).map(|entry| &mut entry.queue)
     }
 
+    pub(super) fn live(&self, address: QueueAddress) -> Option<&Queue> {
+        self.live.get(&address).map(|entry| &entry.queue)
+    }
+
     /// A queue, dead or alive, for work on its storage.
     pub(super) fn stored(&mut self, address: QueueAddress) -> Option<&mut Queue> {
         self.live.get_mut(&address).or_else(|| self.dead.get_mut(&address)).map(|entry| &mut entry.queue)
@@ -61,18 +72,22 @@ impl Table {
     pub(super) fn touch(&mut self, address: QueueAddress, catalog: &Catalog, now: Timestamp) -> Option<&mut Queue> {
         let entry = match self.live.entry(address) {
             hash_map::Entry::Occupied(entry) => entry.into_mut(),
-            hash_map::Entry::Vacant(place) => {
-                if self.leaving.contains_key(&address) {
-                    self.to_dispatch.push(address);
-                }
-                let spec = catalog.queue(address).filter(|_| !self.dead.contains_key(&address))?;
-                place.insert(Box::new(Entry {
-                    queue: Queue::new(address, spec.clone(), now),
-                    in_to_dispatch: false,
-                    scheduled: None,
-                }))
+            hash_map::Entry::Vacant(_) if self.dead.contains_key(&address) => {
+                self.to_dispatch.push(address);
+                return None;
             }
+            hash_map::Entry::Vacant(place) => place.insert(Box::new(Entry {
+                queue: Queue::new(catalog.queue(address)?, now),
+                in_to_dispatch: false,
+                rules_revision: catalog.rules_revision,
+                scheduled: None,
+                farewell: None,
+            })),
         };
+        if entry.rules_revision != catalog.rules_revision {
+            entry.rules_revision = catalog.rules_revision;
+            catalog.queue(address).into_iter().for_each(|it| entry.queue.configure(&it.rules.settings, now));
+        }
         if !mem::replace(&mut entry.in_to_dispatch, true) {
             self.to_dispatch.push(address);
         }
@@ -105,8 +120,8 @@ impl Table {
                 self.deadlines.schedule(address, &mut entry.scheduled, entry.queue.deadline());
             } else if let Some(entry) = self.dead.get_mut(&address) {
                 if entry.queue.wind_up(context) {
-                    if let Some(then) = self.leaving.remove(&address) {
-                        context.outbox.change_catalog(Command::DeleteQueue(address), then);
+                    if let Some(farewell) = entry.farewell.take() {
+                        context.outbox.change_catalog(Command::DeleteQueue(address), farewell.then);
                     }
                 } else {
                     self.deadlines.schedule(address, &mut entry.scheduled, entry.queue.resume_at());
@@ -117,11 +132,31 @@ impl Table {
     }
 
     pub(super) fn deadline(&self) -> Option<Timestamp> {
-        self.deadlines.earliest()
+        if self.to_review.is_empty() { self.deadlines.earliest() } else { Some(Timestamp::default()) }
+    }
+
+    /// One policy may concern every queue, so they are looked at a few in each turn.
+    pub(super) fn review_soon(&mut self, address: QueueAddress) {
+        self.to_review.push(address);
+    }
+
+    fn review(&mut self, address: QueueAddress, context: &mut Context<'_>) {
+        match context.catalog.queue(address) {
+            None => self.delete(address, None, context),
+            Some(queue) if queue.rules.settings.expires.is_none() && !self.live.contains_key(&address) => {}
+            Some(_) => drop(self.touch(address, context.catalog, context.now)),
+        }
+        self.dispatch(context);
     }
 
     /// Serves the queues that are due, longest due first, until the budget is spent.
     pub(super) fn tick(&mut self, context: &mut Context<'_>) {
+        while context.budget >= BUDGET / 2
+            && let Some(address) = self.to_review.pop()
+        {
+            context.budget -= COST_PER_QUEUE / 4;
+            self.review(address, context);
+        }
         while context.budget >= COST_PER_QUEUE
             && let Some(address) = self.deadlines.take_due(context.now)
         {
@@ -129,7 +164,7 @@ impl Table {
             let Some(entry) = self.live.get_mut(&address).or_else(|| self.dead.get_mut(&address)) else { continue };
             entry.scheduled = None;
             // First, so that what has expired by now is dead-lettered and not deleted with the queue.
-            self.to_dispatch.push(address);
+            self.touch(address, context.catalog, context.now);
             self.dispatch(context);
             if self.live.get(&address).is_some_and(|entry| entry.queue.unused_at() <= context.now) {
                 self.delete(address, None, context);
@@ -148,15 +183,16 @@ impl Table {
         if let Some(mut entry) = self.live.remove(&address) {
             entry.queue.dismiss_clients(context);
             self.deadlines.cancel(address, entry.scheduled.take());
+            entry.farewell = Some(Box::new(Farewell { then }));
             self.dead.insert(address, entry);
-            self.leaving.insert(address, then);
             self.to_dispatch.push(address);
         }
     }
 
     pub(super) fn bury(&mut self, catalog: &Catalog, store: &mut Store) {
         if !self.dead.is_empty() {
-            let forgotten = self.dead.extract_if(|address, _| catalog.queue(*address).is_none());
+            let forgotten =
+                self.dead.extract_if(|address, entry| entry.farewell.is_none() && catalog.queue(*address).is_none());
             forgotten.for_each(|(_, entry)| entry.queue.discard(store));
         }
     }

@@ -2,10 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{
-    Binding, Catalog, Change, ExchangeSpec, Permission, QueueEntry, QueueSpec, Record, TopicPermission, User, Vhost,
-    VhostSpec, vhost,
-};
+use super::{Binding, Catalog, Change, ExchangeSpec, Limit, QueueSpec, Record, Vhost, vhost};
 use crate::{
     amqp::{Exception, ReplyCode},
     model::{Name, QueueAddress},
@@ -13,10 +10,11 @@ use crate::{
 
 #[derive(Debug, Clone)]
 pub enum Command {
-    PutVhost(VhostSpec),
-    PutUser(Arc<User>),
-    PutPermission(Permission),
-    PutTopicPermission(TopicPermission),
+    /// Sets one of the things that only an operator sets.
+    Put(Record),
+    /// Deletes such a thing, and all that depends on it.
+    Remove(Record),
+    All(Vec<Command>),
     DeclareExchange(ExchangeSpec),
     DeleteExchange {
         vhost: Name,
@@ -45,19 +43,22 @@ impl Catalog {
                 self.vhost_mut(vhost)?.delete_exchange(name, *if_unused, changes)
             }
             Command::DeclareQueue(spec) => self.declare_queue(spec, changes),
-            Command::PutVhost(spec) => self.put(Record::Vhost(spec.clone()), changes),
-            Command::PutUser(user) => self.put(Record::User(user.clone()), changes),
-            Command::PutPermission(permission) => self.put(Record::Permission(permission.clone()), changes),
-            Command::PutTopicPermission(permission) => self.put(Record::TopicPermission(permission.clone()), changes),
+            Command::Put(record) => self.put(record, changes),
+            Command::Remove(record) => self.remove(record, changes),
+            Command::All(commands) => self.apply_all(commands, changes),
             Command::DeleteQueue(address) => self.delete_queue(*address, changes),
             Command::Bind { vhost, binding } => self.vhost_mut(vhost)?.bind(binding, changes),
             Command::Unbind { vhost, binding } => self.vhost_mut(vhost).map(|vhost| vhost.unbind(binding, changes)),
         }
     }
 
-    fn put(&mut self, record: Record, changes: &mut Vec<Change>) -> Result<(), Exception> {
-        self.restore(record.clone())?;
-        changes.push(Change::Save(record));
+    fn apply_all(&mut self, commands: &[Command], changes: &mut Vec<Change>) -> Result<(), Exception> {
+        let (mut changed, mut own_changes) = (self.clone(), Vec::new());
+        commands.iter().try_for_each(|command| changed.apply(command, &mut own_changes))?;
+        // No client has asked for its new queues, so their shards must be told of them.
+        changed.rules_revision += 1;
+        *self = changed;
+        changes.append(&mut own_changes);
         Ok(())
     }
 
@@ -68,9 +69,15 @@ impl Catalog {
             return existing.spec.check_equivalent(&spec);
         }
         spec.check_arguments()?;
+        if let Some(max) = self.limit(Limit::VhostQueues, &spec.vhost).filter(|max| vhost.queue_count() as u64 >= *max)
+            && !spec.is_reply_queue()
+        {
+            return Err(Limit::VhostQueues.reached(&spec.vhost, max));
+        }
         for (argument, likely) in spec.likely_typos() {
             tracing::warn!(vhost = ?spec.vhost, queue = ?spec.name, argument, likely, "unknown queue argument has no effect");
         }
+        self.queues_created += 1;
         self.add_queue(self.next_queue_id, &spec, changes)
     }
 
@@ -89,9 +96,9 @@ impl Catalog {
         if address.is_durable() && spec.is_quorum() {
             address = address.storing_all();
         }
-        self.vhost_mut(&spec.vhost)?.add_queue(QueueEntry { address, spec: spec.clone() }, changes);
+        let queue = self.vhost_mut(&spec.vhost)?.add_queue(address, spec, changes);
         self.reserve_queue_ids(id + 1);
-        self.queues.insert(address, spec.clone());
+        self.queues.insert(address, queue);
         if let Some(owner) = &spec.owner {
             self.exclusive_queues.get_or_default(owner).insert(address, ());
         }
@@ -99,14 +106,20 @@ impl Catalog {
     }
 
     fn delete_queue(&mut self, address: QueueAddress, changes: &mut Vec<Change>) -> Result<(), Exception> {
-        let Some(spec) = self.queues.remove(&address) else { return Ok(()) };
+        let Some(spec) = self.forget_queue(address) else { return Ok(()) };
+        self.vhost_mut(&spec.vhost).map(|vhost| vhost.remove_queue(&spec.name, changes))
+    }
+
+    pub(super) fn forget_queue(&mut self, address: QueueAddress) -> Option<Arc<QueueSpec>> {
+        let spec = self.queues.remove(&address)?.spec;
+        self.queues_deleted += 1;
         if let Some(owner) = &spec.owner {
             self.exclusive_queues.update(owner, |queues| {
                 queues.remove(&address);
                 !queues.is_empty()
             });
         }
-        self.vhost_mut(&spec.vhost).map(|vhost| vhost.remove_queue(&spec.name, changes))
+        Some(spec)
     }
 }
 

@@ -4,14 +4,14 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Argument, Resource};
+use super::{Argument, Policy, Resource};
 use crate::{
     amqp::{Exception, ShortStr, TableBuf},
     model::{Name, QueueAddress, SharedMap},
     routing::{ExchangeKind, Router},
 };
 
-const ALTERNATE: &str = "alternate-exchange";
+pub(super) const ALTERNATE: &str = "alternate-exchange";
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct ExchangeSpec {
@@ -50,8 +50,11 @@ pub(super) enum Target {
 #[derive(Clone)]
 pub struct Exchange {
     pub spec: ExchangeSpec,
+    /// Never reused in its vhost while the broker runs. The default exchange has 0.
+    pub id: u64,
+    pub policy: Option<Arc<Policy>>,
     /// Takes what no binding matches.
-    pub(super) alternate: Option<Name>,
+    pub alternate: Option<Name>,
     pub(super) router: Router<Target>,
     pub(super) bindings: SharedMap<Arc<Binding>, ()>,
 }
@@ -77,10 +80,21 @@ impl ExchangeSpec {
 }
 
 impl Exchange {
-    pub(super) fn new(spec: ExchangeSpec) -> Result<Self, Exception> {
+    pub(super) fn new(spec: ExchangeSpec, id: u64) -> Result<Self, Exception> {
         let router = Router::new(spec.kind, spec.arguments.as_table())?;
+        Ok(Self { id, router, policy: None, alternate: None, bindings: SharedMap::default(), spec })
+    }
+
+    pub fn bindings(&self) -> impl Iterator<Item = &Arc<Binding>> {
+        self.bindings.keys()
+    }
+
+    pub(super) fn set_policy(&mut self, policy: Option<Arc<Policy>>) {
+        let by_policy =
+            || ShortStr::new(policy.as_ref()?.definition.as_table().get(ALTERNATE)?.as_text()?).map(Name::from);
         // A release that did not check the argument may have stored a bad one.
-        Ok(Self { router, alternate: spec.alternate().unwrap_or(None), bindings: SharedMap::default(), spec })
+        self.alternate = self.spec.alternate().unwrap_or(None).or_else(by_policy);
+        self.policy = policy;
     }
 }
 

@@ -1,16 +1,13 @@
 //! What one user may do in one vhost.
 
-use fancy_regex::{Regex, RegexBuilder};
 use serde::{Deserialize, Serialize};
 
-use super::{Record, Resource};
+use super::{Binding, Destination, Pattern, Record, Resource, Vhost};
 use crate::{
     amqp::{Exception, ReplyCode, ShortStr},
     model::Name,
+    routing::{ExchangeKind, Routing},
 };
-
-/// Patterns may look ahead, as RabbitMQ's do, and so may backtrack. One that needs more steps denies.
-const BACKTRACK_LIMIT: usize = 100_000;
 
 /// Patterns for the names of exchanges and queues.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -42,19 +39,23 @@ pub enum Action {
 /// Patterns are by [`Action`].
 #[derive(Clone, Default)]
 pub struct Grants {
-    user: Name,
+    pub user: Name,
     resources: Option<(Permission, [Pattern; 3])>,
     topics: Vec<(TopicPermission, [Pattern; 3])>,
 }
 
-#[derive(Clone)]
-enum Pattern {
-    Everything,
-    Nothing,
-    Regex(Regex),
+impl Permission {
+    pub fn full(vhost: Name, user: Name) -> Self {
+        let [configure, write, read] = [".*"; 3].map(String::from);
+        Self { vhost, user, configure, write, read }
+    }
 }
 
 impl Grants {
+    pub fn none(user: &Name) -> Self {
+        Self { user: user.clone(), ..Self::default() }
+    }
+
     /// Without this, the user may not open the vhost.
     pub fn allows_access(&self) -> bool {
         self.resources.is_some()
@@ -75,7 +76,7 @@ impl Grants {
     }
 
     /// For a topic exchange. One without patterns allows every key.
-    pub fn check_topic(&self, action: Action, exchange: Resource<'_>, key: ShortStr<'_>) -> Result<(), Exception> {
+    fn check_topic(&self, action: Action, exchange: Resource<'_>, key: ShortStr<'_>) -> Result<(), Exception> {
         match self.topics.iter().find(|(permission, _)| permission.exchange.as_short() == exchange.name) {
             Some((_, patterns)) if !patterns[action as usize].matches(key) => {
                 Err(self.refusal(action, format_args!("topic '{key}' in {exchange}")))
@@ -84,10 +85,71 @@ impl Grants {
         }
     }
 
+    pub fn check_publish(&self, vhost: &Vhost, exchange: ShortStr<'_>, routing: &Routing<'_>) -> Result<(), Exception> {
+        let resource = Resource::exchange(&vhost.name, exchange);
+        self.check(Action::Write, resource)?;
+        if vhost.find_exchange(exchange).is_some_and(|exchange| exchange.spec.kind == ExchangeKind::Topic) {
+            for key in [&routing.key].into_iter().chain(routing.copies) {
+                self.check_topic(Action::Write, resource, *key)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// For binding and unbinding alike.
+    pub fn check_binding(&self, vhost: &Vhost, binding: &Binding) -> Result<(), Exception> {
+        let (source, destination) =
+            (Resource::exchange(&vhost.name, binding.source.as_short()), binding.destination.resource(&vhost.name));
+        if let Destination::Exchange(_) = binding.destination {
+            destination.check_not_default()?;
+        }
+        self.check(Action::Write, destination)?;
+        source.check_not_default()?;
+        self.check(Action::Read, source)?;
+        // One that is not there may be a topic exchange by the time that the catalog takes the binding.
+        if vhost.find_exchange(source.name).is_none_or(|exchange| exchange.spec.kind == ExchangeKind::Topic) {
+            self.check_topic(Action::Read, source, binding.routing_key.as_short())?;
+        }
+        Ok(())
+    }
+
+    /// An alternate or dead-letter exchange moves messages as a binding does, and takes the same permissions.
+    pub fn check_forwarding(&self, from: Resource<'_>, to: Option<Name>) -> Result<(), Exception> {
+        let Some(to) = to else { return Ok(()) };
+        self.check(Action::Read, from)?;
+        self.check(Action::Write, Resource::exchange(from.vhost, to.as_short()))
+    }
+
+    pub fn check_exchange_deletion(&self, exchange: Resource<'_>) -> Result<(), Exception> {
+        exchange.check_not_default()?;
+        if exchange.is_reserved() {
+            return Err(ReplyCode::AccessRefused.because(format_args!("deletion of system {exchange} not allowed")));
+        }
+        self.check(Action::Configure, exchange)
+    }
+
+    pub fn permission(&self) -> Option<&Permission> {
+        self.resources.as_ref().map(|(permission, _)| permission)
+    }
+
+    pub fn topic_permissions(&self) -> impl Iterator<Item = &TopicPermission> {
+        self.topics.iter().map(|(permission, _)| permission)
+    }
+
+    pub(super) fn clear(&mut self) {
+        self.resources = None;
+    }
+
+    pub(super) fn clear_topic(&mut self, exchange: &Name) {
+        self.topics.retain(|(other, _)| other.exchange != *exchange);
+    }
+
     pub(super) fn set(&mut self, permission: &Permission) -> Result<(), Exception> {
         let Permission { configure, write, read, .. } = permission;
-        self.resources =
-            Some((permission.clone(), [Pattern::new(configure)?, Pattern::new(write)?, Pattern::new(read)?]));
+        self.resources = Some((
+            permission.clone(),
+            [Pattern::of_permission(configure)?, Pattern::of_permission(write)?, Pattern::of_permission(read)?],
+        ));
         self.user = permission.user.clone();
         Ok(())
     }
@@ -95,43 +157,23 @@ impl Grants {
     pub(super) fn set_topic(&mut self, permission: &TopicPermission) -> Result<(), Exception> {
         let literal = |name: &Name| fancy_regex::escape(&name.to_string()).into_owned();
         let (user, vhost) = (literal(&permission.user), literal(&permission.vhost));
-        let expanded = |text: &str| Pattern::new(&text.replace("{username}", &user).replace("{vhost}", &vhost));
+        let expanded =
+            |text: &str| Pattern::of_permission(&text.replace("{username}", &user).replace("{vhost}", &vhost));
         let patterns = [Pattern::Nothing, expanded(&permission.write)?, expanded(&permission.read)?];
-        self.topics.retain(|(other, _)| other.exchange != permission.exchange);
+        self.clear_topic(&permission.exchange);
+        self.user = permission.user.clone();
         self.topics.push((permission.clone(), patterns));
         Ok(())
     }
 
     pub(super) fn records(&self) -> impl Iterator<Item = Record> {
-        let topics = self.topics.iter().map(|(permission, _)| Record::TopicPermission(permission.clone()));
-        self.resources.iter().map(|(permission, _)| Record::Permission(permission.clone())).chain(topics)
+        let topics = self.topic_permissions().cloned().map(Record::TopicPermission);
+        topics.chain(self.permission().cloned().map(Record::Permission))
     }
 
     #[cold]
     fn refusal(&self, action: Action, what: std::fmt::Arguments<'_>) -> Exception {
         let action = ["configure", "write", "read"][action as usize];
         ReplyCode::AccessRefused.because(format_args!("{action} access to {what} refused for user '{}'", self.user))
-    }
-}
-
-impl Pattern {
-    fn new(text: &str) -> Result<Self, Exception> {
-        match text {
-            ".*" => Ok(Self::Everything),
-            "" => Ok(Self::Nothing),
-            _ => RegexBuilder::new(text).backtrack_limit(BACKTRACK_LIMIT).build().map(Self::Regex).map_err(|error| {
-                ReplyCode::PreconditionFailed.because(format_args!("invalid pattern '{text}': {error}"))
-            }),
-        }
-    }
-
-    /// A match anywhere in the name counts.
-    #[inline]
-    fn matches(&self, name: ShortStr<'_>) -> bool {
-        match self {
-            Self::Everything => true,
-            Self::Nothing => name.is_empty(),
-            Self::Regex(regex) => regex.is_match(&*String::from_utf8_lossy(name.as_bytes())).unwrap_or(false),
-        }
     }
 }

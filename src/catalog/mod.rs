@@ -1,11 +1,15 @@
-//! What exists: vhosts, users, permissions, exchanges, queues and bindings.
+//! What exists: vhosts, users, permissions, policies, limits, exchanges, queues and bindings.
 //!
 //! One writer applies [`Command`]s in order and publishes the result. Shards read those snapshots, which
 //! share their structure, without a lock.
 
+mod administration;
 mod command;
 mod exchange;
 mod grants;
+mod limits;
+mod pattern;
+mod policy;
 mod queue;
 mod record;
 mod resource;
@@ -22,12 +26,16 @@ pub use self::{
     command::Command,
     exchange::{Binding, Destination, Exchange, ExchangeSpec},
     grants::{Action, Grants, Permission, TopicPermission},
-    queue::{QueueEntry, QueueSpec},
+    limits::{Limit, Seat},
+    pattern::Pattern,
+    policy::{Policy, PolicyKind, Rules, Scope},
+    queue::{QueueEntry, QueueSpec, REPLY_PREFIX},
     record::{Change, Record},
     resource::Resource,
+    route::Step,
     settings::{Argument, Overflow, QueueSettings, TTL_MAX},
     user::{GUEST, PasswordHash, SaltedDigest, User},
-    vhost::{Vhost, VhostSpec},
+    vhost::{Vhost, VhostNotes, VhostSpec},
 };
 use crate::{
     amqp::{Exception, ShortStr},
@@ -40,24 +48,40 @@ pub const DEFAULT_VHOST: &str = "/";
 pub struct Catalog {
     vhosts: SharedMap<Name, Vhost>,
     users: SharedMap<Name, Arc<User>>,
-    queues: SharedMap<QueueAddress, Arc<QueueSpec>>,
+    quotas: SharedMap<(Limit, Name), limits::Quota>,
+    /// As JSON.
+    parameters: SharedMap<Name, Arc<str>>,
+    queues: SharedMap<QueueAddress, QueueEntry>,
     exclusive_queues: SharedMap<SessionId, SharedMap<QueueAddress, ()>>,
     next_queue_id: u64,
     placement: Placement,
+    /// Rises when an open connection may have lost its vhost or user, or have other permissions.
+    pub access_revision: u64,
+    /// Rises when a queue may have other rules, or have gone with its vhost.
+    pub rules_revision: u64,
+    /// Since the broker started.
+    pub queues_created: u64,
+    pub queues_deleted: u64,
 }
 
 impl Catalog {
     pub fn new(placement: Placement) -> Self {
-        let mut vhosts = SharedMap::default();
-        vhosts.insert(DEFAULT_VHOST.into(), Vhost::new(DEFAULT_VHOST.into()));
-        Self {
-            vhosts,
+        let mut catalog = Self {
+            vhosts: SharedMap::default(),
+            quotas: SharedMap::default(),
+            parameters: SharedMap::default(),
             users: SharedMap::default(),
             queues: SharedMap::default(),
             exclusive_queues: SharedMap::default(),
             next_queue_id: 1,
             placement,
-        }
+            access_revision: 0,
+            rules_revision: 0,
+            queues_created: 0,
+            queues_deleted: 0,
+        };
+        catalog.add_vhost(&DEFAULT_VHOST.into());
+        catalog
     }
 
     #[inline]
@@ -69,11 +93,23 @@ impl Catalog {
         self.users.get(name.as_bytes())
     }
 
+    pub fn vhosts(&self) -> impl Iterator<Item = &Vhost> {
+        self.vhosts.values()
+    }
+
+    pub fn users(&self) -> impl Iterator<Item = &Arc<User>> {
+        self.users.values()
+    }
+
+    pub fn parameters(&self) -> impl Iterator<Item = (&Name, &Arc<str>)> {
+        self.parameters.iter()
+    }
+
     pub fn has_users(&self) -> bool {
         !self.users.is_empty()
     }
 
-    pub fn queue(&self, address: QueueAddress) -> Option<&Arc<QueueSpec>> {
+    pub fn queue(&self, address: QueueAddress) -> Option<&QueueEntry> {
         self.queues.get(&address)
     }
 

@@ -4,11 +4,14 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Resource, settings::SIGNIFICANT};
+use super::{Resource, Rules, settings::SIGNIFICANT};
 use crate::{
     amqp::{Exception, ReplyCode, TableBuf},
     model::{Name, QueueAddress, SessionId},
 };
+
+/// Starts the names of the queues behind direct reply-to.
+pub const REPLY_PREFIX: &str = "amq.rabbitmq.reply-to.";
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct QueueSpec {
@@ -26,11 +29,17 @@ pub struct QueueSpec {
 pub struct QueueEntry {
     pub address: QueueAddress,
     pub spec: Arc<QueueSpec>,
+    pub rules: Arc<Rules>,
 }
 
 impl QueueSpec {
     pub fn resource(&self) -> Resource<'_> {
         Resource::queue(&self.vhost, self.name.as_short())
+    }
+
+    /// To clients and operators, such a queue does not exist.
+    pub fn is_reply_queue(&self) -> bool {
+        self.owner.is_some() && self.name.as_bytes().starts_with(REPLY_PREFIX.as_bytes())
     }
 
     pub fn check_access(&self, session: SessionId) -> Result<(), Exception> {
@@ -51,7 +60,7 @@ impl QueueSpec {
         resource.check_same_arguments(&SIGNIFICANT, received.arguments.as_table(), self.arguments.as_table())
     }
 
-    fn locked(&self) -> Exception {
+    pub fn locked(&self) -> Exception {
         ReplyCode::ResourceLocked.because(format_args!(
             "cannot obtain exclusive access to locked {}: it belongs to another connection, or was declared with \
              another value of exclusive",

@@ -7,21 +7,44 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Binding, Catalog, ExchangeSpec, Grants, Permission, QueueSpec, TopicPermission, User, Vhost, VhostSpec};
-use crate::{
-    amqp::{Exception, ReplyCode},
-    model::Name,
+use super::{
+    Binding, Catalog, DEFAULT_VHOST, ExchangeSpec, Limit, Permission, Policy, QueueSpec, TopicPermission, User, Vhost,
+    VhostNotes, VhostSpec,
 };
+use crate::{amqp::Exception, model::Name};
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum Record {
     Exchange(ExchangeSpec),
-    Queue { id: u64, spec: Arc<QueueSpec> },
-    Binding { vhost: Name, binding: Arc<Binding> },
+    Queue {
+        id: u64,
+        spec: Arc<QueueSpec>,
+    },
+    Binding {
+        vhost: Name,
+        binding: Arc<Binding>,
+    },
     Vhost(VhostSpec),
     User(Arc<User>),
     Permission(Permission),
     TopicPermission(TopicPermission),
+    VhostNotes {
+        vhost: Name,
+        notes: Arc<VhostNotes>,
+    },
+    /// The vhost `/` exists unless this says that it was deleted.
+    NoDefaultVhost,
+    Policy(Arc<Policy>),
+    Limit {
+        limit: Limit,
+        of: Name,
+        max: u64,
+    },
+    /// A global parameter.
+    Parameter {
+        name: Name,
+        json: Arc<str>,
+    },
 }
 
 #[derive(Debug, Clone)]
@@ -34,10 +57,15 @@ impl Record {
     /// Its identity. The first byte sorts each record after those that it needs.
     pub fn key(&self) -> Vec<u8> {
         match self {
+            Self::NoDefaultVhost => encode(&0u8),
             Self::Vhost(spec) => encode(&(1u8, &spec.name)),
             Self::User(user) => encode(&(2u8, &user.name)),
             Self::Permission(permission) => encode(&(3u8, &permission.vhost, &permission.user)),
             Self::TopicPermission(topic) => encode(&(4u8, &topic.vhost, &topic.user, &topic.exchange)),
+            Self::VhostNotes { vhost, .. } => encode(&(5u8, vhost)),
+            Self::Policy(policy) => encode(&(6u8, &policy.vhost, policy.kind, &policy.name)),
+            Self::Limit { limit, of, .. } => encode(&(7u8, limit, of)),
+            Self::Parameter { name, .. } => encode(&(8u8, name)),
             Self::Exchange(spec) => encode(&(10u8, &spec.vhost, &spec.name)),
             Self::Queue { spec, .. } => encode(&(11u8, &spec.vhost, &spec.name)),
             Self::Binding { vhost, binding } => encode(&(20u8, vhost, binding)),
@@ -60,32 +88,46 @@ fn encode(value: &impl Serialize) -> Vec<u8> {
 impl Catalog {
     /// Everything durable.
     pub fn records(&self) -> impl Iterator<Item = Record> {
-        self.vhosts.values().flat_map(|vhost| vhost.records()).chain(self.users.values().cloned().map(Record::User))
+        let limits = self
+            .quotas
+            .iter()
+            .filter_map(|((limit, of), quota)| Some(Record::Limit { limit: *limit, of: of.clone(), max: quota.max? }));
+        let parameters =
+            self.parameters().map(|(name, json)| Record::Parameter { name: name.clone(), json: json.clone() });
+        self.vhosts()
+            .flat_map(Vhost::records)
+            .chain(self.users().cloned().map(Record::User))
+            .chain(limits)
+            .chain(parameters)
+            .chain(self.vhost(&DEFAULT_VHOST.into()).is_err().then_some(Record::NoDefaultVhost))
     }
 
-    /// Brings back a stored object. Records must come in order of key.
+    /// Adds an object, or replaces the one with its key. Stored records must come in order of key.
     pub fn restore(&mut self, record: Record) -> Result<(), Exception> {
         let changes = &mut Vec::new();
         match record {
             Record::Exchange(spec) => self.vhost_mut(&spec.vhost.clone())?.add_exchange(spec, changes)?,
             Record::Vhost(VhostSpec { name, defaults_to_quorum }) => {
                 if self.vhosts.get(&name).is_none() {
-                    self.vhosts.insert(name.clone(), Vhost::new(name.clone()));
+                    self.add_vhost(&name);
                 }
                 self.vhost_mut(&name)?.defaults_to_quorum = defaults_to_quorum;
             }
-            Record::User(user) => self.users.insert(user.name.clone(), user),
+            Record::NoDefaultVhost => self.remove_vhost(&DEFAULT_VHOST.into(), changes),
+            Record::VhostNotes { vhost, notes } => self.vhost_mut(&vhost)?.notes = notes,
+            Record::User(user) => {
+                self.open_quotas(Limit::OF_USERS, &user.name);
+                self.users.insert(user.name.clone(), user);
+            }
             Record::Permission(permission) => self.grants_mut(&permission.vhost, &permission.user)?.set(&permission)?,
             Record::TopicPermission(topic) => self.grants_mut(&topic.vhost, &topic.user)?.set_topic(&topic)?,
+            Record::Policy(policy) => self.change_policy(&policy, true)?,
+            Record::Limit { limit, of, max } => self.set_limit(limit, &of, Some(max))?,
+            Record::Parameter { name, json } => self.parameters.insert(name, json),
             Record::Queue { id, spec } => self.add_queue(id, &spec, changes)?,
             Record::Binding { vhost, binding } => self.vhost_mut(&vhost)?.bind(&binding, changes)?,
         }
         Ok(())
-    }
-
-    fn grants_mut(&mut self, vhost: &Name, user: &Name) -> Result<&mut Grants, Exception> {
-        self.users.get(user).ok_or_else(|| ReplyCode::NotFound.because(format_args!("no user '{user}'")))?;
-        Ok(Arc::make_mut(self.vhost_mut(vhost)?.grants.get_or_default(user)))
     }
 
     /// No queue has had this id or a higher one.

@@ -10,7 +10,7 @@ use crate::{
 #[derive(Clone, Copy)]
 pub struct Resource<'a> {
     kind: &'static str,
-    vhost: &'a Name,
+    pub(super) vhost: &'a Name,
     pub(super) name: ShortStr<'a>,
 }
 
@@ -21,6 +21,10 @@ impl<'a> Resource<'a> {
 
     pub fn exchange(vhost: &'a Name, name: ShortStr<'a>) -> Self {
         Self { kind: "exchange", vhost, name }
+    }
+
+    pub fn policy(vhost: &'a Name, name: ShortStr<'a>) -> Self {
+        Self { kind: "policy", vhost, name }
     }
 
     pub fn not_found(self) -> Exception {
@@ -35,6 +39,14 @@ impl<'a> Resource<'a> {
 
     pub fn is_reserved(self) -> bool {
         self.name.as_bytes().starts_with(b"amq.")
+    }
+
+    /// For an exchange.
+    pub fn check_not_default(self) -> Result<(), Exception> {
+        match self.name.is_empty() {
+            true => Err(ReplyCode::AccessRefused.because("operation not permitted on the default exchange")),
+            false => Ok(()),
+        }
     }
 
     /// Refuses a name that a client may not give to something new.

@@ -4,7 +4,7 @@ use std::{ops::RangeInclusive, time::Duration};
 
 use super::{QueueSpec, Resource};
 use crate::{
-    amqp::{Exception, ReplyCode, ShortStr, Value},
+    amqp::{Exception, ReplyCode, ShortStr, Table, Value},
     model::Name,
 };
 
@@ -39,7 +39,7 @@ const OTHER_KNOWN: [&str; 10] = [
     "x-quorum-target-group-size",
 ];
 
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Clone, Default, PartialEq)]
 pub struct QueueSettings {
     pub is_quorum: bool,
     pub message_ttl: Option<Duration>,
@@ -77,41 +77,42 @@ impl QueueSettings {
         self.max_length.is_some() || self.max_length_bytes.is_some()
     }
 
-    fn set(&mut self, argument: &Argument<'_>) -> Result<(), Exception> {
-        match argument.name.as_bytes() {
-            b"x-message-ttl" => self.message_ttl = Some(argument.duration(0)?),
-            b"x-expires" => self.expires = Some(argument.duration(1)?),
-            b"x-consumer-timeout" => self.consumer_timeout = Some(argument.duration(1)?),
-            b"x-max-length" => self.max_length = Some(argument.integer(0..=i64::MAX)? as u64),
-            b"x-max-length-bytes" => self.max_length_bytes = Some(argument.integer(0..=i64::MAX)? as u64),
-            b"x-max-priority" => self.max_priority = argument.integer(0..=255)? as u8,
+    /// `key` is the argument's name without its `x-`.
+    pub(super) fn set(&mut self, key: &[u8], argument: &Argument<'_>) -> Result<(), Exception> {
+        match key {
+            b"message-ttl" => self.message_ttl = Some(argument.duration(0)?),
+            b"expires" => self.expires = Some(argument.duration(1)?),
+            b"consumer-timeout" => self.consumer_timeout = Some(argument.duration(1)?),
+            b"max-length" => self.max_length = Some(argument.integer(0..=i64::MAX)? as u64),
+            b"max-length-bytes" => self.max_length_bytes = Some(argument.integer(0..=i64::MAX)? as u64),
+            b"max-priority" => self.max_priority = argument.integer(0..=255)? as u8,
             // A negative limit is none.
-            b"x-delivery-limit" => self.delivery_limit = argument.integer(i64::MIN..=i64::MAX)?.try_into().ok(),
-            b"x-dead-letter-exchange" => self.dead_letter_exchange = Some(argument.name_value()?),
-            b"x-dead-letter-routing-key" => self.dead_letter_routing_key = Some(argument.name_value()?),
-            b"x-dead-letter-strategy" => {
+            b"delivery-limit" => self.delivery_limit = argument.integer(i64::MIN..=i64::MAX)?.try_into().ok(),
+            b"dead-letter-exchange" => self.dead_letter_exchange = Some(argument.name_value()?),
+            b"dead-letter-routing-key" => self.dead_letter_routing_key = Some(argument.name_value()?),
+            b"dead-letter-strategy" => {
                 self.dead_letters_at_least_once =
                     argument.choice(&[("at-most-once", false), ("at-least-once", true)])?;
             }
-            b"x-overflow" => {
+            b"overflow" => {
                 self.overflow = argument.choice(&[
                     ("drop-head", Overflow::DropHead),
                     ("reject-publish", Overflow::RejectPublish),
                     ("reject-publish-dlx", Overflow::RejectPublishAndDeadLetter),
                 ])?;
             }
-            b"x-single-active-consumer" => match argument.value {
+            b"single-active-consumer" => match argument.value {
                 Value::Bool(value) => self.single_active_consumer = value,
                 _ => return Err(argument.invalid("expected a boolean")),
             },
-            b"x-queue-type" if argument.value == Value::text("stream") => {
+            b"queue-type" if argument.value == Value::text("stream") => {
                 return Err(argument.invalid("shardmq has no streams; use classic or quorum"));
             }
-            b"x-queue-type" => argument.choice(&[("classic", ()), ("quorum", ())])?,
+            b"queue-type" => argument.choice(&[("classic", ()), ("quorum", ())])?,
             // These tune RabbitMQ's storage and placement, and mean nothing here.
-            b"x-queue-mode" => argument.choice(&[("default", ()), ("lazy", ())])?,
-            b"x-queue-version" => drop(argument.integer(1..=2)?),
-            b"x-quorum-initial-group-size" => drop(argument.integer(1..=i64::MAX)?),
+            b"queue-mode" => argument.choice(&[("default", ()), ("lazy", ())])?,
+            b"queue-version" => drop(argument.integer(1..=2)?),
+            b"quorum-initial-group-size" => drop(argument.integer(1..=i64::MAX)?),
             _ => {}
         }
         Ok(())
@@ -123,14 +124,14 @@ impl QueueSpec {
         self.arguments.as_table().get("x-queue-type") == Some(Value::text("quorum"))
     }
 
-    /// A bad argument has no effect. Only a queue from a release that did not check it can have one.
+    /// Without any policy. A bad argument has no effect. Only a queue from a release that did not check it can have one.
     pub fn settings(&self) -> QueueSettings {
-        self.read_settings().0
+        self.settings_from(self.arguments.as_table()).0
     }
 
     /// Refuses a declaration with a bad argument, or with arguments that do not go together.
     pub fn check_arguments(&self) -> Result<(), Exception> {
-        let (settings, checked) = self.read_settings();
+        let (settings, checked) = self.settings_from(self.arguments.as_table());
         checked?;
         let conflict = match settings.is_quorum {
             _ if settings.dead_letter_routing_key.is_some() && settings.dead_letter_exchange.is_none() => {
@@ -160,12 +161,13 @@ impl QueueSpec {
         })
     }
 
-    fn read_settings(&self) -> (QueueSettings, Result<(), Exception>) {
+    pub(super) fn settings_from(&self, arguments: Table<'_>) -> (QueueSettings, Result<(), Exception>) {
         let is_quorum = self.is_quorum();
         let delivery_limit = is_quorum.then_some(QUORUM_DELIVERY_LIMIT);
         let (mut settings, mut checked) = (QueueSettings { is_quorum, delivery_limit, ..Default::default() }, Ok(()));
-        for (name, value) in self.arguments.as_table().iter() {
-            checked = checked.and(settings.set(&Argument { of: self.resource(), name, value }));
+        for (name, value) in arguments.iter() {
+            let key = name.as_bytes().strip_prefix(b"x-").unwrap_or_default();
+            checked = checked.and(settings.set(key, &Argument { of: self.resource(), name, value }));
         }
         (settings, checked)
     }

@@ -10,25 +10,30 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256, Sha512};
 use subtle::ConstantTimeEq;
 
-use crate::model::Name;
+use super::TTL_MAX;
+use crate::{
+    amqp::{Exception, Properties, ReplyCode, ShortStr},
+    model::{Marks, Name},
+};
 
 /// May log in only from loopback, because everybody knows its password.
 pub const GUEST: &str = "guest";
 const SALT_SIZE: usize = 4;
 
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct User {
     pub name: Name,
     pub tags: Vec<String>,
-    password: PasswordHash,
+    pub password: PasswordHash,
     /// A quick digest of the password, once it has been verified. It is never stored.
     #[serde(skip)]
     verified: OnceLock<[u8; 32]>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub enum PasswordHash {
     /// The user logs in only with a certificate.
+    #[default]
     None,
     /// In PHC form.
     Argon2(String),
@@ -36,7 +41,7 @@ pub enum PasswordHash {
     Salted(SaltedDigest, Vec<u8>),
 }
 
-#[derive(Clone, Copy, Serialize, Deserialize)]
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub enum SaltedDigest {
     Md5,
     Sha256,
@@ -47,6 +52,14 @@ impl PasswordHash {
     /// Slow on purpose.
     pub fn of(password: &[u8]) -> Self {
         Self::Argon2(Argon2::default().hash_password(password).expect("the default parameters are valid").to_string())
+    }
+
+    /// None unless `text` is a hash with the parameters of `of`. Others could make a login take any time or memory.
+    pub fn argon2(text: Vec<u8>) -> Option<Self> {
+        let text = String::from_utf8(text).ok()?;
+        let (given, own) =
+            (argon2::Params::try_from(&phc::PasswordHash::new(&text).ok()?).ok()?, argon2::Params::DEFAULT);
+        (given.m_cost() <= own.m_cost() && given.t_cost() <= own.t_cost()).then_some(Self::Argon2(text))
     }
 
     /// None if `bytes` has the wrong size for `digest`.
@@ -65,7 +78,7 @@ impl PasswordHash {
         }
     }
 
-    fn as_bytes(&self) -> &[u8] {
+    pub fn as_bytes(&self) -> &[u8] {
         match self {
             Self::None => &[],
             Self::Argon2(hash) => hash.as_bytes(),
@@ -89,9 +102,31 @@ impl User {
         Self { name, tags, password, verified: OnceLock::new() }
     }
 
-    /// Whether it may publish with another user's `user-id`.
-    pub fn is_impersonator(&self) -> bool {
-        self.tags.iter().any(|tag| tag == "impersonator")
+    pub fn has_tag(&self, tag: &str) -> bool {
+        self.tags.iter().any(|own| own == tag)
+    }
+
+    /// Refuses properties that this user may not publish.
+    #[inline(always)]
+    pub fn check_properties(&self, properties: &Properties<'_>) -> Result<Marks, Exception> {
+        if let Some(claimed) = properties.user_id {
+            self.check_claim(claimed)?;
+        }
+        let marks = if properties.is_persistent() { Marks::PERSISTENT } else { Marks::empty() };
+        match properties.expiration {
+            None => Ok(marks),
+            Some(_) if properties.time_to_live().is_some_and(|ttl| ttl <= TTL_MAX) => Ok(marks | Marks::EXPIRES),
+            Some(text) => Err(ReplyCode::PreconditionFailed
+                .because(format_args!("invalid expiration '{text}': expected whole milliseconds from 0 to {TTL_MAX}"))),
+        }
+    }
+
+    fn check_claim(&self, claimed: ShortStr<'_>) -> Result<(), Exception> {
+        if claimed == self.name.as_short() || self.has_tag("impersonator") {
+            return Ok(());
+        }
+        let refusal = format_args!("user_id property set to '{claimed}' but authenticated user was '{}'", self.name);
+        Err(ReplyCode::PreconditionFailed.because(refusal))
     }
 
     /// Whether this password has been verified before. Quick enough for a shard.

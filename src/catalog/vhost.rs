@@ -5,12 +5,12 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Binding, Change, Destination, Exchange, ExchangeSpec, Grants, QueueEntry, QueueSpec, Record, Resource,
-    exchange::Target,
+    Binding, Change, Destination, Exchange, ExchangeSpec, Grants, Policy, QueueEntry, QueueSpec, Record, Resource,
+    exchange::Target, policy::Policies,
 };
 use crate::{
     amqp::{Exception, ReplyCode, ShortStr, TableBuf, Value},
-    model::{Name, SharedMap},
+    model::{Name, QueueAddress, SharedMap},
     routing::ExchangeKind,
 };
 
@@ -30,10 +30,22 @@ pub struct VhostSpec {
     pub defaults_to_quorum: bool,
 }
 
+/// What an operator has written about a vhost.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct VhostNotes {
+    pub description: String,
+    pub tags: Vec<String>,
+}
+
 #[derive(Clone)]
 pub struct Vhost {
-    name: Name,
-    pub(super) defaults_to_quorum: bool,
+    pub name: Name,
+    /// Tells it from an earlier vhost of the same name. Not stored.
+    pub id: u64,
+    pub defaults_to_quorum: bool,
+    pub notes: Arc<VhostNotes>,
+    pub(super) policies: Policies,
+    last_exchange_id: u64,
     /// By user.
     pub(super) grants: SharedMap<Name, Arc<Grants>>,
     /// Without the default exchange, which is only a rule: the routing key names the queue.
@@ -47,9 +59,13 @@ pub(super) fn not_found(vhost: &Name) -> Exception {
 }
 
 impl Vhost {
-    pub(super) fn new(name: Name) -> Self {
+    pub(super) fn new(name: Name, id: u64) -> Self {
         let mut vhost = Self {
             name,
+            id,
+            notes: Arc::default(),
+            policies: Policies::default(),
+            last_exchange_id: 0,
             defaults_to_quorum: false,
             grants: SharedMap::default(),
             exchanges: SharedMap::default(),
@@ -57,18 +73,43 @@ impl Vhost {
             bindings_to: SharedMap::default(),
         };
         for (name, kind, internal) in STANDARD_EXCHANGES {
-            let spec = ExchangeSpec {
-                vhost: vhost.name.clone(),
-                name: name.into(),
-                kind,
-                durable: true,
-                auto_delete: false,
-                internal,
-                arguments: TableBuf::default(),
-            };
+            let spec = vhost.standard_exchange(name, kind, internal);
             vhost.add_exchange(spec, &mut Vec::new()).expect("it has no arguments");
         }
         vhost
+    }
+
+    pub fn standard_exchange(&self, name: &str, kind: ExchangeKind, internal: bool) -> ExchangeSpec {
+        let (vhost, arguments) = (self.name.clone(), TableBuf::default());
+        ExchangeSpec { vhost, name: name.into(), kind, durable: true, auto_delete: false, internal, arguments }
+    }
+
+    pub fn spec(&self) -> VhostSpec {
+        VhostSpec { name: self.name.clone(), defaults_to_quorum: self.defaults_to_quorum }
+    }
+
+    pub fn grants(&self) -> impl Iterator<Item = &Arc<Grants>> {
+        self.grants.values()
+    }
+
+    pub fn policies(&self) -> impl Iterator<Item = &Arc<Policy>> {
+        self.policies.iter()
+    }
+
+    pub fn exchanges(&self) -> impl Iterator<Item = &Arc<Exchange>> {
+        self.exchanges.values()
+    }
+
+    pub fn queues(&self) -> impl Iterator<Item = &QueueEntry> {
+        self.queues.values()
+    }
+
+    pub fn queue_count(&self) -> usize {
+        self.queues.len()
+    }
+
+    pub fn bindings_to(&self, destination: &Destination) -> impl Iterator<Item = &Arc<Binding>> + use<'_> {
+        self.bindings_to.get(destination).into_iter().flat_map(SharedMap::keys)
     }
 
     /// What `user` may do here, if it may come in at all.
@@ -122,16 +163,19 @@ impl Vhost {
     pub(super) fn records(&self) -> impl Iterator<Item = Record> {
         let exchanges = self.exchanges.values().filter_map(|exchange| exchange_record(&exchange.spec));
         let bindings = self.exchanges.values().flat_map(|exchange| exchange.bindings.keys());
-        let own = Record::Vhost(VhostSpec { name: self.name.clone(), defaults_to_quorum: self.defaults_to_quorum });
+        let notes = Record::VhostNotes { vhost: self.name.clone(), notes: self.notes.clone() };
         exchanges
-            .chain([own])
+            .chain([Record::Vhost(self.spec()), notes])
+            .chain(self.policies().cloned().map(Record::Policy))
             .chain(self.grants.values().flat_map(|grants| grants.records()))
             .chain(self.queues.values().filter_map(queue_record))
             .chain(bindings.filter_map(|it| self.binding_record(it)))
     }
 
     pub(super) fn add_exchange(&mut self, spec: ExchangeSpec, changes: &mut Vec<Change>) -> Result<(), Exception> {
-        let exchange = Exchange::new(spec)?;
+        let mut exchange = Exchange::new(spec, self.last_exchange_id + 1)?;
+        self.last_exchange_id += 1;
+        exchange.set_policy(self.policies.for_exchange(&exchange.spec.name));
         changes.extend(exchange_record(&exchange.spec).map(Change::Save));
         self.exchanges.insert(exchange.spec.name.clone(), Arc::new(exchange));
         Ok(())
@@ -148,9 +192,43 @@ impl Vhost {
         }
     }
 
-    pub(super) fn add_queue(&mut self, queue: QueueEntry, changes: &mut Vec<Change>) {
+    pub(super) fn add_queue(
+        &mut self,
+        address: QueueAddress,
+        spec: &Arc<QueueSpec>,
+        changes: &mut Vec<Change>,
+    ) -> QueueEntry {
+        let rules =
+            if spec.is_reply_queue() { Policies::default().rules_for(spec) } else { self.policies.rules_for(spec) };
+        let queue = QueueEntry { address, spec: spec.clone(), rules };
         changes.extend(queue_record(&queue).map(Change::Save));
-        self.queues.insert(queue.spec.name.clone(), queue);
+        self.queues.insert(spec.name.clone(), queue.clone());
+        queue
+    }
+
+    /// Finds the policies again for each exchange and queue that `is_concerned` picks by its name and present policies.
+    /// Gives those queues.
+    pub(super) fn apply_policies(
+        &mut self,
+        is_concerned: impl Fn(&Name, &[Option<Arc<Policy>>; 2]) -> bool,
+    ) -> Vec<QueueEntry> {
+        for name in self
+            .exchanges
+            .clone()
+            .iter()
+            .filter(|(name, it)| is_concerned(name, &[it.policy.clone(), None]))
+            .map(|it| it.0)
+        {
+            if let Some(exchange) = self.exchanges.get_mut(name) {
+                Arc::make_mut(exchange).set_policy(self.policies.for_exchange(name));
+            }
+        }
+        let concerned =
+            self.queues().filter(|it| !it.spec.is_reply_queue() && is_concerned(&it.spec.name, &it.rules.policies));
+        let changed: Vec<_> =
+            concerned.map(|it| QueueEntry { rules: self.policies.rules_for(&it.spec), ..it.clone() }).collect();
+        changed.iter().for_each(|queue| self.queues.insert(queue.spec.name.clone(), queue.clone()));
+        changed
     }
 
     pub(super) fn remove_queue(&mut self, name: &Name, changes: &mut Vec<Change>) {
@@ -214,7 +292,7 @@ impl Vhost {
         bindings.keys().filter_map(|binding| self.detach(binding, changes)).collect()
     }
 
-    fn target(&self, destination: &Destination) -> Result<Target, Exception> {
+    pub(super) fn target(&self, destination: &Destination) -> Result<Target, Exception> {
         Ok(match destination {
             Destination::Queue(name) => Target::Queue(self.queue(name.as_short())?.address),
             Destination::Exchange(name) => Target::Exchange(self.exchange(name.as_short())?.spec.name.clone()),
@@ -238,6 +316,6 @@ fn exchange_record(spec: &ExchangeSpec) -> Option<Record> {
     (spec.durable && !spec.resource().is_reserved()).then(|| Record::Exchange(spec.clone()))
 }
 
-fn queue_record(QueueEntry { address, spec }: &QueueEntry) -> Option<Record> {
+fn queue_record(QueueEntry { address, spec, .. }: &QueueEntry) -> Option<Record> {
     address.is_durable().then(|| Record::Queue { id: address.id(), spec: spec.clone() })
 }

@@ -84,7 +84,7 @@ fn print_findings(findings: &Findings, catalog: &Catalog) {
             println!("{path} is damaged at offset {}: {} bytes are lost", bytes.start, bytes.end - bytes.start);
         }
         for &Loss { queue, position } in losses {
-            let name = specs.get(&queue).map(|spec| format!("{:?} in vhost {:?}", spec.name, spec.vhost));
+            let name = specs.get(&queue).map(|queue| format!("{:?} in vhost {:?}", queue.spec.name, queue.spec.vhost));
             let lane = store::lane_of(position);
             let priority = if lane > 0 { format!(" at priority {lane}") } else { String::new() };
             println!(

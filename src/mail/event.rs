@@ -41,6 +41,12 @@ pub struct Delivery {
     pub cost: usize,
 }
 
+pub struct Found {
+    pub message: Message,
+    pub position: u64,
+    pub redelivered: bool,
+}
+
 /// The answer to the one question or catalog command that a channel has open.
 pub enum Reply {
     Done,
@@ -53,6 +59,11 @@ pub enum Reply {
         position: u64,
         redelivered: bool,
         remaining: u64,
+    },
+    /// For `Take` and `Browse`. `ready` is what the queue then has.
+    Found {
+        messages: Vec<Found>,
+        ready: u64,
     },
     Empty,
     /// The queue no longer exists.

@@ -9,7 +9,7 @@ mod outbox;
 mod parcels;
 mod request;
 
-pub use event::{Delivery, Event, Reply};
+pub use event::{Delivery, Event, Found, Reply};
 pub use outbox::{Batch, CatalogRequest, LoginRequest, Outbox};
 pub use parcels::{ParcelReader, Parcels};
 pub use request::{ConsumerOptions, Origin, Outcome, Question, Request, Settlement, Span};

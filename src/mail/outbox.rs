@@ -48,9 +48,16 @@ pub struct Outbox {
     logins: Vec<LoginRequest>,
 }
 
+impl Batch {
+    pub fn messages(&self) -> u64 {
+        (self.published.len() + self.delivered.len()) as u64
+    }
+}
+
 impl Outbox {
     pub fn new(shard: ShardId, shard_count: usize) -> Self {
-        let batches = (0..shard_count).map(|_| None).collect();
+        // The operator has the address after the last shard.
+        let batches = (0..=shard_count).map(|_| None).collect();
         Self {
             shard,
             batches,

@@ -61,6 +61,10 @@ impl Parcels {
         })
     }
 
+    pub(super) fn len(&self) -> usize {
+        self.items.len()
+    }
+
     pub(super) fn clear(&mut self) {
         self.items.clear();
         self.packed.clear();

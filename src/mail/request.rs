@@ -30,6 +30,8 @@ pub enum Request {
         group: u64,
     },
     Settle(Settlement),
+    /// The catalog has other rules for the queue, or no longer has it.
+    Review(QueueAddress),
     /// Always gets exactly one [`Reply`](super::Reply).
     Ask {
         from: ChannelAddress,
@@ -59,6 +61,8 @@ pub enum Origin {
     Confirmed(ChannelAddress, u64),
     /// A dead letter that must not be lost. It is taken even over the limit.
     Irrefusable,
+    /// Like `Confirmed`, for a message that an operator moves. A full queue refuses it and drops nothing.
+    Moved(ChannelAddress, u64),
 }
 
 pub enum Question {
@@ -68,7 +72,16 @@ pub enum Question {
         if_unused: bool,
         if_empty: bool,
     },
-    Get,
+    Get {
+        no_ack: bool,
+    },
+    /// Hands out up to this many messages at once, as they are stored.
+    Take(u32),
+    /// Shows ready messages, and changes nothing.
+    Browse {
+        skip: u64,
+        count: u32,
+    },
     Consume(ConsumerId, ConsumerOptions),
     /// Ends deliveries but keeps the consumer's place, so that no successor gets ahead of what it hands back.
     Pause(ConsumerId),
@@ -83,6 +96,7 @@ pub struct ConsumerOptions {
     pub prefetch: u16,
     pub priority: i64,
     pub exclusive: bool,
+    pub no_ack: bool,
     pub needs_loans: bool,
 }
 
@@ -106,6 +120,8 @@ pub struct Settlement {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Outcome {
     Acked,
+    /// Gone without an acknowledgement.
+    Taken,
     Rejected,
     Requeued,
     /// The client never saw them, so they do not count as redelivered.
@@ -118,6 +134,7 @@ impl Origin {
     pub fn later(self, count: u32) -> Self {
         match self {
             Self::Confirmed(channel, number) => Self::Confirmed(channel, number + u64::from(count)),
+            Self::Moved(channel, number) => Self::Moved(channel, number + u64::from(count)),
             other => other,
         }
     }

@@ -138,8 +138,14 @@ impl<'a> MessageView<'a> {
         self.marks().contains(Marks::PERSISTENT)
     }
 
+    #[inline]
     pub fn body_size(self) -> u64 {
-        self.parts().body.as_bytes().len() as u64
+        let &[_, exchange_size, key_size, properties_size @ ..] =
+            self.packed.first_chunk::<PREFIX_SIZE>().expect("a message starts with its prefix");
+        (self.size() - PREFIX_SIZE) as u64
+            - u64::from(exchange_size)
+            - u64::from(key_size)
+            - u64::from(u32::from_le_bytes(properties_size))
     }
 
     /// They were checked when the message was published.

@@ -1,13 +1,17 @@
 //! The small values that every layer of the broker speaks in.
 
 mod address;
+mod histogram;
 mod message;
+mod meter;
 mod name;
 mod shared_map;
 mod time;
 
 pub use address::{ChannelAddress, ConsumerAddress, ConsumerId, IdMap, QueueAddress, SessionId, ShardId};
+pub use histogram::Histogram;
 pub use message::{Body, Draft, LARGE_BODY_MIN, Marks, Message, MessageView};
+pub use meter::{Flow, Meter, Reading};
 pub use name::Name;
 pub use shared_map::SharedMap;
 pub use time::Timestamp;

@@ -26,11 +26,15 @@ impl<Key, Value, const FEW: usize> Default for SharedMap<Key, Value, FEW> {
 }
 
 impl<Key: Clone + Eq + Hash, Value: Clone, const FEW: usize> SharedMap<Key, Value, FEW> {
-    pub fn is_empty(&self) -> bool {
+    pub fn len(&self) -> usize {
         match &self.0 {
-            Entries::Few(entries) => entries.is_empty(),
-            Entries::Many(tree) => tree.is_empty(),
+            Entries::Few(entries) => entries.len(),
+            Entries::Many(tree) => tree.len(),
         }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
     }
 
     #[inline]

@@ -78,6 +78,10 @@ impl Consumers {
         self.all.len() as u32
     }
 
+    pub(super) fn active(&self) -> Option<ConsumerId> {
+        self.active.filter(|id| self.all.contains_key(id))
+    }
+
     pub(super) fn has_exclusive(&self) -> bool {
         self.has_exclusive
     }

@@ -34,6 +34,14 @@ pub(super) struct DeadLetters {
 }
 
 impl DeadLetters {
+    pub(super) fn count(&self) -> u64 {
+        self.in_flight + self.unsent.iter().map(|(positions, _)| positions.end - positions.start).sum::<u64>()
+    }
+
+    pub(super) fn retry_now(&mut self) {
+        self.retry_at = Timestamp::default();
+    }
+
     /// Takes messages that are no longer ready. Without a dead-letter exchange they are simply dropped.
     pub(super) fn add(
         &mut self,
@@ -79,7 +87,8 @@ impl Queue {
     /// Takes the place of `dispatch` for a deleted queue. Returns whether it has no dead letter left to see to.
     pub fn wind_up(&mut self, context: &mut Context<'_>) -> bool {
         // Nothing waits for a target any more.
-        (self.settings.dead_letters_at_least_once, self.dead_letters.retry_at) = (false, context.now);
+        self.settings.dead_letters_at_least_once = false;
+        self.dead_letters.retry_now();
         self.resume_at = Timestamp::NEVER;
         self.send_dead_letters(context);
         self.dead_letters.unsent.is_empty() && self.dead_letters.in_flight == 0
@@ -112,7 +121,8 @@ pub(super) fn post(
     if queues.is_empty() && must_arrive {
         return false;
     }
-    queues.retain(|queue| context.catalog.queue(*queue).is_some_and(|target| !letter.would_circle_to(&target.name)));
+    queues
+        .retain(|queue| context.catalog.queue(*queue).is_some_and(|target| !letter.would_circle_to(&target.spec.name)));
     let origin = if must_arrive { Origin::Irrefusable } else { Origin::Unconfirmed };
     context.post.send(&letter.draft(), &queues, origin, context.outbox);
     true

@@ -2,11 +2,12 @@
 
 use std::{borrow::Cow, time::Duration};
 
-use super::{Context, Queue, consumers::Consumer, lanes::Lanes, limits::expiry_of};
+use super::{Context, Queue, Wanted, consumers::Consumer, lanes::Lanes, limits::expiry_of};
 use crate::{
     amqp::{Properties, Value},
-    mail::{Delivery, Event, Reply, Span},
-    model::{ConsumerId, Draft, Marks, Message, Timestamp},
+    mail::{Delivery, Event, Found, Reply, Span},
+    model::{ConsumerId, Draft, Flow, Marks, Message, Meter, Timestamp},
+    store::Entry,
 };
 
 /// What a delivery's frames add to the message, roughly, so that empty messages are not free.
@@ -22,6 +23,9 @@ impl Queue {
         }
         self.drop_overflow(context);
         self.send_dead_letters(context);
+        if !self.browsers.is_empty() {
+            self.answer_browsers(context);
+        }
         if self.consumers.count() > 0 || self.last_get == context.now {
             self.lanes.first_ready().into_iter().for_each(|lane| lane.read_ahead(context.store));
         }
@@ -33,7 +37,7 @@ impl Queue {
         self.consumers.update(id, |consumer| {
             consumer.asked -= asked;
             consumer.refused_loan = false;
-            deliver(&mut self.lanes, ttl, consumer, granted.min(consumer.room()), context);
+            deliver(&mut self.lanes, &mut self.meter, ttl, consumer, granted.min(consumer.room()), context);
             consumer.refused_loan = granted < asked && consumer.options.needs_loans;
         });
     }
@@ -41,15 +45,31 @@ impl Queue {
     /// Returns whether it did.
     #[inline]
     fn answer_getter(&mut self, context: &mut Context<'_>) -> bool {
-        let Some(&channel) = self.getters.front() else { return false };
-        let reply = match self.lanes.first_ready() {
-            None => Reply::Empty,
-            Some(lane) => {
-                let Some(front) = lane.front(context.store) else { return false };
+        let Some(&(channel, wanted)) = self.getters.front() else { return false };
+        let Some(lane) = self.lanes.first_ready() else {
+            self.meter.add(Flow::GetEmpty, matches!(wanted, Wanted::One { .. }).into(), context.now);
+            self.getters.pop_front();
+            context.outbox.reply(channel, Reply::Empty);
+            return true;
+        };
+        let Some(front) = lane.front(context.store) else { return false };
+        let redelivered = front.returns.is_some();
+        let reply = match wanted {
+            Wanted::One { no_ack } => {
                 let Some(entry) = front.entries().next() else { return false };
-                let (message, redelivered) =
-                    (outgoing(&entry.message, front.returns).into_owned(), front.returns.is_some());
+                let message = outgoing(&entry.message, front.returns).into_owned();
+                self.meter.add(Flow::get(no_ack), 1, context.now);
+                self.meter.add(Flow::Redeliver, redelivered.into(), context.now);
                 Reply::Got { message, position: lane.take(1).start, redelivered, remaining: self.lanes.ready() }
+            }
+            Wanted::UpTo(count) => {
+                let fresh =
+                    front.entries().take_while(|entry| expiry_of(entry, self.settings.message_ttl) >= context.now);
+                let found =
+                    |(position, entry): (_, &Entry)| Found { message: entry.message.clone(), position, redelivered };
+                let messages: Vec<_> = (front.first..).zip(fresh).take(count as usize).map(found).collect();
+                lane.take(messages.len() as u32);
+                Reply::Found { messages, ready: self.lanes.ready() }
             }
         };
         self.getters.pop_front();
@@ -76,7 +96,7 @@ impl Queue {
                 consumer.asked += count;
                 context.outbox.event(consumer.address.channel, Event::LoanWanted { consumer: id, slots: count });
             } else {
-                deliver(&mut self.lanes, ttl, consumer, count, context);
+                deliver(&mut self.lanes, &mut self.meter, ttl, consumer, count, context);
             }
         });
         true
@@ -87,6 +107,7 @@ impl Queue {
 #[inline]
 fn deliver(
     lanes: &mut Lanes,
+    meter: &mut Meter,
     ttl: Option<Duration>,
     consumer: &mut Consumer,
     mut count: u32,
@@ -119,6 +140,10 @@ fn deliver(
         let entries = front.entries().take(span.count as usize);
         context.outbox.deliver(channel, delivery, entries.map(|entry| outgoing(&entry.message, front.returns)));
         outlet.spend(cost);
+        meter.add(Flow::delivery(consumer.options.no_ack), span.count.into(), context.now);
+        if delivery.redelivered {
+            meter.add(Flow::Redeliver, span.count.into(), context.now);
+        }
         lane.take(span.count);
         count -= span.count;
         consumer.unacked += u64::from(span.count);
@@ -127,7 +152,7 @@ fn deliver(
 
 /// The message as a consumer sees it. Nearly always that is the publisher's own bytes.
 #[inline]
-fn outgoing(message: &Message, returns: Option<u32>) -> Cow<'_, Message> {
+pub(super) fn outgoing(message: &Message, returns: Option<u32>) -> Cow<'_, Message> {
     match returns.unwrap_or(0) {
         0 if !message.view().marks().contains(Marks::BLIND_COPIES) => Cow::Borrowed(message),
         returns => Cow::Owned(rewrite_headers(message, returns)),

@@ -20,11 +20,11 @@ impl Lane {
             }
             let Some(summary) = summary else { break };
             let mut page = Page::recovered(summary);
-            let persistent = u64::from(page.live);
+
             settled.overlapping(summary.positions()).for_each(|positions| page.remove(positions));
             (self.end, self.ready) = (page.end(), self.ready + u64::from(page.live));
             if let Some(total) = &mut self.ready_bytes {
-                page.ready_bytes = summary.body_size * u64::from(page.live) / persistent.max(1);
+                page.ready_bytes = page.body_size;
                 *total += page.ready_bytes;
             }
             if page.live > 0 { self.pages.push_back(page) } else { page.discard(self.queue, store) }

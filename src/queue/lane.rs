@@ -225,6 +225,15 @@ impl Lane {
         self.pages.iter_mut().for_each(|page| page.ready_bytes = 0);
     }
 
+    /// In order of delivery. Some of these positions may be empty.
+    pub(super) fn ready_positions(&self) -> impl Iterator<Item = Range<u64>> {
+        self.requeued.iter().cloned().chain(Some(self.cursor..self.end).filter(|positions| !positions.is_empty()))
+    }
+
+    pub(super) fn pages_among(&self, positions: &Range<u64>) -> impl Iterator<Item = &Page> {
+        self.pages.range(self.page_index(positions.start)..).take_while(|page| page.first < positions.end)
+    }
+
     /// The first page that ends after `position`.
     #[inline]
     pub(super) fn page_index(&self, position: u64) -> usize {

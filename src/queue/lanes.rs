@@ -12,8 +12,14 @@ pub(super) struct Lanes {
 }
 
 impl Lanes {
-    pub(super) fn new(queue: QueueAddress, counts_bytes: bool) -> Self {
-        Self { queue, counts_bytes, all: Vec::new() }
+    pub(super) fn new(queue: QueueAddress) -> Self {
+        Self { queue, counts_bytes: false, all: Vec::new() }
+    }
+
+    pub(super) fn set_counts_bytes(&mut self, counts_bytes: bool) {
+        if std::mem::replace(&mut self.counts_bytes, counts_bytes) != counts_bytes {
+            self.all.iter_mut().for_each(|lane| lane.set_counts_bytes(counts_bytes));
+        }
     }
 
     #[inline(always)]

@@ -79,6 +79,11 @@ impl Queue {
             let Some(lane) = self.lanes.first_ready().filter(|_| unclaimed > 0 && (messages > 0 || bytes > 0)) else {
                 return;
             };
+            if context.budget == 0 {
+                // A policy can put a long backlog far over its limit at once.
+                self.resume_at = context.now;
+                return;
+            }
             let Some(front) = lane.front(context.store) else { return };
             let dropped = front.entries().take_while(|entry| {
                 let is_needed = messages > 0 || bytes > 0;
@@ -86,8 +91,9 @@ impl Queue {
                     (messages.saturating_sub(1), bytes.saturating_sub(entry.message.view().body_size()));
                 is_needed
             });
-            let count = dropped.count() as u32;
-            let positions = lane.take(count);
+            let count = dropped.count();
+            context.budget = context.budget.saturating_sub(count);
+            let positions = lane.take(count as u32);
             self.dead_letters.add(lane, positions, Reason::Overflow, &self.settings, context);
         }
     }

@@ -3,6 +3,7 @@
 //! A message stays in its place until it is settled, so a delivery is just a position. The channel that
 //! got it remembers the position, and always reports an [`Outcome`] for it.
 
+mod browsing;
 mod consumers;
 mod dead_letters;
 mod dispatch;
@@ -16,21 +17,23 @@ mod page;
 mod paging;
 mod post;
 mod ready_bytes;
+mod report;
 mod storing;
 
 use std::{collections::VecDeque, sync::Arc};
 
 use self::{
+    browsing::Browser,
     consumers::{Consumers, Sharing},
     dead_letters::{DEAD_LETTER_COST, DeadLetters, Reason},
     lanes::Lanes,
 };
-pub use self::{outlets::Outlets, paging::Evictable, post::Post};
+pub use self::{outlets::Outlets, paging::Evictable, post::Post, report::QueueReport};
 use crate::{
     amqp::{Exception, ReplyCode},
-    catalog::{Catalog, Overflow, QueueSettings, QueueSpec},
+    catalog::{Catalog, Overflow, QueueEntry, QueueSettings, QueueSpec},
     mail::{ConsumerOptions, Event, Origin, Outbox, Outcome, Reply, Settlement},
-    model::{ChannelAddress, ConsumerAddress, ConsumerId, Draft, Marks, Message, QueueAddress, Timestamp},
+    model::{ChannelAddress, ConsumerAddress, ConsumerId, Draft, Flow, Marks, Message, Meter, QueueAddress, Timestamp},
     store::{Entry, Store},
 };
 
@@ -65,39 +68,67 @@ pub struct Queue {
     consumers: Consumers,
     dead_letters: DeadLetters,
     /// Channels whose `basic.get` is not answered yet, because the message is being read from disk.
-    getters: VecDeque<ChannelAddress>,
+    getters: VecDeque<(ChannelAddress, Wanted)>,
+    browsers: Vec<Browser>,
     last_get: Timestamp,
     last_used: Timestamp,
     /// When to go on with work that the last dispatch left.
     resume_at: Timestamp,
+    meter: Meter,
+}
+
+#[derive(Clone, Copy)]
+pub enum Wanted {
+    One { no_ack: bool },
+    UpTo(u32),
 }
 
 impl Queue {
-    pub fn new(address: QueueAddress, spec: Arc<QueueSpec>, now: Timestamp) -> Self {
-        let settings = spec.settings();
-        Self {
-            address,
-            spec,
-            is_plain: !settings.has_length_limit() && !settings.is_quorum && settings.max_priority == 0,
-            may_expire: settings.message_ttl.is_some(),
+    pub fn new(QueueEntry { address, spec, rules }: &QueueEntry, now: Timestamp) -> Self {
+        let mut queue = Self {
+            address: *address,
+            spec: spec.clone(),
+            settings: QueueSettings::default(),
+            is_plain: true,
+            may_expire: false,
             is_expiring: false,
-            lanes: Lanes::new(address, settings.max_length_bytes.is_some()),
-            consumers: Consumers::new(match (settings.single_active_consumer, settings.is_quorum) {
+            lanes: Lanes::new(*address),
+            consumers: Consumers::new(match (rules.settings.single_active_consumer, rules.settings.is_quorum) {
                 (false, _) => Sharing::All,
                 (true, false) => Sharing::One,
                 (true, true) => Sharing::Highest,
             }),
-            settings,
             dead_letters: DeadLetters::default(),
             getters: VecDeque::new(),
+            browsers: Vec::new(),
             last_get: Timestamp::default(),
             last_used: now,
             resume_at: Timestamp::NEVER,
+            meter: Meter::default(),
+        };
+        queue.configure(&rules.settings, now);
+        queue
+    }
+
+    /// The settings also apply to the messages that it has already.
+    pub fn configure(&mut self, settings: &QueueSettings, now: Timestamp) {
+        if *settings == self.settings {
+            return;
         }
+        if settings.expires != self.settings.expires {
+            self.last_used = now;
+        }
+        self.is_plain = !settings.has_length_limit() && !settings.is_quorum && settings.max_priority == 0;
+        self.may_expire |= settings.message_ttl.is_some();
+        self.lanes.set_counts_bytes(settings.max_length_bytes.is_some());
+        self.lanes.iter_mut().for_each(|lane| lane.known_expiry = None);
+        self.dead_letters.retry_now();
+        self.settings = settings.clone();
     }
 
     #[inline(always)]
     pub fn enqueue(&mut self, message: Message, origin: Origin, context: &mut Context<'_>) {
+        self.meter.add(Flow::Publish, 1, context.now);
         self.may_expire |= message.view().marks().contains(Marks::EXPIRES);
         if self.may_expire || !self.is_plain {
             // Each message pays for one to leave, so that dropping keeps up with any rate of publishing.
@@ -111,7 +142,12 @@ impl Queue {
     }
 
     fn enqueue_by_settings(&mut self, mut message: Message, origin: Origin, context: &mut Context<'_>) {
-        if self.settings.overflow != Overflow::DropHead && !matches!(origin, Origin::Irrefusable) {
+        let may_refuse = match origin {
+            Origin::Irrefusable => false,
+            Origin::Moved(..) => true,
+            _ => self.settings.overflow != Overflow::DropHead,
+        };
+        if may_refuse {
             let body_size = message.view().body_size();
             if self.is_full(body_size) {
                 self.dispatch(context);
@@ -133,13 +169,16 @@ impl Queue {
     }
 
     fn refuse(&mut self, message: &Message, origin: Origin, context: &mut Context<'_>) {
-        if let Origin::Confirmed(channel, number) = origin {
+        if let Origin::Confirmed(channel, number) | Origin::Moved(channel, number) = origin {
             context.outbox.event(channel, Event::Refused { number });
         }
         // A refused message has no place to wait in. A client's is bounded by that client's credit, but full queues
         // that dead-letter into each other would multiply theirs without end.
         let is_in_storm = message.view().marks().contains(Marks::DEAD_LETTERED) && context.post.is_far_overdrawn();
-        if self.settings.overflow == Overflow::RejectPublishAndDeadLetter && !is_in_storm {
+        if self.settings.overflow == Overflow::RejectPublishAndDeadLetter
+            && !is_in_storm
+            && !matches!(origin, Origin::Moved(..))
+        {
             dead_letters::post(message, Reason::Overflow, &self.spec, &self.settings, context);
         }
     }
@@ -148,7 +187,11 @@ impl Queue {
     pub fn settle(&mut self, Settlement { consumer, span, outcome, .. }: Settlement, context: &mut Context<'_>) {
         let (lane, positions) = (self.lanes.holding(span.first), span.positions());
         match outcome {
-            Outcome::Acked => lane.remove(positions, context.store),
+            Outcome::Acked => {
+                self.meter.add(Flow::Ack, span.count.into(), context.now);
+                lane.remove(positions, context.store);
+            }
+            Outcome::Taken => lane.remove(positions, context.store),
             Outcome::Rejected => self.dead_letters.add(lane, positions, Reason::Rejected, &self.settings, context),
             Outcome::Unsent => lane.requeue(positions),
             Outcome::Requeued if self.settings.is_quorum || self.settings.delivery_limit.is_some() => {
@@ -169,9 +212,9 @@ impl Queue {
         }
     }
 
-    pub fn get(&mut self, from: ChannelAddress, context: &mut Context<'_>) {
+    pub fn get(&mut self, from: ChannelAddress, wanted: Wanted, context: &mut Context<'_>) {
         (self.last_get, self.last_used) = (context.now, context.now);
-        self.getters.push_back(from);
+        self.getters.push_back((from, wanted));
         self.dispatch(context);
     }
 
@@ -237,7 +280,12 @@ impl Queue {
 
     /// Tells everyone who waits for a message that the queue is deleted.
     pub fn dismiss_clients(&mut self, context: &mut Context<'_>) {
-        self.getters.drain(..).for_each(|channel| context.outbox.reply(channel, Reply::Gone));
+        let browsers = self.browsers.drain(..).map(|browser| browser.from);
+        self.getters
+            .drain(..)
+            .map(|(channel, _)| channel)
+            .chain(browsers)
+            .for_each(|channel| context.outbox.reply(channel, Reply::Gone));
         for consumer in std::mem::replace(&mut self.consumers, Consumers::new(Sharing::All)).addresses() {
             context.outbox.event(consumer.channel, Event::Cancelled(consumer.id));
         }

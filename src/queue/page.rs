@@ -20,6 +20,8 @@ pub(super) struct Page {
     pub(super) live: u32,
     /// The memory that it holds.
     pub(super) size: usize,
+    /// The bodies of its live messages. One that is settled while the page is on disk counts as the average.
+    pub(super) body_size: u64,
     /// Some of its messages must survive a restart.
     pub(super) is_durable: bool,
     pub(super) segment: Option<SegmentSize>,
@@ -62,6 +64,7 @@ impl Page {
             span: 0,
             live: 0,
             size: 0,
+            body_size: 0,
             is_durable: false,
             segment: None,
             task: Task::None,
@@ -77,7 +80,15 @@ impl Page {
         let live = dead.iter().filter(|is_dead| !**is_dead).count() as u32;
         let contents = Contents::Evicted { dead: if live == summary.span { Vec::new() } else { dead } };
         let (span, segment) = (summary.span, Some(summary.size));
-        Self { span, live, is_durable: true, segment, contents, ..Self::new(summary.id.first, 0) }
+        Self {
+            span,
+            live,
+            body_size: summary.body_size,
+            is_durable: true,
+            segment,
+            contents,
+            ..Self::new(summary.id.first, 0)
+        }
     }
 
     #[inline]
@@ -111,6 +122,26 @@ impl Page {
         (positions.start.max(self.first) - self.first) as usize..(positions.end.min(self.end()) - self.first) as usize
     }
 
+    pub(super) fn live_among(&self, positions: &Range<u64>) -> u64 {
+        let indices = self.indices_of(positions);
+        let live = match &self.contents {
+            _ if indices.len() == self.span as usize => self.live as usize,
+            _ if self.live == self.span => indices.len(),
+            Contents::Resident(slots) => slots[indices].iter().flatten().count(),
+            Contents::Evicted { dead } => dead[indices].iter().filter(|is_dead| !**is_dead).count(),
+        };
+        live as u64
+    }
+
+    pub(super) fn body_size_among(&self, positions: &Range<u64>) -> u64 {
+        let indices = self.indices_of(positions);
+        match self.slots() {
+            _ if indices.len() == self.span as usize => self.body_size,
+            Some(slots) => slots[indices].iter().flatten().map(|entry| entry.message.view().body_size()).sum(),
+            None => self.body_size * self.live_among(positions) / u64::from(self.live.max(1)),
+        }
+    }
+
     /// What is in a segment, or on its way there, never grows.
     #[inline]
     pub(super) fn takes(&self, position: u64, memory: usize, size_max: usize) -> bool {
@@ -129,6 +160,7 @@ impl Page {
         if index > slots.len() {
             slots.resize_with(index, || None);
         }
+        self.body_size += entry.message.view().body_size();
         slots.push(Some(entry));
         (self.span, self.live, self.size) = (slots.len() as u32, self.live + 1, self.size + added);
         added
@@ -142,16 +174,19 @@ impl Page {
                 for entry in slots[indices].iter_mut().filter_map(Option::take) {
                     self.live -= 1;
                     self.size -= memory_of(&entry.message);
+                    self.body_size -= entry.message.view().body_size();
                 }
             }
             Contents::Evicted { .. } if indices.len() == self.span as usize => self.live = 0,
             Contents::Evicted { dead } => {
                 dead.resize(self.span as usize, false);
-                self.live -= dead[indices].iter_mut().filter(|is_dead| !**is_dead).map(|it| *it = true).count() as u32;
+                let removed = dead[indices].iter_mut().filter(|is_dead| !**is_dead).map(|it| *it = true).count() as u32;
+                self.body_size -= self.body_size * u64::from(removed) / u64::from(self.live.max(1));
+                self.live -= removed;
             }
         }
         if self.live == 0 {
-            self.size = 0;
+            (self.size, self.body_size) = (0, 0);
         }
     }
 
@@ -163,7 +198,7 @@ impl Page {
     /// Takes back its messages from those of its segment.
     pub(super) fn load(&mut self, entries: Vec<(u64, Entry)>) {
         let (dead, span): (Vec<_>, _) = (self.dead().collect(), self.span);
-        (self.contents, self.live) = (Contents::Resident(Vec::with_capacity(dead.len())), 0);
+        (self.contents, self.live, self.body_size) = (Contents::Resident(Vec::with_capacity(dead.len())), 0, 0);
         for (position, entry) in entries {
             if dead.get((position - self.first) as usize) == Some(&false) {
                 self.put(position, entry);

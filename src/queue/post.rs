@@ -42,7 +42,7 @@ impl Post {
 
     /// Asks for the receipts of all that was sent since the last call.
     pub fn seal(&mut self, outbox: &mut Outbox) {
-        if self.open.cost == 0 {
+        if self.open.cost == 0 && self.open.sources.is_empty() {
             return;
         }
         let mut group = mem::take(&mut self.open);

@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use super::{lane::Lane, page::Page};
+use super::lane::Lane;
 
 impl Lane {
     /// The messages at `positions` have become ready, or are no longer.
@@ -16,12 +16,28 @@ impl Lane {
         }
     }
 
+    /// For a policy that sets the limit, or lifts it, while the lane has messages.
+    pub(super) fn set_counts_bytes(&mut self, counts_bytes: bool) {
+        self.pages.iter_mut().for_each(|page| page.ready_bytes = 0);
+        self.ready_bytes = counts_bytes.then_some(0);
+        for positions in self.ready_positions().collect::<Vec<_>>() {
+            self.count_bytes(&positions, true);
+        }
+    }
+
+    /// Also for a lane that does not keep count.
+    pub(super) fn measure_ready_bytes(&self) -> u64 {
+        let among = |positions| self.pages_among(&positions).map(|page| page.body_size_among(&positions)).sum::<u64>();
+        self.ready_bytes.unwrap_or_else(|| self.ready_positions().map(among).sum())
+    }
+
     fn adjust_bytes(&mut self, mut total: u64, positions: Range<u64>, are_ready: bool) {
         let start = self.page_index(positions.start);
         for page in self.pages.range_mut(start..).take_while(|page| page.first < positions.end) {
-            let bytes = page.body_bytes(&positions);
+            let bytes = page.body_size_among(&positions);
             total -= page.ready_bytes;
-            page.ready_bytes = if are_ready { page.ready_bytes + bytes } else { page.ready_bytes - bytes };
+            page.ready_bytes =
+                if are_ready { page.ready_bytes + bytes } else { page.ready_bytes.saturating_sub(bytes) };
             total += page.ready_bytes;
         }
         self.ready_bytes = Some(total);
@@ -33,15 +49,5 @@ impl Lane {
         let ready = page.entries().filter(|(position, _)| is_ready(position));
         let exact = ready.map(|(_, entry)| entry.message.view().body_size()).sum();
         *total = *total - std::mem::replace(&mut page.ready_bytes, exact) + exact;
-    }
-}
-
-impl Page {
-    fn body_bytes(&self, positions: &Range<u64>) -> u64 {
-        let indices = self.indices_of(positions);
-        match (self.slots(), self.segment) {
-            (Some(slots), _) => slots[indices].iter().flatten().map(|entry| entry.message.view().body_size()).sum(),
-            (None, size) => size.map_or(0, |size| size.bytes * indices.len() as u64 / u64::from(size.messages.max(1))),
-        }
     }
 }

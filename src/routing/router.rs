@@ -32,7 +32,7 @@ pub enum Router<Target> {
 }
 
 impl ExchangeKind {
-    const ALL: [Self; 6] =
+    pub const ALL: [Self; 6] =
         [Self::Direct, Self::Fanout, Self::Topic, Self::Headers, Self::ConsistentHash, Self::LocalRandom];
 
     pub fn named(name: ShortStr<'_>) -> Result<Self, Exception> {

@@ -18,7 +18,8 @@ use super::{Envelope, disk_watch::Failures};
 use crate::{
     amqp::{Exception, ReplyCode},
     catalog::{Catalog, Command},
-    mail::{CatalogRequest, Outbox, Reply},
+    mail::{CatalogRequest, Outbox, Reply, Request},
+    model::ShardId,
     store::{CatalogFile, StoreError},
 };
 
@@ -31,6 +32,13 @@ pub(super) struct CatalogWriter {
     pub(super) published: Arc<ArcSwap<Catalog>>,
     pub(super) mesh: Mesh<Envelope>,
     pub(super) failures: Failures,
+}
+
+pub(super) fn send_requests(outbox: &mut Outbox, writer: &Sender) {
+    let requests = outbox.take_catalog_requests();
+    if !requests.is_empty() {
+        writer.send(requests).expect("the catalog's writer outlives those that write to it");
+    }
 }
 
 impl CatalogWriter {
@@ -67,9 +75,17 @@ impl CatalogWriter {
             results = requests.iter().map(|it| apply_without_disk(&mut catalog, &it.command, &refusal)).collect();
             self.report(error);
         }
-        self.published.store(Arc::new(catalog));
+        let catalog = Arc::new(catalog);
+        let earlier = self.published.swap(catalog.clone());
 
         let mut outbox = Outbox::off_shard(self.mesh.shard_count());
+        if catalog.access_revision != earlier.access_revision {
+            (0..self.mesh.shard_count()).for_each(|shard| outbox.wake(shard as ShardId));
+        }
+        catalog
+            .queues_to_review(&earlier)
+            .into_iter()
+            .for_each(|queue| outbox.request(queue.shard(), Request::Review(queue)));
         for (request, result) in requests.into_iter().zip(results) {
             if let Command::DeleteQueue(queue) = request.command {
                 outbox.wake(queue.shard());

@@ -14,6 +14,10 @@ use rustls::{
     server::WebPkiClientVerifier,
 };
 
+use x509_cert::{Certificate, der::Decode};
+
+use crate::model::Timestamp;
+
 #[derive(Debug, Clone)]
 pub struct TlsFiles {
     pub certificate: PathBuf,
@@ -25,7 +29,8 @@ pub struct TlsFiles {
 
 pub(super) struct Certificates {
     files: TlsFiles,
-    current: ArcSwap<ServerConfig>,
+    /// With when the certificate expires.
+    current: ArcSwap<(Arc<ServerConfig>, Option<Timestamp>)>,
 }
 
 impl Certificates {
@@ -40,12 +45,16 @@ impl Certificates {
     }
 
     pub(super) fn current(&self) -> Arc<ServerConfig> {
-        self.current.load_full()
+        self.current.load().0.clone()
+    }
+
+    pub(super) fn expiry(&self) -> Option<Timestamp> {
+        self.current.load().1
     }
 }
 
 impl TlsFiles {
-    fn read(&self) -> anyhow::Result<ServerConfig> {
+    fn read(&self) -> anyhow::Result<(Arc<ServerConfig>, Option<Timestamp>)> {
         #[allow(deprecated, reason = "aws-lc, which adds post-quantum key exchange, takes minutes more to build")]
         let provider = Arc::new(rustls::crypto::ring::default_provider());
         let verifier = match &self.client_authorities {
@@ -62,10 +71,14 @@ impl TlsFiles {
         let (chain, key) = (read_certificates(&self.certificate)?, self.key.display());
         let private_key = PrivateKeyDer::from_pem_slice(read_text(&self.key)?.as_bytes())
             .with_context(|| format!("cannot read a PEM private key from {key}"))?;
+        let own = chain.first().and_then(|own| Certificate::from_der(own).ok());
+        let expiry =
+            own.map(|own| Timestamp::default() + own.tbs_certificate().validity().not_after.to_unix_duration());
         ServerConfig::builder_with_provider(provider)
             .with_safe_default_protocol_versions()?
             .with_client_cert_verifier(verifier)
             .with_single_cert(chain, private_key)
+            .map(|config| (Arc::new(config), expiry))
             .with_context(|| format!("cannot use the key {key} with the certificate {}", self.certificate.display()))
     }
 }

@@ -7,6 +7,8 @@ use crate::{model::Name, session::Settings, store::SyncMode};
 
 pub struct Config {
     pub listen: Vec<Listen>,
+    /// For the HTTP API, the console and the metrics.
+    pub http: Vec<Listen>,
     pub shards: NonZeroU16,
     /// Shards are pinned to these in a cycle. Not empty.
     pub cpus: Vec<usize>,
@@ -26,7 +28,7 @@ pub struct Config {
 #[derive(Debug, Clone, Copy)]
 pub struct Listen {
     pub address: SocketAddr,
-    /// The host may lack this address, as one without IPv6 lacks `::1`.
+    /// The host may lack this address, as one without IPv6 lacks `::1`. One for HTTP may also be taken.
     pub optional: bool,
     pub tls: bool,
 }

@@ -30,14 +30,18 @@ impl DataDir {
         let describe = || format!("cannot set up the data folder {} (--data-dir)", path.display());
         create_private_folder(path).with_context(describe)?;
         let folder = Self::lock(path)?;
-        if !folder.check_format()? {
+        let format = folder.check_format()?;
+        if format.is_none() {
             // Before the format, so that a folder with a format and no catalog is known to have lost it.
             if !folder.has_catalog()? {
                 CatalogFile::create(path, &Catalog::new(Placement::new(1))).map_err(|error| folder.explain(error))?;
             }
-            folder.write_format().with_context(describe)?;
         } else if !folder.has_catalog()? {
             return Err(folder.explain(StoreError::CatalogDamaged("it is missing".into())));
+        }
+        // Each version can hold all that the one before could, so an upgrade only changes the number.
+        if format != Some(FORMAT_VERSION) {
+            folder.write_format().with_context(describe)?;
         }
         FOLDERS.into_iter().try_for_each(|name| folder.create_folder(name)).with_context(describe)?;
         Ok(folder)
@@ -45,7 +49,7 @@ impl DataDir {
 
     pub fn open(path: &Path) -> anyhow::Result<Self> {
         let folder = Self::lock(path)?;
-        if !folder.check_format()? {
+        if folder.check_format()?.is_none() {
             bail!("{} is not a shardmq data folder: it has no file `{FORMAT_FILE}`", path.display());
         }
         Ok(folder)
@@ -95,15 +99,15 @@ impl DataDir {
         }
     }
 
-    /// Returns whether the folder has a format yet.
-    fn check_format(&self) -> anyhow::Result<bool> {
+    /// Gives the version, if the folder has one yet.
+    fn check_format(&self) -> anyhow::Result<Option<u32>> {
         let path = self.path.join(FORMAT_FILE);
         let text = match fs::read_to_string(&path) {
-            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(false),
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
             text => text.with_context(|| format!("cannot read {}", path.display()))?,
         };
         match text.trim().strip_prefix(FORMAT_PREFIX).and_then(|version| version.parse().ok()) {
-            Some(..=FORMAT_VERSION) => Ok(true),
+            Some(version @ ..=FORMAT_VERSION) => Ok(Some(version)),
             Some(version) => Err(self.explain(StoreError::NewerFormat { path: FORMAT_FILE.into(), version })),
             None => bail!(
                 "{} names no format version\nhelp: if this is a shardmq data folder, remove that file; every other \

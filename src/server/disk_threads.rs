@@ -3,8 +3,9 @@
 
 use std::{
     io,
-    sync::Arc,
+    sync::{Arc, Mutex},
     thread::{self, JoinHandle},
+    time::Instant,
 };
 
 use flume::RecvTimeoutError;
@@ -12,6 +13,7 @@ use shardmq_shards::Mesh;
 
 use super::{Clock, DataDir, Envelope, disk_watch::Failures};
 use crate::{
+    admin::SyncTimes,
     model::Timestamp,
     store::{Append, Job, JournalSeries, JournalWriter, Report, Store, StoreError, SyncMode},
 };
@@ -35,6 +37,7 @@ pub(super) struct DiskContext {
     pub(super) clock: Clock,
     pub(super) mesh: Mesh<Envelope>,
     pub(super) failures: Failures,
+    pub(super) sync_times: Arc<Mutex<SyncTimes>>,
 }
 
 impl DiskQueue {
@@ -78,9 +81,16 @@ impl DiskContext {
                 return writer.close();
             }
             first.into_iter().chain(appends.drain()).for_each(|append| writer.add(append));
+            let (was_synced, start) = (writer.is_synced(), Instant::now());
             match writer.work(self.clock.now()) {
                 Ok(report) => self.tell(report, None),
                 Err(error) => self.tell(None, Some(error)),
+            }
+            if !was_synced
+                && writer.is_synced()
+                && let Ok(mut times) = self.sync_times.lock()
+            {
+                times.record(start.elapsed().as_micros() as u64);
             }
         }
     }

@@ -2,11 +2,30 @@
 
 use std::{fs, path::Path};
 
+use rustix::process::{Resource, getrlimit};
+
+use crate::admin::Usage;
+
 /// The RAM, or the lowest limit of the cgroups that the process is in.
 pub fn memory_size() -> u64 {
     let info = rustix::system::sysinfo();
     let groups = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
     cgroup_memory_limit(Path::new("/sys/fs/cgroup"), &groups).min(info.totalram as u64 * u64::from(info.mem_unit))
+}
+
+pub(super) fn node_name() -> String {
+    format!("shardmq@{}", rustix::system::uname().nodename().to_string_lossy())
+}
+
+pub(super) fn usage(disk_free: u64) -> Usage {
+    let sizes = fs::read_to_string("/proc/self/statm").unwrap_or_default();
+    let resident_pages: u64 = sizes.split(' ').nth(1).and_then(|pages| pages.parse().ok()).unwrap_or(0);
+    Usage {
+        memory: resident_pages * rustix::param::page_size() as u64,
+        open_files: fs::read_dir("/proc/self/fd").map_or(0, |entries| entries.count() as u64),
+        open_files_max: getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX),
+        disk_free,
+    }
 }
 
 fn cgroup_memory_limit(root: &Path, groups: &str) -> u64 {

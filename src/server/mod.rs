@@ -9,7 +9,9 @@ mod data_dir;
 mod disk_threads;
 mod disk_watch;
 mod host;
+mod http;
 mod logins;
+mod ports;
 mod seed;
 mod shard_loop;
 mod tls;
@@ -24,7 +26,6 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context as _, anyhow};
 use arc_swap::{ArcSwap, Cache};
 use rustls::ServerConfig;
 use shardmq_shards::{Acceptor, Listener, Mesh, Placement, Shards};
@@ -35,6 +36,7 @@ use self::{
     clock::Clock,
     disk_threads::{DiskContext, DiskThreads},
     disk_watch::DiskWatch,
+    http::{Http, Lines},
     shard_loop::{ShardLoop, Wiring},
 };
 pub use self::{
@@ -44,17 +46,19 @@ pub use self::{
     host::memory_size,
 };
 use crate::{
+    admin::{Node, Visit},
     broker::{Inheritance, Queues, Shard},
     catalog::Catalog,
     mail::{Batch, Outbox},
-    session::Context,
+    session::{Context, Endpoints},
     store::{self, CatalogFile, InheritedJournals, JournalSeries, Limits, Report, StoreError},
 };
 
 /// A running broker.
 pub struct Server {
-    /// Each with whether it is for TLS.
-    addresses: Vec<(SocketAddr, bool)>,
+    /// Each with its protocol.
+    addresses: Vec<(&'static str, SocketAddr)>,
+    http: Option<Http>,
     certificates: Option<Arc<Certificates>>,
     acceptors: Vec<Acceptor>,
     mesh: Mesh<Envelope>,
@@ -72,7 +76,8 @@ enum Envelope {
     Report(Report),
     /// Why publishers must wait, or that they need not any more.
     Alarm(Option<&'static str>),
-    Connection(TcpStream, SocketAddr, Option<Arc<ServerConfig>>),
+    Visit(Visit),
+    Connection(TcpStream, Box<Endpoints>, Option<Arc<ServerConfig>>),
     /// Close every connection, and drop the sender when none is left. Other shards may still need this one.
     CloseConnections(flume::Sender<Infallible>),
     Stop,
@@ -84,7 +89,7 @@ impl Server {
     pub fn start(config: &Config, on_damage: impl Fn() + Send + 'static) -> anyhow::Result<Self> {
         let definitions = config.definitions.as_deref().map(seed::read_definitions).transpose()?;
         let certificates = config.tls.clone().map(Certificates::load).transpose()?.map(Arc::new);
-        let listeners = bind(&config.listen)?;
+        let listeners = ports::bind(config)?;
         let folder = Arc::new(DataDir::open_or_create(&config.data_dir)?);
         let shard_count = usize::from(config.shards.get());
         let mut catalog = Catalog::new(Placement::new(config.shards.get()));
@@ -95,7 +100,7 @@ impl Server {
             file.commit(&catalog, &changes).map_err(|error| folder.explain(error))?;
         }
 
-        let (mesh, inboxes) = Mesh::new(shard_count);
+        let (mesh, inboxes, operator_mail) = Mesh::with_outsider(shard_count);
         let (failures, disk_watch) =
             DiskWatch::new(folder.clone(), config.disk_free_min, mesh.clone()).spawn(on_damage)?;
         let published = Arc::new(ArcSwap::from_pointee(catalog));
@@ -106,6 +111,7 @@ impl Server {
         let (clock, run, limits) = (Clock::start(), rand::random(), Limits::new(config.memory_limit, shard_count));
         let (logins, login_checker) = logins::spawn(mesh.clone(), clock)?;
         let (mut tasks, mut disk_threads) = (Vec::new(), Vec::new());
+        let sync_times: Vec<_> = (0..shard_count).map(|_| Arc::default()).collect();
         for ((inbox, inheritance), id) in inboxes.into_iter().zip(inheritances).zip(0..) {
             let (disk, threads) = DiskThreads::spawn(DiskContext {
                 folder: folder.clone(),
@@ -114,6 +120,7 @@ impl Server {
                 clock,
                 mesh: mesh.clone(),
                 failures: failures.clone(),
+                sync_times: Arc::clone(&sync_times[usize::from(id)]),
             })?;
             disk_threads.push(threads);
             let queues = Queues::new(id, limits, inheritance, &published.load(), clock.now());
@@ -127,13 +134,35 @@ impl Server {
         }
         let shards = Shards::start(&config.cpus, tasks)?;
 
-        let addresses = listeners.iter().map(|(listener, tls)| (listener.address(), *tls)).collect();
+        let node = Node {
+            name: host::node_name(),
+            started_at: clock.now(),
+            cpus: config.cpus.iter().copied().cycle().take(shard_count).collect(),
+            ports: listeners.ports(),
+            data_dir: folder.path().into(),
+            memory_limit: config.memory_limit,
+            disk_free_min: config.disk_free_min,
+        };
+        let addresses = node.ports.iter().map(|port| (port.protocol, port.address)).collect();
+        let lines = Lines {
+            clock,
+            catalog: published,
+            catalog_requests,
+            mesh: mesh.clone(),
+            folder: folder.clone(),
+            sync_times,
+            certificates: certificates.clone(),
+        };
+        let for_http: Vec<_> = listeners.http.into_iter().map(|(listener, tls)| (listener.into(), tls)).collect();
+        let http = (!for_http.is_empty()).then(|| Http::spawn(for_http, node, lines, operator_mail)).transpose()?;
         let acceptors = listeners
+            .amqp
             .into_iter()
             .map(|(listener, tls)| deal_connections(listener, certificates.clone().filter(|_| tls), mesh.clone()));
         let acceptors = acceptors.collect::<io::Result<_>>()?;
         Ok(Self {
             addresses,
+            http,
             certificates,
             acceptors,
             mesh,
@@ -146,9 +175,9 @@ impl Server {
         })
     }
 
-    /// Those of the listeners for TLS, or those of the others.
-    pub fn addresses(&self, tls: bool) -> impl Iterator<Item = SocketAddr> {
-        self.addresses.iter().filter(move |(_, is_tls)| *is_tls == tls).map(|(address, _)| *address)
+    /// `protocol` is `amqp`, `amqp/ssl`, `http` or `https`.
+    pub fn addresses(&self, protocol: &str) -> impl Iterator<Item = SocketAddr> {
+        self.addresses.iter().filter(move |(own, _)| *own == protocol).map(|(_, address)| *address)
     }
 
     /// None without TLS. After an error, the old certificates stay in use.
@@ -158,7 +187,7 @@ impl Server {
 
     /// Closes every connection with 320, gives clients `grace` to answer, and returns when nothing of the broker runs.
     pub fn stop(self, grace: Duration) -> anyhow::Result<()> {
-        drop(self.acceptors);
+        drop((self.acceptors, self.http));
         let (closing, closed) = flume::bounded(0);
         let shards = 0..self.mesh.shard_count();
         shards.clone().for_each(|shard| self.mesh.send(shard, Envelope::CloseConnections(closing.clone())));
@@ -195,32 +224,18 @@ fn deal_connections(
     certificates: Option<Arc<Certificates>>,
     mesh: Mesh<Envelope>,
 ) -> io::Result<Acceptor> {
-    let mut next_shard = 0;
+    let (mut next_shard, address) = (0, listener.address());
     listener.accept_with(move |stream, peer| {
-        mesh.send(next_shard, Envelope::Connection(stream, peer, certificates.as_deref().map(Certificates::current)));
+        let endpoints =
+            Endpoints { peer, local: stream.local_addr().unwrap_or(address), is_tls: certificates.is_some() };
+        mesh.send(
+            next_shard,
+            Envelope::Connection(stream, Box::new(endpoints), certificates.as_deref().map(Certificates::current)),
+        );
         next_shard = (next_shard + 1) % mesh.shard_count();
     })
 }
 
 fn send_batches(outbox: &mut Outbox, mesh: &Mesh<Envelope>) {
     outbox.take_batches().for_each(|(shard, batch)| mesh.send(shard.into(), Envelope::Batch(batch)));
-}
-
-fn bind(wanted: &[Listen]) -> anyhow::Result<Vec<(Listener, bool)>> {
-    let mut listeners = Vec::new();
-    for &Listen { address, optional, tls } in wanted {
-        let flag = if tls { "--tls-listen" } else { "--listen" };
-        match Listener::bind(address) {
-            Ok(listener) => listeners.push((listener, tls)),
-            Err(error) if error.kind() == io::ErrorKind::AddrInUse => {
-                return Err(anyhow!(
-                    "cannot listen on {address}: the address is already in use\n\
-                     help: stop the program that has it, or choose another with {flag}"
-                ));
-            }
-            Err(error) if optional => tracing::debug!(%address, %error, "not listening"),
-            Err(error) => return Err(error).with_context(|| format!("cannot listen on {address} ({flag})")),
-        }
-    }
-    Ok(listeners)
 }

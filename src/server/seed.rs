@@ -2,12 +2,12 @@
 
 use std::{fs, path::Path, sync::Arc};
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 
 use super::{Config, DefaultUser};
 use crate::{
-    admin::Definitions,
-    catalog::{Catalog, Change, Command, DEFAULT_VHOST, GUEST, PasswordHash, Permission, User},
+    admin::{Definitions, Import},
+    catalog::{Catalog, Change, Command, DEFAULT_VHOST, GUEST, PasswordHash, Permission, Record, User},
 };
 
 pub(super) fn read_definitions(path: &Path) -> anyhow::Result<Definitions> {
@@ -30,9 +30,14 @@ pub(super) fn seed(
         _ => {}
     }
     if let Some((definitions, path)) = definitions.zip(config.definitions.as_ref()) {
-        let ignored: Vec<_> = definitions.not_honoured().collect();
-        let applied = definitions.apply(catalog, &mut changes);
-        applied.with_context(|| format!("cannot use the definitions in {}, so nothing was changed", path.display()))?;
+        let Import { commands, problems, not_honoured: ignored, .. } = definitions.try_on(catalog, None);
+        ensure!(
+            problems.is_empty(),
+            "cannot use the definitions in {}, so nothing was changed:\n{}",
+            path.display(),
+            problems.join("\n")
+        );
+        catalog.apply(&Command::All(commands), &mut changes)?;
         for definition in ignored {
             tracing::warn!(definition, "ignoring a definition that shardmq does not support");
         }
@@ -46,8 +51,10 @@ pub(super) fn seed(
 fn add_administrator(user: &DefaultUser, catalog: &mut Catalog, changes: &mut Vec<Change>) -> anyhow::Result<()> {
     let password = PasswordHash::of(user.password.as_bytes());
     let administrator = User::new(user.name.clone(), password, vec!["administrator".into()]);
-    catalog.apply(&Command::PutUser(Arc::new(administrator)), changes)?;
-    let [configure, write, read] = [".*"; 3].map(String::from);
-    let permission = Permission { vhost: DEFAULT_VHOST.into(), user: user.name.clone(), configure, write, read };
-    Ok(catalog.apply(&Command::PutPermission(permission), changes)?)
+    let vhost = catalog.vhost(&DEFAULT_VHOST.into()).map(|vhost| vhost.name.clone());
+    catalog.apply(&Command::Put(Record::User(Arc::new(administrator))), changes)?;
+    if let Ok(vhost) = vhost {
+        catalog.apply(&Command::Put(Record::Permission(Permission::full(vhost, user.name.clone()))), changes)?;
+    }
+    Ok(())
 }

@@ -1,12 +1,6 @@
 //! Drives one shard: gather what is ready, let the shard work, flush once.
 
-use std::{
-    convert::Infallible,
-    io,
-    net::{SocketAddr, TcpStream},
-    ops::ControlFlow,
-    sync::Arc,
-};
+use std::{convert::Infallible, io, net::TcpStream, ops::ControlFlow, sync::Arc};
 
 use arc_swap::{ArcSwap, Cache};
 use rustls::ServerConfig;
@@ -19,7 +13,7 @@ use crate::{
     broker::Shard,
     catalog::Catalog,
     model::{IdMap, SessionId},
-    session::Wish,
+    session::{Endpoints, Wish},
 };
 
 /// The most that one socket gives in a turn. The buffer is the shard's, so an idle connection has none.
@@ -96,7 +90,8 @@ impl ShardLoop {
                 Envelope::Batch(batch) => self.shard.receive_batch(batch),
                 Envelope::Report(report) => self.shard.receive_report(report),
                 Envelope::Alarm(reason) => self.shard.set_alarm(reason),
-                Envelope::Connection(stream, peer, tls) => self.adopt(stream, peer, tls),
+                Envelope::Visit(visit) => visit(&mut self.shard),
+                Envelope::Connection(stream, endpoints, tls) => self.adopt(stream, *endpoints, tls),
                 Envelope::CloseConnections(closing) => {
                     self.closing = Some(closing);
                     self.shard.shut_down();
@@ -107,8 +102,8 @@ impl ShardLoop {
         ControlFlow::Continue(())
     }
 
-    fn adopt(&mut self, stream: TcpStream, peer: SocketAddr, tls: Option<Arc<ServerConfig>>) {
-        let id = self.shard.connect(peer);
+    fn adopt(&mut self, stream: TcpStream, endpoints: Endpoints, tls: Option<Arc<ServerConfig>>) {
+        let id = self.shard.connect(endpoints);
         let socket = self.reactor.register(stream, id.0);
         match socket.and_then(|socket| Ok(Connection::new(socket, tls.map(Tls::new).transpose()?))) {
             Ok(connection) => drop(self.connections.insert(id, connection)),
@@ -160,9 +155,6 @@ impl ShardLoop {
         for login in outbox.take_logins() {
             self.wiring.logins.send(login).expect("the thread for logins outlives the shards");
         }
-        let requests = outbox.take_catalog_requests();
-        if !requests.is_empty() {
-            self.wiring.catalog_requests.send(requests).expect("the catalog's writer outlives the shards");
-        }
+        catalog_writer::send_requests(outbox, &self.wiring.catalog_requests);
     }
 }

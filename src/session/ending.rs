@@ -71,13 +71,13 @@ impl Session {
     /// The peer closed the socket, or the socket failed. What the client had sent is still carried out.
     pub fn disconnected(&mut self, now: Timestamp) {
         if let Phase::Running = self.phase {
-            tracing::info!(peer = %self.link.peer, "client disconnected without closing its connection");
+            tracing::info!(peer = %self.link.endpoints.peer, "client disconnected without closing its connection");
         }
         self.hang_up(now);
     }
 
-    pub fn shut_down(&mut self, now: Timestamp) {
-        let exception = ReplyCode::ConnectionForced.because("broker forced connection closure with reason 'shutdown'");
+    pub fn force_close(&mut self, reason: &str, now: Timestamp) {
+        let exception = ReplyCode::ConnectionForced.because(reason);
         match self.phase {
             Phase::Running => self.send_close(&exception.into(), now),
             Phase::Handshake { .. } => self.hang_up(now),
@@ -179,7 +179,7 @@ impl Session {
     }
 
     fn end(&mut self, socket: Socket, hang_up_at: Timestamp) {
-        self.link.refuses_deliveries = true;
+        (self.link.refuses_deliveries, self.seats) = (true, None);
         if socket != Socket::OwedCloseOk {
             self.link.output.close();
         }
@@ -193,6 +193,6 @@ impl Session {
 
     /// The cause may quote a client, so it is logged as a string, which the log's format escapes.
     fn log_cause(&self, cause: impl fmt::Display) {
-        tracing::warn!(peer = %self.link.peer, cause = cause.to_string(), "closing connection");
+        tracing::warn!(peer = %self.link.endpoints.peer, cause = cause.to_string(), "closing connection");
     }
 }

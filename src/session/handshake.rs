@@ -1,21 +1,24 @@
 //! From the protocol header to `connection.open-ok`.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
-use super::{Context, Phase, Session, heartbeat::Heartbeat};
+use super::{Context, Introduction, Phase, Session, heartbeat::Heartbeat};
 use crate::amqp::{
-    Exception, LongStr, Method, PROTOCOL_HEADER, ReplyCode, ShortStr, Table, TableBuf, Value,
+    Exception, FRAME_OVERHEAD, LongStr, Method, PROTOCOL_HEADER, ReplyCode, ShortStr, Table, TableBuf, Value,
     method::{ConnectionOpenOk, ConnectionStart, ConnectionStartOk, ConnectionTune, ConnectionTuneOk},
 };
-use crate::catalog::User;
+use crate::catalog::{Limit, User};
 
 pub(super) const TIME_LIMIT: Duration = Duration::from_secs(10);
 /// The specification's minimum.
 pub(super) const FRAME_MAX_MIN: usize = 4096;
 pub(super) const OFFER: ConnectionTune = ConnectionTune { channel_max: 2047, frame_max: 131_072, heartbeat: 60 };
 
+/// What fits the largest frame, beside the rest of a content header.
+pub const PROPERTIES_SIZE_MAX: usize = OFFER.frame_max as usize - FRAME_OVERHEAD - 12;
+
 /// The RabbitMQ release whose behaviour shardmq follows.
-const COMPATIBILITY_LEVEL: &str = "4.2.5";
+pub const COMPATIBILITY_LEVEL: &str = "4.2.5";
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 const CAPABILITIES: [&str; 9] = [
     "consumer_priorities",
@@ -74,6 +77,10 @@ impl Session {
     ) -> Result<(), Exception> {
         match (step, method) {
             (Step::StartOk, Method::ConnectionStartOk(start)) => {
+                self.introduction = Arc::new(Introduction {
+                    properties: start.client_properties.sorted(),
+                    mechanism: start.mechanism.into(),
+                });
                 self.link.wants_blocked_notices = has_capability(&start, "connection.blocked");
                 self.link.wants_cancel_notices = has_capability(&start, "consumer_cancel_notify");
                 self.log_in(&start, has_capability(&start, "authentication_failure_close"), context)?;
@@ -86,11 +93,17 @@ impl Session {
                 self.expect(Step::Open);
             }
             (Step::Open, Method::ConnectionOpen(open)) => {
-                self.link.vhost = open.vhost.into();
-                self.link.grants = context.catalog.vhost(&self.link.vhost)?.grants_of(&self.link.user)?.clone();
+                let (catalog, user) = (&context.catalog, &self.link.user.name);
+                let vhost = catalog.vhost(&open.vhost.into())?;
+                self.link.grants = vhost.grants_of(user)?.clone();
+                self.seats = Some([
+                    catalog.take_seat(Limit::VhostConnections, &vhost.name)?,
+                    catalog.take_seat(Limit::UserConnections, user)?,
+                ]);
+                (self.link.vhost, self.link.vhost_id) = (vhost.name.clone(), vhost.id);
                 self.link.send(0, &ConnectionOpenOk {});
                 self.phase = Phase::Running;
-                tracing::debug!(peer = %self.link.peer, user = ?self.link.user, vhost = ?self.link.vhost, "connected");
+                tracing::debug!(peer = %self.link.endpoints.peer, user = ?self.link.user.name, vhost = ?self.link.vhost, "connected");
             }
             _ => {
                 let label = method.label();
@@ -106,8 +119,8 @@ impl Session {
         }
     }
 
-    pub(super) fn admit(&mut self, user: &User) {
-        (self.link.user, self.link.is_impersonator) = (user.name.clone(), user.is_impersonator());
+    pub(super) fn admit(&mut self, user: Arc<User>) {
+        self.link.user = user;
         self.link.send(0, &OFFER);
         self.expect(Step::TuneOk);
     }

@@ -11,7 +11,7 @@ use crate::{
 #[derive(Default)]
 pub(super) struct Heartbeat {
     /// Zero is off.
-    interval: Duration,
+    pub(super) interval: Duration,
     last_sent: Timestamp,
     last_received: Timestamp,
 }

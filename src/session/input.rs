@@ -10,7 +10,7 @@ use crate::{
     amqp::{
         Exception, Frame, FrameKind, Method, MethodId, PROTOCOL_HEADER, ReplyCode, method::ConnectionUpdateSecretOk,
     },
-    model::ChannelAddress,
+    model::{ChannelAddress, Flow},
 };
 
 const CONNECTION_CLASS: u16 = 10;
@@ -19,6 +19,7 @@ impl Session {
     /// Frames are read where they lie. Only what cannot be acted on yet is copied.
     pub fn receive(&mut self, mut input: &[u8], context: &mut Context) {
         self.heartbeat.received(context.now);
+        self.count_bytes(Flow::BytesIn, input.len(), context);
         while !self.unread.is_empty()
             && let size @ 1.. = self.missing().min(input.len())
             && let Some(completion) = input.split_off(..size)
@@ -101,7 +102,8 @@ impl Session {
             return self.fail(Fault::in_frame(ReplyCode::NotAllowed.because(refusal), frame), context.now);
         }
         let address = ChannelAddress { session: self.link.id, number };
-        let channel = self.channels.entry(number).or_insert_with(|| Box::new(Channel::new(address)));
+        let channel =
+            self.channels.entry(number).or_insert_with(|| Box::new(Channel::new(address, self.link.vhost_id)));
         let result = channel.read(frame, input, &mut self.link, context);
         self.conclude(number, result, context);
     }

@@ -1,16 +1,16 @@
 //! What a connection's channels share: the output, and the limits on what is in flight.
 
-use std::{net::SocketAddr, sync::Arc};
+use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::{Output, handshake::FRAME_MAX_MIN};
+use super::{Endpoints, Output, handshake::FRAME_MAX_MIN};
 use crate::{
     amqp::{
         Outgoing, ShortStr,
         method::{ConnectionBlocked, ConnectionUnblocked},
     },
-    catalog::Grants,
+    catalog::{Grants, User},
     model::{Name, SessionId, ShardId, Timestamp},
 };
 
@@ -26,10 +26,10 @@ const DRAINED_MAX: usize = 128 << 10;
 
 pub(super) struct Link {
     pub(super) id: SessionId,
-    pub(super) peer: SocketAddr,
+    pub(super) endpoints: Endpoints,
     pub(super) vhost: Name,
-    pub(super) user: Name,
-    pub(super) is_impersonator: bool,
+    pub(super) vhost_id: u64,
+    pub(super) user: Arc<User>,
     pub(super) grants: Arc<Grants>,
     /// No delivery's time to be acknowledged runs out before this.
     pub(super) ack_check_at: Option<Timestamp>,
@@ -47,19 +47,19 @@ pub(super) struct Link {
     pub(super) refuses_deliveries: bool,
     /// The socket is gone, so publishes that an alarm holds up are given up.
     pub(super) is_disconnected: bool,
-    is_blocked: bool,
+    pub(super) is_blocked: bool,
     owed: SmallVec<[(ShardId, usize); 2]>,
     delivered_size: usize,
 }
 
 impl Link {
-    pub(super) fn new(id: SessionId, peer: SocketAddr) -> Self {
+    pub(super) fn new(id: SessionId, endpoints: Endpoints) -> Self {
         Self {
             id,
-            peer,
+            endpoints,
             vhost: Name::default(),
-            user: Name::default(),
-            is_impersonator: false,
+            vhost_id: 0,
+            user: Arc::default(),
             grants: Arc::default(),
             ack_check_at: None,
             channel_max: 0,

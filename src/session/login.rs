@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::{Context, Fault, Phase, Session};
 use crate::{
     amqp::{Exception, MethodId, ReplyCode, ShortStr, Table, method::ConnectionStartOk},
-    catalog::{GUEST, User},
+    catalog::{GUEST, Grants, User},
     mail::LoginRequest,
     model::{ChannelAddress, Name, Timestamp},
 };
@@ -23,6 +23,22 @@ impl Session {
     /// The client has shown a certificate with this name. Call it before any input.
     pub fn certify(&mut self, name: Name) {
         self.certified_name = Some(name);
+    }
+
+    /// Follows a change to the vhosts, users or permissions.
+    pub fn review_access(&mut self, context: &Context) {
+        let (Phase::Running, link) = (&self.phase, &mut self.link) else { return };
+        let vhost = context.catalog.vhost(&link.vhost).ok().filter(|vhost| vhost.id == link.vhost_id);
+        let reason = match (vhost, context.catalog.user(link.user.name.as_short())) {
+            (None, _) => format!("vhost '{}' is deleted", link.vhost),
+            (_, None) => format!("user '{}' is deleted", link.user.name),
+            (Some(vhost), Some(user)) => {
+                link.grants =
+                    vhost.grants_of(&user.name).cloned().unwrap_or_else(|_| Arc::new(Grants::none(&user.name)));
+                return;
+            }
+        };
+        self.force_close(&reason, context.now);
     }
 
     pub(super) fn mechanisms(&self) -> &'static [u8] {
@@ -55,7 +71,7 @@ impl Session {
             }
         };
         let name = ShortStr::new(name).unwrap_or_default();
-        let may_connect = name != GUEST || self.link.peer.ip().to_canonical().is_loopback();
+        let may_connect = name != GUEST || self.link.endpoints.peer.ip().to_canonical().is_loopback();
         let user = context.catalog.user(name).filter(|_| may_connect).cloned();
         let login = Login { mechanism: start.mechanism.into(), name: name.into(), user: user.clone(), wants_refusal };
         match password.filter(|password| !user.as_ref().is_some_and(|user| user.remembers(password))) {
@@ -73,7 +89,7 @@ impl Session {
     pub(super) fn decide(&mut self, login: Login, is_verified: bool, now: Timestamp) {
         let Phase::Handshake { .. } = self.phase else { return };
         if let Some(user) = login.user.filter(|_| is_verified) {
-            return self.admit(&user);
+            return self.admit(user);
         }
         // A name that is no user's may be a password in the wrong field, so it is not repeated.
         let is_guest = login.name.as_short() == GUEST;

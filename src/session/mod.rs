@@ -12,21 +12,29 @@ mod input;
 mod link;
 mod login;
 mod output;
+mod report;
+mod traffic;
 
-use std::{net::SocketAddr, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use rand::{
     distr::{Alphanumeric, SampleString},
     rngs::StdRng,
 };
 
+pub use self::{
+    channel::BODY_SIZE_MAX,
+    handshake::{COMPATIBILITY_LEVEL, Identity, PROPERTIES_SIZE_MAX},
+    output::Output,
+    report::{ChannelReport, ConsumerReport, Endpoints, Introduction, SessionReport},
+    traffic::{Churn, Publishes, Traffic},
+};
 use self::{channel::Channel, ending::Ending, handshake::Step, heartbeat::Heartbeat, link::Link, login::Login};
-pub use self::{handshake::Identity, output::Output};
 use crate::{
     amqp::{Exception, MethodId},
-    catalog::Catalog,
+    catalog::{Catalog, Seat},
     mail::{Event, Outbox, ParcelReader, Reply, Request},
-    model::{ConsumerId, IdMap, Name, QueueAddress, SessionId, Timestamp},
+    model::{ConsumerId, Flow, IdMap, Meter, Name, QueueAddress, SessionId, Timestamp},
 };
 
 #[derive(Debug, Clone, Copy)]
@@ -49,6 +57,7 @@ pub struct Context {
     pub outbox: Outbox,
     /// Why publishers must wait, while they must.
     pub alarm: Option<&'static str>,
+    pub traffic: Traffic,
     settings: Settings,
     random: StdRng,
     consumers_started: u64,
@@ -65,6 +74,11 @@ pub struct Session {
     heartbeat: Heartbeat,
     certified_name: Option<Name>,
     login: Option<Box<Login>>,
+    introduction: Arc<Introduction>,
+    connected_at: Timestamp,
+    /// Of its vhost and of its user, while it is open.
+    seats: Option<[Seat; 2]>,
+    meter: Meter,
 }
 
 enum Phase {
@@ -103,6 +117,7 @@ impl Context {
             catalog,
             outbox,
             alarm: None,
+            traffic: Traffic::default(),
             settings,
             random,
             consumers_started: 0,
@@ -121,15 +136,19 @@ impl Context {
 }
 
 impl Session {
-    pub fn new(id: SessionId, peer: SocketAddr, now: Timestamp) -> Self {
+    pub fn new(id: SessionId, endpoints: Endpoints, now: Timestamp) -> Self {
         Self {
             phase: Phase::Handshake { step: Step::Header, deadline: now + handshake::TIME_LIMIT },
-            link: Link::new(id, peer),
+            link: Link::new(id, endpoints),
             channels: IdMap::default(),
             unread: Vec::new(),
             heartbeat: Heartbeat::default(),
             certified_name: None,
             login: None,
+            introduction: Arc::default(),
+            connected_at: now,
+            seats: None,
+            meter: Meter::default(),
         }
     }
 
@@ -173,6 +192,7 @@ impl Session {
     pub fn wrote(&mut self, size: usize, context: &mut Context) -> bool {
         if size > 0 {
             self.heartbeat.sent(context.now);
+            self.count_bytes(Flow::BytesOut, size, context);
             if self.link.is_congested() {
                 // Its input is paused, so taking output is the only sign of life that it can give.
                 self.heartbeat.received(context.now);
@@ -221,6 +241,11 @@ impl Session {
             Phase::Running => self.check_heartbeat(now),
             Phase::Ending(_) => self.hang_up(now),
         }
+    }
+
+    fn count_bytes(&mut self, flow: Flow, size: usize, context: &mut Context) {
+        self.meter.add(flow, size as u64, context.now);
+        context.traffic.meter(self.link.vhost_id).add(flow, size as u64, context.now);
     }
 
     fn advance_channels(&mut self, context: &mut Context) {

@@ -137,6 +137,10 @@ impl JournalWriter {
         Ok(serial.filter(|_| is_awaited).map(|serial| Report::Journaled { serial }))
     }
 
+    pub fn is_synced(&self) -> bool {
+        self.unsynced.is_empty()
+    }
+
     pub fn close(mut self) -> Result<(), StoreError> {
         let closed = self.write(!self.unsynced.is_empty(), false).and_then(|()| self.close_file());
         if closed.is_err() {

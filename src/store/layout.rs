@@ -1,6 +1,6 @@
 //! What the files in a data folder are called. No name depends on where a queue is placed.
 
-pub const FORMAT_VERSION: u32 = 1;
+pub const FORMAT_VERSION: u32 = 2;
 
 pub const CATALOG: &str = "catalog.redb";
 pub const DAMAGED: &str = "damaged";

@@ -22,7 +22,7 @@ pub fn contents(disk: &SimulatedDisk, catalog: &Catalog) -> Result<Contents, Sto
     for queue in Vec::from_iter(broker.catalog.queue_addresses()) {
         let messages = contents.entry(queue.id()).or_default();
         loop {
-            broker.request(0, Request::Ask { from, queue, question: Question::Get });
+            broker.request(0, Request::Ask { from, queue, question: Question::Get { no_ack: false } });
             if broker.events.is_empty() {
                 broker.catch_up();
             }

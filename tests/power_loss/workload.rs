@@ -52,7 +52,9 @@ impl Workload<'_> {
         let Some(&queue) = client.queues.choose(self.random) else { return client.declare(true) };
         match self.random.random_range(0..100) {
             0..36 => self.publish(client, queue),
-            36..52 => (0..self.random.random_range(1..12)).for_each(|_| client.ask(queue, Question::Get)),
+            36..52 => {
+                (0..self.random.random_range(1..12)).for_each(|_| client.ask(queue, Question::Get { no_ack: false }))
+            }
             52..58 => client.toggle_consumer(queue, self.pick(&[1, 5, 30, 0])),
             58..88 => self.settle(client, queue),
             88..91 => client.ask(queue, Question::Count),

@@ -43,9 +43,18 @@ impl Serve {
 
         let stop_waiting = signals.handle();
         let server = Server::start(&config, move || stop_waiting.close())?;
-        let list = |tls| server.addresses(tls).map(|address| address.to_string()).collect::<Vec<_>>().join(",");
-        let (listen, tls_listen) = (list(false), config.tls.as_ref().map(|_| list(true)));
-        tracing::info!(listen, tls_listen, shards = config.shards, version = env!("CARGO_PKG_VERSION"), "ready");
+        let [listen, tls_listen, http, https] = ["amqp", "amqp/ssl", "http", "https"].map(|protocol| {
+            server.addresses(protocol).map(|address| address.to_string()).reduce(|all, next| all + "," + &next)
+        });
+        tracing::info!(
+            listen,
+            tls_listen,
+            http,
+            https,
+            shards = config.shards,
+            version = env!("CARGO_PKG_VERSION"),
+            "ready"
+        );
         notify(NotifyState::Ready);
 
         for _ in signals.forever().take_while(|signal| *signal == SIGHUP) {

@@ -9,7 +9,7 @@ use std::{
 
 use anyhow::Context;
 use bytesize::ByteSize;
-use clap::{Args, ValueEnum, builder::NonEmptyStringValueParser};
+use clap::{ArgGroup, Args, ValueEnum, builder::NonEmptyStringValueParser};
 
 use super::values::{
     MEMORY_LIMIT_MIN, parse_address, parse_cpu_range, parse_memory_limit, parse_name, parse_size, parse_timeout,
@@ -24,6 +24,8 @@ use crate::{
 
 const DEFAULT_PORT: u16 = 5672;
 const DEFAULT_TLS_PORT: u16 = 5671;
+const DEFAULT_HTTP_PORT: u16 = 15672;
+const DEFAULT_HTTPS_PORT: u16 = 15671;
 const SHARDS_MAX: u16 = 1024;
 
 #[derive(Args)]
@@ -32,6 +34,10 @@ pub(super) struct Options {
     /// [default: port 5672 on 127.0.0.1 and ::1]
     #[arg(long, value_name = "ADDR", value_parser = |text: &str| parse_address(text, DEFAULT_PORT))]
     listen: Vec<SocketAddr>,
+
+    /// Address for the HTTP API, the console and the metrics, or `off` [default: 127.0.0.1:15672, if it is free]
+    #[arg(long, value_name = "ADDR", value_parser = parse_http)]
+    http: Option<HttpChoice>,
 
     /// Number of shards, each a thread that owns some of the queues [default: one for each CPU]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=i64::from(SHARDS_MAX)))]
@@ -62,7 +68,7 @@ pub(super) struct Options {
     #[arg(long, value_name = "DURATION", default_value_t = Settings::default().consumer_timeout.into(), value_parser = parse_timeout)]
     consumer_timeout: humantime::Duration,
 
-    /// JSON file of vhosts, users, permissions, exchanges, queues and bindings to add, as RabbitMQ exports it
+    /// JSON file of vhosts, users, policies, exchanges, queues and so on to add, as RabbitMQ exports it
     #[arg(long, value_name = "FILE")]
     definitions: Option<PathBuf>,
 
@@ -86,6 +92,16 @@ pub(super) struct Options {
     pub(super) log_format: LogFormat,
 }
 
+#[derive(Clone, Copy)]
+enum HttpChoice {
+    Off,
+    At(SocketAddr),
+}
+
+fn parse_http(text: &str) -> Result<HttpChoice, String> {
+    Ok(if text == "off" { HttpChoice::Off } else { HttpChoice::At(parse_address(text, DEFAULT_HTTP_PORT)?) })
+}
+
 #[derive(Clone, Copy, ValueEnum)]
 enum Product {
     Rabbitmq,
@@ -101,21 +117,26 @@ enum SyncChoice {
 }
 
 #[derive(Args)]
+#[command(group = ArgGroup::new("tls_port").multiple(true))]
 struct TlsOptions {
     /// Address to take AMQP over TLS on, such as 0.0.0.0:5671; may be repeated
-    #[arg(long, value_name = "ADDR", requires_all = ["tls_cert", "tls_key"], value_parser = |text: &str| parse_address(text, DEFAULT_TLS_PORT))]
+    #[arg(long, value_name = "ADDR", group = "tls_port", requires_all = ["tls_cert", "tls_key"], value_parser = |text: &str| parse_address(text, DEFAULT_TLS_PORT))]
     tls_listen: Vec<SocketAddr>,
 
+    /// Address for what --http serves, over TLS, such as 0.0.0.0:15671
+    #[arg(long, value_name = "ADDR", group = "tls_port", requires_all = ["tls_cert", "tls_key"], value_parser = |text: &str| parse_address(text, DEFAULT_HTTPS_PORT))]
+    https: Option<SocketAddr>,
+
     /// PEM file with the broker's certificate chain; SIGHUP reads the TLS files again
-    #[arg(long, value_name = "FILE", requires = "tls_listen")]
+    #[arg(long, value_name = "FILE", requires = "tls_port")]
     tls_cert: Option<PathBuf>,
 
     /// PEM file with that certificate's private key
-    #[arg(long, value_name = "FILE", requires = "tls_listen")]
+    #[arg(long, value_name = "FILE", requires = "tls_port")]
     tls_key: Option<PathBuf>,
 
     /// PEM file with the authorities whose client certificates may log in with EXTERNAL
-    #[arg(long, value_name = "FILE", requires = "tls_listen")]
+    #[arg(long, value_name = "FILE", requires = "tls_port")]
     tls_client_ca: Option<PathBuf>,
 
     /// Refuse TLS clients that have no certificate
@@ -143,6 +164,14 @@ impl Options {
             listen.push(Listen { address: (Ipv6Addr::LOCALHOST, DEFAULT_PORT).into(), optional: true, tls: false });
         }
         listen.extend(self.tls.tls_listen.iter().map(|&address| Listen { address, optional: false, tls: true }));
+        let http = match self.http {
+            None => {
+                Some(Listen { address: (Ipv4Addr::LOCALHOST, DEFAULT_HTTP_PORT).into(), optional: true, tls: false })
+            }
+            Some(HttpChoice::At(address)) => Some(Listen { address, optional: false, tls: false }),
+            Some(HttpChoice::Off) => None,
+        };
+        let https = self.tls.https.map(|address| Listen { address, optional: false, tls: true });
         let cpus = self.cpus()?;
         let shards = self.shards.unwrap_or(cpus.len().min(SHARDS_MAX.into()) as u16);
         let identity = match self.announce {
@@ -156,6 +185,7 @@ impl Options {
         let memory_limit = self.memory_limit.unwrap_or(ByteSize(memory_size() / 5 * 2).max(MEMORY_LIMIT_MIN));
         Ok(Config {
             listen,
+            http: http.into_iter().chain(https).collect(),
             shards: NonZeroU16::new(shards).context("no CPU is usable")?,
             cpus,
             sessions: Settings { identity, consumer_timeout: self.consumer_timeout.into() },

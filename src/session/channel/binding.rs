@@ -2,14 +2,10 @@
 
 use std::sync::Arc;
 
-use super::{
-    Channel, Context, Link,
-    topology::{check_not_default, without_line_breaks},
-};
+use super::{Channel, Context, Link, topology::without_line_breaks};
 use crate::{
     amqp::{Exception, Method, ShortStr, Table, method::*},
-    catalog::{Action, Binding, Command, Destination, Resource},
-    routing::ExchangeKind,
+    catalog::{Binding, Command, Destination},
 };
 
 impl Channel {
@@ -48,7 +44,7 @@ impl Channel {
         link: &Link,
         context: &mut Context,
     ) -> Result<(), Exception> {
-        let destination = exchange_destination(method.destination)?;
+        let destination = Destination::Exchange(without_line_breaks(method.destination));
         let binding = permitted(method.source, destination, method.routing_key, method.arguments, link, context)?;
         let (command, answer) = (Command::Bind { vhost: link.vhost.clone(), binding }, ExchangeBindOk {});
         self.await_change(command, ExchangeBind::ID, method.nowait, Method::ExchangeBindOk(answer), context);
@@ -61,7 +57,7 @@ impl Channel {
         link: &Link,
         context: &mut Context,
     ) -> Result<(), Exception> {
-        let destination = exchange_destination(method.destination)?;
+        let destination = Destination::Exchange(without_line_breaks(method.destination));
         let binding = permitted(method.source, destination, method.routing_key, method.arguments, link, context)?;
         let (command, answer) = (Command::Unbind { vhost: link.vhost.clone(), binding }, ExchangeUnbindOk {});
         self.await_change(command, ExchangeUnbind::ID, method.nowait, Method::ExchangeUnbindOk(answer), context);
@@ -83,11 +79,6 @@ impl Channel {
     }
 }
 
-fn exchange_destination(name: ShortStr<'_>) -> Result<Destination, Exception> {
-    let name = without_line_breaks(name);
-    check_not_default(name.as_short()).map(|()| Destination::Exchange(name))
-}
-
 fn permitted(
     source: ShortStr<'_>,
     destination: Destination,
@@ -97,14 +88,6 @@ fn permitted(
     context: &Context,
 ) -> Result<Arc<Binding>, Exception> {
     let source = without_line_breaks(source);
-    let resource = Resource::exchange(&link.vhost, source.as_short());
-    link.grants.check(Action::Write, destination.resource(&link.vhost))?;
-    check_not_default(source.as_short())?;
-    link.grants.check(Action::Read, resource)?;
-    // One that is not there may be a topic exchange by the time that the catalog takes the binding.
-    let exchange = context.catalog.vhost(&link.vhost)?.find_exchange(source.as_short());
-    if exchange.is_none_or(|exchange| exchange.spec.kind == ExchangeKind::Topic) {
-        link.grants.check_topic(Action::Read, resource, routing_key)?;
-    }
-    Ok(Arc::new(Binding { source, destination, routing_key: routing_key.into(), arguments: arguments.sorted() }))
+    let binding = Binding { source, destination, routing_key: routing_key.into(), arguments: arguments.sorted() };
+    link.grants.check_binding(context.catalog.vhost(&link.vhost)?, &binding).map(|()| Arc::new(binding))
 }

@@ -6,6 +6,7 @@
 use super::{Channel, Context, Fault, Link, State};
 use crate::{
     amqp::{Exception, Frame, FrameKind, Method, MethodId, ReplyCode, ShortStr, method::*},
+    catalog::Limit,
     mail::Question,
     model::ConsumerId,
 };
@@ -51,18 +52,25 @@ impl Channel {
     }
 
     pub(super) fn close_because(&mut self, fault: Fault, link: &Link) {
-        let (peer, channel) = (link.peer, self.address.number);
+        let (peer, channel) = (link.endpoints.peer, self.address.number);
         tracing::info!(%peer, channel, cause = fault.exception.to_string(), "closing channel");
         self.begin_closing(Cause::Fault(Box::new(fault)));
     }
 
-    pub(super) fn handle_frame_while_closed(&mut self, frame: Frame<'_>, link: &mut Link) -> Result<(), Exception> {
+    pub(super) fn handle_frame_while_closed(
+        &mut self,
+        frame: Frame<'_>,
+        link: &mut Link,
+        context: &mut Context,
+    ) -> Result<(), Exception> {
         let method = (frame.kind == FrameKind::Method).then(|| MethodId::of(frame.payload));
         match (&self.state, method) {
             (State::AwaitingCloseOk, Some(ChannelClose::ID)) => self.send(&ChannelCloseOk {}, link),
             (_, Some(ChannelCloseOk::ID)) => self.state = State::Closed,
             (_, Some(ChannelOpen::ID)) => {
                 Method::decode(frame.payload)?;
+                self.seat = Some(context.catalog.take_seat(Limit::UserChannels, &link.user.name)?);
+                context.traffic.churn.channels_opened += 1;
                 self.state = State::Open;
                 self.send(&ChannelOpenOk {}, link);
             }
@@ -103,6 +111,7 @@ impl Channel {
                 }
                 Stage::HandingBack if self.receipts.are_all_in() => {
                     let cause = std::mem::take(&mut closing.cause);
+                    context.traffic.churn.channels_closed += 1;
                     self.finish_closing(cause, link);
                 }
                 Stage::HandingBack => break,
@@ -126,7 +135,11 @@ impl Channel {
     }
 
     fn finish_closing(&mut self, cause: Cause, link: &mut Link) {
-        *self = Self { held: std::mem::take(&mut self.held), abandoned: self.abandoned, ..Self::new(self.address) };
+        *self = Self {
+            held: std::mem::take(&mut self.held),
+            abandoned: self.abandoned,
+            ..Self::new(self.address, self.vhost_id)
+        };
         match cause {
             Cause::Fault(fault) => {
                 let Fault { exception, method } = *fault;

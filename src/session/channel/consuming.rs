@@ -4,10 +4,11 @@ use std::{collections::HashMap, time::Duration};
 
 use super::{Channel, Context, Link, Operation, direct_reply::PSEUDO_QUEUE, ledger::Run, wire_count};
 use crate::{
-    amqp::{Exception, ReplyCode, method::*},
+    amqp::{Exception, ReplyCode, TableBuf, method::*},
     catalog::{Argument, QueueEntry, Resource},
     mail::{ConsumerOptions, Delivery, Outcome, ParcelReader, Question, Reply, Span},
-    model::{ConsumerId, IdMap, Name, QueueAddress},
+    model::{ConsumerId, Flow, IdMap, Name, QueueAddress},
+    session::ConsumerReport,
 };
 
 #[derive(Default)]
@@ -24,8 +25,9 @@ pub(super) struct Subscriptions {
 struct Subscription {
     tag: Name,
     queue: QueueAddress,
-    no_ack: bool,
+    options: ConsumerOptions,
     timeout: Duration,
+    arguments: TableBuf,
 }
 
 /// What `basic.consume` asked for.
@@ -36,6 +38,7 @@ pub(super) struct NewConsumer {
     exclusive: bool,
     priority: i64,
     timeout: Option<Duration>,
+    arguments: TableBuf,
 }
 
 impl Subscriptions {
@@ -44,7 +47,21 @@ impl Subscriptions {
     }
 
     pub(super) fn with_manual_acks(&self) -> impl Iterator<Item = (ConsumerId, QueueAddress)> {
-        self.by_id.iter().filter(|(_, it)| !it.no_ack).map(|(id, subscription)| (*id, subscription.queue))
+        self.by_id.iter().filter(|(_, it)| !it.options.no_ack).map(|(id, subscription)| (*id, subscription.queue))
+    }
+
+    pub(super) fn describe(&self) -> Vec<ConsumerReport> {
+        let describe = |(id, it): (&ConsumerId, &Subscription)| ConsumerReport {
+            id: *id,
+            tag: it.tag.clone(),
+            queue: it.queue,
+            no_ack: it.options.no_ack,
+            exclusive: it.options.exclusive,
+            prefetch: it.options.prefetch,
+            timeout_milliseconds: it.timeout.as_millis() as u64,
+            arguments: it.arguments.clone(),
+        };
+        self.by_id.iter().map(describe).collect()
     }
 
     pub(super) fn stop(&mut self) {
@@ -75,8 +92,15 @@ impl Channel {
             return Err(ReplyCode::NotAllowed.because(format_args!("attempt to reuse consumer tag '{consumer_tag}'")));
         }
         let tag = if consumer_tag.is_empty() { context.generate_name("amq.ctag-") } else { consumer_tag.into() };
-        let mut consumer =
-            NewConsumer { id: context.next_consumer_id(), no_ack, tag, exclusive, priority: 0, timeout: None };
+        let mut consumer = NewConsumer {
+            id: context.next_consumer_id(),
+            no_ack,
+            tag,
+            exclusive,
+            priority: 0,
+            timeout: None,
+            arguments: method.arguments.sorted(),
+        };
         for (name, value) in method.arguments.iter() {
             let argument = Argument { of: Resource::queue(&link.vhost, method.queue), name, value };
             match name.as_bytes() {
@@ -100,16 +124,18 @@ impl Channel {
         nowait: bool,
         context: &mut Context,
     ) {
-        let NewConsumer { id, no_ack, tag, exclusive, priority, timeout } = consumer;
+        let NewConsumer { id, no_ack, tag, exclusive, priority, timeout, arguments } = consumer;
         let timeout = timeout.unwrap_or_else(|| timeout_of(&queue, context));
-        self.subscriptions.by_tag.insert(tag.clone(), id);
-        self.subscriptions.by_id.insert(id, Subscription { tag, queue: queue.address, no_ack, timeout });
+
         let options = ConsumerOptions {
             prefetch: if no_ack { 0 } else { self.window.consumer_limit },
             needs_loans: !no_ack && self.window.is_limited(),
             priority,
             exclusive,
+            no_ack,
         };
+        self.subscriptions.by_tag.insert(tag.clone(), id);
+        self.subscriptions.by_id.insert(id, Subscription { tag, queue: queue.address, options, timeout, arguments });
         self.ask(queue.address, Question::Consume(id, options), context);
         self.wait(BasicConsume::ID, nowait, Operation::Consume(id, queue));
     }
@@ -187,10 +213,14 @@ impl Channel {
             link.output.message(self.address.number, &method, &message);
         }
         link.owe(queue.shard(), cost, link.output.len() - size_before);
-        if subscription.no_ack {
-            self.report(run, Outcome::Acked, context);
+        let (no_ack, deadline) = (subscription.options.no_ack, context.now + subscription.timeout);
+        self.count(Flow::delivery(no_ack), span.count.into(), context);
+        if redelivered {
+            self.count(Flow::Redeliver, span.count.into(), context);
+        }
+        if no_ack {
+            self.report(run, Outcome::Taken, context);
         } else {
-            let deadline = context.now + subscription.timeout;
             self.ledger.record(Run { last_tag: *tags.end(), deadline, ..run });
             link.check_acks_by(deadline);
             self.window.occupy(span.count);
@@ -205,7 +235,7 @@ impl Channel {
 
     pub(super) fn get(&mut self, method: BasicGet<'_>, link: &Link, context: &mut Context) -> Result<(), Exception> {
         let queue = self.readable_queue(method.queue, link, context)?;
-        self.ask(queue.address, Question::Get, context);
+        self.ask(queue.address, Question::Get { no_ack: method.no_ack }, context);
         self.wait(BasicGet::ID, false, Operation::Get { queue, no_ack: method.no_ack });
         Ok(())
     }
@@ -219,6 +249,7 @@ impl Channel {
         context: &mut Context,
     ) {
         let Reply::Got { message, position, redelivered, remaining } = reply else {
+            self.count(Flow::GetEmpty, 1, context);
             return self.send(&BasicGetEmpty {}, link);
         };
         let (span, last_tag) = (Span { first: position, count: 1 }, *self.ledger.issue_tags(1).end());
@@ -236,8 +267,10 @@ impl Channel {
             message_count: wire_count(remaining),
         };
         link.output.message(self.address.number, &method, &message);
+        self.count(Flow::get(no_ack), 1, context);
+        self.count(Flow::Redeliver, redelivered.into(), context);
         if no_ack {
-            self.report(run, Outcome::Acked, context)
+            self.report(run, Outcome::Taken, context)
         } else {
             self.ledger.record(run);
             link.check_acks_by(deadline);
@@ -246,5 +279,5 @@ impl Channel {
 }
 
 fn timeout_of(queue: &QueueEntry, context: &Context) -> Duration {
-    queue.spec.settings().consumer_timeout.unwrap_or(context.settings.consumer_timeout)
+    queue.rules.settings.consumer_timeout.unwrap_or(context.settings.consumer_timeout)
 }

@@ -8,12 +8,11 @@ use std::sync::Arc;
 use super::{Channel, Context, Link, Operation, consuming::NewConsumer};
 use crate::{
     amqp::{Exception, Properties, ReplyCode, ShortStr, TableBuf, method::BasicConsume},
-    catalog::{Command, QueueSpec},
+    catalog::{Command, QueueSpec, REPLY_PREFIX},
     model::{ConsumerId, Name},
 };
 
 pub(super) const PSEUDO_QUEUE: &str = "amq.rabbitmq.reply-to";
-const PREFIX: &str = "amq.rabbitmq.reply-to.";
 
 pub(super) struct ReplyConsumer {
     queue: Name,
@@ -21,7 +20,7 @@ pub(super) struct ReplyConsumer {
 }
 
 pub(super) fn is_reply_address(name: ShortStr<'_>) -> bool {
-    name.as_bytes().starts_with(PREFIX.as_bytes())
+    name.as_bytes().starts_with(REPLY_PREFIX.as_bytes())
 }
 
 impl Channel {
@@ -38,7 +37,7 @@ impl Channel {
         if !consumer.no_ack {
             return Err(ReplyCode::PreconditionFailed.because("reply consumer cannot acknowledge"));
         }
-        let queue = context.generate_name(PREFIX);
+        let queue = context.generate_name(REPLY_PREFIX);
         let spec = QueueSpec {
             vhost: link.vhost.clone(),
             name: queue.clone(),

@@ -36,6 +36,10 @@ impl Ledger {
         first..=self.last_tag
     }
 
+    pub(super) fn unacked(&self) -> u64 {
+        self.runs.values().map(|run| u64::from(run.span.count)).sum()
+    }
+
     /// The run whose time runs out first.
     pub(super) fn most_urgent(&self) -> Option<&Run> {
         self.runs.values().min_by_key(|run| run.deadline)

@@ -6,6 +6,7 @@
 mod binding;
 mod closing;
 mod consuming;
+mod counting;
 mod direct_reply;
 mod ledger;
 mod publishing;
@@ -19,6 +20,7 @@ use std::sync::Arc;
 
 use bytes::{Buf, BytesMut};
 
+pub use self::publishing::BODY_SIZE_MAX;
 use self::{
     closing::Closing,
     consuming::{NewConsumer, Subscriptions},
@@ -29,12 +31,12 @@ use self::{
     transaction::Transaction,
     window::Window,
 };
-use super::{Context, Fault, Link};
+use super::{Context, Fault, Link, Publishes};
 use crate::{
     amqp::{Exception, FRAME_END, Frame, FrameKind, Method, MethodId, ReplyCode, frame_start, method::*},
-    catalog::{Command, QueueEntry, QueueSpec},
+    catalog::{Command, QueueEntry, QueueSpec, Seat},
     mail::{Event, Question, Reply, Request},
-    model::{ChannelAddress, ConsumerId, Name, QueueAddress},
+    model::{ChannelAddress, ConsumerId, Meter, Name, QueueAddress},
 };
 
 pub(super) struct Channel {
@@ -53,6 +55,11 @@ pub(super) struct Channel {
     reply_consumer: Option<ReplyConsumer>,
     /// What an empty queue name stands for.
     last_declared: Option<Name>,
+    /// Of its user, while it is open.
+    seat: Option<Seat>,
+    vhost_id: u64,
+    uncounted: Publishes,
+    meter: Meter,
 }
 
 enum State {
@@ -91,7 +98,7 @@ enum Operation {
 }
 
 impl Channel {
-    pub(super) fn new(address: ChannelAddress) -> Self {
+    pub(super) fn new(address: ChannelAddress, vhost_id: u64) -> Self {
         Self {
             address,
             state: State::Closed,
@@ -106,6 +113,10 @@ impl Channel {
             transaction: None,
             reply_consumer: None,
             last_declared: None,
+            seat: None,
+            vhost_id,
+            uncounted: Publishes::default(),
+            meter: Meter::default(),
         }
     }
 
@@ -138,7 +149,7 @@ impl Channel {
     pub(super) fn handle_event(&mut self, event: Event, link: &mut Link, context: &mut Context) -> Result<(), Fault> {
         match event {
             Event::Reply(reply) => return self.handle_reply(reply, link, context),
-            Event::Receipt { group } => self.take_receipt(group, link),
+            Event::Receipt { group } => self.take_receipt(group, link, context),
             Event::Refused { number } => self.receipts.note_refusal(number),
             Event::Cancelled(consumer) => self.cancelled_by_queue(consumer, link),
             Event::LoanWanted { consumer, slots } => self.answer_loan_request(consumer, slots, context),
@@ -229,7 +240,7 @@ impl Channel {
                 _ => self.handle_method(frame.payload, link, context),
             },
             (State::Open, _) => self.continue_publish(frame, link, context),
-            _ => self.handle_frame_while_closed(frame, link),
+            _ => self.handle_frame_while_closed(frame, link, context),
         };
         result.or_else(|exception| {
             let mut fault = Fault::in_frame(exception, frame);

@@ -8,12 +8,11 @@ use crate::{
         ContentHeader, Exception, Frame, FrameKind, Properties, ReplyCode, ShortStr,
         method::{BasicPublish, BasicReturn},
     },
-    catalog::{Action, Resource, TTL_MAX, Vhost},
-    model::{Body, Draft, LARGE_BODY_MIN, Marks, Name},
-    routing::{Copies, ExchangeKind, Routing},
+    model::{Body, Draft, Flow, LARGE_BODY_MIN, Marks, Name},
+    routing::{Copies, Routing},
 };
 
-const BODY_SIZE_MAX: u64 = 16 << 20;
+pub const BODY_SIZE_MAX: u64 = 16 << 20;
 /// The credit that each copy takes besides the message itself, so that a wide fanout is not free.
 const COST_PER_QUEUE: usize = 32;
 
@@ -105,12 +104,13 @@ impl Channel {
             Routing { key: routing_key, copies: &copies.keys, headers, properties: encoded_properties, serial };
         let vhost = context.catalog.vhost(&link.vhost)?;
         if !link.grants.may_write_anything() {
-            check_permission(exchange, &routing, vhost, link)?;
+            link.grants.check_publish(vhost, exchange, &routing)?;
         }
         let source = vhost.exchange_to_publish_to(exchange)?;
-        let mut marks = check_properties(&properties, link)?;
+        let mut marks = link.user.check_properties(&properties)?;
         marks.set(Marks::BLIND_COPIES, copies.has_blind);
         vhost.route(source, &routing, &mut context.routes);
+        let source = source.map_or(0, |exchange| exchange.id);
 
         let mut draft = Draft { exchange, routing_key, properties: encoded_properties, body, marks };
         let rewritten;
@@ -119,8 +119,8 @@ impl Channel {
             draft.properties = &rewritten;
         }
         match &mut self.transaction {
-            Some(transaction) => transaction.hold(&draft, &context.routes, mandatory)?,
-            None => self.send_to_routes(&draft, mandatory, link, context),
+            Some(transaction) => transaction.hold(&draft, &context.routes, source, mandatory)?,
+            None => self.send_to_routes(&draft, source, mandatory, link, context),
         }
         Ok(())
     }
@@ -130,10 +130,14 @@ impl Channel {
     pub(super) fn send_to_routes(
         &mut self,
         draft: &Draft<'_>,
+        exchange: u64,
         mandatory: bool,
         link: &mut Link,
         context: &mut Context,
     ) {
+        if context.routes.is_empty() {
+            self.count(if mandatory { Flow::ReturnUnroutable } else { Flow::DropUnroutable }, 1, context);
+        }
         if context.routes.is_empty() && mandatory {
             let (reply_code, reply_text) = (ReplyCode::NoRoute as u16, ShortStr::truncated(ReplyCode::NoRoute.name()));
             let returned =
@@ -141,41 +145,10 @@ impl Channel {
             link.output.message(self.address.number, &returned, draft);
         }
         let is_stored = context.routes.iter().any(|queue| queue.stores(draft.marks.contains(Marks::PERSISTENT)));
-        let origin = self.count_publish(draft.size() + COST_PER_QUEUE * context.routes.len(), is_stored, link, context);
+        let origin = self.await_publish(draft.size() + COST_PER_QUEUE * context.routes.len(), is_stored, link, context);
         context.outbox.publish(draft, &context.routes, origin);
-    }
-}
-
-fn check_permission(
-    exchange: ShortStr<'_>,
-    routing: &Routing<'_>,
-    vhost: &Vhost,
-    link: &Link,
-) -> Result<(), Exception> {
-    let resource = Resource::exchange(&link.vhost, exchange);
-    link.grants.check(Action::Write, resource)?;
-    if vhost.find_exchange(exchange).is_some_and(|exchange| exchange.spec.kind == ExchangeKind::Topic) {
-        for key in [&routing.key].into_iter().chain(routing.copies) {
-            link.grants.check_topic(Action::Write, resource, *key)?;
-        }
-    }
-    Ok(())
-}
-
-#[inline(always)]
-fn check_properties(properties: &Properties<'_>, link: &Link) -> Result<Marks, Exception> {
-    if let Some(claimed) =
-        properties.user_id.filter(|claimed| *claimed != link.user.as_short() && !link.is_impersonator)
-    {
-        let refusal = format_args!("user_id property set to '{claimed}' but authenticated user was '{}'", link.user);
-        return Err(ReplyCode::PreconditionFailed.because(refusal));
-    }
-    let marks = if properties.is_persistent() { Marks::PERSISTENT } else { Marks::empty() };
-    match properties.expiration {
-        None => Ok(marks),
-        Some(_) if properties.time_to_live().is_some_and(|ttl| ttl <= TTL_MAX) => Ok(marks | Marks::EXPIRES),
-        Some(text) => Err(ReplyCode::PreconditionFailed
-            .because(format_args!("invalid expiration '{text}': expected whole milliseconds from 0 to {TTL_MAX}"))),
+        context.traffic.body_sizes.record(draft.body.as_bytes().len() as u64);
+        self.note_publish(exchange, context);
     }
 }
 

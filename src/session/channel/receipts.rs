@@ -19,7 +19,7 @@ use crate::{
         method::{BasicAck, BasicNack, ConfirmSelect, ConfirmSelectOk},
     },
     mail::{Origin, Request},
-    model::{QueueAddress, ShardId},
+    model::{Flow, QueueAddress, ShardId},
 };
 
 #[derive(Default)]
@@ -64,6 +64,14 @@ impl Receipts {
         self.open.is_none() && self.sealed.is_empty()
     }
 
+    pub(super) fn confirms(&self) -> bool {
+        self.mode == Mode::Confirms
+    }
+
+    pub(super) fn unconfirmed(&self) -> u64 {
+        self.sealed.iter().chain(&self.open).map(|group| group.unconfirmed.end - group.unconfirmed.start).sum()
+    }
+
     pub(super) fn select_transactions(&mut self) -> Result<(), Exception> {
         if self.mode == Mode::Confirms {
             return Err(ReplyCode::PreconditionFailed.because("cannot switch from confirm to tx mode"));
@@ -98,7 +106,7 @@ impl Channel {
 
     /// Adds the publish that is about to go to `context.routes` to the open group.
     #[inline(always)]
-    pub(super) fn count_publish(
+    pub(super) fn await_publish(
         &mut self,
         cost: usize,
         is_stored: bool,
@@ -136,8 +144,12 @@ impl Channel {
     }
 
     pub(in crate::session) fn request_receipts(&mut self, context: &mut Context) {
+        let Some(mut group) = self.receipts.open.take() else { return };
+        self.count_publishes(context);
+        if !group.unconfirmed.is_empty() {
+            self.count(Flow::PublishToConfirm, group.unconfirmed.end - group.unconfirmed.start, context);
+        }
         let receipts = &mut self.receipts;
-        let Some(mut group) = receipts.open.take() else { return };
         if receipts.open_shards.is_empty() {
             // Nothing was routed. The channel's own shard answers, so that every group ends in one way.
             receipts.open_shards.insert(context.outbox.shard());
@@ -163,7 +175,7 @@ impl Channel {
         self.request_receipts(context);
     }
 
-    pub(super) fn take_receipt(&mut self, group: u64, link: &mut Link) {
+    pub(super) fn take_receipt(&mut self, group: u64, link: &mut Link, context: &mut Context) {
         let (receipts, channel) = (&mut self.receipts, self.address.number);
         let index = (group - receipts.first_sealed_id) as usize;
         let group = &mut receipts.sealed[index];
@@ -172,6 +184,9 @@ impl Channel {
             return;
         }
         link.credit_used -= group.cost;
+        let confirmed = group.unconfirmed.end
+            - group.unconfirmed.start
+            - receipts.refused.range(group.unconfirmed.clone()).count() as u64;
         if !group.is_stored && receipts.sealed.range(..index).any(|earlier| earlier.is_stored) {
             // `multiple` would cover the stored ones before it too.
             for delivery_tag in mem::take(&mut receipts.sealed[index].unconfirmed) {
@@ -191,6 +206,9 @@ impl Channel {
         }
         if let Some(delivery_tag) = last {
             link.send(channel, &BasicAck { delivery_tag, multiple: count > 1 });
+        }
+        if confirmed > 0 {
+            self.count(Flow::Confirm, confirmed, context);
         }
     }
 }

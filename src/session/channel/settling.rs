@@ -7,7 +7,7 @@ use crate::{
         method::{BasicAck, BasicNack},
     },
     mail::{Outcome, Settlement},
-    model::Timestamp,
+    model::{Flow, Timestamp},
 };
 
 impl Channel {
@@ -85,6 +85,9 @@ impl Channel {
     pub(super) fn release(&mut self, run: Run, outcome: Outcome, context: &mut Context) {
         if run.consumer.is_some() {
             self.window.release(run.span.count);
+        }
+        if outcome == Outcome::Acked {
+            self.count(Flow::Ack, run.span.count.into(), context);
         }
         self.report(run, outcome, context);
     }

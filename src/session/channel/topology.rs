@@ -28,7 +28,7 @@ impl Channel {
         let ExchangeDeclare { exchange, kind, durable, auto_delete, internal, nowait, .. } = method;
         let vhost = context.catalog.vhost(&link.vhost)?;
         let name = without_line_breaks(exchange);
-        check_not_default(name.as_short())?;
+        Resource::exchange(&link.vhost, name.as_short()).check_not_default()?;
         if method.passive {
             vhost.exchange(name.as_short())?;
         } else {
@@ -38,7 +38,7 @@ impl Channel {
                 ExchangeSpec { vhost: link.vhost.clone(), name, kind, durable, auto_delete, internal, arguments };
             link.grants.check(Action::Configure, spec.resource())?;
             let Some(existing) = vhost.find_exchange(spec.name.as_short()) else {
-                check_forwarding(spec.resource(), spec.alternate()?, link)?;
+                link.grants.check_forwarding(spec.resource(), spec.alternate()?)?;
                 let answer = Method::ExchangeDeclareOk(ExchangeDeclareOk {});
                 self.await_change(Command::DeclareExchange(spec), ExchangeDeclare::ID, nowait, answer, context);
                 return Ok(());
@@ -56,12 +56,7 @@ impl Channel {
         context: &mut Context,
     ) -> Result<(), Exception> {
         let name = without_line_breaks(exchange);
-        check_not_default(name.as_short())?;
-        let resource = Resource::exchange(&link.vhost, name.as_short());
-        if resource.is_reserved() {
-            return Err(ReplyCode::AccessRefused.because(format_args!("deletion of system {resource} not allowed")));
-        }
-        link.grants.check(Action::Configure, resource)?;
+        link.grants.check_exchange_deletion(Resource::exchange(&link.vhost, name.as_short()))?;
         let command = Command::DeleteExchange { vhost: link.vhost.clone(), name, if_unused };
         self.await_change(command, ExchangeDelete::ID, nowait, Method::ExchangeDeleteOk(ExchangeDeleteOk {}), context);
         Ok(())
@@ -115,8 +110,9 @@ impl Channel {
             return Err(ReplyCode::PreconditionFailed.because("a quorum queue (x-queue-type) cannot be server-named"));
         }
         if vhost.find_queue(spec.name.as_short()).is_none() {
-            check_forwarding(spec.resource(), spec.settings().dead_letter_exchange, link)?;
+            link.grants.check_forwarding(spec.resource(), spec.settings().dead_letter_exchange)?;
         }
+        context.traffic.churn.queues_declared += 1;
         self.inspect_or_create(spec, method.nowait, context)
     }
 
@@ -219,20 +215,6 @@ impl Channel {
     ) {
         self.change_catalog(command, context);
         self.wait(method, nowait, Operation::Await { replies: 1, answer });
-    }
-}
-
-/// An alternate or dead-letter exchange moves messages as a binding does, and takes the same permissions.
-fn check_forwarding(from: Resource<'_>, to: Option<Name>, link: &Link) -> Result<(), Exception> {
-    let Some(to) = to else { return Ok(()) };
-    link.grants.check(Action::Read, from)?;
-    link.grants.check(Action::Write, Resource::exchange(&link.vhost, to.as_short()))
-}
-
-pub(super) fn check_not_default(exchange: ShortStr<'_>) -> Result<(), Exception> {
-    match exchange.is_empty() {
-        true => Err(ReplyCode::AccessRefused.because("operation not permitted on the default exchange")),
-        false => Ok(()),
     }
 }
 

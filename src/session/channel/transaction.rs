@@ -25,14 +25,21 @@ struct HeldPublish {
     message: Message,
     /// As routed when it was published, which is also what RabbitMQ does.
     queues: Vec<QueueAddress>,
+    exchange: u64,
     mandatory: bool,
 }
 
 impl Transaction {
+    /// Of its publishes, and of the deliveries that it settles.
+    pub(super) fn counts(&self) -> (u64, u64) {
+        (self.publishes.len() as u64, self.settlements.iter().map(|(run, _)| u64::from(run.span.count)).sum())
+    }
+
     pub(super) fn hold(
         &mut self,
         draft: &Draft<'_>,
         queues: &[QueueAddress],
+        exchange: u64,
         mandatory: bool,
     ) -> Result<(), Exception> {
         self.size += draft.size() + size_of_val(queues) + PUBLISH_OVERHEAD;
@@ -40,7 +47,7 @@ impl Transaction {
             let refusal = format_args!("a transaction may hold at most {} MiB of messages", SIZE_MAX >> 20);
             return Err(ReplyCode::PreconditionFailed.because(refusal));
         }
-        self.publishes.push(HeldPublish { message: Message::new(draft), queues: queues.into(), mandatory });
+        self.publishes.push(HeldPublish { message: Message::new(draft), queues: queues.into(), exchange, mandatory });
         Ok(())
     }
 }
@@ -57,9 +64,9 @@ impl Channel {
 
     pub(super) fn commit(&mut self, link: &mut Link, context: &mut Context) -> Result<(), Exception> {
         let Transaction { publishes, settlements, .. } = self.take_transaction()?;
-        for HeldPublish { message, queues, mandatory } in publishes {
+        for HeldPublish { message, queues, exchange, mandatory } in publishes {
             context.routes = queues;
-            self.send_to_routes(&message.view().parts(), mandatory, link, context);
+            self.send_to_routes(&message.view().parts(), exchange, mandatory, link, context);
         }
         for (run, outcome) in settlements {
             self.release(run, outcome, context);

@@ -17,7 +17,7 @@ use crate::{
 pub(super) struct Window {
     /// For each consumer that starts from now on. 0 is no limit.
     pub(super) consumer_limit: u16,
-    global_limit: u16,
+    pub(super) global_limit: u16,
     /// Consumers' unacknowledged deliveries, and slots on loan.
     used: u64,
     /// Consumers that were refused a slot, longest waiting first.

@@ -1,0 +1,252 @@
+//! Reads one thing that an operator defines. A definitions file and a `PUT` say it in the same words.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use anyhow::{Context, bail, ensure};
+use base64::{Engine, prelude::BASE64_STANDARD};
+use serde::Deserialize;
+use serde_json::Value as Json;
+
+use crate::{
+    admin::json::{self, Fields, Flag, Object, Text},
+    catalog::{
+        Binding, Catalog, Command, Destination, ExchangeSpec, Limit, PasswordHash, Permission, Policy, PolicyKind,
+        QueueSpec, Record, SaltedDigest, Scope, TopicPermission, User, VhostNotes, VhostSpec,
+    },
+    model::Name,
+    routing::ExchangeKind,
+};
+
+pub(super) const ARGON2: &str = "shardmq_password_hashing_argon2id";
+pub(super) const DIGESTS: [(&str, SaltedDigest); 3] = [
+    ("rabbit_password_hashing_sha256", SaltedDigest::Sha256),
+    ("rabbit_password_hashing_sha512", SaltedDigest::Sha512),
+    ("rabbit_password_hashing_md5", SaltedDigest::Md5),
+];
+
+/// What the entry leaves out stays as it is.
+pub fn vhost(mut fields: Object, catalog: &Catalog) -> anyhow::Result<Vec<Command>> {
+    #[derive(Deserialize)]
+    struct Entry {
+        name: Text,
+        description: Option<String>,
+        tags: Option<Tags>,
+        #[serde(alias = "defaultqueuetype")]
+        default_queue_type: Option<String>,
+    }
+    if let Some(Json::Object(metadata)) = fields.remove("metadata") {
+        fields = metadata.into_iter().chain(fields).collect();
+    }
+    let Entry { name, description, tags, default_queue_type } = json::read(fields)?;
+    let name = not_empty(name)?;
+    let before = catalog.vhost(&name).ok();
+    let defaults_to_quorum = match default_queue_type.as_deref() {
+        None => before.is_some_and(|vhost| vhost.defaults_to_quorum),
+        Some("classic" | "undefined") => false,
+        Some("quorum") => true,
+        Some(other) => bail!("the default_queue_type '{other}' is neither classic nor quorum"),
+    };
+    let before = before.map(|vhost| vhost.notes.clone()).unwrap_or_default();
+    let notes = VhostNotes {
+        description: description.unwrap_or_else(|| before.description.clone()),
+        tags: tags.map_or_else(|| before.tags.clone(), |tags| tags.0),
+    };
+    let notes = Record::VhostNotes { vhost: name.clone(), notes: Arc::new(notes) };
+    Ok(vec![Command::Put(Record::Vhost(VhostSpec { name, defaults_to_quorum })), Command::Put(notes)])
+}
+
+/// What the entry leaves out is taken from `before`. Slow if it has a password in the clear.
+pub fn user(fields: Object, before: Option<&User>) -> anyhow::Result<Vec<Command>> {
+    #[derive(Deserialize)]
+    struct Entry {
+        name: Text,
+        /// Any JSON, so that an error about its type does not quote it.
+        password: Option<Json>,
+        password_hash: Option<String>,
+        hashing_algorithm: Option<String>,
+        tags: Option<Tags>,
+        #[serde(default)]
+        limits: Json,
+    }
+    let Entry { name, password, password_hash, hashing_algorithm, tags, limits: maxima } = json::read(fields)?;
+    let name = not_empty(name)?;
+    let password = match (password, password_hash.as_deref()) {
+        (Some(Json::String(password)), None) if !password.is_empty() => PasswordHash::of(password.as_bytes()),
+        (Some(_), _) => bail!("password must be a string that is not empty, and cannot go with password_hash"),
+        (None, None) => before.map(|user| user.password.clone()).unwrap_or_default(),
+        (None, Some("")) => PasswordHash::None,
+        (None, Some(hash)) => read_hash(hash, hashing_algorithm.as_deref())?,
+    };
+    let tags = tags.map(|tags| tags.0).or_else(|| Some(before?.tags.clone())).unwrap_or_default();
+    let mut commands = vec![Command::Put(Record::User(Arc::new(User::new(name.clone(), password, tags))))];
+    if maxima.is_object() {
+        commands.extend(limits(Limit::OF_USERS, &name, maxima)?);
+    }
+    Ok(commands)
+}
+
+fn read_hash(hash: &str, algorithm: Option<&str>) -> anyhow::Result<PasswordHash> {
+    let hash = BASE64_STANDARD.decode(hash).context("password_hash is not base64")?;
+    if algorithm == Some(ARGON2) {
+        return PasswordHash::argon2(hash).context("password_hash is not one that shardmq has made");
+    }
+    let algorithm = algorithm.unwrap_or(DIGESTS[0].0);
+    let digest = DIGESTS.iter().find(|(name, _)| *name == algorithm);
+    let (_, digest) = digest.with_context(|| format!("unknown hashing_algorithm '{algorithm}'"))?;
+    PasswordHash::salted(*digest, hash).context("password_hash has the wrong length for its hashing_algorithm")
+}
+
+/// `maxima` has a number for each limit by name. A negative one lifts it.
+pub fn limits(known: [Limit; 2], of: &Name, maxima: Json) -> anyhow::Result<Vec<Command>> {
+    let maxima: BTreeMap<String, i64> = serde_path_to_error::deserialize(maxima)?;
+    let command = |(name, max): (String, i64)| {
+        let limit = known.into_iter().find(|limit| limit.name() == name);
+        let limit = limit
+            .with_context(|| format!("the limit '{name}' is neither {} nor {}", known[0].name(), known[1].name()))?;
+        let record = Record::Limit { limit, of: of.clone(), max: max.cast_unsigned() };
+        Ok(if max < 0 { Command::Remove(record) } else { Command::Put(record) })
+    };
+    maxima.into_iter().map(command).collect()
+}
+
+pub fn permission(fields: Object) -> anyhow::Result<Record> {
+    #[derive(Deserialize)]
+    struct Entry {
+        vhost: Text,
+        user: Text,
+        configure: String,
+        write: String,
+        read: String,
+    }
+    let Entry { vhost: Text(vhost), user: Text(user), configure, write, read } = json::read(fields)?;
+    Ok(Record::Permission(Permission { vhost, user, configure, write, read }))
+}
+
+pub fn topic_permission(fields: Object) -> anyhow::Result<Record> {
+    #[derive(Deserialize)]
+    struct Entry {
+        vhost: Text,
+        user: Text,
+        exchange: Text,
+        write: String,
+        read: String,
+    }
+    let Entry { vhost: Text(vhost), user: Text(user), exchange: Text(exchange), write, read } = json::read(fields)?;
+    Ok(Record::TopicPermission(TopicPermission { vhost, user, exchange, write, read }))
+}
+
+pub fn policy(fields: Object, kind: PolicyKind) -> anyhow::Result<Policy> {
+    #[derive(Deserialize)]
+    struct Entry {
+        vhost: Text,
+        name: Text,
+        pattern: String,
+        definition: Fields,
+        priority: Option<i64>,
+        #[serde(rename = "apply-to")]
+        scope: Option<Scope>,
+    }
+    let Entry { vhost: Text(vhost), name, pattern, definition: Fields(definition), priority, scope } =
+        json::read(fields)?;
+    let scope = scope.unwrap_or(if kind == PolicyKind::Operator { Scope::Queues } else { Scope::All });
+    Ok(Policy { vhost, name: not_empty(name)?, kind, pattern, scope, priority: priority.unwrap_or(0), definition })
+}
+
+pub fn global_parameter(fields: Object) -> anyhow::Result<Record> {
+    #[derive(Deserialize)]
+    struct Entry {
+        name: Text,
+        value: Json,
+    }
+    let Entry { name, value } = json::read(fields)?;
+    Ok(Record::Parameter { name: not_empty(name)?, json: value.to_string().into() })
+}
+
+pub fn queue(fields: Object) -> anyhow::Result<QueueSpec> {
+    #[derive(Deserialize)]
+    struct Entry {
+        vhost: Text,
+        name: Text,
+        durable: Option<Flag>,
+        #[serde(default)]
+        auto_delete: Flag,
+        #[serde(default)]
+        arguments: Fields,
+    }
+    let Entry { vhost: Text(vhost), name, durable, auto_delete: Flag(auto_delete), arguments: Fields(arguments) } =
+        json::read(fields)?;
+    let durable = durable.is_none_or(|durable| durable.0);
+    Ok(QueueSpec { vhost, name: not_empty(name)?, durable, auto_delete, owner: None, arguments })
+}
+
+pub fn exchange(fields: Object) -> anyhow::Result<ExchangeSpec> {
+    #[derive(Deserialize)]
+    struct Entry {
+        #[serde(rename = "type")]
+        kind: Text,
+        #[serde(default)]
+        internal: Flag,
+    }
+    let QueueSpec { vhost, name, durable, auto_delete, arguments, .. } = queue(fields.clone())?;
+    let Entry { kind, internal: Flag(internal) } = json::read(fields)?;
+    Ok(ExchangeSpec {
+        vhost,
+        name,
+        kind: ExchangeKind::named(kind.0.as_short())?,
+        durable,
+        auto_delete,
+        internal,
+        arguments,
+    })
+}
+
+/// Gives its vhost too.
+pub fn binding(fields: Object) -> anyhow::Result<(Name, Arc<Binding>)> {
+    #[derive(Deserialize)]
+    struct Entry {
+        vhost: Text,
+        source: Text,
+        destination: Text,
+        destination_type: DestinationType,
+        #[serde(default)]
+        routing_key: Text,
+        #[serde(default)]
+        arguments: Fields,
+    }
+    #[derive(Deserialize)]
+    #[serde(rename_all = "lowercase")]
+    enum DestinationType {
+        Queue,
+        Exchange,
+    }
+    let entry: Entry = json::read(fields)?;
+    let destination = match entry.destination_type {
+        DestinationType::Queue => Destination::Queue(entry.destination.0),
+        DestinationType::Exchange => Destination::Exchange(entry.destination.0),
+    };
+    let (source, routing_key, arguments) = (entry.source.0, entry.routing_key.0, entry.arguments.0);
+    Ok((entry.vhost.0, Arc::new(Binding { source, destination, routing_key, arguments })))
+}
+
+/// A list, or one string with commas.
+#[derive(Deserialize)]
+#[serde(try_from = "Json")]
+struct Tags(Vec<String>);
+
+impl TryFrom<Json> for Tags {
+    type Error = serde_json::Error;
+
+    fn try_from(json: Json) -> serde_json::Result<Self> {
+        match json {
+            Json::String(tags) => {
+                Ok(Self(tags.split(',').map(str::trim).filter(|tag| !tag.is_empty()).map(Into::into).collect()))
+            }
+            tags => serde_json::from_value(tags).map(Self),
+        }
+    }
+}
+
+fn not_empty(Text(name): Text) -> anyhow::Result<Name> {
+    ensure!(!name.as_bytes().is_empty(), "the name is empty");
+    Ok(name)
+}

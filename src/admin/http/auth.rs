@@ -1,0 +1,167 @@
+//! Who is asking, and what their tags allow.
+
+use std::{
+    collections::HashMap,
+    net::IpAddr,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    time::{Duration, Instant},
+};
+
+use axum::http::{HeaderMap, StatusCode, header, uri::Authority};
+use base64::{Engine, prelude::BASE64_STANDARD};
+use rand::distr::{Alphanumeric, SampleString};
+use serde_json::json;
+use tokio::sync::Semaphore;
+
+use super::{
+    Answer, Call, Peer, Refusal,
+    call::{found, off_thread},
+};
+use crate::{
+    amqp::ShortStr,
+    catalog::{Catalog, GUEST, User},
+};
+
+const TOKEN_LIFE: Duration = Duration::from_hours(12);
+/// One more login ends the user's oldest.
+const TOKENS_PER_USER_MAX: usize = 100;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Role {
+    /// For a load balancer's probes.
+    Anybody,
+    /// Monitoring, or a program on this machine that sends no login.
+    Scraper,
+    Management,
+    Policymaker,
+    Monitoring,
+    Administrator,
+}
+
+pub(super) struct Logins {
+    /// The console's. A browser sends no token by itself, as it would a cookie, so no other site can use one.
+    tokens: Mutex<HashMap<String, (Arc<User>, Instant)>>,
+    /// A hash takes much time and memory, so one is worked out at a time.
+    hashing: Arc<Semaphore>,
+}
+
+impl Role {
+    pub(super) fn admits(self, user: &User) -> bool {
+        let tags: &[&str] = match self {
+            Self::Anybody => return true,
+            Self::Management => &["management", "policymaker", "monitoring"],
+            Self::Policymaker => &["policymaker"],
+            Self::Monitoring | Self::Scraper => &["monitoring"],
+            Self::Administrator => &[],
+        };
+        user.has_tag("administrator") || tags.iter().any(|tag| user.has_tag(tag))
+    }
+
+    pub(super) fn check(self, user: &User) -> Result<(), Refusal> {
+        let name = match self {
+            _ if self.admits(user) => return Ok(()),
+            _ if !Self::Management.admits(user) => "management",
+            Self::Policymaker => "policymaker",
+            Self::Monitoring | Self::Scraper => "monitor",
+            _ => "administrator",
+        };
+        Err(Refusal::not_authorised(format_args!("Not {name} user")))
+    }
+}
+
+impl Default for Logins {
+    fn default() -> Self {
+        Self { tokens: Mutex::default(), hashing: Arc::new(Semaphore::new(1)) }
+    }
+}
+
+impl Logins {
+    /// Gives a user with no name and no tags if the role needs no login.
+    pub(super) async fn admit(
+        &self,
+        role: Role,
+        headers: &HeaderMap,
+        peer: Peer,
+        catalog: &Catalog,
+    ) -> Result<Arc<User>, Refusal> {
+        let is_local = is_local(headers, peer);
+        let user = match credentials(headers) {
+            _ if role == Role::Anybody => return Ok(Arc::default()),
+            None if role == Role::Scraper && is_local => return Ok(Arc::default()),
+            Some((scheme, login)) if scheme.eq_ignore_ascii_case("basic") => {
+                self.check_password(login, is_local, catalog).await
+            }
+            Some((scheme, token)) if scheme.eq_ignore_ascii_case("bearer") => self.check_token(token, catalog),
+            _ => None,
+        };
+        let user = user.ok_or_else(|| Refusal::new(StatusCode::UNAUTHORIZED, "not_authorized", "Not_Authorized"))?;
+        role.check(&user).map(|()| user)
+    }
+
+    async fn check_password(&self, login: &str, is_local: bool, catalog: &Catalog) -> Option<Arc<User>> {
+        let login = BASE64_STANDARD.decode(login).ok()?;
+        let colon = login.iter().position(|byte| *byte == b':')?;
+        let (name, password) = (ShortStr::new(&login[..colon])?, login[colon + 1..].to_vec());
+        let user = catalog.user(name).filter(|_| name != GUEST || is_local).cloned();
+        if user.as_ref().is_some_and(|user| user.remembers(&password)) {
+            return user;
+        }
+        let turn = self.hashing.clone().acquire_owned().await;
+        off_thread(move || {
+            let _turn = turn;
+            User::verify(user.as_deref(), &password).then_some(user).flatten()
+        })
+        .await
+    }
+
+    /// A token ends with its user's password.
+    fn check_token(&self, token: &str, catalog: &Catalog) -> Option<Arc<User>> {
+        let (then, _) = self.tokens().get(token).filter(|(_, issued)| issued.elapsed() < TOKEN_LIFE)?.clone();
+        catalog.user(then.name.as_short()).filter(|user| user.password == then.password).cloned()
+    }
+
+    fn tokens(&self) -> MutexGuard<'_, HashMap<String, (Arc<User>, Instant)>> {
+        self.tokens.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+pub(super) async fn log_in(call: Call) -> Answer {
+    if credentials(&call.headers).is_some_and(|(scheme, _)| !scheme.eq_ignore_ascii_case("basic")) {
+        return Err(Refusal::not_authorised("a new token takes the password"));
+    }
+    let (mut tokens, token) = (call.shared.logins.tokens(), Alphanumeric.sample_string(&mut rand::rng(), 40));
+    let own = || tokens.values().filter(|(user, _)| user.name == call.user.name).map(|(_, issued)| *issued);
+    let oldest = own().min().filter(|_| own().count() >= TOKENS_PER_USER_MAX);
+    tokens.retain(|_, (_, issued)| issued.elapsed() < TOKEN_LIFE && Some(*issued) != oldest);
+    tokens.insert(token.clone(), (call.user.clone(), Instant::now()));
+    found(json!({ "token": token }))
+}
+
+pub(super) async fn log_out(call: Call) -> Answer {
+    call.shared.logins.tokens().remove(credentials(&call.headers).unwrap_or_default().1);
+    super::call::done()
+}
+
+pub(super) async fn whoami(call: Call) -> Answer {
+    found(json!({ "name": call.user.name.to_string(), "tags": call.user.tags, "is_internal_user": true }))
+}
+
+fn credentials(headers: &HeaderMap) -> Option<(&str, &str)> {
+    let text = headers.get(header::AUTHORIZATION)?.to_str().unwrap_or_default();
+    Some(text.split_once(' ').map_or((text, ""), |(scheme, rest)| (scheme, rest.trim())))
+}
+
+/// Whether a program on this machine asks for itself. A proxy asks for others, and so does a browser on a site whose
+/// name has been pointed at loopback.
+fn is_local(headers: &HeaderMap, Peer(peer): Peer) -> bool {
+    let has_any = |names: &[&str]| names.iter().any(|name| headers.contains_key(*name));
+    let host = headers.get(header::HOST).and_then(|host| Authority::try_from(host.as_bytes()).ok());
+    let names_no_site = host.is_some_and(|host| {
+        host.host().eq_ignore_ascii_case("localhost") || host.host().trim_matches(['[', ']']).parse::<IpAddr>().is_ok()
+    });
+    let is_browser = headers.get(header::USER_AGENT).is_some_and(|agent| agent.as_bytes().starts_with(b"Mozilla/"))
+        || has_any(&["origin", "referer", "sec-fetch-site"]);
+    peer.ip().to_canonical().is_loopback()
+        && !has_any(&["forwarded", "x-forwarded-for"])
+        && (names_no_site || !is_browser)
+}

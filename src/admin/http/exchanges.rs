@@ -1,0 +1,139 @@
+//! Lists, declares and deletes exchanges, and explains their routes.
+
+use std::collections::BTreeSet;
+
+use serde::Deserialize;
+use serde_json::{Value as Json, json};
+
+use super::{
+    Answer, Call, Refusal, bindings,
+    call::{found, off_thread},
+    figures,
+};
+use crate::{
+    admin::{
+        definitions::{entries, export},
+        json::{self, Fields, MessageProperties, Text, joined},
+    },
+    catalog::{Action, Command, Exchange, ExchangeSpec, Resource, Step, Vhost},
+    routing::{Copies, ExchangeKind, Routing},
+};
+
+pub(super) async fn list(call: Call) -> Answer {
+    let mut all = Vec::new();
+    for vhost in call.vhosts()? {
+        all.extend(rows(&call, vhost, vhost.exchanges().map(|it| Some(&**it)).chain([None]).collect()).await);
+    }
+    call.list(all).await
+}
+
+pub(super) async fn show(call: Call) -> Answer {
+    let row = rows(&call, call.vhost()?, vec![call.exchange()?]).await.pop();
+    call.show(row.map(|row| joined(row, json!({ "incoming": [], "outgoing": [] }))))
+}
+
+pub(super) async fn declare(call: Call) -> Answer {
+    let ((vhost, grants), mut fields) = (call.workplace()?, call.fields()?);
+    fields.entry("durable").or_insert(json!(false));
+    fields.entry("type").or_insert(json!("direct"));
+    let spec = entries::exchange(fields)?;
+    grants.check(Action::Configure, spec.resource())?;
+    let existed = vhost.find_exchange(spec.name.as_short()).is_some();
+    if !existed {
+        grants.check_forwarding(spec.resource(), spec.alternate()?)?;
+    }
+    call.put(Command::DeclareExchange(spec), existed).await
+}
+
+pub(super) async fn delete(call: Call) -> Answer {
+    let ((vhost, grants), name) = (call.workplace()?, call.exchange_name("name"));
+    grants.check_exchange_deletion(Resource::exchange(&vhost.name, name.as_short()))?;
+    call.exchange()?;
+    call.change(Command::DeleteExchange { vhost: vhost.name.clone(), name, if_unused: call.flag("if-unused") }).await
+}
+
+pub(super) async fn explain(call: Call) -> Answer {
+    #[derive(Deserialize)]
+    struct Request {
+        #[serde(default)]
+        routing_key: Text,
+        headers: Option<Fields>,
+        #[serde(default)]
+        properties: MessageProperties,
+    }
+    off_thread(move || {
+        let (vhost, grants) = call.workplace()?;
+        let Request { routing_key: Text(key), headers, mut properties } = json::read(call.fields()?)?;
+        properties.headers = headers.or(properties.headers);
+        let (properties, mut copies, mut queues) = (properties.as_properties(), Copies::default(), Vec::new());
+        let (headers, encoded) = (properties.headers.unwrap_or_default(), properties.to_bytes());
+        copies.add_from(headers)?;
+        let routing = Routing {
+            key: key.as_short(),
+            copies: &copies.keys,
+            headers,
+            properties: &encoded,
+            serial: rand::random(),
+        };
+
+        let steps = vhost.explain(call.exchange()?, &routing);
+        for step in &steps {
+            let name = step.exchange.map(|exchange| exchange.spec.name.as_short());
+            grants.check(Action::Read, Resource::exchange(&vhost.name, name.unwrap_or_default()))?;
+        }
+        vhost.route(call.exchange()?, &routing, &mut queues);
+        let queues: BTreeSet<_> =
+            queues.into_iter().filter_map(|it| Some(call.catalog.queue(it)?.spec.name.to_string())).collect();
+        found(json!({ "queues": queues, "steps": steps.iter().map(|it| step(it, vhost, &routing)).collect::<Json>() }))
+    })
+    .await
+}
+
+impl Call {
+    /// The path's exchange; none for the default one.
+    pub(super) fn exchange(&self) -> Result<Option<&Exchange>, Refusal> {
+        let (vhost, name) = (self.vhost()?, self.exchange_name("name"));
+        match vhost.find_exchange(name.as_short()) {
+            None if !name.as_bytes().is_empty() => Err(Refusal::not_found()),
+            exchange => Ok(exchange),
+        }
+    }
+}
+
+fn step(step: &Step<'_>, vhost: &Vhost, routing: &Routing<'_>) -> Json {
+    let mut matched: Vec<_> = step.matched.iter().map(|binding| bindings::row(&vhost.name, binding)).collect();
+    if step.exchange.is_none() {
+        routing.for_each_key(|key| {
+            matched.extend(vhost.find_queue(key).map(|it| bindings::row(&vhost.name, &bindings::implicit(it))))
+        });
+    }
+    matched.sort_by_cached_key(|binding| format!("{}{}", binding["destination"], binding["routing_key"]));
+    let (spec, total) =
+        (spec_of(step.exchange, vhost), step.exchange.map_or(vhost.queue_count(), |it| it.bindings().count()));
+    json!({
+        "exchange": spec.name.to_string(),
+        "type": spec.kind.name(),
+        "unmatched": total.saturating_sub(matched.len()),
+        "bindings": matched,
+        "alternate_exchange": step.alternate.map(ToString::to_string),
+    })
+}
+
+async fn rows(call: &Call, vhost: &Vhost, exchanges: Vec<Option<&Exchange>>) -> Vec<Json> {
+    let ids: Vec<_> = exchanges.iter().map(|exchange| exchange.map_or(0, |exchange| exchange.id)).collect();
+    let readings = call.operator.exchange_flows(vhost, &ids).await;
+    let rows = exchanges.into_iter().zip(readings).map(|(exchange, flows)| {
+        let mut row = export::exchange(&spec_of(exchange, vhost));
+        row["message_stats"] = figures::flows(figures::OF_EXCHANGES, &flows);
+        row["user_who_performed_action"] = json!("");
+        if let Some(policy) = exchange.and_then(|exchange| exchange.policy.as_ref()) {
+            row["policy"] = json!(policy.name.to_string());
+        }
+        row
+    });
+    rows.collect()
+}
+
+fn spec_of(exchange: Option<&Exchange>, vhost: &Vhost) -> ExchangeSpec {
+    exchange.map_or_else(|| vhost.standard_exchange("", ExchangeKind::Direct, false), |exchange| exchange.spec.clone())
+}

@@ -1,0 +1,59 @@
+//! Counts and rates under RabbitMQ's names.
+
+use serde_json::{Value as Json, json};
+
+use crate::{
+    catalog::QueueEntry,
+    model::{
+        Flow::{self, *},
+        Reading,
+    },
+    queue::QueueReport,
+};
+
+pub(super) type Figures = [(&'static str, &'static [Flow])];
+
+pub(super) const DELIVERIES: &[Flow] = &[Deliver, DeliverNoAck, Get, GetNoAck];
+pub(super) const OF_CLIENTS: &Figures = &[
+    ("confirm", &[Confirm]),
+    ("return_unroutable", &[ReturnUnroutable]),
+    ("drop_unroutable", &[DropUnroutable]),
+    ("publish", &[Publish]),
+    ("deliver", &[Deliver]),
+    ("deliver_no_ack", &[DeliverNoAck]),
+    ("get", &[Get]),
+    ("get_no_ack", &[GetNoAck]),
+    ("get_empty", &[GetEmpty]),
+    ("deliver_get", DELIVERIES),
+    ("redeliver", &[Redeliver]),
+    ("ack", &[Ack]),
+];
+pub(super) const OF_QUEUES: &Figures = OF_CLIENTS.split_at(3).1;
+pub(super) const OF_EXCHANGES: &Figures = &[("publish_in", &[Publish]), ("publish_out", &[Route])];
+pub(super) const OF_SOCKETS: &Figures = &[("recv_oct", &[BytesIn]), ("send_oct", &[BytesOut])];
+
+pub(super) fn flows(figures: &Figures, reading: &Reading) -> Json {
+    figures.iter().flat_map(|(name, flows)| with_rate(name, reading.count(flows), reading.rate(flows))).collect()
+}
+
+/// For figures of which no rate is kept. Typed clients need the field all the same.
+pub(super) fn levels<'a>(figures: impl IntoIterator<Item = (&'a str, u64)>) -> Json {
+    figures.into_iter().flat_map(|(name, figure)| with_rate(name, figure, 0.0)).collect()
+}
+
+pub(super) fn depths<'a>(queues: impl IntoIterator<Item = &'a (QueueEntry, QueueReport)>) -> Json {
+    let (ready, unacked) = queues.into_iter().fold((0, 0), |sum, (_, it)| (sum.0 + it.ready, sum.1 + it.unacked));
+    levels([("messages", ready + unacked), ("messages_ready", ready), ("messages_unacknowledged", unacked)])
+}
+
+/// Fields that only Erlang gives a meaning to.
+pub(super) fn of_erlang_process() -> Json {
+    let settings = ["fullsweep_after", "max_heap_size", "min_bin_vheap_size", "min_heap_size", "minor_gcs"];
+    let mut fields = levels([("reductions", 0)]);
+    fields["garbage_collection"] = settings.into_iter().map(|name| (name, 0)).collect();
+    fields
+}
+
+fn with_rate(name: &str, count: u64, rate: f64) -> [(String, Json); 2] {
+    [(name.into(), count.into()), (format!("{name}_details"), json!({ "rate": (rate * 10.0).round() / 10.0 }))]
+}

@@ -1,0 +1,239 @@
+//! Publishes, gets, browses and moves messages.
+
+use base64::{Engine, prelude::BASE64_STANDARD};
+use bytes::Bytes;
+use serde::Deserialize;
+use serde_json::{Value as Json, json};
+use tokio::sync::oneshot;
+
+use super::{Answer, Call, Refusal, call::found};
+use crate::{
+    admin::{
+        json::{self, MessageProperties, Text},
+        operator::Destination,
+    },
+    amqp::{Exception, ShortStr},
+    catalog::{Action, QueueEntry, Resource},
+    mail::{Found, Origin, Outcome, Question},
+    model::{Body, Draft, Flow, LARGE_BODY_MIN, Marks},
+    routing::{Copies, Routing},
+    session::{BODY_SIZE_MAX, PROPERTIES_SIZE_MAX, Publishes},
+};
+
+const BROWSED_MAX: u32 = 1000;
+/// A get ends with the message that passes this size.
+const GOT_SIZE_MAX: usize = 32 << 20;
+
+#[derive(Clone, Copy, Default, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Encoding {
+    #[default]
+    #[serde(alias = "auto")]
+    String,
+    Base64,
+}
+
+pub(super) async fn publish(call: Call) -> Answer {
+    #[derive(Deserialize)]
+    struct Request {
+        routing_key: Text,
+        payload: String,
+        #[serde(default)]
+        payload_encoding: Encoding,
+        #[serde(default)]
+        properties: MessageProperties,
+    }
+    let ((vhost, grants), mut fields) = (call.workplace()?, call.fields()?);
+    // As RabbitMQ itself writes empty properties.
+    fields.retain(|name, value| name != "properties" || *value != json!([]));
+    let Request { routing_key, payload, payload_encoding, properties } = json::read(fields)?;
+    let body = Bytes::from(match payload_encoding {
+        Encoding::String => payload.into_bytes(),
+        Encoding::Base64 => {
+            BASE64_STANDARD.decode(payload).map_err(|_| Refusal::bad_request("payload is not base64"))?
+        }
+    });
+    let (exchange, properties) = (call.exchange_name("name"), properties.as_properties());
+    let (encoded, headers, mut copies) =
+        (properties.to_bytes(), properties.headers.unwrap_or_default(), Copies::default());
+    for (what, size, max) in
+        [("payload", body.len(), BODY_SIZE_MAX as usize), ("properties", encoded.len(), PROPERTIES_SIZE_MAX)]
+    {
+        if size > max {
+            return Err(Refusal::bad_request(format_args!("{what} of {size} bytes: the most is {max}")));
+        }
+    }
+    copies.add_from(headers)?;
+    let (key, mut queues) = (routing_key.0.as_short(), Vec::new());
+    let routing = Routing { key, copies: &copies.keys, headers, properties: &encoded, serial: rand::random() };
+    grants.check_publish(vhost, exchange.as_short(), &routing)?;
+    let source = vhost.exchange_to_publish_to(exchange.as_short())?;
+    let mut marks = call.user.check_properties(&properties)?;
+    marks.set(Marks::BLIND_COPIES, copies.has_blind);
+    vhost.route(source, &routing, &mut queues);
+
+    call.operator.check_no_alarm().await?;
+    let mut desk = call.operator.desk();
+    let parts = if body.len() < LARGE_BODY_MIN { Body::Copied(&body) } else { Body::Shared(&body) };
+    let draft = Draft { exchange: exchange.as_short(), routing_key: key, properties: &encoded, body: parts, marks };
+    desk.publish(&draft, &queues, Origin::Confirmed(desk.address, 1));
+    let publishes = Publishes { exchange: source.map_or(0, |it| it.id), count: 1, routes: queues.len() as u64 };
+    call.operator.traffic().add_publishes(vhost.id, publishes, &call.catalog, call.operator.wiring.now());
+    call.operator.traffic().body_sizes.record(body.len() as u64);
+    match desk.confirm().await.is_empty() {
+        true => found(json!({ "routed": !queues.is_empty() })),
+        false => Err(Refusal::bad_request("Unable to publish message: a full queue refused it")),
+    }
+}
+
+pub(super) async fn browse(call: Call) -> Answer {
+    let (skip, count) = (call.option("offset")?.unwrap_or(0), call.option("count")?.unwrap_or(20));
+    if count > BROWSED_MAX {
+        return Err(Refusal::bad_request(format_args!("count is {count}, but the most is {BROWSED_MAX}")));
+    }
+    let encoding = call.option::<String>("encoding")?.map(|name| serde_json::from_value(name.into()));
+    let encoding = encoding.transpose().map_err(Refusal::bad_request)?.unwrap_or_default();
+    look(&call, skip, count, encoding, call.option("truncate")?).await
+}
+
+/// With a mode that requeues, this only looks.
+pub(super) async fn get(call: Call) -> Answer {
+    #[derive(Deserialize)]
+    struct Request {
+        #[serde(deserialize_with = "json::number")]
+        count: u32,
+        ackmode: Mode,
+        #[serde(default)]
+        encoding: Encoding,
+        #[serde(default = "unlimited", deserialize_with = "json::number")]
+        truncate: u32,
+    }
+    #[derive(Deserialize)]
+    enum Mode {
+        #[serde(rename = "ack_requeue_true", alias = "reject_requeue_true")]
+        Look,
+        #[serde(rename = "ack_requeue_false")]
+        Take,
+        #[serde(rename = "reject_requeue_false")]
+        Reject,
+    }
+    fn unlimited() -> u32 {
+        u32::MAX
+    }
+    let queue = call.queue_for(Action::Read)?.clone();
+    let Request { count, ackmode, encoding, truncate } = json::read(call.fields()?)?;
+    let (outcome, truncate) = match ackmode {
+        Mode::Look => return look(&call, 0, count, encoding, Some(truncate as usize)).await,
+        Mode::Take => (Outcome::Taken, Some(truncate as usize)),
+        Mode::Reject => (Outcome::Rejected, Some(truncate as usize)),
+    };
+    let (vhost, operator) = (call.vhost()?.id, call.operator.clone());
+    found(
+        to_the_end(move |answer| async move {
+            let (mut desk, mut messages, mut positions, mut size) = (operator.desk(), Vec::new(), Vec::new(), 0);
+            let question = || Question::Get { no_ack: outcome == Outcome::Taken };
+            while messages.len() < count as usize && size < GOT_SIZE_MAX && !answer.is_closed() {
+                let Ok((mut got, remaining)) = desk.fetch(&queue, question()).await else { break };
+                let Some(got) = got.pop() else { break };
+                size += got.message.view().size();
+                positions.push(got.position);
+                messages.push(describe(&got, remaining, encoding, truncate));
+            }
+            let outcome = if answer.is_closed() { Outcome::Unsent } else { outcome };
+            positions.into_iter().for_each(|position| desk.settle(queue.address, position, outcome));
+            desk.confirm().await;
+            operator.traffic().meter(vhost).add(
+                Flow::get(outcome == Outcome::Taken),
+                messages.len() as u64,
+                operator.wiring.now(),
+            );
+            answer.send(Ok(messages.into())).ok();
+        })
+        .await?,
+    )
+}
+
+pub(super) async fn move_to_queue(call: Call) -> Answer {
+    #[derive(Deserialize)]
+    struct Request {
+        to: Text,
+    }
+    let source = source_of_move(&call)?;
+    let Request { to } = json::read(call.fields()?)?;
+    let target = call.vhost()?.queue(to.0.as_short())?;
+    if target.address == source.address {
+        return Err(Refusal::bad_request("a queue's messages cannot be moved to itself"));
+    }
+    move_messages(&call, source, Destination::Queue(target.clone())).await
+}
+
+pub(super) async fn redrive(call: Call) -> Answer {
+    move_messages(&call, source_of_move(&call)?, Destination::WhereItDied).await
+}
+
+/// A move takes the permissions that a client would need to do the same.
+fn source_of_move(call: &Call) -> Result<QueueEntry, Refusal> {
+    let (vhost, grants) = call.workplace()?;
+    grants.check(Action::Write, Resource::exchange(&vhost.name, ShortStr::default()))?;
+    call.queue_for(Action::Read).cloned()
+}
+
+async fn move_messages(call: &Call, source: QueueEntry, destination: Destination) -> Answer {
+    #[derive(Deserialize)]
+    struct Request {
+        count: Option<u64>,
+    }
+    let Request { count } = json::read(call.fields()?)?;
+    let (desk, user) = (call.operator.desk(), call.user.name.clone());
+    found(to_the_end(move |answer| async move {
+        let moved = desk.move_messages(&source, destination, count.unwrap_or(u64::MAX), || answer.is_closed()).await;
+        let moved = moved.map(|it| {
+            tracing::info!(by = ?user, vhost = ?source.spec.vhost, queue = ?source.spec.name, moved = it.moved, left = it.left, "moved messages");
+            json!({ "moved": it.moved, "left": it.left, "reasons": it.reasons })
+        });
+        answer.send(moved).ok();
+    })
+    .await?)
+}
+
+/// A handler is dropped when its client hangs up, but work that holds messages must go on to settle them.
+async fn to_the_end<Work: Future<Output = ()> + Send + 'static>(
+    work: impl FnOnce(oneshot::Sender<Result<Json, Exception>>) -> Work,
+) -> Result<Json, Exception> {
+    let (sender, answer) = oneshot::channel();
+    tokio::spawn(work(sender));
+    answer.await.expect("the work answers")
+}
+
+async fn look(call: &Call, skip: u64, count: u32, encoding: Encoding, truncate: Option<usize>) -> Answer {
+    let (messages, ready) =
+        call.operator.desk().fetch(call.queue_for(Action::Read)?, Question::Browse { skip, count }).await?;
+    let behind = |index: u64| ready.saturating_sub(skip).saturating_sub(index);
+    found(
+        messages.iter().zip(1..).map(|(message, index)| describe(message, behind(index), encoding, truncate)).collect(),
+    )
+}
+
+fn describe(
+    Found { message, redelivered, .. }: &Found,
+    behind: u64,
+    encoding: Encoding,
+    truncate: Option<usize>,
+) -> Json {
+    let parts = message.view().parts();
+    let (body, size_max) = (parts.body.as_bytes(), truncate.unwrap_or(usize::MAX));
+    let (payload, payload_encoding) = match str::from_utf8(body) {
+        Ok(text) if encoding == Encoding::String => (text[..text.floor_char_boundary(size_max)].into(), "string"),
+        _ => (BASE64_STANDARD.encode(&body[..body.len().min(size_max)]), "base64"),
+    };
+    json!({
+        "payload": payload,
+        "payload_encoding": payload_encoding,
+        "payload_bytes": body.len(),
+        "redelivered": redelivered,
+        "exchange": parts.exchange.to_string(),
+        "routing_key": parts.routing_key.to_string(),
+        "message_count": behind,
+        "properties": json::of_properties(&message.view().properties()),
+    })
+}

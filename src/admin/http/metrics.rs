@@ -1,0 +1,219 @@
+//! Metrics for Prometheus: those that RabbitMQ's dashboards read, each queue's depth, and each shard's load.
+
+use axum::{http::header, response::IntoResponse};
+use prometheus::{
+    TEXT_FORMAT, TextEncoder,
+    proto::{self, LabelPair, Metric, MetricFamily, MetricType},
+};
+
+use super::{Answer, Call, call::off_thread, figures::DELIVERIES};
+use crate::{
+    admin::operator::{ShardReport, Totals},
+    catalog::{QueueEntry, Vhost},
+    model::{
+        Flow::{self, *},
+        Histogram,
+    },
+    queue::QueueReport,
+    session::{COMPATIBILITY_LEVEL, SessionReport},
+};
+
+const FLOWS: [(&str, &[Flow], &str); 14] = [
+    ("received", &[Publish], "Messages published"),
+    ("received_confirm", &[PublishToConfirm], "Messages published in confirm mode"),
+    ("confirmed", &[Confirm], "Messages confirmed to publishers"),
+    ("routed", &[Route], "Messages routed, once for each queue"),
+    ("unroutable_dropped", &[DropUnroutable], "Messages dropped for want of a queue"),
+    ("unroutable_returned", &[ReturnUnroutable], "Messages returned for want of a queue"),
+    ("delivered", DELIVERIES, "Messages handed to clients"),
+    ("delivered_consume_manual_ack", &[Deliver], "Messages delivered to consumers that acknowledge"),
+    ("delivered_consume_auto_ack", &[DeliverNoAck], "Messages delivered to consumers that do not acknowledge"),
+    ("delivered_get_manual_ack", &[Get], "Messages got, to be acknowledged"),
+    ("delivered_get_auto_ack", &[GetNoAck], "Messages got, not to be acknowledged"),
+    ("get_empty", &[GetEmpty], "Gets that found no message"),
+    ("redelivered", &[Redeliver], "Messages handed to clients again"),
+    ("acknowledged", &[Ack], "Messages acknowledged"),
+];
+
+type Labels = Vec<(&'static str, String)>;
+
+#[derive(Default)]
+struct Page(String);
+
+pub(super) async fn scrape(call: Call) -> Answer {
+    let operator = &call.operator;
+    let queues = operator.queues(call.catalog.vhosts().flat_map(Vhost::queues).collect()).await;
+    let (sessions, totals, shards) =
+        (operator.sessions().await, operator.totals().await, operator.shard_reports().await);
+    let is_blocked = operator.alarm().await.is_some();
+    let page = off_thread(move || {
+        let mut page = Page::default();
+        page.add_node(&call, is_blocked);
+        page.add_clients(&sessions, &totals);
+        page.add_queues(&call, &queues, &totals);
+        page.add_shards(&shards);
+        page.0
+    });
+    Ok(([(header::CONTENT_TYPE, TEXT_FORMAT)], page.await).into_response())
+}
+
+impl Page {
+    fn add_node(&mut self, call: &Call, is_blocked: bool) {
+        let (node, usage) = (&call.operator.node, call.operator.wiring.usage());
+        let identity = vec![
+            ("rabbitmq_cluster", call.cluster_name()),
+            ("rabbitmq_node", node.name.clone()),
+            ("rabbitmq_endpoint", "aggregated".into()),
+        ];
+        self.series("rabbitmq_identity_info", "The node's names", [(identity, 1.0)]);
+        let versions = vec![
+            ("rabbitmq_version", COMPATIBILITY_LEVEL.into()),
+            ("shardmq_version", env!("CARGO_PKG_VERSION").into()),
+        ];
+        self.series("rabbitmq_build_info", "The version, and the RabbitMQ release that it follows", [(versions, 1.0)]);
+        self.figure("process_open_fds", "Open file descriptors", usage.open_files);
+        self.figure("process_max_fds", "The limit on file descriptors", usage.open_files_max);
+        self.figure("process_resident_memory_bytes", "Resident memory", usage.memory);
+        self.figure("resident_memory_limit_bytes", "The memory to stay within", node.memory_limit);
+        self.figure("disk_space_available_bytes", "Free space on the data folder's disk", usage.disk_free);
+        self.figure(
+            "disk_space_available_limit_bytes",
+            "Below this free space, publishers are blocked",
+            node.disk_free_min,
+        );
+        self.figure("alarms_free_disk_space_watermark", "1 while the disk blocks publishers", is_blocked.into());
+    }
+
+    fn add_clients(&mut self, sessions: &[SessionReport], totals: &Totals) {
+        let channels = || sessions.iter().flat_map(|session| &session.channels);
+        let consumers = channels().map(|channel| channel.consumers.len() as u64).sum();
+        self.figure("connections", "Open connections", sessions.len() as u64);
+        self.figure("connections_opened_total", "Connections accepted", totals.churn.connections_opened);
+        self.figure("connections_closed_total", "Connections ended", totals.churn.connections_closed);
+        self.figure("channels", "Open channels", channels().count() as u64);
+        self.figure("channels_opened_total", "Channels opened", totals.churn.channels_opened);
+        self.figure("channels_closed_total", "Channels closed", totals.churn.channels_closed);
+        self.figure("consumers", "Consumers", consumers);
+
+        let protocol = || vec![("protocol", "amqp091".into())];
+        let publishers = channels().filter(|channel| channel.flows.count(&[Publish]) > 0).count();
+        self.series(
+            "rabbitmq_global_publishers",
+            "Open channels that have published",
+            [(protocol(), publishers as f64)],
+        );
+        self.series("rabbitmq_global_consumers", "Consumers", [(protocol(), consumers as f64)]);
+        for (name, flows, help) in FLOWS {
+            self.series(
+                &format!("rabbitmq_global_messages_{name}_total"),
+                help,
+                [(protocol(), totals.flows.count(flows) as f64)],
+            );
+        }
+        self.histograms(
+            "rabbitmq_message_size_bytes",
+            "Sizes of published bodies",
+            1.0,
+            [(protocol(), totals.body_sizes)],
+        );
+    }
+
+    fn add_queues(&mut self, call: &Call, queues: &[(QueueEntry, QueueReport)], totals: &Totals) {
+        self.figure("queues", "Queues", queues.len() as u64);
+        self.figure("queues_declared_total", "Declarations of queues", totals.churn.queues_declared);
+        self.figure("queues_created_total", "Queues created", call.catalog.queues_created);
+        self.figure("queues_deleted_total", "Queues deleted", call.catalog.queues_deleted);
+        type Read = fn(&QueueReport) -> u64;
+        let figures: [(&str, &str, Read); 4] = [
+            ("messages", "Ready and unacknowledged messages", |queue| queue.ready + queue.unacked),
+            ("messages_ready", "Messages that wait for a consumer", |queue| queue.ready),
+            ("messages_unacked", "Messages that wait for an acknowledgement", |queue| queue.unacked),
+            ("consumers", "Consumers of queues", |queue| queue.consumers.into()),
+        ];
+        for (name, help, read) in figures {
+            self.figure(&format!("queue_{name}"), help, queues.iter().map(|(_, report)| read(report)).sum());
+            let each = queues.iter().map(|(QueueEntry { spec, .. }, report)| {
+                (vec![("vhost", spec.vhost.to_string()), ("queue", spec.name.to_string())], read(report) as f64)
+            });
+            self.series(&format!("rabbitmq_detailed_queue_{name}"), help, each);
+        }
+    }
+
+    fn add_shards(&mut self, shards: &[ShardReport]) {
+        let each = || shards.iter().map(|shard| (vec![("shard", shard.id.to_string())], shard));
+        let busy = each().map(|(labels, shard)| (labels, shard.busy_time.as_secs_f64()));
+        self.series("shardmq_shard_busy_seconds_total", "CPU time of the shard's thread", busy);
+        let crossed = each().map(|(labels, shard)| (labels, shard.load.from_other_shards as f64));
+        self.series("shardmq_shard_cross_shard_messages_total", "Messages that came from other shards", crossed);
+        let sizes = each().map(|(labels, shard)| (labels, shard.load.batch_sizes));
+        self.histograms("shardmq_shard_batch_messages", "Messages in each batch", 1.0, sizes);
+        let syncs = each().map(|(labels, shard)| (labels, shard.sync_times));
+        self.histograms("shardmq_shard_sync_seconds", "Time to write and sync the journal", 1e6, syncs);
+    }
+
+    fn figure(&mut self, name: &str, help: &str, figure: u64) {
+        self.series(&format!("rabbitmq_{name}"), help, [(Labels::new(), figure as f64)]);
+    }
+
+    /// A name that ends in `_total` is a counter's.
+    fn series(&mut self, name: &str, help: &str, values: impl IntoIterator<Item = (Labels, f64)>) {
+        let kind = if name.ends_with("_total") { MetricType::COUNTER } else { MetricType::GAUGE };
+        let metrics = values.into_iter().map(|(labels, value)| {
+            let (mut metric, mut counter, mut gauge) =
+                (labelled(labels), proto::Counter::default(), proto::Gauge::default());
+            counter.set_value(value);
+            gauge.set_value(value);
+            metric.set_counter(counter);
+            metric.set_gauge(gauge);
+            metric
+        });
+        self.family(name, help, kind, metrics.collect());
+    }
+
+    /// Their figures are divided by `unit`.
+    fn histograms<const LEAST: u64, const FACTOR: u64>(
+        &mut self,
+        name: &str,
+        help: &str,
+        unit: f64,
+        values: impl IntoIterator<Item = (Labels, Histogram<LEAST, FACTOR>)>,
+    ) {
+        let bucket = |(bound, count)| {
+            let mut bucket = proto::Bucket::default();
+            bucket.set_upper_bound(bound as f64 / unit);
+            bucket.set_cumulative_count(count);
+            bucket
+        };
+        let metrics = values.into_iter().map(|(labels, value)| {
+            let (mut metric, mut histogram) = (labelled(labels), proto::Histogram::default());
+            histogram.set_sample_count(value.count());
+            histogram.set_sample_sum(value.sum as f64 / unit);
+            histogram.set_bucket(value.buckets().map(bucket).collect());
+            metric.set_histogram(histogram);
+            metric
+        });
+        self.family(name, help, MetricType::HISTOGRAM, metrics.collect());
+    }
+
+    fn family(&mut self, name: &str, help: &str, kind: MetricType, metrics: Vec<Metric>) {
+        if metrics.is_empty() {
+            return;
+        }
+        let mut family = MetricFamily::default();
+        family.set_name(name.into());
+        family.set_help(help.into());
+        family.set_field_type(kind);
+        family.set_metric(metrics);
+        TextEncoder.encode_utf8(&[family], &mut self.0).expect("it has a name and metrics");
+    }
+}
+
+fn labelled(labels: Labels) -> Metric {
+    let pair = |(name, value): (&str, String)| {
+        let mut pair = LabelPair::default();
+        pair.set_name(name.into());
+        pair.set_value(value);
+        pair
+    };
+    Metric::from_label(labels.into_iter().map(pair).collect())
+}

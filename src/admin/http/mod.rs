@@ -1,0 +1,75 @@
+//! The HTTP API, the console's files and the metrics. `routes.rs` is the table of contents.
+
+mod auth;
+mod bindings;
+mod call;
+mod connections;
+mod console;
+mod definitions;
+mod exchanges;
+mod figures;
+mod health;
+mod listing;
+mod messages;
+mod metrics;
+mod nodes;
+mod overview;
+mod parameters;
+mod permissions;
+mod policies;
+mod queues;
+mod refusal;
+mod routes;
+mod users;
+mod vhosts;
+
+use std::{net::SocketAddr, sync::Arc};
+
+use axum::{
+    Router,
+    http::{HeaderValue, StatusCode, header},
+    middleware::map_response,
+    response::{IntoResponse, Response},
+};
+use tower_http::{csrf::CsrfLayer, normalize_path::NormalizePath};
+
+use self::{
+    auth::Logins,
+    call::Call,
+    refusal::{Answer, Refusal},
+};
+use super::Operator;
+
+const CONTENT_SECURITY_POLICY: &str = "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'; \
+    base-uri 'none'; form-action 'none'; require-trusted-types-for 'script'";
+
+/// Each request must have one among its extensions.
+#[derive(Clone, Copy)]
+pub struct Peer(pub SocketAddr);
+
+struct Shared {
+    operator: Arc<Operator>,
+    logins: Logins,
+}
+
+pub fn service(operator: Arc<Operator>) -> NormalizePath<Router> {
+    let from_other_site =
+        |_| Refusal::new(StatusCode::FORBIDDEN, "forbidden", "a page of another site sent this").into_response();
+    let router = routes::all()
+        .fallback(console::file)
+        .layer(CsrfLayer::new().with_rejection_response(from_other_site))
+        .layer(map_response(confine))
+        .with_state(Arc::new(Shared { operator, logins: Logins::default() }));
+    NormalizePath::trim_trailing_slash(router)
+}
+
+/// Keeps a browser from running, framing or storing what users have written.
+async fn confine(mut response: Response) -> Response {
+    let headers = [
+        (header::CONTENT_SECURITY_POLICY, CONTENT_SECURITY_POLICY),
+        (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
+        (header::CACHE_CONTROL, "no-store"),
+    ];
+    response.headers_mut().extend(headers.map(|(name, value)| (name, HeaderValue::from_static(value))));
+    response
+}

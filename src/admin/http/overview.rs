@@ -1,0 +1,145 @@
+//! The broker at a glance.
+
+use serde::Deserialize;
+use serde_json::{Value as Json, json};
+
+use super::{Answer, Call, auth::Role, call::found, figures};
+use crate::{
+    admin::{
+        Node,
+        json::{self, joined},
+    },
+    catalog::{Command, Record, Vhost},
+    model::Reading,
+    routing::ExchangeKind,
+    session::{COMPATIBILITY_LEVEL, Churn},
+};
+
+const CLUSTER_NAME: &str = "cluster_name";
+
+/// A user without the monitoring tag gets the totals of its own vhosts and connections.
+pub(super) async fn show(call: Call) -> Answer {
+    let (operator, sees_all) = (&call.operator, call.has_role(Role::Monitoring));
+    let vhosts: Vec<_> = call.catalog.vhosts().filter(|vhost| sees_all || call.may_see(vhost)).collect();
+    let queues = operator.queues(vhosts.iter().copied().flat_map(Vhost::queues).collect()).await;
+    let (totals, mut sessions) = (operator.totals().await, operator.sessions().await);
+    sessions.retain(|session| sees_all || session.user == call.user.name);
+    let mut own_flows = Reading::default();
+    vhosts.iter().filter_map(|vhost| totals.by_vhost.get(&vhost.id)).for_each(|flows| own_flows += flows);
+    let message_stats = figures::flows(figures::OF_CLIENTS, if sees_all { &totals.flows } else { &own_flows });
+
+    let mut overview = json!({
+        "management_version": COMPATIBILITY_LEVEL,
+        "product_name": "shardmq",
+        "product_version": env!("CARGO_PKG_VERSION"),
+        "shardmq_version": env!("CARGO_PKG_VERSION"),
+        "cluster_name": call.cluster_name(),
+        "cluster_tags": {},
+        "node_tags": {},
+        "sample_retention_policies": { "global": [], "basic": [], "detailed": [] },
+        "disable_stats": false,
+        "default_queue_type": "classic",
+        "is_op_policy_updating_enabled": true,
+        "enable_queue_totals": false,
+        "statistics_db_event_queue": 0,
+        "alarms": Vec::from_iter(operator.alarm().await),
+        "message_stats": joined(message_stats, figures::levels([("disk_reads", 0), ("disk_writes", 0)])),
+        "churn_rates": churn(&call, &totals.churn),
+        "queue_totals": figures::depths(&queues),
+        "object_totals": {
+            "connections": sessions.len(),
+            "channels": sessions.iter().map(|session| session.channels.len()).sum::<usize>(),
+            "consumers": queues.iter().map(|(_, queue)| u64::from(queue.consumers)).sum::<u64>(),
+            "exchanges": vhosts.iter().map(|vhost| vhost.exchanges().count() + 1).sum::<usize>(),
+            "queues": queues.len(),
+        },
+    });
+    if sees_all {
+        overview = joined(
+            overview,
+            json!({ "node": operator.node.name, "listeners": listeners(&operator.node), "contexts": contexts(&operator.node) }),
+        );
+    }
+    call.show(Some(joined(overview, software())))
+}
+
+pub(super) async fn cluster_name(call: Call) -> Answer {
+    found(json!({ "name": call.cluster_name() }))
+}
+
+pub(super) async fn set_cluster_name(call: Call) -> Answer {
+    #[derive(Deserialize)]
+    struct Body {
+        name: String,
+    }
+    let Body { name } = json::read(call.fields()?)?;
+    call.change(Command::Put(Record::Parameter { name: CLUSTER_NAME.into(), json: json!(name).to_string().into() }))
+        .await
+}
+
+/// For lists of things that shardmq has none of.
+pub(super) async fn none(_: Call) -> Answer {
+    found(json!([]))
+}
+
+impl Call {
+    pub(super) fn cluster_name(&self) -> String {
+        let parameter = self.catalog.parameters().find(|(name, _)| name.as_short() == CLUSTER_NAME);
+        parameter
+            .and_then(|(_, json)| serde_json::from_str(json).ok())
+            .unwrap_or_else(|| self.operator.node.name.clone())
+    }
+}
+
+/// What the overview and a node both say.
+pub(super) fn software() -> Json {
+    json!({
+        "rabbitmq_version": COMPATIBILITY_LEVEL,
+        "erlang_version": "",
+        "erlang_full_version": "",
+        "crypto_lib_version": "",
+        "rates_mode": "basic",
+        "exchange_types": ExchangeKind::ALL.map(|kind| json!({ "name": kind.name(), "description": "", "enabled": true })),
+    })
+}
+
+pub(super) fn churn(call: &Call, churn: &Churn) -> Json {
+    figures::levels([
+        ("connection_created", churn.connections_opened),
+        ("connection_closed", churn.connections_closed),
+        ("channel_created", churn.channels_opened),
+        ("channel_closed", churn.channels_closed),
+        ("queue_declared", churn.queues_declared),
+        ("queue_created", call.catalog.queues_created),
+        ("queue_deleted", call.catalog.queues_deleted),
+    ])
+}
+
+fn listeners(node: &Node) -> Json {
+    let listeners = node.ports.iter().map(|port| {
+        json!({
+            "node": node.name,
+            "protocol": port.protocol,
+            "ip_address": port.address.ip(),
+            "port": port.address.port(),
+            "tls": port.is_tls,
+            "socket_opts": {},
+        })
+    });
+    listeners.collect()
+}
+
+pub(super) fn contexts(node: &Node) -> Json {
+    let contexts = node.ports.iter().filter(|port| port.protocol.starts_with("http")).map(|port| {
+        json!({
+            "node": node.name,
+            "description": "shardmq console",
+            "path": "/",
+            "ip": port.address.ip(),
+            "port": port.address.port().to_string(),
+            "cowboy_opts": "",
+            "ssl_opts": [],
+        })
+    });
+    contexts.collect()
+}

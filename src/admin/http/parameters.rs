@@ -1,0 +1,111 @@
+//! Limits, global parameters, and RabbitMQ's other way to limits and operator policies: a vhost's parameters.
+
+use serde_json::{Value as Json, json};
+
+use super::{Answer, Call, Refusal, auth::Role, policies};
+use crate::{
+    admin::definitions::{entries, export},
+    catalog::{Command, Limit, PolicyKind, Record},
+    model::Name,
+};
+
+pub(super) async fn list_limits(call: Call, limits: [Limit; 2]) -> Answer {
+    let (holder, sees_all) = (limits[0].holder(), call.has_role(Role::Monitoring));
+    let names: Vec<_> = match limits == Limit::OF_VHOSTS {
+        true if sees_all => call.catalog.vhosts().map(|vhost| &vhost.name).collect(),
+        true => call.vhosts()?.into_iter().map(|vhost| &vhost.name).collect(),
+        false => {
+            call.catalog.users().map(|user| &user.name).filter(|name| sees_all || **name == call.user.name).collect()
+        }
+    };
+    let named = names.into_iter().filter(|name| call.part(holder).is_none_or(|wanted| name.as_short() == wanted));
+    let rows =
+        named.map(|name| json!({ holder: name.to_string(), "value": export::limits(limits, name, &call.catalog) }));
+    let rows = rows.filter(|row| row["value"] != json!({})).collect();
+    call.list(rows).await
+}
+
+pub(super) async fn put_limit(call: Call, limits: [Limit; 2]) -> Answer {
+    set_limit(&call, limits, call.fields()?.remove("value").unwrap_or_default()).await
+}
+
+pub(super) async fn delete_limit(call: Call, limits: [Limit; 2]) -> Answer {
+    set_limit(&call, limits, json!(-1)).await
+}
+
+async fn set_limit(call: &Call, limits: [Limit; 2], max: Json) -> Answer {
+    let maxima = json!({ call.part("name").unwrap_or_default(): max });
+    call.change(Command::All(entries::limits(limits, &call.name(limits[0].holder()), maxima)?)).await
+}
+
+pub(super) async fn list(call: Call) -> Answer {
+    call.list(parameters(&call)?).await
+}
+
+pub(super) async fn show(call: Call) -> Answer {
+    call.show(parameters(&call)?.pop())
+}
+
+/// Both components cap what a policymaker may do, so only an administrator changes them.
+pub(super) async fn put(call: Call) -> Answer {
+    Role::Administrator.check(&call.user)?;
+    let (vhost, mut fields) = (&call.vhost()?.name, call.fields()?);
+    match (call.part("component").unwrap_or_default(), fields.remove("value").unwrap_or_default()) {
+        ("operator_policy", Json::Object(policy)) => {
+            policies::put_fields(&call, policy.into_iter().chain(fields).collect(), PolicyKind::Operator).await
+        }
+        ("operator_policy", _) => Err(Refusal::bad_request("value: expected an object")),
+        ("vhost-limits", maxima) => {
+            let commands = [no_limits(vhost), entries::limits(Limit::OF_VHOSTS, vhost, maxima)?].concat();
+            call.put(Command::All(commands), !parameters(&call)?.is_empty()).await
+        }
+        (other, _) => Err(Refusal::bad_request(format_args!("shardmq has no component '{other}'"))),
+    }
+}
+
+pub(super) async fn delete(call: Call) -> Answer {
+    Role::Administrator.check(&call.user)?;
+    parameters(&call)?.pop().ok_or_else(Refusal::not_found)?;
+    match call.part("component") {
+        Some("operator_policy") => policies::delete(call, PolicyKind::Operator).await,
+        _ => call.change(Command::All(no_limits(&call.name("vhost")))).await,
+    }
+}
+
+pub(super) async fn list_global(call: Call) -> Answer {
+    call.list(export::global_parameters(&call.catalog).collect()).await
+}
+
+pub(super) async fn show_global(call: Call) -> Answer {
+    call.show(global(&call))
+}
+
+pub(super) async fn put_global(call: Call) -> Answer {
+    call.put(Command::Put(entries::global_parameter(call.fields()?)?), global(&call).is_some()).await
+}
+
+pub(super) async fn delete_global(call: Call) -> Answer {
+    global(&call).ok_or_else(Refusal::not_found)?;
+    call.change(Command::Remove(Record::Parameter { name: call.name("name"), json: "".into() })).await
+}
+
+fn global(call: &Call) -> Option<Json> {
+    export::global_parameters(&call.catalog).find(|parameter| parameter["name"].as_str() == call.part("name"))
+}
+
+/// Those that the path picks.
+fn parameters(call: &Call) -> Result<Vec<Json>, Refusal> {
+    let is_picked = |parameter: &Json| {
+        ["component", "name"].iter().all(|it| call.part(it).is_none_or(|part| parameter[it] == part))
+    };
+    Ok(call
+        .vhosts()?
+        .into_iter()
+        .flat_map(|vhost| export::parameters(vhost, &call.catalog))
+        .filter(is_picked)
+        .collect())
+}
+
+fn no_limits(vhost: &Name) -> Vec<Command> {
+    Limit::OF_VHOSTS.map(|limit| Command::Remove(Record::Limit { limit, of: vhost.clone(), max: 0 })).into()
+}

@@ -1,0 +1,67 @@
+//! Permissions, and topic permissions.
+
+use super::{Answer, Call, Refusal};
+use crate::{
+    admin::definitions::{entries, export},
+    catalog::{Command, Grants, Permission, Record, TopicPermission, Vhost},
+};
+
+pub(super) async fn list(call: Call) -> Answer {
+    call.list(permissions(&call)?.into_iter().map(export::permission).collect()).await
+}
+
+pub(super) async fn show(call: Call) -> Answer {
+    call.show(permissions(&call)?.pop().map(export::permission))
+}
+
+pub(super) async fn put(call: Call) -> Answer {
+    let existed = !permissions(&call).map_err(unknown_holder)?.is_empty();
+    call.put(Command::Put(entries::permission(call.fields()?)?), existed).await
+}
+
+pub(super) async fn delete(call: Call) -> Answer {
+    let permission = permissions(&call)?.pop().ok_or_else(Refusal::not_found)?;
+    call.change(Command::Remove(Record::Permission(permission.clone()))).await
+}
+
+pub(super) async fn list_topics(call: Call) -> Answer {
+    call.list(topics(&call)?.into_iter().map(export::topic_permission).collect()).await
+}
+
+pub(super) async fn show_topics(call: Call) -> Answer {
+    if topics(&call)?.is_empty() { Err(Refusal::not_found()) } else { list_topics(call).await }
+}
+
+pub(super) async fn put_topic(call: Call) -> Answer {
+    let existed = !topics(&call).map_err(unknown_holder)?.is_empty();
+    call.put(Command::Put(entries::topic_permission(call.fields()?)?), existed).await
+}
+
+pub(super) async fn delete_topics(call: Call) -> Answer {
+    let removals = topics(&call)?.into_iter().map(|it| Command::Remove(Record::TopicPermission(it.clone())));
+    let removals = Some(Vec::from_iter(removals)).filter(|all| !all.is_empty()).ok_or_else(Refusal::not_found)?;
+    call.change(Command::All(removals)).await
+}
+
+/// Those of the path's vhost and user, as far as it names them.
+fn grants(call: &Call) -> Result<impl Iterator<Item = &Grants>, Refusal> {
+    let user = call.part("user").map(|_| call.named_user()).transpose()?;
+    let mut all: Vec<_> = call.vhosts()?.into_iter().flat_map(Vhost::grants).map(|grants| &**grants).collect();
+    all.retain(|grants| user.is_none_or(|user| user.name == grants.user));
+    all.sort_by_key(|grants| &grants.user);
+    Ok(all.into_iter())
+}
+
+fn permissions(call: &Call) -> Result<Vec<&Permission>, Refusal> {
+    Ok(grants(call)?.filter_map(Grants::permission).collect())
+}
+
+fn topics(call: &Call) -> Result<Vec<&TopicPermission>, Refusal> {
+    let is_named =
+        |topic: &&TopicPermission| call.part("exchange").is_none_or(|name| topic.exchange.as_short() == name);
+    Ok(grants(call)?.flat_map(Grants::topic_permissions).filter(is_named).collect())
+}
+
+fn unknown_holder(_: Refusal) -> Refusal {
+    Refusal::bad_request("vhost_or_user_not_found")
+}

@@ -1,0 +1,172 @@
+//! Lists, declares, purges and deletes queues.
+
+use std::sync::Arc;
+
+use serde_json::{Value as Json, json};
+
+use super::{
+    Answer, Call, Refusal,
+    call::done,
+    connections, figures,
+    listing::{Row, field_of},
+};
+use crate::{
+    admin::{
+        Operator,
+        definitions::{entries, export},
+        json::{joined, of_table},
+    },
+    catalog::{Action, Command, QueueEntry, Resource, Vhost},
+    mail::Question,
+    model::ShardId,
+    queue::QueueReport,
+};
+
+struct QueueRow(Arc<Operator>, (QueueEntry, QueueReport));
+
+pub(super) async fn list(call: Call) -> Answer {
+    let shard: Option<ShardId> = call.option("shard")?;
+    let queues = call.vhosts()?.into_iter().flat_map(Vhost::queues);
+    let queues = queues.filter(|queue| shard.is_none_or(|shard| shard == queue.address.shard())).collect();
+    let reports = call.operator.queues(queues).await;
+    call.list(reports.into_iter().map(|queue| QueueRow(call.operator.clone(), queue)).collect()).await
+}
+
+pub(super) async fn show(call: Call) -> Answer {
+    let queue = call.queue()?;
+    let report = call.operator.queues(vec![queue]).await.pop().ok_or_else(Refusal::not_found)?;
+    let sessions = match report.1.consumers > 0 || queue.spec.owner.is_some() {
+        true => call.operator.sessions().await,
+        false => Vec::new(),
+    };
+    let consumers = connections::consumers_among(&call, &sessions, |_, _, it| it.queue == queue.address).await;
+    let tag_where =
+        |field: &str, value: Json| consumers.iter().find(|it| it[field] == value).map(|it| &it["consumer_tag"]);
+    let mut details = json!({
+        "exclusive_consumer_tag": tag_where("exclusive", json!(true)),
+        "single_active_consumer_tag": tag_where("activity_status", json!("single_active")),
+        "consumer_details": consumers,
+        "deliveries": [],
+        "incoming": [],
+    });
+    if let Some(owner) = sessions.iter().find(|session| Some(session.id) == queue.spec.owner) {
+        details["owner_pid_details"] = connections::connection_details(owner);
+    }
+    call.show(Some(joined(QueueRow(call.operator.clone(), report).json(), details)))
+}
+
+pub(super) async fn declare(call: Call) -> Answer {
+    let ((vhost, grants), mut fields) = (call.workplace()?, call.fields()?);
+    fields.entry("durable").or_insert(json!(false));
+    let spec = vhost.with_default_type(Arc::new(entries::queue(fields)?));
+    spec.resource().check_new_name()?;
+    grants.check(Action::Configure, spec.resource())?;
+    spec.check_arguments()?;
+    let existed = vhost.find_queue(spec.name.as_short()).is_some();
+    if !existed {
+        grants.check_forwarding(spec.resource(), spec.settings().dead_letter_exchange)?;
+    }
+    let answer = call.put(Command::DeclareQueue(spec.clone()), existed).await?;
+    call.operator.traffic().churn.queues_declared += 1;
+    // As for a client, the declaration counts as a use, and starts the time that `x-expires` allows.
+    if let Some(queue) = call.operator.wiring.catalog().vhost(&spec.vhost)?.find_queue(spec.name.as_short()) {
+        call.operator.desk().ask(queue, Question::Count).await.ok();
+    }
+    Ok(answer)
+}
+
+pub(super) async fn delete(call: Call) -> Answer {
+    let question = Question::Delete { if_unused: call.flag("if-unused"), if_empty: call.flag("if-empty") };
+    call.operator.desk().ask(call.queue_for(Action::Configure)?, question).await?;
+    done()
+}
+
+pub(super) async fn purge(call: Call) -> Answer {
+    call.operator.desk().ask(call.queue_for(Action::Read)?, Question::Purge).await?;
+    done()
+}
+
+impl Call {
+    /// The path's queue, to look at.
+    pub(super) fn queue(&self) -> Result<&QueueEntry, Refusal> {
+        let queue = self.vhost()?.find_queue(self.name("name").as_short());
+        queue.filter(|queue| !queue.spec.is_reply_queue()).ok_or_else(Refusal::not_found)
+    }
+
+    /// The path's queue, to work on. An exclusive one is its connection's alone.
+    pub(super) fn queue_for(&self, action: Action) -> Result<&QueueEntry, Refusal> {
+        let (vhost, grants) = self.workplace()?;
+        grants.check(action, Resource::queue(&vhost.name, self.name("name").as_short()))?;
+        let queue = self.queue()?;
+        if queue.spec.owner.is_some() { Err(queue.spec.locked().into()) } else { Ok(queue) }
+    }
+}
+
+impl Row for QueueRow {
+    fn json(&self) -> Json {
+        let Self(operator, both @ (QueueEntry { address, spec, rules }, report)) = self;
+        let [policy, operator_policy] = rules.policies.each_ref().map(|it| it.as_ref().map(|it| it.name.to_string()));
+        let warning = |(typed, likely)| format!("the argument '{typed}' has no effect; did you mean '{likely}'?");
+        let node = &operator.node.name;
+        let mut own = json!({
+            "type": export::queue_type(spec.is_quorum()),
+            "exclusive": spec.owner.is_some(),
+            "node": node,
+            "shard": address.shard(),
+            "state": "running",
+            "policy": policy,
+            "operator_policy": operator_policy,
+            "effective_policy_definition": of_table(rules.definition().as_table()),
+            "warnings": spec.likely_typos().map(warning).collect::<Json>(),
+            "consumers": report.consumers,
+            "memory": report.memory,
+            "messages_paged_out": report.paged_out,
+            "messages_ram": (report.ready + report.unacked).saturating_sub(report.paged_out),
+            "message_bytes": report.ready_bytes + report.unacked_bytes,
+            "message_bytes_ready": report.ready_bytes,
+            "message_bytes_unacknowledged": report.unacked_bytes,
+            "head_message_timestamp": null,
+            "internal": false,
+            "internal_owner": false,
+        });
+        own["message_stats"] = figures::flows(figures::OF_QUEUES, &report.flows);
+        for not_kept in [
+            "consumer_capacity",
+            "consumer_utilisation",
+            "message_bytes_paged_out",
+            "message_bytes_persistent",
+            "message_bytes_ram",
+            "messages_persistent",
+            "messages_ready_ram",
+            "messages_unacknowledged_ram",
+            "storage_version",
+        ] {
+            own[not_kept] = json!(0);
+        }
+        if spec.is_quorum() {
+            let delivery_limit = rules.settings.delivery_limit.map_or(json!("unlimited"), Json::from);
+            own = joined(
+                own,
+                json!({ "leader": node, "members": [node], "online": [node], "delivery_limit": delivery_limit }),
+            );
+        }
+        [export::queue(spec), figures::depths([both]), figures::of_erlang_process()].into_iter().fold(own, joined)
+    }
+
+    fn field(&self, path: &str) -> Json {
+        let Self(_, (queue, report)) = self;
+        let flows = |name| figures::OF_QUEUES.iter().find(|(own, _)| *own == name).map(|(_, flows)| *flows);
+        let rate = path.strip_prefix("message_stats.").and_then(|path| flows(path.strip_suffix("_details.rate")?));
+        match path {
+            "name" => queue.spec.name.to_string().into(),
+            "vhost" => queue.spec.vhost.to_string().into(),
+            "shard" => queue.address.shard().into(),
+            "messages" => (report.ready + report.unacked).into(),
+            "messages_ready" => report.ready.into(),
+            "messages_unacknowledged" => report.unacked.into(),
+            "consumers" => report.consumers.into(),
+            _ if let Some(flows) = rate => report.flows.rate(flows).into(),
+            _ => field_of(&self.json(), path).clone(),
+        }
+    }
+}

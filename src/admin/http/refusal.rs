@@ -1,0 +1,64 @@
+//! Errors, as `{error, reason}`.
+
+use std::fmt::Display;
+
+use axum::{
+    Json,
+    http::StatusCode,
+    response::{IntoResponse, Response},
+};
+use serde_json::json;
+
+use crate::amqp::{Exception, ReplyCode};
+
+pub(super) type Answer = Result<Response, Refusal>;
+
+pub(super) struct Refusal {
+    pub(super) status: StatusCode,
+    error: &'static str,
+    reason: String,
+}
+
+impl Refusal {
+    pub(super) fn new(status: StatusCode, error: &'static str, reason: impl Display) -> Self {
+        Self { status, error, reason: reason.to_string() }
+    }
+
+    pub(super) fn bad_request(reason: impl Display) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, "bad_request", reason)
+    }
+
+    /// RabbitMQ answers 401 also to a user that it knows.
+    pub(super) fn not_authorised(reason: impl Display) -> Self {
+        Self::new(StatusCode::UNAUTHORIZED, "not_authorised", reason)
+    }
+
+    /// For the object that the path names. Tools match on these words.
+    pub(super) fn not_found() -> Self {
+        Self::new(StatusCode::NOT_FOUND, "Object Not Found", "Not Found")
+    }
+}
+
+impl IntoResponse for Refusal {
+    fn into_response(self) -> Response {
+        (self.status, Json(json!({ "error": self.error, "reason": self.reason }))).into_response()
+    }
+}
+
+impl From<Exception> for Refusal {
+    fn from(exception: Exception) -> Self {
+        match exception.code() {
+            ReplyCode::AccessRefused => Self::not_authorised(exception.detail()),
+            ReplyCode::NotFound => Self::new(StatusCode::NOT_FOUND, "not_found", exception.detail()),
+            ReplyCode::InternalError => Self::new(StatusCode::SERVICE_UNAVAILABLE, "unavailable", exception.detail()),
+            _ => Self::bad_request(exception.detail()),
+        }
+    }
+}
+
+/// What is wrong with a request's body.
+impl From<anyhow::Error> for Refusal {
+    fn from(error: anyhow::Error) -> Self {
+        Self::bad_request(format_args!("{error:#}"))
+    }
+}

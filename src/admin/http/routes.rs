@@ -1,0 +1,217 @@
+//! Every route, with the role that it takes. Handlers check the permissions in a vhost.
+
+use std::{pin::Pin, sync::Arc};
+
+use axum::{
+    Router,
+    extract::{Request, State},
+    http::{HeaderValue, StatusCode, header},
+    response::{IntoResponse, Response},
+    routing::{MethodFilter, on},
+};
+
+use super::{
+    auth::Role::{self, *},
+    *,
+};
+use crate::catalog::{Limit, PolicyKind};
+
+const GET: MethodFilter = MethodFilter::GET;
+const PUT: MethodFilter = MethodFilter::PUT;
+const POST: MethodFilter = MethodFilter::POST;
+const DELETE: MethodFilter = MethodFilter::DELETE;
+
+/// Boxed, so that axum's machinery is compiled once and not for each route.
+type Handler = Arc<dyn Fn(Call) -> Pin<Box<dyn Future<Output = Answer> + Send>> + Send + Sync>;
+
+struct Routes {
+    router: Router<Arc<Shared>>,
+    body_size_max: usize,
+}
+
+pub(super) fn all() -> Router<Arc<Shared>> {
+    let mut routes = Routes { router: Router::new(), body_size_max: 1 << 20 };
+    add_node(&mut routes);
+    add_clients(&mut routes);
+    add_topology(&mut routes);
+    add_access(&mut routes);
+    add_settings(&mut routes);
+    // Room for the largest message in base64.
+    routes.body_size_max = 32 << 20;
+    routes.add(POST, "/api/exchanges/{vhost}/{name}/publish", Management, messages::publish);
+    routes.body_size_max = 128 << 20;
+    for path in ["/api/definitions", "/api/definitions/{vhost}", "/api/all-configuration"] {
+        routes.add(GET, path, Administrator, definitions::export);
+        routes.add(POST, path, Administrator, definitions::import);
+    }
+    let wrong_method =
+        async || Refusal::new(StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed", "see the Allow header");
+    routes.router.method_not_allowed_fallback(wrong_method)
+}
+
+fn add_node(routes: &mut Routes) {
+    routes.add(POST, "/api/login", Management, auth::log_in);
+    routes.add(DELETE, "/api/login", Management, auth::log_out);
+    routes.add(GET, "/api/whoami", Management, auth::whoami);
+    routes.add(GET, "/api/overview", Management, overview::show);
+    routes.add(GET, "/api/cluster-name", Management, overview::cluster_name);
+    routes.add(PUT, "/api/cluster-name", Administrator, overview::set_cluster_name);
+    routes.add(GET, "/api/extensions", Management, overview::none);
+    routes.add(GET, "/api/feature-flags", Management, overview::none);
+    routes.add(GET, "/api/nodes", Monitoring, nodes::list);
+    routes.add(GET, "/api/nodes/{name}", Monitoring, nodes::show);
+    routes.add(GET, "/api/shards", Monitoring, nodes::shards);
+    routes.add(GET, "/metrics", Scraper, metrics::scrape);
+
+    routes.add(GET, "/api/aliveness-test/{vhost}", Management, health::aliveness);
+    routes.add(GET, "/api/health/checks/alarms", Management, health::alarms);
+    routes.add(GET, "/api/health/checks/local-alarms", Management, health::alarms);
+    routes.add(GET, "/api/health/checks/virtual-hosts", Management, health::shards_answer);
+    routes.add(GET, "/api/health/checks/node-is-quorum-critical", Management, health::quorum);
+    routes.add(GET, "/api/health/checks/port-listener/{port}", Management, health::port);
+    routes.add(GET, "/api/health/checks/protocol-listener/{protocols}", Management, health::protocols);
+    routes.add(GET, "/api/health/checks/certificate-expiration/{within}/{unit}", Management, health::certificate);
+    routes.add(GET, "/api/health/checks/is-in-service", Anybody, health::shards_answer);
+    routes.add(GET, "/api/health/checks/below-node-connection-limit", Anybody, health::has_room);
+    routes.add(GET, "/api/health/checks/ready-to-serve-clients", Anybody, health::has_room);
+}
+
+fn add_clients(routes: &mut Routes) {
+    routes.add(GET, "/api/connections", Management, connections::list);
+    routes.add(GET, "/api/vhosts/{vhost}/connections", Management, connections::list);
+    routes.add(GET, "/api/connections/username/{user}", Management, connections::list);
+    routes.add(DELETE, "/api/connections/username/{user}", Management, connections::close);
+    routes.add(GET, "/api/connections/{connection}", Management, connections::show);
+    routes.add(DELETE, "/api/connections/{connection}", Management, connections::close);
+    routes.add(GET, "/api/connections/{connection}/channels", Management, connections::channels);
+    routes.add(GET, "/api/channels", Management, connections::channels);
+    routes.add(GET, "/api/vhosts/{vhost}/channels", Management, connections::channels);
+    routes.add(GET, "/api/channels/{channel}", Management, connections::show_channel);
+    routes.add(GET, "/api/consumers", Management, connections::consumers);
+    routes.add(GET, "/api/consumers/{vhost}", Management, connections::consumers);
+}
+
+fn add_topology(routes: &mut Routes) {
+    routes.add(GET, "/api/exchanges", Management, exchanges::list);
+    routes.add(GET, "/api/exchanges/{vhost}", Management, exchanges::list);
+    routes.add(GET, "/api/exchanges/{vhost}/{name}", Management, exchanges::show);
+    routes.add(PUT, "/api/exchanges/{vhost}/{name}", Management, exchanges::declare);
+    routes.add(DELETE, "/api/exchanges/{vhost}/{name}", Management, exchanges::delete);
+    routes.add(POST, "/api/exchanges/{vhost}/{name}/explain", Management, exchanges::explain);
+    routes.add(GET, "/api/exchanges/{vhost}/{name}/bindings/source", Management, bindings::from_exchange);
+    routes.add(GET, "/api/exchanges/{vhost}/{name}/bindings/destination", Management, bindings::to_exchange);
+
+    routes.add(GET, "/api/queues", Management, queues::list);
+    routes.add(GET, "/api/queues/detailed", Management, queues::list);
+    routes.add(GET, "/api/queues/{vhost}", Management, queues::list);
+    routes.add(GET, "/api/queues/{vhost}/{name}", Management, queues::show);
+    routes.add(PUT, "/api/queues/{vhost}/{name}", Management, queues::declare);
+    routes.add(DELETE, "/api/queues/{vhost}/{name}", Management, queues::delete);
+    routes.add(DELETE, "/api/queues/{vhost}/{name}/contents", Management, queues::purge);
+    routes.add(GET, "/api/queues/{vhost}/{name}/bindings", Management, bindings::to_queue);
+    routes.add(POST, "/api/queues/{vhost}/{name}/get", Management, messages::get);
+    routes.add(GET, "/api/queues/{vhost}/{name}/messages", Management, messages::browse);
+    routes.add(POST, "/api/queues/{vhost}/{name}/move", Management, messages::move_to_queue);
+    routes.add(POST, "/api/queues/{vhost}/{name}/redrive", Management, messages::redrive);
+
+    routes.add(GET, "/api/bindings", Management, bindings::list);
+    routes.add(GET, "/api/bindings/{vhost}", Management, bindings::list);
+    for ends in ["/api/bindings/{vhost}/e/{source}/q/{queue}", "/api/bindings/{vhost}/e/{source}/e/{exchange}"] {
+        routes.add(GET, ends, Management, bindings::between);
+        routes.add(POST, ends, Management, bindings::add);
+        routes.add(GET, &format!("{ends}/{{key}}"), Management, bindings::show);
+        routes.add(DELETE, &format!("{ends}/{{key}}"), Management, bindings::remove);
+    }
+}
+
+fn add_access(routes: &mut Routes) {
+    routes.add(GET, "/api/vhosts", Management, vhosts::list);
+    routes.add(GET, "/api/vhosts/{vhost}", Administrator, vhosts::show);
+    routes.add(PUT, "/api/vhosts/{vhost}", Administrator, vhosts::put);
+    routes.add(DELETE, "/api/vhosts/{vhost}", Administrator, vhosts::delete);
+
+    routes.add(GET, "/api/users", Administrator, users::list);
+    routes.add(GET, "/api/users/without-permissions", Administrator, users::without_permissions);
+    routes.add(POST, "/api/users/bulk-delete", Administrator, users::delete_many);
+    routes.add(GET, "/api/users/{user}", Administrator, users::show);
+    routes.add(PUT, "/api/users/{user}", Administrator, users::put);
+    routes.add(DELETE, "/api/users/{user}", Administrator, users::delete);
+
+    for start in ["/api", "/api/vhosts/{vhost}", "/api/users/{user}"] {
+        routes.add(GET, &format!("{start}/permissions"), Administrator, permissions::list);
+        routes.add(GET, &format!("{start}/topic-permissions"), Administrator, permissions::list_topics);
+    }
+    routes.add(GET, "/api/permissions/{vhost}/{user}", Administrator, permissions::show);
+    routes.add(PUT, "/api/permissions/{vhost}/{user}", Administrator, permissions::put);
+    routes.add(DELETE, "/api/permissions/{vhost}/{user}", Administrator, permissions::delete);
+    routes.add(PUT, "/api/topic-permissions/{vhost}/{user}", Administrator, permissions::put_topic);
+    for path in ["/api/topic-permissions/{vhost}/{user}", "/api/topic-permissions/{vhost}/{user}/{exchange}"] {
+        routes.add(GET, path, Administrator, permissions::show_topics);
+        routes.add(DELETE, path, Administrator, permissions::delete_topics);
+    }
+}
+
+fn add_settings(routes: &mut Routes) {
+    for (start, kind, role) in [
+        ("/api/policies", PolicyKind::User, Policymaker),
+        ("/api/operator-policies", PolicyKind::Operator, Administrator),
+    ] {
+        routes.add(GET, start, Management, move |call| policies::list(call, kind));
+        routes.add(GET, &format!("{start}/{{vhost}}"), Management, move |call| policies::list(call, kind));
+        let one = &format!("{start}/{{vhost}}/{{name}}");
+        routes.add(GET, one, role, move |call| policies::show(call, kind));
+        routes.add(PUT, one, role, move |call| policies::put(call, kind));
+        routes.add(DELETE, one, role, move |call| policies::delete(call, kind));
+    }
+    for (holder, limits) in [("vhost", Limit::OF_VHOSTS), ("user", Limit::OF_USERS)] {
+        let list = move |call| parameters::list_limits(call, limits);
+        routes.add(GET, &format!("/api/{holder}-limits"), Management, list);
+        routes.add(GET, &format!("/api/{holder}-limits/{{{holder}}}"), Management, list);
+        let one = &format!("/api/{holder}-limits/{{{holder}}}/{{name}}");
+        routes.add(PUT, one, Administrator, move |call| parameters::put_limit(call, limits));
+        routes.add(DELETE, one, Administrator, move |call| parameters::delete_limit(call, limits));
+    }
+    routes.add(GET, "/api/parameters", Policymaker, parameters::list);
+    routes.add(GET, "/api/parameters/{component}", Policymaker, parameters::list);
+    routes.add(GET, "/api/parameters/{component}/{vhost}", Policymaker, parameters::list);
+    routes.add(GET, "/api/parameters/{component}/{vhost}/{name}", Policymaker, parameters::show);
+    routes.add(PUT, "/api/parameters/{component}/{vhost}/{name}", Policymaker, parameters::put);
+    routes.add(DELETE, "/api/parameters/{component}/{vhost}/{name}", Policymaker, parameters::delete);
+    routes.add(GET, "/api/global-parameters", Policymaker, parameters::list_global);
+    routes.add(GET, "/api/global-parameters/{name}", Policymaker, parameters::show_global);
+    routes.add(PUT, "/api/global-parameters/{name}", Policymaker, parameters::put_global);
+    routes.add(DELETE, "/api/global-parameters/{name}", Policymaker, parameters::delete_global);
+}
+
+impl Routes {
+    fn add<Work>(
+        &mut self,
+        method: MethodFilter,
+        path: &str,
+        role: Role,
+        handler: impl Fn(Call) -> Work + Send + Sync + 'static,
+    ) where
+        Work: Future<Output = Answer> + Send + 'static,
+    {
+        self.add_boxed(method, path, role, Arc::new(move |call| Box::pin(handler(call))));
+    }
+
+    fn add_boxed(&mut self, method: MethodFilter, path: &str, role: Role, handler: Handler) {
+        let body_size_max = self.body_size_max;
+        let serve = move |State(shared): State<Arc<Shared>>, request: Request| async move {
+            // The console has its own login page, and wants no dialog from the browser.
+            let wants_challenge = !request.headers().contains_key("x-requested-with");
+            let answer = async { handler(Call::admit(request, role, body_size_max, shared).await?).await };
+            answer.await.unwrap_or_else(|refusal| refuse(refusal, wants_challenge))
+        };
+        self.router = std::mem::take(&mut self.router).route(path, on(method, serve));
+    }
+}
+
+fn refuse(refusal: Refusal, wants_challenge: bool) -> Response {
+    let challenge = (wants_challenge && refusal.status == StatusCode::UNAUTHORIZED).then_some([(
+        header::WWW_AUTHENTICATE,
+        HeaderValue::from_static("Basic realm=\"shardmq\", charset=\"UTF-8\""),
+    )]);
+    (challenge, refusal).into_response()
+}

@@ -1,0 +1,35 @@
+//! Facts about the running broker.
+
+use std::{net::SocketAddr, path::PathBuf};
+
+use crate::model::{Histogram, Timestamp};
+
+/// What is settled at start-up.
+pub struct Node {
+    pub name: String,
+    pub started_at: Timestamp,
+    /// Each shard's.
+    pub cpus: Vec<usize>,
+    pub ports: Vec<Port>,
+    pub data_dir: PathBuf,
+    pub memory_limit: u64,
+    pub disk_free_min: u64,
+}
+
+pub struct Port {
+    /// By RabbitMQ's name: `amqp`, `amqp/ssl`, `http` or `https`.
+    pub protocol: &'static str,
+    pub address: SocketAddr,
+    pub is_tls: bool,
+}
+
+/// What the process has now.
+pub struct Usage {
+    pub memory: u64,
+    pub open_files: u64,
+    pub open_files_max: u64,
+    pub disk_free: u64,
+}
+
+/// Microseconds to write and sync a journal.
+pub type SyncTimes = Histogram<64, 4>;

@@ -1,0 +1,130 @@
+//! One conversation with queues and the catalog. It stands where a client's channel would.
+
+use std::{collections::BTreeSet, mem, sync::Arc};
+
+use tokio::sync::mpsc;
+
+use super::{Operator, locked};
+use crate::{
+    amqp::Exception,
+    catalog::{Command, QueueEntry},
+    mail::{Event, Found, Origin, Outbox, Outcome, Question, Reply, Request, Settlement, Span},
+    model::{ChannelAddress, Draft, IdMap, Marks, QueueAddress, SessionId, ShardId},
+};
+
+#[derive(Default)]
+pub(super) struct Desks {
+    open: IdMap<SessionId, mpsc::UnboundedSender<Event>>,
+    opened: u64,
+}
+
+/// Whoever takes messages must settle them, so such work belongs in a task that nothing cancels.
+pub struct Desk {
+    pub(super) operator: Arc<Operator>,
+    pub address: ChannelAddress,
+    outbox: Outbox,
+    events: mpsc::UnboundedReceiver<Event>,
+    /// The shards with work that has no receipt yet, each with whether that work is stored.
+    unconfirmed: IdMap<ShardId, bool>,
+    refused: BTreeSet<u64>,
+}
+
+impl Desks {
+    pub(super) fn hand_over(&self, to: ChannelAddress, event: Event) {
+        // A desk is gone if its HTTP client hung up.
+        let _ = self.open.get(&to.session).map(|desk| desk.send(event));
+    }
+}
+
+impl Operator {
+    pub(in crate::admin) fn desk(self: &Arc<Self>) -> Desk {
+        let (mut desks, (sender, events)) = (locked(&self.desks), mpsc::unbounded_channel());
+        desks.opened += 1;
+        let session = SessionId::new(self.shards().end, desks.opened);
+        desks.open.insert(session, sender);
+        Desk {
+            operator: self.clone(),
+            address: ChannelAddress { session, number: 1 },
+            outbox: Outbox::off_shard(self.shards().len()),
+            events,
+            unconfirmed: IdMap::default(),
+            refused: BTreeSet::new(),
+        }
+    }
+}
+
+impl Desk {
+    pub async fn change(&mut self, command: Command) -> Result<(), Exception> {
+        self.outbox.change_catalog(command, Some((self.address, Reply::Done)));
+        self.reply().await.map(drop)
+    }
+
+    /// A queue that is gone is an error.
+    pub async fn ask(&mut self, queue: &QueueEntry, question: Question) -> Result<Reply, Exception> {
+        self.outbox.request(queue.address.shard(), Request::Ask { from: self.address, queue: queue.address, question });
+        match self.reply().await? {
+            Reply::Gone => Err(queue.spec.resource().not_found()),
+            reply => Ok(reply),
+        }
+    }
+
+    /// For a question that brings messages. Gives also how many the queue then has ready.
+    pub async fn fetch(&mut self, queue: &QueueEntry, question: Question) -> Result<(Vec<Found>, u64), Exception> {
+        Ok(match self.ask(queue, question).await? {
+            Reply::Found { messages, ready } => (messages, ready),
+            Reply::Got { message, position, redelivered, remaining } => {
+                (vec![Found { message, position, redelivered }], remaining)
+            }
+            _ => (Vec::new(), 0),
+        })
+    }
+
+    pub fn publish(&mut self, draft: &Draft<'_>, queues: &[QueueAddress], origin: Origin) {
+        self.outbox.publish(draft, queues, origin);
+        for queue in queues {
+            *self.unconfirmed.entry(queue.shard()).or_default() |=
+                queue.stores(draft.marks.contains(Marks::PERSISTENT));
+        }
+    }
+
+    pub fn settle(&mut self, queue: QueueAddress, position: u64, outcome: Outcome) {
+        self.outbox.settle(Settlement { queue, consumer: None, span: Span { first: position, count: 1 }, outcome });
+        *self.unconfirmed.entry(queue.shard()).or_default() |= queue.is_durable();
+    }
+
+    /// Waits until the publishes and settlements so far are safe. Gives the numbers of the publishes that were refused.
+    pub async fn confirm(&mut self) -> BTreeSet<u64> {
+        let shards = mem::take(&mut self.unconfirmed);
+        for (&shard, &is_stored) in &shards {
+            self.outbox.request(shard, Request::Receipt { from: self.address, group: 0, is_stored });
+        }
+        for _ in 0..shards.len() {
+            self.next_event().await;
+        }
+        mem::take(&mut self.refused)
+    }
+
+    async fn reply(&mut self) -> Result<Reply, Exception> {
+        match self.next_event().await {
+            Event::Reply(Reply::Refused(exception)) => Err(exception),
+            Event::Reply(reply) => Ok(reply),
+            _ => unreachable!("a desk has no consumers, and waits for each receipt that it asks for"),
+        }
+    }
+
+    async fn next_event(&mut self) -> Event {
+        self.operator.wiring.send(&mut self.outbox);
+        loop {
+            match self.events.recv().await.expect("its sender is kept until it is dropped") {
+                Event::Refused { number } => drop(self.refused.insert(number)),
+                event => return event,
+            }
+        }
+    }
+}
+
+impl Drop for Desk {
+    fn drop(&mut self) {
+        locked(&self.operator.desks).open.remove(&self.address.session);
+    }
+}

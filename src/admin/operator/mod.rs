@@ -1,0 +1,104 @@
+//! The operator's line to the shards.
+//!
+//! To a queue, the operator is one more channel, at the address after the last shard. So its gets, publishes and
+//! deletes take the same path as a client's, under the same guarantees. Figures come from short visits to a shard.
+
+mod desk;
+mod moving;
+mod survey;
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use tokio::sync::oneshot;
+
+pub(super) use self::{
+    desk::Desk,
+    moving::Destination,
+    survey::{ShardReport, Totals},
+};
+use super::{Node, SyncTimes, Usage};
+use crate::{
+    amqp::{Exception, ReplyCode},
+    broker::Shard,
+    catalog::{Catalog, Command},
+    mail::{Batch, Outbox},
+    model::{ShardId, Timestamp},
+    session::Traffic,
+};
+
+/// Runs on a shard's thread, between its other work.
+pub type Visit = Box<dyn FnOnce(&mut Shard) + Send>;
+
+/// What the server lends the operator.
+pub trait Wiring: Send + Sync {
+    fn now(&self) -> Timestamp;
+    fn catalog(&self) -> Arc<Catalog>;
+    /// Sends the batches and the changes for the catalog.
+    fn send(&self, outbox: &mut Outbox);
+    fn visit(&self, shard: ShardId, visit: Visit);
+    fn usage(&self) -> Usage;
+    fn sync_times(&self, shard: ShardId) -> SyncTimes;
+    fn certificate_expiry(&self) -> Option<Timestamp>;
+}
+
+pub struct Operator {
+    pub(super) node: Node,
+    pub(super) wiring: Box<dyn Wiring>,
+    desks: Mutex<desk::Desks>,
+    /// Its own publishes and gets.
+    traffic: Mutex<Traffic>,
+    /// For each shard.
+    looks: Mutex<Vec<survey::Look>>,
+}
+
+impl Operator {
+    pub fn new(node: Node, wiring: impl Wiring + 'static) -> Self {
+        let looks = Mutex::new(vec![survey::Look::at_start(node.started_at); node.cpus.len()]);
+        Self { node, wiring: Box::new(wiring), desks: Mutex::default(), traffic: Mutex::default(), looks }
+    }
+
+    /// Takes the mail that was sent to the operator's address.
+    pub fn receive(&self, batch: Batch) {
+        let desks = locked(&self.desks);
+        batch.events.into_iter().for_each(|(to, event)| desks.hand_over(to, event));
+    }
+
+    /// Returns once every shard can see the change.
+    pub(super) async fn change(self: &Arc<Self>, command: Command) -> Result<(), Exception> {
+        self.desk().change(command).await
+    }
+
+    pub(super) fn traffic(&self) -> MutexGuard<'_, Traffic> {
+        locked(&self.traffic)
+    }
+
+    pub(super) async fn visit<Answer: Send + 'static>(
+        &self,
+        shard: ShardId,
+        look: impl FnOnce(&mut Shard) -> Answer + Send + 'static,
+    ) -> Answer {
+        let (sender, answer) = oneshot::channel();
+        self.wiring.visit(shard, Box::new(move |shard| drop(sender.send(look(shard)))));
+        answer.await.expect("the shards outlive the operator")
+    }
+
+    /// Why publishers must wait, while they must.
+    pub(super) async fn alarm(&self) -> Option<&'static str> {
+        self.visit(0, |shard| shard.alarm()).await
+    }
+
+    pub(super) async fn check_no_alarm(&self) -> Result<(), Exception> {
+        match self.alarm().await {
+            Some(reason) => Err(ReplyCode::InternalError.because(format_args!("publishers are blocked: {reason}"))),
+            None => Ok(()),
+        }
+    }
+
+    pub(super) fn shards(&self) -> std::ops::Range<ShardId> {
+        0..self.node.cpus.len() as ShardId
+    }
+}
+
+fn locked<Value>(mutex: &Mutex<Value>) -> MutexGuard<'_, Value> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

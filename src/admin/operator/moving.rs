@@ -1,0 +1,161 @@
+//! Moves messages from one queue to others.
+//!
+//! A message keeps its place in its source, like an unacknowledged delivery, until the target has confirmed the
+//! copy. So a crash may duplicate one, but never loses one.
+
+use std::collections::{BTreeSet, HashMap};
+
+use super::Desk;
+use crate::{
+    amqp::{Exception, ShortStr, Value},
+    catalog::{Catalog, QueueEntry, Resource},
+    mail::{Found, Origin, Outcome, Question},
+    model::{Draft, Marks, MessageView, QueueAddress},
+};
+
+const BATCH_MAX: u64 = 2048;
+const REASONS_MAX: usize = 10;
+
+pub enum Destination {
+    Queue(QueueEntry),
+    /// The queue that each dead letter last died in.
+    WhereItDied,
+}
+
+#[derive(Default)]
+pub struct Moved {
+    pub moved: u64,
+    pub left: u64,
+    /// Why those were left.
+    pub reasons: BTreeSet<String>,
+}
+
+struct Mover<'a> {
+    desk: Desk,
+    source: &'a QueueEntry,
+    destination: Destination,
+    /// Targets that took no more, and why. Later messages must not overtake the one that was refused.
+    closed: HashMap<QueueAddress, String>,
+    /// These are held until the end, or they would be taken again and again.
+    staying: Vec<u64>,
+    result: Moved,
+}
+
+impl Desk {
+    /// Moves at most what is ready now, so it ends however fast messages arrive.
+    pub async fn move_messages(
+        mut self,
+        source: &QueueEntry,
+        destination: Destination,
+        count_max: u64,
+        is_abandoned: impl Fn() -> bool,
+    ) -> Result<Moved, Exception> {
+        self.operator.check_no_alarm().await?;
+        let (_, ready) = self.fetch(source, Question::Browse { skip: 0, count: 0 }).await?;
+        let mut mover = Mover {
+            desk: self,
+            source,
+            destination,
+            closed: HashMap::new(),
+            staying: Vec::new(),
+            result: Moved::default(),
+        };
+        let mut remaining = ready.min(count_max);
+        while remaining > 0 && !is_abandoned() {
+            match mover.move_batch(remaining.min(BATCH_MAX) as u32).await {
+                Ok(0) => remaining = 0,
+                Ok(count) => remaining -= count,
+                Err(obstacle) => {
+                    mover.note(obstacle.detail().into());
+                    break;
+                }
+            }
+            if matches!(mover.destination, Destination::Queue(_)) && !mover.closed.is_empty() {
+                break;
+            }
+        }
+        let Mover { mut desk, staying, result, .. } = mover;
+        staying.iter().for_each(|position| desk.settle(source.address, *position, Outcome::Unsent));
+        desk.confirm().await;
+        Ok(Moved { left: staying.len() as u64 + remaining, ..result })
+    }
+}
+
+impl Mover<'_> {
+    /// Gives how many it has dealt with.
+    async fn move_batch(&mut self, count: u32) -> Result<u64, Exception> {
+        self.desk.operator.check_no_alarm().await?;
+        let (batch, _) = self.desk.fetch(self.source, Question::Take(count)).await?;
+        let (catalog, mut targets, mut sent) = (self.desk.operator.wiring.catalog(), HashMap::new(), Vec::new());
+        for Found { message, position, .. } in &batch {
+            match self.readdress(message.view(), &catalog) {
+                Ok((target, draft)) => {
+                    self.desk.publish(&draft, &[target.address], Origin::Moved(self.desk.address, *position));
+                    sent.push((*position, target.address));
+                    targets.insert(target.address, target);
+                }
+                Err(reason) => self.leave(*position, reason),
+            }
+        }
+        let refused = self.desk.confirm().await;
+        // A deleted queue gives its receipt too, but keeps nothing.
+        let mut gone = HashMap::new();
+        for (address, target) in &targets {
+            gone.extend(
+                self.desk.ask(target, Question::Count).await.err().map(|error| (address, error.detail().to_owned())),
+            );
+        }
+        for (position, target) in sent {
+            let is_full =
+                || refused.contains(&position).then(|| format!("{} is full", targets[&target].spec.resource()));
+            if let Some(reason) = gone.get(&target).cloned().or_else(is_full) {
+                self.closed.insert(target, reason.clone());
+                self.leave(position, reason);
+            } else {
+                self.desk.settle(self.source.address, position, Outcome::Taken);
+                self.result.moved += 1;
+            }
+        }
+        Ok(batch.len() as u64)
+    }
+
+    fn readdress<'a>(&self, message: MessageView<'a>, catalog: &Catalog) -> Result<(QueueEntry, Draft<'a>), String> {
+        let (target, draft) = match &self.destination {
+            Destination::Queue(target) => (target, message.parts()),
+            Destination::WhereItDied => {
+                let (name, draft) = before_death(message).ok_or("not a dead letter")?;
+                let vhost = &self.source.spec.vhost;
+                let target = catalog.vhost(vhost).ok().and_then(|vhost| vhost.find_queue(name));
+                (target.ok_or_else(|| format!("no {}", Resource::queue(vhost, name)))?, draft)
+            }
+        };
+        match self.closed.get(&target.address) {
+            Some(reason) => Err(reason.clone()),
+            None if target.address == self.source.address => Err("it died in this very queue".into()),
+            None => Ok((target.clone(), draft)),
+        }
+    }
+
+    fn leave(&mut self, position: u64, reason: String) {
+        self.staying.push(position);
+        self.note(reason);
+    }
+
+    fn note(&mut self, reason: String) {
+        if self.result.reasons.len() < REASONS_MAX {
+            self.result.reasons.insert(reason);
+        }
+    }
+}
+
+/// The queue that a message last died in, and the message as it was addressed then. A history that a client sent
+/// does not count: with one, any publisher could have an operator put messages into any queue.
+fn before_death(message: MessageView<'_>) -> Option<(ShortStr<'_>, Draft<'_>)> {
+    let headers = message.properties().headers.filter(|_| message.marks().contains(Marks::DEAD_LETTERED))?;
+    let Value::Array(deaths) = headers.get("x-death")? else { return None };
+    let Value::Table(death) = deaths.iter().next()? else { return None };
+    let Value::Array(keys) = death.get("routing-keys")? else { return None };
+    let [queue, exchange, routing_key] =
+        [death.get("queue"), death.get("exchange"), keys.iter().next()].map(|value| ShortStr::new(value?.as_text()?));
+    Some((queue?, Draft { exchange: exchange?, routing_key: routing_key?, ..message.parts() }))
+}

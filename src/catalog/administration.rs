@@ -1,0 +1,100 @@
+//! The changes that only an operator makes: to vhosts, users, permissions, policies, limits and parameters.
+
+use std::sync::Arc;
+
+use super::{Catalog, Change, DEFAULT_VHOST, Grants, Limit, Pattern, Policy, Record, Vhost};
+use crate::{
+    amqp::{Exception, ReplyCode},
+    model::{Name, QueueAddress},
+};
+
+impl Catalog {
+    /// The queues that their shards must look at again because of what has changed since `earlier`.
+    pub fn queues_to_review(&self, earlier: &Self) -> Vec<QueueAddress> {
+        if self.rules_revision == earlier.rules_revision {
+            return Vec::new();
+        }
+        let changed = self.queues.values().filter(|queue| {
+            earlier.queue(queue.address).is_none_or(|before| !Arc::ptr_eq(&before.rules, &queue.rules))
+        });
+        let gone = earlier.queue_addresses().filter(|address| self.queue(*address).is_none());
+        changed.map(|queue| queue.address).chain(gone).collect()
+    }
+
+    pub(super) fn put(&mut self, record: &Record, changes: &mut Vec<Change>) -> Result<(), Exception> {
+        match record {
+            Record::Policy(policy) => policy.check()?,
+            Record::Vhost(spec) if spec.name.as_short() == DEFAULT_VHOST => {
+                changes.push(Change::Erase(Record::NoDefaultVhost));
+            }
+            _ => {}
+        }
+        self.restore(record.clone())?;
+        changes.push(Change::Save(record.clone()));
+        Ok(())
+    }
+
+    pub(super) fn remove(&mut self, record: &Record, changes: &mut Vec<Change>) -> Result<(), Exception> {
+        match record {
+            Record::Vhost(spec) => self.remove_vhost(&spec.name, changes),
+            Record::User(user) => self.remove_user(&user.name, changes),
+            Record::Permission(permission) => self.grants_mut(&permission.vhost, &permission.user)?.clear(),
+            Record::TopicPermission(topic) => self.grants_mut(&topic.vhost, &topic.user)?.clear_topic(&topic.exchange),
+            Record::Policy(policy) => self.change_policy(policy, false)?,
+            Record::Limit { limit, of, .. } => self.set_limit(*limit, of, None)?,
+            Record::Parameter { name, .. } => drop(self.parameters.remove(name)),
+            _ => return Err(ReplyCode::InternalError.because("another command deletes this")),
+        }
+        changes.push(Change::Erase(record.clone()));
+        Ok(())
+    }
+
+    pub(super) fn add_vhost(&mut self, name: &Name) {
+        self.access_revision += 1;
+        self.vhosts.insert(name.clone(), Vhost::new(name.clone(), self.access_revision));
+        self.open_quotas(Limit::OF_VHOSTS, name);
+    }
+
+    /// Its queues' shards and its connections find out afterwards.
+    pub(super) fn remove_vhost(&mut self, name: &Name, changes: &mut Vec<Change>) {
+        let Some(vhost) = self.vhosts.remove(name) else { return };
+        vhost.queues().for_each(|queue| drop(self.forget_queue(queue.address)));
+        changes.extend(vhost.records().chain(self.close_quotas(Limit::OF_VHOSTS, name)).map(Change::Erase));
+        changes.extend((name.as_short() == DEFAULT_VHOST).then_some(Change::Save(Record::NoDefaultVhost)));
+        self.access_revision += 1;
+        self.rules_revision += 1;
+    }
+
+    fn remove_user(&mut self, name: &Name, changes: &mut Vec<Change>) {
+        for vhost in self.vhosts.clone().values().filter(|vhost| vhost.grants.get(name).is_some()) {
+            let grants = self.vhosts.get_mut(&vhost.name).and_then(|vhost| vhost.grants.remove(name));
+            changes.extend(grants.iter().flat_map(|grants| grants.records()).map(Change::Erase));
+        }
+        changes.extend(self.close_quotas(Limit::OF_USERS, name).into_iter().map(Change::Erase));
+        self.users.remove(name);
+        self.access_revision += 1;
+    }
+
+    pub(super) fn grants_mut(&mut self, vhost: &Name, user: &Name) -> Result<&mut Grants, Exception> {
+        self.users.get(user).ok_or_else(|| ReplyCode::NotFound.because(format_args!("no user '{user}'")))?;
+        self.access_revision += 1;
+        Ok(Arc::make_mut(self.vhost_mut(vhost)?.grants.get_or_default(user)))
+    }
+
+    /// Patterns are matched here, once, so that no shard ever has to.
+    pub(super) fn change_policy(&mut self, policy: &Arc<Policy>, is_set: bool) -> Result<(), Exception> {
+        let pattern = Pattern::new(&policy.pattern)?;
+        let vhost = self.vhost_mut(&policy.vhost)?;
+        match is_set {
+            true => vhost.policies.put(policy, pattern.clone()),
+            false => vhost.policies.remove(policy),
+        }
+        let changed = vhost.apply_policies(|name, current| {
+            current[policy.kind as usize].as_ref().is_some_and(|it| it.name == policy.name)
+                || pattern.matches(name.as_short())
+        });
+        changed.into_iter().for_each(|queue| self.queues.insert(queue.address, queue));
+        self.rules_revision += 1;
+        Ok(())
+    }
+}

@@ -1,0 +1,98 @@
+//! Limits on what one vhost or one user may have.
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicU64, Ordering::Relaxed},
+};
+
+use serde::{Deserialize, Serialize};
+
+use super::{Catalog, Record};
+use crate::{
+    amqp::{Exception, ReplyCode},
+    model::Name,
+};
+
+/// Stored by position: add new ones at the end.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Limit {
+    VhostConnections,
+    VhostQueues,
+    UserConnections,
+    UserChannels,
+}
+
+/// The count is the one thing that snapshots share and change, because a limit spans the shards. Only opening and
+/// closing touch it.
+#[derive(Clone, Default)]
+pub(super) struct Quota {
+    pub(super) max: Option<u64>,
+    taken: Arc<AtomicU64>,
+}
+
+/// Counts against a limit until it is dropped.
+pub struct Seat(Arc<AtomicU64>);
+
+impl Limit {
+    pub const OF_VHOSTS: [Self; 2] = [Self::VhostConnections, Self::VhostQueues];
+    pub const OF_USERS: [Self; 2] = [Self::UserConnections, Self::UserChannels];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::VhostConnections | Self::UserConnections => "max-connections",
+            Self::VhostQueues => "max-queues",
+            Self::UserChannels => "max-channels",
+        }
+    }
+
+    pub fn holder(self) -> &'static str {
+        if Self::OF_VHOSTS.contains(&self) { "vhost" } else { "user" }
+    }
+
+    pub(super) fn reached(self, of: &Name, max: u64) -> Exception {
+        let (code, what) = match self {
+            Self::VhostConnections | Self::UserConnections => (ReplyCode::NotAllowed, "connection"),
+            Self::VhostQueues => (ReplyCode::PreconditionFailed, "queue"),
+            Self::UserChannels => (ReplyCode::NotAllowed, "channel"),
+        };
+        code.because(format_args!("{what} limit ({max}) is reached: {} of {} '{of}'", self.name(), self.holder()))
+    }
+}
+
+impl Catalog {
+    pub fn limit(&self, limit: Limit, of: &Name) -> Option<u64> {
+        self.quotas.get(&(limit, of.clone()))?.max
+    }
+
+    pub fn take_seat(&self, limit: Limit, of: &Name) -> Result<Seat, Exception> {
+        let Quota { max, taken } = self.quotas.get(&(limit, of.clone())).cloned().unwrap_or_default();
+        let max = max.unwrap_or(u64::MAX);
+        let seated = taken.try_update(Relaxed, Relaxed, |count| (count < max).then_some(count + 1));
+        seated.map(|_| Seat(taken)).map_err(|_| limit.reached(of, max))
+    }
+
+    pub(super) fn open_quotas(&mut self, limits: [Limit; 2], of: &Name) {
+        for limit in limits {
+            self.quotas.get_or_default(&(limit, of.clone()));
+        }
+    }
+
+    /// Gives the records of the limits that were set.
+    pub(super) fn close_quotas(&mut self, limits: [Limit; 2], of: &Name) -> Vec<Record> {
+        let close =
+            |limit| Some(Record::Limit { limit, of: of.clone(), max: self.quotas.remove(&(limit, of.clone()))?.max? });
+        limits.into_iter().filter_map(close).collect()
+    }
+
+    pub(super) fn set_limit(&mut self, limit: Limit, of: &Name, max: Option<u64>) -> Result<(), Exception> {
+        let quota = self.quotas.get_mut(&(limit, of.clone()));
+        quota.ok_or_else(|| ReplyCode::NotFound.because(format_args!("no {} '{of}'", limit.holder())))?.max = max;
+        Ok(())
+    }
+}
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, Relaxed);
+    }
+}

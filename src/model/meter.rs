@@ -1,0 +1,123 @@
+//! Counts what passes, and remembers just enough to give a rate whenever somebody asks.
+//!
+//! Nothing samples a meter in the background, so an idle one costs no time.
+
+use std::{array, ops::AddAssign};
+
+use super::Timestamp;
+
+/// A rate covers the current slot of time and the one before.
+const SLOT_MILLISECONDS: u64 = 2500;
+const FLOWS: usize = Flow::BytesOut as usize + 1;
+
+#[derive(Clone, Copy)]
+pub enum Flow {
+    Publish,
+    Deliver,
+    DeliverNoAck,
+    Ack,
+    Redeliver,
+    /// One for each queue that a publish reaches.
+    Route,
+    PublishToConfirm,
+    Confirm,
+    Get,
+    GetNoAck,
+    GetEmpty,
+    ReturnUnroutable,
+    DropUnroutable,
+    BytesIn,
+    BytesOut,
+}
+
+// In this order, the message path touches one cache line of it.
+#[derive(Clone, Default)]
+#[repr(C)]
+pub struct Meter {
+    slot_end: Timestamp,
+    counts: [u64; FLOWS],
+    /// The counts when the previous slot began, and when this one did.
+    marks: [[u64; FLOWS]; 2],
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Reading {
+    counts: [u64; FLOWS],
+    rates: [f32; FLOWS],
+}
+
+impl Flow {
+    pub fn delivery(no_ack: bool) -> Self {
+        if no_ack { Self::DeliverNoAck } else { Self::Deliver }
+    }
+
+    pub fn get(no_ack: bool) -> Self {
+        if no_ack { Self::GetNoAck } else { Self::Get }
+    }
+}
+
+impl Meter {
+    #[inline]
+    pub fn add(&mut self, flow: Flow, count: u64, now: Timestamp) {
+        if now >= self.slot_end {
+            self.begin_slot(now);
+        }
+        self.counts[flow as usize] += count;
+    }
+
+    pub fn read(&self, now: Timestamp) -> Reading {
+        let mut meter = self.clone();
+        meter.add(Flow::Publish, 0, now);
+        let seconds = (now.0 + 2 * SLOT_MILLISECONDS).saturating_sub(meter.slot_end.0).max(1) as f32 / 1000.0;
+        let rates = array::from_fn(|flow| (meter.counts[flow] - meter.marks[0][flow]) as f32 / seconds);
+        Reading { counts: meter.counts, rates }
+    }
+
+    #[cold]
+    fn begin_slot(&mut self, now: Timestamp) {
+        let end = (now.0 / SLOT_MILLISECONDS + 1) * SLOT_MILLISECONDS;
+        let follows_directly = end == self.slot_end.0 + SLOT_MILLISECONDS;
+        self.marks = [if follows_directly { self.marks[1] } else { self.counts }, self.counts];
+        self.slot_end = Timestamp(end);
+    }
+}
+
+impl Reading {
+    pub fn count(&self, flows: &[Flow]) -> u64 {
+        flows.iter().map(|flow| self.counts[*flow as usize]).sum()
+    }
+
+    /// Per second.
+    pub fn rate(&self, flows: &[Flow]) -> f64 {
+        flows.iter().map(|flow| f64::from(self.rates[*flow as usize])).sum()
+    }
+
+    /// For what has ended: its counts stand, but nothing flows.
+    #[must_use]
+    pub fn at_rest(self) -> Self {
+        Self { counts: self.counts, ..Self::default() }
+    }
+}
+
+impl AddAssign<&Self> for Reading {
+    fn add_assign(&mut self, other: &Self) {
+        for flow in 0..FLOWS {
+            self.counts[flow] += other.counts[flow];
+            self.rates[flow] += other.rates[flow];
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_steady_flow_reads_as_its_rate_and_then_dies_away() {
+        let mut meter = Meter::default();
+        (10_000..20_000).for_each(|now| meter.add(Flow::Ack, 3, Timestamp(now)));
+        let rate_at = |now| meter.read(Timestamp(now)).rate(&[Flow::Ack]);
+        assert_eq!([rate_at(20_000), rate_at(22_500), rate_at(90_000)], [3000.0, 0.0, 0.0]);
+        assert_eq!(meter.read(Timestamp(90_000)).count(&[Flow::Ack]), 30_000);
+    }
+}

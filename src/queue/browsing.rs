@@ -1,0 +1,87 @@
+//! Shows an operator a queue's ready messages, and leaves them as they are.
+
+use std::ops::Range;
+
+use super::{Context, Queue, dispatch::outgoing, lane::Lane};
+use crate::{
+    mail::{Found, Reply},
+    model::ChannelAddress,
+    store::{Store, lane_of},
+};
+
+/// An answer ends with the message that passes this size, so that it pins little memory.
+const SIZE_MAX: usize = 32 << 20;
+
+/// It may have to wait for pages from the disk, while the queue goes on.
+pub(super) struct Browser {
+    pub(super) from: ChannelAddress,
+    skip: u64,
+    count: usize,
+    /// The position that it waits at.
+    resume_at: Option<u64>,
+    found: Vec<Found>,
+    size: usize,
+}
+
+impl Queue {
+    pub fn browse(&mut self, from: ChannelAddress, skip: u64, count: u32) {
+        self.browsers.push(Browser { from, skip, count: count as usize, resume_at: None, found: Vec::new(), size: 0 });
+    }
+
+    pub(super) fn answer_browsers(&mut self, context: &mut Context<'_>) {
+        let ready = self.lanes.ready();
+        let is_done = |browser: &mut Browser| self.lanes.iter_mut().all(|lane| browser.look_at(lane, context.store));
+        for browser in self.browsers.extract_if(.., is_done) {
+            context.outbox.reply(browser.from, Reply::Found { messages: browser.found, ready });
+        }
+    }
+}
+
+impl Browser {
+    /// Returns false if it has to wait.
+    fn look_at(&mut self, lane: &mut Lane, store: &mut Store) -> bool {
+        let start = match self.resume_at {
+            Some(position) if lane_of(position) < lane.number => return true,
+            Some(position) if lane_of(position) == lane.number => position,
+            _ => 0,
+        };
+        let stretches = lane.ready_positions().map(|positions| positions.start.max(start)..positions.end);
+        let missing = stretches.filter(|it| !it.is_empty()).find_map(|positions| self.look_among(&positions, lane));
+        if let Some(position) = missing {
+            self.resume_at = Some(position);
+            lane.load(lane.page_index(position), store);
+        }
+        missing.is_none()
+    }
+
+    /// Gives the position at which a page is missing, if one is.
+    fn look_among(&mut self, positions: &Range<u64>, lane: &Lane) -> Option<u64> {
+        for page in lane.pages_among(positions) {
+            if self.is_satisfied() {
+                break;
+            }
+            if let Some(rest) = self.skip.checked_sub(page.live_among(positions)) {
+                self.skip = rest;
+                continue;
+            }
+            let first = positions.start.max(page.first);
+            let Some(slots) = page.slots() else { return Some(first) };
+            let entries =
+                (first..).zip(&slots[page.indices_of(positions)]).filter_map(|(at, slot)| Some((at, slot.as_ref()?)));
+            for (position, entry) in entries.skip(std::mem::take(&mut self.skip) as usize) {
+                let returns = lane.redelivered.get(&position).copied();
+                let message = outgoing(&entry.message, returns).into_owned();
+                self.size += message.view().size();
+                self.found.push(Found { message, position, redelivered: returns.is_some() });
+                if self.is_satisfied() {
+                    break;
+                }
+            }
+        }
+        None
+    }
+
+    fn is_satisfied(&self) -> bool {
+        self.found.len() >= self.count || self.size >= SIZE_MAX
+    }
+}

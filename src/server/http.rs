@@ -1,0 +1,179 @@
+//! The thread that serves HTTP. It sees no message traffic, and yields to a busy shard on its core.
+
+use std::{
+    io,
+    net::TcpListener,
+    sync::{Arc, Mutex},
+    thread::{self, JoinHandle},
+    time::Duration,
+};
+
+use arc_swap::ArcSwap;
+use axum::Router;
+use hyper::{
+    server::conn::http1,
+    service::{Service, service_fn},
+};
+use hyper_util::{
+    rt::{TokioIo, TokioTimer},
+    service::TowerToHyperService,
+};
+use shardmq_shards::Mesh;
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    sync::{Semaphore, oneshot},
+};
+use tokio_rustls::TlsAcceptor;
+use tower_http::normalize_path::NormalizePath;
+
+use super::{Certificates, Clock, DataDir, Envelope, catalog_writer, host, send_batches};
+use crate::{
+    admin::{self, Node, Operator, Peer, SyncTimes, Usage, Visit, Wiring},
+    catalog::Catalog,
+    mail::Outbox,
+    model::{ShardId, Timestamp},
+};
+
+const NICENESS: i32 = 5;
+/// On each listener. Further ones wait in the kernel's backlog.
+const CONNECTIONS_MAX: usize = 1024;
+/// For the TLS handshake and for a request's head, and so for an idle connection too.
+const SILENCE_MAX: Duration = Duration::from_secs(60);
+const HEAD_SIZE_MAX: usize = 64 << 10;
+const RETRY_DELAY: Duration = Duration::from_millis(50);
+
+/// Serves until it is dropped, which must be before the shards stop.
+pub(super) struct Http {
+    running: Option<(oneshot::Sender<()>, JoinHandle<()>)>,
+}
+
+pub(super) struct Lines {
+    pub(super) clock: Clock,
+    pub(super) catalog: Arc<ArcSwap<Catalog>>,
+    pub(super) catalog_requests: catalog_writer::Sender,
+    pub(super) mesh: Mesh<Envelope>,
+    pub(super) folder: Arc<DataDir>,
+    pub(super) sync_times: Vec<Arc<Mutex<SyncTimes>>>,
+    pub(super) certificates: Option<Arc<Certificates>>,
+}
+
+impl Http {
+    /// Each listener comes with whether it is for TLS.
+    pub(super) fn spawn(
+        listeners: Vec<(TcpListener, bool)>,
+        node: Node,
+        lines: Lines,
+        mail: flume::Receiver<Envelope>,
+    ) -> io::Result<Self> {
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .max_blocking_threads(4)
+            .thread_name("http-work")
+            .build()?;
+        let certificates = lines.certificates.clone();
+        let operator = Arc::new(Operator::new(node, lines));
+        let (stop, stopped) = oneshot::channel();
+        let adopt = |(listener, tls): (TcpListener, bool)| {
+            let _inside = runtime.enter();
+            listener.set_nonblocking(true)?;
+            Ok((tokio::net::TcpListener::from_std(listener)?, certificates.clone().filter(|_| tls)))
+        };
+        let listeners = listeners.into_iter().map(adopt).collect::<io::Result<Vec<_>>>()?;
+        let thread = thread::Builder::new().name("http".into()).spawn(move || {
+            // On Linux this is the thread's own, and that of the threads that it starts.
+            let _ = rustix::process::setpriority_process(None, NICENESS);
+            let service = admin::service(operator.clone());
+            for (listener, certificates) in listeners {
+                runtime.spawn(accept(listener, certificates, service.clone()));
+            }
+            runtime.spawn(async move {
+                while let Ok(Envelope::Batch(batch)) = mail.recv_async().await {
+                    operator.receive(*batch);
+                }
+            });
+            let _ = runtime.block_on(stopped);
+        })?;
+        Ok(Self { running: Some((stop, thread)) })
+    }
+}
+
+impl Drop for Http {
+    fn drop(&mut self) {
+        if let Some((stop, thread)) = self.running.take() {
+            drop(stop);
+            thread.join().expect("the thread for HTTP does not panic");
+        }
+    }
+}
+
+async fn accept(
+    listener: tokio::net::TcpListener,
+    certificates: Option<Arc<Certificates>>,
+    service: NormalizePath<Router>,
+) {
+    let places = Arc::new(Semaphore::new(CONNECTIONS_MAX));
+    loop {
+        let place = places.clone().acquire_owned().await;
+        let Ok((stream, peer)) = listener.accept().await else {
+            tokio::time::sleep(RETRY_DELAY).await;
+            continue;
+        };
+        let (tls, service) = (certificates.as_deref().map(|it| TlsAcceptor::from(it.current())), service.clone());
+        tokio::spawn(async move {
+            let _ = stream.set_nodelay(true);
+            match tls {
+                None => serve(stream, Peer(peer), service).await,
+                Some(tls) => {
+                    if let Ok(Ok(stream)) = tokio::time::timeout(SILENCE_MAX, tls.accept(stream)).await {
+                        serve(stream, Peer(peer), service).await;
+                    }
+                }
+            }
+            drop(place);
+        });
+    }
+}
+
+async fn serve(stream: impl AsyncRead + AsyncWrite + Unpin, peer: Peer, service: NormalizePath<Router>) {
+    let service = TowerToHyperService::new(service);
+    let service = service_fn(|mut request: hyper::Request<hyper::body::Incoming>| {
+        request.extensions_mut().insert(peer);
+        service.call(request)
+    });
+    let mut builder = http1::Builder::new();
+    builder.timer(TokioTimer::new()).header_read_timeout(SILENCE_MAX).max_buf_size(HEAD_SIZE_MAX);
+    if let Err(error) = builder.serve_connection(TokioIo::new(stream), service).await {
+        tracing::debug!(peer = %peer.0, %error, "HTTP connection ended");
+    }
+}
+
+impl Wiring for Lines {
+    fn now(&self) -> Timestamp {
+        self.clock.now()
+    }
+
+    fn catalog(&self) -> Arc<Catalog> {
+        self.catalog.load_full()
+    }
+
+    fn send(&self, outbox: &mut Outbox) {
+        send_batches(outbox, &self.mesh);
+        catalog_writer::send_requests(outbox, &self.catalog_requests);
+    }
+
+    fn visit(&self, shard: ShardId, visit: Visit) {
+        self.mesh.send(shard.into(), Envelope::Visit(visit));
+    }
+
+    fn usage(&self) -> Usage {
+        host::usage(self.folder.free_space().unwrap_or(0))
+    }
+
+    fn sync_times(&self, shard: ShardId) -> SyncTimes {
+        self.sync_times[usize::from(shard)].lock().map(|times| *times).unwrap_or_default()
+    }
+
+    fn certificate_expiry(&self) -> Option<Timestamp> {
+        self.certificates.as_ref()?.expiry()
+    }
+}

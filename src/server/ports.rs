@@ -1,0 +1,57 @@
+//! Binds the ports, before anything else can go wrong with the data.
+
+use std::io;
+
+use anyhow::{Context, bail};
+use shardmq_shards::Listener;
+
+use super::{Config, Listen};
+use crate::admin::Port;
+
+/// Each with whether it is for TLS.
+pub(super) struct Listeners {
+    pub(super) amqp: Vec<(Listener, bool)>,
+    pub(super) http: Vec<(Listener, bool)>,
+}
+
+pub(super) fn bind(config: &Config) -> anyhow::Result<Listeners> {
+    Ok(Listeners {
+        amqp: bind_each(&config.listen, ["--listen", "--tls-listen"], false)?,
+        http: bind_each(&config.http, ["--http", "--https"], true)?,
+    })
+}
+
+impl Listeners {
+    pub(super) fn ports(&self) -> Vec<Port> {
+        let kinds = [(&self.amqp, ["amqp", "amqp/ssl"]), (&self.http, ["http", "https"])];
+        let ports = kinds.into_iter().flat_map(|(listeners, protocols)| {
+            listeners.iter().map(move |(listener, tls)| Port {
+                protocol: protocols[usize::from(*tls)],
+                address: listener.address(),
+                is_tls: *tls,
+            })
+        });
+        ports.collect()
+    }
+}
+
+/// `flags` are those for a plain port and for TLS.
+fn bind_each(wanted: &[Listen], flags: [&str; 2], may_be_taken: bool) -> anyhow::Result<Vec<(Listener, bool)>> {
+    let mut listeners = Vec::new();
+    for &Listen { address, optional, tls } in wanted {
+        let flag = flags[usize::from(tls)];
+        match Listener::bind(address) {
+            Ok(listener) => listeners.push((listener, tls)),
+            Err(error) if optional && may_be_taken => {
+                tracing::warn!(%address, %error, "running without the HTTP API; choose another address with {flag}");
+            }
+            Err(error) if error.kind() == io::ErrorKind::AddrInUse => bail!(
+                "cannot listen on {address}: the address is already in use\n\
+                 help: stop the program that has it, or choose another with {flag}"
+            ),
+            Err(error) if optional => tracing::debug!(%address, %error, "not listening"),
+            Err(error) => return Err(error).with_context(|| format!("cannot listen on {address} ({flag})")),
+        }
+    }
+    Ok(listeners)
+}

@@ -1,0 +1,91 @@
+//! What a shard's connections have done, including those that are gone.
+
+use std::ops::AddAssign;
+
+use crate::{
+    catalog::Catalog,
+    model::{Flow, Histogram, IdMap, Meter, Reading, Timestamp},
+};
+
+/// Deleted exchanges are looked for only when a vhost has meters for this many, and then for twice as many as stay.
+const EXCHANGES_KEPT_MIN: usize = 64;
+
+#[derive(Default)]
+pub struct Traffic {
+    pub churn: Churn,
+    pub body_sizes: Histogram<100, 10>,
+    by_vhost: IdMap<u64, Box<VhostTraffic>>,
+    of_deleted_vhosts: Reading,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Churn {
+    pub connections_opened: u64,
+    pub connections_closed: u64,
+    pub channels_opened: u64,
+    pub channels_closed: u64,
+    pub queues_declared: u64,
+}
+
+#[derive(Default)]
+struct VhostTraffic {
+    meter: Meter,
+    by_exchange: IdMap<u64, Box<Meter>>,
+    exchanges_kept: usize,
+}
+
+/// Publishes in a row to one exchange. They are counted together, so that a publish costs only two additions.
+#[derive(Clone, Copy, Default)]
+pub struct Publishes {
+    pub exchange: u64,
+    pub count: u64,
+    pub routes: u64,
+}
+
+impl Traffic {
+    #[inline]
+    pub fn meter(&mut self, vhost: u64) -> &mut Meter {
+        &mut self.by_vhost.entry(vhost).or_default().meter
+    }
+
+    pub fn add_publishes(&mut self, vhost: u64, publishes: Publishes, catalog: &Catalog, now: Timestamp) {
+        let traffic = self.by_vhost.entry(vhost).or_default();
+        if traffic.by_exchange.len() >= EXCHANGES_KEPT_MIN.max(2 * traffic.exchanges_kept) {
+            let exchanges = catalog.vhosts().filter(|it| it.id == vhost).flat_map(|it| it.exchanges());
+            let kept = exchanges.map(|it| it.id).chain([0]).filter_map(|id| traffic.by_exchange.remove_entry(&id));
+            traffic.by_exchange = kept.collect();
+            traffic.exchanges_kept = traffic.by_exchange.len();
+        }
+        for meter in [&mut traffic.meter, traffic.by_exchange.entry(publishes.exchange).or_default()] {
+            meter.add(Flow::Publish, publishes.count, now);
+            meter.add(Flow::Route, publishes.routes, now);
+        }
+    }
+
+    pub fn forget_deleted_vhosts(&mut self, catalog: &Catalog, now: Timestamp) {
+        let kept = catalog.vhosts().filter_map(|vhost| self.by_vhost.remove_entry(&vhost.id)).collect();
+        for traffic in std::mem::replace(&mut self.by_vhost, kept).values() {
+            self.of_deleted_vhosts += &traffic.meter.read(now).at_rest();
+        }
+    }
+
+    /// By vhost. None stands for the deleted ones.
+    pub fn read(&self, now: Timestamp) -> impl Iterator<Item = (Option<u64>, Reading)> {
+        let live = self.by_vhost.iter().map(move |(vhost, traffic)| (Some(*vhost), traffic.meter.read(now)));
+        live.chain([(None, self.of_deleted_vhosts)])
+    }
+
+    pub fn read_exchange(&self, vhost: u64, exchange: u64, now: Timestamp) -> Option<Reading> {
+        Some(self.by_vhost.get(&vhost)?.by_exchange.get(&exchange)?.read(now))
+    }
+}
+
+impl AddAssign<&Self> for Churn {
+    fn add_assign(&mut self, other: &Self) {
+        self.connections_opened += other.connections_opened;
+        self.connections_closed += other.connections_closed;
+        self.channels_opened += other.channels_opened;
+        self.channels_closed += other.channels_closed;
+        self.queues_declared += other.queues_declared;
+    }
+}
