@@ -12,6 +12,7 @@ from waiting import until
 
 REPOSITORY = Path(__file__).resolve().parents[2]
 BINARY = Path(os.environ.get("SHARDMQ_BIN", REPOSITORY / "target/debug/shardmq"))
+ANY_PORT = "127.0.0.1:0"
 START_S = 10  # longest wait for the ready line
 STOP_S = 10  # longest wait for the process to end
 
@@ -20,13 +21,14 @@ class Server:
     """Runs `shardmq serve` on one data folder, as many times as `start` is called.
 
     The attributes that the constructor sets may be changed between starts. With `shards=None`
-    the flag is left out. Each start gets new ports and an empty log.
+    or `http=None` that flag is left out. Each start gets new ports and an empty log.
     """
 
-    def __init__(self, data_dir, shards=1, listen=("127.0.0.1:0",), flags=(), env=None, log_format="json"):
+    def __init__(self, data_dir, shards=1, listen=(ANY_PORT,), flags=(), env=None, log_format="json", http=ANY_PORT):
         self.data_dir = data_dir
         self.shards = shards
         self.listen = listen
+        self.http = http
         self.flags = flags
         self.env = env or {}
         self.log_format = log_format
@@ -43,6 +45,8 @@ class Server:
             command += ["--listen", address]
         if self.shards is not None:
             command += ["--shards", str(self.shards)]
+        if self.http is not None:
+            command += ["--http", self.http]
         self.ready, self.lines, self.log = None, [], []
         self.process = subprocess.Popen(
             [*command, *self.flags],
@@ -93,6 +97,10 @@ class Server:
     @property
     def url(self):
         return self.urls[0]
+
+    @property
+    def http_url(self):
+        return f"http://{self.ready['http']}"
 
     @property
     def output(self):
