@@ -20,7 +20,8 @@ WORKDIR /var/lib/shardmq
 VOLUME /var/lib/shardmq
 
 # guest logs in only from loopback, so set SHARDMQ_DEFAULT_USER and SHARDMQ_DEFAULT_PASSWORD on the first run.
-ENV SHARDMQ_LISTEN=0.0.0.0:5672
+ENV SHARDMQ_LISTEN=0.0.0.0:5672 \
+    SHARDMQ_HTTP=0.0.0.0:15672
 EXPOSE 5672 15672
 
 ENTRYPOINT ["shardmq"]

@@ -88,7 +88,7 @@ def test_variable_names_the_file_unless_a_flag_does(new_server, configured, tmp_
 def test_every_flag_is_a_variable_and_a_key_and_is_documented(tmp_path):
     """An empty value is wrong for any setting, so the error shows that it was read."""
     manual = (REPOSITORY / "docs/configuration.md").read_text()
-    quiet = {**os.environ, "SHARDMQ_LISTEN": "127.0.0.1:0"}
+    quiet = {**os.environ, "SHARDMQ_LISTEN": "127.0.0.1:0", "SHARDMQ_HTTP": "off"}
     for name in flags_in_help():
         variable = "SHARDMQ_" + name.upper().replace("-", "_")
         (tmp_path / "a.toml").write_text(f'{name} = ""')
@@ -129,7 +129,8 @@ def test_switch_that_is_off_requires_nothing(configured):
         ('shards = 1\ndefault-user = "ann"', [], {}, ["line 2, default-user", "--default-password"]),
         ("", [], {"SHARDMQ_DEFAULT_PASSWORD": SECRET}, ["SHARDMQ_DEFAULT_PASSWORD", "--default-user"]),
         ('tls-listen = "127.0.0.1:0"', [], {"SHARDMQ_TLS_CERT": "c.pem"}, ["line 1, tls-listen", "--tls-key"]),
-        ("", ["--tls-cert", "c.pem"], {}, ["--tls-cert: this also needs --tls-"]),
+        ('https = "127.0.0.1:0"', ["--tls-key", "k.pem"], {}, ["line 1, https", "--tls-cert"]),
+        ("", ["--tls-cert", "c.pem"], {}, ["--tls-cert: this also needs", "--tls-listen", "--https"]),
     ],
 )
 def test_setting_without_its_partner_is_named(configured, content, flags, variables, words):

@@ -1,5 +1,6 @@
 """The systemd unit, the image's settings, and the backup procedure."""
 
+import base64
 import contextlib
 import ctypes
 import functools
@@ -9,6 +10,7 @@ import shutil
 import signal
 import socket
 import subprocess
+import urllib.request
 
 import pytest
 
@@ -65,6 +67,13 @@ def confined_to(calls):
         yield
 
 
+def fetch(server, path):
+    request = urllib.request.Request(server.http_url + path)
+    request.add_header("Authorization", "Basic " + base64.b64encode(b"guest:guest").decode())
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as response:
+        return response.read()
+
+
 @pytest.fixture
 def manager(tmp_path):
     """The socket on which systemd would listen."""
@@ -113,6 +122,8 @@ def test_unit_allows_every_call_that_the_broker_makes(new_server, manager):
         queue = broker.queue()
         broker.store([queue], bodies)
         until(lambda: broker.folder.files("segments/*"))
+        for path in "/", "/metrics", "/api/overview", "/api/nodes", "/api/shards", "/api/definitions":
+            assert fetch(server, path)
         server.process.send_signal(signal.SIGHUP)
         broker.restart("kill")
         broker.expect_bodies(queue, bodies)
@@ -130,9 +141,20 @@ def test_variables_of_the_image_are_settings():
     """The broker ignores an unknown one, so the image would listen only on loopback."""
     usage = subprocess.check_output([BINARY, "serve", "--help"], text=True)
     names = re.findall(r"SHARDMQ_(\w+)", (REPOSITORY / "Dockerfile").read_text())
-    assert "LISTEN" in names
+    assert {"LISTEN", "HTTP"} <= set(names)
     for name in names:
         assert f"--{name.lower().replace('_', '-')} <" in usage
+
+
+def test_exported_definitions_restore_the_topology(new_broker, tmp_path):
+    old, path = new_broker(), tmp_path / "definitions.json"
+    exchange = old.exchange("fanout", durable=True)
+    queue = old.queue(bind=exchange)
+    old.store([queue], [b"not in the export"])
+    subprocess.run([BINARY, "definitions", "export", path, "--url", old.server.http_url], check=True)
+    new = new_broker("--definitions", path)
+    new.publish(exchange, "", b"routed")
+    assert new.bodies(queue) == [b"routed"]
 
 
 def follow_manual(section, data_dir, scratch):
