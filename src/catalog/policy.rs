@@ -76,7 +76,13 @@ pub struct Rules {
 
 /// A vhost's policies, highest priority first.
 #[derive(Clone, Default)]
-pub(super) struct Policies(Arc<Vec<Arc<(Arc<Policy>, Pattern)>>>);
+pub(super) struct Policies(Arc<Vec<Compiled>>);
+
+#[derive(Clone)]
+struct Compiled {
+    policy: Arc<Policy>,
+    pattern: Arc<Pattern>,
+}
 
 impl Policy {
     pub fn has_key(key: &str) -> bool {
@@ -110,18 +116,19 @@ impl Policy {
 
 impl Policies {
     pub(super) fn iter(&self) -> impl Iterator<Item = &Arc<Policy>> {
-        self.0.iter().map(|entry| &entry.0)
+        self.0.iter().map(|entry| &entry.policy)
     }
 
     pub(super) fn put(&mut self, policy: &Arc<Policy>, pattern: Pattern) {
         self.remove(policy);
         let all = Arc::make_mut(&mut self.0);
-        all.push(Arc::new((policy.clone(), pattern)));
-        all.sort_by_key(|entry| (Reverse(entry.0.priority), entry.0.name.clone()));
+        all.push(Compiled { policy: policy.clone(), pattern: Arc::new(pattern) });
+        all.sort_by_key(|entry| (Reverse(entry.policy.priority), entry.policy.name.clone()));
     }
 
     pub(super) fn remove(&mut self, policy: &Policy) {
-        Arc::make_mut(&mut self.0).retain(|entry| (entry.0.kind, &entry.0.name) != (policy.kind, &policy.name));
+        Arc::make_mut(&mut self.0)
+            .retain(|entry| (entry.policy.kind, &entry.policy.name) != (policy.kind, &policy.name));
     }
 
     pub(super) fn for_exchange(&self, name: &Name) -> Option<Arc<Policy>> {
@@ -142,8 +149,9 @@ impl Policies {
     }
 
     fn first(&self, kind: PolicyKind, name: &Name, scopes: &[Scope]) -> Option<Arc<Policy>> {
-        let mut candidates = self.0.iter().filter(|entry| entry.0.kind == kind && scopes.contains(&entry.0.scope));
-        candidates.find(|entry| entry.1.matches(name.as_short())).map(|entry| entry.0.clone())
+        let mut candidates =
+            self.0.iter().filter(|entry| entry.policy.kind == kind && scopes.contains(&entry.policy.scope));
+        candidates.find(|entry| entry.pattern.matches(name.as_short())).map(|entry| entry.policy.clone())
     }
 }
 
