@@ -56,10 +56,11 @@ export function editUser(user) {
     ],
     async submit() {
       const target = path`users/${user?.name ?? name.value}`;
-      const kept = { password_hash: user?.password_hash ?? "", hashing_algorithm: user?.hashing_algorithm };
+      // A user who is edited keeps the password that is left out.
+      const withoutPassword = user ? {} : { password_hash: "" };
       const body = {
         tags: tags.filter(({ box }) => box.checked).map(({ tag }) => tag),
-        ...(password.value ? { password: password.value } : kept),
+        ...(password.value ? { password: password.value } : withoutPassword),
       };
       await (user ? send("PUT", target, { body }) : create(target, body));
       if (!user) go("user", { name: name.value });

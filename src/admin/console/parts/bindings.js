@@ -81,8 +81,11 @@ function bindingList(id, source, otherEnd) {
     key: (binding) => [binding.source, binding.destination_type, binding.destination, binding.properties_key],
     columns: [
       otherEnd,
-      { title: "Routing key", sort: "routing_key", cell: routingKey },
-      { title: "Arguments", cell: (binding) => fields(binding.arguments) },
+      {
+        title: "Key and arguments",
+        sort: "routing_key",
+        cell: (binding) => [routingKey(binding), fields(binding.arguments)],
+      },
       {
         title: "Actions",
         kind: "controls",

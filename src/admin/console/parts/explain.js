@@ -31,7 +31,7 @@ export function explain({ vhost, name }) {
       const { queues, steps } = await send("POST", path`exchanges/${vhost}/${name}/explain`, { body });
       const reached = row(
         `Reaches ${plural(queues.length, "queue")}:`,
-        firstOf(queues, (queue) => queueLink(vhost, queue)),
+        firstOf(queues, (queue) => h("span", { class: "chip" }, queueLink(vhost, queue))),
       );
       const route = steps.map((each) => step(vhost, each));
       return h(

@@ -1,7 +1,7 @@
 // Regions of a page that keep themselves current while the tab is visible.
 import { hasStatus } from "../core/api.js";
 import { byId, h, patch } from "../core/dom.js";
-import { failure } from "./elements.js";
+import { failure, notice } from "./elements.js";
 
 /** @import { Content } from "../core/dom.js" */
 
@@ -34,10 +34,14 @@ class Region {
     const error = outcome.status === "rejected" ? outcome.reason : undefined;
     const offline = hasStatus(error, 0);
     patch(byId("offline"), offline && "The broker does not answer. Trying again…");
-    patch(this.#problem, error && !offline && failure(error));
+    const gone = hasStatus(error, 404);
+    patch(
+      this.#problem,
+      gone ? notice("warning", "This does not exist, or no longer does.") : error && !offline && failure(error),
+    );
     this.#content.classList.toggle("stale", Boolean(error));
     if (outcome.status === "fulfilled") patch(this.#content, outcome.value);
-    else if (hasStatus(error, 404)) patch(this.#content);
+    else if (gone) patch(this.#content);
   }
 }
 
