@@ -1,0 +1,1 @@
+"""What `compare`, `size` and `sweep` share."""

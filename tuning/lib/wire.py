@@ -1,0 +1,69 @@
+"""Just enough AMQP to time a broker. Frames are encoded beforehand, so the client adds little but its system calls."""
+
+import socket
+import struct
+
+from .command import Failure
+
+DURABLE, EXCLUSIVE = 2, 4
+NO_TABLE = bytes(4)
+CLOSES = struct.pack(">HH", 10, 50), struct.pack(">HH", 20, 40)
+PATIENCE_S = 60
+
+
+def frame(kind: int, channel: int, payload: bytes) -> bytes:
+    return struct.pack(">BHI", kind, channel, len(payload)) + payload + b"\xce"
+
+
+def method(channel: int, class_id: int, method_id: int, *fields: bytes | str) -> bytes:
+    """A `str` becomes a short string."""
+    encoded = (bytes([len(field)]) + field.encode() if isinstance(field, str) else field for field in fields)
+    return frame(1, channel, struct.pack(">HH", class_id, method_id) + b"".join(encoded))
+
+
+def declare(queue: str, flags: int = 0, channel: int = 1) -> bytes:
+    return method(channel, 50, 10, bytes(2), queue, bytes([flags]), NO_TABLE)
+
+
+def bind(queue: str, channel: int = 1) -> bytes:
+    return method(channel, 50, 20, bytes(2), queue, "amq.direct", queue, b"\0", NO_TABLE)
+
+
+def delete(queue: str) -> bytes:
+    return method(1, 50, 40, bytes(2), queue, b"\0")
+
+
+def consume_without_acks(queue: str) -> bytes:
+    return method(1, 60, 20, bytes(2), queue, "", b"\2", NO_TABLE)
+
+
+def publish(queue: str, body: bytes) -> bytes:
+    header = struct.pack(">HHQH", 60, 0, len(body), 0)
+    return method(1, 60, 40, bytes(2), "", queue, b"\0") + frame(2, 1, header) + frame(3, 1, body)
+
+
+class Connection:
+    """Logged in as guest, without heartbeats, and with channels open from number 1."""
+
+    def __init__(self, address: str, channels: int = 1) -> None:
+        host, _, port = address.rpartition(":")
+        self.socket = socket.create_connection((host, int(port)), PATIENCE_S)
+        self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.unread = bytearray()
+        login = b"\0guest\0guest"
+        self.call(b"AMQP\0\0\x09\x01")
+        self.call(method(0, 10, 11, NO_TABLE, "PLAIN", struct.pack(">I", len(login)), login, "en_US"))
+        self.call(method(0, 10, 31, struct.pack(">HIH", channels, 131_072, 0)) + method(0, 10, 40, "/", "", b"\0"))
+        self.call(b"".join(method(channel, 20, 10, "") for channel in range(1, channels + 1)), channels)
+
+    def call(self, frames: bytes, answers: int = 1) -> None:
+        """Sends the frames, and waits for that many in return."""
+        self.socket.sendall(frames)
+        for _ in range(answers):
+            while len(self.unread) < (size := 8 + int.from_bytes(self.unread[3:7], "big")):
+                if not (received := self.socket.recv(65_536)):
+                    raise Failure("the broker hung up")
+                self.unread += received
+            if self.unread[0] == 1 and self.unread.startswith(CLOSES, 7):
+                raise Failure(f"the broker refused: {self.unread[14 : size - 5].decode(errors='replace')}")
+            del self.unread[:size]
