@@ -3,6 +3,7 @@
 use std::{
     io::{self, IoSlice},
     net::{Shutdown, TcpStream},
+    os::fd::{FromRawFd, IntoRawFd},
     pin::Pin,
     task::{Context, Poll, Waker},
 };
@@ -24,6 +25,13 @@ impl Socket {
         stream.set_nodelay(true)?;
         waker.wake_by_ref();
         Ok(Self { stream: socket2::Socket::from(stream).into(), waker })
+    }
+
+    /// For another shard to register. glommio only ever watches the socket, so no byte is left behind in it.
+    #[allow(unsafe_code, reason = "glommio's safe way, `into_accepted`, leaks the descriptor if it is dropped")]
+    pub fn detach(self) -> TcpStream {
+        // SAFETY: `into_raw_fd` gives up the open descriptor, so this is its only owner.
+        unsafe { TcpStream::from_raw_fd(self.stream.into_raw_fd()) }
     }
 
     /// Has the token reported in the next turn, for a reader that paused and now resumes.

@@ -6,10 +6,13 @@
 //! 2. [`Shard::work`];
 //! 3. write each of [`Shard::take_touched`] to its socket, and call [`Shard::wrote`];
 //! 4. send what is in the [`Shard::outbox`], and hand the [`Shard::store`]'s work to the disk.
+//!
+//! After steps 1 and 2, it sends each of [`Shard::take_travellers`] on its way.
 
 mod checkpoint;
 mod deadlines;
 mod memory;
+mod moving;
 mod queues;
 mod report;
 mod requests;
@@ -19,10 +22,11 @@ mod waiting;
 
 use std::sync::Arc;
 
-use self::sessions::Sessions;
+use self::{moving::Moves, sessions::Sessions};
 pub use self::{
+    moving::Traveller,
     queues::{Inheritance, Queues},
-    report::Load,
+    report::{Elsewhere, Load},
 };
 use crate::{
     catalog::Catalog,
@@ -35,17 +39,27 @@ use crate::{
 /// Mail within a shard is answered in the same turn, but only this often: a channel with many held frames
 /// must not keep the sockets waiting.
 const ROUNDS_MAX: usize = 8;
+const SHUTDOWN: &str = "broker forced connection closure with reason 'shutdown'";
 
 pub struct Shard {
     context: Context,
     sessions: Sessions,
     queues: Queues,
+    moves: Moves,
     load: Load,
+    is_shutting_down: bool,
 }
 
 impl Shard {
     pub fn new(context: Context, queues: Queues) -> Self {
-        Self { context, sessions: Sessions::default(), queues, load: Load::default() }
+        Self {
+            context,
+            sessions: Sessions::default(),
+            queues,
+            moves: Moves::default(),
+            load: Load::default(),
+            is_shutting_down: false,
+        }
     }
 
     /// The catalog must be loaded after the input was gathered. It is then at least as new as any that the
@@ -73,7 +87,8 @@ impl Shard {
 
     /// `fault` is why the driver has closed the socket, if the peer has not.
     pub fn disconnected(&mut self, id: SessionId, fault: Option<String>) {
-        match (self.sessions.touch(id), fault) {
+        self.sessions.touch(id);
+        match (self.sessions.get(id), fault) {
             (Some(session), Some(fault)) => session.drop_because(fault, self.context.now),
             (Some(session), None) => session.disconnected(self.context.now),
             (None, _) => {}
@@ -104,11 +119,15 @@ impl Shard {
         let Batch { events, delivered, .. } = &mut *batch;
         let mut messages = delivered.read();
         for (channel, event) in events.drain(..) {
-            let session = self.sessions.touch(channel.session).expect("a session outlasts the mail to it");
-            session.handle_event(channel.number, event, &mut messages, &mut self.context);
+            match self.sessions.touch(channel.session) {
+                Some(session) => session.handle_event(channel.number, event, &mut messages, &mut self.context),
+                // A session outlasts the mail to it, so this one is moving.
+                None => self.moves.kept.entry(channel.session).or_default().keep(channel, event, &mut messages),
+            }
         }
 
         self.queues.handle(&mut batch, &self.context.catalog, &mut self.context.outbox, self.context.now);
+        batch.moves.iter().for_each(|news| self.follow_move(*news));
         self.context.outbox.recycle(batch);
     }
 
@@ -131,14 +150,8 @@ impl Shard {
 
     /// Closes every connection with 320.
     pub fn shut_down(&mut self) {
-        self.sessions.touch_all(|session| {
-            session.force_close("broker forced connection closure with reason 'shutdown'", self.context.now)
-        });
-    }
-
-    /// Closes one connection with 320.
-    pub fn close(&mut self, id: SessionId, reason: &str) {
-        self.sessions.touch(id).into_iter().for_each(|session| session.force_close(reason, self.context.now));
+        self.is_shutting_down = true;
+        self.sessions.touch_all(|session| session.force_close(SHUTDOWN, self.context.now));
     }
 
     pub fn work(&mut self) {
@@ -167,12 +180,14 @@ impl Shard {
     }
 
     pub fn wish(&mut self, id: SessionId) -> Wish {
-        self.sessions.get(id).map_or(Wish::HangUp, |session| session.wish())
+        self.sessions.wish(id)
     }
 
     /// Ends a touched session's turn, after its socket took `size` bytes.
     pub fn wrote(&mut self, id: SessionId, size: usize) {
-        self.sessions.wrote(id, size, &mut self.context);
+        if let Some(shard) = self.sessions.wrote(id, size, &mut self.context) {
+            self.begin_move(id, shard);
+        }
     }
 
     pub fn outbox(&mut self) -> &mut Outbox {

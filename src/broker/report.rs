@@ -2,9 +2,9 @@
 
 use super::Shard;
 use crate::{
-    model::{Histogram, QueueAddress, SessionId},
+    model::{Histogram, QueueAddress, SessionId, ShardId},
     queue::QueueReport,
-    session::{SessionReport, Traffic},
+    session::{Session, SessionReport, Traffic},
 };
 
 /// How a shard's work has come to it.
@@ -13,7 +13,12 @@ pub struct Load {
     /// The messages in each batch that had any.
     pub batch_sizes: Histogram<1, 4>,
     pub from_other_shards: u64,
+    /// Connections that have moved here.
+    pub arrivals: u64,
 }
+
+/// The session is on this shard, or on its way there.
+pub struct Elsewhere(pub ShardId);
 
 impl Shard {
     pub fn load(&self) -> Load {
@@ -28,13 +33,32 @@ impl Shard {
         self.context.alarm
     }
 
+    /// The sessions that this shard accepted, wherever they are now. So each is on exactly one shard's list.
     pub fn session_ids(&self) -> Vec<SessionId> {
-        self.sessions.ids()
+        let outbox = &self.context.outbox;
+        let stayed = self.sessions.ids().into_iter().filter(|id| outbox.moved_to(*id).is_none());
+        stayed.chain(outbox.moved_sessions().filter(|id| id.shard() == outbox.shard())).collect()
     }
 
     /// None for one that is not open.
-    pub fn report_session(&mut self, id: SessionId) -> Option<SessionReport> {
-        self.sessions.get(id)?.report(self.context.now)
+    pub fn report_session(&mut self, id: SessionId) -> Result<Option<SessionReport>, Elsewhere> {
+        let (shard, now) = (self.context.outbox.shard(), self.context.now);
+        Ok(self.find(id)?.and_then(|session| session.report(shard, now)))
+    }
+
+    /// Closes one connection with 320.
+    pub fn close(&mut self, id: SessionId, reason: &str) -> Result<(), Elsewhere> {
+        let now = self.context.now;
+        self.sessions.touch(id);
+        self.find(id)?.into_iter().for_each(|session| session.force_close(reason, now));
+        Ok(())
+    }
+
+    fn find(&mut self, id: SessionId) -> Result<Option<&mut Session>, Elsewhere> {
+        match (self.sessions.get(id), self.context.outbox.moved_to(id)) {
+            (None, Some(shard)) => Err(Elsewhere(shard)),
+            (session, _) => Ok(session),
+        }
     }
 
     pub fn report_queue(&self, address: QueueAddress) -> Option<QueueReport> {

@@ -4,8 +4,9 @@ use std::mem;
 
 use super::deadlines::Deadlines;
 use crate::{
-    model::{IdMap, SessionId, Timestamp},
-    session::{Context, Endpoints, Session},
+    mail::Move,
+    model::{IdMap, SessionId, ShardId, Timestamp},
+    session::{Context, Endpoints, Session, Wish},
 };
 
 #[derive(Default)]
@@ -21,6 +22,8 @@ struct Entry {
     session: Session,
     in_to_advance: bool,
     in_to_flush: bool,
+    /// It does nothing until it has reached its new shard.
+    is_leaving: bool,
     scheduled: Option<Timestamp>,
 }
 
@@ -41,10 +44,26 @@ impl Sessions {
         context.traffic.churn.connections_opened += 1;
         self.opened += 1;
         let id = SessionId::new(context.outbox.shard(), self.opened);
-        let session = Session::new(id, endpoints, context.now);
-        self.all.insert(id, Box::new(Entry { session, in_to_advance: false, in_to_flush: false, scheduled: None }));
-        self.touch(id);
+        self.insert(id, Session::new(id, endpoints, context.now));
         id
+    }
+
+    pub(super) fn insert(&mut self, id: SessionId, session: Session) {
+        self.all.insert(
+            id,
+            Box::new(Entry { session, in_to_advance: false, in_to_flush: false, is_leaving: false, scheduled: None }),
+        );
+        self.touch(id);
+    }
+
+    pub(super) fn remove(&mut self, id: SessionId) -> Session {
+        self.all.remove(&id).expect("a leaving session does not end").session
+    }
+
+    pub(super) fn wish(&self, id: SessionId) -> Wish {
+        self.all
+            .get(&id)
+            .map_or(Wish::HangUp, |entry| if entry.is_leaving { Wish::Pause } else { entry.session.wish() })
     }
 
     pub(super) fn ids(&self) -> Vec<SessionId> {
@@ -55,10 +74,10 @@ impl Sessions {
         self.all.get_mut(&id).map(|entry| &mut entry.session)
     }
 
-    /// Gives a session to change. It will be advanced and flushed.
+    /// Gives a session to change. It will be advanced and flushed. None also for one that is leaving.
     #[inline]
     pub(super) fn touch(&mut self, id: SessionId) -> Option<&mut Session> {
-        let entry = self.all.get_mut(&id)?;
+        let entry = self.all.get_mut(&id).filter(|entry| !entry.is_leaving)?;
         if !mem::replace(&mut entry.in_to_advance, true) {
             self.to_advance.push(id);
         }
@@ -97,19 +116,33 @@ impl Sessions {
         mem::swap(ids, &mut self.to_flush);
     }
 
-    pub(super) fn wrote(&mut self, id: SessionId, size: usize, context: &mut Context) {
-        let Some(entry) = self.all.get_mut(&id) else { return };
+    /// Gives the shard that the session now leaves for, if it does.
+    pub(super) fn wrote(&mut self, id: SessionId, size: usize, context: &mut Context) -> Option<ShardId> {
+        let entry = self.all.get_mut(&id)?;
         entry.in_to_flush = false;
         let has_work = entry.session.wrote(size, context);
         if entry.session.has_ended() {
             self.deadlines.cancel(id, entry.scheduled);
             self.all.remove(&id);
             context.traffic.churn.connections_closed += 1;
-            return;
+            if context.outbox.moved_to(id).is_some() {
+                context.outbox.redirect(id, None);
+                context.outbox.tell_all(Move::Ended(id));
+            }
+            return None;
+        }
+        if !has_work
+            && !entry.in_to_advance
+            && let Some(shard) = entry.session.better_shard(context)
+        {
+            entry.is_leaving = true;
+            self.deadlines.cancel(id, entry.scheduled.take());
+            return Some(shard);
         }
         self.deadlines.schedule(id, &mut entry.scheduled, entry.session.deadline());
         if has_work {
             self.touch(id);
         }
+        None
     }
 }

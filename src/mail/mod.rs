@@ -10,6 +10,6 @@ mod parcels;
 mod request;
 
 pub use event::{Delivery, Event, Found, Reply};
-pub use outbox::{Batch, CatalogRequest, LoginRequest, Outbox};
+pub use outbox::{Batch, CatalogRequest, LoginRequest, Move, Outbox};
 pub use parcels::{ParcelReader, Parcels};
 pub use request::{ConsumerOptions, Origin, Outcome, Question, Request, Settlement, Span};

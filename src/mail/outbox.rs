@@ -2,10 +2,10 @@
 
 use std::{borrow::Borrow, mem, sync::Arc};
 
-use super::{Delivery, Event, Origin, Parcels, Reply, Request, Settlement};
+use super::{Delivery, Event, Origin, ParcelReader, Parcels, Reply, Request, Settlement};
 use crate::{
     catalog::{Command, User},
-    model::{ChannelAddress, Draft, Message, QueueAddress, ShardId, Timestamp},
+    model::{ChannelAddress, Draft, IdMap, Message, QueueAddress, SessionId, ShardId, Timestamp},
 };
 
 /// Emptied batches kept for their buffers, which would otherwise grow from nothing in every turn.
@@ -17,7 +17,16 @@ pub struct Batch {
     pub published: Parcels,
     pub events: Vec<(ChannelAddress, Event)>,
     pub delivered: Parcels,
+    pub moves: Vec<Move>,
     last_publish: u64,
+}
+
+/// What shards tell each other about a session that moves. `broker/moving.rs` has the steps.
+#[derive(Clone, Copy)]
+pub enum Move {
+    Leaving { session: SessionId, from: ShardId, to: ShardId },
+    Redirected(SessionId),
+    Ended(SessionId),
 }
 
 /// A change for the catalog's writer.
@@ -25,6 +34,8 @@ pub struct CatalogRequest {
     pub command: Command,
     /// Sent once every shard can see the change. A refusal takes the reply's place.
     pub then: Option<(ChannelAddress, Reply)>,
+    /// Where that channel is. It does not move while it waits.
+    pub reply_shard: ShardId,
 }
 
 /// A password to check off the shard. The reply is `Done` if it is right.
@@ -43,12 +54,24 @@ pub struct Outbox {
     addressed: Vec<ShardId>,
     #[allow(clippy::vec_box, reason = "batches travel boxed")]
     spares: Vec<Box<Batch>>,
+    /// Where the sessions that have moved are now. Every shard knows them all.
+    moved: IdMap<SessionId, ShardId>,
     publishes: u64,
     catalog_requests: Vec<CatalogRequest>,
     logins: Vec<LoginRequest>,
 }
 
 impl Batch {
+    /// Takes over an event of another batch, with its messages.
+    pub fn keep(&mut self, to: ChannelAddress, event: Event, messages: &mut ParcelReader<'_>) {
+        if let Event::Deliver(delivery) = &event {
+            messages
+                .take(delivery.span.count as usize)
+                .for_each(|message| self.delivered.add(&message.to_message(), false));
+        }
+        self.events.push((to, event));
+    }
+
     pub fn messages(&self) -> u64 {
         (self.published.len() + self.delivered.len()) as u64
     }
@@ -63,6 +86,7 @@ impl Outbox {
             batches,
             addressed: Vec::new(),
             spares: Vec::new(),
+            moved: IdMap::default(),
             publishes: 0,
             catalog_requests: Vec::new(),
             logins: Vec::new(),
@@ -76,6 +100,40 @@ impl Outbox {
 
     pub fn shard(&self) -> ShardId {
         self.shard
+    }
+
+    pub fn shard_count(&self) -> usize {
+        self.batches.len() - 1
+    }
+
+    #[inline]
+    pub fn shard_of(&self, session: SessionId) -> ShardId {
+        self.moved_to(session).unwrap_or(session.shard())
+    }
+
+    #[inline]
+    pub fn moved_to(&self, session: SessionId) -> Option<ShardId> {
+        self.moved.get(&session).copied()
+    }
+
+    pub fn moved_sessions(&self) -> impl Iterator<Item = SessionId> {
+        self.moved.keys().copied()
+    }
+
+    /// None for a session that has ended.
+    pub fn redirect(&mut self, session: SessionId, to: Option<ShardId>) {
+        match to {
+            Some(shard) => self.moved.insert(session, shard),
+            None => self.moved.remove(&session),
+        };
+    }
+
+    pub fn tell(&mut self, shard: ShardId, news: Move) {
+        self.batch(shard).moves.push(news);
+    }
+
+    pub fn tell_all(&mut self, news: Move) {
+        (0..self.shard_count()).for_each(|shard| self.tell(shard as ShardId, news));
     }
 
     #[inline]
@@ -118,7 +176,11 @@ impl Outbox {
     }
 
     pub fn event(&mut self, to: ChannelAddress, event: Event) {
-        self.batch(to.session.shard()).events.push((to, event));
+        self.event_at(self.shard_of(to.session), to, event);
+    }
+
+    pub fn event_at(&mut self, shard: ShardId, to: ChannelAddress, event: Event) {
+        self.batch(shard).events.push((to, event));
     }
 
     pub fn reply(&mut self, to: ChannelAddress, reply: Reply) {
@@ -133,8 +195,8 @@ impl Outbox {
         delivery: Delivery,
         messages: impl Iterator<Item = impl Borrow<Message>>,
     ) {
-        let crosses_shards = to.session.shard() != self.shard;
-        let batch = self.batch(to.session.shard());
+        let shard = self.shard_of(to.session);
+        let (crosses_shards, batch) = (shard != self.shard, self.batch(shard));
         messages.for_each(|message| batch.delivered.add(message.borrow(), crosses_shards));
         batch.events.push((to, Event::Deliver(delivery)));
     }
@@ -145,7 +207,8 @@ impl Outbox {
     }
 
     pub fn change_catalog(&mut self, command: Command, then: Option<(ChannelAddress, Reply)>) {
-        self.catalog_requests.push(CatalogRequest { command, then });
+        let reply_shard = then.as_ref().map_or(self.shard, |(channel, _)| self.shard_of(channel.session));
+        self.catalog_requests.push(CatalogRequest { command, then, reply_shard });
     }
 
     pub fn check_login(&mut self, request: LoginRequest) {
@@ -184,6 +247,7 @@ impl Outbox {
             batch.published.clear();
             batch.events.clear();
             batch.delivered.clear();
+            batch.moves.clear();
             batch.last_publish = 0;
             self.spares.push(batch);
         }

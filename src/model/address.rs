@@ -7,7 +7,7 @@ pub type ShardId = u16;
 /// A map keyed by ids. It needs no secret hash keys, so it iterates alike in every run.
 pub type IdMap<Key, Value> = HashMap<Key, Value, BuildHasherDefault<ahash::AHasher>>;
 
-/// A connection.
+/// A connection. Its shard is the one that accepted it, which it may have left since.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct SessionId(pub u64);
 

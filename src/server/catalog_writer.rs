@@ -18,7 +18,7 @@ use super::{Envelope, disk_watch::Failures};
 use crate::{
     amqp::{Exception, ReplyCode},
     catalog::{Catalog, Command},
-    mail::{CatalogRequest, Outbox, Reply, Request},
+    mail::{CatalogRequest, Event, Outbox, Reply, Request},
     model::ShardId,
     store::{CatalogFile, StoreError},
 };
@@ -91,7 +91,11 @@ impl CatalogWriter {
                 outbox.wake(queue.shard());
             }
             if let Some((channel, reply)) = request.then {
-                outbox.reply(channel, result.map_or_else(Reply::Refused, |()| reply));
+                outbox.event_at(
+                    request.reply_shard,
+                    channel,
+                    Event::Reply(result.map_or_else(Reply::Refused, |()| reply)),
+                );
             }
         }
         super::send_batches(&mut outbox, &self.mesh);

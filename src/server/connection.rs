@@ -1,13 +1,16 @@
 //! Moves bytes between a socket and its session.
 
-use std::io::{self, ErrorKind, IoSlice, Read, Write};
+use std::{
+    io::{self, ErrorKind, IoSlice, Read, Write},
+    net::TcpStream,
+};
 
-use shardmq_shards::Socket;
+use shardmq_shards::{Reactor, Socket};
 use smallvec::SmallVec;
 
 use super::tls::Tls;
 use crate::{
-    model::Name,
+    model::{Name, SessionId},
     session::{Output, Wish},
 };
 
@@ -22,9 +25,20 @@ pub(super) struct Connection {
     state: Wish,
 }
 
+/// A connection that no shard has yet.
+pub(super) struct Detached {
+    pub(super) stream: TcpStream,
+    pub(super) tls: Option<Box<Tls>>,
+}
+
 impl Connection {
-    pub(super) fn new(socket: Socket, tls: Option<Tls>) -> Self {
-        Self { socket, owes_client_name: tls.is_some(), tls: tls.map(Box::new), state: Wish::Read }
+    pub(super) fn attach(Detached { stream, tls }: Detached, id: SessionId, reactor: &Reactor) -> io::Result<Self> {
+        let owes_client_name = tls.as_ref().is_some_and(|tls| tls.is_handshaking());
+        Ok(Self { socket: reactor.register(stream, id.0)?, owes_client_name, tls, state: Wish::Read })
+    }
+
+    pub(super) fn detach(self) -> Detached {
+        Detached { stream: self.socket.detach(), tls: self.tls }
     }
 
     /// Gives what has arrived, which may be nothing. The end of the stream is an error.

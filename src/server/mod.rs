@@ -47,7 +47,7 @@ pub use self::{
 };
 use crate::{
     admin::{Node, Visit},
-    broker::{Inheritance, Queues, Shard},
+    broker::{Inheritance, Queues, Shard, Traveller},
     catalog::Catalog,
     mail::{Batch, Outbox},
     session::{Context, Endpoints},
@@ -78,6 +78,8 @@ enum Envelope {
     Alarm(Option<&'static str>),
     Visit(Visit),
     Connection(TcpStream, Box<Endpoints>, Option<Arc<ServerConfig>>),
+    /// Without a connection if that has just failed.
+    Traveller(Box<Traveller>, Option<connection::Detached>),
     /// Close every connection, and drop the sender when none is left. Other shards may still need this one.
     CloseConnections(flume::Sender<Infallible>),
     Stop,

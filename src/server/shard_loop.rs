@@ -7,7 +7,11 @@ use rustls::ServerConfig;
 use shardmq_shards::{Inbox, Mesh, Reactor};
 
 use super::{
-    Clock, Envelope, catalog_writer, connection::Connection, disk_threads::DiskQueue, logins, send_batches, tls::Tls,
+    Clock, Envelope, catalog_writer,
+    connection::{Connection, Detached},
+    disk_threads::DiskQueue,
+    logins, send_batches,
+    tls::Tls,
 };
 use crate::{
     broker::Shard,
@@ -56,6 +60,7 @@ impl ShardLoop {
                 self.shard.stop();
                 return self.wiring.disk.submit(self.shard.store(), self.wiring.clock.now());
             }
+            self.send_travellers();
             self.reactor.take_ready(&mut ready);
             let mut unworked = 0;
             for &token in &ready {
@@ -70,6 +75,7 @@ impl ShardLoop {
             self.shard.work();
 
             self.send_mail();
+            self.send_travellers();
             self.shard.take_touched(&mut touched);
             touched.iter().for_each(|&id| self.flush_socket(id));
             self.send_mail();
@@ -92,6 +98,11 @@ impl ShardLoop {
                 Envelope::Alarm(reason) => self.shard.set_alarm(reason),
                 Envelope::Visit(visit) => visit(&mut self.shard),
                 Envelope::Connection(stream, endpoints, tls) => self.adopt(stream, *endpoints, tls),
+                Envelope::Traveller(traveller, connection) => {
+                    let id = traveller.id;
+                    self.shard.welcome(*traveller);
+                    connection.into_iter().for_each(|connection| self.attach(id, Ok(connection)));
+                }
                 Envelope::CloseConnections(closing) => {
                     self.closing = Some(closing);
                     self.shard.shut_down();
@@ -104,8 +115,14 @@ impl ShardLoop {
 
     fn adopt(&mut self, stream: TcpStream, endpoints: Endpoints, tls: Option<Arc<ServerConfig>>) {
         let id = self.shard.connect(endpoints);
-        let socket = self.reactor.register(stream, id.0);
-        match socket.and_then(|socket| Ok(Connection::new(socket, tls.map(Tls::new).transpose()?))) {
+        self.attach(
+            id,
+            tls.map(|config| Tls::new(config).map(Box::new)).transpose().map(|tls| Detached { stream, tls }),
+        );
+    }
+
+    fn attach(&mut self, id: SessionId, connection: io::Result<Detached>) {
+        match connection.and_then(|connection| Connection::attach(connection, id, &self.reactor)) {
             Ok(connection) => drop(self.connections.insert(id, connection)),
             Err(error) => self.disconnect(id, &error),
         }
@@ -147,6 +164,13 @@ impl ShardLoop {
     fn disconnect(&mut self, id: SessionId, error: &io::Error) {
         self.connections.remove(&id);
         self.shard.disconnected(id, (error.kind() == io::ErrorKind::InvalidData).then(|| format!("TLS: {error}")));
+    }
+
+    fn send_travellers(&mut self) {
+        for traveller in self.shard.take_travellers() {
+            let connection = self.connections.remove(&traveller.id).map(Connection::detach);
+            self.wiring.mesh.send(traveller.to.into(), Envelope::Traveller(Box::new(traveller), connection));
+        }
     }
 
     fn send_mail(&mut self) {

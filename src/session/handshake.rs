@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use super::{Context, Introduction, Phase, Session, heartbeat::Heartbeat};
+use super::{Affinity, Context, Introduction, Phase, Session, heartbeat::Heartbeat};
 use crate::amqp::{
     Exception, FRAME_OVERHEAD, LongStr, Method, PROTOCOL_HEADER, ReplyCode, ShortStr, Table, TableBuf, Value,
     method::{ConnectionOpenOk, ConnectionStart, ConnectionStartOk, ConnectionTune, ConnectionTuneOk},
@@ -103,6 +103,9 @@ impl Session {
                 (self.link.vhost, self.link.vhost_id) = (vhost.name.clone(), vhost.id);
                 self.link.send(0, &ConnectionOpenOk {});
                 self.phase = Phase::Running;
+                if context.settings.move_after.is_some() && context.outbox.shard_count() > 1 {
+                    self.link.affinity = Affinity::new(context.outbox.shard_count(), context.now);
+                }
                 tracing::debug!(peer = %self.link.endpoints.peer, user = ?self.link.user.name, vhost = ?self.link.vhost, "connected");
             }
             _ => {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::{Endpoints, Output, handshake::FRAME_MAX_MIN};
+use super::{Affinity, Endpoints, Output, handshake::FRAME_MAX_MIN};
 use crate::{
     amqp::{
         Outgoing, ShortStr,
@@ -37,6 +37,7 @@ pub(super) struct Link {
     pub(super) wants_cancel_notices: bool,
     pub(super) wants_blocked_notices: bool,
     pub(super) output: Output,
+    pub(super) affinity: Affinity,
     pub(super) credit_used: usize,
     pub(super) held_size: usize,
     /// Channels with publishes for which they have not yet asked a receipt.
@@ -66,6 +67,7 @@ impl Link {
             wants_cancel_notices: false,
             wants_blocked_notices: false,
             output: Output::new(FRAME_MAX_MIN),
+            affinity: Affinity::NONE,
             credit_used: 0,
             held_size: 0,
             unsealed: Vec::new(),

@@ -4,6 +4,7 @@
 //! [`Session::tick`]. After any of them the driver writes the [`Output`], calls [`Session::wrote`], and does
 //! what [`Session::wish`] says.
 
+mod affinity;
 mod channel;
 mod ending;
 mod handshake;
@@ -22,6 +23,10 @@ use rand::{
     rngs::StdRng,
 };
 
+use self::{
+    affinity::Affinity, channel::Channel, ending::Ending, handshake::Step, heartbeat::Heartbeat, link::Link,
+    login::Login,
+};
 pub use self::{
     channel::BODY_SIZE_MAX,
     handshake::{COMPATIBILITY_LEVEL, Identity, PROPERTIES_SIZE_MAX},
@@ -29,12 +34,11 @@ pub use self::{
     report::{ChannelReport, ConsumerReport, Endpoints, Introduction, SessionReport},
     traffic::{Churn, Publishes, Traffic},
 };
-use self::{channel::Channel, ending::Ending, handshake::Step, heartbeat::Heartbeat, link::Link, login::Login};
 use crate::{
     amqp::{Exception, MethodId},
     catalog::{Catalog, Seat},
     mail::{Event, Outbox, ParcelReader, Reply, Request},
-    model::{ConsumerId, Flow, IdMap, Meter, Name, QueueAddress, SessionId, Timestamp},
+    model::{ConsumerId, Flow, IdMap, Meter, Name, QueueAddress, SessionId, ShardId, Timestamp},
 };
 
 #[derive(Debug, Clone, Copy)]
@@ -42,11 +46,13 @@ pub struct Settings {
     pub identity: Identity,
     /// How long a delivery may stay unacknowledged, unless its queue or consumer says otherwise.
     pub consumer_timeout: Duration,
+    /// How many messages it takes to judge which shard a connection should move to. None if none ever does.
+    pub move_after: Option<u64>,
 }
 
 impl Default for Settings {
     fn default() -> Self {
-        Self { identity: Identity::default(), consumer_timeout: Duration::from_mins(30) }
+        Self { identity: Identity::default(), consumer_timeout: Duration::from_mins(30), move_after: Some(200) }
     }
 }
 
@@ -207,6 +213,16 @@ impl Session {
         }
         self.advance_channels(context);
         true
+    }
+
+    /// The shard that it should move to now. It stays while a channel waits for an answer, because that may come by way of the
+    /// catalog's writer, which knows nothing of moves.
+    #[inline]
+    pub fn better_shard(&mut self, context: &Context) -> Option<ShardId> {
+        let can_move = self.link.affinity.is_due(context.now)
+            && matches!(self.phase, Phase::Running)
+            && !self.channels.values().any(|channel| channel.is_waiting());
+        self.link.affinity.judge(context.outbox.shard(), context.settings.move_after.filter(|_| can_move)?, context.now)
     }
 
     pub fn wish(&self) -> Wish {

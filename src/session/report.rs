@@ -5,7 +5,7 @@ use std::{net::SocketAddr, sync::Arc};
 use super::{Phase, Session};
 use crate::{
     amqp::TableBuf,
-    model::{ConsumerId, Name, QueueAddress, Reading, SessionId, Timestamp},
+    model::{ConsumerId, Name, QueueAddress, Reading, SessionId, ShardId, Timestamp},
 };
 
 #[derive(Clone, Copy)]
@@ -24,6 +24,7 @@ pub struct Introduction {
 
 pub struct SessionReport {
     pub id: SessionId,
+    pub shard: ShardId,
     pub endpoints: Endpoints,
     pub introduction: Arc<Introduction>,
     pub connected_at: Timestamp,
@@ -65,10 +66,11 @@ pub struct ConsumerReport {
 
 impl Session {
     /// None unless it is open.
-    pub fn report(&self, now: Timestamp) -> Option<SessionReport> {
+    pub fn report(&self, shard: ShardId, now: Timestamp) -> Option<SessionReport> {
         let link = &self.link;
         matches!(self.phase, Phase::Running).then(|| SessionReport {
             id: link.id,
+            shard,
             endpoints: link.endpoints,
             introduction: self.introduction.clone(),
             connected_at: self.connected_at,

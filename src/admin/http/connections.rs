@@ -41,8 +41,7 @@ pub(super) async fn close(call: Call) -> Answer {
     let reason = reason.unwrap_or_else(|| "Closed via management plugin".into());
     for SessionReport { id, endpoints, .. } in sessions(&call, Role::Administrator).await? {
         tracing::info!(peer = %endpoints.peer, by = ?call.user.name, reason, "closing connection");
-        let reason = reason.clone();
-        call.operator.visit(id.shard(), move |shard| shard.close(id, &reason)).await;
+        call.operator.close(id, reason.as_str().into()).await;
     }
     done()
 }
@@ -175,7 +174,7 @@ impl Row for ConnectionRow {
         let Self(operator, session) = self;
         let properties = of_table(session.introduction.properties.as_table());
         let mut own = json!({
-            "shard": session.id.shard(),
+            "shard": session.shard,
             "type": "network",
             "protocol": "AMQP 0-9-1",
             "host": session.endpoints.local.ip(),

@@ -145,6 +145,8 @@ impl Page {
         self.series("shardmq_shard_busy_seconds_total", "CPU time of the shard's thread", busy);
         let crossed = each().map(|(labels, shard)| (labels, shard.load.from_other_shards as f64));
         self.series("shardmq_shard_cross_shard_messages_total", "Messages that came from other shards", crossed);
+        let arrivals = each().map(|(labels, shard)| (labels, shard.load.arrivals as f64));
+        self.series("shardmq_shard_connection_moves_total", "Connections that have moved to the shard", arrivals);
         let sizes = each().map(|(labels, shard)| (labels, shard.load.batch_sizes));
         self.histograms("shardmq_shard_batch_messages", "Messages in each batch", 1.0, sizes);
         let syncs = each().map(|(labels, shard)| (labels, shard.sync_times));

@@ -50,7 +50,7 @@ pub(super) async fn shards(call: Call) -> Answer {
             "busy": shard.busy,
             "busy_seconds": shard.busy_time.as_secs_f64(),
             "queues": own.len(),
-            "connections": sessions.iter().filter(|session| session.id.shard() == shard.id).count(),
+            "connections": sessions.iter().filter(|session| session.shard == shard.id).count(),
             "consumers": own.iter().map(|(_, queue)| u64::from(queue.consumers)).sum::<u64>(),
             "memory": own.iter().map(|(_, queue)| queue.memory).sum::<u64>(),
             "message_stats": figures::flows(figures::OF_CLIENTS, flows),

@@ -19,10 +19,10 @@ pub(super) use self::{
 use super::{Node, SyncTimes, Usage};
 use crate::{
     amqp::{Exception, ReplyCode},
-    broker::Shard,
+    broker::{Elsewhere, Shard},
     catalog::{Catalog, Command},
     mail::{Batch, Outbox},
-    model::{ShardId, Timestamp},
+    model::{SessionId, ShardId, Timestamp},
     session::Traffic,
 };
 
@@ -80,6 +80,15 @@ impl Operator {
         let (sender, answer) = oneshot::channel();
         self.wiring.visit(shard, Box::new(move |shard| drop(sender.send(look(shard)))));
         answer.await.expect("the shards outlive the operator")
+    }
+
+    /// Closes a connection with 320.
+    pub(super) async fn close(&self, id: SessionId, reason: Arc<str>) {
+        let mut next = Err(Elsewhere(id.shard()));
+        while let Err(Elsewhere(shard)) = next {
+            let reason = reason.clone();
+            next = self.visit(shard, move |shard| shard.close(id, &reason)).await;
+        }
     }
 
     /// Why publishers must wait, while they must.

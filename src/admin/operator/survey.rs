@@ -1,13 +1,13 @@
 //! Gathers figures from the shards, a piece at a time, so that no list is long enough to hold up messages.
 
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
 use rustix::time::{ClockId, clock_gettime};
 
 use super::{Operator, locked};
 use crate::{
     admin::SyncTimes,
-    broker::{Load, Shard},
+    broker::{Elsewhere, Load, Shard},
     catalog::{QueueEntry, Vhost},
     model::{Histogram, IdMap, Reading, ShardId, Timestamp},
     queue::QueueReport,
@@ -83,10 +83,17 @@ impl Operator {
     }
 
     pub(in crate::admin) async fn sessions(&self) -> Vec<SessionReport> {
-        let mut all = Vec::new();
+        let (mut all, mut sought) = (Vec::new(), BTreeMap::new());
         for shard in self.shards() {
-            let ids = self.visit(shard, |shard| shard.session_ids()).await;
-            all.extend(self.gather(shard, &ids, Shard::report_session).await.into_iter().flatten());
+            sought.insert(shard, self.visit(shard, |shard| shard.session_ids()).await);
+        }
+        while let Some((shard, ids)) = sought.pop_first() {
+            for (id, found) in ids.iter().zip(self.gather(shard, &ids, Shard::report_session).await) {
+                match found {
+                    Ok(report) => all.extend(report),
+                    Err(Elsewhere(shard)) => sought.entry(shard).or_default().push(*id),
+                }
+            }
         }
         all
     }

@@ -47,6 +47,10 @@ pub(super) struct Options {
     #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = parse_cpu_range)]
     cpus: Vec<RangeInclusive<usize>>,
 
+    /// Keep each connection on the shard that accepted it, so that one hot queue's clients are served by several cores
+    #[arg(long)]
+    pin_connections: bool,
+
     /// Folder for the broker's data; it is created if need be
     #[arg(long, value_name = "DIR", default_value = "./shardmq-data")]
     data_dir: PathBuf,
@@ -188,7 +192,11 @@ impl Options {
             http: http.into_iter().chain(https).collect(),
             shards: NonZeroU16::new(shards).context("no CPU is usable")?,
             cpus,
-            sessions: Settings { identity, consumer_timeout: self.consumer_timeout.into() },
+            sessions: Settings {
+                identity,
+                consumer_timeout: self.consumer_timeout.into(),
+                move_after: Settings::default().move_after.filter(|_| !self.pin_connections),
+            },
             tls: self.tls.files(),
             definitions: self.definitions.clone(),
             default_user: self

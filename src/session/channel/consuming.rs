@@ -213,6 +213,7 @@ impl Channel {
             link.output.message(self.address.number, &method, &message);
         }
         link.owe(queue.shard(), cost, link.output.len() - size_before);
+        link.affinity.count(queue.shard(), span.count);
         let (no_ack, deadline) = (subscription.options.no_ack, context.now + subscription.timeout);
         self.count(Flow::delivery(no_ack), span.count.into(), context);
         if redelivered {

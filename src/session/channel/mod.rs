@@ -192,7 +192,7 @@ impl Channel {
         link.held_size -= std::mem::take(&mut self.held).len();
     }
 
-    fn is_waiting(&self) -> bool {
+    pub(super) fn is_waiting(&self) -> bool {
         self.pending.is_some() || matches!(self.state, State::Closing(_))
     }
 

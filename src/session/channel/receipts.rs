@@ -122,7 +122,10 @@ impl Channel {
         }
         group.cost += cost;
         link.credit_used += cost;
-        context.routes.iter().for_each(|queue| self.receipts.open_shards.insert(queue.shard()));
+        for queue in &context.routes {
+            self.receipts.open_shards.insert(queue.shard());
+            link.affinity.count(queue.shard(), 1);
+        }
         if mode == Mode::Plain { Origin::Unconfirmed } else { Origin::Confirmed(self.address, number) }
     }
 
