@@ -5,14 +5,16 @@ import os
 
 import pytest
 
-pytest.register_assert_rewrite("client", "server", "storage", "wire")
+pytest.register_assert_rewrite("client", "management", "server", "storage", "wire")
 
 from client import Broker  # noqa: E402
+from management import CASE_S, SHARDS, Site  # noqa: E402
 from server import BINARY, Server  # noqa: E402
 from storage import StoringBroker  # noqa: E402
 from waiting import CASE_LIMIT_S, time_limit  # noqa: E402
 
 AMQP_URL = os.environ.get("AMQP_URL")
+MANAGEMENT_URL = os.environ.get("MANAGEMENT_URL")
 SHARD_COUNTS = 1, 4
 
 
@@ -29,7 +31,8 @@ def pytest_runtest_setup(item):
 @pytest.fixture
 def case_limit(request):
     mark = request.node.get_closest_marker("time_limit")
-    with time_limit(mark.args[0] if mark else CASE_LIMIT_S):
+    usual = CASE_S if {"site", "new_site"} & set(request.fixturenames) else CASE_LIMIT_S
+    with time_limit(mark.args[0] if mark else usual):
         yield
 
 
@@ -101,6 +104,43 @@ def new_broker(new_server):
         def make(*flags, shards=2):
             instance = StoringBroker(new_server(shards=shards, flags=flags).start())
             brokers.callback(instance.disconnect)
+            return instance
+
+        yield make
+
+
+@pytest.fixture(scope="session")
+def managed_server(tmp_path_factory):
+    """The process that all `site` cases use; None with AMQP_URL."""
+    if AMQP_URL:
+        yield None
+        return
+    server = Server(tmp_path_factory.mktemp("data"), SHARDS).start()
+    yield server
+    server.stop()
+
+
+@pytest.fixture
+def site(managed_server, case_limit):
+    """A new vhost, reached over AMQP and over HTTP."""
+    if AMQP_URL and not MANAGEMENT_URL:
+        pytest.skip("needs MANAGEMENT_URL")
+    instance = Site(managed_server, AMQP_URL, MANAGEMENT_URL)
+    yield instance
+    if managed_server:
+        managed_server.check_alive()
+    with time_limit(CASE_S):
+        instance.clean_up()
+
+
+@pytest.fixture
+def new_site(new_server):
+    """Starts a process with these flags, and gives a `Site` on it."""
+    with contextlib.ExitStack() as sites:
+
+        def make(*flags):
+            instance = Site(new_server(shards=SHARDS, flags=flags).start())
+            sites.callback(instance.disconnect)
             return instance
 
         yield make

@@ -105,10 +105,12 @@ def test_sample_permissions(sample):
     check_sample_permissions(sample)
 
 
-def test_what_is_not_honoured_is_named_in_a_warning(new_server):
-    server = new_server(flags=["--definitions", SAMPLE]).start()
+def test_what_is_not_honoured_is_named_in_a_warning(new_server, tmp_path):
+    definitions = json.loads(SAMPLE.read_bytes())
+    definitions["parameters"].append({"component": "shovel", "vhost": "shop", "name": "to-archive", "value": {}})
+    server = new_server(flags=definitions_flags(tmp_path, definitions)).start()
     warnings = json.dumps([entry for entry in server.log if entry["level"] == "WARN"])
-    assert "polic" in warnings
+    assert "to-archive" in warnings and "polic" not in warnings
 
 
 @pytest.mark.parametrize("again", [False, True], ids=["without-the-file", "with-the-file"])

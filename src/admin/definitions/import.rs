@@ -102,6 +102,7 @@ impl Trial {
     fn explain(&mut self, command: &Command, refusal: &Exception) -> anyhow::Error {
         let vhost = |name| self.catalog.vhost(name).ok();
         let exists = match command {
+            Command::Put(Record::Policy(policy)) => return anyhow::anyhow!("'{}': {}", policy.name, refusal.detail()),
             Command::DeclareQueue(spec) => {
                 vhost(&spec.vhost).is_some_and(|it| it.find_queue(spec.name.as_short()).is_some())
             }

@@ -22,6 +22,13 @@ pub(super) async fn aliveness(call: Call) -> Answer {
     shards_answer(call).await
 }
 
+pub(super) async fn named_node(call: Call) -> Answer {
+    if call.part("name") != Some(&call.operator.node.name) {
+        return Err(Refusal::not_found());
+    }
+    shards_answer(call).await
+}
+
 pub(super) async fn has_room(call: Call) -> Answer {
     let usage = call.operator.wiring.usage();
     match usage.open_files + FILES_FREE_MIN > usage.open_files_max {

@@ -1,5 +1,6 @@
 //! Publishes, gets, browses and moves messages.
 
+use anyhow::Context;
 use base64::{Engine, prelude::BASE64_STANDARD};
 use bytes::Bytes;
 use serde::Deserialize;
@@ -12,7 +13,7 @@ use crate::{
         json::{self, MessageProperties, Text},
         operator::Destination,
     },
-    amqp::{Exception, ShortStr},
+    amqp::{Exception, ReplyCode, ShortStr},
     catalog::{Action, QueueEntry, Resource},
     mail::{Found, Origin, Outcome, Question},
     model::{Body, Draft, Flow, LARGE_BODY_MIN, Marks},
@@ -67,7 +68,11 @@ pub(super) async fn publish(call: Call) -> Answer {
     let (key, mut queues) = (routing_key.0.as_short(), Vec::new());
     let routing = Routing { key, copies: &copies.keys, headers, properties: &encoded, serial: rand::random() };
     grants.check_publish(vhost, exchange.as_short(), &routing)?;
-    let source = vhost.exchange_to_publish_to(exchange.as_short())?;
+    // An internal exchange refuses every user, so that is no 401.
+    let source = vhost.exchange_to_publish_to(exchange.as_short()).map_err(|error| match error.code() {
+        ReplyCode::AccessRefused => Refusal::bad_request(error.detail()),
+        _ => error.into(),
+    })?;
     let mut marks = call.user.check_properties(&properties)?;
     marks.set(Marks::BLIND_COPIES, copies.has_blind);
     vhost.route(source, &routing, &mut queues);
@@ -92,7 +97,7 @@ pub(super) async fn browse(call: Call) -> Answer {
         return Err(Refusal::bad_request(format_args!("count is {count}, but the most is {BROWSED_MAX}")));
     }
     let encoding = call.option::<String>("encoding")?.map(|name| serde_json::from_value(name.into()));
-    let encoding = encoding.transpose().map_err(Refusal::bad_request)?.unwrap_or_default();
+    let encoding = encoding.transpose().context("encoding")?.unwrap_or_default();
     look(&call, skip, count, encoding, call.option("truncate")?).await
 }
 

@@ -89,8 +89,12 @@ async fn node(call: &Call) -> Json {
     });
     let foreign = json!({
         "applications": [], "cluster_links": [], "config_files": [], "enabled_plugins": [], "log_files": [],
-        "partitions": [], "metrics_gc_queue_length": {}, "ra_open_file_metrics": {}, "net_ticktime": 0,
-        "proc_total": 0, "run_queue": 0, "sockets_total": 0,
+        "partitions": [], "net_ticktime": 0, "proc_total": 0, "run_queue": 0, "sockets_total": 0,
+        "ra_open_file_metrics": { "ra_log_segment_writer": 0, "ra_log_wal": 0 },
+        "metrics_gc_queue_length": {
+            "channel_closed": 0, "channel_consumer_deleted": 0, "connection_closed": 0, "consumer_deleted": 0,
+            "exchange_deleted": 0, "node_node_deleted": 0, "queue_deleted": 0, "vhost_deleted": 0,
+        },
     });
     let levels = [
         ("mem_used", usage.memory),

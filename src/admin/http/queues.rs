@@ -147,7 +147,12 @@ impl Row for QueueRow {
             let delivery_limit = rules.settings.delivery_limit.map_or(json!("unlimited"), Json::from);
             own = joined(
                 own,
-                json!({ "leader": node, "members": [node], "online": [node], "delivery_limit": delivery_limit }),
+                json!({
+                    "leader": node, "members": [node], "online": [node], "delivery_limit": delivery_limit,
+                    // These are not counted here.
+                    "message_bytes_dlx": 0, "messages_dlx": 0, "messages_ready_high": 0, "messages_ready_normal": 0,
+                    "messages_ready_returned": 0, "publishers": 0, "open_files": {},
+                }),
             );
         }
         [export::queue(spec), figures::depths([both]), figures::of_erlang_process()].into_iter().fold(own, joined)

@@ -64,6 +64,8 @@ fn add_node(routes: &mut Routes) {
     routes.add(GET, "/metrics", Scraper, metrics::scrape);
 
     routes.add(GET, "/api/aliveness-test/{vhost}", Management, health::aliveness);
+    routes.add(GET, "/api/healthchecks/node", Management, health::shards_answer);
+    routes.add(GET, "/api/healthchecks/node/{name}", Management, health::named_node);
     routes.add(GET, "/api/health/checks/alarms", Management, health::alarms);
     routes.add(GET, "/api/health/checks/local-alarms", Management, health::alarms);
     routes.add(GET, "/api/health/checks/virtual-hosts", Management, health::shards_answer);
@@ -213,5 +215,7 @@ fn refuse(refusal: Refusal, wants_challenge: bool) -> Response {
         header::WWW_AUTHENTICATE,
         HeaderValue::from_static("Basic realm=\"shardmq\", charset=\"UTF-8\""),
     )]);
-    (challenge, refusal).into_response()
+    // The rest of the body stays unread, so the client must not send its next request on this connection.
+    let close = (refusal.status == StatusCode::PAYLOAD_TOO_LARGE).then_some([(header::CONNECTION, "close")]);
+    (challenge, close, refusal).into_response()
 }
