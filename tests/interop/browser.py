@@ -34,8 +34,9 @@ def chromium():
 class Console:
     """One tab. `faults` collects script errors, breaches of the content policy, and requests to other hosts."""
 
-    def __init__(self, context, url):
-        self.url = url
+    def __init__(self, context):
+        self.url = None
+        self._origins = ()
         self.faults = []
         self.page = context.new_page()
         self.page.set_default_timeout(WAIT_MS)
@@ -52,8 +53,14 @@ class Console:
             self.faults.append(message.text)
 
     def _note_request(self, request):
-        if not request.url.startswith(f"{self.url}/"):
+        if not request.url.startswith(self._origins):
             self.faults.append(f"request to {request.url}")
+
+    def open(self, url):
+        """Another broker is another origin, so nothing of the last one's login or pages remains."""
+        self.url = url
+        self._origins += (f"{url}/",)
+        self.page.goto(url)
 
     def try_login(self, name, password):
         self.page.get_by_label("User name").fill(name)
@@ -61,8 +68,6 @@ class Console:
         self.page.keyboard.press("Enter")
 
     def log_in(self, name="guest"):
-        if self.page.url == "about:blank":
-            self.page.goto(self.url)
         self.try_login(name, password_of(name))
         expect(self.page.get_by_role("navigation")).to_be_visible()
 

@@ -24,9 +24,10 @@ ACCOUNTS = {
 
 
 @pytest.fixture(scope="module")
-def browser():
-    with chromium() as instance:
-        yield instance
+def tab():
+    """One for all cases, as opening a tab takes longer than starting a broker."""
+    with chromium() as browser:
+        yield Console(browser.new_context())
 
 
 @pytest.fixture
@@ -43,12 +44,12 @@ def broker(new_server, tmp_path, flags):
 
 
 @pytest.fixture
-def console(browser, broker):
-    with browser.new_context() as context:
-        tab = Console(context, broker.server.http_url)
-        tab.log_in()
-        yield tab
-        assert tab.faults == []
+def console(tab, broker):
+    tab.faults.clear()
+    tab.open(broker.server.http_url)
+    tab.log_in()
+    yield tab
+    assert tab.faults == []
 
 
 def test_declare_publish_watch_browse_purge_and_delete(console, broker):
@@ -347,3 +348,4 @@ def test_another_site_cannot_make_the_browser_act(console, broker):
                 "src => document.body.append(Object.assign(document.createElement('iframe'), {src}))", console.url
             )
     assert broker.ready(queue) == 1
+    page.close()
