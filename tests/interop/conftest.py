@@ -5,9 +5,10 @@ import os
 
 import pytest
 
-pytest.register_assert_rewrite("client", "management", "server", "storage", "wire")
+pytest.register_assert_rewrite("client", "manage", "management", "server", "storage", "wire")
 
 from client import Broker  # noqa: E402
+from manage import Commands  # noqa: E402
 from management import CASE_S, SHARDS, Site  # noqa: E402
 from server import BINARY, Server  # noqa: E402
 from storage import StoringBroker  # noqa: E402
@@ -150,3 +151,15 @@ def new_site(new_server):
 def ending(request):
     """Runs the case once with a clean stop and once with SIGKILL."""
     return request.param
+
+
+@pytest.fixture
+def managed(new_broker):
+    """A broker of the case's own, with pika as the witness of what the commands do."""
+    return new_broker(shards=4)
+
+
+@pytest.fixture
+def shardmq(managed):
+    """Runs the management commands on `managed`."""
+    return Commands(managed.server.http_url)
