@@ -4,7 +4,7 @@ import { bytes, count, duration, percent } from "../core/format.js";
 import { currentUser, may } from "../core/session.js";
 import { byName, link, queueLink } from "../parts/links.js";
 import { DEPTH_COLUMNS, DEPTH_FIELDS, depthFigures, trafficCharts } from "../parts/traffic.js";
-import { VHOST_COLUMN } from "../parts/vhosts.js";
+import { VHOST_COLUMN, vhostLine } from "../parts/vhosts.js";
 import { card, empty, facts, gauge, heading, name, notice, sideBySide, tiles } from "../ui/elements.js";
 import { live } from "../ui/live.js";
 import { table } from "../ui/table.js";
@@ -50,7 +50,7 @@ function deepestQueues(queues) {
   const waiting = queues.filter((queue) => queue.messages);
   /** @type {import("../ui/table.js").Column<Queue>[]} */
   const columns = [
-    { title: "Queue", cell: (queue) => queueLink(queue.vhost, queue.name) },
+    { title: "Queue", cell: (queue) => [queueLink(queue.vhost, queue.name), vhostLine(queue)] },
     { ...VHOST_COLUMN, minor: true },
     ...DEPTH_COLUMNS,
   ];

@@ -5,7 +5,7 @@ import { QUEUE_ARGUMENTS } from "../parts/arguments.js";
 import { features } from "../parts/features.js";
 import { byName, queueLink } from "../parts/links.js";
 import { countColumn, DEPTH_COLUMNS, DEPTH_FIELDS, rateColumn, rateField } from "../parts/traffic.js";
-import { inChosenVhost, VHOST_COLUMN, vhostFilter, vhostSelect } from "../parts/vhosts.js";
+import { inChosenVhost, VHOST_COLUMN, vhostFilter, vhostLine, vhostSelect } from "../parts/vhosts.js";
 import { openDialog } from "../ui/dialog.js";
 import { badge, button, heading, row } from "../ui/elements.js";
 import { checkbox, field, inline, input, option, select } from "../ui/form.js";
@@ -16,7 +16,11 @@ import { pairs } from "../ui/pairs.js";
 
 /** @type {import("../ui/table.js").Column<Queue>[]} */
 const COLUMNS = [
-  { title: "Name", sort: "name", cell: (queue) => row(queueLink(queue.vhost, queue.name), warningBadge(queue)) },
+  {
+    title: "Name",
+    sort: "name",
+    cell: (queue) => [row(queueLink(queue.vhost, queue.name), warningBadge(queue)), vhostLine(queue)],
+  },
   { ...VHOST_COLUMN, minor: true },
   { title: "Features", minor: true, cell: features },
   { title: "Shard", sort: "shard", kind: "number", minor: true, cell: (queue) => queue.shard },
@@ -62,7 +66,7 @@ function warningBadge({ warnings }) {
 
 function declare() {
   const [name, vhost] = [input({ required: true }), vhostSelect()];
-  const type = select(["", "classic", "quorum"], "", "The vhost's default");
+  const type = select(["", "classic", "quorum"], "", "As the vhost");
   const [durable, autoDelete] = [checkbox(true), checkbox()];
   const queueArguments = pairs("Arguments", "argument", QUEUE_ARGUMENTS);
   openDialog({

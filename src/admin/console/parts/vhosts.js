@@ -2,12 +2,20 @@
 import { get, path } from "../core/api.js";
 import { h } from "../core/dom.js";
 import { recall } from "../core/route.js";
-import { name } from "../ui/elements.js";
+import { muted, name } from "../ui/elements.js";
 import { select } from "../ui/form.js";
 import { narrow } from "../ui/list.js";
 
 /** @type {import("../ui/table.js").Column<{vhost: string}>} */
 export const VHOST_COLUMN = { title: "Vhost", sort: "vhost", cell: (row) => name(row.vhost) };
+
+/**
+ * Tells objects of one name apart where the screen has no room for the column. The default vhost goes without saying.
+ * @param {{vhost: string}} row
+ */
+export function vhostLine({ vhost }) {
+  return vhost !== "/" && h("div", { class: "instead-of-minor" }, muted(name(vhost)));
+}
 
 /**
  * The vhosts that the user can see. They arrive a moment after the element.

@@ -7,6 +7,8 @@ import { fieldValue } from "../core/format.js";
 /** @import { Fields } from "../core/types.js" */
 
 const TOAST_MS = 4000;
+/** A table keeps a name of up to this many characters on one line. */
+const SHORT_NAME_LENGTH = 20;
 
 export function brand() {
   return h("div", { class: "brand" }, h("img", { src: "console/logo.svg", alt: "" }), "shardmq");
@@ -58,7 +60,9 @@ export function button(label, onclick, look) {
  * @param {string} text
  */
 export function name(text) {
-  return h("bdi", {}, text);
+  // Browsers would break a connection's name between the two characters of its arrow.
+  const parts = text.split(/(->)/).map((part) => (part === "->" ? h("span", { class: "unbroken" }, part) : part));
+  return h("bdi", { class: text.length > SHORT_NAME_LENGTH && "long" }, parts);
 }
 
 /**
