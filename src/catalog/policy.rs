@@ -36,6 +36,7 @@ const TUNING_KEYS: [&str; 7] = [
 /// An operator policy only caps, so it cannot send messages anywhere.
 const USER_ONLY_KEYS: [&str; 5] =
     [ALTERNATE, "consumer-timeout", "dead-letter-exchange", "dead-letter-routing-key", "dead-letter-strategy"];
+const OVERFLOW: &str = "x-overflow";
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Policy {
@@ -144,7 +145,11 @@ impl Policies {
         for (key, value) in rules.definition().as_table().iter() {
             from_policies.push(ShortStr::truncated(&format!("x-{key}")), value);
         }
-        rules.settings = queue.settings_from(merge(queue.arguments.as_table(), from_policies.as_table()).as_table()).0;
+        let (arguments, from_policies) = (queue.arguments.as_table(), from_policies.as_table());
+        // As in RabbitMQ, a quorum queue takes this one setting from a policy before its own argument.
+        let overruled = (queue.is_quorum() && from_policies.get(OVERFLOW).is_some()).then_some(OVERFLOW.as_bytes());
+        let arguments: TableBuf = arguments.iter().filter(|(name, _)| Some(name.as_bytes()) != overruled).collect();
+        rules.settings = queue.settings_from(merge(arguments.as_table(), from_policies).as_table()).0;
         Arc::new(rules)
     }
 

@@ -200,6 +200,31 @@ def test_arguments_that_are_no_limits_win_over_the_policy(site):
     assert (take(site, "own", 1), site.ready("dead")) == ([b"0"], 0)
 
 
+@each_queue_type
+@pytest.mark.parametrize("source", ["policies", OPERATOR])
+@pytest.mark.parametrize("argument, policy", [("drop-head", "reject-publish"), ("reject-publish", "drop-head")])
+def test_overflow_policy_overrules_the_argument_only_on_a_quorum_queue(site, kind, source, argument, policy):
+    def overflow():
+        # RabbitMQ's quorum queues take a message or two over the limit.
+        answers = [accepted(site, "q", body) for body in numbered(5)]
+        site.ch.queue_purge("q")
+        return "drop-head" if all(answers) else "reject-publish"
+
+    site.policy({"overflow": policy}, kind=source)
+    site.queue({**kind, "x-max-length": 1, "x-overflow": argument}, name="q")
+    assert overflow() == (policy if kind == QUORUM else argument)
+    site.api.delete(f"{source}/{{v}}/p")
+    site.settled(lambda: overflow() == argument)
+
+
+def test_quorum_queue_keeps_its_own_dead_letter_target_under_an_overflow_policy(site):
+    site.queue(name="dead")
+    site.policy({**TO_DEAD, "overflow": "drop-head"})
+    arguments = {**QUORUM, **dead_letter_to(site.queue(name="own")), "x-max-length": 1, "x-overflow": "reject-publish"}
+    site.fill([site.queue(arguments, name="q")], 2)
+    assert (take(site, "own", 1), site.ready("dead")) == ([b"0"], 0)
+
+
 def test_policy_is_no_part_of_a_redeclaration(site):
     site.queue(name="q")
     site.policy({"max-length": 2})
