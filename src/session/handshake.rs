@@ -59,7 +59,7 @@ impl Session {
             version_major: 0,
             version_minor: 9,
             server_properties: Table::default(),
-            mechanisms: LongStr(self.mechanisms()),
+            mechanisms: LongStr(self.mechanisms(context)),
             locales: LongStr(b"en_US"),
         };
         self.link.send(

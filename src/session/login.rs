@@ -41,8 +41,18 @@ impl Session {
         self.force_close(&reason, context.now);
     }
 
-    pub(super) fn mechanisms(&self) -> &'static [u8] {
-        if self.certified_name.is_some() { b"PLAIN AMQPLAIN EXTERNAL" } else { b"PLAIN AMQPLAIN" }
+    /// Some clients pick EXTERNAL whenever it is offered, even with a password, so it is offered only if it would work.
+    pub(super) fn mechanisms(&self, context: &Context) -> &'static [u8] {
+        match self.certified_name.as_ref().and_then(|name| self.reachable_user(name.as_short(), context)) {
+            Some(_) => b"PLAIN AMQPLAIN EXTERNAL",
+            None => b"PLAIN AMQPLAIN",
+        }
+    }
+
+    /// The user of this name, if it may connect from where the client is.
+    fn reachable_user(&self, name: ShortStr<'_>, context: &Context) -> Option<Arc<User>> {
+        let may_connect = name != GUEST || self.link.endpoints.peer.ip().to_canonical().is_loopback();
+        context.catalog.user(name).filter(|_| may_connect).cloned()
     }
 
     pub(super) fn log_in(
@@ -71,8 +81,7 @@ impl Session {
             }
         };
         let name = ShortStr::new(name).unwrap_or_default();
-        let may_connect = name != GUEST || self.link.endpoints.peer.ip().to_canonical().is_loopback();
-        let user = context.catalog.user(name).filter(|_| may_connect).cloned();
+        let user = self.reachable_user(name, context);
         let login = Login { mechanism: start.mechanism.into(), name: name.into(), user: user.clone(), wants_refusal };
         match password.filter(|password| !user.as_ref().is_some_and(|user| user.remembers(password))) {
             None => self.decide(login, true, context.now),

@@ -261,6 +261,15 @@ def test_external_needs_a_known_user(site, name):
     wire.expect_connection_error(403)
 
 
+@pytest.mark.parametrize("name, is_offered", [("device", True), ("stranger", False), (None, False)])
+def test_external_is_offered_only_for_the_certificate_of_a_user(site, name, is_offered):
+    site.start("required")
+    context = site.context(site.identity(name))
+    offer = site.wire(context, handshake=False).greet().mechanisms.split()
+    assert (b"EXTERNAL" in offer) == is_offered
+    site.wire(context).close()  # with guest's password
+
+
 def test_external_needs_a_certificate(site):
     site.start("optional")
     plain = Wire(pika.URLParameters(site.server.url), handshake=False)
