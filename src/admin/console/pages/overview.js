@@ -33,7 +33,7 @@ async function draw() {
   ]);
   const totals = overview.object_totals;
   return [
-    overview.alarms.length > 0 && notice("error", "Alarms are in effect:", overview.alarms),
+    overview.alarms.length > 0 && notice("error", "An alarm is blocking publishers:", overview.alarms),
     tiles({
       ...depthFigures(overview.queue_totals),
       Queues: link(count(totals.queues), "queues"),
