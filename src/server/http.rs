@@ -10,7 +10,10 @@ use std::{
 
 use arc_swap::ArcSwap;
 use axum::Router;
+use futures_util::TryFutureExt;
 use hyper::{
+    body::Body,
+    header::{CONNECTION, HeaderValue},
     server::conn::http1,
     service::{Service, service_fn},
 };
@@ -138,7 +141,14 @@ async fn serve(stream: impl AsyncRead + AsyncWrite + Unpin, peer: Peer, service:
     let service = TowerToHyperService::new(service);
     let service = service_fn(|mut request: hyper::Request<hyper::body::Incoming>| {
         request.extensions_mut().insert(peer);
-        service.call(request)
+        let has_body = !request.body().is_end_stream();
+        service.call(request).map_ok(move |mut response| {
+            // A refusal may leave the body unread. hyper then hangs up, but would not say so.
+            if has_body && !response.status().is_success() {
+                response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+            }
+            response
+        })
     });
     let mut builder = http1::Builder::new();
     builder.timer(TokioTimer::new()).header_read_timeout(SILENCE_MAX).max_buf_size(HEAD_SIZE_MAX);

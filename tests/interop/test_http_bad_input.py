@@ -145,3 +145,12 @@ def test_garbage_and_half_sent_requests_hold_up_no_one(site, api):
     assert site.api_for(site.login).get("whoami")["name"] == "guest"
     for sock in sockets:
         sock.close()
+
+
+@pytest.mark.shardmq_only("RabbitMQ reads the bodies that it refuses")
+@pytest.mark.parametrize("method, path", [("PUT", "queues/%2F/q"), ("POST", "overview"), ("POST", "no-such-route")])
+def test_refusal_before_the_body_says_that_the_connection_ends(site, method, path):
+    connection = http.client.HTTPConnection(urlsplit(site.http_url).netloc, timeout=WAIT_S)
+    connection.request(method, f"/api/{path}", headers={"Content-Length": "2"})
+    response = connection.getresponse()
+    assert (response.status // 100, response.getheader("Connection")) == (4, "close")
