@@ -35,6 +35,8 @@ const LISTS: [(&str, Reader); 10] = [
 ];
 /// The lists that say nothing about one vhost's contents.
 const GLOBAL_LISTS: usize = 5;
+/// RabbitMQ makes such exchanges for its logs and events. `rabbitmqctl` exports them, and its API does not.
+const RABBITMQS_OWN: &[u8] = b"amq.rabbitmq.";
 
 /// The entries of each of the [`LISTS`]. Each is parsed only when its turn comes, which saves much memory.
 pub struct Definitions(Vec<Vec<Box<RawValue>>>);
@@ -131,11 +133,13 @@ impl Trial {
     }
 
     fn exchange(&mut self, fields: Object) -> anyhow::Result<Vec<Command>> {
-        let kind = text(&fields, "type")?;
+        let (kind, vhost, name) = (text(&fields, "type")?, text(&fields, "vhost")?, text(&fields, "name")?);
         // Plugins name their types so.
         if kind.as_bytes().starts_with(b"x-") && ExchangeKind::named(kind.as_short()).is_err() {
-            let (vhost, name) = (text(&fields, "vhost")?, text(&fields, "name")?);
             return Ok(self.leave_out(&format!("{kind} exchange"), vhost, Destination::Exchange(name)));
+        }
+        if name.as_bytes().starts_with(RABBITMQS_OWN) {
+            return Ok(Vec::new());
         }
         Ok(vec![Command::DeclareExchange(entries::exchange(fields)?)])
     }
@@ -151,7 +155,10 @@ impl Trial {
     fn binding(&mut self, fields: Object) -> anyhow::Result<Vec<Command>> {
         let (vhost, binding) = entries::binding(fields)?;
         let ends = [Destination::Exchange(binding.source.clone()), binding.destination.clone()];
-        if ends.into_iter().any(|end| self.left_out.contains(&(vhost.clone(), end))) {
+        let is_missing =
+            |name: &Name| self.catalog.vhost(&vhost).is_ok_and(|it| it.find_exchange(name.as_short()).is_none());
+        let is_rabbitmqs_own = binding.source.as_bytes().starts_with(RABBITMQS_OWN) && is_missing(&binding.source);
+        if is_rabbitmqs_own || ends.into_iter().any(|end| self.left_out.contains(&(vhost.clone(), end))) {
             let (source, destination) = (&binding.source, binding.destination.name());
             self.import.not_honoured.push(format!("binding from '{source}' to '{destination}' in vhost '{vhost}'"));
             return Ok(Vec::new());

@@ -119,7 +119,7 @@ impl Run for Import {
 
         let (verb, omission) = if self.dry_run { ("would import", "would be") } else { ("imported", "were") };
         let is_whole = items(&answer["not_honoured"]).is_empty();
-        let exception = if is_whole { "" } else { ", except for some" };
+        let exception = if is_whole { "" } else { ", less those left out" };
         context.print(&report(&answer, true), || format!("{verb} {}{exception}\n", summarise(&definitions)))?;
         let left_out = output::bullets(&answer["not_honoured"]);
         ensure!(is_whole, Partial(format!("shardmq cannot honour these, so they {omission} left out:{left_out}")));
