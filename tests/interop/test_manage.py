@@ -177,6 +177,8 @@ def test_user_from_first_login_to_last(managed, shardmq):
         channel.queue_declare("app.jobs")
         with refused(403):
             channel.queue_declare("jobs")
+        channel.connection.close()
+        wire = logins.wire("app", "/", "first pässword")
 
         shardmq("users", "password", "app", stdin="secret-of-app\n")
         logins.expect_bad_login("app", "first pässword")
@@ -185,6 +187,7 @@ def test_user_from_first_login_to_last(managed, shardmq):
         shardmq("users", "revoke", "app", "--yes")
         logins.expect_closed_vhost("app", "/")
         shardmq("users", "delete", "app", "--yes")
+        wire.expect_connection_error(320, "user 'app' is deleted")
         logins.expect_bad_login("app")
 
 
