@@ -3,6 +3,7 @@
 mod check;
 mod completions;
 mod consume;
+mod doctor;
 mod json;
 mod logging;
 mod manage;
@@ -29,6 +30,8 @@ enum Command {
     Serve(Box<serve::Serve>),
     /// Verify a data folder offline, and repair it if asked
     Check(check::Check),
+    /// Check that this machine suits a broker, and say what to change
+    Doctor(doctor::Doctor),
     /// Measure a broker under load, and check that every message arrives in order
     Perf(perf::Perf),
     /// Send messages, and wait until the broker has confirmed them
@@ -45,6 +48,7 @@ pub fn run() -> ExitCode {
     let result = match Arguments::parse().command {
         Command::Serve(serve) => serve.run(),
         Command::Check(check) => check.run(),
+        Command::Doctor(doctor) => doctor.run(),
         Command::Perf(perf) => perf.run(),
         Command::Publish(publish) => publish.run(),
         Command::Consume(consume) => consume.run(),

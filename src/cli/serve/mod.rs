@@ -99,7 +99,7 @@ fn notify(state: NotifyState) {
 }
 
 /// Each connection takes a descriptor, and the usual soft limit of 1,024 exists only for `select`.
-fn raise_file_limit() {
+pub(super) fn raise_file_limit() {
     let maximum = getrlimit(Resource::Nofile).maximum;
     if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }) {
         tracing::warn!(%error, "cannot raise the limit on open files");
