@@ -33,6 +33,25 @@ fn every_exchange_type_delivers_the_count_and_leaves_nothing_behind() {
 }
 
 #[test]
+fn wildcard_bindings_sticky_producers_and_batched_acks_deliver_the_count() {
+    let fixture = Fixture::without_queue();
+    for load in
+        ["--exchange topic --bindings 7", "--sticky", "--prefetch 9 --ack-every 1", "--prefetch 9 --ack-every 9"]
+    {
+        let outcome = finish(perf(&fixture, &format!("--count 500 --producers 2 --queues 3 {load}")));
+        assert!(outcome.code == Some(0) && outcome.stdout.contains("received   500,"), "{load}: {outcome:?}");
+    }
+}
+
+#[test]
+fn cpu_time_is_reported_only_for_a_process_that_exists() {
+    let fixture = Fixture::without_queue();
+    let outcome = finish(perf(&fixture, &format!("--count 100 --broker-pid {}", std::process::id())));
+    assert!(outcome.stdout.contains("ns of CPU for each message"), "{outcome:?}");
+    finish(perf(&fixture, "--broker-pid 4000000000")).failure_saying(&["--broker-pid"]);
+}
+
+#[test]
 fn rate_sets_how_many_are_sent_and_each_second_gets_a_line() {
     let outcome = finish(perf(&Fixture::without_queue(), "--rate 100 --duration 1500ms"));
     assert!(outcome.stdout.contains("published  150 in") && outcome.stdout.contains("p99"), "{outcome:?}");

@@ -45,6 +45,7 @@ def serve(binary: str, shards: int, cpus: Sequence[int], folder: str | None = No
             process = subprocess.Popen(command, stderr=subprocess.PIPE, env={**os.environ, "RUST_LOG": "info"})
         stack.callback(process.wait)
         stack.callback(process.terminate)
+        assert process.stderr
         log = b""
         for line in process.stderr:
             if b'"message":"ready"' in line:

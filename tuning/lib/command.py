@@ -43,6 +43,10 @@ def count(text: str) -> int:
     return int(text)
 
 
+def counts(text: str) -> list[int]:
+    return sorted(set(map(count, text.split(","))))
+
+
 def seconds(text: str) -> float:
     if not 0.001 <= float(text) < math.inf:
         raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds from 0.001")
@@ -59,13 +63,17 @@ def names_among(known: Iterable[str]) -> Callable[[str], list[str]]:
     return parse
 
 
-def split_cpus() -> tuple[list[int], list[int]]:
-    """The CPUs for a broker, and the one for its load. They overlap only when there is just one."""
+def split_cpus(loads: int = 1) -> tuple[list[int], list[int]]:
+    """The CPUs for a broker, and one for each load. They overlap only when there are too few."""
     cpus = sorted(os.sched_getaffinity(0))
-    return cpus[:-1] or cpus, cpus[-1:]
+    return cpus[:-loads] or cpus, cpus[-loads:]
 
 
 def markdown_table(heads: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     """The first column is names, and the others are numbers."""
     lines = [heads, ["---", *["---:"] * (len(heads) - 1)], *rows]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    return "\n".join(map(markdown_row, lines))
+
+
+def markdown_row(cells: Sequence[str]) -> str:
+    return "| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |"

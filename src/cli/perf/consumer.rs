@@ -24,10 +24,11 @@ pub(super) async fn subscribe(connection: &Connection, queue: &str, load: &Load)
 /// Ends only with an error.
 pub(super) async fn consume(mut consumer: Consumer, run: Arc<Run>) -> anyhow::Result<()> {
     let mut last_serials = vec![u32::MAX; run.load.producers.get() as usize];
+    let mut unacknowledged = 0;
     loop {
         let mut delivery = consumer.next().await.context("it was closed")??;
         let (now, mut counts) = (run.tally.nanoseconds(Instant::now()), run.tally.counts());
-        // Everything that has arrived shares one look at the clock and one acknowledgement.
+        // Everything that has arrived shares one look at the clock, and by default one acknowledgement.
         loop {
             let stamp = Stamp::read(delivery.body()).filter(|_| delivery.body().len() as u64 == run.load.size.0);
             let known = stamp.and_then(|stamp| Some((stamp, last_serials.get_mut(stamp.producer as usize)?)));
@@ -37,12 +38,18 @@ pub(super) async fn consume(mut consumer: Consumer, run: Arc<Run>) -> anyhow::Re
             counts.received += 1;
             counts.received_sum = counts.received_sum.wrapping_add(stamp.fingerprint());
             counts.recent_latency.saturating_record(now.saturating_sub(stamp.intended_ns));
-            match Pin::new(&mut consumer).poll_next(&mut Context::from_waker(Waker::noop())) {
-                Poll::Ready(Some(next)) => delivery = next?,
-                _ => break,
+            let next = match Pin::new(&mut consumer).poll_next(&mut Context::from_waker(Waker::noop())) {
+                Poll::Ready(next) => next,
+                Poll::Pending => None,
+            };
+            unacknowledged += 1u64;
+            if run.load.ack_every.map_or(next.is_none(), |every| unacknowledged == u64::from(every)) {
+                if run.load.ack_every == Some(1) { delivery.ack() } else { delivery.ack_multiple() }?;
+                unacknowledged = 0;
             }
+            let Some(next) = next else { break };
+            delivery = next?;
         }
-        delivery.ack_multiple()?;
         run.tally.progress.notify_waiters();
     }
 }

@@ -1,6 +1,7 @@
 //! `shardmq perf`: a load generator for any AMQP broker.
 
 mod consumer;
+mod cpu;
 mod producer;
 mod report;
 mod tally;
@@ -18,6 +19,7 @@ use clap::{Args, ValueEnum};
 use tokio::{task::JoinSet, time};
 
 use self::{
+    cpu::CpuTimes,
     report::Summary,
     tally::{STAMP_SIZE, Tally},
     topology::Topology,
@@ -70,6 +72,14 @@ struct Load {
     #[arg(long, value_name = "TYPE", default_value = "default")]
     exchange: Route,
 
+    /// With a topic exchange: share this many wildcard bindings out among the queues, and vary the key of every message
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=1_000_000))]
+    bindings: Option<u32>,
+
+    /// Keep each producer to one queue
+    #[arg(long, conflicts_with = "bindings")]
+    sticky: bool,
+
     /// Turn confirms on, with at most this many unconfirmed for each producer
     #[arg(long, value_name = "N")]
     confirm: Option<NonZeroU32>,
@@ -87,6 +97,10 @@ struct Load {
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
     prefetch: Option<u16>,
 
+    /// Send one acknowledgement for every N deliveries [default: one for all that arrived together]
+    #[arg(long, value_name = "N", requires = "prefetch", value_parser = clap::value_parser!(u16).range(1..))]
+    ack_every: Option<u16>,
+
     /// Messages a second, over all producers [default: as many as the broker takes]
     #[arg(long, value_name = "N")]
     rate: Option<NonZeroU64>,
@@ -102,6 +116,10 @@ struct Load {
     /// Publish this many messages in all, however long it takes
     #[arg(long, value_name = "N", conflicts_with = "duration")]
     count: Option<NonZeroU64>,
+
+    /// The broker's process on this machine, to report its CPU time for each message
+    #[arg(long, value_name = "PID")]
+    broker_pid: Option<u32>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -121,6 +139,14 @@ struct Run {
 }
 
 impl Load {
+    fn check(&self) -> anyhow::Result<()> {
+        let sizes = ByteSize(STAMP_SIZE as u64)..=BODY_SIZE_MAX;
+        ensure!(sizes.contains(&self.size), "--size must be from {} to {}", sizes.start(), sizes.end());
+        ensure!(self.bindings.is_none() || self.exchange == Route::Topic, "--bindings needs --exchange topic");
+        ensure!(self.ack_every <= self.prefetch, "--ack-every must not be above --prefetch, or deliveries would stop");
+        CpuTimes::now(self.broker_pid).map(drop)
+    }
+
     /// Deliveries for each publish.
     fn copies(&self) -> u64 {
         match self.exchange {
@@ -133,8 +159,7 @@ impl Load {
 
 impl Perf {
     pub(super) fn run(self) -> anyhow::Result<()> {
-        let sizes = ByteSize(STAMP_SIZE as u64)..=BODY_SIZE_MAX;
-        ensure!(sizes.contains(&self.load.size), "--size must be from {} to {}", sizes.start(), sizes.end());
+        self.load.check()?;
         let factory = self.target.factory()?.name("shardmq perf");
         let run = Arc::new(Run { topology: Topology::new(&self.load), tally: Tally::new(), load: self.load });
         let summary = runtime()?.block_on(async {
@@ -167,7 +192,7 @@ async fn measure(run: &Arc<Run>, factory: &ConnectionFactory) -> anyhow::Result<
     }
 
     report::announce(&run.topology);
-    let start = Instant::now();
+    let (cpu_at_start, start) = (CpuTimes::now(run.load.broker_pid)?, Instant::now());
     let producers = (0..).zip(producers).map(|(index, channel)| producer::produce(channel, index, start, run.clone()));
     let mut producers = JoinSet::from_iter(producers);
     let second = Duration::from_secs(1);
@@ -189,9 +214,10 @@ async fn measure(run: &Arc<Run>, factory: &ConnectionFactory) -> anyhow::Result<
         }
         elapsed = start.elapsed();
     }
+    let cpu = CpuTimes::now(run.load.broker_pid)?.since(cpu_at_start);
     consumers.shutdown().await;
     for connection in connections {
         connection.close().await?;
     }
-    Ok(Summary::new(&run.tally, &run.load, elapsed))
+    Ok(Summary::new(&run.tally, &run.load, elapsed, cpu))
 }

@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{Run, tally::Stamp};
+use super::{Run, tally::Stamp, topology::VariedKey};
 use crate::client::{Channel, Confirmation, Message, Result};
 
 /// Without a rate, about this many bytes share one look at the clock and the counts.
@@ -22,6 +22,8 @@ pub(super) async fn produce(channel: Channel, index: u32, start: Instant, run: A
     let own_count = load.count.map_or(u64::MAX, |count| (count.get() + producers - 1 - u64::from(index)) / producers);
     let (mut body, mut unconfirmed) = (vec![0; load.size.0 as usize], VecDeque::new());
     let mut targets = topology.targets.iter().cycle().skip(index as usize);
+    let own_target = load.sticky.then(|| &topology.targets[index as usize % topology.targets.len()]);
+    let mut varied_key = load.bindings.map(VariedKey::new);
     if window.is_some() {
         channel.enable_confirms().await?;
     }
@@ -55,7 +57,9 @@ pub(super) async fn produce(channel: Channel, index: u32, start: Instant, run: A
             let stamp = Stamp { producer: index, serial: serial as u32, intended_ns };
             stamp.write(&mut body);
             sum = sum.wrapping_add(stamp.fingerprint());
-            let mut message = Message::new(&topology.exchange, &target.routing_key, &body);
+            let target = own_target.unwrap_or(target);
+            let key = varied_key.as_mut().map_or(&*target.routing_key, |key| key.pick(stamp.fingerprint()));
+            let mut message = Message::new(&topology.exchange, key, &body);
             if load.persistent {
                 message = message.persistent();
             }

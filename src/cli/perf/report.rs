@@ -10,7 +10,7 @@ use anyhow::ensure;
 use hdrhistogram::Histogram;
 use serde::Serialize;
 
-use super::{Load, tally::Tally, topology::Topology};
+use super::{Load, cpu::CpuTimes, tally::Tally, topology::Topology};
 
 pub(super) struct Live {
     start: Instant,
@@ -29,6 +29,10 @@ pub(super) struct Summary {
     received_per_second: u64,
     /// Null without consumers.
     latency_us: Option<Latency>,
+    /// For each delivery, or for each publish without consumers. Null without `--broker-pid`.
+    broker_cpu_ns: Option<u64>,
+    /// The share of a core that this command used. Near 1, it may have been the limit.
+    load_cpu: f64,
     expected: u64,
     out_of_order: u64,
     /// Each expected message arrived, once and in order.
@@ -77,11 +81,12 @@ impl Live {
 }
 
 impl Summary {
-    pub(super) fn new(tally: &Tally, load: &Load, elapsed: Duration) -> Self {
+    pub(super) fn new(tally: &Tally, load: &Load, elapsed: Duration, cpu: CpuTimes) -> Self {
         let counts = tally.counts();
         let expected = counts.published * load.copies();
         let is_complete =
             counts.received == expected && counts.received_sum == counts.published_sum.wrapping_mul(load.copies());
+        let messages = if load.consumers == 0 { counts.published } else { counts.received };
         Self {
             seconds: elapsed.as_secs_f64(),
             published: counts.published,
@@ -90,6 +95,8 @@ impl Summary {
             published_per_second: per_second(counts.published, elapsed),
             received_per_second: per_second(counts.received, elapsed),
             latency_us: Latency::of(&(counts.earlier_latency.clone() + &counts.recent_latency)),
+            broker_cpu_ns: cpu.broker.and_then(|time| (time.as_nanos() as u64).checked_div(messages)),
+            load_cpu: cpu.own.div_duration_f64(elapsed),
             expected,
             out_of_order: counts.out_of_order,
             ok: is_complete && counts.out_of_order == 0,
@@ -122,6 +129,9 @@ impl fmt::Display for Summary {
         writeln!(formatter, "received   {received}, {}/s", self.received_per_second)?;
         if let Some(Latency { p50, p90, p99, p999, max }) = self.latency_us {
             writeln!(formatter, "latency    p50 {p50} us, p90 {p90} us, p99 {p99} us, p99.9 {p999} us, max {max} us")?;
+        }
+        if let Some(nanoseconds) = self.broker_cpu_ns {
+            writeln!(formatter, "broker     {nanoseconds} ns of CPU for each message")?;
         }
         let verdict = match self.ok {
             true if self.expected == 0 => "nothing was consumed",

@@ -20,6 +20,33 @@ pub(super) struct Target {
     pub(super) headers: Option<Table>,
 }
 
+/// A routing key that matches one of the wildcard bindings, and seldom repeats.
+pub(super) struct VariedKey {
+    bindings: u32,
+    text: [u8; 26],
+}
+
+impl VariedKey {
+    pub(super) fn new(bindings: u32) -> Self {
+        Self { bindings, text: *b"t000000.o000000.created.eu" }
+    }
+
+    /// Overwrites the digits, as `format!` would be a large part of the cost of a publish.
+    pub(super) fn pick(&mut self, random: u64) -> &str {
+        for (digits, mut number) in [(1..7, random as u32 % self.bindings), (9..15, (random >> 32) as u32)] {
+            for digit in self.text[digits].iter_mut().rev() {
+                *digit = b'0' + (number % 10) as u8;
+                number /= 10;
+            }
+        }
+        str::from_utf8(&self.text).expect("it is ASCII")
+    }
+
+    fn pattern(binding: u32) -> String {
+        format!("t{binding:06}.{}", if binding.is_multiple_of(2) { "#.eu" } else { "*.created.#" })
+    }
+}
+
 impl Topology {
     pub(super) fn new(load: &Load) -> Self {
         let stem = format!("perf-{:08x}", rand::random::<u32>());
@@ -66,9 +93,13 @@ impl Topology {
             match load.exchange {
                 Route::Default => {}
                 Route::Direct | Route::Fanout => channel.bind(binding(routing_key)).await?,
+                Route::Topic if load.bindings.is_some() => {}
                 Route::Topic => channel.bind(binding(&format!("{name}.*.created.#"))).await?,
                 Route::Headers => channel.bind(binding("").argument(HEADER, name.as_str())).await?,
             }
+        }
+        for (binding, target) in (0..load.bindings.unwrap_or(0)).zip(self.targets.iter().cycle()) {
+            channel.bind(Binding::queue(&target.queue, &self.exchange, &VariedKey::pattern(binding))).await?;
         }
         channel.close().await
     }

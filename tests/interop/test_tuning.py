@@ -1,0 +1,93 @@
+"""`shardmq doctor` and the tools in tuning/. Only their working is tested, never a speed."""
+
+import json
+import os
+import resource
+import subprocess
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+
+TUNING = Path(__file__).parents[2] / "tuning"
+BRIEF = "--seconds", "0.1", "--runs", "1"
+
+pytestmark = [pytest.mark.shardmq_only("these run the binary"), pytest.mark.time_limit(90)]
+
+
+def run(*command, **options):
+    return subprocess.run(command, capture_output=True, text=True, **options)
+
+
+def tool(name, *arguments):
+    return run(TUNING / name, "--binary", os.environ["SHARDMQ_BIN"], *arguments)
+
+
+def doctor(folder, limits=()):
+    def lower_limits():
+        for kind, limit in dict(limits).items():
+            resource.setrlimit(kind, (limit, limit))
+
+    return run(os.environ["SHARDMQ_BIN"], "doctor", "--data-dir", folder, preexec_fn=lower_limits)
+
+
+def finding(report, subject):
+    """Its verdict, and the line after it."""
+    lines = [*report.stdout.splitlines(), ""]
+    (index,) = (index for index, line in enumerate(lines) if line[9:].startswith(subject))
+    return lines[index].split()[0], lines[index + 1]
+
+
+def test_doctor_checks_everything_and_creates_nothing(tmp_path):
+    report = doctor(tmp_path / "not" / "yet")
+    assert report.returncode == 0, report
+    subjects = "io_uring", "locked memory", "open files", "CPUs", "data folder", "free space", "sync"
+    assert {finding(report, subject)[0] for subject in subjects} <= {"ok", "warning"}
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    "kind, limit, subject, fix",
+    [
+        (resource.RLIMIT_NOFILE, 1024, "open files", "ulimit -n"),
+        (resource.RLIMIT_MEMLOCK, 64 << 10, "locked memory", "ulimit -l"),
+        (resource.RLIMIT_FSIZE, 1 << 30, "file size", "ulimit -f"),
+    ],
+)
+def test_doctor_gives_the_fix_for_a_low_limit(tmp_path, kind, limit, subject, fix):
+    verdict, advice = finding(doctor(tmp_path, {kind: limit}), subject)
+    assert verdict == "warning" and fix in advice
+
+
+def test_doctor_fails_where_a_broker_would(tmp_path):
+    (tmp_path / "file").touch()
+    report = doctor(tmp_path / "file" / "data")
+    assert (report.returncode, finding(report, "data folder")[0]) == (1, "error")
+
+
+def test_compare_prints_a_table_and_draws_it(new_server, tmp_path):
+    url, chart = new_server().start().url, tmp_path / "chart.svg"
+    report = tool("compare", f"a|b={url}", f"<c>={url}", "--only", "work,64k,latency", "--chart", chart, *BRIEF)
+    heads, _, *rows = report.stdout.splitlines()
+    assert heads == r"| Workload | a\|b | <c> |", report
+    assert [row.split()[1] for row in rows] == ["work", "64k", "latency,", "latency,"]
+    assert {"a|b", "<c>", "work", "64k"} <= {element.text for element in ElementTree.parse(chart).iter()}
+
+
+def test_compare_passes_on_why_a_run_failed(new_server):
+    url = new_server().start().url.replace("guest:guest", "guest:wrong")
+    report = tool("compare", f"a={url}", *BRIEF)
+    assert report.returncode == 1 and "ACCESS_REFUSED" in report.stderr and "Traceback" not in report.stderr
+
+
+def test_sweep_recommends_one_of_its_counts():
+    report = tool("sweep", "--shards", "3,1", "--json", *BRIEF, "--", "--queues", "4", "--count", "5000")
+    figures = json.loads(report.stdout)
+    assert list(figures["shards"]) == ["1", "3"] and figures["recommended"] in (1, 3)
+    assert all(result["per_second"] > 0 for result in figures["shards"].values())
+
+
+def test_size_gives_a_figure_for_each_part():
+    parts = "connections,transient,durable,exclusive,listing"
+    report = tool("size", "--only", parts, "--json", "--seconds", "0.1", "--connections", "20", "--queues", "100")
+    assert len(json.loads(report.stdout)) == 23, report
