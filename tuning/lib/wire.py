@@ -59,7 +59,10 @@ class Connection:
     def call(self, frames: bytes, answers: int = 1) -> None:
         """Sends the frames, and waits for that many in return."""
         self.socket.sendall(frames)
-        for _ in range(answers):
+        self.receive(answers)
+
+    def receive(self, frames: int) -> None:
+        for _ in range(frames):
             while len(self.unread) < (size := 8 + int.from_bytes(self.unread[3:7], "big")):
                 if not (received := self.socket.recv(65_536)):
                     raise Failure("the broker hung up")
