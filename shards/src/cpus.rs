@@ -1,4 +1,4 @@
-//! Which CPUs this process may use.
+//! Which CPUs this process may use, and who comes first on them.
 
 use std::{io, thread};
 
@@ -16,4 +16,15 @@ pub fn usable_cpus() -> io::Result<Vec<usize>> {
     let mut cpus = allowed_cpus()?;
     cpus.truncate(thread::available_parallelism()?.get());
     Ok(cpus)
+}
+
+/// Lowers the priority of the calling thread, and of those that it starts. It is only advice, so a refusal is ignored.
+///
+/// Niceness alone is not enough: a thread that a shard wakes would still displace that shard, for as long as 50 ms.
+#[allow(unsafe_code, reason = "rustix lacks this call")]
+pub fn give_way_to_shards(niceness: i32) {
+    let _ = rustix::process::setpriority_process(None, niceness);
+    let parameters = libc::sched_param { sched_priority: 0 };
+    // SAFETY: the call only reads `parameters`, which outlives it.
+    unsafe { libc::sched_setscheduler(0, libc::SCHED_BATCH, &parameters) };
 }

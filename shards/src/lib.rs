@@ -16,7 +16,7 @@ mod probe;
 mod reactor;
 mod socket;
 
-pub use cpus::{allowed_cpus, usable_cpus};
+pub use cpus::{allowed_cpus, give_way_to_shards, usable_cpus};
 pub use executor::{Shards, StartError};
 pub use listener::{Acceptor, Listener};
 pub use mesh::{Inbox, Mesh};

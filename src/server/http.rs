@@ -21,7 +21,7 @@ use hyper_util::{
     rt::{TokioIo, TokioTimer},
     service::TowerToHyperService,
 };
-use shardmq_shards::Mesh;
+use shardmq_shards::{Mesh, give_way_to_shards};
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     sync::{Semaphore, oneshot},
@@ -83,8 +83,7 @@ impl Http {
         };
         let listeners = listeners.into_iter().map(adopt).collect::<io::Result<Vec<_>>>()?;
         let thread = thread::Builder::new().name("http".into()).spawn(move || {
-            // On Linux this is the thread's own, and that of the threads that it starts.
-            let _ = rustix::process::setpriority_process(None, NICENESS);
+            give_way_to_shards(NICENESS);
             let service = admin::service(operator.clone());
             for (listener, certificates) in listeners {
                 runtime.spawn(accept(listener, certificates, service.clone()));

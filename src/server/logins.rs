@@ -5,7 +5,7 @@ use std::{
     thread::{self, JoinHandle},
 };
 
-use shardmq_shards::Mesh;
+use shardmq_shards::{Mesh, give_way_to_shards};
 
 use super::{Clock, Envelope};
 use crate::{
@@ -22,8 +22,7 @@ pub(super) type Sender = flume::Sender<LoginRequest>;
 pub(super) fn spawn(mesh: Mesh<Envelope>, clock: Clock) -> io::Result<(Sender, JoinHandle<()>)> {
     let (sender, requests) = flume::unbounded();
     let thread = thread::Builder::new().name("logins".into()).spawn(move || {
-        // On Linux this is the thread's own. A process that is nicer already stays so.
-        let _ = rustix::process::setpriority_process(None, NICENESS);
+        give_way_to_shards(NICENESS);
         let mut outbox = Outbox::off_shard(mesh.shard_count());
         while let Ok(LoginRequest { from, user, password, deadline }) = requests.recv() {
             let is_awaited = clock.now() < deadline && !requests.is_disconnected();
