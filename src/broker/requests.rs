@@ -47,6 +47,14 @@ impl Requests<'_> {
                 Request::Settle(settlement) => {
                     if let Some(queue) = table.touch(settlement.queue, catalog, now) {
                         queue.settle(settlement, context);
+                        // While this consumer alone has room, it gets the backlog in one run. At the end of the batch
+                        // it would take turns with others, a message at a time.
+                        let next = requests.as_slice().first();
+                        if !matches!(next, Some(Request::Settle(next)) if next.consumer == settlement.consumer)
+                            && queue.has_backlog_to_share()
+                        {
+                            queue.dispatch(context);
+                        }
                     }
                 }
                 Request::Review(queue) => table.review_soon(queue),

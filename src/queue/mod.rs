@@ -212,6 +212,11 @@ impl Queue {
         }
     }
 
+    #[inline]
+    pub fn has_backlog_to_share(&self) -> bool {
+        self.consumers.count() > 1 && self.lanes.ready() > 0
+    }
+
     pub fn get(&mut self, from: ChannelAddress, wanted: Wanted, context: &mut Context<'_>) {
         (self.last_get, self.last_used) = (context.now, context.now);
         self.getters.push_back((from, wanted));

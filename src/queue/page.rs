@@ -171,11 +171,13 @@ impl Page {
         let indices = self.indices_of(positions);
         match &mut self.contents {
             Contents::Resident(slots) => {
-                for entry in slots[indices].iter_mut().filter_map(Option::take) {
+                // Two passes, so that no reference count keeps the processor from overlapping the cache misses.
+                for entry in slots[indices.clone()].iter().flatten() {
                     self.live -= 1;
                     self.size -= memory_of(&entry.message);
                     self.body_size -= entry.message.view().body_size();
                 }
+                slots[indices].fill_with(|| None);
             }
             Contents::Evicted { .. } if indices.len() == self.span as usize => self.live = 0,
             Contents::Evicted { dead } => {

@@ -33,6 +33,13 @@ impl Channel {
         context.traffic.add_publishes(self.vhost_id, publishes, &context.catalog, context.now);
     }
 
+    #[inline]
+    pub(super) fn count_acks(&mut self, context: &mut Context) {
+        if let acks @ 1.. = mem::take(&mut self.uncounted_acks) {
+            self.count(Flow::Ack, acks, context);
+        }
+    }
+
     /// None unless it is open.
     pub(in crate::session) fn describe(&self, now: Timestamp) -> Option<ChannelReport> {
         let (uncommitted, uncommitted_acks) = self.transaction.as_ref().map_or((0, 0), |open| open.counts());

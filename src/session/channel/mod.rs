@@ -59,6 +59,7 @@ pub(super) struct Channel {
     seat: Option<Seat>,
     vhost_id: u64,
     uncounted: Publishes,
+    uncounted_acks: u64,
     meter: Meter,
 }
 
@@ -116,6 +117,7 @@ impl Channel {
             seat: None,
             vhost_id,
             uncounted: Publishes::default(),
+            uncounted_acks: 0,
             meter: Meter::default(),
         }
     }
@@ -185,6 +187,7 @@ impl Channel {
             }
         }
         self.offer_loans(context);
+        self.count_acks(context);
         Ok(())
     }
 

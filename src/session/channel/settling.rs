@@ -7,7 +7,7 @@ use crate::{
         method::{BasicAck, BasicNack},
     },
     mail::{Outcome, Settlement},
-    model::{Flow, Timestamp},
+    model::Timestamp,
 };
 
 impl Channel {
@@ -87,7 +87,7 @@ impl Channel {
             self.window.release(run.span.count);
         }
         if outcome == Outcome::Acked {
-            self.count(Flow::Ack, run.span.count.into(), context);
+            self.uncounted_acks += u64::from(run.span.count);
         }
         self.report(run, outcome, context);
     }
