@@ -1,21 +1,26 @@
 //! A connection that never makes its shard wait.
 
 use std::{
-    io::{self, IoSlice},
+    io::{self, ErrorKind, IoSlice},
     net::{Shutdown, TcpStream},
-    os::fd::{FromRawFd, IntoRawFd},
-    pin::Pin,
     task::{Context, Poll, Waker},
 };
 
-use futures_lite::{AsyncRead, AsyncWrite};
+use glommio::io::{PollState, PollableFd};
+
+/// A socket that gave this much probably has more by the next turn. Asking it takes one system call, and a trip
+/// through glommio's reactor takes six.
+const BUSY_READ_MIN: usize = 4 << 10;
 
 /// An unbuffered TCP stream: an idle one holds no buffer, and has no timer.
 ///
 /// A call that cannot proceed fails with `WouldBlock`, and the [`Reactor`](crate::Reactor) reports the
 /// socket's token when it is worth another try.
 pub struct Socket {
-    stream: glommio::net::TcpStream,
+    /// Some while the reactor watches for input. Both watches are dropped before the descriptor is closed.
+    input: Option<PollState>,
+    room: PollState,
+    stream: PollableFd<socket2::Socket>,
     waker: Waker,
 }
 
@@ -24,14 +29,12 @@ impl Socket {
         stream.set_nonblocking(true)?;
         stream.set_nodelay(true)?;
         waker.wake_by_ref();
-        Ok(Self { stream: socket2::Socket::from(stream).into(), waker })
+        Ok(Self { input: None, room: PollState::new(), stream: PollableFd::new(stream.into())?, waker })
     }
 
     /// For another shard to register. glommio only ever watches the socket, so no byte is left behind in it.
-    #[allow(unsafe_code, reason = "glommio's safe way, `into_accepted`, leaks the descriptor if it is dropped")]
     pub fn detach(self) -> TcpStream {
-        // SAFETY: `into_raw_fd` gives up the open descriptor, so this is its only owner.
-        unsafe { TcpStream::from_raw_fd(self.stream.into_raw_fd()) }
+        self.stream.into_inner().into()
     }
 
     /// Has the token reported in the next turn, for a reader that paused and now resumes.
@@ -41,25 +44,35 @@ impl Socket {
 
     /// Sends the end of the stream; reading goes on.
     pub fn finish_writing(&mut self) -> io::Result<()> {
-        let shutdown = self.stream.poll_shutdown(&mut Context::from_waker(&self.waker), Shutdown::Write);
-        unblocked(shutdown.map_err(io::Error::from))
+        self.stream.get_ref().shutdown(Shutdown::Write)
     }
 
-    fn poll_read(&mut self, buffer: &mut [u8]) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.stream).poll_read(&mut Context::from_waker(&self.waker), buffer)
+    /// Returns whether there is some. If not, the token is reported when there is.
+    fn watch_for_input(&mut self) -> bool {
+        let (context, state) = (&mut Context::from_waker(&self.waker), self.input.get_or_insert_default());
+        let has_come = self.stream.poll_readable(context, state).is_ready();
+        self.input.take_if(|_| has_come).is_some()
+    }
+
+    fn watch_for_room(&mut self) {
+        let context = &mut Context::from_waker(&self.waker);
+        // An earlier watch may have ended meanwhile, and the room that it saw is used up.
+        while let Poll::Ready(Ok(())) = self.stream.poll_writable(context, &mut self.room) {}
     }
 }
 
 impl io::Read for Socket {
     /// One read is enough for a turn: the token is reported again if there is more.
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let size = unblocked(self.poll_read(buffer))?;
-        // After a short read glommio watches the socket, but for nobody. The empty read attaches the waker
-        // without a system call.
-        if size == buffer.len() || (size > 0 && self.poll_read(&mut []).is_ready()) {
+        if self.input.is_some() && !self.watch_for_input() {
+            return Err(ErrorKind::WouldBlock.into());
+        }
+        let read = self.stream.get_ref().read(buffer);
+        let is_busy = read.as_ref().is_ok_and(|size| *size >= BUSY_READ_MIN.min(buffer.len()));
+        if is_busy || self.watch_for_input() {
             self.mark_ready();
         }
-        Ok(size)
+        read
     }
 }
 
@@ -69,17 +82,14 @@ impl io::Write for Socket {
     }
 
     fn write_vectored(&mut self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
-        unblocked(Pin::new(&mut self.stream).poll_write_vectored(&mut Context::from_waker(&self.waker), slices))
+        let written = self.stream.get_ref().send_vectored_with_flags(slices, libc::MSG_NOSIGNAL);
+        if written.as_ref().is_err_and(|error| error.kind() == ErrorKind::WouldBlock) {
+            self.watch_for_room();
+        }
+        written
     }
 
     fn flush(&mut self) -> io::Result<()> {
         Ok(())
-    }
-}
-
-fn unblocked<T>(poll: Poll<io::Result<T>>) -> io::Result<T> {
-    match poll {
-        Poll::Ready(result) => result,
-        Poll::Pending => Err(io::ErrorKind::WouldBlock.into()),
     }
 }

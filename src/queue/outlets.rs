@@ -8,7 +8,7 @@ use std::collections::VecDeque;
 use crate::model::{ConsumerId, IdMap, QueueAddress, SessionId};
 
 /// Enough to keep a socket busy while the credit travels back. The last delivery may overdraw it.
-const WINDOW: usize = 512 << 10;
+const WINDOW: usize = 1 << 20;
 
 #[derive(Default)]
 pub struct Outlets(IdMap<SessionId, Outlet>);

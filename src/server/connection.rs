@@ -15,6 +15,11 @@ use crate::{
 };
 
 const SLICES_MAX: usize = 64;
+/// The most that one socket gives in a turn. Large reads are cheaper, but the shard's other clients wait meanwhile.
+const READ_SIZE: usize = 256 << 10;
+/// For messages from [`QUICK_MESSAGE_MIN`] on, of which even this much is soon dealt with.
+pub(super) const READ_SIZE_MAX: usize = 512 << 10;
+const QUICK_MESSAGE_MIN: u64 = 512;
 
 pub(super) struct Connection {
     socket: Socket,
@@ -23,6 +28,7 @@ pub(super) struct Connection {
     owes_client_name: bool,
     /// The last wish that was carried out.
     state: Wish,
+    read_size: usize,
 }
 
 /// A connection that no shard has yet.
@@ -34,7 +40,8 @@ pub(super) struct Detached {
 impl Connection {
     pub(super) fn attach(Detached { stream, tls }: Detached, id: SessionId, reactor: &Reactor) -> io::Result<Self> {
         let owes_client_name = tls.as_ref().is_some_and(|tls| tls.is_handshaking());
-        Ok(Self { socket: reactor.register(stream, id.0)?, owes_client_name, tls, state: Wish::Read })
+        let socket = reactor.register(stream, id.0)?;
+        Ok(Self { socket, owes_client_name, tls, state: Wish::Read, read_size: READ_SIZE })
     }
 
     pub(super) fn detach(self) -> Detached {
@@ -47,6 +54,7 @@ impl Connection {
             self.state = Wish::Pause;
             return Ok(&[]);
         }
+        let buffer = &mut buffer[..self.read_size];
         let read = match &mut self.tls {
             Some(tls) => tls.read(&mut self.socket, buffer),
             None => self.socket.read(buffer),
@@ -55,6 +63,12 @@ impl Connection {
             Some(0) => Err(ErrorKind::UnexpectedEof.into()),
             size => Ok(&buffer[..size.unwrap_or(0)]),
         }
+    }
+
+    /// The last read was of `size` bytes, which held this many publishes.
+    pub(super) fn fit_reads(&mut self, size: usize, publishes: u64) {
+        let are_large = publishes > 0 && size as u64 >= publishes * QUICK_MESSAGE_MIN;
+        self.read_size = if are_large { READ_SIZE_MAX } else { READ_SIZE };
     }
 
     /// Gives the name in the client's certificate once, as soon as it is known.

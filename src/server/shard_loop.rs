@@ -8,7 +8,7 @@ use shardmq_shards::{Inbox, Mesh, Reactor};
 
 use super::{
     Clock, Envelope, catalog_writer,
-    connection::{Connection, Detached},
+    connection::{Connection, Detached, READ_SIZE_MAX},
     disk_threads::DiskQueue,
     logins, send_batches,
     tls::Tls,
@@ -20,8 +20,6 @@ use crate::{
     session::{Endpoints, Wish},
 };
 
-/// The most that one socket gives in a turn. The buffer is the shard's, so an idle connection has none.
-const READ_SIZE: usize = 256 << 10;
 /// With many busy sockets, the shard works on this much input while it is still in the cache.
 const WORK_SIZE: usize = 96 << 10;
 const ENVELOPES_PER_TURN: usize = 256;
@@ -51,7 +49,8 @@ impl ShardLoop {
     }
 
     pub(super) async fn run(mut self) {
-        let mut buffer = vec![0; READ_SIZE];
+        // The buffer is the shard's, so an idle connection has none.
+        let mut buffer = vec![0; READ_SIZE_MAX];
         let (mut ready, mut touched) = (Vec::new(), Vec::new());
         loop {
             let deadline = self.shard.deadline().map(|time| self.wiring.clock.instant(time));
@@ -137,8 +136,10 @@ impl ShardLoop {
                 if let Some(name) = connection.take_client_name() {
                     self.shard.certify(id, name);
                 }
-                self.observe();
+                self.shard.observe(self.wiring.clock.now(), self.wiring.catalog.load());
+                let published = self.shard.outbox().publishes();
                 self.shard.receive(id, input);
+                connection.fit_reads(input.len(), self.shard.outbox().publishes() - published);
                 return input.len();
             }
             Err(error) => self.disconnect(id, &error),

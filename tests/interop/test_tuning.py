@@ -88,6 +88,6 @@ def test_sweep_recommends_one_of_its_counts():
 
 
 def test_size_gives_a_figure_for_each_part():
-    parts = "connections,transient,durable,exclusive,listing"
+    parts = "connections,transient,durable,unbound,exclusive,listing"
     report = tool("size", "--only", parts, "--json", "--seconds", "0.1", "--connections", "20", "--queues", "100")
-    assert len(json.loads(report.stdout)) == 23, report
+    assert len(json.loads(report.stdout)) == 25, report

@@ -29,8 +29,8 @@ def bind(queue: str, channel: int = 1) -> bytes:
     return method(channel, 50, 20, bytes(2), queue, "amq.direct", queue, b"\0", NO_TABLE)
 
 
-def delete(queue: str) -> bytes:
-    return method(1, 50, 40, bytes(2), queue, b"\0")
+def delete(queue: str, channel: int = 1) -> bytes:
+    return method(channel, 50, 40, bytes(2), queue, b"\0")
 
 
 def consume_without_acks(queue: str) -> bytes:
