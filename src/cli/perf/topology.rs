@@ -99,7 +99,7 @@ impl Topology {
             }
         }
         for (binding, target) in (0..load.bindings.unwrap_or(0)).zip(self.targets.iter().cycle()) {
-            channel.bind(Binding::queue(&target.queue, &self.exchange, &VariedKey::pattern(binding))).await?;
+            channel.bind(Binding::queue(&target.queue, &self.exchange, VariedKey::pattern(binding))).await?;
         }
         channel.close().await
     }
