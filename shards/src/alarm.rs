@@ -6,26 +6,31 @@
 use std::{
     io,
     os::fd::OwnedFd,
-    task::Context,
+    sync::Arc,
     time::{Duration, Instant},
 };
 
-use glommio::io::{PollState, PollableFd};
+use glommio::io::PollableFd;
 use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, timerfd_create, timerfd_settime};
+
+use crate::{
+    reactor::Signals,
+    watch::{Interest, Watch},
+};
 
 /// An earlier wake-up is harmless, and this keeps far deadlines within what the kernel takes.
 const DELAY_MAX: Duration = Duration::from_secs(3600);
 
 pub(crate) struct Alarm {
-    poll: PollState,
+    watch: Watch,
     timer: PollableFd<OwnedFd>,
     armed_for: Option<Instant>,
 }
 
 impl Alarm {
-    pub(crate) fn new() -> io::Result<Self> {
+    pub(crate) fn new(signals: Arc<Signals>) -> io::Result<Self> {
         let timer = timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::NONBLOCK | TimerfdFlags::CLOEXEC)?;
-        Ok(Self { poll: PollState::new(), timer: PollableFd::new(timer)?, armed_for: None })
+        Ok(Self { watch: Watch::new(Interest::Input, None, signals), timer: PollableFd::new(timer)?, armed_for: None })
     }
 
     /// Makes the alarm ring no later than `deadline`.
@@ -41,14 +46,11 @@ impl Alarm {
         };
         timerfd_settime(self.timer.get_ref(), TimerfdTimerFlags::empty(), &setting).expect("the setting is valid");
         self.armed_for = Some(deadline);
+        self.watch.begin(&self.timer);
     }
 
-    pub(crate) fn has_rung(&mut self, context: &mut Context<'_>) -> bool {
+    pub(crate) fn has_rung(&mut self) -> bool {
         // Arming again clears the timer, so it needs no read.
-        let rung = self.armed_for.is_some() && self.timer.poll_readable(context, &mut self.poll).is_ready();
-        if rung {
-            self.armed_for = None;
-        }
-        rung
+        self.armed_for.take_if(|_| !self.watch.is_waiting()).is_some()
     }
 }

@@ -15,6 +15,7 @@ mod placement;
 mod probe;
 mod reactor;
 mod socket;
+mod watch;
 
 pub use cpus::{allowed_cpus, give_way_to_shards, usable_cpus};
 pub use executor::{Shards, StartError};

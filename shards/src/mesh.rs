@@ -6,8 +6,7 @@ use std::{
     task::{Context, Poll},
 };
 
-use flume::r#async::RecvStream;
-use futures_lite::Stream;
+use flume::r#async::RecvFut;
 
 /// Sends to any shard, from any thread. Batches from one sender arrive in order.
 ///
@@ -20,7 +19,9 @@ pub struct Mesh<Batch> {
 /// One shard's end of the [`Mesh`].
 pub struct Inbox<Batch: 'static> {
     receiver: flume::Receiver<Batch>,
-    stream: RecvStream<'static, Batch>,
+    /// A wait that flume has woken is not used again. Each poll would add it to flume's list once more, and a batch
+    /// that came just before that would wake nobody.
+    wait: Option<RecvFut<'static, Batch>>,
     /// flume cannot wait without taking, so the batch that ended a wait is kept here.
     taken: Option<Batch>,
 }
@@ -36,7 +37,7 @@ impl<Batch: 'static> Mesh<Batch> {
         let (mut senders, inboxes): (Vec<_>, Vec<_>) = (0..shard_count)
             .map(|_| {
                 let (sender, receiver) = flume::unbounded();
-                (sender, Inbox { stream: receiver.clone().into_stream(), receiver, taken: None })
+                (sender, Inbox { receiver, wait: None, taken: None })
             })
             .unzip();
         let (sender, outsider) = flume::unbounded();
@@ -62,15 +63,48 @@ impl<Batch> Clone for Mesh<Batch> {
 
 impl<Batch> Inbox<Batch> {
     pub fn take(&mut self) -> Option<Batch> {
-        self.taken.take().or_else(|| self.receiver.try_recv().ok())
+        let batch = self.taken.take().or_else(|| self.receiver.try_recv().ok())?;
+        self.wait = None;
+        Some(batch)
     }
 
     pub(crate) fn has_batch(&mut self, context: &mut Context<'_>) -> bool {
-        if self.taken.is_none()
-            && let Poll::Ready(batch) = Pin::new(&mut self.stream).poll_next(context)
-        {
-            self.taken = batch;
+        if self.taken.is_none() {
+            let wait = self.wait.get_or_insert_with(|| self.receiver.clone().into_recv_async());
+            if let Poll::Ready(batch) = Pin::new(wait).poll(context) {
+                (self.taken, self.wait) = (batch.ok(), None);
+            }
         }
         self.taken.is_some()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{
+        sync::atomic::{AtomicUsize, Ordering::Relaxed},
+        task::{Wake, Waker},
+    };
+
+    use super::*;
+
+    #[derive(Default)]
+    struct WakeCount(AtomicUsize);
+
+    impl Wake for WakeCount {
+        fn wake(self: Arc<Self>) {
+            self.0.fetch_add(1, Relaxed);
+        }
+    }
+
+    #[test]
+    fn each_batch_wakes_once_however_often_the_shard_has_slept() {
+        let ((mesh, mut inboxes), wakes) = (Mesh::new(1), Arc::new(WakeCount::default()));
+        let waker = Waker::from(wakes.clone());
+        for batch in 1..=3 {
+            assert!((0..100).all(|_| !inboxes[0].has_batch(&mut Context::from_waker(&waker))));
+            mesh.send(0, batch);
+            assert_eq!((inboxes[0].take(), wakes.0.load(Relaxed)), (Some(batch), batch));
+        }
     }
 }

@@ -6,7 +6,7 @@ use std::{
     net::TcpStream,
     os::fd::OwnedFd,
     sync::{Arc, Mutex, PoisonError},
-    task::{Poll, Wake, Waker},
+    task::Poll,
     time::{Duration, Instant},
 };
 
@@ -36,21 +36,16 @@ pub(crate) struct Signals {
     pub(crate) task: AtomicWaker,
 }
 
-struct SocketWaker {
-    token: u64,
-    signals: Arc<Signals>,
-}
-
 impl Reactor {
     pub(crate) fn new(signals: Arc<Signals>) -> io::Result<Self> {
         let gate = PollableFd::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?)?;
-        Ok(Self { signals, alarm: Alarm::new()?, gate, last_trip: Instant::now() })
+        Ok(Self { alarm: Alarm::new(signals.clone())?, signals, gate, last_trip: Instant::now() })
     }
 
     /// Adopts a connection. `token` is reported as ready at once, and then whenever a read or write that
     /// came up short is worth trying again.
     pub fn register(&self, stream: TcpStream, token: u64) -> io::Result<Socket> {
-        Socket::new(stream, Waker::from(Arc::new(SocketWaker { token, signals: self.signals.clone() })))
+        Socket::new(stream, token, &self.signals)
     }
 
     /// Returns once a socket is ready, a batch has come or `deadline` has passed, or sooner.
@@ -63,7 +58,7 @@ impl Reactor {
             }
             poll_fn(|context| {
                 self.signals.task.register(context.waker());
-                if self.signals.any_ready() || inbox.has_batch(context) || self.alarm.has_rung(context) {
+                if self.signals.any_ready() || inbox.has_batch(context) || self.alarm.has_rung() {
                     return Poll::Ready(());
                 }
                 slept = true;
@@ -75,7 +70,8 @@ impl Reactor {
             if now.duration_since(self.last_trip) < GATE_BUDGET {
                 return;
             }
-            self.gate.writable().await.expect("the executor outlives its task");
+            // An error comes by way of the reactor too.
+            let _ = self.gate.writable().await;
         }
         self.last_trip = Instant::now();
     }
@@ -90,22 +86,17 @@ impl Reactor {
 }
 
 impl Signals {
+    /// Wakes the task, with the token of a socket that is ready if there is one.
+    pub(crate) fn report(&self, token: Option<u64>) {
+        self.ready().extend(token);
+        self.task.wake();
+    }
+
     fn ready(&self) -> std::sync::MutexGuard<'_, Vec<u64>> {
         self.ready.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn any_ready(&self) -> bool {
         !self.ready().is_empty()
-    }
-}
-
-impl Wake for SocketWaker {
-    fn wake(self: Arc<Self>) {
-        self.wake_by_ref();
-    }
-
-    fn wake_by_ref(self: &Arc<Self>) {
-        self.signals.ready().push(self.token);
-        self.signals.task.wake();
     }
 }

@@ -1,0 +1,96 @@
+//! Waits for one descriptor to become ready.
+//!
+//! Each poll of glommio's `PollState` stores one more waker, until the descriptor is ready. So a watch polls only
+//! when it begins, and learns of the end from its own waker.
+
+use std::{
+    os::fd::AsRawFd,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    task::{Context, Wake, Waker},
+};
+
+use glommio::io::{PollState, PollableFd};
+
+use crate::reactor::Signals;
+
+/// Drop it before its descriptor is closed.
+pub(crate) struct Watch {
+    poll: PollState,
+    interest: Interest,
+    bell: Arc<Bell>,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Interest {
+    Input,
+    Room,
+}
+
+struct Bell {
+    is_awaited: AtomicBool,
+    token: Option<u64>,
+    signals: Arc<Signals>,
+}
+
+impl Watch {
+    /// Its end wakes the shard's task, and reports the `token`.
+    pub(crate) fn new(interest: Interest, token: Option<u64>, signals: Arc<Signals>) -> Self {
+        let bell = Arc::new(Bell { is_awaited: AtomicBool::new(false), token, signals });
+        Self { poll: PollState::new(), interest, bell }
+    }
+
+    pub(crate) fn is_waiting(&self) -> bool {
+        self.bell.is_awaited.load(Relaxed)
+    }
+
+    /// Does nothing while it is waiting already.
+    pub(crate) fn begin(&mut self, descriptor: &PollableFd<impl AsRawFd>) {
+        if self.is_waiting() {
+            return;
+        }
+        self.bell.is_awaited.store(true, Relaxed);
+        self.poll = PollState::new();
+        let waker = Waker::from(self.bell.clone());
+        let context = &mut Context::from_waker(&waker);
+        let poll = match self.interest {
+            Interest::Input => descriptor.poll_readable(context, &mut self.poll),
+            Interest::Room => descriptor.poll_writable(context, &mut self.poll),
+        };
+        if poll.is_ready() {
+            waker.wake();
+        }
+    }
+
+    /// Reports the token without ending the wait.
+    pub(crate) fn report(&self) {
+        self.bell.signals.report(self.bell.token);
+    }
+}
+
+impl Wake for Bell {
+    fn wake(self: Arc<Self>) {
+        self.is_awaited.store(false, Relaxed);
+        self.signals.report(self.token);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rustix::event::{EventfdFlags, eventfd};
+
+    use super::*;
+
+    #[test]
+    fn glommio_holds_one_waker_however_often_a_watch_is_begun() {
+        glommio::LocalExecutor::default().run(async {
+            let silent = PollableFd::new(eventfd(0, EventfdFlags::NONBLOCK).unwrap()).unwrap();
+            let mut watch = Watch::new(Interest::Input, None, Arc::default());
+            (0..100).for_each(|_| watch.begin(&silent));
+            assert!(watch.is_waiting());
+            assert_eq!(Arc::strong_count(&watch.bell), 2);
+        });
+    }
+}
