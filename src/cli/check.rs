@@ -43,7 +43,7 @@ impl Check {
             println!("{CATALOG} does not know {} of the queues that have stored data", unknown_queues.len());
         }
         let needs_catalog = catalog_damage.is_some() || !unknown_queues.is_empty();
-        if findings.damaged.is_empty() && !needs_catalog {
+        if findings.damaged.is_empty() && findings.missing.is_empty() && !needs_catalog {
             println!("no damage in the catalog and {} other files", findings.files);
             return Ok(());
         }
@@ -53,6 +53,10 @@ impl Check {
         }
 
         folder.create_folder(DAMAGED).context("cannot make a folder for the damaged files")?;
+        if !findings.missing.is_empty() {
+            store::forget_clean_stop(&folder).map_err(|error| folder.explain(error))?;
+            println!("the messages that only the missing files had are lost");
+        }
         for damage in &findings.damaged {
             let copy = store::repair(&folder, damage).map_err(|error| folder.explain(error))?;
             println!("repaired {}; the damaged file is now {copy}", damage.path);
@@ -78,6 +82,9 @@ fn print_findings(findings: &Findings, catalog: &Catalog) {
     let specs: HashMap<_, _> = specs.collect();
     for (path, offset) in &findings.torn_tails {
         println!("{path} has a torn tail from offset {offset}, as a crash leaves; the next start cuts it off");
+    }
+    for path in &findings.missing {
+        println!("{}", StoreError::Missing { path: path.clone() });
     }
     for Damage { path, bytes, losses } in &findings.damaged {
         for bytes in bytes {

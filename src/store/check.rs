@@ -7,8 +7,9 @@ use std::{
 
 use super::{
     DAMAGED, Disk, Entry, SegmentId, StoreError,
+    clean_stop::{forget_clean_stop, missing_files},
     error::AtPath,
-    layout::{CLEAN_STOP, JOURNALS, SEGMENTS},
+    layout::{JOURNALS, SEGMENTS},
     record::{Checksummer, FILE_HEADER_SIZE, Record, file_header},
     recovery::journal_paths,
     scan::{Gap, Item, scan, survey_journal},
@@ -20,6 +21,8 @@ use crate::model::MessageView;
 pub struct Findings {
     pub files: usize,
     pub damaged: Vec<Damage>,
+    /// The files that a clean stop left and that are gone. [`forget_clean_stop`] gives them up.
+    pub missing: Vec<String>,
     /// Files and offsets. Start-up cuts these off; they hold nothing that was synced.
     pub torn_tails: Vec<(String, u64)>,
     /// The ids of the queues that the files speak of.
@@ -42,7 +45,7 @@ pub struct Loss {
 
 /// Changes nothing.
 pub fn check(disk: &dyn Disk) -> Result<Findings, StoreError> {
-    let mut findings = Findings::default();
+    let mut findings = Findings { missing: missing_files(disk)?.unwrap_or_default(), ..Findings::default() };
     for path in journal_paths(disk)? {
         findings.files += 1;
         let survey = survey_journal(disk, &path, |record| findings.queues.extend(record.queue()))?;
@@ -95,7 +98,7 @@ fn drop_covered_losses(disk: &dyn Disk, damaged: &mut [Damage]) -> Result<(), St
 /// Gives the copy's path.
 pub fn repair(disk: &dyn Disk, damage: &Damage) -> Result<String, StoreError> {
     // A lost record may have said that something was delivered.
-    disk.remove(CLEAN_STOP).and_then(|()| disk.sync_folder("")).at(CLEAN_STOP)?;
+    forget_clean_stop(disk)?;
     let copy = set_aside(disk, &damage.path)?;
     match SegmentId::of_durable(&damage.path) {
         Some(id) => repair_segment(disk, id)?,
@@ -112,9 +115,7 @@ pub fn repair(disk: &dyn Disk, damage: &Damage) -> Result<String, StoreError> {
 
 /// Copies a file to the folder for damaged ones, beside any earlier copy.
 pub fn set_aside(disk: &dyn Disk, path: &str) -> Result<String, StoreError> {
-    let file = disk.open(path).at(path)?;
-    let mut bytes = vec![0; file.size().at(path)? as usize];
-    file.read_exact_at(&mut bytes, 0).at(path)?;
+    let bytes = disk.read(path).at(path)?;
     let number = disk.list(DAMAGED).at(DAMAGED)?.len() + 1;
     let copy = format!("{DAMAGED}/{number}-{}", path.rsplit('/').next().unwrap_or(path));
     segment::replace(disk, &copy, &[&bytes], true)?;

@@ -17,6 +17,13 @@ pub trait Disk: Send + Sync {
     /// Succeeds if there is no such file.
     fn remove(&self, path: &str) -> io::Result<()>;
     fn sync_folder(&self, folder: &str) -> io::Result<()>;
+
+    /// The whole file.
+    fn read(&self, path: &str) -> io::Result<Vec<u8>> {
+        let file = self.open(path)?;
+        let mut bytes = vec![0; file.size()? as usize];
+        file.read_exact_at(&mut bytes, 0).map(|()| bytes)
+    }
 }
 
 pub trait DiskFile: Send {

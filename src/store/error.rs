@@ -10,6 +10,8 @@ pub enum StoreError {
     Io { path: String, error: io::Error },
     #[error("{path} is damaged at offset {offset}")]
     Damaged { path: String, offset: u64 },
+    #[error("{path} is missing; it was there when the broker stopped")]
+    Missing { path: String },
     #[error("{CATALOG} is damaged: {0}")]
     CatalogDamaged(String),
     #[error("{path} has messages of queue {queue}, which {CATALOG} does not know: it is missing or out of date")]
@@ -24,7 +26,10 @@ pub enum StoreError {
 impl StoreError {
     /// Whether `shardmq check --repair` is the remedy.
     pub fn is_damage(&self) -> bool {
-        matches!(self, Self::Damaged { .. } | Self::CatalogDamaged(_) | Self::UnknownQueue { .. })
+        matches!(
+            self,
+            Self::Damaged { .. } | Self::Missing { .. } | Self::CatalogDamaged(_) | Self::UnknownQueue { .. }
+        )
     }
 }
 

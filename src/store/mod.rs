@@ -6,6 +6,7 @@
 
 mod catalog_file;
 mod check;
+mod clean_stop;
 mod disk;
 mod error;
 mod inherited;
@@ -20,6 +21,7 @@ mod shard_store;
 
 pub use catalog_file::CatalogFile;
 pub use check::{Damage, Findings, Loss, check, repair, set_aside};
+pub use clean_stop::{forget_clean_stop, mark_clean_stop};
 pub use disk::{Disk, DiskFile};
 pub use error::StoreError;
 pub use inherited::InheritedJournals;
@@ -27,6 +29,6 @@ pub use job::{Job, Report};
 pub use journal_writer::{Append, JournalWriter, SyncMode};
 pub use layout::{CATALOG, DAMAGED, FOLDERS, FORMAT_VERSION, JournalSeries, SegmentId};
 pub use record::{Entry, first_position, lane_of};
-pub use recovery::{RecoveredLane, RecoveredQueue, mark_clean_stop, recover};
+pub use recovery::{RecoveredLane, RecoveredQueue, recover};
 pub use segment::{SegmentSize, Summary};
 pub use shard_store::{Limits, Store};

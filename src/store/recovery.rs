@@ -6,8 +6,9 @@ use rangemap::{RangeMap, RangeSet};
 
 use super::{
     Disk, Entry, SegmentId, StoreError, Summary,
+    clean_stop::{forget_clean_stop, missing_files},
     error::AtPath,
-    layout::{CLEAN_STOP, JOURNAL_SUFFIX, JOURNALS, SEGMENTS, SPILL, UNFINISHED_SUFFIX},
+    layout::{JOURNAL_SUFFIX, JOURNALS, SEGMENTS, SPILL, UNFINISHED_SUFFIX},
     record::{Record, lane_of},
     scan::survey_journal,
     segment,
@@ -46,6 +47,11 @@ pub struct RecoveredLane {
 
 /// `next_queue_id` and `exists` are the catalog's. A lower id that does not exist was deleted.
 pub fn recover(disk: &dyn Disk, next_queue_id: u64, exists: impl Fn(u64) -> bool) -> Result<Recovered, StoreError> {
+    let missing = missing_files(disk)?;
+    if let Some([path, ..]) = missing.as_deref() {
+        return Err(StoreError::Missing { path: path.clone() });
+    }
+    let stopped_cleanly = missing.is_some();
     let (mut recovered, mut garbage) = (Recovered::default(), disk.list(SPILL).at(SPILL)?);
     let unknown = |path: &str, queue| StoreError::UnknownQueue { path: path.into(), queue };
 
@@ -86,21 +92,15 @@ pub fn recover(disk: &dyn Disk, next_queue_id: u64, exists: impl Fn(u64) -> bool
     }
     recovered.queues.retain(|queue, _| exists(*queue));
 
-    if !disk.list("").at("the data folder")?.iter().any(|path| path == CLEAN_STOP) {
-        recovered
-            .queues
-            .values_mut()
-            .flat_map(|queue| queue.lanes.values_mut())
-            .for_each(|lane| lane.mark_delivered(0..u64::MAX, 0));
+    if stopped_cleanly {
+        // Before any file on its list goes.
+        forget_clean_stop(disk)?;
+    } else {
+        let lanes = recovered.queues.values_mut().flat_map(|queue| queue.lanes.values_mut());
+        lanes.for_each(|lane| lane.mark_delivered(0..u64::MAX, 0));
     }
-    garbage.push(CLEAN_STOP.into());
     tidy(disk, &recovered.journals, &torn, &garbage)?;
     Ok(recovered)
-}
-
-/// Says that the journals record every delivery. Call it once all of them are closed.
-pub fn mark_clean_stop(disk: &dyn Disk) -> Result<(), StoreError> {
-    disk.create(CLEAN_STOP).and_then(|_| disk.sync_folder("")).at(CLEAN_STOP)
 }
 
 pub(super) fn journal_paths(disk: &dyn Disk) -> Result<impl Iterator<Item = String>, StoreError> {

@@ -130,6 +130,16 @@ def test_shortened_segment_is_found(stopped):
     stopped.expect_bodies("jobs", BODIES[: lost - 1] + BODIES[lost:])
 
 
+@pytest.mark.parametrize("pattern, kept", [("journal/*", 0), ("segments/*", -1)], ids=["journal", "segment"])
+def test_file_that_went_missing_after_a_clean_stop_is_noticed(stopped, pattern, kept):
+    (path := stopped.folder.files(pattern)[0]).unlink()
+    refusal, report = check_refusal_and_repair(stopped, path)
+    assert "is missing" in refusal and "are lost" in report
+    stopped.start()
+    bodies = [body for body, _ in stopped.marked("jobs")]
+    assert len(bodies) < len(BODIES) and bodies[kept] == BODIES[kept]
+
+
 @pytest.mark.parametrize(
     "harm",
     [
