@@ -8,7 +8,7 @@ use crate::{
     mail::{Batch, Outbox},
     model::{QueueAddress, ShardId, Timestamp},
     queue::{Context, Outlets, Post, QueueReport},
-    store::{InheritedJournals, Limits, RecoveredQueue, Report, Store},
+    store::{InheritedJournals, Job, Limits, RecoveredQueue, Report, Store},
 };
 
 const HOUSEKEEPING_PERIOD: Duration = Duration::from_secs(1);
@@ -35,6 +35,7 @@ pub struct Queues {
     journaled_at_housekeeping: u64,
     /// Queues whose disk work failed. They try again at the next housekeeping.
     failed: Vec<QueueAddress>,
+    failed_removals: Vec<Job>,
 }
 
 /// What all of a shard's queues use.
@@ -73,6 +74,7 @@ impl Queues {
             housekeeping_at: Some(Timestamp::default()),
             journaled_at_housekeeping: 0,
             failed: Vec::new(),
+            failed_removals: Vec::new(),
         }
     }
 
@@ -93,17 +95,18 @@ impl Queues {
 
     pub fn take_report(&mut self, report: Report, catalog: &Catalog, outbox: &mut Outbox, now: Timestamp) {
         self.housekeeping_at.get_or_insert(now + HOUSEKEEPING_PERIOD);
-        let (address, succeeded) = match &report {
-            &Report::Journaled { serial } => {
+        let (address, succeeded) = match report {
+            Report::Journaled { serial } => {
                 self.checkpoint.journaled(serial);
                 return self.waiting.journaled(serial);
             }
+            Report::NotRemoved(job) => return self.failed_removals.push(*job),
             Report::Written { queue, size, .. } => {
                 self.checkpoint.segment_written(size.is_some(), now);
-                (*queue, size.is_some())
+                (queue, size.is_some())
             }
-            Report::Shrunk { queue, .. } => (*queue, true),
-            Report::Loaded { queue, entries, .. } => (*queue, entries.is_some()),
+            Report::Shrunk { queue, .. } => (queue, true),
+            Report::Loaded { queue, ref entries, .. } => (queue, entries.is_some()),
         };
         if let Some(queue) = self.table.stored(address) {
             queue.take_report(report, &mut self.shared.store);
@@ -178,6 +181,7 @@ impl Queues {
             needs_more |= self.shared.store.has_sparse_segments;
         }
         self.memory.reconsider();
+        self.failed_removals.drain(..).for_each(|job| self.shared.store.submit(job));
         for address in self.failed.drain(..) {
             self.table.touch(address, catalog, now);
         }

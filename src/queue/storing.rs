@@ -33,7 +33,7 @@ impl Queue {
             Report::Written { first, size, .. } => self.lanes.holding(first).written(first, size, store),
             Report::Shrunk { first, size, .. } => self.lanes.holding(first).shrunk(first, size),
             Report::Loaded { first, entries, .. } => self.lanes.holding(first).loaded(first, entries, store),
-            Report::Journaled { .. } => {}
+            Report::Journaled { .. } | Report::NotRemoved(_) => {}
         }
     }
 

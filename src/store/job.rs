@@ -56,6 +56,8 @@ pub enum Report {
         first: u64,
         entries: Option<Vec<(u64, Entry)>>,
     },
+    /// A removal failed. Submit it again later.
+    NotRemoved(Box<Job>),
 }
 
 impl Job {
@@ -70,6 +72,10 @@ impl Job {
                 Err(error) => (Some(make(None)), Some(error)),
             }
         }
+        let removal = |result: Result<(), StoreError>, job| match result {
+            Ok(()) => (None, None),
+            Err(error) => (Some(Report::NotRemoved(Box::new(job))), Some(error)),
+        };
         match self {
             Self::Write { queue, id, span, entries } => report(segment::write(disk, id, span, &entries), |size| {
                 Report::Written { queue, first: id.first, size }
@@ -81,8 +87,10 @@ impl Job {
                 let entries = segment::read(disk, id).map(|(_, entries)| entries);
                 report(entries, |entries| Report::Loaded { queue, first: id.first, entries })
             }
-            Self::Remove(id) => (None, disk.remove(&id.path()).at(&id.path()).err()),
-            Self::Retire { before_epoch, inherited } => (None, retire(disk, series, before_epoch, &inherited).err()),
+            Self::Remove(id) => removal(disk.remove(&id.path()).at(&id.path()), self),
+            Self::Retire { before_epoch, ref inherited } => {
+                removal(retire(disk, series, before_epoch, inherited), self)
+            }
         }
     }
 }

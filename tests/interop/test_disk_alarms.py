@@ -7,6 +7,7 @@ import pytest
 from pika import spec
 
 from storage import LITTLE_MEMORY, PERSISTENT, TRANSIENT, bulky
+from waiting import until
 
 pytestmark = pytest.mark.time_limit(20)
 
@@ -113,6 +114,19 @@ def test_backlog_that_cannot_be_written_is_kept_and_publishers_go_on_later(new_b
     assert wire.poll(RECOVERY_S).is_a(spec.Connection.Unblocked)
     wire.expect(spec.Basic.Ack)
     broker.expect_bodies(queue, [*bodies, b"held"])
+
+
+def test_segment_that_cannot_be_removed_goes_once_the_fault_ends(new_broker):
+    broker = new_broker(*LITTLE_MEMORY, shards=1)
+    broker.store([queue := broker.queue()], bulky(100))
+    broker.until(lambda: broker.folder.files("segments/*.segment"))
+    (path := broker.folder.files("segments/*.segment")[0]).unlink()
+    path.mkdir()  # which not even root can unlink
+    broker.ch.queue_purge(queue)
+    wait_for_alarm(broker)
+    path.rmdir()
+    path.touch()
+    until(lambda: not path.exists(), RECOVERY_S)
 
 
 def test_declaration_that_cannot_be_stored_is_refused(new_broker):
