@@ -1,17 +1,29 @@
 //! `shardmq check`
 
-use std::{collections::HashMap, path::PathBuf, sync::Arc};
+use std::{
+    collections::HashMap,
+    io::{self, Write},
+    path::PathBuf,
+    sync::Arc,
+};
 
 use anyhow::{Context, bail};
 use clap::Args;
 use shardmq_shards::Placement;
 
 use crate::{
-    amqp::TableBuf,
-    catalog::{Catalog, DEFAULT_VHOST, QueueSpec, Record},
+    amqp::{ShortStr, TableBuf},
+    catalog::{Catalog, DEFAULT_VHOST, QueueSpec, Record, VhostSpec},
     server::DataDir,
     store::{self, CATALOG, CatalogFile, DAMAGED, Damage, Findings, Loss, StoreError},
 };
+
+/// A reader that has had enough, such as `head`, must not cut a repair short, as it would with `println!`.
+macro_rules! say {
+    ($($line:tt)*) => {
+        drop(writeln!(io::stdout(), $($line)*))
+    };
+}
 
 #[derive(Args)]
 pub(super) struct Check {
@@ -38,13 +50,13 @@ impl Check {
         let unknown_queues: Vec<_> = findings.queues.range(catalog.next_queue_id()..).copied().collect();
 
         print_findings(&findings, &catalog);
-        catalog_damage.iter().for_each(|error| println!("{error}"));
+        catalog_damage.iter().for_each(|error| say!("{error}"));
         if !unknown_queues.is_empty() {
-            println!("{CATALOG} does not know {} of the queues that have stored data", unknown_queues.len());
+            say!("{CATALOG} does not know {} of the queues that have stored data", unknown_queues.len());
         }
         let needs_catalog = catalog_damage.is_some() || !unknown_queues.is_empty();
         if findings.damaged.is_empty() && findings.missing.is_empty() && !needs_catalog {
-            println!("no damage in the catalog and {} other files", findings.files);
+            say!("no damage in the catalog and {} other files", findings.files);
             return Ok(());
         }
         if !self.repair {
@@ -55,18 +67,18 @@ impl Check {
         folder.create_folder(DAMAGED).context("cannot make a folder for the damaged files")?;
         if !findings.missing.is_empty() {
             store::forget_clean_stop(&folder).map_err(|error| folder.explain(error))?;
-            println!("the messages that only the missing files had are lost");
+            say!("the messages that only the missing files had are lost");
         }
         for damage in &findings.damaged {
             let copy = store::repair(&folder, damage).map_err(|error| folder.explain(error))?;
-            println!("repaired {}; the damaged file is now {copy}", damage.path);
+            say!("repaired {}; the damaged file is now {copy}", damage.path);
         }
         if catalog_damage.is_some() {
             if folder.has_catalog()? {
                 let copy = store::set_aside(&folder, CATALOG).map_err(|error| folder.explain(error))?;
-                println!("the damaged catalog is now {copy}");
+                say!("the damaged catalog is now {copy}");
             }
-            println!("the catalog's definitions are lost and must be declared again");
+            say!("the catalog's definitions are lost and must be declared again");
             catalog = Catalog::new(Placement::new(1));
         }
         if needs_catalog {
@@ -81,20 +93,20 @@ fn print_findings(findings: &Findings, catalog: &Catalog) {
     let specs = catalog.queue_addresses().filter_map(|address| Some((address.id(), catalog.queue(address)?)));
     let specs: HashMap<_, _> = specs.collect();
     for (path, offset) in &findings.torn_tails {
-        println!("{path} has a torn tail from offset {offset}, as a crash leaves; the next start cuts it off");
+        say!("{path} has a torn tail from offset {offset}, as a crash leaves; the next start cuts it off");
     }
     for path in &findings.missing {
-        println!("{}", StoreError::Missing { path: path.clone() });
+        say!("{}", StoreError::Missing { path: path.clone() });
     }
     for Damage { path, bytes, losses } in &findings.damaged {
         for bytes in bytes {
-            println!("{path} is damaged at offset {}: {} bytes are lost", bytes.start, bytes.end - bytes.start);
+            say!("{path} is damaged at offset {}: {} bytes are lost", bytes.start, bytes.end - bytes.start);
         }
         for &Loss { queue, position } in losses {
             let name = specs.get(&queue).map(|queue| format!("{:?} in vhost {:?}", queue.spec.name, queue.spec.vhost));
             let lane = store::lane_of(position);
             let priority = if lane > 0 { format!(" at priority {lane}") } else { String::new() };
-            println!(
+            say!(
                 "  lost: message {}{priority} of queue {}",
                 position - store::first_position(lane) + 1,
                 name.unwrap_or(format!("number {queue}"))
@@ -106,10 +118,17 @@ fn print_findings(findings: &Findings, catalog: &Catalog) {
 /// Messages are never dropped for want of a definition, so their queues get one.
 fn adopt_unknown_queues(catalog: &mut Catalog, findings: &Findings) -> anyhow::Result<()> {
     for &id in findings.queues.range(catalog.next_queue_id()..) {
-        let name = format!("recovered-{id}");
-        println!("the messages of queue number {id} are now in the queue {name}");
+        let vhost = DEFAULT_VHOST.into();
+        if catalog.vhost(&vhost).is_err() {
+            catalog.restore(Record::Vhost(VhostSpec { name: vhost.clone(), defaults_to_quorum: false }))?;
+        }
+        let mut name = format!("recovered-{id}");
+        while catalog.vhost(&vhost)?.find_queue(ShortStr::truncated(&name)).is_some() {
+            name += "-again";
+        }
+        say!("the messages of queue number {id} are now in the queue {name}");
         let spec = QueueSpec {
-            vhost: DEFAULT_VHOST.into(),
+            vhost,
             name: name.as_str().into(),
             durable: true,
             auto_delete: false,

@@ -2,9 +2,12 @@
 
 import os
 import re
+import subprocess
 
 import pytest
 
+from management import EVERYTHING, Api
+from server import BINARY, STOP_S
 from storage import LITTLE_MEMORY, bulky
 
 BODIES = [*bulky(100), b"last" * 500]  # the last is too small for a segment, and so is only in the journal
@@ -165,3 +168,42 @@ def test_missing_catalog_is_noticed_when_no_message_is_stored(new_broker):
     (path := broker.folder.path / CATALOG).unlink()
     check_refusal_and_repair(broker, path)
     broker.start()
+
+
+@pytest.mark.parametrize("obstacle", ["name is taken", "vhost is deleted"])
+def test_queue_that_an_old_catalog_does_not_know_is_adopted(new_broker, obstacle):
+    broker = new_broker()
+    broker.store([broker.queue(name="recovered-2")], [b"old"])
+    broker.end()
+    old = (path := broker.folder.path / CATALOG).read_bytes()
+    if obstacle == "vhost is deleted":
+        broker.start()
+        broker.disconnect()
+        Api(broker.server.http_url).delete("vhosts/%2F")
+        broker.end()
+        old, with_vhost = path.read_bytes(), old
+        path.write_bytes(with_vhost)
+    broker.start()
+    broker.store([broker.queue(name="jobs")], [b"new"])
+    broker.end()
+    path.write_bytes(old)
+
+    status, report = broker.folder.check("--repair")
+    assert status == 0, report
+    (adopted,) = re.findall(r"now in the queue (\S+)", report)
+    broker.server.start()
+    Api(broker.server.http_url).put("permissions/%2F/guest", EVERYTHING)
+    broker.attach(broker.server.url)
+    broker.expect_bodies(adopted, [b"new"])
+    if obstacle == "name is taken":
+        broker.expect_bodies("recovered-2", [b"old"])
+
+
+def test_repair_is_finished_though_nobody_reads_its_report(stopped):
+    flip_byte(stopped.folder.files("segments/*")[0], 1000)
+    reader, writer = os.pipe()
+    os.close(reader)
+    for flags, status in ([], 1), (["--repair"], 0), ([], 0):
+        command = [BINARY, "check", *flags, stopped.folder.path]
+        assert subprocess.run(command, stdout=writer, stderr=writer, timeout=STOP_S).returncode == status
+    os.close(writer)
