@@ -81,7 +81,7 @@ struct Properties {
     priority: Option<u8>,
 
     /// Drop the message once it has waited this long, such as 30s
-    #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
+    #[arg(long, value_name = "DURATION", value_parser = crate::model::parse_duration)]
     expiration: Option<Duration>,
 }
 

@@ -14,4 +14,4 @@ pub use message::{Body, Draft, LARGE_BODY_MIN, Marks, Message, MessageView};
 pub use meter::{Flow, Meter, Reading};
 pub use name::Name;
 pub use shared_map::SharedMap;
-pub use time::Timestamp;
+pub use time::{Timestamp, parse_duration};

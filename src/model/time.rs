@@ -22,3 +22,13 @@ impl Add<Duration> for Timestamp {
         Self(self.0.saturating_add(duration.as_millis().try_into().unwrap_or(u64::MAX)))
     }
 }
+
+/// Reads a duration such as `1h 30m`. humantime panics on terms that add up to exactly 2^64 seconds, which takes more
+/// digits than this allows.
+pub fn parse_duration(text: &str) -> Result<Duration, humantime::DurationError> {
+    const DIGITS_MAX: usize = 14;
+    match text.bytes().filter(u8::is_ascii_digit).count() {
+        ..=DIGITS_MAX => humantime::parse_duration(text),
+        _ => Err(humantime::DurationError::NumberOverflow),
+    }
+}

@@ -93,6 +93,7 @@ def test_syntax_error_is_located(api):
         ("POST", "queues/{v}/q/get", {**TAKE, "ackmode": "maybe"}, "maybe"),
         ("POST", "queues/{v}/q/get", {**TAKE, "count": -1}, "count"),
         ("POST", "queues/{v}/q/get", {**TAKE, "encoding": "rot13"}, "rot13"),
+        ("GET", f"health/checks/certificate-expiration/{2**64 - 1}s/1000000000ns", None, "too large"),
         ("POST", "definitions", {"queues": {"name": "q"}}, "queues"),
     ],
     ids=lambda value: value[:30] if isinstance(value, str) else "",

@@ -6,7 +6,7 @@ use axum::{http::StatusCode, response::IntoResponse};
 use serde_json::{Value as Json, json};
 
 use super::{Answer, Call, Refusal, call::found};
-use crate::admin::json::joined;
+use crate::{admin::json::joined, model::parse_duration};
 
 const ANSWER_TIME_MAX: Duration = Duration::from_secs(5);
 /// The broker needs some descriptors for its own files.
@@ -73,7 +73,7 @@ pub(super) async fn protocols(call: Call) -> Answer {
 
 pub(super) async fn certificate(call: Call) -> Answer {
     let (within, unit) = (call.part("within").unwrap_or_default(), call.part("unit").unwrap_or_default());
-    let period = humantime::parse_duration(&format!("{within}{unit}")).map_err(Refusal::bad_request)?;
+    let period = parse_duration(&format!("{within}{unit}")).map_err(Refusal::bad_request)?;
     let wiring = &call.operator.wiring;
     let expires = wiring.certificate_expiry().is_some_and(|expiry| expiry <= wiring.now() + period);
     verdict(expires.then_some("Certificates expiring"), json!({}))

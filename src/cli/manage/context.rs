@@ -28,7 +28,7 @@ pub(super) struct Options {
 
     /// How long to wait for an answer. Purges, deletions, moves and imports take as long as they need
     #[arg(long, global = true, value_name = "DURATION", default_value = "30s")]
-    #[arg(value_parser = humantime::parse_duration)]
+    #[arg(value_parser = crate::model::parse_duration)]
     timeout: Duration,
 
     /// Write JSON, with every field

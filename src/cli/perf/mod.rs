@@ -110,7 +110,7 @@ struct Load {
     backlog: NonZeroU64,
 
     /// How long to publish, such as 30s
-    #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = humantime::parse_duration)]
+    #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = crate::model::parse_duration)]
     duration: Duration,
 
     /// Publish this many messages in all, however long it takes

@@ -8,7 +8,10 @@ use std::{
 use anyhow::{Context, anyhow, bail, ensure};
 use bytesize::ByteSize;
 
-use crate::{amqp::ShortStr, model::Name};
+use crate::{
+    amqp::ShortStr,
+    model::{Name, parse_duration},
+};
 
 /// The broker needs about this much with no message at all.
 pub(super) const MEMORY_LIMIT_MIN: ByteSize = ByteSize::mib(16);
@@ -34,7 +37,7 @@ pub(super) fn parse_memory_limit(text: &str) -> anyhow::Result<ByteSize> {
 }
 
 pub(super) fn parse_timeout(text: &str) -> anyhow::Result<humantime::Duration> {
-    let timeout: humantime::Duration = text.parse()?;
+    let timeout = humantime::Duration::from(parse_duration(text)?);
     ensure!(!timeout.is_zero(), "it must be more than zero");
     Ok(timeout)
 }
