@@ -155,3 +155,20 @@ def test_refusal_before_the_body_says_that_the_connection_ends(site, method, pat
     connection.request(method, f"/api/{path}", headers={"Content-Length": "2"})
     response = connection.getresponse()
     assert (response.status // 100, response.getheader("Connection")) == (4, "close")
+
+
+@pytest.mark.parametrize("path", ["/api/health/checks/is-in-service", "/metrics"])
+def test_route_that_needs_no_login_waits_for_no_body(site, path):
+    connection = http.client.HTTPConnection(urlsplit(site.http_url).netloc, timeout=WAIT_S)
+    connection.request("GET", path, headers={"Content-Length": "1000000"})
+    assert connection.getresponse().status == 200
+    connection.close()
+
+
+def test_get_of_very_many_empty_messages_is_bounded(site):
+    queue, wire, most = site.queue(name="q"), site.wire(), 32 << 10
+    for _ in range(most + 1):
+        wire.publish("", queue, b"")
+    wire.flush()
+    site.expect("queues/{v}/q", messages=most + 1)
+    assert len(site.api.post("queues/{v}/q/get", {"count": 2**32 - 1, "ackmode": "ack_requeue_true"})) == most

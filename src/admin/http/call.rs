@@ -5,6 +5,7 @@ use std::{collections::HashMap, str::FromStr, sync::Arc, time::Duration};
 use anyhow::Context;
 use axum::{
     RequestPartsExt,
+    body::Body,
     extract::{Path, Query, Request},
     http::{HeaderMap, StatusCode, header},
     response::IntoResponse,
@@ -60,6 +61,8 @@ impl Call {
         if announced.is_some_and(|size| size > body_size_max) {
             return Err(too_large());
         }
+        // No route that needs no login takes a body, so strangers cannot fill the memory with half-sent ones.
+        let body = if matches!(role, Role::Anybody | Role::Scraper) { Body::empty() } else { body };
         let body = tokio::time::timeout(BODY_TIME_MAX, axum::body::to_bytes(body, body_size_max)).await;
         let body = body.map_err(|_| Refusal::new(StatusCode::REQUEST_TIMEOUT, "timeout", "the body took too long"))?;
         let body = body.map_err(|_| too_large())?;

@@ -24,6 +24,8 @@ use crate::{
 const BROWSED_MAX: u32 = 1000;
 /// A get ends with the message that passes this size.
 const GOT_SIZE_MAX: usize = 32 << 20;
+/// As JSON, even an empty message takes about a kilobyte.
+const GOT_MAX: u32 = 32 << 10;
 
 #[derive(Clone, Copy, Default, PartialEq, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -127,6 +129,7 @@ pub(super) async fn get(call: Call) -> Answer {
     }
     let queue = call.queue_for(Action::Read)?.clone();
     let Request { count, ackmode, encoding, truncate } = json::read(call.fields()?)?;
+    let count = count.min(GOT_MAX);
     let (outcome, truncate) = match ackmode {
         Mode::Look => return look(&call, 0, count, encoding, Some(truncate as usize)).await,
         Mode::Take => (Outcome::Taken, Some(truncate as usize)),
