@@ -50,7 +50,7 @@ pub(super) struct MessageProperties {
 }
 
 /// Without the byte-order mark that some editors add.
-pub(super) fn decode_text(bytes: &[u8]) -> anyhow::Result<std::borrow::Cow<'_, str>> {
+pub fn decode_text(bytes: &[u8]) -> anyhow::Result<std::borrow::Cow<'_, str>> {
     let (text, _, is_malformed) = encoding_rs::UTF_8.decode(bytes);
     ensure!(!is_malformed, "it is not valid UTF-8; save it as UTF-8");
     Ok(text)

@@ -8,5 +8,6 @@ mod operator;
 
 pub use definitions::{Definitions, Import};
 pub use http::{Peer, service};
+pub use json::decode_text;
 pub use node::{Node, Port, SyncTimes, Usage};
 pub use operator::{Operator, Visit, Wiring};

@@ -65,3 +65,5 @@ pub use self::{
     table::{Table, Value},
     tls::Tls,
 };
+#[cfg(feature = "server")]
+pub(crate) use tls::crypto_provider;

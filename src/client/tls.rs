@@ -4,6 +4,7 @@ use std::{fmt, sync::Arc};
 
 use rustls::{
     ClientConfig, RootCertStore,
+    crypto::CryptoProvider,
     pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
 };
 
@@ -42,9 +43,7 @@ impl Tls {
         if roots.is_empty() {
             return Err(invalid("there is no certificate authority to trust"));
         }
-        #[allow(deprecated, reason = "aws-lc, which adds post-quantum key exchange, takes minutes more to build")]
-        let provider = Arc::new(rustls::crypto::ring::default_provider());
-        let builder = ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions();
+        let builder = ClientConfig::builder_with_provider(crypto_provider()).with_safe_default_protocol_versions();
         let builder = builder.map_err(invalid)?.with_root_certificates(roots);
         match &self.certificate_and_key {
             Some((chain, key)) => {
@@ -60,6 +59,12 @@ impl fmt::Debug for Tls {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.debug_struct("Tls").finish_non_exhaustive()
     }
+}
+
+/// For every use of TLS in this crate. rustls's own default may belong to the program around it.
+#[allow(deprecated, reason = "aws-lc, which adds post-quantum key exchange, takes minutes more to build")]
+pub(crate) fn crypto_provider() -> Arc<CryptoProvider> {
+    Arc::new(rustls::crypto::ring::default_provider())
 }
 
 fn certificates(pem: &[u8]) -> Result<Vec<CertificateDer<'static>>> {

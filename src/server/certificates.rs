@@ -16,7 +16,7 @@ use rustls::{
 
 use x509_cert::{Certificate, der::Decode};
 
-use crate::model::Timestamp;
+use crate::{client::crypto_provider, model::Timestamp};
 
 #[derive(Debug, Clone)]
 pub struct TlsFiles {
@@ -55,8 +55,6 @@ impl Certificates {
 
 impl TlsFiles {
     fn read(&self) -> anyhow::Result<(Arc<ServerConfig>, Option<Timestamp>)> {
-        #[allow(deprecated, reason = "aws-lc, which adds post-quantum key exchange, takes minutes more to build")]
-        let provider = Arc::new(rustls::crypto::ring::default_provider());
         let verifier = match &self.client_authorities {
             None => WebPkiClientVerifier::no_client_auth(),
             Some(path) => {
@@ -64,7 +62,7 @@ impl TlsFiles {
                 for certificate in read_certificates(path)? {
                     authorities.add(certificate).with_context(|| format!("cannot use {}", path.display()))?;
                 }
-                let builder = WebPkiClientVerifier::builder_with_provider(authorities.into(), provider.clone());
+                let builder = WebPkiClientVerifier::builder_with_provider(authorities.into(), crypto_provider());
                 if self.requires_client_certificate { builder } else { builder.allow_unauthenticated() }.build()?
             }
         };
@@ -74,7 +72,7 @@ impl TlsFiles {
         let own = chain.first().and_then(|own| Certificate::from_der(own).ok());
         let expiry =
             own.map(|own| Timestamp::default() + own.tbs_certificate().validity().not_after.to_unix_duration());
-        ServerConfig::builder_with_provider(provider)
+        ServerConfig::builder_with_provider(crypto_provider())
             .with_safe_default_protocol_versions()?
             .with_client_cert_verifier(verifier)
             .with_single_cert(chain, private_key)
@@ -89,7 +87,7 @@ fn read_text(path: &Path) -> anyhow::Result<String> {
     Ok(encoding_rs::UTF_8.decode(&bytes).0.into_owned())
 }
 
-fn read_certificates(path: &Path) -> anyhow::Result<Vec<CertificateDer<'static>>> {
+pub fn read_certificates(path: &Path) -> anyhow::Result<Vec<CertificateDer<'static>>> {
     let certificates = CertificateDer::pem_slice_iter(read_text(path)?.as_bytes()).collect::<Result<Vec<_>, _>>();
     let certificates = certificates.with_context(|| format!("cannot read certificates from {}", path.display()))?;
     ensure!(!certificates.is_empty(), "{} holds no PEM certificate", path.display());

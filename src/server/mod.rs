@@ -40,7 +40,7 @@ use self::{
     shard_loop::{ShardLoop, Wiring},
 };
 pub use self::{
-    certificates::TlsFiles,
+    certificates::{TlsFiles, read_certificates},
     config::{Config, DefaultUser, Listen},
     data_dir::DataDir,
     host::memory_size,

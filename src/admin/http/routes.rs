@@ -215,7 +215,5 @@ fn refuse(refusal: Refusal, wants_challenge: bool) -> Response {
         header::WWW_AUTHENTICATE,
         HeaderValue::from_static("Basic realm=\"shardmq\", charset=\"UTF-8\""),
     )]);
-    // The rest of the body stays unread, so the client must not send its next request on this connection.
-    let close = (refusal.status == StatusCode::PAYLOAD_TOO_LARGE).then_some([(header::CONNECTION, "close")]);
-    (challenge, close, refusal).into_response()
+    (challenge, refusal).into_response()
 }

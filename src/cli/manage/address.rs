@@ -1,11 +1,10 @@
 //! Turns a URL into an HTTP client and a login. No error here repeats the URL, which may hold a password.
 
-use std::{fs, path::Path, sync::Arc, time::Duration};
+use std::{path::Path, time::Duration};
 
 use anyhow::{Context, bail, ensure};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use percent_encoding::percent_decode_str;
-use rustls::pki_types::{CertificateDer, pem::PemObject};
 use ureq::{
     Agent, Proxy,
     tls::{Certificate, TlsConfig},
@@ -13,6 +12,7 @@ use ureq::{
 use url::{Host, Url};
 
 use super::terminal;
+use crate::{client::crypto_provider, server::read_certificates};
 
 const CONNECTING_TIME_MAX: Duration = Duration::from_secs(10);
 const FORM: &str = "write it as http://user:password@host:15672, with any / ? # or % in the login percent-encoded";
@@ -73,19 +73,9 @@ fn is_loopback(url: &Url) -> bool {
 
 fn tls(ca_file: Option<&Path>) -> anyhow::Result<TlsConfig> {
     let authorities = match ca_file {
-        Some(path) => read_certificates(path).with_context(|| format!("cannot use the CA file {}", path.display()))?,
+        Some(path) => read_certificates(path).context("cannot use the CA file")?,
         None => rustls_native_certs::load_native_certs().certs,
     };
     let roots = authorities.iter().map(|der| Certificate::from_der(der).to_owned());
-    #[allow(deprecated, reason = "aws-lc, which adds post-quantum key exchange, takes minutes more to build")]
-    let provider = Arc::new(rustls::crypto::ring::default_provider());
-    Ok(TlsConfig::builder().unversioned_rustls_crypto_provider(provider).root_certs(roots.into()).build())
-}
-
-fn read_certificates(path: &Path) -> anyhow::Result<Vec<CertificateDer<'static>>> {
-    let bytes = fs::read(path)?;
-    let (pem, ..) = encoding_rs::UTF_8.decode(&bytes);
-    let certificates: Vec<_> = CertificateDer::pem_slice_iter(pem.as_bytes()).collect::<Result<_, _>>()?;
-    ensure!(!certificates.is_empty(), "it holds no PEM certificate");
-    Ok(certificates)
+    Ok(TlsConfig::builder().unversioned_rustls_crypto_provider(crypto_provider()).root_certs(roots.into()).build())
 }

@@ -18,6 +18,7 @@ use super::{
     output::{self, items},
     terminal,
 };
+use crate::admin::decode_text;
 
 pub(super) const EXAMPLES: &str = "\
 Examples:
@@ -152,9 +153,7 @@ fn fetch(api: &Api, context: &Context) -> anyhow::Result<Json> {
 fn read(path: &Path) -> anyhow::Result<Json> {
     let mut bytes = Vec::new();
     if path == "-" { io::stdin().read_to_end(&mut bytes) } else { fs::File::open(path)?.read_to_end(&mut bytes) }?;
-    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
-    ensure!(!is_malformed, "it is not valid UTF-8; save it as UTF-8");
-    let definitions: Json = serde_json::from_str(&text).context("it is not valid JSON")?;
+    let definitions: Json = serde_json::from_str(&decode_text(&bytes)?).context("it is not valid JSON")?;
     ensure!(definitions.is_object(), "it is not a JSON object");
     Ok(definitions)
 }
