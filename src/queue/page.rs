@@ -4,11 +4,9 @@ use std::ops::Range;
 
 use crate::{
     model::Message,
-    store::{Entry, SegmentSize, Summary},
+    store::{Entry, SPAN_MAX, SegmentSize, Summary},
 };
 
-/// Pages let the middle of a lane go while one old message stays unacknowledged.
-pub(super) const SPAN_MAX: u32 = 4096;
 /// What the allocator and the reference count add to a message, roughly.
 const MESSAGE_OVERHEAD: usize = 40;
 const SLOT_SIZE: usize = size_of::<Option<Entry>>();

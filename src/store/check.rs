@@ -57,10 +57,10 @@ pub fn check(disk: &dyn Disk) -> Result<Findings, StoreError> {
             findings.torn_tails.push((path, offset));
         }
     }
-    for id in disk.list(SEGMENTS).at(SEGMENTS)?.iter().filter_map(|path| SegmentId::of_durable(path)) {
+    for (id, next_first) in segment::list(disk)? {
         findings.files += 1;
         findings.queues.insert(id.queue);
-        let contents = segment::salvage(disk, id)?;
+        let contents = segment::salvage(disk, id, next_first)?;
         if !contents.gaps.is_empty() {
             let expected = contents.summary.iter().flat_map(|summary| summary.positions().zip(summary.persistent()));
             let is_missing = |position| contents.entries.binary_search_by_key(&position, |entry| entry.0).is_err();
@@ -76,7 +76,7 @@ pub fn check(disk: &dyn Disk) -> Result<Findings, StoreError> {
 /// A journal and a segment often both have a message, and a settled one is no loss.
 fn drop_covered_losses(disk: &dyn Disk, damaged: &mut [Damage]) -> Result<(), StoreError> {
     let mut lost: BTreeSet<_> = damaged.iter().flat_map(|damage| damage.losses.iter().copied()).collect();
-    let segments = disk.list(SEGMENTS).at(SEGMENTS)?.into_iter().filter(|path| SegmentId::of_durable(path).is_some());
+    let segments = segment::list(disk)?.into_iter().map(|(id, _)| id.path());
     for path in journal_paths(disk)?.chain(segments) {
         if lost.is_empty() {
             break;
@@ -100,8 +100,8 @@ pub fn repair(disk: &dyn Disk, damage: &Damage) -> Result<String, StoreError> {
     // A lost record may have said that something was delivered.
     forget_clean_stop(disk)?;
     let copy = set_aside(disk, &damage.path)?;
-    match SegmentId::of_durable(&damage.path) {
-        Some(id) => repair_segment(disk, id)?,
+    match segment::list(disk)?.into_iter().find(|(id, _)| id.path() == damage.path) {
+        Some((id, next_first)) => repair_segment(disk, id, next_first)?,
         None => {
             let mut records = salvage_journal(disk, &damage.path)?.records;
             Record::Synced { offset: (FILE_HEADER_SIZE + records.len()) as u64 }.encode(&mut records);
@@ -148,10 +148,10 @@ fn scan_intact(disk: &dyn Disk, path: &str, mut visit: impl FnMut(Record<'_>)) -
 }
 
 /// Recovery trusts a segment over the journals, so what only they still have must go into it now.
-fn repair_segment(disk: &dyn Disk, id: SegmentId) -> Result<(), StoreError> {
-    let contents = segment::salvage(disk, id)?;
+fn repair_segment(disk: &dyn Disk, id: SegmentId, next_first: u64) -> Result<(), StoreError> {
+    let contents = segment::salvage(disk, id, next_first)?;
     let seen = contents.entries.last().map_or(1, |(position, _)| (position - id.first + 1) as u32);
-    let span = contents.summary.map_or(seen, |summary| summary.span);
+    let span = contents.summary.map_or(seen, |summary| (summary.positions().end.min(next_first) - id.first) as u32);
     let mut entries = BTreeMap::from_iter(contents.entries);
     for path in journal_paths(disk)? {
         scan_intact(disk, &path, |record| {

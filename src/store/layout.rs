@@ -1,5 +1,7 @@
 //! What the files in a data folder are called. No name depends on where a queue is placed.
 
+use super::record::is_possible_place;
+
 pub const FORMAT_VERSION: u32 = 2;
 
 pub const CATALOG: &str = "catalog.redb";
@@ -54,8 +56,10 @@ impl SegmentId {
         format!("{folder}/{}-{:016x}{SEGMENT_SUFFIX}", self.queue, self.first)
     }
 
+    /// None for a name that the broker never gives.
     pub(super) fn of_durable(path: &str) -> Option<Self> {
         let (queue, first) = path.rsplit_once('/')?.1.strip_suffix(SEGMENT_SUFFIX)?.split_once('-')?;
-        Some(Self { queue: queue.parse().ok()?, first: u64::from_str_radix(first, 16).ok()?, durable: true })
+        let id = Self { queue: queue.parse().ok()?, first: u64::from_str_radix(first, 16).ok()?, durable: true };
+        (is_possible_place(id.queue, id.first) && id.path() == path).then_some(id)
     }
 }

@@ -30,5 +30,5 @@ pub use journal_writer::{Append, JournalWriter, SyncMode};
 pub use layout::{CATALOG, DAMAGED, FOLDERS, FORMAT_VERSION, JournalSeries, SegmentId};
 pub use record::{Entry, first_position, lane_of};
 pub use recovery::{RecoveredLane, RecoveredQueue, recover};
-pub use segment::{SegmentSize, Summary};
+pub use segment::{SPAN_MAX, SegmentSize, Summary};
 pub use shard_store::{Limits, Store};

@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use bytes::Buf;
 
-use super::FORMAT_VERSION;
+use super::{FORMAT_VERSION, SPAN_MAX};
 use crate::model::{Message, MessageView, Timestamp};
 
 const MAGIC: [u8; 8] = *b"shardmq\0";
@@ -17,6 +17,9 @@ pub(super) const FRAME_SIZE: usize = 12;
 
 /// A position's top bits are its lane.
 const LANE_SHIFT: u32 = 56;
+/// No broker gets near these. A file that does is damaged, and counting on from there would overflow.
+const LANE_LENGTH_MAX: u64 = 1 << (LANE_SHIFT - 2);
+const QUEUE_ID_MAX: u64 = 1 << 44;
 
 pub fn lane_of(position: u64) -> u8 {
     (position >> LANE_SHIFT) as u8
@@ -24,6 +27,11 @@ pub fn lane_of(position: u64) -> u8 {
 
 pub fn first_position(lane: u8) -> u64 {
     u64::from(lane) << LANE_SHIFT
+}
+
+/// Whether a broker could have put a message there.
+pub(super) fn is_possible_place(queue: u64, position: u64) -> bool {
+    queue <= QUEUE_ID_MAX && position - first_position(lane_of(position)) <= LANE_LENGTH_MAX
 }
 
 /// A message in a queue.
@@ -123,7 +131,7 @@ impl<'a> Record<'a> {
     pub(super) fn decode(mut payload: &'a [u8]) -> Option<Self> {
         let (size, kind) = (payload.len() + FRAME_SIZE, payload.try_get_u8().ok()?);
         let mut number = || payload.try_get_u64_le().ok();
-        Some(match kind {
+        let record = match kind {
             1 | 2 => {
                 let (queue, position, at) = (number()?, number()?, Timestamp(number()?));
                 let (&later_fields, rest) = payload.split_first()?;
@@ -131,10 +139,10 @@ impl<'a> Record<'a> {
                 let message = if kind == 1 { Some(MessageView::checked(packed)?) } else { None };
                 Self::Enqueued { queue, position, at, message }
             }
-            3 => Self::Settled { queue: number()?, positions: non_empty(number()?..number()?)? },
+            3 => Self::Settled { queue: number()?, positions: within_a_lane(number()?..number()?)? },
             4 => Self::Delivered {
                 queue: number()?,
-                positions: non_empty(number()?..number()?)?,
+                positions: within_a_lane(number()?..number()?)?,
                 returns: number()?.try_into().ok()?,
             },
             5 => Self::Synced { offset: number()? },
@@ -142,16 +150,19 @@ impl<'a> Record<'a> {
             7 => {
                 let (span, count) = (number()?.try_into().ok()?, number()?.try_into().ok()?);
                 let (file_size, body_size) = (number()?, number()?);
-                (payload.len() == (span as usize).div_ceil(8)).then_some(())?;
+                (payload.len() == (span as usize).div_ceil(8) && (1..=SPAN_MAX).contains(&span)).then_some(())?;
+                (body_size <= file_size).then_some(())?;
                 Self::Summary { span, count, file_size, body_size, persistent: payload }
             }
             _ => return None,
-        })
+        };
+        record.place().is_none_or(|(queue, position)| is_possible_place(queue, position)).then_some(record)
     }
 }
 
-fn non_empty(positions: Range<u64>) -> Option<Range<u64>> {
-    (!positions.is_empty()).then_some(positions)
+fn within_a_lane(positions: Range<u64>) -> Option<Range<u64>> {
+    let end_max = first_position(lane_of(positions.start)) + 2 * LANE_LENGTH_MAX;
+    (!positions.is_empty() && positions.end <= end_max).then_some(positions)
 }
 
 pub(super) fn file_header() -> [u8; FILE_HEADER_SIZE] {

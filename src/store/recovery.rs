@@ -65,7 +65,11 @@ pub fn recover(disk: &dyn Disk, next_queue_id: u64, exists: impl Fn(u64) -> bool
                 if verified_size <= VERIFIED_SIZE_MAX {
                     segment::read(disk, id)?;
                 }
-                recovered.lane(id.queue, id.first).segments.insert(id.first, summary);
+                let segments = &mut recovered.lane(id.queue, id.first).segments;
+                if let Some(earlier) = segments.values().next_back().filter(|it| it.positions().end > id.first) {
+                    return Err(StoreError::Damaged { path: earlier.id.path(), offset: segment::SUMMARY_OFFSET });
+                }
+                segments.insert(id.first, summary);
             }
             Some(_) => garbage.push(path),
             None => garbage.extend(Some(path).filter(|path| path.ends_with(UNFINISHED_SUFFIX))),

@@ -40,6 +40,16 @@ struct Window {
 pub(super) fn scan(
     disk: &dyn Disk,
     path: &str,
+    visit: impl FnMut(Item<'_>) -> ControlFlow<()>,
+) -> Result<u64, StoreError> {
+    scan_fitting(disk, path, |_| true, visit)
+}
+
+/// Like `scan`, but an intact record is a gap too unless it `fits`.
+pub(super) fn scan_fitting(
+    disk: &dyn Disk,
+    path: &str,
+    mut fits: impl FnMut(&Record<'_>) -> bool,
     mut visit: impl FnMut(Item<'_>) -> ControlFlow<()>,
 ) -> Result<u64, StoreError> {
     let file = disk.open(path).at(path)?;
@@ -59,7 +69,7 @@ pub(super) fn scan(
         if window.get(offset, BLANK.len()).at(path)? == Some(&BLANK) {
             // A frame may begin with zeros, so one could start among the last of these.
             let end = offset + (BLANK.len() - FRAME_SIZE) as u64;
-            gap.get_or_insert(Gap::at(offset)).bytes.end = end;
+            gap.get_or_insert(Gap::blank(offset..offset)).bytes.end = end;
             offset = end;
             continue;
         }
@@ -67,7 +77,7 @@ pub(super) fn scan(
         let size = size.map(|size| size + FRAME_SIZE).filter(|size| offset + *size as u64 <= file_size).unwrap_or(1);
         let bytes = window.get(offset, size).at(path)?.unwrap_or_default();
         match bytes.get(FRAME_SIZE..).and_then(Record::decode) {
-            Some(record) if Checksummer::payload_is_intact(bytes) => {
+            Some(record) if Checksummer::payload_is_intact(bytes) && fits(&record) => {
                 if gap.take().is_some_and(|gap| visit(Item::Gap(gap)).is_break())
                     || visit(Item::Record(record)).is_break()
                 {
@@ -75,7 +85,7 @@ pub(super) fn scan(
                 }
             }
             doubtful => {
-                let gap = gap.get_or_insert(Gap::at(offset));
+                let gap = gap.get_or_insert(Gap::blank(offset..offset));
                 gap.bytes.end += size as u64;
                 gap.is_blank &= bytes == [0];
                 if let Some(Record::Enqueued { queue, position, .. }) = doubtful {
@@ -119,8 +129,8 @@ pub(super) fn survey_journal(
 }
 
 impl Gap {
-    fn at(offset: u64) -> Self {
-        Self { bytes: offset..offset, is_blank: true, seems_to_hold: None }
+    pub(super) fn blank(bytes: Range<u64>) -> Self {
+        Self { bytes, is_blank: true, seems_to_hold: None }
     }
 }
 

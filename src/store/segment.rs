@@ -1,14 +1,23 @@
 //! A segment file: one stretch of one queue. It appears whole or not at all, and never changes in place.
 
-use std::ops::{ControlFlow, Range};
+use std::{
+    mem,
+    ops::{ControlFlow, Range},
+};
 
 use super::{
     Disk, Entry, SegmentId, StoreError,
     error::AtPath,
-    layout::UNFINISHED_SUFFIX,
+    layout::{SEGMENTS, UNFINISHED_SUFFIX},
     record::{Checksummer, FILE_HEADER_SIZE, Record, file_header},
-    scan::{Gap, Item, scan},
+    scan::{Gap, Item, scan, scan_fitting},
 };
+
+/// The most positions in a segment, and so in a page. Pages let the middle of a lane go while one old message stays
+/// unacknowledged.
+pub const SPAN_MAX: u32 = 4096;
+/// Where damage is said to be when the records are intact, but the summary is not true.
+pub(super) const SUMMARY_OFFSET: u64 = FILE_HEADER_SIZE as u64;
 
 #[derive(Debug, Clone, Copy)]
 pub struct SegmentSize {
@@ -44,6 +53,16 @@ impl Summary {
     /// Whether it has a persistent message at each of its positions.
     pub fn persistent(&self) -> impl Iterator<Item = bool> {
         (0..self.span as usize).map(|index| self.persistent[index / 8] >> (index % 8) & 1 == 1)
+    }
+
+    fn is_true_of(&self, entries: &[(u64, Entry)]) -> bool {
+        let messages = entries.iter().map(|(position, entry)| (*position, entry.message.view()));
+        let persistent = messages.filter(|(_, message)| message.is_persistent());
+        let marked =
+            self.positions().zip(self.persistent()).filter_map(|(position, is_marked)| is_marked.then_some(position));
+        entries.len() == self.size.messages as usize
+            && persistent.clone().map(|(position, _)| position).eq(marked)
+            && persistent.map(|(_, message)| message.body_size()).sum::<u64>() == self.body_size
     }
 
     fn of(id: SegmentId, record: &Record<'_>) -> Option<Self> {
@@ -121,7 +140,7 @@ pub(super) fn read_summary(disk: &dyn Disk, id: SegmentId) -> Result<Summary, St
 
 /// Fails unless the whole file is intact.
 pub(super) fn read(disk: &dyn Disk, id: SegmentId) -> Result<(Summary, Vec<(u64, Entry)>), StoreError> {
-    match salvage(disk, id)? {
+    match salvage(disk, id, u64::MAX)? {
         Contents { summary: Some(summary), entries, gaps } if gaps.is_empty() => Ok((summary, entries)),
         Contents { gaps, .. } => {
             Err(StoreError::Damaged { path: id.path(), offset: gaps.first().map_or(0, |gap| gap.bytes.start) })
@@ -129,9 +148,25 @@ pub(super) fn read(disk: &dyn Disk, id: SegmentId) -> Result<(Summary, Vec<(u64,
     }
 }
 
-pub(super) fn salvage(disk: &dyn Disk, id: SegmentId) -> Result<Contents, StoreError> {
-    let mut contents = Contents::default();
-    let file_size = scan(disk, &id.path(), |item| {
+/// The queue's next segment begins at `next_first`.
+pub(super) fn salvage(disk: &dyn Disk, id: SegmentId, next_first: u64) -> Result<Contents, StoreError> {
+    let (mut contents, mut awaits_summary) = (Contents::default(), true);
+    let mut unused = id.first..next_first.min(id.first + u64::from(SPAN_MAX));
+    let fits = |record: &Record<'_>| match *record {
+        Record::Summary { span, .. } if mem::take(&mut awaits_summary) => {
+            unused.end = unused.end.min(id.first + u64::from(span));
+            true
+        }
+        Record::Enqueued { queue, position, message: Some(_), .. }
+            if queue == id.queue && unused.contains(&position) =>
+        {
+            (unused.start, awaits_summary) = (position + 1, false);
+            true
+        }
+        Record::Summary { .. } | Record::Enqueued { .. } => false,
+        Record::Settled { .. } | Record::Delivered { .. } | Record::Synced { .. } | Record::Padding { .. } => false,
+    };
+    let file_size = scan_fitting(disk, &id.path(), fits, |item| {
         match item {
             Item::Record(Record::Enqueued { position, at, message: Some(message), .. }) => {
                 contents.entries.push((position, Entry { message: message.to_stored(), enqueued_at: at }));
@@ -141,9 +176,24 @@ pub(super) fn salvage(disk: &dyn Disk, id: SegmentId) -> Result<Contents, StoreE
         }
         ControlFlow::Continue(())
     })?;
-    let expected_size = contents.summary.as_ref().map_or(FILE_HEADER_SIZE as u64 + 1, |summary| summary.size.bytes);
+    let expected_size = contents.summary.as_ref().map_or(SUMMARY_OFFSET + 1, |summary| summary.size.bytes);
+    let is_true = |summary: &Summary| {
+        file_size == expected_size && summary.positions().end <= next_first && summary.is_true_of(&contents.entries)
+    };
     if file_size < expected_size {
-        contents.gaps.push(Gap { bytes: file_size..expected_size, is_blank: true, seems_to_hold: None });
+        contents.gaps.push(Gap::blank(file_size..expected_size));
+    } else if contents.gaps.is_empty() && !contents.summary.as_ref().is_some_and(is_true) {
+        contents.gaps.push(Gap::blank(SUMMARY_OFFSET..SUMMARY_OFFSET));
     }
     Ok(contents)
+}
+
+/// The durable segments, each with where its queue's next one begins.
+pub(super) fn list(disk: &dyn Disk) -> Result<Vec<(SegmentId, u64)>, StoreError> {
+    // In order of name, a queue's segments follow each other by position.
+    let ids: Vec<_> = disk.list(SEGMENTS).at(SEGMENTS)?.iter().filter_map(|path| SegmentId::of_durable(path)).collect();
+    let next_first = |index: usize| {
+        ids.get(index + 1).filter(|next| next.queue == ids[index].queue).map_or(u64::MAX, |next| next.first)
+    };
+    Ok(ids.iter().enumerate().map(|(index, id)| (*id, next_first(index))).collect())
 }
