@@ -42,11 +42,10 @@ impl Connection {
         ConnectionFactory::from_url(url)?.connect().await
     }
 
-    pub(super) async fn start(factory: ConnectionFactory) -> Result<Self> {
-        let wire = Wire::open(&factory).await?;
+    pub(super) fn start(wire: Wire, factory: ConnectionFactory) -> Self {
         let shared = Arc::new(Shared::new(State::new(wire.tuning, factory.reconnects), factory.timeout));
         driver::spawn(wire, shared.clone(), factory);
-        Ok(Self(Arc::new(Handle(shared))))
+        Self(Arc::new(Handle(shared)))
     }
 
     /// Opens a channel.

@@ -5,7 +5,7 @@ use std::{fmt, fs, time::Duration};
 use percent_encoding::percent_decode_str;
 use url::{Host, Url};
 
-use super::{Connection, Error, Result, Tls};
+use super::{Connection, Error, Result, Tls, handshake::Wire};
 
 /// The settings that connections are made with.
 ///
@@ -170,7 +170,14 @@ impl ConnectionFactory {
 
     /// Connects and logs in. This first attempt is not repeated, even with [`reconnect`](Self::reconnect).
     pub async fn connect(&self) -> Result<Connection> {
-        Connection::start(self.clone()).await
+        Ok(Connection::start(Wire::open(self).await?, self.clone()))
+    }
+
+    /// For this repository's fuzzer, which has no socket.
+    #[cfg(feature = "internals")]
+    #[doc(hidden)]
+    pub async fn connect_over(&self, stream: tokio::io::DuplexStream) -> Result<Connection> {
+        Ok(Connection::start(Wire::over(Box::new(stream), self).await?, self.clone()))
     }
 
     pub(super) fn effective_port(&self) -> u16 {

@@ -38,12 +38,14 @@ pub(super) struct Wire {
 
 impl Wire {
     pub(super) async fn open(factory: &ConnectionFactory) -> Result<Self> {
-        let opening = async {
-            let tuning = ConnectionTuneOk { frame_max: FRAME_MAX, ..Default::default() };
-            let mut wire = Self { stream: connect(factory).await?, input: BytesMut::new(), tuning };
-            wire.shake_hands(factory).await.map(|()| wire)
-        };
+        let opening = async { Self::over(connect(factory).await?, factory).await };
         tokio::time::timeout(factory.timeout, opening).await.unwrap_or(Err(Error::Timeout("the broker's handshake")))
+    }
+
+    pub(super) async fn over(stream: Box<dyn Stream>, factory: &ConnectionFactory) -> Result<Self> {
+        let tuning = ConnectionTuneOk { frame_max: FRAME_MAX, ..Default::default() };
+        let mut wire = Self { stream, input: BytesMut::new(), tuning };
+        wire.shake_hands(factory).await.map(|()| wire)
     }
 
     async fn shake_hands(&mut self, factory: &ConnectionFactory) -> Result<()> {

@@ -1,0 +1,238 @@
+//! Two real shards with their store, worked in turns by one thread.
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    net::Ipv4Addr,
+    sync::Arc,
+    time::Duration,
+};
+
+use rand::{SeedableRng, rngs::StdRng};
+use shardmq::internals::{
+    amqp::TableBuf,
+    broker::{Inheritance, Queues, Shard, Traveller},
+    catalog::{Catalog, PasswordHash, Permission, QueueSpec, Record, User},
+    mail::{Batch, Event, Outbox, Reply},
+    model::{QueueAddress, SessionId, Timestamp},
+    session::{Context, Endpoints, Settings, Wish},
+    store::{self, InheritedJournals, JournalSeries, JournalWriter, Limits, Report, StoreError, SyncMode},
+};
+use shardmq_shards::Placement;
+
+use super::{disk::MemoryDisk, socket::Socket};
+
+pub const SHARDS: usize = 2;
+/// Work that needs no time to pass ends long before this many turns.
+const TURNS_MAX: usize = 10_000;
+
+pub struct Broker {
+    pub catalog: Arc<Catalog>,
+    pub sockets: BTreeMap<SessionId, Socket>,
+    now: Timestamp,
+    disk: MemoryDisk,
+    cores: Vec<Core>,
+}
+
+struct Core {
+    shard: Shard,
+    /// The sockets that it has now.
+    sessions: Vec<SessionId>,
+    inbox: VecDeque<Mail>,
+    series: JournalSeries,
+    journal: JournalWriter,
+}
+
+enum Mail {
+    Batch(Box<Batch>),
+    Report(Report),
+    /// With whether its socket is still open.
+    Traveller(Box<Traveller>, bool),
+}
+
+/// Has the user guest, and the durable queues `a` and `b` with the ids 1 and 2.
+pub fn catalog() -> Catalog {
+    let mut catalog = Catalog::new(Placement::new(SHARDS as u16));
+    catalog.restore(Record::User(Arc::new(User::new("guest".into(), PasswordHash::None, Vec::new())))).unwrap();
+    catalog.restore(Record::Permission(Permission::full("/".into(), "guest".into()))).unwrap();
+    for (name, id) in [("a".into(), 1), ("b".into(), 2)] {
+        let (vhost, arguments) = ("/".into(), TableBuf::default());
+        let spec = Arc::new(QueueSpec { vhost, name, durable: true, auto_delete: false, owner: None, arguments });
+        catalog.restore(Record::Queue { id, spec }).unwrap();
+    }
+    catalog
+}
+
+impl Broker {
+    pub fn start(disk: &MemoryDisk, catalog: Catalog) -> Result<Self, StoreError> {
+        let exists = |id| catalog.queue_addresses().any(|address| address.id() == id);
+        let mut recovered = store::recover(disk, catalog.next_queue_id(), exists)?;
+        let journals = Arc::new(InheritedJournals::new(recovered.journals, SHARDS));
+        let (catalog, now) = (Arc::new(catalog), Timestamp(1 << 40));
+        // Small, so that a few messages are enough for paging and checkpoints.
+        let limits = Limits { page: 1024, segment_min: 128, journal: 32 << 10, ..Limits::new(64 << 10, SHARDS) };
+        let cores = (0..SHARDS as u16).map(|id| {
+            let own = catalog.queue_addresses().filter(|address| address.shard() == id);
+            let queues = own.filter_map(|address| Some((address, recovered.queues.remove(&address.id())?))).collect();
+            let queues = Queues::new(id, limits, Inheritance { queues, journals: journals.clone() }, &catalog, now);
+            let settings = Settings { move_after: Some(1), ..Settings::default() };
+            let context =
+                Context::new(catalog.clone(), Outbox::new(id, SHARDS), settings, StdRng::seed_from_u64(id.into()));
+            let series = JournalSeries { run: 1, shard: id };
+            let journal = JournalWriter::new(Arc::new(disk.clone()), series, SyncMode::Always);
+            Core { shard: Shard::new(context, queues), sessions: Vec::new(), inbox: VecDeque::new(), series, journal }
+        });
+        Ok(Self { cores: cores.collect(), catalog, sockets: BTreeMap::new(), now, disk: disk.clone() })
+    }
+
+    pub fn connect(&mut self, index: usize, first_bytes: Vec<u8>) -> SessionId {
+        let (core, address) = (&mut self.cores[index], (Ipv4Addr::LOCALHOST, 0).into());
+        core.shard.observe(self.now, &self.catalog);
+        let id = core.shard.connect(Endpoints { peer: address, local: address, is_tls: false });
+        core.sessions.push(id);
+        self.sockets.entry(id).or_default().unsent = first_bytes;
+        id
+    }
+
+    /// Ready or unacknowledged, in all queues.
+    pub fn messages(&self) -> u64 {
+        let report = |address: QueueAddress| self.cores[usize::from(address.shard())].shard.report_queue(address);
+        self.catalog.queue_addresses().filter_map(report).map(|queue| queue.ready + queue.unacked).sum()
+    }
+
+    pub fn set_alarm(&mut self, is_on: bool) {
+        self.cores.iter_mut().for_each(|core| core.shard.set_alarm(is_on.then_some("alarm")));
+    }
+
+    pub fn wait(&mut self, time: Duration) {
+        self.now = self.now + time;
+        self.settle();
+    }
+
+    pub fn settle(&mut self) {
+        let is_idle = |broker: &mut Self| (0..SHARDS).filter(|index| broker.turn(*index, usize::MAX)).count() == 0;
+        assert!((0..TURNS_MAX).any(|_| is_idle(self)), "the work never ends");
+    }
+
+    /// Reads at most `read_size` bytes of each socket. Returns whether there was anything to do.
+    pub fn turn(&mut self, index: usize, read_size: usize) -> bool {
+        let core = &mut self.cores[index];
+        core.shard.observe(self.now, &self.catalog);
+        let mut is_busy = !core.inbox.is_empty();
+        for mail in core.inbox.drain(..) {
+            match mail {
+                Mail::Batch(batch) => core.shard.receive_batch(batch),
+                Mail::Report(report) => core.shard.receive_report(report),
+                Mail::Traveller(traveller, has_socket) => {
+                    core.sessions.extend(has_socket.then_some(traveller.id));
+                    core.shard.welcome(*traveller);
+                }
+            }
+        }
+        self.send(index);
+        let core = &mut self.cores[index];
+        is_busy |= core.read_sockets(&mut self.sockets, read_size);
+        is_busy |= core.shard.deadline().into_iter().chain(core.journal.deadline()).any(|due| due <= self.now);
+        core.shard.work();
+        self.send(index);
+        self.cores[index].write_sockets(&mut self.sockets);
+        self.send(index);
+        self.cores[index].use_disk(&self.disk, self.now);
+        is_busy || self.cores.iter().any(|core| !core.inbox.is_empty())
+    }
+
+    /// Hangs up on every client, after which no session may be left, and stops cleanly.
+    pub fn stop(mut self) {
+        self.sockets.values_mut().for_each(|socket| (socket.has_ended, socket.is_stalled) = (true, false));
+        self.set_alarm(false);
+        self.settle();
+        assert!(self.cores.iter().all(|core| core.shard.is_quiet()), "a session outlives its client");
+        for mut core in self.cores {
+            core.shard.stop();
+            core.use_disk(&self.disk, self.now);
+            core.journal.close().unwrap();
+        }
+        store::mark_clean_stop(&self.disk).unwrap();
+    }
+
+    /// Also does the work of the threads for logins and for the catalog.
+    fn send(&mut self, index: usize) {
+        let (outbox, mut replies) = (self.cores[index].shard.outbox(), Outbox::off_shard(SHARDS));
+        for login in outbox.take_logins() {
+            replies.reply(login.from, if login.password == b"guest" { Reply::Done } else { Reply::Empty });
+        }
+        for request in outbox.take_catalog_requests() {
+            let mut catalog = Catalog::clone(&self.catalog);
+            let result = catalog.apply(&request.command, &mut Vec::new());
+            self.catalog = Arc::new(catalog);
+            if let Some((channel, reply)) = request.then {
+                replies.event_at(
+                    request.reply_shard,
+                    channel,
+                    Event::Reply(result.map_or_else(Reply::Refused, |()| reply)),
+                );
+            }
+        }
+        for (to, batch) in Vec::from_iter(outbox.take_batches().chain(replies.take_batches())) {
+            self.cores[usize::from(to)].inbox.push_back(Mail::Batch(batch));
+        }
+        for traveller in self.cores[index].shard.take_travellers() {
+            let has_socket = self.cores[index].sessions.extract_if(.., |id| *id == traveller.id).count() > 0;
+            self.cores[usize::from(traveller.to)].inbox.push_back(Mail::Traveller(Box::new(traveller), has_socket));
+        }
+    }
+}
+
+impl Core {
+    fn read_sockets(&mut self, sockets: &mut BTreeMap<SessionId, Socket>, read_size: usize) -> bool {
+        let mut has_read = false;
+        self.sessions.retain(|&id| {
+            let socket = sockets.get_mut(&id).unwrap();
+            if !socket.is_stalled && self.shard.output(id).is_some_and(|output| !output.is_empty()) {
+                self.shard.touch(id);
+            }
+            match self.shard.wish(id) {
+                Wish::Pause => return true,
+                _ if !socket.unsent.is_empty() => {
+                    let size = read_size.min(socket.unsent.len());
+                    self.shard.receive(id, socket.unsent.drain(..size).as_slice());
+                }
+                _ if socket.has_ended => {
+                    self.shard.disconnected(id, None);
+                    has_read = true;
+                    return false;
+                }
+                _ => return true,
+            }
+            has_read = true;
+            true
+        });
+        has_read
+    }
+
+    fn write_sockets(&mut self, sockets: &mut BTreeMap<SessionId, Socket>) {
+        let mut touched = Vec::new();
+        self.shard.take_touched(&mut touched);
+        for id in touched {
+            let (socket, mut size) = (sockets.get_mut(&id).unwrap(), 0);
+            if let Some(output) = self.shard.output(id).filter(|_| !socket.is_stalled) {
+                output.slices().for_each(|slice| socket.receive(&slice));
+                size = output.len();
+                output.consume(size);
+            }
+            self.shard.wrote(id, size);
+            let wish = self.shard.wish(id);
+            socket.is_closed |= matches!(wish, Wish::Finish | Wish::HangUp);
+            self.sessions.retain(|other| *other != id || wish != Wish::HangUp);
+        }
+    }
+
+    fn use_disk(&mut self, disk: &MemoryDisk, now: Timestamp) {
+        self.shard.store().take_append(now).into_iter().for_each(|append| self.journal.add(append));
+        self.inbox.extend(self.journal.work(now).unwrap().map(Mail::Report));
+        for job in self.shard.store().take_jobs() {
+            let (report, error) = job.run(disk, self.series);
+            assert!(error.is_none(), "a job failed: {error:?}");
+            self.inbox.extend(report.map(Mail::Report));
+        }
+    }
+}
