@@ -61,6 +61,11 @@ impl<'a> Table<'a> {
         self.iter().find_map(|(key, value)| (key.as_bytes() == name.as_ref()).then_some(value))
     }
 
+    /// In bytes, as it is encoded.
+    pub fn size(self) -> usize {
+        self.0.len()
+    }
+
     /// For a table that was built, not parsed, and so may nest too deep.
     pub fn checked(self) -> Result<Self, DecodeError> {
         Self::parse(self.0)

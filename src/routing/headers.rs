@@ -25,9 +25,9 @@ impl HeadersPattern {
         Ok(Self { needs_all, wanted: arguments.iter().filter(|(name, _)| counts(name.as_bytes())).collect() })
     }
 
-    pub(super) fn matches(&self, headers: Table<'_>) -> bool {
+    pub(super) fn matches<'a>(&self, header_named: impl Fn(&[u8]) -> Option<Value<'a>>) -> bool {
         let mut results = self.wanted.as_table().iter().map(|(name, wanted)| {
-            headers.get(name.as_bytes()).is_some_and(|value| wanted == Value::Void || is_same(wanted, value))
+            header_named(name.as_bytes()).is_some_and(|value| wanted == Value::Void || is_same(wanted, value))
         });
         if self.needs_all { results.all(|found| found) } else { results.any(|found| found) }
     }

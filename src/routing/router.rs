@@ -1,6 +1,10 @@
 //! One exchange's bindings, arranged for its kind of matching.
 
-use std::hash::Hash;
+use std::{
+    collections::{HashMap, HashSet},
+    hash::Hash,
+    ptr,
+};
 
 use serde::{Deserialize, Serialize};
 
@@ -9,6 +13,11 @@ use crate::{
     amqp::{Exception, ReplyCode, ShortStr, Table},
     model::{Name, SharedMap},
 };
+
+/// Larger headers get an index. Searching them for each name that a binding wants could take seconds.
+const SEARCHED_SIZE_MAX: usize = 1 << 10;
+
+type Patterns<Target> = SharedMap<HeadersPattern, Targets<Target>, 128>;
 
 /// Stored by position: add new kinds at the end.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -26,7 +35,7 @@ pub enum Router<Target> {
     Direct(SharedMap<Name, Targets<Target>>),
     Fanout(Targets<Target>),
     Topic(TopicTrie<Target>),
-    Headers(SharedMap<HeadersPattern, Targets<Target>, 128>),
+    Headers(Patterns<Target>),
     ConsistentHash(HashSource, Weighted<Target>),
     Random(Weighted<Target>),
 }
@@ -100,19 +109,45 @@ impl<Target: Clone + Eq + Hash> Router<Target> {
     #[inline]
     pub fn route<'a>(&'a self, message: &Routing<'_>, matched: &mut impl FnMut(&'a Targets<Target>)) {
         match self {
-            Self::Direct(keys) => {
-                message.for_each_key(|key| keys.get(key.as_bytes()).into_iter().for_each(&mut *matched))
+            Self::Direct(_) | Self::Topic(_) if !message.copies.is_empty() => {
+                self.matches_of_all_keys(message).into_iter().for_each(matched);
             }
+            Self::Direct(keys) => keys.get(message.key.as_bytes()).into_iter().for_each(matched),
             Self::Fanout(targets) => matched(targets),
-            Self::Topic(trie) => message.for_each_key(|key| trie.route(key, matched)),
+            Self::Topic(trie) => trie.route(message.key, matched),
+            Self::Headers(patterns) if message.headers.size() > SEARCHED_SIZE_MAX => {
+                matches_by_index(patterns, message.headers).into_iter().for_each(matched);
+            }
             Self::Headers(patterns) => {
-                let matching = patterns.iter().filter(|(pattern, _)| pattern.matches(message.headers));
+                let matching = patterns.iter().filter(|(pattern, _)| pattern.matches(|name| message.headers.get(name)));
                 matching.for_each(|(_, targets)| matched(targets));
             }
             Self::ConsistentHash(source, targets) => targets.pick(&source.key(message)).into_iter().for_each(matched),
             Self::Random(targets) => targets.pick(&message.serial.to_le_bytes()).into_iter().for_each(matched),
         }
     }
+
+    /// Each group once, or a message with thousands of `CC` keys would list every queue for each of them.
+    #[cold]
+    fn matches_of_all_keys(&self, message: &Routing<'_>) -> Vec<&Targets<Target>> {
+        let (mut groups, mut seen) = (Vec::new(), HashSet::new());
+        message.for_each_key(|key| {
+            self.route(&Routing { key, copies: &[], ..*message }, &mut |targets| {
+                groups.extend(seen.insert(ptr::from_ref(targets)).then_some(targets));
+            });
+        });
+        groups
+    }
+}
+
+#[cold]
+fn matches_by_index<'a, Target: Clone>(patterns: &'a Patterns<Target>, headers: Table<'_>) -> Vec<&'a Targets<Target>> {
+    let mut index = HashMap::new();
+    for (name, value) in headers.iter() {
+        index.entry(name.as_bytes()).or_insert(value);
+    }
+    let matching = patterns.iter().filter(|(pattern, _)| pattern.matches(|name| index.get(name).copied()));
+    matching.map(|(_, targets)| targets).collect()
 }
 
 fn weight(key: &Name) -> Result<u32, Exception> {
@@ -120,4 +155,44 @@ fn weight(key: &Name) -> Result<u32, Exception> {
         ReplyCode::PreconditionFailed
             .because(format_args!("the binding key must be an integer weight greater than 0, got '{key}'"))
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::amqp::{TableBuf, Value};
+
+    /// Binds each key and table to a target that is its index. Gives the targets, as often as they match.
+    fn route(kind: ExchangeKind, bindings: &[(&str, TableBuf)], copies: &[&str], headers: &TableBuf) -> Vec<usize> {
+        let mut router = Router::new(kind, Table::default()).unwrap();
+        for (target, (key, arguments)) in bindings.iter().enumerate() {
+            router.bind(&(*key).into(), arguments.as_table(), &Name::default(), &target).unwrap();
+        }
+        let copies: Vec<_> = copies.iter().map(|key| ShortStr::truncated(key)).collect();
+        let (key, mut reached) = (ShortStr::truncated("a"), Vec::new());
+        let message = Routing { key, copies: &copies, headers: headers.as_table(), properties: &[], serial: 0 };
+        router.route(&message, &mut |targets| reached.extend(targets.iter()));
+        reached.sort_unstable();
+        reached
+    }
+
+    #[test]
+    fn binding_matches_once_however_many_keys_of_a_message_fit_it() {
+        let (bindings, none) = (["a", "b", "c", "#"].map(|key| (key, TableBuf::default())), TableBuf::default());
+        assert_eq!(route(ExchangeKind::Direct, &bindings, &["b", "a", "b", "z"], &none), [0, 1]);
+        assert_eq!(route(ExchangeKind::Topic, &bindings, &["b", "a", "b", "z"], &none), [0, 1, 3]);
+    }
+
+    #[test]
+    fn large_headers_match_as_small_ones_do() {
+        let table = |entries: &[(&'static str, &str)]| {
+            entries.iter().fold(TableBuf::default(), |table, (name, text)| table.with(name, Value::text(text)))
+        };
+        let bindings =
+            [&[("h", "first")][..], &[("h", "second")], &[("x-match", "any"), ("h", "no"), ("i", "1")], &[("j", "1")]];
+        for filler in [0, SEARCHED_SIZE_MAX].map(|size| "f".repeat(size)) {
+            let headers = table(&[("h", "first"), ("filler", &filler), ("h", "second"), ("i", "1")]);
+            assert_eq!(route(ExchangeKind::Headers, &bindings.map(|it| ("", table(it))), &[], &headers), [0, 2]);
+        }
+    }
 }
