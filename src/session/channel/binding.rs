@@ -38,29 +38,23 @@ impl Channel {
         Ok(())
     }
 
-    pub(super) fn bind_exchange(
+    /// For `exchange.bind`, and for `exchange.unbind`, which has the same fields.
+    pub(super) fn set_exchange_binding(
         &mut self,
-        method: ExchangeBind<'_>,
+        ExchangeBind { destination, source, routing_key, nowait, arguments }: ExchangeBind<'_>,
+        exists: bool,
         link: &Link,
         context: &mut Context,
     ) -> Result<(), Exception> {
-        let destination = Destination::Exchange(without_line_breaks(method.destination));
-        let binding = permitted(method.source, destination, method.routing_key, method.arguments, link, context)?;
-        let (command, answer) = (Command::Bind { vhost: link.vhost.clone(), binding }, ExchangeBindOk {});
-        self.await_change(command, ExchangeBind::ID, method.nowait, Method::ExchangeBindOk(answer), context);
-        Ok(())
-    }
-
-    pub(super) fn unbind_exchange(
-        &mut self,
-        method: ExchangeUnbind<'_>,
-        link: &Link,
-        context: &mut Context,
-    ) -> Result<(), Exception> {
-        let destination = Destination::Exchange(without_line_breaks(method.destination));
-        let binding = permitted(method.source, destination, method.routing_key, method.arguments, link, context)?;
-        let (command, answer) = (Command::Unbind { vhost: link.vhost.clone(), binding }, ExchangeUnbindOk {});
-        self.await_change(command, ExchangeUnbind::ID, method.nowait, Method::ExchangeUnbindOk(answer), context);
+        let (vhost, destination) = (link.vhost.clone(), Destination::Exchange(without_line_breaks(destination)));
+        let binding = permitted(source, destination, routing_key, arguments, link, context)?;
+        let (command, method, answer) = match exists {
+            true => (Command::Bind { vhost, binding }, ExchangeBind::ID, Method::ExchangeBindOk(ExchangeBindOk {})),
+            false => {
+                (Command::Unbind { vhost, binding }, ExchangeUnbind::ID, Method::ExchangeUnbindOk(ExchangeUnbindOk {}))
+            }
+        };
+        self.await_change(command, method, nowait, answer, context);
         Ok(())
     }
 

@@ -285,8 +285,11 @@ impl Channel {
             Method::AccessRequest(_) => self.send(&AccessRequestOk { ticket: 1 }, link),
             Method::ChannelClose(_) => self.close_for_client(),
             Method::ChannelOpen(_) => return Err(ReplyCode::ChannelError.because("second 'channel.open' seen")),
-            Method::ExchangeBind(bind) => self.bind_exchange(bind, link, context)?,
-            Method::ExchangeUnbind(unbind) => self.unbind_exchange(unbind, link, context)?,
+            Method::ExchangeBind(bind) => self.set_exchange_binding(bind, true, link, context)?,
+            Method::ExchangeUnbind(ExchangeUnbind { destination, source, routing_key, nowait, arguments }) => {
+                let bind = ExchangeBind { destination, source, routing_key, nowait, arguments };
+                self.set_exchange_binding(bind, false, link, context)?;
+            }
             Method::TxSelect(_) => self.select_transactions(link)?,
             Method::TxCommit(_) => self.commit(link, context)?,
             Method::TxRollback(_) => {
