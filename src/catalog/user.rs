@@ -54,6 +54,13 @@ impl PasswordHash {
         Self::Argon2(Argon2::default().hash_password(password).expect("the default parameters are valid").to_string())
     }
 
+    /// For a password that everybody knows. A slow hash would hide nothing, and would take most of a first start.
+    pub fn of_public(password: &[u8]) -> Self {
+        let salt = [0; SALT_SIZE];
+        let digest = SaltedDigest::Sha256.of(&[&salt, password].concat());
+        Self::Salted(SaltedDigest::Sha256, [&salt, &digest[..]].concat())
+    }
+
     /// None unless `text` is a hash with the parameters of `of`. Others could make a login take any time or memory.
     pub fn argon2(text: Vec<u8>) -> Option<Self> {
         let text = String::from_utf8(text).ok()?;

@@ -8,6 +8,7 @@ use super::{Config, DefaultUser};
 use crate::{
     admin::{Definitions, Import},
     catalog::{Catalog, Change, Command, DEFAULT_VHOST, GUEST, PasswordHash, Permission, Record, User},
+    model::Name,
 };
 
 pub(super) fn read_definitions(path: &Path) -> anyhow::Result<Definitions> {
@@ -23,7 +24,9 @@ pub(super) fn seed(
 ) -> anyhow::Result<Vec<Change>> {
     let (mut changes, is_first_start) = (Vec::new(), !catalog.has_users());
     match &config.default_user {
-        Some(user) if is_first_start => add_administrator(user, catalog, &mut changes)?,
+        Some(DefaultUser { name, password }) if is_first_start => {
+            add_administrator(name, PasswordHash::of(password.as_bytes()), catalog, &mut changes)?;
+        }
         Some(DefaultUser { name, .. }) if catalog.user(name.as_short()).is_none() => {
             tracing::warn!(user = ?name, "--default-user counts only on a first start, and this folder has users");
         }
@@ -43,18 +46,22 @@ pub(super) fn seed(
         }
     }
     if !catalog.has_users() {
-        add_administrator(&DefaultUser { name: GUEST.into(), password: GUEST.into() }, catalog, &mut changes)?;
+        add_administrator(&GUEST.into(), PasswordHash::of_public(GUEST.as_bytes()), catalog, &mut changes)?;
     }
     Ok(changes)
 }
 
-fn add_administrator(user: &DefaultUser, catalog: &mut Catalog, changes: &mut Vec<Change>) -> anyhow::Result<()> {
-    let password = PasswordHash::of(user.password.as_bytes());
-    let administrator = User::new(user.name.clone(), password, vec!["administrator".into()]);
+fn add_administrator(
+    name: &Name,
+    password: PasswordHash,
+    catalog: &mut Catalog,
+    changes: &mut Vec<Change>,
+) -> anyhow::Result<()> {
+    let administrator = User::new(name.clone(), password, vec!["administrator".into()]);
     let vhost = catalog.vhost(&DEFAULT_VHOST.into()).map(|vhost| vhost.name.clone());
     catalog.apply(&Command::Put(Record::User(Arc::new(administrator))), changes)?;
     if let Ok(vhost) = vhost {
-        catalog.apply(&Command::Put(Record::Permission(Permission::full(vhost, user.name.clone()))), changes)?;
+        catalog.apply(&Command::Put(Record::Permission(Permission::full(vhost, name.clone()))), changes)?;
     }
     Ok(())
 }
