@@ -1,11 +1,6 @@
 //! Ids that also say which shard to write to. None is ever reused, so stale mail finds nobody.
 
-use std::{collections::HashMap, hash::BuildHasherDefault};
-
 pub type ShardId = u16;
-
-/// A map keyed by ids. It needs no secret hash keys, so it iterates alike in every run.
-pub type IdMap<Key, Value> = HashMap<Key, Value, BuildHasherDefault<ahash::AHasher>>;
 
 /// A connection. Its shard is the one that accepted it, which it may have left since.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]

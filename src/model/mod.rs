@@ -1,6 +1,7 @@
 //! The small values that every layer of the broker speaks in.
 
 mod address;
+mod hashing;
 mod histogram;
 mod message;
 mod meter;
@@ -8,7 +9,8 @@ mod name;
 mod shared_map;
 mod time;
 
-pub use address::{ChannelAddress, ConsumerAddress, ConsumerId, IdMap, QueueAddress, SessionId, ShardId};
+pub use address::{ChannelAddress, ConsumerAddress, ConsumerId, QueueAddress, SessionId, ShardId};
+pub use hashing::{IdMap, SecretKeys};
 pub use histogram::Histogram;
 pub use message::{Body, Draft, LARGE_BODY_MIN, Marks, Message, MessageView};
 pub use meter::{Flow, Meter, Reading};

@@ -4,7 +4,9 @@ use std::{borrow::Borrow, hash::Hash, sync::Arc};
 
 use either::Either;
 
-type Tree<Key, Value> = imbl::GenericHashMap<Key, Value, ahash::RandomState, imbl::shared_ptr::DefaultSharedPtr>;
+use super::SecretKeys;
+
+type Tree<Key, Value> = imbl::GenericHashMap<Key, Value, SecretKeys, imbl::shared_ptr::DefaultSharedPtr>;
 
 /// A map whose clones share their structure: a clone costs O(1), and a change to it O(log n).
 ///
