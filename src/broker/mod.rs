@@ -9,8 +9,11 @@
 //!
 //! After steps 1 and 2, it sends each of [`Shard::take_travellers`] on its way.
 
+mod amendment;
 mod checkpoint;
 mod deadlines;
+#[cfg(feature = "internals")]
+mod in_flight;
 mod memory;
 mod moving;
 mod queues;
@@ -22,12 +25,15 @@ mod waiting;
 
 use std::sync::Arc;
 
-use self::{moving::Moves, sessions::Sessions};
+#[cfg(feature = "internals")]
+pub use self::in_flight::InFlight;
 pub use self::{
+    amendment::Amendment,
     moving::Traveller,
     queues::{Inheritance, Queues},
     report::{Elsewhere, Load},
 };
+use self::{moving::Moves, sessions::Sessions};
 use crate::{
     catalog::Catalog,
     mail::{Batch, Outbox},

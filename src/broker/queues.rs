@@ -137,6 +137,16 @@ impl Queues {
         !self.shared.post.is_idle()
     }
 
+    #[cfg(feature = "internals")]
+    pub(super) fn in_flight(&self) -> super::InFlight {
+        super::InFlight {
+            delivery_windows: self.shared.outlets.count(),
+            dead_letter_credit: self.shared.post.credit_in_use(),
+            dead_queues: self.table.addresses().filter(|address| self.table.live(*address).is_none()).count(),
+            ..Default::default()
+        }
+    }
+
     /// Keeps memory and the journal in bounds, and sends what no longer has to wait.
     pub fn maintain(&mut self, catalog: &Catalog, outbox: &mut Outbox, now: Timestamp) {
         self.table.bury(catalog, &mut self.shared.store);

@@ -24,6 +24,11 @@ impl Outlets {
         self.0.entry(session).or_default()
     }
 
+    #[cfg(feature = "internals")]
+    pub fn count(&self) -> usize {
+        self.0.len()
+    }
+
     pub fn drained(&mut self, session: SessionId, cost: usize) {
         self.of(session).in_flight -= cost;
     }

@@ -40,6 +40,11 @@ impl Post {
         self.sealed.is_empty()
     }
 
+    #[cfg(feature = "internals")]
+    pub fn credit_in_use(&self) -> usize {
+        self.credit_used
+    }
+
     /// Asks for the receipts of all that was sent since the last call.
     pub fn seal(&mut self, outbox: &mut Outbox) {
         if self.open.cost == 0 && self.open.sources.is_empty() {

@@ -1,7 +1,4 @@
 //! The one thread that changes the catalog. It sees no message traffic.
-//!
-//! A durable change is on the disk before any shard can see it. So no message is ever confirmed into a queue
-//! that a crash would make the broker forget.
 
 use std::{
     io,
@@ -16,10 +13,9 @@ use shardmq_shards::Mesh;
 
 use super::{Envelope, disk_watch::Failures};
 use crate::{
-    amqp::{Exception, ReplyCode},
-    catalog::{Catalog, Command},
-    mail::{CatalogRequest, Event, Outbox, Reply, Request},
-    model::ShardId,
+    broker::Amendment,
+    catalog::Catalog,
+    mail::{CatalogRequest, Outbox},
     store::{CatalogFile, StoreError},
 };
 
@@ -64,55 +60,16 @@ impl CatalogWriter {
     }
 
     fn serve(&mut self, requests: Vec<CatalogRequest>) {
-        let (mut catalog, mut changes) = (Catalog::clone(&self.published.load()), Vec::new());
-        let mut results: Vec<_> =
-            requests.iter().map(|request| catalog.apply(&request.command, &mut changes)).collect();
-        if !changes.is_empty()
-            && let Err(error) = self.file.commit(&catalog, &changes)
-        {
-            let refusal = ReplyCode::InternalError.because(format_args!("cannot store the change: {error}"));
-            catalog = Catalog::clone(&self.published.load());
-            results = requests.iter().map(|it| apply_without_disk(&mut catalog, &it.command, &refusal)).collect();
-            self.report(error);
-        }
-        let catalog = Arc::new(catalog);
-        let earlier = self.published.swap(catalog.clone());
-
-        let mut outbox = Outbox::off_shard(self.mesh.shard_count());
-        if catalog.access_revision != earlier.access_revision {
-            (0..self.mesh.shard_count()).for_each(|shard| outbox.wake(shard as ShardId));
-        }
-        catalog
-            .queues_to_review(&earlier)
-            .into_iter()
-            .for_each(|queue| outbox.request(queue.shard(), Request::Review(queue)));
-        for (request, result) in requests.into_iter().zip(results) {
-            if let Command::DeleteQueue(queue) = request.command {
-                outbox.wake(queue.shard());
-            }
-            if let Some((channel, reply)) = request.then {
-                outbox.event_at(
-                    request.reply_shard,
-                    channel,
-                    Event::Reply(result.map_or_else(Reply::Refused, |()| reply)),
-                );
-            }
-        }
-        super::send_batches(&mut outbox, &self.mesh);
+        let Amendment { catalog, mut mail, failure } =
+            Amendment::new(&self.published.load_full(), requests, self.mesh.shard_count(), |catalog, changes| {
+                self.file.commit(catalog, changes)
+            });
+        failure.into_iter().for_each(|error| self.report(error));
+        self.published.store(Arc::new(catalog));
+        super::send_batches(&mut mail, &self.mesh);
     }
 
     fn report(&self, error: StoreError) {
         self.failures.send(error).expect("the watch outlives those that report to it");
     }
-}
-
-/// Refuses what would have to be stored. A queue that its shard has killed goes all the same, and is erased
-/// by the next commit that works.
-fn apply_without_disk(catalog: &mut Catalog, command: &Command, refusal: &Exception) -> Result<(), Exception> {
-    let (mut changed, mut changes) = (catalog.clone(), Vec::new());
-    changed.apply(command, &mut changes)?;
-    if changes.is_empty() || matches!(command, Command::DeleteQueue(_)) {
-        *catalog = changed;
-    }
-    if changes.is_empty() { Ok(()) } else { Err(refusal.clone()) }
 }

@@ -51,7 +51,7 @@ use crate::{
     catalog::Catalog,
     mail::{Batch, Outbox},
     session::{Context, Endpoints},
-    store::{self, CatalogFile, InheritedJournals, JournalSeries, Limits, Report, StoreError},
+    store::{self, CatalogFile, Disk, InheritedJournals, JournalSeries, Limits, Report, StoreError},
 };
 
 /// A running broker.
@@ -96,7 +96,7 @@ impl Server {
         let shard_count = usize::from(config.shards.get());
         let mut catalog = Catalog::new(Placement::new(config.shards.get()));
         let mut file = CatalogFile::open(folder.path(), &mut catalog).map_err(|error| folder.explain(error))?;
-        let inheritances = recover(&folder, &catalog, shard_count).map_err(|error| folder.explain(error))?;
+        let inheritances = recover(&*folder, &catalog, shard_count).map_err(|error| folder.explain(error))?;
         let changes = seed::seed(&mut catalog, definitions, config)?;
         if !changes.is_empty() {
             file.commit(&catalog, &changes).map_err(|error| folder.explain(error))?;
@@ -208,9 +208,9 @@ impl Server {
 }
 
 /// Hands each stored queue to the shard that owns it in this run.
-fn recover(folder: &DataDir, catalog: &Catalog, shard_count: usize) -> Result<Vec<Inheritance>, StoreError> {
+pub fn recover(disk: &dyn Disk, catalog: &Catalog, shard_count: usize) -> Result<Vec<Inheritance>, StoreError> {
     let addresses: HashMap<_, _> = catalog.queue_addresses().map(|address| (address.id(), address)).collect();
-    let recovered = store::recover(folder, catalog.next_queue_id(), |id| addresses.contains_key(&id))?;
+    let recovered = store::recover(disk, catalog.next_queue_id(), |id| addresses.contains_key(&id))?;
     let journals = Arc::new(InheritedJournals::new(recovered.journals, shard_count));
     let mut shards: Vec<_> =
         (0..shard_count).map(|_| Inheritance { queues: Vec::new(), journals: journals.clone() }).collect();

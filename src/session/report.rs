@@ -65,6 +65,11 @@ pub struct ConsumerReport {
 }
 
 impl Session {
+    #[cfg(feature = "internals")]
+    pub fn credit_in_use(&self) -> usize {
+        self.link.credit_used + self.link.held_size
+    }
+
     /// None unless it is open.
     pub fn report(&self, shard: ShardId, now: Timestamp) -> Option<SessionReport> {
         let link = &self.link;

@@ -1,0 +1,69 @@
+//! One round of the catalog's writer: the next catalog, and the mail that follows its publication.
+//!
+//! A durable change is on the disk before any shard can see it. So no message is ever confirmed into a queue
+//! that a crash would make the broker forget.
+
+use crate::{
+    amqp::{Exception, ReplyCode},
+    catalog::{Catalog, Change, Command},
+    mail::{CatalogRequest, Event, Outbox, Reply, Request},
+    model::ShardId,
+    store::StoreError,
+};
+
+/// Publish the catalog first, and then send the mail.
+pub struct Amendment {
+    pub catalog: Catalog,
+    pub mail: Outbox,
+    /// Why the durable changes were refused, if they were.
+    pub failure: Option<StoreError>,
+}
+
+impl Amendment {
+    /// `commit` stores the changes that led to a catalog. It is called only if there are any.
+    pub fn new(
+        earlier: &Catalog,
+        requests: Vec<CatalogRequest>,
+        shard_count: usize,
+        commit: impl FnOnce(&Catalog, &[Change]) -> Result<(), StoreError>,
+    ) -> Self {
+        let (mut catalog, mut changes) = (earlier.clone(), Vec::new());
+        let mut results: Vec<_> =
+            requests.iter().map(|request| catalog.apply(&request.command, &mut changes)).collect();
+        let failure = if changes.is_empty() { None } else { commit(&catalog, &changes).err() };
+        if let Some(error) = &failure {
+            let refusal = ReplyCode::InternalError.because(format_args!("cannot store the change: {error}"));
+            catalog = earlier.clone();
+            results = requests.iter().map(|it| apply_without_disk(&mut catalog, &it.command, &refusal)).collect();
+        }
+
+        let mut mail = Outbox::off_shard(shard_count);
+        if catalog.access_revision != earlier.access_revision {
+            (0..shard_count).for_each(|shard| mail.wake(shard as ShardId));
+        }
+        for queue in catalog.queues_to_review(earlier) {
+            mail.request(queue.shard(), Request::Review(queue));
+        }
+        for (request, result) in requests.into_iter().zip(results) {
+            if let Command::DeleteQueue(queue) = request.command {
+                mail.wake(queue.shard());
+            }
+            if let Some((channel, reply)) = request.then {
+                let reply = result.map_or_else(Reply::Refused, |()| reply);
+                mail.event_at(request.reply_shard, channel, Event::Reply(reply));
+            }
+        }
+        Self { catalog, mail, failure }
+    }
+}
+
+/// Refuses what would have to be stored. A queue that its shard has killed goes all the same, and is erased
+/// by the next commit that works.
+fn apply_without_disk(catalog: &mut Catalog, command: &Command, refusal: &Exception) -> Result<(), Exception> {
+    let (mut changed, mut changes) = (catalog.clone(), Vec::new());
+    changed.apply(command, &mut changes)?;
+    if changes.is_empty() || matches!(command, Command::DeleteQueue(_)) {
+        *catalog = changed;
+    }
+    if changes.is_empty() { Ok(()) } else { Err(refusal.clone()) }
+}

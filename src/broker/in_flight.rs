@@ -1,0 +1,26 @@
+//! What a shard holds only while work is under way, for the simulator to check that none of it leaks.
+
+use super::Shard;
+
+/// All zero once every socket is read and written, and all mail is answered.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct InFlight {
+    /// Bytes of publishes and held frames.
+    pub input_credit: usize,
+    /// Connections that have not given all of their window for deliveries back.
+    pub delivery_windows: usize,
+    pub dead_letter_credit: usize,
+    pub dead_queues: usize,
+    pub mail_for_travellers: usize,
+}
+
+impl Shard {
+    pub fn in_flight(&mut self) -> InFlight {
+        let sessions = self.sessions.ids().into_iter();
+        InFlight {
+            input_credit: sessions.filter_map(|id| Some(self.sessions.get(id)?.credit_in_use())).sum(),
+            mail_for_travellers: self.moves.kept.len(),
+            ..self.queues.in_flight()
+        }
+    }
+}
