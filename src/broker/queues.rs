@@ -95,6 +95,9 @@ impl Queues {
 
     pub fn take_report(&mut self, report: Report, catalog: &Catalog, outbox: &mut Outbox, now: Timestamp) {
         self.housekeeping_at.get_or_insert(now + HOUSEKEEPING_PERIOD);
+        if let Report::Written { queue, first, size: None } | Report::Shrunk { queue, first, size: None } = report {
+            self.failed_removals.push(Job::RemoveUnfinished { queue: queue.id(), first });
+        }
         let (address, succeeded) = match report {
             Report::Journaled { serial } => {
                 self.checkpoint.journaled(serial);

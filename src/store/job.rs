@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::{
     Disk, Entry, InheritedJournals, JournalSeries, SegmentId, SegmentSize, StoreError,
     error::AtPath,
-    layout::{JOURNALS, SEGMENTS},
+    layout::{JOURNALS, SEGMENTS, UNFINISHED_SUFFIX},
     segment,
 };
 use crate::model::QueueAddress;
@@ -28,6 +28,11 @@ pub enum Job {
         id: SegmentId,
     },
     Remove(SegmentId),
+    /// Removes what a failed write of a segment may have left. The queue is given by its id.
+    RemoveUnfinished {
+        queue: u64,
+        first: u64,
+    },
     /// Removes the journals that a checkpoint has made needless. Those of earlier runs are `inherited` by all
     /// shards together, and the last to get here removes them.
     Retire {
@@ -88,6 +93,10 @@ impl Job {
                 report(entries, |entries| Report::Loaded { queue, first: id.first, entries })
             }
             Self::Remove(id) => removal(disk.remove(&id.path()).at(&id.path()), self),
+            Self::RemoveUnfinished { queue, first } => {
+                let paths = [true, false].map(|durable| SegmentId { queue, first, durable }.path() + UNFINISHED_SUFFIX);
+                removal(paths.iter().try_for_each(|path| disk.remove(path).at(path)), self)
+            }
             Self::Retire { before_epoch, ref inherited } => {
                 removal(retire(disk, series, before_epoch, inherited), self)
             }

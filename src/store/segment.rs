@@ -117,7 +117,7 @@ pub(super) fn replace(disk: &dyn Disk, path: &str, pieces: &[&[u8]], durable: bo
         disk.rename(&unfinished, path)
     });
     if written.is_err() {
-        // To give back the space. Start-up removes it otherwise.
+        // To give back the space at once. A later job, or start-up, removes it otherwise.
         let _ = disk.remove(&unfinished);
     }
     written.at(path)

@@ -141,7 +141,7 @@ impl Broker {
             Job::Write { .. } => ("segment write", "halt in a segment write"),
             Job::Shrink { .. } => ("sparse rewrite", "halt in a sparse rewrite"),
             Job::Load { .. } => ("load", "halt in a load"),
-            Job::Remove(_) => ("removal", "halt in a removal"),
+            Job::Remove(_) | Job::RemoveUnfinished { .. } => ("removal", "halt in a removal"),
             Job::Retire { .. } => ("checkpoint", "halt in a checkpoint"),
         };
         let (report, error) = job.run(&self.disk, shard.series);
