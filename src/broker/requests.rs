@@ -101,7 +101,14 @@ impl Requests<'_> {
     fn answer(&mut self, from: ChannelAddress, address: QueueAddress, question: Question) {
         let context = &mut self.context;
         let Some(queue) = self.table.touch(address, context.catalog, context.now) else {
-            return context.outbox.reply(from, Reply::Gone);
+            return match question {
+                Question::Delete { .. } => self.table.delete(address, Some((from, Reply::Gone)), context),
+                // A declare would find the queue in the catalog and ask again, without pause, until it is gone there.
+                Question::Count if self.table.is_winding_up(address) => {
+                    self.table.delete(address, Some((from, Reply::Gone)), context)
+                }
+                _ => context.outbox.reply(from, Reply::Gone),
+            };
         };
         // The answer must not depend on how requests happened to be batched.
         queue.dispatch(context);

@@ -35,7 +35,7 @@ struct Entry {
 
 struct Farewell {
     /// Who waits for the catalog to show the queue gone.
-    then: Option<(ChannelAddress, Reply)>,
+    waiting: Vec<(ChannelAddress, Reply)>,
 }
 
 impl Table {
@@ -57,6 +57,11 @@ impl Table {
 
     pub(super) fn live(&self, address: QueueAddress) -> Option<&Queue> {
         self.live.get(&address).map(|entry| &entry.queue)
+    }
+
+    /// Whether it is dead, and the catalog has not been told yet.
+    pub(super) fn is_winding_up(&self, address: QueueAddress) -> bool {
+        self.dead.get(&address).is_some_and(|entry| entry.farewell.is_some())
     }
 
     /// A queue, dead or alive, for work on its storage.
@@ -121,7 +126,10 @@ impl Table {
             } else if let Some(entry) = self.dead.get_mut(&address) {
                 if entry.queue.wind_up(context) {
                     if let Some(farewell) = entry.farewell.take() {
-                        context.outbox.change_catalog(Command::DeleteQueue(address), farewell.then);
+                        let mut waiting = farewell.waiting.into_iter();
+                        for then in [waiting.next()].into_iter().chain(waiting.map(Some)) {
+                            context.outbox.change_catalog(Command::DeleteQueue(address), then);
+                        }
                     }
                 } else {
                     self.deadlines.schedule(address, &mut entry.scheduled, entry.queue.resume_at());
@@ -174,6 +182,7 @@ impl Table {
     }
 
     /// The queue dies at once, and the reply is sent once its dead letters are out and the catalog shows it gone.
+    /// That holds too if it is dead already, since a crash could still bring it back.
     pub(super) fn delete(
         &mut self,
         address: QueueAddress,
@@ -183,9 +192,13 @@ impl Table {
         if let Some(mut entry) = self.live.remove(&address) {
             entry.queue.dismiss_clients(context);
             self.deadlines.cancel(address, entry.scheduled.take());
-            entry.farewell = Some(Box::new(Farewell { then }));
+            entry.farewell = Some(Box::new(Farewell { waiting: Vec::from_iter(then) }));
             self.dead.insert(address, entry);
             self.to_dispatch.push(address);
+        } else if let Some(farewell) = self.dead.get_mut(&address).and_then(|entry| entry.farewell.as_mut()) {
+            farewell.waiting.extend(then);
+        } else if then.is_some() {
+            context.outbox.change_catalog(Command::DeleteQueue(address), then);
         }
     }
 
