@@ -58,11 +58,21 @@ impl Requests<'_> {
                     }
                 }
                 Request::Review(queue) => table.review_soon(queue),
+                // An operator, who may be moving messages.
+                Request::Receipt { from, group, is_stored }
+                    if usize::from(from.session.shard()) == context.outbox.shard_count() =>
+                {
+                    self.waiting.add_for_handover(
+                        Notice::Event(from, Event::Receipt { group }),
+                        is_stored,
+                        context.store,
+                    );
+                }
                 Request::Receipt { from, group, is_stored } => {
                     self.waiting.add(Notice::Event(from, Event::Receipt { group }), is_stored, context.store);
                 }
                 Request::DeadLetterReceipt { from, group, is_stored } => {
-                    self.waiting.add(Notice::DeadLettersTaken(from, group), is_stored, context.store);
+                    self.waiting.add_for_handover(Notice::DeadLettersTaken(from, group), is_stored, context.store);
                 }
                 Request::DeadLettersTaken { group } => {
                     let confirmed = context.post.take_receipt(group);

@@ -29,6 +29,15 @@ impl Waiting {
         }
     }
 
+    /// For copies whose originals are dropped on this notice. Those may have been safe for a long time, so the
+    /// copies are synced in any mode.
+    pub(super) fn add_for_handover(&mut self, notice: Notice, is_stored: bool, store: &mut Store) {
+        if is_stored {
+            store.await_sync();
+        }
+        self.add(notice, is_stored, store);
+    }
+
     pub(super) fn journaled(&mut self, serial: u64) {
         while let Some((_, notice)) = self.for_journal.pop_front_if(|(awaited, ..)| *awaited <= serial) {
             self.for_memory.push(notice);
