@@ -21,7 +21,12 @@ impl Queue {
 
     pub fn evictable(&self, now: Timestamp, store: &Store) -> impl Iterator<Item = Evictable> {
         let is_read = self.consumers.count() > 0 || now.since(self.last_get) < POLLING_INTERVAL_MAX;
-        self.lanes.iter().flat_map(move |lane| lane.evictable(is_read, now, store))
+        // A front that left while its consumer asks for a loan would be loaded, asked for and evicted without end.
+        let is_claimed = self.consumers.asked() > 0;
+        self.lanes.iter().flat_map(move |lane| {
+            let claimed = is_claimed.then(|| lane.pages.get(lane.page_index(lane.front_position()))).flatten();
+            lane.evictable(is_read, now, store).filter(move |page| claimed.is_none_or(|it| it.first != page.first))
+        })
     }
 
     pub fn evict(&mut self, first: u64, store: &mut Store) {
