@@ -25,6 +25,8 @@ pub(super) struct Checkpoint {
     epoch_start: u64,
     /// How much of the current file the last checkpoint wrote.
     carried: u64,
+    /// Some of that may belong to a queue that is gone. A deletion leaves no record to say so.
+    has_lost_queue: bool,
     inherited: Arc<InheritedJournals>,
     /// The last append, and the number of segment writes, that have been reported.
     journaled_through: u64,
@@ -42,7 +44,16 @@ impl Checkpoint {
     /// The `inherited` journals of earlier runs are replaced at once.
     pub(super) fn new(inherited: Arc<InheritedJournals>) -> Self {
         let stage = if inherited.is_empty() { Stage::Filling } else { Stage::Settling { until: Timestamp::default() } };
-        Self { stage, epoch: 0, epoch_start: 0, carried: 0, inherited, journaled_through: 0, writes_reported: 0 }
+        Self {
+            stage,
+            epoch: 0,
+            epoch_start: 0,
+            carried: 0,
+            has_lost_queue: false,
+            inherited,
+            journaled_through: 0,
+            writes_reported: 0,
+        }
     }
 
     pub(super) fn deadline(&self) -> Option<Timestamp> {
@@ -64,11 +75,16 @@ impl Checkpoint {
         }
     }
 
+    pub(super) fn note_lost_queue(&mut self) {
+        self.has_lost_queue = true;
+    }
+
     /// For a journal that has gone quiet: replaces it if it is mostly settled messages.
     pub(super) fn shrink(&mut self, table: &mut Table, store: &mut Store, now: Timestamp) {
         let needed = store.resident as u64 + SIZE_PER_QUEUE * table.len() as u64;
         // One that holds only a checkpoint would come out the same.
-        let worthwhile = self.carried.max(2 * needed + store.limits.journal as u64 / 256);
+        let unchanged = if self.has_lost_queue { 0 } else { self.carried };
+        let worthwhile = unchanged.max(2 * needed + store.limits.journal as u64 / 256);
         if matches!(self.stage, Stage::Filling) && self.size(store) > worthwhile {
             self.rotate(now, table, store);
         }
@@ -108,12 +124,12 @@ impl Checkpoint {
     }
 
     fn rotate(&mut self, until: Timestamp, table: &mut Table, store: &mut Store) {
-        (self.epoch, self.epoch_start, self.stage) = (store.rotate(), store.journaled(), Stage::Settling { until });
+        (self.epoch, self.epoch_start, self.stage) = (store.rotate(), store.appended(), Stage::Settling { until });
         table.queues_mut().for_each(|queue| queue.note_rotation());
     }
 
     fn carry_all(&mut self, table: &mut Table, store: &mut Store) {
-        self.carried = 0;
+        (self.carried, self.has_lost_queue) = (0, false);
         self.carry(table.addresses().filter(|queue| queue.is_durable()).collect(), table, store);
     }
 

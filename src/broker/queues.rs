@@ -152,7 +152,10 @@ impl Queues {
 
     /// Keeps memory and the journal in bounds, and sends what no longer has to wait.
     pub fn maintain(&mut self, catalog: &Catalog, outbox: &mut Outbox, now: Timestamp) {
-        self.table.bury(catalog, &mut self.shared.store);
+        if self.table.bury(catalog, &mut self.shared.store) {
+            self.checkpoint.note_lost_queue();
+            self.housekeeping_at.get_or_insert(now + HOUSEKEEPING_PERIOD);
+        }
         if self.housekeeping_at.take_if(|due| *due <= now).is_some() {
             self.keep_house(catalog, outbox, now);
         }

@@ -202,11 +202,17 @@ impl Table {
         }
     }
 
-    pub(super) fn bury(&mut self, catalog: &Catalog, store: &mut Store) {
+    /// Returns whether any durable queue went.
+    pub(super) fn bury(&mut self, catalog: &Catalog, store: &mut Store) -> bool {
+        let mut was_any_durable = false;
         if !self.dead.is_empty() {
             let forgotten =
                 self.dead.extract_if(|address, entry| entry.farewell.is_none() && catalog.queue(*address).is_none());
-            forgotten.for_each(|(_, entry)| entry.queue.discard(store));
+            for (address, entry) in forgotten {
+                was_any_durable |= address.is_durable();
+                entry.queue.discard(store);
+            }
         }
+        was_any_durable
     }
 }

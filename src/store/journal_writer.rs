@@ -11,7 +11,7 @@ use super::{
 use crate::model::Timestamp;
 
 /// Leaves as long again for the sync itself, within the 200 ms that `--sync interval` promises.
-const SYNC_DELAY: Duration = Duration::from_millis(100);
+pub(super) const SYNC_DELAY: Duration = Duration::from_millis(100);
 const RETRY_DELAY: Duration = Duration::from_millis(500);
 /// Unsynced records are also kept in memory, in case the sync fails.
 const UNSYNCED_SIZE_MAX: usize = 8 << 20;

@@ -2,7 +2,11 @@
 
 use std::{mem, ops::Range, time::Duration};
 
-use super::{Append, Entry, Job, journal_writer::Need, record::Record};
+use super::{
+    Append, Entry, Job,
+    journal_writer::{Need, SYNC_DELAY},
+    record::Record,
+};
 use crate::model::{Message, QueueAddress, Timestamp};
 
 /// Records that nobody waits for go along with the next that somebody does, or after this long.
@@ -48,6 +52,8 @@ pub struct Store {
     last_message: Option<Message>,
     need: Need,
     lingers_until: Option<Timestamp>,
+    /// When the journal will have synced, unasked, the records that nobody waits for.
+    unasked_sync_at: Timestamp,
     capacity_hint: usize,
     epoch: u64,
     /// Every byte that has gone to the journal in this run.
@@ -68,6 +74,7 @@ impl Store {
             last_message: None,
             need: Need::Nothing,
             lingers_until: None,
+            unasked_sync_at: Timestamp::default(),
             capacity_hint: 0,
             epoch: 0,
             journaled: 0,
@@ -125,6 +132,11 @@ impl Store {
         self.journaled + self.records.len() as u64
     }
 
+    /// The same without the records of the next append, which go to the newest file.
+    pub fn appended(&self) -> u64 {
+        self.journaled
+    }
+
     pub fn submit(&mut self, job: Job) {
         self.writes += u64::from(matches!(job, Job::Write { .. }));
         self.jobs.push(job);
@@ -144,6 +156,10 @@ impl Store {
             && (self.records.is_empty() || now < *self.lingers_until.get_or_insert(now + LINGER))
         {
             return None;
+        }
+        if self.need == Need::Nothing && now >= self.unasked_sync_at {
+            self.unasked_sync_at = now + SYNC_DELAY;
+            self.journaled += PADDING_SIZE_MEAN;
         }
         let records = mem::take(&mut self.records);
         self.capacity_hint = records.len().next_power_of_two().min(1 << 20);
