@@ -1,0 +1,170 @@
+//! Runs whole brokers in one thread, on a virtual clock and disk, and checks them against a model.
+//!
+//! A seed decides one [`History`]. `docs/simulation.md` says what is checked, and how to run more seeds.
+
+#[macro_use]
+mod verdict;
+
+mod clients;
+#[path = "../power_loss/coverage.rs"]
+mod coverage;
+#[allow(dead_code, reason = "the tests of the store use the rest")]
+#[path = "../power_loss/disk.rs"]
+mod disk;
+#[path = "../power_loss/file.rs"]
+mod file;
+mod history;
+mod machine;
+mod message;
+mod model;
+mod plant;
+mod process;
+mod regressions;
+mod rest;
+mod run;
+mod topology;
+mod workload;
+
+use std::{
+    env, panic,
+    process::Command,
+    sync::atomic::{AtomicU64, Ordering},
+    thread,
+};
+
+use self::{coverage::Coverage, history::History, plant::Plant, verdict::Broken};
+
+type Random = rand::rngs::Xoshiro256PlusPlus;
+
+const SEEDS: u64 = 300;
+const FAILURES_SHOWN_MAX: usize = 10;
+/// The default seeds must go on reaching each of these.
+const HARD_CASES: [&str; 19] = [
+    "clean stop",
+    "confirmed message that outlived a run",
+    "connection moved",
+    "dead letter",
+    "direct reply",
+    "failed catalog commit",
+    "failed job",
+    "failed journal write",
+    "failed start",
+    "input paused",
+    "kill",
+    "power cut",
+    "publisher blocked",
+    "queue deleted",
+    "redelivery",
+    "refused publish",
+    "segment load",
+    "segment write",
+    "transaction committed",
+];
+
+#[test]
+fn promises_hold() {
+    let setting = |name| env::var(name).ok().map(|text| text.parse::<u64>().expect(name));
+    let (first, count) = (setting("SIMULATION_FIRST_SEED").unwrap_or(0), setting("SIMULATION_SEEDS").unwrap_or(SEEDS));
+    let next = AtomicU64::new(first);
+    let work = || {
+        let (mut coverage, mut failed) = (Coverage::default(), Vec::new());
+        while let seed = next.fetch_add(1, Ordering::Relaxed)
+            && seed < first + count
+            && failed.len() < FAILURES_SHOWN_MAX
+        {
+            match simulate(seed, None) {
+                Ok(reached) => coverage.add(reached),
+                Err(cause) => failed.push(format!("SIMULATION_FIRST_SEED={seed} SIMULATION_SEEDS=1: {cause}")),
+            }
+        }
+        (coverage, failed)
+    };
+    let (mut coverage, mut failed) = (Coverage::default(), Vec::new());
+    thread::scope(|scope| {
+        let workers: Vec<_> = (0..thread::available_parallelism().unwrap().get()).map(|_| scope.spawn(work)).collect();
+        for (reached, failures) in workers.into_iter().map(|worker| worker.join().unwrap()) {
+            coverage.add(reached);
+            failed.extend(failures);
+        }
+    });
+    println!("{coverage:#?}");
+    assert!(failed.is_empty(), "to replay one, with SIMULATION_TRACE=1 for its steps:\n{}", failed.join("\n"));
+    for case in HARD_CASES {
+        assert!(count < SEEDS || coverage.of(case) > 0, "no seed reached this: {case}");
+    }
+}
+
+/// Each in a process of its own, since hash keys and addresses differ only between processes.
+#[test]
+fn seeds_give_the_same_trace_twice() {
+    let trace = |seed: u64| {
+        let output = Command::new(env::current_exe().unwrap())
+            .args(["--exact", "promises_hold", "--nocapture"])
+            .env("SIMULATION_FIRST_SEED", seed.to_string())
+            .envs([("SIMULATION_SEEDS", "1"), ("SIMULATION_TRACE", "1")])
+            .output()
+            .unwrap();
+        String::from_utf8(output.stderr).unwrap()
+    };
+    for seed in 0..8 {
+        let (first, second) = (trace(seed), trace(seed));
+        assert!(first.contains("ConnectionStart"), "seed {seed} left no trace");
+        assert_eq!(first.lines().zip(second.lines()).find(|(one, other)| one != other), None, "seed {seed}");
+        assert_eq!(first.len(), second.len(), "seed {seed}");
+    }
+}
+
+#[test]
+fn catches_a_confirm_that_does_not_wait_for_the_disk() {
+    assert_caught(Plant::EarlyConfirm, Broken::Lost);
+}
+
+#[test]
+fn catches_a_rejection_that_drops_what_it_should_requeue() {
+    assert_caught(Plant::DroppedRequeue, Broken::Lost);
+}
+
+#[test]
+fn catches_a_message_that_is_requeued_while_a_consumer_has_it() {
+    assert_caught(Plant::RequeuedAck, Broken::Duplicated);
+}
+
+#[test]
+fn catches_publishes_that_overtake_each_other() {
+    assert_caught(Plant::SwappedPublishes, Broken::Order);
+}
+
+#[test]
+fn catches_a_prefetch_that_is_one_too_high() {
+    assert_caught(Plant::LoosePrefetch, Broken::Prefetch);
+}
+
+#[test]
+fn catches_a_receipt_that_never_comes() {
+    assert_caught(Plant::LostReceipt, Broken::Stuck);
+}
+
+#[test]
+fn catches_a_leak_of_one_byte_of_credit() {
+    assert_caught(Plant::LeakedCredit, Broken::Leftover);
+}
+
+#[test]
+fn catches_a_segment_that_is_never_removed() {
+    assert_caught(Plant::KeptSegment, Broken::Leftover);
+}
+
+/// These seeds pass without the plant, so it is the cause.
+fn assert_caught(plant: Plant, by: Broken) {
+    let is_caught = |seed: &u64| simulate(*seed, Some(plant)).is_err_and(|cause| cause.starts_with(&format!("{by:?}")));
+    let seed = (0..SEEDS).find(is_caught).unwrap_or_else(|| panic!("no seed catches {plant:?} as {by:?}"));
+    println!("seed {seed} catches {plant:?}");
+}
+
+/// A panic of the broker's own is a failure like any other.
+fn simulate(seed: u64, plant: Option<Plant>) -> Result<Coverage, String> {
+    panic::catch_unwind(|| History::play(seed, plant)).map_err(|cause| {
+        let text = cause.downcast_ref::<String>().map(String::as_str).or_else(|| cause.downcast_ref().copied());
+        text.unwrap_or("a panic").to_owned()
+    })
+}

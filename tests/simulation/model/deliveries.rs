@@ -1,0 +1,136 @@
+//! Judges each delivery, and follows it until it is settled.
+
+use super::{ChannelId, MessageCopy, Model, QueueId, is_stored};
+use crate::{
+    message::{Content, Message, Number},
+    topology::{DEAD, Slot},
+};
+
+/// A consumer, or one `basic.get`.
+#[derive(Debug, Clone, Copy)]
+pub struct Reader {
+    pub channel: ChannelId,
+    pub slot: Slot,
+    /// What the slot had when the reader asked. It reads this queue or a later one.
+    pub queue: Option<QueueId>,
+    pub no_ack: bool,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Delivery {
+    pub reader: Reader,
+    number: Number,
+    /// Where it was published to, also if it is a dead letter now.
+    source: Slot,
+    /// False for a dead letter of an earlier run, which a restart may have doubled.
+    is_unique: bool,
+}
+
+impl Delivery {
+    pub fn is_dead_lettered_if_rejected(&self) -> bool {
+        self.reader.slot.dead_letters()
+    }
+}
+
+impl Model {
+    pub fn deliver(&mut self, reader: Reader, content: &Content<'_>, is_marked: bool) -> Delivery {
+        let (message, is_dead_letter) = (self.identify(content), reader.slot == DEAD);
+        let source = content.died_in().unwrap_or(reader.slot);
+        let is_old = message.number < self.first_of_run;
+        require!(message.route.may_reach(source), Invented, "{message:?} has no way to {source:?}");
+        let may_last = is_stored(&message, source) || is_stored(&message, reader.slot);
+        require!(!is_old || may_last, Invented, "{message:?} was not to be stored");
+        self.note_reply_address(content);
+        self.coverage.count("delivery");
+        self.coverage.count_if(is_dead_letter, "dead letter");
+
+        let delivery = Delivery { reader, number: message.number, source, is_unique: !(is_dead_letter && is_old) };
+        self.copy_of(&delivery).is_dead_lettered |= is_dead_letter;
+        if !is_dead_letter {
+            self.check_history(&delivery, &message, is_marked);
+        }
+        if delivery.is_unique {
+            self.hold(&delivery);
+        }
+        if reader.no_ack {
+            self.waive(&delivery);
+            self.consume(&delivery, false);
+        }
+        delivery
+    }
+
+    fn check_history(&mut self, delivery: &Delivery, message: &Message, is_marked: bool) {
+        let (step, Reader { channel, slot, queue, .. }) = (self.step, delivery.reader);
+        let copy = self.copy_of(delivery);
+        require!(copy.queue.is_none() || copy.queue >= queue, Duplicated, "{message:?} has outlived its {slot:?}");
+        let was_seen = *copy.first_seen_at.get_or_insert(step) < step;
+        require!(is_marked || !was_seen, Protocol, "{slot:?} has not marked {message:?} as redelivered");
+        let (is_first, is_owed) = (!std::mem::replace(&mut copy.is_seen_in_run, true), copy.owed.is_some());
+        self.coverage.count_if(was_seen, "redelivery");
+        self.coverage.count_if(is_owed && message.number < self.first_of_run, "confirmed message that outlived a run");
+
+        let (publisher, priority) = (self.messages[message.number].publisher, message.priority);
+        if is_first {
+            let line = (channel, slot, publisher, priority.filter(|_| slot.has_priorities()));
+            let latest = self.latest.entry(line).or_default();
+            self.overtaken.extend((message.number < *latest).then_some((message.number, slot, channel)));
+            *latest = message.number.max(*latest);
+        }
+    }
+
+    fn hold(&mut self, delivery: &Delivery) {
+        let (step, copy) = (self.step, self.copy_of(delivery));
+        let is_gone = copy.gone.is_some_and(|(_, since)| since < step || delivery.reader.no_ack);
+        require!(!is_gone, Duplicated, "{delivery:?} was gone for good");
+        copy.holders.push(delivery.reader.channel);
+        if copy.holders.len() > 1 || copy.gone.is_some() {
+            self.contested.insert((delivery.number, delivery.source));
+        }
+    }
+
+    /// The client has sent what removes it.
+    pub fn waive(&mut self, delivery: &Delivery) {
+        self.copy_of(delivery).is_waived = true;
+    }
+
+    /// The broker has certainly acted on that.
+    pub fn consume(&mut self, delivery: &Delivery, is_committed: bool) {
+        self.release(delivery);
+        let gone = (self.survival(is_committed && delivery.source.is_durable), self.step);
+        if delivery.is_unique {
+            require!(
+                self.copy_of(delivery).gone.replace(gone).is_none(),
+                Duplicated,
+                "{delivery:?} was consumed twice"
+            );
+        }
+    }
+
+    /// Others may get it from now on.
+    pub fn release(&mut self, delivery: &Delivery) {
+        let holders = &mut self.copy_of(delivery).holders;
+        if let Some(index) = holders.iter().position(|it| *it == delivery.reader.channel && delivery.is_unique) {
+            holders.remove(index);
+        }
+    }
+
+    /// Judges what the clients heard in one step of the broker. A channel gives its messages back before its client
+    /// hears of that, so only one that `is_steady` is sure to hold them.
+    pub fn end_step(&mut self, is_steady: impl Fn(ChannelId) -> bool, may_hand_back: impl Fn(Slot, ChannelId) -> bool) {
+        self.contested.retain(|key @ (number, slot)| {
+            let MessageCopy { holders, gone, .. } = &self.copies[key];
+            let (steady, gone) = (holders.iter().filter(|it| is_steady(**it)).count(), usize::from(gone.is_some()));
+            require!(steady + gone <= 1, Duplicated, "message {number} of {slot:?} is held by {holders:?} and another");
+            holders.len() + gone > 1
+        });
+        for (number, slot, reader) in self.overtaken.drain(..) {
+            let has_cause = number < self.queues[slot.0].unordered_before || may_hand_back(slot, reader);
+            require!(has_cause, Order, "message {number} of {slot:?} came after a later one of its publisher");
+        }
+        self.step += 1;
+    }
+
+    fn copy_of(&mut self, delivery: &Delivery) -> &mut MessageCopy {
+        self.copies.entry((delivery.number, delivery.source)).or_default()
+    }
+}

@@ -1,0 +1,190 @@
+//! What the broker owes its clients, worked out from what they have sent and heard.
+//!
+//! The model does not predict deliveries. It keeps, for each message and slot, what is certain: that the message
+//! is owed, that a channel holds it, or that it is gone. Whatever a race leaves open, it allows.
+
+mod deliveries;
+mod queues;
+mod replies;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use shardmq::internals::store::SyncMode;
+
+pub use self::{
+    deliveries::{Delivery, Reader},
+    queues::QueueId,
+};
+use self::{queues::Queue, replies::Replies};
+use crate::{
+    coverage::Coverage,
+    message::{Content, Message, Number},
+    topology::{KINDS, Slot},
+};
+
+/// Never reused.
+pub type ChannelId = u64;
+
+#[derive(Default)]
+pub struct Model {
+    /// The slots that this history publishes to.
+    pub slots: Vec<Slot>,
+    pub coverage: Coverage,
+    queues: [Queue; KINDS.len()],
+    replies: Replies,
+    /// By number.
+    messages: Vec<Published>,
+    copies: BTreeMap<(Number, Slot), MessageCopy>,
+    /// Copies that seem to be in two hands. One of those must be a channel that may be closing.
+    contested: BTreeSet<(Number, Slot)>,
+    /// Deliveries of this step that came after later messages of their publisher.
+    overtaken: Vec<(Number, Slot, ChannelId)>,
+    /// The latest first delivery to each reading channel, by slot, publishing channel and priority.
+    latest: BTreeMap<(ChannelId, Slot, ChannelId, Option<u8>), Number>,
+    /// Within one step of the broker, the order of frames on different sockets is unknown.
+    step: u64,
+    first_of_run: Number,
+    sync: SyncMode,
+}
+
+struct Published {
+    message: Message,
+    publisher: ChannelId,
+    /// It is in a transaction that is not committed, or it came back as unroutable.
+    is_in_no_queue: bool,
+}
+
+/// A message in one slot. It stays the same copy when it is dead-lettered.
+#[derive(Default)]
+struct MessageCopy {
+    owed: Option<Survives>,
+    /// A client has done something that may have removed it.
+    is_waived: bool,
+    /// With the step in which that became certain.
+    gone: Option<(Survives, u64)>,
+    holders: Vec<ChannelId>,
+    /// The queue that took it, if that is certain.
+    queue: Option<QueueId>,
+    first_seen_at: Option<u64>,
+    is_seen_in_run: bool,
+    is_dead_lettered: bool,
+}
+
+/// The worst end of a run that a fact outlasts.
+#[derive(Debug, Clone, Copy, PartialEq, PartialOrd)]
+pub enum Survives {
+    Nothing,
+    Kill,
+    PowerCut,
+}
+
+impl Model {
+    pub fn new(slots: Vec<Slot>) -> Self {
+        Self { slots, ..Self::default() }
+    }
+
+    pub fn next_number(&self) -> Number {
+        self.messages.len()
+    }
+
+    pub fn publish(&mut self, message: Message, publisher: ChannelId, is_in_transaction: bool) {
+        self.messages.push(Published { message, publisher, is_in_no_queue: is_in_transaction });
+    }
+
+    pub fn begin_commit(&mut self, numbers: &[Number]) {
+        numbers.iter().for_each(|number| self.messages[*number].is_in_no_queue = false);
+    }
+
+    pub fn returned(&mut self, content: &Content<'_>) {
+        let message = self.identify(content);
+        require!(message.is_mandatory, Protocol, "{message:?} was returned");
+        self.messages[message.number].is_in_no_queue = true;
+    }
+
+    pub fn refused(&mut self, number: Number) {
+        let message = self.messages[number].message;
+        let has_cause = self.slots.iter().any(|slot| slot.may_refuse() && message.route.may_reach(*slot));
+        require!(has_cause, Confirm, "no queue had cause to refuse {message:?}");
+        self.coverage.count("refused publish");
+    }
+
+    /// By `basic.ack` or `tx.commit-ok`.
+    pub fn confirmed(&mut self, number: Number) {
+        self.coverage.count("confirm");
+        self.owe(number, true);
+        self.owe_reply(number);
+    }
+
+    /// Its channel, which had no confirms, has closed in good order.
+    pub fn taken_in(&mut self, number: Number) {
+        self.owe(number, false);
+    }
+
+    fn owe(&mut self, number: Number, is_confirmed: bool) {
+        let message = self.messages[number].message;
+        for &slot in &self.slots {
+            let Some(queue) = self.queues[slot.0].certain_target(slot, &message) else { continue };
+            let may_vanish = slot.may_drop() || (message.expiration.is_some() && !slot.dead_letters());
+            // A dead letter is stored by its own delivery mode, even if it comes from a quorum queue.
+            let stays_stored = is_stored(&message, slot) && (message.is_persistent || !slot.dead_letters());
+            let survives = self.survival(is_confirmed && stays_stored);
+            let copy = self.copies.entry((number, slot)).or_default();
+            copy.queue = Some(queue);
+            copy.owed = (!may_vanish && (is_confirmed || !slot.may_refuse())).then_some(survives);
+        }
+    }
+
+    fn survival(&self, is_stored: bool) -> Survives {
+        match self.sync {
+            _ if !is_stored => Survives::Nothing,
+            SyncMode::Interval => Survives::Kill,
+            SyncMode::Always => Survives::PowerCut,
+        }
+    }
+
+    /// Every session had ended, and every journal was closed.
+    pub fn stopped_cleanly(&mut self) {
+        for copy in self.copies.values_mut() {
+            copy.gone.iter_mut().for_each(|(survives, _)| *survives = Survives::PowerCut);
+        }
+        self.note_synced();
+    }
+
+    /// Forgets the facts that do not outlast `end`.
+    pub fn suffer(&mut self, end: Survives) {
+        for (&(_, slot), copy) in &mut self.copies {
+            let is_in_doubt = self.queues[slot.0].is_in_doubt(slot);
+            copy.owed.take_if(|survives| *survives < end || is_in_doubt);
+            // The source of a dead letter lets go of it later than its target takes it.
+            copy.gone.take_if(|(survives, _)| *survives < end || is_in_doubt || copy.is_dead_lettered);
+            copy.is_seen_in_run = false;
+        }
+    }
+
+    /// Recovery has synced all that it found.
+    fn note_synced(&mut self) {
+        for copy in self.copies.values_mut() {
+            let facts = copy.owed.iter_mut().chain(copy.gone.as_mut().map(|(survives, _)| survives));
+            facts.filter(|survives| **survives == Survives::Kill).for_each(|it| *it = Survives::PowerCut);
+        }
+    }
+
+    /// Call it once every queue is drained.
+    pub fn check_nothing_is_owed(&self) {
+        for (&(number, slot), copy) in &self.copies {
+            let is_owed = copy.owed.is_some() && !copy.is_waived && number >= self.queues[slot.0].waived_before;
+            require!(!is_owed, Lost, "{slot:?} has lost {:?}", self.messages[number].message);
+        }
+    }
+
+    fn identify(&self, content: &Content<'_>) -> Message {
+        match self.messages.get(content.number()) {
+            Some(Published { message, is_in_no_queue: false, .. }) if message.is_same_as(content) => *message,
+            _ => broken!(Invented, "nobody has sent {:?} with this body to a queue", content.properties),
+        }
+    }
+}
+
+fn is_stored(message: &Message, slot: Slot) -> bool {
+    slot.is_durable && (message.is_persistent || slot.is_quorum())
+}

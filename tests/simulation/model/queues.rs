@@ -1,0 +1,134 @@
+//! Which queue has each slot, what is bound to it, and who may have emptied it.
+//!
+//! Clients race to declare, bind and delete, so the model reads the winner from the published catalog. It then
+//! demands a cause for every queue that goes.
+
+use shardmq::internals::{
+    catalog::{Catalog, DEFAULT_VHOST, Destination},
+    store::SyncMode,
+};
+
+use super::Model;
+use crate::{
+    message::{Message, Number, Route},
+    topology::{DEAD, Exchange, Slot, short},
+};
+
+/// A later queue has a higher one.
+pub type QueueId = u64;
+
+#[derive(Default)]
+pub struct Queue {
+    /// With the first message that was sent after it appeared.
+    current: Option<(QueueId, Number)>,
+    /// By [`Exchange`]: the first message that was sent after it was bound.
+    bound_since: [Option<Number>; Exchange::ALL.len()],
+    /// A purge or a deletion may have taken the messages before this one.
+    pub(super) waived_before: Number,
+    /// A channel may have handed messages before this one back unseen, after later ones had gone to others.
+    pub(super) unordered_before: Number,
+    deletions_asked: usize,
+    was_deletion_asked: bool,
+    /// Channels that have ever asked for its messages, and are still there.
+    readers: usize,
+    last_read_at: u64,
+}
+
+impl Queue {
+    /// The queue that `message` reached, if the way there was open from before it was sent until now.
+    pub(super) fn certain_target(&self, slot: Slot, message: &Message) -> Option<QueueId> {
+        let (id, mut since) = self.current.filter(|_| message.route.may_reach(slot))?;
+        if let Route::Through(exchange, _) = message.route {
+            since = since.max(self.bound_since[exchange as usize]?);
+        }
+        (since <= message.number).then_some(id)
+    }
+
+    /// A queue that is being deleted ignores publishes and acks, and yet a crash may bring it back.
+    pub(super) fn is_in_doubt(&self, slot: Slot) -> bool {
+        self.was_deletion_asked || slot.is_temporary()
+    }
+}
+
+impl Model {
+    pub fn queue_in(&self, slot: Slot) -> Option<QueueId> {
+        self.queues[slot.0].current.map(|(id, _)| id)
+    }
+
+    pub fn begin_run(&mut self, catalog: &Catalog, sync: SyncMode) {
+        self.follow(catalog, |queue, slot| !slot.is_durable || queue.is_in_doubt(slot));
+        for queue in &mut self.queues {
+            (queue.was_deletion_asked, queue.unordered_before) = (false, 0);
+        }
+        (self.first_of_run, self.sync) = (self.next_number(), sync);
+        self.note_synced();
+    }
+
+    pub fn follow_catalog(&mut self, catalog: &Catalog) {
+        self.follow(catalog, |queue, slot| queue.deletions_asked > 0 || slot.is_temporary());
+    }
+
+    fn follow(&mut self, catalog: &Catalog, may_go: impl Fn(&Queue, Slot) -> bool) {
+        let (vhost, now) = (catalog.vhost(&DEFAULT_VHOST.into()).unwrap(), self.next_number());
+        let is_relay_fed = vhost.bindings_to(&Destination::Exchange(Exchange::Relay.name().into())).next().is_some();
+        for slot in self.slots.iter().copied().chain([DEAD]) {
+            let (queue, id) = (&mut self.queues[slot.0], vhost.find_queue(short(slot.name)).map(|it| it.address.id()));
+            if queue.current.take_if(|(known, _)| Some(*known) != id).is_some() {
+                require!(may_go(queue, slot), Lost, "the queue {slot:?} has gone, though nobody deleted it");
+                (queue.waived_before, queue.bound_since) = (now, Default::default());
+                self.coverage.count("queue deleted");
+            }
+            queue.current = queue.current.or(id.map(|id| (id, now)));
+            let bindings = Vec::from_iter(vhost.bindings_to(&Destination::Queue(slot.name.into())));
+            for (exchange, since) in Exchange::ALL.into_iter().zip(&mut queue.bound_since) {
+                let is_bound = bindings.iter().any(|binding| binding.source.as_short() == exchange.name());
+                *since = since.or(Some(now)).filter(|_| is_bound && (exchange != Exchange::Relay || is_relay_fed));
+            }
+        }
+    }
+
+    /// Whether a request may fail to find a queue in `slot`, which had `earlier` when it was sent.
+    pub fn may_be_missing(&self, slot: Slot, earlier: Option<QueueId>) -> bool {
+        earlier.is_none() || earlier != self.queue_in(slot) || self.queues[slot.0].is_in_doubt(slot)
+    }
+
+    pub fn begin_reading(&mut self, slot: Slot) {
+        let queue = &mut self.queues[slot.0];
+        (queue.readers, queue.last_read_at) = (queue.readers + 1, self.step);
+    }
+
+    pub fn end_reading(&mut self, slot: Slot) {
+        let (now, queue) = (self.next_number(), &mut self.queues[slot.0]);
+        (queue.readers, queue.last_read_at, queue.unordered_before) = (queue.readers - 1, self.step, now);
+    }
+
+    pub fn begin_deletion(&mut self, slot: Slot) {
+        let queue = &mut self.queues[slot.0];
+        (queue.deletions_asked, queue.was_deletion_asked) = (queue.deletions_asked + 1, true);
+    }
+
+    /// However it ended.
+    pub fn end_deletion(&mut self, slot: Slot) {
+        self.queues[slot.0].deletions_asked -= 1;
+    }
+
+    /// Gives the step, and the messages that the purge is sure to find unless somebody reads them.
+    pub fn begin_purge(&self, slot: Slot) -> (u64, Vec<Number>) {
+        let present = self.copies.iter().filter(|((_, of), copy)| *of == slot && copy.queue.is_some());
+        (self.step, present.map(|((number, _), _)| *number).collect())
+    }
+
+    pub fn purged(&mut self, slot: Slot, (began_at, present): &(u64, Vec<Number>)) {
+        let (queue, survives) = (&self.queues[slot.0], self.survival(slot.is_durable));
+        if queue.readers == 0 && queue.last_read_at < *began_at && !slot.dead_letters() {
+            for number in present {
+                self.copies.entry((*number, slot)).or_default().gone.get_or_insert((survives, self.step));
+            }
+        }
+    }
+
+    /// However it ended.
+    pub fn end_purge(&mut self, slot: Slot) {
+        self.queues[slot.0].waived_before = self.next_number();
+    }
+}

@@ -1,0 +1,60 @@
+//! Faults that are planted on purpose, to show that the checks can fail. Each acts on mail between threads.
+
+use shardmq::internals::{
+    mail::{Batch, Event, Origin, Outbox, Outcome, Question, Request, Settlement},
+    model::QueueAddress,
+    store::Job,
+};
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Plant {
+    EarlyConfirm,
+    DroppedRequeue,
+    RequeuedAck,
+    SwappedPublishes,
+    LoosePrefetch,
+    LostReceipt,
+    LeakedCredit,
+    KeptSegment,
+}
+
+impl Plant {
+    pub fn tamper_with(self, batch: &mut Batch) {
+        for request in &mut batch.requests {
+            match (self, request) {
+                (Self::EarlyConfirm, Request::Receipt { is_stored, .. }) => *is_stored = false,
+                (Self::DroppedRequeue, Request::Settle(Settlement { outcome: outcome @ Outcome::Requeued, .. })) => {
+                    *outcome = Outcome::Taken;
+                }
+                (Self::RequeuedAck, Request::Settle(Settlement { outcome: outcome @ Outcome::Acked, .. })) => {
+                    *outcome = Outcome::Requeued;
+                }
+                (Self::LoosePrefetch, Request::Ask { question: Question::Consume(_, options), .. }) => {
+                    options.prefetch += u16::from(options.prefetch > 0);
+                }
+                (Self::LeakedCredit, Request::Drained { cost, .. }) => *cost -= 1,
+                _ => {}
+            }
+        }
+        match self {
+            Self::LostReceipt => batch.events.retain(|(_, event)| !matches!(event, Event::Receipt { group: 3 })),
+            Self::SwappedPublishes => swap_first_publishes(batch),
+            _ => {}
+        }
+    }
+
+    pub fn swallows(self, job: &Job) -> bool {
+        self == Self::KeptSegment && matches!(job, Job::Remove(_))
+    }
+}
+
+fn swap_first_publishes(batch: &mut Batch) {
+    let Some(Request::Publish { count: 2.., .. }) = batch.requests.first() else { return };
+    let mut messages: Vec<_> = batch.published.take().collect();
+    messages.swap(0, 1);
+    let mut outbox = Outbox::new(0, 1);
+    for message in messages {
+        outbox.publish(&message.view().parts(), &[QueueAddress::new(0, 0, false)], Origin::Unconfirmed);
+    }
+    batch.published = outbox.take_own_mail().expect("it has the messages").published;
+}

@@ -1,0 +1,102 @@
+//! The threads that wait for the disk, and the one that blocks publishers while it fails.
+
+use std::{collections::VecDeque, sync::Arc, time::Duration};
+
+use shardmq::internals::{
+    model::{ShardId, Timestamp},
+    store::{Append, Job, JournalSeries, JournalWriter, Report, StoreError, SyncMode},
+};
+
+use super::mail::{Envelope, Letter, Outgoing};
+use crate::{disk::SimulatedDisk, machine::Machine};
+
+const FAILURE_MEMORY: Duration = Duration::from_millis(2500);
+
+/// The two of one shard.
+pub struct DiskThreads {
+    pub appends: Vec<Append>,
+    pub jobs: VecDeque<Job>,
+    pub has_journal_failed: bool,
+    series: JournalSeries,
+    journal: JournalWriter,
+}
+
+impl DiskThreads {
+    pub fn new(disk: &SimulatedDisk, series: JournalSeries, sync: SyncMode) -> Self {
+        let journal = JournalWriter::new(Arc::new(disk.clone()), series, sync);
+        Self { appends: Vec::new(), jobs: VecDeque::new(), has_journal_failed: false, series, journal }
+    }
+
+    pub fn deadline(&self) -> Option<Timestamp> {
+        self.journal.deadline()
+    }
+
+    pub fn is_journal_ready(&self, now: Timestamp) -> bool {
+        !self.appends.is_empty() || self.deadline().is_some_and(|deadline| deadline <= now)
+    }
+
+    pub fn write_journal(&mut self, machine: &mut Machine, outgoing: &mut Outgoing) {
+        self.appends.drain(..).for_each(|append| self.journal.add(append));
+        match self.journal.work(machine.now) {
+            Ok(report) => self.tell(report, None, outgoing),
+            Err(error) => {
+                self.has_journal_failed = true;
+                machine.coverage.count("failed journal write");
+                self.tell(None, Some(error), outgoing);
+            }
+        }
+    }
+
+    pub fn run_job(&mut self, machine: &mut Machine, outgoing: &mut Outgoing) {
+        let Some(job) = self.jobs.pop_front() else { return };
+        if let Job::Write { id, .. } | Job::Load { id, .. } = &job {
+            let work = if matches!(job, Job::Write { .. }) { "segment write" } else { "segment load" };
+            trace!("  {work} of {id:x?}");
+            machine.coverage.count(work);
+        }
+        let (report, error) = job.run(&machine.disk, self.series);
+        machine.coverage.count_if(error.is_some(), "failed job");
+        self.tell(report, error, outgoing);
+    }
+
+    pub fn close(self) -> Result<(), StoreError> {
+        self.journal.close()
+    }
+
+    fn tell(&self, report: Option<Report>, error: Option<StoreError>, outgoing: &mut Outgoing) {
+        outgoing.add(report.map(|report| Letter::ToShard(self.series.shard, Envelope::Report(report))));
+        outgoing.add(error.map(Letter::Failure));
+    }
+}
+
+#[derive(Default)]
+pub struct DiskWatch {
+    pub is_low_on_space: bool,
+    failing_until: Timestamp,
+    announced: Option<&'static str>,
+}
+
+impl DiskWatch {
+    pub fn note_failure(&mut self, error: &StoreError, now: Timestamp) {
+        trace!("{error}");
+        require!(!error.is_damage(), Storage, "{error}");
+        self.failing_until = now + FAILURE_MEMORY;
+    }
+
+    pub fn deadline(&self, now: Timestamp) -> Option<Timestamp> {
+        Some(self.failing_until).filter(|until| *until > now)
+    }
+
+    pub fn is_ready(&self, now: Timestamp) -> bool {
+        self.alarm(now) != self.announced
+    }
+
+    pub fn announce(&mut self, shard_count: usize, now: Timestamp, outgoing: &mut Outgoing) {
+        self.announced = self.alarm(now);
+        outgoing.add((0..shard_count).map(|shard| Letter::ToShard(shard as ShardId, Envelope::Alarm(self.announced))));
+    }
+
+    fn alarm(&self, now: Timestamp) -> Option<&'static str> {
+        (self.is_low_on_space || now < self.failing_until).then_some("trouble with the disk")
+    }
+}
