@@ -152,12 +152,13 @@ impl QueueSpec {
 
     /// Unknown arguments that look like known ones, each with the likely one.
     pub fn likely_typos(&self) -> impl Iterator<Item = (String, &'static str)> {
-        self.arguments.as_table().iter().filter_map(|(name, _)| {
+        let is_known = |name: ShortStr<'_>| SIGNIFICANT.into_iter().chain(OTHER_KNOWN).any(|known| name == known);
+        self.arguments.as_table().iter().filter(move |(name, _)| !is_known(*name)).filter_map(|(name, _)| {
             let typed = name.to_string();
             let plain = typed.to_lowercase().replace('_', "-");
             let distance = |known: &&str| strsim::osa_distance(plain.trim_start_matches("x-"), &known[2..]);
             let likely = SIGNIFICANT.into_iter().chain(OTHER_KNOWN).min_by_key(distance)?;
-            (likely != typed && distance(&likely) <= 2).then_some((typed, likely))
+            (distance(&likely) <= 2).then_some((typed, likely))
         })
     }
 
