@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-CASE_LIMIT_S = 10  # a case that hangs fails after this long
+CASE_LIMIT_S = 30  # a case that hangs fails after this long; on a busy disk, one with five starts can take 10 s
 WAIT_S = 3  # longest wait for something that must happen
 HANG_UP_S = 6  # longest wait for a socket to close: RabbitMQ holds a refused one for 3 s first
 QUIET_S = 0.15  # how long to watch for something that must not happen
