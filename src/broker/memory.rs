@@ -22,17 +22,19 @@ impl Memory {
         self.left_over = 0;
     }
 
+    /// Unless the disk `takes_writes`, only pages that are on it already can go.
     #[inline]
-    pub(super) fn enforce(&mut self, table: &mut Table, store: &mut Store, now: Timestamp) {
+    pub(super) fn enforce(&mut self, table: &mut Table, store: &mut Store, takes_writes: bool, now: Timestamp) {
         let (staying, soft) = (store.resident - store.evicting, store.limits.memory_soft);
         self.left_over = self.left_over.min(staying);
         if staying > soft.max(self.left_over + soft / 4) {
-            self.evict(table, store, now);
+            self.evict(table, store, takes_writes, now);
         }
     }
 
-    fn evict(&mut self, table: &mut Table, store: &mut Store, now: Timestamp) {
+    fn evict(&mut self, table: &mut Table, store: &mut Store, takes_writes: bool, now: Timestamp) {
         let mut pages: Vec<_> = table.queues().flat_map(|queue| queue.evictable(now, store)).collect();
+        pages.retain(|page| takes_writes || page.is_on_disk);
         // Large pages make few files, and among equals the newest is needed last.
         pages.sort_unstable_by_key(|page| Reverse((page.is_cold, page.size.ilog2(), page.first)));
         for Evictable { queue, first, is_cold, .. } in pages {

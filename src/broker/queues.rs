@@ -58,6 +58,7 @@ impl Queues {
         for (address, recovered) in inheritance.queues {
             table.touch(address, catalog, now).expect("the catalog has the queue").recover(recovered, &mut store);
         }
+        store.twins.end_recovery();
         // Their time runs even if nobody ever asks for them.
         let expiring = catalog.queue_addresses().filter(|address| address.shard() == shard);
         for address in expiring
@@ -109,7 +110,10 @@ impl Queues {
                 (queue, size.is_some())
             }
             Report::Shrunk { queue, .. } => (queue, true),
-            Report::Loaded { queue, ref entries, .. } => (queue, entries.is_some()),
+            Report::Loaded { queue, ref entries, .. } => {
+                self.shared.store.load_ended();
+                (queue, entries.is_some())
+            }
         };
         if let Some(queue) = self.table.stored(address) {
             queue.take_report(report, &mut self.shared.store);
@@ -121,6 +125,19 @@ impl Queues {
             // At once, so that a loaded page is used before it can be evicted again.
             self.table.dispatch(&mut self.shared.context(catalog, outbox, now));
         }
+        self.resume_loads(catalog, outbox, now);
+    }
+
+    fn resume_loads(&mut self, catalog: &Catalog, outbox: &mut Outbox, now: Timestamp) {
+        let mut pages = self.shared.store.resume_loads();
+        while let Some((address, first)) = pages.pop_front_if(|_| self.shared.store.has_room_to_load()) {
+            if let Some(queue) = self.table.stored(address) {
+                queue.take_report(Report::Loaded { queue: address, first, entries: None }, &mut self.shared.store);
+                self.table.touch(address, catalog, now);
+                self.table.dispatch(&mut self.shared.context(catalog, outbox, now));
+            }
+        }
+        self.shared.store.defer_again(pages);
     }
 
     /// Serves the queues that are due. Call it once a turn, so that mass expiry leaves room for other work.
@@ -160,8 +177,8 @@ impl Queues {
             self.keep_house(catalog, outbox, now);
         }
         self.checkpoint.advance(&mut self.table, &mut self.shared.store, now);
+        self.memory.enforce(&mut self.table, &mut self.shared.store, self.failed.is_empty(), now);
         let is_behind = if self.failed.is_empty() {
-            self.memory.enforce(&mut self.table, &mut self.shared.store, now);
             Memory::is_behind(&self.shared.store)
         } else {
             self.shared.store.resident > self.shared.store.limits.memory_hard
@@ -202,6 +219,10 @@ impl Queues {
             self.table.touch(address, catalog, now);
         }
         self.table.dispatch(&mut self.shared.context(catalog, outbox, now));
+        for session in self.shared.outlets.in_the_way() {
+            outbox.ask_to_make_room(session);
+            needs_more = true;
+        }
         if needs_more
             || self.checkpoint.is_under_way()
             || self.shared.store.resident > self.shared.store.limits.memory_soft

@@ -96,7 +96,8 @@ impl Requests<'_> {
                 }
                 Request::Drained { session, cost } => {
                     context.outlets.drained(session, cost);
-                    while let Some((queue, consumer)) = context.outlets.next_to_unblock(session) {
+                    while let Some((queue, consumer)) = context.outlets.next_to_unblock(session, &context.store.limits)
+                    {
                         if let Some(queue) = table.touch(queue, catalog, now) {
                             queue.unblock(consumer);
                             queue.dispatch(context);

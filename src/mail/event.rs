@@ -41,6 +41,14 @@ pub struct Delivery {
     pub cost: usize,
 }
 
+/// A message above this size needs room among all that its shard has on the way to clients.
+pub const SMALL_DELIVERY_MAX: usize = 32 << 10;
+
+/// What the answer to a client's `basic.get` takes of the connection's window, with a message of this size.
+pub fn cost_of_get(size: usize) -> usize {
+    if size > SMALL_DELIVERY_MAX { size } else { 0 }
+}
+
 pub struct Found {
     pub message: Message,
     pub position: u64,

@@ -9,7 +9,7 @@ mod outbox;
 mod parcels;
 mod request;
 
-pub use event::{Delivery, Event, Found, Reply};
+pub use event::{Delivery, Event, Found, Reply, SMALL_DELIVERY_MAX, cost_of_get};
 pub use outbox::{Batch, CatalogRequest, LoginRequest, Move, Outbox};
 pub use parcels::{ParcelReader, Parcels};
 pub use request::{ConsumerOptions, Origin, Outcome, Question, Request, Settlement, Span};

@@ -10,6 +10,8 @@ use crate::{
 
 /// Emptied batches kept for their buffers, which would otherwise grow from nothing in every turn.
 const SPARE_BATCHES_MAX: usize = 4;
+/// One that a burst has blown up beyond this would keep that memory for good.
+const SPARE_SIZE_MAX: usize = 8 << 20;
 
 #[derive(Default)]
 pub struct Batch {
@@ -18,6 +20,8 @@ pub struct Batch {
     pub events: Vec<(ChannelAddress, Event)>,
     pub delivered: Parcels,
     pub moves: Vec<Move>,
+    /// Their deliveries take up the room that others wait for. They may have ended or moved since.
+    pub in_the_way: Vec<SessionId>,
     last_publish: u64,
 }
 
@@ -70,6 +74,14 @@ impl Batch {
                 .for_each(|message| self.delivered.add(&message.to_message(), false));
         }
         self.events.push((to, event));
+    }
+
+    /// In bytes.
+    fn capacity(&self) -> usize {
+        self.requests.capacity() * size_of::<Request>()
+            + self.events.capacity() * size_of::<(ChannelAddress, Event)>()
+            + self.published.capacity()
+            + self.delivered.capacity()
     }
 
     pub fn messages(&self) -> u64 {
@@ -134,6 +146,10 @@ impl Outbox {
 
     pub fn tell_all(&mut self, news: Move) {
         (0..self.shard_count()).for_each(|shard| self.tell(shard as ShardId, news));
+    }
+
+    pub fn ask_to_make_room(&mut self, session: SessionId) {
+        self.batch(self.shard_of(session)).in_the_way.push(session);
     }
 
     #[inline]
@@ -242,12 +258,13 @@ impl Outbox {
     }
 
     pub fn recycle(&mut self, mut batch: Box<Batch>) {
-        if self.spares.len() < SPARE_BATCHES_MAX {
+        if self.spares.len() < SPARE_BATCHES_MAX && batch.capacity() <= SPARE_SIZE_MAX {
             batch.requests.clear();
             batch.published.clear();
             batch.events.clear();
             batch.delivered.clear();
             batch.moves.clear();
+            batch.in_the_way.clear();
             batch.last_publish = 0;
             self.spares.push(batch);
         }

@@ -65,6 +65,11 @@ impl Parcels {
         self.items.len()
     }
 
+    /// In bytes.
+    pub(super) fn capacity(&self) -> usize {
+        self.items.capacity() * size_of::<Item>() + self.packed.capacity()
+    }
+
     pub(super) fn clear(&mut self) {
         self.items.clear();
         self.packed.clear();

@@ -81,6 +81,16 @@ impl Message {
         self.0.ptr() == other.0.ptr()
     }
 
+    /// The same for its clones, and for no other message while one of them lives.
+    pub fn address(&self) -> usize {
+        self.0.ptr().addr()
+    }
+
+    /// How many there are besides this one.
+    pub fn clones(&self) -> usize {
+        ThinArc::strong_count(&self.0) - 1
+    }
+
     #[inline]
     #[allow(unsafe_code, reason = "zeroing the memory first would touch every message twice")]
     fn from_pieces<const COUNT: usize>(pieces: [&[u8]; COUNT], large_body: Option<&Bytes>) -> Self {
@@ -190,6 +200,17 @@ impl<'a> MessageView<'a> {
 }
 
 impl Draft<'_> {
+    /// Large bodies are not compared: they must be one and the same.
+    pub fn is_same(&self, other: &Draft<'_>) -> bool {
+        let has_same_body = match (self.body, other.body) {
+            (Body::Copied(own), Body::Copied(other)) => own == other,
+            (own, other) => std::ptr::eq(own.as_bytes(), other.as_bytes()),
+        };
+        has_same_body
+            && (self.prefix(), self.exchange, self.routing_key, self.properties)
+                == (other.prefix(), other.exchange, other.routing_key, other.properties)
+    }
+
     /// The size when packed.
     #[inline]
     pub fn size(&self) -> usize {

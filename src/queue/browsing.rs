@@ -40,18 +40,23 @@ impl Queue {
 impl Browser {
     /// Returns false if it has to wait.
     fn look_at(&mut self, lane: &mut Lane, store: &mut Store) -> bool {
+        while let Some(position) = self.look_until_missing(lane) {
+            self.resume_at = Some(position);
+            if !lane.load(lane.page_index(position), store) {
+                return false;
+            }
+        }
+        true
+    }
+
+    fn look_until_missing(&mut self, lane: &Lane) -> Option<u64> {
         let start = match self.resume_at {
-            Some(position) if lane_of(position) < lane.number => return true,
+            Some(position) if lane_of(position) < lane.number => return None,
             Some(position) if lane_of(position) == lane.number => position,
             _ => 0,
         };
         let stretches = lane.ready_positions().map(|positions| positions.start.max(start)..positions.end);
-        let missing = stretches.filter(|it| !it.is_empty()).find_map(|positions| self.look_among(&positions, lane));
-        if let Some(position) = missing {
-            self.resume_at = Some(position);
-            lane.load(lane.page_index(position), store);
-        }
-        missing.is_none()
+        stretches.filter(|it| !it.is_empty()).find_map(|positions| self.look_among(&positions, lane))
     }
 
     /// Gives the position at which a page is missing, if one is.

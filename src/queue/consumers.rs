@@ -1,7 +1,8 @@
 //! A queue's consumers, and whose turn it is.
 
-use std::{cmp::Reverse, collections::VecDeque};
+use std::{cmp::Reverse, collections::BTreeMap};
 
+use super::turns::Turns;
 use crate::{
     mail::ConsumerOptions,
     model::{ConsumerAddress, ConsumerId, IdMap},
@@ -12,10 +13,11 @@ const ASKED_MAX: u32 = 256;
 
 pub(super) struct Consumers {
     all: IdMap<ConsumerId, Consumer>,
-    /// Those that can take a message: by priority, highest first, and then next first. A busy consumer is not
-    /// here, so it costs dispatch nothing.
-    turns: Vec<(i64, VecDeque<ConsumerId>)>,
+    /// Those that can take a message. A busy consumer is not here, so it costs dispatch nothing.
+    turns: Turns,
     sharing: Sharing,
+    /// By [`Consumer::rank`], unless all are active.
+    candidates: BTreeMap<(Reverse<i64>, u64), ConsumerId>,
     /// The one that does not stand by, or that is about to hand over.
     active: Option<ConsumerId>,
     is_handing_over: bool,
@@ -49,6 +51,11 @@ pub(super) struct Consumer {
 }
 
 impl Consumer {
+    /// The lowest is the first to be made active.
+    fn rank(&self) -> (Reverse<i64>, u64) {
+        (Reverse(self.options.priority), self.arrival)
+    }
+
     /// How many more messages its own limits allow.
     pub(super) fn room(&self) -> u32 {
         let limit = match self.options.prefetch {
@@ -64,8 +71,9 @@ impl Consumers {
     pub(super) fn new(sharing: Sharing) -> Self {
         Self {
             all: IdMap::default(),
-            turns: Vec::new(),
+            turns: Turns::default(),
             sharing,
+            candidates: BTreeMap::new(),
             active: None,
             is_handing_over: false,
             arrivals: 0,
@@ -86,8 +94,10 @@ impl Consumers {
         self.has_exclusive
     }
 
-    pub(super) fn any_has_room(&self) -> bool {
-        self.turns.iter().any(|(_, turns)| !turns.is_empty())
+    /// The one whose turn it is, if any has room.
+    #[inline]
+    pub(super) fn next(&self) -> Option<ConsumerId> {
+        self.turns.next()
     }
 
     pub(super) fn asked(&self) -> u64 {
@@ -111,6 +121,7 @@ impl Consumers {
             asked: 0,
             refused_loan: false,
         };
+        self.candidates.extend((self.sharing != Sharing::All).then(|| (consumer.rank(), address.id)));
         self.all.insert(address.id, consumer);
         match self.sharing {
             Sharing::All => self.update(address.id, |consumer| consumer.stands_by = false),
@@ -121,12 +132,9 @@ impl Consumers {
 
     pub(super) fn remove(&mut self, id: ConsumerId) -> bool {
         self.update(id, |consumer| (consumer.is_paused, consumer.asked) = (true, 0));
-        if self.all.remove(&id).is_none() {
-            return false;
-        }
-        self.turns.retain(|(_, turns)| !turns.is_empty());
+        let Some(consumer) = self.all.remove(&id) else { return false };
         self.has_exclusive = false;
-        if self.sharing != Sharing::All {
+        if self.candidates.remove(&consumer.rank()).is_some() {
             self.elect();
         }
         true
@@ -141,7 +149,7 @@ impl Consumers {
     }
 
     fn elect(&mut self) {
-        let Some(best) = self.all.values().min_by_key(|it| (Reverse(it.options.priority), it.arrival)) else { return };
+        let Some(best) = self.candidates.values().next().and_then(|id| self.all.get(id)) else { return };
         let current = self.active.and_then(|id| self.all.get(&id));
         let must_yield = self.sharing == Sharing::Highest
             && current.is_some_and(|current| current.options.priority < best.options.priority);
@@ -163,32 +171,16 @@ impl Consumers {
         let (had_room, had_asked) = (consumer.room() > 0, consumer.asked);
         change(consumer);
         self.asked = self.asked + u64::from(consumer.asked) - u64::from(had_asked);
-        if had_room != (consumer.room() > 0) {
-            let priority = consumer.options.priority;
-            match self.turns_at(priority) {
-                turns if !had_room => turns.push_back(id),
-                turns if turns.back() == Some(&id) => drop(turns.pop_back()),
-                turns => turns.retain(|other| *other != id),
-            }
+        match (had_room, consumer.room() > 0) {
+            (false, true) => self.turns.join(id, consumer.options.priority),
+            (true, false) => self.turns.leave(id, consumer.options.priority),
+            _ => {}
         }
     }
 
     /// Moves the next consumer to the back. Gives it, and whether it is the only one at its priority with room.
     #[inline]
     pub(super) fn take_turn(&mut self) -> Option<(ConsumerId, bool)> {
-        self.turns.iter_mut().find_map(|(_, turns)| {
-            let id = turns.pop_front()?;
-            turns.push_back(id);
-            Some((id, turns.len() == 1))
-        })
-    }
-
-    fn turns_at(&mut self, priority: i64) -> &mut VecDeque<ConsumerId> {
-        let index =
-            self.turns.binary_search_by_key(&Reverse(priority), |(other, _)| Reverse(*other)).unwrap_or_else(|index| {
-                self.turns.insert(index, (priority, VecDeque::new()));
-                index
-            });
-        &mut self.turns[index].1
+        self.turns.take()
     }
 }

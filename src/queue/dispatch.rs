@@ -5,7 +5,7 @@ use std::{borrow::Cow, time::Duration};
 use super::{Context, Queue, Wanted, consumers::Consumer, lanes::Lanes, limits::expiry_of};
 use crate::{
     amqp::{Properties, Value},
-    mail::{Delivery, Event, Found, Reply, Span},
+    mail::{Delivery, Event, Found, Reply, Span, cost_of_get},
     model::{ConsumerId, Draft, Flow, Marks, Message, Meter, Timestamp},
     store::Entry,
 };
@@ -52,12 +52,25 @@ impl Queue {
             context.outbox.reply(channel, Reply::Empty);
             return true;
         };
+        // The operator, at the address after the last shard, has no window.
+        let is_client = usize::from(channel.session.shard()) < context.outbox.shard_count();
+        let size = lane.size_of_front_on_disk().or_else(|| Some(lane.front(context.store)?.first_size()));
+        if is_client && size.map_or(0, cost_of_get) > 0 {
+            self.getter_is_blocked =
+                self.getter_is_blocked || !context.outlets.has_room_to_get(self.address, &context.store.limits);
+            if self.getter_is_blocked {
+                return false;
+            }
+        }
         let Some(front) = lane.front(context.store) else { return false };
         let redelivered = front.returns.is_some();
         let reply = match wanted {
             Wanted::One { no_ack } => {
                 let Some(entry) = front.entries().next() else { return false };
                 let message = outgoing(&entry.message, front.returns).into_owned();
+                if let (true, cost @ 1..) = (is_client, cost_of_get(message.view().size())) {
+                    context.outlets.spend_on_get(channel.session, cost);
+                }
                 self.meter.add(Flow::get(no_ack), 1, context.now);
                 self.meter.add(Flow::Redeliver, redelivered.into(), context.now);
                 Reply::Got { message, position: lane.take(1).start, redelivered, remaining: self.lanes.ready() }
@@ -81,11 +94,9 @@ impl Queue {
     #[inline]
     fn give_turn(&mut self, context: &mut Context<'_>) -> bool {
         let unclaimed = self.lanes.ready().saturating_sub(self.consumers.asked());
-        if unclaimed == 0
-            || !self.consumers.any_has_room()
-            || !self.lanes.first_ready().is_some_and(|lane| lane.has_front(context.store))
-        {
-            return false;
+        let Some(next) = self.consumers.next().filter(|_| unclaimed > 0) else { return false };
+        if let Some(size) = self.lanes.first_ready().and_then(|lane| lane.size_of_front_on_disk()) {
+            return self.fetch_front(next, size, context);
         }
         let Some((id, alone)) = self.consumers.take_turn() else { return false };
         let (share, ttl) =
@@ -100,6 +111,18 @@ impl Queue {
             }
         });
         true
+    }
+
+    /// Loads nothing for a consumer that could not take it: a connection with a thousand queues would have them all
+    /// loaded for each window. Returns whether dispatch can go on.
+    #[cold]
+    fn fetch_front(&mut self, id: ConsumerId, size: usize, context: &mut Context<'_>) -> bool {
+        let mut is_blocked = false;
+        self.consumers.update(id, |consumer| {
+            is_blocked = context.outlets.open(self.address, consumer.address, size, &context.store.limits).is_none();
+            consumer.outlet_full = is_blocked;
+        });
+        is_blocked || self.lanes.first_ready().is_some_and(|lane| lane.front(context.store).is_some())
     }
 }
 
@@ -119,17 +142,16 @@ fn deliver(
         && let queue = lane.queue
         && let Some(front) = lane.front(context.store)
     {
-        let outlet = context.outlets.of(channel.session);
-        let room = outlet.room();
-        if room == 0 {
+        let Some(opening) = context.outlets.open(queue, consumer.address, front.first_size(), &context.store.limits)
+        else {
             consumer.outlet_full = true;
-            return outlet.block(queue, id);
-        }
+            return;
+        };
         let (mut span, mut cost) = (Span { first: front.first, count: 0 }, 0);
         for entry in front.entries().take_while(|entry| expiry_of(entry, ttl) >= context.now) {
             span.count += 1;
             cost += entry.message.view().size() + DELIVERY_OVERHEAD;
-            if span.count == count || cost >= room {
+            if span.count == count || cost >= opening.room {
                 break;
             }
         }
@@ -139,7 +161,7 @@ fn deliver(
         let delivery = Delivery { queue, consumer: id, span, redelivered: front.returns.is_some(), cost };
         let entries = front.entries().take(span.count as usize);
         context.outbox.deliver(channel, delivery, entries.map(|entry| outgoing(&entry.message, front.returns)));
-        outlet.spend(cost);
+        opening.spend(cost);
         meter.add(Flow::delivery(consumer.options.no_ack), span.count.into(), context.now);
         if delivery.redelivered {
             meter.add(Flow::Redeliver, span.count.into(), context.now);

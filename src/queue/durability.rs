@@ -20,7 +20,7 @@ impl Lane {
             }
             let Some(summary) = summary else { break };
             let mut page = Page::recovered(summary);
-
+            page.twin = summary.twin.map(|stored| store.twins.recovered(stored));
             settled.overlapping(summary.positions()).for_each(|positions| page.remove(positions));
             (self.end, self.ready) = (page.end(), self.ready + u64::from(page.live));
             if let Some(total) = &mut self.ready_bytes {

@@ -47,6 +47,11 @@ impl<'a> Front<'a> {
     pub(super) fn entries(&self) -> impl Iterator<Item = &'a Entry> + use<'a> {
         self.slots.iter().map_while(Option::as_ref)
     }
+
+    #[inline]
+    pub(super) fn first_size(&self) -> usize {
+        self.entries().next().map_or(0, |entry| entry.message.view().size())
+    }
 }
 
 impl Lane {
@@ -82,6 +87,22 @@ impl Lane {
     #[inline(always)]
     pub(super) fn put(&mut self, position: u64, entry: Entry, is_durable: bool, store: &mut Store) {
         let memory = memory_of(&entry.message);
+        if memory >= store.twins.size_min
+            && let Some(twin) = store.twin_for(&entry)
+        {
+            let page = self.pages.push_back_mut(Page::new(position, 1));
+            (page.twin, page.is_durable) = (Some(twin), is_durable);
+            page.change_size(store, |page| _ = page.put(position, entry));
+        } else {
+            self.add_to_last_page(position, entry, memory, is_durable, store);
+        }
+        self.end = position + 1;
+        self.ready += 1;
+        self.count_bytes(&(position..self.end), true);
+    }
+
+    #[inline(always)]
+    fn add_to_last_page(&mut self, position: u64, entry: Entry, memory: usize, is_durable: bool, store: &mut Store) {
         let page = match self.pages.back_mut() {
             // A page must not grow over the positions of one that is gone, whose segment may still exist.
             Some(page) if page.end() == self.end && page.takes(position, memory, store.limits.page) => page,
@@ -89,15 +110,17 @@ impl Lane {
         };
         store.resident += page.put(position, entry);
         page.is_durable |= is_durable;
-        self.end = position + 1;
-        self.ready += 1;
-        self.count_bytes(&(position..self.end), true);
     }
 
     /// None if nothing is ready, or if it is on disk; it is then on its way.
     #[inline]
     pub(super) fn front(&mut self, store: &mut Store) -> Option<Front<'_>> {
-        let (index, mut positions) = self.find_front(store)?;
+        let (index, mut positions) = loop {
+            match self.find_front()? {
+                Ok(found) => break found,
+                Err(missing) => self.load(missing, store).then_some(())?,
+            }
+        };
         let mut returns = None;
         if !self.redelivered.is_empty()
             && let Some((marked, count)) = self.redelivered.overlapping(&positions).next()
@@ -109,9 +132,11 @@ impl Lane {
         Some(Front { first: positions.start, returns, slots: &page.slots()?[page.indices_of(&positions)] })
     }
 
+    /// About that of the next message, if it is not in memory.
     #[inline]
-    pub(super) fn has_front(&mut self, store: &mut Store) -> bool {
-        self.find_front(store).is_some()
+    pub(super) fn size_of_front_on_disk(&mut self) -> Option<usize> {
+        let index = self.find_front()?.err()?;
+        Some((self.pages[index].body_size / u64::from(self.pages[index].live.max(1))) as usize)
     }
 
     #[inline]
@@ -132,20 +157,17 @@ impl Lane {
         page.slots()?[(position - page.first) as usize].as_ref()
     }
 
-    /// Moves the cursor past positions that a restart left empty.
+    /// Moves the cursor past positions that a restart left empty. An error is the index of a page that is on disk.
     #[inline]
-    fn find_front(&mut self, store: &mut Store) -> Option<(usize, Range<u64>)> {
+    fn find_front(&mut self) -> Option<Result<(usize, Range<u64>), usize>> {
         while self.ready > 0 {
             let positions = self.requeued.first().cloned().unwrap_or(self.cursor..self.end);
             let index = self.page_index(positions.start);
             let page = &self.pages[index];
-            let Some(slots) = page.slots() else {
-                self.load(index, store);
-                return None;
-            };
+            let Some(slots) = page.slots() else { return Some(Err(index)) };
             let start = page.indices_of(&positions).start;
             match slots[start..].iter().position(Option::is_some) {
-                Some(0) if positions.start >= page.first => return Some((index, positions)),
+                Some(0) if positions.start >= page.first => return Some(Ok((index, positions))),
                 Some(empty) => self.cursor = page.first + (start + empty) as u64,
                 None => self.cursor = page.end(),
             }

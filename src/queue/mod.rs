@@ -19,6 +19,7 @@ mod post;
 mod ready_bytes;
 mod report;
 mod storing;
+mod turns;
 
 use std::{collections::VecDeque, sync::Arc};
 
@@ -33,7 +34,7 @@ use crate::{
     amqp::{Exception, ReplyCode},
     catalog::{Catalog, Overflow, QueueEntry, QueueSettings, QueueSpec},
     mail::{ConsumerOptions, Event, Origin, Outbox, Outcome, Reply, Settlement},
-    model::{ChannelAddress, ConsumerAddress, ConsumerId, Draft, Flow, Marks, Message, Meter, QueueAddress, Timestamp},
+    model::{ChannelAddress, ConsumerAddress, ConsumerId, Flow, Marks, Message, Meter, QueueAddress, Timestamp},
     store::{Entry, Store},
 };
 
@@ -67,8 +68,10 @@ pub struct Queue {
     lanes: Lanes,
     consumers: Consumers,
     dead_letters: DeadLetters,
-    /// Channels whose `basic.get` is not answered yet, because the message is being read from disk.
+    /// Channels whose `basic.get` is not answered yet, because the message is being read from disk or has no
+    /// room.
     getters: VecDeque<(ChannelAddress, Wanted)>,
+    getter_is_blocked: bool,
     browsers: Vec<Browser>,
     last_get: Timestamp,
     last_used: Timestamp,
@@ -100,6 +103,7 @@ impl Queue {
             }),
             dead_letters: DeadLetters::default(),
             getters: VecDeque::new(),
+            getter_is_blocked: false,
             browsers: Vec::new(),
             last_get: Timestamp::default(),
             last_used: now,
@@ -162,8 +166,7 @@ impl Queue {
             highest => priority().min(highest),
         };
         if self.settings.is_quorum && !message.view().is_persistent() {
-            let parts = message.view().parts();
-            message = Message::new(&Draft { marks: parts.marks | Marks::PERSISTENT, ..parts });
+            message = context.store.made_persistent(&message);
         }
         self.lanes.numbered(lane).push(Entry { message, enqueued_at: context.now }, context.store);
     }
@@ -260,9 +263,12 @@ impl Queue {
         });
     }
 
-    /// The consumer's connection takes deliveries again.
-    pub fn unblock(&mut self, id: ConsumerId) {
-        self.consumers.update(id, |consumer| consumer.outlet_full = false);
+    /// There is room again for this consumer's deliveries, or else for the first `basic.get`.
+    pub fn unblock(&mut self, consumer: Option<ConsumerId>) {
+        match consumer {
+            Some(id) => self.consumers.update(id, |consumer| consumer.outlet_full = false),
+            None => self.getter_is_blocked = false,
+        }
     }
 
     /// When a dispatch is next due without any change.

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use crate::{
     model::Message,
-    store::{Entry, SPAN_MAX, SegmentSize, Summary},
+    store::{Entry, SPAN_MAX, SegmentSize, Summary, TwinId},
 };
 
 /// What the allocator and the reference count add to a message, roughly.
@@ -24,6 +24,8 @@ pub(super) struct Page {
     pub(super) is_durable: bool,
     pub(super) segment: Option<SegmentSize>,
     pub(super) task: Task,
+    /// It has just one message, which other queues have too.
+    pub(super) twin: Option<TwinId>,
     /// Its share of the lane's `ready_bytes`.
     pub(super) ready_bytes: u64,
     /// It was mostly settled when last looked at.
@@ -66,6 +68,7 @@ impl Page {
             is_durable: false,
             segment: None,
             task: Task::None,
+            twin: None,
             ready_bytes: 0,
             was_sparse: false,
             contents: Contents::Resident(Vec::with_capacity(capacity)),
@@ -143,7 +146,7 @@ impl Page {
     /// What is in a segment, or on its way there, never grows.
     #[inline]
     pub(super) fn takes(&self, position: u64, memory: usize, size_max: usize) -> bool {
-        let is_open = self.segment.is_none() && self.task == Task::None;
+        let is_open = self.segment.is_none() && self.task == Task::None && self.twin.is_none();
         is_open && position - self.first < SPAN_MAX.into() && self.size + memory <= size_max
     }
 

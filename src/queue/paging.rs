@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{
     model::{QueueAddress, Timestamp},
-    store::{Entry, Job, SegmentId, SegmentSize, Store},
+    store::{Entry, Footprint, Job, SegmentId, SegmentSize, Store},
 };
 
 /// Deliveries younger than this will probably be acknowledged before a write would pay off.
@@ -21,6 +21,8 @@ pub struct Evictable {
     pub size: usize,
     /// It is not needed soon, and is worth a file.
     pub is_cold: bool,
+    /// It can go without a write.
+    pub is_on_disk: bool,
 }
 
 impl Lane {
@@ -34,7 +36,13 @@ impl Lane {
                 || page.entries().next().is_some_and(|(_, entry)| now.since(entry.enqueued_at) < ACK_PATIENCE);
             let is_worth_writing = || page.size >= store.limits.segment_min && !(index < front && is_young());
             let is_cold = !in_demand.contains(&index) && (page.segment.is_some() || is_worth_writing());
-            Evictable { queue: self.queue, first: page.first, size: page.size, is_cold }
+            Evictable {
+                queue: self.queue,
+                first: page.first,
+                size: page.size,
+                is_cold,
+                is_on_disk: page.segment.is_some(),
+            }
         })
     }
 
@@ -45,32 +53,37 @@ impl Lane {
             return page.change_size(store, Page::evict);
         }
         page.write(queue, store);
-        page.task = Task::Write { evicts: true };
-        store.evicting += page.size;
+        page.change_size(store, |page| page.task = Task::Write { evicts: true });
     }
 
     /// Has the page after the front loaded once half of the front's page is handed out.
     pub(super) fn read_ahead(&mut self, store: &mut Store) {
         let index = self.page_index(self.cursor);
-        if self.pages.get(index).is_some_and(|page| self.cursor >= page.first + u64::from(page.span / 2)) {
+        if self.pages.get(index).is_some_and(|page| self.cursor >= page.first + u64::from(page.span / 2))
+            && store.has_room_to_read_ahead()
+        {
             self.load(index + 1, store);
         }
     }
 
-    pub(super) fn load(&mut self, index: usize, store: &mut Store) {
-        if let Some(page) = self.pages.get_mut(index).filter(|page| page.slots().is_none() && page.task == Task::None) {
-            page.task = Task::Load;
-            store.submit(Job::Load { queue: self.queue, id: page.segment_id(self.queue) });
+    /// Returns whether that brought the page into memory at once. Otherwise a report follows, if it was missing.
+    pub(super) fn load(&mut self, index: usize, store: &mut Store) -> bool {
+        let is_missing = |page: &&mut Page| page.slots().is_none() && page.task == Task::None;
+        let Some(page) = self.pages.get_mut(index).filter(is_missing) else { return false };
+        if let Some(entries) = page.entries_of_twin(store) {
+            let first = page.first;
+            self.loaded(first, Some(entries), store);
+            return true;
         }
+        page.task = Task::Load;
+        store.load(self.queue, page.segment_id(self.queue), page.segment.map_or(0, |size| size.bytes as usize));
+        false
     }
 
     pub(super) fn written(&mut self, first: u64, size: Option<SegmentSize>, store: &mut Store) {
         let Some(page) = self.page_at(first) else { return };
         let evicts = page.is_leaving();
-        if evicts {
-            store.evicting -= page.size;
-        }
-        (page.task, page.segment) = (Task::None, size);
+        page.change_size(store, |page| (page.task, page.segment) = (Task::None, size));
         store.has_sparse_segments |= size.is_some_and(|size| page.live < size.messages);
         if evicts && size.is_some() {
             page.change_size(store, Page::evict);
@@ -80,7 +93,7 @@ impl Lane {
     pub(super) fn loaded(&mut self, first: u64, entries: Option<Vec<(u64, Entry)>>, store: &mut Store) {
         let Some(page) = self.page_at(first) else { return };
         page.task = Task::None;
-        if let Some(entries) = entries {
+        if let Some(entries) = entries.map(|own| page.entries_of_twin(store).unwrap_or(own)) {
             page.change_size(store, |page| page.load(entries));
             self.recount_bytes(self.page_index(first));
         }
@@ -127,19 +140,33 @@ impl Page {
     /// Keeps the shard's account of memory right through a change.
     #[inline]
     pub(super) fn change_size(&mut self, store: &mut Store, change: impl FnOnce(&mut Self)) {
-        let size_before = self.size;
+        let before = self.footprint();
         change(self);
-        store.resident = store.resident + self.size - size_before;
-        if self.is_leaving() {
-            store.evicting = store.evicting + self.size - size_before;
-        }
+        let (before, after) = match self.twin {
+            None => (before, self.footprint()),
+            Some(twin) => store.twins.account(twin, self.entries().next().map(|it| it.1), before, self.footprint()),
+        };
+        store.resident = store.resident + after.resident - before.resident;
+        store.evicting = store.evicting + after.evicting - before.evicting;
+    }
+
+    #[inline]
+    fn footprint(&self) -> Footprint {
+        Footprint { resident: self.size, evicting: if self.is_leaving() { self.size } else { 0 } }
+    }
+
+    /// Its message, if another queue has that in memory.
+    fn entries_of_twin(&self, store: &Store) -> Option<Vec<(u64, Entry)>> {
+        Some(vec![(self.first, store.twins.entry(self.twin?)?.clone())])
     }
 
     pub(super) fn write(&mut self, queue: QueueAddress, store: &mut Store) {
         if self.task == Task::None {
             self.task = Task::Write { evicts: false };
             let entries = self.entries().map(|(position, entry)| (position, entry.clone())).collect();
-            store.submit(Job::Write { queue, id: self.segment_id(queue), span: self.span, entries });
+            let id = self.segment_id(queue);
+            let twin = self.twin.map(|twin| store.twins.file(twin, id));
+            store.submit(Job::Write { queue, id, span: self.span, entries, twin });
         }
     }
 

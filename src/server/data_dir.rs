@@ -158,6 +158,10 @@ impl Disk for DataDir {
         fs::rename(self.path.join(from), self.path.join(to))
     }
 
+    fn link(&self, existing: &str, new: &str) -> io::Result<()> {
+        fs::hard_link(self.path.join(existing), self.path.join(new))
+    }
+
     fn remove(&self, path: &str) -> io::Result<()> {
         match fs::remove_file(self.path.join(path)) {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),

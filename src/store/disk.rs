@@ -14,6 +14,10 @@ pub trait Disk: Send + Sync {
     fn list(&self, folder: &str) -> io::Result<Vec<String>>;
     /// Atomic, and only used within one folder.
     fn rename(&self, from: &str, to: &str) -> io::Result<()>;
+    /// Gives a file a further name, in the same folder. Where that fails, the store writes a copy.
+    fn link(&self, _existing: &str, _new: &str) -> io::Result<()> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
     /// Succeeds if there is no such file.
     fn remove(&self, path: &str) -> io::Result<()>;
     fn sync_folder(&self, folder: &str) -> io::Result<()>;

@@ -7,6 +7,7 @@ use super::{
     error::AtPath,
     layout::{JOURNALS, SEGMENTS, UNFINISHED_SUFFIX},
     segment,
+    twins::{StoredTwinId, TwinFile},
 };
 use crate::model::QueueAddress;
 
@@ -16,6 +17,7 @@ pub enum Job {
         id: SegmentId,
         span: u32,
         entries: Vec<(u64, Entry)>,
+        twin: Option<TwinFile>,
     },
     /// Writes a segment again without the positions that are `dead`.
     Shrink {
@@ -82,9 +84,16 @@ impl Job {
             Err(error) => (Some(Report::NotRemoved(Box::new(job))), Some(error)),
         };
         match self {
-            Self::Write { queue, id, span, entries } => report(segment::write(disk, id, span, &entries), |size| {
-                Report::Written { queue, first: id.first, size }
-            }),
+            Self::Write { queue, id, span, entries, twin } => {
+                let written = match twin {
+                    None => segment::write(disk, id, span, &entries),
+                    Some(TwinFile { id: twin, earlier }) => {
+                        let twin = StoredTwinId([series.run, series.shard.into(), twin.0.get()]);
+                        segment::write_twin(disk, id, &entries, twin, earlier)
+                    }
+                };
+                report(written, |size| Report::Written { queue, first: id.first, size })
+            }
             Self::Shrink { queue, id, dead } => {
                 report(shrink(disk, id, &dead), |size| Report::Shrunk { queue, first: id.first, size })
             }

@@ -2,7 +2,7 @@
 
 use super::record::is_possible_place;
 
-pub const FORMAT_VERSION: u32 = 2;
+pub const FORMAT_VERSION: u32 = 3;
 
 pub const CATALOG: &str = "catalog.redb";
 pub const DAMAGED: &str = "damaged";
@@ -58,8 +58,16 @@ impl SegmentId {
 
     /// None for a name that the broker never gives.
     pub(super) fn of_durable(path: &str) -> Option<Self> {
+        Self::of(path).filter(|id| id.durable)
+    }
+
+    pub(super) fn of(path: &str) -> Option<Self> {
         let (queue, first) = path.rsplit_once('/')?.1.strip_suffix(SEGMENT_SUFFIX)?.split_once('-')?;
-        let id = Self { queue: queue.parse().ok()?, first: u64::from_str_radix(first, 16).ok()?, durable: true };
+        let id = Self {
+            queue: queue.parse().ok()?,
+            first: u64::from_str_radix(first, 16).ok()?,
+            durable: path.starts_with(SEGMENTS),
+        };
         (is_possible_place(id.queue, id.first) && id.path() == path).then_some(id)
     }
 }

@@ -13,11 +13,13 @@ mod inherited;
 mod job;
 mod journal_writer;
 mod layout;
+mod loads;
 mod record;
 mod recovery;
 mod scan;
 mod segment;
 mod shard_store;
+mod twins;
 
 pub use catalog_file::CatalogFile;
 pub use check::{Damage, Findings, Loss, check, repair, set_aside};
@@ -32,3 +34,4 @@ pub use record::{Entry, first_position, lane_of};
 pub use recovery::{RecoveredLane, RecoveredQueue, recover};
 pub use segment::{SPAN_MAX, SegmentSize, Summary};
 pub use shard_store::{Limits, Store};
+pub use twins::{Footprint, TwinId};

@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use bytes::Buf;
 
-use super::{FORMAT_VERSION, SPAN_MAX};
+use super::{FORMAT_VERSION, SPAN_MAX, twins::StoredTwinId};
 use crate::model::{Message, MessageView, Timestamp};
 
 const MAGIC: [u8; 8] = *b"shardmq\0";
@@ -76,6 +76,8 @@ pub(super) enum Record<'a> {
         body_size: u64,
         persistent: &'a [u8],
     },
+    /// Comes before the summary in a segment of one message that may have a name in several queues.
+    Twin(StoredTwinId),
 }
 
 impl<'a> Record<'a> {
@@ -108,6 +110,7 @@ impl<'a> Record<'a> {
                 put(out, 7, [span.into(), count.into(), file_size, body_size]);
                 out.extend_from_slice(persistent);
             }
+            Self::Twin(StoredTwinId(numbers)) => put(out, 8, numbers),
         }
         let size = (out.len() - start - FRAME_SIZE) as u32;
         out[start..start + 4].copy_from_slice(&size.to_le_bytes());
@@ -124,7 +127,7 @@ impl<'a> Record<'a> {
             Self::Settled { queue, positions } | Self::Delivered { queue, positions, .. } => {
                 Some((*queue, positions.start))
             }
-            Self::Synced { .. } | Self::Padding { .. } | Self::Summary { .. } => None,
+            Self::Synced { .. } | Self::Padding { .. } | Self::Summary { .. } | Self::Twin(_) => None,
         }
     }
 
@@ -154,6 +157,7 @@ impl<'a> Record<'a> {
                 (body_size <= file_size).then_some(())?;
                 Self::Summary { span, count, file_size, body_size, persistent: payload }
             }
+            8 => Self::Twin(StoredTwinId([number()?, number()?, number()?])),
             _ => return None,
         };
         record.place().is_none_or(|(queue, position)| is_possible_place(queue, position)).then_some(record)
@@ -188,6 +192,11 @@ pub(super) struct Checksummer(u32);
 impl Checksummer {
     pub(super) fn for_file(path: &str) -> Self {
         Self(crc32c::crc32c(path.rsplit('/').next().unwrap_or(path).as_bytes()))
+    }
+
+    /// Such a file has many names.
+    pub(super) fn for_twins() -> Self {
+        Self::for_file("twins")
     }
 
     /// Fills in the checksums of encoded records that will be written at `offset`.

@@ -146,7 +146,7 @@ impl Recovered {
                 lane.delivered_end = lane.delivered_end.max(positions.end);
                 lane.mark_delivered(positions, returns);
             }
-            Record::Synced { .. } | Record::Padding { .. } | Record::Summary { .. } => {}
+            Record::Synced { .. } | Record::Padding { .. } | Record::Summary { .. } | Record::Twin(_) => {}
         }
     }
 }

@@ -11,6 +11,7 @@ use super::{
     layout::{SEGMENTS, UNFINISHED_SUFFIX},
     record::{Checksummer, FILE_HEADER_SIZE, Record, file_header},
     scan::{Gap, Item, scan, scan_fitting},
+    twins::StoredTwinId,
 };
 
 /// The most positions in a segment, and so in a page. Pages let the middle of a lane go while one old message stays
@@ -34,6 +35,8 @@ pub struct Summary {
     pub size: SegmentSize,
     /// Of the persistent messages.
     pub body_size: u64,
+    /// Other segments with the same have the same message. Only [`read_summary`] gives it.
+    pub twin: Option<StoredTwinId>,
     persistent: Vec<u8>,
 }
 
@@ -68,7 +71,7 @@ impl Summary {
     fn of(id: SegmentId, record: &Record<'_>) -> Option<Self> {
         let &Record::Summary { span, count, file_size, body_size, persistent } = record else { return None };
         let size = SegmentSize { messages: count, bytes: file_size };
-        Some(Self { id, span, size, body_size, persistent: persistent.to_vec() })
+        Some(Self { id, span, size, body_size, twin: None, persistent: persistent.to_vec() })
     }
 }
 
@@ -77,6 +80,31 @@ pub(super) fn write(
     id: SegmentId,
     span: u32,
     entries: &[(u64, Entry)],
+) -> Result<SegmentSize, StoreError> {
+    write_as(disk, id, span, entries, None)
+}
+
+/// For a page of one message. It takes no room if the `earlier` segment of that message is still there.
+pub(super) fn write_twin(
+    disk: &dyn Disk,
+    id: SegmentId,
+    entries: &[(u64, Entry)],
+    twin: StoredTwinId,
+    earlier: Option<SegmentId>,
+) -> Result<SegmentSize, StoreError> {
+    let link = |earlier: SegmentId| {
+        let summary = read_summary(disk, earlier).ok().filter(|summary| summary.twin == Some(twin))?;
+        disk.link(&earlier.path(), &id.path()).ok().map(|()| summary.size)
+    };
+    earlier.and_then(link).map_or_else(|| write_as(disk, id, 1, entries, Some(twin)), Ok)
+}
+
+fn write_as(
+    disk: &dyn Disk,
+    id: SegmentId,
+    span: u32,
+    entries: &[(u64, Entry)],
+    twin: Option<StoredTwinId>,
 ) -> Result<SegmentSize, StoreError> {
     let (mut persistent, mut body_size) = (vec![0; (span as usize).div_ceil(8)], 0);
     let mut records = Vec::with_capacity(entries.iter().map(|(_, entry)| entry.message.view().size() + 48).sum());
@@ -92,12 +120,13 @@ pub(super) fn write(
     let count = entries.len() as u32;
     let head_for = |file_size| {
         let mut head = file_header().to_vec();
+        twin.into_iter().for_each(|twin| Record::Twin(twin).encode(&mut head));
         Record::Summary { span, count, file_size, body_size, persistent: &persistent }.encode(&mut head);
         head
     };
     let file_size = (head_for(0).len() + records.len()) as u64;
     let (mut head, path) = (head_for(file_size), id.path());
-    let checksummer = Checksummer::for_file(&path);
+    let checksummer = if twin.is_some() { Checksummer::for_twins() } else { Checksummer::for_file(&path) };
     checksummer.seal(&mut head[FILE_HEADER_SIZE..], FILE_HEADER_SIZE as u64);
     checksummer.seal(&mut records, head.len() as u64);
     replace(disk, &path, &[&head, &records], id.durable)?;
@@ -124,15 +153,22 @@ pub(super) fn replace(disk: &dyn Disk, path: &str, pieces: &[&[u8]], durable: bo
 }
 
 pub(super) fn read_summary(disk: &dyn Disk, id: SegmentId) -> Result<Summary, StoreError> {
-    let (path, mut summary) = (id.path(), None);
+    let (path, mut twin, mut summary) = (id.path(), None, None);
     let file_size = scan(disk, &path, |item| {
-        if let Item::Record(record) = item {
-            summary = Summary::of(id, &record);
+        match item {
+            Item::Record(Record::Twin(id)) => {
+                twin = Some(id);
+                return ControlFlow::Continue(());
+            }
+            Item::Record(record) => summary = Summary::of(id, &record),
+            Item::Gap(_) => {}
         }
         ControlFlow::Break(())
     })?;
     match summary {
-        Some(summary) if summary.size.bytes == file_size => Ok(summary),
+        Some(summary) if summary.size.bytes == file_size => {
+            Ok(Summary { twin: twin.filter(|_| summary.span == 1), ..summary })
+        }
         Some(summary) => Err(StoreError::Damaged { path, offset: file_size.min(summary.size.bytes) }),
         None => Err(StoreError::Damaged { path, offset: 0 }),
     }
@@ -163,6 +199,7 @@ pub(super) fn salvage(disk: &dyn Disk, id: SegmentId, next_first: u64) -> Result
             (unused.start, awaits_summary) = (position + 1, false);
             true
         }
+        Record::Twin(_) => awaits_summary,
         Record::Summary { .. } | Record::Enqueued { .. } => false,
         Record::Settled { .. } | Record::Delivered { .. } | Record::Synced { .. } | Record::Padding { .. } => false,
     };

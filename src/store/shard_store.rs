@@ -3,11 +3,13 @@
 use std::{mem, ops::Range, time::Duration};
 
 use super::{
-    Append, Entry, Job,
+    Append, Entry, Job, TwinId,
     journal_writer::{Need, SYNC_DELAY},
+    loads::Loads,
     record::Record,
+    twins::Twins,
 };
-use crate::model::{Message, QueueAddress, Timestamp};
+use crate::model::{Draft, Marks, Message, QueueAddress, Timestamp};
 
 /// Records that nobody waits for go along with the next that somebody does, or after this long.
 const LINGER: Duration = Duration::from_millis(10);
@@ -42,12 +44,15 @@ impl Limits {
 
 pub struct Store {
     pub limits: Limits,
-    /// What the shard's queues hold in memory. A message counts for each queue that has it.
+    /// What the shard's queues hold in memory. A message counts for each queue that has it, unless it is among the
+    /// `twins`.
     pub resident: usize,
     /// The part of `resident` that goes once it is written.
     pub evicting: usize,
     /// Some segment may be mostly settled.
     pub has_sparse_segments: bool,
+    pub twins: Twins,
+    pub(super) loads: Loads,
     records: Vec<u8>,
     last_message: Option<Message>,
     need: Need,
@@ -70,6 +75,8 @@ impl Store {
             resident: 0,
             evicting: 0,
             has_sparse_segments: true,
+            twins: Twins::new(limits.page),
+            loads: Loads::default(),
             records: Vec::new(),
             last_message: None,
             need: Need::Nothing,
@@ -93,6 +100,21 @@ impl Store {
         let message = (!is_repeat).then(|| entry.message.view());
         Record::Enqueued { queue: queue.id(), position, at: entry.enqueued_at, message }.encode(&mut self.records);
         self.last_message = Some(entry.message.clone());
+    }
+
+    /// For a large message that is about to be put in a page. None if no other queue has it or will get it.
+    #[cold]
+    pub fn twin_for(&mut self, entry: &Entry) -> Option<TwinId> {
+        let own_clones = usize::from(self.last_message.as_ref().is_some_and(|last| last.is_same(&entry.message)));
+        self.twins.find(entry).or_else(|| (entry.message.clones() > own_clones).then(|| self.twins.issue()))
+    }
+
+    /// For a queue that stores every message. All those of one fanout get the same, so that it is journaled once.
+    pub fn made_persistent(&self, message: &Message) -> Message {
+        let parts = message.view().parts();
+        let wanted = Draft { marks: parts.marks | Marks::PERSISTENT, ..parts };
+        let last = self.last_message.as_ref().filter(|last| last.view().parts().is_same(&wanted));
+        last.cloned().unwrap_or_else(|| Message::new(&wanted))
     }
 
     pub fn record_settled(&mut self, queue: QueueAddress, positions: Range<u64>) {

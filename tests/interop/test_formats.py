@@ -17,6 +17,12 @@ def start_on(version, new_server):
     return server.start()
 
 
+def test_version_3_opens_whole(new_server):
+    with Logins(start_on("3", new_server).url) as logins:
+        bodies, channel = [letter * (256 << 10) for letter in (b"x", b"y")], logins.channel("guest", "/")
+        assert [take(channel, queue) for queue in "abc"] == [bodies, bodies, bodies[1:]]
+
+
 def test_version_2_opens_whole(new_server):
     server = start_on("2", new_server)
     exported = Api(server.http_url).get("definitions")

@@ -190,6 +190,14 @@ impl Disk for SimulatedDisk {
         Ok(())
     }
 
+    fn link(&self, existing: &str, new: &str) -> io::Result<()> {
+        let mut state = self.begin()?;
+        if state.names.contains_key(new) {
+            return Err(ErrorKind::AlreadyExists.into());
+        }
+        state.find(existing).map(|inode| state.link(new, Some(inode)))
+    }
+
     fn remove(&self, path: &str) -> io::Result<()> {
         self.begin().map(|mut state| state.link(path, None))
     }
