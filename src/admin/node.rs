@@ -28,6 +28,7 @@ pub struct Usage {
     pub memory: u64,
     pub open_files: u64,
     pub open_files_max: u64,
+    pub takes_connections: bool,
     pub disk_free: u64,
 }
 

@@ -96,6 +96,11 @@ impl TableBuf {
         Table(&self.0)
     }
 
+    /// In bytes, as it is encoded.
+    pub fn size(&self) -> usize {
+        self.0.len()
+    }
+
     pub fn push(&mut self, name: ShortStr<'_>, value: Value<'_>) {
         let writer = &mut Writer::new(&mut self.0);
         name.write(writer);

@@ -85,6 +85,17 @@ impl Shard {
         self.sessions.add(endpoints, &mut self.context)
     }
 
+    /// A new connection waits for a descriptor.
+    pub fn drop_slow_handshakes(&mut self) {
+        self.sessions.drop_slow_handshakes(self.context.now);
+    }
+
+    /// The most to read from a socket now. A session could only keep the rest.
+    #[inline]
+    pub fn input_size_max(&self) -> usize {
+        self.context.credit()
+    }
+
     pub fn receive(&mut self, id: SessionId, input: &[u8]) {
         if let Some(session) = self.sessions.touch(id) {
             session.receive(input, &mut self.context);
@@ -133,6 +144,9 @@ impl Shard {
         }
 
         self.queues.handle(&mut batch, &self.context.catalog, &mut self.context.outbox, self.context.now);
+        for &id in &batch.in_the_way {
+            self.sessions.touch(id).into_iter().for_each(|session| session.make_room(self.context.now));
+        }
         batch.moves.iter().for_each(|news| self.follow_move(*news));
         self.context.outbox.recycle(batch);
     }

@@ -1,6 +1,6 @@
 //! A shard's sessions, and which of them need attention in this turn.
 
-use std::mem;
+use std::{collections::BTreeSet, mem, time::Duration};
 
 use super::deadlines::Deadlines;
 use crate::{
@@ -9,17 +9,25 @@ use crate::{
     session::{Context, Endpoints, Session, Wish},
 };
 
+/// Of all shards together.
+const HANDSHAKES_MAX: usize = 16_384;
+/// How long a handshake may keep a descriptor that a newcomer waits for.
+const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(1);
+
 #[derive(Default)]
 pub(super) struct Sessions {
     all: IdMap<SessionId, Box<Entry>>,
     to_advance: Vec<SessionId>,
     to_flush: Vec<SessionId>,
     deadlines: Deadlines<SessionId>,
+    /// Those that are not finished. The lowest is the oldest.
+    handshakes: BTreeSet<SessionId>,
     opened: u64,
 }
 
 struct Entry {
     session: Session,
+    in_handshakes: bool,
     in_to_advance: bool,
     in_to_flush: bool,
     /// It does nothing until it has reached its new shard.
@@ -45,13 +53,43 @@ impl Sessions {
         self.opened += 1;
         let id = SessionId::new(context.outbox.shard(), self.opened);
         self.insert(id, Session::new(id, endpoints, context.now));
+        if self.handshakes.len() > HANDSHAKES_MAX.div_ceil(context.outbox.shard_count()) {
+            let cause =
+                format!("the limit on unfinished handshakes ({HANDSHAKES_MAX}) is reached, and this is the oldest");
+            self.drop_oldest_handshake(Duration::ZERO, &cause, context.now);
+        }
         id
     }
 
+    pub(super) fn drop_slow_handshakes(&mut self, now: Timestamp) {
+        let cause = "the handshake has taken over 1 s, and the limit on open files leaves no room for a newcomer";
+        while self.drop_oldest_handshake(HANDSHAKE_PATIENCE, cause, now) {}
+    }
+
+    /// Returns false if there is none of this age.
+    fn drop_oldest_handshake(&mut self, age_min: Duration, cause: &str, now: Timestamp) -> bool {
+        let Some(&id) = self.handshakes.first() else { return false };
+        if let Some(since) = self.get(id).and_then(|session| session.in_handshake_since()) {
+            if now.since(since) < age_min {
+                return false;
+            }
+            self.touch(id).into_iter().for_each(|session| session.drop_because(cause, now));
+        }
+        self.handshakes.remove(&id)
+    }
+
     pub(super) fn insert(&mut self, id: SessionId, session: Session) {
+        let in_handshakes = session.in_handshake_since().is_some() && self.handshakes.insert(id);
         self.all.insert(
             id,
-            Box::new(Entry { session, in_to_advance: false, in_to_flush: false, is_leaving: false, scheduled: None }),
+            Box::new(Entry {
+                session,
+                in_handshakes,
+                in_to_advance: false,
+                in_to_flush: false,
+                is_leaving: false,
+                scheduled: None,
+            }),
         );
         self.touch(id);
     }
@@ -121,7 +159,12 @@ impl Sessions {
         let entry = self.all.get_mut(&id)?;
         entry.in_to_flush = false;
         let has_work = entry.session.wrote(size, context);
+        if entry.in_handshakes && entry.session.in_handshake_since().is_none() {
+            entry.in_handshakes = false;
+            self.handshakes.remove(&id);
+        }
         if entry.session.has_ended() {
+            entry.session.leave_shard(context);
             self.deadlines.cancel(id, entry.scheduled);
             self.all.remove(&id);
             context.traffic.churn.connections_closed += 1;
@@ -136,6 +179,7 @@ impl Sessions {
             && let Some(shard) = entry.session.better_shard(context)
         {
             entry.is_leaving = true;
+            entry.session.leave_shard(context);
             self.deadlines.cancel(id, entry.scheduled.take());
             return Some(shard);
         }

@@ -23,7 +23,9 @@ impl Catalog {
 
     pub(super) fn put(&mut self, record: &Record, changes: &mut Vec<Change>) -> Result<(), Exception> {
         match record {
-            Record::Policy(policy) => policy.check()?,
+            Record::Policy(policy) => Pattern::check_sizes([&policy.pattern]).and_then(|()| policy.check())?,
+            Record::Permission(it) => Pattern::check_sizes([&it.configure, &it.write, &it.read])?,
+            Record::TopicPermission(it) => Pattern::check_sizes([&it.write, &it.read])?,
             Record::Vhost(spec) if spec.name.as_short() == DEFAULT_VHOST => {
                 changes.push(Change::Erase(Record::NoDefaultVhost));
             }

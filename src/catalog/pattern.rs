@@ -6,6 +6,7 @@ use crate::amqp::{Exception, ReplyCode, ShortStr};
 
 /// Patterns may look ahead, as RabbitMQ's do, and so may backtrack. One that needs more steps does not match.
 const BACKTRACK_LIMIT: usize = 100_000;
+const SIZE_MAX: usize = 64 << 10;
 
 #[derive(Clone)]
 pub enum Pattern {
@@ -22,6 +23,13 @@ impl Pattern {
                 ReplyCode::PreconditionFailed.because(format_args!("invalid pattern '{text}': {error}"))
             }),
         }
+    }
+
+    /// For new patterns only: one that an earlier release has stored must still open.
+    pub(super) fn check_sizes<const COUNT: usize>(texts: [&str; COUNT]) -> Result<(), Exception> {
+        let Some(size) = texts.into_iter().map(str::len).find(|size| *size > SIZE_MAX) else { return Ok(()) };
+        let refusal = format_args!("a pattern of {size} bytes is over the limit on pattern size ({SIZE_MAX})");
+        Err(ReplyCode::PreconditionFailed.because(refusal))
     }
 
     /// In a permission, the empty pattern allows nothing.

@@ -5,6 +5,7 @@ mod completions;
 mod consume;
 mod doctor;
 mod json;
+mod log_throttle;
 mod logging;
 mod manage;
 mod perf;

@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 use super::tls::Tls;
 use crate::{
     model::{Name, SessionId},
-    session::{Output, Wish},
+    session::{Output, Share, Wish},
 };
 
 const SLICES_MAX: usize = 64;
@@ -20,6 +20,8 @@ const READ_SIZE: usize = 256 << 10;
 /// For messages from [`QUICK_MESSAGE_MIN`] on, of which even this much is soon dealt with.
 pub(super) const READ_SIZE_MAX: usize = 512 << 10;
 const QUICK_MESSAGE_MIN: u64 = 512;
+/// Leaves room for a whole record beside what one read brings.
+const TLS_READ_SIZE_MIN: usize = 64 << 10;
 
 pub(super) struct Connection {
     socket: Socket,
@@ -29,32 +31,40 @@ pub(super) struct Connection {
     /// The last wish that was carried out.
     state: Wish,
     read_size: usize,
+    descriptor: Share,
 }
 
 /// A connection that no shard has yet.
 pub(super) struct Detached {
     pub(super) stream: TcpStream,
     pub(super) tls: Option<Box<Tls>>,
+    pub(super) descriptor: Share,
 }
 
 impl Connection {
-    pub(super) fn attach(Detached { stream, tls }: Detached, id: SessionId, reactor: &Reactor) -> io::Result<Self> {
+    pub(super) fn attach(
+        Detached { stream, tls, descriptor }: Detached,
+        id: SessionId,
+        reactor: &Reactor,
+    ) -> io::Result<Self> {
         let owes_client_name = tls.as_ref().is_some_and(|tls| tls.is_handshaking());
         let socket = reactor.register(stream, id.0)?;
-        Ok(Self { socket, owes_client_name, tls, state: Wish::Read, read_size: READ_SIZE })
+        Ok(Self { socket, owes_client_name, tls, state: Wish::Read, read_size: READ_SIZE, descriptor })
     }
 
     pub(super) fn detach(self) -> Detached {
-        Detached { stream: self.socket.detach(), tls: self.tls }
+        Detached { stream: self.socket.detach(), tls: self.tls, descriptor: self.descriptor }
     }
 
     /// Gives what has arrived, which may be nothing. The end of the stream is an error.
-    pub(super) fn read<'a>(&mut self, buffer: &'a mut [u8], wish: Wish) -> io::Result<&'a [u8]> {
-        if wish == Wish::Pause {
+    pub(super) fn read<'a>(&mut self, buffer: &'a mut [u8], wish: Wish, size_max: usize) -> io::Result<&'a [u8]> {
+        // A session that has just left for another shard is unknown here, but its input must travel with the socket.
+        if matches!(wish, Wish::Pause | Wish::HangUp) {
             self.state = Wish::Pause;
             return Ok(&[]);
         }
-        let buffer = &mut buffer[..self.read_size];
+        let size_max = if self.tls.is_some() { size_max.max(TLS_READ_SIZE_MIN) } else { size_max };
+        let buffer = &mut buffer[..self.read_size.min(size_max)];
         let read = match &mut self.tls {
             Some(tls) => tls.read(&mut self.socket, buffer),
             None => self.socket.read(buffer),
@@ -120,5 +130,34 @@ fn unless_blocked<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     match result {
         Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(None),
         result => result.map(Some),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::TcpListener;
+
+    use shardmq_shards::{Shards, usable_cpus};
+
+    use super::*;
+
+    #[test]
+    fn input_for_a_session_that_is_not_here_stays_in_the_socket() {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let mut client = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        client.write_all(b"frames").unwrap();
+        let (stream, _) = listener.accept().unwrap();
+        stream.peek(&mut [0]).unwrap();
+
+        let (report, reads) = flume::unbounded();
+        let task = async move |reactor: Reactor| {
+            let detached = Detached { stream, tls: None, descriptor: Share::default() };
+            let mut connection = Connection::attach(detached, SessionId(1), &reactor).unwrap();
+            for wish in [Wish::HangUp, Wish::Read] {
+                report.send(connection.read(&mut [0; 64], wish, 64).unwrap().to_vec()).unwrap();
+            }
+        };
+        Shards::start(&usable_cpus().unwrap(), [task]).unwrap().join();
+        assert_eq!(reads.iter().collect::<Vec<_>>(), [&b""[..], b"frames"]);
     }
 }

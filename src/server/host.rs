@@ -1,10 +1,21 @@
 //! What the machine gives this process.
 
-use std::{fs, path::Path};
+use std::{
+    fs::{self, File},
+    os::unix::fs::FileExt,
+    path::Path,
+    sync::LazyLock,
+};
 
-use rustix::process::{Resource, getrlimit};
+use rustix::{
+    io::Errno,
+    process::{Resource, getrlimit},
+};
 
 use crate::admin::Usage;
+
+/// Stays open, so that it can be read when no descriptor is left.
+static MEMORY_FIGURES: LazyLock<Option<File>> = LazyLock::new(|| File::open("/proc/self/statm").ok());
 
 /// The RAM, or the lowest limit of the cgroups that the process is in.
 pub fn memory_size() -> u64 {
@@ -17,15 +28,32 @@ pub(super) fn node_name() -> String {
     format!("shardmq@{}", rustix::system::uname().nodename().to_string_lossy())
 }
 
-pub(super) fn usage(disk_free: u64) -> Usage {
-    let sizes = fs::read_to_string("/proc/self/statm").unwrap_or_default();
+pub(super) fn usage(disk_free: u64, is_below_connection_limit: bool) -> Usage {
+    let mut sizes = [0; 128];
+    let size = MEMORY_FIGURES.as_ref().and_then(|file| file.read_at(&mut sizes, 0).ok()).unwrap_or(0);
+    let sizes = String::from_utf8_lossy(&sizes[..size]);
     let resident_pages: u64 = sizes.split(' ').nth(1).and_then(|pages| pages.parse().ok()).unwrap_or(0);
+    let (open_files, open_files_max) = (open_files(), open_files_max());
     Usage {
         memory: resident_pages * rustix::param::page_size() as u64,
-        open_files: fs::read_dir("/proc/self/fd").map_or(0, |entries| entries.count() as u64),
-        open_files_max: getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX),
+        open_files,
+        open_files_max,
+        takes_connections: is_below_connection_limit && open_files < open_files_max,
         disk_free,
     }
+}
+
+pub(super) fn open_files() -> u64 {
+    LazyLock::force(&MEMORY_FIGURES);
+    match fs::read_dir("/proc/self/fd") {
+        Ok(entries) => entries.count() as u64,
+        Err(error) if Errno::from_io_error(&error) == Some(Errno::MFILE) => open_files_max(),
+        Err(_) => 0,
+    }
+}
+
+pub(super) fn open_files_max() -> u64 {
+    getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)
 }
 
 fn cgroup_memory_limit(root: &Path, groups: &str) -> u64 {

@@ -29,7 +29,7 @@ use tokio::{
 use tokio_rustls::TlsAcceptor;
 use tower_http::normalize_path::NormalizePath;
 
-use super::{Certificates, Clock, DataDir, Envelope, catalog_writer, host, send_batches};
+use super::{Certificates, Clock, DataDir, Door, Envelope, catalog_writer, host, send_batches};
 use crate::{
     admin::{self, Node, Operator, Peer, SyncTimes, Usage, Visit, Wiring},
     catalog::Catalog,
@@ -57,6 +57,7 @@ pub(super) struct Lines {
     pub(super) mesh: Mesh<Envelope>,
     pub(super) folder: Arc<DataDir>,
     pub(super) sync_times: Vec<Arc<Mutex<SyncTimes>>>,
+    pub(super) door: Arc<Door>,
     pub(super) certificates: Option<Arc<Certificates>>,
 }
 
@@ -73,7 +74,7 @@ impl Http {
             .max_blocking_threads(4)
             .thread_name("http-work")
             .build()?;
-        let certificates = lines.certificates.clone();
+        let (certificates, door) = (lines.certificates.clone(), lines.door.clone());
         let operator = Arc::new(Operator::new(node, lines));
         let (stop, stopped) = oneshot::channel();
         let adopt = |(listener, tls): (TcpListener, bool)| {
@@ -86,7 +87,7 @@ impl Http {
             give_way_to_shards(NICENESS);
             let service = admin::service(operator.clone());
             for (listener, certificates) in listeners {
-                runtime.spawn(accept(listener, certificates, service.clone()));
+                runtime.spawn(accept(listener, certificates, door.clone(), service.clone()));
             }
             runtime.spawn(async move {
                 while let Ok(Envelope::Batch(batch)) = mail.recv_async().await {
@@ -111,6 +112,7 @@ impl Drop for Http {
 async fn accept(
     listener: tokio::net::TcpListener,
     certificates: Option<Arc<Certificates>>,
+    door: Arc<Door>,
     service: NormalizePath<Router>,
 ) {
     let places = Arc::new(Semaphore::new(CONNECTIONS_MAX));
@@ -119,6 +121,12 @@ async fn accept(
         let Ok((stream, peer)) = listener.accept().await else {
             tokio::time::sleep(RETRY_DELAY).await;
             continue;
+        };
+        let descriptor = loop {
+            match door.admit_http() {
+                Some(descriptor) => break descriptor,
+                None => tokio::time::sleep(RETRY_DELAY).await,
+            }
         };
         let (tls, service) = (certificates.as_deref().map(|it| TlsAcceptor::from(it.current())), service.clone());
         tokio::spawn(async move {
@@ -131,7 +139,7 @@ async fn accept(
                     }
                 }
             }
-            drop(place);
+            drop((place, descriptor));
         });
     }
 }
@@ -175,7 +183,7 @@ impl Wiring for Lines {
     }
 
     fn usage(&self) -> Usage {
-        host::usage(self.folder.free_space().unwrap_or(0))
+        host::usage(self.folder.free_space().unwrap_or(0), self.door.is_open())
     }
 
     fn sync_times(&self, shard: ShardId) -> SyncTimes {

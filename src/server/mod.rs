@@ -8,6 +8,7 @@ mod connection;
 mod data_dir;
 mod disk_threads;
 mod disk_watch;
+mod door;
 mod host;
 mod http;
 mod logins;
@@ -36,6 +37,7 @@ use self::{
     clock::Clock,
     disk_threads::{DiskContext, DiskThreads},
     disk_watch::DiskWatch,
+    door::Door,
     http::{Http, Lines},
     shard_loop::{ShardLoop, Wiring},
 };
@@ -50,7 +52,7 @@ use crate::{
     broker::{Inheritance, Queues, Shard, Traveller},
     catalog::Catalog,
     mail::{Batch, Outbox},
-    session::{Context, Endpoints},
+    session::{Context, Endpoints, Pools, Share},
     store::{self, CatalogFile, Disk, InheritedJournals, JournalSeries, Limits, Report, StoreError},
 };
 
@@ -77,7 +79,9 @@ enum Envelope {
     /// Why publishers must wait, or that they need not any more.
     Alarm(Option<&'static str>),
     Visit(Visit),
-    Connection(TcpStream, Box<Endpoints>, Option<Arc<ServerConfig>>),
+    Connection(TcpStream, Share, Box<Endpoints>, Option<Arc<ServerConfig>>),
+    /// A new connection waits for one.
+    DescriptorWanted,
     /// Without a connection if that has just failed.
     Traveller(Box<Traveller>, Option<connection::Detached>),
     /// Close every connection, and drop the sender when none is left. Other shards may still need this one.
@@ -111,6 +115,7 @@ impl Server {
         let (catalog_requests, catalog_writer) = writer.spawn()?;
 
         let (clock, run, limits) = (Clock::start(), rand::random(), Limits::new(config.memory_limit, shard_count));
+        let pools = Pools::new(config.memory_limit, shard_count);
         let (logins, login_checker) = logins::spawn(mesh.clone(), clock)?;
         let (mut tasks, mut disk_threads) = (Vec::new(), Vec::new());
         let sync_times: Vec<_> = (0..shard_count).map(|_| Arc::default()).collect();
@@ -127,14 +132,16 @@ impl Server {
             disk_threads.push(threads);
             let queues = Queues::new(id, limits, inheritance, &published.load(), clock.now());
             let outbox = Outbox::new(id, shard_count);
-            let shard =
-                Shard::new(Context::new(published.load_full(), outbox, config.sessions, rand::make_rng()), queues);
+            let mut context = Context::new(published.load_full(), outbox, config.sessions, rand::make_rng());
+            context.pools = pools.clone();
+            let shard = Shard::new(context, queues);
             let (catalog, catalog_requests) = (Cache::new(published.clone()), catalog_requests.clone());
             let wiring =
                 Wiring { inbox, mesh: mesh.clone(), catalog, catalog_requests, logins: logins.clone(), disk, clock };
             tasks.push(async move |reactor| ShardLoop::new(shard, reactor, wiring).run().await);
         }
         let shards = Shards::start(&config.cpus, tasks)?;
+        let door = Arc::new(Door::new(pools.connections, listeners.amqp.len(), mesh.clone()));
 
         let node = Node {
             name: host::node_name(),
@@ -153,14 +160,14 @@ impl Server {
             mesh: mesh.clone(),
             folder: folder.clone(),
             sync_times,
+            door: door.clone(),
             certificates: certificates.clone(),
         };
         let for_http: Vec<_> = listeners.http.into_iter().map(|(listener, tls)| (listener.into(), tls)).collect();
         let http = (!for_http.is_empty()).then(|| Http::spawn(for_http, node, lines, operator_mail)).transpose()?;
-        let acceptors = listeners
-            .amqp
-            .into_iter()
-            .map(|(listener, tls)| deal_connections(listener, certificates.clone().filter(|_| tls), mesh.clone()));
+        let acceptors = listeners.amqp.into_iter().map(|(listener, tls)| {
+            deal_connections(listener, certificates.clone().filter(|_| tls), door.clone(), mesh.clone())
+        });
         let acceptors = acceptors.collect::<io::Result<_>>()?;
         Ok(Self {
             addresses,
@@ -224,15 +231,24 @@ pub fn recover(disk: &dyn Disk, catalog: &Catalog, shard_count: usize) -> Result
 fn deal_connections(
     listener: Listener,
     certificates: Option<Arc<Certificates>>,
+    door: Arc<Door>,
     mesh: Mesh<Envelope>,
 ) -> io::Result<Acceptor> {
     let (mut next_shard, address) = (0, listener.address());
     listener.accept_with(move |stream, peer| {
+        let Some(descriptor) = door.admit_amqp() else {
+            return tracing::warn!(%peer, cause = "the limit on open files is reached", "closing connection");
+        };
         let endpoints =
             Endpoints { peer, local: stream.local_addr().unwrap_or(address), is_tls: certificates.is_some() };
         mesh.send(
             next_shard,
-            Envelope::Connection(stream, Box::new(endpoints), certificates.as_deref().map(Certificates::current)),
+            Envelope::Connection(
+                stream,
+                descriptor,
+                Box::new(endpoints),
+                certificates.as_deref().map(Certificates::current),
+            ),
         );
         next_shard = (next_shard + 1) % mesh.shard_count();
     })

@@ -17,7 +17,7 @@ use crate::{
     broker::Shard,
     catalog::Catalog,
     model::{IdMap, SessionId},
-    session::{Endpoints, Wish},
+    session::{Endpoints, Share, Wish},
 };
 
 /// With many busy sockets, the shard works on this much input while it is still in the cache.
@@ -96,7 +96,10 @@ impl ShardLoop {
                 Envelope::Report(report) => self.shard.receive_report(report),
                 Envelope::Alarm(reason) => self.shard.set_alarm(reason),
                 Envelope::Visit(visit) => visit(&mut self.shard),
-                Envelope::Connection(stream, endpoints, tls) => self.adopt(stream, *endpoints, tls),
+                Envelope::Connection(stream, descriptor, endpoints, tls) => {
+                    self.adopt(stream, descriptor, *endpoints, tls)
+                }
+                Envelope::DescriptorWanted => self.shard.drop_slow_handshakes(),
                 Envelope::Traveller(traveller, connection) => {
                     let id = traveller.id;
                     self.shard.welcome(*traveller);
@@ -112,11 +115,15 @@ impl ShardLoop {
         ControlFlow::Continue(())
     }
 
-    fn adopt(&mut self, stream: TcpStream, endpoints: Endpoints, tls: Option<Arc<ServerConfig>>) {
+    fn adopt(&mut self, stream: TcpStream, descriptor: Share, endpoints: Endpoints, tls: Option<Arc<ServerConfig>>) {
         let id = self.shard.connect(endpoints);
         self.attach(
             id,
-            tls.map(|config| Tls::new(config).map(Box::new)).transpose().map(|tls| Detached { stream, tls }),
+            tls.map(|config| Tls::new(config).map(Box::new)).transpose().map(|tls| Detached {
+                stream,
+                tls,
+                descriptor,
+            }),
         );
     }
 
@@ -130,7 +137,7 @@ impl ShardLoop {
     /// Gives the number of bytes.
     fn read_socket(&mut self, id: SessionId, buffer: &mut [u8]) -> usize {
         let Some(connection) = self.connections.get_mut(&id) else { return 0 };
-        match connection.read(buffer, self.shard.wish(id)) {
+        match connection.read(buffer, self.shard.wish(id), self.shard.input_size_max()) {
             Ok([]) => self.shard.touch(id),
             Ok(input) => {
                 if let Some(name) = connection.take_client_name() {

@@ -2,12 +2,15 @@
 
 use std::{sync::Arc, time::Duration};
 
-use super::{Affinity, Context, Introduction, Phase, Session, heartbeat::Heartbeat};
+use super::{Affinity, Context, Introduction, Phase, Pool, Session, Share, heartbeat::Heartbeat};
 use crate::amqp::{
     Exception, FRAME_OVERHEAD, LongStr, Method, PROTOCOL_HEADER, ReplyCode, ShortStr, Table, TableBuf, Value,
     method::{ConnectionOpenOk, ConnectionStart, ConnectionStartOk, ConnectionTune, ConnectionTuneOk},
 };
-use crate::catalog::{Limit, User};
+use crate::{
+    catalog::{Limit, User},
+    model::Timestamp,
+};
 
 pub(super) const TIME_LIMIT: Duration = Duration::from_secs(10);
 /// The specification's minimum.
@@ -50,6 +53,15 @@ pub(super) enum Step {
 }
 
 impl Session {
+    /// When it began, while it is not finished.
+    pub fn in_handshake_since(&self) -> Option<Timestamp> {
+        matches!(self.phase, Phase::Handshake { .. }).then_some(self.connected_at)
+    }
+
+    pub(super) fn miss_handshake_deadline(&mut self, now: Timestamp) {
+        self.drop_because("the handshake was not finished within 10 s", now);
+    }
+
     pub(super) fn greet(&mut self, header: &[u8], context: &Context) {
         if header != PROTOCOL_HEADER {
             self.link.output.raw(|out| out.extend_from_slice(&PROTOCOL_HEADER));
@@ -96,10 +108,11 @@ impl Session {
                 let (catalog, user) = (&context.catalog, &self.link.user.name);
                 let vhost = catalog.vhost(&open.vhost.into())?;
                 self.link.grants = vhost.grants_of(user)?.clone();
-                self.seats = Some([
+                let seats = [
                     catalog.take_seat(Limit::VhostConnections, &vhost.name)?,
                     catalog.take_seat(Limit::UserConnections, user)?,
-                ]);
+                ];
+                self.seats = Some((take_connection(&context.pools.connections)?, seats));
                 (self.link.vhost, self.link.vhost_id) = (vhost.name.clone(), vhost.id);
                 self.link.send(0, &ConnectionOpenOk {});
                 self.phase = Phase::Running;
@@ -127,6 +140,15 @@ impl Session {
         self.link.send(0, &OFFER);
         self.expect(Step::TuneOk);
     }
+}
+
+fn take_connection(connections: &Pool) -> Result<Share, Exception> {
+    connections.take_one().ok_or_else(|| {
+        ReplyCode::NotAllowed.because(format_args!(
+            "connection refused: node connection limit ({}) is reached; it follows the broker's limit on open files",
+            connections.max()
+        ))
+    })
 }
 
 fn has_capability(start: &ConnectionStartOk<'_>, name: &str) -> bool {

@@ -52,7 +52,13 @@ impl Session {
         if self.heartbeat.dead_at() <= now {
             let seconds = self.heartbeat.interval.as_secs();
             self.drop_because(format_args!("missed heartbeats from the client, at an interval of {seconds} s"), now);
-        } else if self.heartbeat.send_at() <= now {
+        } else {
+            self.send_heartbeat_if_due(now);
+        }
+    }
+
+    pub(super) fn send_heartbeat_if_due(&mut self, now: Timestamp) {
+        if !self.heartbeat.interval.is_zero() && self.heartbeat.send_at() <= now {
             self.heartbeat.sent(now);
             if self.link.output.is_empty() {
                 self.link.output.raw(|out| Frame { kind: FrameKind::Heartbeat, channel: 0, payload: &[] }.encode(out));

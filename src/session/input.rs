@@ -19,6 +19,7 @@ impl Session {
     /// Frames are read where they lie. Only what cannot be acted on yet is copied.
     pub fn receive(&mut self, mut input: &[u8], context: &mut Context) {
         self.heartbeat.received(context.now);
+        self.link.set_credit(context.credit());
         self.count_bytes(Flow::BytesIn, input.len(), context);
         while !self.unread.is_empty()
             && let size @ 1.. = self.missing().min(input.len())

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::{Affinity, Endpoints, Output, handshake::FRAME_MAX_MIN};
+use super::{Affinity, Endpoints, Output, claims::Claims, handshake::FRAME_MAX_MIN};
 use crate::{
     amqp::{
         Outgoing, ShortStr,
@@ -15,13 +15,15 @@ use crate::{
 };
 
 /// Published bytes that no queue has taken in yet. One message may overdraw it.
-const CREDIT: usize = 1 << 20;
+const CREDIT_MAX: usize = 1 << 20;
+/// What is left of that while the shard has read much more than its queues can take.
+const CREDIT_MIN: usize = 16 << 10;
 /// Frames that wait for their channel to finish an operation.
 const HELD_MAX: usize = 256 << 10;
 /// Unsent output other than deliveries: returns, confirms, replies. Deliveries must not count, or a client
 /// that reads only between its own writes would deadlock.
 const REPLIES_MAX: usize = 1 << 20;
-/// Queues get their window back once the output is this short.
+/// Queues get their window back once the output is this short, and all but an eighth of the window is written.
 const DRAINED_MAX: usize = 128 << 10;
 
 pub(super) struct Link {
@@ -38,6 +40,7 @@ pub(super) struct Link {
     pub(super) wants_blocked_notices: bool,
     pub(super) output: Output,
     pub(super) affinity: Affinity,
+    pub(super) claims: Claims,
     pub(super) credit_used: usize,
     pub(super) held_size: usize,
     /// Channels with publishes for which they have not yet asked a receipt.
@@ -49,8 +52,18 @@ pub(super) struct Link {
     /// The socket is gone, so publishes that an alarm holds up are given up.
     pub(super) is_disconnected: bool,
     pub(super) is_blocked: bool,
+    /// Since when it has kept its queues' windows shut, and has made no progress.
+    pub(super) stalled_since: Option<Timestamp>,
+    credit: usize,
+    held_max: usize,
     owed: SmallVec<[(ShardId, usize); 2]>,
     delivered_size: usize,
+}
+
+/// The credit of a shard's connections while it has this much room for input.
+#[inline]
+pub(super) fn credit_for(room: usize) -> usize {
+    (room / 4).clamp(CREDIT_MIN, CREDIT_MAX)
 }
 
 impl Link {
@@ -68,6 +81,7 @@ impl Link {
             wants_blocked_notices: false,
             output: Output::new(FRAME_MAX_MIN),
             affinity: Affinity::NONE,
+            claims: Claims::default(),
             credit_used: 0,
             held_size: 0,
             unsealed: Vec::new(),
@@ -75,6 +89,9 @@ impl Link {
             refuses_deliveries: false,
             is_disconnected: false,
             is_blocked: false,
+            stalled_since: None,
+            credit: CREDIT_MAX,
+            held_max: HELD_MAX,
             owed: SmallVec::new(),
             delivered_size: 0,
         }
@@ -104,8 +121,13 @@ impl Link {
     }
 
     #[inline]
+    pub(super) fn set_credit(&mut self, credit: usize) {
+        (self.credit, self.held_max) = (if self.claims.is_waiting() { 0 } else { credit }, credit.min(HELD_MAX));
+    }
+
+    #[inline]
     pub(super) fn takes_input(&self) -> bool {
-        self.credit_used < CREDIT && self.held_size < HELD_MAX && !self.is_congested()
+        self.credit_used < self.credit && self.held_size < self.held_max && !self.is_congested()
     }
 
     /// The client leaves its replies unread.
@@ -124,11 +146,14 @@ impl Link {
         }
     }
 
-    pub(super) fn take_drained(&mut self) -> SmallVec<[(ShardId, usize); 2]> {
-        if self.output.len() > DRAINED_MAX {
+    /// The socket has just taken `size` bytes.
+    pub(super) fn take_drained(&mut self, size: usize, now: Timestamp) -> SmallVec<[(ShardId, usize); 2]> {
+        let withholds = self.claims.withholds_credit;
+        if withholds || self.output.len() > DRAINED_MAX.min(self.delivered_size / 8) {
+            self.stalled_since = self.stalled_since.filter(|_| size == 0 || withholds).or(Some(now));
             return SmallVec::new();
         }
-        self.delivered_size = 0;
+        (self.delivered_size, self.stalled_since) = (0, None);
         std::mem::take(&mut self.owed)
     }
 }

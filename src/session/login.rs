@@ -96,9 +96,13 @@ impl Session {
     }
 
     pub(super) fn decide(&mut self, login: Login, is_verified: bool, now: Timestamp) {
-        let Phase::Handshake { .. } = self.phase else { return };
+        let Phase::Handshake { deadline, .. } = self.phase else { return };
         if let Some(user) = login.user.filter(|_| is_verified) {
             return self.admit(user);
+        }
+        if now >= deadline {
+            // The password may not have been looked at, and clients do not try again after a refusal.
+            return self.miss_handshake_deadline(now);
         }
         // A name that is no user's may be a password in the wrong field, so it is not repeated.
         let is_guest = login.name.as_short() == GUEST;

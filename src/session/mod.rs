@@ -6,6 +6,7 @@
 
 mod affinity;
 mod channel;
+mod claims;
 mod ending;
 mod handshake;
 mod heartbeat;
@@ -13,6 +14,7 @@ mod input;
 mod link;
 mod login;
 mod output;
+mod pool;
 mod report;
 mod traffic;
 
@@ -31,6 +33,7 @@ pub use self::{
     channel::BODY_SIZE_MAX,
     handshake::{COMPATIBILITY_LEVEL, Identity, PROPERTIES_SIZE_MAX},
     output::Output,
+    pool::{Pool, Pools, Share},
     report::{ChannelReport, ConsumerReport, Endpoints, Introduction, SessionReport},
     traffic::{Churn, Publishes, Traffic},
 };
@@ -40,6 +43,11 @@ use crate::{
     mail::{Event, Outbox, ParcelReader, Reply, Request},
     model::{ConsumerId, Flow, IdMap, Meter, Name, QueueAddress, SessionId, ShardId, Timestamp},
 };
+
+/// A tick that comes later than this shows that the broker stood still.
+const LATENESS_MAX: Duration = Duration::from_millis(250);
+/// It then reads what its clients sent meanwhile, before it holds their silence against them.
+const CATCHING_UP_TIME: Duration = Duration::from_secs(1);
 
 #[derive(Debug, Clone, Copy)]
 pub struct Settings {
@@ -64,6 +72,10 @@ pub struct Context {
     /// Why publishers must wait, while they must.
     pub alarm: Option<&'static str>,
     pub traffic: Traffic,
+    /// Without bounds, unless they are replaced before the first connection.
+    pub pools: Pools,
+    /// What the shard has read and no queue has taken in.
+    intake: usize,
     settings: Settings,
     random: StdRng,
     consumers_started: u64,
@@ -82,8 +94,12 @@ pub struct Session {
     login: Option<Box<Login>>,
     introduction: Arc<Introduction>,
     connected_at: Timestamp,
-    /// Of its vhost and of its user, while it is open.
-    seats: Option<[Seat; 2]>,
+    /// Of the broker, of its vhost and of its user, while it is open.
+    seats: Option<(Share, [Seat; 2])>,
+    /// Its part of the shard's.
+    intake: usize,
+    /// No deadline counts before this.
+    excused_until: Timestamp,
     meter: Meter,
 }
 
@@ -124,11 +140,19 @@ impl Context {
             outbox,
             alarm: None,
             traffic: Traffic::default(),
+            pools: Pools::new(u64::MAX, 1),
+            intake: 0,
             settings,
             random,
             consumers_started: 0,
             routes: Vec::new(),
         }
+    }
+
+    /// How much each connection may now publish ahead of its queues.
+    #[inline]
+    pub fn credit(&self) -> usize {
+        link::credit_for(self.pools.intake_max.saturating_sub(self.intake))
     }
 
     fn generate_name(&mut self, prefix: &str) -> Name {
@@ -154,6 +178,8 @@ impl Session {
             introduction: Arc::default(),
             connected_at: now,
             seats: None,
+            intake: 0,
+            excused_until: Timestamp::default(),
             meter: Meter::default(),
         }
     }
@@ -174,6 +200,8 @@ impl Session {
 
     /// Does the work that the last calls have made possible. Call it once after any number of them.
     pub fn advance(&mut self, context: &mut Context) {
+        self.link.settle_claims(context);
+        self.link.set_credit(context.credit());
         self.read_unread(context);
         self.advance_ending(context);
         for number in self.link.unsealed.drain(..) {
@@ -181,6 +209,12 @@ impl Session {
                 channel.request_receipts(context);
             }
         }
+        self.count_intake(self.link.credit_used + self.link.held_size + self.unread.len(), context);
+    }
+
+    /// Call it when the session has ended, or is about to move.
+    pub fn leave_shard(&mut self, context: &mut Context) {
+        self.count_intake(0, context);
     }
 
     /// The alarm is over.
@@ -204,7 +238,8 @@ impl Session {
                 self.heartbeat.received(context.now);
             }
         }
-        for (shard, cost) in self.link.take_drained() {
+        self.link.settle_claims(context);
+        for (shard, cost) in self.link.take_drained(size, context.now) {
             context.outbox.request(shard, Request::Drained { session: self.link.id, cost });
         }
         let is_congested = self.link.is_congested();
@@ -236,20 +271,32 @@ impl Session {
 
     /// When `tick` is next due.
     pub fn deadline(&self) -> Option<Timestamp> {
+        self.first_due().map(|due| due.max(self.excused_until))
+    }
+
+    fn first_due(&self) -> Option<Timestamp> {
         match &self.phase {
             Phase::Handshake { deadline, .. } => Some(*deadline),
-            Phase::Running => self.heartbeat.deadline().into_iter().chain(self.link.ack_check_at).min(),
+            Phase::Running => [self.heartbeat.deadline(), self.link.ack_check_at, self.link.claims.review_at]
+                .into_iter()
+                .flatten()
+                .min(),
             Phase::Ending(ending) => ending.deadline(),
         }
     }
 
     pub fn tick(&mut self, context: &mut Context) {
         let now = context.now;
-        if self.deadline().is_none_or(|deadline| deadline > now) {
-            return;
+        let Some(due) = self.first_due().filter(|due| self.excused_until.max(*due) <= now) else { return };
+        if now.since(due) > LATENESS_MAX && due > self.excused_until {
+            self.excused_until = now + CATCHING_UP_TIME;
+            return self.send_heartbeat_if_due(now);
         }
         match &self.phase {
-            Phase::Handshake { .. } => self.drop_because("the handshake was not finished within 10 s", now),
+            Phase::Handshake { .. } => self.miss_handshake_deadline(now),
+            Phase::Running if self.link.claims.review_at.take_if(|due| *due <= now).is_some() => {
+                self.review_claims(context)
+            }
             Phase::Running if self.link.ack_check_at.take_if(|due| *due <= now).is_some() => {
                 self.channels.values_mut().for_each(|channel| channel.check_acks(&mut self.link, now));
                 self.advance_channels(context);
@@ -257,6 +304,10 @@ impl Session {
             Phase::Running => self.check_heartbeat(now),
             Phase::Ending(_) => self.hang_up(now),
         }
+    }
+
+    fn count_intake(&mut self, size: usize, context: &mut Context) {
+        context.intake = context.intake + size - std::mem::replace(&mut self.intake, size);
     }
 
     fn count_bytes(&mut self, flow: Flow, size: usize, context: &mut Context) {

@@ -52,7 +52,8 @@ def shared_server(shards, tmp_path_factory):
     if AMQP_URL:
         yield None
         return
-    server = Server(tmp_path_factory.mktemp("data"), shards).start()
+    # At this level no line is left out of the log, however many cases have come before.
+    server = Server(tmp_path_factory.mktemp("data"), shards, env={"RUST_LOG": "info,shardmq::session=debug"}).start()
     yield server
     server.stop()
 

@@ -9,8 +9,6 @@ use super::{Answer, Call, Refusal, call::found};
 use crate::{admin::json::joined, model::parse_duration};
 
 const ANSWER_TIME_MAX: Duration = Duration::from_secs(5);
-/// The broker needs some descriptors for its own files.
-const FILES_FREE_MIN: u64 = 32;
 
 pub(super) async fn shards_answer(call: Call) -> Answer {
     let answered = tokio::time::timeout(ANSWER_TIME_MAX, call.operator.shard_reports()).await;
@@ -30,10 +28,9 @@ pub(super) async fn named_node(call: Call) -> Answer {
 }
 
 pub(super) async fn has_room(call: Call) -> Answer {
-    let usage = call.operator.wiring.usage();
-    match usage.open_files + FILES_FREE_MIN > usage.open_files_max {
-        true => verdict(Some("no file descriptors are left for connections"), json!({})),
-        false => shards_answer(call).await,
+    match call.operator.wiring.usage().takes_connections {
+        false => verdict(Some("no file descriptors are left for connections"), json!({})),
+        true => shards_answer(call).await,
     }
 }
 

@@ -3,7 +3,7 @@
 //! A channel stops its consumers, hands back what it holds, and waits until every shard that it worked with
 //! has taken that in. Only then does the client hear of the close, so it can rely on all of this.
 
-use super::{Channel, Context, Fault, Link, State};
+use super::{Channel, Context, Fault, Link, State, holding::CHANNEL_SIZE};
 use crate::{
     amqp::{Exception, Frame, FrameKind, Method, MethodId, ReplyCode, ShortStr, method::*},
     catalog::Limit,
@@ -51,7 +51,14 @@ impl Channel {
         Ok(())
     }
 
-    pub(super) fn close_because(&mut self, fault: Fault, link: &Link) {
+    /// For a fault that time has brought, and no frame.
+    pub(in crate::session) fn close_if_open(&mut self, fault: Fault, link: &Link) {
+        if matches!(self.state, State::Open) {
+            self.close_because(fault, link);
+        }
+    }
+
+    fn close_because(&mut self, fault: Fault, link: &Link) {
         let (peer, channel) = (link.endpoints.peer, self.address.number);
         tracing::info!(%peer, channel, cause = fault.exception.to_string(), "closing channel");
         self.begin_closing(Cause::Fault(Box::new(fault)));
@@ -69,6 +76,7 @@ impl Channel {
             (_, Some(ChannelCloseOk::ID)) => self.state = State::Closed,
             (_, Some(ChannelOpen::ID)) => {
                 Method::decode(frame.payload)?;
+                link.claims.register(CHANNEL_SIZE, context)?;
                 self.seat = Some(context.catalog.take_seat(Limit::UserChannels, &link.user.name)?);
                 context.traffic.churn.channels_opened += 1;
                 self.state = State::Open;
@@ -123,6 +131,7 @@ impl Channel {
     }
 
     fn begin_closing(&mut self, cause: Cause) {
+        self.incoming = None;
         self.state = State::Closing(Closing { stage: Stage::NotBegun, answers_missing: 0, cause });
     }
 
@@ -138,6 +147,7 @@ impl Channel {
         *self = Self {
             held: std::mem::take(&mut self.held),
             abandoned: self.abandoned,
+            holdings: self.holdings,
             ..Self::new(self.address, self.vhost_id)
         };
         match cause {

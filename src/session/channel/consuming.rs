@@ -6,13 +6,19 @@ use super::{Channel, Context, Link, Operation, direct_reply::PSEUDO_QUEUE, ledge
 use crate::{
     amqp::{Exception, ReplyCode, TableBuf, method::*},
     catalog::{Argument, QueueEntry, Resource},
-    mail::{ConsumerOptions, Delivery, Outcome, ParcelReader, Question, Reply, Span},
+    mail::{ConsumerOptions, Delivery, Outcome, ParcelReader, Question, Reply, Span, cost_of_get},
     model::{ConsumerId, Flow, IdMap, Name, QueueAddress},
     session::ConsumerReport,
 };
 
+const CONSUMERS_MAX: usize = 100_000;
+/// What a consumer takes here and in its queue, besides its tag and its arguments.
+const CONSUMER_SIZE: usize = 384;
+
 #[derive(Default)]
 pub(super) struct Subscriptions {
+    /// The memory that they take.
+    pub(super) size: usize,
     by_id: IdMap<ConsumerId, Subscription>,
     by_tag: HashMap<Name, ConsumerId>,
     /// Deliveries that came while the channel was closing. They go back once their consumers have stopped,
@@ -41,7 +47,15 @@ pub(super) struct NewConsumer {
     arguments: TableBuf,
 }
 
+fn size_of_consumer(tag: &Name, arguments: &TableBuf) -> usize {
+    CONSUMER_SIZE + tag.as_bytes().len() + arguments.size()
+}
+
 impl Subscriptions {
+    pub(super) fn len(&self) -> usize {
+        self.by_id.len()
+    }
+
     pub(super) fn queue_of(&self, consumer: ConsumerId) -> Option<QueueAddress> {
         self.by_id.get(&consumer).map(|subscription| subscription.queue)
     }
@@ -74,7 +88,8 @@ impl Subscriptions {
     }
 
     fn remove(&mut self, consumer: ConsumerId) -> Option<Name> {
-        let tag = self.by_id.remove(&consumer)?.tag;
+        let Subscription { tag, arguments, .. } = self.by_id.remove(&consumer)?;
+        self.size -= size_of_consumer(&tag, &arguments);
         self.by_tag.remove(&tag);
         Some(tag)
     }
@@ -84,12 +99,16 @@ impl Channel {
     pub(super) fn consume(
         &mut self,
         method: BasicConsume<'_>,
-        link: &Link,
+        link: &mut Link,
         context: &mut Context,
     ) -> Result<(), Exception> {
         let BasicConsume { consumer_tag, no_ack, exclusive, .. } = method;
         if self.subscriptions.by_tag.contains_key(consumer_tag.as_bytes()) {
             return Err(ReplyCode::NotAllowed.because(format_args!("attempt to reuse consumer tag '{consumer_tag}'")));
+        }
+        if self.subscriptions.len() >= CONSUMERS_MAX {
+            let refusal = format_args!("reached maximum ({CONSUMERS_MAX}) of consumers per channel");
+            return Err(ReplyCode::NotAllowed.because(refusal));
         }
         let tag = if consumer_tag.is_empty() { context.generate_name("amq.ctag-") } else { consumer_tag.into() };
         let mut consumer = NewConsumer {
@@ -109,6 +128,8 @@ impl Channel {
                 _ => {}
             }
         }
+        self.recount(link);
+        link.claims.register(size_of_consumer(&consumer.tag, &consumer.arguments), context)?;
         if method.queue == PSEUDO_QUEUE {
             return self.consume_replies(consumer, method.nowait, link, context);
         }
@@ -134,6 +155,7 @@ impl Channel {
             exclusive,
             no_ack,
         };
+        self.subscriptions.size += size_of_consumer(&tag, &arguments);
         self.subscriptions.by_tag.insert(tag.clone(), id);
         self.subscriptions.by_id.insert(id, Subscription { tag, queue: queue.address, options, timeout, arguments });
         self.ask(queue.address, Question::Consume(id, options), context);
@@ -223,6 +245,7 @@ impl Channel {
             self.report(run, Outcome::Taken, context);
         } else {
             self.ledger.record(Run { last_tag: *tags.end(), deadline, ..run });
+            self.count_new_run(link);
             link.check_acks_by(deadline);
             self.window.occupy(span.count);
         }
@@ -236,6 +259,9 @@ impl Channel {
 
     pub(super) fn get(&mut self, method: BasicGet<'_>, link: &Link, context: &mut Context) -> Result<(), Exception> {
         let queue = self.readable_queue(method.queue, link, context)?;
+        if !method.no_ack {
+            link.claims.check_room_to_get()?;
+        }
         self.ask(queue.address, Question::Get { no_ack: method.no_ack }, context);
         self.wait(BasicGet::ID, false, Operation::Get { queue, no_ack: method.no_ack });
         Ok(())
@@ -256,6 +282,9 @@ impl Channel {
         let (span, last_tag) = (Span { first: position, count: 1 }, *self.ledger.issue_tags(1).end());
         let deadline = context.now + timeout_of(queue, context);
         let run = Run { queue: queue.address, consumer: None, span, last_tag, deadline };
+        if let cost @ 1.. = cost_of_get(message.view().size()) {
+            link.owe(queue.address.shard(), cost, 0);
+        }
         if link.output.is_closed() {
             return self.report(run, Outcome::Unsent, context);
         }

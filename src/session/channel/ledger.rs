@@ -36,6 +36,11 @@ impl Ledger {
         first..=self.last_tag
     }
 
+    #[inline]
+    pub(super) fn runs(&self) -> usize {
+        self.runs.len()
+    }
+
     pub(super) fn unacked(&self) -> u64 {
         self.runs.values().map(|run| u64::from(run.span.count)).sum()
     }

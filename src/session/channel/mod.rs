@@ -8,6 +8,7 @@ mod closing;
 mod consuming;
 mod counting;
 mod direct_reply;
+mod holding;
 mod ledger;
 mod publishing;
 mod receipts;
@@ -31,7 +32,7 @@ use self::{
     transaction::Transaction,
     window::Window,
 };
-use super::{Context, Fault, Link, Publishes};
+use super::{Context, Fault, Link, Publishes, claims::Holdings};
 use crate::{
     amqp::{Exception, FRAME_END, Frame, FrameKind, Method, MethodId, ReplyCode, frame_start, method::*},
     catalog::{Command, QueueEntry, QueueSpec, Seat},
@@ -57,6 +58,8 @@ pub(super) struct Channel {
     last_declared: Option<Name>,
     /// Of its user, while it is open.
     seat: Option<Seat>,
+    /// As its connection has them in its sum.
+    holdings: Holdings,
     vhost_id: u64,
     uncounted: Publishes,
     uncounted_acks: u64,
@@ -115,6 +118,7 @@ impl Channel {
             reply_consumer: None,
             last_declared: None,
             seat: None,
+            holdings: Holdings::default(),
             vhost_id,
             uncounted: Publishes::default(),
             uncounted_acks: 0,
@@ -188,6 +192,7 @@ impl Channel {
         }
         self.offer_loans(context);
         self.count_acks(context);
+        self.recount(link);
         Ok(())
     }
 

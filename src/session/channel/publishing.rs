@@ -1,5 +1,7 @@
 //! Assembles a published message, routes it, and sends it to its queues.
 
+use std::time::Duration;
+
 use bytes::Bytes;
 
 use super::{Channel, Context, Link, direct_reply::PSEUDO_QUEUE};
@@ -8,8 +10,9 @@ use crate::{
         ContentHeader, Exception, Frame, FrameKind, Properties, ReplyCode, ShortStr,
         method::{BasicPublish, BasicReturn},
     },
-    model::{Body, Draft, Flow, LARGE_BODY_MIN, Marks, Name},
+    model::{Body, Draft, Flow, LARGE_BODY_MIN, Marks, Name, Timestamp},
     routing::{Copies, Routing},
+    session::{Fault, claims::STALL_MAX},
 };
 
 pub const BODY_SIZE_MAX: u64 = 16 << 20;
@@ -24,6 +27,10 @@ pub(super) struct Incoming {
     /// The properties and the body's size.
     header: Option<(Vec<u8>, usize)>,
     body: Vec<u8>,
+    /// All of its size is claimed at once, so that it can wait for room. That is for one message of a connection only,
+    /// since a size costs nothing to announce.
+    claims_all: bool,
+    last_frame_at: Timestamp,
 }
 
 impl Channel {
@@ -52,6 +59,8 @@ impl Channel {
                     mandatory: method.mandatory,
                     header: None,
                     body: Vec::new(),
+                    claims_all: link.claims.holdings.gathered == self.holdings.gathered,
+                    last_frame_at: context.now,
                 }));
                 Ok(())
             }
@@ -69,19 +78,40 @@ impl Channel {
         };
         incoming.add(frame)?;
         match *incoming {
-            Incoming { header: Some((properties, size)), body, exchange, routing_key, mandatory }
+            Incoming { header: Some((properties, size)), body, exchange, routing_key, mandatory, .. }
                 if body.len() == size =>
             {
                 let (exchange, routing_key) = (exchange.as_short(), routing_key.as_short());
                 let method = BasicPublish { exchange, routing_key, mandatory, immediate: false };
+                self.recount(link);
                 let body = Bytes::from(body);
                 let body = if size < LARGE_BODY_MIN { Body::Copied(&body) } else { Body::Shared(&body) };
                 self.publish(method, &properties, body, link, context)
             }
             _ => {
+                incoming.last_frame_at = context.now;
                 self.incoming = Some(incoming);
-                Ok(())
+                self.claim_gathered(link, context)
             }
+        }
+    }
+
+    /// The broker reads on after a pause, which was not the client's doing.
+    pub(in crate::session) fn expect_more_from(&mut self, now: Timestamp) {
+        self.incoming.iter_mut().for_each(|incoming| incoming.last_frame_at = now);
+    }
+
+    /// Whether a message is coming in, and has had a frame lately.
+    pub(in crate::session) fn has_grown_within(&self, time: Duration, now: Timestamp) -> bool {
+        self.incoming.as_ref().is_some_and(|incoming| now.since(incoming.last_frame_at) < time)
+    }
+
+    /// Closes the channel if it has left a message half sent.
+    pub(in crate::session) fn check_incoming(&mut self, link: &Link, now: Timestamp) {
+        if self.incoming.as_ref().is_some_and(|incoming| now.since(incoming.last_frame_at) >= STALL_MAX) {
+            let exception = ReplyCode::PreconditionFailed
+                .because("a half-received message has not grown for 10 s, and others need its memory");
+            self.close_if_open(Fault { exception, method: BasicPublish::ID }, link);
         }
     }
 
@@ -119,7 +149,10 @@ impl Channel {
             draft.properties = &rewritten;
         }
         match &mut self.transaction {
-            Some(transaction) => transaction.hold(&draft, &context.routes, source, mandatory)?,
+            Some(transaction) => {
+                transaction.hold(&draft, &context.routes, source, mandatory)?;
+                self.claim_gathered(link, context)?;
+            }
             None => self.send_to_routes(&draft, source, mandatory, link, context),
         }
         Ok(())
@@ -153,6 +186,11 @@ impl Channel {
 }
 
 impl Incoming {
+    pub(super) fn size(&self) -> usize {
+        let Some((properties, size)) = &self.header else { return 0 };
+        properties.len() + if self.claims_all { *size } else { self.body.len() }
+    }
+
     fn add(&mut self, frame: Frame<'_>) -> Result<(), Exception> {
         match (&self.header, frame.kind) {
             (None, FrameKind::Header) => {

@@ -1,6 +1,6 @@
 //! Acks, nacks and recovers: tells queues what became of their deliveries.
 
-use super::{Channel, Context, Link, State, ledger::Run};
+use super::{Channel, Context, Link, ledger::Run};
 use crate::{
     amqp::{
         Exception, ReplyCode,
@@ -35,17 +35,20 @@ impl Channel {
         }
     }
 
-    /// Closes the channel if a delivery has been unacknowledged for too long.
+    /// Closes the channel if a delivery has been unacknowledged for too long. An acknowledgement counts once it is
+    /// committed.
     pub(in crate::session) fn check_acks(&mut self, link: &mut Link, now: Timestamp) {
-        let Some(run) = self.ledger.most_urgent().filter(|_| matches!(self.state, State::Open)) else { return };
-        if run.deadline > now {
-            return link.check_acks_by(run.deadline);
+        let uncommitted = self.transaction.iter().flat_map(|open| &open.settlements).map(|(run, _)| run);
+        let runs = self.ledger.most_urgent().into_iter().chain(uncommitted);
+        let Some(deadline) = runs.map(|run| run.deadline).min() else { return };
+        if deadline > now {
+            return link.check_acks_by(deadline);
         }
         let exception = ReplyCode::PreconditionFailed.because(format_args!(
             "delivery acknowledgement on channel {} timed out; x-consumer-timeout or --consumer-timeout sets the limit",
             self.address.number
         ));
-        self.close_because(exception.into(), link);
+        self.close_if_open(exception.into(), link);
     }
 
     /// For deliveries that are not in the ledger.

@@ -18,7 +18,7 @@ const PUBLISH_OVERHEAD: usize = 96;
 pub(super) struct Transaction {
     publishes: Vec<HeldPublish>,
     pub(super) settlements: Vec<(Run, Outcome)>,
-    size: usize,
+    pub(super) size: usize,
 }
 
 struct HeldPublish {

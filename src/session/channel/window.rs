@@ -10,7 +10,7 @@ use crate::{
         method::{BasicQos, BasicQosOk},
     },
     mail::{Question, Request},
-    model::{ConsumerAddress, ConsumerId},
+    model::{ConsumerAddress, ConsumerId, IdMap},
 };
 
 #[derive(Default)]
@@ -22,6 +22,7 @@ pub(super) struct Window {
     used: u64,
     /// Consumers that were refused a slot, longest waiting first.
     waiting: VecDeque<ConsumerId>,
+    is_waiting: IdMap<ConsumerId, ()>,
 }
 
 impl Window {
@@ -58,7 +59,7 @@ impl Channel {
         }
         let (limited, mut replies) = (self.window.is_limited(), 0);
         if limited != was_limited {
-            self.window.waiting.clear();
+            (self.window.waiting, self.window.is_waiting) = Default::default();
             for (consumer, queue) in self.subscriptions.with_manual_acks() {
                 self.ask(queue, Question::SetNeedsLoans(consumer, limited), context);
                 replies += 1;
@@ -79,8 +80,12 @@ impl Channel {
             true if window.waiting.is_empty() => asked.min(window.free()),
             _ => 0,
         };
-        if window.is_limited() && granted < asked && !window.waiting.contains(&consumer) {
+        if window.is_limited() && granted < asked && window.is_waiting.insert(consumer, ()).is_none() {
             window.waiting.push_back(consumer);
+            if window.waiting.len() > 2 * self.subscriptions.len() {
+                window.is_waiting.retain(|id, ()| self.subscriptions.queue_of(*id).is_some());
+                window.waiting.retain(|id| window.is_waiting.contains_key(id));
+            }
         }
         self.lend(consumer, asked, granted, context);
     }
@@ -91,6 +96,7 @@ impl Channel {
         while let free @ 1.. = self.window.free()
             && let Some(consumer) = self.window.waiting.pop_front()
         {
+            self.window.is_waiting.remove(&consumer);
             self.lend(consumer, 0, free.div_ceil(self.window.waiting.len() as u32 + 1), context);
         }
     }
