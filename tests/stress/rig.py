@@ -1,0 +1,189 @@
+"""A broker under a cap on memory, and what every case of overload demands of it."""
+
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pika
+from pika import spec
+
+from server import Server
+from streams import NUMBER, PATIENCE_S, Sink, pump
+from waiting import until
+from wire import Wire
+
+MIB = 1 << 20
+PERSISTENT = 2
+SERVICE_S = 10  # a client that waits longer does not count as served
+LOG_LINES_MAX = 500
+LEFT_ON_DISK_MAX = 4 * MIB  # journals that are not worth replacing
+
+
+class Rig:
+    """The process is killed as soon as it is seen above its `--memory-limit`, as a container would be."""
+
+    def __init__(
+        self, folder: Path, memory_mib: int = 256, flags: Sequence[str] = (), env: dict[str, str] | None = None
+    ) -> None:
+        self.memory_limit, self.peak = memory_mib * MIB, 0
+        self.wires: list[Wire] = []
+        self.server = Server(folder, shards=2, flags=("--memory-limit", f"{memory_mib}MiB", *flags), env=env)
+        self.start()
+
+    def start(self) -> None:
+        self.params = pika.URLParameters(self.server.start().url)
+        self.pid = self.server.process.pid
+        threading.Thread(target=self._enforce_cap, args=[self.server.process], daemon=True).start()
+        self.control = self.wire()
+
+    def crash_and_restart(self) -> None:
+        self.check_memory()
+        self.server.kill()
+        self.disconnect(self.wires)
+        self.start()
+
+    def close(self) -> None:
+        self.server.kill()
+        self.disconnect(self.wires)
+        assert self.peak <= self.memory_limit, "the broker went over its memory limit"
+
+    def _enforce_cap(self, process: object) -> None:
+        with contextlib.suppress(OSError, StopIteration):
+            while process.returncode is None:
+                self.peak = max(self.peak, self.memory("VmHWM", process.pid))
+                if self.peak > self.memory_limit:
+                    process.kill()
+                time.sleep(0.02)
+
+    def memory(self, field: str = "VmRSS", pid: int = 0) -> int:
+        lines = Path(f"/proc/{pid or self.pid}/status").read_text().splitlines()
+        return next(int(line.split()[1]) << 10 for line in lines if line.startswith(field))
+
+    def check_memory(self) -> None:
+        """The kernel keeps the peak, so none is missed between two looks."""
+        self.server.check_alive()
+        self.peak = max(self.peak, self.memory("VmHWM"))
+        assert self.peak <= self.memory_limit
+
+    def forget_peak(self) -> None:
+        Path(f"/proc/{self.pid}/clear_refs").write_text("5")
+
+    def cpu_seconds(self) -> float:
+        # The clock that clock_getcpuclockid(3) gives.
+        return time.clock_gettime(~self.pid << 3 | 2)
+
+    def descriptors(self) -> int:
+        return len(os.listdir(f"/proc/{self.pid}/fd"))
+
+    def folder(self) -> Path:
+        """As the broker sees it, which may be in a mount namespace of its own."""
+        return Path(f"/proc/{self.pid}/root{self.server.data_dir}")
+
+    def disk(self, pattern: str = "*/*") -> int:
+        """By default, of the journals and segments. A file with several names counts once."""
+        sizes = {}
+        for path in self.folder().glob(pattern):
+            with contextlib.suppress(FileNotFoundError):
+                status = path.stat()
+                sizes[status.st_ino] = status.st_size
+        return sum(sizes.values())
+
+    def wire(self, **options: object) -> Wire:
+        self.wires.append(Wire(self.params, **options))
+        return self.wires[-1]
+
+    def disconnect(self, wires: Iterable[Wire]) -> None:
+        for wire in wires:
+            wire.sock.close()
+
+    def queue(self, name: str, arguments: dict[str, object] | None = None, bind: str = "", key: str = "") -> str:
+        self.control.call(spec.Queue.Declare(queue=name, durable=True, arguments=arguments), spec.Queue.DeclareOk)
+        if bind:
+            self.control.call(spec.Queue.Bind(queue=name, exchange=bind, routing_key=key), spec.Queue.BindOk)
+        return name
+
+    def delete(self, *queues: str) -> None:
+        for queue in queues:
+            self.control.call(spec.Queue.Delete(queue=queue), spec.Queue.DeleteOk)
+
+    def ready(self, queue: str) -> int:
+        counts = self.control.call(spec.Queue.Declare(queue=queue, passive=True), spec.Queue.DeclareOk)
+        return counts.method.message_count
+
+    def drain(self, queue: str) -> list[int]:
+        """Takes all that is ready; gives the messages' numbers."""
+        sink = Sink(self.wire(), [queue], self.ready(queue))
+        if sink.count:
+            pump(sink)
+        sink.wire.close()
+        return sink.numbers
+
+    def expect_empty_disk(self) -> None:
+        until(lambda: self.disk() < LEFT_ON_DISK_MAX, PATIENCE_S)
+
+    @contextlib.contextmanager
+    def overload(self, restarts: bool = True) -> Iterator["Bystander"]:
+        """Around a case. Afterwards the broker must take a new client, and hold all that it confirmed to the
+        bystander, also after a crash."""
+        bystander = Bystander(self)
+        with ThreadPoolExecutor() as threads:
+            working = threads.submit(bystander.work)
+            try:
+                yield bystander
+                bystander.await_round()
+            finally:
+                bystander.is_wanted = False
+            working.result()
+        self.wire().barrier()
+        log_lines = len(self.server.lines)
+        if restarts:
+            self.crash_and_restart()
+        assert self.drain(bystander.record) == list(range(bystander.rounds))
+        self.check_memory()
+        print(
+            f"\npeak {self.peak / MIB:.0f} of {self.memory_limit // MIB} MiB, "
+            f"bystander's longest round {bystander.longest_s:.2f} s, {log_lines} log lines"
+        )
+        assert bystander.longest_s < SERVICE_S
+        assert log_lines < LOG_LINES_MAX
+
+
+class Bystander:
+    """A well-behaved client. Each round, it has a message stored and confirmed, and one delivered by each shard."""
+
+    def __init__(self, rig: Rig) -> None:
+        self.record, self.wire = rig.queue("record"), rig.wire()
+        self.echoes = [rig.queue(f"echo-{number}") for number in range(8)]
+        self.wire.call(spec.Confirm.Select(), spec.Confirm.SelectOk)
+        self.wire.open_channel(2)
+        for queue in self.echoes:
+            self.wire.consume(queue, channel=2)
+        self.rounds, self.longest_s, self.excused_until, self.is_wanted = 0, 0.0, 0.0, True
+
+    def work(self) -> None:
+        while self.is_wanted:
+            start = time.monotonic()
+            self.wire.publish("", self.record, NUMBER.pack(self.rounds), delivery_mode=PERSISTENT)
+            self.wire.expect(spec.Basic.Ack)
+            for queue in self.echoes:
+                self.wire.publish("", queue, b"echo", channel=2)
+            for delivery in self.wire.deliveries(len(self.echoes)):
+                self.wire.ack(delivery)
+            self.longest_s = max(self.longest_s, time.monotonic() - max(start, self.excused_until))
+            self.rounds += 1
+            time.sleep(0.05)
+
+    def await_round(self) -> None:
+        rounds = self.rounds
+        until(lambda: self.rounds > rounds + 1, PATIENCE_S)
+
+    @contextlib.contextmanager
+    def excusing(self) -> Iterator[None]:
+        """For a time in which no broker could confirm a message."""
+        self.excused_until = float("inf")
+        yield
+        self.excused_until = time.monotonic()
