@@ -26,7 +26,7 @@ struct Node<Target> {
 type Words<'a> = SmallVec<[&'a [u8]; 8]>;
 
 /// The empty key has no words, while `.` has two empty ones.
-#[inline]
+#[inline(always)]
 fn split(key: ShortStr<'_>) -> Words<'_> {
     let (key, mut words, mut start) = (key.as_bytes(), Words::new(), 0);
     if !key.is_empty() {
