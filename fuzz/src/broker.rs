@@ -10,12 +10,13 @@ use std::{
 use rand::{SeedableRng, rngs::StdRng};
 use shardmq::internals::{
     amqp::TableBuf,
-    broker::{Inheritance, Queues, Shard, Traveller},
+    broker::{Amendment, Queues, Shard, Traveller},
     catalog::{Catalog, PasswordHash, Permission, QueueSpec, Record, User},
-    mail::{Batch, Event, Outbox, Reply},
+    mail::{Batch, Outbox, Reply},
     model::{QueueAddress, SessionId, Timestamp},
+    server,
     session::{Context, Endpoints, Settings, Wish},
-    store::{self, InheritedJournals, JournalSeries, JournalWriter, Limits, Report, StoreError, SyncMode},
+    store::{self, JournalSeries, JournalWriter, Limits, Report, StoreError, SyncMode},
 };
 use shardmq_shards::Placement;
 
@@ -64,16 +65,12 @@ pub fn catalog() -> Catalog {
 
 impl Broker {
     pub fn start(disk: &MemoryDisk, catalog: Catalog) -> Result<Self, StoreError> {
-        let exists = |id| catalog.queue_addresses().any(|address| address.id() == id);
-        let mut recovered = store::recover(disk, catalog.next_queue_id(), exists)?;
-        let journals = Arc::new(InheritedJournals::new(recovered.journals, SHARDS));
+        let inheritances = server::recover(disk, &catalog, SHARDS)?;
         let (catalog, now) = (Arc::new(catalog), Timestamp(1 << 40));
         // Small, so that a few messages are enough for paging and checkpoints.
         let limits = Limits { page: 1024, segment_min: 128, journal: 32 << 10, ..Limits::new(64 << 10, SHARDS) };
-        let cores = (0..SHARDS as u16).map(|id| {
-            let own = catalog.queue_addresses().filter(|address| address.shard() == id);
-            let queues = own.filter_map(|address| Some((address, recovered.queues.remove(&address.id())?))).collect();
-            let queues = Queues::new(id, limits, Inheritance { queues, journals: journals.clone() }, &catalog, now);
+        let cores = (0..).zip(inheritances).map(|(id, inheritance)| {
+            let queues = Queues::new(id, limits, inheritance, &catalog, now);
             let settings = Settings { move_after: Some(1), ..Settings::default() };
             let context =
                 Context::new(catalog.clone(), Outbox::new(id, SHARDS), settings, StdRng::seed_from_u64(id.into()));
@@ -160,19 +157,13 @@ impl Broker {
         for login in outbox.take_logins() {
             replies.reply(login.from, if login.password == b"guest" { Reply::Done } else { Reply::Empty });
         }
-        for request in outbox.take_catalog_requests() {
-            let mut catalog = Catalog::clone(&self.catalog);
-            let result = catalog.apply(&request.command, &mut Vec::new());
+        let (requests, mut batches) = (outbox.take_catalog_requests(), Vec::from_iter(outbox.take_batches()));
+        if !requests.is_empty() {
+            let Amendment { catalog, mut mail, .. } = Amendment::new(&self.catalog, requests, SHARDS, |_, _| Ok(()));
             self.catalog = Arc::new(catalog);
-            if let Some((channel, reply)) = request.then {
-                replies.event_at(
-                    request.reply_shard,
-                    channel,
-                    Event::Reply(result.map_or_else(Reply::Refused, |()| reply)),
-                );
-            }
+            batches.extend(mail.take_batches());
         }
-        for (to, batch) in Vec::from_iter(outbox.take_batches().chain(replies.take_batches())) {
+        for (to, batch) in batches.into_iter().chain(replies.take_batches()) {
             self.cores[usize::from(to)].inbox.push_back(Mail::Batch(batch));
         }
         for traveller in self.cores[index].shard.take_travellers() {
