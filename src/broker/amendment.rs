@@ -20,7 +20,8 @@ pub struct Amendment {
 }
 
 impl Amendment {
-    /// `commit` stores the changes that led to a catalog. It is called only if there are any.
+    /// `commit` stores the changes that led to a catalog. It is called only if there are any, or to settle the
+    /// doubts that a failed one has left: when a request depends on that, or there is no request.
     pub fn new(
         earlier: &Catalog,
         requests: Vec<CatalogRequest>,
@@ -30,10 +31,16 @@ impl Amendment {
         let (mut catalog, mut changes) = (earlier.clone(), Vec::new());
         let mut results: Vec<_> =
             requests.iter().map(|request| catalog.apply(&request.command, &mut changes)).collect();
-        let failure = if changes.is_empty() { None } else { commit(&catalog, &changes).err() };
+        let settles_doubts = requests.is_empty() || requests.iter().any(|request| earlier.doubts(&request.command));
+        let committed = (!changes.is_empty() || settles_doubts).then(|| commit(&catalog, &changes));
+        if let Some(Ok(())) = committed {
+            catalog.clear_doubts();
+        }
+        let failure = committed.and_then(Result::err);
         if let Some(error) = &failure {
             let refusal = ReplyCode::InternalError.because(format_args!("cannot store the change: {error}"));
             catalog = earlier.clone();
+            catalog.doubt(&changes);
             results = requests.iter().map(|it| apply_without_disk(&mut catalog, &it.command, &refusal)).collect();
         }
 
@@ -62,8 +69,9 @@ impl Amendment {
 fn apply_without_disk(catalog: &mut Catalog, command: &Command, refusal: &Exception) -> Result<(), Exception> {
     let (mut changed, mut changes) = (catalog.clone(), Vec::new());
     changed.apply(command, &mut changes)?;
-    if changes.is_empty() || matches!(command, Command::DeleteQueue(_)) {
+    let needs_disk = !changes.is_empty() || catalog.doubts(command);
+    if !needs_disk || matches!(command, Command::DeleteQueue(_)) {
         *catalog = changed;
     }
-    if changes.is_empty() { Ok(()) } else { Err(refusal.clone()) }
+    if needs_disk { Err(refusal.clone()) } else { Ok(()) }
 }

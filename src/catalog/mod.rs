@@ -5,6 +5,7 @@
 
 mod administration;
 mod command;
+mod doubts;
 mod exchange;
 mod grants;
 mod limits;
@@ -53,6 +54,8 @@ pub struct Catalog {
     parameters: SharedMap<Name, Arc<str>>,
     queues: SharedMap<QueueAddress, QueueEntry>,
     exclusive_queues: SharedMap<SessionId, SharedMap<QueueAddress, ()>>,
+    /// Of the records that the file may have otherwise.
+    doubtful_keys: SharedMap<Arc<[u8]>, ()>,
     next_queue_id: u64,
     placement: Placement,
     /// Rises when an open connection may have lost its vhost or user, or have other permissions.
@@ -73,6 +76,7 @@ impl Catalog {
             users: SharedMap::default(),
             queues: SharedMap::default(),
             exclusive_queues: SharedMap::default(),
+            doubtful_keys: SharedMap::default(),
             next_queue_id: 1,
             placement,
             access_revision: 0,

@@ -66,8 +66,8 @@ impl Record {
             Self::Policy(policy) => encode(&(6u8, &policy.vhost, policy.kind, &policy.name)),
             Self::Limit { limit, of, .. } => encode(&(7u8, limit, of)),
             Self::Parameter { name, .. } => encode(&(8u8, name)),
-            Self::Exchange(spec) => encode(&(10u8, &spec.vhost, &spec.name)),
-            Self::Queue { spec, .. } => encode(&(11u8, &spec.vhost, &spec.name)),
+            Self::Exchange(spec) => exchange_key(&spec.vhost, &spec.name),
+            Self::Queue { spec, .. } => queue_key(&spec.vhost, &spec.name),
             Self::Binding { vhost, binding } => encode(&(20u8, vhost, binding)),
         }
     }
@@ -79,6 +79,14 @@ impl Record {
     pub fn decode(bytes: &[u8]) -> postcard::Result<Self> {
         postcard::from_bytes(bytes)
     }
+}
+
+pub(super) fn exchange_key(vhost: &Name, name: &Name) -> Vec<u8> {
+    encode(&(10u8, vhost, name))
+}
+
+pub(super) fn queue_key(vhost: &Name, name: &Name) -> Vec<u8> {
+    encode(&(11u8, vhost, name))
 }
 
 fn encode(value: &impl Serialize) -> Vec<u8> {

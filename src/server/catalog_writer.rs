@@ -4,7 +4,7 @@ use std::{
     io,
     sync::Arc,
     thread::{self, JoinHandle},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use arc_swap::ArcSwap;
@@ -42,18 +42,23 @@ impl CatalogWriter {
     pub(super) fn spawn(mut self) -> io::Result<(Sender, JoinHandle<()>)> {
         let (sender, receiver) = flume::unbounded::<Vec<CatalogRequest>>();
         let thread = thread::Builder::new().name("catalog".into()).spawn(move || {
+            // A time and not a pause, so that a stream of transient changes cannot put it off.
+            let mut retry_at = None;
             loop {
-                let first = match self.file.is_current() {
-                    true => receiver.recv().map_err(RecvTimeoutError::from),
-                    false => receiver.recv_timeout(RETRY_DELAY),
+                let first = match retry_at {
+                    None => receiver.recv().map_err(RecvTimeoutError::from),
+                    Some(due) if due <= Instant::now() => Err(RecvTimeoutError::Timeout),
+                    Some(due) => receiver.recv_deadline(due),
                 };
                 match first {
                     Ok(first) => self.serve(first.into_iter().chain(receiver.drain().flatten()).collect()),
                     Err(RecvTimeoutError::Timeout) => {
-                        self.file.commit(&self.published.load(), &[]).unwrap_or_else(|error| self.report(error))
+                        retry_at = None;
+                        self.serve(Vec::new());
                     }
                     Err(RecvTimeoutError::Disconnected) => return,
                 }
+                retry_at = self.published.load().has_doubts().then(|| retry_at.unwrap_or(Instant::now() + RETRY_DELAY));
             }
         })?;
         Ok((sender, thread))

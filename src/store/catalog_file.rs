@@ -62,11 +62,6 @@ impl CatalogFile {
         self.database = Some(database);
         Ok(())
     }
-
-    /// Whether the file is known to hold what was last committed.
-    pub fn is_current(&self) -> bool {
-        self.database.is_some()
-    }
 }
 
 fn builder() -> redb::Builder {

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import time
 
 import pytest
 from pika import spec
@@ -140,6 +141,38 @@ def test_declaration_that_cannot_be_stored_is_refused(new_broker):
     after = broker.queue()
     broker.restart("kill")
     assert [broker.exists(queue) for queue in (before, refused, after)] == [True, False, True]
+
+
+def answer_to(broker, method):
+    (wire := broker.wire()).send(method)
+    answer = wire.poll(RECOVERY_S).method
+    return getattr(answer, "reply_code", "ok")
+
+
+def test_nothing_is_promised_about_an_object_whose_change_may_have_been_stored(new_broker):
+    broker = new_broker()
+    bound, deleted, exchange = broker.queue(), broker.queue(), broker.name()
+    declare, bind = spec.Exchange.Declare(exchange=exchange, durable=True), {"queue": bound, "exchange": "amq.fanout"}
+    assert [answer_to(broker, method) for method in (declare, spec.Queue.Bind(routing_key="k", **bind))] == ["ok"] * 2
+    broker.server.limit_file_size(0)
+    for refused, changing_nothing in [
+        (spec.Queue.Unbind(routing_key="k", **bind), spec.Queue.Bind(routing_key="k", **bind)),
+        (spec.Queue.Bind(routing_key="new", **bind), spec.Queue.Unbind(routing_key="new", **bind)),
+        (spec.Exchange.Delete(exchange=exchange), declare),
+        (spec.Queue.Delete(queue=deleted), spec.Queue.Delete(queue=deleted)),
+    ]:
+        assert [answer_to(broker, refused), answer_to(broker, changing_nothing)] == [541, 541]
+    assert answer_to(broker, spec.Queue.Declare(queue=bound, durable=True)) == "ok"
+
+    def is_deleted_for_good():
+        assert answer_to(broker, spec.Queue.Declare(exclusive=True)) == "ok"  # which must not put the retry off
+        time.sleep(0.1)
+        return answer_to(broker, spec.Queue.Delete(queue=deleted)) == "ok"
+
+    broker.server.limit_file_size()
+    until(is_deleted_for_good, RECOVERY_S)
+    broker.restart("kill")
+    assert not broker.exists(deleted)
 
 
 def test_blocked_client_that_gives_up_its_close_frees_its_queues(new_broker):

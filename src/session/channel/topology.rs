@@ -44,6 +44,7 @@ impl Channel {
                 return Ok(());
             };
             existing.spec.check_equivalent(&spec)?;
+            context.catalog.check_exchange_is_sure(&spec.vhost, &spec.name)?;
         }
         self.answer(nowait, &ExchangeDeclareOk {}, link);
         Ok(())
@@ -126,6 +127,7 @@ impl Channel {
         match context.catalog.vhost(&spec.vhost)?.find_queue(spec.name.as_short()) {
             Some(existing) => {
                 existing.spec.check_equivalent(&spec)?;
+                context.catalog.check_queue_is_sure(&spec.vhost, &spec.name)?;
                 self.ask(existing.address, Question::Count, context);
                 self.wait(QueueDeclare::ID, nowait, Operation::DeclareQueue(spec));
             }
@@ -178,7 +180,10 @@ impl Channel {
                 self.ask(queue.address, Question::Delete { if_unused, if_empty }, context);
                 self.wait(QueueDelete::ID, nowait, Operation::DeleteQueue);
             }
-            None => self.answer(nowait, &QueueDeleteOk { message_count: 0 }, link),
+            None => {
+                context.catalog.check_queue_is_sure(&link.vhost, &name)?;
+                self.answer(nowait, &QueueDeleteOk { message_count: 0 }, link);
+            }
         }
         Ok(())
     }

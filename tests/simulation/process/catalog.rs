@@ -84,9 +84,6 @@ impl CatalogWriter {
 
     pub fn serve(&mut self, shard_count: usize, machine: &mut Machine, outgoing: &mut Outgoing) {
         let (earlier, requests) = (self.published.clone(), std::mem::take(&mut self.requests));
-        if requests.is_empty() {
-            return outgoing.add(self.commit(&earlier, &[], machine).err().map(Letter::Failure));
-        }
         let Amendment { catalog, mut mail, failure } =
             Amendment::new(&earlier, requests, shard_count, |catalog, changes| self.commit(catalog, changes, machine));
         self.published = Arc::new(catalog);
