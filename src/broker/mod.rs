@@ -200,7 +200,11 @@ impl Shard {
     }
 
     pub fn wish(&mut self, id: SessionId) -> Wish {
-        self.sessions.wish(id)
+        match self.sessions.wish(id) {
+            // Its socket goes along, and what is in there is for the new shard to read.
+            Wish::HangUp if self.moves.is_about_to_travel(id) => Wish::Pause,
+            wish => wish,
+        }
     }
 
     /// Ends a touched session's turn, after its socket took `size` bytes.

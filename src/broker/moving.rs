@@ -32,8 +32,14 @@ pub(super) struct Moves {
     travellers: Vec<Traveller>,
 }
 
+impl Moves {
+    pub(super) fn is_about_to_travel(&self, id: SessionId) -> bool {
+        self.travellers.iter().any(|traveller| traveller.id == id)
+    }
+}
+
 impl Shard {
-    /// Call it after mail or work, before any socket is looked at.
+    /// Call it after mail or work, before any socket is written to.
     pub fn take_travellers(&mut self) -> Vec<Traveller> {
         mem::take(&mut self.moves.travellers)
     }

@@ -30,6 +30,25 @@ const ROOMY: Settings = Settings {
 const CRAMPED: Settings = Settings { limits: Limits { memory_soft: 256, memory_hard: 512, ..ROOMY.limits }, ..ROOMY };
 
 #[test]
+fn input_is_left_unread_when_work_between_two_reads_has_sent_its_session_on_its_way() {
+    script("transient", |history, slot| {
+        let mut run = history.start(Settings { move_after: Some(1), ..ROOMY }).unwrap();
+        for _ in 0..20 {
+            let line = fill(&mut run, slot, 0, 0);
+            run.machine.now = run.machine.now + Duration::from_secs(1);
+            // Turn by turn, so that the other shard has answered before the session's own does.
+            for turn in 0..8 {
+                publish(&mut run, line, slot, 1, 0);
+                run.process.favour(turn % 2);
+                run.take_steps(3);
+            }
+            run.ask(line, Request::Purge(slot));
+        }
+        run.finish();
+    });
+}
+
+#[test]
 fn page_stays_in_memory_while_its_consumer_asks_for_a_slot_of_the_global_prefetch() {
     script("plain", |history, slot| {
         let mut run = history.start(CRAMPED).unwrap();

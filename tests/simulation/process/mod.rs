@@ -141,6 +141,13 @@ impl Process {
         self.threads.iter_mut().for_each(|thread| thread.speed = machine.random.one_of(&[1, 10, 100, 100]));
     }
 
+    /// Lets one shard run whenever it can, all but surely.
+    pub fn favour(&mut self, shard: usize) {
+        for thread in &mut self.threads {
+            thread.speed = if matches!(thread.role, Role::Shard(index) if index == shard) { 1_000_000 } else { 1 };
+        }
+    }
+
     /// Returns whether any thread had something to do.
     pub fn step(&mut self, machine: &mut Machine) -> bool {
         let ready: Vec<_> = (0..self.threads.len()).filter(|it| self.is_ready(&self.threads[*it], machine)).collect();

@@ -126,11 +126,14 @@ impl ShardLoop {
     }
 
     fn read_sockets_and_work(&mut self, machine: &mut Machine, outgoing: &mut Outgoing) {
-        let ready = self.attachments.iter().filter(|(_, it)| it.is_ready(&machine.sockets[it.socket]));
-        for id in Vec::from_iter(ready.map(|(id, _)| *id)) {
+        // A socket may be reported for no reason, or because input has come while it is paused.
+        let is_reported = |(_, it): &(_, &Attachment)| {
+            it.is_ready(&machine.sockets[it.socket]) || (it.is_connected && machine.random.one_in(4))
+        };
+        for id in Vec::from_iter(self.attachments.iter().filter(is_reported).map(|(id, _)| *id)) {
             match machine.random.random_range(0..16) {
                 0 => continue,
-                1 => self.work(machine),
+                1..4 => self.work(machine),
                 _ => {}
             }
             self.read_socket(id, machine);
