@@ -1,7 +1,5 @@
 //! The life of one data folder: a few runs that end in any way, and a last one that is drained.
 
-use std::time::Duration;
-
 use rand::{RngExt, SeedableRng, seq::IteratorRandom};
 use shardmq::internals::{
     model::{SecretKeys, Timestamp},
@@ -85,7 +83,8 @@ impl History {
             self.machine.disk.cut_power();
         }
         self.model.suffer(if loses_power || has_dropped_writes { Survives::PowerCut } else { Survives::Kill });
-        self.machine.now = self.machine.now + Duration::from_millis(self.machine.random.one_of(&[0, 100, 5000]));
+        // Only between runs can the broker's clock go back.
+        self.machine.now.0 = self.machine.now.0.strict_add_signed(self.machine.random.one_of(&[-3000, 0, 100, 5000]));
         self.catalog = catalog;
     }
 

@@ -135,6 +135,16 @@ fn catches_publishes_that_overtake_each_other() {
 }
 
 #[test]
+fn catches_a_body_that_nobody_sent() {
+    assert_caught(Plant::AlteredBody, Broken::Invented);
+}
+
+#[test]
+fn catches_a_confirm_that_comes_twice() {
+    assert_caught(Plant::RepeatedConfirm, Broken::Confirm);
+}
+
+#[test]
 fn catches_a_prefetch_that_is_one_too_high() {
     assert_caught(Plant::LoosePrefetch, Broken::Prefetch);
 }

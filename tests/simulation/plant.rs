@@ -1,6 +1,7 @@
-//! Faults that are planted on purpose, to show that the checks can fail. Each acts on mail between threads.
+//! Faults that are planted on purpose, to show that the checks can fail. They act on mail, disk jobs and output.
 
 use shardmq::internals::{
+    amqp::{Frame, FrameKind, MethodId, method::BasicAck},
     mail::{Batch, Event, Origin, Outbox, Outcome, Question, Request, Settlement},
     model::QueueAddress,
     store::Job,
@@ -16,6 +17,8 @@ pub enum Plant {
     LostReceipt,
     LeakedCredit,
     KeptSegment,
+    RepeatedConfirm,
+    AlteredBody,
 }
 
 impl Plant {
@@ -40,6 +43,22 @@ impl Plant {
             Self::LostReceipt => batch.events.retain(|(_, event)| !matches!(event, Event::Receipt { group: 3 })),
             Self::SwappedPublishes => swap_first_publishes(batch),
             _ => {}
+        }
+    }
+
+    pub fn tamper_with_output(self, output: &mut Vec<u8>) {
+        let mut frames = &std::mem::take(output)[..];
+        while let Ok(Some(frame)) = Frame::take(&mut frames, usize::MAX) {
+            frame.encode(output);
+            match (self, frame.kind) {
+                (Self::RepeatedConfirm, FrameKind::Method) if MethodId::of(frame.payload) == BasicAck::ID => {
+                    frame.encode(output);
+                }
+                (Self::AlteredBody, FrameKind::Body) => {
+                    output.iter_mut().nth_back(1).into_iter().for_each(|it| *it ^= 1)
+                }
+                _ => {}
+            }
         }
     }
 

@@ -43,6 +43,9 @@ impl Clients {
     /// Call it after each step of the broker.
     pub fn listen(&mut self, machine: &mut Machine, model: &mut Model) {
         self.connections.retain(|socket, connection| {
+            if let Some(plant) = machine.plant {
+                plant.tamper_with_output(&mut machine.sockets[*socket].overheard);
+            }
             connection.listen(&mut machine.sockets[*socket], model);
             !machine.sockets[*socket].is_forgotten
         });
