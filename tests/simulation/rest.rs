@@ -15,8 +15,8 @@ use crate::{
 /// Longer than any retry, alarm or time to live.
 const RECOVERY_TIME: Duration = Duration::from_secs(8);
 const ROUNDS_MAX: usize = 1000;
-/// Three blocks hold an empty journal's header, its checkpoint and its last mark.
-const EMPTY_JOURNAL_SIZE_MAX: usize = 3 * 4096;
+/// A block each for a sync that was due as it began, its checkpoint, the stop, and its last mark.
+const EMPTY_JOURNAL_SIZE_MAX: usize = 4 * 4096;
 
 impl Run<'_> {
     /// Ends all faults. Every request must then finish, with the connections still open.
