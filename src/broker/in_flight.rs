@@ -7,6 +7,8 @@ use super::Shard;
 pub struct InFlight {
     /// Bytes of publishes and held frames.
     pub input_credit: usize,
+    /// The shard's own count of those, with input that is not parsed yet.
+    pub intake: usize,
     /// Connections that have not given all of their window for deliveries back.
     pub delivery_windows: usize,
     pub dead_letter_credit: usize,
@@ -19,6 +21,7 @@ impl Shard {
         let sessions = self.sessions.ids().into_iter();
         InFlight {
             input_credit: sessions.filter_map(|id| Some(self.sessions.get(id)?.credit_in_use())).sum(),
+            intake: self.context.intake(),
             mail_for_travellers: self.moves.kept.len(),
             ..self.queues.in_flight()
         }

@@ -155,6 +155,11 @@ impl Context {
         link::credit_for(self.pools.intake_max.saturating_sub(self.intake))
     }
 
+    #[cfg(feature = "internals")]
+    pub fn intake(&self) -> usize {
+        self.intake
+    }
+
     fn generate_name(&mut self, prefix: &str) -> Name {
         format!("{prefix}{}", Alphanumeric.sample_string(&mut self.random, 22)).as_str().into()
     }

@@ -55,6 +55,11 @@ impl Pools {
             intake_max: memory / 16 / shard_count,
         }
     }
+
+    #[cfg(feature = "internals")]
+    pub fn used(&self) -> [usize; 5] {
+        [&self.connections, &self.gathering, &self.waiting, &self.ledgers, &self.registrations].map(Pool::used)
+    }
 }
 
 impl Pool {

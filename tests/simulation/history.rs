@@ -39,10 +39,10 @@ impl History {
             (Self::with_slots(random.random(), slots), Workload::new(random), any_limits(random));
         history.machine.plant = plant;
         for _ in 0..random.random_range(0..4) {
-            let catalog = history.run_until_it_ends(any_settings(limits, random), &workload);
+            let catalog = history.run_until_it_ends(any_settings(limits, &workload, random), &workload);
             history.restart(catalog, random.one_in(2));
         }
-        let mut run = history.start(any_settings(limits, random)).expect("the disk is healthy");
+        let mut run = history.start(any_settings(limits, &workload, random)).expect("the disk is healthy");
         workload.play(&mut run);
         run.finish();
         history.machine.coverage.add(history.model.coverage);
@@ -64,6 +64,7 @@ impl History {
         match Process::start(&self.catalog, settings, &mut self.machine) {
             Ok(process) => {
                 self.model.begin_run(process.catalog(), settings.sync);
+                self.model.stored_queues = self.catalog.queues();
                 Some(Run { machine: &mut self.machine, model: &mut self.model, process, clients: Clients::default() })
             }
             Err(error) => {
@@ -125,11 +126,13 @@ fn any_limits(random: &mut Random) -> Limits {
     }
 }
 
-fn any_settings(limits: Limits, random: &mut Random) -> Settings {
+fn any_settings(limits: Limits, workload: &Workload, random: &mut Random) -> Settings {
     Settings {
         shard_count: random.random_range(1..=SHARDS_MAX),
         sync: if random.one_in(4) { SyncMode::Interval } else { SyncMode::Always },
         limits,
+        // The low one narrows the credit of publishers. No client asks for so much that it would be refused.
+        memory_limit: if workload.has_huge_messages() || random.one_in(2) { 1 << 40 } else { 2 << 20 },
         move_after: random.one_of(&[None, Some(1), Some(8)]),
     }
 }

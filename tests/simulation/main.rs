@@ -39,7 +39,7 @@ type Random = rand::rngs::Xoshiro256PlusPlus;
 const SEEDS: u64 = 300;
 const FAILURES_SHOWN_MAX: usize = 10;
 /// The default seeds must go on reaching each of these.
-const HARD_CASES: [&str; 19] = [
+const HARD_CASES: [&str; 20] = [
     "clean stop",
     "confirmed message that outlived a run",
     "connection moved",
@@ -58,6 +58,7 @@ const HARD_CASES: [&str; 19] = [
     "refused publish",
     "segment load",
     "segment write",
+    "shared segment",
     "transaction committed",
 ];
 

@@ -24,6 +24,7 @@ const ROOMY: Settings = Settings {
     shard_count: 2,
     sync: SyncMode::Always,
     limits: Limits { memory_soft: 1 << 20, memory_hard: 2 << 20, page: 4096, segment_min: 4096, journal: 1 << 16 },
+    memory_limit: 1 << 30,
     move_after: None,
 };
 /// Every message goes to disk.

@@ -92,6 +92,7 @@ impl Run<'_> {
 
         self.wait(RECOVERY_TIME);
         require!(self.process.deadline(self.machine).is_none(), Stuck, "the broker never goes to sleep");
+        require!(self.process.pools.used() == [0; 5], Leftover, "the pools have {:?}", self.process.pools.used());
         for index in 0..self.process.shard_count() {
             let shard = self.process.shard(index);
             let left = (shard.store().resident, shard.store().evicting, shard.outbox().moved_sessions().count());

@@ -61,6 +61,7 @@ impl Run<'_> {
         }
         if !Arc::ptr_eq(&catalog, self.process.catalog()) {
             self.model.follow_catalog(self.process.catalog());
+            self.model.stored_queues = self.process.writer.file.queues();
         }
         if self.process.writer.has_ever_failed {
             self.expect_closes(ReplyCode::InternalError);

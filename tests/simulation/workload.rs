@@ -131,6 +131,10 @@ impl Workload {
         Self { mix: mix.into(), body_size_max, persistent: random.one_of(&[0, 5, 9, 10]) }
     }
 
+    pub fn has_huge_messages(&self) -> bool {
+        self.body_size_max == BODY_SIZE_MAX
+    }
+
     /// Ends early if the disk halts.
     pub fn play(&self, run: &mut Run<'_>) {
         let (actions, haste) = (run.machine.random.one_of(&[10, 60, 150]), run.machine.random.one_of(&[3, 12, 40]));
@@ -227,7 +231,7 @@ fn act_on_connection(action: ConnectionAction, run: &mut Run<'_>) {
             connection.open_channel(any_mode(random), run.model);
         }
         ConnectionAction::OpenChannel => {}
-        ConnectionAction::ToggleStall => socket.is_stalled ^= true,
+        ConnectionAction::ToggleStall => (socket.is_stalled, connection.may_time_out) = (!socket.is_stalled, true),
         ConnectionAction::Close => connection.close(),
         ConnectionAction::Drop if random.one_in(2) => connection.drop_socket(socket, End::Closed),
         ConnectionAction::Drop => {

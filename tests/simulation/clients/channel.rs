@@ -40,6 +40,7 @@ pub(super) struct Pending {
     nowait: bool,
     /// What its slot had when it was sent.
     queue: Option<QueueId>,
+    first_newer_queue: QueueId,
     committed: Vec<Number>,
     purged: (u64, Vec<Number>),
 }
@@ -93,11 +94,11 @@ impl Channel {
         if nowait {
             Request::Ping.send(self.number, false, wire);
         }
-        let (committed, purged) = Default::default();
-        let mut pending = Pending { request, serial: self.asked, nowait, queue, committed, purged };
+        let (first_newer_queue, committed, purged) = Default::default();
+        let mut pending = Pending { request, serial: self.asked, nowait, queue, first_newer_queue, committed, purged };
         match request {
             Request::Purge(slot) => pending.purged = wire.model.begin_purge(slot),
-            Request::Delete { slot, .. } => wire.model.begin_deletion(slot),
+            Request::Delete { slot, .. } => pending.first_newer_queue = wire.model.begin_deletion(slot),
             Request::Get { slot, .. } => self.begin_reading(slot, wire.model),
             Request::Consume(consumer) => {
                 self.has_timeout |= consumer.has_timeout;
@@ -155,10 +156,8 @@ impl Channel {
             (Request::Qos { count, global }, ..) => self.set_prefetch(count, global),
             (Request::Recover, ..) => self.give_up_unsettled(model),
             (Request::Purge(slot), ..) => model.purged(slot, &pending.purged),
-            (Request::Delete { slot, .. }, ..) => {
-                let is_gone = queue.is_none() || model.queue_in(slot) != queue;
-                require!(is_gone, Protocol, "delete-ok for {slot:?}, which a crash would still bring back");
-            }
+            (Request::Declare(slot), ..) => model.declared(slot),
+            (Request::Delete { slot, .. }, ..) => model.deleted(slot, pending.first_newer_queue),
             (Request::Commit, ..) => {
                 model.coverage.count("transaction committed");
                 pending.committed.iter().for_each(|number| model.confirmed(*number));

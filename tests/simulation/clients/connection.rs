@@ -20,8 +20,9 @@ pub struct Connection {
     pub channels: BTreeMap<u16, Channel>,
     /// The codes with which the broker has been given cause to close it.
     pub causes: Vec<ReplyCode>,
+    /// It has heartbeats to miss, or has left its deliveries unread.
+    pub may_time_out: bool,
     socket: SocketId,
-    has_heartbeat: bool,
     channels_opened: u64,
     /// Channels that both sides closed at once, and whose `close-ok` is still to come.
     crossed: BTreeSet<u16>,
@@ -53,7 +54,16 @@ impl Connection {
             .encode(0, &mut unsent);
         ConnectionOpen { vhost: short("/") }.encode(0, &mut unsent);
         let (channels, causes, crossed) = Default::default();
-        Self { state: State::Opening, channels, causes, socket, has_heartbeat, channels_opened: 0, crossed, unsent }
+        Self {
+            state: State::Opening,
+            channels,
+            causes,
+            may_time_out: has_heartbeat,
+            socket,
+            channels_opened: 0,
+            crossed,
+            unsent,
+        }
     }
 
     /// Takes the lowest free number, so that late mail for an earlier channel would hit this one.
@@ -112,8 +122,7 @@ impl Connection {
         }
         self.flush(socket);
         if socket.is_hung_up {
-            let may_time_out = self.state != State::Open || self.has_heartbeat;
-            require!(may_time_out, Protocol, "the broker hung up on socket {}", self.socket);
+            require!(self.may_time_out || self.state != State::Open, Protocol, "socket {} was hung up", self.socket);
             self.state = State::Ending;
         }
         if socket.is_forgotten {

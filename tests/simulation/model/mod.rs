@@ -30,6 +30,9 @@ pub struct Model {
     /// The slots that this history publishes to.
     pub slots: Vec<Slot>,
     pub coverage: Coverage,
+    /// What a restart would find.
+    pub stored_queues: BTreeMap<Slot, QueueId>,
+    next_queue: QueueId,
     queues: [Queue; KINDS.len()],
     replies: Replies,
     /// By number.

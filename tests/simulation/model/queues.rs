@@ -70,6 +70,7 @@ impl Model {
 
     fn follow(&mut self, catalog: &Catalog, may_go: impl Fn(&Queue, Slot) -> bool) {
         let (vhost, now) = (catalog.vhost(&DEFAULT_VHOST.into()).unwrap(), self.next_number());
+        self.next_queue = catalog.next_queue_id();
         let is_relay_fed = vhost.bindings_to(&Destination::Exchange(Exchange::Relay.name().into())).next().is_some();
         for slot in self.slots.iter().copied().chain([DEAD]) {
             let (queue, id) = (&mut self.queues[slot.0], vhost.find_queue(short(slot.name)).map(|it| it.address.id()));
@@ -102,9 +103,25 @@ impl Model {
         (queue.readers, queue.last_read_at, queue.unordered_before) = (queue.readers - 1, self.step, now);
     }
 
-    pub fn begin_deletion(&mut self, slot: Slot) {
+    pub fn declared(&self, slot: Slot) {
+        let is_stored = !slot.is_durable || self.stored_queues.contains_key(&slot);
+        require!(
+            is_stored || self.queues[slot.0].is_in_doubt(slot),
+            Protocol,
+            "a crash would undo the declared {slot:?}"
+        );
+    }
+
+    /// Gives the first queue that is too new to be the one that is meant.
+    pub fn begin_deletion(&mut self, slot: Slot) -> QueueId {
         let queue = &mut self.queues[slot.0];
         (queue.deletions_asked, queue.was_deletion_asked) = (queue.deletions_asked + 1, true);
+        self.next_queue
+    }
+
+    pub fn deleted(&self, slot: Slot, first_newer: QueueId) {
+        let is_gone = self.queue_in(slot).iter().chain(self.stored_queues.get(&slot)).all(|id| *id >= first_newer);
+        require!(is_gone, Protocol, "delete-ok for {slot:?}, which a crash would still bring back");
     }
 
     /// However it ended.

@@ -15,7 +15,8 @@ use shardmq_shards::Placement;
 use super::mail::{Letter, Outgoing};
 use crate::{
     machine::{Choose, Machine},
-    topology::DEAD,
+    model::QueueId,
+    topology::{DEAD, Slot},
 };
 
 pub const USER: &str = "user";
@@ -50,6 +51,15 @@ impl CatalogFile {
         catalog.restore(Record::Permission(Permission::full(DEFAULT_VHOST.into(), USER.into()))).unwrap();
         catalog.restore(Record::Queue { id: 1, spec: Arc::new(dead) }).unwrap();
         Self::with_all_of(&catalog)
+    }
+
+    /// The queues that a restart would find.
+    pub fn queues(&self) -> BTreeMap<Slot, QueueId> {
+        let queue_of = |bytes: &Vec<u8>| match Record::decode(bytes) {
+            Ok(Record::Queue { id, spec }) => Some((Slot::named(spec.name.as_bytes())?, id)),
+            _ => None,
+        };
+        self.records.values().filter_map(queue_of).collect()
     }
 
     fn with_all_of(catalog: &Catalog) -> Self {

@@ -16,7 +16,7 @@ use shardmq::internals::{
     mail::{Batch, CatalogRequest, LoginRequest, Outbox, Reply, Request},
     model::{ChannelAddress, QueueAddress, SessionId, ShardId, Timestamp},
     server,
-    session::{self, Context},
+    session::{self, Context, Pools},
     store::{self, JournalSeries, Limits, StoreError, SyncMode},
 };
 
@@ -40,12 +40,15 @@ pub struct Settings {
     pub shard_count: ShardId,
     pub sync: SyncMode,
     pub limits: Limits,
+    /// For what cannot move to disk.
+    pub memory_limit: u64,
     pub move_after: Option<u64>,
 }
 
 pub struct Process {
     pub writer: CatalogWriter,
     pub watch: DiskWatch,
+    pub pools: Pools,
     pub answers_owed_to_operator: usize,
     shards: Vec<ShardLoop>,
     disks: Vec<DiskThreads>,
@@ -76,11 +79,13 @@ impl Process {
         let (count, run) = (usize::from(settings.shard_count), machine.random.random());
         let writer = CatalogWriter::open(file.clone(), settings.shard_count);
         let sessions = session::Settings { move_after: settings.move_after, ..Default::default() };
+        let pools = Pools::new(settings.memory_limit, count);
         let (mut shards, mut disks) = (Vec::new(), Vec::new());
         for (inheritance, id) in server::recover(&machine.disk, &writer.published, count)?.into_iter().zip(0..) {
             let queues = Queues::new(id, settings.limits, inheritance, &writer.published, machine.now);
             let (outbox, random) = (Outbox::new(id, count), StdRng::from_rng(&mut machine.random));
-            let context = Context::new(writer.published.clone(), outbox, sessions, random);
+            let mut context = Context::new(writer.published.clone(), outbox, sessions, random);
+            context.pools = pools.clone();
             shards.push(ShardLoop::new(Shard::new(context, queues)));
             disks.push(DiskThreads::new(&machine.disk, JournalSeries { run, shard: id }, settings.sync));
         }
@@ -90,6 +95,7 @@ impl Process {
         Ok(Self {
             writer,
             watch: DiskWatch::default(),
+            pools,
             answers_owed_to_operator: 0,
             shards,
             disks,
