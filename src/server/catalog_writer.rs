@@ -38,8 +38,8 @@ pub(super) fn send_requests(outbox: &mut Outbox, writer: &Sender) {
 }
 
 impl CatalogWriter {
-    /// The thread ends when every sender is dropped.
-    pub(super) fn spawn(mut self) -> io::Result<(Sender, JoinHandle<()>)> {
+    /// The thread ends when every sender is dropped, and gives the last catalog.
+    pub(super) fn spawn(mut self) -> io::Result<(Sender, JoinHandle<Arc<Catalog>>)> {
         let (sender, receiver) = flume::unbounded::<Vec<CatalogRequest>>();
         let thread = thread::Builder::new().name("catalog".into()).spawn(move || {
             // A time and not a pause, so that a stream of transient changes cannot put it off.
@@ -56,7 +56,12 @@ impl CatalogWriter {
                         retry_at = None;
                         self.serve(Vec::new());
                     }
-                    Err(RecvTimeoutError::Disconnected) => return,
+                    Err(RecvTimeoutError::Disconnected) => {
+                        if retry_at.is_some() {
+                            self.serve(Vec::new());
+                        }
+                        return self.published.load_full();
+                    }
                 }
                 retry_at = self.published.load().has_doubts().then(|| retry_at.unwrap_or(Instant::now() + RETRY_DELAY));
             }

@@ -67,7 +67,7 @@ pub struct Server {
     shards: Shards,
     folder: Arc<DataDir>,
     disk_threads: Vec<DiskThreads>,
-    catalog_writer: JoinHandle<()>,
+    catalog_writer: JoinHandle<Arc<Catalog>>,
     login_checker: JoinHandle<()>,
     disk_watch: JoinHandle<Option<StoreError>>,
 }
@@ -206,10 +206,10 @@ impl Server {
         self.shards.join();
 
         self.login_checker.join().expect("the thread for logins does not panic");
-        self.catalog_writer.join().expect("the catalog's writer does not panic");
+        let catalog = self.catalog_writer.join().expect("the catalog's writer does not panic");
         let closed: Vec<_> = self.disk_threads.into_iter().map(DiskThreads::join).collect();
         let damage = self.disk_watch.join().expect("the watch does not panic");
-        let stored = closed.into_iter().collect::<Result<(), _>>().and_then(|()| store::mark_clean_stop(&*self.folder));
+        let stored = closed.into_iter().collect::<Result<(), _>>().and_then(|()| conclude(&*self.folder, &catalog));
         damage.map_or(stored, Err).map_err(|error| self.folder.explain(error))
     }
 }
@@ -226,6 +226,12 @@ pub fn recover(disk: &dyn Disk, catalog: &Catalog, shard_count: usize) -> Result
         shards[usize::from(address.shard())].queues.push((address, queue));
     }
     Ok(shards)
+}
+
+/// Marks the stop as clean, once every journal is closed. It is not if the stored catalog is out of date: a deleted queue
+/// would come back, with no record of its deliveries.
+pub fn conclude(disk: &dyn Disk, catalog: &Catalog) -> Result<(), StoreError> {
+    if catalog.has_doubts() { Ok(()) } else { store::mark_clean_stop(disk) }
 }
 
 fn deal_connections(

@@ -15,7 +15,7 @@ use crate::{
     history::History,
     message::{Message, Route},
     process::Settings,
-    run::{Line, Run},
+    run::{Line, PATIENT_GRACE, Run},
     topology::Slot,
 };
 
@@ -122,6 +122,21 @@ fn receipt_for_an_operator_who_may_be_moving_messages_waits_for_a_sync_in_any_mo
         let mut process = history.start(ROOMY).unwrap().process;
         let queue = process.address_of(slot).unwrap();
         assert_eq!(process.shard(queue.shard().into()).report_queue(queue).map(|report| report.ready), Some(1));
+    });
+}
+
+#[test]
+fn stop_is_not_clean_while_a_deleted_queue_may_come_back() {
+    script("plain", |history, slot| {
+        let mut run = history.start(ROOMY).unwrap();
+        let line = fill(&mut run, slot, 1, 10);
+        take(&mut run, line, slot);
+        run.process.writer.is_file_failing = true;
+        run.ask(line, Request::Delete { slot, if_idle: false });
+        run.catch_up();
+        let catalog = run.stop(PATIENT_GRACE);
+        history.restart(catalog, false);
+        history.start(ROOMY).unwrap().finish();
     });
 }
 

@@ -23,7 +23,7 @@ impl Run<'_> {
     pub fn come_to_rest(&mut self) {
         trace!("the faults stop");
         self.machine.disk.set_health(Health::Good);
-        self.process.watch.is_low_on_space = false;
+        (self.process.watch.is_low_on_space, self.process.writer.is_file_failing) = (false, false);
         self.machine.sockets.iter_mut().for_each(|socket| socket.is_stalled = false);
         self.wait(RECOVERY_TIME);
         for (socket, connection) in self.clients.connections.iter_mut().filter(|(_, it)| it.state == State::Ending) {

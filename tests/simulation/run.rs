@@ -94,12 +94,13 @@ impl Run<'_> {
         self.expect_closes(ReplyCode::ConnectionForced);
         self.process.send_to_all(|| Envelope::CloseConnections);
         self.take_steps(grace);
-        let is_orderly = self.clients.connections.is_empty();
+        let have_all_closed = self.clients.connections.is_empty();
         self.process.send_to_all(|| Envelope::Stop);
         self.catch_up();
         self.process.writer.check_file();
         self.clients.abandon(self.model);
-        let file = self.process.writer.file.clone();
+        let (file, is_orderly) =
+            (self.process.writer.file.clone(), have_all_closed && self.process.writer.retry_at.is_none());
         if self.process.have_shards_stopped() && self.process.close_journals(self.machine).is_ok() && is_orderly {
             self.machine.coverage.count("clean stop");
             self.model.stopped_cleanly();

@@ -50,6 +50,7 @@ enum WorldAction {
     ShuffleSpeeds,
     ChangeDiskHealth,
     ToggleDiskAlarm,
+    ToggleCatalogFailure,
     ChangePolicy,
     Browse,
 }
@@ -84,7 +85,7 @@ enum ChannelAction {
 }
 
 /// With their usual weights.
-const ACTIONS: [(Action, u32); 31] = {
+const ACTIONS: [(Action, u32); 32] = {
     use self::{Action::*, ChannelAction as OnChannel, ConnectionAction as OnConnection, WorldAction::*};
     [
         (World(Connect), 20),
@@ -93,6 +94,7 @@ const ACTIONS: [(Action, u32); 31] = {
         (World(ShuffleSpeeds), 10),
         (World(ChangeDiskHealth), 4),
         (World(ToggleDiskAlarm), 2),
+        (World(ToggleCatalogFailure), 1),
         (World(ChangePolicy), 1),
         (World(Browse), 3),
         (Connection(OnConnection::OpenChannel), 30),
@@ -212,6 +214,7 @@ fn act_on_world(action: WorldAction, run: &mut Run<'_>) {
             run.machine.disk.set_health(random.one_of(&[Health::Good, Health::Good, Health::Full, Health::Flaky]));
         }
         WorldAction::ToggleDiskAlarm => run.process.watch.is_low_on_space ^= true,
+        WorldAction::ToggleCatalogFailure => run.process.writer.is_file_failing ^= true,
         WorldAction::ChangePolicy => run.process.administer(any_policy_change(random)),
         WorldAction::Browse => {
             let question = Question::Browse { skip: random.random_range(0..20), count: 10 };

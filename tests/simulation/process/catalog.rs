@@ -1,6 +1,6 @@
 //! The catalog's writer, with a map in place of its database.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, io::ErrorKind, sync::Arc, time::Duration};
 
 use sha2::{Digest, Sha256};
 use shardmq::internals::{
@@ -37,6 +37,8 @@ pub struct CatalogWriter {
     /// Set after a failed commit. The next one writes everything.
     pub retry_at: Option<Timestamp>,
     pub has_ever_failed: bool,
+    /// Commits fail even though the disk is healthy.
+    pub is_file_failing: bool,
 }
 
 impl CatalogFile {
@@ -85,7 +87,14 @@ impl CatalogWriter {
         for bytes in file.records.values() {
             catalog.restore(Record::decode(bytes).unwrap()).unwrap_or_else(|error| broken!(Storage, "{error}"));
         }
-        Self { published: Arc::new(catalog), file, requests: Vec::new(), retry_at: None, has_ever_failed: false }
+        Self {
+            published: Arc::new(catalog),
+            file,
+            requests: Vec::new(),
+            retry_at: None,
+            has_ever_failed: false,
+            is_file_failing: false,
+        }
     }
 
     pub fn is_ready(&self, now: Timestamp) -> bool {
@@ -108,8 +117,10 @@ impl CatalogWriter {
     }
 
     fn commit(&mut self, catalog: &Catalog, changes: &[Change], machine: &mut Machine) -> Result<(), StoreError> {
-        // It fares as any other operation on the disk would.
-        let result = machine.disk.sync_folder(CATALOG).map_err(|error| StoreError::Io { path: CATALOG.into(), error });
+        // Otherwise it fares as any operation on the disk would.
+        let result =
+            if self.is_file_failing { Err(ErrorKind::Other.into()) } else { machine.disk.sync_folder(CATALOG) };
+        let result = result.map_err(|error| StoreError::Io { path: CATALOG.into(), error });
         if result.is_ok() || machine.random.one_in(2) {
             match self.retry_at {
                 Some(_) => self.file = CatalogFile::with_all_of(catalog),

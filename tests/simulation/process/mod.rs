@@ -17,7 +17,7 @@ use shardmq::internals::{
     model::{ChannelAddress, QueueAddress, SessionId, ShardId, Timestamp},
     server,
     session::{self, Context, Pools},
-    store::{self, JournalSeries, Limits, StoreError, SyncMode},
+    store::{JournalSeries, Limits, StoreError, SyncMode},
 };
 
 use self::{
@@ -190,7 +190,10 @@ impl Process {
     /// The end of a clean stop, once every thread is idle.
     pub fn close_journals(self, machine: &Machine) -> Result<(), StoreError> {
         let closed: Vec<_> = self.disks.into_iter().map(DiskThreads::close).collect();
-        closed.into_iter().collect::<Result<(), _>>().and_then(|()| store::mark_clean_stop(&machine.disk))
+        closed
+            .into_iter()
+            .collect::<Result<(), _>>()
+            .and_then(|()| server::conclude(&machine.disk, &self.writer.published))
     }
 
     fn is_ready(&self, thread: &Thread, machine: &Machine) -> bool {
