@@ -15,7 +15,7 @@ use shardmq::internals::{
     mail::{Batch, Outbox, Reply},
     model::{QueueAddress, SessionId, Timestamp},
     server,
-    session::{Context, Endpoints, Settings, Wish},
+    session::{Context, Endpoints, Pools, Settings, Wish},
     store::{self, JournalSeries, JournalWriter, Limits, Report, StoreError, SyncMode},
 };
 use shardmq_shards::Placement;
@@ -69,11 +69,13 @@ impl Broker {
         let (catalog, now) = (Arc::new(catalog), Timestamp(1 << 40));
         // Small, so that a few messages are enough for paging and checkpoints.
         let limits = Limits { page: 1024, segment_min: 128, journal: 32 << 10, ..Limits::new(64 << 10, SHARDS) };
+        let pools = Pools::new(1 << 20, SHARDS);
         let cores = (0..).zip(inheritances).map(|(id, inheritance)| {
             let queues = Queues::new(id, limits, inheritance, &catalog, now);
             let settings = Settings { move_after: Some(1), ..Settings::default() };
-            let context =
+            let mut context =
                 Context::new(catalog.clone(), Outbox::new(id, SHARDS), settings, StdRng::seed_from_u64(id.into()));
+            context.pools = pools.clone();
             let series = JournalSeries { run: 1, shard: id };
             let journal = JournalWriter::new(Arc::new(disk.clone()), series, SyncMode::Always);
             Core { shard: Shard::new(context, queues), sessions: Vec::new(), inbox: VecDeque::new(), series, journal }
@@ -182,9 +184,9 @@ impl Core {
                 self.shard.touch(id);
             }
             match self.shard.wish(id) {
-                Wish::Pause => return true,
+                Wish::Pause | Wish::HangUp => return true,
                 _ if !socket.unsent.is_empty() => {
-                    let size = read_size.min(socket.unsent.len());
+                    let size = read_size.min(socket.unsent.len()).min(self.shard.input_size_max());
                     self.shard.receive(id, socket.unsent.drain(..size).as_slice());
                 }
                 _ if socket.has_ended => {

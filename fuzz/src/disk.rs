@@ -42,6 +42,13 @@ impl Disk for MemoryDisk {
         Ok(())
     }
 
+    fn link(&self, existing: &str, new: &str) -> io::Result<()> {
+        let mut files = self.0.lock().unwrap();
+        let file = files.get(existing).ok_or(ErrorKind::NotFound)?.clone();
+        files.insert(new.into(), file);
+        Ok(())
+    }
+
     fn remove(&self, path: &str) -> io::Result<()> {
         self.0.lock().unwrap().remove(path);
         Ok(())

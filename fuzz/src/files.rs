@@ -18,9 +18,10 @@ pub fn enqueued(queue: u64, position: u64, message: &[u8]) -> Vec<u8> {
     record(1, &[queue, position, 1 << 40], &[&[0], message].concat())
 }
 
-/// For a segment with these `others` after it. `persistent` has a bit for each position of the `span`.
+/// For a segment with these `others` beside it. `persistent` has a bit for each position of the `span`.
 pub fn summary(span: u64, body_size: u64, persistent: &[u8], others: &[Vec<u8>]) -> Vec<u8> {
-    let with_size = |file_size| record(7, &[span, others.len() as u64, file_size as u64, body_size], persistent);
+    let count = others.iter().filter(|record| record.first() == Some(&1)).count() as u64;
+    let with_size = |file_size| record(7, &[span, count, file_size as u64, body_size], persistent);
     with_size(HEADER_SIZE + others.iter().chain([&with_size(0)]).map(|record| FRAME_SIZE + record.len()).sum::<usize>())
 }
 
@@ -29,9 +30,10 @@ pub fn segment_path(queue: u64, first: u64) -> String {
 }
 
 pub fn file(path: &str, records: &[Vec<u8>]) -> Vec<u8> {
-    let mut bytes = b"shardmq\0\x02\0\0\0".to_vec();
+    let mut bytes = b"shardmq\0\x03\0\0\0".to_vec();
     bytes.extend(crc32c(&bytes).to_le_bytes());
-    let of_name = crc32c(path.rsplit('/').next().unwrap_or(path).as_bytes());
+    let is_twin = path.ends_with(".segment") && records.first().is_some_and(|record| record.first() == Some(&8));
+    let of_name = crc32c(if is_twin { "twins" } else { path.rsplit('/').next().unwrap_or(path) }.as_bytes());
     for record in records {
         let place = [bytes.len(), record.len()].map(|number| (number as u64).to_le_bytes());
         let of_frame = crc32c_append(of_name, place.as_flattened());

@@ -73,7 +73,9 @@ fn journal(input: &mut Input<'_>) -> Vec<Vec<u8>> {
 
 /// Mostly as the broker writes one.
 fn segment(input: &mut Input<'_>) -> (String, Vec<Vec<u8>>) {
-    let (queue, first, span) = (queue(input), position(input), 1 + input.below(8));
+    let twin = input.one_in(4).then(|| record(8, &[0, 0, input.number(2)], &[]));
+    let span = if twin.is_some() && !input.one_in(16) { 1 } else { 1 + input.below(8) };
+    let (queue, first) = (queue(input), position(input));
     let (mut records, mut persistent, mut body_size) = (Vec::new(), 0u8, 0);
     for index in 0..span {
         let (is_persistent, body) = (!input.one_in(4), input.bytes(4));
@@ -90,11 +92,13 @@ fn segment(input: &mut Input<'_>) -> (String, Vec<Vec<u8>>) {
     while input.one_in(8) {
         records.insert(input.below(records.len() + 1), any_record(input));
     }
+    let summary_index = usize::from(twin.is_some());
+    records.splice(..0, twin);
     let mut summary = files::summary(span as u64, body_size, &[persistent], &records);
     if input.one_in(8) {
         input.harm(&mut summary);
     }
-    records.insert(0, summary);
+    records.insert(summary_index, summary);
     let path = files::segment_path(queue, first);
     (if input.one_in(32) { path.replacen('0', "", 1) } else { path }, records)
 }
@@ -108,7 +112,7 @@ fn any_record(input: &mut Input<'_>) -> Vec<u8> {
         6 | 7 => record(3, &[queue, position, position.wrapping_add(input.number(6))], &[]),
         8 => record(4, &[queue, position, position.wrapping_add(input.number(6)), input.number(3)], &[]),
         9 => record(5, &[input.number(250) << 2], &[]),
-        10 => record(6, &[], input.bytes(8)),
+        10 => record(input.pick(&[6, 8]), &[0, 0, 0], &[]),
         _ => input.bytes(64).into(),
     };
     if input.one_in(16) {
