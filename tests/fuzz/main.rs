@@ -1,4 +1,4 @@
-//! Runs the bodies of the fuzz targets on seeded random bytes, and on what the fuzzer has found.
+//! Runs the bodies of the fuzz targets on seeded random bytes.
 
 mod forged_files;
 #[path = "../../fuzz/src/lib.rs"]
