@@ -146,7 +146,7 @@ impl Channel {
         context: &mut Context,
     ) {
         let NewConsumer { id, no_ack, tag, exclusive, priority, timeout, arguments } = consumer;
-        let timeout = timeout.unwrap_or_else(|| timeout_of(&queue, context));
+        let timeout = timeout.unwrap_or_else(|| context.consumer_timeout(&queue));
 
         let options = ConsumerOptions {
             prefetch: if no_ack { 0 } else { self.window.consumer_limit },
@@ -280,7 +280,7 @@ impl Channel {
             return self.send(&BasicGetEmpty {}, link);
         };
         let (span, last_tag) = (Span { first: position, count: 1 }, *self.ledger.issue_tags(1).end());
-        let deadline = context.now + timeout_of(queue, context);
+        let deadline = context.now + context.consumer_timeout(queue);
         let run = Run { queue: queue.address, consumer: None, span, last_tag, deadline };
         if let cost @ 1.. = cost_of_get(message.view().size()) {
             link.owe(queue.address.shard(), cost, 0);
@@ -308,6 +308,9 @@ impl Channel {
     }
 }
 
-fn timeout_of(queue: &QueueEntry, context: &Context) -> Duration {
-    queue.rules.settings.consumer_timeout.unwrap_or(context.settings.consumer_timeout)
+impl Context {
+    /// How long a delivery from `queue` may stay unacknowledged, unless its consumer says otherwise.
+    fn consumer_timeout(&self, queue: &QueueEntry) -> Duration {
+        queue.rules.settings.consumer_timeout.unwrap_or(self.settings.consumer_timeout)
+    }
 }
