@@ -23,9 +23,13 @@ impl Catalog {
 
     pub(super) fn put(&mut self, record: &Record, changes: &mut Vec<Change>) -> Result<(), Exception> {
         match record {
-            Record::Policy(policy) => Pattern::check_sizes([&policy.pattern]).and_then(|()| policy.check())?,
-            Record::Permission(it) => Pattern::check_sizes([&it.configure, &it.write, &it.read])?,
-            Record::TopicPermission(it) => Pattern::check_sizes([&it.write, &it.read])?,
+            Record::Policy(policy) => Pattern::check_limits(&policy.pattern).and_then(|()| policy.check())?,
+            Record::Permission(it) => {
+                [&it.configure, &it.write, &it.read].into_iter().try_for_each(|text| Pattern::check_limits(text))?
+            }
+            Record::TopicPermission(it) => {
+                [&it.write, &it.read].into_iter().try_for_each(|text| Pattern::check_limits(text))?
+            }
             Record::Vhost(spec) if spec.name.as_short() == DEFAULT_VHOST => {
                 changes.push(Change::Erase(Record::NoDefaultVhost));
             }

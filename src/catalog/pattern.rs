@@ -1,12 +1,14 @@
 //! The regular expressions of permissions and policies.
 
-use fancy_regex::{Regex, RegexBuilder};
+use fancy_regex::{Expr, Regex, RegexBuilder};
 
 use crate::amqp::{Exception, ReplyCode, ShortStr};
 
 /// Patterns may look ahead, as RabbitMQ's do, and so may backtrack. One that needs more steps does not match.
 const BACKTRACK_LIMIT: usize = 100_000;
 const SIZE_MAX: usize = 64 << 10;
+/// Repeats that must happen are no backtracking, so nothing else stops `((?=a)){4000000000}`.
+const REPEATS_MAX: usize = 1024;
 
 #[derive(Clone)]
 pub enum Pattern {
@@ -26,9 +28,16 @@ impl Pattern {
     }
 
     /// For new patterns only: one that an earlier release has stored must still open.
-    pub(super) fn check_sizes<const COUNT: usize>(texts: [&str; COUNT]) -> Result<(), Exception> {
-        let Some(size) = texts.into_iter().map(str::len).find(|size| *size > SIZE_MAX) else { return Ok(()) };
-        let refusal = format_args!("a pattern of {size} bytes is over the limit on pattern size ({SIZE_MAX})");
+    pub fn check_limits(text: &str) -> Result<(), Exception> {
+        let refusal = match text.len() {
+            size if size > SIZE_MAX => {
+                format!("a pattern of {size} bytes is over the limit on pattern size ({SIZE_MAX})")
+            }
+            _ if Expr::parse_tree(text).is_ok_and(|tree| repeats(&tree.expr) > REPEATS_MAX) => {
+                format!("a pattern may not call its own groups, or need more than {REPEATS_MAX} repeats: '{text}'")
+            }
+            _ => return Ok(()),
+        };
         Err(ReplyCode::PreconditionFailed.because(refusal))
     }
 
@@ -45,5 +54,15 @@ impl Pattern {
             Self::Nothing => name.is_empty(),
             Self::Regex(regex) => regex.is_match(&*String::from_utf8_lossy(name.as_bytes())).unwrap_or(false),
         }
+    }
+}
+
+/// The most times that any part must match.
+fn repeats(expression: &Expr) -> usize {
+    let inner = expression.children_iter().map(repeats).max().unwrap_or(1);
+    match expression {
+        Expr::Repeat { lo, .. } => inner.saturating_mul(*lo.max(&1)),
+        Expr::SubroutineCall(_) => usize::MAX,
+        _ => inner,
     }
 }

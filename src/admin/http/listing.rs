@@ -91,7 +91,9 @@ impl Call {
     fn filter(&self) -> Result<Option<Pattern>, Refusal> {
         let Some(name) = self.option::<String>("name")? else { return Ok(None) };
         let pattern = if self.flag("use_regex") { name.as_str().into() } else { fancy_regex::escape(&name) };
-        Ok(Some(Pattern::new(&format!("(?i){pattern}"))?))
+        let pattern = format!("(?i){pattern}");
+        Pattern::check_limits(&pattern)?;
+        Ok(Some(Pattern::new(&pattern)?))
     }
 
     fn page(&self) -> Result<Option<(usize, usize)>, Refusal> {
