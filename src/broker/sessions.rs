@@ -190,3 +190,25 @@ impl Sessions {
         None
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use rand::{SeedableRng, rngs::StdRng};
+    use shardmq_shards::Placement;
+
+    use super::*;
+    use crate::{catalog::Catalog, mail::Outbox, session::Settings};
+
+    #[test]
+    fn handshake_beyond_the_limit_displaces_the_oldest() {
+        let (catalog, outbox) = (Arc::new(Catalog::new(Placement::new(4))), Outbox::new(0, 4));
+        let mut context = Context::new(catalog, outbox, Settings::default(), StdRng::seed_from_u64(0));
+        let (mut sessions, address) = (Sessions::default(), ([127, 0, 0, 1], 1).into());
+        let endpoints = Endpoints { peer: address, local: address, is_tls: false };
+        let ids: Vec<_> = (0..HANDSHAKES_MAX / 4 + 2).map(|_| sessions.add(endpoints, &mut context)).collect();
+        let dropped: Vec<_> = ids.iter().copied().filter(|id| sessions.wish(*id) == Wish::HangUp).collect();
+        assert_eq!(dropped, ids[..2]);
+    }
+}

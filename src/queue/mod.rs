@@ -165,8 +165,12 @@ impl Queue {
             0 => u8::from(self.settings.is_quorum && priority() > QUORUM_NORMAL_PRIORITY_MAX),
             highest => priority().min(highest),
         };
+        let _for_later_queues;
         if self.settings.is_quorum && !message.view().is_persistent() {
-            message = context.store.made_persistent(&message);
+            let persistent = context.store.made_persistent(&message);
+            // A clone is how the lane tells that other queues will get it too.
+            _for_later_queues = (message.clones() > 0).then(|| persistent.clone());
+            message = persistent;
         }
         self.lanes.numbered(lane).push(Entry { message, enqueued_at: context.now }, context.store);
     }

@@ -2,6 +2,8 @@
 
 use std::mem;
 
+use bytes::Buf;
+
 use super::{
     Channel, Context, Fault, Phase, Session,
     handshake::{OFFER, Step},
@@ -44,7 +46,7 @@ impl Session {
         let mut rest = &unread[..];
         self.read(&mut rest, context);
         if !rest.is_empty() && !self.ignores_input() {
-            unread.drain(..unread.len() - rest.len());
+            unread.advance(unread.len() - rest.len());
             self.unread = unread;
         }
     }

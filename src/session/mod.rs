@@ -20,6 +20,7 @@ mod traffic;
 
 use std::{sync::Arc, time::Duration};
 
+use bytes::BytesMut;
 use rand::{
     distr::{Alphanumeric, SampleString},
     rngs::StdRng,
@@ -88,7 +89,7 @@ pub struct Session {
     link: Link,
     channels: IdMap<u16, Box<Channel>>,
     /// Bytes that were read but not yet acted on: part of a frame, or more when input is paused.
-    unread: Vec<u8>,
+    unread: BytesMut,
     heartbeat: Heartbeat,
     certified_name: Option<Name>,
     login: Option<Box<Login>>,
@@ -176,7 +177,7 @@ impl Session {
             phase: Phase::Handshake { step: Step::Header, deadline: now + handshake::TIME_LIMIT },
             link: Link::new(id, endpoints),
             channels: IdMap::default(),
-            unread: Vec::new(),
+            unread: BytesMut::new(),
             heartbeat: Heartbeat::default(),
             certified_name: None,
             login: None,

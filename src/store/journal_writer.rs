@@ -21,6 +21,8 @@ const BLOCK_SIZE: u64 = 4096;
 const SMALL_SYNC_MAX: u64 = 32 << 10;
 static ZEROS: [u8; 256 << 10] = [0; _];
 const WRITE_SIZE: usize = 512 << 10;
+/// A larger append is written from where it lies, so that its messages are not in memory once more.
+const COPIED_SIZE_MAX: usize = 4 * WRITE_SIZE;
 
 /// When a persistent message is confirmed.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -161,7 +163,7 @@ impl JournalWriter {
                     self.file.insert(OpenFile::create(&*self.disk, self.series.path(epoch, self.parts), epoch)?)
                 }
             };
-            file.add(&self.unsynced[self.written].records).at(&file.path)?;
+            file.add(&mut self.unsynced[self.written].records).at(&file.path)?;
             self.written += 1;
         }
         let Some(file) = &mut self.file else { return Ok(()) };
@@ -204,8 +206,13 @@ impl OpenFile {
         Ok(Self { file, path, epoch, buffer, offset: 0, synced: 0, reported: 0, owes_mark: false, zeroed: 0 })
     }
 
-    fn add(&mut self, records: &[u8]) -> io::Result<()> {
+    fn add(&mut self, records: &mut [u8]) -> io::Result<()> {
         self.mark();
+        if records.len() > COPIED_SIZE_MAX {
+            self.flush()?;
+            Checksummer::for_file(&self.path).seal(records, self.offset);
+            return self.file.write_all_at(records, self.offset).map(|()| self.offset += records.len() as u64);
+        }
         self.buffer.extend_from_slice(records);
         if self.buffer.len() >= WRITE_SIZE { self.flush() } else { Ok(()) }
     }

@@ -98,6 +98,10 @@ impl Store {
         }
         let is_repeat = self.last_message.as_ref().is_some_and(|last| last.is_same(&entry.message));
         let message = (!is_repeat).then(|| entry.message.view());
+        if let Some(large) = message.filter(|message| message.has_large_body()) {
+            // With room for the small records that follow, which would otherwise have it all copied.
+            self.records.reserve(large.size() + large.size() / 16);
+        }
         Record::Enqueued { queue: queue.id(), position, at: entry.enqueued_at, message }.encode(&mut self.records);
         self.last_message = Some(entry.message.clone());
     }

@@ -118,10 +118,15 @@ def test_deliveries_pause_at_the_limit_on_unacknowledged_ones(small):
     publisher.publish("", queue, b"m")
     publisher.outgoing *= count
     publisher.close()
-    received = len(list(iter(lambda: wire.poll(0.5), None)))
-    small.until(lambda: "holding back deliveries" in small.server.output)
-    assert 0 < small.ready(queue) <= count - received
+    while "holding back deliveries" not in small.server.output:
+        wire.poll(QUIET_S)
+    while wire.poll(0.5):
+        pass
+    assert small.ready(queue) > 0
     assert small.ch.basic_get(queue)[0], "other connections are still served"
+    wire.open_channel(2)
+    wire.send(spec.Basic.Get(queue=queue), channel=2)
+    wire.expect_channel_error(406, "unacknowledged deliveries", channel=2)
     wire.send(spec.Basic.Ack(0, multiple=True))
     wire.expect(spec.Basic.Deliver)
 
@@ -224,6 +229,15 @@ def test_consumer_that_reads_nothing_makes_way_for_one_that_waits(small):
     assert "read nothing" in small.server.wait_for_log(message="closing connection", peer=stalled.address)["cause"]
 
 
+def test_large_and_small_appends_share_a_journal(new_broker):
+    broker, bodies = new_broker(shards=1), [b"first", *bulky(2, 3 * MIB), b"last"]
+    queue = broker.queue()
+    for body in bodies:
+        broker.publish("", queue, body, delivery_mode=PERSISTENT)
+    broker.restart("kill")
+    broker.expect_bodies(queue, bodies)
+
+
 def test_large_gets_wait_for_each_other_to_be_read(small):
     queue, wire, channels = small.queue(), small.wire(), range(2, 6)
     wire.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 16)
@@ -241,15 +255,20 @@ def test_large_gets_wait_for_each_other_to_be_read(small):
 
 @pytest.mark.parametrize("kind", ["classic", "quorum"])
 def test_large_message_in_many_queues_is_stored_once(small, kind):
-    exchange, bodies = small.exchange("fanout"), bulky(4, MIB // 4)
-    queues = [small.queue({"x-queue-type": kind}, bind=exchange) for _ in range(16)]
+    exchange, bodies = small.exchange("fanout"), bulky(8, MIB // 4)
+    queues = [small.queue({"x-queue-type": kind}, bind=exchange) for _ in range(12)]
     for body in bodies:
         small.publish(exchange, "", body, delivery_mode=PERSISTENT if kind == "classic" else TRANSIENT)
-    small.restart("kill", shards=3)
-    small.until(lambda: len(small.folder.files("segments/*.segment")) >= len(queues) * len(bodies), 10)
+    # These moved out of memory. The rest are written after the restart.
+    small.until(lambda: len(small.folder.files("segments/*.segment")) >= len(queues))
+    small.end("kill")
+    segments = small.folder.files("segments/*.segment")
+    messages = {path.stem.partition("-")[2] for path in segments}
+    assert len({path.stat().st_ino for path in segments}) <= small.server.shards * len(messages)
+    small.start(shards=3)
+    small.until(lambda: len(small.folder.files("segments/*.segment")) == len(queues) * len(bodies), 10)
     small.end()
-    files = {path.stat().st_ino: path.stat().st_size for path in small.folder.files("*/*")}
-    assert sum(files.values()) < 8 * sum(map(len, bodies))
+    assert len({path.stat().st_ino for path in small.folder.files("segments/*")}) <= (2 + 3) * len(bodies)
     assert small.folder.check()[0] == 0
     small.start(shards=1)
     for queue in queues[1:-1]:

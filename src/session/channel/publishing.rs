@@ -213,9 +213,10 @@ impl Incoming {
                         ReplyCode::FrameError.because(format_args!("body longer than the announced {size} bytes"))
                     );
                 }
-                // The announced size is only a claim: it caps the buffer's growth, but never causes it.
+                // Unless the announced size is accounted for, it only caps the buffer's growth.
                 if received > self.body.capacity() {
-                    self.body.reserve_exact((received * 4).min(size) - self.body.len());
+                    let capacity = if self.claims_all { size } else { (received * 4).min(size) };
+                    self.body.reserve_exact(capacity - self.body.len());
                 }
                 self.body.extend_from_slice(frame.payload);
             }
