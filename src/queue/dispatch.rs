@@ -46,6 +46,9 @@ impl Queue {
     #[inline]
     fn answer_getter(&mut self, context: &mut Context<'_>) -> bool {
         let Some(&(channel, wanted)) = self.getters.front() else { return false };
+        if !self.drop_overflow(context) {
+            return false;
+        }
         let Some(lane) = self.lanes.first_ready() else {
             self.meter.add(Flow::GetEmpty, matches!(wanted, Wanted::One { .. }).into(), context.now);
             self.getters.pop_front();

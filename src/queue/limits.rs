@@ -68,23 +68,24 @@ impl Queue {
             || self.settings.max_length_bytes.is_some_and(|limit| self.lanes.ready_bytes() + body_size > limit)
     }
 
-    /// Messages that a consumer is waiting for a loan to take do not count.
+    /// Messages that a consumer is waiting for a loan to take do not count. Returns false if it is not done, for want
+    /// of a page or of budget.
     #[inline]
-    pub(super) fn drop_overflow(&mut self, context: &mut Context<'_>) {
+    pub(super) fn drop_overflow(&mut self, context: &mut Context<'_>) -> bool {
         while self.settings.overflow == Overflow::DropHead && self.settings.has_length_limit() {
             let unclaimed = self.lanes.ready().saturating_sub(self.consumers.asked());
             let excess = |amount: u64, limit: Option<u64>| amount.saturating_sub(limit.unwrap_or(u64::MAX));
             let mut messages = excess(unclaimed, self.settings.max_length);
             let mut bytes = excess(self.lanes.ready_bytes(), self.settings.max_length_bytes);
             let Some(lane) = self.lanes.first_ready().filter(|_| unclaimed > 0 && (messages > 0 || bytes > 0)) else {
-                return;
+                break;
             };
             if context.budget == 0 {
                 // A policy can put a long backlog far over its limit at once.
                 self.resume_at = context.now;
-                return;
+                return false;
             }
-            let Some(front) = lane.front(context.store) else { return };
+            let Some(front) = lane.front(context.store) else { return false };
             let dropped = front.entries().take_while(|entry| {
                 let is_needed = messages > 0 || bytes > 0;
                 (messages, bytes) =
@@ -96,6 +97,7 @@ impl Queue {
             let positions = lane.take(count as u32);
             self.dead_letters.add(lane, positions, Reason::Overflow, &self.settings, context);
         }
+        true
     }
 
     /// When `x-expires` deletes the queue, unless somebody uses it before.

@@ -258,6 +258,13 @@ def test_bad_policy_leaves_the_old_one(site, kind, change):
     assert site.api.get(f"{kind}/{{v}}") == [before]
 
 
+def test_get_gives_nothing_that_a_new_limit_is_still_dropping(new_site):
+    site, bodies = new_site(*LITTLE_MEMORY), bulky(400)
+    site.store([site.queue(name="q")], bodies)
+    site.policy({"max-length": 1})
+    assert site.get("q")[2] == bodies[-1]
+
+
 def test_limit_reaches_a_backlog_on_disk(new_site):
     site, bodies = new_site(*LITTLE_MEMORY), bulky(400)
     site.queue(name="dead")
