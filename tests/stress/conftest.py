@@ -10,6 +10,7 @@ import pytest
 
 pytest.register_assert_rewrite("rig", "server", "streams", "wire")
 
+import server  # noqa: E402
 import wire  # noqa: E402
 from rig import Rig  # noqa: E402
 from streams import PATIENCE_S  # noqa: E402
@@ -19,7 +20,7 @@ CASE_LIMIT_S = 600
 
 
 def pytest_configure() -> None:
-    wire.WAIT_S = PATIENCE_S
+    wire.WAIT_S = server.START_S = PATIENCE_S
     _, files_max = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (files_max, files_max))
 

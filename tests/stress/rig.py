@@ -14,24 +14,30 @@ from pika import spec
 from server import Server
 from streams import NUMBER, PATIENCE_S, Sink, pump
 from waiting import until
-from wire import Wire
+from wire import PROTOCOL_HEADER, Wire
 
 MIB = 1 << 20
 PERSISTENT = 2
 SERVICE_S = 10  # a client that waits longer does not count as served
 LOG_LINES_MAX = 500
-LEFT_ON_DISK_MAX = 4 * MIB  # journals that are not worth replacing
+LEFT_IN_SEGMENTS_MAX = 4 * MIB  # the bystander's
+LEFT_ON_DISK_MAX = 160 * MIB  # with the journals, which the bystander keeps from going quiet
 
 
 class Rig:
     """The process is killed as soon as it is seen above its `--memory-limit`, as a container would be."""
 
     def __init__(
-        self, folder: Path, memory_mib: int = 256, flags: Sequence[str] = (), env: dict[str, str] | None = None
+        self,
+        folder: Path,
+        memory_mib: int = 256,
+        shards: int = 2,
+        flags: Sequence[str] = (),
+        env: dict[str, str] | None = None,
     ) -> None:
         self.memory_limit, self.peak = memory_mib * MIB, 0
         self.wires: list[Wire] = []
-        self.server = Server(folder, shards=2, flags=("--memory-limit", f"{memory_mib}MiB", *flags), env=env)
+        self.server = Server(folder, shards=shards, flags=("--memory-limit", f"{memory_mib}MiB", *flags), env=env)
         self.start()
 
     def start(self) -> None:
@@ -96,6 +102,21 @@ class Rig:
         self.wires.append(Wire(self.params, **options))
         return self.wires[-1]
 
+    def crowd(self, count: int) -> list[Wire]:
+        """Open connections, which all connected and sent their handshakes before any read an answer."""
+        wires = [self.wire(handshake=False) for _ in range(count)]
+        for wire in wires:
+            wire.outgoing += PROTOCOL_HEADER
+            wire.start_ok()
+            wire.send(spec.Connection.TuneOk(2047, wire.frame_max, 0), channel=0)
+            wire.send(spec.Connection.Open("/"), channel=0)
+            wire.send(spec.Channel.Open())
+            wire.flush()
+        for wire in wires:
+            for answer in spec.Connection.Start, spec.Connection.Tune, spec.Connection.OpenOk, spec.Channel.OpenOk:
+                wire.expect(answer)
+        return wires
+
     def disconnect(self, wires: Iterable[Wire]) -> None:
         for wire in wires:
             wire.sock.close()
@@ -123,7 +144,7 @@ class Rig:
         return sink.numbers
 
     def expect_empty_disk(self) -> None:
-        until(lambda: self.disk() < LEFT_ON_DISK_MAX, PATIENCE_S)
+        until(lambda: self.disk("s*/*") < LEFT_IN_SEGMENTS_MAX and self.disk() < LEFT_ON_DISK_MAX, PATIENCE_S)
 
     @contextlib.contextmanager
     def overload(self, restarts: bool = True) -> Iterator["Bystander"]:

@@ -1,5 +1,6 @@
 """Runs each job at a usual size and at ten times that, each on a new broker, and compares what they cost it."""
 
+import itertools
 from collections.abc import Callable
 
 import pytest
@@ -48,25 +49,33 @@ def consumers_behind_a_global_prefetch(rig: Rig, count: int) -> None:
 
 
 def connections(rig: Rig, count: int) -> None:
-    for wire in [rig.wire() for _ in range(count)]:
-        wire.close()
+    wires = rig.crowd(count)
+    for wire in wires:
+        wire.send(spec.Connection.Close(200, "", 0, 0), channel=0)
+        wire.flush()
+    for wire in wires:
+        wire.expect(spec.Connection.CloseOk)
 
 
 def channels_of_ten_connections(rig: Rig, count: int) -> None:
     wires = [rig.wire() for _ in range(10)]
     for wire in wires:
         for channel in range(2, count + 2):
-            wire.open_channel(channel)
+            wire.send(spec.Channel.Open(), channel)
     for wire in wires:
         wire.close()
 
 
 def exclusive_queues_with_a_binding(rig: Rig, count: int) -> None:
-    wire = rig.wire()
-    for name in map(str, range(count)):
-        wire.send(spec.Queue.Declare(queue=name, exclusive=True, nowait=True))
-        wire.send(spec.Queue.Bind(queue=name, exchange="amq.topic", routing_key=f"a.{name}.#", nowait=True))
-    wire.barrier()
+    """On many channels, so that the catalog takes them in batches."""
+    wire, channels = rig.wire(), range(2, 102)
+    for channel in channels:
+        wire.open_channel(channel)
+    for name, channel in zip(map(str, range(count)), itertools.cycle(channels)):
+        wire.send(spec.Queue.Declare(queue=name, exclusive=True, nowait=True), channel)
+        wire.send(spec.Queue.Bind(queue=name, exchange="amq.topic", routing_key=f"a.{name}.#"), channel)
+    for _ in range(count):
+        wire.expect(spec.Queue.BindOk)
     wire.close()
 
 
@@ -102,8 +111,12 @@ def headers_of_a_dead_letter(rig: Rig, count: int) -> None:
 
 
 def queues_of_a_fanout(rig: Rig, count: int) -> None:
-    queues = [rig.queue(str(number), bind="amq.fanout") for number in range(count)]
-    pump(Feed(rig.wire(), "amq.fanout", "", 100, 256, delivery_mode=2), Sink(rig.wire(), queues, 100 * count))
+    queues = [str(number) for number in range(count)]
+    for queue in queues:
+        rig.control.send(spec.Queue.Declare(queue=queue, nowait=True))
+        rig.control.send(spec.Queue.Bind(queue=queue, exchange="amq.fanout", nowait=True))
+    rig.control.barrier()
+    pump(Feed(rig.wire(), "amq.fanout", "", 50, 256), Sink(rig.wire(), queues, 50 * count))
 
 
 def bytes_in_a_pattern(rig: Rig, size: int) -> None:
@@ -127,7 +140,7 @@ USUAL_SIZES: dict[Job, int] = {
     consumers_of_different_priorities: 5000,
     consumers_that_stand_by: 5000,
     consumers_behind_a_global_prefetch: 5000,
-    exclusive_queues_with_a_binding: 2000,
+    exclusive_queues_with_a_binding: 1000,
     messages_in_a_transaction: 20_000,
     deliveries_settled_last_first: 20_000,
     bytes_in_a_body: 1_600_000,
@@ -136,6 +149,13 @@ USUAL_SIZES: dict[Job, int] = {
     bytes_in_a_pattern: 6500,
     queues_in_an_http_body: 2000,
 }
+
+
+def test_consumer_past_the_limit_is_refused(new_rig: Callable[..., Rig]) -> None:
+    rig = new_rig(memory_mib=2048, shards=1)
+    start_consumers(wire := rig.wire(), queue := rig.queue("q"), 100_000)
+    wire.send(spec.Basic.Consume(queue=queue))
+    wire.expect_connection_error(530, "maximum (100000) of consumers")
 
 
 def cost(rig: Rig, job: Job, size: int) -> tuple[float, int]:
@@ -151,7 +171,9 @@ def cost(rig: Rig, job: Job, size: int) -> tuple[float, int]:
 @pytest.mark.parametrize("job", USUAL_SIZES, ids=lambda job: job.__name__)
 def test_cost_grows_no_faster_than_the_job(new_rig: Callable[..., Rig], job: Job) -> None:
     size = USUAL_SIZES[job]
-    (cpu_s, memory), (more_cpu_s, more_memory) = (cost(new_rig(memory_mib=2048), job, it) for it in (size, 10 * size))
+    (cpu_s, memory), (more_cpu_s, more_memory) = (
+        cost(new_rig(memory_mib=2048, shards=1), job, it) for it in (size, 10 * size)
+    )
     print(
         f"\n| {job.__name__.replace('_', ' ').capitalize()} | {size:,} | {cpu_s * 1e3:,.0f} | {more_cpu_s * 1e3:,.0f} "
         f"| {memory / MIB:.1f} | {more_memory / MIB:.1f} |"

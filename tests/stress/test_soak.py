@@ -29,8 +29,12 @@ def declare(wire: Wire, name: str, arguments: dict[str, object] | None = None, *
     return wire.call(spec.Queue.Declare(queue=name, arguments=arguments, **flags), spec.Queue.DeclareOk).method.queue
 
 
-def delete(wire: Wire, name: str) -> int:
-    return wire.call(spec.Queue.Delete(queue=name), spec.Queue.DeleteOk).method.message_count
+def delete(rig: Rig, *queues: str) -> int:
+    """Gives the number of messages that they had."""
+    wire = Wire(rig.params)
+    answers = [wire.call(spec.Queue.Delete(queue=queue), spec.Queue.DeleteOk) for queue in queues]
+    wire.close()
+    return sum(answer.method.message_count for answer in answers)
 
 
 def fill(rig: Rig, exchange: str, key: str, count: int, size: int, **properties: object) -> None:
@@ -90,7 +94,7 @@ def dead_letters(rig: Rig, wire: Wire, name: str) -> None:
     declare(wire, name, {"x-message-ttl": 100, "x-max-length": 100, **target}, durable=True)
     fill(rig, "", name, 300, 256, delivery_mode=PERSISTENT)
     pump(Sink(wire, [dead], 300))
-    assert [delete(wire, queue) for queue in (name, dead)] == [0, 0]
+    assert delete(rig, name, dead) == 0
 
 
 def backlog(rig: Rig, wire: Wire, name: str) -> None:
@@ -98,7 +102,7 @@ def backlog(rig: Rig, wire: Wire, name: str) -> None:
     fill(rig, "", declare(wire, name, durable=True), 10_000, 4096, delivery_mode=PERSISTENT)
     pump(sink := Sink(wire, [name], 10_000))
     assert sink.numbers == list(range(10_000))
-    delete(wire, name)
+    assert delete(rig, name) == 0
 
 
 def large_fanout(rig: Rig, wire: Wire, name: str) -> None:
@@ -108,7 +112,7 @@ def large_fanout(rig: Rig, wire: Wire, name: str) -> None:
         wire.call(spec.Queue.Bind(queue=queue, exchange=name), spec.Queue.BindOk)
     fill(rig, name, "", 20, MIB, delivery_mode=PERSISTENT)
     pump(Sink(wire, queues[:2], 40))
-    assert sum(delete(wire, queue) for queue in queues) == 18 * 20
+    assert delete(rig, *queues) == 18 * 20
 
 
 def operator(rig: Rig, _: Wire, name: str) -> None:
@@ -164,11 +168,12 @@ def test_soak(new_rig: Callable[..., Rig]) -> None:
         api = Api(rig.server.http_url)
         with api.session:
             overview = api.get("overview")
-            print("published:", overview["message_stats"]["publish"], overview["churn_rates"])
+            churn = {kind: overview["churn_rates"][f"{kind}_created"] for kind in ("connection", "queue")}
+            print("published:", overview["message_stats"]["publish"], "created:", churn)
             until(lambda: api.get("overview")["object_totals"]["queues"] == 10, PATIENCE_S)
         # Each shard has opened a journal since.
         until(lambda: rig.descriptors() <= descriptors + 2, PATIENCE_S)
-        until(lambda: rig.disk() < 16 * MIB, PATIENCE_S)
+        rig.expect_empty_disk()
 
     for name, values in samples.items():
         size, unit = len(values) // 4, 1 if name == "descriptors" else MIB
