@@ -1,6 +1,9 @@
 //! Judges each delivery, and follows it until it is settled.
 
-use super::{ChannelId, MessageCopy, Model, QueueId, is_stored};
+use super::{
+    ChannelId, MessageCopy, Model, QueueId, is_stored,
+    order::{Arrival, Stream},
+};
 use crate::{
     message::{Content, Message, Number},
     topology::{DEAD, Slot},
@@ -65,16 +68,14 @@ impl Model {
         require!(copy.queue.is_none() || copy.queue >= queue, Duplicated, "{message:?} has outlived its {slot:?}");
         let was_seen = *copy.first_seen_at.get_or_insert(step) < step;
         require!(is_marked || !was_seen, Protocol, "{slot:?} has not marked {message:?} as redelivered");
-        let (is_first, is_owed) = (!std::mem::replace(&mut copy.is_seen_in_run, true), copy.owed.is_some());
+        let (is_new, is_owed) = (*copy.first_seen_in_run_at.get_or_insert(step) == step, copy.owed.is_some());
         self.coverage.count_if(was_seen, "redelivery");
         self.coverage.count_if(is_owed && message.number < self.first_of_run, "confirmed message that outlived a run");
 
-        let (publisher, priority) = (self.messages[message.number].publisher, message.priority);
-        if is_first {
-            let line = (channel, slot, publisher, priority.filter(|_| slot.has_priorities()));
-            let latest = self.latest.entry(line).or_default();
-            self.overtaken.extend((message.number < *latest).then_some((message.number, slot, channel)));
-            *latest = message.number.max(*latest);
+        if is_new {
+            let (number, priority) = (message.number, message.priority.filter(|_| slot.has_priorities()));
+            let stream = Stream { reader: channel, slot, publisher: self.messages[number].publisher, priority };
+            self.arrivals.push(Arrival { number, stream, is_marked });
         }
     }
 
@@ -123,10 +124,11 @@ impl Model {
             require!(steady + gone <= 1, Duplicated, "message {number} of {slot:?} is held by {holders:?} and another");
             holders.len() + gone > 1
         });
-        for (number, slot, reader) in self.overtaken.drain(..) {
+        for Arrival { number, stream: Stream { slot, reader, .. }, .. } in self.order.overtaken(&self.arrivals) {
             let has_cause = number < self.queues[slot.0].unordered_before || may_hand_back(slot, reader);
             require!(has_cause, Order, "message {number} of {slot:?} came after a later one of its publisher");
         }
+        self.arrivals.clear();
         self.step += 1;
     }
 

@@ -4,6 +4,7 @@
 //! is owed, that a channel holds it, or that it is gone. Whatever a race leaves open, it allows.
 
 mod deliveries;
+mod order;
 mod queues;
 mod replies;
 
@@ -15,7 +16,11 @@ pub use self::{
     deliveries::{Delivery, Reader},
     queues::QueueId,
 };
-use self::{queues::Queue, replies::Replies};
+use self::{
+    order::{Arrival, Order},
+    queues::Queue,
+    replies::Replies,
+};
 use crate::{
     coverage::Coverage,
     message::{Content, Message, Number},
@@ -40,10 +45,9 @@ pub struct Model {
     copies: BTreeMap<(Number, Slot), MessageCopy>,
     /// Copies that seem to be in two hands. One of those must be a channel that may be closing.
     contested: BTreeSet<(Number, Slot)>,
-    /// Deliveries of this step that came after later messages of their publisher.
-    overtaken: Vec<(Number, Slot, ChannelId)>,
-    /// The latest first delivery to each reading channel, by slot, publishing channel and priority.
-    latest: BTreeMap<(ChannelId, Slot, ChannelId, Option<u8>), Number>,
+    /// Those of this step.
+    arrivals: Vec<Arrival>,
+    order: Order,
     /// Within one step of the broker, the order of frames on different sockets is unknown.
     step: u64,
     first_of_run: Number,
@@ -69,7 +73,7 @@ struct MessageCopy {
     /// The queue that took it, if that is certain.
     queue: Option<QueueId>,
     first_seen_at: Option<u64>,
-    is_seen_in_run: bool,
+    first_seen_in_run_at: Option<u64>,
     is_dead_lettered: bool,
 }
 
@@ -160,7 +164,7 @@ impl Model {
             copy.owed.take_if(|survives| *survives < end || is_in_doubt);
             // The source of a dead letter lets go of it later than its target takes it.
             copy.gone.take_if(|(survives, _)| *survives < end || is_in_doubt || copy.is_dead_lettered);
-            copy.is_seen_in_run = false;
+            copy.first_seen_in_run_at = None;
         }
     }
 
