@@ -51,6 +51,7 @@ impl EmbeddedBroker {
             sync: Default::default(),
             memory_limit: (memory_size() / 10).max(64 << 20),
             disk_free_min: 0,
+            cluster: None,
         };
         let server = Server::start(&config, || {}).map_err(|error| io::Error::other(format!("{error:#}")))?;
         let address = server.addresses("amqp").next().expect("it has one listener");

@@ -4,8 +4,8 @@
 //!   builds on any operating system.
 //! - `EmbeddedBroker` runs a broker inside your tests. It needs the default feature `server`, and Linux.
 
-// Each module uses only those before it: amqp, client, model, routing, catalog, mail, store, queue, session, broker,
-// admin, server, embedded, cli. docs/architecture.md follows a message through them.
+// Each module uses only those before it: amqp, client, model, routing, catalog, mail, store, replication, queue, session,
+// cluster, broker, admin, server, embedded, cli. docs/architecture.md follows a message through them.
 
 #[cfg_attr(not(feature = "server"), allow(unused, reason = "the codec has the broker's half too"))]
 mod amqp;
@@ -20,6 +20,8 @@ mod catalog;
 #[cfg(feature = "server")]
 mod cli;
 #[cfg(feature = "server")]
+mod cluster;
+#[cfg(feature = "server")]
 mod embedded;
 #[cfg(feature = "server")]
 mod mail;
@@ -27,6 +29,8 @@ mod mail;
 mod model;
 #[cfg(feature = "server")]
 mod queue;
+#[cfg(feature = "server")]
+mod replication;
 #[cfg(feature = "server")]
 mod routing;
 #[cfg(feature = "server")]
@@ -55,5 +59,5 @@ pub mod internals {
         )*};
     }
 
-    expose!(amqp, broker, catalog, mail, model, queue, routing, server, session, store);
+    expose!(amqp, broker, catalog, cluster, mail, model, queue, replication, routing, server, session, store);
 }

@@ -83,6 +83,7 @@ fn config(shards: u16, data_dir: &std::path::Path) -> Config {
         sync: Default::default(),
         memory_limit: 1 << 30,
         disk_free_min: 0,
+        cluster: None,
     }
 }
 

@@ -17,7 +17,7 @@ pub struct Node {
 }
 
 pub struct Port {
-    /// By RabbitMQ's name: `amqp`, `amqp/ssl`, `http` or `https`.
+    /// By RabbitMQ's name: `amqp`, `amqp/ssl`, `http`, `https`, `clustering` or `clustering/ssl`.
     pub protocol: &'static str,
     pub address: SocketAddr,
     pub is_tls: bool,

@@ -5,6 +5,7 @@ use std::fmt;
 use super::{DecodeError, FrameError};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[cfg_attr(feature = "server", derive(serde::Serialize, serde::Deserialize))]
 pub enum ReplyCode {
     NoRoute = 312,
     ConnectionForced = 320,
@@ -26,6 +27,7 @@ pub enum ReplyCode {
 /// It is boxed so that a `Result` with it fits a register, which the message path feels.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[error("{} - {}", self.code().name(), self.0.1)]
+#[cfg_attr(feature = "server", derive(serde::Serialize, serde::Deserialize))]
 pub struct Exception(Box<(ReplyCode, String)>);
 
 impl Exception {

@@ -31,6 +31,8 @@ pub(super) struct Checkpoint {
     /// The last append, and the number of segment writes, that have been reported.
     journaled_through: u64,
     writes_reported: u64,
+    /// The replicated queues that have just been carried. Their logs must follow in the same append.
+    pub(super) carried_replicas: Vec<QueueAddress>,
 }
 
 enum Stage {
@@ -53,6 +55,7 @@ impl Checkpoint {
             inherited,
             journaled_through: 0,
             writes_reported: 0,
+            carried_replicas: Vec::new(),
         }
     }
 
@@ -77,6 +80,11 @@ impl Checkpoint {
 
     pub(super) fn note_lost_queue(&mut self) {
         self.has_lost_queue = true;
+    }
+
+    /// The logs of the carried replicas have taken this much.
+    pub(super) fn note_carried(&mut self, size: u64) {
+        self.carried += size;
     }
 
     /// For a journal that has gone quiet: replaces it if it is mostly settled messages.
@@ -139,6 +147,7 @@ impl Checkpoint {
             && let Some(address) = queues.pop()
         {
             table.stored(address).into_iter().for_each(|queue| queue.checkpoint(store));
+            self.carried_replicas.extend(address.is_replicated().then_some(address));
         }
         self.stage = Stage::Carrying { queues, serial: store.await_sync(), writes: store.writes() };
         self.carried += store.journaled() - start;

@@ -7,10 +7,13 @@
 //! 3. write each of [`Shard::take_touched`] to its socket, and call [`Shard::wrote`];
 //! 4. send what is in the [`Shard::outbox`], and hand the [`Shard::store`]'s work to the disk.
 //!
+//! In a cluster, step 4 also sends the packets of [`Shard::peers`].
+//!
 //! After steps 1 and 2, it sends each of [`Shard::take_travellers`] on its way.
 
 mod amendment;
 mod checkpoint;
+mod cluster;
 mod deadlines;
 #[cfg(feature = "internals")]
 mod in_flight;
@@ -29,6 +32,7 @@ use std::sync::Arc;
 pub use self::in_flight::InFlight;
 pub use self::{
     amendment::Amendment,
+    cluster::{MemberReport, ReplicaReport},
     moving::Traveller,
     queues::{Inheritance, Queues},
     report::{Elsewhere, Load},
@@ -36,16 +40,18 @@ pub use self::{
 use self::{moving::Moves, sessions::Sessions};
 use crate::{
     catalog::Catalog,
-    mail::{Batch, Outbox},
+    mail::{Batch, Outbox, PeerEvent, Peers},
     model::{Name, SessionId, Timestamp},
     session::{Context, Endpoints, Output, Wish},
-    store::{Report, Store},
+    store::{Report, Store, StoreError},
 };
 
 /// Mail within a shard is answered in the same turn, but only this often: a channel with many held frames
 /// must not keep the sockets waiting.
 const ROUNDS_MAX: usize = 8;
 const SHUTDOWN: &str = "broker forced connection closure with reason 'shutdown'";
+const DRAINED: &str = "this node is out of service; connect to another";
+const PEER_ALARM: &str = "another node's disk is full or failing";
 
 pub struct Shard {
     context: Context,
@@ -54,6 +60,8 @@ pub struct Shard {
     moves: Moves,
     load: Load,
     is_shutting_down: bool,
+    /// Of this node's own disk.
+    alarm: Option<&'static str>,
 }
 
 impl Shard {
@@ -65,6 +73,7 @@ impl Shard {
             moves: Moves::default(),
             load: Load::default(),
             is_shutting_down: false,
+            alarm: None,
         }
     }
 
@@ -78,11 +87,18 @@ impl Shard {
                 self.sessions.touch_all(|session| session.review_access(&self.context));
                 self.context.traffic.forget_deleted_vhosts(catalog, now);
             }
+            if earlier.takes_clients() && !catalog.takes_clients() {
+                self.sessions.touch_all(|session| session.force_close(DRAINED, now));
+            }
         }
     }
 
     pub fn connect(&mut self, endpoints: Endpoints) -> SessionId {
-        self.sessions.add(endpoints, &mut self.context)
+        let id = self.sessions.add(endpoints, &mut self.context);
+        if !self.context.catalog.takes_clients() {
+            self.disconnected(id, Some(DRAINED.into()));
+        }
+        id
     }
 
     /// A new connection waits for a descriptor.
@@ -138,6 +154,9 @@ impl Shard {
         for (channel, event) in events.drain(..) {
             match self.sessions.touch(channel.session) {
                 Some(session) => session.handle_event(channel.number, event, &mut messages, &mut self.context),
+                None if channel.session.shard() == self.context.outbox.guests() => {
+                    self.context.outbox.event(channel, event)
+                }
                 // A session outlasts the mail to it, so this one is moving.
                 None => self.moves.kept.entry(channel.session).or_default().keep(channel, event, &mut messages),
             }
@@ -155,10 +174,31 @@ impl Shard {
         self.queues.take_report(report, &self.context.catalog, &mut self.context.outbox, self.context.now);
     }
 
-    /// Blocks publishers for this reason, or lets them go on.
+    pub fn receive_peer_event(&mut self, event: PeerEvent) {
+        self.queues.take_peer_event(event, &self.context.catalog, &mut self.context.outbox, self.context.now);
+        self.follow_alarms();
+    }
+
+    /// None for a broker on its own.
+    pub fn peers(&mut self) -> Option<&mut Peers> {
+        self.queues.cluster.as_mut().map(|cluster| cluster.peers())
+    }
+
+    /// Why this node must stop.
+    pub fn take_failure(&mut self) -> Option<StoreError> {
+        self.queues.cluster.as_mut()?.take_failure()
+    }
+
+    /// Blocks publishers for this reason, or lets them go on. In a cluster that holds on every node.
     pub fn set_alarm(&mut self, reason: Option<&'static str>) {
-        self.context.alarm = reason;
-        if reason.is_none() {
+        self.alarm = reason;
+        self.queues.cluster.iter_mut().for_each(|cluster| cluster.set_alarm(reason.is_some()));
+        self.follow_alarms();
+    }
+
+    fn follow_alarms(&mut self) {
+        let reason = self.alarm.or(self.queues.cluster.as_ref().is_some_and(|it| it.has_alarm()).then_some(PEER_ALARM));
+        if std::mem::replace(&mut self.context.alarm, reason).is_some() && reason.is_none() {
             self.sessions.touch_all(|session| session.unblock(&mut self.context));
         }
     }

@@ -58,6 +58,8 @@ impl Shard {
         }
         if self.is_shutting_down {
             session.force_close(super::SHUTDOWN, self.context.now);
+        } else if !self.context.catalog.takes_clients() {
+            session.force_close(super::DRAINED, self.context.now);
         }
     }
 

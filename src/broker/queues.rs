@@ -2,10 +2,17 @@
 
 use std::{sync::Arc, time::Duration};
 
-use super::{checkpoint::Checkpoint, memory::Memory, requests::Requests, table::Table, waiting::Waiting};
+use super::{
+    checkpoint::Checkpoint,
+    cluster::{Clustered, ReplicaReport},
+    memory::Memory,
+    requests::Requests,
+    table::Table,
+    waiting::Waiting,
+};
 use crate::{
     catalog::Catalog,
-    mail::{Batch, Outbox},
+    mail::{Batch, Outbox, PeerEvent},
     model::{QueueAddress, ShardId, Timestamp},
     queue::{Context, Outlets, Post, QueueReport},
     store::{InheritedJournals, Job, Limits, RecoveredQueue, Report, Store},
@@ -36,6 +43,8 @@ pub struct Queues {
     /// Queues whose disk work failed. They try again at the next housekeeping.
     failed: Vec<QueueAddress>,
     failed_removals: Vec<Job>,
+    /// None for a broker on its own.
+    pub(super) cluster: Option<Box<Clustered>>,
 }
 
 /// What all of a shard's queues use.
@@ -55,12 +64,16 @@ impl Shared {
 impl Queues {
     pub fn new(shard: ShardId, limits: Limits, inheritance: Inheritance, catalog: &Catalog, now: Timestamp) -> Self {
         let (mut table, mut store) = (Table::default(), Store::new(limits));
-        for (address, recovered) in inheritance.queues {
+        let mut cluster = catalog.cluster.as_ref().map(|cluster| Box::new(Clustered::new(shard, cluster)));
+        for (address, mut recovered) in inheritance.queues {
+            if let Some(cluster) = cluster.as_mut().filter(|_| address.is_replicated()) {
+                cluster.recover(address, &mut recovered, &mut store);
+            }
             table.touch(address, catalog, now).expect("the catalog has the queue").recover(recovered, &mut store);
         }
         store.twins.end_recovery();
         // Their time runs even if nobody ever asks for them.
-        let expiring = catalog.queue_addresses().filter(|address| address.shard() == shard);
+        let expiring = catalog.queue_addresses().filter(|address| address.shard() == shard && !address.is_relayed());
         for address in expiring
             .filter(|address| catalog.queue(*address).is_some_and(|queue| queue.rules.settings.expires.is_some()))
         {
@@ -76,6 +89,7 @@ impl Queues {
             journaled_at_housekeeping: 0,
             failed: Vec::new(),
             failed_removals: Vec::new(),
+            cluster,
         }
     }
 
@@ -89,9 +103,31 @@ impl Queues {
             return;
         }
         let context = self.shared.context(catalog, outbox, now);
-        Requests { table: &mut self.table, waiting: &mut self.waiting, context }
-            .handle(&mut batch.requests, &mut batch.published);
+        let mut site = Requests { table: &mut self.table, waiting: &mut self.waiting, context };
+        if let Some(cluster) = &mut self.cluster {
+            cluster.take_requests(batch, &mut site);
+        }
+        site.handle(&mut batch.requests, &mut batch.published);
         self.housekeeping_at.get_or_insert(now + HOUSEKEEPING_PERIOD);
+    }
+
+    pub fn take_peer_event(&mut self, event: PeerEvent, catalog: &Catalog, outbox: &mut Outbox, now: Timestamp) {
+        self.in_cluster(catalog, outbox, now, |cluster, site| cluster.receive(event, site));
+        self.housekeeping_at.get_or_insert(now + HOUSEKEEPING_PERIOD);
+    }
+
+    #[inline]
+    fn in_cluster(
+        &mut self,
+        catalog: &Catalog,
+        outbox: &mut Outbox,
+        now: Timestamp,
+        work: impl FnOnce(&mut Clustered, &mut Requests<'_>),
+    ) {
+        if let Some(cluster) = &mut self.cluster {
+            let context = self.shared.context(catalog, outbox, now);
+            work(cluster, &mut Requests { table: &mut self.table, waiting: &mut self.waiting, context });
+        }
     }
 
     pub fn take_report(&mut self, report: Report, catalog: &Catalog, outbox: &mut Outbox, now: Timestamp) {
@@ -102,6 +138,7 @@ impl Queues {
         let (address, succeeded) = match report {
             Report::Journaled { serial } => {
                 self.checkpoint.journaled(serial);
+                self.cluster.iter_mut().for_each(|cluster| cluster.journaled(serial));
                 return self.waiting.journaled(serial);
             }
             Report::NotRemoved(job) => return self.failed_removals.push(*job),
@@ -124,6 +161,7 @@ impl Queues {
             self.table.touch(address, catalog, now);
             // At once, so that a loaded page is used before it can be evicted again.
             self.table.dispatch(&mut self.shared.context(catalog, outbox, now));
+            self.in_cluster(catalog, outbox, now, |cluster, site| cluster.resume_streams(address, site));
         }
         self.resume_loads(catalog, outbox, now);
     }
@@ -135,6 +173,7 @@ impl Queues {
                 queue.take_report(Report::Loaded { queue: address, first, entries: None }, &mut self.shared.store);
                 self.table.touch(address, catalog, now);
                 self.table.dispatch(&mut self.shared.context(catalog, outbox, now));
+                self.in_cluster(catalog, outbox, now, |cluster, site| cluster.resume_streams(address, site));
             }
         }
         self.shared.store.defer_again(pages);
@@ -151,6 +190,10 @@ impl Queues {
     /// None for a queue that is deleted, or that nobody has used yet.
     pub fn report(&self, address: QueueAddress, now: Timestamp) -> Option<QueueReport> {
         self.table.live(address).map(|queue| queue.report(now))
+    }
+
+    pub fn report_replica(&self, address: QueueAddress) -> Option<ReplicaReport> {
+        self.cluster.as_ref()?.report(address)
     }
 
     pub fn has_dead_letters_in_flight(&self) -> bool {
@@ -176,23 +219,39 @@ impl Queues {
         if self.housekeeping_at.take_if(|due| *due <= now).is_some() {
             self.keep_house(catalog, outbox, now);
         }
+        self.in_cluster(catalog, outbox, now, Clustered::advance);
         self.checkpoint.advance(&mut self.table, &mut self.shared.store, now);
+        if let Some(cluster) = &mut self.cluster {
+            let store = &mut self.shared.store;
+            let start = store.journaled();
+            self.checkpoint.carried_replicas.drain(..).for_each(|address| cluster.checkpoint(address, store));
+            self.checkpoint.note_carried(store.journaled() - start);
+        }
         self.memory.enforce(&mut self.table, &mut self.shared.store, self.failed.is_empty(), now);
         let is_behind = if self.failed.is_empty() {
             Memory::is_behind(&self.shared.store)
         } else {
             self.shared.store.resident > self.shared.store.limits.memory_hard
         };
-        if !is_behind {
+        while !is_behind && self.waiting.has_any_to_release() {
             self.waiting.release(outbox);
+            self.in_cluster(catalog, outbox, now, Clustered::advance);
         }
     }
 
     pub fn deadline(&self) -> Option<Timestamp> {
-        [self.table.deadline(), self.housekeeping_at, self.checkpoint.deadline(), self.shared.store.deadline()]
-            .into_iter()
-            .flatten()
-            .min()
+        let has_proposals = !self.shared.store.proposals.is_empty();
+        let of_cluster = self.cluster.as_ref().and_then(|it| has_proposals.then(Timestamp::default).or(it.deadline()));
+        [
+            self.table.deadline(),
+            self.housekeeping_at,
+            self.checkpoint.deadline(),
+            self.shared.store.deadline(),
+            of_cluster,
+        ]
+        .into_iter()
+        .flatten()
+        .min()
     }
 
     /// Records what only a clean stop can. The store's next append is the last.

@@ -61,6 +61,16 @@ impl Shard {
         }
     }
 
+    /// That of this node's own disk.
+    pub fn own_alarm(&self) -> Option<&'static str> {
+        self.alarm
+    }
+
+    /// None unless this node has a replica of the queue.
+    pub fn report_replica(&self, address: QueueAddress) -> Option<super::ReplicaReport> {
+        self.queues.report_replica(address)
+    }
+
     pub fn report_queue(&self, address: QueueAddress) -> Option<QueueReport> {
         self.queues.report(address, self.context.now)
     }

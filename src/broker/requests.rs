@@ -7,7 +7,7 @@ use super::{
     waiting::{Notice, Waiting},
 };
 use crate::{
-    mail::{Event, Parcels, Question, Reply, Request},
+    mail::{Event, Parcels, Question, Recipient, Reply, Request},
     model::{ChannelAddress, ConsumerAddress, QueueAddress},
     queue::{Context, Wanted},
 };
@@ -57,22 +57,27 @@ impl Requests<'_> {
                         }
                     }
                 }
+                Request::RelayReceipt { .. } => unreachable!("a relay takes it"),
                 Request::Review(queue) => table.review_soon(queue),
                 // An operator, who may be moving messages.
                 Request::Receipt { from, group, is_stored }
                     if usize::from(from.session.shard()) == context.outbox.shard_count() =>
                 {
                     self.waiting.add_for_handover(
-                        Notice::Event(from, Event::Receipt { group }),
+                        Notice::Receipt(Recipient::Channel(from, group)),
                         is_stored,
                         context.store,
                     );
                 }
                 Request::Receipt { from, group, is_stored } => {
-                    self.waiting.add(Notice::Event(from, Event::Receipt { group }), is_stored, context.store);
+                    self.waiting.add(Notice::Receipt(Recipient::Channel(from, group)), is_stored, context.store);
                 }
                 Request::DeadLetterReceipt { from, group, is_stored } => {
-                    self.waiting.add_for_handover(Notice::DeadLettersTaken(from, group), is_stored, context.store);
+                    self.waiting.add_for_handover(
+                        Notice::Receipt(Recipient::DeadLetters(from, group)),
+                        is_stored,
+                        context.store,
+                    );
                 }
                 Request::DeadLettersTaken { group } => {
                     let confirmed = context.post.take_receipt(group);
@@ -136,7 +141,7 @@ impl Requests<'_> {
                 queue.purge(context);
                 // Also if it was empty: that may be the work of another purge, which is not synced yet.
                 let is_stored = address.is_durable();
-                return self.waiting.add(Notice::Event(from, Event::Reply(counts)), is_stored, context.store);
+                return self.waiting.add(Notice::Reply(from, counts), is_stored, context.store);
             }
             Question::Consume(id, options) => {
                 let consumer = ConsumerAddress { channel: from, id };

@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, mem, time::Duration};
 use super::deadlines::Deadlines;
 use crate::{
     mail::Move,
-    model::{IdMap, SessionId, ShardId, Timestamp},
+    model::{IdMap, SessionId, ShardId, Timestamp, first_serial},
     session::{Context, Endpoints, Session, Wish},
 };
 
@@ -51,7 +51,7 @@ impl Sessions {
     pub(super) fn add(&mut self, endpoints: Endpoints, context: &mut Context) -> SessionId {
         context.traffic.churn.connections_opened += 1;
         self.opened += 1;
-        let id = SessionId::new(context.outbox.shard(), self.opened);
+        let id = SessionId::new(context.outbox.shard(), first_serial(context.catalog.own_node()) + self.opened);
         self.insert(id, Session::new(id, endpoints, context.now));
         if self.handshakes.len() > HANDSHAKES_MAX.div_ceil(context.outbox.shard_count()) {
             let cause =

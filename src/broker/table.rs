@@ -59,6 +59,10 @@ impl Table {
         self.live.get(&address).map(|entry| &entry.queue)
     }
 
+    pub(super) fn is_dead(&self, address: QueueAddress) -> bool {
+        self.dead.contains_key(&address)
+    }
+
     /// Whether it is dead, and the catalog has not been told yet.
     pub(super) fn is_winding_up(&self, address: QueueAddress) -> bool {
         self.dead.get(&address).is_some_and(|entry| entry.farewell.is_some())

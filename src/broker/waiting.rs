@@ -3,8 +3,8 @@
 use std::collections::VecDeque;
 
 use crate::{
-    mail::{Event, Outbox, Request},
-    model::{ChannelAddress, ShardId},
+    mail::{Outbox, Recipient, Reply},
+    model::ChannelAddress,
     store::Store,
 };
 
@@ -17,8 +17,8 @@ pub(super) struct Waiting {
 }
 
 pub(super) enum Notice {
-    Event(ChannelAddress, Event),
-    DeadLettersTaken(ShardId, u64),
+    Receipt(Recipient),
+    Reply(ChannelAddress, Reply),
 }
 
 impl Waiting {
@@ -44,11 +44,15 @@ impl Waiting {
         }
     }
 
+    pub(super) fn has_any_to_release(&self) -> bool {
+        !self.for_memory.is_empty()
+    }
+
     pub(super) fn release(&mut self, outbox: &mut Outbox) {
         for notice in self.for_memory.drain(..) {
             match notice {
-                Notice::Event(to, event) => outbox.event(to, event),
-                Notice::DeadLettersTaken(shard, group) => outbox.request(shard, Request::DeadLettersTaken { group }),
+                Notice::Receipt(to) => outbox.receipt(to),
+                Notice::Reply(to, reply) => outbox.reply(to, reply),
             }
         }
     }

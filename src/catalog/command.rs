@@ -2,13 +2,16 @@
 
 use std::sync::Arc;
 
-use super::{Binding, Catalog, Change, ExchangeSpec, Limit, QueueSpec, Record, Vhost, vhost};
+use serde::{Deserialize, Serialize};
+
+use super::{Binding, Catalog, Change, ClusterChange, ExchangeSpec, Limit, QueueSpec, Record, Vhost, vhost};
 use crate::{
     amqp::{Exception, ReplyCode},
     model::{Name, QueueAddress},
 };
 
-#[derive(Debug, Clone)]
+/// A cluster stores these by position: add new ones at the end.
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum Command {
     /// Sets one of the things that only an operator sets.
     Put(Record),
@@ -32,6 +35,7 @@ pub enum Command {
         vhost: Name,
         binding: Arc<Binding>,
     },
+    Cluster(ClusterChange),
 }
 
 impl Catalog {
@@ -49,6 +53,7 @@ impl Catalog {
             Command::DeleteQueue(address) => self.delete_queue(*address, changes),
             Command::Bind { vhost, binding } => self.vhost_mut(vhost)?.bind(binding, changes),
             Command::Unbind { vhost, binding } => self.vhost_mut(vhost).map(|vhost| vhost.unbind(binding, changes)),
+            Command::Cluster(change) => self.change_cluster(change),
         }
     }
 
@@ -91,11 +96,11 @@ impl Catalog {
         spec: &Arc<QueueSpec>,
         changes: &mut Vec<Change>,
     ) -> Result<(), Exception> {
-        let shard = self.placement.shard_of(spec.vhost.as_bytes(), spec.name.as_bytes());
-        let mut address = QueueAddress::new(shard, id, spec.durable && spec.owner.is_none());
-        if address.is_durable() && spec.is_quorum() {
-            address = address.storing_all();
-        }
+        self.vhost(&spec.vhost)?;
+        let address = match &mut self.cluster {
+            None => spec.address(self.placement.shard_of(spec.vhost.as_bytes(), spec.name.as_bytes()), id),
+            Some(cluster) => cluster.house(id, spec),
+        };
         let queue = self.vhost_mut(&spec.vhost)?.add_queue(address, spec, changes);
         self.reserve_queue_ids(id + 1);
         self.queues.insert(address, queue);
@@ -105,7 +110,9 @@ impl Catalog {
         Ok(())
     }
 
-    fn delete_queue(&mut self, address: QueueAddress, changes: &mut Vec<Change>) -> Result<(), Exception> {
+    pub(super) fn delete_queue(&mut self, address: QueueAddress, changes: &mut Vec<Change>) -> Result<(), Exception> {
+        // Another node has another address for it.
+        let address = self.cluster.as_ref().and_then(|it| it.home(address.id())).map_or(address, |home| home.address);
         let Some(spec) = self.forget_queue(address) else { return Ok(()) };
         self.vhost_mut(&spec.vhost).map(|vhost| vhost.remove_queue(&spec.name, changes))
     }
@@ -113,6 +120,7 @@ impl Catalog {
     pub(super) fn forget_queue(&mut self, address: QueueAddress) -> Option<Arc<QueueSpec>> {
         let spec = self.queues.remove(&address)?.spec;
         self.queues_deleted += 1;
+        self.cluster.iter_mut().for_each(|cluster| cluster.evict(address));
         if let Some(owner) = &spec.owner {
             self.exclusive_queues.update(owner, |queues| {
                 queues.remove(&address);

@@ -37,7 +37,7 @@ impl Catalog {
             }
             Command::All(commands) => commands.iter().any(|command| self.doubts(command)),
             // These always change something.
-            Command::Put(_) | Command::Remove(_) => false,
+            Command::Put(_) | Command::Remove(_) | Command::Cluster(_) => false,
         }
     }
 

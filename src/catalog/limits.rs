@@ -71,6 +71,13 @@ impl Catalog {
         seated.map(|_| Seat(taken)).map_err(|_| limit.reached(of, max))
     }
 
+    /// For a catalog that takes the place of `earlier`, whose seats are still taken.
+    pub(super) fn keep_seats_of(&mut self, earlier: &Self) {
+        for (key, before) in earlier.quotas.iter() {
+            self.quotas.get_mut(key).into_iter().for_each(|quota| quota.taken = before.taken.clone());
+        }
+    }
+
     pub(super) fn open_quotas(&mut self, limits: [Limit; 2], of: &Name) {
         for limit in limits {
             self.quotas.get_or_default(&(limit, of.clone()));

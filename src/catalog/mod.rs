@@ -4,6 +4,7 @@
 //! share their structure, without a lock.
 
 mod administration;
+mod cluster;
 mod command;
 mod doubts;
 mod exchange;
@@ -24,6 +25,7 @@ use std::sync::Arc;
 use shardmq_shards::Placement;
 
 pub use self::{
+    cluster::{Cluster, ClusterChange, Home, Image, Member, Standing, shard_for},
     command::Command,
     exchange::{Binding, Destination, Exchange, ExchangeSpec},
     grants::{Action, Grants, Permission, TopicPermission},
@@ -58,6 +60,8 @@ pub struct Catalog {
     doubtful_keys: SharedMap<Arc<[u8]>, ()>,
     next_queue_id: u64,
     placement: Placement,
+    /// None for a broker on its own.
+    pub cluster: Option<Cluster>,
     /// Rises when an open connection may have lost its vhost or user, or have other permissions.
     pub access_revision: u64,
     /// Rises when a queue may have other rules, or have gone with its vhost.
@@ -79,6 +83,7 @@ impl Catalog {
             doubtful_keys: SharedMap::default(),
             next_queue_id: 1,
             placement,
+            cluster: None,
             access_revision: 0,
             rules_revision: 0,
             queues_created: 0,

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::{Resource, Rules, settings::SIGNIFICANT};
 use crate::{
     amqp::{Exception, ReplyCode, TableBuf},
-    model::{Name, QueueAddress, SessionId},
+    model::{Name, QueueAddress, SessionId, ShardId},
 };
 
 /// Starts the names of the queues behind direct reply-to.
@@ -35,6 +35,11 @@ pub struct QueueEntry {
 impl QueueSpec {
     pub fn resource(&self) -> Resource<'_> {
         Resource::queue(&self.vhost, self.name.as_short())
+    }
+
+    pub(super) fn address(&self, shard: ShardId, id: u64) -> QueueAddress {
+        let address = QueueAddress::new(shard, id, self.durable && self.owner.is_none());
+        if address.is_durable() && self.is_quorum() { address.storing_all() } else { address }
     }
 
     /// To clients and operators, such a queue does not exist.

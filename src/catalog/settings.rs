@@ -109,10 +109,10 @@ impl QueueSettings {
                 return Err(argument.invalid("shardmq has no streams; use classic or quorum"));
             }
             b"queue-type" => argument.choice(&[("classic", ()), ("quorum", ())])?,
-            // These tune RabbitMQ's storage and placement, and mean nothing here.
+            b"quorum-initial-group-size" => drop(argument.integer(1..=i64::MAX)?),
+            // These tune RabbitMQ's storage, and mean nothing here.
             b"queue-mode" => argument.choice(&[("default", ()), ("lazy", ())])?,
             b"queue-version" => drop(argument.integer(1..=2)?),
-            b"quorum-initial-group-size" => drop(argument.integer(1..=i64::MAX)?),
             _ => {}
         }
         Ok(())

@@ -1,5 +1,7 @@
 //! From queues, and from the catalog's writer, to channels.
 
+use serde::{Deserialize, Serialize};
+
 use super::Span;
 use crate::{
     amqp::Exception,
@@ -13,7 +15,7 @@ pub enum Event {
     Receipt {
         group: u64,
     },
-    /// A full queue did not take the publish with this number. It comes before that publish's receipt.
+    /// A full or unreachable queue did not take the publish with this number. It comes before that publish's receipt.
     Refused {
         number: u64,
     },
@@ -49,6 +51,7 @@ pub fn cost_of_get(size: usize) -> usize {
     if size > SMALL_DELIVERY_MAX { size } else { 0 }
 }
 
+#[derive(Serialize, Deserialize)]
 pub struct Found {
     pub message: Message,
     pub position: u64,
@@ -56,6 +59,7 @@ pub struct Found {
 }
 
 /// The answer to the one question or catalog command that a channel has open.
+#[derive(Serialize, Deserialize)]
 pub enum Reply {
     Done,
     Counts {

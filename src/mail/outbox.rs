@@ -2,7 +2,7 @@
 
 use std::{borrow::Borrow, mem, sync::Arc};
 
-use super::{Delivery, Event, Origin, ParcelReader, Parcels, Reply, Request, Settlement};
+use super::{Delivery, Event, Origin, ParcelReader, Parcels, Recipient, Reply, Request, Settlement};
 use crate::{
     catalog::{Command, User},
     model::{ChannelAddress, Draft, IdMap, Message, QueueAddress, SessionId, ShardId, Timestamp},
@@ -91,8 +91,8 @@ impl Batch {
 
 impl Outbox {
     pub fn new(shard: ShardId, shard_count: usize) -> Self {
-        // The operator has the address after the last shard.
-        let batches = (0..=shard_count).map(|_| None).collect();
+        // The operator has the address after the last shard, and other nodes' clients the one after that.
+        let batches = (0..shard_count + 2).map(|_| None).collect();
         Self {
             shard,
             batches,
@@ -115,7 +115,16 @@ impl Outbox {
     }
 
     pub fn shard_count(&self) -> usize {
-        self.batches.len() - 1
+        self.batches.len() - 2
+    }
+
+    /// The shard of the addresses that stand for other nodes' channels. Mail to them stays on this shard.
+    pub fn guests(&self) -> ShardId {
+        self.batches.len() as ShardId - 1
+    }
+
+    pub fn take_guest_mail(&mut self) -> Option<Box<Batch>> {
+        self.batches.last_mut()?.take()
     }
 
     #[inline]
@@ -203,6 +212,13 @@ impl Outbox {
         self.event(to, Event::Reply(reply));
     }
 
+    pub fn receipt(&mut self, to: Recipient) {
+        match to {
+            Recipient::Channel(channel, group) => self.event(channel, Event::Receipt { group }),
+            Recipient::DeadLetters(shard, group) => self.request(shard, Request::DeadLettersTaken { group }),
+        }
+    }
+
     /// `messages` are those of `delivery.span`.
     #[inline]
     pub fn deliver(
@@ -223,7 +239,8 @@ impl Outbox {
     }
 
     pub fn change_catalog(&mut self, command: Command, then: Option<(ChannelAddress, Reply)>) {
-        let reply_shard = then.as_ref().map_or(self.shard, |(channel, _)| self.shard_of(channel.session));
+        let of_channel = then.as_ref().map(|(channel, _)| self.shard_of(channel.session));
+        let reply_shard = of_channel.filter(|shard| *shard != self.guests()).unwrap_or(self.shard);
         self.catalog_requests.push(CatalogRequest { command, then, reply_shard });
     }
 
@@ -272,8 +289,9 @@ impl Outbox {
 
     #[inline(always)]
     fn batch(&mut self, shard: ShardId) -> &mut Batch {
+        let guests = self.guests();
         self.batches[usize::from(shard)].get_or_insert_with(|| {
-            if shard != self.shard {
+            if shard != self.shard && shard != guests {
                 self.addressed.push(shard);
             }
             self.spares.pop().unwrap_or_default()

@@ -46,6 +46,10 @@ impl Parcels {
         }
     }
 
+    pub fn push(&mut self, message: Message) {
+        self.items.push(Item::Whole(message));
+    }
+
     /// They are dropped later, all together. A reference count is a barrier, and one between any two copies would
     /// keep the processor from overlapping their cache misses.
     pub fn read(&self) -> ParcelReader<'_> {

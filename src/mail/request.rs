@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use serde::{Deserialize, Serialize};
+
 use crate::model::{ChannelAddress, ConsumerAddress, ConsumerId, QueueAddress, SessionId, ShardId};
 
 pub enum Request {
@@ -29,6 +31,13 @@ pub enum Request {
     DeadLettersTaken {
         group: u64,
     },
+    /// Like `Receipt`, for one relayed queue. A shard's own receipt says nothing of those, since one that is out of
+    /// reach must not hold up the rest.
+    RelayReceipt {
+        queue: QueueAddress,
+        to: Recipient,
+        is_stored: bool,
+    },
     Settle(Settlement),
     /// The catalog has other rules for the queue, or no longer has it.
     Review(QueueAddress),
@@ -53,6 +62,13 @@ pub enum Request {
     },
 }
 
+/// Who waits for a receipt, and for which of its groups.
+#[derive(Clone, Copy)]
+pub enum Recipient {
+    Channel(ChannelAddress, u64),
+    DeadLetters(ShardId, u64),
+}
+
 /// Whom a full queue tells when it refuses a message.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Origin {
@@ -65,6 +81,7 @@ pub enum Origin {
     Moved(ChannelAddress, u64),
 }
 
+#[derive(Clone, Copy, Serialize, Deserialize)]
 pub enum Question {
     Count,
     Purge,
@@ -90,7 +107,7 @@ pub enum Question {
     SetNeedsLoans(ConsumerId, bool),
 }
 
-#[derive(Debug, Clone, Copy, Default)]
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
 pub struct ConsumerOptions {
     /// 0 is no limit.
     pub prefetch: u16,
@@ -101,7 +118,7 @@ pub struct ConsumerOptions {
 }
 
 /// Messages that stand next to each other in a queue.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Span {
     pub first: u64,
     pub count: u32,
@@ -117,7 +134,7 @@ pub struct Settlement {
     pub outcome: Outcome,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Outcome {
     Acked,
     /// Gone without an acknowledgement.

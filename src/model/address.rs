@@ -1,17 +1,25 @@
 //! Ids that also say which shard to write to. None is ever reused, so stale mail finds nobody.
 
+use serde::{Deserialize, Serialize};
+
 pub type ShardId = u16;
+/// From 1. A broker that is in no cluster has 0.
+pub type NodeId = u8;
+
+/// A node together with its data folder. With a new folder it has a new id, so it cannot pass for what it was.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct ReplicaId(pub u64);
 
 /// A connection. Its shard is the one that accepted it, which it may have left since.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct SessionId(pub u64);
 
-/// A consumer, unique across shards.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+/// A consumer, unique across shards and nodes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct ConsumerId(u64);
 
 /// A queue, with what a publisher needs to know about it.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct QueueAddress(u64);
 
 /// A channel. Number 0 is the connection itself.
@@ -29,6 +37,29 @@ pub struct ConsumerAddress {
 
 fn on_shard(shard: ShardId, serial: u64) -> u64 {
     serial << ShardId::BITS | u64::from(shard)
+}
+
+/// Where a node starts to count its sessions and consumers, so that no two nodes give out the same id.
+pub fn first_serial(node: NodeId) -> u64 {
+    u64::from(node) << (u64::BITS - ShardId::BITS - NodeId::BITS)
+}
+
+/// Reads where a node listens for its peers: `HOST:PORT`. The host is looked up at each call, as it may move.
+pub fn parse_peer_address(text: &str) -> Result<String, &'static str> {
+    let (host, port) = text.trim().rsplit_once(':').ok_or("expected an address such as 10.0.0.1:25672")?;
+    url::Host::parse(host).map_err(|_| "expected a host name, an IPv4 address, or an IPv6 address in brackets")?;
+    let port = port.parse::<std::num::NonZeroU16>().map_err(|_| "expected a port from 1 to 65535")?;
+    Ok(format!("{host}:{port}"))
+}
+
+impl ReplicaId {
+    pub fn new(node: NodeId, random: u64) -> Self {
+        Self(random << NodeId::BITS | u64::from(node))
+    }
+
+    pub fn node(self) -> NodeId {
+        self.0 as NodeId
+    }
 }
 
 impl SessionId {
@@ -49,13 +80,30 @@ impl ConsumerId {
 
 impl QueueAddress {
     pub fn new(shard: ShardId, id: u64, durable: bool) -> Self {
-        Self(on_shard(shard, id << 2 | u64::from(durable)))
+        Self(on_shard(shard, id << 3 | u64::from(durable)))
     }
 
     /// For a queue that stores every message, whatever its delivery mode.
     #[must_use]
     pub fn storing_all(self) -> Self {
         Self(self.0 | 2 << ShardId::BITS)
+    }
+
+    /// For a queue that is on another node, or may be. Its shard here passes requests on.
+    #[must_use]
+    pub fn relayed(self) -> Self {
+        Self(self.0 | 4 << ShardId::BITS)
+    }
+
+    #[inline(always)]
+    pub fn is_relayed(self) -> bool {
+        self.0 >> ShardId::BITS & 4 != 0
+    }
+
+    /// A quorum queue in a cluster.
+    #[inline(always)]
+    pub fn is_replicated(self) -> bool {
+        self.0 >> ShardId::BITS & 6 == 6
     }
 
     /// Whether a message that goes to this queue is written to the journal.
@@ -66,7 +114,7 @@ impl QueueAddress {
 
     /// The part that is stored. It stays the same when the queue moves to another shard.
     pub fn id(self) -> u64 {
-        self.0 >> (ShardId::BITS + 2)
+        self.0 >> (ShardId::BITS + 3)
     }
 
     pub fn is_durable(self) -> bool {

@@ -10,6 +10,7 @@
 use std::mem::MaybeUninit;
 
 use bytes::Bytes;
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de::Error};
 use triomphe::{Arc, HeaderWithLength, ThinArc, UniqueArc};
 
 use crate::amqp::{Properties, ShortStr};
@@ -105,6 +106,22 @@ impl Message {
         }
         // SAFETY: the slice is as long as the pieces together, and they were written to it end to end.
         Self(Arc::into_thin(unsafe { memory.assume_init_slice_with_header() }.shareable()))
+    }
+}
+
+impl Serialize for Message {
+    fn serialize<Sink: Serializer>(&self, sink: Sink) -> Result<Sink::Ok, Sink::Error> {
+        match self.view() {
+            MessageView { packed, large_body: None } => sink.serialize_bytes(packed),
+            MessageView { packed, large_body: Some(body) } => sink.serialize_bytes(&[packed, body].concat()),
+        }
+    }
+}
+
+impl<'de> Deserialize<'de> for Message {
+    fn deserialize<Source: Deserializer<'de>>(source: Source) -> Result<Self, Source::Error> {
+        let view = MessageView::checked(<&[u8]>::deserialize(source)?);
+        view.map(MessageView::to_stored).ok_or_else(|| Error::custom("a message is cut short"))
     }
 }
 

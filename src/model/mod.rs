@@ -9,7 +9,10 @@ mod name;
 mod shared_map;
 mod time;
 
-pub use address::{ChannelAddress, ConsumerAddress, ConsumerId, QueueAddress, SessionId, ShardId};
+pub use address::{
+    ChannelAddress, ConsumerAddress, ConsumerId, NodeId, QueueAddress, ReplicaId, SessionId, ShardId, first_serial,
+    parse_peer_address,
+};
 pub use hashing::{IdMap, SecretKeys};
 pub use histogram::Histogram;
 pub use message::{Body, Draft, LARGE_BODY_MIN, Marks, Message, MessageView};

@@ -82,6 +82,10 @@ impl Consumers {
         }
     }
 
+    pub(super) fn sharing(&self) -> Sharing {
+        self.sharing
+    }
+
     pub(super) fn count(&self) -> u32 {
         self.all.len() as u32
     }

@@ -72,7 +72,7 @@ impl Queue {
                 let Some(entry) = front.entries().next() else { return false };
                 let message = outgoing(&entry.message, front.returns).into_owned();
                 if let (true, cost @ 1..) = (is_client, cost_of_get(message.view().size())) {
-                    context.outlets.spend_on_get(channel.session, cost);
+                    context.outlets.spend(channel.session, cost);
                 }
                 self.meter.add(Flow::get(no_ack), 1, context.now);
                 self.meter.add(Flow::Redeliver, redelivered.into(), context.now);

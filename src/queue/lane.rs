@@ -7,7 +7,7 @@ use rangemap::{RangeMap, RangeSet};
 use super::page::{Page, memory_of};
 use crate::{
     model::{QueueAddress, Timestamp},
-    store::{Entry, Store, first_position},
+    store::{Entry, Operation, Store, first_position},
 };
 
 pub(super) struct Lane {
@@ -203,15 +203,26 @@ impl Lane {
         let mut counted: Vec<_> = again.chain(self.redelivered.gaps(&positions).map(|first| (first, 1))).collect();
         counted.sort_unstable_by_key(|(positions, _)| positions.start);
         for (positions, returns) in counted.iter().filter(|_| self.is_recorded) {
-            store.record_delivered(self.queue, positions.clone(), *returns);
+            match self.queue.is_replicated() {
+                true => store.proposals.add(self.queue, &Operation::Return(positions.clone(), *returns)),
+                false => store.record_delivered(self.queue, positions.clone(), *returns),
+            }
         }
         self.redelivered.extend(counted.iter().cloned());
         counted
     }
 
-    /// Drops messages for good. They must not count as ready.
+    /// Drops messages for good, or has all replicas do so. They must not count as ready.
     #[inline]
     pub(super) fn remove(&mut self, positions: Range<u64>, store: &mut Store) {
+        match self.queue.is_replicated() {
+            true => store.proposals.add(self.queue, &Operation::Settle(positions)),
+            false => self.drop_messages(positions, store),
+        }
+    }
+
+    #[inline]
+    pub(super) fn drop_messages(&mut self, positions: Range<u64>, store: &mut Store) {
         let (start, mut were_durable) = (self.page_index(positions.start), false);
         let mut emptied = start..start;
         for (index, page) in (start..).zip(self.pages.range_mut(start..)).take_while(|it| it.1.first < positions.end) {

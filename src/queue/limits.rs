@@ -64,8 +64,9 @@ impl Queue {
 
     /// Whether one more message with a body of this size would be over a limit.
     pub(super) fn is_full(&self, body_size: u64) -> bool {
-        self.settings.max_length.is_some_and(|limit| self.lanes.ready() >= limit)
-            || self.settings.max_length_bytes.is_some_and(|limit| self.lanes.ready_bytes() + body_size > limit)
+        let (count, bytes) = self.proposed.as_ref().map_or((0, 0), |proposed| (proposed.count, proposed.body_size));
+        self.settings.max_length.is_some_and(|limit| self.lanes.ready() + count >= limit)
+            || self.settings.max_length_bytes.is_some_and(|limit| self.lanes.ready_bytes() + bytes + body_size > limit)
     }
 
     /// Messages that a consumer is waiting for a loan to take do not count. Returns false if it is not done, for want
@@ -102,7 +103,8 @@ impl Queue {
 
     /// When `x-expires` deletes the queue, unless somebody uses it before.
     pub fn unused_at(&self) -> Timestamp {
-        match self.settings.expires.filter(|_| self.consumers.count() == 0 && !self.is_expiring) {
+        match self.settings.expires.filter(|_| self.consumers.count() == 0 && !self.is_expiring && !self.is_following())
+        {
             Some(idle) => self.last_used + idle,
             None => Timestamp::NEVER,
         }

@@ -17,6 +17,7 @@ mod page;
 mod paging;
 mod post;
 mod ready_bytes;
+mod replicating;
 mod report;
 mod storing;
 mod turns;
@@ -29,7 +30,7 @@ use self::{
     dead_letters::{DEAD_LETTER_COST, DeadLetters, Reason},
     lanes::Lanes,
 };
-pub use self::{outlets::Outlets, paging::Evictable, post::Post, report::QueueReport};
+pub use self::{outlets::Outlets, paging::Evictable, post::Post, replicating::Export, report::QueueReport};
 use crate::{
     amqp::{Exception, ReplyCode},
     catalog::{Catalog, Overflow, QueueEntry, QueueSettings, QueueSpec},
@@ -78,6 +79,8 @@ pub struct Queue {
     /// When to go on with work that the last dispatch left.
     resume_at: Timestamp,
     meter: Meter,
+    /// Only while it leads its replicas.
+    proposed: Option<Box<replicating::Proposed>>,
 }
 
 #[derive(Clone, Copy)]
@@ -109,6 +112,7 @@ impl Queue {
             last_used: now,
             resume_at: Timestamp::NEVER,
             meter: Meter::default(),
+            proposed: None,
         };
         queue.configure(&rules.settings, now);
         queue
@@ -171,6 +175,9 @@ impl Queue {
             // A clone is how the lane tells that other queues will get it too.
             _for_later_queues = (message.clones() > 0).then(|| persistent.clone());
             message = persistent;
+        }
+        if self.address.is_replicated() {
+            return self.propose(lane, message, context.now, context.store);
         }
         self.lanes.numbered(lane).push(Entry { message, enqueued_at: context.now }, context.store);
     }

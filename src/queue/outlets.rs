@@ -69,7 +69,8 @@ impl Outlets {
         self.in_flight < limits.memory_hard
     }
 
-    pub(super) fn spend_on_get(&mut self, session: SessionId, cost: usize) {
+    /// For messages that needed no opening.
+    pub fn spend(&mut self, session: SessionId, cost: usize) {
         self.by_session.entry(session).or_default().in_flight += cost;
         self.in_flight += cost;
     }

@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, mem, ops::Range};
 
 use crate::{
-    mail::{Origin, Outbox, Request},
+    mail::{Origin, Outbox, Recipient, Request},
     model::{Draft, IdMap, Marks, QueueAddress, ShardId},
 };
 
@@ -23,6 +23,8 @@ pub struct Post {
 struct Group {
     sources: Vec<(QueueAddress, Range<u64>)>,
     shards: Vec<ShardId>,
+    relayed: BTreeSet<QueueAddress>,
+    receipts_missing: usize,
     is_stored: bool,
     cost: usize,
 }
@@ -51,7 +53,7 @@ impl Post {
             return;
         }
         let mut group = mem::take(&mut self.open);
-        if group.shards.is_empty() {
+        if group.shards.is_empty() && group.relayed.is_empty() {
             group.shards.push(outbox.shard());
         }
         self.groups += 1;
@@ -59,19 +61,31 @@ impl Post {
         for &shard in &group.shards {
             outbox.request(shard, Request::DeadLetterReceipt { from, group: self.groups, is_stored });
         }
+        for &queue in &group.relayed {
+            let to = Recipient::DeadLetters(from, self.groups);
+            outbox.request(queue.shard(), Request::RelayReceipt { queue, to, is_stored });
+        }
+        group.receipts_missing = group.shards.len() + group.relayed.len();
         self.sealed.insert(self.groups, group);
     }
 
     pub fn take_receipt(&mut self, id: u64) -> Confirmed {
         let group = self.sealed.get_mut(&id).expect("a group waits for each receipt that it asked for");
-        group.shards.pop();
-        if !group.shards.is_empty() {
+        group.receipts_missing -= 1;
+        if group.receipts_missing > 0 {
             return Confirmed::default();
         }
         self.credit_used -= group.cost;
         let sources = mem::take(&mut group.sources);
         self.sealed.remove(&id);
         Confirmed { sources, unblocked: mem::take(&mut self.blocked) }
+    }
+
+    /// The queue has lost the lead. The next leader sends its dead letters again.
+    pub fn forget(&mut self, queue: QueueAddress) {
+        for group in self.sealed.values_mut().chain([&mut self.open]) {
+            group.sources.retain(|(source, _)| *source != queue);
+        }
     }
 
     pub(super) fn is_far_overdrawn(&self) -> bool {
@@ -90,7 +104,9 @@ impl Post {
         outbox.publish(draft, queues, origin);
         for queue in queues {
             self.open.is_stored |= queue.stores(draft.marks.contains(Marks::PERSISTENT));
-            if !self.open.shards.contains(&queue.shard()) {
+            if queue.is_relayed() {
+                self.open.relayed.insert(*queue);
+            } else if !self.open.shards.contains(&queue.shard()) {
                 self.open.shards.push(queue.shard());
             }
         }

@@ -51,6 +51,10 @@ impl Queue {
     }
 
     pub fn checkpoint(&mut self, store: &mut Store) {
+        if self.address.is_replicated() {
+            // A message that has come since the rotation may have its entry in the old journal.
+            self.note_rotation();
+        }
         self.lanes.iter_mut().for_each(|lane| lane.checkpoint(store));
     }
 

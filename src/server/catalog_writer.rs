@@ -15,13 +15,25 @@ use super::{Envelope, disk_watch::Failures};
 use crate::{
     broker::Amendment,
     catalog::Catalog,
-    mail::{CatalogRequest, Outbox},
+    mail::{CatalogRequest, Outbox, PeerEvent},
     store::{CatalogFile, StoreError},
 };
 
 const RETRY_DELAY: Duration = Duration::from_secs(1);
 
-pub(super) type Sender = flume::Sender<Vec<CatalogRequest>>;
+pub(super) type Sender = flume::Sender<Input>;
+
+pub(super) enum Input {
+    Requests(Vec<CatalogRequest>),
+    /// Only in a cluster.
+    Peer(PeerEvent),
+}
+
+impl Input {
+    fn into_requests(self) -> Vec<CatalogRequest> {
+        if let Self::Requests(requests) = self { requests } else { Vec::new() }
+    }
+}
 
 pub(super) struct CatalogWriter {
     pub(super) file: CatalogFile,
@@ -33,15 +45,14 @@ pub(super) struct CatalogWriter {
 pub(super) fn send_requests(outbox: &mut Outbox, writer: &Sender) {
     let requests = outbox.take_catalog_requests();
     if !requests.is_empty() {
-        writer.send(requests).expect("the catalog's writer outlives those that write to it");
+        writer.send(Input::Requests(requests)).expect("the catalog's writer outlives those that write to it");
     }
 }
 
 impl CatalogWriter {
     /// The thread ends when every sender is dropped, and gives the last catalog.
-    pub(super) fn spawn(mut self) -> io::Result<(Sender, JoinHandle<Arc<Catalog>>)> {
-        let (sender, receiver) = flume::unbounded::<Vec<CatalogRequest>>();
-        let thread = thread::Builder::new().name("catalog".into()).spawn(move || {
+    pub(super) fn spawn(mut self, receiver: flume::Receiver<Input>) -> io::Result<JoinHandle<Arc<Catalog>>> {
+        thread::Builder::new().name("catalog".into()).spawn(move || {
             // A time and not a pause, so that a stream of transient changes cannot put it off.
             let mut retry_at = None;
             loop {
@@ -51,7 +62,9 @@ impl CatalogWriter {
                     Some(due) => receiver.recv_deadline(due),
                 };
                 match first {
-                    Ok(first) => self.serve(first.into_iter().chain(receiver.drain().flatten()).collect()),
+                    Ok(first) => {
+                        self.serve([first].into_iter().chain(receiver.drain()).flat_map(Input::into_requests).collect())
+                    }
                     Err(RecvTimeoutError::Timeout) => {
                         retry_at = None;
                         self.serve(Vec::new());
@@ -65,8 +78,7 @@ impl CatalogWriter {
                 }
                 retry_at = self.published.load().has_doubts().then(|| retry_at.unwrap_or(Instant::now() + RETRY_DELAY));
             }
-        })?;
-        Ok((sender, thread))
+        })
     }
 
     fn serve(&mut self, requests: Vec<CatalogRequest>) {

@@ -58,10 +58,7 @@ impl TlsFiles {
         let verifier = match &self.client_authorities {
             None => WebPkiClientVerifier::no_client_auth(),
             Some(path) => {
-                let mut authorities = RootCertStore::empty();
-                for certificate in read_certificates(path)? {
-                    authorities.add(certificate).with_context(|| format!("cannot use {}", path.display()))?;
-                }
+                let authorities = read_authorities(path)?;
                 let builder = WebPkiClientVerifier::builder_with_provider(authorities.into(), crypto_provider());
                 if self.requires_client_certificate { builder } else { builder.allow_unauthenticated() }.build()?
             }
@@ -81,8 +78,16 @@ impl TlsFiles {
     }
 }
 
+pub(super) fn read_authorities(path: &Path) -> anyhow::Result<RootCertStore> {
+    let mut authorities = RootCertStore::empty();
+    for certificate in read_certificates(path)? {
+        authorities.add(certificate).with_context(|| format!("cannot use {}", path.display()))?;
+    }
+    Ok(authorities)
+}
+
 /// Without the byte-order mark that some editors add.
-fn read_text(path: &Path) -> anyhow::Result<String> {
+pub(super) fn read_text(path: &Path) -> anyhow::Result<String> {
     let bytes = fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
     Ok(encoding_rs::UTF_8.decode(&bytes).0.into_owned())
 }

@@ -1,9 +1,13 @@
 //! What a broker is started with.
 
-use std::{net::SocketAddr, num::NonZeroU16, path::PathBuf};
+use std::{collections::BTreeMap, net::SocketAddr, num::NonZeroU16, path::PathBuf, time::Duration};
 
 use super::TlsFiles;
-use crate::{model::Name, session::Settings, store::SyncMode};
+use crate::{
+    model::{Name, NodeId},
+    session::Settings,
+    store::SyncMode,
+};
 
 pub struct Config {
     pub listen: Vec<Listen>,
@@ -23,6 +27,19 @@ pub struct Config {
     pub sync: SyncMode,
     pub memory_limit: u64,
     pub disk_free_min: u64,
+    /// None for a broker on its own.
+    pub cluster: Option<ClusterConfig>,
+}
+
+pub struct ClusterConfig {
+    pub node: NodeId,
+    /// Each as `HOST:PORT`. This node is among them.
+    pub peers: BTreeMap<NodeId, String>,
+    pub secret_file: PathBuf,
+    /// With the file of the authorities that have signed the other nodes' certificates.
+    pub tls: Option<(TlsFiles, PathBuf)>,
+    /// A peer that is silent for this long counts as down.
+    pub timeout: Duration,
 }
 
 #[derive(Debug, Clone, Copy)]

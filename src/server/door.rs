@@ -1,19 +1,29 @@
 //! Shares out the descriptors, so that clients cannot take those that the store needs.
 
 use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     thread,
     time::{Duration, Instant},
 };
 
+use arc_swap::ArcSwap;
 use shardmq_shards::Mesh;
 
 use super::{Envelope, host};
-use crate::session::{Pool, Share};
+use crate::{
+    catalog::Catalog,
+    session::{Pool, Share},
+};
 
 /// A journal and its folder, and a segment.
 const FILES_PER_SHARD: usize = 4;
 /// For the catalog, the certificates, and connections that are accepted and wait here.
 const OTHER_FILES: usize = 12;
+/// For a node's links and their handshakes.
+const PEER_FILES: usize = 64;
 /// So that an operator gets in even when no client does.
 const HTTP_RESERVE: usize = 8;
 /// Sockets beyond the limit on connections, through which further clients are told of that limit.
@@ -29,15 +39,36 @@ pub(super) struct Door {
     http_reserve: Pool,
     /// Those beyond the reserve count as connections too.
     http_others: Pool,
+    catalog: Arc<ArcSwap<Catalog>>,
+    is_shut: AtomicBool,
     mesh: Mesh<Envelope>,
 }
 
 impl Door {
     /// Call it once the shards run, since it keeps what is open by then.
-    pub(super) fn new(connections: Pool, listeners: usize, mesh: Mesh<Envelope>) -> Self {
-        let to_come = FILES_PER_SHARD * mesh.shard_count() + OTHER_FILES + HTTP_RESERVE + listeners;
+    pub(super) fn new(
+        connections: Pool,
+        listeners: usize,
+        catalog: Arc<ArcSwap<Catalog>>,
+        mesh: Mesh<Envelope>,
+    ) -> Self {
+        let for_peers = if catalog.load().cluster.is_some() { PEER_FILES } else { 0 };
+        let to_come = for_peers + FILES_PER_SHARD * mesh.shard_count() + OTHER_FILES + HTTP_RESERVE + listeners;
         let (sockets, http_reserve, http_others) = (Pool::new(0), Pool::new(HTTP_RESERVE), Pool::new(0));
-        Self { kept: host::open_files() as usize + to_come, sockets, connections, http_reserve, http_others, mesh }
+        let (kept, is_shut) = (host::open_files() as usize + to_come, AtomicBool::new(false));
+        Self { kept, sockets, connections, http_reserve, http_others, catalog, is_shut, mesh }
+    }
+
+    /// A node's catalog may be out of date until it has joined its cluster. Clients wait in the backlog meanwhile.
+    pub(super) fn wait_until_joined(&self) {
+        while !self.is_shut.load(Relaxed) && self.catalog.load().cluster.as_ref().is_some_and(|it| !it.has_joined()) {
+            thread::sleep(RETRY_DELAY);
+        }
+    }
+
+    /// Ends any such wait.
+    pub(super) fn shut(&self) {
+        self.is_shut.store(true, Relaxed);
     }
 
     /// Waits for a descriptor, while later clients wait in the kernel's backlog.

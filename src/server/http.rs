@@ -59,6 +59,9 @@ pub(super) struct Lines {
     pub(super) sync_times: Vec<Arc<Mutex<SyncTimes>>>,
     pub(super) door: Arc<Door>,
     pub(super) certificates: Option<Arc<Certificates>>,
+    pub(super) network: super::cluster::Packets,
+    /// The node that leads the catalog's group, or 0.
+    pub(super) catalog_leader: Arc<std::sync::atomic::AtomicU8>,
 }
 
 impl Http {
@@ -90,8 +93,10 @@ impl Http {
                 runtime.spawn(accept(listener, certificates, door.clone(), service.clone()));
             }
             runtime.spawn(async move {
-                while let Ok(Envelope::Batch(batch)) = mail.recv_async().await {
-                    operator.receive(*batch);
+                while let Ok(envelope) = mail.recv_async().await {
+                    if let Envelope::Batch(batch) = envelope {
+                        operator.receive(*batch);
+                    }
                 }
             });
             let _ = runtime.block_on(stopped);

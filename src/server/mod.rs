@@ -3,6 +3,7 @@
 mod catalog_writer;
 mod certificates;
 mod clock;
+mod cluster;
 mod config;
 mod connection;
 mod data_dir;
@@ -35,6 +36,7 @@ use self::{
     catalog_writer::CatalogWriter,
     certificates::Certificates,
     clock::Clock,
+    cluster::{CouncilThread, Network, NetworkSetup, Opened, Security},
     disk_threads::{DiskContext, DiskThreads},
     disk_watch::DiskWatch,
     door::Door,
@@ -43,15 +45,17 @@ use self::{
 };
 pub use self::{
     certificates::{TlsFiles, read_certificates},
-    config::{Config, DefaultUser, Listen},
+    cluster::{is_node_folder, read_node_catalog},
+    config::{ClusterConfig, Config, DefaultUser, Listen},
     data_dir::DataDir,
     host::memory_size,
 };
 use crate::{
-    admin::{Node, Visit},
+    admin::{Definitions, Node, Visit},
     broker::{Inheritance, Queues, Shard, Traveller},
     catalog::Catalog,
-    mail::{Batch, Outbox},
+    cluster::Council,
+    mail::{Batch, Outbox, PeerEvent},
     session::{Context, Endpoints, Pools, Share},
     store::{self, CatalogFile, Disk, InheritedJournals, JournalSeries, Limits, Report, StoreError},
 };
@@ -70,12 +74,16 @@ pub struct Server {
     catalog_writer: JoinHandle<Arc<Catalog>>,
     login_checker: JoinHandle<()>,
     disk_watch: JoinHandle<Option<StoreError>>,
+    door: Arc<Door>,
+    /// Only in a cluster.
+    peers: Option<(Network, Arc<Security>)>,
 }
 
 /// What a shard's inbox holds.
 enum Envelope {
     Batch(Box<Batch>),
     Report(Report),
+    Peer(PeerEvent),
     /// Why publishers must wait, or that they need not any more.
     Alarm(Option<&'static str>),
     Visit(Visit),
@@ -90,31 +98,51 @@ enum Envelope {
 }
 
 impl Server {
-    /// Returns once the broker takes connections. `on_damage` is called if stored data later turns out to be
-    /// damaged; [`stop`](Self::stop) then says how.
-    pub fn start(config: &Config, on_damage: impl Fn() + Send + 'static) -> anyhow::Result<Self> {
+    /// Returns once the broker takes connections. A node of a cluster lets them wait until it has joined.
+    /// `on_failure` is called if it cannot go on, as when stored data turns out to be damaged; [`stop`](Self::stop) then
+    /// says why.
+    pub fn start(config: &Config, on_failure: impl Fn() + Clone + Send + 'static) -> anyhow::Result<Self> {
         let definitions = config.definitions.as_deref().map(seed::read_definitions).transpose()?;
         let certificates = config.tls.clone().map(Certificates::load).transpose()?.map(Arc::new);
-        let listeners = ports::bind(config)?;
+        let security = config.cluster.as_ref().map(Security::load).transpose()?.map(Arc::new);
+        let mut listeners = ports::bind(config)?;
         let folder = Arc::new(DataDir::open_or_create(&config.data_dir)?);
-        let shard_count = usize::from(config.shards.get());
-        let mut catalog = Catalog::new(Placement::new(config.shards.get()));
-        let mut file = CatalogFile::open(folder.path(), &mut catalog).map_err(|error| folder.explain(error))?;
-        let inheritances = recover(&*folder, &catalog, shard_count).map_err(|error| folder.explain(error))?;
-        let changes = seed::seed(&mut catalog, definitions, config)?;
-        if !changes.is_empty() {
-            file.commit(&catalog, &changes).map_err(|error| folder.explain(error))?;
-        }
+        let (shard_count, run, ports) = (usize::from(config.shards.get()), rand::random(), listeners.ports());
+        let (catalog, inheritances, keeper) = match &config.cluster {
+            None => open_alone(&folder, config, definitions)?,
+            Some(cluster) => {
+                let Opened { catalog, stored, setup, inheritances } =
+                    Opened::read(&folder, (config, cluster), definitions, run)?;
+                (catalog, inheritances, Keeper::Council(Box::new((setup, stored))))
+            }
+        };
 
         let (mesh, inboxes, operator_mail) = Mesh::with_outsider(shard_count);
         let (failures, disk_watch) =
-            DiskWatch::new(folder.clone(), config.disk_free_min, mesh.clone()).spawn(on_damage)?;
-        let published = Arc::new(ArcSwap::from_pointee(catalog));
-        let writer =
-            CatalogWriter { file, published: published.clone(), mesh: mesh.clone(), failures: failures.clone() };
-        let (catalog_requests, catalog_writer) = writer.spawn()?;
+            DiskWatch::new(folder.clone(), config.disk_free_min, mesh.clone()).spawn(on_failure.clone())?;
+        let (published, clock) = (Arc::new(ArcSwap::from_pointee(catalog)), Clock::start());
+        let ((catalog_requests, inputs), (network, packets)) = (flume::unbounded(), flume::unbounded());
+        let (catalog_leader, has_data) = (Arc::default(), matches!(&keeper, Keeper::Council(it) if it.0.has_data));
+        let catalog_writer = match keeper {
+            Keeper::File(file) => {
+                CatalogWriter { file, published: published.clone(), mesh: mesh.clone(), failures: failures.clone() }
+                    .spawn(inputs)?
+            }
+            Keeper::Council(parts) => CouncilThread {
+                council: Council::new(parts.0, parts.1, published.load_full(), clock.now()),
+                folder: folder.clone(),
+                run,
+                clock,
+                published: published.clone(),
+                leader: Arc::clone(&catalog_leader),
+                mesh: mesh.clone(),
+                network: network.clone(),
+                failures: failures.clone(),
+            }
+            .spawn(inputs)?,
+        };
 
-        let (clock, run, limits) = (Clock::start(), rand::random(), Limits::new(config.memory_limit, shard_count));
+        let limits = Limits::new(config.memory_limit, shard_count);
         let pools = Pools::new(config.memory_limit, shard_count);
         let (logins, login_checker) = logins::spawn(mesh.clone(), clock)?;
         let (mut tasks, mut disk_threads) = (Vec::new(), Vec::new());
@@ -136,18 +164,35 @@ impl Server {
             context.pools = pools.clone();
             let shard = Shard::new(context, queues);
             let (catalog, catalog_requests) = (Cache::new(published.clone()), catalog_requests.clone());
-            let wiring =
-                Wiring { inbox, mesh: mesh.clone(), catalog, catalog_requests, logins: logins.clone(), disk, clock };
+            let (mesh, logins, network, failures) = (mesh.clone(), logins.clone(), network.clone(), failures.clone());
+            let wiring = Wiring { inbox, mesh, catalog, catalog_requests, logins, disk, clock, network, failures };
             tasks.push(async move |reactor| ShardLoop::new(shard, reactor, wiring).run().await);
         }
         let shards = Shards::start(&config.cpus, tasks)?;
-        let door = Arc::new(Door::new(pools.connections, listeners.amqp.len(), mesh.clone()));
+        let peers =
+            config.cluster.as_ref().zip(listeners.peers.take()).zip(security).map(|((cluster, listener), security)| {
+                let setup = NetworkSetup {
+                    listener: listener.0.into(),
+                    security: security.clone(),
+                    addresses: cluster.peers.clone(),
+                    timeout: cluster.timeout,
+                    has_data,
+                    catalog: published.clone(),
+                    packets,
+                    mesh: mesh.clone(),
+                    council: catalog_requests.clone(),
+                    on_expulsion: Box::new(on_failure),
+                };
+                Network::spawn(setup).map(|network| (network, security))
+            });
+        let peers = peers.transpose()?;
+        let door = Arc::new(Door::new(pools.connections, listeners.amqp.len(), published.clone(), mesh.clone()));
 
         let node = Node {
             name: host::node_name(),
             started_at: clock.now(),
             cpus: config.cpus.iter().copied().cycle().take(shard_count).collect(),
-            ports: listeners.ports(),
+            ports,
             data_dir: folder.path().into(),
             memory_limit: config.memory_limit,
             disk_free_min: config.disk_free_min,
@@ -162,9 +207,14 @@ impl Server {
             sync_times,
             door: door.clone(),
             certificates: certificates.clone(),
+            network,
+            catalog_leader,
         };
         let for_http: Vec<_> = listeners.http.into_iter().map(|(listener, tls)| (listener.into(), tls)).collect();
-        let http = (!for_http.is_empty()).then(|| Http::spawn(for_http, node, lines, operator_mail)).transpose()?;
+        // In a cluster the same thread answers the other nodes' operators.
+        let http = (!for_http.is_empty() || peers.is_some())
+            .then(|| Http::spawn(for_http, node, lines, operator_mail))
+            .transpose()?;
         let acceptors = listeners.amqp.into_iter().map(|(listener, tls)| {
             deal_connections(listener, certificates.clone().filter(|_| tls), door.clone(), mesh.clone())
         });
@@ -181,6 +231,8 @@ impl Server {
             catalog_writer,
             login_checker,
             disk_watch,
+            door,
+            peers,
         })
     }
 
@@ -191,11 +243,13 @@ impl Server {
 
     /// None without TLS. After an error, the old certificates stay in use.
     pub fn reload_certificates(&self) -> Option<anyhow::Result<()>> {
-        self.certificates.as_deref().map(Certificates::reload)
+        let of_node = self.peers.as_ref().and_then(|(_, security)| security.certificates());
+        self.certificates.as_deref().into_iter().chain(of_node).map(Certificates::reload).reduce(Result::and)
     }
 
     /// Closes every connection with 320, gives clients `grace` to answer, and returns when nothing of the broker runs.
     pub fn stop(self, grace: Duration) -> anyhow::Result<()> {
+        self.door.shut();
         drop((self.acceptors, self.http));
         let (closing, closed) = flume::bounded(0);
         let shards = 0..self.mesh.shard_count();
@@ -204,14 +258,44 @@ impl Server {
         let _ = closed.recv_timeout(grace);
         shards.for_each(|shard| self.mesh.send(shard, Envelope::Stop));
         self.shards.join();
+        let expulsion = self.peers.and_then(|(network, _)| network.stop());
 
         self.login_checker.join().expect("the thread for logins does not panic");
         let catalog = self.catalog_writer.join().expect("the catalog's writer does not panic");
         let closed: Vec<_> = self.disk_threads.into_iter().map(DiskThreads::join).collect();
         let damage = self.disk_watch.join().expect("the watch does not panic");
         let stored = closed.into_iter().collect::<Result<(), _>>().and_then(|()| conclude(&*self.folder, &catalog));
-        damage.map_or(stored, Err).map_err(|error| self.folder.explain(error))
+        damage.map_or(stored, Err).map_err(|error| self.folder.explain(error))?;
+        expulsion.map_or(Ok(()), |rejection| Err(rejection.into()))
     }
+}
+
+/// What keeps the catalog on the disk.
+enum Keeper {
+    File(CatalogFile),
+    Council(Box<(crate::cluster::Setup, crate::cluster::Stored)>),
+}
+
+fn open_alone(
+    folder: &DataDir,
+    config: &Config,
+    definitions: Option<Definitions>,
+) -> anyhow::Result<(Catalog, Vec<Inheritance>, Keeper)> {
+    if let Some(catalog) = read_node_catalog(folder).map_err(|error| folder.explain(error))? {
+        anyhow::bail!(
+            "{} is the data folder of node {} of a cluster\nhelp: start it with --node-id, --peers and --cluster-secret-file",
+            folder.path().display(),
+            catalog.own_node()
+        );
+    }
+    let mut catalog = Catalog::new(Placement::new(config.shards.get()));
+    let mut file = CatalogFile::open(folder.path(), &mut catalog).map_err(|error| folder.explain(error))?;
+    let inheritances = recover(folder, &catalog, config.shards.get().into()).map_err(|error| folder.explain(error))?;
+    let changes = seed::seed(&mut catalog, definitions, config)?.changes;
+    if !changes.is_empty() {
+        file.commit(&catalog, &changes).map_err(|error| folder.explain(error))?;
+    }
+    Ok((catalog, inheritances, Keeper::File(file)))
 }
 
 /// Hands each stored queue to the shard that owns it in this run.
@@ -242,6 +326,7 @@ fn deal_connections(
 ) -> io::Result<Acceptor> {
     let (mut next_shard, address) = (0, listener.address());
     listener.accept_with(move |stream, peer| {
+        door.wait_until_joined();
         let Some(descriptor) = door.admit_amqp() else {
             return tracing::warn!(%peer, cause = "the limit on open files is reached", "closing connection");
         };

@@ -1,29 +1,50 @@
 //! Binds the ports, before anything else can go wrong with the data.
 
-use std::io;
+use std::{
+    io,
+    net::{SocketAddr, ToSocketAddrs},
+};
 
 use anyhow::{Context, bail};
 use shardmq_shards::Listener;
 
-use super::{Config, Listen};
+use super::{ClusterConfig, Config, Listen};
 use crate::admin::Port;
 
 /// Each with whether it is for TLS.
 pub(super) struct Listeners {
     pub(super) amqp: Vec<(Listener, bool)>,
     pub(super) http: Vec<(Listener, bool)>,
+    pub(super) peers: Option<(Listener, bool)>,
 }
 
 pub(super) fn bind(config: &Config) -> anyhow::Result<Listeners> {
     Ok(Listeners {
         amqp: bind_each(&config.listen, ["--listen", "--tls-listen"], false)?,
         http: bind_each(&config.http, ["--http", "--https"], true)?,
+        peers: config.cluster.as_ref().map(bind_own_entry).transpose()?.flatten(),
     })
+}
+
+fn bind_own_entry(cluster: &ClusterConfig) -> anyhow::Result<Option<(Listener, bool)>> {
+    let entry = &cluster.peers[&cluster.node];
+    let addresses = entry.to_socket_addrs().with_context(|| format!("cannot look up {entry} (--peers)"))?;
+    let address =
+        addresses.min_by_key(SocketAddr::is_ipv6).with_context(|| format!("{entry} has no address (--peers)"))?;
+    let wanted = Listen { address, optional: false, tls: cluster.tls.is_some() };
+    let mut bound = bind_each(&[wanted], ["--peers"; 2], false).with_context(|| {
+        format!("cannot take peers as node {}; another process may have this node id", cluster.node)
+    })?;
+    Ok(bound.pop())
 }
 
 impl Listeners {
     pub(super) fn ports(&self) -> Vec<Port> {
-        let kinds = [(&self.amqp, ["amqp", "amqp/ssl"]), (&self.http, ["http", "https"])];
+        let kinds = [
+            (&self.amqp[..], ["amqp", "amqp/ssl"]),
+            (&self.http, ["http", "https"]),
+            (self.peers.as_slice(), ["clustering", "clustering/ssl"]),
+        ];
         let ports = kinds.into_iter().flat_map(|(listeners, protocols)| {
             listeners.iter().map(move |(listener, tls)| Port {
                 protocol: protocols[usize::from(*tls)],

@@ -16,16 +16,29 @@ pub(super) fn read_definitions(path: &Path) -> anyhow::Result<Definitions> {
     definitions.with_context(|| format!("cannot read the definitions in {}", path.display()))
 }
 
-/// Gives the changes to store. After an error, drop the catalog.
-pub(super) fn seed(
-    catalog: &mut Catalog,
-    definitions: Option<Definitions>,
-    config: &Config,
-) -> anyhow::Result<Vec<Change>> {
-    let (mut changes, is_first_start) = (Vec::new(), !catalog.has_users());
+#[derive(Default)]
+pub(super) struct Seeded {
+    /// What must be stored.
+    pub(super) changes: Vec<Change>,
+    /// All that were applied, and the one among them that has the definitions.
+    pub(super) commands: Vec<Command>,
+    pub(super) definitions: Option<Command>,
+}
+
+impl Seeded {
+    fn apply(&mut self, command: Command, catalog: &mut Catalog) -> anyhow::Result<()> {
+        catalog.apply(&command, &mut self.changes)?;
+        self.commands.push(command);
+        Ok(())
+    }
+}
+
+/// After an error, drop the catalog.
+pub(super) fn seed(catalog: &mut Catalog, definitions: Option<Definitions>, config: &Config) -> anyhow::Result<Seeded> {
+    let (mut seeded, is_first_start) = (Seeded::default(), !catalog.has_users());
     match &config.default_user {
         Some(DefaultUser { name, password }) if is_first_start => {
-            add_administrator(name, PasswordHash::of(password.as_bytes()), catalog, &mut changes)?;
+            add_administrator(name, PasswordHash::of(password.as_bytes()), catalog, &mut seeded)?;
         }
         Some(DefaultUser { name, .. }) if catalog.user(name.as_short()).is_none() => {
             tracing::warn!(user = ?name, "--default-user counts only on a first start, and this folder has users");
@@ -40,28 +53,29 @@ pub(super) fn seed(
             path.display(),
             problems.join("\n")
         );
-        catalog.apply(&Command::All(commands), &mut changes)?;
+        seeded.apply(Command::All(commands), catalog)?;
+        seeded.definitions = seeded.commands.last().cloned();
         for definition in ignored {
             tracing::warn!(definition, "ignoring a definition that shardmq does not support");
         }
     }
     if !catalog.has_users() {
-        add_administrator(&GUEST.into(), PasswordHash::of_public(GUEST.as_bytes()), catalog, &mut changes)?;
+        add_administrator(&GUEST.into(), PasswordHash::of_public(GUEST.as_bytes()), catalog, &mut seeded)?;
     }
-    Ok(changes)
+    Ok(seeded)
 }
 
 fn add_administrator(
     name: &Name,
     password: PasswordHash,
     catalog: &mut Catalog,
-    changes: &mut Vec<Change>,
+    seeded: &mut Seeded,
 ) -> anyhow::Result<()> {
     let administrator = User::new(name.clone(), password, vec!["administrator".into()]);
     let vhost = catalog.vhost(&DEFAULT_VHOST.into()).map(|vhost| vhost.name.clone());
-    catalog.apply(&Command::Put(Record::User(Arc::new(administrator))), changes)?;
+    seeded.apply(Command::Put(Record::User(Arc::new(administrator))), catalog)?;
     if let Ok(vhost) = vhost {
-        catalog.apply(&Command::Put(Record::Permission(Permission::full(vhost, name.clone()))), changes)?;
+        seeded.apply(Command::Put(Record::Permission(Permission::full(vhost, name.clone()))), catalog)?;
     }
     Ok(())
 }

@@ -8,8 +8,10 @@ use shardmq_shards::{Inbox, Mesh, Reactor};
 
 use super::{
     Clock, Envelope, catalog_writer,
+    cluster::{Packets, send_packets},
     connection::{Connection, Detached, READ_SIZE_MAX},
     disk_threads::DiskQueue,
+    disk_watch::Failures,
     logins, send_batches,
     tls::Tls,
 };
@@ -33,6 +35,8 @@ pub(super) struct Wiring {
     pub(super) logins: logins::Sender,
     pub(super) disk: DiskQueue,
     pub(super) clock: Clock,
+    pub(super) network: Packets,
+    pub(super) failures: Failures,
 }
 
 pub(super) struct ShardLoop {
@@ -94,6 +98,7 @@ impl ShardLoop {
             match envelope {
                 Envelope::Batch(batch) => self.shard.receive_batch(batch),
                 Envelope::Report(report) => self.shard.receive_report(report),
+                Envelope::Peer(event) => self.shard.receive_peer_event(event),
                 Envelope::Alarm(reason) => self.shard.set_alarm(reason),
                 Envelope::Visit(visit) => visit(&mut self.shard),
                 Envelope::Connection(stream, descriptor, endpoints, tls) => {
@@ -188,5 +193,11 @@ impl ShardLoop {
             self.wiring.logins.send(login).expect("the thread for logins outlives the shards");
         }
         catalog_writer::send_requests(outbox, &self.wiring.catalog_requests);
+        if let Some(peers) = self.shard.peers() {
+            send_packets(peers, &self.wiring.network);
+            if let Some(failure) = self.shard.take_failure() {
+                self.wiring.failures.send(failure).expect("the watch outlives those that report to it");
+            }
+        }
     }
 }

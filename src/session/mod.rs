@@ -42,7 +42,7 @@ use crate::{
     amqp::{Exception, MethodId},
     catalog::{Catalog, Seat},
     mail::{Event, Outbox, ParcelReader, Reply, Request},
-    model::{ConsumerId, Flow, IdMap, Meter, Name, QueueAddress, SessionId, ShardId, Timestamp},
+    model::{ConsumerId, Flow, IdMap, Meter, Name, QueueAddress, SessionId, ShardId, Timestamp, first_serial},
 };
 
 /// A tick that comes later than this shows that the broker stood still.
@@ -137,6 +137,7 @@ impl Context {
     pub fn new(catalog: Arc<Catalog>, outbox: Outbox, settings: Settings, random: StdRng) -> Self {
         Self {
             now: Timestamp::default(),
+            consumers_started: first_serial(catalog.own_node()),
             catalog,
             outbox,
             alarm: None,
@@ -145,7 +146,6 @@ impl Context {
             intake: 0,
             settings,
             random,
-            consumers_started: 0,
             routes: Vec::new(),
         }
     }

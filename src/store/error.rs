@@ -14,6 +14,8 @@ pub enum StoreError {
     Missing { path: String },
     #[error("{CATALOG} is damaged: {0}")]
     CatalogDamaged(String),
+    #[error("{0}")]
+    ReplicaDamaged(String),
     #[error("{path} has messages of queue {queue}, which {CATALOG} does not know: it is missing or out of date")]
     UnknownQueue { path: String, queue: u64 },
     #[error(
@@ -28,7 +30,11 @@ impl StoreError {
     pub fn is_damage(&self) -> bool {
         matches!(
             self,
-            Self::Damaged { .. } | Self::Missing { .. } | Self::CatalogDamaged(_) | Self::UnknownQueue { .. }
+            Self::Damaged { .. }
+                | Self::ReplicaDamaged(_)
+                | Self::Missing { .. }
+                | Self::CatalogDamaged(_)
+                | Self::UnknownQueue { .. }
         )
     }
 }

@@ -16,6 +16,11 @@ impl InheritedJournals {
         Self { paths, needed_by: Mutex::new((0..).take(shard_count).collect()) }
     }
 
+    /// For the journals of a cluster's catalog.
+    pub fn of_catalog(paths: Vec<String>) -> Self {
+        Self { paths, needed_by: Mutex::default() }
+    }
+
     pub fn is_empty(&self) -> bool {
         self.paths.is_empty()
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::{
     Disk, Entry, InheritedJournals, JournalSeries, SegmentId, SegmentSize, StoreError,
     error::AtPath,
-    layout::{JOURNALS, SEGMENTS, UNFINISHED_SUFFIX},
+    layout::{SEGMENTS, UNFINISHED_SUFFIX},
     segment,
     twins::{StoredTwinId, TwinFile},
 };
@@ -130,5 +130,6 @@ fn retire(
     let released = inherited.release(series.shard);
     let is_needless =
         |path: &&String| series.epoch_of(path).map_or(released.contains(path), |epoch| epoch < before_epoch);
-    disk.list(JOURNALS).at(JOURNALS)?.iter().filter(is_needless).try_for_each(|path| disk.remove(path).at(path))
+    let folder = series.folder();
+    disk.list(folder).at(folder)?.iter().filter(is_needless).try_for_each(|path| disk.remove(path).at(path))
 }

@@ -5,7 +5,6 @@ use std::{collections::VecDeque, io, sync::Arc, time::Duration};
 use super::{
     Disk, DiskFile, JournalSeries, Report, StoreError,
     error::AtPath,
-    layout::JOURNALS,
     record::{Checksummer, FILE_HEADER_SIZE, FRAME_SIZE, Record, file_header},
 };
 use crate::model::Timestamp;
@@ -178,7 +177,7 @@ impl JournalWriter {
 
     fn sync(&mut self) -> Result<(), StoreError> {
         let Some(file) = self.file.as_mut().filter(|_| self.written > 0) else { return Ok(()) };
-        file.sync(&*self.disk).at(&file.path)?;
+        file.sync(&*self.disk, self.series.folder()).at(&file.path)?;
         let synced = self.unsynced.drain(..std::mem::take(&mut self.written));
         self.unsynced_size -= synced.map(|append| append.records.len()).sum::<usize>();
         Ok(())
@@ -236,7 +235,7 @@ impl OpenFile {
         Ok(())
     }
 
-    fn sync(&mut self, disk: &dyn Disk) -> io::Result<()> {
+    fn sync(&mut self, disk: &dyn Disk, folder: &str) -> io::Result<()> {
         let end = self.offset + self.buffer.len() as u64;
         let padded_end = (end + FRAME_SIZE as u64 + 1).next_multiple_of(BLOCK_SIZE);
         Record::Padding { size: (padded_end - end) as usize }.encode(&mut self.buffer);
@@ -248,7 +247,7 @@ impl OpenFile {
         }
         self.file.sync()?;
         if self.synced == 0 {
-            disk.sync_folder(JOURNALS)?;
+            disk.sync_folder(folder)?;
         }
         (self.synced, self.owes_mark) = (self.offset, true);
         Ok(())

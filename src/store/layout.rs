@@ -2,9 +2,11 @@
 
 use super::record::is_possible_place;
 
-pub const FORMAT_VERSION: u32 = 3;
+pub const FORMAT_VERSION: u32 = 4;
 
 pub const CATALOG: &str = "catalog.redb";
+/// Has the journal of a cluster's catalog. Only a node's folder has it.
+pub const CLUSTER: &str = "cluster";
 pub const DAMAGED: &str = "damaged";
 pub const FOLDERS: [&str; 3] = [JOURNALS, SEGMENTS, SPILL];
 
@@ -36,6 +38,13 @@ pub struct SegmentId {
 }
 
 impl JournalSeries {
+    /// Stands for the shard in the series of a cluster's catalog.
+    pub const OF_CATALOG: u16 = u16::MAX;
+
+    pub(super) fn folder(self) -> &'static str {
+        if self.shard == Self::OF_CATALOG { CLUSTER } else { JOURNALS }
+    }
+
     /// An epoch ends with a checkpoint. It takes another part whenever a write fails.
     pub(super) fn path(self, epoch: u64, part: u64) -> String {
         format!("{}{epoch:08}-{part}{JOURNAL_SUFFIX}", self.prefix())
@@ -46,7 +55,7 @@ impl JournalSeries {
     }
 
     fn prefix(self) -> String {
-        format!("{JOURNALS}/{:016x}-{}-", self.run, self.shard)
+        format!("{}/{:016x}-{}-", self.folder(), self.run, self.shard)
     }
 }
 

@@ -78,6 +78,12 @@ pub(super) enum Record<'a> {
     },
     /// Comes before the summary in a segment of one message that may have a name in several queues.
     Twin(StoredTwinId),
+    /// A step of a Raft group's log. Steps have an order, which `serial` gives. The catalog's group is queue 0.
+    Replica {
+        queue: u64,
+        serial: u64,
+        step: &'a [u8],
+    },
 }
 
 impl<'a> Record<'a> {
@@ -111,6 +117,10 @@ impl<'a> Record<'a> {
                 out.extend_from_slice(persistent);
             }
             Self::Twin(StoredTwinId(numbers)) => put(out, 8, numbers),
+            Self::Replica { queue, serial, step } => {
+                put(out, 9, [queue, serial]);
+                out.extend_from_slice(step);
+            }
         }
         let size = (out.len() - start - FRAME_SIZE) as u32;
         out[start..start + 4].copy_from_slice(&size.to_le_bytes());
@@ -127,6 +137,7 @@ impl<'a> Record<'a> {
             Self::Settled { queue, positions } | Self::Delivered { queue, positions, .. } => {
                 Some((*queue, positions.start))
             }
+            Self::Replica { queue, .. } => Some((*queue, 0)),
             Self::Synced { .. } | Self::Padding { .. } | Self::Summary { .. } | Self::Twin(_) => None,
         }
     }
@@ -158,6 +169,7 @@ impl<'a> Record<'a> {
                 Self::Summary { span, count, file_size, body_size, persistent: payload }
             }
             8 => Self::Twin(StoredTwinId([number()?, number()?, number()?])),
+            9 => Self::Replica { queue: number()?, serial: number()?, step: payload },
             _ => return None,
         };
         record.place().is_none_or(|(queue, position)| is_possible_place(queue, position)).then_some(record)

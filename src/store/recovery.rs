@@ -5,10 +5,10 @@ use std::{collections::BTreeMap, ops::Range};
 use rangemap::{RangeMap, RangeSet};
 
 use super::{
-    Disk, Entry, SegmentId, StoreError, Summary,
+    Disk, Entry, Operation, SegmentId, StoreError, Summary,
     clean_stop::{forget_clean_stop, missing_files},
     error::AtPath,
-    layout::{JOURNAL_SUFFIX, JOURNALS, SEGMENTS, SPILL, UNFINISHED_SUFFIX},
+    layout::{CLUSTER, JOURNAL_SUFFIX, JOURNALS, SEGMENTS, SPILL, UNFINISHED_SUFFIX},
     record::{Record, lane_of},
     scan::survey_journal,
     segment,
@@ -30,7 +30,12 @@ pub struct Recovered {
 #[derive(Default)]
 pub struct RecoveredQueue {
     pub lanes: BTreeMap<u8, RecoveredLane>,
+    /// Empty unless it is replicated.
+    pub steps: Steps,
 }
+
+/// What a Raft group has recorded, by serial.
+pub type Steps = BTreeMap<u64, Vec<u8>>;
 
 #[derive(Default)]
 pub struct RecoveredLane {
@@ -107,6 +112,24 @@ pub fn recover(disk: &dyn Disk, next_queue_id: u64, exists: impl Fn(u64) -> bool
     Ok(recovered)
 }
 
+/// The steps of a cluster's catalog, and the journals that have them. Changes nothing, but syncs what it has read.
+pub fn recover_catalog(disk: &dyn Disk) -> Result<(Steps, Vec<String>), StoreError> {
+    let (mut steps, mut paths) = (Steps::new(), disk.list(CLUSTER).at(CLUSTER)?);
+    paths.retain(|path| path.ends_with(JOURNAL_SUFFIX));
+    for path in &paths {
+        let survey = survey_journal(disk, path, |record| {
+            if let Record::Replica { serial, step, .. } = record {
+                steps.insert(serial, step.into());
+            }
+        })?;
+        if let Some(gap) = survey.damage.first() {
+            return Err(StoreError::Damaged { path: path.clone(), offset: gap.bytes.start });
+        }
+        disk.open(path).and_then(|file| file.sync()).at(path)?;
+    }
+    disk.sync_folder(CLUSTER).at(CLUSTER).map(|()| (steps, paths))
+}
+
 pub(super) fn journal_paths(disk: &dyn Disk) -> Result<impl Iterator<Item = String>, StoreError> {
     Ok(disk.list(JOURNALS).at(JOURNALS)?.into_iter().filter(|path| path.ends_with(JOURNAL_SUFFIX)))
 }
@@ -128,6 +151,9 @@ impl Recovered {
     }
 
     fn replay(&mut self, record: Record<'_>, last_message: &mut Option<Message>) {
+        if let Record::Replica { queue, serial, step } = record {
+            return drop(self.queues.entry(queue).or_default().steps.insert(serial, step.into()));
+        }
         let Some(lane) = record.place().map(|(queue, position)| self.lane(queue, position)) else { return };
         match record {
             Record::Enqueued { position, at, message, .. } => {
@@ -138,20 +164,52 @@ impl Recovered {
                     lane.entries.insert(position, Entry { message: message.clone(), enqueued_at: at });
                 }
             }
-            Record::Settled { positions, .. } => {
-                lane.entries.extract_if(positions.clone(), |_, _| true).for_each(drop);
-                lane.settled.insert(positions);
-            }
+            Record::Settled { positions, .. } => lane.settle(positions),
             Record::Delivered { positions, returns, .. } => {
                 lane.delivered_end = lane.delivered_end.max(positions.end);
                 lane.mark_delivered(positions, returns);
             }
             Record::Synced { .. } | Record::Padding { .. } | Record::Summary { .. } | Record::Twin(_) => {}
+            Record::Replica { .. } => unreachable!("it belongs to no lane"),
+        }
+    }
+}
+
+impl RecoveredQueue {
+    /// For an operation that is committed.
+    pub fn replay(&mut self, operation: Operation) {
+        match operation {
+            Operation::Enqueue { position, at, message } => {
+                let lane = self.lanes.entry(lane_of(position)).or_default();
+                if !lane.knows(position) {
+                    lane.entries.entry(position).or_insert(Entry { message, enqueued_at: at });
+                }
+            }
+            Operation::Settle(positions) => self.lanes.entry(lane_of(positions.start)).or_default().settle(positions),
+            Operation::Return(positions, returns) => {
+                self.lanes.entry(lane_of(positions.start)).or_default().mark_delivered(positions, returns);
+            }
+            Operation::Take(..) => {}
+        }
+    }
+
+    /// For an operation that is in the log, with no record of its commit. A segment may have reached the disk before
+    /// that record did, and proves that the messages before its own were committed.
+    pub fn replay_if_proven(&mut self, operation: Operation) {
+        if let Operation::Enqueue { position, .. } = operation
+            && self.lanes.get(&lane_of(position)).is_some_and(|lane| lane.segments.range(position..).next().is_some())
+        {
+            self.replay(operation);
         }
     }
 }
 
 impl RecoveredLane {
+    fn settle(&mut self, positions: Range<u64>) {
+        self.entries.extract_if(positions.clone(), |_, _| true).for_each(drop);
+        self.settled.insert(positions);
+    }
+
     fn knows(&self, position: u64) -> bool {
         let segment = self.segments.range(..=position).next_back();
         segment.is_some_and(|(_, summary)| summary.positions().contains(&position)) || self.settled.contains(&position)

@@ -200,7 +200,7 @@ pub(super) fn salvage(disk: &dyn Disk, id: SegmentId, next_first: u64) -> Result
             true
         }
         Record::Twin(_) => awaits_summary,
-        Record::Summary { .. } | Record::Enqueued { .. } => false,
+        Record::Summary { .. } | Record::Enqueued { .. } | Record::Replica { .. } => false,
         Record::Settled { .. } | Record::Delivered { .. } | Record::Synced { .. } | Record::Padding { .. } => false,
     };
     let file_size = scan_fitting(disk, &id.path(), fits, |item| {

@@ -3,7 +3,7 @@
 use std::{mem, ops::Range, time::Duration};
 
 use super::{
-    Append, Entry, Job, TwinId,
+    Append, Entry, Job, Proposals, TwinId,
     journal_writer::{Need, SYNC_DELAY},
     loads::Loads,
     record::Record,
@@ -52,6 +52,7 @@ pub struct Store {
     /// Some segment may be mostly settled.
     pub has_sparse_segments: bool,
     pub twins: Twins,
+    pub proposals: Proposals,
     pub(super) loads: Loads,
     records: Vec<u8>,
     last_message: Option<Message>,
@@ -76,6 +77,7 @@ impl Store {
             evicting: 0,
             has_sparse_segments: true,
             twins: Twins::new(limits.page),
+            proposals: Proposals::default(),
             loads: Loads::default(),
             records: Vec::new(),
             last_message: None,
@@ -127,6 +129,10 @@ impl Store {
 
     pub fn record_delivered(&mut self, queue: QueueAddress, positions: Range<u64>, returns: u32) {
         Record::Delivered { queue: queue.id(), positions, returns }.encode(&mut self.records);
+    }
+
+    pub fn record_step(&mut self, queue: u64, serial: u64, step: &[u8]) {
+        Record::Replica { queue, serial, step }.encode(&mut self.records);
     }
 
     /// Gives the serial whose report says that all records so far may be confirmed.

@@ -8,7 +8,7 @@ use super::{Operator, locked};
 use crate::{
     amqp::Exception,
     catalog::{Command, QueueEntry},
-    mail::{Event, Found, Origin, Outbox, Outcome, Question, Reply, Request, Settlement, Span},
+    mail::{Event, Found, Origin, Outbox, Outcome, Question, Recipient, Reply, Request, Settlement, Span},
     model::{ChannelAddress, Draft, IdMap, Marks, QueueAddress, SessionId, ShardId},
 };
 
@@ -26,6 +26,8 @@ pub struct Desk {
     events: mpsc::UnboundedReceiver<Event>,
     /// The shards with work that has no receipt yet, each with whether that work is stored.
     unconfirmed: IdMap<ShardId, bool>,
+    /// The same for relayed queues.
+    relayed: IdMap<QueueAddress, bool>,
     refused: BTreeSet<u64>,
 }
 
@@ -48,6 +50,7 @@ impl Operator {
             outbox: Outbox::off_shard(self.shards().len()),
             events,
             unconfirmed: IdMap::default(),
+            relayed: IdMap::default(),
             refused: BTreeSet::new(),
         }
     }
@@ -82,14 +85,20 @@ impl Desk {
     pub fn publish(&mut self, draft: &Draft<'_>, queues: &[QueueAddress], origin: Origin) {
         self.outbox.publish(draft, queues, origin);
         for queue in queues {
-            *self.unconfirmed.entry(queue.shard()).or_default() |=
-                queue.stores(draft.marks.contains(Marks::PERSISTENT));
+            self.note_work(*queue, queue.stores(draft.marks.contains(Marks::PERSISTENT)));
         }
     }
 
     pub fn settle(&mut self, queue: QueueAddress, position: u64, outcome: Outcome) {
         self.outbox.settle(Settlement { queue, consumer: None, span: Span { first: position, count: 1 }, outcome });
-        *self.unconfirmed.entry(queue.shard()).or_default() |= queue.is_durable();
+        self.note_work(queue, queue.is_durable());
+    }
+
+    fn note_work(&mut self, queue: QueueAddress, is_stored: bool) {
+        match queue.is_relayed() {
+            true => *self.relayed.entry(queue).or_default() |= is_stored,
+            false => *self.unconfirmed.entry(queue.shard()).or_default() |= is_stored,
+        }
     }
 
     /// Waits until the publishes and settlements so far are safe. Gives the numbers of the publishes that were refused.
@@ -98,7 +107,11 @@ impl Desk {
         for (&shard, &is_stored) in &shards {
             self.outbox.request(shard, Request::Receipt { from: self.address, group: 0, is_stored });
         }
-        for _ in 0..shards.len() {
+        let (relayed, to) = (mem::take(&mut self.relayed), Recipient::Channel(self.address, 0));
+        for (&queue, &is_stored) in &relayed {
+            self.outbox.request(queue.shard(), Request::RelayReceipt { queue, to, is_stored });
+        }
+        for _ in 0..shards.len() + relayed.len() {
             self.next_event().await;
         }
         mem::take(&mut self.refused)

@@ -1,5 +1,6 @@
 //! `shardmq serve`
 
+mod cluster;
 mod file;
 mod options;
 mod setting;

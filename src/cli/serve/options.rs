@@ -11,8 +11,11 @@ use anyhow::Context;
 use bytesize::ByteSize;
 use clap::{ArgGroup, Args, ValueEnum, builder::NonEmptyStringValueParser};
 
-use super::values::{
-    MEMORY_LIMIT_MIN, parse_address, parse_cpu_range, parse_memory_limit, parse_name, parse_size, parse_timeout,
+use super::{
+    cluster::ClusterOptions,
+    values::{
+        MEMORY_LIMIT_MIN, parse_address, parse_cpu_range, parse_memory_limit, parse_name, parse_size, parse_timeout,
+    },
 };
 use crate::{
     cli::logging::LogFormat,
@@ -86,6 +89,9 @@ pub(super) struct Options {
 
     #[command(flatten)]
     tls: TlsOptions,
+
+    #[command(flatten)]
+    cluster: ClusterOptions,
 
     /// Product name to announce to clients; some, such as Celery, work properly only with rabbitmq
     #[arg(long, value_name = "PRODUCT", default_value = "rabbitmq")]
@@ -208,6 +214,7 @@ impl Options {
             sync,
             memory_limit: memory_limit.0,
             disk_free_min: self.disk_free_min.0,
+            cluster: self.cluster.config()?,
         })
     }
 

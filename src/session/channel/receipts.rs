@@ -18,7 +18,8 @@ use crate::{
         Exception, ReplyCode,
         method::{BasicAck, BasicNack, ConfirmSelect, ConfirmSelectOk},
     },
-    mail::{Origin, Request},
+    catalog::Catalog,
+    mail::{Origin, Recipient, Request},
     model::{Flow, QueueAddress, ShardId},
 };
 
@@ -32,6 +33,7 @@ pub(super) struct Receipts {
     first_sealed_id: u64,
     /// Every shard that the channel has sent publishes or settlements to.
     involved: ShardSet,
+    relayed: Option<Box<Relayed>>,
     mode: Mode,
     /// The number of the last publish, unless the mode is plain.
     published: u64,
@@ -54,6 +56,16 @@ struct Group {
     unconfirmed: Range<u64>,
     is_stored: bool,
     receipts_missing: usize,
+}
+
+/// Each relayed queue gives a receipt of its own.
+#[derive(Default)]
+struct Relayed {
+    open: BTreeSet<QueueAddress>,
+    /// Those that the channel has sent settlements or loans to.
+    involved: BTreeSet<QueueAddress>,
+    /// How many of those still existed when that was last looked at.
+    existing: usize,
 }
 
 #[derive(Default)]
@@ -89,8 +101,28 @@ impl Receipts {
     }
 
     #[inline]
-    pub(super) fn involve(&mut self, shard: ShardId) {
-        self.involved.insert(shard);
+    pub(super) fn involve(&mut self, queue: QueueAddress, catalog: &Catalog) {
+        if queue.is_relayed() { self.involve_relayed(queue, catalog) } else { self.involved.insert(queue.shard()) }
+    }
+
+    #[inline(never)]
+    fn involve_relayed(&mut self, queue: QueueAddress, catalog: &Catalog) {
+        let relayed = self.relayed.get_or_insert_default();
+        if relayed.involved.len() > 2 * relayed.existing {
+            relayed.involved.retain(|queue| catalog.queue(*queue).is_some());
+            relayed.existing = relayed.involved.len();
+        }
+        relayed.involved.insert(queue);
+    }
+
+    #[inline(always)]
+    fn add_to_open(&mut self, queue: QueueAddress) {
+        if queue.is_relayed() { self.add_relayed_to_open(queue) } else { self.open_shards.insert(queue.shard()) }
+    }
+
+    #[inline(never)]
+    fn add_relayed_to_open(&mut self, queue: QueueAddress) {
+        self.relayed.get_or_insert_default().open.insert(queue);
     }
 }
 
@@ -123,7 +155,7 @@ impl Channel {
         group.cost += cost;
         link.credit_used += cost;
         for queue in &context.routes {
-            self.receipts.open_shards.insert(queue.shard());
+            self.receipts.add_to_open(*queue);
             link.affinity.count(queue.shard(), 1);
         }
         if mode == Mode::Plain { Origin::Unconfirmed } else { Origin::Confirmed(self.address, number) }
@@ -132,7 +164,7 @@ impl Channel {
     /// Makes the receipts cover a settlement that has been sent to `queue`, and its sync if it needs one.
     pub(super) fn await_settlement(&mut self, queue: QueueAddress, link: &mut Link, context: &mut Context) {
         self.open_group(queue.is_durable(), link, context);
-        self.receipts.open_shards.insert(queue.shard());
+        self.receipts.add_to_open(queue);
     }
 
     #[inline(always)]
@@ -153,11 +185,16 @@ impl Channel {
             self.count(Flow::PublishToConfirm, group.unconfirmed.end - group.unconfirmed.start, context);
         }
         let receipts = &mut self.receipts;
-        if receipts.open_shards.is_empty() {
+        let id = receipts.first_sealed_id + receipts.sealed.len() as u64;
+        for queue in receipts.relayed.iter_mut().flat_map(|relayed| mem::take(&mut relayed.open)) {
+            let (to, is_stored) = (Recipient::Channel(self.address, id), group.is_stored);
+            context.outbox.request(queue.shard(), Request::RelayReceipt { queue, to, is_stored });
+            group.receipts_missing += 1;
+        }
+        if receipts.open_shards.is_empty() && group.receipts_missing == 0 {
             // Nothing was routed. The channel's own shard answers, so that every group ends in one way.
             receipts.open_shards.insert(context.outbox.shard());
         }
-        let id = receipts.first_sealed_id + receipts.sealed.len() as u64;
         for shard in mem::take(&mut receipts.open_shards).iter() {
             context
                 .outbox
@@ -174,6 +211,10 @@ impl Channel {
         for shard in receipts.involved.iter() {
             receipts.open.get_or_insert_default();
             receipts.open_shards.insert(shard);
+        }
+        if let Some(relayed) = receipts.relayed.as_mut().filter(|relayed| !relayed.involved.is_empty()) {
+            receipts.open.get_or_insert_default();
+            relayed.open.append(&mut relayed.involved);
         }
         self.request_receipts(context);
     }

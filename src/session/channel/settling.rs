@@ -54,7 +54,7 @@ impl Channel {
     /// For deliveries that are not in the ledger.
     #[inline]
     pub(super) fn report(&mut self, Run { queue, consumer, span, .. }: Run, outcome: Outcome, context: &mut Context) {
-        self.receipts.involve(queue.shard());
+        self.receipts.involve(queue, &context.catalog);
         context.outbox.settle(Settlement { queue, consumer, span, outcome });
     }
 

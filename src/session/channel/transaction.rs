@@ -79,7 +79,8 @@ impl Channel {
     /// Once every receipt is in.
     pub(super) fn finish_commit(&mut self, link: &mut Link) -> Result<(), Exception> {
         if self.receipts.take_any_refused() {
-            return Err(ReplyCode::PreconditionFailed.because("partial tx completion: a full queue refused a message"));
+            return Err(ReplyCode::PreconditionFailed
+                .because("partial tx completion: a full or unreachable queue refused a message"));
         }
         self.send(&TxCommitOk {}, link);
         Ok(())

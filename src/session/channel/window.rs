@@ -106,6 +106,6 @@ impl Channel {
         self.window.occupy(granted);
         let consumer = ConsumerAddress { channel: self.address, id };
         context.outbox.request(queue.shard(), Request::Lend { queue, consumer, asked, granted });
-        self.receipts.involve(queue.shard());
+        self.receipts.involve(queue, &context.catalog);
     }
 }

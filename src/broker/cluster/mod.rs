@@ -1,0 +1,252 @@
+//! A shard's work as part of a cluster.
+//!
+//! A queue has a shard on every node, and channels write to the one on their own. If the queue is elsewhere or is
+//! replicated, a [relay] there passes their requests to its host or leader, whose [ties] make them requests again.
+//! So sessions know nothing of nodes.
+
+mod guests;
+mod hosting;
+mod lending;
+mod notes;
+mod relay;
+mod relays;
+mod replica;
+mod replicas;
+mod streams;
+mod ties;
+
+use std::{collections::BTreeSet, mem};
+
+pub use self::replicas::{MemberReport, ReplicaReport};
+use self::{
+    notes::{Courier, Note},
+    relays::Relays,
+    replica::{Deferred, Replica},
+    ties::Ties,
+};
+use super::{deadlines::Deadlines, requests::Requests};
+use crate::{
+    catalog::{Catalog, Cluster},
+    mail::{Batch, PeerEvent, Peers, Port, Request, decode_all},
+    model::{IdMap, NodeId, QueueAddress, ShardId, Timestamp},
+    store::StoreError,
+};
+
+/// Notes within the node are answered in the same turn, but only this often.
+const ROUNDS_MAX: usize = 4;
+/// Further ones are dropped, and their senders try again.
+const PARKED_MAX: usize = 16_384;
+
+pub(super) struct Clustered {
+    shard: ShardId,
+    courier: Courier,
+    relays: Relays,
+    ties: Ties,
+    /// By queue id, as are all sets of queues here.
+    replicas: IdMap<u64, Box<Replica>>,
+    to_tend: BTreeSet<u64>,
+    deadlines: Deadlines<u64>,
+    /// The replicas that wait for the journal, and its last append that is on the disk.
+    syncing: BTreeSet<u64>,
+    synced: u64,
+    streaming: BTreeSet<u64>,
+    /// Of the entries in memory, for each replica that has any, and in all.
+    log_sizes: IdMap<u64, usize>,
+    log_size: usize,
+    /// The queues whose ties must be looked at, such as deleted ones that still owe an answer.
+    ties_to_review: BTreeSet<u64>,
+    /// Notes about queues that this node's catalog does not show yet.
+    parked: Vec<(NodeId, Note)>,
+    next_queue_id: u64,
+    roll_revision: Option<u64>,
+    /// The nodes whose disks want publishers to wait.
+    alarms: BTreeSet<NodeId>,
+    failure: Option<StoreError>,
+}
+
+impl Clustered {
+    pub(super) fn new(shard: ShardId, cluster: &Cluster) -> Self {
+        Self {
+            shard,
+            courier: Courier { own: cluster.own, peers: Peers::default(), to_self: Vec::new() },
+            relays: Relays::default(),
+            ties: Ties::default(),
+            replicas: IdMap::default(),
+            to_tend: BTreeSet::new(),
+            deadlines: Deadlines::default(),
+            syncing: BTreeSet::new(),
+            synced: 0,
+            streaming: BTreeSet::new(),
+            log_sizes: IdMap::default(),
+            log_size: 0,
+            ties_to_review: BTreeSet::new(),
+            parked: Vec::new(),
+            next_queue_id: 0,
+            roll_revision: None,
+            alarms: BTreeSet::new(),
+            failure: None,
+        }
+    }
+
+    pub(super) fn peers(&mut self) -> &mut Peers {
+        &mut self.courier.peers
+    }
+
+    pub(super) fn take_failure(&mut self) -> Option<StoreError> {
+        self.failure.take()
+    }
+
+    pub(super) fn has_alarm(&self) -> bool {
+        !self.alarms.is_empty()
+    }
+
+    /// For this node's own disk.
+    pub(super) fn set_alarm(&mut self, is_on: bool) {
+        let own = self.courier.own.node();
+        self.alarms.retain(|node| *node != own);
+        self.alarms.extend(is_on.then_some(own));
+        Vec::from_iter(self.courier.peers.links().map(|link| link.replica.node()))
+            .into_iter()
+            .for_each(|node| self.send_alarm(node));
+    }
+
+    /// Takes out of the batch what is not for this shard's own queues.
+    pub(super) fn take_requests(&mut self, batch: &mut Batch, site: &mut Requests<'_>) {
+        self.relays.take_requests(batch, &mut site.context);
+        batch.requests.retain(|request| {
+            let &Request::Review(address) = request else { return true };
+            self.review(address, site);
+            !address.is_relayed() || site.table.stored(address).is_some()
+        });
+    }
+
+    pub(super) fn receive(&mut self, event: PeerEvent, site: &mut Requests<'_>) {
+        self.ties.run(site);
+        let node = match event {
+            PeerEvent::Packet(node, bytes) => {
+                return decode_all(&bytes).for_each(|note| self.take_note(node, note, site));
+            }
+            PeerEvent::Up(link) => {
+                self.courier.peers.add(link, site.context.now);
+                self.send_alarm(link.replica.node());
+                link.replica.node()
+            }
+            PeerEvent::Down(node) => {
+                self.courier.peers.remove(node);
+                self.alarms.remove(&node);
+                self.parked.retain(|(from, _)| *from != node);
+                self.relays.lose(node, &mut site.context);
+                let keys: Vec<_> = self.ties.all.keys().copied().filter(|key| key.1 == node).collect();
+                keys.into_iter().for_each(|key| self.ties.cut(key, site));
+                node
+            }
+        };
+        for (queue, replica) in &mut self.replicas {
+            replica.streams.lose(node);
+            replica.group.link_changed(node);
+            self.to_tend.insert(*queue);
+        }
+    }
+
+    /// Does all that has become possible, and sends what has gathered.
+    pub(super) fn advance(&mut self, site: &mut Requests<'_>) {
+        self.follow_catalog(site);
+        for _ in 0..ROUNDS_MAX {
+            self.ties.run(site);
+            for note in mem::take(&mut self.courier.to_self) {
+                self.take_note(self.courier.own.node(), note, site);
+            }
+            for (key, tie, answer) in mem::take(&mut self.ties.after_commit) {
+                self.after_commit(key, tie, Deferred::Answer(answer), site);
+            }
+            self.tend_replicas(site);
+            mem::take(&mut self.ties_to_review).into_iter().for_each(|queue| self.review_ties(queue, site));
+            self.ties.run(site);
+            self.ties.flush(&mut self.courier);
+            let leader_of = |queue| Some(self.replicas.get(&queue)?.group.leader()?.node());
+            self.relays.tend(leader_of, &mut self.courier, &mut site.context);
+            if self.courier.to_self.is_empty() && site.context.store.proposals.is_empty() {
+                break;
+            }
+        }
+    }
+
+    pub(super) fn deadline(&self) -> Option<Timestamp> {
+        let is_idle = self.courier.to_self.is_empty() && self.to_tend.is_empty() && self.ties.after_commit.is_empty();
+        let at_once = (!is_idle).then(Timestamp::default);
+        [at_once, self.deadlines.earliest(), self.relays.deadline()].into_iter().flatten().min()
+    }
+
+    fn take_note(&mut self, from: NodeId, note: Note, site: &mut Requests<'_>) {
+        let (now, next_queue_id) = (site.context.now, site.context.catalog.next_queue_id());
+        // A later note must not overtake one that was parked.
+        self.follow_catalog(site);
+        match note {
+            Note::Open { queue, .. } | Note::Raft { queue, .. } | Note::Chunk { queue, .. }
+                if queue >= next_queue_id =>
+            {
+                self.parked.extend((self.parked.len() < PARKED_MAX).then_some((from, note)))
+            }
+            Note::Open { queue, key, tie, run } => self.open_tie(from, [queue, key, tie, run], site),
+            Note::ToHost { queue, tie, items } => self.serve((queue, from), tie, items, site),
+            Note::ToRelay { queue, tie, items } => self.relays.receive(queue, tie, items, &mut site.context),
+            Note::Raft { message, .. } if message.to != self.courier.own => {}
+            Note::Raft { queue, message } => {
+                if let Some(Err(amnesia)) = self.replica(queue, site).map(|it| it.group.receive(*message, now)) {
+                    self.failure = Some(amnesia.of("a replicated queue"));
+                }
+                self.end_reign(queue, site);
+            }
+            Note::Chunk { to, .. } if to != self.courier.own => {}
+            Note::Chunk { queue, number, facts, .. } => {
+                if let Some(replica) = self.replica(queue, site) {
+                    replica.take_chunk(from, number, facts, site.context.store);
+                }
+            }
+            Note::ChunkTaken { queue, number, ends } => self
+                .replica(queue, site)
+                .into_iter()
+                .zip([ends])
+                .for_each(|(it, ends)| it.streams.chunk_taken(number, ends, now)),
+            Note::Alarm(true) => drop(self.alarms.insert(from)),
+            Note::Alarm(false) => drop(self.alarms.remove(&from)),
+        }
+    }
+
+    /// The queue has come, gone, or has another home or other rules.
+    fn review(&mut self, address: QueueAddress, site: &mut Requests<'_>) {
+        let (queue, cluster) = (address.id(), cluster_of(site.context.catalog));
+        match cluster.home(queue) {
+            None => self.drop_replica(queue),
+            Some(home) if home.nodes.contains(&cluster.own.node()) || self.replicas.contains_key(&queue) => {
+                self.replica(queue, site).into_iter().for_each(|replica| replica.has_reported = false)
+            }
+            Some(_) => {}
+        }
+        self.ties_to_review.insert(queue);
+        self.relays.wake(queue);
+    }
+
+    fn follow_catalog(&mut self, site: &mut Requests<'_>) {
+        let (catalog, cluster) = (site.context.catalog, cluster_of(site.context.catalog));
+        if self.roll_revision.replace(cluster.roll.revision) != Some(cluster.roll.revision) {
+            let addresses = cluster.homes().map(|home| home.address).filter(|it| it.shard() == self.shard);
+            addresses.collect::<BTreeSet<_>>().into_iter().for_each(|address| self.review(address, site));
+        }
+        if mem::replace(&mut self.next_queue_id, catalog.next_queue_id()) != catalog.next_queue_id() {
+            self.ties.run(site);
+            mem::take(&mut self.parked).into_iter().for_each(|(from, note)| self.take_note(from, note, site));
+        }
+    }
+
+    /// The first shard speaks for the node.
+    fn send_alarm(&mut self, node: NodeId) {
+        let note = Note::Alarm(self.alarms.contains(&self.courier.own.node()));
+        let shards = self.courier.peers.link(node).filter(|_| self.shard == 0).map_or(0, |link| link.shard_count);
+        (0..shards).for_each(|shard| self.courier.peers.send(node, Port::Shard(shard), false, &note));
+    }
+}
+
+fn cluster_of(catalog: &Catalog) -> &Cluster {
+    catalog.cluster.as_ref().expect("a shard in a cluster has a node's catalog")
+}

@@ -1,0 +1,130 @@
+//! What the shards of different nodes say to each other. A change here needs a new protocol version.
+
+use std::ops::Range;
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    catalog::shard_for,
+    mail::{Outcome, Peers, Port, Question, Reply, Span},
+    model::{ConsumerId, Message, NodeId, ReplicaId},
+    replication,
+    store::Taken,
+};
+
+/// Queues are given by id.
+#[derive(Serialize, Deserialize)]
+pub(super) enum Note {
+    /// Begins a tie, and ends any earlier one of the same node and queue.
+    Open {
+        queue: u64,
+        key: u64,
+        tie: u64,
+        run: u64,
+    },
+    ToHost {
+        queue: u64,
+        tie: u64,
+        items: Vec<ToHost>,
+    },
+    ToRelay {
+        queue: u64,
+        tie: u64,
+        items: Vec<ToRelay>,
+    },
+    Raft {
+        queue: u64,
+        message: Box<replication::Message>,
+    },
+    /// Operations for a replica that the log cannot bring up to date. The first chunk is empty.
+    Chunk {
+        queue: u64,
+        to: ReplicaId,
+        number: u64,
+        facts: Bytes,
+    },
+    /// The chunk is on the disk, and the replica's lanes now have these ends.
+    ChunkTaken {
+        queue: u64,
+        number: u64,
+        ends: Vec<u64>,
+    },
+    /// Whether the node's disk wants publishers to wait.
+    Alarm(bool),
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) enum ToHost {
+    /// They are numbered from `first`.
+    Publish {
+        first: u64,
+        pressure: Pressure,
+        messages: Vec<Message>,
+    },
+    /// Gets [`ToRelay::Marked`] once all before it is safe.
+    Mark {
+        is_stored: bool,
+    },
+    Settle {
+        positions: Range<u64>,
+        outcome: Outcome,
+    },
+    Ask {
+        ticket: u64,
+        question: Question,
+    },
+    Lend {
+        consumer: ConsumerId,
+        asked: u32,
+        granted: u32,
+    },
+    Drained {
+        consumer: ConsumerId,
+        cost: usize,
+    },
+}
+
+/// What a full queue does with a message; see [`Origin`](crate::mail::Origin).
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub(super) enum Pressure {
+    Usual,
+    Irrefusable,
+    Moved,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) enum ToRelay {
+    Opened(Taken),
+    Closed { leader: Option<NodeId>, is_gone: bool },
+    Refused(u64),
+    Marked,
+    Answer { ticket: u64, reply: Reply },
+    Deliver { consumer: ConsumerId, span: Span, redelivered: bool, cost: usize, messages: Vec<Message> },
+    Cancelled(ConsumerId),
+    LoanWanted { consumer: ConsumerId, slots: u32 },
+    LoanEnded,
+}
+
+/// Carries notes to a queue's shard on any node, this one too.
+pub(super) struct Courier {
+    pub(super) own: ReplicaId,
+    pub(super) peers: Peers,
+    pub(super) to_self: Vec<Note>,
+}
+
+impl Courier {
+    pub(super) fn reaches(&self, node: NodeId) -> bool {
+        node == self.own.node() || self.peers.link(node).is_some()
+    }
+
+    /// `key` is that of the queue's home.
+    pub(super) fn send(&mut self, node: NodeId, key: u64, note: Note) {
+        if node == self.own.node() {
+            self.to_self.push(note);
+        } else if let Some(link) = self.peers.link(node) {
+            let port = Port::Shard(shard_for(key, link.shard_count));
+            self.peers.send(node, port, matches!(note, Note::Raft { .. }), &note);
+        }
+    }
+}

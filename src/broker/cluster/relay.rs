@@ -1,0 +1,320 @@
+//! Stands in for a queue that is on another node, or may be. Channels cannot tell it from the queue itself.
+//!
+//! It has a **tie** to the queue's host or leader, and remembers all that is not answered. When the tie breaks, it
+//! answers for the lost host, or takes everything to the next leader. So a channel gets exactly one answer to each
+//! request, whatever happens to other nodes.
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    mem,
+    time::Duration,
+};
+
+use super::{
+    lending::Lending,
+    notes::{Courier, Note, Pressure, ToHost, ToRelay},
+};
+use crate::{
+    amqp::ReplyCode,
+    catalog::{Command, Home},
+    mail::{Event, Origin, Question, Recipient, Reply},
+    model::{ChannelAddress, Marks, Message, NodeId, QueueAddress, Timestamp},
+    queue::Context,
+    store::Taken,
+};
+
+/// How long a node may take to become a queue's leader, or to name it, before the next is tried.
+const OPENING_TIME_MAX: Duration = Duration::from_secs(1);
+const RETRY_DELAY_MIN: Duration = Duration::from_millis(4);
+const DOUBLINGS_MAX: u32 = 6;
+/// How long requests wait for a leader.
+const PATIENCE: Duration = Duration::from_secs(15);
+
+pub(super) struct Relay {
+    pub(super) address: QueueAddress,
+    pub(super) state: State,
+    pub(super) lending: Lending,
+    /// By ticket. One without a channel subscribes a consumer again.
+    pub(super) asks: BTreeMap<u64, (Option<ChannelAddress>, Question)>,
+    pub(super) scheduled: Option<Timestamp>,
+    key: u64,
+    ties: u64,
+    tickets: u64,
+    attempts: u32,
+    likely_leader: Option<NodeId>,
+    waiting_since: Option<Timestamp>,
+    published: u64,
+    unconfirmed: VecDeque<Published>,
+    marks: VecDeque<Mark>,
+    unsent: Vec<ToHost>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum State {
+    Closed { retry_at: Timestamp },
+    Opening { node: NodeId, until: Timestamp },
+    Open { node: NodeId },
+    Gone,
+}
+
+struct Published {
+    number: u64,
+    message: Message,
+    origin: Origin,
+}
+
+struct Mark {
+    /// The number of the last publish before it.
+    through: u64,
+    to: Recipient,
+    is_stored: bool,
+}
+
+impl Published {
+    fn refuse(&self, context: &mut Context<'_>) {
+        if let Origin::Confirmed(channel, number) | Origin::Moved(channel, number) = self.origin {
+            context.outbox.event(channel, Event::Refused { number });
+        }
+    }
+
+    /// Nobody could be told that it was lost, and its source lets go of it at the receipt.
+    fn is_dead_letter(&self) -> bool {
+        matches!(self.origin, Origin::Unconfirmed | Origin::Irrefusable)
+            && self.message.view().marks().contains(Marks::DEAD_LETTERED)
+    }
+}
+
+impl Relay {
+    pub(super) fn new(address: QueueAddress, home: Option<&Home>) -> Self {
+        Self {
+            address,
+            state: if home.is_some() { State::Closed { retry_at: Timestamp::default() } } else { State::Gone },
+            lending: Lending::default(),
+            asks: BTreeMap::new(),
+            scheduled: None,
+            key: home.map_or(0, |home| home.key),
+            ties: 0,
+            tickets: 0,
+            attempts: 0,
+            likely_leader: None,
+            waiting_since: None,
+            published: 0,
+            unconfirmed: VecDeque::new(),
+            marks: VecDeque::new(),
+            unsent: Vec::new(),
+        }
+    }
+
+    pub(super) fn node(&self) -> Option<NodeId> {
+        let (State::Opening { node, .. } | State::Open { node }) = self.state else { return None };
+        Some(node)
+    }
+
+    pub(super) fn tie(&self) -> u64 {
+        self.ties
+    }
+
+    pub(super) fn is_open(&self) -> bool {
+        matches!(self.state, State::Open { .. })
+    }
+
+    pub(super) fn publish(&mut self, message: Message, origin: Origin) {
+        self.published += 1;
+        self.unconfirmed.push_back(Published { number: self.published, message, origin });
+        self.send_publish(self.unconfirmed.len() - 1);
+    }
+
+    pub(super) fn ask_for_receipt(&mut self, to: Recipient, is_stored: bool) {
+        self.marks.push_back(Mark { through: self.published, to, is_stored });
+        self.send(ToHost::Mark { is_stored });
+    }
+
+    pub(super) fn ask(&mut self, from: Option<ChannelAddress>, question: Question) {
+        self.tickets += 1;
+        self.lending.note_question(question);
+        self.asks.insert(self.tickets, (from, question));
+        self.send(ToHost::Ask { ticket: self.tickets, question });
+    }
+
+    /// Without a tie, what matters is sent when the next one opens.
+    pub(super) fn send(&mut self, item: ToHost) {
+        if self.is_open() {
+            self.unsent.push(item);
+        }
+    }
+
+    /// For all that is not about consumers and deliveries.
+    pub(super) fn receive(&mut self, item: ToRelay, context: &mut Context<'_>) {
+        match item {
+            ToRelay::Opened(taken) => self.open(taken, context),
+            ToRelay::Closed { leader, is_gone } => {
+                self.break_tie(context);
+                self.likely_leader = leader;
+                self.state = if is_gone { State::Gone } else { self.state };
+            }
+            ToRelay::Refused(number) => {
+                let index = self.unconfirmed.binary_search_by_key(&number, |published| published.number);
+                index.into_iter().for_each(|index| self.unconfirmed[index].refuse(context));
+            }
+            ToRelay::Marked => {
+                let Some(Mark { through, to, .. }) = self.marks.pop_front() else { return };
+                self.unconfirmed.drain(..self.unconfirmed.partition_point(|published| published.number <= through));
+                context.outbox.receipt(to);
+            }
+            _ => unreachable!("the lending takes these"),
+        }
+    }
+
+    pub(super) fn break_tie(&mut self, context: &mut Context<'_>) {
+        let was_open = self.is_open();
+        let delay = RETRY_DELAY_MIN * (1 << self.attempts.min(DOUBLINGS_MAX));
+        (self.state, self.unsent) = (State::Closed { retry_at: context.now + delay }, Vec::new());
+        self.lending.forget_tie(context);
+        self.asks.retain(|_, (from, _)| from.is_some());
+        // Only a replicated queue remembers which publishes it has taken.
+        if was_open && !self.address.is_replicated() {
+            self.give_up(context);
+        }
+    }
+
+    /// Sends what has gathered, or looks for the host. `leader` is what this node's own replica believes.
+    /// Gives when to call it again.
+    pub(super) fn tend(
+        &mut self,
+        leader: Option<NodeId>,
+        courier: &mut Courier,
+        context: &mut Context<'_>,
+    ) -> Option<Timestamp> {
+        let (queue, now, catalog) = (self.address.id(), context.now, context.catalog);
+        if let State::Open { node } = self.state {
+            if !self.unsent.is_empty() {
+                courier.send(
+                    node,
+                    self.key,
+                    Note::ToHost { queue, tie: self.ties, items: mem::take(&mut self.unsent) },
+                );
+            }
+            return None;
+        }
+        let found = catalog.cluster.as_ref().and_then(|cluster| Some((cluster.home(queue)?, cluster.run)));
+        let Some((home, run)) = found.filter(|_| self.state != State::Gone) else {
+            self.answer_as_gone(context);
+            return None;
+        };
+        let is_hopeless = !self.address.is_replicated() && !courier.reaches(home.nodes[0]);
+        if is_hopeless || self.waiting_since.take_if(|since| now.since(*since) >= PATIENCE).is_some() {
+            self.give_up(context);
+        }
+        self.answer_what_needs_no_host(context);
+        if matches!(self.state, State::Opening { until, .. } if until <= now) {
+            self.state = State::Closed { retry_at: now };
+        }
+        let has_requests = !self.unconfirmed.is_empty() || !self.asks.is_empty();
+        self.waiting_since = has_requests.then(|| self.waiting_since.unwrap_or(now));
+        if !has_requests && !self.lending.has_consumers() {
+            return None;
+        }
+        if matches!(self.state, State::Closed { retry_at } if retry_at <= now) {
+            let members = home.nodes.iter().copied().chain(home.voters.iter().map(|voter| voter.node()));
+            let in_turn = members.filter(|node| courier.reaches(*node)).cycle().nth(self.attempts as usize % 1024);
+            let known = self.likely_leader.take().into_iter().chain(leader).find(|node| courier.reaches(*node));
+            self.attempts = self.attempts.wrapping_add(1);
+            self.state = State::Closed { retry_at: now + RETRY_DELAY_MIN * (1 << DOUBLINGS_MAX) };
+            if let Some(node) = known.or(in_turn) {
+                (self.ties, self.state) = (self.ties + 1, State::Opening { node, until: now + OPENING_TIME_MAX });
+                courier.send(node, self.key, Note::Open { queue, key: self.key, tie: self.ties, run });
+            }
+        }
+        let (State::Closed { retry_at: due } | State::Opening { until: due, .. }) = self.state else { return None };
+        Some(due)
+    }
+
+    fn open(&mut self, taken: Taken, context: &mut Context<'_>) {
+        let State::Opening { node, .. } = self.state else { return };
+        self.answer_what_needs_no_host(context);
+        (self.state, self.attempts, self.waiting_since) = (State::Open { node }, 0, None);
+        let asks = mem::take(&mut self.asks);
+        self.lending.subscriptions().into_iter().for_each(|question| self.ask(None, question));
+        for index in 0..self.unconfirmed.len() {
+            match self.unconfirmed[index].number {
+                // The news of a refusal may have been lost with the last tie, and a needless one loses nothing.
+                number if number <= taken.last_refused => self.unconfirmed[index].refuse(context),
+                number if number <= taken.last => {}
+                _ => self.send_publish(index),
+            }
+        }
+        self.unsent.extend(self.marks.iter().map(|mark| ToHost::Mark { is_stored: mark.is_stored }));
+        asks.into_values().for_each(|(from, question)| self.ask(from, question));
+    }
+
+    fn send_publish(&mut self, index: usize) {
+        let Published { number, message, origin } = &self.unconfirmed[index];
+        let (number, message) = (*number, message.clone());
+        let pressure = match origin {
+            Origin::Unconfirmed | Origin::Confirmed(..) => Pressure::Usual,
+            Origin::Irrefusable => Pressure::Irrefusable,
+            Origin::Moved(..) => Pressure::Moved,
+        };
+        match self.unsent.last_mut() {
+            Some(ToHost::Publish { first, pressure: same, messages })
+                if *same == pressure && *first + messages.len() as u64 == number =>
+            {
+                messages.push(message)
+            }
+            _ => self.send(ToHost::Publish { first: number, pressure, messages: vec![message] }),
+        }
+    }
+
+    /// The end of a tie has cancelled its consumers and returned its deliveries already.
+    fn answer_what_needs_no_host(&mut self, context: &mut Context<'_>) {
+        let is_moot = |question: Question| {
+            matches!(question, Question::Pause(_) | Question::Cancel(_) | Question::SetNeedsLoans(..))
+        };
+        for (_, (from, question)) in self.asks.extract_if(.., |_, (_, question)| is_moot(*question)) {
+            self.lending.answer(from, question, Reply::Done, context);
+        }
+        let first_unconfirmed = self.unconfirmed.front().map_or(u64::MAX, |published| published.number);
+        while let Some(mark) = self.marks.pop_front_if(|mark| mark.through < first_unconfirmed) {
+            context.outbox.receipt(mark.to);
+        }
+    }
+
+    /// Refuses all that waits, apart from dead letters. The consumers of a replicated queue wait on.
+    fn give_up(&mut self, context: &mut Context<'_>) {
+        if !self.address.is_replicated() {
+            self.lending.cancel_all(context);
+        }
+        self.unconfirmed.iter().for_each(|published| published.refuse(context));
+        self.unconfirmed.retain(Published::is_dead_letter);
+        self.answer_what_needs_no_host(context);
+        for mark in mem::take(&mut self.marks) {
+            match mark.to {
+                Recipient::Channel(..) => context.outbox.receipt(mark.to),
+                Recipient::DeadLetters(..) => self.marks.push_back(mark),
+            }
+        }
+        let Some(queue) = context.catalog.queue(self.address) else { return };
+        let why = if self.address.is_replicated() { "most of its nodes are" } else { "its node is" };
+        let refusal =
+            ReplyCode::NotFound.because(format_args!("{}: {why} down or inaccessible", queue.spec.resource()));
+        for (from, question) in mem::take(&mut self.asks).into_values() {
+            match (from, question) {
+                // Or a queue whose nodes are lost could never be declared anew.
+                (Some(from), Question::Delete { if_unused: false, if_empty: false }) => {
+                    context.outbox.change_catalog(Command::DeleteQueue(self.address), Some((from, Reply::Done)))
+                }
+                _ => self.lending.answer(from, question, Reply::Refused(refusal.clone()), context),
+            }
+        }
+    }
+
+    fn answer_as_gone(&mut self, context: &mut Context<'_>) {
+        self.state = State::Gone;
+        self.lending.cancel_all(context);
+        self.unconfirmed.clear();
+        self.answer_what_needs_no_host(context);
+        for (from, question) in mem::take(&mut self.asks).into_values() {
+            self.lending.answer(from, question, Reply::Gone, context);
+        }
+    }
+}

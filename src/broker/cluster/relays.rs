@@ -1,0 +1,176 @@
+//! A shard's relays, and which of them need attention.
+
+use std::{collections::BTreeSet, mem};
+
+use super::{
+    notes::{Courier, ToHost, ToRelay},
+    relay::{Relay, State},
+};
+use crate::{
+    broker::deadlines::Deadlines,
+    catalog::Catalog,
+    mail::{Batch, Delivery, Parcels, Request, Span},
+    model::{ConsumerId, IdMap, NodeId, QueueAddress, SessionId, Timestamp},
+    queue::Context,
+};
+
+#[derive(Default)]
+pub(super) struct Relays {
+    /// By queue id.
+    all: IdMap<u64, Box<Relay>>,
+    to_tend: BTreeSet<u64>,
+    deadlines: Deadlines<u64>,
+    /// The hosts get their windows back when the connection's socket has taken the deliveries.
+    debts: IdMap<SessionId, Vec<Debt>>,
+}
+
+struct Debt {
+    queue: u64,
+    tie: u64,
+    consumer: ConsumerId,
+    cost: usize,
+}
+
+impl Relays {
+    /// Carries out the batch's requests for relayed queues, and leaves the others in it.
+    pub(super) fn take_requests(&mut self, batch: &mut Batch, context: &mut Context<'_>) {
+        let is_relayed = |request: &Request| match request {
+            Request::Publish { queue, .. } | Request::PublishAgain(queue) => queue.is_relayed(),
+            _ => false,
+        };
+        if batch.requests.iter().any(is_relayed) {
+            self.take_publishes(batch, context);
+        } else {
+            batch.requests.retain(|request| !self.take(request, context));
+        }
+    }
+
+    fn take_publishes(&mut self, batch: &mut Batch, context: &mut Context<'_>) {
+        let (mut published, mut last) = (mem::take(&mut batch.published), None);
+        let mut messages = published.take();
+        for request in mem::take(&mut batch.requests) {
+            let (queue, origin, count) = match (&request, &last) {
+                (&Request::Publish { queue, origin, count }, _) => (queue, origin, count),
+                (&Request::PublishAgain(queue), &Some((_, origin))) => (queue, origin, 1),
+                _ => {
+                    batch.requests.extend((!self.take(&request, context)).then_some(request));
+                    continue;
+                }
+            };
+            let mut relay = queue.is_relayed().then(|| self.touch(queue, context.catalog));
+            for index in 0..count {
+                if matches!(request, Request::Publish { .. }) {
+                    last = messages.next().map(|message| (message, origin));
+                }
+                let (message, _) = last.clone().expect("a publish comes with its message");
+                match &mut relay {
+                    Some(relay) => relay.publish(message, origin.later(index)),
+                    None => Parcels::push(&mut batch.published, message),
+                }
+            }
+            batch.requests.extend(relay.is_none().then_some(Request::Publish { queue, origin, count }));
+        }
+    }
+
+    /// Returns whether the request has been dealt with.
+    fn take(&mut self, request: &Request, context: &mut Context<'_>) -> bool {
+        let catalog = context.catalog;
+        match *request {
+            Request::RelayReceipt { queue, to, is_stored } => self.touch(queue, catalog).ask_for_receipt(to, is_stored),
+            Request::Ask { from, queue, question } if queue.is_relayed() => {
+                self.touch(queue, catalog).ask(Some(from), question)
+            }
+            Request::Settle(settlement) if settlement.queue.is_relayed() => {
+                let relay = self.touch(settlement.queue, catalog);
+                relay.lending.settle(settlement).into_iter().for_each(|item| relay.send(item));
+            }
+            Request::Lend { queue, consumer, asked, granted } if queue.is_relayed() => {
+                let relay = self.touch(queue, catalog);
+                let item = relay.lending.lend(consumer, (asked, granted), relay.is_open(), context);
+                item.into_iter().for_each(|item| relay.send(item));
+            }
+            Request::Drained { session, .. } => {
+                for Debt { queue, tie, consumer, cost } in self.debts.remove(&session).unwrap_or_default() {
+                    if let Some(relay) = self.all.get_mut(&queue).filter(|relay| relay.tie() == tie) {
+                        relay.send(ToHost::Drained { consumer, cost });
+                        self.to_tend.insert(queue);
+                    }
+                }
+                return false;
+            }
+            _ => return false,
+        }
+        true
+    }
+
+    pub(super) fn receive(&mut self, queue: u64, tie: u64, items: Vec<ToRelay>, context: &mut Context<'_>) {
+        let Some(relay) = self.all.get_mut(&queue).filter(|it| it.tie() == tie && it.node().is_some()) else { return };
+        self.to_tend.insert(queue);
+        for item in items {
+            match item {
+                ToRelay::Answer { ticket, reply } => {
+                    let Some((from, question)) = relay.asks.remove(&ticket) else { continue };
+                    relay.lending.answer(from, question, reply, context);
+                }
+                ToRelay::Deliver { consumer, span, redelivered, cost, messages } => {
+                    let Some(channel) = relay.lending.channel_of(consumer) else { continue };
+                    let span = Span { first: relay.lending.hand_out(span.positions()), ..span };
+                    let delivery = Delivery { queue: relay.address, consumer, span, redelivered, cost };
+                    context.outbox.deliver(channel, delivery, messages.into_iter());
+                    context.outlets.spend(channel.session, cost);
+                    let debts = self.debts.entry(channel.session).or_default();
+                    match debts.last_mut().filter(|last| (last.tie, last.consumer) == (tie, consumer)) {
+                        Some(last) => last.cost += cost,
+                        None => debts.push(Debt { queue, tie, consumer, cost }),
+                    }
+                }
+                ToRelay::Cancelled(consumer) => relay.lending.cancel(consumer, context),
+                ToRelay::LoanWanted { consumer, slots } => relay.lending.want_loan(consumer, slots, context),
+                ToRelay::LoanEnded => relay.lending.end_loan(context),
+                item => relay.receive(item, context),
+            }
+        }
+    }
+
+    pub(super) fn lose(&mut self, node: NodeId, context: &mut Context<'_>) {
+        for (queue, relay) in self.all.iter_mut().filter(|(_, relay)| relay.node() == Some(node)) {
+            relay.break_tie(context);
+            self.to_tend.insert(*queue);
+        }
+    }
+
+    pub(super) fn wake(&mut self, queue: u64) {
+        self.to_tend.extend(self.all.contains_key(&queue).then_some(queue));
+    }
+
+    pub(super) fn deadline(&self) -> Option<Timestamp> {
+        if self.to_tend.is_empty() { self.deadlines.earliest() } else { Some(Timestamp::default()) }
+    }
+
+    pub(super) fn tend(
+        &mut self,
+        leader_of: impl Fn(u64) -> Option<NodeId>,
+        courier: &mut Courier,
+        context: &mut Context<'_>,
+    ) {
+        while let Some(queue) = self.deadlines.take_due(context.now) {
+            self.all.get_mut(&queue).into_iter().for_each(|relay| relay.scheduled = None);
+            self.to_tend.insert(queue);
+        }
+        for queue in mem::take(&mut self.to_tend) {
+            let Some(relay) = self.all.get_mut(&queue) else { continue };
+            let due = relay.tend(leader_of(queue), courier, context);
+            self.deadlines.schedule(queue, &mut relay.scheduled, due);
+            if relay.state == State::Gone && context.catalog.queue(relay.address).is_none() {
+                self.deadlines.cancel(queue, relay.scheduled);
+                self.all.remove(&queue);
+            }
+        }
+    }
+
+    fn touch(&mut self, address: QueueAddress, catalog: &Catalog) -> &mut Relay {
+        self.to_tend.insert(address.id());
+        let home = || catalog.cluster.as_ref()?.home(address.id());
+        self.all.entry(address.id()).or_insert_with(|| Box::new(Relay::new(address, home())))
+    }
+}

@@ -1,0 +1,181 @@
+//! One replica of a queue: its Raft group, and when it leads.
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    time::Duration,
+};
+
+use bytes::Bytes;
+
+use super::{
+    notes::{ToHost, ToRelay},
+    streams::Streams,
+    ties::TieKey,
+};
+use crate::{
+    catalog::{Cluster, ClusterChange, Command, Home},
+    mail::{Outbox, Peers, decode_all, encode_to},
+    model::{NodeId, QueueAddress, ReplicaId, Timestamp},
+    queue::Queue,
+    replication::{Ambition, Fact, Group, Progress, Recovered},
+    store::{Operation, RecoveredQueue, Store, Taken},
+};
+
+/// A node that has come back gets the lead of its queues again after this long, so that one which flaps does not.
+const REBALANCE_DELAY: Duration = Duration::from_secs(30);
+const HANDOVER_RETRY_DELAY: Duration = Duration::from_secs(2);
+
+type Senders = BTreeMap<NodeId, Taken>;
+
+pub(super) struct Replica {
+    pub(super) address: QueueAddress,
+    pub(super) group: Group,
+    pub(super) reign: Option<Reign>,
+    pub(super) streams: Streams,
+    pub(super) scheduled: Option<Timestamp>,
+    /// The catalog has been told of its voters, and does not show that yet.
+    pub(super) has_reported: bool,
+    /// As of the last entry applied.
+    senders: Senders,
+    last_handover: Timestamp,
+}
+
+/// The time for which a leader serves clients.
+pub(super) struct Reign {
+    pub(super) term: u64,
+    /// With what it has proposed.
+    pub(super) senders: Senders,
+    /// Each waits until the entry at its index is applied, and comes with its tie.
+    pub(super) deferred: VecDeque<(u64, TieKey, u64, Deferred)>,
+}
+
+pub(super) enum Deferred {
+    Item(ToHost),
+    Answer(ToRelay),
+}
+
+impl Replica {
+    /// Brings `stored` up to date with its steps. Without them the replica is blank.
+    pub(super) fn new(address: QueueAddress, own: ReplicaId, stored: &mut RecoveredQueue, store: &mut Store) -> Self {
+        let steps = std::mem::take(&mut stored.steps);
+        let serial = steps.keys().next_back().copied().unwrap_or(0);
+        let recovered = Recovered::replay(steps, |fact| match fact {
+            Fact::Committed(data) => decode_all(data).for_each(|operation| stored.replay(operation)),
+            Fact::Unproven(data) => decode_all(data).for_each(|operation| stored.replay_if_proven(operation)),
+        });
+        let (senders, group) = match recovered.filter(|recovered| recovered.replica == own) {
+            Some(it) => (decode_senders(&it.data), Group::resume(address.id(), it)),
+            None => (Senders::new(), Group::begin(address.id(), own, &[], Bytes::new(), serial, store)),
+        };
+        Self {
+            address,
+            group,
+            reign: None,
+            streams: Streams::default(),
+            scheduled: None,
+            has_reported: false,
+            senders,
+            last_handover: Timestamp::default(),
+        }
+    }
+
+    /// What a snapshot has besides the messages.
+    pub(super) fn state(&self) -> Bytes {
+        let mut bytes = Vec::new();
+        encode_to(&mut bytes, &self.senders);
+        bytes.into()
+    }
+
+    /// The index of the last entry, once all that is decided has been proposed.
+    pub(super) fn horizon(&self, store: &Store) -> u64 {
+        self.group.last_index() + u64::from(store.proposals.size(self.address.id()) > 0)
+    }
+
+    pub(super) fn propose(&mut self, store: &mut Store) {
+        if let Some(operations) = store.proposals.take(self.address.id()).filter(|_| self.is_reigning()) {
+            self.group.propose(operations);
+        }
+    }
+
+    pub(super) fn is_reigning(&self) -> bool {
+        self.reign.as_ref().is_some_and(|reign| reign.term == self.group.term())
+            && self.group.is_leader()
+            && !self.group.is_handing_over()
+    }
+
+    pub(super) fn found_if_due(&mut self, home: &Home, cluster: &Cluster, store: &mut Store) {
+        // Nobody could rebuild a sole voter.
+        let may_found = !home.is_founded || home.voters.len() == 1;
+        if self.group.is_blank() && cluster.has_joined() && may_found && home.voters.contains(&cluster.own) {
+            self.group.found(&home.voters, Bytes::new(), store);
+        }
+    }
+
+    pub(super) fn ambition(&self, home: &Home, cluster: &Cluster, peers: &Peers) -> Ambition {
+        if !cluster.has_joined() {
+            return Ambition::None;
+        }
+        let place = |node| home.nodes.iter().position(|it| *it == node).unwrap_or(usize::MAX);
+        let rank = |node: NodeId| (!cluster.is_active(node), place(node), node);
+        let rivals = self.group.voters().into_iter().filter(|voter| peers.reaches(*voter));
+        Ambition::After(rivals.filter(|rival| rank(rival.node()) < rank(cluster.own.node())).count() as u32)
+    }
+
+    /// Returns whether its reign has begun.
+    pub(super) fn take_office(&mut self, home: &Home, queue: &mut Queue, outbox: &mut Outbox, now: Timestamp) -> bool {
+        let is_level = self.group.applied() == self.group.last_index() && !self.streams.has_arrivals();
+        if !self.group.is_leader() || !(is_level || self.reign.is_some()) {
+            return false;
+        }
+        let voters = self.group.voters().to_vec();
+        if (!home.is_founded || home.voters != voters) && !std::mem::replace(&mut self.has_reported, true) {
+            outbox.change_catalog(Command::Cluster(ClusterChange::Seat { queue: self.address.id(), voters }), None);
+        }
+        let begins = self.reign.is_none() && home.is_founded && !self.group.is_handing_over();
+        if begins {
+            queue.lead(now);
+            self.reign =
+                Some(Reign { term: self.group.term(), senders: self.senders.clone(), deferred: VecDeque::new() });
+        }
+        begins
+    }
+
+    /// Has a leader move its group towards what the catalog says. Gives when to call it again.
+    pub(super) fn steer(&mut self, home: &Home, cluster: &Cluster, peers: &Peers, now: Timestamp) -> Option<Timestamp> {
+        if !self.is_reigning() {
+            return None;
+        }
+        let (wanted, own) = (cluster.wanted_voters(home), cluster.own);
+        self.group.seek_voters(&wanted, peers);
+        let must_go = !wanted.contains(&own);
+        let fit = wanted.iter().copied().filter(|it| must_go || cluster.is_active(it.node()));
+        let heir = fit.filter(|it| *it != own).find(|it| self.group.can_hand_over_to(*it, peers))?;
+        let due = match must_go || !cluster.is_active(own.node()) {
+            true => self.last_handover + HANDOVER_RETRY_DELAY,
+            false if heir != wanted[0] => return None,
+            false => peers.linked_since(heir.node())?.max(self.last_handover) + REBALANCE_DELAY,
+        };
+        if due > now {
+            return Some(due);
+        }
+        self.last_handover = now;
+        self.group.hand_over_to(heir, now);
+        None
+    }
+
+    pub(super) fn apply(&mut self, Progress { installed, committed }: Progress, queue: &mut Queue, store: &mut Store) {
+        if let Some(state) = installed {
+            self.senders = decode_senders(&state);
+        }
+        for operation in committed.iter().flat_map(|data| decode_all(data)) {
+            match operation {
+                Operation::Take(node, taken) => drop(self.senders.insert(node, taken)),
+                operation => queue.apply(operation, store),
+            }
+        }
+    }
+}
+
+fn decode_senders(state: &[u8]) -> Senders {
+    decode_all(state).next().unwrap_or_default()
+}

@@ -1,0 +1,173 @@
+//! Drives a shard's replicas.
+
+use std::mem;
+
+use super::{Clustered, cluster_of, notes::Note, replica::Replica};
+use crate::{
+    broker::requests::Requests,
+    model::{NodeId, QueueAddress, ReplicaId},
+    store::{RecoveredQueue, Store},
+};
+
+/// Of the chunks that a shard has on their way. One may overdraw it.
+const CHUNKS_SIZE_MAX: usize = 8 << 20;
+
+/// What a replica knows of its group.
+#[derive(Clone, serde::Serialize, serde::Deserialize)]
+pub struct ReplicaReport {
+    pub leader: Option<NodeId>,
+    /// It leads, and serves clients.
+    pub is_serving: bool,
+    pub term: u64,
+    pub applied: u64,
+    /// Empty unless it leads.
+    pub members: Vec<MemberReport>,
+}
+
+#[derive(Clone, serde::Serialize, serde::Deserialize)]
+pub struct MemberReport {
+    pub replica: ReplicaId,
+    pub is_voter: bool,
+    pub is_online: bool,
+    /// In entries of the log.
+    pub lag: u64,
+}
+
+impl Clustered {
+    /// Adds what the replica's log says to what is `stored` of the queue.
+    pub(in crate::broker) fn recover(&mut self, address: QueueAddress, stored: &mut RecoveredQueue, store: &mut Store) {
+        self.replicas.insert(address.id(), Box::new(Replica::new(address, self.courier.own, stored, store)));
+        self.to_tend.insert(address.id());
+    }
+
+    /// A checkpoint has just recorded the queue's messages.
+    pub(in crate::broker) fn checkpoint(&mut self, address: QueueAddress, store: &mut Store) {
+        if let Some(replica) = self.replicas.get_mut(&address.id()) {
+            replica.group.checkpoint(replica.state(), replica.streams.unapplied(), store);
+        }
+    }
+
+    pub(in crate::broker) fn journaled(&mut self, serial: u64) {
+        self.synced = serial;
+        self.to_tend.append(&mut self.syncing);
+    }
+
+    /// A page of the queue may have come from the disk.
+    pub(in crate::broker) fn resume_streams(&mut self, address: QueueAddress, site: &mut Requests<'_>) {
+        if self.streaming.contains(&address.id()) {
+            self.send_for(address.id(), site);
+        }
+    }
+
+    pub(in crate::broker) fn report(&self, address: QueueAddress) -> Option<ReplicaReport> {
+        let Replica { group, reign, .. } = &**self.replicas.get(&address.id())?;
+        let members = group.members().into_iter().filter(|_| group.is_leader()).map(|replica| MemberReport {
+            replica,
+            is_voter: group.voters().contains(&replica),
+            is_online: replica == group.own() || self.courier.peers.reaches(replica),
+            lag: group.lag_of(replica),
+        });
+        let (leader, members) = (group.leader().map(ReplicaId::node), members.collect());
+        Some(ReplicaReport {
+            leader,
+            is_serving: reign.is_some(),
+            term: group.term(),
+            applied: group.applied(),
+            members,
+        })
+    }
+
+    /// Gives a replica to change, which comes into being if the queue exists.
+    pub(super) fn replica(&mut self, queue: u64, site: &mut Requests<'_>) -> Option<&mut Replica> {
+        if !self.replicas.contains_key(&queue) {
+            let address = cluster_of(site.context.catalog).home(queue).filter(|it| it.address.is_replicated())?.address;
+            site.table.touch(address, site.context.catalog, site.context.now)?;
+            self.recover(address, &mut RecoveredQueue::default(), site.context.store);
+        }
+        self.to_tend.insert(queue);
+        self.replicas.get_mut(&queue).map(Box::as_mut)
+    }
+
+    pub(super) fn drop_replica(&mut self, queue: u64) {
+        if let Some(replica) = self.replicas.remove(&queue) {
+            self.deadlines.cancel(queue, replica.scheduled);
+            self.log_sizes.remove(&queue).into_iter().for_each(|size| self.log_size -= size);
+            self.streaming.remove(&queue);
+        }
+    }
+
+    pub(super) fn tend_replicas(&mut self, site: &mut Requests<'_>) {
+        while let Some(queue) = self.deadlines.take_due(site.context.now) {
+            self.replicas.get_mut(&queue).into_iter().for_each(|replica| replica.scheduled = None);
+            self.to_tend.insert(queue);
+        }
+        for queue in site.context.store.proposals.queues() {
+            match self.replicas.contains_key(&queue) {
+                true => drop(self.to_tend.insert(queue)),
+                false => drop(site.context.store.proposals.take(queue)),
+            }
+        }
+        for queue in mem::take(&mut self.to_tend) {
+            self.advance_group(queue, site);
+            self.send_for(queue, site);
+        }
+    }
+
+    fn advance_group(&mut self, queue: u64, site: &mut Requests<'_>) -> Option<()> {
+        let (catalog, now) = (site.context.catalog, site.context.now);
+        let (cluster, replica) = (cluster_of(catalog), self.replicas.get_mut(&queue)?);
+        let (address, store) = (replica.address, &mut *site.context.store);
+        let Some(home) = cluster.home(queue) else { return store.proposals.take(queue).map(drop) };
+        replica.group.synced(self.synced);
+        replica.apply_chunks(self.synced, home.key, site.table.stored(address)?, &mut self.courier, store);
+        replica.found_if_due(home, cluster, store);
+        loop {
+            let (replica, peers) = (self.replicas.get_mut(&queue)?, &self.courier.peers);
+            // First, so that nothing else takes the index that deferred work waits for.
+            replica.propose(site.context.store);
+            replica.group.watch(replica.ambition(home, cluster, peers), peers, now);
+            let due = replica.steer(home, cluster, peers, now);
+            self.deadlines.schedule(queue, &mut replica.scheduled, due);
+            self.end_reign(queue, site);
+
+            let replica = self.replicas.get_mut(&queue)?;
+            let (progress, stored) = (replica.group.advance(site.context.store), site.table.stored(address)?);
+            let has_advanced = progress.map(|progress| replica.apply(progress, stored, site.context.store)).is_some();
+            let has_begun = replica.take_office(home, stored, site.context.outbox, now);
+            site.table.touch(address, catalog, now);
+            site.table.dispatch(&mut site.context);
+            self.resume_deferred(queue, site);
+            if !has_advanced && !has_begun {
+                self.review_ties(queue, site);
+                return Some(());
+            }
+        }
+    }
+
+    fn send_for(&mut self, queue: u64, site: &mut Requests<'_>) -> Option<()> {
+        let streaming = self.streaming.iter().filter(|_| self.streaming.contains(&queue));
+        let has_room = streaming.map(|other| self.replicas[other].streams.size()).sum::<usize>() < CHUNKS_SIZE_MAX;
+        let (replica, key) = (self.replicas.get_mut(&queue)?, cluster_of(site.context.catalog).home(queue)?.key);
+        let (stored, store, now) = (site.table.stored(replica.address)?, &mut *site.context.store, site.context.now);
+        let (messages, laggards) = replica.group.take_messages(&self.courier.peers);
+        for message in messages {
+            self.courier.send(message.to.node(), key, Note::Raft { queue, message: Box::new(message) });
+        }
+        laggards.into_iter().for_each(|to| replica.begin_stream(to, key, stored, &mut self.courier, now));
+        let streams_due = replica.tend_streams((key, has_room), stored, &mut self.courier, store, now);
+        match replica.streams.is_sending() {
+            true => self.streaming.insert(queue),
+            false => self.streaming.remove(&queue),
+        };
+
+        self.log_size -= self.log_sizes.remove(&queue).unwrap_or(0);
+        replica.group.trim(0, store.limits.memory_soft.saturating_sub(self.log_size), &self.courier.peers);
+        self.log_size += replica.group.size();
+        self.log_sizes.extend(Some((queue, replica.group.size())).filter(|(_, size)| *size > 0));
+
+        self.syncing.extend((replica.group.is_syncing() || replica.streams.has_arrivals()).then_some(queue));
+        let due = replica.group.deadline().into_iter().chain(streams_due).min();
+        self.deadlines.schedule(queue, &mut replica.scheduled, due);
+        Some(())
+    }
+}

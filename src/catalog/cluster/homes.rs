@@ -1,0 +1,135 @@
+//! Chooses the nodes that have a queue.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
+
+use super::{Cluster, Standing};
+use crate::{
+    amqp::Value,
+    catalog::QueueSpec,
+    model::{NodeId, QueueAddress, ReplicaId, ShardId},
+};
+
+const GROUP_SIZE: i64 = 3;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Home {
+    /// On this node.
+    pub address: QueueAddress,
+    /// A hash of the queue's name that is the same on every node, so each knows its shard on any other.
+    pub key: u64,
+    /// Those that are to have it, its preferred leader first. A classic queue has one.
+    pub nodes: Vec<NodeId>,
+    /// How many that should be.
+    pub(super) size: u8,
+    /// Of a replicated queue: those that vote in its group, as its leader last reported. Sorted.
+    pub voters: Vec<ReplicaId>,
+    /// Its group has had a leader. From then on a voter with no log has lost it, and must not begin a new one.
+    pub is_founded: bool,
+}
+
+pub fn shard_for(key: u64, shard_count: ShardId) -> ShardId {
+    (key % u64::from(shard_count)) as ShardId
+}
+
+impl Cluster {
+    pub fn home(&self, queue: u64) -> Option<&Home> {
+        self.homes.get(&queue).map(Arc::as_ref)
+    }
+
+    /// In no order.
+    pub fn homes(&self) -> impl Iterator<Item = &Home> {
+        self.homes.values().map(Arc::as_ref)
+    }
+
+    /// The replicas that the queue's group should consist of.
+    pub fn wanted_voters(&self, home: &Home) -> Vec<ReplicaId> {
+        home.nodes.iter().filter_map(|node| self.member(*node)?.replica).collect()
+    }
+
+    /// Gives the queue's address here. One from an image has its home already.
+    pub(in crate::catalog) fn house(&mut self, id: u64, spec: &QueueSpec) -> QueueAddress {
+        let mut home = self.home(id).cloned().unwrap_or_else(|| self.choose_home(id, spec));
+        home.address = spec.address(shard_for(home.key, self.shard_count), id);
+        if home.address.stores(false) || home.nodes != [self.own.node()] {
+            home.address = home.address.relayed();
+        }
+        let address = home.address;
+        self.set_home(home);
+        address
+    }
+
+    pub(in crate::catalog) fn evict(&mut self, address: QueueAddress) {
+        if let Some(home) = self.homes.remove(&address.id()) {
+            self.count(&home.nodes, -1);
+            self.news.push(address);
+        }
+    }
+
+    pub(super) fn set_home(&mut self, home: Home) {
+        self.news.push(home.address);
+        self.homes.insert(home.address.id(), Arc::new(home));
+    }
+
+    /// Replaces the nodes that are leaving, and fills the groups that are short of nodes.
+    pub(super) fn refill_groups(&mut self) {
+        let mut homes: Vec<_> = self.homes().filter(|home| home.address.is_replicated()).cloned().collect();
+        homes.sort_unstable_by_key(|home| home.address.id());
+        for mut home in homes {
+            let before = home.nodes.clone();
+            home.nodes.retain(|node| self.member(*node).is_some_and(|it| it.standing != Standing::Leaving));
+            self.fill(&mut home.nodes, home.size, &[]);
+            if home.nodes != before && !home.nodes.is_empty() {
+                self.count(&before, -1);
+                self.count(&home.nodes, 1);
+                self.set_home(home);
+            }
+        }
+    }
+
+    fn choose_home(&mut self, id: u64, spec: &QueueSpec) -> Home {
+        let (arguments, address) = (spec.arguments.as_table(), spec.address(0, id));
+        let asked = arguments.get("x-quorum-initial-group-size").and_then(Value::as_integer);
+        let size = if address.stores(false) { asked.unwrap_or(GROUP_SIZE).clamp(1, 255) as u8 } else { 1 };
+        let asks_for_here = ["x-queue-leader-locator", "x-queue-master-locator"]
+            .into_iter()
+            .any(|name| arguments.get(name) == Some(Value::text("client-local")));
+        let author = self.reachable[0];
+        let candidates = self.reachable.iter().copied().filter(|node| self.is_active(*node));
+        let least_busy = candidates.min_by_key(|node| self.member(*node).map(|member| member.queues_led));
+        // What ends with its client should not depend on a second node.
+        let stays = spec.owner.is_some() || spec.auto_delete || asks_for_here;
+        let mut nodes = vec![least_busy.filter(|_| !stays).unwrap_or(author)];
+        self.fill(&mut nodes, size, &self.reachable);
+        self.count(&nodes, 1);
+
+        let key = xxh3_64_with_seed(spec.name.as_bytes(), xxh3_64(spec.vhost.as_bytes()));
+        let mut home = Home { address, key, nodes, size, voters: Vec::new(), is_founded: false };
+        if address.stores(false) {
+            home.voters = self.wanted_voters(&home);
+            home.voters.sort_unstable();
+        }
+        home
+    }
+
+    /// Takes the `reachable` nodes first, and among equals those with the fewest queues.
+    fn fill(&self, nodes: &mut Vec<NodeId>, size: u8, reachable: &[NodeId]) {
+        let members = self.roll.members.iter();
+        let mut others: Vec<_> = members
+            .filter(|(node, it)| !nodes.contains(node) && it.replica.is_some() && it.standing != Standing::Leaving)
+            .collect();
+        others.sort_by_key(|(node, member)| (!reachable.contains(node), member.queues_held));
+        nodes.extend(others.into_iter().map(|(node, _)| *node).take(usize::from(size).saturating_sub(nodes.len())));
+    }
+
+    pub(super) fn count(&mut self, nodes: &[NodeId], change: i64) {
+        for (place, node) in nodes.iter().enumerate() {
+            if let Some(member) = self.member_mut(*node) {
+                member.queues_held = member.queues_held.saturating_add_signed(change);
+                member.queues_led = member.queues_led.saturating_add_signed(if place == 0 { change } else { 0 });
+            }
+        }
+    }
+}

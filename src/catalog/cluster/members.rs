@@ -1,0 +1,210 @@
+//! How nodes come and go.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use serde::{Deserialize, Serialize};
+
+use super::{Cluster, Home};
+use crate::{
+    amqp::{Exception, ReplyCode},
+    catalog::Catalog,
+    model::{NodeId, QueueAddress, ReplicaId},
+};
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Member {
+    /// Where other nodes find it, unless their `--peers` say otherwise.
+    pub address: String,
+    /// None until it has first been seen.
+    pub replica: Option<ReplicaId>,
+    pub standing: Standing,
+    /// That of its process which joined last.
+    pub run: u64,
+    /// The number of that process's last batch of commands. One that comes again is ignored.
+    pub last_batch: u64,
+    pub(super) queues_held: u64,
+    pub(super) queues_led: u64,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Standing {
+    #[default]
+    Active,
+    /// Until it starts again.
+    Drained,
+    /// Drained, and a member only until other nodes have taken its place in every group.
+    Leaving,
+}
+
+/// Stored by position: add new ones at the end.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum ClusterChange {
+    Add {
+        node: NodeId,
+        address: String,
+    },
+    /// `drops_queues` allows it to take its durable classic queues with it.
+    Remove {
+        node: NodeId,
+        drops_queues: bool,
+    },
+    Drain(NodeId),
+    Resume(NodeId),
+    /// A queue's leader reports its group.
+    Seat {
+        queue: u64,
+        voters: Vec<ReplicaId>,
+    },
+    /// The node has this data folder now.
+    Meet(ReplicaId),
+    /// The node has been out of reach for a while, so its transient queues count as gone.
+    Abandon(NodeId),
+    /// The leaving node is in no group any more.
+    Forget(NodeId),
+}
+
+impl Catalog {
+    /// Makes this node's catalog that of a new cluster. Each member comes with its address and its replica.
+    pub fn found(&mut self, id: u64, members: BTreeMap<NodeId, (String, ReplicaId)>) {
+        let Some(cluster) = &mut self.cluster else { return };
+        let roll = cluster.revise();
+        roll.id = Some(id);
+        for (node, (address, replica)) in members {
+            roll.members.insert(node, Member { address, replica: Some(replica), ..Member::default() });
+        }
+        for mut home in cluster.homes().cloned().collect::<Vec<_>>() {
+            cluster.count(&home.nodes, 1);
+            home.voters.extend(home.address.is_replicated().then_some(cluster.own));
+            cluster.set_home(home);
+        }
+        cluster.refill_groups();
+    }
+
+    /// A process takes the place of the node's run `replaced`. Returns false if another has come first.
+    pub fn join(&mut self, node: NodeId, run: u64, replaced: u64) -> bool {
+        let Some(cluster) = &mut self.cluster else { return false };
+        let Some(member) = cluster.revise().members.get_mut(&node).filter(|it| it.run == replaced) else {
+            return false;
+        };
+        (member.run, member.last_batch) = (run, 0);
+        if member.standing == Standing::Drained {
+            member.standing = Standing::Active;
+        }
+        self.delete_queues_of(node, |address| !address.is_durable());
+        true
+    }
+
+    /// Returns false if the batch is of an earlier run, or has come before.
+    pub fn begin_batch(&mut self, node: NodeId, run: u64, number: u64) -> bool {
+        let member = self.cluster.as_mut().and_then(|cluster| cluster.member_mut(node));
+        member.filter(|it| it.run == run && it.last_batch < number).map(|it| it.last_batch = number).is_some()
+    }
+
+    pub(in crate::catalog) fn change_cluster(&mut self, change: &ClusterChange) -> Result<(), Exception> {
+        let Some(cluster) = &mut self.cluster else {
+            return Err(refusal("this broker is in no cluster; start it with --node-id and --peers"));
+        };
+        match *change {
+            ClusterChange::Add { node, ref address } => cluster.add(node, address)?,
+            ClusterChange::Remove { node, drops_queues } => {
+                cluster.dismiss(node, drops_queues)?;
+                self.delete_queues_of(node, |address| !address.is_replicated());
+            }
+            ClusterChange::Drain(node) => cluster.set_standing(node, Standing::Drained)?,
+            ClusterChange::Resume(node) => cluster.set_standing(node, Standing::Active)?,
+            ClusterChange::Seat { queue, ref voters } => {
+                if let Some(home) = cluster.home(queue) {
+                    cluster.set_home(Home { voters: voters.clone(), is_founded: true, ..home.clone() });
+                }
+            }
+            ClusterChange::Meet(replica) => cluster.meet(replica),
+            ClusterChange::Abandon(node) => self.delete_queues_of(node, |address| !address.is_durable()),
+            ClusterChange::Forget(node) => {
+                let roll = cluster.revise();
+                let gone = roll.members.extract_if(node..=node, |_, member| member.standing == Standing::Leaving);
+                roll.removed.extend(gone.filter_map(|(_, member)| member.replica));
+                self.delete_queues_of(node, |address| !address.is_replicated());
+            }
+        }
+        Ok(())
+    }
+
+    fn delete_queues_of(&mut self, node: NodeId, is_concerned: impl Fn(QueueAddress) -> bool) {
+        let homes = self.cluster.iter().flat_map(Cluster::homes).filter(|home| home.nodes == [node]);
+        let mut queues: Vec<_> = homes.map(|home| home.address).filter(|address| is_concerned(*address)).collect();
+        queues.sort_unstable_by_key(|address| address.id());
+        queues.into_iter().for_each(|address| drop(self.delete_queue(address, &mut Vec::new())));
+    }
+}
+
+impl Cluster {
+    /// Whether a queue's group still counts on the node.
+    pub fn is_needed(&self, node: NodeId) -> bool {
+        self.homes().any(|home| home.voters.iter().any(|voter| voter.node() == node))
+    }
+
+    fn revise(&mut self) -> &mut super::Roll {
+        let roll = Arc::make_mut(&mut self.roll);
+        roll.revision += 1;
+        roll
+    }
+
+    fn add(&mut self, node: NodeId, address: &str) -> Result<(), Exception> {
+        let mut members = self.roll.members.iter();
+        match members.find(|(other, member)| **other == node || member.address == address) {
+            Some((_, it)) if it.standing == Standing::Leaving => Err(refusal("that node is still being removed")),
+            Some((other, member)) if *other == node && member.address == address => Ok(()),
+            Some((other, member)) => Err(refusal(&format!("node {other} is a member already, at {}", member.address))),
+            None => {
+                self.revise().members.insert(node, Member { address: address.into(), ..Member::default() });
+                Ok(())
+            }
+        }
+    }
+
+    fn dismiss(&mut self, node: NodeId, drops_queues: bool) -> Result<(), Exception> {
+        self.member(node).ok_or_else(|| not_found(node))?;
+        let mut others = self.roll.members.iter().filter(|(other, _)| **other != node);
+        if !others.any(|(_, member)| member.replica.is_some() && member.standing != Standing::Leaving) {
+            return Err(refusal("the last node cannot be removed"));
+        }
+        let is_lost = |home: &&Home| home.nodes == [node] && home.address.is_durable() && !home.address.is_replicated();
+        if let (lost @ 1.., false) = (self.homes().filter(is_lost).count(), drops_queues) {
+            return Err(refusal(&format!(
+                "node {node} has the only copy of durable classic queues ({lost}); move their messages and delete \
+                 them, or force the removal"
+            )));
+        }
+        self.revise().members.entry(node).and_modify(|member| member.standing = Standing::Leaving);
+        self.refill_groups();
+        Ok(())
+    }
+
+    fn set_standing(&mut self, node: NodeId, standing: Standing) -> Result<(), Exception> {
+        match self.revise().members.get_mut(&node).ok_or_else(|| not_found(node))? {
+            Member { standing: Standing::Leaving, .. } => Err(refusal("that node is being removed")),
+            member => {
+                member.standing = standing;
+                Ok(())
+            }
+        }
+    }
+
+    fn meet(&mut self, replica: ReplicaId) {
+        let Some(member) = self.revise().members.get_mut(&replica.node()) else { return };
+        let Some(earlier) = member.replica.replace(replica) else { return self.refill_groups() };
+        // A group that had no other voter can only begin again.
+        let orphans = self.homes().filter(|home| earlier != replica && home.voters == [earlier]);
+        for home in orphans.cloned().collect::<Vec<_>>() {
+            self.set_home(Home { voters: vec![replica], is_founded: false, ..home });
+        }
+    }
+}
+
+fn refusal(why: &str) -> Exception {
+    ReplyCode::PreconditionFailed.because(why)
+}
+
+fn not_found(node: NodeId) -> Exception {
+    ReplyCode::NotFound.because(format_args!("no node {node} in this cluster"))
+}

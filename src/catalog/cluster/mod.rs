@@ -1,0 +1,94 @@
+//! What a cluster's catalog has besides: its members, and which of them have each queue.
+//!
+//! Every node applies the same commands in the same order, so nothing here may depend on the order of a hash map.
+
+mod homes;
+mod image;
+mod members;
+
+use std::{collections::BTreeMap, mem, sync::Arc};
+
+use serde::{Deserialize, Serialize};
+
+pub use self::{
+    homes::{Home, shard_for},
+    image::Image,
+    members::{ClusterChange, Member, Standing},
+};
+use super::Catalog;
+use crate::model::{NodeId, QueueAddress, ReplicaId, ShardId, SharedMap};
+
+#[derive(Clone)]
+pub struct Cluster {
+    pub own: ReplicaId,
+    /// Random, and new at each start.
+    pub run: u64,
+    shard_count: ShardId,
+    pub roll: Arc<Roll>,
+    /// By queue id.
+    homes: SharedMap<u64, Arc<Home>>,
+    /// The nodes that the author of the present command can reach, itself first.
+    reachable: Vec<NodeId>,
+    /// The queues that have come, gone or changed homes since [`Cluster::take_news`].
+    news: Vec<QueueAddress>,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Roll {
+    /// Random. None until the node has a part in a cluster.
+    pub id: Option<u64>,
+    pub members: BTreeMap<NodeId, Member>,
+    pub removed: Vec<ReplicaId>,
+    /// Rises when a member comes, goes, starts, or has another folder or standing.
+    pub revision: u64,
+}
+
+impl Cluster {
+    fn new(own: ReplicaId, run: u64, shard_count: ShardId) -> Self {
+        let (homes, reachable) = (SharedMap::default(), vec![own.node()]);
+        Self { own, run, shard_count, roll: Arc::default(), homes, reachable, news: Vec::new() }
+    }
+
+    pub fn member(&self, node: NodeId) -> Option<&Member> {
+        self.roll.members.get(&node)
+    }
+
+    /// Whether this process has seen every change that was made before it started. Until then it serves nobody.
+    pub fn has_joined(&self) -> bool {
+        self.member(self.own.node()).is_some_and(|member| member.run == self.run)
+    }
+
+    /// Whether the node is to have clients, leaders and new queues.
+    pub fn is_active(&self, node: NodeId) -> bool {
+        self.member(node).is_some_and(|member| member.standing == Standing::Active)
+    }
+
+    /// For the commands that follow.
+    pub fn set_reachable(&mut self, author_first: Vec<NodeId>) {
+        self.reachable = author_first;
+    }
+
+    pub fn take_news(&mut self) -> Vec<QueueAddress> {
+        mem::take(&mut self.news)
+    }
+
+    fn member_mut(&mut self, node: NodeId) -> Option<&mut Member> {
+        Arc::make_mut(&mut self.roll).members.get_mut(&node)
+    }
+}
+
+impl Catalog {
+    /// For a node that has no part in a cluster yet. The queues that are added until it has are its own.
+    pub fn of_node(own: ReplicaId, run: u64, shard_count: ShardId) -> Self {
+        let cluster = Some(Cluster::new(own, run, shard_count));
+        Self { cluster, ..Self::new(shardmq_shards::Placement::new(shard_count)) }
+    }
+
+    pub fn takes_clients(&self) -> bool {
+        self.cluster.as_ref().is_none_or(|cluster| cluster.has_joined() && cluster.is_active(cluster.own.node()))
+    }
+
+    pub fn own_node(&self) -> NodeId {
+        self.cluster.as_ref().map_or(0, |cluster| cluster.own.node())
+    }
+}

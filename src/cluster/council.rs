@@ -1,0 +1,379 @@
+//! A node's part in the catalog's Raft group. It takes the place of a single broker's catalog writer.
+//!
+//! A change is answered once it is committed, is on this node's disk, and every node within reach has published it.
+//! A driver hands over what has come, calls [`Council::work`], publishes [`Council::take_publication`], and only then
+//! sends the mail and the packets. It writes the store's appends to a journal of their own.
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    sync::Arc,
+    time::Duration,
+};
+
+use serde::{Deserialize, Serialize};
+
+use super::{
+    Seed, Stored,
+    motion::Motion,
+    petitions::{Answer, Petitions},
+    stored::{decode_image, encode_image},
+};
+use crate::{
+    catalog::{Catalog, Cluster, Command},
+    mail::{CatalogRequest, Event, Outbox, PeerEvent, Peers, Port, Request, decode_all, encode_to},
+    model::{NodeId, QueueAddress, ReplicaId, ShardId, Timestamp},
+    replication::{Group, Message, Progress},
+    store::{InheritedJournals, Job, Limits, Report, Store, StoreError},
+};
+
+/// A proposal that a leader has not committed by then is taken to be lost.
+const REPEAT_DELAY: Duration = Duration::from_secs(1);
+/// The longest that an answer waits for a node which is within reach, but stuck.
+const STRAGGLER_PATIENCE: Duration = Duration::from_secs(10);
+/// A node that has missed no more than this much of the log needs no image.
+const LOG_SIZE: usize = 1 << 20;
+
+pub struct Setup {
+    /// From `--peers`, with this node.
+    pub addresses: BTreeMap<NodeId, String>,
+    pub shard_count: ShardId,
+    /// From running on its own.
+    pub has_data: bool,
+    pub seed: Seed,
+    /// The cluster's, should this node found one.
+    pub cluster_id: u64,
+    /// The journal is replaced once this much more than an image is in it.
+    pub journal_size: u64,
+}
+
+pub struct Council {
+    pub(super) setup: Setup,
+    pub(super) group: Group,
+    pub(super) store: Store,
+    pub(super) peers: Peers,
+    /// With all that is committed. Shards see it once that is on the disk.
+    pub(super) catalog: Catalog,
+    pub(super) statuses: BTreeMap<NodeId, Status>,
+    /// Since when each member has been out of reach.
+    pub(super) lost_at: BTreeMap<NodeId, Timestamp>,
+    pub(super) chores_at: Option<Timestamp>,
+    published: Arc<Catalog>,
+    published_index: u64,
+    has_publication: bool,
+    /// How many committed motions `catalog` had from the start.
+    known_motions: usize,
+    petitions: Petitions,
+    last_proposal: Option<(Attempt, Timestamp)>,
+    leaderless_since: Option<Timestamp>,
+    unsynced: VecDeque<Round>,
+    /// By the index that the other nodes must have published, each with when to stop waiting for that.
+    answers: VecDeque<(u64, Timestamp, Vec<Answer>)>,
+    journal: Journal,
+    outbox: Outbox,
+    failure: Option<StoreError>,
+}
+
+#[derive(Serialize, Deserialize)]
+enum Note {
+    Raft(Box<Message>),
+    Status(Status),
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(super) struct Status {
+    pub(super) is_in_cluster: bool,
+    pub(super) has_data: bool,
+    pub(super) has_joined: bool,
+    published_index: u64,
+}
+
+/// The term, its leader, and which join or batch was proposed to that.
+type Attempt = (u64, ReplicaId, u64);
+
+/// A catalog that is to be published after this append.
+struct Round {
+    append: u64,
+    index: u64,
+    catalog: Arc<Catalog>,
+    news: Vec<QueueAddress>,
+    answers: Vec<Answer>,
+}
+
+struct Journal {
+    /// It is replaced when the store has journaled this much.
+    full_at: u64,
+    /// After this append, the files before this epoch can go.
+    retiring: Option<(u64, u64)>,
+    inherited: Arc<InheritedJournals>,
+}
+
+impl Council {
+    /// `catalog` is the stored one, or the node's own if there is none.
+    pub fn new(setup: Setup, stored: Stored, catalog: Arc<Catalog>, now: Timestamp) -> Self {
+        let (mut store, own) = (Store::new(Limits::new(u64::MAX, 1)), cluster_of(&catalog).own);
+        // A node that has been rebuilt keeps the catalog, but not its place in the log.
+        let recovered = stored.group.filter(|group| group.replica == own);
+        let known_motions = recovered.as_ref().map_or(0, |group| group.committed().count());
+        let group = match recovered {
+            Some(recovered) => Group::resume(0, recovered),
+            None => Group::begin(0, own, &[], encode_image(&catalog), stored.serial, &mut store),
+        };
+        let inherited = Arc::new(InheritedJournals::of_catalog(stored.journals));
+        let mut council = Self {
+            outbox: Outbox::off_shard(setup.shard_count.into()),
+            setup,
+            group,
+            store,
+            peers: Peers::default(),
+            catalog: Catalog::clone(&catalog),
+            statuses: BTreeMap::new(),
+            lost_at: BTreeMap::new(),
+            chores_at: None,
+            published: catalog,
+            published_index: 0,
+            has_publication: false,
+            known_motions,
+            petitions: Petitions::default(),
+            last_proposal: None,
+            leaderless_since: None,
+            unsynced: VecDeque::new(),
+            answers: VecDeque::new(),
+            journal: Journal { full_at: 0, retiring: None, inherited },
+            failure: None,
+        };
+        council.work(now);
+        council
+    }
+
+    pub fn request(&mut self, requests: Vec<CatalogRequest>, now: Timestamp) {
+        for request in requests {
+            // Each replica of a deleted queue says so.
+            let is_old_news =
+                matches!(request.command, Command::DeleteQueue(queue) if self.catalog.queue(queue).is_none());
+            if request.then.is_some() || !is_old_news {
+                self.petitions.add(request, now);
+            }
+        }
+    }
+
+    pub fn receive(&mut self, event: PeerEvent, now: Timestamp) {
+        match event {
+            PeerEvent::Up(link) => {
+                let node = link.replica.node();
+                self.peers.add(link, now);
+                self.lost_at.remove(&node);
+                self.group.link_changed(node);
+                self.peers.send(node, Port::Council, false, &Note::Status(self.status()));
+            }
+            PeerEvent::Down(node) => {
+                self.peers.remove(node);
+                self.statuses.remove(&node);
+                self.group.link_changed(node);
+            }
+            PeerEvent::Packet(node, bytes) => decode_all(&bytes).for_each(|note| match note {
+                Note::Status(status) => drop(self.statuses.insert(node, status)),
+                Note::Raft(message) => {
+                    if let Err(amnesia) = self.group.receive(*message, now) {
+                        self.failure = Some(amnesia.of("the catalog"));
+                    }
+                }
+            }),
+        }
+    }
+
+    pub fn receive_report(&mut self, report: Report, now: Timestamp) {
+        let Report::Journaled { serial } = report else { return };
+        self.group.synced(serial);
+        while let Some(round) = self.unsynced.pop_front_if(|round| round.append <= serial) {
+            self.publish(round, now);
+        }
+        if let Some((_, before_epoch)) = self.journal.retiring.take_if(|(append, _)| *append <= serial) {
+            self.store.submit(Job::Retire { before_epoch, inherited: self.journal.inherited.clone() });
+        }
+    }
+
+    pub fn work(&mut self, now: Timestamp) {
+        self.found_if_due();
+        loop {
+            self.group.watch(self.ambition(), &self.peers, now);
+            self.do_chores(now);
+            self.propose(now);
+            let applied = self.group.applied();
+            let Some(progress) = self.group.advance(&mut self.store) else { break };
+            if self.group.applied() > applied {
+                self.apply(progress, now);
+            }
+        }
+        self.send_messages();
+        self.group.trim(LOG_SIZE, 64 * LOG_SIZE, &self.peers);
+        if self.store.journaled() >= self.journal.full_at && self.journal.retiring.is_none() {
+            self.replace_journal();
+        }
+        self.leaderless_since = self.group.leader().is_none().then(|| self.leaderless_since.unwrap_or(now));
+        let mut due = self.petitions.expire(self.leaderless_since, now);
+        let serving = self.statuses.values().filter(|status| status.has_joined);
+        let everywhere = serving.map(|status| status.published_index).min().unwrap_or(u64::MAX);
+        while let Some((.., answers)) = self.answers.pop_front_if(|it| it.0 <= everywhere || it.1 <= now) {
+            due.extend(answers);
+        }
+        due.into_iter().for_each(|(shard, to, reply)| self.outbox.event_at(shard, to, Event::Reply(reply)));
+        self.propose(now);
+    }
+
+    pub fn deadline(&self) -> Option<Timestamp> {
+        let repeat_at = self.last_proposal.map(|(_, at)| at + REPEAT_DELAY);
+        let at_once = self.group.has_work().then(Timestamp::default);
+        let answers = [self.petitions.deadline(self.leaderless_since), self.answers.front().map(|it| it.1)];
+        let others = [at_once, self.group.deadline(), self.chores_at, repeat_at, self.store.deadline()];
+        answers.into_iter().chain(others).flatten().min()
+    }
+
+    pub fn take_publication(&mut self) -> Option<Arc<Catalog>> {
+        std::mem::take(&mut self.has_publication).then(|| self.published.clone())
+    }
+
+    /// Why this node must stop.
+    pub fn take_failure(&mut self) -> Option<StoreError> {
+        self.failure.take()
+    }
+
+    pub fn leader(&self) -> Option<NodeId> {
+        self.group.leader().map(ReplicaId::node)
+    }
+
+    pub fn outbox(&mut self) -> &mut Outbox {
+        &mut self.outbox
+    }
+
+    pub fn peers(&mut self) -> &mut Peers {
+        &mut self.peers
+    }
+
+    pub fn store(&mut self) -> &mut Store {
+        &mut self.store
+    }
+
+    pub(super) fn cluster(&self) -> &Cluster {
+        cluster_of(&self.catalog)
+    }
+
+    fn status(&self) -> Status {
+        let cluster = cluster_of(&self.published);
+        Status {
+            is_in_cluster: cluster.roll.id.is_some(),
+            has_data: self.setup.has_data,
+            has_joined: cluster.has_joined(),
+            published_index: self.published_index,
+        }
+    }
+
+    fn propose(&mut self, now: Timestamp) {
+        let (cluster, node) = (cluster_of(&self.catalog), self.group.own().node());
+        let (run, has_joined) = (cluster.run, cluster.has_joined());
+        let subject = match cluster.member(node) {
+            _ if self.group.leader().is_none() => None,
+            _ if has_joined => self.petitions.seal(),
+            member => member.filter(|_| self.may_join()).map(|member| !member.run),
+        };
+        let Some((subject, leader)) = subject.zip(self.group.leader()) else { return self.last_proposal = None };
+        let attempt = (self.group.term(), leader, subject);
+        if self.last_proposal.is_some_and(|(last, at)| last == attempt && now < at + REPEAT_DELAY) {
+            return;
+        }
+        let mut motion = Vec::new();
+        if has_joined {
+            let others = self.statuses.iter().filter(|(_, status)| status.has_joined).map(|(node, _)| *node);
+            motion = self.petitions.encode(run, [node].into_iter().chain(others).collect());
+        } else {
+            encode_to(&mut motion, &Motion::Join { node, run, replaced: !subject, seed: self.setup.seed.clone() });
+        }
+        self.group.propose(motion);
+        self.last_proposal = Some((attempt, now));
+    }
+
+    fn apply(&mut self, Progress { installed, committed }: Progress, now: Timestamp) {
+        let (node, run, mut answers) = (self.group.own().node(), self.cluster().run, Vec::new());
+        if let Some(image) = installed {
+            if decode_image(&image).is_none_or(|image| self.catalog.install(image).is_err()) {
+                return self.failure = Some(StoreError::ReplicaDamaged("the leader's catalog cannot be used".into()));
+            }
+            let own = self.cluster().member(node).filter(|member| member.run == run);
+            answers = self.petitions.skipped(own.map_or(0, |member| member.last_batch));
+        }
+        let new = committed.iter().skip(std::mem::take(&mut self.known_motions));
+        for motion in new.flat_map(|data| decode_all::<Motion>(data)) {
+            let results = motion.apply(&mut self.catalog);
+            match motion {
+                Motion::Batch(batch) if batch.run == run && !results.is_empty() => {
+                    match self.petitions.applied(batch.number, results) {
+                        Some(more) => answers.extend(more),
+                        None => batch.commands.iter().for_each(|(command, owner)| self.disown(command, *owner, now)),
+                    }
+                }
+                Motion::Join { run: joined, .. } if joined == run => {
+                    for error in results.into_iter().filter_map(Result::err) {
+                        tracing::error!(cause = error.detail(), "the cluster has refused this node's definitions");
+                    }
+                }
+                _ => {}
+            }
+        }
+        let news = self.catalog.cluster.iter_mut().flat_map(Cluster::take_news).collect();
+        let (append, index, catalog) = (self.store.await_sync(), self.group.applied(), Arc::new(self.catalog.clone()));
+        self.unsynced.push_back(Round { append, index, catalog, news, answers });
+    }
+
+    /// For a command that was applied after its refusal. That closed the connection, so nobody would delete its queue.
+    fn disown(&mut self, command: &Command, owner: Option<crate::model::SessionId>, now: Timestamp) {
+        let Some(owner) = owner.filter(|_| matches!(command, Command::DeclareQueue(_))) else { return };
+        let mut queues: Vec<_> = self.catalog.queues_owned_by(owner).collect();
+        queues.sort_unstable();
+        for command in queues.into_iter().map(Command::DeleteQueue) {
+            self.petitions.add(CatalogRequest { command, then: None, reply_shard: 0 }, now);
+        }
+    }
+
+    fn publish(&mut self, Round { index, catalog, mut news, answers, .. }: Round, now: Timestamp) {
+        let (before, after) = (cluster_of(&self.published), cluster_of(&catalog));
+        if after.has_joined() && !before.has_joined() {
+            tracing::info!(node = after.own.node(), members = after.roll.members.len(), "joined the cluster");
+        }
+        if catalog.access_revision != self.published.access_revision || after.roll.revision != before.roll.revision {
+            (0..self.setup.shard_count).for_each(|shard| self.outbox.wake(shard));
+        }
+        news.extend(catalog.queues_to_review(&self.published));
+        news.sort_unstable();
+        news.dedup();
+        news.into_iter().for_each(|queue| self.outbox.request(queue.shard(), Request::Review(queue)));
+        (self.published, self.published_index, self.has_publication) = (catalog, index, true);
+        if !answers.is_empty() {
+            self.answers.push_back((index, now + STRAGGLER_PATIENCE, answers));
+        }
+        let status = Note::Status(self.status());
+        for node in Vec::from_iter(self.peers.links().map(|link| link.replica.node())) {
+            self.peers.send(node, Port::Council, false, &status);
+        }
+    }
+
+    fn send_messages(&mut self) {
+        let (mut messages, laggards) = self.group.take_messages(&self.peers);
+        for follower in laggards {
+            messages.push(self.group.snapshot_for(follower, encode_image(&self.catalog)));
+            self.group.end_snapshot(follower, true);
+        }
+        for message in messages {
+            self.peers.send(message.to.node(), Port::Council, true, &Note::Raft(Box::new(message)));
+        }
+    }
+
+    fn replace_journal(&mut self) {
+        let (epoch, image) = (self.store.rotate(), encode_image(&self.catalog));
+        self.journal.full_at = self.store.journaled() + self.setup.journal_size + 3 * image.len() as u64;
+        self.group.checkpoint(image, Vec::new(), &mut self.store);
+        self.journal.retiring = Some((self.store.await_sync(), epoch));
+    }
+}
+
+fn cluster_of(catalog: &Catalog) -> &Cluster {
+    catalog.cluster.as_ref().expect("a council has a node's catalog")
+}

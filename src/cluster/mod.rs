@@ -1,0 +1,18 @@
+//! What a node does as one of several, apart from its shards' work: it agrees on the catalog, and on who may link up.
+//!
+//! `docs/clustering.md` has the guarantees, and `docs/replication.md` how they come about.
+
+mod admission;
+mod council;
+mod founding;
+mod motion;
+mod petitions;
+mod stewardship;
+mod stored;
+
+pub use self::{
+    admission::{Hello, Rejection},
+    council::{Council, Setup},
+    motion::Seed,
+    stored::Stored,
+};

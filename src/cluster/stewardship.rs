@@ -1,0 +1,77 @@
+//! What the catalog's leader sees to: members that have come, gone silent, or are leaving.
+
+use std::time::Duration;
+
+use super::{Council, motion::Motion};
+use crate::{
+    catalog::{ClusterChange, Member, Standing},
+    mail::encode_to,
+    model::{NodeId, Timestamp},
+    replication::Ambition,
+};
+
+const CHORE_PERIOD: Duration = Duration::from_millis(250);
+/// After this, a silent node's exclusive and transient queues are deleted, so that its clients can declare them anew.
+const ABSENCE_MAX: Duration = Duration::from_secs(5);
+
+impl Council {
+    pub(super) fn ambition(&self) -> Ambition {
+        let (own, cluster) = (self.group.own(), self.cluster());
+        let rivals = self.group.voters().into_iter().filter(|voter| self.peers.reaches(*voter));
+        let rank = |node: NodeId| (!cluster.is_active(node), node);
+        Ambition::After(rivals.filter(|rival| rank(rival.node()) < rank(own.node())).count() as u32)
+    }
+
+    pub(super) fn do_chores(&mut self, now: Timestamp) {
+        let (cluster, own) = (self.cluster().clone(), self.group.own());
+        for &node in cluster.roll.members.keys().filter(|it| **it != own.node() && self.peers.link(**it).is_none()) {
+            self.lost_at.entry(node).or_insert(now);
+        }
+        self.lost_at.retain(|node, _| cluster.member(*node).is_some());
+        if !self.group.is_leader() {
+            return self.chores_at = None;
+        }
+        let stays = |node, member: &Member| member.standing != Standing::Leaving || cluster.is_needed(node);
+        let staying = cluster.roll.members.iter().filter(|(node, member)| stays(**node, member));
+        let wanted: Vec<_> = staying.filter_map(|(_, member)| member.replica).collect();
+        self.group.seek_voters(&wanted, &self.peers);
+
+        if self.chores_at.is_some_and(|due| due > now) {
+            return;
+        }
+        let is_heir = |it: &&_| self.group.can_hand_over_to(**it, &self.peers);
+        let mut heirs =
+            wanted.iter().filter(is_heir).filter(|it| cluster.is_active(it.node()) || !wanted.contains(&own));
+        let heir = heirs.next().copied().filter(|_| !cluster.is_active(own.node()));
+        let chores: Vec<_> =
+            cluster.roll.members.iter().filter_map(|(node, it)| self.chore_for(*node, it, now)).collect();
+        let is_settled = cluster.roll.members.values().all(|member| member.standing != Standing::Leaving);
+        if !chores.is_empty() || heir.is_some() || !self.lost_at.is_empty() || !is_settled {
+            self.chores_at = Some(now + CHORE_PERIOD);
+        } else {
+            self.chores_at = None;
+        }
+        for chore in chores {
+            let mut motion = Vec::new();
+            encode_to(&mut motion, &Motion::Chore(chore));
+            self.group.propose(motion);
+        }
+        if let Some(heir) = heir.filter(|_| !self.group.is_handing_over()) {
+            self.group.hand_over_to(heir, now);
+        }
+    }
+
+    fn chore_for(&self, node: NodeId, member: &Member, now: Timestamp) -> Option<ClusterChange> {
+        let cluster = self.cluster();
+        let has_transient_queues = || cluster.homes().any(|home| home.nodes == [node] && !home.address.is_durable());
+        let is_in_group = || self.group.members().iter().any(|member| member.node() == node);
+        if member.standing == Standing::Leaving && !is_in_group() && !cluster.is_needed(node) {
+            Some(ClusterChange::Forget(node))
+        } else if let Some(link) = self.peers.link(node) {
+            (member.replica != Some(link.replica)).then_some(ClusterChange::Meet(link.replica))
+        } else {
+            let is_absent = self.lost_at.get(&node).is_some_and(|since| now.since(*since) >= ABSENCE_MAX);
+            (is_absent && has_transient_queues()).then_some(ClusterChange::Abandon(node))
+        }
+    }
+}

@@ -1,0 +1,56 @@
+//! A node's copy of the cluster's catalog, as its data folder has it.
+
+use bytes::Bytes;
+
+use super::motion::Motion;
+use crate::{
+    catalog::{Catalog, Image},
+    mail::{decode_all, encode_to},
+    model::ShardId,
+    replication::Recovered,
+    store::{self, CLUSTER, Disk, StoreError},
+};
+
+pub struct Stored {
+    /// None unless the node has had a part in a cluster.
+    pub catalog: Option<Catalog>,
+    pub(super) group: Option<Recovered>,
+    /// Of the last step.
+    pub(super) serial: u64,
+    pub(super) journals: Vec<String>,
+}
+
+impl Stored {
+    /// The folder `cluster` must exist.
+    pub fn read(disk: &dyn Disk, run: u64, shard_count: ShardId) -> Result<Self, StoreError> {
+        let damaged = |why: &str| StoreError::ReplicaDamaged(format!("the catalog in {CLUSTER}/ is damaged: {why}"));
+        let (steps, journals) = store::recover_catalog(disk)?;
+        let Some(&serial) = steps.keys().next_back() else {
+            return Ok(Self { catalog: None, group: None, serial: 0, journals });
+        };
+        let group = Recovered::replay(steps, |_| {}).ok_or_else(|| damaged("a part of it is missing"))?;
+        if group.data.is_empty() {
+            return Ok(Self { catalog: None, group: None, serial, journals });
+        }
+        let image = decode_image(&group.data).ok_or_else(|| damaged("it cannot be decoded"))?;
+        let catalog = Catalog::from_image(image, group.replica, run, shard_count);
+        let mut catalog = catalog.map_err(|error| damaged(error.detail()))?;
+        group.committed().flat_map(|data| decode_all::<Motion>(data)).for_each(|it| drop(it.apply(&mut catalog)));
+        catalog.cluster.iter_mut().for_each(|cluster| drop(cluster.take_news()));
+        (catalog.queues_created, catalog.queues_deleted) = (0, 0);
+        Ok(Self { catalog: Some(catalog), group: Some(group), serial, journals })
+    }
+}
+
+/// Empty for a node that has no part in a cluster.
+pub(super) fn encode_image(catalog: &Catalog) -> Bytes {
+    let mut bytes = Vec::new();
+    if catalog.cluster.as_ref().is_some_and(|cluster| cluster.roll.id.is_some()) {
+        encode_to(&mut bytes, &catalog.image());
+    }
+    bytes.into()
+}
+
+pub(super) fn decode_image(bytes: &[u8]) -> Option<Image> {
+    decode_all(bytes).next()
+}

@@ -1,0 +1,260 @@
+//! Drives Raft for one replica: records what must be on the disk, and holds back what must wait for that.
+
+use std::{collections::VecDeque, mem};
+
+use bytes::Bytes;
+use raft::{
+    Config, RawNode, SnapshotStatus, StateRole,
+    eraftpb::{self, MessageType},
+};
+
+use super::{
+    Message, Recovered,
+    leadership::Timers,
+    log::Log,
+    message::{Base, Entry},
+    step::Step,
+};
+use crate::{
+    mail::{Peers, encode_to},
+    model::{ReplicaId, Timestamp},
+    store::{Store, StoreError},
+};
+
+const MESSAGE_SIZE_MAX: u64 = 512 << 10;
+const MESSAGES_IN_FLIGHT_MAX: usize = 64;
+
+pub struct Group {
+    /// The queue's id, or 0 for the catalog.
+    pub(super) number: u64,
+    pub(super) node: RawNode<Log>,
+    pub(super) timers: Timers,
+    serial: u64,
+    unsynced: VecDeque<Unsynced>,
+    outgoing: Vec<eraftpb::Message>,
+}
+
+struct Unsynced {
+    /// The serial of the journal's append.
+    append: u64,
+    ready: u64,
+    messages: Vec<eraftpb::Message>,
+}
+
+/// What the owner must apply, in this order.
+#[derive(Default)]
+pub struct Progress {
+    /// The data of a snapshot.
+    pub installed: Option<Bytes>,
+    pub committed: Vec<Bytes>,
+}
+
+/// The leader knows of entries that this replica once had on its disk, and has no more.
+pub struct Amnesia;
+
+impl Amnesia {
+    pub fn of(self, what: &str) -> StoreError {
+        StoreError::ReplicaDamaged(format!("this node's copy of {what} is older than one that it has had"))
+    }
+}
+
+impl Group {
+    /// For one of the first `voters`, which must all be given the same. Without any, it waits for a leader's snapshot.
+    /// `serial` is that of the last step that the journals may have under its number.
+    pub fn begin(
+        number: u64,
+        own: ReplicaId,
+        voters: &[ReplicaId],
+        data: Bytes,
+        serial: u64,
+        store: &mut Store,
+    ) -> Self {
+        let (mut log, first) = (Log::default(), u64::from(!voters.is_empty()));
+        let voters = voters.iter().map(|voter| voter.0).collect();
+        log.reset(&Base { index: first, term: first, voters, ..Base::default() });
+        (log.state.term, log.state.commit) = (first, first);
+        let mut group = Self::resume(number, Recovered { replica: own, data: Bytes::new(), log, serial });
+        group.checkpoint(data, Vec::new(), store);
+        group
+    }
+
+    pub fn resume(number: u64, Recovered { replica, log, serial, .. }: Recovered) -> Self {
+        let config = Config {
+            id: replica.0,
+            applied: log.applied,
+            max_size_per_msg: MESSAGE_SIZE_MAX,
+            max_inflight_msgs: MESSAGES_IN_FLIGHT_MAX,
+            pre_vote: true,
+            // The next append or heartbeat tells them.
+            skip_bcast_commit: number != 0,
+            ..Config::default()
+        };
+        let silent = slog::Logger::root(slog::Discard, slog::o!());
+        let node = RawNode::new(&config, log, &silent).expect("the configuration is valid");
+        Self { number, node, timers: Timers::default(), serial, unsynced: VecDeque::new(), outgoing: Vec::new() }
+    }
+
+    /// Begins a blank group again, with voters.
+    pub fn found(&mut self, voters: &[ReplicaId], data: Bytes, store: &mut Store) {
+        *self = Self::begin(self.number, self.own(), voters, data, self.serial, store);
+    }
+
+    pub fn own(&self) -> ReplicaId {
+        ReplicaId(self.node.raft.id)
+    }
+
+    pub fn term(&self) -> u64 {
+        self.node.raft.term
+    }
+
+    pub fn is_leader(&self) -> bool {
+        self.node.raft.state == StateRole::Leader
+    }
+
+    pub fn leader(&self) -> Option<ReplicaId> {
+        Some(self.node.raft.leader_id).filter(|id| *id != raft::INVALID_ID).map(ReplicaId)
+    }
+
+    pub fn last_index(&self) -> u64 {
+        self.node.raft.raft_log.last_index()
+    }
+
+    pub fn applied(&self) -> u64 {
+        self.node.store().applied
+    }
+
+    /// It has neither been begun with voters nor had a snapshot.
+    pub fn is_blank(&self) -> bool {
+        self.last_index() == 0
+    }
+
+    pub fn is_syncing(&self) -> bool {
+        !self.unsynced.is_empty()
+    }
+
+    /// Of the entries that it has in memory.
+    pub fn size(&self) -> usize {
+        self.node.store().size
+    }
+
+    /// A follower passes it to its leader. It may be lost there, or if the leader changes.
+    pub fn propose(&mut self, data: Vec<u8>) -> bool {
+        self.node.propose(Vec::new(), data).is_ok()
+    }
+
+    pub fn receive(&mut self, message: Message, now: Timestamp) -> Result<(), Amnesia> {
+        let Some(message) = Some(message).filter(|it| it.to == self.own()).and_then(Message::into_raft) else {
+            return Ok(());
+        };
+        if message.msg_type == MessageType::MsgHeartbeat && message.commit > self.last_index() {
+            return Err(Amnesia);
+        }
+        if self.heeds(&message, now) {
+            // An error only says that the message has come too late.
+            let _ = self.node.step(message);
+        }
+        Ok(())
+    }
+
+    /// The journal has synced the appends up to this one.
+    pub fn synced(&mut self, append: u64) {
+        while let Some(mut unsynced) = self.unsynced.pop_front_if(|first| first.append <= append) {
+            self.node.on_persist_ready(unsynced.ready);
+            self.outgoing.append(&mut unsynced.messages);
+        }
+        self.node.advance_apply_to(self.applied().min(self.node.raft.raft_log.persisted));
+    }
+
+    /// Call it until it gives None, after anything else that may have changed the group.
+    pub fn advance(&mut self, store: &mut Store) -> Option<Progress> {
+        let mut ready = self.node.has_ready().then(|| self.node.ready())?;
+        let (log, mut progress) = (self.node.mut_store(), Progress::default());
+        let base = (!ready.snapshot().is_empty()).then(|| Base::from(ready.snapshot()));
+        if let Some(base) = &base {
+            log.reset(base);
+            progress.installed = Some(base.data.clone());
+        }
+        let entries: Vec<_> = ready.entries().iter().map(Entry::from).collect();
+        ready.take_entries().into_iter().for_each(|entry| log.append(entry));
+        ready.hs().into_iter().for_each(|state| log.state = state.clone());
+        if ready.must_sync() || ready.hs().is_some() {
+            self.record(base, entries, Vec::new(), store);
+        }
+
+        self.outgoing.append(&mut ready.take_messages());
+        let (messages, committed) = (ready.take_persisted_messages(), ready.take_committed_entries());
+        let earlier = self.unsynced.back().map_or(0, |last| last.append);
+        let append = if ready.must_sync() { store.await_sync() } else { earlier };
+        self.unsynced.push_back(Unsynced { append, ready: ready.number(), messages });
+        self.node.advance_append_async(ready);
+
+        for entry in committed {
+            self.node.mut_store().applied = entry.index;
+            if !entry.context.is_empty() {
+                self.apply_change(&entry.context);
+            } else if !entry.data.is_empty() {
+                progress.committed.push(entry.data);
+            }
+        }
+        self.synced(0);
+        Some(progress)
+    }
+
+    pub fn has_work(&self) -> bool {
+        self.node.has_ready()
+    }
+
+    /// Gives also the followers that need entries which are gone; see [`Self::snapshot_for`].
+    pub fn take_messages(&mut self, peers: &Peers) -> (Vec<Message>, Vec<ReplicaId>) {
+        let mut messages = mem::take(&mut self.outgoing);
+        // Raft goes through its members in the order of a hash map.
+        messages.sort_by_key(|message| message.to);
+        let for_snapshots = messages.extract_if(.., |message| message.msg_type == MessageType::MsgSnapshot);
+        let laggards = for_snapshots.map(|message| ReplicaId(message.to)).filter(|_| self.is_leader()).collect();
+        (messages.into_iter().filter(|it| peers.reaches(ReplicaId(it.to))).filter_map(Message::new).collect(), laggards)
+    }
+
+    /// `data` is the owner's state now. Call [`Self::end_snapshot`] once the message is sent or given up.
+    pub fn snapshot_for(&self, follower: ReplicaId, data: Bytes) -> Message {
+        let (from, to, term) = (self.own().0, follower.0, self.term());
+        let mut message = eraftpb::Message { msg_type: MessageType::MsgSnapshot, from, to, term, ..Default::default() };
+        message.set_snapshot(self.node.store().base(data).snapshot());
+        Message::new(message).expect("a snapshot is sent")
+    }
+
+    pub fn end_snapshot(&mut self, follower: ReplicaId, was_sent: bool) {
+        self.node.report_snapshot(follower.0, if was_sent { SnapshotStatus::Finish } else { SnapshotStatus::Failure });
+    }
+
+    /// Frees the applied entries beyond `least` bytes that no follower within reach needs, and any beyond `most`.
+    pub fn trim(&mut self, least: usize, most: usize, peers: &Peers) {
+        let followers =
+            self.node.raft.prs().iter().filter(|(id, _)| self.is_leader() && peers.reaches(ReplicaId(**id)));
+        let needless = followers.map(|(_, progress)| match progress.state {
+            raft::ProgressState::Replicate => progress.matched,
+            raft::ProgressState::Probe => progress.next_idx.saturating_sub(1),
+            raft::ProgressState::Snapshot => progress.pending_snapshot,
+        });
+        let needless = needless.min().unwrap_or(u64::MAX);
+        self.node.mut_store().trim(needless, least, most);
+    }
+
+    /// Records all that its earlier steps say, given the owner's state now and the `facts` that are not in that yet.
+    pub fn checkpoint(&mut self, data: Bytes, facts: Vec<Bytes>, store: &mut Store) {
+        let log = self.node.store();
+        self.record(Some(log.base(data)), log.unapplied().map(Entry::from).collect(), facts, store);
+    }
+
+    /// For committed data that has come outside the log.
+    pub fn record_facts(&mut self, facts: Bytes, store: &mut Store) {
+        self.record(None, Vec::new(), vec![facts], store);
+    }
+
+    fn record(&mut self, base: Option<Base>, entries: Vec<Entry>, facts: Vec<Bytes>, store: &mut Store) {
+        let eraftpb::HardState { term, vote, commit, .. } = self.node.store().state;
+        let mut bytes = Vec::with_capacity(entries.iter().map(|entry| entry.data.len() + 32).sum::<usize>() + 64);
+        encode_to(&mut bytes, &Step { replica: self.own(), term, vote, commit, base, entries, facts });
+        self.serial += 1;
+        store.record_step(self.number, self.serial, &bytes);
+    }
+}

@@ -1,0 +1,123 @@
+//! The end of a group's log, in memory. What is trimmed from it lives on in its owner's state.
+
+use std::collections::VecDeque;
+
+use bytes::Bytes;
+use raft::{
+    GetEntriesContext, RaftState, Storage, StorageError,
+    eraftpb::{ConfState, Entry, HardState, Snapshot},
+};
+
+use super::message::Base;
+
+#[derive(Default)]
+pub(super) struct Log {
+    pub(super) state: HardState,
+    /// As of `applied`.
+    pub(super) members: ConfState,
+    pub(super) applied: u64,
+    /// The index and the term of the entry before the first.
+    before: (u64, u64),
+    entries: VecDeque<Entry>,
+    /// The memory that they take.
+    pub(super) size: usize,
+}
+
+fn size_of_entry(entry: &Entry) -> usize {
+    size_of::<Entry>() + entry.data.len()
+}
+
+impl Log {
+    pub(super) fn reset(&mut self, base: &Base) {
+        let state = std::mem::take(&mut self.state);
+        *self = Self {
+            state,
+            members: base.members(),
+            applied: base.index,
+            before: (base.index, base.term),
+            ..Self::default()
+        };
+    }
+
+    pub(super) fn last(&self) -> u64 {
+        self.before.0 + self.entries.len() as u64
+    }
+
+    /// Replaces any entry at its index, and all after that.
+    pub(super) fn append(&mut self, entry: Entry) {
+        while let Some(replaced) = self.entries.pop_back_if(|last| last.index >= entry.index) {
+            self.size -= size_of_entry(&replaced);
+        }
+        self.size += size_of_entry(&entry);
+        self.entries.push_back(entry);
+    }
+
+    /// Drops applied entries down to a size of `least` if they come no later than `needless`, and else down to `most`.
+    pub(super) fn trim(&mut self, needless: u64, least: usize, most: usize) {
+        while let Some(entry) = self.entries.pop_front_if(|first| {
+            first.index <= self.applied && self.size > if first.index <= needless { least } else { most }
+        }) {
+            self.size -= size_of_entry(&entry);
+            self.before = (entry.index, entry.term);
+        }
+        if self.entries.is_empty() {
+            self.entries.shrink_to(4);
+        }
+    }
+
+    pub(super) fn unapplied(&self) -> impl Iterator<Item = &Entry> {
+        self.entries.range((self.applied - self.before.0) as usize..)
+    }
+
+    /// `data` is the owner's state as of `applied`.
+    pub(super) fn base(&self, data: Bytes) -> Base {
+        let term = self.term(self.applied).expect("no entry is trimmed before it is applied");
+        let (mut voters, mut learners) = (self.members.voters.clone(), self.members.learners.clone());
+        voters.sort_unstable();
+        learners.sort_unstable();
+        Base { index: self.applied, term, voters, learners, data }
+    }
+}
+
+impl Storage for Log {
+    fn initial_state(&self) -> raft::Result<RaftState> {
+        Ok(RaftState::new(self.state.clone(), self.members.clone()))
+    }
+
+    fn entries(
+        &self,
+        low: u64,
+        high: u64,
+        size_max: impl Into<Option<u64>>,
+        _: GetEntriesContext,
+    ) -> raft::Result<Vec<Entry>> {
+        let skipped = low.checked_sub(self.before.0 + 1).ok_or(StorageError::Compacted)? as usize;
+        let (size_max, mut size) = (size_max.into().unwrap_or(u64::MAX), 0);
+        let fitting = self.entries.range(skipped..).take((high - low) as usize).take_while(|entry| {
+            let is_first = size == 0;
+            size += size_of_entry(entry) as u64;
+            is_first || size <= size_max
+        });
+        Ok(fitting.cloned().collect())
+    }
+
+    fn term(&self, index: u64) -> raft::Result<u64> {
+        match index.checked_sub(self.before.0).ok_or(StorageError::Compacted)? {
+            0 => Ok(self.before.1),
+            after => Ok(self.entries.get(after as usize - 1).ok_or(StorageError::Unavailable)?.term),
+        }
+    }
+
+    fn first_index(&self) -> raft::Result<u64> {
+        Ok(self.before.0 + 1)
+    }
+
+    fn last_index(&self) -> raft::Result<u64> {
+        Ok(self.last())
+    }
+
+    /// Only says that a follower needs one. The owner makes the real one.
+    fn snapshot(&self, _: u64, _: u64) -> raft::Result<Snapshot> {
+        Ok(self.base(Bytes::new()).snapshot())
+    }
+}

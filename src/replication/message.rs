@@ -1,0 +1,127 @@
+//! Raft's entries and messages as shardmq encodes them. Its formats then depend on no library's.
+
+use bytes::Bytes;
+use raft::eraftpb::{self, ConfState, EntryType, MessageType, MessageType::*};
+use serde::{Deserialize, Serialize};
+
+use crate::model::ReplicaId;
+
+/// By their number on the wire.
+const KINDS: [MessageType; 11] = [
+    MsgPropose,
+    MsgAppend,
+    MsgAppendResponse,
+    MsgRequestVote,
+    MsgRequestVoteResponse,
+    MsgSnapshot,
+    MsgHeartbeat,
+    MsgHeartbeatResponse,
+    MsgTimeoutNow,
+    MsgRequestPreVote,
+    MsgRequestPreVoteResponse,
+];
+
+#[derive(Serialize, Deserialize)]
+pub struct Message {
+    kind: u8,
+    pub from: ReplicaId,
+    pub to: ReplicaId,
+    /// The term, log term, index, commit, commit term and reject hint.
+    numbers: [u64; 6],
+    reject: bool,
+    context: Bytes,
+    entries: Vec<Entry>,
+    snapshot: Option<Base>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Entry {
+    pub(super) index: u64,
+    pub(super) term: u64,
+    pub(super) data: Bytes,
+    /// Empty unless it changes the group.
+    pub(super) change: Bytes,
+}
+
+/// What stands for all entries up to `index`.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(super) struct Base {
+    pub(super) index: u64,
+    pub(super) term: u64,
+    pub(super) voters: Vec<u64>,
+    pub(super) learners: Vec<u64>,
+    /// The owner's.
+    pub(super) data: Bytes,
+}
+
+impl Base {
+    pub(super) fn members(&self) -> ConfState {
+        ConfState { voters: self.voters.clone(), learners: self.learners.clone(), ..ConfState::default() }
+    }
+
+    pub(super) fn snapshot(&self) -> eraftpb::Snapshot {
+        let mut snapshot = eraftpb::Snapshot { data: self.data.clone(), ..Default::default() };
+        let metadata = snapshot.mut_metadata();
+        (metadata.index, metadata.term) = (self.index, self.term);
+        metadata.set_conf_state(self.members());
+        snapshot
+    }
+}
+
+impl From<&eraftpb::Snapshot> for Base {
+    fn from(snapshot: &eraftpb::Snapshot) -> Self {
+        let (metadata, data) = (snapshot.get_metadata(), snapshot.data.clone());
+        let ConfState { voters, learners, .. } = metadata.get_conf_state().clone();
+        Self { index: metadata.index, term: metadata.term, voters, learners, data }
+    }
+}
+
+impl From<&eraftpb::Entry> for Entry {
+    fn from(entry: &eraftpb::Entry) -> Self {
+        let data = if entry.context.is_empty() { entry.data.clone() } else { Bytes::new() };
+        Self { index: entry.index, term: entry.term, data, change: entry.context.clone() }
+    }
+}
+
+impl From<Entry> for eraftpb::Entry {
+    fn from(Entry { index, term, data, change }: Entry) -> Self {
+        let entry_type = if change.is_empty() { EntryType::EntryNormal } else { EntryType::EntryConfChange };
+        Self { entry_type, index, term, data, context: change, ..Self::default() }
+    }
+}
+
+impl Message {
+    /// None for a kind that never leaves its node.
+    pub(super) fn new(raft: eraftpb::Message) -> Option<Self> {
+        Some(Self {
+            kind: KINDS.iter().position(|kind| *kind == raft.msg_type)? as u8,
+            from: ReplicaId(raft.from),
+            to: ReplicaId(raft.to),
+            numbers: [raft.term, raft.log_term, raft.index, raft.commit, raft.commit_term, raft.reject_hint],
+            reject: raft.reject,
+            entries: raft.entries.iter().map(Entry::from).collect(),
+            snapshot: raft.snapshot.as_ref().map(Base::from),
+            context: raft.context,
+        })
+    }
+
+    pub(super) fn into_raft(self) -> Option<eraftpb::Message> {
+        let [term, log_term, index, commit, commit_term, reject_hint] = self.numbers;
+        Some(eraftpb::Message {
+            msg_type: *KINDS.get(usize::from(self.kind))?,
+            from: self.from.0,
+            to: self.to.0,
+            term,
+            log_term,
+            index,
+            commit,
+            commit_term,
+            reject_hint,
+            reject: self.reject,
+            context: self.context,
+            entries: self.entries.into_iter().map(Into::into).collect(),
+            snapshot: self.snapshot.as_ref().map(Base::snapshot).into(),
+            ..Default::default()
+        })
+    }
+}

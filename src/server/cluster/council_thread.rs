@@ -1,0 +1,91 @@
+//! Drives the [`Council`], in place of a single broker's catalog writer. It waits for its own journal.
+
+use std::{
+    io,
+    sync::{
+        Arc,
+        atomic::{AtomicU8, Ordering::Relaxed},
+    },
+    thread::{self, JoinHandle},
+};
+
+use arc_swap::ArcSwap;
+use flume::RecvTimeoutError;
+use shardmq_shards::Mesh;
+
+use super::{Packets, send_packets};
+use crate::{
+    catalog::Catalog,
+    cluster::Council,
+    server::{Clock, DataDir, Envelope, catalog_writer::Input, disk_watch::Failures, send_batches},
+    store::{JournalSeries, JournalWriter, StoreError, SyncMode},
+};
+
+pub(in crate::server) struct CouncilThread {
+    pub(in crate::server) council: Council,
+    pub(in crate::server) folder: Arc<DataDir>,
+    pub(in crate::server) run: u64,
+    pub(in crate::server) clock: Clock,
+    pub(in crate::server) published: Arc<ArcSwap<Catalog>>,
+    /// The node that leads the catalog's group, or 0.
+    pub(in crate::server) leader: Arc<AtomicU8>,
+    pub(in crate::server) mesh: Mesh<Envelope>,
+    pub(in crate::server) network: Packets,
+    pub(in crate::server) failures: Failures,
+}
+
+impl CouncilThread {
+    /// The thread ends when every sender is dropped, and gives the last catalog.
+    pub(in crate::server) fn spawn(self, inputs: flume::Receiver<Input>) -> io::Result<JoinHandle<Arc<Catalog>>> {
+        thread::Builder::new().name("catalog".into()).spawn(move || self.run(&inputs))
+    }
+
+    fn run(mut self, inputs: &flume::Receiver<Input>) -> Arc<Catalog> {
+        let series = JournalSeries { run: self.run, shard: JournalSeries::OF_CATALOG };
+        let mut journal = JournalWriter::new(self.folder.clone(), series, SyncMode::Always);
+        loop {
+            self.council.work(self.clock.now());
+            self.flush();
+            for job in self.council.store().take_jobs() {
+                // The next replacement of the journal removes what this one could not.
+                self.report(job.run(&*self.folder, series).1);
+            }
+            self.council.store().take_append(self.clock.now()).into_iter().for_each(|append| journal.add(append));
+            let report = journal.work(self.clock.now()).map_err(|error| self.report(Some(error))).ok().flatten();
+            let due = match report {
+                Some(_) => Some(self.clock.now()),
+                None => self.council.deadline().into_iter().chain(journal.deadline()).min(),
+            };
+            report.into_iter().for_each(|report| self.council.receive_report(report, self.clock.now()));
+            let first = match due {
+                Some(due) => inputs.recv_deadline(self.clock.instant(due)),
+                None => inputs.recv().map_err(RecvTimeoutError::from),
+            };
+            if matches!(first, Err(RecvTimeoutError::Disconnected)) {
+                self.report(journal.close().err());
+                return self.published.load_full();
+            }
+            for input in first.into_iter().chain(inputs.drain()) {
+                match input {
+                    Input::Requests(requests) => self.council.request(requests, self.clock.now()),
+                    Input::Peer(event) => self.council.receive(event, self.clock.now()),
+                }
+            }
+        }
+    }
+
+    fn flush(&mut self) {
+        self.council.take_publication().into_iter().for_each(|catalog| self.published.store(catalog));
+        self.leader.store(self.council.leader().unwrap_or(0), Relaxed);
+        send_batches(self.council.outbox(), &self.mesh);
+        send_packets(self.council.peers(), &self.network);
+        let failure = self.council.take_failure();
+        self.report(failure);
+    }
+
+    fn report(&self, error: Option<StoreError>) {
+        if let Some(error) = error {
+            self.failures.send(error).expect("the watch outlives those that report to it");
+        }
+    }
+}

@@ -1,0 +1,65 @@
+//! Packets on a link: the size (u32), the port (u16), and the bytes. One of no bytes is a heartbeat.
+
+use std::{convert::Infallible, io, time::Duration};
+
+use tokio::{
+    io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader, BufWriter},
+    sync::mpsc,
+    time::timeout,
+};
+
+use crate::mail::{Packet, Port};
+
+const BUFFER_SIZE: usize = 64 << 10;
+/// A peer that has proved the secret is trusted, but its announced size is not taken on faith.
+const RESERVED_MAX: usize = 4 << 20;
+const COUNCIL: u16 = u16::MAX;
+const OPERATOR: u16 = u16::MAX - 1;
+
+pub(super) async fn write(
+    stream: impl AsyncWrite + Unpin,
+    packets: &mut mpsc::UnboundedReceiver<Packet>,
+    heartbeat: Duration,
+) -> io::Result<Infallible> {
+    let mut stream = BufWriter::with_capacity(BUFFER_SIZE, stream);
+    loop {
+        let (port, bytes) = match timeout(heartbeat, packets.recv()).await {
+            Ok(Some(Packet { port: Port::Shard(shard), bytes, .. })) => (shard, bytes),
+            Ok(Some(Packet { port: Port::Council, bytes, .. })) => (COUNCIL, bytes),
+            Ok(Some(Packet { port: Port::Operator, bytes, .. })) => (OPERATOR, bytes),
+            Ok(None) => return Err(io::Error::other("this node has ended it")),
+            Err(_) => (COUNCIL, Vec::new()),
+        };
+        stream.write_u32_le(bytes.len().try_into().map_err(io::Error::other)?).await?;
+        stream.write_u16_le(port).await?;
+        stream.write_all(&bytes).await?;
+        if packets.is_empty() {
+            stream.flush().await?;
+        }
+    }
+}
+
+pub(super) async fn read(
+    stream: impl AsyncRead + Unpin,
+    silence_max: Duration,
+    deliver: impl Fn(Port, Vec<u8>),
+) -> io::Result<Infallible> {
+    let mut stream = BufReader::with_capacity(BUFFER_SIZE, stream);
+    let silent = |_| io::Error::new(io::ErrorKind::TimedOut, format!("it has been silent for {silence_max:?}"));
+    loop {
+        let head = async { io::Result::Ok((stream.read_u32_le().await? as usize, stream.read_u16_le().await?)) };
+        let (size, port) = timeout(silence_max, head).await.map_err(silent)??;
+        let (mut bytes, mut rest) = (Vec::with_capacity(size.min(RESERVED_MAX)), (&mut stream).take(size as u64));
+        while bytes.len() < size {
+            if timeout(silence_max, rest.read_buf(&mut bytes)).await.map_err(silent)?? == 0 {
+                return Err(io::ErrorKind::UnexpectedEof.into());
+            }
+        }
+        match port {
+            _ if size == 0 => {}
+            COUNCIL => deliver(Port::Council, bytes),
+            OPERATOR => deliver(Port::Operator, bytes),
+            shard => deliver(Port::Shard(shard), bytes),
+        }
+    }
+}

@@ -1,0 +1,126 @@
+//! What two nodes say before they have a link.
+//!
+//! 1. Each sends a greeting of a fixed size: the protocol versions that it speaks, and a random challenge.
+//! 2. The caller proves the secret, and then the called node does. Nothing else is read before that.
+//! 3. Each says who it is, and whether it admits the other.
+
+use std::{io, ops::RangeInclusive};
+
+use ring::hmac;
+use serde::{Serialize, de::DeserializeOwned};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+use super::security::{Duplex, Secured};
+use crate::{
+    cluster::{Hello, Rejection},
+    model::NodeId,
+};
+
+const MAGIC: [u8; 12] = *b"shardmq-peer";
+/// Two nodes speak the highest that both know.
+const VERSIONS: RangeInclusive<u16> = 1..=1;
+const GREETING_SIZE: usize = MAGIC.len() + 4 + 32;
+const PROOF_SIZE: usize = 32;
+
+#[derive(Debug, thiserror::Error)]
+pub(super) enum Failure {
+    #[error("{0}")]
+    Io(#[from] io::Error),
+    #[error("the peer is not a shardmq node, or only one of the two uses TLS")]
+    Foreign,
+    #[error("the peer speaks protocol versions {0:?}, and this node {VERSIONS:?}; upgrade the older one")]
+    Version(RangeInclusive<u16>),
+    #[error("wrong cluster secret: the two nodes' --cluster-secret-file differ")]
+    Secret,
+    /// With the peer's node.
+    #[error("{1}")]
+    Rejected(NodeId, Rejection),
+}
+
+/// Gives who the peer is, and whether the connection is to be their link.
+pub(super) async fn call(
+    (stream, binding): &mut Secured,
+    secret: &hmac::Key,
+    (own, expected): (Hello, NodeId),
+    admit: impl FnOnce(&Hello) -> Result<(), Rejection>,
+) -> Result<(Hello, bool), Failure> {
+    let [own_greeting, other_greeting] = greet(stream).await?;
+    let transcript = [&own_greeting[..], &other_greeting, binding].concat();
+    send(stream, hmac::sign(secret, &[b"caller", &transcript[..]].concat()).as_ref()).await?;
+    check_proof(stream, secret, &[b"called", &transcript[..]].concat()).await?;
+
+    say(stream, &(own, expected)).await?;
+    let (other, verdict): (Hello, Result<bool, Rejection>) = hear(stream).await?;
+    let rejected = |rejection| Failure::Rejected(other.replica.node(), rejection);
+    let (is_kept, verdict) = (verdict.map_err(rejected)?, admit(&other));
+    say(stream, &verdict).await?;
+    verdict.map(|()| (other, is_kept)).map_err(rejected)
+}
+
+/// `admit` says whether the connection is to be their link.
+pub(super) async fn answer(
+    (stream, binding): &mut Secured,
+    secret: &hmac::Key,
+    own: Hello,
+    admit: impl FnOnce(&Hello) -> Result<bool, Rejection>,
+) -> Result<(Hello, bool), Failure> {
+    let [own_greeting, other_greeting] = greet(stream).await?;
+    let transcript = [&other_greeting[..], &own_greeting, binding].concat();
+    if let Err(failure) = check_proof(stream, secret, &[b"caller", &transcript[..]].concat()).await {
+        // The caller learns why, and gets nothing to try guesses on.
+        let _ = send(stream, &[0; PROOF_SIZE]).await;
+        return Err(failure);
+    }
+    send(stream, hmac::sign(secret, &[b"called", &transcript[..]].concat()).as_ref()).await?;
+
+    let (other, expected): (Hello, NodeId) = hear(stream).await?;
+    let (found, rejected) = (own.replica.node(), |rejection| Failure::Rejected(other.replica.node(), rejection));
+    let verdict = admit(&other)
+        .and_then(|is_kept| (found == expected).then_some(is_kept).ok_or(Rejection::WrongNode { expected, found }));
+    say(stream, &(own, verdict)).await?;
+    let is_kept = verdict.map_err(rejected)?;
+    hear::<Result<(), Rejection>>(stream).await?.map(|()| (other, is_kept)).map_err(rejected)
+}
+
+/// Gives this node's greeting, and the peer's.
+async fn greet(stream: &mut impl Duplex) -> Result<[Vec<u8>; 2], Failure> {
+    let versions = [*VERSIONS.start(), *VERSIONS.end()].map(u16::to_le_bytes);
+    let (own, mut other) =
+        ([&MAGIC, versions.as_flattened(), &rand::random::<[u8; 32]>()].concat(), vec![0; GREETING_SIZE]);
+    send(stream, &own).await?;
+    // In two parts, so that whatever else may have connected is turned away by its first byte.
+    stream.read_exact(&mut other[..1]).await?;
+    if other[0] == MAGIC[0] {
+        stream.read_exact(&mut other[1..]).await?;
+    }
+    if !other.starts_with(&MAGIC) {
+        return Err(Failure::Foreign);
+    }
+    let [lowest, highest] = [0, 2].map(|at| u16::from_le_bytes([other[MAGIC.len() + at], other[MAGIC.len() + at + 1]]));
+    match lowest <= *VERSIONS.end() && highest >= *VERSIONS.start() {
+        true => Ok([own, other]),
+        false => Err(Failure::Version(lowest..=highest)),
+    }
+}
+
+async fn check_proof(stream: &mut impl Duplex, secret: &hmac::Key, signed: &[u8]) -> Result<(), Failure> {
+    let mut proof = [0; PROOF_SIZE];
+    stream.read_exact(&mut proof).await?;
+    hmac::verify(secret, signed, &proof).map_err(|_| Failure::Secret)
+}
+
+async fn send(stream: &mut impl Duplex, bytes: &[u8]) -> io::Result<()> {
+    stream.write_all(bytes).await?;
+    stream.flush().await
+}
+
+async fn say(stream: &mut impl Duplex, value: &impl Serialize) -> io::Result<()> {
+    let bytes = postcard::to_stdvec(value).map_err(io::Error::other)?;
+    send(stream, &[&(bytes.len() as u16).to_le_bytes(), &bytes[..]].concat()).await
+}
+
+async fn hear<Value: DeserializeOwned>(stream: &mut impl Duplex) -> io::Result<Value> {
+    let mut bytes = vec![0; stream.read_u16_le().await?.into()];
+    stream.read_exact(&mut bytes).await?;
+    postcard::from_bytes(&bytes).map_err(io::Error::other)
+}

@@ -1,0 +1,64 @@
+//! What the log of a replicated queue is made of.
+//!
+//! Like a journal's record, an operation states a fact that stays true. So a replica can take one twice, and can take
+//! the present state of another as a series of them.
+
+use std::{collections::BTreeMap, ops::Range};
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    mail::encode_to,
+    model::{Message, NodeId, QueueAddress, Timestamp},
+};
+
+/// Stored by position: add new ones at the end.
+#[derive(Serialize, Deserialize)]
+pub enum Operation {
+    Enqueue {
+        position: u64,
+        at: Timestamp,
+        message: Message,
+    },
+    Settle(Range<u64>),
+    /// Clients have returned each of these this often.
+    Return(Range<u64>, u32),
+    Take(NodeId, Taken),
+}
+
+/// How far a queue has come with one node's publishes, so that a new leader takes none of them twice.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Taken {
+    /// Each run of the node numbers them from 1.
+    pub run: u64,
+    pub last: u64,
+    pub last_refused: u64,
+}
+
+/// The operations that a shard's leaders have decided on, and that are in no log yet.
+#[derive(Default)]
+pub struct Proposals(BTreeMap<u64, Vec<u8>>);
+
+impl Proposals {
+    #[cold]
+    pub fn add(&mut self, queue: QueueAddress, operation: &Operation) {
+        encode_to(self.0.entry(queue.id()).or_default(), operation);
+    }
+
+    pub fn size(&self, queue: u64) -> usize {
+        self.0.get(&queue).map_or(0, Vec::len)
+    }
+
+    pub fn take(&mut self, queue: u64) -> Option<Vec<u8>> {
+        self.0.remove(&queue)
+    }
+
+    /// The ids of those that have any.
+    pub fn queues(&self) -> Vec<u64> {
+        self.0.keys().copied().collect()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+}
