@@ -4,6 +4,8 @@
 
 use std::{array, ops::AddAssign};
 
+use serde::{Deserialize, Serialize};
+
 use super::Timestamp;
 
 /// A rate covers the current slot of time and the one before.
@@ -40,7 +42,7 @@ pub struct Meter {
     marks: [[u64; FLOWS]; 2],
 }
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct Reading {
     counts: [u64; FLOWS],
     rates: [f32; FLOWS],

@@ -1,9 +1,11 @@
 //! A queue's figures, for an operator. They are worked out when asked for, page by page.
 
+use serde::{Deserialize, Serialize};
+
 use super::Queue;
 use crate::model::{ConsumerId, Reading, Timestamp};
 
-#[derive(Clone, Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct QueueReport {
     pub ready: u64,
     pub unacked: u64,
