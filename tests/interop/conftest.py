@@ -5,9 +5,10 @@ import os
 
 import pytest
 
-pytest.register_assert_rewrite("client", "manage", "management", "server", "storage", "wire")
+pytest.register_assert_rewrite("client", "cluster", "manage", "management", "server", "storage", "wire")
 
 from client import Broker  # noqa: E402
+from cluster import CLUSTER_CASE_S, Cluster  # noqa: E402
 from manage import Commands  # noqa: E402
 from management import CASE_S, SHARDS, Site  # noqa: E402
 from server import BINARY, Server  # noqa: E402
@@ -33,6 +34,7 @@ def pytest_runtest_setup(item):
 def case_limit(request):
     mark = request.node.get_closest_marker("time_limit")
     usual = CASE_S if {"site", "new_site"} & set(request.fixturenames) else CASE_LIMIT_S
+    usual = CLUSTER_CASE_S if "new_cluster" in request.fixturenames else usual
     with time_limit(mark.args[0] if mark else usual):
         yield
 
@@ -146,6 +148,27 @@ def new_site(new_server):
             return instance
 
         yield make
+
+
+@pytest.fixture
+def new_cluster(tmp_path_factory, case_limit):
+    """Makes a `Cluster`, not yet started, for this case alone."""
+    if AMQP_URL:
+        pytest.skip("needs shardmq processes of its own")
+    with contextlib.ExitStack() as clusters:
+
+        def make(size=3, **options):
+            instance = Cluster(tmp_path_factory.mktemp("cluster"), size, **options)
+            clusters.callback(instance.finish)
+            return instance
+
+        yield make
+
+
+@pytest.fixture
+def cluster(new_cluster):
+    """Three running nodes, for this case alone."""
+    return new_cluster().start()
 
 
 @pytest.fixture(params=["stop", "kill"])

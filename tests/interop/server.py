@@ -37,9 +37,7 @@ class Server:
         self.lines = []  # everything on stderr
         self.log = []  # the lines that are JSON objects, parsed
 
-    def spawn(self):
-        """Starts the process without waiting for it to be ready."""
-        assert not self.running, "the broker is already running"
+    def command(self):
         command = [BINARY, "serve", "--data-dir", self.data_dir, "--log-format", self.log_format]
         for address in self.listen:
             command += ["--listen", address]
@@ -47,9 +45,14 @@ class Server:
             command += ["--shards", str(self.shards)]
         if self.http is not None:
             command += ["--http", self.http]
+        return [*command, *self.flags]
+
+    def spawn(self):
+        """Starts the process without waiting for it to be ready."""
+        assert not self.running, "the broker is already running"
         self.ready, self.lines, self.log = None, [], []
         self.process = subprocess.Popen(
-            [*command, *self.flags],
+            self.command(),
             env={**os.environ, "RUST_LOG": "info", **self.env},
             stdin=subprocess.DEVNULL,
             stderr=subprocess.PIPE,

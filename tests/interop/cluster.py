@@ -1,0 +1,197 @@
+"""The object behind the `new_cluster` fixture: shardmq processes that form a cluster, and the faults they suffer."""
+
+import contextlib
+import itertools
+import random
+import shutil
+import signal
+import socket
+
+from proxy import Proxy
+from server import Server
+from storage import StoringBroker
+from waiting import time_limit
+
+CLUSTER_CASE_S = 120  # a case with a cluster that hangs fails after this long
+SETTLE_S = 30  # longest wait for a cluster to form, elect a leader or catch up
+PATIENT = "20s"  # a --peer-timeout that busy cores never reach; the end of a process is still noticed at once
+SHARD_COUNTS = 2, 1, 3  # of nodes 1, 2, 3, and so on around
+BASE_PORT = 21000  # below the ports that the kernel hands out; node N listens on this plus N
+SECRET = "a secret that is long enough"
+LOCAL = {"x-queue-leader-locator": "client-local"}  # the queue, or its first leader, is on the declaring node
+
+
+def reserve_host():
+    """Gives a socket on a loopback address, which no other cluster takes while the socket is open."""
+    while True:
+        host = "127." + ".".join(str(random.SystemRandom().randrange(1, 255)) for _ in range(3))
+        with contextlib.suppress(OSError):
+            return socket.create_server((host, BASE_PORT))
+
+
+class Node(Server):
+    """A `Server` whose cluster settings are attributes, too. With `id=None` it runs on its own."""
+
+    def __init__(self, data_dir, id, peers, secret_file, peer_timeout, **options):
+        super().__init__(data_dir, **options)
+        self.id = id
+        self.peers = peers  # {id: "host:port"}
+        self.secret_file = secret_file
+        self.peer_timeout = peer_timeout  # None leaves the flag out
+
+    def command(self):
+        command = super().command()
+        if self.id is not None:
+            peers = ",".join(f"{id}={address}" for id, address in self.peers.items())
+            command += ["--node-id", str(self.id), "--peers", peers, "--cluster-secret-file", self.secret_file]
+            command += ["--peer-timeout", self.peer_timeout] if self.peer_timeout else []
+        return command
+
+    @property
+    def joined(self):
+        return any(entry.get("message") == "joined the cluster" for entry in self.log)
+
+    def wait_until_joined(self):
+        self.ready = self.wait_for_log(seconds=SETTLE_S, message="ready")
+        self.wait_for_log(seconds=SETTLE_S, message="joined the cluster")
+        return self
+
+    def freeze(self):
+        self.process.send_signal(signal.SIGSTOP)
+
+    def thaw(self):
+        self.process.send_signal(signal.SIGCONT)
+
+    def wipe(self):
+        assert not self.running
+        shutil.rmtree(self.data_dir)
+        self.data_dir.mkdir()
+
+
+class Cluster:
+    """Nodes 1 to `size`, not yet started: `cluster[2]` is a `Node`. Methods that take ids act on all nodes without any.
+
+    With `proxied`, each node reaches each other one through a `Proxy`, so that `partition` works.
+    """
+
+    def __init__(self, folder, size=3, flags=(), peer_timeout=PATIENT, proxied=False, shards=SHARD_COUNTS, env=None):
+        self.folder, self.proxied, self.shards = folder, proxied, shards
+        self.options = {"flags": flags, "peer_timeout": peer_timeout, "env": env}
+        self._reservation = reserve_host()
+        self.host = self._reservation.getsockname()[0]
+        self.secret_file = folder / "secret"
+        self.secret_file.write_text(SECRET)
+        self.nodes, self.proxies, self._processes, self._brokers = {}, {}, [], []
+        for id in range(1, size + 1):
+            self.add(id, peers=range(1, size + 1))
+
+    def __getitem__(self, id):
+        return self.nodes[id]
+
+    def __iter__(self):
+        return iter(self.nodes.values())
+
+    def others(self, *ids):
+        return [id for id in self.nodes if id not in ids]
+
+    def address(self, id):
+        """Where this node listens for its peers."""
+        return f"{self.host}:{BASE_PORT + id}"
+
+    def _route(self, caller, called):
+        if not self.proxied or caller == called:
+            return self.address(called)
+        if (caller, called) not in self.proxies:
+            self.proxies[caller, called] = Proxy((self.host, BASE_PORT + called))
+        return "{}:{}".format(*self.proxies[caller, called].address)
+
+    def outsider(self, id, peers=None):
+        """Gives a `Node` with an empty folder, not yet started, that is not counted among the nodes."""
+        folder = self.folder / f"data{len(self._processes) + 1}"
+        folder.mkdir()
+        peers = {peer: self._route(id, peer) for peer in sorted({id, *(peers or self.nodes)})}
+        shards = self.shards[(id - 1) % len(self.shards)]
+        self._processes.append(Node(folder, id, peers, self.secret_file, shards=shards, **self.options))
+        return self._processes[-1]
+
+    def add(self, id, peers=None):
+        """Gives a further `Node`, not yet started. It names all the others; their flags stay as they are."""
+        self.nodes[id] = self.outsider(id, peers)
+        return self.nodes[id]
+
+    def _chosen(self, ids):
+        return [self.nodes[id] for id in ids or self.nodes]
+
+    def start(self, *ids):
+        """Waits until each has joined, which takes a majority, and at the first start all nodes."""
+        for node in [node.spawn() for node in self._chosen(ids)]:
+            node.wait_until_joined()
+        return self
+
+    def stop(self, *ids):
+        for node in self._chosen(ids):
+            self._disconnect(node)
+            node.stop()
+
+    def kill(self, *ids):
+        """All at the same moment."""
+        for node in self._chosen(ids):
+            node.check_alive()
+        for node in self._chosen(ids):
+            node.process.kill()
+        for node in self._chosen(ids):
+            node.wait()
+            self._disconnect(node)
+
+    def restart(self, *ids):
+        self.stop(*ids)
+        return self.start(*ids)
+
+    def partition(self, *ids, how="reset"):
+        """Parts these nodes from the others; `how` is "reset" or "stall"."""
+        for one, other in itertools.product(ids, self.others(*ids)):
+            self.sever(one, other, how)
+
+    def sever(self, one, other, how="reset"):
+        for pair in (one, other), (other, one):
+            getattr(self.proxies[pair], how)()
+
+    def heal(self):
+        for proxy in self.proxies.values():
+            proxy.heal()
+
+    def broker(self, id):
+        """Gives a new `StoringBroker` on this node. It is of no use once the node has ended."""
+        self._brokers.append(StoringBroker(self.nodes[id]))
+        return self._brokers[-1]
+
+    def brokers(self):
+        return [self.broker(id) for id in self.nodes]
+
+    def _disconnect(self, node):
+        for broker in [broker for broker in self._brokers if broker.server is node]:
+            self._brokers.remove(broker)
+            broker.disconnect()
+
+    def check_alive(self):
+        for node in self:
+            node.check_alive()
+
+    def tails(self):
+        return "\n".join(f"node {node.id}: {node.tail()}" for node in self._processes)
+
+    def finish(self):
+        """Each process that was left running must exit with 0."""
+        print(self.tails())  # pytest shows it if the case has failed
+        self.heal()
+        with contextlib.ExitStack() as steps:
+            steps.callback(self._reservation.close)
+            for proxy in self.proxies.values():
+                steps.callback(proxy.close)
+            for node in self._processes:
+                steps.callback(node.finish)
+                if node.running:
+                    node.thaw()
+            with time_limit():
+                for node in self._processes:
+                    self._disconnect(node)
