@@ -14,7 +14,7 @@ use shardmq_shards::Placement;
 use crate::{
     amqp::{ShortStr, TableBuf},
     catalog::{Catalog, DEFAULT_VHOST, QueueSpec, Record, VhostSpec},
-    server::DataDir,
+    server::{DataDir, give_up_replicas, is_rebuild_due, order_rebuild, read_node_catalog},
     store::{self, CATALOG, CatalogFile, DAMAGED, Damage, Findings, Loss, StoreError},
 };
 
@@ -38,12 +38,21 @@ pub(super) struct Check {
 
 impl Check {
     pub(super) fn run(self) -> anyhow::Result<()> {
-        let folder = DataDir::open(&self.data_dir)?;
-        let findings = store::check(&folder).map_err(|error| folder.explain(error))?;
-        let mut catalog = Catalog::new(Placement::new(1));
-        let catalog_damage = match CatalogFile::inspect(folder.path(), &mut catalog) {
+        let shared = Arc::new(DataDir::open(&self.data_dir)?);
+        let folder = &*shared;
+        let findings = store::check(folder).map_err(|error| folder.explain(error))?;
+        let (mut catalog, of_node) = (Catalog::new(Placement::new(1)), read_node_catalog(folder));
+        let is_node = !matches!(of_node, Ok(None)) || !findings.replicated.is_empty();
+        let read = of_node.and_then(|of_node| match of_node {
+            Some(of_node) => {
+                catalog = of_node;
+                Ok(())
+            }
+            None => CatalogFile::inspect(folder.path(), &mut catalog),
+        });
+        let catalog_damage = match read {
             Ok(()) => None,
-            Err(error @ StoreError::CatalogDamaged(_)) => Some(error),
+            Err(error) if error.is_damage() => Some(error),
             Err(_) if !folder.has_catalog()? => Some(StoreError::CatalogDamaged("it is missing".into())),
             Err(error) => return Err(folder.explain(error)),
         };
@@ -55,7 +64,9 @@ impl Check {
             say!("{CATALOG} does not know {} of the queues that have stored data", unknown_queues.len());
         }
         let needs_catalog = catalog_damage.is_some() || !unknown_queues.is_empty();
-        if findings.damaged.is_empty() && findings.missing.is_empty() && !needs_catalog {
+        if is_rebuild_due(folder) {
+            say!("this node has found its replicas damaged or out of date");
+        } else if findings.damaged.is_empty() && findings.missing.is_empty() && !needs_catalog {
             say!("no damage in the catalog and {} other files", findings.files);
             return Ok(());
         }
@@ -65,17 +76,24 @@ impl Check {
         }
 
         folder.create_folder(DAMAGED).context("cannot make a folder for the damaged files")?;
+        if is_node {
+            // A repair that is cut short must not leave a replica that passes for whole.
+            order_rebuild(folder).map_err(|error| folder.explain(error))?;
+        }
         if !findings.missing.is_empty() {
-            store::forget_clean_stop(&folder).map_err(|error| folder.explain(error))?;
+            store::forget_clean_stop(folder).map_err(|error| folder.explain(error))?;
             say!("the messages that only the missing files had are lost");
         }
         for damage in &findings.damaged {
-            let copy = store::repair(&folder, damage).map_err(|error| folder.explain(error))?;
+            let copy = store::repair(folder, damage).map_err(|error| folder.explain(error))?;
             say!("repaired {}; the damaged file is now {copy}", damage.path);
+        }
+        if is_node {
+            return repair_node(&shared, Some(&catalog).filter(|_| !needs_catalog), &findings);
         }
         if catalog_damage.is_some() {
             if folder.has_catalog()? {
-                let copy = store::set_aside(&folder, CATALOG).map_err(|error| folder.explain(error))?;
+                let copy = store::set_aside(folder, CATALOG).map_err(|error| folder.explain(error))?;
                 say!("the damaged catalog is now {copy}");
             }
             say!("the catalog's definitions are lost and must be declared again");
@@ -87,6 +105,21 @@ impl Check {
         }
         Ok(())
     }
+}
+
+fn repair_node(folder: &Arc<DataDir>, catalog: Option<&Catalog>, findings: &Findings) -> anyhow::Result<()> {
+    give_up_replicas(folder, catalog, findings).map_err(|error| folder.explain(error))?;
+    say!("the other nodes rebuild this one's replicas when it starts; the old ones are in {DAMAGED}");
+    if catalog.is_none() {
+        let (left, mut alone) =
+            (store::check(&**folder).map_err(|error| folder.explain(error))?, Catalog::new(Placement::new(1)));
+        adopt_unknown_queues(&mut alone, &left)?;
+        CatalogFile::create(folder.path(), &alone).map_err(|error| folder.explain(error))?;
+        if !left.queues.is_empty() {
+            say!("to get those messages, run this folder without cluster flags; the node itself needs an empty one");
+        }
+    }
+    Ok(())
 }
 
 fn print_findings(findings: &Findings, catalog: &Catalog) {

@@ -83,7 +83,7 @@ enum Note {
 pub(super) struct Status {
     pub(super) is_in_cluster: bool,
     pub(super) has_data: bool,
-    pub(super) has_joined: bool,
+    run: u64,
     published_index: u64,
 }
 
@@ -111,10 +111,8 @@ impl Council {
     /// `catalog` is the stored one, or the node's own if there is none.
     pub fn new(setup: Setup, stored: Stored, catalog: Arc<Catalog>, now: Timestamp) -> Self {
         let (mut store, own) = (Store::new(Limits::new(u64::MAX, 1)), cluster_of(&catalog).own);
-        // A node that has been rebuilt keeps the catalog, but not its place in the log.
-        let recovered = stored.group.filter(|group| group.replica == own);
-        let known_motions = recovered.as_ref().map_or(0, |group| group.committed().count());
-        let group = match recovered {
+        let known_motions = stored.group.as_ref().map_or(0, |group| group.committed().count());
+        let group = match stored.group {
             Some(recovered) => Group::resume(0, recovered),
             None => Group::begin(0, own, &[], encode_image(&catalog), stored.serial, &mut store),
         };
@@ -211,8 +209,8 @@ impl Council {
         }
         self.leaderless_since = self.group.leader().is_none().then(|| self.leaderless_since.unwrap_or(now));
         let mut due = self.petitions.expire(self.leaderless_since, now);
-        let serving = self.statuses.values().filter(|status| status.has_joined);
-        let everywhere = serving.map(|status| status.published_index).min().unwrap_or(u64::MAX);
+        let published_on = |node| self.statuses.get(&node).map_or(0, |status| status.published_index);
+        let everywhere = self.serving_peers().map(published_on).min().unwrap_or(u64::MAX);
         while let Some((.., answers)) = self.answers.pop_front_if(|it| it.0 <= everywhere || it.1 <= now) {
             due.extend(answers);
         }
@@ -257,12 +255,20 @@ impl Council {
         cluster_of(&self.catalog)
     }
 
+    /// Those within reach that may have clients. One that joins later sees all changes so far before it has any.
+    fn serving_peers(&self) -> impl Iterator<Item = NodeId> {
+        self.peers.links().map(|link| link.replica.node()).filter(|node| {
+            let joined = self.cluster().member(*node).map(|member| member.run);
+            joined.is_some_and(|run| self.statuses.get(node).is_none_or(|status| status.run == run))
+        })
+    }
+
     fn status(&self) -> Status {
         let cluster = cluster_of(&self.published);
         Status {
             is_in_cluster: cluster.roll.id.is_some(),
             has_data: self.setup.has_data,
-            has_joined: cluster.has_joined(),
+            run: cluster.run,
             published_index: self.published_index,
         }
     }
@@ -282,8 +288,7 @@ impl Council {
         }
         let mut motion = Vec::new();
         if has_joined {
-            let others = self.statuses.iter().filter(|(_, status)| status.has_joined).map(|(node, _)| *node);
-            motion = self.petitions.encode(run, [node].into_iter().chain(others).collect());
+            motion = self.petitions.encode(run, [node].into_iter().chain(self.serving_peers()).collect());
         } else {
             encode_to(&mut motion, &Motion::Join { node, run, replaced: !subject, seed: self.setup.seed.clone() });
         }

@@ -1,16 +1,19 @@
 //! A node's copy of the cluster's catalog, as its data folder has it.
 
+use std::sync::Arc;
+
 use bytes::Bytes;
 
 use super::motion::Motion;
 use crate::{
     catalog::{Catalog, Image},
     mail::{decode_all, encode_to},
-    model::ShardId,
-    replication::Recovered,
-    store::{self, CLUSTER, Disk, StoreError},
+    model::{ReplicaId, ShardId, Timestamp},
+    replication::{Group, Recovered},
+    store::{self, CLUSTER, Disk, JournalSeries, JournalWriter, Limits, Store, StoreError, SyncMode},
 };
 
+#[derive(Default)]
 pub struct Stored {
     /// None unless the node has had a part in a cluster.
     pub catalog: Option<Catalog>,
@@ -39,6 +42,18 @@ impl Stored {
         catalog.cluster.iter_mut().for_each(|cluster| drop(cluster.take_news()));
         (catalog.queues_created, catalog.queues_deleted) = (0, 0);
         Ok(Self { catalog: Some(catalog), group: Some(group), serial, journals })
+    }
+
+    /// Gives the node a new replica id. It keeps the catalog, to know its own queues by until it has joined again.
+    pub fn renew(disk: Arc<dyn Disk>, random: u64) -> Result<(), StoreError> {
+        let Self { catalog: Some(catalog), serial, .. } = Self::read(&*disk, 0, 1)? else { return Ok(()) };
+        let (own, mut store) = (ReplicaId::new(catalog.own_node(), random), Store::new(Limits::new(u64::MAX, 1)));
+        Group::begin(0, own, &[], encode_image(&catalog), serial, &mut store);
+        store.await_sync();
+        let series = JournalSeries { run: random, shard: JournalSeries::OF_CATALOG };
+        let mut journal = JournalWriter::new(disk, series, SyncMode::Always);
+        store.take_append(Timestamp::default()).into_iter().for_each(|append| journal.add(append));
+        journal.close()
     }
 }
 

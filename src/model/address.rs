@@ -70,6 +70,10 @@ impl SessionId {
     pub fn shard(self) -> ShardId {
         self.0 as ShardId
     }
+
+    pub fn node(self) -> NodeId {
+        (self.0 >> (u64::BITS - NodeId::BITS)) as NodeId
+    }
 }
 
 impl ConsumerId {

@@ -14,7 +14,7 @@ mod message;
 mod step;
 
 pub use self::{
-    group::{Amnesia, Group, Progress},
+    group::{Group, Progress},
     leadership::Ambition,
     message::Message,
     step::{Fact, Recovered},

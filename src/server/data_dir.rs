@@ -12,7 +12,7 @@ use shardmq_shards::Placement;
 
 use crate::{
     catalog::Catalog,
-    store::{CATALOG, CatalogFile, Disk, DiskFile, FOLDERS, FORMAT_VERSION, StoreError},
+    store::{CATALOG, CLUSTER, CatalogFile, Disk, DiskFile, FOLDERS, FORMAT_VERSION, StoreError},
 };
 
 /// Read before anything is touched, so that a folder of a newer release stays as it is.
@@ -36,7 +36,7 @@ impl DataDir {
             if !folder.has_catalog()? {
                 CatalogFile::create(path, &Catalog::new(Placement::new(1))).map_err(|error| folder.explain(error))?;
             }
-        } else if !folder.has_catalog()? {
+        } else if !folder.has_catalog()? && !path.join(CLUSTER).is_dir() {
             return Err(folder.explain(StoreError::CatalogDamaged("it is missing".into())));
         }
         // Each version can hold all that the one before could, so an upgrade only changes the number.

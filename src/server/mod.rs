@@ -45,7 +45,7 @@ use self::{
 };
 pub use self::{
     certificates::{TlsFiles, read_certificates},
-    cluster::{is_node_folder, read_node_catalog},
+    cluster::{give_up_replicas, is_rebuild_due, order_rebuild, read_node_catalog},
     config::{ClusterConfig, Config, DefaultUser, Listen},
     data_dir::DataDir,
     host::memory_size,
@@ -264,6 +264,10 @@ impl Server {
         let catalog = self.catalog_writer.join().expect("the catalog's writer does not panic");
         let closed: Vec<_> = self.disk_threads.into_iter().map(DiskThreads::join).collect();
         let damage = self.disk_watch.join().expect("the watch does not panic");
+        if damage.is_some() && catalog.cluster.is_some() {
+            order_rebuild(&self.folder).map_err(|error| self.folder.explain(error))?;
+            tracing::error!("this node's data is damaged; the next start has the other nodes rebuild its replicas");
+        }
         let stored = closed.into_iter().collect::<Result<(), _>>().and_then(|()| conclude(&*self.folder, &catalog));
         damage.map_or(stored, Err).map_err(|error| self.folder.explain(error))?;
         expulsion.map_or(Ok(()), |rejection| Err(rejection.into()))

@@ -2,13 +2,15 @@
 
 use std::{net::SocketAddr, sync::Arc};
 
+use serde::{Deserialize, Serialize};
+
 use super::{Phase, Session};
 use crate::{
     amqp::TableBuf,
     model::{ConsumerId, Name, QueueAddress, Reading, SessionId, ShardId, Timestamp},
 };
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Endpoints {
     pub peer: SocketAddr,
     pub local: SocketAddr,
@@ -16,12 +18,13 @@ pub struct Endpoints {
 }
 
 /// What a client has said about itself.
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct Introduction {
     pub properties: TableBuf,
     pub mechanism: Name,
 }
 
+#[derive(Serialize, Deserialize)]
 pub struct SessionReport {
     pub id: SessionId,
     pub shard: ShardId,
@@ -39,6 +42,7 @@ pub struct SessionReport {
     pub channels: Vec<ChannelReport>,
 }
 
+#[derive(Serialize, Deserialize)]
 pub struct ChannelReport {
     pub number: u16,
     pub confirms: bool,
@@ -53,6 +57,7 @@ pub struct ChannelReport {
     pub consumers: Vec<ConsumerReport>,
 }
 
+#[derive(Serialize, Deserialize)]
 pub struct ConsumerReport {
     pub id: ConsumerId,
     pub tag: Name,

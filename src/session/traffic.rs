@@ -2,6 +2,8 @@
 
 use std::ops::AddAssign;
 
+use serde::{Deserialize, Serialize};
+
 use crate::{
     catalog::Catalog,
     model::{Flow, Histogram, IdMap, Meter, Reading, Timestamp},
@@ -18,7 +20,7 @@ pub struct Traffic {
     of_deleted_vhosts: Reading,
 }
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct Churn {
     pub connections_opened: u64,
     pub connections_closed: u64,

@@ -27,6 +27,8 @@ pub struct Findings {
     pub torn_tails: Vec<(String, u64)>,
     /// The ids of the queues that the files speak of.
     pub queues: BTreeSet<u64>,
+    /// Those among them that have a Raft log.
+    pub replicated: BTreeSet<u64>,
 }
 
 pub struct Damage {
@@ -48,10 +50,14 @@ pub fn check(disk: &dyn Disk) -> Result<Findings, StoreError> {
     let mut findings = Findings { missing: missing_files(disk)?.unwrap_or_default(), ..Findings::default() };
     for path in journal_paths(disk)? {
         findings.files += 1;
-        let survey = survey_journal(disk, &path, |record| findings.queues.extend(record.queue()))?;
+        let survey = survey_journal(disk, &path, |record| {
+            findings.queues.extend(record.queue());
+            findings.replicated.extend(record.queue().filter(|_| matches!(record, Record::Replica { .. })));
+        })?;
         if !survey.damage.is_empty() {
             let salvage = salvage_journal(disk, &path)?;
             findings.queues.extend(salvage.queues);
+            findings.replicated.extend(salvage.replicated);
             findings.damaged.push(Damage::new(path, &survey.damage, salvage.losses));
         } else if let Some((offset, true)) = survey.tail {
             findings.torn_tails.push((path, offset));
@@ -102,15 +108,16 @@ pub fn repair(disk: &dyn Disk, damage: &Damage) -> Result<String, StoreError> {
     let copy = set_aside(disk, &damage.path)?;
     match segment::list(disk)?.into_iter().find(|(id, _)| id.path() == damage.path) {
         Some((id, next_first)) => repair_segment(disk, id, next_first)?,
-        None => {
-            let mut records = salvage_journal(disk, &damage.path)?.records;
-            Record::Synced { offset: (FILE_HEADER_SIZE + records.len()) as u64 }.encode(&mut records);
-            Checksummer::for_file(&damage.path).seal(&mut records, FILE_HEADER_SIZE as u64);
-            segment::replace(disk, &damage.path, &[&file_header(), &records], true)?;
-        }
+        None => replace_journal(disk, &damage.path, salvage_journal(disk, &damage.path)?.records)?,
     }
     [JOURNALS, SEGMENTS].into_iter().try_for_each(|folder| disk.sync_folder(folder).at(folder))?;
     Ok(copy)
+}
+
+pub(super) fn replace_journal(disk: &dyn Disk, path: &str, mut records: Vec<u8>) -> Result<(), StoreError> {
+    Record::Synced { offset: (FILE_HEADER_SIZE + records.len()) as u64 }.encode(&mut records);
+    Checksummer::for_file(path).seal(&mut records, FILE_HEADER_SIZE as u64);
+    segment::replace(disk, path, &[&file_header(), &records], true)
 }
 
 /// Copies a file to the folder for damaged ones, beside any earlier copy.
@@ -129,7 +136,7 @@ impl Damage {
 }
 
 /// Shows `visit` each intact record, with its message even if it only refers to an earlier one.
-fn scan_intact(disk: &dyn Disk, path: &str, mut visit: impl FnMut(Record<'_>)) -> Result<(), StoreError> {
+pub(super) fn scan_intact(disk: &dyn Disk, path: &str, mut visit: impl FnMut(Record<'_>)) -> Result<(), StoreError> {
     let mut last_message = None;
     scan(disk, path, |item| {
         match item {
@@ -171,6 +178,7 @@ struct JournalSalvage {
     records: Vec<u8>,
     losses: Vec<Loss>,
     queues: BTreeSet<u64>,
+    replicated: BTreeSet<u64>,
 }
 
 fn salvage_journal(disk: &dyn Disk, path: &str) -> Result<JournalSalvage, StoreError> {
@@ -192,6 +200,7 @@ fn salvage_journal(disk: &dyn Disk, path: &str) -> Result<JournalSalvage, StoreE
             Item::Record(record) => {
                 has_last_message |= matches!(record, Record::Enqueued { .. });
                 salvage.queues.extend(record.queue());
+                salvage.replicated.extend(record.queue().filter(|_| matches!(record, Record::Replica { .. })));
                 record.encode(&mut salvage.records);
             }
         }

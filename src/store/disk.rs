@@ -12,7 +12,7 @@ pub trait Disk: Send + Sync {
     fn open(&self, path: &str) -> io::Result<Box<dyn DiskFile>>;
     /// The paths of the files in `folder`, sorted. The data folder itself is `""`.
     fn list(&self, folder: &str) -> io::Result<Vec<String>>;
-    /// Atomic, and only used within one folder.
+    /// Atomic.
     fn rename(&self, from: &str, to: &str) -> io::Result<()>;
     /// Gives a file a further name, in the same folder. Where that fails, the store writes a copy.
     fn link(&self, _existing: &str, _new: &str) -> io::Result<()> {

@@ -4,7 +4,6 @@ use std::{convert::Infallible, io, time::Duration};
 
 use tokio::{
     io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader, BufWriter},
-    sync::mpsc,
     time::timeout,
 };
 
@@ -18,16 +17,16 @@ const OPERATOR: u16 = u16::MAX - 1;
 
 pub(super) async fn write(
     stream: impl AsyncWrite + Unpin,
-    packets: &mut mpsc::UnboundedReceiver<Packet>,
+    packets: &flume::Receiver<Packet>,
     heartbeat: Duration,
 ) -> io::Result<Infallible> {
     let mut stream = BufWriter::with_capacity(BUFFER_SIZE, stream);
     loop {
-        let (port, bytes) = match timeout(heartbeat, packets.recv()).await {
-            Ok(Some(Packet { port: Port::Shard(shard), bytes, .. })) => (shard, bytes),
-            Ok(Some(Packet { port: Port::Council, bytes, .. })) => (COUNCIL, bytes),
-            Ok(Some(Packet { port: Port::Operator, bytes, .. })) => (OPERATOR, bytes),
-            Ok(None) => return Err(io::Error::other("this node has ended it")),
+        let (port, bytes) = match timeout(heartbeat, packets.recv_async()).await {
+            Ok(Ok(Packet { port: Port::Shard(shard), bytes, .. })) => (shard, bytes),
+            Ok(Ok(Packet { port: Port::Council, bytes, .. })) => (COUNCIL, bytes),
+            Ok(Ok(Packet { port: Port::Operator, bytes, .. })) => (OPERATOR, bytes),
+            Ok(Err(_)) => return Err(io::Error::other("this node has ended it")),
             Err(_) => (COUNCIL, Vec::new()),
         };
         stream.write_u32_le(bytes.len().try_into().map_err(io::Error::other)?).await?;

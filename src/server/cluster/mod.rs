@@ -5,12 +5,16 @@ mod framing;
 mod handshake;
 mod network;
 mod opening;
+mod rebuilding;
 mod security;
 
-pub use self::opening::{is_node_folder, read_node_catalog};
 pub(super) use self::{
     council_thread::CouncilThread,
     network::{Network, NetworkSetup, Packets, send_packets},
     opening::Opened,
     security::Security,
+};
+pub use self::{
+    opening::read_node_catalog,
+    rebuilding::{give_up_replicas, is_rebuild_due, order_rebuild},
 };

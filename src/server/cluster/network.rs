@@ -18,7 +18,7 @@ use arc_swap::ArcSwap;
 use shardmq_shards::Mesh;
 use tokio::{
     net::TcpStream,
-    sync::{Semaphore, mpsc, oneshot},
+    sync::{Semaphore, oneshot},
     task::{LocalSet, spawn_local},
     time::{sleep, timeout},
 };
@@ -43,6 +43,8 @@ const HANDSHAKES_MAX: usize = 32;
 const HEARTBEATS_PER_TIMEOUT: u32 = 6;
 /// The link of a node's last process may outlive it by one timeout. One that lasts this many is a rival's.
 const DUPLICATE_TIMEOUTS: u32 = 3;
+/// Beyond this many packets that a slow link has not taken, Raft's are dropped. It sends them again.
+const BACKLOG_MAX: usize = 4096;
 const COMPLAINT_PERIOD: Duration = Duration::from_secs(30);
 
 pub(in crate::server) type Packets = flume::Sender<Packet>;
@@ -81,7 +83,7 @@ struct Exchange {
 struct OpenLink {
     serial: u64,
     peer: Hello,
-    packets: mpsc::UnboundedSender<Packet>,
+    packets: Packets,
 }
 
 pub(in crate::server) fn send_packets(peers: &mut Peers, network: &Packets) {
@@ -127,7 +129,9 @@ impl Network {
 impl Exchange {
     async fn sort_packets(self: Rc<Self>) {
         while let Ok(packet) = self.setup.packets.recv_async().await {
-            if let Some(link) = self.links.borrow().get(&packet.node).filter(|link| link.serial == packet.link) {
+            if let Some(link) = self.links.borrow().get(&packet.node).filter(|link| link.serial == packet.link)
+                && (!packet.is_expendable || link.packets.len() < BACKLOG_MAX)
+            {
                 // Its task tells everyone if the link has failed.
                 let _ = link.packets.send(packet);
             }
@@ -231,7 +235,7 @@ impl Exchange {
     async fn carry(&self, greeted: Greeted) {
         let Some((peer, stream)) = greeted else { return };
         let (node, serial) = (peer.replica.node(), self.links_made.replace(self.links_made.get() + 1));
-        let ((packets, mut to_send), (reader, writer)) = (mpsc::unbounded_channel(), tokio::io::split(stream));
+        let ((packets, to_send), (reader, writer)) = (flume::unbounded(), tokio::io::split(stream));
         self.cut(node);
         self.duplicate_since.set(None);
         self.links.borrow_mut().insert(node, OpenLink { serial, peer, packets });
@@ -241,7 +245,7 @@ impl Exchange {
         let is_current = || self.links.borrow().get(&node).is_some_and(|link| link.serial == serial);
         let deliver = |port, bytes| is_current().then(|| self.tell(port, PeerEvent::Packet(node, bytes))).unwrap_or(());
         let Err(error) = tokio::select! {
-            ended = framing::write(writer, &mut to_send, self.setup.timeout / HEARTBEATS_PER_TIMEOUT) => ended,
+            ended = framing::write(writer, &to_send, self.setup.timeout / HEARTBEATS_PER_TIMEOUT) => ended,
             ended = framing::read(reader, self.setup.timeout, deliver) => ended,
         };
         tracing::warn!(node, cause = %error, "lost the link with a peer");

@@ -1,17 +1,20 @@
 //! Reads a node's data folder at start-up.
 
-use anyhow::{Context, ensure};
+use std::sync::Arc;
 
+use anyhow::anyhow;
+use shardmq_shards::Placement;
+
+use super::rebuilding::{has_lost_journals, is_rebuild_due, rebuild_if_harmless};
 use crate::{
     admin::Definitions,
     broker::Inheritance,
     catalog::{Catalog, DEFAULT_VHOST, GUEST, Record},
     cluster::{Seed, Setup, Stored},
-    model::{ReplicaId, ShardId},
+    model::{NodeId, ReplicaId, ShardId},
     server::{ClusterConfig, Config, DataDir, recover, seed},
-    store::{CLUSTER, CatalogFile, Disk, StoreError},
+    store::{CATALOG, CLUSTER, CatalogFile, DAMAGED, Disk, StoreError},
 };
-use shardmq_shards::Placement;
 
 /// Each sync takes 4 KiB, so this is a few thousand changes.
 const JOURNAL_SIZE: u64 = 8 << 20;
@@ -24,37 +27,68 @@ pub(in crate::server) struct Opened {
 }
 
 impl Opened {
+    /// Damage that the other nodes can make good does not stop it.
     pub(in crate::server) fn read(
-        folder: &DataDir,
+        folder: &Arc<DataDir>,
         (config, cluster): (&Config, &ClusterConfig),
         definitions: Option<Definitions>,
         run: u64,
     ) -> anyhow::Result<Self> {
-        let (shard_count, path) = (config.shards.get(), folder.path().display());
-        folder
-            .create_folder(CLUSTER)
-            .and_then(|()| folder.sync_folder(""))
-            .with_context(|| format!("cannot write to {path}"))?;
-        let mut stored = Stored::read(folder, run, shard_count).map_err(|error| folder.explain(error))?;
+        let mut opened = match Self::read_whole(folder, config, cluster, run) {
+            Err(Fault::Store(error)) if error.is_damage() && rebuild_if_harmless(folder, cluster.peers.len() > 1)? => {
+                tracing::warn!(%error, "this node's replicas will be rebuilt from the others; see the folder {DAMAGED}");
+                Self::read_whole(folder, config, cluster, run)
+            }
+            opened => opened,
+        }
+        .map_err(|fault| match fault {
+            Fault::Store(error) => folder.explain(error),
+            Fault::OtherNode(owner) => anyhow!(
+                "{} is the data folder of node {owner}, and this is node {}\nhelp: check --node-id and --data-dir",
+                folder.path().display(),
+                cluster.node
+            ),
+        })?;
+        opened.setup.seed = plan_seed(&opened.catalog, definitions, config)?;
+        Ok(opened)
+    }
+
+    fn read_whole(folder: &DataDir, config: &Config, cluster: &ClusterConfig, run: u64) -> Result<Self, Fault> {
+        let shard_count = config.shards.get();
+        let mut stored =
+            if is_node_folder(folder) { Stored::read(folder, run, shard_count)? } else { Stored::default() };
         let (catalog, has_data) = match stored.catalog.take() {
             Some(catalog) => (catalog, false),
-            None => read_own(folder, cluster, run, shard_count).map_err(|error| folder.explain(error))?,
+            None => read_own(folder, cluster, run, shard_count)?,
         };
-        ensure!(
-            catalog.own_node() == cluster.node,
-            "{path} is the data folder of node {}, and this is node {}\nhelp: check --node-id and --data-dir",
-            catalog.own_node(),
-            cluster.node
-        );
-        let seed = plan_seed(&catalog, definitions, config)?;
-        let inheritances = recover(folder, &catalog, shard_count.into()).map_err(|error| folder.explain(error))?;
-        let (addresses, cluster_id) = (cluster.peers.clone(), rand::random());
+        if catalog.own_node() != cluster.node {
+            return Err(Fault::OtherNode(catalog.own_node()));
+        } else if is_rebuild_due(folder) {
+            return Err(StoreError::ReplicaDamaged("the last run found damage".into()).into());
+        } else if has_lost_journals(folder, &catalog)? {
+            return Err(StoreError::ReplicaDamaged("the journals are missing".into()).into());
+        }
+        let inheritances = recover(folder, &catalog, shard_count.into())?;
+        let created = folder.create_folder(CLUSTER).and_then(|()| folder.sync_folder(""));
+        created.map_err(|error| StoreError::Io { path: CLUSTER.into(), error })?;
+        let (addresses, cluster_id, seed) = (cluster.peers.clone(), rand::random(), Seed::default());
         let setup = Setup { addresses, shard_count, has_data, seed, cluster_id, journal_size: JOURNAL_SIZE };
         Ok(Self { catalog, stored, setup, inheritances })
     }
 }
 
-pub fn is_node_folder(folder: &DataDir) -> bool {
+enum Fault {
+    Store(StoreError),
+    OtherNode(NodeId),
+}
+
+impl From<StoreError> for Fault {
+    fn from(error: StoreError) -> Self {
+        Self::Store(error)
+    }
+}
+
+pub(super) fn is_node_folder(folder: &DataDir) -> bool {
     folder.path().join(CLUSTER).is_dir()
 }
 
@@ -72,6 +106,9 @@ fn read_own(
 ) -> Result<(Catalog, bool), StoreError> {
     let empty = Catalog::of_node(ReplicaId::new(cluster.node, rand::random()), run, shards);
     let mut own = empty.clone();
+    if !folder.path().join(CATALOG).exists() {
+        return Err(StoreError::CatalogDamaged("it is missing".into()));
+    }
     CatalogFile::inspect(folder.path(), &mut own)?;
     let is_from_first_start = |record: Record| match record {
         Record::Vhost(vhost) => vhost.name.as_short() == DEFAULT_VHOST,

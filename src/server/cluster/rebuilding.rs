@@ -1,0 +1,99 @@
+//! Gives up a damaged node's replicas, so that the other nodes rebuild them.
+//!
+//! The node gets a new replica id. Its groups then take it for a newcomer, which has no vote until it has caught up.
+//! What is given up is moved to the folder for damaged files, in case the other copies are damaged too.
+
+use std::{collections::BTreeSet, sync::Arc};
+
+use anyhow::Context;
+use shardmq_shards::Placement;
+
+use super::opening::{is_node_folder, read_node_catalog};
+use crate::{
+    catalog::{Catalog, Home},
+    cluster::Stored,
+    server::DataDir,
+    store::{self, CATALOG, CLUSTER, CatalogFile, DAMAGED, Disk, Findings, StoreError},
+};
+
+/// Exists from when a node knows that it is damaged until its rebuilding has begun.
+const NOTICE: &str = "rebuild";
+
+pub fn is_rebuild_due(folder: &DataDir) -> bool {
+    folder.path().join(NOTICE).exists()
+}
+
+/// For damage that the next start might not notice.
+pub fn order_rebuild(folder: &DataDir) -> Result<(), StoreError> {
+    let written = folder.create(NOTICE).and_then(|_| folder.sync_folder(""));
+    written.map_err(|error| StoreError::Io { path: NOTICE.into(), error })
+}
+
+/// Whether the node votes in a queue's group, and yet has no journal at all.
+pub(super) fn has_lost_journals(folder: &DataDir, catalog: &Catalog) -> Result<bool, StoreError> {
+    let votes =
+        catalog.cluster.iter().any(|it| it.homes().any(|home| home.is_founded && home.voters.contains(&it.own)));
+    Ok(votes && !store::has_journals(folder)?)
+}
+
+/// Returns false, with nothing changed, if messages might be lost of which no other node has a copy.
+pub(super) fn rebuild_if_harmless(folder: &Arc<DataDir>, has_peers: bool) -> anyhow::Result<bool> {
+    let findings = store::check(&**folder).map_err(|error| folder.explain(error))?;
+    let catalog = match read_node_catalog(folder) {
+        Err(error) if !error.is_damage() => return Err(folder.explain(error)),
+        read => read.ok().flatten().filter(|it| findings.queues.range(it.next_queue_id()..).next().is_none()),
+    };
+    let is_harmless = match catalog.as_ref().and_then(|catalog| catalog.cluster.as_ref()) {
+        Some(cluster) => {
+            let is_only_here = |home: &Home| match home.address.is_replicated() {
+                true => home.voters == [cluster.own],
+                false => home.address.is_durable() && !home.address.is_relayed(),
+            };
+            (findings.damaged.is_empty() && findings.missing.is_empty()) || !cluster.homes().any(is_only_here)
+        }
+        // Only the catalog could say that they are not the only copy, or that their queue is deleted.
+        None => {
+            has_peers
+                && findings.queues.is_subset(&findings.replicated)
+                && (is_node_folder(folder) || !findings.replicated.is_empty())
+        }
+    };
+    if is_harmless {
+        folder.create_folder(DAMAGED).context("cannot make a folder for the damaged files")?;
+        let repaired = order_rebuild(folder).and_then(|()| store::forget_clean_stop(&**folder)).and_then(|()| {
+            findings.damaged.iter().try_for_each(|damage| store::repair(&**folder, damage).map(drop))?;
+            give_up_replicas(folder, catalog.as_ref(), &findings)
+        });
+        repaired.map_err(|error| folder.explain(error))?;
+    }
+    Ok(is_harmless)
+}
+
+/// Call it once the damaged files are repaired. Without its `catalog` the folder is no longer a node's, and has only
+/// the messages of its classic queues.
+pub fn give_up_replicas(
+    folder: &Arc<DataDir>,
+    catalog: Option<&Catalog>,
+    findings: &Findings,
+) -> Result<(), StoreError> {
+    order_rebuild(folder)?;
+    match catalog.and_then(|catalog| catalog.cluster.as_ref()) {
+        // Nobody could rebuild anything.
+        Some(cluster) if cluster.roll.members.values().all(|it| it.replica.is_none_or(|it| it == cluster.own)) => {}
+        Some(cluster) => {
+            let shared = cluster.homes().filter(|home| home.address.is_replicated() && home.voters != [cluster.own]);
+            store::give_up_queues(&**folder, &shared.map(|home| home.address.id()).collect::<BTreeSet<_>>())?;
+            Stored::renew(folder.clone(), rand::random())?;
+        }
+        None => {
+            store::give_up_queues(&**folder, &findings.replicated)?;
+            if is_node_folder(folder) {
+                store::move_aside(&**folder, CLUSTER, |_| true)?;
+            }
+            store::move_aside(&**folder, "", |path| path == CATALOG)?;
+            CatalogFile::create(folder.path(), &Catalog::new(Placement::new(1)))?;
+        }
+    }
+    let removed = folder.remove(NOTICE).and_then(|()| folder.sync_folder(""));
+    removed.map_err(|error| StoreError::Io { path: NOTICE.into(), error })
+}

@@ -1,0 +1,43 @@
+//! Takes queues out of a stopped broker's files. The folder for damaged files must exist, and keeps what is taken.
+
+use std::collections::BTreeSet;
+
+use super::{
+    DAMAGED, Disk, SegmentId, StoreError,
+    check::{replace_journal, scan_intact, set_aside},
+    clean_stop::forget_clean_stop,
+    error::AtPath,
+    layout::{JOURNALS, SEGMENTS},
+    recovery::journal_paths,
+};
+
+pub fn give_up_queues(disk: &dyn Disk, queues: &BTreeSet<u64>) -> Result<(), StoreError> {
+    forget_clean_stop(disk)?;
+    for path in journal_paths(disk)? {
+        let (mut kept, mut is_concerned) = (Vec::new(), false);
+        scan_intact(disk, &path, |record| match record.queue() {
+            Some(queue) if queues.contains(&queue) => is_concerned = true,
+            Some(_) => record.encode(&mut kept),
+            None => {}
+        })?;
+        if is_concerned {
+            set_aside(disk, &path)?;
+            replace_journal(disk, &path, kept)?;
+        }
+    }
+    disk.sync_folder(JOURNALS).at(JOURNALS)?;
+    move_aside(disk, SEGMENTS, |path| SegmentId::of(path).is_some_and(|id| queues.contains(&id.queue)))
+}
+
+/// Unlike a copy, this takes no room, however long the backlog.
+pub fn move_aside(disk: &dyn Disk, folder: &str, is_concerned: impl Fn(&str) -> bool) -> Result<(), StoreError> {
+    let first = disk.list(DAMAGED).at(DAMAGED)?.len() + 1;
+    for (path, number) in disk.list(folder).at(folder)?.iter().filter(|path| is_concerned(path)).zip(first..) {
+        disk.rename(path, &format!("{DAMAGED}/{number}-{}", path.rsplit('/').next().unwrap_or(path))).at(path)?;
+    }
+    [DAMAGED, folder].into_iter().try_for_each(|folder| disk.sync_folder(folder).at(folder))
+}
+
+pub fn has_journals(disk: &dyn Disk) -> Result<bool, StoreError> {
+    Ok(journal_paths(disk)?.next().is_some())
+}
