@@ -17,6 +17,9 @@ impl Queue {
             self.lanes.numbered(number).recover(lane, store);
         }
         self.may_expire |= self.lanes.ready() > 0;
+        if self.address.is_replicated() {
+            self.follow();
+        }
     }
 
     pub fn evictable(&self, now: Timestamp, store: &Store) -> impl Iterator<Item = Evictable> {

@@ -42,6 +42,11 @@ impl Group {
         members
     }
 
+    /// Only a leader can tell.
+    pub fn has_log(&self, member: ReplicaId) -> bool {
+        self.node.raft.prs().get(member.0).is_some_and(|progress| progress.matched > 0)
+    }
+
     /// How many committed entries the member is not known to have. Only a leader can tell.
     pub fn lag_of(&self, member: ReplicaId) -> u64 {
         let matched = self.node.raft.prs().get(member.0).map_or(0, |progress| progress.matched);

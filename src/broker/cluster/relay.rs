@@ -147,10 +147,13 @@ impl Relay {
     pub(super) fn receive(&mut self, item: ToRelay, context: &mut Context<'_>) {
         match item {
             ToRelay::Opened(taken) => self.open(taken, context),
-            ToRelay::Closed { leader, is_gone } => {
+            ToRelay::Closed { is_gone: true, .. } => {
+                self.lending.forget_tie(context);
+                self.answer_as_gone(context);
+            }
+            ToRelay::Closed { leader, .. } => {
                 self.break_tie(context);
                 self.likely_leader = leader;
-                self.state = if is_gone { State::Gone } else { self.state };
             }
             ToRelay::Refused(number) => {
                 let index = self.unconfirmed.binary_search_by_key(&number, |published| published.number);

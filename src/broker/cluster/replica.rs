@@ -23,6 +23,7 @@ use crate::{
 
 /// A node that has come back gets the lead of its queues again after this long, so that one which flaps does not.
 const REBALANCE_DELAY: Duration = Duration::from_secs(30);
+const FIRST_ELECTION_STEPS: u32 = 16;
 const HANDOVER_RETRY_DELAY: Duration = Duration::from_secs(2);
 
 type Senders = BTreeMap<NodeId, Taken>;
@@ -103,10 +104,11 @@ impl Replica {
             && !self.group.is_handing_over()
     }
 
-    pub(super) fn found_if_due(&mut self, home: &Home, cluster: &Cluster, store: &mut Store) {
+    pub(super) fn found_if_due(&mut self, cluster: &Cluster, store: &mut Store) {
+        let Some(home) = cluster.home(self.address.id()).filter(|_| self.group.is_blank()) else { return };
         // Nobody could rebuild a sole voter.
         let may_found = !home.is_founded || home.voters.len() == 1;
-        if self.group.is_blank() && cluster.has_joined() && may_found && home.voters.contains(&cluster.own) {
+        if cluster.has_joined() && may_found && home.voters.contains(&cluster.own) {
             self.group.found(&home.voters, Bytes::new(), store);
         }
     }
@@ -118,7 +120,9 @@ impl Replica {
         let place = |node| home.nodes.iter().position(|it| *it == node).unwrap_or(usize::MAX);
         let rank = |node: NodeId| (!cluster.is_active(node), place(node), node);
         let rivals = self.group.voters().into_iter().filter(|voter| peers.reaches(*voter));
-        Ambition::After(rivals.filter(|rival| rank(rival.node()) < rank(cluster.own.node())).count() as u32)
+        let ahead = rivals.filter(|rival| rank(rival.node()) < rank(cluster.own.node())).count() as u32;
+        // A new queue is in no hurry, and should begin where the catalog has placed it.
+        Ambition::After(if home.is_founded { ahead } else { FIRST_ELECTION_STEPS * ahead })
     }
 
     /// Returns whether its reign has begun.

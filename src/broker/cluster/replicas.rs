@@ -28,6 +28,7 @@ pub struct ReplicaReport {
 pub struct MemberReport {
     pub replica: ReplicaId,
     pub is_voter: bool,
+    /// It is within reach, and has a log to vote with.
     pub is_online: bool,
     /// In entries of the log.
     pub lag: u64,
@@ -64,7 +65,7 @@ impl Clustered {
         let members = group.members().into_iter().filter(|_| group.is_leader()).map(|replica| MemberReport {
             replica,
             is_voter: group.voters().contains(&replica),
-            is_online: replica == group.own() || self.courier.peers.reaches(replica),
+            is_online: replica == group.own() || (self.courier.peers.reaches(replica) && group.has_log(replica)),
             lag: group.lag_of(replica),
         });
         let (leader, members) = (group.leader().map(ReplicaId::node), members.collect());
@@ -85,7 +86,9 @@ impl Clustered {
             self.recover(address, &mut RecoveredQueue::default(), site.context.store);
         }
         self.to_tend.insert(queue);
-        self.replicas.get_mut(&queue).map(Box::as_mut)
+        let replica = self.replicas.get_mut(&queue)?;
+        replica.found_if_due(cluster_of(site.context.catalog), site.context.store);
+        Some(replica)
     }
 
     pub(super) fn drop_replica(&mut self, queue: u64) {
@@ -120,7 +123,6 @@ impl Clustered {
         let Some(home) = cluster.home(queue) else { return store.proposals.take(queue).map(drop) };
         replica.group.synced(self.synced);
         replica.apply_chunks(self.synced, home.key, site.table.stored(address)?, &mut self.courier, store);
-        replica.found_if_due(home, cluster, store);
         loop {
             let (replica, peers) = (self.replicas.get_mut(&queue)?, &self.courier.peers);
             // First, so that nothing else takes the index that deferred work waits for.
