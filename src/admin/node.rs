@@ -2,10 +2,13 @@
 
 use std::{net::SocketAddr, path::PathBuf};
 
+use serde::{Deserialize, Serialize};
+
 use crate::model::{Histogram, Timestamp};
 
 /// What is settled at start-up.
 pub struct Node {
+    /// Unless it is in a cluster, which names its members.
     pub name: String,
     pub started_at: Timestamp,
     /// Each shard's.
@@ -24,12 +27,19 @@ pub struct Port {
 }
 
 /// What the process has now.
+#[derive(Serialize, Deserialize)]
 pub struct Usage {
     pub memory: u64,
     pub open_files: u64,
     pub open_files_max: u64,
     pub takes_connections: bool,
     pub disk_free: u64,
+}
+
+impl Node {
+    pub(super) fn http_addresses(&self) -> Vec<SocketAddr> {
+        self.ports.iter().filter(|port| port.protocol.starts_with("http")).map(|port| port.address).collect()
+    }
 }
 
 /// Microseconds to write and sync a journal.

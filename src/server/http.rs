@@ -3,7 +3,10 @@
 use std::{
     io,
     net::TcpListener,
-    sync::{Arc, Mutex},
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicU8, Ordering::Relaxed},
+    },
     thread::{self, JoinHandle},
     time::Duration,
 };
@@ -29,12 +32,16 @@ use tokio::{
 use tokio_rustls::TlsAcceptor;
 use tower_http::normalize_path::NormalizePath;
 
-use super::{Certificates, Clock, DataDir, Door, Envelope, catalog_writer, host, send_batches};
+use super::{
+    Certificates, Clock, DataDir, Door, Envelope, catalog_writer,
+    cluster::{Packets, send_packets},
+    host, send_batches,
+};
 use crate::{
     admin::{self, Node, Operator, Peer, SyncTimes, Usage, Visit, Wiring},
     catalog::Catalog,
-    mail::Outbox,
-    model::{ShardId, Timestamp},
+    mail::{Outbox, Peers},
+    model::{NodeId, ShardId, Timestamp},
 };
 
 const NICENESS: i32 = 5;
@@ -59,9 +66,9 @@ pub(super) struct Lines {
     pub(super) sync_times: Vec<Arc<Mutex<SyncTimes>>>,
     pub(super) door: Arc<Door>,
     pub(super) certificates: Option<Arc<Certificates>>,
-    pub(super) network: super::cluster::Packets,
+    pub(super) network: Packets,
     /// The node that leads the catalog's group, or 0.
-    pub(super) catalog_leader: Arc<std::sync::atomic::AtomicU8>,
+    pub(super) catalog_leader: Arc<AtomicU8>,
 }
 
 impl Http {
@@ -94,8 +101,10 @@ impl Http {
             }
             runtime.spawn(async move {
                 while let Ok(envelope) = mail.recv_async().await {
-                    if let Envelope::Batch(batch) = envelope {
-                        operator.receive(*batch);
+                    match envelope {
+                        Envelope::Batch(batch) => operator.receive(*batch),
+                        Envelope::Peer(event) => operator.hear(event),
+                        _ => {}
                     }
                 }
             });
@@ -181,6 +190,14 @@ impl Wiring for Lines {
     fn send(&self, outbox: &mut Outbox) {
         send_batches(outbox, &self.mesh);
         catalog_writer::send_requests(outbox, &self.catalog_requests);
+    }
+
+    fn send_packets(&self, peers: &mut Peers) {
+        send_packets(peers, &self.network);
+    }
+
+    fn catalog_leader(&self) -> Option<NodeId> {
+        Some(self.catalog_leader.load(Relaxed)).filter(|node| *node != 0)
     }
 
     fn visit(&self, shard: ShardId, visit: Visit) {

@@ -143,7 +143,11 @@ pub(super) async fn log_out(call: Call) -> Answer {
 }
 
 pub(super) async fn whoami(call: Call) -> Answer {
-    found(json!({ "name": call.user.name.to_string(), "tags": call.user.tags, "is_internal_user": true }))
+    let mut user = json!({ "name": call.user.name.to_string(), "tags": call.user.tags, "is_internal_user": true });
+    if call.catalog.cluster.is_some() {
+        user["cluster_node"] = call.operator.own_name().into();
+    }
+    found(user)
 }
 
 fn credentials(headers: &HeaderMap) -> Option<(&str, &str)> {

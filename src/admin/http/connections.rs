@@ -16,6 +16,7 @@ use crate::{
         Operator,
         json::{joined, of_table},
     },
+    amqp::ReplyCode,
     catalog::QueueEntry,
     session::{ChannelReport, ConsumerReport, SessionReport},
 };
@@ -41,14 +42,17 @@ pub(super) async fn close(call: Call) -> Answer {
     let reason = reason.unwrap_or_else(|| "Closed via management plugin".into());
     for SessionReport { id, endpoints, .. } in sessions(&call, Role::Administrator).await? {
         tracing::info!(peer = %endpoints.peer, by = ?call.user.name, reason, "closing connection");
-        call.operator.close(id, reason.as_str().into()).await;
+        if !call.operator.close(id, reason.as_str().into()).await {
+            let node = call.operator.name_of(id.node());
+            return Err(ReplyCode::InternalError.because(format_args!("node {node} does not answer")).into());
+        }
     }
     done()
 }
 
 pub(super) async fn channels(call: Call) -> Answer {
-    let (sessions, node) = (sessions(&call, Role::Monitoring).await?, &call.operator.node.name);
-    call.list(channels_of(&sessions).map(|(session, it)| channel(session, it, node)).collect()).await
+    let sessions = sessions(&call, Role::Monitoring).await?;
+    call.list(channels_of(&sessions).map(|(session, it)| channel(session, it, &call.operator)).collect()).await
 }
 
 pub(super) async fn show_channel(call: Call) -> Answer {
@@ -58,7 +62,7 @@ pub(super) async fn show_channel(call: Call) -> Answer {
     let consumers =
         consumers_among(&call, &sessions, |own, it, _| own.id == session.id && it.number == report.number).await;
     let details = json!({ "consumer_details": consumers, "deliveries": [], "publishes": [] });
-    call.show(Some(joined(channel(session, report, &call.operator.node.name), details)))
+    call.show(Some(joined(channel(session, report, &call.operator), details)))
 }
 
 pub(super) async fn consumers(call: Call) -> Answer {
@@ -88,7 +92,7 @@ pub(super) async fn consumers_among(
     }
     let has_one_active = |queue: &&QueueEntry| queue.rules.settings.single_active_consumer;
     let reports = call.operator.queues(wanted.iter().map(|it| it.3).filter(has_one_active).collect()).await;
-    let active: std::collections::HashSet<_> = reports.into_iter().filter_map(|(_, report)| report.active).collect();
+    let active: std::collections::HashSet<_> = reports.into_iter().filter_map(|queue| queue.report.active).collect();
     let rows = wanted.into_iter().map(|(session, channel, consumer, queue)| {
         let status = match has_one_active(&queue) {
             false => "up",
@@ -99,7 +103,7 @@ pub(super) async fn consumers_among(
             "name": channel_name(session, channel),
             "number": channel.number,
             "connection_name": name(session),
-            "node": call.operator.node.name,
+            "node": call.operator.name_of(session.id.node()),
             "user": session.user.to_string(),
         });
         json!({
@@ -158,9 +162,9 @@ pub(super) fn connection_details(session: &SessionReport) -> Json {
 }
 
 /// What a connection and its channels both say.
-fn common(session: &SessionReport, node: &str) -> Json {
+fn common(session: &SessionReport, operator: &Operator) -> Json {
     let own = json!({
-        "node": node,
+        "node": operator.name_of(session.id.node()),
         "vhost": session.vhost.to_string(),
         "user": session.user.to_string(),
         "user_who_performed_action": session.user.to_string(),
@@ -206,7 +210,7 @@ impl Row for ConnectionRow {
             own["user_provided_name"] = json!(name);
         }
         let traffic = figures::flows(figures::OF_SOCKETS, &session.flows);
-        [connection_details(session), common(session, &operator.node.name), traffic].into_iter().fold(own, joined)
+        [connection_details(session), common(session, operator), traffic].into_iter().fold(own, joined)
     }
 
     fn field(&self, path: &str) -> Json {
@@ -218,7 +222,7 @@ impl Row for ConnectionRow {
     }
 }
 
-fn channel(session: &SessionReport, channel: &ChannelReport, node: &str) -> Json {
+fn channel(session: &SessionReport, channel: &ChannelReport, operator: &Operator) -> Json {
     let own = json!({
         "name": channel_name(session, channel),
         "number": channel.number,
@@ -236,5 +240,5 @@ fn channel(session: &SessionReport, channel: &ChannelReport, node: &str) -> Json
         "cached_segments": 0,
         "pending_raft_commands": 0,
     });
-    joined(own, common(session, node))
+    joined(own, common(session, operator))
 }

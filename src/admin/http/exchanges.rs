@@ -120,8 +120,8 @@ fn step(step: &Step<'_>, vhost: &Vhost, routing: &Routing<'_>) -> Json {
 }
 
 async fn rows(call: &Call, vhost: &Vhost, exchanges: Vec<Option<&Exchange>>) -> Vec<Json> {
-    let ids: Vec<_> = exchanges.iter().map(|exchange| exchange.map_or(0, |exchange| exchange.id)).collect();
-    let readings = call.operator.exchange_flows(vhost, &ids).await;
+    let names = Vec::from_iter(exchanges.iter().map(|it| it.map(|it| it.spec.name.clone()).unwrap_or_default()));
+    let readings = call.operator.exchange_flows(vhost, &names).await;
     let rows = exchanges.into_iter().zip(readings).map(|(exchange, flows)| {
         let mut row = export::exchange(&spec_of(exchange, vhost));
         row["message_stats"] = figures::flows(figures::OF_EXCHANGES, &flows);

@@ -3,12 +3,11 @@
 use serde_json::{Value as Json, json};
 
 use crate::{
-    catalog::QueueEntry,
+    admin::operator::QueueStatus,
     model::{
         Flow::{self, *},
         Reading,
     },
-    queue::QueueReport,
 };
 
 pub(super) type Figures = [(&'static str, &'static [Flow])];
@@ -41,8 +40,9 @@ pub(super) fn levels<'a>(figures: impl IntoIterator<Item = (&'a str, u64)>) -> J
     figures.into_iter().flat_map(|(name, figure)| with_rate(name, figure, 0.0)).collect()
 }
 
-pub(super) fn depths<'a>(queues: impl IntoIterator<Item = &'a (QueueEntry, QueueReport)>) -> Json {
-    let (ready, unacked) = queues.into_iter().fold((0, 0), |sum, (_, it)| (sum.0 + it.ready, sum.1 + it.unacked));
+pub(super) fn depths<'a>(queues: impl IntoIterator<Item = &'a QueueStatus>) -> Json {
+    let (ready, unacked) =
+        queues.into_iter().map(|queue| &queue.report).fold((0, 0), |sum, it| (sum.0 + it.ready, sum.1 + it.unacked));
     levels([("messages", ready + unacked), ("messages_ready", ready), ("messages_unacknowledged", unacked)])
 }
 

@@ -5,8 +5,12 @@ use std::time::Duration;
 use axum::{http::StatusCode, response::IntoResponse};
 use serde_json::{Value as Json, json};
 
-use super::{Answer, Call, Refusal, call::found};
-use crate::{admin::json::joined, model::parse_duration};
+use super::{Answer, Call, Refusal, auth::Role, call::found};
+use crate::{
+    admin::json::joined,
+    catalog::{Standing, Vhost},
+    model::parse_duration,
+};
 
 const ANSWER_TIME_MAX: Duration = Duration::from_secs(5);
 
@@ -21,10 +25,26 @@ pub(super) async fn aliveness(call: Call) -> Answer {
 }
 
 pub(super) async fn named_node(call: Call) -> Answer {
-    if call.part("name") != Some(&call.operator.node.name) {
-        return Err(Refusal::not_found());
+    let node = call.named_node()?;
+    if node == call.catalog.own_node() {
+        return shards_answer(call).await;
     }
-    shards_answer(call).await
+    let answers = call.operator.node_reports().await.contains_key(&node);
+    verdict((!answers).then_some("the node does not answer"), json!({}))
+}
+
+pub(super) async fn in_service(call: Call) -> Answer {
+    match why_out_of_service(&call) {
+        None => shards_answer(call).await,
+        failure => verdict(failure, json!({})),
+    }
+}
+
+pub(super) async fn ready(call: Call) -> Answer {
+    match why_out_of_service(&call) {
+        None => has_room(call).await,
+        failure => verdict(failure, json!({})),
+    }
 }
 
 pub(super) async fn has_room(call: Call) -> Answer {
@@ -35,13 +55,39 @@ pub(super) async fn has_room(call: Call) -> Answer {
 }
 
 pub(super) async fn alarms(call: Call) -> Answer {
-    let alarm = call.operator.alarm().await;
-    let alarms = alarm.map(|_| json!({ "alarms": [{ "node": call.operator.node.name, "resource": "disk" }] }));
-    verdict(alarm, alarms.unwrap_or_default())
+    let Some(alarm) = call.operator.alarm().await else { return verdict(None, json!({})) };
+    let nodes = call.operator.node_reports().await.into_iter().filter(|(_, report)| report.has_alarm);
+    verdict(Some(alarm), disk_alarms(nodes.map(|(node, _)| call.operator.name_of(node))))
 }
 
-pub(super) async fn quorum(_: Call) -> Answer {
-    verdict(None, json!({ "reason": "single node cluster" }))
+pub(super) async fn local_alarms(call: Call) -> Answer {
+    let alarm = call.operator.own_alarm().await;
+    verdict(alarm, alarm.map(|_| disk_alarms([call.operator.own_name()])).unwrap_or_default())
+}
+
+/// Fails if stopping this node would leave a quorum queue or the catalog without a majority.
+pub(super) async fn quorum(call: Call) -> Answer {
+    let Some(cluster) = call.catalog.cluster.as_ref().filter(|cluster| cluster.roll.members.len() > 1) else {
+        return verdict(None, json!({ "reason": "single node cluster" }));
+    };
+    let replicated = call.catalog.vhosts().flat_map(Vhost::queues).filter(|queue| queue.address.is_replicated());
+    let (own, mut critical) = (cluster.own.node(), call.operator.queues(replicated.collect()).await);
+    critical.retain(|queue| queue.depends_on(own));
+    let reason = match critical.is_empty() {
+        false => "There are quorum queues that would lose their quorum if the target node is shut down",
+        true if call.operator.has_majority(cluster, Some(own)) => return verdict(None, json!({})),
+        true => "The catalog would have no majority if the target node is shut down",
+    };
+    let may_see = |vhost| call.has_role(Role::Monitoring) || call.catalog.vhost(vhost).is_ok_and(|it| call.may_see(it));
+    let queues = critical.iter().map(|queue| &queue.entry.spec).filter(|spec| may_see(&spec.vhost)).map(|spec| {
+        json!({
+            "name": spec.name.to_string(),
+            "virtual_host": spec.vhost.to_string(),
+            "readable_name": spec.resource().to_string(),
+            "type": "quorum",
+        })
+    });
+    verdict(Some(reason), json!({ "queues": queues.collect::<Json>() }))
 }
 
 pub(super) async fn port(call: Call) -> Answer {
@@ -74,6 +120,20 @@ pub(super) async fn certificate(call: Call) -> Answer {
     let wiring = &call.operator.wiring;
     let expires = wiring.certificate_expiry().is_some_and(|expiry| expiry <= wiring.now() + period);
     verdict(expires.then_some("Certificates expiring"), json!({}))
+}
+
+fn why_out_of_service(call: &Call) -> Option<&'static str> {
+    let cluster = call.catalog.cluster.as_ref()?;
+    match cluster.member(cluster.own.node()).filter(|_| cluster.has_joined()).map(|member| member.standing) {
+        None => Some("this node has not joined its cluster"),
+        Some(Standing::Active) => None,
+        Some(Standing::Drained) => Some("this node is drained"),
+        Some(Standing::Leaving) => Some("this node is being removed"),
+    }
+}
+
+fn disk_alarms(nodes: impl IntoIterator<Item = String>) -> Json {
+    json!({ "alarms": nodes.into_iter().map(|node| json!({ "node": node, "resource": "disk" })).collect::<Json>() })
 }
 
 fn verdict(failure: Option<&str>, details: Json) -> Answer {

@@ -89,6 +89,9 @@ pub(super) async fn publish(call: Call) -> Answer {
     call.operator.traffic().body_sizes.record(body.len() as u64);
     match desk.confirm().await.is_empty() {
         true => found(json!({ "routed": !queues.is_empty() })),
+        false if queues.iter().any(|queue| queue.is_relayed()) => {
+            Err(Refusal::bad_request("Unable to publish message: a queue is full or out of reach"))
+        }
         false => Err(Refusal::bad_request("Unable to publish message: a full queue refused it")),
     }
 }
@@ -141,7 +144,12 @@ pub(super) async fn get(call: Call) -> Answer {
             let (mut desk, mut messages, mut positions, mut size) = (operator.desk(), Vec::new(), Vec::new(), 0);
             let question = || Question::Get { no_ack: outcome == Outcome::Taken };
             while messages.len() < count as usize && size < GOT_SIZE_MAX && !answer.is_closed() {
-                let Ok((mut got, remaining)) = desk.fetch(&queue, question()).await else { break };
+                let (mut got, remaining) = match desk.fetch(&queue, question()).await {
+                    Ok(fetched) => fetched,
+                    // A queue that is out of reach must not pass for an empty one.
+                    Err(error) if messages.is_empty() => return drop(answer.send(Err(error))),
+                    Err(_) => break,
+                };
                 let Some(got) = got.pop() else { break };
                 size += got.message.view().size();
                 positions.push(got.position);

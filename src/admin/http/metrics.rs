@@ -1,4 +1,6 @@
 //! Metrics for Prometheus: those that RabbitMQ's dashboards read, each queue's depth, and each shard's load.
+//!
+//! A node tells only of itself and asks no other, so that sums over a cluster's nodes count everything once.
 
 use axum::{http::header, response::IntoResponse};
 use prometheus::{
@@ -8,8 +10,9 @@ use prometheus::{
 
 use super::{Answer, Call, call::off_thread, figures::DELIVERIES};
 use crate::{
-    admin::operator::{ShardReport, Totals},
-    catalog::{QueueEntry, Vhost},
+    admin::operator::{QueueStatus, ShardReport, Totals},
+    broker::ReplicaReport,
+    catalog::{Cluster, Vhost},
     model::{
         Flow::{self, *},
         Histogram,
@@ -42,16 +45,17 @@ struct Page(String);
 
 pub(super) async fn scrape(call: Call) -> Answer {
     let operator = &call.operator;
-    let queues = operator.queues(call.catalog.vhosts().flat_map(Vhost::queues).collect()).await;
+    let queues = operator.own_queues(call.catalog.vhosts().flat_map(Vhost::queues).collect()).await;
     let (sessions, totals, shards) =
-        (operator.sessions().await, operator.totals().await, operator.shard_reports().await);
-    let is_blocked = operator.alarm().await.is_some();
+        (operator.own_sessions().await, operator.own_totals().await, operator.shard_reports().await);
+    let (is_blocked, replicas) = (operator.own_alarm().await.is_some(), operator.own_replicas().await);
     let page = off_thread(move || {
         let mut page = Page::default();
         page.add_node(&call, is_blocked);
         page.add_clients(&sessions, &totals);
         page.add_queues(&call, &queues, &totals);
         page.add_shards(&shards);
+        call.catalog.cluster.iter().for_each(|cluster| page.add_cluster(&call, cluster, &queues, &replicas));
         page.0
     });
     Ok(([(header::CONTENT_TYPE, TEXT_FORMAT)], page.await).into_response())
@@ -62,7 +66,7 @@ impl Page {
         let (node, usage) = (&call.operator.node, call.operator.wiring.usage());
         let identity = vec![
             ("rabbitmq_cluster", call.cluster_name()),
-            ("rabbitmq_node", node.name.clone()),
+            ("rabbitmq_node", call.operator.own_name()),
             ("rabbitmq_endpoint", "aggregated".into()),
         ];
         self.series("rabbitmq_identity_info", "The node's names", [(identity, 1.0)]);
@@ -118,7 +122,7 @@ impl Page {
         );
     }
 
-    fn add_queues(&mut self, call: &Call, queues: &[(QueueEntry, QueueReport)], totals: &Totals) {
+    fn add_queues(&mut self, call: &Call, queues: &[QueueStatus], totals: &Totals) {
         self.figure("queues", "Queues", queues.len() as u64);
         self.figure("queues_declared_total", "Declarations of queues", totals.churn.queues_declared);
         self.figure("queues_created_total", "Queues created", call.catalog.queues_created);
@@ -131,9 +135,12 @@ impl Page {
             ("consumers", "Consumers of queues", |queue| queue.consumers.into()),
         ];
         for (name, help, read) in figures {
-            self.figure(&format!("queue_{name}"), help, queues.iter().map(|(_, report)| read(report)).sum());
-            let each = queues.iter().map(|(QueueEntry { spec, .. }, report)| {
-                (vec![("vhost", spec.vhost.to_string()), ("queue", spec.name.to_string())], read(report) as f64)
+            self.figure(&format!("queue_{name}"), help, queues.iter().map(|queue| read(&queue.report)).sum());
+            let each = queues.iter().map(|QueueStatus { entry, report, .. }| {
+                (
+                    vec![("vhost", entry.spec.vhost.to_string()), ("queue", entry.spec.name.to_string())],
+                    read(report) as f64,
+                )
             });
             self.series(&format!("rabbitmq_detailed_queue_{name}"), help, each);
         }
@@ -151,6 +158,34 @@ impl Page {
         self.histograms("shardmq_shard_batch_messages", "Messages in each batch", 1.0, sizes);
         let syncs = each().map(|(labels, shard)| (labels, shard.sync_times));
         self.histograms("shardmq_shard_sync_seconds", "Time to write and sync the journal", 1e6, syncs);
+    }
+
+    fn add_cluster(&mut self, call: &Call, cluster: &Cluster, queues: &[QueueStatus], replicas: &[ReplicaReport]) {
+        let operator = &call.operator;
+        let led = || queues.iter().filter(|queue| queue.has_leader());
+        let members = || cluster.roll.members.keys().map(|node| (vec![("member", operator.name_of(*node))], *node));
+        let links = members().map(|(labels, node)| (labels, operator.reaches(node).into()));
+        self.series("shardmq_cluster_member_up", "1 while this node reaches the member", links);
+        let lags = members().map(|(labels, node)| {
+            let own = led().flat_map(|queue| &queue.replicas).filter(|replica| replica.node == node);
+            (labels, own.filter_map(|replica| replica.lag).max().unwrap_or(0) as f64)
+        });
+        self.series("shardmq_cluster_member_lag_entries", "The member's greatest lag in the queues led here", lags);
+
+        let leads_catalog = operator.wiring.catalog_leader() == Some(cluster.own.node());
+        let leaderless = replicas.iter().filter(|replica| replica.leader.is_none()).count();
+        let short = led().filter(|queue| queue.lacks_replicas()).count();
+        for (name, help, figure) in [
+            ("majority", "1 while this node reaches a majority", operator.has_majority(cluster, None).into()),
+            ("in_service", "1 once this node has joined, unless it is drained", call.catalog.takes_clients().into()),
+            ("catalog_leader", "1 while this node leads the catalog", leads_catalog.into()),
+            ("leaders", "Quorum queues that this node leads", led().count()),
+            ("replicas", "Quorum queues with a replica on this node", replicas.len()),
+            ("leaderless_replicas", "Replicas on this node that know of no leader", leaderless),
+            ("under_replicated_queues", "Quorum queues led here with a replica missing", short),
+        ] {
+            self.series(&format!("shardmq_cluster_{name}"), help, [(Labels::new(), figure as f64)]);
+        }
     }
 
     fn figure(&mut self, name: &str, help: &str, figure: u64) {

@@ -3,6 +3,7 @@
 mod auth;
 mod bindings;
 mod call;
+mod cluster;
 mod connections;
 mod console;
 mod definitions;

@@ -1,9 +1,13 @@
-//! The node, and its shards.
+//! The nodes, and this one's shards.
 
 use serde_json::{Value as Json, json};
 
-use super::{Answer, Call, figures, overview};
-use crate::{admin::json::joined, catalog::Vhost};
+use super::{Answer, Call, Refusal, figures, overview};
+use crate::{
+    admin::{json::joined, operator::NodeReport},
+    catalog::Vhost,
+    model::NodeId,
+};
 
 /// They describe Erlang's machine and RabbitMQ's stores, and are 0 here.
 const FOREIGN_FIGURES: [&str; 21] = [
@@ -31,19 +35,21 @@ const FOREIGN_FIGURES: [&str; 21] = [
 ];
 
 pub(super) async fn list(call: Call) -> Answer {
-    call.list(vec![node(&call).await]).await
+    let reports = call.operator.node_reports().await;
+    call.list(call.operator.members().into_iter().map(|id| node(&call, id, reports.get(&id))).collect()).await
 }
 
 pub(super) async fn show(call: Call) -> Answer {
-    call.show(Some(node(&call).await).filter(|_| call.part("name") == Some(&call.operator.node.name)))
+    let id = call.named_node()?;
+    call.show(Some(node(&call, id, call.operator.node_reports().await.get(&id))))
 }
 
 pub(super) async fn shards(call: Call) -> Answer {
     let operator = &call.operator;
-    let queues = operator.queues(call.catalog.vhosts().flat_map(Vhost::queues).collect()).await;
-    let (sessions, totals) = (operator.sessions().await, operator.totals().await);
+    let queues = operator.own_queues(call.catalog.vhosts().flat_map(Vhost::queues).collect()).await;
+    let (sessions, totals) = (operator.own_sessions().await, operator.own_totals().await);
     let rows = operator.shard_reports().await.into_iter().zip(&totals.by_shard).map(|(shard, flows)| {
-        let own: Vec<_> = queues.iter().filter(|(queue, _)| queue.address.shard() == shard.id).collect();
+        let own: Vec<_> = queues.iter().filter(|queue| queue.shard == Some(shard.id)).collect();
         let row = json!({
             "id": shard.id,
             "cpu": operator.node.cpus[usize::from(shard.id)],
@@ -51,8 +57,8 @@ pub(super) async fn shards(call: Call) -> Answer {
             "busy_seconds": shard.busy_time.as_secs_f64(),
             "queues": own.len(),
             "connections": sessions.iter().filter(|session| session.shard == shard.id).count(),
-            "consumers": own.iter().map(|(_, queue)| u64::from(queue.consumers)).sum::<u64>(),
-            "memory": own.iter().map(|(_, queue)| queue.memory).sum::<u64>(),
+            "consumers": own.iter().map(|queue| u64::from(queue.report.consumers)).sum::<u64>(),
+            "memory": own.iter().map(|queue| queue.report.memory).sum::<u64>(),
             "message_stats": figures::flows(figures::OF_CLIENTS, flows),
             "batches": shard.load.batch_sizes.count(),
             "batched_messages": shard.load.batch_sizes.sum,
@@ -65,27 +71,37 @@ pub(super) async fn shards(call: Call) -> Answer {
     call.list(rows.collect()).await
 }
 
-async fn node(call: &Call) -> Json {
-    let (operator, node) = (&call.operator, &call.operator.node);
-    let (usage, totals) = (operator.wiring.usage(), operator.totals().await);
-    let syncs = operator.shards().map(|shard| operator.wiring.sync_times(shard).count()).sum();
-    let own = json!({
-        "name": node.name,
+impl Call {
+    /// The node with the path's name.
+    pub(super) fn named_node(&self) -> Result<NodeId, Refusal> {
+        let mut members = self.operator.members().into_iter();
+        members.find(|id| self.part("name") == Some(&self.operator.name_of(*id))).ok_or_else(Refusal::not_found)
+    }
+}
+
+/// As in RabbitMQ, a node that does not answer has no figures.
+fn node(call: &Call, id: NodeId, report: Option<&NodeReport>) -> Json {
+    let name = call.operator.name_of(id);
+    let identity = json!({
+        "name": name,
         "type": "disc",
-        "running": true,
-        "being_drained": false,
-        "os_pid": std::process::id().to_string(),
-        "uptime": operator.wiring.now().since(node.started_at).as_millis() as u64,
-        "processors": node.cpus.len(),
-        "db_dir": node.data_dir.to_string_lossy(),
+        "running": report.is_some(),
+        "being_drained": call.catalog.cluster.as_ref().is_some_and(|cluster| !cluster.is_active(id)),
+    });
+    let Some(node @ NodeReport { usage, .. }) = report else { return identity };
+    let own = json!({
+        "os_pid": node.process.to_string(),
+        "uptime": node.uptime.as_millis() as u64,
+        "processors": node.shard_count,
+        "db_dir": node.data_dir,
         "fd_total": usage.open_files_max,
         "mem_limit": node.memory_limit,
         "mem_alarm": false,
         "mem_calculation_strategy": "rss",
         "disk_free_limit": node.disk_free_min,
-        "disk_free_alarm": operator.alarm().await.is_some(),
+        "disk_free_alarm": node.has_alarm,
         "auth_mechanisms": (["PLAIN", "AMQPLAIN", "EXTERNAL"].map(|name| json!({ "name": name, "description": "", "enabled": true }))),
-        "contexts": overview::contexts(node),
+        "contexts": overview::contexts(&name, &node.http_addresses),
     });
     let foreign = json!({
         "applications": [], "cluster_links": [], "config_files": [], "enabled_plugins": [], "log_files": [],
@@ -100,8 +116,8 @@ async fn node(call: &Call) -> Json {
         ("mem_used", usage.memory),
         ("fd_used", usage.open_files),
         ("disk_free", usage.disk_free),
-        ("io_sync_count", syncs),
+        ("io_sync_count", node.syncs),
     ];
     let levels = figures::levels(levels.into_iter().chain(FOREIGN_FIGURES.map(|name| (name, 0))));
-    [foreign, levels, overview::software(), overview::churn(call, &totals.churn)].into_iter().fold(own, joined)
+    [own, foreign, levels, overview::software(), overview::churn(call, &node.churn)].into_iter().fold(identity, joined)
 }

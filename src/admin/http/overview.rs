@@ -1,5 +1,7 @@
 //! The broker at a glance.
 
+use std::net::SocketAddr;
+
 use serde::Deserialize;
 use serde_json::{Value as Json, json};
 
@@ -49,16 +51,16 @@ pub(super) async fn show(call: Call) -> Answer {
         "object_totals": {
             "connections": sessions.len(),
             "channels": sessions.iter().map(|session| session.channels.len()).sum::<usize>(),
-            "consumers": queues.iter().map(|(_, queue)| u64::from(queue.consumers)).sum::<u64>(),
+            "consumers": queues.iter().map(|queue| u64::from(queue.report.consumers)).sum::<u64>(),
             "exchanges": vhosts.iter().map(|vhost| vhost.exchanges().count() + 1).sum::<usize>(),
             "queues": queues.len(),
         },
     });
     if sees_all {
-        overview = joined(
-            overview,
-            json!({ "node": operator.node.name, "listeners": listeners(&operator.node), "contexts": contexts(&operator.node) }),
-        );
+        let name = operator.own_name();
+        let (listeners, contexts) =
+            (listeners(&name, &operator.node), contexts(&name, &operator.node.http_addresses()));
+        overview = joined(overview, json!({ "node": name, "listeners": listeners, "contexts": contexts }));
     }
     call.show(Some(joined(overview, software())))
 }
@@ -85,9 +87,10 @@ pub(super) async fn none(_: Call) -> Answer {
 impl Call {
     pub(super) fn cluster_name(&self) -> String {
         let parameter = self.catalog.parameters().find(|(name, _)| name.as_short() == CLUSTER_NAME);
-        parameter
-            .and_then(|(_, json)| serde_json::from_str(json).ok())
-            .unwrap_or_else(|| self.operator.node.name.clone())
+        parameter.and_then(|(_, json)| serde_json::from_str(json).ok()).unwrap_or_else(|| {
+            let id = self.catalog.cluster.as_ref().and_then(|cluster| cluster.roll.id);
+            id.map_or_else(|| self.operator.own_name(), |id| format!("shardmq-{:08x}", id as u32))
+        })
     }
 }
 
@@ -115,10 +118,10 @@ pub(super) fn churn(call: &Call, churn: &Churn) -> Json {
     ])
 }
 
-fn listeners(node: &Node) -> Json {
+fn listeners(name: &str, node: &Node) -> Json {
     let listeners = node.ports.iter().map(|port| {
         json!({
-            "node": node.name,
+            "node": name,
             "protocol": port.protocol,
             "ip_address": port.address.ip(),
             "port": port.address.port(),
@@ -129,14 +132,14 @@ fn listeners(node: &Node) -> Json {
     listeners.collect()
 }
 
-pub(super) fn contexts(node: &Node) -> Json {
-    let contexts = node.ports.iter().filter(|port| port.protocol.starts_with("http")).map(|port| {
+pub(super) fn contexts(name: &str, http_addresses: &[SocketAddr]) -> Json {
+    let contexts = http_addresses.iter().map(|address| {
         json!({
-            "node": node.name,
+            "node": name,
             "description": "shardmq console",
             "path": "/",
-            "ip": port.address.ip(),
-            "port": port.address.port().to_string(),
+            "ip": address.ip(),
+            "port": address.port().to_string(),
             "cowboy_opts": "",
             "ssl_opts": [],
         })

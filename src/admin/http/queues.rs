@@ -15,27 +15,31 @@ use crate::{
         Operator,
         definitions::{entries, export},
         json::{joined, of_table},
+        operator::QueueStatus,
     },
     catalog::{Action, Command, QueueEntry, Resource, Vhost},
     mail::Question,
     model::ShardId,
-    queue::QueueReport,
 };
 
-struct QueueRow(Arc<Operator>, (QueueEntry, QueueReport));
+struct QueueRow(Arc<Operator>, QueueStatus);
 
 pub(super) async fn list(call: Call) -> Answer {
     let shard: Option<ShardId> = call.option("shard")?;
     let queues = call.vhosts()?.into_iter().flat_map(Vhost::queues);
     let queues = queues.filter(|queue| shard.is_none_or(|shard| shard == queue.address.shard())).collect();
-    let reports = call.operator.queues(queues).await;
+    // A shard's number means something only on its own node.
+    let reports = match shard {
+        Some(_) => call.operator.own_queues(queues).await,
+        None => call.operator.queues(queues).await,
+    };
     call.list(reports.into_iter().map(|queue| QueueRow(call.operator.clone(), queue)).collect()).await
 }
 
 pub(super) async fn show(call: Call) -> Answer {
     let queue = call.queue()?;
     let report = call.operator.queues(vec![queue]).await.pop().ok_or_else(Refusal::not_found)?;
-    let sessions = match report.1.consumers > 0 || queue.spec.owner.is_some() {
+    let sessions = match report.report.consumers > 0 || queue.spec.owner.is_some() {
         true => call.operator.sessions().await,
         false => Vec::new(),
     };
@@ -104,68 +108,36 @@ impl Call {
 
 impl Row for QueueRow {
     fn json(&self) -> Json {
-        let Self(operator, both @ (QueueEntry { address, spec, rules }, report)) = self;
+        let Self(operator, status @ QueueStatus { entry: QueueEntry { spec, rules, .. }, .. }) = self;
         let [policy, operator_policy] = rules.policies.each_ref().map(|it| it.as_ref().map(|it| it.name.to_string()));
         let warning = |(typed, likely)| format!("the argument '{typed}' has no effect; did you mean '{likely}'?");
-        let node = &operator.node.name;
         let mut own = json!({
             "type": export::queue_type(spec.is_quorum()),
             "exclusive": spec.owner.is_some(),
-            "node": node,
-            "shard": address.shard(),
-            "state": "running",
             "policy": policy,
             "operator_policy": operator_policy,
             "effective_policy_definition": of_table(rules.definition().as_table()),
             "warnings": spec.likely_typos().map(warning).collect::<Json>(),
-            "consumers": report.consumers,
-            "memory": report.memory,
-            "messages_paged_out": report.paged_out,
-            "messages_ram": (report.ready + report.unacked).saturating_sub(report.paged_out),
-            "message_bytes": report.ready_bytes + report.unacked_bytes,
-            "message_bytes_ready": report.ready_bytes,
-            "message_bytes_unacknowledged": report.unacked_bytes,
-            "head_message_timestamp": null,
             "internal": false,
             "internal_owner": false,
         });
-        own["message_stats"] = figures::flows(figures::OF_QUEUES, &report.flows);
-        for not_kept in [
-            "consumer_capacity",
-            "consumer_utilisation",
-            "message_bytes_paged_out",
-            "message_bytes_persistent",
-            "message_bytes_ram",
-            "messages_persistent",
-            "messages_ready_ram",
-            "messages_unacknowledged_ram",
-            "storage_version",
-        ] {
-            own[not_kept] = json!(0);
-        }
         if spec.is_quorum() {
-            let delivery_limit = rules.settings.delivery_limit.map_or(json!("unlimited"), Json::from);
-            own = joined(
-                own,
-                json!({
-                    "leader": node, "members": [node], "online": [node], "delivery_limit": delivery_limit,
-                    // These are not counted here.
-                    "message_bytes_dlx": 0, "messages_dlx": 0, "messages_ready_high": 0, "messages_ready_normal": 0,
-                    "messages_ready_returned": 0, "publishers": 0, "open_files": {},
-                }),
-            );
+            own["delivery_limit"] = rules.settings.delivery_limit.map_or(json!("unlimited"), Json::from);
         }
-        [export::queue(spec), figures::depths([both]), figures::of_erlang_process()].into_iter().fold(own, joined)
+        // Zeros would say that a queue which is out of reach is empty.
+        let contents = status.is_running().then(|| contents(status));
+        [export::queue(spec), whereabouts(operator, status)].into_iter().chain(contents).fold(own, joined)
     }
 
     fn field(&self, path: &str) -> Json {
-        let Self(_, (queue, report)) = self;
+        let Self(operator, status @ QueueStatus { entry, report, .. }) = self;
         let flows = |name| figures::OF_QUEUES.iter().find(|(own, _)| *own == name).map(|(_, flows)| *flows);
         let rate = path.strip_prefix("message_stats.").and_then(|path| flows(path.strip_suffix("_details.rate")?));
         match path {
-            "name" => queue.spec.name.to_string().into(),
-            "vhost" => queue.spec.vhost.to_string().into(),
-            "shard" => queue.address.shard().into(),
+            "name" => entry.spec.name.to_string().into(),
+            "vhost" => entry.spec.vhost.to_string().into(),
+            "node" => operator.name_of(status.node).into(),
+            "shard" => status.shard.into(),
             "messages" => (report.ready + report.unacked).into(),
             "messages_ready" => report.ready.into(),
             "messages_unacknowledged" => report.unacked.into(),
@@ -174,4 +146,61 @@ impl Row for QueueRow {
             _ => field_of(&self.json(), path).clone(),
         }
     }
+}
+
+/// Its state and node and, for a quorum queue, its replicas.
+pub(super) fn whereabouts(operator: &Operator, queue: &QueueStatus) -> Json {
+    let node = operator.name_of(queue.node);
+    let own = json!({ "state": queue.state.name(), "node": node });
+    if !queue.entry.spec.is_quorum() {
+        return own;
+    }
+    if !queue.entry.address.is_replicated() {
+        return joined(own, json!({ "leader": node, "members": [node], "online": [node] }));
+    }
+    let voters = queue.replicas.iter().filter(|replica| replica.is_voter);
+    let lags = queue.replicas.iter().filter_map(|replica| Some((operator.name_of(replica.node), replica.lag?)));
+    let group = json!({
+        "leader": queue.is_running().then_some(node),
+        "members": voters.map(|replica| operator.name_of(replica.node)).collect::<Json>(),
+        "online": queue.online_voters().map(|node| operator.name_of(node)).collect::<Json>(),
+        "lag": lags.collect::<Json>(),
+    });
+    joined(own, group)
+}
+
+fn contents(queue @ QueueStatus { entry, report, .. }: &QueueStatus) -> Json {
+    let mut own = json!({
+        "shard": queue.shard,
+        "consumers": report.consumers,
+        "memory": report.memory,
+        "messages_paged_out": report.paged_out,
+        "messages_ram": (report.ready + report.unacked).saturating_sub(report.paged_out),
+        "message_bytes": report.ready_bytes + report.unacked_bytes,
+        "message_bytes_ready": report.ready_bytes,
+        "message_bytes_unacknowledged": report.unacked_bytes,
+        "head_message_timestamp": null,
+    });
+    own["message_stats"] = figures::flows(figures::OF_QUEUES, &report.flows);
+    for not_kept in [
+        "consumer_capacity",
+        "consumer_utilisation",
+        "message_bytes_paged_out",
+        "message_bytes_persistent",
+        "message_bytes_ram",
+        "messages_persistent",
+        "messages_ready_ram",
+        "messages_unacknowledged_ram",
+        "storage_version",
+    ] {
+        own[not_kept] = json!(0);
+    }
+    if entry.spec.is_quorum() {
+        let not_counted = json!({
+            "message_bytes_dlx": 0, "messages_dlx": 0, "messages_ready_high": 0, "messages_ready_normal": 0,
+            "messages_ready_returned": 0, "publishers": 0, "open_files": {},
+        });
+        own = joined(own, not_counted);
+    }
+    [figures::depths([queue]), figures::of_erlang_process()].into_iter().fold(own, joined)
 }

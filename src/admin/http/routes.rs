@@ -32,6 +32,7 @@ struct Routes {
 pub(super) fn all() -> Router<Arc<Shared>> {
     let mut routes = Routes { router: Router::new(), body_size_max: 1 << 20 };
     add_node(&mut routes);
+    add_cluster(&mut routes);
     add_clients(&mut routes);
     add_topology(&mut routes);
     add_access(&mut routes);
@@ -67,15 +68,23 @@ fn add_node(routes: &mut Routes) {
     routes.add(GET, "/api/healthchecks/node", Management, health::shards_answer);
     routes.add(GET, "/api/healthchecks/node/{name}", Management, health::named_node);
     routes.add(GET, "/api/health/checks/alarms", Management, health::alarms);
-    routes.add(GET, "/api/health/checks/local-alarms", Management, health::alarms);
+    routes.add(GET, "/api/health/checks/local-alarms", Management, health::local_alarms);
     routes.add(GET, "/api/health/checks/virtual-hosts", Management, health::shards_answer);
     routes.add(GET, "/api/health/checks/node-is-quorum-critical", Management, health::quorum);
     routes.add(GET, "/api/health/checks/port-listener/{port}", Management, health::port);
     routes.add(GET, "/api/health/checks/protocol-listener/{protocols}", Management, health::protocols);
     routes.add(GET, "/api/health/checks/certificate-expiration/{within}/{unit}", Management, health::certificate);
-    routes.add(GET, "/api/health/checks/is-in-service", Anybody, health::shards_answer);
+    routes.add(GET, "/api/health/checks/is-in-service", Anybody, health::in_service);
     routes.add(GET, "/api/health/checks/below-node-connection-limit", Anybody, health::has_room);
-    routes.add(GET, "/api/health/checks/ready-to-serve-clients", Anybody, health::has_room);
+    routes.add(GET, "/api/health/checks/ready-to-serve-clients", Anybody, health::ready);
+}
+
+fn add_cluster(routes: &mut Routes) {
+    routes.add(GET, "/api/cluster", Monitoring, cluster::show);
+    routes.add(PUT, "/api/cluster/nodes/{id}", Administrator, cluster::add);
+    routes.add(DELETE, "/api/cluster/nodes/{id}", Administrator, cluster::remove);
+    routes.add(PUT, "/api/cluster/nodes/{id}/drain", Administrator, cluster::drain);
+    routes.add(DELETE, "/api/cluster/nodes/{id}/drain", Administrator, cluster::resume);
 }
 
 fn add_clients(routes: &mut Routes) {

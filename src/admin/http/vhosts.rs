@@ -7,22 +7,18 @@ use crate::{
     admin::{
         definitions::{entries, export},
         json::joined,
-        operator::Totals,
+        operator::{QueueStatus, Totals},
     },
     catalog::{Command, Permission, Record, Vhost},
 };
 
 pub(super) async fn list(call: Call) -> Answer {
-    let (totals, mut rows) = (call.operator.totals().await, Vec::new());
-    for vhost in Vec::from_iter(call.catalog.vhosts().filter(|it| call.has_role(Role::Monitoring) || call.may_see(it)))
-    {
-        rows.push(row(&call, vhost, &totals).await);
-    }
-    call.list(rows).await
+    let vhosts = call.catalog.vhosts().filter(|it| call.has_role(Role::Monitoring) || call.may_see(it)).collect();
+    call.list(rows(&call, vhosts).await).await
 }
 
 pub(super) async fn show(call: Call) -> Answer {
-    call.show(Some(row(&call, call.vhost()?, &call.operator.totals().await).await))
+    call.show(rows(&call, vec![call.vhost()?]).await.pop())
 }
 
 /// Whoever adds a vhost gets every permission in it.
@@ -40,14 +36,26 @@ pub(super) async fn delete(call: Call) -> Answer {
     call.change(Command::Remove(Record::Vhost(call.vhost()?.spec()))).await
 }
 
-async fn row(call: &Call, vhost: &Vhost, totals: &Totals) -> Json {
+async fn rows(call: &Call, vhosts: Vec<&Vhost>) -> Vec<Json> {
+    let queues = call.operator.queues(vhosts.iter().copied().flat_map(Vhost::queues).collect()).await;
+    let (totals, mut rest) = (call.operator.totals().await, &queues[..]);
+    let rows = vhosts.into_iter().map(|vhost| {
+        let own;
+        (own, rest) = rest.split_at(rest.iter().take_while(|queue| queue.entry.spec.vhost == vhost.name).count());
+        row(call, vhost, own, &totals)
+    });
+    rows.collect()
+}
+
+fn row(call: &Call, vhost: &Vhost, queues: &[QueueStatus], totals: &Totals) -> Json {
+    let state = |node| (call.operator.name_of(node), if call.operator.reaches(node) { "running" } else { "nodedown" });
     let flows = totals.by_vhost.get(&vhost.id).copied().unwrap_or_default();
     let own = json!({
         "message_stats": figures::flows(figures::OF_CLIENTS, &flows),
-        "cluster_state": { &call.operator.node.name: "running" },
+        "cluster_state": call.operator.members().into_iter().map(state).collect::<Json>(),
         "protected_from_deletion": false,
         "tracing": false,
     });
-    let depths = figures::depths(&call.operator.queues(vhost.queues().collect()).await);
+    let depths = figures::depths(queues);
     [export::vhost(vhost), depths, figures::flows(figures::OF_SOCKETS, &flows)].into_iter().fold(own, joined)
 }

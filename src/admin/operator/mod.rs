@@ -1,10 +1,14 @@
 //! The operator's line to the shards.
 //!
 //! To a queue, the operator is one more channel, at the address after the last shard. So its gets, publishes and
-//! deletes take the same path as a client's, under the same guarantees. Figures come from short visits to a shard.
+//! deletes take the same path as a client's, under the same guarantees. Figures come from short visits to a shard,
+//! and in a cluster also from the other nodes' operators.
 
 mod desk;
+mod inquiry;
+mod membership;
 mod moving;
+mod queues;
 mod survey;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -14,15 +18,16 @@ use tokio::sync::oneshot;
 pub(super) use self::{
     desk::Desk,
     moving::Destination,
-    survey::{ShardReport, Totals},
+    queues::QueueStatus,
+    survey::{NodeReport, ShardReport, Totals},
 };
 use super::{Node, SyncTimes, Usage};
 use crate::{
     amqp::{Exception, ReplyCode},
     broker::{Elsewhere, Shard},
     catalog::{Catalog, Command},
-    mail::{Batch, Outbox},
-    model::{SessionId, ShardId, Timestamp},
+    mail::{Batch, Outbox, Peers},
+    model::{NodeId, SessionId, ShardId, Timestamp},
     session::Traffic,
 };
 
@@ -35,6 +40,8 @@ pub trait Wiring: Send + Sync {
     fn catalog(&self) -> Arc<Catalog>;
     /// Sends the batches and the changes for the catalog.
     fn send(&self, outbox: &mut Outbox);
+    fn send_packets(&self, peers: &mut Peers);
+    fn catalog_leader(&self) -> Option<NodeId>;
     fn visit(&self, shard: ShardId, visit: Visit);
     fn usage(&self) -> Usage;
     fn sync_times(&self, shard: ShardId) -> SyncTimes;
@@ -45,6 +52,7 @@ pub struct Operator {
     pub(super) node: Node,
     pub(super) wiring: Box<dyn Wiring>,
     desks: Mutex<desk::Desks>,
+    inquiries: Mutex<inquiry::Inquiries>,
     /// Its own publishes and gets.
     traffic: Mutex<Traffic>,
     /// For each shard.
@@ -54,7 +62,8 @@ pub struct Operator {
 impl Operator {
     pub fn new(node: Node, wiring: impl Wiring + 'static) -> Self {
         let looks = Mutex::new(vec![survey::Look::at_start(node.started_at); node.cpus.len()]);
-        Self { node, wiring: Box::new(wiring), desks: Mutex::default(), traffic: Mutex::default(), looks }
+        let (desks, inquiries, traffic) = Default::default();
+        Self { node, wiring: Box::new(wiring), desks, inquiries, traffic, looks }
     }
 
     /// Takes the mail that was sent to the operator's address.
@@ -82,8 +91,7 @@ impl Operator {
         answer.await.expect("the shards outlive the operator")
     }
 
-    /// Closes a connection with 320.
-    pub(super) async fn close(&self, id: SessionId, reason: Arc<str>) {
+    async fn close_own(&self, id: SessionId, reason: Arc<str>) {
         let mut next = Err(Elsewhere(id.shard()));
         while let Err(Elsewhere(shard)) = next {
             let reason = reason.clone();
@@ -94,6 +102,11 @@ impl Operator {
     /// Why publishers must wait, while they must.
     pub(super) async fn alarm(&self) -> Option<&'static str> {
         self.visit(0, |shard| shard.alarm()).await
+    }
+
+    /// Leaves out those of other nodes, which hold up this node's publishers too.
+    pub(super) async fn own_alarm(&self) -> Option<&'static str> {
+        self.visit(0, |shard| shard.own_alarm()).await
     }
 
     pub(super) async fn check_no_alarm(&self) -> Result<(), Exception> {

@@ -1,16 +1,18 @@
 //! Gathers figures from the shards, a piece at a time, so that no list is long enough to hold up messages.
+//!
+//! What is called `own` is of this node alone. The rest adds the figures of the other nodes that answer.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{collections::BTreeMap, net::SocketAddr, time::Duration};
 
 use rustix::time::{ClockId, clock_gettime};
+use serde::{Deserialize, Serialize};
 
-use super::{Operator, locked};
+use super::{Operator, inquiry::Question, locked};
 use crate::{
-    admin::SyncTimes,
+    admin::{SyncTimes, Usage},
     broker::{Elsewhere, Load, Shard},
-    catalog::{QueueEntry, Vhost},
-    model::{Histogram, IdMap, Reading, ShardId, Timestamp},
-    queue::QueueReport,
+    catalog::Vhost,
+    model::{Histogram, IdMap, Name, NodeId, Reading, ShardId, Timestamp},
     session::{Churn, SessionReport, Traffic},
 };
 
@@ -29,13 +31,30 @@ pub struct ShardReport {
     pub sync_times: SyncTimes,
 }
 
-/// The traffic of all shards, and the operator's own.
-#[derive(Default)]
+#[derive(Serialize, Deserialize)]
+pub struct NodeReport {
+    pub process: u32,
+    pub uptime: Duration,
+    pub shard_count: usize,
+    pub data_dir: String,
+    pub memory_limit: u64,
+    pub disk_free_min: u64,
+    pub http_addresses: Vec<SocketAddr>,
+    pub usage: Usage,
+    pub churn: Churn,
+    pub syncs: u64,
+    pub has_alarm: bool,
+}
+
+/// The traffic of all shards, and the operator's own. What is not sent is always of this node alone.
+#[derive(Default, Serialize, Deserialize)]
 pub struct Totals {
     pub churn: Churn,
+    #[serde(skip)]
     pub body_sizes: Histogram<100, 10>,
     pub flows: Reading,
     pub by_vhost: IdMap<u64, Reading>,
+    #[serde(skip)]
     pub by_shard: Vec<Reading>,
 }
 
@@ -65,24 +84,55 @@ impl Totals {
         }
         totals
     }
+
+    fn add(&mut self, part: &Self) {
+        self.churn += &part.churn;
+        self.body_sizes += &part.body_sizes;
+        self.flows += &part.flows;
+        part.by_vhost.iter().for_each(|(vhost, flows)| *self.by_vhost.entry(*vhost).or_default() += flows);
+    }
 }
 
 impl Operator {
-    /// Leaves out the queues behind direct reply-to.
-    pub(in crate::admin) async fn queues(&self, queues: Vec<&QueueEntry>) -> Vec<(QueueEntry, QueueReport)> {
-        let mut by_shard = vec![Vec::new(); self.shards().len()];
-        let shown = queues.into_iter().filter(|queue| !queue.spec.is_reply_queue());
-        shown.for_each(|queue| by_shard[usize::from(queue.address.shard())].push(queue));
-        let mut all = Vec::new();
-        for (shard, queues) in self.shards().zip(by_shard) {
-            let addresses: Vec<_> = queues.iter().map(|queue| queue.address).collect();
-            let reports = self.gather(shard, &addresses, |shard, address| shard.report_queue(address)).await;
-            all.extend(queues.into_iter().cloned().zip(reports.into_iter().map(Option::unwrap_or_default)));
+    pub(in crate::admin) async fn node_reports(&self) -> BTreeMap<NodeId, NodeReport> {
+        let inquiry = self.ask_all(&Question::Node);
+        let own = (self.wiring.catalog().own_node(), self.own_report().await);
+        inquiry.answers().await.into_iter().chain([own]).collect()
+    }
+
+    pub(super) async fn own_report(&self) -> NodeReport {
+        let node = &self.node;
+        NodeReport {
+            process: std::process::id(),
+            uptime: self.wiring.now().since(node.started_at),
+            shard_count: node.cpus.len(),
+            data_dir: node.data_dir.to_string_lossy().into(),
+            memory_limit: node.memory_limit,
+            disk_free_min: node.disk_free_min,
+            http_addresses: node.http_addresses(),
+            usage: self.wiring.usage(),
+            churn: self.own_totals().await.churn,
+            syncs: self.shards().map(|shard| self.wiring.sync_times(shard).count()).sum(),
+            has_alarm: self.own_alarm().await.is_some(),
+        }
+    }
+
+    pub(in crate::admin) async fn sessions(&self) -> Vec<SessionReport> {
+        let inquiry = self.ask_all(&Question::Sessions);
+        let mut all = self.own_sessions().await;
+        let (answers, catalog) = (inquiry.answers::<Vec<SessionReport>>().await, self.wiring.catalog());
+        for mut session in answers.into_iter().flat_map(|(_, sessions)| sessions) {
+            // A queue has another address on each node.
+            for consumer in session.channels.iter_mut().flat_map(|channel| &mut channel.consumers) {
+                let home = catalog.cluster.as_ref().and_then(|cluster| cluster.home(consumer.queue.id()));
+                consumer.queue = home.map_or(consumer.queue, |home| home.address);
+            }
+            all.push(session);
         }
         all
     }
 
-    pub(in crate::admin) async fn sessions(&self) -> Vec<SessionReport> {
+    pub(in crate::admin) async fn own_sessions(&self) -> Vec<SessionReport> {
         let (mut all, mut sought) = (Vec::new(), BTreeMap::new());
         for shard in self.shards() {
             sought.insert(shard, self.visit(shard, |shard| shard.session_ids()).await);
@@ -98,10 +148,25 @@ impl Operator {
         all
     }
 
-    /// `exchanges` are ids.
-    pub(in crate::admin) async fn exchange_flows(&self, vhost: &Vhost, exchanges: &[u64]) -> Vec<Reading> {
+    pub(in crate::admin) async fn exchange_flows(&self, vhost: &Vhost, names: &[Name]) -> Vec<Reading> {
+        let inquiry = self.ask_all(&Question::Exchanges { vhost: vhost.name.clone(), names: names.to_vec() });
+        let mut sums = self.own_exchange_flows(vhost, names).await;
+        for (_, readings) in inquiry.answers::<Vec<Reading>>().await {
+            sums.iter_mut().zip(&readings).for_each(|(sum, reading)| *sum += reading);
+        }
+        sums
+    }
+
+    pub(super) async fn own_exchange_flows(&self, vhost: &Vhost, names: &[Name]) -> Vec<Reading> {
+        let id_of = |name: &Name| match name.as_bytes() {
+            [] => Some(0),
+            _ => vhost.find_exchange(name.as_short()).map(|exchange| exchange.id),
+        };
+        let exchanges = &Vec::from_iter(names.iter().map(id_of));
         let (vhost, now) = (vhost.id, self.wiring.now());
-        let read = move |traffic: &Traffic, exchange| traffic.read_exchange(vhost, exchange, now).unwrap_or_default();
+        let read = move |traffic: &Traffic, exchange: Option<u64>| {
+            exchange.and_then(|id| traffic.read_exchange(vhost, id, now)).unwrap_or_default()
+        };
         let mut sums: Vec<_> = exchanges.iter().map(|exchange| read(&self.traffic(), *exchange)).collect();
         for shard in self.shards() {
             let readings = self.gather(shard, exchanges, move |shard, exchange| read(shard.traffic(), exchange)).await;
@@ -111,15 +176,19 @@ impl Operator {
     }
 
     pub(in crate::admin) async fn totals(&self) -> Totals {
+        let inquiry = self.ask_all(&Question::Totals);
+        let mut totals = self.own_totals().await;
+        inquiry.answers().await.iter().for_each(|(_, part)| totals.add(part));
+        totals
+    }
+
+    pub(in crate::admin) async fn own_totals(&self) -> Totals {
         let now = self.wiring.now();
         let mut totals = Totals::of(&self.traffic(), now);
         for shard in self.shards() {
             let part = self.visit(shard, move |shard| Totals::of(shard.traffic(), now)).await;
-            totals.churn += &part.churn;
-            totals.body_sizes += &part.body_sizes;
-            totals.flows += &part.flows;
+            totals.add(&part);
             totals.by_shard.push(part.flows);
-            part.by_vhost.iter().for_each(|(vhost, flows)| *totals.by_vhost.entry(*vhost).or_default() += flows);
         }
         totals
     }
@@ -135,7 +204,7 @@ impl Operator {
         all
     }
 
-    async fn gather<Key: Copy + Send + Sync + 'static, Figure: Send + 'static>(
+    pub(super) async fn gather<Key: Copy + Send + Sync + 'static, Figure: Send + 'static>(
         &self,
         shard: ShardId,
         keys: &[Key],

@@ -1,0 +1,111 @@
+//! Shows a cluster, and adds, removes, drains and resumes its nodes.
+
+use axum::http::StatusCode;
+use serde::Deserialize;
+use serde_json::{Value as Json, json};
+
+use super::{Answer, Call, Refusal, queues};
+use crate::{
+    admin::{
+        json::{self, joined},
+        operator::QueueStatus,
+    },
+    catalog::{Cluster, ClusterChange, Command, Member, Standing, Vhost},
+    model::{NodeId, parse_peer_address},
+};
+
+/// One node that is down may leave every queue short of a replica.
+const TROUBLES_SHOWN_MAX: usize = 100;
+
+pub(super) async fn show(call: Call) -> Answer {
+    let (cluster, operator) = (call.cluster()?, &call.operator);
+    let queues = operator.queues(call.catalog.vhosts().flat_map(Vhost::queues).collect()).await;
+    let mut troubled: Vec<_> = queues.iter().filter(|queue| !queue.is_running() || queue.lacks_replicas()).collect();
+    troubled.sort_by_key(|queue| (queue.is_running(), &queue.entry.spec.vhost, &queue.entry.spec.name));
+    let unavailable = troubled.partition_point(|queue| !queue.is_running());
+    let shown = troubled.iter().take(TROUBLES_SHOWN_MAX).map(|queue| {
+        let names = json!({ "vhost": queue.entry.spec.vhost.to_string(), "name": queue.entry.spec.name.to_string() });
+        joined(names, queues::whereabouts(operator, queue))
+    });
+    let nodes = cluster.roll.members.iter().map(|(id, member)| node(&call, cluster, (*id, member), &queues));
+    call.show(Some(json!({
+        "name": call.cluster_name(),
+        "node": operator.own_name(),
+        "has_majority": operator.has_majority(cluster, None),
+        "nodes": nodes.collect::<Json>(),
+        "unavailable_queues": unavailable,
+        "under_replicated_queues": troubled.len() - unavailable,
+        "troubled_queues": shown.collect::<Json>(),
+    })))
+}
+
+pub(super) async fn add(call: Call) -> Answer {
+    #[derive(Deserialize)]
+    struct Body {
+        address: String,
+    }
+    let (node, Body { address }) = (call.node_id()?, json::read(call.fields()?)?);
+    json::short(&address)?;
+    let address = parse_peer_address(&address)
+        .map_err(|why| Refusal::bad_request(format_args!("address is '{address}': {why}")))?;
+    change(&call, ClusterChange::Add { node, address }, call.cluster()?.member(node).is_some()).await
+}
+
+pub(super) async fn remove(call: Call) -> Answer {
+    change(&call, ClusterChange::Remove { node: call.node_id()?, drops_queues: call.flag("force") }, true).await
+}
+
+pub(super) async fn drain(call: Call) -> Answer {
+    change(&call, ClusterChange::Drain(call.node_id()?), true).await
+}
+
+pub(super) async fn resume(call: Call) -> Answer {
+    change(&call, ClusterChange::Resume(call.node_id()?), true).await
+}
+
+impl Call {
+    fn cluster(&self) -> Result<&Cluster, Refusal> {
+        let reason = "this broker is in no cluster; start it with --node-id and --peers";
+        self.catalog.cluster.as_ref().ok_or_else(|| Refusal::new(StatusCode::NOT_FOUND, "not_found", reason))
+    }
+
+    fn node_id(&self) -> Result<NodeId, Refusal> {
+        self.cluster()?;
+        let id = self.part("id").and_then(|id| id.parse().ok()).filter(|id| *id > 0);
+        id.ok_or_else(|| Refusal::bad_request("expected a node id from 1 to 255"))
+    }
+}
+
+async fn change(call: &Call, change: ClusterChange, existed: bool) -> Answer {
+    let answer = call.put(Command::Cluster(change.clone()), existed).await?;
+    tracing::info!(by = ?call.user.name, ?change, "changed the cluster");
+    Ok(answer)
+}
+
+fn node(call: &Call, cluster: &Cluster, (id, member): (NodeId, &Member), queues: &[QueueStatus]) -> Json {
+    let operator = &call.operator;
+    let hosted = queues.iter().filter(|queue| queue.node == id && !queue.entry.address.is_replicated());
+    let led = queues.iter().filter(|queue| queue.node == id && queue.has_leader());
+    let has_heir = |queue: &&QueueStatus| queue.online_voters().any(|other| other != id && cluster.is_active(other));
+    let replicas = queues.iter().flat_map(|queue| &queue.replicas).filter(|replica| replica.node == id);
+    json!({
+        "id": id,
+        "name": operator.name_of(id),
+        "address": member.address,
+        "standing": match member.standing {
+            Standing::Active if member.replica.is_none() => "joining",
+            Standing::Active => "active",
+            Standing::Drained => "drained",
+            Standing::Leaving => "leaving",
+        },
+        "reachable": operator.reaches(id),
+        "catalog_leader": operator.wiring.catalog_leader() == Some(id),
+        "classic_queues": hosted.count(),
+        "leaders": led.clone().count(),
+        "movable_leaders": led.filter(has_heir).count(),
+        "replicas": replicas.clone().count(),
+        "greatest_lag": replicas.filter_map(|replica| replica.lag).max().unwrap_or(0),
+        "critical_queues": queues.iter().filter(|queue| queue.depends_on(id)).count(),
+        "critical_to_catalog": operator.reaches(id) && !operator.has_majority(cluster, Some(id)),
+    })
+}

@@ -1,0 +1,161 @@
+//! Questions to the operators of other nodes. One that is down or stuck gives no answer, and holds up nobody for long.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use tokio::{
+    sync::oneshot,
+    time::{Instant, timeout_at},
+};
+
+use super::{Operator, locked};
+use crate::{
+    mail::{PeerEvent, Peers, Port, decode_all, encode_to},
+    model::{Name, NodeId, SessionId},
+};
+
+const ANSWER_TIME_MAX: Duration = Duration::from_secs(3);
+
+/// Sent by position: add new ones at the end.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) enum Question {
+    Node,
+    Totals,
+    Sessions,
+    /// By id.
+    Queues(Vec<u64>),
+    /// By name, as their ids differ between nodes.
+    Exchanges {
+        vhost: Name,
+        names: Vec<Name>,
+    },
+    Close(SessionId, Arc<str>),
+}
+
+/// An answer comes with its question's ticket.
+#[derive(Serialize, Deserialize)]
+enum Note {
+    Question(u64, Question),
+    Answer(u64, Vec<u8>),
+}
+
+#[derive(Default)]
+pub(super) struct Inquiries {
+    peers: Peers,
+    /// By node and ticket. Each stays until it is answered or its link goes down.
+    open: BTreeMap<(NodeId, u64), Asker>,
+    tickets: u64,
+}
+
+struct Asker {
+    since: Instant,
+    answer: oneshot::Sender<Vec<u8>>,
+}
+
+/// Questions that are under way.
+pub(super) struct Inquiry(Vec<(NodeId, oneshot::Receiver<Vec<u8>>)>);
+
+impl Operator {
+    /// Call it on the operator's runtime.
+    pub fn hear(self: &Arc<Self>, event: PeerEvent) {
+        let mut inquiries = locked(&self.inquiries);
+        match event {
+            PeerEvent::Up(link) => inquiries.peers.add(link, self.wiring.now()),
+            PeerEvent::Down(node) => {
+                inquiries.peers.remove(node);
+                inquiries.open.retain(|(asked, _), _| *asked != node);
+            }
+            PeerEvent::Packet(node, bytes) => decode_all(&bytes).for_each(|note| match note {
+                Note::Question(ticket, question) => {
+                    let link = inquiries.peers.link(node).map(|link| link.serial);
+                    tokio::spawn(self.clone().reply(node, link, ticket, question));
+                }
+                Note::Answer(ticket, answer) => {
+                    // Whoever asked may have given up.
+                    let _ = inquiries.open.remove(&(node, ticket)).map(|asker| asker.answer.send(answer));
+                }
+            }),
+        }
+    }
+
+    /// Whether the node is this one, or has a link to it.
+    pub(in crate::admin) fn reaches(&self, node: NodeId) -> bool {
+        node == self.wiring.catalog().own_node() || locked(&self.inquiries).peers.link(node).is_some()
+    }
+
+    pub(super) fn ask_all(&self, question: &Question) -> Inquiry {
+        let nodes: Vec<_> = locked(&self.inquiries).peers.links().map(|link| link.replica.node()).collect();
+        self.ask(nodes.into_iter().map(|node| (node, question.clone())))
+    }
+
+    pub(super) fn ask(&self, questions: impl IntoIterator<Item = (NodeId, Question)>) -> Inquiry {
+        let (mut inquiries, mut answers) = (locked(&self.inquiries), Vec::new());
+        for (node, question) in questions {
+            answers.extend(inquiries.ask(node, question).map(|answer| (node, answer)));
+        }
+        self.wiring.send_packets(&mut inquiries.peers);
+        Inquiry(answers)
+    }
+
+    async fn reply(self: Arc<Self>, node: NodeId, link: Option<u64>, ticket: u64, question: Question) {
+        let mut answer = Vec::new();
+        match question {
+            Question::Node => encode_to(&mut answer, &self.own_report().await),
+            Question::Totals => encode_to(&mut answer, &self.own_totals().await),
+            Question::Sessions => encode_to(&mut answer, &self.own_sessions().await),
+            Question::Queues(ids) => encode_to(&mut answer, &self.copies_by_id(&ids).await),
+            Question::Exchanges { vhost, names } => {
+                let catalog = self.wiring.catalog();
+                let flows = match catalog.vhost(&vhost) {
+                    Ok(vhost) => self.own_exchange_flows(vhost, &names).await,
+                    Err(_) => Vec::new(),
+                };
+                encode_to(&mut answer, &flows);
+            }
+            Question::Close(id, reason) => encode_to(&mut answer, &self.close(id, reason).await),
+        }
+        let peers = &mut locked(&self.inquiries).peers;
+        // On a later link, the ticket could be that of another process's question.
+        if peers.link(node).map(|link| link.serial) == link {
+            peers.send(node, Port::Operator, false, &Note::Answer(ticket, answer));
+            self.wiring.send_packets(peers);
+        }
+    }
+
+    /// Closes a connection with 320, on any node. Returns false if that does not answer.
+    pub(in crate::admin) async fn close(&self, id: SessionId, reason: Arc<str>) -> bool {
+        if id.node() == self.wiring.catalog().own_node() {
+            self.close_own(id, reason).await;
+            return true;
+        }
+        !self.ask([(id.node(), Question::Close(id, reason))]).answers::<bool>().await.is_empty()
+    }
+}
+
+impl Inquiries {
+    /// A node with an answer overdue is not asked, so that it delays one request and not each.
+    fn ask(&mut self, node: NodeId, question: Question) -> Option<oneshot::Receiver<Vec<u8>>> {
+        let oldest = self.open.range((node, 0)..=(node, u64::MAX)).next();
+        if self.peers.link(node).is_none() || oldest.is_some_and(|(_, it)| it.since.elapsed() >= ANSWER_TIME_MAX) {
+            return None;
+        }
+        let (answer, awaited) = oneshot::channel();
+        self.tickets += 1;
+        self.open.insert((node, self.tickets), Asker { since: Instant::now(), answer });
+        self.peers.send(node, Port::Operator, false, &Note::Question(self.tickets, question));
+        Some(awaited)
+    }
+}
+
+impl Inquiry {
+    /// Those that come in time.
+    pub(super) async fn answers<Answer: DeserializeOwned>(self) -> Vec<(NodeId, Answer)> {
+        let (deadline, mut answers) = (Instant::now() + ANSWER_TIME_MAX, Vec::new());
+        for (node, answer) in self.0 {
+            if let Ok(Ok(bytes)) = timeout_at(deadline, answer).await {
+                answers.extend(decode_all(&bytes).map(|answer| (node, answer)));
+            }
+        }
+        answers
+    }
+}

@@ -1,0 +1,33 @@
+//! What this node knows of its cluster's members, without asking them.
+
+use super::Operator;
+use crate::{catalog::Cluster, model::NodeId};
+
+impl Operator {
+    /// The same on every node, and distinct even for nodes on one machine.
+    pub(in crate::admin) fn name_of(&self, node: NodeId) -> String {
+        let catalog = self.wiring.catalog();
+        let Some(cluster) = &catalog.cluster else { return self.node.name.clone() };
+        match cluster.member(node).and_then(|member| member.address.rsplit_once(':')) {
+            Some((host, _)) => format!("shardmq-{node}@{host}"),
+            None => format!("shardmq-{node}"),
+        }
+    }
+
+    pub(in crate::admin) fn own_name(&self) -> String {
+        self.name_of(self.wiring.catalog().own_node())
+    }
+
+    /// A single broker is its own only member.
+    pub(in crate::admin) fn members(&self) -> Vec<NodeId> {
+        let catalog = self.wiring.catalog();
+        catalog.cluster.as_ref().map_or(vec![0], |cluster| cluster.roll.members.keys().copied().collect())
+    }
+
+    /// Whether this node reaches enough members to change the catalog, if it leaves out the node `without`.
+    pub(in crate::admin) fn has_majority(&self, cluster: &Cluster, without: Option<NodeId>) -> bool {
+        // One that has been added, but never started, has no vote yet.
+        let voters = || cluster.roll.members.iter().filter(|(_, it)| it.replica.is_some()).map(|(node, _)| *node);
+        voters().filter(|node| Some(*node) != without && self.reaches(*node)).count() > voters().count() / 2
+    }
+}

@@ -1,0 +1,249 @@
+//! Finds where each queue is served, and takes its figures from there.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Operator, inquiry::Question};
+use crate::{
+    broker::{ReplicaReport, Shard},
+    catalog::{Catalog, Home, QueueEntry},
+    model::{IdMap, NodeId, QueueAddress, ShardId},
+    queue::QueueReport,
+};
+
+pub struct QueueStatus {
+    pub entry: QueueEntry,
+    pub state: QueueState,
+    /// Empty unless it runs.
+    pub report: Box<QueueReport>,
+    /// Its host or leader or, failing a leader, the node that is meant to lead it.
+    pub node: NodeId,
+    /// On that node, while it runs.
+    pub shard: Option<ShardId>,
+    /// Only a cluster's quorum queue has any.
+    pub replicas: Vec<Replica>,
+    /// How many it is meant to have.
+    pub replicas_wanted: usize,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum QueueState {
+    Running,
+    /// Its host is out of reach, or it is between two leaders.
+    Down,
+    /// Too few of its replicas are within reach to choose one.
+    Minority,
+}
+
+pub struct Replica {
+    pub node: NodeId,
+    /// One that is still being filled has no vote.
+    pub is_voter: bool,
+    pub is_online: bool,
+    /// In entries of the log. Only a leader can tell.
+    pub lag: Option<u64>,
+}
+
+/// What one node has of a queue.
+#[derive(Serialize, Deserialize)]
+pub(super) struct QueueCopy {
+    id: u64,
+    shard: ShardId,
+    /// Only where it is served.
+    report: Option<Box<QueueReport>>,
+    replica: Option<ReplicaReport>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Asked {
+    All,
+    OnlyThisNode,
+}
+
+impl Operator {
+    /// Leaves out the queues behind direct reply-to.
+    pub(in crate::admin) async fn queues(&self, queues: Vec<&QueueEntry>) -> Vec<QueueStatus> {
+        let (catalog, queues) = (self.wiring.catalog(), shown(queues));
+        let mut sought = BTreeMap::<NodeId, Vec<u64>>::new();
+        for home in queues.iter().filter_map(|queue| home_of(&catalog, queue.address)) {
+            holders(home).for_each(|node| sought.entry(node).or_default().push(home.address.id()));
+        }
+        let inquiry = self.ask(sought.into_iter().map(|(node, ids)| (node, Question::Queues(ids))));
+        let own = self.copies(&catalog, queues.iter().map(|queue| queue.address).collect()).await;
+        let mut copies = inquiry.answers().await;
+        copies.push((catalog.own_node(), own));
+        statuses(&catalog, queues, copies, Asked::All)
+    }
+
+    /// Those that this node hosts or leads. No other node is asked, and none counts the same.
+    pub(in crate::admin) async fn own_queues(&self, queues: Vec<&QueueEntry>) -> Vec<QueueStatus> {
+        let (catalog, queues) = (self.wiring.catalog(), shown(queues));
+        let own = self.copies(&catalog, queues.iter().map(|queue| queue.address).collect()).await;
+        let mut statuses = statuses(&catalog, queues, vec![(catalog.own_node(), own)], Asked::OnlyThisNode);
+        statuses.retain(QueueStatus::is_running);
+        statuses
+    }
+
+    /// One for each replica on this node.
+    pub(in crate::admin) async fn own_replicas(&self) -> Vec<ReplicaReport> {
+        let catalog = self.wiring.catalog();
+        let replicated = catalog.queue_addresses().filter(|address| address.is_replicated()).collect();
+        self.copies(&catalog, replicated).await.into_iter().filter_map(|copy| copy.replica).collect()
+    }
+
+    pub(super) async fn copies_by_id(&self, ids: &[u64]) -> Vec<QueueCopy> {
+        let catalog = self.wiring.catalog();
+        let addresses = ids.iter().filter_map(|id| Some(catalog.cluster.as_ref()?.home(*id)?.address)).collect();
+        self.copies(&catalog, addresses).await
+    }
+
+    async fn copies(&self, catalog: &Catalog, addresses: Vec<QueueAddress>) -> Vec<QueueCopy> {
+        // A node that is still joining serves nothing, whatever it has on its disk.
+        if catalog.cluster.as_ref().is_some_and(|cluster| !cluster.has_joined()) {
+            return Vec::new();
+        }
+        let mut by_shard = vec![Vec::new(); self.shards().len()];
+        let may_be_here = addresses.into_iter().filter(|address| address.is_replicated() || !address.is_relayed());
+        may_be_here.for_each(|address| by_shard[usize::from(address.shard())].push(address));
+        let mut all = Vec::new();
+        for (shard, addresses) in self.shards().zip(by_shard) {
+            all.extend(self.gather(shard, &addresses, QueueCopy::read).await.into_iter().flatten());
+        }
+        all
+    }
+}
+
+impl QueueCopy {
+    fn read(shard: &mut Shard, address: QueueAddress) -> Option<Self> {
+        let replica = if address.is_replicated() { Some(shard.report_replica(address)?) } else { None };
+        let is_served = replica.as_ref().is_none_or(|replica| replica.is_serving);
+        let report = is_served.then(|| Box::new(shard.report_queue(address).unwrap_or_default()));
+        Some(Self { id: address.id(), shard: address.shard(), report, replica })
+    }
+
+    /// A leader that has been replaced may not know it yet.
+    fn authority(&self) -> Option<(bool, u64)> {
+        self.replica.as_ref().map(|replica| (!replica.members.is_empty(), replica.term))
+    }
+}
+
+impl QueueStatus {
+    fn new(entry: &QueueEntry, home: Option<&Home>, mut copies: Vec<(NodeId, QueueCopy)>, asked: Asked) -> Self {
+        copies.sort_by_key(|(_, copy)| copy.authority());
+        let mut status = Self {
+            entry: entry.clone(),
+            state: QueueState::Down,
+            report: Box::default(),
+            node: home.and_then(|home| home.nodes.first().copied()).unwrap_or_default(),
+            shard: None,
+            replicas: home.map(|home| replicas(home, &copies, asked)).unwrap_or_default(),
+            replicas_wanted: home.filter(|home| home.address.is_replicated()).map_or(0, |home| home.nodes.len()),
+        };
+        match copies.pop() {
+            Some((node, QueueCopy { report: Some(report), shard, .. })) => {
+                (status.state, status.report) = (QueueState::Running, report);
+                (status.node, status.shard) = (node, Some(shard));
+            }
+            // It is taking office, or handing over.
+            Some((node, _)) if status.has_leader() => status.node = node,
+            Some(_) if status.online_voters().count() < status.majority() => status.state = QueueState::Minority,
+            _ => {}
+        }
+        status
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.state == QueueState::Running
+    }
+
+    pub fn has_leader(&self) -> bool {
+        self.replicas.iter().any(|replica| replica.lag.is_some())
+    }
+
+    pub fn online_voters(&self) -> impl Iterator<Item = NodeId> {
+        self.replicas.iter().filter(|it| it.is_voter && it.is_online).map(|it| it.node)
+    }
+
+    pub fn lacks_replicas(&self) -> bool {
+        self.online_voters().count() < self.replicas_wanted
+    }
+
+    /// Whether its replicas would have no majority without the one on this node.
+    pub fn depends_on(&self, node: NodeId) -> bool {
+        self.online_voters().any(|voter| voter == node) && self.online_voters().count() <= self.majority()
+    }
+
+    fn majority(&self) -> usize {
+        self.replicas.iter().filter(|replica| replica.is_voter).count() / 2 + 1
+    }
+}
+
+impl QueueState {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Running => "running",
+            Self::Down => "down",
+            Self::Minority => "minority",
+        }
+    }
+}
+
+fn shown(mut queues: Vec<&QueueEntry>) -> Vec<&QueueEntry> {
+    queues.retain(|queue| !queue.spec.is_reply_queue());
+    queues
+}
+
+fn home_of(catalog: &Catalog, address: QueueAddress) -> Option<&Home> {
+    catalog.cluster.as_ref()?.home(address.id())
+}
+
+/// A node that is being replaced may still lead.
+fn holders(home: &Home) -> impl Iterator<Item = NodeId> {
+    let outgoing = home.voters.iter().map(|voter| voter.node()).filter(|node| !home.nodes.contains(node));
+    home.nodes.iter().copied().chain(outgoing)
+}
+
+fn statuses(
+    catalog: &Catalog,
+    queues: Vec<&QueueEntry>,
+    copies: Vec<(NodeId, Vec<QueueCopy>)>,
+    asked: Asked,
+) -> Vec<QueueStatus> {
+    let mut by_queue = IdMap::<u64, Vec<_>>::default();
+    for (node, copies) in copies {
+        for copy in copies {
+            by_queue.entry(copy.id).or_insert_with(|| Vec::with_capacity(1)).push((node, copy));
+        }
+    }
+    let statuses = queues.into_iter().filter_map(|queue| {
+        let home = home_of(catalog, queue.address);
+        // Without a home it has just been deleted.
+        (home.is_some() || catalog.cluster.is_none())
+            .then(|| QueueStatus::new(queue, home, by_queue.remove(&queue.address.id()).unwrap_or_default(), asked))
+    });
+    statuses.collect()
+}
+
+/// As the leader, which is last among the `copies`, or else the catalog sees them.
+fn replicas(home: &Home, copies: &[(NodeId, QueueCopy)], asked: Asked) -> Vec<Replica> {
+    // One that has nothing of the log yet cannot vote, so a restart must not count on it.
+    let has_log = |copy: &QueueCopy| copy.replica.as_ref().is_some_and(|replica| replica.applied > 0);
+    let is_ready = |node| copies.iter().any(|(holder, copy)| *holder == node && has_log(copy));
+    let members = copies.last().and_then(|(_, copy)| copy.replica.as_ref()).map_or(&[][..], |it| &it.members);
+    let by_leader = members.iter().map(|member| Replica {
+        node: member.replica.node(),
+        is_voter: member.is_voter,
+        is_online: member.is_online && (asked == Asked::OnlyThisNode || is_ready(member.replica.node())),
+        lag: Some(member.lag),
+    });
+    let by_catalog = home.voters.iter().map(|voter| Replica {
+        node: voter.node(),
+        is_voter: true,
+        is_online: is_ready(voter.node()),
+        lag: None,
+    });
+    let mut replicas: Vec<_> = if members.is_empty() { by_catalog.collect() } else { by_leader.collect() };
+    replicas.sort_by_key(|replica| replica.node);
+    replicas
+}
