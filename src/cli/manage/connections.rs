@@ -6,7 +6,7 @@ use serde_json::Value as Json;
 use ureq::http::{HeaderValue, StatusCode};
 
 use super::{
-    Run, api,
+    Run, api, cluster,
     context::Context,
     listing::Listed,
     output::{self, Column},
@@ -43,6 +43,7 @@ impl Listed for Verb {
         ("label", "client_properties.connection_name"),
         ("user", "user"),
         ("state", "state"),
+        ("node", "node"),
         ("shard", "shard"),
         ("channels", "channels"),
         ("tls", "ssl"),
@@ -52,6 +53,7 @@ impl Listed for Verb {
     fn rows(context: &Context, _: Option<&str>) -> anyhow::Result<Vec<Json>> {
         let mut rows = context.api.at(Self::NOUN).list()?;
         rows.retain(|connection| context.scope.as_ref().is_none_or(|vhost| connection["vhost"] == *vhost));
+        rows.iter_mut().for_each(|connection| cluster::hide_if_alone(context, connection, &["node"]));
         Ok(rows)
     }
 }

@@ -3,6 +3,7 @@
 mod address;
 mod api;
 mod bindings;
+mod cluster;
 mod connections;
 mod context;
 mod definitions;
@@ -33,6 +34,9 @@ const EXIT_PARTIAL: u8 = 3;
 pub(super) enum Manage {
     /// Show a running broker's version, totals, rates, alarms and shards
     Status(Global<status::Status>),
+    /// Show a cluster's nodes; add, remove, drain or resume one
+    #[command(after_help = cluster::EXAMPLES)]
+    Cluster(Global<cluster::Cluster>),
     /// List queues; declare, delete, purge or browse one; move its messages
     #[command(after_help = queues::EXAMPLES)]
     Queues(Scoped<Noun<queues::Verb>>),
@@ -93,6 +97,7 @@ impl Manage {
     pub(super) fn run(self) -> ExitCode {
         let result = match self {
             Self::Status(command) => run(command, None),
+            Self::Cluster(command) => run(command, None),
             Self::Queues(Scoped { global, vhost }) => run(global, vhost),
             Self::Exchanges(Scoped { global, vhost }) => run(global, vhost),
             Self::Bindings(Scoped { global, vhost }) => run(global, vhost),

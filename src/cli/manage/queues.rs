@@ -5,7 +5,7 @@ use clap::Subcommand;
 use serde_json::{Value as Json, json};
 
 use super::{
-    Run,
+    Run, cluster,
     context::{Context, Object},
     listing::Listed,
     messages::{Browse, Move, Redrive},
@@ -24,6 +24,11 @@ const DETAILS: &[Column] = &[
     ("Name", "name"),
     ("Vhost", "vhost"),
     ("Type", "type"),
+    ("State", "state"),
+    ("Node", "node"),
+    ("Members", "members"),
+    ("Online", "online"),
+    ("Lag", "lag"),
     ("Shard", "shard"),
     ("Durable", "durable"),
     ("Exclusive", "exclusive"),
@@ -39,6 +44,8 @@ const DETAILS: &[Column] = &[
     ("Out/s", "message_stats.deliver_get_details.rate"),
     ("Warnings", "warnings"),
 ];
+
+const PLACEMENT: &[&str] = &["state", "node", "members", "online"];
 
 const CONSUMERS: &[Column] = &[
     ("consumer", "consumer_tag"),
@@ -92,6 +99,8 @@ impl Listed for Verb {
         ("vhost", "vhost"),
         ("name", "name"),
         ("type", "type"),
+        ("state", "state"),
+        ("node", "node"),
         ("shard", "shard"),
         ("ready", "messages_ready"),
         ("unacked", "messages_unacknowledged"),
@@ -102,13 +111,20 @@ impl Listed for Verb {
         ("policy", "policy"),
         ("warnings", "warnings"),
     ];
+
+    fn rows(context: &Context, fields: Option<&str>) -> anyhow::Result<Vec<Json>> {
+        let mut rows = context.list(Self::NOUN, fields)?;
+        rows.iter_mut().for_each(|queue| cluster::hide_if_alone(context, queue, PLACEMENT));
+        Ok(rows)
+    }
 }
 
 impl Run for Verb {
     fn run(self, context: &Context) -> anyhow::Result<()> {
         match self {
             Self::Show { queue } => {
-                let queue = named(context, &queue).get()?;
+                let mut queue = named(context, &queue).get()?;
+                cluster::hide_if_alone(context, &mut queue, PLACEMENT);
                 let consumers = output::table(CONSUMERS, output::items(&queue["consumer_details"]), "no consumers");
                 context.print(&queue, || output::record(DETAILS, &queue) + "\n" + &consumers)
             }

@@ -8,7 +8,7 @@ use serde_json::{Value as Json, json};
 use ureq::http::StatusCode;
 
 use super::{
-    Run, api,
+    Run, api, cluster,
     context::Context,
     output::{self, Column, field},
 };
@@ -16,6 +16,7 @@ use super::{
 const SUMMARY: &[Column] = &[
     ("Broker", "broker"),
     ("Name", "name"),
+    ("Node", "node"),
     ("Uptime", "uptime"),
     ("Alarms", "alarms"),
     ("Memory", "memory"),
@@ -75,6 +76,10 @@ fn summarise(overview: &Json, nodes: &[Json]) -> Json {
             None => format!("{} {}", text("product_name"), text("product_version")),
         },
         "name": overview["cluster_name"],
+        "node": cluster::is_member(&overview["node"]).then(|| {
+            let running = nodes.iter().filter(|node| node["running"] == true).count();
+            format!("{} ({running} of {} running)", text("node"), output::count(nodes.len() as u64, "node"))
+        }),
         "uptime": uptime.map(|uptime| humantime::format_duration(uptime).to_string()),
         "alarms": alarms(overview, nodes).map(|alarms| if alarms.is_empty() { json!("none") } else { json!(alarms) }),
         "memory": size("mem_used").zip(size("mem_limit")).map(|(used, limit)| format!("{used} of {limit}")),

@@ -1,0 +1,285 @@
+//! `shardmq cluster`
+
+use std::{
+    thread,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context as _, bail, ensure};
+use clap::{Args, Subcommand};
+use serde_json::{Value as Json, json};
+use ureq::http::StatusCode;
+
+use super::{
+    Partial, Run,
+    api::{self, Request},
+    context::Context,
+    output::{self, Column},
+    terminal,
+};
+use crate::model::{NodeId, parse_peer_address};
+
+pub(super) const EXAMPLES: &str = "\
+Examples:
+  shardmq cluster status
+  shardmq cluster add 4 10.0.0.4:25672
+  shardmq cluster drain 2 --yes && ssh mq2 systemctl restart shardmq
+  shardmq cluster remove 3";
+
+const POLL_INTERVAL: Duration = Duration::from_millis(200);
+/// For a log, which cannot redraw a line.
+const PROGRESS_INTERVAL: Duration = Duration::from_secs(2);
+
+const SUMMARY: &[Column] =
+    &[("Cluster", "name"), ("Seen from", "node"), ("Majority", "majority"), ("Queues", "queues")];
+
+const NODES: &[Column] = &[
+    ("id", "id"),
+    ("name", "name"),
+    ("address", "address"),
+    ("standing", "standing"),
+    ("reachable", "reachable"),
+    ("classic", "classic_queues"),
+    ("leaders", "leaders"),
+    ("replicas", "replicas"),
+    ("lag", "greatest_lag"),
+    ("notes", "notes"),
+];
+
+const TROUBLED_QUEUES: &[Column] =
+    &[("vhost", "vhost"), ("queue", "name"), ("state", "state"), ("node", "node"), ("online", "online")];
+
+#[derive(Args)]
+pub(in crate::cli) struct Cluster {
+    #[command(subcommand)]
+    verb: Option<Verb>,
+}
+
+#[derive(Subcommand)]
+enum Verb {
+    /// Show the nodes, and the queues that are out of reach or short of replicas, as happens without a command
+    Status,
+    /// Make room for a new node; then start it
+    Add {
+        /// Its --node-id
+        #[arg(value_parser = parse_id)]
+        id: NodeId,
+        /// Where it will listen for the other nodes
+        #[arg(value_name = "HOST:PORT", value_parser = parse_peer_address)]
+        address: String,
+    },
+    /// Take a node out for good, and wait until others have taken over its replicas
+    Remove {
+        #[arg(value_parser = parse_id)]
+        id: NodeId,
+        /// Delete its durable classic queues too, with their messages
+        #[arg(long)]
+        force: bool,
+    },
+    /// Close a node's clients and wait until it has handed over its leaders, so that it can be stopped
+    Drain {
+        #[arg(value_parser = parse_id)]
+        id: NodeId,
+    },
+    /// Put a drained node back in service, as a restart does
+    Resume {
+        #[arg(value_parser = parse_id)]
+        id: NodeId,
+    },
+}
+
+impl Run for Cluster {
+    fn run(self, context: &Context) -> anyhow::Result<()> {
+        let cluster = look(context)?;
+        match self.verb.unwrap_or(Verb::Status) {
+            Verb::Status => context.print(&cluster, || describe(&cluster)),
+            Verb::Add { id, address } => add(context, id, &address),
+            Verb::Remove { id, force } => remove(context, &cluster, id, force),
+            Verb::Drain { id } => drain(context, &cluster, id),
+            Verb::Resume { id } => {
+                member(&cluster, id)?;
+                route(context, id).join(["drain"]).delete().with_context(|| format!("cannot resume node {id}"))?;
+                context.done(&format!("resumed node {id}"))
+            }
+        }
+    }
+}
+
+/// Whether this is the name of a node in a shardmq cluster.
+pub(super) fn is_member(name: &Json) -> bool {
+    name.as_str().is_some_and(|name| name.starts_with("shardmq-"))
+}
+
+/// On a single broker, the fields about a row's node would say the same in every row.
+pub(super) fn hide_if_alone(context: &Context, row: &mut Json, fields: &[&str]) {
+    let is_hidden = !context.wants_json && !is_member(&row["node"]);
+    if let Some(row) = row.as_object_mut().filter(|_| is_hidden) {
+        row.retain(|name, _| !fields.contains(&name.as_str()));
+    }
+}
+
+fn add(context: &Context, id: NodeId, address: &str) -> anyhow::Result<()> {
+    let added = route(context, id).put(&json!({ "address": address }));
+    if !added.with_context(|| format!("cannot add node {id}"))? {
+        return context.done(&format!("node {id} is a member already"));
+    }
+    let cluster = look(context)?;
+    let peers: Vec<_> = nodes(&cluster).map(|it| format!("{}={}", it["id"], output::text(&it["address"]))).collect();
+    context.done(&format!("added node {id}; start it with --node-id {id} --peers {}", peers.join(",")))
+}
+
+fn remove(context: &Context, cluster: &Json, id: NodeId, force: bool) -> anyhow::Result<()> {
+    let node = member(cluster, id)?;
+    ensure!(
+        node["name"] != cluster["node"] || nodes(cluster).count() == 1,
+        "node {id} is the one at {}, and could not report the end of its removal\nhelp: give another node in --url",
+        context.api.root()
+    );
+    let loss = match (force, number(&node["classic_queues"])) {
+        (true, queues @ 1..) => format!(", and delete its {}", output::count(queues, "classic queue")),
+        _ => String::new(),
+    };
+    context.confirm(&format!("remove node {id} from the cluster for good{loss}"))?;
+    route(context, id).query("force", force).delete().with_context(|| format!("cannot remove node {id}"))?;
+
+    // Copying takes as long as it needs, but nothing is copied without a leader.
+    let mut sound_at = Instant::now();
+    wait(context, |cluster| {
+        let Ok(node) = member(cluster, id) else { return Ok(None) };
+        if cluster["has_majority"] == true && cluster["unavailable_queues"] == 0 {
+            sound_at = Instant::now();
+        }
+        let left = output::count(number(&node["replicas"]), "replica");
+        if sound_at.elapsed() > context.timeout {
+            bail!(Partial(format!(
+                "node {id} is still leaving, with {left}; that goes on without this command\n\
+                 help: `shardmq cluster status` shows the nodes and queues that are out of reach"
+            )));
+        }
+        Ok(Some(format!("node {id} has {left} left")))
+    })?;
+    context.done(&format!("removed node {id}"))
+}
+
+fn drain(context: &Context, cluster: &Json, id: NodeId) -> anyhow::Result<()> {
+    member(cluster, id)?;
+    context.confirm(&format!("drain node {id}, and close its clients' connections"))?;
+    route(context, id).join(["drain"]).put(&json!({})).with_context(|| format!("cannot drain node {id}"))?;
+
+    let start = Instant::now();
+    let cluster = wait(context, |cluster| {
+        let node = member(cluster, id)?;
+        let has_heir = nodes(cluster).any(|other| other["standing"] == "active" && other["reachable"] == true);
+        let led = match number(&node["movable_leaders"]) {
+            0 if node["catalog_leader"] == true && has_heir => "the catalog".into(),
+            0 => return Ok(None),
+            queues => output::count(queues, "queue"),
+        };
+        if start.elapsed() > context.timeout {
+            bail!(Partial(format!("node {id} is drained, but still leads {led}\nhelp: --timeout allows it more time")));
+        }
+        Ok(Some(format!("node {id} still leads {led}")))
+    })?;
+
+    let node = member(&cluster, id)?;
+    if let Some(losers) = dependants(node) {
+        bail!(Partial(format!(
+            "node {id} is drained, but stopping it now would leave {losers} without a majority\n\
+             help: `shardmq cluster status` shows what is missing, and `shardmq cluster resume {id}` undoes the drain"
+        )));
+    }
+    context.done(&match number(&node["classic_queues"]) {
+        0 => format!("drained node {id}; it can be stopped"),
+        queues => format!(
+            "drained node {id}; it can be stopped, and its {} will be out of reach meanwhile",
+            output::count(queues, "classic queue")
+        ),
+    })
+}
+
+/// Looks at the cluster until `pending` has nothing to say of it, and gives that last look.
+fn wait(context: &Context, mut pending: impl FnMut(&Json) -> anyhow::Result<Option<String>>) -> anyhow::Result<Json> {
+    let (mut said, mut said_at) = (String::new(), Instant::now());
+    loop {
+        let cluster = look(context)?;
+        let Some(progress) = pending(&cluster)? else { return Ok(cluster) };
+        if progress != said && said_at.elapsed() >= PROGRESS_INTERVAL {
+            terminal::say(&progress);
+            (said, said_at) = (progress, Instant::now());
+        }
+        thread::sleep(POLL_INTERVAL);
+    }
+}
+
+fn describe(cluster: &Json) -> String {
+    let troubles = [("unavailable_queues", "out of reach"), ("under_replicated_queues", "short of replicas")];
+    let counts = troubles.map(|(field, trouble)| (number(&cluster[field]), trouble));
+    let troubles = Vec::from_iter(counts.iter().filter(|it| it.0 > 0).map(|(count, what)| format!("{count} {what}")));
+    let summary = json!({
+        "name": cluster["name"],
+        "node": cluster["node"],
+        "majority": yes_or_no(&cluster["has_majority"]),
+        "queues": if troubles.is_empty() { json!("all in order") } else { json!(troubles) },
+    });
+    let rows = nodes(cluster).map(|node| {
+        let leads = (node["catalog_leader"] == true).then(|| "leads the catalog".to_owned());
+        let needed = dependants(node).map(|losers| format!("needed by {losers}"));
+        let mut row = node.clone();
+        row["reachable"] = yes_or_no(&node["reachable"]).into();
+        row["notes"] = leads.into_iter().chain(needed).collect();
+        row
+    });
+    let mut text = output::record(SUMMARY, &summary) + "\n" + &output::table(NODES, &Vec::from_iter(rows), "no nodes");
+    let queues = output::items(&cluster["troubled_queues"]);
+    if !queues.is_empty() {
+        text += &format!("\n{}", output::table(TROUBLED_QUEUES, queues, ""));
+    }
+    if let unlisted @ 1.. = (counts[0].0 + counts[1].0).saturating_sub(queues.len() as u64) {
+        text += &format!("and {unlisted} more\n");
+    }
+    text
+}
+
+/// What would have no majority without the node.
+fn dependants(node: &Json) -> Option<String> {
+    let queues = Some(number(&node["critical_queues"])).filter(|count| *count > 0);
+    let catalog = (node["critical_to_catalog"] == true).then(|| "the catalog".to_owned());
+    let queues = queues.map(|count| output::count(count, "quorum queue"));
+    catalog.into_iter().chain(queues).reduce(|first, second| format!("{first} and {second}"))
+}
+
+fn look(context: &Context) -> anyhow::Result<Json> {
+    if let Some(cluster) = api::unless(&[StatusCode::NOT_FOUND], context.api.at("cluster").get())? {
+        return Ok(cluster);
+    }
+    context.api.require_shardmq("these commands")?;
+    bail!(
+        "the broker at {} is in no cluster\nhelp: a node is started with --node-id, --peers and --cluster-secret-file",
+        context.api.root()
+    )
+}
+
+fn route(context: &Context, id: NodeId) -> Request<'_> {
+    context.api.at("cluster").join(["nodes", &id.to_string()])
+}
+
+fn nodes(cluster: &Json) -> impl Iterator<Item = &Json> {
+    output::items(&cluster["nodes"]).iter()
+}
+
+fn member(cluster: &Json, id: NodeId) -> anyhow::Result<&Json> {
+    let node = nodes(cluster).find(|node| node["id"] == id);
+    node.with_context(|| format!("there is no node {id}\nhelp: `shardmq cluster status` lists what there is"))
+}
+
+fn number(json: &Json) -> u64 {
+    json.as_u64().unwrap_or_default()
+}
+
+fn yes_or_no(flag: &Json) -> &'static str {
+    if *flag == true { "yes" } else { "no" }
+}
+
+fn parse_id(text: &str) -> Result<NodeId, &'static str> {
+    text.parse().ok().filter(|id| *id > 0).ok_or("expected a node id from 1 to 255")
+}
