@@ -4,7 +4,7 @@ import { byId, h } from "./core/dom.js";
 import { currentRoute, href } from "./core/route.js";
 import { currentUser, logOut, may, onSessionEnd, resume } from "./core/session.js";
 import { loginPage } from "./pages/login.js";
-import { PAGES } from "./pages.js";
+import { pages } from "./pages.js";
 import { closeDialogs } from "./ui/dialog.js";
 import { brand, button, heading, notice } from "./ui/elements.js";
 
@@ -23,7 +23,7 @@ function showPage() {
   if (!user) return;
   closeDialogs();
   const { path, query } = currentRoute();
-  const page = PAGES.find((page) => page.path === path);
+  const page = pages().find((page) => page.path === path);
   const main = h("main", { tabindex: -1 });
   if (page && may(page.needs)) main.append(...page.draw(query));
   else if (page) main.append(heading("Not allowed"), notice("warning", `This page needs the ${page.needs} tag.`));
@@ -42,9 +42,9 @@ function showPage() {
  * @param {string} currentPath
  */
 function sidebar(userName, currentPath) {
-  const links = PAGES.filter((page) => page.label && may(page.needs)).map((page) =>
-    h("a", { href: href(page.path), "aria-current": page.path === currentPath && "page" }, page.label),
-  );
+  const links = pages()
+    .filter((page) => page.label && may(page.needs))
+    .map((page) => h("a", { href: href(page.path), "aria-current": page.path === currentPath && "page" }, page.label));
   return h(
     "aside",
     { class: "sidebar" },

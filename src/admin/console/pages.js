@@ -1,5 +1,7 @@
 // Every page: its address, its place in the menu, and the tag it needs.
+import { isClustered } from "./core/session.js";
 import { channelsPage } from "./pages/channels.js";
+import { clusterPage } from "./pages/cluster.js";
 import { connectionPage } from "./pages/connection.js";
 import { connectionsPage } from "./pages/connections.js";
 import { definitionsPage } from "./pages/definitions.js";
@@ -21,11 +23,13 @@ import { vhostsPage } from "./pages/vhosts.js";
  * @property {string} [label] Its entry in the menu.
  * @property {string} [under] For a page about one object, the path of its list.
  * @property {import("./core/session.js").Tag} [needs]
+ * @property {boolean} [clusterOnly]
  */
 
 /** @type {Page[]} */
-export const PAGES = [
+const PAGES = [
   { path: "", label: "Overview", draw: overviewPage },
+  { path: "cluster", label: "Cluster", needs: "monitoring", clusterOnly: true, draw: clusterPage },
   { path: "shards", label: "Shards", needs: "monitoring", draw: shardsPage },
   { path: "queues", label: "Queues", draw: queuesPage },
   { path: "queue", under: "queues", draw: queuePage },
@@ -40,3 +44,7 @@ export const PAGES = [
   { path: "vhosts", label: "Vhosts", needs: "administrator", draw: vhostsPage },
   { path: "definitions", label: "Definitions", needs: "administrator", draw: definitionsPage },
 ];
+
+export function pages() {
+  return PAGES.filter((page) => !page.clusterOnly || isClustered());
+}

@@ -3,13 +3,17 @@ import { get, hasStatus, send, token } from "./api.js";
 
 /** @typedef {"monitoring" | "policymaker" | "administrator"} Tag */
 
-/** @type {{name: string, tags: string[]} | undefined} */
+/** @type {{name: string, tags: string[], cluster_node?: string} | undefined} */
 let user;
 /** @type {(reason?: string) => void} */
 let ended = () => {};
 
 export function currentUser() {
   return user;
+}
+
+export function isClustered() {
+  return user?.cluster_node !== undefined;
 }
 
 /** @param {Tag} [tag] */

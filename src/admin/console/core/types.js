@@ -13,6 +13,7 @@
 /**
  * @typedef {object} Overview
  * @property {string} cluster_name
+ * @property {string} [node]
  * @property {string} shardmq_version
  * @property {string[]} alarms
  * @property {MessageStats} [message_stats]
@@ -21,7 +22,32 @@
  * @property {{protocol: string, ip_address: string, port: number}[]} [listeners]
  */
 
-/** @typedef {Record<"mem_used" | "mem_limit" | "disk_free" | "fd_used" | "fd_total" | "uptime", number>} BrokerNode */
+/**
+ * @typedef {{name: string} &
+ *   Record<"mem_used" | "mem_limit" | "disk_free" | "fd_used" | "fd_total" | "uptime", number>} BrokerNode
+ */
+
+/**
+ * @typedef {{
+ *   name: string, node: string, has_majority: boolean, nodes: Member[], unavailable_queues: number,
+ *   under_replicated_queues: number, troubled_queues: (Named & Whereabouts)[],
+ * }} Cluster
+ */
+
+/**
+ * @typedef {{
+ *   id: number, name: string, address: string, standing: string, reachable: boolean, catalog_leader: boolean,
+ *   classic_queues: number, leaders: number, replicas: number, greatest_lag: number, critical_queues: number,
+ *   critical_to_catalog: boolean,
+ * }} Member
+ */
+
+/**
+ * @typedef {{
+ *   state: string, node: string, leader?: string | null, members?: string[], online?: string[],
+ *   lag?: Record<string, number>,
+ * }} Whereabouts
+ */
 
 /**
  * @typedef {Depth & {
@@ -32,7 +58,7 @@
  */
 
 /**
- * @typedef {Named & Depth & {
+ * @typedef {Named & Depth & Whereabouts & {
  *   type: string, durable: boolean, auto_delete: boolean, exclusive: boolean, arguments: Fields, shard: number,
  *   consumers: number, warnings: string[], policy?: string | null, operator_policy?: string | null,
  *   effective_policy_definition?: Fields, message_stats?: MessageStats, consumer_details?: Consumer[],
@@ -92,7 +118,7 @@
  * @typedef {Named & {
  *   user: string, state: string, ssl: boolean, channels: number, shard: number, connected_at: number,
  *   timeout: number, frame_max: number, auth_mechanism: string, client_properties?: Fields,
- *   recv_oct_details?: {rate: number}, send_oct_details?: {rate: number},
+ *   recv_oct_details?: {rate: number}, send_oct_details?: {rate: number}, node: string,
  * }} Connection
  */
 

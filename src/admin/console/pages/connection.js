@@ -1,6 +1,7 @@
 import { get, path, send } from "../core/api.js";
 import { bytes } from "../core/format.js";
 import { currentRoute, go } from "../core/route.js";
+import { isClustered } from "../core/session.js";
 import { link, named } from "../parts/links.js";
 import { askFirst, subject } from "../ui/dialog.js";
 import { badge, button, card, empty, facts, fields, heading, name, row, sideBySide } from "../ui/elements.js";
@@ -46,6 +47,7 @@ function details(connection) {
         State: connectionState(connection),
         User: name(connection.user),
         Vhost: name(connection.vhost),
+        Node: isClustered() && name(connection.node),
         Shard: connection.shard,
         Connected: new Date(connection.connected_at).toLocaleString(),
         Login: connection.auth_mechanism,

@@ -1,6 +1,7 @@
 import { h } from "../core/dom.js";
 import { bytes, fieldValue } from "../core/format.js";
 import { connectionLink } from "../parts/links.js";
+import { withNodes } from "../parts/nodes.js";
 import { countColumn } from "../parts/traffic.js";
 import { VHOST_COLUMN } from "../parts/vhosts.js";
 import { button, heading, muted, name } from "../ui/elements.js";
@@ -27,7 +28,7 @@ const COLUMNS = [
 ];
 
 const FIELDS = [
-  ...["name", "user", "vhost", "state", "ssl", "shard", "channels", "recv_oct_details", "send_oct_details"],
+  ...["name", "user", "vhost", "state", "ssl", "node", "shard", "channels", "recv_oct_details", "send_oct_details"],
   ...["client_properties.connection_name", "client_properties.product"],
 ];
 
@@ -36,7 +37,7 @@ export function connectionsPage() {
     heading("Connections"),
     searchableList({
       source: () => "connections",
-      columns: COLUMNS,
+      columns: withNodes(COLUMNS),
       fields: FIELDS,
       key: (connection) => connection.name,
       none: "No client is connected.",

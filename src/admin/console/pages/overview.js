@@ -1,7 +1,7 @@
 import { get } from "../core/api.js";
 import { h } from "../core/dom.js";
 import { bytes, count, duration, percent } from "../core/format.js";
-import { currentUser, may } from "../core/session.js";
+import { currentUser, isClustered, may } from "../core/session.js";
 import { byName, link, queueLink } from "../parts/links.js";
 import { DEPTH_COLUMNS, DEPTH_FIELDS, depthFigures, trafficCharts } from "../parts/traffic.js";
 import { VHOST_COLUMN, vhostLine } from "../parts/vhosts.js";
@@ -25,12 +25,13 @@ async function draw() {
   const { charts } = kept;
   const columns = ["vhost", "name", ...DEPTH_FIELDS].join();
   /** @type {[Overview, Paged<Queue>, BrokerNode[], Shard[]]} */
-  const [overview, deepest, [node], shards] = await Promise.all([
+  const [overview, deepest, nodes, shards] = await Promise.all([
     get("overview"),
     get("queues", { sort: "messages", sort_reverse: true, page: 1, page_size: DEEPEST_SHOWN, columns }),
     may("monitoring") ? get("nodes") : [],
     may("monitoring") ? get("shards") : [],
   ]);
+  const node = nodes.find((node) => node.name === overview.node);
   const totals = overview.object_totals;
   return [
     overview.alarms.length > 0 && notice("error", "An alarm is blocking publishers:", overview.alarms),
@@ -72,6 +73,7 @@ function broker(overview, node, shards) {
     "Broker",
     facts({
       Name: name(overview.cluster_name),
+      Node: isClustered() && node && name(node.name),
       Version: overview.shardmq_version,
       Uptime: node && duration(node.uptime),
       "Busiest shard": node && gauge("Busiest shard", busiest, percent(busiest)),

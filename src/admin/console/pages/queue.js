@@ -5,6 +5,7 @@ import { bindingsInto } from "../parts/bindings.js";
 import { browser } from "../parts/browse.js";
 import { features } from "../parts/features.js";
 import { connectionLink, DEFAULT_EXCHANGE, link, named } from "../parts/links.js";
+import { placeFacts } from "../parts/nodes.js";
 import { publish } from "../parts/publish.js";
 import { depthFigures, trafficCharts } from "../parts/traffic.js";
 import { move, redrive } from "../parts/transfer.js";
@@ -65,6 +66,7 @@ export function queuePage(query) {
     /** @type {Queue} */
     const now = await get(path`queues/${queue.vhost}/${queue.name}`);
     return [
+      now.state !== "running" && notice("error", outage(now)),
       now.warnings.length > 0 && notice("warning", "Check how this queue is declared:", now.warnings),
       tiles({ ...depthFigures(now), Consumers: count(now.consumers) }),
       charts(now, now.message_stats),
@@ -80,12 +82,19 @@ export function queuePage(query) {
 }
 
 /** @param {Queue} queue */
+function outage({ state, members }) {
+  if (state === "minority") return "Too few of this queue's replicas are within reach to choose a leader.";
+  return members ? "This queue has no leader within reach." : "This queue's node is out of reach.";
+}
+
+/** @param {Queue} queue */
 function settings(queue) {
   const { type, durable, exclusive, auto_delete } = queue;
   return card(
     "Settings",
     facts({
       Type: row(type, durable && badge("durable"), features({ durable, exclusive, auto_delete })),
+      ...placeFacts(queue),
       Shard: queue.shard,
       Arguments: fields(queue.arguments),
       Policy: queue.policy && name(queue.policy),

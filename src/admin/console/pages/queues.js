@@ -4,6 +4,7 @@ import { go, recall } from "../core/route.js";
 import { QUEUE_ARGUMENTS } from "../parts/arguments.js";
 import { features } from "../parts/features.js";
 import { byName, queueLink } from "../parts/links.js";
+import { stateBadge, withNodes } from "../parts/nodes.js";
 import { countColumn, DEPTH_COLUMNS, DEPTH_FIELDS, rateColumn, rateField } from "../parts/traffic.js";
 import { inChosenVhost, VHOST_COLUMN, vhostFilter, vhostLine, vhostSelect } from "../parts/vhosts.js";
 import { openDialog } from "../ui/dialog.js";
@@ -19,7 +20,10 @@ const COLUMNS = [
   {
     title: "Name",
     sort: "name",
-    cell: (queue) => [row(queueLink(queue.vhost, queue.name), warningBadge(queue)), vhostLine(queue)],
+    cell: (queue) => [
+      row(queueLink(queue.vhost, queue.name), stateBadge(queue), warningBadge(queue)),
+      vhostLine(queue),
+    ],
   },
   { ...VHOST_COLUMN, minor: true },
   { title: "Features", minor: true, cell: features },
@@ -32,13 +36,22 @@ const COLUMNS = [
 
 const FIELDS = [
   ...["vhost", "name", "type", "durable", "exclusive", "auto_delete", "arguments", "policy", "operator_policy"],
-  ...["warnings", "shard", "consumers", ...DEPTH_FIELDS, rateField("publish"), rateField("deliver_get")],
+  ...[
+    "state",
+    "node",
+    "warnings",
+    "shard",
+    "consumers",
+    ...DEPTH_FIELDS,
+    rateField("publish"),
+    rateField("deliver_get"),
+  ],
 ];
 
 export function queuesPage() {
   const list = {
     source: inChosenVhost("queues"),
-    columns: COLUMNS,
+    columns: withNodes(COLUMNS),
     fields: FIELDS,
     filters: ["shard"],
     key: byName,

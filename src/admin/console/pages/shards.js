@@ -1,9 +1,10 @@
 import { get } from "../core/api.js";
 import { bytes, count, decimal, percent, rate } from "../core/format.js";
+import { currentUser } from "../core/session.js";
 import { link } from "../parts/links.js";
 import { countColumn, DEPTH_COLUMNS, rateColumn } from "../parts/traffic.js";
 import { Chart } from "../ui/chart.js";
-import { card, gauge, heading } from "../ui/elements.js";
+import { card, gauge, heading, name } from "../ui/elements.js";
 import { live } from "../ui/live.js";
 import { table } from "../ui/table.js";
 
@@ -66,7 +67,8 @@ export function shardsPage() {
       ),
     ];
   };
-  return [heading("Shards"), live(draw)];
+  const node = currentUser()?.cluster_node;
+  return [heading("Shards", { above: node && name(node) }), live(draw)];
 }
 
 /**

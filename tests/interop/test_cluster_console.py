@@ -1,0 +1,53 @@
+"""What the web console shows of a cluster, in a real browser."""
+
+import pytest
+from playwright.sync_api import expect
+
+from browser import Console, chromium
+from management import escape
+from operating import QUORUM, Operator
+
+MARKUP = "<b>bold</b>"
+
+
+@pytest.fixture
+def console():
+    with chromium() as browser:
+        tab = Console(browser.new_context())
+        yield tab
+        assert tab.faults == []
+
+
+def test_nodes_leaders_and_troubles_show_only_in_a_cluster(console, cluster, new_server):
+    operator = Operator(cluster)
+    operator.declare(3, escape(MARKUP))
+    cluster.broker(1).fill([operator.declare(1, "safe", QUORUM)], 4)
+    operator.wait_until_whole()
+    console.open(cluster[2].http_url)
+    console.log_in()
+    expect(console.card("Broker")).to_contain_text(operator.name(2))
+
+    console.follow("Queues")
+    expect(console.row(MARKUP)).to_contain_text("shardmq-3")
+    console.follow("Cluster")
+    expect(console.main).to_contain_text("3 of 3")
+    expect(console.row(cluster.address(1)).get_by_role("cell").nth(4)).to_have_text("1")
+    expect(console.card("Queues in trouble")).to_contain_text("Every queue is within reach")
+
+    cluster.kill(3)
+    console.skip_to_next_poll()
+    expect(console.row(cluster.address(3))).to_contain_text("down")
+    expect(console.row(MARKUP)).to_contain_text("down")
+    expect(console.row("safe")).to_contain_text("2 of 3")
+    expect(console.main.locator("b")).to_have_count(0)
+
+    console.follow("Cluster", "safe")
+    console.expect_depth(ready=4, unacked=0)
+    expect(console.card("Settings")).to_contain_text(f"Leader{operator.name(1)}")
+    expect(console.card("Settings")).to_contain_text(f"{operator.name(3)}offline")
+    console.follow("Queues", MARKUP)
+    expect(console.main.get_by_role("alert")).to_have_text("This queue's node is out of reach.")
+
+    console.open(new_server().start().http_url)
+    console.log_in()
+    expect(console.page.get_by_role("link", name="Cluster")).to_have_count(0)
