@@ -115,7 +115,7 @@ impl History {
 }
 
 /// Far below the real ones, so that a few messages cause paging and checkpoints.
-fn any_limits(random: &mut Random) -> Limits {
+pub fn any_limits(random: &mut Random) -> Limits {
     let memory_soft = 1 << random.random_range(10..17);
     Limits {
         memory_soft,

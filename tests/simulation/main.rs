@@ -6,6 +6,7 @@
 mod verdict;
 
 mod clients;
+mod cluster;
 #[path = "../power_loss/coverage.rs"]
 mod coverage;
 #[allow(dead_code, reason = "the tests of the store use the rest")]
@@ -37,6 +38,7 @@ use self::{coverage::Coverage, history::History, plant::Plant, verdict::Broken};
 type Random = rand::rngs::Xoshiro256PlusPlus;
 
 const SEEDS: u64 = 300;
+const CLUSTER_SEEDS: u64 = 100;
 const FAILURES_SHOWN_MAX: usize = 10;
 /// The default seeds must go on reaching each of these.
 const HARD_CASES: [&str; 20] = [
@@ -64,8 +66,18 @@ const HARD_CASES: [&str; 20] = [
 
 #[test]
 fn promises_hold() {
+    run_seeds(SEEDS, &HARD_CASES, |seed| History::play(seed, None));
+}
+
+#[test]
+fn cluster_keeps_its_word() {
+    run_seeds(CLUSTER_SEEDS, &cluster::HARD_CASES, |seed| cluster::play(seed, None));
+}
+
+fn run_seeds(usual_count: u64, hard_cases: &[&str], play: fn(u64) -> Coverage) {
     let setting = |name| env::var(name).ok().map(|text| text.parse::<u64>().expect(name));
-    let (first, count) = (setting("SIMULATION_FIRST_SEED").unwrap_or(0), setting("SIMULATION_SEEDS").unwrap_or(SEEDS));
+    let (first, count) =
+        (setting("SIMULATION_FIRST_SEED").unwrap_or(0), setting("SIMULATION_SEEDS").unwrap_or(usual_count));
     let next = AtomicU64::new(first);
     let work = || {
         let (mut coverage, mut failed) = (Coverage::default(), Vec::new());
@@ -73,7 +85,7 @@ fn promises_hold() {
             && seed < first + count
             && failed.len() < FAILURES_SHOWN_MAX
         {
-            match simulate(seed, None) {
+            match simulate(|| play(seed)) {
                 Ok(reached) => coverage.add(reached),
                 Err(cause) => failed.push(format!("SIMULATION_FIRST_SEED={seed} SIMULATION_SEEDS=1: {cause}")),
             }
@@ -90,25 +102,27 @@ fn promises_hold() {
     });
     println!("{coverage:#?}");
     assert!(failed.is_empty(), "to replay one, with SIMULATION_TRACE=1 for its steps:\n{}", failed.join("\n"));
-    for case in HARD_CASES {
-        assert!(count < SEEDS || coverage.of(case) > 0, "no seed reached this: {case}");
+    for case in hard_cases {
+        assert!(count < usual_count || coverage.of(case) > 0, "no seed reached this: {case}");
     }
 }
 
 /// Each in a process of its own, since hash keys and addresses differ only between processes.
 #[test]
 fn seeds_give_the_same_trace_twice() {
-    let trace = |seed: u64| {
+    let trace = |test: &str, seed: u64| {
         let output = Command::new(env::current_exe().unwrap())
-            .args(["--exact", "promises_hold", "--nocapture"])
+            .args(["--exact", test, "--nocapture"])
             .env("SIMULATION_FIRST_SEED", seed.to_string())
             .envs([("SIMULATION_SEEDS", "1"), ("SIMULATION_TRACE", "1")])
             .output()
             .unwrap();
         String::from_utf8(output.stderr).unwrap()
     };
-    for seed in 0..8 {
-        let (first, second) = (trace(seed), trace(seed));
+    for (test, seed) in
+        ["promises_hold", "cluster_keeps_its_word"].into_iter().flat_map(|test| (0..8).map(move |it| (test, it)))
+    {
+        let (first, second) = (trace(test, seed), trace(test, seed));
         assert!(first.contains("ConnectionStart"), "seed {seed} left no trace");
         assert_eq!(first.lines().zip(second.lines()).find(|(one, other)| one != other), None, "seed {seed}");
         assert_eq!(first.len(), second.len(), "seed {seed}");
@@ -165,16 +179,26 @@ fn catches_a_segment_that_is_never_removed() {
     assert_caught(Plant::KeptSegment, Broken::Leftover);
 }
 
-/// These seeds pass without the plant, so it is the cause.
+#[test]
+fn catches_replicas_that_do_not_sync() {
+    assert_some_seed_breaks(Broken::Lost, |seed| cluster::play(seed, Some(cluster::Flaw::NoSync)));
+}
+
 fn assert_caught(plant: Plant, by: Broken) {
-    let is_caught = |seed: &u64| simulate(*seed, Some(plant)).is_err_and(|cause| cause.starts_with(&format!("{by:?}")));
-    let seed = (0..SEEDS).find(is_caught).unwrap_or_else(|| panic!("no seed catches {plant:?} as {by:?}"));
-    println!("seed {seed} catches {plant:?}");
+    assert_some_seed_breaks(by, |seed| History::play(seed, Some(plant)));
+}
+
+/// These seeds pass without the planted fault, so it is the cause.
+fn assert_some_seed_breaks(promise: Broken, play: impl Fn(u64) -> Coverage + panic::RefUnwindSafe) {
+    let is_caught =
+        |seed: &u64| simulate(|| play(*seed)).is_err_and(|cause| cause.starts_with(&format!("{promise:?}")));
+    let seed = (0..SEEDS).find(is_caught).unwrap_or_else(|| panic!("no seed catches it as {promise:?}"));
+    println!("seed {seed} catches it");
 }
 
 /// A panic of the broker's own is a failure like any other.
-fn simulate(seed: u64, plant: Option<Plant>) -> Result<Coverage, String> {
-    panic::catch_unwind(|| History::play(seed, plant)).map_err(|cause| {
+fn simulate(play: impl FnOnce() -> Coverage + panic::UnwindSafe) -> Result<Coverage, String> {
+    panic::catch_unwind(play).map_err(|cause| {
         let text = cause.downcast_ref::<String>().map(String::as_str).or_else(|| cause.downcast_ref().copied());
         text.unwrap_or("a panic").to_owned()
     })

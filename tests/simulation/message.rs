@@ -84,6 +84,10 @@ impl Message {
                 (exchange.name(), group, Some(TableBuf::default().with("group", Value::text(group))))
             }
         };
+        self.encode_for(exchange, key, headers, channel, out);
+    }
+
+    pub fn encode_for(&self, exchange: &str, key: &str, headers: Option<TableBuf>, channel: u16, out: &mut Vec<u8>) {
         let (exchange, routing_key) = (short(exchange), short(key));
         BasicPublish { exchange, routing_key, mandatory: self.is_mandatory, immediate: false }.encode(channel, out);
         let properties = &Properties {

@@ -2,6 +2,8 @@
 
 use std::mem;
 
+use serde::{Deserialize, Serialize};
+
 use super::{Clustered, cluster_of, notes::Note, replica::Replica};
 use crate::{
     broker::requests::Requests,
@@ -13,7 +15,7 @@ use crate::{
 const CHUNKS_SIZE_MAX: usize = 8 << 20;
 
 /// What a replica knows of its group.
-#[derive(Clone, serde::Serialize, serde::Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct ReplicaReport {
     pub leader: Option<NodeId>,
     /// It leads, and serves clients.
@@ -24,7 +26,7 @@ pub struct ReplicaReport {
     pub members: Vec<MemberReport>,
 }
 
-#[derive(Clone, serde::Serialize, serde::Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct MemberReport {
     pub replica: ReplicaId,
     pub is_voter: bool,

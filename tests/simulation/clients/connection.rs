@@ -40,19 +40,8 @@ pub enum State {
 impl Connection {
     /// Sends the whole handshake without waiting for any answer.
     pub fn open(socket: SocketId, has_heartbeat: bool) -> Self {
-        let wanted = ["consumer_cancel_notify", "connection.blocked"];
-        let wanted: TableBuf = wanted.into_iter().map(|name| (short(name), Value::Bool(true))).collect();
         let mut unsent = PROTOCOL_HEADER.to_vec();
-        ConnectionStartOk {
-            client_properties: TableBuf::default().with("capabilities", Value::Table(wanted.as_table())).as_table(),
-            mechanism: short("PLAIN"),
-            response: LongStr(format!("\0{USER}\0{PASSWORD}").as_bytes()),
-            locale: short("en_US"),
-        }
-        .encode(0, &mut unsent);
-        ConnectionTuneOk { channel_max: 64, frame_max: FRAME_MAX as u32, heartbeat: has_heartbeat.into() }
-            .encode(0, &mut unsent);
-        ConnectionOpen { vhost: short("/") }.encode(0, &mut unsent);
+        write_handshake(has_heartbeat, &mut unsent);
         let (channels, causes, crossed) = Default::default();
         Self {
             state: State::Opening,
@@ -171,4 +160,19 @@ impl Connection {
         method.encode(0, &mut self.unsent);
         self.state = State::Ending;
     }
+}
+
+pub fn write_handshake(has_heartbeat: bool, unsent: &mut Vec<u8>) {
+    let wanted = ["consumer_cancel_notify", "connection.blocked"];
+    let wanted: TableBuf = wanted.into_iter().map(|name| (short(name), Value::Bool(true))).collect();
+    ConnectionStartOk {
+        client_properties: TableBuf::default().with("capabilities", Value::Table(wanted.as_table())).as_table(),
+        mechanism: short("PLAIN"),
+        response: LongStr(format!("\0{USER}\0{PASSWORD}").as_bytes()),
+        locale: short("en_US"),
+    }
+    .encode(0, unsent);
+    ConnectionTuneOk { channel_max: 64, frame_max: FRAME_MAX as u32, heartbeat: has_heartbeat.into() }
+        .encode(0, unsent);
+    ConnectionOpen { vhost: short("/") }.encode(0, unsent);
 }

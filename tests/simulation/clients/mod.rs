@@ -12,7 +12,7 @@ use shardmq::internals::amqp::Outgoing;
 
 pub use self::{
     channel::{Channel, Mode},
-    connection::{Connection, State},
+    connection::{Connection, State, write_handshake},
     consuming::{Consumer, Verdict},
     request::Request,
 };

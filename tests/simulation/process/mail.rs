@@ -4,9 +4,9 @@ use std::collections::VecDeque;
 
 use shardmq::internals::{
     broker::Traveller,
-    mail::{Batch, CatalogRequest, LoginRequest, Outbox},
-    model::ShardId,
-    store::{Append, Job, Report, StoreError},
+    mail::{Batch, CatalogRequest, LoginRequest, Outbox, Packet, PeerEvent},
+    model::{ShardId, Timestamp},
+    store::{Append, Job, Report, Store, StoreError},
 };
 
 use super::shard::Attachment;
@@ -18,6 +18,7 @@ pub enum Letter {
     Job(ShardId, Job),
     ToCatalog(Vec<CatalogRequest>),
     Login(LoginRequest),
+    Packet(Packet),
     Failure(StoreError),
 }
 
@@ -25,6 +26,7 @@ pub enum Letter {
 pub enum Envelope {
     Batch(Box<Batch>),
     Report(Report),
+    Peer(PeerEvent),
     Alarm(Option<&'static str>),
     Connection(SocketId),
     Traveller(Box<Traveller>, Attachment),
@@ -49,6 +51,11 @@ impl Outgoing {
 
     pub fn add(&mut self, letters: impl IntoIterator<Item = Letter>) {
         self.0.extend(letters);
+    }
+
+    pub fn add_disk_work(&mut self, shard: ShardId, store: &mut Store, now: Timestamp) {
+        self.add(store.take_append(now).map(|append| Letter::Append(shard, append)));
+        self.add(store.take_jobs().into_iter().map(|job| Letter::Job(shard, job)));
     }
 
     pub fn add_mail(&mut self, outbox: &mut Outbox) {

@@ -20,15 +20,12 @@ use shardmq::internals::{
     store::{JournalSeries, Limits, StoreError, SyncMode},
 };
 
-use self::{
-    catalog::CatalogWriter,
-    disk_threads::{DiskThreads, DiskWatch},
-    mail::{Letter, Outgoing},
-    shard::ShardLoop,
-};
+use self::catalog::CatalogWriter;
 pub use self::{
     catalog::{CatalogFile, PASSWORD, USER},
-    mail::Envelope,
+    disk_threads::{DiskThreads, DiskWatch},
+    mail::{Envelope, Letter, Outgoing},
+    shard::ShardLoop,
 };
 use crate::{
     machine::{Choose, Machine},
@@ -214,17 +211,9 @@ impl Process {
             Role::Journal(index) => self.disks[index].write_journal(machine, outgoing),
             Role::Segments(index) => self.disks[index].run_job(machine, outgoing),
             Role::Catalog => self.writer.serve(self.shards.len(), machine, outgoing),
-            Role::Logins => self.check_logins(outgoing),
+            Role::Logins => check_logins(self.logins.drain(..), self.shards.len(), outgoing),
             Role::Watch => self.watch.announce(self.shards.len(), machine.now, outgoing),
         }
-    }
-
-    fn check_logins(&mut self, outgoing: &mut Outgoing) {
-        let mut outbox = Outbox::off_shard(self.shards.len());
-        for LoginRequest { from, user, password, .. } in self.logins.drain(..) {
-            outbox.reply(from, if User::verify(user.as_deref(), &password) { Reply::Done } else { Reply::Empty });
-        }
-        outgoing.add_mail(&mut outbox);
     }
 
     fn deliver(&mut self, letter: Letter, machine: &Machine) {
@@ -243,7 +232,16 @@ impl Process {
             Letter::Job(shard, job) => self.disks[usize::from(shard)].jobs.push_back(job),
             Letter::ToCatalog(requests) => self.writer.requests.extend(requests),
             Letter::Login(request) => self.logins.push_back(request),
+            Letter::Packet(_) => unreachable!("a broker on its own has no peers"),
             Letter::Failure(error) => self.watch.note_failure(&error, machine.now),
         }
     }
+}
+
+pub fn check_logins(logins: impl IntoIterator<Item = LoginRequest>, shard_count: usize, outgoing: &mut Outgoing) {
+    let mut outbox = Outbox::off_shard(shard_count);
+    for LoginRequest { from, user, password, .. } in logins {
+        outbox.reply(from, if User::verify(user.as_deref(), &password) { Reply::Done } else { Reply::Empty });
+    }
+    outgoing.add_mail(&mut outbox);
 }

@@ -93,6 +93,7 @@ impl ShardLoop {
             match self.inbox.pop_front() {
                 Some(Envelope::Batch(batch)) => self.shard.receive_batch(batch),
                 Some(Envelope::Report(report)) => self.shard.receive_report(report),
+                Some(Envelope::Peer(event)) => self.shard.receive_peer_event(event),
                 Some(Envelope::Alarm(reason)) => self.shard.set_alarm(reason),
                 Some(Envelope::Connection(socket)) => self.adopt(socket),
                 Some(Envelope::Traveller(traveller, attachment)) => {
@@ -139,7 +140,7 @@ impl ShardLoop {
             self.read_socket(id, machine);
         }
         self.work(machine);
-        outgoing.add_mail(self.shard.outbox());
+        self.send_mail(outgoing);
         self.send_travellers(outgoing);
         self.stage = Stage::Flushing;
     }
@@ -173,7 +174,7 @@ impl ShardLoop {
         self.shard.take_touched(&mut touched);
         touched.into_iter().for_each(|id| self.flush_socket(id, machine));
         self.overhear(machine);
-        outgoing.add_mail(self.shard.outbox());
+        self.send_mail(outgoing);
         self.submit_disk_work(machine, outgoing);
         self.stage = Stage::Waiting;
     }
@@ -236,8 +237,12 @@ impl ShardLoop {
     }
 
     fn submit_disk_work(&mut self, machine: &Machine, outgoing: &mut Outgoing) {
-        let (id, store) = (self.shard.outbox().shard(), self.shard.store());
-        outgoing.add(store.take_append(machine.now).map(|append| Letter::Append(id, append)));
-        outgoing.add(store.take_jobs().into_iter().map(|job| Letter::Job(id, job)));
+        outgoing.add_disk_work(self.shard.outbox().shard(), self.shard.store(), machine.now);
+    }
+
+    fn send_mail(&mut self, outgoing: &mut Outgoing) {
+        outgoing.add_mail(self.shard.outbox());
+        outgoing.add(self.shard.peers().into_iter().flat_map(|peers| peers.take_packets()).map(Letter::Packet));
+        outgoing.add(self.shard.take_failure().map(Letter::Failure));
     }
 }

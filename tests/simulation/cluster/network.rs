@@ -1,0 +1,149 @@
+//! The links between nodes. It stands in for `src/server/cluster/network.rs`, and keeps only that one's promises.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
+
+use rand::RngExt;
+use shardmq::internals::{
+    mail::{Link, Packet, PeerEvent, Port},
+    model::{NodeId, Timestamp},
+};
+
+use crate::{Random, coverage::Coverage, machine::Choose};
+
+/// How long a silent peer takes to count as down.
+pub const TIMEOUT: Duration = Duration::from_millis(1500);
+
+/// The lower id first.
+pub type Pair = (NodeId, NodeId);
+
+pub fn pair(one: NodeId, other: NodeId) -> Pair {
+    (one.min(other), one.max(other))
+}
+
+#[derive(Default)]
+pub struct Network {
+    pub partitioned: BTreeSet<Pair>,
+    /// In percent, for Raft's packets.
+    pub loss: u32,
+    /// In milliseconds.
+    pub delay_max: u64,
+    links: BTreeMap<Pair, Wire>,
+    /// By time, and then in the order in which they were sent.
+    arrivals: BTreeMap<(Timestamp, u64), Arrival>,
+    sent: u64,
+}
+
+struct Wire {
+    serial: u64,
+    is_broken: bool,
+    /// The nodes that have not heard of its end.
+    ends: BTreeSet<NodeId>,
+    /// When the last packet to each of the two arrives.
+    busy_until: [Timestamp; 2],
+}
+
+pub struct Arrival {
+    pub to: NodeId,
+    /// None for all.
+    pub port: Option<Port>,
+    pub event: PeerEvent,
+    from: NodeId,
+    serial: u64,
+}
+
+impl Network {
+    pub fn is_linked(&self, pair: Pair) -> bool {
+        self.links.get(&pair).is_some_and(|wire| !wire.is_broken)
+    }
+
+    /// Of the link that works, if one does.
+    pub fn serial(&self, pair: Pair) -> Option<u64> {
+        self.links.get(&pair).filter(|wire| !wire.is_broken).map(|wire| wire.serial)
+    }
+
+    /// Both nodes have heard of the end of the last one.
+    pub fn may_link(&self, pair: Pair) -> bool {
+        !self.links.contains_key(&pair) && !self.partitioned.contains(&pair)
+    }
+
+    /// Gives the link as each sees it, for the lower id first. `links` are what the lower and the higher are.
+    pub fn link(&mut self, pair: Pair, [lower, higher]: [Link; 2]) -> [Link; 2] {
+        self.sent += 1;
+        let (serial, ends) = (self.sent, BTreeSet::from([pair.0, pair.1]));
+        self.links.insert(pair, Wire { serial, is_broken: false, ends, busy_until: Default::default() });
+        [higher, lower].map(|link| Link { serial, ..link })
+    }
+
+    /// What is on its way is lost. Each end notices by itself, within this time.
+    pub fn cut(&mut self, pair: Pair, notice_max: Duration, now: Timestamp, random: &mut Random) {
+        let Some(wire) = self.links.get_mut(&pair).filter(|wire| !wire.is_broken) else { return };
+        trace!("{} the link {pair:?} breaks", now.0);
+        wire.is_broken = true;
+        let serial = wire.serial;
+        for (to, from) in [pair, (pair.1, pair.0)] {
+            let at = now + random.random_range(notice_max * 3 / 4..=notice_max);
+            self.add(at, Arrival { to, port: None, event: PeerEvent::Down(from), from, serial });
+        }
+    }
+
+    /// The node's process has ended, and its next knows of no link.
+    pub fn forget(&mut self, node: NodeId) {
+        self.links.values_mut().for_each(|wire| drop(wire.ends.remove(&node)));
+        self.links.retain(|_, wire| !wire.ends.is_empty());
+    }
+
+    pub fn send(&mut self, from: NodeId, packet: Packet, now: Timestamp, random: &mut Random, coverage: &mut Coverage) {
+        let Packet { node: to, link: serial, port, is_expendable, bytes } = packet;
+        let Some(wire) = self.links.get_mut(&pair(from, to)).filter(|it| it.serial == serial && !it.is_broken) else {
+            return;
+        };
+        let delay = Duration::from_millis(random.random_range(0..=self.delay_max));
+        let busy_until = &mut wire.busy_until[usize::from(to > from)];
+        *busy_until = (*busy_until).max(now + delay);
+        let (at, arrival) = (*busy_until, |bytes| Arrival {
+            to,
+            port: Some(port),
+            event: PeerEvent::Packet(from, bytes),
+            from,
+            serial,
+        });
+        if !is_expendable || !random.random_ratio(self.loss, 100) {
+            return self.add(at, arrival(bytes));
+        }
+        let (late, fate) = (at + Duration::from_millis(random.one_of(&[1, 30, 400, 3000])), random.random_range(0..3));
+        coverage.count(["packet lost", "packet overtaken", "packet repeated"][fate]);
+        match fate {
+            0 => {}
+            1 => self.add(late, arrival(bytes)),
+            _ => [at, late].into_iter().for_each(|at| self.add(at, arrival(bytes.clone()))),
+        }
+    }
+
+    pub fn deadline(&self) -> Option<Timestamp> {
+        self.arrivals.keys().next().map(|(at, _)| *at)
+    }
+
+    pub fn take_due(&mut self, now: Timestamp) -> Option<Arrival> {
+        while self.deadline()? <= now {
+            let arrival = self.arrivals.pop_first()?.1;
+            let pair = pair(arrival.from, arrival.to);
+            let Some(wire) = self.links.get_mut(&pair).filter(|wire| wire.serial == arrival.serial) else { continue };
+            let arrives = if arrival.port.is_some() { !wire.is_broken } else { wire.ends.remove(&arrival.to) };
+            if wire.ends.is_empty() {
+                self.links.remove(&pair);
+            }
+            if arrives {
+                return Some(arrival);
+            }
+        }
+        None
+    }
+
+    fn add(&mut self, at: Timestamp, arrival: Arrival) {
+        self.sent += 1;
+        self.arrivals.insert((at, self.sent), arrival);
+    }
+}

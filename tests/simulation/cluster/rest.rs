@@ -1,0 +1,196 @@
+//! Mends everything, and checks what must then be true.
+
+use std::{collections::BTreeSet, time::Duration};
+
+use shardmq::internals::{
+    broker::InFlight,
+    catalog::{ClusterChange, Command, Standing},
+    model::Timestamp,
+};
+
+use super::{queues::Queue, world::World};
+use crate::{coverage::Coverage, machine::Choose};
+
+/// Outlasts every timeout, and the return of leaders to their preferred nodes.
+const SETTLING_TIME: Duration = Duration::from_secs(70);
+
+impl World {
+    pub(super) fn mend(&mut self) {
+        trace!("{} all is mended", self.now.0);
+        (self.network.loss, self.is_sluggish) = (0, false);
+        self.network.partitioned.clear();
+        for id in self.ids() {
+            let host = self.hosts.get_mut(&id).unwrap();
+            host.machine.disk.resume();
+            (host.frozen_until, host.disk_stalled_until) = (Timestamp::default(), Timestamp::default());
+            self.start(id);
+        }
+        self.wait(Duration::from_secs(8));
+        self.replace_node();
+        self.wait(Duration::from_secs(8));
+        if let Some((old, new)) = self.leaving.take() {
+            let is_gone =
+                self.node(new).is_some_and(|it| it.cluster().has_joined() && it.cluster().member(old).is_none());
+            require!(is_gone, Stuck, "node {new} has not replaced node {old}");
+            self.kill(old, true);
+            self.hosts.remove(&old);
+        }
+        for id in self.ids() {
+            let node = self.node(id).unwrap();
+            require!(node.cluster().has_joined(), Stuck, "node {id} has not joined");
+            node.administer(Command::Cluster(ClusterChange::Resume(id)));
+        }
+        self.wait(Duration::from_secs(2));
+    }
+
+    pub(super) fn finish(mut self) -> Coverage {
+        self.mend();
+        self.wait(SETTLING_TIME);
+        self.check_clients_are_served();
+        self.clients.iter_mut().for_each(|client| client.close());
+        self.wait(Duration::from_secs(5));
+        self.check_nodes_agree();
+        if self.random.one_in(2) {
+            // So that what is drained next comes from the disk of some follower.
+            let leader = self.leader_of(Queue::Backlog).expect("the nodes agree on one");
+            self.ids().into_iter().for_each(|id| self.kill(id, true));
+            self.ids().into_iter().filter(|id| *id != leader).for_each(|id| self.start(id));
+            self.wait(Duration::from_secs(8));
+            self.drain(Queue::Backlog);
+            self.mend();
+        }
+        Queue::LASTING.into_iter().for_each(|queue| self.drain(queue));
+        self.ledger.check_nothing_is_lost();
+        self.wait(SETTLING_TIME);
+        self.check_nodes_agree();
+        self.check_nothing_is_left();
+
+        let mut coverage = self.ledger.coverage;
+        self.hosts.into_values().for_each(|host| coverage.add(host.machine.coverage));
+        coverage.count("seed");
+        coverage
+    }
+
+    /// Also those that have outlived a leader, without their asking again.
+    fn check_clients_are_served(&mut self) {
+        self.acknowledge_all();
+        self.trace_replicas();
+        for index in 0..self.clients.len() {
+            let client = &self.clients[index];
+            require!(!client.is_ending, Stuck, "client {} cannot close", client.id);
+            let is_answered = client.awaited.is_empty() && client.unconfirmed.is_empty();
+            require!(
+                is_answered,
+                Stuck,
+                "client {} awaits {:?} and {:?}",
+                client.id,
+                client.awaited,
+                client.unconfirmed
+            );
+            if let Some(queue) = client.consuming.filter(|queue| *queue != Queue::Passing) {
+                let depths = self.depths(queue);
+                require!(depths.iter().all(|depth| *depth == 0), Stuck, "{queue:?} has {depths:?} for its consumer");
+            }
+        }
+    }
+
+    fn acknowledge_all(&mut self) {
+        loop {
+            for client in self.clients.iter_mut().filter(|client| !client.is_ending) {
+                Vec::from_iter(client.held.keys().copied())
+                    .into_iter()
+                    .for_each(|tag| client.settle(tag, None, &mut self.ledger));
+            }
+            self.wait(Duration::from_secs(2));
+            if self.clients.iter().all(|client| client.is_ending || client.held.is_empty()) {
+                return;
+            }
+        }
+    }
+
+    fn drain(&mut self, queue: Queue) {
+        let running: Vec<_> = self.ids().into_iter().filter(|id| self.hosts[id].node.is_some()).collect();
+        let id = self.random.one_of(&running);
+        let Some(client) = self.connect(id) else { broken!(Stuck, "node {id} takes no client") };
+        client.consume(queue, 0, false);
+        self.acknowledge_all();
+        self.clients.iter_mut().for_each(|client| client.close());
+        self.wait(Duration::from_secs(2));
+    }
+
+    /// On each node that has it.
+    fn depths(&mut self, queue: Queue) -> Vec<u64> {
+        let ids = self.ids();
+        let depth_on = |id| {
+            let (node, address) = self.find(id, queue)?;
+            node.shards[usize::from(address.shard())].shard.report_queue(address).map(|it| it.ready + it.unacked)
+        };
+        ids.into_iter().filter_map(depth_on).collect()
+    }
+
+    fn trace_replicas(&self) {
+        for (id, node) in self.hosts.iter().filter_map(|(id, host)| Some((id, host.node.as_ref()?))) {
+            for queue in BTreeSet::from_iter(node.catalog.queue_addresses()) {
+                let report = node.shards[usize::from(queue.shard())].shard.report_replica(queue);
+                trace!("node {id}, queue {}: {report:?}", queue.id());
+            }
+        }
+    }
+
+    fn check_nodes_agree(&mut self) {
+        self.trace_replicas();
+        let mut catalogs = BTreeSet::new();
+        for id in self.ids() {
+            let node = self.node(id).unwrap();
+            let (cluster, records) = (node.cluster(), node.catalog.records().map(|record| record.encode()));
+            let homes = cluster.homes().map(|home| (home.address.id(), home.nodes.clone(), home.voters.clone()));
+            catalogs.insert((BTreeSet::from_iter(records), BTreeSet::from_iter(homes)));
+            require!(
+                cluster.roll.members.values().all(|it| it.standing == Standing::Active),
+                Stuck,
+                "a node is out of service"
+            );
+            for home in cluster.homes().filter(|home| home.address.is_replicated()) {
+                let wanted = BTreeSet::from_iter(cluster.wanted_voters(home));
+                let is_whole = wanted.len() >= 3 && wanted.iter().eq(&home.voters);
+                require!(
+                    is_whole,
+                    Stuck,
+                    "queue {} has the voters {:?}, not {wanted:?}",
+                    home.address.id(),
+                    home.voters
+                );
+            }
+            require!(
+                node.catalog.queue_addresses().all(|queue| queue.is_durable()),
+                Leftover,
+                "an exclusive queue is left"
+            );
+        }
+        require!(catalogs.len() == 1, Storage, "the nodes have different catalogs");
+        for queue in Queue::LASTING.into_iter().filter(|queue| queue.is_replicated()) {
+            require!(self.leader_of(queue).is_some(), Stuck, "{queue:?} has no leader");
+            let depths = self.depths(queue);
+            require!(
+                depths.len() >= 3 && depths.iter().all(|it| *it == depths[0]),
+                Storage,
+                "{queue:?} has {depths:?}"
+            );
+        }
+    }
+
+    fn check_nothing_is_left(&mut self) {
+        require!(self.clients.is_empty(), Stuck, "a client cannot close");
+        require!(self.deadline().is_none(), Stuck, "the idle cluster does not sleep");
+        for queue in Queue::LASTING {
+            let depths = self.depths(queue);
+            require!(depths.iter().all(|depth| *depth == 0), Leftover, "{queue:?} has {depths:?} after its drain");
+        }
+        for (id, host) in &mut self.hosts {
+            for shard in &mut host.node.as_mut().unwrap().shards {
+                let in_flight = shard.shard.in_flight();
+                require!(in_flight == InFlight::default(), Leftover, "node {id} has {in_flight:?}");
+            }
+        }
+    }
+}

@@ -1,0 +1,236 @@
+//! The life of one cluster: clients at work, faults, and an end at which all is mended.
+
+use std::time::Duration;
+
+use rand::{RngExt, SeedableRng, seq::IteratorRandom};
+use shardmq::internals::{
+    amqp::{Table, method::*},
+    catalog::{ClusterChange, Command},
+    model::{NodeId, SecretKeys},
+};
+
+use super::{
+    client::Awaited,
+    network::{TIMEOUT, pair},
+    queues::Queue,
+    world::World,
+};
+use crate::{
+    Random,
+    coverage::Coverage,
+    disk::{Health, IgnoredSync},
+    history::any_limits,
+    machine::{Choose, End},
+    topology::short,
+};
+
+const CLIENTS_MAX: usize = 6;
+
+/// A fault that the checks must catch.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Flaw {
+    /// The disks say that a journal is synced, and do nothing.
+    NoSync,
+}
+
+/// At most one of these happens to a cluster: two could leave a queue with no copy.
+#[derive(Clone, Copy, PartialEq)]
+enum Loss {
+    Wipe,
+    Replacement,
+}
+
+/// Everything else follows from the seed.
+pub fn play(seed: u64, flaw: Option<Flaw>) -> Coverage {
+    SecretKeys::fix();
+    let mut random = Random::seed_from_u64(seed);
+    let (node_count, limits) = (random.one_of(&[3, 3, 3, 3, 5]), any_limits(&mut random));
+    let mut loss = random.one_of(&[None, None, Some(Loss::Wipe), Some(Loss::Replacement)]);
+    let mut world = World::new(random, node_count, limits, flaw.map(|Flaw::NoSync| IgnoredSync::FilesIn("journal")));
+    world.ledger.coverage.count_if(node_count == 5, "five nodes");
+    world.ids().into_iter().for_each(|id| world.start(id));
+    world.change_weather();
+    if loss.is_some() || world.random.one_in(2) {
+        world.mend();
+    }
+    let fault_odds = world.random.one_of(&[8, 20, 40]);
+    for _ in 0..world.random.random_range(40..260) {
+        match world.random.one_in(fault_odds) {
+            true if world.random.one_in(5)
+                && let Some(loss) = loss.take() =>
+            {
+                world.suffer(loss)
+            }
+            true => world.disturb(),
+            false => world.act(),
+        }
+        let (steps, time) = (world.random.one_of(&[0, 5, 40, 200]), world.random.one_of(&[1, 3, 20, 150, 900]));
+        match world.random.random_range(0..100) {
+            0 => world.wait(Duration::from_secs(7)),
+            1..30 => world.wait(Duration::from_millis(time)),
+            _ => world.take_steps(steps),
+        }
+    }
+    world.finish()
+}
+
+impl World {
+    fn any_node(&mut self) -> NodeId {
+        let ids = self.ids();
+        self.random.one_of(&ids)
+    }
+
+    fn change_weather(&mut self) {
+        self.network.loss = self.random.one_of(&[0, 0, 5, 30]);
+        self.network.delay_max = self.random.one_of(&[0, 2, 10, 80]);
+        self.is_sluggish = self.random.one_in(2);
+    }
+
+    fn disturb(&mut self) {
+        let (any, other) = (self.any_node(), self.any_node());
+        let queue = self.random.one_of(&Queue::LASTING);
+        let id = self.leader_of(queue).filter(|_| self.random.one_in(2)).unwrap_or(any);
+        let (time, coin) = (Duration::from_millis(self.random.one_of(&[50, 800, 4000, 20_000])), self.random.one_in(2));
+        match self.random.random_range(0..24) {
+            0..4 => self.kill(id, coin),
+            4 => {
+                self.ledger.coverage.count("power cut of all");
+                self.ids().into_iter().for_each(|id| self.kill(id, true));
+            }
+            // It dies in the middle of some work on the disk.
+            5 => self.hosts[&id].machine.disk.halt_after(self.random.random_range(1..30)),
+            6 => self.hosts[&id].machine.disk.set_health(if coin { Health::Flaky } else { Health::Full }),
+            7 => self.hosts.get_mut(&id).unwrap().disk_stalled_until = self.now + time,
+            8 => {
+                trace!("{} node {id} freezes for {time:?}", self.now.0);
+                self.ledger.coverage.count("freeze");
+                self.hosts.get_mut(&id).unwrap().frozen_until = self.now + time;
+                if time > TIMEOUT {
+                    self.cut_links(id, TIMEOUT);
+                }
+            }
+            9..12 => {
+                self.ledger.coverage.count("partition");
+                for other in self.ids().into_iter().filter(|it| *it != id && (coin || *it == other)) {
+                    self.network.partitioned.insert(pair(id, other));
+                    self.network.cut(pair(id, other), TIMEOUT, self.now, &mut self.random);
+                }
+            }
+            12 => self.network.cut(pair(id, other), Duration::from_millis(4), self.now, &mut self.random),
+            13 => {
+                self.ledger.coverage.count("drain");
+                let change = if coin { ClusterChange::Drain(id) } else { ClusterChange::Resume(id) };
+                self.node(other).into_iter().for_each(|node| node.administer(Command::Cluster(change.clone())));
+            }
+            14 => self.change_weather(),
+            15..18 => self.network.partitioned.clear(),
+            _ => {
+                self.hosts.values().for_each(|host| host.machine.disk.set_health(Health::Good));
+                self.ids().into_iter().filter(|it| coin || *it == id).for_each(|id| self.start(id));
+            }
+        }
+    }
+
+    fn suffer(&mut self, loss: Loss) {
+        let id = self.any_node();
+        let has_classic_queue = self.find(id, Queue::Classic).is_none_or(|(_, address)| !address.is_relayed());
+        self.ledger.is_classic_queue_lost |= has_classic_queue;
+        if loss == Loss::Wipe {
+            self.ledger.coverage.count("wipe");
+            self.kill(id, true);
+            trace!("node {id} is wiped");
+            self.install(id);
+            return self.start(id);
+        }
+        self.ledger.coverage.count("node replaced");
+        let node = self.hosts.len() as NodeId + 1;
+        self.leaving = Some((id, node));
+        self.install(node);
+        self.start(node);
+        self.replace_node();
+    }
+
+    /// An operator asks again until it has happened.
+    pub(super) fn replace_node(&mut self) {
+        let Some((old, new)) = self.leaving else { return };
+        let add = ClusterChange::Add { node: new, address: format!("node{new}:1") };
+        let changes = [add, ClusterChange::Remove { node: old, drops_queues: true }];
+        let id = self.ids().into_iter().find(|id| *id != old).unwrap();
+        self.node(id)
+            .into_iter()
+            .for_each(|node| node.administer(Command::All(changes.clone().map(Command::Cluster).into())));
+    }
+
+    fn act(&mut self) {
+        let open = (0..self.clients.len()).filter(|index| !self.clients[*index].is_ending);
+        let chosen = open.clone().choose(&mut self.random);
+        let Some(index) = chosen.filter(|_| open.count() >= CLIENTS_MAX || !self.random.one_in(6)) else {
+            let id = self.any_node();
+            return drop(self.connect(id));
+        };
+        let id = self.clients[index].node;
+        let serving = self.hosts.iter().filter(|(_, it)| it.node.as_ref().is_some_and(|it| it.catalog.takes_clients()));
+        let links: Vec<_> =
+            serving.filter_map(|(other, _)| Some((*other, self.network.serial(pair(id, *other))?))).collect();
+        let is_alone = self.ids().into_iter().all(|other| !self.network.is_linked(pair(id, other)));
+        let (client, random, ledger) = (&mut self.clients[index], &mut self.random, &mut self.ledger);
+        let read = random.one_of(&[Queue::Work, Queue::Work, Queue::Work, Queue::Short, Queue::Classic, Queue::Dead]);
+        let (passing, nowait, arguments) = (short(Queue::Passing.name()), false, Table::default());
+        match random.random_range(0..64) {
+            0..28 => {
+                use Queue::*;
+                let queue = random.one_of(&[
+                    None,
+                    Some(Work),
+                    Some(Work),
+                    Some(Backlog),
+                    Some(Short),
+                    Some(Classic),
+                    Some(Passing),
+                ]);
+                for _ in 0..random.one_of(&[1, 1, 3, 12]) {
+                    let size = if random.one_in(60) { 40_000 } else { random.one_of(&[0, 20, 300, 1500]) };
+                    client.publish(queue, size, random.one_in(8), ledger);
+                    self.stranded
+                        .extend(client.unconfirmed.values().next_back().filter(|_| is_alone).map(|it| (*it, id)));
+                }
+            }
+            28..46 => {
+                for tag in client.held.keys().copied().sample(random, 8) {
+                    client.settle(tag, random.one_of(&[None, None, None, None, Some(true), Some(false)]), ledger);
+                }
+            }
+            46..53 if client.consuming.is_none() => {
+                let queue = if random.one_in(12) { Queue::Passing } else { read };
+                client.consume(queue, random.one_of(&[0, 1, 5]), random.one_in(3));
+            }
+            46 => client.cancel(),
+            47..56 => client.ask(&BasicGet { queue: short(read.name()), no_ack: false }, Awaited::Get(read)),
+            56 | 57 => {
+                let (queue, key) = (short(Queue::Work.name()), self.bindings.len().to_string());
+                let bind =
+                    QueueBind { queue, exchange: short("amq.direct"), routing_key: short(&key), nowait, arguments };
+                client.ask(&bind, Awaited::Bind(self.bindings.len()));
+                self.bindings.push((self.now, links));
+            }
+            58 | 59 => {
+                let arguments = Queue::Passing.arguments(3);
+                let declare = QueueDeclare {
+                    queue: passing,
+                    durable: true,
+                    arguments: arguments.as_table(),
+                    ..Default::default()
+                };
+                client.ask(&declare, Awaited::Anything);
+            }
+            60 if random.one_in(3) => client.ask(&QueuePurge { queue: passing, nowait }, Awaited::Anything),
+            60 => client.ask(&QueueDelete { queue: passing, ..Default::default() }, Awaited::Anything),
+            61 => client.ask(&QueueDeclare { exclusive: true, ..Default::default() }, Awaited::Anything),
+            62 => client.close(),
+            _ => {
+                client.is_ending = true;
+                self.hosts.get_mut(&id).unwrap().machine.sockets[client.socket].client_end = End::Reset;
+            }
+        }
+    }
+}

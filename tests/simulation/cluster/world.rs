@@ -1,0 +1,310 @@
+//! The machines, the network and the clients, and the passing of time.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use rand::{RngExt, SeedableRng, seq::IndexedRandom};
+use shardmq::internals::{
+    catalog::DEFAULT_VHOST,
+    cluster::Seed,
+    mail::{Link, PeerEvent},
+    model::{NodeId, QueueAddress, ShardId, Timestamp},
+    store::Limits,
+};
+
+use super::{
+    client::{Client, News},
+    ledger::Ledger,
+    network::{Network, pair},
+    node::{Node, Settings},
+    queues::{Queue, binding, first_commands},
+};
+use crate::{
+    Random,
+    coverage::Coverage,
+    disk::{IgnoredSync, SimulatedDisk},
+    machine::{Choose, Machine, Socket},
+    message::Number,
+    process::Envelope,
+    topology::short,
+};
+
+/// No honest stretch of work takes nearly this many.
+const STEPS_MAX: usize = 2_000_000;
+/// After this, an answer no longer waits for a node that is within reach.
+const STRAGGLER_PATIENCE: Duration = Duration::from_secs(10);
+
+pub struct World {
+    pub now: Timestamp,
+    pub random: Random,
+    pub hosts: BTreeMap<NodeId, Host>,
+    pub network: Network,
+    pub clients: Vec<Client>,
+    pub ledger: Ledger,
+    pub limits: Limits,
+    pub group_size: usize,
+    pub ignored_sync: Option<IgnoredSync>,
+    /// Whether time may pass while there is work to do.
+    pub is_sluggish: bool,
+    /// The messages that were published on a node which has had no link since.
+    pub stranded: BTreeMap<Number, NodeId>,
+    /// For each binding: when it was asked for, and the links that its node then had to nodes with clients.
+    pub bindings: Vec<(Timestamp, Vec<(NodeId, u64)>)>,
+    /// A node that an operator wants removed, and the one to add in its place.
+    pub leaving: Option<(NodeId, NodeId)>,
+    /// How often a node has ended while it led the queue `Work`, and what that was when each client connected.
+    leaders_lost: u32,
+    leaders_lost_at_connect: Vec<u32>,
+}
+
+pub struct Host {
+    pub machine: Machine,
+    pub node: Option<Node>,
+    pub frozen_until: Timestamp,
+    pub disk_stalled_until: Timestamp,
+    /// How far its clock is ahead.
+    skew: Duration,
+}
+
+impl World {
+    pub fn new(mut random: Random, node_count: NodeId, limits: Limits, ignored_sync: Option<IgnoredSync>) -> Self {
+        let group_size = random.one_of(&[3, node_count.into()]);
+        let (hosts, network, clients, ledger, stranded, bindings, leaders_lost_at_connect) = Default::default();
+        let mut world = Self {
+            now: Timestamp(1_000_000),
+            random,
+            hosts,
+            network,
+            clients,
+            ledger,
+            limits,
+            group_size,
+            ignored_sync,
+            is_sluggish: false,
+            stranded,
+            bindings,
+            leaving: None,
+            leaders_lost: 0,
+            leaders_lost_at_connect,
+        };
+        (1..=node_count).for_each(|id| world.install(id));
+        world
+    }
+
+    /// A new machine, with an empty disk.
+    pub fn install(&mut self, id: NodeId) {
+        let (disk, random) =
+            (SimulatedDisk::new(self.random.random(), self.ignored_sync), Random::from_rng(&mut self.random));
+        let machine =
+            Machine { now: self.now, random, disk, sockets: Vec::new(), coverage: Coverage::default(), plant: None };
+        let (skew, never) = (Duration::from_millis(self.random.one_of(&[0, 0, 700, 20_000])), Timestamp::default());
+        let replaced =
+            self.hosts.insert(id, Host { machine, node: None, frozen_until: never, disk_stalled_until: never, skew });
+        replaced.into_iter().for_each(|host| self.ledger.coverage.add(host.machine.coverage));
+    }
+
+    pub fn ids(&self) -> Vec<NodeId> {
+        self.hosts.keys().copied().collect()
+    }
+
+    pub fn node(&mut self, id: NodeId) -> Option<&mut Node> {
+        self.hosts.get_mut(&id)?.node.as_mut()
+    }
+
+    pub fn start(&mut self, id: NodeId) {
+        let peers = self.hosts.keys().map(|id| (*id, format!("node{id}:1"))).collect();
+        let Some(host) = self.hosts.get_mut(&id).filter(|host| host.node.is_none()) else { return };
+        let seed = Seed { first: first_commands(self.group_size), later: Vec::new() };
+        let settings = Settings { id, peers, shard_count: self.random.random_range(1..=3), limits: self.limits, seed };
+        trace!("{} node {id} starts with {} shards", self.now.0, settings.shard_count);
+        host.machine.now = self.now + host.skew;
+        match Node::start(settings, &mut host.machine) {
+            Ok(node) => host.node = Some(node),
+            Err(error) => require!(!error.is_damage(), Storage, "node {id}: {error}"),
+        }
+    }
+
+    pub fn kill(&mut self, id: NodeId, loses_power: bool) {
+        trace!("{} node {id} ends; power cut: {loses_power}", self.now.0);
+        self.leaders_lost += u32::from(self.leader_of(Queue::Work) == Some(id));
+        let Some(host) = self.hosts.get_mut(&id) else { return };
+        (host.node, host.frozen_until) = (None, Timestamp::default());
+        host.machine.disk.resume();
+        if loses_power {
+            self.ledger.coverage.count("power cut");
+            host.machine.disk.cut_power();
+        }
+        self.clients.retain(|client| client.node != id);
+        let notice = if loses_power { super::network::TIMEOUT } else { Duration::from_millis(4) };
+        self.cut_links(id, notice);
+        self.network.forget(id);
+    }
+
+    pub fn cut_links(&mut self, id: NodeId, notice: Duration) {
+        self.ids().into_iter().for_each(|other| self.network.cut(pair(id, other), notice, self.now, &mut self.random));
+    }
+
+    /// None unless the node takes clients.
+    pub fn connect(&mut self, id: NodeId) -> Option<&mut Client> {
+        let Host { machine, node: Some(node), .. } = self.hosts.get_mut(&id)? else { return None };
+        node.catalog.takes_clients().then_some(())?;
+        let (socket, shard) = (machine.sockets.len(), self.random.random_range(0..node.shards.len()));
+        machine.sockets.push(Socket::default());
+        node.shards[shard].inbox.push_back(Envelope::Connection(socket));
+        trace!("{} client {} connects to node {id}", self.now.0, self.leaders_lost_at_connect.len());
+        self.clients.push(Client::new(self.leaders_lost_at_connect.len(), id, socket));
+        self.leaders_lost_at_connect.push(self.leaders_lost);
+        self.clients.last_mut()
+    }
+
+    pub fn leader_of(&mut self, queue: Queue) -> Option<NodeId> {
+        self.ids().into_iter().find(|id| {
+            let Some((node, address)) = self.find(*id, queue) else { return false };
+            node.shards[usize::from(address.shard())].shard.report_replica(address).is_some_and(|it| it.is_serving)
+        })
+    }
+
+    pub fn find(&mut self, id: NodeId, queue: Queue) -> Option<(&mut Node, QueueAddress)> {
+        let node = self.node(id)?;
+        let address = node.catalog.vhost(&DEFAULT_VHOST.into()).ok()?.find_queue(short(queue.name()))?.address;
+        Some((node, address))
+    }
+
+    /// Takes at most this many steps, in no time unless it is sluggish.
+    pub fn take_steps(&mut self, count: usize) {
+        self.flush_clients();
+        (0..count).take_while(|_| self.step()).for_each(drop);
+    }
+
+    pub fn wait(&mut self, time: Duration) {
+        let end = self.now + time;
+        self.flush_clients();
+        for _ in 0..STEPS_MAX {
+            if !self.step() {
+                if self.now >= end {
+                    return;
+                }
+                self.now = self.deadline().map_or(end, |deadline| deadline.min(end));
+            } else if self.is_sluggish && self.now >= end {
+                return;
+            }
+        }
+        broken!(Stuck, "the cluster is busy without end");
+    }
+
+    /// When anything next happens by itself.
+    pub fn deadline(&self) -> Option<Timestamp> {
+        let of_hosts = self.hosts.values().flat_map(|host| {
+            let (is_frozen, is_stalled) = (host.frozen_until > self.now, host.disk_stalled_until > self.now);
+            let due =
+                host.node.as_ref().filter(|_| !is_frozen).and_then(|node| node.deadline(is_stalled, &host.machine));
+            let due = due.map(|due| Timestamp(due.0.saturating_sub(host.skew.as_millis() as u64)));
+            [due, is_frozen.then_some(host.frozen_until), is_stalled.then_some(host.disk_stalled_until)]
+        });
+        of_hosts.chain([self.network.deadline()]).flatten().min()
+    }
+
+    fn flush_clients(&mut self) {
+        for client in &mut self.clients {
+            client.flush(&mut self.hosts.get_mut(&client.node).unwrap().machine.sockets[client.socket]);
+        }
+    }
+
+    /// Returns whether anything could happen now.
+    fn step(&mut self) -> bool {
+        if self.is_sluggish && self.random.one_in(40) {
+            self.now = self.now + Duration::from_millis(self.random.one_of(&[1, 1, 1, 5, 5, 60]));
+        }
+        while let Some(arrival) = self.network.take_due(self.now) {
+            self.node(arrival.to).into_iter().zip([arrival]).for_each(|(node, it)| node.tell(it.port, it.event));
+        }
+        let mut ids = self.ids();
+        let first = self.random.random_range(0..ids.len());
+        ids.rotate_left(first);
+        ids.into_iter().any(|id| self.step_node(id)) || self.link_up()
+    }
+
+    fn step_node(&mut self, id: NodeId) -> bool {
+        let Host { machine, node, frozen_until, disk_stalled_until, skew } = self.hosts.get_mut(&id).unwrap();
+        machine.now = self.now + *skew;
+        let Some(node) = node.as_mut().filter(|_| *frozen_until <= self.now) else { return false };
+        let ready = node.ready_threads(*disk_stalled_until > self.now, machine);
+        let Some(&thread) = ready.choose(&mut self.random) else { return false };
+        node.step(thread, machine);
+        if machine.disk.has_halted() {
+            let loses_power = self.random.one_in(2);
+            self.kill(id, loses_power);
+            return true;
+        }
+        for packet in node.packets.drain(..) {
+            self.network.send(id, packet, self.now, &mut self.random, &mut self.ledger.coverage);
+        }
+        let mut heard = Vec::new();
+        self.clients.retain_mut(|client| {
+            let Some(socket) = machine.sockets.get_mut(client.socket).filter(|_| client.node == id) else {
+                return true;
+            };
+            let mut news = Vec::new();
+            client.listen(socket, &mut self.ledger, &mut news);
+            heard.extend(news.into_iter().map(|news| (client.id, news)));
+            !socket.is_forgotten
+        });
+        heard.into_iter().for_each(|(client, news)| self.judge(id, client, news));
+        true
+    }
+
+    fn judge(&mut self, id: NodeId, client: usize, news: News) {
+        let has_outlived_a_leader = self.leaders_lost > self.leaders_lost_at_connect[client];
+        match news {
+            News::Confirmed(number) => {
+                let is_stranded = self.stranded.remove(&number).is_some() && self.ledger.is_replicated(number);
+                require!(!is_stranded, Confirm, "node {id} has confirmed message {number} all by itself");
+                self.ledger.coverage.count_if(has_outlived_a_leader, "confirmed after a change of leader");
+            }
+            News::Delivered(queue) => self
+                .ledger
+                .coverage
+                .count_if(has_outlived_a_leader && queue == Queue::Work, "consumer outlived a leader"),
+            News::Bound(number) => {
+                let (asked_at, links) = self.bindings[number].clone();
+                let wanted = binding("amq.direct", Queue::Work, &number.to_string());
+                for (other, serial) in links.into_iter().filter(|_| self.now.since(asked_at) < STRAGGLER_PATIENCE) {
+                    if self.network.serial(pair(id, other)) == Some(serial) {
+                        let vhost =
+                            self.hosts[&other].node.as_ref().unwrap().catalog.vhost(&DEFAULT_VHOST.into()).unwrap();
+                        let is_seen = vhost.bindings_to(&wanted.destination).any(|it| **it == wanted);
+                        require!(is_seen, Protocol, "node {other} lacks binding {number} after its bind-ok");
+                        self.ledger.coverage.count("binding seen everywhere");
+                    }
+                }
+            }
+        }
+    }
+
+    /// Links two nodes that can be, or parts two that no longer admit each other. Returns whether it did.
+    fn link_up(&mut self) -> bool {
+        let awake = self.hosts.iter().filter(|(_, host)| host.frozen_until <= self.now);
+        let awake: Vec<_> = awake.filter_map(|(id, host)| Some((*id, host.node.as_ref()?))).collect();
+        let admits = |one: &Node, other: &Node| one.hello().admit(&other.hello(), one.cluster(), true).is_ok();
+        let link_to =
+            |node: &Node| Link { serial: 0, replica: node.cluster().own, shard_count: node.hello().shard_count };
+        let mut pairs =
+            awake.iter().flat_map(|lower| awake.iter().filter(|it| it.0 > lower.0).map(move |it| (lower, it)));
+        let found = pairs.find(|(one, other)| match admits(one.1, other.1) && admits(other.1, one.1) {
+            true => self.network.may_link((one.0, other.0)),
+            false => self.network.is_linked((one.0, other.0)),
+        });
+        let Some((pair, links)) = found.map(|(one, other)| ((one.0, other.0), [one.1, other.1].map(link_to))) else {
+            return false;
+        };
+        if self.network.is_linked(pair) {
+            self.network.cut(pair, Duration::from_millis(4), self.now, &mut self.random);
+            return true;
+        }
+        trace!("{} the link {pair:?} is up", self.now.0);
+        for (id, link) in [pair.0, pair.1].into_iter().zip(self.network.link(pair, links)) {
+            self.node(id).unwrap().tell(None, PeerEvent::Up(link));
+            self.stranded.retain(|_, node| *node != id);
+        }
+        true
+    }
+}
