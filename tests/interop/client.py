@@ -126,7 +126,8 @@ class Broker:
             wire.sock.close()
         for connection in self.connections:
             with contextlib.suppress(pika.exceptions.AMQPError):
-                connection.close()
+                if connection.is_open:
+                    connection.close()
 
     def clean_up(self):
         self.disconnect()

@@ -7,14 +7,19 @@ import shutil
 import signal
 import socket
 
+import pika
+
+from management import Api
 from proxy import Proxy
 from server import Server
-from storage import StoringBroker
-from waiting import time_limit
+from storage import DataFolder, StoringBroker
+from waiting import time_limit, until
+from wire import PROTOCOL_HEADER, Wire
 
 CLUSTER_CASE_S = 120  # a case with a cluster that hangs fails after this long
 SETTLE_S = 30  # longest wait for a cluster to form, elect a leader or catch up
 PATIENT = "20s"  # a --peer-timeout that busy cores never reach; the end of a process is still noticed at once
+WATCHFUL = "2s"  # one for the cases in which silence must be noticed
 SHARD_COUNTS = 2, 1, 3  # of nodes 1, 2, 3, and so on around
 BASE_PORT = 21000  # below the ports that the kernel hands out; node N listens on this plus N
 SECRET = "a secret that is long enough"
@@ -48,13 +53,47 @@ class Node(Server):
         return command
 
     @property
+    def folder(self):
+        return DataFolder(self.data_dir)
+
+    @property
     def joined(self):
         return any(entry.get("message") == "joined the cluster" for entry in self.log)
+
+    def links(self):
+        """The ids of the nodes with which it has a link now."""
+        news = "linked with a peer", "lost the link with a peer"
+        latest = {entry["node"]: entry["message"] for entry in self.log if entry.get("message") in news}
+        return {id for id, message in latest.items() if message == news[0]}
 
     def wait_until_joined(self):
         self.ready = self.wait_for_log(seconds=SETTLE_S, message="ready")
         self.wait_for_log(seconds=SETTLE_S, message="joined the cluster")
         return self
+
+    def wait_for_cause(self, *words):
+        """Waits for the log to say, in these words, why there is no link with a peer."""
+
+        def find():
+            causes = [entry["cause"] for entry in self.log if entry.get("message") == "no link with a peer"]
+            return any(all(word in cause for word in words) for cause in causes)
+
+        until(find, SETTLE_S)
+
+    def waiting_wire(self):
+        """A connection that has sent the protocol header, which the node answers once it has joined."""
+        wire = Wire(pika.URLParameters(self.url), handshake=False)
+        wire.outgoing += PROTOCOL_HEADER
+        wire.flush()
+        return wire
+
+    def holds(self, body):
+        """Whether a journal or segment has it. Files may come and go meanwhile."""
+        for path in self.folder.files("journal/*") + self.folder.files("segments/*"):
+            with contextlib.suppress(FileNotFoundError):
+                if body in path.read_bytes():
+                    return True
+        return False
 
     def freeze(self):
         self.process.send_signal(signal.SIGSTOP)
@@ -119,13 +158,26 @@ class Cluster:
         self.nodes[id] = self.outsider(id, peers)
         return self.nodes[id]
 
+    def use_tls(self, node, ca, host=None, trusted=None):
+        """Gives the node a certificate from this `trustme` authority."""
+        own, authorities = (self.folder / f"{node.data_dir.name}-{name}.pem" for name in ("own", "ca"))
+        ca.issue_cert(host or self.host).private_key_and_cert_chain_pem.write_to_path(own)
+        (trusted or ca).cert_pem.write_to_path(authorities)
+        node.flags = "--cluster-tls-cert", own, "--cluster-tls-key", own, "--cluster-tls-ca", authorities
+
     def _chosen(self, ids):
         return [self.nodes[id] for id in ids or self.nodes]
 
     def start(self, *ids):
-        """Waits until each has joined, which takes a majority, and at the first start all nodes."""
+        """Waits until each has joined, and has a link with every node that runs.
+
+        Joining takes a majority, and at the first start all nodes.
+        """
         for node in [node.spawn() for node in self._chosen(ids)]:
             node.wait_until_joined()
+        up = [id for id, node in self.nodes.items() if not node.ended]
+        pairs = [pair for pair in itertools.permutations(up, 2) if not ids or set(pair) & set(ids)]
+        until(lambda: all(other in self[one].links() for one, other in pairs), SETTLE_S)
         return self
 
     def stop(self, *ids):
@@ -168,6 +220,25 @@ class Cluster:
     def brokers(self):
         return [self.broker(id) for id in self.nodes]
 
+    def wait_until_replicated(self, queue, count=3):
+        """Until this many replicas vote and are up, and no other is left."""
+        api = Api(next(node for node in self if node.running).http_url)
+
+        def is_whole():
+            state = api.get(f"queues/%2F/{queue}")
+            return len(state["online"]) == len(state["members"]) == count
+
+        until(is_whole, SETTLE_S)
+
+    def force_to_lead(self, id, queue):
+        """Leaves two of three nodes up, of which only this one has the new message b"last". Gives the other."""
+        witness, heir = self.others(id)
+        self.wait_until_replicated(queue)
+        self.kill(heir)
+        self.broker(witness).store([queue], [b"last"])
+        self.kill(witness)
+        return self.start(heir).broker(heir)
+
     def _disconnect(self, node):
         for broker in [broker for broker in self._brokers if broker.server is node]:
             self._brokers.remove(broker)
@@ -182,7 +253,6 @@ class Cluster:
 
     def finish(self):
         """Each process that was left running must exit with 0."""
-        print(self.tails())  # pytest shows it if the case has failed
         self.heal()
         with contextlib.ExitStack() as steps:
             steps.callback(self._reservation.close)

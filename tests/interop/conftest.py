@@ -5,10 +5,10 @@ import os
 
 import pytest
 
-pytest.register_assert_rewrite("client", "cluster", "manage", "management", "server", "storage", "wire")
+pytest.register_assert_rewrite("client", "cluster", "ledger", "manage", "management", "server", "storage", "wire")
 
 from client import Broker  # noqa: E402
-from cluster import CLUSTER_CASE_S, Cluster  # noqa: E402
+from cluster import CLUSTER_CASE_S, LOCAL, SETTLE_S, Cluster  # noqa: E402
 from manage import Commands  # noqa: E402
 from management import CASE_S, SHARDS, Site  # noqa: E402
 from server import BINARY, Server  # noqa: E402
@@ -18,6 +18,8 @@ from waiting import CASE_LIMIT_S, time_limit  # noqa: E402
 AMQP_URL = os.environ.get("AMQP_URL")
 MANAGEMENT_URL = os.environ.get("MANAGEMENT_URL")
 SHARD_COUNTS = 1, 4
+CLUSTER = "cluster"
+BALLAST = 2  # idle queues on the node that the cases connect to, so that their first few queues go to other nodes
 
 
 def pytest_sessionstart():
@@ -30,12 +32,21 @@ def pytest_runtest_setup(item):
         pytest.skip(f"shardmq only: {mark.args[0]}")
 
 
+def has_cluster(request):
+    shares_one = "shared_servers" in request.fixturenames and len(request.getfixturevalue("shared_servers")) > 1
+    return shares_one or "new_cluster" in request.fixturenames
+
+
 @pytest.fixture
-def case_limit(request):
+def case_limit(request, monkeypatch):
     mark = request.node.get_closest_marker("time_limit")
     usual = CASE_S if {"site", "new_site"} & set(request.fixturenames) else CASE_LIMIT_S
-    usual = CLUSTER_CASE_S if "new_cluster" in request.fixturenames else usual
-    with time_limit(mark.args[0] if mark else usual):
+    limit = mark.args[0] if mark else usual
+    if has_cluster(request):
+        limit = max(limit, CLUSTER_CASE_S)
+        for module in "waiting", "wire":
+            monkeypatch.setattr(f"{module}.WAIT_S", SETTLE_S)
+    with time_limit(limit):
         yield
 
 
@@ -48,29 +59,44 @@ def shards(request):
     return request.param
 
 
-@pytest.fixture(scope="session")
-def shared_server(shards, tmp_path_factory):
-    """The process that all `broker` cases of one shard count use; None with AMQP_URL."""
-    if AMQP_URL:
-        yield None
-        return
+@pytest.fixture(
+    scope="session",
+    params=[None] if AMQP_URL else [*SHARD_COUNTS, CLUSTER],
+    ids=lambda shape: {None: "external", CLUSTER: CLUSTER}.get(shape, f"shards{shape}"),
+)
+def shared_servers(request, tmp_path_factory):
+    """The processes that all `broker` cases of one shape use. They connect to the last. With AMQP_URL there is none."""
     # At this level no line is left out of the log, however many cases have come before.
-    server = Server(tmp_path_factory.mktemp("data"), shards, env={"RUST_LOG": "info,shardmq::session=debug"}).start()
-    yield server
-    server.stop()
+    env = {"RUST_LOG": "info,shardmq::session=debug"}
+    if AMQP_URL:
+        yield []
+    elif request.param == CLUSTER:
+        cluster = Cluster(tmp_path_factory.mktemp("cluster"), env=env)
+        try:
+            last = cluster.start().broker(3)
+            for _ in range(BALLAST):
+                last.queue(LOCAL)
+            last.disconnect()
+            yield list(cluster)
+        finally:
+            cluster.finish()
+    else:
+        server = Server(tmp_path_factory.mktemp("data"), request.param, env=env).start()
+        yield [server]
+        server.stop()
 
 
 @pytest.fixture
-def broker(request, shared_server, case_limit):
-    instance = Broker(AMQP_URL or shared_server.url, shared_server)
+def broker(request, shared_servers, case_limit):
+    instance = Broker(AMQP_URL) if AMQP_URL else Broker(shared_servers[-1].url, shared_servers[-1])
     yield instance
     try:
         with time_limit():
             instance.clean_up()
     finally:
-        if shared_server:
+        for server in shared_servers:
             try:
-                shared_server.check_alive()
+                server.check_alive()
             except AssertionError:
                 request.session.shouldfail = "the broker died or panicked"
                 raise
@@ -160,6 +186,7 @@ def new_cluster(tmp_path_factory, case_limit):
         def make(size=3, **options):
             instance = Cluster(tmp_path_factory.mktemp("cluster"), size, **options)
             clusters.callback(instance.finish)
+            clusters.callback(lambda: print(instance.tails()))  # pytest shows it if the case has failed
             return instance
 
         yield make

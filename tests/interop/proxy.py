@@ -13,6 +13,7 @@ class Proxy:
 
     def __init__(self, target):
         self.target = target
+        self.overheard = None  # a bytearray here collects all that passes
         self._listener = socket.create_server((target[0], 0))
         self.address = self._listener.getsockname()
         self._flowing, self._refusing = threading.Event(), False
@@ -69,6 +70,8 @@ class Proxy:
             sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             while data := source.recv(1 << 18):
                 self._flowing.wait()
+                if self.overheard is not None:
+                    self.overheard += data
                 sink.sendall(data)
         self._flowing.wait()
         with contextlib.suppress(OSError):

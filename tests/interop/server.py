@@ -33,6 +33,7 @@ class Server:
         self.env = env or {}
         self.log_format = log_format
         self.process = None
+        self.ended = True  # by the case, or with its knowledge
         self.ready = None  # the ready line
         self.lines = []  # everything on stderr
         self.log = []  # the lines that are JSON objects, parsed
@@ -50,7 +51,7 @@ class Server:
     def spawn(self):
         """Starts the process without waiting for it to be ready."""
         assert not self.running, "the broker is already running"
-        self.ready, self.lines, self.log = None, [], []
+        self.ended, self.ready, self.lines, self.log = False, None, [], []
         self.process = subprocess.Popen(
             self.command(),
             env={**os.environ, "RUST_LOG": "info", **self.env},
@@ -110,6 +111,9 @@ class Server:
         return "\n".join(self.lines)
 
     def tail(self):
+        for at, line in enumerate(self.lines):
+            if "panicked at" in line:
+                return "\n".join(["the broker's log has:", *self.lines[max(at - 5, 0) : at + 30]])
         return "\n".join(["the broker's log ends with:", *self.lines[-20:]])
 
     def wait_for_log(self, start=0, seconds=START_S, **fields):
@@ -167,6 +171,7 @@ class Server:
         self.process.kill()
         self.process.wait()
         self._reader.join()
+        self.ended = True
 
     def restart(self):
         self.stop()
@@ -174,5 +179,5 @@ class Server:
 
     def finish(self):
         """Stops the broker, unless the case has already ended it or waited for its end."""
-        if self.process is not None and self.process.returncode is None:
+        if not self.ended:
             self.stop()

@@ -18,6 +18,12 @@ def bulky(count, size=32 << 10):
     return [b"<%06d>" % n * (size // 8) for n in range(count)]
 
 
+def flip_byte(path, offset):
+    content = bytearray(path.read_bytes())
+    content[offset] ^= 0xFF
+    path.write_bytes(content)
+
+
 class DataFolder:
     def __init__(self, path):
         self.path = path

@@ -8,7 +8,7 @@ import pytest
 
 from management import EVERYTHING, Api
 from server import BINARY, STOP_S
-from storage import LITTLE_MEMORY, bulky
+from storage import LITTLE_MEMORY, bulky, flip_byte
 
 BODIES = [*bulky(100), b"last" * 500]  # the last is too small for a segment, and so is only in the journal
 RECORD_HEAD_MAX = 200  # a message's record starts no further than this before its body
@@ -27,12 +27,6 @@ def stopped(new_broker):
     broker.store(["jobs"], BODIES[-1:])
     broker.end()
     return broker
-
-
-def flip_byte(path, offset):
-    content = bytearray(path.read_bytes())
-    content[offset] ^= 0xFF
-    path.write_bytes(content)
 
 
 def check_refusal_and_repair(broker, path):

@@ -12,9 +12,9 @@ HANG_UP_S = 6  # longest wait for a socket to close: RabbitMQ holds a refused on
 QUIET_S = 0.15  # how long to watch for something that must not happen
 
 
-def until(condition, seconds=WAIT_S):
+def until(condition, seconds=None):
     """Polls `condition` and gives its first true result."""
-    deadline = time.monotonic() + seconds
+    deadline = time.monotonic() + (seconds or WAIT_S)
     while not (result := condition()):
         assert time.monotonic() < deadline, "did not happen in time"
         time.sleep(0.01)
