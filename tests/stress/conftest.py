@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-pytest.register_assert_rewrite("rig", "server", "streams", "wire")
+pytest.register_assert_rewrite("ledger", "rig", "server", "streams", "wire")
 
 import server  # noqa: E402
 import wire  # noqa: E402
