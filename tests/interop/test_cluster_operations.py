@@ -147,7 +147,7 @@ def test_a_frozen_node_delays_one_request_and_hangs_none(new_cluster):
     api = operator.api(1)
 
     cluster[3].freeze()
-    assert api.get("queues/{v}/plain")["state"] == "down"
+    operator.expect(1, "queues/{v}/plain", state="down")
     start = time.monotonic()
     for path in ["overview", "connections", "exchanges", "vhosts", "cluster"] * 2:
         api.get(path)

@@ -230,11 +230,16 @@ fn replicas(home: &Home, copies: &[(NodeId, QueueCopy)], asked: Asked) -> Vec<Re
     // One that has nothing of the log yet cannot vote, so a restart must not count on it.
     let has_log = |copy: &QueueCopy| copy.replica.as_ref().is_some_and(|replica| replica.applied > 0);
     let is_ready = |node| copies.iter().any(|(holder, copy)| *holder == node && has_log(copy));
-    let members = copies.last().and_then(|(_, copy)| copy.replica.as_ref()).map_or(&[][..], |it| &it.members);
+    let last = copies.last().and_then(|(_, copy)| copy.replica.as_ref());
+    let (members, applied) = last.map_or((&[][..], 0), |it| (&it.members, it.applied));
     let by_leader = members.iter().map(|member| Replica {
         node: member.replica.node(),
         is_voter: member.is_voter,
-        is_online: member.is_online && (asked == Asked::OnlyThisNode || is_ready(member.replica.node())),
+        is_online: match asked {
+            Asked::OnlyThisNode => member.is_online,
+            // A new leader takes each follower to lack the whole log, until it has heard from it.
+            Asked::All => is_ready(member.replica.node()) && (member.is_online || member.lag >= applied),
+        },
         lag: Some(member.lag),
     });
     let by_catalog = home.voters.iter().map(|voter| Replica {
