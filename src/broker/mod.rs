@@ -32,7 +32,7 @@ use std::sync::Arc;
 pub use self::in_flight::InFlight;
 pub use self::{
     amendment::Amendment,
-    cluster::{MemberReport, ReplicaReport},
+    cluster::ReplicaReport,
     moving::Traveller,
     queues::{Inheritance, Queues},
     report::{Elsewhere, Load},

@@ -64,7 +64,7 @@ impl Shared {
 impl Queues {
     pub fn new(shard: ShardId, limits: Limits, inheritance: Inheritance, catalog: &Catalog, now: Timestamp) -> Self {
         let (mut table, mut store) = (Table::default(), Store::new(limits));
-        let mut cluster = catalog.cluster.as_ref().map(|cluster| Box::new(Clustered::new(shard, cluster)));
+        let mut cluster = catalog.cluster.is_some().then(|| Box::new(Clustered::new(shard, catalog, now)));
         for (address, mut recovered) in inheritance.queues {
             if let Some(cluster) = cluster.as_mut().filter(|_| address.is_replicated()) {
                 cluster.recover(address, &mut recovered, &mut store);

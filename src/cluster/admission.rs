@@ -55,6 +55,8 @@ impl Hello {
             _ if cluster.roll.removed.contains(&other.replica) => Err(Rejection::Removed(node)),
             // It may have been added while this node was away.
             (Some(_), Some(_)) => Ok(()),
+            // The founder may have said hello before it founded.
+            (Some(_), None) if cluster.member(node).is_some_and(|it| it.replica == Some(other.replica)) => Ok(()),
             (Some(_), None) if cluster.member(node).is_none() => Err(Rejection::Stranger(node)),
             (Some(_), None) if other.has_data => Err(Rejection::HasData(node)),
             (None, None) if !is_listed => Err(Rejection::Stranger(node)),

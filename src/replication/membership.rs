@@ -86,7 +86,14 @@ impl Group {
         });
         // A voter that works stays until all who are to replace it do.
         let is_replaced = !wanted.is_empty() && wanted.iter().all(|it| voters.contains(it));
-        let may_go = |member: &ReplicaId| is_replaced || !voters.contains(member) || !peers.reaches(*member);
+        // Only those that have a log can vote, so they must be a majority of the rest.
+        let leaves_majority = |member: &ReplicaId| {
+            let others = voters.iter().filter(|voter| *voter != member);
+            others.filter(|it| **it == self.own() || self.has_log(**it)).count() > (voters.len() - 1) / 2
+        };
+        let may_go = |member: &ReplicaId| {
+            !voters.contains(member) || ((is_replaced || !peers.reaches(*member)) && leaves_majority(member))
+        };
         let mut unwanted = members.iter().filter(|member| !wanted.contains(member) && **member != self.own());
         for_newcomer.or_else(|| unwanted.find(|member| may_go(member)).copied().map(Change::Remove))
     }

@@ -15,7 +15,13 @@ impl Ties {
         for (to, event) in events.drain(..) {
             let count = if let Event::Deliver(delivery) = &event { delivery.span.count } else { 0 };
             let messages = delivered.by_ref().take(count as usize).collect();
-            let Some(guest) = self.guests.get_mut(&to.session) else { continue };
+            let Some(guest) = self.guests.get_mut(&to.session) else {
+                // A deleted queue may deliver until it has heard of that.
+                if let Event::Deliver(Delivery { cost, .. }) = event {
+                    self.requests.push(Request::Drained { session: to.session, cost });
+                }
+                continue;
+            };
             let key = guest.key;
             let item = match (event, self.all.get_mut(&key).filter(|tie| tie.id == guest.tie)) {
                 (Event::Reply(reply), _) => self.take_reply(to.session, reply),

@@ -17,7 +17,7 @@ mod ties;
 
 use std::{collections::BTreeSet, mem};
 
-pub use self::replicas::{MemberReport, ReplicaReport};
+pub use self::replicas::ReplicaReport;
 use self::{
     notes::{Courier, Note},
     relays::Relays,
@@ -50,6 +50,7 @@ pub(super) struct Clustered {
     syncing: BTreeSet<u64>,
     synced: u64,
     streaming: BTreeSet<u64>,
+    handing_over: BTreeSet<u64>,
     /// Of the entries in memory, for each replica that has any, and in all.
     log_sizes: IdMap<u64, usize>,
     log_size: usize,
@@ -58,6 +59,8 @@ pub(super) struct Clustered {
     /// Notes about queues that this node's catalog does not show yet.
     parked: Vec<(NodeId, Note)>,
     next_queue_id: u64,
+    /// What that was when the node started.
+    first_new_queue: u64,
     roll_revision: Option<u64>,
     /// The nodes whose disks want publishers to wait.
     alarms: BTreeSet<NodeId>,
@@ -65,10 +68,15 @@ pub(super) struct Clustered {
 }
 
 impl Clustered {
-    pub(super) fn new(shard: ShardId, cluster: &Cluster) -> Self {
+    pub(super) fn new(shard: ShardId, catalog: &Catalog, now: Timestamp) -> Self {
         Self {
             shard,
-            courier: Courier { own: cluster.own, peers: Peers::default(), to_self: Vec::new() },
+            courier: Courier {
+                own: cluster_of(catalog).own,
+                started_at: now,
+                peers: Peers::default(),
+                to_self: Vec::new(),
+            },
             relays: Relays::default(),
             ties: Ties::default(),
             replicas: IdMap::default(),
@@ -77,11 +85,13 @@ impl Clustered {
             syncing: BTreeSet::new(),
             synced: 0,
             streaming: BTreeSet::new(),
+            handing_over: BTreeSet::new(),
             log_sizes: IdMap::default(),
             log_size: 0,
             ties_to_review: BTreeSet::new(),
             parked: Vec::new(),
             next_queue_id: 0,
+            first_new_queue: catalog.next_queue_id(),
             roll_revision: None,
             alarms: BTreeSet::new(),
             failure: None,

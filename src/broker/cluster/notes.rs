@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     catalog::shard_for,
     mail::{Outcome, Peers, Port, Question, Reply, Span},
-    model::{ConsumerId, Message, NodeId, ReplicaId},
+    model::{ConsumerId, Message, NodeId, ReplicaId, Timestamp},
     replication,
     store::Taken,
 };
@@ -109,6 +109,7 @@ pub(super) enum ToRelay {
 /// Carries notes to a queue's shard on any node, this one too.
 pub(super) struct Courier {
     pub(super) own: ReplicaId,
+    pub(super) started_at: Timestamp,
     pub(super) peers: Peers,
     pub(super) to_self: Vec<Note>,
 }

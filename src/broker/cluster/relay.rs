@@ -27,6 +27,8 @@ use crate::{
 const OPENING_TIME_MAX: Duration = Duration::from_secs(1);
 const RETRY_DELAY_MIN: Duration = Duration::from_millis(4);
 const DOUBLINGS_MAX: u32 = 6;
+/// A node that has just started may have joined before it has all its links.
+const LINKING_TIME: Duration = Duration::from_secs(1);
 /// How long requests wait for a leader.
 const PATIENCE: Duration = Duration::from_secs(15);
 
@@ -204,7 +206,9 @@ impl Relay {
             self.answer_as_gone(context);
             return None;
         };
-        let is_hopeless = !self.address.is_replicated() && !courier.reaches(home.nodes[0]);
+        let is_hopeless = !self.address.is_replicated()
+            && !courier.reaches(home.nodes[0])
+            && now.since(courier.started_at) >= LINKING_TIME;
         if is_hopeless || self.waiting_since.take_if(|since| now.since(*since) >= PATIENCE).is_some() {
             self.give_up(context);
         }

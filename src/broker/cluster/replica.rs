@@ -24,6 +24,7 @@ use crate::{
 /// A node that has come back gets the lead of its queues again after this long, so that one which flaps does not.
 const REBALANCE_DELAY: Duration = Duration::from_secs(30);
 const FIRST_ELECTION_STEPS: u32 = 16;
+const HANDOVER_QUEUE_DELAY: Duration = Duration::from_millis(25);
 const HANDOVER_RETRY_DELAY: Duration = Duration::from_secs(2);
 
 type Senders = BTreeMap<NodeId, Taken>;
@@ -104,12 +105,19 @@ impl Replica {
             && !self.group.is_handing_over()
     }
 
-    pub(super) fn found_if_due(&mut self, cluster: &Cluster, store: &mut Store) {
+    /// Begins the log, unless this replica may have had one before and lost it. `is_new` says that no earlier run of the
+    /// node has known of the queue.
+    pub(super) fn found_if_due(&mut self, is_new: bool, cluster: &Cluster, store: &mut Store) {
         let Some(home) = cluster.home(self.address.id()).filter(|_| self.group.is_blank()) else { return };
-        // Nobody could rebuild a sole voter.
-        let may_found = !home.is_founded || home.voters.len() == 1;
-        if cluster.has_joined() && may_found && home.voters.contains(&cluster.own) {
-            self.group.found(&home.voters, Bytes::new(), store);
+        let voters = match cluster.has_joined() {
+            // Nobody could rebuild a sole voter.
+            true if home.voters == [cluster.own] => &home.voters,
+            has_joined if is_new || (has_joined && !home.is_founded) => &home.founders,
+            _ => return,
+        };
+        if voters.contains(&cluster.own) {
+            self.group.found(voters, Bytes::new(), store);
+            store.await_sync();
         }
     }
 
@@ -145,7 +153,14 @@ impl Replica {
     }
 
     /// Has a leader move its group towards what the catalog says. Gives when to call it again.
-    pub(super) fn steer(&mut self, home: &Home, cluster: &Cluster, peers: &Peers, now: Timestamp) -> Option<Timestamp> {
+    pub(super) fn steer(
+        &mut self,
+        may_hand_over: bool,
+        home: &Home,
+        cluster: &Cluster,
+        peers: &Peers,
+        now: Timestamp,
+    ) -> Option<Timestamp> {
         if !self.is_reigning() {
             return None;
         }
@@ -159,8 +174,8 @@ impl Replica {
             false if heir != wanted[0] => return None,
             false => peers.linked_since(heir.node())?.max(self.last_handover) + REBALANCE_DELAY,
         };
-        if due > now {
-            return Some(due);
+        if due > now || !may_hand_over {
+            return Some(due.max(now + HANDOVER_QUEUE_DELAY));
         }
         self.last_handover = now;
         self.group.hand_over_to(heir, now);

@@ -1,6 +1,6 @@
 //! Drives a shard's replicas.
 
-use std::mem;
+use std::{collections::BTreeSet, mem};
 
 use serde::{Deserialize, Serialize};
 
@@ -13,6 +13,8 @@ use crate::{
 
 /// Of the chunks that a shard has on their way. One may overdraw it.
 const CHUNKS_SIZE_MAX: usize = 8 << 20;
+/// A queue serves nobody while it changes leaders, which takes longer the more do so at once.
+const HANDOVERS_MAX: usize = 16;
 
 /// What a replica knows of its group.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -89,7 +91,7 @@ impl Clustered {
         }
         self.to_tend.insert(queue);
         let replica = self.replicas.get_mut(&queue)?;
-        replica.found_if_due(cluster_of(site.context.catalog), site.context.store);
+        replica.found_if_due(queue >= self.first_new_queue, cluster_of(site.context.catalog), site.context.store);
         Some(replica)
     }
 
@@ -98,6 +100,7 @@ impl Clustered {
             self.deadlines.cancel(queue, replica.scheduled);
             self.log_sizes.remove(&queue).into_iter().for_each(|size| self.log_size -= size);
             self.streaming.remove(&queue);
+            self.handing_over.remove(&queue);
         }
     }
 
@@ -130,7 +133,8 @@ impl Clustered {
             // First, so that nothing else takes the index that deferred work waits for.
             replica.propose(site.context.store);
             replica.group.watch(replica.ambition(home, cluster, peers), peers, now);
-            let due = replica.steer(home, cluster, peers, now);
+            let due = replica.steer(self.handing_over.len() < HANDOVERS_MAX, home, cluster, peers, now);
+            mark(&mut self.handing_over, queue, replica.group.is_handing_over());
             self.deadlines.schedule(queue, &mut replica.scheduled, due);
             self.end_reign(queue, site);
 
@@ -159,10 +163,7 @@ impl Clustered {
         }
         laggards.into_iter().for_each(|to| replica.begin_stream(to, key, stored, &mut self.courier, now));
         let streams_due = replica.tend_streams((key, has_room), stored, &mut self.courier, store, now);
-        match replica.streams.is_sending() {
-            true => self.streaming.insert(queue),
-            false => self.streaming.remove(&queue),
-        };
+        mark(&mut self.streaming, queue, replica.streams.is_sending());
 
         self.log_size -= self.log_sizes.remove(&queue).unwrap_or(0);
         replica.group.trim(0, store.limits.memory_soft.saturating_sub(self.log_size), &self.courier.peers);
@@ -174,4 +175,12 @@ impl Clustered {
         self.deadlines.schedule(queue, &mut replica.scheduled, due);
         Some(())
     }
+}
+
+fn mark(queues: &mut BTreeSet<u64>, queue: u64, is_among: bool) {
+    if is_among {
+        queues.insert(queue)
+    } else {
+        queues.remove(&queue)
+    };
 }

@@ -169,7 +169,8 @@ impl Ties {
         let Some(mut tie) = self.remove(key) else { return };
         let (from, queue) = (tie.address, tie.queue);
         let ask = |question| Request::Ask { from, queue, question };
-        self.requests.extend(tie.consumers.keys().map(|id| ask(Question::Pause(*id))));
+        // Before all else, or the windows that come back would let more be delivered to them.
+        self.requests.splice(..0, tie.consumers.keys().map(|id| ask(Question::Pause(*id))));
         tie.settle(0..u64::MAX, Outcome::Requeued, &mut self.requests);
         self.requests.extend(tie.consumers.keys().map(|id| ask(Question::Cancel(*id))));
         self.run(site);

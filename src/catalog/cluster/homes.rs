@@ -24,9 +24,11 @@ pub struct Home {
     pub nodes: Vec<NodeId>,
     /// How many that should be.
     pub(super) size: u8,
+    /// Of a replicated queue: the voters that its log begins with. Sorted.
+    pub founders: Vec<ReplicaId>,
     /// Of a replicated queue: those that vote in its group, as its leader last reported. Sorted.
     pub voters: Vec<ReplicaId>,
-    /// Its group has had a leader. From then on a voter with no log has lost it, and must not begin a new one.
+    /// Its group has had a leader. From then on a voter with no log may have lost it.
     pub is_founded: bool,
 }
 
@@ -106,10 +108,11 @@ impl Cluster {
         self.count(&nodes, 1);
 
         let key = xxh3_64_with_seed(spec.name.as_bytes(), xxh3_64(spec.vhost.as_bytes()));
-        let mut home = Home { address, key, nodes, size, voters: Vec::new(), is_founded: false };
+        let mut home = Home { address, key, nodes, size, founders: Vec::new(), voters: Vec::new(), is_founded: false };
         if address.stores(false) {
             home.voters = self.wanted_voters(&home);
             home.voters.sort_unstable();
+            home.founders = home.voters.clone();
         }
         home
     }

@@ -75,6 +75,7 @@ impl Catalog {
         for mut home in cluster.homes().cloned().collect::<Vec<_>>() {
             cluster.count(&home.nodes, 1);
             home.voters.extend(home.address.is_replicated().then_some(cluster.own));
+            home.founders = home.voters.clone();
             cluster.set_home(home);
         }
         cluster.refill_groups();
@@ -196,7 +197,7 @@ impl Cluster {
         // A group that had no other voter can only begin again.
         let orphans = self.homes().filter(|home| earlier != replica && home.voters == [earlier]);
         for home in orphans.cloned().collect::<Vec<_>>() {
-            self.set_home(Home { voters: vec![replica], is_founded: false, ..home });
+            self.set_home(Home { founders: vec![replica], voters: vec![replica], is_founded: false, ..home });
         }
     }
 }

@@ -33,7 +33,7 @@ pub(super) struct ClusterOptions {
     #[arg(long, value_name = "FILE", requires = "cluster_tls_cert")]
     cluster_tls_key: Option<PathBuf>,
 
-    /// PEM file with the authorities of the other nodes' certificates
+    /// PEM file with the authorities to trust when this node calls another
     #[arg(long, value_name = "FILE", requires = "cluster_tls_cert")]
     cluster_tls_ca: Option<PathBuf>,
 

@@ -243,7 +243,11 @@ impl Exchange {
         tracing::info!(node, "linked with a peer");
 
         let is_current = || self.links.borrow().get(&node).is_some_and(|link| link.serial == serial);
-        let deliver = |port, bytes| is_current().then(|| self.tell(port, PeerEvent::Packet(node, bytes))).unwrap_or(());
+        let deliver = |port, bytes| {
+            if is_current() {
+                self.tell(port, PeerEvent::Packet(node, bytes));
+            }
+        };
         let Err(error) = tokio::select! {
             ended = framing::write(writer, &to_send, self.setup.timeout / HEARTBEATS_PER_TIMEOUT) => ended,
             ended = framing::read(reader, self.setup.timeout, deliver) => ended,

@@ -26,6 +26,11 @@ impl World {
             self.start(id);
         }
         self.wait(Duration::from_secs(8));
+        if self.has_lost_a_disk {
+            // Its group may have had only two logs by then, and cannot go on with one. An operator deletes it.
+            let id = self.ids()[0];
+            self.find(id, Queue::Passing).into_iter().for_each(|(node, it)| node.administer(Command::DeleteQueue(it)));
+        }
         self.replace_node();
         self.wait(Duration::from_secs(8));
         if let Some((old, new)) = self.leaving.take() {

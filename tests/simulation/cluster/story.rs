@@ -137,6 +137,7 @@ impl World {
         self.ledger.is_classic_queue_lost |= has_classic_queue;
         if loss == Loss::Wipe {
             self.ledger.coverage.count("wipe");
+            self.has_lost_a_disk = true;
             self.kill(id, true);
             trace!("node {id} is wiped");
             self.install(id);

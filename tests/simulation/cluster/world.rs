@@ -51,6 +51,7 @@ pub struct World {
     pub bindings: Vec<(Timestamp, Vec<(NodeId, u64)>)>,
     /// A node that an operator wants removed, and the one to add in its place.
     pub leaving: Option<(NodeId, NodeId)>,
+    pub has_lost_a_disk: bool,
     /// How often a node has ended while it led the queue `Work`, and what that was when each client connected.
     leaders_lost: u32,
     leaders_lost_at_connect: Vec<u32>,
@@ -83,6 +84,7 @@ impl World {
             stranded,
             bindings,
             leaving: None,
+            has_lost_a_disk: false,
             leaders_lost: 0,
             leaders_lost_at_connect,
         };
