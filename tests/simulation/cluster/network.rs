@@ -91,7 +91,7 @@ impl Network {
 
     /// The node's process has ended, and its next knows of no link.
     pub fn forget(&mut self, node: NodeId) {
-        self.links.values_mut().for_each(|wire| drop(wire.ends.remove(&node)));
+        self.links.values_mut().for_each(|wire| wire.ends.retain(|end| *end != node));
         self.links.retain(|_, wire| !wire.ends.is_empty());
     }
 

@@ -28,8 +28,7 @@ impl World {
         self.wait(Duration::from_secs(8));
         if self.has_lost_a_disk {
             // Its group may have had only two logs by then, and cannot go on with one. An operator deletes it.
-            let id = self.ids()[0];
-            self.find(id, Queue::Passing).into_iter().for_each(|(node, it)| node.administer(Command::DeleteQueue(it)));
+            self.delete_passing_queue();
         }
         self.replace_node();
         self.wait(Duration::from_secs(8));
@@ -66,6 +65,7 @@ impl World {
         }
         Queue::LASTING.into_iter().for_each(|queue| self.drain(queue));
         self.ledger.check_nothing_is_lost();
+        self.delete_passing_queue();
         self.wait(SETTLING_TIME);
         self.check_nodes_agree();
         self.check_nothing_is_left();
@@ -74,6 +74,11 @@ impl World {
         self.hosts.into_values().for_each(|host| coverage.add(host.machine.coverage));
         coverage.count("seed");
         coverage
+    }
+
+    fn delete_passing_queue(&mut self) {
+        let id = self.ids()[0];
+        self.find(id, Queue::Passing).into_iter().for_each(|(node, it)| node.administer(Command::DeleteQueue(it)));
     }
 
     /// Also those that have outlived a leader, without their asking again.
@@ -186,13 +191,19 @@ impl World {
 
     fn check_nothing_is_left(&mut self) {
         require!(self.clients.is_empty(), Stuck, "a client cannot close");
-        require!(self.deadline().is_none(), Stuck, "the idle cluster does not sleep");
         for queue in Queue::LASTING {
             let depths = self.depths(queue);
             require!(depths.iter().all(|depth| *depth == 0), Leftover, "{queue:?} has {depths:?} after its drain");
         }
         for (id, host) in &mut self.hosts {
-            for shard in &mut host.node.as_mut().unwrap().shards {
+            let node = host.node.as_mut().unwrap();
+            require!(
+                node.shards.iter().all(|it| it.deadline().is_none()),
+                Stuck,
+                "a shard of node {id} does not sleep"
+            );
+            require!(node.deadline(false, &host.machine).is_none(), Stuck, "node {id} does not sleep");
+            for shard in &mut node.shards {
                 let in_flight = shard.shard.in_flight();
                 require!(in_flight == InFlight::default(), Leftover, "node {id} has {in_flight:?}");
             }

@@ -167,7 +167,8 @@ impl World {
         let chosen = open.clone().choose(&mut self.random);
         let Some(index) = chosen.filter(|_| open.count() >= CLIENTS_MAX || !self.random.one_in(6)) else {
             let id = self.any_node();
-            return drop(self.connect(id));
+            self.connect(id);
+            return;
         };
         let id = self.clients[index].node;
         let serving = self.hosts.iter().filter(|(_, it)| it.node.as_ref().is_some_and(|it| it.catalog.takes_clients()));

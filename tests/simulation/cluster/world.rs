@@ -7,7 +7,7 @@ use shardmq::internals::{
     catalog::DEFAULT_VHOST,
     cluster::Seed,
     mail::{Link, PeerEvent},
-    model::{NodeId, QueueAddress, ShardId, Timestamp},
+    model::{NodeId, QueueAddress, Timestamp},
     store::Limits,
 };
 
