@@ -190,12 +190,15 @@ class Ledger:
         assert not any(publisher.nacked for publisher in publishers), "a majority has nacked"
         return max(publisher.longest_pause(since) for publisher in publishers)
 
-    def kill(self, *ids):
-        """Kills these nodes at the same moment, and starts them again."""
+    def take_down(self, *ids):
         for client in self.clients(ids):
             client.doomed = True
-        since = time.monotonic()
         self.cluster.kill(*ids)
+
+    def kill(self, *ids):
+        """Kills these nodes at the same moment, and starts them again."""
+        since = time.monotonic()
+        self.take_down(*ids)
         pause = self.carry_on_without(ids, since) if len(ids) == 1 else None
         self.cluster.start(*ids)
         self.attach(*ids)

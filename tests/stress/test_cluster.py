@@ -4,8 +4,10 @@
 """
 
 import os
+import random
 import statistics
 import tempfile
+import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -13,10 +15,13 @@ import pytest
 
 from cluster import CLUSTER_CASE_S, Cluster
 from ledger import Ledger
+from storage import LITTLE_MEMORY
 from waiting import time_limit
 
 ROUNDS = int(os.environ.get("CLUSTER_ROUNDS", "10"))
+SEED = int(os.environ.get("CLUSTER_SEED", "1"))
 PAUSE_MAX_S = 3
+TURMOIL_STEPS = 10
 
 #: Each strikes the node with this id, and gives the longest pause in the other nodes' confirms.
 FAULTS: dict[str, Callable[[Ledger, int], float]] = {
@@ -27,11 +32,11 @@ FAULTS: dict[str, Callable[[Ledger, int], float]] = {
 }
 
 
-def rounds(strike: Callable[[Ledger, int], float | None], proxied: bool = False) -> tuple[list[float], int]:
+def rounds(strike: Callable[[Ledger, int], float | None], **options: object) -> tuple[list[float], int]:
     """Each has new queues, so that the node it strikes leads two. Gives the pauses and the number of confirms."""
     pauses, confirms = [], 0
     with tempfile.TemporaryDirectory(prefix="shardmq-") as folder:
-        cluster = Cluster(Path(folder), peer_timeout=None, proxied=proxied)
+        cluster = Cluster(Path(folder), peer_timeout=None, **options)
         try:
             for id in [*cluster.start().nodes] * ROUNDS:
                 with time_limit(CLUSTER_CASE_S), Ledger(cluster) as ledger:
@@ -59,3 +64,41 @@ def test_confirms_resume_in_time(fault: str) -> None:
 def test_deaths_at_the_same_moment(count: int) -> None:
     pauses, confirms = rounds(lambda ledger, id: ledger.kill(*[*ledger.cluster.others(id), id][:count]))
     print(f"\n{count} deaths at once: {len(pauses)} times, {confirms} confirmed and none lost")
+
+
+def turmoil(ledger: Ledger, id: int, dice: random.Random) -> None:
+    """Faults that overlap, and may begin with the loss of this node's folder. None waits for the last to be mended."""
+    cluster = ledger.cluster
+    if dice.random() < 0.5:
+        ledger.take_down(id)
+        cluster[id].wipe()
+    for _ in range(TURMOIL_STEPS):
+        node, other = dice.sample(list(cluster), 2)
+        fault = dice.choice(["kill", "freeze", "reset", "stall", "mend", "mend"])
+        if node.ended:
+            node.shards = dice.randint(1, 3)
+            node.start()
+        elif fault == "kill":
+            ledger.take_down(node.id)
+        elif fault == "freeze":
+            node.freeze()
+        elif fault == "mend":
+            cluster.heal()
+            node.thaw()
+        else:
+            cluster.sever(node.id, other.id, fault)
+        time.sleep(2 * dice.random() ** 3)
+
+    cluster.heal()
+    for node in cluster:
+        node.spawn() if node.ended else node.thaw()
+    for node in cluster:
+        node.wait_until_joined()
+    ledger.attach(*(id for id in cluster.nodes if not ledger.clients([id])))
+    ledger.recover(cluster.nodes)
+
+
+def test_turmoil() -> None:
+    dice = random.Random(SEED)
+    pauses, confirms = rounds(lambda ledger, id: turmoil(ledger, id, dice), proxied=True, flags=LITTLE_MEMORY)
+    print(f"\nturmoil: {len(pauses) * TURMOIL_STEPS} steps, {confirms} confirmed and none lost")
