@@ -95,6 +95,16 @@ def test_the_next_leader_keeps_priorities_and_expires_messages(cluster):
     assert take(broker, dead, 1) == [b"m"]
 
 
+def test_a_ttl_of_zero_reaches_a_waiting_consumer(cluster):
+    broker = cluster.broker(2)
+    queue, consumer = broker.queue({**QUORUM, "x-message-ttl": 0}), broker.wire()
+    broker.publish("", queue, b"no consumer")
+    broker.until(lambda: broker.ready(queue) == 0)
+    consumer.consume(queue)
+    broker.publish("", queue, b"on time")
+    assert consumer.expect(spec.Basic.Deliver).body == b"on time"
+
+
 def test_without_a_majority_requests_fail_in_the_end_and_consumers_wait_on(cluster):
     broker = cluster.broker(3)
     queue, publisher, getter, consumer = broker.queue(QUORUM), confirming(broker), broker.wire(), broker.wire()

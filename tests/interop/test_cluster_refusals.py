@@ -251,15 +251,25 @@ def test_tls_on_one_side_gets_no_link(new_cluster, id):
 
 
 @pytest.mark.parametrize("flaw", ["authority", "host"])
-@pytest.mark.parametrize("id", [1, 2])
-def test_a_certificate_that_does_not_prove_the_host_founds_nothing(new_cluster, flaw, id):
+def test_a_called_node_must_have_a_certificate_for_its_host(new_cluster, flaw):
+    """The call of the higher id becomes the link. The caller is proved by the secret, which is tied to the session."""
     cluster, ca = new_cluster(2), trustme.CA()
     wrong = {"ca": trustme.CA(), "trusted": ca} if flaw == "authority" else {"ca": ca, "host": "other.example"}
-    cluster.use_tls(cluster[id], **wrong)
-    cluster.use_tls(cluster[3 - id], ca)
-    cluster[id].start()
-    check_no_link(cluster[3 - id], "TLS", "certificate")
+    cluster.use_tls(cluster[1], **wrong)
+    cluster.use_tls(cluster[2], ca)
+    cluster[1].start()
+    check_no_link(cluster[2], "TLS", "certificate")
     cluster[1].waiting_wire().expect_silence(1)
+
+
+def test_a_good_certificate_does_not_make_up_for_a_wrong_secret(new_cluster, tmp_path):
+    cluster, ca = new_cluster(2), trustme.CA()
+    for node in cluster:
+        cluster.use_tls(node, ca)
+    cluster[2].secret_file = tmp_path / "secret"
+    cluster[2].secret_file.write_text(SECRET + "!")
+    cluster[1].start()
+    check_no_link(cluster[2], "wrong cluster secret")
 
 
 def test_garbage_on_the_peer_port_is_turned_away(used):

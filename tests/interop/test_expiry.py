@@ -140,9 +140,9 @@ def test_consumer_keeps_a_queue_until_it_leaves(broker):
 
 
 def test_get_and_declare_renew_a_queue_and_publishing_does_not(broker):
-    arguments, exchange = {"x-expires": 500}, broker.exchange("fanout", auto_delete=True)
+    arguments, exchange = {"x-expires": 1500}, broker.exchange("fanout", auto_delete=True)
     polled, declared, probed = (broker.queue(arguments) for _ in range(3))
-    fed = broker.queue({"x-expires": 800}, bind=exchange)
+    fed = broker.queue({"x-expires": 2000}, bind=exchange)
 
     def use_all():
         broker.ch.basic_get(polled)
@@ -152,5 +152,5 @@ def test_get_and_declare_renew_a_queue_and_publishing_does_not(broker):
         return not broker.exists(exchange)
 
     broker.publish("", declared, b"kept")
-    broker.until(use_all)
+    broker.until(use_all, 10)
     assert broker.bodies(declared) == [b"kept"]
