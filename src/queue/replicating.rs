@@ -67,7 +67,7 @@ impl Queue {
     }
 
     /// The log has recorded it already, so a new message is not journaled again until a checkpoint.
-    pub fn apply(&mut self, operation: Operation, store: &mut Store) {
+    pub fn apply(&mut self, operation: Operation, now: Timestamp, store: &mut Store) {
         match operation {
             Operation::Enqueue { position, at, message } => {
                 let lane = self.lanes.holding(position);
@@ -75,7 +75,9 @@ impl Queue {
                     return;
                 }
                 let body_size = message.view().body_size();
-                lane.put(position, Entry { message, enqueued_at: at }, true, store);
+                // Its time runs from when it can be delivered, or one with a TTL of 0 never would be.
+                let enqueued_at = if self.proposed.is_some() { now } else { at };
+                lane.put(position, Entry { message, enqueued_at }, true, store);
                 lane.is_recorded = true;
                 if let Some(proposed) = &mut self.proposed {
                     proposed.by_lane.entry(lane.number).and_modify(|count| *count -= 1);

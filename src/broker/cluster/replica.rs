@@ -16,7 +16,7 @@ use crate::{
     catalog::{Cluster, ClusterChange, Command, Home},
     mail::{Outbox, Peers, decode_all, encode_to},
     model::{NodeId, QueueAddress, ReplicaId, Timestamp},
-    queue::Queue,
+    queue::{Context, Queue},
     replication::{Ambition, Fact, Group, Progress, Recovered},
     store::{Operation, RecoveredQueue, Store, Taken},
 };
@@ -182,14 +182,19 @@ impl Replica {
         None
     }
 
-    pub(super) fn apply(&mut self, Progress { installed, committed }: Progress, queue: &mut Queue, store: &mut Store) {
+    pub(super) fn apply(
+        &mut self,
+        Progress { installed, committed }: Progress,
+        queue: &mut Queue,
+        context: &mut Context<'_>,
+    ) {
         if let Some(state) = installed {
             self.senders = decode_senders(&state);
         }
         for operation in committed.iter().flat_map(|data| decode_all(data)) {
             match operation {
                 Operation::Take(node, taken) => drop(self.senders.insert(node, taken)),
-                operation => queue.apply(operation, store),
+                operation => queue.apply(operation, context.now, context.store),
             }
         }
     }

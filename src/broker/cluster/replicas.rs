@@ -124,10 +124,10 @@ impl Clustered {
     fn advance_group(&mut self, queue: u64, site: &mut Requests<'_>) -> Option<()> {
         let (catalog, now) = (site.context.catalog, site.context.now);
         let (cluster, replica) = (cluster_of(catalog), self.replicas.get_mut(&queue)?);
-        let (address, store) = (replica.address, &mut *site.context.store);
-        let Some(home) = cluster.home(queue) else { return store.proposals.take(queue).map(drop) };
+        let address = replica.address;
+        let Some(home) = cluster.home(queue) else { return site.context.store.proposals.take(queue).map(drop) };
         replica.group.synced(self.synced);
-        replica.apply_chunks(self.synced, home.key, site.table.stored(address)?, &mut self.courier, store);
+        replica.apply_chunks(self.synced, home.key, site.table.stored(address)?, &mut self.courier, &mut site.context);
         loop {
             let (replica, peers) = (self.replicas.get_mut(&queue)?, &self.courier.peers);
             // First, so that nothing else takes the index that deferred work waits for.
@@ -140,7 +140,7 @@ impl Clustered {
 
             let replica = self.replicas.get_mut(&queue)?;
             let (progress, stored) = (replica.group.advance(site.context.store), site.table.stored(address)?);
-            let has_advanced = progress.map(|progress| replica.apply(progress, stored, site.context.store)).is_some();
+            let has_advanced = progress.map(|progress| replica.apply(progress, stored, &mut site.context)).is_some();
             let has_begun = replica.take_office(home, stored, site.context.outbox, now);
             site.table.touch(address, catalog, now);
             site.table.dispatch(&mut site.context);

@@ -14,7 +14,7 @@ use super::{
 use crate::{
     mail::decode_all,
     model::{NodeId, ReplicaId, Timestamp},
-    queue::{Export, Queue},
+    queue::{Context, Export, Queue},
     replication::Message,
     store::Store,
 };
@@ -157,12 +157,12 @@ impl Replica {
         key: u64,
         queue: &mut Queue,
         courier: &mut Courier,
-        store: &mut Store,
+        context: &mut Context<'_>,
     ) {
         while let Some(Arrival { from, number, facts, .. }) =
             self.streams.arrivals.pop_front_if(|it| it.append <= synced)
         {
-            decode_all(&facts).for_each(|operation| queue.apply(operation, store));
+            decode_all(&facts).for_each(|operation| queue.apply(operation, context.now, context.store));
             courier.send(from, key, Note::ChunkTaken { queue: self.address.id(), number, ends: queue.ends() });
         }
     }
