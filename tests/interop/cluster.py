@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import os
 import random
 import shutil
 import signal
@@ -97,6 +98,7 @@ class Node(Server):
 
     def freeze(self):
         self.process.send_signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, self.process.pid, os.WSTOPPED | os.WNOWAIT)  # until then, some threads run on
 
     def thaw(self):
         self.process.send_signal(signal.SIGCONT)

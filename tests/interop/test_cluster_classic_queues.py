@@ -133,7 +133,7 @@ def test_a_restart_ends_a_nodes_exclusive_queues_at_once(cluster):
     cluster.broker(3).ch.queue_declare(queue := broker.name(), exclusive=True)
     cluster.kill(3)
     cluster.start(3)
-    broker.until(lambda: cluster.broker(3).ch.queue_declare(queue, durable=True))
+    cluster.broker(3).queue(name=queue)
     assert accepted(broker, queue, b"m")
 
 

@@ -106,8 +106,8 @@ def test_a_ttl_of_zero_reaches_a_waiting_consumer(cluster):
 
 
 def test_without_a_majority_requests_fail_in_the_end_and_consumers_wait_on(cluster):
-    broker = cluster.broker(3)
-    queue, publisher, getter, consumer = broker.queue(QUORUM), confirming(broker), broker.wire(), broker.wire()
+    queue, broker = cluster.broker(1).queue(LED_HERE), cluster.broker(3)
+    publisher, getter, consumer = confirming(broker), broker.wire(), broker.wire()
     consumer.consume(queue, no_ack=True)
     cluster.kill(1, 2)
     publisher.publish("", queue, b"refused")

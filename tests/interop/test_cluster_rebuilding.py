@@ -135,13 +135,11 @@ def test_a_harmed_replica_and_a_stale_one_make_no_majority(new_cluster, size, ha
     else:
         cluster[harmed].wait_until_joined()
         wire = cluster.broker(cluster[stale].wait_until_joined().id).wire()
-        wire.send(spec.Basic.Get(queue="jobs"))
+        wire.send(spec.Queue.Declare(queue="jobs", passive=True))
     wire.expect_silence(WATCH_S)
     wire.sock.close()
 
-    broker = cluster.start(1).broker(1)
-    until(lambda: broker.ready("jobs") == 4)
-    broker.expect_bodies("jobs", [b"on all three", *BODIES[:3]])
+    cluster.start(1).broker(1).expect_bodies("jobs", [b"on all three", *BODIES[:3]])
 
 
 def test_two_wiped_nodes_do_not_found_a_new_cluster_over_the_third(cluster):
