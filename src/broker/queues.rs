@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use super::{
     checkpoint::Checkpoint,
-    cluster::{Clustered, ReplicaReport},
+    cluster::{Clustered, ReplicaReport, replay_steps},
     memory::Memory,
     requests::Requests,
     table::Table,
@@ -68,6 +68,9 @@ impl Queues {
         for (address, mut recovered) in inheritance.queues {
             if let Some(cluster) = cluster.as_mut().filter(|_| address.is_replicated()) {
                 cluster.recover(address, &mut recovered, &mut store);
+            } else {
+                // A repair may have saved it from a node that has lost its catalog.
+                replay_steps(&mut recovered);
             }
             table.touch(address, catalog, now).expect("the catalog has the queue").recover(recovered, &mut store);
         }

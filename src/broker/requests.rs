@@ -7,6 +7,7 @@ use super::{
     waiting::{Notice, Waiting},
 };
 use crate::{
+    cluster::no_majority,
     mail::{Event, Parcels, Question, Recipient, Reply, Request},
     model::{ChannelAddress, ConsumerAddress, QueueAddress},
     queue::{Context, Wanted},
@@ -116,6 +117,9 @@ impl Requests<'_> {
 
     fn answer(&mut self, from: ChannelAddress, address: QueueAddress, question: Question) {
         let context = &mut self.context;
+        if self.table.is_in_minority && address.is_durable() && matches!(question, Question::Delete { .. }) {
+            return context.outbox.reply(from, Reply::Refused(no_majority()));
+        }
         let Some(queue) = self.table.touch(address, context.catalog, context.now) else {
             return match question {
                 Question::Delete { .. } => self.table.delete(address, Some((from, Reply::Gone)), context),

@@ -1,6 +1,6 @@
 //! A shard's queues by address, from their first request until the catalog forgets them.
 
-use std::{collections::hash_map, mem};
+use std::{collections::hash_map, mem, time::Duration};
 
 use super::{deadlines::Deadlines, queues::BUDGET};
 use crate::{
@@ -13,9 +13,13 @@ use crate::{
 
 /// What looking at a due queue takes of the budget, where an expiry takes one.
 const COST_PER_QUEUE: usize = 16;
+/// How long a deleted queue in a cluster waits for its dead letters' targets, which may be down.
+const FAREWELL_TIME_MAX: Duration = Duration::from_secs(15);
 
 #[derive(Default)]
 pub(super) struct Table {
+    /// The node reaches too few others for the catalog to take a deletion.
+    pub(super) is_in_minority: bool,
     live: IdMap<QueueAddress, Box<Entry>>,
     /// Deleted here, but still in the catalog. A crash would bring them back, so they keep their messages.
     dead: IdMap<QueueAddress, Box<Entry>>,
@@ -36,6 +40,7 @@ struct Entry {
 struct Farewell {
     /// Who waits for the catalog to show the queue gone.
     waiting: Vec<(ChannelAddress, Reply)>,
+    until: Option<Timestamp>,
 }
 
 impl Table {
@@ -128,7 +133,8 @@ impl Table {
                 entry.queue.dispatch(context);
                 self.deadlines.schedule(address, &mut entry.scheduled, entry.queue.deadline());
             } else if let Some(entry) = self.dead.get_mut(&address) {
-                if entry.queue.wind_up(context) {
+                let until = entry.farewell.as_ref().and_then(|farewell| farewell.until);
+                if entry.queue.wind_up(context) || until.is_some_and(|until| until <= context.now) {
                     if let Some(farewell) = entry.farewell.take() {
                         let mut waiting = farewell.waiting.into_iter();
                         for then in [waiting.next()].into_iter().chain(waiting.map(Some)) {
@@ -136,7 +142,11 @@ impl Table {
                         }
                     }
                 } else {
-                    self.deadlines.schedule(address, &mut entry.scheduled, entry.queue.resume_at());
+                    self.deadlines.schedule(
+                        address,
+                        &mut entry.scheduled,
+                        entry.queue.resume_at().into_iter().chain(until).min(),
+                    );
                 }
             }
         }
@@ -196,13 +206,29 @@ impl Table {
         if let Some(mut entry) = self.live.remove(&address) {
             entry.queue.dismiss_clients(context);
             self.deadlines.cancel(address, entry.scheduled.take());
-            entry.farewell = Some(Box::new(Farewell { waiting: Vec::from_iter(then) }));
+            let until = context.catalog.cluster.is_some().then(|| context.now + FAREWELL_TIME_MAX);
+            entry.farewell = Some(Box::new(Farewell { waiting: Vec::from_iter(then), until }));
             self.dead.insert(address, entry);
             self.to_dispatch.push(address);
         } else if let Some(farewell) = self.dead.get_mut(&address).and_then(|entry| entry.farewell.as_mut()) {
             farewell.waiting.extend(then);
         } else if then.is_some() {
             context.outbox.change_catalog(Command::DeleteQueue(address), then);
+        }
+    }
+
+    pub(super) fn dead(&self) -> impl Iterator<Item = QueueAddress> {
+        self.dead.keys().copied()
+    }
+
+    /// For a replicated queue, which lives on elsewhere unless the catalog agrees to its deletion.
+    pub(super) fn revive(&mut self, address: QueueAddress, catalog: &Catalog, now: Timestamp) {
+        if let Some(queue) = catalog.queue(address)
+            && let Some(mut entry) = self.dead.remove(&address)
+        {
+            entry.queue.configure(&queue.rules.settings, now);
+            (entry.farewell, entry.in_to_dispatch) = (None, false);
+            self.live.insert(address, entry);
         }
     }
 

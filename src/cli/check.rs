@@ -14,7 +14,7 @@ use shardmq_shards::Placement;
 use crate::{
     amqp::{ShortStr, TableBuf},
     catalog::{Catalog, DEFAULT_VHOST, QueueSpec, Record, VhostSpec},
-    server::{DataDir, give_up_replicas, is_rebuild_due, order_rebuild, read_node_catalog},
+    server::{DataDir, give_up_replicas, is_rebuild_due, order_rebuild, read_node_catalog, was_member},
     store::{self, CATALOG, CatalogFile, DAMAGED, Damage, Findings, Loss, StoreError},
 };
 
@@ -42,7 +42,7 @@ impl Check {
         let folder = &*shared;
         let findings = store::check(folder).map_err(|error| folder.explain(error))?;
         let (mut catalog, of_node) = (Catalog::new(Placement::new(1)), read_node_catalog(folder));
-        let is_node = !matches!(of_node, Ok(None)) || !findings.replicated.is_empty();
+        let is_node = was_member(folder).map_err(|error| folder.explain(error))?;
         let read = of_node.and_then(|of_node| match of_node {
             Some(of_node) => {
                 catalog = of_node;
@@ -89,7 +89,7 @@ impl Check {
             say!("repaired {}; the damaged file is now {copy}", damage.path);
         }
         if is_node {
-            return repair_node(&shared, Some(&catalog).filter(|_| !needs_catalog), &findings);
+            return repair_node(&shared, Some(&catalog).filter(|_| !needs_catalog));
         }
         if catalog_damage.is_some() {
             if folder.has_catalog()? {
@@ -107,8 +107,8 @@ impl Check {
     }
 }
 
-fn repair_node(folder: &Arc<DataDir>, catalog: Option<&Catalog>, findings: &Findings) -> anyhow::Result<()> {
-    give_up_replicas(folder, catalog, findings).map_err(|error| folder.explain(error))?;
+fn repair_node(folder: &Arc<DataDir>, catalog: Option<&Catalog>) -> anyhow::Result<()> {
+    give_up_replicas(folder, catalog).map_err(|error| folder.explain(error))?;
     say!("the other nodes rebuild this one's replicas when it starts; the old ones are in {DAMAGED}");
     if catalog.is_none() {
         let (left, mut alone) =

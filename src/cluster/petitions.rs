@@ -12,7 +12,7 @@ use crate::{
 
 /// Outlasts an election.
 const PATIENCE_WITHOUT_LEADER: Duration = Duration::from_secs(5);
-const PATIENCE: Duration = Duration::from_secs(60);
+pub const PATIENCE: Duration = Duration::from_secs(60);
 
 pub(super) type Answer = (ShardId, ChannelAddress, Reply);
 
@@ -35,9 +35,17 @@ impl Petition {
         Some((self.request.reply_shard, channel, result.map_or_else(Reply::Refused, |()| reply)))
     }
 
-    /// It reports what has happened to a queue already, so it cannot be given up.
+    /// It reports what has happened to a queue already, so it cannot be given up. A deletion of any queue that other
+    /// nodes may go on with must not lie in wait for a partition to heal.
     fn must_arrive(&self) -> bool {
-        matches!(self.request.command, Command::DeleteQueue(_) | Command::Cluster(ClusterChange::Seat { .. }))
+        match self.request.command {
+            Command::DeleteQueue(queue) => !queue.is_relayed(),
+            ref command => matches!(command, Command::Cluster(ClusterChange::Seat { .. })),
+        }
+    }
+
+    fn can_expire(&self) -> bool {
+        self.request.then.is_some() || !self.must_arrive()
     }
 }
 
@@ -76,7 +84,7 @@ impl Petitions {
 
     /// `leaderless_since` is None while there is a leader.
     pub(super) fn deadline(&self, leaderless_since: Option<Timestamp>) -> Option<Timestamp> {
-        let oldest = self.proposed.iter().chain(&self.waiting).find(|it| it.request.then.is_some())?;
+        let oldest = self.proposed.iter().chain(&self.waiting).find(|it| it.can_expire())?;
         Some(expiry(oldest, leaderless_since))
     }
 
@@ -85,10 +93,10 @@ impl Petitions {
         if self.deadline(leaderless_since).is_none_or(|deadline| deadline > now) {
             return Vec::new();
         }
-        let refusal = ReplyCode::InternalError.because("the change needs a majority of the cluster's nodes to agree");
+        let refusal = no_majority();
         // A later batch voids this one unless it has been applied by then, so none of it may be repeated.
         let unsent = mem::take(&mut self.waiting).into_iter().map(|it| (expiry(&it, leaderless_since) <= now, it));
-        let is_batch_due = self.proposed.iter().any(|it| it.request.then.is_some());
+        let is_batch_due = self.proposed.iter().any(|it| it.can_expire());
         let proposed: Vec<_> = self.proposed.extract_if(.., |_| is_batch_due).map(|it| (true, it)).collect();
         let mut answers = Vec::new();
         for (is_due, mut petition) in proposed.into_iter().chain(unsent) {
@@ -97,6 +105,10 @@ impl Petitions {
         }
         answers
     }
+}
+
+pub fn no_majority() -> Exception {
+    ReplyCode::InternalError.because("the change needs a majority of the cluster's nodes to agree")
 }
 
 fn expiry(petition: &Petition, leaderless_since: Option<Timestamp>) -> Timestamp {

@@ -17,5 +17,5 @@ pub use self::{
     group::{Group, Progress},
     leadership::Ambition,
     message::Message,
-    step::{Fact, Recovered},
+    step::{Fact, Recovered, is_shared},
 };

@@ -42,6 +42,12 @@ pub struct Recovered {
     pub(super) serial: u64,
 }
 
+/// Whether the steps show that other replicas have all that this one has: it is one of several voters, or none.
+pub fn is_shared(steps: &Steps) -> bool {
+    let mut bases = steps.values().rev().filter_map(|bytes| postcard::from_bytes::<Step>(bytes).ok()?.base);
+    bases.next().is_some_and(|base| base.voters.len() != 1)
+}
+
 impl Recovered {
     /// Shows `learn` all the data, in order, also that before the last base. None if the steps are not all there.
     pub fn replay(steps: Steps, mut learn: impl FnMut(Fact<'_>)) -> Option<Self> {

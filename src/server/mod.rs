@@ -45,7 +45,7 @@ use self::{
 };
 pub use self::{
     certificates::{TlsFiles, read_certificates},
-    cluster::{give_up_replicas, is_rebuild_due, order_rebuild, read_node_catalog},
+    cluster::{give_up_replicas, is_rebuild_due, order_rebuild, read_node_catalog, was_member},
     config::{ClusterConfig, Config, DefaultUser, Listen},
     data_dir::DataDir,
     host::memory_size,

@@ -60,9 +60,13 @@ pub(super) fn seed(catalog: &mut Catalog, definitions: Option<Definitions>, conf
         }
     }
     if !catalog.has_users() {
-        add_administrator(&GUEST.into(), PasswordHash::of_public(GUEST.as_bytes()), catalog, &mut seeded)?;
+        add_guest(catalog, &mut seeded)?;
     }
     Ok(seeded)
+}
+
+pub(super) fn add_guest(catalog: &mut Catalog, seeded: &mut Seeded) -> anyhow::Result<()> {
+    add_administrator(&GUEST.into(), PasswordHash::of_public(GUEST.as_bytes()), catalog, seeded)
 }
 
 fn add_administrator(

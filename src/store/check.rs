@@ -27,8 +27,6 @@ pub struct Findings {
     pub torn_tails: Vec<(String, u64)>,
     /// The ids of the queues that the files speak of.
     pub queues: BTreeSet<u64>,
-    /// Those among them that have a Raft log.
-    pub replicated: BTreeSet<u64>,
 }
 
 pub struct Damage {
@@ -50,14 +48,10 @@ pub fn check(disk: &dyn Disk) -> Result<Findings, StoreError> {
     let mut findings = Findings { missing: missing_files(disk)?.unwrap_or_default(), ..Findings::default() };
     for path in journal_paths(disk)? {
         findings.files += 1;
-        let survey = survey_journal(disk, &path, |record| {
-            findings.queues.extend(record.queue());
-            findings.replicated.extend(record.queue().filter(|_| matches!(record, Record::Replica { .. })));
-        })?;
+        let survey = survey_journal(disk, &path, |record| findings.queues.extend(record.queue()))?;
         if !survey.damage.is_empty() {
             let salvage = salvage_journal(disk, &path)?;
             findings.queues.extend(salvage.queues);
-            findings.replicated.extend(salvage.replicated);
             findings.damaged.push(Damage::new(path, &survey.damage, salvage.losses));
         } else if let Some((offset, true)) = survey.tail {
             findings.torn_tails.push((path, offset));
@@ -178,7 +172,6 @@ struct JournalSalvage {
     records: Vec<u8>,
     losses: Vec<Loss>,
     queues: BTreeSet<u64>,
-    replicated: BTreeSet<u64>,
 }
 
 fn salvage_journal(disk: &dyn Disk, path: &str) -> Result<JournalSalvage, StoreError> {
@@ -200,7 +193,6 @@ fn salvage_journal(disk: &dyn Disk, path: &str) -> Result<JournalSalvage, StoreE
             Item::Record(record) => {
                 has_last_message |= matches!(record, Record::Enqueued { .. });
                 salvage.queues.extend(record.queue());
-                salvage.replicated.extend(record.queue().filter(|_| matches!(record, Record::Replica { .. })));
                 record.encode(&mut salvage.records);
             }
         }

@@ -1,13 +1,14 @@
 //! Takes queues out of a stopped broker's files. The folder for damaged files must exist, and keeps what is taken.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::{
-    DAMAGED, Disk, SegmentId, StoreError,
+    DAMAGED, Disk, SegmentId, Steps, StoreError,
     check::{replace_journal, scan_intact, set_aside},
     clean_stop::forget_clean_stop,
     error::AtPath,
     layout::{JOURNALS, SEGMENTS},
+    record::Record,
     recovery::journal_paths,
 };
 
@@ -36,6 +37,19 @@ pub fn move_aside(disk: &dyn Disk, folder: &str, is_concerned: impl Fn(&str) -> 
         disk.rename(path, &format!("{DAMAGED}/{number}-{}", path.rsplit('/').next().unwrap_or(path))).at(path)?;
     }
     [DAMAGED, folder].into_iter().try_for_each(|folder| disk.sync_folder(folder).at(folder))
+}
+
+/// The intact steps of each queue that has a Raft log.
+pub fn salvage_steps(disk: &dyn Disk) -> Result<BTreeMap<u64, Steps>, StoreError> {
+    let mut queues = BTreeMap::<_, Steps>::new();
+    for path in journal_paths(disk)? {
+        scan_intact(disk, &path, |record| {
+            if let Record::Replica { queue, serial, step } = record {
+                queues.entry(queue).or_default().insert(serial, step.into());
+            }
+        })?;
+    }
+    Ok(queues)
 }
 
 pub fn has_journals(disk: &dyn Disk) -> Result<bool, StoreError> {

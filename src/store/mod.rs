@@ -28,7 +28,7 @@ pub use check::{Damage, Findings, Loss, check, repair, set_aside};
 pub use clean_stop::{forget_clean_stop, mark_clean_stop};
 pub use disk::{Disk, DiskFile};
 pub use error::StoreError;
-pub use giving_up::{give_up_queues, has_journals, move_aside};
+pub use giving_up::{give_up_queues, has_journals, move_aside, salvage_steps};
 pub use inherited::InheritedJournals;
 pub use job::{Job, Report};
 pub use journal_writer::{Append, JournalWriter, SyncMode};

@@ -1,6 +1,9 @@
 //! Turns what queues say to other nodes' channels into items for their relays.
 
-use super::{notes::ToRelay, ties::Ties};
+use super::{
+    notes::ToRelay,
+    ties::{Guest, Ties},
+};
 use crate::{
     broker::requests::Requests,
     mail::{Batch, Delivery, Event, Outcome, Question, Reply, Request, Settlement, Span},
@@ -50,6 +53,11 @@ impl Ties {
             item.into_iter().for_each(|item| self.tell(key, item));
         }
         drop(delivered);
+        for session in &batch.in_the_way {
+            if let Some(&Guest { key, consumer: Some(consumer), .. }) = self.guests.get(session) {
+                self.tell(key, ToRelay::InTheWay(consumer));
+            }
+        }
         site.context.outbox.recycle(batch);
     }
 
@@ -77,7 +85,7 @@ impl Ties {
         match (question, &reply) {
             (Question::Consume(consumer, _), Reply::Done) => {
                 tie.consumers.insert(consumer, session);
-                self.guests.insert(session, guest);
+                self.guests.insert(session, Guest { consumer: Some(consumer), ..guest });
             }
             (Question::Cancel(consumer), _) => {
                 tie.consumers.remove(&consumer).into_iter().for_each(|it| self.dismiss(it))

@@ -3,11 +3,12 @@
 use super::{
     Clustered, cluster_of,
     notes::{Note, ToHost, ToRelay},
-    replica::Deferred,
+    replica::{Deferred, Reign},
     ties::TieKey,
 };
 use crate::{
     broker::requests::Requests,
+    cluster::CHANGE_TIME_MAX,
     model::NodeId,
     store::{Operation, Taken},
 };
@@ -99,16 +100,31 @@ impl Clustered {
         self.ties.run(site);
     }
 
-    /// For a leader that is deposed, or about to hand over.
+    /// Gives each leader whose queue has been deleted a time by which the catalog must agree.
+    pub(super) fn watch_deletions(&mut self, site: &Requests<'_>) {
+        for queue in site.table.dead().map(|address| address.id()) {
+            if let Some(reign @ Reign { ends_at: None, .. }) =
+                self.replicas.get_mut(&queue).and_then(|it| it.reign.as_mut())
+            {
+                reign.ends_at = Some(site.context.now + CHANGE_TIME_MAX * 3 / 2);
+                self.to_tend.insert(queue);
+            }
+        }
+    }
+
+    /// For a leader that is deposed or about to hand over, or whose queue's deletion has failed.
     pub(super) fn end_reign(&mut self, queue: u64, site: &mut Requests<'_>) {
-        let Some(replica) = self.replicas.get_mut(&queue).filter(|it| it.reign.is_some() && !it.is_reigning()) else {
-            return;
-        };
+        let Some(replica) = self.replicas.get_mut(&queue) else { return };
+        let Some(Reign { ends_at, .. }) = replica.reign else { return };
+        if replica.is_reigning() && ends_at.is_none_or(|end| end > site.context.now) {
+            return self.deadlines.schedule(queue, &mut replica.scheduled, ends_at);
+        }
         self.ties.run(site);
         let (address, leader) = (replica.address, replica.group.leader().map(|leader| leader.node()));
         replica.reign = None;
         site.context.store.proposals.take(queue);
         site.context.post.forget(address);
+        site.table.revive(address, site.context.catalog, site.context.now);
         site.table.stored(address).into_iter().for_each(|queue| queue.follow());
         site.table.touch(address, site.context.catalog, site.context.now);
         for key in self.ties.of_queue(queue) {

@@ -13,15 +13,18 @@ mod relays;
 mod replica;
 mod replicas;
 mod streams;
+mod tally;
 mod ties;
 
 use std::{collections::BTreeSet, mem};
 
+pub(super) use self::replica::replay_steps;
 pub use self::replicas::ReplicaReport;
 use self::{
     notes::{Courier, Note},
     relays::Relays,
     replica::{Deferred, Replica},
+    tally::Tally,
     ties::Ties,
 };
 use super::{deadlines::Deadlines, requests::Requests};
@@ -49,11 +52,10 @@ pub(super) struct Clustered {
     /// The replicas that wait for the journal, and its last append that is on the disk.
     syncing: BTreeSet<u64>,
     synced: u64,
-    streaming: BTreeSet<u64>,
     handing_over: BTreeSet<u64>,
-    /// Of the entries in memory, for each replica that has any, and in all.
-    log_sizes: IdMap<u64, usize>,
-    log_size: usize,
+    /// The entries in memory, and the chunks on their way.
+    logs: Tally,
+    chunks: Tally,
     /// The queues whose ties must be looked at, such as deleted ones that still owe an answer.
     ties_to_review: BTreeSet<u64>,
     /// Notes about queues that this node's catalog does not show yet.
@@ -84,10 +86,9 @@ impl Clustered {
             deadlines: Deadlines::default(),
             syncing: BTreeSet::new(),
             synced: 0,
-            streaming: BTreeSet::new(),
             handing_over: BTreeSet::new(),
-            log_sizes: IdMap::default(),
-            log_size: 0,
+            logs: Tally::default(),
+            chunks: Tally::default(),
             ties_to_review: BTreeSet::new(),
             parked: Vec::new(),
             next_queue_id: 0,
@@ -161,6 +162,11 @@ impl Clustered {
     /// Does all that has become possible, and sends what has gathered.
     pub(super) fn advance(&mut self, site: &mut Requests<'_>) {
         self.follow_catalog(site);
+        self.watch_deletions(site);
+        let seen =
+            || cluster_of(site.context.catalog).roll.members.iter().filter(|(_, member)| member.replica.is_some());
+        site.table.is_in_minority =
+            seen().filter(|(node, _)| self.courier.reaches(**node)).count() <= seen().count() / 2;
         for _ in 0..ROUNDS_MAX {
             self.ties.run(site);
             for note in mem::take(&mut self.courier.to_self) {

@@ -96,14 +96,31 @@ pub(super) enum Pressure {
 #[derive(Serialize, Deserialize)]
 pub(super) enum ToRelay {
     Opened(Taken),
-    Closed { leader: Option<NodeId>, is_gone: bool },
+    Closed {
+        leader: Option<NodeId>,
+        is_gone: bool,
+    },
     Refused(u64),
     Marked,
-    Answer { ticket: u64, reply: Reply },
-    Deliver { consumer: ConsumerId, span: Span, redelivered: bool, cost: usize, messages: Vec<Message> },
+    Answer {
+        ticket: u64,
+        reply: Reply,
+    },
+    Deliver {
+        consumer: ConsumerId,
+        span: Span,
+        redelivered: bool,
+        cost: usize,
+        messages: Vec<Message>,
+    },
     Cancelled(ConsumerId),
-    LoanWanted { consumer: ConsumerId, slots: u32 },
+    LoanWanted {
+        consumer: ConsumerId,
+        slots: u32,
+    },
     LoanEnded,
+    /// Its deliveries take up the room that others wait for.
+    InTheWay(ConsumerId),
 }
 
 /// Carries notes to a queue's shard on any node, this one too.

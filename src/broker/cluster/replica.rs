@@ -45,6 +45,8 @@ pub(super) struct Replica {
 /// The time for which a leader serves clients.
 pub(super) struct Reign {
     pub(super) term: u64,
+    /// Once the queue is deleted here: when that has failed, unless the catalog shows it by then.
+    pub(super) ends_at: Option<Timestamp>,
     /// With what it has proposed.
     pub(super) senders: Senders,
     /// Each waits until the entry at its index is applied, and comes with its tie.
@@ -59,12 +61,8 @@ pub(super) enum Deferred {
 impl Replica {
     /// Brings `stored` up to date with its steps. Without them the replica is blank.
     pub(super) fn new(address: QueueAddress, own: ReplicaId, stored: &mut RecoveredQueue, store: &mut Store) -> Self {
-        let steps = std::mem::take(&mut stored.steps);
-        let serial = steps.keys().next_back().copied().unwrap_or(0);
-        let recovered = Recovered::replay(steps, |fact| match fact {
-            Fact::Committed(data) => decode_all(data).for_each(|operation| stored.replay(operation)),
-            Fact::Unproven(data) => decode_all(data).for_each(|operation| stored.replay_if_proven(operation)),
-        });
+        let serial = stored.steps.keys().next_back().copied().unwrap_or(0);
+        let recovered = replay_steps(stored);
         let (senders, group) = match recovered.filter(|recovered| recovered.replica == own) {
             Some(it) => (decode_senders(&it.data), Group::resume(address.id(), it)),
             None => (Senders::new(), Group::begin(address.id(), own, &[], Bytes::new(), serial, store)),
@@ -111,7 +109,7 @@ impl Replica {
         let Some(home) = cluster.home(self.address.id()).filter(|_| self.group.is_blank()) else { return };
         let voters = match cluster.has_joined() {
             // Nobody could rebuild a sole voter.
-            true if home.voters == [cluster.own] => &home.voters,
+            true if home.is_only_on(cluster.own) => &home.voters,
             has_joined if is_new || (has_joined && !home.is_founded) => &home.founders,
             _ => return,
         };
@@ -146,8 +144,12 @@ impl Replica {
         let begins = self.reign.is_none() && home.is_founded && !self.group.is_handing_over();
         if begins {
             queue.lead(now);
-            self.reign =
-                Some(Reign { term: self.group.term(), senders: self.senders.clone(), deferred: VecDeque::new() });
+            self.reign = Some(Reign {
+                term: self.group.term(),
+                ends_at: None,
+                senders: self.senders.clone(),
+                deferred: VecDeque::new(),
+            });
         }
         begins
     }
@@ -202,4 +204,12 @@ impl Replica {
 
 fn decode_senders(state: &[u8]) -> Senders {
     decode_all(state).next().unwrap_or_default()
+}
+
+/// Adds the messages that only the queue's log has.
+pub(in crate::broker) fn replay_steps(stored: &mut RecoveredQueue) -> Option<Recovered> {
+    Recovered::replay(std::mem::take(&mut stored.steps), |fact| match fact {
+        Fact::Committed(data) => decode_all(data).for_each(|operation| stored.replay(operation)),
+        Fact::Unproven(data) => decode_all(data).for_each(|operation| stored.replay_if_proven(operation)),
+    })
 }

@@ -1,6 +1,6 @@
 //! Drives a shard's replicas.
 
-use std::{collections::BTreeSet, mem};
+use std::mem;
 
 use serde::{Deserialize, Serialize};
 
@@ -59,7 +59,7 @@ impl Clustered {
 
     /// A page of the queue may have come from the disk.
     pub(in crate::broker) fn resume_streams(&mut self, address: QueueAddress, site: &mut Requests<'_>) {
-        if self.streaming.contains(&address.id()) {
+        if self.replicas.get(&address.id()).is_some_and(|replica| replica.streams.is_sending()) {
             self.send_for(address.id(), site);
         }
     }
@@ -98,8 +98,8 @@ impl Clustered {
     pub(super) fn drop_replica(&mut self, queue: u64) {
         if let Some(replica) = self.replicas.remove(&queue) {
             self.deadlines.cancel(queue, replica.scheduled);
-            self.log_sizes.remove(&queue).into_iter().for_each(|size| self.log_size -= size);
-            self.streaming.remove(&queue);
+            self.logs.set(queue, 0);
+            self.chunks.set(queue, 0);
             self.handing_over.remove(&queue);
         }
     }
@@ -134,7 +134,8 @@ impl Clustered {
             replica.propose(site.context.store);
             replica.group.watch(replica.ambition(home, cluster, peers), peers, now);
             let due = replica.steer(self.handing_over.len() < HANDOVERS_MAX, home, cluster, peers, now);
-            mark(&mut self.handing_over, queue, replica.group.is_handing_over());
+            self.handing_over.remove(&queue);
+            self.handing_over.extend(replica.group.is_handing_over().then_some(queue));
             self.deadlines.schedule(queue, &mut replica.scheduled, due);
             self.end_reign(queue, site);
 
@@ -153,8 +154,7 @@ impl Clustered {
     }
 
     fn send_for(&mut self, queue: u64, site: &mut Requests<'_>) -> Option<()> {
-        let streaming = self.streaming.iter().filter(|_| self.streaming.contains(&queue));
-        let has_room = streaming.map(|other| self.replicas[other].streams.size()).sum::<usize>() < CHUNKS_SIZE_MAX;
+        let has_room = self.chunks.total() < CHUNKS_SIZE_MAX;
         let (replica, key) = (self.replicas.get_mut(&queue)?, cluster_of(site.context.catalog).home(queue)?.key);
         let (stored, store, now) = (site.table.stored(replica.address)?, &mut *site.context.store, site.context.now);
         let (messages, laggards) = replica.group.take_messages(&self.courier.peers);
@@ -163,24 +163,15 @@ impl Clustered {
         }
         laggards.into_iter().for_each(|to| replica.begin_stream(to, key, stored, &mut self.courier, now));
         let streams_due = replica.tend_streams((key, has_room), stored, &mut self.courier, store, now);
-        mark(&mut self.streaming, queue, replica.streams.is_sending());
+        self.chunks.set(queue, replica.streams.size());
 
-        self.log_size -= self.log_sizes.remove(&queue).unwrap_or(0);
-        replica.group.trim(0, store.limits.memory_soft.saturating_sub(self.log_size), &self.courier.peers);
-        self.log_size += replica.group.size();
-        self.log_sizes.extend(Some((queue, replica.group.size())).filter(|(_, size)| *size > 0));
+        self.logs.set(queue, 0);
+        replica.group.trim(0, store.limits.memory_soft.saturating_sub(self.logs.total()), &self.courier.peers);
+        self.logs.set(queue, replica.group.size());
 
         self.syncing.extend((replica.group.is_syncing() || replica.streams.has_arrivals()).then_some(queue));
         let due = replica.group.deadline().into_iter().chain(streams_due).min();
         self.deadlines.schedule(queue, &mut replica.scheduled, due);
         Some(())
     }
-}
-
-fn mark(queues: &mut BTreeSet<u64>, queue: u64, is_among: bool) {
-    if is_among {
-        queues.insert(queue)
-    } else {
-        queues.remove(&queue)
-    };
 }

@@ -22,7 +22,7 @@ use crate::{
 const CHUNK_SIZE: usize = 1 << 20;
 /// A stream that stands still for this long begins again.
 const STALL_MAX: Duration = Duration::from_secs(10);
-const ROOM_RETRY_DELAY: Duration = Duration::from_millis(20);
+const ROOM_RETRY_DELAY: Duration = Duration::from_millis(50);
 
 #[derive(Default)]
 pub(super) struct Streams {

@@ -55,6 +55,7 @@ pub(super) struct Guest {
     pub(super) queue: QueueAddress,
     /// The question that has no reply yet.
     pub(super) asked: Option<(u64, Question)>,
+    pub(super) consumer: Option<ConsumerId>,
     /// A consumer's deliveries that its socket has not taken. Each consumer has a window of its own here.
     pub(super) owed: usize,
 }
@@ -69,7 +70,7 @@ impl Ties {
     }
 
     pub(super) fn add(&mut self, node: NodeId, queue: QueueAddress, key: u64, id: u64, run: u64, site: &Requests<'_>) {
-        let guest = Guest { key: (queue.id(), node), tie: id, queue, asked: None, owed: 0 };
+        let guest = Guest { key: (queue.id(), node), tie: id, queue, asked: None, consumer: None, owed: 0 };
         let tie = Tie {
             queue,
             id,
@@ -135,7 +136,7 @@ impl Ties {
             ToHost::Settle { positions, outcome } => tie.settle(positions, outcome, &mut self.requests),
             ToHost::Ask { ticket, question } => {
                 tie.asks_open += 1;
-                let guest = Guest { key, tie: tie.id, queue, asked: Some((ticket, question)), owed: 0 };
+                let guest = Guest { key, tie: tie.id, queue, asked: Some((ticket, question)), consumer: None, owed: 0 };
                 let from = self.admit(guest, site);
                 self.requests.push(Request::Ask { from, queue, question });
                 self.run(site);

@@ -36,6 +36,13 @@ pub fn shard_for(key: u64, shard_count: ShardId) -> ShardId {
     (key % u64::from(shard_count)) as ShardId
 }
 
+impl Home {
+    /// Whether the queue is replicated, and yet has and wants no other replica.
+    pub fn is_only_on(&self, replica: ReplicaId) -> bool {
+        self.voters == [replica] && self.nodes == [replica.node()]
+    }
+}
+
 impl Cluster {
     pub fn home(&self, queue: u64) -> Option<&Home> {
         self.homes.get(&queue).map(Arc::as_ref)

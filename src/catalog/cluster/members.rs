@@ -194,8 +194,8 @@ impl Cluster {
     fn meet(&mut self, replica: ReplicaId) {
         let Some(member) = self.revise().members.get_mut(&replica.node()) else { return };
         let Some(earlier) = member.replica.replace(replica) else { return self.refill_groups() };
-        // A group that had no other voter can only begin again.
-        let orphans = self.homes().filter(|home| earlier != replica && home.voters == [earlier]);
+        // A group with no other replica can only begin again. A learner's old messages would pass for new ones.
+        let orphans = self.homes().filter(|home| earlier != replica && home.is_only_on(earlier));
         for home in orphans.cloned().collect::<Vec<_>>() {
             self.set_home(Home { founders: vec![replica], voters: vec![replica], is_founded: false, ..home });
         }

@@ -16,5 +16,5 @@ pub(super) use self::{
 };
 pub use self::{
     opening::read_node_catalog,
-    rebuilding::{give_up_replicas, is_rebuild_due, order_rebuild},
+    rebuilding::{give_up_replicas, is_rebuild_due, order_rebuild, was_member},
 };

@@ -9,7 +9,7 @@ use super::rebuilding::{has_lost_journals, is_rebuild_due, rebuild_if_harmless};
 use crate::{
     admin::Definitions,
     broker::Inheritance,
-    catalog::{Catalog, DEFAULT_VHOST, GUEST, Record},
+    catalog::Catalog,
     cluster::{Seed, Setup, Stored},
     model::{NodeId, ReplicaId, ShardId},
     server::{ClusterConfig, Config, DataDir, recover, seed},
@@ -110,12 +110,11 @@ fn read_own(
         return Err(StoreError::CatalogDamaged("it is missing".into()));
     }
     CatalogFile::inspect(folder.path(), &mut own)?;
-    let is_from_first_start = |record: Record| match record {
-        Record::Vhost(vhost) => vhost.name.as_short() == DEFAULT_VHOST,
-        Record::User(user) => user.name.as_short() == GUEST,
-        record => matches!(record, Record::VhostNotes { .. } | Record::Permission(_)),
-    };
-    let has_data = own.next_queue_id() > empty.next_queue_id() || !own.records().all(is_from_first_start);
+    let mut untouched = Catalog::new(Placement::new(1));
+    seed::add_guest(&mut untouched, &mut Default::default()).expect("a new catalog takes a user");
+    let untouched: Vec<_> = untouched.records().map(|record| record.encode()).collect();
+    let has_data =
+        own.next_queue_id() > empty.next_queue_id() || own.records().any(|it| !untouched.contains(&it.encode()));
     Ok((if has_data { own } else { empty }, has_data))
 }
 

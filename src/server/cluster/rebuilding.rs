@@ -12,8 +12,9 @@ use super::opening::{is_node_folder, read_node_catalog};
 use crate::{
     catalog::{Catalog, Home},
     cluster::Stored,
+    replication::is_shared,
     server::DataDir,
-    store::{self, CATALOG, CLUSTER, CatalogFile, DAMAGED, Disk, Findings, StoreError},
+    store::{self, CATALOG, CLUSTER, CatalogFile, DAMAGED, Disk, StoreError},
 };
 
 /// Exists from when a node knows that it is damaged until its rebuilding has begun.
@@ -51,18 +52,13 @@ pub(super) fn rebuild_if_harmless(folder: &Arc<DataDir>, has_peers: bool) -> any
             };
             (findings.damaged.is_empty() && findings.missing.is_empty()) || !cluster.homes().any(is_only_here)
         }
-        // Only the catalog could say that they are not the only copy, or that their queue is deleted.
-        None => {
-            has_peers
-                && findings.queues.is_subset(&findings.replicated)
-                && (is_node_folder(folder) || !findings.replicated.is_empty())
-        }
+        None => has_peers && was_member(folder)? && findings.queues.is_subset(&shared_queues(folder)?),
     };
     if is_harmless {
         folder.create_folder(DAMAGED).context("cannot make a folder for the damaged files")?;
         let repaired = order_rebuild(folder).and_then(|()| store::forget_clean_stop(&**folder)).and_then(|()| {
             findings.damaged.iter().try_for_each(|damage| store::repair(&**folder, damage).map(drop))?;
-            give_up_replicas(folder, catalog.as_ref(), &findings)
+            give_up_replicas(folder, catalog.as_ref())
         });
         repaired.map_err(|error| folder.explain(error))?;
     }
@@ -70,12 +66,8 @@ pub(super) fn rebuild_if_harmless(folder: &Arc<DataDir>, has_peers: bool) -> any
 }
 
 /// Call it once the damaged files are repaired. Without its `catalog` the folder is no longer a node's, and has only
-/// the messages of its classic queues.
-pub fn give_up_replicas(
-    folder: &Arc<DataDir>,
-    catalog: Option<&Catalog>,
-    findings: &Findings,
-) -> Result<(), StoreError> {
+/// the messages of which no other node has a copy.
+pub fn give_up_replicas(folder: &Arc<DataDir>, catalog: Option<&Catalog>) -> Result<(), StoreError> {
     order_rebuild(folder)?;
     match catalog.and_then(|catalog| catalog.cluster.as_ref()) {
         // Nobody could rebuild anything.
@@ -86,7 +78,7 @@ pub fn give_up_replicas(
             Stored::renew(folder.clone(), rand::random())?;
         }
         None => {
-            store::give_up_queues(&**folder, &findings.replicated)?;
+            store::give_up_queues(&**folder, &shared_queues(folder)?)?;
             if is_node_folder(folder) {
                 store::move_aside(&**folder, CLUSTER, |_| true)?;
             }
@@ -96,4 +88,25 @@ pub fn give_up_replicas(
     }
     let removed = folder.remove(NOTICE).and_then(|()| folder.sync_folder(""));
     removed.map_err(|error| StoreError::Io { path: NOTICE.into(), error })
+}
+
+/// Whether the folder has had a part in a cluster, as far as a damaged one can tell.
+pub fn was_member(folder: &DataDir) -> Result<bool, StoreError> {
+    if !matches!(read_node_catalog(folder), Ok(None)) {
+        return Ok(true);
+    }
+    // A single broker that waits to found a cluster has the folder `cluster` too, and its queues have logs.
+    let mut own = Catalog::new(Placement::new(1));
+    let has_own_queues =
+        CatalogFile::inspect(folder.path(), &mut own).is_err() || own.queue_addresses().next().is_some();
+    Ok(!has_own_queues && (is_node_folder(folder) || !store::salvage_steps(folder)?.is_empty()))
+}
+
+/// For a node that has lost its catalog.
+fn shared_queues(folder: &DataDir) -> Result<BTreeSet<u64>, StoreError> {
+    Ok(store::salvage_steps(folder)?
+        .into_iter()
+        .filter(|(_, steps)| is_shared(steps))
+        .map(|(queue, _)| queue)
+        .collect())
 }

@@ -1,0 +1,54 @@
+"""A deletion in a cluster either happens or is refused for good, whichever nodes are out of reach."""
+
+import pytest
+from pika import spec
+
+from cluster import LOCAL, SETTLE_S, WATCHFUL
+from features import QUORUM, accepted, dead_letter_to, each_queue_type
+
+
+@each_queue_type
+@pytest.mark.parametrize(("home", "is_noticed"), [(1, True), (2, False)], ids=["own-noticed", "remote-unnoticed"])
+def test_a_deletion_that_a_minority_refused_does_not_happen_later(new_cluster, kind, home, is_noticed):
+    check_refused_deletion(new_cluster, kind, home, is_noticed)
+
+
+def test_a_leader_that_is_cut_off_unawares_takes_up_a_deleted_queue_again(new_cluster):
+    check_refused_deletion(new_cluster, QUORUM, home=1, is_noticed=False)
+
+
+def check_refused_deletion(new_cluster, kind, home, is_noticed):
+    cluster = new_cluster(proxied=True, peer_timeout=WATCHFUL).start()
+    broker = cluster.broker(home)
+    broker.store([broker.queue({**kind, **LOCAL}, name="jobs")], [b"before"])
+    wire = cluster.broker(1).wire()
+    wire.call(spec.Queue.Declare(queue="jobs", passive=True), spec.Queue.DeclareOk)
+    cluster.partition(1, how="reset" if is_noticed else "stall")
+    if is_noticed:
+        broker.until(lambda: not cluster[1].links())
+    wire.send(spec.Queue.Delete(queue="jobs"))
+    wire.expect_connection_error(541, "majority")
+
+    cluster.heal()
+    broker = cluster.broker(1)
+    broker.until(lambda: cluster[1].links() == {2, 3})
+    broker.exchange("direct", durable=True)  # follows whatever the node still had to propose
+    broker.until(lambda: accepted(broker, "jobs", b"after"), SETTLE_S)
+    if kind:
+        cluster.wait_until_replicated("jobs")
+        broker = cluster.force_to_lead(1, "jobs")
+    broker.expect_bodies("jobs", [b"before", b"after", *([b"last"] if kind else [])])
+
+
+def test_a_deletion_does_not_wait_for_ever_for_a_dead_letter_queue(cluster):
+    dead, broker = cluster.broker(3).queue(LOCAL), cluster.broker(1)
+    sources = [broker.queue({**kind, **LOCAL, **dead_letter_to(dead), "x-max-length": 1}) for kind in ({}, QUORUM)]
+    cluster.kill(3)
+    broker.store(sources, [b"dead", b"alive"])
+    wires = [broker.wire() for _ in sources]
+    for wire, source in zip(wires, sources):
+        wire.send(spec.Queue.Delete(queue=source))
+        wire.flush()
+    for wire, source in zip(wires, sources):
+        wire.expect(spec.Queue.DeleteOk)
+        assert not broker.exists(source)
