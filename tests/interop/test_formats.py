@@ -3,18 +3,54 @@
 import json
 import tarfile
 
+import pytest
+
 from accounts import Logins, take
+from client import Broker
 from management import Api
 from server import REPOSITORY
+from storage import bulky
 
 FORMATS = REPOSITORY / "tests/formats"
 
 
+def unpack(version, folder):
+    with tarfile.open(FORMATS / version / "data.tar.gz") as archive:
+        archive.extractall(folder, filter="data")
+
+
 def start_on(version, new_server):
     server = new_server(shards=3)
-    with tarfile.open(FORMATS / version / "data.tar.gz") as archive:
-        archive.extractall(server.data_dir, filter="data")
+    unpack(version, server.data_dir)
     return server.start()
+
+
+def check_version_4(broker):
+    broker.publish("amq.fanout", "", b"new")
+    for queue in "classic", "quorum":
+        (method, properties, body), *rest = broker.messages(queue)
+        assert [body, *(body for _, _, body in rest)] == [*bulky(20)[1:], b"in the journal", b"new"]
+        assert method.redelivered
+        assert properties.headers == ({"x-delivery-count": 1} if queue == "quorum" else None)
+
+
+def test_version_4_opens_whole(new_server):
+    broker = Broker(start_on("4", new_server).url)
+    check_version_4(broker)
+    broker.disconnect()
+
+
+@pytest.mark.parametrize("ids", [(1, 2, 3), (2, 3)], ids=["all", "one-whole-and-one-stale"])
+def test_version_4_of_a_cluster_opens_whole(new_cluster, ids):
+    cluster = new_cluster(shards=[3, 2, 1])
+    unpack("4-cluster", cluster.folder)
+    broker = cluster.start(*ids).broker(3)
+    check_version_4(broker)
+    with Logins(cluster[3].url) as logins:
+        logins.channel("app", "/").queue_declare("capped", durable=True)
+    broker.fill(["capped"], 2)
+    assert broker.bodies("capped") == [b"1"]
+    assert [path for node in cluster for path in node.folder.files("damaged/**/*")] == []
 
 
 def test_version_3_opens_whole(new_server):
