@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use raft::{
-    INVALID_ID, Progress, ProgressState,
+    INVALID_ID, Progress,
     eraftpb::{Message, MessageType},
 };
 use xxhash_rust::xxh3::xxh3_64;
@@ -79,8 +79,7 @@ impl Group {
 
     /// Whether the follower would take over without delay.
     pub fn can_hand_over_to(&self, follower: ReplicaId, peers: &Peers) -> bool {
-        let is_following = self.node.raft.prs().get(follower.0).is_some_and(|it| it.state == ProgressState::Replicate);
-        is_following && peers.reaches(follower) && self.voters().contains(&follower)
+        self.is_following(follower) && peers.reaches(follower) && self.voters().contains(&follower)
     }
 
     /// It takes no proposal meanwhile.

@@ -53,6 +53,13 @@ impl Group {
         self.node.raft.raft_log.committed.saturating_sub(matched)
     }
 
+    /// Whether entries flow to the member. After a broken link only the next entry would show that, and an idle group
+    /// has none.
+    pub(super) fn is_following(&self, member: ReplicaId) -> bool {
+        let progress = self.node.raft.prs().get(member.0);
+        progress.is_some_and(|it| it.state == ProgressState::Replicate || it.matched == self.last_index())
+    }
+
     /// Has a leader take the next step towards these voters. It never removes itself: it must hand over first.
     pub fn seek_voters(&mut self, wanted: &[ReplicaId], peers: &Peers) {
         if self.is_leader()
@@ -79,10 +86,11 @@ impl Group {
     fn next_change(&self, wanted: &[ReplicaId], peers: &Peers) -> Option<Change> {
         let (voters, members) = (self.voters(), self.members());
         let mut newcomers = wanted.iter().copied().filter(|it| !voters.contains(it) && peers.reaches(*it));
-        let for_newcomer = newcomers.find_map(|newcomer| match self.node.raft.prs().get(newcomer.0) {
-            None => Some(Change::Admit(newcomer)),
-            Some(progress) => (progress.state == ProgressState::Replicate && self.lag_of(newcomer) <= LAG_MAX)
-                .then_some(Change::Promote(newcomer)),
+        let for_newcomer = newcomers.find_map(|newcomer| match members.contains(&newcomer) {
+            false => Some(Change::Admit(newcomer)),
+            true => {
+                (self.is_following(newcomer) && self.lag_of(newcomer) <= LAG_MAX).then_some(Change::Promote(newcomer))
+            }
         });
         // A voter that works stays until all who are to replace it do.
         let is_replaced = !wanted.is_empty() && wanted.iter().all(|it| voters.contains(it));

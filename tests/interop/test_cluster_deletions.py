@@ -52,3 +52,20 @@ def test_a_deletion_does_not_wait_for_ever_for_a_dead_letter_queue(cluster):
     for wire, source in zip(wires, sources):
         wire.expect(spec.Queue.DeleteOk)
         assert not broker.exists(source)
+
+
+def test_a_declare_waits_for_the_outcome_of_a_deletion(new_cluster):
+    cluster = new_cluster(5, proxied=True, shards=[1]).start()
+    home, other = cluster.broker(1), cluster.broker(2)
+    queue, deleter, watcher, declarer = home.queue(LOCAL), home.wire(), home.wire(), other.wire()
+    watcher.consume(queue)
+    cluster.partition(1, 2, how="stall")
+    deleter.send(spec.Queue.Delete(queue=queue))
+    deleter.flush()
+    watcher.expect(spec.Basic.Cancel)
+    declarer.send(spec.Queue.Declare(queue=queue, passive=True))
+    declarer.expect_silence()
+
+    cluster.heal()
+    deleter.expect(spec.Queue.DeleteOk)
+    declarer.expect_channel_error(404, queue)

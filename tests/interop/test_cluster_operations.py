@@ -268,6 +268,16 @@ def test_a_rolling_restart_with_drains_loses_no_confirmed_message(operator, clus
     publisher.check_nothing_is_lost(cluster.broker(1))
 
 
+def test_an_idle_queue_is_handed_over_to_a_node_that_has_restarted(operator, cluster):
+    queue = operator.declare(1, "idle", QUORUM)
+    operator.wait_until_whole()
+    for id in 2, 3:
+        cluster.restart(id)
+        operator.wait_until_whole()
+    operator.commands(1)("cluster", "drain", "1", "--yes")
+    assert operator.api(2).get(f"queues/%2F/{queue}")["leader"] in operator.names(2, 3)
+
+
 def test_a_drained_node_is_out_of_service_until_it_is_resumed(operator, cluster):
     operator.declare(2, "plain")
     shardmq, client = operator.commands(1), cluster.broker(2).wire()

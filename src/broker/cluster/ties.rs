@@ -134,6 +134,8 @@ impl Ties {
                 self.requests.push(Request::Receipt { from, group: is_stored.into(), is_stored });
             }
             ToHost::Settle { positions, outcome } => tie.settle(positions, outcome, &mut self.requests),
+            // Nor does it answer a declare, which would find it in the catalog and ask again without pause.
+            ToHost::Ask { question: Question::Count, .. } if site.table.is_dead(queue) => {}
             ToHost::Ask { ticket, question } => {
                 tie.asks_open += 1;
                 let guest = Guest { key, tie: tie.id, queue, asked: Some((ticket, question)), consumer: None, owed: 0 };

@@ -21,6 +21,8 @@ pub struct Client {
     pub socket: SocketId,
     /// It sends nothing more.
     pub is_ending: bool,
+    /// Its node has, since it connected.
+    pub has_lost_a_link: bool,
     pub consuming: Option<Queue>,
     /// By tag.
     pub held: BTreeMap<u64, (Queue, Number)>,
@@ -55,6 +57,7 @@ impl Client {
             node,
             socket,
             is_ending: false,
+            has_lost_a_link: false,
             consuming: None,
             held,
             unconfirmed,
@@ -119,6 +122,11 @@ impl Client {
         }
     }
 
+    /// Whether a queue may have taken back a delivery that the client has yet to read.
+    fn may_be_late(&self) -> bool {
+        self.is_ending || self.has_lost_a_link
+    }
+
     pub fn flush(&mut self, socket: &mut Socket) {
         socket.sent.extend(self.unsent.drain(..).filter(|_| socket.client_end == End::Open));
     }
@@ -164,7 +172,8 @@ impl Client {
             }
             (Method::BasicDeliver(delivery), Some(content)) => {
                 let queue = Queue::named(delivery.consumer_tag.as_bytes());
-                self.held.insert(delivery.delivery_tag, (queue, ledger.deliver(queue, &content, delivery.redelivered)));
+                let number = ledger.deliver(queue, &content, delivery.redelivered, self.may_be_late());
+                self.held.insert(delivery.delivery_tag, (queue, number));
                 news.push(News::Delivered(queue));
             }
             (Method::BasicCancel(cancel), _) => {
@@ -183,7 +192,8 @@ impl Client {
             }
             (answer, content) => match (self.awaited.pop_front(), answer, content) {
                 (Some(Awaited::Get(queue)), Method::BasicGetOk(got), Some(content)) => {
-                    self.held.insert(got.delivery_tag, (queue, ledger.deliver(queue, &content, got.redelivered)));
+                    let number = ledger.deliver(queue, &content, got.redelivered, self.may_be_late());
+                    self.held.insert(got.delivery_tag, (queue, number));
                 }
                 (Some(Awaited::Bind(binding)), Method::QueueBindOk(_), _) => news.push(News::Bound(binding)),
                 (Some(Awaited::Get(_)), Method::BasicGetEmpty(_), _) | (Some(Awaited::Anything), _, None) => {}

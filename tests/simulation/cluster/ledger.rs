@@ -29,6 +29,7 @@ struct Entry {
 #[derive(Default)]
 struct Copy {
     deliveries: u32,
+    has_come_unmarked: bool,
     is_acknowledged: bool,
     is_rejected: bool,
 }
@@ -51,7 +52,7 @@ impl Ledger {
         self.entries[number].is_confirmed = true;
     }
 
-    pub fn deliver(&mut self, queue: Queue, content: &Content<'_>, redelivered: bool) -> Number {
+    pub fn deliver(&mut self, queue: Queue, content: &Content<'_>, redelivered: bool, may_be_late: bool) -> Number {
         let number = content.number();
         let Some(entry) = self.entries.get_mut(number).filter(|entry| entry.message.is_same_as(content)) else {
             broken!(Invented, "{queue:?} has delivered a message that nobody sent, as number {number}")
@@ -65,8 +66,10 @@ impl Ledger {
         let Some(copy) = entry.copies.get_mut(&queue) else { broken!(Invented, "message {number} is in {queue:?}") };
         copy.deliveries += 1;
         self.coverage.count_if(copy.deliveries > 1, "redelivery");
+        let is_overtaken_first = may_be_late && !copy.has_come_unmarked;
+        copy.has_come_unmarked |= !redelivered;
         // A dead letter is sent again if its source loses its leader.
-        let may_repeat = queue == Queue::Dead || (redelivered && queue != Queue::Backlog);
+        let may_repeat = queue == Queue::Dead || ((redelivered || is_overtaken_first) && queue != Queue::Backlog);
         require!(copy.deliveries == 1 || may_repeat, Duplicated, "{queue:?} has message {number} twice");
         if queue == Queue::Backlog {
             let earlier = self.backlog_order.insert(entry.publisher, number);

@@ -113,10 +113,10 @@ impl World {
                 self.ledger.coverage.count("partition");
                 for other in self.ids().into_iter().filter(|it| *it != id && (coin || *it == other)) {
                     self.network.partitioned.insert(pair(id, other));
-                    self.network.cut(pair(id, other), TIMEOUT, self.now, &mut self.random);
+                    self.cut(pair(id, other), TIMEOUT);
                 }
             }
-            12 => self.network.cut(pair(id, other), Duration::from_millis(4), self.now, &mut self.random),
+            12 => self.cut(pair(id, other), Duration::from_millis(4)),
             13 => {
                 self.ledger.coverage.count("drain");
                 let change = if coin { ClusterChange::Drain(id) } else { ClusterChange::Resume(id) };

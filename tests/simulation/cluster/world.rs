@@ -14,7 +14,7 @@ use shardmq::internals::{
 use super::{
     client::{Client, News},
     ledger::Ledger,
-    network::{Network, pair},
+    network::{Network, Pair, pair},
     node::{Node, Settings},
     queues::{Queue, binding, first_commands},
 };
@@ -141,8 +141,15 @@ impl World {
         self.network.forget(id);
     }
 
+    pub fn cut(&mut self, pair: Pair, notice: Duration) {
+        self.network.cut(pair, notice, self.now, &mut self.random);
+        for client in &mut self.clients {
+            client.has_lost_a_link |= [pair.0, pair.1].contains(&client.node);
+        }
+    }
+
     pub fn cut_links(&mut self, id: NodeId, notice: Duration) {
-        self.ids().into_iter().for_each(|other| self.network.cut(pair(id, other), notice, self.now, &mut self.random));
+        self.ids().into_iter().for_each(|other| self.cut(pair(id, other), notice));
     }
 
     /// None unless the node takes clients.
@@ -270,7 +277,9 @@ impl World {
                 let (asked_at, links) = self.bindings[number].clone();
                 let wanted = binding("amq.direct", Queue::Work, &number.to_string());
                 for (other, serial) in links.into_iter().filter(|_| self.now.since(asked_at) < STRAGGLER_PATIENCE) {
-                    if self.network.serial(pair(id, other)) == Some(serial) {
+                    // Nobody waits for a node that has been removed, though it may be the last to learn of that.
+                    let is_member = self.leaving.is_none_or(|(old, _)| old != other);
+                    if is_member && self.network.serial(pair(id, other)) == Some(serial) {
                         let vhost =
                             self.hosts[&other].node.as_ref().unwrap().catalog.vhost(&DEFAULT_VHOST.into()).unwrap();
                         let is_seen = vhost.bindings_to(&wanted.destination).any(|it| **it == wanted);
@@ -299,7 +308,7 @@ impl World {
             return false;
         };
         if self.network.is_linked(pair) {
-            self.network.cut(pair, Duration::from_millis(4), self.now, &mut self.random);
+            self.cut(pair, Duration::from_millis(4));
             return true;
         }
         trace!("{} the link {pair:?} is up", self.now.0);
