@@ -60,6 +60,8 @@ pub struct Council {
     published: Arc<Catalog>,
     published_index: u64,
     has_publication: bool,
+    /// Until then it sends no status, or a cluster could be founded on a replica id that the next start has forgotten.
+    is_on_disk: bool,
     /// How many committed motions `catalog` had from the start.
     known_motions: usize,
     petitions: Petitions,
@@ -112,6 +114,7 @@ impl Council {
     pub fn new(setup: Setup, stored: Stored, catalog: Arc<Catalog>, now: Timestamp) -> Self {
         let (mut store, own) = (Store::new(Limits::new(u64::MAX, 1)), cluster_of(&catalog).own);
         let known_motions = stored.group.as_ref().map_or(0, |group| group.committed().count());
+        let is_on_disk = stored.group.is_some();
         let group = match stored.group {
             Some(recovered) => Group::resume(0, recovered),
             None => Group::begin(0, own, &[], encode_image(&catalog), stored.serial, &mut store),
@@ -130,6 +133,7 @@ impl Council {
             published: catalog,
             published_index: 0,
             has_publication: false,
+            is_on_disk,
             known_motions,
             petitions: Petitions::default(),
             last_proposal: None,
@@ -161,7 +165,7 @@ impl Council {
                 self.peers.add(link, now);
                 self.lost_at.remove(&node);
                 self.group.link_changed(node);
-                self.peers.send(node, Port::Council, false, &Note::Status(self.status()));
+                self.send_status(Some(node));
             }
             PeerEvent::Down(node) => {
                 self.peers.remove(node);
@@ -182,6 +186,9 @@ impl Council {
     pub fn receive_report(&mut self, report: Report, now: Timestamp) {
         let Report::Journaled { serial } = report else { return };
         self.group.synced(serial);
+        if !std::mem::replace(&mut self.is_on_disk, true) {
+            self.send_status(None);
+        }
         while let Some(round) = self.unsynced.pop_front_if(|round| round.append <= serial) {
             self.publish(round, now);
         }
@@ -354,8 +361,13 @@ impl Council {
         if !answers.is_empty() {
             self.answers.push_back((index, now + STRAGGLER_PATIENCE, answers));
         }
-        let status = Note::Status(self.status());
-        for node in Vec::from_iter(self.peers.links().map(|link| link.replica.node())) {
+        self.send_status(None);
+    }
+
+    /// Without a node it goes to all.
+    fn send_status(&mut self, to: Option<NodeId>) {
+        let (status, nodes) = (Note::Status(self.status()), self.peers.links().map(|link| link.replica.node()));
+        for node in Vec::from_iter(nodes.filter(|node| self.is_on_disk && to.is_none_or(|to| to == *node))) {
             self.peers.send(node, Port::Council, false, &status);
         }
     }

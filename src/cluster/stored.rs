@@ -8,7 +8,7 @@ use super::motion::Motion;
 use crate::{
     catalog::{Catalog, Image},
     mail::{decode_all, encode_to},
-    model::{ReplicaId, ShardId, Timestamp},
+    model::{NodeId, ReplicaId, ShardId, Timestamp},
     replication::{Group, Recovered},
     store::{self, CLUSTER, Disk, JournalSeries, JournalWriter, Limits, Store, StoreError, SyncMode},
 };
@@ -18,6 +18,8 @@ pub struct Stored {
     /// None unless the node has had a part in a cluster.
     pub catalog: Option<Catalog>,
     pub(super) group: Option<Recovered>,
+    /// Of a node that waits for a cluster, which may count on it already.
+    waiting_as: Option<ReplicaId>,
     /// Of the last step.
     pub(super) serial: u64,
     pub(super) journals: Vec<String>,
@@ -29,11 +31,11 @@ impl Stored {
         let damaged = |why: &str| StoreError::ReplicaDamaged(format!("the catalog in {CLUSTER}/ is damaged: {why}"));
         let (steps, journals) = store::recover_catalog(disk)?;
         let Some(&serial) = steps.keys().next_back() else {
-            return Ok(Self { catalog: None, group: None, serial: 0, journals });
+            return Ok(Self { journals, ..Self::default() });
         };
         let group = Recovered::replay(steps, |_| {}).ok_or_else(|| damaged("a part of it is missing"))?;
         if group.data.is_empty() {
-            return Ok(Self { catalog: None, group: None, serial, journals });
+            return Ok(Self { waiting_as: Some(group.replica), serial, journals, ..Self::default() });
         }
         let image = decode_image(&group.data).ok_or_else(|| damaged("it cannot be decoded"))?;
         let catalog = Catalog::from_image(image, group.replica, run, shard_count);
@@ -41,7 +43,12 @@ impl Stored {
         group.committed().flat_map(|data| decode_all::<Motion>(data)).for_each(|it| drop(it.apply(&mut catalog)));
         catalog.cluster.iter_mut().for_each(|cluster| drop(cluster.take_news()));
         (catalog.queues_created, catalog.queues_deleted) = (0, 0);
-        Ok(Self { catalog: Some(catalog), group: Some(group), serial, journals })
+        Ok(Self { catalog: Some(catalog), group: Some(group), waiting_as: None, serial, journals })
+    }
+
+    /// For a node without a catalog.
+    pub fn replica_for(&self, node: NodeId, random: u64) -> ReplicaId {
+        self.waiting_as.filter(|replica| replica.node() == node).unwrap_or(ReplicaId::new(node, random))
     }
 
     /// Gives the node a new replica id. It keeps the catalog, to know its own queues by until it has joined again.

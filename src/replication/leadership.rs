@@ -20,6 +20,8 @@ const ELECTION_STEP: Duration = Duration::from_millis(120);
 /// Each attempt gets twice the time of the last, so that elections end on a slow disk or network too.
 const DOUBLINGS_MAX: u32 = 4;
 const HANDOVER_TIME_MAX: Duration = Duration::from_secs(1);
+/// Nobody answers a resignation, so it is repeated.
+const RESIGNATIONS: u32 = 20;
 
 /// How soon a replica should stand for election.
 #[derive(Clone, Copy)]
@@ -35,6 +37,8 @@ pub(super) struct Timers {
     attempts: u32,
     heartbeat_at: Option<Timestamp>,
     handover_until: Option<Timestamp>,
+    /// When to send the next, and how many are left.
+    resignations: Option<(Timestamp, u32)>,
 }
 
 impl Group {
@@ -63,6 +67,7 @@ impl Group {
         } else {
             (self.timers.heartbeat_at, self.timers.handover_until) = (None, None);
         }
+        self.announce_resignation(now);
         let has_company = self.voters().iter().any(|voter| peers.reaches(*voter)) || self.reaches_majority(peers);
         match ambition {
             Ambition::After(rank) if self.leader().is_none() && self.node.raft.promotable() && has_company => {
@@ -73,8 +78,10 @@ impl Group {
     }
 
     pub fn deadline(&self) -> Option<Timestamp> {
-        let Timers { election_at, heartbeat_at, handover_until, .. } = self.timers;
-        [election_at.filter(|_| !self.is_syncing()), heartbeat_at, handover_until].into_iter().flatten().min()
+        let Timers { election_at, heartbeat_at, handover_until, resignations, .. } = self.timers;
+        let (election_at, resignation_at) =
+            (election_at.filter(|_| !self.is_syncing()), resignations.map(|(at, _)| at));
+        [election_at, heartbeat_at, handover_until, resignation_at].into_iter().flatten().min()
     }
 
     /// Whether the follower would take over without delay.
@@ -112,6 +119,26 @@ impl Group {
             MessageType::MsgTimeoutNow => self.applied() == self.node.raft.raft_log.applied,
             _ => true,
         }
+    }
+
+    /// A leader may commit its own removal, which an earlier one has proposed. Raft would let it lead on, drop its
+    /// proposals, and panic at its next commit.
+    pub(super) fn resign_if_removed(&mut self) {
+        if self.is_leader() && !self.node.raft.promotable() {
+            let term = self.term();
+            self.node.raft.become_follower(term, INVALID_ID);
+            self.timers.resignations = Some((Timestamp::default(), RESIGNATIONS));
+        }
+    }
+
+    /// Followers believe in their leader until it asks for votes. With no log to show, it gets none.
+    fn announce_resignation(&mut self, now: Timestamp) {
+        let Some((_, left)) = self.timers.resignations.take_if(|(due, _)| *due <= now) else { return };
+        let (msg_type, from, term) = (MessageType::MsgRequestPreVote, self.own().0, self.term() + 1);
+        let calls =
+            self.voters().into_iter().map(|to| Message { msg_type, from, to: to.0, term, ..Message::default() });
+        self.node.raft.msgs.extend(calls);
+        self.timers.resignations = (left > 1).then(|| (now + HEARTBEAT_PERIOD, left - 1));
     }
 
     fn lead(&mut self, peers: &Peers, now: Timestamp) {

@@ -79,6 +79,7 @@ impl Group {
             // What Raft refuses, it refuses on every replica.
             if let Ok(members) = self.node.apply_conf_change(&change.for_raft()) {
                 self.node.mut_store().members = members;
+                self.resign_if_removed();
             }
         }
     }

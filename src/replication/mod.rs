@@ -12,6 +12,8 @@ mod log;
 mod membership;
 mod message;
 mod step;
+#[cfg(test)]
+mod tests;
 
 pub use self::{
     group::{Group, Progress},

@@ -59,7 +59,7 @@ impl Opened {
             if is_node_folder(folder) { Stored::read(folder, run, shard_count)? } else { Stored::default() };
         let (catalog, has_data) = match stored.catalog.take() {
             Some(catalog) => (catalog, false),
-            None => read_own(folder, cluster, run, shard_count)?,
+            None => read_own(folder, stored.replica_for(cluster.node, rand::random()), run, shard_count)?,
         };
         if catalog.own_node() != cluster.node {
             return Err(Fault::OtherNode(catalog.own_node()));
@@ -98,13 +98,8 @@ pub fn read_node_catalog(folder: &DataDir) -> Result<Option<Catalog>, StoreError
 }
 
 /// The catalog that the folder has from a broker on its own, and whether that broker was ever used.
-fn read_own(
-    folder: &DataDir,
-    cluster: &ClusterConfig,
-    run: u64,
-    shards: ShardId,
-) -> Result<(Catalog, bool), StoreError> {
-    let empty = Catalog::of_node(ReplicaId::new(cluster.node, rand::random()), run, shards);
+fn read_own(folder: &DataDir, replica: ReplicaId, run: u64, shards: ShardId) -> Result<(Catalog, bool), StoreError> {
+    let empty = Catalog::of_node(replica, run, shards);
     let mut own = empty.clone();
     if !folder.path().join(CATALOG).exists() {
         return Err(StoreError::CatalogDamaged("it is missing".into()));

@@ -5,6 +5,7 @@ mod ledger;
 mod network;
 mod node;
 mod queues;
+mod regressions;
 mod rest;
 mod story;
 mod world;

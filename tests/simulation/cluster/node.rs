@@ -11,7 +11,7 @@ use shardmq::internals::{
     catalog::{Catalog, Cluster, Command},
     cluster::{Council, Hello, Seed, Setup, Stored},
     mail::{CatalogRequest, Outbox, Packet, PeerEvent, Port},
-    model::{NodeId, ReplicaId, ShardId, Timestamp},
+    model::{NodeId, ShardId, Timestamp},
     server,
     session::{self, Context},
     store::{JournalSeries, Limits, Report, StoreError, SyncMode},
@@ -63,8 +63,9 @@ impl Node {
         let Settings { id, peers: addresses, shard_count, limits, seed } = settings;
         let (run, count) = (machine.random.random(), usize::from(shard_count));
         let mut stored = Stored::read(&machine.disk, run, shard_count)?;
-        let new = || Catalog::of_node(ReplicaId::new(id, machine.random.random()), run, shard_count);
-        let catalog = Arc::new(stored.catalog.take().unwrap_or_else(new));
+        let catalog = stored.catalog.take();
+        let new = || Catalog::of_node(stored.replica_for(id, machine.random.random()), run, shard_count);
+        let catalog = Arc::new(catalog.unwrap_or_else(new));
         let sessions = session::Settings { move_after: machine.random.one_of(&[None, Some(8)]), ..Default::default() };
         let mut shards = Vec::new();
         for (inheritance, shard) in server::recover(&machine.disk, &catalog, count)?.into_iter().zip(0..) {

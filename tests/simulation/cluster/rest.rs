@@ -33,6 +33,7 @@ impl World {
         self.replace_node();
         self.wait(Duration::from_secs(8));
         if let Some((old, new)) = self.leaving.take() {
+            self.trace_replicas();
             let is_gone =
                 self.node(new).is_some_and(|it| it.cluster().has_joined() && it.cluster().member(old).is_none());
             require!(is_gone, Stuck, "node {new} has not replaced node {old}");

@@ -1,0 +1,70 @@
+//! Orders of events that random clusters reach too seldom.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+
+use super::{Ambition, Group};
+use crate::{
+    mail::{Link, Peers},
+    model::{ReplicaId, Timestamp},
+    store::{Limits, Store},
+};
+
+struct Bench {
+    groups: Vec<Group>,
+    store: Store,
+    now: Timestamp,
+}
+
+impl Bench {
+    fn new(size: u8) -> Self {
+        let voters: Vec<_> = (1..=size).map(|node| ReplicaId::new(node, 0)).collect();
+        let mut store = Store::new(Limits::new(u64::MAX, 1));
+        let groups = voters.iter().map(|own| Group::begin(1, *own, &voters, Bytes::new(), 0, &mut store)).collect();
+        Self { groups, store, now: Timestamp::default() }
+    }
+
+    fn peers(&self, running: &[usize]) -> Peers {
+        let mut peers = Peers::default();
+        for index in running {
+            peers.add(Link { serial: 1, replica: self.groups[*index].own(), shard_count: 1 }, self.now);
+        }
+        peers
+    }
+
+    /// The groups at these indexes run for a second, and prefer leaders in that order.
+    fn run(&mut self, running: &[usize], arrives: impl Fn(usize, usize) -> bool) {
+        let peers = self.peers(running);
+        for _ in 0..100 {
+            self.now = self.now + Duration::from_millis(10);
+            for (&from, rank) in running.iter().zip(0..) {
+                let group = &mut self.groups[from];
+                group.watch(Ambition::After(rank), &peers, self.now);
+                while group.advance(&mut self.store).is_some() {
+                    group.synced(u64::MAX);
+                }
+                for message in group.take_messages(&peers).0 {
+                    let to = usize::from(message.to.node()) - 1;
+                    assert!(!arrives(from, to) || self.groups[to].receive(message, self.now).is_ok());
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn a_leader_that_commits_its_own_removal_makes_way_for_another() {
+    let mut bench = Bench::new(4);
+    bench.run(&[0, 1, 2, 3], |_, _| true);
+    let (staying, peers) = ([0, 1, 2].map(|index| bench.groups[index].own()), bench.peers(&[1, 2, 3]));
+    bench.groups[0].seek_voters(&staying, &peers);
+    bench.run(&[0, 1, 2, 3], |from, to| (from, to) == (0, 3));
+    assert!(bench.groups[3].last_index() > bench.groups[1].last_index());
+
+    bench.groups.iter_mut().skip(1).for_each(|group| group.link_changed(1));
+    bench.run(&[3, 1, 2], |_, _| true);
+    assert_eq!(bench.groups[1].voters()[..], staying);
+    assert!(!bench.groups[3].is_leader());
+    assert!(bench.groups[1].is_leader() || bench.groups[2].is_leader());
+}

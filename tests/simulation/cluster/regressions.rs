@@ -1,0 +1,43 @@
+//! Short scripts for the faults that seeds have found in clusters.
+
+use std::time::Duration;
+
+use rand::SeedableRng;
+use shardmq::internals::model::Timestamp;
+
+use super::world::World;
+use crate::{Random, history::any_limits};
+
+#[test]
+fn a_waiting_node_keeps_its_replica_id() {
+    let mut world = three_nodes(0);
+    let ids = [(); 2].map(|()| {
+        world.start(2);
+        world.wait(Duration::from_secs(1));
+        let id = world.node(2).unwrap().cluster().own;
+        world.kill(2, true);
+        id
+    });
+    assert_eq!(ids[0], ids[1]);
+}
+
+#[test]
+fn no_cluster_is_founded_on_nodes_that_have_stored_nothing() {
+    for seed in 0..4 {
+        let mut world = three_nodes(seed);
+        world.ids().into_iter().for_each(|id| world.start(id));
+        for id in [2, 3] {
+            world.hosts.get_mut(&id).unwrap().disk_stalled_until = Timestamp(u64::MAX);
+        }
+        world.wait(Duration::from_secs(2));
+        assert_eq!(world.node(1).unwrap().cluster().roll.id, None);
+        [2, 3].into_iter().for_each(|id| world.kill(id, true));
+        world.finish();
+    }
+}
+
+fn three_nodes(seed: u64) -> World {
+    let mut random = Random::seed_from_u64(seed);
+    let limits = any_limits(&mut random);
+    World::new(random, 3, limits, None)
+}
