@@ -278,6 +278,20 @@ def test_an_idle_queue_is_handed_over_to_a_node_that_has_restarted(operator, clu
     assert operator.api(2).get(f"queues/%2F/{queue}")["leader"] in operator.names(2, 3)
 
 
+def test_a_drain_is_not_done_while_a_queue_is_between_two_leaders(operator):
+    for id in ALL:
+        operator.declare(id, f"safe{id}", QUORUM)
+    for id in ALL:
+        operator.wait_until_whole()
+        api, deadline = operator.api(id), time.monotonic() + SETTLE_S
+        api.put(f"cluster/nodes/{id}/drain", {})
+        # Without a pause, as an election is over in milliseconds.
+        while (status := api.get("cluster"))["nodes"][id - 1]["movable_leaders"]:
+            assert time.monotonic() < deadline
+        assert status["unavailable_queues"] == 0
+        api.delete(f"cluster/nodes/{id}/drain")
+
+
 def test_a_drained_node_is_out_of_service_until_it_is_resumed(operator, cluster):
     operator.declare(2, "plain")
     shardmq, client = operator.commands(1), cluster.broker(2).wire()

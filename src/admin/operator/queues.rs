@@ -161,6 +161,15 @@ impl QueueStatus {
         self.replicas.iter().any(|replica| replica.lag.is_some())
     }
 
+    /// Whether the node leads it, or may yet: until a leader serves, any voter can win.
+    pub fn may_fall_to(&self, node: NodeId) -> bool {
+        match self.state {
+            QueueState::Running => self.node == node && self.has_leader(),
+            QueueState::Down => self.online_voters().any(|voter| voter == node),
+            QueueState::Minority => false,
+        }
+    }
+
     pub fn online_voters(&self) -> impl Iterator<Item = NodeId> {
         self.replicas.iter().filter(|it| it.is_voter && it.is_online).map(|it| it.node)
     }

@@ -170,15 +170,18 @@ fn drain(context: &Context, cluster: &Json, id: NodeId) -> anyhow::Result<()> {
     let cluster = wait(context, |cluster| {
         let node = member(cluster, id)?;
         let has_heir = nodes(cluster).any(|other| other["standing"] == "active" && other["reachable"] == true);
+        let another_leads = nodes(cluster).any(|other| other["id"] != id && other["catalog_leader"] == true);
         let led = match number(&node["movable_leaders"]) {
-            0 if node["catalog_leader"] == true && has_heir => "the catalog".into(),
+            0 if has_heir && cluster["has_majority"] == true && !another_leads => "the catalog".into(),
             0 => return Ok(None),
             queues => output::count(queues, "queue"),
         };
         if start.elapsed() > context.timeout {
-            bail!(Partial(format!("node {id} is drained, but still leads {led}\nhelp: --timeout allows it more time")));
+            bail!(Partial(format!(
+                "node {id} is drained, but has not handed over {led}\nhelp: --timeout allows it more time"
+            )));
         }
-        Ok(Some(format!("node {id} still leads {led}")))
+        Ok(Some(format!("node {id} is handing over {led}")))
     })?;
 
     let node = member(&cluster, id)?;
