@@ -137,6 +137,10 @@ def test_what_is_out_of_reach_is_shown_as_such(operator, cluster):
     operator.expect(1, "cluster", has_majority=False, unavailable_queues=2)
     until(lambda: operator.metric(1, "shardmq_cluster_leaderless_replicas") == 1, SETTLE_S)
     assert operator.metric(1, "shardmq_cluster_majority") == 0
+    code, answer = operator.check(1, "ready-to-serve-clients")
+    assert (code, answer["reason"]) == (503, "this node does not reach a majority of its cluster")
+    cluster.start(2)
+    until(lambda: operator.check(1, "ready-to-serve-clients")[0] == 200, SETTLE_S)
 
 
 def test_a_frozen_node_delays_one_request_and_hangs_none(new_cluster):
