@@ -5,7 +5,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use super::table::Table;
+use super::{cluster::Clustered, table::Table};
 use crate::{
     model::{QueueAddress, Timestamp},
     store::{InheritedJournals, Job, Store},
@@ -31,8 +31,6 @@ pub(super) struct Checkpoint {
     /// The last append, and the number of segment writes, that have been reported.
     journaled_through: u64,
     writes_reported: u64,
-    /// The replicated queues that have just been carried. Their logs must follow in the same append.
-    pub(super) carried_replicas: Vec<QueueAddress>,
 }
 
 enum Stage {
@@ -55,7 +53,6 @@ impl Checkpoint {
             inherited,
             journaled_through: 0,
             writes_reported: 0,
-            carried_replicas: Vec::new(),
         }
     }
 
@@ -82,11 +79,6 @@ impl Checkpoint {
         self.has_lost_queue = true;
     }
 
-    /// The logs of the carried replicas have taken this much.
-    pub(super) fn note_carried(&mut self, size: u64) {
-        self.carried += size;
-    }
-
     /// For a journal that has gone quiet: replaces it if it is mostly settled messages.
     pub(super) fn shrink(&mut self, table: &mut Table, store: &mut Store, now: Timestamp) {
         let needed = store.resident as u64 + SIZE_PER_QUEUE * table.len() as u64;
@@ -98,15 +90,21 @@ impl Checkpoint {
         }
     }
 
-    pub(super) fn advance(&mut self, table: &mut Table, store: &mut Store, now: Timestamp) {
+    pub(super) fn advance(
+        &mut self,
+        table: &mut Table,
+        cluster: Option<&mut Clustered>,
+        store: &mut Store,
+        now: Timestamp,
+    ) {
         let (size, limit) = (self.size(store), store.limits.journal as u64);
         match &mut self.stage {
             // What was carried will be carried again, so it must not bring the next checkpoint closer.
             Stage::Filling if size >= limit + 2 * self.carried => self.rotate(now + SETTLING_TIME, table, store),
-            Stage::Settling { until } if *until <= now || size >= limit / 2 => self.carry_all(table, store),
+            Stage::Settling { until } if *until <= now || size >= limit / 2 => self.carry_all(table, cluster, store),
             // While the journal fails too, each attempt would pile up in memory behind the last.
             Stage::Retrying { at, serial } if *at <= now && *serial <= self.journaled_through => {
-                self.carry_all(table, store);
+                self.carry_all(table, cluster, store);
             }
             Stage::Carrying { queues, serial, writes }
                 if *serial <= self.journaled_through && *writes <= self.writes_reported =>
@@ -116,7 +114,7 @@ impl Checkpoint {
                     self.stage = Stage::Filling;
                 } else {
                     let queues = std::mem::take(queues);
-                    self.carry(queues, table, store);
+                    self.carry(queues, table, cluster, store);
                 }
             }
             _ => {}
@@ -136,18 +134,24 @@ impl Checkpoint {
         table.queues_mut().for_each(|queue| queue.note_rotation());
     }
 
-    fn carry_all(&mut self, table: &mut Table, store: &mut Store) {
+    fn carry_all(&mut self, table: &mut Table, cluster: Option<&mut Clustered>, store: &mut Store) {
         (self.carried, self.has_lost_queue) = (0, false);
-        self.carry(table.addresses().filter(|queue| queue.is_durable()).collect(), table, store);
+        self.carry(table.addresses().filter(|queue| queue.is_durable()).collect(), table, cluster, store);
     }
 
-    fn carry(&mut self, mut queues: Vec<QueueAddress>, table: &mut Table, store: &mut Store) {
+    fn carry(
+        &mut self,
+        mut queues: Vec<QueueAddress>,
+        table: &mut Table,
+        mut cluster: Option<&mut Clustered>,
+        store: &mut Store,
+    ) {
         let start = store.journaled();
         while store.journaled() - start < STEP_SIZE
             && let Some(address) = queues.pop()
         {
             table.stored(address).into_iter().for_each(|queue| queue.checkpoint(store));
-            self.carried_replicas.extend(address.is_replicated().then_some(address));
+            cluster.iter_mut().for_each(|cluster| cluster.checkpoint(address, store));
         }
         self.stage = Stage::Carrying { queues, serial: store.await_sync(), writes: store.writes() };
         self.carried += store.journaled() - start;

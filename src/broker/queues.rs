@@ -84,7 +84,7 @@ impl Queues {
         }
         Self {
             table,
-            shared: Shared { store, outlets: Outlets::default(), post: Post::default() },
+            shared: Shared { store, outlets: Outlets::default(), post: Post::new(cluster.is_some()) },
             waiting: Waiting::default(),
             memory: Memory::default(),
             checkpoint: Checkpoint::new(inheritance.journals),
@@ -105,11 +105,9 @@ impl Queues {
         if batch.requests.is_empty() {
             return;
         }
+        self.in_cluster(catalog, outbox, now, |cluster, site| cluster.take_requests(batch, site));
         let context = self.shared.context(catalog, outbox, now);
         let mut site = Requests { table: &mut self.table, waiting: &mut self.waiting, context };
-        if let Some(cluster) = &mut self.cluster {
-            cluster.take_requests(batch, &mut site);
-        }
         site.handle(&mut batch.requests, &mut batch.published);
         self.housekeeping_at.get_or_insert(now + HOUSEKEEPING_PERIOD);
     }
@@ -158,15 +156,19 @@ impl Queues {
         if let Some(queue) = self.table.stored(address) {
             queue.take_report(report, &mut self.shared.store);
         }
-        if !succeeded {
-            self.failed.push(address);
+        if succeeded {
+            self.resume(address, catalog, outbox, now);
         } else {
-            self.table.touch(address, catalog, now);
-            // At once, so that a loaded page is used before it can be evicted again.
-            self.table.dispatch(&mut self.shared.context(catalog, outbox, now));
-            self.in_cluster(catalog, outbox, now, |cluster, site| cluster.resume_streams(address, site));
+            self.failed.push(address);
         }
         self.resume_loads(catalog, outbox, now);
+    }
+
+    /// At once, so that a loaded page is used before it can be evicted again.
+    fn resume(&mut self, address: QueueAddress, catalog: &Catalog, outbox: &mut Outbox, now: Timestamp) {
+        self.table.touch(address, catalog, now);
+        self.table.dispatch(&mut self.shared.context(catalog, outbox, now));
+        self.in_cluster(catalog, outbox, now, |cluster, site| cluster.resume_streams(address, site));
     }
 
     fn resume_loads(&mut self, catalog: &Catalog, outbox: &mut Outbox, now: Timestamp) {
@@ -174,9 +176,7 @@ impl Queues {
         while let Some((address, first)) = pages.pop_front_if(|_| self.shared.store.has_room_to_load()) {
             if let Some(queue) = self.table.stored(address) {
                 queue.take_report(Report::Loaded { queue: address, first, entries: None }, &mut self.shared.store);
-                self.table.touch(address, catalog, now);
-                self.table.dispatch(&mut self.shared.context(catalog, outbox, now));
-                self.in_cluster(catalog, outbox, now, |cluster, site| cluster.resume_streams(address, site));
+                self.resume(address, catalog, outbox, now);
             }
         }
         self.shared.store.defer_again(pages);
@@ -223,13 +223,7 @@ impl Queues {
             self.keep_house(catalog, outbox, now);
         }
         self.in_cluster(catalog, outbox, now, Clustered::advance);
-        self.checkpoint.advance(&mut self.table, &mut self.shared.store, now);
-        if let Some(cluster) = &mut self.cluster {
-            let store = &mut self.shared.store;
-            let start = store.journaled();
-            self.checkpoint.carried_replicas.drain(..).for_each(|address| cluster.checkpoint(address, store));
-            self.checkpoint.note_carried(store.journaled() - start);
-        }
+        self.checkpoint.advance(&mut self.table, self.cluster.as_deref_mut(), &mut self.shared.store, now);
         self.memory.enforce(&mut self.table, &mut self.shared.store, self.failed.is_empty(), now);
         let is_behind = if self.failed.is_empty() {
             Memory::is_behind(&self.shared.store)
@@ -243,8 +237,7 @@ impl Queues {
     }
 
     pub fn deadline(&self) -> Option<Timestamp> {
-        let has_proposals = !self.shared.store.proposals.is_empty();
-        let of_cluster = self.cluster.as_ref().and_then(|it| has_proposals.then(Timestamp::default).or(it.deadline()));
+        let of_cluster = self.cluster.as_ref().and_then(|cluster| cluster.deadline(&self.shared.store));
         [
             self.table.deadline(),
             self.housekeeping_at,

@@ -21,7 +21,7 @@ use super::{
 use crate::{
     catalog::{Catalog, Cluster, Command},
     mail::{CatalogRequest, Event, Outbox, PeerEvent, Peers, Port, Request, decode_all, encode_to},
-    model::{NodeId, QueueAddress, ReplicaId, ShardId, Timestamp},
+    model::{NodeId, QueueAddress, ReplicaId, SessionId, ShardId, Timestamp},
     replication::{Group, Message, Progress},
     store::{InheritedJournals, Job, Limits, Report, Store, StoreError},
 };
@@ -336,7 +336,7 @@ impl Council {
     }
 
     /// For a command that was applied after its refusal. That closed the connection, so nobody would delete its queue.
-    fn disown(&mut self, command: &Command, owner: Option<crate::model::SessionId>, now: Timestamp) {
+    fn disown(&mut self, command: &Command, owner: Option<SessionId>, now: Timestamp) {
         let Some(owner) = owner.filter(|_| matches!(command, Command::DeclareQueue(_))) else { return };
         let mut queues: Vec<_> = self.catalog.queues_owned_by(owner).collect();
         queues.sort_unstable();

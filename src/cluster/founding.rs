@@ -3,6 +3,8 @@
 //! A node with an empty folder cannot tell a first start from the loss of its disk. So a cluster is founded only when
 //! every node in `--peers` has said that it is in none.
 
+use std::collections::BTreeMap;
+
 use super::{Council, stored::encode_image};
 
 impl Council {
@@ -11,7 +13,7 @@ impl Council {
         if self.cluster().roll.id.is_some() {
             return;
         }
-        let (own, mut members) = (self.group.own(), std::collections::BTreeMap::new());
+        let (own, mut members) = (self.group.own(), BTreeMap::new());
         let rank = |node, has_data: bool| (!has_data, node);
         for (&node, address) in &self.setup.addresses {
             let replica = match (self.peers.link(node), self.statuses.get(&node)) {

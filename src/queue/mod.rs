@@ -186,12 +186,8 @@ impl Queue {
         if let Origin::Confirmed(channel, number) | Origin::Moved(channel, number) = origin {
             context.outbox.event(channel, Event::Refused { number });
         }
-        // A refused message has no place to wait in. A client's is bounded by that client's credit, but full queues
-        // that dead-letter into each other would multiply theirs without end. And in a cluster, the target may be down.
-        let is_unbounded = message.view().marks().contains(Marks::DEAD_LETTERED) || context.catalog.cluster.is_some();
-        let is_in_storm = is_unbounded && context.post.is_far_overdrawn();
         if self.settings.overflow == Overflow::RejectPublishAndDeadLetter
-            && !is_in_storm
+            && context.post.has_room_for_refused(message.view().marks())
             && !matches!(origin, Origin::Moved(..))
         {
             dead_letters::post(message, Reason::Overflow, &self.spec, &self.settings, context);

@@ -17,6 +17,7 @@ pub struct Post {
     groups: u64,
     credit_used: usize,
     blocked: BTreeSet<QueueAddress>,
+    targets_may_be_down: bool,
 }
 
 #[derive(Default)]
@@ -38,6 +39,10 @@ pub struct Confirmed {
 }
 
 impl Post {
+    pub fn new(targets_may_be_down: bool) -> Self {
+        Self { targets_may_be_down, ..Self::default() }
+    }
+
     pub fn is_idle(&self) -> bool {
         self.sealed.is_empty()
     }
@@ -88,8 +93,11 @@ impl Post {
         }
     }
 
-    pub(super) fn is_far_overdrawn(&self) -> bool {
-        self.credit_used >= 4 * CREDIT
+    /// A refused message has no place to wait in. A client's is bounded by that client's credit while its target is up,
+    /// but full queues that dead-letter into each other would multiply theirs without end.
+    pub(super) fn has_room_for_refused(&self, marks: Marks) -> bool {
+        let is_bounded = !marks.contains(Marks::DEAD_LETTERED) && !self.targets_may_be_down;
+        is_bounded || self.credit_used < 4 * CREDIT
     }
 
     /// If not, `queue` is named when there is credit again.

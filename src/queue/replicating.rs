@@ -4,7 +4,7 @@
 //! once they are committed. Meanwhile a settled message is like an unacknowledged one, and a new one is not there yet.
 //! So a leader that is deposed has nothing to undo. To a follower every message is handed out, so it dispatches none.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, ops::Range};
 
 use super::{Queue, consumers::Consumers, dead_letters::DeadLetters, lane::Lane};
 use crate::{
@@ -145,19 +145,13 @@ impl Lane {
         let (present, counted) = (self.cursor..self.end, std::mem::take(&mut self.redelivered));
         if !present.is_empty() {
             self.redelivered.insert(present.clone(), 0);
-            let clip = |it: &std::ops::Range<u64>| it.start.max(present.start)..it.end.min(present.end);
+            let clip = |it: &Range<u64>| it.start.max(present.start)..it.end.min(present.end);
             self.redelivered.extend(counted.overlapping(&present).map(|(it, returns)| (clip(it), *returns)));
         }
     }
 
     /// Describes these positions up to the end of their first page. Gives how far that is, or None if it must wait.
-    fn export_page(
-        &mut self,
-        positions: std::ops::Range<u64>,
-        known: u64,
-        out: &mut Vec<u8>,
-        store: &mut Store,
-    ) -> Option<u64> {
+    fn export_page(&mut self, positions: Range<u64>, known: u64, out: &mut Vec<u8>, store: &mut Store) -> Option<u64> {
         let index = self.page_index(positions.start);
         let is_needed = |first: u64, end: u64| first < positions.end && end.min(positions.end) > known;
         if self.pages.get(index).is_some_and(|page| is_needed(page.first, page.end()) && page.slots().is_none()) {

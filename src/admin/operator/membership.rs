@@ -26,8 +26,6 @@ impl Operator {
 
     /// Whether this node reaches enough members to change the catalog, if it leaves out the node `without`.
     pub(in crate::admin) fn has_majority(&self, cluster: &Cluster, without: Option<NodeId>) -> bool {
-        // One that has been added, but never started, has no vote yet.
-        let voters = || cluster.roll.members.iter().filter(|(_, it)| it.replica.is_some()).map(|(node, _)| *node);
-        voters().filter(|node| Some(*node) != without && self.reaches(*node)).count() > voters().count() / 2
+        cluster.is_majority(|node| Some(node) != without && self.reaches(node))
     }
 }

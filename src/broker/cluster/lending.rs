@@ -93,7 +93,9 @@ impl Lending {
             }
             _ => {}
         }
-        from.into_iter().zip([reply]).for_each(|(channel, reply)| context.outbox.reply(channel, reply));
+        if let Some(channel) = from {
+            context.outbox.reply(channel, reply);
+        }
     }
 
     /// Gives the position that the channel gets for the first.

@@ -32,7 +32,7 @@ use crate::{
     catalog::{Catalog, Cluster},
     mail::{Batch, PeerEvent, Peers, Port, Request, decode_all},
     model::{IdMap, NodeId, QueueAddress, ShardId, Timestamp},
-    store::StoreError,
+    store::{Store, StoreError},
 };
 
 /// Notes within the node are answered in the same turn, but only this often.
@@ -152,6 +152,7 @@ impl Clustered {
                 node
             }
         };
+        self.count_majority(site);
         for (queue, replica) in &mut self.replicas {
             replica.streams.lose(node);
             replica.group.link_changed(node);
@@ -163,10 +164,6 @@ impl Clustered {
     pub(super) fn advance(&mut self, site: &mut Requests<'_>) {
         self.follow_catalog(site);
         self.watch_deletions(site);
-        let seen =
-            || cluster_of(site.context.catalog).roll.members.iter().filter(|(_, member)| member.replica.is_some());
-        site.table.is_in_minority =
-            seen().filter(|(node, _)| self.courier.reaches(**node)).count() <= seen().count() / 2;
         for _ in 0..ROUNDS_MAX {
             self.ties.run(site);
             for note in mem::take(&mut self.courier.to_self) {
@@ -187,10 +184,12 @@ impl Clustered {
         }
     }
 
-    pub(super) fn deadline(&self) -> Option<Timestamp> {
+    pub(super) fn deadline(&self, store: &Store) -> Option<Timestamp> {
         let is_idle = self.courier.to_self.is_empty() && self.to_tend.is_empty() && self.ties.after_commit.is_empty();
-        let at_once = (!is_idle).then(Timestamp::default);
-        [at_once, self.deadlines.earliest(), self.relays.deadline()].into_iter().flatten().min()
+        if !is_idle || !store.proposals.is_empty() {
+            return Some(Timestamp::default());
+        }
+        self.deadlines.earliest().into_iter().chain(self.relays.deadline()).min()
     }
 
     fn take_note(&mut self, from: NodeId, note: Note, site: &mut Requests<'_>) {
@@ -219,11 +218,11 @@ impl Clustered {
                     replica.take_chunk(from, number, facts, site.context.store);
                 }
             }
-            Note::ChunkTaken { queue, number, ends } => self
-                .replica(queue, site)
-                .into_iter()
-                .zip([ends])
-                .for_each(|(it, ends)| it.streams.chunk_taken(number, ends, now)),
+            Note::ChunkTaken { queue, number, ends } => {
+                if let Some(replica) = self.replica(queue, site) {
+                    replica.streams.chunk_taken(number, ends, now);
+                }
+            }
             Note::Alarm(true) => drop(self.alarms.insert(from)),
             Note::Alarm(false) => drop(self.alarms.remove(&from)),
         }
@@ -246,6 +245,7 @@ impl Clustered {
     fn follow_catalog(&mut self, site: &mut Requests<'_>) {
         let (catalog, cluster) = (site.context.catalog, cluster_of(site.context.catalog));
         if self.roll_revision.replace(cluster.roll.revision) != Some(cluster.roll.revision) {
+            self.count_majority(site);
             let addresses = cluster.homes().map(|home| home.address).filter(|it| it.shard() == self.shard);
             addresses.collect::<BTreeSet<_>>().into_iter().for_each(|address| self.review(address, site));
         }
@@ -253,6 +253,10 @@ impl Clustered {
             self.ties.run(site);
             mem::take(&mut self.parked).into_iter().for_each(|(from, note)| self.take_note(from, note, site));
         }
+    }
+
+    fn count_majority(&self, site: &mut Requests<'_>) {
+        site.table.is_in_minority = !cluster_of(site.context.catalog).is_majority(|node| self.courier.reaches(node));
     }
 
     /// The first shard speaks for the node.

@@ -127,11 +127,11 @@ impl Relays {
                 ToRelay::Cancelled(consumer) => relay.lending.cancel(consumer, context),
                 ToRelay::LoanWanted { consumer, slots } => relay.lending.want_loan(consumer, slots, context),
                 ToRelay::LoanEnded => relay.lending.end_loan(context),
-                ToRelay::InTheWay(consumer) => relay
-                    .lending
-                    .channel_of(consumer)
-                    .into_iter()
-                    .for_each(|it| context.outbox.ask_to_make_room(it.session)),
+                ToRelay::InTheWay(consumer) => {
+                    if let Some(channel) = relay.lending.channel_of(consumer) {
+                        context.outbox.ask_to_make_room(channel.session);
+                    }
+                }
                 item => relay.receive(item, context),
             }
         }

@@ -45,7 +45,7 @@ impl Clustered {
         self.to_tend.insert(address.id());
     }
 
-    /// A checkpoint has just recorded the queue's messages.
+    /// A checkpoint has just recorded the queue's messages. Its log must follow in the same append.
     pub(in crate::broker) fn checkpoint(&mut self, address: QueueAddress, store: &mut Store) {
         if let Some(replica) = self.replicas.get_mut(&address.id()) {
             replica.group.checkpoint(replica.state(), replica.streams.unapplied(), store);

@@ -1,6 +1,6 @@
 //! All of a cluster's catalog in one value, transient objects too. It takes the place of the commands that led to it.
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
@@ -34,7 +34,7 @@ impl Catalog {
             let bindings = vhost.exchanges().flat_map(|exchange| exchange.bindings());
             records.extend(bindings.map(|it| Record::Binding { vhost: vhost.name.clone(), binding: it.clone() }));
         }
-        let records: std::collections::BTreeMap<_, _> = records.into_iter().map(|it| (it.key(), it)).collect();
+        let records: BTreeMap<_, _> = records.into_iter().map(|it| (it.key(), it)).collect();
         let owner_of = |home: &Home| self.queue(home.address).and_then(|queue| queue.spec.owner);
         let homes = self.cluster.iter().flat_map(|cluster| cluster.homes());
         Image {
@@ -48,7 +48,7 @@ impl Catalog {
     }
 
     pub fn from_image(image: Image, own: ReplicaId, run: u64, shard_count: ShardId) -> Result<Self, Exception> {
-        let (mut catalog, mut owners) = (Self::of_node(own, run, shard_count), std::collections::BTreeMap::new());
+        let (mut catalog, mut owners) = (Self::of_node(own, run, shard_count), BTreeMap::new());
         if let Some(cluster) = &mut catalog.cluster {
             cluster.roll = image.roll;
             for (home, owner) in image.homes {

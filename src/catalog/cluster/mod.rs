@@ -63,6 +63,12 @@ impl Cluster {
         self.member(node).is_some_and(|member| member.standing == Standing::Active)
     }
 
+    /// Whether the nodes that count are most of the members. One that was added, but never started, has no vote yet.
+    pub fn is_majority(&self, counts: impl Fn(NodeId) -> bool) -> bool {
+        let voters = || self.roll.members.iter().filter(|(_, member)| member.replica.is_some());
+        voters().filter(|(node, _)| counts(**node)).count() > voters().count() / 2
+    }
+
     /// For the commands that follow.
     pub fn set_reachable(&mut self, author_first: Vec<NodeId>) {
         self.reachable = author_first;
