@@ -4,32 +4,27 @@
 //! A driver hands over what has come, calls [`Council::work`], publishes [`Council::take_publication`], and only then
 //! sends the mail and the packets. It writes the store's appends to a journal of their own.
 
-use std::{
-    collections::{BTreeMap, VecDeque},
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
 use super::{
     Seed, Stored,
     motion::Motion,
-    petitions::{Answer, Petitions},
+    petitions::Petitions,
+    publication::{Publication, Round},
     stored::{decode_image, encode_image},
 };
 use crate::{
     catalog::{Catalog, Cluster, Command},
-    mail::{CatalogRequest, Event, Outbox, PeerEvent, Peers, Port, Request, decode_all, encode_to},
-    model::{NodeId, QueueAddress, ReplicaId, SessionId, ShardId, Timestamp},
+    mail::{CatalogRequest, Event, Outbox, PeerEvent, Peers, Port, decode_all, encode_to},
+    model::{NodeId, ReplicaId, SessionId, ShardId, Timestamp},
     replication::{Group, Message, Progress},
     store::{InheritedJournals, Job, Limits, Report, Store, StoreError},
 };
 
 /// A proposal that a leader has not committed by then is taken to be lost.
 const REPEAT_DELAY: Duration = Duration::from_secs(1);
-/// The longest that an answer waits for a node which is within reach, but stuck.
-const STRAGGLER_PATIENCE: Duration = Duration::from_secs(10);
 /// A node that has missed no more than this much of the log needs no image.
 const LOG_SIZE: usize = 1 << 20;
 
@@ -57,9 +52,7 @@ pub struct Council {
     /// Since when each member has been out of reach.
     pub(super) lost_at: BTreeMap<NodeId, Timestamp>,
     pub(super) chores_at: Option<Timestamp>,
-    published: Arc<Catalog>,
-    published_index: u64,
-    has_publication: bool,
+    publication: Publication,
     /// Until then it sends no status, or a cluster could be founded on a replica id that the next start has forgotten.
     is_on_disk: bool,
     /// How many committed motions `catalog` had from the start.
@@ -67,9 +60,6 @@ pub struct Council {
     petitions: Petitions,
     last_proposal: Option<(Attempt, Timestamp)>,
     leaderless_since: Option<Timestamp>,
-    unsynced: VecDeque<Round>,
-    /// By the index that the other nodes must have published, each with when to stop waiting for that.
-    answers: VecDeque<(u64, Timestamp, Vec<Answer>)>,
     journal: Journal,
     outbox: Outbox,
     failure: Option<StoreError>,
@@ -91,15 +81,6 @@ pub(super) struct Status {
 
 /// The term, its leader, and which join or batch was proposed to that.
 type Attempt = (u64, ReplicaId, u64);
-
-/// A catalog that is to be published after this append.
-struct Round {
-    append: u64,
-    index: u64,
-    catalog: Arc<Catalog>,
-    news: Vec<QueueAddress>,
-    answers: Vec<Answer>,
-}
 
 struct Journal {
     /// It is replaced when the store has journaled this much.
@@ -130,16 +111,12 @@ impl Council {
             statuses: BTreeMap::new(),
             lost_at: BTreeMap::new(),
             chores_at: None,
-            published: catalog,
-            published_index: 0,
-            has_publication: false,
+            publication: Publication::new(catalog),
             is_on_disk,
             known_motions,
             petitions: Petitions::default(),
             last_proposal: None,
             leaderless_since: None,
-            unsynced: VecDeque::new(),
-            answers: VecDeque::new(),
             journal: Journal { full_at: 0, retiring: None, inherited },
             failure: None,
         };
@@ -189,8 +166,8 @@ impl Council {
         if !std::mem::replace(&mut self.is_on_disk, true) {
             self.send_status(None);
         }
-        while let Some(round) = self.unsynced.pop_front_if(|round| round.append <= serial) {
-            self.publish(round, now);
+        while self.publication.advance(serial, &mut self.outbox, now) {
+            self.send_status(None);
         }
         if let Some((_, before_epoch)) = self.journal.retiring.take_if(|(append, _)| *append <= serial) {
             self.store.submit(Job::Retire { before_epoch, inherited: self.journal.inherited.clone() });
@@ -218,9 +195,7 @@ impl Council {
         let mut due = self.petitions.expire(self.leaderless_since, now);
         let published_on = |node| self.statuses.get(&node).map_or(0, |status| status.published_index);
         let everywhere = self.serving_peers().map(published_on).min().unwrap_or(u64::MAX);
-        while let Some((.., answers)) = self.answers.pop_front_if(|it| it.0 <= everywhere || it.1 <= now) {
-            due.extend(answers);
-        }
+        due.extend(self.publication.take_answers(everywhere, now));
         due.into_iter().for_each(|(shard, to, reply)| self.outbox.event_at(shard, to, Event::Reply(reply)));
         self.propose(now);
     }
@@ -228,13 +203,13 @@ impl Council {
     pub fn deadline(&self) -> Option<Timestamp> {
         let repeat_at = self.last_proposal.map(|(_, at)| at + REPEAT_DELAY);
         let at_once = self.group.has_work().then(Timestamp::default);
-        let answers = [self.petitions.deadline(self.leaderless_since), self.answers.front().map(|it| it.1)];
+        let answers = [self.petitions.deadline(self.leaderless_since), self.publication.deadline()];
         let others = [at_once, self.group.deadline(), self.chores_at, repeat_at, self.store.deadline()];
         answers.into_iter().chain(others).flatten().min()
     }
 
     pub fn take_publication(&mut self) -> Option<Arc<Catalog>> {
-        std::mem::take(&mut self.has_publication).then(|| self.published.clone())
+        self.publication.take()
     }
 
     /// Why this node must stop.
@@ -271,12 +246,12 @@ impl Council {
     }
 
     fn status(&self) -> Status {
-        let cluster = cluster_of(&self.published);
+        let cluster = cluster_of(&self.publication.catalog);
         Status {
             is_in_cluster: cluster.roll.id.is_some(),
             has_data: self.setup.has_data,
             run: cluster.run,
-            published_index: self.published_index,
+            published_index: self.publication.index,
         }
     }
 
@@ -332,7 +307,7 @@ impl Council {
         }
         let news = self.catalog.cluster.iter_mut().flat_map(Cluster::take_news).collect();
         let (append, index, catalog) = (self.store.await_sync(), self.group.applied(), Arc::new(self.catalog.clone()));
-        self.unsynced.push_back(Round { append, index, catalog, news, answers });
+        self.publication.prepare(Round { append, index, catalog, news, answers });
     }
 
     /// For a command that was applied after its refusal. That closed the connection, so nobody would delete its queue.
@@ -343,25 +318,6 @@ impl Council {
         for command in queues.into_iter().map(Command::DeleteQueue) {
             self.petitions.add(CatalogRequest { command, then: None, reply_shard: 0 }, now);
         }
-    }
-
-    fn publish(&mut self, Round { index, catalog, mut news, answers, .. }: Round, now: Timestamp) {
-        let (before, after) = (cluster_of(&self.published), cluster_of(&catalog));
-        if after.has_joined() && !before.has_joined() {
-            tracing::info!(node = after.own.node(), members = after.roll.members.len(), "joined the cluster");
-        }
-        if catalog.access_revision != self.published.access_revision || after.roll.revision != before.roll.revision {
-            (0..self.setup.shard_count).for_each(|shard| self.outbox.wake(shard));
-        }
-        news.extend(catalog.queues_to_review(&self.published));
-        news.sort_unstable();
-        news.dedup();
-        news.into_iter().for_each(|queue| self.outbox.request(queue.shard(), Request::Review(queue)));
-        (self.published, self.published_index, self.has_publication) = (catalog, index, true);
-        if !answers.is_empty() {
-            self.answers.push_back((index, now + STRAGGLER_PATIENCE, answers));
-        }
-        self.send_status(None);
     }
 
     /// Without a node it goes to all.
@@ -391,6 +347,6 @@ impl Council {
     }
 }
 
-fn cluster_of(catalog: &Catalog) -> &Cluster {
+pub(super) fn cluster_of(catalog: &Catalog) -> &Cluster {
     catalog.cluster.as_ref().expect("a council has a node's catalog")
 }

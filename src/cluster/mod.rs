@@ -7,6 +7,7 @@ mod council;
 mod founding;
 mod motion;
 mod petitions;
+mod publication;
 mod stewardship;
 mod stored;
 

@@ -1,0 +1,78 @@
+//! Shows the shards each catalog once it is on the disk, and holds its answers back until other nodes have it too.
+
+use std::{collections::VecDeque, mem, sync::Arc, time::Duration};
+
+use super::{council::cluster_of, petitions::Answer};
+use crate::{
+    catalog::Catalog,
+    mail::{Outbox, Request},
+    model::{QueueAddress, ShardId, Timestamp},
+};
+
+/// The longest that an answer waits for a node which is within reach, but stuck.
+const STRAGGLER_PATIENCE: Duration = Duration::from_secs(10);
+
+pub(super) struct Publication {
+    pub(super) catalog: Arc<Catalog>,
+    /// Of the last entry in that.
+    pub(super) index: u64,
+    is_new: bool,
+    unsynced: VecDeque<Round>,
+    /// By the index that the other nodes must have published, each with when to stop waiting for that.
+    answers: VecDeque<(u64, Timestamp, Vec<Answer>)>,
+}
+
+/// A catalog that is to be published after this append.
+pub(super) struct Round {
+    pub(super) append: u64,
+    pub(super) index: u64,
+    pub(super) catalog: Arc<Catalog>,
+    pub(super) news: Vec<QueueAddress>,
+    pub(super) answers: Vec<Answer>,
+}
+
+impl Publication {
+    pub(super) fn new(catalog: Arc<Catalog>) -> Self {
+        Self { catalog, index: 0, is_new: false, unsynced: VecDeque::new(), answers: VecDeque::new() }
+    }
+
+    pub(super) fn prepare(&mut self, round: Round) {
+        self.unsynced.push_back(round);
+    }
+
+    /// Publishes the next round if the journal has it, and returns whether it did.
+    pub(super) fn advance(&mut self, synced: u64, outbox: &mut Outbox, now: Timestamp) -> bool {
+        let Some(round) = self.unsynced.pop_front_if(|round| round.append <= synced) else { return false };
+        let Round { index, catalog, mut news, answers, .. } = round;
+        let (before, after) = (cluster_of(&self.catalog), cluster_of(&catalog));
+        if after.has_joined() && !before.has_joined() {
+            tracing::info!(node = after.own.node(), members = after.roll.members.len(), "joined the cluster");
+        }
+        if catalog.access_revision != self.catalog.access_revision || after.roll.revision != before.roll.revision {
+            (0..outbox.shard_count() as ShardId).for_each(|shard| outbox.wake(shard));
+        }
+        news.extend(catalog.queues_to_review(&self.catalog));
+        news.sort_unstable();
+        news.dedup();
+        news.into_iter().for_each(|queue| outbox.request(queue.shard(), Request::Review(queue)));
+        (self.catalog, self.index, self.is_new) = (catalog, index, true);
+        if !answers.is_empty() {
+            self.answers.push_back((index, now + STRAGGLER_PATIENCE, answers));
+        }
+        true
+    }
+
+    pub(super) fn take(&mut self) -> Option<Arc<Catalog>> {
+        mem::take(&mut self.is_new).then(|| self.catalog.clone())
+    }
+
+    /// `everywhere` is the index that all other nodes have published.
+    pub(super) fn take_answers(&mut self, everywhere: u64, now: Timestamp) -> impl Iterator<Item = Answer> {
+        let is_due = move |(index, until, _): &mut (u64, Timestamp, _)| *index <= everywhere || *until <= now;
+        std::iter::from_fn(move || self.answers.pop_front_if(is_due)).flat_map(|(.., answers)| answers)
+    }
+
+    pub(super) fn deadline(&self) -> Option<Timestamp> {
+        self.answers.front().map(|(_, until, _)| *until)
+    }
+}
