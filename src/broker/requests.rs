@@ -33,7 +33,7 @@ impl Requests<'_> {
                         Some(queue) => {
                             run.for_each(|(index, message)| queue.enqueue(message, origin.later(index), context))
                         }
-                        None => run.for_each(drop),
+                        None => run.for_each(|(index, _)| table.turn_away(queue, origin.later(index), context)),
                     }
                 }
                 Request::Publish { queue: mut address, origin, .. } => {

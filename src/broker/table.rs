@@ -8,7 +8,7 @@ use crate::{
     mail::{Origin, Reply},
     model::{ChannelAddress, IdMap, Message, QueueAddress, Timestamp},
     queue::{Context, Queue},
-    store::Store,
+    store::{Operation, Store},
 };
 
 /// What looking at a due queue takes of the budget, where an expiry takes one.
@@ -41,6 +41,38 @@ struct Farewell {
     /// Who waits for the catalog to show the queue gone.
     waiting: Vec<(ChannelAddress, Reply)>,
     until: Option<Timestamp>,
+    consent: Consent,
+}
+
+/// Whether a deletion may go to the catalog. A leader that has been replaced may not know it yet, and sees a queue as
+/// empty or unused that others are using. So its deletion counts only once the queue's own log has it.
+#[derive(PartialEq)]
+enum Consent {
+    Needed,
+    Proposed,
+    Given,
+}
+
+impl Entry {
+    /// Tells the catalog of a dead queue once its dead letters are out. Gives when to call it again.
+    fn take_leave(&mut self, address: QueueAddress, context: &mut Context<'_>) -> Option<Timestamp> {
+        let is_wound_up = self.queue.wind_up(context);
+        let farewell = self.farewell.as_mut()?;
+        if !is_wound_up && farewell.until.is_none_or(|until| until > context.now) {
+            return self.queue.resume_at().into_iter().chain(farewell.until).min();
+        }
+        if farewell.consent == Consent::Given || context.catalog.queue(address).is_none() {
+            let waiting = self.farewell.take()?.waiting;
+            // A client's request can be given up, and the deletion must not be.
+            let own = (waiting.is_empty() || address.is_replicated()).then_some(None);
+            for then in own.into_iter().chain(waiting.into_iter().map(Some)) {
+                context.outbox.change_catalog(Command::DeleteQueue(address), then);
+            }
+        } else if mem::replace(&mut farewell.consent, Consent::Proposed) == Consent::Needed {
+            context.store.proposals.add(address, &Operation::Delete);
+        }
+        None
+    }
 }
 
 impl Table {
@@ -121,8 +153,17 @@ impl Table {
             Some(entry) if entry.in_to_dispatch => Some(&mut entry.queue),
             _ => self.touch(address, context.catalog, context.now),
         };
-        if let Some(queue) = queue {
-            queue.enqueue(message, origin, context);
+        match queue {
+            Some(queue) => queue.enqueue(message, origin, context),
+            None => self.turn_away(address, origin, context),
+        }
+    }
+
+    /// A publish for a deleted queue is dropped. While the catalog cannot take the deletion, it is not certain.
+    #[cold]
+    pub(super) fn turn_away(&self, address: QueueAddress, origin: Origin, context: &mut Context<'_>) {
+        if self.is_in_minority && context.catalog.queue(address).is_some() {
+            context.outbox.refuse(origin);
         }
     }
 
@@ -133,21 +174,8 @@ impl Table {
                 entry.queue.dispatch(context);
                 self.deadlines.schedule(address, &mut entry.scheduled, entry.queue.deadline());
             } else if let Some(entry) = self.dead.get_mut(&address) {
-                let until = entry.farewell.as_ref().and_then(|farewell| farewell.until);
-                if entry.queue.wind_up(context) || until.is_some_and(|until| until <= context.now) {
-                    if let Some(farewell) = entry.farewell.take() {
-                        let mut waiting = farewell.waiting.into_iter();
-                        for then in [waiting.next()].into_iter().chain(waiting.map(Some)) {
-                            context.outbox.change_catalog(Command::DeleteQueue(address), then);
-                        }
-                    }
-                } else {
-                    self.deadlines.schedule(
-                        address,
-                        &mut entry.scheduled,
-                        entry.queue.resume_at().into_iter().chain(until).min(),
-                    );
-                }
+                let due = entry.take_leave(address, context);
+                self.deadlines.schedule(address, &mut entry.scheduled, due);
             }
         }
         context.post.seal(context.outbox);
@@ -207,21 +235,27 @@ impl Table {
             entry.queue.dismiss_clients(context);
             self.deadlines.cancel(address, entry.scheduled.take());
             let until = context.catalog.cluster.is_some().then(|| context.now + FAREWELL_TIME_MAX);
-            entry.farewell = Some(Box::new(Farewell { waiting: Vec::from_iter(then), until }));
+            let consent = if address.is_replicated() { Consent::Needed } else { Consent::Given };
+            entry.farewell = Some(Box::new(Farewell { waiting: Vec::from_iter(then), until, consent }));
             self.dead.insert(address, entry);
             self.to_dispatch.push(address);
         } else if let Some(farewell) = self.dead.get_mut(&address).and_then(|entry| entry.farewell.as_mut()) {
             farewell.waiting.extend(then);
+            self.to_dispatch.push(address);
         } else if then.is_some() {
             context.outbox.change_catalog(Command::DeleteQueue(address), then);
         }
     }
 
-    pub(super) fn dead(&self) -> impl Iterator<Item = QueueAddress> {
-        self.dead.keys().copied()
+    /// For the leader of a queue whose log has its deletion, which an earlier leader may have proposed.
+    pub(super) fn confirm_deletion(&mut self, address: QueueAddress, context: &mut Context<'_>) {
+        self.delete(address, None, context);
+        if let Some(farewell) = self.dead.get_mut(&address).and_then(|entry| entry.farewell.as_mut()) {
+            farewell.consent = Consent::Given;
+        }
     }
 
-    /// For a replicated queue, which lives on elsewhere unless the catalog agrees to its deletion.
+    /// For a replicated queue that has lost the lead. Its log tells the next leader whether it is deleted.
     pub(super) fn revive(&mut self, address: QueueAddress, catalog: &Catalog, now: Timestamp) {
         if let Some(queue) = catalog.queue(address)
             && let Some(mut entry) = self.dead.remove(&address)

@@ -15,6 +15,6 @@ pub use self::{
     admission::{Hello, Rejection},
     council::{Council, Setup},
     motion::Seed,
-    petitions::{PATIENCE as CHANGE_TIME_MAX, no_majority},
+    petitions::no_majority,
     stored::Stored,
 };

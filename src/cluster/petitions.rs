@@ -12,7 +12,7 @@ use crate::{
 
 /// Outlasts an election.
 const PATIENCE_WITHOUT_LEADER: Duration = Duration::from_secs(5);
-pub const PATIENCE: Duration = Duration::from_secs(60);
+const PATIENCE: Duration = Duration::from_secs(60);
 
 pub(super) type Answer = (ShardId, ChannelAddress, Reply);
 
@@ -27,31 +27,33 @@ pub(super) struct Petitions {
 struct Petition {
     request: CatalogRequest,
     made_at: Timestamp,
+    /// It reports what has happened to a queue already, so it cannot be given up.
+    must_arrive: bool,
 }
 
 impl Petition {
+    fn new(request: CatalogRequest, made_at: Timestamp) -> Self {
+        let must_arrive = match request.command {
+            // A client's deletion of a queue that other nodes may go on with must not wait for a partition to heal.
+            Command::DeleteQueue(queue) => !queue.is_relayed() || request.then.is_none(),
+            ref command => matches!(command, Command::Cluster(ClusterChange::Seat { .. })),
+        };
+        Self { request, made_at, must_arrive }
+    }
+
     fn answer(&mut self, result: Result<(), Exception>) -> Option<Answer> {
         let (channel, reply) = self.request.then.take()?;
         Some((self.request.reply_shard, channel, result.map_or_else(Reply::Refused, |()| reply)))
     }
 
-    /// It reports what has happened to a queue already, so it cannot be given up. A deletion of any queue that other
-    /// nodes may go on with must not lie in wait for a partition to heal.
-    fn must_arrive(&self) -> bool {
-        match self.request.command {
-            Command::DeleteQueue(queue) => !queue.is_relayed(),
-            ref command => matches!(command, Command::Cluster(ClusterChange::Seat { .. })),
-        }
-    }
-
     fn can_expire(&self) -> bool {
-        self.request.then.is_some() || !self.must_arrive()
+        self.request.then.is_some() || !self.must_arrive
     }
 }
 
 impl Petitions {
     pub(super) fn add(&mut self, request: CatalogRequest, now: Timestamp) {
-        self.waiting.push(Petition { request, made_at: now });
+        self.waiting.push(Petition::new(request, now));
     }
 
     /// The number of the batch that should be proposed, if there is anything to propose.
@@ -101,7 +103,7 @@ impl Petitions {
         let mut answers = Vec::new();
         for (is_due, mut petition) in proposed.into_iter().chain(unsent) {
             answers.extend(is_due.then(|| petition.answer(Err(refusal.clone()))).flatten());
-            self.waiting.extend((!is_due || petition.must_arrive()).then_some(petition));
+            self.waiting.extend((!is_due || petition.must_arrive).then_some(petition));
         }
         answers
     }

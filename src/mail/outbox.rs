@@ -208,6 +208,13 @@ impl Outbox {
         self.batch(shard).events.push((to, event));
     }
 
+    /// Has the publish nacked, if anybody waits for its confirm.
+    pub fn refuse(&mut self, origin: Origin) {
+        if let Origin::Confirmed(channel, number) | Origin::Moved(channel, number) = origin {
+            self.event(channel, Event::Refused { number });
+        }
+    }
+
     pub fn reply(&mut self, to: ChannelAddress, reply: Reply) {
         self.event(to, Event::Reply(reply));
     }

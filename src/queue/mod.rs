@@ -183,9 +183,7 @@ impl Queue {
     }
 
     fn refuse(&mut self, message: &Message, origin: Origin, context: &mut Context<'_>) {
-        if let Origin::Confirmed(channel, number) | Origin::Moved(channel, number) = origin {
-            context.outbox.event(channel, Event::Refused { number });
-        }
+        context.outbox.refuse(origin);
         if self.settings.overflow == Overflow::RejectPublishAndDeadLetter
             && context.post.has_room_for_refused(message.view().marks())
             && !matches!(origin, Origin::Moved(..))

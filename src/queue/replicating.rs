@@ -99,7 +99,7 @@ impl Queue {
             Operation::Return(positions, returns) if self.proposed.is_none() => {
                 self.lanes.holding(positions.start).redelivered.insert(positions, returns);
             }
-            Operation::Return(..) | Operation::Take(..) => {}
+            Operation::Return(..) | Operation::Take(..) | Operation::Delete => {}
         }
     }
 

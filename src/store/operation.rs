@@ -24,6 +24,8 @@ pub enum Operation {
     /// Clients have returned each of these this often.
     Return(Range<u64>, u32),
     Take(NodeId, Taken),
+    /// No leader serves the queue after this, so the catalog can forget it.
+    Delete,
 }
 
 /// How far a queue has come with one node's publishes, so that a new leader takes none of them twice.

@@ -189,7 +189,7 @@ impl RecoveredQueue {
             Operation::Return(positions, returns) => {
                 self.lanes.entry(lane_of(positions.start)).or_default().mark_delivered(positions, returns);
             }
-            Operation::Take(..) => {}
+            Operation::Take(..) | Operation::Delete => {}
         }
     }
 

@@ -1,10 +1,14 @@
 """A deletion in a cluster either happens or is refused for good, whichever nodes are out of reach."""
 
+import time
+
 import pytest
 from pika import spec
 
 from cluster import LOCAL, SETTLE_S, WATCHFUL
 from features import QUORUM, accepted, dead_letter_to, each_queue_type
+from management import Api
+from waiting import until
 
 
 @each_queue_type
@@ -38,6 +42,70 @@ def check_refused_deletion(new_cluster, kind, home, is_noticed):
         cluster.wait_until_replicated("jobs")
         broker = cluster.force_to_lead(1, "jobs")
     broker.expect_bodies("jobs", [b"before", b"after", *([b"last"] if kind else [])])
+
+
+def test_a_deposed_leader_does_not_expire_a_queue_that_others_use(new_cluster):
+    cluster, idle_s = new_cluster(peer_timeout=WATCHFUL).start(), 10
+    home, other = cluster.broker(1), cluster.broker(2)
+    queue, consumer = home.queue({**QUORUM, **LOCAL, "x-expires": 1000 * idle_s}), other.wire()
+    cluster.wait_until_replicated(queue)
+    cluster[1].freeze()
+    expires_at = time.monotonic() + idle_s
+    other.store([queue], [b"kept"])
+    consumer.consume(queue)
+    consumer.deliveries(1)
+    consumer.expect_silence(max(0.1, expires_at - time.monotonic()))
+
+    cluster[1].thaw()
+    cluster.wait_until_replicated(queue)
+    home.exchange("direct", durable=True)  # follows whatever the node still had to propose
+    consumer.close()
+    other.expect_bodies(queue, [b"kept"])
+
+
+def test_a_deposed_leader_does_not_take_a_queue_for_empty(new_cluster):
+    cluster = new_cluster(proxied=True, peer_timeout=WATCHFUL).start()
+    home, other = cluster.broker(1), cluster.broker(2)
+    queue, deleter = home.queue({**QUORUM, **LOCAL}), home.wire()
+    cluster.wait_until_replicated(queue)
+    cluster.partition(1, how="stall")
+    deleter.send(spec.Queue.Delete(queue=queue, if_empty=True))
+    deleter.flush()
+    other.store([queue], [b"kept"])
+
+    cluster.heal()
+    deleter.expect_channel_error(406, queue)
+    other.expect_bodies(queue, [b"kept"])
+
+
+def test_a_deletion_in_the_queues_log_outlives_its_leader(new_cluster):
+    cluster = new_cluster(5, shards=[1]).start()
+    home = cluster.broker(1)
+    queue, consumer = home.queue({**QUORUM, **LOCAL, "x-expires": 3000}), home.wire()
+    consumer.consume(queue)
+    home.store([queue], [b"on all three"])
+    _, kept, _ = until(lambda: len(ids := [n.id for n in cluster if n.holds(b"on all three")]) == 3 and ids)
+    consumer.deliveries(1)
+    cluster.kill(*cluster.others(1, kept))  # the queue has a majority, and the catalog has none
+    consumer.close()
+    home.wire().expect_silence(6)
+
+    cluster.kill(1)
+    consumer = cluster.start(*cluster.others(1, kept)).broker(kept).wire()
+    consumer.send(spec.Basic.Consume(queue=queue))
+    consumer.expect_channel_error(404, queue)
+    until(lambda: Api(cluster[kept].http_url).get("queues") == [], SETTLE_S)
+
+
+def test_a_minority_nacks_publishes_for_a_queue_that_has_expired(cluster):
+    broker = cluster.broker(1)
+    queue, consumer = broker.queue({**LOCAL, "x-expires": 3000}), broker.wire()
+    consumer.consume(queue)
+    cluster.kill(2, 3)
+    consumer.close()
+    broker.until(lambda: not accepted(broker, queue, b"m"), SETTLE_S)
+    cluster.start(2)
+    broker.until(lambda: not broker.exists(queue), SETTLE_S)
 
 
 def test_a_deletion_does_not_wait_for_ever_for_a_dead_letter_queue(cluster):

@@ -3,12 +3,11 @@
 use super::{
     Clustered, cluster_of,
     notes::{Note, ToHost, ToRelay},
-    replica::{Deferred, Reign},
+    replica::Deferred,
     ties::TieKey,
 };
 use crate::{
     broker::requests::Requests,
-    cluster::CHANGE_TIME_MAX,
     model::NodeId,
     store::{Operation, Taken},
 };
@@ -100,24 +99,11 @@ impl Clustered {
         self.ties.run(site);
     }
 
-    /// Gives each leader whose queue has been deleted a time by which the catalog must agree.
-    pub(super) fn watch_deletions(&mut self, site: &Requests<'_>) {
-        for queue in site.table.dead().map(|address| address.id()) {
-            if let Some(reign @ Reign { ends_at: None, .. }) =
-                self.replicas.get_mut(&queue).and_then(|it| it.reign.as_mut())
-            {
-                reign.ends_at = Some(site.context.now + CHANGE_TIME_MAX * 3 / 2);
-                self.to_tend.insert(queue);
-            }
-        }
-    }
-
-    /// For a leader that is deposed or about to hand over, or whose queue's deletion has failed.
+    /// For a leader that is deposed or about to hand over.
     pub(super) fn end_reign(&mut self, queue: u64, site: &mut Requests<'_>) {
         let Some(replica) = self.replicas.get_mut(&queue) else { return };
-        let Some(Reign { ends_at, .. }) = replica.reign else { return };
-        if replica.is_reigning() && ends_at.is_none_or(|end| end > site.context.now) {
-            return self.deadlines.schedule(queue, &mut replica.scheduled, ends_at);
+        if replica.reign.is_none() || replica.is_reigning() {
+            return;
         }
         self.ties.run(site);
         let (address, leader) = (replica.address, replica.group.leader().map(|leader| leader.node()));

@@ -163,7 +163,6 @@ impl Clustered {
     /// Does all that has become possible, and sends what has gathered.
     pub(super) fn advance(&mut self, site: &mut Requests<'_>) {
         self.follow_catalog(site);
-        self.watch_deletions(site);
         for _ in 0..ROUNDS_MAX {
             self.ties.run(site);
             for note in mem::take(&mut self.courier.to_self) {

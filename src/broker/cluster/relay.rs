@@ -17,7 +17,7 @@ use super::{
 use crate::{
     amqp::ReplyCode,
     catalog::{Command, Home},
-    mail::{Event, Origin, Question, Recipient, Reply},
+    mail::{Origin, Question, Recipient, Reply},
     model::{ChannelAddress, Marks, Message, NodeId, QueueAddress, Timestamp},
     queue::Context,
     store::Taken,
@@ -73,12 +73,6 @@ struct Mark {
 }
 
 impl Published {
-    fn refuse(&self, context: &mut Context<'_>) {
-        if let Origin::Confirmed(channel, number) | Origin::Moved(channel, number) = self.origin {
-            context.outbox.event(channel, Event::Refused { number });
-        }
-    }
-
     /// Nobody could be told that it was lost, and its source lets go of it at the receipt.
     fn is_dead_letter(&self) -> bool {
         matches!(self.origin, Origin::Unconfirmed | Origin::Irrefusable)
@@ -159,7 +153,7 @@ impl Relay {
             }
             ToRelay::Refused(number) => {
                 let index = self.unconfirmed.binary_search_by_key(&number, |published| published.number);
-                index.into_iter().for_each(|index| self.unconfirmed[index].refuse(context));
+                index.into_iter().for_each(|index| context.outbox.refuse(self.unconfirmed[index].origin));
             }
             ToRelay::Marked => {
                 let Some(Mark { through, to, .. }) = self.marks.pop_front() else { return };
@@ -245,7 +239,7 @@ impl Relay {
         for index in 0..self.unconfirmed.len() {
             match self.unconfirmed[index].number {
                 // The news of a refusal may have been lost with the last tie, and a needless one loses nothing.
-                number if number <= taken.last_refused => self.unconfirmed[index].refuse(context),
+                number if number <= taken.last_refused => context.outbox.refuse(self.unconfirmed[index].origin),
                 number if number <= taken.last => {}
                 _ => self.send_publish(index),
             }
@@ -291,7 +285,7 @@ impl Relay {
         if !self.address.is_replicated() {
             self.lending.cancel_all(context);
         }
-        self.unconfirmed.iter().for_each(|published| published.refuse(context));
+        self.unconfirmed.iter().for_each(|published| context.outbox.refuse(published.origin));
         self.unconfirmed.retain(Published::is_dead_letter);
         self.answer_what_needs_no_host(context);
         for mark in mem::take(&mut self.marks) {

@@ -6,6 +6,7 @@ use std::{
 };
 
 use bytes::Bytes;
+use serde::{Deserialize, Serialize};
 
 use super::{
     notes::{ToHost, ToRelay},
@@ -37,16 +38,20 @@ pub(super) struct Replica {
     pub(super) scheduled: Option<Timestamp>,
     /// The catalog has been told of its voters, and does not show that yet.
     pub(super) has_reported: bool,
-    /// As of the last entry applied.
-    senders: Senders,
+    pub(super) summary: Summary,
     last_handover: Timestamp,
+}
+
+/// What a snapshot has besides the messages, as of the last entry applied. Stored by position.
+#[derive(Default, Serialize, Deserialize)]
+pub(super) struct Summary {
+    senders: Senders,
+    pub(super) is_deleted: bool,
 }
 
 /// The time for which a leader serves clients.
 pub(super) struct Reign {
     pub(super) term: u64,
-    /// Once the queue is deleted here: when that has failed, unless the catalog shows it by then.
-    pub(super) ends_at: Option<Timestamp>,
     /// With what it has proposed.
     pub(super) senders: Senders,
     /// Each waits until the entry at its index is applied, and comes with its tie.
@@ -63,9 +68,9 @@ impl Replica {
     pub(super) fn new(address: QueueAddress, own: ReplicaId, stored: &mut RecoveredQueue, store: &mut Store) -> Self {
         let serial = stored.steps.keys().next_back().copied().unwrap_or(0);
         let recovered = replay_steps(stored);
-        let (senders, group) = match recovered.filter(|recovered| recovered.replica == own) {
-            Some(it) => (decode_senders(&it.data), Group::resume(address.id(), it)),
-            None => (Senders::new(), Group::begin(address.id(), own, &[], Bytes::new(), serial, store)),
+        let (summary, group) = match recovered.filter(|recovered| recovered.replica == own) {
+            Some(it) => (decode_summary(&it.data), Group::resume(address.id(), it)),
+            None => (Summary::default(), Group::begin(address.id(), own, &[], Bytes::new(), serial, store)),
         };
         Self {
             address,
@@ -74,15 +79,14 @@ impl Replica {
             streams: Streams::default(),
             scheduled: None,
             has_reported: false,
-            senders,
+            summary,
             last_handover: Timestamp::default(),
         }
     }
 
-    /// What a snapshot has besides the messages.
     pub(super) fn state(&self) -> Bytes {
         let mut bytes = Vec::new();
-        encode_to(&mut bytes, &self.senders);
+        encode_to(&mut bytes, &self.summary);
         bytes.into()
     }
 
@@ -146,8 +150,7 @@ impl Replica {
             queue.lead(now);
             self.reign = Some(Reign {
                 term: self.group.term(),
-                ends_at: None,
-                senders: self.senders.clone(),
+                senders: self.summary.senders.clone(),
                 deferred: VecDeque::new(),
             });
         }
@@ -191,18 +194,19 @@ impl Replica {
         context: &mut Context<'_>,
     ) {
         if let Some(state) = installed {
-            self.senders = decode_senders(&state);
+            self.summary = decode_summary(&state);
         }
         for operation in committed.iter().flat_map(|data| decode_all(data)) {
             match operation {
-                Operation::Take(node, taken) => drop(self.senders.insert(node, taken)),
+                Operation::Take(node, taken) => drop(self.summary.senders.insert(node, taken)),
+                Operation::Delete => self.summary.is_deleted = true,
                 operation => queue.apply(operation, context.now, context.store),
             }
         }
     }
 }
 
-fn decode_senders(state: &[u8]) -> Senders {
+fn decode_summary(state: &[u8]) -> Summary {
     decode_all(state).next().unwrap_or_default()
 }
 

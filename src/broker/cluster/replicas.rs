@@ -144,6 +144,9 @@ impl Clustered {
             let has_advanced = progress.map(|progress| replica.apply(progress, stored, &mut site.context)).is_some();
             let has_begun = replica.take_office(home, stored, site.context.outbox, now);
             site.table.touch(address, catalog, now);
+            if replica.summary.is_deleted && replica.reign.is_some() {
+                site.table.confirm_deletion(address, &mut site.context);
+            }
             site.table.dispatch(&mut site.context);
             self.resume_deferred(queue, site);
             if !has_advanced && !has_begun {
