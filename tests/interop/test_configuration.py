@@ -237,6 +237,10 @@ def test_bad_variable_is_named(configured, variable, value):
     expect_error(configured(**{variable: value}), f"error: {variable}: ")
 
 
+def test_a_comma_too_many_is_named(configured):
+    expect_error(configured(SHARDMQ_LISTEN="127.0.0.1:0,"), "an item of the list is empty", "comma")
+
+
 def test_missing_file_is_named(new_server, tmp_path):
     expect_error(new_server(flags=["--config", tmp_path / "absent.toml"]), "absent.toml", "No such file")
 

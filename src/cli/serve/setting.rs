@@ -18,8 +18,13 @@ pub(super) struct Given<'a> {
 impl Given<'_> {
     /// Has `command` judge the values. No error repeats them, because one may be a password.
     pub fn check(&self, command: &Command) -> anyhow::Result<()> {
-        let is_empty = self.values.is_empty() || self.values.iter().any(|value| value.is_empty());
-        ensure!(!is_empty, "{}: the value is empty; leave the setting out to get its default", self.origin);
+        let empty = self.values.iter().filter(|value| value.is_empty()).count();
+        ensure!(
+            empty < self.values.len(),
+            "{}: the value is empty; leave the setting out to get its default",
+            self.origin
+        );
+        ensure!(empty == 0, "{}: an item of the list is empty; is there a comma too many?", self.origin);
         let Err(error) = command.clone().try_get_matches_from(self.flags()?) else { return Ok(()) };
         let choices: Vec<_> = self.setting.get_possible_values().iter().map(|it| it.get_name().to_owned()).collect();
         match error.source() {
