@@ -72,7 +72,9 @@ impl Check {
         }
         if !self.repair {
             let path = folder.path().display();
-            bail!("{path} is damaged\nhelp: restore a backup, or run `shardmq check --repair {path}`");
+            // An old copy of one node would vote with an old log.
+            let backup = if is_node { "" } else { "restore a backup, or " };
+            bail!("{path} is damaged\nhelp: {backup}run `shardmq check --repair {path}`");
         }
 
         folder.create_folder(DAMAGED).context("cannot make a folder for the damaged files")?;

@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Seed, Stored,
+    founding::LISTENING_TIME,
     motion::Motion,
     petitions::Petitions,
     publication::{Publication, Round},
@@ -52,6 +53,8 @@ pub struct Council {
     /// Since when each member has been out of reach.
     pub(super) lost_at: BTreeMap<NodeId, Timestamp>,
     pub(super) chores_at: Option<Timestamp>,
+    /// Until then it founds no cluster.
+    pub(super) listens_until: Option<Timestamp>,
     publication: Publication,
     /// Until then it sends no status, or a cluster could be founded on a replica id that the next start has forgotten.
     is_on_disk: bool,
@@ -103,6 +106,7 @@ impl Council {
         let inherited = Arc::new(InheritedJournals::of_catalog(stored.journals));
         let mut council = Self {
             outbox: Outbox::off_shard(setup.shard_count.into()),
+            listens_until: (setup.addresses.len() == 1).then(|| now + LISTENING_TIME),
             setup,
             group,
             store,
@@ -175,7 +179,7 @@ impl Council {
     }
 
     pub fn work(&mut self, now: Timestamp) {
-        self.found_if_due();
+        self.found_if_due(now);
         loop {
             self.group.watch(self.ambition(), &self.peers, now);
             self.do_chores(now);
@@ -204,7 +208,8 @@ impl Council {
         let repeat_at = self.last_proposal.map(|(_, at)| at + REPEAT_DELAY);
         let at_once = self.group.has_work().then(Timestamp::default);
         let answers = [self.petitions.deadline(self.leaderless_since), self.publication.deadline()];
-        let others = [at_once, self.group.deadline(), self.chores_at, repeat_at, self.store.deadline()];
+        let others =
+            [at_once, self.group.deadline(), self.chores_at, self.listens_until, repeat_at, self.store.deadline()];
         answers.into_iter().chain(others).flatten().min()
     }
 
@@ -272,7 +277,8 @@ impl Council {
         if has_joined {
             motion = self.petitions.encode(run, [node].into_iter().chain(self.serving_peers()).collect());
         } else {
-            encode_to(&mut motion, &Motion::Join { node, run, replaced: !subject, seed: self.setup.seed.clone() });
+            let (own_entry, seed) = (self.setup.addresses[&node].clone(), self.setup.seed.clone());
+            encode_to(&mut motion, &Motion::Join { node, run, replaced: !subject, own_entry, seed });
         }
         self.group.propose(motion);
         self.last_proposal = Some((attempt, now));

@@ -3,14 +3,20 @@
 //! A node with an empty folder cannot tell a first start from the loss of its disk. So a cluster is founded only when
 //! every node in `--peers` has said that it is in none.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Duration};
 
 use super::{Council, stored::encode_image};
+use crate::model::Timestamp;
+
+/// A node whose `--peers` name only itself may be the first of a cluster that has grown since. The others call it.
+pub(super) const LISTENING_TIME: Duration = Duration::from_secs(2);
 
 impl Council {
     /// The founder is the node that has data, or else the one with the lowest id. The others join its group.
-    pub(super) fn found_if_due(&mut self) {
-        if self.cluster().roll.id.is_some() {
+    pub(super) fn found_if_due(&mut self, now: Timestamp) {
+        self.listens_until.take_if(|until| *until <= now);
+        let knows_cluster = self.cluster().roll.id.is_some() || self.statuses.values().any(|it| it.is_in_cluster);
+        if knows_cluster || self.listens_until.is_some() {
             return;
         }
         let (own, mut members) = (self.group.own(), BTreeMap::new());
@@ -18,9 +24,7 @@ impl Council {
         for (&node, address) in &self.setup.addresses {
             let replica = match (self.peers.link(node), self.statuses.get(&node)) {
                 _ if node == own.node() => own,
-                (Some(link), Some(status))
-                    if !status.is_in_cluster && rank(own.node(), self.setup.has_data) < rank(node, status.has_data) =>
-                {
+                (Some(link), Some(status)) if rank(own.node(), self.setup.has_data) < rank(node, status.has_data) => {
                     link.replica
                 }
                 _ => return,

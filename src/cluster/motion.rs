@@ -17,6 +17,7 @@ pub(super) enum Motion {
         node: NodeId,
         run: u64,
         replaced: u64,
+        own_entry: String,
         seed: Seed,
     },
     Batch(Batch),
@@ -51,7 +52,7 @@ impl Motion {
     /// Gives the result of each command, or none if the motion has no effect.
     pub(super) fn apply(&self, catalog: &mut Catalog) -> Vec<Result<(), Exception>> {
         let (reachable, commands) = match self {
-            Self::Join { node, run, replaced, seed } if catalog.join(*node, *run, *replaced) => {
+            Self::Join { node, run, replaced, own_entry, seed } if catalog.join(*node, *run, *replaced, own_entry) => {
                 let others = catalog.cluster.iter().flat_map(|cluster| &cluster.roll.members);
                 let seen = others.filter(|(_, member)| member.replica.is_some()).map(|(node, _)| *node);
                 let commands = if catalog.has_users() { &seed.later } else { &seed.first };

@@ -1,5 +1,7 @@
 //! Changes a group's members, one at a time. A newcomer learns first, and votes only once it has caught up.
 
+use std::collections::BTreeSet;
+
 use raft::{
     ProgressState,
     eraftpb::{ConfChange, ConfChangeType},
@@ -95,16 +97,28 @@ impl Group {
         });
         // A voter that works stays until all who are to replace it do.
         let is_replaced = !wanted.is_empty() && wanted.iter().all(|it| voters.contains(it));
-        // Only those that have a log can vote, so they must be a majority of the rest.
+        // Only those that have a log and are within reach can vote, so they must be a majority of the rest.
+        let can_vote = |voter: ReplicaId| voter == self.own() || (self.has_log(voter) && peers.reaches(voter));
         let leaves_majority = |member: &ReplicaId| {
             let others = voters.iter().filter(|voter| *voter != member);
-            others.filter(|it| **it == self.own() || self.has_log(**it)).count() > (voters.len() - 1) / 2
+            others.filter(|it| can_vote(**it)).count() > (voters.len() - 1) / 2
         };
         let may_go = |member: &ReplicaId| {
             !voters.contains(member) || ((is_replaced || !peers.reaches(*member)) && leaves_majority(member))
         };
         let mut unwanted = members.iter().filter(|member| !wanted.contains(member) && **member != self.own());
         for_newcomer.or_else(|| unwanted.find(|member| may_go(member)).copied().map(Change::Remove))
+    }
+}
+
+/// For a log that no group runs on.
+pub(super) fn change_voters(voters: &mut BTreeSet<u64>, encoded: &[u8]) {
+    for change in decode_all(encoded) {
+        match change {
+            Change::Admit(_) => {}
+            Change::Promote(replica) => drop(voters.insert(replica.0)),
+            Change::Remove(replica) => drop(voters.remove(&replica.0)),
+        }
     }
 }
 

@@ -3,12 +3,15 @@
 //! Each step is one record, so it is on the disk whole or not at all. A checkpoint records a step with a base, after
 //! which the earlier ones may go, in any order.
 
+use std::collections::BTreeSet;
+
 use bytes::Bytes;
 use raft::eraftpb::HardState;
 use serde::{Deserialize, Serialize};
 
 use super::{
     log::Log,
+    membership::change_voters,
     message::{Base, Entry},
 };
 use crate::{model::ReplicaId, store::Steps};
@@ -44,8 +47,18 @@ pub struct Recovered {
 
 /// Whether the steps show that other replicas have all that this one has: it is one of several voters, or none.
 pub fn is_shared(steps: &Steps) -> bool {
-    let mut bases = steps.values().rev().filter_map(|bytes| postcard::from_bytes::<Step>(bytes).ok()?.base);
-    bases.next().is_some_and(|base| base.voters.len() != 1)
+    let (mut voters, mut changes) = (None, Vec::<Entry>::new());
+    for Step { commit, base, entries, .. } in steps.values().filter_map(|bytes| postcard::from_bytes(bytes).ok()) {
+        if let Some(base) = base {
+            (voters, changes) = (Some(BTreeSet::from_iter(base.voters)), Vec::new());
+        }
+        changes.retain(|change| entries.first().is_none_or(|first| change.index < first.index));
+        changes.extend(entries.into_iter().filter(|entry| !entry.change.is_empty()));
+        for committed in changes.extract_if(.., |entry| entry.index <= commit) {
+            voters.iter_mut().for_each(|voters| change_voters(voters, &committed.change));
+        }
+    }
+    voters.is_some_and(|voters| voters.len() != 1)
 }
 
 impl Recovered {

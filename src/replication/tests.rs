@@ -68,3 +68,16 @@ fn a_leader_that_commits_its_own_removal_makes_way_for_another() {
     assert!(!bench.groups[3].is_leader());
     assert!(bench.groups[1].is_leader() || bench.groups[2].is_leader());
 }
+
+#[test]
+fn a_voter_stays_while_the_majority_needs_it() {
+    let mut bench = Bench::new(3);
+    bench.run(&[0, 1, 2], |_, _| true);
+    let all = [0, 1, 2].map(|index| bench.groups[index].own());
+    for (running, voters) in [(&[0, 1][..], &all[..]), (&[0, 1, 2], &[all[0], all[2]])] {
+        let peers = bench.peers(running);
+        bench.groups[0].seek_voters(&[all[0], all[2]], &peers);
+        bench.run(running, |_, _| true);
+        assert_eq!(bench.groups[0].voters()[..], *voters);
+    }
+}

@@ -77,6 +77,11 @@ impl DataDir {
     pub fn explain(&self, error: StoreError) -> anyhow::Error {
         let folder = self.path.display();
         match error.is_damage() {
+            true if self.path.join(CLUSTER).is_dir() => anyhow!(
+                "in {folder}: {error}\n\
+                 help: `shardmq check {folder}` lists the damage, and with --repair keeps all that is intact. Never \
+                 restore one node of a cluster from a backup"
+            ),
             true => anyhow!(
                 "in {folder}: {error}\n\
                  help: `shardmq check {folder}` lists the damage. Restore a backup, or add --repair to keep all \

@@ -181,6 +181,7 @@ def test_a_node_is_not_in_service_until_it_has_joined(new_cluster):
     for check in "is-in-service", "ready-to-serve-clients":
         assert operator.check(1, check) == (503, {"status": "failed", "reason": "this node has not joined its cluster"})
     assert [operator.metric(1, f"shardmq_cluster_{name}") for name in ("in_service", "majority")] == [0, 0]
+    operator.commands(1).fails("cluster", "status", saying=["has not joined its cluster"])
     cluster.start(2)
     until(lambda: operator.check(1, "ready-to-serve-clients")[0] == 200, SETTLE_S)
 
@@ -191,7 +192,7 @@ def test_a_fourth_node_gets_new_queues(operator, cluster):
     shardmq, peers = operator.commands(2), ",".join(f"{id}={cluster.address(id)}" for id in (*ALL, 4))
     assert (
         shardmq("cluster", "add", "4", cluster.address(4))
-        == f"added node 4; start it with --node-id 4 --peers {peers}\n"
+        == f"added node 4; start it with --node-id 4, and from now on every node with --peers {peers}\n"
     )
     assert shardmq("cluster", "add", "4", cluster.address(4)) == "node 4 is a member already\n"
     assert operator.nodes(1, "standing")[4] == "joining"

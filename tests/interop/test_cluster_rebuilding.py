@@ -77,6 +77,21 @@ def test_a_harmed_node_is_rebuilt_and_can_lead(new_cluster, harm):
     cluster.start(1).force_to_lead(1, "jobs").expect_bodies("jobs", [*BODIES, b"last"])
 
 
+def test_the_node_that_a_cluster_grew_from_is_rebuilt_too(new_cluster):
+    cluster = new_cluster()
+    cluster[1].id = None
+    cluster[1].start()
+    broker = cluster.broker(1)
+    broker.store([broker.queue(QUORUM, name="jobs")], BODIES[:3])
+    cluster.stop(1)
+    cluster[1].id = 1
+    cluster.start().wait_until_replicated("jobs")
+    cluster.stop(1)
+    for path in cluster[1].folder.files("cluster/*"):
+        flip_byte(path, path.read_bytes().index(b"jobs"))
+    cluster.start(1).force_to_lead(1, "jobs").expect_bodies("jobs", [*BODIES[:3], b"last"])
+
+
 def test_every_node_is_wiped_in_turn(new_cluster):
     cluster = with_backlog(new_cluster(flags=LITTLE_MEMORY))
     for id in cluster.nodes:
@@ -93,8 +108,9 @@ def test_damage_beside_a_classic_queue_takes_a_repair_which_keeps_that_queue(new
     cluster.stop(2)
     HARMS["journal"](node)
     before = node.folder.contents()
-    node.check_refusal_to_start("journal/", "shardmq check", "--repair")
-    assert node.folder.check()[0] > 0
+    node.check_refusal_to_start("journal/", "shardmq check", "--repair", "Never restore one node")
+    status, report = node.folder.check()
+    assert status > 0 and "backup" not in report
     assert node.folder.contents() == before
     status, report = node.folder.check("--repair")
     assert status == 0, report

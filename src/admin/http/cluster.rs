@@ -31,7 +31,7 @@ pub(super) async fn show(call: Call) -> Answer {
     call.show(Some(json!({
         "name": call.cluster_name(),
         "node": operator.own_name(),
-        "has_majority": operator.has_majority(cluster, None),
+        "has_majority": operator.has_majority(cluster),
         "nodes": nodes.collect::<Json>(),
         "unavailable_queues": unavailable,
         "under_replicated_queues": troubled.len() - unavailable,
@@ -105,7 +105,7 @@ fn node(call: &Call, cluster: &Cluster, (id, member): (NodeId, &Member), queues:
         "movable_leaders": queues.iter().filter(|queue| queue.may_fall_to(id)).filter(has_heir).count(),
         "replicas": replicas.clone().count(),
         "greatest_lag": replicas.filter_map(|replica| replica.lag).max().unwrap_or(0),
-        "critical_queues": queues.iter().filter(|queue| queue.depends_on(id)).count(),
-        "critical_to_catalog": operator.reaches(id) && !operator.has_majority(cluster, Some(id)),
+        "critical_queues": queues.iter().filter(|queue| queue.depends_on(id, cluster)).count(),
+        "critical_to_catalog": operator.reaches(id) && !operator.has_majority_without(cluster, id),
     })
 }

@@ -41,7 +41,7 @@ pub(super) async fn in_service(call: Call) -> Answer {
 }
 
 pub(super) async fn ready(call: Call) -> Answer {
-    let is_cut_off = call.catalog.cluster.as_ref().is_some_and(|cluster| !call.operator.has_majority(cluster, None));
+    let is_cut_off = call.catalog.cluster.as_ref().is_some_and(|cluster| !call.operator.has_majority(cluster));
     match why_out_of_service(&call).or(is_cut_off.then_some("this node does not reach a majority of its cluster")) {
         None => has_room(call).await,
         failure => verdict(failure, json!({})),
@@ -73,10 +73,10 @@ pub(super) async fn quorum(call: Call) -> Answer {
     };
     let replicated = call.catalog.vhosts().flat_map(Vhost::queues).filter(|queue| queue.address.is_replicated());
     let (own, mut critical) = (cluster.own.node(), call.operator.queues(replicated.collect()).await);
-    critical.retain(|queue| queue.depends_on(own));
+    critical.retain(|queue| queue.depends_on(own, cluster));
     let reason = match critical.is_empty() {
         false => "There are quorum queues that would lose their quorum if the target node is shut down",
-        true if call.operator.has_majority(cluster, Some(own)) => return verdict(None, json!({})),
+        true if call.operator.has_majority_without(cluster, own) => return verdict(None, json!({})),
         true => "The catalog would have no majority if the target node is shut down",
     };
     let may_see = |vhost| call.has_role(Role::Monitoring) || call.catalog.vhost(vhost).is_ok_and(|it| call.may_see(it));

@@ -24,8 +24,12 @@ impl Operator {
         catalog.cluster.as_ref().map_or(vec![0], |cluster| cluster.roll.members.keys().copied().collect())
     }
 
-    /// Whether this node reaches enough members to change the catalog, if it leaves out the node `without`.
-    pub(in crate::admin) fn has_majority(&self, cluster: &Cluster, without: Option<NodeId>) -> bool {
-        cluster.is_majority(|node| Some(node) != without && self.reaches(node))
+    /// Whether this node reaches enough members to change the catalog.
+    pub(in crate::admin) fn has_majority(&self, cluster: &Cluster) -> bool {
+        cluster.is_majority(|node| self.reaches(node))
+    }
+
+    pub(in crate::admin) fn has_majority_without(&self, cluster: &Cluster, stopped: NodeId) -> bool {
+        cluster.is_majority(|node| cluster.outlasts(node, stopped) && self.reaches(node))
     }
 }

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::{Operator, inquiry::Question};
 use crate::{
     broker::{ReplicaReport, Shard},
-    catalog::{Catalog, Home, QueueEntry},
+    catalog::{Catalog, Cluster, Home, QueueEntry},
     model::{IdMap, NodeId, QueueAddress, ShardId},
     queue::QueueReport,
 };
@@ -178,9 +178,10 @@ impl QueueStatus {
         self.online_voters().count() < self.replicas_wanted
     }
 
-    /// Whether its replicas would have no majority without the one on this node.
-    pub fn depends_on(&self, node: NodeId) -> bool {
-        self.online_voters().any(|voter| voter == node) && self.online_voters().count() <= self.majority()
+    /// Whether its replicas would have no majority once this node has stopped.
+    pub fn depends_on(&self, node: NodeId, cluster: &Cluster) -> bool {
+        let left = self.online_voters().filter(|voter| cluster.outlasts(*voter, node));
+        self.online_voters().any(|voter| voter == node) && left.count() < self.majority()
     }
 
     fn majority(&self) -> usize {

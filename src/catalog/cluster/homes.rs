@@ -82,7 +82,8 @@ impl Cluster {
         self.homes.insert(home.address.id(), Arc::new(home));
     }
 
-    /// Replaces the nodes that are leaving, and fills the groups that are short of nodes.
+    /// Replaces the nodes that are leaving, and fills the groups that are short of nodes. A group that changes is
+    /// to be led by its node with the fewest leads.
     pub(super) fn refill_groups(&mut self) {
         let mut homes: Vec<_> = self.homes().filter(|home| home.address.is_replicated()).cloned().collect();
         homes.sort_unstable_by_key(|home| home.address.id());
@@ -92,6 +93,9 @@ impl Cluster {
             self.fill(&mut home.nodes, home.size, &[]);
             if home.nodes != before && !home.nodes.is_empty() {
                 self.count(&before, -1);
+                let load = |place: &usize| self.member(home.nodes[*place]).map(|member| member.queues_led);
+                let least_busy = (0..home.nodes.len()).min_by_key(load).unwrap_or_default();
+                home.nodes.swap(0, least_busy);
                 self.count(&home.nodes, 1);
                 self.set_home(home);
             }

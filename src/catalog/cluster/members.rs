@@ -13,8 +13,10 @@ use crate::{
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Member {
-    /// Where other nodes find it, unless their `--peers` say otherwise.
+    /// Where other nodes find it, if their `--peers` do not lead to it.
     pub address: String,
+    /// Its own entry in `--peers` when it last joined. That may be no address for others, unless it has moved there.
+    own_entry: Option<String>,
     /// None until it has first been seen.
     pub replica: Option<ReplicaId>,
     pub standing: Standing,
@@ -82,12 +84,15 @@ impl Catalog {
     }
 
     /// A process takes the place of the node's run `replaced`. Returns false if another has come first.
-    pub fn join(&mut self, node: NodeId, run: u64, replaced: u64) -> bool {
+    pub fn join(&mut self, node: NodeId, run: u64, replaced: u64, own_entry: &str) -> bool {
         let Some(cluster) = &mut self.cluster else { return false };
         let Some(member) = cluster.revise().members.get_mut(&node).filter(|it| it.run == replaced) else {
             return false;
         };
         (member.run, member.last_batch) = (run, 0);
+        if member.own_entry.replace(own_entry.into()).is_some_and(|earlier| earlier != own_entry) {
+            member.address = own_entry.into();
+        }
         if member.standing == Standing::Drained {
             member.standing = Standing::Active;
         }
@@ -165,9 +170,15 @@ impl Cluster {
 
     fn dismiss(&mut self, node: NodeId, drops_queues: bool) -> Result<(), Exception> {
         self.member(node).ok_or_else(|| not_found(node))?;
-        let mut others = self.roll.members.iter().filter(|(other, _)| **other != node);
-        if !others.any(|(_, member)| member.replica.is_some() && member.standing != Standing::Leaving) {
-            return Err(refusal("the last node cannot be removed"));
+        let votes_on = |member: &Member| member.replica.is_some() && member.standing != Standing::Leaving;
+        let staying = self.roll.members.iter().filter(|(other, member)| **other != node && votes_on(member));
+        let (present, absent): (Vec<NodeId>, _) =
+            staying.map(|(id, _)| *id).partition(|id| self.reachable.contains(id));
+        if present.len() <= absent.len() {
+            return Err(refusal(&match absent.first() {
+                None => "the last node cannot be removed".into(),
+                Some(down) => format!("the others would have no majority; start or remove node {down} first"),
+            }));
         }
         let is_lost = |home: &&Home| home.nodes == [node] && home.address.is_durable() && !home.address.is_replicated();
         if let (lost @ 1.., false) = (self.homes().filter(is_lost).count(), drops_queues) {

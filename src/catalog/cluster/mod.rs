@@ -63,6 +63,11 @@ impl Cluster {
         self.member(node).is_some_and(|member| member.standing == Standing::Active)
     }
 
+    /// Whether the node can be counted on when another is `stopped`. A drained one may be stopped at any moment.
+    pub fn outlasts(&self, node: NodeId, stopped: NodeId) -> bool {
+        node != stopped && self.member(node).is_none_or(|member| member.standing != Standing::Drained)
+    }
+
     /// Whether the nodes that count are most of the members. One that was added, but never started, has no vote yet.
     pub fn is_majority(&self, counts: impl Fn(NodeId) -> bool) -> bool {
         let voters = || self.roll.members.iter().filter(|(_, member)| member.replica.is_some());

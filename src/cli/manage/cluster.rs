@@ -125,7 +125,10 @@ fn add(context: &Context, id: NodeId, address: &str) -> anyhow::Result<()> {
     }
     let cluster = look(context)?;
     let peers: Vec<_> = nodes(&cluster).map(|it| format!("{}={}", it["id"], output::text(&it["address"]))).collect();
-    context.done(&format!("added node {id}; start it with --node-id {id} --peers {}", peers.join(",")))
+    let peers = peers.join(",");
+    context.done(&format!(
+        "added node {id}; start it with --node-id {id}, and from now on every node with --peers {peers}"
+    ))
 }
 
 fn remove(context: &Context, cluster: &Json, id: NodeId, force: bool) -> anyhow::Result<()> {

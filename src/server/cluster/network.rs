@@ -52,7 +52,7 @@ pub(in crate::server) type Packets = flume::Sender<Packet>;
 pub(in crate::server) struct NetworkSetup {
     pub(in crate::server) listener: TcpListener,
     pub(in crate::server) security: Arc<Security>,
-    /// From `--peers`. They count before the catalog's.
+    /// From `--peers`. They are tried before the catalog's.
     pub(in crate::server) addresses: BTreeMap<NodeId, String>,
     pub(in crate::server) timeout: Duration,
     pub(in crate::server) has_data: bool,
@@ -161,26 +161,37 @@ impl Exchange {
             let unwelcome =
                 self.links.borrow().iter().find(|(_, link)| self.admit(&link.peer).is_err()).map(|it| *it.0);
             unwelcome.into_iter().for_each(|node| self.cut(node));
-            for (node, address) in self.addresses() {
+            for (node, addresses) in self.addresses() {
                 if !self.links.borrow().contains_key(&node) && self.calling.borrow_mut().insert(node) {
-                    spawn_local(self.clone().call_once(node, address));
+                    spawn_local(self.clone().call_once(node, addresses));
                 }
             }
             sleep(CALL_PERIOD).await;
         }
     }
 
-    async fn call_once(self: Rc<Self>, node: NodeId, address: String) {
-        // A call that hangs must end in time for the next to find a healed network.
-        if let Ok(Ok(stream)) = timeout(self.setup.timeout, TcpStream::connect(&address)).await {
-            match self.greet(self.call(stream, node, &address), &address).await {
+    async fn call_once(self: Rc<Self>, node: NodeId, addresses: Vec<String>) {
+        match self.connect(&addresses).await {
+            Some((stream, address)) => match self.greet(self.call(stream, node, address), address).await {
                 Ok(Some(greeted)) => self.carry(Some(greeted)).await,
                 _ => sleep(REJECTED_CALL_PERIOD).await,
+            },
+            None => {
+                let tried = addresses.join(" or ");
+                self.complain(format!("waiting for node {node}, which takes no connection at {tried}"));
             }
-        } else if !self.with_cluster(Cluster::has_joined) {
-            self.complain(format!("waiting for node {node}, which takes no connection at {address}"));
         }
         self.calling.borrow_mut().remove(&node);
+    }
+
+    async fn connect<'a>(&self, addresses: &'a [String]) -> Option<(TcpStream, &'a str)> {
+        for address in addresses {
+            // A call that hangs must end in time for the next to find a healed network.
+            if let Ok(Ok(stream)) = timeout(self.setup.timeout, TcpStream::connect(address)).await {
+                return Some((stream, address));
+            }
+        }
+        None
     }
 
     async fn call(&self, stream: TcpStream, node: NodeId, address: &str) -> Result<Greeted, Failure> {
@@ -275,11 +286,15 @@ impl Exchange {
         self.with_cluster(|cluster| Hello::of(cluster, self.setup.mesh.shard_count() as u16, self.setup.has_data))
     }
 
-    /// Of the other nodes.
-    fn addresses(&self) -> BTreeMap<NodeId, String> {
+    /// Of the other nodes. One that has moved may have two.
+    fn addresses(&self) -> BTreeMap<NodeId, Vec<String>> {
         self.with_cluster(|cluster| {
-            let of_members = cluster.roll.members.iter().map(|(node, member)| (*node, member.address.clone()));
-            let mut all: BTreeMap<_, _> = of_members.chain(self.setup.addresses.clone()).collect();
+            let of_members = cluster.roll.members.iter().map(|(node, member)| (node, &member.address));
+            let mut all = BTreeMap::<_, Vec<_>>::new();
+            for (node, address) in self.setup.addresses.iter().chain(of_members) {
+                let known = all.entry(*node).or_default();
+                known.extend((!known.contains(address)).then(|| address.clone()));
+            }
             let was_removed =
                 |node| cluster.member(node).is_none() && cluster.roll.removed.iter().any(|it| it.node() == node);
             all.retain(|node, _| *node != cluster.own.node() && !was_removed(*node));
