@@ -33,10 +33,13 @@ impl World {
         self.replace_node();
         self.wait(Duration::from_secs(8));
         if let Some((old, new)) = self.leaving.take() {
-            self.trace_replicas();
-            let is_gone =
-                self.node(new).is_some_and(|it| it.cluster().has_joined() && it.cluster().member(old).is_none());
-            require!(is_gone, Stuck, "node {new} has not replaced node {old}");
+            // A snapshot takes a round trip for each segment, and these may hold a single message.
+            let deadline = self.now + SETTLING_TIME;
+            while !self.node(new).is_some_and(|it| it.cluster().has_joined() && it.cluster().member(old).is_none()) {
+                self.trace_replicas();
+                require!(self.now < deadline, Stuck, "node {new} has not replaced node {old}");
+                self.wait(Duration::from_secs(2));
+            }
             self.kill(old, true);
             self.hosts.remove(&old);
         }
