@@ -11,7 +11,7 @@ use super::{
     waiting::Waiting,
 };
 use crate::{
-    catalog::Catalog,
+    catalog::{Catalog, Cluster},
     mail::{Batch, Outbox, PeerEvent},
     model::{QueueAddress, ShardId, Timestamp},
     queue::{Context, Outlets, Post, QueueReport},
@@ -65,6 +65,7 @@ impl Queues {
     pub fn new(shard: ShardId, limits: Limits, inheritance: Inheritance, catalog: &Catalog, now: Timestamp) -> Self {
         let (mut table, mut store) = (Table::default(), Store::new(limits));
         let mut cluster = catalog.cluster.is_some().then(|| Box::new(Clustered::new(shard, catalog, now)));
+        table.set_contact(catalog.cluster.as_ref().map(Cluster::contact).unwrap_or_default(), catalog, now);
         for (address, mut recovered) in inheritance.queues {
             if let Some(cluster) = cluster.as_mut().filter(|_| address.is_replicated()) {
                 cluster.recover(address, &mut recovered, &mut store);

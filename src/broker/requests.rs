@@ -7,6 +7,7 @@ use super::{
     waiting::{Notice, Waiting},
 };
 use crate::{
+    catalog::Contact,
     cluster::no_majority,
     mail::{Event, Parcels, Question, Recipient, Reply, Request},
     model::{ChannelAddress, ConsumerAddress, QueueAddress},
@@ -117,7 +118,8 @@ impl Requests<'_> {
 
     fn answer(&mut self, from: ChannelAddress, address: QueueAddress, question: Question) {
         let context = &mut self.context;
-        if self.table.is_in_minority && address.is_durable() && matches!(question, Question::Delete { .. }) {
+        let is_cut_off = self.table.contact() == Contact::CutOff;
+        if is_cut_off && address.is_durable() && matches!(question, Question::Delete { .. }) {
             return context.outbox.reply(from, Reply::Refused(no_majority()));
         }
         let Some(queue) = self.table.touch(address, context.catalog, context.now) else {

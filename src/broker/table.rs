@@ -1,10 +1,14 @@
 //! A shard's queues by address, from their first request until the catalog forgets them.
 
-use std::{collections::hash_map, mem, time::Duration};
+use std::{
+    collections::{BTreeSet, hash_map},
+    mem,
+    time::Duration,
+};
 
 use super::{deadlines::Deadlines, queues::BUDGET};
 use crate::{
-    catalog::{Catalog, Command},
+    catalog::{Catalog, Command, Contact},
     mail::{Origin, Reply},
     model::{ChannelAddress, IdMap, Message, QueueAddress, Timestamp},
     queue::{Context, Queue},
@@ -18,8 +22,7 @@ const FAREWELL_TIME_MAX: Duration = Duration::from_secs(15);
 
 #[derive(Default)]
 pub(super) struct Table {
-    /// The node reaches too few others for the catalog to take a deletion.
-    pub(super) is_in_minority: bool,
+    contact: Contact,
     live: IdMap<QueueAddress, Box<Entry>>,
     /// Deleted here, but still in the catalog. A crash would bring them back, so they keep their messages.
     dead: IdMap<QueueAddress, Box<Entry>>,
@@ -76,6 +79,19 @@ impl Entry {
 }
 
 impl Table {
+    pub(super) fn contact(&self) -> Contact {
+        self.contact
+    }
+
+    pub(super) fn set_contact(&mut self, contact: Contact, catalog: &Catalog, now: Timestamp) {
+        if mem::replace(&mut self.contact, contact) != Contact::InTouch && contact == Contact::InTouch {
+            // The rules may have changed, and clients could not have used the queues.
+            for address in self.live.keys().copied().collect::<BTreeSet<_>>() {
+                self.touch(address, catalog, now).into_iter().for_each(|queue| queue.note_use(now));
+            }
+        }
+    }
+
     pub(super) fn len(&self) -> usize {
         self.live.len() + self.dead.len()
     }
@@ -162,12 +178,16 @@ impl Table {
     /// A publish for a deleted queue is dropped. While the catalog cannot take the deletion, it is not certain.
     #[cold]
     pub(super) fn turn_away(&self, address: QueueAddress, origin: Origin, context: &mut Context<'_>) {
-        if self.is_in_minority && context.catalog.queue(address).is_some() {
+        if self.contact != Contact::InTouch && context.catalog.queue(address).is_some() {
             context.outbox.refuse(origin);
         }
     }
 
     pub(super) fn dispatch(&mut self, context: &mut Context<'_>) {
+        if self.contact == Contact::Joining {
+            // Old rules could drop messages that the present ones keep.
+            return;
+        }
         for address in self.to_dispatch.drain(..) {
             if let Some(entry) = self.live.get_mut(&address) {
                 entry.in_to_dispatch = false;
@@ -216,8 +236,11 @@ impl Table {
             // First, so that what has expired by now is dead-lettered and not deleted with the queue.
             self.touch(address, context.catalog, context.now);
             self.dispatch(context);
-            if self.live.get(&address).is_some_and(|entry| entry.queue.unused_at() <= context.now) {
-                self.delete(address, None, context);
+            if let Some(entry) = self.live.get_mut(&address).filter(|it| it.queue.unused_at() <= context.now) {
+                match self.contact {
+                    Contact::InTouch => self.delete(address, None, context),
+                    _ => entry.queue.note_use(context.now),
+                }
                 self.dispatch(context);
             }
         }
@@ -245,6 +268,10 @@ impl Table {
         } else if then.is_some() {
             context.outbox.change_catalog(Command::DeleteQueue(address), then);
         }
+    }
+
+    pub(super) fn dead(&self) -> impl Iterator<Item = QueueAddress> {
+        self.dead.keys().copied()
     }
 
     /// For the leader of a queue whose log has its deletion, which an earlier leader may have proposed.

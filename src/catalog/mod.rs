@@ -25,7 +25,7 @@ use std::sync::Arc;
 use shardmq_shards::Placement;
 
 pub use self::{
-    cluster::{Cluster, ClusterChange, Home, Image, Member, Standing, shard_for},
+    cluster::{Cluster, ClusterChange, Contact, Home, Image, Member, Standing, shard_for},
     command::Command,
     exchange::{Binding, Destination, Exchange, ExchangeSpec},
     grants::{Action, Grants, Permission, TopicPermission},

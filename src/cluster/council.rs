@@ -26,6 +26,8 @@ use crate::{
 
 /// A proposal that a leader has not committed by then is taken to be lost.
 const REPEAT_DELAY: Duration = Duration::from_secs(1);
+/// A node with links to a majority, and yet no leader for this long, is not just waiting for an election.
+const LEADERLESS_MAX: Duration = Duration::from_secs(3);
 /// A node that has missed no more than this much of the log needs no image.
 const LOG_SIZE: usize = 1 << 20;
 
@@ -196,6 +198,7 @@ impl Council {
             self.replace_journal();
         }
         self.leaderless_since = self.group.leader().is_none().then(|| self.leaderless_since.unwrap_or(now));
+        self.publication.set_cut_off(self.is_cut_off(now), &mut self.outbox);
         let mut due = self.petitions.expire(self.leaderless_since, now);
         let published_on = |node| self.statuses.get(&node).map_or(0, |status| status.published_index);
         let everywhere = self.serving_peers().map(published_on).min().unwrap_or(u64::MAX);
@@ -208,8 +211,16 @@ impl Council {
         let repeat_at = self.last_proposal.map(|(_, at)| at + REPEAT_DELAY);
         let at_once = self.group.has_work().then(Timestamp::default);
         let answers = [self.petitions.deadline(self.leaderless_since), self.publication.deadline()];
-        let others =
-            [at_once, self.group.deadline(), self.chores_at, self.listens_until, repeat_at, self.store.deadline()];
+        let cut_off_at = self.leaderless_since.filter(|_| self.is_in_touch()).map(|since| since + LEADERLESS_MAX);
+        let others = [
+            cut_off_at,
+            at_once,
+            self.group.deadline(),
+            self.chores_at,
+            self.listens_until,
+            repeat_at,
+            self.store.deadline(),
+        ];
         answers.into_iter().chain(others).flatten().min()
     }
 
@@ -240,6 +251,24 @@ impl Council {
 
     pub(super) fn cluster(&self) -> &Cluster {
         cluster_of(&self.catalog)
+    }
+
+    fn is_in_touch(&self) -> bool {
+        cluster_of(&self.publication.catalog).has_joined() && !self.publication.is_cut_off
+    }
+
+    fn is_cut_off(&self, now: Timestamp) -> bool {
+        let (own, cluster) = (self.group.own().node(), cluster_of(&self.publication.catalog));
+        let Some(leader) = self.leader() else {
+            let reaches_majority = cluster.is_majority(|node| node == own || self.peers.link(node).is_some());
+            let is_overdue = self.leaderless_since.is_some_and(|since| now.since(since) >= LEADERLESS_MAX);
+            return self.publication.is_cut_off || (cluster.has_joined() && (!reaches_majority || is_overdue));
+        };
+        let goal = match leader == own {
+            true => Some(self.group.last_index()),
+            false => self.statuses.get(&leader).map(|status| status.published_index),
+        };
+        self.publication.is_cut_off && goal.is_none_or(|goal| goal > self.publication.index)
     }
 
     /// Those within reach that may have clients. One that joins later sees all changes so far before it has any.

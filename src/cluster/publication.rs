@@ -16,6 +16,7 @@ pub(super) struct Publication {
     pub(super) catalog: Arc<Catalog>,
     /// Of the last entry in that.
     pub(super) index: u64,
+    pub(super) is_cut_off: bool,
     is_new: bool,
     unsynced: VecDeque<Round>,
     /// By the index that the other nodes must have published, each with when to stop waiting for that.
@@ -33,7 +34,14 @@ pub(super) struct Round {
 
 impl Publication {
     pub(super) fn new(catalog: Arc<Catalog>) -> Self {
-        Self { catalog, index: 0, is_new: false, unsynced: VecDeque::new(), answers: VecDeque::new() }
+        Self {
+            catalog,
+            index: 0,
+            is_cut_off: false,
+            is_new: false,
+            unsynced: VecDeque::new(),
+            answers: VecDeque::new(),
+        }
     }
 
     pub(super) fn prepare(&mut self, round: Round) {
@@ -49,7 +57,7 @@ impl Publication {
             tracing::info!(node = after.own.node(), members = after.roll.members.len(), "joined the cluster");
         }
         if catalog.access_revision != self.catalog.access_revision || after.roll.revision != before.roll.revision {
-            (0..outbox.shard_count() as ShardId).for_each(|shard| outbox.wake(shard));
+            wake_all(outbox);
         }
         news.extend(catalog.queues_to_review(&self.catalog));
         news.sort_unstable();
@@ -62,7 +70,21 @@ impl Publication {
         true
     }
 
+    pub(super) fn set_cut_off(&mut self, is_cut_off: bool, outbox: &mut Outbox) {
+        if mem::replace(&mut self.is_cut_off, is_cut_off) != is_cut_off {
+            match is_cut_off {
+                true => tracing::warn!("cut off from the catalog's leader"),
+                false => tracing::info!("in touch with the catalog's leader again"),
+            }
+            self.is_new = true;
+            wake_all(outbox);
+        }
+    }
+
     pub(super) fn take(&mut self) -> Option<Arc<Catalog>> {
+        if cluster_of(&self.catalog).is_cut_off != self.is_cut_off {
+            Arc::make_mut(&mut self.catalog).cluster.iter_mut().for_each(|it| it.is_cut_off = self.is_cut_off);
+        }
         mem::take(&mut self.is_new).then(|| self.catalog.clone())
     }
 
@@ -75,4 +97,8 @@ impl Publication {
     pub(super) fn deadline(&self) -> Option<Timestamp> {
         self.answers.front().map(|(_, until, _)| *until)
     }
+}
+
+fn wake_all(outbox: &mut Outbox) {
+    (0..outbox.shard_count() as ShardId).for_each(|shard| outbox.wake(shard));
 }

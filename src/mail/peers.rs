@@ -9,6 +9,9 @@ use serde::{Serialize, de::DeserializeOwned};
 
 use crate::model::{NodeId, ReplicaId, ShardId, Timestamp};
 
+/// One note may overdraw it.
+const PACKET_SIZE: usize = 1 << 20;
+
 #[derive(Debug, Clone, Copy)]
 pub struct Link {
     /// Tells it from this process's other links.
@@ -33,7 +36,7 @@ pub enum PeerEvent {
     Packet(NodeId, Vec<u8>),
 }
 
-/// A turn's notes for one port of one node.
+/// Notes of one turn for one port of one node.
 pub struct Packet {
     pub node: NodeId,
     /// The serial of the link that it is for.
@@ -50,6 +53,7 @@ pub struct Peers {
     /// Each with when it came up.
     links: BTreeMap<NodeId, (Link, Timestamp)>,
     unsent: BTreeMap<(NodeId, Port, bool), Vec<u8>>,
+    full: Vec<Packet>,
 }
 
 impl Peers {
@@ -60,6 +64,7 @@ impl Peers {
     pub fn remove(&mut self, node: NodeId) {
         self.links.remove(&node);
         self.unsent.retain(|(to, ..), _| *to != node);
+        self.full.retain(|packet| packet.node != node);
     }
 
     pub fn link(&self, node: NodeId) -> Option<&Link> {
@@ -81,19 +86,23 @@ impl Peers {
 
     /// Without a link the note is dropped.
     pub fn send(&mut self, node: NodeId, port: Port, is_expendable: bool, note: &impl Serialize) {
-        if self.links.contains_key(&node) {
-            encode_to(self.unsent.entry((node, port, is_expendable)).or_default(), note);
+        let Some((link, _)) = self.links.get(&node) else { return };
+        let bytes = self.unsent.entry((node, port, is_expendable)).or_default();
+        if bytes.len() >= PACKET_SIZE {
+            self.full.push(Packet { node, link: link.serial, port, is_expendable, bytes: mem::take(bytes) });
         }
+        encode_to(bytes, note);
     }
 
     pub fn take_packets(&mut self) -> impl Iterator<Item = Packet> {
-        mem::take(&mut self.unsent).into_iter().map(|((node, port, is_expendable), bytes)| Packet {
+        let last = mem::take(&mut self.unsent).into_iter().map(|((node, port, is_expendable), bytes)| Packet {
             node,
             link: self.links[&node].0.serial,
             port,
             is_expendable,
             bytes,
-        })
+        });
+        self.full.drain(..).chain(last)
     }
 }
 

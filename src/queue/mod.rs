@@ -232,9 +232,14 @@ impl Queue {
         self.dispatch(context);
     }
 
-    /// A client that asks this uses the queue, as far as `x-expires` goes.
-    pub fn counts(&mut self, now: Timestamp) -> Reply {
+    /// The time of `x-expires` begins again.
+    pub fn note_use(&mut self, now: Timestamp) {
         self.last_used = now;
+    }
+
+    /// A client that asks this uses the queue.
+    pub fn counts(&mut self, now: Timestamp) -> Reply {
+        self.note_use(now);
         Reply::Counts { messages: self.lanes.ready(), consumers: self.consumers.count() }
     }
 

@@ -28,6 +28,7 @@ const RESIGNATIONS: u32 = 20;
 pub enum Ambition {
     /// After this many others.
     After(u32),
+    /// If it leads, it resigns.
     None,
 }
 
@@ -62,7 +63,11 @@ impl Group {
             let term = self.term();
             self.node.raft.become_follower(term, INVALID_ID);
         }
+        if self.is_leader() && matches!(ambition, Ambition::None) {
+            self.resign();
+        }
         if self.is_leader() {
+            self.timers.resignations = None;
             self.lead(peers, now);
         } else {
             (self.timers.heartbeat_at, self.timers.handover_until) = (None, None);
@@ -125,10 +130,14 @@ impl Group {
     /// proposals, and panic at its next commit.
     pub(super) fn resign_if_removed(&mut self) {
         if self.is_leader() && !self.node.raft.promotable() {
-            let term = self.term();
-            self.node.raft.become_follower(term, INVALID_ID);
-            self.timers.resignations = Some((Timestamp::default(), RESIGNATIONS));
+            self.resign();
         }
+    }
+
+    fn resign(&mut self) {
+        let term = self.term();
+        self.node.raft.become_follower(term, INVALID_ID);
+        self.timers.resignations = Some((Timestamp::default(), RESIGNATIONS));
     }
 
     /// Followers believe in their leader until it asks for votes. With no log to show, it gets none.

@@ -24,6 +24,7 @@ WATCHFUL = "2s"  # one for the cases in which silence must be noticed
 SHARD_COUNTS = 2, 1, 3  # of nodes 1, 2, 3, and so on around
 BASE_PORT = 21000  # below the ports that the kernel hands out; node N listens on this plus N
 SECRET = "a secret that is long enough"
+CUT_OFF = "cut off from the catalog's leader"  # in the log
 LOCAL = {"x-queue-leader-locator": "client-local"}  # the queue, or its first leader, is on the declaring node
 
 

@@ -5,9 +5,9 @@ import time
 import pytest
 from pika import spec
 
-from cluster import LOCAL, SETTLE_S, WATCHFUL
-from features import QUORUM, accepted, dead_letter_to, each_queue_type
-from management import Api
+from cluster import CUT_OFF, LOCAL, SETTLE_S, WATCHFUL
+from features import QUORUM, accepted, confirming, dead_letter_to, each_queue_type
+from management import Api, names
 from waiting import until
 
 
@@ -79,33 +79,46 @@ def test_a_deposed_leader_does_not_take_a_queue_for_empty(new_cluster):
 
 
 def test_a_deletion_in_the_queues_log_outlives_its_leader(new_cluster):
-    cluster = new_cluster(5, shards=[1]).start()
+    cluster = new_cluster(5, proxied=True, shards=[1]).start()
     home = cluster.broker(1)
-    queue, consumer = home.queue({**QUORUM, **LOCAL, "x-expires": 3000}), home.wire()
-    consumer.consume(queue)
+    queue, deleter = home.queue({**QUORUM, **LOCAL}), home.wire()
     home.store([queue], [b"on all three"])
     _, kept, _ = until(lambda: len(ids := [n.id for n in cluster if n.holds(b"on all three")]) == 3 and ids)
-    consumer.deliveries(1)
-    cluster.kill(*cluster.others(1, kept))  # the queue has a majority, and the catalog has none
-    consumer.close()
-    home.wire().expect_silence(6)
+    cluster.partition(1, kept, how="stall")  # the queue has a majority, and the catalog has none
+    deleter.send(spec.Queue.Delete(queue=queue))
+    deleter.expect_silence(3)
 
-    cluster.kill(1)
-    consumer = cluster.start(*cluster.others(1, kept)).broker(kept).wire()
-    consumer.send(spec.Basic.Consume(queue=queue))
-    consumer.expect_channel_error(404, queue)
-    until(lambda: Api(cluster[kept].http_url).get("queues") == [], SETTLE_S)
+    cluster.kill(1, kept)
+    cluster.sever(1, kept)
+    for id in cluster.others(1, kept):
+        cluster.sever(1, id)
+        cluster.sever(kept, id)
+    api = Api(cluster[cluster.others(1, kept)[0]].http_url)
+    api.put("vhosts/other")  # the catalog goes on without what the two had
+    assert names(api.get("queues")) == [queue]
+    cluster.heal()
+    cluster.start(kept)
+    until(lambda: api.get("queues") == [], SETTLE_S)
 
 
-def test_a_minority_nacks_publishes_for_a_queue_that_has_expired(cluster):
-    broker = cluster.broker(1)
-    queue, consumer = broker.queue({**LOCAL, "x-expires": 3000}), broker.wire()
-    consumer.consume(queue)
-    cluster.kill(2, 3)
-    consumer.close()
-    broker.until(lambda: not accepted(broker, queue, b"m"), SETTLE_S)
-    cluster.start(2)
-    broker.until(lambda: not broker.exists(queue), SETTLE_S)
+@pytest.mark.parametrize("id", [1, 2], ids=["on-its-host", "elsewhere"])
+def test_a_minority_nacks_publishes_for_a_queue_that_has_deleted_itself(new_cluster, id):
+    cluster = new_cluster(5, shards=[1]).start()
+    home, broker = cluster.broker(1), cluster.broker(id)
+    home.ch.queue_declare("jobs", durable=True, auto_delete=True)
+    consumer, publisher = home.wire(), confirming(broker)
+    consumer.consume("jobs")
+    cluster.kill(3, 4, 5)
+    cluster[1].wait_for_log(seconds=SETTLE_S, message=CUT_OFF)
+    consumer.sock.close()
+
+    def is_nacked():
+        publisher.publish("", "jobs", b"m")
+        return publisher.poll(SETTLE_S).is_a(spec.Basic.Nack)
+
+    until(is_nacked, SETTLE_S)
+    cluster.start(3)
+    until(lambda: Api(cluster[3].http_url).get("queues") == [], SETTLE_S)
 
 
 def test_a_deletion_does_not_wait_for_ever_for_a_dead_letter_queue(cluster):

@@ -138,7 +138,7 @@ def test_what_is_out_of_reach_is_shown_as_such(operator, cluster):
     until(lambda: operator.metric(1, "shardmq_cluster_leaderless_replicas") == 1, SETTLE_S)
     assert operator.metric(1, "shardmq_cluster_majority") == 0
     code, answer = operator.check(1, "ready-to-serve-clients")
-    assert (code, answer["reason"]) == (503, "this node does not reach a majority of its cluster")
+    assert (code, answer["reason"]) == (503, "this node is cut off from the majority of its cluster")
     cluster.start(2)
     until(lambda: operator.check(1, "ready-to-serve-clients")[0] == 200, SETTLE_S)
 

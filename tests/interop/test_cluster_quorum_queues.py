@@ -5,7 +5,9 @@ from pika import spec
 from client import numbered
 from cluster import LOCAL, SETTLE_S
 from features import QUORUM, confirming, dead_letter_to, take
+from operating import Operator
 from storage import PERSISTENT, TRANSIENT
+from waiting import until
 
 LED_HERE = {**QUORUM, **LOCAL}
 
@@ -136,3 +138,25 @@ def test_a_queue_deleted_and_declared_anew_while_a_node_is_down_has_none_of_its_
     broker.ch.queue_delete(queue)
     broker.store([broker.queue(LED_HERE, name=queue)], [b"new"])
     cluster.start(3).force_to_lead(3, queue).expect_bodies(queue, [b"new", b"last"])
+
+
+def test_a_purge_whose_answer_is_lost_is_not_made_again(new_cluster):
+    cluster = new_cluster(proxied=True).start()
+    operator, third = Operator(cluster), cluster.broker(3)
+    queue, purger = operator.declare(2, "jobs", QUORUM), cluster.broker(1).wire()
+    third.store([queue], [b"old"])
+    operator.wait_until_whole()
+    purger.call(spec.Queue.Declare(queue=queue, passive=True), spec.Queue.DeclareOk)
+    cluster[2].freeze()
+    purger.send(spec.Queue.Purge(queue=queue))
+    purger.expect_silence(1)
+    cluster.sever(1, 2, "stall")
+    cluster[2].thaw()
+    third.until(lambda: third.ready(queue) == 0)
+    third.store([queue], [b"new"])
+
+    cluster.sever(1, 2)
+    until(lambda: 2 not in cluster[1].links())
+    cluster.heal()
+    purger.expect_channel_error(404, queue, "may have purged")
+    third.expect_bodies(queue, [b"new"])

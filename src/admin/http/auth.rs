@@ -88,11 +88,7 @@ impl Logins {
         let user = match credentials(headers) {
             _ if role == Role::Anybody => return Ok(Arc::default()),
             None if role == Role::Scraper && is_local => return Ok(Arc::default()),
-            _ if catalog.cluster.as_ref().is_some_and(|cluster| !cluster.has_joined()) && !catalog.has_users() => {
-                let reason =
-                    "this node has not joined its cluster, and has no users yet; its log says what it waits for";
-                return Err(Refusal::new(StatusCode::SERVICE_UNAVAILABLE, "unavailable", reason));
-            }
+            _ if !catalog.has_users() => catalog.check_joined().map(|()| None)?,
             Some((scheme, login)) if scheme.eq_ignore_ascii_case("basic") => {
                 self.check_password(login, is_local, catalog).await
             }

@@ -140,6 +140,7 @@ impl Call {
 
     /// The path's vhost, to work in as a client would. No tag replaces the permissions for that.
     pub(super) fn workplace(&self) -> Result<(&Vhost, &Grants), Refusal> {
+        self.catalog.check_joined()?;
         let vhost = self.vhost()?;
         Ok((vhost, vhost.grants_of(&self.user.name).map_err(|_| closed_vhost())?))
     }

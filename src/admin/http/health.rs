@@ -42,7 +42,7 @@ pub(super) async fn in_service(call: Call) -> Answer {
 
 pub(super) async fn ready(call: Call) -> Answer {
     let is_cut_off = call.catalog.cluster.as_ref().is_some_and(|cluster| !call.operator.has_majority(cluster));
-    match why_out_of_service(&call).or(is_cut_off.then_some("this node does not reach a majority of its cluster")) {
+    match why_out_of_service(&call).or(is_cut_off.then_some("this node is cut off from the majority of its cluster")) {
         None => has_room(call).await,
         failure => verdict(failure, json!({})),
     }

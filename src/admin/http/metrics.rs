@@ -176,7 +176,7 @@ impl Page {
         let leaderless = replicas.iter().filter(|replica| replica.leader.is_none()).count();
         let short = led().filter(|queue| queue.lacks_replicas()).count();
         for (name, help, figure) in [
-            ("majority", "1 while this node reaches a majority", operator.has_majority(cluster).into()),
+            ("majority", "1 while this node is in touch with a majority", operator.has_majority(cluster).into()),
             ("in_service", "1 once this node has joined, unless it is drained", call.catalog.takes_clients().into()),
             ("catalog_leader", "1 while this node leads the catalog", leads_catalog.into()),
             ("leaders", "Quorum queues that this node leads", led().count()),

@@ -58,6 +58,7 @@ impl Operator {
 
 impl Desk {
     pub async fn change(&mut self, command: Command) -> Result<(), Exception> {
+        self.operator.wiring.catalog().check_joined()?;
         self.outbox.change_catalog(command, Some((self.address, Reply::Done)));
         self.reply().await.map(drop)
     }

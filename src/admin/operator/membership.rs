@@ -1,7 +1,10 @@
 //! What this node knows of its cluster's members, without asking them.
 
 use super::Operator;
-use crate::{catalog::Cluster, model::NodeId};
+use crate::{
+    catalog::{Cluster, Contact},
+    model::NodeId,
+};
 
 impl Operator {
     /// The same on every node, and distinct even for nodes on one machine.
@@ -24,9 +27,9 @@ impl Operator {
         catalog.cluster.as_ref().map_or(vec![0], |cluster| cluster.roll.members.keys().copied().collect())
     }
 
-    /// Whether this node reaches enough members to change the catalog.
+    /// Whether this node can change the catalog.
     pub(in crate::admin) fn has_majority(&self, cluster: &Cluster) -> bool {
-        cluster.is_majority(|node| self.reaches(node))
+        cluster.contact() == Contact::InTouch && cluster.is_majority(|node| self.reaches(node))
     }
 
     pub(in crate::admin) fn has_majority_without(&self, cluster: &Cluster, stopped: NodeId) -> bool {

@@ -8,6 +8,7 @@ use super::{
 };
 use crate::{
     broker::requests::Requests,
+    catalog::Contact,
     model::NodeId,
     store::{Operation, Taken},
 };
@@ -37,13 +38,15 @@ impl Clustered {
         for key in self.ties.of_queue(queue) {
             let Some(tie) = self.ties.all.get_mut(&key) else { continue };
             let is_here = !tie.queue.is_relayed() || (replica.is_some() && leader.is_none_or(|leader| leader == own));
+            // Its marks get no answer until the deletion is certain, which could now take for ever.
+            let is_in_limbo = site.table.contact() == Contact::CutOff && site.table.is_dead(tie.queue);
             if home.is_none() {
                 // The answer to a deletion comes once every node has seen it.
                 match tie.asks_open {
                     0 => self.ties.close(key, ToRelay::Closed { leader, is_gone: true }, &mut self.courier),
                     _ => drop(self.ties_to_review.insert(queue)),
                 }
-            } else if !is_here {
+            } else if !is_here || is_in_limbo {
                 self.ties.close(key, ToRelay::Closed { leader, is_gone: false }, &mut self.courier);
             } else if !tie.is_open && cluster.has_joined() && (reign.is_some() || !tie.queue.is_relayed()) {
                 let taken = reign.and_then(|reign| reign.senders.get(&key.1)).filter(|taken| taken.run == tie.run);

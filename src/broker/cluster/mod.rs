@@ -21,7 +21,7 @@ use std::{collections::BTreeSet, mem};
 pub(super) use self::replica::replay_steps;
 pub use self::replicas::ReplicaReport;
 use self::{
-    notes::{Courier, Note},
+    notes::{Condition, Conditions, Courier, Note},
     relays::Relays,
     replica::{Deferred, Replica},
     tally::Tally,
@@ -29,7 +29,7 @@ use self::{
 };
 use super::{deadlines::Deadlines, requests::Requests};
 use crate::{
-    catalog::{Catalog, Cluster},
+    catalog::{Catalog, Cluster, Contact},
     mail::{Batch, PeerEvent, Peers, Port, Request, decode_all},
     model::{IdMap, NodeId, QueueAddress, ShardId, Timestamp},
     store::{Store, StoreError},
@@ -64,8 +64,8 @@ pub(super) struct Clustered {
     /// What that was when the node started.
     first_new_queue: u64,
     roll_revision: Option<u64>,
-    /// The nodes whose disks want publishers to wait.
-    alarms: BTreeSet<NodeId>,
+    /// Of this node, and of those within reach.
+    conditions: Conditions,
     failure: Option<StoreError>,
 }
 
@@ -94,7 +94,7 @@ impl Clustered {
             next_queue_id: 0,
             first_new_queue: catalog.next_queue_id(),
             roll_revision: None,
-            alarms: BTreeSet::new(),
+            conditions: Conditions::new(),
             failure: None,
         }
     }
@@ -108,17 +108,12 @@ impl Clustered {
     }
 
     pub(super) fn has_alarm(&self) -> bool {
-        !self.alarms.is_empty()
+        self.conditions.values().any(|condition| condition.has_alarm)
     }
 
     /// For this node's own disk.
     pub(super) fn set_alarm(&mut self, is_on: bool) {
-        let own = self.courier.own.node();
-        self.alarms.retain(|node| *node != own);
-        self.alarms.extend(is_on.then_some(own));
-        Vec::from_iter(self.courier.peers.links().map(|link| link.replica.node()))
-            .into_iter()
-            .for_each(|node| self.send_alarm(node));
+        self.set_condition(|own| own.has_alarm = is_on);
     }
 
     /// Takes out of the batch what is not for this shard's own queues.
@@ -139,12 +134,12 @@ impl Clustered {
             }
             PeerEvent::Up(link) => {
                 self.courier.peers.add(link, site.context.now);
-                self.send_alarm(link.replica.node());
+                self.send_condition(link.replica.node());
                 link.replica.node()
             }
             PeerEvent::Down(node) => {
                 self.courier.peers.remove(node);
-                self.alarms.remove(&node);
+                self.conditions.remove(&node);
                 self.parked.retain(|(from, _)| *from != node);
                 self.relays.lose(node, &mut site.context);
                 let keys: Vec<_> = self.ties.all.keys().copied().filter(|key| key.1 == node).collect();
@@ -152,7 +147,6 @@ impl Clustered {
                 node
             }
         };
-        self.count_majority(site);
         for (queue, replica) in &mut self.replicas {
             replica.streams.lose(node);
             replica.group.link_changed(node);
@@ -163,6 +157,9 @@ impl Clustered {
     /// Does all that has become possible, and sends what has gathered.
     pub(super) fn advance(&mut self, site: &mut Requests<'_>) {
         self.follow_catalog(site);
+        if site.table.contact() == Contact::CutOff {
+            self.ties_to_review.extend(site.table.dead().map(QueueAddress::id));
+        }
         for _ in 0..ROUNDS_MAX {
             self.ties.run(site);
             for note in mem::take(&mut self.courier.to_self) {
@@ -222,8 +219,11 @@ impl Clustered {
                     replica.streams.chunk_taken(number, ends, now);
                 }
             }
-            Note::Alarm(true) => drop(self.alarms.insert(from)),
-            Note::Alarm(false) => drop(self.alarms.remove(&from)),
+            Note::Condition(condition) => {
+                self.conditions.insert(from, condition);
+                // It may be able to take a lead now.
+                self.to_tend.extend(self.replicas.keys());
+            }
         }
     }
 
@@ -243,8 +243,13 @@ impl Clustered {
 
     fn follow_catalog(&mut self, site: &mut Requests<'_>) {
         let (catalog, cluster) = (site.context.catalog, cluster_of(site.context.catalog));
-        if self.roll_revision.replace(cluster.roll.revision) != Some(cluster.roll.revision) {
-            self.count_majority(site);
+        let has_new_contact = site.table.contact() != cluster.contact();
+        if has_new_contact {
+            site.table.set_contact(cluster.contact(), catalog, site.context.now);
+            site.table.dispatch(&mut site.context);
+            self.set_condition(|own| own.is_in_touch = cluster.contact() == Contact::InTouch);
+        }
+        if self.roll_revision.replace(cluster.roll.revision) != Some(cluster.roll.revision) || has_new_contact {
             let addresses = cluster.homes().map(|home| home.address).filter(|it| it.shard() == self.shard);
             addresses.collect::<BTreeSet<_>>().into_iter().for_each(|address| self.review(address, site));
         }
@@ -254,13 +259,15 @@ impl Clustered {
         }
     }
 
-    fn count_majority(&self, site: &mut Requests<'_>) {
-        site.table.is_in_minority = !cluster_of(site.context.catalog).is_majority(|node| self.courier.reaches(node));
+    fn set_condition(&mut self, change: impl FnOnce(&mut Condition)) {
+        change(self.conditions.entry(self.courier.own.node()).or_default());
+        let nodes: Vec<_> = self.courier.peers.links().map(|link| link.replica.node()).collect();
+        nodes.into_iter().for_each(|node| self.send_condition(node));
     }
 
     /// The first shard speaks for the node.
-    fn send_alarm(&mut self, node: NodeId) {
-        let note = Note::Alarm(self.alarms.contains(&self.courier.own.node()));
+    fn send_condition(&mut self, node: NodeId) {
+        let note = Note::Condition(self.conditions.get(&self.courier.own.node()).copied().unwrap_or_default());
         let shards = self.courier.peers.link(node).filter(|_| self.shard == 0).map_or(0, |link| link.shard_count);
         (0..shards).for_each(|shard| self.courier.peers.send(node, Port::Shard(shard), false, &note));
     }

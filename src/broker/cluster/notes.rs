@@ -1,6 +1,6 @@
 //! What the shards of different nodes say to each other. A change here needs a new protocol version.
 
-use std::ops::Range;
+use std::{collections::BTreeMap, ops::Range};
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
@@ -50,9 +50,19 @@ pub(super) enum Note {
         number: u64,
         ends: Vec<u64>,
     },
-    /// Whether the node's disk wants publishers to wait.
-    Alarm(bool),
+    Condition(Condition),
 }
+
+/// What a node says of itself.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub(super) struct Condition {
+    /// Its disk wants publishers to wait.
+    pub(super) has_alarm: bool,
+    /// Otherwise it leads no queue.
+    pub(super) is_in_touch: bool,
+}
+
+pub(super) type Conditions = BTreeMap<NodeId, Condition>;
 
 #[derive(Serialize, Deserialize)]
 pub(super) enum ToHost {

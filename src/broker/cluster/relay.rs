@@ -29,6 +29,8 @@ const RETRY_DELAY_MIN: Duration = Duration::from_millis(4);
 const DOUBLINGS_MAX: u32 = 6;
 /// A node that has just started may have joined before it has all its links.
 const LINKING_TIME: Duration = Duration::from_secs(1);
+/// How far one node's catalog is behind another's while all is well.
+const CATALOG_LAG_MAX: Duration = Duration::from_secs(1);
 /// How long requests wait for a leader.
 const PATIENCE: Duration = Duration::from_secs(15);
 
@@ -53,9 +55,20 @@ pub(super) struct Relay {
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum State {
-    Closed { retry_at: Timestamp },
-    Opening { node: NodeId, until: Timestamp },
-    Open { node: NodeId },
+    Closed {
+        retry_at: Timestamp,
+    },
+    Opening {
+        node: NodeId,
+        until: Timestamp,
+    },
+    Open {
+        node: NodeId,
+    },
+    /// The host has no such queue any more. If this node's catalog is far behind, the name may have a new one.
+    Vanished {
+        since: Timestamp,
+    },
     Gone,
 }
 
@@ -145,7 +158,7 @@ impl Relay {
             ToRelay::Opened(taken) => self.open(taken, context),
             ToRelay::Closed { is_gone: true, .. } => {
                 self.lending.forget_tie(context);
-                self.answer_as_gone(context);
+                self.state = State::Vanished { since: context.now };
             }
             ToRelay::Closed { leader, .. } => {
                 self.break_tie(context);
@@ -173,6 +186,8 @@ impl Relay {
         // Only a replicated queue remembers which publishes it has taken.
         if was_open && !self.address.is_replicated() {
             self.give_up(context);
+        } else if was_open {
+            self.refuse_purges(context);
         }
     }
 
@@ -196,10 +211,18 @@ impl Relay {
             return None;
         }
         let found = catalog.cluster.as_ref().and_then(|cluster| Some((cluster.home(queue)?, cluster.run)));
-        let Some((home, run)) = found.filter(|_| self.state != State::Gone) else {
+        let Some((home, run)) = found else {
             self.answer_as_gone(context);
             return None;
         };
+        if let State::Vanished { since } = self.state {
+            if now < since + CATALOG_LAG_MAX {
+                return Some(since + CATALOG_LAG_MAX);
+            }
+            self.lending.cancel_all(context);
+            self.give_up(context);
+            return None;
+        }
         let is_hopeless = !self.address.is_replicated()
             && !courier.reaches(home.nodes[0])
             && now.since(courier.started_at) >= LINKING_TIME;
@@ -277,6 +300,15 @@ impl Relay {
         let first_unconfirmed = self.unconfirmed.front().map_or(u64::MAX, |published| published.number);
         while let Some(mark) = self.marks.pop_front_if(|mark| mark.through < first_unconfirmed) {
             context.outbox.receipt(mark.to);
+        }
+    }
+
+    /// One that has been made already would now take the messages that were confirmed since.
+    fn refuse_purges(&mut self, context: &mut Context<'_>) {
+        let Some(queue) = context.catalog.queue(self.address) else { return };
+        for (_, (from, question)) in self.asks.extract_if(.., |_, (_, question)| matches!(question, Question::Purge)) {
+            let cause = format_args!("{}: its leader was lost, and may have purged it", queue.spec.resource());
+            self.lending.answer(from, question, Reply::Refused(ReplyCode::NotFound.because(cause)), context);
         }
     }
 

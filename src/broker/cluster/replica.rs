@@ -9,12 +9,12 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    notes::{ToHost, ToRelay},
+    notes::{Conditions, ToHost, ToRelay},
     streams::Streams,
     ties::TieKey,
 };
 use crate::{
-    catalog::{Cluster, ClusterChange, Command, Home},
+    catalog::{Cluster, ClusterChange, Command, Contact, Home},
     mail::{Outbox, Peers, decode_all, encode_to},
     model::{NodeId, QueueAddress, ReplicaId, Timestamp},
     queue::{Context, Queue},
@@ -124,7 +124,8 @@ impl Replica {
     }
 
     pub(super) fn ambition(&self, home: &Home, cluster: &Cluster, peers: &Peers) -> Ambition {
-        if !cluster.has_joined() {
+        // It would serve by old rules, or a queue that the others have deleted.
+        if cluster.contact() != Contact::InTouch {
             return Ambition::None;
         }
         let place = |node| home.nodes.iter().position(|it| *it == node).unwrap_or(usize::MAX);
@@ -163,7 +164,7 @@ impl Replica {
         may_hand_over: bool,
         home: &Home,
         cluster: &Cluster,
-        peers: &Peers,
+        (peers, conditions): (&Peers, &Conditions),
         now: Timestamp,
     ) -> Option<Timestamp> {
         if !self.is_reigning() {
@@ -173,7 +174,9 @@ impl Replica {
         self.group.seek_voters(&wanted, peers);
         let must_go = !wanted.contains(&own);
         let fit = wanted.iter().copied().filter(|it| must_go || cluster.is_active(it.node()));
-        let heir = fit.filter(|it| *it != own).find(|it| self.group.can_hand_over_to(*it, peers))?;
+        let is_in_touch = |it: &ReplicaId| conditions.get(&it.node()).is_some_and(|condition| condition.is_in_touch);
+        let heir =
+            fit.filter(|it| *it != own).filter(is_in_touch).find(|it| self.group.can_hand_over_to(*it, peers))?;
         let due = match must_go || !cluster.is_active(own.node()) {
             true => self.last_handover + HANDOVER_RETRY_DELAY,
             false if heir != wanted[0] => return None,

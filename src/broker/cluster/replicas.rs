@@ -133,7 +133,8 @@ impl Clustered {
             // First, so that nothing else takes the index that deferred work waits for.
             replica.propose(site.context.store);
             replica.group.watch(replica.ambition(home, cluster, peers), peers, now);
-            let due = replica.steer(self.handing_over.len() < HANDOVERS_MAX, home, cluster, peers, now);
+            let due =
+                replica.steer(self.handing_over.len() < HANDOVERS_MAX, home, cluster, (peers, &self.conditions), now);
             self.handing_over.remove(&queue);
             self.handing_over.extend(replica.group.is_handing_over().then_some(queue));
             self.deadlines.schedule(queue, &mut replica.scheduled, due);

@@ -16,7 +16,10 @@ pub use self::{
     members::{ClusterChange, Member, Standing},
 };
 use super::Catalog;
-use crate::model::{NodeId, QueueAddress, ReplicaId, ShardId, SharedMap};
+use crate::{
+    amqp::{Exception, ReplyCode},
+    model::{NodeId, QueueAddress, ReplicaId, ShardId, SharedMap},
+};
 
 #[derive(Clone)]
 pub struct Cluster {
@@ -24,6 +27,8 @@ pub struct Cluster {
     /// Random, and new at each start.
     pub run: u64,
     shard_count: ShardId,
+    /// This node's own finding; see [`Contact::CutOff`].
+    pub is_cut_off: bool,
     pub roll: Arc<Roll>,
     /// By queue id.
     homes: SharedMap<u64, Arc<Home>>,
@@ -31,6 +36,18 @@ pub struct Cluster {
     reachable: Vec<NodeId>,
     /// The queues that have come, gone or changed homes since [`Cluster::take_news`].
     news: Vec<QueueAddress>,
+}
+
+/// How far a node can trust its copy of the catalog.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum Contact {
+    /// It may have missed any change while it was down.
+    Joining,
+    /// As a broker on its own always is.
+    #[default]
+    InTouch,
+    /// It follows no leader, or has not caught up since, so the others may be making changes without it.
+    CutOff,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -46,7 +63,7 @@ pub struct Roll {
 impl Cluster {
     fn new(own: ReplicaId, run: u64, shard_count: ShardId) -> Self {
         let (homes, reachable) = (SharedMap::default(), vec![own.node()]);
-        Self { own, run, shard_count, roll: Arc::default(), homes, reachable, news: Vec::new() }
+        Self { own, run, shard_count, is_cut_off: false, roll: Arc::default(), homes, reachable, news: Vec::new() }
     }
 
     pub fn member(&self, node: NodeId) -> Option<&Member> {
@@ -56,6 +73,14 @@ impl Cluster {
     /// Whether this process has seen every change that was made before it started. Until then it serves nobody.
     pub fn has_joined(&self) -> bool {
         self.member(self.own.node()).is_some_and(|member| member.run == self.run)
+    }
+
+    pub fn contact(&self) -> Contact {
+        match (self.has_joined(), self.is_cut_off) {
+            (false, _) => Contact::Joining,
+            (true, false) => Contact::InTouch,
+            (true, true) => Contact::CutOff,
+        }
     }
 
     /// Whether the node is to have clients, leaders and new queues.
@@ -97,6 +122,14 @@ impl Catalog {
 
     pub fn takes_clients(&self) -> bool {
         self.cluster.as_ref().is_none_or(|cluster| cluster.has_joined() && cluster.is_active(cluster.own.node()))
+    }
+
+    /// For an operator's request. Until then the users and rules here may be old ones.
+    pub fn check_joined(&self) -> Result<(), Exception> {
+        match self.cluster.as_ref().is_none_or(Cluster::has_joined) {
+            true => Ok(()),
+            false => Err(ReplyCode::InternalError.because("this node has not joined its cluster; its log says why")),
+        }
     }
 
     pub fn own_node(&self) -> NodeId {
