@@ -31,8 +31,8 @@ def new_rig(request: pytest.FixtureRequest) -> Iterator[Callable[..., Rig]]:
     mark = request.node.get_closest_marker("time_limit")
     with contextlib.ExitStack() as stack, time_limit(mark.args[0] if mark else CASE_LIMIT_S):
 
-        def make(**options: object) -> Rig:
+        def make(kind: type[Rig] = Rig, **options: object) -> Rig:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="shardmq-")))
-            return stack.enter_context(contextlib.closing(Rig(folder, **options)))
+            return stack.enter_context(contextlib.closing(kind(folder, **options)))
 
         yield make

@@ -11,6 +11,7 @@ from pathlib import Path
 import pika
 from pika import spec
 
+from cluster import Cluster
 from server import Server
 from streams import NUMBER, PATIENCE_S, Sink, pump
 from waiting import until
@@ -48,12 +49,15 @@ class Rig:
 
     def crash_and_restart(self) -> None:
         self.check_memory()
-        self.server.kill()
+        self.kill()
         self.disconnect(self.wires)
         self.start()
 
-    def close(self) -> None:
+    def kill(self) -> None:
         self.server.kill()
+
+    def close(self) -> None:
+        self.kill()
         self.disconnect(self.wires)
         assert self.peak <= self.memory_limit, "the broker went over its memory limit"
 
@@ -171,6 +175,37 @@ class Rig:
         )
         assert bystander.longest_s < SERVICE_S
         assert log_lines < LOG_LINES_MAX
+
+
+class ClusterRig(Rig):
+    """Clients use the first of three nodes. The cap is on each, and the peak is that of the worst."""
+
+    def __init__(self, folder: Path, memory_mib: int = 256) -> None:
+        self.memory_limit, self.peak = memory_mib * MIB, 0
+        self.wires: list[Wire] = []
+        self.cluster = Cluster(folder, flags=("--memory-limit", f"{memory_mib}MiB"), shards=(2,))
+        self.server = self.cluster[1]
+        self.start()
+
+    def start(self) -> None:
+        for node in self.cluster.start():
+            threading.Thread(target=self._enforce_cap, args=[node.process], daemon=True).start()
+        self.params, self.pid = pika.URLParameters(self.server.url), self.server.process.pid
+        self.control = self.wire()
+
+    def kill(self) -> None:
+        for node in self.cluster:
+            node.kill()
+
+    def close(self) -> None:
+        with contextlib.ExitStack() as steps:
+            steps.callback(self.cluster.finish)
+            super().close()
+
+    def check_memory(self) -> None:
+        self.cluster.check_alive()
+        self.peak = max(self.peak, *(self.memory("VmHWM", node.process.pid) for node in self.cluster))
+        assert self.peak <= self.memory_limit
 
 
 class Bystander:

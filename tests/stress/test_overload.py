@@ -18,7 +18,7 @@ from pika import spec
 
 import server
 from management import Api
-from rig import MIB, PERSISTENT, Rig
+from rig import MIB, PERSISTENT, ClusterRig, Rig
 from streams import PATIENCE_S, Feed, Sink, pump
 from waiting import until
 from wire import HEARTBEAT, Wire
@@ -127,6 +127,28 @@ def test_fanout_of_the_largest_messages(new_rig: NewRig, kind: str, mode: int, r
     assert rig.drain(queues[0]) == list(range(count if is_stored else 0))
     rig.delete(*queues)
     rig.expect_empty_disk()
+
+
+@pytest.mark.parametrize("kind", ["classic", "quorum"])
+@pytest.mark.parametrize("width, count, size", [(60, 4, 4 * MIB), (300, 500, 4096)], ids=["4MiB", "4KiB"])
+def test_fanout_in_a_cluster(new_rig: NewRig, width: int, count: int, size: int, kind: str) -> None:
+    """Other nodes get a copy for each queue, where the publisher's credit counts one."""
+    rig, arguments = new_rig(ClusterRig), {"x-queue-type": kind}
+    with rig.overload():
+        queues = [rig.queue(f"fan-{number}", arguments, "amq.fanout") for number in range(width)]
+        pump(Feed(rig.wire(), "amq.fanout", "", count, size, delivery_mode=PERSISTENT))
+    assert {rig.ready(queue) for queue in queues} == {count}
+    assert all(rig.drain(queue) == list(range(count)) for queue in queues[:6])
+
+
+@pytest.mark.parametrize("kind", ["classic", "quorum"])
+def test_publishers_with_no_consumer_in_a_cluster(new_rig: NewRig, kind: str) -> None:
+    rig, arguments = new_rig(ClusterRig), {"x-queue-type": kind}
+    with rig.overload():
+        queues = [rig.queue(f"backlog-{number}", arguments) for number in range(4)]
+        pump(*(Feed(rig.wire(), "", queues[n % 4], 512, 4096, delivery_mode=PERSISTENT) for n in range(500)))
+    for queue in queues:
+        assert Counter(rig.drain(queue)) == dict.fromkeys(range(512), 125)
 
 
 def test_ten_thousand_connections_at_once(new_rig: NewRig) -> None:

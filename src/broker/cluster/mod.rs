@@ -8,6 +8,7 @@ mod guests;
 mod hosting;
 mod lending;
 mod notes;
+mod pacing;
 mod relay;
 mod relays;
 mod replica;

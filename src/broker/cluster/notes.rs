@@ -95,6 +95,12 @@ pub(super) enum ToHost {
     },
 }
 
+impl ToHost {
+    pub(super) fn is_paced(&self) -> bool {
+        matches!(self, Self::Publish { .. } | Self::Mark { .. })
+    }
+}
+
 /// What a full queue does with a message; see [`Origin`](crate::mail::Origin).
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub(super) enum Pressure {

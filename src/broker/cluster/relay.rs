@@ -41,6 +41,7 @@ pub(super) struct Relay {
     /// By ticket. One without a channel subscribes a consumer again.
     pub(super) asks: BTreeMap<u64, (Option<ChannelAddress>, Question)>,
     pub(super) scheduled: Option<Timestamp>,
+    sizes: Sizes,
     key: u64,
     ties: u64,
     tickets: u64,
@@ -81,8 +82,18 @@ struct Published {
 struct Mark {
     /// The number of the last publish before it.
     through: u64,
+    /// Of the publishes since the mark before it.
+    size: usize,
     to: Recipient,
     is_stored: bool,
+}
+
+/// Bytes of publishes. They count as sent with the mark that follows them, since its answer is what frees them.
+#[derive(Default)]
+struct Sizes {
+    unmarked: usize,
+    unsent: usize,
+    in_flight: usize,
 }
 
 impl Published {
@@ -101,6 +112,7 @@ impl Relay {
             lending: Lending::default(),
             asks: BTreeMap::new(),
             scheduled: None,
+            sizes: Sizes::default(),
             key: home.map_or(0, |home| home.key),
             ties: 0,
             tickets: 0,
@@ -127,14 +139,28 @@ impl Relay {
         matches!(self.state, State::Open { .. })
     }
 
+    pub(super) fn in_flight(&self) -> usize {
+        if self.is_open() { self.sizes.in_flight } else { 0 }
+    }
+
+    /// A question takes the publishes before it along, as it may be what frees the disk for which all others wait.
+    pub(super) fn needs_turn(&self, allowance: usize) -> bool {
+        self.sizes.unsent > 0
+            && self.sizes.in_flight + self.sizes.unsent > allowance
+            && !self.unsent.iter().skip_while(|item| !item.is_paced()).any(|item| matches!(item, ToHost::Ask { .. }))
+    }
+
     pub(super) fn publish(&mut self, message: Message, origin: Origin) {
         self.published += 1;
+        self.sizes.unmarked += message.view().size();
         self.unconfirmed.push_back(Published { number: self.published, message, origin });
         self.send_publish(self.unconfirmed.len() - 1);
     }
 
     pub(super) fn ask_for_receipt(&mut self, to: Recipient, is_stored: bool) {
-        self.marks.push_back(Mark { through: self.published, to, is_stored });
+        let size = mem::take(&mut self.sizes.unmarked);
+        self.sizes.unsent += size;
+        self.marks.push_back(Mark { through: self.published, size, to, is_stored });
         self.send(ToHost::Mark { is_stored });
     }
 
@@ -169,7 +195,8 @@ impl Relay {
                 index.into_iter().for_each(|index| context.outbox.refuse(self.unconfirmed[index].origin));
             }
             ToRelay::Marked => {
-                let Some(Mark { through, to, .. }) = self.marks.pop_front() else { return };
+                let Some(Mark { through, size, to, .. }) = self.marks.pop_front() else { return };
+                self.sizes.in_flight -= size;
                 self.unconfirmed.drain(..self.unconfirmed.partition_point(|published| published.number <= through));
                 context.outbox.receipt(to);
             }
@@ -191,25 +218,26 @@ impl Relay {
         }
     }
 
-    /// Sends what has gathered, or looks for the host. `leader` is what this node's own replica believes.
-    /// Gives when to call it again.
-    pub(super) fn tend(
+    pub(super) fn flush(&mut self, courier: &mut Courier) {
+        self.sizes.in_flight += mem::take(&mut self.sizes.unsent);
+        let items = mem::take(&mut self.unsent);
+        self.send_items(items, courier);
+    }
+
+    /// While its publishes wait for their turn, its consumers go on.
+    pub(super) fn flush_for_consumers(&mut self, courier: &mut Courier) {
+        let items = self.unsent.extract_if(.., |item| !item.is_paced()).collect();
+        self.send_items(items, courier);
+    }
+
+    /// For a relay that is not open. `leader` is what this node's own replica believes. Gives when to call it again.
+    pub(super) fn seek_host(
         &mut self,
         leader: Option<NodeId>,
         courier: &mut Courier,
         context: &mut Context<'_>,
     ) -> Option<Timestamp> {
         let (queue, now, catalog) = (self.address.id(), context.now, context.catalog);
-        if let State::Open { node } = self.state {
-            if !self.unsent.is_empty() {
-                courier.send(
-                    node,
-                    self.key,
-                    Note::ToHost { queue, tie: self.ties, items: mem::take(&mut self.unsent) },
-                );
-            }
-            return None;
-        }
         let found = catalog.cluster.as_ref().and_then(|cluster| Some((cluster.home(queue)?, cluster.run)));
         let Some((home, run)) = found else {
             self.answer_as_gone(context);
@@ -257,6 +285,7 @@ impl Relay {
         let State::Opening { node, .. } = self.state else { return };
         self.answer_what_needs_no_host(context);
         (self.state, self.attempts, self.waiting_since) = (State::Open { node }, 0, None);
+        (self.sizes.unsent, self.sizes.in_flight) = (self.marks.iter().map(|mark| mark.size).sum(), 0);
         let asks = mem::take(&mut self.asks);
         self.lending.subscriptions().into_iter().for_each(|question| self.ask(None, question));
         for index in 0..self.unconfirmed.len() {
@@ -269,6 +298,12 @@ impl Relay {
         }
         self.unsent.extend(self.marks.iter().map(|mark| ToHost::Mark { is_stored: mark.is_stored }));
         asks.into_values().for_each(|(from, question)| self.ask(from, question));
+    }
+
+    fn send_items(&self, items: Vec<ToHost>, courier: &mut Courier) {
+        if let (State::Open { node }, false) = (self.state, items.is_empty()) {
+            courier.send(node, self.key, Note::ToHost { queue: self.address.id(), tie: self.ties, items });
+        }
     }
 
     fn send_publish(&mut self, index: usize) {

@@ -4,6 +4,7 @@ use std::{collections::BTreeSet, mem};
 
 use super::{
     notes::{Courier, ToHost, ToRelay},
+    pacing::{self, Pacing},
     relay::{Relay, State},
 };
 use crate::{
@@ -20,6 +21,7 @@ pub(super) struct Relays {
     all: IdMap<u64, Box<Relay>>,
     to_tend: BTreeSet<u64>,
     deadlines: Deadlines<u64>,
+    pacing: Pacing,
     /// The hosts get their windows back when the connection's socket has taken the deliveries.
     debts: IdMap<SessionId, Vec<Debt>>,
 }
@@ -162,14 +164,33 @@ impl Relays {
             self.all.get_mut(&queue).into_iter().for_each(|relay| relay.scheduled = None);
             self.to_tend.insert(queue);
         }
+        let (limits, mut lined_up) = (context.store.limits, Vec::new());
         for queue in mem::take(&mut self.to_tend) {
             let Some(relay) = self.all.get_mut(&queue) else { continue };
-            let due = relay.tend(leader_of(queue), courier, context);
+            let mut due = None;
+            match relay.state {
+                State::Open { node } if relay.needs_turn(pacing::allowance(&limits)) => {
+                    self.pacing.line_up(queue, node);
+                    lined_up.push(queue);
+                }
+                State::Open { .. } => relay.flush(courier),
+                _ => due = relay.seek_host(leader_of(queue), courier, context),
+            }
+            self.pacing.count(queue, relay.node(), relay.in_flight());
             self.deadlines.schedule(queue, &mut relay.scheduled, due);
             if relay.state == State::Gone && context.catalog.queue(relay.address).is_none() {
                 self.deadlines.cancel(queue, relay.scheduled);
                 self.all.remove(&queue);
             }
+        }
+        while let Some((queue, node)) = self.pacing.next_turn(&limits) {
+            if let Some(relay) = self.all.get_mut(&queue).filter(|relay| relay.state == State::Open { node }) {
+                relay.flush(courier);
+                self.pacing.count(queue, Some(node), relay.in_flight());
+            }
+        }
+        for queue in lined_up {
+            self.all.get_mut(&queue).into_iter().for_each(|relay| relay.flush_for_consumers(courier));
         }
     }
 

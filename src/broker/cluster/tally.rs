@@ -1,4 +1,4 @@
-//! Bytes that a shard's replicas hold, each and together.
+//! Bytes that a shard's replicas or relays hold, each and together.
 
 use crate::model::IdMap;
 
