@@ -178,10 +178,13 @@ class Cluster:
         """
         for node in [node.spawn() for node in self._chosen(ids)]:
             node.wait_until_joined()
+        self._wait_for_links(ids)
+        return self
+
+    def _wait_for_links(self, ids=()):
         up = [id for id, node in self.nodes.items() if not node.ended]
         pairs = [pair for pair in itertools.permutations(up, 2) if not ids or set(pair) & set(ids)]
         until(lambda: all(other in self[one].links() for one, other in pairs), SETTLE_S)
-        return self
 
     def stop(self, *ids):
         for node in self._chosen(ids):
@@ -212,6 +215,11 @@ class Cluster:
             getattr(self.proxies[pair], how)()
 
     def heal(self):
+        """Waits for every link, as they come back one by one and a node catches up over the first."""
+        self.open_proxies()
+        self._wait_for_links()
+
+    def open_proxies(self):
         for proxy in self.proxies.values():
             proxy.heal()
 
@@ -256,7 +264,7 @@ class Cluster:
 
     def finish(self):
         """Each process that was left running must exit with 0."""
-        self.heal()
+        self.open_proxies()
         with contextlib.ExitStack() as steps:
             steps.callback(self._reservation.close)
             for proxy in self.proxies.values():

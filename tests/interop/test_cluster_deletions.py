@@ -35,7 +35,6 @@ def check_refused_deletion(new_cluster, kind, home, is_noticed):
 
     cluster.heal()
     broker = cluster.broker(1)
-    broker.until(lambda: cluster[1].links() == {2, 3})
     broker.exchange("direct", durable=True)  # follows whatever the node still had to propose
     broker.until(lambda: accepted(broker, "jobs", b"after"), SETTLE_S)
     if kind:

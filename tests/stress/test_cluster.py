@@ -83,13 +83,13 @@ def turmoil(ledger: Ledger, id: int, dice: random.Random) -> None:
         elif fault == "freeze":
             node.freeze()
         elif fault == "mend":
-            cluster.heal()
+            cluster.open_proxies()
             node.thaw()
         else:
             cluster.sever(node.id, other.id, fault)
         time.sleep(2 * dice.random() ** 3)
 
-    cluster.heal()
+    cluster.open_proxies()
     for node in cluster:
         node.spawn() if node.ended else node.thaw()
     for node in cluster:
