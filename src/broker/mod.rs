@@ -32,7 +32,7 @@ use std::sync::Arc;
 pub use self::in_flight::InFlight;
 pub use self::{
     amendment::Amendment,
-    cluster::ReplicaReport,
+    cluster::{ReplicaReport, replay_steps},
     moving::Traveller,
     queues::{Inheritance, Queues},
     report::{Elsewhere, Load},

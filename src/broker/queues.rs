@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use super::{
     checkpoint::Checkpoint,
-    cluster::{Clustered, ReplicaReport, replay_steps},
+    cluster::{Clustered, ReplicaReport},
     memory::Memory,
     requests::Requests,
     table::Table,
@@ -15,6 +15,7 @@ use crate::{
     mail::{Batch, Outbox, PeerEvent},
     model::{QueueAddress, ShardId, Timestamp},
     queue::{Context, Outlets, Post, QueueReport},
+    replication::Replay,
     store::{InheritedJournals, Job, Limits, RecoveredQueue, Report, Store},
 };
 
@@ -25,7 +26,7 @@ pub(super) const BUDGET: usize = 1024;
 /// What a shard takes over from the runs before.
 #[derive(Default)]
 pub struct Inheritance {
-    pub queues: Vec<(QueueAddress, RecoveredQueue)>,
+    pub queues: Vec<(QueueAddress, RecoveredQueue, Replay)>,
     /// Shared by all shards.
     pub journals: Arc<InheritedJournals>,
 }
@@ -66,12 +67,9 @@ impl Queues {
         let (mut table, mut store) = (Table::default(), Store::new(limits));
         let mut cluster = catalog.cluster.is_some().then(|| Box::new(Clustered::new(shard, catalog, now)));
         table.set_contact(catalog.cluster.as_ref().map(Cluster::contact).unwrap_or_default(), catalog, now);
-        for (address, mut recovered) in inheritance.queues {
+        for (address, recovered, replay) in inheritance.queues {
             if let Some(cluster) = cluster.as_mut().filter(|_| address.is_replicated()) {
-                cluster.recover(address, &mut recovered, &mut store);
-            } else {
-                // A repair may have saved it from a node that has lost its catalog.
-                replay_steps(&mut recovered);
+                cluster.recover(address, replay, &mut store);
             }
             table.touch(address, catalog, now).expect("the catalog has the queue").recover(recovered, &mut store);
         }

@@ -9,7 +9,7 @@ use crate::{
     catalog::{Catalog, Image},
     mail::{decode_all, encode_to},
     model::{NodeId, ReplicaId, ShardId, Timestamp},
-    replication::{Group, Recovered},
+    replication::{Group, Recovered, Replay},
     store::{self, CLUSTER, Disk, JournalSeries, JournalWriter, Limits, Store, StoreError, SyncMode},
 };
 
@@ -33,7 +33,9 @@ impl Stored {
         let Some(&serial) = steps.keys().next_back() else {
             return Ok(Self { journals, ..Self::default() });
         };
-        let group = Recovered::replay(steps, |_| {}).ok_or_else(|| damaged("a part of it is missing"))?;
+        let mut replay = Replay::default();
+        steps.into_iter().for_each(|(serial, step)| drop(replay.take(serial, &step)));
+        let group = replay.finish().ok_or_else(|| damaged("a part of it is missing"))?;
         if group.data.is_empty() {
             return Ok(Self { waiting_as: Some(group.replica), serial, journals, ..Self::default() });
         }

@@ -19,5 +19,5 @@ pub use self::{
     group::{Group, Progress},
     leadership::Ambition,
     message::Message,
-    step::{Fact, Recovered, is_shared},
+    step::{Recovered, Replay, is_shared},
 };

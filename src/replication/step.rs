@@ -3,7 +3,7 @@
 //! Each step is one record, so it is on the disk whole or not at all. A checkpoint records a step with a base, after
 //! which the earlier ones may go, in any order.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, mem};
 
 use bytes::Bytes;
 use raft::eraftpb::HardState;
@@ -30,11 +30,13 @@ pub(super) struct Step {
     pub(super) facts: Vec<Bytes>,
 }
 
-/// Data that a group's steps hold.
-pub enum Fact<'a> {
-    Committed(&'a [u8]),
-    /// It is at the end of the log, and its commit is not on record.
-    Unproven(&'a [u8]),
+/// Takes a group's steps, in the order of their serials.
+#[derive(Default)]
+pub struct Replay {
+    recovered: Option<Recovered>,
+    uncommitted: Vec<Entry>,
+    last_serial: u64,
+    is_unreadable: bool,
 }
 
 pub struct Recovered {
@@ -61,36 +63,63 @@ pub fn is_shared(steps: &Steps) -> bool {
     voters.is_some_and(|voters| voters.len() != 1)
 }
 
-impl Recovered {
-    /// Shows `learn` all the data, in order, also that before the last base. None if the steps are not all there.
-    pub fn replay(steps: Steps, mut learn: impl FnMut(Fact<'_>)) -> Option<Self> {
-        let (mut recovered, mut uncommitted, mut last_serial) = (None, Vec::<Entry>::new(), 0);
-        for (serial, bytes) in steps {
-            let Step { replica, term, vote, commit, base, entries, facts } = postcard::from_bytes(&bytes).ok()?;
-            if std::mem::replace(&mut last_serial, serial) + 1 != serial || base.is_some() {
-                // A missing step may have replaced these.
-                (recovered, uncommitted) = (None, Vec::new());
-            }
-            if let Some(base) = base {
-                let mut log = Log::default();
-                log.reset(&base);
-                recovered = Some(Self { replica, data: base.data, log, serial });
-            }
-            if let Some(Self { log, serial: last, .. }) = &mut recovered {
-                (log.state, *last) = (HardState { term, vote, commit, ..HardState::default() }, serial);
-                entries.iter().for_each(|entry| log.append(entry.clone().into()));
-            }
-            if let Some(first) = entries.first() {
-                uncommitted.retain(|entry| entry.index < first.index);
-            }
-            uncommitted.extend(entries);
-            let committed = uncommitted.extract_if(.., |entry| entry.index <= commit).map(|entry| entry.data);
-            committed.chain(facts).for_each(|data| learn(Fact::Committed(&data)));
+impl Replay {
+    /// Gives the data that this step shows to be committed, whether or not it comes before the last base.
+    pub fn take(&mut self, serial: u64, bytes: &[u8]) -> Vec<Bytes> {
+        let follows = mem::replace(&mut self.last_serial, serial) + 1 == serial;
+        let step = postcard::from_bytes(bytes).ok().filter(|_| !self.is_unreadable);
+        let Some(Step { replica, term, vote, commit, base, entries, facts }) = step else {
+            *self = Self { last_serial: serial, is_unreadable: true, ..Self::default() };
+            return Vec::new();
+        };
+        if !follows || base.is_some() {
+            // A missing step may have replaced these.
+            (self.recovered, self.uncommitted) = (None, Vec::new());
         }
-        uncommitted.iter().for_each(|entry| learn(Fact::Unproven(&entry.data)));
-        recovered
+        if let Some(base) = base {
+            let mut log = Log::default();
+            log.reset(&base);
+            self.recovered = Some(Recovered { replica, data: base.data, log, serial });
+        }
+        if let Some(Recovered { log, serial: last, .. }) = &mut self.recovered {
+            (log.state, *last) = (HardState { term, vote, commit, ..HardState::default() }, serial);
+            entries.iter().for_each(|entry| log.append(entry.clone().into()));
+        }
+        if let Some(first) = entries.first() {
+            self.uncommitted.retain(|entry| entry.index < first.index);
+        }
+        self.uncommitted.extend(entries);
+        self.uncommitted.extract_if(.., |entry| entry.index <= commit).map(|entry| entry.data).chain(facts).collect()
     }
 
+    /// Moves the base past the committed entries, which frees them. `apply` gives the owner's state after an entry.
+    /// It stops at a change of members, since only a running group can apply that.
+    pub fn advance_base(&mut self, apply: impl Fn(&[u8], &[u8]) -> Bytes) {
+        let Some(Recovered { data, log, .. }) = &mut self.recovered else { return };
+        let mut applied = log.applied;
+        for entry in log.unapplied().take_while(|entry| entry.index <= log.state.commit && entry.context.is_empty()) {
+            (*data, applied) = (apply(data, &entry.data), entry.index);
+        }
+        log.applied = applied;
+        log.trim(u64::MAX, 0, 0);
+    }
+
+    /// The data at the end of the log, whose commit is not on record.
+    pub fn unproven(&self) -> impl Iterator<Item = &Bytes> {
+        self.uncommitted.iter().map(|entry| &entry.data)
+    }
+
+    pub fn last_serial(&self) -> u64 {
+        self.last_serial
+    }
+
+    /// None if the steps are not all there.
+    pub fn finish(self) -> Option<Recovered> {
+        self.recovered
+    }
+}
+
+impl Recovered {
     /// The data of the committed entries after the base, which the group will hand out too. For an owner that needs its
     /// state before the group runs.
     pub fn committed(&self) -> impl Iterator<Item = &Bytes> {

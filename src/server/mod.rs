@@ -52,12 +52,12 @@ pub use self::{
 };
 use crate::{
     admin::{Definitions, Node, Visit},
-    broker::{Inheritance, Queues, Shard, Traveller},
+    broker::{Inheritance, Queues, Shard, Traveller, replay_steps},
     catalog::Catalog,
     cluster::Council,
     mail::{Batch, Outbox, PeerEvent},
     session::{Context, Endpoints, Pools, Share},
-    store::{self, CatalogFile, Disk, InheritedJournals, JournalSeries, Limits, Report, StoreError},
+    store::{self, CatalogFile, Disk, InheritedJournals, JournalSeries, Limits, Report, StepReader, StoreError},
 };
 
 /// A running broker.
@@ -306,12 +306,14 @@ fn open_alone(
 pub fn recover(disk: &dyn Disk, catalog: &Catalog, shard_count: usize) -> Result<Vec<Inheritance>, StoreError> {
     let addresses: HashMap<_, _> = catalog.queue_addresses().map(|address| (address.id(), address)).collect();
     let recovered = store::recover(disk, catalog.next_queue_id(), |id| addresses.contains_key(&id))?;
-    let journals = Arc::new(InheritedJournals::new(recovered.journals, shard_count));
+    let journals = Arc::new(InheritedJournals::new(recovered.journals.clone(), shard_count));
     let mut shards: Vec<_> =
         (0..shard_count).map(|_| Inheritance { queues: Vec::new(), journals: journals.clone() }).collect();
-    for (id, queue) in recovered.queues {
-        let address = addresses[&id];
-        shards[usize::from(address.shard())].queues.push((address, queue));
+    let mut steps = StepReader::new(disk, &recovered.journals);
+    for (id, mut queue) in recovered.queues {
+        // One that is not replicated has steps too, if a repair has saved it from a node that has lost its catalog.
+        let (address, replay) = (addresses[&id], replay_steps(&mut queue, &mut steps)?);
+        shards[usize::from(address.shard())].queues.push((address, queue, replay));
     }
     Ok(shards)
 }

@@ -48,7 +48,7 @@ pub fn check(disk: &dyn Disk) -> Result<Findings, StoreError> {
     let mut findings = Findings { missing: missing_files(disk)?.unwrap_or_default(), ..Findings::default() };
     for path in journal_paths(disk)? {
         findings.files += 1;
-        let survey = survey_journal(disk, &path, |record| findings.queues.extend(record.queue()))?;
+        let survey = survey_journal(disk, &path, |record, _| findings.queues.extend(record.queue()))?;
         if !survey.damage.is_empty() {
             let salvage = salvage_journal(disk, &path)?;
             findings.queues.extend(salvage.queues);
@@ -134,13 +134,13 @@ pub(super) fn scan_intact(disk: &dyn Disk, path: &str, mut visit: impl FnMut(Rec
     let mut last_message = None;
     scan(disk, path, |item| {
         match item {
-            Item::Record(Record::Enqueued { queue, position, at, message }) => {
+            Item::Record(Record::Enqueued { queue, position, at, message }, _) => {
                 last_message = message.map(MessageView::to_message).or(last_message.take());
                 if let Some(message) = &last_message {
                     visit(Record::Enqueued { queue, position, at, message: Some(message.view()) });
                 }
             }
-            Item::Record(record) => visit(record),
+            Item::Record(record, _) => visit(record),
             Item::Gap(_) => last_message = None,
         }
         ControlFlow::Continue(())
@@ -175,7 +175,7 @@ struct JournalSalvage {
 }
 
 fn salvage_journal(disk: &dyn Disk, path: &str) -> Result<JournalSalvage, StoreError> {
-    let tail = survey_journal(disk, path, |_| {})?.tail;
+    let tail = survey_journal(disk, path, |_, _| {})?.tail;
     let (mut salvage, mut has_last_message) = (JournalSalvage::default(), false);
     scan(disk, path, |item| {
         match item {
@@ -186,11 +186,11 @@ fn salvage_journal(disk: &dyn Disk, path: &str) -> Result<JournalSalvage, StoreE
                 has_last_message = false;
                 salvage.losses.extend(gap.seems_to_hold.map(|(queue, position)| Loss { queue, position }));
             }
-            Item::Record(Record::Enqueued { queue, position, message: None, .. }) if !has_last_message => {
+            Item::Record(Record::Enqueued { queue, position, message: None, .. }, _) if !has_last_message => {
                 salvage.losses.push(Loss { queue, position });
             }
-            Item::Record(Record::Synced { .. } | Record::Padding { .. }) => {}
-            Item::Record(record) => {
+            Item::Record(Record::Synced { .. } | Record::Padding { .. }, _) => {}
+            Item::Record(record, _) => {
                 has_last_message |= matches!(record, Record::Enqueued { .. });
                 salvage.queues.extend(record.queue());
                 record.encode(&mut salvage.records);

@@ -35,7 +35,7 @@ pub use journal_writer::{Append, JournalWriter, SyncMode};
 pub use layout::{CATALOG, CLUSTER, DAMAGED, FOLDERS, FORMAT_VERSION, JournalSeries, SegmentId};
 pub use operation::{Operation, Proposals, Taken};
 pub use record::{Entry, first_position, lane_of};
-pub use recovery::{RecoveredLane, RecoveredQueue, Steps, recover, recover_catalog};
+pub use recovery::{RecoveredLane, RecoveredQueue, StepReader, Steps, recover, recover_catalog};
 pub use segment::{SPAN_MAX, SegmentSize, Summary};
 pub use shard_store::{Limits, Store};
 pub use twins::{Footprint, TwinId};

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, ops::Range};
 use rangemap::{RangeMap, RangeSet};
 
 use super::{
-    Disk, Entry, Operation, SegmentId, StoreError, Summary,
+    Disk, DiskFile, Entry, Operation, SegmentId, StoreError, Summary,
     clean_stop::{forget_clean_stop, missing_files},
     error::AtPath,
     layout::{CLUSTER, JOURNAL_SUFFIX, JOURNALS, SEGMENTS, SPILL, UNFINISHED_SUFFIX},
@@ -30,8 +30,20 @@ pub struct Recovered {
 #[derive(Default)]
 pub struct RecoveredQueue {
     pub lanes: BTreeMap<u8, RecoveredLane>,
-    /// Empty unless it is replicated.
-    pub steps: Steps,
+    /// By serial; empty unless it is replicated. They have every message that the journals saw, so they stay there.
+    pub steps: BTreeMap<u64, StepPlace>,
+}
+
+pub struct StepPlace {
+    /// An index into [`Recovered::journals`].
+    journal: usize,
+    bytes: Range<u64>,
+}
+
+pub struct StepReader<'a> {
+    disk: &'a dyn Disk,
+    journals: &'a [String],
+    open: Option<(usize, Box<dyn DiskFile>)>,
 }
 
 /// What a Raft group has recorded, by serial.
@@ -84,9 +96,9 @@ pub fn recover(disk: &dyn Disk, next_queue_id: u64, exists: impl Fn(u64) -> bool
     let mut torn = Vec::new();
     for path in journal_paths(disk)? {
         let (mut last_message, mut highest_queue) = (None, 0);
-        let survey = survey_journal(disk, &path, |record| {
+        let survey = survey_journal(disk, &path, |record, end| {
             highest_queue = highest_queue.max(record.queue().unwrap_or(0));
-            recovered.replay(record, &mut last_message);
+            recovered.replay(record, end, &mut last_message);
         })?;
         if let Some(gap) = survey.damage.first() {
             return Err(StoreError::Damaged { path, offset: gap.bytes.start });
@@ -117,7 +129,7 @@ pub fn recover_catalog(disk: &dyn Disk) -> Result<(Steps, Vec<String>), StoreErr
     let (mut steps, mut paths) = (Steps::new(), disk.list(CLUSTER).at(CLUSTER)?);
     paths.retain(|path| path.ends_with(JOURNAL_SUFFIX));
     for path in &paths {
-        let survey = survey_journal(disk, path, |record| {
+        let survey = survey_journal(disk, path, |record, _| {
             if let Record::Replica { serial, step, .. } = record {
                 steps.insert(serial, step.into());
             }
@@ -150,9 +162,11 @@ impl Recovered {
         self.queues.entry(queue).or_default().lanes.entry(lane_of(position)).or_default()
     }
 
-    fn replay(&mut self, record: Record<'_>, last_message: &mut Option<Message>) {
+    fn replay(&mut self, record: Record<'_>, end: u64, last_message: &mut Option<Message>) {
         if let Record::Replica { queue, serial, step } = record {
-            return drop(self.queues.entry(queue).or_default().steps.insert(serial, step.into()));
+            let place = StepPlace { journal: self.journals.len(), bytes: end - step.len() as u64..end };
+            self.queues.entry(queue).or_default().steps.insert(serial, place);
+            return;
         }
         let Some(lane) = record.place().map(|(queue, position)| self.lane(queue, position)) else { return };
         match record {
@@ -172,6 +186,21 @@ impl Recovered {
             Record::Synced { .. } | Record::Padding { .. } | Record::Summary { .. } | Record::Twin(_) => {}
             Record::Replica { .. } => unreachable!("it belongs to no lane"),
         }
+    }
+}
+
+impl<'a> StepReader<'a> {
+    pub fn new(disk: &'a dyn Disk, journals: &'a [String]) -> Self {
+        Self { disk, journals, open: None }
+    }
+
+    pub fn read(&mut self, StepPlace { journal, bytes }: StepPlace) -> Result<Vec<u8>, StoreError> {
+        let (path, mut step) = (&self.journals[journal], vec![0; (bytes.end - bytes.start) as usize]);
+        let (_, file) = match &mut self.open {
+            Some(open) if open.0 == journal => open,
+            other => other.insert((journal, self.disk.open(path).at(path)?)),
+        };
+        file.read_exact_at(&mut step, bytes.start).at(path).map(|()| step)
     }
 }
 

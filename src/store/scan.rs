@@ -15,7 +15,8 @@ const READ_SIZE: usize = 256 << 10;
 const BLANK: [u8; 128] = [0; _];
 
 pub(super) enum Item<'a> {
-    Record(Record<'a>),
+    /// With the offset of its end.
+    Record(Record<'a>, u64),
     Gap(Gap),
 }
 
@@ -82,7 +83,7 @@ pub(super) fn scan_fitting(
         match bytes.get(FRAME_SIZE..).and_then(Record::decode).map(|record| placed(record, twin)) {
             Some(record) if Checksummer::payload_is_intact(bytes) && fits(&record) => {
                 if gap.take().is_some_and(|gap| visit(Item::Gap(gap)).is_break())
-                    || visit(Item::Record(record)).is_break()
+                    || visit(Item::Record(record, offset + size as u64)).is_break()
                 {
                     return Ok(file_size);
                 }
@@ -120,18 +121,18 @@ pub(super) struct JournalSurvey {
     pub(super) tail: Option<(u64, bool)>,
 }
 
-/// Shows `visit` the records up to the first gap, and judges the rest.
+/// Shows `visit` the records up to the first gap, each with the offset of its end, and judges the rest.
 pub(super) fn survey_journal(
     disk: &dyn Disk,
     path: &str,
-    mut visit: impl FnMut(Record<'_>),
+    mut visit: impl FnMut(Record<'_>, u64),
 ) -> Result<JournalSurvey, StoreError> {
     let (mut gaps, mut synced) = (Vec::new(), 0);
     let file_size = scan(disk, path, |item| {
         match item {
-            Item::Record(Record::Synced { offset }) => synced = offset,
-            Item::Record(record) if gaps.is_empty() => visit(record),
-            Item::Record(_) => {}
+            Item::Record(Record::Synced { offset }, _) => synced = offset,
+            Item::Record(record, end) if gaps.is_empty() => visit(record, end),
+            Item::Record(..) => {}
             Item::Gap(gap) => gaps.push(gap),
         }
         ControlFlow::Continue(())

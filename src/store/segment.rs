@@ -156,11 +156,11 @@ pub(super) fn read_summary(disk: &dyn Disk, id: SegmentId) -> Result<Summary, St
     let (path, mut twin, mut summary) = (id.path(), None, None);
     let file_size = scan(disk, &path, |item| {
         match item {
-            Item::Record(Record::Twin(id)) => {
+            Item::Record(Record::Twin(id), _) => {
                 twin = Some(id);
                 return ControlFlow::Continue(());
             }
-            Item::Record(record) => summary = Summary::of(id, &record),
+            Item::Record(record, _) => summary = Summary::of(id, &record),
             Item::Gap(_) => {}
         }
         ControlFlow::Break(())
@@ -205,10 +205,10 @@ pub(super) fn salvage(disk: &dyn Disk, id: SegmentId, next_first: u64) -> Result
     };
     let file_size = scan_fitting(disk, &id.path(), fits, |item| {
         match item {
-            Item::Record(Record::Enqueued { position, at, message: Some(message), .. }) => {
+            Item::Record(Record::Enqueued { position, at, message: Some(message), .. }, _) => {
                 contents.entries.push((position, Entry { message: message.to_stored(), enqueued_at: at }));
             }
-            Item::Record(record) => contents.summary = Summary::of(id, &record),
+            Item::Record(record, _) => contents.summary = Summary::of(id, &record),
             Item::Gap(gap) => contents.gaps.push(gap),
         }
         ControlFlow::Continue(())

@@ -55,7 +55,9 @@ impl Broker {
         let journals = Arc::new(InheritedJournals::new(recovered.journals, shard_count.into()));
         let shards = (0..shard_count).map(|shard| {
             let own = catalog.queue_addresses().filter(|address| address.shard() == shard);
-            let queues = own.filter_map(|address| Some((address, recovered.queues.remove(&address.id())?))).collect();
+            let stored =
+                |address: QueueAddress| Some((address, recovered.queues.remove(&address.id())?, Default::default()));
+            let queues = own.filter_map(stored).collect();
             let series = JournalSeries { run, shard };
             Shard {
                 queues: Queues::new(

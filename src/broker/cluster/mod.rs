@@ -14,13 +14,12 @@ mod relays;
 mod replica;
 mod replicas;
 mod streams;
+mod summary;
 mod tally;
 mod ties;
 
 use std::{collections::BTreeSet, mem};
 
-pub(super) use self::replica::replay_steps;
-pub use self::replicas::ReplicaReport;
 use self::{
     notes::{Condition, Conditions, Courier, Note},
     relays::Relays,
@@ -28,6 +27,7 @@ use self::{
     tally::Tally,
     ties::Ties,
 };
+pub use self::{replicas::ReplicaReport, summary::replay_steps};
 use super::{deadlines::Deadlines, requests::Requests};
 use crate::{
     catalog::{Catalog, Cluster, Contact},

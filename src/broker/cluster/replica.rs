@@ -1,25 +1,22 @@
 //! One replica of a queue: its Raft group, and when it leads.
 
-use std::{
-    collections::{BTreeMap, VecDeque},
-    time::Duration,
-};
+use std::{collections::VecDeque, time::Duration};
 
 use bytes::Bytes;
-use serde::{Deserialize, Serialize};
 
 use super::{
     notes::{Conditions, ToHost, ToRelay},
     streams::Streams,
+    summary::{Senders, Summary},
     ties::TieKey,
 };
 use crate::{
     catalog::{Cluster, ClusterChange, Command, Contact, Home},
-    mail::{Outbox, Peers, decode_all, encode_to},
+    mail::{Outbox, Peers, decode_all},
     model::{NodeId, QueueAddress, ReplicaId, Timestamp},
     queue::{Context, Queue},
-    replication::{Ambition, Fact, Group, Progress, Recovered},
-    store::{Operation, RecoveredQueue, Store, Taken},
+    replication::{Ambition, Group, Progress, Replay},
+    store::Store,
 };
 
 /// A node that has come back gets the lead of its queues again after this long, so that one which flaps does not.
@@ -27,8 +24,6 @@ const REBALANCE_DELAY: Duration = Duration::from_secs(30);
 const FIRST_ELECTION_STEPS: u32 = 16;
 const HANDOVER_QUEUE_DELAY: Duration = Duration::from_millis(25);
 const HANDOVER_RETRY_DELAY: Duration = Duration::from_secs(2);
-
-type Senders = BTreeMap<NodeId, Taken>;
 
 pub(super) struct Replica {
     pub(super) address: QueueAddress,
@@ -40,13 +35,6 @@ pub(super) struct Replica {
     pub(super) has_reported: bool,
     pub(super) summary: Summary,
     last_handover: Timestamp,
-}
-
-/// What a snapshot has besides the messages, as of the last entry applied. Stored by position.
-#[derive(Default, Serialize, Deserialize)]
-pub(super) struct Summary {
-    senders: Senders,
-    pub(super) is_deleted: bool,
 }
 
 /// The time for which a leader serves clients.
@@ -64,12 +52,11 @@ pub(super) enum Deferred {
 }
 
 impl Replica {
-    /// Brings `stored` up to date with its steps. Without them the replica is blank.
-    pub(super) fn new(address: QueueAddress, own: ReplicaId, stored: &mut RecoveredQueue, store: &mut Store) -> Self {
-        let serial = stored.steps.keys().next_back().copied().unwrap_or(0);
-        let recovered = replay_steps(stored);
-        let (summary, group) = match recovered.filter(|recovered| recovered.replica == own) {
-            Some(it) => (decode_summary(&it.data), Group::resume(address.id(), it)),
+    /// Without steps on record the replica is blank.
+    pub(super) fn new(address: QueueAddress, own: ReplicaId, replay: Replay, store: &mut Store) -> Self {
+        let serial = replay.last_serial();
+        let (summary, group) = match replay.finish().filter(|recovered| recovered.replica == own) {
+            Some(it) => (Summary::decode(&it.data), Group::resume(address.id(), it)),
             None => (Summary::default(), Group::begin(address.id(), own, &[], Bytes::new(), serial, store)),
         };
         Self {
@@ -82,12 +69,6 @@ impl Replica {
             summary,
             last_handover: Timestamp::default(),
         }
-    }
-
-    pub(super) fn state(&self) -> Bytes {
-        let mut bytes = Vec::new();
-        encode_to(&mut bytes, &self.summary);
-        bytes.into()
     }
 
     /// The index of the last entry, once all that is decided has been proposed.
@@ -197,26 +178,11 @@ impl Replica {
         context: &mut Context<'_>,
     ) {
         if let Some(state) = installed {
-            self.summary = decode_summary(&state);
+            self.summary = Summary::decode(&state);
         }
         for operation in committed.iter().flat_map(|data| decode_all(data)) {
-            match operation {
-                Operation::Take(node, taken) => drop(self.summary.senders.insert(node, taken)),
-                Operation::Delete => self.summary.is_deleted = true,
-                operation => queue.apply(operation, context.now, context.store),
-            }
+            self.summary.apply(&operation);
+            queue.apply(operation, context.now, context.store);
         }
     }
-}
-
-fn decode_summary(state: &[u8]) -> Summary {
-    decode_all(state).next().unwrap_or_default()
-}
-
-/// Adds the messages that only the queue's log has.
-pub(in crate::broker) fn replay_steps(stored: &mut RecoveredQueue) -> Option<Recovered> {
-    Recovered::replay(std::mem::take(&mut stored.steps), |fact| match fact {
-        Fact::Committed(data) => decode_all(data).for_each(|operation| stored.replay(operation)),
-        Fact::Unproven(data) => decode_all(data).for_each(|operation| stored.replay_if_proven(operation)),
-    })
 }

@@ -8,7 +8,8 @@ use super::{Clustered, cluster_of, notes::Note, replica::Replica};
 use crate::{
     broker::requests::Requests,
     model::{NodeId, QueueAddress, ReplicaId},
-    store::{RecoveredQueue, Store},
+    replication::Replay,
+    store::Store,
 };
 
 /// Of the chunks that a shard has on their way. One may overdraw it.
@@ -39,16 +40,15 @@ pub struct MemberReport {
 }
 
 impl Clustered {
-    /// Adds what the replica's log says to what is `stored` of the queue.
-    pub(in crate::broker) fn recover(&mut self, address: QueueAddress, stored: &mut RecoveredQueue, store: &mut Store) {
-        self.replicas.insert(address.id(), Box::new(Replica::new(address, self.courier.own, stored, store)));
+    pub(in crate::broker) fn recover(&mut self, address: QueueAddress, replay: Replay, store: &mut Store) {
+        self.replicas.insert(address.id(), Box::new(Replica::new(address, self.courier.own, replay, store)));
         self.to_tend.insert(address.id());
     }
 
     /// A checkpoint has just recorded the queue's messages. Its log must follow in the same append.
     pub(in crate::broker) fn checkpoint(&mut self, address: QueueAddress, store: &mut Store) {
         if let Some(replica) = self.replicas.get_mut(&address.id()) {
-            replica.group.checkpoint(replica.state(), replica.streams.unapplied(), store);
+            replica.group.checkpoint(replica.summary.encode(), replica.streams.unapplied(), store);
         }
     }
 
@@ -87,7 +87,7 @@ impl Clustered {
         if !self.replicas.contains_key(&queue) {
             let address = cluster_of(site.context.catalog).home(queue).filter(|it| it.address.is_replicated())?.address;
             site.table.touch(address, site.context.catalog, site.context.now)?;
-            self.recover(address, &mut RecoveredQueue::default(), site.context.store);
+            self.recover(address, Replay::default(), site.context.store);
         }
         self.to_tend.insert(queue);
         let replica = self.replicas.get_mut(&queue)?;

@@ -96,7 +96,7 @@ impl Replica {
         courier: &mut Courier,
         now: Timestamp,
     ) {
-        let (snapshot, term) = (self.group.snapshot_for(to, self.state()), self.group.term());
+        let (snapshot, term) = (self.group.snapshot_for(to, self.summary.encode()), self.group.term());
         self.streams.outgoing.retain(|stream| stream.snapshot.to != to);
         self.streams.outgoing.push(Stream {
             snapshot,
