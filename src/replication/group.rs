@@ -237,6 +237,16 @@ impl Group {
         });
         let needless = needless.min().unwrap_or(u64::MAX);
         self.node.mut_store().trim(needless, least, most);
+        self.throttle_laggards();
+    }
+
+    /// Entries that are trimmed while on their way still take memory, in the link or at the follower. So one that the
+    /// majority has left that far behind gets a message at a time, and a snapshot if it stays behind.
+    fn throttle_laggards(&mut self) {
+        let first = self.node.raft.raft_log.first_index();
+        for (_, progress) in self.node.raft.mut_prs().iter_mut() {
+            progress.ins.set_cap(if progress.matched + 1 < first { 1 } else { MESSAGES_IN_FLIGHT_MAX });
+        }
     }
 
     /// Records all that its earlier steps say, given the owner's state now and the `facts` that are not in that yet.

@@ -4,9 +4,13 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
-use super::{Ambition, Group};
+use super::{
+    Ambition, Group, Replay,
+    message::{Base, Entry},
+    step::Step,
+};
 use crate::{
-    mail::{Link, Peers},
+    mail::{Link, Peers, encode_to},
     model::{ReplicaId, Timestamp},
     store::{Limits, Store},
 };
@@ -79,5 +83,49 @@ fn a_voter_stays_while_the_majority_needs_it() {
         bench.groups[0].seek_voters(&[all[0], all[2]], &peers);
         bench.run(running, |_, _| true);
         assert_eq!(bench.groups[0].voters()[..], *voters);
+    }
+}
+
+#[test]
+fn a_follower_that_the_trimmed_log_has_left_behind_gets_no_more_entries() {
+    let mut bench = Bench::new(3);
+    bench.run(&[0, 1, 2], |_, _| true);
+    let (peers, mut sent) = (bench.peers(&[0, 1, 2]), 0);
+    for _ in 0..10 {
+        bench.groups[0].propose(vec![0]);
+        bench.groups[0].advance(&mut bench.store);
+        for message in bench.groups[0].take_messages(&peers).0 {
+            match message.to.node() {
+                2 => assert!(bench.groups[1].receive(message, bench.now).is_ok()),
+                _ => sent += message.into_raft().unwrap().entries.len(),
+            }
+        }
+        bench.groups[0].synced(u64::MAX);
+        bench.run(&[0, 1, 2], |_, to| to != 2);
+        bench.groups[0].trim(0, 0, &peers);
+    }
+    assert_eq!((bench.groups[0].lag_of(bench.groups[2].own()), sent), (10, 1));
+}
+
+#[test]
+fn a_replay_keeps_only_the_entries_from_the_first_that_is_uncommitted_or_changes_members() {
+    for (changing, state, kept) in [(0, &[2, 3, 4][..], 1), (3, &[2], 3)] {
+        let mut replay = Replay::default();
+        for index in 1..=5 {
+            let change = if index == changing { vec![0].into() } else { Bytes::new() };
+            let entry = Entry { index, term: 1, data: vec![index as u8].into(), change };
+            let base = (index == 1).then(|| Base { index, term: 1, voters: vec![1], ..Base::default() });
+            let (entries, commit) = (Vec::from_iter((index > 1).then_some(entry)), (index - 1).max(1));
+            let mut bytes = Vec::new();
+            encode_to(
+                &mut bytes,
+                &Step { replica: ReplicaId(1), term: 1, vote: 0, commit, base, entries, facts: vec![] },
+            );
+            replay.take(index, &bytes);
+            replay.advance_base(|state, data| [state, data].concat().into());
+        }
+        assert_eq!(Vec::from_iter(replay.unproven()), [&[5][..]]);
+        let recovered = replay.finish().unwrap();
+        assert_eq!((&recovered.data[..], recovered.log.unapplied().count()), (state, kept));
     }
 }

@@ -17,6 +17,7 @@ import pytest
 from pika import spec
 
 import server
+from cluster import LOCAL
 from management import Api
 from rig import MIB, PERSISTENT, ClusterRig, Rig
 from streams import PATIENCE_S, Feed, Sink, pump
@@ -149,6 +150,23 @@ def test_publishers_with_no_consumer_in_a_cluster(new_rig: NewRig, kind: str) ->
         pump(*(Feed(rig.wire(), "", queues[n % 4], 512, 4096, delivery_mode=PERSISTENT) for n in range(500)))
     for queue in queues:
         assert Counter(rig.drain(queue)) == dict.fromkeys(range(512), 125)
+
+
+def test_a_follower_that_falls_behind_in_a_cluster(new_rig: NewRig) -> None:
+    """Its link stays up, as when its network or its disk is slow."""
+    rig, arguments = new_rig(ClusterRig), {"x-queue-type": "quorum", **LOCAL}
+    with rig.overload() as bystander:
+        queues = [rig.queue(f"backlog-{number}", arguments) for number in range(32)]
+        feeds = [Feed(rig.wire(), "", queue, 256, 65536, delivery_mode=PERSISTENT) for queue in queues]
+        with bystander.excusing():
+            rig.cluster[3].freeze()
+            pump(*feeds)
+            assert rig.server.links() == {2, 3}
+            rig.cluster[3].thaw()
+        api = Api(rig.server.http_url)
+        for queue in queues:
+            until(lambda queue=queue: set(api.get(f"queues/%2F/{queue}")["lag"].values()) == {0}, PATIENCE_S)
+    assert all(rig.drain(queue) == list(range(256)) for queue in queues)
 
 
 def test_ten_thousand_connections_at_once(new_rig: NewRig) -> None:
