@@ -142,7 +142,8 @@ impl Server {
             .spawn(inputs)?,
         };
 
-        let limits = Limits::new(config.memory_limit, shard_count);
+        // A node's logs and packets hold about as much again as its queues.
+        let limits = Limits::new(config.memory_limit / if config.cluster.is_some() { 2 } else { 1 }, shard_count);
         let pools = Pools::new(config.memory_limit, shard_count);
         let (logins, login_checker) = logins::spawn(mesh.clone(), clock)?;
         let (mut tasks, mut disk_threads) = (Vec::new(), Vec::new());
