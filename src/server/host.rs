@@ -28,14 +28,18 @@ pub(super) fn node_name() -> String {
     format!("shardmq@{}", rustix::system::uname().nodename().to_string_lossy())
 }
 
-pub(super) fn usage(disk_free: u64, is_below_connection_limit: bool) -> Usage {
+pub fn resident_size() -> u64 {
     let mut sizes = [0; 128];
     let size = MEMORY_FIGURES.as_ref().and_then(|file| file.read_at(&mut sizes, 0).ok()).unwrap_or(0);
     let sizes = String::from_utf8_lossy(&sizes[..size]);
     let resident_pages: u64 = sizes.split(' ').nth(1).and_then(|pages| pages.parse().ok()).unwrap_or(0);
+    resident_pages * rustix::param::page_size() as u64
+}
+
+pub(super) fn usage(disk_free: u64, is_below_connection_limit: bool) -> Usage {
     let (open_files, open_files_max) = (open_files(), open_files_max());
     Usage {
-        memory: resident_pages * rustix::param::page_size() as u64,
+        memory: resident_size(),
         open_files,
         open_files_max,
         takes_connections: is_below_connection_limit && open_files < open_files_max,

@@ -48,7 +48,7 @@ pub use self::{
     cluster::{give_up_replicas, is_rebuild_due, order_rebuild, read_node_catalog, was_member},
     config::{ClusterConfig, Config, DefaultUser, Listen},
     data_dir::DataDir,
-    host::memory_size,
+    host::{memory_size, resident_size},
 };
 use crate::{
     admin::{Definitions, Node, Visit},

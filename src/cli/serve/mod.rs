@@ -5,9 +5,10 @@ mod file;
 mod options;
 mod setting;
 mod sources;
+mod sweeper;
 mod values;
 
-use std::{io, sync::Arc, thread, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use anyhow::Context;
 use clap::{ArgMatches, Args, Command, FromArgMatches, error::ErrorKind};
@@ -23,7 +24,6 @@ use super::logging;
 use crate::server::Server;
 
 const SHUTDOWN_GRACE: Duration = Duration::from_secs(2);
-const SWEEP_PERIOD: Duration = Duration::from_secs(2);
 
 /// Only the command line, which the variables and the file complete to [`Options`].
 pub(super) struct Serve {
@@ -58,7 +58,8 @@ impl Serve {
             "ready"
         );
         notify(NotifyState::Ready);
-        return_idle_memory().context("cannot start a thread")?;
+        sweeper::spawn(config.cluster.as_ref().map_or(u64::MAX, |_| config.memory_limit / 2))
+            .context("cannot start a thread")?;
 
         for _ in signals.forever().take_while(|signal| *signal == SIGHUP) {
             match server.reload_certificates() {
@@ -99,19 +100,6 @@ fn notify(state: NotifyState) {
     if let Err(error) = sd_notify::notify(&[state]) {
         tracing::warn!(%error, "cannot reach the service manager at NOTIFY_SOCKET");
     }
-}
-
-/// mimalloc gives free memory back only in the course of later work. So an idle broker would keep all that its last
-/// burst took, or the 19 MiB of a password's hash.
-fn return_idle_memory() -> io::Result<()> {
-    mimalloc::collect(true);
-    let sweep = || {
-        loop {
-            thread::sleep(SWEEP_PERIOD);
-            mimalloc::collect(false);
-        }
-    };
-    thread::Builder::new().name("sweeper".into()).spawn(sweep).map(drop)
 }
 
 /// Each connection takes a descriptor, and the usual soft limit of 1,024 exists only for `select`.
