@@ -53,9 +53,6 @@ impl Publication {
         let Some(round) = self.unsynced.pop_front_if(|round| round.append <= synced) else { return false };
         let Round { index, catalog, mut news, answers, .. } = round;
         let (before, after) = (cluster_of(&self.catalog), cluster_of(&catalog));
-        if after.has_joined() && !before.has_joined() {
-            tracing::info!(node = after.own.node(), members = after.roll.members.len(), "joined the cluster");
-        }
         if catalog.access_revision != self.catalog.access_revision || after.roll.revision != before.roll.revision {
             wake_all(outbox);
         }
@@ -72,10 +69,6 @@ impl Publication {
 
     pub(super) fn set_cut_off(&mut self, is_cut_off: bool, outbox: &mut Outbox) {
         if mem::replace(&mut self.is_cut_off, is_cut_off) != is_cut_off {
-            match is_cut_off {
-                true => tracing::warn!("cut off from the catalog's leader"),
-                false => tracing::info!("in touch with the catalog's leader again"),
-            }
             self.is_new = true;
             wake_all(outbox);
         }

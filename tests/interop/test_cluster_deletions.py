@@ -29,7 +29,9 @@ def check_refused_deletion(new_cluster, kind, home, is_noticed):
     wire.call(spec.Queue.Declare(queue="jobs", passive=True), spec.Queue.DeclareOk)
     cluster.partition(1, how="reset" if is_noticed else "stall")
     if is_noticed:
-        broker.until(lambda: not cluster[1].links())
+        cluster[1].wait_for_log(seconds=SETTLE_S, message=CUT_OFF)
+        if not kind:  # the queue's shard may get the news and a request in the same turn
+            wire.call(spec.Queue.Declare(queue="jobs", passive=True), spec.Queue.DeclareOk)
     wire.send(spec.Queue.Delete(queue="jobs"))
     wire.expect_connection_error(541, "majority")
 

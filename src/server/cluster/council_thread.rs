@@ -15,7 +15,7 @@ use shardmq_shards::Mesh;
 
 use super::{Packets, send_packets};
 use crate::{
-    catalog::Catalog,
+    catalog::{Catalog, Contact},
     cluster::Council,
     server::{Clock, DataDir, Envelope, catalog_writer::Input, disk_watch::Failures, send_batches},
     store::{JournalSeries, JournalWriter, StoreError, SyncMode},
@@ -75,10 +75,12 @@ impl CouncilThread {
     }
 
     fn flush(&mut self) {
-        self.council.take_publication().into_iter().for_each(|catalog| self.published.store(catalog));
+        let earlier = self.council.take_publication().map(|catalog| self.published.swap(catalog));
         self.leader.store(self.council.leader().unwrap_or(0), Relaxed);
         send_batches(self.council.outbox(), &self.mesh);
         send_packets(self.council.peers(), &self.network);
+        // Last, so that whoever reads a line finds it true.
+        earlier.into_iter().for_each(|earlier| log_contact(&earlier, &self.published.load()));
         let failure = self.council.take_failure();
         self.report(failure);
     }
@@ -87,5 +89,17 @@ impl CouncilThread {
         if let Some(error) = error {
             self.failures.send(error).expect("the watch outlives those that report to it");
         }
+    }
+}
+
+fn log_contact(earlier: &Catalog, later: &Catalog) {
+    let (Some(before), Some(after)) = (&earlier.cluster, &later.cluster) else { return };
+    if after.has_joined() && !before.has_joined() {
+        tracing::info!(node = after.own.node(), members = after.roll.members.len(), "joined the cluster");
+    }
+    match (before.contact(), after.contact()) {
+        (Contact::Joining | Contact::InTouch, Contact::CutOff) => tracing::warn!("cut off from the catalog's leader"),
+        (Contact::CutOff, Contact::InTouch) => tracing::info!("in touch with the catalog's leader again"),
+        _ => {}
     }
 }

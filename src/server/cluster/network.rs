@@ -263,10 +263,10 @@ impl Exchange {
             ended = framing::write(writer, &to_send, self.setup.timeout / HEARTBEATS_PER_TIMEOUT) => ended,
             ended = framing::read(reader, self.setup.timeout, deliver) => ended,
         };
-        tracing::warn!(node, cause = %error, "lost the link with a peer");
         if is_current() {
             self.cut(node);
         }
+        tracing::warn!(node, cause = %error, "lost the link with a peer");
     }
 
     fn cut(&self, node: NodeId) {
