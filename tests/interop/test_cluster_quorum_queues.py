@@ -160,3 +160,31 @@ def test_a_purge_whose_answer_is_lost_is_not_made_again(new_cluster):
     cluster.heal()
     purger.expect_channel_error(404, queue, "may have purged")
     third.expect_bodies(queue, [b"new"])
+
+
+def test_what_waits_for_a_commit_is_not_taken_for_a_restarted_nodes_requests(new_cluster):
+    cluster = new_cluster(5, shards=[1]).start()
+    home = cluster.broker(1)
+    queue = home.queue(LED_HERE)
+    home.store([queue], [b"on all three"])
+    _, *followers = until(lambda: len(ids := [n.id for n in cluster if n.holds(b"on all three")]) == 3 and ids)
+    client = cluster.others(1, *followers)[0]
+    publisher, purger = confirming(cluster.broker(client)), cluster.broker(client).wire()
+    for id in followers:
+        cluster[id].freeze()
+    publisher.publish("", queue, b"of the first run")
+    publisher.flush()
+    until(lambda: cluster[1].holds(b"of the first run"))
+    purger.send(spec.Queue.Purge(queue=queue))
+    purger.expect_silence(0.5)
+
+    cluster.kill(client)
+    cluster[client].spawn().wait_until_joined()
+    publisher = confirming(cluster.broker(client))
+    publisher.publish("", queue, b"of the second run")
+    publisher.flush()
+    until(lambda: cluster[1].holds(b"of the second run"), SETTLE_S)
+    for id in followers:
+        cluster[id].thaw()
+    publisher.expect(spec.Basic.Ack)
+    home.expect_bodies(queue, [b"on all three", b"of the first run", b"of the second run"])

@@ -57,10 +57,8 @@ impl Clustered {
         }
     }
 
-    pub(super) fn serve(&mut self, key: TieKey, id: u64, items: Vec<ToHost>, site: &mut Requests<'_>) {
-        if self.ties.get(key, id).is_none() {
-            return;
-        }
+    pub(super) fn serve(&mut self, key: TieKey, number: u64, items: Vec<ToHost>, site: &mut Requests<'_>) {
+        let Some(id) = self.ties.all.get(&key).filter(|tie| tie.number == number).map(|tie| tie.id) else { return };
         for item in items {
             match item {
                 ToHost::Publish { first, ref messages, .. } => {

@@ -24,12 +24,15 @@ pub(super) struct Ties {
     pub(super) published: Parcels,
     /// Answers that must wait for what their queue has proposed, each with its tie.
     pub(super) after_commit: Vec<(TieKey, u64, ToRelay)>,
+    ties_made: u64,
     guests_made: u64,
 }
 
 pub(super) struct Tie {
     pub(super) queue: QueueAddress,
+    /// This shard's, for work that waits. The relay's `number` comes again when its node restarts.
     pub(super) id: u64,
+    pub(super) number: u64,
     /// That of the relay's node.
     pub(super) run: u64,
     /// Until then it waits for this node to be ready, or to know the leader.
@@ -69,11 +72,22 @@ impl Ties {
         self.all.range((queue, 0)..=(queue, NodeId::MAX)).map(|(key, _)| *key).collect()
     }
 
-    pub(super) fn add(&mut self, node: NodeId, queue: QueueAddress, key: u64, id: u64, run: u64, site: &Requests<'_>) {
+    pub(super) fn add(
+        &mut self,
+        node: NodeId,
+        queue: QueueAddress,
+        key: u64,
+        number: u64,
+        run: u64,
+        site: &Requests<'_>,
+    ) {
+        self.ties_made += 1;
+        let id = self.ties_made;
         let guest = Guest { key: (queue.id(), node), tie: id, queue, asked: None, consumer: None, owed: 0 };
         let tie = Tie {
             queue,
             id,
+            number,
             run,
             is_open: false,
             address: self.admit(guest, site),
@@ -222,7 +236,7 @@ impl Tie {
     fn flush(&mut self, node: NodeId, courier: &mut Courier) {
         if !self.unsent.is_empty() {
             let (queue, items) = (self.queue.id(), mem::take(&mut self.unsent));
-            courier.send(node, self.key, Note::ToRelay { queue, tie: self.id, items });
+            courier.send(node, self.key, Note::ToRelay { queue, tie: self.number, items });
         }
     }
 }
