@@ -32,7 +32,7 @@ use std::sync::Arc;
 pub use self::in_flight::InFlight;
 pub use self::{
     amendment::Amendment,
-    cluster::{ReplicaReport, replay_steps},
+    cluster::{ReplicaReport, replay_step, replay_unproven},
     moving::Traveller,
     queues::{Inheritance, Queues},
     report::{Elsewhere, Load},

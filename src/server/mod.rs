@@ -52,10 +52,11 @@ pub use self::{
 };
 use crate::{
     admin::{Definitions, Node, Visit},
-    broker::{Inheritance, Queues, Shard, Traveller, replay_steps},
+    broker::{Inheritance, Queues, Shard, Traveller, replay_step, replay_unproven},
     catalog::Catalog,
     cluster::Council,
     mail::{Batch, Outbox, PeerEvent},
+    replication::Replay,
     session::{Context, Endpoints, Pools, Share},
     store::{self, CatalogFile, Disk, InheritedJournals, JournalSeries, Limits, Report, StepReader, StoreError},
 };
@@ -313,7 +314,12 @@ pub fn recover(disk: &dyn Disk, catalog: &Catalog, shard_count: usize) -> Result
     let mut steps = StepReader::new(disk, &recovered.journals);
     for (id, mut queue) in recovered.queues {
         // One that is not replicated has steps too, if a repair has saved it from a node that has lost its catalog.
-        let (address, replay) = (addresses[&id], replay_steps(&mut queue, &mut steps)?);
+        let (address, mut replay) = (addresses[&id], Replay::default());
+        // One step is in memory at a time, as all would outgrow the limit.
+        for (serial, place) in std::mem::take(&mut queue.steps) {
+            replay_step(&mut queue, &mut replay, serial, &steps.read(place)?);
+        }
+        replay_unproven(&mut queue, &replay);
         shards[usize::from(address.shard())].queues.push((address, queue, replay));
     }
     Ok(shards)

@@ -27,7 +27,10 @@ use self::{
     tally::Tally,
     ties::Ties,
 };
-pub use self::{replicas::ReplicaReport, summary::replay_steps};
+pub use self::{
+    replicas::ReplicaReport,
+    summary::{replay_step, replay_unproven},
+};
 use super::{deadlines::Deadlines, requests::Requests};
 use crate::{
     catalog::{Catalog, Cluster, Contact},

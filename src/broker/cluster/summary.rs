@@ -1,6 +1,6 @@
 //! What a replicated queue's log says besides its messages, and how both come back at start-up.
 
-use std::{collections::BTreeMap, mem};
+use std::collections::BTreeMap;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
@@ -9,7 +9,7 @@ use crate::{
     mail::{decode_all, encode_to},
     model::NodeId,
     replication::Replay,
-    store::{Operation, RecoveredQueue, StepReader, StoreError, Taken},
+    store::{Operation, RecoveredQueue, Taken},
 };
 
 pub(super) type Senders = BTreeMap<NodeId, Taken>;
@@ -41,18 +41,18 @@ impl Summary {
     }
 }
 
-/// Adds the messages that only the queue's log has. One step is in memory at a time, as all would outgrow the limit.
-pub fn replay_steps(stored: &mut RecoveredQueue, reader: &mut StepReader<'_>) -> Result<Replay, StoreError> {
-    let mut replay = Replay::default();
-    for (serial, place) in mem::take(&mut stored.steps) {
-        let committed = replay.take(serial, &reader.read(place)?);
-        committed.iter().flat_map(|data| decode_all(data)).for_each(|operation| stored.replay(operation));
-        replay.advance_base(|state, data| {
-            let mut summary = Summary::decode(state);
-            decode_all(data).for_each(|operation| summary.apply(&operation));
-            summary.encode()
-        });
-    }
+/// Adds the messages that only the queue's log has. Give it the steps in the order of their serials.
+pub fn replay_step(stored: &mut RecoveredQueue, replay: &mut Replay, serial: u64, step: &[u8]) {
+    let committed = replay.take(serial, step);
+    committed.iter().flat_map(|data| decode_all(data)).for_each(|operation| stored.replay(operation));
+    replay.advance_base(|state, data| {
+        let mut summary = Summary::decode(state);
+        decode_all(data).for_each(|operation| summary.apply(&operation));
+        summary.encode()
+    });
+}
+
+/// For after the last step.
+pub fn replay_unproven(stored: &mut RecoveredQueue, replay: &Replay) {
     replay.unproven().flat_map(|data| decode_all(data)).for_each(|operation| stored.replay_if_proven(operation));
-    Ok(replay)
 }
