@@ -1,6 +1,7 @@
 //! The small values that every layer of the broker speaks in.
 
 mod address;
+mod feature_level;
 mod hashing;
 mod histogram;
 mod message;
@@ -13,6 +14,7 @@ pub use address::{
     ChannelAddress, ConsumerAddress, ConsumerId, NodeId, QueueAddress, ReplicaId, SessionId, ShardId, first_serial,
     parse_peer_address,
 };
+pub use feature_level::FeatureLevel;
 pub use hashing::{IdMap, SecretKeys};
 pub use histogram::Histogram;
 pub use message::{Body, Draft, LARGE_BODY_MIN, Marks, Message, MessageView};

@@ -18,7 +18,7 @@ pub use self::{
 use super::Catalog;
 use crate::{
     amqp::{Exception, ReplyCode},
-    model::{NodeId, QueueAddress, ReplicaId, ShardId, SharedMap},
+    model::{FeatureLevel, NodeId, QueueAddress, ReplicaId, ShardId, SharedMap},
 };
 
 #[derive(Clone)]
@@ -30,6 +30,7 @@ pub struct Cluster {
     /// This node's own finding; see [`Contact::CutOff`].
     pub is_cut_off: bool,
     pub roll: Arc<Roll>,
+    pub feature_level: FeatureLevel,
     /// By queue id.
     homes: SharedMap<u64, Arc<Home>>,
     /// The nodes that the author of the present command can reach, itself first.
@@ -62,8 +63,17 @@ pub struct Roll {
 
 impl Cluster {
     fn new(own: ReplicaId, run: u64, shard_count: ShardId) -> Self {
-        let (homes, reachable) = (SharedMap::default(), vec![own.node()]);
-        Self { own, run, shard_count, is_cut_off: false, roll: Arc::default(), homes, reachable, news: Vec::new() }
+        Self {
+            own,
+            run,
+            shard_count,
+            is_cut_off: false,
+            roll: Arc::default(),
+            feature_level: FeatureLevel::INITIAL,
+            homes: SharedMap::default(),
+            reachable: vec![own.node()],
+            news: Vec::new(),
+        }
     }
 
     pub fn member(&self, node: NodeId) -> Option<&Member> {
@@ -118,6 +128,10 @@ impl Catalog {
     pub fn of_node(own: ReplicaId, run: u64, shard_count: ShardId) -> Self {
         let cluster = Some(Cluster::new(own, run, shard_count));
         Self { cluster, ..Self::new(shardmq_shards::Placement::new(shard_count)) }
+    }
+
+    pub fn feature_level(&self) -> FeatureLevel {
+        self.cluster.as_ref().map_or(FeatureLevel::CURRENT, |cluster| cluster.feature_level)
     }
 
     pub fn takes_clients(&self) -> bool {
