@@ -2,7 +2,7 @@
 
 use super::record::is_possible_place;
 
-pub const FORMAT_VERSION: u32 = 4;
+pub const FORMAT_VERSION: u32 = 5;
 
 pub const CATALOG: &str = "catalog.redb";
 /// Has the journal of a cluster's catalog. Only a node's folder has it.
