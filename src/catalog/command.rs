@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::{Binding, Catalog, Change, ClusterChange, ExchangeSpec, Limit, QueueSpec, Record, Vhost, vhost};
 use crate::{
     amqp::{Exception, ReplyCode},
-    model::{Name, QueueAddress},
+    model::{FeatureLevel, Name, QueueAddress},
 };
 
 /// A cluster stores these by position: add new ones at the end.
@@ -36,6 +36,23 @@ pub enum Command {
         binding: Arc<Binding>,
     },
     Cluster(ClusterChange),
+}
+
+impl Command {
+    /// The level from which every node of a cluster can decode and apply it. Below that it is refused, not proposed.
+    pub fn feature_level(&self) -> FeatureLevel {
+        match self {
+            Self::Put(record) | Self::Remove(record) => record.feature_level(),
+            Self::All(commands) => commands.iter().map(Self::feature_level).max().unwrap_or(FeatureLevel::INITIAL),
+            Self::DeclareExchange(_)
+            | Self::DeleteExchange { .. }
+            | Self::DeclareQueue(_)
+            | Self::DeleteQueue(_)
+            | Self::Bind { .. }
+            | Self::Unbind { .. }
+            | Self::Cluster(_) => FeatureLevel::INITIAL,
+        }
+    }
 }
 
 impl Catalog {

@@ -11,7 +11,10 @@ use super::{
     Binding, Catalog, DEFAULT_VHOST, ExchangeSpec, Limit, Permission, Policy, QueueSpec, TopicPermission, User, Vhost,
     VhostNotes, VhostSpec,
 };
-use crate::{amqp::Exception, model::Name};
+use crate::{
+    amqp::Exception,
+    model::{FeatureLevel, Name},
+};
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum Record {
@@ -69,6 +72,24 @@ impl Record {
             Self::Exchange(spec) => exchange_key(&spec.vhost, &spec.name),
             Self::Queue { spec, .. } => queue_key(&spec.vhost, &spec.name),
             Self::Binding { vhost, binding } => encode(&(20u8, vhost, binding)),
+        }
+    }
+
+    /// The level from which every node of a cluster can decode it.
+    pub fn feature_level(&self) -> FeatureLevel {
+        match self {
+            Self::Exchange(_)
+            | Self::Queue { .. }
+            | Self::Binding { .. }
+            | Self::Vhost(_)
+            | Self::User(_)
+            | Self::Permission(_)
+            | Self::TopicPermission(_)
+            | Self::VhostNotes { .. }
+            | Self::NoDefaultVhost
+            | Self::Policy(_)
+            | Self::Limit { .. }
+            | Self::Parameter { .. } => FeatureLevel::INITIAL,
         }
     }
 
