@@ -36,7 +36,7 @@ impl DiskWatch {
         Self { folder, free_min, mesh, alarm: None, last_failure: None }
     }
 
-    /// The thread ends when every sender is dropped. It gives the first damage that was reported, on which it
+    /// The thread ends when every sender is dropped. It gives the first fatal error that was reported, on which it
     /// has called `on_damage`.
     pub(super) fn spawn(
         mut self,
@@ -49,7 +49,7 @@ impl DiskWatch {
             let mut damage = None;
             loop {
                 match reported.recv_timeout(pause) {
-                    Ok(error) if error.is_damage() => {
+                    Ok(error) if error.is_fatal() => {
                         damage.get_or_insert(error);
                         on_damage();
                     }

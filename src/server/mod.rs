@@ -266,7 +266,7 @@ impl Server {
         let catalog = self.catalog_writer.join().expect("the catalog's writer does not panic");
         let closed: Vec<_> = self.disk_threads.into_iter().map(DiskThreads::join).collect();
         let damage = self.disk_watch.join().expect("the watch does not panic");
-        if damage.is_some() && catalog.cluster.is_some() {
+        if damage.as_ref().is_some_and(StoreError::is_damage) && catalog.cluster.is_some() {
             order_rebuild(&self.folder).map_err(|error| self.folder.explain(error))?;
             tracing::error!("this node's data is damaged; the next start has the other nodes rebuild its replicas");
         }

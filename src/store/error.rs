@@ -23,9 +23,24 @@ pub enum StoreError {
          help: run the release that wrote it, or a later one"
     )]
     NewerFormat { path: String, version: u32 },
+    /// The bytes are as they were written, so this is not damage, and neither a repair nor a rebuild may drop them.
+    #[error(
+        "cannot decode {what}: {cause}\n\
+         help: if a later release of shardmq wrote it, run that release; otherwise report this as a bug"
+    )]
+    Undecodable { what: String, cause: String },
 }
 
 impl StoreError {
+    pub fn undecodable(what: impl ToString, cause: impl ToString) -> Self {
+        Self::Undecodable { what: what.to_string(), cause: cause.to_string() }
+    }
+
+    /// Whether a running broker must stop. It retries after any other error.
+    pub fn is_fatal(&self) -> bool {
+        self.is_damage() || matches!(self, Self::Undecodable { .. })
+    }
+
     /// Whether `shardmq check --repair` is the remedy.
     pub fn is_damage(&self) -> bool {
         matches!(

@@ -80,7 +80,7 @@ pub struct DiskWatch {
 impl DiskWatch {
     pub fn note_failure(&mut self, error: &StoreError, now: Timestamp) {
         trace!("{error}");
-        require!(!error.is_damage(), Storage, "{error}");
+        require!(!error.is_fatal(), Storage, "{error}");
         self.failing_until = now + FAILURE_MEMORY;
     }
 
