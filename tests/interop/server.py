@@ -25,6 +25,7 @@ class Server:
     """
 
     def __init__(self, data_dir, shards=1, listen=(ANY_PORT,), flags=(), env=None, log_format="json", http=ANY_PORT):
+        self.binary = BINARY
         self.data_dir = data_dir
         self.shards = shards
         self.listen = listen
@@ -39,7 +40,7 @@ class Server:
         self.log = []  # the lines that are JSON objects, parsed
 
     def command(self):
-        command = [BINARY, "serve", "--data-dir", self.data_dir, "--log-format", self.log_format]
+        command = [self.binary, "serve", "--data-dir", self.data_dir, "--log-format", self.log_format]
         for address in self.listen:
             command += ["--listen", address]
         if self.shards is not None:
