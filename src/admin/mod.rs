@@ -6,7 +6,7 @@ mod json;
 mod node;
 mod operator;
 
-pub use definitions::{Definitions, Import};
+pub use definitions::{Definitions, Import, is_checked_by_rabbitmq, repeated_keys};
 pub use http::{Peer, service};
 pub use json::decode_text;
 pub use node::{Node, Port, SyncTimes, Usage};

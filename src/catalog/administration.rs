@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Catalog, Change, DEFAULT_VHOST, Grants, Limit, Pattern, Policy, Record, Vhost};
+use super::{Catalog, Change, DEFAULT_VHOST, Grants, Limit, Pattern, Policy, Reach, Record, Vhost};
 use crate::{
     amqp::{Exception, ReplyCode},
     model::{Name, QueueAddress},
@@ -23,7 +23,12 @@ impl Catalog {
 
     pub(super) fn put(&mut self, record: &Record, changes: &mut Vec<Change>) -> Result<(), Exception> {
         match record {
-            Record::Policy(policy) => Pattern::check_limits(&policy.pattern).and_then(|()| policy.check())?,
+            Record::Policy(policy) => {
+                Pattern::check_limits(&policy.pattern).and_then(|()| policy.check(Reach::Legacy))?
+            }
+            Record::TypedPolicy(policy) => {
+                Pattern::check_limits(&policy.pattern).and_then(|()| policy.check(Reach::ByType))?
+            }
             Record::Permission(it) => {
                 [&it.configure, &it.write, &it.read].into_iter().try_for_each(|text| Pattern::check_limits(text))?
             }
@@ -35,18 +40,27 @@ impl Catalog {
             }
             _ => {}
         }
-        self.restore(record.clone())?;
+        match record {
+            Record::User(user) => self.put_user(user),
+            _ => self.restore(record.clone())?,
+        }
         changes.push(Change::Save(record.clone()));
         Ok(())
     }
 
     pub(super) fn remove(&mut self, record: &Record, changes: &mut Vec<Change>) -> Result<(), Exception> {
         match record {
-            Record::Vhost(spec) => self.remove_vhost(&spec.name, changes),
+            Record::Vhost(spec) => {
+                if let Ok(vhost) = self.vhost(&spec.name) {
+                    vhost.check_not_protected()?;
+                }
+                self.remove_vhost(&spec.name, changes);
+            }
+            Record::VhostProtection(vhost) => self.vhost_mut(vhost)?.is_protected = false,
             Record::User(user) => self.remove_user(&user.name, changes),
             Record::Permission(permission) => self.grants_mut(&permission.vhost, &permission.user)?.clear(),
             Record::TopicPermission(topic) => self.grants_mut(&topic.vhost, &topic.user)?.clear_topic(&topic.exchange),
-            Record::Policy(policy) => self.change_policy(policy, false)?,
+            Record::Policy(policy) | Record::TypedPolicy(policy) => self.change_policy(policy, None)?,
             Record::Limit { limit, of, .. } => self.set_limit(*limit, of, None)?,
             Record::Parameter { name, .. } => drop(self.parameters.remove(name)),
             _ => return Err(ReplyCode::InternalError.because("another command deletes this")),
@@ -87,13 +101,13 @@ impl Catalog {
         Ok(Arc::make_mut(self.vhost_mut(vhost)?.grants.get_or_default(user)))
     }
 
-    /// Patterns are matched here, once, so that no shard ever has to.
-    pub(super) fn change_policy(&mut self, policy: &Arc<Policy>, is_set: bool) -> Result<(), Exception> {
+    /// Patterns are matched here, once, so that no shard ever has to. Without a `reach` the policy is removed.
+    pub(super) fn change_policy(&mut self, policy: &Arc<Policy>, reach: Option<Reach>) -> Result<(), Exception> {
         let pattern = Pattern::new(&policy.pattern)?;
         let vhost = self.vhost_mut(&policy.vhost)?;
-        match is_set {
-            true => vhost.policies.put(policy, pattern.clone()),
-            false => vhost.policies.remove(policy),
+        match reach {
+            Some(reach) => vhost.policies.put(policy, reach, pattern.clone()),
+            None => vhost.policies.remove(policy),
         }
         let changed = vhost.apply_policies(|name, current| {
             current[policy.kind as usize].as_ref().is_some_and(|it| it.name == policy.name)

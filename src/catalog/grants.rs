@@ -75,6 +75,13 @@ impl Grants {
         }
     }
 
+    /// For a passive declaration. The refusal is that of an ordinary one.
+    pub fn check_any(&self, resource: Resource<'_>) -> Result<(), Exception> {
+        self.check(Action::Read, resource)
+            .or_else(|_| self.check(Action::Write, resource))
+            .or_else(|_| self.check(Action::Configure, resource))
+    }
+
     /// For a topic exchange. One without patterns allows every key.
     fn check_topic(&self, action: Action, exchange: Resource<'_>, key: ShortStr<'_>) -> Result<(), Exception> {
         match self.topics.iter().find(|(permission, _)| permission.exchange.as_short() == exchange.name) {

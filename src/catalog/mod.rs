@@ -17,7 +17,9 @@ mod record;
 mod resource;
 mod route;
 mod settings;
+mod upgrade;
 mod user;
+mod user_id;
 mod vhost;
 
 use std::sync::Arc;
@@ -31,7 +33,7 @@ pub use self::{
     grants::{Action, Grants, Permission, TopicPermission},
     limits::{Limit, Seat},
     pattern::Pattern,
-    policy::{Policy, PolicyKind, Rules, Scope},
+    policy::{Policy, PolicyKind, Reach, Rules, Scope},
     queue::{QueueEntry, QueueSpec, REPLY_PREFIX},
     record::{Change, Record},
     resource::Resource,

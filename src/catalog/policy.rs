@@ -4,7 +4,7 @@ use std::{cmp::Reverse, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Argument, Pattern, QueueSettings, QueueSpec, Resource, exchange::ALTERNATE};
+use super::{Argument, Pattern, QueueSettings, QueueSpec, Record, Resource, exchange::ALTERNATE};
 use crate::{
     amqp::{Exception, ReplyCode, ShortStr, Table, TableBuf, Value},
     model::Name,
@@ -32,6 +32,49 @@ const TUNING_KEYS: [&str; 7] = [
     "queue-mode",
     "queue-version",
     "target-group-size",
+];
+/// These belong to features of RabbitMQ that shardmq lacks. A policy keeps them, with no effect.
+const FOREIGN_KEYS: [&str; 15] = [
+    "federation-upstream",
+    "federation-upstream-pattern",
+    "federation-upstream-set",
+    "ha-mode",
+    "ha-params",
+    "ha-promote-on-failure",
+    "ha-promote-on-shutdown",
+    "ha-sync-batch-size",
+    "ha-sync-mode",
+    "initial-cluster-size",
+    "max-age",
+    "routing-key",
+    "shards-per-node",
+    "stream-filter-size-bytes",
+    "stream-max-segment-size-bytes",
+];
+/// RabbitMQ 4.2 skips a whole policy for a classic queue if it has one of these keys.
+const NOT_FOR_CLASSIC: [&str; 8] = [
+    "dead-letter-strategy",
+    "delivery-limit",
+    "initial-cluster-size",
+    "max-age",
+    "max-in-memory-bytes",
+    "max-in-memory-length",
+    "stream-max-segment-size-bytes",
+    "target-group-size",
+];
+/// RabbitMQ 4.2 skips a whole policy for a quorum queue if it has one of these keys.
+const NOT_FOR_QUORUM: [&str; 11] = [
+    "ha-mode",
+    "ha-params",
+    "ha-promote-on-failure",
+    "ha-promote-on-shutdown",
+    "ha-sync-mode",
+    "initial-cluster-size",
+    "max-age",
+    "max-priority",
+    "queue-master-locator",
+    "queue-mode",
+    "stream-max-segment-size-bytes",
 ];
 /// An operator policy only caps, so it cannot send messages anywhere.
 const USER_ONLY_KEYS: [&str; 5] =
@@ -68,6 +111,15 @@ pub enum Scope {
     Streams,
 }
 
+/// Which queues a policy for `all` or `queues` reaches. The variant of its [`Record`] stores this.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Reach {
+    /// Those of every type. Data format 4 had only this, and an upgrade must change no queue's policy.
+    Legacy,
+    /// Those whose type has all of its keys, as in RabbitMQ.
+    ByType,
+}
+
 /// What governs a queue now.
 pub struct Rules {
     pub settings: QueueSettings,
@@ -82,6 +134,7 @@ pub(super) struct Policies(Arc<Vec<Compiled>>);
 #[derive(Clone)]
 struct Compiled {
     policy: Arc<Policy>,
+    reach: Reach,
     pattern: Arc<Pattern>,
 }
 
@@ -90,7 +143,43 @@ impl Policy {
         key == ALTERNATE || QUEUE_KEYS.contains(&key) || TUNING_KEYS.contains(&key)
     }
 
-    pub(super) fn check(&self) -> Result<(), Exception> {
+    pub fn is_foreign_key(key: &str) -> bool {
+        FOREIGN_KEYS.contains(&key)
+    }
+
+    /// The keys of its definition that shardmq does not have. They have no effect.
+    pub fn unsupported_keys(&self) -> impl Iterator<Item = String> {
+        self.definition.as_table().iter().map(|(key, _)| key.to_string()).filter(|key| !Self::has_key(key))
+    }
+
+    /// The queue types that its keys rule out, unless its reach is [`Reach::Legacy`].
+    pub fn skipped_types(&self) -> impl Iterator<Item = &'static str> {
+        let types = [("classic", Scope::ClassicQueues), ("quorum", Scope::QuorumQueues)];
+        types.into_iter().filter(|(_, queue_type)| self.skips(*queue_type)).map(|(name, _)| name)
+    }
+
+    /// None unless it reaches queues that it would skip after being saved again.
+    pub fn legacy_warning(&self, reach: Reach) -> Option<String> {
+        let types = self.skipped_types().collect::<Vec<_>>().join(" and ");
+        (reach == Reach::Legacy && !types.is_empty())
+            .then(|| format!("it has its legacy reach: it applies to {types} queues only until it is saved again"))
+    }
+
+    pub fn record(self: Arc<Self>, reach: Reach) -> Record {
+        match reach {
+            Reach::Legacy => Record::Policy(self),
+            Reach::ByType => Record::TypedPolicy(self),
+        }
+    }
+
+    /// A scope that names a queue type opts in to every key.
+    fn skips(&self, queue_type: Scope) -> bool {
+        let keys: &[&str] = if queue_type == Scope::QuorumQueues { &NOT_FOR_QUORUM } else { &NOT_FOR_CLASSIC };
+        matches!(self.scope, Scope::All | Scope::Queues)
+            && keys.iter().any(|key| self.definition.as_table().get(key).is_some())
+    }
+
+    pub(super) fn check(&self, reach: Reach) -> Result<(), Exception> {
         let of = Resource::policy(&self.vhost, self.name.as_short());
         let refusal = |why: &str| Err(ReplyCode::PreconditionFailed.because(format_args!("invalid {of}: {why}")));
         if self.definition.as_table().iter().next().is_none() {
@@ -102,7 +191,10 @@ impl Policy {
         for (name, value) in self.definition.as_table().iter() {
             let key = name.to_string();
             if !Self::has_key(&key) {
-                return refusal(&format!("'{key}' is not a policy setting that shardmq has"));
+                // Nodes at the initial feature level refuse this record, and all nodes must decide alike.
+                if reach == Reach::Legacy {
+                    return refusal(&format!("'{key}' is not a policy setting that shardmq has"));
+                }
             } else if self.kind == PolicyKind::Operator && USER_ONLY_KEYS.contains(&key.as_str()) {
                 return refusal(&format!("an operator policy cannot set '{key}'"));
             } else if key == ALTERNATE {
@@ -120,10 +212,14 @@ impl Policies {
         self.0.iter().map(|entry| &entry.policy)
     }
 
-    pub(super) fn put(&mut self, policy: &Arc<Policy>, pattern: Pattern) {
+    pub(super) fn with_reach(&self) -> impl Iterator<Item = (&Arc<Policy>, Reach)> {
+        self.0.iter().map(|entry| (&entry.policy, entry.reach))
+    }
+
+    pub(super) fn put(&mut self, policy: &Arc<Policy>, reach: Reach, pattern: Pattern) {
         self.remove(policy);
         let all = Arc::make_mut(&mut self.0);
-        all.push(Compiled { policy: policy.clone(), pattern: Arc::new(pattern) });
+        all.push(Compiled { policy: policy.clone(), reach, pattern: Arc::new(pattern) });
         all.sort_by_key(|entry| (Reverse(entry.policy.priority), entry.policy.name.clone()));
     }
 
@@ -133,17 +229,20 @@ impl Policies {
     }
 
     pub(super) fn for_exchange(&self, name: &Name) -> Option<Arc<Policy>> {
-        self.first(PolicyKind::User, name, &[Scope::All, Scope::Exchanges])
+        self.first(PolicyKind::User, name, |entry| matches!(entry.policy.scope, Scope::All | Scope::Exchanges))
     }
 
     pub(super) fn rules_for(&self, queue: &QueueSpec) -> Arc<Rules> {
         let own_type = if queue.is_quorum() { Scope::QuorumQueues } else { Scope::ClassicQueues };
         let policies = [PolicyKind::User, PolicyKind::Operator]
-            .map(|kind| self.first(kind, &queue.name, &[Scope::All, Scope::Queues, own_type]));
+            .map(|kind| self.first(kind, &queue.name, |entry| entry.reaches(own_type)));
         let mut rules = Rules { settings: QueueSettings::default(), policies };
         let mut from_policies = TableBuf::default();
         for (key, value) in rules.definition().as_table().iter() {
-            from_policies.push(ShortStr::truncated(&format!("x-{key}")), value);
+            // An unsupported key, such as `max-priority`, must not act as the argument of that name.
+            if QUEUE_KEYS.iter().any(|known| key == *known) {
+                from_policies.push(ShortStr::truncated(&format!("x-{key}")), value);
+            }
         }
         let (arguments, from_policies) = (queue.arguments.as_table(), from_policies.as_table());
         // As in RabbitMQ, a quorum queue takes this one setting from a policy before its own argument.
@@ -153,10 +252,16 @@ impl Policies {
         Arc::new(rules)
     }
 
-    fn first(&self, kind: PolicyKind, name: &Name, scopes: &[Scope]) -> Option<Arc<Policy>> {
-        let mut candidates =
-            self.0.iter().filter(|entry| entry.policy.kind == kind && scopes.contains(&entry.policy.scope));
+    fn first(&self, kind: PolicyKind, name: &Name, is_in_scope: impl Fn(&Compiled) -> bool) -> Option<Arc<Policy>> {
+        let mut candidates = self.0.iter().filter(|entry| entry.policy.kind == kind && is_in_scope(entry));
         candidates.find(|entry| entry.pattern.matches(name.as_short())).map(|entry| entry.policy.clone())
+    }
+}
+
+impl Compiled {
+    fn reaches(&self, queue_type: Scope) -> bool {
+        let is_in_scope = [Scope::All, Scope::Queues, queue_type].contains(&self.policy.scope);
+        is_in_scope && (self.reach == Reach::Legacy || !self.policy.skips(queue_type))
     }
 }
 

@@ -8,8 +8,8 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Binding, Catalog, DEFAULT_VHOST, ExchangeSpec, Limit, Permission, Policy, QueueSpec, TopicPermission, User, Vhost,
-    VhostNotes, VhostSpec,
+    Binding, Catalog, DEFAULT_VHOST, ExchangeSpec, Limit, Permission, Policy, QueueSpec, Reach, TopicPermission, User,
+    Vhost, VhostNotes, VhostSpec, user_id::UserId,
 };
 use crate::{
     amqp::Exception,
@@ -37,6 +37,7 @@ pub enum Record {
     },
     /// The vhost `/` exists unless this says that it was deleted.
     NoDefaultVhost,
+    /// A policy with [`Reach::Legacy`].
     Policy(Arc<Policy>),
     Limit {
         limit: Limit,
@@ -47,6 +48,15 @@ pub enum Record {
     Parameter {
         name: Name,
         json: Arc<str>,
+    },
+    /// A policy with [`Reach::ByType`]. It has the same key as [`Record::Policy`], so either replaces the other.
+    TypedPolicy(Arc<Policy>),
+    /// The vhost cannot be deleted.
+    VhostProtection(Name),
+    /// Only images have this; see [`super::user_id`].
+    UserId {
+        user: Name,
+        revision: u64,
     },
 }
 
@@ -66,12 +76,16 @@ impl Record {
             Self::Permission(permission) => encode(&(3u8, &permission.vhost, &permission.user)),
             Self::TopicPermission(topic) => encode(&(4u8, &topic.vhost, &topic.user, &topic.exchange)),
             Self::VhostNotes { vhost, .. } => encode(&(5u8, vhost)),
-            Self::Policy(policy) => encode(&(6u8, &policy.vhost, policy.kind, &policy.name)),
+            Self::Policy(policy) | Self::TypedPolicy(policy) => {
+                encode(&(6u8, &policy.vhost, policy.kind, &policy.name))
+            }
             Self::Limit { limit, of, .. } => encode(&(7u8, limit, of)),
             Self::Parameter { name, .. } => encode(&(8u8, name)),
+            Self::VhostProtection(vhost) => encode(&(9u8, vhost)),
             Self::Exchange(spec) => exchange_key(&spec.vhost, &spec.name),
             Self::Queue { spec, .. } => queue_key(&spec.vhost, &spec.name),
             Self::Binding { vhost, binding } => encode(&(20u8, vhost, binding)),
+            Self::UserId { user, .. } => encode(&(21u8, user)),
         }
     }
 
@@ -90,6 +104,7 @@ impl Record {
             | Self::Policy(_)
             | Self::Limit { .. }
             | Self::Parameter { .. } => FeatureLevel::INITIAL,
+            Self::TypedPolicy(_) | Self::VhostProtection(_) | Self::UserId { .. } => FeatureLevel::SAFE_DEFAULTS,
         }
     }
 
@@ -144,13 +159,13 @@ impl Catalog {
             }
             Record::NoDefaultVhost => self.remove_vhost(&DEFAULT_VHOST.into(), changes),
             Record::VhostNotes { vhost, notes } => self.vhost_mut(&vhost)?.notes = notes,
-            Record::User(user) => {
-                self.open_quotas(Limit::OF_USERS, &user.name);
-                self.users.insert(user.name.clone(), user);
-            }
+            Record::VhostProtection(vhost) => self.vhost_mut(&vhost)?.is_protected = true,
+            Record::User(user) => self.restore_user(&user),
+            Record::UserId { user, revision } => self.set_user_id(&user, UserId::Agreed(revision)),
             Record::Permission(permission) => self.grants_mut(&permission.vhost, &permission.user)?.set(&permission)?,
             Record::TopicPermission(topic) => self.grants_mut(&topic.vhost, &topic.user)?.set_topic(&topic)?,
-            Record::Policy(policy) => self.change_policy(&policy, true)?,
+            Record::Policy(policy) => self.change_policy(&policy, Some(Reach::Legacy))?,
+            Record::TypedPolicy(policy) => self.change_policy(&policy, Some(Reach::ByType))?,
             Record::Limit { limit, of, max } => self.set_limit(limit, &of, Some(max))?,
             Record::Parameter { name, json } => self.parameters.insert(name, json),
             Record::Queue { id, spec } => self.add_queue(id, &spec, changes)?,

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256, Sha512};
 use subtle::ConstantTimeEq;
 
-use super::TTL_MAX;
+use super::{TTL_MAX, user_id::UserId};
 use crate::{
     amqp::{Exception, Properties, ReplyCode, ShortStr},
     model::{Marks, Name},
@@ -25,6 +25,9 @@ pub struct User {
     pub name: Name,
     pub tags: Vec<String>,
     pub password: PasswordHash,
+    /// The catalog sets it.
+    #[serde(skip)]
+    pub(super) id: UserId,
     /// A quick digest of the password, once it has been verified. It is never stored.
     #[serde(skip)]
     verified: OnceLock<[u8; 32]>,
@@ -106,7 +109,11 @@ impl SaltedDigest {
 
 impl User {
     pub fn new(name: Name, password: PasswordHash, tags: Vec<String>) -> Self {
-        Self { name, tags, password, verified: OnceLock::new() }
+        Self { name, tags, password, id: UserId::default(), verified: OnceLock::new() }
+    }
+
+    pub(super) fn with_id(&self, id: UserId) -> Self {
+        Self { id, ..Self::new(self.name.clone(), self.password.clone(), self.tags.clone()) }
     }
 
     pub fn has_tag(&self, tag: &str) -> bool {

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Binding, Change, Destination, Exchange, ExchangeSpec, Grants, Policy, QueueEntry, QueueSpec, Record, Resource,
-    exchange::Target, policy::Policies,
+    Binding, Change, Destination, Exchange, ExchangeSpec, Grants, Policy, QueueEntry, QueueSpec, Reach, Record,
+    Resource, exchange::Target, policy::Policies,
 };
 use crate::{
     amqp::{Exception, ReplyCode, ShortStr, TableBuf, Value},
@@ -43,6 +43,8 @@ pub struct Vhost {
     /// Tells it from an earlier vhost of the same name. Not stored.
     pub id: u64,
     pub defaults_to_quorum: bool,
+    /// It cannot be deleted.
+    pub is_protected: bool,
     pub notes: Arc<VhostNotes>,
     pub(super) policies: Policies,
     last_exchange_id: u64,
@@ -67,6 +69,7 @@ impl Vhost {
             policies: Policies::default(),
             last_exchange_id: 0,
             defaults_to_quorum: false,
+            is_protected: false,
             grants: SharedMap::default(),
             exchanges: SharedMap::default(),
             queues: SharedMap::default(),
@@ -94,6 +97,18 @@ impl Vhost {
 
     pub fn policies(&self) -> impl Iterator<Item = &Arc<Policy>> {
         self.policies.iter()
+    }
+
+    pub fn policies_with_reach(&self) -> impl Iterator<Item = (&Arc<Policy>, Reach)> {
+        self.policies.with_reach()
+    }
+
+    pub fn check_not_protected(&self) -> Result<(), Exception> {
+        if self.is_protected {
+            let refusal = format_args!("vhost '{}' is protected from deletion; lift the protection first", self.name);
+            return Err(ReplyCode::PreconditionFailed.because(refusal));
+        }
+        Ok(())
     }
 
     pub fn exchanges(&self) -> impl Iterator<Item = &Arc<Exchange>> {
@@ -166,7 +181,8 @@ impl Vhost {
         let notes = Record::VhostNotes { vhost: self.name.clone(), notes: self.notes.clone() };
         exchanges
             .chain([Record::Vhost(self.spec()), notes])
-            .chain(self.policies().cloned().map(Record::Policy))
+            .chain(self.is_protected.then(|| Record::VhostProtection(self.name.clone())))
+            .chain(self.policies_with_reach().map(|(policy, reach)| policy.clone().record(reach)))
             .chain(self.grants.values().flat_map(|grants| grants.records()))
             .chain(self.queues.values().filter_map(queue_record))
             .chain(bindings.filter_map(|it| self.binding_record(it)))

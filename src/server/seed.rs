@@ -7,7 +7,7 @@ use anyhow::{Context, ensure};
 use super::{Config, DefaultUser};
 use crate::{
     admin::{Definitions, Import},
-    catalog::{Catalog, Change, Command, DEFAULT_VHOST, GUEST, PasswordHash, Permission, Record, User},
+    catalog::{Catalog, Change, Command, DEFAULT_VHOST, GUEST, PasswordHash, Permission, Record, User, Vhost},
     model::Name,
 };
 
@@ -36,6 +36,11 @@ impl Seeded {
 /// After an error, drop the catalog.
 pub(super) fn seed(catalog: &mut Catalog, definitions: Option<Definitions>, config: &Config) -> anyhow::Result<Seeded> {
     let (mut seeded, is_first_start) = (Seeded::default(), !catalog.has_users());
+    for (policy, reach) in catalog.vhosts().flat_map(Vhost::policies_with_reach) {
+        if let Some(warning) = policy.legacy_warning(reach) {
+            tracing::warn!(vhost = ?policy.vhost, policy = ?policy.name, warning, "an earlier release stored this policy");
+        }
+    }
     match &config.default_user {
         Some(DefaultUser { name, password }) if is_first_start => {
             add_administrator(name, PasswordHash::of(password.as_bytes()), catalog, &mut seeded)?;
@@ -53,10 +58,12 @@ pub(super) fn seed(catalog: &mut Catalog, definitions: Option<Definitions>, conf
             path.display(),
             problems.join("\n")
         );
-        seeded.apply(Command::All(commands), catalog)?;
+        // A node fits the command when it joins, to the catalog that its cluster has then.
+        let command = Command::All(commands);
+        seeded.apply(if catalog.cluster.is_none() { catalog.fit_start_up(command) } else { command }, catalog)?;
         seeded.definitions = seeded.commands.last().cloned();
         for definition in ignored {
-            tracing::warn!(definition, "ignoring a definition that shardmq does not support");
+            tracing::warn!(definition, "this part of the definitions has no effect");
         }
     }
     if !catalog.has_users() {

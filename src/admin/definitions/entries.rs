@@ -33,11 +33,12 @@ pub fn vhost(mut fields: Object, catalog: &Catalog) -> anyhow::Result<Vec<Comman
         tags: Option<Tags>,
         #[serde(alias = "defaultqueuetype")]
         default_queue_type: Option<String>,
+        protected_from_deletion: Option<Flag>,
     }
     if let Some(Json::Object(metadata)) = fields.remove("metadata") {
         fields = metadata.into_iter().chain(fields).collect();
     }
-    let Entry { name, description, tags, default_queue_type } = json::read(fields)?;
+    let Entry { name, description, tags, default_queue_type, protected_from_deletion } = json::read(fields)?;
     let name = not_empty(name)?;
     let before = catalog.vhost(&name).ok();
     let defaults_to_quorum = match default_queue_type.as_deref() {
@@ -46,16 +47,25 @@ pub fn vhost(mut fields: Object, catalog: &Catalog) -> anyhow::Result<Vec<Comman
         Some("quorum") => true,
         Some(other) => bail!("the default_queue_type '{other}' is neither classic nor quorum"),
     };
+    let was_protected = before.is_some_and(|vhost| vhost.is_protected);
     let before = before.map(|vhost| vhost.notes.clone()).unwrap_or_default();
     let notes = VhostNotes {
         description: description.unwrap_or_else(|| before.description.clone()),
         tags: tags.map_or_else(|| before.tags.clone(), |tags| tags.0),
     };
     let notes = Record::VhostNotes { vhost: name.clone(), notes: Arc::new(notes) };
-    Ok(vec![Command::Put(Record::Vhost(VhostSpec { name, defaults_to_quorum })), Command::Put(notes)])
+    let protection = Record::VhostProtection(name.clone());
+    let mut commands = vec![Command::Put(Record::Vhost(VhostSpec { name, defaults_to_quorum })), Command::Put(notes)];
+    match protected_from_deletion {
+        Some(Flag(true)) => commands.push(Command::Put(protection)),
+        Some(Flag(false)) if was_protected => commands.push(Command::Remove(protection)),
+        _ => {}
+    }
+    Ok(commands)
 }
 
-/// What the entry leaves out is taken from `before`. Slow if it has a password in the clear.
+/// Tags that the entry leaves out are taken from `before`. A password that it leaves out is cleared, as in RabbitMQ.
+/// Slow if it has a password in the clear.
 pub fn user(fields: Object, before: Option<&User>) -> anyhow::Result<Vec<Command>> {
     #[derive(Deserialize)]
     struct Entry {
@@ -73,8 +83,7 @@ pub fn user(fields: Object, before: Option<&User>) -> anyhow::Result<Vec<Command
     let password = match (password, password_hash.as_deref()) {
         (Some(Json::String(password)), None) if !password.is_empty() => PasswordHash::of(password.as_bytes()),
         (Some(_), _) => bail!("password must be a string that is not empty, and cannot go with password_hash"),
-        (None, None) => before.map(|user| user.password.clone()).unwrap_or_default(),
-        (None, Some("")) => PasswordHash::None,
+        (None, None | Some("")) => PasswordHash::None,
         (None, Some(hash)) => read_hash(hash, hashing_algorithm.as_deref())?,
     };
     let tags = tags.map(|tags| tags.0).or_else(|| Some(before?.tags.clone())).unwrap_or_default();
@@ -83,6 +92,11 @@ pub fn user(fields: Object, before: Option<&User>) -> anyhow::Result<Vec<Command
         commands.extend(limits(Limit::OF_USERS, &name, maxima)?);
     }
     Ok(commands)
+}
+
+/// Whether RabbitMQ could check the password of this entry of `users`. It stores any hash without a word.
+pub fn is_checked_by_rabbitmq(user: &Json) -> bool {
+    user["hashing_algorithm"] != ARGON2 || user["password_hash"].as_str().is_none_or(str::is_empty)
 }
 
 fn read_hash(hash: &str, algorithm: Option<&str>) -> anyhow::Result<PasswordHash> {

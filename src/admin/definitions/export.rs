@@ -8,7 +8,7 @@ use crate::{
     admin::json::{joined, of_table},
     catalog::{
         Binding, Catalog, Destination, ExchangeSpec, Limit, PasswordHash, Permission, Policy, PolicyKind, QueueSpec,
-        TopicPermission, User, Vhost,
+        Reach, TopicPermission, User, Vhost,
     },
     model::Name,
     session::COMPATIBILITY_LEVEL,
@@ -101,11 +101,14 @@ pub fn user(user: &User, catalog: &Catalog) -> Json {
 }
 
 pub fn vhost(vhost: &Vhost) -> Json {
-    let metadata = json!({
+    let mut metadata = json!({
         "description": vhost.notes.description,
         "tags": vhost.notes.tags,
         "default_queue_type": queue_type(vhost.defaults_to_quorum),
     });
+    if vhost.is_protected {
+        metadata["protected_from_deletion"] = true.into();
+    }
     joined(json!({ "name": vhost.name.to_string(), "metadata": metadata }), metadata)
 }
 
@@ -127,18 +130,32 @@ pub fn global_parameters(catalog: &Catalog) -> impl Iterator<Item = Json> {
 }
 
 pub fn policies(vhost: &Vhost, kind: PolicyKind) -> impl Iterator<Item = Json> {
-    let named = |policy: &Policy| json!({ "vhost": policy.vhost.to_string(), "name": policy.name.to_string() });
-    vhost.policies().filter(move |policy| policy.kind == kind).map(move |it| joined(named(it), policy_value(it)))
+    vhost.policies_with_reach().filter(move |(it, _)| it.kind == kind).map(|(it, reach)| policy(it, reach))
+}
+
+pub fn policy(policy: &Policy, reach: Reach) -> Json {
+    joined(policy_head(policy, reach), policy_value(policy))
 }
 
 /// RabbitMQ keeps operator policies and a vhost's limits as parameters.
 pub fn parameters(vhost: &Vhost, catalog: &Catalog) -> impl Iterator<Item = Json> {
-    let policies = vhost.policies().filter(|policy| policy.kind == PolicyKind::Operator);
-    let policies = policies.map(|policy| ("operator_policy", policy.name.to_string(), policy_value(policy)));
+    let policies = vhost.policies_with_reach().filter(|(policy, _)| policy.kind == PolicyKind::Operator);
+    let policies = policies.map(|(policy, reach)| {
+        joined(policy_head(policy, reach), json!({ "component": "operator_policy", "value": policy_value(policy) }))
+    });
     let limits = Some(limits(Limit::OF_VHOSTS, &vhost.name, catalog)).filter(|limits| *limits != json!({}));
-    policies.chain(limits.map(|limits| ("vhost-limits", "limits".into(), limits))).map(|(component, name, value)| {
-        json!({ "vhost": vhost.name.to_string(), "component": component, "name": name, "value": value })
-    })
+    policies.chain(limits.map(|limits| {
+        json!({ "vhost": vhost.name.to_string(), "component": "vhost-limits", "name": "limits", "value": limits })
+    }))
+}
+
+/// An import must give a policy the reach that it has here. RabbitMQ passes over the field for that.
+fn policy_head(policy: &Policy, reach: Reach) -> Json {
+    let mut head = json!({ "vhost": policy.vhost.to_string(), "name": policy.name.to_string() });
+    if policy.legacy_warning(reach).is_some() {
+        head["legacy_reach"] = true.into();
+    }
+    head
 }
 
 fn policy_value(Policy { pattern, scope, priority, definition, .. }: &Policy) -> Json {

@@ -1,7 +1,8 @@
-//! Tries a whole definitions file on a copy of the catalog, and says all that is wrong with it.
+//! Tries a whole definitions file on a copy of the catalog, and says all that is wrong with it or would have no effect.
 
 use std::{
     collections::{HashMap, HashSet},
+    mem,
     sync::Arc,
 };
 
@@ -9,37 +10,21 @@ use anyhow::Context;
 use serde_json::{Value as Json, value::RawValue};
 use tracing::subscriber::NoSubscriber;
 
-use super::entries;
+use super::{
+    Definitions, entries, export,
+    file::List,
+    unread::{is_empty, unknown_fields},
+};
 use crate::{
-    admin::json::{self, Object, Text},
-    amqp::{Exception, ShortStr, Value},
-    catalog::{Catalog, Command, Destination, Limit, Policy, PolicyKind, Record},
+    admin::json::{Object, Text},
+    amqp::{Exception, ShortStr, Table, Value},
+    catalog::{Catalog, Command, Destination, Limit, PolicyKind, Reach, Record, Resource},
     model::Name,
     routing::ExchangeKind,
 };
 
-type Reader = fn(&mut Trial, Object) -> anyhow::Result<Vec<Command>>;
-
-/// Each list comes after those that it needs. Limits come last, so that they cannot refuse the file's own queues.
-const LISTS: [(&str, Reader); 10] = [
-    ("vhosts", |trial, fields| entries::vhost(fields, &trial.catalog)),
-    ("users", |_, fields| entries::user(fields, None)),
-    ("permissions", |_, fields| Ok(vec![Command::Put(entries::permission(fields)?)])),
-    ("topic_permissions", |_, fields| Ok(vec![Command::Put(entries::topic_permission(fields)?)])),
-    ("global_parameters", |_, fields| Ok(vec![Command::Put(entries::global_parameter(fields)?)])),
-    ("policies", |trial, fields| trial.policy(fields, PolicyKind::User)),
-    ("exchanges", Trial::exchange),
-    ("queues", Trial::queue),
-    ("bindings", Trial::binding),
-    ("parameters", Trial::parameter),
-];
-/// The lists that say nothing about one vhost's contents.
-const GLOBAL_LISTS: usize = 5;
 /// RabbitMQ makes such exchanges for its logs and events. `rabbitmqctl` exports them, and its API does not.
 const RABBITMQS_OWN: &[u8] = b"amq.rabbitmq.";
-
-/// The entries of each of the [`LISTS`]. Each is parsed only when its turn comes, which saves much memory.
-pub struct Definitions(Vec<Vec<Box<RawValue>>>);
 
 #[derive(Default)]
 pub struct Import {
@@ -48,40 +33,43 @@ pub struct Import {
     pub problems: Vec<String>,
     /// How many of the problems are differences from what exists.
     pub conflicts: usize,
-    /// What the file has but shardmq does not, each by name. The commands leave these out.
+    /// What the file has that the commands leave out, or that has no effect, each by name.
     pub not_honoured: Vec<String>,
 }
 
 struct Trial {
     catalog: Catalog,
     import: Import,
+    /// Which entry is being read, in words.
+    place: String,
     /// With their vhosts.
     left_out: HashSet<(Name, Destination)>,
+    /// By key, each record that the file has set so far, with the place of its entry.
+    records: HashMap<Vec<u8>, (Vec<u8>, String)>,
+    /// These wait until the file's own queues exist.
+    vhost_limits: Vec<Command>,
 }
 
 impl Definitions {
-    pub fn parse(bytes: &[u8]) -> anyhow::Result<Self> {
-        let text = json::decode_text(bytes)?;
-        let lists: HashMap<String, &RawValue> = serde_json::from_str(&text)?;
-        let entries = |name: &str| match lists.get(name) {
-            Some(list) => serde_json::from_str(list.get()).ok().with_context(|| format!("\"{name}\" is not a list")),
-            None => Ok(Vec::new()),
-        };
-        LISTS.iter().map(|(name, _)| entries(name)).collect::<Result<_, _>>().map(Self)
-    }
-
-    /// With a `vhost`, everything goes into that one, and users and the like are passed over.
+    /// With a `vhost`, everything goes into that one, and users and the like are left out.
     pub fn try_on(self, catalog: &Catalog, vhost: Option<&Name>) -> Import {
-        let mut trial = Trial { catalog: catalog.clone(), import: Import::default(), left_out: HashSet::new() };
-        let lists = LISTS.into_iter().zip(self.0).skip(if vhost.is_some() { GLOBAL_LISTS } else { 0 });
+        let mut trial = Trial {
+            catalog: catalog.clone(),
+            import: Import { not_honoured: self.repeated_keys, ..Import::default() },
+            place: "the file".into(),
+            left_out: HashSet::new(),
+            records: HashMap::new(),
+            vhost_limits: Vec::new(),
+        };
         // What the catalog has to log, it logs when the commands are applied for good.
         tracing::subscriber::with_default(NoSubscriber::new(), || {
-            for ((list, reader), entries) in lists {
-                for (entry, number) in entries.iter().zip(1..) {
-                    if let Err(error) = trial.add(entry, reader, vhost) {
-                        trial.import.problems.push(format!("entry {number} of \"{list}\": {error:#}"));
-                    }
+            let result = trial.add_others(self.others, vhost);
+            trial.note_problem(result);
+            for (list, entries) in self.lists {
+                if list == List::Parameters {
+                    trial.add_vhost_limits();
                 }
+                trial.add_list(list, &entries, vhost);
             }
         });
         trial.import
@@ -89,22 +77,131 @@ impl Definitions {
 }
 
 impl Trial {
-    fn add(&mut self, entry: &RawValue, reader: Reader, vhost: Option<&Name>) -> anyhow::Result<()> {
+    fn add_list(&mut self, list: List, entries: &[Box<RawValue>], vhost: Option<&Name>) {
+        if vhost.is_some() && list.is_global() {
+            if !entries.is_empty() {
+                self.import.not_honoured.push(format!("\"{}\", as the import is into one vhost", list.name()));
+            }
+            return;
+        }
+        for (entry, number) in entries.iter().zip(1..) {
+            self.place = format!("entry {number} of \"{}\"", list.name());
+            let result = self.add(list, entry, vhost);
+            self.note_problem(result);
+        }
+    }
+
+    fn add(&mut self, list: List, entry: &RawValue, vhost: Option<&Name>) -> anyhow::Result<()> {
         let mut fields: Object = serde_json::from_str(entry.get()).ok().context("it is not an object")?;
+        self.note_unknown(&fields, list.fields());
         fields.extend(vhost.map(|vhost| ("vhost".into(), vhost.to_string().into())));
         let name = fields.get("name").and_then(Json::as_str).map(|name| format!("'{}'", ShortStr::truncated(name)));
-        let commands = reader(self, fields).map_err(|error| name.into_iter().fold(error, anyhow::Error::context))?;
+        let commands = self.read(list, fields).map_err(|error| name.into_iter().fold(error, anyhow::Error::context))?;
+        self.apply(commands)
+    }
+
+    fn read(&mut self, list: List, fields: Object) -> anyhow::Result<Vec<Command>> {
+        match list {
+            List::Vhosts => self.vhost(fields),
+            List::Users => {
+                if fields.get("limits").is_some_and(|limits| !limits.is_object() && !is_empty(limits)) {
+                    self.note_field("limits");
+                }
+                entries::user(fields, None)
+            }
+            List::Permissions => Ok(vec![Command::Put(entries::permission(fields)?)]),
+            List::TopicPermissions => Ok(vec![Command::Put(entries::topic_permission(fields)?)]),
+            List::GlobalParameters => Ok(vec![Command::Put(entries::global_parameter(fields)?)]),
+            List::Policies => self.policy(fields, PolicyKind::User),
+            List::Exchanges => self.exchange(fields),
+            List::Queues => self.queue(fields),
+            List::Bindings => self.binding(fields),
+            List::Parameters => self.parameter(fields),
+        }
+    }
+
+    /// The export of one vhost describes it at the top. The vhost that takes the import keeps its own description, tags
+    /// and default queue type.
+    fn add_others(&mut self, mut fields: Object, vhost: Option<&Name>) -> anyhow::Result<()> {
+        let Some(vhost) = vhost else {
+            self.note_unknown(&fields, &[]);
+            return Ok(());
+        };
+        if let Some(Json::Object(metadata)) = fields.get("metadata").cloned() {
+            fields.remove("metadata");
+            fields = metadata.into_iter().chain(fields).collect();
+        }
+        let present = export::vhost(self.catalog.vhost(vhost)?);
+        fields.retain(|name, value| present[name] != *value && *value != "undefined");
+        self.take_limits(&mut fields, vhost)?;
+        if fields.get("protected_from_deletion") == Some(&Json::Bool(true)) {
+            fields.remove("protected_from_deletion");
+            self.apply(vec![Command::Put(Record::VhostProtection(vhost.clone()))])?;
+        }
+        self.note_unknown(&fields, &[]);
+        Ok(())
+    }
+
+    fn add_vhost_limits(&mut self) {
+        self.place = "a vhost's \"limits\"".into();
+        let limits = mem::take(&mut self.vhost_limits);
+        let result = self.apply(limits);
+        self.note_problem(result);
+    }
+
+    fn apply(&mut self, commands: Vec<Command>) -> anyhow::Result<()> {
         for command in commands {
             self.catalog.apply(&command, &mut Vec::new()).map_err(|refusal| self.explain(&command, &refusal))?;
+            if let Command::Put(record) = &command {
+                self.note_replaced(record);
+            }
             self.import.commands.push(command);
         }
         Ok(())
     }
 
+    fn note_problem(&mut self, result: anyhow::Result<()>) {
+        if let Err(error) = result {
+            self.import.problems.push(format!("{}: {error:#}", self.place));
+        }
+    }
+
+    /// Values are not quoted, since one may be a password in the wrong field.
+    fn note_unknown(&mut self, fields: &Object, known: &[&str]) {
+        for name in unknown_fields(fields, known) {
+            self.note_field(name);
+        }
+    }
+
+    fn note_field(&mut self, name: &str) {
+        self.import.not_honoured.push(format!("\"{}\" of {}", ShortStr::truncated(name), self.place));
+    }
+
+    fn note_replaced(&mut self, record: &Record) {
+        let encoded = record.encode();
+        if let Some((earlier, place)) = self.records.insert(record.key(), (encoded.clone(), self.place.clone()))
+            && earlier != encoded
+        {
+            self.import.not_honoured.push(format!("what {place} sets and {} sets again", self.place));
+        }
+    }
+
+    /// A redeclaration compares only some arguments, and changes none.
+    fn note_arguments(&mut self, of: Resource<'_>, given: Table<'_>, present: Table<'_>) {
+        for (name, value) in given.iter() {
+            let is_present = present.get(name.as_bytes()).is_some_and(|it| it.is_equivalent(value));
+            if !is_present && name != "x-queue-type" {
+                self.import.not_honoured.push(format!("argument '{name}' of {of}, which exists with other arguments"));
+            }
+        }
+    }
+
     fn explain(&mut self, command: &Command, refusal: &Exception) -> anyhow::Error {
         let vhost = |name| self.catalog.vhost(name).ok();
         let exists = match command {
-            Command::Put(Record::Policy(policy)) => return anyhow::anyhow!("'{}': {}", policy.name, refusal.detail()),
+            Command::Put(Record::Policy(policy) | Record::TypedPolicy(policy)) => {
+                return anyhow::anyhow!("'{}': {}", policy.name, refusal.detail());
+            }
             Command::DeclareQueue(spec) => {
                 vhost(&spec.vhost).is_some_and(|it| it.find_queue(spec.name.as_short()).is_some())
             }
@@ -117,19 +214,40 @@ impl Trial {
         anyhow::anyhow!("{}{}", if exists { "conflict: " } else { "" }, refusal.detail())
     }
 
+    fn vhost(&mut self, mut fields: Object) -> anyhow::Result<Vec<Command>> {
+        match fields.get("metadata") {
+            Some(Json::Object(metadata)) => {
+                let read = ["description", "tags", "default_queue_type", "protected_from_deletion"];
+                self.note_unknown(metadata, &read);
+            }
+            Some(other) if !is_empty(other) => self.note_field("metadata"),
+            _ => {}
+        }
+        let name = text(&fields, "name")?;
+        self.take_limits(&mut fields, &name)?;
+        entries::vhost(fields, &self.catalog)
+    }
+
+    fn take_limits(&mut self, fields: &mut Object, vhost: &Name) -> anyhow::Result<()> {
+        match fields.remove("limits") {
+            Some(maxima @ Json::Object(_)) => {
+                self.vhost_limits.extend(entries::limits(Limit::OF_VHOSTS, vhost, maxima).context("limits")?);
+            }
+            Some(other) if !is_empty(&other) => self.note_field("limits"),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// A policy stays whatever keys it has. Without it, one of lower priority would take its queues.
     fn policy(&mut self, fields: Object, kind: PolicyKind) -> anyhow::Result<Vec<Command>> {
+        let reach = if fields.get("legacy_reach") == Some(&Json::Bool(true)) { Reach::Legacy } else { Reach::ByType };
         let policy = entries::policy(fields, kind)?;
-        let is_unknown = |key: &[u8]| !str::from_utf8(key).is_ok_and(Policy::has_key);
-        let unknown: Vec<_> =
-            policy.definition.as_table().iter().map(|(key, _)| key).filter(|key| is_unknown(key.as_bytes())).collect();
-        for key in &unknown {
-            self.import.not_honoured.push(format!("'{key}' of policy '{}' in vhost '{}'", policy.name, policy.vhost));
+        for key in policy.unsupported_keys() {
+            let of = Resource::policy(&policy.vhost, policy.name.as_short());
+            self.import.not_honoured.push(format!("'{key}' of {of} (kept, with no effect)"));
         }
-        let definition = policy.definition.as_table().without(is_unknown);
-        if !unknown.is_empty() && definition == Default::default() {
-            return Ok(Vec::new());
-        }
-        Ok(vec![Command::Put(Record::Policy(Arc::new(Policy { definition, ..policy })))])
+        Ok(vec![Command::Put(Arc::new(policy).record(reach))])
     }
 
     fn exchange(&mut self, fields: Object) -> anyhow::Result<Vec<Command>> {
@@ -138,18 +256,41 @@ impl Trial {
         if kind.as_bytes().starts_with(b"x-") && ExchangeKind::named(kind.as_short()).is_err() {
             return Ok(self.leave_out(&format!("{kind} exchange"), vhost, Destination::Exchange(name)));
         }
+        let existing = self.catalog.vhost(&vhost).ok().and_then(|it| it.find_exchange(name.as_short()));
+        let existing = existing.map(|exchange| exchange.spec.clone());
         if name.as_bytes().starts_with(RABBITMQS_OWN) {
-            return Ok(Vec::new());
+            return Ok(match existing {
+                Some(_) => Vec::new(),
+                None => self.leave_out("RabbitMQ's own exchange", vhost, Destination::Exchange(name)),
+            });
         }
-        Ok(vec![Command::DeclareExchange(entries::exchange(fields)?)])
+        let spec = entries::exchange(fields)?;
+        if let Some(existing) = existing.filter(|it| it.check_equivalent(&spec).is_ok()) {
+            self.note_arguments(spec.resource(), spec.arguments.as_table(), existing.arguments.as_table());
+        }
+        Ok(vec![Command::DeclareExchange(spec)])
     }
 
-    fn queue(&mut self, fields: Object) -> anyhow::Result<Vec<Command>> {
-        let spec = entries::queue(fields)?;
-        Ok(match spec.arguments.as_table().get("x-queue-type") == Some(Value::text("stream")) {
-            true => self.leave_out("stream", spec.vhost, Destination::Queue(spec.name)),
-            false => vec![Command::DeclareQueue(Arc::new(spec))],
-        })
+    fn queue(&mut self, mut fields: Object) -> anyhow::Result<Vec<Command>> {
+        let stated_type = fields.remove("type").filter(|it| !is_empty(it));
+        let spec = Arc::new(entries::queue(fields)?);
+        if spec.arguments.as_table().get("x-queue-type") == Some(Value::text("stream")) {
+            return Ok(self.leave_out("stream", spec.vhost.clone(), Destination::Queue(spec.name.clone())));
+        }
+        let vhost = self.catalog.vhost(&spec.vhost).map_err(|refusal| anyhow::anyhow!("{}", refusal.detail()))?;
+        let typed = vhost.with_default_type(spec.clone());
+        let existing = vhost.find_queue(spec.name.as_short()).map(|queue| queue.spec.clone());
+        if let Some(existing) = existing.filter(|it| it.check_equivalent(&typed).is_ok()) {
+            self.note_arguments(spec.resource(), spec.arguments.as_table(), existing.arguments.as_table());
+        }
+        // As in RabbitMQ, only the argument chooses the type. Some releases write it as `rabbit_quorum_queue`.
+        let real_type = export::queue_type(typed.is_quorum());
+        if stated_type.is_some_and(|stated| !stated.as_str().unwrap_or_default().contains(real_type)) {
+            self.import
+                .not_honoured
+                .push(format!("\"type\" of {}, which is {real_type}; set x-queue-type", spec.resource()));
+        }
+        Ok(vec![Command::DeclareQueue(spec)])
     }
 
     fn binding(&mut self, fields: Object) -> anyhow::Result<Vec<Command>> {
@@ -171,6 +312,7 @@ impl Trial {
         match (component.as_bytes(), fields.remove("value").unwrap_or_default()) {
             (b"vhost-limits", maxima) => entries::limits(Limit::OF_VHOSTS, &vhost, maxima),
             (b"operator_policy", Json::Object(policy)) => {
+                self.note_unknown(&policy, List::Policies.fields());
                 self.policy(policy.into_iter().chain(fields).collect(), PolicyKind::Operator)
             }
             _ => {

@@ -2,6 +2,8 @@
 
 pub(super) mod entries;
 pub(super) mod export;
+mod file;
 mod import;
+mod unread;
 
-pub use import::{Definitions, Import};
+pub use self::{entries::is_checked_by_rabbitmq, file::Definitions, import::Import, unread::repeated_keys};

@@ -36,7 +36,7 @@ pub(super) async fn import(call: Call) -> Answer {
         return Ok((status, Json(body)).into_response());
     }
     if !call.flag("dry_run") {
-        call.operator.change(Command::All(commands)).await?;
+        call.operator.change(call.catalog.fit_to_level(Command::All(commands))).await?;
         tracing::info!(by = ?call.user.name, not_honoured = not_honoured.len(), "imported definitions");
     }
     if not_honoured.is_empty() { done() } else { found(json!({ "not_honoured": not_honoured })) }

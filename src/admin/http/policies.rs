@@ -2,22 +2,24 @@
 
 use std::sync::Arc;
 
+use serde_json::Value as Json;
+
 use super::{Answer, Call, Refusal};
 use crate::{
     admin::{
         definitions::{entries, export},
         json::Object,
     },
-    catalog::{Command, Policy, PolicyKind, Record},
+    catalog::{Command, Policy, PolicyKind, Reach, Record, Resource, Vhost},
 };
 
 pub(super) async fn list(call: Call, kind: PolicyKind) -> Answer {
-    let rows = call.vhosts()?.into_iter().flat_map(|vhost| export::policies(vhost, kind)).collect();
+    let rows = call.vhosts()?.into_iter().flat_map(|vhost| rows(vhost, kind)).collect();
     call.list(rows).await
 }
 
 pub(super) async fn show(call: Call, kind: PolicyKind) -> Answer {
-    call.show(export::policies(call.vhost()?, kind).find(|policy| policy["name"].as_str() == call.part("name")))
+    call.show(rows(call.vhost()?, kind).find(|policy| policy["name"].as_str() == call.part("name")))
 }
 
 pub(super) async fn put(call: Call, kind: PolicyKind) -> Answer {
@@ -25,12 +27,48 @@ pub(super) async fn put(call: Call, kind: PolicyKind) -> Answer {
 }
 
 pub(super) async fn put_fields(call: &Call, fields: Object, kind: PolicyKind) -> Answer {
-    let existed = find(call, kind)?.is_some();
-    call.put(Command::Put(Record::Policy(Arc::new(entries::policy(fields, kind)?))), existed).await
+    let (before, policy) = (find(call, kind)?, Arc::new(entries::policy(fields, kind)?));
+    // Any other key is likely to be mistyped. A policy that an import has given one can still be edited.
+    let is_accepted = |key: &String| {
+        Policy::is_foreign_key(key) || before.as_ref().is_some_and(|it| it.definition.as_table().get(key).is_some())
+    };
+    if let Some(key) = policy.unsupported_keys().find(|key| !is_accepted(key)) {
+        let of = Resource::policy(&policy.vhost, policy.name.as_short());
+        return Err(Refusal::bad_request(format_args!(
+            "invalid {of}: '{key}' is not a policy setting that shardmq has"
+        )));
+    }
+    let command = call.catalog.fit_to_level(Command::Put(Record::TypedPolicy(policy.clone())));
+    let answer = call.put(command, before.is_some()).await?;
+    for key in policy.unsupported_keys() {
+        tracing::warn!(vhost = ?policy.vhost, policy = ?policy.name, key, "this policy key has no effect");
+    }
+    Ok(answer)
 }
 
 pub(super) async fn delete(call: Call, kind: PolicyKind) -> Answer {
     call.change(Command::Remove(Record::Policy(find(&call, kind)?.ok_or_else(Refusal::not_found)?))).await
+}
+
+fn rows(vhost: &Vhost, kind: PolicyKind) -> impl Iterator<Item = Json> {
+    vhost.policies_with_reach().filter(move |(policy, _)| policy.kind == kind).map(|(policy, reach)| {
+        let (mut row, warnings) = (export::policy(policy, reach), warnings(policy, reach));
+        if !warnings.is_empty() {
+            row["warnings"] = warnings.into();
+        }
+        row
+    })
+}
+
+fn warnings(policy: &Policy, reach: Reach) -> Vec<String> {
+    let mut warnings: Vec<_> = policy.unsupported_keys().map(|key| format!("'{key}' has no effect")).collect();
+    warnings.extend(policy.legacy_warning(reach));
+    if reach == Reach::ByType {
+        for queue_type in policy.skipped_types() {
+            warnings.push(format!("it skips {queue_type} queues, as it has a key that is not for them"));
+        }
+    }
+    warnings
 }
 
 fn find(call: &Call, kind: PolicyKind) -> Result<Option<Arc<Policy>>, Refusal> {

@@ -140,6 +140,8 @@ fn add_access(routes: &mut Routes) {
     routes.add(GET, "/api/vhosts/{vhost}", Administrator, vhosts::show);
     routes.add(PUT, "/api/vhosts/{vhost}", Administrator, vhosts::put);
     routes.add(DELETE, "/api/vhosts/{vhost}", Administrator, vhosts::delete);
+    routes.add(POST, "/api/vhosts/{vhost}/deletion/protection", Administrator, vhosts::protect);
+    routes.add(DELETE, "/api/vhosts/{vhost}/deletion/protection", Administrator, vhosts::unprotect);
 
     routes.add(GET, "/api/users", Administrator, users::list);
     routes.add(GET, "/api/users/without-permissions", Administrator, users::without_permissions);

@@ -1,8 +1,9 @@
 //! Lists, adds and deletes vhosts.
 
+use axum::http::StatusCode;
 use serde_json::{Value as Json, json};
 
-use super::{Answer, Call, auth::Role, figures};
+use super::{Answer, Call, Refusal, auth::Role, figures};
 use crate::{
     admin::{
         definitions::{entries, export},
@@ -26,6 +27,8 @@ pub(super) async fn put(call: Call) -> Answer {
     let (mut fields, vhost) = (call.fields()?, call.name("vhost"));
     fields.insert("name".into(), vhost.to_string().into());
     let (mut commands, existed) = (entries::vhost(fields, &call.catalog)?, call.catalog.vhost(&vhost).is_ok());
+    // As in RabbitMQ, this route never lifts the protection.
+    commands.retain(|command| !matches!(command, Command::Remove(Record::VhostProtection(_))));
     if !existed {
         commands.push(Command::Put(Record::Permission(Permission::full(vhost, call.user.name.clone()))));
     }
@@ -33,7 +36,20 @@ pub(super) async fn put(call: Call) -> Answer {
 }
 
 pub(super) async fn delete(call: Call) -> Answer {
-    call.change(Command::Remove(Record::Vhost(call.vhost()?.spec()))).await
+    let vhost = call.vhost()?;
+    // The catalog checks this again, but its refusal would be a 400.
+    if let Err(refusal) = vhost.check_not_protected() {
+        return Err(Refusal::new(StatusCode::PRECONDITION_FAILED, "precondition_failed", refusal.detail()));
+    }
+    call.change(Command::Remove(Record::Vhost(vhost.spec()))).await
+}
+
+pub(super) async fn protect(call: Call) -> Answer {
+    call.change(Command::Put(Record::VhostProtection(call.vhost()?.name.clone()))).await
+}
+
+pub(super) async fn unprotect(call: Call) -> Answer {
+    call.change(Command::Remove(Record::VhostProtection(call.vhost()?.name.clone()))).await
 }
 
 async fn rows(call: &Call, vhosts: Vec<&Vhost>) -> Vec<Json> {
@@ -53,7 +69,7 @@ fn row(call: &Call, vhost: &Vhost, queues: &[QueueStatus], totals: &Totals) -> J
     let own = json!({
         "message_stats": figures::flows(figures::OF_CLIENTS, &flows),
         "cluster_state": call.operator.members().into_iter().map(state).collect::<Json>(),
-        "protected_from_deletion": false,
+        "protected_from_deletion": vhost.is_protected,
         "tracing": false,
     });
     let depths = figures::depths(queues);

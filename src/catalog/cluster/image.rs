@@ -26,7 +26,7 @@ pub struct Image {
 
 impl Catalog {
     pub fn image(&self) -> Image {
-        let mut records: Vec<_> = self.records().collect();
+        let mut records: Vec<_> = self.records().chain(self.user_id_records()).collect();
         for vhost in self.vhosts() {
             let exchanges = vhost.exchanges().filter(|it| !it.spec.durable);
             records.extend(exchanges.map(|exchange| Record::Exchange(exchange.spec.clone())));
@@ -76,6 +76,7 @@ impl Catalog {
         let mut news = cluster.take_news();
         let mut next = Self::from_image(image, cluster.own, cluster.run, cluster.shard_count)?;
         next.keep_seats_of(self);
+        next.keep_user_ids_of(self);
         news.extend(self.queue_addresses().filter(|address| next.queue(*address).is_none()));
         next.cluster.iter_mut().for_each(|cluster| cluster.news.append(&mut news));
         next.rules_revision = self.rules_revision + 1;

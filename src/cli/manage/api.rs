@@ -59,9 +59,12 @@ impl Api {
         Request { api: self, path: vec![route.into()], query: Vec::new(), reason: None, timeout: Some(self.timeout) }
     }
 
+    pub(super) fn is_shardmq(&self) -> anyhow::Result<bool> {
+        Ok(self.at("overview").get()?["shardmq_version"].is_string())
+    }
+
     pub(super) fn require_shardmq(&self, feature: &str) -> anyhow::Result<()> {
-        let is_shardmq = self.at("overview").get()?["shardmq_version"].is_string();
-        ensure!(is_shardmq, "only shardmq has {feature}, and {} is another broker", self.root());
+        ensure!(self.is_shardmq()?, "only shardmq has {feature}, and {} is another broker", self.root());
         Ok(())
     }
 

@@ -18,7 +18,7 @@ use super::{
     output::{self, items},
     terminal,
 };
-use crate::admin::decode_text;
+use crate::admin::{decode_text, is_checked_by_rabbitmq, repeated_keys};
 
 pub(super) const EXAMPLES: &str = "\
 Examples:
@@ -93,7 +93,7 @@ impl Run for Definitions {
 
 impl Run for Import {
     fn run(self, context: &Context) -> anyhow::Result<()> {
-        let definitions = self.load(context)?;
+        let (mut definitions, mut left_out) = self.load(context)?;
         if let Some(vhost) = &context.scope {
             context.global("vhost", "vhosts", vhost).get()?;
         }
@@ -103,12 +103,18 @@ impl Run for Import {
             context.api.require_shardmq("--dry-run")?;
             request = request.query("dry_run", true);
         } else if context.scope.is_none() {
-            confirm_replacing_users(context, &definitions)?;
+            let existing = context.api.at("users").list()?;
+            if !items(&definitions["users"]).iter().all(is_checked_by_rabbitmq) && !context.api.is_shardmq()? {
+                left_out.extend(skip_unchecked_users(&mut definitions, &existing));
+            }
+            confirm_replacing_users(context, &definitions, &existing)?;
         }
 
         let answer = terminal::with_progress(|| "importing".into(), || request.post(&definitions));
         let report = |answer: &Json, is_accepted: bool| {
-            let [problems, not_honoured] = ["problems", "not_honoured"].map(|name| items(&answer[name]));
+            let problems = items(&answer["problems"]);
+            let mut not_honoured = items(&answer["not_honoured"]).to_vec();
+            not_honoured.extend(left_out.iter().cloned().map(Json::from));
             json!({ "imported": is_accepted && !self.dry_run, "problems": problems, "not_honoured": not_honoured })
         };
         if let (true, Some(Refusal { body, .. })) =
@@ -118,22 +124,25 @@ impl Run for Import {
         }
         let answer = answer.context("cannot import the definitions")?;
 
+        let report = report(&answer, true);
         let (verb, omission) = if self.dry_run { ("would import", "would be") } else { ("imported", "were") };
-        let is_whole = items(&answer["not_honoured"]).is_empty();
+        let is_whole = items(&report["not_honoured"]).is_empty();
         let exception = if is_whole { "" } else { ", less those left out" };
-        context.print(&report(&answer, true), || format!("{verb} {}{exception}\n", summarise(&definitions)))?;
-        let left_out = output::bullets(&answer["not_honoured"]);
-        ensure!(is_whole, Partial(format!("shardmq cannot honour these, so they {omission} left out:{left_out}")));
+        context.print(&report, || format!("{verb} {}{exception}\n", summarise(&definitions)))?;
+        let named = output::bullets(&report["not_honoured"]);
+        ensure!(is_whole, Partial(format!("these {omission} left out, or have no effect:{named}")));
         Ok(())
     }
 }
 
 impl Import {
-    fn load(&self, context: &Context) -> anyhow::Result<Json> {
+    /// Also names what was lost in reading them.
+    fn load(&self, context: &Context) -> anyhow::Result<(Json, Vec<String>)> {
         let Some(path) = &self.file else {
             let flags = Flags { url: "--from", ca_file: "--from-ca-file" };
             let url = self.from.as_deref().unwrap_or_default();
-            return fetch(&Api::new(url, self.from_ca_file.as_deref(), flags, context.timeout)?, context);
+            let source = Api::new(url, self.from_ca_file.as_deref(), flags, context.timeout)?;
+            return Ok((fetch(&source, context)?, Vec::new()));
         };
         // The usual error would repeat the URL, with its password.
         ensure!(!path.to_string_lossy().contains("://"), "that is a URL, not a file\nhelp: put --from before it");
@@ -150,12 +159,13 @@ fn fetch(api: &Api, context: &Context) -> anyhow::Result<Json> {
     })
 }
 
-fn read(path: &Path) -> anyhow::Result<Json> {
+fn read(path: &Path) -> anyhow::Result<(Json, Vec<String>)> {
     let mut bytes = Vec::new();
     if path == "-" { io::stdin().read_to_end(&mut bytes) } else { fs::File::open(path)?.read_to_end(&mut bytes) }?;
-    let definitions: Json = serde_json::from_str(&decode_text(&bytes)?).context("it is not valid JSON")?;
+    let text = decode_text(&bytes)?;
+    let definitions: Json = serde_json::from_str(&text).context("it is not valid JSON")?;
     ensure!(definitions.is_object(), "it is not a JSON object");
-    Ok(definitions)
+    Ok((definitions, repeated_keys(&text)?))
 }
 
 /// Renames a new file, which has the mode 0600, into place: an earlier export is neither left half overwritten nor
@@ -173,9 +183,30 @@ fn save_privately(path: &Path, text: &str) -> io::Result<()> {
     Ok(())
 }
 
+/// RabbitMQ would store a hash that it cannot check, in place of a password that works. It would also stop the import
+/// halfway at the permissions of a user that it lacks, so those go too. Gives what was taken out, by name.
+fn skip_unchecked_users(definitions: &mut Json, existing: &[Json]) -> Vec<String> {
+    let Some(users) = definitions["users"].as_array_mut() else { return Vec::new() };
+    let skipped: Vec<_> = users.extract_if(.., |user| !is_checked_by_rabbitmq(user)).collect();
+    let mut left_out = Vec::new();
+    for name in skipped.iter().map(|user| &user["name"]) {
+        let cause = format!("user '{}', whose password RabbitMQ cannot check", output::text(name));
+        if existing.iter().any(|user| user["name"] == *name) {
+            left_out.push(format!("{cause}: it keeps the password, tags and limits that it has there"));
+            continue;
+        }
+        for list in ["permissions", "topic_permissions"] {
+            if let Some(Json::Array(entries)) = definitions.get_mut(list) {
+                entries.retain(|entry| entry["user"] != *name);
+            }
+        }
+        left_out.push(format!("{cause}, and its permissions: add the user there, and import again"));
+    }
+    left_out
+}
+
 /// An import deletes nothing, but it can lock people out.
-fn confirm_replacing_users(context: &Context, definitions: &Json) -> anyhow::Result<()> {
-    let existing = context.api.at("users").list()?;
+fn confirm_replacing_users(context: &Context, definitions: &Json, existing: &[Json]) -> anyhow::Result<()> {
     let names = items(&definitions["users"]).iter().map(|user| &user["name"]);
     let replaced: Vec<_> = names.filter(|name| existing.iter().any(|user| user["name"] == **name)).collect();
     if replaced.is_empty() {

@@ -7,8 +7,8 @@ use super::{
     Run,
     context::{Context, Object},
     listing::Listed,
-    output::Column,
-    parse_field,
+    output::{self, Column},
+    parse_field, terminal,
 };
 
 pub(super) const EXAMPLES: &str = "\
@@ -60,6 +60,7 @@ impl Listed for Verb {
         ("apply-to", "apply-to"),
         ("priority", "priority"),
         ("definition", "definition"),
+        ("warnings", "warnings"),
     ];
 
     fn rows(context: &Context, _: Option<&str>) -> anyhow::Result<Vec<Json>> {
@@ -86,6 +87,9 @@ impl Run for Verb {
                 });
                 let policy = policy.object(context);
                 let is_new = policy.put("set", &body)?;
+                for warning in output::items(&policy.get()?["warnings"]) {
+                    terminal::say(&format!("warning: {}", output::text(warning)));
+                }
                 context.done(&format!("{} {policy}", if is_new { "added" } else { "replaced" }))
             }
             Self::Delete(policy) => context.delete(&policy.object(context), |_| String::new()),

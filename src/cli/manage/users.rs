@@ -113,7 +113,7 @@ impl Run for Verb {
             }
             Self::Tags { user, tags, none: _ } => {
                 let user = named(&user);
-                // The hash goes back as it came, because RabbitMQ clears a password that is left out.
+                // The hash goes back as it came, because the API clears a password that is left out.
                 let mut body = user.get()?;
                 body["tags"] = json!(tags);
                 user.put("change", &body)?;

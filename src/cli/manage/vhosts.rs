@@ -1,6 +1,6 @@
 //! `shardmq vhosts`
 
-use anyhow::Context as _;
+use anyhow::{Context as _, ensure};
 use clap::Subcommand;
 use serde_json::{Value as Json, json};
 
@@ -10,6 +10,8 @@ pub(super) const EXAMPLES: &str = "\
 Examples:
   shardmq vhosts add shop --description 'Orders and payments'
   shardmq vhosts limits shop --max-connections 200 --max-queues none";
+
+const PROTECTION: [&str; 2] = ["deletion", "protection"];
 
 #[derive(Subcommand)]
 pub(in crate::cli) enum Verb {
@@ -25,6 +27,10 @@ pub(in crate::cli) enum Verb {
     },
     /// Delete a vhost and everything in it
     Delete { vhost: String },
+    /// Refuse to delete a vhost, until `unprotect`
+    Protect { vhost: String },
+    /// Allow a vhost to be deleted again
+    Unprotect { vhost: String },
     /// Show a vhost's limits, after changing those that are given
     Limits {
         vhost: String,
@@ -50,6 +56,7 @@ impl Listed for Verb {
         ("queue-type", "default_queue_type"),
         ("ready", "messages_ready"),
         ("unacked", "messages_unacknowledged"),
+        ("protected", "protected_from_deletion"),
         ("tags", "tags"),
         ("description", "description"),
     ];
@@ -68,9 +75,28 @@ impl Run for Verb {
                 let is_new = vhost.put("add", &settings.into_iter().filter(|(_, value)| !value.is_null()).collect())?;
                 context.done(&format!("{} {vhost}", if is_new { "added" } else { "updated" }))
             }
-            Self::Delete { vhost } => context.delete(&named(&vhost), |found| {
-                format!(" with {} and all else in it", queues::messages(&found["messages"]))
-            }),
+            Self::Delete { vhost } => {
+                let vhost = named(&vhost);
+                ensure!(
+                    vhost.get()?["protected_from_deletion"] != true,
+                    "{vhost} is protected from deletion\nhelp: `shardmq vhosts unprotect` lifts that"
+                );
+                context.delete(&vhost, |found| {
+                    format!(" with {} and all else in it", queues::messages(&found["messages"]))
+                })
+            }
+            Self::Protect { vhost } => {
+                let vhost = named(&vhost);
+                vhost.get()?;
+                vhost.request.join(PROTECTION).post(&json!({})).with_context(|| format!("cannot protect {vhost}"))?;
+                context.done(&format!("{vhost} is now protected from deletion"))
+            }
+            Self::Unprotect { vhost } => {
+                let vhost = named(&vhost);
+                vhost.get()?;
+                vhost.request.join(PROTECTION).delete().with_context(|| format!("cannot unprotect {vhost}"))?;
+                context.done(&format!("{vhost} can now be deleted"))
+            }
             Self::Limits { vhost, max_connections, max_queues } => {
                 named(&vhost).get()?;
                 let limits = context.api.at("vhost-limits").join([vhost.as_str()]);

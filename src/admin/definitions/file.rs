@@ -1,0 +1,123 @@
+//! A definitions file, split into its lists.
+
+use std::collections::BTreeMap;
+
+use anyhow::Context;
+use serde_json::value::RawValue;
+
+use super::unread::repeated_keys;
+use crate::admin::json::{self, Object};
+
+/// These say where a file comes from, and define nothing.
+const ABOUT_THE_FILE: [&str; 8] = [
+    "explanation",
+    "original_cluster_name",
+    "original_vhost_name",
+    "product_name",
+    "product_version",
+    "rabbit_version",
+    "rabbitmq_definition_format",
+    "rabbitmq_version",
+];
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum List {
+    Vhosts,
+    Users,
+    Permissions,
+    TopicPermissions,
+    GlobalParameters,
+    Policies,
+    Exchanges,
+    Queues,
+    Bindings,
+    Parameters,
+}
+
+pub struct Definitions {
+    /// In the order of [`List::ALL`]. Each entry is parsed only when its turn comes, which saves much memory.
+    pub(super) lists: Vec<(List, Vec<Box<RawValue>>)>,
+    /// The other fields at the top. The export of one vhost describes that vhost there.
+    pub(super) others: Object,
+    pub(super) repeated_keys: Vec<String>,
+}
+
+impl List {
+    /// Each comes after those that it needs. Limits come last, so that they cannot refuse the file's own queues.
+    const ALL: [Self; 10] = [
+        Self::Vhosts,
+        Self::Users,
+        Self::Permissions,
+        Self::TopicPermissions,
+        Self::GlobalParameters,
+        Self::Policies,
+        Self::Exchanges,
+        Self::Queues,
+        Self::Bindings,
+        Self::Parameters,
+    ];
+
+    pub(super) fn name(self) -> &'static str {
+        match self {
+            Self::Vhosts => "vhosts",
+            Self::Users => "users",
+            Self::Permissions => "permissions",
+            Self::TopicPermissions => "topic_permissions",
+            Self::GlobalParameters => "global_parameters",
+            Self::Policies => "policies",
+            Self::Exchanges => "exchanges",
+            Self::Queues => "queues",
+            Self::Bindings => "bindings",
+            Self::Parameters => "parameters",
+        }
+    }
+
+    /// Whether it says nothing about one vhost's contents.
+    pub(super) fn is_global(self) -> bool {
+        matches!(self, Self::Vhosts | Self::Users | Self::Permissions | Self::TopicPermissions | Self::GlobalParameters)
+    }
+
+    /// The fields of an entry that an import reads. It names any other.
+    pub(super) fn fields(self) -> &'static [&'static str] {
+        match self {
+            Self::Vhosts => &[
+                "name",
+                "description",
+                "tags",
+                "default_queue_type",
+                "defaultqueuetype",
+                "protected_from_deletion",
+                "limits",
+                "metadata",
+            ],
+            Self::Users => &["name", "password", "password_hash", "hashing_algorithm", "tags", "limits"],
+            Self::Permissions => &["vhost", "user", "configure", "write", "read"],
+            Self::TopicPermissions => &["vhost", "user", "exchange", "write", "read"],
+            Self::GlobalParameters => &["name", "value"],
+            Self::Policies => &["vhost", "name", "pattern", "definition", "priority", "apply-to", "legacy_reach"],
+            Self::Exchanges => &["vhost", "name", "type", "durable", "auto_delete", "internal", "arguments"],
+            Self::Queues => &["vhost", "name", "type", "durable", "auto_delete", "arguments"],
+            Self::Bindings => &["vhost", "source", "destination", "destination_type", "routing_key", "arguments"],
+            Self::Parameters => &["vhost", "name", "component", "value", "legacy_reach"],
+        }
+    }
+}
+
+impl Definitions {
+    pub fn parse(bytes: &[u8]) -> anyhow::Result<Self> {
+        let text = json::decode_text(bytes)?;
+        let mut fields: BTreeMap<String, &RawValue> = serde_json::from_str(&text)?;
+        let mut lists = Vec::new();
+        for list in List::ALL {
+            let entries = serde_json::from_str(fields.remove(list.name()).map_or("[]", RawValue::get)).ok();
+            lists.push((list, entries.with_context(|| format!("\"{}\" is not a list", list.name()))?));
+        }
+        let mut others = Object::new();
+        for (name, value) in fields {
+            if !ABOUT_THE_FILE.contains(&name.as_str()) {
+                others.insert(name, serde_json::from_str(value.get())?);
+            }
+        }
+        Ok(Self { lists, others, repeated_keys: repeated_keys(&text)? })
+    }
+}
