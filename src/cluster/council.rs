@@ -14,11 +14,12 @@ use super::{
     motion::Motion,
     petitions::Petitions,
     publication::{Publication, Round},
-    stored::{decode_image, encode_image},
+    stored::{encode_image, install_image},
+    upgrade::Support,
 };
 use crate::{
     catalog::{Catalog, Cluster, Command},
-    mail::{CatalogRequest, Event, Outbox, PeerEvent, Peers, Port, decode_all, encode_to},
+    mail::{CatalogRequest, Event, Outbox, PeerEvent, Peers, Port, Reply, encode_to},
     model::{NodeId, ReplicaId, SessionId, ShardId, Timestamp},
     replication::{Group, Message, Progress},
     store::{InheritedJournals, Job, Limits, Report, Store, StoreError},
@@ -132,6 +133,12 @@ impl Council {
 
     pub fn request(&mut self, requests: Vec<CatalogRequest>, now: Timestamp) {
         for request in requests {
+            if let Err(refusal) = (Support { cluster: self.cluster(), peers: &self.peers }).check(&request.command) {
+                if let Some((channel, _)) = request.then {
+                    self.outbox.event_at(request.reply_shard, channel, Event::Reply(Reply::Refused(refusal)));
+                }
+                continue;
+            }
             // Each replica of a deleted queue says so.
             let is_old_news =
                 matches!(request.command, Command::DeleteQueue(queue) if self.catalog.queue(queue).is_none());
@@ -155,14 +162,23 @@ impl Council {
                 self.statuses.remove(&node);
                 self.group.link_changed(node);
             }
-            PeerEvent::Packet(node, bytes) => decode_all(&bytes).for_each(|note| match note {
-                Note::Status(status) => drop(self.statuses.insert(node, status)),
-                Note::Raft(message) => {
-                    if let Err(amnesia) = self.group.receive(*message, now) {
-                        self.failure = Some(amnesia.of("the catalog"));
+            PeerEvent::Packet(node, bytes) => {
+                for note in self.peers.decode(node, &bytes) {
+                    match note {
+                        Note::Status(status) => drop(self.statuses.insert(node, status)),
+                        Note::Raft(message) => self.receive_raft(*message, now),
                     }
                 }
-            }),
+            }
+        }
+    }
+
+    fn receive_raft(&mut self, message: Message, now: Timestamp) {
+        // Raft would store the image in place of the log, so it is tried first.
+        if let Some(Err(error)) = message.snapshot_data().map(|image| install_image(image, &mut self.catalog.clone())) {
+            self.failure = Some(error);
+        } else if let Err(amnesia) = self.group.receive(message, now) {
+            self.failure = Some(amnesia.of("the catalog"));
         }
     }
 
@@ -230,7 +246,7 @@ impl Council {
 
     /// Why this node must stop.
     pub fn take_failure(&mut self) -> Option<StoreError> {
-        self.failure.take()
+        self.failure.take().or_else(|| self.group.take_failure())
     }
 
     pub fn leader(&self) -> Option<NodeId> {
@@ -306,6 +322,7 @@ impl Council {
         if has_joined {
             motion = self.petitions.encode(run, [node].into_iter().chain(self.serving_peers()).collect());
         } else {
+            Support { cluster, peers: &self.peers }.restrict(&mut self.setup.seed);
             let (own_entry, seed) = (self.setup.addresses[&node].clone(), self.setup.seed.clone());
             encode_to(&mut motion, &Motion::Join { node, run, replaced: !subject, own_entry, seed });
         }
@@ -313,17 +330,14 @@ impl Council {
         self.last_proposal = Some((attempt, now));
     }
 
-    fn apply(&mut self, Progress { installed, committed }: Progress, now: Timestamp) {
+    fn apply(&mut self, Progress { installed, committed }: Progress<Motion>, now: Timestamp) {
         let (node, run, mut answers) = (self.group.own().node(), self.cluster().run, Vec::new());
         if let Some(image) = installed {
-            if decode_image(&image).is_none_or(|image| self.catalog.install(image).is_err()) {
-                return self.failure = Some(StoreError::ReplicaDamaged("the leader's catalog cannot be used".into()));
-            }
+            install_image(&image, &mut self.catalog).expect("the image was tried when it came");
             let own = self.cluster().member(node).filter(|member| member.run == run);
             answers = self.petitions.skipped(own.map_or(0, |member| member.last_batch));
         }
-        let new = committed.iter().skip(std::mem::take(&mut self.known_motions));
-        for motion in new.flat_map(|data| decode_all::<Motion>(data)) {
+        for motion in committed.into_iter().skip(std::mem::take(&mut self.known_motions)).flatten() {
             let results = motion.apply(&mut self.catalog);
             match motion {
                 Motion::Batch(batch) if batch.run == run && !results.is_empty() => {

@@ -6,7 +6,7 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use super::{Council, stored::encode_image};
-use crate::model::Timestamp;
+use crate::model::{FeatureLevel, Timestamp};
 
 /// A node whose `--peers` name only itself may be the first of a cluster that has grown since. The others call it.
 pub(super) const LISTENING_TIME: Duration = Duration::from_secs(2);
@@ -20,19 +20,21 @@ impl Council {
             return;
         }
         let (own, mut members) = (self.group.own(), BTreeMap::new());
+        let mut level = FeatureLevel::CURRENT;
         let rank = |node, has_data: bool| (!has_data, node);
         for (&node, address) in &self.setup.addresses {
             let replica = match (self.peers.link(node), self.statuses.get(&node)) {
                 _ if node == own.node() => own,
                 (Some(link), Some(status)) if rank(own.node(), self.setup.has_data) < rank(node, status.has_data) => {
+                    level = level.min(link.feature_level);
                     link.replica
                 }
                 _ => return,
             };
             members.insert(node, (address.clone(), replica));
         }
-        tracing::info!(members = members.len(), "founding a cluster");
-        self.catalog.found(self.setup.cluster_id, members);
+        tracing::info!(members = members.len(), feature_level = level.0, "founding a cluster");
+        self.catalog.found(self.setup.cluster_id, members, level);
         self.group.found(&[own], encode_image(&self.catalog), &mut self.store);
     }
 

@@ -10,6 +10,7 @@ mod petitions;
 mod publication;
 mod stewardship;
 mod stored;
+mod upgrade;
 
 pub use self::{
     admission::{Hello, Rejection},

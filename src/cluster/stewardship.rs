@@ -1,8 +1,8 @@
-//! What the catalog's leader sees to: members that have come, gone silent, or are leaving.
+//! What the catalog's leader sees to: members that have come, gone silent, or are leaving, and the feature level.
 
 use std::time::Duration;
 
-use super::{Council, motion::Motion};
+use super::{Council, motion::Motion, upgrade::Support};
 use crate::{
     catalog::{ClusterChange, Member, Standing},
     mail::encode_to,
@@ -43,8 +43,9 @@ impl Council {
         let mut heirs =
             wanted.iter().filter(is_heir).filter(|it| cluster.is_active(it.node()) || !wanted.contains(&own));
         let heir = heirs.next().copied().filter(|_| !cluster.is_active(own.node()));
-        let chores: Vec<_> =
-            cluster.roll.members.iter().filter_map(|(node, it)| self.chore_for(*node, it, now)).collect();
+        // The level comes first, as any change of the members before it would void it.
+        let mut chores = Vec::from_iter(Support { cluster: &cluster, peers: &self.peers }.raise());
+        chores.extend(cluster.roll.members.iter().filter_map(|(node, it)| self.chore_for(*node, it, now)));
         let is_settled = cluster.roll.members.values().all(|member| member.standing != Standing::Leaving);
         if !chores.is_empty() || heir.is_some() || !self.lost_at.is_empty() || !is_settled {
             self.chores_at = Some(now + CHORE_PERIOD);

@@ -8,7 +8,7 @@ use super::motion::Motion;
 use crate::{
     catalog::{Catalog, Image},
     mail::{decode_all, encode_to},
-    model::{NodeId, ReplicaId, ShardId, Timestamp},
+    model::{FeatureLevel, NodeId, ReplicaId, ShardId, Timestamp},
     replication::{Group, Recovered, Replay},
     store::{self, CLUSTER, Disk, JournalSeries, JournalWriter, Limits, Store, StoreError, SyncMode},
 };
@@ -29,20 +29,32 @@ impl Stored {
     /// The folder `cluster` must exist.
     pub fn read(disk: &dyn Disk, run: u64, shard_count: ShardId) -> Result<Self, StoreError> {
         let damaged = |why: &str| StoreError::ReplicaDamaged(format!("the catalog in {CLUSTER}/ is damaged: {why}"));
+        let undecodable = |cause: postcard::Error| StoreError::undecodable(format!("the catalog in {CLUSTER}/"), cause);
         let (steps, journals) = store::recover_catalog(disk)?;
         let Some(&serial) = steps.keys().next_back() else {
             return Ok(Self { journals, ..Self::default() });
         };
         let mut replay = Replay::default();
-        steps.into_iter().for_each(|(serial, step)| drop(replay.take(serial, &step)));
+        for (serial, step) in steps {
+            replay.take(serial, &step).map_err(undecodable)?;
+        }
         let group = replay.finish().ok_or_else(|| damaged("a part of it is missing"))?;
         if group.data.is_empty() {
             return Ok(Self { waiting_as: Some(group.replica), serial, journals, ..Self::default() });
         }
-        let image = decode_image(&group.data).ok_or_else(|| damaged("it cannot be decoded"))?;
+        let (image, level) = decode_image(&group.data).map_err(undecodable)?;
         let catalog = Catalog::from_image(image, group.replica, run, shard_count);
         let mut catalog = catalog.map_err(|error| damaged(error.detail()))?;
-        group.committed().flat_map(|data| decode_all::<Motion>(data)).for_each(|it| drop(it.apply(&mut catalog)));
+        set_level(&mut catalog, level);
+        for entry in group.committed() {
+            for motion in decode_all::<Motion>(entry).map_err(undecodable)? {
+                motion.apply(&mut catalog);
+            }
+        }
+        if catalog.feature_level() > FeatureLevel::CURRENT {
+            let cause = format!("it is at feature level {}", catalog.feature_level().0);
+            return Err(StoreError::undecodable(format!("the catalog in {CLUSTER}/"), cause));
+        }
         catalog.cluster.iter_mut().for_each(|cluster| drop(cluster.take_news()));
         (catalog.queues_created, catalog.queues_deleted) = (0, 0);
         Ok(Self { catalog: Some(catalog), group: Some(group), waiting_as: None, serial, journals })
@@ -66,15 +78,36 @@ impl Stored {
     }
 }
 
-/// Empty for a node that has no part in a cluster.
+/// Empty for a node that has no part in a cluster. The feature level follows the image once it has risen, so that the
+/// first release can read all that is written until then.
 pub(super) fn encode_image(catalog: &Catalog) -> Bytes {
     let mut bytes = Vec::new();
     if catalog.cluster.as_ref().is_some_and(|cluster| cluster.roll.id.is_some()) {
         encode_to(&mut bytes, &catalog.image());
+        if catalog.feature_level() > FeatureLevel::INITIAL {
+            encode_to(&mut bytes, &catalog.feature_level());
+        }
     }
     bytes.into()
 }
 
-pub(super) fn decode_image(bytes: &[u8]) -> Option<Image> {
-    decode_all(bytes).next()
+/// Makes the catalog what the leader's snapshot says.
+pub(super) fn install_image(bytes: &[u8], catalog: &mut Catalog) -> Result<(), StoreError> {
+    let what = "the leader's snapshot of the catalog";
+    let (image, level) = decode_image(bytes).map_err(|error| StoreError::undecodable(what, error))?;
+    catalog.install(image).map_err(|error| StoreError::undecodable(what, error.detail()))?;
+    set_level(catalog, level);
+    Ok(())
+}
+
+fn decode_image(bytes: &[u8]) -> postcard::Result<(Image, FeatureLevel)> {
+    let (image, rest) = postcard::take_from_bytes(bytes)?;
+    let level = if rest.is_empty() { FeatureLevel::INITIAL } else { postcard::from_bytes(rest)? };
+    Ok((image, level))
+}
+
+fn set_level(catalog: &mut Catalog, level: FeatureLevel) {
+    if let Some(cluster) = &mut catalog.cluster {
+        cluster.feature_level = level;
+    }
 }

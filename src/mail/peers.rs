@@ -3,11 +3,14 @@
 //! Two nodes have at most one [`Link`] at a time. What is sent on it arrives in order, or the link goes down at both
 //! ends. Nothing that was meant for one link travels on the next.
 
-use std::{collections::BTreeMap, mem};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    mem,
+};
 
 use serde::{Serialize, de::DeserializeOwned};
 
-use crate::model::{NodeId, ReplicaId, ShardId, Timestamp};
+use crate::model::{FeatureLevel, NodeId, ReplicaId, ShardId, Timestamp};
 
 /// One note may overdraw it.
 const PACKET_SIZE: usize = 1 << 20;
@@ -18,6 +21,8 @@ pub struct Link {
     pub serial: u64,
     pub replica: ReplicaId,
     pub shard_count: ShardId,
+    /// The highest that both nodes support. The peer can decode all of it, whatever level its own catalog is at.
+    pub feature_level: FeatureLevel,
 }
 
 /// The part of a node that a packet is for.
@@ -47,6 +52,13 @@ pub struct Packet {
     pub bytes: Vec<u8>,
 }
 
+impl Packet {
+    /// One with no notes is not sent. It asks the network to close the link.
+    pub fn closes_link(&self) -> bool {
+        self.bytes.is_empty()
+    }
+}
+
 /// One port's view of the links, and its outbox for them.
 #[derive(Default)]
 pub struct Peers {
@@ -54,6 +66,8 @@ pub struct Peers {
     links: BTreeMap<NodeId, (Link, Timestamp)>,
     unsent: BTreeMap<(NodeId, Port, bool), Vec<u8>>,
     full: Vec<Packet>,
+    /// The nodes whose links this port has asked to close.
+    closing: BTreeSet<NodeId>,
 }
 
 impl Peers {
@@ -63,6 +77,7 @@ impl Peers {
 
     pub fn remove(&mut self, node: NodeId) {
         self.links.remove(&node);
+        self.closing.remove(&node);
         self.unsent.retain(|(to, ..), _| *to != node);
         self.full.retain(|packet| packet.node != node);
     }
@@ -94,6 +109,29 @@ impl Peers {
         encode_to(bytes, note);
     }
 
+    /// Gives all of a packet's notes, or none. A packet that cannot be decoded closes the link, and those that follow
+    /// it are dropped, so both nodes recover as they do from any lost link.
+    pub fn decode<Note: DeserializeOwned>(&mut self, node: NodeId, packet: &[u8]) -> Vec<Note> {
+        if self.closing.contains(&node) {
+            return Vec::new();
+        }
+        decode_all(packet).unwrap_or_else(|error| {
+            self.close(node, &format!("it cannot be decoded: {error}"));
+            Vec::new()
+        })
+    }
+
+    /// For a packet that no sound node sends.
+    #[cold]
+    pub fn close(&mut self, node: NodeId, cause: &str) {
+        let Some((link, _)) = self.links.get(&node) else { return };
+        if self.closing.insert(node) {
+            tracing::error!(node, cause, "closing the link with a peer that has sent a bad packet");
+            let bytes = Vec::new();
+            self.full.push(Packet { node, link: link.serial, port: Port::Council, is_expendable: false, bytes });
+        }
+    }
+
     pub fn take_packets(&mut self) -> impl Iterator<Item = Packet> {
         let last = mem::take(&mut self.unsent).into_iter().map(|((node, port, is_expendable), bytes)| Packet {
             node,
@@ -110,14 +148,13 @@ pub fn encode_to(out: &mut Vec<u8>, value: &impl Serialize) {
     postcard::to_io(value, out).expect("plain data can be encoded");
 }
 
-/// The values that [`encode_to`] has put end to end. They come from a node that has proved the secret, or from
-/// under a checksum, so only a fault in shardmq makes one unreadable.
-pub fn decode_all<Value: DeserializeOwned>(mut bytes: &[u8]) -> impl Iterator<Item = Value> {
-    std::iter::from_fn(move || {
-        let taken = (!bytes.is_empty()).then(|| postcard::take_from_bytes(bytes))?;
-        let (value, rest) =
-            taken.inspect_err(|error| tracing::error!(%error, "cannot decode a cluster's data")).ok()?;
+/// The values that [`encode_to`] has put end to end. It gives all or none, so that nothing is applied in part.
+pub fn decode_all<Value: DeserializeOwned>(mut bytes: &[u8]) -> postcard::Result<Vec<Value>> {
+    let mut values = Vec::new();
+    while !bytes.is_empty() {
+        let (value, rest) = postcard::take_from_bytes(bytes)?;
+        values.push(value);
         bytes = rest;
-        Some(value)
-    })
+    }
+    Ok(values)
 }

@@ -7,6 +7,7 @@ use raft::{
     Config, RawNode, SnapshotStatus, StateRole,
     eraftpb::{self, MessageType},
 };
+use serde::de::DeserializeOwned;
 
 use super::{
     Message, Recovered,
@@ -16,7 +17,7 @@ use super::{
     step::Step,
 };
 use crate::{
-    mail::{Peers, encode_to},
+    mail::{Peers, decode_all, encode_to},
     model::{ReplicaId, Timestamp},
     store::{Store, StoreError},
 };
@@ -32,6 +33,9 @@ pub struct Group {
     serial: u64,
     unsynced: VecDeque<Unsynced>,
     outgoing: Vec<eraftpb::Message>,
+    /// It has met a committed entry that it cannot decode. It applies nothing from there on, and takes no further part.
+    pub(super) is_halted: bool,
+    failure: Option<StoreError>,
 }
 
 struct Unsynced {
@@ -42,11 +46,11 @@ struct Unsynced {
 }
 
 /// What the owner must apply, in this order.
-#[derive(Default)]
-pub struct Progress {
+pub struct Progress<Value> {
     /// The data of a snapshot.
     pub installed: Option<Bytes>,
-    pub committed: Vec<Bytes>,
+    /// The values of each entry.
+    pub committed: Vec<Vec<Value>>,
 }
 
 /// The leader knows of entries that this replica once had on its disk, and has no more.
@@ -91,7 +95,16 @@ impl Group {
         };
         let silent = slog::Logger::root(slog::Discard, slog::o!());
         let node = RawNode::new(&config, log, &silent).expect("the configuration is valid");
-        Self { number, node, timers: Timers::default(), serial, unsynced: VecDeque::new(), outgoing: Vec::new() }
+        Self {
+            number,
+            node,
+            timers: Timers::default(),
+            serial,
+            unsynced: VecDeque::new(),
+            outgoing: Vec::new(),
+            is_halted: false,
+            failure: None,
+        }
     }
 
     /// Begins a blank group again, with voters.
@@ -149,7 +162,7 @@ impl Group {
         if message.msg_type == MessageType::MsgHeartbeat && message.commit > self.last_index() {
             return Err(Amnesia);
         }
-        if self.heeds(&message, now) {
+        if !self.is_halted && self.heeds(&message, now) {
             // An error only says that the message has come too late.
             let _ = self.node.step(message);
         }
@@ -166,9 +179,9 @@ impl Group {
     }
 
     /// Call it until it gives None, after anything else that may have changed the group.
-    pub fn advance(&mut self, store: &mut Store) -> Option<Progress> {
-        let mut ready = self.node.has_ready().then(|| self.node.ready())?;
-        let (log, mut progress) = (self.node.mut_store(), Progress::default());
+    pub fn advance<Value: DeserializeOwned>(&mut self, store: &mut Store) -> Option<Progress<Value>> {
+        let mut ready = self.has_work().then(|| self.node.ready())?;
+        let (log, mut progress) = (self.node.mut_store(), Progress { installed: None, committed: Vec::new() });
         let base = (!ready.snapshot().is_empty()).then(|| Base::from(ready.snapshot()));
         if let Some(base) = &base {
             log.reset(base);
@@ -189,19 +202,47 @@ impl Group {
         self.node.advance_append_async(ready);
 
         for entry in committed {
-            self.node.mut_store().applied = entry.index;
-            if !entry.context.is_empty() {
-                self.apply_change(&entry.context);
-            } else if !entry.data.is_empty() {
-                progress.committed.push(entry.data);
+            if let Err(error) = self.apply(&entry, &mut progress) {
+                self.halt(entry.index, error);
+                break;
             }
         }
         self.synced(0);
         Some(progress)
     }
 
+    fn apply<Value: DeserializeOwned>(
+        &mut self,
+        entry: &eraftpb::Entry,
+        progress: &mut Progress<Value>,
+    ) -> postcard::Result<()> {
+        if !entry.context.is_empty() {
+            self.apply_change(&entry.context)?;
+        } else if !entry.data.is_empty() {
+            progress.committed.push(decode_all(&entry.data)?);
+        }
+        self.node.mut_store().applied = entry.index;
+        Ok(())
+    }
+
+    /// The entry stays in the log as unapplied, so a checkpoint keeps it for a release that can decode it.
+    #[cold]
+    fn halt(&mut self, index: u64, error: postcard::Error) {
+        let owner = if self.number == 0 { "the catalog".into() } else { format!("queue {}", self.number) };
+        self.failure = Some(StoreError::undecodable(format!("committed entry {index} in the log of {owner}"), error));
+        self.is_halted = true;
+        self.timers = Timers::default();
+        let term = self.term();
+        self.node.raft.become_follower(term, raft::INVALID_ID);
+    }
+
+    /// Why the node must stop.
+    pub fn take_failure(&mut self) -> Option<StoreError> {
+        self.failure.take()
+    }
+
     pub fn has_work(&self) -> bool {
-        self.node.has_ready()
+        !self.is_halted && self.node.has_ready()
     }
 
     /// Gives also the followers that need entries which are gone; see [`Self::snapshot_for`].

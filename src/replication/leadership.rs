@@ -59,6 +59,9 @@ impl Group {
 
     /// Call it before [`advance`](Self::advance), and at the [`deadline`](Self::deadline).
     pub fn watch(&mut self, ambition: Ambition, peers: &Peers, now: Timestamp) {
+        if self.is_halted {
+            return;
+        }
         if self.is_leader() && !self.reaches_majority(peers) {
             let term = self.term();
             self.node.raft.become_follower(term, INVALID_ID);

@@ -76,14 +76,15 @@ impl Group {
         }
     }
 
-    pub(super) fn apply_change(&mut self, encoded: &[u8]) {
-        for change in decode_all::<Change>(encoded) {
+    pub(super) fn apply_change(&mut self, encoded: &[u8]) -> postcard::Result<()> {
+        for change in decode_all::<Change>(encoded)? {
             // What Raft refuses, it refuses on every replica.
             if let Ok(members) = self.node.apply_conf_change(&change.for_raft()) {
                 self.node.mut_store().members = members;
                 self.resign_if_removed();
             }
         }
+        Ok(())
     }
 
     fn next_change(&self, wanted: &[ReplicaId], peers: &Peers) -> Option<Change> {
@@ -112,14 +113,15 @@ impl Group {
 }
 
 /// For a log that no group runs on.
-pub(super) fn change_voters(voters: &mut BTreeSet<u64>, encoded: &[u8]) {
-    for change in decode_all(encoded) {
+pub(super) fn change_voters(voters: &mut BTreeSet<u64>, encoded: &[u8]) -> postcard::Result<()> {
+    for change in decode_all(encoded)? {
         match change {
             Change::Admit(_) => {}
             Change::Promote(replica) => drop(voters.insert(replica.0)),
             Change::Remove(replica) => drop(voters.remove(&replica.0)),
         }
     }
+    Ok(())
 }
 
 impl Change {

@@ -91,6 +91,11 @@ impl From<Entry> for eraftpb::Entry {
 }
 
 impl Message {
+    /// The owner's part of a snapshot, which the owner must check before the group receives it.
+    pub fn snapshot_data(&self) -> Option<&[u8]> {
+        self.snapshot.as_ref().map(|base| &base.data[..])
+    }
+
     /// None for a kind that never leaves its node.
     pub(super) fn new(raft: eraftpb::Message) -> Option<Self> {
         Some(Self {

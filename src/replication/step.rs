@@ -36,7 +36,6 @@ pub struct Replay {
     recovered: Option<Recovered>,
     uncommitted: Vec<Entry>,
     last_serial: u64,
-    is_unreadable: bool,
 }
 
 pub struct Recovered {
@@ -57,7 +56,11 @@ pub fn is_shared(steps: &Steps) -> bool {
         changes.retain(|change| entries.first().is_none_or(|first| change.index < first.index));
         changes.extend(entries.into_iter().filter(|entry| !entry.change.is_empty()));
         for committed in changes.extract_if(.., |entry| entry.index <= commit) {
-            voters.iter_mut().for_each(|voters| change_voters(voters, &committed.change));
+            if let Some(voters) = &mut voters
+                && change_voters(voters, &committed.change).is_err()
+            {
+                return false;
+            }
         }
     }
     voters.is_some_and(|voters| voters.len() != 1)
@@ -65,13 +68,9 @@ pub fn is_shared(steps: &Steps) -> bool {
 
 impl Replay {
     /// Gives the data that this step shows to be committed, whether or not it comes before the last base.
-    pub fn take(&mut self, serial: u64, bytes: &[u8]) -> Vec<Bytes> {
+    pub fn take(&mut self, serial: u64, bytes: &[u8]) -> postcard::Result<Vec<Bytes>> {
         let follows = mem::replace(&mut self.last_serial, serial) + 1 == serial;
-        let step = postcard::from_bytes(bytes).ok().filter(|_| !self.is_unreadable);
-        let Some(Step { replica, term, vote, commit, base, entries, facts }) = step else {
-            *self = Self { last_serial: serial, is_unreadable: true, ..Self::default() };
-            return Vec::new();
-        };
+        let Step { replica, term, vote, commit, base, entries, facts } = postcard::from_bytes(bytes)?;
         if !follows || base.is_some() {
             // A missing step may have replaced these.
             (self.recovered, self.uncommitted) = (None, Vec::new());
@@ -89,19 +88,26 @@ impl Replay {
             self.uncommitted.retain(|entry| entry.index < first.index);
         }
         self.uncommitted.extend(entries);
-        self.uncommitted.extract_if(.., |entry| entry.index <= commit).map(|entry| entry.data).chain(facts).collect()
+        let committed = self.uncommitted.extract_if(.., |entry| entry.index <= commit);
+        Ok(committed.map(|entry| entry.data).chain(facts).collect())
     }
 
     /// Moves the base past the committed entries, which frees them. `apply` gives the owner's state after an entry.
     /// It stops at a change of members, since only a running group can apply that.
-    pub fn advance_base(&mut self, apply: impl Fn(&[u8], &[u8]) -> Bytes) {
-        let Some(Recovered { data, log, .. }) = &mut self.recovered else { return };
+    pub fn advance_base(&mut self, apply: impl Fn(&[u8], &[u8]) -> postcard::Result<Bytes>) -> postcard::Result<()> {
+        let Some(Recovered { data, log, .. }) = &mut self.recovered else { return Ok(()) };
         let mut applied = log.applied;
         for entry in log.unapplied().take_while(|entry| entry.index <= log.state.commit && entry.context.is_empty()) {
-            (*data, applied) = (apply(data, &entry.data), entry.index);
+            (*data, applied) = (apply(data, &entry.data)?, entry.index);
         }
         log.applied = applied;
         log.trim(u64::MAX, 0, 0);
+        Ok(())
+    }
+
+    /// The owner's state as of the base.
+    pub fn data(&self) -> Option<&Bytes> {
+        self.recovered.as_ref().map(|recovered| &recovered.data)
     }
 
     /// The data at the end of the log, whose commit is not on record.

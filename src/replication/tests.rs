@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     mail::{Link, Peers, encode_to},
-    model::{ReplicaId, Timestamp},
+    model::{FeatureLevel, ReplicaId, Timestamp},
     store::{Limits, Store},
 };
 
@@ -32,7 +32,8 @@ impl Bench {
     fn peers(&self, running: &[usize]) -> Peers {
         let mut peers = Peers::default();
         for index in running {
-            peers.add(Link { serial: 1, replica: self.groups[*index].own(), shard_count: 1 }, self.now);
+            let replica = self.groups[*index].own();
+            peers.add(Link { serial: 1, replica, shard_count: 1, feature_level: FeatureLevel::CURRENT }, self.now);
         }
         peers
     }
@@ -45,7 +46,7 @@ impl Bench {
             for (&from, rank) in running.iter().zip(0..) {
                 let group = &mut self.groups[from];
                 group.watch(Ambition::After(rank), &peers, self.now);
-                while group.advance(&mut self.store).is_some() {
+                while group.advance::<bool>(&mut self.store).is_some() {
                     group.synced(u64::MAX);
                 }
                 for message in group.take_messages(&peers).0 {
@@ -93,7 +94,7 @@ fn a_follower_that_the_trimmed_log_has_left_behind_gets_no_more_entries() {
     let (peers, mut sent) = (bench.peers(&[0, 1, 2]), 0);
     for _ in 0..10 {
         bench.groups[0].propose(vec![0]);
-        bench.groups[0].advance(&mut bench.store);
+        bench.groups[0].advance::<bool>(&mut bench.store);
         for message in bench.groups[0].take_messages(&peers).0 {
             match message.to.node() {
                 2 => assert!(bench.groups[1].receive(message, bench.now).is_ok()),
@@ -105,6 +106,26 @@ fn a_follower_that_the_trimmed_log_has_left_behind_gets_no_more_entries() {
         bench.groups[0].trim(0, 0, &peers);
     }
     assert_eq!((bench.groups[0].lag_of(bench.groups[2].own()), sent), (10, 1));
+}
+
+#[test]
+fn a_committed_entry_that_cannot_be_decoded_halts_each_replica_before_it() {
+    let mut bench = Bench::new(3);
+    bench.run(&[0, 1, 2], |_, _| true);
+    let before = bench.groups[0].last_index();
+    // The bench decodes each byte as a `bool`.
+    for data in [vec![1], vec![0, 2], vec![1]] {
+        assert!(bench.groups[0].propose(data));
+    }
+    bench.run(&[0, 1, 2], |_, _| true);
+    for group in &mut bench.groups[..2] {
+        let failure = group.take_failure().expect("the node is told to stop");
+        let expected = format!("cannot decode committed entry {} in the log of queue 1", before + 2);
+        assert!(failure.to_string().starts_with(&expected), "{failure}");
+        assert!(failure.is_fatal() && !failure.is_damage());
+        assert_eq!(group.applied(), before + 1);
+        assert!(!group.is_leader() && !group.has_work() && group.deadline().is_none());
+    }
 }
 
 #[test]
@@ -121,8 +142,8 @@ fn a_replay_keeps_only_the_entries_from_the_first_that_is_uncommitted_or_changes
                 &mut bytes,
                 &Step { replica: ReplicaId(1), term: 1, vote: 0, commit, base, entries, facts: vec![] },
             );
-            replay.take(index, &bytes);
-            replay.advance_base(|state, data| [state, data].concat().into());
+            replay.take(index, &bytes).unwrap();
+            replay.advance_base(|state, data| Ok([state, data].concat().into())).unwrap();
         }
         assert_eq!(Vec::from_iter(replay.unproven()), [&[5][..]]);
         let recovered = replay.finish().unwrap();

@@ -315,11 +315,12 @@ pub fn recover(disk: &dyn Disk, catalog: &Catalog, shard_count: usize) -> Result
     for (id, mut queue) in recovered.queues {
         // One that is not replicated has steps too, if a repair has saved it from a node that has lost its catalog.
         let (address, mut replay) = (addresses[&id], Replay::default());
+        let undecodable = |error| StoreError::undecodable(format!("the log of queue {id}"), error);
         // One step is in memory at a time, as all would outgrow the limit.
         for (serial, place) in std::mem::take(&mut queue.steps) {
-            replay_step(&mut queue, &mut replay, serial, &steps.read(place)?);
+            replay_step(&mut queue, &mut replay, serial, &steps.read(place)?).map_err(undecodable)?;
         }
-        replay_unproven(&mut queue, &replay);
+        replay_unproven(&mut queue, &replay).map_err(undecodable)?;
         shards[usize::from(address.shard())].queues.push((address, queue, replay));
     }
     Ok(shards)

@@ -10,7 +10,7 @@ use tokio::{
 
 use super::{Operator, locked};
 use crate::{
-    mail::{PeerEvent, Peers, Port, decode_all, encode_to},
+    mail::{PeerEvent, Peers, Port, encode_to},
     model::{Name, NodeId, SessionId},
 };
 
@@ -65,16 +65,22 @@ impl Operator {
                 inquiries.peers.remove(node);
                 inquiries.open.retain(|(asked, _), _| *asked != node);
             }
-            PeerEvent::Packet(node, bytes) => decode_all(&bytes).for_each(|note| match note {
-                Note::Question(ticket, question) => {
-                    let link = inquiries.peers.link(node).map(|link| link.serial);
-                    tokio::spawn(self.clone().reply(node, link, ticket, question));
+            PeerEvent::Packet(node, bytes) => {
+                for note in inquiries.peers.decode(node, &bytes) {
+                    match note {
+                        Note::Question(ticket, question) => {
+                            let link = inquiries.peers.link(node).map(|link| link.serial);
+                            tokio::spawn(self.clone().reply(node, link, ticket, question));
+                        }
+                        Note::Answer(ticket, answer) => {
+                            // Whoever asked may have given up.
+                            let _ = inquiries.open.remove(&(node, ticket)).map(|asker| asker.answer.send(answer));
+                        }
+                    }
                 }
-                Note::Answer(ticket, answer) => {
-                    // Whoever asked may have given up.
-                    let _ = inquiries.open.remove(&(node, ticket)).map(|asker| asker.answer.send(answer));
-                }
-            }),
+                // A packet that could not be decoded has left a request to close the link.
+                self.wiring.send_packets(&mut inquiries.peers);
+            }
         }
     }
 
@@ -153,7 +159,10 @@ impl Inquiry {
         let (deadline, mut answers) = (Instant::now() + ANSWER_TIME_MAX, Vec::new());
         for (node, answer) in self.0 {
             if let Ok(Ok(bytes)) = timeout_at(deadline, answer).await {
-                answers.extend(decode_all(&bytes).map(|answer| (node, answer)));
+                match postcard::from_bytes(&bytes) {
+                    Ok(answer) => answers.push((node, answer)),
+                    Err(error) => tracing::error!(node, %error, "cannot decode a peer's answer"),
+                }
             }
         }
         answers

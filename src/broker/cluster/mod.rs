@@ -24,6 +24,7 @@ use self::{
     notes::{Condition, Conditions, Courier, Note},
     relays::Relays,
     replica::{Deferred, Replica},
+    summary::Summary,
     tally::Tally,
     ties::Ties,
 };
@@ -34,7 +35,7 @@ pub use self::{
 use super::{deadlines::Deadlines, requests::Requests};
 use crate::{
     catalog::{Catalog, Cluster, Contact},
-    mail::{Batch, PeerEvent, Peers, Port, Request, decode_all},
+    mail::{Batch, PeerEvent, Peers, Port, Request},
     model::{IdMap, NodeId, QueueAddress, ShardId, Timestamp},
     store::{Store, StoreError},
 };
@@ -134,7 +135,10 @@ impl Clustered {
         self.ties.run(site);
         let node = match event {
             PeerEvent::Packet(node, bytes) => {
-                return decode_all(&bytes).for_each(|note| self.take_note(node, note, site));
+                for note in self.courier.peers.decode(node, &bytes) {
+                    self.take_note(node, note, site);
+                }
+                return;
             }
             PeerEvent::Up(link) => {
                 self.courier.peers.add(link, site.context.now);
@@ -207,15 +211,19 @@ impl Clustered {
             Note::ToRelay { queue, tie, items } => self.relays.receive(queue, tie, items, &mut site.context),
             Note::Raft { message, .. } if message.to != self.courier.own => {}
             Note::Raft { queue, message } => {
-                if let Some(Err(amnesia)) = self.replica(queue, site).map(|it| it.group.receive(*message, now)) {
+                if let Some(Err(error)) = message.snapshot_data().map(Summary::decode) {
+                    self.failure = Some(undecodable_snapshot(queue, from, error));
+                } else if let Some(Err(amnesia)) = self.replica(queue, site).map(|it| it.group.receive(*message, now)) {
                     self.failure = Some(amnesia.of("a replicated queue"));
                 }
                 self.end_reign(queue, site);
             }
             Note::Chunk { to, .. } if to != self.courier.own => {}
             Note::Chunk { queue, number, facts, .. } => {
-                if let Some(replica) = self.replica(queue, site) {
-                    replica.take_chunk(from, number, facts, site.context.store);
+                if let Some(replica) = self.replica(queue, site)
+                    && let Err(error) = replica.take_chunk(from, number, facts, site.context.store)
+                {
+                    self.failure = Some(undecodable_snapshot(queue, from, error));
                 }
             }
             Note::ChunkTaken { queue, number, ends } => {
@@ -275,6 +283,10 @@ impl Clustered {
         let shards = self.courier.peers.link(node).filter(|_| self.shard == 0).map_or(0, |link| link.shard_count);
         (0..shards).for_each(|shard| self.courier.peers.send(node, Port::Shard(shard), false, &note));
     }
+}
+
+fn undecodable_snapshot(queue: u64, from: NodeId, error: postcard::Error) -> StoreError {
+    StoreError::undecodable(format!("the snapshot of queue {queue} from node {from}"), error)
 }
 
 fn cluster_of(catalog: &Catalog) -> &Cluster {

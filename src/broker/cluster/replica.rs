@@ -12,11 +12,11 @@ use super::{
 };
 use crate::{
     catalog::{Cluster, ClusterChange, Command, Contact, Home},
-    mail::{Outbox, Peers, decode_all},
+    mail::{Outbox, Peers},
     model::{NodeId, QueueAddress, ReplicaId, Timestamp},
     queue::{Context, Queue},
     replication::{Ambition, Group, Progress, Replay},
-    store::Store,
+    store::{Operation, Store},
 };
 
 /// A node that has come back gets the lead of its queues again after this long, so that one which flaps does not.
@@ -56,7 +56,9 @@ impl Replica {
     pub(super) fn new(address: QueueAddress, own: ReplicaId, replay: Replay, store: &mut Store) -> Self {
         let serial = replay.last_serial();
         let (summary, group) = match replay.finish().filter(|recovered| recovered.replica == own) {
-            Some(it) => (Summary::decode(&it.data), Group::resume(address.id(), it)),
+            Some(it) => {
+                (Summary::decode(&it.data).expect("the replay has checked it"), Group::resume(address.id(), it))
+            }
             None => (Summary::default(), Group::begin(address.id(), own, &[], Bytes::new(), serial, store)),
         };
         Self {
@@ -173,14 +175,14 @@ impl Replica {
 
     pub(super) fn apply(
         &mut self,
-        Progress { installed, committed }: Progress,
+        Progress { installed, committed }: Progress<Operation>,
         queue: &mut Queue,
         context: &mut Context<'_>,
     ) {
         if let Some(state) = installed {
-            self.summary = Summary::decode(&state);
+            self.summary = Summary::decode(&state).expect("it was checked when it came");
         }
-        for operation in committed.iter().flat_map(|data| decode_all(data)) {
+        for operation in committed.into_iter().flatten() {
             self.summary.apply(&operation);
             queue.apply(operation, context.now, context.store);
         }

@@ -161,6 +161,9 @@ impl Clustered {
         let has_room = self.chunks.total() < CHUNKS_SIZE_MAX;
         let (replica, key) = (self.replicas.get_mut(&queue)?, cluster_of(site.context.catalog).home(queue)?.key);
         let (stored, store, now) = (site.table.stored(replica.address)?, &mut *site.context.store, site.context.now);
+        if let Some(failure) = replica.group.take_failure() {
+            self.failure = Some(failure);
+        }
         let (messages, laggards) = replica.group.take_messages(&self.courier.peers);
         for message in messages {
             self.courier.send(message.to.node(), key, Note::Raft { queue, message: Box::new(message) });

@@ -16,7 +16,7 @@ use crate::{
     model::{NodeId, ReplicaId, Timestamp},
     queue::{Context, Export, Queue},
     replication::Message,
-    store::Store,
+    store::{Operation, Store},
 };
 
 const CHUNK_SIZE: usize = 1 << 20;
@@ -46,6 +46,7 @@ struct Arrival {
     from: NodeId,
     number: u64,
     facts: Bytes,
+    operations: Vec<Operation>,
 }
 
 impl Streams {
@@ -143,11 +144,19 @@ impl Replica {
     }
 
     /// What any leader has applied is committed, so it does not matter whether the sender still leads.
-    pub(super) fn take_chunk(&mut self, from: NodeId, number: u64, facts: Bytes, store: &mut Store) {
+    pub(super) fn take_chunk(
+        &mut self,
+        from: NodeId,
+        number: u64,
+        facts: Bytes,
+        store: &mut Store,
+    ) -> postcard::Result<()> {
         if !self.group.is_leader() {
+            let operations = decode_all(&facts)?;
             self.group.record_facts(facts.clone(), store);
-            self.streams.arrivals.push_back(Arrival { append: store.await_sync(), from, number, facts });
+            self.streams.arrivals.push_back(Arrival { append: store.await_sync(), from, number, facts, operations });
         }
+        Ok(())
     }
 
     /// `synced` is the last append that is on the disk.
@@ -159,10 +168,12 @@ impl Replica {
         courier: &mut Courier,
         context: &mut Context<'_>,
     ) {
-        while let Some(Arrival { from, number, facts, .. }) =
+        while let Some(Arrival { from, number, operations, .. }) =
             self.streams.arrivals.pop_front_if(|it| it.append <= synced)
         {
-            decode_all(&facts).for_each(|operation| queue.apply(operation, context.now, context.store));
+            for operation in operations {
+                queue.apply(operation, context.now, context.store);
+            }
             courier.send(from, key, Note::ChunkTaken { queue: self.address.id(), number, ends: queue.ends() });
         }
     }

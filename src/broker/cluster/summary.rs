@@ -22,8 +22,8 @@ pub(super) struct Summary {
 }
 
 impl Summary {
-    pub(super) fn decode(state: &[u8]) -> Self {
-        decode_all(state).next().unwrap_or_default()
+    pub(super) fn decode(state: &[u8]) -> postcard::Result<Self> {
+        Ok(decode_all(state)?.pop().unwrap_or_default())
     }
 
     pub(super) fn encode(&self) -> Bytes {
@@ -42,17 +42,30 @@ impl Summary {
 }
 
 /// Adds the messages that only the queue's log has. Give it the steps in the order of their serials.
-pub fn replay_step(stored: &mut RecoveredQueue, replay: &mut Replay, serial: u64, step: &[u8]) {
-    let committed = replay.take(serial, step);
-    committed.iter().flat_map(|data| decode_all(data)).for_each(|operation| stored.replay(operation));
+pub fn replay_step(stored: &mut RecoveredQueue, replay: &mut Replay, serial: u64, step: &[u8]) -> postcard::Result<()> {
+    for data in replay.take(serial, step)? {
+        for operation in decode_all(&data)? {
+            stored.replay(operation);
+        }
+    }
     replay.advance_base(|state, data| {
-        let mut summary = Summary::decode(state);
-        decode_all(data).for_each(|operation| summary.apply(&operation));
-        summary.encode()
-    });
+        let mut summary = Summary::decode(state)?;
+        for operation in decode_all(data)? {
+            summary.apply(&operation);
+        }
+        Ok(summary.encode())
+    })
 }
 
-/// For after the last step.
-pub fn replay_unproven(stored: &mut RecoveredQueue, replay: &Replay) {
-    replay.unproven().flat_map(|data| decode_all(data)).for_each(|operation| stored.replay_if_proven(operation));
+/// For after the last step. It also checks that the replica will be able to decode its summary.
+pub fn replay_unproven(stored: &mut RecoveredQueue, replay: &Replay) -> postcard::Result<()> {
+    if let Some(state) = replay.data() {
+        Summary::decode(state)?;
+    }
+    for data in replay.unproven() {
+        for operation in decode_all(data)? {
+            stored.replay_if_proven(operation);
+        }
+    }
+    Ok(())
 }

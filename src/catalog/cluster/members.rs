@@ -8,7 +8,7 @@ use super::{Cluster, Home};
 use crate::{
     amqp::{Exception, ReplyCode},
     catalog::Catalog,
-    model::{NodeId, QueueAddress, ReplicaId},
+    model::{FeatureLevel, NodeId, QueueAddress, ReplicaId},
 };
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -63,12 +63,18 @@ pub enum ClusterChange {
     Abandon(NodeId),
     /// The leaving node is in no group any more.
     Forget(NodeId),
+    /// The leader has seen that every member supports the level. It has no effect if the members have changed since.
+    RaiseFeatureLevel {
+        level: FeatureLevel,
+        roll_revision: u64,
+    },
 }
 
 impl Catalog {
     /// Makes this node's catalog that of a new cluster. Each member comes with its address and its replica.
-    pub fn found(&mut self, id: u64, members: BTreeMap<NodeId, (String, ReplicaId)>) {
+    pub fn found(&mut self, id: u64, members: BTreeMap<NodeId, (String, ReplicaId)>, level: FeatureLevel) {
         let Some(cluster) = &mut self.cluster else { return };
+        cluster.feature_level = level;
         let roll = cluster.revise();
         roll.id = Some(id);
         for (node, (address, replica)) in members {
@@ -130,6 +136,13 @@ impl Catalog {
                 let gone = roll.members.extract_if(node..=node, |_, member| member.standing == Standing::Leaving);
                 roll.removed.extend(gone.filter_map(|(_, member)| member.replica));
                 self.delete_queues_of(node, |address| !address.is_replicated());
+            }
+            ClusterChange::RaiseFeatureLevel { level, roll_revision } => {
+                if roll_revision == cluster.roll.revision && level > cluster.feature_level {
+                    cluster.feature_level = level;
+                    // The new revision wakes every shard, and has it review its queues.
+                    cluster.revise();
+                }
             }
         }
         Ok(())

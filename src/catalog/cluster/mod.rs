@@ -57,7 +57,7 @@ pub struct Roll {
     pub id: Option<u64>,
     pub members: BTreeMap<NodeId, Member>,
     pub removed: Vec<ReplicaId>,
-    /// Rises when a member comes, goes, starts, or has another folder or standing.
+    /// Rises when a member comes, goes, starts, or has another folder or standing, and with the feature level.
     pub revision: u64,
 }
 

@@ -97,6 +97,9 @@ fn log_contact(earlier: &Catalog, later: &Catalog) {
     if after.has_joined() && !before.has_joined() {
         tracing::info!(node = after.own.node(), members = after.roll.members.len(), "joined the cluster");
     }
+    if after.feature_level > before.feature_level && before.roll.id.is_some() {
+        tracing::info!(feature_level = after.feature_level.0, "the cluster's feature level has risen");
+    }
     match (before.contact(), after.contact()) {
         (Contact::Joining | Contact::InTouch, Contact::CutOff) => tracing::warn!("cut off from the catalog's leader"),
         (Contact::CutOff, Contact::InTouch) => tracing::info!("in touch with the catalog's leader again"),

@@ -13,12 +13,10 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use super::security::{Duplex, Secured};
 use crate::{
     cluster::{Hello, Rejection},
-    model::NodeId,
+    model::{FeatureLevel, NodeId},
 };
 
 const MAGIC: [u8; 12] = *b"shardmq-peer";
-/// Two nodes speak the highest that both know.
-const VERSIONS: RangeInclusive<u16> = 1..=1;
 const GREETING_SIZE: usize = MAGIC.len() + 4 + 32;
 const PROOF_SIZE: usize = 32;
 
@@ -28,8 +26,13 @@ pub(super) enum Failure {
     Io(#[from] io::Error),
     #[error("the peer is not a shardmq node, or only one of the two uses TLS")]
     Foreign,
-    #[error("the peer speaks protocol versions {0:?}, and this node {VERSIONS:?}; upgrade the older one")]
-    Version(RangeInclusive<u16>),
+    #[error("the peer speaks protocol versions {peer:?}, and this node {own:?}; upgrade the older one")]
+    Version { peer: RangeInclusive<u16>, own: RangeInclusive<u16> },
+    #[error(
+        "the peer runs a release that supports feature level {peer} at most, and this node's data is at level {own}; \
+         upgrade the peer"
+    )]
+    OldRelease { peer: u16, own: u16 },
     #[error("wrong cluster secret: the two nodes' --cluster-secret-file differ")]
     Secret,
     /// With the peer's node.
@@ -37,14 +40,21 @@ pub(super) enum Failure {
     Rejected(NodeId, Rejection),
 }
 
-/// Gives who the peer is, and whether the connection is to be their link.
+pub(super) struct Peer {
+    pub(super) hello: Hello,
+    /// The highest that both nodes support.
+    pub(super) feature_level: FeatureLevel,
+}
+
+/// Gives who the peer is, and whether the connection is to be their link. `level` is that of this node's catalog.
 pub(super) async fn call(
     (stream, binding): &mut Secured,
     secret: &hmac::Key,
+    level: FeatureLevel,
     (own, expected): (Hello, NodeId),
     admit: impl FnOnce(&Hello) -> Result<(), Rejection>,
-) -> Result<(Hello, bool), Failure> {
-    let [own_greeting, other_greeting] = greet(stream).await?;
+) -> Result<(Peer, bool), Failure> {
+    let ([own_greeting, other_greeting], feature_level) = greet(stream, level).await?;
     let transcript = [&own_greeting[..], &other_greeting, binding].concat();
     send(stream, hmac::sign(secret, &[b"caller", &transcript[..]].concat()).as_ref()).await?;
     check_proof(stream, secret, &[b"called", &transcript[..]].concat()).await?;
@@ -54,17 +64,18 @@ pub(super) async fn call(
     let rejected = |rejection| Failure::Rejected(other.replica.node(), rejection);
     let (is_kept, verdict) = (verdict.map_err(rejected)?, admit(&other));
     say(stream, &verdict).await?;
-    verdict.map(|()| (other, is_kept)).map_err(rejected)
+    verdict.map(|()| (Peer { hello: other, feature_level }, is_kept)).map_err(rejected)
 }
 
 /// `admit` says whether the connection is to be their link.
 pub(super) async fn answer(
     (stream, binding): &mut Secured,
     secret: &hmac::Key,
+    level: FeatureLevel,
     own: Hello,
     admit: impl FnOnce(&Hello) -> Result<bool, Rejection>,
-) -> Result<(Hello, bool), Failure> {
-    let [own_greeting, other_greeting] = greet(stream).await?;
+) -> Result<(Peer, bool), Failure> {
+    let ([own_greeting, other_greeting], feature_level) = greet(stream, level).await?;
     let transcript = [&other_greeting[..], &own_greeting, binding].concat();
     if let Err(failure) = check_proof(stream, secret, &[b"caller", &transcript[..]].concat()).await {
         // The caller learns why, and gets nothing to try guesses on.
@@ -79,12 +90,19 @@ pub(super) async fn answer(
         .and_then(|is_kept| (found == expected).then_some(is_kept).ok_or(Rejection::WrongNode { expected, found }));
     say(stream, &(own, verdict)).await?;
     let is_kept = verdict.map_err(rejected)?;
-    hear::<Result<(), Rejection>>(stream).await?.map(|()| (other, is_kept)).map_err(rejected)
+    hear::<Result<(), Rejection>>(stream)
+        .await?
+        .map(|()| (Peer { hello: other, feature_level }, is_kept))
+        .map_err(rejected)
 }
 
-/// Gives this node's greeting, and the peer's.
-async fn greet(stream: &mut impl Duplex) -> Result<[Vec<u8>; 2], Failure> {
-    let versions = [*VERSIONS.start(), *VERSIONS.end()].map(u16::to_le_bytes);
+/// Gives this node's greeting, the peer's, and the level that they agree on.
+///
+/// A protocol version is a feature level. A node speaks those from its catalog's up to the highest that it supports, and
+/// two nodes take the highest that both speak.
+async fn greet(stream: &mut impl Duplex, level: FeatureLevel) -> Result<([Vec<u8>; 2], FeatureLevel), Failure> {
+    let (own_lowest, own_highest) = (level.0 as u16, FeatureLevel::CURRENT.0 as u16);
+    let versions = [own_lowest, own_highest].map(u16::to_le_bytes);
     let (own, mut other) =
         ([&MAGIC, versions.as_flattened(), &rand::random::<[u8; 32]>()].concat(), vec![0; GREETING_SIZE]);
     send(stream, &own).await?;
@@ -97,10 +115,13 @@ async fn greet(stream: &mut impl Duplex) -> Result<[Vec<u8>; 2], Failure> {
         return Err(Failure::Foreign);
     }
     let [lowest, highest] = [0, 2].map(|at| u16::from_le_bytes([other[MAGIC.len() + at], other[MAGIC.len() + at + 1]]));
-    match lowest <= *VERSIONS.end() && highest >= *VERSIONS.start() {
-        true => Ok([own, other]),
-        false => Err(Failure::Version(lowest..=highest)),
+    if highest < own_lowest {
+        return Err(Failure::OldRelease { peer: highest, own: own_lowest });
     }
+    if lowest > own_highest {
+        return Err(Failure::Version { peer: lowest..=highest, own: own_lowest..=own_highest });
+    }
+    Ok(([own, other], FeatureLevel(highest.min(own_highest).into())))
 }
 
 async fn check_proof(stream: &mut impl Duplex, secret: &hmac::Key, signed: &[u8]) -> Result<(), Failure> {

@@ -25,14 +25,14 @@ use tokio::{
 
 use super::{
     Security, framing,
-    handshake::{self, Failure},
+    handshake::{self, Failure, Peer},
     security::Duplex,
 };
 use crate::{
     catalog::{Catalog, Cluster},
     cluster::{Hello, Rejection},
     mail::{Link, Packet, PeerEvent, Peers, Port},
-    model::NodeId,
+    model::{FeatureLevel, NodeId},
     server::{Envelope, catalog_writer},
 };
 
@@ -83,6 +83,7 @@ struct Exchange {
 struct OpenLink {
     serial: u64,
     peer: Hello,
+    feature_level: FeatureLevel,
     packets: Packets,
 }
 
@@ -129,7 +130,11 @@ impl Network {
 impl Exchange {
     async fn sort_packets(self: Rc<Self>) {
         while let Ok(packet) = self.setup.packets.recv_async().await {
-            if let Some(link) = self.links.borrow().get(&packet.node).filter(|link| link.serial == packet.link)
+            if packet.closes_link() {
+                if self.is_current(packet.node, packet.link) {
+                    self.cut(packet.node);
+                }
+            } else if let Some(link) = self.links.borrow().get(&packet.node).filter(|link| link.serial == packet.link)
                 && (!packet.is_expendable || link.packets.len() < BACKLOG_MAX)
             {
                 // Its task tells everyone if the link has failed.
@@ -158,8 +163,9 @@ impl Exchange {
     async fn make_calls(self: Rc<Self>) {
         loop {
             // What the catalog has learnt since a link was made may count against it.
-            let unwelcome =
-                self.links.borrow().iter().find(|(_, link)| self.admit(&link.peer).is_err()).map(|it| *it.0);
+            let is_unwelcome =
+                |link: &OpenLink| link.feature_level < self.feature_level() || self.admit(&link.peer).is_err();
+            let unwelcome = self.links.borrow().iter().find(|(_, link)| is_unwelcome(link)).map(|it| *it.0);
             unwelcome.into_iter().for_each(|node| self.cut(node));
             for (node, addresses) in self.addresses() {
                 if !self.links.borrow().contains_key(&node) && self.calling.borrow_mut().insert(node) {
@@ -198,7 +204,8 @@ impl Exchange {
         stream.set_nodelay(true)?;
         let mut secured = self.setup.security.connect(stream, address).await?;
         let (secret, admit) = (&self.setup.security.secret, |peer: &Hello| self.admit(peer));
-        let (peer, is_kept) = handshake::call(&mut secured, secret, (self.hello(), node), admit).await?;
+        let (peer, is_kept) =
+            handshake::call(&mut secured, secret, self.feature_level(), (self.hello(), node), admit).await?;
         Ok(is_kept.then_some((peer, secured.0)))
     }
 
@@ -207,7 +214,8 @@ impl Exchange {
         let (mut secured, own) = (self.setup.security.accept(stream).await?, self.hello());
         let is_kept = |node| node > own.replica.node() || !self.addresses().contains_key(&node);
         let admit = |peer: &Hello| self.admit(peer).map(|()| is_kept(peer.replica.node()));
-        let (peer, is_kept) = handshake::answer(&mut secured, &self.setup.security.secret, own, admit).await?;
+        let (peer, is_kept) =
+            handshake::answer(&mut secured, &self.setup.security.secret, self.feature_level(), own, admit).await?;
         Ok(is_kept.then_some((peer, secured.0)))
     }
 
@@ -244,18 +252,18 @@ impl Exchange {
 
     /// Runs for as long as the link lasts.
     async fn carry(&self, greeted: Greeted) {
-        let Some((peer, stream)) = greeted else { return };
+        let Some((Peer { hello: peer, feature_level }, stream)) = greeted else { return };
         let (node, serial) = (peer.replica.node(), self.links_made.replace(self.links_made.get() + 1));
         let ((packets, to_send), (reader, writer)) = (flume::unbounded(), tokio::io::split(stream));
         self.cut(node);
         self.duplicate_since.set(None);
-        self.links.borrow_mut().insert(node, OpenLink { serial, peer, packets });
-        self.tell_all(&PeerEvent::Up(Link { serial, replica: peer.replica, shard_count: peer.shard_count }));
-        tracing::info!(node, "linked with a peer");
+        self.links.borrow_mut().insert(node, OpenLink { serial, peer, feature_level, packets });
+        let link = Link { serial, replica: peer.replica, shard_count: peer.shard_count, feature_level };
+        self.tell_all(&PeerEvent::Up(link));
+        tracing::info!(node, feature_level = feature_level.0, "linked with a peer");
 
-        let is_current = || self.links.borrow().get(&node).is_some_and(|link| link.serial == serial);
         let deliver = |port, bytes| {
-            if is_current() {
+            if self.is_current(node, serial) {
                 self.tell(port, PeerEvent::Packet(node, bytes));
             }
         };
@@ -263,10 +271,18 @@ impl Exchange {
             ended = framing::write(writer, &to_send, self.setup.timeout / HEARTBEATS_PER_TIMEOUT) => ended,
             ended = framing::read(reader, self.setup.timeout, deliver) => ended,
         };
-        if is_current() {
+        if self.is_current(node, serial) {
             self.cut(node);
         }
         tracing::warn!(node, cause = %error, "lost the link with a peer");
+    }
+
+    fn is_current(&self, node: NodeId, serial: u64) -> bool {
+        self.links.borrow().get(&node).is_some_and(|link| link.serial == serial)
+    }
+
+    fn feature_level(&self) -> FeatureLevel {
+        self.setup.catalog.load().feature_level()
     }
 
     fn cut(&self, node: NodeId) {
@@ -332,4 +348,4 @@ impl Exchange {
 }
 
 /// None for a call that only served to learn the verdict.
-type Greeted = Option<(Hello, Box<dyn Duplex>)>;
+type Greeted = Option<(Peer, Box<dyn Duplex>)>;

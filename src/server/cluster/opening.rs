@@ -11,7 +11,7 @@ use crate::{
     broker::Inheritance,
     catalog::Catalog,
     cluster::{Seed, Setup, Stored},
-    model::{NodeId, ReplicaId, ShardId},
+    model::{FeatureLevel, NodeId, ReplicaId, ShardId},
     server::{ClusterConfig, Config, DataDir, recover, seed},
     store::{CATALOG, CLUSTER, CatalogFile, DAMAGED, Disk, StoreError},
 };
@@ -101,6 +101,10 @@ pub fn read_node_catalog(folder: &DataDir) -> Result<Option<Catalog>, StoreError
 fn read_own(folder: &DataDir, replica: ReplicaId, run: u64, shards: ShardId) -> Result<(Catalog, bool), StoreError> {
     let empty = Catalog::of_node(replica, run, shards);
     let mut own = empty.clone();
+    // A broker on its own may have stored anything of the current level, so it links with no node that lacks that.
+    if let Some(cluster) = &mut own.cluster {
+        cluster.feature_level = FeatureLevel::CURRENT;
+    }
     if !folder.path().join(CATALOG).exists() {
         return Err(StoreError::CatalogDamaged("it is missing".into()));
     }

@@ -96,6 +96,7 @@ impl Network {
     }
 
     pub fn send(&mut self, from: NodeId, packet: Packet, now: Timestamp, random: &mut Random, coverage: &mut Coverage) {
+        require!(!packet.closes_link(), Protocol, "node {from} has had a bad packet from node {}", packet.node);
         let Packet { node: to, link: serial, port, is_expendable, bytes } = packet;
         let Some(wire) = self.links.get_mut(&pair(from, to)).filter(|it| it.serial == serial && !it.is_broken) else {
             return;

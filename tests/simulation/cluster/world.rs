@@ -7,7 +7,7 @@ use shardmq::internals::{
     catalog::DEFAULT_VHOST,
     cluster::Seed,
     mail::{Link, PeerEvent},
-    model::{NodeId, QueueAddress, Timestamp},
+    model::{FeatureLevel, NodeId, QueueAddress, Timestamp},
     store::Limits,
 };
 
@@ -296,8 +296,12 @@ impl World {
         let awake = self.hosts.iter().filter(|(_, host)| host.frozen_until <= self.now);
         let awake: Vec<_> = awake.filter_map(|(id, host)| Some((*id, host.node.as_ref()?))).collect();
         let admits = |one: &Node, other: &Node| one.hello().admit(&other.hello(), one.cluster(), true).is_ok();
-        let link_to =
-            |node: &Node| Link { serial: 0, replica: node.cluster().own, shard_count: node.hello().shard_count };
+        let link_to = |node: &Node| Link {
+            serial: 0,
+            replica: node.cluster().own,
+            shard_count: node.hello().shard_count,
+            feature_level: FeatureLevel::CURRENT,
+        };
         let mut pairs =
             awake.iter().flat_map(|lower| awake.iter().filter(|it| it.0 > lower.0).map(move |it| (lower, it)));
         let found = pairs.find(|(one, other)| match admits(one.1, other.1) && admits(other.1, one.1) {
