@@ -21,7 +21,7 @@ use crate::{
     catalog::{Catalog, Cluster, Command},
     mail::{CatalogRequest, Event, Outbox, PeerEvent, Peers, Port, Reply, encode_to},
     model::{NodeId, ReplicaId, SessionId, ShardId, Timestamp},
-    replication::{Group, Message, Progress},
+    replication::{BadMessage, Group, Message, Progress},
     store::{InheritedJournals, Job, Limits, Report, Store, StoreError},
 };
 
@@ -166,19 +166,19 @@ impl Council {
                 for note in self.peers.decode(node, &bytes) {
                     match note {
                         Note::Status(status) => drop(self.statuses.insert(node, status)),
-                        Note::Raft(message) => self.receive_raft(*message, now),
+                        Note::Raft(message) => self.receive_raft(node, *message, now),
                     }
                 }
             }
         }
     }
 
-    fn receive_raft(&mut self, message: Message, now: Timestamp) {
+    fn receive_raft(&mut self, node: NodeId, message: Message, now: Timestamp) {
         // Raft would store the image in place of the log, so it is tried first.
         if let Some(Err(error)) = message.snapshot_data().map(|image| install_image(image, &mut self.catalog.clone())) {
             self.failure = Some(error);
-        } else if let Err(amnesia) = self.group.receive(message, now) {
-            self.failure = Some(amnesia.of("the catalog"));
+        } else if let Err(BadMessage(cause)) = self.group.receive(node, message, now) {
+            self.peers.close(node, cause);
         }
     }
 

@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{
     mail::{Peers, decode_all, encode_to},
-    model::{ReplicaId, Timestamp},
+    model::{NodeId, ReplicaId, Timestamp},
     store::{Store, StoreError},
 };
 
@@ -53,14 +53,9 @@ pub struct Progress<Value> {
     pub committed: Vec<Vec<Value>>,
 }
 
-/// The leader knows of entries that this replica once had on its disk, and has no more.
-pub struct Amnesia;
-
-impl Amnesia {
-    pub fn of(self, what: &str) -> StoreError {
-        StoreError::ReplicaDamaged(format!("this node's copy of {what} is older than one that it has had"))
-    }
-}
+/// Why no sound replica can have sent a message. The owner should close the link that it came on.
+#[derive(Debug)]
+pub struct BadMessage(pub &'static str);
 
 impl Group {
     /// For one of the first `voters`, which must all be given the same. Without any, it waits for a leader's snapshot.
@@ -155,12 +150,22 @@ impl Group {
         self.node.propose(Vec::new(), data).is_ok()
     }
 
-    pub fn receive(&mut self, message: Message, now: Timestamp) -> Result<(), Amnesia> {
-        let Some(message) = Some(message).filter(|it| it.to == self.own()).and_then(Message::into_raft) else {
+    /// `sender` is the node at the other end of the link.
+    pub fn receive(&mut self, sender: NodeId, message: Message, now: Timestamp) -> Result<(), BadMessage> {
+        if message.to != self.own() {
             return Ok(());
-        };
+        }
+        let message = message.into_raft().ok_or(BadMessage("it has a Raft message of an unknown kind"))?;
+        // A follower passes a proposal on under its author's id.
+        if ReplicaId(message.from).node() != sender && message.msg_type != MessageType::MsgPropose {
+            return Err(BadMessage("it has a Raft message in another node's name"));
+        }
         if message.msg_type == MessageType::MsgHeartbeat && message.commit > self.last_index() {
-            return Err(Amnesia);
+            // The leader knows of entries that this replica once had on its disk, and has no more.
+            let what = if self.number == 0 { "the catalog" } else { "a replicated queue" };
+            let cause = format!("this node's copy of {what} is older than one that it has had");
+            self.failure = Some(StoreError::ReplicaDamaged(cause));
+            return Ok(());
         }
         if !self.is_halted && self.heeds(&message, now) {
             // An error only says that the message has come too late.

@@ -16,7 +16,7 @@ mod step;
 mod tests;
 
 pub use self::{
-    group::{Group, Progress},
+    group::{BadMessage, Group, Progress},
     leadership::Ambition,
     message::Message,
     step::{Recovered, Replay, is_shared},

@@ -51,7 +51,9 @@ impl Bench {
                 }
                 for message in group.take_messages(&peers).0 {
                     let to = usize::from(message.to.node()) - 1;
-                    assert!(!arrives(from, to) || self.groups[to].receive(message, self.now).is_ok());
+                    assert!(
+                        !arrives(from, to) || self.groups[to].receive(message.from.node(), message, self.now).is_ok()
+                    );
                 }
             }
         }
@@ -97,7 +99,7 @@ fn a_follower_that_the_trimmed_log_has_left_behind_gets_no_more_entries() {
         bench.groups[0].advance::<bool>(&mut bench.store);
         for message in bench.groups[0].take_messages(&peers).0 {
             match message.to.node() {
-                2 => assert!(bench.groups[1].receive(message, bench.now).is_ok()),
+                2 => assert!(bench.groups[1].receive(1, message, bench.now).is_ok()),
                 _ => sent += message.into_raft().unwrap().entries.len(),
             }
         }

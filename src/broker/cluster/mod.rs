@@ -37,6 +37,7 @@ use crate::{
     catalog::{Catalog, Cluster, Contact},
     mail::{Batch, PeerEvent, Peers, Port, Request},
     model::{IdMap, NodeId, QueueAddress, ShardId, Timestamp},
+    replication::BadMessage,
     store::{Store, StoreError},
 };
 
@@ -213,8 +214,10 @@ impl Clustered {
             Note::Raft { queue, message } => {
                 if let Some(Err(error)) = message.snapshot_data().map(Summary::decode) {
                     self.failure = Some(undecodable_snapshot(queue, from, error));
-                } else if let Some(Err(amnesia)) = self.replica(queue, site).map(|it| it.group.receive(*message, now)) {
-                    self.failure = Some(amnesia.of("a replicated queue"));
+                } else if let Some(replica) = self.replica(queue, site)
+                    && let Err(BadMessage(cause)) = replica.group.receive(from, *message, now)
+                {
+                    self.courier.peers.close(from, cause);
                 }
                 self.end_reign(queue, site);
             }
