@@ -84,7 +84,7 @@ impl Shard {
         if !Arc::ptr_eq(&self.context.catalog, catalog) {
             let earlier = std::mem::replace(&mut self.context.catalog, catalog.clone());
             if earlier.access_revision != catalog.access_revision {
-                self.sessions.touch_all(|session| session.review_access(&self.context));
+                self.sessions.touch_all(|session| session.review_access(&mut self.context));
                 self.context.traffic.forget_deleted_vhosts(catalog, now);
             }
             if earlier.takes_clients() && !catalog.takes_clients() {

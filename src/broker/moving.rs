@@ -47,12 +47,15 @@ impl Shard {
     pub fn welcome(&mut self, Traveller { id, session, mail, .. }: Traveller) {
         self.sessions.insert(id, session);
         self.load.arrivals += 1;
+        // Its mail may hold deliveries that its user has lost the right to.
+        if let Some(session) = self.sessions.touch(id) {
+            session.review_access(&mut self.context);
+        }
         for batch in [mail, self.moves.kept.remove(&id)].into_iter().flatten() {
             self.handle(batch);
         }
         // It has missed whatever either shard told all of its sessions meanwhile.
         let Some(session) = self.sessions.touch(id) else { return };
-        session.review_access(&self.context);
         if self.context.alarm.is_none() {
             session.unblock(&mut self.context);
         }

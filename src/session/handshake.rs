@@ -105,6 +105,8 @@ impl Session {
                 self.expect(Step::Open);
             }
             (Step::Open, Method::ConnectionOpen(open)) => {
+                // The user may have been deleted, or have lost tags, since the login.
+                self.link.user = context.catalog.same_user(&self.link.user)?.clone();
                 let (catalog, user) = (&context.catalog, &self.link.user.name);
                 let vhost = catalog.vhost(&open.vhost.into())?;
                 self.link.grants = vhost.grants_of(user)?.clone();

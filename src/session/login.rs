@@ -26,19 +26,26 @@ impl Session {
     }
 
     /// Follows a change to the vhosts, users or permissions.
-    pub fn review_access(&mut self, context: &Context) {
+    pub fn review_access(&mut self, context: &mut Context) {
         let (Phase::Running, link) = (&self.phase, &mut self.link) else { return };
-        let vhost = context.catalog.vhost(&link.vhost).ok().filter(|vhost| vhost.id == link.vhost_id);
-        let reason = match (vhost, context.catalog.user(link.user.name.as_short())) {
-            (None, _) => format!("vhost '{}' is deleted", link.vhost),
-            (_, None) => format!("user '{}' is deleted", link.user.name),
-            (Some(vhost), Some(user)) => {
-                link.grants =
-                    vhost.grants_of(&user.name).cloned().unwrap_or_else(|_| Arc::new(Grants::none(&user.name)));
-                return;
-            }
+        let Some(vhost) = context.catalog.vhost(&link.vhost).ok().filter(|vhost| vhost.id == link.vhost_id) else {
+            let reason = format!("vhost '{}' is deleted", link.vhost);
+            return self.force_close(&reason, context.now);
         };
-        self.force_close(&reason, context.now);
+        let user = match context.catalog.same_user(&link.user) {
+            Ok(user) => user,
+            Err(refusal) => return self.force_close(refusal.detail(), context.now),
+        };
+        let grants = vhost.grants_of(&user.name).cloned().unwrap_or_else(|_| Arc::new(Grants::none(&user.name)));
+        if Arc::ptr_eq(user, &link.user) && Arc::ptr_eq(&grants, &link.grants) {
+            return;
+        }
+        link.user = user.clone();
+        link.grants = grants;
+        for channel in self.channels.values_mut() {
+            channel.review_access(link, context);
+        }
+        self.advance_channels(context);
     }
 
     /// Some clients pick EXTERNAL whenever it is offered, even with a password, so it is offered only if it would work.

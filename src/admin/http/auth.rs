@@ -95,7 +95,7 @@ impl Logins {
             Some((scheme, token)) if scheme.eq_ignore_ascii_case("bearer") => self.check_token(token, catalog),
             _ => None,
         };
-        let user = user.ok_or_else(|| Refusal::new(StatusCode::UNAUTHORIZED, "not_authorized", "Not_Authorized"))?;
+        let user = user.ok_or_else(unknown_login)?;
         role.check(&user).map(|()| user)
     }
 
@@ -115,15 +115,23 @@ impl Logins {
         .await
     }
 
-    /// A token ends with its user's password.
     fn check_token(&self, token: &str, catalog: &Catalog) -> Option<Arc<User>> {
         let (then, _) = self.tokens().get(token).filter(|(_, issued)| issued.elapsed() < TOKEN_LIFE)?.clone();
-        catalog.user(then.name.as_short()).filter(|user| user.password == then.password).cloned()
+        renew(&then, catalog).ok()
     }
 
     fn tokens(&self) -> MutexGuard<'_, HashMap<String, (Arc<User>, Instant)>> {
         self.tokens.lock().unwrap_or_else(PoisonError::into_inner)
     }
+}
+
+/// The user as it is now. A login ends with its user, and with its user's password.
+pub(super) fn renew(then: &User, catalog: &Catalog) -> Result<Arc<User>, Refusal> {
+    catalog.same_user(then).ok().filter(|user| user.password == then.password).cloned().ok_or_else(unknown_login)
+}
+
+fn unknown_login() -> Refusal {
+    Refusal::new(StatusCode::UNAUTHORIZED, "not_authorized", "Not_Authorized")
 }
 
 pub(super) async fn log_in(call: Call) -> Answer {

@@ -13,7 +13,10 @@ use axum::{
 use bytes::Bytes;
 use serde_json::Value as Json;
 
-use super::{Answer, Peer, Refusal, Shared, auth::Role};
+use super::{
+    Answer, Peer, Refusal, Shared,
+    auth::{self, Role},
+};
 use crate::{
     admin::{
         Operator,
@@ -25,6 +28,7 @@ use crate::{
 
 const BODY_TIME_MAX: Duration = Duration::from_secs(120);
 
+#[derive(Clone)]
 pub(super) struct Call {
     pub(super) shared: Arc<Shared>,
     pub(super) operator: Arc<Operator>,
@@ -33,6 +37,7 @@ pub(super) struct Call {
     pub(super) user: Arc<crate::catalog::User>,
     pub(super) headers: HeaderMap,
     pub(super) body: Bytes,
+    role: Role,
     path: HashMap<String, String>,
     query: HashMap<String, String>,
 }
@@ -66,16 +71,27 @@ impl Call {
         let body = tokio::time::timeout(BODY_TIME_MAX, axum::body::to_bytes(body, body_size_max)).await;
         let body = body.map_err(|_| Refusal::new(StatusCode::REQUEST_TIMEOUT, "timeout", "the body took too long"))?;
         let body = body.map_err(|_| too_large())?;
-        Ok(Self {
+        let call = Self {
             catalog: operator.wiring.catalog(),
             shared,
             operator,
             user,
             headers: parts.headers,
             body,
+            role,
             path,
             query,
-        })
+        };
+        // The client decides how long its body takes.
+        if matches!(role, Role::Anybody | Role::Scraper) { Ok(call) } else { call.renewed() }
+    }
+
+    /// The same request with the present catalog, if its user may still make it. For work that has waited or goes on.
+    pub(super) fn renewed(&self) -> Result<Self, Refusal> {
+        let catalog = self.operator.wiring.catalog();
+        let user = auth::renew(&self.user, &catalog)?;
+        self.role.check(&user)?;
+        Ok(Self { catalog, user, ..self.clone() })
     }
 
     /// The part of the path with this label, if the route has one.

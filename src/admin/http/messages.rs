@@ -1,6 +1,7 @@
 //! Publishes, gets, browses and moves messages.
 
 use anyhow::Context;
+use axum::http::StatusCode;
 use base64::{Engine, prelude::BASE64_STANDARD};
 use bytes::Bytes;
 use serde::Deserialize;
@@ -13,7 +14,7 @@ use crate::{
         json::{self, MessageProperties, Text},
         operator::Destination,
     },
-    amqp::{Exception, ReplyCode, ShortStr},
+    amqp::{ReplyCode, ShortStr},
     catalog::{Action, QueueEntry, Resource},
     mail::{Found, Origin, Outcome, Question},
     model::{Body, Draft, Flow, LARGE_BODY_MIN, Marks},
@@ -147,7 +148,7 @@ pub(super) async fn get(call: Call) -> Answer {
                 let (mut got, remaining) = match desk.fetch(&queue, question()).await {
                     Ok(fetched) => fetched,
                     // A queue that is out of reach must not pass for an empty one.
-                    Err(error) if messages.is_empty() => return drop(answer.send(Err(error))),
+                    Err(error) if messages.is_empty() => return drop(answer.send(Err(error.into()))),
                     Err(_) => break,
                 };
                 let Some(got) = got.pop() else { break };
@@ -155,7 +156,8 @@ pub(super) async fn get(call: Call) -> Answer {
                 positions.push(got.position);
                 messages.push(describe(&got, remaining, encoding, truncate));
             }
-            let outcome = if answer.is_closed() { Outcome::Unsent } else { outcome };
+            let allowed = check_still_readable(&call);
+            let outcome = if answer.is_closed() || allowed.is_err() { Outcome::Unsent } else { outcome };
             positions.into_iter().for_each(|position| desk.settle(queue.address, position, outcome));
             desk.confirm().await;
             operator.traffic().meter(vhost).add(
@@ -163,7 +165,7 @@ pub(super) async fn get(call: Call) -> Answer {
                 messages.len() as u64,
                 operator.wiring.now(),
             );
-            answer.send(Ok(messages.into())).ok();
+            answer.send(allowed.map(|()| messages.into())).ok();
         })
         .await?,
     )
@@ -200,10 +202,18 @@ async fn move_messages(call: &Call, source: QueueEntry, destination: Destination
         count: Option<u64>,
     }
     let Request { count } = json::read(call.fields()?)?;
-    let (desk, user) = (call.operator.desk(), call.user.name.clone());
+    let (desk, user, call) = (call.operator.desk(), call.user.name.clone(), call.clone());
     found(to_the_end(move |answer| async move {
-        let moved = desk.move_messages(&source, destination, count.unwrap_or(u64::MAX), || answer.is_closed()).await;
-        let moved = moved.map(|it| {
+        let is_refused = || {
+            let allowed = call.renewed().and_then(|call| source_of_move(&call));
+            allowed.is_err_and(|refusal| refusal.status == StatusCode::UNAUTHORIZED)
+        };
+        let must_stop = || answer.is_closed() || is_refused();
+        let moved = desk.move_messages(&source, destination, count.unwrap_or(u64::MAX), must_stop).await;
+        let moved = moved.map_err(Refusal::from).map(|mut it| {
+            if it.left > 0 && is_refused() {
+                it.reasons.insert("the user may no longer move these messages".into());
+            }
             tracing::info!(by = ?user, vhost = ?source.spec.vhost, queue = ?source.spec.name, moved = it.moved, left = it.left, "moved messages");
             json!({ "moved": it.moved, "left": it.left, "reasons": it.reasons })
         });
@@ -214,8 +224,8 @@ async fn move_messages(call: &Call, source: QueueEntry, destination: Destination
 
 /// A handler is dropped when its client hangs up, but work that holds messages must go on to settle them.
 async fn to_the_end<Work: Future<Output = ()> + Send + 'static>(
-    work: impl FnOnce(oneshot::Sender<Result<Json, Exception>>) -> Work,
-) -> Result<Json, Exception> {
+    work: impl FnOnce(oneshot::Sender<Result<Json, Refusal>>) -> Work,
+) -> Result<Json, Refusal> {
     let (sender, answer) = oneshot::channel();
     tokio::spawn(work(sender));
     answer.await.expect("the work answers")
@@ -224,10 +234,18 @@ async fn to_the_end<Work: Future<Output = ()> + Send + 'static>(
 async fn look(call: &Call, skip: u64, count: u32, encoding: Encoding, truncate: Option<usize>) -> Answer {
     let (messages, ready) =
         call.operator.desk().fetch(call.queue_for(Action::Read)?, Question::Browse { skip, count }).await?;
+    check_still_readable(call)?;
     let behind = |index: u64| ready.saturating_sub(skip).saturating_sub(index);
     found(
         messages.iter().zip(1..).map(|(message, index)| describe(message, behind(index), encoding, truncate)).collect(),
     )
+}
+
+/// A queue may take long to answer, when its messages are on the disk or on another node.
+fn check_still_readable(call: &Call) -> Result<(), Refusal> {
+    let call = call.renewed()?;
+    let (vhost, grants) = call.workplace()?;
+    Ok(grants.check(Action::Read, Resource::queue(&vhost.name, call.name("name").as_short()))?)
 }
 
 fn describe(

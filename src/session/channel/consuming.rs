@@ -2,7 +2,7 @@
 
 use std::{collections::HashMap, time::Duration};
 
-use super::{Channel, Context, Link, Operation, direct_reply::PSEUDO_QUEUE, ledger::Run, wire_count};
+use super::{Channel, Context, Link, Operation, State, direct_reply::PSEUDO_QUEUE, ledger::Run, wire_count};
 use crate::{
     amqp::{Exception, ReplyCode, TableBuf, method::*},
     catalog::{Argument, QueueEntry, Resource},
@@ -58,6 +58,10 @@ impl Subscriptions {
 
     pub(super) fn queue_of(&self, consumer: ConsumerId) -> Option<QueueAddress> {
         self.by_id.get(&consumer).map(|subscription| subscription.queue)
+    }
+
+    pub(super) fn queues(&self) -> impl Iterator<Item = QueueAddress> {
+        self.by_id.values().map(|subscription| subscription.queue)
     }
 
     pub(super) fn with_manual_acks(&self) -> impl Iterator<Item = (ConsumerId, QueueAddress)> {
@@ -221,7 +225,9 @@ impl Channel {
     ) {
         let messages = messages.take(span.count as usize);
         let run = Run { queue, consumer: Some(consumer), span, last_tag: 0, deadline: context.now };
-        let Some(subscription) = self.subscriptions.by_id.get(&consumer).filter(|_| !link.refuses_deliveries) else {
+        // A closing channel keeps its consumers until its open operation ends, and may have lost the right to read.
+        let takes_deliveries = !link.refuses_deliveries && matches!(self.state, State::Open);
+        let Some(subscription) = self.subscriptions.by_id.get(&consumer).filter(|_| takes_deliveries) else {
             messages.for_each(drop);
             self.subscriptions.unsent.push(run);
             return link.owe(queue.shard(), cost, 0);
@@ -285,7 +291,7 @@ impl Channel {
         if let cost @ 1.. = cost_of_get(message.view().size()) {
             link.owe(queue.address.shard(), cost, 0);
         }
-        if link.output.is_closed() {
+        if link.output.is_closed() || !matches!(self.state, State::Open) {
             return self.report(run, Outcome::Unsent, context);
         }
         let message = message.view().parts();

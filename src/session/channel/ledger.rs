@@ -45,6 +45,11 @@ impl Ledger {
         self.runs.values().map(|run| u64::from(run.span.count)).sum()
     }
 
+    /// A queue may come more than once.
+    pub(super) fn queues(&self) -> impl Iterator<Item = QueueAddress> {
+        self.runs.values().map(|run| run.queue)
+    }
+
     /// The run whose time runs out first.
     pub(super) fn most_urgent(&self) -> Option<&Run> {
         self.runs.values().min_by_key(|run| run.deadline)

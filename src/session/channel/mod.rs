@@ -3,6 +3,7 @@
 //! A channel has at most one operation open with a queue or the catalog. While it waits, its frames are
 //! held, so that answers keep the order of requests; the connection's other channels go on.
 
+mod access;
 mod binding;
 mod closing;
 mod consuming;

@@ -30,6 +30,7 @@ impl Channel {
         let name = without_line_breaks(exchange);
         Resource::exchange(&link.vhost, name.as_short()).check_not_default()?;
         if method.passive {
+            link.grants.check_any(Resource::exchange(&link.vhost, name.as_short()))?;
             vhost.exchange(name.as_short())?;
         } else {
             let kind = ExchangeKind::named(kind)?;
@@ -84,6 +85,7 @@ impl Channel {
             return Ok(());
         }
         if method.passive {
+            link.grants.check_any(Resource::queue(&link.vhost, name.as_short()))?;
             let queue = vhost.queue(name.as_short())?.clone();
             queue.spec.check_access(link.id)?;
             self.ask(queue.address, Question::Count, context);

@@ -7,6 +7,7 @@ use crate::{
     amqp::{Exception, ReplyCode, method::*},
     mail::Outcome,
     model::{Draft, Message, QueueAddress},
+    routing::{Copies, Routing},
 };
 
 /// A transaction is in memory, and no queue can move it to disk.
@@ -33,6 +34,26 @@ impl Transaction {
     /// Of its publishes, and of the deliveries that it settles.
     pub(super) fn counts(&self) -> (u64, u64) {
         (self.publishes.len() as u64, self.settlements.iter().map(|(run, _)| u64::from(run.span.count)).sum())
+    }
+
+    /// Whether the user could still make each of the publishes.
+    pub(super) fn check_publishes(&self, link: &Link, context: &Context) -> Result<(), Exception> {
+        let vhost = context.catalog.vhost(&link.vhost)?;
+        for HeldPublish { message, .. } in &self.publishes {
+            let (parts, properties) = (message.view().parts(), message.view().properties());
+            let (mut copies, headers) = (Copies::default(), properties.headers.unwrap_or_default());
+            copies.add_from(headers)?;
+            let routing = Routing {
+                key: parts.routing_key,
+                copies: &copies.keys,
+                headers,
+                properties: parts.properties,
+                serial: 0,
+            };
+            link.grants.check_publish(vhost, parts.exchange, &routing)?;
+            link.user.check_properties(&properties)?;
+        }
+        Ok(())
     }
 
     pub(super) fn hold(
