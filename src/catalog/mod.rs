@@ -9,6 +9,7 @@ mod command;
 mod doubts;
 mod exchange;
 mod grants;
+mod lease;
 mod limits;
 mod pattern;
 mod policy;
@@ -31,6 +32,7 @@ pub use self::{
     command::Command,
     exchange::{Binding, Destination, Exchange, ExchangeSpec},
     grants::{Action, Grants, Permission, TopicPermission},
+    lease::{LEASE_WAIT_MAX, NO_LEASE, WithoutLease},
     limits::{Limit, Seat},
     pattern::Pattern,
     policy::{Policy, PolicyKind, Reach, Rules, Scope},

@@ -1,6 +1,7 @@
 //! The small values that every layer of the broker speaks in.
 
 mod address;
+mod boot_time;
 mod feature_level;
 mod hashing;
 mod histogram;
@@ -14,6 +15,7 @@ pub use address::{
     ChannelAddress, ConsumerAddress, ConsumerId, NodeId, QueueAddress, ReplicaId, SessionId, ShardId, first_serial,
     parse_peer_address,
 };
+pub use boot_time::BootTime;
 pub use feature_level::FeatureLevel;
 pub use hashing::{IdMap, SecretKeys};
 pub use histogram::Histogram;
