@@ -198,7 +198,9 @@ impl Shard {
 
     fn follow_alarms(&mut self) {
         let reason = self.alarm.or(self.queues.cluster.as_ref().is_some_and(|it| it.has_alarm()).then_some(PEER_ALARM));
-        if std::mem::replace(&mut self.context.alarm, reason).is_some() && reason.is_none() {
+        let is_over = self.context.alarm().is_some() && reason.is_none();
+        self.context.set_gates(reason, self.context.lease());
+        if is_over {
             self.sessions.touch_all(|session| session.unblock(&mut self.context));
         }
     }

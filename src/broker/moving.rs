@@ -56,7 +56,7 @@ impl Shard {
         }
         // It has missed whatever either shard told all of its sessions meanwhile.
         let Some(session) = self.sessions.touch(id) else { return };
-        if self.context.alarm.is_none() {
+        if self.context.alarm().is_none() {
             session.unblock(&mut self.context);
         }
         if self.is_shutting_down {

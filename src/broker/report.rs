@@ -30,7 +30,7 @@ impl Shard {
     }
 
     pub fn alarm(&self) -> Option<&'static str> {
-        self.context.alarm
+        self.context.alarm()
     }
 
     /// The sessions that this shard accepted, wherever they are now. So each is on exactly one shard's list.

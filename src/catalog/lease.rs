@@ -2,8 +2,11 @@
 
 use std::time::Duration;
 
-use super::{REPLY_PREFIX, Vhost};
-use crate::amqp::ShortStr;
+use super::{Catalog, REPLY_PREFIX, Vhost};
+use crate::{
+    amqp::ShortStr,
+    model::{BootTime, FeatureLevel},
+};
 
 /// How long a publish that awaits an answer waits for a lease. It is as long as the wait for a queue's leader.
 pub const LEASE_WAIT_MAX: Duration = Duration::from_secs(15);
@@ -18,6 +21,13 @@ pub enum WithoutLease {
     /// must not block its channel. But it may also be a new one, so the reply must not be confirmed.
     SendUnconfirmed,
     Hold,
+}
+
+impl Catalog {
+    /// Whether this snapshot has every change that any node had answered by `now`.
+    pub fn has_lease(&self, now: BootTime) -> bool {
+        self.cluster.as_ref().is_none_or(|it| now < it.lease_end || it.feature_level < FeatureLevel::SAFE_DEFAULTS)
+    }
 }
 
 impl Vhost {

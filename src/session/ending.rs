@@ -179,7 +179,11 @@ impl Session {
     }
 
     fn end(&mut self, socket: Socket, hang_up_at: Timestamp) {
-        (self.link.refuses_deliveries, self.seats) = (true, None);
+        self.link.refuses_deliveries = true;
+        // Publishes that wait for a lease outlast the socket, so their connection counts against the limits meanwhile.
+        if !self.channels.values().any(|channel| channel.awaits_lease()) {
+            self.seats = None;
+        }
         if socket != Socket::OwedCloseOk {
             self.link.output.close();
         }

@@ -27,14 +27,14 @@ impl Session {
 
     /// Follows a change to the vhosts, users or permissions.
     pub fn review_access(&mut self, context: &mut Context) {
-        let (Phase::Running, link) = (&self.phase, &mut self.link) else { return };
+        let (Phase::Running | Phase::Ending(_), link) = (&self.phase, &mut self.link) else { return };
         let Some(vhost) = context.catalog.vhost(&link.vhost).ok().filter(|vhost| vhost.id == link.vhost_id) else {
             let reason = format!("vhost '{}' is deleted", link.vhost);
-            return self.force_close(&reason, context.now);
+            return self.revoke_access(&reason, context.now);
         };
         let user = match context.catalog.same_user(&link.user) {
             Ok(user) => user,
-            Err(refusal) => return self.force_close(refusal.detail(), context.now),
+            Err(refusal) => return self.revoke_access(refusal.detail(), context.now),
         };
         let grants = vhost.grants_of(&user.name).cloned().unwrap_or_else(|_| Arc::new(Grants::none(&user.name)));
         if Arc::ptr_eq(user, &link.user) && Arc::ptr_eq(&grants, &link.grants) {
@@ -42,10 +42,18 @@ impl Session {
         }
         link.user = user.clone();
         link.grants = grants;
-        for channel in self.channels.values_mut() {
-            channel.review_access(link, context);
+        if let Phase::Running = self.phase {
+            for channel in self.channels.values_mut() {
+                channel.review_access(link, context);
+            }
+            self.advance_channels(context);
         }
-        self.advance_channels(context);
+    }
+
+    /// Held frames are carried out after the close too, and those that wait for a lease may be newer than the change.
+    fn revoke_access(&mut self, reason: &str, now: Timestamp) {
+        self.link.grants = Arc::new(Grants::none(&self.link.user.name));
+        self.force_close(reason, now);
     }
 
     /// Some clients pick EXTERNAL whenever it is offered, even with a password, so it is offered only if it would work.

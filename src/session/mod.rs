@@ -71,7 +71,10 @@ pub struct Context {
     pub catalog: Arc<Catalog>,
     pub outbox: Outbox,
     /// Why publishers must wait, while they must.
-    pub alarm: Option<&'static str>,
+    alarm: Option<&'static str>,
+    lease: LeaseState,
+    /// There is an alarm or no lease. The path of a message tests only this.
+    gates_publishes: bool,
     pub traffic: Traffic,
     /// Without bounds, unless they are replaced before the first connection.
     pub pools: Pools,
@@ -82,6 +85,15 @@ pub struct Context {
     consumers_started: u64,
     /// Reused for each publish.
     routes: Vec<QueueAddress>,
+}
+
+/// Of the node's lease on its catalog. A broker on its own always has one.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum LeaseState {
+    Valid,
+    Lapsed,
+    /// It has been missing for so long that publishes which await an answer are refused.
+    Overdue,
 }
 
 pub struct Session {
@@ -141,6 +153,8 @@ impl Context {
             catalog,
             outbox,
             alarm: None,
+            lease: LeaseState::Valid,
+            gates_publishes: false,
             traffic: Traffic::default(),
             pools: Pools::new(u64::MAX, 1),
             intake: 0,
@@ -148,6 +162,21 @@ impl Context {
             random,
             routes: Vec::new(),
         }
+    }
+
+    pub fn alarm(&self) -> Option<&'static str> {
+        self.alarm
+    }
+
+    pub fn lease(&self) -> LeaseState {
+        self.lease
+    }
+
+    /// Sessions that it no longer holds up need a call of [`Session::unblock`].
+    pub fn set_gates(&mut self, alarm: Option<&'static str>, lease: LeaseState) {
+        self.alarm = alarm;
+        self.lease = lease;
+        self.gates_publishes = alarm.is_some() || lease != LeaseState::Valid;
     }
 
     /// How much each connection may now publish ahead of its queues.
@@ -223,7 +252,7 @@ impl Session {
         self.count_intake(0, context);
     }
 
-    /// The alarm is over.
+    /// What held up its publishes may be over.
     pub fn unblock(&mut self, context: &mut Context) {
         if self.link.unblock() {
             self.advance_channels(context);

@@ -18,7 +18,7 @@ pub use self::{
 use super::Catalog;
 use crate::{
     amqp::{Exception, ReplyCode},
-    model::{FeatureLevel, NodeId, QueueAddress, ReplicaId, ShardId, SharedMap},
+    model::{BootTime, FeatureLevel, NodeId, QueueAddress, ReplicaId, ShardId, SharedMap},
 };
 
 #[derive(Clone)]
@@ -29,6 +29,8 @@ pub struct Cluster {
     shard_count: ShardId,
     /// This node's own finding; see [`Contact::CutOff`].
     pub is_cut_off: bool,
+    /// When this node's lease runs out; see [`Catalog::has_lease`].
+    pub lease_end: BootTime,
     pub roll: Arc<Roll>,
     pub feature_level: FeatureLevel,
     /// By queue id.
@@ -68,6 +70,7 @@ impl Cluster {
             run,
             shard_count,
             is_cut_off: false,
+            lease_end: BootTime::default(),
             roll: Arc::default(),
             feature_level: FeatureLevel::INITIAL,
             homes: SharedMap::default(),

@@ -9,6 +9,7 @@ mod closing;
 mod consuming;
 mod counting;
 mod direct_reply;
+mod gating;
 mod holding;
 mod ledger;
 mod publishing;
@@ -27,6 +28,7 @@ use self::{
     closing::Closing,
     consuming::{NewConsumer, Subscriptions},
     direct_reply::ReplyConsumer,
+    gating::Gate,
     ledger::Ledger,
     publishing::Incoming,
     receipts::Receipts,
@@ -36,7 +38,7 @@ use self::{
 use super::{Context, Fault, Link, Publishes, claims::Holdings};
 use crate::{
     amqp::{Exception, FRAME_END, Frame, FrameKind, Method, MethodId, ReplyCode, frame_start, method::*},
-    catalog::{Command, QueueEntry, QueueSpec, Seat},
+    catalog::{Command, NO_LEASE, QueueEntry, QueueSpec, Seat},
     mail::{Event, Question, Reply, Request},
     model::{ChannelAddress, ConsumerId, Meter, Name, QueueAddress},
 };
@@ -46,6 +48,8 @@ pub(super) struct Channel {
     state: State,
     pending: Option<Pending>,
     held: BytesMut,
+    /// The first held frame is a publish that waits for the node's lease.
+    awaits_lease: bool,
     /// The connection is ending: close without a word, once the held frames are done.
     abandoned: bool,
     incoming: Option<Box<Incoming>>,
@@ -109,6 +113,7 @@ impl Channel {
             state: State::Closed,
             pending: None,
             held: BytesMut::new(),
+            awaits_lease: false,
             abandoned: false,
             incoming: None,
             receipts: Receipts::default(),
@@ -140,7 +145,7 @@ impl Channel {
         context: &mut Context,
     ) -> Result<(), Fault> {
         loop {
-            if self.is_waiting() || !self.held.is_empty() || self.alarm_against(frame, context).is_some() {
+            if self.is_waiting() || !self.held.is_empty() || self.is_gated(frame, context) {
                 self.hold(frame, link);
             } else {
                 self.handle_frame(frame, input, link, context)?;
@@ -185,10 +190,15 @@ impl Channel {
                 link.was_congested = true;
                 break;
             }
-            match self.alarm_against(first_frame(&mut &self.held[..]), context) {
-                Some(_) if link.is_disconnected => self.drop_held_frames(link),
-                Some(reason) => break link.block(reason),
-                None => self.replay_held_frame(link, context)?,
+            let gate = self.gate(link, context);
+            self.awaits_lease = matches!(gate, Gate::AwaitLease);
+            match gate {
+                Gate::Open => self.replay_held_frame(link, context)?,
+                Gate::Alarm(_) if link.is_disconnected => self.drop_held_frames(link),
+                Gate::Alarm(reason) => break link.block(reason),
+                Gate::AwaitLease => break link.block(NO_LEASE),
+                Gate::AwaitHeader => break,
+                Gate::Refuse => self.refuse_held_publish(link, context),
             }
         }
         self.offer_loans(context);
@@ -197,19 +207,15 @@ impl Channel {
         Ok(())
     }
 
+    /// Those that wait for a lease stay. With one, they would have been carried out when they came.
     pub(super) fn drop_held_frames(&mut self, link: &mut Link) {
-        link.held_size -= std::mem::take(&mut self.held).len();
+        if !self.awaits_lease {
+            link.held_size -= std::mem::take(&mut self.held).len();
+        }
     }
 
     pub(super) fn is_waiting(&self) -> bool {
         self.pending.is_some() || matches!(self.state, State::Closing(_))
-    }
-
-    /// An alarm holds up publishes only, so the connection's consumers can go on making room.
-    #[inline]
-    fn alarm_against(&self, frame: Frame<'_>, context: &Context) -> Option<&'static str> {
-        let is_publish = || frame.kind == FrameKind::Method && MethodId::of(frame.payload) == BasicPublish::ID;
-        context.alarm.filter(|_| matches!(self.state, State::Open) && is_publish())
     }
 
     fn hold(&mut self, frame: Frame<'_>, link: &mut Link) {

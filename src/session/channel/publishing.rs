@@ -30,6 +30,8 @@ pub(super) struct Incoming {
     /// All of its size is claimed at once, so that it can wait for room. That is for one message of a connection only,
     /// since a size costs nothing to announce.
     claims_all: bool,
+    /// It is nacked once all its frames have come.
+    is_refused: bool,
     last_frame_at: Timestamp,
 }
 
@@ -60,6 +62,7 @@ impl Channel {
                     header: None,
                     body: Vec::new(),
                     claims_all: link.claims.holdings.gathered == self.holdings.gathered,
+                    is_refused: false,
                     last_frame_at: context.now,
                 }));
                 Ok(())
@@ -78,6 +81,11 @@ impl Channel {
         };
         incoming.add(frame)?;
         match *incoming {
+            Incoming { header: Some((_, size)), body, is_refused: true, .. } if body.len() == size => {
+                self.recount(link);
+                self.refuse_publish(link, context);
+                Ok(())
+            }
             Incoming { header: Some((properties, size)), body, exchange, routing_key, mandatory, .. }
                 if body.len() == size =>
             {
@@ -186,6 +194,19 @@ impl Channel {
 }
 
 impl Incoming {
+    pub(super) fn refused(now: Timestamp) -> Self {
+        Self {
+            exchange: Name::default(),
+            routing_key: Name::default(),
+            mandatory: false,
+            header: None,
+            body: Vec::new(),
+            claims_all: false,
+            is_refused: true,
+            last_frame_at: now,
+        }
+    }
+
     pub(super) fn size(&self) -> usize {
         let Some((properties, size)) = &self.header else { return 0 };
         properties.len() + if self.claims_all { *size } else { self.body.len() }

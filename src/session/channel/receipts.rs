@@ -161,6 +161,13 @@ impl Channel {
         if mode == Mode::Plain { Origin::Unconfirmed } else { Origin::Confirmed(self.address, number) }
     }
 
+    /// Nacks a publish that has gone to no queue, in its turn among the confirms.
+    pub(super) fn refuse_publish(&mut self, link: &mut Link, context: &mut Context) {
+        context.routes.clear();
+        self.await_publish(0, false, link, context);
+        self.receipts.note_refusal(self.receipts.published);
+    }
+
     /// Makes the receipts cover a settlement that has been sent to `queue`, and its sync if it needs one.
     pub(super) fn await_settlement(&mut self, queue: QueueAddress, link: &mut Link, context: &mut Context) {
         self.open_group(queue.is_durable(), link, context);

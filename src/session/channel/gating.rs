@@ -1,0 +1,93 @@
+//! Decides whether a channel may take its next publish during an alarm, or while its node has no lease.
+//!
+//! A publish that must wait stays in the channel's held frames, with all that follows it. It is checked and routed only
+//! when it goes on, so by the catalog of that time.
+
+use bytes::Buf;
+
+use super::{Channel, Context, Fault, Link, State, publishing::Incoming};
+use crate::{
+    amqp::{ContentHeader, Frame, FrameKind, MethodId, Properties, ReplyCode, method::BasicPublish},
+    catalog::{NO_LEASE, WithoutLease},
+    routing::Copies,
+    session::LeaseState,
+};
+
+/// What to do with a channel's first held frame.
+pub(super) enum Gate {
+    Open,
+    Alarm(&'static str),
+    AwaitLease,
+    /// The routing keys in the content header decide, and that frame has not come yet.
+    AwaitHeader,
+    Refuse,
+}
+
+impl Channel {
+    /// Only publishes are held up, so the connection's consumers can go on making room.
+    #[inline]
+    pub(super) fn is_gated(&self, frame: Frame<'_>, context: &Context) -> bool {
+        context.gates_publishes
+            && matches!(self.state, State::Open)
+            && frame.kind == FrameKind::Method
+            && MethodId::of(frame.payload) == BasicPublish::ID
+    }
+
+    pub(super) fn gate(&self, link: &Link, context: &Context) -> Gate {
+        let mut rest = &self.held[..];
+        let frame = super::first_frame(&mut rest);
+        if !self.is_gated(frame, context) {
+            return Gate::Open;
+        }
+        if let Some(reason) = context.alarm {
+            return Gate::Alarm(reason);
+        }
+        // A frame that is out of place or malformed gets its error at once.
+        let Some(Ok(publish)) = BasicPublish::decode(frame.payload).filter(|_| self.incoming.is_none()) else {
+            return Gate::Open;
+        };
+        if rest.is_empty() {
+            return if self.abandoned { Gate::Open } else { Gate::AwaitHeader };
+        }
+        let Ok(vhost) = context.catalog.vhost(&link.vhost) else { return Gate::Open };
+        let copies = copies_in(super::first_frame(&mut rest));
+        let awaits_answer = self.receipts.confirms() || self.transaction.is_some();
+        match vhost.without_lease(publish.exchange, publish.routing_key, &copies.keys) {
+            WithoutLease::Send => Gate::Open,
+            WithoutLease::SendUnconfirmed if awaits_answer => Gate::Refuse,
+            WithoutLease::SendUnconfirmed => Gate::Open,
+            WithoutLease::Hold if awaits_answer && context.lease == LeaseState::Overdue => Gate::Refuse,
+            WithoutLease::Hold => Gate::AwaitLease,
+        }
+    }
+
+    /// A transaction has no nack, so it fails with its channel.
+    pub(super) fn refuse_held_publish(&mut self, link: &mut Link, context: &Context) {
+        let mut rest = &self.held[..];
+        super::first_frame(&mut rest);
+        let size = self.held.len() - rest.len();
+        self.held.advance(size);
+        link.held_size -= size;
+        if self.transaction.is_some() {
+            let exception = ReplyCode::PreconditionFailed.because(format_args!("transaction rolled back: {NO_LEASE}"));
+            self.close_if_open(Fault { exception, method: BasicPublish::ID }, link);
+        } else {
+            self.incoming = Some(Box::new(Incoming::refused(context.now)));
+        }
+    }
+
+    pub(in crate::session) fn awaits_lease(&self) -> bool {
+        self.awaits_lease
+    }
+}
+
+/// A bad header gives none, and fails when its message is published.
+fn copies_in(frame: Frame<'_>) -> Copies<'_> {
+    let header = ContentHeader::decode(frame.payload).ok().filter(|_| frame.kind == FrameKind::Header);
+    let headers = header.and_then(|header| Properties::decode(header.properties).ok()?.headers);
+    let mut copies = Copies::default();
+    match copies.add_from(headers.unwrap_or_default()) {
+        Ok(()) => copies,
+        Err(_) => Copies::default(),
+    }
+}
