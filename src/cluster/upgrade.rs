@@ -3,7 +3,7 @@
 use super::Seed;
 use crate::{
     amqp::{Exception, ReplyCode},
-    catalog::{Cluster, ClusterChange, Command},
+    catalog::{Catalog, Cluster, ClusterChange, Command},
     mail::Peers,
     model::{FeatureLevel, NodeId},
 };
@@ -13,6 +13,14 @@ use crate::{
 pub(super) struct Support<'a> {
     pub(super) cluster: &'a Cluster,
     pub(super) peers: &'a Peers,
+}
+
+impl Seed {
+    /// A new node has no catalog when it reads its definitions file, so this waits until it is about to join.
+    pub(super) fn fit_to(&mut self, catalog: &Catalog) {
+        let commands = if catalog.has_users() { &mut self.later } else { &mut self.first };
+        *commands = commands.drain(..).map(|command| catalog.fit_start_up(command)).collect();
+    }
 }
 
 impl Support<'_> {
