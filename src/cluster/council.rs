@@ -177,6 +177,8 @@ impl Council {
         // Raft would store the image in place of the log, so it is tried first.
         if let Some(Err(error)) = message.snapshot_data().map(|image| install_image(image, &mut self.catalog.clone())) {
             self.failure = Some(error);
+        } else if !message.proposed_data().all(Motion::is_sound) {
+            self.peers.close(node, "it proposes a change of the catalog that cannot be decoded or applied");
         } else if let Err(BadMessage(cause)) = self.group.receive(node, message, now) {
             self.peers.close(node, cause);
         }

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     amqp::Exception,
     catalog::{Catalog, ClusterChange, Command},
+    mail::decode_all,
     model::{NodeId, SessionId},
 };
 
@@ -49,6 +50,12 @@ pub(super) fn with_owner(command: &Command) -> (Command, Option<SessionId>) {
 }
 
 impl Motion {
+    /// Whether every node could decode and apply an entry that a peer proposes.
+    pub(super) fn is_sound(entry: &[u8]) -> bool {
+        let has_author = |motion: &Self| !matches!(motion, Self::Batch(batch) if batch.reachable.is_empty());
+        decode_all(entry).is_ok_and(|motions| motions.iter().all(has_author))
+    }
+
     /// Gives the result of each command, or none if the motion has no effect.
     pub(super) fn apply(&self, catalog: &mut Catalog) -> Vec<Result<(), Exception>> {
         let (reachable, commands) = match self {

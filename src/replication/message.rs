@@ -96,6 +96,13 @@ impl Message {
         self.snapshot.as_ref().map(|base| &base.data[..])
     }
 
+    /// The data that a follower asks its leader to append. The owner must check it, as it would stop every replica
+    /// that could not decode it.
+    pub fn proposed_data(&self) -> impl Iterator<Item = &[u8]> {
+        let is_proposal = KINDS.get(usize::from(self.kind)) == Some(&MsgPropose);
+        self.entries.iter().filter(move |_| is_proposal).map(|entry| &entry.data[..])
+    }
+
     /// None for a kind that never leaves its node.
     pub(super) fn new(raft: eraftpb::Message) -> Option<Self> {
         Some(Self {
