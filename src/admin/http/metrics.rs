@@ -179,6 +179,7 @@ impl Page {
             ("majority", "1 while this node is in touch with a majority", operator.has_majority(cluster).into()),
             ("in_service", "1 once this node has joined, unless it is drained", call.catalog.takes_clients().into()),
             ("catalog_leader", "1 while this node leads the catalog", leads_catalog.into()),
+            ("feature_level", "The formats that the cluster may write", cluster.feature_level.0 as usize),
             ("leaders", "Quorum queues that this node leads", led().count()),
             ("replicas", "Quorum queues with a replica on this node", replicas.len()),
             ("leaderless_replicas", "Replicas on this node that know of no leader", leaderless),

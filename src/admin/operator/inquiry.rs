@@ -11,7 +11,7 @@ use tokio::{
 use super::{Operator, locked};
 use crate::{
     mail::{PeerEvent, Peers, Port, encode_to},
-    model::{Name, NodeId, SessionId},
+    model::{FeatureLevel, Name, NodeId, SessionId},
 };
 
 const ANSWER_TIME_MAX: Duration = Duration::from_secs(3);
@@ -87,6 +87,14 @@ impl Operator {
     /// Whether the node is this one, or has a link to it.
     pub(in crate::admin) fn reaches(&self, node: NodeId) -> bool {
         node == self.wiring.catalog().own_node() || locked(&self.inquiries).peers.link(node).is_some()
+    }
+
+    /// The highest that both this node and that one support. None while it is out of reach.
+    pub(in crate::admin) fn supported_level(&self, node: NodeId) -> Option<FeatureLevel> {
+        if node == self.wiring.catalog().own_node() {
+            return Some(FeatureLevel::CURRENT);
+        }
+        locked(&self.inquiries).peers.link(node).map(|link| link.feature_level)
     }
 
     pub(super) fn ask_all(&self, question: &Question) -> Inquiry {

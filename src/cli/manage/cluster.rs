@@ -30,8 +30,13 @@ const POLL_INTERVAL: Duration = Duration::from_millis(200);
 /// For a log, which cannot redraw a line.
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(2);
 
-const SUMMARY: &[Column] =
-    &[("Cluster", "name"), ("Seen from", "node"), ("Majority", "majority"), ("Queues", "queues")];
+const SUMMARY: &[Column] = &[
+    ("Cluster", "name"),
+    ("Seen from", "node"),
+    ("Majority", "majority"),
+    ("Features", "features"),
+    ("Queues", "queues"),
+];
 
 const NODES: &[Column] = &[
     ("id", "id"),
@@ -225,6 +230,7 @@ fn describe(cluster: &Json) -> String {
         "name": cluster["name"],
         "node": cluster["node"],
         "majority": yes_or_no(&cluster["has_majority"]),
+        "features": describe_level(cluster),
         "queues": if troubles.is_empty() { json!("all in order") } else { json!(troubles) },
     });
     let rows = nodes(cluster).map(|node| {
@@ -242,6 +248,23 @@ fn describe(cluster: &Json) -> String {
     }
     if let unlisted @ 1.. = (counts[0].0 + counts[1].0).saturating_sub(queues.len() as u64) {
         text += &format!("and {unlisted} more\n");
+    }
+    text
+}
+
+/// Names the nodes that keep the feature level from rising.
+fn describe_level(cluster: &Json) -> String {
+    // The first release does not report its level.
+    let level = cluster["feature_level"].as_u64().unwrap_or(1);
+    let mut text = format!("level {level}");
+    if nodes(cluster).any(|node| number(&node["supported_feature_level"]) > level) {
+        for node in nodes(cluster) {
+            match node["supported_feature_level"].as_u64() {
+                None => text += &format!("; node {} is out of reach", node["id"]),
+                Some(supported) if supported <= level => text += &format!("; node {} needs an upgrade", node["id"]),
+                Some(_) => {}
+            }
+        }
     }
     text
 }
