@@ -1,8 +1,10 @@
 //! What two nodes say before they have a link.
 //!
 //! 1. Each sends a greeting of a fixed size: the protocol versions that it speaks, and a random challenge.
-//! 2. The caller proves the secret, and then the called node does. Nothing else is read before that.
-//! 3. Each says who it is, and whether it admits the other.
+//! 2. From version 2 on they begin TLS, unless the connection began with it.
+//! 3. The caller proves the secret, and then the called node does. Nothing else is read before that. A proof covers both
+//!    greetings and the TLS session, so nobody in the middle can lower the version or pass the proof on.
+//! 4. Each says who it is, and whether it admits the other.
 
 use std::{io, ops::RangeInclusive};
 
@@ -10,7 +12,7 @@ use ring::hmac;
 use serde::{Serialize, de::DeserializeOwned};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use super::security::{Duplex, Secured};
+use super::security::{Connection, Duplex, Security, Side};
 use crate::{
     cluster::{Hello, Rejection},
     model::{FeatureLevel, NodeId},
@@ -24,7 +26,7 @@ const PROOF_SIZE: usize = 32;
 pub(super) enum Failure {
     #[error("{0}")]
     Io(#[from] io::Error),
-    #[error("the peer is not a shardmq node, or only one of the two uses TLS")]
+    #[error("the peer is not a shardmq node, or only one of the two begins with TLS (--cluster-tls-cert)")]
     Foreign,
     #[error("the peer speaks protocol versions {peer:?}, and this node {own:?}; upgrade the older one")]
     Version { peer: RangeInclusive<u16>, own: RangeInclusive<u16> },
@@ -33,67 +35,85 @@ pub(super) enum Failure {
          upgrade the peer"
     )]
     OldRelease { peer: u16, own: u16 },
-    #[error("wrong cluster secret: the two nodes' --cluster-secret-file differ")]
+    #[error(
+        "wrong cluster secret: the two nodes' --cluster-secret-file differ, or something between them alters their traffic"
+    )]
     Secret,
     /// With the peer's node.
     #[error("{1}")]
     Rejected(NodeId, Rejection),
 }
 
-pub(super) struct Peer {
-    pub(super) hello: Hello,
+/// A connection to a peer that has proved the secret.
+pub(super) struct Authenticated {
+    pub(super) stream: Box<dyn Duplex>,
     /// The highest that both nodes support.
     pub(super) feature_level: FeatureLevel,
+    pub(super) is_encrypted: bool,
 }
 
-/// Gives who the peer is, and whether the connection is to be their link. `level` is that of this node's catalog.
-pub(super) async fn call(
-    (stream, binding): &mut Secured,
-    secret: &hmac::Key,
+/// `level` is that of this node's catalog.
+pub(super) async fn authenticate(
+    mut connection: Connection,
+    side: Side,
+    security: &Security,
     level: FeatureLevel,
+) -> Result<Authenticated, Failure> {
+    let ([own_greeting, other_greeting], feature_level) = greet(&mut connection.stream, level).await?;
+    if feature_level >= FeatureLevel::SAFE_DEFAULTS {
+        connection = security.encrypt(connection, side).await?;
+    }
+    let Connection { mut stream, binding } = connection;
+    let greetings = match side {
+        Side::Caller => [own_greeting, other_greeting].concat(),
+        Side::Called => [other_greeting, own_greeting].concat(),
+    };
+    let signed_by = |prover: &[u8]| [prover, &greetings, &binding.unwrap_or_default()].concat();
+    let secret = &security.secret;
+    match side {
+        Side::Caller => {
+            send(&mut stream, hmac::sign(secret, &signed_by(b"caller")).as_ref()).await?;
+            check_proof(&mut stream, secret, &signed_by(b"called")).await?;
+        }
+        Side::Called => {
+            if let Err(failure) = check_proof(&mut stream, secret, &signed_by(b"caller")).await {
+                // The caller learns why, and gets nothing to try guesses on.
+                let _ = send(&mut stream, &[0; PROOF_SIZE]).await;
+                return Err(failure);
+            }
+            send(&mut stream, hmac::sign(secret, &signed_by(b"called")).as_ref()).await?;
+        }
+    }
+    Ok(Authenticated { stream, feature_level, is_encrypted: binding.is_some() })
+}
+
+/// Gives who the peer is, and whether the connection is to be their link.
+pub(super) async fn call(
+    Authenticated { stream, .. }: &mut Authenticated,
     (own, expected): (Hello, NodeId),
     admit: impl FnOnce(&Hello) -> Result<(), Rejection>,
-) -> Result<(Peer, bool), Failure> {
-    let ([own_greeting, other_greeting], feature_level) = greet(stream, level).await?;
-    let transcript = [&own_greeting[..], &other_greeting, binding].concat();
-    send(stream, hmac::sign(secret, &[b"caller", &transcript[..]].concat()).as_ref()).await?;
-    check_proof(stream, secret, &[b"called", &transcript[..]].concat()).await?;
-
+) -> Result<(Hello, bool), Failure> {
     say(stream, &(own, expected)).await?;
     let (other, verdict): (Hello, Result<bool, Rejection>) = hear(stream).await?;
     let rejected = |rejection| Failure::Rejected(other.replica.node(), rejection);
     let (is_kept, verdict) = (verdict.map_err(rejected)?, admit(&other));
     say(stream, &verdict).await?;
-    verdict.map(|()| (Peer { hello: other, feature_level }, is_kept)).map_err(rejected)
+    verdict.map(|()| (other, is_kept)).map_err(rejected)
 }
 
 /// `admit` says whether the connection is to be their link.
 pub(super) async fn answer(
-    (stream, binding): &mut Secured,
-    secret: &hmac::Key,
-    level: FeatureLevel,
+    Authenticated { stream, .. }: &mut Authenticated,
     own: Hello,
     admit: impl FnOnce(&Hello) -> Result<bool, Rejection>,
-) -> Result<(Peer, bool), Failure> {
-    let ([own_greeting, other_greeting], feature_level) = greet(stream, level).await?;
-    let transcript = [&other_greeting[..], &own_greeting, binding].concat();
-    if let Err(failure) = check_proof(stream, secret, &[b"caller", &transcript[..]].concat()).await {
-        // The caller learns why, and gets nothing to try guesses on.
-        let _ = send(stream, &[0; PROOF_SIZE]).await;
-        return Err(failure);
-    }
-    send(stream, hmac::sign(secret, &[b"called", &transcript[..]].concat()).as_ref()).await?;
-
+) -> Result<(Hello, bool), Failure> {
     let (other, expected): (Hello, NodeId) = hear(stream).await?;
     let (found, rejected) = (own.replica.node(), |rejection| Failure::Rejected(other.replica.node(), rejection));
     let verdict = admit(&other)
         .and_then(|is_kept| (found == expected).then_some(is_kept).ok_or(Rejection::WrongNode { expected, found }));
     say(stream, &(own, verdict)).await?;
     let is_kept = verdict.map_err(rejected)?;
-    hear::<Result<(), Rejection>>(stream)
-        .await?
-        .map(|()| (Peer { hello: other, feature_level }, is_kept))
-        .map_err(rejected)
+    hear::<Result<(), Rejection>>(stream).await?.map(|()| (other, is_kept)).map_err(rejected)
 }
 
 /// Gives this node's greeting, the peer's, and the level that they agree on.

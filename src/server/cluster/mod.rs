@@ -7,6 +7,7 @@ mod network;
 mod opening;
 mod rebuilding;
 mod security;
+mod self_signed;
 
 pub(super) use self::{
     council_thread::CouncilThread,

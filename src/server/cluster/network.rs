@@ -25,8 +25,8 @@ use tokio::{
 
 use super::{
     Security, framing,
-    handshake::{self, Failure, Peer},
-    security::Duplex,
+    handshake::{self, Authenticated, Failure},
+    security::Side,
 };
 use crate::{
     catalog::{Catalog, Cluster},
@@ -39,6 +39,8 @@ use crate::{
 const CALL_PERIOD: Duration = Duration::from_millis(100);
 const REJECTED_CALL_PERIOD: Duration = Duration::from_millis(500);
 const HANDSHAKE_TIME_MAX: Duration = Duration::from_secs(5);
+/// Further callers wait in the port's backlog. TLS buffers at most one handshake message of 64 KiB for each, so this bounds
+/// the memory of those that have not proved the secret.
 const HANDSHAKES_MAX: usize = 32;
 const HEARTBEATS_PER_TIMEOUT: u32 = 6;
 /// The link of a node's last process may outlive it by one timeout. One that lasts this many is a rival's.
@@ -202,21 +204,23 @@ impl Exchange {
 
     async fn call(&self, stream: TcpStream, node: NodeId, address: &str) -> Result<Greeted, Failure> {
         stream.set_nodelay(true)?;
-        let mut secured = self.setup.security.connect(stream, address).await?;
-        let (secret, admit) = (&self.setup.security.secret, |peer: &Hello| self.admit(peer));
-        let (peer, is_kept) =
-            handshake::call(&mut secured, secret, self.feature_level(), (self.hello(), node), admit).await?;
-        Ok(is_kept.then_some((peer, secured.0)))
+        let security = &self.setup.security;
+        let connection = security.connect(stream, address).await?;
+        let mut connection = handshake::authenticate(connection, Side::Caller, security, self.feature_level()).await?;
+        let (peer, is_kept) = handshake::call(&mut connection, (self.hello(), node), |peer| self.admit(peer)).await?;
+        Ok(is_kept.then_some((peer, connection)))
     }
 
     async fn answer(&self, stream: TcpStream) -> Result<Greeted, Failure> {
         stream.set_nodelay(true)?;
-        let (mut secured, own) = (self.setup.security.accept(stream).await?, self.hello());
+        let security = &self.setup.security;
+        let connection = security.accept(stream).await?;
+        let mut connection = handshake::authenticate(connection, Side::Called, security, self.feature_level()).await?;
+        let own = self.hello();
         let is_kept = |node| node > own.replica.node() || !self.addresses().contains_key(&node);
         let admit = |peer: &Hello| self.admit(peer).map(|()| is_kept(peer.replica.node()));
-        let (peer, is_kept) =
-            handshake::answer(&mut secured, &self.setup.security.secret, self.feature_level(), own, admit).await?;
-        Ok(is_kept.then_some((peer, secured.0)))
+        let (peer, is_kept) = handshake::answer(&mut connection, own, admit).await?;
+        Ok(is_kept.then_some((peer, connection)))
     }
 
     /// Logs why a handshake has failed, and stops the node if that is for good.
@@ -252,7 +256,7 @@ impl Exchange {
 
     /// Runs for as long as the link lasts.
     async fn carry(&self, greeted: Greeted) {
-        let Some((Peer { hello: peer, feature_level }, stream)) = greeted else { return };
+        let Some((peer, Authenticated { stream, feature_level, is_encrypted })) = greeted else { return };
         let (node, serial) = (peer.replica.node(), self.links_made.replace(self.links_made.get() + 1));
         let ((packets, to_send), (reader, writer)) = (flume::unbounded(), tokio::io::split(stream));
         self.cut(node);
@@ -260,7 +264,10 @@ impl Exchange {
         self.links.borrow_mut().insert(node, OpenLink { serial, peer, feature_level, packets });
         let link = Link { serial, replica: peer.replica, shard_count: peer.shard_count, feature_level };
         self.tell_all(&PeerEvent::Up(link));
-        tracing::info!(node, feature_level = feature_level.0, "linked with a peer");
+        tracing::info!(node, feature_level = feature_level.0, is_encrypted, "linked with a peer");
+        if !is_encrypted {
+            tracing::warn!(node, "this link is not encrypted until the peer is upgraded");
+        }
 
         let deliver = |port, bytes| {
             if self.is_current(node, serial) {
@@ -274,7 +281,10 @@ impl Exchange {
         if self.is_current(node, serial) {
             self.cut(node);
         }
-        tracing::warn!(node, cause = %error, "lost the link with a peer");
+        // TLS has a long text for the end of a connection that was not announced, as none is.
+        let has_closed = error.kind() == io::ErrorKind::UnexpectedEof;
+        let cause = if has_closed { "the peer has closed it".to_owned() } else { error.to_string() };
+        tracing::warn!(node, cause, "lost the link with a peer");
     }
 
     fn is_current(&self, node: NodeId, serial: u64) -> bool {
@@ -348,4 +358,4 @@ impl Exchange {
 }
 
 /// None for a call that only served to learn the verdict.
-type Greeted = Option<(Peer, Box<dyn Duplex>)>;
+type Greeted = Option<(Hello, Authenticated)>;

@@ -11,6 +11,7 @@ use tokio::{
 };
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
+use super::self_signed::{self, SelfSigned};
 use crate::{
     client::crypto_provider,
     server::{
@@ -19,18 +20,29 @@ use crate::{
     },
 };
 
-/// Whoever overhears a handshake can try guesses at leisure.
+/// Whoever answers a call gets a proof, on which to try guesses at leisure.
 const SAFE_SECRET_SIZE: usize = 16;
 
 pub(super) trait Duplex: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<Stream: AsyncRead + AsyncWrite + Send + Unpin> Duplex for Stream {}
 
-/// A connection, and what ties a proof to its TLS session, so that nobody in the middle can pass one on.
-pub(super) type Secured = (Box<dyn Duplex>, [u8; 32]);
+pub(super) struct Connection {
+    pub(super) stream: Box<dyn Duplex>,
+    /// What ties a proof to the TLS session, so that nobody in the middle can pass one on. None without TLS.
+    pub(super) binding: Option<[u8; 32]>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Side {
+    Caller,
+    Called,
+}
 
 pub(in crate::server) struct Security {
     pub(super) secret: hmac::Key,
+    /// From `--cluster-tls-*`. With these, a connection begins with TLS.
     tls: Option<(Certificates, TlsConnector)>,
+    self_signed: SelfSigned,
 }
 
 impl Security {
@@ -52,33 +64,64 @@ impl Security {
             let client = client.with_root_certificates(read_authorities(authorities)?).with_no_client_auth();
             Ok((Certificates::load(files.clone())?, TlsConnector::from(Arc::new(client))))
         });
-        Ok(Self { secret: hmac::Key::new(hmac::HMAC_SHA256, secret.as_bytes()), tls: tls.transpose()? })
+        Ok(Self {
+            secret: hmac::Key::new(hmac::HMAC_SHA256, secret.as_bytes()),
+            tls: tls.transpose()?,
+            self_signed: SelfSigned::generate().context("cannot generate a certificate for the links between nodes")?,
+        })
     }
 
     pub(in crate::server) fn certificates(&self) -> Option<&Certificates> {
         self.tls.as_ref().map(|(certificates, _)| certificates)
     }
 
-    pub(super) async fn accept(&self, stream: TcpStream) -> io::Result<Secured> {
-        let Some((certificates, _)) = &self.tls else { return Ok((Box::new(stream), [0; _])) };
-        let stream = TlsAcceptor::from(certificates.current()).accept(stream).await.map_err(in_tls)?;
-        binding(stream.get_ref().1).map(|binding| (Box::new(stream) as _, binding))
+    pub(super) async fn accept(&self, stream: TcpStream) -> io::Result<Connection> {
+        let Some((certificates, _)) = &self.tls else { return Ok(Connection::plain(stream)) };
+        Connection::accept(stream, &certificates.current().into()).await.map_err(with_own_certificates)
     }
 
     /// The peer's certificate must name the host in `address`.
-    pub(super) async fn connect(&self, stream: TcpStream, address: &str) -> io::Result<Secured> {
-        let Some((_, connector)) = &self.tls else { return Ok((Box::new(stream), [0; _])) };
+    pub(super) async fn connect(&self, stream: TcpStream, address: &str) -> io::Result<Connection> {
+        let Some((_, connector)) = &self.tls else { return Ok(Connection::plain(stream)) };
         let host = address.rsplit_once(':').map_or(address, |(host, _)| host).trim_matches(['[', ']']);
-        let name = ServerName::try_from(host.to_owned()).map_err(io::Error::other)?;
-        let stream = connector.connect(name, stream).await.map_err(in_tls)?;
-        binding(stream.get_ref().1).map(|binding| (Box::new(stream) as _, binding))
+        Connection::connect(stream, connector, host).await.map_err(with_own_certificates)
+    }
+
+    /// Begins TLS with the generated certificate, unless the connection has TLS already.
+    pub(super) async fn encrypt(&self, connection: Connection, side: Side) -> io::Result<Connection> {
+        if connection.binding.is_some() {
+            return Ok(connection);
+        }
+        let SelfSigned { acceptor, connector } = &self.self_signed;
+        let encrypted = match side {
+            Side::Caller => Connection::connect(connection.stream, connector, self_signed::NAME).await,
+            Side::Called => Connection::accept(connection.stream, acceptor).await,
+        };
+        encrypted.map_err(|error| io::Error::other(format!("TLS: {error}")))
     }
 }
 
-fn binding<Side>(connection: &ConnectionCommon<Side>) -> io::Result<[u8; 32]> {
+impl Connection {
+    fn plain(stream: TcpStream) -> Self {
+        Self { stream: Box::new(stream), binding: None }
+    }
+
+    async fn accept(stream: impl Duplex + 'static, acceptor: &TlsAcceptor) -> io::Result<Self> {
+        let stream = acceptor.accept(stream).await?;
+        Ok(Self { binding: Some(binding(stream.get_ref().1)?), stream: Box::new(stream) })
+    }
+
+    async fn connect(stream: impl Duplex + 'static, connector: &TlsConnector, host: &str) -> io::Result<Self> {
+        let name = ServerName::try_from(host.to_owned()).map_err(io::Error::other)?;
+        let stream = connector.connect(name, stream).await?;
+        Ok(Self { binding: Some(binding(stream.get_ref().1)?), stream: Box::new(stream) })
+    }
+}
+
+fn binding<Data>(connection: &ConnectionCommon<Data>) -> io::Result<[u8; 32]> {
     connection.export_keying_material([0; 32], b"EXPORTER-Channel-Binding", None).map_err(io::Error::other)
 }
 
-fn in_tls(error: io::Error) -> io::Error {
+fn with_own_certificates(error: io::Error) -> io::Error {
     io::Error::other(format!("TLS: {error}; all nodes need --cluster-tls-cert, or none"))
 }
