@@ -3,6 +3,7 @@
 //! Each `run` panics if it finds a fault, and otherwise says how deep the input got.
 
 pub mod client;
+pub mod peers;
 pub mod recovery;
 pub mod session;
 pub mod tables;
@@ -12,4 +13,5 @@ mod content;
 pub mod disk;
 pub mod files;
 mod input;
+mod replica;
 mod socket;

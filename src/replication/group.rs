@@ -15,6 +15,7 @@ use super::{
     log::Log,
     message::{Base, Entry},
     step::Step,
+    validation::{BadMessage, validate},
 };
 use crate::{
     mail::{Peers, decode_all, encode_to},
@@ -33,6 +34,8 @@ pub struct Group {
     serial: u64,
     unsynced: VecDeque<Unsynced>,
     outgoing: Vec<eraftpb::Message>,
+    /// The journal's append that has the present term, until that is synced, and the leader's messages that wait for it.
+    unsynced_term: Option<(u64, Vec<eraftpb::Message>)>,
     /// It has met a committed entry that it cannot decode. It applies nothing from there on, and takes no further part.
     pub(super) is_halted: bool,
     failure: Option<StoreError>,
@@ -52,10 +55,6 @@ pub struct Progress<Value> {
     /// The values of each entry.
     pub committed: Vec<Vec<Value>>,
 }
-
-/// Why no sound replica can have sent a message. The owner should close the link that it came on.
-#[derive(Debug)]
-pub struct BadMessage(pub &'static str);
 
 impl Group {
     /// For one of the first `voters`, which must all be given the same. Without any, it waits for a leader's snapshot.
@@ -97,6 +96,7 @@ impl Group {
             serial,
             unsynced: VecDeque::new(),
             outgoing: Vec::new(),
+            unsynced_term: None,
             is_halted: false,
             failure: None,
         }
@@ -140,6 +140,11 @@ impl Group {
         !self.unsynced.is_empty()
     }
 
+    /// Whether all of its log is on the disk. Raft asserts that of a replica that becomes the leader.
+    pub(super) fn is_persisted(&self) -> bool {
+        !self.is_syncing() && self.node.raft.raft_log.persisted == self.last_index()
+    }
+
     /// Of the entries that it has in memory.
     pub fn size(&self) -> usize {
         self.node.store().size
@@ -156,9 +161,9 @@ impl Group {
             return Ok(());
         }
         let message = message.into_raft().ok_or(BadMessage("it has a Raft message of an unknown kind"))?;
-        // A follower passes a proposal on under its author's id.
-        if ReplicaId(message.from).node() != sender && message.msg_type != MessageType::MsgPropose {
-            return Err(BadMessage("it has a Raft message in another node's name"));
+        validate(&message, sender)?;
+        if message.msg_type == MessageType::MsgPropose && self.number != 0 {
+            return Err(BadMessage("it has a Raft proposal for a queue, whose leader makes them all"));
         }
         if message.msg_type == MessageType::MsgHeartbeat && message.commit > self.last_index() {
             // The leader knows of entries that this replica once had on its disk, and has no more.
@@ -176,6 +181,9 @@ impl Group {
 
     /// The journal has synced the appends up to this one.
     pub fn synced(&mut self, append: u64) {
+        if let Some((_, mut held)) = self.unsynced_term.take_if(|(awaited, _)| *awaited <= append) {
+            self.outgoing.append(&mut held);
+        }
         while let Some(mut unsynced) = self.unsynced.pop_front_if(|first| first.append <= append) {
             self.node.on_persist_ready(unsynced.ready);
             self.outgoing.append(&mut unsynced.messages);
@@ -194,15 +202,24 @@ impl Group {
         }
         let entries: Vec<_> = ready.entries().iter().map(Entry::from).collect();
         ready.take_entries().into_iter().for_each(|entry| log.append(entry));
+        let has_new_term = ready.hs().is_some_and(|state| state.term != log.state.term);
         ready.hs().into_iter().for_each(|state| log.state = state.clone());
         if ready.must_sync() || ready.hs().is_some() {
             self.record(base, entries, Vec::new(), store);
         }
 
-        self.outgoing.append(&mut ready.take_messages());
         let (messages, committed) = (ready.take_persisted_messages(), ready.take_committed_entries());
         let earlier = self.unsynced.back().map_or(0, |last| last.append);
         let append = if ready.must_sync() { store.await_sync() } else { earlier };
+        if has_new_term {
+            self.unsynced_term = Some((append, Vec::new()));
+        }
+        // Raft lets a leader send at once, and a sole voter leads before its term is on the disk. After a power cut it
+        // would take the same term again, and a learner would take its old entries for the new ones.
+        match &mut self.unsynced_term {
+            Some((_, held)) => held.append(&mut ready.take_messages()),
+            None => self.outgoing.append(&mut ready.take_messages()),
+        }
         self.unsynced.push_back(Unsynced { append, ready: ready.number(), messages });
         self.node.advance_append_async(ready);
 

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use raft::{
-    INVALID_ID, Progress,
+    INVALID_ID, Progress, StateRole,
     eraftpb::{Message, MessageType},
 };
 use xxhash_rust::xxh3::xxh3_64;
@@ -124,7 +124,17 @@ impl Group {
                 true
             }
             // Raft cannot stand for election while a snapshot is on its way to the disk.
-            MessageType::MsgTimeoutNow => self.applied() == self.node.raft.raft_log.applied,
+            MessageType::MsgTimeoutNow if self.applied() != self.node.raft.raft_log.applied => false,
+            // A sole voter would lead at once.
+            MessageType::MsgTimeoutNow => self.voters().len() > 1 || self.is_persisted(),
+            // A candidate asks for votes only once its log is on the disk.
+            MessageType::MsgRequestVoteResponse if self.node.raft.state == StateRole::Candidate => {
+                message.term != self.term() || self.is_persisted()
+            }
+            // No follower has entries that its leader lacks.
+            MessageType::MsgAppendResponse if self.is_leader() && message.term == self.term() => {
+                message.reject || message.index <= self.last_index()
+            }
             _ => true,
         }
     }
@@ -169,7 +179,7 @@ impl Group {
 
     fn seek_election(&mut self, rank: u32, now: Timestamp) {
         let due = *self.timers.election_at.get_or_insert(now + ELECTION_STEP * rank);
-        if due <= now && !self.is_syncing() {
+        if due <= now && self.is_persisted() {
             // The only error is for a message that Raft does not know.
             let _ = self.node.campaign();
             self.timers.election_at = Some(now + self.patience());

@@ -14,10 +14,12 @@ mod message;
 mod step;
 #[cfg(test)]
 mod tests;
+mod validation;
 
 pub use self::{
-    group::{BadMessage, Group, Progress},
+    group::{Group, Progress},
     leadership::Ambition,
     message::Message,
     step::{Recovered, Replay, is_shared},
+    validation::BadMessage,
 };

@@ -5,7 +5,8 @@ use std::time::Duration;
 use bytes::Bytes;
 
 use super::{
-    Ambition, Group, Replay,
+    Ambition, Group, Recovered, Replay,
+    log::Log,
     message::{Base, Entry},
     step::Step,
 };
@@ -19,6 +20,10 @@ struct Bench {
     groups: Vec<Group>,
     store: Store,
     now: Timestamp,
+    /// What each group has applied.
+    applied: Vec<Vec<bool>>,
+    /// The group whose journal syncs nothing.
+    stalled: Option<usize>,
 }
 
 impl Bench {
@@ -26,7 +31,7 @@ impl Bench {
         let voters: Vec<_> = (1..=size).map(|node| ReplicaId::new(node, 0)).collect();
         let mut store = Store::new(Limits::new(u64::MAX, 1));
         let groups = voters.iter().map(|own| Group::begin(1, *own, &voters, Bytes::new(), 0, &mut store)).collect();
-        Self { groups, store, now: Timestamp::default() }
+        Self { groups, store, now: Timestamp::default(), applied: vec![Vec::new(); size.into()], stalled: None }
     }
 
     fn peers(&self, running: &[usize]) -> Peers {
@@ -46,8 +51,11 @@ impl Bench {
             for (&from, rank) in running.iter().zip(0..) {
                 let group = &mut self.groups[from];
                 group.watch(Ambition::After(rank), &peers, self.now);
-                while group.advance::<bool>(&mut self.store).is_some() {
-                    group.synced(u64::MAX);
+                while let Some(progress) = group.advance::<bool>(&mut self.store) {
+                    self.applied[from].extend(progress.committed.concat());
+                    if self.stalled != Some(from) {
+                        group.synced(u64::MAX);
+                    }
                 }
                 for message in group.take_messages(&peers).0 {
                     let to = usize::from(message.to.node()) - 1;
@@ -128,6 +136,32 @@ fn a_committed_entry_that_cannot_be_decoded_halts_each_replica_before_it() {
         assert_eq!(group.applied(), before + 1);
         assert!(!group.is_leader() && !group.has_work() && group.deadline().is_none());
     }
+}
+
+#[test]
+fn a_learner_commits_what_its_sole_voter_does_after_a_power_cut() {
+    let [voter, learner] = [1, 2].map(|node| ReplicaId::new(node, 0));
+    let as_stored = |replica| {
+        let mut log = Log::default();
+        log.reset(&Base { index: 1, term: 1, voters: vec![voter.0], learners: vec![learner.0], data: Bytes::new() });
+        log.state.term = 1;
+        log.state.commit = 1;
+        Group::resume(1, Recovered { replica, data: Bytes::new(), log, serial: 1 })
+    };
+    let mut bench = Bench::new(2);
+    bench.groups = vec![as_stored(voter), as_stored(learner)];
+    bench.stalled = Some(0);
+    bench.run(&[0, 1], |_, _| true);
+    assert!(bench.groups[0].propose(vec![0]));
+    bench.run(&[0, 1], |_, _| true);
+
+    bench.groups[0] = as_stored(voter);
+    bench.stalled = None;
+    bench.run(&[0], |_, _| true);
+    assert!(bench.groups[0].propose(vec![1]));
+    bench.groups.iter_mut().zip([2, 1]).for_each(|(group, node)| group.link_changed(node));
+    bench.run(&[0, 1], |_, _| true);
+    assert_eq!(bench.applied, [[true], [true]]);
 }
 
 #[test]

@@ -4,7 +4,7 @@ mod forged_files;
 #[path = "../../fuzz/src/lib.rs"]
 mod targets;
 
-use std::panic;
+use std::{env, panic};
 
 use rand::{RngExt, SeedableRng, rngs::StdRng};
 
@@ -28,8 +28,14 @@ fn client_takes_any_frames() {
     assert_some_go_deep(targets::client::run, 300, 600);
 }
 
+#[test]
+fn replicas_take_any_packets() {
+    assert_some_go_deep(targets::peers::run, 200, 800);
+}
+
 /// A target that no longer gets past a handshake or a checksum would find nothing, and never fail.
 fn assert_some_go_deep(run: fn(&[u8]) -> usize, seeds: u64, size: usize) {
+    let seeds = env::var("FUZZ_SEEDS").map_or(seeds, |count| count.parse().expect("FUZZ_SEEDS is a number"));
     let goes_deep = |seed: &u64| {
         let mut random = StdRng::seed_from_u64(*seed);
         let bytes: Vec<u8> = (0..size).map(|_| random.random()).collect();
