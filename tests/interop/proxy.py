@@ -14,6 +14,7 @@ class Proxy:
     def __init__(self, target):
         self.target = target
         self.overheard = None  # a bytearray here collects all that passes
+        self.alter = None  # a function here is given all that passes, and returns what is to go on
         self._listener = socket.create_server((target[0], 0))
         self.address = self._listener.getsockname()
         self._flowing, self._refusing = threading.Event(), False
@@ -72,7 +73,7 @@ class Proxy:
                 self._flowing.wait()
                 if self.overheard is not None:
                     self.overheard += data
-                sink.sendall(data)
+                sink.sendall(self.alter(data) if self.alter else data)
         self._flowing.wait()
         with contextlib.suppress(OSError):
             sink.shutdown(socket.SHUT_RDWR)

@@ -102,15 +102,16 @@ def test_a_single_broker_becomes_a_member_with_its_data(new_cluster, id):
     cluster.broker(2).expect_bodies(quorum, [*bodies[1:], b"new"])
 
 
-@pytest.mark.parametrize("uses_tls", [False, True], ids=["plain", "tls"])
-def test_the_secret_never_travels_and_tls_hides_the_messages(new_cluster, uses_tls):
+@pytest.mark.parametrize("has_certificates", [False, True], ids=["generated", "given"])
+def test_the_secret_never_travels_and_tls_hides_the_messages(new_cluster, has_certificates):
     cluster, ca, overheard = new_cluster(proxied=True), trustme.CA(), bytearray()
-    for node in cluster if uses_tls else []:
+    for node in cluster if has_certificates else []:
         cluster.use_tls(node, ca)
     for proxy in cluster.proxies.values():
         proxy.overheard = overheard
     check_traffic(cluster.start(), b"confidential")
-    assert (b"confidential" in overheard) != uses_tls
+    assert b"shardmq-peer" in overheard or has_certificates
+    assert b"confidential" not in overheard
     assert SECRET.encode() not in overheard
     cluster.kill(3)
     check_traffic(cluster.start(3), bytes(1 << 20))

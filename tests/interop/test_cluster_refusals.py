@@ -273,13 +273,14 @@ def test_a_good_certificate_does_not_make_up_for_a_wrong_secret(new_cluster, tmp
 
 
 def test_garbage_on_the_peer_port_is_turned_away(used):
-    greeting = b"shardmq-peer" + struct.pack("<HH", 1, 1) + bytes(32)
+    greeting = b"shardmq-peer" + struct.pack("<HH", 2, 2) + bytes(32)
     for garbage, cause in [
         (PROTOCOL_HEADER, "not a shardmq node"),
         (b"GET / HTTP/1.1\r\n\r\n", "not a shardmq node"),
         (b"s" + os.urandom(100_000), "not a shardmq node"),
         (b"shardmq-peer" + struct.pack("<HH", 900, 901) + bytes(32), "protocol versions 900"),
-        (greeting + os.urandom(100_000), "wrong cluster secret"),
+        (b"shardmq-peer" + struct.pack("<HH", 1, 1) + bytes(32), "supports feature level 1 at most"),
+        (greeting + bytes(100_000), "TLS"),
     ]:
         with socket.create_connection((used.host, BASE_PORT + 1)) as caller, contextlib.suppress(ConnectionError):
             caller.sendall(garbage)
