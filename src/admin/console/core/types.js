@@ -129,9 +129,21 @@
  * }} Channel
  */
 
-/** @typedef {{name: string, tags: string[], password_hash: string}} User */
+/** @typedef {{name: string, tags: string[], password_hash: string, hashing_algorithm: string}} User */
 /** @typedef {{vhost: string, exchange?: string, configure?: string, write: string, read: string}} Permission */
-/** @typedef {Depth & {name: string, description?: string, tags?: string[], default_queue_type?: string}} Vhost */
-/** @typedef {Named & {pattern: string, "apply-to": string, priority: number, definition: Fields}} Policy */
+
+/**
+ * @typedef {Depth & {
+ *   name: string, description?: string, tags?: string[], default_queue_type?: string,
+ *   protected_from_deletion?: boolean,
+ * }} Vhost
+ */
+
+/**
+ * @typedef {Named & {
+ *   pattern: string, "apply-to": string, priority: number, definition: Fields, legacy_reach?: boolean,
+ *   warnings?: string[],
+ * }} Policy
+ */
 
 export {};

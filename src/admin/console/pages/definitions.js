@@ -51,7 +51,7 @@ function importForm() {
           subject(file.name),
           " replaces the users, permissions and policies that it names. It removes nothing.",
         ),
-        check && notice("warning", "These will be left out:", check.not_honoured),
+        check && notice("warning", "These will be left out, or have no effect:", check.not_honoured),
       ],
       async submit() {
         await send("POST", into, { body: file });

@@ -5,7 +5,7 @@ import { POLICY_KEYS } from "../parts/arguments.js";
 import { byName } from "../parts/links.js";
 import { VHOST_COLUMN, vhostSelect } from "../parts/vhosts.js";
 import { askFirst, openDialog, subject } from "../ui/dialog.js";
-import { button, card, fields, heading, name } from "../ui/elements.js";
+import { badge, button, card, fields, heading, name, notice, row } from "../ui/elements.js";
 import { field, inline, input, select } from "../ui/form.js";
 import { pagedList } from "../ui/list.js";
 import { pairs } from "../ui/pairs.js";
@@ -45,7 +45,7 @@ function policyCard(kind, editable) {
   ];
   /** @type {import("../ui/table.js").Column<Policy>[]} */
   const columns = [
-    { title: "Name", sort: "name", cell: (policy) => name(policy.name) },
+    { title: "Name", sort: "name", cell: (policy) => row(name(policy.name), warningBadge(policy)) },
     VHOST_COLUMN,
     { title: "Pattern", minor: true, cell: (policy) => h("code", {}, name(policy.pattern)) },
     { title: "Applies to", minor: true, cell: (policy) => policy["apply-to"] },
@@ -63,6 +63,12 @@ function policyCard(kind, editable) {
   return card(kind.title, list, editable && button(`Add ${kind.noun}`, () => edit(kind)));
 }
 
+/** @param {Policy} policy */
+function warningBadge({ warnings, legacy_reach }) {
+  const text = legacy_reach ? "legacy reach" : "warning";
+  return warnings && h("span", { title: warnings.join("\n") }, badge(text, "warning"));
+}
+
 /**
  * @param {Kind} kind
  * @param {Policy} [policy] Left out to add one.
@@ -78,6 +84,7 @@ function edit({ noun, collection, targets }, policy) {
     title: `${policy ? "Edit" : "Add"} ${noun}`,
     verb: "Save",
     content: [
+      policy?.warnings && notice("warning", "About this policy:", policy.warnings),
       inline(field("Name", name), field("Vhost", vhost)),
       field("Pattern", pattern, "A regular expression. Limits take effect at once, and may drop messages."),
       inline(field("Applies to", appliesTo), field("Priority", priority)),

@@ -56,11 +56,12 @@ export function editUser(user) {
     ],
     async submit() {
       const target = path`users/${user?.name ?? name.value}`;
-      // A user who is edited keeps the password that is left out.
-      const withoutPassword = user ? {} : { password_hash: "" };
+      // The API clears a password that is left out. The hash is read now, as it may have changed while this was open.
+      /** @type {Partial<User>} */
+      const { password_hash = "", hashing_algorithm } = user ? await get(target) : {};
       const body = {
         tags: tags.filter(({ box }) => box.checked).map(({ tag }) => tag),
-        ...(password.value ? { password: password.value } : withoutPassword),
+        ...(password.value ? { password: password.value } : { password_hash, hashing_algorithm }),
       };
       await (user ? send("PUT", target, { body }) : create(target, body));
       if (!user) go("user", { name: name.value });

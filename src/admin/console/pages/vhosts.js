@@ -1,4 +1,5 @@
 import { create, path, send } from "../core/api.js";
+import { h } from "../core/dom.js";
 import { link } from "../parts/links.js";
 import { DEPTH_COLUMNS } from "../parts/traffic.js";
 import { askFirst, openDialog, subject } from "../ui/dialog.js";
@@ -14,10 +15,11 @@ const COLUMNS = [
   {
     title: "Description",
     minor: true,
-    cell: ({ description, tags }) =>
+    cell: ({ description, tags, protected_from_deletion }) =>
       row(
         description && name(description),
         tags?.map((tag) => badge(tag)),
+        protected_from_deletion && badge("protected", "good"),
       ),
   },
   { title: "Queue type", minor: true, cell: queueType },
@@ -27,7 +29,9 @@ const COLUMNS = [
     kind: "controls",
     cell: (vhost) => [
       button("Edit", () => edit(vhost), "quiet"),
-      button("Delete", () => remove(vhost), "quiet danger"),
+      vhost.protected_from_deletion
+        ? button("Unprotect", () => unprotect(vhost), "quiet")
+        : [button("Protect", () => protect(vhost), "quiet"), button("Delete", () => remove(vhost), "quiet danger")],
     ],
   },
 ];
@@ -65,6 +69,27 @@ function edit(vhost) {
       await (vhost ? send("PUT", target, { body }) : create(target, body));
       return "Vhost saved.";
     },
+  });
+}
+
+/** @param {Vhost} vhost */
+function protect({ name }) {
+  openDialog({
+    title: "Protect this vhost?",
+    verb: "Protect",
+    content: h("p", {}, subject(name), " cannot be deleted until the protection is lifted."),
+    async submit() {
+      await send("POST", path`vhosts/${name}/deletion/protection`);
+      return "Vhost protected.";
+    },
+  });
+}
+
+/** @param {Vhost} vhost */
+function unprotect({ name }) {
+  askFirst("Lift the protection?", [subject(name), " can then be deleted."], "Unprotect", async () => {
+    await send("DELETE", path`vhosts/${name}/deletion/protection`);
+    return "Protection lifted.";
   });
 }
 
