@@ -89,13 +89,18 @@ class Terminal:
 
 
 @contextlib.contextmanager
-def stand_in(answer):
-    """An HTTP server that replies with `answer(method, path)`: a status and JSON. Gives its URL and the requests."""
+def stand_in(answer, bodies=None):
+    """An HTTP server that replies with `answer(method, path)`: a status and JSON. Gives its URL and the requests.
+
+    The body of each request is added to `bodies`.
+    """
     requests = []
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def reply(self):
-            self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            received = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            if bodies is not None:
+                bodies.append(received)
             requests.append((self.command, self.path))
             status, body = answer(self.command, self.path)
             self.send_response(status)

@@ -11,6 +11,7 @@ from playwright.sync_api import expect
 from accounts import Logins, definitions_flags, password_of, permission, user
 from browser import Console, chromium, other_site
 from client import Broker, numbered
+from management import Api
 
 pytestmark = pytest.mark.time_limit(90)
 
@@ -278,6 +279,32 @@ def test_definitions_are_checked_before_import_and_can_be_downloaded(console, br
     with console.page.expect_download() as download:
         console.press("Download")
     assert [queue["name"] for queue in json.loads(Path(download.value.path()).read_text())["queues"]] == [name]
+
+
+def test_an_edit_keeps_the_password_and_protection_and_warnings_show(console, broker):
+    api = Api(broker.server.http_url)
+    console.follow("Users", "viewer")
+    console.press("Edit", console.card("Account"))
+    console.dialog.get_by_label("monitoring").check()
+    api.put("users/viewer", {"password": "changed meanwhile"})
+    console.finish()
+    assert Api(broker.server.http_url, ("viewer", "changed meanwhile")).get("nodes")
+
+    console.follow("Vhosts")
+    console.do("Protect")
+    expect(console.main.get_by_role("button", name="Delete")).to_have_count(0)
+    assert api.status("DELETE", "vhosts/%2F") == 412
+    console.do("Unprotect")
+    assert api.get("vhosts/%2F")["protected_from_deletion"] is False
+
+    old = {"vhost": "/", "name": "old", "pattern": "^q", "definition": {"queue-mode": "lazy"}, "legacy_reach": True}
+    api.post("definitions", {"policies": [old]})
+    console.follow("Policies")
+    expect(console.row("old")).to_contain_text("legacy reach")
+    console.press("Edit")
+    expect(console.dialog).to_contain_text("quorum queues only until it is saved again")
+    console.finish()
+    expect(console.row("old")).not_to_contain_text("legacy reach")
 
 
 @pytest.mark.parametrize("flags", [["--disk-free-min", "1000PiB"]], ids=["full_disk"])

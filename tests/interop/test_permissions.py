@@ -177,7 +177,6 @@ OPERATIONS = {
         ["configure new", "read new", "write target"],
         lambda ch, s: ch.exchange_declare(s.new, arguments={"alternate-exchange": s.target}),
     ),
-    "exchange.declare-passive": ([], lambda ch, s: ch.exchange_declare(s.source, passive=True)),
     "exchange.delete": (["configure source"], lambda ch, s: ch.exchange_delete(s.source)),
     "exchange.delete-missing": (["configure new"], lambda ch, s: ch.exchange_delete(s.new)),
     "exchange.bind": (["read source", "write target"], lambda ch, s: ch.exchange_bind(s.target, s.source, "new")),
@@ -188,7 +187,6 @@ OPERATIONS = {
         ["configure new", "read new", "write target"],
         lambda ch, s: ch.queue_declare(s.new, durable=True, arguments={"x-dead-letter-exchange": s.target}),
     ),
-    "queue.declare-passive": ([], lambda ch, s: ch.queue_declare(s.queue, passive=True)),
     "queue.delete": (["configure queue"], lambda ch, s: ch.queue_delete(s.queue)),
     "queue.delete-missing": (["configure new"], lambda ch, s: ch.queue_delete(s.new)),
     "queue.bind": (["read source", "write queue"], lambda ch, s: ch.queue_bind(s.queue, s.source, "new")),
@@ -219,6 +217,16 @@ def test_an_operation_without_one_right_is_refused_and_changes_nothing(logins, r
         OPERATIONS[name][1](channel, scene)
     channel.connection.channel()  # only the channel was closed
     scene.check_unchanged()
+
+
+@pytest.mark.shardmq_only("RabbitMQ asks for this from 4.2.7")
+@pytest.mark.parametrize("make, declare", [(queue, "queue_declare"), (exchange, "exchange_declare")])
+def test_a_passive_declare_needs_any_one_right(logins, root, make, declare):
+    for rights in "c--", "-w-", "--r":
+        getattr(logins.channel("app", HOME), declare)(make(root, rights), passive=True)
+    for name in make(root, "---"), unique("---"):
+        with refused(403, "configure", "'app'", name):
+            getattr(logins.channel("app", HOME), declare)(name, passive=True)
 
 
 @pytest.mark.parametrize(
