@@ -70,6 +70,8 @@ impl Journal {
         // The system's temporary folder is often in memory, where a sync costs nothing.
         let parent = TempDir::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
         let folder = Arc::new(DataDir::open_or_create(parent.path()).unwrap());
+        folder.prepare().unwrap();
+        store::recover(&*folder, 0, |_| true).unwrap().takeover.run(&*folder).unwrap();
         let (store, writer) = (Store::new(Limits::new(1 << 30, 1)), JournalWriter::new(folder.clone(), SERIES, mode));
         Self { store, writer, position: 0, file_start: 0, epoch: 0, folder, _parent: parent }
     }

@@ -65,7 +65,8 @@ pub fn catalog() -> Catalog {
 
 impl Broker {
     pub fn start(disk: &MemoryDisk, catalog: Catalog) -> Result<Self, StoreError> {
-        let inheritances = server::recover(disk, &catalog, SHARDS)?;
+        let (inheritances, takeover) = server::recover(disk, &catalog, SHARDS)?;
+        takeover.run(disk)?;
         let (catalog, now) = (Arc::new(catalog), Timestamp(1 << 40));
         // Small, so that a few messages are enough for paging and checkpoints.
         let limits = Limits { page: 1024, segment_min: 128, journal: 32 << 10, ..Limits::new(64 << 10, SHARDS) };

@@ -6,10 +6,10 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use shardmq::internals::store::{Disk, DiskFile};
+use shardmq::internals::store::{Disk, DiskFile, Manifest};
 
 #[derive(Clone, Default)]
-pub struct MemoryDisk(Arc<Mutex<BTreeMap<String, File>>>);
+pub struct MemoryDisk(Arc<Mutex<BTreeMap<String, File>>>, Arc<Manifest>);
 
 #[derive(Clone, Default)]
 struct File(Arc<Mutex<Vec<u8>>>);
@@ -56,6 +56,10 @@ impl Disk for MemoryDisk {
 
     fn sync_folder(&self, _: &str) -> io::Result<()> {
         Ok(())
+    }
+
+    fn manifest(&self) -> &Manifest {
+        &self.1
     }
 }
 

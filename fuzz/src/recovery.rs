@@ -44,7 +44,7 @@ pub fn repair_and_drain(disk: &MemoryDisk) -> usize {
         findings => findings.unwrap(),
     };
     if !findings.missing.is_empty() {
-        store::forget_clean_stop(disk).unwrap();
+        store::give_up_missing_files(disk).unwrap();
     }
     findings.damaged.iter().for_each(|damage| drop(store::repair(disk, damage).unwrap()));
     assert!(store::check(disk).unwrap().damaged.is_empty(), "the repair has left damage");

@@ -48,18 +48,20 @@ impl Check {
                 catalog = of_node;
                 Ok(())
             }
-            None => CatalogFile::inspect(folder.path(), &mut catalog),
+            None => folder.read_catalog(&mut catalog),
         });
         let catalog_damage = match read {
             Ok(()) => None,
             Err(error) if error.is_damage() => Some(error),
-            Err(_) if !folder.has_catalog()? => Some(StoreError::CatalogDamaged("it is missing".into())),
             Err(error) => return Err(folder.explain(error)),
         };
         let unknown_queues: Vec<_> = findings.queues.range(catalog.next_queue_id()..).copied().collect();
 
         print_findings(&findings, &catalog);
-        catalog_damage.iter().for_each(|error| say!("{error}"));
+        // A missing journal of the catalog is among the findings.
+        if let Some(error) = catalog_damage.as_ref().filter(|error| !matches!(error, StoreError::Missing { .. })) {
+            say!("{error}");
+        }
         if !unknown_queues.is_empty() {
             say!("{CATALOG} does not know {} of the queues that have stored data", unknown_queues.len());
         }
@@ -77,13 +79,15 @@ impl Check {
             bail!("{path} is damaged\nhelp: {backup}run `shardmq check --repair {path}`");
         }
 
+        // The repaired files are of this release's format.
+        folder.prepare()?;
         folder.create_folder(DAMAGED).context("cannot make a folder for the damaged files")?;
         if is_node {
             // A repair that is cut short must not leave a replica that passes for whole.
             order_rebuild(folder).map_err(|error| folder.explain(error))?;
         }
         if !findings.missing.is_empty() {
-            store::forget_clean_stop(folder).map_err(|error| folder.explain(error))?;
+            store::give_up_missing_files(folder).map_err(|error| folder.explain(error))?;
             say!("the messages that only the missing files had are lost");
         }
         for damage in &findings.damaged {

@@ -1,9 +1,7 @@
 //! The one thread that changes the catalog. It sees no message traffic.
 
 use std::{
-    io,
     sync::Arc,
-    thread::{self, JoinHandle},
     time::{Duration, Instant},
 };
 
@@ -50,35 +48,33 @@ pub(super) fn send_requests(outbox: &mut Outbox, writer: &Sender) {
 }
 
 impl CatalogWriter {
-    /// The thread ends when every sender is dropped, and gives the last catalog.
-    pub(super) fn spawn(mut self, receiver: flume::Receiver<Input>) -> io::Result<JoinHandle<Arc<Catalog>>> {
-        thread::Builder::new().name("catalog".into()).spawn(move || {
-            // A time and not a pause, so that a stream of transient changes cannot put it off.
-            let mut retry_at = None;
-            loop {
-                let first = match retry_at {
-                    None => receiver.recv().map_err(RecvTimeoutError::from),
-                    Some(due) if due <= Instant::now() => Err(RecvTimeoutError::Timeout),
-                    Some(due) => receiver.recv_deadline(due),
-                };
-                match first {
-                    Ok(first) => {
-                        self.serve([first].into_iter().chain(receiver.drain()).flat_map(Input::into_requests).collect())
-                    }
-                    Err(RecvTimeoutError::Timeout) => {
-                        retry_at = None;
+    /// Ends when every sender is dropped, and gives the last catalog.
+    pub(super) fn run(mut self, receiver: &flume::Receiver<Input>) -> Arc<Catalog> {
+        // A time and not a pause, so that a stream of transient changes cannot put it off.
+        let mut retry_at = None;
+        loop {
+            let first = match retry_at {
+                None => receiver.recv().map_err(RecvTimeoutError::from),
+                Some(due) if due <= Instant::now() => Err(RecvTimeoutError::Timeout),
+                Some(due) => receiver.recv_deadline(due),
+            };
+            match first {
+                Ok(first) => {
+                    self.serve([first].into_iter().chain(receiver.drain()).flat_map(Input::into_requests).collect())
+                }
+                Err(RecvTimeoutError::Timeout) => {
+                    retry_at = None;
+                    self.serve(Vec::new());
+                }
+                Err(RecvTimeoutError::Disconnected) => {
+                    if retry_at.is_some() {
                         self.serve(Vec::new());
                     }
-                    Err(RecvTimeoutError::Disconnected) => {
-                        if retry_at.is_some() {
-                            self.serve(Vec::new());
-                        }
-                        return self.published.load_full();
-                    }
+                    return self.published.load_full();
                 }
-                retry_at = self.published.load().has_doubts().then(|| retry_at.unwrap_or(Instant::now() + RETRY_DELAY));
             }
-        })
+            retry_at = self.published.load().has_doubts().then(|| retry_at.unwrap_or(Instant::now() + RETRY_DELAY));
+        }
     }
 
     fn serve(&mut self, requests: Vec<CatalogRequest>) {

@@ -8,48 +8,73 @@ use std::{
 };
 
 use anyhow::{Context, anyhow, bail};
+use rustix::{
+    fs::{Access, AtFlags, CWD},
+    io::Errno,
+};
 use shardmq_shards::Placement;
 
 use crate::{
     catalog::Catalog,
-    store::{CATALOG, CLUSTER, CatalogFile, Disk, DiskFile, FOLDERS, FORMAT_VERSION, StoreError},
+    store::{self, CATALOG, CLUSTER, CatalogFile, Disk, DiskFile, FOLDERS, FORMAT_VERSION, Manifest, StoreError},
 };
 
 /// Read before anything is touched, so that a folder of a newer release stays as it is.
 const FORMAT_FILE: &str = "format";
 const FORMAT_PREFIX: &str = "shardmq data format ";
+const FIRST_FORMAT_WITH_MANIFEST: u32 = 5;
 
 pub struct DataDir {
     path: PathBuf,
+    /// As it was found.
+    format: Option<u32>,
+    manifest: Manifest,
     /// The folder itself. The kernel drops the lock however the process ends.
     _lock: File,
 }
 
 impl DataDir {
+    /// Changes nothing in the folder. Call [`prepare`](Self::prepare) before writing to it.
     pub fn open_or_create(path: &Path) -> anyhow::Result<Self> {
-        let describe = || format!("cannot set up the data folder {} (--data-dir)", path.display());
-        create_private_folder(path).with_context(describe)?;
+        create_private_folder(path).with_context(|| cannot_set_up(path))?;
         let folder = Self::lock(path)?;
-        let format = folder.check_format()?;
-        if format.is_none() {
-            // Before the format, so that a folder with a format and no catalog is known to have lost it.
-            if !folder.has_catalog()? {
-                CatalogFile::create(path, &Catalog::new(Placement::new(1))).map_err(|error| folder.explain(error))?;
-            }
-        } else if !folder.has_catalog()? && !path.join(CLUSTER).is_dir() {
+        if folder.format.is_some() && !folder.has_catalog()? && !path.join(CLUSTER).is_dir() {
             return Err(folder.explain(StoreError::CatalogDamaged("it is missing".into())));
         }
-        // Each version can hold all that the one before could, so an upgrade only changes the number.
-        if format != Some(FORMAT_VERSION) {
-            folder.write_format().with_context(describe)?;
-        }
-        FOLDERS.into_iter().try_for_each(|name| folder.create_folder(name)).with_context(describe)?;
+        folder.check_writable().with_context(|| cannot_set_up(path))?;
         Ok(folder)
+    }
+
+    /// Gives the folder all that one of this format has.
+    pub fn prepare(&self) -> anyhow::Result<()> {
+        // Before the format, so that a folder with a format and no catalog is known to have lost it.
+        if self.is_new() {
+            CatalogFile::create(&self.path, &Catalog::new(Placement::new(1))).map_err(|error| self.explain(error))?;
+        }
+        // Each version can hold all that the one before could, so an upgrade only changes the number.
+        if self.format != Some(FORMAT_VERSION) {
+            self.write_format().with_context(|| cannot_set_up(&self.path))?;
+        }
+        FOLDERS.into_iter().try_for_each(|name| self.create_folder(name)).with_context(|| cannot_set_up(&self.path))
+    }
+
+    /// Adds to `catalog` what a broker on its own has stored. Changes nothing.
+    pub fn read_catalog(&self, catalog: &mut Catalog) -> Result<(), StoreError> {
+        match CatalogFile::inspect(&self.path, catalog) {
+            Err(StoreError::Io { error, .. }) if error.kind() == ErrorKind::NotFound => {
+                if self.is_new() {
+                    Ok(())
+                } else {
+                    Err(StoreError::CatalogDamaged("it is missing".into()))
+                }
+            }
+            read => read,
+        }
     }
 
     pub fn open(path: &Path) -> anyhow::Result<Self> {
         let folder = Self::lock(path)?;
-        if folder.check_format()?.is_none() {
+        if folder.format.is_none() {
             bail!("{} is not a shardmq data folder: it has no file `{FORMAT_FILE}`", path.display());
         }
         Ok(folder)
@@ -91,10 +116,37 @@ impl DataDir {
         }
     }
 
+    fn is_new(&self) -> bool {
+        self.format.is_none() && matches!(self.path.join(CATALOG).try_exists(), Ok(false))
+    }
+
+    /// A restore may have left some files to another user. Segments are only ever replaced.
+    fn check_writable(&self) -> anyhow::Result<()> {
+        let mut paths = vec![String::new()];
+        for folder in ["", CLUSTER].into_iter().chain(FOLDERS) {
+            let listed = self.list(folder).with_context(|| format!("cannot read {}", self.path.join(folder).display()));
+            paths.extend(listed?.into_iter().filter(|path| store::is_written_in_place(path)));
+        }
+        for path in paths.iter().map(|path| self.path.join(path)) {
+            let access = rustix::fs::accessat(CWD, &path, Access::WRITE_OK, AtFlags::EACCESS);
+            if let Err(error @ (Errno::ACCESS | Errno::ROFS)) = access {
+                return Err(error).with_context(|| format!("cannot write to {}", path.display()));
+            }
+        }
+        Ok(())
+    }
+
     fn lock(path: &Path) -> anyhow::Result<Self> {
         let lock = File::open(path).with_context(|| format!("cannot open the data folder {}", path.display()))?;
         match lock.try_lock() {
-            Ok(()) => Ok(Self { path: path.into(), _lock: lock }),
+            Ok(()) => {
+                let mut folder = Self { path: path.into(), format: None, manifest: Manifest::default(), _lock: lock };
+                folder.format = folder.check_format()?;
+                if folder.format >= Some(FIRST_FORMAT_WITH_MANIFEST) {
+                    folder.manifest = Manifest::required();
+                }
+                Ok(folder)
+            }
             Err(TryLockError::WouldBlock) => bail!(
                 "the data folder {} is locked: it is in use by another shardmq\n\
                  help: stop that one, or give this one its own --data-dir",
@@ -122,18 +174,28 @@ impl DataDir {
         }
     }
 
-    fn write_format(&self) -> io::Result<()> {
+    fn write_format(&self) -> anyhow::Result<()> {
         let unfinished = format!("{FORMAT_FILE}.unfinished");
         let file = self.create(&unfinished)?;
-        file.write_all_at(format!("{FORMAT_PREFIX}{FORMAT_VERSION}\n").as_bytes(), 0)?;
-        file.sync()?;
+        let line = format!("{FORMAT_PREFIX}{FORMAT_VERSION}\n");
+        if let Err(error) = file.write_all_at(line.as_bytes(), 0).and_then(|()| file.sync()) {
+            let _ = self.remove(&unfinished);
+            return Err(error.into());
+        }
+        // Before the format, for the same reason as the catalog.
+        store::create_manifest(self)?;
         self.rename(&unfinished, FORMAT_FILE)?;
+        self.sync_folder("")?;
         // The folder's own name must last too. Its parent may be closed to this user, who then did not make it.
         match self.sync_folder("..") {
             Err(error) if error.kind() == ErrorKind::PermissionDenied => Ok(()),
-            synced => synced,
+            synced => Ok(synced?),
         }
     }
+}
+
+fn cannot_set_up(path: &Path) -> String {
+    format!("cannot set up the data folder {} (--data-dir)", path.display())
 }
 
 fn create_private_folder(path: &Path) -> io::Result<()> {
@@ -150,9 +212,17 @@ impl Disk for DataDir {
         Ok(Box::new(OpenOptions::new().read(true).write(true).open(self.path.join(path))?))
     }
 
+    fn open_to_read(&self, path: &str) -> io::Result<Box<dyn DiskFile>> {
+        Ok(Box::new(File::open(self.path.join(path))?))
+    }
+
     fn list(&self, folder: &str) -> io::Result<Vec<String>> {
         let mut paths = Vec::new();
-        for entry in fs::read_dir(self.path.join(folder))? {
+        let entries = match fs::read_dir(self.path.join(folder)) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(paths),
+            entries => entries?,
+        };
+        for entry in entries {
             paths.extend(Path::new(folder).join(entry?.file_name()).into_os_string().into_string());
         }
         paths.sort_unstable();
@@ -176,6 +246,10 @@ impl Disk for DataDir {
 
     fn sync_folder(&self, folder: &str) -> io::Result<()> {
         File::open(self.path.join(folder))?.sync_all()
+    }
+
+    fn manifest(&self) -> &Manifest {
+        &self.manifest
     }
 }
 

@@ -15,7 +15,7 @@ use super::{Clock, DataDir, Envelope, disk_watch::Failures};
 use crate::{
     admin::SyncTimes,
     model::Timestamp,
-    store::{Append, Job, JournalSeries, JournalWriter, Report, Store, StoreError, SyncMode},
+    store::{Append, Job, JournalSeries, JournalWriter, Removals, Report, Store, StoreError, SyncMode},
 };
 
 /// The shard's end. The threads finish their work and end when it is dropped.
@@ -96,9 +96,26 @@ impl DiskContext {
     }
 
     fn run_jobs(&self, jobs: &flume::Receiver<Job>) {
-        for job in jobs {
-            let (report, error) = job.run(&*self.folder, self.series);
-            self.tell(report, error);
+        let (disk, mut removals) = (&*self.folder, Removals::default());
+        loop {
+            let next = match removals.deadline() {
+                // A time and not a pause, so that a stream of jobs cannot put it off.
+                Some(deadline) if deadline <= self.clock.now() => Err(RecvTimeoutError::Timeout),
+                Some(deadline) => jobs.recv_deadline(self.clock.instant(deadline)),
+                None => jobs.recv().map_err(RecvTimeoutError::from),
+            };
+            let is_last = matches!(next, Err(RecvTimeoutError::Disconnected));
+            let due = match next {
+                Ok(job) => removals.admit(job, disk, self.clock.now()),
+                Err(_) => removals.take(disk),
+            };
+            for job in due {
+                let (report, error) = job.run(disk, self.series);
+                self.tell(report, error);
+            }
+            if is_last {
+                return;
+            }
         }
     }
 

@@ -14,6 +14,7 @@ mod host;
 mod http;
 mod logins;
 mod ports;
+mod reserved;
 mod seed;
 mod shard_loop;
 mod tls;
@@ -28,6 +29,7 @@ use std::{
     time::Duration,
 };
 
+use anyhow::Context as _;
 use arc_swap::{ArcSwap, Cache};
 use rustls::ServerConfig;
 use shardmq_shards::{Acceptor, Listener, Mesh, Placement, Shards};
@@ -41,7 +43,8 @@ use self::{
     disk_watch::DiskWatch,
     door::Door,
     http::{Http, Lines},
-    shard_loop::{ShardLoop, Wiring},
+    reserved::{IdleShards, IdleThread},
+    shard_loop::Wiring,
 };
 pub use self::{
     certificates::{TlsFiles, read_certificates},
@@ -53,12 +56,15 @@ pub use self::{
 use crate::{
     admin::{Definitions, Node, Visit},
     broker::{Inheritance, Queues, Shard, Traveller, replay_step, replay_unproven},
-    catalog::Catalog,
+    catalog::{Catalog, Change},
     cluster::Council,
     mail::{Batch, Outbox, PeerEvent},
     replication::Replay,
     session::{Context, Endpoints, Pools, Share},
-    store::{self, CatalogFile, Disk, InheritedJournals, JournalSeries, Limits, Report, StepReader, StoreError},
+    store::{
+        self, CLUSTER, CatalogFile, Disk, InheritedJournals, JournalSeries, Limits, Report, StepReader, StoreError,
+        Takeover,
+    },
 };
 
 /// A running broker.
@@ -72,7 +78,7 @@ pub struct Server {
     shards: Shards,
     folder: Arc<DataDir>,
     disk_threads: Vec<DiskThreads>,
-    catalog_writer: JoinHandle<Arc<Catalog>>,
+    catalog_writer: JoinHandle<Option<Arc<Catalog>>>,
     login_checker: JoinHandle<()>,
     disk_watch: JoinHandle<Option<StoreError>>,
     door: Arc<Door>,
@@ -102,6 +108,8 @@ impl Server {
     /// Returns once the broker takes connections. A node of a cluster lets them wait until it has joined.
     /// `on_failure` is called if it cannot go on, as when stored data turns out to be damaged; [`stop`](Self::stop) then
     /// says why.
+    ///
+    /// All that the host or the settings can make fail comes before the first change to the data folder.
     pub fn start(config: &Config, on_failure: impl Fn() + Clone + Send + 'static) -> anyhow::Result<Self> {
         let definitions = config.definitions.as_deref().map(seed::read_definitions).transpose()?;
         let certificates = config.tls.clone().map(Certificates::load).transpose()?.map(Arc::new);
@@ -109,12 +117,14 @@ impl Server {
         let mut listeners = ports::bind(config)?;
         let folder = Arc::new(DataDir::open_or_create(&config.data_dir)?);
         let (shard_count, run, ports) = (usize::from(config.shards.get()), rand::random(), listeners.ports());
-        let (catalog, inheritances, keeper) = match &config.cluster {
+        let (shards, catalog_thread) = (IdleShards::start(&config.cpus, shard_count)?, IdleThread::spawn("catalog")?);
+        let descriptors = reserved::descriptors().context("too few descriptors; raise the limit with `ulimit -n`")?;
+        let (catalog, inheritances, takeover, keeper) = match &config.cluster {
             None => open_alone(&folder, config, definitions)?,
             Some(cluster) => {
-                let Opened { catalog, stored, setup, inheritances } =
+                let Opened { catalog, stored, setup, inheritances, takeover } =
                     Opened::read(&folder, (config, cluster), definitions, run)?;
-                (catalog, inheritances, Keeper::Council(Box::new((setup, stored))))
+                (catalog, inheritances, takeover, Keeper::Council(Box::new((setup, stored))))
             }
         };
 
@@ -124,30 +134,12 @@ impl Server {
         let (published, clock) = (Arc::new(ArcSwap::from_pointee(catalog)), Clock::start());
         let ((catalog_requests, inputs), (network, packets)) = (flume::unbounded(), flume::unbounded());
         let (catalog_leader, has_data) = (Arc::default(), matches!(&keeper, Keeper::Council(it) if it.0.has_data));
-        let catalog_writer = match keeper {
-            Keeper::File(file) => {
-                CatalogWriter { file, published: published.clone(), mesh: mesh.clone(), failures: failures.clone() }
-                    .spawn(inputs)?
-            }
-            Keeper::Council(parts) => CouncilThread {
-                council: Council::new(parts.0, parts.1, published.load_full(), clock.now()),
-                folder: folder.clone(),
-                run,
-                clock,
-                published: published.clone(),
-                leader: Arc::clone(&catalog_leader),
-                mesh: mesh.clone(),
-                network: network.clone(),
-                failures: failures.clone(),
-            }
-            .spawn(inputs)?,
-        };
 
         // A node's logs and packets hold about as much again as its queues.
         let limits = Limits::new(config.memory_limit / if config.cluster.is_some() { 2 } else { 1 }, shard_count);
         let pools = Pools::new(config.memory_limit, shard_count);
         let (logins, login_checker) = logins::spawn(mesh.clone(), clock)?;
-        let (mut tasks, mut disk_threads) = (Vec::new(), Vec::new());
+        let (mut wired_shards, mut disk_threads) = (Vec::new(), Vec::new());
         let sync_times: Vec<_> = (0..shard_count).map(|_| Arc::default()).collect();
         for ((inbox, inheritance), id) in inboxes.into_iter().zip(inheritances).zip(0..) {
             let (disk, threads) = DiskThreads::spawn(DiskContext {
@@ -168,9 +160,8 @@ impl Server {
             let (catalog, catalog_requests) = (Cache::new(published.clone()), catalog_requests.clone());
             let (mesh, logins, network, failures) = (mesh.clone(), logins.clone(), network.clone(), failures.clone());
             let wiring = Wiring { inbox, mesh, catalog, catalog_requests, logins, disk, clock, network, failures };
-            tasks.push(async move |reactor| ShardLoop::new(shard, reactor, wiring).run().await);
+            wired_shards.push((shard, wiring));
         }
-        let shards = Shards::start(&config.cpus, tasks)?;
         let peers =
             config.cluster.as_ref().zip(listeners.peers.take()).zip(security).map(|((cluster, listener), security)| {
                 let setup = NetworkSetup {
@@ -202,15 +193,15 @@ impl Server {
         let addresses = node.ports.iter().map(|port| (port.protocol, port.address)).collect();
         let lines = Lines {
             clock,
-            catalog: published,
+            catalog: published.clone(),
             catalog_requests,
             mesh: mesh.clone(),
             folder: folder.clone(),
             sync_times,
             door: door.clone(),
             certificates: certificates.clone(),
-            network,
-            catalog_leader,
+            network: network.clone(),
+            catalog_leader: Arc::clone(&catalog_leader),
         };
         let for_http: Vec<_> = listeners.http.into_iter().map(|(listener, tls)| (listener.into(), tls)).collect();
         // In a cluster the same thread answers the other nodes' operators.
@@ -221,6 +212,33 @@ impl Server {
             deal_connections(listener, certificates.clone().filter(|_| tls), door.clone(), mesh.clone())
         });
         let acceptors = acceptors.collect::<io::Result<_>>()?;
+
+        drop(descriptors);
+        // An acceptor may be waiting for the node to join, and dropping it waits for that.
+        let shut_door = |_: &anyhow::Error| door.shut();
+        let catalog_writer = match keeper {
+            Keeper::File(seeded) => {
+                let file = take_over_alone(&folder, takeover, &published.load(), &seeded).inspect_err(shut_door)?;
+                let writer = CatalogWriter { file, published, mesh: mesh.clone(), failures };
+                catalog_thread.run(move || writer.run(&inputs))
+            }
+            Keeper::Council(parts) => {
+                take_over_as_node(&folder, takeover).inspect_err(shut_door)?;
+                let council = CouncilThread {
+                    council: Council::new(parts.0, parts.1, published.load_full(), clock.now()),
+                    folder: folder.clone(),
+                    run,
+                    clock,
+                    published,
+                    leader: catalog_leader,
+                    mesh: mesh.clone(),
+                    network,
+                    failures,
+                };
+                catalog_thread.run(move || council.run(&inputs))
+            }
+        };
+        let shards = shards.run(wired_shards);
         Ok(Self {
             addresses,
             http,
@@ -263,7 +281,7 @@ impl Server {
         let expulsion = self.peers.and_then(|(network, _)| network.stop());
 
         self.login_checker.join().expect("the thread for logins does not panic");
-        let catalog = self.catalog_writer.join().expect("the catalog's writer does not panic");
+        let catalog = self.catalog_writer.join().ok().flatten().expect("the catalog's writer does not panic");
         let closed: Vec<_> = self.disk_threads.into_iter().map(DiskThreads::join).collect();
         let damage = self.disk_watch.join().expect("the watch does not panic");
         if damage.as_ref().is_some_and(StoreError::is_damage) && catalog.cluster.is_some() {
@@ -278,7 +296,8 @@ impl Server {
 
 /// What keeps the catalog on the disk.
 enum Keeper {
-    File(CatalogFile),
+    /// With what the start has changed in it.
+    File(Vec<Change>),
     Council(Box<(crate::cluster::Setup, crate::cluster::Stored)>),
 }
 
@@ -286,7 +305,7 @@ fn open_alone(
     folder: &DataDir,
     config: &Config,
     definitions: Option<Definitions>,
-) -> anyhow::Result<(Catalog, Vec<Inheritance>, Keeper)> {
+) -> anyhow::Result<(Catalog, Vec<Inheritance>, Takeover, Keeper)> {
     if let Some(catalog) = read_node_catalog(folder).map_err(|error| folder.explain(error))? {
         anyhow::bail!(
             "{} is the data folder of node {} of a cluster\nhelp: start it with --node-id, --peers and --cluster-secret-file",
@@ -295,17 +314,41 @@ fn open_alone(
         );
     }
     let mut catalog = Catalog::new(Placement::new(config.shards.get()));
-    let mut file = CatalogFile::open(folder.path(), &mut catalog).map_err(|error| folder.explain(error))?;
-    let inheritances = recover(folder, &catalog, config.shards.get().into()).map_err(|error| folder.explain(error))?;
+    folder.read_catalog(&mut catalog).map_err(|error| folder.explain(error))?;
+    let (inheritances, takeover) =
+        recover(folder, &catalog, config.shards.get().into()).map_err(|error| folder.explain(error))?;
     let changes = seed::seed(&mut catalog, definitions, config)?.changes;
-    if !changes.is_empty() {
-        file.commit(&catalog, &changes).map_err(|error| folder.explain(error))?;
-    }
-    Ok((catalog, inheritances, Keeper::File(file)))
+    Ok((catalog, inheritances, takeover, Keeper::File(changes)))
 }
 
-/// Hands each stored queue to the shard that owns it in this run.
-pub fn recover(disk: &dyn Disk, catalog: &Catalog, shard_count: usize) -> Result<Vec<Inheritance>, StoreError> {
+fn take_over_alone(
+    folder: &DataDir,
+    takeover: Takeover,
+    catalog: &Catalog,
+    seeded: &[Change],
+) -> anyhow::Result<CatalogFile> {
+    folder.prepare()?;
+    let mut file = CatalogFile::open(folder.path()).map_err(|error| folder.explain(error))?;
+    if !seeded.is_empty() {
+        file.commit(catalog, seeded).map_err(|error| folder.explain(error))?;
+    }
+    takeover.run(folder).map_err(|error| folder.explain(error))?;
+    Ok(file)
+}
+
+fn take_over_as_node(folder: &DataDir, takeover: Takeover) -> anyhow::Result<()> {
+    folder.prepare()?;
+    let created = folder.create_folder(CLUSTER).and_then(|()| folder.sync_folder(""));
+    created.map_err(|error| folder.explain(StoreError::Io { path: CLUSTER.into(), error }))?;
+    takeover.run(folder).map_err(|error| folder.explain(error))
+}
+
+/// Hands each stored queue to the shard that owns it in this run. Only the takeover changes the folder.
+pub fn recover(
+    disk: &dyn Disk,
+    catalog: &Catalog,
+    shard_count: usize,
+) -> Result<(Vec<Inheritance>, Takeover), StoreError> {
     let addresses: HashMap<_, _> = catalog.queue_addresses().map(|address| (address.id(), address)).collect();
     let recovered = store::recover(disk, catalog.next_queue_id(), |id| addresses.contains_key(&id))?;
     let journals = Arc::new(InheritedJournals::new(recovered.journals.clone(), shard_count));
@@ -323,7 +366,7 @@ pub fn recover(disk: &dyn Disk, catalog: &Catalog, shard_count: usize) -> Result
         replay_unproven(&mut queue, &replay).map_err(undecodable)?;
         shards[usize::from(address.shard())].queues.push((address, queue, replay));
     }
-    Ok(shards)
+    Ok((shards, recovered.takeover))
 }
 
 /// Marks the stop as clean, once every journal is closed. It is not if the stored catalog is out of date: a deleted queue

@@ -1,13 +1,17 @@
 //! The durable part of the catalog, in a `redb` database.
 
 use std::{
-    fs::{self, File},
-    io,
+    fs::{self, File, TryLockError},
+    io::{self, Read},
+    ops::Bound,
     os::unix::fs::OpenOptionsExt,
     path::{Path, PathBuf},
 };
 
-use redb::{Database, ReadableDatabase, ReadableTable, StorageBackend, TableDefinition, backends::InMemoryBackend};
+use redb::{
+    Database, ReadableDatabase, ReadableTable, StorageBackend, TableDefinition,
+    backends::{FileBackend, InMemoryBackend},
+};
 
 use super::{CATALOG, FORMAT_VERSION, StoreError, error::AtPath};
 use crate::catalog::{Catalog, Change, Record};
@@ -27,19 +31,18 @@ pub struct CatalogFile {
 }
 
 impl CatalogFile {
-    /// Opens the file in `folder`, and adds what it holds to `catalog`.
-    pub fn open(folder: &Path, catalog: &mut Catalog) -> Result<Self, StoreError> {
+    /// Opens the file in `folder` for commits, which changes its bytes.
+    pub fn open(folder: &Path) -> Result<Self, StoreError> {
         let path = folder.join(CATALOG);
-
         let database = builder().open(&path).map_err(store_error)?;
-        load(&database, catalog)?;
         Ok(Self { path, database: Some(database) })
     }
 
-    /// Like `open`, but works on a copy in memory, so the file stays as it is.
+    /// Adds what the file in `folder` holds to `catalog`. It works on a copy in memory, so the file stays as it is.
     pub fn inspect(folder: &Path, catalog: &mut Catalog) -> Result<(), StoreError> {
-        let (bytes, copy) = (fs::read(folder.join(CATALOG)).at(CATALOG)?, InMemoryBackend::new());
+        let (bytes, copy) = (read_unless_locked(&folder.join(CATALOG))?, InMemoryBackend::new());
         copy.set_len(bytes.len() as u64).and_then(|()| copy.write(0, &bytes)).map_err(io::Error::other).at(CATALOG)?;
+        drop(bytes);
         load(&builder().create_with_backend(copy).map_err(store_error)?, catalog)
     }
 
@@ -62,6 +65,21 @@ impl CatalogFile {
         self.database = Some(database);
         Ok(())
     }
+}
+
+/// A copy of a file that another program is writing could look damaged.
+fn read_unless_locked(path: &Path) -> Result<Vec<u8>, StoreError> {
+    let mut file = File::open(path).at(CATALOG)?;
+    // `redb` heeds both kinds of lock. A file system that has neither is read all the same.
+    let has_file_lock = matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock));
+    let ranges = FileBackend::new(file.try_clone().at(CATALOG)?);
+    let has_range_lock = matches!(ranges.try_lock_shared_range(Bound::Unbounded, Bound::Unbounded), Ok(false));
+    if has_file_lock || has_range_lock {
+        return Err(StoreError::CatalogLocked);
+    }
+    let mut bytes = Vec::new();
+    file.read_to_end(&mut bytes).at(CATALOG)?;
+    Ok(bytes)
 }
 
 fn builder() -> redb::Builder {
@@ -124,6 +142,7 @@ fn store_error(error: impl Into<redb::Error>) -> StoreError {
         {
             StoreError::Io { path: CATALOG.into(), error }
         }
+        redb::Error::DatabaseAlreadyOpen => StoreError::CatalogLocked,
         error => StoreError::CatalogDamaged(error.to_string()),
     }
 }

@@ -7,8 +7,8 @@ use std::{
 
 use super::{
     DAMAGED, Disk, Entry, SegmentId, StoreError,
-    clean_stop::{forget_clean_stop, missing_files},
     error::AtPath,
+    known_files::{KnownFiles, forget_files},
     layout::{JOURNALS, SEGMENTS},
     record::{Checksummer, FILE_HEADER_SIZE, Record, file_header},
     recovery::journal_paths,
@@ -21,7 +21,7 @@ use crate::model::MessageView;
 pub struct Findings {
     pub files: usize,
     pub damaged: Vec<Damage>,
-    /// The files that a clean stop left and that are gone. [`forget_clean_stop`] gives them up.
+    /// The files that must exist and do not. See [`give_up_missing_files`](super::give_up_missing_files).
     pub missing: Vec<String>,
     /// Files and offsets. Start-up cuts these off; they hold nothing that was synced.
     pub torn_tails: Vec<(String, u64)>,
@@ -45,12 +45,14 @@ pub struct Loss {
 
 /// Changes nothing.
 pub fn check(disk: &dyn Disk) -> Result<Findings, StoreError> {
-    let mut findings = Findings { missing: missing_files(disk)?.unwrap_or_default(), ..Findings::default() };
+    let known = KnownFiles::read(disk)?;
+    let mut findings = Findings { missing: known.missing.clone(), ..Findings::default() };
     for path in journal_paths(disk)? {
         findings.files += 1;
-        let survey = survey_journal(disk, &path, |record, _| findings.queues.extend(record.queue()))?;
+        let known_length = known.length_of(&path);
+        let survey = survey_journal(disk, &path, known_length, |record, _| findings.queues.extend(record.queue()))?;
         if !survey.damage.is_empty() {
-            let salvage = salvage_journal(disk, &path)?;
+            let salvage = salvage_journal(disk, &path, known_length)?;
             findings.queues.extend(salvage.queues);
             findings.damaged.push(Damage::new(path, &survey.damage, salvage.losses));
         } else if let Some((offset, true)) = survey.tail {
@@ -97,12 +99,12 @@ fn drop_covered_losses(disk: &dyn Disk, damaged: &mut [Damage]) -> Result<(), St
 /// Copies the file to the folder for damaged ones, which must exist, and replaces it with its intact records.
 /// Gives the copy's path.
 pub fn repair(disk: &dyn Disk, damage: &Damage) -> Result<String, StoreError> {
-    // A lost record may have said that something was delivered.
-    forget_clean_stop(disk)?;
+    let known_length = KnownFiles::read(disk)?.length_of(&damage.path);
     let copy = set_aside(disk, &damage.path)?;
+    forget_files(disk, |path| path == damage.path)?;
     match segment::list(disk)?.into_iter().find(|(id, _)| id.path() == damage.path) {
         Some((id, next_first)) => repair_segment(disk, id, next_first)?,
-        None => replace_journal(disk, &damage.path, salvage_journal(disk, &damage.path)?.records)?,
+        None => replace_journal(disk, &damage.path, salvage_journal(disk, &damage.path, known_length)?.records)?,
     }
     [JOURNALS, SEGMENTS].into_iter().try_for_each(|folder| disk.sync_folder(folder).at(folder))?;
     Ok(copy)
@@ -174,8 +176,8 @@ struct JournalSalvage {
     queues: BTreeSet<u64>,
 }
 
-fn salvage_journal(disk: &dyn Disk, path: &str) -> Result<JournalSalvage, StoreError> {
-    let tail = survey_journal(disk, path, |_, _| {})?.tail;
+fn salvage_journal(disk: &dyn Disk, path: &str, known_length: u64) -> Result<JournalSalvage, StoreError> {
+    let tail = survey_journal(disk, path, known_length, |_, _| {})?.tail;
     let (mut salvage, mut has_last_message) = (JournalSalvage::default(), false);
     scan(disk, path, |item| {
         match item {

@@ -2,6 +2,8 @@
 
 use std::io;
 
+use super::Manifest;
+
 /// A data folder. Paths are relative to it, such as `journal/NAME`.
 ///
 /// A power cut may undo any write that no [`DiskFile::sync`] has followed, in any order or in part, and any
@@ -10,7 +12,11 @@ pub trait Disk: Send + Sync {
     /// Makes an empty file, in place of any that has the path.
     fn create(&self, path: &str) -> io::Result<Box<dyn DiskFile>>;
     fn open(&self, path: &str) -> io::Result<Box<dyn DiskFile>>;
-    /// The paths of the files in `folder`, sorted. The data folder itself is `""`.
+    /// Works in a read-only folder too.
+    fn open_to_read(&self, path: &str) -> io::Result<Box<dyn DiskFile>> {
+        self.open(path)
+    }
+    /// The paths of the files in `folder`, sorted; none if it does not exist. The data folder itself is `""`.
     fn list(&self, folder: &str) -> io::Result<Vec<String>>;
     /// Atomic.
     fn rename(&self, from: &str, to: &str) -> io::Result<()>;
@@ -21,10 +27,11 @@ pub trait Disk: Send + Sync {
     /// Succeeds if there is no such file.
     fn remove(&self, path: &str) -> io::Result<()>;
     fn sync_folder(&self, folder: &str) -> io::Result<()>;
+    fn manifest(&self) -> &Manifest;
 
     /// The whole file.
     fn read(&self, path: &str) -> io::Result<Vec<u8>> {
-        let file = self.open(path)?;
+        let file = self.open_to_read(path)?;
         let mut bytes = vec![0; file.size()? as usize];
         file.read_exact_at(&mut bytes, 0).map(|()| bytes)
     }

@@ -10,8 +10,12 @@ pub enum StoreError {
     Io { path: String, error: io::Error },
     #[error("{path} is damaged at offset {offset}")]
     Damaged { path: String, offset: u64 },
-    #[error("{path} is missing; it was there when the broker stopped")]
+    #[error("{path} is missing; the broker left it there")]
     Missing { path: String },
+    #[error("{path} is cut short at offset {size}; the broker had synced {known_length} bytes of it")]
+    Short { path: String, size: u64, known_length: u64 },
+    #[error("{CATALOG} is locked: another program has it open\nhelp: end that program; the file is not damaged")]
+    CatalogLocked,
     #[error("{CATALOG} is damaged: {0}")]
     CatalogDamaged(String),
     #[error("{0}")]
@@ -48,6 +52,7 @@ impl StoreError {
             Self::Damaged { .. }
                 | Self::ReplicaDamaged(_)
                 | Self::Missing { .. }
+                | Self::Short { .. }
                 | Self::CatalogDamaged(_)
                 | Self::UnknownQueue { .. }
         )

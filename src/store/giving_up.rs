@@ -7,6 +7,7 @@ use super::{
     check::{replace_journal, scan_intact, set_aside},
     clean_stop::forget_clean_stop,
     error::AtPath,
+    known_files::forget_files,
     layout::{JOURNALS, SEGMENTS},
     record::Record,
     recovery::journal_paths,
@@ -23,6 +24,7 @@ pub fn give_up_queues(disk: &dyn Disk, queues: &BTreeSet<u64>) -> Result<(), Sto
         })?;
         if is_concerned {
             set_aside(disk, &path)?;
+            forget_files(disk, |listed| listed == path)?;
             replace_journal(disk, &path, kept)?;
         }
     }
@@ -33,7 +35,9 @@ pub fn give_up_queues(disk: &dyn Disk, queues: &BTreeSet<u64>) -> Result<(), Sto
 /// Unlike a copy, this takes no room, however long the backlog.
 pub fn move_aside(disk: &dyn Disk, folder: &str, is_concerned: impl Fn(&str) -> bool) -> Result<(), StoreError> {
     let first = disk.list(DAMAGED).at(DAMAGED)?.len() + 1;
-    for (path, number) in disk.list(folder).at(folder)?.iter().filter(|path| is_concerned(path)).zip(first..) {
+    let paths: BTreeSet<_> = disk.list(folder).at(folder)?.into_iter().filter(|path| is_concerned(path)).collect();
+    forget_files(disk, |path| paths.contains(path))?;
+    for (path, number) in paths.iter().zip(first..) {
         disk.rename(path, &format!("{DAMAGED}/{number}-{}", path.rsplit('/').next().unwrap_or(path))).at(path)?;
     }
     [DAMAGED, folder].into_iter().try_for_each(|folder| disk.sync_folder(folder).at(folder))

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::{
     Disk, Entry, InheritedJournals, JournalSeries, SegmentId, SegmentSize, StoreError,
     error::AtPath,
-    layout::{SEGMENTS, UNFINISHED_SUFFIX},
+    layout::UNFINISHED_SUFFIX,
     segment,
     twins::{StoredTwinId, TwinFile},
 };
@@ -92,6 +92,9 @@ impl Job {
                         segment::write_twin(disk, id, &entries, twin, earlier)
                     }
                 };
+                if written.is_ok() {
+                    disk.manifest().note_segment(id, series.shard);
+                }
                 report(written, |size| Report::Written { queue, first: id.first, size })
             }
             Self::Shrink { queue, id, dead } => {
@@ -101,7 +104,7 @@ impl Job {
                 let entries = segment::read(disk, id).map(|(_, entries)| entries);
                 report(entries, |entries| Report::Loaded { queue, first: id.first, entries })
             }
-            Self::Remove(id) => removal(disk.remove(&id.path()).at(&id.path()), self),
+            Self::Remove(id) => removal(remove(disk, id), self),
             Self::RemoveUnfinished { queue, first } => {
                 let paths = [true, false].map(|durable| SegmentId { queue, first, durable }.path() + UNFINISHED_SUFFIX);
                 removal(paths.iter().try_for_each(|path| disk.remove(path).at(path)), self)
@@ -111,6 +114,14 @@ impl Job {
             }
         }
     }
+}
+
+fn remove(disk: &dyn Disk, id: SegmentId) -> Result<(), StoreError> {
+    let path = id.path();
+    if id.durable {
+        disk.manifest().release([&path])?;
+    }
+    disk.remove(&path).at(&path)
 }
 
 fn shrink(disk: &dyn Disk, id: SegmentId, dead: &[bool]) -> Result<SegmentSize, StoreError> {
@@ -126,10 +137,17 @@ fn retire(
     inherited: &InheritedJournals,
 ) -> Result<(), StoreError> {
     // The segments are synced already, but their names are not.
-    disk.sync_folder(SEGMENTS).at(SEGMENTS)?;
+    disk.manifest().record_segments(disk, series.shard)?;
     let released = inherited.release(series.shard);
     let is_needless =
-        |path: &&String| series.epoch_of(path).map_or(released.contains(path), |epoch| epoch < before_epoch);
+        |path: &String| series.epoch_of(path).map_or(released.contains(path), |epoch| epoch < before_epoch);
     let folder = series.folder();
-    disk.list(folder).at(folder)?.iter().filter(is_needless).try_for_each(|path| disk.remove(path).at(path))
+    let mut needless = disk.list(folder).at(folder)?;
+    needless.retain(is_needless);
+    disk.manifest().release(&needless)?;
+    for path in &needless {
+        disk.remove(path).at(path)?;
+    }
+    disk.manifest().catch_up();
+    Ok(())
 }

@@ -185,7 +185,7 @@ impl JournalWriter {
 
     fn close_file(&mut self) -> Result<(), StoreError> {
         self.sync()?;
-        self.file.take().map_or(Ok(()), |mut file| file.finish().at(&file.path))
+        self.file.take().map_or(Ok(()), |mut file| file.finish(&*self.disk).at(&file.path))
     }
 
     /// After a failed sync the kernel may have dropped the data and forgotten the error, so the file is never
@@ -250,13 +250,16 @@ impl OpenFile {
             disk.sync_folder(folder)?;
         }
         (self.synced, self.owes_mark) = (self.offset, true);
+        disk.manifest().record_journal(&self.path, self.synced);
         Ok(())
     }
 
-    fn finish(&mut self) -> io::Result<()> {
+    fn finish(&mut self, disk: &dyn Disk) -> io::Result<()> {
         self.mark();
         self.flush()?;
         self.file.truncate(self.offset)?;
-        self.file.sync()
+        self.file.sync()?;
+        disk.manifest().record_journal(&self.path, self.offset);
+        Ok(())
     }
 }

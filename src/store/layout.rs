@@ -14,12 +14,19 @@ pub(super) const JOURNALS: &str = "journal";
 pub(super) const SEGMENTS: &str = "segments";
 /// Segments with nothing in them that must survive a restart.
 pub(super) const SPILL: &str = "spill";
+/// Lists the journals and segments that must exist.
+pub(super) const MANIFEST: &str = "manifest";
 /// Exists only between a clean stop and the next start.
 pub(super) const CLEAN_STOP: &str = "clean-stop";
 
 pub(super) const JOURNAL_SUFFIX: &str = ".journal";
 pub(super) const SEGMENT_SUFFIX: &str = ".segment";
 pub(super) const UNFINISHED_SUFFIX: &str = ".unfinished";
+
+/// Whether a run may write to this file or folder as it finds it.
+pub fn is_written_in_place(path: &str) -> bool {
+    [CATALOG, MANIFEST, CLUSTER].contains(&path) || FOLDERS.contains(&path) || path.ends_with(JOURNAL_SUFFIX)
+}
 
 /// The journal files that one shard writes while the broker runs.
 #[derive(Debug, Clone, Copy)]

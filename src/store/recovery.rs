@@ -1,16 +1,15 @@
-//! Finds out at start-up what each queue holds. Nothing is changed until every file has been read.
+//! Finds out at start-up what each queue holds. It changes nothing; a [`Takeover`] does.
 
 use std::{collections::BTreeMap, ops::Range};
 
 use rangemap::{RangeMap, RangeSet};
 
 use super::{
-    Disk, DiskFile, Entry, Operation, SegmentId, StoreError, Summary,
-    clean_stop::{forget_clean_stop, missing_files},
+    Disk, DiskFile, Entry, Operation, SegmentId, StoreError, Summary, Takeover,
     error::AtPath,
+    known_files::KnownFiles,
     layout::{CLUSTER, JOURNAL_SUFFIX, JOURNALS, SEGMENTS, SPILL, UNFINISHED_SUFFIX},
     record::{Record, lane_of},
-    scan::survey_journal,
     segment,
 };
 use crate::model::Message;
@@ -25,6 +24,7 @@ pub struct Recovered {
     pub queues: BTreeMap<u64, RecoveredQueue>,
     /// Needed until every shard has made a checkpoint.
     pub journals: Vec<String>,
+    pub takeover: Takeover,
 }
 
 #[derive(Default)]
@@ -64,12 +64,10 @@ pub struct RecoveredLane {
 
 /// `next_queue_id` and `exists` are the catalog's. A lower id that does not exist was deleted.
 pub fn recover(disk: &dyn Disk, next_queue_id: u64, exists: impl Fn(u64) -> bool) -> Result<Recovered, StoreError> {
-    let missing = missing_files(disk)?;
-    if let Some([path, ..]) = missing.as_deref() {
-        return Err(StoreError::Missing { path: path.clone() });
-    }
-    let stopped_cleanly = missing.is_some();
-    let (mut recovered, mut garbage) = (Recovered::default(), disk.list(SPILL).at(SPILL)?);
+    let known = KnownFiles::read(disk)?;
+    known.require("")?;
+    let (mut recovered, mut takeover) = (Recovered::default(), Takeover::default());
+    let mut garbage = disk.list(SPILL).at(SPILL)?;
     let unknown = |path: &str, queue| StoreError::UnknownQueue { path: path.into(), queue };
 
     let mut verified_size = 0;
@@ -87,74 +85,58 @@ pub fn recover(disk: &dyn Disk, next_queue_id: u64, exists: impl Fn(u64) -> bool
                     return Err(StoreError::Damaged { path: earlier.id.path(), offset: segment::SUMMARY_OFFSET });
                 }
                 segments.insert(id.first, summary);
+                takeover.segments.push(path);
             }
             Some(_) => garbage.push(path),
             None => garbage.extend(Some(path).filter(|path| path.ends_with(UNFINISHED_SUFFIX))),
         }
     }
 
-    let mut torn = Vec::new();
     for path in journal_paths(disk)? {
         let (mut last_message, mut highest_queue) = (None, 0);
-        let survey = survey_journal(disk, &path, |record, end| {
+        takeover.read_journal(disk, &path, &known, |record, end| {
             highest_queue = highest_queue.max(record.queue().unwrap_or(0));
             recovered.replay(record, end, &mut last_message);
         })?;
-        if let Some(gap) = survey.damage.first() {
-            return Err(StoreError::Damaged { path, offset: gap.bytes.start });
-        }
         if highest_queue >= next_queue_id {
             return Err(unknown(&path, highest_queue));
-        }
-        if let Some((offset, true)) = survey.tail {
-            torn.push((path.clone(), offset));
         }
         recovered.journals.push(path);
     }
     recovered.queues.retain(|queue, _| exists(*queue));
 
-    if stopped_cleanly {
-        // Before any file on its list goes.
-        forget_clean_stop(disk)?;
-    } else {
+    if !known.stopped_cleanly {
         let lanes = recovered.queues.values_mut().flat_map(|queue| queue.lanes.values_mut());
         lanes.for_each(|lane| lane.mark_delivered(0..u64::MAX, 0));
     }
-    tidy(disk, &recovered.journals, &torn, &garbage)?;
-    Ok(recovered)
+    for path in catalog_journal_paths(disk)? {
+        takeover.read_journal(disk, &path, &known, |_, _| {})?;
+    }
+    takeover.garbage = garbage;
+    Ok(Recovered { takeover, ..recovered })
 }
 
-/// The steps of a cluster's catalog, and the journals that have them. Changes nothing, but syncs what it has read.
+/// The steps of a cluster's catalog, and the journals that have them. The [`Takeover`] of [`recover`] syncs those too.
 pub fn recover_catalog(disk: &dyn Disk) -> Result<(Steps, Vec<String>), StoreError> {
-    let (mut steps, mut paths) = (Steps::new(), disk.list(CLUSTER).at(CLUSTER)?);
-    paths.retain(|path| path.ends_with(JOURNAL_SUFFIX));
+    let known = KnownFiles::read(disk)?;
+    known.require(CLUSTER)?;
+    let (mut steps, paths) = (Steps::new(), catalog_journal_paths(disk)?);
     for path in &paths {
-        let survey = survey_journal(disk, path, |record, _| {
+        Takeover::default().read_journal(disk, path, &known, |record, _| {
             if let Record::Replica { serial, step, .. } = record {
                 steps.insert(serial, step.into());
             }
         })?;
-        if let Some(gap) = survey.damage.first() {
-            return Err(StoreError::Damaged { path: path.clone(), offset: gap.bytes.start });
-        }
-        disk.open(path).and_then(|file| file.sync()).at(path)?;
     }
-    disk.sync_folder(CLUSTER).at(CLUSTER).map(|()| (steps, paths))
+    Ok((steps, paths))
+}
+
+fn catalog_journal_paths(disk: &dyn Disk) -> Result<Vec<String>, StoreError> {
+    Ok(disk.list(CLUSTER).at(CLUSTER)?.into_iter().filter(|path| path.ends_with(JOURNAL_SUFFIX)).collect())
 }
 
 pub(super) fn journal_paths(disk: &dyn Disk) -> Result<impl Iterator<Item = String>, StoreError> {
     Ok(disk.list(JOURNALS).at(JOURNALS)?.into_iter().filter(|path| path.ends_with(JOURNAL_SUFFIX)))
-}
-
-fn tidy(disk: &dyn Disk, journals: &[String], torn: &[(String, u64)], garbage: &[String]) -> Result<(), StoreError> {
-    for (path, offset) in torn {
-        tracing::warn!(file = path, offset, "cutting off a torn tail, which a crash left half written");
-        disk.open(path).and_then(|file| file.truncate(*offset)).at(path)?;
-    }
-    garbage.iter().try_for_each(|path| disk.remove(path).at(path))?;
-    // A killed process may have left unsynced changes here, and this run builds on what it has seen.
-    journals.iter().try_for_each(|path| disk.open(path).and_then(|file| file.sync()).at(path))?;
-    [SEGMENTS, JOURNALS, ""].into_iter().try_for_each(|folder| disk.sync_folder(folder).at(folder))
 }
 
 impl Recovered {
@@ -198,7 +180,7 @@ impl<'a> StepReader<'a> {
         let (path, mut step) = (&self.journals[journal], vec![0; (bytes.end - bytes.start) as usize]);
         let (_, file) = match &mut self.open {
             Some(open) if open.0 == journal => open,
-            other => other.insert((journal, self.disk.open(path).at(path)?)),
+            other => other.insert((journal, self.disk.open_to_read(path).at(path)?)),
         };
         file.read_exact_at(&mut step, bytes.start).at(path).map(|()| step)
     }

@@ -53,7 +53,7 @@ pub(super) fn scan_fitting(
     mut fits: impl FnMut(&Record<'_>) -> bool,
     mut visit: impl FnMut(Item<'_>) -> ControlFlow<()>,
 ) -> Result<u64, StoreError> {
-    let file = disk.open(path).at(path)?;
+    let file = disk.open_to_read(path).at(path)?;
     let file_size = file.size().at(path)?;
     let mut window = Window { file, file_size, start: 0, bytes: Vec::new() };
     let first_frame = window.get(0, FILE_HEADER_SIZE + FRAME_SIZE).at(path)?.map(|head| &head[FILE_HEADER_SIZE..]);
@@ -119,12 +119,15 @@ pub(super) struct JournalSurvey {
     pub(super) damage: Vec<Gap>,
     /// Where the unsynced rest stops making sense, and whether anything was written beyond.
     pub(super) tail: Option<(u64, bool)>,
+    pub(super) file_size: u64,
 }
 
-/// Shows `visit` the records up to the first gap, each with the offset of its end, and judges the rest.
+/// Shows `visit` the records up to the first gap, each with the offset of its end, and judges the rest. The manifest
+/// gives `known_length`.
 pub(super) fn survey_journal(
     disk: &dyn Disk,
     path: &str,
+    known_length: u64,
     mut visit: impl FnMut(Record<'_>, u64),
 ) -> Result<JournalSurvey, StoreError> {
     let (mut gaps, mut synced) = (Vec::new(), 0);
@@ -137,9 +140,15 @@ pub(super) fn survey_journal(
         }
         ControlFlow::Continue(())
     })?;
-    let tail = gaps.split_off(gaps.partition_point(|gap| gap.bytes.start < synced));
+    if file_size < known_length {
+        match gaps.last_mut() {
+            Some(gap) if gap.bytes.end == file_size => gap.bytes.end = known_length,
+            _ => gaps.push(Gap::blank(file_size..known_length)),
+        }
+    }
+    let tail = gaps.split_off(gaps.partition_point(|gap| gap.bytes.start < synced.max(known_length)));
     let tail = tail.first().map(|gap| (gap.bytes.start, !gap.is_blank || gap.bytes.end < file_size));
-    Ok(JournalSurvey { damage: gaps, tail })
+    Ok(JournalSurvey { damage: gaps, tail, file_size })
 }
 
 impl Gap {

@@ -66,11 +66,14 @@ def test_check_finds_nothing_and_changes_nothing_in_a_sound_folder(new_broker, e
 def test_torn_tail_is_cut_off_and_logged(new_broker):
     broker = new_broker()
     queue = broker.queue()
-    for body in BODIES[:3]:
-        broker.store([queue], [body])
+    broker.store([queue], BODIES[:2])
+    known = (manifest := broker.folder.path / "manifest").read_bytes()
+    broker.store([queue], BODIES[2:3])
     broker.end("kill")
+    # As if the power had failed during the last sync.
     path, at = broker.folder.find("journal/*", BODIES[2])
     os.truncate(path, at + 1000)
+    manifest.write_bytes(known)
     status, output = broker.folder.check()
     assert status == 0 and "torn tail" in output
 

@@ -52,6 +52,7 @@ impl Broker {
 
         let exists = |id| catalog.queue_addresses().any(|address| address.id() == id);
         let mut recovered = store::recover(disk, catalog.next_queue_id(), exists)?;
+        recovered.takeover.run(disk)?;
         let journals = Arc::new(InheritedJournals::new(recovered.journals, shard_count.into()));
         let shards = (0..shard_count).map(|shard| {
             let own = catalog.queue_addresses().filter(|address| address.shard() == shard);

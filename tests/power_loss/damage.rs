@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use shardmq::internals::store::{self, Disk};
 
-use crate::{audit, message::Number, model::Contents, simulation::Simulation};
+use crate::{audit, disk::SimulatedDisk, message::Number, model::Contents, simulation::Simulation};
 
 #[test]
 fn flipped_byte_is_reported_or_harmless_and_repair_keeps_the_rest() {
@@ -20,6 +20,49 @@ fn flipped_byte_is_reported_or_harmless_and_repair_keeps_the_rest() {
         }
     }
     assert!(journals_repaired > 0 && segments_repaired > 0, "{journals_repaired} and {segments_repaired} repairs");
+}
+
+#[test]
+fn file_that_is_removed_or_cut_after_any_ending_is_reported_or_harmless() {
+    let mut reported = 0;
+    for seed in 0..12 {
+        let mut simulation = Simulation::new(seed, None);
+        if seed % 3 == 0 {
+            simulation.run_and_stop(200);
+        } else {
+            simulation.run_and_kill(200);
+        }
+        let intact = copies(&audit::contents(&simulation.disk, &simulation.catalog).unwrap());
+        for (path, size) in simulation.disk.sizes() {
+            for kept in [None, Some(0), Some(size as u64 / 2)] {
+                let (disk, place) = (simulation.disk.copy(), format!("seed {seed}: {path} cut to {kept:?}"));
+                match kept {
+                    None => disk.remove(&path).unwrap(),
+                    Some(size) => disk.open(&path).and_then(|file| file.truncate(size)).unwrap(),
+                }
+                match audit::contents(&disk, &simulation.catalog) {
+                    Ok(found) => assert!(copies(&found).is_superset(&intact), "{place}: a silent loss"),
+                    Err(error) => {
+                        assert!(error.is_damage() && error.to_string().contains(&path), "{place}: {error}");
+                        repair_only(&disk, &path);
+                        audit::contents(&disk, &simulation.catalog).expect(&place);
+                        reported += 1;
+                    }
+                }
+            }
+        }
+    }
+    assert!(reported > 0);
+}
+
+fn repair_only(disk: &SimulatedDisk, path: &str) {
+    let findings = store::check(disk).unwrap();
+    let damaged = findings.damaged.iter().map(|damage| &damage.path);
+    assert_eq!(Vec::from_iter(damaged.chain(&findings.missing)), [path]);
+    store::give_up_missing_files(disk).unwrap();
+    for damage in &findings.damaged {
+        store::repair(disk, damage).unwrap();
+    }
 }
 
 /// Both ends in full, where the headers and the last mark are, and a sample of the rest.

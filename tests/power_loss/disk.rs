@@ -7,12 +7,12 @@ use std::{
 };
 
 use rand::{RngExt, SeedableRng};
-use shardmq::internals::store::{Disk, DiskFile};
+use shardmq::internals::store::{Disk, DiskFile, Manifest};
 
 use crate::{Random, file::File};
 
 #[derive(Clone)]
-pub struct SimulatedDisk(Arc<Mutex<State>>);
+pub struct SimulatedDisk(Arc<Mutex<State>>, Arc<Manifest>);
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Health {
@@ -54,16 +54,19 @@ struct Handle {
 
 impl SimulatedDisk {
     pub fn new(seed: u64, ignored: Option<IgnoredSync>) -> Self {
-        Self(Arc::new(Mutex::new(State {
-            random: Random::seed_from_u64(seed),
-            files: Vec::new(),
-            names: BTreeMap::new(),
-            former_names: BTreeMap::new(),
-            health: Health::Good,
-            ignored,
-            operations_left: u64::MAX,
-            has_failed_a_sync: false,
-        })))
+        Self(
+            Arc::new(Mutex::new(State {
+                random: Random::seed_from_u64(seed),
+                files: Vec::new(),
+                names: BTreeMap::new(),
+                former_names: BTreeMap::new(),
+                health: Health::Good,
+                ignored,
+                operations_left: u64::MAX,
+                has_failed_a_sync: false,
+            })),
+            Arc::default(),
+        )
     }
 
     /// A healthy disk with the files that a reader would now see on this one.
@@ -105,13 +108,17 @@ impl SimulatedDisk {
     }
 
     pub fn cut_power(&self) {
-        let State { random, files, names, former_names, .. } = &mut *self.state();
+        let State { random, files, names, former_names, ignored, .. } = &mut *self.state();
         for (path, former) in std::mem::take(former_names) {
             match former.get(random.random_range(0..=former.len())) {
                 Some(&Some(inode)) => drop(names.insert(path, inode)),
                 Some(None) => drop(names.remove(&path)),
                 None => {}
             }
+        }
+        if ignored.is_some() {
+            // Otherwise start-up would report the loss, which the model is meant to find.
+            names.remove("manifest");
         }
         let old_files = std::mem::take(files);
         for inode in names.values_mut() {
@@ -139,7 +146,8 @@ impl SimulatedDisk {
     }
 
     fn handle(&self, inode: Inode, path: &str) -> Box<dyn DiskFile> {
-        Box::new(Handle { disk: self.clone(), inode, folder: folder_of(path).into() })
+        // The manifest holds handles, which must not keep it alive.
+        Box::new(Handle { disk: Self(self.0.clone(), Arc::default()), inode, folder: folder_of(path).into() })
     }
 }
 
@@ -208,6 +216,10 @@ impl Disk for SimulatedDisk {
             state.former_names.retain(|path, _| folder_of(path) != folder);
         }
         Ok(())
+    }
+
+    fn manifest(&self) -> &Manifest {
+        &self.1
     }
 }
 

@@ -1,5 +1,7 @@
 //! The life of one data folder: runs that end in every way, each checked by the start of the next.
 
+use std::time::Duration;
+
 use rand::{RngExt, SeedableRng};
 use shardmq::internals::{
     catalog::Catalog,
@@ -89,6 +91,22 @@ impl Simulation {
         assert!(self.stopped_cleanly);
     }
 
+    /// The process dies once all that it has taken in is synced.
+    pub fn run_and_kill(&mut self, steps: usize) {
+        let broker = self.start().expect("the disk is healthy");
+        let mut client = Client::new(broker, &mut self.model, self.settings.sync);
+        let (random, next_number) = (&mut self.random, &mut self.next_number);
+        let mut workload = Workload { random, disk: &self.disk, next_number, has_faults: false };
+        for _ in 0..steps {
+            workload.step(&mut client);
+        }
+        for _ in 0..3 {
+            client.broker.now = client.broker.now + Duration::from_millis(100);
+            client.broker.catch_up();
+        }
+        self.catalog = client.broker.catalog;
+    }
+
     /// Takes and acknowledges everything, after which the broker must hold nothing and go to sleep.
     pub fn drain(&mut self) {
         let broker = self.start().expect("the disk is healthy");
@@ -115,7 +133,7 @@ impl Simulation {
         client.broker.stop().unwrap();
         let sizes = self.disk.sizes();
         let is_small = |(path, size): (&String, &usize)| !path.ends_with(".segment") && *size <= EMPTY_JOURNAL_SIZE_MAX;
-        assert!(sizes.len() <= usize::from(self.settings.shard_count) + 1 && sizes.iter().all(is_small), "{sizes:?}");
+        assert!(sizes.len() <= usize::from(self.settings.shard_count) + 2 && sizes.iter().all(is_small), "{sizes:?}");
         self.model.stop_cleanly();
         self.model.restart(&audit::contents(&self.disk, &self.catalog).unwrap(), true);
     }
@@ -147,6 +165,7 @@ impl Simulation {
     fn start(&mut self) -> Option<Broker> {
         let findings = store::check(&self.disk.copy()).unwrap();
         assert!(findings.damaged.is_empty(), "a crash has damaged {}", findings.damaged[0].path);
+        assert!(findings.missing.is_empty(), "a crash has lost {:?}", findings.missing);
         self.coverage.count_if(!findings.torn_tails.is_empty(), "torn tail");
         let found = audit::contents(&self.disk, &self.catalog).expect("a crash does no damage");
 

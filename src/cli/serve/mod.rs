@@ -43,6 +43,9 @@ impl Serve {
         // A file that reaches `ulimit -f` is then a failed write like any other, and not the end of the process.
         signal_hook::flag::register(SIGXFSZ, Arc::default()).context("cannot watch for signals")?;
 
+        // First, because nothing may fail once the server has taken over the data folder.
+        sweeper::spawn(config.cluster.as_ref().map_or(u64::MAX, |_| config.memory_limit / 2))
+            .context("cannot start a thread")?;
         let stop_waiting = signals.handle();
         let server = Server::start(&config, move || stop_waiting.close())?;
         let [listen, tls_listen, http, https] = ["amqp", "amqp/ssl", "http", "https"].map(|protocol| {
@@ -58,8 +61,7 @@ impl Serve {
             "ready"
         );
         notify(NotifyState::Ready);
-        sweeper::spawn(config.cluster.as_ref().map_or(u64::MAX, |_| config.memory_limit / 2))
-            .context("cannot start a thread")?;
+        sweeper::sweep_now();
 
         for _ in signals.forever().take_while(|signal| *signal == SIGHUP) {
             match server.reload_certificates() {

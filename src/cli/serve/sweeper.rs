@@ -12,10 +12,14 @@ const PERIOD_MAX: Duration = Duration::from_secs(2);
 /// Bytes a second: about as fast as a core can touch new memory.
 const GROWTH_MAX: u64 = 1 << 30;
 
+/// For what the calling thread has freed.
+pub(super) fn sweep_now() {
+    mimalloc::collect(true);
+}
+
 /// Above `tolerated` bytes it waits for nothing to be reused. That is for a cluster's nodes, whose packets and journal
 /// appends are large and of all sizes: the gaps between them can take three times as much as is in use.
 pub(super) fn spawn(tolerated: u64) -> io::Result<()> {
-    mimalloc::collect(true);
     let sweep = move || {
         loop {
             let room = tolerated.saturating_sub(resident_size());

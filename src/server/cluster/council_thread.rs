@@ -1,12 +1,8 @@
 //! Drives the [`Council`], in place of a single broker's catalog writer. It waits for its own journal.
 
-use std::{
-    io,
-    sync::{
-        Arc,
-        atomic::{AtomicU8, Ordering::Relaxed},
-    },
-    thread::{self, JoinHandle},
+use std::sync::{
+    Arc,
+    atomic::{AtomicU8, Ordering::Relaxed},
 };
 
 use arc_swap::ArcSwap;
@@ -35,12 +31,8 @@ pub(in crate::server) struct CouncilThread {
 }
 
 impl CouncilThread {
-    /// The thread ends when every sender is dropped, and gives the last catalog.
-    pub(in crate::server) fn spawn(self, inputs: flume::Receiver<Input>) -> io::Result<JoinHandle<Arc<Catalog>>> {
-        thread::Builder::new().name("catalog".into()).spawn(move || self.run(&inputs))
-    }
-
-    fn run(mut self, inputs: &flume::Receiver<Input>) -> Arc<Catalog> {
+    /// Ends when every sender is dropped, and gives the last catalog.
+    pub(in crate::server) fn run(mut self, inputs: &flume::Receiver<Input>) -> Arc<Catalog> {
         let series = JournalSeries { run: self.run, shard: JournalSeries::OF_CATALOG };
         let mut journal = JournalWriter::new(self.folder.clone(), series, SyncMode::Always);
         loop {

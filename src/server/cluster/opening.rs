@@ -13,7 +13,7 @@ use crate::{
     cluster::{Seed, Setup, Stored},
     model::{FeatureLevel, NodeId, ReplicaId, ShardId},
     server::{ClusterConfig, Config, DataDir, recover, seed},
-    store::{CATALOG, CLUSTER, CatalogFile, DAMAGED, Disk, StoreError},
+    store::{CLUSTER, DAMAGED, StoreError, Takeover},
 };
 
 /// Each sync takes 4 KiB, so this is a few thousand changes.
@@ -24,10 +24,11 @@ pub(in crate::server) struct Opened {
     pub(in crate::server) stored: Stored,
     pub(in crate::server) setup: Setup,
     pub(in crate::server) inheritances: Vec<Inheritance>,
+    pub(in crate::server) takeover: Takeover,
 }
 
 impl Opened {
-    /// Damage that the other nodes can make good does not stop it.
+    /// Damage that the other nodes can make good does not stop it. Nothing else makes it change the folder.
     pub(in crate::server) fn read(
         folder: &Arc<DataDir>,
         (config, cluster): (&Config, &ClusterConfig),
@@ -35,7 +36,7 @@ impl Opened {
         run: u64,
     ) -> anyhow::Result<Self> {
         let mut opened = match Self::read_whole(folder, config, cluster, run) {
-            Err(Fault::Store(error)) if error.is_damage() && rebuild_if_harmless(folder, cluster.peers.len() > 1)? => {
+            Err(Fault::Store(error)) if error.is_damage() && try_to_rebuild(folder, config, cluster)? => {
                 tracing::warn!(%error, "this node's replicas will be rebuilt from the others; see the folder {DAMAGED}");
                 Self::read_whole(folder, config, cluster, run)
             }
@@ -68,13 +69,18 @@ impl Opened {
         } else if has_lost_journals(folder, &catalog)? {
             return Err(StoreError::ReplicaDamaged("the journals are missing".into()).into());
         }
-        let inheritances = recover(folder, &catalog, shard_count.into())?;
-        let created = folder.create_folder(CLUSTER).and_then(|()| folder.sync_folder(""));
-        created.map_err(|error| StoreError::Io { path: CLUSTER.into(), error })?;
+        let (inheritances, takeover) = recover(folder, &catalog, shard_count.into())?;
         let (addresses, cluster_id, seed) = (cluster.peers.clone(), rand::random(), Seed::default());
         let setup = Setup { addresses, shard_count, has_data, seed, cluster_id, journal_size: JOURNAL_SIZE };
-        Ok(Self { catalog, stored, setup, inheritances })
+        Ok(Self { catalog, stored, setup, inheritances, takeover })
     }
+}
+
+/// Bad definitions stop the start before the rebuilding changes the folder.
+fn try_to_rebuild(folder: &Arc<DataDir>, config: &Config, cluster: &ClusterConfig) -> anyhow::Result<bool> {
+    let catalog = read_node_catalog(folder).ok().flatten().unwrap_or_else(|| Catalog::new(Placement::new(1)));
+    plan_seed(&catalog, config.definitions.as_deref().map(seed::read_definitions).transpose()?, config)?;
+    rebuild_if_harmless(folder, cluster.peers.len() > 1)
 }
 
 enum Fault {
@@ -105,10 +111,7 @@ fn read_own(folder: &DataDir, replica: ReplicaId, run: u64, shards: ShardId) -> 
     if let Some(cluster) = &mut own.cluster {
         cluster.feature_level = FeatureLevel::CURRENT;
     }
-    if !folder.path().join(CATALOG).exists() {
-        return Err(StoreError::CatalogDamaged("it is missing".into()));
-    }
-    CatalogFile::inspect(folder.path(), &mut own)?;
+    folder.read_catalog(&mut own)?;
     let mut untouched = Catalog::new(Placement::new(1));
     seed::add_guest(&mut untouched, &mut Default::default()).expect("a new catalog takes a user");
     let untouched: Vec<_> = untouched.records().map(|record| record.encode()).collect();

@@ -55,8 +55,9 @@ pub(super) fn rebuild_if_harmless(folder: &Arc<DataDir>, has_peers: bool) -> any
         None => has_peers && was_member(folder)? && findings.queues.is_subset(&shared_queues(folder)?),
     };
     if is_harmless {
+        folder.prepare()?;
         folder.create_folder(DAMAGED).context("cannot make a folder for the damaged files")?;
-        let repaired = order_rebuild(folder).and_then(|()| store::forget_clean_stop(&**folder)).and_then(|()| {
+        let repaired = order_rebuild(folder).and_then(|()| store::give_up_missing_files(&**folder)).and_then(|()| {
             findings.damaged.iter().try_for_each(|damage| store::repair(&**folder, damage).map(drop))?;
             give_up_replicas(folder, catalog.as_ref())
         });
@@ -97,9 +98,9 @@ pub fn was_member(folder: &DataDir) -> Result<bool, StoreError> {
     }
     // A single broker that waits to found a cluster has the folder `cluster` too, and its queues have logs.
     let mut own = Catalog::new(Placement::new(1));
-    let has_own_queues =
-        CatalogFile::inspect(folder.path(), &mut own).is_err() || own.queue_addresses().next().is_some();
-    Ok(!has_own_queues && (is_node_folder(folder) || !store::salvage_steps(folder)?.is_empty()))
+    let has_own_queues = folder.read_catalog(&mut own).is_err() || own.queue_addresses().next().is_some();
+    let has_had_catalog = is_node_folder(folder) || store::lists_cluster_files(folder)?;
+    Ok(!has_own_queues && (has_had_catalog || !store::salvage_steps(folder)?.is_empty()))
 }
 
 /// For a node that has lost its catalog.

@@ -68,7 +68,9 @@ impl Node {
         let catalog = Arc::new(catalog.unwrap_or_else(new));
         let sessions = session::Settings { move_after: machine.random.one_of(&[None, Some(8)]), ..Default::default() };
         let mut shards = Vec::new();
-        for (inheritance, shard) in server::recover(&machine.disk, &catalog, count)?.into_iter().zip(0..) {
+        let (inheritances, takeover) = server::recover(&machine.disk, &catalog, count)?;
+        takeover.run(&machine.disk)?;
+        for (inheritance, shard) in inheritances.into_iter().zip(0..) {
             let queues = Queues::new(shard, limits, inheritance, &catalog, machine.now);
             let random = StdRng::from_rng(&mut machine.random);
             let context = Context::new(catalog.clone(), Outbox::new(shard, count), sessions, random);

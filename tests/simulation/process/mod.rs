@@ -78,7 +78,9 @@ impl Process {
         let sessions = session::Settings { move_after: settings.move_after, ..Default::default() };
         let pools = Pools::new(settings.memory_limit, count);
         let (mut shards, mut disks) = (Vec::new(), Vec::new());
-        for (inheritance, id) in server::recover(&machine.disk, &writer.published, count)?.into_iter().zip(0..) {
+        let (inheritances, takeover) = server::recover(&machine.disk, &writer.published, count)?;
+        takeover.run(&machine.disk)?;
+        for (inheritance, id) in inheritances.into_iter().zip(0..) {
             let queues = Queues::new(id, settings.limits, inheritance, &writer.published, machine.now);
             let (outbox, random) = (Outbox::new(id, count), StdRng::from_rng(&mut machine.random));
             let mut context = Context::new(writer.published.clone(), outbox, sessions, random);

@@ -1,0 +1,68 @@
+//! What a start takes from the host before it changes the data folder, so that a refusal leaves the folder as it was.
+
+use std::{
+    fs::File,
+    io,
+    thread::{self, JoinHandle},
+};
+
+use shardmq_shards::{Shards, StartError};
+
+use super::shard_loop::{ShardLoop, Wiring};
+use crate::broker::Shard;
+
+/// The catalog, the manifest twice, and one for each step of the takeover in turn.
+const TAKEOVER_FILES: usize = 4;
+
+/// Executors that wait for their shards. They end if this is dropped.
+pub(super) struct IdleShards {
+    executors: Shards,
+    senders: Vec<flume::Sender<(Shard, Wiring)>>,
+}
+
+/// A thread that waits for its work. It ends if this is dropped.
+pub(super) struct IdleThread<T> {
+    sender: flume::Sender<Box<dyn FnOnce() -> T + Send>>,
+    thread: JoinHandle<Option<T>>,
+}
+
+impl IdleShards {
+    pub(super) fn start(cpus: &[usize], count: usize) -> Result<Self, StartError> {
+        let (mut senders, mut tasks) = (Vec::new(), Vec::new());
+        for _ in 0..count {
+            let (sender, receiver) = flume::bounded(1);
+            senders.push(sender);
+            tasks.push(async move |reactor| {
+                if let Ok((shard, wiring)) = receiver.recv() {
+                    ShardLoop::new(shard, reactor, wiring).run().await;
+                }
+            });
+        }
+        Ok(Self { executors: Shards::start(cpus, tasks)?, senders })
+    }
+
+    pub(super) fn run(self, shards: Vec<(Shard, Wiring)>) -> Shards {
+        for (sender, shard) in self.senders.iter().zip(shards) {
+            sender.send(shard).expect("the executor waits for its shard");
+        }
+        self.executors
+    }
+}
+
+impl<T: Send + 'static> IdleThread<T> {
+    pub(super) fn spawn(name: &str) -> io::Result<Self> {
+        let (sender, receiver) = flume::bounded::<Box<dyn FnOnce() -> T + Send>>(1);
+        let thread = thread::Builder::new().name(name.into()).spawn(move || receiver.recv().ok().map(|work| work()))?;
+        Ok(Self { sender, thread })
+    }
+
+    pub(super) fn run(self, work: impl FnOnce() -> T + Send + 'static) -> JoinHandle<Option<T>> {
+        self.sender.send(Box::new(work)).expect("the thread waits for its work");
+        self.thread
+    }
+}
+
+/// Drop them just before the takeover, which then has as many.
+pub(super) fn descriptors() -> io::Result<Vec<File>> {
+    (0..TAKEOVER_FILES).map(|_| File::open("/")).collect()
+}

@@ -1,0 +1,80 @@
+//! The changes with which a run takes over a data folder. Recovery only plans them, so that a start can still fail
+//! and leave the folder as it was.
+
+use super::{
+    Disk, StoreError,
+    clean_stop::forget_clean_stop,
+    error::AtPath,
+    known_files::KnownFiles,
+    layout::{CLUSTER, JOURNALS, SEGMENTS},
+    record::Record,
+    scan::survey_journal,
+};
+
+#[derive(Default)]
+#[must_use]
+pub struct Takeover {
+    journals: Vec<FoundJournal>,
+    pub(super) segments: Vec<String>,
+    /// Files that nothing needs.
+    pub(super) garbage: Vec<String>,
+}
+
+struct FoundJournal {
+    path: String,
+    intact_length: u64,
+    is_torn: bool,
+}
+
+impl Takeover {
+    /// Shows `visit` the records of a journal, each with the offset of its end. Fails if the journal is damaged.
+    pub(super) fn read_journal(
+        &mut self,
+        disk: &dyn Disk,
+        path: &str,
+        known: &KnownFiles,
+        visit: impl FnMut(Record<'_>, u64),
+    ) -> Result<(), StoreError> {
+        let known_length = known.length_of(path);
+        let survey = survey_journal(disk, path, known_length, visit)?;
+        if survey.file_size < known_length {
+            return Err(StoreError::Short { path: path.into(), size: survey.file_size, known_length });
+        }
+        if let Some(gap) = survey.damage.first() {
+            return Err(StoreError::Damaged { path: path.into(), offset: gap.bytes.start });
+        }
+        let (intact_length, is_torn) = survey.tail.unwrap_or((survey.file_size, false));
+        self.journals.push(FoundJournal { path: path.into(), intact_length, is_torn });
+        Ok(())
+    }
+
+    /// Nothing else may write to the folder before this, or act on what was recovered.
+    pub fn run(self, disk: &dyn Disk) -> Result<(), StoreError> {
+        // A killed process may have left unsynced changes here, and this run builds on what it has seen.
+        for FoundJournal { path, intact_length, is_torn } in &self.journals {
+            let file = disk.open(path).at(path)?;
+            if *is_torn {
+                let message = "cutting off a torn tail, which a crash left half written";
+                tracing::warn!(file = path, offset = intact_length, "{message}");
+                file.truncate(*intact_length).at(path)?;
+            }
+            file.sync().at(path)?;
+        }
+        for folder in [SEGMENTS, JOURNALS] {
+            disk.sync_folder(folder).at(folder)?;
+        }
+        if self.journals.iter().any(|journal| journal.path.starts_with(CLUSTER)) {
+            disk.sync_folder(CLUSTER).at(CLUSTER)?;
+        }
+
+        let journals = self.journals.into_iter().map(|journal| (journal.path, journal.intact_length));
+        let segments = self.segments.into_iter().map(|path| (path, 0));
+        disk.manifest().open(disk, journals.chain(segments).collect())?;
+        forget_clean_stop(disk)?;
+        for path in &self.garbage {
+            disk.remove(path).at(path)?;
+        }
+        disk.manifest().catch_up();
+        Ok(())
+    }
+}
