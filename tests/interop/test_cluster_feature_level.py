@@ -1,0 +1,128 @@
+"""The feature level rises once every node supports it, and a node never skips what it cannot decode."""
+
+import socket
+import tarfile
+
+import pytest
+
+from cluster import BASE_PORT, SETTLE_S
+from management import Api
+from operating import Operator
+from peer import APPEND, COUNCIL, PROPOSE, SNAPSHOT, UNDECODABLE, OldPeer, encode, greeting, read_exactly
+from server import REPOSITORY
+from waiting import until
+
+QUEUE = 2  # the id of the queue "quorum" in the first release's folders
+TO_CATALOG, TO_QUEUE = encode(0), encode(3, QUEUE)  # what a note has before its Raft message
+BAD_PACKET = "closing the link with a peer that has sent a bad packet"
+
+
+@pytest.fixture
+def released(new_cluster):
+    """Not yet started, on the folders of the first release."""
+    cluster = new_cluster(shards=[1, 2, 3])
+    with tarfile.open(REPOSITORY / "tests/formats/4-cluster/data.tar.gz") as archive:
+        archive.extractall(cluster.folder, filter="data")
+    return cluster
+
+
+def versions_of(cluster, id):
+    with socket.create_connection((cluster.host, BASE_PORT + id)) as caller:
+        caller.sendall(greeting(1, 1))
+        return tuple(read_exactly(caller, 16)[12::2])
+
+
+def test_the_level_rises_with_the_last_node_and_never_falls(released):
+    operator = Operator(released.start(1, 2))
+    with OldPeer(released, 3, called=1), OldPeer(released, 3, called=2):
+        until(lambda: operator.nodes(1, "supported_feature_level") == {1: 2, 2: 2, 3: 1}, SETTLE_S)
+        released.broker(1).queue()
+        assert "level 1; node 3 needs an upgrade" in operator.commands(1)("cluster", "status")
+        assert versions_of(released, 1) == (1, 2)
+    until(lambda: all(3 not in released[id].links() for id in (1, 2)), SETTLE_S)
+    assert "level 1; node 3 is out of reach" in operator.commands(2)("cluster", "status")
+
+    released[3].wipe()
+    released.start(3)
+    for id in 1, 2, 3:
+        operator.expect(id, "cluster", feature_level=2)
+    assert operator.metric(3, "shardmq_cluster_feature_level") == 2
+
+    released.kill()
+    for id in 1, 3:  # one has the change in its log, and the other may have it in a snapshot
+        released[id].start()
+        assert versions_of(released, id) == (2, 2)
+        released[id].wait_for_cause("supports feature level 1 at most", "upgrade the peer")
+        released.stop(id)
+
+
+def test_a_new_cluster_begins_at_the_current_level_and_a_single_broker_founds_no_other(new_cluster):
+    cluster = new_cluster(2)
+    cluster[1].id = None
+    cluster[1].start()
+    cluster.broker(1).store([cluster.broker(1).queue(name="own")], [b"kept"])
+    cluster.stop(1)
+    cluster[1].id = 1
+    for node in cluster:
+        node.start()
+        assert versions_of(cluster, node.id) == ((2, 2) if node.id == 1 else (1, 2))
+        node.stop()
+    cluster.start()
+    assert [Api(node.http_url).get("cluster")["feature_level"] for node in cluster] == [2, 2]
+    assert not any("has risen" in node.output for node in cluster)
+
+
+def check_stop(node, *words):
+    """Nothing may be taken for damage, as a rebuild would drop what a later release can read."""
+    assert node.wait() > 0
+    assert all(word in node.output for word in words), node.tail()
+    assert node.folder.files("rebuild") + node.folder.files("damaged/**/*") == []
+
+
+@pytest.mark.parametrize(
+    ("port", "prefix", "owner"),
+    [(COUNCIL, TO_CATALOG, "the catalog"), (0, TO_QUEUE, f"queue {QUEUE}")],
+    ids=["catalog", "queue"],
+)
+def test_a_committed_entry_that_cannot_be_decoded_stops_the_node_at_every_start(released, port, prefix, owner):
+    node = released[1].start()
+    with OldPeer(released, 3, called=1) as peer:
+        peer.commit(port, prefix, UNDECODABLE)
+        check_stop(node, "cannot decode committed entry", owner, "later release")
+    check_stop(node.spawn(), "cannot decode", owner)
+    assert not any(entry.get("message") == "ready" for entry in node.log)
+
+
+def test_a_snapshot_that_cannot_be_decoded_stops_the_node_and_is_not_stored(released):
+    for port, note, words in [
+        (COUNCIL, TO_CATALOG, "snapshot of the catalog"),
+        (0, TO_QUEUE, f"snapshot of queue {QUEUE} from node 3"),
+        (0, None, f"snapshot of queue {QUEUE} from node 3"),
+    ]:
+        node = released[1].start()
+        with OldPeer(released, 3, called=1) as peer:
+            snapshot = peer.raft_message(SNAPSHOT, term=1000, index=1000, snapshot=UNDECODABLE)
+            chunk = encode(4, QUEUE, peer.other_replica, 1, UNDECODABLE)
+            peer.send(port, note + snapshot if note else chunk)
+            check_stop(node, "cannot decode", words)
+    assert released.start().broker(1).bodies("quorum")[-1] == b"in the journal"
+
+
+def test_a_bad_packet_closes_its_link_and_nothing_of_it_is_applied(released):
+    node = released[1].start()
+    for port, packet, cause in [
+        # The first note alone would stop the node.
+        (0, lambda it: encode(4, QUEUE, it.other_replica, 1, UNDECODABLE) + UNDECODABLE, "cannot be decoded"),
+        (COUNCIL, lambda _: UNDECODABLE, "cannot be decoded"),
+        (COUNCIL - 1, lambda _: UNDECODABLE, "cannot be decoded"),
+        (COUNCIL, lambda it: TO_CATALOG + it.raft_message(PROPOSE, entry=UNDECODABLE), "decoded or applied"),
+        (COUNCIL, lambda it: TO_CATALOG + it.raft_message(PROPOSE), "without entries"),
+        (0, lambda it: TO_QUEUE + it.raft_message(APPEND, 1000, index=1000, commit=1000), "follow no entry"),
+    ]:
+        seen = len(node.log)
+        with OldPeer(released, 3, called=1) as peer:
+            peer.send(port, packet(peer))
+            list(peer.packets())
+        until(lambda seen=seen: any(it.get("message") == "lost the link with a peer" for it in node.log[seen:]))
+        assert [cause in it["cause"] for it in node.log[seen:] if it.get("message") == BAD_PACKET] == [True]
+    node.check_alive()
