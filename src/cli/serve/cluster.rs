@@ -25,7 +25,7 @@ pub(super) struct ClusterOptions {
     #[arg(long, value_name = "FILE", requires = "node_id")]
     cluster_secret_file: Option<PathBuf>,
 
-    /// PEM file with this node's certificate chain, for TLS between nodes; it must name the node's host in --peers
+    /// PEM file with this node's certificate chain, in place of a generated one; it must name the node's host in --peers
     #[arg(long, value_name = "FILE", requires_all = ["node_id", "cluster_tls_key", "cluster_tls_ca"])]
     cluster_tls_cert: Option<PathBuf>,
 
