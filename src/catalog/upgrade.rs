@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Catalog, Command, Policy, Reach, Record};
+use super::{Catalog, Command, Policy, Reach, Record, Resource};
 
 impl Catalog {
     /// A policy for which the reach makes no difference needs no new record, so a cluster takes it during an upgrade too.
@@ -38,7 +38,7 @@ impl Catalog {
             command => match self.fit_to_level(command) {
                 Command::Put(record) | Command::Remove(record) if record.feature_level() > self.feature_level() => {
                     tracing::warn!(
-                        definition = ?record,
+                        definition = describe(&record),
                         "ignoring a definition until a start at which every node has been upgraded"
                     );
                     nothing
@@ -62,6 +62,14 @@ impl Catalog {
         self.vhost(&policy.vhost).is_ok_and(|vhost| {
             vhost.policies_with_reach().any(|(stored, reach)| reach == Reach::Legacy && is_same(stored))
         })
+    }
+}
+
+fn describe(record: &Record) -> String {
+    match record {
+        Record::TypedPolicy(policy) => Resource::policy(&policy.vhost, policy.name.as_short()).to_string(),
+        Record::VhostProtection(vhost) => format!("the protection of vhost '{vhost}'"),
+        other => format!("{other:?}"),
     }
 }
 

@@ -18,8 +18,12 @@ pub(super) struct Support<'a> {
 impl Seed {
     /// A new node has no catalog when it reads its definitions file, so this waits until it is about to join.
     pub(super) fn fit_to(&mut self, catalog: &Catalog) {
-        let commands = if catalog.has_users() { &mut self.later } else { &mut self.first };
-        *commands = commands.drain(..).map(|command| catalog.fit_start_up(command)).collect();
+        if catalog.has_users() {
+            self.first.clear();
+        }
+        for commands in [&mut self.first, &mut self.later] {
+            *commands = commands.drain(..).map(|command| catalog.fit_start_up(command)).collect();
+        }
     }
 }
 
