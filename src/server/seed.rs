@@ -51,7 +51,9 @@ pub(super) fn seed(catalog: &mut Catalog, definitions: Option<Definitions>, conf
         _ => {}
     }
     if let Some((definitions, path)) = definitions.zip(config.definitions.as_ref()) {
-        let Import { commands, problems, not_honoured: ignored, .. } = definitions.try_on(catalog, None);
+        let import = definitions.try_on(catalog, None);
+        import.log_built_in();
+        let Import { commands, problems, not_honoured: ignored, .. } = import;
         ensure!(
             problems.is_empty(),
             "cannot use the definitions in {}, so nothing was changed:\n{}",

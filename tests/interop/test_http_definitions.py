@@ -171,12 +171,10 @@ def test_what_cannot_be_honoured_is_named_and_the_rest_imported(site, dry_run):
 
 
 @strict
-def test_exchanges_that_rabbitmqctl_exports_of_its_own_are_named(site):
+def test_exchanges_that_rabbitmqctl_exports_of_its_own_are_passed_over(site):
     own = within(site, exchanges=[exchange("amq.rabbitmq.log", "topic")], queues=[queue("logs")])
-    own["exchanges"] += within(site, exchanges=[exchange("amq.rabbitmq.trace", "topic")])["exchanges"]
-    (left_out,) = site.api.post("definitions", own)["not_honoured"]
-    assert "'amq.rabbitmq.log'" in left_out
+    assert site.api.status("POST", "definitions", own) == 204
     assert names(site.api.get("queues/{v}")) == ["logs"]
     bound = within(site, bindings=[binding("amq.rabbitmq.log", "logs")])
-    _, left_out = site.api.post("definitions", own | bound)["not_honoured"]
+    (left_out,) = site.api.post("definitions", own | bound)["not_honoured"]
     assert "binding from 'amq.rabbitmq.log' to 'logs'" in left_out

@@ -80,6 +80,18 @@ def test_import_into_one_vhost_takes_its_limits_and_names_the_rest(site):
     assert names(site.api.get("queues/{v}")) == ["a", "b"]
 
 
+@pytest.mark.shardmq_only("the broker's log is read")
+def test_what_only_rabbitmqctl_exports_is_read_or_logged(site):
+    definitions = {
+        "vhosts": [{"name": site.vhost, "limits": [["max-queues", 4]]}],
+        "exchanges": [{"vhost": site.vhost, "name": "amq.rabbitmq.log", "type": "topic"}],
+        "queues": [{"vhost": site.vhost, "name": "q", "type": "quorum", "arguments": {"x-queue-type": "quorum"}}],
+    }
+    assert site.api.status("POST", "definitions", definitions) == 204
+    assert site.api.get("vhost-limits/{v}")[0]["value"] == {"max-queues": 4}
+    site.server.wait_for_log(exchange=f"exchange 'amq.rabbitmq.log' in vhost '{site.vhost}'")
+
+
 def test_command_names_a_repeated_key(shardmq):
     shardmq.fails("definitions", "import", "-", stdin='{"queues": [1], "queues": []}', status=3, saying=['"queues"'])
 

@@ -7,6 +7,7 @@ use std::{
 };
 
 use anyhow::Context;
+use serde::Deserialize;
 use serde_json::{Value as Json, value::RawValue};
 use tracing::subscriber::NoSubscriber;
 
@@ -35,6 +36,9 @@ pub struct Import {
     pub conflicts: usize,
     /// What the file has that the commands leave out, or that has no effect, each by name.
     pub not_honoured: Vec<String>,
+    /// The exchanges that RabbitMQ made for itself. Every export by `rabbitmqctl` has one, and no operator defined it,
+    /// so these are only logged.
+    built_in: Vec<String>,
 }
 
 struct Trial {
@@ -73,6 +77,14 @@ impl Definitions {
             }
         });
         trial.import
+    }
+}
+
+impl Import {
+    pub fn log_built_in(&self) {
+        for exchange in &self.built_in {
+            tracing::info!(exchange, "the import passes over an exchange that RabbitMQ makes for itself");
+        }
     }
 }
 
@@ -229,12 +241,15 @@ impl Trial {
     }
 
     fn take_limits(&mut self, fields: &mut Object, vhost: &Name) -> anyhow::Result<()> {
-        match fields.remove("limits") {
-            Some(maxima @ Json::Object(_)) => {
-                self.vhost_limits.extend(entries::limits(Limit::OF_VHOSTS, vhost, maxima).context("limits")?);
-            }
-            Some(other) if !is_empty(&other) => self.note_field("limits"),
-            _ => {}
+        let mut maxima = fields.remove("limits").unwrap_or_default();
+        // `rabbitmqctl` writes them as a list of pairs.
+        if let Ok(pairs) = Vec::<(String, Json)>::deserialize(&maxima) {
+            maxima = Json::from_iter(pairs);
+        }
+        if maxima.is_object() {
+            self.vhost_limits.extend(entries::limits(Limit::OF_VHOSTS, vhost, maxima).context("limits")?);
+        } else if !is_empty(&maxima) {
+            self.note_field("limits");
         }
         Ok(())
     }
@@ -259,10 +274,10 @@ impl Trial {
         let existing = self.catalog.vhost(&vhost).ok().and_then(|it| it.find_exchange(name.as_short()));
         let existing = existing.map(|exchange| exchange.spec.clone());
         if name.as_bytes().starts_with(RABBITMQS_OWN) {
-            return Ok(match existing {
-                Some(_) => Vec::new(),
-                None => self.leave_out("RabbitMQ's own exchange", vhost, Destination::Exchange(name)),
-            });
+            if existing.is_none() {
+                self.import.built_in.push(Resource::exchange(&vhost, name.as_short()).to_string());
+            }
+            return Ok(Vec::new());
         }
         let spec = entries::exchange(fields)?;
         if let Some(existing) = existing.filter(|it| it.check_equivalent(&spec).is_ok()) {

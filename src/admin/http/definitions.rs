@@ -25,7 +25,9 @@ pub(super) async fn import(call: Call) -> Answer {
     let vhost = call.part("vhost").map(|_| call.vhost().map(|vhost| vhost.name.clone())).transpose()?;
     let (body, catalog) = (call.body.clone(), call.catalog.clone());
     let import = off_thread(move || Definitions::parse(&body).map(|it| it.try_on(&catalog, vhost.as_ref()))).await;
-    let Import { commands, problems, conflicts, not_honoured } = import.context("cannot read the definitions")?;
+    let import = import.context("cannot read the definitions")?;
+    import.log_built_in();
+    let Import { commands, problems, conflicts, not_honoured, .. } = import;
     if let Some(first) = problems.first() {
         let (status, error) = match conflicts == problems.len() {
             true => (StatusCode::CONFLICT, "conflict"),
