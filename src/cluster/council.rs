@@ -1,6 +1,6 @@
 //! A node's part in the catalog's Raft group. It takes the place of a single broker's catalog writer.
 //!
-//! A change is answered once it is committed, is on this node's disk, and every node within reach has published it.
+//! A change is answered once it is committed, is on this node's disk, and every node with a lease has published it.
 //! A driver hands over what has come, calls [`Council::work`], publishes [`Council::take_publication`], and only then
 //! sends the mail and the packets. It writes the store's appends to a journal of their own.
 
@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::{
     Seed, Stored,
     founding::LISTENING_TIME,
+    lease::{LeaseMessage, Leases, View},
     motion::Motion,
     petitions::Petitions,
     publication::{Publication, Round},
@@ -20,7 +21,7 @@ use super::{
 use crate::{
     catalog::{Catalog, Cluster, Command},
     mail::{CatalogRequest, Event, Outbox, PeerEvent, Peers, Port, Reply, encode_to},
-    model::{NodeId, ReplicaId, SessionId, ShardId, Timestamp},
+    model::{BootTime, NodeId, ReplicaId, SessionId, ShardId, Timestamp},
     replication::{BadMessage, Group, Message, Progress},
     store::{InheritedJournals, Job, Limits, Report, Store, StoreError},
 };
@@ -58,6 +59,8 @@ pub struct Council {
     pub(super) chores_at: Option<Timestamp>,
     /// Until then it founds no cluster.
     pub(super) listens_until: Option<Timestamp>,
+    pub(super) leases: Leases,
+    lease_deadline: Option<Timestamp>,
     publication: Publication,
     /// Until then it sends no status, or a cluster could be founded on a replica id that the next start has forgotten.
     is_on_disk: bool,
@@ -75,6 +78,8 @@ pub struct Council {
 enum Note {
     Raft(Box<Message>),
     Status(Status),
+    /// Only from the feature level `SAFE_DEFAULTS` on.
+    Lease(LeaseMessage),
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -118,6 +123,8 @@ impl Council {
             statuses: BTreeMap::new(),
             lost_at: BTreeMap::new(),
             chores_at: None,
+            leases: Leases::default(),
+            lease_deadline: None,
             publication: Publication::new(catalog),
             is_on_disk,
             known_motions,
@@ -127,7 +134,7 @@ impl Council {
             journal: Journal { full_at: 0, retiring: None, inherited },
             failure: None,
         };
-        council.work(now);
+        council.advance(now);
         council
     }
 
@@ -155,17 +162,20 @@ impl Council {
                 self.peers.add(link, now);
                 self.lost_at.remove(&node);
                 self.group.link_changed(node);
+                self.leases.link_changed(node);
                 self.send_status(Some(node));
             }
             PeerEvent::Down(node) => {
                 self.peers.remove(node);
                 self.statuses.remove(&node);
                 self.group.link_changed(node);
+                self.leases.link_changed(node);
             }
             PeerEvent::Packet(node, bytes) => {
                 for note in self.peers.decode(node, &bytes) {
                     match note {
                         Note::Status(status) => drop(self.statuses.insert(node, status)),
+                        Note::Lease(message) => self.leases.receive(node, message),
                         Note::Raft(message) => self.receive_raft(node, *message, now),
                     }
                 }
@@ -198,7 +208,21 @@ impl Council {
         }
     }
 
-    pub fn work(&mut self, now: Timestamp) {
+    /// Both clocks must be read after all that has come was handed over.
+    pub fn work(&mut self, now: Timestamp, boot_time: BootTime) {
+        self.advance(now);
+        self.renew_leases(boot_time);
+        if let Some(leader) = self.leases.take_stalled_leader(boot_time) {
+            tracing::warn!(node = leader.node(), "the catalog's leader has stopped renewing leases");
+            // It is given up as if its link had broken. If it works after all, it answers the call for votes.
+            self.group.link_changed(leader.node());
+            self.advance(now);
+        }
+        self.lease_deadline = self.leases.deadline().map(|due| now + due.since(boot_time));
+        self.send_answers(now);
+    }
+
+    fn advance(&mut self, now: Timestamp) {
         self.found_if_due(now);
         loop {
             self.group.watch(self.ambition(), &self.peers, now);
@@ -217,15 +241,38 @@ impl Council {
         }
         self.leaderless_since = self.group.leader().is_none().then(|| self.leaderless_since.unwrap_or(now));
         self.publication.set_cut_off(self.is_cut_off(now), &mut self.outbox);
+    }
+
+    fn renew_leases(&mut self, now: BootTime) {
+        let (own, earlier_end) = (self.group.own().node(), self.leases.end());
+        let published_on = |node| match self.statuses.get(&node) {
+            _ if node == own => self.publication.index,
+            status => status.map_or(0, |status| status.published_index),
+        };
+        let (group, cluster, peers) = (&self.group, cluster_of(&self.catalog), &self.peers);
+        for (node, message) in self.leases.work(View { group, cluster, peers, published_on: &published_on, now }) {
+            self.peers.send(node, Port::Council, false, &Note::Lease(message));
+        }
+        if self.leases.end() > earlier_end {
+            self.publication.renew_lease(self.leases.end(), now, &mut self.outbox);
+        }
+    }
+
+    fn send_answers(&mut self, now: Timestamp) {
         let mut due = self.petitions.expire(self.leaderless_since, now);
         let published_on = |node| self.statuses.get(&node).map_or(0, |status| status.published_index);
         let everywhere = self.serving_peers().map(published_on).min().unwrap_or(u64::MAX);
-        due.extend(self.publication.take_answers(everywhere, now));
+        due.extend(self.publication.take_answers(everywhere, self.leases.visible(), now));
         due.into_iter().for_each(|(shard, to, reply)| self.outbox.event_at(shard, to, Event::Reply(reply)));
         self.propose(now);
     }
 
     pub fn deadline(&self) -> Option<Timestamp> {
+        self.deadline_apart_from_leases().into_iter().chain(self.lease_deadline).min()
+    }
+
+    /// None in an idle cluster.
+    pub fn deadline_apart_from_leases(&self) -> Option<Timestamp> {
         let repeat_at = self.last_proposal.map(|(_, at)| at + REPEAT_DELAY);
         let at_once = self.group.has_work().then(Timestamp::default);
         let answers = [self.petitions.deadline(self.leaderless_since), self.publication.deadline()];

@@ -5,6 +5,7 @@
 mod admission;
 mod council;
 mod founding;
+mod lease;
 mod motion;
 mod petitions;
 mod publication;

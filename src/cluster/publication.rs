@@ -4,12 +4,13 @@ use std::{collections::VecDeque, mem, sync::Arc, time::Duration};
 
 use super::{council::cluster_of, petitions::Answer};
 use crate::{
+    amqp::ReplyCode,
     catalog::Catalog,
-    mail::{Outbox, Request},
-    model::{QueueAddress, ShardId, Timestamp},
+    mail::{Outbox, Reply, Request},
+    model::{BootTime, FeatureLevel, QueueAddress, ShardId, Timestamp},
 };
 
-/// The longest that an answer waits for a node which is within reach, but stuck.
+/// The longest that an answer waits for other nodes. It outlasts an election and the leases of the last leader.
 const STRAGGLER_PATIENCE: Duration = Duration::from_secs(10);
 
 pub(super) struct Publication {
@@ -17,6 +18,7 @@ pub(super) struct Publication {
     /// Of the last entry in that.
     pub(super) index: u64,
     pub(super) is_cut_off: bool,
+    lease_end: BootTime,
     is_new: bool,
     unsynced: VecDeque<Round>,
     /// By the index that the other nodes must have published, each with when to stop waiting for that.
@@ -38,6 +40,7 @@ impl Publication {
             catalog,
             index: 0,
             is_cut_off: false,
+            lease_end: BootTime::default(),
             is_new: false,
             unsynced: VecDeque::new(),
             answers: VecDeque::new(),
@@ -74,17 +77,44 @@ impl Publication {
         }
     }
 
-    pub(super) fn take(&mut self) -> Option<Arc<Catalog>> {
-        if cluster_of(&self.catalog).is_cut_off != self.is_cut_off {
-            Arc::make_mut(&mut self.catalog).cluster.iter_mut().for_each(|it| it.is_cut_off = self.is_cut_off);
+    /// Shards check the lease whenever they have work, so only those that have seen it lapse need waking.
+    pub(super) fn renew_lease(&mut self, end: BootTime, now: BootTime, outbox: &mut Outbox) {
+        if self.lease_end <= now {
+            wake_all(outbox);
         }
-        mem::take(&mut self.is_new).then(|| self.catalog.clone())
+        self.lease_end = end;
+        self.is_new = true;
     }
 
-    /// `everywhere` is the index that all other nodes have published.
-    pub(super) fn take_answers(&mut self, everywhere: u64, now: Timestamp) -> impl Iterator<Item = Answer> {
-        let is_due = move |(index, until, _): &mut (u64, Timestamp, _)| *index <= everywhere || *until <= now;
-        std::iter::from_fn(move || self.answers.pop_front_if(is_due)).flat_map(|(.., answers)| answers)
+    pub(super) fn take(&mut self) -> Option<Arc<Catalog>> {
+        if !mem::take(&mut self.is_new) {
+            return None;
+        }
+        if let Some(cluster) = &mut Arc::make_mut(&mut self.catalog).cluster {
+            cluster.is_cut_off = self.is_cut_off;
+            cluster.lease_end = self.lease_end;
+        }
+        Some(self.catalog.clone())
+    }
+
+    /// `visible` is the index that all nodes with a lease have published. Until the feature level brings leases,
+    /// `within_reach` counts, which is the index that all nodes within reach have published.
+    pub(super) fn take_answers(&mut self, within_reach: u64, visible: u64, now: Timestamp) -> Vec<Answer> {
+        let has_leases = self.catalog.feature_level() >= FeatureLevel::SAFE_DEFAULTS;
+        let everywhere = if has_leases { visible } else { within_reach };
+        let mut due = Vec::new();
+        while let Some((index, _, mut answers)) =
+            self.answers.pop_front_if(|(index, until, _)| *index <= everywhere || *until <= now)
+        {
+            if has_leases && index > visible {
+                let doubt = "the change has been made, but this node cannot tell whether the others have it yet";
+                for (.., reply) in answers.iter_mut().filter(|(.., reply)| !matches!(reply, Reply::Refused(_))) {
+                    *reply = Reply::Refused(ReplyCode::InternalError.because(doubt));
+                }
+            }
+            due.append(&mut answers);
+        }
+        due
     }
 
     pub(super) fn deadline(&self) -> Option<Timestamp> {

@@ -6,7 +6,7 @@ use super::{Council, motion::Motion, upgrade::Support};
 use crate::{
     catalog::{ClusterChange, Member, Standing},
     mail::encode_to,
-    model::{NodeId, Timestamp},
+    model::{FeatureLevel, NodeId, Timestamp},
     replication::Ambition,
 };
 
@@ -67,7 +67,10 @@ impl Council {
         let has_transient_queues = || cluster.homes().any(|home| home.nodes == [node] && !home.address.is_durable());
         let is_in_group = || self.group.members().iter().any(|member| member.node() == node);
         if member.standing == Standing::Leaving && !is_in_group() && !cluster.is_needed(node) {
-            Some(ClusterChange::Forget(node))
+            // A later leader waits only for the leases of members.
+            let may_have_lease = cluster.feature_level >= FeatureLevel::SAFE_DEFAULTS
+                && member.replica.is_some_and(|replica| self.leases.may_be_held_by(replica, &self.group));
+            (!may_have_lease).then_some(ClusterChange::Forget(node))
         } else if let Some(link) = self.peers.link(node) {
             (member.replica != Some(link.replica)).then_some(ClusterChange::Meet(link.replica))
         } else {

@@ -1,5 +1,6 @@
 //! Starts and stops a broker, and does the I/O for all the layers below.
 
+mod boot_clock;
 mod catalog_writer;
 mod certificates;
 mod clock;

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use rand::{RngExt, seq::IndexedRandom};
-use shardmq::internals::model::Timestamp;
+use shardmq::internals::model::{BootTime, Timestamp};
 
 use crate::{Random, coverage::Coverage, disk::SimulatedDisk, plant::Plant};
 
@@ -15,6 +15,12 @@ pub struct Machine {
     pub sockets: Vec<Socket>,
     pub coverage: Coverage,
     pub plant: Option<Plant>,
+}
+
+impl Machine {
+    pub fn boot_time(&self) -> BootTime {
+        BootTime(self.now.0)
+    }
 }
 
 pub type SocketId = usize;

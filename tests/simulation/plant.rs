@@ -19,6 +19,8 @@ pub enum Plant {
     KeptSegment,
     RepeatedConfirm,
     AlteredBody,
+    /// The shards of a cluster read a clock that stands still.
+    EndlessLease,
 }
 
 impl Plant {

@@ -13,7 +13,7 @@ use super::{Packets, send_packets};
 use crate::{
     catalog::{Catalog, Contact},
     cluster::Council,
-    server::{Clock, DataDir, Envelope, catalog_writer::Input, disk_watch::Failures, send_batches},
+    server::{Clock, DataDir, Envelope, boot_clock, catalog_writer::Input, disk_watch::Failures, send_batches},
     store::{JournalSeries, JournalWriter, StoreError, SyncMode},
 };
 
@@ -36,7 +36,7 @@ impl CouncilThread {
         let series = JournalSeries { run: self.run, shard: JournalSeries::OF_CATALOG };
         let mut journal = JournalWriter::new(self.folder.clone(), series, SyncMode::Always);
         loop {
-            self.council.work(self.clock.now());
+            self.council.work(self.clock.now(), boot_clock::now());
             self.flush();
             for job in self.council.store().take_jobs() {
                 // The next replacement of the journal removes what this one could not.

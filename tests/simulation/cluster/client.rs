@@ -79,11 +79,33 @@ impl Client {
     /// Without a queue, it goes to `amq.fanout`.
     pub fn publish(&mut self, queue: Option<Queue>, size: usize, is_urgent: bool, ledger: &mut Ledger) {
         let queues = queue.as_ref().map_or(&Queue::FANNED[..], std::slice::from_ref);
+        let route = queue.map_or(("amq.fanout", ""), |queue| ("", queue.name()));
+        self.publish_to(route, queues, size, is_urgent, ledger);
+    }
+
+    /// Only the binding with this number takes it to its queue.
+    pub fn publish_by_binding(&mut self, number: usize, ledger: &mut Ledger) {
+        self.publish_to(("amq.direct", &number.to_string()), &[Queue::Work], 20, false, ledger);
+    }
+
+    pub fn bind(&mut self, number: usize) {
+        let (queue, exchange, key) = (short(Queue::Work.name()), short("amq.direct"), number.to_string());
+        let bind = QueueBind { queue, exchange, routing_key: short(&key), nowait: false, arguments: Table::default() };
+        self.ask(&bind, Awaited::Bind(number));
+    }
+
+    fn publish_to(
+        &mut self,
+        (exchange, key): (&str, &str),
+        queues: &[Queue],
+        size: usize,
+        is_urgent: bool,
+        ledger: &mut Ledger,
+    ) {
         // The backlog's order is checked, so its messages have one priority.
         let priority = (is_urgent && !queues.contains(&Queue::Backlog)).then_some(9);
         let message = ledger.publish(self.id, queues, size, priority);
-        trace!("  client {} > message {} to {queue:?}", self.id, message.number);
-        let (exchange, key) = queue.map_or(("amq.fanout", ""), |queue| ("", queue.name()));
+        trace!("  client {} > message {} to {queues:?}", self.id, message.number);
         message.encode_for(exchange, key, None, 1, &mut self.unsent);
         self.published += 1;
         self.unconfirmed.insert(self.published, message.number);

@@ -13,8 +13,9 @@ mod world;
 pub use self::story::{Flaw, play};
 
 /// The default seeds must go on reaching each of these.
-pub const HARD_CASES: [&str; 18] = [
-    "binding seen everywhere",
+pub const HARD_CASES: [&str; 19] = [
+    "binding answered without a node",
+    "binding seen",
     "confirmed after a change of leader",
     "consumer outlived a leader",
     "dead letter",

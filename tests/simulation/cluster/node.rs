@@ -28,6 +28,8 @@ pub struct Node {
     /// What the network has not taken yet.
     pub packets: Vec<Packet>,
     council: Council,
+    /// Its thread stands still while its journal does, as the real one's does. Otherwise it meets more interleavings.
+    council_waits_for_disk: bool,
     inputs: VecDeque<Input>,
     /// Each shard's, and then the council's.
     disks: Vec<DiskThreads>,
@@ -86,7 +88,17 @@ impl Node {
         let threads = roles.chain([Role::Council, Role::Watch]).map(|role| (role, Outgoing::default())).collect();
         // No input, but a first turn.
         let inputs = VecDeque::from([Input::Requests(Vec::new())]);
-        Ok(Self { catalog, shards, packets: Vec::new(), council, inputs, disks, watch: DiskWatch::default(), threads })
+        Ok(Self {
+            catalog,
+            shards,
+            packets: Vec::new(),
+            council,
+            council_waits_for_disk: machine.random.one_in(2),
+            inputs,
+            disks,
+            watch: DiskWatch::default(),
+            threads,
+        })
     }
 
     pub fn cluster(&self) -> &Cluster {
@@ -121,6 +133,7 @@ impl Node {
                     Role::Shard(index) => self.shards[index].is_ready(machine),
                     Role::Journal(index) => !is_stalled && self.disks[index].is_journal_ready(machine.now),
                     Role::Segments(index) => !self.disks[index].jobs.is_empty(),
+                    Role::Council if self.is_council_blocked(is_stalled, machine) => false,
                     Role::Council => {
                         !self.inputs.is_empty() || self.council.deadline().is_some_and(|it| it <= machine.now)
                     }
@@ -132,8 +145,22 @@ impl Node {
 
     /// When a thread next wakes by itself.
     pub fn deadline(&self, is_stalled: bool, machine: &Machine) -> Option<Timestamp> {
+        let council = self.council.deadline().filter(|_| !self.is_council_blocked(is_stalled, machine));
+        self.deadline_with(council, is_stalled, machine)
+    }
+
+    /// Whether it wakes for nothing but its lease.
+    pub fn is_asleep(&self, machine: &Machine) -> bool {
+        self.deadline_with(self.council.deadline_apart_from_leases(), false, machine).is_none()
+    }
+
+    fn is_council_blocked(&self, is_stalled: bool, machine: &Machine) -> bool {
+        is_stalled && self.council_waits_for_disk && self.disks[self.shards.len()].is_journal_ready(machine.now)
+    }
+
+    fn deadline_with(&self, council: Option<Timestamp>, is_stalled: bool, machine: &Machine) -> Option<Timestamp> {
         let journals = self.disks.iter().filter(|_| !is_stalled).map(DiskThreads::deadline);
-        let others = [self.council.deadline(), self.watch.deadline(machine.now)];
+        let others = [council, self.watch.deadline(machine.now)];
         self.shards.iter().map(ShardLoop::deadline).chain(journals).chain(others).flatten().min()
     }
 
@@ -144,7 +171,7 @@ impl Node {
                 Role::Shard(index) => self.shards[index].step(&self.catalog, machine, &mut outgoing),
                 Role::Journal(index) => self.disks[index].write_journal(machine, &mut outgoing),
                 Role::Segments(index) => self.disks[index].run_job(machine, &mut outgoing),
-                Role::Council => self.hold_council(machine.now, &mut outgoing),
+                Role::Council => self.hold_council(machine, &mut outgoing),
                 Role::Watch => self.watch.announce(self.shards.len(), machine.now, &mut outgoing),
             }
         }
@@ -154,7 +181,8 @@ impl Node {
         self.threads[thread].1 = outgoing;
     }
 
-    fn hold_council(&mut self, now: Timestamp, outgoing: &mut Outgoing) {
+    fn hold_council(&mut self, machine: &Machine, outgoing: &mut Outgoing) {
+        let now = machine.now;
         for input in self.inputs.drain(..) {
             match input {
                 Input::Requests(requests) => self.council.request(requests, now),
@@ -162,7 +190,7 @@ impl Node {
                 Input::Report(report) => self.council.receive_report(report, now),
             }
         }
-        self.council.work(now);
+        self.council.work(now, machine.boot_time());
         self.council.take_publication().into_iter().for_each(|catalog| self.catalog = catalog);
         outgoing.add_mail(self.council.outbox());
         outgoing.add(self.council.peers().take_packets().map(Letter::Packet));

@@ -206,7 +206,8 @@ impl World {
                 Stuck,
                 "a shard of node {id} does not sleep"
             );
-            require!(node.deadline(false, &host.machine).is_none(), Stuck, "node {id} does not sleep");
+            require!(node.catalog.has_lease(host.machine.boot_time()), Stuck, "node {id} has no lease");
+            require!(node.is_asleep(&host.machine), Stuck, "node {id} does not sleep");
             for shard in &mut node.shards {
                 let in_flight = shard.shard.in_flight();
                 require!(in_flight == InFlight::default(), Leftover, "node {id} has {in_flight:?}");

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use rand::{RngExt, SeedableRng, seq::IteratorRandom};
 use shardmq::internals::{
-    amqp::{Table, method::*},
+    amqp::method::*,
     catalog::{ClusterChange, Command},
     model::{NodeId, SecretKeys},
 };
@@ -21,6 +21,7 @@ use crate::{
     disk::{Health, IgnoredSync},
     history::any_limits,
     machine::{Choose, End},
+    plant::Plant,
     topology::short,
 };
 
@@ -31,6 +32,8 @@ const CLIENTS_MAX: usize = 6;
 pub enum Flaw {
     /// The disks say that a journal is synced, and do nothing.
     NoSync,
+    /// The shards never see a lease run out.
+    EndlessLease,
 }
 
 /// At most one of these happens to a cluster: two could leave a queue with no copy.
@@ -46,7 +49,13 @@ pub fn play(seed: u64, flaw: Option<Flaw>) -> Coverage {
     let mut random = Random::seed_from_u64(seed);
     let (node_count, limits) = (random.one_of(&[3, 3, 3, 3, 5]), any_limits(&mut random));
     let mut loss = random.one_of(&[None, None, Some(Loss::Wipe), Some(Loss::Replacement)]);
-    let mut world = World::new(random, node_count, limits, flaw.map(|Flaw::NoSync| IgnoredSync::FilesIn("journal")));
+    let ignored_sync = (flaw == Some(Flaw::NoSync)).then_some(IgnoredSync::FilesIn("journal"));
+    let mut world = World::new(random, node_count, limits, ignored_sync);
+    if flaw == Some(Flaw::EndlessLease) {
+        for host in world.hosts.values_mut() {
+            host.machine.plant = Some(Plant::EndlessLease);
+        }
+    }
     world.ledger.coverage.count_if(node_count == 5, "five nodes");
     world.ids().into_iter().for_each(|id| world.start(id));
     world.change_weather();
@@ -171,13 +180,10 @@ impl World {
             return;
         };
         let id = self.clients[index].node;
-        let serving = self.hosts.iter().filter(|(_, it)| it.node.as_ref().is_some_and(|it| it.catalog.takes_clients()));
-        let links: Vec<_> =
-            serving.filter_map(|(other, _)| Some((*other, self.network.serial(pair(id, *other))?))).collect();
         let is_alone = self.ids().into_iter().all(|other| !self.network.is_linked(pair(id, other)));
         let (client, random, ledger) = (&mut self.clients[index], &mut self.random, &mut self.ledger);
         let read = random.one_of(&[Queue::Work, Queue::Work, Queue::Work, Queue::Short, Queue::Classic, Queue::Dead]);
-        let (passing, nowait, arguments) = (short(Queue::Passing.name()), false, Table::default());
+        let (passing, nowait) = (short(Queue::Passing.name()), false);
         match random.random_range(0..64) {
             0..28 => {
                 use Queue::*;
@@ -209,11 +215,8 @@ impl World {
             46 => client.cancel(),
             47..56 => client.ask(&BasicGet { queue: short(read.name()), no_ack: false }, Awaited::Get(read)),
             56 | 57 => {
-                let (queue, key) = (short(Queue::Work.name()), self.bindings.len().to_string());
-                let bind =
-                    QueueBind { queue, exchange: short("amq.direct"), routing_key: short(&key), nowait, arguments };
-                client.ask(&bind, Awaited::Bind(self.bindings.len()));
-                self.bindings.push((self.now, links));
+                client.bind(self.bindings_asked);
+                self.bindings_asked += 1;
             }
             58 | 59 => {
                 let arguments = Queue::Passing.arguments(3);

@@ -30,8 +30,6 @@ use crate::{
 
 /// No honest stretch of work takes nearly this many.
 const STEPS_MAX: usize = 2_000_000;
-/// After this, an answer no longer waits for a node that is within reach.
-const STRAGGLER_PATIENCE: Duration = Duration::from_secs(10);
 
 pub struct World {
     pub now: Timestamp,
@@ -47,8 +45,9 @@ pub struct World {
     pub is_sluggish: bool,
     /// The messages that were published on a node which has had no link since.
     pub stranded: BTreeMap<Number, NodeId>,
-    /// For each binding: when it was asked for, and the links that its node then had to nodes with clients.
-    pub bindings: Vec<(Timestamp, Vec<(NodeId, u64)>)>,
+    /// Bindings are numbered as they are asked for.
+    pub bindings_asked: usize,
+    pub bindings_answered: Vec<usize>,
     /// A node that an operator wants removed, and the one to add in its place.
     pub leaving: Option<(NodeId, NodeId)>,
     pub has_lost_a_disk: bool,
@@ -69,7 +68,8 @@ pub struct Host {
 impl World {
     pub fn new(mut random: Random, node_count: NodeId, limits: Limits, ignored_sync: Option<IgnoredSync>) -> Self {
         let group_size = random.one_of(&[3, node_count.into()]);
-        let (hosts, network, clients, ledger, stranded, bindings, leaders_lost_at_connect) = Default::default();
+        let (hosts, network, clients, ledger, stranded, bindings_answered, leaders_lost_at_connect) =
+            Default::default();
         let mut world = Self {
             now: Timestamp(1_000_000),
             random,
@@ -82,7 +82,8 @@ impl World {
             ignored_sync,
             is_sluggish: false,
             stranded,
-            bindings,
+            bindings_asked: 0,
+            bindings_answered,
             leaving: None,
             has_lost_a_disk: false,
             leaders_lost: 0,
@@ -238,7 +239,9 @@ impl World {
         let Some(node) = node.as_mut().filter(|_| *frozen_until <= self.now) else { return false };
         let ready = node.ready_threads(*disk_stalled_until > self.now, machine);
         let Some(&thread) = ready.choose(&mut self.random) else { return false };
+        let lease_end = node.cluster().lease_end;
         node.step(thread, machine);
+        let has_new_lease = node.cluster().lease_end != lease_end;
         if machine.disk.has_halted() {
             let loses_power = self.random.one_in(2);
             self.kill(id, loses_power);
@@ -258,6 +261,9 @@ impl World {
             !socket.is_forgotten
         });
         heard.into_iter().for_each(|(client, news)| self.judge(id, client, news));
+        if has_new_lease {
+            self.check_bindings(id);
+        }
         true
     }
 
@@ -274,20 +280,26 @@ impl World {
                 .coverage
                 .count_if(has_outlived_a_leader && queue == Queue::Work, "consumer outlived a leader"),
             News::Bound(number) => {
-                let (asked_at, links) = self.bindings[number].clone();
-                let wanted = binding("amq.direct", Queue::Work, &number.to_string());
-                for (other, serial) in links.into_iter().filter(|_| self.now.since(asked_at) < STRAGGLER_PATIENCE) {
-                    // Nobody waits for a node that has been removed, though it may be the last to learn of that.
-                    let is_member = self.leaving.is_none_or(|(old, _)| old != other);
-                    if is_member && self.network.serial(pair(id, other)) == Some(serial) {
-                        let vhost =
-                            self.hosts[&other].node.as_ref().unwrap().catalog.vhost(&DEFAULT_VHOST.into()).unwrap();
-                        let is_seen = vhost.bindings_to(&wanted.destination).any(|it| **it == wanted);
-                        require!(is_seen, Protocol, "node {other} lacks binding {number} after its bind-ok");
-                        self.ledger.coverage.count("binding seen everywhere");
-                    }
+                self.bindings_answered.push(number);
+                for id in self.ids() {
+                    self.check_bindings(id);
                 }
             }
+        }
+    }
+
+    /// A node that has a lease has every binding that was answered, even if it is frozen, cut off or removed.
+    fn check_bindings(&mut self, id: NodeId) {
+        let host = self.hosts.get_mut(&id).unwrap();
+        host.machine.now = self.now + host.skew;
+        let Some(node) = host.node.as_ref().filter(|node| node.cluster().has_joined()) else { return };
+        let has_lease = node.catalog.has_lease(host.machine.boot_time());
+        let vhost = node.catalog.vhost(&DEFAULT_VHOST.into()).unwrap();
+        for number in &self.bindings_answered {
+            let wanted = binding("amq.direct", Queue::Work, &number.to_string());
+            let is_seen = vhost.bindings_to(&wanted.destination).any(|it| **it == wanted);
+            require!(is_seen || !has_lease, Protocol, "node {id} has a lease, and lacks binding {number}");
+            self.ledger.coverage.count(if is_seen { "binding seen" } else { "binding answered without a node" });
         }
     }
 
