@@ -128,6 +128,9 @@ fn a_committed_entry_that_cannot_be_decoded_halts_each_replica_before_it() {
         assert!(bench.groups[0].propose(data));
     }
     bench.run(&[0, 1, 2], |_, _| true);
+    // The leader's process ends, and the next leader commits the same entry.
+    bench.groups.iter_mut().for_each(|group| group.link_changed(1));
+    bench.run(&[1, 2], |_, _| true);
     for group in &mut bench.groups[..2] {
         let failure = group.take_failure().expect("the node is told to stop");
         let expected = format!("cannot decode committed entry {} in the log of queue 1", before + 2);

@@ -14,6 +14,7 @@ from waiting import until
 
 QUEUE = 2  # the id of the queue "quorum" in the first release's folders
 TO_CATALOG, TO_QUEUE = encode(0), encode(3, QUEUE)  # what a note has before its Raft message
+PROTECTION = "vhosts/%2F/deletion/protection"  # which needs level 2
 BAD_PACKET = "closing the link with a peer that has sent a bad packet"
 
 
@@ -36,9 +37,9 @@ def test_the_level_rises_with_the_last_node_and_never_falls(released):
     operator = Operator(released.start(1, 2))
     with OldPeer(released, 3, called=1), OldPeer(released, 3, called=2):
         until(lambda: operator.nodes(1, "supported_feature_level") == {1: 2, 2: 2, 3: 1}, SETTLE_S)
-        released.broker(1).queue()
         assert "level 1; node 3 needs an upgrade" in operator.commands(1)("cluster", "status")
         assert versions_of(released, 1) == (1, 2)
+        operator.api(2).refused(400, "POST", PROTECTION, {}, "needs feature level 2", "node 3 runs an older release")
     until(lambda: all(3 not in released[id].links() for id in (1, 2)), SETTLE_S)
     assert "level 1; node 3 is out of reach" in operator.commands(2)("cluster", "status")
 
@@ -46,6 +47,7 @@ def test_the_level_rises_with_the_last_node_and_never_falls(released):
     released.start(3)
     for id in 1, 2, 3:
         operator.expect(id, "cluster", feature_level=2)
+    operator.api(2).post(PROTECTION, {})
     assert operator.metric(3, "shardmq_cluster_feature_level") == 2
 
     released.kill()
