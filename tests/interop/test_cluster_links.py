@@ -72,7 +72,8 @@ def test_callers_that_prove_nothing_take_little_memory(new_cluster):
 
     # All but the end of the largest handshake message that TLS allows.
     hello = b"\x01\x00\xff\xff" + bytes(60_000)
-    records = b"".join(b"\x16\x03\x01" + struct.pack(">H", 15_001) + hello[at:][:15_001] for at in range(0, 60_004, 15_001))
+    parts = [hello[at : at + 16_000] for at in range(0, len(hello), 16_000)]
+    records = b"".join(b"\x16\x03\x01" + struct.pack(">H", len(part)) + part for part in parts)
     before = resident()
     with contextlib.ExitStack() as stack:
         callers = [stack.enter_context(socket.create_connection((cluster.host, BASE_PORT + 1))) for _ in range(500)]
