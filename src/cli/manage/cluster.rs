@@ -164,7 +164,8 @@ fn remove(context: &Context, cluster: &Json, id: NodeId, force: bool) -> anyhow:
                  help: `shardmq cluster status` shows the nodes and queues that are out of reach"
             )));
         }
-        Ok(Some(format!("node {id} has {left} left")))
+        // With no replica left, it stays a member for the few seconds that its lease lasts.
+        Ok(Some(if number(&node["replicas"]) == 0 { String::new() } else { format!("node {id} has {left} left") }))
     })?;
     context.done(&format!("removed node {id}"))
 }
@@ -214,7 +215,7 @@ fn wait(context: &Context, mut pending: impl FnMut(&Json) -> anyhow::Result<Opti
     loop {
         let cluster = look(context)?;
         let Some(progress) = pending(&cluster)? else { return Ok(cluster) };
-        if progress != said && said_at.elapsed() >= PROGRESS_INTERVAL {
+        if !progress.is_empty() && progress != said && said_at.elapsed() >= PROGRESS_INTERVAL {
             terminal::say(&progress);
             (said, said_at) = (progress, Instant::now());
         }
