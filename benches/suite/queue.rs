@@ -7,7 +7,7 @@ use shardmq::internals::{
     catalog::{Catalog, QueueEntry, QueueSpec, Rules},
     mail::{ConsumerOptions, Event, Origin, Outbox, Outcome, Settlement},
     model::{ChannelAddress, ConsumerAddress, ConsumerId, Message, QueueAddress, SessionId},
-    queue::{Context, Outlets, Post, Queue},
+    queue::{Context, Drops, Outlets, Post, Queue},
     store::{Limits, Store},
 };
 
@@ -60,6 +60,7 @@ struct Shard {
     store: Store,
     catalog: Catalog,
     post: Post,
+    drops: Drops,
 }
 
 impl Shard {
@@ -68,6 +69,7 @@ impl Shard {
             now: Default::default(),
             catalog: &self.catalog,
             post: &mut self.post,
+            drops: &mut self.drops,
             budget: 0,
             outbox: &mut self.outbox,
             outlets: &mut self.outlets,
@@ -93,6 +95,7 @@ impl Rig {
                 store,
                 catalog: Catalog::new(shardmq_shards::Placement::new(1)),
                 post: Post::default(),
+                drops: Drops::default(),
             },
         }
     }

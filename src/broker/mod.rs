@@ -93,6 +93,12 @@ impl Shard {
         }
     }
 
+    /// The wall clock is this many milliseconds ahead of the time that the shard is given.
+    #[inline]
+    pub fn set_clock_offset(&mut self, offset: i64) {
+        self.queues.set_clock_offset(offset, &self.context.catalog, &mut self.context.outbox, self.context.now);
+    }
+
     pub fn connect(&mut self, endpoints: Endpoints) -> SessionId {
         let id = self.sessions.add(endpoints, &mut self.context);
         if !self.context.catalog.takes_clients() {

@@ -1,6 +1,6 @@
 //! A shard's queues together with their store.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use super::{
     checkpoint::Checkpoint,
@@ -14,12 +14,14 @@ use crate::{
     catalog::{Catalog, Cluster},
     mail::{Batch, Outbox, PeerEvent},
     model::{QueueAddress, ShardId, Timestamp},
-    queue::{Context, Outlets, Post, QueueReport},
+    queue::{Context, Drops, Outlets, Post, QueueReport},
     replication::Replay,
     store::{InheritedJournals, Job, Limits, RecoveredQueue, Report, Store},
 };
 
 const HOUSEKEEPING_PERIOD: Duration = Duration::from_secs(1);
+/// The wall clock counts as set when it is off by this many milliseconds. Less may be a pause between two readings.
+const CLOCK_STEP_MIN: u64 = 250;
 /// Expiring this many messages takes well under a millisecond.
 pub(super) const BUDGET: usize = 1024;
 
@@ -53,12 +55,13 @@ struct Shared {
     store: Store,
     outlets: Outlets,
     post: Post,
+    drops: Drops,
 }
 
 impl Shared {
     fn context<'a>(&'a mut self, catalog: &'a Catalog, outbox: &'a mut Outbox, now: Timestamp) -> Context<'a> {
-        let Self { store, outlets, post } = self;
-        Context { now, catalog, outbox, store, outlets, post, budget: BUDGET }
+        let Self { store, outlets, post, drops } = self;
+        Context { now, catalog, outbox, store, outlets, post, drops, budget: BUDGET }
     }
 }
 
@@ -83,7 +86,12 @@ impl Queues {
         }
         Self {
             table,
-            shared: Shared { store, outlets: Outlets::default(), post: Post::new(cluster.is_some()) },
+            shared: Shared {
+                store,
+                outlets: Outlets::default(),
+                post: Post::new(cluster.is_some()),
+                drops: Drops::default(),
+            },
             waiting: Waiting::default(),
             memory: Memory::default(),
             checkpoint: Checkpoint::new(inheritance.journals),
@@ -139,7 +147,20 @@ impl Queues {
             Report::Journaled { serial } => {
                 self.checkpoint.journaled(serial);
                 self.cluster.iter_mut().for_each(|cluster| cluster.journaled(serial));
-                return self.waiting.journaled(serial);
+                self.waiting.journaled(serial);
+                if self.shared.store.windows.journaled(serial) {
+                    self.table.queues_mut().for_each(|queue| queue.restore_window(&mut self.shared.store));
+                    self.shared.store.await_sync();
+                }
+                return self.resume_deliveries(catalog, outbox, now);
+            }
+            Report::WindowsVoided { number } => {
+                if self.shared.store.windows.are_enforced() {
+                    // Its report will say that the journal takes writes again.
+                    self.shared.store.await_sync();
+                }
+                self.shared.store.windows.void(number);
+                return self.resume_deliveries(catalog, outbox, now);
             }
             Report::NotRemoved(job) => return self.failed_removals.push(*job),
             Report::Written { queue, size, .. } => {
@@ -161,6 +182,33 @@ impl Queues {
             self.failed.push(address);
         }
         self.resume_loads(catalog, outbox, now);
+    }
+
+    /// For the queues that have waited for their delivery windows.
+    fn resume_deliveries(&mut self, catalog: &Catalog, outbox: &mut Outbox, now: Timestamp) {
+        while let Some(address) = self.shared.store.windows.next_to_resume() {
+            self.table.touch(address, catalog, now);
+        }
+        self.table.dispatch(&mut self.shared.context(catalog, outbox, now));
+    }
+
+    /// The wall clock is now this many milliseconds ahead of `now`. Queues store that, so that their messages have the
+    /// right age for a later run or leader.
+    #[inline]
+    pub fn set_clock_offset(&mut self, offset: i64, catalog: &Catalog, outbox: &mut Outbox, now: Timestamp) {
+        if offset.abs_diff(self.shared.store.clock_offset) >= CLOCK_STEP_MIN {
+            self.shared.store.clock_offset = if offset.unsigned_abs() < CLOCK_STEP_MIN { 0 } else { offset };
+            for address in self.table.addresses().filter(|address| address.is_durable()).collect::<BTreeSet<_>>() {
+                if let Some(queue) = self.table.touch(address, catalog, now) {
+                    queue.refresh_metadata();
+                }
+            }
+            self.table.dispatch(&mut self.shared.context(catalog, outbox, now));
+        }
+    }
+
+    pub fn drops(&self) -> &Drops {
+        &self.shared.drops
     }
 
     /// At once, so that a loaded page is used before it can be evicted again.
@@ -268,6 +316,7 @@ impl Queues {
             needs_more |= self.shared.store.has_sparse_segments;
         }
         self.memory.reconsider();
+        self.shared.drops.forget_deleted_queues(catalog);
         self.failed_removals.drain(..).for_each(|job| self.shared.store.submit(job));
         for address in self.failed.drain(..) {
             self.table.touch(address, catalog, now);

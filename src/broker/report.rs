@@ -3,7 +3,7 @@
 use super::Shard;
 use crate::{
     model::{Histogram, QueueAddress, SessionId, ShardId},
-    queue::QueueReport,
+    queue::{Drops, QueueReport},
     session::{Session, SessionReport, Traffic},
 };
 
@@ -43,7 +43,9 @@ impl Shard {
     /// None for one that is not open.
     pub fn report_session(&mut self, id: SessionId) -> Result<Option<SessionReport>, Elsewhere> {
         let (shard, now) = (self.context.outbox.shard(), self.context.now);
-        Ok(self.find(id)?.and_then(|session| session.report(shard, now)))
+        let report = self.find(id)?.and_then(|session| session.report(shard, now));
+        let clock_offset = self.store().clock_offset;
+        Ok(report.map(|report| SessionReport { connected_at: report.connected_at.shifted(clock_offset), ..report }))
     }
 
     /// Closes one connection with 320.
@@ -69,6 +71,10 @@ impl Shard {
     /// None unless this node has a replica of the queue.
     pub fn report_replica(&self, address: QueueAddress) -> Option<super::ReplicaReport> {
         self.queues.report_replica(address)
+    }
+
+    pub fn drops(&self) -> &Drops {
+        self.queues.drops()
     }
 
     pub fn report_queue(&self, address: QueueAddress) -> Option<QueueReport> {

@@ -11,7 +11,7 @@ use crate::{
     cluster::no_majority,
     mail::{Event, Parcels, Question, Recipient, Reply, Request},
     model::{ChannelAddress, ConsumerAddress, QueueAddress},
-    queue::{Context, Wanted},
+    queue::{Context, Subset, Wanted},
 };
 
 pub(super) struct Requests<'a> {
@@ -95,12 +95,10 @@ impl Requests<'_> {
                     }
                 }
                 Request::Ask { from, queue, question } => self.answer(from, queue, question),
-                Request::Lend { queue, consumer, asked, granted } => {
-                    if let Some(queue) = table.touch(queue, catalog, now) {
-                        queue.use_loan(consumer.id, asked, granted, context);
-                    }
-                    context.outbox.event(consumer.channel, Event::LoanEnded { slots: granted });
-                }
+                Request::Lend { queue, consumer, asked, granted } => match table.touch(queue, catalog, now) {
+                    Some(queue) => queue.use_loan(consumer, asked, granted, context),
+                    None => context.outbox.event(consumer.channel, Event::LoanEnded { slots: granted }),
+                },
                 Request::Drained { session, cost } => {
                     context.outlets.drained(session, cost);
                     while let Some((queue, consumer)) = context.outlets.next_to_unblock(session, &context.store.limits)
@@ -138,13 +136,21 @@ impl Requests<'_> {
             Question::Count => queue.counts(context.now),
             Question::Get { no_ack } => return queue.get(from, Wanted::One { no_ack }, context),
             Question::Take(count) => return queue.get(from, Wanted::UpTo(count), context),
+            Question::TakeParked(count) => return queue.get(from, Wanted::Parked(count), context),
             Question::Browse { skip, count } => {
-                queue.browse(from, skip, count);
+                queue.browse(from, Subset::Ready, skip, count);
                 return queue.dispatch(context);
             }
-            Question::Purge => {
-                let counts = queue.counts(context.now);
-                queue.purge(context);
+            Question::BrowseParked { skip, count } => {
+                queue.browse(from, Subset::Parked, skip, count);
+                return queue.dispatch(context);
+            }
+            Question::Purge | Question::PurgeParked => {
+                let counts = queue.counts_with_parked();
+                if matches!(question, Question::Purge) {
+                    queue.purge(context);
+                }
+                queue.purge_parked(context);
                 // Also if it was empty: that may be the work of another purge, which is not synced yet.
                 let is_stored = address.is_durable();
                 return self.waiting.add(Notice::Reply(from, counts), is_stored, context.store);
@@ -154,20 +160,20 @@ impl Requests<'_> {
                 queue.consume(consumer, options).map_or_else(Reply::Refused, |()| Reply::Done)
             }
             Question::SetNeedsLoans(consumer, needs_loans) => {
-                queue.set_needs_loans(consumer, needs_loans);
+                queue.set_needs_loans(consumer, needs_loans, context);
                 Reply::Done
             }
             Question::Pause(consumer) => {
-                queue.pause(consumer);
+                queue.pause(consumer, context);
                 Reply::Done
             }
-            Question::Cancel(consumer) => match queue.cancel(consumer, context.now) {
+            Question::Cancel(consumer) => match queue.cancel(consumer, context) {
                 true => return self.table.delete(address, Some((from, Reply::Done)), context),
                 false => Reply::Done,
             },
             Question::Delete { if_unused, if_empty } => match queue.check_deletable(if_unused, if_empty) {
                 Ok(()) => {
-                    let counts = queue.counts(context.now);
+                    let counts = queue.counts_with_parked();
                     return self.table.delete(address, Some((from, counts)), context);
                 }
                 Err(exception) => Reply::Refused(exception),

@@ -11,7 +11,7 @@ use crate::{
     catalog::{Catalog, Command, Contact},
     mail::{Origin, Reply},
     model::{ChannelAddress, IdMap, Message, QueueAddress, Timestamp},
-    queue::{Context, Queue},
+    queue::{Context, DropReason, Queue},
     store::{Operation, Store},
 };
 
@@ -180,6 +180,9 @@ impl Table {
     pub(super) fn turn_away(&self, address: QueueAddress, origin: Origin, context: &mut Context<'_>) {
         if self.contact != Contact::InTouch && context.catalog.queue(address).is_some() {
             context.outbox.refuse(origin);
+        }
+        if !matches!(origin, Origin::Moved(..)) {
+            context.count_drops(address, DropReason::QueueDeleted, 1);
         }
     }
 

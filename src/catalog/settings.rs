@@ -51,6 +51,8 @@ pub struct QueueSettings {
     pub dead_letter_routing_key: Option<Name>,
     pub dead_letters_at_least_once: bool,
     pub delivery_limit: Option<u64>,
+    /// Nobody has set the limit, so it parks the messages that it cannot dead-letter.
+    pub is_delivery_limit_default: bool,
     pub max_priority: u8,
     pub single_active_consumer: bool,
     pub consumer_timeout: Option<Duration>,
@@ -86,8 +88,11 @@ impl QueueSettings {
             b"max-length" => self.max_length = Some(argument.integer(0..=i64::MAX)? as u64),
             b"max-length-bytes" => self.max_length_bytes = Some(argument.integer(0..=i64::MAX)? as u64),
             b"max-priority" => self.max_priority = argument.integer(0..=255)? as u8,
-            // A negative limit is none.
-            b"delivery-limit" => self.delivery_limit = argument.integer(i64::MIN..=i64::MAX)?.try_into().ok(),
+            b"delivery-limit" => {
+                // A negative limit is none.
+                self.delivery_limit = argument.integer(i64::MIN..=i64::MAX)?.try_into().ok();
+                self.is_delivery_limit_default = false;
+            }
             b"dead-letter-exchange" => self.dead_letter_exchange = Some(argument.name_value()?),
             b"dead-letter-routing-key" => self.dead_letter_routing_key = Some(argument.name_value()?),
             b"dead-letter-strategy" => {
@@ -165,7 +170,9 @@ impl QueueSpec {
     pub(super) fn settings_from(&self, arguments: Table<'_>) -> (QueueSettings, Result<(), Exception>) {
         let is_quorum = self.is_quorum();
         let delivery_limit = is_quorum.then_some(QUORUM_DELIVERY_LIMIT);
-        let (mut settings, mut checked) = (QueueSettings { is_quorum, delivery_limit, ..Default::default() }, Ok(()));
+        let mut settings =
+            QueueSettings { is_quorum, delivery_limit, is_delivery_limit_default: is_quorum, ..Default::default() };
+        let mut checked = Ok(());
         for (name, value) in arguments.iter() {
             let key = name.as_bytes().strip_prefix(b"x-").unwrap_or_default();
             checked = checked.and(settings.set(key, &Argument { of: self.resource(), name, value }));

@@ -148,6 +148,11 @@ impl Vhost {
         self.exchanges.get(name.as_bytes()).map(Arc::as_ref)
     }
 
+    /// The default one counts too.
+    pub fn has_exchange(&self, name: &Name) -> bool {
+        name.as_bytes().is_empty() || self.find_exchange(name.as_short()).is_some()
+    }
+
     #[inline]
     pub fn find_queue(&self, name: ShortStr<'_>) -> Option<&QueueEntry> {
         self.queues.get(name.as_bytes())

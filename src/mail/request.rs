@@ -81,6 +81,7 @@ pub enum Origin {
     Moved(ChannelAddress, u64),
 }
 
+/// Sent between nodes by position: add new ones at the end.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub enum Question {
     Count,
@@ -105,6 +106,14 @@ pub enum Question {
     Cancel(ConsumerId),
     /// Says whether the consumer needs a loan for each delivery from now on.
     SetNeedsLoans(ConsumerId, bool),
+    /// These three are for parked messages, and need
+    /// [`FeatureLevel::SAFE_DEFAULTS`](crate::model::FeatureLevel::SAFE_DEFAULTS).
+    TakeParked(u32),
+    BrowseParked {
+        skip: u64,
+        count: u32,
+    },
+    PurgeParked,
 }
 
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
@@ -134,15 +143,19 @@ pub struct Settlement {
     pub outcome: Outcome,
 }
 
+/// Sent between nodes by position: add new ones at the end.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Outcome {
     Acked,
     /// Gone without an acknowledgement.
     Taken,
     Rejected,
+    /// Their channel has closed or recovered, so they go back to their places.
     Requeued,
     /// The client never saw them, so they do not count as redelivered.
     Unsent,
+    /// The client has asked to requeue them. A quorum queue with no delivery limit puts them at the back.
+    Nacked,
 }
 
 impl Origin {

@@ -51,6 +51,8 @@ bitflags::bitflags! {
         const DEAD_LETTERED = 4;
         /// It has a `BCC` header, which dead-lettering needs and no consumer may see.
         const BLIND_COPIES = 8;
+        /// An operator has moved it since its last death, so its earlier deaths are no part of a cycle.
+        const MOVED = 16;
     }
 }
 

@@ -4,7 +4,7 @@ use std::{ops::Add, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-/// Milliseconds since the Unix epoch, by a clock that never jumps while the broker runs.
+/// Milliseconds since the Unix epoch, by a clock that is set at start-up and never jumps while the broker runs.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Timestamp(pub u64);
 
@@ -13,6 +13,13 @@ impl Timestamp {
 
     pub fn since(self, earlier: Self) -> Duration {
         Duration::from_millis(self.0.saturating_sub(earlier.0))
+    }
+
+    /// The same moment by a clock that is this many milliseconds ahead.
+    #[inline]
+    #[must_use]
+    pub fn shifted(self, milliseconds: i64) -> Self {
+        Self(self.0.saturating_add_signed(milliseconds))
     }
 }
 

@@ -1,4 +1,4 @@
-//! Shows an operator a queue's ready messages, and leaves them as they are.
+//! Shows an operator a queue's ready or parked messages, and leaves them as they are.
 
 use std::ops::Range;
 
@@ -15,6 +15,7 @@ const SIZE_MAX: usize = 32 << 20;
 /// It may have to wait for pages from the disk, while the queue goes on.
 pub(super) struct Browser {
     pub(super) from: ChannelAddress,
+    subset: Subset,
     skip: u64,
     count: usize,
     /// The position that it waits at.
@@ -23,15 +24,23 @@ pub(super) struct Browser {
     size: usize,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Subset {
+    Ready,
+    Parked,
+}
+
 impl Queue {
-    pub fn browse(&mut self, from: ChannelAddress, skip: u64, count: u32) {
-        self.browsers.push(Browser { from, skip, count: count as usize, resume_at: None, found: Vec::new(), size: 0 });
+    pub fn browse(&mut self, from: ChannelAddress, subset: Subset, skip: u64, count: u32) {
+        let count = count as usize;
+        self.browsers.push(Browser { from, subset, skip, count, resume_at: None, found: Vec::new(), size: 0 });
     }
 
     pub(super) fn answer_browsers(&mut self, context: &mut Context<'_>) {
-        let ready = self.lanes.ready();
+        let (ready, parked) = (self.lanes.ready(), self.lanes.parked());
         let is_done = |browser: &mut Browser| self.lanes.iter_mut().all(|lane| browser.look_at(lane, context.store));
         for browser in self.browsers.extract_if(.., is_done) {
+            let ready = if browser.subset == Subset::Parked { parked } else { ready };
             context.outbox.reply(browser.from, Reply::Found { messages: browser.found, ready });
         }
     }
@@ -55,8 +64,18 @@ impl Browser {
             Some(position) if lane_of(position) == lane.number => position,
             _ => 0,
         };
-        let stretches = lane.ready_positions().map(|positions| positions.start.max(start)..positions.end);
-        stretches.filter(|it| !it.is_empty()).find_map(|positions| self.look_among(&positions, lane))
+        let mut runs: Vec<_> = match self.subset {
+            Subset::Ready => lane.ready_positions().collect(),
+            Subset::Parked => lane.parked.waiting().iter().cloned().collect(),
+        };
+        // Messages that were requeued at the back are not in order of position.
+        if let Some(index) = runs.iter().position(|run| run.contains(&start) && self.resume_at.is_some()) {
+            runs.drain(..index);
+            runs[0].start = start;
+        } else {
+            runs.retain(|run| run.start >= start);
+        }
+        runs.iter().find_map(|positions| self.look_among(positions, lane))
     }
 
     /// Gives the position at which a page is missing, if one is.

@@ -2,16 +2,30 @@
 
 use std::{borrow::Cow, time::Duration};
 
-use super::{Context, Queue, Wanted, consumers::Consumer, lanes::Lanes, limits::expiry_of};
+use super::{
+    Context, Queue, Wanted,
+    consumers::Consumer,
+    delivery_window::DeliveryWindow,
+    held::{Held, HeldMail, Mail},
+    lanes::Lanes,
+};
 use crate::{
     amqp::{Properties, Value},
-    mail::{Delivery, Event, Found, Reply, Span, cost_of_get},
-    model::{ConsumerId, Draft, Flow, Marks, Message, Meter, Timestamp},
+    mail::{Delivery, Event, Found, Reply, Request, Span, cost_of_get},
+    model::{ChannelAddress, ConsumerAddress, ConsumerId, Draft, Flow, Marks, Message, Meter, Timestamp},
     store::Entry,
 };
 
 /// What a delivery's frames add to the message, roughly, so that empty messages are not free.
 const DELIVERY_OVERHEAD: usize = 64;
+
+/// The parts of a queue that a delivery changes, besides its consumer.
+struct Source<'a> {
+    lanes: &'a mut Lanes,
+    meter: &'a mut Meter,
+    window: &'a mut DeliveryWindow,
+    held: &'a mut Held,
+}
 
 impl Queue {
     pub fn dispatch(&mut self, context: &mut Context<'_>) {
@@ -29,23 +43,69 @@ impl Queue {
         if self.consumers.count() > 0 || self.last_get == context.now {
             self.lanes.first_ready().into_iter().for_each(|lane| lane.read_ahead(context.store));
         }
+        if self.address.is_durable() {
+            self.maintain_metadata(context);
+        }
     }
 
-    /// Uses what it can of the slots that the consumer's channel has lent.
-    pub fn use_loan(&mut self, id: ConsumerId, asked: u32, granted: u32, context: &mut Context<'_>) {
-        let ttl = self.settings.message_ttl;
-        self.consumers.update(id, |consumer| {
+    /// Uses what it can of the slots that the consumer's channel has lent, and gives the rest back.
+    pub fn use_loan(&mut self, address: ConsumerAddress, asked: u32, granted: u32, context: &mut Context<'_>) {
+        let Self { lanes, meter, window, held, .. } = self;
+        let mut stays = false;
+        self.consumers.update(address.id, |consumer| {
             consumer.asked -= asked;
             consumer.refused_loan = false;
-            deliver(&mut self.lanes, &mut self.meter, ttl, consumer, granted.min(consumer.room()), context);
+            deliver(Source { lanes, meter, window, held }, consumer, granted.min(consumer.room()), context);
             consumer.refused_loan = granted < asked && consumer.options.needs_loans;
+            stays = !consumer.is_paused;
         });
+        if !stays {
+            // Its channel may be closing, and does not wait for held mail.
+            self.recall_held(context);
+        }
+        if self.held.is_empty() {
+            context.outbox.event(address.channel, Event::LoanEnded { slots: granted });
+        } else {
+            self.held.push(HeldMail { to: address.channel, last: None, mail: Mail::LoanEnded { slots: granted } });
+        }
+    }
+
+    /// Takes back the messages that wait for the delivery window, as no client has seen them. Call it before an answer
+    /// that must follow a consumer's last delivery.
+    pub fn recall_held(&mut self, context: &mut Context<'_>) {
+        let mut getters = Vec::new();
+        for HeldMail { to, mail, .. } in self.held.take() {
+            let (positions, cost) = match mail {
+                Mail::Delivery(Delivery { consumer, span, cost, .. }, _) => {
+                    self.consumers.settled(consumer, span.count);
+                    (span.positions(), cost)
+                }
+                Mail::Got { position, no_ack, cost, .. } => {
+                    getters.push((to, Wanted::One { no_ack }));
+                    (position..position + 1, cost)
+                }
+                Mail::LoanEnded { slots } => {
+                    context.outbox.event(to, Event::LoanEnded { slots });
+                    continue;
+                }
+            };
+            self.lanes.holding(positions.start).requeue(positions);
+            if cost > 0 {
+                context.outbox.request(context.outbox.shard(), Request::Drained { session: to.session, cost });
+            }
+        }
+        for getter in getters.into_iter().rev() {
+            self.getters.push_front(getter);
+        }
     }
 
     /// Returns whether it did.
     #[inline]
     fn answer_getter(&mut self, context: &mut Context<'_>) -> bool {
         let Some(&(channel, wanted)) = self.getters.front() else { return false };
+        if let Wanted::Parked(count) = wanted {
+            return self.hand_out_parked(channel, count, context);
+        }
         if !self.drop_overflow(context) {
             return false;
         }
@@ -66,30 +126,64 @@ impl Queue {
             }
         }
         let Some(front) = lane.front(context.store) else { return false };
-        let redelivered = front.returns.is_some();
-        let reply = match wanted {
+        let (redelivered, is_durable) = (front.returns.is_some(), front.is_durable);
+        match wanted {
             Wanted::One { no_ack } => {
                 let Some(entry) = front.entries().next() else { return false };
                 let message = outgoing(&entry.message, front.returns).into_owned();
-                if let (true, cost @ 1..) = (is_client, cost_of_get(message.view().size())) {
+                let cost = if is_client { cost_of_get(message.view().size()) } else { 0 };
+                if cost > 0 {
                     context.outlets.spend(channel.session, cost);
                 }
                 self.meter.add(Flow::get(no_ack), 1, context.now);
                 self.meter.add(Flow::Redeliver, redelivered.into(), context.now);
-                Reply::Got { message, position: lane.take(1).start, redelivered, remaining: self.lanes.ready() }
+                let position = lane.take(1).start;
+                if is_durable {
+                    self.window.hand_out(&mut lane.window, position + 1);
+                }
+                let must_wait = is_durable && !lane.window.covers(position + 1);
+                let reply = Reply::Got { message, position, redelivered, remaining: self.lanes.ready() };
+                if must_wait || !self.held.is_empty() {
+                    let mail = Mail::Got { reply, position, no_ack, cost };
+                    self.held.push(HeldMail { to: channel, last: is_durable.then_some(position), mail });
+                } else {
+                    context.outbox.reply(channel, reply);
+                }
             }
-            Wanted::UpTo(count) => {
-                let fresh =
-                    front.entries().take_while(|entry| expiry_of(entry, self.settings.message_ttl) >= context.now);
+            // No client sees what an operator moves, so that needs no delivery window.
+            Wanted::UpTo(count) | Wanted::Parked(count) => {
                 let found =
                     |(position, entry): (_, &Entry)| Found { message: entry.message.clone(), position, redelivered };
-                let messages: Vec<_> = (front.first..).zip(fresh).take(count as usize).map(found).collect();
+                let fresh = (front.first..).zip(front.unexpired(context.now));
+                let messages: Vec<_> = fresh.take(count as usize).map(found).collect();
                 lane.take(messages.len() as u32);
-                Reply::Found { messages, ready: self.lanes.ready() }
+                context.outbox.reply(channel, Reply::Found { messages, ready: self.lanes.ready() });
             }
-        };
+        }
         self.getters.pop_front();
-        context.outbox.reply(channel, reply);
+        true
+    }
+
+    /// Answers the first getter with the parked messages of one page. Returns false if that is on its way from the disk.
+    #[cold]
+    fn hand_out_parked(&mut self, channel: ChannelAddress, count: u32, context: &mut Context<'_>) -> bool {
+        let mut messages = Vec::new();
+        if let Some(lane) = self.lanes.iter_mut().find(|lane| lane.parked.count() > 0) {
+            let first = lane.parked.waiting().first().map_or(0, |positions| positions.start);
+            if lane.entry(first, context.store).is_none() {
+                return false;
+            }
+            let page = &lane.pages[lane.page_index(first)];
+            let parked = page.entries().filter(|(position, _)| lane.parked.waiting().contains(position));
+            for (position, entry) in parked.take(count as usize) {
+                messages.push(Found { message: entry.message.clone(), position, redelivered: true });
+            }
+            for found in &messages {
+                lane.parked.take(found.position..found.position + 1);
+            }
+        }
+        self.getters.pop_front();
+        context.outbox.reply(channel, Reply::Found { messages, ready: self.lanes.parked() });
         true
     }
 
@@ -102,15 +196,15 @@ impl Queue {
             return self.fetch_front(next, size, context);
         }
         let Some((id, alone)) = self.consumers.take_turn() else { return false };
-        let (share, ttl) =
-            (if alone { unclaimed.try_into().unwrap_or(u32::MAX) } else { 1 }, self.settings.message_ttl);
+        let share = if alone { unclaimed.try_into().unwrap_or(u32::MAX) } else { 1 };
+        let Self { lanes, meter, window, held, .. } = self;
         self.consumers.update(id, |consumer| {
             let count = share.min(consumer.room());
             if consumer.options.needs_loans {
                 consumer.asked += count;
                 context.outbox.event(consumer.address.channel, Event::LoanWanted { consumer: id, slots: count });
             } else {
-                deliver(&mut self.lanes, &mut self.meter, ttl, consumer, count, context);
+                deliver(Source { lanes, meter, window, held }, consumer, count, context);
             }
         });
         true
@@ -131,18 +225,13 @@ impl Queue {
 
 /// Delivers up to `count` messages, as far as the connection's window allows and until one has expired.
 #[inline]
-fn deliver(
-    lanes: &mut Lanes,
-    meter: &mut Meter,
-    ttl: Option<Duration>,
-    consumer: &mut Consumer,
-    mut count: u32,
-    context: &mut Context<'_>,
-) {
+fn deliver(source: Source<'_>, consumer: &mut Consumer, mut count: u32, context: &mut Context<'_>) {
+    let Source { lanes, meter, window, held } = source;
     let (channel, id) = (consumer.address.channel, consumer.address.id);
     while count > 0
         && let Some(lane) = lanes.first_ready()
         && let queue = lane.queue
+        && let stored = lane.window
         && let Some(front) = lane.front(context.store)
     {
         let Some(opening) = context.outlets.open(queue, consumer.address, front.first_size(), &context.store.limits)
@@ -151,7 +240,7 @@ fn deliver(
             return;
         };
         let (mut span, mut cost) = (Span { first: front.first, count: 0 }, 0);
-        for entry in front.entries().take_while(|entry| expiry_of(entry, ttl) >= context.now) {
+        for entry in front.unexpired(context.now) {
             span.count += 1;
             cost += entry.message.view().size() + DELIVERY_OVERHEAD;
             if span.count == count || cost >= opening.room {
@@ -162,8 +251,17 @@ fn deliver(
             return;
         }
         let delivery = Delivery { queue, consumer: id, span, redelivered: front.returns.is_some(), cost };
-        let entries = front.entries().take(span.count as usize);
-        context.outbox.deliver(channel, delivery, entries.map(|entry| outgoing(&entry.message, front.returns)));
+        let messages = front.entries().take(span.count as usize).map(|entry| outgoing(&entry.message, front.returns));
+        let (end, is_durable) = (span.positions().end, front.is_durable);
+        if held.is_empty() && (!is_durable || stored.covers(end)) {
+            context.outbox.deliver(channel, delivery, messages);
+        } else {
+            let mail = Mail::Delivery(delivery, messages.map(Cow::into_owned).collect());
+            held.push(HeldMail { to: channel, last: is_durable.then_some(end - 1), mail });
+        }
+        if is_durable {
+            window.hand_out(&mut lane.window, end);
+        }
         opening.spend(cost);
         meter.add(Flow::delivery(consumer.options.no_ack), span.count.into(), context.now);
         if delivery.redelivered {

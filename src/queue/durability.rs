@@ -1,17 +1,22 @@
 //! What a lane records so that it survives a restart, and how it comes back.
 
+use std::{mem, time::Duration};
+
 use super::{
+    delivery_window::LaneWindow,
     lane::Lane,
     page::{Page, Task, memory_of},
+    ttl_history::TtlHistory,
 };
-use crate::store::{RecoveredLane, Store, first_position};
+use crate::store::{QueueMetadata, RecoveredLane, Store, first_position, lane_of};
 
 /// A checkpoint journals a page's old messages again if they are less than this many small segments.
 const CARRIED_SEGMENTS_MAX: usize = 8;
 
 impl Lane {
+    /// It has no ready message until it is [rewound](Self::rewind).
     pub(super) fn recover(&mut self, recovered: RecoveredLane, store: &mut Store) {
-        let RecoveredLane { segments, entries, settled, delivered, delivered_end } = recovered;
+        let RecoveredLane { segments, entries, settled, delivered, delivered_end, parked } = recovered;
         let mut entries = entries.into_iter().peekable();
         for summary in segments.values().map(Some).chain([None]) {
             let before = summary.map_or(u64::MAX, |summary| summary.id.first);
@@ -22,19 +27,64 @@ impl Lane {
             let mut page = Page::recovered(summary);
             page.twin = summary.twin.map(|stored| store.twins.recovered(stored));
             settled.overlapping(summary.positions()).for_each(|positions| page.remove(positions));
-            (self.end, self.ready) = (page.end(), self.ready + u64::from(page.live));
-            if let Some(total) = &mut self.ready_bytes {
-                page.ready_bytes = page.body_size;
-                *total += page.ready_bytes;
-            }
+            self.end = page.end();
             if page.live > 0 { self.pages.push_back(page) } else { page.discard(self.queue, store) }
         }
         // A new message must not take a position that an old record speaks of, even a transient message's.
         self.end = self.end.max(delivered_end).max(settled.last().map_or(0, |positions| positions.end));
-        self.cursor = self.pages.front().map_or(self.end, |page| page.first);
-        let clipped = delivered.iter().map(|(it, returns)| (it.start.max(self.cursor)..it.end.min(self.end), *returns));
-        self.redelivered = clipped.filter(|(positions, _)| !positions.is_empty()).collect();
+        self.redelivered = delivered;
+        for positions in parked {
+            self.end = self.end.max(positions.end);
+            self.parked.note(positions);
+        }
         (self.end_at_rotation, self.is_recorded) = (self.end, true);
+        self.hold_all();
+    }
+
+    /// Treats every message as handed out.
+    pub(super) fn hold_all(&mut self) {
+        self.cursor = self.end;
+        self.ready = 0;
+        self.requeued.clear();
+        self.at_back.clear();
+        self.parked.take_all();
+        self.set_counts_bytes(self.ready_bytes.is_some());
+    }
+
+    /// Makes every message ready that is not parked. Those within `window_ends` are marked redelivered, or all if
+    /// there are none.
+    pub(super) fn rewind(&mut self, window_ends: Option<&[u64]>) {
+        let present = self.positions();
+        self.cursor = present.start;
+        for noted in mem::take(&mut self.parked).all().iter() {
+            for positions in self.live_among(noted) {
+                if self.cursor < positions.start {
+                    self.requeued.extend(self.live_among(&(self.cursor..positions.start)));
+                }
+                self.cursor = positions.end;
+                self.parked.add(positions);
+            }
+        }
+        self.ready = self.pages.iter().map(|page| u64::from(page.live)).sum::<u64>() - self.parked.count();
+        self.known_expiry = None;
+        self.set_counts_bytes(self.ready_bytes.is_some());
+
+        let own_end = |ends: &[u64]| ends.iter().copied().find(|end| lane_of(*end) == self.number).unwrap_or(0);
+        let in_window = present.start..window_ends.map_or(present.end, own_end).min(present.end);
+        let marks: Vec<_> = self.marks().collect();
+        self.redelivered.clear();
+        if !in_window.is_empty() {
+            self.redelivered.insert(in_window, 0);
+        }
+        self.redelivered.extend(marks);
+        self.window = LaneWindow::default();
+        self.window.delivered_end = self.redelivered.last_range_value().map_or(0, |(positions, _)| positions.end);
+    }
+
+    /// If `ttl` is not the stored one, it has changed since the lane got its messages.
+    pub(super) fn restore_ttl(&mut self, stored: &QueueMetadata, ttl: Option<Duration>, clock_offset: i64) {
+        self.ttl = TtlHistory::restore(stored, self.positions(), clock_offset);
+        self.ttl.change(ttl, self.positions());
     }
 
     pub(super) fn note_rotation(&mut self) {
@@ -74,17 +124,19 @@ impl Lane {
         if self.end > settled_from {
             store.record_settled(self.queue, settled_from..self.end);
         }
-        for (positions, returns) in self.redelivered.iter().filter(|(_, returns)| **returns > 0) {
-            store.record_delivered(self.queue, positions.clone(), *returns);
+        for (positions, returns) in self.marks() {
+            store.record_delivered(self.queue, positions, returns);
+        }
+        for positions in self.parked.all().iter() {
+            store.record_parked(self.queue, positions.clone());
         }
     }
 
-    /// For a clean stop. After a crash, every message counts as delivered.
+    /// For a clean stop. After a crash, the delivery window says what may have been delivered.
     pub(super) fn record_deliveries(&self, store: &mut Store) {
-        if let Some(first_page) = self.pages.front().filter(|_| self.is_recorded) {
-            let handed_out = first_page.first.min(self.cursor)..self.cursor;
-            for positions in self.requeued.gaps(&handed_out).chain(self.redelivered.iter().map(|(it, _)| it.clone())) {
-                store.record_delivered(self.queue, positions, 0);
+        if self.is_recorded {
+            for (positions, returns) in self.delivered() {
+                store.record_delivered(self.queue, positions, returns);
             }
         }
     }

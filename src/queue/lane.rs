@@ -1,14 +1,22 @@
 //! Messages in order of arrival, each at a position that never changes.
 
-use std::{collections::VecDeque, ops::Range};
+use std::{collections::VecDeque, ops::Range, time::Duration};
 
 use rangemap::{RangeMap, RangeSet};
 
-use super::page::{Page, memory_of};
+use super::{
+    delivery_window::LaneWindow,
+    page::{Page, memory_of},
+    parked::Parked,
+    ttl_history::{Lifetime, TtlHistory},
+};
 use crate::{
     model::{QueueAddress, Timestamp},
     store::{Entry, Operation, Store, first_position},
 };
+
+/// Beyond this many runs of messages at the back, the oldest goes to the front. That bounds their memory.
+const RUNS_AT_BACK_MAX: usize = 65_536;
 
 pub(super) struct Lane {
     pub(super) queue: QueueAddress,
@@ -22,6 +30,12 @@ pub(super) struct Lane {
     pub(super) cursor: u64,
     /// Before the cursor, but ready again.
     pub(super) requeued: RangeSet<u64>,
+    /// Ready again too, but each only once the cursor has reached its position. This order is not stored.
+    pub(super) at_back: VecDeque<(u64, Range<u64>)>,
+    /// These are before the cursor too.
+    pub(super) parked: Parked,
+    pub(super) window: LaneWindow,
+    pub(super) ttl: TtlHistory,
     /// What a client may have seen, and how often it came back if the queue counts that.
     pub(super) redelivered: RangeMap<u64, u32>,
     pub(super) ready: u64,
@@ -39,6 +53,9 @@ pub(super) struct Front<'a> {
     pub(super) first: u64,
     /// None for a first delivery.
     pub(super) returns: Option<u32>,
+    /// Some of them may be stored.
+    pub(super) is_durable: bool,
+    pub(super) lifetime: Lifetime,
     slots: &'a [Option<Entry>],
 }
 
@@ -48,6 +65,12 @@ impl<'a> Front<'a> {
         self.slots.iter().map_while(Option::as_ref)
     }
 
+    /// Stops at the first that expires before `cutoff`.
+    #[inline]
+    pub(super) fn unexpired(&self, cutoff: Timestamp) -> impl Iterator<Item = &'a Entry> {
+        self.entries().take_while(move |entry| self.lifetime.expiry_of(entry) >= cutoff)
+    }
+
     #[inline]
     pub(super) fn first_size(&self) -> usize {
         self.entries().next().map_or(0, |entry| entry.message.view().size())
@@ -55,7 +78,7 @@ impl<'a> Front<'a> {
 }
 
 impl Lane {
-    pub(super) fn new(queue: QueueAddress, number: u8, counts_bytes: bool) -> Self {
+    pub(super) fn new(queue: QueueAddress, number: u8, counts_bytes: bool, ttl: Option<Duration>) -> Self {
         Self {
             queue,
             number,
@@ -64,6 +87,10 @@ impl Lane {
             end: first_position(number),
             cursor: first_position(number),
             requeued: RangeSet::new(),
+            at_back: VecDeque::new(),
+            parked: Parked::default(),
+            window: LaneWindow::default(),
+            ttl: TtlHistory::new(ttl),
             redelivered: RangeMap::new(),
             ready: 0,
             ready_bytes: counts_bytes.then_some(0),
@@ -128,8 +155,12 @@ impl Lane {
             returns = Some(*count).filter(|_| marked.start <= positions.start);
             positions.end = positions.end.min(if returns.is_some() { marked.end } else { marked.start });
         }
-        let page = &self.pages[index];
-        Some(Front { first: positions.start, returns, slots: &page.slots()?[page.indices_of(&positions)] })
+        if let Some((behind, _)) = self.at_back.front().filter(|_| self.requeued.is_empty()) {
+            positions.end = positions.end.min(*behind);
+        }
+        let (lifetime, page) = (self.ttl.lifetime_of(&mut positions), &self.pages[index]);
+        let slots = &page.slots()?[page.indices_of(&positions)];
+        Some(Front { first: positions.start, returns, is_durable: page.is_durable, lifetime, slots })
     }
 
     /// About that of the next message, if it is not in memory.
@@ -161,9 +192,14 @@ impl Lane {
     #[inline]
     fn find_front(&mut self) -> Option<Result<(usize, Range<u64>), usize>> {
         while self.ready > 0 {
+            self.advance_back();
             let positions = self.requeued.first().cloned().unwrap_or(self.cursor..self.end);
             let index = self.page_index(positions.start);
-            let page = &self.pages[index];
+            let Some(page) = self.pages.get(index) else {
+                assert!(self.cursor < self.end, "a ready message has a page");
+                self.cursor = self.end;
+                continue;
+            };
             let Some(slots) = page.slots() else { return Some(Err(index)) };
             let start = page.indices_of(&positions).start;
             match slots[start..].iter().position(Option::is_some) {
@@ -185,7 +221,17 @@ impl Lane {
         }
         self.ready -= u64::from(count);
         self.count_bytes(&positions, false);
+        self.advance_back();
         positions
+    }
+
+    /// Brings the next run at the back to the front, if all that was ahead of it is handed out.
+    #[inline(always)]
+    fn advance_back(&mut self) {
+        let is_next = |(behind, _): &mut (u64, _)| *behind <= self.cursor && self.requeued.is_empty();
+        if let Some((_, positions)) = self.at_back.pop_front_if(is_next) {
+            self.requeued.insert(positions);
+        }
     }
 
     /// Returns handed-out messages to their old places, so that order survives a consumer's death.
@@ -193,6 +239,20 @@ impl Lane {
         self.ready += positions.end - positions.start;
         self.count_bytes(&positions, true);
         self.requeued.insert(positions);
+    }
+
+    /// Puts handed-out messages behind all that are ready now.
+    pub(super) fn requeue_at_back(&mut self, positions: Range<u64>) {
+        self.ready += positions.end - positions.start;
+        self.count_bytes(&positions, true);
+        match self.at_back.back_mut() {
+            Some((behind, last)) if *behind == self.end && last.end == positions.start => last.end = positions.end,
+            _ => self.at_back.push_back((self.end, positions)),
+        }
+        if self.at_back.len() > RUNS_AT_BACK_MAX {
+            self.requeued.extend(self.at_back.pop_front().map(|(_, oldest)| oldest));
+        }
+        self.advance_back();
     }
 
     /// Notes that a client has returned these. Gives how often each now has been, in order.
@@ -243,24 +303,81 @@ impl Lane {
         if !self.redelivered.is_empty() {
             self.redelivered.remove(positions.clone());
         }
+        if !self.parked.is_empty() {
+            self.parked.settled(positions.clone());
+        }
         if were_durable {
             store.record_settled(self.queue, positions);
         }
     }
 
     pub(super) fn purge(&mut self, store: &mut Store) {
-        for positions in std::mem::take(&mut self.requeued).into_iter().chain(Some(self.cursor..self.end)) {
-            if !positions.is_empty() {
-                self.remove(positions, store);
-            }
+        for positions in self.ready_positions().collect::<Vec<_>>() {
+            self.remove(positions, store);
         }
+        self.requeued.clear();
+        self.at_back.clear();
         (self.cursor, self.ready, self.ready_bytes) = (self.end, 0, self.ready_bytes.and(Some(0)));
         self.pages.iter_mut().for_each(|page| page.ready_bytes = 0);
     }
 
     /// In order of delivery. Some of these positions may be empty.
     pub(super) fn ready_positions(&self) -> impl Iterator<Item = Range<u64>> {
-        self.requeued.iter().cloned().chain(Some(self.cursor..self.end).filter(|positions| !positions.is_empty()))
+        let mut next = self.cursor;
+        let others = self.at_back.iter().cloned().chain([(self.end, 0..0)]).flat_map(move |(behind, positions)| {
+            let ahead = next..behind;
+            next = next.max(behind);
+            [ahead, positions]
+        });
+        self.requeued.iter().cloned().chain(others).filter(|positions| !positions.is_empty())
+    }
+
+    /// Every message is among these.
+    pub(super) fn positions(&self) -> Range<u64> {
+        self.pages.front().map_or(self.end, |page| page.first)..self.end
+    }
+
+    /// The runs of positions that have a message.
+    pub(super) fn live_among(&self, positions: &Range<u64>) -> RangeSet<u64> {
+        let mut live = RangeSet::new();
+        for page in self.pages_among(positions) {
+            let within = positions.start.max(page.first)..positions.end.min(page.end());
+            if page.live == page.span {
+                live.insert(within);
+            } else {
+                let slots = (page.first..).zip(page.dead()).filter(|(at, is_dead)| !is_dead && within.contains(at));
+                live.extend(slots.map(|(at, _)| at..at + 1));
+            }
+        }
+        live
+    }
+
+    /// No client has seen a message from here on. Those that came back unsent do not count.
+    pub(super) fn seen_end(&self) -> u64 {
+        let returned = self.requeued.last().filter(|positions| positions.end == self.cursor);
+        let marked_end = self.redelivered.last_range_value().map_or(0, |(positions, _)| positions.end);
+        returned.map_or(self.cursor, |positions| positions.start).max(marked_end)
+    }
+
+    /// What clients have had or have now, with how often each came back.
+    pub(super) fn delivered(&self) -> Vec<(Range<u64>, u32)> {
+        let mut delivered = RangeMap::new();
+        let handed_out = self.positions().start..self.cursor.min(self.window.delivered_end);
+        if !handed_out.is_empty() {
+            delivered.extend(self.requeued.gaps(&handed_out).map(|positions| (positions, 0)));
+        }
+        delivered.extend(self.marks());
+        delivered.into_iter().collect()
+    }
+
+    /// Those that are marked redelivered, with how often each came back.
+    pub(super) fn marks(&self) -> impl Iterator<Item = (Range<u64>, u32)> {
+        let present = self.positions();
+        let clipped = self
+            .redelivered
+            .iter()
+            .map(move |(marked, returns)| (marked.start.max(present.start)..marked.end.min(present.end), *returns));
+        clipped.filter(|(positions, _)| !positions.is_empty())
     }
 
     pub(super) fn pages_among(&self, positions: &Range<u64>) -> impl Iterator<Item = &Page> {

@@ -1,26 +1,7 @@
 //! Expiry and length limits. As in RabbitMQ, both act only at the front of a queue, and only on ready messages.
 
-use std::time::Duration;
-
-use super::{Context, Queue, dead_letters::Reason};
-use crate::{
-    catalog::Overflow,
-    model::{Marks, Timestamp},
-    store::Entry,
-};
-
-/// The earlier of the queue's time to live and the message's own.
-#[inline(always)]
-pub(super) fn expiry_of(entry: &Entry, queue_ttl: Option<Duration>) -> Timestamp {
-    let by_queue = queue_ttl.map_or(Timestamp::NEVER, |ttl| entry.enqueued_at + ttl);
-    if entry.message.view().marks().contains(Marks::EXPIRES) { by_queue.min(own_expiry(entry)) } else { by_queue }
-}
-
-#[inline(never)]
-fn own_expiry(entry: &Entry) -> Timestamp {
-    let ttl = entry.message.view().properties().time_to_live();
-    ttl.map_or(Timestamp::NEVER, |ttl| entry.enqueued_at + Duration::from_millis(ttl))
-}
+use super::{Context, DeathReason, Queue};
+use crate::{catalog::Overflow, model::Timestamp};
 
 impl Queue {
     /// Drops the messages at the front that expire before `cutoff`. Returns false if it is not done, for want of
@@ -31,7 +12,7 @@ impl Queue {
     }
 
     fn drop_expired(&mut self, cutoff: Timestamp, context: &mut Context<'_>) -> bool {
-        let (ttl, mut is_done) = (self.settings.message_ttl, true);
+        let mut is_done = true;
         for lane in self.lanes.iter_mut() {
             while lane.ready > 0 && lane.front_expiry().is_none_or(|expiry| expiry < cutoff) {
                 lane.known_expiry = None;
@@ -39,7 +20,7 @@ impl Queue {
                     is_done = false;
                     break;
                 };
-                let mut expiries = front.entries().map(|entry| expiry_of(entry, ttl)).peekable();
+                let mut expiries = front.entries().map(|entry| front.lifetime.expiry_of(entry)).peekable();
                 if let Some(&expiry) = expiries.peek().filter(|expiry| **expiry >= cutoff) {
                     drop(expiries);
                     lane.known_expiry = Some((front.first, expiry));
@@ -50,7 +31,7 @@ impl Queue {
                     let count = expiries.take(context.budget).take_while(|expiry| *expiry < cutoff).count();
                     context.budget -= count;
                     let positions = lane.take(count as u32);
-                    self.dead_letters.add(lane, positions, Reason::Expired, &self.settings, context);
+                    self.dead_letters.add(lane, positions, DeathReason::Expired, &self.settings, context);
                 }
             }
         }
@@ -96,7 +77,7 @@ impl Queue {
             let count = dropped.count();
             context.budget = context.budget.saturating_sub(count);
             let positions = lane.take(count as u32);
-            self.dead_letters.add(lane, positions, Reason::Overflow, &self.settings, context);
+            self.dead_letters.add(lane, positions, DeathReason::Overflow, &self.settings, context);
         }
         true
     }

@@ -6,37 +6,56 @@
 mod browsing;
 mod consumers;
 mod dead_letters;
+mod delivery_window;
 mod dispatch;
+mod drops;
 mod durability;
+mod held;
 mod lane;
 mod lanes;
 mod limits;
+mod metadata;
 mod obituary;
 mod outlets;
 mod page;
 mod paging;
+mod parked;
 mod post;
 mod ready_bytes;
 mod replicating;
 mod report;
 mod storing;
+mod ttl_history;
 mod turns;
 
-use std::{collections::VecDeque, sync::Arc};
+use std::{collections::VecDeque, ops::Range, sync::Arc};
 
 use self::{
     browsing::Browser,
     consumers::{Consumers, Sharing},
-    dead_letters::{DEAD_LETTER_COST, DeadLetters, Reason},
+    dead_letters::{DEAD_LETTER_COST, DeadLetters},
+    delivery_window::DeliveryWindow,
+    held::Held,
     lanes::Lanes,
+    metadata::Metadata,
 };
-pub use self::{outlets::Outlets, paging::Evictable, post::Post, replicating::Export, report::QueueReport};
+pub use self::{
+    browsing::Subset,
+    dead_letters::DeathReason,
+    delivery_window::WINDOW_SIZE_MAX,
+    drops::{DROP_LOG_INTERVAL, DeadLetterStrategy, DeathKind, DropCounts, DropReason, DropTotals, Drops},
+    outlets::Outlets,
+    paging::Evictable,
+    post::Post,
+    replicating::Export,
+    report::{QueueReport, Undelivered},
+};
 use crate::{
     amqp::{Exception, ReplyCode},
     catalog::{Catalog, Overflow, QueueEntry, QueueSettings, QueueSpec},
     mail::{ConsumerOptions, Event, Origin, Outbox, Outcome, Reply, Settlement},
     model::{ChannelAddress, ConsumerAddress, ConsumerId, Flow, Marks, Message, Meter, QueueAddress, Timestamp},
-    store::{Entry, Store},
+    store::{Entry, Operation, Store},
 };
 
 /// A quorum queue with no `x-max-priority` has two priorities, and this is the highest of the normal one.
@@ -50,8 +69,15 @@ pub struct Context<'a> {
     pub store: &'a mut Store,
     pub outlets: &'a mut Outlets,
     pub post: &'a mut Post,
+    pub drops: &'a mut Drops,
     /// How many more messages may expire before the shard turns to other work.
     pub budget: usize,
+}
+
+impl Context<'_> {
+    pub fn count_drops(&mut self, queue: QueueAddress, reason: DropReason, count: u64) {
+        self.drops.add(queue, reason, count, self.catalog, self.now);
+    }
 }
 
 /// Changes only make work possible. [`dispatch`](Self::dispatch) does it, in batches: call it after changes,
@@ -69,6 +95,9 @@ pub struct Queue {
     lanes: Lanes,
     consumers: Consumers,
     dead_letters: DeadLetters,
+    window: DeliveryWindow,
+    held: Held,
+    metadata: Metadata,
     /// Channels whose `basic.get` is not answered yet, because the message is being read from disk or has no
     /// room.
     getters: VecDeque<(ChannelAddress, Wanted)>,
@@ -85,8 +114,12 @@ pub struct Queue {
 
 #[derive(Clone, Copy)]
 pub enum Wanted {
-    One { no_ack: bool },
+    One {
+        no_ack: bool,
+    },
     UpTo(u32),
+    /// Up to this many parked messages.
+    Parked(u32),
 }
 
 impl Queue {
@@ -105,6 +138,9 @@ impl Queue {
                 (true, true) => Sharing::Highest,
             }),
             dead_letters: DeadLetters::default(),
+            window: DeliveryWindow::default(),
+            held: Held::default(),
+            metadata: Metadata::default(),
             getters: VecDeque::new(),
             getter_is_blocked: false,
             browsers: Vec::new(),
@@ -115,10 +151,11 @@ impl Queue {
             proposed: None,
         };
         queue.configure(&rules.settings, now);
+        queue.refresh_metadata();
         queue
     }
 
-    /// The settings also apply to the messages that it has already.
+    /// The settings also apply to the messages that it has already, except for a new or shorter time to live.
     pub fn configure(&mut self, settings: &QueueSettings, now: Timestamp) {
         if *settings == self.settings {
             return;
@@ -126,11 +163,17 @@ impl Queue {
         if settings.expires != self.settings.expires {
             self.last_used = now;
         }
+        if settings.message_ttl != self.settings.message_ttl {
+            let proposed = |lane| self.proposed.as_ref().map_or(0, |proposed| proposed.in_lane(lane));
+            self.lanes.set_ttl(settings.message_ttl, proposed);
+            self.refresh_metadata();
+        }
         self.is_plain = !settings.has_length_limit() && !settings.is_quorum && settings.max_priority == 0;
         self.may_expire |= settings.message_ttl.is_some();
         self.lanes.set_counts_bytes(settings.max_length_bytes.is_some());
         self.lanes.iter_mut().for_each(|lane| lane.known_expiry = None);
         self.dead_letters.retry_now();
+        self.dead_letters.review_parked();
         self.settings = settings.clone();
     }
 
@@ -184,11 +227,19 @@ impl Queue {
 
     fn refuse(&mut self, message: &Message, origin: Origin, context: &mut Context<'_>) {
         context.outbox.refuse(origin);
+        if matches!(origin, Origin::Moved(..)) {
+            return;
+        }
+        let mut sent = Err(DropReason::Refused);
         if self.settings.overflow == Overflow::RejectPublishAndDeadLetter
             && context.post.has_room_for_refused(message.view().marks())
-            && !matches!(origin, Origin::Moved(..))
         {
-            dead_letters::post(message, Reason::Overflow, &self.spec, &self.settings, context);
+            let (reason, must_arrive) = (DeathReason::Overflow, self.settings.dead_letters_at_least_once);
+            context.drops.add_deaths(&self.settings, reason, 1);
+            sent = dead_letters::post(message, reason, must_arrive, (&self.spec, &self.settings), context);
+        }
+        if let Err(reason) = sent {
+            context.count_drops(self.address, reason, 1);
         }
     }
 
@@ -201,24 +252,64 @@ impl Queue {
                 lane.remove(positions, context.store);
             }
             Outcome::Taken => lane.remove(positions, context.store),
-            Outcome::Rejected => self.dead_letters.add(lane, positions, Reason::Rejected, &self.settings, context),
-            Outcome::Unsent => lane.requeue(positions),
-            Outcome::Requeued if self.settings.is_quorum || self.settings.delivery_limit.is_some() => {
-                for (positions, returns) in lane.count_return(positions, context.store) {
-                    match self.settings.delivery_limit.is_some_and(|limit| u64::from(returns) > limit) {
-                        true => self.dead_letters.add(lane, positions, Reason::DeliveryLimit, &self.settings, context),
-                        false => lane.requeue(positions),
-                    }
-                }
+            Outcome::Rejected => self.dead_letters.add(lane, positions, DeathReason::Rejected, &self.settings, context),
+            Outcome::Unsent | Outcome::Requeued | Outcome::Nacked if lane.parked.is_empty() => {
+                self.take_back(positions, outcome, context);
             }
-            Outcome::Requeued => {
-                lane.redelivered.insert(positions.clone(), 0);
-                lane.requeue(positions);
+            // An operator gives parked messages back in the same way as others.
+            Outcome::Unsent | Outcome::Requeued | Outcome::Nacked => {
+                let others: Vec<_> = lane.parked.all().gaps(&positions).collect();
+                let parked = lane.parked.all().overlapping(&positions);
+                let parked: Vec<_> =
+                    parked.map(|it| it.start.max(positions.start)..it.end.min(positions.end)).collect();
+                for positions in parked {
+                    lane.parked.add(positions.clone());
+                    self.dead_letters.add_parked(positions, context.now);
+                }
+                for positions in others {
+                    self.take_back(positions, outcome, context);
+                }
             }
         }
         if let Some(id) = consumer {
             self.consumers.settled(id, span.count);
         }
+    }
+
+    fn take_back(&mut self, positions: Range<u64>, outcome: Outcome, context: &mut Context<'_>) {
+        let lane = self.lanes.holding(positions.start);
+        if outcome == Outcome::Unsent {
+            return lane.requeue(positions);
+        }
+        if !self.settings.is_quorum && self.settings.delivery_limit.is_none() {
+            lane.redelivered.insert(positions.clone(), 0);
+            return lane.requeue(positions);
+        }
+        for (positions, returns) in lane.count_return(positions, context.store) {
+            let lane = self.lanes.holding(positions.start);
+            match self.settings.delivery_limit {
+                // No limit would ever stop a message that always fails from blocking the others.
+                None if outcome == Outcome::Nacked => self.lanes.requeue_at_back(positions),
+                None => lane.requeue(positions),
+                Some(limit) if u64::from(returns) <= limit => lane.requeue(positions),
+                Some(_) if self.settings.is_delivery_limit_default => self.park(positions, context),
+                Some(_) => self.dead_letters.add(lane, positions, DeathReason::DeliveryLimit, &self.settings, context),
+            }
+        }
+    }
+
+    fn park(&mut self, positions: Range<u64>, context: &mut Context<'_>) {
+        if !self.address.is_replicated() {
+            context.store.record_parked(self.address, positions.clone());
+        } else if self.may_propose_metadata(context) {
+            context.store.proposals.add(self.address, &Operation::Park(positions.clone()));
+        }
+        if self.settings.dead_letter_exchange.is_none() {
+            let (vhost, queue, count) = (&self.spec.vhost, &self.spec.name, positions.end - positions.start);
+            tracing::warn!(?vhost, ?queue, count, "parking messages that have passed the default delivery limit");
+        }
+        self.lanes.holding(positions.start).parked.add(positions.clone());
+        self.dead_letters.add_parked(positions, context.now);
     }
 
     #[inline]
@@ -243,9 +334,25 @@ impl Queue {
         Reply::Counts { messages: self.lanes.ready(), consumers: self.consumers.count() }
     }
 
+    /// What a purge or a deletion would drop.
+    pub fn counts_with_parked(&self) -> Reply {
+        Reply::Counts { messages: self.lanes.ready() + self.lanes.parked(), consumers: self.consumers.count() }
+    }
+
     /// Drops the ready messages. Unacknowledged ones stay.
     pub fn purge(&mut self, context: &mut Context<'_>) {
+        self.note_use(context.now);
+        context.count_drops(self.address, DropReason::Purged, self.lanes.ready());
         self.lanes.iter_mut().for_each(|lane| lane.purge(context.store));
+    }
+
+    pub fn purge_parked(&mut self, context: &mut Context<'_>) {
+        context.count_drops(self.address, DropReason::Purged, self.lanes.parked());
+        for lane in self.lanes.iter_mut() {
+            for positions in lane.parked.take_all() {
+                lane.remove(positions, context.store);
+            }
+        }
     }
 
     pub fn consume(&mut self, address: ConsumerAddress, options: ConsumerOptions) -> Result<(), Exception> {
@@ -257,17 +364,20 @@ impl Queue {
         Ok(())
     }
 
-    pub fn pause(&mut self, id: ConsumerId) {
+    pub fn pause(&mut self, id: ConsumerId, context: &mut Context<'_>) {
+        self.recall_held(context);
         self.consumers.update(id, |consumer| consumer.is_paused = true);
     }
 
     /// Returns whether the queue should now delete itself.
-    pub fn cancel(&mut self, consumer: ConsumerId, now: Timestamp) -> bool {
-        self.last_used = now;
+    pub fn cancel(&mut self, consumer: ConsumerId, context: &mut Context<'_>) -> bool {
+        self.recall_held(context);
+        self.last_used = context.now;
         self.consumers.remove(consumer) && self.consumers.count() == 0 && self.spec.auto_delete
     }
 
-    pub fn set_needs_loans(&mut self, id: ConsumerId, needs_loans: bool) {
+    pub fn set_needs_loans(&mut self, id: ConsumerId, needs_loans: bool, context: &mut Context<'_>) {
+        self.recall_held(context);
         self.consumers.update(id, |consumer| {
             consumer.options.needs_loans = needs_loans;
             consumer.refused_loan = false;
@@ -286,12 +396,15 @@ impl Queue {
     #[inline]
     pub fn deadline(&self) -> Option<Timestamp> {
         let expiry = if self.may_expire { self.next_expiry() } else { Timestamp::NEVER };
-        Some(expiry.min(self.resume_at).min(self.unused_at())).filter(|deadline| *deadline != Timestamp::NEVER)
+        let deadline = expiry.min(self.resume_at).min(self.window.shrinks_at(self.consumers.count() > 0));
+        Some(deadline.min(self.unused_at())).filter(|deadline| *deadline != Timestamp::NEVER)
     }
 
     pub fn check_deletable(&self, if_unused: bool, if_empty: bool) -> Result<(), Exception> {
         let obstacle = if if_empty && self.lanes.ready() > 0 {
             "not empty"
+        } else if if_empty && self.lanes.parked() > 0 {
+            "not empty: it has parked messages"
         } else if if_unused && self.consumers.count() > 0 {
             "in use"
         } else {
@@ -302,6 +415,8 @@ impl Queue {
 
     /// Tells everyone who waits for a message that the queue is deleted.
     pub fn dismiss_clients(&mut self, context: &mut Context<'_>) {
+        self.recall_held(context);
+        context.count_drops(self.address, DropReason::QueueDeleted, self.lanes.ready() + self.lanes.parked());
         let browsers = self.browsers.drain(..).map(|browser| browser.from);
         self.getters
             .drain(..)

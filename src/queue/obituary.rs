@@ -1,6 +1,6 @@
 //! Rewrites a message as a dead letter, with its history in the headers as RabbitMQ writes it.
 
-use super::dead_letters::Reason;
+use super::DeathReason;
 use crate::{
     amqp::{Array, ArrayBuf, Properties, ShortStr, Table, TableBuf, Value},
     catalog::{Catalog, QueueSpec},
@@ -10,6 +10,8 @@ use crate::{
 
 const FIRST_DEATH: [&str; 3] = ["x-first-death-exchange", "x-first-death-queue", "x-first-death-reason"];
 const LAST_DEATH: [&str; 3] = ["x-last-death-exchange", "x-last-death-queue", "x-last-death-reason"];
+/// Marks the deaths that came before an operator's move.
+const MOVED: &str = "moved";
 
 pub(super) struct DeadLetter<'a> {
     exchange: ShortStr<'a>,
@@ -26,7 +28,7 @@ pub(super) struct DeadLetter<'a> {
 impl<'a> DeadLetter<'a> {
     pub(super) fn new(
         message: MessageView<'a>,
-        reason: Reason,
+        reason: DeathReason,
         source: &QueueSpec,
         exchange: &'a Name,
         routing_key: Option<&'a Name>,
@@ -41,7 +43,13 @@ impl<'a> DeadLetter<'a> {
             _ => Array::default(),
         };
         let this = [parts.exchange.as_bytes(), source.name.as_bytes(), reason.name().as_bytes()].map(Value::Text);
-        let deaths = add_death(history, this, parts.routing_key, &properties, now);
+        let history: ArrayBuf = if parts.marks.contains(Marks::MOVED) {
+            let marked = tables(history).map(|death| unmarked(death).with(MOVED, Value::Bool(true)));
+            marked.collect::<Vec<_>>().iter().map(|death| Value::Table(death.as_table())).collect()
+        } else {
+            history.iter().collect()
+        };
+        let deaths = add_death(history.as_array(), this, parts.routing_key, &properties, now);
 
         let mut headers = old_headers.without(|name| match name {
             b"x-death" => true,
@@ -87,22 +95,14 @@ impl<'a> DeadLetter<'a> {
         queues
     }
 
-    /// Whether it has died in `queue` before, with no client's rejection since. It would go round for ever.
+    /// Whether it has died in `queue` before, with no client's rejection or operator's move since. It would go round
+    /// for ever.
     pub(super) fn would_circle_to(&self, queue: &Name) -> bool {
-        let is_automatic = |death: &Table<'_>| death.get("reason") != Some(Value::text(Reason::Rejected.name()));
+        let is_automatic = |death: &Table<'_>| {
+            death.get("reason") != Some(Value::text(DeathReason::Rejected.name())) && death.get(MOVED).is_none()
+        };
         let mut since_rejection = tables(self.deaths.as_array()).take_while(is_automatic);
         since_rejection.any(|death| death.get("queue") == Some(Value::Text(queue.as_bytes())))
-    }
-}
-
-impl Reason {
-    fn name(self) -> &'static str {
-        match self {
-            Self::Rejected => "rejected",
-            Self::Expired => "expired",
-            Self::Overflow => "maxlen",
-            Self::DeliveryLimit => "delivery_limit",
-        }
     }
 }
 
@@ -116,7 +116,8 @@ fn add_death(
 ) -> ArrayBuf {
     let is_same = |death: &Table<'_>| death.get("queue") == Some(queue) && death.get("reason") == Some(reason);
     let death: TableBuf = match tables(history).find(is_same) {
-        Some(earlier) => earlier
+        Some(earlier) => unmarked(earlier)
+            .as_table()
             .iter()
             .map(|(name, value)| match value {
                 Value::I64(count) if name == "count" => (name, Value::I64(count.saturating_add(1))),
@@ -146,6 +147,10 @@ fn add_death(
         }
     };
     [death.as_table()].into_iter().chain(tables(history).filter(|death| !is_same(death))).map(Value::Table).collect()
+}
+
+fn unmarked(death: Table<'_>) -> TableBuf {
+    death.without(|name| name == MOVED.as_bytes())
 }
 
 fn tables(array: Array<'_>) -> impl Iterator<Item = Table<'_>> {

@@ -27,8 +27,12 @@ impl Lane {
 
     /// Also for a lane that does not keep count.
     pub(super) fn measure_ready_bytes(&self) -> u64 {
-        let among = |positions| self.pages_among(&positions).map(|page| page.body_size_among(&positions)).sum::<u64>();
-        self.ready_bytes.unwrap_or_else(|| self.ready_positions().map(among).sum())
+        self.ready_bytes.unwrap_or_else(|| self.ready_positions().map(|positions| self.measure(&positions)).sum())
+    }
+
+    /// The bytes of the bodies at `positions`.
+    pub(super) fn measure(&self, positions: &Range<u64>) -> u64 {
+        self.pages_among(positions).map(|page| page.body_size_among(positions)).sum()
     }
 
     fn adjust_bytes(&mut self, mut total: u64, positions: Range<u64>, are_ready: bool) {
@@ -44,10 +48,10 @@ impl Lane {
     }
 
     pub(super) fn recount_bytes(&mut self, index: usize) {
-        let (Some(total), Some(page)) = (&mut self.ready_bytes, self.pages.get_mut(index)) else { return };
-        let is_ready = |position: &u64| *position >= self.cursor || self.requeued.contains(position);
-        let ready = page.entries().filter(|(position, _)| is_ready(position));
-        let exact = ready.map(|(_, entry)| entry.message.view().body_size()).sum();
-        *total = *total - std::mem::replace(&mut page.ready_bytes, exact) + exact;
+        let (Some(total), Some(page)) = (self.ready_bytes, self.pages.get(index)) else { return };
+        let on_page = self.ready_positions().filter(|it| it.start < page.end() && page.first < it.end);
+        let exact: u64 = on_page.map(|positions| page.body_size_among(&positions)).sum();
+        self.ready_bytes = Some(total - page.ready_bytes + exact);
+        self.pages[index].ready_bytes = exact;
     }
 }

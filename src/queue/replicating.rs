@@ -6,11 +6,11 @@
 
 use std::{collections::BTreeMap, ops::Range};
 
-use super::{Queue, consumers::Consumers, dead_letters::DeadLetters, lane::Lane};
+use super::{Queue, consumers::Consumers, dead_letters::DeadLetters, delivery_window::DeliveryWindow, lane::Lane};
 use crate::{
     mail::encode_to,
     model::{Message, Timestamp},
-    store::{Entry, Operation, Store, first_position, lane_of},
+    store::{Entry, Operation, QueueMetadata, Store, first_position, lane_of},
 };
 
 /// The messages that a leader has proposed and not applied.
@@ -28,27 +28,37 @@ pub struct Export {
     next: u64,
     /// The ends of the other replica's lanes. It needs no message before these.
     pub known: Vec<u64>,
+    /// It goes first.
+    metadata: Option<QueueMetadata>,
+}
+
+impl Proposed {
+    pub(super) fn in_lane(&self, number: u8) -> u64 {
+        self.by_lane.get(&number).copied().unwrap_or(0)
+    }
 }
 
 impl Export {
     pub fn is_finished(&self) -> bool {
-        self.ends.is_empty()
+        self.ends.is_empty() && self.metadata.is_none()
     }
 }
 
 impl Queue {
-    /// Call it with every entry of the log applied. Any message may have been delivered by the leader before.
-    pub fn lead(&mut self, now: Timestamp) {
-        self.lanes.iter_mut().for_each(Lane::rewind);
-        self.may_expire |= self.lanes.ready() > 0;
+    /// Call it with every entry of the log applied.
+    pub fn lead(&mut self, now: Timestamp, store: &Store) {
+        let window_ends = self.metadata.latest.as_ref().and_then(|metadata| metadata.window_ends.clone());
+        self.take_over(window_ends.as_deref(), store);
         (self.proposed, self.last_used) = (Some(Box::default()), now);
     }
 
-    /// Forgets its clients without a word. They come back to the next leader.
+    /// Forgets its clients without a word. They come back to the next leader. Call
+    /// [`recall_held`](Self::recall_held) first.
     pub fn follow(&mut self) {
         self.lanes.iter_mut().for_each(Lane::hold_all);
         (self.consumers, self.dead_letters) = (Consumers::new(self.consumers.sharing()), DeadLetters::default());
         (self.getters, self.browsers, self.getter_is_blocked) = Default::default();
+        self.window = DeliveryWindow::default();
         self.proposed = None;
     }
 
@@ -99,7 +109,11 @@ impl Queue {
             Operation::Return(positions, returns) if self.proposed.is_none() => {
                 self.lanes.holding(positions.start).redelivered.insert(positions, returns);
             }
-            Operation::Return(..) | Operation::Take(..) | Operation::Delete => {}
+            Operation::Park(positions) if self.proposed.is_none() => {
+                self.lanes.holding(positions.start).parked.note(positions);
+            }
+            Operation::Metadata(metadata) => self.metadata.apply(metadata),
+            Operation::Return(..) | Operation::Park(_) | Operation::Take(..) | Operation::Delete => {}
         }
     }
 
@@ -111,11 +125,17 @@ impl Queue {
     }
 
     pub fn begin_export(&self) -> Export {
-        Export { ends: self.ends(), next: 0, known: Vec::new() }
+        let metadata = self.metadata.latest.as_deref().filter(|metadata| metadata.serial > 0).cloned();
+        Export { ends: self.ends(), next: 0, known: Vec::new(), metadata }
     }
 
     /// Adds operations to `out` until it has about `size`, the export is finished, or a page must come from the disk.
     pub fn export(&mut self, export: &mut Export, out: &mut Vec<u8>, size: usize, store: &mut Store) {
+        if let Some(metadata) = export.metadata.take() {
+            encode_to(out, &Operation::Metadata(metadata));
+        }
+        // Until the log has metadata, the other replica may be of a release that knows no parking.
+        let may_export_parked = self.metadata.latest.as_ref().is_some_and(|metadata| metadata.serial > 0);
         while let Some(&end) = export.ends.first().filter(|_| out.len() < size) {
             let lane = self.lanes.holding(end);
             let known = export.known.iter().copied().find(|known| lane_of(*known) == lane.number).unwrap_or(0);
@@ -123,9 +143,12 @@ impl Queue {
             let Some(next) = lane.export_page(from..end, known, out, store) else { return };
             export.next = next;
             if next == end {
-                let counted = lane.redelivered.iter().filter(|(_, returns)| **returns > 0);
-                counted
-                    .for_each(|(positions, returns)| encode_to(out, &Operation::Return(positions.clone(), *returns)));
+                for (positions, returns) in lane.marks() {
+                    encode_to(out, &Operation::Return(positions, returns));
+                }
+                for positions in lane.parked.all().iter().filter(|_| may_export_parked) {
+                    encode_to(out, &Operation::Park(positions.clone()));
+                }
                 export.ends.remove(0);
             }
         }
@@ -133,23 +156,6 @@ impl Queue {
 }
 
 impl Lane {
-    fn hold_all(&mut self) {
-        (self.cursor, self.ready, self.requeued) = (self.end, 0, Default::default());
-        self.set_counts_bytes(self.ready_bytes.is_some());
-    }
-
-    fn rewind(&mut self) {
-        self.cursor = self.pages.front().map_or(self.end, |page| page.first);
-        (self.ready, self.known_expiry) = (self.pages.iter().map(|page| u64::from(page.live)).sum(), None);
-        self.set_counts_bytes(self.ready_bytes.is_some());
-        let (present, counted) = (self.cursor..self.end, std::mem::take(&mut self.redelivered));
-        if !present.is_empty() {
-            self.redelivered.insert(present.clone(), 0);
-            let clip = |it: &Range<u64>| it.start.max(present.start)..it.end.min(present.end);
-            self.redelivered.extend(counted.overlapping(&present).map(|(it, returns)| (clip(it), *returns)));
-        }
-    }
-
     /// Describes these positions up to the end of their first page. Gives how far that is, or None if it must wait.
     fn export_page(&mut self, positions: Range<u64>, known: u64, out: &mut Vec<u8>, store: &mut Store) -> Option<u64> {
         let index = self.page_index(positions.start);

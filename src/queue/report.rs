@@ -2,9 +2,10 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::Queue;
+use super::{DropCounts, Queue};
 use crate::model::{ConsumerId, Reading, Timestamp};
 
+/// Sent between nodes by position: never reorder or change a field.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct QueueReport {
     pub ready: u64,
@@ -19,6 +20,17 @@ pub struct QueueReport {
     /// The single active consumer.
     pub active: Option<ConsumerId>,
     pub flows: Reading,
+    /// It is sent beside the report, and only to nodes that ask for it.
+    #[serde(skip)]
+    pub undelivered: Undelivered,
+}
+
+/// The messages that a queue has given up.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Undelivered {
+    pub parked: u64,
+    /// The shard adds these, because they outlast a leader's term.
+    pub dropped: DropCounts,
 }
 
 impl Queue {
@@ -31,16 +43,19 @@ impl Queue {
             memory += page.size;
         }
         let ready_bytes = self.lanes.iter().map(|lane| lane.measure_ready_bytes()).sum();
+        let parked = self.lanes.iter().flat_map(|lane| lane.parked.waiting().iter().map(|it| lane.measure(it)));
+        let parked_bytes: u64 = parked.sum();
         QueueReport {
             ready: self.lanes.ready(),
-            unacked: live - self.lanes.ready() - self.dead_letters.count(),
+            unacked: live - self.lanes.ready() - self.lanes.parked() - self.dead_letters.count(),
             ready_bytes,
-            unacked_bytes: bytes.saturating_sub(ready_bytes),
+            unacked_bytes: bytes.saturating_sub(ready_bytes + parked_bytes),
             paged_out,
             memory: memory as u64,
             consumers: self.consumers.count(),
             active: self.consumers.active(),
             flows: self.meter.read(now),
+            undelivered: Undelivered { parked: self.lanes.parked(), dropped: DropCounts::default() },
         }
     }
 }

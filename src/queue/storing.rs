@@ -16,10 +16,17 @@ impl Queue {
         for (number, lane) in recovered.lanes {
             self.lanes.numbered(number).recover(lane, store);
         }
-        self.may_expire |= self.lanes.ready() > 0;
-        if self.address.is_replicated() {
-            self.follow();
+        self.metadata.latest = recovered.metadata.map(Box::new);
+        if let Some(metadata) = self.metadata.latest.as_mut().filter(|_| !recovered.is_window_reliable) {
+            metadata.window_ends = None;
         }
+        if self.address.is_replicated() {
+            return self.follow();
+        }
+        // A clean stop has recorded each delivery.
+        let stored_ends = self.metadata.latest.as_ref().and_then(|metadata| metadata.window_ends.clone());
+        let window_ends = if recovered.stopped_cleanly { Some(Vec::new()) } else { stored_ends };
+        self.take_over(window_ends.as_deref(), store);
     }
 
     pub fn evictable(&self, now: Timestamp, store: &Store) -> impl Iterator<Item = Evictable> {
@@ -41,7 +48,7 @@ impl Queue {
             Report::Written { first, size, .. } => self.lanes.holding(first).written(first, size, store),
             Report::Shrunk { first, size, .. } => self.lanes.holding(first).shrunk(first, size),
             Report::Loaded { first, entries, .. } => self.lanes.holding(first).loaded(first, entries, store),
-            Report::Journaled { .. } | Report::NotRemoved(_) => {}
+            Report::Journaled { .. } | Report::WindowsVoided { .. } | Report::NotRemoved(_) => {}
         }
     }
 
@@ -59,10 +66,16 @@ impl Queue {
             self.note_rotation();
         }
         self.lanes.iter_mut().for_each(|lane| lane.checkpoint(store));
+        if let Some(metadata) = &self.metadata.latest {
+            store.record_metadata(self.address, metadata);
+        }
     }
 
+    /// A replica cannot know what later leaders deliver, so only its log speaks of that.
     pub fn record_deliveries(&self, store: &mut Store) {
-        self.lanes.iter().for_each(|lane| lane.record_deliveries(store));
+        if !self.address.is_replicated() {
+            self.lanes.iter().for_each(|lane| lane.record_deliveries(store));
+        }
     }
 
     /// Gives back the memory and the files of a deleted queue.

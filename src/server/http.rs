@@ -213,6 +213,6 @@ impl Wiring for Lines {
     }
 
     fn certificate_expiry(&self) -> Option<Timestamp> {
-        self.certificates.as_ref()?.expiry()
+        Some(self.certificates.as_ref()?.expiry()?.shifted(-self.clock.offset_at(self.now())))
     }
 }

@@ -63,8 +63,8 @@ use crate::{
     replication::Replay,
     session::{Context, Endpoints, Pools, Share},
     store::{
-        self, CLUSTER, CatalogFile, Disk, InheritedJournals, JournalSeries, Limits, Report, StepReader, StoreError,
-        Takeover,
+        self, CLUSTER, CatalogFile, Disk, InheritedJournals, JournalSeries, Limits, QueueMetadata, Report, StepReader,
+        StoreError, Takeover,
     },
 };
 
@@ -324,12 +324,13 @@ fn open_alone(
 
 fn take_over_alone(
     folder: &DataDir,
-    takeover: Takeover,
+    mut takeover: Takeover,
     catalog: &Catalog,
     seeded: &[Change],
 ) -> anyhow::Result<CatalogFile> {
     folder.prepare()?;
     let mut file = CatalogFile::open(folder.path()).map_err(|error| folder.explain(error))?;
+    takeover.write_metadata(folder);
     if !seeded.is_empty() {
         file.commit(catalog, seeded).map_err(|error| folder.explain(error))?;
     }
@@ -351,10 +352,8 @@ pub fn recover(
     shard_count: usize,
 ) -> Result<(Vec<Inheritance>, Takeover), StoreError> {
     let addresses: HashMap<_, _> = catalog.queue_addresses().map(|address| (address.id(), address)).collect();
-    let recovered = store::recover(disk, catalog.next_queue_id(), |id| addresses.contains_key(&id))?;
-    let journals = Arc::new(InheritedJournals::new(recovered.journals.clone(), shard_count));
-    let mut shards: Vec<_> =
-        (0..shard_count).map(|_| Inheritance { queues: Vec::new(), journals: journals.clone() }).collect();
+    let mut recovered = store::recover(disk, catalog.next_queue_id(), |id| addresses.contains_key(&id))?;
+    let (mut queues, mut upgraded) = (Vec::from_iter((0..shard_count).map(|_| Vec::new())), Vec::new());
     let mut steps = StepReader::new(disk, &recovered.journals);
     for (id, mut queue) in recovered.queues {
         // One that is not replicated has steps too, if a repair has saved it from a node that has lost its catalog.
@@ -365,9 +364,17 @@ pub fn recover(
             replay_step(&mut queue, &mut replay, serial, &steps.read(place)?).map_err(undecodable)?;
         }
         replay_unproven(&mut queue, &replay).map_err(undecodable)?;
-        shards[usize::from(address.shard())].queues.push((address, queue, replay));
+        if queue.metadata.is_none() && !queue.lanes.is_empty() {
+            // Messages from before there was metadata keep the time to live that is in force now.
+            let ttl = catalog.queue(address).and_then(|entry| entry.rules.settings.message_ttl);
+            upgraded.push((id, queue.metadata.insert(QueueMetadata::at_upgrade(ttl)).clone()));
+        }
+        queues[usize::from(address.shard())].push((address, queue, replay));
     }
-    Ok((shards, recovered.takeover))
+    let paths = recovered.journals.iter().cloned().chain(recovered.takeover.add_metadata(upgraded));
+    let journals = Arc::new(InheritedJournals::new(paths.collect(), shard_count));
+    let shards = queues.into_iter().map(|queues| Inheritance { queues, journals: journals.clone() });
+    Ok((shards.collect(), recovered.takeover))
 }
 
 /// Marks the stop as clean, once every journal is closed. It is not if the stored catalog is out of date: a deleted queue

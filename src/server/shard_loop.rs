@@ -1,6 +1,13 @@
 //! Drives one shard: gather what is ready, let the shard work, flush once.
 
-use std::{convert::Infallible, io, net::TcpStream, ops::ControlFlow, sync::Arc};
+use std::{
+    convert::Infallible,
+    io,
+    net::TcpStream,
+    ops::ControlFlow,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use arc_swap::{ArcSwap, Cache};
 use rustls::ServerConfig;
@@ -18,13 +25,15 @@ use super::{
 use crate::{
     broker::Shard,
     catalog::Catalog,
-    model::{IdMap, SessionId},
+    model::{IdMap, SessionId, Timestamp},
     session::{Endpoints, Share, Wish},
 };
 
 /// With many busy sockets, the shard works on this much input while it is still in the cache.
 const WORK_SIZE: usize = 96 << 10;
 const ENVELOPES_PER_TURN: usize = 256;
+/// An idle shard with stored messages looks this often at whether the wall clock has been set.
+const CLOCK_CHECK_PERIOD: Duration = Duration::from_secs(1);
 
 /// How a shard reaches everything outside it, apart from its sockets.
 pub(super) struct Wiring {
@@ -45,11 +54,19 @@ pub(super) struct ShardLoop {
     wiring: Wiring,
     connections: IdMap<SessionId, Connection>,
     closing: Option<flume::Sender<Infallible>>,
+    clock_check_at: Timestamp,
 }
 
 impl ShardLoop {
     pub(super) fn new(shard: Shard, reactor: Reactor, wiring: Wiring) -> Self {
-        Self { shard, reactor, wiring, connections: IdMap::default(), closing: None }
+        Self {
+            shard,
+            reactor,
+            wiring,
+            connections: IdMap::default(),
+            closing: None,
+            clock_check_at: Timestamp::default(),
+        }
     }
 
     pub(super) async fn run(mut self) {
@@ -57,9 +74,10 @@ impl ShardLoop {
         let mut buffer = vec![0; READ_SIZE_MAX];
         let (mut ready, mut touched) = (Vec::new(), Vec::new());
         loop {
-            let deadline = self.shard.deadline().map(|time| self.wiring.clock.instant(time));
+            let deadline = self.deadline();
             self.reactor.wait(&mut self.wiring.inbox, deadline).await;
             if self.read_inbox().is_break() {
+                self.follow_wall_clock();
                 self.shard.stop();
                 return self.wiring.disk.submit(self.shard.store(), self.wiring.clock.now());
             }
@@ -75,6 +93,7 @@ impl ShardLoop {
             }
 
             self.observe();
+            self.follow_wall_clock();
             self.shard.work();
 
             self.send_mail();
@@ -84,6 +103,20 @@ impl ShardLoop {
             self.send_mail();
             self.wiring.disk.submit(self.shard.store(), self.wiring.clock.now());
             self.closing.take_if(|_| self.shard.is_quiet());
+        }
+    }
+
+    fn deadline(&mut self) -> Option<Instant> {
+        let clock_check_at = (self.shard.store().journaled() > 0).then_some(self.clock_check_at);
+        self.shard.deadline().into_iter().chain(clock_check_at).min().map(|time| self.wiring.clock.instant(time))
+    }
+
+    /// It is read in every turn, so no message is confirmed before a correction is stored.
+    fn follow_wall_clock(&mut self) {
+        let now = self.wiring.clock.now();
+        self.shard.set_clock_offset(self.wiring.clock.offset_at(now));
+        if now >= self.clock_check_at {
+            self.clock_check_at = now + CLOCK_CHECK_PERIOD;
         }
     }
 

@@ -14,6 +14,7 @@ mod input;
 mod link;
 mod login;
 mod output;
+mod oversized;
 mod pool;
 mod report;
 mod traffic;

@@ -4,8 +4,9 @@ use std::{collections::VecDeque, io::IoSlice};
 
 use bytes::{Buf, Bytes};
 
+use super::oversized::fit_properties;
 use crate::{
-    amqp::{ContentHeader, FRAME_END, FRAME_OVERHEAD, FrameKind, Outgoing, frame_start},
+    amqp::{ContentHeader, Exception, FRAME_END, FRAME_OVERHEAD, FrameKind, Outgoing, ReplyCode, frame_start},
     model::{Body, Draft},
 };
 
@@ -91,6 +92,21 @@ impl Output {
         self.frame_max = frame_max;
     }
 
+    #[inline]
+    fn properties_size_max(&self) -> usize {
+        self.frame_max - FRAME_OVERHEAD - ContentHeader::FIXED_SIZE
+    }
+
+    /// Refuses properties that fitted a frame until they got their reply address. No consumer could take them.
+    pub(super) fn check_grown(&self, size: usize) -> Result<(), Exception> {
+        if size > self.properties_size_max() {
+            let cause =
+                format_args!("with its reply address, the content header is over frame_max ({})", self.frame_max);
+            return Err(ReplyCode::PreconditionFailed.because(cause));
+        }
+        Ok(())
+    }
+
     /// Keeps what is there, and takes nothing more.
     pub(super) fn close(&mut self) {
         self.closed = true;
@@ -128,8 +144,16 @@ impl Output {
         }
         self.method(channel, method);
         let body = message.body.as_bytes();
-        ContentHeader { class: ContentHeader::BASIC, body_size: body.len() as u64, properties: message.properties }
-            .encode(channel, &mut self.frames);
+        let header =
+            ContentHeader { class: ContentHeader::BASIC, body_size: body.len() as u64, properties: message.properties };
+        let size_max = self.properties_size_max();
+        if message.properties.len() > size_max
+            && let Some(properties) = &fit_properties(message, size_max)
+        {
+            ContentHeader { properties, ..header }.encode(channel, &mut self.frames);
+        } else {
+            header.encode(channel, &mut self.frames);
+        }
         for piece in body.chunks(self.frame_max - FRAME_OVERHEAD) {
             self.frames.extend_from_slice(&frame_start(FrameKind::Body, channel, piece.len()));
             match message.body {

@@ -5,8 +5,10 @@ use std::ops::AddAssign;
 use serde::{Deserialize, Serialize};
 
 use crate::{
+    amqp::ShortStr,
     catalog::Catalog,
-    model::{Flow, Histogram, IdMap, Meter, Reading, Timestamp},
+    model::{Flow, Histogram, IdMap, Meter, Name, Reading, Timestamp},
+    queue::DROP_LOG_INTERVAL,
 };
 
 /// Deleted exchanges are looked for only when a vhost has meters for this many, and then for twice as many as stay.
@@ -32,8 +34,14 @@ pub struct Churn {
 #[derive(Default)]
 struct VhostTraffic {
     meter: Meter,
-    by_exchange: IdMap<u64, Box<Meter>>,
+    by_exchange: IdMap<u64, Box<ExchangeTraffic>>,
     exchanges_kept: usize,
+}
+
+#[derive(Default)]
+struct ExchangeTraffic {
+    meter: Meter,
+    next_log_at: Timestamp,
 }
 
 /// Publishes in a row to one exchange. They are counted together, so that a publish costs only two additions.
@@ -58,10 +66,43 @@ impl Traffic {
             traffic.by_exchange = kept.collect();
             traffic.exchanges_kept = traffic.by_exchange.len();
         }
-        for meter in [&mut traffic.meter, traffic.by_exchange.entry(publishes.exchange).or_default()] {
+        for meter in [&mut traffic.meter, &mut traffic.by_exchange.entry(publishes.exchange).or_default().meter] {
             meter.add(Flow::Publish, publishes.count, now);
             meter.add(Flow::Route, publishes.routes, now);
         }
+    }
+
+    /// For a publish that reached no queue. `exchange` is its id and its name.
+    #[cold]
+    pub fn add_unroutable(
+        &mut self,
+        vhost: (u64, &Name),
+        exchange: (u64, ShortStr<'_>),
+        is_returned: bool,
+        now: Timestamp,
+    ) {
+        let traffic = self.by_vhost.entry(vhost.0).or_default();
+        let own = traffic.by_exchange.entry(exchange.0).or_default();
+        let flow = if is_returned { Flow::ReturnUnroutable } else { Flow::DropUnroutable };
+        traffic.meter.add(flow, 1, now);
+        own.meter.add(flow, 1, now);
+        if !is_returned && now >= own.next_log_at {
+            own.next_log_at = now + DROP_LOG_INTERVAL;
+            let (vhost, exchange) = (vhost.1, Name::from(exchange.1));
+            let total = own.meter.read(now).count(&[flow]);
+            tracing::warn!(?vhost, ?exchange, reason = "unroutable", total, "dropping messages");
+        }
+    }
+
+    /// Each exchange that has dropped a message, by its id and that of its vhost.
+    pub fn unroutable(&self, now: Timestamp) -> Vec<((u64, u64), u64)> {
+        let exchanges = self.by_vhost.iter().flat_map(|(vhost, traffic)| {
+            traffic
+                .by_exchange
+                .iter()
+                .map(move |(id, own)| ((*vhost, *id), own.meter.read(now).count(&[Flow::DropUnroutable])))
+        });
+        exchanges.filter(|(_, count)| *count > 0).collect()
     }
 
     pub fn forget_deleted_vhosts(&mut self, catalog: &Catalog, now: Timestamp) {
@@ -78,7 +119,7 @@ impl Traffic {
     }
 
     pub fn read_exchange(&self, vhost: u64, exchange: u64, now: Timestamp) -> Option<Reading> {
-        Some(self.by_vhost.get(&vhost)?.by_exchange.get(&exchange)?.read(now))
+        Some(self.by_vhost.get(&vhost)?.by_exchange.get(&exchange)?.meter.read(now))
     }
 }
 

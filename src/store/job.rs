@@ -48,6 +48,10 @@ pub enum Report {
     Journaled {
         serial: u64,
     },
+    /// The journal has failed, and recovery would not trust its delivery windows. So deliveries need not wait for any.
+    WindowsVoided {
+        number: u64,
+    },
     Written {
         queue: QueueAddress,
         first: u64,

@@ -6,6 +6,7 @@ use super::{
     Disk, DiskFile, JournalSeries, Report, StoreError,
     error::AtPath,
     record::{Checksummer, FILE_HEADER_SIZE, FRAME_SIZE, Record, file_header},
+    windows::Marker,
 };
 use crate::model::Timestamp;
 
@@ -39,6 +40,8 @@ pub struct Append {
     pub(super) serial: u64,
     pub(super) epoch: u64,
     pub(super) need: Need,
+    /// It has delivery windows for all that was delivered after the [`Report::WindowsVoided`] with this number.
+    pub(super) restores_windows: Option<u64>,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -66,6 +69,9 @@ pub struct JournalWriter {
     need: Need,
     due: Option<Timestamp>,
     failed: bool,
+    marker: Marker,
+    /// What the last failure has left to report.
+    voided: Option<Report>,
 }
 
 struct OpenFile {
@@ -97,6 +103,8 @@ impl JournalWriter {
             need: Need::Nothing,
             due: None,
             failed: false,
+            marker: Marker::new(series),
+            voided: None,
         }
     }
 
@@ -107,11 +115,14 @@ impl JournalWriter {
     }
 
     pub fn deadline(&self) -> Option<Timestamp> {
-        self.due
+        if self.voided.is_some() { Some(Timestamp::default()) } else { self.due }
     }
 
     /// After an error nothing is lost: the unsynced records go to a new file at the deadline.
     pub fn work(&mut self, now: Timestamp) -> Result<Option<Report>, StoreError> {
+        if let Some(report) = self.voided.take() {
+            return Ok(Some(report));
+        }
         let is_due = self.due.is_some_and(|due| due <= now);
         if self.failed && !is_due {
             return Ok(None);
@@ -121,6 +132,7 @@ impl JournalWriter {
         let syncs = serial.is_some() && (is_due || self.need >= sync_need || self.unsynced_size >= UNSYNCED_SIZE_MAX);
         if let Err(error) = self.write(syncs, is_due) {
             self.abandon_file();
+            self.voided = self.marker.void(&*self.disk);
             self.failed = serial.is_some();
             self.due = serial.map(|_| now + RETRY_DELAY);
             return Err(error);
@@ -158,6 +170,7 @@ impl JournalWriter {
             let file = match &mut self.file {
                 Some(file) => file,
                 None => {
+                    self.marker.create_if_due(&*self.disk)?;
                     self.parts += 1;
                     self.file.insert(OpenFile::create(&*self.disk, self.series.path(epoch, self.parts), epoch)?)
                 }
@@ -178,6 +191,10 @@ impl JournalWriter {
     fn sync(&mut self) -> Result<(), StoreError> {
         let Some(file) = self.file.as_mut().filter(|_| self.written > 0) else { return Ok(()) };
         file.sync(&*self.disk, self.series.folder()).at(&file.path)?;
+        if let Some(number) = self.unsynced.range(..self.written).filter_map(|append| append.restores_windows).max() {
+            self.marker.restore(number);
+        }
+        self.marker.create_if_due(&*self.disk)?;
         let synced = self.unsynced.drain(..std::mem::take(&mut self.written));
         self.unsynced_size -= synced.map(|append| append.records.len()).sum::<usize>();
         Ok(())

@@ -9,6 +9,7 @@ use super::{
     layout::{CLUSTER, JOURNALS, MANIFEST, SEGMENTS},
     manifest::create_manifest,
     slots::{self, FREE_SLOT},
+    windows::distrust_windows,
 };
 
 pub(super) struct KnownFiles {
@@ -68,6 +69,7 @@ pub fn give_up_missing_files(disk: &dyn Disk) -> Result<(), StoreError> {
 pub(super) fn forget_files(disk: &dyn Disk, is_concerned: impl Fn(&str) -> bool) -> Result<(), StoreError> {
     // A lost record may have said that something was delivered.
     forget_clean_stop(disk)?;
+    distrust_windows(disk)?;
     create_manifest(disk)?;
     let (manifest, file) = (disk.read(MANIFEST).at(MANIFEST)?, disk.open(MANIFEST).at(MANIFEST)?);
     for (offset, path, _) in slots::decode_all(&manifest) {

@@ -8,12 +8,14 @@ pub const CATALOG: &str = "catalog.redb";
 /// Has the journal of a cluster's catalog. Only a node's folder has it.
 pub const CLUSTER: &str = "cluster";
 pub const DAMAGED: &str = "damaged";
-pub const FOLDERS: [&str; 3] = [JOURNALS, SEGMENTS, SPILL];
+pub const FOLDERS: [&str; 4] = [JOURNALS, SEGMENTS, SPILL, WINDOWS];
 
 pub(super) const JOURNALS: &str = "journal";
 pub(super) const SEGMENTS: &str = "segments";
 /// Segments with nothing in them that must survive a restart.
 pub(super) const SPILL: &str = "spill";
+/// Has an empty file for each series of journals whose delivery windows can be trusted.
+pub(super) const WINDOWS: &str = "windows";
 /// Lists the journals and segments that must exist.
 pub(super) const MANIFEST: &str = "manifest";
 /// Exists only between a clean stop and the next start.

@@ -7,6 +7,7 @@ use std::{collections::BTreeMap, ops::Range};
 
 use serde::{Deserialize, Serialize};
 
+use super::QueueMetadata;
 use crate::{
     mail::encode_to,
     model::{Message, NodeId, QueueAddress, Timestamp},
@@ -21,11 +22,14 @@ pub enum Operation {
         message: Message,
     },
     Settle(Range<u64>),
-    /// Clients have returned each of these this often.
+    /// Clients have had each of these, and have returned it this often.
     Return(Range<u64>, u32),
     Take(NodeId, Taken),
     /// No leader serves the queue after this, so the catalog can forget it.
     Delete,
+    /// This and `Park` need [`FeatureLevel::SAFE_DEFAULTS`](crate::model::FeatureLevel::SAFE_DEFAULTS).
+    Metadata(QueueMetadata),
+    Park(Range<u64>),
 }
 
 /// How far a queue has come with one node's publishes, so that a new leader takes none of them twice.

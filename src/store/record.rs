@@ -7,8 +7,11 @@ use std::ops::Range;
 
 use bytes::Buf;
 
-use super::{FORMAT_VERSION, SPAN_MAX, twins::StoredTwinId};
-use crate::model::{Message, MessageView, Timestamp};
+use super::{FORMAT_VERSION, QueueMetadata, SPAN_MAX, twins::StoredTwinId};
+use crate::{
+    mail::encode_to,
+    model::{Message, MessageView, Timestamp},
+};
 
 const MAGIC: [u8; 8] = *b"shardmq\0";
 pub(super) const FILE_HEADER_SIZE: usize = 16;
@@ -84,6 +87,15 @@ pub(super) enum Record<'a> {
         serial: u64,
         step: &'a [u8],
     },
+    Metadata {
+        queue: u64,
+        metadata: Box<QueueMetadata>,
+    },
+    /// These are not delivered any more, and wait for an operator or a dead-letter exchange.
+    Parked {
+        queue: u64,
+        positions: Range<u64>,
+    },
 }
 
 impl<'a> Record<'a> {
@@ -121,6 +133,11 @@ impl<'a> Record<'a> {
                 put(out, 9, [queue, serial]);
                 out.extend_from_slice(step);
             }
+            Self::Metadata { queue, ref metadata } => {
+                put(out, 10, [queue]);
+                encode_to(out, metadata);
+            }
+            Self::Parked { queue, ref positions } => put(out, 11, [queue, positions.start, positions.end]),
         }
         let size = (out.len() - start - FRAME_SIZE) as u32;
         out[start..start + 4].copy_from_slice(&size.to_le_bytes());
@@ -134,10 +151,10 @@ impl<'a> Record<'a> {
     pub(super) fn place(&self) -> Option<(u64, u64)> {
         match self {
             Self::Enqueued { queue, position, .. } => Some((*queue, *position)),
-            Self::Settled { queue, positions } | Self::Delivered { queue, positions, .. } => {
-                Some((*queue, positions.start))
-            }
-            Self::Replica { queue, .. } => Some((*queue, 0)),
+            Self::Settled { queue, positions }
+            | Self::Delivered { queue, positions, .. }
+            | Self::Parked { queue, positions } => Some((*queue, positions.start)),
+            Self::Replica { queue, .. } | Self::Metadata { queue, .. } => Some((*queue, 0)),
             Self::Synced { .. } | Self::Padding { .. } | Self::Summary { .. } | Self::Twin(_) => None,
         }
     }
@@ -170,6 +187,8 @@ impl<'a> Record<'a> {
             }
             8 => Self::Twin(StoredTwinId([number()?, number()?, number()?])),
             9 => Self::Replica { queue: number()?, serial: number()?, step: payload },
+            10 => Self::Metadata { queue: number()?, metadata: postcard::from_bytes(payload).ok()? },
+            11 => Self::Parked { queue: number()?, positions: within_a_lane(number()?..number()?)? },
             _ => return None,
         };
         record.place().is_none_or(|(queue, position)| is_possible_place(queue, position)).then_some(record)

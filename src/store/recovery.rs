@@ -5,12 +5,13 @@ use std::{collections::BTreeMap, ops::Range};
 use rangemap::{RangeMap, RangeSet};
 
 use super::{
-    Disk, DiskFile, Entry, Operation, SegmentId, StoreError, Summary, Takeover,
+    Disk, DiskFile, Entry, Operation, QueueMetadata, SegmentId, StoreError, Summary, Takeover,
     error::AtPath,
     known_files::KnownFiles,
     layout::{CLUSTER, JOURNAL_SUFFIX, JOURNALS, SEGMENTS, SPILL, UNFINISHED_SUFFIX},
     record::{Record, lane_of},
     segment,
+    windows::read_markers,
 };
 use crate::model::Message;
 
@@ -32,6 +33,11 @@ pub struct RecoveredQueue {
     pub lanes: BTreeMap<u8, RecoveredLane>,
     /// By serial; empty unless it is replicated. They have every message that the journals saw, so they stay there.
     pub steps: BTreeMap<u64, StepPlace>,
+    pub metadata: Option<QueueMetadata>,
+    /// Otherwise messages may have been delivered beyond the window in the metadata.
+    pub is_window_reliable: bool,
+    /// Unless the queue is replicated, each delivery is then on record.
+    pub stopped_cleanly: bool,
 }
 
 pub struct StepPlace {
@@ -60,6 +66,7 @@ pub struct RecoveredLane {
     pub delivered: RangeMap<u64, u32>,
     /// No record of a delivery speaks of this position or a later one.
     pub delivered_end: u64,
+    pub parked: RangeSet<u64>,
 }
 
 /// `next_queue_id` and `exists` are the catalog's. A lower id that does not exist was deleted.
@@ -105,9 +112,11 @@ pub fn recover(disk: &dyn Disk, next_queue_id: u64, exists: impl Fn(u64) -> bool
     }
     recovered.queues.retain(|queue, _| exists(*queue));
 
-    if !known.stopped_cleanly {
-        let lanes = recovered.queues.values_mut().flat_map(|queue| queue.lanes.values_mut());
-        lanes.for_each(|lane| lane.mark_delivered(0..u64::MAX, 0));
+    let (is_window_reliable, needless_markers) = read_markers(disk, &recovered.journals)?;
+    garbage.extend(needless_markers);
+    for queue in recovered.queues.values_mut() {
+        queue.is_window_reliable = is_window_reliable;
+        queue.stopped_cleanly = known.stopped_cleanly;
     }
     for path in catalog_journal_paths(disk)? {
         takeover.read_journal(disk, &path, &known, |_, _| {})?;
@@ -150,6 +159,9 @@ impl Recovered {
             self.queues.entry(queue).or_default().steps.insert(serial, place);
             return;
         }
+        if let Record::Metadata { queue, metadata } = record {
+            return self.queues.entry(queue).or_default().take_metadata(*metadata);
+        }
         let Some(lane) = record.place().map(|(queue, position)| self.lane(queue, position)) else { return };
         match record {
             Record::Enqueued { position, at, message, .. } => {
@@ -165,8 +177,9 @@ impl Recovered {
                 lane.delivered_end = lane.delivered_end.max(positions.end);
                 lane.mark_delivered(positions, returns);
             }
+            Record::Parked { positions, .. } => lane.parked.insert(positions),
             Record::Synced { .. } | Record::Padding { .. } | Record::Summary { .. } | Record::Twin(_) => {}
-            Record::Replica { .. } => unreachable!("it belongs to no lane"),
+            Record::Replica { .. } | Record::Metadata { .. } => unreachable!("it belongs to no lane"),
         }
     }
 }
@@ -200,7 +213,17 @@ impl RecoveredQueue {
             Operation::Return(positions, returns) => {
                 self.lanes.entry(lane_of(positions.start)).or_default().mark_delivered(positions, returns);
             }
+            Operation::Park(positions) => {
+                self.lanes.entry(lane_of(positions.start)).or_default().parked.insert(positions)
+            }
+            Operation::Metadata(metadata) => self.take_metadata(metadata),
             Operation::Take(..) | Operation::Delete => {}
+        }
+    }
+
+    fn take_metadata(&mut self, metadata: QueueMetadata) {
+        if metadata.replaces(self.metadata.as_ref()) {
+            self.metadata = Some(metadata);
         }
     }
 

@@ -202,6 +202,7 @@ pub(super) fn salvage(disk: &dyn Disk, id: SegmentId, next_first: u64) -> Result
         Record::Twin(_) => awaits_summary,
         Record::Summary { .. } | Record::Enqueued { .. } | Record::Replica { .. } => false,
         Record::Settled { .. } | Record::Delivered { .. } | Record::Synced { .. } | Record::Padding { .. } => false,
+        Record::Metadata { .. } | Record::Parked { .. } => false,
     };
     let file_size = scan_fitting(disk, &id.path(), fits, |item| {
         match item {

@@ -3,7 +3,7 @@
 use std::{mem, ops::Range, time::Duration};
 
 use super::{
-    Append, Entry, Job, Proposals, TwinId,
+    Append, Entry, Job, Proposals, QueueMetadata, TwinId, Windows,
     journal_writer::{Need, SYNC_DELAY},
     loads::Loads,
     record::Record,
@@ -53,6 +53,9 @@ pub struct Store {
     pub has_sparse_segments: bool,
     pub twins: Twins,
     pub proposals: Proposals,
+    pub windows: Windows,
+    /// The milliseconds by which the wall clock is ahead of the times that the shard takes and stores.
+    pub clock_offset: i64,
     pub(super) loads: Loads,
     records: Vec<u8>,
     last_message: Option<Message>,
@@ -78,6 +81,8 @@ impl Store {
             has_sparse_segments: true,
             twins: Twins::new(limits.page),
             proposals: Proposals::default(),
+            windows: Windows::default(),
+            clock_offset: 0,
             loads: Loads::default(),
             records: Vec::new(),
             last_message: None,
@@ -129,6 +134,21 @@ impl Store {
 
     pub fn record_delivered(&mut self, queue: QueueAddress, positions: Range<u64>, returns: u32) {
         Record::Delivered { queue: queue.id(), positions, returns }.encode(&mut self.records);
+    }
+
+    pub fn record_parked(&mut self, queue: QueueAddress, positions: Range<u64>) {
+        Record::Parked { queue: queue.id(), positions }.encode(&mut self.records);
+    }
+
+    pub fn record_metadata(&mut self, queue: QueueAddress, metadata: &QueueMetadata) {
+        Record::Metadata { queue: queue.id(), metadata: Box::new(metadata.clone()) }.encode(&mut self.records);
+    }
+
+    /// Like [`await_sync`](Self::await_sync), for a queue that is to dispatch once its delivery window is stored.
+    pub fn await_window(&mut self, queue: QueueAddress) -> u64 {
+        let append = self.await_sync();
+        self.windows.waiting.push_back((append, queue));
+        append
     }
 
     pub fn record_step(&mut self, queue: u64, serial: u64, step: &[u8]) {
@@ -198,7 +218,8 @@ impl Store {
         self.journaled += records.len() as u64;
         self.appends += 1;
         (self.last_message, self.lingers_until) = (None, None);
-        Some(Append { records, serial: self.appends, epoch: self.epoch, need: mem::take(&mut self.need) })
+        let (need, restores_windows) = (mem::take(&mut self.need), self.windows.restored_after.take());
+        Some(Append { records, serial: self.appends, epoch: self.epoch, need, restores_windows })
     }
 
     /// When [`take_append`](Self::take_append) is next due.

@@ -2,7 +2,8 @@
 //! and leave the folder as it was.
 
 use super::{
-    Disk, StoreError,
+    Disk, JournalSeries, QueueMetadata, StoreError,
+    check::replace_journal,
     clean_stop::forget_clean_stop,
     error::AtPath,
     known_files::KnownFiles,
@@ -18,6 +19,8 @@ pub struct Takeover {
     pub(super) segments: Vec<String>,
     /// Files that nothing needs.
     pub(super) garbage: Vec<String>,
+    /// The path and the records of a journal with the metadata that queues have lacked.
+    upgrade: Option<(String, Vec<u8>)>,
 }
 
 struct FoundJournal {
@@ -48,8 +51,31 @@ impl Takeover {
         Ok(())
     }
 
-    /// Nothing else may write to the folder before this, or act on what was recovered.
-    pub fn run(self, disk: &dyn Disk) -> Result<(), StoreError> {
+    /// Plans a journal with the metadata of queues that have none, and gives its path.
+    pub fn add_metadata(&mut self, queues: Vec<(u64, QueueMetadata)>) -> Option<String> {
+        let mut records = Vec::new();
+        for (queue, metadata) in queues {
+            Record::Metadata { queue, metadata: Box::new(metadata) }.encode(&mut records);
+        }
+        let mut paths = (0..).map(|part| JournalSeries { run: 0, shard: 0 }.path(0, part));
+        let path = paths.find(|path| self.journals.iter().all(|journal| journal.path != *path))?;
+        self.upgrade = (!records.is_empty()).then_some((path, records));
+        self.upgrade.as_ref().map(|(path, _)| path.clone())
+    }
+
+    /// Call it before the catalog changes, or a crash could leave old messages to a new time to live.
+    pub fn write_metadata(&mut self, disk: &dyn Disk) {
+        let Some((path, records)) = self.upgrade.take() else { return };
+        // A disk that is full must not keep the broker from starting. It takes no change of a policy either.
+        if let Err(error) = replace_journal(disk, &path, records).and_then(|()| disk.sync_folder(JOURNALS).at(JOURNALS))
+        {
+            tracing::warn!(%error, "cannot record the time to live of the stored messages yet");
+        }
+    }
+
+    /// Nothing may act on what was recovered before this.
+    pub fn run(mut self, disk: &dyn Disk) -> Result<(), StoreError> {
+        self.write_metadata(disk);
         // A killed process may have left unsynced changes here, and this run builds on what it has seen.
         for FoundJournal { path, intact_length, is_torn } in &self.journals {
             let file = disk.open(path).at(path)?;

@@ -92,6 +92,26 @@ impl Broker {
         self.shards.iter_mut().map(|shard| shard.queues.store().resident).sum()
     }
 
+    pub fn unacked(&self, queue: u64) -> u64 {
+        let address = self.address_of(queue);
+        self.shards[usize::from(address.shard())].queues.report(address, self.now).map_or(0, |report| report.unacked)
+    }
+
+    pub fn has_halted(&self) -> bool {
+        self.disk.has_halted()
+    }
+
+    /// Lets the journal take one step, when that is due. Returns false once the disk has halted.
+    pub fn await_journal(&mut self, index: usize) -> bool {
+        let shard = &self.shards[index];
+        if shard.journal_is_failing {
+            self.now = self.now.max(shard.journal.deadline().unwrap_or_default());
+        }
+        self.write_journal(index);
+        self.take_reports(index);
+        !self.disk.has_halted()
+    }
+
     pub fn has_failing_journal(&self) -> bool {
         self.shards.iter().any(|shard| shard.journal_is_failing)
     }

@@ -79,6 +79,7 @@ impl<'a> Client<'a> {
     }
 
     pub fn ask(&mut self, queue: u64, question: Question) {
+        self.read_events();
         let address = self.broker.address_of(queue);
         let from = ChannelAddress { session: SessionId::new(address.shard(), queue), number: QUEUE_CHANNEL };
         self.broker.request(address.shard(), Request::Ask { from, queue: address, question });
@@ -129,7 +130,21 @@ impl<'a> Client<'a> {
         self.broker.commit_catalog().iter().for_each(|queue| drop(self.model.queues.remove(queue)));
     }
 
+    /// The model must know which messages are handed out, so deliveries that wait for their window get their sync.
     pub fn read_events(&mut self) {
+        self.take_events();
+        while let Some(queue) = self.queues.iter().copied().find(|queue| self.has_held_deliveries(*queue))
+            && self.broker.await_journal(self.broker.address_of(queue).shard().into())
+        {
+            self.take_events();
+        }
+    }
+
+    fn has_held_deliveries(&self, queue: u64) -> bool {
+        self.broker.unacked(queue) > self.unacked.iter().filter(|delivery| delivery.queue == queue).count() as u64
+    }
+
+    fn take_events(&mut self) {
         while let Some((ChannelAddress { session, number: channel }, event, messages)) = self.broker.events.pop_front()
         {
             let serial = session.0 >> ShardId::BITS;
@@ -144,6 +159,8 @@ impl<'a> Client<'a> {
                 Event::Reply(Reply::Got { message, position, redelivered, .. }) => {
                     self.receive(serial, position, &message, redelivered, None);
                 }
+                // Deliveries that wait for a disk which has halted never come.
+                Event::Reply(Reply::Empty | Reply::Counts { .. }) if self.broker.has_halted() => {}
                 Event::Reply(Reply::Empty) => assert_eq!(self.model.queue(serial).ready().next(), None),
                 Event::Reply(Reply::Counts { messages, .. }) => {
                     assert_eq!(messages, self.model.queue(serial).ready().count() as u64, "the ready messages");

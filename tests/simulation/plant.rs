@@ -28,7 +28,10 @@ impl Plant {
         for request in &mut batch.requests {
             match (self, request) {
                 (Self::EarlyConfirm, Request::Receipt { is_stored, .. }) => *is_stored = false,
-                (Self::DroppedRequeue, Request::Settle(Settlement { outcome: outcome @ Outcome::Requeued, .. })) => {
+                (
+                    Self::DroppedRequeue,
+                    Request::Settle(Settlement { outcome: outcome @ (Outcome::Requeued | Outcome::Nacked), .. }),
+                ) => {
                     *outcome = Outcome::Taken;
                 }
                 (Self::RequeuedAck, Request::Settle(Settlement { outcome: outcome @ Outcome::Acked, .. })) => {

@@ -72,6 +72,9 @@ impl Run<'_> {
         let mut files = disk.sizes();
         require!(files.remove("clean-stop").is_some(), Storage, "the stop was not clean");
         require!(files.remove("manifest").is_some_and(|size| size <= 128 * files.len()), Leftover, "{files:?}");
+        // The next start removes those of earlier runs.
+        let markers: Vec<_> = files.extract_if(.., |path, _| path.starts_with("windows/")).collect();
+        require!(markers.iter().all(|(_, size)| *size == 0), Leftover, "{markers:?}");
         require!(files.keys().all(|path| path.ends_with(".journal")), Leftover, "{files:?}");
         let journals = BTreeSet::from_iter(files.keys().map(|path| path.rsplit_once('-').map(|(whole, _)| whole)));
         let are_empty = is_in_parts || files.values().all(|size| *size <= EMPTY_JOURNAL_SIZE_MAX);

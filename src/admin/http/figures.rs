@@ -8,6 +8,7 @@ use crate::{
         Flow::{self, *},
         Reading,
     },
+    queue::{DropCounts, DropReason},
 };
 
 pub(super) type Figures = [(&'static str, &'static [Flow])];
@@ -28,7 +29,12 @@ pub(super) const OF_CLIENTS: &Figures = &[
     ("ack", &[Ack]),
 ];
 pub(super) const OF_QUEUES: &Figures = OF_CLIENTS.split_at(3).1;
-pub(super) const OF_EXCHANGES: &Figures = &[("publish_in", &[Publish]), ("publish_out", &[Route])];
+pub(super) const OF_EXCHANGES: &Figures = &[
+    ("publish_in", &[Publish]),
+    ("publish_out", &[Route]),
+    ("drop_unroutable", &[DropUnroutable]),
+    ("return_unroutable", &[ReturnUnroutable]),
+];
 pub(super) const OF_SOCKETS: &Figures = &[("recv_oct", &[BytesIn]), ("send_oct", &[BytesOut])];
 
 pub(super) fn flows(figures: &Figures, reading: &Reading) -> Json {
@@ -41,9 +47,24 @@ pub(super) fn levels<'a>(figures: impl IntoIterator<Item = (&'a str, u64)>) -> J
 }
 
 pub(super) fn depths<'a>(queues: impl IntoIterator<Item = &'a QueueStatus>) -> Json {
-    let (ready, unacked) =
-        queues.into_iter().map(|queue| &queue.report).fold((0, 0), |sum, it| (sum.0 + it.ready, sum.1 + it.unacked));
-    levels([("messages", ready + unacked), ("messages_ready", ready), ("messages_unacknowledged", unacked)])
+    let (mut ready, mut unacked, mut parked) = (0, 0, 0);
+    for QueueStatus { report, .. } in queues {
+        ready += report.ready;
+        unacked += report.unacked;
+        parked += report.undelivered.parked;
+    }
+    levels([
+        ("messages", ready + unacked),
+        ("messages_ready", ready),
+        ("messages_unacknowledged", unacked),
+        ("messages_parked", parked),
+    ])
+}
+
+/// Leaves out the reasons that have not occurred.
+pub(super) fn drops(counts: &DropCounts) -> Json {
+    let by_reason = DropReason::ALL.into_iter().map(|reason| (reason.name(), counts.of(reason)));
+    by_reason.filter(|(_, count)| *count > 0).collect()
 }
 
 /// Fields that only Erlang gives a meaning to.

@@ -18,6 +18,7 @@ use crate::{
     catalog::{Action, QueueEntry, Resource},
     mail::{Found, Origin, Outcome, Question},
     model::{Body, Draft, Flow, LARGE_BODY_MIN, Marks},
+    queue::Subset,
     routing::{Copies, Routing},
     session::{BODY_SIZE_MAX, PROPERTIES_SIZE_MAX, Publishes},
 };
@@ -87,6 +88,10 @@ pub(super) async fn publish(call: Call) -> Answer {
     desk.publish(&draft, &queues, Origin::Confirmed(desk.address, 1));
     let publishes = Publishes { exchange: source.map_or(0, |it| it.id), count: 1, routes: queues.len() as u64 };
     call.operator.traffic().add_publishes(vhost.id, publishes, &call.catalog, call.operator.wiring.now());
+    if queues.is_empty() {
+        let (vhost, exchange) = ((vhost.id, &vhost.name), (publishes.exchange, exchange.as_short()));
+        call.operator.traffic().add_unroutable(vhost, exchange, false, call.operator.wiring.now());
+    }
     call.operator.traffic().body_sizes.record(body.len() as u64);
     match desk.confirm().await.is_empty() {
         true => found(json!({ "routed": !queues.is_empty() })),
@@ -104,7 +109,12 @@ pub(super) async fn browse(call: Call) -> Answer {
     }
     let encoding = call.option::<String>("encoding")?.map(|name| serde_json::from_value(name.into()));
     let encoding = encoding.transpose().context("encoding")?.unwrap_or_default();
-    look(&call, skip, count, encoding, call.option("truncate")?).await
+    let subsets: &[Subset] = match call.option("parked")? {
+        None => &[Subset::Ready, Subset::Parked],
+        Some(false) => &[Subset::Ready],
+        Some(true) => &[Subset::Parked],
+    };
+    look(&call, subsets, (skip, count), encoding, call.option("truncate")?).await
 }
 
 /// With a mode that requeues, this only looks.
@@ -135,7 +145,7 @@ pub(super) async fn get(call: Call) -> Answer {
     let Request { count, ackmode, encoding, truncate } = json::read(call.fields()?)?;
     let count = count.min(GOT_MAX);
     let (outcome, truncate) = match ackmode {
-        Mode::Look => return look(&call, 0, count, encoding, Some(truncate as usize)).await,
+        Mode::Look => return look(&call, &[Subset::Ready], (0, count), encoding, Some(truncate as usize)).await,
         Mode::Take => (Outcome::Taken, Some(truncate as usize)),
         Mode::Reject => (Outcome::Rejected, Some(truncate as usize)),
     };
@@ -200,16 +210,26 @@ async fn move_messages(call: &Call, source: QueueEntry, destination: Destination
     #[derive(Deserialize)]
     struct Request {
         count: Option<u64>,
+        parked: Option<bool>,
     }
-    let Request { count } = json::read(call.fields()?)?;
-    let (desk, user, call) = (call.operator.desk(), call.user.name.clone(), call.clone());
+    let Request { count, parked } = json::read(call.fields()?)?;
+    let (mut desk, user, call) = (call.operator.desk(), call.user.name.clone(), call.clone());
     found(to_the_end(move |answer| async move {
         let is_refused = || {
             let allowed = call.renewed().and_then(|call| source_of_move(&call));
             allowed.is_err_and(|refusal| refusal.status == StatusCode::UNAUTHORIZED)
         };
         let must_stop = || answer.is_closed() || is_refused();
-        let moved = desk.move_messages(&source, destination, count.unwrap_or(u64::MAX), must_stop).await;
+        let count = count.unwrap_or(u64::MAX);
+        let moved = match (destination, parked) {
+            (Destination::WhereItDied, None) => desk.redrive(&source, count, must_stop).await,
+            (Destination::WhereItDied, Some(true)) => {
+                let own = Destination::Queue(source.clone());
+                desk.move_messages((&source, Subset::Parked), own, count, must_stop).await
+            }
+            (target, Some(true)) => desk.move_messages((&source, Subset::Parked), target, count, must_stop).await,
+            (target, _) => desk.move_messages((&source, Subset::Ready), target, count, must_stop).await,
+        };
         let moved = moved.map_err(Refusal::from).map(|mut it| {
             if it.left > 0 && is_refused() {
                 it.reasons.insert("the user may no longer move these messages".into());
@@ -231,14 +251,34 @@ async fn to_the_end<Work: Future<Output = ()> + Send + 'static>(
     answer.await.expect("the work answers")
 }
 
-async fn look(call: &Call, skip: u64, count: u32, encoding: Encoding, truncate: Option<usize>) -> Answer {
-    let (messages, ready) =
-        call.operator.desk().fetch(call.queue_for(Action::Read)?, Question::Browse { skip, count }).await?;
+/// Shows the `subsets` as one list.
+async fn look(
+    call: &Call,
+    subsets: &[Subset],
+    (mut skip, mut count): (u64, u32),
+    encoding: Encoding,
+    truncate: Option<usize>,
+) -> Answer {
+    let (queue, mut desk, mut shown) = (call.queue_for(Action::Read)?, call.operator.desk(), Vec::new());
+    let (offset, mut total) = (skip, 0);
+    for &subset in subsets {
+        let (messages, size) = desk.browse(queue, subset, skip, count).await?;
+        // An answer may also end at its size in bytes, and the list must have no gap.
+        let is_cut = (messages.len() as u64) < size.saturating_sub(skip);
+        count = if is_cut { 0 } else { count - messages.len() as u32 };
+        skip = skip.saturating_sub(size);
+        total += size;
+        shown.extend(messages.into_iter().map(|message| (subset, message)));
+    }
     check_still_readable(call)?;
-    let behind = |index: u64| ready.saturating_sub(skip).saturating_sub(index);
-    found(
-        messages.iter().zip(1..).map(|(message, index)| describe(message, behind(index), encoding, truncate)).collect(),
-    )
+    let rows = shown.iter().zip(1..).map(|((subset, message), index)| {
+        let mut row = describe(message, total.saturating_sub(offset).saturating_sub(index), encoding, truncate);
+        if *subset == Subset::Parked {
+            row["parked"] = json!(true);
+        }
+        row
+    });
+    found(rows.collect())
 }
 
 /// A queue may take long to answer, when its messages are on the disk or on another node.

@@ -10,14 +10,15 @@ use prometheus::{
 
 use super::{Answer, Call, call::off_thread, figures::DELIVERIES};
 use crate::{
-    admin::operator::{QueueStatus, ShardReport, Totals},
+    admin::operator::{DropReport, QueueStatus, ShardReport, Totals},
+    amqp::ShortStr,
     broker::ReplicaReport,
-    catalog::{Cluster, Vhost},
+    catalog::{Cluster, QueueSpec, Vhost},
     model::{
         Flow::{self, *},
         Histogram,
     },
-    queue::QueueReport,
+    queue::{DeadLetterStrategy, DeathKind, DeathReason, DropReason, QueueReport},
     session::{COMPATIBILITY_LEVEL, SessionReport},
 };
 
@@ -49,11 +50,14 @@ pub(super) async fn scrape(call: Call) -> Answer {
     let (sessions, totals, shards) =
         (operator.own_sessions().await, operator.own_totals().await, operator.shard_reports().await);
     let (is_blocked, replicas) = (operator.own_alarm().await.is_some(), operator.own_replicas().await);
+    let drops = operator.own_drops().await;
     let page = off_thread(move || {
         let mut page = Page::default();
         page.add_node(&call, is_blocked);
         page.add_clients(&sessions, &totals);
         page.add_queues(&call, &queues, &totals);
+        page.add_drops(&call, &drops, &totals);
+        page.add_dead_letters(&drops);
         page.add_shards(&shards);
         call.catalog.cluster.iter().for_each(|cluster| page.add_cluster(&call, cluster, &queues, &replicas));
         page.0
@@ -136,14 +140,71 @@ impl Page {
         ];
         for (name, help, read) in figures {
             self.figure(&format!("queue_{name}"), help, queues.iter().map(|queue| read(&queue.report)).sum());
-            let each = queues.iter().map(|QueueStatus { entry, report, .. }| {
-                (
-                    vec![("vhost", entry.spec.vhost.to_string()), ("queue", entry.spec.name.to_string())],
-                    read(report) as f64,
-                )
-            });
+            let each = queues.iter().map(|queue| (queue_labels(&queue.entry.spec), read(&queue.report) as f64));
             self.series(&format!("rabbitmq_detailed_queue_{name}"), help, each);
         }
+        let quorum = queues.iter().filter(|queue| queue.entry.spec.is_quorum());
+        let parked = quorum.map(|queue| (queue_labels(&queue.entry.spec), queue.report.undelivered.parked as f64));
+        self.series("shardmq_queue_messages_parked", "Messages that have passed the default delivery limit", parked);
+    }
+
+    fn add_drops(&mut self, call: &Call, drops: &DropReport, totals: &Totals) {
+        let (dropped, returned) = (totals.flows.count(&[DropUnroutable]), totals.flows.count(&[ReturnUnroutable]));
+        self.figure("channel_messages_unroutable_dropped_total", "Messages dropped for want of a queue", dropped);
+        self.figure("channel_messages_unroutable_returned_total", "Messages returned for want of a queue", returned);
+        let by_reason = DropReason::ALL.map(|reason| (reason.name(), drops.totals.dropped.of(reason)));
+        let by_reason = by_reason.into_iter().chain([("unroutable", dropped)]);
+        let by_reason = by_reason.map(|(reason, count)| (vec![("reason", reason.into())], count as f64));
+        self.series("shardmq_messages_dropped_total", "Messages that the broker has dropped", by_reason);
+
+        let mut by_queue = Vec::new();
+        for (queue, counts) in &drops.by_queue {
+            let Some(queue) = call.catalog.queue(*queue).filter(|queue| !queue.spec.is_reply_queue()) else { continue };
+            for reason in DropReason::ALL.into_iter().filter(|reason| counts.of(*reason) > 0) {
+                let mut labels = queue_labels(&queue.spec);
+                labels.push(("reason", reason.name().into()));
+                by_queue.push((labels, counts.of(reason) as f64));
+            }
+        }
+        self.series("shardmq_queue_messages_dropped_total", "Messages that the queue has dropped", by_queue);
+
+        let mut by_exchange = Vec::new();
+        for vhost in call.catalog.vhosts() {
+            let named = vhost.exchanges().map(|exchange| (exchange.id, exchange.spec.name.as_short()));
+            for (id, name) in named.chain([(0, ShortStr::default())]) {
+                if let Some(count) = drops.by_exchange.get(&(vhost.id, id)) {
+                    by_exchange
+                        .push((vec![("vhost", vhost.name.to_string()), ("exchange", name.to_string())], *count as f64));
+                }
+            }
+        }
+        let name = "rabbitmq_detailed_exchange_messages_unroutable_dropped_total";
+        self.series(name, "Messages that the exchange has dropped for want of a queue", by_exchange);
+    }
+
+    /// As in RabbitMQ, the strategy `disabled` counts the messages that had no dead-letter exchange to go to.
+    fn add_dead_letters(&mut self, drops: &DropReport) {
+        let labels = |is_quorum, strategy: DeadLetterStrategy| {
+            let queue_type = if is_quorum { "rabbit_quorum_queue" } else { "rabbit_classic_queue" };
+            vec![("queue_type", queue_type.to_owned()), ("dead_letter_strategy", strategy.name().to_owned())]
+        };
+        for reason in DeathReason::ALL {
+            let mut series = Vec::new();
+            for is_quorum in [false, true] {
+                for strategy in DeadLetterStrategy::ALL {
+                    let count = drops.totals.deaths.get(&DeathKind { is_quorum, strategy, reason });
+                    series.push((labels(is_quorum, strategy), count.copied().unwrap_or(0) as f64));
+                }
+            }
+            let name = format!("rabbitmq_global_messages_dead_lettered_{}_total", reason.name());
+            self.series(&name, "Messages that queues have given up for this reason", series);
+        }
+        let confirmed = [(labels(true, DeadLetterStrategy::AtLeastOnce), drops.totals.confirmed as f64)];
+        self.series(
+            "rabbitmq_global_messages_dead_lettered_confirmed_total",
+            "Dead letters that targets have taken",
+            confirmed,
+        );
     }
 
     fn add_shards(&mut self, shards: &[ShardReport]) {
@@ -244,6 +305,10 @@ impl Page {
         family.set_metric(metrics);
         TextEncoder.encode_utf8(&[family], &mut self.0).expect("it has a name and metrics");
     }
+}
+
+fn queue_labels(queue: &QueueSpec) -> Labels {
+    vec![("vhost", queue.vhost.to_string()), ("queue", queue.name.to_string())]
 }
 
 fn labelled(labels: Labels) -> Metric {

@@ -17,7 +17,7 @@ use crate::{
         json::{joined, of_table},
         operator::QueueStatus,
     },
-    catalog::{Action, Command, QueueEntry, Resource, Vhost},
+    catalog::{Action, Catalog, Command, QueueEntry, Resource, Vhost},
     mail::Question,
     model::ShardId,
 };
@@ -86,7 +86,16 @@ pub(super) async fn delete(call: Call) -> Answer {
 }
 
 pub(super) async fn purge(call: Call) -> Answer {
-    call.operator.desk().ask(call.queue_for(Action::Read)?, Question::Purge).await?;
+    let (queue, mut desk) = (call.queue_for(Action::Read)?, call.operator.desk());
+    match call.option("parked")? {
+        None => drop(desk.ask(queue, Question::Purge).await?),
+        Some(true) if desk.may_ask_for_parked(queue) => drop(desk.ask(queue, Question::PurgeParked).await?),
+        Some(true) if queue.spec.is_quorum() => {
+            return Err(Refusal::bad_request("parked messages can be purged alone once every node is upgraded"));
+        }
+        Some(true) => {}
+        Some(false) => return Err(Refusal::bad_request("a purge takes the parked messages too; redrive them first")),
+    }
     done()
 }
 
@@ -110,14 +119,13 @@ impl Row for QueueRow {
     fn json(&self) -> Json {
         let Self(operator, status @ QueueStatus { entry: QueueEntry { spec, rules, .. }, .. }) = self;
         let [policy, operator_policy] = rules.policies.each_ref().map(|it| it.as_ref().map(|it| it.name.to_string()));
-        let warning = |(typed, likely)| format!("the argument '{typed}' has no effect; did you mean '{likely}'?");
         let mut own = json!({
             "type": export::queue_type(spec.is_quorum()),
             "exclusive": spec.owner.is_some(),
             "policy": policy,
             "operator_policy": operator_policy,
             "effective_policy_definition": of_table(rules.definition().as_table()),
-            "warnings": spec.likely_typos().map(warning).collect::<Json>(),
+            "warnings": warnings(status, &operator.wiring.catalog()),
             "internal": false,
             "internal_owner": false,
         });
@@ -141,11 +149,31 @@ impl Row for QueueRow {
             "messages" => (report.ready + report.unacked).into(),
             "messages_ready" => report.ready.into(),
             "messages_unacknowledged" => report.unacked.into(),
+            "messages_parked" => report.undelivered.parked.into(),
             "consumers" => report.consumers.into(),
             _ if let Some(flows) = rate => report.flows.rate(flows).into(),
             _ => field_of(&self.json(), path).clone(),
         }
     }
+}
+
+fn warnings(
+    QueueStatus { entry: QueueEntry { spec, rules, .. }, report, .. }: &QueueStatus,
+    catalog: &Catalog,
+) -> Vec<String> {
+    let typo = |(typed, likely)| format!("the argument '{typed}' has no effect; did you mean '{likely}'?");
+    let mut warnings: Vec<_> = spec.likely_typos().map(typo).collect();
+    if let Some(exchange) = &rules.settings.dead_letter_exchange
+        && catalog.vhost(&spec.vhost).is_ok_and(|vhost| !vhost.has_exchange(exchange))
+    {
+        let fate = if rules.settings.dead_letters_at_least_once { "wait for it" } else { "are dropped" };
+        warnings.push(format!("the dead-letter exchange '{exchange}' does not exist, so dead letters {fate}"));
+    }
+    if report.undelivered.parked > 0 {
+        warnings
+            .push("messages are parked, as they have passed the default delivery limit; redrive or purge them".into());
+    }
+    warnings
 }
 
 /// Its state and node and, for a quorum queue, its replicas.
@@ -180,6 +208,8 @@ fn contents(queue @ QueueStatus { entry, report, .. }: &QueueStatus) -> Json {
         "message_bytes_ready": report.ready_bytes,
         "message_bytes_unacknowledged": report.unacked_bytes,
         "head_message_timestamp": null,
+        "messages_dropped": report.undelivered.dropped.total(),
+        "messages_dropped_by_reason": figures::drops(&report.undelivered.dropped),
     });
     own["message_stats"] = figures::flows(figures::OF_QUEUES, &report.flows);
     for not_kept in [

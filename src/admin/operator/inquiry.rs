@@ -30,6 +30,8 @@ pub(super) enum Question {
         names: Vec<Name>,
     },
     Close(SessionId, Arc<str>),
+    /// Like `Queues`, from [`FeatureLevel::SAFE_DEFAULTS`] on.
+    QueuesWithUndelivered(Vec<u64>),
 }
 
 /// An answer comes with its question's ticket.
@@ -118,6 +120,10 @@ impl Operator {
             Question::Totals => encode_to(&mut answer, &self.own_totals().await),
             Question::Sessions => encode_to(&mut answer, &self.own_sessions().await),
             Question::Queues(ids) => encode_to(&mut answer, &self.copies_by_id(&ids).await),
+            Question::QueuesWithUndelivered(ids) => {
+                let copies = self.copies_by_id(&ids).await;
+                encode_to(&mut answer, &Vec::from_iter(copies.iter().map(|copy| (copy, &copy.undelivered))));
+            }
             Question::Exchanges { vhost, names } => {
                 let catalog = self.wiring.catalog();
                 let flows = match catalog.vhost(&vhost) {

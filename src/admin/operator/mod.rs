@@ -19,7 +19,7 @@ pub(super) use self::{
     desk::Desk,
     moving::Destination,
     queues::QueueStatus,
-    survey::{NodeReport, ShardReport, Totals},
+    survey::{DropReport, NodeReport, ShardReport, Totals},
 };
 use super::{Node, SyncTimes, Usage};
 use crate::{
@@ -45,6 +45,7 @@ pub trait Wiring: Send + Sync {
     fn visit(&self, shard: ShardId, visit: Visit);
     fn usage(&self) -> Usage;
     fn sync_times(&self, shard: ShardId) -> SyncTimes;
+    /// By the clock of [`now`](Self::now).
     fn certificate_expiry(&self) -> Option<Timestamp>;
 }
 

@@ -10,12 +10,14 @@ use crate::{
     amqp::{Exception, ShortStr, Value},
     catalog::{Catalog, QueueEntry, Resource},
     mail::{Found, Origin, Outcome, Question},
-    model::{Draft, Marks, MessageView, QueueAddress},
+    model::{Draft, FeatureLevel, Marks, MessageView, QueueAddress},
+    queue::Subset,
 };
 
 const BATCH_MAX: u64 = 2048;
 const REASONS_MAX: usize = 10;
 
+#[derive(Clone)]
 pub enum Destination {
     Queue(QueueEntry),
     /// The queue that each dead letter last died in.
@@ -31,8 +33,9 @@ pub struct Moved {
 }
 
 struct Mover<'a> {
-    desk: Desk,
+    desk: &'a mut Desk,
     source: &'a QueueEntry,
+    subset: Subset,
     destination: Destination,
     /// Targets that took no more, and why. Later messages must not overtake the one that was refused.
     closed: HashMap<QueueAddress, String>,
@@ -42,25 +45,74 @@ struct Mover<'a> {
 }
 
 impl Desk {
-    /// Moves at most what is ready now, so it ends however fast messages arrive.
-    pub async fn move_messages(
-        mut self,
+    /// Returns parked messages to their own queue, and dead letters to the queues that they died in.
+    pub async fn redrive(
+        &mut self,
         source: &QueueEntry,
+        count_max: u64,
+        is_abandoned: impl Fn() -> bool,
+    ) -> Result<Moved, Exception> {
+        let (_, parked) = self.browse(source, Subset::Parked, 0, 0).await?;
+        let (front, _) = self.browse(source, Subset::Ready, 0, 1).await?;
+        // A work queue's backlog is no part of a redrive of its parked messages, and its consumers must go on.
+        let has_dead_letters = front.iter().any(|found| found.message.view().marks().contains(Marks::DEAD_LETTERED));
+        let mut result = Moved::default();
+        if parked == 0 || has_dead_letters {
+            result =
+                self.move_messages((source, Subset::Ready), Destination::WhereItDied, count_max, &is_abandoned).await?;
+        }
+        if parked > 0 {
+            let (destination, count_max) = (Destination::Queue(source.clone()), count_max - result.moved);
+            let mut more = self.move_messages((source, Subset::Parked), destination, count_max, &is_abandoned).await?;
+            result.moved += more.moved;
+            result.left += more.left;
+            result.reasons.append(&mut more.reasons);
+        }
+        Ok(result)
+    }
+
+    /// Shows messages, and gives how many the subset has.
+    pub async fn browse(
+        &mut self,
+        queue: &QueueEntry,
+        subset: Subset,
+        skip: u64,
+        count: u32,
+    ) -> Result<(Vec<Found>, u64), Exception> {
+        match subset {
+            Subset::Ready => self.fetch(queue, Question::Browse { skip, count }).await,
+            Subset::Parked if self.may_ask_for_parked(queue) => {
+                self.fetch(queue, Question::BrowseParked { skip, count }).await
+            }
+            Subset::Parked => Ok((Vec::new(), 0)),
+        }
+    }
+
+    /// Until the feature level has risen, the queue may be on a node that cannot decode the question.
+    pub fn may_ask_for_parked(&self, queue: &QueueEntry) -> bool {
+        queue.spec.is_quorum() && self.operator.wiring.catalog().feature_level() >= FeatureLevel::SAFE_DEFAULTS
+    }
+
+    /// Moves at most what the subset has now, so it ends however fast messages arrive.
+    pub async fn move_messages(
+        &mut self,
+        (source, subset): (&QueueEntry, Subset),
         destination: Destination,
         count_max: u64,
         is_abandoned: impl Fn() -> bool,
     ) -> Result<Moved, Exception> {
         self.operator.check_no_alarm().await?;
-        let (_, ready) = self.fetch(source, Question::Browse { skip: 0, count: 0 }).await?;
+        let (_, available) = self.browse(source, subset, 0, 0).await?;
         let mut mover = Mover {
             desk: self,
             source,
+            subset,
             destination,
             closed: HashMap::new(),
             staying: Vec::new(),
             result: Moved::default(),
         };
-        let mut remaining = ready.min(count_max);
+        let mut remaining = available.min(count_max);
         while remaining > 0 && !is_abandoned() {
             match mover.move_batch(remaining.min(BATCH_MAX) as u32).await {
                 Ok(0) => remaining = 0,
@@ -74,7 +126,7 @@ impl Desk {
                 break;
             }
         }
-        let Mover { mut desk, staying, result, .. } = mover;
+        let Mover { desk, staying, result, .. } = mover;
         staying.iter().for_each(|position| desk.settle(source.address, *position, Outcome::Unsent));
         desk.confirm().await;
         Ok(Moved { left: staying.len() as u64 + remaining, ..result })
@@ -85,7 +137,8 @@ impl Mover<'_> {
     /// Gives how many it has dealt with.
     async fn move_batch(&mut self, count: u32) -> Result<u64, Exception> {
         self.desk.operator.check_no_alarm().await?;
-        let (batch, _) = self.desk.fetch(self.source, Question::Take(count)).await?;
+        let question = if self.subset == Subset::Parked { Question::TakeParked(count) } else { Question::Take(count) };
+        let (batch, _) = self.desk.fetch(self.source, question).await?;
         let (catalog, mut targets, mut sent) = (self.desk.operator.wiring.catalog(), HashMap::new(), Vec::new());
         for Found { message, position, .. } in &batch {
             match self.readdress(message.view(), &catalog) {
@@ -131,8 +184,10 @@ impl Mover<'_> {
         };
         match self.closed.get(&target.address) {
             Some(reason) => Err(reason.clone()),
-            None if target.address == self.source.address => Err("it died in this very queue".into()),
-            None => Ok((target.clone(), draft)),
+            None if target.address == self.source.address && self.subset == Subset::Ready => {
+                Err("it died in this very queue".into())
+            }
+            None => Ok((target.clone(), Draft { marks: draft.marks | Marks::MOVED, ..draft })),
         }
     }
 

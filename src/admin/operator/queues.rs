@@ -8,8 +8,8 @@ use super::{Operator, inquiry::Question};
 use crate::{
     broker::{ReplicaReport, Shard},
     catalog::{Catalog, Cluster, Home, QueueEntry},
-    model::{IdMap, NodeId, QueueAddress, ShardId},
-    queue::QueueReport,
+    model::{FeatureLevel, IdMap, NodeId, QueueAddress, ShardId},
+    queue::{QueueReport, Undelivered},
 };
 
 pub struct QueueStatus {
@@ -53,6 +53,9 @@ pub(super) struct QueueCopy {
     /// Only where it is served.
     report: Option<Box<QueueReport>>,
     replica: Option<ReplicaReport>,
+    /// Also where it was served before. It is sent beside the copy, and only to nodes that ask for it.
+    #[serde(skip)]
+    pub(super) undelivered: Undelivered,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -69,9 +72,17 @@ impl Operator {
         for home in queues.iter().filter_map(|queue| home_of(&catalog, queue.address)) {
             holders(home).for_each(|node| sought.entry(node).or_default().push(home.address.id()));
         }
-        let inquiry = self.ask(sought.into_iter().map(|(node, ids)| (node, Question::Queues(ids))));
+        let has_undelivered = catalog.feature_level() >= FeatureLevel::SAFE_DEFAULTS;
+        let question = if has_undelivered { Question::QueuesWithUndelivered } else { Question::Queues };
+        let inquiry = self.ask(sought.into_iter().map(|(node, ids)| (node, question(ids))));
         let own = self.copies(&catalog, queues.iter().map(|queue| queue.address).collect()).await;
-        let mut copies = inquiry.answers().await;
+        let mut copies = if has_undelivered {
+            let join = |(copy, undelivered)| QueueCopy { undelivered, ..copy };
+            let answers = inquiry.answers::<Vec<_>>().await.into_iter();
+            answers.map(|(node, copies)| (node, copies.into_iter().map(join).collect())).collect()
+        } else {
+            inquiry.answers().await
+        };
         copies.push((catalog.own_node(), own));
         statuses(&catalog, queues, copies, Asked::All)
     }
@@ -119,7 +130,9 @@ impl QueueCopy {
         let replica = if address.is_replicated() { Some(shard.report_replica(address)?) } else { None };
         let is_served = replica.as_ref().is_none_or(|replica| replica.is_serving);
         let report = is_served.then(|| Box::new(shard.report_queue(address).unwrap_or_default()));
-        Some(Self { id: address.id(), shard: address.shard(), report, replica })
+        let parked = report.as_ref().map_or(0, |report| report.undelivered.parked);
+        let undelivered = Undelivered { parked, dropped: shard.drops().of_queue(address).cloned().unwrap_or_default() };
+        Some(Self { id: address.id(), shard: address.shard(), report, replica, undelivered })
     }
 
     /// A leader that has been replaced may not know it yet.
@@ -141,7 +154,11 @@ impl QueueStatus {
             replicas_wanted: home.filter(|home| home.address.is_replicated()).map_or(0, |home| home.nodes.len()),
         };
         match copies.pop() {
-            Some((node, QueueCopy { report: Some(report), shard, .. })) => {
+            Some((node, QueueCopy { report: Some(mut report), shard, undelivered, .. })) => {
+                report.undelivered = undelivered;
+                for (_, other) in &copies {
+                    report.undelivered.dropped += &other.undelivered.dropped;
+                }
                 (status.state, status.report) = (QueueState::Running, report);
                 (status.node, status.shard) = (node, Some(shard));
             }

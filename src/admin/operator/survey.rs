@@ -12,7 +12,8 @@ use crate::{
     admin::{SyncTimes, Usage},
     broker::{Elsewhere, Load, Shard},
     catalog::Vhost,
-    model::{Histogram, IdMap, Name, NodeId, Reading, ShardId, Timestamp},
+    model::{Histogram, IdMap, Name, NodeId, QueueAddress, Reading, ShardId, Timestamp},
+    queue::{DropCounts, DropTotals},
     session::{Churn, SessionReport, Traffic},
 };
 
@@ -56,6 +57,15 @@ pub struct Totals {
     pub by_vhost: IdMap<u64, Reading>,
     #[serde(skip)]
     pub by_shard: Vec<Reading>,
+}
+
+/// What this node has dropped since it started.
+#[derive(Default)]
+pub struct DropReport {
+    pub totals: DropTotals,
+    pub by_queue: Vec<(QueueAddress, DropCounts)>,
+    /// Unroutable messages, by the ids of the vhost and the exchange.
+    pub by_exchange: BTreeMap<(u64, u64), u64>,
 }
 
 #[derive(Clone, Copy)]
@@ -191,6 +201,25 @@ impl Operator {
             totals.by_shard.push(part.flows);
         }
         totals
+    }
+
+    pub(in crate::admin) async fn own_drops(&self) -> DropReport {
+        let (mut report, now) = (DropReport::default(), self.wiring.now());
+        let mut unroutable = self.traffic().unroutable(now);
+        for shard in self.shards() {
+            let read = move |shard: &mut Shard| {
+                (shard.drops().totals.clone(), shard.drops().queues(), shard.traffic().unroutable(now))
+            };
+            let (totals, queues, exchanges) = self.visit(shard, read).await;
+            report.totals += &totals;
+            unroutable.extend(exchanges);
+            let counts = self.gather(shard, &queues, |shard, queue| shard.drops().of_queue(queue).cloned()).await;
+            report.by_queue.extend(queues.into_iter().zip(counts).filter_map(|(queue, counts)| Some((queue, counts?))));
+        }
+        for (exchange, count) in unroutable {
+            *report.by_exchange.entry(exchange).or_default() += count;
+        }
+        report
     }
 
     pub(in crate::admin) async fn shard_reports(&self) -> Vec<ShardReport> {

@@ -66,7 +66,9 @@ impl Ties {
         let (ticket, question) = guest.asked.take()?;
         let positions: Vec<_> = match (&reply, question) {
             (Reply::Got { position, .. }, _) => vec![*position],
-            (Reply::Found { messages, .. }, Question::Take(_)) => messages.iter().map(|found| found.position).collect(),
+            (Reply::Found { messages, .. }, Question::Take(_) | Question::TakeParked(_)) => {
+                messages.iter().map(|found| found.position).collect()
+            }
             _ => Vec::new(),
         };
         let Some(tie) = self.get(guest.key, guest.tie) else {
@@ -90,7 +92,7 @@ impl Ties {
             (Question::Cancel(consumer), _) => {
                 tie.consumers.remove(&consumer).into_iter().for_each(|it| self.dismiss(it))
             }
-            (Question::Purge, _) if is_replicated => {
+            (Question::Purge | Question::PurgeParked, _) if is_replicated => {
                 self.after_commit.push((key, guest.tie, ToRelay::Answer { ticket, reply }));
                 return None;
             }

@@ -107,6 +107,9 @@ impl Clustered {
             return;
         }
         self.ties.run(site);
+        if let Some(queue) = site.table.stored(replica.address) {
+            queue.recall_held(&mut site.context);
+        }
         let (address, leader) = (replica.address, replica.group.leader().map(|leader| leader.node()));
         replica.reign = None;
         site.context.store.proposals.take(queue);

@@ -88,7 +88,7 @@ impl Lending {
                     context.outlets.spend(channel.session, cost);
                 }
             }
-            (Question::Take(_), Reply::Found { messages, .. }, _) => {
+            (Question::Take(_) | Question::TakeParked(_), Reply::Found { messages, .. }, _) => {
                 messages.iter_mut().for_each(|found| found.position = self.hand_out(found.position..found.position + 1))
             }
             _ => {}

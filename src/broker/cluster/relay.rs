@@ -19,7 +19,7 @@ use crate::{
     catalog::{Command, Home},
     mail::{Origin, Question, Recipient, Reply},
     model::{ChannelAddress, Marks, Message, NodeId, QueueAddress, Timestamp},
-    queue::Context,
+    queue::{Context, DropReason},
     store::Taken,
 };
 
@@ -341,7 +341,8 @@ impl Relay {
     /// One that has been made already would now take the messages that were confirmed since.
     fn refuse_purges(&mut self, context: &mut Context<'_>) {
         let Some(queue) = context.catalog.queue(self.address) else { return };
-        for (_, (from, question)) in self.asks.extract_if(.., |_, (_, question)| matches!(question, Question::Purge)) {
+        let is_purge = |question: Question| matches!(question, Question::Purge | Question::PurgeParked);
+        for (_, (from, question)) in self.asks.extract_if(.., |_, (_, question)| is_purge(*question)) {
             let cause = format_args!("{}: its leader was lost, and may have purged it", queue.spec.resource());
             self.lending.answer(from, question, Reply::Refused(ReplyCode::NotFound.because(cause)), context);
         }
@@ -353,6 +354,8 @@ impl Relay {
             self.lending.cancel_all(context);
         }
         self.unconfirmed.iter().for_each(|published| context.outbox.refuse(published.origin));
+        let untold = self.unconfirmed.iter().filter(|it| it.origin == Origin::Unconfirmed && !it.is_dead_letter());
+        context.count_drops(self.address, DropReason::QueueUnavailable, untold.count() as u64);
         self.unconfirmed.retain(Published::is_dead_letter);
         self.answer_what_needs_no_host(context);
         for mark in mem::take(&mut self.marks) {
@@ -379,6 +382,7 @@ impl Relay {
     fn answer_as_gone(&mut self, context: &mut Context<'_>) {
         self.state = State::Gone;
         self.lending.cancel_all(context);
+        context.count_drops(self.address, DropReason::QueueDeleted, self.unconfirmed.len() as u64);
         self.unconfirmed.clear();
         self.answer_what_needs_no_host(context);
         for (from, question) in mem::take(&mut self.asks).into_values() {

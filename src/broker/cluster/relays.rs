@@ -10,8 +10,8 @@ use super::{
 use crate::{
     broker::deadlines::Deadlines,
     catalog::Catalog,
-    mail::{Batch, Delivery, Parcels, Request, Span},
-    model::{ConsumerId, IdMap, NodeId, QueueAddress, SessionId, Timestamp},
+    mail::{Batch, Delivery, Outcome, Parcels, Request, Span},
+    model::{ConsumerId, FeatureLevel, IdMap, NodeId, QueueAddress, SessionId, Timestamp},
     queue::Context,
 };
 
@@ -82,7 +82,11 @@ impl Relays {
             Request::Ask { from, queue, question } if queue.is_relayed() => {
                 self.touch(queue, catalog).ask(Some(from), question)
             }
-            Request::Settle(settlement) if settlement.queue.is_relayed() => {
+            Request::Settle(mut settlement) if settlement.queue.is_relayed() => {
+                if settlement.outcome == Outcome::Nacked && catalog.feature_level() < FeatureLevel::SAFE_DEFAULTS {
+                    // The host may be of a release that cannot decode it.
+                    settlement.outcome = Outcome::Requeued;
+                }
                 let relay = self.touch(settlement.queue, catalog);
                 relay.lending.settle(settlement).into_iter().for_each(|item| relay.send(item));
             }

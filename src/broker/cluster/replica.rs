@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     catalog::{Cluster, ClusterChange, Command, Contact, Home},
-    mail::{Outbox, Peers},
+    mail::Peers,
     model::{NodeId, QueueAddress, ReplicaId, Timestamp},
     queue::{Context, Queue},
     replication::{Ambition, Group, Progress, Replay},
@@ -23,6 +23,8 @@ use crate::{
 const REBALANCE_DELAY: Duration = Duration::from_secs(30);
 const FIRST_ELECTION_STEPS: u32 = 16;
 const HANDOVER_QUEUE_DELAY: Duration = Duration::from_millis(25);
+/// How long a drained node waits for its own clients to give back what they have not seen.
+const CLIENTS_LEAVE_TIME_MAX: Duration = Duration::from_secs(1);
 const HANDOVER_RETRY_DELAY: Duration = Duration::from_secs(2);
 
 pub(super) struct Replica {
@@ -44,6 +46,14 @@ pub(super) struct Reign {
     pub(super) senders: Senders,
     /// Each waits until the entry at its index is applied, and comes with its tie.
     pub(super) deferred: VecDeque<(u64, TieKey, u64, Deferred)>,
+    /// Since when its node has been out of service.
+    drained_at: Option<Timestamp>,
+}
+
+pub(super) enum Handover {
+    /// With when to ask again.
+    NotYet(Option<Timestamp>),
+    To(ReplicaId),
 }
 
 pub(super) enum Deferred {
@@ -120,57 +130,71 @@ impl Replica {
     }
 
     /// Returns whether its reign has begun.
-    pub(super) fn take_office(&mut self, home: &Home, queue: &mut Queue, outbox: &mut Outbox, now: Timestamp) -> bool {
+    pub(super) fn take_office(&mut self, home: &Home, queue: &mut Queue, context: &mut Context<'_>) -> bool {
         let is_level = self.group.applied() == self.group.last_index() && !self.streams.has_arrivals();
         if !self.group.is_leader() || !(is_level || self.reign.is_some()) {
             return false;
         }
         let voters = self.group.voters().to_vec();
         if (!home.is_founded || home.voters != voters) && !std::mem::replace(&mut self.has_reported, true) {
-            outbox.change_catalog(Command::Cluster(ClusterChange::Seat { queue: self.address.id(), voters }), None);
+            let change = ClusterChange::Seat { queue: self.address.id(), voters };
+            context.outbox.change_catalog(Command::Cluster(change), None);
         }
         let begins = self.reign.is_none() && home.is_founded && !self.group.is_handing_over();
         if begins {
-            queue.lead(now);
+            queue.lead(context.now, context.store);
             self.reign = Some(Reign {
                 term: self.group.term(),
                 senders: self.summary.senders.clone(),
                 deferred: VecDeque::new(),
+                drained_at: None,
             });
         }
         begins
     }
 
-    /// Has a leader move its group towards what the catalog says. Gives when to call it again.
+    /// Has a leader move its group towards what the catalog says, and gives whether it should hand over.
     pub(super) fn steer(
         &mut self,
-        may_hand_over: bool,
         home: &Home,
         cluster: &Cluster,
         (peers, conditions): (&Peers, &Conditions),
+        (may_hand_over, has_own_clients): (bool, bool),
         now: Timestamp,
-    ) -> Option<Timestamp> {
-        if !self.is_reigning() {
-            return None;
-        }
+    ) -> Handover {
+        let is_reigning = self.is_reigning();
+        let Some(reign) = self.reign.as_mut().filter(|_| is_reigning) else { return Handover::NotYet(None) };
         let (wanted, own) = (cluster.wanted_voters(home), cluster.own);
+        reign.drained_at = (!cluster.is_active(own.node())).then(|| reign.drained_at.unwrap_or(now));
+        let awaits_clients =
+            has_own_clients && reign.drained_at.is_some_and(|at| now.since(at) < CLIENTS_LEAVE_TIME_MAX);
         self.group.seek_voters(&wanted, peers);
         let must_go = !wanted.contains(&own);
         let fit = wanted.iter().copied().filter(|it| must_go || cluster.is_active(it.node()));
         let is_in_touch = |it: &ReplicaId| conditions.get(&it.node()).is_some_and(|condition| condition.is_in_touch);
-        let heir =
-            fit.filter(|it| *it != own).filter(is_in_touch).find(|it| self.group.can_hand_over_to(*it, peers))?;
-        let due = match must_go || !cluster.is_active(own.node()) {
-            true => self.last_handover + HANDOVER_RETRY_DELAY,
-            false if heir != wanted[0] => return None,
-            false => peers.linked_since(heir.node())?.max(self.last_handover) + REBALANCE_DELAY,
+        let mut heirs = fit.filter(|it| *it != own).filter(is_in_touch);
+        let Some(heir) = heirs.find(|it| self.group.can_hand_over_to(*it, peers)) else {
+            return Handover::NotYet(None);
         };
-        if due > now || !may_hand_over {
-            return Some(due.max(now + HANDOVER_QUEUE_DELAY));
+        let due = if must_go || !cluster.is_active(own.node()) {
+            self.last_handover + HANDOVER_RETRY_DELAY
+        } else if let Some(since) = peers.linked_since(heir.node()).filter(|_| heir == wanted[0]) {
+            since.max(self.last_handover) + REBALANCE_DELAY
+        } else {
+            return Handover::NotYet(None);
+        };
+        if due > now || !may_hand_over || awaits_clients {
+            return Handover::NotYet(Some(due.max(now + HANDOVER_QUEUE_DELAY)));
         }
-        self.last_handover = now;
-        self.group.hand_over_to(heir, now);
-        None
+        Handover::To(heir)
+    }
+
+    /// The heir has the whole log before it leads, so it knows exactly which messages have been delivered.
+    pub(super) fn hand_over(&mut self, heir: ReplicaId, queue: &mut Queue, context: &mut Context<'_>) {
+        queue.prepare_handover(context);
+        self.propose(context.store);
+        self.last_handover = context.now;
+        self.group.hand_over_to(heir, context.now);
     }
 
     pub(super) fn apply(

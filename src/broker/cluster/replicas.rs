@@ -4,7 +4,11 @@ use std::mem;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Clustered, cluster_of, notes::Note, replica::Replica};
+use super::{
+    Clustered, cluster_of,
+    notes::Note,
+    replica::{Handover, Replica},
+};
 use crate::{
     broker::requests::Requests,
     model::{NodeId, QueueAddress, ReplicaId},
@@ -133,17 +137,21 @@ impl Clustered {
             // First, so that nothing else takes the index that deferred work waits for.
             replica.propose(site.context.store);
             replica.group.watch(replica.ambition(home, cluster, peers), peers, now);
-            let due =
-                replica.steer(self.handing_over.len() < HANDOVERS_MAX, home, cluster, (peers, &self.conditions), now);
+            let own_tie = self.ties.all.get(&(queue, cluster.own.node()));
+            let has_own_clients = own_tie.is_some_and(|tie| !tie.consumers.is_empty() || !tie.handed.is_empty());
+            let may_hand_over = self.handing_over.len() < HANDOVERS_MAX;
+            match replica.steer(home, cluster, (peers, &self.conditions), (may_hand_over, has_own_clients), now) {
+                Handover::NotYet(due) => self.deadlines.schedule(queue, &mut replica.scheduled, due),
+                Handover::To(heir) => replica.hand_over(heir, site.table.stored(address)?, &mut site.context),
+            }
             self.handing_over.remove(&queue);
             self.handing_over.extend(replica.group.is_handing_over().then_some(queue));
-            self.deadlines.schedule(queue, &mut replica.scheduled, due);
             self.end_reign(queue, site);
 
             let replica = self.replicas.get_mut(&queue)?;
             let (progress, stored) = (replica.group.advance(site.context.store), site.table.stored(address)?);
             let has_advanced = progress.map(|progress| replica.apply(progress, stored, &mut site.context)).is_some();
-            let has_begun = replica.take_office(home, stored, site.context.outbox, now);
+            let has_begun = replica.take_office(home, stored, &mut site.context);
             site.table.touch(address, catalog, now);
             if replica.summary.is_deleted && replica.reign.is_some() {
                 site.table.confirm_deletion(address, &mut site.context);

@@ -37,6 +37,7 @@ impl Summary {
             Operation::Take(node, taken) => drop(self.senders.insert(node, taken)),
             Operation::Delete => self.is_deleted = true,
             Operation::Enqueue { .. } | Operation::Settle(_) | Operation::Return(..) => {}
+            Operation::Metadata(_) | Operation::Park(_) => {}
         }
     }
 }

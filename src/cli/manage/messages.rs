@@ -21,7 +21,7 @@ const PREVIEW: &[Column] = &[
     ("exchange", "exchange"),
     ("key", "routing_key"),
     ("died-in", "properties.headers.x-last-death-queue"),
-    ("reason", "properties.headers.x-last-death-reason"),
+    ("reason", "reason"),
     ("bytes", "payload_bytes"),
     ("body", "body"),
 ];
@@ -31,6 +31,7 @@ const DETAILS: &[Column] = &[
     ("Exchange", "exchange"),
     ("Routing key", "routing_key"),
     ("Redelivered", "redelivered"),
+    ("Parked", "parked"),
     ("Properties", "properties"),
     ("Bytes", "payload_bytes"),
     ("Body", "body"),
@@ -51,6 +52,10 @@ pub(in crate::cli) struct Browse {
     /// Show each message's properties and whole body
     #[arg(long)]
     full: bool,
+
+    /// Show only parked messages [default: they follow the ready ones]
+    #[arg(long)]
+    parked: bool,
 }
 
 #[derive(Args)]
@@ -64,11 +69,15 @@ pub(in crate::cli) struct Move {
     /// Stop after this many [default: all that are ready now]
     #[arg(long, value_name = "N")]
     count: Option<NonZeroU64>,
+
+    /// Move the parked messages instead of the ready ones
+    #[arg(long)]
+    parked: bool,
 }
 
 #[derive(Args)]
 pub(in crate::cli) struct Redrive {
-    /// The queue that holds the dead letters
+    /// The queue that holds the dead letters or the parked messages
     queue: String,
 
     /// Stop after this many [default: all that are ready now]
@@ -86,13 +95,20 @@ impl Run for Browse {
         if is_preview {
             request = request.query("truncate", PREVIEW_BYTES);
         }
+        if self.parked {
+            request = request.query("parked", true);
+        }
         let messages = request.get().with_context(|| format!("cannot browse {queue}"))?;
 
         context.print(&messages, || {
             let numbered = output::items(&messages).iter().filter(|message| message.is_object()).zip(self.offset..);
             let rows: Vec<_> = numbered.map(|(message, offset)| row(message, offset, is_preview)).collect();
             if is_preview || rows.is_empty() {
-                return output::table(PREVIEW, &rows, "no ready messages");
+                return output::table(
+                    PREVIEW,
+                    &rows,
+                    if self.parked { "no parked messages" } else { "no ready messages" },
+                );
             }
             rows.iter().map(|row| output::record(DETAILS, row)).collect::<Vec<_>>().join("\n")
         })
@@ -103,7 +119,14 @@ impl Run for Move {
     fn run(self, context: &Context) -> anyhow::Result<()> {
         queues::named(context, &self.target).get()?;
         let destination = format!("to queue {:?}", self.target);
-        transfer(context, "move", &self.source, &destination, json!({ "to": self.target }), self.count)
+        transfer(
+            context,
+            "move",
+            &self.source,
+            &destination,
+            json!({ "to": self.target, "parked": self.parked }),
+            self.count,
+        )
     }
 }
 
@@ -119,6 +142,11 @@ fn row(message: &Json, offset: u64, is_preview: bool) -> Json {
     let body = [encoding, message["payload"].as_str().unwrap_or_default(), if is_cut { "…" } else { "" }].concat();
     let mut row = message.clone();
     (row["offset"], row["body"]) = (offset.into(), body.into());
+    row["reason"] = if message["parked"] == true {
+        "parked".into()
+    } else {
+        message["properties"]["headers"]["x-last-death-reason"].clone()
+    };
     row
 }
 
@@ -132,7 +160,8 @@ fn transfer(
 ) -> anyhow::Result<()> {
     context.api.require_shardmq(verb)?;
     let source = queues::named(context, source);
-    let depth = |queue: Json| queue["messages"].as_u64().unwrap_or_default();
+    let depth =
+        |queue: Json| ["messages", "messages_parked"].iter().filter_map(|field| queue[field].as_u64()).sum::<u64>();
     let depth_at_start = depth(source.get()?);
     let total = count.map_or(depth_at_start, |count| count.get().min(depth_at_start));
     if let Some(count) = count {

@@ -39,6 +39,8 @@ const DETAILS: &[Column] = &[
     ("Set by policies", "effective_policy_definition"),
     ("Ready", "messages_ready"),
     ("Unacked", "messages_unacknowledged"),
+    ("Parked", "messages_parked"),
+    ("Dropped", "messages_dropped_by_reason"),
     ("Bytes", "message_bytes"),
     ("In/s", "message_stats.publish_details.rate"),
     ("Out/s", "message_stats.deliver_get_details.rate"),
@@ -76,20 +78,25 @@ pub(in crate::cli) enum Verb {
     /// Delete a queue and its messages
     Delete {
         queue: String,
-        /// Fail if it has ready messages
+        /// Fail if it has ready or parked messages
         #[arg(long)]
         if_empty: bool,
         /// Fail if it has consumers
         #[arg(long)]
         if_unused: bool,
     },
-    /// Drop a queue's ready messages
-    Purge { queue: String },
-    /// Show ready messages, and leave them as they are
+    /// Drop a queue's ready and parked messages
+    Purge {
+        queue: String,
+        /// Drop only the parked ones
+        #[arg(long)]
+        parked: bool,
+    },
+    /// Show ready and parked messages, and leave them as they are
     Browse(Browse),
     /// Move ready messages to another queue, losing none
     Move(Move),
-    /// Send dead letters back to the queues that they died in, losing none
+    /// Send dead letters back to the queues that they died in, and parked messages to their own, losing none
     Redrive(Redrive),
 }
 
@@ -142,12 +149,19 @@ impl Run for Verb {
             Self::Delete { queue, if_empty, if_unused } => {
                 let mut queue = named(context, &queue);
                 queue.request = queue.request.query("if-empty", if_empty).query("if-unused", if_unused);
-                context.delete(&queue, |found| format!(" with {}", messages(&found["messages"])))
+                context.delete(&queue, |found| format!(" with {}", with_parked(found, "messages")))
             }
-            Self::Purge { queue } => {
+            Self::Purge { queue, parked } => {
                 let queue = named(context, &queue);
-                context.confirm(&format!("purge {queue} of {}", messages(&queue.get()?["messages_ready"])))?;
-                let contents = queue.request.join(["contents"]).without_timeout();
+                let (found, mut contents) = (queue.get()?, queue.request.join(["contents"]).without_timeout());
+                let mut lost = with_parked(&found, "messages_ready");
+                if parked {
+                    // RabbitMQ would ignore the option, and purge everything.
+                    context.api.require_shardmq("purge --parked")?;
+                    contents = contents.query("parked", true);
+                    lost = parked_messages(&found);
+                }
+                context.confirm(&format!("purge {queue} of {lost}"))?;
                 terminal::with_progress(|| "purging".into(), || contents.delete())
                     .with_context(|| format!("cannot purge {queue}"))?;
                 context.done(&format!("purged {queue}"))
@@ -161,6 +175,19 @@ impl Run for Verb {
 
 pub(super) fn named<'a>(context: &'a Context, name: &str) -> Object<'a> {
     context.in_vhost("queue", Verb::NOUN, name)
+}
+
+/// The messages in `field` of a queue or a vhost, and the parked ones that no such field counts.
+pub(super) fn with_parked(holder: &Json, field: &str) -> String {
+    if holder["messages_parked"].as_u64() > Some(0) {
+        format!("{} and {}", messages(&holder[field]), parked_messages(holder))
+    } else {
+        messages(&holder[field])
+    }
+}
+
+fn parked_messages(holder: &Json) -> String {
+    output::count(holder["messages_parked"].as_u64().unwrap_or_default(), "parked message")
 }
 
 /// RabbitMQ has no counts for a new queue.

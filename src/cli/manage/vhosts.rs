@@ -82,7 +82,7 @@ impl Run for Verb {
                     "{vhost} is protected from deletion\nhelp: `shardmq vhosts unprotect` lifts that"
                 );
                 context.delete(&vhost, |found| {
-                    format!(" with {} and all else in it", queues::messages(&found["messages"]))
+                    format!(" with {} and all else in it", queues::with_parked(found, "messages"))
                 })
             }
             Self::Protect { vhost } => {

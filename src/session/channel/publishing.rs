@@ -154,6 +154,7 @@ impl Channel {
         let rewritten;
         if properties.reply_to.is_some_and(|reply_to| reply_to == PSEUDO_QUEUE) {
             rewritten = self.with_reply_address(encoded_properties)?;
+            link.output.check_grown(rewritten.len())?;
             draft.properties = &rewritten;
         }
         match &mut self.transaction {
@@ -177,7 +178,9 @@ impl Channel {
         context: &mut Context,
     ) {
         if context.routes.is_empty() {
-            self.count(if mandatory { Flow::ReturnUnroutable } else { Flow::DropUnroutable }, 1, context);
+            self.meter.add(if mandatory { Flow::ReturnUnroutable } else { Flow::DropUnroutable }, 1, context.now);
+            let (vhost, exchange) = ((self.vhost_id, &link.vhost), (exchange, draft.exchange));
+            context.traffic.add_unroutable(vhost, exchange, mandatory, context.now);
         }
         if context.routes.is_empty() && mandatory {
             let (reply_code, reply_text) = (ReplyCode::NoRoute as u16, ShortStr::truncated(ReplyCode::NoRoute.name()));

@@ -17,7 +17,7 @@ impl Channel {
     }
 
     pub(super) fn nack(&mut self, nack: BasicNack, context: &mut Context) -> Result<(), Exception> {
-        let outcome = if nack.requeue { Outcome::Requeued } else { Outcome::Rejected };
+        let outcome = if nack.requeue { Outcome::Nacked } else { Outcome::Rejected };
         self.settle(nack.delivery_tag, nack.multiple, outcome, context)
     }
 

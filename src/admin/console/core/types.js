@@ -2,7 +2,9 @@
 
 /** @typedef {Record<string, unknown>} Fields */
 /** @typedef {Partial<Record<`${string}_details`, {rate: number}>>} MessageStats */
-/** @typedef {{messages?: number, messages_ready?: number, messages_unacknowledged?: number}} Depth */
+/**
+ * @typedef {Partial<Record<"messages" | "messages_ready" | "messages_unacknowledged" | "messages_parked", number>>} Depth
+ */
 /** @typedef {{vhost: string, name: string}} Named */
 
 /**
@@ -62,6 +64,7 @@
  *   type: string, durable: boolean, auto_delete: boolean, exclusive: boolean, arguments: Fields, shard: number,
  *   consumers: number, warnings: string[], policy?: string | null, operator_policy?: string | null,
  *   effective_policy_definition?: Fields, message_stats?: MessageStats, consumer_details?: Consumer[],
+ *   messages_dropped_by_reason?: Fields,
  * }} Queue
  */
 
@@ -99,9 +102,10 @@
  * @property {"string" | "base64"} payload_encoding
  * @property {number} payload_bytes
  * @property {boolean} redelivered
+ * @property {boolean} [parked]
  * @property {string} exchange
  * @property {string} routing_key
- * @property {number} message_count How many ready messages follow it.
+ * @property {number} message_count How many messages follow it.
  * @property {Fields & {headers?: Fields}} properties
  */
 

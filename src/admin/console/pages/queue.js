@@ -7,7 +7,7 @@ import { features } from "../parts/features.js";
 import { connectionLink, DEFAULT_EXCHANGE, link, named } from "../parts/links.js";
 import { placeFacts } from "../parts/nodes.js";
 import { publish } from "../parts/publish.js";
-import { depthFigures, trafficCharts } from "../parts/traffic.js";
+import { depthFigures, parkedNote, trafficCharts } from "../parts/traffic.js";
 import { move, redrive } from "../parts/transfer.js";
 import { askFirst, subject } from "../ui/dialog.js";
 import {
@@ -54,21 +54,23 @@ export function queuePage(query) {
   const queue = named(query);
   const charts = trafficCharts();
   const messages = browser(queue);
+  let parked = 0;
   const actions = [
     button("Publish", () => publish(queue.vhost, DEFAULT_EXCHANGE, queue.name), "primary"),
     button("Browse", messages.open),
     button("Move", () => move(queue, messages.changed)),
     button("Redrive", () => redrive(queue, messages.changed)),
-    button("Purge", () => purge(queue, messages.changed), "danger"),
-    button("Delete", () => remove(queue), "danger"),
+    button("Purge", () => purge(queue, parked, messages.changed), "danger"),
+    button("Delete", () => remove(queue, parked), "danger"),
   ];
   const state = live(async () => {
     /** @type {Queue} */
     const now = await get(path`queues/${queue.vhost}/${queue.name}`);
+    parked = now.messages_parked ?? 0;
     return [
       now.state !== "running" && notice("error", outage(now)),
-      now.warnings.length > 0 && notice("warning", "Check how this queue is declared:", now.warnings),
-      tiles({ ...depthFigures(now), Consumers: count(now.consumers) }),
+      now.warnings.length > 0 && notice("warning", "This queue needs a look:", now.warnings),
+      tiles({ ...depthFigures(now), ...(parked > 0 && { Parked: count(parked) }), Consumers: count(now.consumers) }),
       charts(now, now.message_stats),
       sideBySide(settings(now), consumers(now.consumer_details ?? [])),
     ];
@@ -100,6 +102,7 @@ function settings(queue) {
       Policy: queue.policy && name(queue.policy),
       "Operator policy": queue.operator_policy && name(queue.operator_policy),
       "From policies": fields(queue.effective_policy_definition),
+      "Dropped messages": fields(queue.messages_dropped_by_reason),
     }),
   );
 }
@@ -115,10 +118,11 @@ function consumers(all) {
 
 /**
  * @param {Named} queue
+ * @param {number} parked
  * @param {() => void} changed
  */
-function purge({ vhost, name }, changed) {
-  const consequence = ["Every ready message in ", subject(name), " will be lost. Unacked ones stay."];
+function purge({ vhost, name }, parked, changed) {
+  const consequence = ["Every waiting message in ", subject(name), " will be lost.", parkedNote(parked), " Unacked ones stay."];
   askFirst("Purge this queue?", consequence, "Purge", async () => {
     await send("DELETE", path`queues/${vhost}/${name}/contents`);
     changed();
@@ -126,9 +130,12 @@ function purge({ vhost, name }, changed) {
   });
 }
 
-/** @param {Named} queue */
-function remove({ vhost, name }) {
-  const consequence = [subject(name), " will be lost, with its messages and bindings. Its consumers are cancelled."];
+/**
+ * @param {Named} queue
+ * @param {number} parked
+ */
+function remove({ vhost, name }, parked) {
+  const consequence = [subject(name), " will be lost, with its messages and bindings.", parkedNote(parked), " Its consumers are cancelled."];
   askFirst("Delete this queue?", consequence, "Delete", async () => {
     await send("DELETE", path`queues/${vhost}/${name}`);
     go("queues");

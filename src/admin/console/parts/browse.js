@@ -1,4 +1,4 @@
-// Pages through a queue's ready messages. It loads on request only, so that what is being read stays put.
+// Pages through a queue's ready and parked messages. It loads on request only, so that what is being read stays put.
 import { get, path } from "../core/api.js";
 import { h, patch } from "../core/dom.js";
 import { bytes, count } from "../core/format.js";
@@ -74,7 +74,7 @@ function entry(vhost, message, position) {
       h("code", {}, message.payload.slice(0, PREVIEW_LENGTH) || muted("(empty)")),
       row(
         binary && badge("base64"),
-        message.redelivered && badge("redelivered"),
+        message.parked ? badge("parked", "warning") : message.redelivered && badge("redelivered"),
         Boolean(headers?.["x-death"]) && badge("dead letter", "warning"),
         muted(bytes(message.payload_bytes)),
       ),

@@ -1,5 +1,5 @@
 // Message counts and rates, as columns and as charts.
-import { count, rate } from "../core/format.js";
+import { count, plural, rate } from "../core/format.js";
 import { Chart } from "../ui/chart.js";
 import { card, muted, sideBySide } from "../ui/elements.js";
 
@@ -79,4 +79,9 @@ export function trafficCharts() {
  */
 function faintIfZero(value, format) {
   return value ? format(value) : muted(format(value));
+}
+
+/** For a question before a deletion, as no other count includes these. */
+export function parkedNote(parked = 0) {
+  return parked > 0 && ` That includes ${plural(parked, "parked message")}.`;
 }

@@ -37,7 +37,10 @@ export function redrive(queue, changed) {
   transfer(queue, changed, {
     title: "Redrive dead letters",
     verb: "Redrive",
-    content: h("p", {}, "Each dead letter in ", subject(queue.name), " goes back to the queue that it last died in."),
+    content: [
+      h("p", {}, "Each dead letter in ", subject(queue.name), " goes back to the queue that it last died in."),
+      h("p", {}, "Each parked message goes to the back of its own queue."),
+    ],
     body: () => ({}),
   });
 }

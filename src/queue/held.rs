@@ -1,0 +1,67 @@
+//! Mail for clients that waits until the [delivery window](super::delivery_window) covers it.
+//!
+//! The messages count as handed out meanwhile, so no limit or time to live drops one that a consumer had room for.
+
+use std::collections::VecDeque;
+
+use super::lanes::Lanes;
+use crate::{
+    mail::{Delivery, Event, Outbox, Reply},
+    model::{ChannelAddress, Message},
+};
+
+/// In order. While any waits, all later mail of these kinds does too.
+#[derive(Default)]
+pub(super) struct Held(VecDeque<HeldMail>);
+
+pub(super) struct HeldMail {
+    pub(super) to: ChannelAddress,
+    /// The position that the window must cover, if the mail has a stored message.
+    pub(super) last: Option<u64>,
+    pub(super) mail: Mail,
+}
+
+pub(super) enum Mail {
+    Delivery(Delivery, Vec<Message>),
+    /// The answer to a `basic.get`, with what it took of the connection's window.
+    Got {
+        reply: Reply,
+        position: u64,
+        no_ack: bool,
+        cost: usize,
+    },
+    LoanEnded {
+        slots: u32,
+    },
+}
+
+impl Held {
+    #[inline]
+    pub(super) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    #[cold]
+    pub(super) fn push(&mut self, mail: HeldMail) {
+        self.0.push_back(mail);
+    }
+
+    /// Sends what the window now covers.
+    pub(super) fn release(&mut self, lanes: &mut Lanes, outbox: &mut Outbox) {
+        let mut is_covered = |last: u64| lanes.holding(last).window.covers(last + 1);
+        while let Some(HeldMail { to, mail, .. }) = self.0.pop_front_if(|held| held.last.is_none_or(&mut is_covered)) {
+            match mail {
+                Mail::Delivery(delivery, messages) => outbox.deliver(to, delivery, messages.into_iter()),
+                Mail::Got { reply, .. } => outbox.reply(to, reply),
+                Mail::LoanEnded { slots } => outbox.event(to, Event::LoanEnded { slots }),
+            }
+        }
+        if self.is_empty() {
+            *self = Self::default();
+        }
+    }
+
+    pub(super) fn take(&mut self) -> VecDeque<HeldMail> {
+        std::mem::take(&mut self.0)
+    }
+}
