@@ -79,7 +79,7 @@ def test_windows_count_again_once_the_disk_takes_writes(new_broker):
     wire, _ = broker.hold(queue, 100)
     broker.server.limit_file_size()
     for number in BACKLOG, BACKLOG + 1:
-        broker.store([queue], [b"%d" % number])
+        broker.publish("", queue, b"%d" % number, delivery_mode=PERSISTENT)
     wire.get(queue)
     broker.restart("kill")
     check_window(marks(broker, queue), 101)

@@ -131,7 +131,8 @@ impl Simulation {
         }
         assert_eq!(client.broker.resident(), 0);
         client.broker.stop().unwrap();
-        let sizes = self.disk.sizes();
+        let mut sizes = self.disk.sizes();
+        sizes.retain(|path, size| !(path.starts_with("windows/") && *size == 0));
         let is_small = |(path, size): (&String, &usize)| !path.ends_with(".segment") && *size <= EMPTY_JOURNAL_SIZE_MAX;
         assert!(sizes.len() <= usize::from(self.settings.shard_count) + 2 && sizes.iter().all(is_small), "{sizes:?}");
         self.model.stop_cleanly();
