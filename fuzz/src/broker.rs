@@ -158,7 +158,8 @@ impl Broker {
     fn send(&mut self, index: usize) {
         let (outbox, mut replies) = (self.cores[index].shard.outbox(), Outbox::off_shard(SHARDS));
         for login in outbox.take_logins() {
-            replies.reply(login.from, if login.password == b"guest" { Reply::Done } else { Reply::Empty });
+            let is_right = login.credentials.password.upgrade().is_some_and(|password| *password == b"guest");
+            replies.reply(login.from, if is_right { Reply::Done } else { Reply::Empty });
         }
         let (requests, mut batches) = (outbox.take_catalog_requests(), Vec::from_iter(outbox.take_batches()));
         if !requests.is_empty() {

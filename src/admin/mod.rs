@@ -7,7 +7,7 @@ mod node;
 mod operator;
 
 pub use definitions::{Definitions, Import, is_checked_by_rabbitmq, repeated_keys};
-pub use http::{Peer, service};
+pub use http::{OnLogin, Peer, service};
 pub use json::decode_text;
 pub use node::{Node, Port, SyncTimes, Usage};
 pub use operator::{Operator, Visit, Wiring};

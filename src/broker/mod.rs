@@ -42,7 +42,7 @@ use crate::{
     catalog::Catalog,
     mail::{Batch, Outbox, PeerEvent, Peers},
     model::{Name, SessionId, Timestamp},
-    session::{Context, Endpoints, Output, Wish},
+    session::{Context, Endpoints, Output, Share, Wish},
     store::{Report, Store, StoreError},
 };
 
@@ -107,7 +107,17 @@ impl Shard {
         id
     }
 
-    /// A new connection waits for a descriptor.
+    /// `memory` stands for what the session and its socket take until the handshake is over.
+    pub fn hold_until_open(&mut self, id: SessionId, memory: Share) {
+        self.sessions.hold_until_open(id, memory);
+    }
+
+    /// The socket has given `size` bytes, before any decryption. Returns whether its input still has to be counted.
+    pub fn count_handshake_input(&mut self, id: SessionId, size: usize) -> bool {
+        self.sessions.count_handshake_input(id, size, &self.context)
+    }
+
+    /// A new connection waits for a descriptor or for memory.
     pub fn drop_slow_handshakes(&mut self) {
         self.sessions.drop_slow_handshakes(self.context.now);
     }

@@ -1,18 +1,16 @@
 //! A shard's sessions, and which of them need attention in this turn.
 
-use std::{collections::BTreeSet, mem, time::Duration};
+use std::mem;
 
 use super::deadlines::Deadlines;
 use crate::{
     mail::Move,
     model::{IdMap, SessionId, ShardId, Timestamp, first_serial},
-    session::{Context, Endpoints, Session, Wish},
+    session::{Context, Endpoints, LoginBudget, Session, Share, Unauthenticated, Wish},
 };
 
 /// Of all shards together.
 const HANDSHAKES_MAX: usize = 16_384;
-/// How long a handshake may keep a descriptor that a newcomer waits for.
-const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub(super) struct Sessions {
@@ -20,14 +18,16 @@ pub(super) struct Sessions {
     to_advance: Vec<SessionId>,
     to_flush: Vec<SessionId>,
     deadlines: Deadlines<SessionId>,
-    /// Those that are not finished. The lowest is the oldest.
-    handshakes: BTreeSet<SessionId>,
+    /// Those that have not opened, also while they end.
+    handshakes: Unauthenticated<SessionId>,
     opened: u64,
 }
 
 struct Entry {
     session: Session,
     in_handshakes: bool,
+    /// Goes back when the session opens or is gone.
+    handshake_memory: Share,
     in_to_advance: bool,
     in_to_flush: bool,
     /// It does nothing until it has reached its new shard.
@@ -53,38 +53,56 @@ impl Sessions {
         self.opened += 1;
         let id = SessionId::new(context.outbox.shard(), first_serial(context.catalog.own_node()) + self.opened);
         self.insert(id, Session::new(id, endpoints, context.now));
-        if self.handshakes.len() > HANDSHAKES_MAX.div_ceil(context.outbox.shard_count()) {
+        self.handshakes.add(id, context.now);
+        if self.handshakes.count() > HANDSHAKES_MAX.div_ceil(context.outbox.shard_count())
+            && let Some(oldest) = self.handshakes.take_oldest()
+        {
             let cause =
                 format!("the limit on unfinished handshakes ({HANDSHAKES_MAX}) is reached, and this is the oldest");
-            self.drop_oldest_handshake(Duration::ZERO, &cause, context.now);
+            self.evict(oldest, &cause, context.now);
         }
         id
     }
 
-    pub(super) fn drop_slow_handshakes(&mut self, now: Timestamp) {
-        let cause = "the handshake has taken over 1 s, and the limit on open files leaves no room for a newcomer";
-        while self.drop_oldest_handshake(HANDSHAKE_PATIENCE, cause, now) {}
+    pub(super) fn hold_until_open(&mut self, id: SessionId, memory: Share) {
+        if let Some(entry) = self.all.get_mut(&id) {
+            entry.handshake_memory = memory;
+        }
     }
 
-    /// Returns false if there is none of this age.
-    fn drop_oldest_handshake(&mut self, age_min: Duration, cause: &str, now: Timestamp) -> bool {
-        let Some(&id) = self.handshakes.first() else { return false };
-        if let Some(since) = self.get(id).and_then(|session| session.in_handshake_since()) {
-            if now.since(since) < age_min {
-                return false;
-            }
-            self.touch(id).into_iter().for_each(|session| session.drop_because(cause, now));
+    pub(super) fn drop_slow_handshakes(&mut self, now: Timestamp) {
+        while let Some(id) = self.handshakes.take_slow(now) {
+            self.evict(id, LoginBudget::SLOW, now);
         }
-        self.handshakes.remove(&id)
+    }
+
+    /// Returns false, and counts nothing, once the session has opened.
+    pub(super) fn count_handshake_input(&mut self, id: SessionId, size: usize, context: &Context) -> bool {
+        if self.get(id).is_none_or(|session| session.has_opened()) {
+            return false;
+        }
+        self.handshakes.count_input(id, size);
+        while let Some(largest) = self.handshakes.take_largest(context.pools.login_input_max) {
+            self.evict(largest, LoginBudget::LARGE, context.now);
+        }
+        true
+    }
+
+    fn evict(&mut self, id: SessionId, cause: &str, now: Timestamp) {
+        // It may have opened in this very turn.
+        if let Some(session) = self.touch(id).filter(|session| !session.has_opened()) {
+            session.evict(cause, now);
+        }
     }
 
     pub(super) fn insert(&mut self, id: SessionId, session: Session) {
-        let in_handshakes = session.in_handshake_since().is_some() && self.handshakes.insert(id);
+        let in_handshakes = !session.has_opened();
         self.all.insert(
             id,
             Box::new(Entry {
                 session,
                 in_handshakes,
+                handshake_memory: Share::default(),
                 in_to_advance: false,
                 in_to_flush: false,
                 is_leaving: false,
@@ -159,9 +177,10 @@ impl Sessions {
         let entry = self.all.get_mut(&id)?;
         entry.in_to_flush = false;
         let has_work = entry.session.wrote(size, context);
-        if entry.in_handshakes && entry.session.in_handshake_since().is_none() {
+        if entry.in_handshakes && (entry.session.has_opened() || entry.session.has_ended()) {
             entry.in_handshakes = false;
-            self.handshakes.remove(&id);
+            entry.handshake_memory = Share::default();
+            self.handshakes.remove(id);
         }
         if entry.session.has_ended() {
             entry.session.leave_shard(context);

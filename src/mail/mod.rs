@@ -11,7 +11,7 @@ mod peers;
 mod request;
 
 pub use event::{Delivery, Event, Found, Reply, SMALL_DELIVERY_MAX, cost_of_get};
-pub use outbox::{Batch, CatalogRequest, LoginRequest, Move, Outbox};
+pub use outbox::{Batch, CatalogRequest, Credentials, LoginRequest, Move, Outbox};
 pub use parcels::{ParcelReader, Parcels};
 pub use peers::{Link, Packet, PeerEvent, Peers, Port, decode_all, encode_to};
 pub use request::{ConsumerOptions, Origin, Outcome, Question, Recipient, Request, Settlement, Span};

@@ -1,11 +1,16 @@
 //! Collects a turn's mail into one batch for each shard.
 
-use std::{borrow::Borrow, mem, sync::Arc};
+use std::{
+    borrow::Borrow,
+    mem,
+    net::IpAddr,
+    sync::{Arc, Weak},
+};
 
 use super::{Delivery, Event, Origin, ParcelReader, Parcels, Recipient, Reply, Request, Settlement};
 use crate::{
     catalog::{Command, User},
-    model::{ChannelAddress, Draft, IdMap, Message, QueueAddress, SessionId, ShardId, Timestamp},
+    model::{ChannelAddress, Draft, IdMap, Message, Name, QueueAddress, SessionId, ShardId},
 };
 
 /// Emptied batches kept for their buffers, which would otherwise grow from nothing in every turn.
@@ -45,10 +50,24 @@ pub struct CatalogRequest {
 /// A password to check off the shard. The reply is `Done` if it is right.
 pub struct LoginRequest {
     pub from: ChannelAddress,
+    pub credentials: Credentials,
+}
+
+/// What a client claims, and from where.
+pub struct Credentials {
+    pub source: IpAddr,
+    pub name: Name,
+    /// None if no user of that name may connect from there.
     pub user: Option<Arc<User>>,
-    pub password: Vec<u8>,
-    /// After this the client is gone, and the work is not worth doing.
-    pub deadline: Timestamp,
+    /// It goes with the client, so that a request that nobody awaits takes neither memory nor a hash.
+    pub password: Weak<Vec<u8>>,
+}
+
+impl Credentials {
+    /// Too slow for a shard.
+    pub fn verify(&self) -> bool {
+        self.password.upgrade().is_some_and(|password| User::verify(self.user.as_deref(), &password))
+    }
 }
 
 pub struct Outbox {

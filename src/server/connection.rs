@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 use super::tls::Tls;
 use crate::{
     model::{Name, SessionId},
-    session::{Output, Share, Wish},
+    session::{LoginBudget, Output, Share, Wish},
 };
 
 const SLICES_MAX: usize = 64;
@@ -28,6 +28,8 @@ pub(super) struct Connection {
     tls: Option<Box<Tls>>,
     /// The session has not been told yet who the client's certificate says it is.
     owes_client_name: bool,
+    /// Its session may not have opened yet, so it is read in small steps, and each is counted.
+    pub(super) is_in_handshake: bool,
     /// The last wish that was carried out.
     state: Wish,
     read_size: usize,
@@ -49,7 +51,15 @@ impl Connection {
     ) -> io::Result<Self> {
         let owes_client_name = tls.as_ref().is_some_and(|tls| tls.is_handshaking());
         let socket = reactor.register(stream, id.0)?;
-        Ok(Self { socket, owes_client_name, tls, state: Wish::Read, read_size: READ_SIZE, descriptor })
+        Ok(Self {
+            socket,
+            owes_client_name,
+            is_in_handshake: false,
+            tls,
+            state: Wish::Read,
+            read_size: READ_SIZE,
+            descriptor,
+        })
     }
 
     pub(super) fn detach(self) -> Detached {
@@ -65,14 +75,20 @@ impl Connection {
         }
         let size_max = if self.tls.is_some() { size_max.max(TLS_READ_SIZE_MIN) } else { size_max };
         let buffer = &mut buffer[..self.read_size.min(size_max)];
+        let step = if self.is_in_handshake { LoginBudget::READ_SIZE.min(buffer.len()) } else { buffer.len() };
         let read = match &mut self.tls {
-            Some(tls) => tls.read(&mut self.socket, buffer),
-            None => self.socket.read(buffer),
+            Some(tls) => tls.read(&mut self.socket, buffer, step),
+            None => self.socket.read(&mut buffer[..step]),
         };
         match unless_blocked(read)? {
             Some(0) => Err(ErrorKind::UnexpectedEof.into()),
             size => Ok(&buffer[..size.unwrap_or(0)]),
         }
+    }
+
+    /// What the socket has given for a read of `size` bytes. TLS keeps a part of it to itself.
+    pub(super) fn take_received(&mut self, size: usize) -> usize {
+        self.tls.as_mut().map_or(size, |tls| tls.take_received())
     }
 
     /// The last read was of `size` bytes, which held this many publishes.

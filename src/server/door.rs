@@ -1,4 +1,4 @@
-//! Shares out the descriptors, so that clients cannot take those that the store needs.
+//! Shares out the descriptors, so that clients cannot take those that the store needs, and the memory for handshakes.
 
 use std::{
     sync::{
@@ -15,19 +15,23 @@ use shardmq_shards::Mesh;
 use super::{Envelope, host};
 use crate::{
     catalog::Catalog,
-    session::{Pool, Share},
+    session::{LoginBudget, Pool, Share},
 };
 
 /// A journal and its folder, and a segment.
 const FILES_PER_SHARD: usize = 4;
-/// For the catalog, the certificates, and connections that are accepted and wait here.
-const OTHER_FILES: usize = 12;
+/// For the catalog, the manifest, the certificates, and connections that are accepted and wait here.
+const OTHER_FILES: usize = 15;
 /// For a node's links and their handshakes.
 const PEER_FILES: usize = 64;
 /// So that an operator gets in even when no client does.
 const HTTP_RESERVE: usize = 8;
 /// Sockets beyond the limit on connections, through which further clients are told of that limit.
 const REFUSALS_MAX: usize = 64;
+/// A session, its socket and a usual login.
+const HANDSHAKE_SIZE: usize = 8 << 10;
+/// The same, with the state of TLS.
+const TLS_HANDSHAKE_SIZE: usize = 24 << 10;
 const WAIT_MAX: Duration = Duration::from_secs(3);
 const RETRY_DELAY: Duration = Duration::from_millis(5);
 
@@ -39,9 +43,17 @@ pub(super) struct Door {
     http_reserve: Pool,
     /// Those beyond the reserve count as connections too.
     http_others: Pool,
+    handshake_memory: Pool,
     catalog: Arc<ArcSwap<Catalog>>,
     is_shut: AtomicBool,
     mesh: Mesh<Envelope>,
+}
+
+/// What an AMQP connection takes before a shard sees it.
+pub(super) struct Admitted {
+    pub(super) descriptor: Share,
+    /// Until its handshake is over.
+    pub(super) memory: Share,
 }
 
 impl Door {
@@ -49,6 +61,7 @@ impl Door {
     pub(super) fn new(
         connections: Pool,
         listeners: usize,
+        budget: LoginBudget,
         catalog: Arc<ArcSwap<Catalog>>,
         mesh: Mesh<Envelope>,
     ) -> Self {
@@ -56,7 +69,8 @@ impl Door {
         let to_come = for_peers + FILES_PER_SHARD * mesh.shard_count() + OTHER_FILES + HTTP_RESERVE + listeners;
         let (sockets, http_reserve, http_others) = (Pool::new(0), Pool::new(HTTP_RESERVE), Pool::new(0));
         let (kept, is_shut) = (host::open_files() as usize + to_come, AtomicBool::new(false));
-        Self { kept, sockets, connections, http_reserve, http_others, catalog, is_shut, mesh }
+        let handshake_memory = Pool::new(budget.fixed);
+        Self { kept, sockets, connections, http_reserve, http_others, handshake_memory, catalog, is_shut, mesh }
     }
 
     /// A node's catalog may be out of date until it has joined its cluster. Clients wait in the backlog meanwhile.
@@ -71,15 +85,15 @@ impl Door {
         self.is_shut.store(true, Relaxed);
     }
 
-    /// Waits for a descriptor, while later clients wait in the kernel's backlog.
-    pub(super) fn admit_amqp(&self) -> Option<Share> {
-        let start = Instant::now();
+    /// Waits for a descriptor and for memory, while later clients wait in the kernel's backlog.
+    pub(super) fn admit_amqp(&self, is_tls: bool) -> Option<Admitted> {
+        let (start, size) = (Instant::now(), if is_tls { TLS_HANDSHAKE_SIZE } else { HANDSHAKE_SIZE });
         while start.elapsed() < WAIT_MAX {
             self.follow_limit();
-            if let Some(socket) = self.sockets.take_one() {
-                return Some(socket);
+            if let Some((descriptor, memory)) = self.sockets.take_one().zip(self.handshake_memory.take(size)) {
+                return Some(Admitted { descriptor, memory });
             }
-            (0..self.mesh.shard_count()).for_each(|shard| self.mesh.send(shard, Envelope::DescriptorWanted));
+            (0..self.mesh.shard_count()).for_each(|shard| self.mesh.send(shard, Envelope::RoomWanted));
             thread::sleep(RETRY_DELAY);
         }
         None

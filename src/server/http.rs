@@ -2,7 +2,7 @@
 
 use std::{
     io,
-    net::TcpListener,
+    net::{SocketAddr, TcpListener},
     sync::{
         Arc, Mutex,
         atomic::{AtomicU8, Ordering::Relaxed},
@@ -35,13 +35,17 @@ use tower_http::normalize_path::NormalizePath;
 use super::{
     Certificates, Clock, DataDir, Door, Envelope, catalog_writer,
     cluster::{Packets, send_packets},
-    host, send_batches,
+    host,
+    http_admission::{Admission, CountedReader, Permit},
+    logins::{self, ReplyTo},
+    send_batches,
 };
 use crate::{
-    admin::{self, Node, Operator, Peer, SyncTimes, Usage, Visit, Wiring},
+    admin::{self, Node, OnLogin, Operator, Peer, SyncTimes, Usage, Visit, Wiring},
     catalog::Catalog,
-    mail::{Outbox, Peers},
+    mail::{Credentials, Outbox, Peers},
     model::{NodeId, ShardId, Timestamp},
+    session::LoginBudget,
 };
 
 const NICENESS: i32 = 5;
@@ -50,6 +54,8 @@ const CONNECTIONS_MAX: usize = 1024;
 /// For the TLS handshake and for a request's head, and so for an idle connection too.
 const SILENCE_MAX: Duration = Duration::from_secs(60);
 const HEAD_SIZE_MAX: usize = 64 << 10;
+/// One record. More only takes memory, because the socket has a buffer too.
+const TLS_OUTPUT_MAX: usize = 16 << 10;
 const RETRY_DELAY: Duration = Duration::from_millis(50);
 
 /// Serves until it is dropped, which must be before the shards stop.
@@ -61,6 +67,7 @@ pub(super) struct Lines {
     pub(super) clock: Clock,
     pub(super) catalog: Arc<ArcSwap<Catalog>>,
     pub(super) catalog_requests: catalog_writer::Sender,
+    pub(super) logins: logins::Sender,
     pub(super) mesh: Mesh<Envelope>,
     pub(super) folder: Arc<DataDir>,
     pub(super) sync_times: Vec<Arc<Mutex<SyncTimes>>>,
@@ -85,6 +92,7 @@ impl Http {
             .thread_name("http-work")
             .build()?;
         let (certificates, door) = (lines.certificates.clone(), lines.door.clone());
+        let admission = Arc::new(Admission::new(LoginBudget::new(node.memory_limit)));
         let operator = Arc::new(Operator::new(node, lines));
         let (stop, stopped) = oneshot::channel();
         let adopt = |(listener, tls): (TcpListener, bool)| {
@@ -97,7 +105,7 @@ impl Http {
             give_way_to_shards(NICENESS);
             let service = admin::service(operator.clone());
             for (listener, certificates) in listeners {
-                runtime.spawn(accept(listener, certificates, door.clone(), service.clone()));
+                runtime.spawn(accept(listener, certificates, door.clone(), admission.clone(), service.clone()));
             }
             runtime.spawn(async move {
                 while let Ok(envelope) = mail.recv_async().await {
@@ -127,43 +135,72 @@ async fn accept(
     listener: tokio::net::TcpListener,
     certificates: Option<Arc<Certificates>>,
     door: Arc<Door>,
+    admission: Arc<Admission>,
     service: NormalizePath<Router>,
 ) {
     let places = Arc::new(Semaphore::new(CONNECTIONS_MAX));
     loop {
-        let place = places.clone().acquire_owned().await;
         let Ok((stream, peer)) = listener.accept().await else {
             tokio::time::sleep(RETRY_DELAY).await;
             continue;
         };
-        let descriptor = loop {
-            match door.admit_http() {
-                Some(descriptor) => break descriptor,
-                None => tokio::time::sleep(RETRY_DELAY).await,
-            }
+        let take_room = || {
+            let (place, memory) =
+                (places.clone().try_acquire_owned().ok()?, admission.take_memory(certificates.is_some())?);
+            Some((place, memory, door.admit_http()?))
         };
+        let (place, memory, descriptor) = loop {
+            if let Some(room) = take_room() {
+                break room;
+            }
+            admission.drop_slow();
+            tokio::time::sleep(RETRY_DELAY).await;
+        };
+        let (permit, evicted) = admission.admit(memory);
         let (tls, service) = (certificates.as_deref().map(|it| TlsAcceptor::from(it.current())), service.clone());
         tokio::spawn(async move {
-            let _ = stream.set_nodelay(true);
-            match tls {
-                None => serve(stream, Peer(peer), service).await,
-                Some(tls) => {
-                    if let Ok(Ok(stream)) = tokio::time::timeout(SILENCE_MAX, tls.accept(stream)).await {
-                        serve(stream, Peer(peer), service).await;
-                    }
-                }
+            tokio::select! {
+                biased;
+                Ok(cause) = evicted => tracing::warn!(%peer, cause, "closing HTTP connection"),
+                () = connect(stream, peer, tls, Arc::new(permit), service) => {}
             }
             drop((place, descriptor));
         });
     }
 }
 
-async fn serve(stream: impl AsyncRead + AsyncWrite + Unpin, peer: Peer, service: NormalizePath<Router>) {
+async fn connect(
+    stream: tokio::net::TcpStream,
+    peer: SocketAddr,
+    tls: Option<TlsAcceptor>,
+    permit: Arc<Permit>,
+    service: NormalizePath<Router>,
+) {
+    let _ = stream.set_nodelay(true);
+    let (reader, writer) = stream.into_split();
+    let stream = tokio::io::join(CountedReader::new(reader, permit.clone()), writer);
+    let Some(tls) = tls else { return serve(stream, Peer(peer), permit, service).await };
+    let accepted = tls.accept_with(stream, |tls| tls.set_buffer_limit(Some(TLS_OUTPUT_MAX)));
+    if let Ok(Ok(stream)) = tokio::time::timeout(SILENCE_MAX, accepted).await {
+        serve(stream, Peer(peer), permit, service).await;
+    }
+}
+
+async fn serve(
+    stream: impl AsyncRead + AsyncWrite + Unpin,
+    peer: Peer,
+    permit: Arc<Permit>,
+    service: NormalizePath<Router>,
+) {
+    let of_login = permit.clone();
+    let on_login = OnLogin(Arc::new(move || of_login.release()));
     let service = TowerToHyperService::new(service);
     let service = service_fn(|mut request: hyper::Request<hyper::body::Incoming>| {
         request.extensions_mut().insert(peer);
-        let has_body = !request.body().is_end_stream();
+        request.extensions_mut().insert(on_login.clone());
+        let (has_body, permit) = (!request.body().is_end_stream(), permit.clone());
         service.call(request).map_ok(move |mut response| {
+            permit.note_response();
             // A refusal may leave the body unread. hyper then hangs up, but would not say so.
             if has_body && !response.status().is_success() {
                 response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
@@ -190,6 +227,13 @@ impl Wiring for Lines {
     fn send(&self, outbox: &mut Outbox) {
         send_batches(outbox, &self.mesh);
         catalog_writer::send_requests(outbox, &self.catalog_requests);
+    }
+
+    fn check_password(&self, credentials: Credentials) -> oneshot::Receiver<bool> {
+        let (reply, replied) = oneshot::channel();
+        let request = logins::Request { credentials, reply_to: ReplyTo::Http(reply) };
+        self.logins.send(request).expect("the thread for logins outlives those that write to it");
+        replied
     }
 
     fn send_packets(&self, peers: &mut Peers) {

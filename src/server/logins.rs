@@ -1,35 +1,118 @@
-//! The thread that checks passwords, which is slow on purpose. A shard itself admits those checked before.
+//! The thread that checks passwords, which is slow on purpose. Those checked before are admitted without it.
 
 use std::{
+    collections::VecDeque,
     io,
+    net::{IpAddr, Ipv6Addr},
     thread::{self, JoinHandle},
+    time::{Duration, Instant},
 };
 
 use shardmq_shards::{Mesh, give_way_to_shards};
+use tokio::sync::oneshot;
 
-use super::{Clock, Envelope};
+use super::{
+    Envelope,
+    fair_queue::{FairQueue, Queue},
+};
 use crate::{
-    catalog::User,
-    mail::{LoginRequest, Outbox, Reply},
+    mail::{Credentials, LoginRequest, Outbox, Reply},
+    model::{ChannelAddress, Name},
 };
 
 /// A flood of wrong passwords then takes about a tenth of a busy shard's core.
 const NICENESS: i32 = 10;
+/// About the time of one hash. A sweep looks at every request, so quick checks share one.
+const SWEEP_PERIOD: Duration = Duration::from_millis(10);
 
-pub(super) type Sender = flume::Sender<LoginRequest>;
+pub(super) type Sender = flume::Sender<Request>;
+
+pub(super) struct Request {
+    pub(super) credentials: Credentials,
+    pub(super) reply_to: ReplyTo,
+}
+
+pub(super) enum ReplyTo {
+    Session(ChannelAddress),
+    Http(oneshot::Sender<bool>),
+}
+
+struct Checker {
+    /// Addresses take turns, and so do the names from one address. A flood then delays only its own like.
+    waiting: FairQueue<IpAddr, FairQueue<Name, VecDeque<Request>>>,
+    /// Since the last sweep. Other requests may have the same password.
+    has_verified: bool,
+    outbox: Outbox,
+    mesh: Mesh<Envelope>,
+}
 
 /// The thread ends when every sender is dropped.
-pub(super) fn spawn(mesh: Mesh<Envelope>, clock: Clock) -> io::Result<(Sender, JoinHandle<()>)> {
+pub(super) fn spawn(mesh: Mesh<Envelope>) -> io::Result<(Sender, JoinHandle<()>)> {
     let (sender, requests) = flume::unbounded();
     let thread = thread::Builder::new().name("logins".into()).spawn(move || {
         give_way_to_shards(NICENESS);
-        let mut outbox = Outbox::off_shard(mesh.shard_count());
-        while let Ok(LoginRequest { from, user, password, deadline }) = requests.recv() {
-            let is_awaited = clock.now() < deadline && !requests.is_disconnected();
-            let is_verified = is_awaited && User::verify(user.as_deref(), &password);
-            outbox.reply(from, if is_verified { Reply::Done } else { Reply::Empty });
-            super::send_batches(&mut outbox, &mesh);
-        }
+        let outbox = Outbox::off_shard(mesh.shard_count());
+        Checker { waiting: FairQueue::default(), has_verified: false, outbox, mesh }.run(&requests);
     })?;
     Ok((sender, thread))
+}
+
+impl From<LoginRequest> for Request {
+    fn from(LoginRequest { from, credentials }: LoginRequest) -> Self {
+        Self { credentials, reply_to: ReplyTo::Session(from) }
+    }
+}
+
+impl Checker {
+    fn run(mut self, requests: &flume::Receiver<Request>) {
+        let mut swept_at = Instant::now();
+        while !requests.is_disconnected() {
+            let first = if self.waiting.is_empty() { requests.recv().ok() } else { None };
+            for request in first.into_iter().chain(requests.drain()) {
+                let Credentials { source, name, .. } = &request.credentials;
+                self.waiting.group(network_of(*source)).group(name.clone()).push_back(request);
+            }
+            if swept_at.elapsed() >= SWEEP_PERIOD {
+                self.sweep();
+                swept_at = Instant::now();
+            }
+            if let Some(request) = self.waiting.pop() {
+                self.has_verified |= self.answer(request);
+            }
+        }
+    }
+
+    /// Answers those that need no hash. A session keeps its memory until it has its answer.
+    fn sweep(&mut self) {
+        let (has_verified, mut quick) = (std::mem::take(&mut self.has_verified), Vec::new());
+        let is_quick = |Request { credentials, .. }: &Request| match credentials.password.upgrade() {
+            Some(password) => has_verified && credentials.user.as_ref().is_some_and(|user| user.remembers(&password)),
+            None => true,
+        };
+        self.waiting.take_where(&is_quick, &mut quick);
+        for request in quick {
+            self.answer(request);
+        }
+    }
+
+    /// Returns whether the password is right.
+    fn answer(&mut self, request: Request) -> bool {
+        let is_verified = request.credentials.verify();
+        match request.reply_to {
+            ReplyTo::Session(from) => {
+                self.outbox.reply(from, if is_verified { Reply::Done } else { Reply::Empty });
+                super::send_batches(&mut self.outbox, &self.mesh);
+            }
+            ReplyTo::Http(sender) => drop(sender.send(is_verified)),
+        }
+        is_verified
+    }
+}
+
+/// One host usually has a whole /64 of IPv6.
+fn network_of(address: IpAddr) -> IpAddr {
+    match address.to_canonical() {
+        IpAddr::V6(address) => Ipv6Addr::from_bits(address.to_bits() >> 64 << 64).into(),
+        address => address,
+    }
 }

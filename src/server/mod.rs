@@ -11,8 +11,10 @@ mod data_dir;
 mod disk_threads;
 mod disk_watch;
 mod door;
+mod fair_queue;
 mod host;
 mod http;
+mod http_admission;
 mod logins;
 mod ports;
 mod reserved;
@@ -30,7 +32,6 @@ use std::{
     time::Duration,
 };
 
-use anyhow::Context as _;
 use arc_swap::{ArcSwap, Cache};
 use rustls::ServerConfig;
 use shardmq_shards::{Acceptor, Listener, Mesh, Placement, Shards};
@@ -42,7 +43,7 @@ use self::{
     cluster::{CouncilThread, Network, NetworkSetup, Opened, Security},
     disk_threads::{DiskContext, DiskThreads},
     disk_watch::DiskWatch,
-    door::Door,
+    door::{Admitted, Door},
     http::{Http, Lines},
     reserved::{IdleShards, IdleThread},
     shard_loop::Wiring,
@@ -61,7 +62,7 @@ use crate::{
     cluster::Council,
     mail::{Batch, Outbox, PeerEvent},
     replication::Replay,
-    session::{Context, Endpoints, Pools, Share},
+    session::{Context, Endpoints, LoginBudget, Pools},
     store::{
         self, CLUSTER, CatalogFile, Disk, InheritedJournals, JournalSeries, Limits, QueueMetadata, Report, StepReader,
         StoreError, Takeover,
@@ -95,9 +96,9 @@ enum Envelope {
     /// Why publishers must wait, or that they need not any more.
     Alarm(Option<&'static str>),
     Visit(Visit),
-    Connection(TcpStream, Share, Box<Endpoints>, Option<Arc<ServerConfig>>),
-    /// A new connection waits for one.
-    DescriptorWanted,
+    Connection(TcpStream, Admitted, Box<Endpoints>, Option<Arc<ServerConfig>>),
+    /// A new connection waits for a descriptor or for memory.
+    RoomWanted,
     /// Without a connection if that has just failed.
     Traveller(Box<Traveller>, Option<connection::Detached>),
     /// Close every connection, and drop the sender when none is left. Other shards may still need this one.
@@ -119,7 +120,6 @@ impl Server {
         let folder = Arc::new(DataDir::open_or_create(&config.data_dir)?);
         let (shard_count, run, ports) = (usize::from(config.shards.get()), rand::random(), listeners.ports());
         let (shards, catalog_thread) = (IdleShards::start(&config.cpus, shard_count)?, IdleThread::spawn("catalog")?);
-        let descriptors = reserved::descriptors().context("too few descriptors; raise the limit with `ulimit -n`")?;
         let (catalog, inheritances, takeover, keeper) = match &config.cluster {
             None => open_alone(&folder, config, definitions)?,
             Some(cluster) => {
@@ -139,7 +139,7 @@ impl Server {
         // A node's logs and packets hold about as much again as its queues.
         let limits = Limits::new(config.memory_limit / if config.cluster.is_some() { 2 } else { 1 }, shard_count);
         let pools = Pools::new(config.memory_limit, shard_count);
-        let (logins, login_checker) = logins::spawn(mesh.clone(), clock)?;
+        let (logins, login_checker) = logins::spawn(mesh.clone())?;
         let (mut wired_shards, mut disk_threads) = (Vec::new(), Vec::new());
         let sync_times: Vec<_> = (0..shard_count).map(|_| Arc::default()).collect();
         for ((inbox, inheritance), id) in inboxes.into_iter().zip(inheritances).zip(0..) {
@@ -180,7 +180,13 @@ impl Server {
                 Network::spawn(setup).map(|network| (network, security))
             });
         let peers = peers.transpose()?;
-        let door = Arc::new(Door::new(pools.connections, listeners.amqp.len(), published.clone(), mesh.clone()));
+        let door = Arc::new(Door::new(
+            pools.connections,
+            listeners.amqp.len(),
+            LoginBudget::new(config.memory_limit),
+            published.clone(),
+            mesh.clone(),
+        ));
 
         let node = Node {
             name: host::node_name(),
@@ -196,6 +202,7 @@ impl Server {
             clock,
             catalog: published.clone(),
             catalog_requests,
+            logins,
             mesh: mesh.clone(),
             folder: folder.clone(),
             sync_times,
@@ -209,12 +216,12 @@ impl Server {
         let http = (!for_http.is_empty() || peers.is_some())
             .then(|| Http::spawn(for_http, node, lines, operator_mail))
             .transpose()?;
+        reserved::check_descriptors(listeners.amqp.len())?;
         let acceptors = listeners.amqp.into_iter().map(|(listener, tls)| {
             deal_connections(listener, certificates.clone().filter(|_| tls), door.clone(), mesh.clone())
         });
         let acceptors = acceptors.collect::<io::Result<_>>()?;
 
-        drop(descriptors);
         // An acceptor may be waiting for the node to join, and dropping it waits for that.
         let shut_door = |_: &anyhow::Error| door.shut();
         let catalog_writer = match keeper {
@@ -392,8 +399,9 @@ fn deal_connections(
     let (mut next_shard, address) = (0, listener.address());
     listener.accept_with(move |stream, peer| {
         door.wait_until_joined();
-        let Some(descriptor) = door.admit_amqp() else {
-            return tracing::warn!(%peer, cause = "the limit on open files is reached", "closing connection");
+        let Some(admitted) = door.admit_amqp(certificates.is_some()) else {
+            let cause = "the limit on open files, or on the memory for handshakes, is reached";
+            return tracing::warn!(%peer, cause, "closing connection");
         };
         let endpoints =
             Endpoints { peer, local: stream.local_addr().unwrap_or(address), is_tls: certificates.is_some() };
@@ -401,7 +409,7 @@ fn deal_connections(
             next_shard,
             Envelope::Connection(
                 stream,
-                descriptor,
+                admitted,
                 Box::new(endpoints),
                 certificates.as_deref().map(Certificates::current),
             ),

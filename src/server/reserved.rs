@@ -6,13 +6,17 @@ use std::{
     thread::{self, JoinHandle},
 };
 
+use anyhow::bail;
+use rustix::io::Errno;
 use shardmq_shards::{Shards, StartError};
 
 use super::shard_loop::{ShardLoop, Wiring};
 use crate::broker::Shard;
 
-/// The catalog, the manifest twice, and one for each step of the takeover in turn.
-const TAKEOVER_FILES: usize = 4;
+/// The catalog, the manifest twice, and those that a step of the takeover or another thread has for a moment.
+const TAKEOVER_FILES: usize = 8;
+/// An acceptor clones its socket, and takes the next connection's descriptor while it waits.
+const FILES_PER_ACCEPTOR: usize = 2;
 
 /// Executors that wait for their shards. They end if this is dropped.
 pub(super) struct IdleShards {
@@ -62,7 +66,14 @@ impl<T: Send + 'static> IdleThread<T> {
     }
 }
 
-/// Drop them just before the takeover, which then has as many.
-pub(super) fn descriptors() -> io::Result<Vec<File>> {
-    (0..TAKEOVER_FILES).map(|_| File::open("/")).collect()
+/// Fails unless enough are left for the acceptors and then the takeover.
+pub(super) fn check_descriptors(acceptors: usize) -> anyhow::Result<()> {
+    let count = TAKEOVER_FILES + FILES_PER_ACCEPTOR * acceptors;
+    let opened: io::Result<Vec<_>> = (0..count).map(|_| File::open("/dev/null")).collect();
+    match opened {
+        Err(error) if matches!(Errno::from_io_error(&error), Some(Errno::MFILE | Errno::NFILE)) => {
+            bail!("too few file descriptors are left: {error}\nhelp: raise the limit with `ulimit -n`")
+        }
+        _ => Ok(()),
+    }
 }

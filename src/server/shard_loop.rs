@@ -19,6 +19,7 @@ use super::{
     connection::{Connection, Detached, READ_SIZE_MAX},
     disk_threads::DiskQueue,
     disk_watch::Failures,
+    door::Admitted,
     logins, send_batches,
     tls::Tls,
 };
@@ -26,7 +27,7 @@ use crate::{
     broker::Shard,
     catalog::Catalog,
     model::{IdMap, SessionId, Timestamp},
-    session::{Endpoints, Share, Wish},
+    session::{Endpoints, Wish},
 };
 
 /// With many busy sockets, the shard works on this much input while it is still in the cache.
@@ -134,10 +135,8 @@ impl ShardLoop {
                 Envelope::Peer(event) => self.shard.receive_peer_event(event),
                 Envelope::Alarm(reason) => self.shard.set_alarm(reason),
                 Envelope::Visit(visit) => visit(&mut self.shard),
-                Envelope::Connection(stream, descriptor, endpoints, tls) => {
-                    self.adopt(stream, descriptor, *endpoints, tls)
-                }
-                Envelope::DescriptorWanted => self.shard.drop_slow_handshakes(),
+                Envelope::Connection(stream, admitted, endpoints, tls) => self.adopt(stream, admitted, *endpoints, tls),
+                Envelope::RoomWanted => self.shard.drop_slow_handshakes(),
                 Envelope::Traveller(traveller, connection) => {
                     let id = traveller.id;
                     self.shard.welcome(*traveller);
@@ -153,8 +152,9 @@ impl ShardLoop {
         ControlFlow::Continue(())
     }
 
-    fn adopt(&mut self, stream: TcpStream, descriptor: Share, endpoints: Endpoints, tls: Option<Arc<ServerConfig>>) {
-        let id = self.shard.connect(endpoints);
+    fn adopt(&mut self, stream: TcpStream, admitted: Admitted, endpoints: Endpoints, tls: Option<Arc<ServerConfig>>) {
+        let (id, Admitted { descriptor, memory }) = (self.shard.connect(endpoints), admitted);
+        self.shard.hold_until_open(id, memory);
         self.attach(
             id,
             tls.map(|config| Tls::new(config).map(Box::new)).transpose().map(|tls| Detached {
@@ -163,6 +163,9 @@ impl ShardLoop {
                 descriptor,
             }),
         );
+        if let Some(connection) = self.connections.get_mut(&id) {
+            connection.is_in_handshake = true;
+        }
     }
 
     fn attach(&mut self, id: SessionId, connection: io::Result<Detached>) {
@@ -175,7 +178,12 @@ impl ShardLoop {
     /// Gives the number of bytes.
     fn read_socket(&mut self, id: SessionId, buffer: &mut [u8]) -> usize {
         let Some(connection) = self.connections.get_mut(&id) else { return 0 };
-        match connection.read(buffer, self.shard.wish(id), self.shard.input_size_max()) {
+        let read = connection.read(buffer, self.shard.wish(id), self.shard.input_size_max());
+        if connection.is_in_handshake {
+            let size = connection.take_received(read.as_ref().map_or(0, |input| input.len()));
+            connection.is_in_handshake = self.shard.count_handshake_input(id, size);
+        }
+        match read {
             Ok([]) => self.shard.touch(id),
             Ok(input) => {
                 if let Some(name) = connection.take_client_name() {
@@ -223,7 +231,7 @@ impl ShardLoop {
         let outbox = self.shard.outbox();
         send_batches(outbox, &self.wiring.mesh);
         for login in outbox.take_logins() {
-            self.wiring.logins.send(login).expect("the thread for logins outlives the shards");
+            self.wiring.logins.send(login.into()).expect("the thread for logins outlives the shards");
         }
         catalog_writer::send_requests(outbox, &self.wiring.catalog_requests);
         if let Some(peers) = self.shard.peers() {

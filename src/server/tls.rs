@@ -14,11 +14,16 @@ use crate::{amqp::ShortStr, model::Name};
 pub(super) struct Tls {
     connection: ServerConnection,
     peer_has_closed: bool,
+    received: usize,
 }
 
 impl Tls {
     pub(super) fn new(config: Arc<ServerConfig>) -> io::Result<Self> {
-        Ok(Self { connection: ServerConnection::new(config).map_err(io::Error::other)?, peer_has_closed: false })
+        Ok(Self {
+            connection: ServerConnection::new(config).map_err(io::Error::other)?,
+            peer_has_closed: false,
+            received: 0,
+        })
     }
 
     pub(super) fn is_handshaking(&self) -> bool {
@@ -32,11 +37,18 @@ impl Tls {
         ShortStr::new(name.value().as_bytes()).map(Name::from)
     }
 
-    /// Like the socket's own `read`. A fault in the protocol is `InvalidData`.
-    pub(super) fn read(&mut self, socket: &mut Socket, buffer: &mut [u8]) -> io::Result<usize> {
+    /// The bytes that the socket has given since the last call.
+    pub(super) fn take_received(&mut self) -> usize {
+        std::mem::take(&mut self.received)
+    }
+
+    /// Like the socket's own `read`, of which it takes at most `size_max`. A fault in the protocol is `InvalidData`.
+    pub(super) fn read(&mut self, socket: &mut Socket, buffer: &mut [u8], size_max: usize) -> io::Result<usize> {
         // The larger part also has room for a record of which most came with the read before.
         let (plain, encrypted) = buffer.split_at_mut(buffer.len() / 3 * 2);
-        let size = if self.peer_has_closed { 0 } else { socket.read(encrypted)? };
+        let size_max = size_max.min(encrypted.len());
+        let size = if self.peer_has_closed { 0 } else { socket.read(&mut encrypted[..size_max])? };
+        self.received = self.received.wrapping_add(size);
         if size == 0 {
             return Ok(0);
         }

@@ -120,6 +120,7 @@ impl Session {
     pub(super) fn hang_up(&mut self, now: Timestamp) {
         self.link.output.discard();
         self.link.is_disconnected = true;
+        self.abandon_login();
         self.end(Socket::Gone, now);
     }
 

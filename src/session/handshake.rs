@@ -53,9 +53,17 @@ pub(super) enum Step {
 }
 
 impl Session {
-    /// When it began, while it is not finished.
-    pub fn in_handshake_since(&self) -> Option<Timestamp> {
-        matches!(self.phase, Phase::Handshake { .. }).then_some(self.connected_at)
+    pub fn has_opened(&self) -> bool {
+        self.has_opened
+    }
+
+    /// For one that has not opened. If it is ending already, the log has the cause of that.
+    pub fn evict(&mut self, cause: &str, now: Timestamp) {
+        if let Phase::Handshake { .. } = self.phase {
+            self.drop_because(cause, now);
+        } else {
+            self.hang_up(now);
+        }
     }
 
     pub(super) fn miss_handshake_deadline(&mut self, now: Timestamp) {
@@ -118,6 +126,7 @@ impl Session {
                 (self.link.vhost, self.link.vhost_id) = (vhost.name.clone(), vhost.id);
                 self.link.send(0, &ConnectionOpenOk {});
                 self.phase = Phase::Running;
+                self.has_opened = true;
                 if context.settings.move_after.is_some() && context.outbox.shard_count() > 1 {
                     self.link.affinity = Affinity::new(context.outbox.shard_count(), context.now);
                 }

@@ -6,7 +6,7 @@ use super::{Context, Fault, Phase, Session};
 use crate::{
     amqp::{Exception, MethodId, ReplyCode, ShortStr, Table, method::ConnectionStartOk},
     catalog::{GUEST, Grants, User},
-    mail::LoginRequest,
+    mail::{Credentials, LoginRequest},
     model::{ChannelAddress, Name, Timestamp},
 };
 
@@ -15,6 +15,8 @@ pub(super) struct Login {
     mechanism: Name,
     name: Name,
     user: Option<Arc<User>>,
+    /// While it waits for its check. The request has only a weak reference.
+    password: Option<Arc<Vec<u8>>>,
     /// Other clients expect the socket just to close.
     wants_refusal: bool,
 }
@@ -97,27 +99,39 @@ impl Session {
         };
         let name = ShortStr::new(name).unwrap_or_default();
         let user = self.reachable_user(name, context);
-        let login = Login { mechanism: start.mechanism.into(), name: name.into(), user: user.clone(), wants_refusal };
+        let login = Login {
+            mechanism: start.mechanism.into(),
+            name: name.into(),
+            user: user.clone(),
+            password: None,
+            wants_refusal,
+        };
         match password.filter(|password| !user.as_ref().is_some_and(|user| user.remembers(password))) {
             None => self.decide(login, true, context.now),
             Some(password) => {
                 let from = ChannelAddress { session: self.link.id, number: 0 };
-                let deadline = self.deadline().unwrap_or(context.now);
-                context.outbox.check_login(LoginRequest { from, user, password: password.into(), deadline });
-                self.login = Some(Box::new(login));
+                let (source, password) = (self.link.endpoints.peer.ip(), Arc::new(password.to_vec()));
+                let credentials =
+                    Credentials { source, name: login.name.clone(), user, password: Arc::downgrade(&password) };
+                context.outbox.check_login(LoginRequest { from, credentials });
+                self.login = Some(Box::new(Login { password: Some(password), ..login }));
             }
         }
         Ok(())
     }
 
+    /// Frees what the client has sent at once, since the session lasts until its request has an answer.
+    pub(super) fn abandon_login(&mut self) {
+        if let Some(login) = &mut self.login {
+            login.password = None;
+            self.introduction = Arc::default();
+        }
+    }
+
     pub(super) fn decide(&mut self, login: Login, is_verified: bool, now: Timestamp) {
-        let Phase::Handshake { deadline, .. } = self.phase else { return };
+        let Phase::Handshake { .. } = self.phase else { return };
         if let Some(user) = login.user.filter(|_| is_verified) {
             return self.admit(user);
-        }
-        if now >= deadline {
-            // The password may not have been looked at, and clients do not try again after a refusal.
-            return self.miss_handshake_deadline(now);
         }
         // A name that is no user's may be a password in the wrong field, so it is not repeated.
         let is_guest = login.name.as_short() == GUEST;

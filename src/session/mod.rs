@@ -18,6 +18,7 @@ mod oversized;
 mod pool;
 mod report;
 mod traffic;
+mod unauthenticated;
 
 use std::{sync::Arc, time::Duration};
 
@@ -38,6 +39,7 @@ pub use self::{
     pool::{Pool, Pools, Share},
     report::{ChannelReport, ConsumerReport, Endpoints, Introduction, SessionReport},
     traffic::{Churn, Publishes, Traffic},
+    unauthenticated::{LoginBudget, Unauthenticated},
 };
 use crate::{
     amqp::{Exception, MethodId},
@@ -106,6 +108,8 @@ pub struct Session {
     heartbeat: Heartbeat,
     certified_name: Option<Name>,
     login: Option<Box<Login>>,
+    /// It has finished its handshake, though it may have ended since.
+    has_opened: bool,
     introduction: Arc<Introduction>,
     connected_at: Timestamp,
     /// Of the broker, of its vhost and of its user, while it is open.
@@ -211,6 +215,7 @@ impl Session {
             heartbeat: Heartbeat::default(),
             certified_name: None,
             login: None,
+            has_opened: false,
             introduction: Arc::default(),
             connected_at: now,
             seats: None,

@@ -5,7 +5,7 @@ use std::sync::{
     atomic::{AtomicUsize, Ordering::Relaxed},
 };
 
-use super::BODY_SIZE_MAX;
+use super::{BODY_SIZE_MAX, LoginBudget};
 
 /// Clones are the same pool.
 #[derive(Clone)]
@@ -40,6 +40,8 @@ pub struct Pools {
     pub(super) registrations: Pool,
     /// For each shard: the bytes that it has read and that no queue has taken in.
     pub(super) intake_max: usize,
+    /// For each shard: the memory for the input of connections that have not logged in.
+    pub login_input_max: usize,
 }
 
 impl Pools {
@@ -53,6 +55,7 @@ impl Pools {
             ledgers: Pool::new(memory / 16),
             registrations: Pool::new(memory / 8),
             intake_max: memory / 16 / shard_count,
+            login_input_max: LoginBudget::new(memory_limit).input / shard_count,
         }
     }
 
@@ -90,8 +93,12 @@ impl Pool {
     }
 
     pub fn take_one(&self) -> Option<Share> {
+        self.take(1)
+    }
+
+    pub fn take(&self, size: usize) -> Option<Share> {
         let mut share = Share::default();
-        share.grow_to(1, self).then_some(share)
+        share.grow_to(size, self).then_some(share)
     }
 }
 

@@ -11,15 +11,13 @@ use axum::http::{HeaderMap, StatusCode, header, uri::Authority};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use rand::distr::{Alphanumeric, SampleString};
 use serde_json::json;
-use tokio::sync::Semaphore;
 
-use super::{
-    Answer, Call, Peer, Refusal,
-    call::{found, off_thread},
-};
+use super::{Answer, Call, Peer, Refusal, call::found};
 use crate::{
+    admin::Wiring,
     amqp::ShortStr,
     catalog::{Catalog, GUEST, User},
+    mail::Credentials,
 };
 
 const TOKEN_LIFE: Duration = Duration::from_hours(12);
@@ -38,11 +36,10 @@ pub(super) enum Role {
     Administrator,
 }
 
+#[derive(Default)]
 pub(super) struct Logins {
     /// The console's. A browser sends no token by itself, as it would a cookie, so no other site can use one.
     tokens: Mutex<HashMap<String, (Arc<User>, Instant)>>,
-    /// A hash takes much time and memory, so one is worked out at a time.
-    hashing: Arc<Semaphore>,
 }
 
 impl Role {
@@ -69,12 +66,6 @@ impl Role {
     }
 }
 
-impl Default for Logins {
-    fn default() -> Self {
-        Self { tokens: Mutex::default(), hashing: Arc::new(Semaphore::new(1)) }
-    }
-}
-
 impl Logins {
     /// Gives a user with no name and no tags if the role needs no login.
     pub(super) async fn admit(
@@ -82,15 +73,15 @@ impl Logins {
         role: Role,
         headers: &HeaderMap,
         peer: Peer,
-        catalog: &Catalog,
+        wiring: &dyn Wiring,
     ) -> Result<Arc<User>, Refusal> {
-        let is_local = is_local(headers, peer);
+        let (catalog, is_local) = (&*wiring.catalog(), is_local(headers, peer));
         let user = match credentials(headers) {
             _ if role == Role::Anybody => return Ok(Arc::default()),
             None if role == Role::Scraper && is_local => return Ok(Arc::default()),
             _ if !catalog.has_users() => catalog.check_joined().map(|()| None)?,
             Some((scheme, login)) if scheme.eq_ignore_ascii_case("basic") => {
-                self.check_password(login, is_local, catalog).await
+                Self::check_password(login, peer, is_local, wiring).await
             }
             Some((scheme, token)) if scheme.eq_ignore_ascii_case("bearer") => self.check_token(token, catalog),
             _ => None,
@@ -99,20 +90,22 @@ impl Logins {
         role.check(&user).map(|()| user)
     }
 
-    async fn check_password(&self, login: &str, is_local: bool, catalog: &Catalog) -> Option<Arc<User>> {
+    async fn check_password(login: &str, Peer(peer): Peer, is_local: bool, wiring: &dyn Wiring) -> Option<Arc<User>> {
         let login = BASE64_STANDARD.decode(login).ok()?;
         let colon = login.iter().position(|byte| *byte == b':')?;
-        let (name, password) = (ShortStr::new(&login[..colon])?, login[colon + 1..].to_vec());
-        let user = catalog.user(name).filter(|_| name != GUEST || is_local).cloned();
+        let (name, password) = (ShortStr::new(&login[..colon])?, Arc::new(login[colon + 1..].to_vec()));
+        let user = wiring.catalog().user(name).filter(|_| name != GUEST || is_local).cloned();
         if user.as_ref().is_some_and(|user| user.remembers(&password)) {
             return user;
         }
-        let turn = self.hashing.clone().acquire_owned().await;
-        off_thread(move || {
-            let _turn = turn;
-            User::verify(user.as_deref(), &password).then_some(user).flatten()
-        })
-        .await
+        let credentials = Credentials {
+            source: peer.ip(),
+            name: name.into(),
+            user: user.clone(),
+            password: Arc::downgrade(&password),
+        };
+        let is_verified = wiring.check_password(credentials).await.ok()?;
+        user.filter(|_| is_verified)
     }
 
     fn check_token(&self, token: &str, catalog: &Catalog) -> Option<Arc<User>> {

@@ -14,7 +14,7 @@ use bytes::Bytes;
 use serde_json::Value as Json;
 
 use super::{
-    Answer, Peer, Refusal, Shared,
+    Answer, OnLogin, Peer, Refusal, Shared,
     auth::{self, Role},
 };
 use crate::{
@@ -52,7 +52,10 @@ impl Call {
     ) -> Result<Self, Refusal> {
         let (mut parts, body) = request.into_parts();
         let (operator, peer) = (shared.operator.clone(), *parts.extensions.get::<Peer>().expect("the server adds it"));
-        let user = shared.logins.admit(role, &parts.headers, peer, &operator.wiring.catalog()).await?;
+        let user = shared.logins.admit(role, &parts.headers, peer, &*operator.wiring).await?;
+        if !user.name.as_bytes().is_empty() {
+            parts.extensions.get::<OnLogin>().expect("the server adds it").0();
+        }
         let Path(path) = parts.extract::<Path<HashMap<String, String>>>().await.map_err(Refusal::bad_request)?;
         let Query(query) = Query::try_from_uri(&parts.uri).map_err(Refusal::bad_request)?;
         path.values().try_for_each(|name| json::short(name).map(drop))?;

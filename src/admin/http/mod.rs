@@ -48,6 +48,10 @@ const CONTENT_SECURITY_POLICY: &str = "default-src 'self'; img-src 'self' data:;
 #[derive(Clone, Copy)]
 pub struct Peer(pub SocketAddr);
 
+/// Each request must have one too. It is called once the request has shown a valid login.
+#[derive(Clone)]
+pub struct OnLogin(pub Arc<dyn Fn() + Send + Sync>);
+
 struct Shared {
     operator: Arc<Operator>,
     logins: Logins,

@@ -26,7 +26,7 @@ use crate::{
     amqp::{Exception, ReplyCode},
     broker::{Elsewhere, Shard},
     catalog::{Catalog, Command},
-    mail::{Batch, Outbox, Peers},
+    mail::{Batch, Credentials, Outbox, Peers},
     model::{NodeId, SessionId, ShardId, Timestamp},
     session::Traffic,
 };
@@ -40,6 +40,8 @@ pub trait Wiring: Send + Sync {
     fn catalog(&self) -> Arc<Catalog>;
     /// Sends the batches and the changes for the catalog.
     fn send(&self, outbox: &mut Outbox);
+    /// A hash takes much time and memory, so one thread works out those of all protocols.
+    fn check_password(&self, credentials: Credentials) -> oneshot::Receiver<bool>;
     fn send_packets(&self, peers: &mut Peers);
     fn catalog_leader(&self) -> Option<NodeId>;
     fn visit(&self, shard: ShardId, visit: Visit);

@@ -12,7 +12,7 @@ use std::{collections::VecDeque, sync::Arc};
 use rand::{RngExt, SeedableRng, rngs::StdRng, seq::IndexedRandom};
 use shardmq::internals::{
     broker::{Queues, Shard},
-    catalog::{Catalog, Command, DEFAULT_VHOST, User},
+    catalog::{Catalog, Command, DEFAULT_VHOST},
     mail::{Batch, CatalogRequest, LoginRequest, Outbox, Reply, Request},
     model::{ChannelAddress, QueueAddress, SessionId, ShardId, Timestamp},
     server,
@@ -242,8 +242,8 @@ impl Process {
 
 pub fn check_logins(logins: impl IntoIterator<Item = LoginRequest>, shard_count: usize, outgoing: &mut Outgoing) {
     let mut outbox = Outbox::off_shard(shard_count);
-    for LoginRequest { from, user, password, .. } in logins {
-        outbox.reply(from, if User::verify(user.as_deref(), &password) { Reply::Done } else { Reply::Empty });
+    for LoginRequest { from, credentials } in logins {
+        outbox.reply(from, if credentials.verify() { Reply::Done } else { Reply::Empty });
     }
     outgoing.add_mail(&mut outbox);
 }

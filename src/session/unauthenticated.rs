@@ -1,0 +1,114 @@
+//! The connections that have not logged in, and which of them must go when memory is short.
+//!
+//! Each takes a fixed amount before it is served, which covers a usual login. A newcomer that finds no room waits for
+//! the slow ones to be dropped. What one sends beyond the usual is counted apart, and there the largest goes at once.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
+
+use crate::model::Timestamp;
+
+/// The fixed amount covers this much input.
+const INPUT_ALLOWANCE: usize = 2 << 10;
+/// A buffer may be twice as large as its contents.
+const COST_PER_BYTE: usize = 2;
+/// Enough for one client with the largest frame and the largest chain of certificates.
+const INPUT_MEMORY_MIN: usize = 512 << 10;
+/// How long a connection may keep room that a newcomer waits for.
+const PATIENCE: Duration = Duration::from_secs(1);
+
+/// The bytes that one protocol's connections may hold before they log in.
+#[derive(Clone, Copy)]
+pub struct LoginBudget {
+    /// For their fixed amounts.
+    pub fixed: usize,
+    /// For their further input.
+    pub input: usize,
+}
+
+/// A lower id is an older connection.
+pub struct Unauthenticated<Id> {
+    all: BTreeMap<Id, Progress>,
+    by_cost: BTreeSet<(usize, Id)>,
+    total_cost: usize,
+}
+
+struct Progress {
+    since: Timestamp,
+    input_size: usize,
+}
+
+impl LoginBudget {
+    pub const SLOW: &str =
+        "it has not logged in within 1 s, and the limits on memory or open files leave no room for a newcomer";
+    pub const LARGE: &str = "the memory for connections that have not logged in is used up, and this has sent the most";
+    /// The most to read at a time, so that all of them together cannot overshoot by much before any is dropped.
+    pub const READ_SIZE: usize = 4 << 10;
+
+    /// `memory_limit` is the whole process's.
+    pub fn new(memory_limit: u64) -> Self {
+        let total = usize::try_from(memory_limit / 16).unwrap_or(usize::MAX).max(16 << 20);
+        Self { fixed: total / 4 * 3, input: total / 4 }
+    }
+}
+
+impl<Id> Default for Unauthenticated<Id> {
+    fn default() -> Self {
+        Self { all: BTreeMap::new(), by_cost: BTreeSet::new(), total_cost: 0 }
+    }
+}
+
+impl<Id: Copy + Ord> Unauthenticated<Id> {
+    pub fn count(&self) -> usize {
+        self.all.len()
+    }
+
+    pub fn add(&mut self, id: Id, now: Timestamp) {
+        self.all.insert(id, Progress { since: now, input_size: 0 });
+    }
+
+    pub fn remove(&mut self, id: Id) {
+        if let Some(progress) = self.all.remove(&id) {
+            self.by_cost.remove(&(progress.cost(), id));
+            self.total_cost -= progress.cost();
+        }
+    }
+
+    pub fn count_input(&mut self, id: Id, size: usize) {
+        let Some(progress) = self.all.get_mut(&id) else { return };
+        let before = progress.cost();
+        progress.input_size += size;
+        if progress.cost() > before {
+            self.by_cost.remove(&(before, id));
+            self.by_cost.insert((progress.cost(), id));
+            self.total_cost += progress.cost() - before;
+        }
+    }
+
+    /// The one that has sent the most, while all together hold more than `memory_max`.
+    pub fn take_largest(&mut self, memory_max: usize) -> Option<Id> {
+        let &(_, id) = self.by_cost.last().filter(|_| self.total_cost > memory_max.max(INPUT_MEMORY_MIN))?;
+        self.remove(id);
+        Some(id)
+    }
+
+    pub fn take_oldest(&mut self) -> Option<Id> {
+        let id = *self.all.keys().next()?;
+        self.remove(id);
+        Some(id)
+    }
+
+    /// The oldest, if it has had its time.
+    pub fn take_slow(&mut self, now: Timestamp) -> Option<Id> {
+        let oldest = self.all.values().next()?;
+        if now.since(oldest.since) >= PATIENCE { self.take_oldest() } else { None }
+    }
+}
+
+impl Progress {
+    fn cost(&self) -> usize {
+        self.input_size.saturating_sub(INPUT_ALLOWANCE) * COST_PER_BYTE
+    }
+}
