@@ -2,7 +2,8 @@
 //!
 //! A driver works a [`Shard`] in turns:
 //!
-//! 1. [`Shard::observe`] the time and the catalog after gathering any input, and hand the input over;
+//! 1. [`Shard::observe`] the time and the catalog after gathering any input, [`Shard::check_lease`], and hand the
+//!    input over;
 //! 2. [`Shard::work`];
 //! 3. write each of [`Shard::take_touched`] to its socket, and call [`Shard::wrote`];
 //! 4. send what is in the [`Shard::outbox`], and hand the [`Shard::store`]'s work to the disk.
@@ -17,6 +18,7 @@ mod cluster;
 mod deadlines;
 #[cfg(feature = "internals")]
 mod in_flight;
+mod lease;
 mod memory;
 mod moving;
 mod queues;
@@ -62,6 +64,8 @@ pub struct Shard {
     is_shutting_down: bool,
     /// Of this node's own disk.
     alarm: Option<&'static str>,
+    /// Since when this shard has seen its node without a lease.
+    lease_lost_at: Option<Timestamp>,
 }
 
 impl Shard {
@@ -74,6 +78,7 @@ impl Shard {
             load: Load::default(),
             is_shutting_down: false,
             alarm: None,
+            lease_lost_at: None,
         }
     }
 
@@ -284,7 +289,9 @@ impl Shard {
     pub fn deadline(&self) -> Option<Timestamp> {
         match self.context.outbox.has_own_mail() || self.sessions.any_touched() {
             true => Some(Timestamp::default()),
-            false => self.sessions.deadline().into_iter().chain(self.queues.deadline()).min(),
+            false => {
+                [self.sessions.deadline(), self.queues.deadline(), self.lease_deadline()].into_iter().flatten().min()
+            }
         }
     }
 

@@ -14,7 +14,7 @@ use crate::{
     catalog::{Catalog, Cluster},
     mail::{Batch, Outbox, PeerEvent},
     model::{QueueAddress, ShardId, Timestamp},
-    queue::{Context, Drops, Outlets, Post, QueueReport},
+    queue::{Context, DropReason, Drops, Outlets, Post, QueueReport},
     replication::Replay,
     store::{InheritedJournals, Job, Limits, RecoveredQueue, Report, Store},
 };
@@ -205,6 +205,26 @@ impl Queues {
             }
             self.table.dispatch(&mut self.shared.context(catalog, outbox, now));
         }
+    }
+
+    /// Dead letters wait while the node has no lease.
+    pub(super) fn set_lease(&mut self, has_lease: bool, catalog: &Catalog, outbox: &mut Outbox, now: Timestamp) {
+        if !has_lease {
+            return self.shared.post.lose_lease();
+        }
+        let (blocked, refused) = self.shared.post.regain_lease();
+        let mut context = self.shared.context(catalog, outbox, now);
+        for (address, message) in refused {
+            match self.table.touch(address, catalog, now) {
+                Some(queue) => queue.dispose_of_refused(&message, &mut context),
+                None => context.count_drops(address, DropReason::Refused, 1),
+            }
+        }
+        for address in blocked {
+            self.table.touch(address, catalog, now);
+        }
+        self.table.dispatch(&mut context);
+        self.housekeeping_at.get_or_insert(now + HOUSEKEEPING_PERIOD);
     }
 
     pub fn drops(&self) -> &Drops {

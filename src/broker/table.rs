@@ -61,6 +61,10 @@ impl Entry {
     fn take_leave(&mut self, address: QueueAddress, context: &mut Context<'_>) -> Option<Timestamp> {
         let is_wound_up = self.queue.wind_up(context);
         let farewell = self.farewell.as_mut()?;
+        if !context.post.has_lease() {
+            // The time is for targets that are down, and no dead letter has been offered to them yet.
+            farewell.until = Some(context.now + FAREWELL_TIME_MAX);
+        }
         if !is_wound_up && farewell.until.is_none_or(|until| until > context.now) {
             return self.queue.resume_at().into_iter().chain(farewell.until).min();
         }
@@ -241,7 +245,7 @@ impl Table {
             self.dispatch(context);
             if let Some(entry) = self.live.get_mut(&address).filter(|it| it.queue.unused_at() <= context.now) {
                 match self.contact {
-                    Contact::InTouch => self.delete(address, None, context),
+                    Contact::InTouch if context.post.has_lease() => self.delete(address, None, context),
                     _ => entry.queue.note_use(context.now),
                 }
                 self.dispatch(context);

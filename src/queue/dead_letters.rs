@@ -66,7 +66,8 @@ impl DeadLetters {
         self.parked_retry_at.get_or_insert(now + RETRY_DELAY);
     }
 
-    /// Takes messages that are no longer ready. Without a dead-letter exchange they are simply dropped.
+    /// Takes messages that are no longer ready. Without a dead-letter exchange they are simply dropped, but not
+    /// while the node has no lease: a policy may have named one since.
     pub(super) fn add(
         &mut self,
         lane: &mut Lane,
@@ -77,7 +78,7 @@ impl DeadLetters {
     ) {
         let count = positions.end - positions.start;
         context.drops.add_deaths(settings, reason, count);
-        if settings.dead_letter_exchange.is_none() {
+        if settings.dead_letter_exchange.is_none() && context.post.has_lease() {
             context.count_drops(lane.queue, reason.into(), count);
             return lane.remove(positions, context.store);
         }

@@ -227,13 +227,20 @@ impl Queue {
 
     fn refuse(&mut self, message: &Message, origin: Origin, context: &mut Context<'_>) {
         context.outbox.refuse(origin);
-        if matches!(origin, Origin::Moved(..)) {
-            return;
+        if !matches!(origin, Origin::Moved(..)) {
+            self.dispose_of_refused(message, context);
         }
+    }
+
+    /// Dead-letters a message that the queue had no room for, or counts it as dropped.
+    pub fn dispose_of_refused(&mut self, message: &Message, context: &mut Context<'_>) {
         let mut sent = Err(DropReason::Refused);
         if self.settings.overflow == Overflow::RejectPublishAndDeadLetter
             && context.post.has_room_for_refused(message.view().marks())
         {
+            if !context.post.has_lease() {
+                return context.post.defer(self.address, message.clone());
+            }
             let (reason, must_arrive) = (DeathReason::Overflow, self.settings.dead_letters_at_least_once);
             context.drops.add_deaths(&self.settings, reason, 1);
             sent = dead_letters::post(message, reason, must_arrive, (&self.spec, &self.settings), context);

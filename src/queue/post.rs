@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, mem, ops::Range};
 
 use crate::{
     mail::{Origin, Outbox, Recipient, Request},
-    model::{Draft, IdMap, Marks, QueueAddress, ShardId},
+    model::{Draft, IdMap, Marks, Message, QueueAddress, ShardId},
 };
 
 /// Bytes that no target has confirmed yet. One message may overdraw it.
@@ -18,6 +18,10 @@ pub struct Post {
     credit_used: usize,
     blocked: BTreeSet<QueueAddress>,
     targets_may_be_down: bool,
+    /// The node's bindings and policies may be out of date, so nothing is routed.
+    lacks_lease: bool,
+    /// Refused messages that wait for the lease, each with the queue that refused it. They use credit.
+    deferred: Vec<(QueueAddress, Message)>,
 }
 
 #[derive(Default)]
@@ -86,6 +90,26 @@ impl Post {
         Confirmed { sources, unblocked: mem::take(&mut self.blocked) }
     }
 
+    pub fn has_lease(&self) -> bool {
+        !self.lacks_lease
+    }
+
+    pub fn lose_lease(&mut self) {
+        self.lacks_lease = true;
+    }
+
+    /// Gives the queues and the refused messages that have waited for it.
+    pub fn regain_lease(&mut self) -> (BTreeSet<QueueAddress>, Vec<(QueueAddress, Message)>) {
+        self.lacks_lease = false;
+        self.credit_used -= self.deferred.iter().map(|(_, message)| deferral_cost(message)).sum::<usize>();
+        (mem::take(&mut self.blocked), mem::take(&mut self.deferred))
+    }
+
+    pub(super) fn defer(&mut self, queue: QueueAddress, message: Message) {
+        self.credit_used += deferral_cost(&message);
+        self.deferred.push((queue, message));
+    }
+
     /// The queue has lost the lead. The next leader sends its dead letters again.
     pub fn forget(&mut self, queue: QueueAddress) {
         for group in self.sealed.values_mut().chain([&mut self.open]) {
@@ -100,12 +124,13 @@ impl Post {
         is_bounded || self.credit_used < 4 * CREDIT
     }
 
-    /// If not, `queue` is named when there is credit again.
+    /// If not, `queue` is named when there is credit, or a lease, again.
     pub(super) fn has_credit(&mut self, queue: QueueAddress) -> bool {
-        if self.credit_used >= CREDIT {
+        let has_credit = self.credit_used < CREDIT && !self.lacks_lease;
+        if !has_credit {
             self.blocked.insert(queue);
         }
-        self.credit_used < CREDIT
+        has_credit
     }
 
     pub(super) fn send(&mut self, draft: &Draft<'_>, queues: &[QueueAddress], origin: Origin, outbox: &mut Outbox) {
@@ -129,4 +154,8 @@ impl Post {
             _ => self.open.sources.push((queue, position..position + 1)),
         }
     }
+}
+
+fn deferral_cost(message: &Message) -> usize {
+    message.view().parts().size() + size_of::<(QueueAddress, Message)>()
 }

@@ -44,7 +44,7 @@ use crate::{
     admin::{self, Node, OnLogin, Operator, Peer, SyncTimes, Usage, Visit, Wiring},
     catalog::Catalog,
     mail::{Credentials, Outbox, Peers},
-    model::{NodeId, ShardId, Timestamp},
+    model::{BootTime, NodeId, ShardId, Timestamp},
     session::LoginBudget,
 };
 
@@ -218,6 +218,10 @@ async fn serve(
 impl Wiring for Lines {
     fn now(&self) -> Timestamp {
         self.clock.now()
+    }
+
+    fn boot_time(&self) -> BootTime {
+        super::boot_clock::now()
     }
 
     fn catalog(&self) -> Arc<Catalog> {

@@ -14,7 +14,7 @@ use rustls::ServerConfig;
 use shardmq_shards::{Inbox, Mesh, Reactor};
 
 use super::{
-    Clock, Envelope, catalog_writer,
+    Clock, Envelope, boot_clock, catalog_writer,
     cluster::{Packets, send_packets},
     connection::{Connection, Detached, READ_SIZE_MAX},
     disk_threads::DiskQueue,
@@ -123,6 +123,7 @@ impl ShardLoop {
 
     fn observe(&mut self) {
         self.shard.observe(self.wiring.clock.now(), self.wiring.catalog.load());
+        self.shard.check_lease(boot_clock::now);
     }
 
     fn read_inbox(&mut self) -> ControlFlow<()> {
@@ -190,6 +191,7 @@ impl ShardLoop {
                     self.shard.certify(id, name);
                 }
                 self.shard.observe(self.wiring.clock.now(), self.wiring.catalog.load());
+                self.shard.check_lease(boot_clock::now);
                 let published = self.shard.outbox().publishes();
                 self.shard.receive(id, input);
                 connection.fit_reads(input.len(), self.shard.outbox().publishes() - published);

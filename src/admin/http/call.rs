@@ -164,6 +164,20 @@ impl Call {
         Ok((vhost, vhost.grants_of(&self.user.name).map_err(|_| closed_vhost())?))
     }
 
+    /// Goes on with a catalog that the node has a lease on. Permissions must be checked after this.
+    pub(super) async fn await_lease(&mut self) -> Result<(), Refusal> {
+        if self.operator.has_lease(&self.catalog) {
+            return Ok(());
+        }
+        self.catalog.check_joined()?;
+        self.catalog = self.operator.leased_catalog().await?;
+        if self.catalog.user(self.user.name.as_short()).is_some_and(|user| Arc::ptr_eq(user, &self.user)) {
+            return Ok(());
+        }
+        let reason = "the user may have changed while this node had no lease on its catalog; try again";
+        Err(Refusal::new(StatusCode::SERVICE_UNAVAILABLE, "unavailable", reason))
+    }
+
     /// Answers 201 or, if the object `existed`, 204.
     pub(super) async fn put(&self, command: Command, existed: bool) -> Answer {
         self.operator.change(command).await?;

@@ -8,7 +8,7 @@ use serde_json::{Value as Json, json};
 use super::{Answer, Call, Refusal, auth::Role, call::found};
 use crate::{
     admin::json::joined,
-    catalog::{Standing, Vhost},
+    catalog::{NO_LEASE, Standing, Vhost},
     model::parse_duration,
 };
 
@@ -42,7 +42,9 @@ pub(super) async fn in_service(call: Call) -> Answer {
 
 pub(super) async fn ready(call: Call) -> Answer {
     let is_cut_off = call.catalog.cluster.as_ref().is_some_and(|cluster| !call.operator.has_majority(cluster));
-    match why_out_of_service(&call).or(is_cut_off.then_some("this node is cut off from the majority of its cluster")) {
+    let cut_off = is_cut_off.then_some("this node is cut off from the majority of its cluster");
+    let no_lease = (!call.operator.has_lease(&call.catalog)).then_some(NO_LEASE);
+    match why_out_of_service(&call).or(cut_off).or(no_lease) {
         None => has_room(call).await,
         failure => verdict(failure, json!({})),
     }

@@ -15,7 +15,7 @@ use crate::{
         operator::Destination,
     },
     amqp::{ReplyCode, ShortStr},
-    catalog::{Action, QueueEntry, Resource},
+    catalog::{Action, QueueEntry, Resource, WithoutLease},
     mail::{Found, Origin, Outcome, Question},
     model::{Body, Draft, Flow, LARGE_BODY_MIN, Marks},
     queue::Subset,
@@ -38,7 +38,7 @@ enum Encoding {
     Base64,
 }
 
-pub(super) async fn publish(call: Call) -> Answer {
+pub(super) async fn publish(mut call: Call) -> Answer {
     #[derive(Deserialize)]
     struct Request {
         routing_key: Text,
@@ -48,7 +48,8 @@ pub(super) async fn publish(call: Call) -> Answer {
         #[serde(default)]
         properties: MessageProperties,
     }
-    let ((vhost, grants), mut fields) = (call.workplace()?, call.fields()?);
+    call.workplace()?;
+    let mut fields = call.fields()?;
     // As RabbitMQ itself writes empty properties.
     fields.retain(|name, value| name != "properties" || *value != json!([]));
     let Request { routing_key, payload, payload_encoding, properties } = json::read(fields)?;
@@ -71,6 +72,10 @@ pub(super) async fn publish(call: Call) -> Answer {
     copies.add_from(headers)?;
     let (key, mut queues) = (routing_key.0.as_short(), Vec::new());
     let routing = Routing { key, copies: &copies.keys, headers, properties: &encoded, serial: rand::random() };
+    if call.vhost()?.without_lease(exchange.as_short(), key, &copies.keys) != WithoutLease::Send {
+        call.await_lease().await?;
+    }
+    let (vhost, grants) = call.workplace()?;
     grants.check_publish(vhost, exchange.as_short(), &routing)?;
     // An internal exchange refuses every user, so that is no 401.
     let source = vhost.exchange_to_publish_to(exchange.as_short()).map_err(|error| match error.code() {
@@ -181,11 +186,12 @@ pub(super) async fn get(call: Call) -> Answer {
     )
 }
 
-pub(super) async fn move_to_queue(call: Call) -> Answer {
+pub(super) async fn move_to_queue(mut call: Call) -> Answer {
     #[derive(Deserialize)]
     struct Request {
         to: Text,
     }
+    call.await_lease().await?;
     let source = source_of_move(&call)?;
     let Request { to } = json::read(call.fields()?)?;
     let target = call.vhost()?.queue(to.0.as_short())?;
@@ -195,7 +201,8 @@ pub(super) async fn move_to_queue(call: Call) -> Answer {
     move_messages(&call, source, Destination::Queue(target.clone())).await
 }
 
-pub(super) async fn redrive(call: Call) -> Answer {
+pub(super) async fn redrive(mut call: Call) -> Answer {
+    call.await_lease().await?;
     move_messages(&call, source_of_move(&call)?, Destination::WhereItDied).await
 }
 

@@ -6,6 +6,7 @@
 
 mod desk;
 mod inquiry;
+mod lease;
 mod membership;
 mod moving;
 mod queues;
@@ -27,7 +28,7 @@ use crate::{
     broker::{Elsewhere, Shard},
     catalog::{Catalog, Command},
     mail::{Batch, Credentials, Outbox, Peers},
-    model::{NodeId, SessionId, ShardId, Timestamp},
+    model::{BootTime, NodeId, SessionId, ShardId, Timestamp},
     session::Traffic,
 };
 
@@ -37,6 +38,7 @@ pub type Visit = Box<dyn FnOnce(&mut Shard) + Send>;
 /// What the server lends the operator.
 pub trait Wiring: Send + Sync {
     fn now(&self) -> Timestamp;
+    fn boot_time(&self) -> BootTime;
     fn catalog(&self) -> Arc<Catalog>;
     /// Sends the batches and the changes for the catalog.
     fn send(&self, outbox: &mut Outbox);

@@ -137,6 +137,8 @@ impl Mover<'_> {
     /// Gives how many it has dealt with.
     async fn move_batch(&mut self, count: u32) -> Result<u64, Exception> {
         self.desk.operator.check_no_alarm().await?;
+        // Without a lease, the target may be a queue that the other nodes have deleted.
+        self.desk.operator.leased_catalog().await?;
         let question = if self.subset == Subset::Parked { Question::TakeParked(count) } else { Question::Take(count) };
         let (batch, _) = self.desk.fetch(self.source, question).await?;
         let (catalog, mut targets, mut sent) = (self.desk.operator.wiring.catalog(), HashMap::new(), Vec::new());

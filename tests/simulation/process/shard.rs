@@ -10,12 +10,15 @@ use rand::RngExt;
 use shardmq::internals::{
     broker::Shard,
     catalog::Catalog,
-    model::{SessionId, Timestamp},
+    model::{BootTime, SessionId, Timestamp},
     session::{Endpoints, Wish},
 };
 
 use super::mail::{Envelope, Letter, Outgoing};
-use crate::machine::{Choose, End, Machine, Socket, SocketId};
+use crate::{
+    machine::{Choose, End, Machine, Socket, SocketId},
+    plant::Plant,
+};
 
 pub struct ShardLoop {
     pub shard: Shard,
@@ -79,6 +82,8 @@ impl ShardLoop {
     pub fn step(&mut self, catalog: &Arc<Catalog>, machine: &mut Machine, outgoing: &mut Outgoing) {
         if self.stage != Stage::Flushing {
             self.shard.observe(machine.now, catalog);
+            let is_stopped = machine.plant == Some(Plant::EndlessLease);
+            self.shard.check_lease(|| if is_stopped { BootTime::default() } else { machine.boot_time() });
         }
         match self.stage {
             Stage::Waiting => self.read_inbox(machine, outgoing),

@@ -1,0 +1,34 @@
+//! Has the operator's publishes and moves wait for the node's lease, as a client's do.
+
+use std::{sync::Arc, time::Duration};
+
+use tokio::time::{Instant, sleep};
+
+use super::Operator;
+use crate::{
+    amqp::{Exception, ReplyCode},
+    catalog::{Catalog, LEASE_WAIT_MAX, NO_LEASE},
+};
+
+const RECHECK_PERIOD: Duration = Duration::from_millis(50);
+
+impl Operator {
+    pub(in crate::admin) fn has_lease(&self, catalog: &Catalog) -> bool {
+        catalog.has_lease(self.wiring.boot_time())
+    }
+
+    /// Gives a catalog that has every change which was answered before the call.
+    pub(in crate::admin) async fn leased_catalog(&self) -> Result<Arc<Catalog>, Exception> {
+        let deadline = Instant::now() + LEASE_WAIT_MAX;
+        loop {
+            let catalog = self.wiring.catalog();
+            if self.has_lease(&catalog) {
+                return Ok(catalog);
+            }
+            if Instant::now() >= deadline {
+                return Err(ReplyCode::InternalError.because(NO_LEASE));
+            }
+            sleep(RECHECK_PERIOD).await;
+        }
+    }
+}
