@@ -49,6 +49,8 @@ pub struct SegmentId {
 impl JournalSeries {
     /// Stands for the shard in the series of a cluster's catalog.
     pub const OF_CATALOG: u16 = u16::MAX;
+    /// Its journals have only the metadata of queues that were found without any.
+    pub(super) const OF_UPGRADE: Self = Self { run: 0, shard: 0 };
 
     pub(super) fn folder(self) -> &'static str {
         if self.shard == Self::OF_CATALOG { CLUSTER } else { JOURNALS }

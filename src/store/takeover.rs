@@ -57,7 +57,7 @@ impl Takeover {
         for (queue, metadata) in queues {
             Record::Metadata { queue, metadata: Box::new(metadata) }.encode(&mut records);
         }
-        let mut paths = (0..).map(|part| JournalSeries { run: 0, shard: 0 }.path(0, part));
+        let mut paths = (0..).map(|part| JournalSeries::OF_UPGRADE.path(0, part));
         let path = paths.find(|path| self.journals.iter().all(|journal| journal.path != *path))?;
         self.upgrade = (!records.is_empty()).then_some((path, records));
         self.upgrade.as_ref().map(|(path, _)| path.clone())

@@ -98,7 +98,9 @@ impl Marker {
 /// Gives whether the windows in `journals` can be trusted, and the markers that no journal needs.
 pub(super) fn read_markers(disk: &dyn Disk, journals: &[String]) -> Result<(bool, Vec<String>), StoreError> {
     let mut markers = disk.list(WINDOWS).at(WINDOWS)?;
-    let needed: Vec<_> = journals.iter().map(|journal| marker_of(journal)).collect();
+    // The metadata that an upgrade adds has no windows.
+    let of_upgrade = marker_of(&JournalSeries::OF_UPGRADE.path(0, 0));
+    let needed: Vec<_> = journals.iter().map(|journal| marker_of(journal)).filter(|it| *it != of_upgrade).collect();
     let are_trusted = needed.iter().all(|marker| markers.contains(marker));
     markers.retain(|marker| !needed.contains(marker));
     Ok((are_trusted, markers))

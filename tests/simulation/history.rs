@@ -53,9 +53,13 @@ impl History {
     pub fn with_slots(seed: u64, slots: Vec<Slot>) -> Self {
         SecretKeys::fix();
         let mut random = Random::seed_from_u64(seed);
-        let (disk, sockets, coverage) = (SimulatedDisk::new(random.random(), None), Vec::new(), Coverage::default());
-        let machine = Machine { now: Timestamp(1_000_000), random, disk, sockets, coverage, plant: None };
+        let disk = SimulatedDisk::new(random.random(), None);
+        let machine = Machine::new(Timestamp(1_000_000), random, disk);
         Self { machine, model: Model::new(slots), catalog: CatalogFile::new() }
+    }
+
+    pub fn coverage(&self) -> &Coverage {
+        &self.model.coverage
     }
 
     /// None if the disk failed during recovery.
@@ -83,6 +87,7 @@ impl History {
             self.machine.coverage.count("power cut");
             self.machine.disk.cut_power();
         }
+        self.model.allow_marks(self.machine.has_refused_a_journal);
         self.model.suffer(if loses_power || has_dropped_writes { Survives::PowerCut } else { Survives::Kill });
         // Only between runs can the broker's clock go back.
         self.machine.now.0 = self.machine.now.0.strict_add_signed(self.machine.random.one_of(&[-3000, 0, 100, 5000]));

@@ -15,9 +15,16 @@ pub struct Machine {
     pub sockets: Vec<Socket>,
     pub coverage: Coverage,
     pub plant: Option<Plant>,
+    /// A journal has failed and its process went on, so it may have delivered without a window.
+    pub has_refused_a_journal: bool,
 }
 
 impl Machine {
+    pub fn new(now: Timestamp, random: Random, disk: SimulatedDisk) -> Self {
+        let coverage = Coverage::default();
+        Self { now, random, disk, sockets: Vec::new(), coverage, plant: None, has_refused_a_journal: false }
+    }
+
     pub fn boot_time(&self) -> BootTime {
         BootTime(self.now.0)
     }

@@ -20,9 +20,11 @@ mod message;
 mod model;
 mod plant;
 mod process;
+mod redelivered;
 mod regressions;
 mod rest;
 mod run;
+mod script;
 mod topology;
 mod workload;
 
@@ -41,7 +43,8 @@ const SEEDS: u64 = 300;
 const CLUSTER_SEEDS: u64 = 100;
 const FAILURES_SHOWN_MAX: usize = 10;
 /// The default seeds must go on reaching each of these.
-const HARD_CASES: [&str; 20] = [
+const HARD_CASES: [&str; 22] = [
+    "beyond the window of a crash",
     "clean stop",
     "confirmed message that outlived a run",
     "connection moved",
@@ -53,6 +56,7 @@ const HARD_CASES: [&str; 20] = [
     "failed start",
     "input paused",
     "kill",
+    "marked by a crash",
     "power cut",
     "publisher blocked",
     "queue deleted",
@@ -152,6 +156,16 @@ fn catches_publishes_that_overtake_each_other() {
 #[test]
 fn catches_a_body_that_nobody_sent() {
     assert_caught(Plant::AlteredBody, Broken::Invented);
+}
+
+#[test]
+fn catches_a_redelivery_that_is_not_marked() {
+    assert_caught(Plant::MissingMark, Broken::Marked);
+}
+
+#[test]
+fn catches_a_first_delivery_that_is_marked() {
+    assert_caught(Plant::NeedlessMark, Broken::Marked);
 }
 
 #[test]

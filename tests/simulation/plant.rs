@@ -19,6 +19,8 @@ pub enum Plant {
     KeptSegment,
     RepeatedConfirm,
     AlteredBody,
+    MissingMark,
+    NeedlessMark,
     /// The shards of a cluster read a clock that stands still.
     EndlessLease,
 }
@@ -46,6 +48,13 @@ impl Plant {
         }
         match self {
             Self::LostReceipt => batch.events.retain(|(_, event)| !matches!(event, Event::Receipt { group: 3 })),
+            Self::MissingMark | Self::NeedlessMark => {
+                for (_, event) in &mut batch.events {
+                    if let Event::Deliver(delivery) = event {
+                        delivery.redelivered = self == Self::NeedlessMark;
+                    }
+                }
+            }
             Self::SwappedPublishes => swap_first_publishes(batch),
             _ => {}
         }

@@ -13,6 +13,8 @@ pub enum Broken {
     Duplicated,
     Order,
     Confirm,
+    /// `redelivered` is missing on a repeat, or set without a cause.
+    Marked,
     Prefetch,
     /// Something did not finish after the faults had stopped.
     Stuck,

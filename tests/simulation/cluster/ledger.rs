@@ -14,6 +14,8 @@ pub struct Ledger {
     pub coverage: Coverage,
     /// Its node has lost its disk, or has been removed.
     pub is_classic_queue_lost: bool,
+    /// A disk has refused a write, so a node that restarts may mark every message.
+    pub may_lack_windows: bool,
     entries: Vec<Entry>,
     /// For each publisher, the last of its messages to come out of the backlog.
     backlog_order: BTreeMap<usize, Number>,
@@ -72,10 +74,18 @@ impl Ledger {
         let may_repeat = queue == Queue::Dead || ((redelivered || is_overtaken_first) && queue != Queue::Backlog);
         require!(copy.deliveries == 1 || may_repeat, Duplicated, "{queue:?} has message {number} twice");
         if queue == Queue::Backlog {
+            require!(!redelivered || self.may_lack_windows, Marked, "nobody has had message {number} of the backlog");
+            self.coverage.count_if(!self.may_lack_windows, "backlog that must come unmarked");
             let earlier = self.backlog_order.insert(entry.publisher, number);
             require!(earlier < Some(number), Order, "message {number} comes after {earlier:?}");
         }
         number
+    }
+
+    /// The messages that have never come without the mark.
+    pub fn marked_only(&self, queue: Queue) -> usize {
+        let copies = self.entries.iter().filter_map(|entry| entry.copies.get(&queue));
+        copies.filter(|copy| copy.deliveries > 0 && !copy.has_come_unmarked).count()
     }
 
     pub fn settle(&mut self, queue: Queue, number: Number, is_rejected: bool) {

@@ -5,6 +5,7 @@ mod ledger;
 mod network;
 mod node;
 mod queues;
+mod redelivered;
 mod regressions;
 mod rest;
 mod story;
@@ -13,7 +14,8 @@ mod world;
 pub use self::story::{Flaw, play};
 
 /// The default seeds must go on reaching each of these.
-pub const HARD_CASES: [&str; 19] = [
+pub const HARD_CASES: [&str; 20] = [
+    "backlog that must come unmarked",
     "binding answered without a node",
     "binding seen",
     "confirmed after a change of leader",

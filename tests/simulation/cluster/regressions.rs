@@ -36,7 +36,7 @@ fn no_cluster_is_founded_on_nodes_that_have_stored_nothing() {
     }
 }
 
-fn three_nodes(seed: u64) -> World {
+pub(super) fn three_nodes(seed: u64) -> World {
     let mut random = Random::seed_from_u64(seed);
     let limits = any_limits(&mut random);
     World::new(random, 3, limits, None)

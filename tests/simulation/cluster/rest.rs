@@ -122,7 +122,7 @@ impl World {
         }
     }
 
-    fn drain(&mut self, queue: Queue) {
+    pub(super) fn drain(&mut self, queue: Queue) {
         let running: Vec<_> = self.ids().into_iter().filter(|id| self.hosts[id].node.is_some()).collect();
         let id = self.random.one_of(&running);
         let Some(client) = self.connect(id) else { broken!(Stuck, "node {id} takes no client") };

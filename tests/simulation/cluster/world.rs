@@ -20,7 +20,6 @@ use super::{
 };
 use crate::{
     Random,
-    coverage::Coverage,
     disk::{IgnoredSync, SimulatedDisk},
     machine::{Choose, Machine, Socket},
     message::Number,
@@ -97,8 +96,7 @@ impl World {
     pub fn install(&mut self, id: NodeId) {
         let (disk, random) =
             (SimulatedDisk::new(self.random.random(), self.ignored_sync), Random::from_rng(&mut self.random));
-        let machine =
-            Machine { now: self.now, random, disk, sockets: Vec::new(), coverage: Coverage::default(), plant: None };
+        let machine = Machine::new(self.now, random, disk);
         let (skew, never) = (Duration::from_millis(self.random.one_of(&[0, 0, 700, 20_000])), Timestamp::default());
         let replaced =
             self.hosts.insert(id, Host { machine, node: None, frozen_until: never, disk_stalled_until: never, skew });
@@ -241,6 +239,7 @@ impl World {
         let Some(&thread) = ready.choose(&mut self.random) else { return false };
         let lease_end = node.cluster().lease_end;
         node.step(thread, machine);
+        self.ledger.may_lack_windows |= machine.has_refused_a_journal;
         let has_new_lease = node.cluster().lease_end != lease_end;
         if machine.disk.has_halted() {
             let loses_power = self.random.one_in(2);

@@ -67,7 +67,8 @@ impl Model {
         let copy = self.copy_of(delivery);
         require!(copy.queue.is_none() || copy.queue >= queue, Duplicated, "{message:?} has outlived its {slot:?}");
         let was_seen = *copy.first_seen_at.get_or_insert(step) < step;
-        require!(is_marked || !was_seen, Protocol, "{slot:?} has not marked {message:?} as redelivered");
+        require!(is_marked || !was_seen, Marked, "{slot:?} has not marked {message:?} as redelivered");
+        copy.has_come_unmarked |= !is_marked;
         let (is_new, is_owed) = (*copy.first_seen_in_run_at.get_or_insert(step) == step, copy.owed.is_some());
         self.coverage.count_if(was_seen, "redelivery");
         self.coverage.count_if(is_owed && message.number < self.first_of_run, "confirmed message that outlived a run");
@@ -128,8 +129,22 @@ impl Model {
             let has_cause = number < self.queues[slot.0].unordered_before || may_hand_back(slot, reader);
             require!(has_cause, Order, "message {number} of {slot:?} came after a later one of its publisher");
         }
-        self.arrivals.clear();
+        for arrival in std::mem::take(&mut self.arrivals) {
+            self.check_mark_has_cause(arrival);
+        }
         self.step += 1;
+    }
+
+    /// It waits for the end of the step, because a repeat may be read before the first delivery.
+    fn check_mark_has_cause(&mut self, Arrival { number, stream: Stream { slot, .. }, .. }: Arrival) {
+        let copy = &self.copies[&(number, slot)];
+        // A crash may tear a queue's first write, and keep a message without the window. Nobody was promised that one.
+        if copy.first_seen_at == Some(self.step) && (copy.owed.is_some() || number >= self.first_of_run) {
+            let has_cause = number < self.queues[slot.0].may_be_marked_before;
+            require!(copy.has_come_unmarked || has_cause, Marked, "nobody has had message {number} of {slot:?}");
+            self.coverage.count_if(!copy.has_come_unmarked, "marked by a crash");
+            self.coverage.count_if(copy.has_come_unmarked && has_cause, "beyond the window of a crash");
+        }
     }
 
     fn copy_of(&mut self, delivery: &Delivery) -> &mut MessageCopy {

@@ -52,6 +52,7 @@ pub struct Model {
     step: u64,
     first_of_run: Number,
     sync: SyncMode,
+    has_stopped_cleanly: bool,
 }
 
 struct Published {
@@ -74,6 +75,7 @@ struct MessageCopy {
     queue: Option<QueueId>,
     first_seen_at: Option<u64>,
     first_seen_in_run_at: Option<u64>,
+    has_come_unmarked: bool,
     is_dead_lettered: bool,
 }
 
@@ -155,6 +157,7 @@ impl Model {
             copy.gone.iter_mut().for_each(|(survives, _)| *survives = Survives::PowerCut);
         }
         self.note_synced();
+        self.has_stopped_cleanly = true;
     }
 
     /// Forgets the facts that do not outlast `end`.

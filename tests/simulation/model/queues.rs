@@ -27,6 +27,9 @@ pub struct Queue {
     pub(super) waived_before: Number,
     /// A channel may have handed messages before this one back unseen, after later ones had gone to others.
     pub(super) unordered_before: Number,
+    /// A crash may have marked the messages before this one, also those that nobody has had.
+    pub(super) may_be_marked_before: Number,
+    has_had_a_reader: bool,
     deletions_asked: usize,
     was_deletion_asked: bool,
     /// Channels that have ever asked for its messages, and are still there.
@@ -64,6 +67,17 @@ impl Model {
         self.note_synced();
     }
 
+    /// For the end of a run. A crash may mark the messages of a queue that has had a reader, or all of them if the
+    /// disk has refused to store the windows.
+    pub fn allow_marks(&mut self, may_lack_windows: bool) {
+        let (is_crash, next_number) = (!std::mem::take(&mut self.has_stopped_cleanly), self.next_number());
+        for queue in &mut self.queues {
+            if is_crash && (queue.has_had_a_reader || may_lack_windows) {
+                queue.may_be_marked_before = next_number;
+            }
+        }
+    }
+
     pub fn follow_catalog(&mut self, catalog: &Catalog) {
         self.follow(catalog, |queue, slot| queue.deletions_asked > 0 || slot.is_temporary());
     }
@@ -96,6 +110,7 @@ impl Model {
     pub fn begin_reading(&mut self, slot: Slot) {
         let queue = &mut self.queues[slot.0];
         (queue.readers, queue.last_read_at) = (queue.readers + 1, self.step);
+        queue.has_had_a_reader = true;
     }
 
     pub fn end_reading(&mut self, slot: Slot) {

@@ -41,6 +41,7 @@ impl DiskThreads {
             Ok(report) => self.tell(report, None, outgoing),
             Err(error) => {
                 self.has_journal_failed = true;
+                machine.has_refused_a_journal |= !machine.disk.has_halted();
                 machine.coverage.count("failed journal write");
                 self.tell(None, Some(error), outgoing);
             }
