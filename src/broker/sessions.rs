@@ -71,7 +71,7 @@ impl Sessions {
     }
 
     pub(super) fn drop_slow_handshakes(&mut self, now: Timestamp) {
-        while let Some(id) = self.handshakes.take_slow(now) {
+        for id in self.handshakes.take_slow(now) {
             self.evict(id, LoginBudget::SLOW, now);
         }
     }

@@ -57,6 +57,7 @@ const HEAD_SIZE_MAX: usize = 64 << 10;
 /// One record. More only takes memory, because the socket has a buffer too.
 const TLS_OUTPUT_MAX: usize = 16 << 10;
 const RETRY_DELAY: Duration = Duration::from_millis(50);
+const ROOM_DELAY: Duration = Duration::from_millis(5);
 
 /// Serves until it is dropped, which must be before the shards stop.
 pub(super) struct Http {
@@ -154,7 +155,7 @@ async fn accept(
                 break room;
             }
             admission.drop_slow();
-            tokio::time::sleep(RETRY_DELAY).await;
+            tokio::time::sleep(ROOM_DELAY).await;
         };
         let (permit, evicted) = admission.admit(memory);
         let (tls, service) = (certificates.as_deref().map(|it| TlsAcceptor::from(it.current())), service.clone());

@@ -97,7 +97,7 @@ impl Admission {
     /// A newcomer waits for room.
     pub(super) fn drop_slow(&self) {
         let mut state = self.state();
-        while let Some(id) = state.unauthenticated.take_slow(self.now()) {
+        for id in state.unauthenticated.take_slow(self.now()) {
             state.evict(id, LoginBudget::SLOW);
         }
     }

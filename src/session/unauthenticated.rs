@@ -18,6 +18,10 @@ const COST_PER_BYTE: usize = 2;
 const INPUT_MEMORY_MIN: usize = 512 << 10;
 /// How long a connection may keep room that a newcomer waits for.
 const PATIENCE: Duration = Duration::from_secs(1);
+/// Slow ones go a few at a time. When a crowd of real clients keeps the thread busy, all of them are slow, but its turns
+/// are long too. So few are dropped, and the rest finish.
+const DROPS_PER_ROUND: usize = 8;
+const ROUND_TIME: Duration = Duration::from_millis(4);
 
 /// The bytes that one protocol's connections may hold before they log in.
 #[derive(Clone, Copy)]
@@ -33,6 +37,7 @@ pub struct Unauthenticated<Id> {
     all: BTreeMap<Id, Progress>,
     by_cost: BTreeSet<(usize, Id)>,
     total_cost: usize,
+    next_round_at: Timestamp,
 }
 
 struct Progress {
@@ -56,7 +61,7 @@ impl LoginBudget {
 
 impl<Id> Default for Unauthenticated<Id> {
     fn default() -> Self {
-        Self { all: BTreeMap::new(), by_cost: BTreeSet::new(), total_cost: 0 }
+        Self { all: BTreeMap::new(), by_cost: BTreeSet::new(), total_cost: 0, next_round_at: Timestamp::default() }
     }
 }
 
@@ -100,15 +105,40 @@ impl<Id: Copy + Ord> Unauthenticated<Id> {
         Some(id)
     }
 
-    /// The oldest, if it has had its time.
-    pub fn take_slow(&mut self, now: Timestamp) -> Option<Id> {
-        let oldest = self.all.values().next()?;
-        if now.since(oldest.since) >= PATIENCE { self.take_oldest() } else { None }
+    /// Some of the oldest, if they have had their time. Call it every few milliseconds while a newcomer waits.
+    pub fn take_slow(&mut self, now: Timestamp) -> Vec<Id> {
+        if now < self.next_round_at {
+            return Vec::new();
+        }
+        self.next_round_at = now + ROUND_TIME;
+        let slow = self.all.iter().take_while(|(_, progress)| now.since(progress.since) >= PATIENCE);
+        let slow: Vec<_> = slow.take(DROPS_PER_ROUND).map(|(id, _)| *id).collect();
+        for id in &slow {
+            self.remove(*id);
+        }
+        slow
     }
 }
 
 impl Progress {
     fn cost(&self) -> usize {
         self.input_size.saturating_sub(INPUT_ALLOWANCE) * COST_PER_BYTE
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn requests_for_room_that_piled_up_during_a_long_turn_drop_one_round() {
+        let (mut waiting, start) = (Unauthenticated::default(), Timestamp::default());
+        for id in 0..100 {
+            waiting.add(id, start);
+        }
+        assert!(waiting.take_slow(start + PATIENCE / 2).is_empty());
+        let dropped: Vec<_> = (0..200).flat_map(|_| waiting.take_slow(start + PATIENCE)).collect();
+        assert_eq!(dropped, Vec::from_iter(0..DROPS_PER_ROUND));
+        assert_eq!(waiting.take_slow(start + PATIENCE + ROUND_TIME).len(), DROPS_PER_ROUND);
     }
 }

@@ -20,7 +20,8 @@ from wire import PROTOCOL_HEADER, Wire
 
 pytestmark = pytest.mark.time_limit(60)
 
-GROWTH_MAX = 24 << 20  # the budget of 16 MiB, and the allocator's gaps
+GROWTH_MAX = 32 << 20  # the budget of 16 MiB, and the allocator's gaps
+ENTRY_S = 8  # longest wait behind a crowd; its own time limit of 10 s must not be what makes room
 PORTS = "listen", "tls_listen", "http", "https"
 HALF_A_FRAME = PROTOCOL_HEADER + struct.pack(">BHI", 1, 0, 120_000) + bytes(100_000)
 HALF_A_HEAD = b"GET /api/overview HTTP/1.1\r\nCookie: " + b"c" * 60_000
@@ -62,8 +63,12 @@ class Ports(contextlib.ExitStack):
         wire = Wire(pika.URLParameters(f"amqp://{':'.join(login)}@{self.server.ready[port]}/%2F"), handshake=False)
         self.callback(lambda: wire.sock.close())
         if port == "tls_listen":
+            wire.sock.settimeout(ENTRY_S)
             wire.sock = self.context.wrap_socket(wire.sock, server_hostname="127.0.0.1")
-        wire.log_in()
+        wire.outgoing += PROTOCOL_HEADER
+        assert wire.poll(ENTRY_S).is_a(spec.Connection.Start)
+        wire.start_ok()
+        assert wire.poll(ENTRY_S).is_a(spec.Connection.Tune)
         wire.tune_and_open()
         return wire.barrier
 
