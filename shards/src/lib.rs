@@ -14,6 +14,7 @@ mod mesh;
 mod placement;
 mod probe;
 mod reactor;
+mod silent;
 mod socket;
 mod watch;
 
@@ -24,4 +25,5 @@ pub use mesh::{Inbox, Mesh};
 pub use placement::Placement;
 pub use probe::{Refusal, probe_kernel};
 pub use reactor::Reactor;
+pub use silent::{Silent, SilentSockets, has_input};
 pub use socket::Socket;

@@ -28,7 +28,7 @@ mod sessions;
 mod table;
 mod waiting;
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 #[cfg(feature = "internals")]
 pub use self::in_flight::InFlight;
@@ -112,9 +112,10 @@ impl Shard {
         id
     }
 
-    /// `memory` stands for what the session and its socket take until the handshake is over.
-    pub fn hold_until_open(&mut self, id: SessionId, memory: Share) {
-        self.sessions.hold_until_open(id, memory);
+    /// `memory` stands for what the session and its socket take until the handshake is over. The socket has waited for
+    /// `silence` before it came here.
+    pub fn begin_handshake(&mut self, id: SessionId, memory: Share, silence: Duration) {
+        self.sessions.begin_handshake(id, memory, silence);
     }
 
     /// The socket has given `size` bytes, before any decryption. Returns whether its input still has to be counted.

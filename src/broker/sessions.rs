@@ -1,6 +1,6 @@
 //! A shard's sessions, and which of them need attention in this turn.
 
-use std::mem;
+use std::{mem, time::Duration};
 
 use super::deadlines::Deadlines;
 use crate::{
@@ -64,9 +64,10 @@ impl Sessions {
         id
     }
 
-    pub(super) fn hold_until_open(&mut self, id: SessionId, memory: Share) {
+    pub(super) fn begin_handshake(&mut self, id: SessionId, memory: Share, silence: Duration) {
         if let Some(entry) = self.all.get_mut(&id) {
             entry.handshake_memory = memory;
+            entry.session.shorten_handshake(silence);
         }
     }
 

@@ -20,8 +20,8 @@ use crate::{
 
 /// A journal and its folder, and a segment.
 const FILES_PER_SHARD: usize = 4;
-/// For the catalog, the manifest, the certificates, and connections that are accepted and wait here.
-const OTHER_FILES: usize = 15;
+/// For the catalog, the manifest, the certificates, the watch on silent sockets, and connections that wait here.
+const OTHER_FILES: usize = 17;
 /// For a node's links and their handshakes.
 const PEER_FILES: usize = 64;
 /// So that an operator gets in even when no client does.
@@ -49,13 +49,6 @@ pub(super) struct Door {
     mesh: Mesh<Envelope>,
 }
 
-/// What an AMQP connection takes before a shard sees it.
-pub(super) struct Admitted {
-    pub(super) descriptor: Share,
-    /// Until its handshake is over.
-    pub(super) memory: Share,
-}
-
 impl Door {
     /// Call it once the shards run, since it keeps what is open by then.
     pub(super) fn new(
@@ -80,23 +73,26 @@ impl Door {
         }
     }
 
-    /// Ends any such wait.
+    /// Ends every wait.
     pub(super) fn shut(&self) {
         self.is_shut.store(true, Relaxed);
     }
 
-    /// Waits for a descriptor and for memory, while later clients wait in the kernel's backlog.
-    pub(super) fn admit_amqp(&self, is_tls: bool) -> Option<Admitted> {
-        let (start, size) = (Instant::now(), if is_tls { TLS_HANDSHAKE_SIZE } else { HANDSHAKE_SIZE });
-        while start.elapsed() < WAIT_MAX {
+    /// Later clients wait in the kernel's backlog meanwhile. `make_room` is for the sockets that no shard has.
+    pub(super) fn wait_for_descriptor(&self, make_room: impl Fn()) -> Option<Share> {
+        self.wait_for(|| {
             self.follow_limit();
-            if let Some((descriptor, memory)) = self.sockets.take_one().zip(self.handshake_memory.take(size)) {
-                return Some(Admitted { descriptor, memory });
+            let descriptor = self.sockets.take_one();
+            if descriptor.is_none() {
+                make_room();
             }
-            (0..self.mesh.shard_count()).for_each(|shard| self.mesh.send(shard, Envelope::RoomWanted));
-            thread::sleep(RETRY_DELAY);
-        }
-        None
+            descriptor
+        })
+    }
+
+    /// For an AMQP connection's handshake.
+    pub(super) fn wait_for_memory(&self, is_tls: bool) -> Option<Share> {
+        self.wait_for(|| self.handshake_memory.take(if is_tls { TLS_HANDSHAKE_SIZE } else { HANDSHAKE_SIZE }))
     }
 
     pub(super) fn admit_http(&self) -> Option<Vec<Share>> {
@@ -108,6 +104,18 @@ impl Door {
     pub(super) fn is_open(&self) -> bool {
         self.follow_limit();
         self.connections.used() < self.connections.max()
+    }
+
+    fn wait_for(&self, take: impl Fn() -> Option<Share>) -> Option<Share> {
+        let start = Instant::now();
+        loop {
+            let share = take();
+            if share.is_some() || start.elapsed() >= WAIT_MAX || self.is_shut.load(Relaxed) {
+                return share;
+            }
+            (0..self.mesh.shard_count()).for_each(|shard| self.mesh.send(shard, Envelope::RoomWanted));
+            thread::sleep(RETRY_DELAY);
+        }
     }
 
     /// `prlimit` can change it while the broker runs.

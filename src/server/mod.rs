@@ -1,5 +1,6 @@
 //! Starts and stops a broker, and does the I/O for all the layers below.
 
+mod acceptors;
 mod boot_clock;
 mod catalog_writer;
 mod certificates;
@@ -25,7 +26,6 @@ mod tls;
 use std::{
     collections::HashMap,
     convert::Infallible,
-    io,
     net::{SocketAddr, TcpStream},
     sync::Arc,
     thread::JoinHandle,
@@ -34,16 +34,17 @@ use std::{
 
 use arc_swap::{ArcSwap, Cache};
 use rustls::ServerConfig;
-use shardmq_shards::{Acceptor, Listener, Mesh, Placement, Shards};
+use shardmq_shards::{Mesh, Placement, Shards};
 
 use self::{
+    acceptors::{Acceptors, Admitted},
     catalog_writer::CatalogWriter,
     certificates::Certificates,
     clock::Clock,
     cluster::{CouncilThread, Network, NetworkSetup, Opened, Security},
     disk_threads::{DiskContext, DiskThreads},
     disk_watch::DiskWatch,
-    door::{Admitted, Door},
+    door::Door,
     http::{Http, Lines},
     reserved::{IdleShards, IdleThread},
     shard_loop::Wiring,
@@ -75,7 +76,7 @@ pub struct Server {
     addresses: Vec<(&'static str, SocketAddr)>,
     http: Option<Http>,
     certificates: Option<Arc<Certificates>>,
-    acceptors: Vec<Acceptor>,
+    acceptors: Acceptors,
     mesh: Mesh<Envelope>,
     shards: Shards,
     folder: Arc<DataDir>,
@@ -83,7 +84,6 @@ pub struct Server {
     catalog_writer: JoinHandle<Option<Arc<Catalog>>>,
     login_checker: JoinHandle<()>,
     disk_watch: JoinHandle<Option<StoreError>>,
-    door: Arc<Door>,
     /// Only in a cluster.
     peers: Option<(Network, Arc<Security>)>,
 }
@@ -217,21 +217,16 @@ impl Server {
             .then(|| Http::spawn(for_http, node, lines, operator_mail))
             .transpose()?;
         reserved::check_descriptors(listeners.amqp.len())?;
-        let acceptors = listeners.amqp.into_iter().map(|(listener, tls)| {
-            deal_connections(listener, certificates.clone().filter(|_| tls), door.clone(), mesh.clone())
-        });
-        let acceptors = acceptors.collect::<io::Result<_>>()?;
+        let acceptors = Acceptors::spawn(listeners.amqp, certificates.as_ref(), door, mesh.clone())?;
 
-        // An acceptor may be waiting for the node to join, and dropping it waits for that.
-        let shut_door = |_: &anyhow::Error| door.shut();
         let catalog_writer = match keeper {
             Keeper::File(seeded) => {
-                let file = take_over_alone(&folder, takeover, &published.load(), &seeded).inspect_err(shut_door)?;
+                let file = take_over_alone(&folder, takeover, &published.load(), &seeded)?;
                 let writer = CatalogWriter { file, published, mesh: mesh.clone(), failures };
                 catalog_thread.run(move || writer.run(&inputs))
             }
             Keeper::Council(parts) => {
-                take_over_as_node(&folder, takeover).inspect_err(shut_door)?;
+                take_over_as_node(&folder, takeover)?;
                 let council = CouncilThread {
                     council: Council::new(parts.0, parts.1, published.load_full(), clock.now()),
                     folder: folder.clone(),
@@ -259,7 +254,6 @@ impl Server {
             catalog_writer,
             login_checker,
             disk_watch,
-            door,
             peers,
         })
     }
@@ -277,7 +271,6 @@ impl Server {
 
     /// Closes every connection with 320, gives clients `grace` to answer, and returns when nothing of the broker runs.
     pub fn stop(self, grace: Duration) -> anyhow::Result<()> {
-        self.door.shut();
         drop((self.acceptors, self.http));
         let (closing, closed) = flume::bounded(0);
         let shards = 0..self.mesh.shard_count();
@@ -388,34 +381,6 @@ pub fn recover(
 /// would come back, with no record of its deliveries.
 pub fn conclude(disk: &dyn Disk, catalog: &Catalog) -> Result<(), StoreError> {
     if catalog.has_doubts() { Ok(()) } else { store::mark_clean_stop(disk) }
-}
-
-fn deal_connections(
-    listener: Listener,
-    certificates: Option<Arc<Certificates>>,
-    door: Arc<Door>,
-    mesh: Mesh<Envelope>,
-) -> io::Result<Acceptor> {
-    let (mut next_shard, address) = (0, listener.address());
-    listener.accept_with(move |stream, peer| {
-        door.wait_until_joined();
-        let Some(admitted) = door.admit_amqp(certificates.is_some()) else {
-            let cause = "the limit on open files, or on the memory for handshakes, is reached";
-            return tracing::warn!(%peer, cause, "closing connection");
-        };
-        let endpoints =
-            Endpoints { peer, local: stream.local_addr().unwrap_or(address), is_tls: certificates.is_some() };
-        mesh.send(
-            next_shard,
-            Envelope::Connection(
-                stream,
-                admitted,
-                Box::new(endpoints),
-                certificates.as_deref().map(Certificates::current),
-            ),
-        );
-        next_shard = (next_shard + 1) % mesh.shard_count();
-    })
 }
 
 fn send_batches(outbox: &mut Outbox, mesh: &Mesh<Envelope>) {

@@ -13,8 +13,8 @@ use shardmq_shards::{Shards, StartError};
 use super::shard_loop::{ShardLoop, Wiring};
 use crate::broker::Shard;
 
-/// The catalog, the manifest twice, and those that a step of the takeover or another thread has for a moment.
-const TAKEOVER_FILES: usize = 8;
+/// The catalog, two for the manifest, two for the watch on silent sockets, and those that are open for a moment.
+const LATER_FILES: usize = 10;
 /// An acceptor clones its socket, and takes the next connection's descriptor while it waits.
 const FILES_PER_ACCEPTOR: usize = 2;
 
@@ -68,7 +68,7 @@ impl<T: Send + 'static> IdleThread<T> {
 
 /// Fails unless enough are left for the acceptors and then the takeover.
 pub(super) fn check_descriptors(acceptors: usize) -> anyhow::Result<()> {
-    let count = TAKEOVER_FILES + FILES_PER_ACCEPTOR * acceptors;
+    let count = LATER_FILES + FILES_PER_ACCEPTOR * acceptors;
     let opened: io::Result<Vec<_>> = (0..count).map(|_| File::open("/dev/null")).collect();
     match opened {
         Err(error) if matches!(Errno::from_io_error(&error), Some(Errno::MFILE | Errno::NFILE)) => {

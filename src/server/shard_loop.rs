@@ -14,12 +14,11 @@ use rustls::ServerConfig;
 use shardmq_shards::{Inbox, Mesh, Reactor};
 
 use super::{
-    Clock, Envelope, boot_clock, catalog_writer,
+    Admitted, Clock, Envelope, boot_clock, catalog_writer,
     cluster::{Packets, send_packets},
     connection::{Connection, Detached, READ_SIZE_MAX},
     disk_threads::DiskQueue,
     disk_watch::Failures,
-    door::Admitted,
     logins, send_batches,
     tls::Tls,
 };
@@ -154,8 +153,8 @@ impl ShardLoop {
     }
 
     fn adopt(&mut self, stream: TcpStream, admitted: Admitted, endpoints: Endpoints, tls: Option<Arc<ServerConfig>>) {
-        let (id, Admitted { descriptor, memory }) = (self.shard.connect(endpoints), admitted);
-        self.shard.hold_until_open(id, memory);
+        let (id, Admitted { descriptor, memory, silence }) = (self.shard.connect(endpoints), admitted);
+        self.shard.begin_handshake(id, memory, silence);
         self.attach(
             id,
             tls.map(|config| Tls::new(config).map(Box::new)).transpose().map(|tls| Detached {

@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use super::{Affinity, Context, Introduction, Phase, Pool, Session, Share, heartbeat::Heartbeat};
+use super::{Affinity, CATCHING_UP_TIME, Context, Introduction, Phase, Pool, Session, Share, heartbeat::Heartbeat};
 use crate::amqp::{
     Exception, FRAME_OVERHEAD, LongStr, Method, PROTOCOL_HEADER, ReplyCode, ShortStr, Table, TableBuf, Value,
     method::{ConnectionOpenOk, ConnectionStart, ConnectionStartOk, ConnectionTune, ConnectionTuneOk},
@@ -12,7 +12,8 @@ use crate::{
     model::Timestamp,
 };
 
-pub(super) const TIME_LIMIT: Duration = Duration::from_secs(10);
+pub const HANDSHAKE_TIME_LIMIT: Duration = Duration::from_secs(10);
+pub const MISSED_HANDSHAKE: &str = "the handshake was not finished within 10 s";
 /// The specification's minimum.
 pub(super) const FRAME_MAX_MIN: usize = 4096;
 pub(super) const OFFER: ConnectionTune = ConnectionTune { channel_max: 2047, frame_max: 131_072, heartbeat: 60 };
@@ -57,6 +58,13 @@ impl Session {
         self.has_opened
     }
 
+    /// The socket had been open for `silence` when the session began. That may be because the broker stood still.
+    pub fn shorten_handshake(&mut self, silence: Duration) {
+        if let Phase::Handshake { deadline, .. } = &mut self.phase {
+            *deadline = self.connected_at + HANDSHAKE_TIME_LIMIT.saturating_sub(silence).max(CATCHING_UP_TIME);
+        }
+    }
+
     /// For one that has not opened. If it is ending already, the log has the cause of that.
     pub fn evict(&mut self, cause: &str, now: Timestamp) {
         if let Phase::Handshake { .. } = self.phase {
@@ -67,7 +75,7 @@ impl Session {
     }
 
     pub(super) fn miss_handshake_deadline(&mut self, now: Timestamp) {
-        self.drop_because("the handshake was not finished within 10 s", now);
+        self.drop_because(MISSED_HANDSHAKE, now);
     }
 
     pub(super) fn greet(&mut self, header: &[u8], context: &Context) {

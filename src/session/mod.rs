@@ -34,7 +34,7 @@ use self::{
 };
 pub use self::{
     channel::BODY_SIZE_MAX,
-    handshake::{COMPATIBILITY_LEVEL, Identity, PROPERTIES_SIZE_MAX},
+    handshake::{COMPATIBILITY_LEVEL, HANDSHAKE_TIME_LIMIT, Identity, MISSED_HANDSHAKE, PROPERTIES_SIZE_MAX},
     output::Output,
     pool::{Pool, Pools, Share},
     report::{ChannelReport, ConsumerReport, Endpoints, Introduction, SessionReport},
@@ -208,7 +208,7 @@ impl Context {
 impl Session {
     pub fn new(id: SessionId, endpoints: Endpoints, now: Timestamp) -> Self {
         Self {
-            phase: Phase::Handshake { step: Step::Header, deadline: now + handshake::TIME_LIMIT },
+            phase: Phase::Handshake { step: Step::Header, deadline: now + HANDSHAKE_TIME_LIMIT },
             link: Link::new(id, endpoints),
             channels: IdMap::default(),
             unread: BytesMut::new(),

@@ -16,8 +16,6 @@ const INPUT_ALLOWANCE: usize = 2 << 10;
 const COST_PER_BYTE: usize = 2;
 /// Enough for one client with the largest frame and the largest chain of certificates.
 const INPUT_MEMORY_MIN: usize = 512 << 10;
-/// How long a connection may keep room that a newcomer waits for.
-const PATIENCE: Duration = Duration::from_secs(1);
 /// Slow ones go a few at a time. When a crowd of real clients keeps the thread busy, all of them are slow, but its turns
 /// are long too. So few are dropped, and the rest finish.
 const DROPS_PER_ROUND: usize = 8;
@@ -46,6 +44,8 @@ struct Progress {
 }
 
 impl LoginBudget {
+    /// How long a connection may keep room that a newcomer waits for.
+    pub const PATIENCE: Duration = Duration::from_secs(1);
     pub const SLOW: &str =
         "it has not logged in within 1 s, and the limits on memory or open files leave no room for a newcomer";
     pub const LARGE: &str = "the memory for connections that have not logged in is used up, and this has sent the most";
@@ -111,7 +111,7 @@ impl<Id: Copy + Ord> Unauthenticated<Id> {
             return Vec::new();
         }
         self.next_round_at = now + ROUND_TIME;
-        let slow = self.all.iter().take_while(|(_, progress)| now.since(progress.since) >= PATIENCE);
+        let slow = self.all.iter().take_while(|(_, progress)| now.since(progress.since) >= LoginBudget::PATIENCE);
         let slow: Vec<_> = slow.take(DROPS_PER_ROUND).map(|(id, _)| *id).collect();
         for id in &slow {
             self.remove(*id);
@@ -129,6 +129,8 @@ impl Progress {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    const PATIENCE: Duration = LoginBudget::PATIENCE;
 
     #[test]
     fn requests_for_room_that_piled_up_during_a_long_turn_drop_one_round() {

@@ -89,16 +89,27 @@ def count_answered(crowd):
 
 
 @pytest.mark.parametrize("port, data", [*zip(PORTS, [HALF_A_FRAME, HALF_A_HELLO, HALF_A_HEAD, HALF_A_HELLO])], ids=PORTS)
-def test_crowds_that_send_much_or_nothing_are_bounded_and_clients_get_in(ports, port, data):
+def test_crowds_that_send_much_or_little_are_bounded_and_clients_get_in(ports, port, data):
     use_earlier = ports.log_in(port)
     before = ports.memory("VmRSS")
     ports.flood(port, data, 900)
     ports.log_in(port)
-    ports.flood(port, b"", 1600 if port == "listen" else 600)
+    ports.flood(port, data[:1], 1600 if port == "listen" else 600)
     ports.log_in(port)
     use_earlier()
     assert ports.memory("VmHWM") - before < GROWTH_MAX
     assert "this has sent the most" in ports.server.output
+
+
+def test_silent_clients_take_no_room_and_can_log_in_later(ports):
+    params = pika.URLParameters(ports.server.url)
+    crowd = [Wire(params, handshake=False) for _ in range(2000)]
+    for wire in crowd:
+        ports.enter_context(wire.sock)
+    ports.log_in("listen")
+    for wire in crowd[0], crowd[-1]:
+        wire.log_in()
+    assert "closing connection" not in ports.server.output
 
 
 def wrong_login(port, password):

@@ -1,0 +1,158 @@
+//! Accepts AMQP connections, and deals them to the shards.
+//!
+//! A connection gets a session, and the memory for it, only once it has sent something. So a crowd of silent ones is
+//! cheap, and delays nobody.
+
+use std::{
+    io,
+    net::{SocketAddr, TcpStream},
+    sync::Arc,
+    thread::{self, JoinHandle},
+    time::Duration,
+};
+
+use shardmq_shards::{Acceptor, Listener, Mesh, Silent, SilentSockets, has_input};
+
+use super::{Certificates, Door, Envelope};
+use crate::session::{Endpoints, HANDSHAKE_TIME_LIMIT, LoginBudget, MISSED_HANDSHAKE, Share};
+
+const SILENT_MAX: usize = 16_384;
+const EXPIRY_PERIOD: Duration = Duration::from_secs(1);
+
+/// They work until this is dropped.
+pub(super) struct Acceptors {
+    listeners: Vec<Acceptor>,
+    dealer: Arc<Dealer>,
+    /// Waits for the silent sockets.
+    thread: Option<JoinHandle<()>>,
+}
+
+/// What a connection has when a shard gets it.
+pub(super) struct Admitted {
+    pub(super) descriptor: Share,
+    /// Until its handshake is over.
+    pub(super) memory: Share,
+    /// This much of the time for its handshake has gone.
+    pub(super) silence: Duration,
+}
+
+struct Dealer {
+    silent: SilentSockets<Newcomer>,
+    door: Arc<Door>,
+    mesh: Mesh<Envelope>,
+}
+
+struct Newcomer {
+    endpoints: Box<Endpoints>,
+    certificates: Option<Arc<Certificates>>,
+    descriptor: Share,
+    shard: usize,
+}
+
+impl Acceptors {
+    /// Each listener comes with whether it is for TLS.
+    pub(super) fn spawn(
+        listeners: Vec<(Listener, bool)>,
+        certificates: Option<&Arc<Certificates>>,
+        door: Arc<Door>,
+        mesh: Mesh<Envelope>,
+    ) -> io::Result<Self> {
+        let dealer = Arc::new(Dealer { silent: SilentSockets::new()?, door, mesh });
+        let of_thread = dealer.clone();
+        let thread = thread::Builder::new().name("silent".into()).spawn(move || of_thread.watch_silent())?;
+        let mut acceptors = Self { listeners: Vec::new(), dealer, thread: Some(thread) };
+        for (listener, is_tls) in listeners {
+            let certificates = certificates.filter(|_| is_tls).cloned();
+            acceptors.listeners.push(acceptors.dealer.clone().accept(listener, certificates)?);
+        }
+        Ok(acceptors)
+    }
+}
+
+impl Drop for Acceptors {
+    fn drop(&mut self) {
+        // Any of the threads may be waiting there.
+        self.dealer.door.shut();
+        self.listeners.clear();
+        self.dealer.silent.close();
+        if let Some(thread) = self.thread.take() {
+            thread.join().expect("the thread for silent sockets does not panic");
+        }
+    }
+}
+
+impl Dealer {
+    fn accept(self: Arc<Self>, listener: Listener, certificates: Option<Arc<Certificates>>) -> io::Result<Acceptor> {
+        let (mut shard, address) = (0, listener.address());
+        listener.accept_with(move |stream, peer| {
+            self.door.wait_until_joined();
+            let Some(descriptor) = self.door.wait_for_descriptor(|| self.drop_slow()) else {
+                return log_drop(peer, "the limit on open files is reached");
+            };
+            let (local, is_tls) = (stream.local_addr().unwrap_or(address), certificates.is_some());
+            let endpoints = Box::new(Endpoints { peer, local, is_tls });
+            self.take_in(stream, Newcomer { endpoints, certificates: certificates.clone(), descriptor, shard });
+            shard = (shard + 1) % self.mesh.shard_count();
+        })
+    }
+
+    fn take_in(&self, stream: TcpStream, newcomer: Newcomer) {
+        // While this one waits for memory, later ones stay in the kernel's backlog.
+        if has_input(&stream) {
+            return self.deal(stream, newcomer, Duration::ZERO);
+        }
+        if let Err(unwatched) = self.silent.add(stream, newcomer) {
+            self.deal_silent(unwatched);
+        }
+        if self.silent.count() > SILENT_MAX
+            && let Some(oldest) = self.silent.take_oldest(Duration::ZERO)
+        {
+            self.drop_if_silent(oldest, "too many connections have sent nothing, and this is the oldest");
+        }
+    }
+
+    fn watch_silent(&self) {
+        while let Some(ready) = self.silent.wait(EXPIRY_PERIOD) {
+            for socket in ready {
+                self.deal_silent(socket);
+            }
+            while let Some(oldest) = self.silent.take_oldest(HANDSHAKE_TIME_LIMIT) {
+                self.drop_if_silent(oldest, MISSED_HANDSHAKE);
+            }
+        }
+    }
+
+    /// A newcomer waits for a descriptor.
+    fn drop_slow(&self) {
+        while let Some(oldest) = self.silent.take_oldest(LoginBudget::PATIENCE) {
+            self.drop_if_silent(oldest, LoginBudget::SLOW);
+        }
+    }
+
+    /// Its input may have come while the broker stood still, or while the thread was waiting for memory.
+    fn drop_if_silent(&self, socket: Silent<Newcomer>, cause: &str) {
+        if has_input(&socket.stream) {
+            self.deal_silent(socket);
+        } else {
+            log_drop(socket.label.endpoints.peer, cause);
+        }
+    }
+
+    fn deal_silent(&self, socket: Silent<Newcomer>) {
+        self.deal(socket.stream, socket.label, socket.since.elapsed());
+    }
+
+    fn deal(&self, stream: TcpStream, newcomer: Newcomer, silence: Duration) {
+        let Newcomer { endpoints, certificates, descriptor, shard } = newcomer;
+        let Some(memory) = self.door.wait_for_memory(endpoints.is_tls) else {
+            return log_drop(endpoints.peer, "the memory for connections that have not logged in is used up");
+        };
+        let (admitted, tls) =
+            (Admitted { descriptor, memory, silence }, certificates.as_deref().map(Certificates::current));
+        self.mesh.send(shard, Envelope::Connection(stream, admitted, endpoints, tls));
+    }
+}
+
+fn log_drop(peer: SocketAddr, cause: &str) {
+    tracing::warn!(%peer, cause, "closing connection");
+}
