@@ -1,14 +1,15 @@
 //! `shardmq consume`
 
 use std::{
+    collections::VecDeque,
     io::{self, BufWriter, Write},
     iter,
     num::NonZeroU64,
-    sync::mpsc,
+    sync::mpsc::{self, RecvTimeoutError},
     time::Duration,
 };
 
-use anyhow::anyhow;
+use anyhow::{anyhow, bail};
 use clap::Args;
 use tokio::{
     signal::unix::{SignalKind, signal},
@@ -24,6 +25,8 @@ use crate::client::{Connection, Consumer, Delivery, Error};
 const PREFETCH_MAX: u64 = 256;
 /// How long a blocked standard output may hold up the exit after a signal.
 const GRACE: Duration = Duration::from_secs(1);
+/// With no delivery for this long, the queue has no backlog, and acks are not held back any longer.
+const QUIET_TIME: Duration = Duration::from_secs(1);
 
 const EXAMPLES: &str = "\
 Examples:
@@ -71,13 +74,13 @@ impl Consume {
         }
         let stop = stop_signal()?;
         let count = self.count.map_or(u64::MAX, NonZeroU64::get);
-        let channel = connection.channel().await?;
-        channel.set_prefetch(count.min(PREFETCH_MAX) as u16).await?;
+        let (channel, prefetch) = (connection.channel().await?, count.min(PREFETCH_MAX));
+        channel.set_prefetch(prefetch as u16).await?;
         let mut consumer = channel.consume(&self.queue).await.map_err(explain)?;
 
         // The prefetch bounds what waits here. The writer has a thread, so that heartbeats go on while it is blocked.
         let ((to_writer, deliveries), as_json) = (mpsc::channel(), self.json);
-        let mut writer = task::spawn_blocking(move || write_and_ack(&deliveries, as_json));
+        let mut writer = task::spawn_blocking(move || write_and_ack(&deliveries, count - prefetch, as_json));
         let finishing = async {
             let forwarded = tokio::select! {
                 forwarded = forward(&mut consumer, count, to_writer) => forwarded,
@@ -109,13 +112,34 @@ async fn forward(consumer: &mut Consumer, count: u64, writer: mpsc::Sender<Deliv
     Ok(())
 }
 
-fn write_and_ack(deliveries: &mpsc::Receiver<Delivery>, as_json: bool) -> anyhow::Result<()> {
-    let mut output = BufWriter::new(io::stdout().lock());
-    while let Ok(first) = deliveries.recv() {
+/// Any ack after the first `early_acks` waits until the consumer is cancelled. It would bring a message too many, which
+/// would go back marked as redelivered.
+fn write_and_ack(deliveries: &mpsc::Receiver<Delivery>, mut early_acks: u64, as_json: bool) -> anyhow::Result<()> {
+    let (mut output, mut written) = (BufWriter::new(io::stdout().lock()), VecDeque::new());
+    loop {
+        let first = match deliveries.recv_timeout(QUIET_TIME) {
+            Ok(first) => first,
+            Err(RecvTimeoutError::Timeout) => {
+                ack_all(written.drain(..))?;
+                continue;
+            }
+            Err(RecvTimeoutError::Disconnected) => return ack_all(written),
+        };
         let batch: Vec<_> = iter::once(first).chain(deliveries.try_iter()).collect();
-        write_lines(&mut output, &batch, as_json)
-            .map_err(|error| anyhow!("cannot write to standard output: {error}; what was not written stays queued"))?;
-        batch.into_iter().try_for_each(|delivery| delivery.ack().map(drop))?;
+        if let Err(error) = write_lines(&mut output, &batch, as_json) {
+            ack_all(written)?;
+            bail!("cannot write to standard output: {error}; what was not written stays queued");
+        }
+        written.extend(batch);
+        let count = early_acks.min(written.len() as u64);
+        early_acks -= count;
+        ack_all(written.drain(..count as usize))?;
+    }
+}
+
+fn ack_all(deliveries: impl IntoIterator<Item = Delivery>) -> anyhow::Result<()> {
+    for delivery in deliveries {
+        delivery.ack()?;
     }
     Ok(())
 }

@@ -23,6 +23,15 @@ fn count_leaves_the_rest_in_order() {
 }
 
 #[test]
+fn count_leaves_the_rest_unmarked() {
+    let fixture = Fixture::new();
+    fixture.fill((0..1000).map(|number| number.to_string()));
+    assert_eq!(fixture.run("consume", &["--count", "700"]).success().lines().count(), 700);
+    let next = take_json(&fixture);
+    assert_eq!((&next["body"], &next["redelivered"]), (&json!("700"), &json!(false)));
+}
+
+#[test]
 fn json_has_the_properties_that_were_published() {
     let fixture = Fixture::new();
     let flags = "hello -H a=b=c --content-type text/plain --message-id m --correlation-id c --reply-to r --priority 3 \

@@ -9,7 +9,7 @@ from accounts import Logins, take
 from client import Broker
 from management import Api
 from server import REPOSITORY
-from storage import bulky
+from storage import StoringBroker, bulky
 
 FORMATS = REPOSITORY / "tests/formats"
 
@@ -19,8 +19,8 @@ def unpack(version, folder):
         archive.extractall(folder, filter="data")
 
 
-def start_on(version, new_server):
-    server = new_server(shards=3)
+def start_on(version, new_server, *flags):
+    server = new_server(shards=3, flags=flags)
     unpack(version, server.data_dir)
     return server.start()
 
@@ -32,6 +32,30 @@ def check_version_4(broker):
         assert [body, *(body for _, _, body in rest)] == [*bulky(20)[1:], b"in the journal", b"new"]
         assert method.redelivered
         assert properties.headers == ({"x-delivery-count": 1} if queue == "quorum" else None)
+
+
+def test_version_5_opens_whole(new_server):
+    broker = StoringBroker(start_on("5", new_server))
+    api = Api(broker.server.http_url)
+    bodies, marks = zip(*broker.marked("jobs"), strict=True)
+    assert list(bodies) == [b"%d" % n for n in range(1000)]
+    assert 2 <= marks.count(True) == marks.index(False) < 100
+    assert [row["payload"] for row in api.get("queues/%2F/jobs/messages", parked="true")] == ["parked"]
+    assert api.get("vhosts/%2F")["protected_from_deletion"]
+    broker.disconnect()
+
+
+def test_version_4_keeps_its_times_to_live_and_has_all_marked_after_a_crash(new_server, tmp_path, ending):
+    shorter = {"vhost": "/", "name": "ttl", "pattern": "^(expiring|lasting)", "definition": {"message-ttl": 1}}
+    definitions = tmp_path / "definitions.json"
+    definitions.write_text(json.dumps({"policies": [shorter]}))
+    broker = StoringBroker(start_on("4-ttl", new_server, "--definitions", definitions))
+    broker.until(lambda: broker.ready("dead") == 2)
+    broker.restart(ending, shards=1)
+    assert set(broker.bodies("dead")) == {b"expiring-classic", b"expiring-quorum"}
+    for queue in "lasting-classic", "lasting-quorum":
+        assert broker.marked(queue) == [(queue.encode(), True)]
+    broker.disconnect()
 
 
 def test_version_4_opens_whole(new_server):

@@ -1,31 +1,16 @@
 """A wall clock that is set while the broker runs moves no deadline, and no stored message's age."""
 
 import datetime
-import struct
 import time
 
 import pytest
 
 from cluster import LOCAL
 from features import LONG_MS, QUORUM, dead_letter_to, reject
-from preloading import preload
+from preloading import WallClock
 from storage import PERSISTENT, StoringBroker
 
 HOUR_S = 3600
-
-
-class WallClock:
-    """That of a process which has `env`."""
-
-    def __init__(self, folder, offset):
-        self.file = folder / "offset"
-        self.file.touch()
-        self.env = {**preload("wall_clock", folder), "WALL_CLOCK_OFFSET": str(self.file)}
-        self.set(offset)
-
-    def set(self, offset):
-        with self.file.open("r+b") as file:
-            file.write(struct.pack("q", offset))
 
 
 @pytest.fixture
