@@ -36,7 +36,8 @@ def test_each_reason_is_counted_for_its_queue_and_logged_once(new_site):
     scrape = Scrape(site)
     totals = {sample.labels["reason"]: sample.value for sample in scrape.named("shardmq_messages_dropped_total")}
     assert totals == {**dict.fromkeys(queues, 3), "queue_unavailable": 0, "unroutable": 0}
-    by_queue = {(it.labels["queue"], it.labels["reason"]) for it in scrape.named("shardmq_queue_messages_dropped_total")}
+    samples = scrape.named("shardmq_queue_messages_dropped_total")
+    by_queue = {(sample.labels["queue"], sample.labels["reason"]) for sample in samples}
     assert by_queue == {(reason, reason) for reason in queues.keys() - {"queue_deleted"}}
     name, quorum = "global_messages_dead_lettered_{}_total", {"queue_type": "rabbit_quorum_queue"}
     assert scrape.total(name.format("expired"), dead_letter_strategy="disabled") == 3

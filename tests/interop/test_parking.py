@@ -59,7 +59,8 @@ def test_commands_name_parked_messages_before_they_delete_any(site):
     site.queue(QUORUM, name="q")
     park(site, "q", b"a", b"b")
     shardmq, vhost = Commands(site.http_url), ("--vhost", site.vhost)
-    for command in ("queues", "delete", "q", *vhost), ("queues", "purge", "q", *vhost), ("vhosts", "delete", site.vhost):
+    of_queue = [("queues", verb, "q", *vhost) for verb in ("delete", "purge")]
+    for command in *of_queue, ("vhosts", "delete", site.vhost):
         with shardmq.at_terminal(*command) as terminal:
             terminal.answer("0 messages and 2 parked messages", "n")
             assert terminal.status() == 1

@@ -122,7 +122,13 @@ function consumers(all) {
  * @param {() => void} changed
  */
 function purge({ vhost, name }, parked, changed) {
-  const consequence = ["Every waiting message in ", subject(name), " will be lost.", parkedNote(parked), " Unacked ones stay."];
+  const consequence = [
+    "Every waiting message in ",
+    subject(name),
+    " will be lost.",
+    parkedNote(parked),
+    " Unacked ones stay.",
+  ];
   askFirst("Purge this queue?", consequence, "Purge", async () => {
     await send("DELETE", path`queues/${vhost}/${name}/contents`);
     changed();
@@ -135,7 +141,12 @@ function purge({ vhost, name }, parked, changed) {
  * @param {number} parked
  */
 function remove({ vhost, name }, parked) {
-  const consequence = [subject(name), " will be lost, with its messages and bindings.", parkedNote(parked), " Its consumers are cancelled."];
+  const consequence = [
+    subject(name),
+    " will be lost, with its messages and bindings.",
+    parkedNote(parked),
+    " Its consumers are cancelled.",
+  ];
   askFirst("Delete this queue?", consequence, "Delete", async () => {
     await send("DELETE", path`queues/${vhost}/${name}`);
     go("queues");
