@@ -46,8 +46,8 @@ def test_a_node_that_reaches_all_but_the_catalogs_leader_gives_up_its_leads(trio
     cluster.sever(leader, stale)
     operator.api(leader).delete("policies/%2F/rule")
 
-    until(lambda: operator.check(stale, "ready-to-serve-clients")[0] == 503, SETTLE_S)
-    assert operator.api(stale).get("cluster")["has_majority"] is False
+    until(lambda: operator.api(stale).get("cluster")["has_majority"] is False, SETTLE_S)
+    assert operator.check(stale, "ready-to-serve-clients")[0] == 503
     until(lambda: operator.api(third).get("queues/{v}/jobs")["leader"] in operator.names(leader, third), SETTLE_S)
     cluster.broker(third).store([queue], numbered(3))
     cluster.heal()

@@ -198,6 +198,11 @@ fn catches_replicas_that_do_not_sync() {
     assert_some_seed_breaks(Broken::Lost, |seed| cluster::play(seed, Some(cluster::Flaw::NoSync)));
 }
 
+#[test]
+fn catches_a_lease_that_never_runs_out() {
+    assert_some_seed_breaks(Broken::Lost, |seed| cluster::play(seed, Some(cluster::Flaw::EndlessLease)));
+}
+
 fn assert_caught(plant: Plant, by: Broken) {
     assert_some_seed_breaks(by, |seed| History::play(seed, Some(plant)));
 }

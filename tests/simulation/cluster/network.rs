@@ -59,11 +59,6 @@ impl Network {
         self.links.get(&pair).is_some_and(|wire| !wire.is_broken)
     }
 
-    /// Of the link that works, if one does.
-    pub fn serial(&self, pair: Pair) -> Option<u64> {
-        self.links.get(&pair).filter(|wire| !wire.is_broken).map(|wire| wire.serial)
-    }
-
     /// Both nodes have heard of the end of the last one.
     pub fn may_link(&self, pair: Pair) -> bool {
         !self.links.contains_key(&pair) && !self.partitioned.contains(&pair)

@@ -185,6 +185,7 @@ impl World {
         let read = random.one_of(&[Queue::Work, Queue::Work, Queue::Work, Queue::Short, Queue::Classic, Queue::Dead]);
         let (passing, nowait) = (short(Queue::Passing.name()), false);
         match random.random_range(0..64) {
+            0..3 if let Some(&number) = self.bindings_answered.last() => client.publish_by_binding(number, ledger),
             0..28 => {
                 use Queue::*;
                 let queue = random.one_of(&[

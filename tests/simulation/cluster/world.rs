@@ -237,10 +237,10 @@ impl World {
         let Some(node) = node.as_mut().filter(|_| *frozen_until <= self.now) else { return false };
         let ready = node.ready_threads(*disk_stalled_until > self.now, machine);
         let Some(&thread) = ready.choose(&mut self.random) else { return false };
-        let lease_end = node.cluster().lease_end;
+        let had_lease = node.catalog.has_lease(machine.boot_time());
         node.step(thread, machine);
         self.ledger.may_lack_windows |= machine.has_refused_a_journal;
-        let has_new_lease = node.cluster().lease_end != lease_end;
+        let has_new_lease = !had_lease && node.catalog.has_lease(machine.boot_time());
         if machine.disk.has_halted() {
             let loses_power = self.random.one_in(2);
             self.kill(id, loses_power);
@@ -283,6 +283,11 @@ impl World {
                 for id in self.ids() {
                     self.check_bindings(id);
                 }
+                // At once, and through every node, since that is when a stale one would miss the binding.
+                for client in self.clients.iter_mut().filter(|client| !client.is_ending) {
+                    client.publish_by_binding(number, &mut self.ledger);
+                }
+                self.flush_clients();
             }
         }
     }
