@@ -22,11 +22,11 @@ pytestmark = pytest.mark.time_limit(60)
 
 GROWTH_MAX = 32 << 20  # the budget of 16 MiB, and the allocator's gaps
 ENTRY_S = 8  # longest wait behind a crowd; its own time limit of 10 s must not be what makes room
-PORTS = "listen", "tls_listen", "http", "https"
 HALF_A_FRAME = PROTOCOL_HEADER + struct.pack(">BHI", 1, 0, 120_000) + bytes(100_000)
 HALF_A_HEAD = b"GET /api/overview HTTP/1.1\r\nCookie: " + b"c" * 60_000
 # Four records of a ClientHello that announces more than they hold.
 HALF_A_HELLO = b"".join(b"\x16\x03\x03\x3a\x98" + start.ljust(15_000) for start in (b"\x01\x00\xfa\x00", b"", b"", b""))
+UNFINISHED = {"listen": HALF_A_FRAME, "tls_listen": HALF_A_HELLO, "http": HALF_A_HEAD, "https": HALF_A_HELLO}
 
 
 class Ports(contextlib.ExitStack):
@@ -88,8 +88,9 @@ def count_answered(crowd):
     return len(poll.poll(0))
 
 
-@pytest.mark.parametrize("port, data", [*zip(PORTS, [HALF_A_FRAME, HALF_A_HELLO, HALF_A_HEAD, HALF_A_HELLO])], ids=PORTS)
-def test_crowds_that_send_much_or_little_are_bounded_and_clients_get_in(ports, port, data):
+@pytest.mark.parametrize("port", UNFINISHED)
+def test_crowds_that_send_much_or_little_are_bounded_and_clients_get_in(ports, port):
+    data = UNFINISHED[port]
     use_earlier = ports.log_in(port)
     before = ports.memory("VmRSS")
     ports.flood(port, data, 900)
