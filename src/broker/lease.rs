@@ -3,11 +3,7 @@
 use std::time::Duration;
 
 use super::Shard;
-use crate::{
-    catalog::LEASE_WAIT_MAX,
-    model::{BootTime, Timestamp},
-    session::LeaseState,
-};
+use crate::model::{BootTime, Timestamp};
 
 /// The catalog's thread wakes the shards after a lapse, but it misses one that begins just as it renews the lease.
 const RECHECK_PERIOD: Duration = Duration::from_millis(250);
@@ -22,34 +18,24 @@ impl Shard {
     }
 
     pub(super) fn lease_deadline(&self) -> Option<Timestamp> {
-        self.lease_lost_at.map(|_| self.context.now + RECHECK_PERIOD)
+        (!self.context.has_lease()).then(|| self.context.now + RECHECK_PERIOD)
     }
 
     fn follow_lease(&mut self, boot_time: BootTime) {
-        let now = self.context.now;
-        self.lease_lost_at = match self.lease_lost_at {
-            _ if self.context.catalog.has_lease(boot_time) => None,
-            // Its clients wait in the port's backlog until then, so their time has not begun.
-            Some(since) if self.context.catalog.check_joined().is_ok() => Some(since),
-            _ => Some(now),
-        };
-        let state = match self.lease_lost_at {
-            None => LeaseState::Valid,
-            Some(since) if now.since(since) < LEASE_WAIT_MAX => LeaseState::Lapsed,
-            Some(_) => LeaseState::Overdue,
-        };
-        if state == self.context.lease() {
+        let context = &mut self.context;
+        let has_lease = context.catalog.has_lease(boot_time);
+        if has_lease == context.has_lease() {
             return;
         }
-        let has_had_one = self.context.catalog.has_lease(BootTime::default());
-        if state == LeaseState::Lapsed && has_had_one {
-            let shard = self.context.outbox.shard();
+        let has_had_one = context.catalog.has_lease(BootTime::default());
+        if !has_lease && has_had_one {
+            let shard = context.outbox.shard();
             tracing::warn!(shard, "the lease on the catalog has run out; publishes that need bindings wait");
         }
-        self.context.set_gates(self.context.alarm(), state);
-        self.queues.set_lease(state == LeaseState::Valid, &self.context.catalog, &mut self.context.outbox, now);
-        if state != LeaseState::Lapsed && self.context.alarm().is_none() {
-            self.sessions.touch_all(|session| session.unblock(&mut self.context));
+        context.set_gates(context.alarm(), has_lease);
+        self.queues.set_lease(has_lease, &context.catalog, &mut context.outbox, context.now);
+        if has_lease && context.alarm().is_none() {
+            self.sessions.touch_all(|session| session.unblock(context));
         }
     }
 }

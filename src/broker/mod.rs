@@ -64,8 +64,6 @@ pub struct Shard {
     is_shutting_down: bool,
     /// Of this node's own disk.
     alarm: Option<&'static str>,
-    /// Since when this shard has seen its node without a lease.
-    lease_lost_at: Option<Timestamp>,
 }
 
 impl Shard {
@@ -78,7 +76,6 @@ impl Shard {
             load: Load::default(),
             is_shutting_down: false,
             alarm: None,
-            lease_lost_at: None,
         }
     }
 
@@ -221,7 +218,7 @@ impl Shard {
     fn follow_alarms(&mut self) {
         let reason = self.alarm.or(self.queues.cluster.as_ref().is_some_and(|it| it.has_alarm()).then_some(PEER_ALARM));
         let is_over = self.context.alarm().is_some() && reason.is_none();
-        self.context.set_gates(reason, self.context.lease());
+        self.context.set_gates(reason, self.context.has_lease());
         if is_over {
             self.sessions.touch_all(|session| session.unblock(&mut self.context));
         }

@@ -35,6 +35,8 @@ pub(super) struct Link {
     pub(super) grants: Arc<Grants>,
     /// No delivery's time to be acknowledged runs out before this.
     pub(super) ack_check_at: Option<Timestamp>,
+    /// No publish's wait for the node's lease runs out before this.
+    pub(super) refusal_at: Option<Timestamp>,
     pub(super) channel_max: u16,
     pub(super) wants_cancel_notices: bool,
     pub(super) wants_blocked_notices: bool,
@@ -76,6 +78,7 @@ impl Link {
             user: Arc::default(),
             grants: Arc::default(),
             ack_check_at: None,
+            refusal_at: None,
             channel_max: 0,
             wants_cancel_notices: false,
             wants_blocked_notices: false,

@@ -75,7 +75,8 @@ pub struct Context {
     pub outbox: Outbox,
     /// Why publishers must wait, while they must.
     alarm: Option<&'static str>,
-    lease: LeaseState,
+    /// Whether the node has a lease on its catalog. A broker on its own always has.
+    has_lease: bool,
     /// There is an alarm or no lease. The path of a message tests only this.
     gates_publishes: bool,
     pub traffic: Traffic,
@@ -88,15 +89,6 @@ pub struct Context {
     consumers_started: u64,
     /// Reused for each publish.
     routes: Vec<QueueAddress>,
-}
-
-/// Of the node's lease on its catalog. A broker on its own always has one.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum LeaseState {
-    Valid,
-    Lapsed,
-    /// It has been missing for so long that publishes which await an answer are refused.
-    Overdue,
 }
 
 pub struct Session {
@@ -158,7 +150,7 @@ impl Context {
             catalog,
             outbox,
             alarm: None,
-            lease: LeaseState::Valid,
+            has_lease: true,
             gates_publishes: false,
             traffic: Traffic::default(),
             pools: Pools::new(u64::MAX, 1),
@@ -173,15 +165,15 @@ impl Context {
         self.alarm
     }
 
-    pub fn lease(&self) -> LeaseState {
-        self.lease
+    pub fn has_lease(&self) -> bool {
+        self.has_lease
     }
 
     /// Sessions that it no longer holds up need a call of [`Session::unblock`].
-    pub fn set_gates(&mut self, alarm: Option<&'static str>, lease: LeaseState) {
+    pub fn set_gates(&mut self, alarm: Option<&'static str>, has_lease: bool) {
         self.alarm = alarm;
-        self.lease = lease;
-        self.gates_publishes = alarm.is_some() || lease != LeaseState::Valid;
+        self.has_lease = has_lease;
+        self.gates_publishes = alarm.is_some() || !has_lease;
     }
 
     /// How much each connection may now publish ahead of its queues.
@@ -318,10 +310,12 @@ impl Session {
     fn first_due(&self) -> Option<Timestamp> {
         match &self.phase {
             Phase::Handshake { deadline, .. } => Some(*deadline),
-            Phase::Running => [self.heartbeat.deadline(), self.link.ack_check_at, self.link.claims.review_at]
-                .into_iter()
-                .flatten()
-                .min(),
+            Phase::Running => {
+                [self.heartbeat.deadline(), self.link.ack_check_at, self.link.claims.review_at, self.link.refusal_at]
+                    .into_iter()
+                    .flatten()
+                    .min()
+            }
             Phase::Ending(ending) => ending.deadline(),
         }
     }
@@ -342,6 +336,7 @@ impl Session {
                 self.channels.values_mut().for_each(|channel| channel.check_acks(&mut self.link, now));
                 self.advance_channels(context);
             }
+            Phase::Running if self.link.refusal_at.take_if(|due| *due <= now).is_some() => self.unblock(context),
             Phase::Running => self.check_heartbeat(now),
             Phase::Ending(_) => self.hang_up(now),
         }

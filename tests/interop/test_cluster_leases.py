@@ -137,6 +137,7 @@ def test_a_node_that_is_cut_off_holds_all_that_needs_bindings(new_cluster):
     transaction.send(spec.Tx.Commit())
     transaction.flush()
     confirmed.publish("amq.fanout", "", b"nacked" * 100_000)
+    confirmed.publish("amq.fanout", "", b"nacked too")
     confirmed.publish("", own, b"behind the nack")
     with ThreadPoolExecutor() as pool:
         refusals = [
@@ -149,7 +150,8 @@ def test_a_node_that_is_cut_off_holds_all_that_needs_bindings(new_cluster):
         assert operator.api(3).post("exchanges/{v}/amq.default/publish", message(own, "by HTTP")) == {"routed": True}
         confirmed.sock.settimeout(SETTLE_S)
         assert expect_late(confirmed, spec.Basic.Nack).method.delivery_tag == 1
-        assert confirmed.expect(spec.Basic.Ack).method.delivery_tag == 2
+        assert expect_late(confirmed, spec.Basic.Nack).method.delivery_tag == 2
+        assert confirmed.expect(spec.Basic.Ack).method.delivery_tag == 3
         close = expect_late(transaction, spec.Channel.Close).method
         assert close.reply_code == 406 and NO_LEASE in close.reply_text
         for refusal in refusals:

@@ -3,15 +3,28 @@
 //! A publish that must wait stays in the channel's held frames, with all that follows it. It is checked and routed only
 //! when it goes on, so by the catalog of that time.
 
+use std::time::Duration;
+
 use bytes::Buf;
 
 use super::{Channel, Context, Fault, Link, State, publishing::Incoming};
 use crate::{
     amqp::{ContentHeader, Frame, FrameKind, MethodId, Properties, ReplyCode, method::BasicPublish},
-    catalog::{NO_LEASE, WithoutLease},
+    catalog::{LEASE_WAIT_MAX, NO_LEASE, WithoutLease},
+    model::Timestamp,
     routing::Copies,
-    session::LeaseState,
 };
+
+/// The publishes in the socket have waited as long as those that were read. This is the time to read and refuse them.
+const REFUSAL_TIME: Duration = Duration::from_secs(1);
+
+/// How long the publishes that await an answer have waited for a lease.
+#[derive(Clone, Copy)]
+pub(super) enum LeaseWait {
+    None,
+    Until(Timestamp),
+    RefusingUntil(Timestamp),
+}
 
 /// What to do with a channel's first held frame.
 pub(super) enum Gate {
@@ -33,7 +46,10 @@ impl Channel {
             && MethodId::of(frame.payload) == BasicPublish::ID
     }
 
-    pub(super) fn gate(&self, link: &Link, context: &Context) -> Gate {
+    pub(super) fn gate(&mut self, link: &mut Link, context: &Context) -> Gate {
+        if context.has_lease {
+            self.lease_wait = LeaseWait::None;
+        }
         let mut rest = &self.held[..];
         let frame = super::first_frame(&mut rest);
         if !self.is_gated(frame, context) {
@@ -56,9 +72,21 @@ impl Channel {
             WithoutLease::Send => Gate::Open,
             WithoutLease::SendUnconfirmed if awaits_answer => Gate::Refuse,
             WithoutLease::SendUnconfirmed => Gate::Open,
-            WithoutLease::Hold if awaits_answer && context.lease == LeaseState::Overdue => Gate::Refuse,
+            // A client that has gone would never learn of a refusal.
+            WithoutLease::Hold if awaits_answer && !self.abandoned => self.wait_or_refuse(link, context.now),
             WithoutLease::Hold => Gate::AwaitLease,
         }
+    }
+
+    fn wait_or_refuse(&mut self, link: &mut Link, now: Timestamp) -> Gate {
+        self.lease_wait = match self.lease_wait {
+            LeaseWait::Until(end) if end <= now => LeaseWait::RefusingUntil(now + REFUSAL_TIME),
+            LeaseWait::Until(end) | LeaseWait::RefusingUntil(end) if now < end => self.lease_wait,
+            _ => LeaseWait::Until(now + LEASE_WAIT_MAX),
+        };
+        let LeaseWait::Until(end) = self.lease_wait else { return Gate::Refuse };
+        link.refusal_at = Some(link.refusal_at.map_or(end, |earlier| earlier.min(end)));
+        Gate::AwaitLease
     }
 
     /// A transaction has no nack, so it fails with its channel.

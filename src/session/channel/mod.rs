@@ -28,7 +28,7 @@ use self::{
     closing::Closing,
     consuming::{NewConsumer, Subscriptions},
     direct_reply::ReplyConsumer,
-    gating::Gate,
+    gating::{Gate, LeaseWait},
     ledger::Ledger,
     publishing::Incoming,
     receipts::Receipts,
@@ -50,6 +50,7 @@ pub(super) struct Channel {
     held: BytesMut,
     /// The first held frame is a publish that waits for the node's lease.
     awaits_lease: bool,
+    lease_wait: LeaseWait,
     /// The connection is ending: close without a word, once the held frames are done.
     abandoned: bool,
     incoming: Option<Box<Incoming>>,
@@ -114,6 +115,7 @@ impl Channel {
             pending: None,
             held: BytesMut::new(),
             awaits_lease: false,
+            lease_wait: LeaseWait::None,
             abandoned: false,
             incoming: None,
             receipts: Receipts::default(),
