@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import select
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
 
@@ -12,7 +13,8 @@ from accounts import Logins, password_of, permission, user
 from client import numbered
 from cluster import CUT_OFF, LOCAL
 from features import QUORUM
-from management import EVERYTHING, Api
+from management import EVERYTHING, TAKE, Api
+from waiting import until
 
 pytestmark = pytest.mark.shardmq_only("RabbitMQ 4.2.5 checks a permission only when an operation begins")
 
@@ -171,6 +173,27 @@ def test_consumers_and_waiting_gets_end_in_a_cluster(cluster):
         getter.expect_channel_error(403, slow)
     broker.fill(queues, 1)
     assert [broker.bodies(queue) for queue in [*queues, slow]] == [[b"0"]] * 3
+
+
+@pytest.mark.parametrize("ackmode", ["ack_requeue_false", "ack_requeue_true"])
+def test_waiting_http_get_hands_out_nothing(cluster, ackmode):
+    api, elsewhere = Api(cluster[1].http_url), cluster.broker(3)
+    add_account(api, user("app", "management"))
+    queue, own = elsewhere.queue(LOCAL), Api(cluster[1].http_url, ("app", password_of("app")))
+    elsewhere.fill([queue], 1)
+    link, token = http.client.HTTPConnection(urlsplit(api.url).netloc), bearer(own)
+    cluster[3].freeze()
+    link.request("POST", f"/api/queues/%2F/{queue}/get", json.dumps({**TAKE, "ackmode": ackmode}), token)
+    own.get("whoami")
+    with ThreadPoolExecutor(1) as pool:
+        change = pool.submit(api.put, "permissions/%2F/app", NARROWED)
+        until(lambda: api.get("permissions/%2F/app")["read"] == NARROWED["read"])
+        assert not select.select([link.sock], [], [], 0)[0], "the get has not waited for its queue"
+        cluster[3].thaw()
+        change.result()
+    assert link.getresponse().status == 401
+    link.close()
+    assert elsewhere.marked(queue) == [(b"0", False)]
 
 
 @pytest.mark.parametrize("filler", [0, 4], ids=["log", "image"])
