@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Catalog, Command, Policy, Reach, Record, Resource};
+use super::{Catalog, Command, Policy, Reach, Record, Resource, Vhost};
 
 impl Catalog {
     /// A policy for which the reach makes no difference needs no new record, so a cluster takes it during an upgrade too.
@@ -20,55 +20,131 @@ impl Catalog {
     }
 
     /// For a definitions file that is loaded at each start. Starting a new release with the old file must neither
-    /// change the reach of a stored policy, nor fail while other nodes have not been upgraded.
+    /// change the policy of a queue or an exchange, nor fail while other nodes have not been upgraded.
     pub fn fit_start_up(&self, command: Command) -> Command {
-        let nothing = Command::All(Vec::new());
-        match command {
-            Command::All(commands) => Command::All(commands.into_iter().map(|it| self.fit_start_up(it)).collect()),
-            Command::Put(Record::TypedPolicy(policy))
-                if !means_the_same_with_either_reach(&policy) && self.has_with_legacy_reach(&policy) =>
-            {
-                tracing::warn!(
-                    vhost = ?policy.vhost,
-                    policy = ?policy.name,
-                    "this policy stays as an earlier release stored it, until it is changed or saved through the API"
-                );
-                nothing
-            }
-            command => match self.fit_to_level(command) {
-                Command::Put(record) | Command::Remove(record) if record.feature_level() > self.feature_level() => {
-                    tracing::warn!(
-                        definition = describe(&record),
-                        "ignoring a definition until a start at which every node has been upgraded"
-                    );
-                    nothing
-                }
-                command => command,
-            },
-        }
+        let Command::All(mut commands) = command else { return command };
+        commands.retain(|command| match command {
+            Command::Put(Record::TypedPolicy(policy)) => !self.keeps_as_stored(policy),
+            _ => true,
+        });
+        self.leave_out_dropped_policies(&mut commands);
+        let mut commands = commands.into_iter().map(|command| self.fit_to_level(command)).collect();
+        self.leave_out_higher_levels(&mut commands);
+        Command::All(commands)
     }
 
     /// The earlier release stored a policy without its unsupported keys.
-    fn has_with_legacy_reach(&self, policy: &Policy) -> bool {
+    fn keeps_as_stored(&self, policy: &Policy) -> bool {
+        let Some((stored, Reach::Legacy)) = self.stored_policy(policy) else { return false };
         let supported = policy.definition.as_table().without(|key| !str::from_utf8(key).is_ok_and(Policy::has_key));
-        let is_same = |stored: &Arc<Policy>| {
-            stored.kind == policy.kind
-                && stored.name == policy.name
-                && stored.pattern == policy.pattern
-                && stored.scope == policy.scope
-                && stored.priority == policy.priority
-                && stored.definition == supported
+        let is_same = stored.pattern == policy.pattern
+            && stored.scope == policy.scope
+            && stored.priority == policy.priority
+            && stored.definition == supported;
+        if is_same && !means_the_same_with_either_reach(policy) {
+            tracing::warn!(
+                vhost = ?policy.vhost,
+                policy = ?policy.name,
+                "this policy stays as an earlier release stored it, until it is changed or saved through the API"
+            );
+        }
+        is_same
+    }
+
+    /// The earlier release dropped a policy that has only unsupported keys. Adding it now could take a limit, a
+    /// dead-letter exchange or an alternate exchange from what has had one.
+    fn leave_out_dropped_policies(&self, commands: &mut Vec<Command>) {
+        let changed: Vec<_> = commands.iter().filter_map(policy_of).cloned().collect();
+        let is_as_released = |stored: &Arc<Policy>| {
+            matches!(self.stored_policy(stored), Some((_, Reach::Legacy)))
+                && !changed.iter().any(|policy| has_same_name(policy, stored))
         };
-        self.vhost(&policy.vhost).is_ok_and(|vhost| {
-            vhost.policies_with_reach().any(|(stored, reach)| reach == Reach::Legacy && is_same(stored))
-        })
+        commands.retain(|command| {
+            let Command::Put(Record::TypedPolicy(policy)) = command else { return true };
+            let has_effect = policy.unsupported_keys().count() < policy.definition.as_table().iter().count();
+            if has_effect || self.stored_policy(policy).is_some() {
+                return true;
+            }
+            let Some(displaced) = self.displaced_by(policy).into_iter().find(is_as_released) else { return true };
+            tracing::warn!(
+                vhost = ?policy.vhost,
+                policy = ?policy.name,
+                displaced = ?displaced.name,
+                "ignoring a policy that would displace one of an earlier release, until either is saved through the API"
+            );
+            false
+        });
+    }
+
+    /// A policy that must wait takes those of no higher priority along, or they would get its queues meanwhile.
+    fn leave_out_higher_levels(&self, commands: &mut Vec<Command>) {
+        let is_too_new = |command: &Command| command.feature_level() > self.feature_level();
+        let waiting: Vec<_> = commands.iter().filter(|it| is_too_new(it)).filter_map(policy_of).cloned().collect();
+        let is_below_one = |policy: &Arc<Policy>| {
+            waiting
+                .iter()
+                .any(|it| it.vhost == policy.vhost && it.kind == policy.kind && it.priority >= policy.priority)
+        };
+        commands.retain(|command| {
+            let must_wait = is_too_new(command) || policy_of(command).is_some_and(is_below_one);
+            if must_wait {
+                tracing::warn!(
+                    definition = describe(command),
+                    "ignoring a definition until a start at which every node has been upgraded"
+                );
+            }
+            !must_wait
+        });
+    }
+
+    fn stored_policy(&self, like: &Policy) -> Option<(&Arc<Policy>, Reach)> {
+        self.vhost(&like.vhost).ok()?.policies_with_reach().find(|(stored, _)| has_same_name(stored, like))
+    }
+
+    /// The policies from which a new one would take a queue or an exchange. One may come more than once.
+    fn displaced_by(&self, policy: &Arc<Policy>) -> Vec<Arc<Policy>> {
+        let mut trial = self.clone();
+        if trial.change_policy(policy, Some(Reach::ByType)).is_err() {
+            return Vec::new();
+        }
+        match (self.vhost(&policy.vhost), trial.vhost(&policy.vhost)) {
+            (Ok(before), Ok(after)) => replaced_policies(before, after, policy),
+            _ => Vec::new(),
+        }
     }
 }
 
-fn describe(record: &Record) -> String {
-    match record {
-        Record::TypedPolicy(policy) => Resource::policy(&policy.vhost, policy.name.as_short()).to_string(),
-        Record::VhostProtection(vhost) => format!("the protection of vhost '{vhost}'"),
+/// The earlier policy of each queue and exchange that has `policy` afterwards.
+fn replaced_policies(before: &Vhost, after: &Vhost, policy: &Arc<Policy>) -> Vec<Arc<Policy>> {
+    let is_new = |present: &Option<Arc<Policy>>| present.as_ref().is_some_and(|it| Arc::ptr_eq(it, policy));
+    let kind = policy.kind as usize;
+    let mut replaced = Vec::new();
+    for queue in after.queues().filter(|queue| is_new(&queue.rules.policies[kind])) {
+        replaced.extend(before.find_queue(queue.spec.name.as_short()).and_then(|it| it.rules.policies[kind].clone()));
+    }
+    for exchange in after.exchanges().filter(|exchange| is_new(&exchange.policy)) {
+        replaced.extend(before.find_exchange(exchange.spec.name.as_short()).and_then(|it| it.policy.clone()));
+    }
+    replaced
+}
+
+fn policy_of(command: &Command) -> Option<&Arc<Policy>> {
+    match command {
+        Command::Put(Record::Policy(policy) | Record::TypedPolicy(policy)) => Some(policy),
+        _ => None,
+    }
+}
+
+fn has_same_name(one: &Policy, other: &Policy) -> bool {
+    one.vhost == other.vhost && one.kind == other.kind && one.name == other.name
+}
+
+fn describe(command: &Command) -> String {
+    match command {
+        Command::Put(Record::Policy(policy) | Record::TypedPolicy(policy)) => {
+            Resource::policy(&policy.vhost, policy.name.as_short()).to_string()
+        }
+        Command::Put(Record::VhostProtection(vhost)) => format!("the protection of vhost '{vhost}'"),
         other => format!("{other:?}"),
     }
 }

@@ -372,7 +372,6 @@ impl Council {
             motion = self.petitions.encode(run, [node].into_iter().chain(self.serving_peers()).collect());
         } else {
             self.setup.seed.fit_to(&self.catalog);
-            Support { cluster, peers: &self.peers }.restrict(&mut self.setup.seed);
             let (own_entry, seed) = (self.setup.addresses[&node].clone(), self.setup.seed.clone());
             encode_to(&mut motion, &Motion::Join { node, run, replaced: !subject, own_entry, seed });
         }

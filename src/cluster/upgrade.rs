@@ -62,23 +62,6 @@ impl Support<'_> {
         )))
     }
 
-    /// Takes out the commands that need a higher level, so that the node can join a cluster that is being upgraded.
-    pub(super) fn restrict(&self, seed: &mut Seed) {
-        let mut refusal = None;
-        for commands in [&mut seed.first, &mut seed.later] {
-            commands.retain(|command| match self.check(command) {
-                Ok(()) => true,
-                Err(error) => {
-                    refusal = Some(error);
-                    false
-                }
-            });
-        }
-        if let Some(error) = refusal {
-            tracing::error!(cause = error.detail(), "the cluster has refused this node's definitions");
-        }
-    }
-
     fn other_members(&self) -> impl Iterator<Item = NodeId> {
         self.cluster.roll.members.keys().copied().filter(|node| *node != self.cluster.own.node())
     }

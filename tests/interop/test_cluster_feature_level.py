@@ -5,8 +5,9 @@ import tarfile
 
 import pytest
 
+from accounts import definitions_flags
 from cluster import BASE_PORT, SETTLE_S
-from management import Api
+from management import Api, names
 from operating import Operator
 from peer import APPEND, COUNCIL, PROPOSE, SNAPSHOT, UNDECODABLE, OldPeer, encode, greeting, read_exactly
 from server import REPOSITORY
@@ -56,6 +57,35 @@ def test_the_level_rises_with_the_last_node_and_never_falls(released):
         assert versions_of(released, id) == (2, 2)
         released[id].wait_for_cause("supports feature level 1 at most", "upgrade the peer")
         released.stop(id)
+
+
+def test_definitions_that_need_the_level_wait_with_the_policies_below_them(released, tmp_path):
+    def policy(name, priority, definition):
+        return {"vhost": "new", "name": name, "pattern": f"^q|{name}", "priority": priority, "definition": definition}
+
+    definitions = {
+        "vhosts": [{"name": "new", "protected_from_deletion": True}],
+        "policies": [
+            policy("above", 2, {"max-length": 5}),
+            policy("shield", 1, {"federation-upstream-set": "all"}),
+            policy("below", 0, {"message-ttl": 0}),
+        ],
+    }
+
+    def loaded():
+        api = Api(released[1].http_url)
+        return sorted(names(api.get("policies/new"))), api.get("vhosts/new")["protected_from_deletion"]
+
+    released[1].flags = [*released[1].flags, *definitions_flags(tmp_path, definitions)]
+    operator = Operator(released.start(1, 2))
+    assert loaded() == (["above"], False)
+    for name in "policy 'shield'", "policy 'below'", "the protection of vhost 'new'":
+        assert any(name in entry.get("definition", "") for entry in released[1].log)
+    released.start(3)
+    operator.expect(1, "cluster", feature_level=2)
+    released.stop(1)
+    released.start(1)
+    assert loaded() == (["above", "below", "shield"], True)
 
 
 def test_a_new_cluster_begins_at_the_current_level_and_a_single_broker_founds_no_other(new_cluster):

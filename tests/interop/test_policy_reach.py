@@ -12,7 +12,7 @@ from test_formats import FORMATS, unpack
 from test_policies import OPERATOR, capacity
 
 OLD_FILE = FORMATS / "4-policies/definitions.json"
-AS_STORED = {"classic": "poison", "quorum": "lazy", "mirrored": "mirrored"}
+AS_STORED = {"classic": "poison", "quorum": "lazy", "mirrored": "mirrored", "plain": "plain"}
 
 
 def policies_by_queue(api):
@@ -112,7 +112,29 @@ def test_stored_policy_keeps_its_reach_until_it_is_saved_again(new_server, tmp_p
     changed["parameters"][0]["value"]["definition"]["max-length"] = 3
     server.flags = definitions_flags(tmp_path, changed)
     api = Api(server.restart().http_url)
-    assert (policies_by_queue(api), legacy(api)) == ({"classic": None, "quorum": None, "mirrored": "mirrored"}, [])
+    assert (policies_by_queue(api), legacy(api)) == ({**AS_STORED, "classic": None, "quorum": None}, [])
+
+
+def test_policy_that_the_release_dropped_from_the_file_displaces_no_stored_one(new_server, tmp_path):
+    server = new_server(flags=["--definitions", OLD_FILE])
+    unpack("4-policies", server.data_dir)
+
+    def start():
+        api = Api(server.start().http_url)
+        found = [api.get(path)["policy"] for path in ("queues/%2F/plain", "exchanges/%2F/plain-x")]
+        assert api.status("GET", "policies/%2F/for-nothing") == 200
+        return found
+
+    for _ in range(2):
+        assert start() == ["plain", "plain"]
+        assert server.wait_for_log(policy='"for-queue"')["displaced"] == '"plain"'
+        server.stop()
+
+    # A policy that changes with the file may count on those above it.
+    changed = json.loads(OLD_FILE.read_text())
+    changed["policies"][2]["definition"]["message-ttl"] = 0
+    server.flags = definitions_flags(tmp_path, changed)
+    assert start() == ["for-queue", "for-exchange"]
 
 
 def test_reach_and_protection_come_along_into_a_cluster(new_cluster):
