@@ -15,7 +15,7 @@ use crate::{
     amqp::{ShortStr, TableBuf},
     catalog::{Catalog, DEFAULT_VHOST, QueueSpec, Record, VhostSpec},
     server::{DataDir, give_up_replicas, is_rebuild_due, order_rebuild, read_node_catalog, was_member},
-    store::{self, CATALOG, CatalogFile, DAMAGED, Damage, Findings, Loss, StoreError},
+    store::{self, CATALOG, CatalogFile, DAMAGED, Damage, Findings, Loss, QueueMetadata, StoreError},
 };
 
 /// A reader that has had enough, such as `head`, must not cut a repair short, as it would with `println!`.
@@ -86,6 +86,8 @@ impl Check {
             // A repair that is cut short must not leave a replica that passes for whole.
             order_rebuild(folder).map_err(|error| folder.explain(error))?;
         }
+        store::add_fallback_metadata(folder, declared_ttls(&findings, &catalog))
+            .map_err(|error| folder.explain(error))?;
         if !findings.missing.is_empty() {
             store::give_up_missing_files(folder).map_err(|error| folder.explain(error))?;
             say!("the messages that only the missing files had are lost");
@@ -126,6 +128,13 @@ fn repair_node(folder: &Arc<DataDir>, catalog: Option<&Catalog>) -> anyhow::Resu
         }
     }
     Ok(())
+}
+
+/// No policy lengthens the time to live that a queue was declared with, so that one holds for all its messages.
+fn declared_ttls(findings: &Findings, catalog: &Catalog) -> Vec<(u64, QueueMetadata)> {
+    let stored = catalog.queue_addresses().filter(|address| findings.queues.contains(&address.id()));
+    let queues = stored.filter_map(|address| catalog.queue(address));
+    queues.map(|queue| (queue.address.id(), QueueMetadata::at_upgrade(queue.spec.settings().message_ttl))).collect()
 }
 
 fn print_findings(findings: &Findings, catalog: &Catalog) {

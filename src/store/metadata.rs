@@ -27,7 +27,7 @@ pub struct StoredLifetime {
 }
 
 impl QueueMetadata {
-    /// For messages that a release without metadata has stored.
+    /// For messages that a release without metadata has stored, or whose metadata is lost.
     pub fn at_upgrade(ttl: Option<Duration>) -> Self {
         Self { current: StoredLifetime { ttl, clock_offset: 0 }, ..Self::default() }
     }

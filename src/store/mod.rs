@@ -49,6 +49,6 @@ pub use recovery::{RecoveredLane, RecoveredQueue, StepReader, Steps, recover, re
 pub use removals::Removals;
 pub use segment::{SPAN_MAX, SegmentSize, Summary};
 pub use shard_store::{Limits, Store};
-pub use takeover::Takeover;
+pub use takeover::{Takeover, add_fallback_metadata};
 pub use twins::{Footprint, TwinId};
 pub use windows::Windows;

@@ -9,6 +9,7 @@ use super::{
     known_files::KnownFiles,
     layout::{CLUSTER, JOURNALS, SEGMENTS},
     record::Record,
+    recovery::journal_paths,
     scan::survey_journal,
 };
 
@@ -53,13 +54,7 @@ impl Takeover {
 
     /// Plans a journal with the metadata of queues that have none, and gives its path.
     pub fn add_metadata(&mut self, queues: Vec<(u64, QueueMetadata)>) -> Option<String> {
-        let mut records = Vec::new();
-        for (queue, metadata) in queues {
-            Record::Metadata { queue, metadata: Box::new(metadata) }.encode(&mut records);
-        }
-        let mut paths = (0..).map(|part| JournalSeries::OF_UPGRADE.path(0, part));
-        let path = paths.find(|path| self.journals.iter().all(|journal| journal.path != *path))?;
-        self.upgrade = (!records.is_empty()).then_some((path, records));
+        self.upgrade = metadata_journal(queues, self.journals.iter().map(|journal| journal.path.clone()).collect());
         self.upgrade.as_ref().map(|(path, _)| path.clone())
     }
 
@@ -103,4 +98,27 @@ impl Takeover {
         disk.manifest().catch_up();
         Ok(())
     }
+}
+
+/// Call it before a repair. Any intact metadata takes the place of this. A queue that is left with none would pass for
+/// one of an earlier release, and the time to live in force would expire a backlog that it has spared.
+pub fn add_fallback_metadata(disk: &dyn Disk, queues: Vec<(u64, QueueMetadata)>) -> Result<(), StoreError> {
+    if !disk.manifest().is_required {
+        // The folder is of an earlier release.
+        return Ok(());
+    }
+    let taken = journal_paths(disk)?.chain(KnownFiles::read(disk)?.missing).collect();
+    let Some((path, records)) = metadata_journal(queues, taken) else { return Ok(()) };
+    replace_journal(disk, &path, records)?;
+    disk.sync_folder(JOURNALS).at(JOURNALS)
+}
+
+/// Gives a path that is not `taken` and the records, unless there are none.
+fn metadata_journal(queues: Vec<(u64, QueueMetadata)>, taken: Vec<String>) -> Option<(String, Vec<u8>)> {
+    let mut records = Vec::new();
+    for (queue, metadata) in queues {
+        Record::Metadata { queue, metadata: Box::new(metadata) }.encode(&mut records);
+    }
+    let path = (0..).map(|part| JournalSeries::OF_UPGRADE.path(0, part)).find(|path| !taken.contains(path))?;
+    (!records.is_empty()).then_some((path, records))
 }

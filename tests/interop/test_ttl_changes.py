@@ -4,6 +4,7 @@ import pytest
 
 from features import LONG_MS, QUORUM, dead_letter_to, each_queue_type
 from operating import Operator
+from storage import LITTLE_MEMORY, bulky
 
 BRIEF_MS = 50
 
@@ -61,6 +62,22 @@ def test_backlog_stays_spared_through_restarts(new_site, ending):
     site.restart(ending, shards=4)
     let_brief_ttl_pass(site)
     assert [site.bodies(queue) for queue in queues] == [[b"backlog"]] * 2
+
+
+def test_repair_that_loses_the_history_spares_the_backlog_and_keeps_a_declared_ttl(new_site):
+    site, declared_ms = new_site(*LITTLE_MEMORY), 3000
+    site.store([site.queue(name="q")], bulky(100))
+    site.store([site.queue({"x-message-ttl": declared_ms}, name="declared")], [b"x" * (32 << 10)] * 100)
+    site.policy({"message-ttl": BRIEF_MS})
+    site.end()
+    for path in site.folder.files("journal/*"):
+        path.unlink()
+    segments = b"".join(path.read_bytes() for path in site.folder.files("segments/*"))
+    intact = [body for body in bulky(100) if body in segments]
+    assert intact and site.folder.check("--repair")[0] == 0
+    site.start()
+    site.until(lambda: site.ready("declared") == 0)
+    site.expect_bodies("q", intact)
 
 
 def test_backlog_stays_spared_through_a_failover(cluster):
