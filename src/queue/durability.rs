@@ -33,8 +33,8 @@ impl Lane {
         // A new message must not take a position that an old record speaks of, even a transient message's.
         self.end = self.end.max(delivered_end).max(settled.last().map_or(0, |positions| positions.end));
         self.redelivered = delivered;
+        // These do not move the end. A snapshot may name messages that the log has yet to bring.
         for positions in parked {
-            self.end = self.end.max(positions.end);
             self.parked.note(positions);
         }
         (self.end_at_rotation, self.is_recorded) = (self.end, true);
@@ -139,5 +139,25 @@ impl Lane {
                 store.record_delivered(self.queue, positions, returns);
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{
+        model::QueueAddress,
+        store::{Limits, Operation, RecoveredQueue},
+    };
+
+    #[test]
+    fn replica_that_restarts_after_a_snapshot_still_takes_the_messages_before_a_parked_one() {
+        let mut recovered = RecoveredQueue::default();
+        recovered.replay(Operation::Settle(0..3));
+        recovered.replay(Operation::Park(9..10));
+        let mut lane = Lane::new(QueueAddress::new(0, 1, true), 0, false, None);
+        lane.recover(recovered.lanes.remove(&0).unwrap(), &mut Store::new(Limits::new(1 << 30, 1)));
+        assert_eq!(lane.end, 3);
+        assert!(lane.parked.all().contains(&9));
     }
 }

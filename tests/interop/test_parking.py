@@ -1,11 +1,13 @@
 """The default delivery limit parks a message that it cannot dead-letter."""
 
+import re
+
 import pytest
 from pika import spec
 
 from features import QUORUM, dead_letter_to, deaths, reject
 from manage import Commands
-from management import pick
+from management import Api, pick
 from operating import Operator
 from waiting import until
 
@@ -133,6 +135,19 @@ def test_it_stays_parked_through_restarts_among_messages_that_do_not(new_site, e
     assert site.api.post("queues/{v}/q/redrive", {})["moved"] == 1
     site.restart("kill")
     assert browse(site.api) == [("a", None)]
+
+
+def test_it_is_within_reach_after_a_repair_has_made_its_queue_classic(new_site):
+    site = new_site()
+    site.queue(QUORUM, name="q")
+    park(site, "q", b"a")
+    site.end()
+    (site.folder.path / "catalog.redb").unlink()
+    (queue,) = re.findall(r"recovered-\d+", site.folder.check("--repair")[1])
+    api = Api(site.server.start().http_url)
+    assert browse(api, queue) == [("a", True)]
+    assert api.post(f"queues/{{v}}/{queue}/redrive", {})["moved"] == 1
+    assert browse(api, queue) == [("a", None)]
 
 
 def test_it_stays_parked_through_a_failover_and_on_a_rebuilt_replica(cluster):

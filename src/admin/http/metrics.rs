@@ -143,8 +143,8 @@ impl Page {
             let each = queues.iter().map(|queue| (queue_labels(&queue.entry.spec), read(&queue.report) as f64));
             self.series(&format!("rabbitmq_detailed_queue_{name}"), help, each);
         }
-        let quorum = queues.iter().filter(|queue| queue.entry.spec.is_quorum());
-        let parked = quorum.map(|queue| (queue_labels(&queue.entry.spec), queue.report.undelivered.parked as f64));
+        let parking = queues.iter().filter(|queue| queue.entry.spec.is_quorum() || queue.report.undelivered.parked > 0);
+        let parked = parking.map(|queue| (queue_labels(&queue.entry.spec), queue.report.undelivered.parked as f64));
         self.series("shardmq_queue_messages_parked", "Messages that have passed the default delivery limit", parked);
     }
 

@@ -89,7 +89,7 @@ pub(super) async fn purge(call: Call) -> Answer {
     let (queue, mut desk) = (call.queue_for(Action::Read)?, call.operator.desk());
     match call.option("parked")? {
         None => drop(desk.ask(queue, Question::Purge).await?),
-        Some(true) if desk.may_ask_for_parked(queue) => drop(desk.ask(queue, Question::PurgeParked).await?),
+        Some(true) if desk.may_ask_for_parked() => drop(desk.ask(queue, Question::PurgeParked).await?),
         Some(true) if queue.spec.is_quorum() => {
             return Err(Refusal::bad_request("parked messages can be purged alone once every node is upgraded"));
         }

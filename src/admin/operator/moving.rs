@@ -81,16 +81,17 @@ impl Desk {
     ) -> Result<(Vec<Found>, u64), Exception> {
         match subset {
             Subset::Ready => self.fetch(queue, Question::Browse { skip, count }).await,
-            Subset::Parked if self.may_ask_for_parked(queue) => {
+            Subset::Parked if self.may_ask_for_parked() => {
                 self.fetch(queue, Question::BrowseParked { skip, count }).await
             }
             Subset::Parked => Ok((Vec::new(), 0)),
         }
     }
 
-    /// Until the feature level has risen, the queue may be on a node that cannot decode the question.
-    pub fn may_ask_for_parked(&self, queue: &QueueEntry) -> bool {
-        queue.spec.is_quorum() && self.operator.wiring.catalog().feature_level() >= FeatureLevel::SAFE_DEFAULTS
+    /// Until the feature level has risen, a queue may be on a node that cannot decode the question. A classic queue has
+    /// parked messages too, if a repair has made it from a quorum queue's files.
+    pub fn may_ask_for_parked(&self) -> bool {
+        self.operator.wiring.catalog().feature_level() >= FeatureLevel::SAFE_DEFAULTS
     }
 
     /// Moves at most what the subset has now, so it ends however fast messages arrive.
