@@ -78,9 +78,11 @@ impl Lanes {
     /// If their lane has no new message, a lower one gets a turn. A failing message would otherwise block all below it.
     pub(super) fn requeue_at_back(&mut self, positions: Range<u64>) {
         let number = lane_of(positions.start);
-        self.numbered(number).requeue_at_back(positions);
-        let next = self.all.iter().find(|lane| lane.number <= number && lane.ready > 0 && lane.cursor < lane.end);
-        if let Some(lower) = next.filter(|lane| lane.number < number) {
+        let own = self.numbered(number);
+        own.requeue_at_back(positions);
+        if own.cursor == own.end
+            && let Some(lower) = self.all.iter().find(|lane| lane.number < number && lane.ready > 0)
+        {
             self.promoted = Some(lower.front_position());
         }
     }

@@ -34,6 +34,15 @@ def test_urgent_message_that_always_fails_takes_turns_with_the_others(site):
     assert consume(site, queue, 5, failing=b"urgent") == [b"urgent", b"0", b"urgent", b"1", b"urgent"]
 
 
+@pytest.mark.shardmq_only("RabbitMQ mixes the priorities two to one")
+def test_urgent_message_that_always_fails_does_not_block_those_that_a_channel_gave_back(site):
+    queue = site.queue(UNLIMITED)
+    site.fill([queue], 2)
+    site.hold(queue, 2)[0].close_channel()
+    site.publish("", queue, b"urgent", priority=9)
+    assert consume(site, queue, 4, failing=b"urgent") == [b"urgent", b"0", b"urgent", b"1"]
+
+
 def test_it_goes_behind_what_is_there_and_ahead_of_what_comes(site):
     queue = site.queue(UNLIMITED)
     site.fill([queue], 3)
