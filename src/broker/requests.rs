@@ -57,6 +57,8 @@ impl Requests<'_> {
                         {
                             queue.dispatch(context);
                         }
+                    } else {
+                        context.settle_in_deleted_queue(settlement);
                     }
                 }
                 Request::RelayReceipt { .. } => unreachable!("a relay takes it"),

@@ -61,17 +61,24 @@ impl Queue {
         });
         if !stays {
             // Its channel may be closing, and does not wait for held mail.
-            self.recall_held(context);
+            self.recall_held_for(address.id, context);
         }
-        if self.held.is_empty() {
+        if self.held.is_empty() || !stays {
             context.outbox.event(address.channel, Event::LoanEnded { slots: granted });
         } else {
             self.held.push(HeldMail { to: address.channel, last: None, mail: Mail::LoanEnded { slots: granted } });
         }
     }
 
-    /// Takes back the messages that wait for the delivery window, as no client has seen them. Call it before an answer
-    /// that must follow a consumer's last delivery.
+    /// Call it before an answer that must follow a consumer's last delivery. If it has mail waiting, that of the others
+    /// goes back too, so that they get its messages in order. Otherwise theirs stays, where it cannot expire.
+    pub(super) fn recall_held_for(&mut self, consumer: ConsumerId, context: &mut Context<'_>) {
+        if self.held.may_be_for(consumer) {
+            self.recall_held(context);
+        }
+    }
+
+    /// Takes back the messages that wait for the delivery window, as no client has seen them.
     pub fn recall_held(&mut self, context: &mut Context<'_>) {
         let mut getters = Vec::new();
         for HeldMail { to, mail, .. } in self.held.take() {

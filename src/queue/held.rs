@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 use super::lanes::Lanes;
 use crate::{
     mail::{Delivery, Event, Outbox, Reply},
-    model::{ChannelAddress, Message},
+    model::{ChannelAddress, ConsumerId, Message},
 };
 
 /// In order. While any waits, all later mail of these kinds does too.
@@ -39,6 +39,15 @@ impl Held {
     #[inline]
     pub(super) fn is_empty(&self) -> bool {
         self.0.is_empty()
+    }
+
+    /// The end of a loan does not name its consumer, so it may be any one's.
+    pub(super) fn may_be_for(&self, consumer: ConsumerId) -> bool {
+        self.0.iter().any(|held| match &held.mail {
+            Mail::Delivery(delivery, _) => delivery.consumer == consumer,
+            Mail::Got { .. } => false,
+            Mail::LoanEnded { .. } => true,
+        })
     }
 
     #[cold]

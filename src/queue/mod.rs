@@ -78,6 +78,13 @@ impl Context<'_> {
     pub fn count_drops(&mut self, queue: QueueAddress, reason: DropReason, count: u64) {
         self.drops.add(queue, reason, count, self.catalog, self.now);
     }
+
+    /// For deliveries whose queue was deleted while a client had them.
+    pub fn settle_in_deleted_queue(&mut self, Settlement { queue, span, outcome, .. }: Settlement) {
+        if !matches!(outcome, Outcome::Acked | Outcome::Taken) {
+            self.count_drops(queue, DropReason::QueueDeleted, span.count.into());
+        }
+    }
 }
 
 /// Changes only make work possible. [`dispatch`](Self::dispatch) does it, in batches: call it after changes,
@@ -372,19 +379,19 @@ impl Queue {
     }
 
     pub fn pause(&mut self, id: ConsumerId, context: &mut Context<'_>) {
-        self.recall_held(context);
+        self.recall_held_for(id, context);
         self.consumers.update(id, |consumer| consumer.is_paused = true);
     }
 
     /// Returns whether the queue should now delete itself.
     pub fn cancel(&mut self, consumer: ConsumerId, context: &mut Context<'_>) -> bool {
-        self.recall_held(context);
+        self.recall_held_for(consumer, context);
         self.last_used = context.now;
         self.consumers.remove(consumer) && self.consumers.count() == 0 && self.spec.auto_delete
     }
 
     pub fn set_needs_loans(&mut self, id: ConsumerId, needs_loans: bool, context: &mut Context<'_>) {
-        self.recall_held(context);
+        self.recall_held_for(id, context);
         self.consumers.update(id, |consumer| {
             consumer.options.needs_loans = needs_loans;
             consumer.refused_loan = false;

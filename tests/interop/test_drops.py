@@ -5,6 +5,7 @@ from pika import spec
 
 from features import QUORUM, accepted, dead_letter_to, deaths, reject
 from management import message
+from operating import Operator
 from test_metrics import Scrape
 
 pytestmark = pytest.mark.shardmq_only("RabbitMQ neither counts nor prevents most of these")
@@ -47,6 +48,23 @@ def test_each_reason_is_counted_for_its_queue_and_logged_once(new_site):
     site.server.wait_for_log(message="dropping messages", reason="queue_deleted")
     logged = [entry["reason"] for entry in site.server.log if entry.get("message") == "dropping messages"]
     assert sorted(logged) == sorted(queues)
+
+
+def test_deliveries_that_come_back_to_a_deleted_queue_are_counted(new_site, cluster):
+    def delete_with_deliveries(broker, queue):
+        broker.fill([queue], 4)
+        wire, got = broker.hold(queue, 3)
+        broker.ch.queue_delete(queue)
+        wire.ack(got[0])
+        wire.close_channel()
+
+    site, operator = new_site(), Operator(cluster)
+    delete_with_deliveries(site, site.queue())
+    totals = {sample.labels["reason"]: sample.value for sample in Scrape(site).named("shardmq_messages_dropped_total")}
+    assert totals["queue_deleted"] == 3
+    delete_with_deliveries(cluster.broker(2), operator.declare(1, "q", QUORUM))
+    dropped = [operator.metric(id, "shardmq_messages_dropped_total", "reason")["queue_deleted"] for id in cluster.nodes]
+    assert sum(dropped) == 3
 
 
 def test_unroutable_messages_are_counted_for_their_exchange(new_site):

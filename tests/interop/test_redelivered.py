@@ -6,7 +6,8 @@ from pika import spec
 from client import numbered
 from features import QUORUM
 from operating import Operator
-from storage import PERSISTENT
+from preloading import preload
+from storage import PERSISTENT, StoringBroker
 
 BACKLOG = 300
 WINDOW = 32  # no more than this is marked beyond a few slow deliveries
@@ -92,6 +93,23 @@ def test_limits_drop_nothing_that_waits_for_its_window(new_broker):
         wire.consume(queue, no_ack=True)
         broker.store([queue], numbered(BACKLOG))
         assert [event.body for event in wire.deliveries(BACKLOG)] == numbered(BACKLOG)
+
+
+def test_delivery_that_waits_for_its_window_does_not_expire_because_another_consumer_leaves(new_server, tmp_path):
+    hang = tmp_path / "hang"
+    server = new_server(env={**preload("hanging_disk", tmp_path), "HANGING_DISK": str(hang)}).start()
+    broker = StoringBroker(server)
+    queue, staying, leaving = broker.queue({"x-message-ttl": 0}), broker.wire(), broker.wire()
+    staying.consume(queue, no_ack=True, arguments={"x-priority": 1})
+    leaving.consume(queue)
+    hang.touch()
+    leaving.publish("", queue, b"m", delivery_mode=PERSISTENT)
+    leaving.flush()
+    staying.expect_silence()
+    leaving.call(spec.Basic.Cancel(queue), spec.Basic.CancelOk)
+    hang.unlink()
+    assert staying.expect(spec.Basic.Deliver).body == b"m"
+    broker.disconnect()
 
 
 def test_consumer_that_cancels_at_once_gets_nothing_after_its_cancel_ok(new_broker):

@@ -88,6 +88,9 @@ impl Relays {
                     settlement.outcome = Outcome::Requeued;
                 }
                 let relay = self.touch(settlement.queue, catalog);
+                if matches!(relay.state, State::Vanished { .. }) || catalog.queue(settlement.queue).is_none() {
+                    context.settle_in_deleted_queue(settlement);
+                }
                 relay.lending.settle(settlement).into_iter().for_each(|item| relay.send(item));
             }
             Request::Lend { queue, consumer, asked, granted } if queue.is_relayed() => {
