@@ -10,7 +10,7 @@ use crate::model::Timestamp;
 
 const SIZE_MIN: u64 = 16;
 /// After a crash, at most this many messages of a lane are marked beyond the last that was handed out.
-pub const WINDOW_SIZE_MAX: u64 = 16_384;
+const SIZE_MAX: u64 = 16_384;
 /// A window that lasts less than this doubles, and any other halves.
 const RENEWAL_INTERVAL: Duration = Duration::from_millis(250);
 /// A window that has not been renewed for this long shrinks to the least size, or closes if the queue has no consumer.
@@ -120,7 +120,7 @@ impl DeliveryWindow {
         let is_due = (self.is_half_used || is_exhausted) && self.awaited.is_none();
         if is_due {
             let size = if now.since(self.renewed_at) < RENEWAL_INTERVAL { self.size * 2 } else { self.size / 2 };
-            self.size = size.clamp(SIZE_MIN, WINDOW_SIZE_MAX);
+            self.size = size.clamp(SIZE_MIN, SIZE_MAX);
             self.set_reach(self.size, lanes, now);
         }
         is_due

@@ -42,7 +42,6 @@ use self::{
 pub use self::{
     browsing::Subset,
     dead_letters::DeathReason,
-    delivery_window::WINDOW_SIZE_MAX,
     drops::{DROP_LOG_INTERVAL, DeadLetterStrategy, DeathKind, DropCounts, DropReason, DropTotals, Drops},
     outlets::Outlets,
     paging::Evictable,

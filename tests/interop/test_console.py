@@ -11,6 +11,7 @@ from playwright.sync_api import expect
 from accounts import Logins, definitions_flags, password_of, permission, user
 from browser import Console, chromium, other_site
 from client import Broker, numbered
+from features import QUORUM, reject
 from management import Api
 
 pytestmark = pytest.mark.time_limit(90)
@@ -117,6 +118,23 @@ def test_browse_in_pages_then_move_and_redrive(console, broker):
     assert broker.bodies(parked) == numbered(2)
     assert broker.bodies(work) == numbered(12)[2:]
     assert broker.bodies(dead) == [b"\xff\xfe"]
+
+
+def test_parked_messages_are_shown_named_before_a_deletion_and_redriven(console, broker):
+    queue = broker.queue(QUORUM)
+    broker.publish("", queue, b"poison")
+    for _ in range(21):
+        reject(broker, queue, requeue=True)
+    console.follow("Queues", queue)
+    expect(console.main.locator(".tiles dt:text-is('Parked') + dd")).to_have_text("1")
+    console.press("Browse")
+    expect(console.card("Messages").locator("summary")).to_contain_text(re.compile("poison.*parked"))
+    for button in "Purge", "Delete":
+        console.press(button)
+        expect(console.dialog).to_contain_text("1 parked message")
+        console.press("Cancel", console.dialog)
+    console.do("Redrive")
+    assert broker.bodies(queue) == [b"poison"]
 
 
 def test_bind_explain_and_unbind(console, broker):

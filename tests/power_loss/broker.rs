@@ -215,6 +215,7 @@ impl Broker {
 
     fn end_turn(&mut self, index: usize) {
         let Shard { queues, outbox, journal, jobs, .. } = &mut self.shards[index];
+        queues.tick(&self.catalog, outbox, self.now);
         queues.maintain(&self.catalog, outbox, self.now);
         queues.store().take_append(self.now).into_iter().for_each(|append| journal.add(append));
         jobs.extend(queues.store().take_jobs());

@@ -132,11 +132,16 @@ impl<'a> Client<'a> {
 
     /// The model must know which messages are handed out, so deliveries that wait for their window get their sync.
     pub fn read_events(&mut self) {
-        self.take_events();
+        let mut found_empty = Vec::new();
+        self.take_events(&mut found_empty);
         while let Some(queue) = self.queues.iter().copied().find(|queue| self.has_held_deliveries(*queue))
             && self.broker.await_journal(self.broker.address_of(queue).shard().into())
         {
-            self.take_events();
+            self.take_events(&mut found_empty);
+        }
+        // An earlier get may have been waiting with the last message. If the disk has halted, that never comes.
+        for queue in found_empty.into_iter().filter(|_| !self.broker.has_halted()) {
+            assert_eq!(self.model.queue(queue).ready().next(), None);
         }
     }
 
@@ -144,7 +149,7 @@ impl<'a> Client<'a> {
         self.broker.unacked(queue) > self.unacked.iter().filter(|delivery| delivery.queue == queue).count() as u64
     }
 
-    fn take_events(&mut self) {
+    fn take_events(&mut self, found_empty: &mut Vec<u64>) {
         while let Some((ChannelAddress { session, number: channel }, event, messages)) = self.broker.events.pop_front()
         {
             let serial = session.0 >> ShardId::BITS;
@@ -160,8 +165,8 @@ impl<'a> Client<'a> {
                     self.receive(serial, position, &message, redelivered, None);
                 }
                 // Deliveries that wait for a disk which has halted never come.
-                Event::Reply(Reply::Empty | Reply::Counts { .. }) if self.broker.has_halted() => {}
-                Event::Reply(Reply::Empty) => assert_eq!(self.model.queue(serial).ready().next(), None),
+                Event::Reply(Reply::Counts { .. }) if self.broker.has_halted() => {}
+                Event::Reply(Reply::Empty) => found_empty.push(serial),
                 Event::Reply(Reply::Counts { messages, .. }) => {
                     assert_eq!(messages, self.model.queue(serial).ready().count() as u64, "the ready messages");
                 }
