@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::{Catalog, REPLY_PREFIX, Vhost};
 use crate::{
     amqp::ShortStr,
-    model::{BootTime, FeatureLevel},
+    model::{BootTime, FeatureLevel, QueueAddress},
 };
 
 /// How long a publish that awaits an answer waits for a lease. It is as long as the wait for a queue's leader.
@@ -27,6 +27,13 @@ impl Catalog {
     /// Whether this snapshot has every change that any node had answered by `now`.
     pub fn has_lease(&self, now: BootTime) -> bool {
         self.cluster.as_ref().is_none_or(|it| now < it.lease_end || it.feature_level < FeatureLevel::SAFE_DEFAULTS)
+    }
+
+    /// Whether every node with a lease knows the queue. Until then, one may find its messages unroutable.
+    pub fn is_visible_everywhere(&self, queue: QueueAddress) -> bool {
+        self.cluster
+            .as_ref()
+            .is_none_or(|it| queue.id() < it.visible_queue_id_end || it.feature_level < FeatureLevel::SAFE_DEFAULTS)
     }
 }
 

@@ -19,6 +19,9 @@ pub(super) struct Publication {
     pub(super) index: u64,
     pub(super) is_cut_off: bool,
     lease_end: BootTime,
+    visible_queue_id_end: u64,
+    /// The next queue id after each published round that has declared queues, by its index, until that is visible.
+    declarations: VecDeque<(u64, u64)>,
     is_new: bool,
     unsynced: VecDeque<Round>,
     /// By the index that the other nodes must have published, each with when to stop waiting for that.
@@ -41,6 +44,8 @@ impl Publication {
             index: 0,
             is_cut_off: false,
             lease_end: BootTime::default(),
+            visible_queue_id_end: 0,
+            declarations: VecDeque::new(),
             is_new: false,
             unsynced: VecDeque::new(),
             answers: VecDeque::new(),
@@ -63,6 +68,10 @@ impl Publication {
         news.sort_unstable();
         news.dedup();
         news.into_iter().for_each(|queue| outbox.request(queue.shard(), Request::Review(queue)));
+        let noted = self.declarations.back().map_or(self.visible_queue_id_end, |(_, id_end)| *id_end);
+        if catalog.next_queue_id() > noted && catalog.feature_level() >= FeatureLevel::SAFE_DEFAULTS {
+            self.declarations.push_back((index, catalog.next_queue_id()));
+        }
         (self.catalog, self.index, self.is_new) = (catalog, index, true);
         if !answers.is_empty() {
             self.answers.push_back((index, now + STRAGGLER_PATIENCE, answers));
@@ -93,6 +102,7 @@ impl Publication {
         if let Some(cluster) = &mut Arc::make_mut(&mut self.catalog).cluster {
             cluster.is_cut_off = self.is_cut_off;
             cluster.lease_end = self.lease_end;
+            cluster.visible_queue_id_end = self.visible_queue_id_end;
         }
         Some(self.catalog.clone())
     }
@@ -102,6 +112,10 @@ impl Publication {
     pub(super) fn take_answers(&mut self, within_reach: u64, visible: u64, now: Timestamp) -> Vec<Answer> {
         let has_leases = self.catalog.feature_level() >= FeatureLevel::SAFE_DEFAULTS;
         let everywhere = if has_leases { visible } else { within_reach };
+        while let Some((_, id_end)) = self.declarations.pop_front_if(|(index, _)| *index <= visible) {
+            self.visible_queue_id_end = id_end;
+            self.is_new = true;
+        }
         let mut due = Vec::new();
         while let Some((index, _, mut answers)) =
             self.answers.pop_front_if(|(index, until, _)| *index <= everywhere || *until <= now)

@@ -187,6 +187,25 @@ def test_a_held_publish_needs_the_access_of_the_time_when_it_goes_on(new_cluster
     expect_bodies(home, queue, [b"allowed", b"last"])
 
 
+def test_a_second_declaration_waits_for_the_leases_as_the_first_does(new_cluster):
+    cluster = new_cluster(proxied=True).start()
+    leader = catalog_leader(cluster)
+    stale = cluster.others(leader)[0]
+    broker, publisher = cluster.broker(leader), confirming(cluster.broker(stale))
+    cluster.partition(stale, how="stall")
+    first, name = broker.wire(), broker.name()
+    first.send(spec.Queue.Declare(queue=name, durable=True, arguments=LOCAL))
+    first.flush()
+    until(lambda: broker.exists(name), SETTLE_S)
+    broker.queue(LOCAL, name=name)
+
+    publisher.publish("", name, b"kept")
+    publisher.expect_silence()
+    cluster.heal()
+    expect_late(publisher, spec.Basic.Ack)
+    broker.expect_bodies(name, [b"kept"])
+
+
 def test_a_removed_node_confirms_nothing_by_old_bindings(new_cluster):
     cluster = new_cluster(proxied=True).start()
     operator, publisher = Operator(cluster), confirming(cluster.broker(3))

@@ -130,6 +130,11 @@ impl Channel {
             Some(existing) => {
                 existing.spec.check_equivalent(&spec)?;
                 context.catalog.check_queue_is_sure(&spec.vhost, &spec.name)?;
+                if !context.catalog.is_visible_everywhere(existing.address) {
+                    // Another client's declaration is still waiting for some node, so this one must wait too.
+                    self.create_queue(spec, nowait, context);
+                    return Ok(());
+                }
                 self.ask(existing.address, Question::Count, context);
                 self.wait(QueueDeclare::ID, nowait, Operation::DeclareQueue(spec));
             }
