@@ -41,6 +41,13 @@ def test_other_web_servers_are_told_apart(status, body):
     assert requests == [("GET", "/prefix/api/overview")]
 
 
+def test_parked_option_is_not_sent_to_a_release_that_would_take_the_ready_messages():
+    with stand_in(lambda *_: (200, {"shardmq_version": "0.1.0", "messages_ready": 5})) as (url, requests):
+        for command in ("purge", "q", "--yes"), ("move", "q", "other"), ("browse", "q"):
+            Commands(url).fails("queues", *command, "--parked", saying=["too old for --parked"])
+    assert not any("parked" in path or method != "GET" for method, path in requests)
+
+
 def test_passwords_are_never_repeated(shardmq, closed_port):
     absent = url_of(closed_port).removeprefix("http://")
     for url, words in {

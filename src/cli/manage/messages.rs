@@ -89,13 +89,14 @@ impl Run for Browse {
     fn run(self, context: &Context) -> anyhow::Result<()> {
         context.api.require_shardmq("browse")?;
         let queue = queues::named(context, &self.queue);
-        queue.get()?;
+        let found = queue.get()?;
         let is_preview = !self.full && !context.wants_json;
         let mut request = queue.request.join(["messages"]).query("offset", self.offset).query("count", self.count);
         if is_preview {
             request = request.query("truncate", PREVIEW_BYTES);
         }
         if self.parked {
+            queues::require_parking(&queue, &found)?;
             request = request.query("parked", true);
         }
         let messages = request.get().with_context(|| format!("cannot browse {queue}"))?;
@@ -118,6 +119,10 @@ impl Run for Browse {
 impl Run for Move {
     fn run(self, context: &Context) -> anyhow::Result<()> {
         queues::named(context, &self.target).get()?;
+        if self.parked {
+            let source = queues::named(context, &self.source);
+            queues::require_parking(&source, &source.get()?)?;
+        }
         let destination = format!("to queue {:?}", self.target);
         transfer(
             context,

@@ -1,6 +1,6 @@
 //! `shardmq queues`
 
-use anyhow::Context as _;
+use anyhow::{Context as _, ensure};
 use clap::Subcommand;
 use serde_json::{Value as Json, json};
 
@@ -156,8 +156,7 @@ impl Run for Verb {
                 let (found, mut contents) = (queue.get()?, queue.request.join(["contents"]).without_timeout());
                 let mut lost = with_parked(&found, "messages_ready");
                 if parked {
-                    // RabbitMQ would ignore the option, and purge everything.
-                    context.api.require_shardmq("purge --parked")?;
+                    require_parking(&queue, &found)?;
                     contents = contents.query("parked", true);
                     lost = parked_messages(&found);
                 }
@@ -184,6 +183,15 @@ pub(super) fn with_parked(holder: &Json, field: &str) -> String {
     } else {
         messages(&holder[field])
     }
+}
+
+/// RabbitMQ and the first release would ignore the option, and take the ready messages.
+pub(super) fn require_parking(queue: &Object<'_>, found: &Json) -> anyhow::Result<()> {
+    ensure!(
+        found["messages_parked"].is_u64(),
+        "{queue} has no count of parked messages: it is out of reach, or the broker is too old for --parked"
+    );
+    Ok(())
 }
 
 fn parked_messages(holder: &Json) -> String {
