@@ -30,7 +30,7 @@ OVERHEARD_BYTES = 100 * len(PADDING)
 
 class DrainedLedger(Ledger):
     def check_order(self, queue: str, messages: list[tuple[int, int]]) -> None:
-        """What is on its way to a consumer that a drain closes goes back unmarked, so others get it after later ones."""
+        """What is on its way to a drained consumer goes back unmarked, so others get it after later messages."""
         in_order, last = [], {}
         for serial, number in messages:
             if number > last.get(serial, 0):
