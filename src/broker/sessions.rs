@@ -182,6 +182,8 @@ impl Sessions {
             entry.in_handshakes = false;
             entry.handshake_memory = Share::default();
             self.handshakes.remove(id);
+        } else if entry.in_handshakes && size > 0 && entry.session.is_in_handshake() {
+            self.handshakes.begin_step(id, context.now);
         }
         if entry.session.has_ended() {
             entry.session.leave_shard(context);
@@ -221,12 +223,32 @@ mod tests {
     use super::*;
     use crate::{catalog::Catalog, mail::Outbox, session::Settings};
 
+    fn one_of_four_shards() -> (Sessions, Context, Endpoints) {
+        let (catalog, outbox) = (Arc::new(Catalog::new(Placement::new(4))), Outbox::new(0, 4));
+        let context = Context::new(catalog, outbox, Settings::default(), StdRng::seed_from_u64(0));
+        let address = ([127, 0, 0, 1], 1).into();
+        (Sessions::default(), context, Endpoints { peer: address, local: address, is_tls: false })
+    }
+
+    #[test]
+    fn each_step_of_a_handshake_has_its_own_time() {
+        let (mut sessions, mut context, endpoints) = one_of_four_shards();
+        let (stuck, distant) = (sessions.add(endpoints, &mut context), sessions.add(endpoints, &mut context));
+        context.now = context.now + LoginBudget::PATIENCE / 2;
+        sessions.touch(distant).unwrap().receive(b"AMQP\0\0\x09\x01", &mut context);
+        let size = sessions.get(distant).unwrap().output().len();
+        sessions.wrote(distant, size, &mut context);
+        sessions.wrote(stuck, 0, &mut context);
+
+        sessions.drop_slow_handshakes(context.now + LoginBudget::PATIENCE / 2);
+        assert!(sessions.wish(stuck) == Wish::HangUp && sessions.wish(distant) == Wish::Read);
+        sessions.drop_slow_handshakes(context.now + LoginBudget::PATIENCE);
+        assert!(sessions.wish(distant) == Wish::HangUp);
+    }
+
     #[test]
     fn handshake_beyond_the_limit_displaces_the_oldest() {
-        let (catalog, outbox) = (Arc::new(Catalog::new(Placement::new(4))), Outbox::new(0, 4));
-        let mut context = Context::new(catalog, outbox, Settings::default(), StdRng::seed_from_u64(0));
-        let (mut sessions, address) = (Sessions::default(), ([127, 0, 0, 1], 1).into());
-        let endpoints = Endpoints { peer: address, local: address, is_tls: false };
+        let (mut sessions, mut context, endpoints) = one_of_four_shards();
         let ids: Vec<_> = (0..HANDSHAKES_MAX / 4 + 2).map(|_| sessions.add(endpoints, &mut context)).collect();
         let dropped: Vec<_> = ids.iter().copied().filter(|id| sessions.wish(*id) == Wish::HangUp).collect();
         assert_eq!(dropped, ids[..2]);

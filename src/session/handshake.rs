@@ -58,6 +58,10 @@ impl Session {
         self.has_opened
     }
 
+    pub fn is_in_handshake(&self) -> bool {
+        matches!(self.phase, Phase::Handshake { .. })
+    }
+
     /// The socket had been open for `silence` when the session began. That may be because the broker stood still.
     pub fn shorten_handshake(&mut self, silence: Duration) {
         if let Phase::Handshake { deadline, .. } = &mut self.phase {

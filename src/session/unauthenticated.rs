@@ -20,6 +20,9 @@ const INPUT_MEMORY_MIN: usize = 512 << 10;
 /// are long too. So few are dropped, and the rest finish.
 const DROPS_PER_ROUND: usize = 8;
 const ROUND_TIME: Duration = Duration::from_millis(4);
+/// The oldest quarter is never dropped for being slow. Otherwise a crowd of slow clients that try again would keep
+/// displacing each other, and none would ever finish.
+const SPARED_DIVISOR: usize = 4;
 
 /// The bytes that one protocol's connections may hold before they log in.
 #[derive(Clone, Copy)]
@@ -39,12 +42,13 @@ pub struct Unauthenticated<Id> {
 }
 
 struct Progress {
+    /// When its present step began.
     since: Timestamp,
     input_size: usize,
 }
 
 impl LoginBudget {
-    /// How long a connection may keep room that a newcomer waits for.
+    /// How long one step of a login may take, while a newcomer waits for room.
     pub const PATIENCE: Duration = Duration::from_secs(1);
     pub const SLOW: &str =
         "it has not logged in within 1 s, and the limits on memory or open files leave no room for a newcomer";
@@ -72,6 +76,13 @@ impl<Id: Copy + Ord> Unauthenticated<Id> {
 
     pub fn add(&mut self, id: Id, now: Timestamp) {
         self.all.insert(id, Progress { since: now, input_size: 0 });
+    }
+
+    /// The broker has answered one step. So a distant client is not slow merely because a login has several.
+    pub fn begin_step(&mut self, id: Id, now: Timestamp) {
+        if let Some(progress) = self.all.get_mut(&id) {
+            progress.since = now;
+        }
     }
 
     pub fn remove(&mut self, id: Id) {
@@ -105,13 +116,14 @@ impl<Id: Copy + Ord> Unauthenticated<Id> {
         Some(id)
     }
 
-    /// Some of the oldest, if they have had their time. Call it every few milliseconds while a newcomer waits.
+    /// Some of those that have had their time. Call it every few milliseconds while a newcomer waits.
     pub fn take_slow(&mut self, now: Timestamp) -> Vec<Id> {
         if now < self.next_round_at {
             return Vec::new();
         }
         self.next_round_at = now + ROUND_TIME;
-        let slow = self.all.iter().take_while(|(_, progress)| now.since(progress.since) >= LoginBudget::PATIENCE);
+        let not_spared = self.all.iter().skip(self.all.len() / SPARED_DIVISOR);
+        let slow = not_spared.filter(|(_, progress)| now.since(progress.since) >= LoginBudget::PATIENCE);
         let slow: Vec<_> = slow.take(DROPS_PER_ROUND).map(|(id, _)| *id).collect();
         for id in &slow {
             self.remove(*id);
@@ -140,7 +152,7 @@ mod tests {
         }
         assert!(waiting.take_slow(start + PATIENCE / 2).is_empty());
         let dropped: Vec<_> = (0..200).flat_map(|_| waiting.take_slow(start + PATIENCE)).collect();
-        assert_eq!(dropped, Vec::from_iter(0..DROPS_PER_ROUND));
+        assert_eq!(dropped, Vec::from_iter(25..25 + DROPS_PER_ROUND));
         assert_eq!(waiting.take_slow(start + PATIENCE + ROUND_TIME).len(), DROPS_PER_ROUND);
     }
 }

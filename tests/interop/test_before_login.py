@@ -16,6 +16,7 @@ from pika import spec
 
 from management import EVERYTHING, Api
 from server import ANY_PORT
+from waiting import until
 from wire import PROTOCOL_HEADER, Wire
 
 pytestmark = pytest.mark.time_limit(60)
@@ -111,6 +112,16 @@ def test_silent_clients_take_no_room_and_can_log_in_later(ports):
     for wire in crowd[0], crowd[-1]:
         wire.log_in()
     assert "closing connection" not in ports.server.output
+
+
+def test_oldest_slow_client_finishes_while_later_ones_make_room(ports):
+    wire = Wire(pika.URLParameters(ports.server.url), handshake=False)
+    ports.enter_context(wire.sock)
+    wire.log_in()
+    crowd = ports.flood("listen", PROTOCOL_HEADER[:1], 1700)
+    # These get no answer, other than being dropped.
+    until(lambda: count_answered(crowd) > 100, ENTRY_S)
+    wire.tune_and_open()
 
 
 def wrong_login(port, password):
