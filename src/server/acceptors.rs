@@ -6,9 +6,12 @@
 use std::{
     io,
     net::{SocketAddr, TcpStream},
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
     thread::{self, JoinHandle},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use shardmq_shards::{Acceptor, Listener, Mesh, Silent, SilentSockets, has_input};
@@ -38,6 +41,8 @@ pub(super) struct Admitted {
 
 struct Dealer {
     silent: SilentSockets<Newcomer>,
+    /// The total time that sockets which were silent have waited for memory, and kept the others from being looked at.
+    held_up_micros: AtomicU64,
     door: Arc<Door>,
     mesh: Mesh<Envelope>,
 }
@@ -47,6 +52,8 @@ struct Newcomer {
     certificates: Option<Arc<Certificates>>,
     descriptor: Share,
     shard: usize,
+    /// The dealer's total when it was accepted.
+    held_up_micros: u64,
 }
 
 impl Acceptors {
@@ -57,7 +64,7 @@ impl Acceptors {
         door: Arc<Door>,
         mesh: Mesh<Envelope>,
     ) -> io::Result<Self> {
-        let dealer = Arc::new(Dealer { silent: SilentSockets::new()?, door, mesh });
+        let dealer = Arc::new(Dealer { silent: SilentSockets::new()?, held_up_micros: AtomicU64::new(0), door, mesh });
         let of_thread = dealer.clone();
         let thread = thread::Builder::new().name("silent".into()).spawn(move || of_thread.watch_silent())?;
         let mut acceptors = Self { listeners: Vec::new(), dealer, thread: Some(thread) };
@@ -91,7 +98,8 @@ impl Dealer {
             };
             let (local, is_tls) = (stream.local_addr().unwrap_or(address), certificates.is_some());
             let endpoints = Box::new(Endpoints { peer, local, is_tls });
-            self.take_in(stream, Newcomer { endpoints, certificates: certificates.clone(), descriptor, shard });
+            let (certificates, held_up_micros) = (certificates.clone(), self.held_up_micros.load(Relaxed));
+            self.take_in(stream, Newcomer { endpoints, certificates, descriptor, shard, held_up_micros });
             shard = (shard + 1) % self.mesh.shard_count();
         })
     }
@@ -138,12 +146,16 @@ impl Dealer {
         }
     }
 
+    /// Waiting behind others is not silence. Otherwise a long queue would leave nobody the time for a handshake.
     fn deal_silent(&self, socket: Silent<Newcomer>) {
-        self.deal(socket.stream, socket.label, socket.since.elapsed());
+        let held_up = Duration::from_micros(self.held_up_micros.load(Relaxed) - socket.label.held_up_micros);
+        let start = Instant::now();
+        self.deal(socket.stream, socket.label, socket.since.elapsed().saturating_sub(held_up));
+        self.held_up_micros.fetch_add(start.elapsed().as_micros() as u64, Relaxed);
     }
 
     fn deal(&self, stream: TcpStream, newcomer: Newcomer, silence: Duration) {
-        let Newcomer { endpoints, certificates, descriptor, shard } = newcomer;
+        let Newcomer { endpoints, certificates, descriptor, shard, .. } = newcomer;
         let Some(memory) = self.door.wait_for_memory(endpoints.is_tls) else {
             return log_drop(endpoints.peer, "the memory for connections that have not logged in is used up");
         };

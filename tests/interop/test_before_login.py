@@ -7,6 +7,7 @@ import select
 import socket
 import ssl
 import struct
+import time
 from pathlib import Path
 
 import pika
@@ -122,6 +123,21 @@ def test_oldest_slow_client_finishes_while_later_ones_make_room(ports):
     # These get no answer, other than being dropped.
     until(lambda: count_answered(crowd) > 100, ENTRY_S)
     wire.tune_and_open()
+
+
+def test_wait_for_room_does_not_use_up_the_time_for_the_handshake(ports):
+    for sock in ports.flood("listen", b"", 3900):
+        sock.sendall(PROTOCOL_HEADER[:1])
+    wire = Wire(pika.URLParameters(ports.server.url), handshake=False)
+    ports.enter_context(wire.sock)
+    wire.expect_silence()
+    asked_at = time.monotonic()
+    wire.outgoing += PROTOCOL_HEADER
+    assert wire.poll(ENTRY_S).is_a(spec.Connection.Start)
+    # Over 10 s in all, if the wait took its usual 3 s, but well under that since the wait ended.
+    wire.expect_silence(min(asked_at + 10.2 - time.monotonic(), 8))
+    wire.start_ok()
+    wire.expect(spec.Connection.Tune)
 
 
 def wrong_login(port, password):
