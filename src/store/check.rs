@@ -56,7 +56,11 @@ pub fn check(disk: &dyn Disk) -> Result<Findings, StoreError> {
             findings.queues.extend(salvage.queues);
             findings.damaged.push(Damage::new(path, &survey.damage, salvage.losses));
         } else if let Some((offset, true)) = survey.tail {
-            findings.torn_tails.push((path, offset));
+            if known.may_be_torn(&path) {
+                findings.torn_tails.push((path, offset));
+            } else {
+                findings.damaged.push(Damage::new(path, &[Gap::blank(offset..survey.file_size)], Vec::new()));
+            }
         }
     }
     for (id, next_first) in segment::list(disk)? {

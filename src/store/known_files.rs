@@ -17,6 +17,8 @@ pub(super) struct KnownFiles {
     pub(super) missing: Vec<String>,
     pub(super) stopped_cleanly: bool,
     lengths: BTreeMap<String, u64>,
+    /// Those that the clean stop of a format without a manifest has listed.
+    closed: BTreeSet<String>,
 }
 
 impl KnownFiles {
@@ -27,7 +29,8 @@ impl KnownFiles {
         }
         let at_clean_stop = files_at_clean_stop(disk, &present)?;
         let stopped_cleanly = at_clean_stop.is_some();
-        let mut lengths: BTreeMap<_, u64> = at_clean_stop.into_iter().flatten().map(|path| (path, 0)).collect();
+        let closed = BTreeSet::from_iter(at_clean_stop.unwrap_or_default());
+        let mut lengths: BTreeMap<_, u64> = closed.iter().map(|path| (path.clone(), 0)).collect();
         if present.contains(MANIFEST) {
             for (_, path, length) in slots::decode_all(&disk.read(MANIFEST).at(MANIFEST)?) {
                 let known = lengths.entry(path.into()).or_default();
@@ -37,12 +40,17 @@ impl KnownFiles {
             lengths.insert(MANIFEST.into(), 0);
         }
         let missing = lengths.keys().filter(|path| !present.contains(*path)).cloned().collect();
-        Ok(Self { missing, stopped_cleanly, lengths })
+        Ok(Self { missing, stopped_cleanly, lengths, closed })
     }
 
     /// How much of the file is known to have been synced.
     pub(super) fn length_of(&self, path: &str) -> u64 {
         self.lengths.get(path).copied().unwrap_or(0)
+    }
+
+    /// Otherwise a half record at the journal's end shows a cut, even though its length is not known.
+    pub(super) fn may_be_torn(&self, path: &str) -> bool {
+        !self.closed.contains(path)
     }
 
     /// Fails if a file is missing whose path starts with `prefix`.

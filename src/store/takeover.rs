@@ -48,6 +48,9 @@ impl Takeover {
             return Err(StoreError::Damaged { path: path.into(), offset: gap.bytes.start });
         }
         let (intact_length, is_torn) = survey.tail.unwrap_or((survey.file_size, false));
+        if is_torn && !known.may_be_torn(path) {
+            return Err(StoreError::Damaged { path: path.into(), offset: intact_length });
+        }
         self.journals.push(FoundJournal { path: path.into(), intact_length, is_torn });
         Ok(())
     }

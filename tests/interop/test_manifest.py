@@ -71,6 +71,16 @@ def test_folder_of_format_4_keeps_its_own_list_and_then_gets_a_manifest(new_serv
     expect_damage_and_repair(server, path.name, "is missing")
 
 
+def test_journal_of_format_4_that_is_cut_after_a_clean_stop_is_damage(new_server):
+    server = new_server(shards=2)
+    with tarfile.open(REPOSITORY / "tests/formats/4/data.tar.gz") as archive:
+        archive.extractall(server.data_dir, filter="data")
+    path = max(DataFolder(server.data_dir).files("journal/*"), key=os.path.getsize)
+    os.truncate(path, path.stat().st_size // 2)
+    expect_damage_and_repair(server, path.name, "is damaged at offset")
+    server.start()
+
+
 def test_space_is_freed_while_not_even_the_manifest_can_be_written(new_broker):
     broker = new_broker(*LITTLE_MEMORY)
     broker.store([queue := broker.queue()], bodies := bulky(100))
