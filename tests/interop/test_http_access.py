@@ -198,6 +198,7 @@ def needs(method, path, body=None, only=None, **patterns):
         needs("POST", "queues/{v}/q/get", TAKE, read="^q$"),
         needs("POST", "queues/{v}/q/get", {**TAKE, "ackmode": "ack_requeue_true"}, read="^q$"),
         needs("DELETE", "queues/{v}/q/contents", read="^q$"),
+        needs("DELETE", "queues/{v}/q/parked", only=True, read="^q$"),
         needs("GET", "queues/{v}/q/messages", only=True, read="^q$"),
         needs("POST", "queues/{v}/q/move", {"to": "other"}, only=True, read="^q$", write=r"^amq\.default$"),
         needs("POST", "queues/{v}/q/redrive", {}, only=True, read="^q$", write=r"^amq\.default$"),

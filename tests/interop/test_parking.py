@@ -48,7 +48,7 @@ def test_parked_message_blocks_if_empty_and_counts_in_a_purge_and_a_deletion(sit
     with site.channel_error(406) as channel:
         channel.queue_delete("q", if_empty=True)
     site.publish("", "q", b"ready")
-    site.api.delete("queues/{v}/q/contents", parked="true")
+    site.api.delete("queues/{v}/q/parked")
     assert site.bodies("q") == [b"ready"]
     park(site, "q", b"b")
     assert site.ch.queue_purge("q").method.message_count == 1

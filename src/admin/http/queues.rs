@@ -86,16 +86,17 @@ pub(super) async fn delete(call: Call) -> Answer {
 }
 
 pub(super) async fn purge(call: Call) -> Answer {
+    call.operator.desk().ask(call.queue_for(Action::Read)?, Question::Purge).await?;
+    done()
+}
+
+/// It has a route of its own, because an older node or a RabbitMQ would ignore an option and purge everything.
+pub(super) async fn purge_parked(call: Call) -> Answer {
     let (queue, mut desk) = (call.queue_for(Action::Read)?, call.operator.desk());
-    match call.option("parked")? {
-        None => drop(desk.ask(queue, Question::Purge).await?),
-        Some(true) if desk.may_ask_for_parked() => drop(desk.ask(queue, Question::PurgeParked).await?),
-        Some(true) if queue.spec.is_quorum() => {
-            return Err(Refusal::bad_request("parked messages can be purged alone once every node is upgraded"));
-        }
-        Some(true) => {}
-        Some(false) => return Err(Refusal::bad_request("a purge takes the parked messages too; redrive them first")),
+    if !desk.may_ask_for_parked() {
+        return Err(Refusal::bad_request("parked messages can be purged alone once every node is upgraded"));
     }
+    desk.ask(queue, Question::PurgeParked).await?;
     done()
 }
 

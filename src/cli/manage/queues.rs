@@ -153,13 +153,14 @@ impl Run for Verb {
             }
             Self::Purge { queue, parked } => {
                 let queue = named(context, &queue);
-                let (found, mut contents) = (queue.get()?, queue.request.join(["contents"]).without_timeout());
-                let mut lost = with_parked(&found, "messages_ready");
-                if parked {
+                let found = queue.get()?;
+                let (route, lost) = if parked {
                     require_parking(&queue, &found)?;
-                    contents = contents.query("parked", true);
-                    lost = parked_messages(&found);
-                }
+                    ("parked", parked_messages(&found))
+                } else {
+                    ("contents", with_parked(&found, "messages_ready"))
+                };
+                let contents = queue.request.join([route]).without_timeout();
                 context.confirm(&format!("purge {queue} of {lost}"))?;
                 terminal::with_progress(|| "purging".into(), || contents.delete())
                     .with_context(|| format!("cannot purge {queue}"))?;
@@ -185,7 +186,7 @@ pub(super) fn with_parked(holder: &Json, field: &str) -> String {
     }
 }
 
-/// RabbitMQ and the first release would ignore the option, and take the ready messages.
+/// RabbitMQ and the first release have none, and would browse or move the ready messages instead.
 pub(super) fn require_parking(queue: &Object<'_>, found: &Json) -> anyhow::Result<()> {
     ensure!(
         found["messages_parked"].is_u64(),
