@@ -2,6 +2,7 @@
 
 use std::{convert::Infallible, io, time::Duration};
 
+use flume::{Receiver, RecvError};
 use tokio::{
     io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader, BufWriter},
     time::timeout,
@@ -15,14 +16,36 @@ const RESERVED_MAX: usize = 4 << 20;
 const COUNCIL: u16 = u16::MAX;
 const OPERATOR: u16 = u16::MAX - 1;
 
+/// The packets that wait for a link. The council's go first, since a lease would run out behind a backlog of messages.
+pub(super) struct Backlog {
+    pub(super) council: Receiver<Packet>,
+    pub(super) others: Receiver<Packet>,
+}
+
+impl Backlog {
+    async fn next(&self) -> Result<Packet, RecvError> {
+        if let Ok(packet) = self.council.try_recv().or_else(|_| self.others.try_recv()) {
+            return Ok(packet);
+        }
+        tokio::select! {
+            packet = self.council.recv_async() => packet,
+            packet = self.others.recv_async() => packet,
+        }
+    }
+
+    fn is_empty(&self) -> bool {
+        self.council.is_empty() && self.others.is_empty()
+    }
+}
+
 pub(super) async fn write(
     stream: impl AsyncWrite + Unpin,
-    packets: &flume::Receiver<Packet>,
+    packets: &Backlog,
     heartbeat: Duration,
 ) -> io::Result<Infallible> {
     let mut stream = BufWriter::with_capacity(BUFFER_SIZE, stream);
     loop {
-        let (port, bytes) = match timeout(heartbeat, packets.recv_async()).await {
+        let (port, bytes) = match timeout(heartbeat, packets.next()).await {
             Ok(Ok(Packet { port: Port::Shard(shard), bytes, .. })) => (shard, bytes),
             Ok(Ok(Packet { port: Port::Council, bytes, .. })) => (COUNCIL, bytes),
             Ok(Ok(Packet { port: Port::Operator, bytes, .. })) => (OPERATOR, bytes),

@@ -86,7 +86,18 @@ struct OpenLink {
     serial: u64,
     peer: Hello,
     feature_level: FeatureLevel,
-    packets: Packets,
+    council_packets: Packets,
+    other_packets: Packets,
+}
+
+impl OpenLink {
+    fn send(&self, packet: Packet) {
+        let packets = if packet.port == Port::Council { &self.council_packets } else { &self.other_packets };
+        if !packet.is_expendable || packets.len() < BACKLOG_MAX {
+            // Its task tells everyone if the link has failed.
+            let _ = packets.send(packet);
+        }
+    }
 }
 
 pub(in crate::server) fn send_packets(peers: &mut Peers, network: &Packets) {
@@ -136,11 +147,8 @@ impl Exchange {
                 if self.is_current(packet.node, packet.link) {
                     self.cut(packet.node);
                 }
-            } else if let Some(link) = self.links.borrow().get(&packet.node).filter(|link| link.serial == packet.link)
-                && (!packet.is_expendable || link.packets.len() < BACKLOG_MAX)
-            {
-                // Its task tells everyone if the link has failed.
-                let _ = link.packets.send(packet);
+            } else if let Some(link) = self.links.borrow().get(&packet.node).filter(|link| link.serial == packet.link) {
+                link.send(packet);
             }
         }
     }
@@ -258,10 +266,13 @@ impl Exchange {
     async fn carry(&self, greeted: Greeted) {
         let Some((peer, Authenticated { stream, feature_level, is_encrypted })) = greeted else { return };
         let (node, serial) = (peer.replica.node(), self.links_made.replace(self.links_made.get() + 1));
-        let ((packets, to_send), (reader, writer)) = (flume::unbounded(), tokio::io::split(stream));
+        let (reader, writer) = tokio::io::split(stream);
+        let (council_packets, council) = flume::unbounded();
+        let (other_packets, others) = flume::unbounded();
+        let to_send = framing::Backlog { council, others };
         self.cut(node);
         self.duplicate_since.set(None);
-        self.links.borrow_mut().insert(node, OpenLink { serial, peer, feature_level, packets });
+        self.links.borrow_mut().insert(node, OpenLink { serial, peer, feature_level, council_packets, other_packets });
         let link = Link { serial, replica: peer.replica, shard_count: peer.shard_count, feature_level };
         self.tell_all(&PeerEvent::Up(link));
         tracing::info!(node, feature_level = feature_level.0, is_encrypted, "linked with a peer");
