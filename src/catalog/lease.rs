@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Catalog, REPLY_PREFIX, Vhost};
+use super::{Catalog, Exchange, REPLY_PREFIX, Vhost};
 use crate::{
     amqp::ShortStr,
     model::{BootTime, FeatureLevel, QueueAddress},
@@ -30,10 +30,22 @@ impl Catalog {
     }
 
     /// Whether every node with a lease knows the queue. Until then, one may find its messages unroutable.
-    pub fn is_visible_everywhere(&self, queue: QueueAddress) -> bool {
-        self.cluster
-            .as_ref()
-            .is_none_or(|it| queue.id() < it.visible_queue_id_end || it.feature_level < FeatureLevel::SAFE_DEFAULTS)
+    pub fn is_queue_visible(&self, queue: QueueAddress) -> bool {
+        self.visible().is_some_and(|visible| queue.id() < visible.next_queue_id())
+    }
+
+    /// Whether every node with a lease knows the exchange. Until then, one may refuse or drop its messages.
+    pub fn is_exchange_visible(&self, exchange: &Exchange) -> bool {
+        let vhost = self.visible().and_then(|visible| visible.vhost(&exchange.spec.vhost).ok());
+        let known = vhost.and_then(|vhost| vhost.find_exchange(exchange.spec.name.as_short()));
+        known.is_some_and(|known| known.id == exchange.id)
+    }
+
+    fn visible(&self) -> Option<&Self> {
+        match &self.cluster {
+            Some(cluster) if cluster.feature_level >= FeatureLevel::SAFE_DEFAULTS => cluster.visible.as_deref(),
+            _ => Some(self),
+        }
     }
 }
 

@@ -19,9 +19,9 @@ pub(super) struct Publication {
     pub(super) index: u64,
     pub(super) is_cut_off: bool,
     lease_end: BootTime,
-    visible_queue_id_end: u64,
-    /// The next queue id after each published round that has declared queues, by its index, until that is visible.
-    declarations: VecDeque<(u64, u64)>,
+    visible: Option<Arc<Catalog>>,
+    /// The published catalogs that some node with a lease may still lack, each with its index.
+    not_yet_visible: VecDeque<(u64, Arc<Catalog>)>,
     is_new: bool,
     unsynced: VecDeque<Round>,
     /// By the index that the other nodes must have published, each with when to stop waiting for that.
@@ -44,8 +44,8 @@ impl Publication {
             index: 0,
             is_cut_off: false,
             lease_end: BootTime::default(),
-            visible_queue_id_end: 0,
-            declarations: VecDeque::new(),
+            visible: None,
+            not_yet_visible: VecDeque::new(),
             is_new: false,
             unsynced: VecDeque::new(),
             answers: VecDeque::new(),
@@ -68,9 +68,8 @@ impl Publication {
         news.sort_unstable();
         news.dedup();
         news.into_iter().for_each(|queue| outbox.request(queue.shard(), Request::Review(queue)));
-        let noted = self.declarations.back().map_or(self.visible_queue_id_end, |(_, id_end)| *id_end);
-        if catalog.next_queue_id() > noted && catalog.feature_level() >= FeatureLevel::SAFE_DEFAULTS {
-            self.declarations.push_back((index, catalog.next_queue_id()));
+        if catalog.feature_level() >= FeatureLevel::SAFE_DEFAULTS {
+            self.not_yet_visible.push_back((index, catalog.clone()));
         }
         (self.catalog, self.index, self.is_new) = (catalog, index, true);
         if !answers.is_empty() {
@@ -102,7 +101,7 @@ impl Publication {
         if let Some(cluster) = &mut Arc::make_mut(&mut self.catalog).cluster {
             cluster.is_cut_off = self.is_cut_off;
             cluster.lease_end = self.lease_end;
-            cluster.visible_queue_id_end = self.visible_queue_id_end;
+            cluster.visible = self.visible.clone();
         }
         Some(self.catalog.clone())
     }
@@ -112,8 +111,8 @@ impl Publication {
     pub(super) fn take_answers(&mut self, within_reach: u64, visible: u64, now: Timestamp) -> Vec<Answer> {
         let has_leases = self.catalog.feature_level() >= FeatureLevel::SAFE_DEFAULTS;
         let everywhere = if has_leases { visible } else { within_reach };
-        while let Some((_, id_end)) = self.declarations.pop_front_if(|(index, _)| *index <= visible) {
-            self.visible_queue_id_end = id_end;
+        while let Some((_, catalog)) = self.not_yet_visible.pop_front_if(|(index, _)| *index <= visible) {
+            self.visible = Some(catalog);
             self.is_new = true;
         }
         let mut due = Vec::new();

@@ -1,6 +1,7 @@
 """A node routes by its bindings only while it has a lease on its catalog, which no answered change is missing from."""
 
 import subprocess
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -44,6 +45,12 @@ def expect_late(wire, kind):
     event = wire.poll(SETTLE_S)
     assert event and event.is_a(kind), event
     return event
+
+
+def has_exchange(broker, name):
+    wire = broker.wire()
+    wire.send(spec.Exchange.Declare(exchange=name, passive=True))
+    return wire.next().is_a(spec.Exchange.DeclareOk)
 
 
 def expect_bodies(broker, queue, bodies):
@@ -204,6 +211,60 @@ def test_a_second_declaration_waits_for_the_leases_as_the_first_does(new_cluster
     cluster.heal()
     expect_late(publisher, spec.Basic.Ack)
     broker.expect_bodies(name, [b"kept"])
+
+
+def test_a_second_declaration_of_an_exchange_waits_too(new_cluster):
+    cluster = new_cluster(proxied=True).start()
+    leader = catalog_leader(cluster)
+    stale = cluster.others(leader)[0]
+    broker, publisher = cluster.broker(leader), confirming(cluster.broker(stale))
+    queue = broker.queue(LOCAL, bind="amq.fanout")
+    first, second = broker.wire(), broker.wire()
+    declare = spec.Exchange.Declare(exchange="new", type="direct", arguments={"alternate-exchange": "amq.fanout"})
+    cluster.partition(stale, how="stall")
+    first.send(declare)
+    first.flush()
+    until(lambda: has_exchange(broker, "new"), SETTLE_S)
+    second.send(declare)
+    expect_late(second, spec.Exchange.DeclareOk)
+
+    publisher.publish("new", "", b"kept")
+    publisher.expect_silence()
+    cluster.heal()
+    expect_late(publisher, spec.Basic.Ack)
+    broker.expect_bodies(queue, [b"kept"])
+
+
+def test_leases_and_changes_pass_a_backlog_of_messages_on_a_link(new_cluster):
+    cluster = new_cluster(proxied=True).start()
+    leader = catalog_leader(cluster)
+    behind = cluster.others(leader)[0]
+    broker, other = cluster.broker(leader), cluster.broker(behind)
+    queues = [broker.queue({**QUORUM, **LOCAL}) for _ in range(8)]
+    for queue in queues:
+        cluster.wait_until_replicated(queue)
+    cluster.sever(leader, behind, how="stall")
+    for queue in queues:
+        broker.store([queue], [bytes(1 << 20)] * 4)
+    broker.exchange("direct", "new")
+
+    # The link now carries half of the backlog, which is more than its sockets held.
+    allowance, released = 16 << 20, threading.Event()
+
+    def carry_half(data):
+        nonlocal allowance
+        allowance -= len(data)
+        if allowance < 0:
+            released.wait()
+        return data
+
+    for pair in (leader, behind), (behind, leader):
+        cluster.proxies[pair].alter = carry_half
+    cluster.open_proxies()
+    try:
+        until(lambda: has_exchange(other, "new"), SETTLE_S)
+    finally:
+        released.set()
 
 
 def test_a_removed_node_confirms_nothing_by_old_bindings(new_cluster):

@@ -31,8 +31,8 @@ pub struct Cluster {
     pub is_cut_off: bool,
     /// When this node's lease runs out; see [`Catalog::has_lease`].
     pub lease_end: BootTime,
-    /// Every node with a lease has seen the declarations of the queues whose ids are below this.
-    pub visible_queue_id_end: u64,
+    /// The newest catalog that every node with a lease is known to have.
+    pub visible: Option<Arc<Catalog>>,
     pub roll: Arc<Roll>,
     pub feature_level: FeatureLevel,
     /// By queue id.
@@ -73,7 +73,7 @@ impl Cluster {
             shard_count,
             is_cut_off: false,
             lease_end: BootTime::default(),
-            visible_queue_id_end: 0,
+            visible: None,
             roll: Arc::default(),
             feature_level: FeatureLevel::INITIAL,
             homes: SharedMap::default(),

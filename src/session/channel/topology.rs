@@ -38,14 +38,19 @@ impl Channel {
             let spec =
                 ExchangeSpec { vhost: link.vhost.clone(), name, kind, durable, auto_delete, internal, arguments };
             link.grants.check(Action::Configure, spec.resource())?;
-            let Some(existing) = vhost.find_exchange(spec.name.as_short()) else {
+            let existing = vhost.find_exchange(spec.name.as_short());
+            if let Some(existing) = existing {
+                existing.spec.check_equivalent(&spec)?;
+                context.catalog.check_exchange_is_sure(&spec.vhost, &spec.name)?;
+            } else {
                 link.grants.check_forwarding(spec.resource(), spec.alternate()?)?;
+            }
+            // If another client's declaration is still waiting for some node, this one must wait too.
+            if !existing.is_some_and(|existing| context.catalog.is_exchange_visible(existing)) {
                 let answer = Method::ExchangeDeclareOk(ExchangeDeclareOk {});
                 self.await_change(Command::DeclareExchange(spec), ExchangeDeclare::ID, nowait, answer, context);
                 return Ok(());
-            };
-            existing.spec.check_equivalent(&spec)?;
-            context.catalog.check_exchange_is_sure(&spec.vhost, &spec.name)?;
+            }
         }
         self.answer(nowait, &ExchangeDeclareOk {}, link);
         Ok(())
@@ -130,7 +135,7 @@ impl Channel {
             Some(existing) => {
                 existing.spec.check_equivalent(&spec)?;
                 context.catalog.check_queue_is_sure(&spec.vhost, &spec.name)?;
-                if !context.catalog.is_visible_everywhere(existing.address) {
+                if !context.catalog.is_queue_visible(existing.address) {
                     // Another client's declaration is still waiting for some node, so this one must wait too.
                     self.create_queue(spec, nowait, context);
                     return Ok(());
