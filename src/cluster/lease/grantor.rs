@@ -20,7 +20,8 @@ pub(super) struct Grantor {
     next_poll_at: BootTime,
     /// When the last poll that each node has replied to was sent.
     replies: BTreeMap<ReplicaId, BootTime>,
-    requests: Vec<(ReplicaId, Request)>,
+    /// Each with when it came.
+    requests: Vec<(ReplicaId, Request, BootTime)>,
     new_links: Vec<NodeId>,
     /// The nodes that answers wait for.
     holders: BTreeMap<ReplicaId, Holder>,
@@ -65,7 +66,7 @@ impl Grantor {
     }
 
     pub(super) fn link_changed(&mut self, node: NodeId) {
-        self.requests.retain(|(replica, _)| replica.node() != node);
+        self.requests.retain(|(replica, ..)| replica.node() != node);
         self.new_links.push(node);
     }
 
@@ -74,7 +75,7 @@ impl Grantor {
         let sender = if from == own.node() { Some(own) } else { view.peers.link(from).map(|link| link.replica) };
         if let Some(sender) = sender.filter(|_| request.poll.term == self.term && request.poll.sent_at <= view.now) {
             self.replies.insert(sender, request.poll.sent_at);
-            self.requests.push((sender, request));
+            self.requests.push((sender, request, view.now));
         }
     }
 
@@ -95,7 +96,7 @@ impl Grantor {
             broadcast(LeaseMessage::Poll(poll), view, outgoing);
         }
         self.holders.retain(|_, holder| holder.until > view.now);
-        self.requests.retain(|(_, request)| request.poll.sent_at + LEASE_TIME > view.now);
+        self.requests.retain(|(_, request, _)| request.poll.sent_at + LEASE_TIME > view.now);
         if view.group.applied() < self.first_index {
             return;
         }
@@ -104,7 +105,7 @@ impl Grantor {
     }
 
     fn grant(&mut self, view: View<'_>, outgoing: &mut Vec<(NodeId, LeaseMessage)>) {
-        for (replica, request) in mem::take(&mut self.requests) {
+        for (replica, request, received_at) in mem::take(&mut self.requests) {
             let (Request { poll, requested_at }, published) = (request, published_by(replica, view));
             let is_due = published >= poll.index && may_hold_lease(replica, view) && self.is_confirmed(poll, view);
             if is_due {
@@ -112,10 +113,11 @@ impl Grantor {
                 self.wait_for(replica, poll.sent_at);
             }
             if is_due && published >= self.visible {
-                let duration = (poll.sent_at + LEASE_TIME).since(view.now);
+                // The node counts from its request, so the wait since then is already part of the lease.
+                let duration = (poll.sent_at + LEASE_TIME).since(received_at);
                 outgoing.push((replica.node(), LeaseMessage::Grant { requested_at, duration }));
             } else {
-                self.requests.push((replica, request));
+                self.requests.push((replica, request, received_at));
             }
         }
     }
