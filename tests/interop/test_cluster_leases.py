@@ -100,6 +100,28 @@ def test_the_others_replace_a_leader_whose_disk_hangs(hanging):
     broker.expect_bodies(queue, [b"at once", b"held"])
 
 
+def test_a_publish_that_waits_for_a_lease_outlasts_an_alarm_and_its_client(hanging):
+    cluster, flags = hanging
+    leader, operator = catalog_leader(cluster), Operator(cluster)
+    stale, full = cluster.others(leader)
+    broker, publisher = cluster.broker(leader), cluster.broker(stale).wire(handshake=False)
+    publisher.log_in(capabilities=["connection.blocked"])
+    publisher.tune_and_open()
+    flags[stale].touch()
+    queue = broker.queue(LOCAL, bind="amq.fanout")
+    publisher.publish("amq.fanout", "", b"held")
+    publisher.expect(spec.Connection.Blocked)
+
+    cluster[full].flags = "--disk-free-min", "1000PiB"
+    cluster.restart(full)
+    until(lambda: operator.check(stale, "alarms")[0] == 503, SETTLE_S)
+    publisher.sock.close()
+    cluster[stale].wait_for_log(message="client disconnected without closing its connection")
+    flags[stale].unlink()
+    cluster.stop(full)
+    expect_bodies(broker, queue, [b"held"])
+
+
 def test_a_node_that_is_cut_off_holds_all_that_needs_bindings(new_cluster):
     cluster = new_cluster(proxied=True).start()
     home, away, operator = cluster.broker(3), cluster.broker(1), Operator(cluster)

@@ -48,7 +48,7 @@ pub(super) struct Channel {
     state: State,
     pending: Option<Pending>,
     held: BytesMut,
-    /// The first held frame is a publish that waits for the node's lease.
+    /// The first held frame is a publish that has had to wait for the node's lease.
     awaits_lease: bool,
     lease_wait: LeaseWait,
     /// The connection is ending: close without a word, once the held frames are done.
@@ -193,10 +193,12 @@ impl Channel {
                 break;
             }
             let gate = self.gate(link, context);
-            self.awaits_lease = matches!(gate, Gate::AwaitLease);
+            if !matches!(gate, Gate::Alarm(_)) {
+                self.awaits_lease = matches!(gate, Gate::AwaitLease);
+            }
             match gate {
                 Gate::Open => self.replay_held_frame(link, context)?,
-                Gate::Alarm(_) if link.is_disconnected => self.drop_held_frames(link),
+                Gate::Alarm(_) if link.is_disconnected && !self.awaits_lease => self.drop_held_frames(link),
                 Gate::Alarm(reason) => break link.block(reason),
                 Gate::AwaitLease => break link.block(NO_LEASE),
                 Gate::AwaitHeader => break,
