@@ -92,6 +92,11 @@ impl SimulatedDisk {
         self.state().health = health;
     }
 
+    #[allow(dead_code, reason = "the simulator uses it")]
+    pub fn health(&self) -> Health {
+        self.state().health
+    }
+
     pub fn halt_after(&self, operations: u64) {
         self.state().operations_left = operations;
     }

@@ -15,7 +15,7 @@ pub struct Machine {
     pub sockets: Vec<Socket>,
     pub coverage: Coverage,
     pub plant: Option<Plant>,
-    /// A journal has failed and its process went on, so it may have delivered without a window.
+    /// A full or failing disk has refused a journal, so queues may have delivered without a window.
     pub has_refused_a_journal: bool,
 }
 

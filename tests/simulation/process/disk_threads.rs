@@ -8,7 +8,10 @@ use shardmq::internals::{
 };
 
 use super::mail::{Envelope, Letter, Outgoing};
-use crate::{disk::SimulatedDisk, machine::Machine};
+use crate::{
+    disk::{Health, SimulatedDisk},
+    machine::Machine,
+};
 
 const FAILURE_MEMORY: Duration = Duration::from_millis(2500);
 
@@ -41,7 +44,7 @@ impl DiskThreads {
             Ok(report) => self.tell(report, None, outgoing),
             Err(error) => {
                 self.has_journal_failed = true;
-                machine.has_refused_a_journal |= !machine.disk.has_halted();
+                machine.has_refused_a_journal |= machine.disk.health() != Health::Good;
                 machine.coverage.count("failed journal write");
                 self.tell(None, Some(error), outgoing);
             }
