@@ -7,9 +7,11 @@ use shardmq::internals::{mail, store::SyncMode};
 use crate::{
     clients::{Consumer, Request, Verdict},
     disk::Health,
+    history::History,
     process::Settings,
     run::PATIENT_GRACE,
     script::{CRAMPED, ROOMY, fill, publish, script, settle, take},
+    topology::Slot,
 };
 
 #[test]
@@ -40,6 +42,27 @@ fn page_stays_in_memory_while_its_consumer_asks_for_a_slot_of_the_global_prefetc
         run.ask(line, Request::Consume(Consumer::of(slot)));
         run.finish();
     });
+}
+
+#[test]
+fn new_global_prefetch_lends_no_slot_until_every_queue_keeps_to_it() {
+    let slots = ["plain", "transient", "priority"].map(|name| Slot::named(name.as_bytes()).unwrap());
+    for seed in 0..60 {
+        let mut history = History::with_slots(seed, slots.into());
+        let mut run = history.start(Settings { shard_count: 4, ..ROOMY }).unwrap();
+        let publishers = slots.map(|slot| fill(&mut run, slot, 0, 0));
+        let line = fill(&mut run, slots[0], 0, 0);
+        for (slot, tag) in slots.into_iter().zip(0..) {
+            run.ask(line, Request::Consume(Consumer { tag, ..Consumer::of(slot) }));
+        }
+        run.catch_up();
+        run.process.shuffle_speeds(run.machine);
+        for (publisher, slot) in publishers.into_iter().zip(slots) {
+            publish(&mut run, publisher, slot, 2, 0);
+        }
+        run.ask(line, Request::Qos { count: 1, global: true });
+        run.finish();
+    }
 }
 
 #[test]

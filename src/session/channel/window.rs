@@ -75,9 +75,9 @@ impl Channel {
     }
 
     pub(super) fn answer_loan_request(&mut self, consumer: ConsumerId, asked: u32, context: &mut Context) {
-        let window = &mut self.window;
+        let (free, window) = (self.slots_to_lend(), &mut self.window);
         let granted = match window.is_limited() {
-            true if window.waiting.is_empty() => asked.min(window.free()),
+            true if window.waiting.is_empty() => asked.min(free),
             _ => 0,
         };
         if window.is_limited() && granted < asked && window.is_waiting.insert(consumer, ()).is_none() {
@@ -93,12 +93,18 @@ impl Channel {
     /// Shares the free slots among the consumers that wait for one.
     #[inline]
     pub(super) fn offer_loans(&mut self, context: &mut Context) {
-        while let free @ 1.. = self.window.free()
+        while let free @ 1.. = self.slots_to_lend()
             && let Some(consumer) = self.window.waiting.pop_front()
         {
             self.window.is_waiting.remove(&consumer);
             self.lend(consumer, 0, free.div_ceil(self.window.waiting.len() as u32 + 1), context);
         }
+    }
+
+    /// There are none until every queue has heard of a new limit, as its earlier deliveries may still be on their way.
+    #[inline]
+    fn slots_to_lend(&self) -> u32 {
+        if self.pending.as_ref().is_some_and(|pending| pending.method == BasicQos::ID) { 0 } else { self.window.free() }
     }
 
     fn lend(&mut self, id: ConsumerId, asked: u32, granted: u32, context: &mut Context) {
