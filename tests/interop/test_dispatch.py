@@ -159,6 +159,21 @@ def test_global_prefetch_may_be_lowered_while_consumers_run(broker):
     wire.expect_silence()
 
 
+def test_a_lowered_global_prefetch_holds_from_its_answer_on(broker):
+    _, wire = consuming_under_a_global_limit(broker, limit=20, depth=50)
+    wire.deliveries(20)
+    wire.open_channel(2)
+    wire.send(spec.Basic.Ack(20, multiple=True))
+    # Another channel's frame has the first one lend the freed slots before it reads the new limit.
+    wire.send(spec.Basic.Ack(0, multiple=True), channel=2)
+    wire.send(spec.Basic.Qos(prefetch_count=1, global_qos=True))
+    before_answer = 0
+    while not wire.next().is_a(spec.Basic.QosOk):
+        before_answer += 1
+    wire.deliveries(0 if before_answer else 1)
+    wire.expect_silence()
+
+
 def test_global_prefetch_applies_to_consumers_that_started_before_it(broker):
     queues, wire = consuming_under_a_global_limit(broker, limit=0, depth=0)
     change_global_limit(wire, 3, deliveries=0)

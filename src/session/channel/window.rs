@@ -50,7 +50,7 @@ impl Channel {
         if qos.prefetch_size != 0 {
             return Err(ReplyCode::NotImplemented.because(format_args!("prefetch_size!=0 ({})", qos.prefetch_size)));
         }
-        let was_limited = self.window.is_limited();
+        let (was_limited, old_limit) = (self.window.is_limited(), self.window.global_limit);
         if qos.global {
             self.window.global_limit = qos.prefetch_count;
         } else {
@@ -58,7 +58,8 @@ impl Channel {
             (self.window.consumer_limit, self.window.global_limit) = (qos.prefetch_count, 0);
         }
         let (limited, mut replies) = (self.window.is_limited(), 0);
-        if limited != was_limited {
+        // Slots that were lent under a higher limit must be used or returned before the answer.
+        if limited != was_limited || self.window.global_limit < old_limit {
             (self.window.waiting, self.window.is_waiting) = Default::default();
             for (consumer, queue) in self.subscriptions.with_manual_acks() {
                 self.ask(queue, Question::SetNeedsLoans(consumer, limited), context);

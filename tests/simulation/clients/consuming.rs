@@ -43,8 +43,6 @@ pub(super) struct Consuming {
     last_tag: u64,
     prefetch: u16,
     global_prefetch: u16,
-    /// Slots that were lent under a higher global limit may still be used after it is lowered.
-    global_prefetch_max: u16,
 }
 
 struct Held {
@@ -129,7 +127,6 @@ impl Channel {
     pub(super) fn set_prefetch(&mut self, count: u16, global: bool) {
         let it = &mut self.consuming;
         (it.prefetch, it.global_prefetch) = if global { (it.prefetch, count) } else { (count, 0) };
-        it.global_prefetch_max = if it.global_prefetch == 0 { 0 } else { it.global_prefetch_max.max(count) };
     }
 
     pub(super) fn start_consumer(&mut self, tag: u32, reader: Reader) {
@@ -156,7 +153,7 @@ impl Channel {
             broken!(Protocol, "no one asks for {method:?}")
         };
         let is_changing = self.awaits(|request| matches!(request, Request::Qos { .. }));
-        let has_room = self.consuming.has_room(tag, if is_changing { 0 } else { self.consuming.global_prefetch_max });
+        let has_room = self.consuming.has_room(tag, if is_changing { 0 } else { self.consuming.global_prefetch });
         require!(reader.no_ack || has_room, Prefetch, "channel {} has no room for {method:?}", self.id);
         self.keep(method.delivery_tag, model.deliver(reader, content, method.redelivered), Some(tag));
     }
