@@ -56,9 +56,7 @@ impl Shard {
         }
         // It has missed whatever either shard told all of its sessions meanwhile.
         let Some(session) = self.sessions.touch(id) else { return };
-        if self.context.alarm().is_none() {
-            session.unblock(&mut self.context);
-        }
+        session.unblock(&mut self.context);
         if self.is_shutting_down {
             session.force_close(super::SHUTDOWN, self.context.now);
         } else if !self.context.catalog.takes_clients() {

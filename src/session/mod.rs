@@ -252,7 +252,9 @@ impl Session {
 
     /// What held up its publishes may be over.
     pub fn unblock(&mut self, context: &mut Context) {
-        if self.link.unblock() {
+        // During an alarm, only publishes that have outlasted their client can go on.
+        let may_go_on = context.alarm.is_none() || self.link.is_disconnected;
+        if may_go_on && self.link.unblock() {
             self.advance_channels(context);
         }
     }

@@ -118,8 +118,44 @@ def test_a_publish_that_waits_for_a_lease_outlasts_an_alarm_and_its_client(hangi
     publisher.sock.close()
     cluster[stale].wait_for_log(message="client disconnected without closing its connection")
     flags[stale].unlink()
-    cluster.stop(full)
     expect_bodies(broker, queue, [b"held"])
+    assert operator.check(stale, "alarms")[0] == 503
+
+
+@pytest.mark.parametrize("mode", ["plain", "confirms", "transaction"])
+def test_a_client_that_goes_while_its_publish_waits_keeps_no_delivery(new_cluster, mode):
+    cluster = new_cluster(proxied=True).start()
+    home = cluster.broker(3)
+    jobs, results, worker = home.queue(LOCAL), home.queue(LOCAL, bind="amq.fanout"), home.wire()
+    if mode == "confirms":
+        worker.call(spec.Confirm.Select(), spec.Confirm.SelectOk)
+    elif mode == "transaction":
+        worker.call(spec.Tx.Select(), spec.Tx.SelectOk)
+    home.store([jobs], [b"first", b"second"])
+    worker.consume(jobs, exclusive=True)
+    deliveries = worker.deliveries(2)
+    cluster.partition(3)
+    # The answer to a change waits until the node's lease has run out.
+    cluster.broker(1).queue(LOCAL)
+    for delivery in deliveries:
+        worker.publish("amq.fanout", "", delivery.body)
+        worker.ack(delivery)
+    if mode == "transaction":
+        worker.send(spec.Tx.Commit())
+    worker.flush()
+    worker.sock.close()
+
+    until(lambda: home.consumers(jobs) == 0, SETTLE_S)
+    home.store([jobs], [b"later"])
+    successor = home.wire()
+    successor.consume(jobs, exclusive=True, no_ack=True)
+    taken = [(it.body, it.method.redelivered) for it in successor.deliveries(3)]
+    assert taken == [(b"first", True), (b"second", True), (b"later", False)]
+
+    cluster.heal()
+    until(lambda: is_ready(cluster, 3), SETTLE_S)
+    home.publish("amq.fanout", "", b"last")
+    expect_bodies(home, results, [b"last"] if mode == "transaction" else [b"first", b"second", b"last"])
 
 
 def test_a_node_that_is_cut_off_holds_all_that_needs_bindings(new_cluster):

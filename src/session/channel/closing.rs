@@ -3,7 +3,7 @@
 //! A channel stops its consumers, hands back what it holds, and waits until every shard that it worked with
 //! has taken that in. Only then does the client hear of the close, so it can rely on all of this.
 
-use super::{Channel, Context, Fault, Link, State, holding::CHANNEL_SIZE};
+use super::{Channel, Context, Fault, Link, State, consuming::Subscriptions, holding::CHANNEL_SIZE};
 use crate::{
     amqp::{Exception, Frame, FrameKind, Method, MethodId, ReplyCode, ShortStr, method::*},
     catalog::Limit,
@@ -23,6 +23,8 @@ enum Cause {
     Fault(Box<Fault>),
     #[default]
     Abandoned,
+    /// Only the consumers and the deliveries go. The channel is then open again.
+    StopConsuming,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -39,6 +41,10 @@ impl Channel {
 
     pub(super) fn close_for_client(&mut self) {
         self.begin_closing(Cause::Client);
+    }
+
+    pub(super) fn stop_consuming(&mut self) {
+        self.begin_closing(Cause::StopConsuming);
     }
 
     /// Closes the channel, or passes the fault on if it is the connection's.
@@ -117,6 +123,10 @@ impl Channel {
                     self.ask_all_consumers(Question::Cancel, Stage::HandingBack, context);
                     self.request_last_receipts(context);
                 }
+                Stage::HandingBack if matches!(closing.cause, Cause::StopConsuming) => {
+                    self.subscriptions = Subscriptions::default();
+                    self.state = State::Open;
+                }
                 Stage::HandingBack if self.receipts.are_all_in() => {
                     let cause = std::mem::take(&mut closing.cause);
                     context.traffic.churn.channels_closed += 1;
@@ -147,6 +157,7 @@ impl Channel {
         *self = Self {
             held: std::mem::take(&mut self.held),
             abandoned: self.abandoned,
+            outlasts_client: self.outlasts_client,
             holdings: self.holdings,
             ..Self::new(self.address, self.vhost_id)
         };
@@ -164,7 +175,7 @@ impl Channel {
                 self.state = State::AwaitingCloseOk;
             }
             Cause::Client => self.send(&ChannelCloseOk {}, link),
-            Cause::Abandoned => {}
+            Cause::Abandoned | Cause::StopConsuming => {}
         }
     }
 }

@@ -56,6 +56,10 @@ impl Subscriptions {
         self.by_id.len()
     }
 
+    pub(super) fn is_empty(&self) -> bool {
+        self.by_id.is_empty() && self.unsent.is_empty()
+    }
+
     pub(super) fn queue_of(&self, consumer: ConsumerId) -> Option<QueueAddress> {
         self.by_id.get(&consumer).map(|subscription| subscription.queue)
     }

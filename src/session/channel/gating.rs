@@ -55,8 +55,12 @@ impl Channel {
         if !self.is_gated(frame, context) {
             return Gate::Open;
         }
-        if let Some(reason) = context.alarm {
+        // With a lease, the frames that outlast their client would have been carried out before the alarm.
+        if let Some(reason) = context.alarm.filter(|_| !self.outlasts_client) {
             return Gate::Alarm(reason);
+        }
+        if context.has_lease {
+            return Gate::Open;
         }
         // A frame that is out of place or malformed gets its error at once.
         let Some(Ok(publish)) = BasicPublish::decode(frame.payload).filter(|_| self.incoming.is_none()) else {
@@ -78,6 +82,18 @@ impl Channel {
         }
     }
 
+    /// The wait for a lease has no end, so the channel gives up all that other clients may need, and keeps only its frames.
+    #[cold]
+    pub(super) fn outlast_client(&mut self, link: &Link) {
+        self.outlasts_client = true;
+        if self.transaction.is_some() {
+            // Its publishes must not take effect without its acknowledgements.
+            self.fail_transaction(link);
+        } else if !self.subscriptions.is_empty() || self.ledger.runs() > 0 {
+            self.stop_consuming();
+        }
+    }
+
     fn wait_or_refuse(&mut self, link: &mut Link, now: Timestamp) -> Gate {
         self.lease_wait = match self.lease_wait {
             LeaseWait::Until(end) if end <= now => LeaseWait::RefusingUntil(now + REFUSAL_TIME),
@@ -89,7 +105,6 @@ impl Channel {
         Gate::AwaitLease
     }
 
-    /// A transaction has no nack, so it fails with its channel.
     pub(super) fn refuse_held_publish(&mut self, link: &mut Link, context: &Context) {
         let mut rest = &self.held[..];
         super::first_frame(&mut rest);
@@ -97,11 +112,16 @@ impl Channel {
         self.held.advance(size);
         link.held_size -= size;
         if self.transaction.is_some() {
-            let exception = ReplyCode::PreconditionFailed.because(format_args!("transaction rolled back: {NO_LEASE}"));
-            self.close_if_open(Fault { exception, method: BasicPublish::ID }, link);
+            self.fail_transaction(link);
         } else {
             self.incoming = Some(Box::new(Incoming::refused(context.now)));
         }
+    }
+
+    /// A transaction has no nack, so it fails with its channel.
+    fn fail_transaction(&mut self, link: &Link) {
+        let exception = ReplyCode::PreconditionFailed.because(format_args!("transaction rolled back: {NO_LEASE}"));
+        self.close_if_open(Fault { exception, method: BasicPublish::ID }, link);
     }
 
     pub(in crate::session) fn awaits_lease(&self) -> bool {

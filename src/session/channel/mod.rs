@@ -51,6 +51,8 @@ pub(super) struct Channel {
     /// The first held frame is a publish that has had to wait for the node's lease.
     awaits_lease: bool,
     lease_wait: LeaseWait,
+    /// The client went while a publish waited for the lease. The held frames go on without it.
+    outlasts_client: bool,
     /// The connection is ending: close without a word, once the held frames are done.
     abandoned: bool,
     incoming: Option<Box<Incoming>>,
@@ -116,6 +118,7 @@ impl Channel {
             held: BytesMut::new(),
             awaits_lease: false,
             lease_wait: LeaseWait::None,
+            outlasts_client: false,
             abandoned: false,
             incoming: None,
             receipts: Receipts::default(),
@@ -192,13 +195,19 @@ impl Channel {
                 link.was_congested = true;
                 break;
             }
+            if link.is_disconnected && self.awaits_lease {
+                self.outlast_client(link);
+                if self.is_waiting() {
+                    continue;
+                }
+            }
             let gate = self.gate(link, context);
             if !matches!(gate, Gate::Alarm(_)) {
                 self.awaits_lease = matches!(gate, Gate::AwaitLease);
             }
             match gate {
                 Gate::Open => self.replay_held_frame(link, context)?,
-                Gate::Alarm(_) if link.is_disconnected && !self.awaits_lease => self.drop_held_frames(link),
+                Gate::Alarm(_) if link.is_disconnected => self.drop_held_frames(link),
                 Gate::Alarm(reason) => break link.block(reason),
                 Gate::AwaitLease => break link.block(NO_LEASE),
                 Gate::AwaitHeader => break,

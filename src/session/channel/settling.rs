@@ -64,6 +64,8 @@ impl Channel {
             true if tag == 0 => self.settle_through(u64::MAX, outcome, context),
             true if self.ledger.contains(tag) => self.settle_through(tag, outcome, context),
             false if let Some(run) = self.ledger.take(tag) => self.settle_run(run, outcome, context),
+            // The delivery has gone back to its queue. An error would drop the publishes that are held behind this frame.
+            _ if self.outlasts_client => {}
             _ => return Err(ReplyCode::PreconditionFailed.because(format_args!("unknown delivery tag {tag}"))),
         }
         Ok(())
