@@ -9,8 +9,8 @@ use std::{
 use tempfile::TempDir;
 
 use crate::{
+    protocol::amqp091::Settings,
     server::{Config, Listen, Server, memory_size},
-    session::Settings,
 };
 
 /// Two, so that a program's tests meet what happens between shards.
@@ -43,7 +43,7 @@ impl EmbeddedBroker {
             http: Vec::new(),
             shards: SHARDS,
             cpus: shardmq_shards::usable_cpus()?,
-            sessions: Settings::default(),
+            connections: Settings::default(),
             tls: None,
             definitions: None,
             default_user: None,

@@ -4,8 +4,8 @@
 //!   builds on any operating system.
 //! - `EmbeddedBroker` runs a broker inside your tests. It needs the default feature `server`, and Linux.
 
-// Each module uses only those before it: amqp, client, model, routing, catalog, mail, store, replication, queue, session,
-// cluster, broker, admin, server, embedded, cli. docs/architecture.md follows a message through them.
+// Each module uses only those before it: amqp, client, model, routing, catalog, mail, store, replication, queue, protocol,
+// controller, broker, admin, server, embedded, cli. docs/architecture.md follows a message through them.
 
 #[cfg_attr(not(feature = "server"), allow(unused, reason = "the codec has the broker's half too"))]
 mod amqp;
@@ -20,13 +20,15 @@ mod catalog;
 #[cfg(feature = "server")]
 mod cli;
 #[cfg(feature = "server")]
-mod cluster;
+mod controller;
 #[cfg(feature = "server")]
 mod embedded;
 #[cfg(feature = "server")]
 mod mail;
 #[cfg(feature = "server")]
 mod model;
+#[cfg(feature = "server")]
+mod protocol;
 #[cfg(feature = "server")]
 mod queue;
 #[cfg(feature = "server")]
@@ -35,8 +37,6 @@ mod replication;
 mod routing;
 #[cfg(feature = "server")]
 mod server;
-#[cfg(feature = "server")]
-mod session;
 #[cfg(feature = "server")]
 mod store;
 
@@ -59,5 +59,5 @@ pub mod internals {
         )*};
     }
 
-    expose!(amqp, broker, catalog, cluster, mail, model, queue, replication, routing, server, session, store);
+    expose!(amqp, broker, catalog, controller, mail, model, queue, replication, protocol, routing, server, store);
 }

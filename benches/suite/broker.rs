@@ -14,8 +14,8 @@ use shardmq::internals::{
         FrameKind, ShortStr,
         method::{BasicAck, BasicConsume, BasicQos, ConfirmSelect, QueueDeclare},
     },
+    protocol::amqp091::Settings,
     server::{Config, Listen, Server},
-    session::Settings,
 };
 
 use crate::{
@@ -75,7 +75,7 @@ fn config(shards: u16, data_dir: &std::path::Path) -> Config {
         http: Vec::new(),
         shards: NonZeroU16::new(shards).unwrap(),
         cpus: shardmq_shards::usable_cpus().unwrap(),
-        sessions: Settings::default(),
+        connections: Settings::default(),
         tls: None,
         definitions: None,
         default_user: None,

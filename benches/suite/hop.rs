@@ -8,7 +8,7 @@ use std::{
 
 use criterion::{BenchmarkId, Criterion, Throughput};
 use shardmq::internals::{
-    mail::{Batch, Origin, Outbox},
+    mail::{Batch, ConfirmTo, Outbox},
     model::QueueAddress,
 };
 use shardmq_shards::{Inbox, Mesh, Reactor, Shards, usable_cpus};
@@ -55,10 +55,10 @@ struct Shard {
 impl Shard {
     async fn send(mut self, trips: u64, batch_size: u64) -> Duration {
         let mut outbox = Outbox::new(SENDER, self.mesh.shard_count());
-        let (draft, queue) = (sample::draft(SMALL_BODY), QueueAddress::new(RECEIVER, 1, false));
+        let (parts, queue) = (sample::parts(SMALL_BODY), QueueAddress::new(RECEIVER, 1, false));
         let start = Instant::now();
         for _ in 0..trips {
-            (0..batch_size).for_each(|_| outbox.publish(&draft, &[queue], Origin::Unconfirmed));
+            (0..batch_size).for_each(|_| outbox.publish(&parts, &[queue], ConfirmTo::Unconfirmed));
             outbox.take_batches().for_each(|(shard, batch)| self.mesh.send(shard.into(), batch));
             outbox.recycle(self.next_batch().await);
         }

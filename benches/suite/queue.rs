@@ -5,9 +5,9 @@ use std::sync::Arc;
 use criterion::{Criterion, Throughput};
 use shardmq::internals::{
     catalog::{Catalog, QueueEntry, QueueSpec, Rules},
-    mail::{ConsumerOptions, Event, Origin, Outbox, Outcome, Settlement},
-    model::{ChannelAddress, ConsumerAddress, ConsumerId, Message, QueueAddress, SessionId},
-    queue::{Context, Drops, Outlets, Post, Queue},
+    mail::{ConfirmTo, ConsumerOptions, Event, Outbox, Outcome, Settlement},
+    model::{ChannelAddress, ConnectionId, ConsumerAddress, ConsumerId, Message, QueueAddress},
+    queue::{Context, DeadLetterPublisher, Drops, FlowControl, Queue},
     store::{Limits, Store},
 };
 
@@ -21,10 +21,10 @@ pub fn bench(criterion: &mut Criterion) {
     // One consumer takes whole runs of messages. Several take turns, and with prefetch 1 wait for each ack.
     for (consumers, prefetch) in [(1, 100), (8, 100), (8, 1)] {
         group.bench_function(format!("consumers_{consumers}/prefetch_{prefetch}"), |bencher| {
-            let (mut rig, draft) = (Rig::new(consumers, prefetch), sample::draft(SMALL_BODY));
+            let (mut rig, parts) = (Rig::new(consumers, prefetch), sample::parts(SMALL_BODY));
             bencher.iter(|| {
                 (0..MESSAGES).for_each(|_| {
-                    rig.queue.enqueue(Message::new(&draft), Origin::Unconfirmed, &mut rig.shard.context())
+                    rig.queue.enqueue(Message::new(&parts), ConfirmTo::Unconfirmed, &mut rig.shard.context())
                 });
                 let mut acked = 0;
                 while acked < MESSAGES {
@@ -56,10 +56,10 @@ struct Rig {
 
 struct Shard {
     outbox: Outbox,
-    outlets: Outlets,
+    flow_control: FlowControl,
     store: Store,
     catalog: Catalog,
-    post: Post,
+    dead_letter_publisher: DeadLetterPublisher,
     drops: Drops,
 }
 
@@ -68,11 +68,11 @@ impl Shard {
         Context {
             now: Default::default(),
             catalog: &self.catalog,
-            post: &mut self.post,
+            dead_letter_publisher: &mut self.dead_letter_publisher,
             drops: &mut self.drops,
             budget: 0,
             outbox: &mut self.outbox,
-            outlets: &mut self.outlets,
+            flow_control: &mut self.flow_control,
             store: &mut self.store,
         }
     }
@@ -82,7 +82,7 @@ impl Rig {
     fn new(consumers: u64, prefetch: u16) -> Self {
         let mut queue = new_queue();
         for serial in 0..consumers {
-            let channel = ChannelAddress { session: SessionId::new(0, serial), number: CHANNEL };
+            let channel = ChannelAddress { connection: ConnectionId::new(0, serial), number: CHANNEL };
             let consumer = ConsumerAddress { channel, id: ConsumerId::new(0, serial) };
             queue.consume(consumer, ConsumerOptions { prefetch, ..Default::default() }).unwrap();
         }
@@ -91,10 +91,10 @@ impl Rig {
             queue,
             shard: Shard {
                 outbox: Outbox::new(0, 1),
-                outlets: Outlets::default(),
+                flow_control: FlowControl::default(),
                 store,
                 catalog: Catalog::new(shardmq_shards::Placement::new(1)),
-                post: Post::default(),
+                dead_letter_publisher: DeadLetterPublisher::default(),
                 drops: Drops::default(),
             },
         }
@@ -107,7 +107,7 @@ impl Rig {
         let mut acked = 0;
         for (channel, event) in batch.events.drain(..) {
             let Event::Deliver(delivery) = event else { panic!("the queue sends only deliveries") };
-            self.shard.outlets.drained(channel.session, delivery.cost);
+            self.shard.flow_control.drained(channel.connection, delivery.cost);
             let settlement = Settlement {
                 queue: delivery.queue,
                 consumer: Some(delivery.consumer),

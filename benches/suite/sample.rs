@@ -2,7 +2,7 @@
 
 use shardmq::internals::{
     amqp::{ContentHeader, Frame, FrameKind, Outgoing, ShortStr, method::BasicPublish},
-    model::{Body, Draft},
+    model::{Body, MessageParts},
 };
 
 pub const SMALL_BODY: &[u8] = &[b'x'; 16];
@@ -12,13 +12,13 @@ pub const FRAME_MAX: usize = 131_072;
 /// Just the flags, with none set.
 const NO_PROPERTIES: &[u8] = &[0, 0];
 
-pub fn draft(body: &[u8]) -> Draft<'_> {
-    Draft {
+pub fn parts(body: &[u8]) -> MessageParts<'_> {
+    MessageParts {
         exchange: ShortStr::default(),
         routing_key: ShortStr::truncated("jobs"),
         properties: NO_PROPERTIES,
         body: Body::Copied(body),
-        marks: Default::default(),
+        flags: Default::default(),
     }
 }
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use criterion::{BatchSize, Criterion, Throughput};
 use shardmq::internals::{
-    model::{Draft, Marks, Message, QueueAddress, Timestamp},
+    model::{Flags, Message, MessageParts, QueueAddress, Timestamp},
     server::DataDir,
     store::{self, Entry, Job, JournalSeries, JournalWriter, Limits, Store, SyncMode},
 };
@@ -77,10 +77,10 @@ impl Journal {
     }
 
     fn append(&mut self, messages: u64, body: &[u8]) {
-        let (queue, draft) =
-            (QueueAddress::new(0, QUEUE_ID, true), Draft { marks: Marks::PERSISTENT, ..sample::draft(body) });
+        let (queue, parts) =
+            (QueueAddress::new(0, QUEUE_ID, true), MessageParts { flags: Flags::PERSISTENT, ..sample::parts(body) });
         for position in self.position..self.position + messages {
-            self.store.record_enqueued(queue, position, &Entry { message: Message::new(&draft), enqueued_at: NOW });
+            self.store.record_enqueued(queue, position, &Entry { message: Message::new(&parts), enqueued_at: NOW });
         }
         self.position += messages;
         self.store.await_confirm();

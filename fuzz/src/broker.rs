@@ -10,12 +10,12 @@ use std::{
 use rand::{SeedableRng, rngs::StdRng};
 use shardmq::internals::{
     amqp::TableBuf,
-    broker::{Amendment, Queues, Shard, Traveller},
+    broker::{CatalogCommit, MigratingConnection, Queues, Shard},
     catalog::{Catalog, PasswordHash, Permission, QueueSpec, Record, User},
     mail::{Batch, Outbox, Reply},
-    model::{QueueAddress, SessionId, Timestamp},
+    model::{ConnectionId, QueueAddress, Timestamp},
+    protocol::amqp091::{Context, Interest, Pools, Settings, SocketAddresses},
     server,
-    session::{Context, Endpoints, Pools, Settings, Wish},
     store::{self, JournalSeries, JournalWriter, Limits, Report, StoreError, SyncMode},
 };
 use shardmq_shards::Placement;
@@ -28,7 +28,7 @@ const TURNS_MAX: usize = 10_000;
 
 pub struct Broker {
     pub catalog: Arc<Catalog>,
-    pub sockets: BTreeMap<SessionId, Socket>,
+    pub sockets: BTreeMap<ConnectionId, Socket>,
     now: Timestamp,
     disk: MemoryDisk,
     cores: Vec<Core>,
@@ -37,7 +37,7 @@ pub struct Broker {
 struct Core {
     shard: Shard,
     /// The sockets that it has now.
-    sessions: Vec<SessionId>,
+    connections: Vec<ConnectionId>,
     inbox: VecDeque<Mail>,
     series: JournalSeries,
     journal: JournalWriter,
@@ -47,7 +47,7 @@ enum Mail {
     Batch(Box<Batch>),
     Report(Report),
     /// With whether its socket is still open.
-    Traveller(Box<Traveller>, bool),
+    MigratingConnection(Box<MigratingConnection>, bool),
 }
 
 /// Has the user guest, and the durable queues `a` and `b` with the ids 1 and 2.
@@ -71,24 +71,30 @@ impl Broker {
         // Small, so that a few messages are enough for paging and checkpoints.
         let limits = Limits { page: 1024, segment_min: 128, journal: 32 << 10, ..Limits::new(64 << 10, SHARDS) };
         let pools = Pools::new(1 << 20, SHARDS);
-        let cores = (0..).zip(inheritances).map(|(id, inheritance)| {
-            let queues = Queues::new(id, limits, inheritance, &catalog, now);
+        let cores = (0..).zip(inheritances).map(|(id, recovered_shard)| {
+            let queues = Queues::new(id, limits, recovered_shard, &catalog, now);
             let settings = Settings { move_after: Some(1), ..Settings::default() };
             let mut context =
                 Context::new(catalog.clone(), Outbox::new(id, SHARDS), settings, StdRng::seed_from_u64(id.into()));
             context.pools = pools.clone();
             let series = JournalSeries { run: 1, shard: id };
             let journal = JournalWriter::new(Arc::new(disk.clone()), series, SyncMode::Always);
-            Core { shard: Shard::new(context, queues), sessions: Vec::new(), inbox: VecDeque::new(), series, journal }
+            Core {
+                shard: Shard::new(context, queues),
+                connections: Vec::new(),
+                inbox: VecDeque::new(),
+                series,
+                journal,
+            }
         });
         Ok(Self { cores: cores.collect(), catalog, sockets: BTreeMap::new(), now, disk: disk.clone() })
     }
 
-    pub fn connect(&mut self, index: usize, first_bytes: Vec<u8>) -> SessionId {
+    pub fn connect(&mut self, index: usize, first_bytes: Vec<u8>) -> ConnectionId {
         let (core, address) = (&mut self.cores[index], (Ipv4Addr::LOCALHOST, 0).into());
         core.shard.observe(self.now, &self.catalog);
-        let id = core.shard.connect(Endpoints { peer: address, local: address, is_tls: false });
-        core.sessions.push(id);
+        let id = core.shard.connect(SocketAddresses { peer: address, local: address, is_tls: false });
+        core.connections.push(id);
         self.sockets.entry(id).or_default().unsent = first_bytes;
         id
     }
@@ -122,9 +128,9 @@ impl Broker {
             match mail {
                 Mail::Batch(batch) => core.shard.receive_batch(batch),
                 Mail::Report(report) => core.shard.receive_report(report),
-                Mail::Traveller(traveller, has_socket) => {
-                    core.sessions.extend(has_socket.then_some(traveller.id));
-                    core.shard.welcome(*traveller);
+                Mail::MigratingConnection(migrating, has_socket) => {
+                    core.connections.extend(has_socket.then_some(migrating.id));
+                    core.shard.adopt(*migrating);
                 }
             }
         }
@@ -145,7 +151,7 @@ impl Broker {
         self.sockets.values_mut().for_each(|socket| (socket.has_ended, socket.is_stalled) = (true, false));
         self.set_alarm(false);
         self.settle();
-        assert!(self.cores.iter().all(|core| core.shard.is_quiet()), "a session outlives its client");
+        assert!(self.cores.iter().all(|core| core.shard.is_quiet()), "a connection outlives its client");
         for mut core in self.cores {
             core.shard.stop();
             core.use_disk(&self.disk, self.now);
@@ -163,30 +169,33 @@ impl Broker {
         }
         let (requests, mut batches) = (outbox.take_catalog_requests(), Vec::from_iter(outbox.take_batches()));
         if !requests.is_empty() {
-            let Amendment { catalog, mut mail, .. } = Amendment::new(&self.catalog, requests, SHARDS, |_, _| Ok(()));
+            let CatalogCommit { catalog, mut mail, .. } =
+                CatalogCommit::new(&self.catalog, requests, SHARDS, |_, _| Ok(()));
             self.catalog = Arc::new(catalog);
             batches.extend(mail.take_batches());
         }
         for (to, batch) in batches.into_iter().chain(replies.take_batches()) {
             self.cores[usize::from(to)].inbox.push_back(Mail::Batch(batch));
         }
-        for traveller in self.cores[index].shard.take_travellers() {
-            let has_socket = self.cores[index].sessions.extract_if(.., |id| *id == traveller.id).count() > 0;
-            self.cores[usize::from(traveller.to)].inbox.push_back(Mail::Traveller(Box::new(traveller), has_socket));
+        for migrating in self.cores[index].shard.take_migrating() {
+            let has_socket = self.cores[index].connections.extract_if(.., |id| *id == migrating.id).count() > 0;
+            self.cores[usize::from(migrating.to)]
+                .inbox
+                .push_back(Mail::MigratingConnection(Box::new(migrating), has_socket));
         }
     }
 }
 
 impl Core {
-    fn read_sockets(&mut self, sockets: &mut BTreeMap<SessionId, Socket>, read_size: usize) -> bool {
+    fn read_sockets(&mut self, sockets: &mut BTreeMap<ConnectionId, Socket>, read_size: usize) -> bool {
         let mut has_read = false;
-        self.sessions.retain(|&id| {
+        self.connections.retain(|&id| {
             let socket = sockets.get_mut(&id).unwrap();
             if !socket.is_stalled && self.shard.output(id).is_some_and(|output| !output.is_empty()) {
                 self.shard.touch(id);
             }
-            match self.shard.wish(id) {
-                Wish::Pause | Wish::HangUp => return true,
+            match self.shard.interest(id) {
+                Interest::Pause | Interest::HangUp => return true,
                 _ if !socket.unsent.is_empty() => {
                     let size = read_size.min(socket.unsent.len()).min(self.shard.input_size_max());
                     self.shard.receive(id, socket.unsent.drain(..size).as_slice());
@@ -204,7 +213,7 @@ impl Core {
         has_read
     }
 
-    fn write_sockets(&mut self, sockets: &mut BTreeMap<SessionId, Socket>) {
+    fn write_sockets(&mut self, sockets: &mut BTreeMap<ConnectionId, Socket>) {
         let mut touched = Vec::new();
         self.shard.take_touched(&mut touched);
         for id in touched {
@@ -215,9 +224,9 @@ impl Core {
                 output.consume(size);
             }
             self.shard.wrote(id, size);
-            let wish = self.shard.wish(id);
-            socket.is_closed |= matches!(wish, Wish::Finish | Wish::HangUp);
-            self.sessions.retain(|other| *other != id || wish != Wish::HangUp);
+            let interest = self.shard.interest(id);
+            socket.is_closed |= matches!(interest, Interest::Finish | Interest::HangUp);
+            self.connections.retain(|other| *other != id || interest != Interest::HangUp);
         }
     }
 

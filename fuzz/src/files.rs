@@ -32,8 +32,8 @@ pub fn segment_path(queue: u64, first: u64) -> String {
 pub fn file(path: &str, records: &[Vec<u8>]) -> Vec<u8> {
     let mut bytes = b"shardmq\0\x03\0\0\0".to_vec();
     bytes.extend(crc32c(&bytes).to_le_bytes());
-    let is_twin = path.ends_with(".segment") && records.first().is_some_and(|record| record.first() == Some(&8));
-    let of_name = crc32c(if is_twin { "twins" } else { path.rsplit('/').next().unwrap_or(path) }.as_bytes());
+    let is_shared = path.ends_with(".segment") && records.first().is_some_and(|record| record.first() == Some(&8));
+    let of_name = crc32c(if is_shared { "twins" } else { path.rsplit('/').next().unwrap_or(path) }.as_bytes());
     for record in records {
         let place = [bytes.len(), record.len()].map(|number| (number as u64).to_le_bytes());
         let of_frame = crc32c_append(of_name, place.as_flattened());

@@ -73,8 +73,8 @@ fn journal(input: &mut Input<'_>) -> Vec<Vec<u8>> {
 
 /// Mostly as the broker writes one.
 fn segment(input: &mut Input<'_>) -> (String, Vec<Vec<u8>>) {
-    let twin = input.one_in(4).then(|| record(8, &[0, 0, input.number(2)], &[]));
-    let span = if twin.is_some() && !input.one_in(16) { 1 } else { 1 + input.below(8) };
+    let shared_body = input.one_in(4).then(|| record(8, &[0, 0, input.number(2)], &[]));
+    let span = if shared_body.is_some() && !input.one_in(16) { 1 } else { 1 + input.below(8) };
     let (queue, first) = (queue(input), position(input));
     let (mut records, mut persistent, mut body_size) = (Vec::new(), 0u8, 0);
     for index in 0..span {
@@ -92,8 +92,8 @@ fn segment(input: &mut Input<'_>) -> (String, Vec<Vec<u8>>) {
     while input.one_in(8) {
         records.insert(input.below(records.len() + 1), any_record(input));
     }
-    let summary_index = usize::from(twin.is_some());
-    records.splice(..0, twin);
+    let summary_index = usize::from(shared_body.is_some());
+    records.splice(..0, shared_body);
     let mut summary = files::summary(span as u64, body_size, &[persistent], &records);
     if input.one_in(8) {
         input.harm(&mut summary);

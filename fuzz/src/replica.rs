@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use shardmq::internals::{
-    mail::{Link, Packet, Peers, Port, decode_all, encode_to},
+    mail::{Packet, PeerLink, Peers, Port, decode_all, encode_to},
     model::{FeatureLevel, NodeId, ReplicaId, Timestamp},
-    replication::{Ambition, BadMessage, Group, Message, Replay},
+    replication::{BadMessage, ElectionPriority, Message, RaftGroup, Replay},
     store::{self, JournalSeries, JournalWriter, Limits, Report, Store, SyncMode},
 };
 
@@ -15,7 +15,7 @@ use super::disk::MemoryDisk;
 const ROUNDS_MAX: usize = 100;
 
 pub struct Replica {
-    pub group: Group,
+    pub group: RaftGroup,
     /// What it has applied.
     pub values: Vec<u16>,
     peers: Peers,
@@ -30,12 +30,12 @@ impl Replica {
     pub fn new(own: ReplicaId, voters: &[ReplicaId], all: impl Iterator<Item = ReplicaId>) -> Self {
         let mut peers = Peers::default();
         for replica in all.filter(|replica| *replica != own) {
-            let link = Link { serial: 0, replica, shard_count: 1, feature_level: FeatureLevel::CURRENT };
+            let link = PeerLink { serial: 0, replica, shard_count: 1, feature_level: FeatureLevel::CURRENT };
             peers.add(link, Timestamp::default());
         }
         let (disk, mut store) = (MemoryDisk::default(), new_store());
         let voters = if voters.contains(&own) { voters } else { &[] };
-        let group = Group::begin(0, own, voters, Vec::new().into(), 0, &mut store);
+        let group = RaftGroup::begin(0, own, voters, Vec::new().into(), 0, &mut store);
         store.await_sync();
         let mut replica =
             Self { group, values: Vec::new(), peers, journal: new_journal(&disk, 0), disk, store, run: 0 };
@@ -65,7 +65,7 @@ impl Replica {
         }
         let mut packets = Vec::new();
         for message in messages {
-            self.peers.send(message.to.node(), Port::Council, true, &message);
+            self.peers.send(message.to.node(), Port::Controller, true, &message);
             packets.extend(self.peers.take_packets());
         }
         packets.extend(self.peers.take_packets());
@@ -120,7 +120,7 @@ impl Replica {
         }
         let recovered = replay.finish().expect("no step is missing");
         self.values = decode_all(&recovered.data).unwrap();
-        self.group = Group::resume(0, recovered);
+        self.group = RaftGroup::resume(0, recovered);
         self.run += 1;
         self.store = new_store();
         self.journal = new_journal(&self.disk, self.run);
@@ -128,7 +128,7 @@ impl Replica {
 
     /// Returns whether there was anything to do.
     fn advance(&mut self, now: Timestamp) -> bool {
-        self.group.watch(Ambition::After(u32::from(self.group.own().node()) - 1), &self.peers, now);
+        self.group.watch(ElectionPriority::After(u32::from(self.group.own().node()) - 1), &self.peers, now);
         let Some(progress) = self.group.advance::<u16>(&mut self.store) else { return false };
         if let Some(data) = progress.installed {
             self.values = decode_all(&data).unwrap();

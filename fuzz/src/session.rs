@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use shardmq::internals::{
     amqp::{LongStr, Method, PROTOCOL_HEADER, method::*},
-    model::SessionId,
+    model::ConnectionId,
     store,
 };
 
@@ -24,7 +24,7 @@ const TAGS: &[&str] = &["", "", "t", "u"];
 /// Gives the number of messages that were delivered.
 pub fn run(bytes: &[u8]) -> usize {
     let (input, disk) = (&mut Input(bytes), MemoryDisk::default());
-    let (mut broker, mut clients) = (Broker::start(&disk, broker::catalog()).unwrap(), [None::<SessionId>; 2]);
+    let (mut broker, mut clients) = (Broker::start(&disk, broker::catalog()).unwrap(), [None::<ConnectionId>; 2]);
     while !input.is_empty() {
         let client = &mut clients[input.below(2)];
         let id = match client.map(|id| (id, broker.sockets.get_mut(&id).unwrap())) {

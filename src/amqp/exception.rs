@@ -5,7 +5,6 @@ use std::fmt;
 use super::{DecodeError, FrameError};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-#[cfg_attr(feature = "server", derive(serde::Serialize, serde::Deserialize))]
 pub enum ReplyCode {
     NoRoute = 312,
     ConnectionForced = 320,
@@ -27,7 +26,6 @@ pub enum ReplyCode {
 /// It is boxed so that a `Result` with it fits a register, which the message path feels.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[error("{} - {}", self.code().name(), self.0.1)]
-#[cfg_attr(feature = "server", derive(serde::Serialize, serde::Deserialize))]
 pub struct Exception(Box<(ReplyCode, String)>);
 
 impl Exception {

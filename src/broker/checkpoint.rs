@@ -5,7 +5,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use super::{cluster::Clustered, table::Table};
+use super::{cluster::Clustered, table::QueueTable};
 use crate::{
     model::{QueueAddress, Timestamp},
     store::{InheritedJournals, Job, Store},
@@ -80,7 +80,7 @@ impl Checkpoint {
     }
 
     /// For a journal that has gone quiet: replaces it if it is mostly settled messages.
-    pub(super) fn shrink(&mut self, table: &mut Table, store: &mut Store, now: Timestamp) {
+    pub(super) fn shrink(&mut self, table: &mut QueueTable, store: &mut Store, now: Timestamp) {
         let needed = store.resident as u64 + SIZE_PER_QUEUE * table.len() as u64;
         // One that holds only a checkpoint would come out the same.
         let unchanged = if self.has_lost_queue { 0 } else { self.carried };
@@ -92,7 +92,7 @@ impl Checkpoint {
 
     pub(super) fn advance(
         &mut self,
-        table: &mut Table,
+        table: &mut QueueTable,
         cluster: Option<&mut Clustered>,
         store: &mut Store,
         now: Timestamp,
@@ -129,12 +129,12 @@ impl Checkpoint {
         store.journaled() - self.epoch_start
     }
 
-    fn rotate(&mut self, until: Timestamp, table: &mut Table, store: &mut Store) {
+    fn rotate(&mut self, until: Timestamp, table: &mut QueueTable, store: &mut Store) {
         (self.epoch, self.epoch_start, self.stage) = (store.rotate(), store.appended(), Stage::Settling { until });
         table.queues_mut().for_each(|queue| queue.note_rotation());
     }
 
-    fn carry_all(&mut self, table: &mut Table, cluster: Option<&mut Clustered>, store: &mut Store) {
+    fn carry_all(&mut self, table: &mut QueueTable, cluster: Option<&mut Clustered>, store: &mut Store) {
         (self.carried, self.has_lost_queue) = (0, false);
         self.carry(table.addresses().filter(|queue| queue.is_durable()).collect(), table, cluster, store);
     }
@@ -142,7 +142,7 @@ impl Checkpoint {
     fn carry(
         &mut self,
         mut queues: Vec<QueueAddress>,
-        table: &mut Table,
+        table: &mut QueueTable,
         mut cluster: Option<&mut Clustered>,
         store: &mut Store,
     ) {

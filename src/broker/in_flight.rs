@@ -13,16 +13,16 @@ pub struct InFlight {
     pub delivery_windows: usize,
     pub dead_letter_credit: usize,
     pub dead_queues: usize,
-    pub mail_for_travellers: usize,
+    pub mail_for_migrating: usize,
 }
 
 impl Shard {
     pub fn in_flight(&mut self) -> InFlight {
-        let sessions = self.sessions.ids().into_iter();
+        let connections = self.connections.ids().into_iter();
         InFlight {
-            input_credit: sessions.filter_map(|id| Some(self.sessions.get(id)?.credit_in_use())).sum(),
+            input_credit: connections.filter_map(|id| Some(self.connections.get(id)?.credit_in_use())).sum(),
             intake: self.context.intake(),
-            mail_for_travellers: self.moves.kept.len(),
+            mail_for_migrating: self.moves.kept.len(),
             ..self.queues.in_flight()
         }
     }

@@ -35,7 +35,7 @@ impl Shard {
         context.set_gates(context.alarm(), has_lease);
         self.queues.set_lease(has_lease, &context.catalog, &mut context.outbox, context.now);
         if has_lease {
-            self.sessions.touch_all(|session| session.unblock(context));
+            self.connections.touch_all(|connection| connection.unblock(context));
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use super::table::Table;
+use super::table::QueueTable;
 use crate::{model::Timestamp, queue::Evictable, store::Store};
 
 #[derive(Default)]
@@ -24,7 +24,7 @@ impl Memory {
 
     /// Unless the disk `takes_writes`, only pages that are on it already can go.
     #[inline]
-    pub(super) fn enforce(&mut self, table: &mut Table, store: &mut Store, takes_writes: bool, now: Timestamp) {
+    pub(super) fn enforce(&mut self, table: &mut QueueTable, store: &mut Store, takes_writes: bool, now: Timestamp) {
         let (staying, soft) = (store.resident - store.evicting, store.limits.memory_soft);
         self.left_over = self.left_over.min(staying);
         if staying > soft.max(self.left_over + soft / 4) {
@@ -32,7 +32,7 @@ impl Memory {
         }
     }
 
-    fn evict(&mut self, table: &mut Table, store: &mut Store, takes_writes: bool, now: Timestamp) {
+    fn evict(&mut self, table: &mut QueueTable, store: &mut Store, takes_writes: bool, now: Timestamp) {
         let mut pages: Vec<_> = table.queues().flat_map(|queue| queue.evictable(now, store)).collect();
         pages.retain(|page| takes_writes || page.is_on_disk);
         // Large pages make few files, and among equals the newest is needed last.

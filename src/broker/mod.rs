@@ -1,4 +1,4 @@
-//! One shard: its sessions and queues, and the mail between them.
+//! One shard: its connections and queues, and the mail between them.
 //!
 //! A driver works a [`Shard`] in turns:
 //!
@@ -10,41 +10,41 @@
 //!
 //! In a cluster, step 4 also sends the packets of [`Shard::peers`].
 //!
-//! After steps 1 and 2, it sends each of [`Shard::take_travellers`] on its way.
+//! After steps 1 and 2, it sends each of [`Shard::take_migrating`] on its way.
 
-mod amendment;
+mod catalog_commit;
 mod checkpoint;
 mod cluster;
+mod connections;
 mod deadlines;
 #[cfg(feature = "internals")]
 mod in_flight;
 mod lease;
 mod memory;
-mod moving;
+mod migration;
+mod pending_replies;
 mod queues;
 mod report;
-mod requests;
-mod sessions;
 mod table;
-mod waiting;
+mod turn;
 
 use std::{sync::Arc, time::Duration};
 
 #[cfg(feature = "internals")]
 pub use self::in_flight::InFlight;
 pub use self::{
-    amendment::Amendment,
-    cluster::{ReplicaReport, replay_step, replay_unproven},
-    moving::Traveller,
-    queues::{Inheritance, Queues},
-    report::{Elsewhere, Load},
+    catalog_commit::CatalogCommit,
+    cluster::{ReplicaReport, replay_unproven, replay_wal},
+    migration::MigratingConnection,
+    queues::{Queues, RecoveredShard},
+    report::{Load, OnOtherShard},
 };
-use self::{moving::Moves, sessions::Sessions};
+use self::{connections::Connections, migration::Migrations};
 use crate::{
     catalog::Catalog,
     mail::{Batch, Outbox, PeerEvent, Peers},
-    model::{Name, SessionId, Timestamp},
-    session::{Context, Endpoints, Output, Share, Wish},
+    model::{ConnectionId, Name, Timestamp},
+    protocol::amqp091::{Context, Interest, Output, Reservation, SocketAddresses},
     store::{Report, Store, StoreError},
 };
 
@@ -57,9 +57,9 @@ const PEER_ALARM: &str = "another node's disk is full or failing";
 
 pub struct Shard {
     context: Context,
-    sessions: Sessions,
+    connections: Connections,
     queues: Queues,
-    moves: Moves,
+    moves: Migrations,
     load: Load,
     is_shutting_down: bool,
     /// Of this node's own disk.
@@ -70,9 +70,9 @@ impl Shard {
     pub fn new(context: Context, queues: Queues) -> Self {
         Self {
             context,
-            sessions: Sessions::default(),
+            connections: Connections::default(),
             queues,
-            moves: Moves::default(),
+            moves: Migrations::default(),
             load: Load::default(),
             is_shutting_down: false,
             alarm: None,
@@ -86,11 +86,11 @@ impl Shard {
         if !Arc::ptr_eq(&self.context.catalog, catalog) {
             let earlier = std::mem::replace(&mut self.context.catalog, catalog.clone());
             if earlier.access_revision != catalog.access_revision {
-                self.sessions.touch_all(|session| session.review_access(&mut self.context));
+                self.connections.touch_all(|connection| connection.review_access(&mut self.context));
                 self.context.traffic.forget_deleted_vhosts(catalog, now);
             }
             if earlier.takes_clients() && !catalog.takes_clients() {
-                self.sessions.touch_all(|session| session.force_close(DRAINED, now));
+                self.connections.touch_all(|connection| connection.force_close(DRAINED, now));
             }
         }
     }
@@ -101,62 +101,62 @@ impl Shard {
         self.queues.set_clock_offset(offset, &self.context.catalog, &mut self.context.outbox, self.context.now);
     }
 
-    pub fn connect(&mut self, endpoints: Endpoints) -> SessionId {
-        let id = self.sessions.add(endpoints, &mut self.context);
+    pub fn connect(&mut self, addresses: SocketAddresses) -> ConnectionId {
+        let id = self.connections.add(addresses, &mut self.context);
         if !self.context.catalog.takes_clients() {
             self.disconnected(id, Some(DRAINED.into()));
         }
         id
     }
 
-    /// `memory` stands for what the session and its socket take until the handshake is over. The socket has waited for
+    /// `memory` stands for what the connection and its socket take until the handshake is over. The socket has waited for
     /// `silence` before it came here.
-    pub fn begin_handshake(&mut self, id: SessionId, memory: Share, silence: Duration) {
-        self.sessions.begin_handshake(id, memory, silence);
+    pub fn begin_handshake(&mut self, id: ConnectionId, memory: Reservation, silence: Duration) {
+        self.connections.begin_handshake(id, memory, silence);
     }
 
     /// The socket has given `size` bytes, before any decryption. Returns whether its input still has to be counted.
-    pub fn count_handshake_input(&mut self, id: SessionId, size: usize) -> bool {
-        self.sessions.count_handshake_input(id, size, &self.context)
+    pub fn count_handshake_input(&mut self, id: ConnectionId, size: usize) -> bool {
+        self.connections.count_handshake_input(id, size, &self.context)
     }
 
     /// A new connection waits for a descriptor or for memory.
     pub fn drop_slow_handshakes(&mut self) {
-        self.sessions.drop_slow_handshakes(self.context.now);
+        self.connections.drop_slow_handshakes(self.context.now);
     }
 
-    /// The most to read from a socket now. A session could only keep the rest.
+    /// The most to read from a socket now. A connection could only keep the rest.
     #[inline]
     pub fn input_size_max(&self) -> usize {
         self.context.credit()
     }
 
-    pub fn receive(&mut self, id: SessionId, input: &[u8]) {
-        if let Some(session) = self.sessions.touch(id) {
-            session.receive(input, &mut self.context);
+    pub fn receive(&mut self, id: ConnectionId, input: &[u8]) {
+        if let Some(connection) = self.connections.touch(id) {
+            connection.receive(input, &mut self.context);
         }
     }
 
     /// `fault` is why the driver has closed the socket, if the peer has not.
-    pub fn disconnected(&mut self, id: SessionId, fault: Option<String>) {
-        self.sessions.touch(id);
-        match (self.sessions.get(id), fault) {
-            (Some(session), Some(fault)) => session.drop_because(fault, self.context.now),
-            (Some(session), None) => session.disconnected(self.context.now),
+    pub fn disconnected(&mut self, id: ConnectionId, fault: Option<String>) {
+        self.connections.touch(id);
+        match (self.connections.get(id), fault) {
+            (Some(connection), Some(fault)) => connection.drop_because(fault, self.context.now),
+            (Some(connection), None) => connection.disconnected(self.context.now),
             (None, _) => {}
         }
     }
 
     /// The client has shown a certificate with this name.
-    pub fn certify(&mut self, id: SessionId, name: Name) {
-        if let Some(session) = self.sessions.get(id) {
-            session.certify(name);
+    pub fn certify(&mut self, id: ConnectionId, name: Name) {
+        if let Some(connection) = self.connections.get(id) {
+            connection.certify(name);
         }
     }
 
-    /// The session's socket may have room again.
-    pub fn touch(&mut self, id: SessionId) {
-        self.sessions.touch(id);
+    /// The connection's socket may have room again.
+    pub fn touch(&mut self, id: ConnectionId) {
+        self.connections.touch(id);
     }
 
     pub fn receive_batch(&mut self, batch: Box<Batch>) {
@@ -171,19 +171,19 @@ impl Shard {
         let Batch { events, delivered, .. } = &mut *batch;
         let mut messages = delivered.read();
         for (channel, event) in events.drain(..) {
-            match self.sessions.touch(channel.session) {
-                Some(session) => session.handle_event(channel.number, event, &mut messages, &mut self.context),
-                None if channel.session.shard() == self.context.outbox.guests() => {
+            match self.connections.touch(channel.connection) {
+                Some(connection) => connection.handle_event(channel.number, event, &mut messages, &mut self.context),
+                None if channel.connection.shard() == self.context.outbox.guests() => {
                     self.context.outbox.event(channel, event)
                 }
-                // A session outlasts the mail to it, so this one is moving.
-                None => self.moves.kept.entry(channel.session).or_default().keep(channel, event, &mut messages),
+                // A connection outlasts the mail to it, so this one is moving.
+                None => self.moves.kept.entry(channel.connection).or_default().keep(channel, event, &mut messages),
             }
         }
 
         self.queues.handle(&mut batch, &self.context.catalog, &mut self.context.outbox, self.context.now);
-        for &id in &batch.in_the_way {
-            self.sessions.touch(id).into_iter().for_each(|session| session.make_room(self.context.now));
+        for &id in &batch.slow_consumers {
+            self.connections.touch(id).into_iter().for_each(|connection| connection.drop_if_stalled(self.context.now));
         }
         batch.moves.iter().for_each(|news| self.follow_move(*news));
         self.context.outbox.recycle(batch);
@@ -220,7 +220,7 @@ impl Shard {
         let is_over = self.context.alarm().is_some() && reason.is_none();
         self.context.set_gates(reason, self.context.has_lease());
         if is_over {
-            self.sessions.touch_all(|session| session.unblock(&mut self.context));
+            self.connections.touch_all(|connection| connection.unblock(&mut self.context));
         }
     }
 
@@ -232,11 +232,11 @@ impl Shard {
     /// Closes every connection with 320.
     pub fn shut_down(&mut self) {
         self.is_shutting_down = true;
-        self.sessions.touch_all(|session| session.force_close(SHUTDOWN, self.context.now));
+        self.connections.touch_all(|connection| connection.force_close(SHUTDOWN, self.context.now));
     }
 
     pub fn work(&mut self) {
-        self.sessions.tick(&mut self.context);
+        self.connections.tick(&mut self.context);
         self.queues.tick(&self.context.catalog, &mut self.context.outbox, self.context.now);
         for _ in 0..ROUNDS_MAX {
             self.advance();
@@ -247,30 +247,30 @@ impl Shard {
     }
 
     fn advance(&mut self) {
-        self.sessions.advance(&mut self.context);
+        self.connections.advance(&mut self.context);
         self.queues.maintain(&self.context.catalog, &mut self.context.outbox, self.context.now);
     }
 
-    /// Replaces the contents of `ids` with the sessions that may have output, or another wish.
-    pub fn take_touched(&mut self, ids: &mut Vec<SessionId>) {
-        self.sessions.take_touched(ids);
+    /// Replaces the contents of `ids` with the connections that may have output, or another wish.
+    pub fn take_touched(&mut self, ids: &mut Vec<ConnectionId>) {
+        self.connections.take_touched(ids);
     }
 
-    pub fn output(&mut self, id: SessionId) -> Option<&mut Output> {
-        self.sessions.get(id).map(|session| session.output())
+    pub fn output(&mut self, id: ConnectionId) -> Option<&mut Output> {
+        self.connections.get(id).map(|connection| connection.output())
     }
 
-    pub fn wish(&mut self, id: SessionId) -> Wish {
-        match self.sessions.wish(id) {
+    pub fn interest(&mut self, id: ConnectionId) -> Interest {
+        match self.connections.interest(id) {
             // Its socket goes along, and what is in there is for the new shard to read.
-            Wish::HangUp if self.moves.is_about_to_travel(id) => Wish::Pause,
-            wish => wish,
+            Interest::HangUp if self.moves.is_about_to_leave(id) => Interest::Pause,
+            interest => interest,
         }
     }
 
-    /// Ends a touched session's turn, after its socket took `size` bytes.
-    pub fn wrote(&mut self, id: SessionId, size: usize) {
-        if let Some(shard) = self.sessions.wrote(id, size, &mut self.context) {
+    /// Ends a touched connection's turn, after its socket took `size` bytes.
+    pub fn wrote(&mut self, id: ConnectionId, size: usize) {
+        if let Some(shard) = self.connections.wrote(id, size, &mut self.context) {
             self.begin_move(id, shard);
         }
     }
@@ -285,16 +285,16 @@ impl Shard {
 
     /// When the next turn is due even without input.
     pub fn deadline(&self) -> Option<Timestamp> {
-        match self.context.outbox.has_own_mail() || self.sessions.any_touched() {
+        match self.context.outbox.has_own_mail() || self.connections.any_touched() {
             true => Some(Timestamp::default()),
             false => {
-                [self.sessions.deadline(), self.queues.deadline(), self.lease_deadline()].into_iter().flatten().min()
+                [self.connections.deadline(), self.queues.deadline(), self.lease_deadline()].into_iter().flatten().min()
             }
         }
     }
 
     /// Whether stopping now would cut nothing short.
     pub fn is_quiet(&self) -> bool {
-        self.sessions.is_empty() && !self.queues.has_dead_letters_in_flight()
+        self.connections.is_empty() && !self.queues.has_dead_letters_in_flight()
     }
 }

@@ -6,15 +6,15 @@ use super::{
     checkpoint::Checkpoint,
     cluster::{Clustered, ReplicaReport},
     memory::Memory,
-    requests::Requests,
-    table::Table,
-    waiting::Waiting,
+    pending_replies::PendingReplies,
+    table::QueueTable,
+    turn::Turn,
 };
 use crate::{
     catalog::{Catalog, Cluster},
     mail::{Batch, Outbox, PeerEvent},
     model::{QueueAddress, ShardId, Timestamp},
-    queue::{Context, DropReason, Drops, Outlets, Post, QueueReport},
+    queue::{Context, DeadLetterPublisher, DropReason, Drops, FlowControl, QueueReport},
     replication::Replay,
     store::{InheritedJournals, Job, Limits, RecoveredQueue, Report, Store},
 };
@@ -27,7 +27,7 @@ pub(super) const BUDGET: usize = 1024;
 
 /// What a shard takes over from the runs before.
 #[derive(Default)]
-pub struct Inheritance {
+pub struct RecoveredShard {
     pub queues: Vec<(QueueAddress, RecoveredQueue, Replay)>,
     /// Shared by all shards.
     pub journals: Arc<InheritedJournals>,
@@ -35,9 +35,9 @@ pub struct Inheritance {
 
 /// After any of the calls that bring news, call [`maintain`](Self::maintain).
 pub struct Queues {
-    table: Table,
+    table: QueueTable,
     shared: Shared,
-    waiting: Waiting,
+    waiting: PendingReplies,
     memory: Memory,
     checkpoint: Checkpoint,
     /// None while nothing has happened since the last, so that an idle shard sleeps.
@@ -53,30 +53,36 @@ pub struct Queues {
 /// What all of a shard's queues use.
 struct Shared {
     store: Store,
-    outlets: Outlets,
-    post: Post,
+    flow_control: FlowControl,
+    dead_letter_publisher: DeadLetterPublisher,
     drops: Drops,
 }
 
 impl Shared {
     fn context<'a>(&'a mut self, catalog: &'a Catalog, outbox: &'a mut Outbox, now: Timestamp) -> Context<'a> {
-        let Self { store, outlets, post, drops } = self;
-        Context { now, catalog, outbox, store, outlets, post, drops, budget: BUDGET }
+        let Self { store, flow_control, dead_letter_publisher, drops } = self;
+        Context { now, catalog, outbox, store, flow_control, dead_letter_publisher, drops, budget: BUDGET }
     }
 }
 
 impl Queues {
-    pub fn new(shard: ShardId, limits: Limits, inheritance: Inheritance, catalog: &Catalog, now: Timestamp) -> Self {
-        let (mut table, mut store) = (Table::default(), Store::new(limits));
+    pub fn new(
+        shard: ShardId,
+        limits: Limits,
+        recovered_shard: RecoveredShard,
+        catalog: &Catalog,
+        now: Timestamp,
+    ) -> Self {
+        let (mut table, mut store) = (QueueTable::default(), Store::new(limits));
         let mut cluster = catalog.cluster.is_some().then(|| Box::new(Clustered::new(shard, catalog, now)));
-        table.set_contact(catalog.cluster.as_ref().map(Cluster::contact).unwrap_or_default(), catalog, now);
-        for (address, recovered, replay) in inheritance.queues {
+        table.set_quorum_status(catalog.cluster.as_ref().map(Cluster::quorum_status).unwrap_or_default(), catalog, now);
+        for (address, recovered, replay) in recovered_shard.queues {
             if let Some(cluster) = cluster.as_mut().filter(|_| address.is_replicated()) {
                 cluster.recover(address, replay, &mut store);
             }
             table.touch(address, catalog, now).expect("the catalog has the queue").recover(recovered, &mut store);
         }
-        store.twins.end_recovery();
+        store.shared_bodies.end_recovery();
         // Their time runs even if nobody ever asks for them.
         let expiring = catalog.queue_addresses().filter(|address| address.shard() == shard && !address.is_relayed());
         for address in expiring
@@ -88,13 +94,13 @@ impl Queues {
             table,
             shared: Shared {
                 store,
-                outlets: Outlets::default(),
-                post: Post::new(cluster.is_some()),
+                flow_control: FlowControl::default(),
+                dead_letter_publisher: DeadLetterPublisher::new(cluster.is_some()),
                 drops: Drops::default(),
             },
-            waiting: Waiting::default(),
+            waiting: PendingReplies::default(),
             memory: Memory::default(),
-            checkpoint: Checkpoint::new(inheritance.journals),
+            checkpoint: Checkpoint::new(recovered_shard.journals),
             housekeeping_at: Some(Timestamp::default()),
             journaled_at_housekeeping: 0,
             failed: Vec::new(),
@@ -112,15 +118,15 @@ impl Queues {
         if batch.requests.is_empty() {
             return;
         }
-        self.in_cluster(catalog, outbox, now, |cluster, site| cluster.take_requests(batch, site));
+        self.in_cluster(catalog, outbox, now, |cluster, turn| cluster.take_requests(batch, turn));
         let context = self.shared.context(catalog, outbox, now);
-        let mut site = Requests { table: &mut self.table, waiting: &mut self.waiting, context };
-        site.handle(&mut batch.requests, &mut batch.published);
+        let mut turn = Turn { table: &mut self.table, waiting: &mut self.waiting, context };
+        turn.handle(&mut batch.requests, &mut batch.published);
         self.housekeeping_at.get_or_insert(now + HOUSEKEEPING_PERIOD);
     }
 
     pub fn take_peer_event(&mut self, event: PeerEvent, catalog: &Catalog, outbox: &mut Outbox, now: Timestamp) {
-        self.in_cluster(catalog, outbox, now, |cluster, site| cluster.receive(event, site));
+        self.in_cluster(catalog, outbox, now, |cluster, turn| cluster.receive(event, turn));
         self.housekeeping_at.get_or_insert(now + HOUSEKEEPING_PERIOD);
     }
 
@@ -130,11 +136,11 @@ impl Queues {
         catalog: &Catalog,
         outbox: &mut Outbox,
         now: Timestamp,
-        work: impl FnOnce(&mut Clustered, &mut Requests<'_>),
+        work: impl FnOnce(&mut Clustered, &mut Turn<'_>),
     ) {
         if let Some(cluster) = &mut self.cluster {
             let context = self.shared.context(catalog, outbox, now);
-            work(cluster, &mut Requests { table: &mut self.table, waiting: &mut self.waiting, context });
+            work(cluster, &mut Turn { table: &mut self.table, waiting: &mut self.waiting, context });
         }
     }
 
@@ -210,9 +216,9 @@ impl Queues {
     /// Dead letters wait while the node has no lease.
     pub(super) fn set_lease(&mut self, has_lease: bool, catalog: &Catalog, outbox: &mut Outbox, now: Timestamp) {
         if !has_lease {
-            return self.shared.post.lose_lease();
+            return self.shared.dead_letter_publisher.lose_lease();
         }
-        let (blocked, refused) = self.shared.post.regain_lease();
+        let (blocked, refused) = self.shared.dead_letter_publisher.regain_lease();
         let mut context = self.shared.context(catalog, outbox, now);
         for (address, message) in refused {
             match self.table.touch(address, catalog, now) {
@@ -235,7 +241,7 @@ impl Queues {
     fn resume(&mut self, address: QueueAddress, catalog: &Catalog, outbox: &mut Outbox, now: Timestamp) {
         self.table.touch(address, catalog, now);
         self.table.dispatch(&mut self.shared.context(catalog, outbox, now));
-        self.in_cluster(catalog, outbox, now, |cluster, site| cluster.resume_streams(address, site));
+        self.in_cluster(catalog, outbox, now, |cluster, turn| cluster.resume_streams(address, turn));
     }
 
     fn resume_loads(&mut self, catalog: &Catalog, outbox: &mut Outbox, now: Timestamp) {
@@ -267,14 +273,14 @@ impl Queues {
     }
 
     pub fn has_dead_letters_in_flight(&self) -> bool {
-        !self.shared.post.is_idle()
+        !self.shared.dead_letter_publisher.is_idle()
     }
 
     #[cfg(feature = "internals")]
     pub(super) fn in_flight(&self) -> super::InFlight {
         super::InFlight {
-            delivery_windows: self.shared.outlets.count(),
-            dead_letter_credit: self.shared.post.credit_in_use(),
+            delivery_windows: self.shared.flow_control.count(),
+            dead_letter_credit: self.shared.dead_letter_publisher.credit_in_use(),
             dead_queues: self.table.addresses().filter(|address| self.table.live(*address).is_none()).count(),
             ..Default::default()
         }
@@ -282,12 +288,12 @@ impl Queues {
 
     /// Keeps memory and the journal in bounds, and sends what no longer has to wait.
     pub fn maintain(&mut self, catalog: &Catalog, outbox: &mut Outbox, now: Timestamp) {
-        if self.table.bury(catalog, &mut self.shared.store) {
+        if self.table.reap(catalog, &mut self.shared.store) {
             self.checkpoint.note_lost_queue();
             self.housekeeping_at.get_or_insert(now + HOUSEKEEPING_PERIOD);
         }
         if self.housekeeping_at.take_if(|due| *due <= now).is_some() {
-            self.keep_house(catalog, outbox, now);
+            self.housekeeping(catalog, outbox, now);
         }
         self.in_cluster(catalog, outbox, now, Clustered::advance);
         self.checkpoint.advance(&mut self.table, self.cluster.as_deref_mut(), &mut self.shared.store, now);
@@ -325,7 +331,7 @@ impl Queues {
         }
     }
 
-    fn keep_house(&mut self, catalog: &Catalog, outbox: &mut Outbox, now: Timestamp) {
+    fn housekeeping(&mut self, catalog: &Catalog, outbox: &mut Outbox, now: Timestamp) {
         let journaled = self.shared.store.journaled();
         let mut needs_more = std::mem::replace(&mut self.journaled_at_housekeeping, journaled) != journaled;
         if !needs_more {
@@ -342,8 +348,8 @@ impl Queues {
             self.table.touch(address, catalog, now);
         }
         self.table.dispatch(&mut self.shared.context(catalog, outbox, now));
-        for session in self.shared.outlets.in_the_way() {
-            outbox.ask_to_make_room(session);
+        for connection in self.shared.flow_control.slow_consumers() {
+            outbox.report_slow_consumer(connection);
             needs_more = true;
         }
         if needs_more

@@ -2,9 +2,9 @@
 
 use super::Shard;
 use crate::{
-    model::{Histogram, QueueAddress, SessionId, ShardId},
+    model::{ConnectionId, Histogram, QueueAddress, ShardId},
+    protocol::amqp091::{Connection, ConnectionReport, Traffic},
     queue::{Drops, QueueReport},
-    session::{Session, SessionReport, Traffic},
 };
 
 /// How a shard's work has come to it.
@@ -17,8 +17,8 @@ pub struct Load {
     pub arrivals: u64,
 }
 
-/// The session is on this shard, or on its way there.
-pub struct Elsewhere(pub ShardId);
+/// The connection is on this shard, or on its way there.
+pub struct OnOtherShard(pub ShardId);
 
 impl Shard {
     pub fn load(&self) -> Load {
@@ -33,33 +33,33 @@ impl Shard {
         self.context.alarm()
     }
 
-    /// The sessions that this shard accepted, wherever they are now. So each is on exactly one shard's list.
-    pub fn session_ids(&self) -> Vec<SessionId> {
+    /// The connections that this shard accepted, wherever they are now. So each is on exactly one shard's list.
+    pub fn connection_ids(&self) -> Vec<ConnectionId> {
         let outbox = &self.context.outbox;
-        let stayed = self.sessions.ids().into_iter().filter(|id| outbox.moved_to(*id).is_none());
-        stayed.chain(outbox.moved_sessions().filter(|id| id.shard() == outbox.shard())).collect()
+        let stayed = self.connections.ids().into_iter().filter(|id| outbox.moved_to(*id).is_none());
+        stayed.chain(outbox.moved_connections().filter(|id| id.shard() == outbox.shard())).collect()
     }
 
     /// None for one that is not open.
-    pub fn report_session(&mut self, id: SessionId) -> Result<Option<SessionReport>, Elsewhere> {
+    pub fn report_connection(&mut self, id: ConnectionId) -> Result<Option<ConnectionReport>, OnOtherShard> {
         let (shard, now) = (self.context.outbox.shard(), self.context.now);
-        let report = self.find(id)?.and_then(|session| session.report(shard, now));
+        let report = self.find(id)?.and_then(|connection| connection.report(shard, now));
         let clock_offset = self.store().clock_offset;
-        Ok(report.map(|report| SessionReport { connected_at: report.connected_at.shifted(clock_offset), ..report }))
+        Ok(report.map(|report| ConnectionReport { connected_at: report.connected_at.shifted(clock_offset), ..report }))
     }
 
     /// Closes one connection with 320.
-    pub fn close(&mut self, id: SessionId, reason: &str) -> Result<(), Elsewhere> {
+    pub fn close(&mut self, id: ConnectionId, reason: &str) -> Result<(), OnOtherShard> {
         let now = self.context.now;
-        self.sessions.touch(id);
-        self.find(id)?.into_iter().for_each(|session| session.force_close(reason, now));
+        self.connections.touch(id);
+        self.find(id)?.into_iter().for_each(|connection| connection.force_close(reason, now));
         Ok(())
     }
 
-    fn find(&mut self, id: SessionId) -> Result<Option<&mut Session>, Elsewhere> {
-        match (self.sessions.get(id), self.context.outbox.moved_to(id)) {
-            (None, Some(shard)) => Err(Elsewhere(shard)),
-            (session, _) => Ok(session),
+    fn find(&mut self, id: ConnectionId) -> Result<Option<&mut Connection>, OnOtherShard> {
+        match (self.connections.get(id), self.context.outbox.moved_to(id)) {
+            (None, Some(shard)) => Err(OnOtherShard(shard)),
+            (connection, _) => Ok(connection),
         }
     }
 

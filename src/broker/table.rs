@@ -8,8 +8,8 @@ use std::{
 
 use super::{deadlines::Deadlines, queues::BUDGET};
 use crate::{
-    catalog::{Catalog, Command, Contact},
-    mail::{Origin, Reply},
+    catalog::{Catalog, Command, QuorumStatus},
+    mail::{ConfirmTo, Reply},
     model::{ChannelAddress, IdMap, Message, QueueAddress, Timestamp},
     queue::{Context, DropReason, Queue},
     store::{Operation, Store},
@@ -18,11 +18,11 @@ use crate::{
 /// What looking at a due queue takes of the budget, where an expiry takes one.
 const COST_PER_QUEUE: usize = 16;
 /// How long a deleted queue in a cluster waits for its dead letters' targets, which may be down.
-const FAREWELL_TIME_MAX: Duration = Duration::from_secs(15);
+const DRAIN_TIME_MAX: Duration = Duration::from_secs(15);
 
 #[derive(Default)]
-pub(super) struct Table {
-    contact: Contact,
+pub(super) struct QueueTable {
+    quorum_status: QuorumStatus,
     live: IdMap<QueueAddress, Box<Entry>>,
     /// Deleted here, but still in the catalog. A crash would bring them back, so they keep their messages.
     dead: IdMap<QueueAddress, Box<Entry>>,
@@ -37,20 +37,20 @@ struct Entry {
     rules_revision: u64,
     scheduled: Option<Timestamp>,
     /// A dead queue has one until its dead letters are out.
-    farewell: Option<Box<Farewell>>,
+    deleting: Option<Box<Deleting>>,
 }
 
-struct Farewell {
+struct Deleting {
     /// Who waits for the catalog to show the queue gone.
     waiting: Vec<(ChannelAddress, Reply)>,
     until: Option<Timestamp>,
-    consent: Consent,
+    stage: DeleteStage,
 }
 
 /// Whether a deletion may go to the catalog. A leader that has been replaced may not know it yet, and sees a queue as
 /// empty or unused that others are using. So its deletion counts only once the queue's own log has it.
 #[derive(PartialEq)]
-enum Consent {
+enum DeleteStage {
     Needed,
     Proposed,
     Given,
@@ -58,37 +58,39 @@ enum Consent {
 
 impl Entry {
     /// Tells the catalog of a dead queue once its dead letters are out. Gives when to call it again.
-    fn take_leave(&mut self, address: QueueAddress, context: &mut Context<'_>) -> Option<Timestamp> {
-        let is_wound_up = self.queue.wind_up(context);
-        let farewell = self.farewell.as_mut()?;
-        if !context.post.has_lease() {
+    fn finish_deleting(&mut self, address: QueueAddress, context: &mut Context<'_>) -> Option<Timestamp> {
+        let is_drained = self.queue.drain_dead_letters(context);
+        let deleting = self.deleting.as_mut()?;
+        if !context.dead_letter_publisher.has_lease() {
             // The time is for targets that are down, and no dead letter has been offered to them yet.
-            farewell.until = Some(context.now + FAREWELL_TIME_MAX);
+            deleting.until = Some(context.now + DRAIN_TIME_MAX);
         }
-        if !is_wound_up && farewell.until.is_none_or(|until| until > context.now) {
-            return self.queue.resume_at().into_iter().chain(farewell.until).min();
+        if !is_drained && deleting.until.is_none_or(|until| until > context.now) {
+            return self.queue.resume_at().into_iter().chain(deleting.until).min();
         }
-        if farewell.consent == Consent::Given || context.catalog.queue(address).is_none() {
-            let waiting = self.farewell.take()?.waiting;
+        if deleting.stage == DeleteStage::Given || context.catalog.queue(address).is_none() {
+            let waiting = self.deleting.take()?.waiting;
             // A client's request can be given up, and the deletion must not be.
             let own = (waiting.is_empty() || address.is_replicated()).then_some(None);
             for then in own.into_iter().chain(waiting.into_iter().map(Some)) {
                 context.outbox.change_catalog(Command::DeleteQueue(address), then);
             }
-        } else if mem::replace(&mut farewell.consent, Consent::Proposed) == Consent::Needed {
+        } else if mem::replace(&mut deleting.stage, DeleteStage::Proposed) == DeleteStage::Needed {
             context.store.proposals.add(address, &Operation::Delete);
         }
         None
     }
 }
 
-impl Table {
-    pub(super) fn contact(&self) -> Contact {
-        self.contact
+impl QueueTable {
+    pub(super) fn quorum_status(&self) -> QuorumStatus {
+        self.quorum_status
     }
 
-    pub(super) fn set_contact(&mut self, contact: Contact, catalog: &Catalog, now: Timestamp) {
-        if mem::replace(&mut self.contact, contact) != Contact::InTouch && contact == Contact::InTouch {
+    pub(super) fn set_quorum_status(&mut self, quorum_status: QuorumStatus, catalog: &Catalog, now: Timestamp) {
+        if mem::replace(&mut self.quorum_status, quorum_status) != QuorumStatus::InQuorum
+            && quorum_status == QuorumStatus::InQuorum
+        {
             // The rules may have changed, and clients could not have used the queues.
             for address in self.live.keys().copied().collect::<BTreeSet<_>>() {
                 self.touch(address, catalog, now).into_iter().for_each(|queue| queue.note_use(now));
@@ -121,8 +123,8 @@ impl Table {
     }
 
     /// Whether it is dead, and the catalog has not been told yet.
-    pub(super) fn is_winding_up(&self, address: QueueAddress) -> bool {
-        self.dead.get(&address).is_some_and(|entry| entry.farewell.is_some())
+    pub(super) fn is_deleting(&self, address: QueueAddress) -> bool {
+        self.dead.get(&address).is_some_and(|entry| entry.deleting.is_some())
     }
 
     /// A queue, dead or alive, for work on its storage.
@@ -147,7 +149,7 @@ impl Table {
                 in_to_dispatch: false,
                 rules_revision: catalog.rules_revision,
                 scheduled: None,
-                farewell: None,
+                deleting: None,
             })),
         };
         if entry.rules_revision != catalog.rules_revision {
@@ -166,7 +168,7 @@ impl Table {
         &mut self,
         address: QueueAddress,
         message: Message,
-        origin: Origin,
+        confirm_to: ConfirmTo,
         context: &mut Context<'_>,
     ) {
         let queue = match self.live.get_mut(&address) {
@@ -174,24 +176,24 @@ impl Table {
             _ => self.touch(address, context.catalog, context.now),
         };
         match queue {
-            Some(queue) => queue.enqueue(message, origin, context),
-            None => self.turn_away(address, origin, context),
+            Some(queue) => queue.enqueue(message, confirm_to, context),
+            None => self.turn_away(address, confirm_to, context),
         }
     }
 
     /// A publish for a deleted queue is dropped. While the catalog cannot take the deletion, it is not certain.
     #[cold]
-    pub(super) fn turn_away(&self, address: QueueAddress, origin: Origin, context: &mut Context<'_>) {
-        if self.contact != Contact::InTouch && context.catalog.queue(address).is_some() {
-            context.outbox.refuse(origin);
+    pub(super) fn turn_away(&self, address: QueueAddress, confirm_to: ConfirmTo, context: &mut Context<'_>) {
+        if self.quorum_status != QuorumStatus::InQuorum && context.catalog.queue(address).is_some() {
+            context.outbox.refuse(confirm_to);
         }
-        if !matches!(origin, Origin::Moved(..)) {
+        if !matches!(confirm_to, ConfirmTo::Moved(..)) {
             context.count_drops(address, DropReason::QueueDeleted, 1);
         }
     }
 
     pub(super) fn dispatch(&mut self, context: &mut Context<'_>) {
-        if self.contact == Contact::Joining {
+        if self.quorum_status == QuorumStatus::Joining {
             // Old rules could drop messages that the present ones keep.
             return;
         }
@@ -201,11 +203,11 @@ impl Table {
                 entry.queue.dispatch(context);
                 self.deadlines.schedule(address, &mut entry.scheduled, entry.queue.deadline());
             } else if let Some(entry) = self.dead.get_mut(&address) {
-                let due = entry.take_leave(address, context);
+                let due = entry.finish_deleting(address, context);
                 self.deadlines.schedule(address, &mut entry.scheduled, due);
             }
         }
-        context.post.seal(context.outbox);
+        context.dead_letter_publisher.seal(context.outbox);
     }
 
     pub(super) fn deadline(&self) -> Option<Timestamp> {
@@ -244,8 +246,10 @@ impl Table {
             self.touch(address, context.catalog, context.now);
             self.dispatch(context);
             if let Some(entry) = self.live.get_mut(&address).filter(|it| it.queue.unused_at() <= context.now) {
-                match self.contact {
-                    Contact::InTouch if context.post.has_lease() => self.delete(address, None, context),
+                match self.quorum_status {
+                    QuorumStatus::InQuorum if context.dead_letter_publisher.has_lease() => {
+                        self.delete(address, None, context)
+                    }
                     _ => entry.queue.note_use(context.now),
                 }
                 self.dispatch(context);
@@ -264,13 +268,13 @@ impl Table {
         if let Some(mut entry) = self.live.remove(&address) {
             entry.queue.dismiss_clients(context);
             self.deadlines.cancel(address, entry.scheduled.take());
-            let until = context.catalog.cluster.is_some().then(|| context.now + FAREWELL_TIME_MAX);
-            let consent = if address.is_replicated() { Consent::Needed } else { Consent::Given };
-            entry.farewell = Some(Box::new(Farewell { waiting: Vec::from_iter(then), until, consent }));
+            let until = context.catalog.cluster.is_some().then(|| context.now + DRAIN_TIME_MAX);
+            let stage = if address.is_replicated() { DeleteStage::Needed } else { DeleteStage::Given };
+            entry.deleting = Some(Box::new(Deleting { waiting: Vec::from_iter(then), until, stage }));
             self.dead.insert(address, entry);
             self.to_dispatch.push(address);
-        } else if let Some(farewell) = self.dead.get_mut(&address).and_then(|entry| entry.farewell.as_mut()) {
-            farewell.waiting.extend(then);
+        } else if let Some(deleting) = self.dead.get_mut(&address).and_then(|entry| entry.deleting.as_mut()) {
+            deleting.waiting.extend(then);
             self.to_dispatch.push(address);
         } else if then.is_some() {
             context.outbox.change_catalog(Command::DeleteQueue(address), then);
@@ -284,28 +288,28 @@ impl Table {
     /// For the leader of a queue whose log has its deletion, which an earlier leader may have proposed.
     pub(super) fn confirm_deletion(&mut self, address: QueueAddress, context: &mut Context<'_>) {
         self.delete(address, None, context);
-        if let Some(farewell) = self.dead.get_mut(&address).and_then(|entry| entry.farewell.as_mut()) {
-            farewell.consent = Consent::Given;
+        if let Some(deleting) = self.dead.get_mut(&address).and_then(|entry| entry.deleting.as_mut()) {
+            deleting.stage = DeleteStage::Given;
         }
     }
 
     /// For a replicated queue that has lost the lead. Its log tells the next leader whether it is deleted.
-    pub(super) fn revive(&mut self, address: QueueAddress, catalog: &Catalog, now: Timestamp) {
+    pub(super) fn abort_delete(&mut self, address: QueueAddress, catalog: &Catalog, now: Timestamp) {
         if let Some(queue) = catalog.queue(address)
             && let Some(mut entry) = self.dead.remove(&address)
         {
             entry.queue.configure(&queue.rules.settings, now);
-            (entry.farewell, entry.in_to_dispatch) = (None, false);
+            (entry.deleting, entry.in_to_dispatch) = (None, false);
             self.live.insert(address, entry);
         }
     }
 
     /// Returns whether any durable queue went.
-    pub(super) fn bury(&mut self, catalog: &Catalog, store: &mut Store) -> bool {
+    pub(super) fn reap(&mut self, catalog: &Catalog, store: &mut Store) -> bool {
         let mut was_any_durable = false;
         if !self.dead.is_empty() {
             let forgotten =
-                self.dead.extract_if(|address, entry| entry.farewell.is_none() && catalog.queue(*address).is_none());
+                self.dead.extract_if(|address, entry| entry.deleting.is_none() && catalog.queue(*address).is_none());
             for (address, entry) in forgotten {
                 was_any_durable |= address.is_durable();
                 entry.queue.discard(store);

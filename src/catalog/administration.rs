@@ -3,10 +3,7 @@
 use std::sync::Arc;
 
 use super::{Catalog, Change, DEFAULT_VHOST, Grants, Limit, Pattern, Policy, Reach, Record, Vhost};
-use crate::{
-    amqp::{Exception, ReplyCode},
-    model::{Name, QueueAddress},
-};
+use crate::model::{Error, ErrorKind, Name, QueueAddress};
 
 impl Catalog {
     /// The queues that their shards must look at again because of what has changed since `earlier`.
@@ -21,7 +18,7 @@ impl Catalog {
         changed.map(|queue| queue.address).chain(gone).collect()
     }
 
-    pub(super) fn put(&mut self, record: &Record, changes: &mut Vec<Change>) -> Result<(), Exception> {
+    pub(super) fn put(&mut self, record: &Record, changes: &mut Vec<Change>) -> Result<(), Error> {
         match record {
             Record::Policy(policy) => {
                 Pattern::check_limits(&policy.pattern).and_then(|()| policy.check(Reach::Legacy))?
@@ -48,7 +45,7 @@ impl Catalog {
         Ok(())
     }
 
-    pub(super) fn remove(&mut self, record: &Record, changes: &mut Vec<Change>) -> Result<(), Exception> {
+    pub(super) fn remove(&mut self, record: &Record, changes: &mut Vec<Change>) -> Result<(), Error> {
         match record {
             Record::Vhost(spec) => {
                 if let Ok(vhost) = self.vhost(&spec.name) {
@@ -63,7 +60,7 @@ impl Catalog {
             Record::Policy(policy) | Record::TypedPolicy(policy) => self.change_policy(policy, None)?,
             Record::Limit { limit, of, .. } => self.set_limit(*limit, of, None)?,
             Record::Parameter { name, .. } => drop(self.parameters.remove(name)),
-            _ => return Err(ReplyCode::InternalError.because("another command deletes this")),
+            _ => return Err(ErrorKind::Unavailable.because("another command deletes this")),
         }
         changes.push(Change::Erase(record.clone()));
         Ok(())
@@ -95,14 +92,14 @@ impl Catalog {
         self.access_revision += 1;
     }
 
-    pub(super) fn grants_mut(&mut self, vhost: &Name, user: &Name) -> Result<&mut Grants, Exception> {
-        self.users.get(user).ok_or_else(|| ReplyCode::NotFound.because(format_args!("no user '{user}'")))?;
+    pub(super) fn grants_mut(&mut self, vhost: &Name, user: &Name) -> Result<&mut Grants, Error> {
+        self.users.get(user).ok_or_else(|| ErrorKind::NotFound.because(format_args!("no user '{user}'")))?;
         self.access_revision += 1;
         Ok(Arc::make_mut(self.vhost_mut(vhost)?.grants.get_or_default(user)))
     }
 
     /// Patterns are matched here, once, so that no shard ever has to. Without a `reach` the policy is removed.
-    pub(super) fn change_policy(&mut self, policy: &Arc<Policy>, reach: Option<Reach>) -> Result<(), Exception> {
+    pub(super) fn change_policy(&mut self, policy: &Arc<Policy>, reach: Option<Reach>) -> Result<(), Error> {
         let pattern = Pattern::new(&policy.pattern)?;
         let vhost = self.vhost_mut(&policy.vhost)?;
         match reach {

@@ -5,10 +5,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::{Binding, Catalog, Change, ClusterChange, ExchangeSpec, Limit, QueueSpec, Record, Vhost, vhost};
-use crate::{
-    amqp::{Exception, ReplyCode},
-    model::{FeatureLevel, Name, QueueAddress},
-};
+use crate::model::{Error, ErrorKind, FeatureLevel, Name, QueueAddress};
 
 /// A cluster stores these by position: add new ones at the end.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -57,7 +54,7 @@ impl Command {
 
 impl Catalog {
     /// Applies all of a command or, if it is refused, none of it. Adds what must be stored to `changes`.
-    pub fn apply(&mut self, command: &Command, changes: &mut Vec<Change>) -> Result<(), Exception> {
+    pub fn apply(&mut self, command: &Command, changes: &mut Vec<Change>) -> Result<(), Error> {
         match command {
             Command::DeclareExchange(spec) => self.vhost_mut(&spec.vhost)?.declare_exchange(spec, changes),
             Command::DeleteExchange { vhost, name, if_unused } => {
@@ -74,7 +71,7 @@ impl Catalog {
         }
     }
 
-    fn apply_all(&mut self, commands: &[Command], changes: &mut Vec<Change>) -> Result<(), Exception> {
+    fn apply_all(&mut self, commands: &[Command], changes: &mut Vec<Change>) -> Result<(), Error> {
         let (mut changed, mut own_changes) = (self.clone(), Vec::new());
         commands.iter().try_for_each(|command| changed.apply(command, &mut own_changes))?;
         // No client has asked for its new queues, so their shards must be told of them.
@@ -84,7 +81,7 @@ impl Catalog {
         Ok(())
     }
 
-    fn declare_queue(&mut self, spec: &Arc<QueueSpec>, changes: &mut Vec<Change>) -> Result<(), Exception> {
+    fn declare_queue(&mut self, spec: &Arc<QueueSpec>, changes: &mut Vec<Change>) -> Result<(), Error> {
         let vhost = self.vhost(&spec.vhost)?;
         let spec = vhost.with_default_type(spec.clone());
         if let Some(existing) = vhost.find_queue(spec.name.as_short()) {
@@ -103,16 +100,11 @@ impl Catalog {
         self.add_queue(self.next_queue_id, &spec, changes)
     }
 
-    pub(super) fn vhost_mut(&mut self, name: &Name) -> Result<&mut Vhost, Exception> {
+    pub(super) fn vhost_mut(&mut self, name: &Name) -> Result<&mut Vhost, Error> {
         self.vhosts.get_mut(name).ok_or_else(|| vhost::not_found(name))
     }
 
-    pub(super) fn add_queue(
-        &mut self,
-        id: u64,
-        spec: &Arc<QueueSpec>,
-        changes: &mut Vec<Change>,
-    ) -> Result<(), Exception> {
+    pub(super) fn add_queue(&mut self, id: u64, spec: &Arc<QueueSpec>, changes: &mut Vec<Change>) -> Result<(), Error> {
         self.vhost(&spec.vhost)?;
         let address = match &mut self.cluster {
             None => spec.address(self.placement.shard_of(spec.vhost.as_bytes(), spec.name.as_bytes()), id),
@@ -127,7 +119,7 @@ impl Catalog {
         Ok(())
     }
 
-    pub(super) fn delete_queue(&mut self, address: QueueAddress, changes: &mut Vec<Change>) -> Result<(), Exception> {
+    pub(super) fn delete_queue(&mut self, address: QueueAddress, changes: &mut Vec<Change>) -> Result<(), Error> {
         // Another node has another address for it.
         let address = self.cluster.as_ref().and_then(|it| it.home(address.id())).map_or(address, |home| home.address);
         let Some(spec) = self.forget_queue(address) else { return Ok(()) };
@@ -149,7 +141,7 @@ impl Catalog {
 }
 
 impl Vhost {
-    fn declare_exchange(&mut self, spec: &ExchangeSpec, changes: &mut Vec<Change>) -> Result<(), Exception> {
+    fn declare_exchange(&mut self, spec: &ExchangeSpec, changes: &mut Vec<Change>) -> Result<(), Error> {
         if let Some(existing) = self.find_exchange(spec.name.as_short()) {
             return existing.spec.check_equivalent(spec);
         }
@@ -158,12 +150,12 @@ impl Vhost {
         self.add_exchange(spec.clone(), changes)
     }
 
-    fn delete_exchange(&mut self, name: &Name, if_unused: bool, changes: &mut Vec<Change>) -> Result<(), Exception> {
+    fn delete_exchange(&mut self, name: &Name, if_unused: bool, changes: &mut Vec<Change>) -> Result<(), Error> {
         if let Some(exchange) = self.find_exchange(name.as_short())
             && if_unused
             && !exchange.bindings.is_empty()
         {
-            return Err(ReplyCode::PreconditionFailed.because(format_args!("{} in use", exchange.spec.resource())));
+            return Err(ErrorKind::PreconditionFailed.because(format_args!("{} in use", exchange.spec.resource())));
         }
         self.remove_exchanges(vec![name.clone()], changes);
         Ok(())

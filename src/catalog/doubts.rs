@@ -4,10 +4,7 @@ use super::{
     Catalog, Change, Command, Record, SharedMap,
     record::{exchange_key, queue_key},
 };
-use crate::{
-    amqp::{Exception, ReplyCode},
-    model::Name,
-};
+use crate::model::{Error, ErrorKind, Name};
 
 impl Catalog {
     pub fn doubt(&mut self, changes: &[Change]) {
@@ -42,12 +39,12 @@ impl Catalog {
     }
 
     /// For an answer that a shard gives from its snapshot.
-    pub fn check_exchange_is_sure(&self, vhost: &Name, name: &Name) -> Result<(), Exception> {
+    pub fn check_exchange_is_sure(&self, vhost: &Name, name: &Name) -> Result<(), Error> {
         if self.doubts_key(|| exchange_key(vhost, name)) { Err(not_stored()) } else { Ok(()) }
     }
 
     /// For an answer that a shard gives from its snapshot.
-    pub fn check_queue_is_sure(&self, vhost: &Name, name: &Name) -> Result<(), Exception> {
+    pub fn check_queue_is_sure(&self, vhost: &Name, name: &Name) -> Result<(), Error> {
         if self.doubts_key(|| queue_key(vhost, name)) { Err(not_stored()) } else { Ok(()) }
     }
 
@@ -56,6 +53,6 @@ impl Catalog {
     }
 }
 
-fn not_stored() -> Exception {
-    ReplyCode::InternalError.because("cannot store the change: the disk has not taken the last one yet")
+fn not_stored() -> Error {
+    ErrorKind::Unavailable.because("cannot store the change: the disk has not taken the last one yet")
 }

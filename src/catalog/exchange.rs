@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{Argument, Policy, Resource};
 use crate::{
-    amqp::{Exception, ShortStr, TableBuf},
-    model::{Name, QueueAddress, SharedMap},
+    amqp::{ShortStr, TableBuf},
+    model::{Error, Name, QueueAddress, SharedMap},
     routing::{ExchangeKind, Router},
 };
 
@@ -64,12 +64,12 @@ impl ExchangeSpec {
         Resource::exchange(&self.vhost, self.name.as_short())
     }
 
-    pub fn alternate(&self) -> Result<Option<Name>, Exception> {
+    pub fn alternate(&self) -> Result<Option<Name>, Error> {
         let argument = |value| Argument { of: self.resource(), name: ShortStr::truncated(ALTERNATE), value };
         self.arguments.as_table().get(ALTERNATE).map(|value| argument(value).name_value()).transpose()
     }
 
-    pub fn check_equivalent(&self, received: &Self) -> Result<(), Exception> {
+    pub fn check_equivalent(&self, received: &Self) -> Result<(), Error> {
         let resource = self.resource();
         resource.check_same("type", received.kind.name(), self.kind.name())?;
         resource.check_same("durable", received.durable, self.durable)?;
@@ -80,7 +80,7 @@ impl ExchangeSpec {
 }
 
 impl Exchange {
-    pub(super) fn new(spec: ExchangeSpec, id: u64) -> Result<Self, Exception> {
+    pub(super) fn new(spec: ExchangeSpec, id: u64) -> Result<Self, Error> {
         let router = Router::new(spec.kind, spec.arguments.as_table())?;
         Ok(Self { id, router, policy: None, alternate: None, bindings: SharedMap::default(), spec })
     }

@@ -4,8 +4,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{Binding, Destination, Pattern, Record, Resource, Vhost};
 use crate::{
-    amqp::{Exception, ReplyCode, ShortStr},
-    model::Name,
+    amqp::ShortStr,
+    model::{Error, ErrorKind, Name},
     routing::{ExchangeKind, Routing},
 };
 
@@ -67,7 +67,7 @@ impl Grants {
         matches!(self.resources, Some((_, [_, Pattern::Everything, _]))) && self.topics.is_empty()
     }
 
-    pub fn check(&self, action: Action, resource: Resource<'_>) -> Result<(), Exception> {
+    pub fn check(&self, action: Action, resource: Resource<'_>) -> Result<(), Error> {
         let resource = resource.as_permitted();
         match &self.resources {
             Some((_, patterns)) if patterns[action as usize].matches(resource.name) => Ok(()),
@@ -76,14 +76,14 @@ impl Grants {
     }
 
     /// For a passive declaration. The refusal is that of an ordinary one.
-    pub fn check_any(&self, resource: Resource<'_>) -> Result<(), Exception> {
+    pub fn check_any(&self, resource: Resource<'_>) -> Result<(), Error> {
         self.check(Action::Read, resource)
             .or_else(|_| self.check(Action::Write, resource))
             .or_else(|_| self.check(Action::Configure, resource))
     }
 
     /// For a topic exchange. One without patterns allows every key.
-    fn check_topic(&self, action: Action, exchange: Resource<'_>, key: ShortStr<'_>) -> Result<(), Exception> {
+    fn check_topic(&self, action: Action, exchange: Resource<'_>, key: ShortStr<'_>) -> Result<(), Error> {
         match self.topics.iter().find(|(permission, _)| permission.exchange.as_short() == exchange.name) {
             Some((_, patterns)) if !patterns[action as usize].matches(key) => {
                 Err(self.refusal(action, format_args!("topic '{key}' in {exchange}")))
@@ -92,7 +92,7 @@ impl Grants {
         }
     }
 
-    pub fn check_publish(&self, vhost: &Vhost, exchange: ShortStr<'_>, routing: &Routing<'_>) -> Result<(), Exception> {
+    pub fn check_publish(&self, vhost: &Vhost, exchange: ShortStr<'_>, routing: &Routing<'_>) -> Result<(), Error> {
         let resource = Resource::exchange(&vhost.name, exchange);
         self.check(Action::Write, resource)?;
         if vhost.find_exchange(exchange).is_some_and(|exchange| exchange.spec.kind == ExchangeKind::Topic) {
@@ -104,7 +104,7 @@ impl Grants {
     }
 
     /// For binding and unbinding alike.
-    pub fn check_binding(&self, vhost: &Vhost, binding: &Binding) -> Result<(), Exception> {
+    pub fn check_binding(&self, vhost: &Vhost, binding: &Binding) -> Result<(), Error> {
         let (source, destination) =
             (Resource::exchange(&vhost.name, binding.source.as_short()), binding.destination.resource(&vhost.name));
         if let Destination::Exchange(_) = binding.destination {
@@ -121,16 +121,16 @@ impl Grants {
     }
 
     /// An alternate or dead-letter exchange moves messages as a binding does, and takes the same permissions.
-    pub fn check_forwarding(&self, from: Resource<'_>, to: Option<Name>) -> Result<(), Exception> {
+    pub fn check_forwarding(&self, from: Resource<'_>, to: Option<Name>) -> Result<(), Error> {
         let Some(to) = to else { return Ok(()) };
         self.check(Action::Read, from)?;
         self.check(Action::Write, Resource::exchange(from.vhost, to.as_short()))
     }
 
-    pub fn check_exchange_deletion(&self, exchange: Resource<'_>) -> Result<(), Exception> {
+    pub fn check_exchange_deletion(&self, exchange: Resource<'_>) -> Result<(), Error> {
         exchange.check_not_default()?;
         if exchange.is_reserved() {
-            return Err(ReplyCode::AccessRefused.because(format_args!("deletion of system {exchange} not allowed")));
+            return Err(ErrorKind::AccessRefused.because(format_args!("deletion of system {exchange} not allowed")));
         }
         self.check(Action::Configure, exchange)
     }
@@ -151,7 +151,7 @@ impl Grants {
         self.topics.retain(|(other, _)| other.exchange != *exchange);
     }
 
-    pub(super) fn set(&mut self, permission: &Permission) -> Result<(), Exception> {
+    pub(super) fn set(&mut self, permission: &Permission) -> Result<(), Error> {
         let Permission { configure, write, read, .. } = permission;
         self.resources = Some((
             permission.clone(),
@@ -161,7 +161,7 @@ impl Grants {
         Ok(())
     }
 
-    pub(super) fn set_topic(&mut self, permission: &TopicPermission) -> Result<(), Exception> {
+    pub(super) fn set_topic(&mut self, permission: &TopicPermission) -> Result<(), Error> {
         let literal = |name: &Name| fancy_regex::escape(&name.to_string()).into_owned();
         let (user, vhost) = (literal(&permission.user), literal(&permission.vhost));
         let expanded =
@@ -179,8 +179,8 @@ impl Grants {
     }
 
     #[cold]
-    fn refusal(&self, action: Action, what: std::fmt::Arguments<'_>) -> Exception {
+    fn refusal(&self, action: Action, what: std::fmt::Arguments<'_>) -> Error {
         let action = ["configure", "write", "read"][action as usize];
-        ReplyCode::AccessRefused.because(format_args!("{action} access to {what} refused for user '{}'", self.user))
+        ErrorKind::AccessRefused.because(format_args!("{action} access to {what} refused for user '{}'", self.user))
     }
 }

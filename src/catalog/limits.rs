@@ -8,10 +8,7 @@ use std::sync::{
 use serde::{Deserialize, Serialize};
 
 use super::{Catalog, Record};
-use crate::{
-    amqp::{Exception, ReplyCode},
-    model::Name,
-};
+use crate::model::{Error, ErrorKind, Name};
 
 /// Stored by position: add new ones at the end.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -49,11 +46,11 @@ impl Limit {
         if Self::OF_VHOSTS.contains(&self) { "vhost" } else { "user" }
     }
 
-    pub(super) fn reached(self, of: &Name, max: u64) -> Exception {
+    pub(super) fn reached(self, of: &Name, max: u64) -> Error {
         let (code, what) = match self {
-            Self::VhostConnections | Self::UserConnections => (ReplyCode::NotAllowed, "connection"),
-            Self::VhostQueues => (ReplyCode::PreconditionFailed, "queue"),
-            Self::UserChannels => (ReplyCode::NotAllowed, "channel"),
+            Self::VhostConnections | Self::UserConnections => (ErrorKind::NotAllowed, "connection"),
+            Self::VhostQueues => (ErrorKind::PreconditionFailed, "queue"),
+            Self::UserChannels => (ErrorKind::NotAllowed, "channel"),
         };
         code.because(format_args!("{what} limit ({max}) is reached: {} of {} '{of}'", self.name(), self.holder()))
     }
@@ -64,7 +61,7 @@ impl Catalog {
         self.quotas.get(&(limit, of.clone()))?.max
     }
 
-    pub fn take_seat(&self, limit: Limit, of: &Name) -> Result<Seat, Exception> {
+    pub fn take_seat(&self, limit: Limit, of: &Name) -> Result<Seat, Error> {
         let Quota { max, taken } = self.quotas.get(&(limit, of.clone())).cloned().unwrap_or_default();
         let max = max.unwrap_or(u64::MAX);
         let seated = taken.try_update(Relaxed, Relaxed, |count| (count < max).then_some(count + 1));
@@ -91,9 +88,9 @@ impl Catalog {
         limits.into_iter().filter_map(close).collect()
     }
 
-    pub(super) fn set_limit(&mut self, limit: Limit, of: &Name, max: Option<u64>) -> Result<(), Exception> {
+    pub(super) fn set_limit(&mut self, limit: Limit, of: &Name, max: Option<u64>) -> Result<(), Error> {
         let quota = self.quotas.get_mut(&(limit, of.clone()));
-        quota.ok_or_else(|| ReplyCode::NotFound.because(format_args!("no {} '{of}'", limit.holder())))?.max = max;
+        quota.ok_or_else(|| ErrorKind::NotFound.because(format_args!("no {} '{of}'", limit.holder())))?.max = max;
         Ok(())
     }
 }

@@ -28,7 +28,7 @@ use std::sync::Arc;
 use shardmq_shards::Placement;
 
 pub use self::{
-    cluster::{Cluster, ClusterChange, Contact, Home, Image, Member, Standing, shard_for},
+    cluster::{CatalogSnapshot, Cluster, ClusterChange, Member, MemberState, QueuePlacement, QuorumStatus, shard_for},
     command::Command,
     exchange::{Binding, Destination, Exchange, ExchangeSpec},
     grants::{Action, Grants, Permission, TopicPermission},
@@ -45,8 +45,8 @@ pub use self::{
     vhost::{Vhost, VhostNotes, VhostSpec},
 };
 use crate::{
-    amqp::{Exception, ShortStr},
-    model::{Name, QueueAddress, SessionId, SharedMap},
+    amqp::ShortStr,
+    model::{ConnectionId, Error, Name, QueueAddress, SharedMap},
 };
 
 pub const DEFAULT_VHOST: &str = "/";
@@ -59,7 +59,7 @@ pub struct Catalog {
     /// As JSON.
     parameters: SharedMap<Name, Arc<str>>,
     queues: SharedMap<QueueAddress, QueueEntry>,
-    exclusive_queues: SharedMap<SessionId, SharedMap<QueueAddress, ()>>,
+    exclusive_queues: SharedMap<ConnectionId, SharedMap<QueueAddress, ()>>,
     /// Of the records that the file may have otherwise.
     doubtful_keys: SharedMap<Arc<[u8]>, ()>,
     next_queue_id: u64,
@@ -98,7 +98,7 @@ impl Catalog {
     }
 
     #[inline]
-    pub fn vhost(&self, name: &Name) -> Result<&Vhost, Exception> {
+    pub fn vhost(&self, name: &Name) -> Result<&Vhost, Error> {
         self.vhosts.get(name).ok_or_else(|| vhost::not_found(name))
     }
 
@@ -131,7 +131,7 @@ impl Catalog {
     }
 
     /// The exclusive queues, which end with their connection.
-    pub fn queues_owned_by(&self, session: SessionId) -> impl Iterator<Item = QueueAddress> {
-        self.exclusive_queues.get(&session).into_iter().flat_map(|queues| queues.keys().copied())
+    pub fn queues_owned_by(&self, connection: ConnectionId) -> impl Iterator<Item = QueueAddress> {
+        self.exclusive_queues.get(&connection).into_iter().flat_map(|queues| queues.keys().copied())
     }
 }

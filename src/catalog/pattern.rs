@@ -2,7 +2,10 @@
 
 use fancy_regex::{Expr, Regex, RegexBuilder};
 
-use crate::amqp::{Exception, ReplyCode, ShortStr};
+use crate::{
+    amqp::ShortStr,
+    model::{Error, ErrorKind},
+};
 
 /// Patterns may look ahead, as RabbitMQ's do, and so may backtrack. One that needs more steps does not match.
 const BACKTRACK_LIMIT: usize = 100_000;
@@ -18,17 +21,17 @@ pub enum Pattern {
 }
 
 impl Pattern {
-    pub fn new(text: &str) -> Result<Self, Exception> {
+    pub fn new(text: &str) -> Result<Self, Error> {
         match text {
             ".*" | "" => Ok(Self::Everything),
             _ => RegexBuilder::new(text).backtrack_limit(BACKTRACK_LIMIT).build().map(Self::Regex).map_err(|error| {
-                ReplyCode::PreconditionFailed.because(format_args!("invalid pattern '{text}': {error}"))
+                ErrorKind::PreconditionFailed.because(format_args!("invalid pattern '{text}': {error}"))
             }),
         }
     }
 
     /// For new patterns only: one that an earlier release has stored must still open.
-    pub fn check_limits(text: &str) -> Result<(), Exception> {
+    pub fn check_limits(text: &str) -> Result<(), Error> {
         let refusal = match text.len() {
             size if size > SIZE_MAX => {
                 format!("a pattern of {size} bytes is over the limit on pattern size ({SIZE_MAX})")
@@ -38,11 +41,11 @@ impl Pattern {
             }
             _ => return Ok(()),
         };
-        Err(ReplyCode::PreconditionFailed.because(refusal))
+        Err(ErrorKind::PreconditionFailed.because(refusal))
     }
 
     /// In a permission, the empty pattern allows nothing.
-    pub(super) fn of_permission(text: &str) -> Result<Self, Exception> {
+    pub(super) fn of_permission(text: &str) -> Result<Self, Error> {
         if text.is_empty() { Ok(Self::Nothing) } else { Self::new(text) }
     }
 

@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{Argument, Pattern, QueueSettings, QueueSpec, Record, Resource, exchange::ALTERNATE};
 use crate::{
-    amqp::{Exception, ReplyCode, ShortStr, Table, TableBuf, Value},
-    model::Name,
+    amqp::{ShortStr, Table, TableBuf, Value},
+    model::{Error, ErrorKind, Name},
 };
 
 /// Each stands for the queue argument of the same name with `x-` before it.
@@ -179,9 +179,9 @@ impl Policy {
             && keys.iter().any(|key| self.definition.as_table().get(key).is_some())
     }
 
-    pub(super) fn check(&self, reach: Reach) -> Result<(), Exception> {
+    pub(super) fn check(&self, reach: Reach) -> Result<(), Error> {
         let of = Resource::policy(&self.vhost, self.name.as_short());
-        let refusal = |why: &str| Err(ReplyCode::PreconditionFailed.because(format_args!("invalid {of}: {why}")));
+        let refusal = |why: &str| Err(ErrorKind::PreconditionFailed.because(format_args!("invalid {of}: {why}")));
         if self.definition.as_table().iter().next().is_none() {
             return refusal("its definition is empty");
         }

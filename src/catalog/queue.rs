@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{Resource, Rules, settings::SIGNIFICANT};
 use crate::{
-    amqp::{Exception, ReplyCode, TableBuf},
-    model::{Name, QueueAddress, SessionId, ShardId},
+    amqp::TableBuf,
+    model::{ConnectionId, Error, ErrorKind, Name, QueueAddress, ShardId},
 };
 
 /// Starts the names of the queues behind direct reply-to.
@@ -21,7 +21,7 @@ pub struct QueueSpec {
     pub auto_delete: bool,
     /// The only connection that may use an exclusive queue.
     #[serde(skip)]
-    pub owner: Option<SessionId>,
+    pub owner: Option<ConnectionId>,
     pub arguments: TableBuf,
 }
 
@@ -47,11 +47,11 @@ impl QueueSpec {
         self.owner.is_some() && self.name.as_bytes().starts_with(REPLY_PREFIX.as_bytes())
     }
 
-    pub fn check_access(&self, session: SessionId) -> Result<(), Exception> {
-        if self.owner.is_none_or(|owner| owner == session) { Ok(()) } else { Err(self.locked()) }
+    pub fn check_access(&self, connection: ConnectionId) -> Result<(), Error> {
+        if self.owner.is_none_or(|owner| owner == connection) { Ok(()) } else { Err(self.locked()) }
     }
 
-    pub fn check_equivalent(&self, received: &Self) -> Result<(), Exception> {
+    pub fn check_equivalent(&self, received: &Self) -> Result<(), Error> {
         if received.owner != self.owner {
             return Err(self.locked());
         }
@@ -65,8 +65,8 @@ impl QueueSpec {
         resource.check_same_arguments(&SIGNIFICANT, received.arguments.as_table(), self.arguments.as_table())
     }
 
-    pub fn locked(&self) -> Exception {
-        ReplyCode::ResourceLocked.because(format_args!(
+    pub fn locked(&self) -> Error {
+        ErrorKind::Locked.because(format_args!(
             "cannot obtain exclusive access to locked {}: it belongs to another connection, or was declared with \
              another value of exclusive",
             self.resource()

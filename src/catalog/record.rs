@@ -11,10 +11,7 @@ use super::{
     Binding, Catalog, DEFAULT_VHOST, ExchangeSpec, Limit, Permission, Policy, QueueSpec, Reach, TopicPermission, User,
     Vhost, VhostNotes, VhostSpec, user_id::UserId,
 };
-use crate::{
-    amqp::Exception,
-    model::{FeatureLevel, Name},
-};
+use crate::model::{Error, FeatureLevel, Name};
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum Record {
@@ -147,7 +144,7 @@ impl Catalog {
     }
 
     /// Adds an object, or replaces the one with its key. Stored records must come in order of key.
-    pub fn restore(&mut self, record: Record) -> Result<(), Exception> {
+    pub fn restore(&mut self, record: Record) -> Result<(), Error> {
         let changes = &mut Vec::new();
         match record {
             Record::Exchange(spec) => self.vhost_mut(&spec.vhost.clone())?.add_exchange(spec, changes)?,

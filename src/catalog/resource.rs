@@ -3,8 +3,8 @@
 use std::fmt;
 
 use crate::{
-    amqp::{Exception, ReplyCode, ShortStr, Table, Value},
-    model::Name,
+    amqp::{ShortStr, Table, Value},
+    model::{Error, ErrorKind, Name},
 };
 
 #[derive(Clone, Copy)]
@@ -27,8 +27,8 @@ impl<'a> Resource<'a> {
         Self { kind: "policy", vhost, name }
     }
 
-    pub fn not_found(self) -> Exception {
-        ReplyCode::NotFound.because(format_args!("no {self}"))
+    pub fn not_found(self) -> Error {
+        ErrorKind::NotFound.because(format_args!("no {self}"))
     }
 
     /// Permissions know the default exchange as `amq.default`.
@@ -42,22 +42,22 @@ impl<'a> Resource<'a> {
     }
 
     /// For an exchange.
-    pub fn check_not_default(self) -> Result<(), Exception> {
+    pub fn check_not_default(self) -> Result<(), Error> {
         match self.name.is_empty() {
-            true => Err(ReplyCode::AccessRefused.because("operation not permitted on the default exchange")),
+            true => Err(ErrorKind::AccessRefused.because("operation not permitted on the default exchange")),
             false => Ok(()),
         }
     }
 
     /// Refuses a name that a client may not give to something new.
-    pub fn check_new_name(self) -> Result<(), Exception> {
+    pub fn check_new_name(self) -> Result<(), Error> {
         let Self { kind, name, .. } = self;
         if self.is_reserved() {
-            Err(ReplyCode::AccessRefused.because(format_args!("{kind} name '{name}' contains reserved prefix 'amq.*'")))
+            Err(ErrorKind::AccessRefused.because(format_args!("{kind} name '{name}' contains reserved prefix 'amq.*'")))
         } else if name.is_empty() {
-            Err(ReplyCode::AccessRefused.because(format_args!("the {kind} has no name")))
+            Err(ErrorKind::AccessRefused.because(format_args!("the {kind} has no name")))
         } else if str::from_utf8(name.as_bytes()).is_err() {
-            Err(ReplyCode::FrameError.because(format_args!("{kind} name '{name}' is not valid UTF-8")))
+            Err(ErrorKind::Malformed.because(format_args!("{kind} name '{name}' is not valid UTF-8")))
         } else {
             Ok(())
         }
@@ -69,7 +69,7 @@ impl<'a> Resource<'a> {
         name: &str,
         received: Setting,
         current: Setting,
-    ) -> Result<(), Exception> {
+    ) -> Result<(), Error> {
         if received == current { Ok(()) } else { Err(self.inequivalent(name, Some(received), Some(current))) }
     }
 
@@ -79,7 +79,7 @@ impl<'a> Resource<'a> {
         names: &[&str],
         received: Table<'_>,
         current: Table<'_>,
-    ) -> Result<(), Exception> {
+    ) -> Result<(), Error> {
         names.iter().try_for_each(|name| match (received.get(name), current.get(name)) {
             (None, None) => Ok(()),
             (Some(received), Some(current)) if Value::is_equivalent(received, current) => Ok(()),
@@ -92,9 +92,9 @@ impl<'a> Resource<'a> {
         name: &str,
         received: Option<Setting>,
         current: Option<Setting>,
-    ) -> Exception {
+    ) -> Error {
         let [received, current] = [received, current].map(|value| value.map_or("none".into(), |it| format!("'{it}'")));
-        ReplyCode::PreconditionFailed
+        ErrorKind::PreconditionFailed
             .because(format_args!("inequivalent arg '{name}' for {self}: received {received} but current is {current}"))
     }
 }

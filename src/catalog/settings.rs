@@ -4,8 +4,8 @@ use std::{ops::RangeInclusive, time::Duration};
 
 use super::{QueueSpec, Resource};
 use crate::{
-    amqp::{Exception, ReplyCode, ShortStr, Table, Value},
-    model::Name,
+    amqp::{ShortStr, Table, Value},
+    model::{Error, ErrorKind, Name},
 };
 
 /// RabbitMQ's limit on any time to live, in milliseconds: ten years.
@@ -80,7 +80,7 @@ impl QueueSettings {
     }
 
     /// `key` is the argument's name without its `x-`.
-    pub(super) fn set(&mut self, key: &[u8], argument: &Argument<'_>) -> Result<(), Exception> {
+    pub(super) fn set(&mut self, key: &[u8], argument: &Argument<'_>) -> Result<(), Error> {
         match key {
             b"message-ttl" => self.message_ttl = Some(argument.duration(0)?),
             b"expires" => self.expires = Some(argument.duration(1)?),
@@ -135,7 +135,7 @@ impl QueueSpec {
     }
 
     /// Refuses a declaration with a bad argument, or with arguments that do not go together.
-    pub fn check_arguments(&self) -> Result<(), Exception> {
+    pub fn check_arguments(&self) -> Result<(), Error> {
         let (settings, checked) = self.settings_from(self.arguments.as_table());
         checked?;
         let conflict = match settings.is_quorum {
@@ -147,7 +147,7 @@ impl QueueSpec {
             true if !self.durable => ("property 'non-durable'", "a quorum queue is always durable"),
             _ => return Ok(()),
         };
-        Err(ReplyCode::PreconditionFailed.because(format_args!(
+        Err(ErrorKind::PreconditionFailed.because(format_args!(
             "invalid {} for {}: {}",
             conflict.0,
             self.resource(),
@@ -167,7 +167,7 @@ impl QueueSpec {
         })
     }
 
-    pub(super) fn settings_from(&self, arguments: Table<'_>) -> (QueueSettings, Result<(), Exception>) {
+    pub(super) fn settings_from(&self, arguments: Table<'_>) -> (QueueSettings, Result<(), Error>) {
         let is_quorum = self.is_quorum();
         let delivery_limit = is_quorum.then_some(QUORUM_DELIVERY_LIMIT);
         let mut settings =
@@ -182,7 +182,7 @@ impl QueueSpec {
 }
 
 impl Argument<'_> {
-    pub fn integer(&self, allowed: RangeInclusive<i64>) -> Result<i64, Exception> {
+    pub fn integer(&self, allowed: RangeInclusive<i64>) -> Result<i64, Error> {
         match self.value.as_integer() {
             Some(value) if value < *allowed.start() => Err(self.invalid(&format!("the least is {}", allowed.start()))),
             Some(value) if value > *allowed.end() => Err(self.invalid(&format!("the most is {}", allowed.end()))),
@@ -191,16 +191,16 @@ impl Argument<'_> {
         }
     }
 
-    pub fn duration(&self, milliseconds_min: i64) -> Result<Duration, Exception> {
+    pub fn duration(&self, milliseconds_min: i64) -> Result<Duration, Error> {
         Ok(Duration::from_millis(self.integer(milliseconds_min..=TTL_MAX as i64)? as u64))
     }
 
-    pub(super) fn name_value(&self) -> Result<Name, Exception> {
+    pub(super) fn name_value(&self) -> Result<Name, Error> {
         let name = self.value.as_text().and_then(ShortStr::new);
         name.map(Name::from).ok_or_else(|| self.invalid("expected a string of at most 255 bytes"))
     }
 
-    fn choice<Choice: Copy>(&self, choices: &[(&str, Choice)]) -> Result<Choice, Exception> {
+    fn choice<Choice: Copy>(&self, choices: &[(&str, Choice)]) -> Result<Choice, Error> {
         let chosen = choices.iter().find(|(name, _)| self.value == Value::text(name));
         chosen.map(|(_, choice)| *choice).ok_or_else(|| {
             let names: Vec<_> = choices.iter().map(|(name, _)| *name).collect();
@@ -208,8 +208,8 @@ impl Argument<'_> {
         })
     }
 
-    fn invalid(&self, why: &str) -> Exception {
+    fn invalid(&self, why: &str) -> Error {
         let Self { of, name, value } = self;
-        ReplyCode::PreconditionFailed.because(format_args!("invalid arg '{name}' for {of}: {why}, got '{value}'"))
+        ErrorKind::PreconditionFailed.because(format_args!("invalid arg '{name}' for {of}: {why}, got '{value}'"))
     }
 }

@@ -12,8 +12,8 @@ use subtle::ConstantTimeEq;
 
 use super::{TTL_MAX, user_id::UserId};
 use crate::{
-    amqp::{Exception, Properties, ReplyCode, ShortStr},
-    model::{Marks, Name},
+    amqp::{Properties, ShortStr},
+    model::{Error, ErrorKind, Flags, Name},
 };
 
 /// May log in only from loopback, because everybody knows its password.
@@ -122,25 +122,25 @@ impl User {
 
     /// Refuses properties that this user may not publish.
     #[inline(always)]
-    pub fn check_properties(&self, properties: &Properties<'_>) -> Result<Marks, Exception> {
+    pub fn check_properties(&self, properties: &Properties<'_>) -> Result<Flags, Error> {
         if let Some(claimed) = properties.user_id {
             self.check_claim(claimed)?;
         }
-        let marks = if properties.is_persistent() { Marks::PERSISTENT } else { Marks::empty() };
+        let marks = if properties.is_persistent() { Flags::PERSISTENT } else { Flags::empty() };
         match properties.expiration {
             None => Ok(marks),
-            Some(_) if properties.time_to_live().is_some_and(|ttl| ttl <= TTL_MAX) => Ok(marks | Marks::EXPIRES),
-            Some(text) => Err(ReplyCode::PreconditionFailed
+            Some(_) if properties.time_to_live().is_some_and(|ttl| ttl <= TTL_MAX) => Ok(marks | Flags::EXPIRES),
+            Some(text) => Err(ErrorKind::PreconditionFailed
                 .because(format_args!("invalid expiration '{text}': expected whole milliseconds from 0 to {TTL_MAX}"))),
         }
     }
 
-    fn check_claim(&self, claimed: ShortStr<'_>) -> Result<(), Exception> {
+    fn check_claim(&self, claimed: ShortStr<'_>) -> Result<(), Error> {
         if claimed == self.name.as_short() || self.has_tag("impersonator") {
             return Ok(());
         }
         let refusal = format_args!("user_id property set to '{claimed}' but authenticated user was '{}'", self.name);
-        Err(ReplyCode::PreconditionFailed.because(refusal))
+        Err(ErrorKind::PreconditionFailed.because(refusal))
     }
 
     /// Whether this password has been verified before. Quick enough for a shard.

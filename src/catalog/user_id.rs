@@ -4,10 +4,7 @@
 use std::sync::Arc;
 
 use super::{Catalog, Record, User};
-use crate::{
-    amqp::{Exception, ReplyCode},
-    model::{FeatureLevel, Name},
-};
+use crate::model::{Error, ErrorKind, FeatureLevel, Name};
 
 /// Holds the catalog's access revision when the user was made. Every deletion raises that.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -27,9 +24,9 @@ impl Default for UserId {
 
 impl Catalog {
     /// The user who logged in as `earlier`, as that user is now.
-    pub fn same_user(&self, earlier: &User) -> Result<&Arc<User>, Exception> {
+    pub fn same_user(&self, earlier: &User) -> Result<&Arc<User>, Error> {
         let user = self.users.get(&earlier.name).filter(|user| user.id == earlier.id);
-        user.ok_or_else(|| ReplyCode::NotAllowed.because(format_args!("user '{}' is deleted", earlier.name)))
+        user.ok_or_else(|| ErrorKind::NotAllowed.because(format_args!("user '{}' is deleted", earlier.name)))
     }
 
     pub(super) fn restore_user(&mut self, user: &User) {

@@ -9,8 +9,8 @@ use super::{
     Resource, exchange::Target, policy::Policies,
 };
 use crate::{
-    amqp::{Exception, ReplyCode, ShortStr, TableBuf, Value},
-    model::{Name, QueueAddress, SharedMap},
+    amqp::{ShortStr, TableBuf, Value},
+    model::{Error, ErrorKind, Name, QueueAddress, SharedMap},
     routing::ExchangeKind,
 };
 
@@ -56,8 +56,8 @@ pub struct Vhost {
     bindings_to: SharedMap<Destination, SharedMap<Arc<Binding>, ()>>,
 }
 
-pub(super) fn not_found(vhost: &Name) -> Exception {
-    ReplyCode::NotAllowed.because(format_args!("vhost {vhost} not found"))
+pub(super) fn not_found(vhost: &Name) -> Error {
+    ErrorKind::NotAllowed.because(format_args!("vhost {vhost} not found"))
 }
 
 impl Vhost {
@@ -103,10 +103,10 @@ impl Vhost {
         self.policies.with_reach()
     }
 
-    pub fn check_not_protected(&self) -> Result<(), Exception> {
+    pub fn check_not_protected(&self) -> Result<(), Error> {
         if self.is_protected {
             let refusal = format_args!("vhost '{}' is protected from deletion; lift the protection first", self.name);
-            return Err(ReplyCode::PreconditionFailed.because(refusal));
+            return Err(ErrorKind::PreconditionFailed.because(refusal));
         }
         Ok(())
     }
@@ -128,9 +128,9 @@ impl Vhost {
     }
 
     /// What `user` may do here, if it may come in at all.
-    pub fn grants_of(&self, user: &Name) -> Result<&Arc<Grants>, Exception> {
+    pub fn grants_of(&self, user: &Name) -> Result<&Arc<Grants>, Error> {
         self.grants.get(user).filter(|grants| grants.allows_access()).ok_or_else(|| {
-            ReplyCode::NotAllowed.because(format_args!("access to vhost '{}' refused for user '{user}'", self.name))
+            ErrorKind::NotAllowed.because(format_args!("access to vhost '{}' refused for user '{user}'", self.name))
         })
     }
 
@@ -158,23 +158,23 @@ impl Vhost {
         self.queues.get(name.as_bytes())
     }
 
-    pub fn exchange(&self, name: ShortStr<'_>) -> Result<&Exchange, Exception> {
+    pub fn exchange(&self, name: ShortStr<'_>) -> Result<&Exchange, Error> {
         self.find_exchange(name).ok_or_else(|| Resource::exchange(&self.name, name).not_found())
     }
 
-    pub fn queue(&self, name: ShortStr<'_>) -> Result<&QueueEntry, Exception> {
+    pub fn queue(&self, name: ShortStr<'_>) -> Result<&QueueEntry, Error> {
         self.find_queue(name).ok_or_else(|| Resource::queue(&self.name, name).not_found())
     }
 
     /// The exchange that a client may publish to under this name; none for the default one.
     #[inline(always)]
-    pub fn exchange_to_publish_to(&self, name: ShortStr<'_>) -> Result<Option<&Exchange>, Exception> {
+    pub fn exchange_to_publish_to(&self, name: ShortStr<'_>) -> Result<Option<&Exchange>, Error> {
         if name.is_empty() {
             return Ok(None);
         }
         match self.exchange(name)? {
             Exchange { spec, .. } if spec.internal => {
-                Err(ReplyCode::AccessRefused.because(format_args!("cannot publish to internal {}", spec.resource())))
+                Err(ErrorKind::AccessRefused.because(format_args!("cannot publish to internal {}", spec.resource())))
             }
             exchange => Ok(Some(exchange)),
         }
@@ -193,7 +193,7 @@ impl Vhost {
             .chain(bindings.filter_map(|it| self.binding_record(it)))
     }
 
-    pub(super) fn add_exchange(&mut self, spec: ExchangeSpec, changes: &mut Vec<Change>) -> Result<(), Exception> {
+    pub(super) fn add_exchange(&mut self, spec: ExchangeSpec, changes: &mut Vec<Change>) -> Result<(), Error> {
         let mut exchange = Exchange::new(spec, self.last_exchange_id + 1)?;
         self.last_exchange_id += 1;
         exchange.set_policy(self.policies.for_exchange(&exchange.spec.name));
@@ -258,14 +258,14 @@ impl Vhost {
         changes.extend(self.queues.remove(name).as_ref().and_then(queue_record).map(Change::Erase));
     }
 
-    pub(super) fn bind(&mut self, binding: &Arc<Binding>, changes: &mut Vec<Change>) -> Result<(), Exception> {
+    pub(super) fn bind(&mut self, binding: &Arc<Binding>, changes: &mut Vec<Change>) -> Result<(), Error> {
         if self.exchange(binding.source.as_short())?.bindings.get(binding).is_some() {
             return Ok(());
         }
         let target = self.target(&binding.destination)?;
         if let Some(source) = self.exchanges.get_mut(&binding.source).map(Arc::make_mut) {
             if source.spec.kind == ExchangeKind::LocalRandom && matches!(target, Target::Exchange(_)) {
-                return Err(ReplyCode::PreconditionFailed.because("an x-local-random exchange binds only queues"));
+                return Err(ErrorKind::PreconditionFailed.because("an x-local-random exchange binds only queues"));
             }
             source.router.bind(
                 &binding.routing_key,
@@ -313,7 +313,7 @@ impl Vhost {
         bindings.keys().filter_map(|binding| self.detach(binding, changes)).collect()
     }
 
-    pub(super) fn target(&self, destination: &Destination) -> Result<Target, Exception> {
+    pub(super) fn target(&self, destination: &Destination) -> Result<Target, Error> {
         Ok(match destination {
             Destination::Queue(name) => Target::Queue(self.queue(name.as_short())?.address),
             Destination::Exchange(name) => Target::Exchange(self.exchange(name.as_short())?.spec.name.clone()),

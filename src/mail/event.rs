@@ -3,10 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::Span;
-use crate::{
-    amqp::Exception,
-    model::{ConsumerId, Message, QueueAddress},
-};
+use crate::model::{ConsumerId, Error, Message, QueueAddress};
 
 pub enum Event {
     /// Carries the batch's next delivered messages.
@@ -22,13 +19,13 @@ pub enum Event {
     /// The consumer's queue was deleted.
     Cancelled(ConsumerId),
     /// The queue has messages for a consumer that needs loans. Always gets a
-    /// [`Request::Lend`](super::Request::Lend) while the consumer exists.
-    LoanWanted {
+    /// [`Request::CreditGrant`](super::Request::Lend) while the consumer exists.
+    CreditRequest {
         consumer: ConsumerId,
         slots: u32,
     },
     /// The deliveries made on a loan come before this; the rest of its slots were not needed.
-    LoanEnded {
+    CreditReturn {
         slots: u32,
     },
 }
@@ -80,5 +77,5 @@ pub enum Reply {
     Empty,
     /// The queue no longer exists.
     Gone,
-    Refused(Exception),
+    Refused(Error),
 }

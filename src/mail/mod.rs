@@ -5,13 +5,13 @@
 //! queue, wherever they live.
 
 mod event;
+mod message_buffer;
 mod outbox;
-mod parcels;
 mod peers;
 mod request;
 
 pub use event::{Delivery, Event, Found, Reply, SMALL_DELIVERY_MAX, cost_of_get};
+pub use message_buffer::{MessageBuffer, MessageReader};
 pub use outbox::{Batch, CatalogRequest, Credentials, LoginRequest, Move, Outbox};
-pub use parcels::{ParcelReader, Parcels};
-pub use peers::{Link, Packet, PeerEvent, Peers, Port, decode_all, encode_to};
-pub use request::{ConsumerOptions, Origin, Outcome, Question, Recipient, Request, Settlement, Span};
+pub use peers::{Packet, PeerEvent, PeerLink, Peers, Port, decode_all, encode_to};
+pub use request::{ConfirmTo, ConsumerOptions, Outcome, QueueCall, Recipient, Request, Settlement, Span};

@@ -7,10 +7,10 @@ use std::{
     sync::{Arc, Weak},
 };
 
-use super::{Delivery, Event, Origin, ParcelReader, Parcels, Recipient, Reply, Request, Settlement};
+use super::{ConfirmTo, Delivery, Event, MessageBuffer, MessageReader, Recipient, Reply, Request, Settlement};
 use crate::{
     catalog::{Command, User},
-    model::{ChannelAddress, Draft, IdMap, Message, Name, QueueAddress, SessionId, ShardId},
+    model::{ChannelAddress, ConnectionId, IdMap, Message, MessageParts, Name, QueueAddress, ShardId},
 };
 
 /// Emptied batches kept for their buffers, which would otherwise grow from nothing in every turn.
@@ -21,21 +21,21 @@ const SPARE_SIZE_MAX: usize = 8 << 20;
 #[derive(Default)]
 pub struct Batch {
     pub requests: Vec<Request>,
-    pub published: Parcels,
+    pub published: MessageBuffer,
     pub events: Vec<(ChannelAddress, Event)>,
-    pub delivered: Parcels,
+    pub delivered: MessageBuffer,
     pub moves: Vec<Move>,
     /// Their deliveries take up the room that others wait for. They may have ended or moved since.
-    pub in_the_way: Vec<SessionId>,
+    pub slow_consumers: Vec<ConnectionId>,
     last_publish: u64,
 }
 
-/// What shards tell each other about a session that moves. `broker/moving.rs` has the steps.
+/// What shards tell each other about a connection that moves. `broker/moving.rs` has the steps.
 #[derive(Clone, Copy)]
 pub enum Move {
-    Leaving { session: SessionId, from: ShardId, to: ShardId },
-    Redirected(SessionId),
-    Ended(SessionId),
+    Leaving { connection: ConnectionId, from: ShardId, to: ShardId },
+    Redirected(ConnectionId),
+    Ended(ConnectionId),
 }
 
 /// A change for the catalog's writer.
@@ -77,8 +77,8 @@ pub struct Outbox {
     addressed: Vec<ShardId>,
     #[allow(clippy::vec_box, reason = "batches travel boxed")]
     spares: Vec<Box<Batch>>,
-    /// Where the sessions that have moved are now. Every shard knows them all.
-    moved: IdMap<SessionId, ShardId>,
+    /// Where the connections that have moved are now. Every shard knows them all.
+    moved: IdMap<ConnectionId, ShardId>,
     publishes: u64,
     catalog_requests: Vec<CatalogRequest>,
     logins: Vec<LoginRequest>,
@@ -86,7 +86,7 @@ pub struct Outbox {
 
 impl Batch {
     /// Takes over an event of another batch, with its messages.
-    pub fn keep(&mut self, to: ChannelAddress, event: Event, messages: &mut ParcelReader<'_>) {
+    pub fn keep(&mut self, to: ChannelAddress, event: Event, messages: &mut MessageReader<'_>) {
         if let Event::Deliver(delivery) = &event {
             messages
                 .take(delivery.span.count as usize)
@@ -147,24 +147,24 @@ impl Outbox {
     }
 
     #[inline]
-    pub fn shard_of(&self, session: SessionId) -> ShardId {
-        self.moved_to(session).unwrap_or(session.shard())
+    pub fn shard_of(&self, connection: ConnectionId) -> ShardId {
+        self.moved_to(connection).unwrap_or(connection.shard())
     }
 
     #[inline]
-    pub fn moved_to(&self, session: SessionId) -> Option<ShardId> {
-        self.moved.get(&session).copied()
+    pub fn moved_to(&self, connection: ConnectionId) -> Option<ShardId> {
+        self.moved.get(&connection).copied()
     }
 
-    pub fn moved_sessions(&self) -> impl Iterator<Item = SessionId> {
+    pub fn moved_connections(&self) -> impl Iterator<Item = ConnectionId> {
         self.moved.keys().copied()
     }
 
-    /// None for a session that has ended.
-    pub fn redirect(&mut self, session: SessionId, to: Option<ShardId>) {
+    /// None for a connection that has ended.
+    pub fn redirect(&mut self, connection: ConnectionId, to: Option<ShardId>) {
         match to {
-            Some(shard) => self.moved.insert(session, shard),
-            None => self.moved.remove(&session),
+            Some(shard) => self.moved.insert(connection, shard),
+            None => self.moved.remove(&connection),
         };
     }
 
@@ -176,8 +176,8 @@ impl Outbox {
         (0..self.shard_count()).for_each(|shard| self.tell(shard as ShardId, news));
     }
 
-    pub fn ask_to_make_room(&mut self, session: SessionId) {
-        self.batch(self.shard_of(session)).in_the_way.push(session);
+    pub fn report_slow_consumer(&mut self, connection: ConnectionId) {
+        self.batch(self.shard_of(connection)).slow_consumers.push(connection);
     }
 
     #[inline]
@@ -186,7 +186,7 @@ impl Outbox {
     }
 
     #[inline(always)]
-    pub fn publish(&mut self, draft: &Draft<'_>, queues: &[QueueAddress], origin: Origin) {
+    pub fn publish(&mut self, parts: &MessageParts<'_>, queues: &[QueueAddress], confirm_to: ConfirmTo) {
         self.publishes += 1;
         let (publish, own_shard) = (self.publishes, self.shard);
         for &queue in queues {
@@ -194,14 +194,14 @@ impl Outbox {
             if mem::replace(&mut batch.last_publish, publish) == publish {
                 batch.requests.push(Request::PublishAgain(queue));
             } else {
-                batch.published.add_draft(draft, queue.shard() != own_shard);
+                batch.published.add_parts(parts, queue.shard() != own_shard);
                 match batch.requests.last_mut() {
-                    Some(Request::Publish { queue: last, origin: first, count })
-                        if *last == queue && queues.len() == 1 && first.later(*count) == origin =>
+                    Some(Request::Publish { queue: last, confirm_to: first, count })
+                        if *last == queue && queues.len() == 1 && first.later(*count) == confirm_to =>
                     {
                         *count += 1
                     }
-                    _ => batch.requests.push(Request::Publish { queue, origin, count: 1 }),
+                    _ => batch.requests.push(Request::Publish { queue, confirm_to, count: 1 }),
                 }
             }
         }
@@ -220,7 +220,7 @@ impl Outbox {
     }
 
     pub fn event(&mut self, to: ChannelAddress, event: Event) {
-        self.event_at(self.shard_of(to.session), to, event);
+        self.event_at(self.shard_of(to.connection), to, event);
     }
 
     pub fn event_at(&mut self, shard: ShardId, to: ChannelAddress, event: Event) {
@@ -228,8 +228,8 @@ impl Outbox {
     }
 
     /// Has the publish nacked, if anybody waits for its confirm.
-    pub fn refuse(&mut self, origin: Origin) {
-        if let Origin::Confirmed(channel, number) | Origin::Moved(channel, number) = origin {
+    pub fn refuse(&mut self, confirm_to: ConfirmTo) {
+        if let ConfirmTo::Confirmed(channel, number) | ConfirmTo::Moved(channel, number) = confirm_to {
             self.event(channel, Event::Refused { number });
         }
     }
@@ -253,7 +253,7 @@ impl Outbox {
         delivery: Delivery,
         messages: impl Iterator<Item = impl Borrow<Message>>,
     ) {
-        let shard = self.shard_of(to.session);
+        let shard = self.shard_of(to.connection);
         let (crosses_shards, batch) = (shard != self.shard, self.batch(shard));
         messages.for_each(|message| batch.delivered.add(message.borrow(), crosses_shards));
         batch.events.push((to, Event::Deliver(delivery)));
@@ -265,7 +265,7 @@ impl Outbox {
     }
 
     pub fn change_catalog(&mut self, command: Command, then: Option<(ChannelAddress, Reply)>) {
-        let of_channel = then.as_ref().map(|(channel, _)| self.shard_of(channel.session));
+        let of_channel = then.as_ref().map(|(channel, _)| self.shard_of(channel.connection));
         let reply_shard = of_channel.filter(|shard| *shard != self.guests()).unwrap_or(self.shard);
         self.catalog_requests.push(CatalogRequest { command, then, reply_shard });
     }
@@ -307,7 +307,7 @@ impl Outbox {
             batch.events.clear();
             batch.delivered.clear();
             batch.moves.clear();
-            batch.in_the_way.clear();
+            batch.slow_consumers.clear();
             batch.last_publish = 0;
             self.spares.push(batch);
         }

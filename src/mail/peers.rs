@@ -1,6 +1,6 @@
 //! Mail between nodes.
 //!
-//! Two nodes have at most one [`Link`] at a time. What is sent on it arrives in order, or the link goes down at both
+//! Two nodes have at most one [`PeerLink`] at a time. What is sent on it arrives in order, or the link goes down at both
 //! ends. Nothing that was meant for one link travels on the next.
 
 use std::{
@@ -16,7 +16,7 @@ use crate::model::{FeatureLevel, NodeId, ReplicaId, ShardId, Timestamp};
 const PACKET_SIZE: usize = 1 << 20;
 
 #[derive(Debug, Clone, Copy)]
-pub struct Link {
+pub struct PeerLink {
     /// Tells it from this process's other links.
     pub serial: u64,
     pub replica: ReplicaId,
@@ -29,14 +29,14 @@ pub struct Link {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Port {
     Shard(ShardId),
-    Council,
+    Controller,
     Operator,
 }
 
 /// Every port hears of a link before anything comes on it.
 #[derive(Clone)]
 pub enum PeerEvent {
-    Up(Link),
+    Up(PeerLink),
     Down(NodeId),
     Packet(NodeId, Vec<u8>),
 }
@@ -63,7 +63,7 @@ impl Packet {
 #[derive(Default)]
 pub struct Peers {
     /// Each with when it came up.
-    links: BTreeMap<NodeId, (Link, Timestamp)>,
+    links: BTreeMap<NodeId, (PeerLink, Timestamp)>,
     unsent: BTreeMap<(NodeId, Port, bool), Vec<u8>>,
     full: Vec<Packet>,
     /// The nodes whose links this port has asked to close.
@@ -71,7 +71,7 @@ pub struct Peers {
 }
 
 impl Peers {
-    pub fn add(&mut self, link: Link, now: Timestamp) {
+    pub fn add(&mut self, link: PeerLink, now: Timestamp) {
         self.links.insert(link.replica.node(), (link, now));
     }
 
@@ -82,11 +82,11 @@ impl Peers {
         self.full.retain(|packet| packet.node != node);
     }
 
-    pub fn link(&self, node: NodeId) -> Option<&Link> {
+    pub fn link(&self, node: NodeId) -> Option<&PeerLink> {
         self.links.get(&node).map(|(link, _)| link)
     }
 
-    pub fn links(&self) -> impl Iterator<Item = &Link> {
+    pub fn links(&self) -> impl Iterator<Item = &PeerLink> {
         self.links.values().map(|(link, _)| link)
     }
 
@@ -128,7 +128,7 @@ impl Peers {
         if self.closing.insert(node) {
             tracing::error!(node, cause, "closing the link with a peer that has sent a bad packet");
             let bytes = Vec::new();
-            self.full.push(Packet { node, link: link.serial, port: Port::Council, is_expendable: false, bytes });
+            self.full.push(Packet { node, link: link.serial, port: Port::Controller, is_expendable: false, bytes });
         }
     }
 

@@ -4,13 +4,13 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use crate::model::{ChannelAddress, ConsumerAddress, ConsumerId, QueueAddress, SessionId, ShardId};
+use crate::model::{ChannelAddress, ConnectionId, ConsumerAddress, ConsumerId, QueueAddress, ShardId};
 
 pub enum Request {
-    /// Enqueues the batch's next `count` published messages. `origin` is the first one's.
+    /// Enqueues the batch's next `count` published messages. `confirm_to` is the first one's.
     Publish {
         queue: QueueAddress,
-        origin: Origin,
+        confirm_to: ConfirmTo,
         count: u32,
     },
     /// Enqueues the one message of the request before, so that a message crosses to a shard only once.
@@ -40,16 +40,16 @@ pub enum Request {
     },
     Settle(Settlement),
     /// The catalog has other rules for the queue, or no longer has it.
-    Review(QueueAddress),
+    Reconfigure(QueueAddress),
     /// Always gets exactly one [`Reply`](super::Reply).
-    Ask {
+    Call {
         from: ChannelAddress,
         queue: QueueAddress,
-        question: Question,
+        call: QueueCall,
     },
     /// Lends slots of a channel's global prefetch window. `asked` is how many the queue wanted, or 0 if the
-    /// channel offers them unasked. Always gets [`Event::LoanEnded`](super::Event::LoanEnded).
-    Lend {
+    /// channel offers them unasked. Always gets [`Event::CreditReturn`](super::Event::LoanEnded).
+    CreditGrant {
         queue: QueueAddress,
         consumer: ConsumerAddress,
         asked: u32,
@@ -57,7 +57,7 @@ pub enum Request {
     },
     /// The connection's socket has taken deliveries of this cost from this shard.
     Drained {
-        session: SessionId,
+        connection: ConnectionId,
         cost: usize,
     },
 }
@@ -71,19 +71,19 @@ pub enum Recipient {
 
 /// Whom a full queue tells when it refuses a message.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Origin {
+pub enum ConfirmTo {
     Unconfirmed,
     /// The channel, and the publish's number on it.
     Confirmed(ChannelAddress, u64),
     /// A dead letter that must not be lost. It is taken even over the limit.
-    Irrefusable,
+    Forced,
     /// Like `Confirmed`, for a message that an operator moves. A full queue refuses it and drops nothing.
     Moved(ChannelAddress, u64),
 }
 
 /// Sent between nodes by position: add new ones at the end.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub enum Question {
+pub enum QueueCall {
     Count,
     Purge,
     Delete {
@@ -105,7 +105,7 @@ pub enum Question {
     Pause(ConsumerId),
     Cancel(ConsumerId),
     /// Says whether the consumer needs a loan for each delivery from now on.
-    SetNeedsLoans(ConsumerId, bool),
+    SetNeedsCredit(ConsumerId, bool),
     /// These three are for parked messages, and need
     /// [`FeatureLevel::SAFE_DEFAULTS`](crate::model::FeatureLevel::SAFE_DEFAULTS).
     TakeParked(u32),
@@ -123,7 +123,7 @@ pub struct ConsumerOptions {
     pub priority: i64,
     pub exclusive: bool,
     pub no_ack: bool,
-    pub needs_loans: bool,
+    pub needs_credit: bool,
 }
 
 /// Messages that stand next to each other in a queue.
@@ -158,7 +158,7 @@ pub enum Outcome {
     Nacked,
 }
 
-impl Origin {
+impl ConfirmTo {
     /// That of the same publisher's message which comes `count` later.
     #[inline]
     pub fn later(self, count: u32) -> Self {

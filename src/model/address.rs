@@ -12,7 +12,7 @@ pub struct ReplicaId(pub u64);
 
 /// A connection. Its shard is the one that accepted it, which it may have left since.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct SessionId(pub u64);
+pub struct ConnectionId(pub u64);
 
 /// A consumer, unique across shards and nodes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -25,7 +25,7 @@ pub struct QueueAddress(u64);
 /// A channel. Number 0 is the connection itself.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct ChannelAddress {
-    pub session: SessionId,
+    pub connection: ConnectionId,
     pub number: u16,
 }
 
@@ -39,7 +39,7 @@ fn on_shard(shard: ShardId, serial: u64) -> u64 {
     serial << ShardId::BITS | u64::from(shard)
 }
 
-/// Where a node starts to count its sessions and consumers, so that no two nodes give out the same id.
+/// Where a node starts to count its connections and consumers, so that no two nodes give out the same id.
 pub fn first_serial(node: NodeId) -> u64 {
     u64::from(node) << (u64::BITS - ShardId::BITS - NodeId::BITS)
 }
@@ -62,7 +62,7 @@ impl ReplicaId {
     }
 }
 
-impl SessionId {
+impl ConnectionId {
     pub fn new(shard: ShardId, serial: u64) -> Self {
         Self(on_shard(shard, serial))
     }

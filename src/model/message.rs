@@ -33,18 +33,18 @@ pub struct MessageView<'a> {
 
 /// A message's parts, wherever they lie.
 #[derive(Clone, Copy)]
-pub struct Draft<'a> {
+pub struct MessageParts<'a> {
     pub exchange: ShortStr<'a>,
     pub routing_key: ShortStr<'a>,
     pub properties: &'a [u8],
     pub body: Body<'a>,
-    pub marks: Marks,
+    pub flags: Flags,
 }
 
 bitflags::bitflags! {
     /// What is known about a message without decoding its properties. These bits are stored.
     #[derive(Clone, Copy, Default)]
-    pub struct Marks: u8 {
+    pub struct Flags: u8 {
         const PERSISTENT = 1;
         const EXPIRES = 2;
         /// Its `x-death` header is the broker's own, and not a client's.
@@ -64,13 +64,13 @@ pub enum Body<'a> {
 
 impl Message {
     #[inline]
-    pub fn new(draft: &Draft<'_>) -> Self {
-        let (small_body, large_body) = match draft.body {
+    pub fn new(parts: &MessageParts<'_>) -> Self {
+        let (small_body, large_body) = match parts.body {
             Body::Copied(body) => (body, None),
             Body::Shared(body) => (&[][..], Some(body)),
         };
-        let (exchange, routing_key) = (draft.exchange.as_bytes(), draft.routing_key.as_bytes());
-        Self::from_pieces([&draft.prefix(), exchange, routing_key, draft.properties, small_body], large_body)
+        let (exchange, routing_key) = (parts.exchange.as_bytes(), parts.routing_key.as_bytes());
+        Self::from_pieces([&parts.prefix(), exchange, routing_key, parts.properties, small_body], large_body)
     }
 
     #[inline]
@@ -128,7 +128,7 @@ impl<'de> Deserialize<'de> for Message {
 }
 
 impl<'a> MessageView<'a> {
-    /// `packed` is what [`Draft::pack`] or [`MessageView::pack`] wrote.
+    /// `packed` is what [`MessageParts::pack`] or [`MessageView::pack`] wrote.
     #[inline]
     pub fn of_packed(packed: &'a [u8]) -> Self {
         Self { packed, large_body: None }
@@ -151,20 +151,20 @@ impl<'a> MessageView<'a> {
         let parts = self.parts();
         match parts.body {
             Body::Copied(body) if body.len() >= LARGE_BODY_MIN => {
-                Message::new(&Draft { body: Body::Shared(&Bytes::copy_from_slice(body)), ..parts })
+                Message::new(&MessageParts { body: Body::Shared(&Bytes::copy_from_slice(body)), ..parts })
             }
             _ => self.to_message(),
         }
     }
 
     #[inline]
-    pub fn marks(self) -> Marks {
-        Marks::from_bits_retain(self.packed[0])
+    pub fn flags(self) -> Flags {
+        Flags::from_bits_retain(self.packed[0])
     }
 
     #[inline]
     pub fn is_persistent(self) -> bool {
-        self.marks().contains(Marks::PERSISTENT)
+        self.flags().contains(Flags::PERSISTENT)
     }
 
     #[inline]
@@ -202,25 +202,25 @@ impl<'a> MessageView<'a> {
     }
 
     #[inline(always)]
-    pub fn parts(self) -> Draft<'a> {
+    pub fn parts(self) -> MessageParts<'a> {
         let (&[flags, exchange_size, key_size, properties_size @ ..], rest) =
             self.packed.split_first_chunk::<PREFIX_SIZE>().expect("a message starts with its prefix");
         let (exchange, rest) = rest.split_at(exchange_size.into());
         let (routing_key, rest) = rest.split_at(key_size.into());
         let (properties, body) = rest.split_at(u32::from_le_bytes(properties_size) as usize);
-        Draft {
+        MessageParts {
             exchange: ShortStr::new(exchange).unwrap_or_default(),
             routing_key: ShortStr::new(routing_key).unwrap_or_default(),
             properties,
             body: self.large_body.map_or(Body::Copied(body), Body::Shared),
-            marks: Marks::from_bits_retain(flags),
+            flags: Flags::from_bits_retain(flags),
         }
     }
 }
 
-impl Draft<'_> {
+impl MessageParts<'_> {
     /// Large bodies are not compared: they must be one and the same.
-    pub fn is_same(&self, other: &Draft<'_>) -> bool {
+    pub fn is_same(&self, other: &MessageParts<'_>) -> bool {
         let has_same_body = match (self.body, other.body) {
             (Body::Copied(own), Body::Copied(other)) => own == other,
             (own, other) => std::ptr::eq(own.as_bytes(), other.as_bytes()),
@@ -250,7 +250,7 @@ impl Draft<'_> {
     fn prefix(&self) -> [u8; PREFIX_SIZE] {
         let (exchange, key) = (self.exchange.as_bytes().len() as u8, self.routing_key.as_bytes().len() as u8);
         let properties = (self.properties.len() as u32).to_le_bytes();
-        [self.marks.bits(), exchange, key, properties[0], properties[1], properties[2], properties[3]]
+        [self.flags.bits(), exchange, key, properties[0], properties[1], properties[2], properties[3]]
     }
 }
 

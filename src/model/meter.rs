@@ -39,7 +39,7 @@ pub struct Meter {
     slot_end: Timestamp,
     counts: [u64; FLOWS],
     /// The counts when the previous slot began, and when this one did.
-    marks: [[u64; FLOWS]; 2],
+    flags: [[u64; FLOWS]; 2],
 }
 
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
@@ -71,7 +71,7 @@ impl Meter {
         let mut meter = self.clone();
         meter.add(Flow::Publish, 0, now);
         let seconds = (now.0 + 2 * SLOT_MILLISECONDS).saturating_sub(meter.slot_end.0).max(1) as f32 / 1000.0;
-        let rates = array::from_fn(|flow| (meter.counts[flow] - meter.marks[0][flow]) as f32 / seconds);
+        let rates = array::from_fn(|flow| (meter.counts[flow] - meter.flags[0][flow]) as f32 / seconds);
         Reading { counts: meter.counts, rates }
     }
 
@@ -79,7 +79,7 @@ impl Meter {
     fn begin_slot(&mut self, now: Timestamp) {
         let end = (now.0 / SLOT_MILLISECONDS + 1) * SLOT_MILLISECONDS;
         let follows_directly = end == self.slot_end.0 + SLOT_MILLISECONDS;
-        self.marks = [if follows_directly { self.marks[1] } else { self.counts }, self.counts];
+        self.flags = [if follows_directly { self.flags[1] } else { self.counts }, self.counts];
         self.slot_end = Timestamp(end);
     }
 }

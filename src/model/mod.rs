@@ -2,6 +2,7 @@
 
 mod address;
 mod boot_time;
+mod error;
 mod feature_level;
 mod hashing;
 mod histogram;
@@ -12,14 +13,15 @@ mod shared_map;
 mod time;
 
 pub use address::{
-    ChannelAddress, ConsumerAddress, ConsumerId, NodeId, QueueAddress, ReplicaId, SessionId, ShardId, first_serial,
+    ChannelAddress, ConnectionId, ConsumerAddress, ConsumerId, NodeId, QueueAddress, ReplicaId, ShardId, first_serial,
     parse_peer_address,
 };
 pub use boot_time::BootTime;
+pub use error::{Error, ErrorKind};
 pub use feature_level::FeatureLevel;
 pub use hashing::{IdMap, SecretKeys};
 pub use histogram::Histogram;
-pub use message::{Body, Draft, LARGE_BODY_MIN, Marks, Message, MessageView};
+pub use message::{Body, Flags, LARGE_BODY_MIN, Message, MessageParts, MessageView};
 pub use meter::{Flow, Meter, Reading};
 pub use name::Name;
 pub use shared_map::SharedMap;

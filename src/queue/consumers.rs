@@ -2,7 +2,7 @@
 
 use std::{cmp::Reverse, collections::BTreeMap};
 
-use super::turns::Turns;
+use super::round_robin::RoundRobin;
 use crate::{
     mail::ConsumerOptions,
     model::{ConsumerAddress, ConsumerId, IdMap},
@@ -14,8 +14,8 @@ const ASKED_MAX: u32 = 256;
 pub(super) struct Consumers {
     all: IdMap<ConsumerId, Consumer>,
     /// Those that can take a message. A busy consumer is not here, so it costs dispatch nothing.
-    turns: Turns,
-    sharing: Sharing,
+    round_robin: RoundRobin,
+    active_mode: ActiveMode,
     /// By [`Consumer::rank`], unless all are active.
     candidates: BTreeMap<(Reverse<i64>, u64), ConsumerId>,
     /// The one that does not stand by, or that is about to hand over.
@@ -29,7 +29,7 @@ pub(super) struct Consumers {
 
 /// Which consumers are active.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Sharing {
+pub(super) enum ActiveMode {
     All,
     One,
     /// The active consumer also makes way for one of higher priority, once it has settled its deliveries.
@@ -47,7 +47,7 @@ pub(super) struct Consumer {
     /// Loan slots that it has asked its channel for. As many messages are kept for it.
     pub(super) asked: u32,
     /// Its channel had no slot free, and will offer one when it has.
-    pub(super) refused_loan: bool,
+    pub(super) was_refused_credit: bool,
 }
 
 impl Consumer {
@@ -59,20 +59,20 @@ impl Consumer {
     /// How many more messages its own limits allow.
     pub(super) fn room(&self) -> u32 {
         let limit = match self.options.prefetch {
-            _ if self.outlet_full || self.refused_loan || self.is_paused || self.stands_by => return 0,
+            _ if self.outlet_full || self.was_refused_credit || self.is_paused || self.stands_by => return 0,
             0 => u32::MAX,
             prefetch => u64::from(prefetch).saturating_sub(self.unacked) as u32,
         };
-        if self.options.needs_loans { limit.min(ASKED_MAX).saturating_sub(self.asked) } else { limit }
+        if self.options.needs_credit { limit.min(ASKED_MAX).saturating_sub(self.asked) } else { limit }
     }
 }
 
 impl Consumers {
-    pub(super) fn new(sharing: Sharing) -> Self {
+    pub(super) fn new(active_mode: ActiveMode) -> Self {
         Self {
             all: IdMap::default(),
-            turns: Turns::default(),
-            sharing,
+            round_robin: RoundRobin::default(),
+            active_mode,
             candidates: BTreeMap::new(),
             active: None,
             is_handing_over: false,
@@ -82,8 +82,8 @@ impl Consumers {
         }
     }
 
-    pub(super) fn sharing(&self) -> Sharing {
-        self.sharing
+    pub(super) fn active_mode(&self) -> ActiveMode {
+        self.active_mode
     }
 
     pub(super) fn count(&self) -> u32 {
@@ -101,7 +101,7 @@ impl Consumers {
     /// The one whose turn it is, if any has room.
     #[inline]
     pub(super) fn next(&self) -> Option<ConsumerId> {
-        self.turns.next()
+        self.round_robin.next()
     }
 
     pub(super) fn asked(&self) -> u64 {
@@ -123,12 +123,12 @@ impl Consumers {
             stands_by: true,
             arrival: self.arrivals,
             asked: 0,
-            refused_loan: false,
+            was_refused_credit: false,
         };
-        self.candidates.extend((self.sharing != Sharing::All).then(|| (consumer.rank(), address.id)));
+        self.candidates.extend((self.active_mode != ActiveMode::All).then(|| (consumer.rank(), address.id)));
         self.all.insert(address.id, consumer);
-        match self.sharing {
-            Sharing::All => self.update(address.id, |consumer| consumer.stands_by = false),
+        match self.active_mode {
+            ActiveMode::All => self.update(address.id, |consumer| consumer.stands_by = false),
             _ => self.elect(),
         }
         self.has_exclusive = options.exclusive;
@@ -155,7 +155,7 @@ impl Consumers {
     fn elect(&mut self) {
         let Some(best) = self.candidates.values().next().and_then(|id| self.all.get(id)) else { return };
         let current = self.active.and_then(|id| self.all.get(&id));
-        let must_yield = self.sharing == Sharing::Highest
+        let must_yield = self.active_mode == ActiveMode::Highest
             && current.is_some_and(|current| current.options.priority < best.options.priority);
         let elected = current.filter(|current| !must_yield || current.unacked > 0).unwrap_or(best).address.id;
         let previous = self.active.replace(elected);
@@ -176,8 +176,8 @@ impl Consumers {
         change(consumer);
         self.asked = self.asked + u64::from(consumer.asked) - u64::from(had_asked);
         match (had_room, consumer.room() > 0) {
-            (false, true) => self.turns.join(id, consumer.options.priority),
-            (true, false) => self.turns.leave(id, consumer.options.priority),
+            (false, true) => self.round_robin.join(id, consumer.options.priority),
+            (true, false) => self.round_robin.leave(id, consumer.options.priority),
             _ => {}
         }
     }
@@ -185,6 +185,6 @@ impl Consumers {
     /// Moves the next consumer to the back. Gives it, and whether it is the only one at its priority with room.
     #[inline]
     pub(super) fn take_turn(&mut self) -> Option<(ConsumerId, bool)> {
-        self.turns.take()
+        self.round_robin.take()
     }
 }

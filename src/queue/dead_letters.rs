@@ -5,10 +5,10 @@
 
 use std::{collections::VecDeque, ops::Range, time::Duration};
 
-use super::{Context, DropReason, Queue, lane::Lane, obituary::DeadLetter};
+use super::{Context, DropReason, Queue, lane::Lane, x_death::DeadLetter};
 use crate::{
     catalog::{QueueSettings, QueueSpec},
-    mail::Origin,
+    mail::ConfirmTo,
     model::{Message, Timestamp},
 };
 
@@ -78,7 +78,7 @@ impl DeadLetters {
     ) {
         let count = positions.end - positions.start;
         context.drops.add_deaths(settings, reason, count);
-        if settings.dead_letter_exchange.is_none() && context.post.has_lease() {
+        if settings.dead_letter_exchange.is_none() && context.dead_letter_publisher.has_lease() {
             context.count_drops(lane.queue, reason.into(), count);
             return lane.remove(positions, context.store);
         }
@@ -101,7 +101,7 @@ impl Queue {
                 self.resume_at = self.resume_at.min(context.now.max(self.dead_letters.retry_at));
                 return;
             }
-            if !context.post.has_credit(self.address) {
+            if !context.dead_letter_publisher.has_credit(self.address) {
                 return;
             }
             let Some(entry) = self.lanes.holding(positions.start).entry(positions.start, context.store) else { return };
@@ -115,7 +115,7 @@ impl Queue {
                 }
                 Err(reason) => context.count_drops(self.address, reason, 1),
             }
-            context.post.release_when_confirmed(self.address, positions.start);
+            context.dead_letter_publisher.release_when_confirmed(self.address, positions.start);
             positions.start += 1;
             self.dead_letters.in_flight += 1;
             self.dead_letters.unsent.pop_front_if(|(positions, _)| positions.is_empty());
@@ -148,7 +148,7 @@ impl Queue {
                 self.resume_at = context.now;
                 return;
             }
-            if !context.post.has_credit(self.address) {
+            if !context.dead_letter_publisher.has_credit(self.address) {
                 return;
             }
             let Some(entry) = lane.entry(position, context.store) else { return };
@@ -157,7 +157,7 @@ impl Queue {
             if post(&entry.message, DeathReason::DeliveryLimit, true, (&self.spec, &self.settings), context).is_ok() {
                 lane.parked.take(position..position + 1);
                 context.drops.add_deaths(&self.settings, DeathReason::DeliveryLimit, 1);
-                context.post.release_when_confirmed(self.address, position);
+                context.dead_letter_publisher.release_when_confirmed(self.address, position);
                 letters.in_flight += 1;
             }
         }
@@ -168,7 +168,7 @@ impl Queue {
     }
 
     /// Takes the place of `dispatch` for a deleted queue. Returns whether it has no dead letter left to see to.
-    pub fn wind_up(&mut self, context: &mut Context<'_>) -> bool {
+    pub fn drain_dead_letters(&mut self, context: &mut Context<'_>) -> bool {
         // Nothing waits for a target any more.
         self.settings.dead_letters_at_least_once = false;
         self.dead_letters.retry_now();
@@ -214,7 +214,7 @@ pub(super) fn post(
     if queues.is_empty() {
         return Err(DropReason::DeadLetterCycle);
     }
-    let origin = if must_arrive { Origin::Irrefusable } else { Origin::Unconfirmed };
-    context.post.send(&letter.draft(), &queues, origin, context.outbox);
+    let confirm_to = if must_arrive { ConfirmTo::Forced } else { ConfirmTo::Unconfirmed };
+    context.dead_letter_publisher.send(&letter.parts(), &queues, confirm_to, context.outbox);
     Ok(())
 }

@@ -12,7 +12,7 @@ use super::{
 use crate::{
     amqp::{Properties, Value},
     mail::{Delivery, Event, Found, Reply, Request, Span, cost_of_get},
-    model::{ChannelAddress, ConsumerAddress, ConsumerId, Draft, Flow, Marks, Message, Meter, Timestamp},
+    model::{ChannelAddress, ConsumerAddress, ConsumerId, Flags, Flow, Message, MessageParts, Meter, Timestamp},
     store::Entry,
 };
 
@@ -49,14 +49,14 @@ impl Queue {
     }
 
     /// Uses what it can of the slots that the consumer's channel has lent, and gives the rest back.
-    pub fn use_loan(&mut self, address: ConsumerAddress, asked: u32, granted: u32, context: &mut Context<'_>) {
+    pub fn use_credit(&mut self, address: ConsumerAddress, asked: u32, granted: u32, context: &mut Context<'_>) {
         let Self { lanes, meter, window, held, .. } = self;
         let mut stays = false;
         self.consumers.update(address.id, |consumer| {
             consumer.asked -= asked;
-            consumer.refused_loan = false;
+            consumer.was_refused_credit = false;
             deliver(Source { lanes, meter, window, held }, consumer, granted.min(consumer.room()), context);
-            consumer.refused_loan = granted < asked && consumer.options.needs_loans;
+            consumer.was_refused_credit = granted < asked && consumer.options.needs_credit;
             stays = !consumer.is_paused;
         });
         if !stays {
@@ -64,9 +64,9 @@ impl Queue {
             self.recall_held_for(address.id, context);
         }
         if self.held.is_empty() || !stays {
-            context.outbox.event(address.channel, Event::LoanEnded { slots: granted });
+            context.outbox.event(address.channel, Event::CreditReturn { slots: granted });
         } else {
-            self.held.push(HeldMail { to: address.channel, last: None, mail: Mail::LoanEnded { slots: granted } });
+            self.held.push(HeldMail { to: address.channel, last: None, mail: Mail::CreditReturn { slots: granted } });
         }
     }
 
@@ -91,14 +91,14 @@ impl Queue {
                     getters.push((to, Wanted::One { no_ack }));
                     (position..position + 1, cost)
                 }
-                Mail::LoanEnded { slots } => {
-                    context.outbox.event(to, Event::LoanEnded { slots });
+                Mail::CreditReturn { slots } => {
+                    context.outbox.event(to, Event::CreditReturn { slots });
                     continue;
                 }
             };
             self.lanes.holding(positions.start).requeue(positions);
             if cost > 0 {
-                context.outbox.request(context.outbox.shard(), Request::Drained { session: to.session, cost });
+                context.outbox.request(context.outbox.shard(), Request::Drained { connection: to.connection, cost });
             }
         }
         for getter in getters.into_iter().rev() {
@@ -123,11 +123,11 @@ impl Queue {
             return true;
         };
         // The operator, at the address after the last shard, has no window.
-        let is_client = usize::from(channel.session.shard()) < context.outbox.shard_count();
+        let is_client = usize::from(channel.connection.shard()) < context.outbox.shard_count();
         let size = lane.size_of_front_on_disk().or_else(|| Some(lane.front(context.store)?.first_size()));
         if is_client && size.map_or(0, cost_of_get) > 0 {
             self.getter_is_blocked =
-                self.getter_is_blocked || !context.outlets.has_room_to_get(self.address, &context.store.limits);
+                self.getter_is_blocked || !context.flow_control.has_room_to_get(self.address, &context.store.limits);
             if self.getter_is_blocked {
                 return false;
             }
@@ -140,7 +140,7 @@ impl Queue {
                 let message = outgoing(&entry.message, front.returns).into_owned();
                 let cost = if is_client { cost_of_get(message.view().size()) } else { 0 };
                 if cost > 0 {
-                    context.outlets.spend(channel.session, cost);
+                    context.flow_control.spend(channel.connection, cost);
                 }
                 self.meter.add(Flow::get(no_ack), 1, context.now);
                 self.meter.add(Flow::Redeliver, redelivered.into(), context.now);
@@ -207,9 +207,9 @@ impl Queue {
         let Self { lanes, meter, window, held, .. } = self;
         self.consumers.update(id, |consumer| {
             let count = share.min(consumer.room());
-            if consumer.options.needs_loans {
+            if consumer.options.needs_credit {
                 consumer.asked += count;
-                context.outbox.event(consumer.address.channel, Event::LoanWanted { consumer: id, slots: count });
+                context.outbox.event(consumer.address.channel, Event::CreditRequest { consumer: id, slots: count });
             } else {
                 deliver(Source { lanes, meter, window, held }, consumer, count, context);
             }
@@ -223,7 +223,8 @@ impl Queue {
     fn fetch_front(&mut self, id: ConsumerId, size: usize, context: &mut Context<'_>) -> bool {
         let mut is_blocked = false;
         self.consumers.update(id, |consumer| {
-            is_blocked = context.outlets.open(self.address, consumer.address, size, &context.store.limits).is_none();
+            is_blocked =
+                context.flow_control.open(self.address, consumer.address, size, &context.store.limits).is_none();
             consumer.outlet_full = is_blocked;
         });
         is_blocked || self.lanes.first_ready().is_some_and(|lane| lane.front(context.store).is_some())
@@ -241,7 +242,8 @@ fn deliver(source: Source<'_>, consumer: &mut Consumer, mut count: u32, context:
         && let stored = lane.window
         && let Some(front) = lane.front(context.store)
     {
-        let Some(opening) = context.outlets.open(queue, consumer.address, front.first_size(), &context.store.limits)
+        let Some(opening) =
+            context.flow_control.open(queue, consumer.address, front.first_size(), &context.store.limits)
         else {
             consumer.outlet_full = true;
             return;
@@ -284,7 +286,7 @@ fn deliver(source: Source<'_>, consumer: &mut Consumer, mut count: u32, context:
 #[inline]
 pub(super) fn outgoing(message: &Message, returns: Option<u32>) -> Cow<'_, Message> {
     match returns.unwrap_or(0) {
-        0 if !message.view().marks().contains(Marks::BLIND_COPIES) => Cow::Borrowed(message),
+        0 if !message.view().flags().contains(Flags::BLIND_COPIES) => Cow::Borrowed(message),
         returns => Cow::Owned(rewrite_headers(message, returns)),
     }
 }
@@ -298,5 +300,5 @@ fn rewrite_headers(message: &Message, returns: u32) -> Message {
         headers = headers.with("x-delivery-count", Value::I64(returns.into()));
     }
     let properties = &Properties { headers: Some(headers.as_table()), ..properties }.to_bytes();
-    Message::new(&Draft { properties, ..message.view().parts() })
+    Message::new(&MessageParts { properties, ..message.view().parts() })
 }

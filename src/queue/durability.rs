@@ -25,7 +25,7 @@ impl Lane {
             }
             let Some(summary) = summary else { break };
             let mut page = Page::recovered(summary);
-            page.twin = summary.twin.map(|stored| store.twins.recovered(stored));
+            page.shared_body = summary.shared_body.map(|stored| store.shared_bodies.recovered(stored));
             settled.overlapping(summary.positions()).for_each(|positions| page.remove(positions));
             self.end = page.end();
             if page.live > 0 { self.pages.push_back(page) } else { page.discard(self.queue, store) }

@@ -30,7 +30,7 @@ pub(super) enum Mail {
         no_ack: bool,
         cost: usize,
     },
-    LoanEnded {
+    CreditReturn {
         slots: u32,
     },
 }
@@ -46,7 +46,7 @@ impl Held {
         self.0.iter().any(|held| match &held.mail {
             Mail::Delivery(delivery, _) => delivery.consumer == consumer,
             Mail::Got { .. } => false,
-            Mail::LoanEnded { .. } => true,
+            Mail::CreditReturn { .. } => true,
         })
     }
 
@@ -62,7 +62,7 @@ impl Held {
             match mail {
                 Mail::Delivery(delivery, messages) => outbox.deliver(to, delivery, messages.into_iter()),
                 Mail::Got { reply, .. } => outbox.reply(to, reply),
-                Mail::LoanEnded { slots } => outbox.event(to, Event::LoanEnded { slots }),
+                Mail::CreditReturn { slots } => outbox.event(to, Event::CreditReturn { slots }),
             }
         }
         if self.is_empty() {

@@ -114,11 +114,11 @@ impl Lane {
     #[inline(always)]
     pub(super) fn put(&mut self, position: u64, entry: Entry, is_durable: bool, store: &mut Store) {
         let memory = memory_of(&entry.message);
-        if memory >= store.twins.size_min
-            && let Some(twin) = store.twin_for(&entry)
+        if memory >= store.shared_bodies.size_min
+            && let Some(shared_body) = store.shared_body_for(&entry)
         {
             let page = self.pages.push_back_mut(Page::new(position, 1));
-            (page.twin, page.is_durable) = (Some(twin), is_durable);
+            (page.shared_body, page.is_durable) = (Some(shared_body), is_durable);
             page.change_size(store, |page| _ = page.put(position, entry));
         } else {
             self.add_to_last_page(position, entry, memory, is_durable, store);
@@ -264,7 +264,7 @@ impl Lane {
         counted.sort_unstable_by_key(|(positions, _)| positions.start);
         for (positions, returns) in counted.iter().filter(|_| self.is_recorded) {
             match self.queue.is_replicated() {
-                true => store.proposals.add(self.queue, &Operation::Return(positions.clone(), *returns)),
+                true => store.proposals.add(self.queue, &Operation::DeliveryCount(positions.clone(), *returns)),
                 false => store.record_delivered(self.queue, positions.clone(), *returns),
             }
         }

@@ -104,7 +104,7 @@ impl Queue {
         }
         for lane in self.lanes.iter_mut() {
             for (positions, returns) in lane.delivered() {
-                context.store.proposals.add(self.address, &Operation::Return(positions.clone(), returns));
+                context.store.proposals.add(self.address, &Operation::DeliveryCount(positions.clone(), returns));
                 lane.redelivered.insert(positions, returns);
             }
             lane.window = Default::default();

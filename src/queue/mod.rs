@@ -5,34 +5,34 @@
 
 mod browsing;
 mod consumers;
+mod dead_letter_publisher;
 mod dead_letters;
 mod delivery_window;
 mod dispatch;
 mod drops;
 mod durability;
+mod flow_control;
 mod held;
 mod lane;
 mod lanes;
 mod limits;
 mod metadata;
-mod obituary;
-mod outlets;
 mod page;
 mod paging;
 mod parked;
-mod post;
 mod ready_bytes;
 mod replicating;
 mod report;
+mod round_robin;
 mod storing;
 mod ttl_history;
-mod turns;
+mod x_death;
 
 use std::{collections::VecDeque, ops::Range, sync::Arc};
 
 use self::{
     browsing::Browser,
-    consumers::{Consumers, Sharing},
+    consumers::{ActiveMode, Consumers},
     dead_letters::{DEAD_LETTER_COST, DeadLetters},
     delivery_window::DeliveryWindow,
     held::Held,
@@ -41,19 +41,21 @@ use self::{
 };
 pub use self::{
     browsing::Subset,
+    dead_letter_publisher::DeadLetterPublisher,
     dead_letters::DeathReason,
     drops::{DROP_LOG_INTERVAL, DeadLetterStrategy, DeathKind, DropCounts, DropReason, DropTotals, Drops},
-    outlets::Outlets,
+    flow_control::FlowControl,
     paging::Evictable,
-    post::Post,
     replicating::Export,
     report::{QueueReport, Undelivered},
 };
 use crate::{
-    amqp::{Exception, ReplyCode},
     catalog::{Catalog, Overflow, QueueEntry, QueueSettings, QueueSpec},
-    mail::{ConsumerOptions, Event, Origin, Outbox, Outcome, Reply, Settlement},
-    model::{ChannelAddress, ConsumerAddress, ConsumerId, Flow, Marks, Message, Meter, QueueAddress, Timestamp},
+    mail::{ConfirmTo, ConsumerOptions, Event, Outbox, Outcome, Reply, Settlement},
+    model::{
+        ChannelAddress, ConsumerAddress, ConsumerId, Error, ErrorKind, Flags, Flow, Message, Meter, QueueAddress,
+        Timestamp,
+    },
     store::{Entry, Operation, Store},
 };
 
@@ -66,8 +68,8 @@ pub struct Context<'a> {
     pub catalog: &'a Catalog,
     pub outbox: &'a mut Outbox,
     pub store: &'a mut Store,
-    pub outlets: &'a mut Outlets,
-    pub post: &'a mut Post,
+    pub flow_control: &'a mut FlowControl,
+    pub dead_letter_publisher: &'a mut DeadLetterPublisher,
     pub drops: &'a mut Drops,
     /// How many more messages may expire before the shard turns to other work.
     pub budget: usize,
@@ -139,9 +141,9 @@ impl Queue {
             is_expiring: false,
             lanes: Lanes::new(*address),
             consumers: Consumers::new(match (rules.settings.single_active_consumer, rules.settings.is_quorum) {
-                (false, _) => Sharing::All,
-                (true, false) => Sharing::One,
-                (true, true) => Sharing::Highest,
+                (false, _) => ActiveMode::All,
+                (true, false) => ActiveMode::One,
+                (true, true) => ActiveMode::Highest,
             }),
             dead_letters: DeadLetters::default(),
             window: DeliveryWindow::default(),
@@ -184,9 +186,9 @@ impl Queue {
     }
 
     #[inline(always)]
-    pub fn enqueue(&mut self, message: Message, origin: Origin, context: &mut Context<'_>) {
+    pub fn enqueue(&mut self, message: Message, confirm_to: ConfirmTo, context: &mut Context<'_>) {
         self.meter.add(Flow::Publish, 1, context.now);
-        self.may_expire |= message.view().marks().contains(Marks::EXPIRES);
+        self.may_expire |= message.view().flags().contains(Flags::EXPIRES);
         if self.may_expire || !self.is_plain {
             // Each message pays for one to leave, so that dropping keeps up with any rate of publishing.
             context.budget += 1 + DEAD_LETTER_COST;
@@ -194,14 +196,14 @@ impl Queue {
         if self.is_plain {
             self.lanes.numbered(0).push(Entry { message, enqueued_at: context.now }, context.store);
         } else {
-            self.enqueue_by_settings(message, origin, context);
+            self.enqueue_by_settings(message, confirm_to, context);
         }
     }
 
-    fn enqueue_by_settings(&mut self, mut message: Message, origin: Origin, context: &mut Context<'_>) {
-        let may_refuse = match origin {
-            Origin::Irrefusable => false,
-            Origin::Moved(..) => true,
+    fn enqueue_by_settings(&mut self, mut message: Message, confirm_to: ConfirmTo, context: &mut Context<'_>) {
+        let may_refuse = match confirm_to {
+            ConfirmTo::Forced => false,
+            ConfirmTo::Moved(..) => true,
             _ => self.settings.overflow != Overflow::DropHead,
         };
         if may_refuse {
@@ -210,7 +212,7 @@ impl Queue {
                 self.dispatch(context);
             }
             if self.is_full(body_size) {
-                return self.refuse(&message, origin, context);
+                return self.refuse(&message, confirm_to, context);
             }
         }
         let priority = || message.view().properties().priority.unwrap_or(0);
@@ -231,9 +233,9 @@ impl Queue {
         self.lanes.numbered(lane).push(Entry { message, enqueued_at: context.now }, context.store);
     }
 
-    fn refuse(&mut self, message: &Message, origin: Origin, context: &mut Context<'_>) {
-        context.outbox.refuse(origin);
-        if !matches!(origin, Origin::Moved(..)) {
+    fn refuse(&mut self, message: &Message, confirm_to: ConfirmTo, context: &mut Context<'_>) {
+        context.outbox.refuse(confirm_to);
+        if !matches!(confirm_to, ConfirmTo::Moved(..)) {
             self.dispose_of_refused(message, context);
         }
     }
@@ -242,10 +244,10 @@ impl Queue {
     pub fn dispose_of_refused(&mut self, message: &Message, context: &mut Context<'_>) {
         let mut sent = Err(DropReason::Refused);
         if self.settings.overflow == Overflow::RejectPublishAndDeadLetter
-            && context.post.has_room_for_refused(message.view().marks())
+            && context.dead_letter_publisher.has_room_for_refused(message.view().flags())
         {
-            if !context.post.has_lease() {
-                return context.post.defer(self.address, message.clone());
+            if !context.dead_letter_publisher.has_lease() {
+                return context.dead_letter_publisher.defer(self.address, message.clone());
             }
             let (reason, must_arrive) = (DeathReason::Overflow, self.settings.dead_letters_at_least_once);
             context.drops.add_deaths(&self.settings, reason, 1);
@@ -368,10 +370,10 @@ impl Queue {
         }
     }
 
-    pub fn consume(&mut self, address: ConsumerAddress, options: ConsumerOptions) -> Result<(), Exception> {
+    pub fn consume(&mut self, address: ConsumerAddress, options: ConsumerOptions) -> Result<(), Error> {
         let is_shared = self.consumers.count() > 0 || self.settings.single_active_consumer;
         if self.consumers.has_exclusive() || (options.exclusive && is_shared) {
-            return Err(ReplyCode::AccessRefused.because(format_args!("{} in exclusive use", self.spec.resource())));
+            return Err(ErrorKind::AccessRefused.because(format_args!("{} in exclusive use", self.spec.resource())));
         }
         self.consumers.add(address, options);
         Ok(())
@@ -389,11 +391,11 @@ impl Queue {
         self.consumers.remove(consumer) && self.consumers.count() == 0 && self.spec.auto_delete
     }
 
-    pub fn set_needs_loans(&mut self, id: ConsumerId, needs_loans: bool, context: &mut Context<'_>) {
+    pub fn set_needs_credit(&mut self, id: ConsumerId, needs_credit: bool, context: &mut Context<'_>) {
         self.recall_held_for(id, context);
         self.consumers.update(id, |consumer| {
-            consumer.options.needs_loans = needs_loans;
-            consumer.refused_loan = false;
+            consumer.options.needs_credit = needs_credit;
+            consumer.was_refused_credit = false;
         });
     }
 
@@ -413,7 +415,7 @@ impl Queue {
         Some(deadline.min(self.unused_at())).filter(|deadline| *deadline != Timestamp::NEVER)
     }
 
-    pub fn check_deletable(&self, if_unused: bool, if_empty: bool) -> Result<(), Exception> {
+    pub fn check_deletable(&self, if_unused: bool, if_empty: bool) -> Result<(), Error> {
         let obstacle = if if_empty && self.lanes.ready() > 0 {
             "not empty"
         } else if if_empty && self.lanes.parked() > 0 {
@@ -423,7 +425,7 @@ impl Queue {
         } else {
             return Ok(());
         };
-        Err(ReplyCode::PreconditionFailed.because(format_args!("{} {obstacle}", self.spec.resource())))
+        Err(ErrorKind::PreconditionFailed.because(format_args!("{} {obstacle}", self.spec.resource())))
     }
 
     /// Tells everyone who waits for a message that the queue is deleted.
@@ -436,7 +438,7 @@ impl Queue {
             .map(|(channel, _)| channel)
             .chain(browsers)
             .for_each(|channel| context.outbox.reply(channel, Reply::Gone));
-        for consumer in std::mem::replace(&mut self.consumers, Consumers::new(Sharing::All)).addresses() {
+        for consumer in std::mem::replace(&mut self.consumers, Consumers::new(ActiveMode::All)).addresses() {
             context.outbox.event(consumer.channel, Event::Cancelled(consumer.id));
         }
     }

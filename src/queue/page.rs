@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use crate::{
     model::Message,
-    store::{Entry, SPAN_MAX, SegmentSize, Summary, TwinId},
+    store::{Entry, SPAN_MAX, SegmentSize, SegmentSummary, SharedBodyId},
 };
 
 /// What the allocator and the reference count add to a message, roughly.
@@ -25,7 +25,7 @@ pub(super) struct Page {
     pub(super) segment: Option<SegmentSize>,
     pub(super) task: Task,
     /// It has just one message, which other queues have too.
-    pub(super) twin: Option<TwinId>,
+    pub(super) shared_body: Option<SharedBodyId>,
     /// Its share of the lane's `ready_bytes`.
     pub(super) ready_bytes: u64,
     /// It was mostly settled when last looked at.
@@ -68,7 +68,7 @@ impl Page {
             is_durable: false,
             segment: None,
             task: Task::None,
-            twin: None,
+            shared_body: None,
             ready_bytes: 0,
             was_sparse: false,
             contents: Contents::Resident(Vec::with_capacity(capacity)),
@@ -76,7 +76,7 @@ impl Page {
     }
 
     /// A segment's persistent messages.
-    pub(super) fn recovered(summary: &Summary) -> Self {
+    pub(super) fn recovered(summary: &SegmentSummary) -> Self {
         let dead: Vec<_> = summary.persistent().map(|is_persistent| !is_persistent).collect();
         let live = dead.iter().filter(|is_dead| !**is_dead).count() as u32;
         let contents = Contents::Evicted { dead: if live == summary.span { Vec::new() } else { dead } };
@@ -146,7 +146,7 @@ impl Page {
     /// What is in a segment, or on its way there, never grows.
     #[inline]
     pub(super) fn takes(&self, position: u64, memory: usize, size_max: usize) -> bool {
-        let is_open = self.segment.is_none() && self.task == Task::None && self.twin.is_none();
+        let is_open = self.segment.is_none() && self.task == Task::None && self.shared_body.is_none();
         is_open && position - self.first < SPAN_MAX.into() && self.size + memory <= size_max
     }
 

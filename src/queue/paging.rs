@@ -70,7 +70,7 @@ impl Lane {
     pub(super) fn load(&mut self, index: usize, store: &mut Store) -> bool {
         let is_missing = |page: &&mut Page| page.slots().is_none() && page.task == Task::None;
         let Some(page) = self.pages.get_mut(index).filter(is_missing) else { return false };
-        if let Some(entries) = page.entries_of_twin(store) {
+        if let Some(entries) = page.entries_of_shared_body(store) {
             let first = page.first;
             self.loaded(first, Some(entries), store);
             return true;
@@ -93,7 +93,7 @@ impl Lane {
     pub(super) fn loaded(&mut self, first: u64, entries: Option<Vec<(u64, Entry)>>, store: &mut Store) {
         let Some(page) = self.page_at(first) else { return };
         page.task = Task::None;
-        if let Some(entries) = entries.map(|own| page.entries_of_twin(store).unwrap_or(own)) {
+        if let Some(entries) = entries.map(|own| page.entries_of_shared_body(store).unwrap_or(own)) {
             page.change_size(store, |page| page.load(entries));
             self.recount_bytes(self.page_index(first));
         }
@@ -142,9 +142,11 @@ impl Page {
     pub(super) fn change_size(&mut self, store: &mut Store, change: impl FnOnce(&mut Self)) {
         let before = self.footprint();
         change(self);
-        let (before, after) = match self.twin {
+        let (before, after) = match self.shared_body {
             None => (before, self.footprint()),
-            Some(twin) => store.twins.account(twin, self.entries().next().map(|it| it.1), before, self.footprint()),
+            Some(shared_body) => {
+                store.shared_bodies.account(shared_body, self.entries().next().map(|it| it.1), before, self.footprint())
+            }
         };
         store.resident = store.resident + after.resident - before.resident;
         store.evicting = store.evicting + after.evicting - before.evicting;
@@ -156,8 +158,8 @@ impl Page {
     }
 
     /// Its message, if another queue has that in memory.
-    fn entries_of_twin(&self, store: &Store) -> Option<Vec<(u64, Entry)>> {
-        Some(vec![(self.first, store.twins.entry(self.twin?)?.clone())])
+    fn entries_of_shared_body(&self, store: &Store) -> Option<Vec<(u64, Entry)>> {
+        Some(vec![(self.first, store.shared_bodies.entry(self.shared_body?)?.clone())])
     }
 
     pub(super) fn write(&mut self, queue: QueueAddress, store: &mut Store) {
@@ -165,8 +167,8 @@ impl Page {
             self.task = Task::Write { evicts: false };
             let entries = self.entries().map(|(position, entry)| (position, entry.clone())).collect();
             let id = self.segment_id(queue);
-            let twin = self.twin.map(|twin| store.twins.file(twin, id));
-            store.submit(Job::Write { queue, id, span: self.span, entries, twin });
+            let shared_body = self.shared_body.map(|shared_body| store.shared_bodies.file(shared_body, id));
+            store.submit(Job::Write { queue, id, span: self.span, entries, shared_body });
         }
     }
 

@@ -56,7 +56,7 @@ impl Queue {
     /// [`recall_held`](Self::recall_held) first.
     pub fn follow(&mut self) {
         self.lanes.iter_mut().for_each(Lane::hold_all);
-        (self.consumers, self.dead_letters) = (Consumers::new(self.consumers.sharing()), DeadLetters::default());
+        (self.consumers, self.dead_letters) = (Consumers::new(self.consumers.active_mode()), DeadLetters::default());
         (self.getters, self.browsers, self.getter_is_blocked) = Default::default();
         self.window = DeliveryWindow::default();
         self.proposed = None;
@@ -106,14 +106,14 @@ impl Queue {
                 lane.drop_messages(positions, store);
             }
             // A leader has counted these already, and may have counted on since.
-            Operation::Return(positions, returns) if self.proposed.is_none() => {
+            Operation::DeliveryCount(positions, returns) if self.proposed.is_none() => {
                 self.lanes.holding(positions.start).redelivered.insert(positions, returns);
             }
             Operation::Park(positions) if self.proposed.is_none() => {
                 self.lanes.holding(positions.start).parked.note(positions);
             }
             Operation::Metadata(metadata) => self.metadata.apply(metadata),
-            Operation::Return(..) | Operation::Park(_) | Operation::Take(..) | Operation::Delete => {}
+            Operation::DeliveryCount(..) | Operation::Park(_) | Operation::LastSequence(..) | Operation::Delete => {}
         }
     }
 
@@ -144,7 +144,7 @@ impl Queue {
             export.next = next;
             if next == end {
                 for (positions, returns) in lane.marks() {
-                    encode_to(out, &Operation::Return(positions, returns));
+                    encode_to(out, &Operation::DeliveryCount(positions, returns));
                 }
                 for positions in lane.parked.all().iter().filter(|_| may_export_parked) {
                     encode_to(out, &Operation::Park(positions.clone()));

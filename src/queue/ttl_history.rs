@@ -6,7 +6,7 @@
 use std::{ops::Range, time::Duration};
 
 use crate::{
-    model::{Marks, Timestamp},
+    model::{Flags, Timestamp},
     store::{Entry, QueueMetadata, StoredLifetime, lane_of},
 };
 
@@ -35,7 +35,7 @@ impl Lifetime {
     #[inline(always)]
     pub(super) fn expiry_of(&self, entry: &Entry) -> Timestamp {
         let by_queue = self.ttl.map_or(Timestamp::NEVER, |ttl| entry.enqueued_at.shifted(self.shift) + ttl);
-        if entry.message.view().marks().contains(Marks::EXPIRES) {
+        if entry.message.view().flags().contains(Flags::EXPIRES) {
             by_queue.min(own_expiry(entry, self.shift))
         } else {
             by_queue

@@ -12,10 +12,10 @@ use serde::de::DeserializeOwned;
 use super::{
     Message, Recovered,
     leadership::Timers,
-    log::Log,
-    message::{Base, Entry},
-    step::Step,
+    log::RaftLog,
+    message::{RaftEntry, SnapshotMeta},
     validation::{BadMessage, validate},
+    wal::WalRecord,
 };
 use crate::{
     mail::{Peers, decode_all, encode_to},
@@ -26,10 +26,10 @@ use crate::{
 const MESSAGE_SIZE_MAX: u64 = 512 << 10;
 const MESSAGES_IN_FLIGHT_MAX: usize = 64;
 
-pub struct Group {
+pub struct RaftGroup {
     /// The queue's id, or 0 for the catalog.
     pub(super) number: u64,
-    pub(super) node: RawNode<Log>,
+    pub(super) node: RawNode<RaftLog>,
     pub(super) timers: Timers,
     serial: u64,
     unsynced: VecDeque<Unsynced>,
@@ -56,7 +56,7 @@ pub struct Progress<Value> {
     pub committed: Vec<Vec<Value>>,
 }
 
-impl Group {
+impl RaftGroup {
     /// For one of the first `voters`, which must all be given the same. Without any, it waits for a leader's snapshot.
     /// `serial` is that of the last step that the journals may have under its number.
     pub fn begin(
@@ -67,9 +67,9 @@ impl Group {
         serial: u64,
         store: &mut Store,
     ) -> Self {
-        let (mut log, first) = (Log::default(), u64::from(!voters.is_empty()));
+        let (mut log, first) = (RaftLog::default(), u64::from(!voters.is_empty()));
         let voters = voters.iter().map(|voter| voter.0).collect();
-        log.reset(&Base { index: first, term: first, voters, ..Base::default() });
+        log.reset(&SnapshotMeta { index: first, term: first, voters, ..SnapshotMeta::default() });
         (log.state.term, log.state.commit) = (first, first);
         let mut group = Self::resume(number, Recovered { replica: own, data: Bytes::new(), log, serial });
         group.checkpoint(data, Vec::new(), store);
@@ -195,12 +195,12 @@ impl Group {
     pub fn advance<Value: DeserializeOwned>(&mut self, store: &mut Store) -> Option<Progress<Value>> {
         let mut ready = self.has_work().then(|| self.node.ready())?;
         let (log, mut progress) = (self.node.mut_store(), Progress { installed: None, committed: Vec::new() });
-        let base = (!ready.snapshot().is_empty()).then(|| Base::from(ready.snapshot()));
+        let base = (!ready.snapshot().is_empty()).then(|| SnapshotMeta::from(ready.snapshot()));
         if let Some(base) = &base {
             log.reset(base);
             progress.installed = Some(base.data.clone());
         }
-        let entries: Vec<_> = ready.entries().iter().map(Entry::from).collect();
+        let entries: Vec<_> = ready.entries().iter().map(RaftEntry::from).collect();
         ready.take_entries().into_iter().for_each(|entry| log.append(entry));
         let has_new_term = ready.hs().is_some_and(|state| state.term != log.state.term);
         ready.hs().into_iter().for_each(|state| log.state = state.clone());
@@ -315,7 +315,7 @@ impl Group {
     /// Records all that its earlier steps say, given the owner's state now and the `facts` that are not in that yet.
     pub fn checkpoint(&mut self, data: Bytes, facts: Vec<Bytes>, store: &mut Store) {
         let log = self.node.store();
-        self.record(Some(log.base(data)), log.unapplied().map(Entry::from).collect(), facts, store);
+        self.record(Some(log.base(data)), log.unapplied().map(RaftEntry::from).collect(), facts, store);
     }
 
     /// For committed data that has come outside the log.
@@ -323,11 +323,11 @@ impl Group {
         self.record(None, Vec::new(), vec![facts], store);
     }
 
-    fn record(&mut self, base: Option<Base>, entries: Vec<Entry>, facts: Vec<Bytes>, store: &mut Store) {
+    fn record(&mut self, base: Option<SnapshotMeta>, entries: Vec<RaftEntry>, facts: Vec<Bytes>, store: &mut Store) {
         let eraftpb::HardState { term, vote, commit, .. } = self.node.store().state;
         let mut bytes = Vec::with_capacity(entries.iter().map(|entry| entry.data.len() + 32).sum::<usize>() + 64);
-        encode_to(&mut bytes, &Step { replica: self.own(), term, vote, commit, base, entries, facts });
+        encode_to(&mut bytes, &WalRecord { replica: self.own(), term, vote, commit, base, entries, facts });
         self.serial += 1;
-        store.record_step(self.number, self.serial, &bytes);
+        store.record_wal(self.number, self.serial, &bytes);
     }
 }

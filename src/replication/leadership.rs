@@ -8,7 +8,7 @@ use raft::{
 };
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::Group;
+use super::RaftGroup;
 use crate::{
     mail::Peers,
     model::{NodeId, ReplicaId, Timestamp},
@@ -25,7 +25,7 @@ const RESIGNATIONS: u32 = 20;
 
 /// How soon a replica should stand for election.
 #[derive(Clone, Copy)]
-pub enum Ambition {
+pub enum ElectionPriority {
     /// After this many others.
     After(u32),
     /// If it leads, it resigns.
@@ -42,7 +42,7 @@ pub(super) struct Timers {
     resignations: Option<(Timestamp, u32)>,
 }
 
-impl Group {
+impl RaftGroup {
     /// The link to this node has come up or gone down.
     pub fn link_changed(&mut self, node: NodeId) {
         (self.timers.election_at, self.timers.attempts) = (None, 0);
@@ -58,7 +58,7 @@ impl Group {
     }
 
     /// Call it before [`advance`](Self::advance), and at the [`deadline`](Self::deadline).
-    pub fn watch(&mut self, ambition: Ambition, peers: &Peers, now: Timestamp) {
+    pub fn watch(&mut self, election_priority: ElectionPriority, peers: &Peers, now: Timestamp) {
         if self.is_halted {
             return;
         }
@@ -66,7 +66,7 @@ impl Group {
             let term = self.term();
             self.node.raft.become_follower(term, INVALID_ID);
         }
-        if self.is_leader() && matches!(ambition, Ambition::None) {
+        if self.is_leader() && matches!(election_priority, ElectionPriority::None) {
             self.resign();
         }
         if self.is_leader() {
@@ -77,8 +77,8 @@ impl Group {
         }
         self.announce_resignation(now);
         let has_company = self.voters().iter().any(|voter| peers.reaches(*voter)) || self.reaches_majority(peers);
-        match ambition {
-            Ambition::After(rank) if self.leader().is_none() && self.node.raft.promotable() && has_company => {
+        match election_priority {
+            ElectionPriority::After(rank) if self.leader().is_none() && self.node.raft.promotable() && has_company => {
                 self.seek_election(rank, now)
             }
             _ => (self.timers.election_at, self.timers.attempts) = (None, 0),

@@ -8,10 +8,10 @@ use raft::{
     eraftpb::{ConfState, Entry, HardState, Snapshot},
 };
 
-use super::message::Base;
+use super::message::SnapshotMeta;
 
 #[derive(Default)]
-pub(super) struct Log {
+pub(super) struct RaftLog {
     pub(super) state: HardState,
     /// As of `applied`.
     pub(super) members: ConfState,
@@ -27,8 +27,8 @@ fn size_of_entry(entry: &Entry) -> usize {
     size_of::<Entry>() + entry.data.len()
 }
 
-impl Log {
-    pub(super) fn reset(&mut self, base: &Base) {
+impl RaftLog {
+    pub(super) fn reset(&mut self, base: &SnapshotMeta) {
         let state = std::mem::take(&mut self.state);
         *self = Self {
             state,
@@ -70,16 +70,16 @@ impl Log {
     }
 
     /// `data` is the owner's state as of `applied`.
-    pub(super) fn base(&self, data: Bytes) -> Base {
+    pub(super) fn base(&self, data: Bytes) -> SnapshotMeta {
         let term = self.term(self.applied).expect("no entry is trimmed before it is applied");
         let (mut voters, mut learners) = (self.members.voters.clone(), self.members.learners.clone());
         voters.sort_unstable();
         learners.sort_unstable();
-        Base { index: self.applied, term, voters, learners, data }
+        SnapshotMeta { index: self.applied, term, voters, learners, data }
     }
 }
 
-impl Storage for Log {
+impl Storage for RaftLog {
     fn initial_state(&self) -> raft::Result<RaftState> {
         Ok(RaftState::new(self.state.clone(), self.members.clone()))
     }

@@ -9,7 +9,7 @@ use raft::{
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
-use super::Group;
+use super::RaftGroup;
 use crate::{
     mail::{Peers, decode_all, encode_to},
     model::ReplicaId,
@@ -28,7 +28,7 @@ enum Change {
     Remove(ReplicaId),
 }
 
-impl Group {
+impl RaftGroup {
     /// Sorted.
     pub fn voters(&self) -> Members {
         let mut voters: Members = self.node.store().members.voters.iter().copied().map(ReplicaId).collect();

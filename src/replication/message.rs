@@ -30,12 +30,12 @@ pub struct Message {
     numbers: [u64; 6],
     reject: bool,
     context: Bytes,
-    entries: Vec<Entry>,
-    snapshot: Option<Base>,
+    entries: Vec<RaftEntry>,
+    snapshot: Option<SnapshotMeta>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub(super) struct Entry {
+pub(super) struct RaftEntry {
     pub(super) index: u64,
     pub(super) term: u64,
     pub(super) data: Bytes,
@@ -45,7 +45,7 @@ pub(super) struct Entry {
 
 /// What stands for all entries up to `index`.
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub(super) struct Base {
+pub(super) struct SnapshotMeta {
     pub(super) index: u64,
     pub(super) term: u64,
     pub(super) voters: Vec<u64>,
@@ -54,7 +54,7 @@ pub(super) struct Base {
     pub(super) data: Bytes,
 }
 
-impl Base {
+impl SnapshotMeta {
     pub(super) fn members(&self) -> ConfState {
         ConfState { voters: self.voters.clone(), learners: self.learners.clone(), ..ConfState::default() }
     }
@@ -68,7 +68,7 @@ impl Base {
     }
 }
 
-impl From<&eraftpb::Snapshot> for Base {
+impl From<&eraftpb::Snapshot> for SnapshotMeta {
     fn from(snapshot: &eraftpb::Snapshot) -> Self {
         let (metadata, data) = (snapshot.get_metadata(), snapshot.data.clone());
         let ConfState { voters, learners, .. } = metadata.get_conf_state().clone();
@@ -76,15 +76,15 @@ impl From<&eraftpb::Snapshot> for Base {
     }
 }
 
-impl From<&eraftpb::Entry> for Entry {
+impl From<&eraftpb::Entry> for RaftEntry {
     fn from(entry: &eraftpb::Entry) -> Self {
         let data = if entry.context.is_empty() { entry.data.clone() } else { Bytes::new() };
         Self { index: entry.index, term: entry.term, data, change: entry.context.clone() }
     }
 }
 
-impl From<Entry> for eraftpb::Entry {
-    fn from(Entry { index, term, data, change }: Entry) -> Self {
+impl From<RaftEntry> for eraftpb::Entry {
+    fn from(RaftEntry { index, term, data, change }: RaftEntry) -> Self {
         let entry_type = if change.is_empty() { EntryType::EntryNormal } else { EntryType::EntryConfChange };
         Self { entry_type, index, term, data, context: change, ..Self::default() }
     }
@@ -111,8 +111,8 @@ impl Message {
             to: ReplicaId(raft.to),
             numbers: [raft.term, raft.log_term, raft.index, raft.commit, raft.commit_term, raft.reject_hint],
             reject: raft.reject,
-            entries: raft.entries.iter().map(Entry::from).collect(),
-            snapshot: raft.snapshot.as_ref().map(Base::from),
+            entries: raft.entries.iter().map(RaftEntry::from).collect(),
+            snapshot: raft.snapshot.as_ref().map(SnapshotMeta::from),
             context: raft.context,
         })
     }
@@ -132,7 +132,7 @@ impl Message {
             reject: self.reject,
             context: self.context,
             entries: self.entries.into_iter().map(Into::into).collect(),
-            snapshot: self.snapshot.as_ref().map(Base::snapshot).into(),
+            snapshot: self.snapshot.as_ref().map(SnapshotMeta::snapshot).into(),
             ..Default::default()
         })
     }

@@ -1,6 +1,6 @@
 //! Raft groups, from the `raft` crate, over a shard's journal.
 //!
-//! A [`Group`] is one replica's part in one log. It knows nothing of what the entries mean, and does no I/O: it
+//! A [`RaftGroup`] is one replica's part in one log. It knows nothing of what the entries mean, and does no I/O: it
 //! records its [steps](step) in a [`Store`](crate::store::Store), so all of a shard's groups share each sync.
 //!
 //! Nothing ticks. The links between nodes have heartbeats, and a group acts only when a link changes or a follower
@@ -11,15 +11,15 @@ mod leadership;
 mod log;
 mod membership;
 mod message;
-mod step;
 #[cfg(test)]
 mod tests;
 mod validation;
+mod wal;
 
 pub use self::{
-    group::{Group, Progress},
-    leadership::Ambition,
+    group::{Progress, RaftGroup},
+    leadership::ElectionPriority,
     message::Message,
-    step::{Recovered, Replay, is_shared},
     validation::BadMessage,
+    wal::{Recovered, Replay, is_shared},
 };

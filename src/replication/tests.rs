@@ -5,19 +5,19 @@ use std::time::Duration;
 use bytes::Bytes;
 
 use super::{
-    Ambition, Group, Recovered, Replay,
-    log::Log,
-    message::{Base, Entry},
-    step::Step,
+    ElectionPriority, RaftGroup, Recovered, Replay,
+    log::RaftLog,
+    message::{RaftEntry, SnapshotMeta},
+    wal::WalRecord,
 };
 use crate::{
-    mail::{Link, Peers, encode_to},
+    mail::{PeerLink, Peers, encode_to},
     model::{FeatureLevel, ReplicaId, Timestamp},
     store::{Limits, Store},
 };
 
 struct Bench {
-    groups: Vec<Group>,
+    groups: Vec<RaftGroup>,
     store: Store,
     now: Timestamp,
     /// What each group has applied.
@@ -30,7 +30,7 @@ impl Bench {
     fn new(size: u8) -> Self {
         let voters: Vec<_> = (1..=size).map(|node| ReplicaId::new(node, 0)).collect();
         let mut store = Store::new(Limits::new(u64::MAX, 1));
-        let groups = voters.iter().map(|own| Group::begin(1, *own, &voters, Bytes::new(), 0, &mut store)).collect();
+        let groups = voters.iter().map(|own| RaftGroup::begin(1, *own, &voters, Bytes::new(), 0, &mut store)).collect();
         Self { groups, store, now: Timestamp::default(), applied: vec![Vec::new(); size.into()], stalled: None }
     }
 
@@ -38,7 +38,7 @@ impl Bench {
         let mut peers = Peers::default();
         for index in running {
             let replica = self.groups[*index].own();
-            peers.add(Link { serial: 1, replica, shard_count: 1, feature_level: FeatureLevel::CURRENT }, self.now);
+            peers.add(PeerLink { serial: 1, replica, shard_count: 1, feature_level: FeatureLevel::CURRENT }, self.now);
         }
         peers
     }
@@ -50,7 +50,7 @@ impl Bench {
             self.now = self.now + Duration::from_millis(10);
             for (&from, rank) in running.iter().zip(0..) {
                 let group = &mut self.groups[from];
-                group.watch(Ambition::After(rank), &peers, self.now);
+                group.watch(ElectionPriority::After(rank), &peers, self.now);
                 while let Some(progress) = group.advance::<bool>(&mut self.store) {
                     self.applied[from].extend(progress.committed.concat());
                     if self.stalled != Some(from) {
@@ -145,11 +145,17 @@ fn a_committed_entry_that_cannot_be_decoded_halts_each_replica_before_it() {
 fn a_learner_commits_what_its_sole_voter_does_after_a_power_cut() {
     let [voter, learner] = [1, 2].map(|node| ReplicaId::new(node, 0));
     let as_stored = |replica| {
-        let mut log = Log::default();
-        log.reset(&Base { index: 1, term: 1, voters: vec![voter.0], learners: vec![learner.0], data: Bytes::new() });
+        let mut log = RaftLog::default();
+        log.reset(&SnapshotMeta {
+            index: 1,
+            term: 1,
+            voters: vec![voter.0],
+            learners: vec![learner.0],
+            data: Bytes::new(),
+        });
         log.state.term = 1;
         log.state.commit = 1;
-        Group::resume(1, Recovered { replica, data: Bytes::new(), log, serial: 1 })
+        RaftGroup::resume(1, Recovered { replica, data: Bytes::new(), log, serial: 1 })
     };
     let mut bench = Bench::new(2);
     bench.groups = vec![as_stored(voter), as_stored(learner)];
@@ -173,13 +179,14 @@ fn a_replay_keeps_only_the_entries_from_the_first_that_is_uncommitted_or_changes
         let mut replay = Replay::default();
         for index in 1..=5 {
             let change = if index == changing { vec![0].into() } else { Bytes::new() };
-            let entry = Entry { index, term: 1, data: vec![index as u8].into(), change };
-            let base = (index == 1).then(|| Base { index, term: 1, voters: vec![1], ..Base::default() });
+            let entry = RaftEntry { index, term: 1, data: vec![index as u8].into(), change };
+            let base =
+                (index == 1).then(|| SnapshotMeta { index, term: 1, voters: vec![1], ..SnapshotMeta::default() });
             let (entries, commit) = (Vec::from_iter((index > 1).then_some(entry)), (index - 1).max(1));
             let mut bytes = Vec::new();
             encode_to(
                 &mut bytes,
-                &Step { replica: ReplicaId(1), term: 1, vote: 0, commit, base, entries, facts: vec![] },
+                &WalRecord { replica: ReplicaId(1), term: 1, vote: 0, commit, base, entries, facts: vec![] },
             );
             replay.take(index, &bytes).unwrap();
             replay.advance_base(|state, data| Ok([state, data].concat().into())).unwrap();

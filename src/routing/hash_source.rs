@@ -4,8 +4,8 @@ use std::borrow::Cow;
 
 use super::Routing;
 use crate::{
-    amqp::{Exception, Properties, ReplyCode, ShortStr, Table, Value},
-    model::Name,
+    amqp::{Properties, ShortStr, Table, Value},
+    model::{Error, ErrorKind, Name},
 };
 
 #[derive(Clone)]
@@ -18,7 +18,7 @@ pub enum HashSource {
 }
 
 impl HashSource {
-    pub(super) fn new(arguments: Table<'_>) -> Result<Self, Exception> {
+    pub(super) fn new(arguments: Table<'_>) -> Result<Self, Error> {
         let refusal = match (arguments.get("hash-header"), arguments.get("hash-property")) {
             (None, None) => return Ok(Self::RoutingKey),
             (Some(header), None) => match header.as_text().and_then(ShortStr::new) {
@@ -33,7 +33,7 @@ impl HashSource {
             }
             (Some(_), Some(_)) => "hash-header and hash-property are mutually exclusive",
         };
-        Err(ReplyCode::PreconditionFailed.because(refusal))
+        Err(ErrorKind::PreconditionFailed.because(refusal))
     }
 
     /// Messages without the part all get the same key.

@@ -1,6 +1,9 @@
 //! Matches a message's headers against a binding's arguments.
 
-use crate::amqp::{Exception, ReplyCode, Table, TableBuf, Value};
+use crate::{
+    amqp::{Table, TableBuf, Value},
+    model::{Error, ErrorKind},
+};
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct HeadersPattern {
@@ -9,14 +12,14 @@ pub struct HeadersPattern {
 }
 
 impl HeadersPattern {
-    pub(super) fn new(arguments: Table<'_>) -> Result<Self, Exception> {
+    pub(super) fn new(arguments: Table<'_>) -> Result<Self, Error> {
         let (needs_all, with_x) = match arguments.get("x-match") {
             None | Some(Value::Text(b"all")) => (true, false),
             Some(Value::Text(b"any")) => (false, false),
             Some(Value::Text(b"all-with-x")) => (true, true),
             Some(Value::Text(b"any-with-x")) => (false, true),
             Some(other) => {
-                return Err(ReplyCode::PreconditionFailed.because(format_args!(
+                return Err(ErrorKind::PreconditionFailed.because(format_args!(
                     "Invalid x-match field value '{other}'; expected all, any, all-with-x, or any-with-x"
                 )));
             }

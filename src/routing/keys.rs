@@ -1,6 +1,9 @@
 //! What routing looks at in a message.
 
-use crate::amqp::{Exception, ReplyCode, ShortStr, Table, Value};
+use crate::{
+    amqp::{ShortStr, Table, Value},
+    model::{Error, ErrorKind},
+};
 
 #[derive(Clone, Copy)]
 pub struct Routing<'a> {
@@ -30,11 +33,11 @@ impl<'a> Routing<'a> {
 }
 
 impl<'a> Copies<'a> {
-    pub fn add_from(&mut self, headers: Table<'a>) -> Result<(), Exception> {
+    pub fn add_from(&mut self, headers: Table<'a>) -> Result<(), Error> {
         for (name, value) in headers.iter().filter(|(name, _)| *name == "CC" || *name == "BCC") {
             let Value::Array(keys) = value else {
                 let refusal = format_args!("invalid message: the {name} header must be an array of routing keys");
-                return Err(ReplyCode::PreconditionFailed.because(refusal));
+                return Err(ErrorKind::PreconditionFailed.because(refusal));
             };
             self.has_blind |= name == "BCC";
             self.keys.extend(keys.iter().filter_map(|key| ShortStr::new(key.as_text()?)));

@@ -10,8 +10,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{Routing, Targets, TopicTrie, hash_source::HashSource, headers::HeadersPattern, weighted::Weighted};
 use crate::{
-    amqp::{Exception, ReplyCode, ShortStr, Table},
-    model::{Name, SharedMap},
+    amqp::{ShortStr, Table},
+    model::{Error, ErrorKind, Name, SharedMap},
 };
 
 /// Larger headers get an index. Searching them for each name that a binding wants could take seconds.
@@ -44,9 +44,9 @@ impl ExchangeKind {
     pub const ALL: [Self; 6] =
         [Self::Direct, Self::Fanout, Self::Topic, Self::Headers, Self::ConsistentHash, Self::LocalRandom];
 
-    pub fn named(name: ShortStr<'_>) -> Result<Self, Exception> {
+    pub fn named(name: ShortStr<'_>) -> Result<Self, Error> {
         let kind = Self::ALL.into_iter().find(|kind| name == kind.name());
-        kind.ok_or_else(|| ReplyCode::PreconditionFailed.because(format_args!("unknown exchange type '{name}'")))
+        kind.ok_or_else(|| ErrorKind::PreconditionFailed.because(format_args!("unknown exchange type '{name}'")))
     }
 
     pub fn name(self) -> &'static str {
@@ -62,7 +62,7 @@ impl ExchangeKind {
 }
 
 impl<Target: Clone + Eq + Hash> Router<Target> {
-    pub fn new(kind: ExchangeKind, arguments: Table<'_>) -> Result<Self, Exception> {
+    pub fn new(kind: ExchangeKind, arguments: Table<'_>) -> Result<Self, Error> {
         Ok(match kind {
             ExchangeKind::Direct => Self::Direct(SharedMap::default()),
             ExchangeKind::Fanout => Self::Fanout(Targets::default()),
@@ -74,7 +74,7 @@ impl<Target: Clone + Eq + Hash> Router<Target> {
     }
 
     /// `name` is the target's, which unlike the target itself is the same after a restart.
-    pub fn bind(&mut self, key: &Name, arguments: Table<'_>, name: &Name, target: &Target) -> Result<(), Exception> {
+    pub fn bind(&mut self, key: &Name, arguments: Table<'_>, name: &Name, target: &Target) -> Result<(), Error> {
         match self {
             Self::Direct(keys) => keys.get_or_default(key).add(target),
             Self::Fanout(targets) => targets.add(target),
@@ -83,7 +83,7 @@ impl<Target: Clone + Eq + Hash> Router<Target> {
             Self::ConsistentHash(_, targets) => targets.add(name, weight(key)?, target),
             Self::Random(targets) if key.as_bytes().is_empty() => targets.add(name, 1, target),
             Self::Random(_) => {
-                return Err(ReplyCode::PreconditionFailed.because("an x-local-random exchange takes no binding key"));
+                return Err(ErrorKind::PreconditionFailed.because("an x-local-random exchange takes no binding key"));
             }
         }
         Ok(())
@@ -150,9 +150,9 @@ fn matches_by_index<'a, Target: Clone>(patterns: &'a Patterns<Target>, headers: 
     matching.map(|(_, targets)| targets).collect()
 }
 
-fn weight(key: &Name) -> Result<u32, Exception> {
+fn weight(key: &Name) -> Result<u32, Error> {
     key.to_string().parse().ok().filter(|weight| *weight > 0).ok_or_else(|| {
-        ReplyCode::PreconditionFailed
+        ErrorKind::PreconditionFailed
             .because(format_args!("the binding key must be an integer weight greater than 0, got '{key}'"))
     })
 }

@@ -1,6 +1,6 @@
 //! Accepts AMQP connections, and deals them to the shards.
 //!
-//! A connection gets a session, and the memory for it, only once it has sent something. So a crowd of silent ones is
+//! A connection gets a connection, and the memory for it, only once it has sent something. So a crowd of silent ones is
 //! cheap, and delays nobody.
 
 use std::{
@@ -16,8 +16,8 @@ use std::{
 
 use shardmq_shards::{Acceptor, Listener, Mesh, Silent, SilentSockets, has_input};
 
-use super::{Certificates, Door, Envelope};
-use crate::session::{Endpoints, HANDSHAKE_TIME_LIMIT, LoginBudget, MISSED_HANDSHAKE, Share};
+use super::{Certificates, Door, ShardInput};
+use crate::protocol::amqp091::{HANDSHAKE_TIME_LIMIT, LoginBudget, MISSED_HANDSHAKE, Reservation, SocketAddresses};
 
 const SILENT_MAX: usize = 16_384;
 const EXPIRY_PERIOD: Duration = Duration::from_secs(1);
@@ -32,9 +32,9 @@ pub(super) struct Acceptors {
 
 /// What a connection has when a shard gets it.
 pub(super) struct Admitted {
-    pub(super) descriptor: Share,
+    pub(super) descriptor: Reservation,
     /// Until its handshake is over.
-    pub(super) memory: Share,
+    pub(super) memory: Reservation,
     /// This much of the time for its handshake has gone.
     pub(super) silence: Duration,
 }
@@ -44,13 +44,13 @@ struct Dealer {
     /// The total time that sockets which were silent have waited for memory, and kept the others from being looked at.
     held_up_micros: AtomicU64,
     door: Arc<Door>,
-    mesh: Mesh<Envelope>,
+    mesh: Mesh<ShardInput>,
 }
 
 struct Newcomer {
-    endpoints: Box<Endpoints>,
+    addresses: Box<SocketAddresses>,
     certificates: Option<Arc<Certificates>>,
-    descriptor: Share,
+    descriptor: Reservation,
     shard: usize,
     /// The dealer's total when it was accepted.
     held_up_micros: u64,
@@ -62,7 +62,7 @@ impl Acceptors {
         listeners: Vec<(Listener, bool)>,
         certificates: Option<&Arc<Certificates>>,
         door: Arc<Door>,
-        mesh: Mesh<Envelope>,
+        mesh: Mesh<ShardInput>,
     ) -> io::Result<Self> {
         let dealer = Arc::new(Dealer { silent: SilentSockets::new()?, held_up_micros: AtomicU64::new(0), door, mesh });
         let of_thread = dealer.clone();
@@ -97,9 +97,9 @@ impl Dealer {
                 return log_drop(peer, "the limit on open files is reached");
             };
             let (local, is_tls) = (stream.local_addr().unwrap_or(address), certificates.is_some());
-            let endpoints = Box::new(Endpoints { peer, local, is_tls });
+            let addresses = Box::new(SocketAddresses { peer, local, is_tls });
             let (certificates, held_up_micros) = (certificates.clone(), self.held_up_micros.load(Relaxed));
-            self.take_in(stream, Newcomer { endpoints, certificates, descriptor, shard, held_up_micros });
+            self.take_in(stream, Newcomer { addresses, certificates, descriptor, shard, held_up_micros });
             shard = (shard + 1) % self.mesh.shard_count();
         })
     }
@@ -142,7 +142,7 @@ impl Dealer {
         if has_input(&socket.stream) {
             self.deal_silent(socket);
         } else {
-            log_drop(socket.label.endpoints.peer, cause);
+            log_drop(socket.label.addresses.peer, cause);
         }
     }
 
@@ -155,13 +155,13 @@ impl Dealer {
     }
 
     fn deal(&self, stream: TcpStream, newcomer: Newcomer, silence: Duration) {
-        let Newcomer { endpoints, certificates, descriptor, shard, .. } = newcomer;
-        let Some(memory) = self.door.wait_for_memory(endpoints.is_tls) else {
-            return log_drop(endpoints.peer, "the memory for connections that have not logged in is used up");
+        let Newcomer { addresses, certificates, descriptor, shard, .. } = newcomer;
+        let Some(memory) = self.door.wait_for_memory(addresses.is_tls) else {
+            return log_drop(addresses.peer, "the memory for connections that have not logged in is used up");
         };
         let (admitted, tls) =
             (Admitted { descriptor, memory, silence }, certificates.as_deref().map(Certificates::current));
-        self.mesh.send(shard, Envelope::Connection(stream, admitted, endpoints, tls));
+        self.mesh.send(shard, ShardInput::Connection(stream, admitted, addresses, tls));
     }
 }
 

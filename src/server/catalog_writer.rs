@@ -9,9 +9,9 @@ use arc_swap::ArcSwap;
 use flume::RecvTimeoutError;
 use shardmq_shards::Mesh;
 
-use super::{Envelope, disk_watch::Failures};
+use super::{ShardInput, disk_watch::Failures};
 use crate::{
-    broker::Amendment,
+    broker::CatalogCommit,
     catalog::Catalog,
     mail::{CatalogRequest, Outbox, PeerEvent},
     store::{CatalogFile, StoreError},
@@ -36,7 +36,7 @@ impl Input {
 pub(super) struct CatalogWriter {
     pub(super) file: CatalogFile,
     pub(super) published: Arc<ArcSwap<Catalog>>,
-    pub(super) mesh: Mesh<Envelope>,
+    pub(super) mesh: Mesh<ShardInput>,
     pub(super) failures: Failures,
 }
 
@@ -78,8 +78,8 @@ impl CatalogWriter {
     }
 
     fn serve(&mut self, requests: Vec<CatalogRequest>) {
-        let Amendment { catalog, mut mail, failure } =
-            Amendment::new(&self.published.load_full(), requests, self.mesh.shard_count(), |catalog, changes| {
+        let CatalogCommit { catalog, mut mail, failure } =
+            CatalogCommit::new(&self.published.load_full(), requests, self.mesh.shard_count(), |catalog, changes| {
                 self.file.commit(catalog, changes)
             });
         failure.into_iter().for_each(|error| self.report(error));

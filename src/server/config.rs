@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, net::SocketAddr, num::NonZeroU16, path::PathBuf
 use super::TlsFiles;
 use crate::{
     model::{Name, NodeId},
-    session::Settings,
+    protocol::amqp091::Settings,
     store::SyncMode,
 };
 
@@ -16,7 +16,7 @@ pub struct Config {
     pub shards: NonZeroU16,
     /// Shards are pinned to these in a cycle. Not empty.
     pub cpus: Vec<usize>,
-    pub sessions: Settings,
+    pub connections: Settings,
     /// Needed if any listener is for TLS.
     pub tls: Option<TlsFiles>,
     /// A file of definitions to load at start-up.

@@ -11,7 +11,7 @@ use std::{
 use flume::RecvTimeoutError;
 use shardmq_shards::Mesh;
 
-use super::{Clock, DataDir, Envelope, disk_watch::Failures};
+use super::{Clock, DataDir, ShardInput, disk_watch::Failures};
 use crate::{
     admin::SyncTimes,
     model::Timestamp,
@@ -35,7 +35,7 @@ pub(super) struct DiskContext {
     pub(super) series: JournalSeries,
     pub(super) sync: SyncMode,
     pub(super) clock: Clock,
-    pub(super) mesh: Mesh<Envelope>,
+    pub(super) mesh: Mesh<ShardInput>,
     pub(super) failures: Failures,
     pub(super) sync_times: Arc<Mutex<SyncTimes>>,
 }
@@ -121,7 +121,7 @@ impl DiskContext {
 
     fn tell(&self, report: Option<Report>, error: Option<StoreError>) {
         if let Some(report) = report {
-            self.mesh.send(self.series.shard.into(), Envelope::Report(report));
+            self.mesh.send(self.series.shard.into(), ShardInput::Report(report));
         }
         if let Some(error) = error {
             self.failures.send(error).expect("the watch outlives those that report to it");

@@ -10,7 +10,7 @@ use std::{
 use flume::RecvTimeoutError;
 use shardmq_shards::Mesh;
 
-use super::{DataDir, Envelope};
+use super::{DataDir, ShardInput};
 use crate::store::StoreError;
 
 const LOW_SPACE: &str = "low on disk";
@@ -26,13 +26,13 @@ pub(super) type Failures = flume::Sender<StoreError>;
 pub(super) struct DiskWatch {
     folder: Arc<DataDir>,
     free_min: u64,
-    mesh: Mesh<Envelope>,
+    mesh: Mesh<ShardInput>,
     alarm: Option<&'static str>,
     last_failure: Option<Instant>,
 }
 
 impl DiskWatch {
-    pub(super) fn new(folder: Arc<DataDir>, free_min: u64, mesh: Mesh<Envelope>) -> Self {
+    pub(super) fn new(folder: Arc<DataDir>, free_min: u64, mesh: Mesh<ShardInput>) -> Self {
         Self { folder, free_min, mesh, alarm: None, last_failure: None }
     }
 
@@ -83,7 +83,7 @@ impl DiskWatch {
                 Some(reason) => tracing::warn!(reason, free, disk_free_min = self.free_min, "blocking publishers"),
                 None => tracing::info!(free, "unblocking publishers"),
             }
-            (0..self.mesh.shard_count()).for_each(|shard| self.mesh.send(shard, Envelope::Alarm(alarm)));
+            (0..self.mesh.shard_count()).for_each(|shard| self.mesh.send(shard, ShardInput::Alarm(alarm)));
         }
         match alarm {
             Some(_) => Duration::from_millis(250),

@@ -12,10 +12,10 @@ use std::{
 use arc_swap::ArcSwap;
 use shardmq_shards::Mesh;
 
-use super::{Envelope, host};
+use super::{ShardInput, host};
 use crate::{
     catalog::Catalog,
-    session::{LoginBudget, Pool, Share},
+    protocol::amqp091::{LoginBudget, Pool, Reservation},
 };
 
 /// A journal and its folder, and a segment.
@@ -28,7 +28,7 @@ const PEER_FILES: usize = 64;
 const HTTP_RESERVE: usize = 8;
 /// Sockets beyond the limit on connections, through which further clients are told of that limit.
 const REFUSALS_MAX: usize = 64;
-/// A session, its socket and a usual login.
+/// A connection, its socket and a usual login.
 const HANDSHAKE_SIZE: usize = 8 << 10;
 /// The same, with the state of TLS.
 const TLS_HANDSHAKE_SIZE: usize = 24 << 10;
@@ -46,7 +46,7 @@ pub(super) struct Door {
     handshake_memory: Pool,
     catalog: Arc<ArcSwap<Catalog>>,
     is_shut: AtomicBool,
-    mesh: Mesh<Envelope>,
+    mesh: Mesh<ShardInput>,
 }
 
 impl Door {
@@ -56,7 +56,7 @@ impl Door {
         listeners: usize,
         budget: LoginBudget,
         catalog: Arc<ArcSwap<Catalog>>,
-        mesh: Mesh<Envelope>,
+        mesh: Mesh<ShardInput>,
     ) -> Self {
         let for_peers = if catalog.load().cluster.is_some() { PEER_FILES } else { 0 };
         let to_come = for_peers + FILES_PER_SHARD * mesh.shard_count() + OTHER_FILES + HTTP_RESERVE + listeners;
@@ -78,24 +78,24 @@ impl Door {
         self.is_shut.store(true, Relaxed);
     }
 
-    /// Later clients wait in the kernel's backlog meanwhile. `make_room` is for the sockets that no shard has.
-    pub(super) fn wait_for_descriptor(&self, make_room: impl Fn()) -> Option<Share> {
+    /// Later clients wait in the kernel's backlog meanwhile. `drop_if_stalled` is for the sockets that no shard has.
+    pub(super) fn wait_for_descriptor(&self, drop_if_stalled: impl Fn()) -> Option<Reservation> {
         self.wait_for(|| {
             self.follow_limit();
             let descriptor = self.sockets.take_one();
             if descriptor.is_none() {
-                make_room();
+                drop_if_stalled();
             }
             descriptor
         })
     }
 
     /// For an AMQP connection's handshake.
-    pub(super) fn wait_for_memory(&self, is_tls: bool) -> Option<Share> {
+    pub(super) fn wait_for_memory(&self, is_tls: bool) -> Option<Reservation> {
         self.wait_for(|| self.handshake_memory.take(if is_tls { TLS_HANDSHAKE_SIZE } else { HANDSHAKE_SIZE }))
     }
 
-    pub(super) fn admit_http(&self) -> Option<Vec<Share>> {
+    pub(super) fn admit_http(&self) -> Option<Vec<Reservation>> {
         self.follow_limit();
         let others = || [&self.http_others, &self.connections, &self.sockets].into_iter().map(Pool::take_one).collect();
         self.http_reserve.take_one().map(|share| vec![share]).or_else(others)
@@ -106,14 +106,14 @@ impl Door {
         self.connections.used() < self.connections.max()
     }
 
-    fn wait_for(&self, take: impl Fn() -> Option<Share>) -> Option<Share> {
+    fn wait_for(&self, take: impl Fn() -> Option<Reservation>) -> Option<Reservation> {
         let start = Instant::now();
         loop {
             let share = take();
             if share.is_some() || start.elapsed() >= WAIT_MAX || self.is_shut.load(Relaxed) {
                 return share;
             }
-            (0..self.mesh.shard_count()).for_each(|shard| self.mesh.send(shard, Envelope::RoomWanted));
+            (0..self.mesh.shard_count()).for_each(|shard| self.mesh.send(shard, ShardInput::RoomWanted));
             thread::sleep(RETRY_DELAY);
         }
     }

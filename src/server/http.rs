@@ -33,7 +33,7 @@ use tokio_rustls::TlsAcceptor;
 use tower_http::normalize_path::NormalizePath;
 
 use super::{
-    Certificates, Clock, DataDir, Door, Envelope, catalog_writer,
+    Certificates, Clock, DataDir, Door, ShardInput, catalog_writer,
     cluster::{Packets, send_packets},
     host,
     http_admission::{Admission, CountedReader, Permit},
@@ -45,7 +45,7 @@ use crate::{
     catalog::Catalog,
     mail::{Credentials, Outbox, Peers},
     model::{BootTime, NodeId, ShardId, Timestamp},
-    session::LoginBudget,
+    protocol::amqp091::LoginBudget,
 };
 
 const NICENESS: i32 = 5;
@@ -69,7 +69,7 @@ pub(super) struct Lines {
     pub(super) catalog: Arc<ArcSwap<Catalog>>,
     pub(super) catalog_requests: catalog_writer::Sender,
     pub(super) logins: logins::Sender,
-    pub(super) mesh: Mesh<Envelope>,
+    pub(super) mesh: Mesh<ShardInput>,
     pub(super) folder: Arc<DataDir>,
     pub(super) sync_times: Vec<Arc<Mutex<SyncTimes>>>,
     pub(super) door: Arc<Door>,
@@ -85,7 +85,7 @@ impl Http {
         listeners: Vec<(TcpListener, bool)>,
         node: Node,
         lines: Lines,
-        mail: flume::Receiver<Envelope>,
+        mail: flume::Receiver<ShardInput>,
     ) -> io::Result<Self> {
         let runtime = tokio::runtime::Builder::new_current_thread()
             .enable_all()
@@ -111,8 +111,8 @@ impl Http {
             runtime.spawn(async move {
                 while let Ok(envelope) = mail.recv_async().await {
                     match envelope {
-                        Envelope::Batch(batch) => operator.receive(*batch),
-                        Envelope::Peer(event) => operator.hear(event),
+                        ShardInput::Batch(batch) => operator.receive(*batch),
+                        ShardInput::Peer(event) => operator.hear(event),
                         _ => {}
                     }
                 }
@@ -250,7 +250,7 @@ impl Wiring for Lines {
     }
 
     fn visit(&self, shard: ShardId, visit: Visit) {
-        self.mesh.send(shard.into(), Envelope::Visit(visit));
+        self.mesh.send(shard.into(), ShardInput::Visit(visit));
     }
 
     fn usage(&self) -> Usage {

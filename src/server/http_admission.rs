@@ -20,7 +20,7 @@ use tokio::{
 
 use crate::{
     model::Timestamp,
-    session::{LoginBudget, Pool, Share, Unauthenticated},
+    protocol::amqp091::{LoginBudget, Pool, Reservation, Unauthenticated},
 };
 
 /// hyper's two buffers, a parsed head, and the task.
@@ -47,7 +47,7 @@ struct State {
 pub(super) struct Permit {
     admission: Arc<Admission>,
     id: u64,
-    memory: Mutex<Share>,
+    memory: Mutex<Reservation>,
     has_logged_in: AtomicBool,
     /// Since the last response.
     input_size: AtomicUsize,
@@ -72,12 +72,12 @@ impl Admission {
         }
     }
 
-    pub(super) fn take_memory(&self, is_tls: bool) -> Option<Share> {
+    pub(super) fn take_memory(&self, is_tls: bool) -> Option<Reservation> {
         self.fixed.take(if is_tls { TLS_SIZE } else { PLAIN_SIZE })
     }
 
     /// The receiver gets the cause if the connection must end. It is closed once the connection has logged in.
-    pub(super) fn admit(self: &Arc<Self>, memory: Share) -> (Permit, oneshot::Receiver<&'static str>) {
+    pub(super) fn admit(self: &Arc<Self>, memory: Reservation) -> (Permit, oneshot::Receiver<&'static str>) {
         let (mut state, (eviction, evicted)) = (self.state(), oneshot::channel());
         state.admitted += 1;
         let id = state.admitted;
@@ -126,7 +126,7 @@ impl Permit {
             let mut state = self.admission.state();
             state.unauthenticated.remove(self.id);
             state.evictions.remove(&self.id);
-            *self.memory.lock().expect("no holder of the lock panics") = Share::default();
+            *self.memory.lock().expect("no holder of the lock panics") = Reservation::default();
         }
     }
 

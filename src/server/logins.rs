@@ -12,7 +12,7 @@ use shardmq_shards::{Mesh, give_way_to_shards};
 use tokio::sync::oneshot;
 
 use super::{
-    Envelope,
+    ShardInput,
     fair_queue::{FairQueue, Queue},
 };
 use crate::{
@@ -33,7 +33,7 @@ pub(super) struct Request {
 }
 
 pub(super) enum ReplyTo {
-    Session(ChannelAddress),
+    Connection(ChannelAddress),
     Http(oneshot::Sender<bool>),
 }
 
@@ -43,11 +43,11 @@ struct Checker {
     /// Since the last sweep. Other requests may have the same password.
     has_verified: bool,
     outbox: Outbox,
-    mesh: Mesh<Envelope>,
+    mesh: Mesh<ShardInput>,
 }
 
 /// The thread ends when every sender is dropped.
-pub(super) fn spawn(mesh: Mesh<Envelope>) -> io::Result<(Sender, JoinHandle<()>)> {
+pub(super) fn spawn(mesh: Mesh<ShardInput>) -> io::Result<(Sender, JoinHandle<()>)> {
     let (sender, requests) = flume::unbounded();
     let thread = thread::Builder::new().name("logins".into()).spawn(move || {
         give_way_to_shards(NICENESS);
@@ -59,7 +59,7 @@ pub(super) fn spawn(mesh: Mesh<Envelope>) -> io::Result<(Sender, JoinHandle<()>)
 
 impl From<LoginRequest> for Request {
     fn from(LoginRequest { from, credentials }: LoginRequest) -> Self {
-        Self { credentials, reply_to: ReplyTo::Session(from) }
+        Self { credentials, reply_to: ReplyTo::Connection(from) }
     }
 }
 
@@ -82,7 +82,7 @@ impl Checker {
         }
     }
 
-    /// Answers those that need no hash. A session keeps its memory until it has its answer.
+    /// Answers those that need no hash. A connection keeps its memory until it has its answer.
     fn sweep(&mut self) {
         let (has_verified, mut quick) = (std::mem::take(&mut self.has_verified), Vec::new());
         let is_quick = |Request { credentials, .. }: &Request| match credentials.password.upgrade() {
@@ -99,7 +99,7 @@ impl Checker {
     fn answer(&mut self, request: Request) -> bool {
         let is_verified = request.credentials.verify();
         match request.reply_to {
-            ReplyTo::Session(from) => {
+            ReplyTo::Connection(from) => {
                 self.outbox.reply(from, if is_verified { Reply::Done } else { Reply::Empty });
                 super::send_batches(&mut self.outbox, &self.mesh);
             }

@@ -7,7 +7,6 @@ mod certificates;
 mod clock;
 mod cluster;
 mod config;
-mod connection;
 mod data_dir;
 mod disk_threads;
 mod disk_watch;
@@ -22,6 +21,7 @@ mod reserved;
 mod seed;
 mod shard_loop;
 mod tls;
+mod transport;
 
 use std::{
     collections::HashMap,
@@ -41,7 +41,7 @@ use self::{
     catalog_writer::CatalogWriter,
     certificates::Certificates,
     clock::Clock,
-    cluster::{CouncilThread, Network, NetworkSetup, Opened, Security},
+    cluster::{ControllerThread, Network, NetworkSetup, Opened, Security},
     disk_threads::{DiskContext, DiskThreads},
     disk_watch::DiskWatch,
     door::Door,
@@ -58,15 +58,15 @@ pub use self::{
 };
 use crate::{
     admin::{Definitions, Node, Visit},
-    broker::{Inheritance, Queues, Shard, Traveller, replay_step, replay_unproven},
+    broker::{MigratingConnection, Queues, RecoveredShard, Shard, replay_unproven, replay_wal},
     catalog::{Catalog, Change},
-    cluster::Council,
+    controller::Controller,
     mail::{Batch, Outbox, PeerEvent},
+    protocol::amqp091::{Context, LoginBudget, Pools, SocketAddresses},
     replication::Replay,
-    session::{Context, Endpoints, LoginBudget, Pools},
     store::{
-        self, CLUSTER, CatalogFile, Disk, InheritedJournals, JournalSeries, Limits, QueueMetadata, Report, StepReader,
-        StoreError, Takeover,
+        self, CLUSTER, CatalogFile, Disk, InheritedJournals, JournalSeries, Limits, QueueMetadata, Report, StoreError,
+        Takeover, WalReader,
     },
 };
 
@@ -77,7 +77,7 @@ pub struct Server {
     http: Option<Http>,
     certificates: Option<Arc<Certificates>>,
     acceptors: Acceptors,
-    mesh: Mesh<Envelope>,
+    mesh: Mesh<ShardInput>,
     shards: Shards,
     folder: Arc<DataDir>,
     disk_threads: Vec<DiskThreads>,
@@ -89,18 +89,18 @@ pub struct Server {
 }
 
 /// What a shard's inbox holds.
-enum Envelope {
+enum ShardInput {
     Batch(Box<Batch>),
     Report(Report),
     Peer(PeerEvent),
     /// Why publishers must wait, or that they need not any more.
     Alarm(Option<&'static str>),
     Visit(Visit),
-    Connection(TcpStream, Admitted, Box<Endpoints>, Option<Arc<ServerConfig>>),
+    Connection(TcpStream, Admitted, Box<SocketAddresses>, Option<Arc<ServerConfig>>),
     /// A new connection waits for a descriptor or for memory.
     RoomWanted,
     /// Without a connection if that has just failed.
-    Traveller(Box<Traveller>, Option<connection::Detached>),
+    MigratingConnection(Box<MigratingConnection>, Option<transport::Detached>),
     /// Close every connection, and drop the sender when none is left. Other shards may still need this one.
     CloseConnections(flume::Sender<Infallible>),
     Stop,
@@ -125,7 +125,7 @@ impl Server {
             Some(cluster) => {
                 let Opened { catalog, stored, setup, inheritances, takeover } =
                     Opened::read(&folder, (config, cluster), definitions, run)?;
-                (catalog, inheritances, takeover, Keeper::Council(Box::new((setup, stored))))
+                (catalog, inheritances, takeover, Keeper::Controller(Box::new((setup, stored))))
             }
         };
 
@@ -134,7 +134,7 @@ impl Server {
             DiskWatch::new(folder.clone(), config.disk_free_min, mesh.clone()).spawn(on_failure.clone())?;
         let (published, clock) = (Arc::new(ArcSwap::from_pointee(catalog)), Clock::start());
         let ((catalog_requests, inputs), (network, packets)) = (flume::unbounded(), flume::unbounded());
-        let (catalog_leader, has_data) = (Arc::default(), matches!(&keeper, Keeper::Council(it) if it.0.has_data));
+        let (catalog_leader, has_data) = (Arc::default(), matches!(&keeper, Keeper::Controller(it) if it.0.has_data));
 
         // A node's logs and packets hold about as much again as its queues.
         let limits = Limits::new(config.memory_limit / if config.cluster.is_some() { 2 } else { 1 }, shard_count);
@@ -142,7 +142,7 @@ impl Server {
         let (logins, login_checker) = logins::spawn(mesh.clone())?;
         let (mut wired_shards, mut disk_threads) = (Vec::new(), Vec::new());
         let sync_times: Vec<_> = (0..shard_count).map(|_| Arc::default()).collect();
-        for ((inbox, inheritance), id) in inboxes.into_iter().zip(inheritances).zip(0..) {
+        for ((inbox, recovered_shard), id) in inboxes.into_iter().zip(inheritances).zip(0..) {
             let (disk, threads) = DiskThreads::spawn(DiskContext {
                 folder: folder.clone(),
                 series: JournalSeries { run, shard: id },
@@ -153,9 +153,9 @@ impl Server {
                 sync_times: Arc::clone(&sync_times[usize::from(id)]),
             })?;
             disk_threads.push(threads);
-            let queues = Queues::new(id, limits, inheritance, &published.load(), clock.now());
+            let queues = Queues::new(id, limits, recovered_shard, &published.load(), clock.now());
             let outbox = Outbox::new(id, shard_count);
-            let mut context = Context::new(published.load_full(), outbox, config.sessions, rand::make_rng());
+            let mut context = Context::new(published.load_full(), outbox, config.connections, rand::make_rng());
             context.pools = pools.clone();
             let shard = Shard::new(context, queues);
             let (catalog, catalog_requests) = (Cache::new(published.clone()), catalog_requests.clone());
@@ -174,7 +174,7 @@ impl Server {
                     catalog: published.clone(),
                     packets,
                     mesh: mesh.clone(),
-                    council: catalog_requests.clone(),
+                    controller: catalog_requests.clone(),
                     on_expulsion: Box::new(on_failure),
                 };
                 Network::spawn(setup).map(|network| (network, security))
@@ -225,10 +225,10 @@ impl Server {
                 let writer = CatalogWriter { file, published, mesh: mesh.clone(), failures };
                 catalog_thread.run(move || writer.run(&inputs))
             }
-            Keeper::Council(parts) => {
+            Keeper::Controller(parts) => {
                 take_over_as_node(&folder, takeover)?;
-                let council = CouncilThread {
-                    council: Council::new(parts.0, parts.1, published.load_full(), clock.now()),
+                let controller = ControllerThread {
+                    controller: Controller::new(parts.0, parts.1, published.load_full(), clock.now()),
                     folder: folder.clone(),
                     run,
                     clock,
@@ -238,7 +238,7 @@ impl Server {
                     network,
                     failures,
                 };
-                catalog_thread.run(move || council.run(&inputs))
+                catalog_thread.run(move || controller.run(&inputs))
             }
         };
         let shards = shards.run(wired_shards);
@@ -274,10 +274,10 @@ impl Server {
         drop((self.acceptors, self.http));
         let (closing, closed) = flume::bounded(0);
         let shards = 0..self.mesh.shard_count();
-        shards.clone().for_each(|shard| self.mesh.send(shard, Envelope::CloseConnections(closing.clone())));
+        shards.clone().for_each(|shard| self.mesh.send(shard, ShardInput::CloseConnections(closing.clone())));
         drop(closing);
         let _ = closed.recv_timeout(grace);
-        shards.for_each(|shard| self.mesh.send(shard, Envelope::Stop));
+        shards.for_each(|shard| self.mesh.send(shard, ShardInput::Stop));
         self.shards.join();
         let expulsion = self.peers.and_then(|(network, _)| network.stop());
 
@@ -299,14 +299,14 @@ impl Server {
 enum Keeper {
     /// With what the start has changed in it.
     File(Vec<Change>),
-    Council(Box<(crate::cluster::Setup, crate::cluster::Stored)>),
+    Controller(Box<(crate::controller::Setup, crate::controller::Stored)>),
 }
 
 fn open_alone(
     folder: &DataDir,
     config: &Config,
     definitions: Option<Definitions>,
-) -> anyhow::Result<(Catalog, Vec<Inheritance>, Takeover, Keeper)> {
+) -> anyhow::Result<(Catalog, Vec<RecoveredShard>, Takeover, Keeper)> {
     if let Some(catalog) = read_node_catalog(folder).map_err(|error| folder.explain(error))? {
         anyhow::bail!(
             "{} is the data folder of node {} of a cluster\nhelp: start it with --node-id, --peers and --cluster-secret-file",
@@ -350,18 +350,18 @@ pub fn recover(
     disk: &dyn Disk,
     catalog: &Catalog,
     shard_count: usize,
-) -> Result<(Vec<Inheritance>, Takeover), StoreError> {
+) -> Result<(Vec<RecoveredShard>, Takeover), StoreError> {
     let addresses: HashMap<_, _> = catalog.queue_addresses().map(|address| (address.id(), address)).collect();
     let mut recovered = store::recover(disk, catalog.next_queue_id(), |id| addresses.contains_key(&id))?;
     let (mut queues, mut upgraded) = (Vec::from_iter((0..shard_count).map(|_| Vec::new())), Vec::new());
-    let mut steps = StepReader::new(disk, &recovered.journals);
+    let mut steps = WalReader::new(disk, &recovered.journals);
     for (id, mut queue) in recovered.queues {
         // One that is not replicated has steps too, if a repair has saved it from a node that has lost its catalog.
         let (address, mut replay) = (addresses[&id], Replay::default());
         let undecodable = |error| StoreError::undecodable(format!("the log of queue {id}"), error);
         // One step is in memory at a time, as all would outgrow the limit.
         for (serial, place) in std::mem::take(&mut queue.steps) {
-            replay_step(&mut queue, &mut replay, serial, &steps.read(place)?).map_err(undecodable)?;
+            replay_wal(&mut queue, &mut replay, serial, &steps.read(place)?).map_err(undecodable)?;
         }
         replay_unproven(&mut queue, &replay).map_err(undecodable)?;
         if queue.metadata.is_none() && !queue.lanes.is_empty() {
@@ -373,7 +373,7 @@ pub fn recover(
     }
     let paths = recovered.journals.iter().cloned().chain(recovered.takeover.add_metadata(upgraded));
     let journals = Arc::new(InheritedJournals::new(paths.collect(), shard_count));
-    let shards = queues.into_iter().map(|queues| Inheritance { queues, journals: journals.clone() });
+    let shards = queues.into_iter().map(|queues| RecoveredShard { queues, journals: journals.clone() });
     Ok((shards.collect(), recovered.takeover))
 }
 
@@ -383,6 +383,6 @@ pub fn conclude(disk: &dyn Disk, catalog: &Catalog) -> Result<(), StoreError> {
     if catalog.has_doubts() { Ok(()) } else { store::mark_clean_stop(disk) }
 }
 
-fn send_batches(outbox: &mut Outbox, mesh: &Mesh<Envelope>) {
-    outbox.take_batches().for_each(|(shard, batch)| mesh.send(shard.into(), Envelope::Batch(batch)));
+fn send_batches(outbox: &mut Outbox, mesh: &Mesh<ShardInput>) {
+    outbox.take_batches().for_each(|(shard, batch)| mesh.send(shard.into(), ShardInput::Batch(batch)));
 }

@@ -14,19 +14,19 @@ use rustls::ServerConfig;
 use shardmq_shards::{Inbox, Mesh, Reactor};
 
 use super::{
-    Admitted, Clock, Envelope, boot_clock, catalog_writer,
+    Admitted, Clock, ShardInput, boot_clock, catalog_writer,
     cluster::{Packets, send_packets},
-    connection::{Connection, Detached, READ_SIZE_MAX},
     disk_threads::DiskQueue,
     disk_watch::Failures,
     logins, send_batches,
     tls::Tls,
+    transport::{Detached, READ_SIZE_MAX, Transport},
 };
 use crate::{
     broker::Shard,
     catalog::Catalog,
-    model::{IdMap, SessionId, Timestamp},
-    session::{Endpoints, Wish},
+    model::{ConnectionId, IdMap, Timestamp},
+    protocol::amqp091::{Interest, SocketAddresses},
 };
 
 /// With many busy sockets, the shard works on this much input while it is still in the cache.
@@ -37,8 +37,8 @@ const CLOCK_CHECK_PERIOD: Duration = Duration::from_secs(1);
 
 /// How a shard reaches everything outside it, apart from its sockets.
 pub(super) struct Wiring {
-    pub(super) inbox: Inbox<Envelope>,
-    pub(super) mesh: Mesh<Envelope>,
+    pub(super) inbox: Inbox<ShardInput>,
+    pub(super) mesh: Mesh<ShardInput>,
     pub(super) catalog: Cache<Arc<ArcSwap<Catalog>>, Arc<Catalog>>,
     pub(super) catalog_requests: catalog_writer::Sender,
     pub(super) logins: logins::Sender,
@@ -52,7 +52,7 @@ pub(super) struct ShardLoop {
     shard: Shard,
     reactor: Reactor,
     wiring: Wiring,
-    connections: IdMap<SessionId, Connection>,
+    transports: IdMap<ConnectionId, Transport>,
     closing: Option<flume::Sender<Infallible>>,
     clock_check_at: Timestamp,
 }
@@ -63,7 +63,7 @@ impl ShardLoop {
             shard,
             reactor,
             wiring,
-            connections: IdMap::default(),
+            transports: IdMap::default(),
             closing: None,
             clock_check_at: Timestamp::default(),
         }
@@ -81,7 +81,7 @@ impl ShardLoop {
                 self.shard.stop();
                 return self.wiring.disk.submit(self.shard.store(), self.wiring.clock.now());
             }
-            self.send_travellers();
+            self.send_migrating();
             self.reactor.take_ready(&mut ready);
             let mut unworked = 0;
             for &token in &ready {
@@ -89,7 +89,7 @@ impl ShardLoop {
                     self.shard.work();
                     unworked = 0;
                 }
-                unworked += self.read_socket(SessionId(token), &mut buffer);
+                unworked += self.read_socket(ConnectionId(token), &mut buffer);
             }
 
             self.observe();
@@ -97,7 +97,7 @@ impl ShardLoop {
             self.shard.work();
 
             self.send_mail();
-            self.send_travellers();
+            self.send_migrating();
             self.shard.take_touched(&mut touched);
             touched.iter().for_each(|&id| self.flush_socket(id));
             self.send_mail();
@@ -130,30 +130,38 @@ impl ShardLoop {
             let Some(envelope) = self.wiring.inbox.take() else { break };
             self.observe();
             match envelope {
-                Envelope::Batch(batch) => self.shard.receive_batch(batch),
-                Envelope::Report(report) => self.shard.receive_report(report),
-                Envelope::Peer(event) => self.shard.receive_peer_event(event),
-                Envelope::Alarm(reason) => self.shard.set_alarm(reason),
-                Envelope::Visit(visit) => visit(&mut self.shard),
-                Envelope::Connection(stream, admitted, endpoints, tls) => self.adopt(stream, admitted, *endpoints, tls),
-                Envelope::RoomWanted => self.shard.drop_slow_handshakes(),
-                Envelope::Traveller(traveller, connection) => {
-                    let id = traveller.id;
-                    self.shard.welcome(*traveller);
-                    connection.into_iter().for_each(|connection| self.attach(id, Ok(connection)));
+                ShardInput::Batch(batch) => self.shard.receive_batch(batch),
+                ShardInput::Report(report) => self.shard.receive_report(report),
+                ShardInput::Peer(event) => self.shard.receive_peer_event(event),
+                ShardInput::Alarm(reason) => self.shard.set_alarm(reason),
+                ShardInput::Visit(visit) => visit(&mut self.shard),
+                ShardInput::Connection(stream, admitted, addresses, tls) => {
+                    self.adopt(stream, admitted, *addresses, tls)
                 }
-                Envelope::CloseConnections(closing) => {
+                ShardInput::RoomWanted => self.shard.drop_slow_handshakes(),
+                ShardInput::MigratingConnection(migrating, transport) => {
+                    let id = migrating.id;
+                    self.shard.adopt(*migrating);
+                    transport.into_iter().for_each(|transport| self.attach(id, Ok(transport)));
+                }
+                ShardInput::CloseConnections(closing) => {
                     self.closing = Some(closing);
                     self.shard.shut_down();
                 }
-                Envelope::Stop => return ControlFlow::Break(()),
+                ShardInput::Stop => return ControlFlow::Break(()),
             }
         }
         ControlFlow::Continue(())
     }
 
-    fn adopt(&mut self, stream: TcpStream, admitted: Admitted, endpoints: Endpoints, tls: Option<Arc<ServerConfig>>) {
-        let (id, Admitted { descriptor, memory, silence }) = (self.shard.connect(endpoints), admitted);
+    fn adopt(
+        &mut self,
+        stream: TcpStream,
+        admitted: Admitted,
+        addresses: SocketAddresses,
+        tls: Option<Arc<ServerConfig>>,
+    ) {
+        let (id, Admitted { descriptor, memory, silence }) = (self.shard.connect(addresses), admitted);
         self.shard.begin_handshake(id, memory, silence);
         self.attach(
             id,
@@ -163,37 +171,37 @@ impl ShardLoop {
                 descriptor,
             }),
         );
-        if let Some(connection) = self.connections.get_mut(&id) {
-            connection.is_in_handshake = true;
+        if let Some(transport) = self.transports.get_mut(&id) {
+            transport.is_in_handshake = true;
         }
     }
 
-    fn attach(&mut self, id: SessionId, connection: io::Result<Detached>) {
-        match connection.and_then(|connection| Connection::attach(connection, id, &self.reactor)) {
-            Ok(connection) => drop(self.connections.insert(id, connection)),
+    fn attach(&mut self, id: ConnectionId, transport: io::Result<Detached>) {
+        match transport.and_then(|transport| Transport::attach(transport, id, &self.reactor)) {
+            Ok(transport) => drop(self.transports.insert(id, transport)),
             Err(error) => self.disconnect(id, &error),
         }
     }
 
     /// Gives the number of bytes.
-    fn read_socket(&mut self, id: SessionId, buffer: &mut [u8]) -> usize {
-        let Some(connection) = self.connections.get_mut(&id) else { return 0 };
-        let read = connection.read(buffer, self.shard.wish(id), self.shard.input_size_max());
-        if connection.is_in_handshake {
-            let size = connection.take_received(read.as_ref().map_or(0, |input| input.len()));
-            connection.is_in_handshake = self.shard.count_handshake_input(id, size);
+    fn read_socket(&mut self, id: ConnectionId, buffer: &mut [u8]) -> usize {
+        let Some(transport) = self.transports.get_mut(&id) else { return 0 };
+        let read = transport.read(buffer, self.shard.interest(id), self.shard.input_size_max());
+        if transport.is_in_handshake {
+            let size = transport.take_received(read.as_ref().map_or(0, |input| input.len()));
+            transport.is_in_handshake = self.shard.count_handshake_input(id, size);
         }
         match read {
             Ok([]) => self.shard.touch(id),
             Ok(input) => {
-                if let Some(name) = connection.take_client_name() {
+                if let Some(name) = transport.take_client_name() {
                     self.shard.certify(id, name);
                 }
                 self.shard.observe(self.wiring.clock.now(), self.wiring.catalog.load());
                 self.shard.check_lease(boot_clock::now);
                 let published = self.shard.outbox().publishes();
                 self.shard.receive(id, input);
-                connection.fit_reads(input.len(), self.shard.outbox().publishes() - published);
+                transport.fit_reads(input.len(), self.shard.outbox().publishes() - published);
                 return input.len();
             }
             Err(error) => self.disconnect(id, &error),
@@ -201,30 +209,30 @@ impl ShardLoop {
         0
     }
 
-    fn flush_socket(&mut self, id: SessionId) {
+    fn flush_socket(&mut self, id: ConnectionId) {
         let (mut written, mut is_flushed) = (Ok(0), true);
-        if let (Some(connection), Some(output)) = (self.connections.get_mut(&id), self.shard.output(id)) {
-            written = connection.write(output);
+        if let (Some(transport), Some(output)) = (self.transports.get_mut(&id), self.shard.output(id)) {
+            written = transport.write(output);
             is_flushed = output.is_empty();
         }
         self.shard.wrote(id, *written.as_ref().unwrap_or(&0));
-        match (written, self.shard.wish(id), self.connections.get_mut(&id)) {
+        match (written, self.shard.interest(id), self.transports.get_mut(&id)) {
             (Err(error), ..) => self.disconnect(id, &error),
-            (_, Wish::HangUp, _) => drop(self.connections.remove(&id)),
-            (_, wish, Some(connection)) => connection.follow(wish, is_flushed),
+            (_, Interest::HangUp, _) => drop(self.transports.remove(&id)),
+            (_, interest, Some(transport)) => transport.follow(interest, is_flushed),
             (_, _, None) => {}
         }
     }
 
-    fn disconnect(&mut self, id: SessionId, error: &io::Error) {
-        self.connections.remove(&id);
+    fn disconnect(&mut self, id: ConnectionId, error: &io::Error) {
+        self.transports.remove(&id);
         self.shard.disconnected(id, (error.kind() == io::ErrorKind::InvalidData).then(|| format!("TLS: {error}")));
     }
 
-    fn send_travellers(&mut self) {
-        for traveller in self.shard.take_travellers() {
-            let connection = self.connections.remove(&traveller.id).map(Connection::detach);
-            self.wiring.mesh.send(traveller.to.into(), Envelope::Traveller(Box::new(traveller), connection));
+    fn send_migrating(&mut self) {
+        for migrating in self.shard.take_migrating() {
+            let transport = self.transports.remove(&migrating.id).map(Transport::detach);
+            self.wiring.mesh.send(migrating.to.into(), ShardInput::MigratingConnection(Box::new(migrating), transport));
         }
     }
 

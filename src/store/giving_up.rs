@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::{
-    DAMAGED, Disk, SegmentId, Steps, StoreError,
+    DAMAGED, Disk, SegmentId, StoreError, WalRecords,
     check::{replace_journal, scan_intact, set_aside},
     clean_stop::forget_clean_stop,
     error::AtPath,
@@ -44,8 +44,8 @@ pub fn move_aside(disk: &dyn Disk, folder: &str, is_concerned: impl Fn(&str) -> 
 }
 
 /// The intact steps of each queue that has a Raft log.
-pub fn salvage_steps(disk: &dyn Disk) -> Result<BTreeMap<u64, Steps>, StoreError> {
-    let mut queues = BTreeMap::<_, Steps>::new();
+pub fn salvage_wal(disk: &dyn Disk) -> Result<BTreeMap<u64, WalRecords>, StoreError> {
+    let mut queues = BTreeMap::<_, WalRecords>::new();
     for path in journal_paths(disk)? {
         scan_intact(disk, &path, |record| {
             if let Record::Replica { queue, serial, step } = record {

@@ -7,7 +7,7 @@ use super::{
     error::AtPath,
     layout::UNFINISHED_SUFFIX,
     segment,
-    twins::{StoredTwinId, TwinFile},
+    shared_bodies::{SharedFile, StoredBodyId},
 };
 use crate::model::QueueAddress;
 
@@ -17,7 +17,7 @@ pub enum Job {
         id: SegmentId,
         span: u32,
         entries: Vec<(u64, Entry)>,
-        twin: Option<TwinFile>,
+        shared_body: Option<SharedFile>,
     },
     /// Writes a segment again without the positions that are `dead`.
     Shrink {
@@ -88,12 +88,12 @@ impl Job {
             Err(error) => (Some(Report::NotRemoved(Box::new(job))), Some(error)),
         };
         match self {
-            Self::Write { queue, id, span, entries, twin } => {
-                let written = match twin {
+            Self::Write { queue, id, span, entries, shared_body } => {
+                let written = match shared_body {
                     None => segment::write(disk, id, span, &entries),
-                    Some(TwinFile { id: twin, earlier }) => {
-                        let twin = StoredTwinId([series.run, series.shard.into(), twin.0.get()]);
-                        segment::write_twin(disk, id, &entries, twin, earlier)
+                    Some(SharedFile { id: shared_body, earlier }) => {
+                        let shared_body = StoredBodyId([series.run, series.shard.into(), shared_body.0.get()]);
+                        segment::write_shared(disk, id, &entries, shared_body, earlier)
                     }
                 };
                 if written.is_ok() {

@@ -23,8 +23,8 @@ pub enum Operation {
     },
     Settle(Range<u64>),
     /// Clients have had each of these, and have returned it this often.
-    Return(Range<u64>, u32),
-    Take(NodeId, Taken),
+    DeliveryCount(Range<u64>, u32),
+    LastSequence(NodeId, LastSequence),
     /// No leader serves the queue after this, so the catalog can forget it.
     Delete,
     /// This and `Park` need [`FeatureLevel::SAFE_DEFAULTS`](crate::model::FeatureLevel::SAFE_DEFAULTS).
@@ -34,7 +34,7 @@ pub enum Operation {
 
 /// How far a queue has come with one node's publishes, so that a new leader takes none of them twice.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
-pub struct Taken {
+pub struct LastSequence {
     /// Each run of the node numbers them from 1.
     pub run: u64,
     pub last: u64,

@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use bytes::Buf;
 
-use super::{FORMAT_VERSION, QueueMetadata, SPAN_MAX, twins::StoredTwinId};
+use super::{FORMAT_VERSION, QueueMetadata, SPAN_MAX, shared_bodies::StoredBodyId};
 use crate::{
     mail::encode_to,
     model::{Message, MessageView, Timestamp},
@@ -80,7 +80,7 @@ pub(super) enum Record<'a> {
         persistent: &'a [u8],
     },
     /// Comes before the summary in a segment of one message that may have a name in several queues.
-    Twin(StoredTwinId),
+    SharedBody(StoredBodyId),
     /// A step of a Raft group's log. Steps have an order, which `serial` gives. The catalog's group is queue 0.
     Replica {
         queue: u64,
@@ -128,7 +128,7 @@ impl<'a> Record<'a> {
                 put(out, 7, [span.into(), count.into(), file_size, body_size]);
                 out.extend_from_slice(persistent);
             }
-            Self::Twin(StoredTwinId(numbers)) => put(out, 8, numbers),
+            Self::SharedBody(StoredBodyId(numbers)) => put(out, 8, numbers),
             Self::Replica { queue, serial, step } => {
                 put(out, 9, [queue, serial]);
                 out.extend_from_slice(step);
@@ -155,7 +155,7 @@ impl<'a> Record<'a> {
             | Self::Delivered { queue, positions, .. }
             | Self::Parked { queue, positions } => Some((*queue, positions.start)),
             Self::Replica { queue, .. } | Self::Metadata { queue, .. } => Some((*queue, 0)),
-            Self::Synced { .. } | Self::Padding { .. } | Self::Summary { .. } | Self::Twin(_) => None,
+            Self::Synced { .. } | Self::Padding { .. } | Self::Summary { .. } | Self::SharedBody(_) => None,
         }
     }
 
@@ -185,7 +185,7 @@ impl<'a> Record<'a> {
                 (body_size <= file_size).then_some(())?;
                 Self::Summary { span, count, file_size, body_size, persistent: payload }
             }
-            8 => Self::Twin(StoredTwinId([number()?, number()?, number()?])),
+            8 => Self::SharedBody(StoredBodyId([number()?, number()?, number()?])),
             9 => Self::Replica { queue: number()?, serial: number()?, step: payload },
             10 => Self::Metadata { queue: number()?, metadata: postcard::from_bytes(payload).ok()? },
             11 => Self::Parked { queue: number()?, positions: within_a_lane(number()?..number()?)? },
@@ -226,7 +226,7 @@ impl Checksummer {
     }
 
     /// Such a file has many names.
-    pub(super) fn for_twins() -> Self {
+    pub(super) fn for_shared_bodies() -> Self {
         Self::for_file("twins")
     }
 

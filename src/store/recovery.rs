@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, ops::Range};
 use rangemap::{RangeMap, RangeSet};
 
 use super::{
-    Disk, DiskFile, Entry, Operation, QueueMetadata, SegmentId, StoreError, Summary, Takeover,
+    Disk, DiskFile, Entry, Operation, QueueMetadata, SegmentId, SegmentSummary, StoreError, Takeover,
     error::AtPath,
     known_files::KnownFiles,
     layout::{CLUSTER, JOURNAL_SUFFIX, JOURNALS, SEGMENTS, SPILL, UNFINISHED_SUFFIX},
@@ -32,7 +32,7 @@ pub struct Recovered {
 pub struct RecoveredQueue {
     pub lanes: BTreeMap<u8, RecoveredLane>,
     /// By serial; empty unless it is replicated. They have every message that the journals saw, so they stay there.
-    pub steps: BTreeMap<u64, StepPlace>,
+    pub steps: BTreeMap<u64, WalPlace>,
     pub metadata: Option<QueueMetadata>,
     /// Otherwise messages may have been delivered beyond the window in the metadata.
     pub is_window_reliable: bool,
@@ -40,25 +40,25 @@ pub struct RecoveredQueue {
     pub stopped_cleanly: bool,
 }
 
-pub struct StepPlace {
+pub struct WalPlace {
     /// An index into [`Recovered::journals`].
     journal: usize,
     bytes: Range<u64>,
 }
 
-pub struct StepReader<'a> {
+pub struct WalReader<'a> {
     disk: &'a dyn Disk,
     journals: &'a [String],
     open: Option<(usize, Box<dyn DiskFile>)>,
 }
 
 /// What a Raft group has recorded, by serial.
-pub type Steps = BTreeMap<u64, Vec<u8>>;
+pub type WalRecords = BTreeMap<u64, Vec<u8>>;
 
 #[derive(Default)]
 pub struct RecoveredLane {
     /// By first position.
-    pub segments: BTreeMap<u64, Summary>,
+    pub segments: BTreeMap<u64, SegmentSummary>,
     /// The unsettled messages that are in no segment.
     pub entries: BTreeMap<u64, Entry>,
     pub settled: RangeSet<u64>,
@@ -126,10 +126,10 @@ pub fn recover(disk: &dyn Disk, next_queue_id: u64, exists: impl Fn(u64) -> bool
 }
 
 /// The steps of a cluster's catalog, and the journals that have them. The [`Takeover`] of [`recover`] syncs those too.
-pub fn recover_catalog(disk: &dyn Disk) -> Result<(Steps, Vec<String>), StoreError> {
+pub fn recover_catalog(disk: &dyn Disk) -> Result<(WalRecords, Vec<String>), StoreError> {
     let known = KnownFiles::read(disk)?;
     known.require(CLUSTER)?;
-    let (mut steps, paths) = (Steps::new(), catalog_journal_paths(disk)?);
+    let (mut steps, paths) = (WalRecords::new(), catalog_journal_paths(disk)?);
     for path in &paths {
         Takeover::default().read_journal(disk, path, &known, |record, _| {
             if let Record::Replica { serial, step, .. } = record {
@@ -155,7 +155,7 @@ impl Recovered {
 
     fn replay(&mut self, record: Record<'_>, end: u64, last_message: &mut Option<Message>) {
         if let Record::Replica { queue, serial, step } = record {
-            let place = StepPlace { journal: self.journals.len(), bytes: end - step.len() as u64..end };
+            let place = WalPlace { journal: self.journals.len(), bytes: end - step.len() as u64..end };
             self.queues.entry(queue).or_default().steps.insert(serial, place);
             return;
         }
@@ -178,18 +178,18 @@ impl Recovered {
                 lane.mark_delivered(positions, returns);
             }
             Record::Parked { positions, .. } => lane.parked.insert(positions),
-            Record::Synced { .. } | Record::Padding { .. } | Record::Summary { .. } | Record::Twin(_) => {}
+            Record::Synced { .. } | Record::Padding { .. } | Record::Summary { .. } | Record::SharedBody(_) => {}
             Record::Replica { .. } | Record::Metadata { .. } => unreachable!("it belongs to no lane"),
         }
     }
 }
 
-impl<'a> StepReader<'a> {
+impl<'a> WalReader<'a> {
     pub fn new(disk: &'a dyn Disk, journals: &'a [String]) -> Self {
         Self { disk, journals, open: None }
     }
 
-    pub fn read(&mut self, StepPlace { journal, bytes }: StepPlace) -> Result<Vec<u8>, StoreError> {
+    pub fn read(&mut self, WalPlace { journal, bytes }: WalPlace) -> Result<Vec<u8>, StoreError> {
         let (path, mut step) = (&self.journals[journal], vec![0; (bytes.end - bytes.start) as usize]);
         let (_, file) = match &mut self.open {
             Some(open) if open.0 == journal => open,
@@ -210,14 +210,14 @@ impl RecoveredQueue {
                 }
             }
             Operation::Settle(positions) => self.lanes.entry(lane_of(positions.start)).or_default().settle(positions),
-            Operation::Return(positions, returns) => {
+            Operation::DeliveryCount(positions, returns) => {
                 self.lanes.entry(lane_of(positions.start)).or_default().mark_delivered(positions, returns);
             }
             Operation::Park(positions) => {
                 self.lanes.entry(lane_of(positions.start)).or_default().parked.insert(positions)
             }
             Operation::Metadata(metadata) => self.take_metadata(metadata),
-            Operation::Take(..) | Operation::Delete => {}
+            Operation::LastSequence(..) | Operation::Delete => {}
         }
     }
 

@@ -57,9 +57,10 @@ pub(super) fn scan_fitting(
     let file_size = file.size().at(path)?;
     let mut window = Window { file, file_size, start: 0, bytes: Vec::new() };
     let first_frame = window.get(0, FILE_HEADER_SIZE + FRAME_SIZE).at(path)?.map(|head| &head[FILE_HEADER_SIZE..]);
-    let is_twin = |frame| Checksummer::for_twins().payload_size(frame, FILE_HEADER_SIZE as u64).is_some();
-    let twin = SegmentId::of(path).filter(|_| first_frame.is_some_and(is_twin));
-    let checksummer = if twin.is_some() { Checksummer::for_twins() } else { Checksummer::for_file(path) };
+    let is_shared = |frame| Checksummer::for_shared_bodies().payload_size(frame, FILE_HEADER_SIZE as u64).is_some();
+    let shared_body = SegmentId::of(path).filter(|_| first_frame.is_some_and(is_shared));
+    let checksummer =
+        if shared_body.is_some() { Checksummer::for_shared_bodies() } else { Checksummer::for_file(path) };
 
     let (mut offset, mut gap) = (0, None);
     match window.get(0, FILE_HEADER_SIZE).at(path)?.and_then(record::version_in) {
@@ -80,7 +81,7 @@ pub(super) fn scan_fitting(
         let size = window.get(offset, FRAME_SIZE).at(path)?.and_then(|frame| checksummer.payload_size(frame, offset));
         let size = size.map(|size| size + FRAME_SIZE).filter(|size| offset + *size as u64 <= file_size).unwrap_or(1);
         let bytes = window.get(offset, size).at(path)?.unwrap_or_default();
-        match bytes.get(FRAME_SIZE..).and_then(Record::decode).map(|record| placed(record, twin)) {
+        match bytes.get(FRAME_SIZE..).and_then(Record::decode).map(|record| placed(record, shared_body)) {
             Some(record) if Checksummer::payload_is_intact(bytes) && fits(&record) => {
                 if gap.take().is_some_and(|gap| visit(Item::Gap(gap)).is_break())
                     || visit(Item::Record(record, offset + size as u64)).is_break()
@@ -104,8 +105,8 @@ pub(super) fn scan_fitting(
 }
 
 /// Only its name says where a twin's message belongs.
-fn placed(record: Record<'_>, twin: Option<SegmentId>) -> Record<'_> {
-    match (record, twin) {
+fn placed(record: Record<'_>, shared_body: Option<SegmentId>) -> Record<'_> {
+    match (record, shared_body) {
         (Record::Enqueued { at, message, .. }, Some(id)) => {
             Record::Enqueued { queue: id.queue, position: id.first, at, message }
         }

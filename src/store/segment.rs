@@ -11,7 +11,7 @@ use super::{
     layout::{SEGMENTS, UNFINISHED_SUFFIX},
     record::{Checksummer, FILE_HEADER_SIZE, Record, file_header},
     scan::{Gap, Item, scan, scan_fitting},
-    twins::StoredTwinId,
+    shared_bodies::StoredBodyId,
 };
 
 /// The most positions in a segment, and so in a page. Pages let the middle of a lane go while one old message stays
@@ -28,7 +28,7 @@ pub struct SegmentSize {
 
 /// What start-up needs to know of a segment.
 #[derive(Clone)]
-pub struct Summary {
+pub struct SegmentSummary {
     pub id: SegmentId,
     /// How many positions it covers. It has every message that was there when it was written.
     pub span: u32,
@@ -36,19 +36,19 @@ pub struct Summary {
     /// Of the persistent messages.
     pub body_size: u64,
     /// Other segments with the same have the same message. Only [`read_summary`] gives it.
-    pub twin: Option<StoredTwinId>,
+    pub shared_body: Option<StoredBodyId>,
     persistent: Vec<u8>,
 }
 
 /// Everything that can be read of a segment.
 #[derive(Default)]
 pub(super) struct Contents {
-    pub(super) summary: Option<Summary>,
+    pub(super) summary: Option<SegmentSummary>,
     pub(super) entries: Vec<(u64, Entry)>,
     pub(super) gaps: Vec<Gap>,
 }
 
-impl Summary {
+impl SegmentSummary {
     pub fn positions(&self) -> Range<u64> {
         self.id.first..self.id.first + u64::from(self.span)
     }
@@ -71,7 +71,7 @@ impl Summary {
     fn of(id: SegmentId, record: &Record<'_>) -> Option<Self> {
         let &Record::Summary { span, count, file_size, body_size, persistent } = record else { return None };
         let size = SegmentSize { messages: count, bytes: file_size };
-        Some(Self { id, span, size, body_size, twin: None, persistent: persistent.to_vec() })
+        Some(Self { id, span, size, body_size, shared_body: None, persistent: persistent.to_vec() })
     }
 }
 
@@ -85,18 +85,18 @@ pub(super) fn write(
 }
 
 /// For a page of one message. It takes no room if the `earlier` segment of that message is still there.
-pub(super) fn write_twin(
+pub(super) fn write_shared(
     disk: &dyn Disk,
     id: SegmentId,
     entries: &[(u64, Entry)],
-    twin: StoredTwinId,
+    shared_body: StoredBodyId,
     earlier: Option<SegmentId>,
 ) -> Result<SegmentSize, StoreError> {
     let link = |earlier: SegmentId| {
-        let summary = read_summary(disk, earlier).ok().filter(|summary| summary.twin == Some(twin))?;
+        let summary = read_summary(disk, earlier).ok().filter(|summary| summary.shared_body == Some(shared_body))?;
         disk.link(&earlier.path(), &id.path()).ok().map(|()| summary.size)
     };
-    earlier.and_then(link).map_or_else(|| write_as(disk, id, 1, entries, Some(twin)), Ok)
+    earlier.and_then(link).map_or_else(|| write_as(disk, id, 1, entries, Some(shared_body)), Ok)
 }
 
 fn write_as(
@@ -104,7 +104,7 @@ fn write_as(
     id: SegmentId,
     span: u32,
     entries: &[(u64, Entry)],
-    twin: Option<StoredTwinId>,
+    shared_body: Option<StoredBodyId>,
 ) -> Result<SegmentSize, StoreError> {
     let (mut persistent, mut body_size) = (vec![0; (span as usize).div_ceil(8)], 0);
     let mut records = Vec::with_capacity(entries.iter().map(|(_, entry)| entry.message.view().size() + 48).sum());
@@ -120,13 +120,14 @@ fn write_as(
     let count = entries.len() as u32;
     let head_for = |file_size| {
         let mut head = file_header().to_vec();
-        twin.into_iter().for_each(|twin| Record::Twin(twin).encode(&mut head));
+        shared_body.into_iter().for_each(|shared_body| Record::SharedBody(shared_body).encode(&mut head));
         Record::Summary { span, count, file_size, body_size, persistent: &persistent }.encode(&mut head);
         head
     };
     let file_size = (head_for(0).len() + records.len()) as u64;
     let (mut head, path) = (head_for(file_size), id.path());
-    let checksummer = if twin.is_some() { Checksummer::for_twins() } else { Checksummer::for_file(&path) };
+    let checksummer =
+        if shared_body.is_some() { Checksummer::for_shared_bodies() } else { Checksummer::for_file(&path) };
     checksummer.seal(&mut head[FILE_HEADER_SIZE..], FILE_HEADER_SIZE as u64);
     checksummer.seal(&mut records, head.len() as u64);
     replace(disk, &path, &[&head, &records], id.durable)?;
@@ -152,22 +153,22 @@ pub(super) fn replace(disk: &dyn Disk, path: &str, pieces: &[&[u8]], durable: bo
     written.at(path)
 }
 
-pub(super) fn read_summary(disk: &dyn Disk, id: SegmentId) -> Result<Summary, StoreError> {
-    let (path, mut twin, mut summary) = (id.path(), None, None);
+pub(super) fn read_summary(disk: &dyn Disk, id: SegmentId) -> Result<SegmentSummary, StoreError> {
+    let (path, mut shared_body, mut summary) = (id.path(), None, None);
     let file_size = scan(disk, &path, |item| {
         match item {
-            Item::Record(Record::Twin(id), _) => {
-                twin = Some(id);
+            Item::Record(Record::SharedBody(id), _) => {
+                shared_body = Some(id);
                 return ControlFlow::Continue(());
             }
-            Item::Record(record, _) => summary = Summary::of(id, &record),
+            Item::Record(record, _) => summary = SegmentSummary::of(id, &record),
             Item::Gap(_) => {}
         }
         ControlFlow::Break(())
     })?;
     match summary {
         Some(summary) if summary.size.bytes == file_size => {
-            Ok(Summary { twin: twin.filter(|_| summary.span == 1), ..summary })
+            Ok(SegmentSummary { shared_body: shared_body.filter(|_| summary.span == 1), ..summary })
         }
         Some(summary) => Err(StoreError::Damaged { path, offset: file_size.min(summary.size.bytes) }),
         None => Err(StoreError::Damaged { path, offset: 0 }),
@@ -175,7 +176,7 @@ pub(super) fn read_summary(disk: &dyn Disk, id: SegmentId) -> Result<Summary, St
 }
 
 /// Fails unless the whole file is intact.
-pub(super) fn read(disk: &dyn Disk, id: SegmentId) -> Result<(Summary, Vec<(u64, Entry)>), StoreError> {
+pub(super) fn read(disk: &dyn Disk, id: SegmentId) -> Result<(SegmentSummary, Vec<(u64, Entry)>), StoreError> {
     match salvage(disk, id, u64::MAX)? {
         Contents { summary: Some(summary), entries, gaps } if gaps.is_empty() => Ok((summary, entries)),
         Contents { gaps, .. } => {
@@ -199,7 +200,7 @@ pub(super) fn salvage(disk: &dyn Disk, id: SegmentId, next_first: u64) -> Result
             (unused.start, awaits_summary) = (position + 1, false);
             true
         }
-        Record::Twin(_) => awaits_summary,
+        Record::SharedBody(_) => awaits_summary,
         Record::Summary { .. } | Record::Enqueued { .. } | Record::Replica { .. } => false,
         Record::Settled { .. } | Record::Delivered { .. } | Record::Synced { .. } | Record::Padding { .. } => false,
         Record::Metadata { .. } | Record::Parked { .. } => false,
@@ -209,13 +210,13 @@ pub(super) fn salvage(disk: &dyn Disk, id: SegmentId, next_first: u64) -> Result
             Item::Record(Record::Enqueued { position, at, message: Some(message), .. }, _) => {
                 contents.entries.push((position, Entry { message: message.to_stored(), enqueued_at: at }));
             }
-            Item::Record(record, _) => contents.summary = Summary::of(id, &record),
+            Item::Record(record, _) => contents.summary = SegmentSummary::of(id, &record),
             Item::Gap(gap) => contents.gaps.push(gap),
         }
         ControlFlow::Continue(())
     })?;
     let expected_size = contents.summary.as_ref().map_or(SUMMARY_OFFSET + 1, |summary| summary.size.bytes);
-    let is_true = |summary: &Summary| {
+    let is_true = |summary: &SegmentSummary| {
         file_size == expected_size && summary.positions().end <= next_first && summary.is_true_of(&contents.entries)
     };
     if file_size < expected_size {

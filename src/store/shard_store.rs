@@ -3,13 +3,13 @@
 use std::{mem, ops::Range, time::Duration};
 
 use super::{
-    Append, Entry, Job, Proposals, QueueMetadata, TwinId, Windows,
+    Append, Entry, Job, Proposals, QueueMetadata, SharedBodyId, Windows,
     journal_writer::{Need, SYNC_DELAY},
     loads::Loads,
     record::Record,
-    twins::Twins,
+    shared_bodies::SharedBodies,
 };
-use crate::model::{Draft, Marks, Message, QueueAddress, Timestamp};
+use crate::model::{Flags, Message, MessageParts, QueueAddress, Timestamp};
 
 /// Records that nobody waits for go along with the next that somebody does, or after this long.
 const LINGER: Duration = Duration::from_millis(10);
@@ -45,13 +45,13 @@ impl Limits {
 pub struct Store {
     pub limits: Limits,
     /// What the shard's queues hold in memory. A message counts for each queue that has it, unless it is among the
-    /// `twins`.
+    /// `shared_bodies`.
     pub resident: usize,
     /// The part of `resident` that goes once it is written.
     pub evicting: usize,
     /// Some segment may be mostly settled.
     pub has_sparse_segments: bool,
-    pub twins: Twins,
+    pub shared_bodies: SharedBodies,
     pub proposals: Proposals,
     pub windows: Windows,
     /// The milliseconds by which the wall clock is ahead of the times that the shard takes and stores.
@@ -79,7 +79,7 @@ impl Store {
             resident: 0,
             evicting: 0,
             has_sparse_segments: true,
-            twins: Twins::new(limits.page),
+            shared_bodies: SharedBodies::new(limits.page),
             proposals: Proposals::default(),
             windows: Windows::default(),
             clock_offset: 0,
@@ -115,15 +115,17 @@ impl Store {
 
     /// For a large message that is about to be put in a page. None if no other queue has it or will get it.
     #[cold]
-    pub fn twin_for(&mut self, entry: &Entry) -> Option<TwinId> {
+    pub fn shared_body_for(&mut self, entry: &Entry) -> Option<SharedBodyId> {
         let own_clones = usize::from(self.last_message.as_ref().is_some_and(|last| last.is_same(&entry.message)));
-        self.twins.find(entry).or_else(|| (entry.message.clones() > own_clones).then(|| self.twins.issue()))
+        self.shared_bodies
+            .find(entry)
+            .or_else(|| (entry.message.clones() > own_clones).then(|| self.shared_bodies.issue()))
     }
 
     /// For a queue that stores every message. All those of one fanout get the same, so that it is journaled once.
     pub fn made_persistent(&self, message: &Message) -> Message {
         let parts = message.view().parts();
-        let wanted = Draft { marks: parts.marks | Marks::PERSISTENT, ..parts };
+        let wanted = MessageParts { flags: parts.flags | Flags::PERSISTENT, ..parts };
         let last = self.last_message.as_ref().filter(|last| last.view().parts().is_same(&wanted));
         last.cloned().unwrap_or_else(|| Message::new(&wanted))
     }
@@ -151,7 +153,7 @@ impl Store {
         append
     }
 
-    pub fn record_step(&mut self, queue: u64, serial: u64, step: &[u8]) {
+    pub fn record_wal(&mut self, queue: u64, serial: u64, step: &[u8]) {
         Record::Replica { queue, serial, step }.encode(&mut self.records);
     }
 

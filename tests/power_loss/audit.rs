@@ -3,7 +3,7 @@
 use shardmq::internals::{
     catalog::Catalog,
     mail::{Event, Question, Reply, Request},
-    model::{ChannelAddress, SessionId, Timestamp},
+    model::{ChannelAddress, ConnectionId, Timestamp},
     store::{Limits, StoreError, SyncMode},
 };
 
@@ -17,12 +17,12 @@ use crate::{
 pub fn contents(disk: &SimulatedDisk, catalog: &Catalog) -> Result<Contents, StoreError> {
     let settings = Settings { run: u64::MAX, shard_count: 1, sync: SyncMode::Always, limits: Limits::new(1 << 30, 1) };
     let mut broker = Broker::start(&disk.copy(), catalog, settings, Timestamp::default())?;
-    let from = ChannelAddress { session: SessionId::new(0, 0), number: 1 };
+    let from = ChannelAddress { connection: ConnectionId::new(0, 0), number: 1 };
     let mut contents = Contents::new();
     for queue in Vec::from_iter(broker.catalog.queue_addresses()) {
         let messages = contents.entry(queue.id()).or_default();
         loop {
-            broker.request(0, Request::Ask { from, queue, question: Question::Get { no_ack: false } });
+            broker.request(0, Request::Call { from, queue, question: Question::Get { no_ack: false } });
             if broker.events.is_empty() {
                 broker.catch_up();
             }

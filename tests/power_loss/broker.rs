@@ -3,7 +3,7 @@
 use std::{collections::VecDeque, sync::Arc};
 
 use shardmq::internals::{
-    broker::{Inheritance, Queues},
+    broker::{Queues, RecoveredShard},
     catalog::{Catalog, Command, Record},
     mail::{Batch, Event, Outbox, Request},
     model::{ChannelAddress, Message, QueueAddress, ShardId, Timestamp},
@@ -64,7 +64,7 @@ impl Broker {
                 queues: Queues::new(
                     shard,
                     limits,
-                    Inheritance { queues, journals: journals.clone() },
+                    RecoveredShard { queues, journals: journals.clone() },
                     &catalog,
                     Default::default(),
                 ),

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, sync::Arc};
 use shardmq::internals::{
     catalog::{Command, DEFAULT_VHOST, QueueSpec},
     mail::{ConsumerOptions, Event, Outbox, Outcome, Question, Reply, Request, Settlement, Span},
-    model::{ChannelAddress, ConsumerId, Message, SessionId, ShardId},
+    model::{ChannelAddress, ConnectionId, ConsumerId, Message, ShardId},
     store::SyncMode,
 };
 
@@ -15,7 +15,7 @@ use crate::{
     model::{Claim, Model, Promise},
 };
 
-/// On this channel, a session's serial is the id of the queue that it uses.
+/// On this channel, a connection's serial is the id of the queue that it uses.
 const QUEUE_CHANNEL: u16 = 1;
 /// On this one it is a key of `Client::claims`.
 const CLAIM_CHANNEL: u16 = 2;
@@ -81,8 +81,8 @@ impl<'a> Client<'a> {
     pub fn ask(&mut self, queue: u64, question: Question) {
         self.read_events();
         let address = self.broker.address_of(queue);
-        let from = ChannelAddress { session: SessionId::new(address.shard(), queue), number: QUEUE_CHANNEL };
-        self.broker.request(address.shard(), Request::Ask { from, queue: address, question });
+        let from = ChannelAddress { connection: ConnectionId::new(address.shard(), queue), number: QUEUE_CHANNEL };
+        self.broker.request(address.shard(), Request::Call { from, queue: address, question });
         self.read_events();
     }
 
@@ -117,7 +117,7 @@ impl<'a> Client<'a> {
         ready.iter().for_each(|&number| self.model.queue(queue).remove(number));
         let claims = ready.into_iter().map(|number| Claim::Purged { queue, number }).collect();
         let from = self.await_answer(address.shard(), claims);
-        self.broker.request(address.shard(), Request::Ask { from, queue: address, question: Question::Purge });
+        self.broker.request(address.shard(), Request::Call { from, queue: address, question: Question::Purge });
     }
 
     pub fn delete(&mut self, queue: u64) {
@@ -150,16 +150,17 @@ impl<'a> Client<'a> {
     }
 
     fn take_events(&mut self, found_empty: &mut Vec<u64>) {
-        while let Some((ChannelAddress { session, number: channel }, event, messages)) = self.broker.events.pop_front()
+        while let Some((ChannelAddress { connection, number: channel }, event, messages)) =
+            self.broker.events.pop_front()
         {
-            let serial = session.0 >> ShardId::BITS;
+            let serial = connection.0 >> ShardId::BITS;
             match event {
                 _ if channel == CLAIM_CHANNEL => self.answered(serial),
                 Event::Deliver(delivery) => {
                     for (position, message) in delivery.span.positions().zip(&messages) {
                         self.receive(serial, position, message, delivery.redelivered, Some(delivery.consumer));
                     }
-                    self.broker.request(session.shard(), Request::Drained { session, cost: delivery.cost });
+                    self.broker.request(connection.shard(), Request::Drained { connection, cost: delivery.cost });
                 }
                 Event::Reply(Reply::Got { message, position, redelivered, .. }) => {
                     self.receive(serial, position, &message, redelivered, None);
@@ -185,7 +186,7 @@ impl<'a> Client<'a> {
     fn await_answer(&mut self, shard: ShardId, claims: Vec<Claim>) -> ChannelAddress {
         self.serial += 1;
         self.claims.insert(self.serial, claims);
-        ChannelAddress { session: SessionId::new(shard, self.serial), number: CLAIM_CHANNEL }
+        ChannelAddress { connection: ConnectionId::new(shard, self.serial), number: CLAIM_CHANNEL }
     }
 
     fn answered(&mut self, serial: u64) {

@@ -3,8 +3,8 @@
 use bytes::Bytes;
 use shardmq::internals::{
     amqp::ShortStr,
-    mail::{Origin, Outbox},
-    model::{Body, Draft, LARGE_BODY_MIN, Marks, MessageView, QueueAddress},
+    mail::{ConfirmTo, Outbox},
+    model::{Body, Flags, LARGE_BODY_MIN, MessageParts, MessageView, QueueAddress},
 };
 
 /// Rises in order of publication.
@@ -12,19 +12,19 @@ pub type Number = u64;
 
 pub fn publish(number: Number, persistent: bool, queues: &[QueueAddress], outbox: &mut Outbox) {
     let body = Bytes::from(body_of(number));
-    let draft = Draft {
+    let parts = MessageParts {
         exchange: ShortStr::truncated("events"),
         routing_key: ShortStr::truncated("key"),
         properties: &number.to_le_bytes(),
         body: if body.len() >= LARGE_BODY_MIN { Body::Shared(&body) } else { Body::Copied(&body) },
-        marks: if persistent { Marks::PERSISTENT } else { Marks::empty() },
+        flags: if persistent { Flags::PERSISTENT } else { Flags::empty() },
     };
-    outbox.publish(&draft, queues, Origin::Unconfirmed);
+    outbox.publish(&parts, queues, ConfirmTo::Unconfirmed);
 }
 
 /// Panics unless the message is as it was published.
 pub fn number_of(message: MessageView<'_>) -> Number {
-    let Draft { exchange, routing_key, properties, body, .. } = message.parts();
+    let MessageParts { exchange, routing_key, properties, body, .. } = message.parts();
     let number = Number::from_le_bytes(properties.try_into().expect("the properties are as published"));
     let is_intact = exchange.as_bytes() == b"events" && routing_key.as_bytes() == b"key";
     assert!(is_intact && body.as_bytes() == body_of(number), "message {number} was altered");

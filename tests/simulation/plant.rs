@@ -39,7 +39,7 @@ impl Plant {
                 (Self::RequeuedAck, Request::Settle(Settlement { outcome: outcome @ Outcome::Acked, .. })) => {
                     *outcome = Outcome::Requeued;
                 }
-                (Self::LoosePrefetch, Request::Ask { question: Question::Consume(_, options), .. }) => {
+                (Self::LoosePrefetch, Request::Call { question: Question::Consume(_, options), .. }) => {
                     options.prefetch += u16::from(options.prefetch > 0);
                 }
                 (Self::LeakedCredit, Request::Drained { cost, .. }) => *cost -= 1,

@@ -99,7 +99,7 @@ impl Run<'_> {
         require!(self.process.pools.used() == [0; 5], Leftover, "the pools have {:?}", self.process.pools.used());
         for index in 0..self.process.shard_count() {
             let shard = self.process.shard(index);
-            let left = (shard.store().resident, shard.store().evicting, shard.outbox().moved_sessions().count());
+            let left = (shard.store().resident, shard.store().evicting, shard.outbox().moved_connections().count());
             require!(left == (0, 0, 0), Leftover, "shard {index} has {left:?} resident, evicting and moved");
         }
     }

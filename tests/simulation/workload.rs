@@ -218,7 +218,7 @@ fn act_on_world(action: WorldAction, run: &mut Run<'_>) {
         WorldAction::ChangePolicy => run.process.administer(any_policy_change(random)),
         WorldAction::Browse => {
             let question = Question::Browse { skip: random.random_range(0..20), count: 10 };
-            let request = |from, queue| mail::Request::Ask { from, queue, question };
+            let request = |from, queue| mail::Request::Call { from, queue, question };
             run.process.ask_as_operator(random.one_of(&run.model.slots), request);
         }
     }

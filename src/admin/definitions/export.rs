@@ -11,7 +11,7 @@ use crate::{
         Reach, TopicPermission, User, Vhost,
     },
     model::Name,
-    session::COMPATIBILITY_LEVEL,
+    protocol::amqp091::COMPATIBILITY_LEVEL,
 };
 
 /// The lists are sorted, so that the same definitions give the same file.

@@ -18,9 +18,9 @@ use super::{
 };
 use crate::{
     admin::json::{Object, Text},
-    amqp::{Exception, ShortStr, Table, Value},
+    amqp::{ShortStr, Table, Value},
     catalog::{Catalog, Command, Destination, Limit, PolicyKind, Reach, Record, Resource},
-    model::Name,
+    model::{Error, Name},
     routing::ExchangeKind,
 };
 
@@ -208,7 +208,7 @@ impl Trial {
         }
     }
 
-    fn explain(&mut self, command: &Command, refusal: &Exception) -> anyhow::Error {
+    fn explain(&mut self, command: &Command, refusal: &Error) -> anyhow::Error {
         let vhost = |name| self.catalog.vhost(name).ok();
         let exists = match command {
             Command::Put(Record::Policy(policy) | Record::TypedPolicy(policy)) => {

@@ -10,7 +10,7 @@ use crate::{
         json::{self, joined},
         operator::QueueStatus,
     },
-    catalog::{Cluster, ClusterChange, Command, Member, Standing, Vhost},
+    catalog::{Cluster, ClusterChange, Command, Member, MemberState, Vhost},
     model::{NodeId, parse_peer_address},
 };
 
@@ -94,10 +94,10 @@ fn node(call: &Call, cluster: &Cluster, (id, member): (NodeId, &Member), queues:
         "name": operator.name_of(id),
         "address": member.address,
         "standing": match member.standing {
-            Standing::Active if member.replica.is_none() => "joining",
-            Standing::Active => "active",
-            Standing::Drained => "drained",
-            Standing::Leaving => "leaving",
+            MemberState::Active if member.replica.is_none() => "joining",
+            MemberState::Active => "active",
+            MemberState::Drained => "drained",
+            MemberState::Leaving => "leaving",
         },
         "reachable": operator.reaches(id),
         "supported_feature_level": operator.supported_level(id).map(|level| level.0),

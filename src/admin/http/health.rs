@@ -8,7 +8,7 @@ use serde_json::{Value as Json, json};
 use super::{Answer, Call, Refusal, auth::Role, call::found};
 use crate::{
     admin::json::joined,
-    catalog::{NO_LEASE, Standing, Vhost},
+    catalog::{MemberState, NO_LEASE, Vhost},
     model::parse_duration,
 };
 
@@ -129,9 +129,9 @@ fn why_out_of_service(call: &Call) -> Option<&'static str> {
     let cluster = call.catalog.cluster.as_ref()?;
     match cluster.member(cluster.own.node()).filter(|_| cluster.has_joined()).map(|member| member.standing) {
         None => Some("this node has not joined its cluster"),
-        Some(Standing::Active) => None,
-        Some(Standing::Drained) => Some("this node is drained"),
-        Some(Standing::Leaving) => Some("this node is being removed"),
+        Some(MemberState::Active) => None,
+        Some(MemberState::Drained) => Some("this node is drained"),
+        Some(MemberState::Leaving) => Some("this node is being removed"),
     }
 }
 

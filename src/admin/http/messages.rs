@@ -14,13 +14,13 @@ use crate::{
         json::{self, MessageProperties, Text},
         operator::Destination,
     },
-    amqp::{ReplyCode, ShortStr},
+    amqp::ShortStr,
     catalog::{Action, QueueEntry, Resource, WithoutLease},
-    mail::{Found, Origin, Outcome, Question},
-    model::{Body, Draft, Flow, LARGE_BODY_MIN, Marks},
+    mail::{ConfirmTo, Found, Outcome, QueueCall},
+    model::{Body, ErrorKind, Flags, Flow, LARGE_BODY_MIN, MessageParts},
+    protocol::amqp091::{BODY_SIZE_MAX, PROPERTIES_SIZE_MAX, Publishes},
     queue::Subset,
     routing::{Copies, Routing},
-    session::{BODY_SIZE_MAX, PROPERTIES_SIZE_MAX, Publishes},
 };
 
 const BROWSED_MAX: u32 = 1000;
@@ -78,19 +78,20 @@ pub(super) async fn publish(mut call: Call) -> Answer {
     let (vhost, grants) = call.workplace()?;
     grants.check_publish(vhost, exchange.as_short(), &routing)?;
     // An internal exchange refuses every user, so that is no 401.
-    let source = vhost.exchange_to_publish_to(exchange.as_short()).map_err(|error| match error.code() {
-        ReplyCode::AccessRefused => Refusal::bad_request(error.detail()),
+    let source = vhost.exchange_to_publish_to(exchange.as_short()).map_err(|error| match error.kind() {
+        ErrorKind::AccessRefused => Refusal::bad_request(error.detail()),
         _ => error.into(),
     })?;
-    let mut marks = call.user.check_properties(&properties)?;
-    marks.set(Marks::BLIND_COPIES, copies.has_blind);
+    let mut flags = call.user.check_properties(&properties)?;
+    flags.set(Flags::BLIND_COPIES, copies.has_blind);
     vhost.route(source, &routing, &mut queues);
 
     call.operator.check_no_alarm().await?;
     let mut desk = call.operator.desk();
     let parts = if body.len() < LARGE_BODY_MIN { Body::Copied(&body) } else { Body::Shared(&body) };
-    let draft = Draft { exchange: exchange.as_short(), routing_key: key, properties: &encoded, body: parts, marks };
-    desk.publish(&draft, &queues, Origin::Confirmed(desk.address, 1));
+    let parts =
+        MessageParts { exchange: exchange.as_short(), routing_key: key, properties: &encoded, body: parts, flags };
+    desk.publish(&parts, &queues, ConfirmTo::Confirmed(desk.address, 1));
     let publishes = Publishes { exchange: source.map_or(0, |it| it.id), count: 1, routes: queues.len() as u64 };
     call.operator.traffic().add_publishes(vhost.id, publishes, &call.catalog, call.operator.wiring.now());
     if queues.is_empty() {
@@ -158,7 +159,7 @@ pub(super) async fn get(call: Call) -> Answer {
     found(
         to_the_end(move |answer| async move {
             let (mut desk, mut messages, mut positions, mut size) = (operator.desk(), Vec::new(), Vec::new(), 0);
-            let question = || Question::Get { no_ack: outcome == Outcome::Taken };
+            let question = || QueueCall::Get { no_ack: outcome == Outcome::Taken };
             while messages.len() < count as usize && size < GOT_SIZE_MAX && !answer.is_closed() {
                 let (mut got, remaining) = match desk.fetch(&queue, question()).await {
                     Ok(fetched) => fetched,

@@ -18,8 +18,8 @@ use crate::{
         Flow::{self, *},
         Histogram,
     },
+    protocol::amqp091::{COMPATIBILITY_LEVEL, ConnectionReport},
     queue::{DeadLetterStrategy, DeathKind, DeathReason, DropReason, QueueReport},
-    session::{COMPATIBILITY_LEVEL, SessionReport},
 };
 
 const FLOWS: [(&str, &[Flow], &str); 14] = [
@@ -47,14 +47,14 @@ struct Page(String);
 pub(super) async fn scrape(call: Call) -> Answer {
     let operator = &call.operator;
     let queues = operator.own_queues(call.catalog.vhosts().flat_map(Vhost::queues).collect()).await;
-    let (sessions, totals, shards) =
-        (operator.own_sessions().await, operator.own_totals().await, operator.shard_reports().await);
+    let (connections, totals, shards) =
+        (operator.own_connections().await, operator.own_totals().await, operator.shard_reports().await);
     let (is_blocked, replicas) = (operator.own_alarm().await.is_some(), operator.own_replicas().await);
     let drops = operator.own_drops().await;
     let page = off_thread(move || {
         let mut page = Page::default();
         page.add_node(&call, is_blocked);
-        page.add_clients(&sessions, &totals);
+        page.add_clients(&connections, &totals);
         page.add_queues(&call, &queues, &totals);
         page.add_drops(&call, &drops, &totals);
         page.add_dead_letters(&drops);
@@ -92,10 +92,10 @@ impl Page {
         self.figure("alarms_free_disk_space_watermark", "1 while the disk blocks publishers", is_blocked.into());
     }
 
-    fn add_clients(&mut self, sessions: &[SessionReport], totals: &Totals) {
-        let channels = || sessions.iter().flat_map(|session| &session.channels);
+    fn add_clients(&mut self, connections: &[ConnectionReport], totals: &Totals) {
+        let channels = || connections.iter().flat_map(|connection| &connection.channels);
         let consumers = channels().map(|channel| channel.consumers.len() as u64).sum();
-        self.figure("connections", "Open connections", sessions.len() as u64);
+        self.figure("connections", "Open connections", connections.len() as u64);
         self.figure("connections_opened_total", "Connections accepted", totals.churn.connections_opened);
         self.figure("connections_closed_total", "Connections ended", totals.churn.connections_closed);
         self.figure("channels", "Open channels", channels().count() as u64);

@@ -47,7 +47,7 @@ pub(super) async fn show(call: Call) -> Answer {
 pub(super) async fn shards(call: Call) -> Answer {
     let operator = &call.operator;
     let queues = operator.own_queues(call.catalog.vhosts().flat_map(Vhost::queues).collect()).await;
-    let (sessions, totals) = (operator.own_sessions().await, operator.own_totals().await);
+    let (connections, totals) = (operator.own_connections().await, operator.own_totals().await);
     let rows = operator.shard_reports().await.into_iter().zip(&totals.by_shard).map(|(shard, flows)| {
         let own: Vec<_> = queues.iter().filter(|queue| queue.shard == Some(shard.id)).collect();
         let row = json!({
@@ -56,7 +56,7 @@ pub(super) async fn shards(call: Call) -> Answer {
             "busy": shard.busy,
             "busy_seconds": shard.busy_time.as_secs_f64(),
             "queues": own.len(),
-            "connections": sessions.iter().filter(|session| session.shard == shard.id).count(),
+            "connections": connections.iter().filter(|connection| connection.shard == shard.id).count(),
             "consumers": own.iter().map(|queue| u64::from(queue.report.consumers)).sum::<u64>(),
             "memory": own.iter().map(|queue| queue.report.memory).sum::<u64>(),
             "message_stats": figures::flows(figures::OF_CLIENTS, flows),

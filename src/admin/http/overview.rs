@@ -13,8 +13,8 @@ use crate::{
     },
     catalog::{Command, Record, Vhost},
     model::Reading,
+    protocol::amqp091::{COMPATIBILITY_LEVEL, Churn},
     routing::ExchangeKind,
-    session::{COMPATIBILITY_LEVEL, Churn},
 };
 
 const CLUSTER_NAME: &str = "cluster_name";
@@ -24,8 +24,8 @@ pub(super) async fn show(call: Call) -> Answer {
     let (operator, sees_all) = (&call.operator, call.has_role(Role::Monitoring));
     let vhosts: Vec<_> = call.catalog.vhosts().filter(|vhost| sees_all || call.may_see(vhost)).collect();
     let queues = operator.queues(vhosts.iter().copied().flat_map(Vhost::queues).collect()).await;
-    let (totals, mut sessions) = (operator.totals().await, operator.sessions().await);
-    sessions.retain(|session| sees_all || session.user == call.user.name);
+    let (totals, mut connections) = (operator.totals().await, operator.connections().await);
+    connections.retain(|connection| sees_all || connection.user == call.user.name);
     let mut own_flows = Reading::default();
     vhosts.iter().filter_map(|vhost| totals.by_vhost.get(&vhost.id)).for_each(|flows| own_flows += flows);
     let message_stats = figures::flows(figures::OF_CLIENTS, if sees_all { &totals.flows } else { &own_flows });
@@ -49,8 +49,8 @@ pub(super) async fn show(call: Call) -> Answer {
         "churn_rates": churn(&call, &totals.churn),
         "queue_totals": figures::depths(&queues),
         "object_totals": {
-            "connections": sessions.len(),
-            "channels": sessions.iter().map(|session| session.channels.len()).sum::<usize>(),
+            "connections": connections.len(),
+            "channels": connections.iter().map(|connection| connection.channels.len()).sum::<usize>(),
             "consumers": queues.iter().map(|queue| u64::from(queue.report.consumers)).sum::<u64>(),
             "exchanges": vhosts.iter().map(|vhost| vhost.exchanges().count() + 1).sum::<usize>(),
             "queues": queues.len(),

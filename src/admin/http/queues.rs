@@ -18,7 +18,7 @@ use crate::{
         operator::QueueStatus,
     },
     catalog::{Action, Catalog, Command, QueueEntry, Resource, Vhost},
-    mail::Question,
+    mail::QueueCall,
     model::ShardId,
 };
 
@@ -39,11 +39,11 @@ pub(super) async fn list(call: Call) -> Answer {
 pub(super) async fn show(call: Call) -> Answer {
     let queue = call.queue()?;
     let report = call.operator.queues(vec![queue]).await.pop().ok_or_else(Refusal::not_found)?;
-    let sessions = match report.report.consumers > 0 || queue.spec.owner.is_some() {
-        true => call.operator.sessions().await,
+    let connections = match report.report.consumers > 0 || queue.spec.owner.is_some() {
+        true => call.operator.connections().await,
         false => Vec::new(),
     };
-    let consumers = connections::consumers_among(&call, &sessions, |_, _, it| it.queue == queue.address).await;
+    let consumers = connections::consumers_among(&call, &connections, |_, _, it| it.queue == queue.address).await;
     let tag_where =
         |field: &str, value: Json| consumers.iter().find(|it| it[field] == value).map(|it| &it["consumer_tag"]);
     let mut details = json!({
@@ -53,7 +53,7 @@ pub(super) async fn show(call: Call) -> Answer {
         "deliveries": [],
         "incoming": [],
     });
-    if let Some(owner) = sessions.iter().find(|session| Some(session.id) == queue.spec.owner) {
+    if let Some(owner) = connections.iter().find(|connection| Some(connection.id) == queue.spec.owner) {
         details["owner_pid_details"] = connections::connection_details(owner);
     }
     call.show(Some(joined(QueueRow(call.operator.clone(), report).json(), details)))
@@ -74,19 +74,19 @@ pub(super) async fn declare(call: Call) -> Answer {
     call.operator.traffic().churn.queues_declared += 1;
     // As for a client, the declaration counts as a use, and starts the time that `x-expires` allows.
     if let Some(queue) = call.operator.wiring.catalog().vhost(&spec.vhost)?.find_queue(spec.name.as_short()) {
-        call.operator.desk().ask(queue, Question::Count).await.ok();
+        call.operator.desk().ask(queue, QueueCall::Count).await.ok();
     }
     Ok(answer)
 }
 
 pub(super) async fn delete(call: Call) -> Answer {
-    let question = Question::Delete { if_unused: call.flag("if-unused"), if_empty: call.flag("if-empty") };
+    let question = QueueCall::Delete { if_unused: call.flag("if-unused"), if_empty: call.flag("if-empty") };
     call.operator.desk().ask(call.queue_for(Action::Configure)?, question).await?;
     done()
 }
 
 pub(super) async fn purge(call: Call) -> Answer {
-    call.operator.desk().ask(call.queue_for(Action::Read)?, Question::Purge).await?;
+    call.operator.desk().ask(call.queue_for(Action::Read)?, QueueCall::Purge).await?;
     done()
 }
 
@@ -96,7 +96,7 @@ pub(super) async fn purge_parked(call: Call) -> Answer {
     if !desk.may_ask_for_parked() {
         return Err(Refusal::bad_request("parked messages can be purged alone once every node is upgraded"));
     }
-    desk.ask(queue, Question::PurgeParked).await?;
+    desk.ask(queue, QueueCall::PurgeParked).await?;
     done()
 }
 

@@ -9,7 +9,7 @@ use axum::{
 };
 use serde_json::json;
 
-use crate::amqp::{Exception, ReplyCode};
+use crate::model::{Error, ErrorKind};
 
 pub(super) type Answer = Result<Response, Refusal>;
 
@@ -45,13 +45,13 @@ impl IntoResponse for Refusal {
     }
 }
 
-impl From<Exception> for Refusal {
-    fn from(exception: Exception) -> Self {
-        match exception.code() {
-            ReplyCode::AccessRefused => Self::not_authorised(exception.detail()),
-            ReplyCode::NotFound => Self::new(StatusCode::NOT_FOUND, "not_found", exception.detail()),
-            ReplyCode::InternalError => Self::new(StatusCode::SERVICE_UNAVAILABLE, "unavailable", exception.detail()),
-            _ => Self::bad_request(exception.detail()),
+impl From<Error> for Refusal {
+    fn from(error: Error) -> Self {
+        match error.kind() {
+            ErrorKind::AccessRefused => Self::not_authorised(error.detail()),
+            ErrorKind::NotFound => Self::new(StatusCode::NOT_FOUND, "not_found", error.detail()),
+            ErrorKind::Unavailable => Self::new(StatusCode::SERVICE_UNAVAILABLE, "unavailable", error.detail()),
+            _ => Self::bad_request(error.detail()),
         }
     }
 }

@@ -6,15 +6,14 @@ use tokio::sync::mpsc;
 
 use super::{Operator, locked};
 use crate::{
-    amqp::Exception,
     catalog::{Command, QueueEntry},
-    mail::{Event, Found, Origin, Outbox, Outcome, Question, Recipient, Reply, Request, Settlement, Span},
-    model::{ChannelAddress, Draft, IdMap, Marks, QueueAddress, SessionId, ShardId},
+    mail::{ConfirmTo, Event, Found, Outbox, Outcome, QueueCall, Recipient, Reply, Request, Settlement, Span},
+    model::{ChannelAddress, ConnectionId, Error, Flags, IdMap, MessageParts, QueueAddress, ShardId},
 };
 
 #[derive(Default)]
 pub(super) struct Desks {
-    open: IdMap<SessionId, mpsc::UnboundedSender<Event>>,
+    open: IdMap<ConnectionId, mpsc::UnboundedSender<Event>>,
     opened: u64,
 }
 
@@ -34,7 +33,7 @@ pub struct Desk {
 impl Desks {
     pub(super) fn hand_over(&self, to: ChannelAddress, event: Event) {
         // A desk is gone if its HTTP client hung up.
-        let _ = self.open.get(&to.session).map(|desk| desk.send(event));
+        let _ = self.open.get(&to.connection).map(|desk| desk.send(event));
     }
 }
 
@@ -42,11 +41,11 @@ impl Operator {
     pub(in crate::admin) fn desk(self: &Arc<Self>) -> Desk {
         let (mut desks, (sender, events)) = (locked(&self.desks), mpsc::unbounded_channel());
         desks.opened += 1;
-        let session = SessionId::new(self.shards().end, desks.opened);
-        desks.open.insert(session, sender);
+        let connection = ConnectionId::new(self.shards().end, desks.opened);
+        desks.open.insert(connection, sender);
         Desk {
             operator: self.clone(),
-            address: ChannelAddress { session, number: 1 },
+            address: ChannelAddress { connection, number: 1 },
             outbox: Outbox::off_shard(self.shards().len()),
             events,
             unconfirmed: IdMap::default(),
@@ -57,24 +56,24 @@ impl Operator {
 }
 
 impl Desk {
-    pub async fn change(&mut self, command: Command) -> Result<(), Exception> {
+    pub async fn change(&mut self, command: Command) -> Result<(), Error> {
         self.operator.wiring.catalog().check_joined()?;
         self.outbox.change_catalog(command, Some((self.address, Reply::Done)));
         self.reply().await.map(drop)
     }
 
     /// A queue that is gone is an error.
-    pub async fn ask(&mut self, queue: &QueueEntry, question: Question) -> Result<Reply, Exception> {
-        self.outbox.request(queue.address.shard(), Request::Ask { from: self.address, queue: queue.address, question });
+    pub async fn ask(&mut self, queue: &QueueEntry, call: QueueCall) -> Result<Reply, Error> {
+        self.outbox.request(queue.address.shard(), Request::Call { from: self.address, queue: queue.address, call });
         match self.reply().await? {
             Reply::Gone => Err(queue.spec.resource().not_found()),
             reply => Ok(reply),
         }
     }
 
-    /// For a question that brings messages. Gives also how many the queue then has ready.
-    pub async fn fetch(&mut self, queue: &QueueEntry, question: Question) -> Result<(Vec<Found>, u64), Exception> {
-        Ok(match self.ask(queue, question).await? {
+    /// For a call that brings messages. Gives also how many the queue then has ready.
+    pub async fn fetch(&mut self, queue: &QueueEntry, call: QueueCall) -> Result<(Vec<Found>, u64), Error> {
+        Ok(match self.ask(queue, call).await? {
             Reply::Found { messages, ready } => (messages, ready),
             Reply::Got { message, position, redelivered, remaining } => {
                 (vec![Found { message, position, redelivered }], remaining)
@@ -83,10 +82,10 @@ impl Desk {
         })
     }
 
-    pub fn publish(&mut self, draft: &Draft<'_>, queues: &[QueueAddress], origin: Origin) {
-        self.outbox.publish(draft, queues, origin);
+    pub fn publish(&mut self, parts: &MessageParts<'_>, queues: &[QueueAddress], confirm_to: ConfirmTo) {
+        self.outbox.publish(parts, queues, confirm_to);
         for queue in queues {
-            self.note_work(*queue, queue.stores(draft.marks.contains(Marks::PERSISTENT)));
+            self.note_work(*queue, queue.stores(parts.flags.contains(Flags::PERSISTENT)));
         }
     }
 
@@ -118,9 +117,9 @@ impl Desk {
         mem::take(&mut self.refused)
     }
 
-    async fn reply(&mut self) -> Result<Reply, Exception> {
+    async fn reply(&mut self) -> Result<Reply, Error> {
         match self.next_event().await {
-            Event::Reply(Reply::Refused(exception)) => Err(exception),
+            Event::Reply(Reply::Refused(error)) => Err(error),
             Event::Reply(reply) => Ok(reply),
             _ => unreachable!("a desk has no consumers, and waits for each receipt that it asks for"),
         }
@@ -139,6 +138,6 @@ impl Desk {
 
 impl Drop for Desk {
     fn drop(&mut self) {
-        locked(&self.operator.desks).open.remove(&self.address.session);
+        locked(&self.operator.desks).open.remove(&self.address.connection);
     }
 }

@@ -11,7 +11,7 @@ use tokio::{
 use super::{Operator, locked};
 use crate::{
     mail::{PeerEvent, Peers, Port, encode_to},
-    model::{FeatureLevel, Name, NodeId, SessionId},
+    model::{ConnectionId, FeatureLevel, Name, NodeId},
 };
 
 const ANSWER_TIME_MAX: Duration = Duration::from_secs(3);
@@ -21,7 +21,7 @@ const ANSWER_TIME_MAX: Duration = Duration::from_secs(3);
 pub(super) enum Question {
     Node,
     Totals,
-    Sessions,
+    Connections,
     /// By id.
     Queues(Vec<u64>),
     /// By name, as their ids differ between nodes.
@@ -29,7 +29,7 @@ pub(super) enum Question {
         vhost: Name,
         names: Vec<Name>,
     },
-    Close(SessionId, Arc<str>),
+    Close(ConnectionId, Arc<str>),
     /// Like `Queues`, from [`FeatureLevel::SAFE_DEFAULTS`] on.
     QueuesWithUndelivered(Vec<u64>),
 }
@@ -118,7 +118,7 @@ impl Operator {
         match question {
             Question::Node => encode_to(&mut answer, &self.own_report().await),
             Question::Totals => encode_to(&mut answer, &self.own_totals().await),
-            Question::Sessions => encode_to(&mut answer, &self.own_sessions().await),
+            Question::Connections => encode_to(&mut answer, &self.own_connections().await),
             Question::Queues(ids) => encode_to(&mut answer, &self.copies_by_id(&ids).await),
             Question::QueuesWithUndelivered(ids) => {
                 let copies = self.copies_by_id(&ids).await;
@@ -143,7 +143,7 @@ impl Operator {
     }
 
     /// Closes a connection with 320, on any node. Returns false if that does not answer.
-    pub(in crate::admin) async fn close(&self, id: SessionId, reason: Arc<str>) -> bool {
+    pub(in crate::admin) async fn close(&self, id: ConnectionId, reason: Arc<str>) -> bool {
         if id.node() == self.wiring.catalog().own_node() {
             self.close_own(id, reason).await;
             return true;

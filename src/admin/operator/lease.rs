@@ -6,8 +6,8 @@ use tokio::time::{Instant, sleep};
 
 use super::Operator;
 use crate::{
-    amqp::{Exception, ReplyCode},
     catalog::{Catalog, LEASE_WAIT_MAX, NO_LEASE},
+    model::{Error, ErrorKind},
 };
 
 const RECHECK_PERIOD: Duration = Duration::from_millis(50);
@@ -18,7 +18,7 @@ impl Operator {
     }
 
     /// Gives a catalog that has every change which was answered before the call.
-    pub(in crate::admin) async fn leased_catalog(&self) -> Result<Arc<Catalog>, Exception> {
+    pub(in crate::admin) async fn leased_catalog(&self) -> Result<Arc<Catalog>, Error> {
         let deadline = Instant::now() + LEASE_WAIT_MAX;
         loop {
             let catalog = self.wiring.catalog();
@@ -26,7 +26,7 @@ impl Operator {
                 return Ok(catalog);
             }
             if Instant::now() >= deadline {
-                return Err(ReplyCode::InternalError.because(NO_LEASE));
+                return Err(ErrorKind::Unavailable.because(NO_LEASE));
             }
             sleep(RECHECK_PERIOD).await;
         }

@@ -2,7 +2,7 @@
 
 use super::Operator;
 use crate::{
-    catalog::{Cluster, Contact},
+    catalog::{Cluster, QuorumStatus},
     model::NodeId,
 };
 
@@ -29,7 +29,7 @@ impl Operator {
 
     /// Whether this node can change the catalog.
     pub(in crate::admin) fn has_majority(&self, cluster: &Cluster) -> bool {
-        cluster.contact() == Contact::InTouch && cluster.is_majority(|node| self.reaches(node))
+        cluster.quorum_status() == QuorumStatus::InQuorum && cluster.is_majority(|node| self.reaches(node))
     }
 
     pub(in crate::admin) fn has_majority_without(&self, cluster: &Cluster, stopped: NodeId) -> bool {

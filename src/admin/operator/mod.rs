@@ -24,12 +24,11 @@ pub(super) use self::{
 };
 use super::{Node, SyncTimes, Usage};
 use crate::{
-    amqp::{Exception, ReplyCode},
-    broker::{Elsewhere, Shard},
+    broker::{OnOtherShard, Shard},
     catalog::{Catalog, Command},
     mail::{Batch, Credentials, Outbox, Peers},
-    model::{BootTime, NodeId, SessionId, ShardId, Timestamp},
-    session::Traffic,
+    model::{BootTime, ConnectionId, Error, ErrorKind, NodeId, ShardId, Timestamp},
+    protocol::amqp091::Traffic,
 };
 
 /// Runs on a shard's thread, between its other work.
@@ -78,7 +77,7 @@ impl Operator {
     }
 
     /// Returns once every shard can see the change.
-    pub(super) async fn change(self: &Arc<Self>, command: Command) -> Result<(), Exception> {
+    pub(super) async fn change(self: &Arc<Self>, command: Command) -> Result<(), Error> {
         self.desk().change(command).await
     }
 
@@ -96,9 +95,9 @@ impl Operator {
         answer.await.expect("the shards outlive the operator")
     }
 
-    async fn close_own(&self, id: SessionId, reason: Arc<str>) {
-        let mut next = Err(Elsewhere(id.shard()));
-        while let Err(Elsewhere(shard)) = next {
+    async fn close_own(&self, id: ConnectionId, reason: Arc<str>) {
+        let mut next = Err(OnOtherShard(id.shard()));
+        while let Err(OnOtherShard(shard)) = next {
             let reason = reason.clone();
             next = self.visit(shard, move |shard| shard.close(id, &reason)).await;
         }
@@ -114,9 +113,9 @@ impl Operator {
         self.visit(0, |shard| shard.own_alarm()).await
     }
 
-    pub(super) async fn check_no_alarm(&self) -> Result<(), Exception> {
+    pub(super) async fn check_no_alarm(&self) -> Result<(), Error> {
         match self.alarm().await {
-            Some(reason) => Err(ReplyCode::InternalError.because(format_args!("publishers are blocked: {reason}"))),
+            Some(reason) => Err(ErrorKind::Unavailable.because(format_args!("publishers are blocked: {reason}"))),
             None => Ok(()),
         }
     }

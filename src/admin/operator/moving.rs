@@ -7,10 +7,10 @@ use std::collections::{BTreeSet, HashMap};
 
 use super::Desk;
 use crate::{
-    amqp::{Exception, ShortStr, Value},
+    amqp::{ShortStr, Value},
     catalog::{Catalog, QueueEntry, Resource},
-    mail::{Found, Origin, Outcome, Question},
-    model::{Draft, FeatureLevel, Marks, MessageView, QueueAddress},
+    mail::{ConfirmTo, Found, Outcome, QueueCall},
+    model::{Error, FeatureLevel, Flags, MessageParts, MessageView, QueueAddress},
     queue::Subset,
 };
 
@@ -51,11 +51,11 @@ impl Desk {
         source: &QueueEntry,
         count_max: u64,
         is_abandoned: impl Fn() -> bool,
-    ) -> Result<Moved, Exception> {
+    ) -> Result<Moved, Error> {
         let (_, parked) = self.browse(source, Subset::Parked, 0, 0).await?;
         let (front, _) = self.browse(source, Subset::Ready, 0, 1).await?;
         // A work queue's backlog is no part of a redrive of its parked messages, and its consumers must go on.
-        let has_dead_letters = front.iter().any(|found| found.message.view().marks().contains(Marks::DEAD_LETTERED));
+        let has_dead_letters = front.iter().any(|found| found.message.view().flags().contains(Flags::DEAD_LETTERED));
         let mut result = Moved::default();
         if parked == 0 || has_dead_letters {
             result =
@@ -78,11 +78,11 @@ impl Desk {
         subset: Subset,
         skip: u64,
         count: u32,
-    ) -> Result<(Vec<Found>, u64), Exception> {
+    ) -> Result<(Vec<Found>, u64), Error> {
         match subset {
-            Subset::Ready => self.fetch(queue, Question::Browse { skip, count }).await,
+            Subset::Ready => self.fetch(queue, QueueCall::Browse { skip, count }).await,
             Subset::Parked if self.may_ask_for_parked() => {
-                self.fetch(queue, Question::BrowseParked { skip, count }).await
+                self.fetch(queue, QueueCall::BrowseParked { skip, count }).await
             }
             Subset::Parked => Ok((Vec::new(), 0)),
         }
@@ -101,7 +101,7 @@ impl Desk {
         destination: Destination,
         count_max: u64,
         is_abandoned: impl Fn() -> bool,
-    ) -> Result<Moved, Exception> {
+    ) -> Result<Moved, Error> {
         self.operator.check_no_alarm().await?;
         let (_, available) = self.browse(source, subset, 0, 0).await?;
         let mut mover = Mover {
@@ -136,17 +136,18 @@ impl Desk {
 
 impl Mover<'_> {
     /// Gives how many it has dealt with.
-    async fn move_batch(&mut self, count: u32) -> Result<u64, Exception> {
+    async fn move_batch(&mut self, count: u32) -> Result<u64, Error> {
         self.desk.operator.check_no_alarm().await?;
         // Without a lease, the target may be a queue that the other nodes have deleted.
         self.desk.operator.leased_catalog().await?;
-        let question = if self.subset == Subset::Parked { Question::TakeParked(count) } else { Question::Take(count) };
+        let question =
+            if self.subset == Subset::Parked { QueueCall::TakeParked(count) } else { QueueCall::Take(count) };
         let (batch, _) = self.desk.fetch(self.source, question).await?;
         let (catalog, mut targets, mut sent) = (self.desk.operator.wiring.catalog(), HashMap::new(), Vec::new());
         for Found { message, position, .. } in &batch {
             match self.readdress(message.view(), &catalog) {
-                Ok((target, draft)) => {
-                    self.desk.publish(&draft, &[target.address], Origin::Moved(self.desk.address, *position));
+                Ok((target, parts)) => {
+                    self.desk.publish(&parts, &[target.address], ConfirmTo::Moved(self.desk.address, *position));
                     sent.push((*position, target.address));
                     targets.insert(target.address, target);
                 }
@@ -158,7 +159,7 @@ impl Mover<'_> {
         let mut gone = HashMap::new();
         for (address, target) in &targets {
             gone.extend(
-                self.desk.ask(target, Question::Count).await.err().map(|error| (address, error.detail().to_owned())),
+                self.desk.ask(target, QueueCall::Count).await.err().map(|error| (address, error.detail().to_owned())),
             );
         }
         for (position, target) in sent {
@@ -175,14 +176,18 @@ impl Mover<'_> {
         Ok(batch.len() as u64)
     }
 
-    fn readdress<'a>(&self, message: MessageView<'a>, catalog: &Catalog) -> Result<(QueueEntry, Draft<'a>), String> {
-        let (target, draft) = match &self.destination {
+    fn readdress<'a>(
+        &self,
+        message: MessageView<'a>,
+        catalog: &Catalog,
+    ) -> Result<(QueueEntry, MessageParts<'a>), String> {
+        let (target, parts) = match &self.destination {
             Destination::Queue(target) => (target, message.parts()),
             Destination::WhereItDied => {
-                let (name, draft) = before_death(message).ok_or("not a dead letter")?;
+                let (name, parts) = before_death(message).ok_or("not a dead letter")?;
                 let vhost = &self.source.spec.vhost;
                 let target = catalog.vhost(vhost).ok().and_then(|vhost| vhost.find_queue(name));
-                (target.ok_or_else(|| format!("no {}", Resource::queue(vhost, name)))?, draft)
+                (target.ok_or_else(|| format!("no {}", Resource::queue(vhost, name)))?, parts)
             }
         };
         match self.closed.get(&target.address) {
@@ -190,7 +195,7 @@ impl Mover<'_> {
             None if target.address == self.source.address && self.subset == Subset::Ready => {
                 Err("it died in this very queue".into())
             }
-            None => Ok((target.clone(), Draft { marks: draft.marks | Marks::MOVED, ..draft })),
+            None => Ok((target.clone(), MessageParts { flags: parts.flags | Flags::MOVED, ..parts })),
         }
     }
 
@@ -208,12 +213,12 @@ impl Mover<'_> {
 
 /// The queue that a message last died in, and the message as it was addressed then. A history that a client sent
 /// does not count: with one, any publisher could have an operator put messages into any queue.
-fn before_death(message: MessageView<'_>) -> Option<(ShortStr<'_>, Draft<'_>)> {
-    let headers = message.properties().headers.filter(|_| message.marks().contains(Marks::DEAD_LETTERED))?;
+fn before_death(message: MessageView<'_>) -> Option<(ShortStr<'_>, MessageParts<'_>)> {
+    let headers = message.properties().headers.filter(|_| message.flags().contains(Flags::DEAD_LETTERED))?;
     let Value::Array(deaths) = headers.get("x-death")? else { return None };
     let Value::Table(death) = deaths.iter().next()? else { return None };
     let Value::Array(keys) = death.get("routing-keys")? else { return None };
     let [queue, exchange, routing_key] =
         [death.get("queue"), death.get("exchange"), keys.iter().next()].map(|value| ShortStr::new(value?.as_text()?));
-    Some((queue?, Draft { exchange: exchange?, routing_key: routing_key?, ..message.parts() }))
+    Some((queue?, MessageParts { exchange: exchange?, routing_key: routing_key?, ..message.parts() }))
 }

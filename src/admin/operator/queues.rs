@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::{Operator, inquiry::Question};
 use crate::{
     broker::{ReplicaReport, Shard},
-    catalog::{Catalog, Cluster, Home, QueueEntry},
+    catalog::{Catalog, Cluster, QueueEntry, QueuePlacement},
     model::{FeatureLevel, IdMap, NodeId, QueueAddress, ShardId},
     queue::{QueueReport, Undelivered},
 };
@@ -142,7 +142,12 @@ impl QueueCopy {
 }
 
 impl QueueStatus {
-    fn new(entry: &QueueEntry, home: Option<&Home>, mut copies: Vec<(NodeId, QueueCopy)>, asked: Asked) -> Self {
+    fn new(
+        entry: &QueueEntry,
+        home: Option<&QueuePlacement>,
+        mut copies: Vec<(NodeId, QueueCopy)>,
+        asked: Asked,
+    ) -> Self {
         copies.sort_by_key(|(_, copy)| copy.authority());
         let mut status = Self {
             entry: entry.clone(),
@@ -221,12 +226,12 @@ fn shown(mut queues: Vec<&QueueEntry>) -> Vec<&QueueEntry> {
     queues
 }
 
-fn home_of(catalog: &Catalog, address: QueueAddress) -> Option<&Home> {
+fn home_of(catalog: &Catalog, address: QueueAddress) -> Option<&QueuePlacement> {
     catalog.cluster.as_ref()?.home(address.id())
 }
 
 /// A node that is being replaced may still lead.
-fn holders(home: &Home) -> impl Iterator<Item = NodeId> {
+fn holders(home: &QueuePlacement) -> impl Iterator<Item = NodeId> {
     let outgoing = home.voters.iter().map(|voter| voter.node()).filter(|node| !home.nodes.contains(node));
     home.nodes.iter().copied().chain(outgoing)
 }
@@ -253,7 +258,7 @@ fn statuses(
 }
 
 /// As the leader, which is last among the `copies`, or else the catalog sees them.
-fn replicas(home: &Home, copies: &[(NodeId, QueueCopy)], asked: Asked) -> Vec<Replica> {
+fn replicas(home: &QueuePlacement, copies: &[(NodeId, QueueCopy)], asked: Asked) -> Vec<Replica> {
     // One that has nothing of the log yet cannot vote, so a restart must not count on it.
     let has_log = |copy: &QueueCopy| copy.replica.as_ref().is_some_and(|replica| replica.applied > 0);
     let is_ready = |node| copies.iter().any(|(holder, copy)| *holder == node && has_log(copy));

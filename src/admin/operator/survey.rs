@@ -10,11 +10,11 @@ use serde::{Deserialize, Serialize};
 use super::{Operator, inquiry::Question, locked};
 use crate::{
     admin::{SyncTimes, Usage},
-    broker::{Elsewhere, Load, Shard},
+    broker::{Load, OnOtherShard, Shard},
     catalog::Vhost,
     model::{Histogram, IdMap, Name, NodeId, QueueAddress, Reading, ShardId, Timestamp},
+    protocol::amqp091::{Churn, ConnectionReport, Traffic},
     queue::{DropCounts, DropTotals},
-    session::{Churn, SessionReport, Traffic},
 };
 
 /// A visit with this many takes a shard about a tenth of a millisecond.
@@ -127,31 +127,31 @@ impl Operator {
         }
     }
 
-    pub(in crate::admin) async fn sessions(&self) -> Vec<SessionReport> {
-        let inquiry = self.ask_all(&Question::Sessions);
-        let mut all = self.own_sessions().await;
-        let (answers, catalog) = (inquiry.answers::<Vec<SessionReport>>().await, self.wiring.catalog());
-        for mut session in answers.into_iter().flat_map(|(_, sessions)| sessions) {
+    pub(in crate::admin) async fn connections(&self) -> Vec<ConnectionReport> {
+        let inquiry = self.ask_all(&Question::Connections);
+        let mut all = self.own_connections().await;
+        let (answers, catalog) = (inquiry.answers::<Vec<ConnectionReport>>().await, self.wiring.catalog());
+        for mut connection in answers.into_iter().flat_map(|(_, connections)| connections) {
             // A queue has another address on each node.
-            for consumer in session.channels.iter_mut().flat_map(|channel| &mut channel.consumers) {
+            for consumer in connection.channels.iter_mut().flat_map(|channel| &mut channel.consumers) {
                 let home = catalog.cluster.as_ref().and_then(|cluster| cluster.home(consumer.queue.id()));
                 consumer.queue = home.map_or(consumer.queue, |home| home.address);
             }
-            all.push(session);
+            all.push(connection);
         }
         all
     }
 
-    pub(in crate::admin) async fn own_sessions(&self) -> Vec<SessionReport> {
+    pub(in crate::admin) async fn own_connections(&self) -> Vec<ConnectionReport> {
         let (mut all, mut sought) = (Vec::new(), BTreeMap::new());
         for shard in self.shards() {
-            sought.insert(shard, self.visit(shard, |shard| shard.session_ids()).await);
+            sought.insert(shard, self.visit(shard, |shard| shard.connection_ids()).await);
         }
         while let Some((shard, ids)) = sought.pop_first() {
-            for (id, found) in ids.iter().zip(self.gather(shard, &ids, Shard::report_session).await) {
+            for (id, found) in ids.iter().zip(self.gather(shard, &ids, Shard::report_connection).await) {
                 match found {
                     Ok(report) => all.extend(report),
-                    Err(Elsewhere(shard)) => sought.entry(shard).or_default().push(*id),
+                    Err(OnOtherShard(shard)) => sought.entry(shard).or_default().push(*id),
                 }
             }
         }

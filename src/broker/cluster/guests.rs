@@ -5,29 +5,29 @@ use super::{
     ties::{Guest, Ties},
 };
 use crate::{
-    broker::requests::Requests,
-    mail::{Batch, Delivery, Event, Outcome, Question, Reply, Request, Settlement, Span},
-    model::SessionId,
+    broker::turn::Turn,
+    mail::{Batch, Delivery, Event, Outcome, QueueCall, Reply, Request, Settlement, Span},
+    model::ConnectionId,
 };
 
 impl Ties {
-    pub(super) fn take_guest_mail(&mut self, site: &mut Requests<'_>) {
-        let Some(mut batch) = site.context.outbox.take_guest_mail() else { return };
+    pub(super) fn take_guest_mail(&mut self, turn: &mut Turn<'_>) {
+        let Some(mut batch) = turn.context.outbox.take_guest_mail() else { return };
         let Batch { events, delivered, .. } = &mut *batch;
         let mut delivered = delivered.take();
         for (to, event) in events.drain(..) {
             let count = if let Event::Deliver(delivery) = &event { delivery.span.count } else { 0 };
             let messages = delivered.by_ref().take(count as usize).collect();
-            let Some(guest) = self.guests.get_mut(&to.session) else {
+            let Some(guest) = self.guests.get_mut(&to.connection) else {
                 // A deleted queue may deliver until it has heard of that.
                 if let Event::Deliver(Delivery { cost, .. }) = event {
-                    self.requests.push(Request::Drained { session: to.session, cost });
+                    self.requests.push(Request::Drained { connection: to.connection, cost });
                 }
                 continue;
             };
             let key = guest.key;
             let item = match (event, self.all.get_mut(&key).filter(|tie| tie.id == guest.tie)) {
-                (Event::Reply(reply), _) => self.take_reply(to.session, reply),
+                (Event::Reply(reply), _) => self.take_reply(to.connection, reply),
                 (_, None) => None,
                 (Event::Deliver(Delivery { consumer, span, redelivered, cost, .. }), Some(tie)) => {
                     guest.owed += cost;
@@ -44,29 +44,29 @@ impl Ties {
                 }
                 (Event::Cancelled(consumer), Some(tie)) => {
                     tie.consumers.remove(&consumer);
-                    self.dismiss(to.session);
+                    self.dismiss(to.connection);
                     Some(ToRelay::Cancelled(consumer))
                 }
-                (Event::LoanWanted { consumer, slots }, _) => Some(ToRelay::LoanWanted { consumer, slots }),
-                (Event::LoanEnded { .. }, _) => Some(ToRelay::LoanEnded),
+                (Event::CreditRequest { consumer, slots }, _) => Some(ToRelay::CreditRequest { consumer, slots }),
+                (Event::CreditReturn { .. }, _) => Some(ToRelay::CreditReturn),
             };
             item.into_iter().for_each(|item| self.tell(key, item));
         }
         drop(delivered);
-        for session in &batch.in_the_way {
-            if let Some(&Guest { key, consumer: Some(consumer), .. }) = self.guests.get(session) {
+        for connection in &batch.slow_consumers {
+            if let Some(&Guest { key, consumer: Some(consumer), .. }) = self.guests.get(connection) {
                 self.tell(key, ToRelay::InTheWay(consumer));
             }
         }
-        site.context.outbox.recycle(batch);
+        turn.context.outbox.recycle(batch);
     }
 
-    fn take_reply(&mut self, session: SessionId, reply: Reply) -> Option<ToRelay> {
-        let mut guest = self.guests.remove(&session)?;
-        let (ticket, question) = guest.asked.take()?;
-        let positions: Vec<_> = match (&reply, question) {
+    fn take_reply(&mut self, connection: ConnectionId, reply: Reply) -> Option<ToRelay> {
+        let mut guest = self.guests.remove(&connection)?;
+        let (ticket, call) = guest.asked.take()?;
+        let positions: Vec<_> = match (&reply, call) {
             (Reply::Got { position, .. }, _) => vec![*position],
-            (Reply::Found { messages, .. }, Question::Take(_) | Question::TakeParked(_)) => {
+            (Reply::Found { messages, .. }, QueueCall::Take(_) | QueueCall::TakeParked(_)) => {
                 messages.iter().map(|found| found.position).collect()
             }
             _ => Vec::new(),
@@ -84,15 +84,15 @@ impl Ties {
         tie.asks_open -= 1;
         tie.handed.extend(positions.into_iter().map(|position| (position..position + 1, None)));
         let (key, is_replicated) = (guest.key, tie.queue.is_replicated());
-        match (question, &reply) {
-            (Question::Consume(consumer, _), Reply::Done) => {
-                tie.consumers.insert(consumer, session);
-                self.guests.insert(session, Guest { consumer: Some(consumer), ..guest });
+        match (call, &reply) {
+            (QueueCall::Consume(consumer, _), Reply::Done) => {
+                tie.consumers.insert(consumer, connection);
+                self.guests.insert(connection, Guest { consumer: Some(consumer), ..guest });
             }
-            (Question::Cancel(consumer), _) => {
+            (QueueCall::Cancel(consumer), _) => {
                 tie.consumers.remove(&consumer).into_iter().for_each(|it| self.dismiss(it))
             }
-            (Question::Purge | Question::PurgeParked, _) if is_replicated => {
+            (QueueCall::Purge | QueueCall::PurgeParked, _) if is_replicated => {
                 self.after_commit.push((key, guest.tie, ToRelay::Answer { ticket, reply }));
                 return None;
             }

@@ -7,31 +7,31 @@ use super::{
     ties::TieKey,
 };
 use crate::{
-    broker::requests::Requests,
-    catalog::Contact,
+    broker::turn::Turn,
+    catalog::QuorumStatus,
     model::NodeId,
-    store::{Operation, Taken},
+    store::{LastSequence, Operation},
 };
 
 /// From this size on, what a leader has decided becomes an entry without waiting for the end of the turn.
 const ENTRY_SIZE: usize = 256 << 10;
 
 impl Clustered {
-    pub(super) fn open_tie(&mut self, node: NodeId, [queue, key, tie, run]: [u64; 4], site: &mut Requests<'_>) {
-        self.ties.cut((queue, node), site);
-        match cluster_of(site.context.catalog).home(queue) {
-            Some(home) => self.ties.add(node, home.address, key, tie, run, site),
+    pub(super) fn open_tie(&mut self, node: NodeId, [queue, key, tie, run]: [u64; 4], turn: &mut Turn<'_>) {
+        self.ties.cut((queue, node), turn);
+        match cluster_of(turn.context.catalog).home(queue) {
+            Some(home) => self.ties.add(node, home.address, key, tie, run, turn),
             None => {
                 let items = vec![ToRelay::Closed { leader: None, is_gone: true }];
                 self.courier.send(node, key, Note::ToRelay { queue, tie, items });
             }
         }
-        self.review_ties(queue, site);
+        self.review_ties(queue, turn);
     }
 
     /// Opens the queue's ties that wait, or closes those that this node cannot serve.
-    pub(super) fn review_ties(&mut self, queue: u64, site: &mut Requests<'_>) {
-        let (cluster, replica) = (cluster_of(site.context.catalog), self.replicas.get(&queue));
+    pub(super) fn review_ties(&mut self, queue: u64, turn: &mut Turn<'_>) {
+        let (cluster, replica) = (cluster_of(turn.context.catalog), self.replicas.get(&queue));
         let (home, own) = (cluster.home(queue), cluster.own.node());
         let reign = replica.and_then(|replica| replica.reign.as_ref());
         let leader = replica.and_then(|replica| replica.group.leader()).map(|leader| leader.node());
@@ -39,7 +39,7 @@ impl Clustered {
             let Some(tie) = self.ties.all.get_mut(&key) else { continue };
             let is_here = !tie.queue.is_relayed() || (replica.is_some() && leader.is_none_or(|leader| leader == own));
             // Its marks get no answer until the deletion is certain, which could now take for ever.
-            let is_in_limbo = site.table.contact() == Contact::CutOff && site.table.is_dead(tie.queue);
+            let is_in_limbo = turn.table.quorum_status() == QuorumStatus::CutOff && turn.table.is_dead(tie.queue);
             if home.is_none() {
                 // The answer to a deletion comes once every node has seen it.
                 match tie.asks_open {
@@ -57,89 +57,90 @@ impl Clustered {
         }
     }
 
-    pub(super) fn serve(&mut self, key: TieKey, number: u64, items: Vec<ToHost>, site: &mut Requests<'_>) {
+    pub(super) fn serve(&mut self, key: TieKey, number: u64, items: Vec<ToHost>, turn: &mut Turn<'_>) {
         let Some(id) = self.ties.all.get(&key).filter(|tie| tie.number == number).map(|tie| tie.id) else { return };
         for item in items {
             match item {
                 ToHost::Publish { first, ref messages, .. } => {
                     let last = first + messages.len() as u64 - 1;
-                    self.ties.carry_out(key, item, site);
-                    self.ties.run(site);
-                    self.note_taken(key, last, site);
+                    self.ties.carry_out(key, item, turn);
+                    self.ties.run(turn);
+                    self.note_taken(key, last, turn);
                 }
                 // A question must see the publishes before it.
                 ToHost::Mark { .. } | ToHost::Ask { .. } => {
-                    self.ties.run(site);
-                    self.after_commit(key, id, Deferred::Item(item), site);
+                    self.ties.run(turn);
+                    self.after_commit(key, id, Deferred::Item(item), turn);
                 }
-                item => self.ties.carry_out(key, item, site),
+                item => self.ties.carry_out(key, item, turn),
             }
         }
-        self.ties.run(site);
+        self.ties.run(turn);
     }
 
-    pub(super) fn after_commit(&mut self, key: TieKey, id: u64, work: Deferred, site: &mut Requests<'_>) {
-        let Some(replica) = self.replicas.get_mut(&key.0) else { return self.resume(key, id, work, site) };
-        let horizon = replica.horizon(site.context.store);
+    pub(super) fn after_commit(&mut self, key: TieKey, id: u64, work: Deferred, turn: &mut Turn<'_>) {
+        let Some(replica) = self.replicas.get_mut(&key.0) else { return self.resume(key, id, work, turn) };
+        let horizon = replica.horizon(turn.context.store);
         match &mut replica.reign {
             Some(reign) if reign.deferred.is_empty() && horizon <= replica.group.applied() => {
-                self.resume(key, id, work, site)
+                self.resume(key, id, work, turn)
             }
             Some(reign) => reign.deferred.push_back((horizon, key, id, work)),
             None => {}
         }
     }
 
-    pub(super) fn resume_deferred(&mut self, queue: u64, site: &mut Requests<'_>) {
+    pub(super) fn resume_deferred(&mut self, queue: u64, turn: &mut Turn<'_>) {
         while let Some(replica) = self.replicas.get_mut(&queue)
             && let Some(reign) = &mut replica.reign
             && let Some((_, key, id, work)) = reign.deferred.pop_front_if(|it| it.0 <= replica.group.applied())
         {
-            self.resume(key, id, work, site);
+            self.resume(key, id, work, turn);
         }
-        self.ties.run(site);
+        self.ties.run(turn);
     }
 
     /// For a leader that is deposed or about to hand over.
-    pub(super) fn end_reign(&mut self, queue: u64, site: &mut Requests<'_>) {
+    pub(super) fn end_reign(&mut self, queue: u64, turn: &mut Turn<'_>) {
         let Some(replica) = self.replicas.get_mut(&queue) else { return };
         if replica.reign.is_none() || replica.is_reigning() {
             return;
         }
-        self.ties.run(site);
-        if let Some(queue) = site.table.stored(replica.address) {
-            queue.recall_held(&mut site.context);
+        self.ties.run(turn);
+        if let Some(queue) = turn.table.stored(replica.address) {
+            queue.recall_held(&mut turn.context);
         }
         let (address, leader) = (replica.address, replica.group.leader().map(|leader| leader.node()));
         replica.reign = None;
-        site.context.store.proposals.take(queue);
-        site.context.post.forget(address);
-        site.table.revive(address, site.context.catalog, site.context.now);
-        site.table.stored(address).into_iter().for_each(|queue| queue.follow());
-        site.table.touch(address, site.context.catalog, site.context.now);
+        turn.context.store.proposals.take(queue);
+        turn.context.dead_letter_publisher.forget(address);
+        turn.table.abort_delete(address, turn.context.catalog, turn.context.now);
+        turn.table.stored(address).into_iter().for_each(|queue| queue.follow());
+        turn.table.touch(address, turn.context.catalog, turn.context.now);
         for key in self.ties.of_queue(queue) {
             self.ties.close(key, ToRelay::Closed { leader, is_gone: false }, &mut self.courier);
         }
         self.ties.guests.retain(|_, guest| guest.queue != address);
-        self.ties.run(site);
+        self.ties.run(turn);
     }
 
-    fn resume(&mut self, key: TieKey, id: u64, work: Deferred, site: &mut Requests<'_>) {
+    fn resume(&mut self, key: TieKey, id: u64, work: Deferred, turn: &mut Turn<'_>) {
         match work {
             _ if self.ties.get(key, id).is_none() => {}
-            Deferred::Item(item) => self.ties.carry_out(key, item, site),
+            Deferred::Item(item) => self.ties.carry_out(key, item, turn),
             Deferred::Answer(answer) => self.ties.tell(key, answer),
         }
     }
 
     /// In the same entry as the publishes themselves.
-    fn note_taken(&mut self, key: TieKey, last: u64, site: &mut Requests<'_>) {
+    fn note_taken(&mut self, key: TieKey, last: u64, turn: &mut Turn<'_>) {
         let (Some(replica), Some(tie)) = (self.replicas.get_mut(&key.0), self.ties.all.get(&key)) else { return };
         // A queue that is being deleted has dropped them, and the deletion may yet come to nothing.
-        let Some(reign) = replica.reign.as_mut().filter(|_| !site.table.is_dead(tie.queue)) else { return };
-        let (taken, store) = (Taken { run: tie.run, last, last_refused: tie.last_refused }, &mut *site.context.store);
+        let Some(reign) = replica.reign.as_mut().filter(|_| !turn.table.is_dead(tie.queue)) else { return };
+        let (taken, store) =
+            (LastSequence { run: tie.run, last, last_refused: tie.last_refused }, &mut *turn.context.store);
         reign.senders.insert(key.1, taken);
-        store.proposals.add(tie.queue, &Operation::Take(key.1, taken));
+        store.proposals.add(tie.queue, &Operation::LastSequence(key.1, taken));
         if store.proposals.size(key.0) >= ENTRY_SIZE {
             replica.propose(store);
             self.to_tend.insert(key.0);

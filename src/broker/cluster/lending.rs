@@ -9,7 +9,7 @@ use rangemap::RangeMap;
 
 use super::notes::ToHost;
 use crate::{
-    mail::{ConsumerOptions, Event, Question, Reply, Settlement, cost_of_get},
+    mail::{ConsumerOptions, Event, QueueCall, Reply, Settlement, cost_of_get},
     model::{ChannelAddress, ConsumerAddress, ConsumerId, IdMap},
     queue::Context,
 };
@@ -31,8 +31,8 @@ struct Consumer {
     arrival: u64,
     is_leaving: bool,
     /// The requests for a loan that the channel has yet to answer, and how many of them are of earlier ties.
-    loans_wanted: u32,
-    loans_void: u32,
+    credit_requests: u32,
+    grants_void: u32,
 }
 
 impl Lending {
@@ -45,19 +45,19 @@ impl Lending {
     }
 
     /// What a new leader must be asked, in order of arrival.
-    pub(super) fn subscriptions(&self) -> Vec<Question> {
+    pub(super) fn subscriptions(&self) -> Vec<QueueCall> {
         let mut staying: Vec<_> = self.consumers.iter().filter(|(_, consumer)| !consumer.is_leaving).collect();
         staying.sort_unstable_by_key(|(_, consumer)| consumer.arrival);
-        staying.into_iter().map(|(id, consumer)| Question::Consume(*id, consumer.options)).collect()
+        staying.into_iter().map(|(id, consumer)| QueueCall::Consume(*id, consumer.options)).collect()
     }
 
-    pub(super) fn note_question(&mut self, question: Question) {
-        match question {
-            Question::Pause(id) | Question::Cancel(id) if let Some(consumer) = self.consumers.get_mut(&id) => {
+    pub(super) fn note_question(&mut self, call: QueueCall) {
+        match call {
+            QueueCall::Pause(id) | QueueCall::Cancel(id) if let Some(consumer) = self.consumers.get_mut(&id) => {
                 consumer.is_leaving = true
             }
-            Question::SetNeedsLoans(id, needs_loans) if let Some(consumer) = self.consumers.get_mut(&id) => {
-                consumer.options.needs_loans = needs_loans
+            QueueCall::SetNeedsCredit(id, needs_credit) if let Some(consumer) = self.consumers.get_mut(&id) => {
+                consumer.options.needs_credit = needs_credit
             }
             _ => {}
         }
@@ -66,29 +66,29 @@ impl Lending {
     pub(super) fn answer(
         &mut self,
         from: Option<ChannelAddress>,
-        question: Question,
+        call: QueueCall,
         mut reply: Reply,
         context: &mut Context<'_>,
     ) {
-        match (question, &mut reply, from) {
-            (Question::Consume(id, options), Reply::Done, Some(channel)) => {
+        match (call, &mut reply, from) {
+            (QueueCall::Consume(id, options), Reply::Done, Some(channel)) => {
                 self.arrivals += 1;
                 let arrival = self.arrivals;
                 let consumer =
-                    Consumer { channel, options, arrival, is_leaving: false, loans_wanted: 0, loans_void: 0 };
+                    Consumer { channel, options, arrival, is_leaving: false, credit_requests: 0, grants_void: 0 };
                 self.consumers.insert(id, consumer);
             }
-            (Question::Consume(..), Reply::Done, None) => {}
-            (Question::Consume(id, _), _, None) => self.cancel(id, context),
-            (Question::Cancel(id), ..) => drop(self.consumers.remove(&id)),
-            (Question::Get { .. }, Reply::Got { message, position, .. }, Some(channel)) => {
+            (QueueCall::Consume(..), Reply::Done, None) => {}
+            (QueueCall::Consume(id, _), _, None) => self.cancel(id, context),
+            (QueueCall::Cancel(id), ..) => drop(self.consumers.remove(&id)),
+            (QueueCall::Get { .. }, Reply::Got { message, position, .. }, Some(channel)) => {
                 *position = self.hand_out(*position..*position + 1);
-                let is_client = usize::from(channel.session.shard()) < context.outbox.shard_count();
+                let is_client = usize::from(channel.connection.shard()) < context.outbox.shard_count();
                 if let (true, cost @ 1..) = (is_client, cost_of_get(message.view().size())) {
-                    context.outlets.spend(channel.session, cost);
+                    context.flow_control.spend(channel.connection, cost);
                 }
             }
-            (Question::Take(_) | Question::TakeParked(_), Reply::Found { messages, .. }, _) => {
+            (QueueCall::Take(_) | QueueCall::TakeParked(_), Reply::Found { messages, .. }, _) => {
                 messages.iter_mut().for_each(|found| found.position = self.hand_out(found.position..found.position + 1))
             }
             _ => {}
@@ -118,10 +118,10 @@ impl Lending {
         items
     }
 
-    pub(super) fn want_loan(&mut self, id: ConsumerId, slots: u32, context: &mut Context<'_>) {
+    pub(super) fn request_credit(&mut self, id: ConsumerId, slots: u32, context: &mut Context<'_>) {
         if let Some(consumer) = self.consumers.get_mut(&id) {
-            consumer.loans_wanted += 1;
-            context.outbox.event(consumer.channel, Event::LoanWanted { consumer: id, slots });
+            consumer.credit_requests += 1;
+            context.outbox.event(consumer.channel, Event::CreditRequest { consumer: id, slots });
         }
     }
 
@@ -134,27 +134,27 @@ impl Lending {
         context: &mut Context<'_>,
     ) -> Option<ToHost> {
         if let Some(consumer) = self.consumers.get_mut(&id).filter(|_| asked > 0) {
-            is_useful &= consumer.loans_void == 0;
-            consumer.loans_wanted -= 1;
-            consumer.loans_void = consumer.loans_void.saturating_sub(1);
+            is_useful &= consumer.grants_void == 0;
+            consumer.credit_requests -= 1;
+            consumer.grants_void = consumer.grants_void.saturating_sub(1);
         }
         match is_useful {
             true => self.loans.push_back((channel, granted)),
-            false => context.outbox.event(channel, Event::LoanEnded { slots: granted }),
+            false => context.outbox.event(channel, Event::CreditReturn { slots: granted }),
         }
-        is_useful.then_some(ToHost::Lend { consumer: id, asked, granted })
+        is_useful.then_some(ToHost::CreditGrant { consumer: id, asked, granted })
     }
 
-    pub(super) fn end_loan(&mut self, context: &mut Context<'_>) {
+    pub(super) fn return_credit(&mut self, context: &mut Context<'_>) {
         if let Some((channel, slots)) = self.loans.pop_front() {
-            context.outbox.event(channel, Event::LoanEnded { slots });
+            context.outbox.event(channel, Event::CreditReturn { slots });
         }
     }
 
     pub(super) fn forget_tie(&mut self, context: &mut Context<'_>) {
         self.handed.clear();
-        (0..self.loans.len()).for_each(|_| self.end_loan(context));
-        self.consumers.values_mut().for_each(|consumer| consumer.loans_void = consumer.loans_wanted);
+        (0..self.loans.len()).for_each(|_| self.return_credit(context));
+        self.consumers.values_mut().for_each(|consumer| consumer.grants_void = consumer.credit_requests);
     }
 
     pub(super) fn cancel(&mut self, id: ConsumerId, context: &mut Context<'_>) {

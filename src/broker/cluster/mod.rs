@@ -2,7 +2,7 @@
 //!
 //! A queue has a shard on every node, and channels write to the one on their own. If the queue is elsewhere or is
 //! replicated, a [relay] there passes their requests to its host or leader, whose [ties] make them requests again.
-//! So sessions know nothing of nodes.
+//! So connections know nothing of nodes.
 
 mod guests;
 mod hosting;
@@ -30,11 +30,11 @@ use self::{
 };
 pub use self::{
     replicas::ReplicaReport,
-    summary::{replay_step, replay_unproven},
+    summary::{replay_unproven, replay_wal},
 };
-use super::{deadlines::Deadlines, requests::Requests};
+use super::{deadlines::Deadlines, turn::Turn};
 use crate::{
-    catalog::{Catalog, Cluster, Contact},
+    catalog::{Catalog, Cluster, QuorumStatus},
     mail::{Batch, PeerEvent, Peers, Port, Request},
     model::{IdMap, NodeId, QueueAddress, ShardId, Timestamp},
     replication::BadMessage,
@@ -123,26 +123,26 @@ impl Clustered {
     }
 
     /// Takes out of the batch what is not for this shard's own queues.
-    pub(super) fn take_requests(&mut self, batch: &mut Batch, site: &mut Requests<'_>) {
-        self.relays.take_requests(batch, &mut site.context);
+    pub(super) fn take_requests(&mut self, batch: &mut Batch, turn: &mut Turn<'_>) {
+        self.relays.take_requests(batch, &mut turn.context);
         batch.requests.retain(|request| {
-            let &Request::Review(address) = request else { return true };
-            self.review(address, site);
-            !address.is_relayed() || site.table.stored(address).is_some()
+            let &Request::Reconfigure(address) = request else { return true };
+            self.review(address, turn);
+            !address.is_relayed() || turn.table.stored(address).is_some()
         });
     }
 
-    pub(super) fn receive(&mut self, event: PeerEvent, site: &mut Requests<'_>) {
-        self.ties.run(site);
+    pub(super) fn receive(&mut self, event: PeerEvent, turn: &mut Turn<'_>) {
+        self.ties.run(turn);
         let node = match event {
             PeerEvent::Packet(node, bytes) => {
                 for note in self.courier.peers.decode(node, &bytes) {
-                    self.take_note(node, note, site);
+                    self.take_note(node, note, turn);
                 }
                 return;
             }
             PeerEvent::Up(link) => {
-                self.courier.peers.add(link, site.context.now);
+                self.courier.peers.add(link, turn.context.now);
                 self.send_condition(link.replica.node());
                 link.replica.node()
             }
@@ -150,9 +150,9 @@ impl Clustered {
                 self.courier.peers.remove(node);
                 self.conditions.remove(&node);
                 self.parked.retain(|(from, _)| *from != node);
-                self.relays.lose(node, &mut site.context);
+                self.relays.lose(node, &mut turn.context);
                 let keys: Vec<_> = self.ties.all.keys().copied().filter(|key| key.1 == node).collect();
-                keys.into_iter().for_each(|key| self.ties.cut(key, site));
+                keys.into_iter().for_each(|key| self.ties.cut(key, turn));
                 node
             }
         };
@@ -164,26 +164,26 @@ impl Clustered {
     }
 
     /// Does all that has become possible, and sends what has gathered.
-    pub(super) fn advance(&mut self, site: &mut Requests<'_>) {
-        self.follow_catalog(site);
-        if site.table.contact() == Contact::CutOff {
-            self.ties_to_review.extend(site.table.dead().map(QueueAddress::id));
+    pub(super) fn advance(&mut self, turn: &mut Turn<'_>) {
+        self.follow_catalog(turn);
+        if turn.table.quorum_status() == QuorumStatus::CutOff {
+            self.ties_to_review.extend(turn.table.dead().map(QueueAddress::id));
         }
         for _ in 0..ROUNDS_MAX {
-            self.ties.run(site);
+            self.ties.run(turn);
             for note in mem::take(&mut self.courier.to_self) {
-                self.take_note(self.courier.own.node(), note, site);
+                self.take_note(self.courier.own.node(), note, turn);
             }
             for (key, tie, answer) in mem::take(&mut self.ties.after_commit) {
-                self.after_commit(key, tie, Deferred::Answer(answer), site);
+                self.after_commit(key, tie, Deferred::Answer(answer), turn);
             }
-            self.tend_replicas(site);
-            mem::take(&mut self.ties_to_review).into_iter().for_each(|queue| self.review_ties(queue, site));
-            self.ties.run(site);
+            self.tend_replicas(turn);
+            mem::take(&mut self.ties_to_review).into_iter().for_each(|queue| self.review_ties(queue, turn));
+            self.ties.run(turn);
             self.ties.flush(&mut self.courier);
             let leader_of = |queue| Some(self.replicas.get(&queue)?.group.leader()?.node());
-            self.relays.tend(leader_of, &mut self.courier, &mut site.context);
-            if self.courier.to_self.is_empty() && site.context.store.proposals.is_empty() {
+            self.relays.tend(leader_of, &mut self.courier, &mut turn.context);
+            if self.courier.to_self.is_empty() && turn.context.store.proposals.is_empty() {
                 break;
             }
         }
@@ -197,40 +197,40 @@ impl Clustered {
         self.deadlines.earliest().into_iter().chain(self.relays.deadline()).min()
     }
 
-    fn take_note(&mut self, from: NodeId, note: Note, site: &mut Requests<'_>) {
-        let (now, next_queue_id) = (site.context.now, site.context.catalog.next_queue_id());
+    fn take_note(&mut self, from: NodeId, note: Note, turn: &mut Turn<'_>) {
+        let (now, next_queue_id) = (turn.context.now, turn.context.catalog.next_queue_id());
         // A later note must not overtake one that was parked.
-        self.follow_catalog(site);
+        self.follow_catalog(turn);
         match note {
             Note::Open { queue, .. } | Note::Raft { queue, .. } | Note::Chunk { queue, .. }
                 if queue >= next_queue_id =>
             {
                 self.parked.extend((self.parked.len() < PARKED_MAX).then_some((from, note)))
             }
-            Note::Open { queue, key, tie, run } => self.open_tie(from, [queue, key, tie, run], site),
-            Note::ToHost { queue, tie, items } => self.serve((queue, from), tie, items, site),
-            Note::ToRelay { queue, tie, items } => self.relays.receive(queue, tie, items, &mut site.context),
+            Note::Open { queue, key, tie, run } => self.open_tie(from, [queue, key, tie, run], turn),
+            Note::ToHost { queue, tie, items } => self.serve((queue, from), tie, items, turn),
+            Note::ToRelay { queue, tie, items } => self.relays.receive(queue, tie, items, &mut turn.context),
             Note::Raft { message, .. } if message.to != self.courier.own => {}
             Note::Raft { queue, message } => {
                 if let Some(Err(error)) = message.snapshot_data().map(Summary::decode) {
                     self.failure = Some(undecodable_snapshot(queue, from, error));
-                } else if let Some(replica) = self.replica(queue, site)
+                } else if let Some(replica) = self.replica(queue, turn)
                     && let Err(BadMessage(cause)) = replica.group.receive(from, *message, now)
                 {
                     self.courier.peers.close(from, cause);
                 }
-                self.end_reign(queue, site);
+                self.end_reign(queue, turn);
             }
             Note::Chunk { to, .. } if to != self.courier.own => {}
             Note::Chunk { queue, number, facts, .. } => {
-                if let Some(replica) = self.replica(queue, site)
-                    && let Err(error) = replica.take_chunk(from, number, facts, site.context.store)
+                if let Some(replica) = self.replica(queue, turn)
+                    && let Err(error) = replica.take_chunk(from, number, facts, turn.context.store)
                 {
                     self.failure = Some(undecodable_snapshot(queue, from, error));
                 }
             }
             Note::ChunkTaken { queue, number, ends } => {
-                if let Some(replica) = self.replica(queue, site) {
+                if let Some(replica) = self.replica(queue, turn) {
                     replica.streams.chunk_taken(number, ends, now);
                 }
             }
@@ -243,12 +243,12 @@ impl Clustered {
     }
 
     /// The queue has come, gone, or has another home or other rules.
-    fn review(&mut self, address: QueueAddress, site: &mut Requests<'_>) {
-        let (queue, cluster) = (address.id(), cluster_of(site.context.catalog));
+    fn review(&mut self, address: QueueAddress, turn: &mut Turn<'_>) {
+        let (queue, cluster) = (address.id(), cluster_of(turn.context.catalog));
         match cluster.home(queue) {
             None => self.drop_replica(queue),
             Some(home) if home.nodes.contains(&cluster.own.node()) || self.replicas.contains_key(&queue) => {
-                self.replica(queue, site).into_iter().for_each(|replica| replica.has_reported = false)
+                self.replica(queue, turn).into_iter().for_each(|replica| replica.has_reported = false)
             }
             Some(_) => {}
         }
@@ -256,21 +256,21 @@ impl Clustered {
         self.relays.wake(queue);
     }
 
-    fn follow_catalog(&mut self, site: &mut Requests<'_>) {
-        let (catalog, cluster) = (site.context.catalog, cluster_of(site.context.catalog));
-        let has_new_contact = site.table.contact() != cluster.contact();
+    fn follow_catalog(&mut self, turn: &mut Turn<'_>) {
+        let (catalog, cluster) = (turn.context.catalog, cluster_of(turn.context.catalog));
+        let has_new_contact = turn.table.quorum_status() != cluster.quorum_status();
         if has_new_contact {
-            site.table.set_contact(cluster.contact(), catalog, site.context.now);
-            site.table.dispatch(&mut site.context);
-            self.set_condition(|own| own.is_in_touch = cluster.contact() == Contact::InTouch);
+            turn.table.set_quorum_status(cluster.quorum_status(), catalog, turn.context.now);
+            turn.table.dispatch(&mut turn.context);
+            self.set_condition(|own| own.is_in_touch = cluster.quorum_status() == QuorumStatus::InQuorum);
         }
         if self.roll_revision.replace(cluster.roll.revision) != Some(cluster.roll.revision) || has_new_contact {
             let addresses = cluster.homes().map(|home| home.address).filter(|it| it.shard() == self.shard);
-            addresses.collect::<BTreeSet<_>>().into_iter().for_each(|address| self.review(address, site));
+            addresses.collect::<BTreeSet<_>>().into_iter().for_each(|address| self.review(address, turn));
         }
         if mem::replace(&mut self.next_queue_id, catalog.next_queue_id()) != catalog.next_queue_id() {
-            self.ties.run(site);
-            mem::take(&mut self.parked).into_iter().for_each(|(from, note)| self.take_note(from, note, site));
+            self.ties.run(turn);
+            mem::take(&mut self.parked).into_iter().for_each(|(from, note)| self.take_note(from, note, turn));
         }
     }
 

@@ -7,10 +7,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     catalog::shard_for,
-    mail::{Outcome, Peers, Port, Question, Reply, Span},
+    mail::{Outcome, Peers, Port, QueueCall, Reply, Span},
     model::{ConsumerId, Message, NodeId, ReplicaId, Timestamp},
     replication,
-    store::Taken,
+    store::LastSequence,
 };
 
 /// Queues are given by id.
@@ -82,9 +82,9 @@ pub(super) enum ToHost {
     },
     Ask {
         ticket: u64,
-        question: Question,
+        call: QueueCall,
     },
-    Lend {
+    CreditGrant {
         consumer: ConsumerId,
         asked: u32,
         granted: u32,
@@ -101,17 +101,17 @@ impl ToHost {
     }
 }
 
-/// What a full queue does with a message; see [`Origin`](crate::mail::Origin).
+/// What a full queue does with a message; see [`ConfirmTo`](crate::mail::Origin).
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub(super) enum Pressure {
     Usual,
-    Irrefusable,
+    Forced,
     Moved,
 }
 
 #[derive(Serialize, Deserialize)]
 pub(super) enum ToRelay {
-    Opened(Taken),
+    Opened(LastSequence),
     Closed {
         leader: Option<NodeId>,
         is_gone: bool,
@@ -130,11 +130,11 @@ pub(super) enum ToRelay {
         messages: Vec<Message>,
     },
     Cancelled(ConsumerId),
-    LoanWanted {
+    CreditRequest {
         consumer: ConsumerId,
         slots: u32,
     },
-    LoanEnded,
+    CreditReturn,
     /// Its deliveries take up the room that others wait for.
     InTheWay(ConsumerId),
 }

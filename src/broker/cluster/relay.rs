@@ -15,12 +15,11 @@ use super::{
     notes::{Courier, Note, Pressure, ToHost, ToRelay},
 };
 use crate::{
-    amqp::ReplyCode,
-    catalog::{Command, Home},
-    mail::{Origin, Question, Recipient, Reply},
-    model::{ChannelAddress, Marks, Message, NodeId, QueueAddress, Timestamp},
+    catalog::{Command, QueuePlacement},
+    mail::{ConfirmTo, QueueCall, Recipient, Reply},
+    model::{ChannelAddress, ErrorKind, Flags, Message, NodeId, QueueAddress, Timestamp},
     queue::{Context, DropReason},
-    store::Taken,
+    store::LastSequence,
 };
 
 /// How long a node may take to become a queue's leader, or to name it, before the next is tried.
@@ -39,7 +38,7 @@ pub(super) struct Relay {
     pub(super) state: State,
     pub(super) lending: Lending,
     /// By ticket. One without a channel subscribes a consumer again.
-    pub(super) asks: BTreeMap<u64, (Option<ChannelAddress>, Question)>,
+    pub(super) asks: BTreeMap<u64, (Option<ChannelAddress>, QueueCall)>,
     pub(super) scheduled: Option<Timestamp>,
     sizes: Sizes,
     key: u64,
@@ -76,7 +75,7 @@ pub(super) enum State {
 struct Published {
     number: u64,
     message: Message,
-    origin: Origin,
+    confirm_to: ConfirmTo,
 }
 
 struct Mark {
@@ -99,13 +98,13 @@ struct Sizes {
 impl Published {
     /// Nobody could be told that it was lost, and its source lets go of it at the receipt.
     fn is_dead_letter(&self) -> bool {
-        matches!(self.origin, Origin::Unconfirmed | Origin::Irrefusable)
-            && self.message.view().marks().contains(Marks::DEAD_LETTERED)
+        matches!(self.confirm_to, ConfirmTo::Unconfirmed | ConfirmTo::Forced)
+            && self.message.view().flags().contains(Flags::DEAD_LETTERED)
     }
 }
 
 impl Relay {
-    pub(super) fn new(address: QueueAddress, home: Option<&Home>) -> Self {
+    pub(super) fn new(address: QueueAddress, home: Option<&QueuePlacement>) -> Self {
         Self {
             address,
             state: if home.is_some() { State::Closed { retry_at: Timestamp::default() } } else { State::Gone },
@@ -150,10 +149,10 @@ impl Relay {
             && !self.unsent.iter().skip_while(|item| !item.is_paced()).any(|item| matches!(item, ToHost::Ask { .. }))
     }
 
-    pub(super) fn publish(&mut self, message: Message, origin: Origin) {
+    pub(super) fn publish(&mut self, message: Message, confirm_to: ConfirmTo) {
         self.published += 1;
         self.sizes.unmarked += message.view().size();
-        self.unconfirmed.push_back(Published { number: self.published, message, origin });
+        self.unconfirmed.push_back(Published { number: self.published, message, confirm_to });
         self.send_publish(self.unconfirmed.len() - 1);
     }
 
@@ -164,11 +163,11 @@ impl Relay {
         self.send(ToHost::Mark { is_stored });
     }
 
-    pub(super) fn ask(&mut self, from: Option<ChannelAddress>, question: Question) {
+    pub(super) fn ask(&mut self, from: Option<ChannelAddress>, call: QueueCall) {
         self.tickets += 1;
-        self.lending.note_question(question);
-        self.asks.insert(self.tickets, (from, question));
-        self.send(ToHost::Ask { ticket: self.tickets, question });
+        self.lending.note_question(call);
+        self.asks.insert(self.tickets, (from, call));
+        self.send(ToHost::Ask { ticket: self.tickets, call });
     }
 
     /// Without a tie, what matters is sent when the next one opens.
@@ -192,7 +191,7 @@ impl Relay {
             }
             ToRelay::Refused(number) => {
                 let index = self.unconfirmed.binary_search_by_key(&number, |published| published.number);
-                index.into_iter().for_each(|index| context.outbox.refuse(self.unconfirmed[index].origin));
+                index.into_iter().for_each(|index| context.outbox.refuse(self.unconfirmed[index].confirm_to));
             }
             ToRelay::Marked => {
                 let Some(Mark { through, size, to, .. }) = self.marks.pop_front() else { return };
@@ -281,23 +280,23 @@ impl Relay {
         Some(due)
     }
 
-    fn open(&mut self, taken: Taken, context: &mut Context<'_>) {
+    fn open(&mut self, taken: LastSequence, context: &mut Context<'_>) {
         let State::Opening { node, .. } = self.state else { return };
         self.answer_what_needs_no_host(context);
         (self.state, self.attempts, self.waiting_since) = (State::Open { node }, 0, None);
         (self.sizes.unsent, self.sizes.in_flight) = (self.marks.iter().map(|mark| mark.size).sum(), 0);
         let asks = mem::take(&mut self.asks);
-        self.lending.subscriptions().into_iter().for_each(|question| self.ask(None, question));
+        self.lending.subscriptions().into_iter().for_each(|call| self.ask(None, call));
         for index in 0..self.unconfirmed.len() {
             match self.unconfirmed[index].number {
                 // The news of a refusal may have been lost with the last tie, and a needless one loses nothing.
-                number if number <= taken.last_refused => context.outbox.refuse(self.unconfirmed[index].origin),
+                number if number <= taken.last_refused => context.outbox.refuse(self.unconfirmed[index].confirm_to),
                 number if number <= taken.last => {}
                 _ => self.send_publish(index),
             }
         }
         self.unsent.extend(self.marks.iter().map(|mark| ToHost::Mark { is_stored: mark.is_stored }));
-        asks.into_values().for_each(|(from, question)| self.ask(from, question));
+        asks.into_values().for_each(|(from, call)| self.ask(from, call));
     }
 
     fn send_items(&self, items: Vec<ToHost>, courier: &mut Courier) {
@@ -307,12 +306,12 @@ impl Relay {
     }
 
     fn send_publish(&mut self, index: usize) {
-        let Published { number, message, origin } = &self.unconfirmed[index];
+        let Published { number, message, confirm_to } = &self.unconfirmed[index];
         let (number, message) = (*number, message.clone());
-        let pressure = match origin {
-            Origin::Unconfirmed | Origin::Confirmed(..) => Pressure::Usual,
-            Origin::Irrefusable => Pressure::Irrefusable,
-            Origin::Moved(..) => Pressure::Moved,
+        let pressure = match confirm_to {
+            ConfirmTo::Unconfirmed | ConfirmTo::Confirmed(..) => Pressure::Usual,
+            ConfirmTo::Forced => Pressure::Forced,
+            ConfirmTo::Moved(..) => Pressure::Moved,
         };
         match self.unsent.last_mut() {
             Some(ToHost::Publish { first, pressure: same, messages })
@@ -326,11 +325,11 @@ impl Relay {
 
     /// The end of a tie has cancelled its consumers and returned its deliveries already.
     fn answer_what_needs_no_host(&mut self, context: &mut Context<'_>) {
-        let is_moot = |question: Question| {
-            matches!(question, Question::Pause(_) | Question::Cancel(_) | Question::SetNeedsLoans(..))
+        let is_moot = |call: QueueCall| {
+            matches!(call, QueueCall::Pause(_) | QueueCall::Cancel(_) | QueueCall::SetNeedsCredit(..))
         };
-        for (_, (from, question)) in self.asks.extract_if(.., |_, (_, question)| is_moot(*question)) {
-            self.lending.answer(from, question, Reply::Done, context);
+        for (_, (from, call)) in self.asks.extract_if(.., |_, (_, call)| is_moot(*call)) {
+            self.lending.answer(from, call, Reply::Done, context);
         }
         let first_unconfirmed = self.unconfirmed.front().map_or(u64::MAX, |published| published.number);
         while let Some(mark) = self.marks.pop_front_if(|mark| mark.through < first_unconfirmed) {
@@ -341,10 +340,10 @@ impl Relay {
     /// One that has been made already would now take the messages that were confirmed since.
     fn refuse_purges(&mut self, context: &mut Context<'_>) {
         let Some(queue) = context.catalog.queue(self.address) else { return };
-        let is_purge = |question: Question| matches!(question, Question::Purge | Question::PurgeParked);
-        for (_, (from, question)) in self.asks.extract_if(.., |_, (_, question)| is_purge(*question)) {
+        let is_purge = |call: QueueCall| matches!(call, QueueCall::Purge | QueueCall::PurgeParked);
+        for (_, (from, call)) in self.asks.extract_if(.., |_, (_, call)| is_purge(*call)) {
             let cause = format_args!("{}: its leader was lost, and may have purged it", queue.spec.resource());
-            self.lending.answer(from, question, Reply::Refused(ReplyCode::NotFound.because(cause)), context);
+            self.lending.answer(from, call, Reply::Refused(ErrorKind::NotFound.because(cause)), context);
         }
     }
 
@@ -353,8 +352,9 @@ impl Relay {
         if !self.address.is_replicated() {
             self.lending.cancel_all(context);
         }
-        self.unconfirmed.iter().for_each(|published| context.outbox.refuse(published.origin));
-        let untold = self.unconfirmed.iter().filter(|it| it.origin == Origin::Unconfirmed && !it.is_dead_letter());
+        self.unconfirmed.iter().for_each(|published| context.outbox.refuse(published.confirm_to));
+        let untold =
+            self.unconfirmed.iter().filter(|it| it.confirm_to == ConfirmTo::Unconfirmed && !it.is_dead_letter());
         context.count_drops(self.address, DropReason::QueueUnavailable, untold.count() as u64);
         self.unconfirmed.retain(Published::is_dead_letter);
         self.answer_what_needs_no_host(context);
@@ -367,14 +367,14 @@ impl Relay {
         let Some(queue) = context.catalog.queue(self.address) else { return };
         let why = if self.address.is_replicated() { "most of its nodes are" } else { "its node is" };
         let refusal =
-            ReplyCode::NotFound.because(format_args!("{}: {why} down or inaccessible", queue.spec.resource()));
-        for (from, question) in mem::take(&mut self.asks).into_values() {
-            match (from, question) {
+            ErrorKind::NotFound.because(format_args!("{}: {why} down or inaccessible", queue.spec.resource()));
+        for (from, call) in mem::take(&mut self.asks).into_values() {
+            match (from, call) {
                 // Or a queue whose nodes are lost could never be declared anew.
-                (Some(from), Question::Delete { if_unused: false, if_empty: false }) => {
+                (Some(from), QueueCall::Delete { if_unused: false, if_empty: false }) => {
                     context.outbox.change_catalog(Command::DeleteQueue(self.address), Some((from, Reply::Done)))
                 }
-                _ => self.lending.answer(from, question, Reply::Refused(refusal.clone()), context),
+                _ => self.lending.answer(from, call, Reply::Refused(refusal.clone()), context),
             }
         }
     }
@@ -385,8 +385,8 @@ impl Relay {
         context.count_drops(self.address, DropReason::QueueDeleted, self.unconfirmed.len() as u64);
         self.unconfirmed.clear();
         self.answer_what_needs_no_host(context);
-        for (from, question) in mem::take(&mut self.asks).into_values() {
-            self.lending.answer(from, question, Reply::Gone, context);
+        for (from, call) in mem::take(&mut self.asks).into_values() {
+            self.lending.answer(from, call, Reply::Gone, context);
         }
     }
 }

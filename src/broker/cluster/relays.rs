@@ -10,8 +10,8 @@ use super::{
 use crate::{
     broker::deadlines::Deadlines,
     catalog::Catalog,
-    mail::{Batch, Delivery, Outcome, Parcels, Request, Span},
-    model::{ConsumerId, FeatureLevel, IdMap, NodeId, QueueAddress, SessionId, Timestamp},
+    mail::{Batch, Delivery, MessageBuffer, Outcome, Request, Span},
+    model::{ConnectionId, ConsumerId, FeatureLevel, IdMap, NodeId, QueueAddress, Timestamp},
     queue::Context,
 };
 
@@ -23,7 +23,7 @@ pub(super) struct Relays {
     deadlines: Deadlines<u64>,
     pacing: Pacing,
     /// The hosts get their windows back when the connection's socket has taken the deliveries.
-    debts: IdMap<SessionId, Vec<Debt>>,
+    debts: IdMap<ConnectionId, Vec<Debt>>,
 }
 
 struct Debt {
@@ -51,9 +51,9 @@ impl Relays {
         let (mut published, mut last) = (mem::take(&mut batch.published), None);
         let mut messages = published.take();
         for request in mem::take(&mut batch.requests) {
-            let (queue, origin, count) = match (&request, &last) {
-                (&Request::Publish { queue, origin, count }, _) => (queue, origin, count),
-                (&Request::PublishAgain(queue), &Some((_, origin))) => (queue, origin, 1),
+            let (queue, confirm_to, count) = match (&request, &last) {
+                (&Request::Publish { queue, confirm_to, count }, _) => (queue, confirm_to, count),
+                (&Request::PublishAgain(queue), &Some((_, confirm_to))) => (queue, confirm_to, 1),
                 _ => {
                     batch.requests.extend((!self.take(&request, context)).then_some(request));
                     continue;
@@ -62,15 +62,15 @@ impl Relays {
             let mut relay = queue.is_relayed().then(|| self.touch(queue, context.catalog));
             for index in 0..count {
                 if matches!(request, Request::Publish { .. }) {
-                    last = messages.next().map(|message| (message, origin));
+                    last = messages.next().map(|message| (message, confirm_to));
                 }
                 let (message, _) = last.clone().expect("a publish comes with its message");
                 match &mut relay {
-                    Some(relay) => relay.publish(message, origin.later(index)),
-                    None => Parcels::push(&mut batch.published, message),
+                    Some(relay) => relay.publish(message, confirm_to.later(index)),
+                    None => MessageBuffer::push(&mut batch.published, message),
                 }
             }
-            batch.requests.extend(relay.is_none().then_some(Request::Publish { queue, origin, count }));
+            batch.requests.extend(relay.is_none().then_some(Request::Publish { queue, confirm_to, count }));
         }
     }
 
@@ -79,8 +79,8 @@ impl Relays {
         let catalog = context.catalog;
         match *request {
             Request::RelayReceipt { queue, to, is_stored } => self.touch(queue, catalog).ask_for_receipt(to, is_stored),
-            Request::Ask { from, queue, question } if queue.is_relayed() => {
-                self.touch(queue, catalog).ask(Some(from), question)
+            Request::Call { from, queue, call } if queue.is_relayed() => {
+                self.touch(queue, catalog).ask(Some(from), call)
             }
             Request::Settle(mut settlement) if settlement.queue.is_relayed() => {
                 if settlement.outcome == Outcome::Nacked && catalog.feature_level() < FeatureLevel::SAFE_DEFAULTS {
@@ -93,13 +93,13 @@ impl Relays {
                 }
                 relay.lending.settle(settlement).into_iter().for_each(|item| relay.send(item));
             }
-            Request::Lend { queue, consumer, asked, granted } if queue.is_relayed() => {
+            Request::CreditGrant { queue, consumer, asked, granted } if queue.is_relayed() => {
                 let relay = self.touch(queue, catalog);
                 let item = relay.lending.lend(consumer, (asked, granted), relay.is_open(), context);
                 item.into_iter().for_each(|item| relay.send(item));
             }
-            Request::Drained { session, .. } => {
-                for Debt { queue, tie, consumer, cost } in self.debts.remove(&session).unwrap_or_default() {
+            Request::Drained { connection, .. } => {
+                for Debt { queue, tie, consumer, cost } in self.debts.remove(&connection).unwrap_or_default() {
                     if let Some(relay) = self.all.get_mut(&queue).filter(|relay| relay.tie() == tie) {
                         relay.send(ToHost::Drained { consumer, cost });
                         self.to_tend.insert(queue);
@@ -118,27 +118,27 @@ impl Relays {
         for item in items {
             match item {
                 ToRelay::Answer { ticket, reply } => {
-                    let Some((from, question)) = relay.asks.remove(&ticket) else { continue };
-                    relay.lending.answer(from, question, reply, context);
+                    let Some((from, call)) = relay.asks.remove(&ticket) else { continue };
+                    relay.lending.answer(from, call, reply, context);
                 }
                 ToRelay::Deliver { consumer, span, redelivered, cost, messages } => {
                     let Some(channel) = relay.lending.channel_of(consumer) else { continue };
                     let span = Span { first: relay.lending.hand_out(span.positions()), ..span };
                     let delivery = Delivery { queue: relay.address, consumer, span, redelivered, cost };
                     context.outbox.deliver(channel, delivery, messages.into_iter());
-                    context.outlets.spend(channel.session, cost);
-                    let debts = self.debts.entry(channel.session).or_default();
+                    context.flow_control.spend(channel.connection, cost);
+                    let debts = self.debts.entry(channel.connection).or_default();
                     match debts.last_mut().filter(|last| (last.tie, last.consumer) == (tie, consumer)) {
                         Some(last) => last.cost += cost,
                         None => debts.push(Debt { queue, tie, consumer, cost }),
                     }
                 }
                 ToRelay::Cancelled(consumer) => relay.lending.cancel(consumer, context),
-                ToRelay::LoanWanted { consumer, slots } => relay.lending.want_loan(consumer, slots, context),
-                ToRelay::LoanEnded => relay.lending.end_loan(context),
+                ToRelay::CreditRequest { consumer, slots } => relay.lending.request_credit(consumer, slots, context),
+                ToRelay::CreditReturn => relay.lending.return_credit(context),
                 ToRelay::InTheWay(consumer) => {
                     if let Some(channel) = relay.lending.channel_of(consumer) {
-                        context.outbox.ask_to_make_room(channel.session);
+                        context.outbox.report_slow_consumer(channel.connection);
                     }
                 }
                 item => relay.receive(item, context),

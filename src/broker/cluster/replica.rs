@@ -11,11 +11,11 @@ use super::{
     ties::TieKey,
 };
 use crate::{
-    catalog::{Cluster, ClusterChange, Command, Contact, Home},
+    catalog::{Cluster, ClusterChange, Command, QueuePlacement, QuorumStatus},
     mail::Peers,
     model::{NodeId, QueueAddress, ReplicaId, Timestamp},
     queue::{Context, Queue},
-    replication::{Ambition, Group, Progress, Replay},
+    replication::{ElectionPriority, Progress, RaftGroup, Replay},
     store::{Operation, Store},
 };
 
@@ -29,7 +29,7 @@ const HANDOVER_RETRY_DELAY: Duration = Duration::from_secs(2);
 
 pub(super) struct Replica {
     pub(super) address: QueueAddress,
-    pub(super) group: Group,
+    pub(super) group: RaftGroup,
     pub(super) reign: Option<Reign>,
     pub(super) streams: Streams,
     pub(super) scheduled: Option<Timestamp>,
@@ -67,9 +67,9 @@ impl Replica {
         let serial = replay.last_serial();
         let (summary, group) = match replay.finish().filter(|recovered| recovered.replica == own) {
             Some(it) => {
-                (Summary::decode(&it.data).expect("the replay has checked it"), Group::resume(address.id(), it))
+                (Summary::decode(&it.data).expect("the replay has checked it"), RaftGroup::resume(address.id(), it))
             }
-            None => (Summary::default(), Group::begin(address.id(), own, &[], Bytes::new(), serial, store)),
+            None => (Summary::default(), RaftGroup::begin(address.id(), own, &[], Bytes::new(), serial, store)),
         };
         Self {
             address,
@@ -116,21 +116,26 @@ impl Replica {
         }
     }
 
-    pub(super) fn ambition(&self, home: &Home, cluster: &Cluster, peers: &Peers) -> Ambition {
+    pub(super) fn election_priority(
+        &self,
+        home: &QueuePlacement,
+        cluster: &Cluster,
+        peers: &Peers,
+    ) -> ElectionPriority {
         // It would serve by old rules, or a queue that the others have deleted.
-        if cluster.contact() != Contact::InTouch {
-            return Ambition::None;
+        if cluster.quorum_status() != QuorumStatus::InQuorum {
+            return ElectionPriority::None;
         }
         let place = |node| home.nodes.iter().position(|it| *it == node).unwrap_or(usize::MAX);
         let rank = |node: NodeId| (!cluster.is_active(node), place(node), node);
         let rivals = self.group.voters().into_iter().filter(|voter| peers.reaches(*voter));
         let ahead = rivals.filter(|rival| rank(rival.node()) < rank(cluster.own.node())).count() as u32;
         // A new queue is in no hurry, and should begin where the catalog has placed it.
-        Ambition::After(if home.is_founded { ahead } else { FIRST_ELECTION_STEPS * ahead })
+        ElectionPriority::After(if home.is_founded { ahead } else { FIRST_ELECTION_STEPS * ahead })
     }
 
     /// Returns whether its reign has begun.
-    pub(super) fn take_office(&mut self, home: &Home, queue: &mut Queue, context: &mut Context<'_>) -> bool {
+    pub(super) fn take_office(&mut self, home: &QueuePlacement, queue: &mut Queue, context: &mut Context<'_>) -> bool {
         let is_level = self.group.applied() == self.group.last_index() && !self.streams.has_arrivals();
         if !self.group.is_leader() || !(is_level || self.reign.is_some()) {
             return false;
@@ -156,7 +161,7 @@ impl Replica {
     /// Has a leader move its group towards what the catalog says, and gives whether it should hand over.
     pub(super) fn steer(
         &mut self,
-        home: &Home,
+        home: &QueuePlacement,
         cluster: &Cluster,
         (peers, conditions): (&Peers, &Conditions),
         (may_hand_over, has_own_clients): (bool, bool),

@@ -10,7 +10,7 @@ use super::{
     replica::{Handover, Replica},
 };
 use crate::{
-    broker::requests::Requests,
+    broker::turn::Turn,
     model::{NodeId, QueueAddress, ReplicaId},
     replication::Replay,
     store::Store,
@@ -62,9 +62,9 @@ impl Clustered {
     }
 
     /// A page of the queue may have come from the disk.
-    pub(in crate::broker) fn resume_streams(&mut self, address: QueueAddress, site: &mut Requests<'_>) {
+    pub(in crate::broker) fn resume_streams(&mut self, address: QueueAddress, turn: &mut Turn<'_>) {
         if self.replicas.get(&address.id()).is_some_and(|replica| replica.streams.is_sending()) {
-            self.send_for(address.id(), site);
+            self.send_for(address.id(), turn);
         }
     }
 
@@ -87,15 +87,15 @@ impl Clustered {
     }
 
     /// Gives a replica to change, which comes into being if the queue exists.
-    pub(super) fn replica(&mut self, queue: u64, site: &mut Requests<'_>) -> Option<&mut Replica> {
+    pub(super) fn replica(&mut self, queue: u64, turn: &mut Turn<'_>) -> Option<&mut Replica> {
         if !self.replicas.contains_key(&queue) {
-            let address = cluster_of(site.context.catalog).home(queue).filter(|it| it.address.is_replicated())?.address;
-            site.table.touch(address, site.context.catalog, site.context.now)?;
-            self.recover(address, Replay::default(), site.context.store);
+            let address = cluster_of(turn.context.catalog).home(queue).filter(|it| it.address.is_replicated())?.address;
+            turn.table.touch(address, turn.context.catalog, turn.context.now)?;
+            self.recover(address, Replay::default(), turn.context.store);
         }
         self.to_tend.insert(queue);
         let replica = self.replicas.get_mut(&queue)?;
-        replica.found_if_due(queue >= self.first_new_queue, cluster_of(site.context.catalog), site.context.store);
+        replica.found_if_due(queue >= self.first_new_queue, cluster_of(turn.context.catalog), turn.context.store);
         Some(replica)
     }
 
@@ -108,67 +108,67 @@ impl Clustered {
         }
     }
 
-    pub(super) fn tend_replicas(&mut self, site: &mut Requests<'_>) {
-        while let Some(queue) = self.deadlines.take_due(site.context.now) {
+    pub(super) fn tend_replicas(&mut self, turn: &mut Turn<'_>) {
+        while let Some(queue) = self.deadlines.take_due(turn.context.now) {
             self.replicas.get_mut(&queue).into_iter().for_each(|replica| replica.scheduled = None);
             self.to_tend.insert(queue);
         }
-        for queue in site.context.store.proposals.queues() {
+        for queue in turn.context.store.proposals.queues() {
             match self.replicas.contains_key(&queue) {
                 true => drop(self.to_tend.insert(queue)),
-                false => drop(site.context.store.proposals.take(queue)),
+                false => drop(turn.context.store.proposals.take(queue)),
             }
         }
         for queue in mem::take(&mut self.to_tend) {
-            self.advance_group(queue, site);
-            self.send_for(queue, site);
+            self.advance_group(queue, turn);
+            self.send_for(queue, turn);
         }
     }
 
-    fn advance_group(&mut self, queue: u64, site: &mut Requests<'_>) -> Option<()> {
-        let (catalog, now) = (site.context.catalog, site.context.now);
+    fn advance_group(&mut self, queue: u64, turn: &mut Turn<'_>) -> Option<()> {
+        let (catalog, now) = (turn.context.catalog, turn.context.now);
         let (cluster, replica) = (cluster_of(catalog), self.replicas.get_mut(&queue)?);
         let address = replica.address;
-        let Some(home) = cluster.home(queue) else { return site.context.store.proposals.take(queue).map(drop) };
+        let Some(home) = cluster.home(queue) else { return turn.context.store.proposals.take(queue).map(drop) };
         replica.group.synced(self.synced);
-        replica.apply_chunks(self.synced, home.key, site.table.stored(address)?, &mut self.courier, &mut site.context);
+        replica.apply_chunks(self.synced, home.key, turn.table.stored(address)?, &mut self.courier, &mut turn.context);
         loop {
             let (replica, peers) = (self.replicas.get_mut(&queue)?, &self.courier.peers);
             // First, so that nothing else takes the index that deferred work waits for.
-            replica.propose(site.context.store);
-            replica.group.watch(replica.ambition(home, cluster, peers), peers, now);
+            replica.propose(turn.context.store);
+            replica.group.watch(replica.election_priority(home, cluster, peers), peers, now);
             let own_tie = self.ties.all.get(&(queue, cluster.own.node()));
             let has_own_clients = own_tie.is_some_and(|tie| !tie.consumers.is_empty() || !tie.handed.is_empty());
             let may_hand_over = self.handing_over.len() < HANDOVERS_MAX;
             match replica.steer(home, cluster, (peers, &self.conditions), (may_hand_over, has_own_clients), now) {
                 Handover::NotYet(due) => self.deadlines.schedule(queue, &mut replica.scheduled, due),
-                Handover::To(heir) => replica.hand_over(heir, site.table.stored(address)?, &mut site.context),
+                Handover::To(heir) => replica.hand_over(heir, turn.table.stored(address)?, &mut turn.context),
             }
             self.handing_over.remove(&queue);
             self.handing_over.extend(replica.group.is_handing_over().then_some(queue));
-            self.end_reign(queue, site);
+            self.end_reign(queue, turn);
 
             let replica = self.replicas.get_mut(&queue)?;
-            let (progress, stored) = (replica.group.advance(site.context.store), site.table.stored(address)?);
-            let has_advanced = progress.map(|progress| replica.apply(progress, stored, &mut site.context)).is_some();
-            let has_begun = replica.take_office(home, stored, &mut site.context);
-            site.table.touch(address, catalog, now);
+            let (progress, stored) = (replica.group.advance(turn.context.store), turn.table.stored(address)?);
+            let has_advanced = progress.map(|progress| replica.apply(progress, stored, &mut turn.context)).is_some();
+            let has_begun = replica.take_office(home, stored, &mut turn.context);
+            turn.table.touch(address, catalog, now);
             if replica.summary.is_deleted && replica.reign.is_some() {
-                site.table.confirm_deletion(address, &mut site.context);
+                turn.table.confirm_deletion(address, &mut turn.context);
             }
-            site.table.dispatch(&mut site.context);
-            self.resume_deferred(queue, site);
+            turn.table.dispatch(&mut turn.context);
+            self.resume_deferred(queue, turn);
             if !has_advanced && !has_begun {
-                self.review_ties(queue, site);
+                self.review_ties(queue, turn);
                 return Some(());
             }
         }
     }
 
-    fn send_for(&mut self, queue: u64, site: &mut Requests<'_>) -> Option<()> {
+    fn send_for(&mut self, queue: u64, turn: &mut Turn<'_>) -> Option<()> {
         let has_room = self.chunks.total() < CHUNKS_SIZE_MAX;
-        let (replica, key) = (self.replicas.get_mut(&queue)?, cluster_of(site.context.catalog).home(queue)?.key);
-        let (stored, store, now) = (site.table.stored(replica.address)?, &mut *site.context.store, site.context.now);
+        let (replica, key) = (self.replicas.get_mut(&queue)?, cluster_of(turn.context.catalog).home(queue)?.key);
+        let (stored, store, now) = (turn.table.stored(replica.address)?, &mut *turn.context.store, turn.context.now);
         if let Some(failure) = replica.group.take_failure() {
             self.failure = Some(failure);
         }

@@ -9,10 +9,10 @@ use crate::{
     mail::{decode_all, encode_to},
     model::NodeId,
     replication::Replay,
-    store::{Operation, RecoveredQueue, Taken},
+    store::{LastSequence, Operation, RecoveredQueue},
 };
 
-pub(super) type Senders = BTreeMap<NodeId, Taken>;
+pub(super) type Senders = BTreeMap<NodeId, LastSequence>;
 
 /// As of the last entry applied. Stored by position.
 #[derive(Default, Serialize, Deserialize)]
@@ -34,16 +34,16 @@ impl Summary {
 
     pub(super) fn apply(&mut self, operation: &Operation) {
         match *operation {
-            Operation::Take(node, taken) => drop(self.senders.insert(node, taken)),
+            Operation::LastSequence(node, taken) => drop(self.senders.insert(node, taken)),
             Operation::Delete => self.is_deleted = true,
-            Operation::Enqueue { .. } | Operation::Settle(_) | Operation::Return(..) => {}
+            Operation::Enqueue { .. } | Operation::Settle(_) | Operation::DeliveryCount(..) => {}
             Operation::Metadata(_) | Operation::Park(_) => {}
         }
     }
 }
 
 /// Adds the messages that only the queue's log has. Give it the steps in the order of their serials.
-pub fn replay_step(stored: &mut RecoveredQueue, replay: &mut Replay, serial: u64, step: &[u8]) -> postcard::Result<()> {
+pub fn replay_wal(stored: &mut RecoveredQueue, replay: &mut Replay, serial: u64, step: &[u8]) -> postcard::Result<()> {
     for data in replay.take(serial, step)? {
         for operation in decode_all(&data)? {
             stored.replay(operation);

@@ -6,9 +6,9 @@ use rangemap::RangeMap;
 
 use super::notes::{Courier, Note, Pressure, ToHost, ToRelay};
 use crate::{
-    broker::requests::Requests,
-    mail::{Origin, Outcome, Parcels, Question, Request, Settlement, Span},
-    model::{ChannelAddress, ConsumerAddress, ConsumerId, IdMap, Marks, NodeId, QueueAddress, SessionId},
+    broker::turn::Turn,
+    mail::{ConfirmTo, MessageBuffer, Outcome, QueueCall, Request, Settlement, Span},
+    model::{ChannelAddress, ConnectionId, ConsumerAddress, ConsumerId, Flags, IdMap, NodeId, QueueAddress},
 };
 
 /// The queue's id, and the relay's node.
@@ -17,11 +17,11 @@ pub(super) type TieKey = (u64, NodeId);
 #[derive(Default)]
 pub(super) struct Ties {
     pub(super) all: BTreeMap<TieKey, Tie>,
-    pub(super) guests: IdMap<SessionId, Guest>,
+    pub(super) guests: IdMap<ConnectionId, Guest>,
     pub(super) to_flush: Vec<TieKey>,
     /// For the next [`Ties::run`].
     pub(super) requests: Vec<Request>,
-    pub(super) published: Parcels,
+    pub(super) published: MessageBuffer,
     /// Answers that must wait for what their queue has proposed, each with its tie.
     pub(super) after_commit: Vec<(TieKey, u64, ToRelay)>,
     ties_made: u64,
@@ -41,7 +41,7 @@ pub(super) struct Tie {
     pub(super) address: ChannelAddress,
     /// Who has each message that is not settled. None is for `basic.get`.
     pub(super) handed: RangeMap<u64, Option<ConsumerId>>,
-    pub(super) consumers: IdMap<ConsumerId, SessionId>,
+    pub(super) consumers: IdMap<ConsumerId, ConnectionId>,
     pub(super) last_refused: u64,
     pub(super) asks_open: usize,
     /// Marks are answered in order, so while one waits for the journal, later ones do too.
@@ -57,7 +57,7 @@ pub(super) struct Guest {
     pub(super) tie: u64,
     pub(super) queue: QueueAddress,
     /// The question that has no reply yet.
-    pub(super) asked: Option<(u64, Question)>,
+    pub(super) asked: Option<(u64, QueueCall)>,
     pub(super) consumer: Option<ConsumerId>,
     /// A consumer's deliveries that its socket has not taken. Each consumer has a window of its own here.
     pub(super) owed: usize,
@@ -72,15 +72,7 @@ impl Ties {
         self.all.range((queue, 0)..=(queue, NodeId::MAX)).map(|(key, _)| *key).collect()
     }
 
-    pub(super) fn add(
-        &mut self,
-        node: NodeId,
-        queue: QueueAddress,
-        key: u64,
-        number: u64,
-        run: u64,
-        site: &Requests<'_>,
-    ) {
+    pub(super) fn add(&mut self, node: NodeId, queue: QueueAddress, key: u64, number: u64, run: u64, turn: &Turn<'_>) {
         self.ties_made += 1;
         let id = self.ties_made;
         let guest = Guest { key: (queue.id(), node), tie: id, queue, asked: None, consumer: None, owed: 0 };
@@ -90,7 +82,7 @@ impl Ties {
             number,
             run,
             is_open: false,
-            address: self.admit(guest, site),
+            address: self.admit(guest, turn),
             handed: RangeMap::new(),
             consumers: IdMap::default(),
             last_refused: 0,
@@ -117,30 +109,30 @@ impl Ties {
     }
 
     /// Some of its work waits for the next [`run`](Self::run).
-    pub(super) fn carry_out(&mut self, key: TieKey, item: ToHost, site: &mut Requests<'_>) {
+    pub(super) fn carry_out(&mut self, key: TieKey, item: ToHost, turn: &mut Turn<'_>) {
         let Some(tie) = self.all.get_mut(&key) else { return };
         let (queue, from) = (tie.queue, tie.address);
         match item {
             ToHost::Publish { first, pressure, messages } => {
-                let origin = match pressure {
-                    Pressure::Usual => Origin::Confirmed(from, first),
-                    Pressure::Irrefusable => Origin::Irrefusable,
-                    Pressure::Moved => Origin::Moved(from, first),
+                let confirm_to = match pressure {
+                    Pressure::Usual => ConfirmTo::Confirmed(from, first),
+                    Pressure::Forced => ConfirmTo::Forced,
+                    Pressure::Moved => ConfirmTo::Moved(from, first),
                 };
-                self.requests.push(Request::Publish { queue, origin, count: messages.len() as u32 });
+                self.requests.push(Request::Publish { queue, confirm_to, count: messages.len() as u32 });
                 for message in messages {
-                    let marks = message.view().marks();
-                    let is_stored = !queue.is_replicated() && queue.stores(marks.contains(Marks::PERSISTENT));
+                    let marks = message.view().flags();
+                    let is_stored = !queue.is_replicated() && queue.stores(marks.contains(Flags::PERSISTENT));
                     // Its original is dropped on the receipt, so it is synced in any mode.
-                    if is_stored && (pressure == Pressure::Moved || marks.contains(Marks::DEAD_LETTERED)) {
-                        site.context.store.await_sync();
+                    if is_stored && (pressure == Pressure::Moved || marks.contains(Flags::DEAD_LETTERED)) {
+                        turn.context.store.await_sync();
                     }
                     tie.has_stored_publishes |= is_stored;
                     self.published.push(message);
                 }
             }
             // A queue that is being deleted confirms nothing. The relay does, once the deletion is certain.
-            ToHost::Mark { .. } if site.table.is_dead(queue) => {}
+            ToHost::Mark { .. } if turn.table.is_dead(queue) => {}
             ToHost::Mark { is_stored } => {
                 let is_stored = mem::take(&mut tie.has_stored_publishes) || is_stored || tie.marks_stored > 0;
                 let is_stored = is_stored && !queue.is_replicated();
@@ -149,77 +141,77 @@ impl Ties {
             }
             ToHost::Settle { positions, outcome } => tie.settle(positions, outcome, &mut self.requests),
             // Nor does it answer a declare, which would find it in the catalog and ask again without pause.
-            ToHost::Ask { question: Question::Count, .. } if site.table.is_dead(queue) => {}
-            ToHost::Ask { ticket, question } => {
+            ToHost::Ask { call: QueueCall::Count, .. } if turn.table.is_dead(queue) => {}
+            ToHost::Ask { ticket, call } => {
                 tie.asks_open += 1;
-                let guest = Guest { key, tie: tie.id, queue, asked: Some((ticket, question)), consumer: None, owed: 0 };
-                let from = self.admit(guest, site);
-                self.requests.push(Request::Ask { from, queue, question });
-                self.run(site);
+                let guest = Guest { key, tie: tie.id, queue, asked: Some((ticket, call)), consumer: None, owed: 0 };
+                let from = self.admit(guest, turn);
+                self.requests.push(Request::Call { from, queue, call });
+                self.run(turn);
             }
-            ToHost::Lend { consumer, asked, granted } => {
+            ToHost::CreditGrant { consumer, asked, granted } => {
                 let consumer = ConsumerAddress { channel: from, id: consumer };
-                self.requests.push(Request::Lend { queue, consumer, asked, granted });
+                self.requests.push(Request::CreditGrant { queue, consumer, asked, granted });
             }
             ToHost::Drained { consumer, cost } => {
-                let Some(&session) = tie.consumers.get(&consumer) else { return };
-                self.guests.entry(session).and_modify(|guest| guest.owed -= cost);
-                self.requests.push(Request::Drained { session, cost });
+                let Some(&connection) = tie.consumers.get(&consumer) else { return };
+                self.guests.entry(connection).and_modify(|guest| guest.owed -= cost);
+                self.requests.push(Request::Drained { connection, cost });
             }
         }
     }
 
     /// Carries out the requests, and passes on all that queues have said to guests.
-    pub(super) fn run(&mut self, site: &mut Requests<'_>) {
+    pub(super) fn run(&mut self, turn: &mut Turn<'_>) {
         loop {
-            self.take_guest_mail(site);
+            self.take_guest_mail(turn);
             if self.requests.is_empty() {
                 return;
             }
-            site.handle(&mut self.requests, &mut self.published);
-            self.published = Parcels::default();
+            turn.handle(&mut self.requests, &mut self.published);
+            self.published = MessageBuffer::default();
         }
     }
 
     /// Its consumers end, and their messages go back, as when a connection is lost. Call it after a `run`.
-    pub(super) fn cut(&mut self, key: TieKey, site: &mut Requests<'_>) {
+    pub(super) fn cut(&mut self, key: TieKey, turn: &mut Turn<'_>) {
         let Some(mut tie) = self.remove(key) else { return };
         let (from, queue) = (tie.address, tie.queue);
-        let ask = |question| Request::Ask { from, queue, question };
+        let ask = |call| Request::Call { from, queue, call };
         // Before all else, or the windows that come back would let more be delivered to them.
-        self.requests.splice(..0, tie.consumers.keys().map(|id| ask(Question::Pause(*id))));
+        self.requests.splice(..0, tie.consumers.keys().map(|id| ask(QueueCall::Pause(*id))));
         tie.settle(0..u64::MAX, Outcome::Requeued, &mut self.requests);
-        self.requests.extend(tie.consumers.keys().map(|id| ask(Question::Cancel(*id))));
-        self.run(site);
+        self.requests.extend(tie.consumers.keys().map(|id| ask(QueueCall::Cancel(*id))));
+        self.run(turn);
     }
 
     /// For a queue that is gone, or has forgotten its clients. Call it after a `run`.
-    pub(super) fn close(&mut self, key: TieKey, farewell: ToRelay, courier: &mut Courier) {
+    pub(super) fn close(&mut self, key: TieKey, deleting: ToRelay, courier: &mut Courier) {
         if let Some(mut tie) = self.remove(key) {
-            tie.unsent.push(farewell);
+            tie.unsent.push(deleting);
             tie.flush(key.1, courier);
         }
     }
 
     /// Gives back the window of a consumer that has ended.
-    pub(super) fn dismiss(&mut self, session: SessionId) {
-        if let Some(guest) = self.guests.remove(&session) {
-            self.requests.push(Request::Drained { session, cost: guest.owed });
+    pub(super) fn dismiss(&mut self, connection: ConnectionId) {
+        if let Some(guest) = self.guests.remove(&connection) {
+            self.requests.push(Request::Drained { connection, cost: guest.owed });
         }
     }
 
     fn remove(&mut self, key: TieKey) -> Option<Tie> {
         let tie = self.all.remove(&key)?;
-        self.guests.remove(&tie.address.session);
-        tie.consumers.values().for_each(|session| self.dismiss(*session));
+        self.guests.remove(&tie.address.connection);
+        tie.consumers.values().for_each(|connection| self.dismiss(*connection));
         Some(tie)
     }
 
-    fn admit(&mut self, guest: Guest, site: &Requests<'_>) -> ChannelAddress {
+    fn admit(&mut self, guest: Guest, turn: &Turn<'_>) -> ChannelAddress {
         self.guests_made += 1;
-        let session = SessionId::new(site.context.outbox.guests(), self.guests_made);
-        self.guests.insert(session, guest);
-        ChannelAddress { session, number: 1 }
+        let connection = ConnectionId::new(turn.context.outbox.guests(), self.guests_made);
+        self.guests.insert(connection, guest);
+        ChannelAddress { connection, number: 1 }
     }
 }
 

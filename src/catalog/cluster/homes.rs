@@ -5,7 +5,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
-use super::{Cluster, Standing};
+use super::{Cluster, MemberState};
 use crate::{
     amqp::Value,
     catalog::QueueSpec,
@@ -15,7 +15,7 @@ use crate::{
 const GROUP_SIZE: i64 = 3;
 
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Home {
+pub struct QueuePlacement {
     /// On this node.
     pub address: QueueAddress,
     /// A hash of the queue's name that is the same on every node, so each knows its shard on any other.
@@ -36,7 +36,7 @@ pub fn shard_for(key: u64, shard_count: ShardId) -> ShardId {
     (key % u64::from(shard_count)) as ShardId
 }
 
-impl Home {
+impl QueuePlacement {
     /// Whether the queue is replicated, and yet has and wants no other replica.
     pub fn is_only_on(&self, replica: ReplicaId) -> bool {
         self.voters == [replica] && self.nodes == [replica.node()]
@@ -44,17 +44,17 @@ impl Home {
 }
 
 impl Cluster {
-    pub fn home(&self, queue: u64) -> Option<&Home> {
+    pub fn home(&self, queue: u64) -> Option<&QueuePlacement> {
         self.homes.get(&queue).map(Arc::as_ref)
     }
 
     /// In no order.
-    pub fn homes(&self) -> impl Iterator<Item = &Home> {
+    pub fn homes(&self) -> impl Iterator<Item = &QueuePlacement> {
         self.homes.values().map(Arc::as_ref)
     }
 
     /// The replicas that the queue's group should consist of.
-    pub fn wanted_voters(&self, home: &Home) -> Vec<ReplicaId> {
+    pub fn wanted_voters(&self, home: &QueuePlacement) -> Vec<ReplicaId> {
         home.nodes.iter().filter_map(|node| self.member(*node)?.replica).collect()
     }
 
@@ -77,7 +77,7 @@ impl Cluster {
         }
     }
 
-    pub(super) fn set_home(&mut self, home: Home) {
+    pub(super) fn set_home(&mut self, home: QueuePlacement) {
         self.news.push(home.address);
         self.homes.insert(home.address.id(), Arc::new(home));
     }
@@ -89,7 +89,7 @@ impl Cluster {
         homes.sort_unstable_by_key(|home| home.address.id());
         for mut home in homes {
             let before = home.nodes.clone();
-            home.nodes.retain(|node| self.member(*node).is_some_and(|it| it.standing != Standing::Leaving));
+            home.nodes.retain(|node| self.member(*node).is_some_and(|it| it.standing != MemberState::Leaving));
             self.fill(&mut home.nodes, home.size, &[]);
             if home.nodes != before && !home.nodes.is_empty() {
                 self.count(&before, -1);
@@ -102,7 +102,7 @@ impl Cluster {
         }
     }
 
-    fn choose_home(&mut self, id: u64, spec: &QueueSpec) -> Home {
+    fn choose_home(&mut self, id: u64, spec: &QueueSpec) -> QueuePlacement {
         let (arguments, address) = (spec.arguments.as_table(), spec.address(0, id));
         let asked = arguments.get("x-quorum-initial-group-size").and_then(Value::as_integer);
         let size = if address.stores(false) { asked.unwrap_or(GROUP_SIZE).clamp(1, 255) as u8 } else { 1 };
@@ -119,7 +119,8 @@ impl Cluster {
         self.count(&nodes, 1);
 
         let key = xxh3_64_with_seed(spec.name.as_bytes(), xxh3_64(spec.vhost.as_bytes()));
-        let mut home = Home { address, key, nodes, size, founders: Vec::new(), voters: Vec::new(), is_founded: false };
+        let mut home =
+            QueuePlacement { address, key, nodes, size, founders: Vec::new(), voters: Vec::new(), is_founded: false };
         if address.stores(false) {
             home.voters = self.wanted_voters(&home);
             home.voters.sort_unstable();
@@ -132,7 +133,7 @@ impl Cluster {
     fn fill(&self, nodes: &mut Vec<NodeId>, size: u8, reachable: &[NodeId]) {
         let members = self.roll.members.iter();
         let mut others: Vec<_> = members
-            .filter(|(node, it)| !nodes.contains(node) && it.replica.is_some() && it.standing != Standing::Leaving)
+            .filter(|(node, it)| !nodes.contains(node) && it.replica.is_some() && it.standing != MemberState::Leaving)
             .collect();
         others.sort_by_key(|(node, member)| (!reachable.contains(node), member.queues_held));
         nodes.extend(others.into_iter().map(|(node, _)| *node).take(usize::from(size).saturating_sub(nodes.len())));

@@ -4,28 +4,27 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Home, Roll};
+use super::{Membership, QueuePlacement};
 use crate::{
-    amqp::Exception,
     catalog::{Catalog, Record},
-    model::{Name, ReplicaId, SessionId, ShardId},
+    model::{ConnectionId, Error, Name, ReplicaId, ShardId},
 };
 
 /// Stored by position: never reorder or change a field.
 #[derive(Serialize, Deserialize)]
-pub struct Image {
-    roll: Arc<Roll>,
+pub struct CatalogSnapshot {
+    roll: Arc<Membership>,
     next_queue_id: u64,
     access_revision: u64,
     vhost_ids: Vec<(Name, u64)>,
     /// Each with the connection that owns the queue, if one does.
-    homes: Vec<(Home, Option<SessionId>)>,
+    homes: Vec<(QueuePlacement, Option<ConnectionId>)>,
     /// In order of key.
     records: Vec<Record>,
 }
 
 impl Catalog {
-    pub fn image(&self) -> Image {
+    pub fn image(&self) -> CatalogSnapshot {
         let mut records: Vec<_> = self.records().chain(self.user_id_records()).collect();
         for vhost in self.vhosts() {
             let exchanges = vhost.exchanges().filter(|it| !it.spec.durable);
@@ -35,9 +34,9 @@ impl Catalog {
             records.extend(bindings.map(|it| Record::Binding { vhost: vhost.name.clone(), binding: it.clone() }));
         }
         let records: BTreeMap<_, _> = records.into_iter().map(|it| (it.key(), it)).collect();
-        let owner_of = |home: &Home| self.queue(home.address).and_then(|queue| queue.spec.owner);
+        let owner_of = |home: &QueuePlacement| self.queue(home.address).and_then(|queue| queue.spec.owner);
         let homes = self.cluster.iter().flat_map(|cluster| cluster.homes());
-        Image {
+        CatalogSnapshot {
             roll: self.cluster.as_ref().map(|cluster| cluster.roll.clone()).unwrap_or_default(),
             next_queue_id: self.next_queue_id,
             access_revision: self.access_revision,
@@ -47,7 +46,7 @@ impl Catalog {
         }
     }
 
-    pub fn from_image(image: Image, own: ReplicaId, run: u64, shard_count: ShardId) -> Result<Self, Exception> {
+    pub fn from_image(image: CatalogSnapshot, own: ReplicaId, run: u64, shard_count: ShardId) -> Result<Self, Error> {
         let (mut catalog, mut owners) = (Self::of_node(own, run, shard_count), BTreeMap::new());
         if let Some(cluster) = &mut catalog.cluster {
             cluster.roll = image.roll;
@@ -71,7 +70,7 @@ impl Catalog {
     }
 
     /// Becomes what the image says, in a way that this node's connections and shards can follow.
-    pub fn install(&mut self, image: Image) -> Result<(), Exception> {
+    pub fn install(&mut self, image: CatalogSnapshot) -> Result<(), Error> {
         let Some(cluster) = &mut self.cluster else { return Ok(()) };
         let mut news = cluster.take_news();
         let mut next = Self::from_image(image, cluster.own, cluster.run, cluster.shard_count)?;

@@ -4,11 +4,10 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Cluster, Home};
+use super::{Cluster, QueuePlacement};
 use crate::{
-    amqp::{Exception, ReplyCode},
     catalog::Catalog,
-    model::{FeatureLevel, NodeId, QueueAddress, ReplicaId},
+    model::{Error, ErrorKind, FeatureLevel, NodeId, QueueAddress, ReplicaId},
 };
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -19,7 +18,7 @@ pub struct Member {
     own_entry: Option<String>,
     /// None until it has first been seen.
     pub replica: Option<ReplicaId>,
-    pub standing: Standing,
+    pub standing: MemberState,
     /// That of its process which joined last.
     pub run: u64,
     /// The number of that process's last batch of commands. One that comes again is ignored.
@@ -29,7 +28,7 @@ pub struct Member {
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Standing {
+pub enum MemberState {
     #[default]
     Active,
     /// Until it starts again.
@@ -99,8 +98,8 @@ impl Catalog {
         if member.own_entry.replace(own_entry.into()).is_some_and(|earlier| earlier != own_entry) {
             member.address = own_entry.into();
         }
-        if member.standing == Standing::Drained {
-            member.standing = Standing::Active;
+        if member.standing == MemberState::Drained {
+            member.standing = MemberState::Active;
         }
         self.delete_queues_of(node, |address| !address.is_durable());
         true
@@ -112,7 +111,7 @@ impl Catalog {
         member.filter(|it| it.run == run && it.last_batch < number).map(|it| it.last_batch = number).is_some()
     }
 
-    pub(in crate::catalog) fn change_cluster(&mut self, change: &ClusterChange) -> Result<(), Exception> {
+    pub(in crate::catalog) fn change_cluster(&mut self, change: &ClusterChange) -> Result<(), Error> {
         let Some(cluster) = &mut self.cluster else {
             return Err(refusal("this broker is in no cluster; start it with --node-id and --peers"));
         };
@@ -122,18 +121,18 @@ impl Catalog {
                 cluster.dismiss(node, drops_queues)?;
                 self.delete_queues_of(node, |address| !address.is_replicated());
             }
-            ClusterChange::Drain(node) => cluster.set_standing(node, Standing::Drained)?,
-            ClusterChange::Resume(node) => cluster.set_standing(node, Standing::Active)?,
+            ClusterChange::Drain(node) => cluster.set_standing(node, MemberState::Drained)?,
+            ClusterChange::Resume(node) => cluster.set_standing(node, MemberState::Active)?,
             ClusterChange::Seat { queue, ref voters } => {
                 if let Some(home) = cluster.home(queue) {
-                    cluster.set_home(Home { voters: voters.clone(), is_founded: true, ..home.clone() });
+                    cluster.set_home(QueuePlacement { voters: voters.clone(), is_founded: true, ..home.clone() });
                 }
             }
             ClusterChange::Meet(replica) => cluster.meet(replica),
             ClusterChange::Abandon(node) => self.delete_queues_of(node, |address| !address.is_durable()),
             ClusterChange::Forget(node) => {
                 let roll = cluster.revise();
-                let gone = roll.members.extract_if(node..=node, |_, member| member.standing == Standing::Leaving);
+                let gone = roll.members.extract_if(node..=node, |_, member| member.standing == MemberState::Leaving);
                 roll.removed.extend(gone.filter_map(|(_, member)| member.replica));
                 self.delete_queues_of(node, |address| !address.is_replicated());
             }
@@ -162,16 +161,16 @@ impl Cluster {
         self.homes().any(|home| home.voters.iter().any(|voter| voter.node() == node))
     }
 
-    fn revise(&mut self) -> &mut super::Roll {
+    fn revise(&mut self) -> &mut super::Membership {
         let roll = Arc::make_mut(&mut self.roll);
         roll.revision += 1;
         roll
     }
 
-    fn add(&mut self, node: NodeId, address: &str) -> Result<(), Exception> {
+    fn add(&mut self, node: NodeId, address: &str) -> Result<(), Error> {
         let mut members = self.roll.members.iter();
         match members.find(|(other, member)| **other == node || member.address == address) {
-            Some((_, it)) if it.standing == Standing::Leaving => Err(refusal("that node is still being removed")),
+            Some((_, it)) if it.standing == MemberState::Leaving => Err(refusal("that node is still being removed")),
             Some((other, member)) if *other == node && member.address == address => Ok(()),
             Some((other, member)) => Err(refusal(&format!("node {other} is a member already, at {}", member.address))),
             None => {
@@ -181,9 +180,9 @@ impl Cluster {
         }
     }
 
-    fn dismiss(&mut self, node: NodeId, drops_queues: bool) -> Result<(), Exception> {
+    fn dismiss(&mut self, node: NodeId, drops_queues: bool) -> Result<(), Error> {
         self.member(node).ok_or_else(|| not_found(node))?;
-        let votes_on = |member: &Member| member.replica.is_some() && member.standing != Standing::Leaving;
+        let votes_on = |member: &Member| member.replica.is_some() && member.standing != MemberState::Leaving;
         let staying = self.roll.members.iter().filter(|(other, member)| **other != node && votes_on(member));
         let (present, absent): (Vec<NodeId>, _) =
             staying.map(|(id, _)| *id).partition(|id| self.reachable.contains(id));
@@ -193,21 +192,22 @@ impl Cluster {
                 Some(down) => format!("the others would have no majority; start or remove node {down} first"),
             }));
         }
-        let is_lost = |home: &&Home| home.nodes == [node] && home.address.is_durable() && !home.address.is_replicated();
+        let is_lost =
+            |home: &&QueuePlacement| home.nodes == [node] && home.address.is_durable() && !home.address.is_replicated();
         if let (lost @ 1.., false) = (self.homes().filter(is_lost).count(), drops_queues) {
             return Err(refusal(&format!(
                 "node {node} has the only copy of durable classic queues ({lost}); move their messages and delete \
                  them, or force the removal"
             )));
         }
-        self.revise().members.entry(node).and_modify(|member| member.standing = Standing::Leaving);
+        self.revise().members.entry(node).and_modify(|member| member.standing = MemberState::Leaving);
         self.refill_groups();
         Ok(())
     }
 
-    fn set_standing(&mut self, node: NodeId, standing: Standing) -> Result<(), Exception> {
+    fn set_standing(&mut self, node: NodeId, standing: MemberState) -> Result<(), Error> {
         match self.revise().members.get_mut(&node).ok_or_else(|| not_found(node))? {
-            Member { standing: Standing::Leaving, .. } => Err(refusal("that node is being removed")),
+            Member { standing: MemberState::Leaving, .. } => Err(refusal("that node is being removed")),
             member => {
                 member.standing = standing;
                 Ok(())
@@ -221,15 +221,15 @@ impl Cluster {
         // A group with no other replica can only begin again. A learner's old messages would pass for new ones.
         let orphans = self.homes().filter(|home| earlier != replica && home.is_only_on(earlier));
         for home in orphans.cloned().collect::<Vec<_>>() {
-            self.set_home(Home { founders: vec![replica], voters: vec![replica], is_founded: false, ..home });
+            self.set_home(QueuePlacement { founders: vec![replica], voters: vec![replica], is_founded: false, ..home });
         }
     }
 }
 
-fn refusal(why: &str) -> Exception {
-    ReplyCode::PreconditionFailed.because(why)
+fn refusal(why: &str) -> Error {
+    ErrorKind::PreconditionFailed.because(why)
 }
 
-fn not_found(node: NodeId) -> Exception {
-    ReplyCode::NotFound.because(format_args!("no node {node} in this cluster"))
+fn not_found(node: NodeId) -> Error {
+    ErrorKind::NotFound.because(format_args!("no node {node} in this cluster"))
 }

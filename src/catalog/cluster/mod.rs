@@ -11,15 +11,12 @@ use std::{collections::BTreeMap, mem, sync::Arc};
 use serde::{Deserialize, Serialize};
 
 pub use self::{
-    homes::{Home, shard_for},
-    image::Image,
-    members::{ClusterChange, Member, Standing},
+    homes::{QueuePlacement, shard_for},
+    image::CatalogSnapshot,
+    members::{ClusterChange, Member, MemberState},
 };
 use super::Catalog;
-use crate::{
-    amqp::{Exception, ReplyCode},
-    model::{BootTime, FeatureLevel, NodeId, QueueAddress, ReplicaId, ShardId, SharedMap},
-};
+use crate::model::{BootTime, Error, ErrorKind, FeatureLevel, NodeId, QueueAddress, ReplicaId, ShardId, SharedMap};
 
 #[derive(Clone)]
 pub struct Cluster {
@@ -27,16 +24,16 @@ pub struct Cluster {
     /// Random, and new at each start.
     pub run: u64,
     shard_count: ShardId,
-    /// This node's own finding; see [`Contact::CutOff`].
+    /// This node's own finding; see [`QuorumStatus::CutOff`].
     pub is_cut_off: bool,
     /// When this node's lease runs out; see [`Catalog::has_lease`].
     pub lease_end: BootTime,
     /// The newest catalog that every node with a lease is known to have.
     pub visible: Option<Arc<Catalog>>,
-    pub roll: Arc<Roll>,
+    pub roll: Arc<Membership>,
     pub feature_level: FeatureLevel,
     /// By queue id.
-    homes: SharedMap<u64, Arc<Home>>,
+    homes: SharedMap<u64, Arc<QueuePlacement>>,
     /// The nodes that the author of the present command can reach, itself first.
     reachable: Vec<NodeId>,
     /// The queues that have come, gone or changed homes since [`Cluster::take_news`].
@@ -45,18 +42,18 @@ pub struct Cluster {
 
 /// How far a node can trust its copy of the catalog.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub enum Contact {
+pub enum QuorumStatus {
     /// It may have missed any change while it was down.
     Joining,
     /// As a broker on its own always is.
     #[default]
-    InTouch,
+    InQuorum,
     /// It follows no leader, or has not caught up since, so the others may be making changes without it.
     CutOff,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Roll {
+pub struct Membership {
     /// Random. None until the node has a part in a cluster.
     pub id: Option<u64>,
     pub members: BTreeMap<NodeId, Member>,
@@ -91,22 +88,22 @@ impl Cluster {
         self.member(self.own.node()).is_some_and(|member| member.run == self.run)
     }
 
-    pub fn contact(&self) -> Contact {
+    pub fn quorum_status(&self) -> QuorumStatus {
         match (self.has_joined(), self.is_cut_off) {
-            (false, _) => Contact::Joining,
-            (true, false) => Contact::InTouch,
-            (true, true) => Contact::CutOff,
+            (false, _) => QuorumStatus::Joining,
+            (true, false) => QuorumStatus::InQuorum,
+            (true, true) => QuorumStatus::CutOff,
         }
     }
 
     /// Whether the node is to have clients, leaders and new queues.
     pub fn is_active(&self, node: NodeId) -> bool {
-        self.member(node).is_some_and(|member| member.standing == Standing::Active)
+        self.member(node).is_some_and(|member| member.standing == MemberState::Active)
     }
 
     /// Whether the node can be counted on when another is `stopped`. A drained one may be stopped at any moment.
     pub fn outlasts(&self, node: NodeId, stopped: NodeId) -> bool {
-        node != stopped && self.member(node).is_none_or(|member| member.standing != Standing::Drained)
+        node != stopped && self.member(node).is_none_or(|member| member.standing != MemberState::Drained)
     }
 
     /// Whether the nodes that count are most of the members. One that was added, but never started, has no vote yet.
@@ -145,10 +142,10 @@ impl Catalog {
     }
 
     /// For an operator's request. Until then the users and rules here may be old ones.
-    pub fn check_joined(&self) -> Result<(), Exception> {
+    pub fn check_joined(&self) -> Result<(), Error> {
         match self.cluster.as_ref().is_none_or(Cluster::has_joined) {
             true => Ok(()),
-            false => Err(ReplyCode::InternalError.because("this node has not joined its cluster; its log says why")),
+            false => Err(ErrorKind::Unavailable.because("this node has not joined its cluster; its log says why")),
         }
     }
 

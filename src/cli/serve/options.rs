@@ -20,8 +20,8 @@ use super::{
 use crate::{
     cli::logging::LogFormat,
     model::Name,
+    protocol::amqp091::{Identity, Settings},
     server::{Config, DefaultUser, Listen, TlsFiles, memory_size},
-    session::{Identity, Settings},
     store::SyncMode,
 };
 
@@ -198,7 +198,7 @@ impl Options {
             http: http.into_iter().chain(https).collect(),
             shards: NonZeroU16::new(shards).context("no CPU is usable")?,
             cpus,
-            sessions: Settings {
+            connections: Settings {
                 identity,
                 consumer_timeout: self.consumer_timeout.into(),
                 move_after: Settings::default().move_after.filter(|_| !self.pin_connections),

@@ -13,28 +13,28 @@ use crate::mail::{Packet, Port};
 const BUFFER_SIZE: usize = 64 << 10;
 /// A peer that has proved the secret is trusted, but its announced size is not taken on faith.
 const RESERVED_MAX: usize = 4 << 20;
-const COUNCIL: u16 = u16::MAX;
+const CONTROLLER: u16 = u16::MAX;
 const OPERATOR: u16 = u16::MAX - 1;
 
-/// The packets that wait for a link. The council's go first, since a lease would run out behind a backlog of messages.
+/// The packets that wait for a link. The controller's go first, since a lease would run out behind a backlog of messages.
 pub(super) struct Backlog {
-    pub(super) council: Receiver<Packet>,
+    pub(super) controller: Receiver<Packet>,
     pub(super) others: Receiver<Packet>,
 }
 
 impl Backlog {
     async fn next(&self) -> Result<Packet, RecvError> {
-        if let Ok(packet) = self.council.try_recv().or_else(|_| self.others.try_recv()) {
+        if let Ok(packet) = self.controller.try_recv().or_else(|_| self.others.try_recv()) {
             return Ok(packet);
         }
         tokio::select! {
-            packet = self.council.recv_async() => packet,
+            packet = self.controller.recv_async() => packet,
             packet = self.others.recv_async() => packet,
         }
     }
 
     fn is_empty(&self) -> bool {
-        self.council.is_empty() && self.others.is_empty()
+        self.controller.is_empty() && self.others.is_empty()
     }
 }
 
@@ -47,10 +47,10 @@ pub(super) async fn write(
     loop {
         let (port, bytes) = match timeout(heartbeat, packets.next()).await {
             Ok(Ok(Packet { port: Port::Shard(shard), bytes, .. })) => (shard, bytes),
-            Ok(Ok(Packet { port: Port::Council, bytes, .. })) => (COUNCIL, bytes),
+            Ok(Ok(Packet { port: Port::Controller, bytes, .. })) => (CONTROLLER, bytes),
             Ok(Ok(Packet { port: Port::Operator, bytes, .. })) => (OPERATOR, bytes),
             Ok(Err(_)) => return Err(io::Error::other("this node has ended it")),
-            Err(_) => (COUNCIL, Vec::new()),
+            Err(_) => (CONTROLLER, Vec::new()),
         };
         stream.write_u32_le(bytes.len().try_into().map_err(io::Error::other)?).await?;
         stream.write_u16_le(port).await?;
@@ -79,7 +79,7 @@ pub(super) async fn read(
         }
         match port {
             _ if size == 0 => {}
-            COUNCIL => deliver(Port::Council, bytes),
+            CONTROLLER => deliver(Port::Controller, bytes),
             OPERATOR => deliver(Port::Operator, bytes),
             shard => deliver(Port::Shard(shard), bytes),
         }

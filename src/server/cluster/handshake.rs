@@ -12,9 +12,9 @@ use ring::hmac;
 use serde::{Serialize, de::DeserializeOwned};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use super::security::{Connection, Duplex, Security, Side};
+use super::security::{Duplex, PeerSocket, Security, Side};
 use crate::{
-    cluster::{Hello, Rejection},
+    controller::{Hello, Rejection},
     model::{FeatureLevel, NodeId},
 };
 
@@ -54,7 +54,7 @@ pub(super) struct Authenticated {
 
 /// `level` is that of this node's catalog.
 pub(super) async fn authenticate(
-    mut connection: Connection,
+    mut connection: PeerSocket,
     side: Side,
     security: &Security,
     level: FeatureLevel,
@@ -63,7 +63,7 @@ pub(super) async fn authenticate(
     if feature_level >= FeatureLevel::SAFE_DEFAULTS {
         connection = security.encrypt(connection, side).await?;
     }
-    let Connection { mut stream, binding } = connection;
+    let PeerSocket { mut stream, binding } = connection;
     let greetings = match side {
         Side::Caller => [own_greeting, other_greeting].concat(),
         Side::Called => [other_greeting, own_greeting].concat(),

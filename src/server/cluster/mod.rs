@@ -1,6 +1,6 @@
 //! The I/O of a node in a cluster: its links to the others, and its copy of the catalog.
 
-mod council_thread;
+mod controller_thread;
 mod framing;
 mod handshake;
 mod network;
@@ -10,7 +10,7 @@ mod security;
 mod self_signed;
 
 pub(super) use self::{
-    council_thread::CouncilThread,
+    controller_thread::ControllerThread,
     network::{Network, NetworkSetup, Packets, send_packets},
     opening::Opened,
     security::Security,

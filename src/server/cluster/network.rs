@@ -30,10 +30,10 @@ use super::{
 };
 use crate::{
     catalog::{Catalog, Cluster},
-    cluster::{Hello, Rejection},
-    mail::{Link, Packet, PeerEvent, Peers, Port},
+    controller::{Hello, Rejection},
+    mail::{Packet, PeerEvent, PeerLink, Peers, Port},
     model::{FeatureLevel, NodeId},
-    server::{Envelope, catalog_writer},
+    server::{ShardInput, catalog_writer},
 };
 
 const CALL_PERIOD: Duration = Duration::from_millis(100);
@@ -60,8 +60,8 @@ pub(in crate::server) struct NetworkSetup {
     pub(in crate::server) has_data: bool,
     pub(in crate::server) catalog: Arc<ArcSwap<Catalog>>,
     pub(in crate::server) packets: flume::Receiver<Packet>,
-    pub(in crate::server) mesh: Mesh<Envelope>,
-    pub(in crate::server) council: catalog_writer::Sender,
+    pub(in crate::server) mesh: Mesh<ShardInput>,
+    pub(in crate::server) controller: catalog_writer::Sender,
     /// Called when the cluster will not have this node.
     pub(in crate::server) on_expulsion: Box<dyn Fn() + Send>,
 }
@@ -86,13 +86,13 @@ struct OpenLink {
     serial: u64,
     peer: Hello,
     feature_level: FeatureLevel,
-    council_packets: Packets,
+    controller_packets: Packets,
     other_packets: Packets,
 }
 
 impl OpenLink {
     fn send(&self, packet: Packet) {
-        let packets = if packet.port == Port::Council { &self.council_packets } else { &self.other_packets };
+        let packets = if packet.port == Port::Controller { &self.controller_packets } else { &self.other_packets };
         if !packet.is_expendable || packets.len() < BACKLOG_MAX {
             // Its task tells everyone if the link has failed.
             let _ = packets.send(packet);
@@ -101,7 +101,7 @@ impl OpenLink {
 }
 
 pub(in crate::server) fn send_packets(peers: &mut Peers, network: &Packets) {
-    // It stops before the council does.
+    // It stops before the controller does.
     peers.take_packets().for_each(|packet| drop(network.send(packet)));
 }
 
@@ -267,13 +267,15 @@ impl Exchange {
         let Some((peer, Authenticated { stream, feature_level, is_encrypted })) = greeted else { return };
         let (node, serial) = (peer.replica.node(), self.links_made.replace(self.links_made.get() + 1));
         let (reader, writer) = tokio::io::split(stream);
-        let (council_packets, council) = flume::unbounded();
+        let (controller_packets, controller) = flume::unbounded();
         let (other_packets, others) = flume::unbounded();
-        let to_send = framing::Backlog { council, others };
+        let to_send = framing::Backlog { controller, others };
         self.cut(node);
         self.duplicate_since.set(None);
-        self.links.borrow_mut().insert(node, OpenLink { serial, peer, feature_level, council_packets, other_packets });
-        let link = Link { serial, replica: peer.replica, shard_count: peer.shard_count, feature_level };
+        self.links
+            .borrow_mut()
+            .insert(node, OpenLink { serial, peer, feature_level, controller_packets, other_packets });
+        let link = PeerLink { serial, replica: peer.replica, shard_count: peer.shard_count, feature_level };
         self.tell_all(&PeerEvent::Up(link));
         tracing::info!(node, feature_level = feature_level.0, is_encrypted, "linked with a peer");
         if !is_encrypted {
@@ -345,16 +347,16 @@ impl Exchange {
 
     fn tell_all(&self, event: &PeerEvent) {
         let shards = (0..self.setup.mesh.shard_count() as u16).map(Port::Shard);
-        shards.chain([Port::Council, Port::Operator]).for_each(|port| self.tell(port, event.clone()));
+        shards.chain([Port::Controller, Port::Operator]).for_each(|port| self.tell(port, event.clone()));
     }
 
     fn tell(&self, port: Port, event: PeerEvent) {
         let mesh = &self.setup.mesh;
         match port {
             Port::Shard(shard) if usize::from(shard) >= mesh.shard_count() => {}
-            Port::Shard(shard) => mesh.send(shard.into(), Envelope::Peer(event)),
-            Port::Operator => mesh.send(mesh.shard_count(), Envelope::Peer(event)),
-            Port::Council => drop(self.setup.council.send(catalog_writer::Input::Peer(event))),
+            Port::Shard(shard) => mesh.send(shard.into(), ShardInput::Peer(event)),
+            Port::Operator => mesh.send(mesh.shard_count(), ShardInput::Peer(event)),
+            Port::Controller => drop(self.setup.controller.send(catalog_writer::Input::Peer(event))),
         }
     }
 

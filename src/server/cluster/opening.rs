@@ -8,9 +8,9 @@ use shardmq_shards::Placement;
 use super::rebuilding::{has_lost_journals, is_rebuild_due, rebuild_if_harmless};
 use crate::{
     admin::Definitions,
-    broker::Inheritance,
+    broker::RecoveredShard,
     catalog::Catalog,
-    cluster::{Seed, Setup, Stored},
+    controller::{Seed, Setup, Stored},
     model::{FeatureLevel, NodeId, ReplicaId, ShardId},
     server::{ClusterConfig, Config, DataDir, recover, seed},
     store::{CLUSTER, DAMAGED, StoreError, Takeover},
@@ -23,7 +23,7 @@ pub(in crate::server) struct Opened {
     pub(in crate::server) catalog: Catalog,
     pub(in crate::server) stored: Stored,
     pub(in crate::server) setup: Setup,
-    pub(in crate::server) inheritances: Vec<Inheritance>,
+    pub(in crate::server) inheritances: Vec<RecoveredShard>,
     pub(in crate::server) takeover: Takeover,
 }
 

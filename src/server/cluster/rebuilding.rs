@@ -10,8 +10,8 @@ use shardmq_shards::Placement;
 
 use super::opening::{is_node_folder, read_node_catalog};
 use crate::{
-    catalog::{Catalog, Home},
-    cluster::Stored,
+    catalog::{Catalog, QueuePlacement},
+    controller::Stored,
     replication::is_shared,
     server::DataDir,
     store::{self, CATALOG, CLUSTER, CatalogFile, DAMAGED, Disk, StoreError},
@@ -46,7 +46,7 @@ pub(super) fn rebuild_if_harmless(folder: &Arc<DataDir>, has_peers: bool) -> any
     };
     let is_harmless = match catalog.as_ref().and_then(|catalog| catalog.cluster.as_ref()) {
         Some(cluster) => {
-            let is_only_here = |home: &Home| match home.address.is_replicated() {
+            let is_only_here = |home: &QueuePlacement| match home.address.is_replicated() {
                 true => home.voters == [cluster.own],
                 false => home.address.is_durable() && !home.address.is_relayed(),
             };
@@ -100,14 +100,10 @@ pub fn was_member(folder: &DataDir) -> Result<bool, StoreError> {
     let mut own = Catalog::new(Placement::new(1));
     let has_own_queues = folder.read_catalog(&mut own).is_err() || own.queue_addresses().next().is_some();
     let has_had_catalog = is_node_folder(folder) || store::lists_cluster_files(folder)?;
-    Ok(!has_own_queues && (has_had_catalog || !store::salvage_steps(folder)?.is_empty()))
+    Ok(!has_own_queues && (has_had_catalog || !store::salvage_wal(folder)?.is_empty()))
 }
 
 /// For a node that has lost its catalog.
 fn shared_queues(folder: &DataDir) -> Result<BTreeSet<u64>, StoreError> {
-    Ok(store::salvage_steps(folder)?
-        .into_iter()
-        .filter(|(_, steps)| is_shared(steps))
-        .map(|(queue, _)| queue)
-        .collect())
+    Ok(store::salvage_wal(folder)?.into_iter().filter(|(_, steps)| is_shared(steps)).map(|(queue, _)| queue).collect())
 }

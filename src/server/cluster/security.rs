@@ -26,7 +26,7 @@ const SAFE_SECRET_SIZE: usize = 16;
 pub(super) trait Duplex: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<Stream: AsyncRead + AsyncWrite + Send + Unpin> Duplex for Stream {}
 
-pub(super) struct Connection {
+pub(super) struct PeerSocket {
     pub(super) stream: Box<dyn Duplex>,
     /// What ties a proof to the TLS session, so that nobody in the middle can pass one on. None without TLS.
     pub(super) binding: Option<[u8; 32]>,
@@ -75,33 +75,33 @@ impl Security {
         self.tls.as_ref().map(|(certificates, _)| certificates)
     }
 
-    pub(super) async fn accept(&self, stream: TcpStream) -> io::Result<Connection> {
-        let Some((certificates, _)) = &self.tls else { return Ok(Connection::plain(stream)) };
-        Connection::accept(stream, &certificates.current().into()).await.map_err(with_own_certificates)
+    pub(super) async fn accept(&self, stream: TcpStream) -> io::Result<PeerSocket> {
+        let Some((certificates, _)) = &self.tls else { return Ok(PeerSocket::plain(stream)) };
+        PeerSocket::accept(stream, &certificates.current().into()).await.map_err(with_own_certificates)
     }
 
     /// The peer's certificate must name the host in `address`.
-    pub(super) async fn connect(&self, stream: TcpStream, address: &str) -> io::Result<Connection> {
-        let Some((_, connector)) = &self.tls else { return Ok(Connection::plain(stream)) };
+    pub(super) async fn connect(&self, stream: TcpStream, address: &str) -> io::Result<PeerSocket> {
+        let Some((_, connector)) = &self.tls else { return Ok(PeerSocket::plain(stream)) };
         let host = address.rsplit_once(':').map_or(address, |(host, _)| host).trim_matches(['[', ']']);
-        Connection::connect(stream, connector, host).await.map_err(with_own_certificates)
+        PeerSocket::connect(stream, connector, host).await.map_err(with_own_certificates)
     }
 
     /// Begins TLS with the generated certificate, unless the connection has TLS already.
-    pub(super) async fn encrypt(&self, connection: Connection, side: Side) -> io::Result<Connection> {
+    pub(super) async fn encrypt(&self, connection: PeerSocket, side: Side) -> io::Result<PeerSocket> {
         if connection.binding.is_some() {
             return Ok(connection);
         }
         let SelfSigned { acceptor, connector } = &self.self_signed;
         let encrypted = match side {
-            Side::Caller => Connection::connect(connection.stream, connector, self_signed::NAME).await,
-            Side::Called => Connection::accept(connection.stream, acceptor).await,
+            Side::Caller => PeerSocket::connect(connection.stream, connector, self_signed::NAME).await,
+            Side::Called => PeerSocket::accept(connection.stream, acceptor).await,
         };
         encrypted.map_err(|error| io::Error::other(format!("TLS: {error}")))
     }
 }
 
-impl Connection {
+impl PeerSocket {
     fn plain(stream: TcpStream) -> Self {
         Self { stream: Box::new(stream), binding: None }
     }

@@ -7,7 +7,7 @@ use std::{
 
 use rand::RngExt;
 use shardmq::internals::{
-    mail::{Link, Packet, PeerEvent, Port},
+    mail::{Packet, PeerEvent, PeerLink, Port},
     model::{NodeId, Timestamp},
 };
 
@@ -65,11 +65,11 @@ impl Network {
     }
 
     /// Gives the link as each sees it, for the lower id first. `links` are what the lower and the higher are.
-    pub fn link(&mut self, pair: Pair, [lower, higher]: [Link; 2]) -> [Link; 2] {
+    pub fn link(&mut self, pair: Pair, [lower, higher]: [PeerLink; 2]) -> [PeerLink; 2] {
         self.sent += 1;
         let (serial, ends) = (self.sent, BTreeSet::from([pair.0, pair.1]));
         self.links.insert(pair, Wire { serial, is_broken: false, ends, busy_until: Default::default() });
-        [higher, lower].map(|link| Link { serial, ..link })
+        [higher, lower].map(|link| PeerLink { serial, ..link })
     }
 
     /// What is on its way is lost. Each end notices by itself, within this time.

@@ -9,11 +9,11 @@ use rand::{RngExt, SeedableRng, rngs::StdRng};
 use shardmq::internals::{
     broker::{Queues, Shard},
     catalog::{Catalog, Cluster, Command},
-    cluster::{Council, Hello, Seed, Setup, Stored},
+    controller::{Controller, Hello, Seed, Setup, Stored},
     mail::{CatalogRequest, Outbox, Packet, PeerEvent, Port},
     model::{NodeId, ShardId, Timestamp},
+    protocol::amqp091::{self, Context},
     server,
-    session::{self, Context},
     store::{JournalSeries, Limits, Report, StoreError, SyncMode},
 };
 
@@ -27,11 +27,11 @@ pub struct Node {
     pub shards: Vec<ShardLoop>,
     /// What the network has not taken yet.
     pub packets: Vec<Packet>,
-    council: Council,
+    controller: Controller,
     /// Its thread stands still while its journal does, as the real one's does. Otherwise it meets more interleavings.
-    council_waits_for_disk: bool,
+    controller_waits_for_disk: bool,
     inputs: VecDeque<Input>,
-    /// Each shard's, and then the council's.
+    /// Each shard's, and then the controller's.
     disks: Vec<DiskThreads>,
     watch: DiskWatch,
     threads: Vec<(Role, Outgoing)>,
@@ -56,7 +56,7 @@ enum Role {
     Shard(usize),
     Journal(usize),
     Segments(usize),
-    Council,
+    Controller,
     Watch,
 }
 
@@ -68,12 +68,13 @@ impl Node {
         let catalog = stored.catalog.take();
         let new = || Catalog::of_node(stored.replica_for(id, machine.random.random()), run, shard_count);
         let catalog = Arc::new(catalog.unwrap_or_else(new));
-        let sessions = session::Settings { move_after: machine.random.one_of(&[None, Some(8)]), ..Default::default() };
+        let sessions =
+            protocol::amqp091::Settings { move_after: machine.random.one_of(&[None, Some(8)]), ..Default::default() };
         let mut shards = Vec::new();
         let (inheritances, takeover) = server::recover(&machine.disk, &catalog, count)?;
         takeover.run(&machine.disk)?;
-        for (inheritance, shard) in inheritances.into_iter().zip(0..) {
-            let queues = Queues::new(shard, limits, inheritance, &catalog, machine.now);
+        for (recovered_shard, shard) in inheritances.into_iter().zip(0..) {
+            let queues = Queues::new(shard, limits, recovered_shard, &catalog, machine.now);
             let random = StdRng::from_rng(&mut machine.random);
             let context = Context::new(catalog.clone(), Outbox::new(shard, count), sessions, random);
             shards.push(ShardLoop::new(Shard::new(context, queues)));
@@ -82,18 +83,18 @@ impl Node {
         let disks = series.map(|series| DiskThreads::new(&machine.disk, series, SyncMode::Always)).collect();
         let (cluster_id, journal_size) = (machine.random.random(), limits.journal as u64);
         let setup = Setup { addresses, shard_count, has_data: false, seed, cluster_id, journal_size };
-        let council = Council::new(setup, stored, catalog.clone(), machine.now);
+        let controller = Controller::new(setup, stored, catalog.clone(), machine.now);
         let roles =
             (0..count).map(Role::Shard).chain((0..=count).flat_map(|it| [Role::Journal(it), Role::Segments(it)]));
-        let threads = roles.chain([Role::Council, Role::Watch]).map(|role| (role, Outgoing::default())).collect();
+        let threads = roles.chain([Role::Controller, Role::Watch]).map(|role| (role, Outgoing::default())).collect();
         // No input, but a first turn.
         let inputs = VecDeque::from([Input::Requests(Vec::new())]);
         Ok(Self {
             catalog,
             shards,
             packets: Vec::new(),
-            council,
-            council_waits_for_disk: machine.random.one_in(2),
+            controller,
+            controller_waits_for_disk: machine.random.one_in(2),
             inputs,
             disks,
             watch: DiskWatch::default(),
@@ -133,9 +134,9 @@ impl Node {
                     Role::Shard(index) => self.shards[index].is_ready(machine),
                     Role::Journal(index) => !is_stalled && self.disks[index].is_journal_ready(machine.now),
                     Role::Segments(index) => !self.disks[index].jobs.is_empty(),
-                    Role::Council if self.is_council_blocked(is_stalled, machine) => false,
-                    Role::Council => {
-                        !self.inputs.is_empty() || self.council.deadline().is_some_and(|it| it <= machine.now)
+                    Role::Controller if self.is_controller_blocked(is_stalled, machine) => false,
+                    Role::Controller => {
+                        !self.inputs.is_empty() || self.controller.deadline().is_some_and(|it| it <= machine.now)
                     }
                     Role::Watch => self.watch.is_ready(machine.now),
                 }
@@ -145,22 +146,22 @@ impl Node {
 
     /// When a thread next wakes by itself.
     pub fn deadline(&self, is_stalled: bool, machine: &Machine) -> Option<Timestamp> {
-        let council = self.council.deadline().filter(|_| !self.is_council_blocked(is_stalled, machine));
-        self.deadline_with(council, is_stalled, machine)
+        let controller = self.controller.deadline().filter(|_| !self.is_controller_blocked(is_stalled, machine));
+        self.deadline_with(controller, is_stalled, machine)
     }
 
     /// Whether it wakes for nothing but its lease.
     pub fn is_asleep(&self, machine: &Machine) -> bool {
-        self.deadline_with(self.council.deadline_apart_from_leases(), false, machine).is_none()
+        self.deadline_with(self.controller.deadline_apart_from_leases(), false, machine).is_none()
     }
 
-    fn is_council_blocked(&self, is_stalled: bool, machine: &Machine) -> bool {
-        is_stalled && self.council_waits_for_disk && self.disks[self.shards.len()].is_journal_ready(machine.now)
+    fn is_controller_blocked(&self, is_stalled: bool, machine: &Machine) -> bool {
+        is_stalled && self.controller_waits_for_disk && self.disks[self.shards.len()].is_journal_ready(machine.now)
     }
 
-    fn deadline_with(&self, council: Option<Timestamp>, is_stalled: bool, machine: &Machine) -> Option<Timestamp> {
+    fn deadline_with(&self, controller: Option<Timestamp>, is_stalled: bool, machine: &Machine) -> Option<Timestamp> {
         let journals = self.disks.iter().filter(|_| !is_stalled).map(DiskThreads::deadline);
-        let others = [council, self.watch.deadline(machine.now)];
+        let others = [controller, self.watch.deadline(machine.now)];
         self.shards.iter().map(ShardLoop::deadline).chain(journals).chain(others).flatten().min()
     }
 
@@ -171,7 +172,7 @@ impl Node {
                 Role::Shard(index) => self.shards[index].step(&self.catalog, machine, &mut outgoing),
                 Role::Journal(index) => self.disks[index].write_journal(machine, &mut outgoing),
                 Role::Segments(index) => self.disks[index].run_job(machine, &mut outgoing),
-                Role::Council => self.hold_council(machine, &mut outgoing),
+                Role::Controller => self.hold_controller(machine, &mut outgoing),
                 Role::Watch => self.watch.announce(self.shards.len(), machine.now, &mut outgoing),
             }
         }
@@ -181,38 +182,38 @@ impl Node {
         self.threads[thread].1 = outgoing;
     }
 
-    fn hold_council(&mut self, machine: &Machine, outgoing: &mut Outgoing) {
+    fn hold_controller(&mut self, machine: &Machine, outgoing: &mut Outgoing) {
         let now = machine.now;
         for input in self.inputs.drain(..) {
             match input {
-                Input::Requests(requests) => self.council.request(requests, now),
-                Input::Peer(event) => self.council.receive(event, now),
-                Input::Report(report) => self.council.receive_report(report, now),
+                Input::Requests(requests) => self.controller.request(requests, now),
+                Input::Peer(event) => self.controller.receive(event, now),
+                Input::Report(report) => self.controller.receive_report(report, now),
             }
         }
-        self.council.work(now, machine.boot_time());
-        self.council.take_publication().into_iter().for_each(|catalog| self.catalog = catalog);
-        outgoing.add_mail(self.council.outbox());
-        outgoing.add(self.council.peers().take_packets().map(Letter::Packet));
-        outgoing.add_disk_work(JournalSeries::OF_CATALOG, self.council.store(), now);
-        outgoing.add(self.council.take_failure().map(Letter::Failure));
+        self.controller.work(now, machine.boot_time());
+        self.controller.take_publication().into_iter().for_each(|catalog| self.catalog = catalog);
+        outgoing.add_mail(self.controller.outbox());
+        outgoing.add(self.controller.peers().take_packets().map(Letter::Packet));
+        outgoing.add_disk_work(JournalSeries::OF_CATALOG, self.controller.store(), now);
+        outgoing.add(self.controller.take_failure().map(Letter::Failure));
     }
 
     fn deliver(&mut self, letter: Letter, machine: &Machine) {
-        let council = self.shards.len();
+        let controller = self.shards.len();
         match letter {
             Letter::ToShard(JournalSeries::OF_CATALOG, Envelope::Report(report)) => {
                 self.inputs.push_back(Input::Report(report))
             }
             Letter::ToShard(shard, envelope) => self.shards[usize::from(shard)].inbox.push_back(envelope),
-            Letter::Append(shard, append) => self.disks[council.min(shard.into())].appends.push(append),
-            Letter::Job(shard, job) => self.disks[council.min(shard.into())].jobs.push_back(job),
+            Letter::Append(shard, append) => self.disks[controller.min(shard.into())].appends.push(append),
+            Letter::Job(shard, job) => self.disks[controller.min(shard.into())].jobs.push_back(job),
             Letter::ToCatalog(requests) => self.inputs.push_back(Input::Requests(requests)),
             Letter::Packet(packet) => self.packets.push(packet),
             Letter::Failure(error) => self.watch.note_failure(&error, machine.now),
             Letter::Login(login) => {
                 let mut answers = Outgoing::default();
-                check_logins([login], council, &mut answers);
+                check_logins([login], controller, &mut answers);
                 std::iter::from_fn(|| answers.take_if(|| true)).for_each(|letter| self.deliver(letter, machine));
             }
         }

@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, time::Duration};
 
 use shardmq::internals::{
     broker::InFlight,
-    catalog::{ClusterChange, Command, Standing},
+    catalog::{ClusterChange, Command, MemberState},
     model::Timestamp,
 };
 
@@ -160,7 +160,7 @@ impl World {
             let homes = cluster.homes().map(|home| (home.address.id(), home.nodes.clone(), home.voters.clone()));
             catalogs.insert((BTreeSet::from_iter(records), BTreeSet::from_iter(homes)));
             require!(
-                cluster.roll.members.values().all(|it| it.standing == Standing::Active),
+                cluster.roll.members.values().all(|it| it.standing == MemberState::Active),
                 Stuck,
                 "a node is out of service"
             );

@@ -5,8 +5,8 @@ use std::{collections::BTreeMap, time::Duration};
 use rand::{RngExt, SeedableRng, seq::IndexedRandom};
 use shardmq::internals::{
     catalog::DEFAULT_VHOST,
-    cluster::Seed,
-    mail::{Link, PeerEvent},
+    controller::Seed,
+    mail::{PeerEvent, PeerLink},
     model::{FeatureLevel, NodeId, QueueAddress, Timestamp},
     store::Limits,
 };
@@ -312,7 +312,7 @@ impl World {
         let awake = self.hosts.iter().filter(|(_, host)| host.frozen_until <= self.now);
         let awake: Vec<_> = awake.filter_map(|(id, host)| Some((*id, host.node.as_ref()?))).collect();
         let admits = |one: &Node, other: &Node| one.hello().admit(&other.hello(), one.cluster(), true).is_ok();
-        let link_to = |node: &Node| Link {
+        let link_to = |node: &Node| PeerLink {
             serial: 0,
             replica: node.cluster().own,
             shard_count: node.hello().shard_count,

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, io::ErrorKind, sync::Arc, time::Duration};
 
 use sha2::{Digest, Sha256};
 use shardmq::internals::{
-    broker::Amendment,
+    broker::CatalogCommit,
     catalog::{Catalog, Change, DEFAULT_VHOST, PasswordHash, Permission, QueueSpec, Record, SaltedDigest, User},
     mail::CatalogRequest,
     model::{ShardId, Timestamp},
@@ -103,8 +103,10 @@ impl CatalogWriter {
 
     pub fn serve(&mut self, shard_count: usize, machine: &mut Machine, outgoing: &mut Outgoing) {
         let (earlier, requests) = (self.published.clone(), std::mem::take(&mut self.requests));
-        let Amendment { catalog, mut mail, failure } =
-            Amendment::new(&earlier, requests, shard_count, |catalog, changes| self.commit(catalog, changes, machine));
+        let CatalogCommit { catalog, mut mail, failure } =
+            CatalogCommit::new(&earlier, requests, shard_count, |catalog, changes| {
+                self.commit(catalog, changes, machine)
+            });
         self.published = Arc::new(catalog);
         outgoing.add(failure.map(Letter::Failure));
         outgoing.add_mail(&mut mail);

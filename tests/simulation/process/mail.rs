@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use shardmq::internals::{
-    broker::Traveller,
+    broker::MigratingConnection,
     mail::{Batch, CatalogRequest, LoginRequest, Outbox, Packet, PeerEvent},
     model::{ShardId, Timestamp},
     store::{Append, Job, Report, Store, StoreError},
@@ -29,7 +29,7 @@ pub enum Envelope {
     Peer(PeerEvent),
     Alarm(Option<&'static str>),
     Connection(SocketId),
-    Traveller(Box<Traveller>, Attachment),
+    MigratingConnection(Box<MigratingConnection>, Attachment),
     /// An operator closes this connection, if the shard has it.
     Close(SocketId),
     CloseConnections,

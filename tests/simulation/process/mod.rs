@@ -14,9 +14,9 @@ use shardmq::internals::{
     broker::{Queues, Shard},
     catalog::{Catalog, Command, DEFAULT_VHOST},
     mail::{Batch, CatalogRequest, LoginRequest, Outbox, Reply, Request},
-    model::{ChannelAddress, QueueAddress, SessionId, ShardId, Timestamp},
+    model::{ChannelAddress, ConnectionId, QueueAddress, ShardId, Timestamp},
+    protocol::amqp091::{self, Context, Pools},
     server,
-    session::{self, Context, Pools},
     store::{JournalSeries, Limits, StoreError, SyncMode},
 };
 
@@ -75,13 +75,13 @@ impl Process {
     pub fn start(file: &CatalogFile, settings: Settings, machine: &mut Machine) -> Result<Self, StoreError> {
         let (count, run) = (usize::from(settings.shard_count), machine.random.random());
         let writer = CatalogWriter::open(file.clone(), settings.shard_count);
-        let sessions = session::Settings { move_after: settings.move_after, ..Default::default() };
+        let sessions = protocol::amqp091::Settings { move_after: settings.move_after, ..Default::default() };
         let pools = Pools::new(settings.memory_limit, count);
         let (mut shards, mut disks) = (Vec::new(), Vec::new());
         let (inheritances, takeover) = server::recover(&machine.disk, &writer.published, count)?;
         takeover.run(&machine.disk)?;
-        for (inheritance, id) in inheritances.into_iter().zip(0..) {
-            let queues = Queues::new(id, settings.limits, inheritance, &writer.published, machine.now);
+        for (recovered_shard, id) in inheritances.into_iter().zip(0..) {
+            let queues = Queues::new(id, settings.limits, recovered_shard, &writer.published, machine.now);
             let (outbox, random) = (Outbox::new(id, count), StdRng::from_rng(&mut machine.random));
             let mut context = Context::new(writer.published.clone(), outbox, sessions, random);
             context.pools = pools.clone();
@@ -130,7 +130,7 @@ impl Process {
     /// As the HTTP API does. To a queue, an operator is a channel on the shard after the last.
     pub fn ask_as_operator(&mut self, slot: Slot, request: impl FnOnce(ChannelAddress, QueueAddress) -> Request) {
         let Some(queue) = self.address_of(slot) else { return };
-        let from = ChannelAddress { session: SessionId::new(self.shards.len() as ShardId, 1), number: 1 };
+        let from = ChannelAddress { session: ConnectionId::new(self.shards.len() as ShardId, 1), number: 1 };
         let mut batch = Box::<Batch>::default();
         batch.requests.push(request(from, queue));
         self.send(queue.shard().into(), Envelope::Batch(batch));

@@ -10,8 +10,8 @@ use rand::RngExt;
 use shardmq::internals::{
     broker::Shard,
     catalog::Catalog,
-    model::{BootTime, SessionId, Timestamp},
-    session::{Endpoints, Wish},
+    model::{BootTime, ConnectionId, Timestamp},
+    protocol::amqp091::{Interest, SocketAddresses},
 };
 
 use super::mail::{Envelope, Letter, Outgoing};
@@ -23,7 +23,7 @@ use crate::{
 pub struct ShardLoop {
     pub shard: Shard,
     pub inbox: VecDeque<Envelope>,
-    attachments: BTreeMap<SessionId, Attachment>,
+    attachments: BTreeMap<ConnectionId, Attachment>,
     stage: Stage,
 }
 
@@ -101,10 +101,10 @@ impl ShardLoop {
                 Some(Envelope::Peer(event)) => self.shard.receive_peer_event(event),
                 Some(Envelope::Alarm(reason)) => self.shard.set_alarm(reason),
                 Some(Envelope::Connection(socket)) => self.adopt(socket),
-                Some(Envelope::Traveller(traveller, attachment)) => {
+                Some(Envelope::MigratingConnection(migrating, attachment)) => {
                     machine.coverage.count("connection moved");
-                    self.attachments.insert(traveller.id, Attachment { is_paused: false, ..attachment });
-                    self.shard.welcome(*traveller);
+                    self.attachments.insert(migrating.id, Attachment { is_paused: false, ..attachment });
+                    self.shard.adopt(*migrating);
                 }
                 Some(Envelope::Close(socket)) => {
                     let id = self.attachments.iter().find(|(_, it)| it.socket == socket).map(|(id, _)| *id);
@@ -120,13 +120,13 @@ impl ShardLoop {
             }
         }
         self.overhear(machine);
-        self.send_travellers(outgoing);
+        self.send_migrating(outgoing);
         self.stage = Stage::Gathering;
     }
 
     fn adopt(&mut self, socket: SocketId) {
         let address = SocketAddr::from((Ipv4Addr::LOCALHOST, socket as u16));
-        let id = self.shard.connect(Endpoints { peer: address, local: address, is_tls: false });
+        let id = self.shard.connect(SocketAddresses { peer: address, local: address, is_tls: false });
         let attachment = Attachment { socket, is_connected: true, is_paused: false, awaits_room: false, overheard: 0 };
         self.attachments.insert(id, attachment);
     }
@@ -146,7 +146,7 @@ impl ShardLoop {
         }
         self.work(machine);
         self.send_mail(outgoing);
-        self.send_travellers(outgoing);
+        self.send_migrating(outgoing);
         self.stage = Stage::Flushing;
     }
 
@@ -156,10 +156,10 @@ impl ShardLoop {
         self.overhear(machine);
     }
 
-    fn read_socket(&mut self, id: SessionId, machine: &mut Machine) {
+    fn read_socket(&mut self, id: ConnectionId, machine: &mut Machine) {
         let Some(attachment) = self.attachments.get_mut(&id) else { return };
         let socket = &mut machine.sockets[attachment.socket];
-        (attachment.is_paused, attachment.awaits_room) = (self.shard.wish(id) == Wish::Pause, false);
+        (attachment.is_paused, attachment.awaits_room) = (self.shard.interest(id) == Interest::Pause, false);
         if attachment.is_paused || (socket.sent.is_empty() && socket.client_end == End::Open) {
             self.shard.touch(id);
         } else if socket.sent.is_empty() {
@@ -184,7 +184,7 @@ impl ShardLoop {
         self.stage = Stage::Waiting;
     }
 
-    fn flush_socket(&mut self, id: SessionId, machine: &mut Machine) {
+    fn flush_socket(&mut self, id: ConnectionId, machine: &mut Machine) {
         let (Some(attachment), Some(output)) = (self.attachments.get_mut(&id), self.shard.output(id)) else { return };
         let socket = &mut machine.sockets[attachment.socket];
         let has_failed = attachment.is_connected && socket.client_end == End::Reset && !output.is_empty();
@@ -198,21 +198,21 @@ impl ShardLoop {
         }
         (attachment.overheard, attachment.awaits_room) = (attachment.overheard - size, !output.is_empty());
         self.shard.wrote(id, size);
-        match self.shard.wish(id) {
+        match self.shard.interest(id) {
             _ if self.shard.output(id).is_none() => {
                 (socket.is_hung_up, socket.is_forgotten) = (true, true);
                 self.attachments.remove(&id);
             }
             _ if has_failed => self.disconnect(id, machine),
-            Wish::HangUp => attachment.is_connected = false,
-            wish => {
-                attachment.is_paused = wish == Wish::Pause;
+            Interest::HangUp => attachment.is_connected = false,
+            interest => {
+                attachment.is_paused = interest == Interest::Pause;
                 machine.coverage.count_if(attachment.is_paused && !socket.sent.is_empty(), "input paused");
             }
         }
     }
 
-    fn disconnect(&mut self, id: SessionId, machine: &mut Machine) {
+    fn disconnect(&mut self, id: ConnectionId, machine: &mut Machine) {
         self.overhear(machine);
         self.attachments.entry(id).and_modify(|attachment| attachment.is_connected = false);
         self.shard.disconnected(id, None);
@@ -221,9 +221,9 @@ impl ShardLoop {
     /// Call it before anything that may make a session throw its output away.
     fn overhear(&mut self, machine: &mut Machine) {
         for (&id, attachment) in &mut self.attachments {
-            let (socket, wish) = (&mut machine.sockets[attachment.socket], self.shard.wish(id));
+            let (socket, interest) = (&mut machine.sockets[attachment.socket], self.shard.interest(id));
             let Some(output) = self.shard.output(id) else { continue };
-            socket.is_hung_up |= wish == Wish::HangUp;
+            socket.is_hung_up |= interest == Interest::HangUp;
             let mut known = std::mem::replace(&mut attachment.overheard, output.len());
             if known < output.len() {
                 for slice in output.slices() {
@@ -234,10 +234,10 @@ impl ShardLoop {
         }
     }
 
-    fn send_travellers(&mut self, outgoing: &mut Outgoing) {
-        outgoing.add(self.shard.take_travellers().into_iter().map(|traveller| {
-            let attachment = self.attachments.remove(&traveller.id).expect("every session has one");
-            Letter::ToShard(traveller.to, Envelope::Traveller(Box::new(traveller), attachment))
+    fn send_migrating(&mut self, outgoing: &mut Outgoing) {
+        outgoing.add(self.shard.take_migrating().into_iter().map(|migrating| {
+            let attachment = self.attachments.remove(&migrating.id).expect("every session has one");
+            Letter::ToShard(migrating.to, Envelope::MigratingConnection(Box::new(migrating), attachment))
         }));
     }
 

@@ -1,0 +1,76 @@
+//! One round of the catalog's writer: the next catalog, and the mail that follows its publication.
+//!
+//! A durable change is on the disk before any shard can see it. So no message is ever confirmed into a queue
+//! that a crash would make the broker forget.
+
+use crate::{
+    catalog::{Catalog, Change, Command},
+    mail::{CatalogRequest, Event, Outbox, Reply, Request},
+    model::{Error, ErrorKind, ShardId},
+    store::StoreError,
+};
+
+/// Publish the catalog first, and then send the mail.
+pub struct CatalogCommit {
+    pub catalog: Catalog,
+    pub mail: Outbox,
+    /// Why the durable changes were refused, if they were.
+    pub failure: Option<StoreError>,
+}
+
+impl CatalogCommit {
+    /// `commit` stores the changes that led to a catalog. It is called only if there are any, or to settle the
+    /// doubts that a failed one has left: when a request depends on that, or there is no request.
+    pub fn new(
+        earlier: &Catalog,
+        requests: Vec<CatalogRequest>,
+        shard_count: usize,
+        commit: impl FnOnce(&Catalog, &[Change]) -> Result<(), StoreError>,
+    ) -> Self {
+        let (mut catalog, mut changes) = (earlier.clone(), Vec::new());
+        let mut results: Vec<_> =
+            requests.iter().map(|request| catalog.apply(&request.command, &mut changes)).collect();
+        let settles_doubts = requests.is_empty() || requests.iter().any(|request| earlier.doubts(&request.command));
+        let committed = (!changes.is_empty() || settles_doubts).then(|| commit(&catalog, &changes));
+        if let Some(Ok(())) = committed {
+            catalog.clear_doubts();
+        }
+        let failure = committed.and_then(Result::err);
+        if let Some(error) = &failure {
+            let refusal = ErrorKind::Unavailable.because(format_args!("cannot store the change: {error}"));
+            catalog = earlier.clone();
+            catalog.doubt(&changes);
+            results = requests.iter().map(|it| apply_without_disk(&mut catalog, &it.command, &refusal)).collect();
+        }
+
+        let mut mail = Outbox::off_shard(shard_count);
+        if catalog.access_revision != earlier.access_revision {
+            (0..shard_count).for_each(|shard| mail.wake(shard as ShardId));
+        }
+        for queue in catalog.queues_to_review(earlier) {
+            mail.request(queue.shard(), Request::Reconfigure(queue));
+        }
+        for (request, result) in requests.into_iter().zip(results) {
+            if let Command::DeleteQueue(queue) = request.command {
+                mail.wake(queue.shard());
+            }
+            if let Some((channel, reply)) = request.then {
+                let reply = result.map_or_else(Reply::Refused, |()| reply);
+                mail.event_at(request.reply_shard, channel, Event::Reply(reply));
+            }
+        }
+        Self { catalog, mail, failure }
+    }
+}
+
+/// Refuses what would have to be stored. A queue that its shard has killed goes all the same, and is erased
+/// by the next commit that works.
+fn apply_without_disk(catalog: &mut Catalog, command: &Command, refusal: &Error) -> Result<(), Error> {
+    let (mut changed, mut changes) = (catalog.clone(), Vec::new());
+    changed.apply(command, &mut changes)?;
+    let needs_disk = !changes.is_empty() || catalog.doubts(command);
+    if !needs_disk || matches!(command, Command::DeleteQueue(_)) {
+        *catalog = changed;
+    }
+    if needs_disk { Err(refusal.clone()) } else { Ok(()) }
+}

@@ -1,0 +1,187 @@
+//! Carries out a batch's requests, and has each queue dispatch once at the end.
+
+use std::mem;
+
+use super::{
+    pending_replies::{PendingReplies, PendingReply},
+    table::QueueTable,
+};
+use crate::{
+    catalog::QuorumStatus,
+    controller::no_majority,
+    mail::{Event, MessageBuffer, QueueCall, Recipient, Reply, Request},
+    model::{ChannelAddress, ConsumerAddress, QueueAddress},
+    queue::{Context, Subset, Wanted},
+};
+
+pub(super) struct Turn<'a> {
+    pub(super) table: &'a mut QueueTable,
+    pub(super) waiting: &'a mut PendingReplies,
+    pub(super) context: Context<'a>,
+}
+
+impl Turn<'_> {
+    pub(super) fn handle(&mut self, requests: &mut Vec<Request>, published: &mut MessageBuffer) {
+        let mut messages = published.take();
+        let mut requests = requests.drain(..);
+        while let Some(request) = requests.next() {
+            let Self { table, context, .. } = self;
+            let (catalog, now) = (context.catalog, context.now);
+            match request {
+                Request::Publish { queue, confirm_to, count: count @ 2.. } => {
+                    let run = (0..count).zip(&mut messages);
+                    match table.touch(queue, catalog, now) {
+                        Some(queue) => {
+                            run.for_each(|(index, message)| queue.enqueue(message, confirm_to.later(index), context))
+                        }
+                        None => run.for_each(|(index, _)| table.turn_away(queue, confirm_to.later(index), context)),
+                    }
+                }
+                Request::Publish { queue: mut address, confirm_to, .. } => {
+                    let message = messages.next().expect("a publish comes with its message");
+                    while let Some(&Request::PublishAgain(next)) = requests.as_slice().first() {
+                        table.enqueue(mem::replace(&mut address, next), message.clone(), confirm_to, context);
+                        requests.next();
+                    }
+                    table.enqueue(address, message, confirm_to, context);
+                }
+                Request::PublishAgain(_) => unreachable!("it follows a publish, which takes it"),
+                Request::Settle(settlement) => {
+                    if let Some(queue) = table.touch(settlement.queue, catalog, now) {
+                        queue.settle(settlement, context);
+                        // While this consumer alone has room, it gets the backlog in one run. At the end of the batch
+                        // it would take turns with others, a message at a time.
+                        let next = requests.as_slice().first();
+                        if !matches!(next, Some(Request::Settle(next)) if next.consumer == settlement.consumer)
+                            && queue.has_backlog_to_share()
+                        {
+                            queue.dispatch(context);
+                        }
+                    } else {
+                        context.settle_in_deleted_queue(settlement);
+                    }
+                }
+                Request::RelayReceipt { .. } => unreachable!("a relay takes it"),
+                Request::Reconfigure(queue) => table.review_soon(queue),
+                // An operator, who may be moving messages.
+                Request::Receipt { from, group, is_stored }
+                    if usize::from(from.connection.shard()) == context.outbox.shard_count() =>
+                {
+                    self.waiting.add_for_handover(
+                        PendingReply::Receipt(Recipient::Channel(from, group)),
+                        is_stored,
+                        context.store,
+                    );
+                }
+                Request::Receipt { from, group, is_stored } => {
+                    self.waiting.add(PendingReply::Receipt(Recipient::Channel(from, group)), is_stored, context.store);
+                }
+                Request::DeadLetterReceipt { from, group, is_stored } => {
+                    self.waiting.add_for_handover(
+                        PendingReply::Receipt(Recipient::DeadLetters(from, group)),
+                        is_stored,
+                        context.store,
+                    );
+                }
+                Request::DeadLettersTaken { group } => {
+                    let confirmed = context.dead_letter_publisher.take_receipt(group);
+                    for (source, positions) in confirmed.sources {
+                        table
+                            .stored(source)
+                            .into_iter()
+                            .for_each(|queue| queue.release_dead_letters(positions.clone(), context));
+                        table.touch(source, catalog, now);
+                    }
+                    for queue in confirmed.unblocked {
+                        table.touch(queue, catalog, now);
+                    }
+                }
+                Request::Call { from, queue, call } => self.answer(from, queue, call),
+                Request::CreditGrant { queue, consumer, asked, granted } => match table.touch(queue, catalog, now) {
+                    Some(queue) => queue.use_credit(consumer, asked, granted, context),
+                    None => context.outbox.event(consumer.channel, Event::CreditReturn { slots: granted }),
+                },
+                Request::Drained { connection, cost } => {
+                    context.flow_control.drained(connection, cost);
+                    while let Some((queue, consumer)) =
+                        context.flow_control.next_to_unblock(connection, &context.store.limits)
+                    {
+                        if let Some(queue) = table.touch(queue, catalog, now) {
+                            queue.unblock(consumer);
+                            queue.dispatch(context);
+                        }
+                    }
+                }
+            }
+        }
+        self.table.dispatch(&mut self.context);
+    }
+
+    fn answer(&mut self, from: ChannelAddress, address: QueueAddress, call: QueueCall) {
+        let context = &mut self.context;
+        let is_cut_off = self.table.quorum_status() == QuorumStatus::CutOff;
+        if is_cut_off && address.is_durable() && matches!(call, QueueCall::Delete { .. }) {
+            return context.outbox.reply(from, Reply::Refused(no_majority()));
+        }
+        let Some(queue) = self.table.touch(address, context.catalog, context.now) else {
+            return match call {
+                QueueCall::Delete { .. } => self.table.delete(address, Some((from, Reply::Gone)), context),
+                // A declare would find the queue in the catalog and ask again, without pause, until it is gone there.
+                QueueCall::Count if self.table.is_deleting(address) => {
+                    self.table.delete(address, Some((from, Reply::Gone)), context)
+                }
+                _ => context.outbox.reply(from, Reply::Gone),
+            };
+        };
+        // The answer must not depend on how requests happened to be batched.
+        queue.dispatch(context);
+        let reply = match call {
+            QueueCall::Count => queue.counts(context.now),
+            QueueCall::Get { no_ack } => return queue.get(from, Wanted::One { no_ack }, context),
+            QueueCall::Take(count) => return queue.get(from, Wanted::UpTo(count), context),
+            QueueCall::TakeParked(count) => return queue.get(from, Wanted::Parked(count), context),
+            QueueCall::Browse { skip, count } => {
+                queue.browse(from, Subset::Ready, skip, count);
+                return queue.dispatch(context);
+            }
+            QueueCall::BrowseParked { skip, count } => {
+                queue.browse(from, Subset::Parked, skip, count);
+                return queue.dispatch(context);
+            }
+            QueueCall::Purge | QueueCall::PurgeParked => {
+                let counts = queue.counts_with_parked();
+                if matches!(call, QueueCall::Purge) {
+                    queue.purge(context);
+                }
+                queue.purge_parked(context);
+                // Also if it was empty: that may be the work of another purge, which is not synced yet.
+                let is_stored = address.is_durable();
+                return self.waiting.add(PendingReply::Reply(from, counts), is_stored, context.store);
+            }
+            QueueCall::Consume(id, options) => {
+                let consumer = ConsumerAddress { channel: from, id };
+                queue.consume(consumer, options).map_or_else(Reply::Refused, |()| Reply::Done)
+            }
+            QueueCall::SetNeedsCredit(consumer, needs_credit) => {
+                queue.set_needs_credit(consumer, needs_credit, context);
+                Reply::Done
+            }
+            QueueCall::Pause(consumer) => {
+                queue.pause(consumer, context);
+                Reply::Done
+            }
+            QueueCall::Cancel(consumer) => match queue.cancel(consumer, context) {
+                true => return self.table.delete(address, Some((from, Reply::Done)), context),
+                false => Reply::Done,
+            },
+            QueueCall::Delete { if_unused, if_empty } => match queue.check_deletable(if_unused, if_empty) {
+                Ok(()) => {
+                    let counts = queue.counts_with_parked();
+                    return self.table.delete(address, Some((from, counts)), context);
+                }
+                Err(error) => Reply::Refused(error),
+            },
+        };
+        context.outbox.reply(from, reply);
+    }
+}

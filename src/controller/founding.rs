@@ -1,0 +1,46 @@
+//! Forms a cluster, once.
+//!
+//! A node with an empty folder cannot tell a first start from the loss of its disk. So a cluster is founded only when
+//! every node in `--peers` has said that it is in none.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use super::{Controller, stored::encode_image};
+use crate::model::{FeatureLevel, Timestamp};
+
+/// A node whose `--peers` name only itself may be the first of a cluster that has grown since. The others call it.
+pub(super) const LISTENING_TIME: Duration = Duration::from_secs(2);
+
+impl Controller {
+    /// The founder is the node that has data, or else the one with the lowest id. The others join its group.
+    pub(super) fn found_if_due(&mut self, now: Timestamp) {
+        self.listens_until.take_if(|until| *until <= now);
+        let knows_cluster = self.cluster().roll.id.is_some() || self.statuses.values().any(|it| it.is_in_cluster);
+        if knows_cluster || self.listens_until.is_some() {
+            return;
+        }
+        let (own, mut members) = (self.group.own(), BTreeMap::new());
+        let mut level = FeatureLevel::CURRENT;
+        let rank = |node, has_data: bool| (!has_data, node);
+        for (&node, address) in &self.setup.addresses {
+            let replica = match (self.peers.link(node), self.statuses.get(&node)) {
+                _ if node == own.node() => own,
+                (Some(link), Some(status)) if rank(own.node(), self.setup.has_data) < rank(node, status.has_data) => {
+                    level = level.min(link.feature_level);
+                    link.replica
+                }
+                _ => return,
+            };
+            members.insert(node, (address.clone(), replica));
+        }
+        tracing::info!(members = members.len(), feature_level = level.0, "founding a cluster");
+        self.catalog.found(self.setup.cluster_id, members, level);
+        self.group.found(&[own], encode_image(&self.catalog), &mut self.store);
+    }
+
+    /// Not before it votes in a group that is a majority of the cluster, so that no client sees a change made by less.
+    pub(super) fn may_join(&self) -> bool {
+        let (voters, members) = (self.group.voters(), self.cluster().roll.members.values());
+        voters.contains(&self.group.own()) && voters.len() > members.filter(|it| it.replica.is_some()).count() / 2
+    }
+}

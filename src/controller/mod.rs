@@ -1,0 +1,22 @@
+//! What a node does as one of several, apart from its shards' work: it agrees on the catalog, and on who may link up.
+//!
+//! `docs/clustering.md` has the guarantees, and `docs/replication.md` how they come about.
+
+mod admission;
+mod founding;
+mod lease;
+mod member;
+mod motion;
+mod petitions;
+mod publication;
+mod stewardship;
+mod stored;
+mod upgrade;
+
+pub use self::{
+    admission::{Hello, Rejection},
+    member::{Controller, Setup},
+    motion::Seed,
+    petitions::no_majority,
+    stored::Stored,
+};

@@ -1,0 +1,67 @@
+//! Finds the feature level that all members support, and refuses what needs a higher one than the cluster has.
+
+use super::Seed;
+use crate::{
+    catalog::{Catalog, Cluster, ClusterChange, Command},
+    mail::Peers,
+    model::{Error, ErrorKind, FeatureLevel, NodeId},
+};
+
+/// What one node knows of the levels that the members support. Only a link can tell, so a member that is out of reach
+/// holds the level back.
+pub(super) struct Support<'a> {
+    pub(super) cluster: &'a Cluster,
+    pub(super) peers: &'a Peers,
+}
+
+impl Seed {
+    /// A new node has no catalog when it reads its definitions file, so this waits until it is about to join.
+    pub(super) fn fit_to(&mut self, catalog: &Catalog) {
+        if catalog.has_users() {
+            self.first.clear();
+        }
+        for commands in [&mut self.first, &mut self.later] {
+            *commands = commands.drain(..).map(|command| catalog.fit_start_up(command)).collect();
+        }
+    }
+}
+
+impl Support<'_> {
+    /// The change that the catalog's leader should propose, if the level can rise.
+    pub(super) fn raise(&self) -> Option<ClusterChange> {
+        let mut level = FeatureLevel::CURRENT;
+        for node in self.other_members() {
+            level = level.min(self.peers.link(node)?.feature_level);
+        }
+        let roll_revision = self.cluster.roll.revision;
+        (level > self.cluster.feature_level).then_some(ClusterChange::RaiseFeatureLevel { level, roll_revision })
+    }
+
+    pub(super) fn check(&self, command: &Command) -> Result<(), Error> {
+        let (needed, level) = (command.feature_level(), self.cluster.feature_level);
+        if needed <= level {
+            return Ok(());
+        }
+        let mut reasons = Vec::new();
+        for node in self.other_members() {
+            match self.peers.link(node) {
+                None => reasons.push(format!("node {node} is out of reach")),
+                Some(link) if link.feature_level < needed => reasons.push(format!("node {node} runs an older release")),
+                Some(_) => {}
+            }
+        }
+        if reasons.is_empty() {
+            reasons.push("it is about to rise, so try again".into());
+        }
+        Err(ErrorKind::PreconditionFailed.because(format_args!(
+            "this needs feature level {}, and the cluster is at level {}: {}",
+            needed.0,
+            level.0,
+            reasons.join(", ")
+        )))
+    }
+
+    fn other_members(&self) -> impl Iterator<Item = NodeId> {
+        self.cluster.roll.members.keys().copied().filter(|node| *node != self.cluster.own.node())
+    }
+}

@@ -1,0 +1,217 @@
+//! From the protocol header to `connection.open-ok`.
+
+use std::{sync::Arc, time::Duration};
+
+use super::{
+    Affinity, CATCHING_UP_TIME, Connection, Context, Introduction, Phase, Pool, Reservation, heartbeat::Heartbeat,
+};
+use crate::amqp::{
+    Exception, FRAME_OVERHEAD, LongStr, Method, PROTOCOL_HEADER, ReplyCode, ShortStr, Table, TableBuf, Value,
+    method::{ConnectionOpenOk, ConnectionStart, ConnectionStartOk, ConnectionTune, ConnectionTuneOk},
+};
+use crate::{
+    catalog::{Limit, User},
+    model::Timestamp,
+};
+
+pub const HANDSHAKE_TIME_LIMIT: Duration = Duration::from_secs(10);
+pub const MISSED_HANDSHAKE: &str = "the handshake was not finished within 10 s";
+/// The specification's minimum.
+pub(super) const FRAME_MAX_MIN: usize = 4096;
+pub(super) const OFFER: ConnectionTune = ConnectionTune { channel_max: 2047, frame_max: 131_072, heartbeat: 60 };
+
+/// What fits the largest frame, beside the rest of a content header.
+pub const PROPERTIES_SIZE_MAX: usize = OFFER.frame_max as usize - FRAME_OVERHEAD - 12;
+
+/// The RabbitMQ release whose behaviour shardmq follows.
+pub const COMPATIBILITY_LEVEL: &str = "4.2.5";
+const VERSION: &str = env!("CARGO_PKG_VERSION");
+const CAPABILITIES: [&str; 9] = [
+    "consumer_priorities",
+    "direct_reply_to",
+    "exchange_exchange_bindings",
+    "connection.blocked",
+    "publisher_confirms",
+    "basic.nack",
+    "consumer_cancel_notify",
+    "authentication_failure_close",
+    "per_consumer_qos",
+];
+
+/// The product that the broker announces. Clients choose their behaviour from it.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum Identity {
+    #[default]
+    RabbitMq,
+    Shardmq,
+}
+
+/// What the client must send next.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Step {
+    Header,
+    StartOk,
+    TuneOk,
+    Open,
+}
+
+impl Connection {
+    pub fn has_opened(&self) -> bool {
+        self.has_opened
+    }
+
+    pub fn is_in_handshake(&self) -> bool {
+        matches!(self.phase, Phase::Handshake { .. })
+    }
+
+    /// The socket had been open for `silence` when the connection began. That may be because the broker stood still.
+    pub fn shorten_handshake(&mut self, silence: Duration) {
+        if let Phase::Handshake { deadline, .. } = &mut self.phase {
+            *deadline = self.connected_at + HANDSHAKE_TIME_LIMIT.saturating_sub(silence).max(CATCHING_UP_TIME);
+        }
+    }
+
+    /// For one that has not opened. If it is ending already, the log has the cause of that.
+    pub fn evict(&mut self, cause: &str, now: Timestamp) {
+        if let Phase::Handshake { .. } = self.phase {
+            self.drop_because(cause, now);
+        } else {
+            self.hang_up(now);
+        }
+    }
+
+    pub(super) fn miss_handshake_deadline(&mut self, now: Timestamp) {
+        self.drop_because(MISSED_HANDSHAKE, now);
+    }
+
+    pub(super) fn greet(&mut self, header: &[u8], context: &Context) {
+        if header != PROTOCOL_HEADER {
+            self.link.output.raw(|out| out.extend_from_slice(&PROTOCOL_HEADER));
+            return self.finish_because(format_args!("wrong protocol header {}", header.escape_ascii()), context.now);
+        }
+        let start = ConnectionStart {
+            version_major: 0,
+            version_minor: 9,
+            server_properties: Table::default(),
+            mechanisms: LongStr(self.mechanisms(context)),
+            locales: LongStr(b"en_US"),
+        };
+        self.link.send(
+            0,
+            &ConnectionStart { server_properties: context.settings.identity.properties().as_table(), ..start },
+        );
+        self.expect(Step::StartOk);
+    }
+
+    pub(super) fn shake_hands(
+        &mut self,
+        step: Step,
+        method: Method<'_>,
+        context: &mut Context,
+    ) -> Result<(), Exception> {
+        match (step, method) {
+            (Step::StartOk, Method::ConnectionStartOk(start)) => {
+                self.introduction = Arc::new(Introduction {
+                    properties: start.client_properties.sorted(),
+                    mechanism: start.mechanism.into(),
+                });
+                self.link.wants_blocked_notices = has_capability(&start, "connection.blocked");
+                self.link.wants_cancel_notices = has_capability(&start, "consumer_cancel_notify");
+                self.log_in(&start, has_capability(&start, "authentication_failure_close"), context)?;
+            }
+            (Step::TuneOk, Method::ConnectionTuneOk(tune)) => {
+                check_tuning(tune)?;
+                self.link.channel_max = tune.channel_max;
+                self.link.output.set_frame_max(tune.frame_max as usize);
+                self.heartbeat = Heartbeat::every(tune.heartbeat, context.now);
+                self.expect(Step::Open);
+            }
+            (Step::Open, Method::ConnectionOpen(open)) => {
+                // The user may have been deleted, or have lost tags, since the login.
+                self.link.user = context.catalog.same_user(&self.link.user)?.clone();
+                let (catalog, user) = (&context.catalog, &self.link.user.name);
+                let vhost = catalog.vhost(&open.vhost.into())?;
+                self.link.grants = vhost.grants_of(user)?.clone();
+                let seats = [
+                    catalog.take_seat(Limit::VhostConnections, &vhost.name)?,
+                    catalog.take_seat(Limit::UserConnections, user)?,
+                ];
+                self.seats = Some((take_connection(&context.pools.connections)?, seats));
+                (self.link.vhost, self.link.vhost_id) = (vhost.name.clone(), vhost.id);
+                self.link.send(0, &ConnectionOpenOk {});
+                self.phase = Phase::Running;
+                self.has_opened = true;
+                if context.settings.move_after.is_some() && context.outbox.shard_count() > 1 {
+                    self.link.affinity = Affinity::new(context.outbox.shard_count(), context.now);
+                }
+                tracing::debug!(peer = %self.link.addresses.peer, user = ?self.link.user.name, vhost = ?self.link.vhost, "connected");
+            }
+            _ => {
+                let label = method.label();
+                return Err(ReplyCode::CommandInvalid.because(format_args!("{label} is out of order in the handshake")));
+            }
+        }
+        Ok(())
+    }
+
+    fn expect(&mut self, next: Step) {
+        if let Phase::Handshake { step, .. } = &mut self.phase {
+            *step = next;
+        }
+    }
+
+    pub(super) fn admit(&mut self, user: Arc<User>) {
+        self.link.user = user;
+        self.link.send(0, &OFFER);
+        self.expect(Step::TuneOk);
+    }
+}
+
+fn take_connection(connections: &Pool) -> Result<Reservation, Exception> {
+    connections.take_one().ok_or_else(|| {
+        ReplyCode::NotAllowed.because(format_args!(
+            "connection refused: node connection limit ({}) is reached; it follows the broker's limit on open files",
+            connections.max()
+        ))
+    })
+}
+
+fn has_capability(start: &ConnectionStartOk<'_>, name: &str) -> bool {
+    matches!(start.client_properties.get("capabilities"), Some(Value::Table(all)) if all.get(name) == Some(Value::Bool(true)))
+}
+
+fn check_tuning(tune: ConnectionTuneOk) -> Result<(), Exception> {
+    let limits = [
+        ("frame_max", tune.frame_max, FRAME_MAX_MIN as u32..=OFFER.frame_max),
+        ("channel_max", tune.channel_max.into(), 1..=OFFER.channel_max.into()),
+    ];
+    match limits.into_iter().find(|(_, value, allowed)| !allowed.contains(value)) {
+        Some((name, value, allowed)) => Err(ReplyCode::NotAllowed.because(format_args!(
+            "negotiated {name} = {value} is not between {} and {}",
+            allowed.start(),
+            allowed.end()
+        ))),
+        None => Ok(()),
+    }
+}
+
+impl Identity {
+    fn properties(self) -> TableBuf {
+        let (product, version) = match self {
+            Self::RabbitMq => ("RabbitMQ", COMPATIBILITY_LEVEL),
+            Self::Shardmq => ("shardmq", VERSION),
+        };
+        let capabilities: TableBuf =
+            CAPABILITIES.into_iter().map(|name| (ShortStr::truncated(name), Value::Bool(true))).collect();
+        TableBuf::default()
+            .with("capabilities", Value::Table(capabilities.as_table()))
+            .with(
+                "information",
+                Value::text(&format!("shardmq {VERSION}, compatible with RabbitMQ {COMPATIBILITY_LEVEL}")),
+            )
+            .with("platform", Value::text("Rust"))
+            .with("product", Value::text(product))
+            .with("shardmq_version", Value::text(VERSION))
+            .with("version", Value::text(version))
+    }
+}

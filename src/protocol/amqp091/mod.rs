@@ -1,0 +1,374 @@
+//! One connection and its channels: the protocol's state machine.
+//!
+//! Bytes go in through [`Connection::receive`], mail through [`Connection::handle_event`] and time through
+//! [`Connection::tick`]. After any of them the driver writes the [`Output`], calls [`Connection::wrote`], and does
+//! what [`Connection::interest`] says.
+
+mod affinity;
+mod channel;
+mod claims;
+mod ending;
+mod errors;
+mod handshake;
+mod heartbeat;
+mod input;
+mod login;
+mod output;
+mod oversized;
+mod pool;
+mod report;
+mod state;
+mod traffic;
+mod unauthenticated;
+
+use std::{sync::Arc, time::Duration};
+
+use bytes::BytesMut;
+use rand::{
+    distr::{Alphanumeric, SampleString},
+    rngs::StdRng,
+};
+
+use self::{
+    affinity::Affinity, channel::Channel, ending::Ending, handshake::Step, heartbeat::Heartbeat, login::Login,
+    state::ConnectionState,
+};
+pub use self::{
+    channel::BODY_SIZE_MAX,
+    handshake::{COMPATIBILITY_LEVEL, HANDSHAKE_TIME_LIMIT, Identity, MISSED_HANDSHAKE, PROPERTIES_SIZE_MAX},
+    output::Output,
+    pool::{Pool, Pools, Reservation},
+    report::{ChannelReport, ConnectionReport, ConsumerReport, Introduction, SocketAddresses},
+    traffic::{Churn, Publishes, Traffic},
+    unauthenticated::{LoginBudget, Unauthenticated},
+};
+use crate::{
+    amqp::{Exception, MethodId},
+    catalog::{Catalog, Seat},
+    mail::{Event, MessageReader, Outbox, Reply, Request},
+    model::{ConnectionId, ConsumerId, Flow, IdMap, Meter, Name, QueueAddress, ShardId, Timestamp, first_serial},
+};
+
+/// A tick that comes later than this shows that the broker stood still.
+const LATENESS_MAX: Duration = Duration::from_millis(250);
+/// It then reads what its clients sent meanwhile, before it holds their silence against them.
+const CATCHING_UP_TIME: Duration = Duration::from_secs(1);
+
+#[derive(Debug, Clone, Copy)]
+pub struct Settings {
+    pub identity: Identity,
+    /// How long a delivery may stay unacknowledged, unless its queue or consumer says otherwise.
+    pub consumer_timeout: Duration,
+    /// How many messages it takes to judge which shard a connection should move to. None if none ever does.
+    pub move_after: Option<u64>,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self { identity: Identity::default(), consumer_timeout: Duration::from_mins(30), move_after: Some(200) }
+    }
+}
+
+/// What a shard's connections work with besides themselves.
+pub struct Context {
+    pub now: Timestamp,
+    pub catalog: Arc<Catalog>,
+    pub outbox: Outbox,
+    /// Why publishers must wait, while they must.
+    alarm: Option<&'static str>,
+    /// Whether the node has a lease on its catalog. A broker on its own always has.
+    has_lease: bool,
+    /// There is an alarm or no lease. The path of a message tests only this.
+    gates_publishes: bool,
+    pub traffic: Traffic,
+    /// Without bounds, unless they are replaced before the first connection.
+    pub pools: Pools,
+    /// What the shard has read and no queue has taken in.
+    intake: usize,
+    settings: Settings,
+    random: StdRng,
+    consumers_started: u64,
+    /// Reused for each publish.
+    routes: Vec<QueueAddress>,
+}
+
+pub struct Connection {
+    phase: Phase,
+    link: ConnectionState,
+    channels: IdMap<u16, Box<Channel>>,
+    /// Bytes that were read but not yet acted on: part of a frame, or more when input is paused.
+    unread: BytesMut,
+    heartbeat: Heartbeat,
+    certified_name: Option<Name>,
+    login: Option<Box<Login>>,
+    /// It has finished its handshake, though it may have ended since.
+    has_opened: bool,
+    introduction: Arc<Introduction>,
+    connected_at: Timestamp,
+    /// Of the broker, of its vhost and of its user, while it is open.
+    seats: Option<(Reservation, [Seat; 2])>,
+    /// Its part of the shard's.
+    intake: usize,
+    /// No deadline counts before this.
+    excused_until: Timestamp,
+    meter: Meter,
+}
+
+enum Phase {
+    Handshake { step: Step, deadline: Timestamp },
+    Running,
+    Ending(Ending),
+}
+
+/// What a connection wants done with its socket.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Interest {
+    Read,
+    Pause,
+    /// End the stream once the output is written, and read on until the peer ends its own. Closing with
+    /// unread input would reset the connection, and the peer might never see why.
+    Finish,
+    HangUp,
+}
+
+/// An exception, and the method that caused it.
+struct Fault {
+    exception: Exception,
+    method: MethodId,
+}
+
+impl<Cause: Into<Exception>> From<Cause> for Fault {
+    fn from(cause: Cause) -> Self {
+        Self { exception: cause.into(), method: MethodId::default() }
+    }
+}
+
+impl Context {
+    pub fn new(catalog: Arc<Catalog>, outbox: Outbox, settings: Settings, random: StdRng) -> Self {
+        Self {
+            now: Timestamp::default(),
+            consumers_started: first_serial(catalog.own_node()),
+            catalog,
+            outbox,
+            alarm: None,
+            has_lease: true,
+            gates_publishes: false,
+            traffic: Traffic::default(),
+            pools: Pools::new(u64::MAX, 1),
+            intake: 0,
+            settings,
+            random,
+            routes: Vec::new(),
+        }
+    }
+
+    pub fn alarm(&self) -> Option<&'static str> {
+        self.alarm
+    }
+
+    pub fn has_lease(&self) -> bool {
+        self.has_lease
+    }
+
+    /// Sessions that it no longer holds up need a call of [`Connection::unblock`].
+    pub fn set_gates(&mut self, alarm: Option<&'static str>, has_lease: bool) {
+        self.alarm = alarm;
+        self.has_lease = has_lease;
+        self.gates_publishes = alarm.is_some() || !has_lease;
+    }
+
+    /// How much each connection may now publish ahead of its queues.
+    #[inline]
+    pub fn credit(&self) -> usize {
+        state::credit_for(self.pools.intake_max.saturating_sub(self.intake))
+    }
+
+    #[cfg(feature = "internals")]
+    pub fn intake(&self) -> usize {
+        self.intake
+    }
+
+    fn generate_name(&mut self, prefix: &str) -> Name {
+        format!("{prefix}{}", Alphanumeric.sample_string(&mut self.random, 22)).as_str().into()
+    }
+
+    fn next_consumer_id(&mut self) -> ConsumerId {
+        self.consumers_started += 1;
+        ConsumerId::new(self.outbox.shard(), self.consumers_started)
+    }
+}
+
+impl Connection {
+    pub fn new(id: ConnectionId, addresses: SocketAddresses, now: Timestamp) -> Self {
+        Self {
+            phase: Phase::Handshake { step: Step::Header, deadline: now + HANDSHAKE_TIME_LIMIT },
+            link: ConnectionState::new(id, addresses),
+            channels: IdMap::default(),
+            unread: BytesMut::new(),
+            heartbeat: Heartbeat::default(),
+            certified_name: None,
+            login: None,
+            has_opened: false,
+            introduction: Arc::default(),
+            connected_at: now,
+            seats: None,
+            intake: 0,
+            excused_until: Timestamp::default(),
+            meter: Meter::default(),
+        }
+    }
+
+    pub fn handle_event(&mut self, number: u16, event: Event, messages: &mut MessageReader<'_>, context: &mut Context) {
+        let Some(channel) = self.channels.get_mut(&number) else {
+            return match self.login.take() {
+                Some(login) => self.decide(*login, matches!(event, Event::Reply(Reply::Done)), context.now),
+                None => self.queue_deleted(),
+            };
+        };
+        if let Event::Deliver(delivery) = event {
+            return channel.deliver(delivery, messages, &mut self.link, context);
+        }
+        let result = channel.handle_event(event, &mut self.link, context);
+        self.conclude(number, result, context);
+    }
+
+    /// Does the work that the last calls have made possible. Call it once after any number of them.
+    pub fn advance(&mut self, context: &mut Context) {
+        self.link.settle_claims(context);
+        self.link.set_credit(context.credit());
+        self.read_unread(context);
+        self.advance_ending(context);
+        for number in self.link.unsealed.drain(..) {
+            if let Some(channel) = self.channels.get_mut(&number) {
+                channel.request_receipts(context);
+            }
+        }
+        self.count_intake(self.link.credit_used + self.link.held_size + self.unread.len(), context);
+    }
+
+    /// Call it when the connection has ended, or is about to move.
+    pub fn leave_shard(&mut self, context: &mut Context) {
+        self.count_intake(0, context);
+    }
+
+    /// What held up its publishes may be over.
+    pub fn unblock(&mut self, context: &mut Context) {
+        // During an alarm, only publishes that have outlasted their client can go on.
+        let may_go_on = context.alarm.is_none() || self.link.is_disconnected;
+        if may_go_on && self.link.unblock() {
+            self.advance_channels(context);
+        }
+    }
+
+    pub fn output(&mut self) -> &mut Output {
+        &mut self.link.output
+    }
+
+    /// The socket took `size` bytes of the output. Returns whether there is now work for `advance`.
+    pub fn wrote(&mut self, size: usize, context: &mut Context) -> bool {
+        if size > 0 {
+            self.heartbeat.sent(context.now);
+            self.count_bytes(Flow::BytesOut, size, context);
+            if self.link.is_congested() {
+                // Its input is paused, so taking output is the only sign of life that it can give.
+                self.heartbeat.received(context.now);
+            }
+        }
+        self.link.settle_claims(context);
+        for (shard, cost) in self.link.take_drained(size, context.now) {
+            context.outbox.request(shard, Request::Drained { connection: self.link.id, cost });
+        }
+        let is_congested = self.link.is_congested();
+        if !std::mem::replace(&mut self.link.was_congested, is_congested) || is_congested {
+            return false;
+        }
+        self.advance_channels(context);
+        true
+    }
+
+    /// The shard that it should move to now. It stays while a channel waits for an answer, because that may come by way of the
+    /// catalog's writer, which knows nothing of moves.
+    #[inline]
+    pub fn better_shard(&mut self, context: &Context) -> Option<ShardId> {
+        let can_move = self.link.affinity.is_due(context.now)
+            && matches!(self.phase, Phase::Running)
+            && !self.channels.values().any(|channel| channel.is_waiting());
+        self.link.affinity.judge(context.outbox.shard(), context.settings.move_after.filter(|_| can_move)?, context.now)
+    }
+
+    pub fn interest(&self) -> Interest {
+        match &self.phase {
+            Phase::Ending(ending) => ending.interest(),
+            // Frames that are already here come first, or the end of the stream could overtake them.
+            _ if self.takes_frames() && self.missing() > 0 => Interest::Read,
+            _ => Interest::Pause,
+        }
+    }
+
+    /// When `tick` is next due.
+    pub fn deadline(&self) -> Option<Timestamp> {
+        self.first_due().map(|due| due.max(self.excused_until))
+    }
+
+    fn first_due(&self) -> Option<Timestamp> {
+        match &self.phase {
+            Phase::Handshake { deadline, .. } => Some(*deadline),
+            Phase::Running => {
+                [self.heartbeat.deadline(), self.link.ack_check_at, self.link.claims.review_at, self.link.refusal_at]
+                    .into_iter()
+                    .flatten()
+                    .min()
+            }
+            Phase::Ending(ending) => ending.deadline(),
+        }
+    }
+
+    pub fn tick(&mut self, context: &mut Context) {
+        let now = context.now;
+        let Some(due) = self.first_due().filter(|due| self.excused_until.max(*due) <= now) else { return };
+        if now.since(due) > LATENESS_MAX && due > self.excused_until {
+            self.excused_until = now + CATCHING_UP_TIME;
+            return self.send_heartbeat_if_due(now);
+        }
+        match &self.phase {
+            Phase::Handshake { .. } => self.miss_handshake_deadline(now),
+            Phase::Running if self.link.claims.review_at.take_if(|due| *due <= now).is_some() => {
+                self.review_claims(context)
+            }
+            Phase::Running if self.link.ack_check_at.take_if(|due| *due <= now).is_some() => {
+                self.channels.values_mut().for_each(|channel| channel.check_acks(&mut self.link, now));
+                self.advance_channels(context);
+            }
+            Phase::Running if self.link.refusal_at.take_if(|due| *due <= now).is_some() => self.unblock(context),
+            Phase::Running => self.check_heartbeat(now),
+            Phase::Ending(_) => self.hang_up(now),
+        }
+    }
+
+    fn count_intake(&mut self, size: usize, context: &mut Context) {
+        context.intake = context.intake + size - std::mem::replace(&mut self.intake, size);
+    }
+
+    fn count_bytes(&mut self, flow: Flow, size: usize, context: &mut Context) {
+        self.meter.add(flow, size as u64, context.now);
+        context.traffic.meter(self.link.vhost_id).add(flow, size as u64, context.now);
+    }
+
+    fn advance_channels(&mut self, context: &mut Context) {
+        for number in self.channels.keys().copied().collect::<Vec<_>>() {
+            self.conclude(number, Ok(()), context);
+        }
+    }
+
+    /// Lets a channel go on after a step, forgets it once it is closed, and fails the connection if it must.
+    fn conclude(&mut self, number: u16, step: Result<(), Fault>, context: &mut Context) {
+        let Some(channel) = self.channels.get_mut(&number) else { return };
+        if let Err(fault) = step.and_then(|()| channel.advance(&mut self.link, context)) {
+            self.fail(fault, context.now);
+            // That dropped the channel's remaining frames, so it cannot fail again.
+            self.conclude(number, Ok(()), context);
+        } else if channel.is_gone() {
+            self.channels.remove(&number);
+        }
+    }
+}

@@ -1,0 +1,136 @@
+//! Amounts that all connections draw on together, whichever shard they are on.
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicUsize, Ordering::Relaxed},
+};
+
+use super::{BODY_SIZE_MAX, LoginBudget};
+
+/// Clones are the same pool.
+#[derive(Clone)]
+pub struct Pool(Arc<Counts>);
+
+#[derive(Default)]
+struct Counts {
+    max: AtomicUsize,
+    used: AtomicUsize,
+    progress: AtomicUsize,
+}
+
+/// A part of one pool, which goes back when it is dropped.
+#[derive(Default)]
+pub struct Reservation {
+    pool: Option<Pool>,
+    size: usize,
+}
+
+/// The bounds on what connections hold that no queue can move to disk.
+#[derive(Clone)]
+pub struct Pools {
+    /// Counts the open ones.
+    pub connections: Pool,
+    /// Bytes of open transactions and half-received messages.
+    pub(super) gathering: Pool,
+    /// Counts the connections that wait for `gathering`.
+    pub(super) waiting: Pool,
+    /// Bytes of the records of unacknowledged deliveries.
+    pub(super) ledgers: Pool,
+    /// Bytes of channels and consumers.
+    pub(super) registrations: Pool,
+    /// For each shard: the bytes that it has read and that no queue has taken in.
+    pub(super) intake_max: usize,
+    /// For each shard: the memory for the input of connections that have not logged in.
+    pub login_input_max: usize,
+}
+
+impl Pools {
+    /// `memory_limit` is the whole process's.
+    pub fn new(memory_limit: u64, shard_count: usize) -> Self {
+        let memory = usize::try_from(memory_limit).unwrap_or(usize::MAX);
+        Self {
+            connections: Pool::new(usize::MAX),
+            gathering: Pool::new((memory / 8).max(2 * BODY_SIZE_MAX as usize)),
+            waiting: Pool::new(usize::MAX),
+            ledgers: Pool::new(memory / 16),
+            registrations: Pool::new(memory / 8),
+            intake_max: memory / 16 / shard_count,
+            login_input_max: LoginBudget::new(memory_limit).input / shard_count,
+        }
+    }
+
+    #[cfg(feature = "internals")]
+    pub fn used(&self) -> [usize; 5] {
+        [&self.connections, &self.gathering, &self.waiting, &self.ledgers, &self.registrations].map(Pool::used)
+    }
+}
+
+impl Pool {
+    pub fn new(max: usize) -> Self {
+        Self(Arc::new(Counts { max: max.into(), ..Counts::default() }))
+    }
+
+    pub fn max(&self) -> usize {
+        self.0.max.load(Relaxed)
+    }
+
+    /// A lower one takes nothing back.
+    pub fn set_max(&self, max: usize) {
+        self.0.max.store(max, Relaxed);
+    }
+
+    pub fn used(&self) -> usize {
+        self.0.used.load(Relaxed)
+    }
+
+    /// Changes whenever something is given back, or is about to be.
+    pub(super) fn progress(&self) -> usize {
+        self.0.progress.load(Relaxed)
+    }
+
+    pub(super) fn note_progress(&self) {
+        self.0.progress.fetch_add(1, Relaxed);
+    }
+
+    pub fn take_one(&self) -> Option<Reservation> {
+        self.take(1)
+    }
+
+    pub fn take(&self, size: usize) -> Option<Reservation> {
+        let mut share = Reservation::default();
+        share.grow_to(size, self).then_some(share)
+    }
+}
+
+impl Reservation {
+    #[inline]
+    pub(super) fn size(&self) -> usize {
+        self.size
+    }
+
+    /// Returns whether it now has at least `size`.
+    pub(super) fn grow_to(&mut self, size: usize, pool: &Pool) -> bool {
+        let Some(more @ 1..) = size.checked_sub(self.size) else { return true };
+        let fits = |used: usize| used.checked_add(more).filter(|used| *used <= pool.max());
+        if pool.0.used.try_update(Relaxed, Relaxed, fits).is_err() {
+            return false;
+        }
+        self.pool.get_or_insert_with(|| pool.clone());
+        self.size = size;
+        true
+    }
+
+    pub(super) fn shrink_to(&mut self, size: usize) {
+        if let Some(pool) = self.pool.as_ref().filter(|_| size < self.size) {
+            pool.0.used.fetch_sub(self.size - size, Relaxed);
+            pool.note_progress();
+            self.size = size;
+        }
+    }
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        self.shrink_to(0);
+    }
+}

@@ -1,0 +1,162 @@
+//! What a connection's channels share: the output, and the limits on what is in flight.
+
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use super::{Affinity, Output, SocketAddresses, claims::Claims, handshake::FRAME_MAX_MIN};
+use crate::{
+    amqp::{
+        Outgoing, ShortStr,
+        method::{ConnectionBlocked, ConnectionUnblocked},
+    },
+    catalog::{Grants, User},
+    model::{ConnectionId, Name, ShardId, Timestamp},
+};
+
+/// Published bytes that no queue has taken in yet. One message may overdraw it.
+const CREDIT_MAX: usize = 1 << 20;
+/// What is left of that while the shard has read much more than its queues can take.
+const CREDIT_MIN: usize = 16 << 10;
+/// Frames that wait for their channel to finish an operation.
+const HELD_MAX: usize = 256 << 10;
+/// Unsent output other than deliveries: returns, confirms, replies. Deliveries must not count, or a client
+/// that reads only between its own writes would deadlock.
+const REPLIES_MAX: usize = 1 << 20;
+/// Queues get their window back once the output is this short, and all but an eighth of the window is written.
+const DRAINED_MAX: usize = 128 << 10;
+
+pub(super) struct ConnectionState {
+    pub(super) id: ConnectionId,
+    pub(super) addresses: SocketAddresses,
+    pub(super) vhost: Name,
+    pub(super) vhost_id: u64,
+    pub(super) user: Arc<User>,
+    pub(super) grants: Arc<Grants>,
+    /// No delivery's time to be acknowledged runs out before this.
+    pub(super) ack_check_at: Option<Timestamp>,
+    /// No publish's wait for the node's lease runs out before this.
+    pub(super) refusal_at: Option<Timestamp>,
+    pub(super) channel_max: u16,
+    pub(super) wants_cancel_notices: bool,
+    pub(super) wants_blocked_notices: bool,
+    pub(super) output: Output,
+    pub(super) affinity: Affinity,
+    pub(super) claims: Claims,
+    pub(super) credit_used: usize,
+    pub(super) held_size: usize,
+    /// Channels with publishes for which they have not yet asked a receipt.
+    pub(super) unsealed: Vec<u16>,
+    /// Something waits for the output to shrink.
+    pub(super) was_congested: bool,
+    /// The connection is ending, so its client would never see a delivery.
+    pub(super) refuses_deliveries: bool,
+    /// The socket is gone, so publishes that an alarm holds up are given up.
+    pub(super) is_disconnected: bool,
+    pub(super) is_blocked: bool,
+    /// Since when it has kept its queues' windows shut, and has made no progress.
+    pub(super) stalled_since: Option<Timestamp>,
+    credit: usize,
+    held_max: usize,
+    owed: SmallVec<[(ShardId, usize); 2]>,
+    delivered_size: usize,
+}
+
+/// The credit of a shard's connections while it has this much room for input.
+#[inline]
+pub(super) fn credit_for(room: usize) -> usize {
+    (room / 4).clamp(CREDIT_MIN, CREDIT_MAX)
+}
+
+impl ConnectionState {
+    pub(super) fn new(id: ConnectionId, addresses: SocketAddresses) -> Self {
+        Self {
+            id,
+            addresses,
+            vhost: Name::default(),
+            vhost_id: 0,
+            user: Arc::default(),
+            grants: Arc::default(),
+            ack_check_at: None,
+            refusal_at: None,
+            channel_max: 0,
+            wants_cancel_notices: false,
+            wants_blocked_notices: false,
+            output: Output::new(FRAME_MAX_MIN),
+            affinity: Affinity::NONE,
+            claims: Claims::default(),
+            credit_used: 0,
+            held_size: 0,
+            unsealed: Vec::new(),
+            was_congested: false,
+            refuses_deliveries: false,
+            is_disconnected: false,
+            is_blocked: false,
+            stalled_since: None,
+            credit: CREDIT_MAX,
+            held_max: HELD_MAX,
+            owed: SmallVec::new(),
+            delivered_size: 0,
+        }
+    }
+
+    pub(super) fn send(&mut self, channel: u16, method: &impl Outgoing) {
+        self.output.method(channel, method);
+    }
+
+    #[inline]
+    pub(super) fn check_acks_by(&mut self, deadline: Timestamp) {
+        self.ack_check_at = Some(self.ack_check_at.map_or(deadline, |earlier| earlier.min(deadline)));
+    }
+
+    pub(super) fn block(&mut self, reason: &str) {
+        if !std::mem::replace(&mut self.is_blocked, true) && self.wants_blocked_notices {
+            self.send(0, &ConnectionBlocked { reason: ShortStr::truncated(reason) });
+        }
+    }
+
+    /// Returns whether it was blocked.
+    pub(super) fn unblock(&mut self) -> bool {
+        if self.is_blocked && self.wants_blocked_notices {
+            self.send(0, &ConnectionUnblocked {});
+        }
+        std::mem::take(&mut self.is_blocked)
+    }
+
+    #[inline]
+    pub(super) fn set_credit(&mut self, credit: usize) {
+        (self.credit, self.held_max) = (if self.claims.is_waiting() { 0 } else { credit }, credit.min(HELD_MAX));
+    }
+
+    #[inline]
+    pub(super) fn takes_input(&self) -> bool {
+        self.credit_used < self.credit && self.held_size < self.held_max && !self.is_congested()
+    }
+
+    /// The client leaves its replies unread.
+    #[inline]
+    pub(super) fn is_congested(&self) -> bool {
+        self.output.len() > self.delivered_size + REPLIES_MAX
+    }
+
+    /// Deliveries that took `cost` of the window on `shard` have added `size` bytes to the output.
+    #[inline]
+    pub(super) fn owe(&mut self, shard: ShardId, cost: usize, size: usize) {
+        self.delivered_size += size;
+        match self.owed.iter_mut().find(|(owed_to, _)| *owed_to == shard) {
+            Some((_, owed)) => *owed += cost,
+            None => self.owed.push((shard, cost)),
+        }
+    }
+
+    /// The socket has just taken `size` bytes.
+    pub(super) fn take_drained(&mut self, size: usize, now: Timestamp) -> SmallVec<[(ShardId, usize); 2]> {
+        let withholds = self.claims.withholds_credit;
+        if withholds || self.output.len() > DRAINED_MAX.min(self.delivered_size / 8) {
+            self.stalled_since = self.stalled_since.filter(|_| size == 0 || withholds).or(Some(now));
+            return SmallVec::new();
+        }
+        (self.delivered_size, self.stalled_since) = (0, None);
+        std::mem::take(&mut self.owed)
+    }
+}

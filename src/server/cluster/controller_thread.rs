@@ -1,0 +1,102 @@
+//! Drives the [`Controller`], in place of a single broker's catalog writer. It waits for its own journal.
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicU8, Ordering::Relaxed},
+};
+
+use arc_swap::ArcSwap;
+use flume::RecvTimeoutError;
+use shardmq_shards::Mesh;
+
+use super::{Packets, send_packets};
+use crate::{
+    catalog::{Catalog, QuorumStatus},
+    controller::Controller,
+    server::{Clock, DataDir, ShardInput, boot_clock, catalog_writer::Input, disk_watch::Failures, send_batches},
+    store::{JournalSeries, JournalWriter, StoreError, SyncMode},
+};
+
+pub(in crate::server) struct ControllerThread {
+    pub(in crate::server) controller: Controller,
+    pub(in crate::server) folder: Arc<DataDir>,
+    pub(in crate::server) run: u64,
+    pub(in crate::server) clock: Clock,
+    pub(in crate::server) published: Arc<ArcSwap<Catalog>>,
+    /// The node that leads the catalog's group, or 0.
+    pub(in crate::server) leader: Arc<AtomicU8>,
+    pub(in crate::server) mesh: Mesh<ShardInput>,
+    pub(in crate::server) network: Packets,
+    pub(in crate::server) failures: Failures,
+}
+
+impl ControllerThread {
+    /// Ends when every sender is dropped, and gives the last catalog.
+    pub(in crate::server) fn run(mut self, inputs: &flume::Receiver<Input>) -> Arc<Catalog> {
+        let series = JournalSeries { run: self.run, shard: JournalSeries::OF_CATALOG };
+        let mut journal = JournalWriter::new(self.folder.clone(), series, SyncMode::Always);
+        loop {
+            self.controller.work(self.clock.now(), boot_clock::now());
+            self.flush();
+            for job in self.controller.store().take_jobs() {
+                // The next replacement of the journal removes what this one could not.
+                self.report(job.run(&*self.folder, series).1);
+            }
+            self.controller.store().take_append(self.clock.now()).into_iter().for_each(|append| journal.add(append));
+            let report = journal.work(self.clock.now()).map_err(|error| self.report(Some(error))).ok().flatten();
+            let due = match report {
+                Some(_) => Some(self.clock.now()),
+                None => self.controller.deadline().into_iter().chain(journal.deadline()).min(),
+            };
+            report.into_iter().for_each(|report| self.controller.receive_report(report, self.clock.now()));
+            let first = match due {
+                Some(due) => inputs.recv_deadline(self.clock.instant(due)),
+                None => inputs.recv().map_err(RecvTimeoutError::from),
+            };
+            if matches!(first, Err(RecvTimeoutError::Disconnected)) {
+                self.report(journal.close().err());
+                return self.published.load_full();
+            }
+            for input in first.into_iter().chain(inputs.drain()) {
+                match input {
+                    Input::Requests(requests) => self.controller.request(requests, self.clock.now()),
+                    Input::Peer(event) => self.controller.receive(event, self.clock.now()),
+                }
+            }
+        }
+    }
+
+    fn flush(&mut self) {
+        let earlier = self.controller.take_publication().map(|catalog| self.published.swap(catalog));
+        self.leader.store(self.controller.leader().unwrap_or(0), Relaxed);
+        send_batches(self.controller.outbox(), &self.mesh);
+        send_packets(self.controller.peers(), &self.network);
+        // Last, so that whoever reads a line finds it true.
+        earlier.into_iter().for_each(|earlier| log_contact(&earlier, &self.published.load()));
+        let failure = self.controller.take_failure();
+        self.report(failure);
+    }
+
+    fn report(&self, error: Option<StoreError>) {
+        if let Some(error) = error {
+            self.failures.send(error).expect("the watch outlives those that report to it");
+        }
+    }
+}
+
+fn log_contact(earlier: &Catalog, later: &Catalog) {
+    let (Some(before), Some(after)) = (&earlier.cluster, &later.cluster) else { return };
+    if after.has_joined() && !before.has_joined() {
+        tracing::info!(node = after.own.node(), members = after.roll.members.len(), "joined the cluster");
+    }
+    if after.feature_level > before.feature_level && before.roll.id.is_some() {
+        tracing::info!(feature_level = after.feature_level.0, "the cluster's feature level has risen");
+    }
+    match (before.quorum_status(), after.quorum_status()) {
+        (QuorumStatus::Joining | QuorumStatus::InQuorum, QuorumStatus::CutOff) => {
+            tracing::warn!("cut off from the catalog's leader")
+        }
+        (QuorumStatus::CutOff, QuorumStatus::InQuorum) => tracing::info!("in touch with the catalog's leader again"),
+        _ => {}
+    }
+}

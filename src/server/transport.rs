@@ -1,0 +1,185 @@
+//! Moves bytes between a socket and its connection.
+
+use std::{
+    io::{self, ErrorKind, IoSlice, Read, Write},
+    net::TcpStream,
+};
+
+use shardmq_shards::{Reactor, Socket};
+use smallvec::SmallVec;
+
+use super::tls::Tls;
+use crate::{
+    model::{ConnectionId, Name},
+    protocol::amqp091::{Interest, LoginBudget, Output, Reservation},
+};
+
+const SLICES_MAX: usize = 64;
+/// The most that one socket gives in a turn. Large reads are cheaper, but the shard's other clients wait meanwhile.
+const READ_SIZE: usize = 256 << 10;
+/// For messages from [`QUICK_MESSAGE_MIN`] on, of which even this much is soon dealt with.
+pub(super) const READ_SIZE_MAX: usize = 512 << 10;
+const QUICK_MESSAGE_MIN: u64 = 512;
+/// Leaves room for a whole record beside what one read brings.
+const TLS_READ_SIZE_MIN: usize = 64 << 10;
+
+pub(super) struct Transport {
+    socket: Socket,
+    tls: Option<Box<Tls>>,
+    /// The connection has not been told yet who the client's certificate says it is.
+    owes_client_name: bool,
+    /// Its connection may not have opened yet, so it is read in small steps, and each is counted.
+    pub(super) is_in_handshake: bool,
+    /// The last wish that was carried out.
+    state: Interest,
+    read_size: usize,
+    descriptor: Reservation,
+}
+
+/// A connection that no shard has yet.
+pub(super) struct Detached {
+    pub(super) stream: TcpStream,
+    pub(super) tls: Option<Box<Tls>>,
+    pub(super) descriptor: Reservation,
+}
+
+impl Transport {
+    pub(super) fn attach(
+        Detached { stream, tls, descriptor }: Detached,
+        id: ConnectionId,
+        reactor: &Reactor,
+    ) -> io::Result<Self> {
+        let owes_client_name = tls.as_ref().is_some_and(|tls| tls.is_handshaking());
+        let socket = reactor.register(stream, id.0)?;
+        Ok(Self {
+            socket,
+            owes_client_name,
+            is_in_handshake: false,
+            tls,
+            state: Interest::Read,
+            read_size: READ_SIZE,
+            descriptor,
+        })
+    }
+
+    pub(super) fn detach(self) -> Detached {
+        Detached { stream: self.socket.detach(), tls: self.tls, descriptor: self.descriptor }
+    }
+
+    /// Gives what has arrived, which may be nothing. The end of the stream is an error.
+    pub(super) fn read<'a>(
+        &mut self,
+        buffer: &'a mut [u8],
+        interest: Interest,
+        size_max: usize,
+    ) -> io::Result<&'a [u8]> {
+        // A connection that has just left for another shard is unknown here, but its input must travel with the socket.
+        if matches!(interest, Interest::Pause | Interest::HangUp) {
+            self.state = Interest::Pause;
+            return Ok(&[]);
+        }
+        let size_max = if self.tls.is_some() { size_max.max(TLS_READ_SIZE_MIN) } else { size_max };
+        let buffer = &mut buffer[..self.read_size.min(size_max)];
+        let step = if self.is_in_handshake { LoginBudget::READ_SIZE.min(buffer.len()) } else { buffer.len() };
+        let read = match &mut self.tls {
+            Some(tls) => tls.read(&mut self.socket, buffer, step),
+            None => self.socket.read(&mut buffer[..step]),
+        };
+        match unless_blocked(read)? {
+            Some(0) => Err(ErrorKind::UnexpectedEof.into()),
+            size => Ok(&buffer[..size.unwrap_or(0)]),
+        }
+    }
+
+    /// What the socket has given for a read of `size` bytes. TLS keeps a part of it to itself.
+    pub(super) fn take_received(&mut self, size: usize) -> usize {
+        self.tls.as_mut().map_or(size, |tls| tls.take_received())
+    }
+
+    /// The last read was of `size` bytes, which held this many publishes.
+    pub(super) fn fit_reads(&mut self, size: usize, publishes: u64) {
+        let are_large = publishes > 0 && size as u64 >= publishes * QUICK_MESSAGE_MIN;
+        self.read_size = if are_large { READ_SIZE_MAX } else { READ_SIZE };
+    }
+
+    /// Gives the name in the client's certificate once, as soon as it is known.
+    pub(super) fn take_client_name(&mut self) -> Option<Name> {
+        let tls = self.tls.as_ref().filter(|tls| self.owes_client_name && !tls.is_handshaking())?;
+        self.owes_client_name = false;
+        tls.client_name()
+    }
+
+    /// Writes until the output is empty or the socket is full. Gives the number of bytes that left the output.
+    pub(super) fn write(&mut self, output: &mut Output) -> io::Result<usize> {
+        let size_before = output.len();
+        while !output.is_empty() {
+            let slices: SmallVec<[IoSlice<'_>; SLICES_MAX]> = output.slices().take(SLICES_MAX).collect();
+            let written = match &mut self.tls {
+                Some(tls) => tls.write(&mut self.socket, &slices),
+                None => self.socket.write_vectored(&slices),
+            };
+            drop(slices);
+            let Some(size @ 1..) = unless_blocked(written)? else { return Ok(size_before - output.len()) };
+            output.consume(size);
+        }
+        unless_blocked(self.flush())?;
+        Ok(size_before)
+    }
+
+    pub(super) fn follow(&mut self, mut interest: Interest, output_is_empty: bool) {
+        if interest == Interest::Finish && self.state != Interest::Finish && !(output_is_empty && self.finish_writing())
+        {
+            interest = Interest::Read;
+        }
+        if interest != self.state && self.state == Interest::Pause {
+            self.socket.mark_ready();
+        }
+        self.state = interest;
+    }
+
+    /// Returns whether it is done. If it fails the peer is gone, which the next read reports.
+    fn finish_writing(&mut self) -> bool {
+        self.tls.iter_mut().for_each(|tls| tls.finish());
+        self.flush().and_then(|()| self.socket.finish_writing()).is_ok()
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.tls.as_mut().map_or(Ok(()), |tls| tls.flush(&mut self.socket))
+    }
+}
+
+fn unless_blocked<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(None),
+        result => result.map(Some),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::TcpListener;
+
+    use shardmq_shards::{Shards, usable_cpus};
+
+    use super::*;
+
+    #[test]
+    fn input_for_a_session_that_is_not_here_stays_in_the_socket() {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let mut client = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        client.write_all(b"frames").unwrap();
+        let (stream, _) = listener.accept().unwrap();
+        stream.peek(&mut [0]).unwrap();
+
+        let (report, reads) = flume::unbounded();
+        let task = async move |reactor: Reactor| {
+            let detached = Detached { stream, tls: None, descriptor: Reservation::default() };
+            let mut transport = Transport::attach(detached, ConnectionId(1), &reactor).unwrap();
+            for interest in [Interest::HangUp, Interest::Read] {
+                report.send(transport.read(&mut [0; 64], interest, 64).unwrap().to_vec()).unwrap();
+            }
+        };
+        Shards::start(&usable_cpus().unwrap(), [task]).unwrap().join();
+        assert_eq!(reads.iter().collect::<Vec<_>>(), [&b""[..], b"frames"]);
+    }
+}
