@@ -10,4 +10,4 @@ pub use definitions::{Definitions, Import, is_checked_by_rabbitmq, repeated_keys
 pub use http::{OnLogin, Peer, service};
 pub use json::decode_text;
 pub use node::{Node, Port, SyncTimes, Usage};
-pub use operator::{Operator, Visit, Wiring};
+pub use operator::{Handles, Operator, ShardTask};

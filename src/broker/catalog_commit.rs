@@ -30,16 +30,17 @@ impl CatalogCommit {
         let (mut catalog, mut changes) = (earlier.clone(), Vec::new());
         let mut results: Vec<_> =
             requests.iter().map(|request| catalog.apply(&request.command, &mut changes)).collect();
-        let settles_doubts = requests.is_empty() || requests.iter().any(|request| earlier.doubts(&request.command));
-        let committed = (!changes.is_empty() || settles_doubts).then(|| commit(&catalog, &changes));
+        let resolves_in_doubt =
+            requests.is_empty() || requests.iter().any(|request| earlier.depends_on_in_doubt(&request.command));
+        let committed = (!changes.is_empty() || resolves_in_doubt).then(|| commit(&catalog, &changes));
         if let Some(Ok(())) = committed {
-            catalog.clear_doubts();
+            catalog.clear_in_doubt();
         }
         let failure = committed.and_then(Result::err);
         if let Some(error) = &failure {
             let refusal = ErrorKind::Unavailable.because(format_args!("cannot store the change: {error}"));
             catalog = earlier.clone();
-            catalog.doubt(&changes);
+            catalog.mark_in_doubt(&changes);
             results = requests.iter().map(|it| apply_without_disk(&mut catalog, &it.command, &refusal)).collect();
         }
 
@@ -68,7 +69,7 @@ impl CatalogCommit {
 fn apply_without_disk(catalog: &mut Catalog, command: &Command, refusal: &Error) -> Result<(), Error> {
     let (mut changed, mut changes) = (catalog.clone(), Vec::new());
     changed.apply(command, &mut changes)?;
-    let needs_disk = !changes.is_empty() || catalog.doubts(command);
+    let needs_disk = !changes.is_empty() || catalog.depends_on_in_doubt(command);
     if !needs_disk || matches!(command, Command::DeleteQueue(_)) {
         *catalog = changed;
     }

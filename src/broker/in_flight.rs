@@ -8,7 +8,7 @@ pub struct InFlight {
     /// Bytes of publishes and held frames.
     pub input_credit: usize,
     /// The shard's own count of those, with input that is not parsed yet.
-    pub intake: usize,
+    pub ingress: usize,
     /// Connections that have not given all of their window for deliveries back.
     pub delivery_windows: usize,
     pub dead_letter_credit: usize,
@@ -21,7 +21,7 @@ impl Shard {
         let connections = self.connections.ids().into_iter();
         InFlight {
             input_credit: connections.filter_map(|id| Some(self.connections.get(id)?.credit_in_use())).sum(),
-            intake: self.context.intake(),
+            ingress: self.context.ingress(),
             mail_for_migrating: self.moves.kept.len(),
             ..self.queues.in_flight()
         }

@@ -108,7 +108,7 @@ impl Catalog {
         self.vhost(&spec.vhost)?;
         let address = match &mut self.cluster {
             None => spec.address(self.placement.shard_of(spec.vhost.as_bytes(), spec.name.as_bytes()), id),
-            Some(cluster) => cluster.house(id, spec),
+            Some(cluster) => cluster.place(id, spec),
         };
         let queue = self.vhost_mut(&spec.vhost)?.add_queue(address, spec, changes);
         self.reserve_queue_ids(id + 1);
@@ -121,7 +121,11 @@ impl Catalog {
 
     pub(super) fn delete_queue(&mut self, address: QueueAddress, changes: &mut Vec<Change>) -> Result<(), Error> {
         // Another node has another address for it.
-        let address = self.cluster.as_ref().and_then(|it| it.home(address.id())).map_or(address, |home| home.address);
+        let address = self
+            .cluster
+            .as_ref()
+            .and_then(|it| it.placement(address.id()))
+            .map_or(address, |placement| placement.address);
         let Some(spec) = self.forget_queue(address) else { return Ok(()) };
         self.vhost_mut(&spec.vhost).map(|vhost| vhost.remove_queue(&spec.name, changes))
     }

@@ -28,7 +28,7 @@ pub(super) struct Quota {
 }
 
 /// Counts against a limit until it is dropped.
-pub struct Seat(Arc<AtomicU64>);
+pub struct Permit(Arc<AtomicU64>);
 
 impl Limit {
     pub const OF_VHOSTS: [Self; 2] = [Self::VhostConnections, Self::VhostQueues];
@@ -61,15 +61,15 @@ impl Catalog {
         self.quotas.get(&(limit, of.clone()))?.max
     }
 
-    pub fn take_seat(&self, limit: Limit, of: &Name) -> Result<Seat, Error> {
+    pub fn take_permit(&self, limit: Limit, of: &Name) -> Result<Permit, Error> {
         let Quota { max, taken } = self.quotas.get(&(limit, of.clone())).cloned().unwrap_or_default();
         let max = max.unwrap_or(u64::MAX);
         let seated = taken.try_update(Relaxed, Relaxed, |count| (count < max).then_some(count + 1));
-        seated.map(|_| Seat(taken)).map_err(|_| limit.reached(of, max))
+        seated.map(|_| Permit(taken)).map_err(|_| limit.reached(of, max))
     }
 
     /// For a catalog that takes the place of `earlier`, whose seats are still taken.
-    pub(super) fn keep_seats_of(&mut self, earlier: &Self) {
+    pub(super) fn keep_permits_of(&mut self, earlier: &Self) {
         for (key, before) in earlier.quotas.iter() {
             self.quotas.get_mut(key).into_iter().for_each(|quota| quota.taken = before.taken.clone());
         }
@@ -95,7 +95,7 @@ impl Catalog {
     }
 }
 
-impl Drop for Seat {
+impl Drop for Permit {
     fn drop(&mut self) {
         self.0.fetch_sub(1, Relaxed);
     }

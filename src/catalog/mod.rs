@@ -6,9 +6,9 @@
 mod administration;
 mod cluster;
 mod command;
-mod doubts;
 mod exchange;
 mod grants;
+mod in_doubt;
 mod lease;
 mod limits;
 mod pattern;
@@ -33,7 +33,7 @@ pub use self::{
     exchange::{Binding, Destination, Exchange, ExchangeSpec},
     grants::{Action, Grants, Permission, TopicPermission},
     lease::{LEASE_WAIT_MAX, NO_LEASE, WithoutLease},
-    limits::{Limit, Seat},
+    limits::{Limit, Permit},
     pattern::Pattern,
     policy::{Policy, PolicyKind, Reach, Rules, Scope},
     queue::{QueueEntry, QueueSpec, REPLY_PREFIX},

@@ -28,7 +28,7 @@ pub enum Rejection {
     #[error("nodes {0} and {1} belong to different clusters; check --peers and --data-dir")]
     OtherCluster(NodeId, NodeId),
     #[error("node {0} is not a member of this cluster; `shardmq cluster add` makes it one")]
-    Stranger(NodeId),
+    NotAMember(NodeId),
     #[error(
         "node {0} was removed from the cluster; to come back it needs `shardmq cluster add` and an empty --data-dir"
     )]
@@ -42,7 +42,7 @@ pub enum Rejection {
 
 impl Hello {
     pub fn of(cluster: &Cluster, shard_count: ShardId, had_data: bool) -> Self {
-        let (replica, run, cluster) = (cluster.own, cluster.run, cluster.roll.id);
+        let (replica, run, cluster) = (cluster.own, cluster.incarnation, cluster.membership.id);
         Self { replica, run, shard_count, cluster, has_data: had_data && cluster.is_none() }
     }
 
@@ -52,14 +52,14 @@ impl Hello {
         match (self.cluster, other.cluster) {
             (Some(one), Some(another)) if one != another => Err(Rejection::OtherCluster(own.min(node), own.max(node))),
             _ if node == own => Err(Rejection::Duplicate(node)),
-            _ if cluster.roll.removed.contains(&other.replica) => Err(Rejection::Removed(node)),
+            _ if cluster.membership.removed.contains(&other.replica) => Err(Rejection::Removed(node)),
             // It may have been added while this node was away.
             (Some(_), Some(_)) => Ok(()),
             // The founder may have said hello before it founded.
             (Some(_), None) if cluster.member(node).is_some_and(|it| it.replica == Some(other.replica)) => Ok(()),
-            (Some(_), None) if cluster.member(node).is_none() => Err(Rejection::Stranger(node)),
+            (Some(_), None) if cluster.member(node).is_none() => Err(Rejection::NotAMember(node)),
             (Some(_), None) if other.has_data => Err(Rejection::HasData(node)),
-            (None, None) if !is_listed => Err(Rejection::Stranger(node)),
+            (None, None) if !is_listed => Err(Rejection::NotAMember(node)),
             (None, None) if self.has_data && other.has_data => Err(Rejection::HasData(own.max(node))),
             (None, Some(_)) if self.has_data => Err(Rejection::HasData(own)),
             _ => Ok(()),

@@ -9,8 +9,8 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Seed, Stored,
-    founding::LISTENING_TIME,
+    BootstrapSeed, Stored,
+    bootstrap::LISTENING_TIME,
     lease::{LeaseMessage, Leases, View},
     motion::CatalogEntry,
     petitions::Petitions,
@@ -39,7 +39,7 @@ pub struct Setup {
     pub shard_count: ShardId,
     /// From running on its own.
     pub has_data: bool,
-    pub seed: Seed,
+    pub seed: BootstrapSeed,
     /// The cluster's, should this node found one.
     pub cluster_id: u64,
     /// The journal is replaced once this much more than an image is in it.
@@ -185,7 +185,9 @@ impl Controller {
 
     fn receive_raft(&mut self, node: NodeId, message: Message, now: Timestamp) {
         // Raft would store the image in place of the log, so it is tried first.
-        if let Some(Err(error)) = message.snapshot_data().map(|image| install_image(image, &mut self.catalog.clone())) {
+        if let Some(Err(error)) =
+            message.snapshot_data().map(|snapshot| install_image(snapshot, &mut self.catalog.clone()))
+        {
             self.failure = Some(error);
         } else if !message.proposed_data().all(CatalogEntry::is_sound) {
             self.peers.close(node, "it proposes a change of the catalog that cannot be decoded or applied");
@@ -223,7 +225,7 @@ impl Controller {
     }
 
     fn advance(&mut self, now: Timestamp) {
-        self.found_if_due(now);
+        self.bootstrap_if_due(now);
         loop {
             self.group.watch(self.election_priority(), &self.peers, now);
             self.do_chores(now);
@@ -339,7 +341,7 @@ impl Controller {
     /// Those within reach that may have clients. One that joins later sees all changes so far before it has any.
     fn serving_peers(&self) -> impl Iterator<Item = NodeId> {
         self.peers.links().map(|link| link.replica.node()).filter(|node| {
-            let joined = self.cluster().member(*node).map(|member| member.run);
+            let joined = self.cluster().member(*node).map(|member| member.incarnation);
             joined.is_some_and(|run| self.statuses.get(node).is_none_or(|status| status.run == run))
         })
     }
@@ -347,20 +349,20 @@ impl Controller {
     fn status(&self) -> Status {
         let cluster = cluster_of(&self.publication.catalog);
         Status {
-            is_in_cluster: cluster.roll.id.is_some(),
+            is_in_cluster: cluster.membership.id.is_some(),
             has_data: self.setup.has_data,
-            run: cluster.run,
+            run: cluster.incarnation,
             published_index: self.publication.index,
         }
     }
 
     fn propose(&mut self, now: Timestamp) {
         let (cluster, node) = (cluster_of(&self.catalog), self.group.own().node());
-        let (run, has_joined) = (cluster.run, cluster.has_joined());
+        let (run, has_joined) = (cluster.incarnation, cluster.has_joined());
         let subject = match cluster.member(node) {
             _ if self.group.leader().is_none() => None,
             _ if has_joined => self.petitions.seal(),
-            member => member.filter(|_| self.may_join()).map(|member| !member.run),
+            member => member.filter(|_| self.may_join()).map(|member| !member.incarnation),
         };
         let Some((subject, leader)) = subject.zip(self.group.leader()) else { return self.last_proposal = None };
         let attempt = (self.group.term(), leader, subject);
@@ -380,10 +382,10 @@ impl Controller {
     }
 
     fn apply(&mut self, Progress { installed, committed }: Progress<CatalogEntry>, now: Timestamp) {
-        let (node, run, mut answers) = (self.group.own().node(), self.cluster().run, Vec::new());
-        if let Some(image) = installed {
-            install_image(&image, &mut self.catalog).expect("the image was tried when it came");
-            let own = self.cluster().member(node).filter(|member| member.run == run);
+        let (node, run, mut answers) = (self.group.own().node(), self.cluster().incarnation, Vec::new());
+        if let Some(snapshot) = installed {
+            install_image(&snapshot, &mut self.catalog).expect("the image was tried when it came");
+            let own = self.cluster().member(node).filter(|member| member.incarnation == run);
             answers = self.petitions.skipped(own.map_or(0, |member| member.last_batch));
         }
         for motion in committed.into_iter().skip(std::mem::take(&mut self.known_motions)).flatten() {
@@ -403,7 +405,7 @@ impl Controller {
                 _ => {}
             }
         }
-        let news = self.catalog.cluster.iter_mut().flat_map(Cluster::take_news).collect();
+        let news = self.catalog.cluster.iter_mut().flat_map(Cluster::take_changed_queues).collect();
         let (append, index, catalog) = (self.store.await_sync(), self.group.applied(), Arc::new(self.catalog.clone()));
         self.publication.prepare(Round { append, index, catalog, news, answers });
     }
@@ -438,9 +440,9 @@ impl Controller {
     }
 
     fn replace_journal(&mut self) {
-        let (epoch, image) = (self.store.rotate(), encode_image(&self.catalog));
-        self.journal.full_at = self.store.journaled() + self.setup.journal_size + 3 * image.len() as u64;
-        self.group.checkpoint(image, Vec::new(), &mut self.store);
+        let (epoch, snapshot) = (self.store.rotate(), encode_image(&self.catalog));
+        self.journal.full_at = self.store.journaled() + self.setup.journal_size + 3 * snapshot.len() as u64;
+        self.group.checkpoint(snapshot, Vec::new(), &mut self.store);
         self.journal.retiring = Some((self.store.await_sync(), epoch));
     }
 }

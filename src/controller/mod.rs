@@ -3,7 +3,7 @@
 //! `docs/clustering.md` has the guarantees, and `docs/replication.md` how they come about.
 
 mod admission;
-mod founding;
+mod bootstrap;
 mod lease;
 mod member;
 mod motion;
@@ -16,7 +16,7 @@ mod upgrade;
 pub use self::{
     admission::{Hello, Rejection},
     member::{Controller, Setup},
-    motion::Seed,
+    motion::BootstrapSeed,
     petitions::no_majority,
     stored::Stored,
 };

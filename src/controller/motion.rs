@@ -18,7 +18,7 @@ pub(super) enum CatalogEntry {
         run: u64,
         replaced: u64,
         own_entry: String,
-        seed: Seed,
+        seed: BootstrapSeed,
     },
     Batch(Batch),
     /// The leader's own.
@@ -27,7 +27,7 @@ pub(super) enum CatalogEntry {
 
 /// What a node's flags add to the catalog when it joins.
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Seed {
+pub struct BootstrapSeed {
     /// For a cluster that has no users.
     pub first: Vec<Command>,
     pub later: Vec<Command>,
@@ -59,7 +59,7 @@ impl CatalogEntry {
     pub(super) fn apply(&self, catalog: &mut Catalog) -> Vec<Result<(), Error>> {
         let (reachable, commands) = match self {
             Self::Join { node, run, replaced, own_entry, seed } if catalog.join(*node, *run, *replaced, own_entry) => {
-                let others = catalog.cluster.iter().flat_map(|cluster| &cluster.roll.members);
+                let others = catalog.cluster.iter().flat_map(|cluster| &cluster.membership.members);
                 let seen = others.filter(|(_, member)| member.replica.is_some()).map(|(node, _)| *node);
                 let commands = if catalog.has_users() { &seed.later } else { &seed.first };
                 ([*node].into_iter().chain(seen).collect(), commands.iter().map(with_owner).collect())

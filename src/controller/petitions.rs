@@ -35,7 +35,7 @@ impl Petition {
         let must_arrive = match request.command {
             // A client's deletion of a queue that other nodes may go on with must not wait for a partition to heal.
             Command::DeleteQueue(queue) => !queue.is_relayed() || request.then.is_none(),
-            ref command => matches!(command, Command::Cluster(ClusterChange::Seat { .. })),
+            ref command => matches!(command, Command::Cluster(ClusterChange::SetVoters { .. })),
         };
         Self { request, made_at, must_arrive }
     }

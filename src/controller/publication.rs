@@ -60,7 +60,9 @@ impl Publication {
         let Some(round) = self.unsynced.pop_front_if(|round| round.append <= synced) else { return false };
         let Round { index, catalog, mut news, answers, .. } = round;
         let (before, after) = (cluster_of(&self.catalog), cluster_of(&catalog));
-        if catalog.access_revision != self.catalog.access_revision || after.roll.revision != before.roll.revision {
+        if catalog.access_revision != self.catalog.access_revision
+            || after.membership.revision != before.membership.revision
+        {
             wake_all(outbox);
         }
         news.extend(catalog.queues_to_review(&self.catalog));

@@ -24,15 +24,17 @@ impl Controller {
 
     pub(super) fn do_chores(&mut self, now: Timestamp) {
         let (cluster, own) = (self.cluster().clone(), self.group.own());
-        for &node in cluster.roll.members.keys().filter(|it| **it != own.node() && self.peers.link(**it).is_none()) {
+        for &node in
+            cluster.membership.members.keys().filter(|it| **it != own.node() && self.peers.link(**it).is_none())
+        {
             self.lost_at.entry(node).or_insert(now);
         }
         self.lost_at.retain(|node, _| cluster.member(*node).is_some());
         if !self.group.is_leader() {
             return self.chores_at = None;
         }
-        let stays = |node, member: &Member| member.standing != MemberState::Leaving || cluster.is_needed(node);
-        let staying = cluster.roll.members.iter().filter(|(node, member)| stays(**node, member));
+        let stays = |node, member: &Member| member.state != MemberState::Leaving || cluster.is_needed(node);
+        let staying = cluster.membership.members.iter().filter(|(node, member)| stays(**node, member));
         let wanted: Vec<_> = staying.filter_map(|(_, member)| member.replica).collect();
         self.group.seek_voters(&wanted, &self.peers);
 
@@ -45,8 +47,8 @@ impl Controller {
         let heir = heirs.next().copied().filter(|_| !cluster.is_active(own.node()));
         // The level comes first, as any change of the members before it would void it.
         let mut chores = Vec::from_iter(Support { cluster: &cluster, peers: &self.peers }.raise());
-        chores.extend(cluster.roll.members.iter().filter_map(|(node, it)| self.chore_for(*node, it, now)));
-        let is_settled = cluster.roll.members.values().all(|member| member.standing != MemberState::Leaving);
+        chores.extend(cluster.membership.members.iter().filter_map(|(node, it)| self.chore_for(*node, it, now)));
+        let is_settled = cluster.membership.members.values().all(|member| member.state != MemberState::Leaving);
         if !chores.is_empty() || heir.is_some() || !self.lost_at.is_empty() || !is_settled {
             self.chores_at = Some(now + CHORE_PERIOD);
         } else {
@@ -64,18 +66,19 @@ impl Controller {
 
     fn chore_for(&self, node: NodeId, member: &Member, now: Timestamp) -> Option<ClusterChange> {
         let cluster = self.cluster();
-        let has_transient_queues = || cluster.homes().any(|home| home.nodes == [node] && !home.address.is_durable());
+        let has_transient_queues =
+            || cluster.placements().any(|placement| placement.nodes == [node] && !placement.address.is_durable());
         let is_in_group = || self.group.members().iter().any(|member| member.node() == node);
-        if member.standing == MemberState::Leaving && !is_in_group() && !cluster.is_needed(node) {
+        if member.state == MemberState::Leaving && !is_in_group() && !cluster.is_needed(node) {
             // A later leader waits only for the leases of members.
             let may_have_lease = cluster.feature_level >= FeatureLevel::SAFE_DEFAULTS
                 && member.replica.is_some_and(|replica| self.leases.may_be_held_by(replica, &self.group));
-            (!may_have_lease).then_some(ClusterChange::Forget(node))
+            (!may_have_lease).then_some(ClusterChange::FinishRemoval(node))
         } else if let Some(link) = self.peers.link(node) {
-            (member.replica != Some(link.replica)).then_some(ClusterChange::Meet(link.replica))
+            (member.replica != Some(link.replica)).then_some(ClusterChange::SetReplicaId(link.replica))
         } else {
             let is_absent = self.lost_at.get(&node).is_some_and(|since| now.since(*since) >= ABSENCE_MAX);
-            (is_absent && has_transient_queues()).then_some(ClusterChange::Abandon(node))
+            (is_absent && has_transient_queues()).then_some(ClusterChange::ExpireNode(node))
         }
     }
 }

@@ -42,8 +42,8 @@ impl Stored {
         if group.data.is_empty() {
             return Ok(Self { waiting_as: Some(group.replica), serial, journals, ..Self::default() });
         }
-        let (image, level) = decode_image(&group.data).map_err(undecodable)?;
-        let catalog = Catalog::from_image(image, group.replica, run, shard_count);
+        let (snapshot, level) = decode_image(&group.data).map_err(undecodable)?;
+        let catalog = Catalog::from_snapshot(snapshot, group.replica, run, shard_count);
         let mut catalog = catalog.map_err(|error| damaged(error.detail()))?;
         set_level(&mut catalog, level);
         for entry in group.committed() {
@@ -55,7 +55,7 @@ impl Stored {
             let cause = format!("it is at feature level {}", catalog.feature_level().0);
             return Err(StoreError::undecodable(format!("the catalog in {CLUSTER}/"), cause));
         }
-        catalog.cluster.iter_mut().for_each(|cluster| drop(cluster.take_news()));
+        catalog.cluster.iter_mut().for_each(|cluster| drop(cluster.take_changed_queues()));
         (catalog.queues_created, catalog.queues_deleted) = (0, 0);
         Ok(Self { catalog: Some(catalog), group: Some(group), waiting_as: None, serial, journals })
     }
@@ -82,8 +82,8 @@ impl Stored {
 /// first release can read all that is written until then.
 pub(super) fn encode_image(catalog: &Catalog) -> Bytes {
     let mut bytes = Vec::new();
-    if catalog.cluster.as_ref().is_some_and(|cluster| cluster.roll.id.is_some()) {
-        encode_to(&mut bytes, &catalog.image());
+    if catalog.cluster.as_ref().is_some_and(|cluster| cluster.membership.id.is_some()) {
+        encode_to(&mut bytes, &catalog.snapshot());
         if catalog.feature_level() > FeatureLevel::INITIAL {
             encode_to(&mut bytes, &catalog.feature_level());
         }
@@ -94,16 +94,16 @@ pub(super) fn encode_image(catalog: &Catalog) -> Bytes {
 /// Makes the catalog what the leader's snapshot says.
 pub(super) fn install_image(bytes: &[u8], catalog: &mut Catalog) -> Result<(), StoreError> {
     let what = "the leader's snapshot of the catalog";
-    let (image, level) = decode_image(bytes).map_err(|error| StoreError::undecodable(what, error))?;
-    catalog.install(image).map_err(|error| StoreError::undecodable(what, error.detail()))?;
+    let (snapshot, level) = decode_image(bytes).map_err(|error| StoreError::undecodable(what, error))?;
+    catalog.install(snapshot).map_err(|error| StoreError::undecodable(what, error.detail()))?;
     set_level(catalog, level);
     Ok(())
 }
 
 fn decode_image(bytes: &[u8]) -> postcard::Result<(CatalogSnapshot, FeatureLevel)> {
-    let (image, rest) = postcard::take_from_bytes(bytes)?;
+    let (snapshot, rest) = postcard::take_from_bytes(bytes)?;
     let level = if rest.is_empty() { FeatureLevel::INITIAL } else { postcard::from_bytes(rest)? };
-    Ok((image, level))
+    Ok((snapshot, level))
 }
 
 fn set_level(catalog: &mut Catalog, level: FeatureLevel) {

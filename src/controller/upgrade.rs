@@ -1,6 +1,6 @@
 //! Finds the feature level that all members support, and refuses what needs a higher one than the cluster has.
 
-use super::Seed;
+use super::BootstrapSeed;
 use crate::{
     catalog::{Catalog, Cluster, ClusterChange, Command},
     mail::Peers,
@@ -14,7 +14,7 @@ pub(super) struct Support<'a> {
     pub(super) peers: &'a Peers,
 }
 
-impl Seed {
+impl BootstrapSeed {
     /// A new node has no catalog when it reads its definitions file, so this waits until it is about to join.
     pub(super) fn fit_to(&mut self, catalog: &Catalog) {
         if catalog.has_users() {
@@ -33,8 +33,8 @@ impl Support<'_> {
         for node in self.other_members() {
             level = level.min(self.peers.link(node)?.feature_level);
         }
-        let roll_revision = self.cluster.roll.revision;
-        (level > self.cluster.feature_level).then_some(ClusterChange::RaiseFeatureLevel { level, roll_revision })
+        let membership_revision = self.cluster.membership.revision;
+        (level > self.cluster.feature_level).then_some(ClusterChange::RaiseFeatureLevel { level, membership_revision })
     }
 
     pub(super) fn check(&self, command: &Command) -> Result<(), Error> {
@@ -62,6 +62,6 @@ impl Support<'_> {
     }
 
     fn other_members(&self) -> impl Iterator<Item = NodeId> {
-        self.cluster.roll.members.keys().copied().filter(|node| *node != self.cluster.own.node())
+        self.cluster.membership.members.keys().copied().filter(|node| *node != self.cluster.own.node())
     }
 }

@@ -103,7 +103,7 @@ impl RaftGroup {
     }
 
     /// Begins a blank group again, with voters.
-    pub fn found(&mut self, voters: &[ReplicaId], data: Bytes, store: &mut Store) {
+    pub fn bootstrap(&mut self, voters: &[ReplicaId], data: Bytes, store: &mut Store) {
         *self = Self::begin(self.number, self.own(), voters, data, self.serial, store);
     }
 
@@ -319,7 +319,7 @@ impl RaftGroup {
     }
 
     /// For committed data that has come outside the log.
-    pub fn record_facts(&mut self, facts: Bytes, store: &mut Store) {
+    pub fn record_chunk(&mut self, facts: Bytes, store: &mut Store) {
         self.record(None, Vec::new(), vec![facts], store);
     }
 

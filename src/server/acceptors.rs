@@ -16,7 +16,7 @@ use std::{
 
 use shardmq_shards::{Acceptor, Listener, Mesh, Silent, SilentSockets, has_input};
 
-use super::{Certificates, Door, ShardInput};
+use super::{Certificates, FdBudget, ShardInput};
 use crate::protocol::amqp091::{HANDSHAKE_TIME_LIMIT, LoginBudget, MISSED_HANDSHAKE, Reservation, SocketAddresses};
 
 const SILENT_MAX: usize = 16_384;
@@ -43,7 +43,7 @@ struct Dealer {
     silent: SilentSockets<Newcomer>,
     /// The total time that sockets which were silent have waited for memory, and kept the others from being looked at.
     held_up_micros: AtomicU64,
-    door: Arc<Door>,
+    fd_budget: Arc<FdBudget>,
     mesh: Mesh<ShardInput>,
 }
 
@@ -61,10 +61,11 @@ impl Acceptors {
     pub(super) fn spawn(
         listeners: Vec<(Listener, bool)>,
         certificates: Option<&Arc<Certificates>>,
-        door: Arc<Door>,
+        fd_budget: Arc<FdBudget>,
         mesh: Mesh<ShardInput>,
     ) -> io::Result<Self> {
-        let dealer = Arc::new(Dealer { silent: SilentSockets::new()?, held_up_micros: AtomicU64::new(0), door, mesh });
+        let dealer =
+            Arc::new(Dealer { silent: SilentSockets::new()?, held_up_micros: AtomicU64::new(0), fd_budget, mesh });
         let of_thread = dealer.clone();
         let thread = thread::Builder::new().name("silent".into()).spawn(move || of_thread.watch_silent())?;
         let mut acceptors = Self { listeners: Vec::new(), dealer, thread: Some(thread) };
@@ -79,7 +80,7 @@ impl Acceptors {
 impl Drop for Acceptors {
     fn drop(&mut self) {
         // Any of the threads may be waiting there.
-        self.dealer.door.shut();
+        self.dealer.fd_budget.shut();
         self.listeners.clear();
         self.dealer.silent.close();
         if let Some(thread) = self.thread.take() {
@@ -92,8 +93,8 @@ impl Dealer {
     fn accept(self: Arc<Self>, listener: Listener, certificates: Option<Arc<Certificates>>) -> io::Result<Acceptor> {
         let (mut shard, address) = (0, listener.address());
         listener.accept_with(move |stream, peer| {
-            self.door.wait_until_joined();
-            let Some(descriptor) = self.door.wait_for_descriptor(|| self.drop_slow()) else {
+            self.fd_budget.wait_until_joined();
+            let Some(descriptor) = self.fd_budget.wait_for_descriptor(|| self.drop_slow()) else {
                 return log_drop(peer, "the limit on open files is reached");
             };
             let (local, is_tls) = (stream.local_addr().unwrap_or(address), certificates.is_some());
@@ -156,7 +157,7 @@ impl Dealer {
 
     fn deal(&self, stream: TcpStream, newcomer: Newcomer, silence: Duration) {
         let Newcomer { addresses, certificates, descriptor, shard, .. } = newcomer;
-        let Some(memory) = self.door.wait_for_memory(addresses.is_tls) else {
+        let Some(memory) = self.fd_budget.wait_for_memory(addresses.is_tls) else {
             return log_drop(addresses.peer, "the memory for connections that have not logged in is used up");
         };
         let (admitted, tls) =

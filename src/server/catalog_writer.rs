@@ -73,7 +73,7 @@ impl CatalogWriter {
                     return self.published.load_full();
                 }
             }
-            retry_at = self.published.load().has_doubts().then(|| retry_at.unwrap_or(Instant::now() + RETRY_DELAY));
+            retry_at = self.published.load().has_in_doubt().then(|| retry_at.unwrap_or(Instant::now() + RETRY_DELAY));
         }
     }
 

@@ -33,7 +33,7 @@ use tokio_rustls::TlsAcceptor;
 use tower_http::normalize_path::NormalizePath;
 
 use super::{
-    Certificates, Clock, DataDir, Door, ShardInput, catalog_writer,
+    Certificates, Clock, DataDir, FdBudget, ShardInput, catalog_writer,
     cluster::{Packets, send_packets},
     host,
     http_admission::{Admission, CountedReader, Permit},
@@ -41,7 +41,7 @@ use super::{
     send_batches,
 };
 use crate::{
-    admin::{self, Node, OnLogin, Operator, Peer, SyncTimes, Usage, Visit, Wiring},
+    admin::{self, Handles, Node, OnLogin, Operator, Peer, ShardTask, SyncTimes, Usage},
     catalog::Catalog,
     mail::{Credentials, Outbox, Peers},
     model::{BootTime, NodeId, ShardId, Timestamp},
@@ -72,7 +72,7 @@ pub(super) struct Lines {
     pub(super) mesh: Mesh<ShardInput>,
     pub(super) folder: Arc<DataDir>,
     pub(super) sync_times: Vec<Arc<Mutex<SyncTimes>>>,
-    pub(super) door: Arc<Door>,
+    pub(super) fd_budget: Arc<FdBudget>,
     pub(super) certificates: Option<Arc<Certificates>>,
     pub(super) network: Packets,
     /// The node that leads the catalog's group, or 0.
@@ -92,7 +92,7 @@ impl Http {
             .max_blocking_threads(4)
             .thread_name("http-work")
             .build()?;
-        let (certificates, door) = (lines.certificates.clone(), lines.door.clone());
+        let (certificates, fd_budget) = (lines.certificates.clone(), lines.fd_budget.clone());
         let admission = Arc::new(Admission::new(LoginBudget::new(node.memory_limit)));
         let operator = Arc::new(Operator::new(node, lines));
         let (stop, stopped) = oneshot::channel();
@@ -106,7 +106,7 @@ impl Http {
             give_way_to_shards(NICENESS);
             let service = admin::service(operator.clone());
             for (listener, certificates) in listeners {
-                runtime.spawn(accept(listener, certificates, door.clone(), admission.clone(), service.clone()));
+                runtime.spawn(accept(listener, certificates, fd_budget.clone(), admission.clone(), service.clone()));
             }
             runtime.spawn(async move {
                 while let Ok(envelope) = mail.recv_async().await {
@@ -135,7 +135,7 @@ impl Drop for Http {
 async fn accept(
     listener: tokio::net::TcpListener,
     certificates: Option<Arc<Certificates>>,
-    door: Arc<Door>,
+    fd_budget: Arc<FdBudget>,
     admission: Arc<Admission>,
     service: NormalizePath<Router>,
 ) {
@@ -148,7 +148,7 @@ async fn accept(
         let take_room = || {
             let (place, memory) =
                 (places.clone().try_acquire_owned().ok()?, admission.take_memory(certificates.is_some())?);
-            Some((place, memory, door.admit_http()?))
+            Some((place, memory, fd_budget.admit_http()?))
         };
         let (place, memory, descriptor) = loop {
             if let Some(room) = take_room() {
@@ -216,7 +216,7 @@ async fn serve(
     }
 }
 
-impl Wiring for Lines {
+impl Handles for Lines {
     fn now(&self) -> Timestamp {
         self.clock.now()
     }
@@ -249,12 +249,12 @@ impl Wiring for Lines {
         Some(self.catalog_leader.load(Relaxed)).filter(|node| *node != 0)
     }
 
-    fn visit(&self, shard: ShardId, visit: Visit) {
-        self.mesh.send(shard.into(), ShardInput::Visit(visit));
+    fn visit(&self, shard: ShardId, visit: ShardTask) {
+        self.mesh.send(shard.into(), ShardInput::ShardTask(visit));
     }
 
     fn usage(&self) -> Usage {
-        host::usage(self.folder.free_space().unwrap_or(0), self.door.is_open())
+        host::usage(self.folder.free_space().unwrap_or(0), self.fd_budget.is_open())
     }
 
     fn sync_times(&self, shard: ShardId) -> SyncTimes {

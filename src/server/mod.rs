@@ -10,8 +10,8 @@ mod config;
 mod data_dir;
 mod disk_threads;
 mod disk_watch;
-mod door;
 mod fair_queue;
+mod fd_budget;
 mod host;
 mod http;
 mod http_admission;
@@ -44,10 +44,10 @@ use self::{
     cluster::{ControllerThread, Network, NetworkSetup, Opened, Security},
     disk_threads::{DiskContext, DiskThreads},
     disk_watch::DiskWatch,
-    door::Door,
+    fd_budget::FdBudget,
     http::{Http, Lines},
     reserved::{IdleShards, IdleThread},
-    shard_loop::Wiring,
+    shard_loop::Handles,
 };
 pub use self::{
     certificates::{TlsFiles, read_certificates},
@@ -57,7 +57,7 @@ pub use self::{
     host::{memory_size, resident_size},
 };
 use crate::{
-    admin::{Definitions, Node, Visit},
+    admin::{Definitions, Node, ShardTask},
     broker::{MigratingConnection, Queues, RecoveredShard, Shard, replay_unproven, replay_wal},
     catalog::{Catalog, Change},
     controller::Controller,
@@ -95,7 +95,7 @@ enum ShardInput {
     Peer(PeerEvent),
     /// Why publishers must wait, or that they need not any more.
     Alarm(Option<&'static str>),
-    Visit(Visit),
+    ShardTask(ShardTask),
     Connection(TcpStream, Admitted, Box<SocketAddresses>, Option<Arc<ServerConfig>>),
     /// A new connection waits for a descriptor or for memory.
     RoomWanted,
@@ -120,12 +120,12 @@ impl Server {
         let folder = Arc::new(DataDir::open_or_create(&config.data_dir)?);
         let (shard_count, run, ports) = (usize::from(config.shards.get()), rand::random(), listeners.ports());
         let (shards, catalog_thread) = (IdleShards::start(&config.cpus, shard_count)?, IdleThread::spawn("catalog")?);
-        let (catalog, inheritances, takeover, keeper) = match &config.cluster {
+        let (catalog, inheritances, takeover, backend) = match &config.cluster {
             None => open_alone(&folder, config, definitions)?,
             Some(cluster) => {
                 let Opened { catalog, stored, setup, inheritances, takeover } =
                     Opened::read(&folder, (config, cluster), definitions, run)?;
-                (catalog, inheritances, takeover, Keeper::Controller(Box::new((setup, stored))))
+                (catalog, inheritances, takeover, CatalogBackend::Controller(Box::new((setup, stored))))
             }
         };
 
@@ -134,7 +134,8 @@ impl Server {
             DiskWatch::new(folder.clone(), config.disk_free_min, mesh.clone()).spawn(on_failure.clone())?;
         let (published, clock) = (Arc::new(ArcSwap::from_pointee(catalog)), Clock::start());
         let ((catalog_requests, inputs), (network, packets)) = (flume::unbounded(), flume::unbounded());
-        let (catalog_leader, has_data) = (Arc::default(), matches!(&keeper, Keeper::Controller(it) if it.0.has_data));
+        let (catalog_leader, has_data) =
+            (Arc::default(), matches!(&backend, CatalogBackend::Controller(it) if it.0.has_data));
 
         // A node's logs and packets hold about as much again as its queues.
         let limits = Limits::new(config.memory_limit / if config.cluster.is_some() { 2 } else { 1 }, shard_count);
@@ -160,8 +161,8 @@ impl Server {
             let shard = Shard::new(context, queues);
             let (catalog, catalog_requests) = (Cache::new(published.clone()), catalog_requests.clone());
             let (mesh, logins, network, failures) = (mesh.clone(), logins.clone(), network.clone(), failures.clone());
-            let wiring = Wiring { inbox, mesh, catalog, catalog_requests, logins, disk, clock, network, failures };
-            wired_shards.push((shard, wiring));
+            let handles = Handles { inbox, mesh, catalog, catalog_requests, logins, disk, clock, network, failures };
+            wired_shards.push((shard, handles));
         }
         let peers =
             config.cluster.as_ref().zip(listeners.peers.take()).zip(security).map(|((cluster, listener), security)| {
@@ -180,7 +181,7 @@ impl Server {
                 Network::spawn(setup).map(|network| (network, security))
             });
         let peers = peers.transpose()?;
-        let door = Arc::new(Door::new(
+        let fd_budget = Arc::new(FdBudget::new(
             pools.connections,
             listeners.amqp.len(),
             LoginBudget::new(config.memory_limit),
@@ -206,7 +207,7 @@ impl Server {
             mesh: mesh.clone(),
             folder: folder.clone(),
             sync_times,
-            door: door.clone(),
+            fd_budget: fd_budget.clone(),
             certificates: certificates.clone(),
             network: network.clone(),
             catalog_leader: Arc::clone(&catalog_leader),
@@ -217,15 +218,15 @@ impl Server {
             .then(|| Http::spawn(for_http, node, lines, operator_mail))
             .transpose()?;
         reserved::check_descriptors(listeners.amqp.len())?;
-        let acceptors = Acceptors::spawn(listeners.amqp, certificates.as_ref(), door, mesh.clone())?;
+        let acceptors = Acceptors::spawn(listeners.amqp, certificates.as_ref(), fd_budget, mesh.clone())?;
 
-        let catalog_writer = match keeper {
-            Keeper::File(seeded) => {
+        let catalog_writer = match backend {
+            CatalogBackend::File(seeded) => {
                 let file = take_over_alone(&folder, takeover, &published.load(), &seeded)?;
                 let writer = CatalogWriter { file, published, mesh: mesh.clone(), failures };
                 catalog_thread.run(move || writer.run(&inputs))
             }
-            Keeper::Controller(parts) => {
+            CatalogBackend::Controller(parts) => {
                 take_over_as_node(&folder, takeover)?;
                 let controller = ControllerThread {
                     controller: Controller::new(parts.0, parts.1, published.load_full(), clock.now()),
@@ -296,7 +297,7 @@ impl Server {
 }
 
 /// What keeps the catalog on the disk.
-enum Keeper {
+enum CatalogBackend {
     /// With what the start has changed in it.
     File(Vec<Change>),
     Controller(Box<(crate::controller::Setup, crate::controller::Stored)>),
@@ -306,7 +307,7 @@ fn open_alone(
     folder: &DataDir,
     config: &Config,
     definitions: Option<Definitions>,
-) -> anyhow::Result<(Catalog, Vec<RecoveredShard>, Takeover, Keeper)> {
+) -> anyhow::Result<(Catalog, Vec<RecoveredShard>, Takeover, CatalogBackend)> {
     if let Some(catalog) = read_node_catalog(folder).map_err(|error| folder.explain(error))? {
         anyhow::bail!(
             "{} is the data folder of node {} of a cluster\nhelp: start it with --node-id, --peers and --cluster-secret-file",
@@ -319,7 +320,7 @@ fn open_alone(
     let (inheritances, takeover) =
         recover(folder, &catalog, config.shards.get().into()).map_err(|error| folder.explain(error))?;
     let changes = seed::seed(&mut catalog, definitions, config)?.changes;
-    Ok((catalog, inheritances, takeover, Keeper::File(changes)))
+    Ok((catalog, inheritances, takeover, CatalogBackend::File(changes)))
 }
 
 fn take_over_alone(
@@ -380,7 +381,7 @@ pub fn recover(
 /// Marks the stop as clean, once every journal is closed. It is not if the stored catalog is out of date: a deleted queue
 /// would come back, with no record of its deliveries.
 pub fn conclude(disk: &dyn Disk, catalog: &Catalog) -> Result<(), StoreError> {
-    if catalog.has_doubts() { Ok(()) } else { store::mark_clean_stop(disk) }
+    if catalog.has_in_doubt() { Ok(()) } else { store::mark_clean_stop(disk) }
 }
 
 fn send_batches(outbox: &mut Outbox, mesh: &Mesh<ShardInput>) {

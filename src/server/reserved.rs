@@ -10,7 +10,7 @@ use anyhow::bail;
 use rustix::io::Errno;
 use shardmq_shards::{Shards, StartError};
 
-use super::shard_loop::{ShardLoop, Wiring};
+use super::shard_loop::{Handles, ShardLoop};
 use crate::broker::Shard;
 
 /// The catalog, two for the manifest, two for the watch on silent sockets, and those that are open for a moment.
@@ -21,7 +21,7 @@ const FILES_PER_ACCEPTOR: usize = 2;
 /// Executors that wait for their shards. They end if this is dropped.
 pub(super) struct IdleShards {
     executors: Shards,
-    senders: Vec<flume::Sender<(Shard, Wiring)>>,
+    senders: Vec<flume::Sender<(Shard, Handles)>>,
 }
 
 /// A thread that waits for its work. It ends if this is dropped.
@@ -37,15 +37,15 @@ impl IdleShards {
             let (sender, receiver) = flume::bounded(1);
             senders.push(sender);
             tasks.push(async move |reactor| {
-                if let Ok((shard, wiring)) = receiver.recv() {
-                    ShardLoop::new(shard, reactor, wiring).run().await;
+                if let Ok((shard, handles)) = receiver.recv() {
+                    ShardLoop::new(shard, reactor, handles).run().await;
                 }
             });
         }
         Ok(Self { executors: Shards::start(cpus, tasks)?, senders })
     }
 
-    pub(super) fn run(self, shards: Vec<(Shard, Wiring)>) -> Shards {
+    pub(super) fn run(self, shards: Vec<(Shard, Handles)>) -> Shards {
         for (sender, shard) in self.senders.iter().zip(shards) {
             sender.send(shard).expect("the executor waits for its shard");
         }

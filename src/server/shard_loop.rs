@@ -36,7 +36,7 @@ const ENVELOPES_PER_TURN: usize = 256;
 const CLOCK_CHECK_PERIOD: Duration = Duration::from_secs(1);
 
 /// How a shard reaches everything outside it, apart from its sockets.
-pub(super) struct Wiring {
+pub(super) struct Handles {
     pub(super) inbox: Inbox<ShardInput>,
     pub(super) mesh: Mesh<ShardInput>,
     pub(super) catalog: Cache<Arc<ArcSwap<Catalog>>, Arc<Catalog>>,
@@ -51,18 +51,18 @@ pub(super) struct Wiring {
 pub(super) struct ShardLoop {
     shard: Shard,
     reactor: Reactor,
-    wiring: Wiring,
+    handles: Handles,
     transports: IdMap<ConnectionId, Transport>,
     closing: Option<flume::Sender<Infallible>>,
     clock_check_at: Timestamp,
 }
 
 impl ShardLoop {
-    pub(super) fn new(shard: Shard, reactor: Reactor, wiring: Wiring) -> Self {
+    pub(super) fn new(shard: Shard, reactor: Reactor, handles: Handles) -> Self {
         Self {
             shard,
             reactor,
-            wiring,
+            handles,
             transports: IdMap::default(),
             closing: None,
             clock_check_at: Timestamp::default(),
@@ -75,11 +75,11 @@ impl ShardLoop {
         let (mut ready, mut touched) = (Vec::new(), Vec::new());
         loop {
             let deadline = self.deadline();
-            self.reactor.wait(&mut self.wiring.inbox, deadline).await;
+            self.reactor.wait(&mut self.handles.inbox, deadline).await;
             if self.read_inbox().is_break() {
                 self.follow_wall_clock();
                 self.shard.stop();
-                return self.wiring.disk.submit(self.shard.store(), self.wiring.clock.now());
+                return self.handles.disk.submit(self.shard.store(), self.handles.clock.now());
             }
             self.send_migrating();
             self.reactor.take_ready(&mut ready);
@@ -101,40 +101,40 @@ impl ShardLoop {
             self.shard.take_touched(&mut touched);
             touched.iter().for_each(|&id| self.flush_socket(id));
             self.send_mail();
-            self.wiring.disk.submit(self.shard.store(), self.wiring.clock.now());
+            self.handles.disk.submit(self.shard.store(), self.handles.clock.now());
             self.closing.take_if(|_| self.shard.is_quiet());
         }
     }
 
     fn deadline(&mut self) -> Option<Instant> {
         let clock_check_at = (self.shard.store().journaled() > 0).then_some(self.clock_check_at);
-        self.shard.deadline().into_iter().chain(clock_check_at).min().map(|time| self.wiring.clock.instant(time))
+        self.shard.deadline().into_iter().chain(clock_check_at).min().map(|time| self.handles.clock.instant(time))
     }
 
     /// It is read in every turn, so no message is confirmed before a correction is stored.
     fn follow_wall_clock(&mut self) {
-        let now = self.wiring.clock.now();
-        self.shard.set_clock_offset(self.wiring.clock.offset_at(now));
+        let now = self.handles.clock.now();
+        self.shard.set_clock_offset(self.handles.clock.offset_at(now));
         if now >= self.clock_check_at {
             self.clock_check_at = now + CLOCK_CHECK_PERIOD;
         }
     }
 
     fn observe(&mut self) {
-        self.shard.observe(self.wiring.clock.now(), self.wiring.catalog.load());
+        self.shard.observe(self.handles.clock.now(), self.handles.catalog.load());
         self.shard.check_lease(boot_clock::now);
     }
 
     fn read_inbox(&mut self) -> ControlFlow<()> {
         for _ in 0..ENVELOPES_PER_TURN {
-            let Some(envelope) = self.wiring.inbox.take() else { break };
+            let Some(envelope) = self.handles.inbox.take() else { break };
             self.observe();
             match envelope {
                 ShardInput::Batch(batch) => self.shard.receive_batch(batch),
                 ShardInput::Report(report) => self.shard.receive_report(report),
                 ShardInput::Peer(event) => self.shard.receive_peer_event(event),
                 ShardInput::Alarm(reason) => self.shard.set_alarm(reason),
-                ShardInput::Visit(visit) => visit(&mut self.shard),
+                ShardInput::ShardTask(visit) => visit(&mut self.shard),
                 ShardInput::Connection(stream, admitted, addresses, tls) => {
                     self.adopt(stream, admitted, *addresses, tls)
                 }
@@ -197,7 +197,7 @@ impl ShardLoop {
                 if let Some(name) = transport.take_client_name() {
                     self.shard.certify(id, name);
                 }
-                self.shard.observe(self.wiring.clock.now(), self.wiring.catalog.load());
+                self.shard.observe(self.handles.clock.now(), self.handles.catalog.load());
                 self.shard.check_lease(boot_clock::now);
                 let published = self.shard.outbox().publishes();
                 self.shard.receive(id, input);
@@ -232,21 +232,23 @@ impl ShardLoop {
     fn send_migrating(&mut self) {
         for migrating in self.shard.take_migrating() {
             let transport = self.transports.remove(&migrating.id).map(Transport::detach);
-            self.wiring.mesh.send(migrating.to.into(), ShardInput::MigratingConnection(Box::new(migrating), transport));
+            self.handles
+                .mesh
+                .send(migrating.to.into(), ShardInput::MigratingConnection(Box::new(migrating), transport));
         }
     }
 
     fn send_mail(&mut self) {
         let outbox = self.shard.outbox();
-        send_batches(outbox, &self.wiring.mesh);
+        send_batches(outbox, &self.handles.mesh);
         for login in outbox.take_logins() {
-            self.wiring.logins.send(login.into()).expect("the thread for logins outlives the shards");
+            self.handles.logins.send(login.into()).expect("the thread for logins outlives the shards");
         }
-        catalog_writer::send_requests(outbox, &self.wiring.catalog_requests);
+        catalog_writer::send_requests(outbox, &self.handles.catalog_requests);
         if let Some(peers) = self.shard.peers() {
-            send_packets(peers, &self.wiring.network);
+            send_packets(peers, &self.handles.network);
             if let Some(failure) = self.shard.take_failure() {
-                self.wiring.failures.send(failure).expect("the watch outlives those that report to it");
+                self.handles.failures.send(failure).expect("the watch outlives those that report to it");
             }
         }
     }

@@ -226,11 +226,11 @@ impl Table {
     }
 
     fn write_all(&self) -> io::Result<()> {
-        let mut image = vec![[0; SLOT_SIZE]; self.listed.len() + self.free_slots.len()];
+        let mut snapshot = vec![[0; SLOT_SIZE]; self.listed.len() + self.free_slots.len()];
         for (path, slot) in &self.listed {
-            image[slot.index] = slots::encode(path, slot.length);
+            snapshot[slot.index] = slots::encode(path, slot.length);
         }
-        self.file.write_all_at(image.as_flattened(), 0)
+        self.file.write_all_at(snapshot.as_flattened(), 0)
     }
 
     fn empty_file(&mut self) -> io::Result<()> {

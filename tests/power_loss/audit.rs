@@ -2,7 +2,7 @@
 
 use shardmq::internals::{
     catalog::Catalog,
-    mail::{Event, Question, Reply, Request},
+    mail::{Event, QueueCall, Reply, Request},
     model::{ChannelAddress, ConnectionId, Timestamp},
     store::{Limits, StoreError, SyncMode},
 };
@@ -22,7 +22,7 @@ pub fn contents(disk: &SimulatedDisk, catalog: &Catalog) -> Result<Contents, Sto
     for queue in Vec::from_iter(broker.catalog.queue_addresses()) {
         let messages = contents.entry(queue.id()).or_default();
         loop {
-            broker.request(0, Request::Call { from, queue, question: Question::Get { no_ack: false } });
+            broker.request(0, Request::Call { from, queue, call: QueueCall::Get { no_ack: false } });
             if broker.events.is_empty() {
                 broker.catch_up();
             }

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use shardmq::internals::{
     catalog::{Command, DEFAULT_VHOST, QueueSpec},
-    mail::{ConsumerOptions, Event, Outbox, Outcome, Question, Reply, Request, Settlement, Span},
+    mail::{ConsumerOptions, Event, Outbox, Outcome, QueueCall, Reply, Request, Settlement, Span},
     model::{ChannelAddress, ConnectionId, ConsumerId, Message, ShardId},
     store::SyncMode,
 };
@@ -78,23 +78,23 @@ impl<'a> Client<'a> {
         self.broker.send(outbox);
     }
 
-    pub fn ask(&mut self, queue: u64, question: Question) {
+    pub fn ask(&mut self, queue: u64, call: QueueCall) {
         self.read_events();
         let address = self.broker.address_of(queue);
         let from = ChannelAddress { connection: ConnectionId::new(address.shard(), queue), number: QUEUE_CHANNEL };
-        self.broker.request(address.shard(), Request::Call { from, queue: address, question });
+        self.broker.request(address.shard(), Request::Call { from, queue: address, call });
         self.read_events();
     }
 
     /// Cancels the queue's consumer instead, if it has one.
     pub fn toggle_consumer(&mut self, queue: u64, prefetch: u16) {
         if let Some(consumer) = self.consumers.remove(&queue) {
-            return self.ask(queue, Question::Cancel(consumer));
+            return self.ask(queue, QueueCall::Cancel(consumer));
         }
         self.serial += 1;
         let consumer = ConsumerId::new(0, self.serial);
         self.consumers.insert(queue, consumer);
-        self.ask(queue, Question::Consume(consumer, ConsumerOptions { prefetch, ..Default::default() }));
+        self.ask(queue, QueueCall::Consume(consumer, ConsumerOptions { prefetch, ..Default::default() }));
     }
 
     pub fn settle(&mut self, deliveries: Vec<Unacked>, outcome: Outcome) {
@@ -112,16 +112,16 @@ impl<'a> Client<'a> {
 
     pub fn purge(&mut self, queue: u64) {
         // Any question makes the queue deliver what it can first, and that must not count as purged.
-        self.ask(queue, Question::Count);
+        self.ask(queue, QueueCall::Count);
         let (address, ready) = (self.broker.address_of(queue), Vec::from_iter(self.model.queue(queue).ready()));
         ready.iter().for_each(|&number| self.model.queue(queue).remove(number));
         let claims = ready.into_iter().map(|number| Claim::Purged { queue, number }).collect();
         let from = self.await_answer(address.shard(), claims);
-        self.broker.request(address.shard(), Request::Call { from, queue: address, question: Question::Purge });
+        self.broker.request(address.shard(), Request::Call { from, queue: address, call: QueueCall::Purge });
     }
 
     pub fn delete(&mut self, queue: u64) {
-        self.ask(queue, Question::Delete { if_unused: false, if_empty: false });
+        self.ask(queue, QueueCall::Delete { if_unused: false, if_empty: false });
         self.queues.retain(|other| *other != queue);
         self.unacked.retain(|delivery| delivery.queue != queue);
     }

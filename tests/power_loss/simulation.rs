@@ -5,7 +5,7 @@ use std::time::Duration;
 use rand::{RngExt, SeedableRng};
 use shardmq::internals::{
     catalog::Catalog,
-    mail::{Outcome, Question},
+    mail::{Outcome, QueueCall},
     model::Timestamp,
     store::{self, Limits, SyncMode},
 };
@@ -126,7 +126,7 @@ impl Simulation {
             client.settle(deliveries, Outcome::Acked);
         }
         for queue in client.queues.clone() {
-            client.ask(queue, Question::Count);
+            client.ask(queue, QueueCall::Count);
             assert_eq!(client.model.queue(queue).ready().next(), None, "the consumer got everything");
         }
         assert_eq!(client.broker.resident(), 0);

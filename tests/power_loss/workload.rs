@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use rand::{RngExt, seq::IndexedRandom};
-use shardmq::internals::mail::{Outcome, Question};
+use shardmq::internals::mail::{Outcome, QueueCall};
 
 use crate::{
     Random,
@@ -53,11 +53,11 @@ impl Workload<'_> {
         match self.random.random_range(0..100) {
             0..36 => self.publish(client, queue),
             36..52 => {
-                (0..self.random.random_range(1..12)).for_each(|_| client.ask(queue, Question::Get { no_ack: false }))
+                (0..self.random.random_range(1..12)).for_each(|_| client.ask(queue, QueueCall::Get { no_ack: false }))
             }
             52..58 => client.toggle_consumer(queue, self.pick(&[1, 5, 30, 0])),
             58..88 => self.settle(client, queue),
-            88..91 => client.ask(queue, Question::Count),
+            88..91 => client.ask(queue, QueueCall::Count),
             91..93 => client.purge(queue),
             93 => client.delete(queue),
             _ if client.queues.len() < QUEUES_MAX => client.declare(self.random.random_bool(0.8)),

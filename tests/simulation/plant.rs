@@ -2,7 +2,7 @@
 
 use shardmq::internals::{
     amqp::{Frame, FrameKind, MethodId, method::BasicAck},
-    mail::{Batch, Event, Origin, Outbox, Outcome, Question, Request, Settlement},
+    mail::{Batch, ConfirmTo, Event, Outbox, Outcome, QueueCall, Request, Settlement},
     model::QueueAddress,
     store::Job,
 };
@@ -39,7 +39,7 @@ impl Plant {
                 (Self::RequeuedAck, Request::Settle(Settlement { outcome: outcome @ Outcome::Acked, .. })) => {
                     *outcome = Outcome::Requeued;
                 }
-                (Self::LoosePrefetch, Request::Call { question: Question::Consume(_, options), .. }) => {
+                (Self::LoosePrefetch, Request::Call { call: QueueCall::Consume(_, options), .. }) => {
                     options.prefetch += u16::from(options.prefetch > 0);
                 }
                 (Self::LeakedCredit, Request::Drained { cost, .. }) => *cost -= 1,
@@ -87,7 +87,7 @@ fn swap_first_publishes(batch: &mut Batch) {
     messages.swap(0, 1);
     let mut outbox = Outbox::new(0, 1);
     for message in messages {
-        outbox.publish(&message.view().parts(), &[QueueAddress::new(0, 0, false)], Origin::Unconfirmed);
+        outbox.publish(&message.view().parts(), &[QueueAddress::new(0, 0, false)], ConfirmTo::Unconfirmed);
     }
     batch.published = outbox.take_own_mail().expect("it has the messages").published;
 }

@@ -9,7 +9,7 @@ use rand::{RngExt, seq::IndexedRandom};
 use shardmq::internals::{
     amqp::{ReplyCode, TableBuf, Value},
     catalog::{Command, DEFAULT_VHOST, Policy, PolicyKind, Record, Scope},
-    mail::{self, Question},
+    mail::{self, QueueCall},
 };
 
 use crate::{
@@ -217,8 +217,8 @@ fn act_on_world(action: WorldAction, run: &mut Run<'_>) {
         WorldAction::ToggleCatalogFailure => run.process.writer.is_file_failing ^= true,
         WorldAction::ChangePolicy => run.process.administer(any_policy_change(random)),
         WorldAction::Browse => {
-            let question = Question::Browse { skip: random.random_range(0..20), count: 10 };
-            let request = |from, queue| mail::Request::Call { from, queue, question };
+            let call = QueueCall::Browse { skip: random.random_range(0..20), count: 10 };
+            let request = |from, queue| mail::Request::Call { from, queue, call };
             run.process.ask_as_operator(random.one_of(&run.model.slots), request);
         }
     }

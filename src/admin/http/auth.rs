@@ -14,7 +14,7 @@ use serde_json::json;
 
 use super::{Answer, Call, Peer, Refusal, call::found};
 use crate::{
-    admin::Wiring,
+    admin::Handles,
     amqp::ShortStr,
     catalog::{Catalog, GUEST, User},
     mail::Credentials,
@@ -73,15 +73,15 @@ impl Logins {
         role: Role,
         headers: &HeaderMap,
         peer: Peer,
-        wiring: &dyn Wiring,
+        handles: &dyn Handles,
     ) -> Result<Arc<User>, Refusal> {
-        let (catalog, is_local) = (&*wiring.catalog(), is_local(headers, peer));
+        let (catalog, is_local) = (&*handles.catalog(), is_local(headers, peer));
         let user = match credentials(headers) {
             _ if role == Role::Anybody => return Ok(Arc::default()),
             None if role == Role::Scraper && is_local => return Ok(Arc::default()),
             _ if !catalog.has_users() => catalog.check_joined().map(|()| None)?,
             Some((scheme, login)) if scheme.eq_ignore_ascii_case("basic") => {
-                Self::check_password(login, peer, is_local, wiring).await
+                Self::check_password(login, peer, is_local, handles).await
             }
             Some((scheme, token)) if scheme.eq_ignore_ascii_case("bearer") => self.check_token(token, catalog),
             _ => None,
@@ -90,11 +90,11 @@ impl Logins {
         role.check(&user).map(|()| user)
     }
 
-    async fn check_password(login: &str, Peer(peer): Peer, is_local: bool, wiring: &dyn Wiring) -> Option<Arc<User>> {
+    async fn check_password(login: &str, Peer(peer): Peer, is_local: bool, handles: &dyn Handles) -> Option<Arc<User>> {
         let login = BASE64_STANDARD.decode(login).ok()?;
         let colon = login.iter().position(|byte| *byte == b':')?;
         let (name, password) = (ShortStr::new(&login[..colon])?, Arc::new(login[colon + 1..].to_vec()));
-        let user = wiring.catalog().user(name).filter(|_| name != GUEST || is_local).cloned();
+        let user = handles.catalog().user(name).filter(|_| name != GUEST || is_local).cloned();
         if user.as_ref().is_some_and(|user| user.remembers(&password)) {
             return user;
         }
@@ -104,7 +104,7 @@ impl Logins {
             user: user.clone(),
             password: Arc::downgrade(&password),
         };
-        let is_verified = wiring.check_password(credentials).await.ok()?;
+        let is_verified = handles.check_password(credentials).await.ok()?;
         user.filter(|_| is_verified)
     }
 

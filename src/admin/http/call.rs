@@ -52,7 +52,7 @@ impl Call {
     ) -> Result<Self, Refusal> {
         let (mut parts, body) = request.into_parts();
         let (operator, peer) = (shared.operator.clone(), *parts.extensions.get::<Peer>().expect("the server adds it"));
-        let user = shared.logins.admit(role, &parts.headers, peer, &*operator.wiring).await?;
+        let user = shared.logins.admit(role, &parts.headers, peer, &*operator.handles).await?;
         if !user.name.as_bytes().is_empty() {
             parts.extensions.get::<OnLogin>().expect("the server adds it").0();
         }
@@ -75,7 +75,7 @@ impl Call {
         let body = body.map_err(|_| Refusal::new(StatusCode::REQUEST_TIMEOUT, "timeout", "the body took too long"))?;
         let body = body.map_err(|_| too_large())?;
         let call = Self {
-            catalog: operator.wiring.catalog(),
+            catalog: operator.handles.catalog(),
             shared,
             operator,
             user,
@@ -91,7 +91,7 @@ impl Call {
 
     /// The same request with the present catalog, if its user may still make it. For work that has waited or goes on.
     pub(super) fn renewed(&self) -> Result<Self, Refusal> {
-        let catalog = self.operator.wiring.catalog();
+        let catalog = self.operator.handles.catalog();
         let user = auth::renew(&self.user, &catalog)?;
         self.role.check(&user)?;
         Ok(Self { catalog, user, ..self.clone() })

@@ -27,7 +27,7 @@ pub(super) async fn show(call: Call) -> Answer {
         let names = json!({ "vhost": queue.entry.spec.vhost.to_string(), "name": queue.entry.spec.name.to_string() });
         joined(names, queues::whereabouts(operator, queue))
     });
-    let nodes = cluster.roll.members.iter().map(|(id, member)| node(&call, cluster, (*id, member), &queues));
+    let nodes = cluster.membership.members.iter().map(|(id, member)| node(&call, cluster, (*id, member), &queues));
     call.show(Some(json!({
         "name": call.cluster_name(),
         "node": operator.own_name(),
@@ -93,7 +93,7 @@ fn node(call: &Call, cluster: &Cluster, (id, member): (NodeId, &Member), queues:
         "id": id,
         "name": operator.name_of(id),
         "address": member.address,
-        "standing": match member.standing {
+        "standing": match member.state {
             MemberState::Active if member.replica.is_none() => "joining",
             MemberState::Active => "active",
             MemberState::Drained => "drained",
@@ -101,7 +101,7 @@ fn node(call: &Call, cluster: &Cluster, (id, member): (NodeId, &Member), queues:
         },
         "reachable": operator.reaches(id),
         "supported_feature_level": operator.supported_level(id).map(|level| level.0),
-        "catalog_leader": operator.wiring.catalog_leader() == Some(id),
+        "catalog_leader": operator.handles.catalog_leader() == Some(id),
         "classic_queues": hosted.count(),
         "leaders": led.count(),
         "movable_leaders": queues.iter().filter(|queue| queue.may_fall_to(id)).filter(has_heir).count(),

@@ -179,7 +179,7 @@ fn common(connection: &ConnectionReport, operator: &Operator) -> Json {
 impl Row for ConnectionRow {
     fn json(&self) -> Json {
         let Self(operator, connection) = self;
-        let properties = of_table(connection.introduction.properties.as_table());
+        let properties = of_table(connection.client_properties.properties.as_table());
         let mut own = json!({
             "shard": connection.shard,
             "type": "network",
@@ -187,7 +187,7 @@ impl Row for ConnectionRow {
             "host": connection.addresses.local.ip(),
             "port": connection.addresses.local.port(),
             "ssl": connection.addresses.is_tls,
-            "auth_mechanism": connection.introduction.mechanism.to_string(),
+            "auth_mechanism": connection.client_properties.mechanism.to_string(),
             "client_properties": properties,
             "connected_at": connection.connected_at.0,
             "timeout": connection.heartbeat_seconds,

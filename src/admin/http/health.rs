@@ -51,7 +51,7 @@ pub(super) async fn ready(call: Call) -> Answer {
 }
 
 pub(super) async fn has_room(call: Call) -> Answer {
-    match call.operator.wiring.usage().takes_connections {
+    match call.operator.handles.usage().takes_connections {
         false => verdict(Some("no file descriptors are left for connections"), json!({})),
         true => shards_answer(call).await,
     }
@@ -70,7 +70,7 @@ pub(super) async fn local_alarms(call: Call) -> Answer {
 
 /// Fails if stopping this node would leave a quorum queue or the catalog without a majority.
 pub(super) async fn quorum(call: Call) -> Answer {
-    let Some(cluster) = call.catalog.cluster.as_ref().filter(|cluster| cluster.roll.members.len() > 1) else {
+    let Some(cluster) = call.catalog.cluster.as_ref().filter(|cluster| cluster.membership.members.len() > 1) else {
         return verdict(None, json!({ "reason": "single node cluster" }));
     };
     let replicated = call.catalog.vhosts().flat_map(Vhost::queues).filter(|queue| queue.address.is_replicated());
@@ -120,14 +120,14 @@ pub(super) async fn protocols(call: Call) -> Answer {
 pub(super) async fn certificate(call: Call) -> Answer {
     let (within, unit) = (call.part("within").unwrap_or_default(), call.part("unit").unwrap_or_default());
     let period = parse_duration(&format!("{within}{unit}")).map_err(Refusal::bad_request)?;
-    let wiring = &call.operator.wiring;
-    let expires = wiring.certificate_expiry().is_some_and(|expiry| expiry <= wiring.now() + period);
+    let handles = &call.operator.handles;
+    let expires = handles.certificate_expiry().is_some_and(|expiry| expiry <= handles.now() + period);
     verdict(expires.then_some("Certificates expiring"), json!({}))
 }
 
 fn why_out_of_service(call: &Call) -> Option<&'static str> {
     let cluster = call.catalog.cluster.as_ref()?;
-    match cluster.member(cluster.own.node()).filter(|_| cluster.has_joined()).map(|member| member.standing) {
+    match cluster.member(cluster.own.node()).filter(|_| cluster.has_joined()).map(|member| member.state) {
         None => Some("this node has not joined its cluster"),
         Some(MemberState::Active) => None,
         Some(MemberState::Drained) => Some("this node is drained"),

@@ -87,19 +87,19 @@ pub(super) async fn publish(mut call: Call) -> Answer {
     vhost.route(source, &routing, &mut queues);
 
     call.operator.check_no_alarm().await?;
-    let mut desk = call.operator.desk();
+    let mut client = call.operator.client();
     let parts = if body.len() < LARGE_BODY_MIN { Body::Copied(&body) } else { Body::Shared(&body) };
     let parts =
         MessageParts { exchange: exchange.as_short(), routing_key: key, properties: &encoded, body: parts, flags };
-    desk.publish(&parts, &queues, ConfirmTo::Confirmed(desk.address, 1));
+    client.publish(&parts, &queues, ConfirmTo::Confirmed(client.address, 1));
     let publishes = Publishes { exchange: source.map_or(0, |it| it.id), count: 1, routes: queues.len() as u64 };
-    call.operator.traffic().add_publishes(vhost.id, publishes, &call.catalog, call.operator.wiring.now());
+    call.operator.traffic().add_publishes(vhost.id, publishes, &call.catalog, call.operator.handles.now());
     if queues.is_empty() {
         let (vhost, exchange) = ((vhost.id, &vhost.name), (publishes.exchange, exchange.as_short()));
-        call.operator.traffic().add_unroutable(vhost, exchange, false, call.operator.wiring.now());
+        call.operator.traffic().add_unroutable(vhost, exchange, false, call.operator.handles.now());
     }
     call.operator.traffic().body_sizes.record(body.len() as u64);
-    match desk.confirm().await.is_empty() {
+    match client.confirm().await.is_empty() {
         true => found(json!({ "routed": !queues.is_empty() })),
         false if queues.iter().any(|queue| queue.is_relayed()) => {
             Err(Refusal::bad_request("Unable to publish message: a queue is full or out of reach"))
@@ -138,7 +138,7 @@ pub(super) async fn get(call: Call) -> Answer {
     #[derive(Deserialize)]
     enum Mode {
         #[serde(rename = "ack_requeue_true", alias = "reject_requeue_true")]
-        Look,
+        CpuSample,
         #[serde(rename = "ack_requeue_false")]
         Take,
         #[serde(rename = "reject_requeue_false")]
@@ -151,17 +151,17 @@ pub(super) async fn get(call: Call) -> Answer {
     let Request { count, ackmode, encoding, truncate } = json::read(call.fields()?)?;
     let count = count.min(GOT_MAX);
     let (outcome, truncate) = match ackmode {
-        Mode::Look => return look(&call, &[Subset::Ready], (0, count), encoding, Some(truncate as usize)).await,
+        Mode::CpuSample => return look(&call, &[Subset::Ready], (0, count), encoding, Some(truncate as usize)).await,
         Mode::Take => (Outcome::Taken, Some(truncate as usize)),
         Mode::Reject => (Outcome::Rejected, Some(truncate as usize)),
     };
     let (vhost, operator) = (call.vhost()?.id, call.operator.clone());
     found(
         to_the_end(move |answer| async move {
-            let (mut desk, mut messages, mut positions, mut size) = (operator.desk(), Vec::new(), Vec::new(), 0);
+            let (mut client, mut messages, mut positions, mut size) = (operator.client(), Vec::new(), Vec::new(), 0);
             let question = || QueueCall::Get { no_ack: outcome == Outcome::Taken };
             while messages.len() < count as usize && size < GOT_SIZE_MAX && !answer.is_closed() {
-                let (mut got, remaining) = match desk.fetch(&queue, question()).await {
+                let (mut got, remaining) = match client.fetch(&queue, question()).await {
                     Ok(fetched) => fetched,
                     // A queue that is out of reach must not pass for an empty one.
                     Err(error) if messages.is_empty() => return drop(answer.send(Err(error.into()))),
@@ -174,12 +174,12 @@ pub(super) async fn get(call: Call) -> Answer {
             }
             let allowed = check_still_readable(&call);
             let outcome = if answer.is_closed() || allowed.is_err() { Outcome::Unsent } else { outcome };
-            positions.into_iter().for_each(|position| desk.settle(queue.address, position, outcome));
-            desk.confirm().await;
+            positions.into_iter().for_each(|position| client.settle(queue.address, position, outcome));
+            client.confirm().await;
             operator.traffic().meter(vhost).add(
                 Flow::get(outcome == Outcome::Taken),
                 messages.len() as u64,
-                operator.wiring.now(),
+                operator.handles.now(),
             );
             answer.send(allowed.map(|()| messages.into())).ok();
         })
@@ -221,7 +221,7 @@ async fn move_messages(call: &Call, source: QueueEntry, destination: Destination
         parked: Option<bool>,
     }
     let Request { count, parked } = json::read(call.fields()?)?;
-    let (mut desk, user, call) = (call.operator.desk(), call.user.name.clone(), call.clone());
+    let (mut client, user, call) = (call.operator.client(), call.user.name.clone(), call.clone());
     found(to_the_end(move |answer| async move {
         let is_refused = || {
             let allowed = call.renewed().and_then(|call| source_of_move(&call));
@@ -230,13 +230,13 @@ async fn move_messages(call: &Call, source: QueueEntry, destination: Destination
         let must_stop = || answer.is_closed() || is_refused();
         let count = count.unwrap_or(u64::MAX);
         let moved = match (destination, parked) {
-            (Destination::WhereItDied, None) => desk.redrive(&source, count, must_stop).await,
+            (Destination::WhereItDied, None) => client.redrive(&source, count, must_stop).await,
             (Destination::WhereItDied, Some(true)) => {
                 let own = Destination::Queue(source.clone());
-                desk.move_messages((&source, Subset::Parked), own, count, must_stop).await
+                client.move_messages((&source, Subset::Parked), own, count, must_stop).await
             }
-            (target, Some(true)) => desk.move_messages((&source, Subset::Parked), target, count, must_stop).await,
-            (target, _) => desk.move_messages((&source, Subset::Ready), target, count, must_stop).await,
+            (target, Some(true)) => client.move_messages((&source, Subset::Parked), target, count, must_stop).await,
+            (target, _) => client.move_messages((&source, Subset::Ready), target, count, must_stop).await,
         };
         let moved = moved.map_err(Refusal::from).map(|mut it| {
             if it.left > 0 && is_refused() {
@@ -267,10 +267,10 @@ async fn look(
     encoding: Encoding,
     truncate: Option<usize>,
 ) -> Answer {
-    let (queue, mut desk, mut shown) = (call.queue_for(Action::Read)?, call.operator.desk(), Vec::new());
+    let (queue, mut client, mut shown) = (call.queue_for(Action::Read)?, call.operator.client(), Vec::new());
     let (offset, mut total) = (skip, 0);
     for &subset in subsets {
-        let (messages, size) = desk.browse(queue, subset, skip, count).await?;
+        let (messages, size) = client.browse(queue, subset, skip, count).await?;
         // An answer may also end at its size in bytes, and the list must have no gap.
         let is_cut = (messages.len() as u64) < size.saturating_sub(skip);
         count = if is_cut { 0 } else { count - messages.len() as u32 };

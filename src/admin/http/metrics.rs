@@ -67,7 +67,7 @@ pub(super) async fn scrape(call: Call) -> Answer {
 
 impl Page {
     fn add_node(&mut self, call: &Call, is_blocked: bool) {
-        let (node, usage) = (&call.operator.node, call.operator.wiring.usage());
+        let (node, usage) = (&call.operator.node, call.operator.handles.usage());
         let identity = vec![
             ("rabbitmq_cluster", call.cluster_name()),
             ("rabbitmq_node", call.operator.own_name()),
@@ -224,7 +224,8 @@ impl Page {
     fn add_cluster(&mut self, call: &Call, cluster: &Cluster, queues: &[QueueStatus], replicas: &[ReplicaReport]) {
         let operator = &call.operator;
         let led = || queues.iter().filter(|queue| queue.has_leader());
-        let members = || cluster.roll.members.keys().map(|node| (vec![("member", operator.name_of(*node))], *node));
+        let members =
+            || cluster.membership.members.keys().map(|node| (vec![("member", operator.name_of(*node))], *node));
         let links = members().map(|(labels, node)| (labels, operator.reaches(node).into()));
         self.series("shardmq_cluster_member_up", "1 while this node reaches the member", links);
         let lags = members().map(|(labels, node)| {
@@ -233,7 +234,7 @@ impl Page {
         });
         self.series("shardmq_cluster_member_lag_entries", "The member's greatest lag in the queues led here", lags);
 
-        let leads_catalog = operator.wiring.catalog_leader() == Some(cluster.own.node());
+        let leads_catalog = operator.handles.catalog_leader() == Some(cluster.own.node());
         let leaderless = replicas.iter().filter(|replica| replica.leader.is_none()).count();
         let short = led().filter(|queue| queue.lacks_replicas()).count();
         for (name, help, figure) in [

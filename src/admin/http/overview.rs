@@ -88,7 +88,7 @@ impl Call {
     pub(super) fn cluster_name(&self) -> String {
         let parameter = self.catalog.parameters().find(|(name, _)| name.as_short() == CLUSTER_NAME);
         parameter.and_then(|(_, json)| serde_json::from_str(json).ok()).unwrap_or_else(|| {
-            let id = self.catalog.cluster.as_ref().and_then(|cluster| cluster.roll.id);
+            let id = self.catalog.cluster.as_ref().and_then(|cluster| cluster.membership.id);
             id.map_or_else(|| self.operator.own_name(), |id| format!("shardmq-{:08x}", id as u32))
         })
     }

@@ -73,30 +73,30 @@ pub(super) async fn declare(call: Call) -> Answer {
     let answer = call.put(Command::DeclareQueue(spec.clone()), existed).await?;
     call.operator.traffic().churn.queues_declared += 1;
     // As for a client, the declaration counts as a use, and starts the time that `x-expires` allows.
-    if let Some(queue) = call.operator.wiring.catalog().vhost(&spec.vhost)?.find_queue(spec.name.as_short()) {
-        call.operator.desk().ask(queue, QueueCall::Count).await.ok();
+    if let Some(queue) = call.operator.handles.catalog().vhost(&spec.vhost)?.find_queue(spec.name.as_short()) {
+        call.operator.client().ask(queue, QueueCall::Count).await.ok();
     }
     Ok(answer)
 }
 
 pub(super) async fn delete(call: Call) -> Answer {
     let question = QueueCall::Delete { if_unused: call.flag("if-unused"), if_empty: call.flag("if-empty") };
-    call.operator.desk().ask(call.queue_for(Action::Configure)?, question).await?;
+    call.operator.client().ask(call.queue_for(Action::Configure)?, question).await?;
     done()
 }
 
 pub(super) async fn purge(call: Call) -> Answer {
-    call.operator.desk().ask(call.queue_for(Action::Read)?, QueueCall::Purge).await?;
+    call.operator.client().ask(call.queue_for(Action::Read)?, QueueCall::Purge).await?;
     done()
 }
 
 /// It has a route of its own, because an older node or a RabbitMQ would ignore an option and purge everything.
 pub(super) async fn purge_parked(call: Call) -> Answer {
-    let (queue, mut desk) = (call.queue_for(Action::Read)?, call.operator.desk());
-    if !desk.may_ask_for_parked() {
+    let (queue, mut client) = (call.queue_for(Action::Read)?, call.operator.client());
+    if !client.may_ask_for_parked() {
         return Err(Refusal::bad_request("parked messages can be purged alone once every node is upgraded"));
     }
-    desk.ask(queue, QueueCall::PurgeParked).await?;
+    client.ask(queue, QueueCall::PurgeParked).await?;
     done()
 }
 
@@ -126,7 +126,7 @@ impl Row for QueueRow {
             "policy": policy,
             "operator_policy": operator_policy,
             "effective_policy_definition": of_table(rules.definition().as_table()),
-            "warnings": warnings(status, &operator.wiring.catalog()),
+            "warnings": warnings(status, &operator.handles.catalog()),
             "internal": false,
             "internal_owner": false,
         });

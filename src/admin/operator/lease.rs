@@ -14,14 +14,14 @@ const RECHECK_PERIOD: Duration = Duration::from_millis(50);
 
 impl Operator {
     pub(in crate::admin) fn has_lease(&self, catalog: &Catalog) -> bool {
-        catalog.has_lease(self.wiring.boot_time())
+        catalog.has_lease(self.handles.boot_time())
     }
 
     /// Gives a catalog that has every change which was answered before the call.
     pub(in crate::admin) async fn leased_catalog(&self) -> Result<Arc<Catalog>, Error> {
         let deadline = Instant::now() + LEASE_WAIT_MAX;
         loop {
-            let catalog = self.wiring.catalog();
+            let catalog = self.handles.catalog();
             if self.has_lease(&catalog) {
                 return Ok(catalog);
             }

@@ -9,7 +9,7 @@ use crate::{
 impl Operator {
     /// The same on every node, and distinct even for nodes on one machine.
     pub(in crate::admin) fn name_of(&self, node: NodeId) -> String {
-        let catalog = self.wiring.catalog();
+        let catalog = self.handles.catalog();
         let Some(cluster) = &catalog.cluster else { return self.node.name.clone() };
         match cluster.member(node).and_then(|member| member.address.rsplit_once(':')) {
             Some((host, _)) => format!("shardmq-{node}@{host}"),
@@ -18,13 +18,13 @@ impl Operator {
     }
 
     pub(in crate::admin) fn own_name(&self) -> String {
-        self.name_of(self.wiring.catalog().own_node())
+        self.name_of(self.handles.catalog().own_node())
     }
 
     /// A single broker is its own only member.
     pub(in crate::admin) fn members(&self) -> Vec<NodeId> {
-        let catalog = self.wiring.catalog();
-        catalog.cluster.as_ref().map_or(vec![0], |cluster| cluster.roll.members.keys().copied().collect())
+        let catalog = self.handles.catalog();
+        catalog.cluster.as_ref().map_or(vec![0], |cluster| cluster.membership.members.keys().copied().collect())
     }
 
     /// Whether this node can change the catalog.

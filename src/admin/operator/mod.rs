@@ -4,23 +4,23 @@
 //! deletes take the same path as a client's, under the same guarantees. Figures come from short visits to a shard,
 //! and in a cluster also from the other nodes' operators.
 
-mod desk;
-mod inquiry;
 mod lease;
+mod local_client;
 mod membership;
 mod moving;
+mod peer_rpc;
 mod queues;
-mod survey;
+mod stats;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use tokio::sync::oneshot;
 
 pub(super) use self::{
-    desk::Desk,
+    local_client::LocalClient,
     moving::Destination,
     queues::QueueStatus,
-    survey::{DropReport, NodeReport, ShardReport, Totals},
+    stats::{DropReport, NodeReport, ShardReport, Totals},
 };
 use super::{Node, SyncTimes, Usage};
 use crate::{
@@ -32,10 +32,10 @@ use crate::{
 };
 
 /// Runs on a shard's thread, between its other work.
-pub type Visit = Box<dyn FnOnce(&mut Shard) + Send>;
+pub type ShardTask = Box<dyn FnOnce(&mut Shard) + Send>;
 
 /// What the server lends the operator.
-pub trait Wiring: Send + Sync {
+pub trait Handles: Send + Sync {
     fn now(&self) -> Timestamp;
     fn boot_time(&self) -> BootTime;
     fn catalog(&self) -> Arc<Catalog>;
@@ -45,7 +45,7 @@ pub trait Wiring: Send + Sync {
     fn check_password(&self, credentials: Credentials) -> oneshot::Receiver<bool>;
     fn send_packets(&self, peers: &mut Peers);
     fn catalog_leader(&self) -> Option<NodeId>;
-    fn visit(&self, shard: ShardId, visit: Visit);
+    fn visit(&self, shard: ShardId, visit: ShardTask);
     fn usage(&self) -> Usage;
     fn sync_times(&self, shard: ShardId) -> SyncTimes;
     /// By the clock of [`now`](Self::now).
@@ -54,31 +54,31 @@ pub trait Wiring: Send + Sync {
 
 pub struct Operator {
     pub(super) node: Node,
-    pub(super) wiring: Box<dyn Wiring>,
-    desks: Mutex<desk::Desks>,
-    inquiries: Mutex<inquiry::Inquiries>,
+    pub(super) handles: Box<dyn Handles>,
+    clients: Mutex<local_client::LocalClients>,
+    peer_rpcs: Mutex<peer_rpc::PeerRpcs>,
     /// Its own publishes and gets.
     traffic: Mutex<Traffic>,
     /// For each shard.
-    looks: Mutex<Vec<survey::Look>>,
+    looks: Mutex<Vec<stats::CpuSample>>,
 }
 
 impl Operator {
-    pub fn new(node: Node, wiring: impl Wiring + 'static) -> Self {
-        let looks = Mutex::new(vec![survey::Look::at_start(node.started_at); node.cpus.len()]);
-        let (desks, inquiries, traffic) = Default::default();
-        Self { node, wiring: Box::new(wiring), desks, inquiries, traffic, looks }
+    pub fn new(node: Node, handles: impl Handles + 'static) -> Self {
+        let looks = Mutex::new(vec![stats::CpuSample::at_start(node.started_at); node.cpus.len()]);
+        let (clients, peer_rpcs, traffic) = Default::default();
+        Self { node, handles: Box::new(handles), clients, peer_rpcs, traffic, looks }
     }
 
     /// Takes the mail that was sent to the operator's address.
     pub fn receive(&self, batch: Batch) {
-        let desks = locked(&self.desks);
-        batch.events.into_iter().for_each(|(to, event)| desks.hand_over(to, event));
+        let clients = locked(&self.clients);
+        batch.events.into_iter().for_each(|(to, event)| clients.hand_over(to, event));
     }
 
     /// Returns once every shard can see the change.
     pub(super) async fn change(self: &Arc<Self>, command: Command) -> Result<(), Error> {
-        self.desk().change(command).await
+        self.client().change(command).await
     }
 
     pub(super) fn traffic(&self) -> MutexGuard<'_, Traffic> {
@@ -91,7 +91,7 @@ impl Operator {
         look: impl FnOnce(&mut Shard) -> Answer + Send + 'static,
     ) -> Answer {
         let (sender, answer) = oneshot::channel();
-        self.wiring.visit(shard, Box::new(move |shard| drop(sender.send(look(shard)))));
+        self.handles.visit(shard, Box::new(move |shard| drop(sender.send(look(shard)))));
         answer.await.expect("the shards outlive the operator")
     }
 

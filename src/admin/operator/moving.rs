@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use super::Desk;
+use super::LocalClient;
 use crate::{
     amqp::{ShortStr, Value},
     catalog::{Catalog, QueueEntry, Resource},
@@ -33,7 +33,7 @@ pub struct Moved {
 }
 
 struct Mover<'a> {
-    desk: &'a mut Desk,
+    client: &'a mut LocalClient,
     source: &'a QueueEntry,
     subset: Subset,
     destination: Destination,
@@ -44,7 +44,7 @@ struct Mover<'a> {
     result: Moved,
 }
 
-impl Desk {
+impl LocalClient {
     /// Returns parked messages to their own queue, and dead letters to the queues that they died in.
     pub async fn redrive(
         &mut self,
@@ -91,7 +91,7 @@ impl Desk {
     /// Until the feature level has risen, a queue may be on a node that cannot decode the question. A classic queue has
     /// parked messages too, if a repair has made it from a quorum queue's files.
     pub fn may_ask_for_parked(&self) -> bool {
-        self.operator.wiring.catalog().feature_level() >= FeatureLevel::SAFE_DEFAULTS
+        self.operator.handles.catalog().feature_level() >= FeatureLevel::SAFE_DEFAULTS
     }
 
     /// Moves at most what the subset has now, so it ends however fast messages arrive.
@@ -105,7 +105,7 @@ impl Desk {
         self.operator.check_no_alarm().await?;
         let (_, available) = self.browse(source, subset, 0, 0).await?;
         let mut mover = Mover {
-            desk: self,
+            client: self,
             source,
             subset,
             destination,
@@ -127,9 +127,9 @@ impl Desk {
                 break;
             }
         }
-        let Mover { desk, staying, result, .. } = mover;
-        staying.iter().for_each(|position| desk.settle(source.address, *position, Outcome::Unsent));
-        desk.confirm().await;
+        let Mover { client, staying, result, .. } = mover;
+        staying.iter().for_each(|position| client.settle(source.address, *position, Outcome::Unsent));
+        client.confirm().await;
         Ok(Moved { left: staying.len() as u64 + remaining, ..result })
     }
 }
@@ -137,29 +137,29 @@ impl Desk {
 impl Mover<'_> {
     /// Gives how many it has dealt with.
     async fn move_batch(&mut self, count: u32) -> Result<u64, Error> {
-        self.desk.operator.check_no_alarm().await?;
+        self.client.operator.check_no_alarm().await?;
         // Without a lease, the target may be a queue that the other nodes have deleted.
-        self.desk.operator.leased_catalog().await?;
+        self.client.operator.leased_catalog().await?;
         let question =
             if self.subset == Subset::Parked { QueueCall::TakeParked(count) } else { QueueCall::Take(count) };
-        let (batch, _) = self.desk.fetch(self.source, question).await?;
-        let (catalog, mut targets, mut sent) = (self.desk.operator.wiring.catalog(), HashMap::new(), Vec::new());
+        let (batch, _) = self.client.fetch(self.source, question).await?;
+        let (catalog, mut targets, mut sent) = (self.client.operator.handles.catalog(), HashMap::new(), Vec::new());
         for Found { message, position, .. } in &batch {
             match self.readdress(message.view(), &catalog) {
                 Ok((target, parts)) => {
-                    self.desk.publish(&parts, &[target.address], ConfirmTo::Moved(self.desk.address, *position));
+                    self.client.publish(&parts, &[target.address], ConfirmTo::Moved(self.client.address, *position));
                     sent.push((*position, target.address));
                     targets.insert(target.address, target);
                 }
                 Err(reason) => self.leave(*position, reason),
             }
         }
-        let refused = self.desk.confirm().await;
+        let refused = self.client.confirm().await;
         // A deleted queue gives its receipt too, but keeps nothing.
         let mut gone = HashMap::new();
         for (address, target) in &targets {
             gone.extend(
-                self.desk.ask(target, QueueCall::Count).await.err().map(|error| (address, error.detail().to_owned())),
+                self.client.ask(target, QueueCall::Count).await.err().map(|error| (address, error.detail().to_owned())),
             );
         }
         for (position, target) in sent {
@@ -169,7 +169,7 @@ impl Mover<'_> {
                 self.closed.insert(target, reason.clone());
                 self.leave(position, reason);
             } else {
-                self.desk.settle(self.source.address, position, Outcome::Taken);
+                self.client.settle(self.source.address, position, Outcome::Taken);
                 self.result.moved += 1;
             }
         }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Operator, inquiry::Question};
+use super::{Operator, peer_rpc::Question};
 use crate::{
     broker::{ReplicaReport, Shard},
     catalog::{Catalog, Cluster, QueueEntry, QueuePlacement},
@@ -67,10 +67,10 @@ enum Asked {
 impl Operator {
     /// Leaves out the queues behind direct reply-to.
     pub(in crate::admin) async fn queues(&self, queues: Vec<&QueueEntry>) -> Vec<QueueStatus> {
-        let (catalog, queues) = (self.wiring.catalog(), shown(queues));
+        let (catalog, queues) = (self.handles.catalog(), shown(queues));
         let mut sought = BTreeMap::<NodeId, Vec<u64>>::new();
-        for home in queues.iter().filter_map(|queue| home_of(&catalog, queue.address)) {
-            holders(home).for_each(|node| sought.entry(node).or_default().push(home.address.id()));
+        for placement in queues.iter().filter_map(|queue| placement_of(&catalog, queue.address)) {
+            holders(placement).for_each(|node| sought.entry(node).or_default().push(placement.address.id()));
         }
         let has_undelivered = catalog.feature_level() >= FeatureLevel::SAFE_DEFAULTS;
         let question = if has_undelivered { Question::QueuesWithUndelivered } else { Question::Queues };
@@ -89,7 +89,7 @@ impl Operator {
 
     /// Those that this node hosts or leads. No other node is asked, and none counts the same.
     pub(in crate::admin) async fn own_queues(&self, queues: Vec<&QueueEntry>) -> Vec<QueueStatus> {
-        let (catalog, queues) = (self.wiring.catalog(), shown(queues));
+        let (catalog, queues) = (self.handles.catalog(), shown(queues));
         let own = self.copies(&catalog, queues.iter().map(|queue| queue.address).collect()).await;
         let mut statuses = statuses(&catalog, queues, vec![(catalog.own_node(), own)], Asked::OnlyThisNode);
         statuses.retain(QueueStatus::is_running);
@@ -98,14 +98,14 @@ impl Operator {
 
     /// One for each replica on this node.
     pub(in crate::admin) async fn own_replicas(&self) -> Vec<ReplicaReport> {
-        let catalog = self.wiring.catalog();
+        let catalog = self.handles.catalog();
         let replicated = catalog.queue_addresses().filter(|address| address.is_replicated()).collect();
         self.copies(&catalog, replicated).await.into_iter().filter_map(|copy| copy.replica).collect()
     }
 
     pub(super) async fn copies_by_id(&self, ids: &[u64]) -> Vec<QueueCopy> {
-        let catalog = self.wiring.catalog();
-        let addresses = ids.iter().filter_map(|id| Some(catalog.cluster.as_ref()?.home(*id)?.address)).collect();
+        let catalog = self.handles.catalog();
+        let addresses = ids.iter().filter_map(|id| Some(catalog.cluster.as_ref()?.placement(*id)?.address)).collect();
         self.copies(&catalog, addresses).await
     }
 
@@ -144,7 +144,7 @@ impl QueueCopy {
 impl QueueStatus {
     fn new(
         entry: &QueueEntry,
-        home: Option<&QueuePlacement>,
+        placement: Option<&QueuePlacement>,
         mut copies: Vec<(NodeId, QueueCopy)>,
         asked: Asked,
     ) -> Self {
@@ -153,10 +153,12 @@ impl QueueStatus {
             entry: entry.clone(),
             state: QueueState::Down,
             report: Box::default(),
-            node: home.and_then(|home| home.nodes.first().copied()).unwrap_or_default(),
+            node: placement.and_then(|placement| placement.nodes.first().copied()).unwrap_or_default(),
             shard: None,
-            replicas: home.map(|home| replicas(home, &copies, asked)).unwrap_or_default(),
-            replicas_wanted: home.filter(|home| home.address.is_replicated()).map_or(0, |home| home.nodes.len()),
+            replicas: placement.map(|placement| replicas(placement, &copies, asked)).unwrap_or_default(),
+            replicas_wanted: placement
+                .filter(|placement| placement.address.is_replicated())
+                .map_or(0, |placement| placement.nodes.len()),
         };
         match copies.pop() {
             Some((node, QueueCopy { report: Some(mut report), shard, undelivered, .. })) => {
@@ -226,14 +228,14 @@ fn shown(mut queues: Vec<&QueueEntry>) -> Vec<&QueueEntry> {
     queues
 }
 
-fn home_of(catalog: &Catalog, address: QueueAddress) -> Option<&QueuePlacement> {
-    catalog.cluster.as_ref()?.home(address.id())
+fn placement_of(catalog: &Catalog, address: QueueAddress) -> Option<&QueuePlacement> {
+    catalog.cluster.as_ref()?.placement(address.id())
 }
 
 /// A node that is being replaced may still lead.
-fn holders(home: &QueuePlacement) -> impl Iterator<Item = NodeId> {
-    let outgoing = home.voters.iter().map(|voter| voter.node()).filter(|node| !home.nodes.contains(node));
-    home.nodes.iter().copied().chain(outgoing)
+fn holders(placement: &QueuePlacement) -> impl Iterator<Item = NodeId> {
+    let outgoing = placement.voters.iter().map(|voter| voter.node()).filter(|node| !placement.nodes.contains(node));
+    placement.nodes.iter().copied().chain(outgoing)
 }
 
 fn statuses(
@@ -249,16 +251,17 @@ fn statuses(
         }
     }
     let statuses = queues.into_iter().filter_map(|queue| {
-        let home = home_of(catalog, queue.address);
+        let placement = placement_of(catalog, queue.address);
         // Without a home it has just been deleted.
-        (home.is_some() || catalog.cluster.is_none())
-            .then(|| QueueStatus::new(queue, home, by_queue.remove(&queue.address.id()).unwrap_or_default(), asked))
+        (placement.is_some() || catalog.cluster.is_none()).then(|| {
+            QueueStatus::new(queue, placement, by_queue.remove(&queue.address.id()).unwrap_or_default(), asked)
+        })
     });
     statuses.collect()
 }
 
 /// As the leader, which is last among the `copies`, or else the catalog sees them.
-fn replicas(home: &QueuePlacement, copies: &[(NodeId, QueueCopy)], asked: Asked) -> Vec<Replica> {
+fn replicas(placement: &QueuePlacement, copies: &[(NodeId, QueueCopy)], asked: Asked) -> Vec<Replica> {
     // One that has nothing of the log yet cannot vote, so a restart must not count on it.
     let has_log = |copy: &QueueCopy| copy.replica.as_ref().is_some_and(|replica| replica.applied > 0);
     let is_ready = |node| copies.iter().any(|(holder, copy)| *holder == node && has_log(copy));
@@ -274,7 +277,7 @@ fn replicas(home: &QueuePlacement, copies: &[(NodeId, QueueCopy)], asked: Asked)
         },
         lag: Some(member.lag),
     });
-    let by_catalog = home.voters.iter().map(|voter| Replica {
+    let by_catalog = placement.voters.iter().map(|voter| Replica {
         node: voter.node(),
         is_voter: true,
         is_online: is_ready(voter.node()),

@@ -19,8 +19,8 @@ const ENTRY_SIZE: usize = 256 << 10;
 impl Clustered {
     pub(super) fn open_tie(&mut self, node: NodeId, [queue, key, tie, run]: [u64; 4], turn: &mut Turn<'_>) {
         self.ties.cut((queue, node), turn);
-        match cluster_of(turn.context.catalog).home(queue) {
-            Some(home) => self.ties.add(node, home.address, key, tie, run, turn),
+        match cluster_of(turn.context.catalog).placement(queue) {
+            Some(placement) => self.ties.add(node, placement.address, key, tie, run, turn),
             None => {
                 let items = vec![ToRelay::Closed { leader: None, is_gone: true }];
                 self.courier.send(node, key, Note::ToRelay { queue, tie, items });
@@ -32,7 +32,7 @@ impl Clustered {
     /// Opens the queue's ties that wait, or closes those that this node cannot serve.
     pub(super) fn review_ties(&mut self, queue: u64, turn: &mut Turn<'_>) {
         let (cluster, replica) = (cluster_of(turn.context.catalog), self.replicas.get(&queue));
-        let (home, own) = (cluster.home(queue), cluster.own.node());
+        let (placement, own) = (cluster.placement(queue), cluster.own.node());
         let reign = replica.and_then(|replica| replica.reign.as_ref());
         let leader = replica.and_then(|replica| replica.group.leader()).map(|leader| leader.node());
         for key in self.ties.of_queue(queue) {
@@ -40,7 +40,7 @@ impl Clustered {
             let is_here = !tie.queue.is_relayed() || (replica.is_some() && leader.is_none_or(|leader| leader == own));
             // Its marks get no answer until the deletion is certain, which could now take for ever.
             let is_in_limbo = turn.table.quorum_status() == QuorumStatus::CutOff && turn.table.is_dead(tie.queue);
-            if home.is_none() {
+            if placement.is_none() {
                 // The answer to a deletion comes once every node has seen it.
                 match tie.asks_open {
                     0 => self.ties.close(key, ToRelay::Closed { leader, is_gone: true }, &mut self.courier),

@@ -69,7 +69,7 @@ pub(super) struct Clustered {
     next_queue_id: u64,
     /// What that was when the node started.
     first_new_queue: u64,
-    roll_revision: Option<u64>,
+    membership_revision: Option<u64>,
     /// Of this node, and of those within reach.
     conditions: Conditions,
     failure: Option<StoreError>,
@@ -99,7 +99,7 @@ impl Clustered {
             parked: Vec::new(),
             next_queue_id: 0,
             first_new_queue: catalog.next_queue_id(),
-            roll_revision: None,
+            membership_revision: None,
             conditions: Conditions::new(),
             failure: None,
         }
@@ -245,9 +245,9 @@ impl Clustered {
     /// The queue has come, gone, or has another home or other rules.
     fn review(&mut self, address: QueueAddress, turn: &mut Turn<'_>) {
         let (queue, cluster) = (address.id(), cluster_of(turn.context.catalog));
-        match cluster.home(queue) {
+        match cluster.placement(queue) {
             None => self.drop_replica(queue),
-            Some(home) if home.nodes.contains(&cluster.own.node()) || self.replicas.contains_key(&queue) => {
+            Some(placement) if placement.nodes.contains(&cluster.own.node()) || self.replicas.contains_key(&queue) => {
                 self.replica(queue, turn).into_iter().for_each(|replica| replica.has_reported = false)
             }
             Some(_) => {}
@@ -264,8 +264,11 @@ impl Clustered {
             turn.table.dispatch(&mut turn.context);
             self.set_condition(|own| own.is_in_touch = cluster.quorum_status() == QuorumStatus::InQuorum);
         }
-        if self.roll_revision.replace(cluster.roll.revision) != Some(cluster.roll.revision) || has_new_contact {
-            let addresses = cluster.homes().map(|home| home.address).filter(|it| it.shard() == self.shard);
+        if self.membership_revision.replace(cluster.membership.revision) != Some(cluster.membership.revision)
+            || has_new_contact
+        {
+            let addresses =
+                cluster.placements().map(|placement| placement.address).filter(|it| it.shard() == self.shard);
             addresses.collect::<BTreeSet<_>>().into_iter().for_each(|address| self.review(address, turn));
         }
         if mem::replace(&mut self.next_queue_id, catalog.next_queue_id()) != catalog.next_queue_id() {

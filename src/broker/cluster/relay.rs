@@ -104,15 +104,15 @@ impl Published {
 }
 
 impl Relay {
-    pub(super) fn new(address: QueueAddress, home: Option<&QueuePlacement>) -> Self {
+    pub(super) fn new(address: QueueAddress, placement: Option<&QueuePlacement>) -> Self {
         Self {
             address,
-            state: if home.is_some() { State::Closed { retry_at: Timestamp::default() } } else { State::Gone },
+            state: if placement.is_some() { State::Closed { retry_at: Timestamp::default() } } else { State::Gone },
             lending: Lending::default(),
             asks: BTreeMap::new(),
             scheduled: None,
             sizes: Sizes::default(),
-            key: home.map_or(0, |home| home.key),
+            key: placement.map_or(0, |placement| placement.key),
             ties: 0,
             tickets: 0,
             attempts: 0,
@@ -237,8 +237,8 @@ impl Relay {
         context: &mut Context<'_>,
     ) -> Option<Timestamp> {
         let (queue, now, catalog) = (self.address.id(), context.now, context.catalog);
-        let found = catalog.cluster.as_ref().and_then(|cluster| Some((cluster.home(queue)?, cluster.run)));
-        let Some((home, run)) = found else {
+        let found = catalog.cluster.as_ref().and_then(|cluster| Some((cluster.placement(queue)?, cluster.incarnation)));
+        let Some((placement, run)) = found else {
             self.answer_as_gone(context);
             return None;
         };
@@ -251,7 +251,7 @@ impl Relay {
             return None;
         }
         let is_hopeless = !self.address.is_replicated()
-            && !courier.reaches(home.nodes[0])
+            && !courier.reaches(placement.nodes[0])
             && now.since(courier.started_at) >= LINKING_TIME;
         if is_hopeless || self.waiting_since.take_if(|since| now.since(*since) >= PATIENCE).is_some() {
             self.give_up(context);
@@ -266,7 +266,7 @@ impl Relay {
             return None;
         }
         if matches!(self.state, State::Closed { retry_at } if retry_at <= now) {
-            let members = home.nodes.iter().copied().chain(home.voters.iter().map(|voter| voter.node()));
+            let members = placement.nodes.iter().copied().chain(placement.voters.iter().map(|voter| voter.node()));
             let in_turn = members.filter(|node| courier.reaches(*node)).cycle().nth(self.attempts as usize % 1024);
             let known = self.likely_leader.take().into_iter().chain(leader).find(|node| courier.reaches(*node));
             self.attempts = self.attempts.wrapping_add(1);

@@ -203,7 +203,7 @@ impl Relays {
 
     fn touch(&mut self, address: QueueAddress, catalog: &Catalog) -> &mut Relay {
         self.to_tend.insert(address.id());
-        let home = || catalog.cluster.as_ref()?.home(address.id());
-        self.all.entry(address.id()).or_insert_with(|| Box::new(Relay::new(address, home())))
+        let placement = || catalog.cluster.as_ref()?.placement(address.id());
+        self.all.entry(address.id()).or_insert_with(|| Box::new(Relay::new(address, placement())))
     }
 }

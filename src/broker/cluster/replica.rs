@@ -102,23 +102,23 @@ impl Replica {
 
     /// Begins the log, unless this replica may have had one before and lost it. `is_new` says that no earlier run of the
     /// node has known of the queue.
-    pub(super) fn found_if_due(&mut self, is_new: bool, cluster: &Cluster, store: &mut Store) {
-        let Some(home) = cluster.home(self.address.id()).filter(|_| self.group.is_blank()) else { return };
+    pub(super) fn bootstrap_if_due(&mut self, is_new: bool, cluster: &Cluster, store: &mut Store) {
+        let Some(placement) = cluster.placement(self.address.id()).filter(|_| self.group.is_blank()) else { return };
         let voters = match cluster.has_joined() {
             // Nobody could rebuild a sole voter.
-            true if home.is_only_on(cluster.own) => &home.voters,
-            has_joined if is_new || (has_joined && !home.is_founded) => &home.founders,
+            true if placement.is_only_on(cluster.own) => &placement.voters,
+            has_joined if is_new || (has_joined && !placement.is_bootstrapped) => &placement.initial_voters,
             _ => return,
         };
         if voters.contains(&cluster.own) {
-            self.group.found(voters, Bytes::new(), store);
+            self.group.bootstrap(voters, Bytes::new(), store);
             store.await_sync();
         }
     }
 
     pub(super) fn election_priority(
         &self,
-        home: &QueuePlacement,
+        placement: &QueuePlacement,
         cluster: &Cluster,
         peers: &Peers,
     ) -> ElectionPriority {
@@ -126,26 +126,33 @@ impl Replica {
         if cluster.quorum_status() != QuorumStatus::InQuorum {
             return ElectionPriority::None;
         }
-        let place = |node| home.nodes.iter().position(|it| *it == node).unwrap_or(usize::MAX);
+        let place = |node| placement.nodes.iter().position(|it| *it == node).unwrap_or(usize::MAX);
         let rank = |node: NodeId| (!cluster.is_active(node), place(node), node);
         let rivals = self.group.voters().into_iter().filter(|voter| peers.reaches(*voter));
         let ahead = rivals.filter(|rival| rank(rival.node()) < rank(cluster.own.node())).count() as u32;
         // A new queue is in no hurry, and should begin where the catalog has placed it.
-        ElectionPriority::After(if home.is_founded { ahead } else { FIRST_ELECTION_STEPS * ahead })
+        ElectionPriority::After(if placement.is_bootstrapped { ahead } else { FIRST_ELECTION_STEPS * ahead })
     }
 
     /// Returns whether its reign has begun.
-    pub(super) fn take_office(&mut self, home: &QueuePlacement, queue: &mut Queue, context: &mut Context<'_>) -> bool {
+    pub(super) fn take_office(
+        &mut self,
+        placement: &QueuePlacement,
+        queue: &mut Queue,
+        context: &mut Context<'_>,
+    ) -> bool {
         let is_level = self.group.applied() == self.group.last_index() && !self.streams.has_arrivals();
         if !self.group.is_leader() || !(is_level || self.reign.is_some()) {
             return false;
         }
         let voters = self.group.voters().to_vec();
-        if (!home.is_founded || home.voters != voters) && !std::mem::replace(&mut self.has_reported, true) {
-            let change = ClusterChange::Seat { queue: self.address.id(), voters };
+        if (!placement.is_bootstrapped || placement.voters != voters)
+            && !std::mem::replace(&mut self.has_reported, true)
+        {
+            let change = ClusterChange::SetVoters { queue: self.address.id(), voters };
             context.outbox.change_catalog(Command::Cluster(change), None);
         }
-        let begins = self.reign.is_none() && home.is_founded && !self.group.is_handing_over();
+        let begins = self.reign.is_none() && placement.is_bootstrapped && !self.group.is_handing_over();
         if begins {
             queue.lead(context.now, context.store);
             self.reign = Some(Reign {
@@ -161,7 +168,7 @@ impl Replica {
     /// Has a leader move its group towards what the catalog says, and gives whether it should hand over.
     pub(super) fn steer(
         &mut self,
-        home: &QueuePlacement,
+        placement: &QueuePlacement,
         cluster: &Cluster,
         (peers, conditions): (&Peers, &Conditions),
         (may_hand_over, has_own_clients): (bool, bool),
@@ -169,7 +176,7 @@ impl Replica {
     ) -> Handover {
         let is_reigning = self.is_reigning();
         let Some(reign) = self.reign.as_mut().filter(|_| is_reigning) else { return Handover::NotYet(None) };
-        let (wanted, own) = (cluster.wanted_voters(home), cluster.own);
+        let (wanted, own) = (cluster.wanted_voters(placement), cluster.own);
         reign.drained_at = (!cluster.is_active(own.node())).then(|| reign.drained_at.unwrap_or(now));
         let awaits_clients =
             has_own_clients && reign.drained_at.is_some_and(|at| now.since(at) < CLIENTS_LEAVE_TIME_MAX);

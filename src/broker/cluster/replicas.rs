@@ -89,13 +89,14 @@ impl Clustered {
     /// Gives a replica to change, which comes into being if the queue exists.
     pub(super) fn replica(&mut self, queue: u64, turn: &mut Turn<'_>) -> Option<&mut Replica> {
         if !self.replicas.contains_key(&queue) {
-            let address = cluster_of(turn.context.catalog).home(queue).filter(|it| it.address.is_replicated())?.address;
+            let address =
+                cluster_of(turn.context.catalog).placement(queue).filter(|it| it.address.is_replicated())?.address;
             turn.table.touch(address, turn.context.catalog, turn.context.now)?;
             self.recover(address, Replay::default(), turn.context.store);
         }
         self.to_tend.insert(queue);
         let replica = self.replicas.get_mut(&queue)?;
-        replica.found_if_due(queue >= self.first_new_queue, cluster_of(turn.context.catalog), turn.context.store);
+        replica.bootstrap_if_due(queue >= self.first_new_queue, cluster_of(turn.context.catalog), turn.context.store);
         Some(replica)
     }
 
@@ -129,18 +130,26 @@ impl Clustered {
         let (catalog, now) = (turn.context.catalog, turn.context.now);
         let (cluster, replica) = (cluster_of(catalog), self.replicas.get_mut(&queue)?);
         let address = replica.address;
-        let Some(home) = cluster.home(queue) else { return turn.context.store.proposals.take(queue).map(drop) };
+        let Some(placement) = cluster.placement(queue) else {
+            return turn.context.store.proposals.take(queue).map(drop);
+        };
         replica.group.synced(self.synced);
-        replica.apply_chunks(self.synced, home.key, turn.table.stored(address)?, &mut self.courier, &mut turn.context);
+        replica.apply_chunks(
+            self.synced,
+            placement.key,
+            turn.table.stored(address)?,
+            &mut self.courier,
+            &mut turn.context,
+        );
         loop {
             let (replica, peers) = (self.replicas.get_mut(&queue)?, &self.courier.peers);
             // First, so that nothing else takes the index that deferred work waits for.
             replica.propose(turn.context.store);
-            replica.group.watch(replica.election_priority(home, cluster, peers), peers, now);
+            replica.group.watch(replica.election_priority(placement, cluster, peers), peers, now);
             let own_tie = self.ties.all.get(&(queue, cluster.own.node()));
             let has_own_clients = own_tie.is_some_and(|tie| !tie.consumers.is_empty() || !tie.handed.is_empty());
             let may_hand_over = self.handing_over.len() < HANDOVERS_MAX;
-            match replica.steer(home, cluster, (peers, &self.conditions), (may_hand_over, has_own_clients), now) {
+            match replica.steer(placement, cluster, (peers, &self.conditions), (may_hand_over, has_own_clients), now) {
                 Handover::NotYet(due) => self.deadlines.schedule(queue, &mut replica.scheduled, due),
                 Handover::To(heir) => replica.hand_over(heir, turn.table.stored(address)?, &mut turn.context),
             }
@@ -151,7 +160,7 @@ impl Clustered {
             let replica = self.replicas.get_mut(&queue)?;
             let (progress, stored) = (replica.group.advance(turn.context.store), turn.table.stored(address)?);
             let has_advanced = progress.map(|progress| replica.apply(progress, stored, &mut turn.context)).is_some();
-            let has_begun = replica.take_office(home, stored, &mut turn.context);
+            let has_begun = replica.take_office(placement, stored, &mut turn.context);
             turn.table.touch(address, catalog, now);
             if replica.summary.is_deleted && replica.reign.is_some() {
                 turn.table.confirm_deletion(address, &mut turn.context);
@@ -167,7 +176,7 @@ impl Clustered {
 
     fn send_for(&mut self, queue: u64, turn: &mut Turn<'_>) -> Option<()> {
         let has_room = self.chunks.total() < CHUNKS_SIZE_MAX;
-        let (replica, key) = (self.replicas.get_mut(&queue)?, cluster_of(turn.context.catalog).home(queue)?.key);
+        let (replica, key) = (self.replicas.get_mut(&queue)?, cluster_of(turn.context.catalog).placement(queue)?.key);
         let (stored, store, now) = (turn.table.stored(replica.address)?, &mut *turn.context.store, turn.context.now);
         if let Some(failure) = replica.group.take_failure() {
             self.failure = Some(failure);

@@ -153,7 +153,7 @@ impl Replica {
     ) -> postcard::Result<()> {
         if !self.group.is_leader() {
             let operations = decode_all(&facts)?;
-            self.group.record_facts(facts.clone(), store);
+            self.group.record_chunk(facts.clone(), store);
             self.streams.arrivals.push_back(Arrival { append: store.await_sync(), from, number, facts, operations });
         }
         Ok(())

@@ -18,9 +18,9 @@ pub struct Member {
     own_entry: Option<String>,
     /// None until it has first been seen.
     pub replica: Option<ReplicaId>,
-    pub standing: MemberState,
+    pub state: MemberState,
     /// That of its process which joined last.
-    pub run: u64,
+    pub incarnation: u64,
     /// The number of that process's last batch of commands. One that comes again is ignored.
     pub last_batch: u64,
     pub(super) queues_held: u64,
@@ -52,63 +52,66 @@ pub enum ClusterChange {
     Drain(NodeId),
     Resume(NodeId),
     /// A queue's leader reports its group.
-    Seat {
+    SetVoters {
         queue: u64,
         voters: Vec<ReplicaId>,
     },
     /// The node has this data folder now.
-    Meet(ReplicaId),
+    SetReplicaId(ReplicaId),
     /// The node has been out of reach for a while, so its transient queues count as gone.
-    Abandon(NodeId),
+    ExpireNode(NodeId),
     /// The leaving node is in no group any more.
-    Forget(NodeId),
+    FinishRemoval(NodeId),
     /// The leader has seen that every member supports the level. It has no effect if the members have changed since.
     RaiseFeatureLevel {
         level: FeatureLevel,
-        roll_revision: u64,
+        membership_revision: u64,
     },
 }
 
 impl Catalog {
     /// Makes this node's catalog that of a new cluster. Each member comes with its address and its replica.
-    pub fn found(&mut self, id: u64, members: BTreeMap<NodeId, (String, ReplicaId)>, level: FeatureLevel) {
+    pub fn bootstrap(&mut self, id: u64, members: BTreeMap<NodeId, (String, ReplicaId)>, level: FeatureLevel) {
         let Some(cluster) = &mut self.cluster else { return };
         cluster.feature_level = level;
-        let roll = cluster.revise();
-        roll.id = Some(id);
+        let membership = cluster.revise();
+        membership.id = Some(id);
         for (node, (address, replica)) in members {
-            roll.members.insert(node, Member { address, replica: Some(replica), ..Member::default() });
+            membership.members.insert(node, Member { address, replica: Some(replica), ..Member::default() });
         }
-        for mut home in cluster.homes().cloned().collect::<Vec<_>>() {
-            cluster.count(&home.nodes, 1);
-            home.voters.extend(home.address.is_replicated().then_some(cluster.own));
-            home.founders = home.voters.clone();
-            cluster.set_home(home);
+        for mut placement in cluster.placements().cloned().collect::<Vec<_>>() {
+            cluster.count(&placement.nodes, 1);
+            placement.voters.extend(placement.address.is_replicated().then_some(cluster.own));
+            placement.initial_voters = placement.voters.clone();
+            cluster.set_placement(placement);
         }
         cluster.refill_groups();
     }
 
     /// A process takes the place of the node's run `replaced`. Returns false if another has come first.
-    pub fn join(&mut self, node: NodeId, run: u64, replaced: u64, own_entry: &str) -> bool {
+    pub fn join(&mut self, node: NodeId, incarnation: u64, replaced: u64, own_entry: &str) -> bool {
         let Some(cluster) = &mut self.cluster else { return false };
-        let Some(member) = cluster.revise().members.get_mut(&node).filter(|it| it.run == replaced) else {
+        let Some(member) = cluster.revise().members.get_mut(&node).filter(|it| it.incarnation == replaced) else {
             return false;
         };
-        (member.run, member.last_batch) = (run, 0);
+        (member.incarnation, member.last_batch) = (incarnation, 0);
         if member.own_entry.replace(own_entry.into()).is_some_and(|earlier| earlier != own_entry) {
             member.address = own_entry.into();
         }
-        if member.standing == MemberState::Drained {
-            member.standing = MemberState::Active;
+        if member.state == MemberState::Drained {
+            member.state = MemberState::Active;
         }
         self.delete_queues_of(node, |address| !address.is_durable());
         true
     }
 
     /// Returns false if the batch is of an earlier run, or has come before.
-    pub fn begin_batch(&mut self, node: NodeId, run: u64, number: u64) -> bool {
+    pub fn begin_batch(&mut self, node: NodeId, incarnation: u64, number: u64) -> bool {
         let member = self.cluster.as_mut().and_then(|cluster| cluster.member_mut(node));
-        member.filter(|it| it.run == run && it.last_batch < number).map(|it| it.last_batch = number).is_some()
+        member
+            .filter(|it| it.incarnation == incarnation && it.last_batch < number)
+            .map(|it| it.last_batch = number)
+            .is_some()
     }
 
     pub(in crate::catalog) fn change_cluster(&mut self, change: &ClusterChange) -> Result<(), Error> {
@@ -121,23 +124,27 @@ impl Catalog {
                 cluster.dismiss(node, drops_queues)?;
                 self.delete_queues_of(node, |address| !address.is_replicated());
             }
-            ClusterChange::Drain(node) => cluster.set_standing(node, MemberState::Drained)?,
-            ClusterChange::Resume(node) => cluster.set_standing(node, MemberState::Active)?,
-            ClusterChange::Seat { queue, ref voters } => {
-                if let Some(home) = cluster.home(queue) {
-                    cluster.set_home(QueuePlacement { voters: voters.clone(), is_founded: true, ..home.clone() });
+            ClusterChange::Drain(node) => cluster.set_state(node, MemberState::Drained)?,
+            ClusterChange::Resume(node) => cluster.set_state(node, MemberState::Active)?,
+            ClusterChange::SetVoters { queue, ref voters } => {
+                if let Some(placement) = cluster.placement(queue) {
+                    cluster.set_placement(QueuePlacement {
+                        voters: voters.clone(),
+                        is_bootstrapped: true,
+                        ..placement.clone()
+                    });
                 }
             }
-            ClusterChange::Meet(replica) => cluster.meet(replica),
-            ClusterChange::Abandon(node) => self.delete_queues_of(node, |address| !address.is_durable()),
-            ClusterChange::Forget(node) => {
-                let roll = cluster.revise();
-                let gone = roll.members.extract_if(node..=node, |_, member| member.standing == MemberState::Leaving);
-                roll.removed.extend(gone.filter_map(|(_, member)| member.replica));
+            ClusterChange::SetReplicaId(replica) => cluster.meet(replica),
+            ClusterChange::ExpireNode(node) => self.delete_queues_of(node, |address| !address.is_durable()),
+            ClusterChange::FinishRemoval(node) => {
+                let membership = cluster.revise();
+                let gone = membership.members.extract_if(node..=node, |_, member| member.state == MemberState::Leaving);
+                membership.removed.extend(gone.filter_map(|(_, member)| member.replica));
                 self.delete_queues_of(node, |address| !address.is_replicated());
             }
-            ClusterChange::RaiseFeatureLevel { level, roll_revision } => {
-                if roll_revision == cluster.roll.revision && level > cluster.feature_level {
+            ClusterChange::RaiseFeatureLevel { level, membership_revision } => {
+                if membership_revision == cluster.membership.revision && level > cluster.feature_level {
                     cluster.feature_level = level;
                     // The new revision wakes every shard, and has it review its queues.
                     cluster.revise();
@@ -148,8 +155,10 @@ impl Catalog {
     }
 
     fn delete_queues_of(&mut self, node: NodeId, is_concerned: impl Fn(QueueAddress) -> bool) {
-        let homes = self.cluster.iter().flat_map(Cluster::homes).filter(|home| home.nodes == [node]);
-        let mut queues: Vec<_> = homes.map(|home| home.address).filter(|address| is_concerned(*address)).collect();
+        let placements =
+            self.cluster.iter().flat_map(Cluster::placements).filter(|placement| placement.nodes == [node]);
+        let mut queues: Vec<_> =
+            placements.map(|placement| placement.address).filter(|address| is_concerned(*address)).collect();
         queues.sort_unstable_by_key(|address| address.id());
         queues.into_iter().for_each(|address| drop(self.delete_queue(address, &mut Vec::new())));
     }
@@ -158,19 +167,19 @@ impl Catalog {
 impl Cluster {
     /// Whether a queue's group still counts on the node.
     pub fn is_needed(&self, node: NodeId) -> bool {
-        self.homes().any(|home| home.voters.iter().any(|voter| voter.node() == node))
+        self.placements().any(|placement| placement.voters.iter().any(|voter| voter.node() == node))
     }
 
     fn revise(&mut self) -> &mut super::Membership {
-        let roll = Arc::make_mut(&mut self.roll);
-        roll.revision += 1;
-        roll
+        let membership = Arc::make_mut(&mut self.membership);
+        membership.revision += 1;
+        membership
     }
 
     fn add(&mut self, node: NodeId, address: &str) -> Result<(), Error> {
-        let mut members = self.roll.members.iter();
+        let mut members = self.membership.members.iter();
         match members.find(|(other, member)| **other == node || member.address == address) {
-            Some((_, it)) if it.standing == MemberState::Leaving => Err(refusal("that node is still being removed")),
+            Some((_, it)) if it.state == MemberState::Leaving => Err(refusal("that node is still being removed")),
             Some((other, member)) if *other == node && member.address == address => Ok(()),
             Some((other, member)) => Err(refusal(&format!("node {other} is a member already, at {}", member.address))),
             None => {
@@ -182,8 +191,8 @@ impl Cluster {
 
     fn dismiss(&mut self, node: NodeId, drops_queues: bool) -> Result<(), Error> {
         self.member(node).ok_or_else(|| not_found(node))?;
-        let votes_on = |member: &Member| member.replica.is_some() && member.standing != MemberState::Leaving;
-        let staying = self.roll.members.iter().filter(|(other, member)| **other != node && votes_on(member));
+        let votes_on = |member: &Member| member.replica.is_some() && member.state != MemberState::Leaving;
+        let staying = self.membership.members.iter().filter(|(other, member)| **other != node && votes_on(member));
         let (present, absent): (Vec<NodeId>, _) =
             staying.map(|(id, _)| *id).partition(|id| self.reachable.contains(id));
         if present.len() <= absent.len() {
@@ -192,24 +201,25 @@ impl Cluster {
                 Some(down) => format!("the others would have no majority; start or remove node {down} first"),
             }));
         }
-        let is_lost =
-            |home: &&QueuePlacement| home.nodes == [node] && home.address.is_durable() && !home.address.is_replicated();
-        if let (lost @ 1.., false) = (self.homes().filter(is_lost).count(), drops_queues) {
+        let is_lost = |placement: &&QueuePlacement| {
+            placement.nodes == [node] && placement.address.is_durable() && !placement.address.is_replicated()
+        };
+        if let (lost @ 1.., false) = (self.placements().filter(is_lost).count(), drops_queues) {
             return Err(refusal(&format!(
                 "node {node} has the only copy of durable classic queues ({lost}); move their messages and delete \
                  them, or force the removal"
             )));
         }
-        self.revise().members.entry(node).and_modify(|member| member.standing = MemberState::Leaving);
+        self.revise().members.entry(node).and_modify(|member| member.state = MemberState::Leaving);
         self.refill_groups();
         Ok(())
     }
 
-    fn set_standing(&mut self, node: NodeId, standing: MemberState) -> Result<(), Error> {
+    fn set_state(&mut self, node: NodeId, state: MemberState) -> Result<(), Error> {
         match self.revise().members.get_mut(&node).ok_or_else(|| not_found(node))? {
-            Member { standing: MemberState::Leaving, .. } => Err(refusal("that node is being removed")),
+            Member { state: MemberState::Leaving, .. } => Err(refusal("that node is being removed")),
             member => {
-                member.standing = standing;
+                member.state = state;
                 Ok(())
             }
         }
@@ -219,9 +229,14 @@ impl Cluster {
         let Some(member) = self.revise().members.get_mut(&replica.node()) else { return };
         let Some(earlier) = member.replica.replace(replica) else { return self.refill_groups() };
         // A group with no other replica can only begin again. A learner's old messages would pass for new ones.
-        let orphans = self.homes().filter(|home| earlier != replica && home.is_only_on(earlier));
-        for home in orphans.cloned().collect::<Vec<_>>() {
-            self.set_home(QueuePlacement { founders: vec![replica], voters: vec![replica], is_founded: false, ..home });
+        let orphans = self.placements().filter(|placement| earlier != replica && placement.is_only_on(earlier));
+        for placement in orphans.cloned().collect::<Vec<_>>() {
+            self.set_placement(QueuePlacement {
+                initial_voters: vec![replica],
+                voters: vec![replica],
+                is_bootstrapped: false,
+                ..placement
+            });
         }
     }
 }

@@ -2,18 +2,18 @@
 //!
 //! Every node applies the same commands in the same order, so nothing here may depend on the order of a hash map.
 
-mod homes;
-mod image;
 mod members;
+mod placements;
+mod snapshot;
 
 use std::{collections::BTreeMap, mem, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
 pub use self::{
-    homes::{QueuePlacement, shard_for},
-    image::CatalogSnapshot,
     members::{ClusterChange, Member, MemberState},
+    placements::{QueuePlacement, shard_for},
+    snapshot::CatalogSnapshot,
 };
 use super::Catalog;
 use crate::model::{BootTime, Error, ErrorKind, FeatureLevel, NodeId, QueueAddress, ReplicaId, ShardId, SharedMap};
@@ -22,7 +22,7 @@ use crate::model::{BootTime, Error, ErrorKind, FeatureLevel, NodeId, QueueAddres
 pub struct Cluster {
     pub own: ReplicaId,
     /// Random, and new at each start.
-    pub run: u64,
+    pub incarnation: u64,
     shard_count: ShardId,
     /// This node's own finding; see [`QuorumStatus::CutOff`].
     pub is_cut_off: bool,
@@ -30,13 +30,13 @@ pub struct Cluster {
     pub lease_end: BootTime,
     /// The newest catalog that every node with a lease is known to have.
     pub visible: Option<Arc<Catalog>>,
-    pub roll: Arc<Membership>,
+    pub membership: Arc<Membership>,
     pub feature_level: FeatureLevel,
     /// By queue id.
-    homes: SharedMap<u64, Arc<QueuePlacement>>,
+    placements: SharedMap<u64, Arc<QueuePlacement>>,
     /// The nodes that the author of the present command can reach, itself first.
     reachable: Vec<NodeId>,
-    /// The queues that have come, gone or changed homes since [`Cluster::take_news`].
+    /// The queues that have come, gone or changed homes since [`Cluster::take_changed_queues`].
     news: Vec<QueueAddress>,
 }
 
@@ -63,29 +63,29 @@ pub struct Membership {
 }
 
 impl Cluster {
-    fn new(own: ReplicaId, run: u64, shard_count: ShardId) -> Self {
+    fn new(own: ReplicaId, incarnation: u64, shard_count: ShardId) -> Self {
         Self {
             own,
-            run,
+            incarnation,
             shard_count,
             is_cut_off: false,
             lease_end: BootTime::default(),
             visible: None,
-            roll: Arc::default(),
+            membership: Arc::default(),
             feature_level: FeatureLevel::INITIAL,
-            homes: SharedMap::default(),
+            placements: SharedMap::default(),
             reachable: vec![own.node()],
             news: Vec::new(),
         }
     }
 
     pub fn member(&self, node: NodeId) -> Option<&Member> {
-        self.roll.members.get(&node)
+        self.membership.members.get(&node)
     }
 
     /// Whether this process has seen every change that was made before it started. Until then it serves nobody.
     pub fn has_joined(&self) -> bool {
-        self.member(self.own.node()).is_some_and(|member| member.run == self.run)
+        self.member(self.own.node()).is_some_and(|member| member.incarnation == self.incarnation)
     }
 
     pub fn quorum_status(&self) -> QuorumStatus {
@@ -98,17 +98,17 @@ impl Cluster {
 
     /// Whether the node is to have clients, leaders and new queues.
     pub fn is_active(&self, node: NodeId) -> bool {
-        self.member(node).is_some_and(|member| member.standing == MemberState::Active)
+        self.member(node).is_some_and(|member| member.state == MemberState::Active)
     }
 
     /// Whether the node can be counted on when another is `stopped`. A drained one may be stopped at any moment.
     pub fn outlasts(&self, node: NodeId, stopped: NodeId) -> bool {
-        node != stopped && self.member(node).is_none_or(|member| member.standing != MemberState::Drained)
+        node != stopped && self.member(node).is_none_or(|member| member.state != MemberState::Drained)
     }
 
     /// Whether the nodes that count are most of the members. One that was added, but never started, has no vote yet.
     pub fn is_majority(&self, counts: impl Fn(NodeId) -> bool) -> bool {
-        let voters = || self.roll.members.iter().filter(|(_, member)| member.replica.is_some());
+        let voters = || self.membership.members.iter().filter(|(_, member)| member.replica.is_some());
         voters().filter(|(node, _)| counts(**node)).count() > voters().count() / 2
     }
 
@@ -117,19 +117,19 @@ impl Cluster {
         self.reachable = author_first;
     }
 
-    pub fn take_news(&mut self) -> Vec<QueueAddress> {
+    pub fn take_changed_queues(&mut self) -> Vec<QueueAddress> {
         mem::take(&mut self.news)
     }
 
     fn member_mut(&mut self, node: NodeId) -> Option<&mut Member> {
-        Arc::make_mut(&mut self.roll).members.get_mut(&node)
+        Arc::make_mut(&mut self.membership).members.get_mut(&node)
     }
 }
 
 impl Catalog {
     /// For a node that has no part in a cluster yet. The queues that are added until it has are its own.
-    pub fn of_node(own: ReplicaId, run: u64, shard_count: ShardId) -> Self {
-        let cluster = Some(Cluster::new(own, run, shard_count));
+    pub fn of_node(own: ReplicaId, incarnation: u64, shard_count: ShardId) -> Self {
+        let cluster = Some(Cluster::new(own, incarnation, shard_count));
         Self { cluster, ..Self::new(shardmq_shards::Placement::new(shard_count)) }
     }
 

@@ -150,14 +150,14 @@ impl Grantor {
 
 /// Those of the catalog and those of its group. Either list may be ahead of the other.
 fn members(view: View<'_>) -> impl Iterator<Item = ReplicaId> {
-    view.cluster.roll.members.values().filter_map(|member| member.replica).chain(view.group.members())
+    view.cluster.membership.members.values().filter_map(|member| member.replica).chain(view.group.members())
 }
 
 /// A node that is being removed gets none, so that its last lease can run out before the cluster forgets it.
 fn may_hold_lease(replica: ReplicaId, view: View<'_>) -> bool {
     view.cluster
         .member(replica.node())
-        .is_some_and(|it| it.replica == Some(replica) && it.standing != MemberState::Leaving)
+        .is_some_and(|it| it.replica == Some(replica) && it.state != MemberState::Leaving)
 }
 
 fn published_by(replica: ReplicaId, view: View<'_>) -> u64 {

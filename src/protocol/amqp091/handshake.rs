@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use super::{
-    Affinity, CATCHING_UP_TIME, Connection, Context, Introduction, Phase, Pool, Reservation, heartbeat::Heartbeat,
+    Affinity, CATCHING_UP_TIME, ClientProperties, Connection, Context, Phase, Pool, Reservation, heartbeat::Heartbeat,
 };
 use crate::amqp::{
     Exception, FRAME_OVERHEAD, LongStr, Method, PROTOCOL_HEADER, ReplyCode, ShortStr, Table, TableBuf, Value,
@@ -111,7 +111,7 @@ impl Connection {
     ) -> Result<(), Exception> {
         match (step, method) {
             (Step::StartOk, Method::ConnectionStartOk(start)) => {
-                self.introduction = Arc::new(Introduction {
+                self.client_properties = Arc::new(ClientProperties {
                     properties: start.client_properties.sorted(),
                     mechanism: start.mechanism.into(),
                 });
@@ -133,8 +133,8 @@ impl Connection {
                 let vhost = catalog.vhost(&open.vhost.into())?;
                 self.link.grants = vhost.grants_of(user)?.clone();
                 let seats = [
-                    catalog.take_seat(Limit::VhostConnections, &vhost.name)?,
-                    catalog.take_seat(Limit::UserConnections, user)?,
+                    catalog.take_permit(Limit::VhostConnections, &vhost.name)?,
+                    catalog.take_permit(Limit::UserConnections, user)?,
                 ];
                 self.seats = Some((take_connection(&context.pools.connections)?, seats));
                 (self.link.vhost, self.link.vhost_id) = (vhost.name.clone(), vhost.id);

@@ -124,7 +124,7 @@ impl Connection {
     pub(super) fn abandon_login(&mut self) {
         if let Some(login) = &mut self.login {
             login.password = None;
-            self.introduction = Arc::default();
+            self.client_properties = Arc::default();
         }
     }
 

@@ -6,7 +6,6 @@
 
 mod affinity;
 mod channel;
-mod claims;
 mod ending;
 mod errors;
 mod handshake;
@@ -20,6 +19,7 @@ mod report;
 mod state;
 mod traffic;
 mod unauthenticated;
+mod usage;
 
 use std::{sync::Arc, time::Duration};
 
@@ -38,13 +38,13 @@ pub use self::{
     handshake::{COMPATIBILITY_LEVEL, HANDSHAKE_TIME_LIMIT, Identity, MISSED_HANDSHAKE, PROPERTIES_SIZE_MAX},
     output::Output,
     pool::{Pool, Pools, Reservation},
-    report::{ChannelReport, ConnectionReport, ConsumerReport, Introduction, SocketAddresses},
+    report::{ChannelReport, ClientProperties, ConnectionReport, ConsumerReport, SocketAddresses},
     traffic::{Churn, Publishes, Traffic},
     unauthenticated::{LoginBudget, Unauthenticated},
 };
 use crate::{
     amqp::{Exception, MethodId},
-    catalog::{Catalog, Seat},
+    catalog::{Catalog, Permit},
     mail::{Event, MessageReader, Outbox, Reply, Request},
     model::{ConnectionId, ConsumerId, Flow, IdMap, Meter, Name, QueueAddress, ShardId, Timestamp, first_serial},
 };
@@ -84,7 +84,7 @@ pub struct Context {
     /// Without bounds, unless they are replaced before the first connection.
     pub pools: Pools,
     /// What the shard has read and no queue has taken in.
-    intake: usize,
+    ingress: usize,
     settings: Settings,
     random: StdRng,
     consumers_started: u64,
@@ -103,12 +103,12 @@ pub struct Connection {
     login: Option<Box<Login>>,
     /// It has finished its handshake, though it may have ended since.
     has_opened: bool,
-    introduction: Arc<Introduction>,
+    client_properties: Arc<ClientProperties>,
     connected_at: Timestamp,
     /// Of the broker, of its vhost and of its user, while it is open.
-    seats: Option<(Reservation, [Seat; 2])>,
+    seats: Option<(Reservation, [Permit; 2])>,
     /// Its part of the shard's.
-    intake: usize,
+    ingress: usize,
     /// No deadline counts before this.
     excused_until: Timestamp,
     meter: Meter,
@@ -155,7 +155,7 @@ impl Context {
             gates_publishes: false,
             traffic: Traffic::default(),
             pools: Pools::new(u64::MAX, 1),
-            intake: 0,
+            ingress: 0,
             settings,
             random,
             routes: Vec::new(),
@@ -180,12 +180,12 @@ impl Context {
     /// How much each connection may now publish ahead of its queues.
     #[inline]
     pub fn credit(&self) -> usize {
-        state::credit_for(self.pools.intake_max.saturating_sub(self.intake))
+        state::credit_for(self.pools.ingress_max.saturating_sub(self.ingress))
     }
 
     #[cfg(feature = "internals")]
-    pub fn intake(&self) -> usize {
-        self.intake
+    pub fn ingress(&self) -> usize {
+        self.ingress
     }
 
     fn generate_name(&mut self, prefix: &str) -> Name {
@@ -209,10 +209,10 @@ impl Connection {
             certified_name: None,
             login: None,
             has_opened: false,
-            introduction: Arc::default(),
+            client_properties: Arc::default(),
             connected_at: now,
             seats: None,
-            intake: 0,
+            ingress: 0,
             excused_until: Timestamp::default(),
             meter: Meter::default(),
         }
@@ -243,12 +243,12 @@ impl Connection {
                 channel.request_receipts(context);
             }
         }
-        self.count_intake(self.link.credit_used + self.link.held_size + self.unread.len(), context);
+        self.count_ingress(self.link.credit_used + self.link.held_size + self.unread.len(), context);
     }
 
     /// Call it when the connection has ended, or is about to move.
     pub fn leave_shard(&mut self, context: &mut Context) {
-        self.count_intake(0, context);
+        self.count_ingress(0, context);
     }
 
     /// What held up its publishes may be over.
@@ -345,8 +345,8 @@ impl Connection {
         }
     }
 
-    fn count_intake(&mut self, size: usize, context: &mut Context) {
-        context.intake = context.intake + size - std::mem::replace(&mut self.intake, size);
+    fn count_ingress(&mut self, size: usize, context: &mut Context) {
+        context.ingress = context.ingress + size - std::mem::replace(&mut self.ingress, size);
     }
 
     fn count_bytes(&mut self, flow: Flow, size: usize, context: &mut Context) {

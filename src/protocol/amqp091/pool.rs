@@ -31,15 +31,15 @@ pub struct Pools {
     /// Counts the open ones.
     pub connections: Pool,
     /// Bytes of open transactions and half-received messages.
-    pub(super) gathering: Pool,
-    /// Counts the connections that wait for `gathering`.
+    pub(super) assembly: Pool,
+    /// Counts the connections that wait for `assembly`.
     pub(super) waiting: Pool,
     /// Bytes of the records of unacknowledged deliveries.
-    pub(super) ledgers: Pool,
+    pub(super) unacked_memory: Pool,
     /// Bytes of channels and consumers.
-    pub(super) registrations: Pool,
+    pub(super) channel_memory: Pool,
     /// For each shard: the bytes that it has read and that no queue has taken in.
-    pub(super) intake_max: usize,
+    pub(super) ingress_max: usize,
     /// For each shard: the memory for the input of connections that have not logged in.
     pub login_input_max: usize,
 }
@@ -50,18 +50,18 @@ impl Pools {
         let memory = usize::try_from(memory_limit).unwrap_or(usize::MAX);
         Self {
             connections: Pool::new(usize::MAX),
-            gathering: Pool::new((memory / 8).max(2 * BODY_SIZE_MAX as usize)),
+            assembly: Pool::new((memory / 8).max(2 * BODY_SIZE_MAX as usize)),
             waiting: Pool::new(usize::MAX),
-            ledgers: Pool::new(memory / 16),
-            registrations: Pool::new(memory / 8),
-            intake_max: memory / 16 / shard_count,
+            unacked_memory: Pool::new(memory / 16),
+            channel_memory: Pool::new(memory / 8),
+            ingress_max: memory / 16 / shard_count,
             login_input_max: LoginBudget::new(memory_limit).input / shard_count,
         }
     }
 
     #[cfg(feature = "internals")]
     pub fn used(&self) -> [usize; 5] {
-        [&self.connections, &self.gathering, &self.waiting, &self.ledgers, &self.registrations].map(Pool::used)
+        [&self.connections, &self.assembly, &self.waiting, &self.unacked_memory, &self.channel_memory].map(Pool::used)
     }
 }
 

@@ -19,7 +19,7 @@ pub struct SocketAddresses {
 
 /// What a client has said about itself.
 #[derive(Default, Serialize, Deserialize)]
-pub struct Introduction {
+pub struct ClientProperties {
     pub properties: TableBuf,
     pub mechanism: Name,
 }
@@ -29,7 +29,7 @@ pub struct ConnectionReport {
     pub id: ConnectionId,
     pub shard: ShardId,
     pub addresses: SocketAddresses,
-    pub introduction: Arc<Introduction>,
+    pub client_properties: Arc<ClientProperties>,
     pub connected_at: Timestamp,
     pub user: Name,
     pub vhost: Name,
@@ -82,7 +82,7 @@ impl Connection {
             id: link.id,
             shard,
             addresses: link.addresses,
-            introduction: self.introduction.clone(),
+            client_properties: self.client_properties.clone(),
             connected_at: self.connected_at,
             user: link.user.name.clone(),
             vhost: link.vhost.clone(),

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::{Affinity, Output, SocketAddresses, claims::Claims, handshake::FRAME_MAX_MIN};
+use super::{Affinity, Output, SocketAddresses, handshake::FRAME_MAX_MIN, usage::Reservations};
 use crate::{
     amqp::{
         Outgoing, ShortStr,
@@ -42,7 +42,7 @@ pub(super) struct ConnectionState {
     pub(super) wants_blocked_notices: bool,
     pub(super) output: Output,
     pub(super) affinity: Affinity,
-    pub(super) claims: Claims,
+    pub(super) claims: Reservations,
     pub(super) credit_used: usize,
     pub(super) held_size: usize,
     /// Channels with publishes for which they have not yet asked a receipt.
@@ -84,7 +84,7 @@ impl ConnectionState {
             wants_blocked_notices: false,
             output: Output::new(FRAME_MAX_MIN),
             affinity: Affinity::NONE,
-            claims: Claims::default(),
+            claims: Reservations::default(),
             credit_used: 0,
             held_size: 0,
             unsealed: Vec::new(),

@@ -87,9 +87,9 @@ impl ControllerThread {
 fn log_contact(earlier: &Catalog, later: &Catalog) {
     let (Some(before), Some(after)) = (&earlier.cluster, &later.cluster) else { return };
     if after.has_joined() && !before.has_joined() {
-        tracing::info!(node = after.own.node(), members = after.roll.members.len(), "joined the cluster");
+        tracing::info!(node = after.own.node(), members = after.membership.members.len(), "joined the cluster");
     }
-    if after.feature_level > before.feature_level && before.roll.id.is_some() {
+    if after.feature_level > before.feature_level && before.membership.id.is_some() {
         tracing::info!(feature_level = after.feature_level.0, "the cluster's feature level has risen");
     }
     match (before.quorum_status(), after.quorum_status()) {

@@ -328,14 +328,14 @@ impl Exchange {
     /// Of the other nodes. One that has moved may have two.
     fn addresses(&self) -> BTreeMap<NodeId, Vec<String>> {
         self.with_cluster(|cluster| {
-            let of_members = cluster.roll.members.iter().map(|(node, member)| (node, &member.address));
+            let of_members = cluster.membership.members.iter().map(|(node, member)| (node, &member.address));
             let mut all = BTreeMap::<_, Vec<_>>::new();
             for (node, address) in self.setup.addresses.iter().chain(of_members) {
                 let known = all.entry(*node).or_default();
                 known.extend((!known.contains(address)).then(|| address.clone()));
             }
             let was_removed =
-                |node| cluster.member(node).is_none() && cluster.roll.removed.iter().any(|it| it.node() == node);
+                |node| cluster.member(node).is_none() && cluster.membership.removed.iter().any(|it| it.node() == node);
             all.retain(|node, _| *node != cluster.own.node() && !was_removed(*node));
             all
         })

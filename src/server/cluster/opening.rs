@@ -10,7 +10,7 @@ use crate::{
     admin::Definitions,
     broker::RecoveredShard,
     catalog::Catalog,
-    controller::{Seed, Setup, Stored},
+    controller::{BootstrapSeed, Setup, Stored},
     model::{FeatureLevel, NodeId, ReplicaId, ShardId},
     server::{ClusterConfig, Config, DataDir, recover, seed},
     store::{CLUSTER, DAMAGED, StoreError, Takeover},
@@ -70,7 +70,7 @@ impl Opened {
             return Err(StoreError::ReplicaDamaged("the journals are missing".into()).into());
         }
         let (inheritances, takeover) = recover(folder, &catalog, shard_count.into())?;
-        let (addresses, cluster_id, seed) = (cluster.peers.clone(), rand::random(), Seed::default());
+        let (addresses, cluster_id, seed) = (cluster.peers.clone(), rand::random(), BootstrapSeed::default());
         let setup = Setup { addresses, shard_count, has_data, seed, cluster_id, journal_size: JOURNAL_SIZE };
         Ok(Self { catalog, stored, setup, inheritances, takeover })
     }
@@ -121,9 +121,9 @@ fn read_own(folder: &DataDir, replica: ReplicaId, run: u64, shards: ShardId) -> 
 }
 
 /// The cluster decides which of the two it takes when the node joins.
-fn plan_seed(catalog: &Catalog, definitions: Option<Definitions>, config: &Config) -> anyhow::Result<Seed> {
+fn plan_seed(catalog: &Catalog, definitions: Option<Definitions>, config: &Config) -> anyhow::Result<BootstrapSeed> {
     let is_known = catalog.has_users();
     let mut trial = if is_known { catalog.clone() } else { Catalog::new(Placement::new(1)) };
     let seeded = seed::seed(&mut trial, definitions, config)?;
-    Ok(Seed { later: seeded.definitions.into_iter().collect(), first: seeded.commands })
+    Ok(BootstrapSeed { later: seeded.definitions.into_iter().collect(), first: seeded.commands })
 }

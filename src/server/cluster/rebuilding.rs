@@ -32,8 +32,10 @@ pub fn order_rebuild(folder: &DataDir) -> Result<(), StoreError> {
 
 /// Whether the node votes in a queue's group, and yet has no journal at all.
 pub(super) fn has_lost_journals(folder: &DataDir, catalog: &Catalog) -> Result<bool, StoreError> {
-    let votes =
-        catalog.cluster.iter().any(|it| it.homes().any(|home| home.is_founded && home.voters.contains(&it.own)));
+    let votes = catalog
+        .cluster
+        .iter()
+        .any(|it| it.placements().any(|placement| placement.is_bootstrapped && placement.voters.contains(&it.own)));
     Ok(votes && !store::has_journals(folder)?)
 }
 
@@ -46,11 +48,11 @@ pub(super) fn rebuild_if_harmless(folder: &Arc<DataDir>, has_peers: bool) -> any
     };
     let is_harmless = match catalog.as_ref().and_then(|catalog| catalog.cluster.as_ref()) {
         Some(cluster) => {
-            let is_only_here = |home: &QueuePlacement| match home.address.is_replicated() {
-                true => home.voters == [cluster.own],
-                false => home.address.is_durable() && !home.address.is_relayed(),
+            let is_only_here = |placement: &QueuePlacement| match placement.address.is_replicated() {
+                true => placement.voters == [cluster.own],
+                false => placement.address.is_durable() && !placement.address.is_relayed(),
             };
-            (findings.damaged.is_empty() && findings.missing.is_empty()) || !cluster.homes().any(is_only_here)
+            (findings.damaged.is_empty() && findings.missing.is_empty()) || !cluster.placements().any(is_only_here)
         }
         None => has_peers && was_member(folder)? && findings.queues.is_subset(&shared_queues(folder)?),
     };
@@ -72,10 +74,13 @@ pub fn give_up_replicas(folder: &Arc<DataDir>, catalog: Option<&Catalog>) -> Res
     order_rebuild(folder)?;
     match catalog.and_then(|catalog| catalog.cluster.as_ref()) {
         // Nobody could rebuild anything.
-        Some(cluster) if cluster.roll.members.values().all(|it| it.replica.is_none_or(|it| it == cluster.own)) => {}
+        Some(cluster)
+            if cluster.membership.members.values().all(|it| it.replica.is_none_or(|it| it == cluster.own)) => {}
         Some(cluster) => {
-            let shared = cluster.homes().filter(|home| home.address.is_replicated() && home.voters != [cluster.own]);
-            store::give_up_queues(&**folder, &shared.map(|home| home.address.id()).collect::<BTreeSet<_>>())?;
+            let shared = cluster
+                .placements()
+                .filter(|placement| placement.address.is_replicated() && placement.voters != [cluster.own]);
+            store::give_up_queues(&**folder, &shared.map(|placement| placement.address.id()).collect::<BTreeSet<_>>())?;
             Stored::renew(folder.clone(), rand::random())?;
         }
         None => {

@@ -9,7 +9,7 @@ use rand::{RngExt, SeedableRng, rngs::StdRng};
 use shardmq::internals::{
     broker::{Queues, Shard},
     catalog::{Catalog, Cluster, Command},
-    controller::{Controller, Hello, Seed, Setup, Stored},
+    controller::{BootstrapSeed, Controller, Hello, Setup, Stored},
     mail::{CatalogRequest, Outbox, Packet, PeerEvent, Port},
     model::{NodeId, ShardId, Timestamp},
     protocol::amqp091::{self, Context},
@@ -42,7 +42,7 @@ pub struct Settings {
     pub peers: BTreeMap<NodeId, String>,
     pub shard_count: ShardId,
     pub limits: Limits,
-    pub seed: Seed,
+    pub seed: BootstrapSeed,
 }
 
 enum Input {
@@ -68,8 +68,7 @@ impl Node {
         let catalog = stored.catalog.take();
         let new = || Catalog::of_node(stored.replica_for(id, machine.random.random()), run, shard_count);
         let catalog = Arc::new(catalog.unwrap_or_else(new));
-        let sessions =
-            protocol::amqp091::Settings { move_after: machine.random.one_of(&[None, Some(8)]), ..Default::default() };
+        let sessions = amqp091::Settings { move_after: machine.random.one_of(&[None, Some(8)]), ..Default::default() };
         let mut shards = Vec::new();
         let (inheritances, takeover) = server::recover(&machine.disk, &catalog, count)?;
         takeover.run(&machine.disk)?;

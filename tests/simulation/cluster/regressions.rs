@@ -30,7 +30,7 @@ fn no_cluster_is_founded_on_nodes_that_have_stored_nothing() {
             world.hosts.get_mut(&id).unwrap().disk_stalled_until = Timestamp(u64::MAX);
         }
         world.wait(Duration::from_secs(2));
-        assert_eq!(world.node(1).unwrap().cluster().roll.id, None);
+        assert_eq!(world.node(1).unwrap().cluster().membership.id, None);
         [2, 3].into_iter().for_each(|id| world.kill(id, true));
         world.finish();
     }

@@ -157,22 +157,24 @@ impl World {
         for id in self.ids() {
             let node = self.node(id).unwrap();
             let (cluster, records) = (node.cluster(), node.catalog.records().map(|record| record.encode()));
-            let homes = cluster.homes().map(|home| (home.address.id(), home.nodes.clone(), home.voters.clone()));
-            catalogs.insert((BTreeSet::from_iter(records), BTreeSet::from_iter(homes)));
+            let placements = cluster
+                .placements()
+                .map(|placement| (placement.address.id(), placement.nodes.clone(), placement.voters.clone()));
+            catalogs.insert((BTreeSet::from_iter(records), BTreeSet::from_iter(placements)));
             require!(
-                cluster.roll.members.values().all(|it| it.standing == MemberState::Active),
+                cluster.membership.members.values().all(|it| it.state == MemberState::Active),
                 Stuck,
                 "a node is out of service"
             );
-            for home in cluster.homes().filter(|home| home.address.is_replicated()) {
-                let wanted = BTreeSet::from_iter(cluster.wanted_voters(home));
-                let is_whole = wanted.len() >= 3 && wanted.iter().eq(&home.voters);
+            for placement in cluster.placements().filter(|placement| placement.address.is_replicated()) {
+                let wanted = BTreeSet::from_iter(cluster.wanted_voters(placement));
+                let is_whole = wanted.len() >= 3 && wanted.iter().eq(&placement.voters);
                 require!(
                     is_whole,
                     Stuck,
                     "queue {} has the voters {:?}, not {wanted:?}",
-                    home.address.id(),
-                    home.voters
+                    placement.address.id(),
+                    placement.voters
                 );
             }
             require!(

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, time::Duration};
 use rand::{RngExt, SeedableRng, seq::IndexedRandom};
 use shardmq::internals::{
     catalog::DEFAULT_VHOST,
-    controller::Seed,
+    controller::BootstrapSeed,
     mail::{PeerEvent, PeerLink},
     model::{FeatureLevel, NodeId, QueueAddress, Timestamp},
     store::Limits,
@@ -114,7 +114,7 @@ impl World {
     pub fn start(&mut self, id: NodeId) {
         let peers = self.hosts.keys().map(|id| (*id, format!("node{id}:1"))).collect();
         let Some(host) = self.hosts.get_mut(&id).filter(|host| host.node.is_none()) else { return };
-        let seed = Seed { first: first_commands(self.group_size), later: Vec::new() };
+        let seed = BootstrapSeed { first: first_commands(self.group_size), later: Vec::new() };
         let settings = Settings { id, peers, shard_count: self.random.random_range(1..=3), limits: self.limits, seed };
         trace!("{} node {id} starts with {} shards", self.now.0, settings.shard_count);
         host.machine.now = self.now + host.skew;

@@ -58,7 +58,7 @@ impl DiskThreads {
             trace!("  {work} of {id:x?}");
             machine.coverage.count(work);
         }
-        machine.coverage.count_if(matches!(job, Job::Write { twin: Some(_), .. }), "shared segment");
+        machine.coverage.count_if(matches!(job, Job::Write { shared_body: Some(_), .. }), "shared segment");
         let (report, error) = job.run(&machine.disk, self.series);
         machine.coverage.count_if(error.is_some(), "failed job");
         self.tell(report, error, outgoing);

@@ -75,7 +75,7 @@ impl Process {
     pub fn start(file: &CatalogFile, settings: Settings, machine: &mut Machine) -> Result<Self, StoreError> {
         let (count, run) = (usize::from(settings.shard_count), machine.random.random());
         let writer = CatalogWriter::open(file.clone(), settings.shard_count);
-        let sessions = protocol::amqp091::Settings { move_after: settings.move_after, ..Default::default() };
+        let connections = amqp091::Settings { move_after: settings.move_after, ..Default::default() };
         let pools = Pools::new(settings.memory_limit, count);
         let (mut shards, mut disks) = (Vec::new(), Vec::new());
         let (inheritances, takeover) = server::recover(&machine.disk, &writer.published, count)?;
@@ -83,7 +83,7 @@ impl Process {
         for (recovered_shard, id) in inheritances.into_iter().zip(0..) {
             let queues = Queues::new(id, settings.limits, recovered_shard, &writer.published, machine.now);
             let (outbox, random) = (Outbox::new(id, count), StdRng::from_rng(&mut machine.random));
-            let mut context = Context::new(writer.published.clone(), outbox, sessions, random);
+            let mut context = Context::new(writer.published.clone(), outbox, connections, random);
             context.pools = pools.clone();
             shards.push(ShardLoop::new(Shard::new(context, queues)));
             disks.push(DiskThreads::new(&machine.disk, JournalSeries { run, shard: id }, settings.sync));
@@ -130,7 +130,7 @@ impl Process {
     /// As the HTTP API does. To a queue, an operator is a channel on the shard after the last.
     pub fn ask_as_operator(&mut self, slot: Slot, request: impl FnOnce(ChannelAddress, QueueAddress) -> Request) {
         let Some(queue) = self.address_of(slot) else { return };
-        let from = ChannelAddress { session: ConnectionId::new(self.shards.len() as ShardId, 1), number: 1 };
+        let from = ChannelAddress { connection: ConnectionId::new(self.shards.len() as ShardId, 1), number: 1 };
         let mut batch = Box::<Batch>::default();
         batch.requests.push(request(from, queue));
         self.send(queue.shard().into(), Envelope::Batch(batch));

@@ -83,7 +83,7 @@ impl Channel {
             (_, Some(ChannelOpen::ID)) => {
                 Method::decode(frame.payload)?;
                 link.claims.register(CHANNEL_SIZE, context)?;
-                self.seat = Some(context.catalog.take_seat(Limit::UserChannels, &link.user.name)?);
+                self.seat = Some(context.catalog.take_permit(Limit::UserChannels, &link.user.name)?);
                 context.traffic.churn.channels_opened += 1;
                 self.state = State::Open;
                 self.send(&ChannelOpenOk {}, link);

@@ -3,7 +3,7 @@
 use std::mem;
 
 use super::{Channel, ConnectionState, Context, State};
-use crate::{amqp::Exception, protocol::amqp091::claims::Holdings};
+use crate::{amqp::Exception, protocol::amqp091::usage::Usage};
 
 /// With the small buffers that it gathers.
 pub(super) const CHANNEL_SIZE: usize = size_of::<Channel>() + 512;
@@ -12,7 +12,7 @@ impl Channel {
     #[inline]
     pub(super) fn recount(&mut self, link: &mut ConnectionState) {
         let incoming = self.incoming.as_ref().map_or(0, |incoming| incoming.size());
-        let holdings = Holdings {
+        let holdings = Usage {
             gathered: incoming + self.transaction.as_ref().map_or(0, |transaction| transaction.size),
             runs: self.ledger.runs() + self.transaction.as_ref().map_or(0, |open| open.settlements.len()),
             registered: if matches!(self.state, State::Closed) { 0 } else { CHANNEL_SIZE + self.subscriptions.size },

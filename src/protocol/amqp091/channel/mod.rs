@@ -35,10 +35,10 @@ use self::{
     transaction::Transaction,
     window::Window,
 };
-use super::{ConnectionState, Context, Fault, Publishes, claims::Holdings};
+use super::{ConnectionState, Context, Fault, Publishes, usage::Usage};
 use crate::{
     amqp::{Exception, FRAME_END, Frame, FrameKind, Method, MethodId, ReplyCode, frame_start, method::*},
-    catalog::{Command, NO_LEASE, QueueEntry, QueueSpec, Seat},
+    catalog::{Command, NO_LEASE, Permit, QueueEntry, QueueSpec},
     mail::{Event, QueueCall, Reply, Request},
     model::{ChannelAddress, ConsumerId, Meter, Name, QueueAddress},
 };
@@ -65,9 +65,9 @@ pub(super) struct Channel {
     /// What an empty queue name stands for.
     last_declared: Option<Name>,
     /// Of its user, while it is open.
-    seat: Option<Seat>,
+    seat: Option<Permit>,
     /// As its connection has them in its sum.
-    holdings: Holdings,
+    holdings: Usage,
     vhost_id: u64,
     uncounted: Publishes,
     uncounted_acks: u64,
@@ -129,7 +129,7 @@ impl Channel {
             reply_consumer: None,
             last_declared: None,
             seat: None,
-            holdings: Holdings::default(),
+            holdings: Usage::default(),
             vhost_id,
             uncounted: Publishes::default(),
             uncounted_acks: 0,

@@ -11,7 +11,7 @@ use crate::{
         method::{BasicPublish, BasicReturn},
     },
     model::{Body, Flags, Flow, LARGE_BODY_MIN, MessageParts, Name, Timestamp},
-    protocol::amqp091::{Fault, claims::STALL_MAX},
+    protocol::amqp091::{Fault, usage::STALL_MAX},
     routing::{Copies, Routing},
 };
 

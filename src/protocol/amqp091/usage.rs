@@ -25,7 +25,7 @@ pub(super) const STALL_MAX: Duration = Duration::from_secs(10);
 const REVIEW_PERIOD: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Default)]
-pub(super) struct Holdings {
+pub(super) struct Usage {
     /// Bytes of open transactions and half-received messages.
     pub(super) gathered: usize,
     /// Of unacknowledged deliveries.
@@ -35,15 +35,15 @@ pub(super) struct Holdings {
 }
 
 #[derive(Default)]
-pub(super) struct Claims {
+pub(super) struct Reservations {
     /// Of all its channels.
-    pub(super) holdings: Holdings,
+    pub(super) holdings: Usage,
     pub(super) review_at: Option<Timestamp>,
     /// It gets no more deliveries, because it has too many unacknowledged.
     pub(super) withholds_credit: bool,
-    gathering: Reservation,
-    ledgers: Reservation,
-    registrations: Reservation,
+    assembly: Reservation,
+    unacked_memory: Reservation,
+    channel_memory: Reservation,
     wait: Option<Box<Wait>>,
 }
 
@@ -59,7 +59,7 @@ fn beyond(allowance: usize, size: usize) -> usize {
     size.saturating_sub(allowance).next_multiple_of(STEP)
 }
 
-impl Holdings {
+impl Usage {
     #[inline]
     pub(super) fn replace_part(&mut self, old: Self, new: Self) {
         self.gathered = self.gathered + new.gathered - old.gathered;
@@ -72,7 +72,7 @@ impl Holdings {
     }
 }
 
-impl Claims {
+impl Reservations {
     #[inline]
     pub(super) fn is_waiting(&self) -> bool {
         self.wait.is_some()
@@ -80,8 +80,8 @@ impl Claims {
 
     /// For a channel or a consumer that is about to be added.
     pub(super) fn register(&mut self, size: usize, context: &Context) -> Result<(), Exception> {
-        let pool = &context.pools.registrations;
-        if self.registrations.grow_to(beyond(REGISTRATION_ALLOWANCE, self.holdings.registered + size), pool) {
+        let pool = &context.pools.channel_memory;
+        if self.channel_memory.grow_to(beyond(REGISTRATION_ALLOWANCE, self.holdings.registered + size), pool) {
             return Ok(());
         }
         Err(ReplyCode::NotAllowed.because(format_args!(
@@ -111,15 +111,15 @@ impl ConnectionState {
     pub(super) fn gather(&mut self, channel: u16, more: usize, context: &Context) -> Result<(), Exception> {
         let (claims, pools) = (&mut self.claims, &context.pools);
         let size = beyond(GATHERING_ALLOWANCE, claims.holdings.gathered);
-        if size <= claims.gathering.size() || claims.is_waiting() {
+        if size <= claims.assembly.size() || claims.is_waiting() {
             return Ok(());
         }
         // Two that wait with a share each could be waiting for each other.
         let may_wait = claims.holdings.gathered - more <= GATHERING_ALLOWANCE;
-        if !(may_wait && pools.waiting.used() > 0) && claims.gathering.grow_to(size, &pools.gathering) {
+        if !(may_wait && pools.waiting.used() > 0) && claims.assembly.grow_to(size, &pools.assembly) {
             claims.review_by(context.now + REVIEW_PERIOD);
         } else if may_wait {
-            let progress = (pools.gathering.progress(), context.now);
+            let progress = (pools.assembly.progress(), context.now);
             claims.wait = Some(Box::new(Wait { channel, progress, _place: pools.waiting.take_one() }));
             claims.look_again_soon(context);
             self.set_credit(0);
@@ -133,7 +133,7 @@ impl ConnectionState {
     #[inline]
     pub(super) fn settle_claims(&mut self, context: &Context) {
         let claims = &self.claims;
-        let shares = claims.gathering.size() | claims.ledgers.size() | claims.registrations.size();
+        let shares = claims.assembly.size() | claims.unacked_memory.size() | claims.channel_memory.size();
         if shares > 0 || claims.holdings.runs > RUNS_ALLOWED || claims.withholds_credit {
             self.resize_shares(context);
         }
@@ -143,10 +143,10 @@ impl ConnectionState {
         let (holdings, claims) = (self.claims.holdings, &mut self.claims);
         // A large message keeps its room until its queues have it, as it overdraws the connection's credit.
         let gathered = if claims.is_waiting() { 0 } else { holdings.gathered };
-        claims.gathering.shrink_to(beyond(GATHERING_ALLOWANCE, gathered + self.credit_used));
-        claims.registrations.shrink_to(beyond(REGISTRATION_ALLOWANCE, holdings.registered));
-        claims.ledgers.shrink_to(holdings.ledger_size());
-        let is_full = !claims.ledgers.grow_to(holdings.ledger_size(), &context.pools.ledgers);
+        claims.assembly.shrink_to(beyond(GATHERING_ALLOWANCE, gathered + self.credit_used));
+        claims.channel_memory.shrink_to(beyond(REGISTRATION_ALLOWANCE, holdings.registered));
+        claims.unacked_memory.shrink_to(holdings.ledger_size());
+        let is_full = !claims.unacked_memory.grow_to(holdings.ledger_size(), &context.pools.unacked_memory);
         if is_full {
             claims.review_by(context.now + REVIEW_PERIOD);
         }
@@ -164,8 +164,8 @@ impl Connection {
         if let Some(wait) = self.link.claims.wait.take() {
             return self.go_on_waiting(wait, context);
         }
-        let (link, pool) = (&mut self.link, &context.pools.gathering);
-        if link.claims.gathering.size() > 0 {
+        let (link, pool) = (&mut self.link, &context.pools.assembly);
+        if link.claims.assembly.size() > 0 {
             link.claims.review_by(context.now + REVIEW_PERIOD);
             let is_queueing = link.credit_used > GATHERING_ALLOWANCE;
             if is_queueing || self.channels.values().any(|channel| channel.has_grown_within(REVIEW_PERIOD, context.now))
@@ -180,8 +180,8 @@ impl Connection {
     }
 
     fn go_on_waiting(&mut self, mut wait: Box<Wait>, context: &mut Context) {
-        let (claims, pool, now) = (&mut self.link.claims, &context.pools.gathering, context.now);
-        if claims.gathering.grow_to(beyond(GATHERING_ALLOWANCE, claims.holdings.gathered), pool) {
+        let (claims, pool, now) = (&mut self.link.claims, &context.pools.assembly, context.now);
+        if claims.assembly.grow_to(beyond(GATHERING_ALLOWANCE, claims.holdings.gathered), pool) {
             self.channels.values_mut().for_each(|channel| channel.expect_more_from(now));
             return claims.review_by(now + REVIEW_PERIOD);
         }
@@ -212,6 +212,6 @@ fn no_room_to_gather(context: &Context) -> Exception {
     ReplyCode::PreconditionFailed.because(format_args!(
         "the broker's limit on open transactions and half-received messages ({} MiB) is reached; it follows \
          --memory-limit",
-        context.pools.gathering.max() >> 20
+        context.pools.assembly.max() >> 20
     ))
 }

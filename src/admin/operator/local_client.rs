@@ -12,13 +12,13 @@ use crate::{
 };
 
 #[derive(Default)]
-pub(super) struct Desks {
+pub(super) struct LocalClients {
     open: IdMap<ConnectionId, mpsc::UnboundedSender<Event>>,
     opened: u64,
 }
 
 /// Whoever takes messages must settle them, so such work belongs in a task that nothing cancels.
-pub struct Desk {
+pub struct LocalClient {
     pub(super) operator: Arc<Operator>,
     pub address: ChannelAddress,
     outbox: Outbox,
@@ -30,20 +30,20 @@ pub struct Desk {
     refused: BTreeSet<u64>,
 }
 
-impl Desks {
+impl LocalClients {
     pub(super) fn hand_over(&self, to: ChannelAddress, event: Event) {
         // A desk is gone if its HTTP client hung up.
-        let _ = self.open.get(&to.connection).map(|desk| desk.send(event));
+        let _ = self.open.get(&to.connection).map(|client| client.send(event));
     }
 }
 
 impl Operator {
-    pub(in crate::admin) fn desk(self: &Arc<Self>) -> Desk {
-        let (mut desks, (sender, events)) = (locked(&self.desks), mpsc::unbounded_channel());
-        desks.opened += 1;
-        let connection = ConnectionId::new(self.shards().end, desks.opened);
-        desks.open.insert(connection, sender);
-        Desk {
+    pub(in crate::admin) fn client(self: &Arc<Self>) -> LocalClient {
+        let (mut clients, (sender, events)) = (locked(&self.clients), mpsc::unbounded_channel());
+        clients.opened += 1;
+        let connection = ConnectionId::new(self.shards().end, clients.opened);
+        clients.open.insert(connection, sender);
+        LocalClient {
             operator: self.clone(),
             address: ChannelAddress { connection, number: 1 },
             outbox: Outbox::off_shard(self.shards().len()),
@@ -55,9 +55,9 @@ impl Operator {
     }
 }
 
-impl Desk {
+impl LocalClient {
     pub async fn change(&mut self, command: Command) -> Result<(), Error> {
-        self.operator.wiring.catalog().check_joined()?;
+        self.operator.handles.catalog().check_joined()?;
         self.outbox.change_catalog(command, Some((self.address, Reply::Done)));
         self.reply().await.map(drop)
     }
@@ -126,7 +126,7 @@ impl Desk {
     }
 
     async fn next_event(&mut self) -> Event {
-        self.operator.wiring.send(&mut self.outbox);
+        self.operator.handles.send(&mut self.outbox);
         loop {
             match self.events.recv().await.expect("its sender is kept until it is dropped") {
                 Event::Refused { number } => drop(self.refused.insert(number)),
@@ -136,8 +136,8 @@ impl Desk {
     }
 }
 
-impl Drop for Desk {
+impl Drop for LocalClient {
     fn drop(&mut self) {
-        locked(&self.operator.desks).open.remove(&self.address.connection);
+        locked(&self.operator.clients).open.remove(&self.address.connection);
     }
 }

@@ -35,7 +35,7 @@ const TLS_HANDSHAKE_SIZE: usize = 24 << 10;
 const WAIT_MAX: Duration = Duration::from_secs(3);
 const RETRY_DELAY: Duration = Duration::from_millis(5);
 
-pub(super) struct Door {
+pub(super) struct FdBudget {
     /// Descriptors that are not for clients.
     kept: usize,
     sockets: Pool,
@@ -49,7 +49,7 @@ pub(super) struct Door {
     mesh: Mesh<ShardInput>,
 }
 
-impl Door {
+impl FdBudget {
     /// Call it once the shards run, since it keeps what is open by then.
     pub(super) fn new(
         connections: Pool,

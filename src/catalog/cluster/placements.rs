@@ -25,11 +25,11 @@ pub struct QueuePlacement {
     /// How many that should be.
     pub(super) size: u8,
     /// Of a replicated queue: the voters that its log begins with. Sorted.
-    pub founders: Vec<ReplicaId>,
+    pub initial_voters: Vec<ReplicaId>,
     /// Of a replicated queue: those that vote in its group, as its leader last reported. Sorted.
     pub voters: Vec<ReplicaId>,
     /// Its group has had a leader. From then on a voter with no log may have lost it.
-    pub is_founded: bool,
+    pub is_bootstrapped: bool,
 }
 
 pub fn shard_for(key: u64, shard_count: ShardId) -> ShardId {
@@ -44,65 +44,66 @@ impl QueuePlacement {
 }
 
 impl Cluster {
-    pub fn home(&self, queue: u64) -> Option<&QueuePlacement> {
-        self.homes.get(&queue).map(Arc::as_ref)
+    pub fn placement(&self, queue: u64) -> Option<&QueuePlacement> {
+        self.placements.get(&queue).map(Arc::as_ref)
     }
 
     /// In no order.
-    pub fn homes(&self) -> impl Iterator<Item = &QueuePlacement> {
-        self.homes.values().map(Arc::as_ref)
+    pub fn placements(&self) -> impl Iterator<Item = &QueuePlacement> {
+        self.placements.values().map(Arc::as_ref)
     }
 
     /// The replicas that the queue's group should consist of.
-    pub fn wanted_voters(&self, home: &QueuePlacement) -> Vec<ReplicaId> {
-        home.nodes.iter().filter_map(|node| self.member(*node)?.replica).collect()
+    pub fn wanted_voters(&self, placement: &QueuePlacement) -> Vec<ReplicaId> {
+        placement.nodes.iter().filter_map(|node| self.member(*node)?.replica).collect()
     }
 
     /// Gives the queue's address here. One from an image has its home already.
-    pub(in crate::catalog) fn house(&mut self, id: u64, spec: &QueueSpec) -> QueueAddress {
-        let mut home = self.home(id).cloned().unwrap_or_else(|| self.choose_home(id, spec));
-        home.address = spec.address(shard_for(home.key, self.shard_count), id);
-        if home.address.stores(false) || home.nodes != [self.own.node()] {
-            home.address = home.address.relayed();
+    pub(in crate::catalog) fn place(&mut self, id: u64, spec: &QueueSpec) -> QueueAddress {
+        let mut placement = self.placement(id).cloned().unwrap_or_else(|| self.choose_placement(id, spec));
+        placement.address = spec.address(shard_for(placement.key, self.shard_count), id);
+        if placement.address.stores(false) || placement.nodes != [self.own.node()] {
+            placement.address = placement.address.relayed();
         }
-        let address = home.address;
-        self.set_home(home);
+        let address = placement.address;
+        self.set_placement(placement);
         address
     }
 
     pub(in crate::catalog) fn evict(&mut self, address: QueueAddress) {
-        if let Some(home) = self.homes.remove(&address.id()) {
-            self.count(&home.nodes, -1);
+        if let Some(placement) = self.placements.remove(&address.id()) {
+            self.count(&placement.nodes, -1);
             self.news.push(address);
         }
     }
 
-    pub(super) fn set_home(&mut self, home: QueuePlacement) {
-        self.news.push(home.address);
-        self.homes.insert(home.address.id(), Arc::new(home));
+    pub(super) fn set_placement(&mut self, placement: QueuePlacement) {
+        self.news.push(placement.address);
+        self.placements.insert(placement.address.id(), Arc::new(placement));
     }
 
     /// Replaces the nodes that are leaving, and fills the groups that are short of nodes. A group that changes is
     /// to be led by its node with the fewest leads.
     pub(super) fn refill_groups(&mut self) {
-        let mut homes: Vec<_> = self.homes().filter(|home| home.address.is_replicated()).cloned().collect();
-        homes.sort_unstable_by_key(|home| home.address.id());
-        for mut home in homes {
-            let before = home.nodes.clone();
-            home.nodes.retain(|node| self.member(*node).is_some_and(|it| it.standing != MemberState::Leaving));
-            self.fill(&mut home.nodes, home.size, &[]);
-            if home.nodes != before && !home.nodes.is_empty() {
+        let mut placements: Vec<_> =
+            self.placements().filter(|placement| placement.address.is_replicated()).cloned().collect();
+        placements.sort_unstable_by_key(|placement| placement.address.id());
+        for mut placement in placements {
+            let before = placement.nodes.clone();
+            placement.nodes.retain(|node| self.member(*node).is_some_and(|it| it.state != MemberState::Leaving));
+            self.fill(&mut placement.nodes, placement.size, &[]);
+            if placement.nodes != before && !placement.nodes.is_empty() {
                 self.count(&before, -1);
-                let load = |place: &usize| self.member(home.nodes[*place]).map(|member| member.queues_led);
-                let least_busy = (0..home.nodes.len()).min_by_key(load).unwrap_or_default();
-                home.nodes.swap(0, least_busy);
-                self.count(&home.nodes, 1);
-                self.set_home(home);
+                let load = |place: &usize| self.member(placement.nodes[*place]).map(|member| member.queues_led);
+                let least_busy = (0..placement.nodes.len()).min_by_key(load).unwrap_or_default();
+                placement.nodes.swap(0, least_busy);
+                self.count(&placement.nodes, 1);
+                self.set_placement(placement);
             }
         }
     }
 
-    fn choose_home(&mut self, id: u64, spec: &QueueSpec) -> QueuePlacement {
+    fn choose_placement(&mut self, id: u64, spec: &QueueSpec) -> QueuePlacement {
         let (arguments, address) = (spec.arguments.as_table(), spec.address(0, id));
         let asked = arguments.get("x-quorum-initial-group-size").and_then(Value::as_integer);
         let size = if address.stores(false) { asked.unwrap_or(GROUP_SIZE).clamp(1, 255) as u8 } else { 1 };
@@ -119,21 +120,28 @@ impl Cluster {
         self.count(&nodes, 1);
 
         let key = xxh3_64_with_seed(spec.name.as_bytes(), xxh3_64(spec.vhost.as_bytes()));
-        let mut home =
-            QueuePlacement { address, key, nodes, size, founders: Vec::new(), voters: Vec::new(), is_founded: false };
+        let mut placement = QueuePlacement {
+            address,
+            key,
+            nodes,
+            size,
+            initial_voters: Vec::new(),
+            voters: Vec::new(),
+            is_bootstrapped: false,
+        };
         if address.stores(false) {
-            home.voters = self.wanted_voters(&home);
-            home.voters.sort_unstable();
-            home.founders = home.voters.clone();
+            placement.voters = self.wanted_voters(&placement);
+            placement.voters.sort_unstable();
+            placement.initial_voters = placement.voters.clone();
         }
-        home
+        placement
     }
 
     /// Takes the `reachable` nodes first, and among equals those with the fewest queues.
     fn fill(&self, nodes: &mut Vec<NodeId>, size: u8, reachable: &[NodeId]) {
-        let members = self.roll.members.iter();
+        let members = self.membership.members.iter();
         let mut others: Vec<_> = members
-            .filter(|(node, it)| !nodes.contains(node) && it.replica.is_some() && it.standing != MemberState::Leaving)
+            .filter(|(node, it)| !nodes.contains(node) && it.replica.is_some() && it.state != MemberState::Leaving)
             .collect();
         others.sort_by_key(|(node, member)| (!reachable.contains(node), member.queues_held));
         nodes.extend(others.into_iter().map(|(node, _)| *node).take(usize::from(size).saturating_sub(nodes.len())));

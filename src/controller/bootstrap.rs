@@ -13,9 +13,9 @@ pub(super) const LISTENING_TIME: Duration = Duration::from_secs(2);
 
 impl Controller {
     /// The founder is the node that has data, or else the one with the lowest id. The others join its group.
-    pub(super) fn found_if_due(&mut self, now: Timestamp) {
+    pub(super) fn bootstrap_if_due(&mut self, now: Timestamp) {
         self.listens_until.take_if(|until| *until <= now);
-        let knows_cluster = self.cluster().roll.id.is_some() || self.statuses.values().any(|it| it.is_in_cluster);
+        let knows_cluster = self.cluster().membership.id.is_some() || self.statuses.values().any(|it| it.is_in_cluster);
         if knows_cluster || self.listens_until.is_some() {
             return;
         }
@@ -34,13 +34,13 @@ impl Controller {
             members.insert(node, (address.clone(), replica));
         }
         tracing::info!(members = members.len(), feature_level = level.0, "founding a cluster");
-        self.catalog.found(self.setup.cluster_id, members, level);
-        self.group.found(&[own], encode_image(&self.catalog), &mut self.store);
+        self.catalog.bootstrap(self.setup.cluster_id, members, level);
+        self.group.bootstrap(&[own], encode_image(&self.catalog), &mut self.store);
     }
 
     /// Not before it votes in a group that is a majority of the cluster, so that no client sees a change made by less.
     pub(super) fn may_join(&self) -> bool {
-        let (voters, members) = (self.group.voters(), self.cluster().roll.members.values());
+        let (voters, members) = (self.group.voters(), self.cluster().membership.members.values());
         voters.contains(&self.group.own()) && voters.len() > members.filter(|it| it.replica.is_some()).count() / 2
     }
 }

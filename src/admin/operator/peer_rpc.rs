@@ -42,7 +42,7 @@ enum Note {
 }
 
 #[derive(Default)]
-pub(super) struct Inquiries {
+pub(super) struct PeerRpcs {
     peers: Peers,
     /// By node and ticket. Each stays until it is answered or its link goes down.
     open: BTreeMap<(NodeId, u64), Asker>,
@@ -55,62 +55,62 @@ struct Asker {
 }
 
 /// Questions that are under way.
-pub(super) struct Inquiry(Vec<(NodeId, oneshot::Receiver<Vec<u8>>)>);
+pub(super) struct PeerRpc(Vec<(NodeId, oneshot::Receiver<Vec<u8>>)>);
 
 impl Operator {
     /// Call it on the operator's runtime.
     pub fn hear(self: &Arc<Self>, event: PeerEvent) {
-        let mut inquiries = locked(&self.inquiries);
+        let mut peer_rpcs = locked(&self.peer_rpcs);
         match event {
-            PeerEvent::Up(link) => inquiries.peers.add(link, self.wiring.now()),
+            PeerEvent::Up(link) => peer_rpcs.peers.add(link, self.handles.now()),
             PeerEvent::Down(node) => {
-                inquiries.peers.remove(node);
-                inquiries.open.retain(|(asked, _), _| *asked != node);
+                peer_rpcs.peers.remove(node);
+                peer_rpcs.open.retain(|(asked, _), _| *asked != node);
             }
             PeerEvent::Packet(node, bytes) => {
-                for note in inquiries.peers.decode(node, &bytes) {
+                for note in peer_rpcs.peers.decode(node, &bytes) {
                     match note {
                         Note::Question(ticket, question) => {
-                            let link = inquiries.peers.link(node).map(|link| link.serial);
+                            let link = peer_rpcs.peers.link(node).map(|link| link.serial);
                             tokio::spawn(self.clone().reply(node, link, ticket, question));
                         }
                         Note::Answer(ticket, answer) => {
                             // Whoever asked may have given up.
-                            let _ = inquiries.open.remove(&(node, ticket)).map(|asker| asker.answer.send(answer));
+                            let _ = peer_rpcs.open.remove(&(node, ticket)).map(|asker| asker.answer.send(answer));
                         }
                     }
                 }
                 // A packet that could not be decoded has left a request to close the link.
-                self.wiring.send_packets(&mut inquiries.peers);
+                self.handles.send_packets(&mut peer_rpcs.peers);
             }
         }
     }
 
     /// Whether the node is this one, or has a link to it.
     pub(in crate::admin) fn reaches(&self, node: NodeId) -> bool {
-        node == self.wiring.catalog().own_node() || locked(&self.inquiries).peers.link(node).is_some()
+        node == self.handles.catalog().own_node() || locked(&self.peer_rpcs).peers.link(node).is_some()
     }
 
     /// The highest that both this node and that one support. None while it is out of reach.
     pub(in crate::admin) fn supported_level(&self, node: NodeId) -> Option<FeatureLevel> {
-        if node == self.wiring.catalog().own_node() {
+        if node == self.handles.catalog().own_node() {
             return Some(FeatureLevel::CURRENT);
         }
-        locked(&self.inquiries).peers.link(node).map(|link| link.feature_level)
+        locked(&self.peer_rpcs).peers.link(node).map(|link| link.feature_level)
     }
 
-    pub(super) fn ask_all(&self, question: &Question) -> Inquiry {
-        let nodes: Vec<_> = locked(&self.inquiries).peers.links().map(|link| link.replica.node()).collect();
+    pub(super) fn ask_all(&self, question: &Question) -> PeerRpc {
+        let nodes: Vec<_> = locked(&self.peer_rpcs).peers.links().map(|link| link.replica.node()).collect();
         self.ask(nodes.into_iter().map(|node| (node, question.clone())))
     }
 
-    pub(super) fn ask(&self, questions: impl IntoIterator<Item = (NodeId, Question)>) -> Inquiry {
-        let (mut inquiries, mut answers) = (locked(&self.inquiries), Vec::new());
+    pub(super) fn ask(&self, questions: impl IntoIterator<Item = (NodeId, Question)>) -> PeerRpc {
+        let (mut peer_rpcs, mut answers) = (locked(&self.peer_rpcs), Vec::new());
         for (node, question) in questions {
-            answers.extend(inquiries.ask(node, question).map(|answer| (node, answer)));
+            answers.extend(peer_rpcs.ask(node, question).map(|answer| (node, answer)));
         }
-        self.wiring.send_packets(&mut inquiries.peers);
-        Inquiry(answers)
+        self.handles.send_packets(&mut peer_rpcs.peers);
+        PeerRpc(answers)
     }
 
     async fn reply(self: Arc<Self>, node: NodeId, link: Option<u64>, ticket: u64, question: Question) {
@@ -125,7 +125,7 @@ impl Operator {
                 encode_to(&mut answer, &Vec::from_iter(copies.iter().map(|copy| (copy, &copy.undelivered))));
             }
             Question::Exchanges { vhost, names } => {
-                let catalog = self.wiring.catalog();
+                let catalog = self.handles.catalog();
                 let flows = match catalog.vhost(&vhost) {
                     Ok(vhost) => self.own_exchange_flows(vhost, &names).await,
                     Err(_) => Vec::new(),
@@ -134,17 +134,17 @@ impl Operator {
             }
             Question::Close(id, reason) => encode_to(&mut answer, &self.close(id, reason).await),
         }
-        let peers = &mut locked(&self.inquiries).peers;
+        let peers = &mut locked(&self.peer_rpcs).peers;
         // On a later link, the ticket could be that of another process's question.
         if peers.link(node).map(|link| link.serial) == link {
             peers.send(node, Port::Operator, false, &Note::Answer(ticket, answer));
-            self.wiring.send_packets(peers);
+            self.handles.send_packets(peers);
         }
     }
 
     /// Closes a connection with 320, on any node. Returns false if that does not answer.
     pub(in crate::admin) async fn close(&self, id: ConnectionId, reason: Arc<str>) -> bool {
-        if id.node() == self.wiring.catalog().own_node() {
+        if id.node() == self.handles.catalog().own_node() {
             self.close_own(id, reason).await;
             return true;
         }
@@ -152,7 +152,7 @@ impl Operator {
     }
 }
 
-impl Inquiries {
+impl PeerRpcs {
     /// A node with an answer overdue is not asked, so that it delays one request and not each.
     fn ask(&mut self, node: NodeId, question: Question) -> Option<oneshot::Receiver<Vec<u8>>> {
         let oldest = self.open.range((node, 0)..=(node, u64::MAX)).next();
@@ -167,7 +167,7 @@ impl Inquiries {
     }
 }
 
-impl Inquiry {
+impl PeerRpc {
     /// Those that come in time.
     pub(super) async fn answers<Answer: DeserializeOwned>(self) -> Vec<(NodeId, Answer)> {
         let (deadline, mut answers) = (Instant::now() + ANSWER_TIME_MAX, Vec::new());

@@ -7,32 +7,32 @@ use super::{
 use crate::model::{Error, ErrorKind, Name};
 
 impl Catalog {
-    pub fn doubt(&mut self, changes: &[Change]) {
+    pub fn mark_in_doubt(&mut self, changes: &[Change]) {
         for Change::Save(record) | Change::Erase(record) in changes {
             self.doubtful_keys.insert(record.key().into(), ());
         }
     }
 
     /// Call it after any commit that worked.
-    pub fn clear_doubts(&mut self) {
+    pub fn clear_in_doubt(&mut self) {
         self.doubtful_keys = SharedMap::default();
     }
 
-    pub fn has_doubts(&self) -> bool {
+    pub fn has_in_doubt(&self) -> bool {
         !self.doubtful_keys.is_empty()
     }
 
     /// Whether the command needs a commit even if it changes nothing.
-    pub fn doubts(&self, command: &Command) -> bool {
+    pub fn depends_on_in_doubt(&self, command: &Command) -> bool {
         match command {
             Command::DeclareExchange(spec) => self.doubts_key(|| exchange_key(&spec.vhost, &spec.name)),
             Command::DeleteExchange { vhost, name, .. } => self.doubts_key(|| exchange_key(vhost, name)),
             Command::DeclareQueue(spec) => self.doubts_key(|| queue_key(&spec.vhost, &spec.name)),
-            Command::DeleteQueue(address) => self.has_doubts() && address.is_durable(),
+            Command::DeleteQueue(address) => self.has_in_doubt() && address.is_durable(),
             Command::Bind { vhost, binding } | Command::Unbind { vhost, binding } => {
                 self.doubts_key(|| Record::Binding { vhost: vhost.clone(), binding: binding.clone() }.key())
             }
-            Command::All(commands) => commands.iter().any(|command| self.doubts(command)),
+            Command::All(commands) => commands.iter().any(|command| self.depends_on_in_doubt(command)),
             // These always change something.
             Command::Put(_) | Command::Remove(_) | Command::Cluster(_) => false,
         }
@@ -49,7 +49,7 @@ impl Catalog {
     }
 
     fn doubts_key(&self, key: impl FnOnce() -> Vec<u8>) -> bool {
-        self.has_doubts() && self.doubtful_keys.get(&key()[..]).is_some()
+        self.has_in_doubt() && self.doubtful_keys.get(&key()[..]).is_some()
     }
 }
 

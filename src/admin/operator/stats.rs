@@ -7,7 +7,7 @@ use std::{collections::BTreeMap, net::SocketAddr, time::Duration};
 use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 
-use super::{Operator, inquiry::Question, locked};
+use super::{Operator, locked, peer_rpc::Question};
 use crate::{
     admin::{SyncTimes, Usage},
     broker::{Load, OnOtherShard, Shard},
@@ -69,9 +69,9 @@ pub struct DropReport {
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Look([(Timestamp, Duration); 2]);
+pub(super) struct CpuSample([(Timestamp, Duration); 2]);
 
-impl Look {
+impl CpuSample {
     pub(super) fn at_start(now: Timestamp) -> Self {
         Self([(now, Duration::ZERO); 2])
     }
@@ -106,7 +106,7 @@ impl Totals {
 impl Operator {
     pub(in crate::admin) async fn node_reports(&self) -> BTreeMap<NodeId, NodeReport> {
         let inquiry = self.ask_all(&Question::Node);
-        let own = (self.wiring.catalog().own_node(), self.own_report().await);
+        let own = (self.handles.catalog().own_node(), self.own_report().await);
         inquiry.answers().await.into_iter().chain([own]).collect()
     }
 
@@ -114,15 +114,15 @@ impl Operator {
         let node = &self.node;
         NodeReport {
             process: std::process::id(),
-            uptime: self.wiring.now().since(node.started_at),
+            uptime: self.handles.now().since(node.started_at),
             shard_count: node.cpus.len(),
             data_dir: node.data_dir.to_string_lossy().into(),
             memory_limit: node.memory_limit,
             disk_free_min: node.disk_free_min,
             http_addresses: node.http_addresses(),
-            usage: self.wiring.usage(),
+            usage: self.handles.usage(),
             churn: self.own_totals().await.churn,
-            syncs: self.shards().map(|shard| self.wiring.sync_times(shard).count()).sum(),
+            syncs: self.shards().map(|shard| self.handles.sync_times(shard).count()).sum(),
             has_alarm: self.own_alarm().await.is_some(),
         }
     }
@@ -130,12 +130,12 @@ impl Operator {
     pub(in crate::admin) async fn connections(&self) -> Vec<ConnectionReport> {
         let inquiry = self.ask_all(&Question::Connections);
         let mut all = self.own_connections().await;
-        let (answers, catalog) = (inquiry.answers::<Vec<ConnectionReport>>().await, self.wiring.catalog());
+        let (answers, catalog) = (inquiry.answers::<Vec<ConnectionReport>>().await, self.handles.catalog());
         for mut connection in answers.into_iter().flat_map(|(_, connections)| connections) {
             // A queue has another address on each node.
             for consumer in connection.channels.iter_mut().flat_map(|channel| &mut channel.consumers) {
-                let home = catalog.cluster.as_ref().and_then(|cluster| cluster.home(consumer.queue.id()));
-                consumer.queue = home.map_or(consumer.queue, |home| home.address);
+                let placement = catalog.cluster.as_ref().and_then(|cluster| cluster.placement(consumer.queue.id()));
+                consumer.queue = placement.map_or(consumer.queue, |placement| placement.address);
             }
             all.push(connection);
         }
@@ -173,7 +173,7 @@ impl Operator {
             _ => vhost.find_exchange(name.as_short()).map(|exchange| exchange.id),
         };
         let exchanges = &Vec::from_iter(names.iter().map(id_of));
-        let (vhost, now) = (vhost.id, self.wiring.now());
+        let (vhost, now) = (vhost.id, self.handles.now());
         let read = move |traffic: &Traffic, exchange: Option<u64>| {
             exchange.and_then(|id| traffic.read_exchange(vhost, id, now)).unwrap_or_default()
         };
@@ -193,7 +193,7 @@ impl Operator {
     }
 
     pub(in crate::admin) async fn own_totals(&self) -> Totals {
-        let now = self.wiring.now();
+        let now = self.handles.now();
         let mut totals = Totals::of(&self.traffic(), now);
         for shard in self.shards() {
             let part = self.visit(shard, move |shard| Totals::of(shard.traffic(), now)).await;
@@ -204,7 +204,7 @@ impl Operator {
     }
 
     pub(in crate::admin) async fn own_drops(&self) -> DropReport {
-        let (mut report, now) = (DropReport::default(), self.wiring.now());
+        let (mut report, now) = (DropReport::default(), self.handles.now());
         let mut unroutable = self.traffic().unroutable(now);
         for shard in self.shards() {
             let read = move |shard: &mut Shard| {
@@ -227,8 +227,8 @@ impl Operator {
         for id in self.shards() {
             let (load, busy_time) = self.visit(id, |shard| (shard.load(), clock_gettime(ClockId::ThreadCPUTime))).await;
             let busy_time = busy_time.try_into().unwrap_or_default();
-            let busy = locked(&self.looks)[usize::from(id)].busy_share(self.wiring.now(), busy_time);
-            all.push(ShardReport { id, busy, busy_time, load, sync_times: self.wiring.sync_times(id) });
+            let busy = locked(&self.looks)[usize::from(id)].busy_share(self.handles.now(), busy_time);
+            all.push(ShardReport { id, busy, busy_time, load, sync_times: self.handles.sync_times(id) });
         }
         all
     }
