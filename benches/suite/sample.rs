@@ -14,6 +14,7 @@ const NO_PROPERTIES: &[u8] = &[0, 0];
 
 pub fn parts(body: &[u8]) -> MessageParts<'_> {
     MessageParts {
+        envelope: Default::default(),
         exchange: ShortStr::default(),
         routing_key: ShortStr::truncated("jobs"),
         properties: NO_PROPERTIES,

@@ -11,7 +11,7 @@ impl FeatureLevel {
     /// The level of a cluster that has never raised it.
     pub const INITIAL: Self = Self(1);
     /// Adds catalog leases, encrypted links, policies by queue type, deletion protection, delivery windows, parked
-    /// messages and the history of a queue's time to live.
+    /// messages, the history of a queue's time to live, and envelopes.
     pub const SAFE_DEFAULTS: Self = Self(2);
     /// The highest that this build supports.
     pub const CURRENT: Self = Self::SAFE_DEFAULTS;

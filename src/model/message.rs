@@ -3,8 +3,8 @@
 //! One layout serves in memory, between shards and on disk, so that moving a message is one copy:
 //!
 //! ```text
-//! marks: u8, exchange size: u8, routing key size: u8, properties size: u32 (little-endian),
-//! exchange, routing key, properties as the publisher sent them, body
+//! flags: u8, exchange size: u8, routing key size: u8, size of the envelope and the properties: u32 (little-endian),
+//! exchange, routing key, [envelope size: u8, envelope], properties as the publisher sent them, body
 //! ```
 
 use std::mem::MaybeUninit;
@@ -13,29 +13,33 @@ use bytes::Bytes;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de::Error};
 use triomphe::{Arc, HeaderWithLength, ThinArc, UniqueArc};
 
-use crate::amqp::{Properties, ShortStr};
+use super::{Envelope, amqp_properties::envelope_of_older_format};
+use crate::amqp::ShortStr;
 
 /// From this size on, sharing a body is cheaper than copying it.
 pub const LARGE_BODY_MIN: usize = 8 << 10;
 
 const PREFIX_SIZE: usize = 7;
+/// The bit of the first byte which says that the message has an envelope. It is not among the [`Flags`].
+const HAS_ENVELOPE: u8 = 32;
 
 /// A message in an allocation of its own, so that it pins no read buffer. Clones share it.
 #[derive(Clone)]
 pub struct Message(ThinArc<Option<Box<Bytes>>, u8>);
 
-/// A message in somebody else's memory.
+/// A borrowed message.
 #[derive(Clone, Copy)]
 pub struct MessageView<'a> {
     packed: &'a [u8],
     large_body: Option<&'a Bytes>,
 }
 
-/// A message's parts, wherever they lie.
+/// A message's parts, borrowed from wherever they are.
 #[derive(Clone, Copy)]
 pub struct MessageParts<'a> {
     pub exchange: ShortStr<'a>,
     pub routing_key: ShortStr<'a>,
+    pub envelope: Envelope<'a>,
     pub properties: &'a [u8],
     pub body: Body<'a>,
     pub flags: Flags,
@@ -70,7 +74,22 @@ impl Message {
             Body::Shared(body) => (&[][..], Some(body)),
         };
         let (exchange, routing_key) = (parts.exchange.as_bytes(), parts.routing_key.as_bytes());
-        Self::from_pieces([&parts.prefix(), exchange, routing_key, parts.properties, small_body], large_body)
+        let (prefix, properties) = (&parts.prefix(), parts.properties);
+        if parts.envelope.is_empty() {
+            return Self::from_pieces([prefix, exchange, routing_key, properties, small_body], large_body);
+        }
+        let (envelope, size) = (parts.envelope.0, &[parts.envelope.0.len() as u8]);
+        Self::from_pieces([prefix, exchange, routing_key, size, envelope, properties, small_body], large_body)
+    }
+
+    /// The form that a node of format 4 can read. A newer node that gets it makes the envelope again.
+    #[must_use]
+    pub fn without_envelope(&self) -> Self {
+        let parts = self.view().parts();
+        if parts.envelope.is_empty() {
+            return self.clone();
+        }
+        Self::new(&MessageParts { envelope: Envelope::default(), ..parts })
     }
 
     #[inline]
@@ -84,12 +103,12 @@ impl Message {
         self.0.ptr() == other.0.ptr()
     }
 
-    /// The same for its clones, and for no other message while one of them lives.
+    /// Clones have the same address, and no other message has it while one of them lives.
     pub fn address(&self) -> usize {
         self.0.ptr().addr()
     }
 
-    /// How many there are besides this one.
+    /// The number of clones besides this one.
     pub fn clones(&self) -> usize {
         ThinArc::strong_count(&self.0) - 1
     }
@@ -139,27 +158,45 @@ impl<'a> MessageView<'a> {
         Message::from_pieces([self.packed], self.large_body)
     }
 
-    /// For bytes that come from a file.
+    /// For bytes that come from a file or a peer. Gives `None` if the sizes in them do not fit.
     pub fn checked(packed: &'a [u8]) -> Option<Self> {
-        let (&[_, exchange_size, key_size, properties_size @ ..], rest) = packed.split_first_chunk::<PREFIX_SIZE>()?;
-        let needed = u64::from(exchange_size) + u64::from(key_size) + u64::from(u32::from_le_bytes(properties_size));
-        (needed <= rest.len() as u64).then_some(Self::of_packed(packed))
+        let (&[flags, exchange_size, key_size, properties_size @ ..], rest) =
+            packed.split_first_chunk::<PREFIX_SIZE>()?;
+        let after_names = rest.get(usize::from(exchange_size) + usize::from(key_size)..)?;
+        let properties = after_names.get(..u32::from_le_bytes(properties_size) as usize)?;
+        if flags & HAS_ENVELOPE != 0 && usize::from(*properties.first()?) >= properties.len() {
+            return None;
+        }
+        Some(Self::of_packed(packed))
     }
 
-    /// Like `to_message`, for a view whose body may be large although it is packed.
+    /// Like `to_message`, for bytes from a file or a peer. Their body may be large, and their format may be older.
     pub fn to_stored(self) -> Message {
-        let parts = self.parts();
-        match parts.body {
-            Body::Copied(body) if body.len() >= LARGE_BODY_MIN => {
-                Message::new(&MessageParts { body: Body::Shared(&Bytes::copy_from_slice(body)), ..parts })
-            }
-            _ => self.to_message(),
+        let mut parts = self.parts();
+        let (envelope, large_body);
+        if parts.envelope.is_empty() {
+            envelope = envelope_of_older_format(parts.properties);
+            parts.envelope = envelope.as_envelope();
         }
+        if let Body::Copied(body) = parts.body
+            && body.len() >= LARGE_BODY_MIN
+        {
+            large_body = Bytes::copy_from_slice(body);
+            parts.body = Body::Shared(&large_body);
+        } else if parts.envelope.is_empty() {
+            return self.to_message();
+        }
+        Message::new(&parts)
     }
 
     #[inline]
     pub fn flags(self) -> Flags {
-        Flags::from_bits_retain(self.packed[0])
+        Flags::from_bits_retain(self.packed[0] & !HAS_ENVELOPE)
+    }
+
+    #[inline]
+    pub fn envelope(self) -> Envelope<'a> {
+        if self.packed[0] & HAS_ENVELOPE == 0 { Envelope::default() } else { self.parts().envelope }
     }
 
     #[inline]
@@ -175,11 +212,6 @@ impl<'a> MessageView<'a> {
             - u64::from(exchange_size)
             - u64::from(key_size)
             - u64::from(u32::from_le_bytes(properties_size))
-    }
-
-    /// They were checked when the message was published.
-    pub fn properties(self) -> Properties<'a> {
-        Properties::decode(self.parts().properties).unwrap_or_default()
     }
 
     /// The size when packed.
@@ -207,13 +239,18 @@ impl<'a> MessageView<'a> {
             self.packed.split_first_chunk::<PREFIX_SIZE>().expect("a message starts with its prefix");
         let (exchange, rest) = rest.split_at(exchange_size.into());
         let (routing_key, rest) = rest.split_at(key_size.into());
-        let (properties, body) = rest.split_at(u32::from_le_bytes(properties_size) as usize);
+        let (mut properties, body) = rest.split_at(u32::from_le_bytes(properties_size) as usize);
+        let mut envelope = &[][..];
+        if flags & HAS_ENVELOPE != 0 {
+            (envelope, properties) = properties[1..].split_at(properties[0].into());
+        }
         MessageParts {
             exchange: ShortStr::new(exchange).unwrap_or_default(),
             routing_key: ShortStr::new(routing_key).unwrap_or_default(),
+            envelope: Envelope(envelope),
             properties,
             body: self.large_body.map_or(Body::Copied(body), Body::Shared),
-            flags: Flags::from_bits_retain(flags),
+            flags: Flags::from_bits_retain(flags & !HAS_ENVELOPE),
         }
     }
 }
@@ -226,15 +263,15 @@ impl MessageParts<'_> {
             (own, other) => std::ptr::eq(own.as_bytes(), other.as_bytes()),
         };
         has_same_body
-            && (self.prefix(), self.exchange, self.routing_key, self.properties)
-                == (other.prefix(), other.exchange, other.routing_key, other.properties)
+            && (self.prefix(), self.exchange, self.routing_key, self.envelope, self.properties)
+                == (other.prefix(), other.exchange, other.routing_key, other.envelope, other.properties)
     }
 
     /// The size when packed.
     #[inline]
     pub fn size(&self) -> usize {
         let names = self.exchange.as_bytes().len() + self.routing_key.as_bytes().len();
-        PREFIX_SIZE + names + self.properties.len() + self.body.as_bytes().len()
+        PREFIX_SIZE + names + self.envelope_size() + self.properties.len() + self.body.as_bytes().len()
     }
 
     #[inline]
@@ -242,15 +279,25 @@ impl MessageParts<'_> {
         out.extend_from_slice(&self.prefix());
         out.extend_from_slice(self.exchange.as_bytes());
         out.extend_from_slice(self.routing_key.as_bytes());
+        if !self.envelope.is_empty() {
+            out.push(self.envelope.0.len() as u8);
+            out.extend_from_slice(self.envelope.0);
+        }
         out.extend_from_slice(self.properties);
         out.extend_from_slice(self.body.as_bytes());
     }
 
     #[inline]
+    fn envelope_size(&self) -> usize {
+        if self.envelope.is_empty() { 0 } else { 1 + self.envelope.0.len() }
+    }
+
+    #[inline]
     fn prefix(&self) -> [u8; PREFIX_SIZE] {
         let (exchange, key) = (self.exchange.as_bytes().len() as u8, self.routing_key.as_bytes().len() as u8);
-        let properties = (self.properties.len() as u32).to_le_bytes();
-        [self.flags.bits(), exchange, key, properties[0], properties[1], properties[2], properties[3]]
+        let properties = ((self.envelope_size() + self.properties.len()) as u32).to_le_bytes();
+        let flags = self.flags.bits() | if self.envelope.is_empty() { 0 } else { HAS_ENVELOPE };
+        [flags, exchange, key, properties[0], properties[1], properties[2], properties[3]]
     }
 }
 

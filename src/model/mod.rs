@@ -1,7 +1,9 @@
-//! The small values that every layer of the broker speaks in.
+//! The small value types that every layer of the broker uses.
 
 mod address;
+mod amqp_properties;
 mod boot_time;
+mod envelope;
 mod error;
 mod feature_level;
 mod hashing;
@@ -16,7 +18,9 @@ pub use address::{
     ChannelAddress, ConnectionId, ConsumerAddress, ConsumerId, NodeId, QueueAddress, ReplicaId, ShardId, first_serial,
     parse_peer_address,
 };
+pub use amqp_properties::for_consumer;
 pub use boot_time::BootTime;
+pub use envelope::{Envelope, EnvelopeBuf};
 pub use error::{Error, ErrorKind};
 pub use feature_level::FeatureLevel;
 pub use hashing::{IdMap, SecretKeys};

@@ -2,10 +2,10 @@
 
 use std::ops::Range;
 
-use super::{Context, Queue, dispatch::outgoing, lane::Lane};
+use super::{Context, Queue, lane::Lane};
 use crate::{
     mail::{Found, Reply},
-    model::ChannelAddress,
+    model::{ChannelAddress, for_consumer},
     store::{Store, lane_of},
 };
 
@@ -94,7 +94,7 @@ impl Browser {
                 (first..).zip(&slots[page.indices_of(positions)]).filter_map(|(at, slot)| Some((at, slot.as_ref()?)));
             for (position, entry) in entries.skip(std::mem::take(&mut self.skip) as usize) {
                 let returns = lane.redelivered.get(&position).copied();
-                let message = outgoing(&entry.message, returns).into_owned();
+                let message = for_consumer(&entry.message, returns.unwrap_or(0)).into_owned();
                 self.size += message.view().size();
                 self.found.push(Found { message, position, redelivered: returns.is_some() });
                 if self.is_satisfied() {

@@ -10,9 +10,8 @@ use super::{
     lanes::Lanes,
 };
 use crate::{
-    amqp::{Properties, Value},
     mail::{Delivery, Event, Found, Reply, Request, Span, cost_of_get},
-    model::{ChannelAddress, ConsumerAddress, ConsumerId, Flags, Flow, Message, MessageParts, Meter, Timestamp},
+    model::{ChannelAddress, ConsumerAddress, ConsumerId, Flow, Meter, Timestamp, for_consumer},
     store::Entry,
 };
 
@@ -137,7 +136,7 @@ impl Queue {
         match wanted {
             Wanted::One { no_ack } => {
                 let Some(entry) = front.entries().next() else { return false };
-                let message = outgoing(&entry.message, front.returns).into_owned();
+                let message = for_consumer(&entry.message, front.returns.unwrap_or(0)).into_owned();
                 let cost = if is_client { cost_of_get(message.view().size()) } else { 0 };
                 if cost > 0 {
                     context.flow_control.spend(channel.connection, cost);
@@ -260,7 +259,10 @@ fn deliver(source: Source<'_>, consumer: &mut Consumer, mut count: u32, context:
             return;
         }
         let delivery = Delivery { queue, consumer: id, span, redelivered: front.returns.is_some(), cost };
-        let messages = front.entries().take(span.count as usize).map(|entry| outgoing(&entry.message, front.returns));
+        let messages = front
+            .entries()
+            .take(span.count as usize)
+            .map(|entry| for_consumer(&entry.message, front.returns.unwrap_or(0)));
         let (end, is_durable) = (span.positions().end, front.is_durable);
         if held.is_empty() && (!is_durable || stored.covers(end)) {
             context.outbox.deliver(channel, delivery, messages);
@@ -280,25 +282,4 @@ fn deliver(source: Source<'_>, consumer: &mut Consumer, mut count: u32, context:
         count -= span.count;
         consumer.unacked += u64::from(span.count);
     }
-}
-
-/// The message as a consumer sees it. Nearly always that is the publisher's own bytes.
-#[inline]
-pub(super) fn outgoing(message: &Message, returns: Option<u32>) -> Cow<'_, Message> {
-    match returns.unwrap_or(0) {
-        0 if !message.view().flags().contains(Flags::BLIND_COPIES) => Cow::Borrowed(message),
-        returns => Cow::Owned(rewrite_headers(message, returns)),
-    }
-}
-
-#[cold]
-fn rewrite_headers(message: &Message, returns: u32) -> Message {
-    let properties = message.view().properties();
-    let is_dropped = |name: &[u8]| name == b"BCC" || (returns > 0 && name == b"x-delivery-count");
-    let mut headers = properties.headers.unwrap_or_default().without(is_dropped);
-    if returns > 0 {
-        headers = headers.with("x-delivery-count", Value::I64(returns.into()));
-    }
-    let properties = &Properties { headers: Some(headers.as_table()), ..properties }.to_bytes();
-    Message::new(&MessageParts { properties, ..message.view().parts() })
 }

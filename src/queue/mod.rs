@@ -215,7 +215,7 @@ impl Queue {
                 return self.refuse(&message, confirm_to, context);
             }
         }
-        let priority = || message.view().properties().priority.unwrap_or(0);
+        let priority = || message.view().envelope().priority();
         let lane = match self.settings.max_priority {
             0 => u8::from(self.settings.is_quorum && priority() > QUORUM_NORMAL_PRIORITY_MAX),
             highest => priority().min(highest),
@@ -228,7 +228,12 @@ impl Queue {
             message = persistent;
         }
         if self.address.is_replicated() {
-            return self.propose(lane, message, context.now, context.store);
+            return self.propose(
+                lane,
+                if self.may_propose_metadata(context) { message } else { message.without_envelope() },
+                context.now,
+                context.store,
+            );
         }
         self.lanes.numbered(lane).push(Entry { message, enqueued_at: context.now }, context.store);
     }

@@ -140,7 +140,7 @@ impl Queue {
             let lane = self.lanes.holding(end);
             let known = export.known.iter().copied().find(|known| lane_of(*known) == lane.number).unwrap_or(0);
             let from = export.next.max(first_position(lane.number));
-            let Some(next) = lane.export_page(from..end, known, out, store) else { return };
+            let Some(next) = lane.export_page(from..end, known, may_export_parked, out, store) else { return };
             export.next = next;
             if next == end {
                 for (positions, returns) in lane.marks() {
@@ -157,7 +157,14 @@ impl Queue {
 
 impl Lane {
     /// Describes these positions up to the end of their first page. Gives how far that is, or None if it must wait.
-    fn export_page(&mut self, positions: Range<u64>, known: u64, out: &mut Vec<u8>, store: &mut Store) -> Option<u64> {
+    fn export_page(
+        &mut self,
+        positions: Range<u64>,
+        known: u64,
+        is_current: bool,
+        out: &mut Vec<u8>,
+        store: &mut Store,
+    ) -> Option<u64> {
         let index = self.page_index(positions.start);
         let is_needed = |first: u64, end: u64| first < positions.end && end.min(positions.end) > known;
         if self.pages.get(index).is_some_and(|page| is_needed(page.first, page.end()) && page.slots().is_none()) {
@@ -181,6 +188,7 @@ impl Lane {
                 settle_before(position, position + 1, out);
                 let slot = page.slots().and_then(|slots| slots[(position - page.first) as usize].clone());
                 if let Some(Entry { message, enqueued_at }) = slot.filter(|_| position >= known) {
+                    let message = if is_current { message } else { message.without_envelope() };
                     encode_to(out, &Operation::Enqueue { position, at: enqueued_at, message });
                 }
             }

@@ -45,8 +45,8 @@ impl Lifetime {
 
 #[inline(never)]
 fn own_expiry(entry: &Entry, shift: i64) -> Timestamp {
-    let ttl = entry.message.view().properties().time_to_live();
-    ttl.map_or(Timestamp::NEVER, |ttl| entry.enqueued_at.shifted(shift) + Duration::from_millis(ttl))
+    let ttl = entry.message.view().envelope().time_to_live();
+    ttl.map_or(Timestamp::NEVER, |ttl| entry.enqueued_at.shifted(shift) + ttl)
 }
 
 impl TtlHistory {

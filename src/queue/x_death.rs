@@ -4,7 +4,7 @@ use super::DeathReason;
 use crate::{
     amqp::{Array, ArrayBuf, Properties, ShortStr, Table, TableBuf, Value},
     catalog::{Catalog, QueueSpec},
-    model::{Body, Flags, MessageParts, MessageView, Name, QueueAddress, Timestamp},
+    model::{Body, EnvelopeBuf, Flags, MessageParts, MessageView, Name, QueueAddress, Timestamp},
     routing::{Copies, Routing},
 };
 
@@ -18,6 +18,7 @@ pub(super) struct DeadLetter<'a> {
     routing_key: ShortStr<'a>,
     /// A dead-letter routing key replaces the `CC` keys too, though their header stays.
     has_own_key: bool,
+    envelope: EnvelopeBuf,
     properties: Vec<u8>,
     body: Body<'a>,
     flags: Flags,
@@ -68,6 +69,7 @@ impl<'a> DeadLetter<'a> {
             exchange: exchange.as_short(),
             routing_key: routing_key.map_or(parts.routing_key, Name::as_short),
             has_own_key: routing_key.is_some(),
+            envelope: parts.envelope.without_time_to_live(),
             properties: Properties { headers: Some(headers.as_table()), expiration: None, ..properties }.to_bytes(),
             body: parts.body,
             flags,
@@ -77,7 +79,14 @@ impl<'a> DeadLetter<'a> {
 
     pub(super) fn parts(&self) -> MessageParts<'_> {
         let Self { exchange, routing_key, body, flags, .. } = *self;
-        MessageParts { exchange, routing_key, properties: &self.properties, body, flags }
+        MessageParts {
+            exchange,
+            routing_key,
+            envelope: self.envelope.as_envelope(),
+            properties: &self.properties,
+            body,
+            flags,
+        }
     }
 
     pub(super) fn route(&self, vhost: &Name, catalog: &Catalog, serial: u64) -> Vec<QueueAddress> {

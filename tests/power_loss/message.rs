@@ -15,6 +15,7 @@ pub fn publish(number: Number, persistent: bool, queues: &[QueueAddress], outbox
     let parts = MessageParts {
         exchange: ShortStr::truncated("events"),
         routing_key: ShortStr::truncated("key"),
+        envelope: Default::default(),
         properties: &number.to_le_bytes(),
         body: if body.len() >= LARGE_BODY_MIN { Body::Shared(&body) } else { Body::Copied(&body) },
         flags: if persistent { Flags::PERSISTENT } else { Flags::empty() },

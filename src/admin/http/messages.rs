@@ -17,7 +17,7 @@ use crate::{
     amqp::ShortStr,
     catalog::{Action, QueueEntry, Resource, WithoutLease},
     mail::{ConfirmTo, Found, Outcome, QueueCall},
-    model::{Body, ErrorKind, Flags, Flow, LARGE_BODY_MIN, MessageParts},
+    model::{Body, EnvelopeBuf, ErrorKind, Flags, Flow, LARGE_BODY_MIN, MessageParts},
     protocol::amqp091::{BODY_SIZE_MAX, PROPERTIES_SIZE_MAX, Publishes},
     queue::Subset,
     routing::{Copies, Routing},
@@ -89,8 +89,15 @@ pub(super) async fn publish(mut call: Call) -> Answer {
     call.operator.check_no_alarm().await?;
     let mut client = call.operator.client();
     let parts = if body.len() < LARGE_BODY_MIN { Body::Copied(&body) } else { Body::Shared(&body) };
-    let parts =
-        MessageParts { exchange: exchange.as_short(), routing_key: key, properties: &encoded, body: parts, flags };
+    let envelope = EnvelopeBuf::of_amqp(&properties);
+    let parts = MessageParts {
+        envelope: envelope.as_envelope(),
+        exchange: exchange.as_short(),
+        routing_key: key,
+        properties: &encoded,
+        body: parts,
+        flags,
+    };
     client.publish(&parts, &queues, ConfirmTo::Confirmed(client.address, 1));
     let publishes = Publishes { exchange: source.map_or(0, |it| it.id), count: 1, routes: queues.len() as u64 };
     call.operator.traffic().add_publishes(vhost.id, publishes, &call.catalog, call.operator.handles.now());

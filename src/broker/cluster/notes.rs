@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     catalog::shard_for,
     mail::{Outcome, Peers, Port, QueueCall, Reply, Span},
-    model::{ConsumerId, Message, NodeId, ReplicaId, Timestamp},
+    model::{ConsumerId, FeatureLevel, Message, NodeId, ReplicaId, Timestamp},
     replication,
     store::LastSequence,
 };
@@ -51,6 +51,44 @@ pub(super) enum Note {
         ends: Vec<u64>,
     },
     Condition(Condition),
+}
+
+impl Note {
+    /// For a peer of format 4, which would take an envelope for part of the properties.
+    #[cold]
+    fn drop_envelopes(&mut self) {
+        let mut all: Vec<&mut Message> = Vec::new();
+        match self {
+            Self::ToHost { items, .. } => {
+                for item in items {
+                    if let ToHost::Publish { messages, .. } = item {
+                        all.extend(messages);
+                    }
+                }
+            }
+            Self::ToRelay { items, .. } => {
+                for item in items {
+                    match item {
+                        ToRelay::Deliver { messages, .. } => all.extend(messages),
+                        ToRelay::Answer { reply: Reply::Got { message, .. }, .. } => all.push(message),
+                        ToRelay::Answer { reply: Reply::Found { messages, .. }, .. } => {
+                            all.extend(messages.iter_mut().map(|found| &mut found.message));
+                        }
+                        _ => {}
+                    }
+                }
+            }
+            // A queue leaves envelopes out of its operations for as long as any member needs that.
+            Self::Open { .. }
+            | Self::Raft { .. }
+            | Self::Chunk { .. }
+            | Self::ChunkTaken { .. }
+            | Self::Condition(_) => {}
+        }
+        for message in all {
+            *message = message.without_envelope();
+        }
+    }
 }
 
 /// What a node says of itself.
@@ -153,10 +191,13 @@ impl Courier {
     }
 
     /// `key` is that of the queue's home.
-    pub(super) fn send(&mut self, node: NodeId, key: u64, note: Note) {
+    pub(super) fn send(&mut self, node: NodeId, key: u64, mut note: Note) {
         if node == self.own.node() {
             self.to_self.push(note);
         } else if let Some(link) = self.peers.link(node) {
+            if link.feature_level < FeatureLevel::SAFE_DEFAULTS {
+                note.drop_envelopes();
+            }
             let port = Port::Shard(shard_for(key, link.shard_count));
             self.peers.send(node, port, matches!(note, Note::Raft { .. }), &note);
         }

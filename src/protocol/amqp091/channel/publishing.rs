@@ -10,7 +10,7 @@ use crate::{
         ContentHeader, Exception, Frame, FrameKind, Properties, ReplyCode, ShortStr,
         method::{BasicPublish, BasicReturn},
     },
-    model::{Body, Flags, Flow, LARGE_BODY_MIN, MessageParts, Name, Timestamp},
+    model::{Body, EnvelopeBuf, Flags, Flow, LARGE_BODY_MIN, MessageParts, Name, Timestamp},
     protocol::amqp091::{Fault, usage::STALL_MAX},
     routing::{Copies, Routing},
 };
@@ -150,7 +150,15 @@ impl Channel {
         vhost.route(source, &routing, &mut context.routes);
         let source = source.map_or(0, |exchange| exchange.id);
 
-        let mut parts = MessageParts { exchange, routing_key, properties: encoded_properties, body, flags };
+        let envelope = EnvelopeBuf::of_amqp(&properties);
+        let mut parts = MessageParts {
+            exchange,
+            routing_key,
+            envelope: envelope.as_envelope(),
+            properties: encoded_properties,
+            body,
+            flags,
+        };
         let rewritten;
         if properties.reply_to.is_some_and(|reply_to| reply_to == PSEUDO_QUEUE) {
             rewritten = self.with_reply_address(encoded_properties)?;

@@ -1,0 +1,53 @@
+//! Reads and rewrites the AMQP 0-9-1 properties of a message, so that queues need not know their format.
+
+use std::borrow::Cow;
+
+use super::{EnvelopeBuf, Flags, Message, MessageParts, MessageView};
+use crate::amqp::{Properties, Value};
+
+impl EnvelopeBuf {
+    #[inline(always)]
+    pub fn of_amqp(properties: &Properties<'_>) -> Self {
+        Self::new(properties.priority.unwrap_or(0), properties.time_to_live())
+    }
+}
+
+impl<'a> MessageView<'a> {
+    /// They were checked when the message was published.
+    pub fn properties(self) -> Properties<'a> {
+        Properties::decode(self.parts().properties).unwrap_or_default()
+    }
+}
+
+/// Formats 1 to 4 have no envelope, so one is made from the properties when such a message is read.
+#[inline]
+pub(super) fn envelope_of_older_format(properties: &[u8]) -> EnvelopeBuf {
+    // The properties start with a bit for each that is present.
+    const PRIORITY_OR_EXPIRATION: u16 = 1 << 11 | 1 << 8;
+    if properties.first_chunk().is_none_or(|bits| u16::from_be_bytes(*bits) & PRIORITY_OR_EXPIRATION == 0) {
+        return EnvelopeBuf::default();
+    }
+    EnvelopeBuf::of_amqp(&Properties::decode(properties).unwrap_or_default())
+}
+
+/// The message as a consumer sees it after `returns` failed deliveries. Nearly always that is the publisher's own bytes.
+#[inline]
+pub fn for_consumer(message: &Message, returns: u32) -> Cow<'_, Message> {
+    if returns == 0 && !message.view().flags().contains(Flags::BLIND_COPIES) {
+        Cow::Borrowed(message)
+    } else {
+        Cow::Owned(rewrite_headers(message, returns))
+    }
+}
+
+#[cold]
+fn rewrite_headers(message: &Message, returns: u32) -> Message {
+    let properties = message.view().properties();
+    let is_dropped = |name: &[u8]| name == b"BCC" || (returns > 0 && name == b"x-delivery-count");
+    let mut headers = properties.headers.unwrap_or_default().without(is_dropped);
+    if returns > 0 {
+        headers = headers.with("x-delivery-count", Value::I64(returns.into()));
+    }
+    let properties = &Properties { headers: Some(headers.as_table()), ..properties }.to_bytes();
+    Message::new(&MessageParts { properties, ..message.view().parts() })
+}
