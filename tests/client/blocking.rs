@@ -5,10 +5,8 @@ use std::thread;
 use anyhow::Result;
 use shardmq::client::{Message, Queue, RpcClient, blocking::Connection};
 
-use crate::{
-    scene::{MOMENT, Site, numbers},
-    support::PATIENCE,
-};
+use super::scene::{MOMENT, Site, numbers};
+use crate::support::PATIENCE;
 
 #[test]
 fn publishes_and_iterates() -> Result<()> {

@@ -4,7 +4,7 @@ use anyhow::Result;
 use futures_lite::future::poll_once;
 use shardmq::client::{Message, Queue};
 
-use crate::scene::{Scene, drain, numbers, until};
+use super::scene::{Scene, drain, numbers, until};
 
 /// On a runtime with one thread, the request is queued and no answer can have come.
 async fn abandon(call: impl Future) {

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use shardmq::client::{Error, Message, Queue};
 
-use crate::scene::{Scene, assert_fails, soon};
+use super::scene::{Scene, assert_fails, soon};
 
 async fn queue_with_room_for_one(scene: &Scene) -> Result<String> {
     let queue = Queue::temporary().argument("x-max-length", 1).argument("x-overflow", "reject-publish");

@@ -4,7 +4,7 @@ use anyhow::Result;
 use futures_lite::StreamExt;
 use shardmq::client::{Consume, Error};
 
-use crate::scene::{MOMENT, Scene, assert_fails, next, numbers, soon};
+use super::scene::{MOMENT, Scene, assert_fails, next, numbers, soon};
 
 #[tokio::test]
 async fn stream_keeps_the_order() -> Result<()> {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::Result;
 use shardmq::client::{Error, Message, Table, Value};
 
-use crate::scene::{Scene, assert_fails, drain, next};
+use super::scene::{Scene, assert_fails, drain, next};
 
 #[tokio::test]
 async fn bodies_of_any_size_arrive_whole() -> Result<()> {

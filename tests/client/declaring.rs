@@ -3,7 +3,7 @@
 use anyhow::Result;
 use shardmq::client::{Binding, Exchange, Message, Queue, Table};
 
-use crate::scene::{Scene, drain};
+use super::scene::{Scene, drain};
 
 #[tokio::test]
 async fn queue_is_counted_purged_and_deleted() -> Result<()> {

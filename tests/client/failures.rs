@@ -6,7 +6,7 @@ use shardmq::{
     internals::amqp::{ShortStr, method::*},
 };
 
-use crate::{
+use super::{
     mock::Mock,
     scene::{Scene, Site, assert_fails, soon},
 };

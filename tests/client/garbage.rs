@@ -10,11 +10,11 @@ use shardmq::{
 };
 use tokio::task::JoinSet;
 
-use crate::{
+use super::{
     mock::{Mock, TAG, delivery, frame, message},
     scene::{assert_fails, soon},
-    support::PATIENCE,
 };
+use crate::support::PATIENCE;
 
 const TIMEOUT: Duration = Duration::from_millis(250);
 

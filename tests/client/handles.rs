@@ -4,7 +4,7 @@ use anyhow::Result;
 use shardmq::client::{Connection, Error, Message, Queue};
 use tokio::{runtime::Builder, task::JoinSet};
 
-use crate::scene::{Scene, Site, assert_fails, next, numbers, soon};
+use super::scene::{Scene, Site, assert_fails, next, numbers, soon};
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 4)]
 async fn many_channels_work_at_once() -> Result<()> {

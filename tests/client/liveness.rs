@@ -8,7 +8,7 @@ use shardmq::{
     internals::amqp::{FrameKind, ShortStr, method::*},
 };
 
-use crate::{
+use super::{
     mock::Mock,
     scene::{assert_fails, soon},
 };

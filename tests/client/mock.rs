@@ -12,7 +12,7 @@ use tokio::{
     net::{TcpListener, TcpStream},
 };
 
-use crate::scene::soon;
+use super::scene::soon;
 
 pub struct Mock(TcpListener);
 

@@ -6,7 +6,7 @@ use shardmq::{
     internals::amqp::{Method, method::*},
 };
 
-use crate::{
+use super::{
     mock::{Mock, Peer, TAG, delivery},
     scene::{assert_fails, next, soon},
 };

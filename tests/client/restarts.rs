@@ -11,10 +11,8 @@ use shardmq::client::{
 };
 use tokio::task::block_in_place;
 
-use crate::{
-    scene::{assert_fails, drain, next, soon, until},
-    support::{Broker, PATIENCE},
-};
+use super::scene::{assert_fails, drain, next, soon, until};
+use crate::support::{Broker, PATIENCE};
 
 type Numbers = Arc<Mutex<BTreeSet<u32>>>;
 

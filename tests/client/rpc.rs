@@ -6,10 +6,8 @@ use anyhow::Result;
 use shardmq::client::{Error, Message, RpcClient};
 use tokio::task::JoinSet;
 
-use crate::{
-    scene::{MOMENT, Scene, assert_fails, next, numbers},
-    support::PATIENCE,
-};
+use super::scene::{MOMENT, Scene, assert_fails, next, numbers};
+use crate::support::PATIENCE;
 
 #[tokio::test]
 async fn replies_in_reverse_order_find_their_calls() -> Result<()> {

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use shardmq::client::{Message, Queue};
 
-use crate::scene::{Scene, drain};
+use super::scene::{Scene, drain};
 
 #[tokio::test]
 async fn requeued_message_comes_again_and_says_so() -> Result<()> {

@@ -6,7 +6,8 @@ use anyhow::Result;
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
 use shardmq::client::{Connection, ConnectionFactory, Error, Message, Queue, Tls};
 
-use crate::{scene::assert_fails, support::Broker};
+use super::scene::assert_fails;
+use crate::support::Broker;
 
 struct Authority(CertifiedIssuer<'static, KeyPair>);
 

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use shardmq::client::Error;
 
-use crate::scene::{Scene, assert_fails, drain};
+use super::scene::{Scene, assert_fails, drain};
 
 #[tokio::test]
 async fn only_committed_publishes_and_acks_count() -> Result<()> {

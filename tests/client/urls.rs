@@ -6,7 +6,7 @@ use shardmq::{
     internals::amqp::{Method, method::*},
 };
 
-use crate::mock::Mock;
+use super::mock::Mock;
 
 #[test]
 fn parts_are_read_or_left_at_their_defaults() -> Result<()> {

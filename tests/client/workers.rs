@@ -6,7 +6,7 @@ use anyhow::{Result, bail};
 use shardmq::client::{Error, Message, Queue};
 use tokio::sync::{Semaphore, mpsc};
 
-use crate::scene::{Scene, next, numbers, soon};
+use super::scene::{Scene, next, numbers, soon};
 
 #[tokio::test]
 async fn stuck_handlers_fill_the_concurrency_and_stall_nothing_else() -> Result<()> {

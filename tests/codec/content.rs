@@ -7,7 +7,7 @@ use amq_protocol::{
 use rand::{RngExt, rngs::StdRng};
 use shardmq::internals::amqp::{ContentHeader, FrameKind, Properties};
 
-use crate::{for_seeds, they_decode, they_encode, twin::Twin, we_decode};
+use super::{for_seeds, they_decode, they_encode, twin::Twin, we_decode};
 
 #[test]
 fn we_read_the_content_headers_that_they_write() {

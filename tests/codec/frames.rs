@@ -4,7 +4,7 @@ use amq_protocol::frame::AMQPFrame;
 use rand::{RngExt, rngs::StdRng, seq::SliceRandom};
 use shardmq::internals::amqp::Frame;
 
-use crate::{
+use super::{
     FRAME_MAX, content::random_header, for_seeds, methods::every_method, they_decode, they_encode, twin::random_bytes,
 };
 

@@ -3,7 +3,7 @@
 use rand::{RngExt, rngs::StdRng};
 use shardmq::internals::amqp::{ContentHeader, Frame, Method, Outgoing, Properties, Table};
 
-use crate::{FRAME_MAX, for_seeds, frames::every_frame, they_encode, twin::random_bytes, we_decode};
+use super::{FRAME_MAX, for_seeds, frames::every_frame, they_encode, twin::random_bytes, we_decode};
 
 #[test]
 fn random_bytes_are_refused_or_understood() {

@@ -9,7 +9,7 @@ use amq_protocol::{
 use rand::{RngExt, SeedableRng, rngs::StdRng};
 use shardmq::internals::amqp::{DecodeError, FrameKind, Method, Outgoing, method};
 
-use crate::{for_seeds, they_decode, they_encode, twin::Twin, we_decode};
+use super::{for_seeds, they_decode, they_encode, twin::Twin, we_decode};
 
 #[test]
 fn we_read_every_method_that_they_write() {

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use amq_protocol::types::{AMQPValue, FieldTable, generation::gen_field_table};
 use shardmq::internals::amqp::{DecodeError, Table, Value};
 
-use crate::{for_seeds, twin::Twin};
+use super::{for_seeds, twin::Twin};
 
 #[test]
 fn tables_are_written_alike_and_read_back_value_by_value() {

@@ -8,7 +8,7 @@ use std::{
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 
-use crate::fixture::{Fixture, finish, wait_until};
+use super::fixture::{Fixture, finish, wait_until};
 
 /// More than a pipe holds.
 const LARGE: usize = 2 << 20;

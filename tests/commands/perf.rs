@@ -5,7 +5,7 @@ use std::io::{BufRead, BufReader};
 use serde_json::Value;
 use shardmq::client::blocking::Connection;
 
-use crate::fixture::{Fixture, finish, shardmq};
+use super::fixture::{Fixture, finish, shardmq};
 
 fn perf(fixture: &Fixture, arguments: &str) -> std::process::Child {
     let arguments: Vec<_> = ["perf", "--url", &fixture.url].into_iter().chain(arguments.split(' ')).collect();

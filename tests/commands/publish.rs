@@ -2,7 +2,7 @@ use std::{fs, io::Write};
 
 use shardmq::client::{Binding, Queue};
 
-use crate::fixture::{Fixture, finish};
+use super::fixture::{Fixture, finish};
 
 #[test]
 fn argument_is_one_persistent_message_unless_transient() {

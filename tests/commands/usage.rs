@@ -1,6 +1,6 @@
 use tokio::net::TcpSocket;
 
-use crate::fixture::{Fixture, Outcome, finish, shardmq};
+use super::fixture::{Fixture, Outcome, finish, shardmq};
 
 #[test]
 fn help_has_examples_and_hides_the_password() {

@@ -14,10 +14,8 @@ use lapin::{
 };
 use rand::{RngExt, SeedableRng, rngs::StdRng};
 
-use crate::{
-    ledger::Ledger,
-    support::client::{Client, next},
-};
+use super::ledger::Ledger;
+use crate::support::client::{Client, next};
 
 const UNCONFIRMED_MAX: usize = 16;
 const PREFETCH: u16 = 100;

@@ -4,7 +4,7 @@
 
 use shardmq::internals::store::{self, first_position};
 
-use crate::targets::{
+use super::targets::{
     disk::MemoryDisk,
     files::{self, record, segment_path},
     recovery::repair_and_drain,

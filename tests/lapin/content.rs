@@ -7,10 +7,8 @@ use lapin::{
 use rand::{RngExt, SeedableRng, rngs::StdRng};
 use shardmq::internals::{amqp::FRAME_OVERHEAD, model::LARGE_BODY_MIN};
 
-use crate::{
-    at_each_shard_count,
-    client::{Client, next},
-};
+use super::at_each_shard_count;
+use crate::support::client::{Client, next};
 
 #[test]
 fn bodies_from_empty_to_many_frames_arrive_intact() {

@@ -2,10 +2,10 @@
 
 use futures_lite::StreamExt;
 
-use crate::{
-    at_each_shard_count,
+use super::at_each_shard_count;
+use crate::support::{
+    Cable,
     client::{Client, next, text},
-    support::Cable,
 };
 
 #[test]

@@ -2,10 +2,8 @@
 
 use lapin::options::QueueDeclareOptions;
 
-use crate::{
-    at_each_shard_count,
-    client::{Client, reply_code},
-};
+use super::at_each_shard_count;
+use crate::support::client::{Client, reply_code};
 
 #[test]
 fn channel_errors_close_only_their_channel() {

@@ -2,10 +2,8 @@
 
 use lapin::{Confirmation, options::BasicPublishOptions};
 
-use crate::{
-    at_each_shard_count,
-    client::{Client, next, send, text},
-};
+use super::at_each_shard_count;
+use crate::support::client::{Client, next, send, text};
 
 #[test]
 fn confirmed_messages_are_queued_and_then_delivered_in_order() {

@@ -5,7 +5,8 @@ use lapin::{
     types::{AMQPValue, FieldTable},
 };
 
-use crate::{at_each_shard_count, client::Client};
+use super::at_each_shard_count;
+use crate::support::client::Client;
 
 #[test]
 fn direct_exchange_matches_the_whole_key() {

@@ -21,10 +21,8 @@ use rand::{
     seq::{IndexedRandom, IteratorRandom},
 };
 
-use crate::{
-    at_each_shard_count,
-    client::{Client, text},
-};
+use super::at_each_shard_count;
+use crate::support::client::{Client, text};
 
 const QUEUES: usize = 12;
 const MESSAGES_PER_QUEUE: usize = 100;

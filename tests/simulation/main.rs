@@ -7,18 +7,15 @@ mod verdict;
 
 mod clients;
 mod cluster;
-#[path = "../power_loss/coverage.rs"]
 mod coverage;
-#[allow(dead_code, reason = "the tests of the store use the rest")]
-#[path = "../power_loss/disk.rs"]
 mod disk;
-#[path = "../power_loss/file.rs"]
 mod file;
 mod history;
 mod machine;
 mod message;
 mod model;
 mod plant;
+mod power_loss;
 mod process;
 mod redelivered;
 mod regressions;

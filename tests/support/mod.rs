@@ -1,6 +1,6 @@
-//! What the test binaries share. Each includes it with `#[path = "../support/mod.rs"] mod support;`.
+//! What the integration tests and the benchmarks share.
 
-#![allow(dead_code, unused_imports, reason = "each binary uses a part")]
+#![allow(dead_code, unused_imports, reason = "the benchmarks use only a part")]
 
 mod broker;
 mod cable;

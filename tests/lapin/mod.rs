@@ -1,8 +1,5 @@
 //! The real binary, driven over sockets by `lapin`, a client that shares no code with it.
 
-#[path = "../support/mod.rs"]
-mod support;
-
 mod content;
 mod dispatch;
 mod errors;
@@ -10,7 +7,7 @@ mod publishing;
 mod routing;
 mod settlement;
 
-use support::{Broker, PATIENCE, client};
+use crate::support::{Broker, PATIENCE};
 
 /// Runs `case` against a fresh broker with one shard, and then one with four, where most mail crosses shards.
 fn at_each_shard_count(case: impl AsyncFn(&mut Broker) -> anyhow::Result<()>) {

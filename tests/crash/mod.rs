@@ -3,9 +3,6 @@
 //! `CRASH_KILLS` and `CRASH_SEED` lengthen and vary the run. The seed fixes every choice that the test makes,
 //! but not how far the broker has got when it is killed.
 
-#[path = "../support/mod.rs"]
-mod support;
-
 mod ledger;
 mod load;
 
@@ -19,8 +16,8 @@ use tokio::{
     time::{sleep, timeout},
 };
 
+use crate::support::{Broker, PATIENCE, client::Client};
 use load::Stream;
-use support::{Broker, PATIENCE, client::Client};
 
 const STREAMS: usize = 12;
 const SHARDS_MAX: u16 = 6;

@@ -3,9 +3,6 @@
 //! Those that use a [`scene::Scene`] run against an embedded broker, or against the one at `AMQP_URL`. The others
 //! bring a mock, or start the real binary.
 
-#[path = "../support/mod.rs"]
-mod support;
-
 mod blocking;
 mod cancelling;
 mod confirms;

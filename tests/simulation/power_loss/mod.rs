@@ -5,10 +5,7 @@
 mod audit;
 mod broker;
 mod client;
-mod coverage;
 mod damage;
-mod disk;
-mod file;
 mod message;
 mod model;
 mod simulation;
@@ -16,9 +13,8 @@ mod workload;
 
 use std::{env, panic};
 
-use self::{coverage::Coverage, disk::IgnoredSync, simulation::Simulation};
-
-type Random = rand::rngs::Xoshiro256PlusPlus;
+use self::simulation::Simulation;
+use crate::{coverage::Coverage, disk::IgnoredSync};
 
 const SEEDS: u64 = 60;
 const RUNS_PER_SEED: usize = 8;

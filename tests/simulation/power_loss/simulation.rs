@@ -11,15 +11,18 @@ use shardmq::internals::{
 };
 use shardmq_shards::Placement;
 
-use crate::{
-    Random, audit,
+use super::{
+    audit,
     broker::{Broker, Settings},
     client::Client,
-    coverage::Coverage,
-    disk::{Health, IgnoredSync, SimulatedDisk},
     message::Number,
     model::Model,
     workload::Workload,
+};
+use crate::{
+    Random,
+    coverage::Coverage,
+    disk::{Health, IgnoredSync, SimulatedDisk},
 };
 
 const SHARDS_MAX: u16 = 4;

@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 
 use shardmq::internals::store::{self, Disk};
 
-use crate::{audit, disk::SimulatedDisk, message::Number, model::Contents, simulation::Simulation};
+use super::{audit, message::Number, model::Contents, simulation::Simulation};
+use crate::disk::SimulatedDisk;
 
 #[test]
 fn flipped_byte_is_reported_or_harmless_and_repair_keeps_the_rest() {

@@ -92,7 +92,6 @@ impl SimulatedDisk {
         self.state().health = health;
     }
 
-    #[allow(dead_code, reason = "the simulator uses it")]
     pub fn health(&self) -> Health {
         self.state().health
     }

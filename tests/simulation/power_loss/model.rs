@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use shardmq::internals::model::Timestamp;
 
-use crate::message::Number;
+use super::message::Number;
 
 /// What `--sync interval` promises.
 const SYNC_INTERVAL: Duration = Duration::from_millis(200);

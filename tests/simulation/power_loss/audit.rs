@@ -7,12 +7,12 @@ use shardmq::internals::{
     store::{Limits, StoreError, SyncMode},
 };
 
-use crate::{
+use super::{
     broker::{Broker, Settings},
-    disk::SimulatedDisk,
     message,
     model::Contents,
 };
+use crate::disk::SimulatedDisk;
 
 pub fn contents(disk: &SimulatedDisk, catalog: &Catalog) -> Result<Contents, StoreError> {
     let settings = Settings { run: u64::MAX, shard_count: 1, sync: SyncMode::Always, limits: Limits::new(1 << 30, 1) };

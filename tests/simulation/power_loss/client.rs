@@ -9,7 +9,7 @@ use shardmq::internals::{
     store::SyncMode,
 };
 
-use crate::{
+use super::{
     broker::Broker,
     message::{self, Number},
     model::{Claim, Model, Promise},

@@ -5,11 +5,13 @@ use std::time::Duration;
 use rand::{RngExt, seq::IndexedRandom};
 use shardmq::internals::mail::{Outcome, QueueCall};
 
+use super::{
+    client::{Client, Unacked},
+    message::Number,
+};
 use crate::{
     Random,
-    client::{Client, Unacked},
     disk::{Health, SimulatedDisk},
-    message::Number,
 };
 
 const QUEUES_MAX: usize = 5;

@@ -1,9 +1,6 @@
 //! Opens a data folder of each format version, as its release left it. Never make one of these folders again:
 //! a change that needs that has broken existing users' data.
 
-#[path = "../support/mod.rs"]
-mod support;
-
 use std::{path::Path, process::Command};
 
 use anyhow::{Context, Result, ensure};
@@ -15,7 +12,7 @@ use lapin::{
 };
 use tempfile::TempDir;
 
-use support::{
+use crate::support::{
     Broker, PATIENCE,
     client::{Client, reply_code, text},
 };

@@ -1,6 +1,6 @@
 //! Runs each example, against an embedded broker or the one that `AMQP_URL` names, and reads what it prints.
 //!
-//! A plain `cargo test` builds the examples. Before `cargo test --test examples`, run `cargo build --examples`.
+//! A plain `cargo test` builds the examples. Before `cargo test --test integration examples::`, run `cargo build --examples`.
 
 use std::{
     env,
