@@ -21,9 +21,9 @@ pub enum ReplyCode {
     InternalError = 541,
 }
 
-/// A refusal. It displays as the reply text, which starts with the code's name because clients match on it.
+/// An AMQP exception. It displays as the reply text, which starts with the code's name because clients match on it.
 ///
-/// It is boxed so that a `Result` with it fits a register, which the message path feels.
+/// It is boxed so that a `Result` with it fits in a register, which matters on the message path.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[error("{} - {}", self.code().name(), self.0.1)]
 pub struct Exception(Box<(ReplyCode, String)>);

@@ -2,7 +2,7 @@
 
 use super::wire::{DecodeError, Reader};
 
-/// What a client sends first, and gets back if it sent something else.
+/// A client sends this first. If it sends anything else, the server replies with this header.
 pub const PROTOCOL_HEADER: [u8; 8] = *b"AMQP\x00\x00\x09\x01";
 pub const FRAME_END: u8 = 0xCE;
 /// The bytes of a frame that are not payload.
@@ -24,7 +24,7 @@ pub struct Frame<'a> {
     pub payload: &'a [u8],
 }
 
-/// After one of these, nobody knows where the next frame starts.
+/// A framing error. It is fatal, because the start of the next frame is then unknown.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
 pub enum FrameError {
     #[error("unknown frame type {0}")]
@@ -62,7 +62,7 @@ impl<'a> Frame<'a> {
         }
     }
 
-    /// How many more bytes it takes to learn the size of the frame that `partial` begins, or to finish it.
+    /// Returns how many more bytes are needed to learn the size of the frame that `partial` begins, or to finish it.
     pub fn missing(partial: &[u8]) -> usize {
         let size = partial.first_chunk().map_or(START_SIZE, |start| payload_size(start).saturating_add(FRAME_OVERHEAD));
         size.saturating_sub(partial.len())
@@ -81,7 +81,7 @@ fn payload_size(start: &[u8; START_SIZE]) -> usize {
     u32::from_be_bytes([start[3], start[4], start[5], start[6]]) as usize
 }
 
-/// The bytes before a frame's payload.
+/// Returns the bytes that come before a frame's payload.
 #[inline]
 pub fn frame_start(kind: FrameKind, channel: u16, payload_size: usize) -> [u8; START_SIZE] {
     let (channel, size) = (channel.to_be_bytes(), (payload_size as u32).to_be_bytes());
@@ -120,8 +120,8 @@ impl<'a> ContentHeader<'a> {
         Ok(Self { class, body_size, properties: reader.rest() })
     }
 
-    /// Takes the properties and body off `input`, if a header and at most one body frame with the whole body are
-    /// next on `channel`. Anything else, errors too, is left to be read frame by frame.
+    /// Takes the properties and body off `input` if the next frames are a header and the whole body, in at most one
+    /// frame, on `channel`. Otherwise, even on an error, it leaves `input` for the caller to read frame by frame.
     #[inline(always)]
     pub fn take_with_body(input: &mut &'a [u8], channel: u16, frame_max: usize) -> Option<(&'a [u8], &'a [u8])> {
         let mut rest = *input;
@@ -131,13 +131,14 @@ impl<'a> ContentHeader<'a> {
         };
         let header = Self::decode(take(FrameKind::Header)?).ok()?;
         let body = if header.body_size == 0 { &[] } else { take(FrameKind::Body)? };
-        (header.class == Self::BASIC && header.body_size == body.len() as u64).then(|| {
-            *input = rest;
-            (header.properties, body)
-        })
+        if header.class != Self::BASIC || header.body_size != body.len() as u64 {
+            return None;
+        }
+        *input = rest;
+        Some((header.properties, body))
     }
 
-    /// The payload up to the properties.
+    /// Returns the part of the payload that comes before the properties.
     #[inline]
     pub fn fixed_part(class: u16, body_size: u64) -> [u8; ContentHeader::FIXED_SIZE] {
         let mut fixed = [0; _];

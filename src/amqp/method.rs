@@ -18,7 +18,8 @@ pub trait Outgoing {
     fn encode(&self, channel: u16, out: &mut Vec<u8>);
 }
 
-/// Types in square brackets, before or after the fields, are reserved: skipped on reading, zero on writing.
+/// Types in square brackets, before or after the fields, are reserved fields: they are skipped when read, and written
+/// as zero.
 macro_rules! methods {
     ($(
         $class:literal $method:literal $label:literal $name:ident $(<$life:lifetime>)?
@@ -101,7 +102,7 @@ macro_rules! methods {
 }
 
 impl MethodId {
-    /// The id that a method frame's payload starts with; zero if it is too short to have one.
+    /// Returns the id at the start of a method frame's payload, or zero if the payload is too short.
     #[inline]
     pub fn of(payload: &[u8]) -> Self {
         let mut reader = Reader::new(payload);

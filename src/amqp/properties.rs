@@ -7,15 +7,15 @@ use super::{
 
 macro_rules! properties {
     ($($bit:literal $name:ident: $kind:ty,)*) => {
-        /// A message's properties. The broker passes on the publisher's own bytes, and decodes them only to
-        /// check them and to decide.
+        /// A message's properties. The broker forwards the publisher's own bytes, and decodes them only to validate
+        /// them and to read the fields that it acts on.
         #[derive(Debug, Clone, Copy, Default, PartialEq)]
         pub struct Properties<'a> {
             $(pub $name: Option<$kind>,)*
         }
 
         impl<'a> Properties<'a> {
-            /// Inlined, a caller pays only for the fields that it reads.
+            /// This is always inlined, so that a caller pays only for the fields that it reads.
             #[inline(always)]
             pub fn decode(bytes: &'a [u8]) -> Result<Self, DecodeError> {
                 let mut reader = Reader::new(bytes);
@@ -57,10 +57,10 @@ properties! {
 }
 
 impl Properties<'_> {
-    /// The delivery mode.
+    /// The `delivery_mode` of a persistent message.
     pub const PERSISTENT: u8 = 2;
 
-    /// The `expiration` in milliseconds. None also if it is not a whole number.
+    /// Returns the `expiration` in milliseconds, or `None` if it is absent or not a whole number.
     #[inline(always)]
     pub fn time_to_live(&self) -> Option<u64> {
         str::from_utf8(self.expiration?.as_bytes()).ok()?.parse().ok()

@@ -4,7 +4,7 @@ use std::fmt;
 
 use super::wire::{DecodeError, Field, LongStr, Reader, ShortStr, Writer};
 
-/// Checking recurses, so depth needs a bound.
+/// Validation is recursive, so the nesting depth must be bounded.
 pub(super) const NESTING_MAX: usize = 64;
 
 /// A well-formed field table.
@@ -47,7 +47,7 @@ pub enum Value<'a> {
 }
 
 impl<'a> Table<'a> {
-    /// Checks `entries`: a table's encoding without its length.
+    /// Validates `entries`, which is a table's encoding without the length prefix.
     pub fn parse(entries: &'a [u8]) -> Result<Self, DecodeError> {
         check(Value::Table(Self(entries)), 0).map(|()| Self(entries))
     }
@@ -61,22 +61,22 @@ impl<'a> Table<'a> {
         self.iter().find_map(|(key, value)| (key.as_bytes() == name.as_ref()).then_some(value))
     }
 
-    /// In bytes, as it is encoded.
+    /// Returns the encoded size in bytes.
     pub fn size(self) -> usize {
         self.0.len()
     }
 
-    /// For a table that was built, not parsed, and so may nest too deep.
+    /// Validates a table that was built rather than parsed, and so may be nested too deeply.
     pub fn checked(self) -> Result<Self, DecodeError> {
         Self::parse(self.0)
     }
 
-    /// A copy without the entries that `is_dropped` names.
+    /// Returns a copy without the entries whose names match `is_dropped`.
     pub fn without(self, is_dropped: impl Fn(&[u8]) -> bool) -> TableBuf {
         self.iter().filter(|(name, _)| !is_dropped(name.as_bytes())).collect()
     }
 
-    /// A copy in order of name, so that tables with the same entries compare equal.
+    /// Returns a copy sorted by name, so that tables with the same entries compare equal.
     pub fn sorted(self) -> TableBuf {
         let mut entries: Vec<_> = self.iter().collect();
         entries.sort_by_key(|(name, _)| *name);
@@ -96,7 +96,7 @@ impl TableBuf {
         Table(&self.0)
     }
 
-    /// In bytes, as it is encoded.
+    /// Returns the encoded size in bytes.
     pub fn size(&self) -> usize {
         self.0.len()
     }
@@ -117,7 +117,9 @@ impl TableBuf {
 impl<'a> FromIterator<(ShortStr<'a>, Value<'a>)> for TableBuf {
     fn from_iter<Entries: IntoIterator<Item = (ShortStr<'a>, Value<'a>)>>(entries: Entries) -> Self {
         let mut table = Self::default();
-        entries.into_iter().for_each(|(name, value)| table.push(name, value));
+        for (name, value) in entries {
+            table.push(name, value);
+        }
         table
     }
 }
@@ -144,7 +146,9 @@ impl ArrayBuf {
 impl<'a> FromIterator<Value<'a>> for ArrayBuf {
     fn from_iter<Values: IntoIterator<Item = Value<'a>>>(values: Values) -> Self {
         let mut array = Self::default();
-        values.into_iter().for_each(|value| array.push(value));
+        for value in values {
+            array.push(value);
+        }
         array
     }
 }
@@ -158,7 +162,7 @@ impl<'a> Value<'a> {
         if let Self::Text(bytes) = self { Some(bytes) } else { None }
     }
 
-    /// An integer of any width.
+    /// Returns the value if it is an integer of any width.
     pub fn as_integer(self) -> Option<i64> {
         Some(match self {
             Self::I8(value) => value.into(),
@@ -172,7 +176,7 @@ impl<'a> Value<'a> {
         })
     }
 
-    /// Equality that ignores the width of numbers, which each client library picks in its own way.
+    /// Compares values regardless of numeric width, because each client library picks its own widths.
     pub fn is_equivalent(self, other: Value<'_>) -> bool {
         match (self, other) {
             (Self::F32(narrow), Value::F64(wide)) | (Self::F64(wide), Value::F32(narrow)) => f64::from(narrow) == wide,
@@ -180,7 +184,7 @@ impl<'a> Value<'a> {
         }
     }
 
-    /// Does not look inside a nested table or array.
+    /// Reads a value without validating the contents of a nested table or array.
     fn read_unchecked(reader: &mut Reader<'a>) -> Result<Self, DecodeError> {
         Ok(match reader.read()? {
             b't' => Self::Bool(reader.read::<u8>()? != 0),

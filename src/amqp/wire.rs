@@ -4,7 +4,7 @@ use std::fmt;
 
 use super::{MethodId, table::NESTING_MAX};
 
-/// Why a frame's payload makes no sense.
+/// Why a frame's payload could not be decoded.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
 pub enum DecodeError {
     #[error("a field runs past the end of its frame or table")]
@@ -37,7 +37,7 @@ impl<'a> ShortStr<'a> {
         (bytes.len() <= Self::SIZE_MAX).then_some(Self(bytes))
     }
 
-    /// As much of `text` as fits, in whole characters.
+    /// Keeps as much of `text` as fits, cutting at a character boundary.
     pub fn truncated(text: &'a str) -> Self {
         Self(&text.as_bytes()[..text.floor_char_boundary(Self::SIZE_MAX)])
     }
@@ -77,7 +77,8 @@ pub(super) trait Field<'a>: Sized {
     fn write(&self, writer: &mut Writer<'_>);
 }
 
-/// Neighbouring bits share an octet. This is the octet last used, known by where it ends.
+/// The octet that the last bit field used. Adjacent bit fields share an octet, and `end` tells whether another field
+/// has come in between.
 #[derive(Clone, Copy)]
 struct BitOctet {
     end: usize,
