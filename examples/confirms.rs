@@ -27,7 +27,7 @@ async fn main() -> Result<()> {
     connection.close().await
 }
 
-/// The simplest, but each message costs a round trip.
+/// This is the simplest way, but each message costs a round trip.
 async fn one_by_one(channel: &Channel, message: Message<'_>) -> Result<()> {
     for _ in 0..MESSAGES {
         channel.publish_confirmed(message).await?;
@@ -35,7 +35,7 @@ async fn one_by_one(channel: &Channel, message: Message<'_>) -> Result<()> {
     Ok(())
 }
 
-/// One round trip a batch. An error does not say which of its messages failed.
+/// Each batch costs one round trip. An error does not say which of its messages failed.
 async fn in_batches(channel: &Channel, message: Message<'_>) -> Result<()> {
     for _ in 0..MESSAGES / UNCONFIRMED_MAX {
         for _ in 0..UNCONFIRMED_MAX {
@@ -46,7 +46,7 @@ async fn in_batches(channel: &Channel, message: Message<'_>) -> Result<()> {
     Ok(())
 }
 
-/// Each message has its own answer, and later ones are on their way while the oldest is awaited.
+/// Each message gets its own confirm, and publishing continues while the oldest confirm is awaited.
 async fn pipelined(channel: &Channel, message: Message<'_>) -> Result<()> {
     let mut unconfirmed = VecDeque::new();
     for _ in 0..MESSAGES {

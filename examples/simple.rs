@@ -19,7 +19,7 @@ async fn main() -> Result<()> {
     let mut consumer = channel.consume(&queue).await?;
     if let Some(delivery) = consumer.next().await.transpose()? {
         println!("received: {}", delivery.text());
-        // Until this, the broker keeps the message, and would give it to another consumer if this one died.
+        // Until this ack, the broker keeps the message, and would redeliver it if this consumer died.
         delivery.ack()?;
     }
 

@@ -38,7 +38,7 @@ async fn share_jobs(connection: &Connection, prefetch: u16) -> Result<()> {
             async move {
                 sleep(time_per_job).await;
                 let line = format!("{name} did {}", job.text());
-                // Only after the work, so that a worker's death loses no job.
+                // The ack comes after the work, so that no job is lost if the worker dies.
                 job.ack()?;
                 report.send(line).ok();
                 Ok::<_, Error>(())

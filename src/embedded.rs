@@ -13,7 +13,7 @@ use crate::{
     server::{Config, Listen, Server, memory_size},
 };
 
-/// Two, so that a program's tests meet what happens between shards.
+/// With two shards, a program's tests also exercise the cross-shard paths.
 const SHARDS: NonZeroU16 = NonZeroU16::new(2).unwrap();
 
 /// A real broker in this process, on a free loopback port, with its data in a temporary folder.
@@ -58,7 +58,7 @@ impl EmbeddedBroker {
         Ok(Self { server: Some(server), address, _folder: folder })
     }
 
-    /// Where it listens.
+    /// Returns the address that the broker listens on.
     pub fn address(&self) -> SocketAddr {
         self.address
     }
@@ -71,8 +71,10 @@ impl EmbeddedBroker {
 
 impl Drop for EmbeddedBroker {
     fn drop(&mut self) {
-        // Its data is about to be removed, and its clients may be on the very thread that waits here.
-        let _ = self.server.take().map(|server| server.stop(std::time::Duration::from_millis(100)));
+        // The grace period is short: the data is about to be removed, and the clients may run on this very thread.
+        if let Some(server) = self.server.take() {
+            let _ = server.stop(std::time::Duration::from_millis(100));
+        }
     }
 }
 

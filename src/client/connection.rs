@@ -4,7 +4,7 @@ use std::{fmt, sync::Arc};
 
 use super::{
     Channel, ConnectionFactory, Error, Listener, Result, driver,
-    handshake::Wire,
+    handshake::RawConnection,
     shared::Shared,
     state::{State, Status},
 };
@@ -22,15 +22,15 @@ struct Handle(Arc<Shared>);
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub enum Event {
-    /// The broker takes no publishes for now, for this reason.
+    /// The broker has blocked publishes, for this reason.
     Blocked(String),
-    /// The broker takes publishes again.
+    /// The broker accepts publishes again.
     Unblocked,
     /// The connection has broken.
     Disconnected(Error),
     /// An attempt to reconnect has failed. Another follows.
     ReconnectFailed(Error),
-    /// The broker refused to declare something again. The rest is restored all the same.
+    /// The broker refused a redeclaration after a reconnect. The rest of the topology is still restored.
     NotRestored(Error),
     /// The connection works again.
     Reconnected,
@@ -42,9 +42,9 @@ impl Connection {
         ConnectionFactory::from_url(url)?.connect().await
     }
 
-    pub(super) fn start(wire: Wire, factory: ConnectionFactory) -> Self {
-        let shared = Arc::new(Shared::new(State::new(wire.tuning, factory.reconnects), factory.timeout));
-        driver::spawn(wire, shared.clone(), factory);
+    pub(super) fn start(raw: RawConnection, factory: ConnectionFactory) -> Self {
+        let shared = Arc::new(Shared::new(State::new(raw.tuning, factory.reconnects), factory.timeout));
+        driver::spawn(raw, shared.clone(), factory);
         Self(Arc::new(Handle(shared)))
     }
 
@@ -53,15 +53,15 @@ impl Connection {
         Channel::open(self.clone()).await
     }
 
-    /// Listens for blocked notices, breaks and reconnections.
+    /// Listens for blocked notices, disconnections and reconnections.
     pub fn events(&self) -> Listener<Event> {
-        self.shared().change(|state| state.events.add(!matches!(state.status, Status::Closed(_))))
+        self.shared().with_state(|state| state.events.add(!matches!(state.status, Status::Closed(_))))
     }
 
-    /// Sends all that is unsent, and closes the connection with its channels. It fails if the connection had
-    /// broken, because then not all may have arrived.
+    /// Flushes unsent output, and closes the connection and its channels. It fails if the connection had broken,
+    /// because some output may then have been lost.
     pub async fn close(&self) -> Result<()> {
-        let was_broken = self.shared().change(|state| matches!(state.status, Status::Reconnecting));
+        let was_broken = self.shared().with_state(|state| matches!(state.status, Status::Reconnecting));
         self.0.close();
         let ended = self.shared().wait_for("the connection to close", |state| match &state.status {
             Status::Closed(Error::Closed) if was_broken => Err(Error::lost(std::io::ErrorKind::NotConnected)),
@@ -80,7 +80,7 @@ impl Connection {
 
 impl Handle {
     fn close(&self) {
-        self.0.change(State::close);
+        self.0.with_state(State::close);
         self.0.progress.notify_waiters();
     }
 }

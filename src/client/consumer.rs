@@ -22,26 +22,26 @@ use tokio::{
 
 use super::{
     Channel, Consume, Delivery, Error, Result,
-    delivery::Envelope,
+    delivery::DeliveryData,
     state::{Answer, Pending, State},
 };
 
 /// A subscription to a queue, and a [`Stream`] of its deliveries.
 ///
-/// It ends after [`cancel`](Self::cancel), or when this program closes the channel. If the broker ends it or the
-/// connection is lost for good, the last item is the error. Dropping it cancels it, and requeues what it had not
-/// handed out.
+/// It ends after [`cancel`](Self::cancel), or when this program closes the channel. If the broker cancels it or the
+/// connection is lost for good, the last item is the error. Dropping it cancels it, and requeues the deliveries that it
+/// had not yet yielded.
 pub struct Consumer {
     channel: Channel,
     options: Consume,
-    /// Taken from the connection in batches, so that a delivery costs no lock.
-    taken: VecDeque<Envelope>,
-    /// The broker has requeued `taken`, so handing that out would have it handled twice.
+    /// Deliveries are taken from the connection in batches, to avoid locking for each one.
+    batch: VecDeque<DeliveryData>,
+    /// This is set when the broker has requeued `batch`. Yielding those deliveries would get them handled twice.
     is_batch_stale: Arc<AtomicBool>,
     has_ended: bool,
 }
 
-/// A callback at work on a consumer's deliveries; see [`Consumer::spawn`].
+/// A task that runs a callback on a consumer's deliveries; see [`Consumer::spawn`].
 ///
 /// Awaiting it gives the first error, or `Ok` once the consumer has ended. Dropping it stops it in the background.
 #[derive(Debug)]
@@ -53,17 +53,17 @@ pub struct Worker<E> {
 
 impl Consumer {
     pub(super) fn new(channel: Channel, options: Consume, is_batch_stale: Arc<AtomicBool>) -> Self {
-        Self { channel, options, taken: VecDeque::new(), is_batch_stale, has_ended: false }
+        Self { channel, options, batch: VecDeque::new(), is_batch_stale, has_ended: false }
     }
 
-    /// Waits for the next delivery. Giving up the wait loses none.
+    /// Waits for the next delivery. Cancelling the wait loses no delivery.
     #[inline]
     pub async fn next(&mut self) -> Option<Result<Delivery>> {
         poll_fn(|context| self.poll(context)).await
     }
 
-    /// Waits for the next delivery, and gives None if none has come within `limit`. Once the consumer has ended,
-    /// this is an error.
+    /// Waits for the next delivery, and returns `None` if none arrives within `limit`. It fails once the consumer has
+    /// ended.
     pub async fn next_within(&mut self, limit: Duration) -> Result<Option<Delivery>> {
         match tokio::time::timeout(limit, self.next()).await {
             Ok(next) => next.unwrap_or(Err(Error::Closed)).map(Some),
@@ -73,7 +73,7 @@ impl Consumer {
 
     /// Stops further deliveries. Those that were already on their way are still handed out.
     pub async fn cancel(&mut self) -> Result<()> {
-        match self.channel.shared().change(|state| self.begin_cancelling(state)) {
+        match self.channel.shared().with_state(|state| self.begin_cancelling(state)) {
             Some(answer) => self.channel.answer(answer).await.map(drop),
             None => Ok(()),
         }
@@ -120,7 +120,9 @@ impl Consumer {
                     _ = &mut stopped => break Ok(Ok(())),
                     Some(handled) = running.join_next() => if !matches!(handled, Ok(Ok(()))) { break handled },
                     next = self.next(), if running.len() < concurrency.max(1) => match next {
-                        Some(Ok(delivery)) => drop(running.spawn(handler(delivery))),
+                        Some(Ok(delivery)) => {
+                            running.spawn(handler(delivery));
+                        }
                         Some(Err(error)) => break Ok(Err(error.into())),
                         None => break Ok(Ok(())),
                     },
@@ -128,7 +130,9 @@ impl Consumer {
             };
             drop(self);
             while let Some(handled) = running.join_next().await {
-                outcome = if matches!(outcome, Ok(Ok(()))) { handled } else { outcome };
+                if matches!(outcome, Ok(Ok(()))) {
+                    outcome = handled;
+                }
             }
             unless_panicked(outcome)
         });
@@ -138,25 +142,25 @@ impl Consumer {
     #[inline]
     fn poll(&mut self, context: &mut Context<'_>) -> Poll<Option<Result<Delivery>>> {
         if self.is_batch_stale.load(Ordering::Relaxed) {
-            self.taken.clear();
+            self.batch.clear();
         }
-        if self.taken.is_empty() && !self.has_ended {
-            let end = self.channel.shared().change(|state| {
+        if self.batch.is_empty() && !self.has_ended {
+            let end = self.channel.shared().with_state(|state| {
                 let subscription =
                     state.channel(self.channel.number()).0.subscriptions.get_mut(self.options.tag.as_bytes());
                 let subscription = subscription.expect("a subscription outlasts its handle");
-                mem::swap(&mut self.taken, &mut subscription.arrived);
+                mem::swap(&mut self.batch, &mut subscription.arrived);
                 self.is_batch_stale.store(false, Ordering::Relaxed);
-                subscription.waker = self.taken.is_empty().then(|| context.waker().clone());
-                subscription.end.clone().filter(|_| self.taken.is_empty())
+                subscription.waker = self.batch.is_empty().then(|| context.waker().clone());
+                subscription.end.clone().filter(|_| self.batch.is_empty())
             });
             if let Some(end) = end {
                 self.has_ended = true;
                 return Poll::Ready(end.err().map(Err));
             }
         }
-        match self.taken.pop_front() {
-            Some(envelope) => Poll::Ready(Some(Ok(Delivery { envelope, channel: self.channel.clone() }))),
+        match self.batch.pop_front() {
+            Some(data) => Poll::Ready(Some(Ok(Delivery { data, channel: self.channel.clone() }))),
             None if self.has_ended => Poll::Ready(None),
             None => Poll::Pending,
         }
@@ -186,8 +190,8 @@ impl Stream for Consumer {
 
 impl Drop for Consumer {
     fn drop(&mut self) {
-        let (mut unseen, tag) = (mem::take(&mut self.taken), self.options.tag.as_bytes());
-        self.channel.shared().change(|state| {
+        let (mut unseen, tag) = (mem::take(&mut self.batch), self.options.tag.as_bytes());
+        self.channel.shared().with_state(|state| {
             self.begin_cancelling(state);
             let (epoch, is_connected) = (state.epoch, state.is_connected().unwrap_or(false));
             let (channel, out) = state.channel(self.channel.number());
@@ -197,7 +201,11 @@ impl Drop for Consumer {
             if subscription.end.is_some() {
                 channel.subscriptions.remove(tag);
             }
-            unseen.iter().filter(|it| is_connected && it.epoch == epoch).for_each(|it| channel.hand_back(it, out));
+            for delivery in &unseen {
+                if is_connected && delivery.epoch == epoch {
+                    channel.requeue(delivery, out);
+                }
+            }
         });
     }
 }

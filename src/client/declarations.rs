@@ -1,6 +1,6 @@
-//! Descriptions of queues, exchanges, bindings and consumers, and the methods that ask for them.
+//! Descriptions of queues, exchanges, bindings and consumers, and the AMQP methods that declare them.
 
-use super::{Result, Table, Value, error::short};
+use super::{Result, Table, Value, error::short_str};
 use crate::amqp::{MethodId, Outgoing, method::*};
 
 /// A queue to declare.
@@ -42,7 +42,7 @@ pub struct Binding {
     arguments: Table,
 }
 
-/// A consumer to start. A queue's name converts to one that acknowledges each delivery itself.
+/// A consumer to start. A queue's name converts to a consumer with manual acknowledgements.
 #[derive(Debug, Clone, PartialEq)]
 #[must_use]
 pub struct Consume {
@@ -89,7 +89,7 @@ impl Queue {
 
     pub(super) fn encode(&self, passive: bool, channel: u16, out: &mut Vec<u8>) -> Result<MethodId> {
         let (&Self { durable, exclusive, auto_delete, .. }, arguments) = (self, self.arguments.encode()?);
-        let (queue, arguments) = (short("queue name", &self.name)?, arguments.as_table());
+        let (queue, arguments) = (short_str("queue name", &self.name)?, arguments.as_table());
         QueueDeclare { queue, passive, durable, exclusive, auto_delete, nowait: false, arguments }.encode(channel, out);
         Ok(QueueDeclareOk::ID)
     }
@@ -131,7 +131,7 @@ impl Exchange {
 
     pub(super) fn encode(&self, passive: bool, channel: u16, out: &mut Vec<u8>) -> Result<MethodId> {
         let (&Self { durable, auto_delete, internal, .. }, arguments) = (self, self.arguments.encode()?);
-        let (exchange, kind) = (short("exchange name", &self.name)?, short("exchange type", &self.kind)?);
+        let (exchange, kind) = (short_str("exchange name", &self.name)?, short_str("exchange type", &self.kind)?);
         let arguments = arguments.as_table();
         ExchangeDeclare { exchange, kind, passive, durable, auto_delete, internal, nowait: false, arguments }
             .encode(channel, out);
@@ -161,8 +161,9 @@ impl Binding {
     }
 
     pub(super) fn encode(&self, binds: bool, channel: u16, out: &mut Vec<u8>) -> Result<MethodId> {
-        let (source, destination) = (short("exchange name", &self.source)?, short("destination", &self.destination)?);
-        let (routing_key, arguments) = (short("binding key", &self.routing_key)?, self.arguments.encode()?);
+        let (source, destination) =
+            (short_str("exchange name", &self.source)?, short_str("destination", &self.destination)?);
+        let (routing_key, arguments) = (short_str("binding key", &self.routing_key)?, self.arguments.encode()?);
         let (queue, exchange, arguments, nowait) = (destination, source, arguments.as_table(), false);
         let (method, answer): (&dyn Outgoing, _) = match (self.is_to_queue, binds) {
             (true, true) => (&QueueBind { queue, exchange, routing_key, nowait, arguments }, QueueBindOk::ID),
@@ -193,7 +194,7 @@ impl Consume {
     }
 
     pub(super) fn encode(&self, channel: u16, out: &mut Vec<u8>) -> Result<MethodId> {
-        let (queue, consumer_tag) = (short("queue name", &self.queue)?, short("consumer tag", &self.tag)?);
+        let (queue, consumer_tag) = (short_str("queue name", &self.queue)?, short_str("consumer tag", &self.tag)?);
         let (no_ack, exclusive, arguments) = (self.auto_ack, self.exclusive, self.arguments.encode()?);
         let arguments = arguments.as_table();
         BasicConsume { queue, consumer_tag, no_local: false, no_ack, exclusive, nowait: false, arguments }
@@ -203,8 +204,8 @@ impl Consume {
 }
 
 switches! { Consume:
-    /// The broker drops each message as it sends it. No prefetch limits these, so a slow program collects them in
-    /// memory, and loses them if it ends.
+    /// The broker removes each message as it sends it. Prefetch does not apply, so a slow program accumulates messages
+    /// in memory, and loses them if it exits.
     auto_ack => auto_ack = true,
     /// The queue may have no other consumer.
     exclusive => exclusive = true,

@@ -12,7 +12,7 @@ use crate::amqp::{
 
 /// A message that was delivered or returned. Text that is not UTF-8 is given with replacement characters.
 ///
-/// A small message shares the buffer that it was read into. Copy out what you keep for long.
+/// A small message shares the buffer that it was read into, so copy out anything that you keep for long.
 #[derive(Clone)]
 pub struct Received {
     /// The method's payload, then the properties and the body, at the offsets below.
@@ -24,23 +24,23 @@ pub struct Received {
 
 /// A message from a queue. Its content is the [`Received`] that it dereferences to.
 ///
-/// Unless its consumer is [`auto_ack`](super::Consume::auto_ack), settle it once. One that is only dropped stays
-/// with the channel, and goes back to its queue when that closes.
+/// Unless its consumer is [`auto_ack`](super::Consume::auto_ack), settle it once. A delivery that is dropped unsettled
+/// stays unacknowledged, and is requeued when the channel closes.
 ///
 /// Settling gives `Ok(false)` if the connection has broken and [reconnects](super::ConnectionFactory::reconnect).
 /// Nothing is sent then, and the broker delivers the message again.
 pub struct Delivery {
-    pub(super) envelope: Envelope,
+    pub(super) data: DeliveryData,
     pub(super) channel: Channel,
 }
 
-/// A delivery that has not been handed to the program yet.
-pub(super) struct Envelope {
+/// A delivery without its channel handle, as the connection buffers it.
+pub(super) struct DeliveryData {
     pub(super) message: Received,
     pub(super) tag: u64,
     pub(super) redelivered: bool,
     pub(super) needs_ack: bool,
-    /// Which of the connection's sockets it came on. A tag means nothing on another.
+    /// Identifies the socket that the delivery arrived on. Its tag is not valid after a reconnect.
     pub(super) epoch: u64,
 }
 
@@ -128,7 +128,7 @@ impl Received {
         [exchange.as_bytes(), routing_key.as_bytes(), self.body()]
     }
 
-    /// A publisher's malformed properties read as none, and do not take the connection down.
+    /// Malformed properties read as empty, so that a publisher cannot take this connection down.
     fn decoded(&self) -> Properties<'_> {
         Properties::decode(self.encoded_properties()).unwrap_or_default()
     }
@@ -144,35 +144,35 @@ impl Received {
 }
 
 impl Delivery {
-    /// Whether some consumer may have had it before.
+    /// Whether the message may have been delivered before.
     pub fn is_redelivered(&self) -> bool {
-        self.envelope.redelivered
+        self.data.redelivered
     }
 
     /// Tells the broker that the message is dealt with.
     #[inline]
     pub fn ack(self) -> Result<bool> {
-        self.settle(&BasicAck { delivery_tag: self.envelope.tag, multiple: false })
+        self.settle(&BasicAck { delivery_tag: self.data.tag, multiple: false })
     }
 
     /// Acknowledges this and every earlier unsettled delivery of the channel. Do not settle those again.
     pub fn ack_multiple(self) -> Result<bool> {
-        self.settle(&BasicAck { delivery_tag: self.envelope.tag, multiple: true })
+        self.settle(&BasicAck { delivery_tag: self.data.tag, multiple: true })
     }
 
     /// Puts the message back in its queue, to be delivered again. This is `basic.nack`.
     pub fn requeue(self) -> Result<bool> {
-        self.settle(&BasicNack { delivery_tag: self.envelope.tag, multiple: false, requeue: true })
+        self.settle(&BasicNack { delivery_tag: self.data.tag, multiple: false, requeue: true })
     }
 
-    /// Gives the message up. It goes to its queue's dead-letter exchange, or else is dropped.
+    /// Rejects the message. It goes to its queue's dead-letter exchange, or else is dropped.
     pub fn reject(self) -> Result<bool> {
-        self.settle(&BasicReject { delivery_tag: self.envelope.tag, requeue: false })
+        self.settle(&BasicReject { delivery_tag: self.data.tag, requeue: false })
     }
 
     /// Requeues or rejects this and every earlier unsettled delivery of the channel. Do not settle those again.
     pub fn nack_multiple(self, requeue: bool) -> Result<bool> {
-        self.settle(&BasicNack { delivery_tag: self.envelope.tag, multiple: true, requeue })
+        self.settle(&BasicNack { delivery_tag: self.data.tag, multiple: true, requeue })
     }
 
     /// Answers a request: publishes `body` to its `reply_to`, with its `correlation_id`.
@@ -184,12 +184,10 @@ impl Delivery {
 
     #[inline]
     fn settle(&self, method: &impl Outgoing) -> Result<bool> {
-        match self.envelope.needs_ack {
-            true => {
-                self.channel.shared().change(|state| state.settle(self.channel.number(), self.envelope.epoch, method))
-            }
-            false => Ok(true),
+        if !self.data.needs_ack {
+            return Ok(true);
         }
+        self.channel.shared().with_state(|state| state.settle(self.channel.number(), self.data.epoch, method))
     }
 }
 
@@ -198,7 +196,7 @@ impl Deref for Delivery {
 
     #[inline]
     fn deref(&self) -> &Received {
-        &self.envelope.message
+        &self.data.message
     }
 }
 
@@ -212,7 +210,7 @@ impl fmt::Debug for Received {
 
 impl fmt::Debug for Delivery {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.debug_tuple("Delivery").field(&self.envelope.message).finish()
+        formatter.debug_tuple("Delivery").field(&self.data.message).finish()
     }
 }
 

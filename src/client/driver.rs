@@ -10,7 +10,7 @@ use tokio::{
 
 use super::{
     ConnectionFactory, Error, Result,
-    handshake::{Wire, encoded, read_more},
+    handshake::{RawConnection, encoded, read_more},
     shared::Shared,
     state::Status,
 };
@@ -20,37 +20,37 @@ const READ_SIZE: usize = 256 << 10;
 const READ_SIZE_MIN: usize = 32 << 10;
 const RETRY_DELAY_MIN: Duration = Duration::from_millis(100);
 const RETRY_DELAY_MAX: Duration = Duration::from_secs(5);
-/// How long the answer to the broker's close may take to get out.
-const FAREWELL_LIMIT: Duration = Duration::from_secs(1);
+/// How long to allow for sending `connection.close-ok` after the broker closes the connection.
+const CLOSE_OK_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// Fails whatever still waits, also if the runtime drops the task.
+/// Dropping it fails every pending call, even if the runtime is what drops the task.
 struct Driver(Arc<Shared>);
 
-pub(super) fn spawn(wire: Wire, shared: Arc<Shared>, factory: ConnectionFactory) {
-    // The driver is made out here, because the runtime may drop the task before it has ever run.
-    tokio::spawn(drive(Driver(shared), wire, factory));
+pub(super) fn spawn(raw: RawConnection, shared: Arc<Shared>, factory: ConnectionFactory) {
+    // The driver is created outside the task, because the runtime may drop the task before it first runs.
+    tokio::spawn(drive(Driver(shared), raw, factory));
 }
 
-async fn drive(driver: Driver, mut wire: Wire, factory: ConnectionFactory) {
+async fn drive(driver: Driver, mut raw: RawConnection, factory: ConnectionFactory) {
     loop {
-        let Err(error) = driver.serve(wire).await;
-        driver.lose(error);
-        wire = tokio::select! {
+        let Err(error) = driver.serve(raw).await;
+        driver.handle_disconnect(error);
+        raw = tokio::select! {
             biased;
             () = driver.until(|status| !matches!(status, Status::Reconnecting)) => return,
-            wire = driver.reconnect(&factory) => wire,
+            raw = driver.reconnect(&factory) => raw,
         };
     }
 }
 
 impl Driver {
-    async fn serve(&self, Wire { stream, input, tuning }: Wire) -> Result<Infallible> {
+    async fn serve(&self, RawConnection { stream, input, tuning }: RawConnection) -> Result<Infallible> {
         let interval = if tuning.heartbeat == 0 { Duration::MAX } else { Duration::from_secs(tuning.heartbeat.into()) };
         let (reader, writer) = tokio::io::split(stream);
         let writing = async {
             let Err(error) = self.write(writer, interval).await;
-            // What the broker said before it stopped listening explains more than a broken pipe.
-            sleep(FAREWELL_LIMIT).await;
+            // The reader gets time to see the broker's close reason, which explains more than a broken pipe.
+            sleep(CLOSE_OK_TIMEOUT).await;
             Err(error)
         };
         let closing = async {
@@ -72,12 +72,12 @@ impl Driver {
         interval: Duration,
     ) -> Result<Infallible> {
         loop {
-            let received = self.0.change(|state| state.receive(&mut input));
+            let received = self.0.with_state(|state| state.receive(&mut input));
             self.0.progress.notify_waiters();
             if let Err(error @ Error::ConnectionClosed { .. }) = &received {
-                self.lose(error.clone());
-                self.0.change(|state| state.out = encoded(0, &ConnectionCloseOk {}));
-                let _ = timeout(FAREWELL_LIMIT, tokio::io::copy(&mut stream, &mut tokio::io::sink())).await;
+                self.handle_disconnect(error.clone());
+                self.0.with_state(|state| state.out = encoded(0, &ConnectionCloseOk {}));
+                let _ = timeout(CLOSE_OK_TIMEOUT, tokio::io::copy(&mut stream, &mut tokio::io::sink())).await;
             }
             received?;
             if input.capacity() - input.len() < READ_SIZE_MIN {
@@ -86,8 +86,9 @@ impl Driver {
             let silence =
                 || Error::lost(io::Error::new(io::ErrorKind::TimedOut, "the broker's heartbeats have stopped"));
             let reading = timeout(interval.saturating_mul(2), read_more(&mut stream, &mut input));
-            if reading.await.map_err(|_| silence())?? >= READ_SIZE_MIN {
-                // On a runtime with one thread, consumers get their turn before more piles up.
+            let size = reading.await.map_err(|_| silence())??;
+            if size >= READ_SIZE_MIN {
+                // On a single-threaded runtime, this lets consumers run before more input piles up.
                 tokio::task::yield_now().await;
             }
         }
@@ -96,9 +97,10 @@ impl Driver {
     async fn write(&self, mut stream: impl AsyncWrite + Unpin, interval: Duration) -> Result<Infallible> {
         let mut batch = Vec::new();
         loop {
-            self.0.change(|state| mem::swap(&mut state.out, &mut batch));
+            self.0.with_state(|state| mem::swap(&mut state.out, &mut batch));
             if batch.is_empty() {
-                if timeout(interval / 2, self.0.wanted.notified()).await.is_ok() {
+                let woken = timeout(interval / 2, self.0.wake_driver.notified()).await;
+                if woken.is_ok() {
                     continue;
                 }
                 Frame { kind: FrameKind::Heartbeat, channel: 0, payload: &[] }.encode(&mut batch);
@@ -111,47 +113,47 @@ impl Driver {
         }
     }
 
-    async fn reconnect(&self, factory: &ConnectionFactory) -> Wire {
+    async fn reconnect(&self, factory: &ConnectionFactory) -> RawConnection {
         let mut delay = RETRY_DELAY_MIN;
         loop {
-            // Clients that lost the same broker should not all come back at once.
+            // The jitter keeps clients that lost the same broker from all reconnecting at once.
             sleep(delay.mul_f64(1.0 - (super::state::random() % 512) as f64 / 1024.0)).await;
             match self.restore(factory).await {
-                Ok(wire) => return wire,
-                Err(error) => self.0.change(|state| state.events.tell(&super::Event::ReconnectFailed(error))),
+                Ok(raw) => return raw,
+                Err(error) => self.0.with_state(|state| state.events.emit(&super::Event::ReconnectFailed(error))),
             }
             delay = (delay * 2).min(RETRY_DELAY_MAX);
         }
     }
 
-    async fn restore(&self, factory: &ConnectionFactory) -> Result<Wire> {
-        let mut wire = Wire::open(factory).await?;
-        let topology = self.0.change(|state| state.topology.clone()).unwrap_or_default();
-        let refusals = self.0.in_time("the declarations", topology.restore(&mut wire)).await?;
-        self.0.change(|state| state.resume(wire.tuning, refusals))?;
+    async fn restore(&self, factory: &ConnectionFactory) -> Result<RawConnection> {
+        let mut raw = RawConnection::open(factory).await?;
+        let topology = self.0.with_state(|state| state.topology.clone()).unwrap_or_default();
+        let refusals = self.0.with_timeout("the declarations", topology.restore(&mut raw)).await?;
+        self.0.with_state(|state| state.resume(raw.tuning, refusals))?;
         self.0.progress.notify_waiters();
-        Ok(wire)
+        Ok(raw)
     }
 
     async fn until(&self, is_reached: impl Fn(&Status) -> bool) {
         loop {
             let progress = self.0.progress.notified();
-            if self.0.change(|state| is_reached(&state.status)) {
+            if self.0.with_state(|state| is_reached(&state.status)) {
                 return;
             }
             progress.await;
         }
     }
 
-    fn lose(&self, error: Error) {
-        self.0.change(|state| state.lose(error));
+    fn handle_disconnect(&self, error: Error) {
+        self.0.with_state(|state| state.handle_disconnect(error));
         self.0.progress.notify_waiters();
     }
 }
 
 impl Drop for Driver {
     fn drop(&mut self) {
-        self.0.change(|state| state.end(Error::lost(io::Error::other("the tokio runtime has shut down"))));
+        self.0.with_state(|state| state.end(Error::lost(io::Error::other("the tokio runtime has shut down"))));
         self.0.progress.notify_waiters();
     }
 }

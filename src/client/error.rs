@@ -1,4 +1,4 @@
-//! What can go wrong.
+//! The client's errors.
 
 use std::{io, sync::Arc};
 
@@ -17,7 +17,7 @@ pub enum Error {
     Connect {
         /// The host and port.
         address: String,
-        /// What the network or TLS said.
+        /// The network or TLS error.
         cause: Arc<io::Error>,
     },
     /// The connection broke. Whatever was not yet answered or confirmed may or may not have happened.
@@ -29,7 +29,7 @@ pub enum Error {
     ConnectionClosed {
         /// The AMQP reply code.
         code: u16,
-        /// The broker's own words.
+        /// The broker's reply text.
         text: String,
     },
     /// The broker closed the channel. The connection can open another.
@@ -38,7 +38,7 @@ pub enum Error {
     ChannelClosed {
         /// The AMQP reply code.
         code: u16,
-        /// The broker's own words.
+        /// The broker's reply text.
         text: String,
     },
     /// This program closed the channel or the connection.
@@ -93,9 +93,9 @@ fn describe_connect(address: &str, cause: &io::Error) -> String {
     }
 }
 
-/// `what` names `text` in the error.
+/// Converts `text` to a short string. `what` names it in the error if it is too long.
 #[inline]
-pub(super) fn short<'a>(what: &str, text: &'a str) -> Result<ShortStr<'a>> {
+pub(super) fn short_str<'a>(what: &str, text: &'a str) -> Result<ShortStr<'a>> {
     let too_long = || Error::Invalid(format!("the {what} is {} bytes long, and AMQP allows 255", text.len()));
     ShortStr::new(text.as_bytes()).ok_or_else(too_long)
 }

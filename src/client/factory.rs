@@ -5,7 +5,7 @@ use std::{fmt, fs, time::Duration};
 use percent_encoding::percent_decode_str;
 use url::{Host, Url};
 
-use super::{Connection, Error, Result, Tls, handshake::Wire};
+use super::{Connection, Error, Result, Tls, handshake::RawConnection};
 
 /// The settings that connections are made with.
 ///
@@ -23,7 +23,7 @@ pub struct ConnectionFactory {
     pub(super) host: String,
     port: Option<u16>,
     pub(super) vhost: String,
-    /// None logs in with the client's certificate.
+    /// `None` means logging in with the client certificate.
     pub(super) login: Option<(String, String)>,
     pub(super) tls: Option<Tls>,
     pub(super) heartbeat: Option<Duration>,
@@ -33,7 +33,7 @@ pub struct ConnectionFactory {
 }
 
 impl ConnectionFactory {
-    /// For guest/guest in the vhost `/` at localhost.
+    /// Creates settings for guest/guest in the vhost `/` at localhost.
     pub fn new() -> Self {
         Self {
             host: "localhost".into(),
@@ -115,7 +115,7 @@ impl ConnectionFactory {
         Self { host: host.into(), ..self }
     }
 
-    /// Sets the port. It is 5672 otherwise, or 5671 with TLS.
+    /// Sets the port. The default is 5672, or 5671 with TLS.
     pub fn port(self, port: u16) -> Self {
         Self { port: Some(port), ..self }
     }
@@ -140,13 +140,13 @@ impl ConnectionFactory {
         Self { tls: Some(tls), ..self }
     }
 
-    /// Sets the heartbeat interval, rounded up to seconds; zero turns heartbeats off. Otherwise the broker's is
-    /// used. A broker that is silent for two intervals counts as gone.
+    /// Sets the heartbeat interval, rounded up to seconds; zero turns heartbeats off. The default is the broker's. A
+    /// broker that is silent for two intervals is considered dead.
     pub fn heartbeat(self, interval: Duration) -> Self {
         Self { heartbeat: Some(interval), ..self }
     }
 
-    /// Sets how long connecting, a call or a confirm may take. It is 30 s otherwise.
+    /// Sets how long connecting, a call or a confirm may take. The default is 30 s.
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout, ..self }
     }
@@ -156,28 +156,28 @@ impl ConnectionFactory {
         Self { name: Some(name.into()), ..self }
     }
 
-    /// Makes a connection that breaks connect again, at growing intervals of up to 5 s, until it is closed.
+    /// Makes a broken connection reconnect, at growing intervals of up to 5 s, until it is closed.
     ///
-    /// It then declares again what it had declared, and reopens its channels with their prefetch, modes and
-    /// consumers. Calls and publishes that were not answered at the break fail, as does a transaction that was
-    /// under way. New ones wait for the connection, up to the [time-out](Self::timeout).
+    /// It then redeclares its topology, and reopens its channels with their prefetch, modes and consumers. Calls and
+    /// publishes that were pending when it broke fail, as does an open transaction. New ones wait for the connection,
+    /// up to the [time-out](Self::timeout).
     ///
-    /// So that its name can stay the same, the client and not the broker names a
-    /// [temporary queue](super::Queue::temporary).
+    /// The client, not the broker, then names each [temporary queue](super::Queue::temporary), so that the name
+    /// survives a reconnect.
     pub fn reconnect(self) -> Self {
         Self { reconnects: true, ..self }
     }
 
     /// Connects and logs in. This first attempt is not repeated, even with [`reconnect`](Self::reconnect).
     pub async fn connect(&self) -> Result<Connection> {
-        Ok(Connection::start(Wire::open(self).await?, self.clone()))
+        Ok(Connection::start(RawConnection::open(self).await?, self.clone()))
     }
 
-    /// For this repository's fuzzer, which has no socket.
+    /// Connects over an in-memory stream. This exists for the repository's fuzzer.
     #[cfg(feature = "internals")]
     #[doc(hidden)]
     pub async fn connect_over(&self, stream: tokio::io::DuplexStream) -> Result<Connection> {
-        Ok(Connection::start(Wire::over(Box::new(stream), self).await?, self.clone()))
+        Ok(Connection::start(RawConnection::over(Box::new(stream), self).await?, self.clone()))
     }
 
     pub(super) fn effective_port(&self) -> u16 {
@@ -203,7 +203,7 @@ fn decode(text: &str) -> Result<String> {
     Ok(percent_decode_str(text).decode_utf8().map_err(bad_url)?.into())
 }
 
-/// The URL itself is not repeated, as it may hold a password.
+/// The error omits the URL, which may hold a password.
 fn bad_url(cause: impl fmt::Display) -> Error {
     Error::Invalid(format!("invalid AMQP URL: {cause}; the form is amqp://user:password@host:port/vhost"))
 }

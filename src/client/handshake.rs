@@ -1,4 +1,4 @@
-//! Makes a socket and talks on it one call at a time, until it is ready to be shared.
+//! Opens a socket and makes one call at a time on it, until it is ready for the driver.
 
 use std::{io, sync::Arc, time::Duration};
 
@@ -9,7 +9,7 @@ use tokio::{
     net::TcpStream,
 };
 
-use super::{ConnectionFactory, Error, Result, error::short};
+use super::{ConnectionFactory, Error, Result, error::short_str};
 use crate::amqp::{
     Frame, FrameKind, LongStr, Method, MethodId, Outgoing, PROTOCOL_HEADER, ShortStr, TableBuf, Value, method::*,
 };
@@ -25,30 +25,30 @@ const CAPABILITIES: [&str; 6] = [
     "publisher_confirms",
 ];
 
-pub(super) trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
+pub(super) trait Transport: AsyncRead + AsyncWrite + Send + Unpin {}
 
-impl<Any: AsyncRead + AsyncWrite + Send + Unpin> Stream for Any {}
+impl<Any: AsyncRead + AsyncWrite + Send + Unpin> Transport for Any {}
 
 /// An open AMQP connection with no channel.
-pub(super) struct Wire {
-    pub(super) stream: Box<dyn Stream>,
+pub(super) struct RawConnection {
+    pub(super) stream: Box<dyn Transport>,
     pub(super) input: BytesMut,
     pub(super) tuning: ConnectionTuneOk,
 }
 
-impl Wire {
+impl RawConnection {
     pub(super) async fn open(factory: &ConnectionFactory) -> Result<Self> {
         let opening = async { Self::over(connect(factory).await?, factory).await };
         tokio::time::timeout(factory.timeout, opening).await.unwrap_or(Err(Error::Timeout("the broker's handshake")))
     }
 
-    pub(super) async fn over(stream: Box<dyn Stream>, factory: &ConnectionFactory) -> Result<Self> {
+    pub(super) async fn over(stream: Box<dyn Transport>, factory: &ConnectionFactory) -> Result<Self> {
         let tuning = ConnectionTuneOk { frame_max: FRAME_MAX, ..Default::default() };
-        let mut wire = Self { stream, input: BytesMut::new(), tuning };
-        wire.shake_hands(factory).await.map(|()| wire)
+        let mut raw = Self { stream, input: BytesMut::new(), tuning };
+        raw.handshake(factory).await.map(|()| raw)
     }
 
-    async fn shake_hands(&mut self, factory: &ConnectionFactory) -> Result<()> {
+    async fn handshake(&mut self, factory: &ConnectionFactory) -> Result<()> {
         self.call(&PROTOCOL_HEADER, ConnectionStart::ID).await?;
         let (mechanism, response) = match &factory.login {
             Some((user, password)) => ("PLAIN", format!("\0{user}\0{password}")),
@@ -68,7 +68,7 @@ impl Wire {
         let Ok(Method::ConnectionTune(offer)) = Method::decode(&tune) else { unreachable!("`call` has checked it") };
         let seconds = |interval: Duration| interval.as_millis().div_ceil(1000).try_into().unwrap_or(u16::MAX);
         self.tuning = ConnectionTuneOk {
-            // Zero is no limit.
+            // Zero means no limit.
             channel_max: if offer.channel_max == 0 { u16::MAX } else { offer.channel_max },
             frame_max: if offer.frame_max == 0 { FRAME_MAX } else { offer.frame_max.min(FRAME_MAX) },
             heartbeat: factory.heartbeat.map_or(offer.heartbeat, seconds),
@@ -76,11 +76,12 @@ impl Wire {
         if self.tuning.frame_max < FRAME_MAX_MIN {
             return Err(Error::Protocol(format!("a frame_max of {} is too small", offer.frame_max)));
         }
-        let open = [encoded(0, &self.tuning), encoded(0, &ConnectionOpen { vhost: short("vhost", &factory.vhost)? })];
+        let open =
+            [encoded(0, &self.tuning), encoded(0, &ConnectionOpen { vhost: short_str("vhost", &factory.vhost)? })];
         self.call(&open.concat(), ConnectionOpenOk::ID).await.map(drop)
     }
 
-    /// Gives the payload of the answer.
+    /// Sends `request`, and returns the payload of the reply.
     pub(super) async fn call(&mut self, request: &[u8], answer: MethodId) -> Result<Bytes> {
         self.send(request).await?;
         loop {
@@ -93,7 +94,7 @@ impl Wire {
                     return Err(Error::ChannelClosed { code: close.reply_code, text: close.reply_text.to_string() });
                 }
                 Method::ConnectionClose(close) => {
-                    // The broker's reason matters more than whether it hears this.
+                    // A failure to send this is ignored, because the broker's reason is the more useful error.
                     let _ = self.send(&encoded(0, &ConnectionCloseOk {})).await;
                     return Err(Error::ConnectionClosed { code: close.reply_code, text: close.reply_text.to_string() });
                 }
@@ -127,7 +128,7 @@ impl Wire {
     }
 }
 
-/// Gives the number of bytes. The end of the stream is an error.
+/// Returns the number of bytes read. The end of the stream is an error.
 pub(super) async fn read_more(stream: &mut (impl AsyncRead + Unpin), input: &mut BytesMut) -> Result<usize> {
     match stream.read_buf(input).await.map_err(Error::lost)? {
         0 => Err(Error::lost(io::Error::new(io::ErrorKind::UnexpectedEof, "the broker closed the socket"))),
@@ -141,7 +142,7 @@ pub(super) fn encoded(channel: u16, method: &impl Outgoing) -> Vec<u8> {
     frame
 }
 
-async fn connect(factory: &ConnectionFactory) -> Result<Box<dyn Stream>> {
+async fn connect(factory: &ConnectionFactory) -> Result<Box<dyn Transport>> {
     let (host, port) = (factory.host.as_str(), factory.effective_port());
     let address = if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") };
     let failure = |cause| Error::Connect { address: address.clone(), cause: Arc::new(cause) };
@@ -156,10 +157,13 @@ async fn connect(factory: &ConnectionFactory) -> Result<Box<dyn Stream>> {
 fn client_properties(factory: &ConnectionFactory) -> TableBuf {
     let capabilities: TableBuf =
         CAPABILITIES.map(|name| (ShortStr::truncated(name), Value::Bool(true))).into_iter().collect();
-    let properties = TableBuf::default()
+    let mut properties = TableBuf::default()
         .with("capabilities", Value::Table(capabilities.as_table()))
         .with("platform", Value::text("Rust"))
         .with("product", Value::text("shardmq"))
         .with("version", Value::text(env!("CARGO_PKG_VERSION")));
-    factory.name.iter().fold(properties, |properties, name| properties.with("connection_name", Value::text(name)))
+    if let Some(name) = &factory.name {
+        properties = properties.with("connection_name", Value::text(name));
+    }
+    properties
 }

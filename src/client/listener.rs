@@ -41,14 +41,16 @@ impl<Notice> Default for Listeners<Notice> {
 }
 
 impl<Notice: Clone> Listeners<Notice> {
-    /// A listener to a source that has closed ends at once.
+    /// If the source has already closed, the new listener ends at once.
     pub(super) fn add(&mut self, is_open: bool) -> Listener<Notice> {
         let (sender, receiver) = mpsc::unbounded_channel();
-        self.0.extend(is_open.then_some(sender));
+        if is_open {
+            self.0.push(sender);
+        }
         Listener(receiver)
     }
 
-    pub(super) fn tell(&mut self, notice: &Notice) {
+    pub(super) fn emit(&mut self, notice: &Notice) {
         self.0.retain(|listener| listener.send(notice.clone()).is_ok());
     }
 }

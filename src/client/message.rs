@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
-use super::{Error, Result, Table, error::short};
+use super::{Error, Result, Table, error::short_str};
 use crate::amqp::{
     ContentHeader, FRAME_OVERHEAD, Frame, FrameKind, Outgoing, Properties, ShortStr, TableBuf, method::BasicPublish,
     write_frame,
 };
 
-/// A message to publish, and where to. It only borrows, so making one costs nothing.
+/// A message to publish, and its destination. It only borrows, so creating one does not allocate.
 ///
 /// ```
 /// # use shardmq::client::Message;
@@ -33,7 +33,9 @@ macro_rules! text_properties {
         $(#[$doc])*
         pub fn $name(mut self, text: &'a str) -> Self {
             self.properties.$name = ShortStr::new(text.as_bytes());
-            self.too_long = self.too_long.or(self.properties.$name.is_none().then_some((stringify!($name), text)));
+            if self.too_long.is_none() && self.properties.$name.is_none() {
+                self.too_long = Some((stringify!($name), text));
+            }
             self
         }
     )*};
@@ -70,7 +72,7 @@ impl<'a> Message<'a> {
     }
 
     /// If the message reaches no queue it is [returned](super::Channel::returns), and its confirmation is
-    /// [`Error::Unroutable`]. Otherwise it would be dropped, and confirmed.
+    /// [`Error::Unroutable`]. Without this flag it would be dropped, and confirmed.
     pub fn mandatory(self) -> Self {
         Self { is_mandatory: true, ..self }
     }
@@ -80,7 +82,7 @@ impl<'a> Message<'a> {
         Self { headers: Some(headers), ..self }
     }
 
-    /// In a queue with `x-max-priority`, higher goes first.
+    /// Sets the priority. A queue with `x-max-priority` delivers higher priorities first.
     pub fn priority(mut self, priority: u8) -> Self {
         self.properties.priority = Some(priority);
         self
@@ -116,11 +118,14 @@ impl<'a> Message<'a> {
         app_id,
     }
 
-    /// Appends its frames, or nothing if it fails. Gives where its properties are in `out`.
+    /// Appends the message's frames, or nothing on failure. Returns the range of the properties in `out`.
     #[inline]
     pub(super) fn encode(&self, channel: u16, frame_max: usize, out: &mut Vec<u8>) -> Result<std::ops::Range<usize>> {
-        let (exchange, routing_key) = (short("exchange name", self.exchange)?, short("routing key", self.routing_key)?);
-        self.too_long.map(|(name, text)| short(name, text)).transpose()?;
+        let (exchange, routing_key) =
+            (short_str("exchange name", self.exchange)?, short_str("routing key", self.routing_key)?);
+        if let Some((name, text)) = self.too_long {
+            short_str(name, text)?;
+        }
         let headers = self.headers.map(Table::encode).transpose()?;
         let expiration = self.time_to_live.map(|ttl| ttl.as_millis().to_string());
 
@@ -149,7 +154,7 @@ impl<'a> Message<'a> {
         Ok(properties)
     }
 
-    /// What a return repeats of it, apart from the properties.
+    /// Returns the fields, other than the properties, by which a `basic.return` is matched to this message.
     pub(super) fn identity(&self) -> [&[u8]; 3] {
         [self.exchange.as_bytes(), self.routing_key.as_bytes(), self.body]
     }

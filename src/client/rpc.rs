@@ -46,12 +46,12 @@ pub struct RpcClient {
 
 #[derive(Default)]
 struct Calls {
-    /// By correlation id.
+    /// The pending calls, by correlation id.
     open: HashMap<String, oneshot::Sender<Result<Received>>>,
     made: u64,
 }
 
-/// Forgets its call however that ends.
+/// Removes its call from the pending ones when dropped, however the call ends.
 struct OpenCall<'a> {
     id: String,
     calls: &'a Mutex<Calls>,
@@ -90,7 +90,11 @@ impl RpcClient {
 }
 
 async fn dispatch(mut replies: Consumer, mut events: Listener<Event>, calls: Arc<Mutex<Calls>>) {
-    let fail_all = |error: Error| lock(&calls).open.drain().for_each(|(_, call)| drop(call.send(Err(error.clone()))));
+    let fail_all = |error: Error| {
+        for (_, call) in lock(&calls).open.drain() {
+            let _ = call.send(Err(error.clone()));
+        }
+    };
     loop {
         tokio::select! {
             biased;
@@ -98,11 +102,13 @@ async fn dispatch(mut replies: Consumer, mut events: Listener<Event>, calls: Arc
                 Ok(reply) => {
                     // A reply that comes after its time-out finds no call.
                     let call = reply.correlation_id().and_then(|id| lock(&calls).open.remove(&*id));
-                    let _ = call.map(|call| call.send(Ok(reply.envelope.message)));
+                    if let Some(call) = call {
+                        let _ = call.send(Ok(reply.data.message));
+                    }
                 }
                 Err(error) => return fail_all(error),
             },
-            // The address for replies ends with its socket, even if another socket follows.
+            // The reply-to address dies with its socket, even if the client reconnects.
             Some(event) = events.next() => if let Event::Disconnected(error) = event {
                 fail_all(error);
             },

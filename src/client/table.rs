@@ -5,7 +5,7 @@ use std::{
     ops::{Deref, DerefMut},
 };
 
-use super::{Error, Result, error::short};
+use super::{Error, Result, error::short_str};
 use crate::amqp::{self, ArrayBuf, TableBuf};
 
 /// A message's headers, or a declaration's arguments. It is a map from names to values.
@@ -76,7 +76,7 @@ impl Table {
     fn encode_unchecked(&self) -> Result<TableBuf> {
         let mut table = TableBuf::default();
         for (name, value) in &self.0 {
-            let name = short("name of a header or argument", name)?;
+            let name = short_str("name of a header or argument", name)?;
             value.encode(&mut |value| table.push(name, value))?;
         }
         Ok(table)
@@ -112,7 +112,9 @@ impl Value {
             Self::Table(table) => take(amqp::Value::Table(table.encode_unchecked()?.as_table())),
             Self::Array(values) => {
                 let mut array = ArrayBuf::default();
-                values.iter().try_for_each(|value| value.encode(&mut |value| array.push(value)))?;
+                for value in values {
+                    value.encode(&mut |value| array.push(value))?;
+                }
                 take(amqp::Value::Array(array.as_array()));
             }
         }

@@ -10,7 +10,8 @@ use rustls::{
 
 use super::{Error, Result};
 
-/// Whom to trust, and which certificate to show. The broker's certificate and host name are always checked.
+/// The authorities to trust, and the client certificate to present. The broker's certificate and host name are always
+/// checked.
 #[derive(Clone, Default)]
 #[must_use]
 pub struct Tls {
@@ -19,7 +20,7 @@ pub struct Tls {
 }
 
 impl Tls {
-    /// Trusts the operating system's authorities, and shows no certificate.
+    /// Trusts the operating system's authorities, and presents no certificate.
     pub fn new() -> Self {
         Self::default()
     }
@@ -29,7 +30,7 @@ impl Tls {
         Self { authorities: Some(pem.into()), ..self }
     }
 
-    /// Shows this certificate chain, for which `key` is the private key. Both are PEM text.
+    /// Presents this certificate chain, for which `key` is the private key. Both are PEM text.
     pub fn client_certificate(self, chain: impl Into<Vec<u8>>, key: impl Into<Vec<u8>>) -> Self {
         Self { certificate_and_key: Some((chain.into(), key.into())), ..self }
     }
@@ -61,7 +62,7 @@ impl fmt::Debug for Tls {
     }
 }
 
-/// For every use of TLS in this crate. rustls's own default may belong to the program around it.
+/// All TLS in this crate uses this provider, because rustls's process-wide default may belong to the host program.
 #[allow(deprecated, reason = "aws-lc, which adds post-quantum key exchange, takes minutes more to build")]
 pub(crate) fn crypto_provider() -> Arc<CryptoProvider> {
     Arc::new(rustls::crypto::ring::default_provider())

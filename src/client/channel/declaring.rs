@@ -5,7 +5,7 @@ use crate::{
     amqp::{Method, method::*},
     client::{
         Binding, Error, Exchange, Queue, Result,
-        error::short,
+        error::short_str,
         state::{Answer, random},
         topology::Topology,
     },
@@ -15,38 +15,40 @@ use crate::{
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct QueueInfo {
-    /// Its name, also if that was generated.
+    /// The queue's name, which may have been generated.
     pub name: String,
     /// The messages that are ready. Unacknowledged ones do not count.
     pub messages: u32,
-    /// Its consumers.
+    /// The number of consumers.
     pub consumers: u32,
 }
 
 impl Channel {
-    /// Creates a queue, or checks that the one with its name is the same.
+    /// Creates a queue, or checks that the existing queue of that name is equivalent.
     pub async fn declare_queue(&self, mut queue: Queue) -> Result<QueueInfo> {
-        if queue.name.is_empty() && self.shared().change(|state| state.topology.is_some()) {
+        if queue.name.is_empty() && self.shared().with_state(|state| state.topology.is_some()) {
             queue.name = format!("shardmq.gen-{:016x}{:016x}", random(), random());
         }
         let info = queue_info(self.call_with(|_, out| queue.encode(false, self.number(), out)).await?)?;
-        self.record(|topology| drop(topology.queues.insert(info.name.clone(), queue)));
+        self.record(|topology| {
+            topology.queues.insert(info.name.clone(), queue);
+        });
         Ok(info)
     }
 
-    /// Looks at a queue. If there is none, the broker closes the channel with 404.
+    /// Returns a queue's counts. If the queue does not exist, the broker closes the channel with 404.
     pub async fn inspect_queue(&self, name: &str) -> Result<QueueInfo> {
         queue_info(self.call_with(|_, out| Queue::transient(name).encode(true, self.number(), out)).await?)
     }
 
-    /// Drops a queue's ready messages, and gives their number.
+    /// Drops a queue's ready messages, and returns how many there were.
     pub async fn purge_queue(&self, name: &str) -> Result<u32> {
         message_count(
-            self.call(QueuePurge { queue: short("queue name", name)?, nowait: false }, QueuePurgeOk::ID).await?,
+            self.call(QueuePurge { queue: short_str("queue name", name)?, nowait: false }, QueuePurgeOk::ID).await?,
         )
     }
 
-    /// Deletes a queue if it exists, and gives the number of messages that it had.
+    /// Deletes a queue if it exists, and returns the number of messages that it had.
     pub async fn delete_queue(&self, name: &str) -> Result<u32> {
         self.delete_queue_if(name, false, false).await
     }
@@ -55,13 +57,13 @@ impl Channel {
     /// closes the channel with 406.
     pub async fn delete_queue_if(&self, name: &str, unused: bool, empty: bool) -> Result<u32> {
         let delete =
-            QueueDelete { queue: short("queue name", name)?, if_unused: unused, if_empty: empty, nowait: false };
+            QueueDelete { queue: short_str("queue name", name)?, if_unused: unused, if_empty: empty, nowait: false };
         let answer = self.call(delete, QueueDeleteOk::ID).await?;
         self.record(|topology| topology.remove_queue(name));
         message_count(answer)
     }
 
-    /// Creates an exchange, or checks that the one with its name is the same.
+    /// Creates an exchange, or checks that the existing exchange of that name is equivalent.
     pub async fn declare_exchange(&self, exchange: Exchange) -> Result<()> {
         self.call_with(|_, out| exchange.encode(false, self.number(), out)).await?;
         self.record(|topology| topology.add_exchange(exchange));
@@ -81,7 +83,7 @@ impl Channel {
     /// Deletes an exchange only if nothing is bound to it (`unused`). Otherwise the broker closes the channel
     /// with 406.
     pub async fn delete_exchange_if(&self, name: &str, unused: bool) -> Result<()> {
-        let delete = ExchangeDelete { exchange: short("exchange name", name)?, if_unused: unused, nowait: false };
+        let delete = ExchangeDelete { exchange: short_str("exchange name", name)?, if_unused: unused, nowait: false };
         self.call(delete, ExchangeDeleteOk::ID).await?;
         self.record(|topology| topology.remove_exchange(name));
         Ok(())
@@ -104,7 +106,11 @@ impl Channel {
     }
 
     fn record(&self, change: impl FnOnce(&mut Topology)) {
-        self.shared().change(|state| state.topology.as_mut().map(change));
+        self.shared().with_state(|state| {
+            if let Some(topology) = &mut state.topology {
+                change(topology);
+            }
+        });
     }
 }
 

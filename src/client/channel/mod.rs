@@ -29,19 +29,19 @@ struct Handle {
 
 impl Channel {
     pub(super) async fn open(connection: Connection) -> Result<Self> {
-        let adding = connection
-            .shared()
-            .wait_for(RECONNECTION, |state| state.is_connected()?.then(|| state.add_channel()).transpose());
+        let adding = connection.shared().wait_for(RECONNECTION, |state| {
+            if state.is_connected()? { state.add_channel().map(Some) } else { Ok(None) }
+        });
         let (number, answer) = adding.await?;
-        // Made before the wait, so that giving up closes the channel.
+        // The handle is created before the wait, so that dropping this future closes the channel.
         let channel = Self(Arc::new(Handle { connection, number }));
         channel.answer(answer).await.map(|_| channel)
     }
 
-    /// Closes the channel, once the broker has taken in all that was sent on it. It fails with the broker's
-    /// reason if the broker has closed the channel.
+    /// Closes the channel, once the broker has received everything sent on it. It fails with the broker's reason if the
+    /// broker has closed the channel.
     pub async fn close(&self) -> Result<()> {
-        let (was_open, answer) = self.shared().change(|state| {
+        let (was_open, answer) = self.shared().with_state(|state| {
             let was_open = state.usable(self.number()).map(|channel| channel.is_some());
             (was_open, state.close_channel(self.number()))
         });
@@ -71,7 +71,7 @@ impl Channel {
         sending.await
     }
 
-    /// `write` appends a request, and gives the method that answers it.
+    /// Sends a request and waits for its reply. `write` appends the request, and returns the id of the reply method.
     async fn call_with(
         &self,
         mut write: impl FnMut(&mut ChannelState, &mut Vec<u8>) -> Result<MethodId>,
@@ -93,7 +93,7 @@ impl Channel {
         &self,
         answer: impl Future<Output = <Pending<Answer> as Future>::Output>,
     ) -> Result<Answer> {
-        self.shared().in_time("the broker's answer", async { answer.await.unwrap_or(Err(Error::Closed)) }).await
+        self.shared().with_timeout("the broker's answer", async { answer.await.unwrap_or(Err(Error::Closed)) }).await
     }
 }
 
@@ -101,7 +101,7 @@ const RECONNECTION: &str = "the connection to come back";
 
 impl Drop for Handle {
     fn drop(&mut self) {
-        self.connection.shared().change(|state| state.drop_channel(self.number));
+        self.connection.shared().with_state(|state| state.drop_channel(self.number));
     }
 }
 

@@ -17,7 +17,7 @@ use crate::{
     },
 };
 
-/// The broker's word on one message. Await it, or drop it.
+/// The publisher confirm for one message. Await it, or drop it.
 ///
 /// It fails with [`Error::Nacked`] or [`Error::Unroutable`], or with the cause if the channel or connection ends
 /// first. On a channel without [confirms](Channel::enable_confirms) it is [`Error::Invalid`].
@@ -25,12 +25,12 @@ use crate::{
 pub struct Confirmation {
     answer: Option<Pending<()>>,
     timeout: Duration,
-    /// Starts when it is first awaited, so that one that is dropped costs no timer.
+    /// The timer starts on the first poll, so that a dropped confirmation costs no timer.
     timer: Option<Pin<Box<Sleep>>>,
 }
 
 impl Channel {
-    /// Queues a message for sending. It waits only while the socket is behind, or the connection is down.
+    /// Queues a message for sending. It waits only while the output buffer is full, or the connection is down.
     ///
     /// Only a confirm says that the broker has the message. There are three ways to get one:
     ///
@@ -63,9 +63,9 @@ impl Channel {
     #[inline]
     pub async fn publish(&self, message: Message<'_>) -> Result<Confirmation> {
         let attempt = |state: &mut State| self.try_publish(&message, state);
-        let answer = match self.shared().change(attempt)? {
+        let answer = match self.shared().with_state(attempt)? {
             Some(answer) => answer,
-            // Boxed, so that the future of the usual case stays small.
+            // The slow path is boxed, so that the future stays small in the usual case.
             None => Box::pin(self.shared().wait_for("the broker to take publishes", attempt)).await?,
         };
         Ok(Confirmation { answer, timeout: self.shared().timeout, timer: None })
@@ -76,7 +76,7 @@ impl Channel {
         let (has_room, frame_max) = (state.has_room(), state.tuning.frame_max as usize);
         let Some((channel, out)) = state.usable(self.number())?.filter(|_| has_room) else { return Ok(None) };
         let properties = message.encode(self.number(), frame_max, out)?;
-        channel.transaction.note_work();
+        channel.transaction.record_work();
         let mandatory = message.is_mandatory.then(|| (message.identity(), &out[properties]));
         Ok(Some(channel.confirms.as_mut().map(|confirms| confirms.add(mandatory))))
     }
@@ -97,9 +97,13 @@ impl Channel {
         let mut published = None;
         let waiting = self.shared().wait_for("the confirms", |state| {
             let confirms = state.channel(self.number()).0.confirms.as_mut().ok_or_else(confirms_are_off)?;
-            match confirms.settled() >= *published.get_or_insert(confirms.published()) {
-                true => confirms.failure.take().map_or(Ok(Some(())), Err),
-                false => Ok(None),
+            let target = *published.get_or_insert(confirms.published());
+            if confirms.settled() < target {
+                return Ok(None);
+            }
+            match confirms.failure.take() {
+                Some(error) => Err(error),
+                None => Ok(Some(())),
             }
         });
         waiting.await
@@ -107,7 +111,7 @@ impl Channel {
 
     /// Listens for the [mandatory](Message::mandatory) messages that reached no queue.
     pub fn returns(&self) -> Listener<Received> {
-        self.shared().change(|state| {
+        self.shared().with_state(|state| {
             let channel = state.channel(self.number()).0;
             channel.returns.add(channel.check_open().is_ok())
         })
@@ -138,8 +142,8 @@ impl Channel {
         }
     }
 
-    /// Forgets the transaction's publishes and settlements, and starts the next. The deliveries that it had settled
-    /// stay with the channel until [`recover`](Self::recover) or its close.
+    /// Discards the transaction's publishes and settlements, and starts the next. The deliveries that it had settled
+    /// stay unacknowledged until [`recover`](Self::recover) is called or the channel closes.
     pub async fn rollback(&self) -> Result<()> {
         self.end_transaction(false).await.map(drop)
     }
@@ -152,10 +156,11 @@ impl Channel {
                 return Err(Error::Invalid("call enable_transactions first".into()));
             }
             channel.transaction = Transaction::Empty;
-            Ok(match commits && ended != Transaction::Lost {
-                true => self.write(&TxCommit {}, TxCommitOk::ID, out),
-                false => self.write(&TxRollback {}, TxRollbackOk::ID, out),
-            })
+            if commits && ended != Transaction::Lost {
+                Ok(self.write(&TxCommit {}, TxCommitOk::ID, out))
+            } else {
+                Ok(self.write(&TxRollback {}, TxRollbackOk::ID, out))
+            }
         });
         ending.await?;
         Ok(ended)

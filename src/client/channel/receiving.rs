@@ -7,12 +7,12 @@ use crate::{
     amqp::method::*,
     client::{
         Consume, Consumer, Delivery, Error, Result,
-        error::short,
+        error::short_str,
         state::{Answer, Pending, Subscription, random},
     },
 };
 
-/// Gives back the message of a `get` that was given up after its answer had come.
+/// Requeues the message if a `get` is cancelled after its reply has arrived.
 struct Fetch<'a> {
     channel: &'a Channel,
     answer: Pending<Answer>,
@@ -33,8 +33,12 @@ impl Channel {
 
     async fn set_qos(&self, prefetch_count: u16, global: bool) -> Result<()> {
         let setting = self.call_with(|channel, out| {
-            (channel.prefetch, channel.global_prefetch) =
-                if global { (channel.prefetch, prefetch_count) } else { (prefetch_count, 0) };
+            if global {
+                channel.global_prefetch = prefetch_count;
+            } else {
+                channel.prefetch = prefetch_count;
+                channel.global_prefetch = 0;
+            }
             Ok(self.write(&BasicQos { prefetch_size: 0, prefetch_count, global }, BasicQosOk::ID, out))
         });
         setting.await.map(drop)
@@ -47,7 +51,8 @@ impl Channel {
             options.tag = format!("shardmq-{:016x}", random());
         }
         let freeing = self.shared().wait_for("an earlier consumer's cancel", |state| {
-            Ok((!state.channel(self.number()).0.is_freeing_tag(&options.tag)).then_some(()))
+            let (channel, _) = state.channel(self.number());
+            if channel.is_freeing_tag(&options.tag) { Ok(None) } else { Ok(Some(())) }
         });
         freeing.await?;
         let is_batch_stale = Arc::default();
@@ -70,18 +75,18 @@ impl Channel {
             Ok(channel.expect(answer))
         });
         let answer = starting.await?;
-        // Made before the wait, so that giving up cancels the consumer.
+        // The consumer is created before the wait, so that dropping this future cancels it.
         let consumer = Consumer::new(self.clone(), options, is_batch_stale);
         self.answer(answer).await.map(|_| consumer)
     }
 
     /// Takes one message if the queue has one ready. A [`consume`](Self::consume) is much faster than many of these.
     pub async fn get(&self, queue: &str) -> Result<Option<Delivery>> {
-        let get = BasicGet { queue: short("queue name", queue)?, no_ack: false };
+        let get = BasicGet { queue: short_str("queue name", queue)?, no_ack: false };
         let answer = self.send(|channel, out| Ok(channel.expect(self.write(&get, BasicGetOk::ID, out)))).await?;
         let mut fetch = Fetch { channel: self, answer };
         Ok(match self.answer(&mut fetch.answer).await? {
-            Answer::Message(envelope) => Some(Delivery { envelope, channel: self.clone() }),
+            Answer::Message(data) => Some(Delivery { data, channel: self.clone() }),
             Answer::Method(_) => None,
         })
     }
@@ -96,9 +101,9 @@ impl Channel {
 impl Drop for Fetch<'_> {
     fn drop(&mut self) {
         self.answer.close();
-        if let Ok(Ok(Answer::Message(envelope))) = self.answer.try_recv() {
+        if let Ok(Ok(Answer::Message(data))) = self.answer.try_recv() {
             // If this fails the channel is closed, which requeues the message too.
-            let _ = Delivery { envelope, channel: self.channel.clone() }.requeue();
+            let _ = Delivery { data, channel: self.channel.clone() }.requeue();
         }
     }
 }

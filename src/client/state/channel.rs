@@ -2,7 +2,6 @@
 
 use std::{
     collections::{BTreeMap, VecDeque},
-    mem,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering},
@@ -20,22 +19,22 @@ use super::{
 };
 use crate::{
     amqp::{MethodId, Outgoing, ShortStr, method::*},
-    client::{Consume, Error, Received, Result, delivery::Envelope, listener::Listeners},
+    client::{Consume, Error, Received, Result, delivery::DeliveryData, listener::Listeners},
 };
 
 pub(in crate::client) struct ChannelState {
     pub(super) number: u16,
     status: Status,
     pub(super) has_handle: bool,
-    /// Each waits for a method, oldest first. A call that was given up keeps its place.
+    /// The pending calls, oldest first, each with the reply that it awaits. A cancelled call keeps its place.
     calls: VecDeque<(MethodId, oneshot::Sender<Result<Answer>>)>,
     pub(super) incoming: Option<Box<Incoming>>,
-    /// By tag.
+    /// The consumers, by tag.
     pub(in crate::client) subscriptions: BTreeMap<Box<[u8]>, Subscription>,
     pub(in crate::client) confirms: Option<Confirms>,
     pub(in crate::client) transaction: Transaction,
     pub(in crate::client) returns: Listeners<Received>,
-    /// For new consumers, and for the whole channel.
+    /// `prefetch` applies to each new consumer, and `global_prefetch` to the whole channel.
     pub(in crate::client) prefetch: u16,
     pub(in crate::client) global_prefetch: u16,
 }
@@ -48,13 +47,13 @@ enum Status {
 
 pub(in crate::client) enum Answer {
     Method(Bytes),
-    Message(Envelope),
+    Message(DeliveryData),
 }
 
 pub(in crate::client) struct Subscription {
     pub(in crate::client) options: Consume,
     pub(in crate::client) prefetch: u16,
-    pub(in crate::client) arrived: VecDeque<Envelope>,
+    pub(in crate::client) arrived: VecDeque<DeliveryData>,
     /// Tells the handle that the broker has requeued the batch that it last took. It changes only under the lock.
     pub(in crate::client) is_batch_stale: Arc<AtomicBool>,
     pub(in crate::client) waker: Option<Waker>,
@@ -70,19 +69,19 @@ pub(in crate::client) enum Transaction {
     Off,
     Empty,
     UnderWay,
-    /// A break has taken part of it, so the rest must not be committed.
+    /// Part of the transaction was lost in a disconnection, so the rest must not be committed.
     Lost,
 }
 
 impl Transaction {
     #[inline]
-    pub(in crate::client) fn note_work(&mut self) {
+    pub(in crate::client) fn record_work(&mut self) {
         if *self == Self::Empty {
             *self = Self::UnderWay;
         }
     }
 
-    pub(super) fn note_lost_work(&mut self) {
+    pub(super) fn record_lost_work(&mut self) {
         if *self != Self::Off {
             *self = Self::Lost;
         }
@@ -115,7 +114,7 @@ impl ChannelState {
         }
     }
 
-    /// A close that crossed the broker's still has an answer coming.
+    /// Whether the channel's number can be reused. If both sides closed at once, a `close-ok` is still pending.
     pub(super) fn is_unused(&self) -> bool {
         !self.has_handle && matches!(self.status, Status::Closed(_)) && self.calls.is_empty()
     }
@@ -135,7 +134,7 @@ impl ChannelState {
         receiver
     }
 
-    /// RabbitMQ may answer a cancel after later calls, so the match is by method and not only by order.
+    /// Calls are matched by method and not only by order, because RabbitMQ may answer a cancel after later calls.
     pub(super) fn take_call(&mut self, answer: MethodId) -> Option<oneshot::Sender<Result<Answer>>> {
         let index = self.calls.iter().position(|(awaited, _)| *awaited == answer)?;
         self.calls.remove(index).map(|(_, sender)| sender)
@@ -152,20 +151,21 @@ impl ChannelState {
         Ok(())
     }
 
-    /// Gives the answer to wait for, unless the consumer has ended or is ending.
+    /// Returns the reply to wait for, unless the consumer has ended or is already being cancelled.
     pub(in crate::client) fn cancel(&mut self, tag: &str, out: &mut Vec<u8>) -> Option<Pending<Answer>> {
         let subscription = self.subscriptions.get_mut(tag.as_bytes()).filter(|it| it.end.is_none())?;
-        if mem::replace(&mut subscription.is_cancelling, true) {
+        if subscription.is_cancelling {
             return None;
         }
+        subscription.is_cancelling = true;
         BasicCancel { consumer_tag: ShortStr::truncated(tag), nowait: false }.encode(self.number, out);
         Some(self.expect(BasicCancelOk::ID))
     }
 
-    /// Gives back a delivery that the program will never see.
-    pub(in crate::client) fn hand_back(&self, envelope: &Envelope, out: &mut Vec<u8>) {
-        if envelope.needs_ack && matches!(self.status, Status::Open) {
-            BasicReject { delivery_tag: envelope.tag, requeue: true }.encode(self.number, out);
+    /// Requeues a delivery that the program will never see.
+    pub(in crate::client) fn requeue(&self, data: &DeliveryData, out: &mut Vec<u8>) {
+        if data.needs_ack && matches!(self.status, Status::Open) {
+            BasicReject { delivery_tag: data.tag, requeue: true }.encode(self.number, out);
         }
     }
 
@@ -194,30 +194,39 @@ impl ChannelState {
     }
 
     pub(super) fn end(&mut self, error: &Error) {
-        self.fail_what_is_open(error);
+        self.fail_pending(error);
         if !matches!(self.status, Status::Closed(_)) {
             let end = if matches!(error, Error::Closed) { Ok(()) } else { Err(error.clone()) };
-            self.subscriptions.values_mut().for_each(|subscription| subscription.finish(end.clone()));
-            (self.status, self.returns) = (Status::Closed(error.clone()), Listeners::default());
+            for subscription in self.subscriptions.values_mut() {
+                subscription.finish(end.clone());
+            }
+            self.status = Status::Closed(error.clone());
+            self.returns = Listeners::default();
         }
     }
 
-    /// The socket has broken, and another will come.
+    /// Handles a broken socket when the connection is going to reconnect.
     pub(super) fn interrupt(&mut self, error: &Error) {
-        self.fail_what_is_open(error);
+        self.fail_pending(error);
         if let Status::Closing = self.status {
             self.end(&Error::Closed);
         }
         if self.transaction == Transaction::UnderWay {
             self.transaction = Transaction::Lost;
         }
-        self.subscriptions.values_mut().filter(|it| it.is_cancelling).for_each(|it| it.finish(Ok(())));
+        for subscription in self.subscriptions.values_mut().filter(|it| it.is_cancelling) {
+            subscription.finish(Ok(()));
+        }
         self.subscriptions.retain(|_, subscription| subscription.has_handle);
     }
 
-    /// Nobody waits for the answers. A refusal closes the channel, as it would have the first time.
+    /// Restores the channel after a reconnect, without waiting for the replies. If the broker refuses a step it closes
+    /// the channel, as it would have the first time.
     pub(super) fn reopen(&mut self, out: &mut Vec<u8>) {
-        let (Status::Open, number) = (&self.status, self.number) else { return };
+        if !matches!(self.status, Status::Open) {
+            return;
+        }
+        let number = self.number;
         let mut answers = vec![ChannelOpenOk::ID];
         ChannelOpen {}.encode(number, out);
         if self.confirms.is_some() {
@@ -231,27 +240,38 @@ impl ChannelState {
             BasicQos { prefetch_size: 0, prefetch_count, global }.encode(number, out);
             BasicQosOk::ID
         };
-        // Setting a consumer's prefetch lifts the global one, so that is set again after each.
+        // Setting the per-consumer prefetch clears the global one, so the global one is set again each time.
         let mut current = None;
         let mut set_prefetch = |count, out: &mut Vec<u8>| {
             let previous = current.replace(count);
-            let own = (previous.unwrap_or(0) != count).then(|| qos(count, false, out));
-            let needs_global = self.global_prefetch > 0 && previous != Some(count);
-            [own, needs_global.then(|| qos(self.global_prefetch, true, out))].into_iter().flatten()
+            let mut replies = Vec::new();
+            if previous.unwrap_or(0) != count {
+                replies.push(qos(count, false, out));
+            }
+            if self.global_prefetch > 0 && previous != Some(count) {
+                replies.push(qos(self.global_prefetch, true, out));
+            }
+            replies
         };
         for subscription in self.subscriptions.values().filter(|subscription| subscription.end.is_none()) {
             answers.extend(set_prefetch(subscription.prefetch, out));
             answers.extend(subscription.options.encode(number, out));
         }
         answers.extend(set_prefetch(self.prefetch, out));
-        answers.into_iter().for_each(|answer| drop(self.expect(answer)));
+        for answer in answers {
+            self.expect(answer);
+        }
     }
 
-    fn fail_what_is_open(&mut self, error: &Error) {
-        self.calls.drain(..).for_each(|(_, sender)| drop(sender.send(Err(error.clone()))));
-        self.confirms.iter_mut().for_each(|confirms| confirms.fail_all(error));
+    fn fail_pending(&mut self, error: &Error) {
+        for (_, sender) in self.calls.drain(..) {
+            let _ = sender.send(Err(error.clone()));
+        }
+        if let Some(confirms) = &mut self.confirms {
+            confirms.fail_all(error);
+        }
         self.incoming = None;
-        // The broker has requeued these. Auto-ack ones it has forgotten, so they are still to be had.
+        // The broker has requeued the buffered deliveries. It has forgotten the auto-ack ones, so those are kept.
         for subscription in self.subscriptions.values_mut().filter(|it| !it.options.auto_ack) {
             subscription.arrived.clear();
             subscription.is_batch_stale.store(true, Ordering::Relaxed);
@@ -262,6 +282,8 @@ impl ChannelState {
 impl Subscription {
     fn finish(&mut self, end: Result<()>) {
         self.end.get_or_insert(end);
-        self.waker.take().into_iter().for_each(Waker::wake);
+        if let Some(waker) = self.waker.take() {
+            waker.wake();
+        }
     }
 }

@@ -9,35 +9,35 @@ use tokio::sync::oneshot;
 
 use crate::client::{Error, Result};
 
-/// An answer that is on its way.
+/// A reply that has not arrived yet.
 pub(in crate::client) type Pending<T> = oneshot::Receiver<Result<T>>;
 
 #[derive(Default)]
 pub(in crate::client) struct Confirms {
-    /// From the oldest unconfirmed publish on. Those confirmed out of order are None.
+    /// The publishes from the oldest unconfirmed one on. `None` marks one that was confirmed out of order.
     waiting: VecDeque<Option<Unconfirmed>>,
-    /// How many came before `waiting` on this socket, and how many on all earlier sockets.
+    /// `done` counts the publishes before `waiting` on this socket, and `earlier` those on all earlier sockets.
     done: u64,
     earlier: u64,
-    /// The first failure that no batch has reported.
+    /// The first failure that `wait_for_confirms` has not yet reported.
     pub(in crate::client) failure: Option<Error>,
     hasher: RandomState,
 }
 
 struct Unconfirmed {
     sender: oneshot::Sender<Result<()>>,
-    /// Of a mandatory message: a hash without its properties, and one with them.
+    /// For a mandatory message, these are the hashes of its identity and of its properties.
     fingerprint: Option<(u64, u64)>,
     was_returned: bool,
 }
 
 impl Confirms {
-    /// Counts over all sockets.
+    /// Returns the number of publishes, over all sockets.
     pub(in crate::client) fn published(&self) -> u64 {
         self.settled() + self.waiting.len() as u64
     }
 
-    /// All publishes up to this count have their answer.
+    /// Returns the count up to which every publish has been confirmed or has failed.
     pub(in crate::client) fn settled(&self) -> u64 {
         self.earlier + self.done
     }
@@ -51,9 +51,9 @@ impl Confirms {
         receiver
     }
 
-    /// A return has no number. It comes before its confirm, so it is that of the oldest such message. The broker
-    /// may have changed the properties, which therefore only break ties.
-    pub(super) fn note_return(&mut self, identity: [&[u8]; 3], properties: &[u8]) {
+    /// Matches a `basic.return` to a publish. A return has no sequence number, but it precedes its confirm, so it
+    /// belongs to the oldest matching message. The broker may have changed the properties, so they only break ties.
+    pub(super) fn record_return(&mut self, identity: [&[u8]; 3], properties: &[u8]) {
         let (loose, exact) = self.fingerprint(identity, properties);
         let find = |is_match: &dyn Fn((u64, u64)) -> bool| {
             let is_candidate = |it: &Unconfirmed| !it.was_returned && it.fingerprint.is_some_and(is_match);
@@ -70,19 +70,24 @@ impl Confirms {
         if end > self.waiting.len() as u64 {
             return Err(Error::Protocol(format!("a confirm of publish {tag}, which was never sent")));
         }
-        for index in if multiple { 0 } else { end.saturating_sub(1) }..end {
+        let start = if multiple { 0 } else { end.saturating_sub(1) };
+        for index in start..end {
             self.answer(index as usize, if is_ack { Ok(()) } else { Err(Error::Nacked) });
         }
-        while self.waiting.pop_front_if(|slot| slot.is_none()).is_some() {
+        while let Some(None) = self.waiting.front() {
+            self.waiting.pop_front();
             self.done += 1;
         }
         Ok(())
     }
 
-    /// Numbering starts again on the next socket.
+    /// Fails every unconfirmed publish. Sequence numbers restart on the next socket.
     pub(super) fn fail_all(&mut self, error: &Error) {
-        (0..self.waiting.len()).for_each(|index| self.answer(index, Err(error.clone())));
-        (self.earlier, self.done) = (self.published(), 0);
+        for index in 0..self.waiting.len() {
+            self.answer(index, Err(error.clone()));
+        }
+        self.earlier = self.published();
+        self.done = 0;
         self.waiting.clear();
     }
 
@@ -92,7 +97,7 @@ impl Confirms {
         if let Err(error) = &result {
             self.failure.get_or_insert_with(|| error.clone());
         }
-        // The program need not keep a confirmation.
+        // The program may have dropped the confirmation.
         let _ = sender.send(result);
     }
 

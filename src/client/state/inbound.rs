@@ -1,21 +1,19 @@
 //! Hands each frame from the broker to whoever waits for it.
 
-use std::task::Waker;
-
 use bytes::{Bytes, BytesMut};
 
 use super::{Answer, ChannelState, State};
 use crate::{
     amqp::{ContentHeader, Frame, FrameKind, Method, MethodId, Outgoing, method::*},
-    client::{Error, Event, Received, Result, delivery::Envelope},
+    client::{Error, Event, Received, Result, delivery::DeliveryData},
 };
 
-/// The most that RabbitMQ can be set to allow.
+/// This is the largest body that RabbitMQ can be configured to allow.
 const BODY_SIZE_MAX: u64 = 512 << 20;
 
 /// A message whose frames did not arrive together.
 pub(super) struct Incoming {
-    /// Laid out as a [`Received`] is.
+    /// The layout is the same as in a [`Received`].
     bytes: Vec<u8>,
     method_end: usize,
     /// Where the body starts, and where it will end.
@@ -33,18 +31,19 @@ impl State {
                 continue;
             }
             if frame.channel == 0 {
-                self.handle_own(frame)?;
+                self.handle_connection_frame(frame)?;
                 continue;
             }
             let unknown = || Error::Protocol(format!("a frame for channel {}, which is not open", frame.channel));
             let channel = self.channels.get_mut(&frame.channel).ok_or_else(unknown)?;
             let message = match (frame.kind, &channel.incoming) {
                 (FrameKind::Method, None) if carries_content(frame.payload) => {
-                    take_whole_message(frame, &mut rest, &buffer, frame_max).or_else(|| {
+                    let message = take_whole_message(frame, &mut rest, &buffer, frame_max);
+                    if message.is_none() {
                         let (bytes, method_end) = (frame.payload.to_vec(), frame.payload.len());
                         channel.incoming = Some(Box::new(Incoming { bytes, method_end, body: None }));
-                        None
-                    })
+                    }
+                    message
                 }
                 (FrameKind::Method, None) => {
                     channel.handle_method(frame.payload, &mut self.out)?;
@@ -57,17 +56,17 @@ impl State {
                 channel.handle_message(message, self.epoch, &mut self.out)?;
             }
         }
-        // The start of the next frame may be wrong already, and its end may never come.
+        // A partial frame with an invalid start is reported now, because its end may never arrive.
         Frame::take(&mut &input[..], frame_max).map(drop).map_err(Error::framing)
     }
 
-    fn handle_own(&mut self, frame: Frame<'_>) -> Result<()> {
+    fn handle_connection_frame(&mut self, frame: Frame<'_>) -> Result<()> {
         if frame.kind != FrameKind::Method {
             return Err(Error::Protocol("content on channel 0".into()));
         }
         match Method::decode(frame.payload).map_err(Error::decoding)? {
-            Method::ConnectionBlocked(blocked) => self.events.tell(&Event::Blocked(blocked.reason.to_string())),
-            Method::ConnectionUnblocked(_) => self.events.tell(&Event::Unblocked),
+            Method::ConnectionBlocked(blocked) => self.events.emit(&Event::Blocked(blocked.reason.to_string())),
+            Method::ConnectionUnblocked(_) => self.events.emit(&Event::Unblocked),
             Method::ConnectionCloseOk(_) if matches!(self.status, super::Status::Closing) => return Err(Error::Closed),
             Method::ConnectionClose(close) => {
                 return Err(Error::ConnectionClosed { code: close.reply_code, text: close.reply_text.to_string() });
@@ -85,7 +84,7 @@ impl ChannelState {
             (Method::BasicAck(ack), Some(confirms)) => confirms.settle(ack.delivery_tag, ack.multiple, true)?,
             (Method::BasicNack(nack), Some(confirms)) => confirms.settle(nack.delivery_tag, nack.multiple, false)?,
             (Method::BasicCancel(BasicCancel { consumer_tag, .. }), _) => {
-                // If it crossed this client's cancel, the tag is free only after the answer to that.
+                // If this crossed the client's own cancel, the tag is free only once `cancel-ok` arrives.
                 if self.subscriptions.get(consumer_tag.as_bytes()).is_some_and(|it| !it.is_cancelling) {
                     self.end_subscription(consumer_tag.as_bytes(), Err(Error::Cancelled));
                 }
@@ -105,7 +104,7 @@ impl ChannelState {
                     Method::ChannelCloseOk(_) => self.end(&Error::Closed),
                     _ => {}
                 }
-                // A call that was given up no longer listens.
+                // The caller may have been cancelled.
                 let _ = call.send(Ok(Answer::Method(Bytes::copy_from_slice(payload))));
             }
         }
@@ -117,30 +116,34 @@ impl ChannelState {
         let payload = &message.bytes[..message.method_end as usize];
         if let Some(deliver) = BasicDeliver::decode(payload) {
             let BasicDeliver { consumer_tag, delivery_tag: tag, redelivered, .. } = deliver.map_err(Error::decoding)?;
-            // RabbitMQ may still deliver just after a cancel. That stays unacknowledged until the channel closes.
+            // RabbitMQ may still deliver just after a cancel. Such a message stays unacknowledged until the channel
+            // closes.
             let Some(subscription) = self.subscriptions.get_mut(consumer_tag.as_bytes()) else { return Ok(()) };
-            let envelope = Envelope { message, tag, redelivered, needs_ack: !subscription.options.auto_ack, epoch };
+            let data = DeliveryData { message, tag, redelivered, needs_ack: !subscription.options.auto_ack, epoch };
             if subscription.has_handle {
-                subscription.arrived.push_back(envelope);
-                subscription.waker.take().into_iter().for_each(Waker::wake);
+                subscription.arrived.push_back(data);
+                if let Some(waker) = subscription.waker.take() {
+                    waker.wake();
+                }
             } else {
-                self.hand_back(&envelope, out);
+                self.requeue(&data, out);
             }
             return Ok(());
         }
         match Method::decode(payload).map_err(Error::decoding)? {
             method @ Method::BasicGetOk(BasicGetOk { delivery_tag: tag, redelivered, .. }) => {
                 let call = self.take_call(BasicGetOk::ID).ok_or_else(|| unexpected(&method))?;
-                let envelope = Envelope { message, tag, redelivered, needs_ack: true, epoch };
-                if let Err(Ok(Answer::Message(unwanted))) = call.send(Ok(Answer::Message(envelope))) {
-                    self.hand_back(&unwanted, out);
+                let data = DeliveryData { message, tag, redelivered, needs_ack: true, epoch };
+                let sent = call.send(Ok(Answer::Message(data)));
+                if let Err(Ok(Answer::Message(unwanted))) = sent {
+                    self.requeue(&unwanted, out);
                 }
             }
             _ => {
-                self.confirms
-                    .iter_mut()
-                    .for_each(|it| it.note_return(message.identity(), message.encoded_properties()));
-                self.returns.tell(&message);
+                if let Some(confirms) = &mut self.confirms {
+                    confirms.record_return(message.identity(), message.encoded_properties());
+                }
+                self.returns.emit(&message);
             }
         }
         Ok(())
@@ -156,7 +159,9 @@ impl ChannelState {
                     return Err(Error::Protocol(format!("a body of {} bytes is too large", header.body_size)));
                 }
                 incoming.bytes.extend_from_slice(header.properties);
-                *incoming.body.insert((incoming.bytes.len(), incoming.bytes.len() + header.body_size as usize))
+                let body = (incoming.bytes.len(), incoming.bytes.len() + header.body_size as usize);
+                incoming.body = Some(body);
+                body
             }
             (FrameKind::Body, Some((start, end))) if incoming.bytes.len() + frame.payload.len() <= end => {
                 incoming.bytes.extend_from_slice(frame.payload);
@@ -171,7 +176,7 @@ impl ChannelState {
     }
 }
 
-/// Stops before a bad frame, so that those before it still count.
+/// Stops before a bad frame, so that the frames before it are still handled.
 #[inline]
 fn whole_frames_size(input: &[u8], frame_max: usize) -> usize {
     let mut rest = input;
@@ -184,7 +189,7 @@ fn carries_content(payload: &[u8]) -> bool {
     matches!(MethodId::of(payload), BasicDeliver::ID | BasicGetOk::ID | BasicReturn::ID)
 }
 
-/// A message that lies whole in `buffer` is not copied.
+/// Takes a message without copying it, if all of it is in `buffer`.
 #[inline]
 fn take_whole_message(method: Frame<'_>, rest: &mut &[u8], buffer: &Bytes, frame_max: usize) -> Option<Received> {
     let (properties, body) = ContentHeader::take_with_body(rest, method.channel, frame_max)?;

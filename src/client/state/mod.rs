@@ -1,4 +1,4 @@
-//! All that a connection knows, as a state machine with no I/O.
+//! A connection's state, as a state machine with no I/O.
 
 mod channel;
 mod confirms;
@@ -20,7 +20,7 @@ use crate::amqp::{
 };
 
 pub(super) const SUCCESS: u16 = 200;
-/// Publishers wait while this much is unsent.
+/// Publishers wait while this many bytes are unsent.
 const OUTPUT_MAX: usize = 128 << 10;
 
 pub(super) struct State {
@@ -28,9 +28,9 @@ pub(super) struct State {
     /// Frames for the socket.
     pub(super) out: Vec<u8>,
     pub(super) events: Listeners<Event>,
-    /// Kept only by a connection that reconnects.
+    /// Only a connection that reconnects records its topology.
     pub(super) topology: Option<Topology>,
-    /// Counts the breaks.
+    /// Counts the disconnections.
     pub(super) epoch: u64,
     pub(super) tuning: ConnectionTuneOk,
     /// A number stays taken until its handle is dropped and the broker has closed it too.
@@ -57,7 +57,7 @@ impl State {
         }
     }
 
-    /// False while it reconnects.
+    /// Returns false while the connection is reconnecting.
     #[inline]
     pub(super) fn is_connected(&self) -> Result<bool> {
         match &self.status {
@@ -73,13 +73,13 @@ impl State {
         self.out.len() < OUTPUT_MAX
     }
 
-    /// A channel in any condition, with the output. Only its handle may ask.
+    /// Returns a channel in any state, and the output buffer. Only the channel's handle may call this.
     #[inline]
     pub(super) fn channel(&mut self, number: u16) -> (&mut ChannelState, &mut Vec<u8>) {
         (self.channels.get_mut(&number).expect("a channel outlasts its handle"), &mut self.out)
     }
 
-    /// A channel that can send now. None while the connection reconnects.
+    /// Returns the channel if it can send now, or `None` while the connection is reconnecting.
     #[inline]
     pub(super) fn usable(&mut self, number: u16) -> Result<Option<(&mut ChannelState, &mut Vec<u8>)>> {
         let is_connected = self.is_connected();
@@ -98,7 +98,7 @@ impl State {
         Ok((number, self.channels.entry(number).or_insert(ChannelState::new(number)).expect(ChannelOpenOk::ID)))
     }
 
-    /// Gives the answer to wait for, if there will be one.
+    /// Returns the reply to wait for, if there will be one.
     pub(super) fn close_channel(&mut self, number: u16) -> Option<Pending<Answer>> {
         if let Ok(Some((channel, out))) = self.usable(number) {
             return Some(channel.begin_closing(out));
@@ -121,15 +121,15 @@ impl State {
         }
     }
 
-    /// Returns false if the delivery came on an earlier socket, where its tag belongs.
+    /// Returns false if the delivery arrived on an earlier socket, so that its tag is no longer valid.
     #[inline]
     pub(super) fn settle(&mut self, number: u16, epoch: u64, method: &impl Outgoing) -> Result<bool> {
         let is_current = epoch == self.epoch;
         let Some((channel, out)) = self.usable(number)?.filter(|_| is_current) else {
-            self.channel(number).0.transaction.note_lost_work();
+            self.channel(number).0.transaction.record_lost_work();
             return Ok(false);
         };
-        channel.transaction.note_work();
+        channel.transaction.record_work();
         method.encode(number, out);
         Ok(true)
     }
@@ -155,18 +155,21 @@ impl State {
         }
     }
 
-    /// The socket is of no more use.
-    pub(super) fn lose(&mut self, error: Error) {
+    /// Handles the loss of the socket.
+    pub(super) fn handle_disconnect(&mut self, error: Error) {
         self.out = Vec::new();
         match self.status {
             Status::Open if self.topology.is_some() => {
-                (self.status, self.epoch) = (Status::Reconnecting, self.epoch + 1);
-                self.channels.values_mut().for_each(|channel| channel.interrupt(&error));
+                self.status = Status::Reconnecting;
+                self.epoch += 1;
+                for channel in self.channels.values_mut() {
+                    channel.interrupt(&error);
+                }
                 self.channels.retain(|_, channel| !channel.is_unused());
-                self.events.tell(&Event::Disconnected(error));
+                self.events.emit(&Event::Disconnected(error));
             }
             Status::Open => {
-                self.events.tell(&Event::Disconnected(error.clone()));
+                self.events.emit(&Event::Disconnected(error.clone()));
                 self.end(error);
             }
             Status::Closing => self.end(error),
@@ -176,23 +179,31 @@ impl State {
 
     pub(super) fn end(&mut self, error: Error) {
         if !matches!(self.status, Status::Closed(_)) {
-            self.channels.values_mut().for_each(|channel| channel.end(&error));
-            (self.status, self.events) = (Status::Closed(error), Listeners::default());
+            for channel in self.channels.values_mut() {
+                channel.end(&error);
+            }
+            self.status = Status::Closed(error);
+            self.events = Listeners::default();
         }
     }
 
-    /// There is a new socket, with the topology declared but for `refusals`.
+    /// Resumes on a new socket, on which the topology has been redeclared except for `refusals`.
     pub(super) fn resume(&mut self, tuning: ConnectionTuneOk, refusals: Vec<Error>) -> Result<()> {
         self.is_connected()?;
-        (self.status, self.tuning) = (Status::Open, tuning);
-        self.channels.values_mut().for_each(|channel| channel.reopen(&mut self.out));
-        refusals.into_iter().for_each(|refusal| self.events.tell(&Event::NotRestored(refusal)));
-        self.events.tell(&Event::Reconnected);
+        self.status = Status::Open;
+        self.tuning = tuning;
+        for channel in self.channels.values_mut() {
+            channel.reopen(&mut self.out);
+        }
+        for refusal in refusals {
+            self.events.emit(&Event::NotRestored(refusal));
+        }
+        self.events.emit(&Event::Reconnected);
         Ok(())
     }
 }
 
-/// Good enough for unique names and for jitter.
+/// Returns a number that is random enough for unique names and for jitter.
 pub(super) fn random() -> u64 {
     RandomState::new().hash_one(())
 }
