@@ -18,7 +18,7 @@ use crate::{
     store::{self, CATALOG, CatalogFile, DAMAGED, Damage, Findings, Loss, QueueMetadata, StoreError},
 };
 
-/// A reader that has had enough, such as `head`, must not cut a repair short, as it would with `println!`.
+/// Like `println!`, but it ignores errors, so that a reader that exits early, such as `head`, cannot abort a repair.
 macro_rules! say {
     ($($line:tt)*) => {
         drop(writeln!(io::stdout(), $($line)*))
@@ -41,11 +41,12 @@ impl Check {
         let shared = Arc::new(DataDir::open(&self.data_dir)?);
         let folder = &*shared;
         let findings = store::check(folder).map_err(|error| folder.explain(error))?;
-        let (mut catalog, of_node) = (Catalog::new(Placement::new(1)), read_node_catalog(folder));
+        let mut catalog = Catalog::new(Placement::new(1));
+        let node_catalog = read_node_catalog(folder);
         let is_node = was_member(folder).map_err(|error| folder.explain(error))?;
-        let read = of_node.and_then(|of_node| match of_node {
-            Some(of_node) => {
-                catalog = of_node;
+        let read = node_catalog.and_then(|node_catalog| match node_catalog {
+            Some(node_catalog) => {
+                catalog = node_catalog;
                 Ok(())
             }
             None => folder.read_catalog(&mut catalog),
@@ -58,7 +59,7 @@ impl Check {
         let unknown_queues: Vec<_> = findings.queues.range(catalog.next_queue_id()..).copied().collect();
 
         print_findings(&findings, &catalog);
-        // A missing journal of the catalog is among the findings.
+        // A missing catalog journal has already been printed with the findings.
         if let Some(error) = catalog_damage.as_ref().filter(|error| !matches!(error, StoreError::Missing { .. })) {
             say!("{error}");
         }
@@ -74,16 +75,16 @@ impl Check {
         }
         if !self.repair {
             let path = folder.path().display();
-            // An old copy of one node would vote with an old log.
+            // A backup is not suggested for a cluster node, because it would vote with a stale log.
             let backup = if is_node { "" } else { "restore a backup, or " };
             bail!("{path} is damaged\nhelp: {backup}run `shardmq check --repair {path}`");
         }
 
-        // The repaired files are of this release's format.
+        // The folder is upgraded first, because repaired files are written in this release's format.
         folder.prepare()?;
         folder.create_folder(DAMAGED).context("cannot make a folder for the damaged files")?;
         if is_node {
-            // A repair that is cut short must not leave a replica that passes for whole.
+            // The rebuild is ordered first, so that an interrupted repair cannot leave a replica that looks complete.
             order_rebuild(folder).map_err(|error| folder.explain(error))?;
         }
         store::add_fallback_metadata(folder, declared_ttls(&findings, &catalog))
@@ -119,10 +120,10 @@ fn repair_node(folder: &Arc<DataDir>, catalog: Option<&Catalog>) -> anyhow::Resu
     give_up_replicas(folder, catalog).map_err(|error| folder.explain(error))?;
     say!("the other nodes rebuild this one's replicas when it starts; the old ones are in {DAMAGED}");
     if catalog.is_none() {
-        let (left, mut alone) =
-            (store::check(&**folder).map_err(|error| folder.explain(error))?, Catalog::new(Placement::new(1)));
-        adopt_unknown_queues(&mut alone, &left)?;
-        CatalogFile::create(folder.path(), &alone).map_err(|error| folder.explain(error))?;
+        let left = store::check(&**folder).map_err(|error| folder.explain(error))?;
+        let mut standalone = Catalog::new(Placement::new(1));
+        adopt_unknown_queues(&mut standalone, &left)?;
+        CatalogFile::create(folder.path(), &standalone).map_err(|error| folder.explain(error))?;
         if !left.queues.is_empty() {
             say!("to get those messages, run this folder without cluster flags; the node itself needs an empty one");
         }
@@ -130,7 +131,7 @@ fn repair_node(folder: &Arc<DataDir>, catalog: Option<&Catalog>) -> anyhow::Resu
     Ok(())
 }
 
-/// No policy lengthens the time to live that a queue was declared with, so that one holds for all its messages.
+/// No policy can lengthen a queue's declared TTL, so that TTL is valid for all of the queue's messages.
 fn declared_ttls(findings: &Findings, catalog: &Catalog) -> Vec<(u64, QueueMetadata)> {
     let stored = catalog.queue_addresses().filter(|address| findings.queues.contains(&address.id()));
     let queues = stored.filter_map(|address| catalog.queue(address));
@@ -163,7 +164,7 @@ fn print_findings(findings: &Findings, catalog: &Catalog) {
     }
 }
 
-/// Messages are never dropped for want of a definition, so their queues get one.
+/// Defines a queue for stored messages whose queue is unknown, so that a missing definition never drops messages.
 fn adopt_unknown_queues(catalog: &mut Catalog, findings: &Findings) -> anyhow::Result<()> {
     for &id in findings.queues.range(catalog.next_queue_id()..) {
         let vhost = DEFAULT_VHOST.into();

@@ -21,7 +21,7 @@ pub(super) struct Completions {
 
 impl Completions {
     pub(super) fn run(self, mut command: Command) -> anyhow::Result<()> {
-        // Gathered first, because the generator panics if a write fails.
+        // The script is buffered, because the generator panics if a write fails.
         let mut script = Vec::new();
         clap_complete::generate(self.shell, &mut command, "shardmq", &mut script);
         io::stdout().write_all(&script).context("cannot write to standard output")

@@ -25,7 +25,7 @@ use crate::client::{Connection, Consumer, Delivery, Error};
 const PREFETCH_MAX: u64 = 256;
 /// How long a blocked standard output may hold up the exit after a signal.
 const GRACE: Duration = Duration::from_secs(1);
-/// With no delivery for this long, the queue has no backlog, and acks are not held back any longer.
+/// After this long without a delivery, the queue is taken to be empty, and held-back acks are sent.
 const QUIET_TIME: Duration = Duration::from_secs(1);
 
 const EXAMPLES: &str = "\
@@ -63,7 +63,7 @@ impl Consume {
     pub(super) fn run(self) -> anyhow::Result<()> {
         let runtime = target::runtime()?;
         let outcome = runtime.block_on(self.target.with_connection(async |connection| self.consume(connection).await));
-        // The writer may be blocked for good.
+        // This does not wait for the writer thread, which may be blocked for ever.
         runtime.shutdown_background();
         outcome
     }
@@ -78,8 +78,10 @@ impl Consume {
         channel.set_prefetch(prefetch as u16).await?;
         let mut consumer = channel.consume(&self.queue).await.map_err(explain)?;
 
-        // The prefetch bounds what waits here. The writer has a thread, so that heartbeats go on while it is blocked.
-        let ((to_writer, deliveries), as_json) = (mpsc::channel(), self.json);
+        // The prefetch bounds this channel. The writer has its own thread, so that heartbeats continue while it is
+        // blocked.
+        let (to_writer, deliveries) = mpsc::channel();
+        let as_json = self.json;
         let mut writer = task::spawn_blocking(move || write_and_ack(&deliveries, count - prefetch, as_json));
         let finishing = async {
             let forwarded = tokio::select! {
@@ -93,7 +95,7 @@ impl Consume {
             outcome = finishing => outcome?,
             () = stop => time::timeout(GRACE, writer).await.unwrap_or(Ok(Ok(())))??,
         }
-        // Its answer shows that the broker has the acks. What was not written goes back to the queue.
+        // The `close-ok` shows that the broker has the acks. Messages that were not written are requeued.
         Ok(channel.close().await?)
     }
 }
@@ -101,7 +103,7 @@ impl Consume {
 async fn forward(consumer: &mut Consumer, count: u64, writer: mpsc::Sender<Delivery>) -> Result<(), Error> {
     for number in 1..=count {
         let delivery = consumer.next().await.unwrap_or(Err(Error::Closed))?;
-        // Before the last ack, which would bring another message.
+        // The cancel must precede the last ack, which would otherwise trigger another delivery.
         if number == count {
             consumer.cancel().await?;
         }
@@ -112,8 +114,8 @@ async fn forward(consumer: &mut Consumer, count: u64, writer: mpsc::Sender<Deliv
     Ok(())
 }
 
-/// Any ack after the first `early_acks` waits until the consumer is cancelled. It would bring a message too many, which
-/// would go back marked as redelivered.
+/// Acks after the first `early_acks` are held back until the consumer is cancelled. Each would trigger a surplus
+/// delivery, which would be requeued and marked as redelivered.
 fn write_and_ack(deliveries: &mpsc::Receiver<Delivery>, mut early_acks: u64, as_json: bool) -> anyhow::Result<()> {
     let (mut output, mut written) = (BufWriter::new(io::stdout().lock()), VecDeque::new());
     loop {
@@ -146,16 +148,17 @@ fn ack_all(deliveries: impl IntoIterator<Item = Delivery>) -> anyhow::Result<()>
 
 fn write_lines(output: &mut impl Write, batch: &[Delivery], as_json: bool) -> io::Result<()> {
     for delivery in batch {
-        match as_json {
-            true => write!(output, "{}", json::describe(delivery))?,
-            false => output.write_all(delivery.body())?,
+        if as_json {
+            write!(output, "{}", json::describe(delivery))?;
+        } else {
+            output.write_all(delivery.body())?;
         }
         output.write_all(b"\n")?;
     }
     output.flush()
 }
 
-/// Listens from the call on, and not only once it is awaited.
+/// The handlers are installed at the call, not when the future is first polled.
 fn stop_signal() -> io::Result<impl Future<Output = ()>> {
     let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
     Ok(async move {

@@ -1,4 +1,4 @@
-//! Keeps a crowd of clients, or one in a loop, from flooding the log.
+//! Rate-limits the log, so that many clients, or one in a loop, cannot flood it.
 
 use std::{
     collections::HashMap,
@@ -11,30 +11,30 @@ use std::{
 use tracing::{Event, Subscriber, callsite::Identifier, field::Field};
 use tracing_subscriber::{Layer, layer::Context};
 
-/// Of each kind, in a period.
+/// The most lines that one call site may log in a period.
 const LINES_MAX: u64 = 100;
 const PERIOD: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Default)]
-pub(super) struct Throttle(Arc<Mutex<HashMap<Identifier, Kind>>>);
+pub(super) struct Throttle(Arc<Mutex<HashMap<Identifier, CallSite>>>);
 
 #[derive(Default)]
-struct Kind {
+struct CallSite {
     lines: u64,
-    /// Known once a line is left out.
+    /// The message is recorded when the first line is suppressed.
     message: String,
 }
 
 impl Throttle {
-    /// Its thread says after each period what was left out.
+    /// Starts a thread that reports the suppressed lines after each period.
     pub(super) fn start() -> io::Result<Self> {
         let throttle = Self::default();
         let own = throttle.clone();
         thread::Builder::new().name("log".into()).spawn(move || {
             loop {
                 thread::sleep(PERIOD);
-                let kinds = mem::take(&mut *own.kinds());
-                for Kind { lines, message } in kinds.into_values().filter(|kind| kind.lines > LINES_MAX) {
+                let sites = mem::take(&mut *own.sites());
+                for CallSite { lines, message } in sites.into_values().filter(|site| site.lines > LINES_MAX) {
                     tracing::warn!(like = message, count = lines - LINES_MAX, "left lines out of the log");
                 }
             }
@@ -42,23 +42,23 @@ impl Throttle {
         Ok(throttle)
     }
 
-    fn kinds(&self) -> MutexGuard<'_, HashMap<Identifier, Kind>> {
+    fn sites(&self) -> MutexGuard<'_, HashMap<Identifier, CallSite>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
 impl<Inner: Subscriber> Layer<Inner> for Throttle {
     fn event_enabled(&self, event: &Event<'_>, _: Context<'_, Inner>) -> bool {
-        let mut kinds = self.kinds();
-        let kind = kinds.entry(event.metadata().callsite()).or_default();
-        kind.lines += 1;
-        if kind.lines == LINES_MAX + 1 {
+        let mut sites = self.sites();
+        let site = sites.entry(event.metadata().callsite()).or_default();
+        site.lines += 1;
+        if site.lines == LINES_MAX + 1 {
             event.record(&mut |field: &Field, value: &dyn fmt::Debug| {
                 if field.name() == "message" {
-                    kind.message = format!("{value:?}");
+                    site.message = format!("{value:?}");
                 }
             });
         }
-        kind.lines <= LINES_MAX
+        site.lines <= LINES_MAX
     }
 }

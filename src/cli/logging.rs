@@ -23,7 +23,7 @@ pub(super) fn start(format: LogFormat) -> anyhow::Result<()> {
     let builder = tracing_subscriber::fmt()
         .with_env_filter(filter)
         .with_target(false)
-        // Its fallback is `eprintln!`, which panics when nobody reads the log any more.
+        // Internal errors would go to `eprintln!`, which panics once standard error is closed.
         .log_internal_errors(false)
         .with_writer(io::stderr);
     match format {

@@ -9,7 +9,7 @@ use tokio::sync::mpsc;
 use super::target::{self, Target};
 use crate::client::{Channel, Confirmation, Error, Message, Table};
 
-/// Enough to keep a broker busy while it syncs its disk.
+/// This is enough to keep a broker busy while it syncs its disk.
 const UNCONFIRMED_MAX: usize = 1_000;
 const LINES_AHEAD_MAX: usize = 256;
 
@@ -87,12 +87,12 @@ struct Properties {
 
 type Bodies = mpsc::Receiver<io::Result<Vec<u8>>>;
 
-/// What has become of the messages so far. They are numbered from 1, as lines are.
+/// The outcome of the messages so far. They are numbered from 1, like lines.
 #[derive(Default)]
-struct Tally {
+struct PublishProgress {
     sent: usize,
     confirmed: usize,
-    /// Of the last messages sent, oldest first.
+    /// The pending confirms, oldest first. They belong to the most recent messages.
     awaited: VecDeque<Confirmation>,
     first_failure: Option<(usize, anyhow::Error)>,
 }
@@ -117,37 +117,38 @@ impl Publish {
         } else if let Some(path) = &self.file {
             sender.try_send(Ok(fs::read(path).with_context(|| format!("cannot read {}", path.display()))?))?;
         } else {
-            // In a thread, so that a quiet pipe holds up neither the earlier lines nor the heartbeats.
+            // A thread reads the input, so that an idle pipe delays neither the earlier lines nor the heartbeats.
             thread::spawn(move || lines(io::stdin().lock()).try_for_each(|line| sender.blocking_send(line)));
         }
         Ok(bodies)
     }
 
-    /// Stops sending at the first failure, but still counts the confirms of what was under way.
-    async fn publish_all(&self, channel: &Channel, mut bodies: Bodies) -> Tally {
+    /// Stops sending at the first failure, but still counts the confirms of the messages in flight.
+    async fn publish_all(&self, channel: &Channel, mut bodies: Bodies) -> PublishProgress {
         let exchange = self.exchange.as_deref().unwrap_or_default();
         let headers = self.properties.headers.iter().fold(Table::new(), |all, (name, text)| all.with(name, &**text));
-        let (mut tally, mut has_input) = (Tally::default(), true);
+        let (mut progress, mut has_input) = (PublishProgress::default(), true);
         loop {
-            let may_send = has_input && tally.first_failure.is_none() && tally.awaited.len() < UNCONFIRMED_MAX;
-            let is_waiting = !tally.awaited.is_empty();
+            let may_send = has_input && progress.first_failure.is_none() && progress.awaited.len() < UNCONFIRMED_MAX;
+            let is_waiting = !progress.awaited.is_empty();
             tokio::select! {
                 biased;
-                () = tally.settle_oldest(), if is_waiting => {}
+                () = progress.settle_oldest(), if is_waiting => {}
                 body = bodies.recv(), if may_send => match body {
                     Some(Ok(body)) => {
                         let message = Message::new(exchange, &self.routing_key, &body).mandatory();
-                        tally.add(channel.publish(self.properties.apply(message, &headers)).await.map_err(Into::into));
+                        let published = channel.publish(self.properties.apply(message, &headers)).await;
+                        progress.add(published.map_err(Into::into));
                     }
-                    Some(Err(error)) => tally.add(Err(anyhow!("cannot read standard input: {error}"))),
+                    Some(Err(error)) => progress.add(Err(anyhow!("cannot read standard input: {error}"))),
                     None => has_input = false,
                 },
-                else => return tally,
+                else => return progress,
             }
         }
     }
 
-    fn report(&self, Tally { sent, confirmed, first_failure, .. }: Tally) -> anyhow::Result<()> {
+    fn report(&self, PublishProgress { sent, confirmed, first_failure, .. }: PublishProgress) -> anyhow::Result<()> {
         let Some((number, error)) = first_failure else { return Ok(()) };
         let help = error.downcast_ref().and_then(|error| self.help(error)).map(|help| format!("\nhelp: {help}"));
         Err(anyhow!(
@@ -173,18 +174,35 @@ impl Publish {
 
 impl Properties {
     fn apply<'a>(&'a self, mut message: Message<'a>, headers: &'a Table) -> Message<'a> {
-        message = if self.transient { message } else { message.persistent() };
-        message = if headers.is_empty() { message } else { message.headers(headers) };
-        message = self.content_type.as_ref().map_or(message, |text| message.content_type(text));
-        message = self.message_id.as_ref().map_or(message, |id| message.message_id(id));
-        message = self.correlation_id.as_ref().map_or(message, |id| message.correlation_id(id));
-        message = self.reply_to.as_ref().map_or(message, |queue| message.reply_to(queue));
-        message = self.priority.map_or(message, |priority| message.priority(priority));
-        self.expiration.map_or(message, |time_to_live| message.expiration(time_to_live))
+        if !self.transient {
+            message = message.persistent();
+        }
+        if !headers.is_empty() {
+            message = message.headers(headers);
+        }
+        if let Some(text) = &self.content_type {
+            message = message.content_type(text);
+        }
+        if let Some(id) = &self.message_id {
+            message = message.message_id(id);
+        }
+        if let Some(id) = &self.correlation_id {
+            message = message.correlation_id(id);
+        }
+        if let Some(queue) = &self.reply_to {
+            message = message.reply_to(queue);
+        }
+        if let Some(priority) = self.priority {
+            message = message.priority(priority);
+        }
+        if let Some(time_to_live) = self.expiration {
+            message = message.expiration(time_to_live);
+        }
+        message
     }
 }
 
-impl Tally {
+impl PublishProgress {
     fn add(&mut self, published: anyhow::Result<Confirmation>) {
         match published {
             Ok(confirmation) => {
@@ -195,13 +213,13 @@ impl Tally {
         }
     }
 
-    /// Safe to cancel.
+    /// This is cancel-safe.
     async fn settle_oldest(&mut self) {
         let number = self.sent + 1 - self.awaited.len();
         let Some(oldest) = self.awaited.front_mut() else { return };
         let answer = oldest.await;
         self.awaited.pop_front();
-        // Each of the others would wait as long again.
+        // After one timeout the rest are abandoned, because each would wait just as long again.
         if matches!(answer, Err(Error::Timeout(_))) {
             self.awaited.clear();
         }
@@ -218,7 +236,7 @@ impl Tally {
     }
 }
 
-/// Unlike [`BufRead::lines`], these need not be UTF-8.
+/// Unlike with [`BufRead::lines`], the lines need not be UTF-8.
 fn lines(input: impl BufRead) -> impl Iterator<Item = io::Result<Vec<u8>>> {
     input.split(b'\n').map(|line| {
         let mut line = line?;

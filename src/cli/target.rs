@@ -1,4 +1,4 @@
-//! What the commands that are a broker's clients share.
+//! Code shared by the commands that connect to a broker over AMQP.
 
 use std::time::Duration;
 
@@ -24,7 +24,7 @@ impl Target {
         ConnectionFactory::from_url(&self.url).context("check --url or AMQP_URL")
     }
 
-    /// Connects, does `work`, and takes leave of the broker however that went.
+    /// Connects, runs `work`, and closes the connection whatever the outcome.
     pub(super) async fn with_connection(
         &self,
         work: impl AsyncFnOnce(&Connection) -> anyhow::Result<()>,
@@ -41,7 +41,7 @@ impl Target {
     }
 }
 
-/// Looks first, because declaring an existing queue fails unless all its arguments are repeated.
+/// Checks for the queue first, because redeclaring it fails unless all its arguments are repeated.
 pub(super) async fn declare_if_missing(connection: &Connection, queue: &str) -> anyhow::Result<()> {
     match connection.channel().await?.inspect_queue(queue).await {
         Err(error) if error.code() == Some(404) => {

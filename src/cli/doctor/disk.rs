@@ -1,4 +1,4 @@
-//! The disk under the data folder. Nothing that a broker keeps there is opened or locked.
+//! Checks the disk under the data folder, without opening or locking any of a broker's files.
 
 use std::{
     fs::File,
@@ -12,7 +12,7 @@ use rustix::fs::{fstatfs, fstatvfs};
 
 use super::Finding;
 
-/// The numbers of tmpfs and ramfs in `statfs(2)`.
+/// The magic numbers of tmpfs and ramfs in `statfs(2)`.
 const MEMORY_FILE_SYSTEMS: [u32; 2] = [0x0102_1994, 0x8584_58f6];
 const SYNCS_MAX: usize = 50;
 const SYNCING_TIME_MAX: Duration = Duration::from_secs(1);
@@ -30,7 +30,7 @@ fn measure(data_dir: &Path) -> io::Result<Vec<Finding>> {
     let data_dir = path::absolute(data_dir)?;
     let is_missing = |path: &Path| path.symlink_metadata().is_err_and(|error| error.kind() == ErrorKind::NotFound);
     let existing = data_dir.ancestors().find(|path| !is_missing(path)).unwrap_or(&data_dir);
-    // It has no name, so a broker never sees it, and it goes however this process ends.
+    // The file has no name, so a broker never sees it, and it disappears however this process ends.
     let mut file = tempfile::tempfile_in(existing)?;
     let state = if existing == data_dir { "is writable" } else { "can be created" };
     Ok(vec![Finding::new("data folder", format!("{data_dir:?} {state}")), free_space(&file)?, sync(&mut file)?])

@@ -1,4 +1,4 @@
-//! The kernel, the process's limits and its CPUs.
+//! Checks the kernel, the process's limits and its CPUs.
 
 use anyhow::Context;
 use bytesize::ByteSize;
@@ -7,10 +7,10 @@ use shardmq_shards::{Reactor, Shards, allowed_cpus, usable_cpus};
 
 use super::Finding;
 
-/// A shard's rings and buffers, with room to spare.
+/// This covers a shard's rings and buffers, with room to spare.
 const MEMLOCK_PER_SHARD: u64 = 256 << 10;
 const MEMLOCK_MIN: u64 = 512 << 10;
-/// Enough for 10,000 connections and the store's files.
+/// This is enough for 10,000 connections and the store's files.
 const OPEN_FILES_ADVISED: u64 = 16_384;
 
 pub(super) fn examine() -> anyhow::Result<Vec<Finding>> {
@@ -21,7 +21,7 @@ pub(super) fn examine() -> anyhow::Result<Vec<Finding>> {
     Ok(findings)
 }
 
-/// Starts real executors with nothing to do, since what they need of the limits depends on the kernel.
+/// Starts real, idle executors, because the resources that they need depend on the kernel.
 fn io_uring(cpus: &[usize]) -> Finding {
     match Shards::start(cpus, cpus.iter().map(|_| async |_: Reactor| ())).map(Shards::join) {
         Ok(()) => Finding::new("io_uring", "an executor started on each usable CPU"),

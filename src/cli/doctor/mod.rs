@@ -41,12 +41,14 @@ enum Verdict {
 
 impl Doctor {
     pub(super) fn run(self) -> anyhow::Result<()> {
-        // Both as `serve` does, so that the checks meet the limits that it would.
+        // `serve` does these two things too, so the checks see the same limits as it would.
         raise_file_limit();
         signal_hook::flag::register(SIGXFSZ, Arc::default()).context("cannot watch for signals")?;
 
         let findings: Vec<_> = host::examine()?.into_iter().chain(disk::examine(&self.data_dir)).collect();
-        findings.iter().try_for_each(|finding| writeln!(io::stdout(), "{finding}"))?;
+        for finding in &findings {
+            writeln!(io::stdout(), "{finding}")?;
+        }
         ensure!(findings.iter().all(|finding| finding.verdict != Verdict::Error), "a broker could not run here");
         Ok(())
     }
@@ -74,6 +76,9 @@ impl fmt::Display for Finding {
             Verdict::Error => "error",
         };
         write!(formatter, "{verdict:9}{:15}{}", self.subject, self.fact)?;
-        self.fix.iter().try_for_each(|fix| write!(formatter, "\n{:24}fix: {fix}", ""))
+        if let Some(fix) = &self.fix {
+            write!(formatter, "\n{:24}fix: {fix}", "")?;
+        }
+        Ok(())
     }
 }

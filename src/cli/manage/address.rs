@@ -18,7 +18,7 @@ const CONNECTING_TIME_MAX: Duration = Duration::from_secs(10);
 const FORM: &str = "write it as http://user:password@host:15672, with any / ? # or % in the login percent-encoded";
 
 pub(super) struct Address {
-    /// The URL without its login and without `/api`, and so fit to show.
+    /// The URL without its login and without `/api`, so it is safe to print.
     pub(super) root: String,
     pub(super) user: String,
     pub(super) authorization: String,
@@ -33,7 +33,7 @@ impl Address {
             Ok(_) => bail!("the API's URL must start with http:// or https://\nhelp: {FORM}"),
             Err(error) => bail!("the URL is not valid: {error}\nhelp: {FORM}"),
         };
-        // A password such as `12/34` reads as a port and a path, and its user as the host.
+        // A password such as `12/34` would parse as a port and a path, and the user as the host.
         ensure!(!url[url::Position::BeforePath..].contains('@'), "the URL has an @ after its host\nhelp: {FORM}");
         let is_tls = url.scheme() == "https";
         ensure!(is_tls || ca_file.is_none(), "there is a CA file, but the URL does not start with https://");

@@ -1,4 +1,4 @@
-//! Requests to a broker's HTTP API, and their failures in words.
+//! Sends requests to a broker's HTTP API, and explains their failures.
 
 use std::{path::Path, time::Duration};
 
@@ -9,10 +9,10 @@ use ureq::http::{self, HeaderValue, Method, StatusCode, header};
 
 use super::{address::Address, output};
 
-/// Dots are encoded too, so that a name such as `..` is not taken for a step in the path.
+/// Dots are encoded too, so that a name such as `..` is not treated as a relative path segment.
 const ENCODED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_');
 
-/// Far longer times overflow the clock.
+/// A much longer timeout would overflow the clock.
 const TIMEOUT_MAX: Duration = Duration::from_secs(365 * 24 * 60 * 60);
 
 pub(super) struct Api {
@@ -21,7 +21,7 @@ pub(super) struct Api {
     timeout: Duration,
 }
 
-/// Where the address came from, for errors to point at.
+/// The names of the flags that gave the address, for use in errors.
 pub(super) struct Flags {
     pub(super) url: &'static str,
     pub(super) ca_file: &'static str,
@@ -36,7 +36,7 @@ pub(super) struct Request<'a> {
     timeout: Option<Duration>,
 }
 
-/// An answer other than success.
+/// A response other than success.
 #[derive(Debug, thiserror::Error)]
 #[error("{explanation}")]
 pub(super) struct Refusal {
@@ -110,12 +110,12 @@ impl Request<'_> {
         self
     }
 
-    /// What to tell a client whose connection this closes.
+    /// Sets the reason that the client is given when this request closes its connection.
     pub(super) fn reason(self, reason: HeaderValue) -> Self {
         Self { reason: Some(reason), ..self }
     }
 
-    /// For work that takes longer the more there is of it.
+    /// Removes the timeout, for work whose duration grows with its size.
     pub(super) fn without_timeout(self) -> Self {
         Self { timeout: None, ..self }
     }
@@ -131,7 +131,7 @@ impl Request<'_> {
         Ok(items)
     }
 
-    /// Tells whether the thing is new.
+    /// Returns whether the object was created.
     pub(super) fn put(&self, body: &Json) -> anyhow::Result<bool> {
         Ok(self.send(Method::PUT, Some(body))?.0 == StatusCode::CREATED)
     }
@@ -145,7 +145,7 @@ impl Request<'_> {
     }
 
     fn send(&self, method: Method, body: Option<&Json>) -> anyhow::Result<(StatusCode, Json)> {
-        // Without its name, the path would be that of all its kind.
+        // With an empty name, the path would address the whole collection.
         ensure!(!self.path.contains(&String::new()), "a name cannot be empty");
         let Address { root, authorization, agent, .. } = &self.api.address;
         let query = if self.query.is_empty() { String::new() } else { format!("?{}", self.query.join("&")) };
@@ -171,7 +171,7 @@ impl Request<'_> {
 }
 
 /// Turns a refusal with one of these statuses into `None`.
-pub(super) fn unless<T>(statuses: &[StatusCode], result: anyhow::Result<T>) -> anyhow::Result<Option<T>> {
+pub(super) fn none_on_status<T>(statuses: &[StatusCode], result: anyhow::Result<T>) -> anyhow::Result<Option<T>> {
     match result {
         Err(error) if error.downcast_ref().is_some_and(|refusal: &Refusal| statuses.contains(&refusal.status)) => {
             Ok(None)

@@ -52,7 +52,7 @@ impl Listed for Verb {
         ("arguments", "arguments"),
     ];
 
-    /// Leaves out the default exchange's, which only repeat the list of queues.
+    /// Omits the default exchange's bindings, which only repeat the list of queues.
     fn rows(context: &Context, fields: Option<&str>) -> anyhow::Result<Vec<Json>> {
         Ok(context.list(Self::NOUN, fields)?.into_iter().filter(|binding| binding["source"] != "").collect())
     }
@@ -62,9 +62,10 @@ impl Run for Verb {
     fn run(self, context: &Context) -> anyhow::Result<()> {
         let (Self::Add(binding) | Self::Remove(binding)) = &self;
         let Binding { source, destination, key, to_exchange, arguments } = binding;
-        let (letter, target) = match to_exchange {
-            true => ("e", exchanges::named(context, destination)),
-            false => ("q", queues::named(context, destination)),
+        let (letter, target) = if *to_exchange {
+            ("e", exchanges::named(context, destination))
+        } else {
+            ("q", queues::named(context, destination))
         };
         // The API's 404 would not say which end is missing.
         exchanges::named(context, source).get()?;

@@ -27,7 +27,7 @@ Examples:
   shardmq cluster remove 3";
 
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
-/// For a log, which cannot redraw a line.
+/// Progress goes out at most this often, because it may go to a log, which cannot redraw a line.
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(2);
 
 const SUMMARY: &[Column] = &[
@@ -95,7 +95,7 @@ enum Verb {
 
 impl Run for Cluster {
     fn run(self, context: &Context) -> anyhow::Result<()> {
-        let cluster = look(context)?;
+        let cluster = fetch_status(context)?;
         match self.verb.unwrap_or(Verb::Status) {
             Verb::Status => context.print(&cluster, || describe(&cluster)),
             Verb::Add { id, address } => add(context, id, &address),
@@ -115,8 +115,8 @@ pub(super) fn is_member(name: &Json) -> bool {
     name.as_str().is_some_and(|name| name.starts_with("shardmq-"))
 }
 
-/// On a single broker, the fields about a row's node would say the same in every row.
-pub(super) fn hide_if_alone(context: &Context, row: &mut Json, fields: &[&str]) {
+/// Hides the node fields on a single broker, where they would be the same in every row.
+pub(super) fn hide_unless_clustered(context: &Context, row: &mut Json, fields: &[&str]) {
     let is_hidden = !context.wants_json && !is_member(&row["node"]);
     if let Some(row) = row.as_object_mut().filter(|_| is_hidden) {
         row.retain(|name, _| !fields.contains(&name.as_str()));
@@ -128,7 +128,7 @@ fn add(context: &Context, id: NodeId, address: &str) -> anyhow::Result<()> {
     if !added.with_context(|| format!("cannot add node {id}"))? {
         return context.done(&format!("node {id} is a member already"));
     }
-    let cluster = look(context)?;
+    let cluster = fetch_status(context)?;
     let peers: Vec<_> = nodes(&cluster).map(|it| format!("{}={}", it["id"], output::text(&it["address"]))).collect();
     let peers = peers.join(",");
     context.done(&format!(
@@ -150,21 +150,21 @@ fn remove(context: &Context, cluster: &Json, id: NodeId, force: bool) -> anyhow:
     context.confirm(&format!("remove node {id} from the cluster for good{loss}"))?;
     route(context, id).query("force", force).delete().with_context(|| format!("cannot remove node {id}"))?;
 
-    // Copying takes as long as it needs, but nothing is copied without a leader.
-    let mut sound_at = Instant::now();
+    // Copying replicas may take any time, so the timeout runs only while a majority or a queue is unavailable.
+    let mut healthy_at = Instant::now();
     wait(context, |cluster| {
         let Ok(node) = member(cluster, id) else { return Ok(None) };
         if cluster["has_majority"] == true && cluster["unavailable_queues"] == 0 {
-            sound_at = Instant::now();
+            healthy_at = Instant::now();
         }
         let left = output::count(number(&node["replicas"]), "replica");
-        if sound_at.elapsed() > context.timeout {
+        if healthy_at.elapsed() > context.timeout {
             bail!(Partial(format!(
                 "node {id} is still leaving, with {left}; that goes on without this command\n\
                  help: `shardmq cluster status` shows the nodes and queues that are out of reach"
             )));
         }
-        // With no replica left, it stays a member for the few seconds that its lease lasts.
+        // A node with no replica left stays a member for a few seconds, until its lease expires.
         Ok(Some(if number(&node["replicas"]) == 0 { String::new() } else { format!("node {id} has {left} left") }))
     })?;
     context.done(&format!("removed node {id}"))
@@ -178,10 +178,10 @@ fn drain(context: &Context, cluster: &Json, id: NodeId) -> anyhow::Result<()> {
     let start = Instant::now();
     let cluster = wait(context, |cluster| {
         let node = member(cluster, id)?;
-        let has_heir = nodes(cluster).any(|other| other["standing"] == "active" && other["reachable"] == true);
+        let has_successor = nodes(cluster).any(|other| other["standing"] == "active" && other["reachable"] == true);
         let another_leads = nodes(cluster).any(|other| other["id"] != id && other["catalog_leader"] == true);
         let led = match number(&node["movable_leaders"]) {
-            0 if has_heir && cluster["has_majority"] == true && !another_leads => "the catalog".into(),
+            0 if has_successor && cluster["has_majority"] == true && !another_leads => "the catalog".into(),
             0 => return Ok(None),
             queues => output::count(queues, "queue"),
         };
@@ -194,9 +194,9 @@ fn drain(context: &Context, cluster: &Json, id: NodeId) -> anyhow::Result<()> {
     })?;
 
     let node = member(&cluster, id)?;
-    if let Some(losers) = dependants(node) {
+    if let Some(affected) = dependants(node) {
         bail!(Partial(format!(
-            "node {id} is drained, but stopping it now would leave {losers} without a majority\n\
+            "node {id} is drained, but stopping it now would leave {affected} without a majority\n\
              help: `shardmq cluster status` shows what is missing, and `shardmq cluster resume {id}` undoes the drain"
         )));
     }
@@ -209,15 +209,16 @@ fn drain(context: &Context, cluster: &Json, id: NodeId) -> anyhow::Result<()> {
     })
 }
 
-/// Looks at the cluster until `pending` has nothing to say of it, and gives that last look.
+/// Polls the cluster until `pending` returns `None`, and returns the last status.
 fn wait(context: &Context, mut pending: impl FnMut(&Json) -> anyhow::Result<Option<String>>) -> anyhow::Result<Json> {
-    let (mut said, mut said_at) = (String::new(), Instant::now());
+    let (mut printed, mut printed_at) = (String::new(), Instant::now());
     loop {
-        let cluster = look(context)?;
+        let cluster = fetch_status(context)?;
         let Some(progress) = pending(&cluster)? else { return Ok(cluster) };
-        if !progress.is_empty() && progress != said && said_at.elapsed() >= PROGRESS_INTERVAL {
+        if !progress.is_empty() && progress != printed && printed_at.elapsed() >= PROGRESS_INTERVAL {
             terminal::say(&progress);
-            (said, said_at) = (progress, Instant::now());
+            printed = progress;
+            printed_at = Instant::now();
         }
         thread::sleep(POLL_INTERVAL);
     }
@@ -236,7 +237,7 @@ fn describe(cluster: &Json) -> String {
     });
     let rows = nodes(cluster).map(|node| {
         let leads = (node["catalog_leader"] == true).then(|| "leads the catalog".to_owned());
-        let needed = dependants(node).map(|losers| format!("needed by {losers}"));
+        let needed = dependants(node).map(|affected| format!("needed by {affected}"));
         let mut row = node.clone();
         row["reachable"] = yes_or_no(&node["reachable"]).into();
         row["notes"] = leads.into_iter().chain(needed).collect();
@@ -247,7 +248,8 @@ fn describe(cluster: &Json) -> String {
     if !queues.is_empty() {
         text += &format!("\n{}", output::table(TROUBLED_QUEUES, queues, ""));
     }
-    if let unlisted @ 1.. = (counts[0].0 + counts[1].0).saturating_sub(queues.len() as u64) {
+    let unlisted = (counts[0].0 + counts[1].0).saturating_sub(queues.len() as u64);
+    if unlisted > 0 {
         text += &format!("and {unlisted} more\n");
     }
     text
@@ -270,7 +272,7 @@ fn describe_level(cluster: &Json) -> String {
     text
 }
 
-/// What would have no majority without the node.
+/// Describes what would lose its majority if the node stopped.
 fn dependants(node: &Json) -> Option<String> {
     let queues = Some(number(&node["critical_queues"])).filter(|count| *count > 0);
     let catalog = (node["critical_to_catalog"] == true).then(|| "the catalog".to_owned());
@@ -278,8 +280,8 @@ fn dependants(node: &Json) -> Option<String> {
     catalog.into_iter().chain(queues).reduce(|first, second| format!("{first} and {second}"))
 }
 
-fn look(context: &Context) -> anyhow::Result<Json> {
-    if let Some(cluster) = api::unless(&[StatusCode::NOT_FOUND], context.api.at("cluster").get())? {
+fn fetch_status(context: &Context) -> anyhow::Result<Json> {
+    if let Some(cluster) = api::none_on_status(&[StatusCode::NOT_FOUND], context.api.at("cluster").get())? {
         return Ok(cluster);
     }
     context.api.require_shardmq("these commands")?;

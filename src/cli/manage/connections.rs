@@ -53,7 +53,9 @@ impl Listed for Verb {
     fn rows(context: &Context, _: Option<&str>) -> anyhow::Result<Vec<Json>> {
         let mut rows = context.api.at(Self::NOUN).list()?;
         rows.retain(|connection| context.scope.as_ref().is_none_or(|vhost| connection["vhost"] == *vhost));
-        rows.iter_mut().for_each(|connection| cluster::hide_if_alone(context, connection, &["node"]));
+        for connection in &mut rows {
+            cluster::hide_unless_clustered(context, connection, &["node"]);
+        }
         Ok(rows)
     }
 }
@@ -77,8 +79,10 @@ impl Run for Verb {
         context.confirm(&format!("close {description}"))?;
         let close = |name| {
             let closed = context.api.at(Self::NOUN).join([name]).reason(reason.clone()).delete();
-            // It may have ended by itself meanwhile.
-            api::unless(&[StatusCode::NOT_FOUND], closed).map(drop).with_context(|| format!("cannot close {name:?}"))
+            // The connection may have closed by itself meanwhile.
+            api::none_on_status(&[StatusCode::NOT_FOUND], closed)
+                .map(drop)
+                .with_context(|| format!("cannot close {name:?}"))
         };
         let mut names = chosen.iter().filter_map(|connection| connection["name"].as_str());
         terminal::with_progress(|| "closing".into(), || names.try_for_each(close))?;

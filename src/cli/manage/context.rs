@@ -1,4 +1,4 @@
-//! What every management command works with: the API, the vhost, and how to ask and answer.
+//! What every management command uses: the API, the vhost, and helpers for prompts and output.
 
 use std::{fmt, path::PathBuf, time::Duration};
 
@@ -42,18 +42,18 @@ pub(super) struct Options {
 
 pub(super) struct Context {
     pub(super) api: Api,
-    /// Only what `--vhost` gave.
+    /// The value of `--vhost`, with no default applied.
     pub(super) scope: Option<String>,
     pub(super) wants_json: bool,
     pub(super) timeout: Duration,
     is_confirmed: bool,
 }
 
-/// One named thing on the broker. It shows as `queue "jobs" in vhost "/"`.
+/// A named object on the broker. It displays as `queue "jobs" in vhost "/"`.
 pub(super) struct Object<'a> {
     pub(super) request: Request<'a>,
     description: String,
-    /// The command that lists its kind.
+    /// The command that lists objects of this kind.
     noun: &'static str,
 }
 
@@ -69,12 +69,16 @@ impl Context {
         self.scope.as_deref().unwrap_or("/")
     }
 
-    /// What is in the vhost that was given, or else in all. Fails if there is no such vhost.
+    /// Lists the objects in the given vhost, or else in all vhosts. Fails if the vhost does not exist.
     pub(super) fn list(&self, route: &str, fields: Option<&str>) -> anyhow::Result<Vec<Json>> {
-        let request = self.api.at(route).join(self.scope.as_deref());
-        let rows = fields.into_iter().fold(request, |request, fields| request.query("columns", fields)).list();
+        let mut request = self.api.at(route).join(self.scope.as_deref());
+        if let Some(fields) = fields {
+            request = request.query("columns", fields);
+        }
+        let rows = request.list();
         let Some(vhost) = &self.scope else { return rows };
-        api::unless(&[StatusCode::NOT_FOUND], rows)?.ok_or_else(|| self.global("vhost", "vhosts", vhost).missing())
+        api::none_on_status(&[StatusCode::NOT_FOUND], rows)?
+            .ok_or_else(|| self.global("vhost", "vhosts", vhost).missing())
     }
 
     pub(super) fn global(&self, kind: &str, route: &'static str, name: &str) -> Object<'_> {
@@ -94,7 +98,7 @@ impl Context {
         if self.is_confirmed { Ok(()) } else { terminal::confirm(action) }
     }
 
-    /// Asks, naming what `loss` finds would go with the object, and deletes it.
+    /// Asks for confirmation, then deletes the object. `loss` describes what would be deleted with it.
     pub(super) fn delete(&self, object: &Object, loss: impl FnOnce(&Json) -> String) -> anyhow::Result<()> {
         self.confirm(&format!("delete {object}{}", loss(&object.get()?)))?;
         let request = object.request.clone().without_timeout();
@@ -114,17 +118,17 @@ impl Context {
 
 impl Object<'_> {
     pub(super) fn find(&self) -> anyhow::Result<Option<Json>> {
-        api::unless(&[StatusCode::NOT_FOUND], self.request.get())
+        api::none_on_status(&[StatusCode::NOT_FOUND], self.request.get())
     }
 
     pub(super) fn get(&self) -> anyhow::Result<Json> {
-        // RabbitMQ takes the name `.` for no name, and answers with a list.
+        // RabbitMQ treats the name `.` as no name, and answers with a list.
         self.find()?.filter(Json::is_object).ok_or_else(|| self.missing())
     }
 
-    /// Tells whether it is new.
+    /// Returns whether the object was created.
     pub(super) fn put(&self, verb: &str, body: &Json) -> anyhow::Result<bool> {
-        let is_new = api::unless(&[StatusCode::NOT_FOUND], self.request.put(body));
+        let is_new = api::none_on_status(&[StatusCode::NOT_FOUND], self.request.put(body));
         let is_new = is_new.and_then(|it| it.context("there is no such vhost\nhelp: `shardmq vhosts` lists them"));
         is_new.with_context(|| format!("cannot {verb} {self}"))
     }

@@ -82,7 +82,7 @@ impl Run for Definitions {
                 let text = output::json(&definitions);
                 let Some(path) = file.filter(|path| path != "-") else { return output::write(&text) };
                 save_privately(&path, &text).with_context(|| format!("cannot write {}", path.display()))?;
-                // Not on standard output, which the file may be.
+                // This goes to standard error, because the file may be standard output.
                 terminal::say(&format!("exported {} to {}", summarise(&definitions), path.display()));
                 Ok(())
             }
@@ -117,8 +117,9 @@ impl Run for Import {
             not_honoured.extend(left_out.iter().cloned().map(Json::from));
             json!({ "imported": is_accepted && !self.dry_run, "problems": problems, "not_honoured": not_honoured })
         };
-        if let (true, Some(Refusal { body, .. })) =
-            (context.wants_json, answer.as_ref().err().and_then(|it| it.downcast_ref()))
+        if context.wants_json
+            && let Err(error) = &answer
+            && let Some(Refusal { body, .. }) = error.downcast_ref()
         {
             output::write(&output::json(&report(body, false)))?;
         }
@@ -136,7 +137,7 @@ impl Run for Import {
 }
 
 impl Import {
-    /// Also names what was lost in reading them.
+    /// Returns the definitions, and a description of anything that was lost in parsing them.
     fn load(&self, context: &Context) -> anyhow::Result<(Json, Vec<String>)> {
         let Some(path) = &self.file else {
             let flags = Flags { url: "--from", ca_file: "--from-ca-file" };
@@ -161,15 +162,19 @@ fn fetch(api: &Api, context: &Context) -> anyhow::Result<Json> {
 
 fn read(path: &Path) -> anyhow::Result<(Json, Vec<String>)> {
     let mut bytes = Vec::new();
-    if path == "-" { io::stdin().read_to_end(&mut bytes) } else { fs::File::open(path)?.read_to_end(&mut bytes) }?;
+    if path == "-" {
+        io::stdin().read_to_end(&mut bytes)?;
+    } else {
+        fs::File::open(path)?.read_to_end(&mut bytes)?;
+    }
     let text = decode_text(&bytes)?;
     let definitions: Json = serde_json::from_str(&text).context("it is not valid JSON")?;
     ensure!(definitions.is_object(), "it is not a JSON object");
     Ok((definitions, repeated_keys(&text)?))
 }
 
-/// Renames a new file, which has the mode 0600, into place: an earlier export is neither left half overwritten nor
-/// passes on its wider permissions.
+/// Writes a new file with mode 0600 and renames it into place, so that an earlier export is never left half
+/// overwritten, and its wider permissions are not inherited.
 fn save_privately(path: &Path, text: &str) -> io::Result<()> {
     if fs::metadata(path).is_ok_and(|existing| !existing.is_file()) {
         // A pipe or a device must not be replaced.
@@ -183,8 +188,9 @@ fn save_privately(path: &Path, text: &str) -> io::Result<()> {
     Ok(())
 }
 
-/// RabbitMQ would store a hash that it cannot check, in place of a password that works. It would also stop the import
-/// halfway at the permissions of a user that it lacks, so those go too. Gives what was taken out, by name.
+/// Removes the users whose hash RabbitMQ cannot check, since it would replace a working password with that hash. The
+/// permissions of such a user go too if RabbitMQ lacks the user, or the import would stop halfway. Returns a
+/// description of each removal.
 fn skip_unchecked_users(definitions: &mut Json, existing: &[Json]) -> Vec<String> {
     let Some(users) = definitions["users"].as_array_mut() else { return Vec::new() };
     let skipped: Vec<_> = users.extract_if(.., |user| !is_checked_by_rabbitmq(user)).collect();

@@ -1,4 +1,4 @@
-//! The one way in which every kind of thing is listed, filtered and sorted.
+//! Lists, filters and sorts objects of every kind.
 
 use anyhow::{Context as _, ensure};
 use clap::{Args, Subcommand};
@@ -10,13 +10,13 @@ use super::{
     output::{self, Column},
 };
 
-/// The verbs for one kind of thing, and how to list it.
+/// The subcommands for one kind of object, and how to list that kind.
 pub(super) trait Listed {
-    /// Both the command and the API's route.
+    /// The name of both the command and the API route.
     const NOUN: &str;
     const COLUMNS: &[Column];
 
-    /// With `fields`, the others may be left out, which saves much on a long list.
+    /// Given `fields`, the API may omit all others, which makes a long list much cheaper.
     fn rows(context: &Context, fields: Option<&str>) -> anyhow::Result<Vec<Json>> {
         context.list(Self::NOUN, fields)
     }

@@ -146,7 +146,8 @@ fn row(message: &Json, offset: u64, is_preview: bool) -> Json {
     let is_cut = is_preview && message["payload_bytes"].as_u64() > Some(PREVIEW_BYTES);
     let body = [encoding, message["payload"].as_str().unwrap_or_default(), if is_cut { "…" } else { "" }].concat();
     let mut row = message.clone();
-    (row["offset"], row["body"]) = (offset.into(), body.into());
+    row["offset"] = offset.into();
+    row["body"] = body.into();
     row["reason"] = if message["parked"] == true {
         "parked".into()
     } else {
@@ -173,7 +174,7 @@ fn transfer(
         body["count"] = count.get().into();
     }
 
-    // An estimate, as the source may have publishers and consumers of its own.
+    // Progress is an estimate, because the source may have publishers and consumers of its own.
     let progress = || match source.get() {
         Ok(queue) => format!("moved about {} of {total}", depth_at_start.saturating_sub(depth(queue)).min(total)),
         Err(_) => "moving".into(),

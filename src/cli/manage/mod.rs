@@ -88,7 +88,7 @@ trait Run {
     fn run(self, context: &Context) -> anyhow::Result<()>;
 }
 
-/// The broker did some of what was asked. The text says what it did not.
+/// The broker did only part of what was asked. The text says what it did not do.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 struct Partial(String);
@@ -118,7 +118,7 @@ fn run(Global { command, options }: Global<impl Args + Run>, vhost: Option<Strin
     command.run(&Context::new(options, vhost)?)
 }
 
-/// An argument, header or policy key. A value that reads as JSON, such as `10` or `true`, has that type.
+/// Parses an argument, header or policy key. A value that is valid JSON, such as `10` or `true`, keeps that type.
 fn parse_field(text: &str) -> Result<(String, Json), &'static str> {
     let (name, value) = text.split_once('=').ok_or("write it as NAME=VALUE")?;
     Ok((name.into(), serde_json::from_str(value).unwrap_or_else(|_| value.into())))

@@ -1,4 +1,4 @@
-//! JSON as tables and records. Whatever came from the broker is escaped here, so a terminal takes it as text.
+//! Formats JSON as tables and records. All text from the broker is escaped here, so that it cannot control a terminal.
 
 use std::io::{self, Write};
 
@@ -6,13 +6,13 @@ use anyhow::Context;
 use serde_json::Value as Json;
 use unicode_width::UnicodeWidthStr;
 
-/// A heading, and the field under it, dotted if it is nested.
+/// A heading, and the path of its field, with dots for nesting.
 pub(super) type Column = (&'static str, &'static str);
 
 const GAP: &str = "  ";
 const ABSENT: &str = "-";
 
-/// A reader that has had enough, such as `head`, is no failure.
+/// A broken pipe, as when `head` exits, is not an error.
 pub(super) fn write(text: &str) -> anyhow::Result<()> {
     let mut stdout = io::stdout().lock();
     match stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()) {
@@ -21,7 +21,7 @@ pub(super) fn write(text: &str) -> anyhow::Result<()> {
     }
 }
 
-/// Numbers go to the right. A column with nothing in it is left out.
+/// Numbers are right-aligned, and empty columns are omitted.
 pub(super) fn table(columns: &[Column], rows: &[Json], if_empty: &str) -> String {
     if rows.is_empty() {
         return format!("{if_empty}\n");
@@ -43,20 +43,21 @@ pub(super) fn table(columns: &[Column], rows: &[Json], if_empty: &str) -> String
     lines.iter().flat_map(|line| [line.trim_end_matches(' '), "\n"]).collect()
 }
 
-/// One line for each of the fields that it has.
+/// Formats one line for each field that the object has.
 pub(super) fn record(fields: &[Column], object: &Json) -> String {
     let width = fields.iter().map(|(label, _)| label.len()).max().unwrap_or_default();
     let present = fields.iter().map(|(label, path)| (label, field(object, path))).filter(|(_, it)| !is_absent(it));
     present.map(|(label, value)| format!("{label:width$}{GAP}{}\n", text(value))).collect()
 }
 
-/// Each item on a new line, to follow a sentence.
+/// Puts each item on a new line, to follow a sentence.
 pub(super) fn bullets(list: &Json) -> String {
     items(list).iter().map(|item| format!("\n  - {}", text(item))).collect()
 }
 
 pub(super) fn json(value: &Json) -> String {
-    // serde_json escapes only what JSON forbids. The rest can only be inside strings, where `\u` means the same.
+    // serde_json escapes only what JSON forbids. Other unsafe characters occur only inside strings, where a `\u` escape
+    // is equivalent.
     let escaped = |line| replace_unsafe(line, |character| format!("\\u{:04x}", u32::from(character))) + "\n";
     format!("{value:#}").lines().map(escaped).collect()
 }
@@ -72,7 +73,7 @@ pub(super) fn text(value: &Json) -> String {
             let pairs = fields.iter().map(|(name, value)| format!("{}={}", escape(name), nested(value)));
             pairs.collect::<Vec<_>>().join(" ")
         }
-        // Rates come with more digits than they deserve.
+        // Rates have more digits than are meaningful.
         Json::Number(number) if number.is_f64() => format!("{:.1}", number.as_f64().unwrap_or_default()),
         other => other.to_string(),
     }
@@ -90,7 +91,7 @@ pub(super) fn items(list: &Json) -> &[Json] {
     list.as_array().map_or(&[], Vec::as_slice)
 }
 
-/// "1 message", "2 messages".
+/// Formats a count, such as "1 message" or "2 messages".
 pub(super) fn count(number: u64, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
@@ -103,7 +104,7 @@ fn is_absent(value: &Json) -> bool {
     }
 }
 
-/// Besides the control characters, those that break a line or turn the text around.
+/// Replaces control characters, line separators and the characters that change the text's direction.
 fn replace_unsafe(text: &str, replacement: impl Fn(char) -> String) -> String {
     let mut safe = String::with_capacity(text.len());
     for character in text.chars() {

@@ -121,7 +121,9 @@ impl Listed for Verb {
 
     fn rows(context: &Context, fields: Option<&str>) -> anyhow::Result<Vec<Json>> {
         let mut rows = context.list(Self::NOUN, fields)?;
-        rows.iter_mut().for_each(|queue| cluster::hide_if_alone(context, queue, PLACEMENT));
+        for queue in &mut rows {
+            cluster::hide_unless_clustered(context, queue, PLACEMENT);
+        }
         Ok(rows)
     }
 }
@@ -131,7 +133,7 @@ impl Run for Verb {
         match self {
             Self::Show { queue } => {
                 let mut queue = named(context, &queue).get()?;
-                cluster::hide_if_alone(context, &mut queue, PLACEMENT);
+                cluster::hide_unless_clustered(context, &mut queue, PLACEMENT);
                 let consumers = output::table(CONSUMERS, output::items(&queue["consumer_details"]), "no consumers");
                 context.print(&queue, || output::record(DETAILS, &queue) + "\n" + &consumers)
             }
@@ -177,7 +179,7 @@ pub(super) fn named<'a>(context: &'a Context, name: &str) -> Object<'a> {
     context.in_vhost("queue", Verb::NOUN, name)
 }
 
-/// The messages in `field` of a queue or a vhost, and the parked ones that no such field counts.
+/// Describes the count in `field` of a queue or a vhost, plus its parked messages, which that count excludes.
 pub(super) fn with_parked(holder: &Json, field: &str) -> String {
     if holder["messages_parked"].as_u64() > Some(0) {
         format!("{} and {}", messages(&holder[field]), parked_messages(holder))
@@ -186,7 +188,7 @@ pub(super) fn with_parked(holder: &Json, field: &str) -> String {
     }
 }
 
-/// RabbitMQ and the first release have none, and would browse or move the ready messages instead.
+/// RabbitMQ and the first release have no parked messages, and would browse or move the ready ones instead.
 pub(super) fn require_parking(queue: &Object<'_>, found: &Json) -> anyhow::Result<()> {
     ensure!(
         found["messages_parked"].is_u64(),
@@ -199,7 +201,7 @@ fn parked_messages(holder: &Json) -> String {
     output::count(holder["messages_parked"].as_u64().unwrap_or_default(), "parked message")
 }
 
-/// RabbitMQ has no counts for a new queue.
+/// The count may be absent, because RabbitMQ has no counts for a new queue.
 pub(super) fn messages(count: &Json) -> String {
     count.as_u64().map_or_else(|| "its messages".into(), |count| output::count(count, "message"))
 }

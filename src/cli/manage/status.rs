@@ -45,10 +45,10 @@ pub(in crate::cli) struct Status {}
 impl Run for Status {
     fn run(self, context: &Context) -> anyhow::Result<()> {
         let overview = context.api.at("overview").get()?;
-        // These need the monitoring tag, and RabbitMQ has no shards.
-        let excuses = [StatusCode::UNAUTHORIZED, StatusCode::NOT_FOUND];
-        let nodes = api::unless(&excuses, context.api.at("nodes").list())?.unwrap_or_default();
-        let mut shards = api::unless(&excuses, context.api.at("shards").list())?.unwrap_or_default();
+        // These routes need the monitoring tag, and RabbitMQ has no shards.
+        let tolerated = [StatusCode::UNAUTHORIZED, StatusCode::NOT_FOUND];
+        let nodes = api::none_on_status(&tolerated, context.api.at("nodes").list())?.unwrap_or_default();
+        let mut shards = api::none_on_status(&tolerated, context.api.at("shards").list())?.unwrap_or_default();
 
         context.print(&json!({ "overview": overview, "nodes": nodes, "shards": shards }), || {
             let summary = output::record(SUMMARY, &summarise(&overview, &nodes));
@@ -95,7 +95,7 @@ fn summarise(overview: &Json, nodes: &[Json]) -> Json {
     })
 }
 
-/// RabbitMQ tells of alarms only in its nodes. `None` if this user may not know.
+/// RabbitMQ reports alarms only for each node. Returns `None` if this user may not see them.
 fn alarms(overview: &Json, nodes: &[Json]) -> Option<Vec<Json>> {
     let flags = [("mem_alarm", "memory"), ("disk_free_alarm", "disk")];
     let raised = flags.into_iter().filter(|(flag, _)| nodes.iter().any(|node| node[flag] == true));

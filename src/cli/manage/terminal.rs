@@ -1,4 +1,4 @@
-//! Questions, passwords and progress. None of it goes to standard output.
+//! Prompts, passwords and progress. None of it goes to standard output.
 
 use std::{
     io::{self, IsTerminal, Write},
@@ -15,7 +15,9 @@ const REDRAW_INTERVAL: Duration = Duration::from_millis(250);
 const CLEAR_LINE: &str = "\r\x1b[K";
 
 pub(super) fn say(text: &str) {
-    text.lines().for_each(|line| write(&(escape(line) + "\n")));
+    for line in text.lines() {
+        write(&(escape(line) + "\n"));
+    }
 }
 
 pub(super) fn confirm(action: &str) -> anyhow::Result<()> {
@@ -29,7 +31,7 @@ pub(super) fn confirm(action: &str) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Asks without echo, or takes the next line of standard input if that is no terminal.
+/// Prompts without echo, or reads the next line if standard input is not a terminal.
 pub(super) fn password(what: &str) -> anyhow::Result<String> {
     let password = if io::stdin().is_terminal() {
         rpassword::prompt_password(format!("Enter the {what}: ")).context("cannot read from the terminal")?
@@ -73,7 +75,7 @@ fn read_line() -> anyhow::Result<String> {
     Ok(line.trim_start_matches('\u{feff}').into())
 }
 
-/// There is nowhere to report that standard error is closed, and `eprint!` would panic.
+/// Errors are ignored: there is nowhere to report that standard error is closed, and `eprint!` would panic.
 fn write(text: &str) {
     let _ = io::stderr().write_all(text.as_bytes());
 }

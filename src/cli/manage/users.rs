@@ -96,11 +96,12 @@ impl Run for Verb {
             }
             Self::Add { user: name, tags, no_password } => {
                 let user = named(&name);
-                // The API would replace it without a word.
+                // The API would silently replace an existing user.
                 ensure!(user.find()?.is_none(), "{user} already exists\nhelp: see `shardmq users password` and `tags`");
-                let body = match no_password {
-                    true => json!({ "password_hash": "", "tags": tags }),
-                    false => json!({ "password": terminal::new_password(&name)?, "tags": tags }),
+                let body = if no_password {
+                    json!({ "password_hash": "", "tags": tags })
+                } else {
+                    json!({ "password": terminal::new_password(&name)?, "tags": tags })
                 };
                 user.put("add", &body)?;
                 context.done(&format!("added {user}; `shardmq users grant` lets it into a vhost"))
@@ -113,7 +114,7 @@ impl Run for Verb {
             }
             Self::Tags { user, tags, none: _ } => {
                 let user = named(&user);
-                // The hash goes back as it came, because the API clears a password that is left out.
+                // The existing hash is sent back, because the API clears a password that is omitted.
                 let mut body = user.get()?;
                 body["tags"] = json!(tags);
                 user.put("change", &body)?;
@@ -127,7 +128,7 @@ impl Run for Verb {
             }
             Self::Revoke(access) => {
                 let (permissions, description) = access.permissions(context)?;
-                api::unless(&[StatusCode::NOT_FOUND], permissions.get())?.with_context(|| {
+                api::none_on_status(&[StatusCode::NOT_FOUND], permissions.get())?.with_context(|| {
                     format!("there are no {description}\nhelp: `shardmq users show` lists a user's permissions")
                 })?;
                 context.confirm(&format!("revoke the {description}"))?;

@@ -68,7 +68,7 @@ impl Run for Verb {
         match self {
             Self::Add { vhost, description, default_queue_type } => {
                 let vhost = named(&vhost);
-                // The API resets what is left out.
+                // The API resets any setting that is omitted.
                 let old = vhost.find()?.unwrap_or_default();
                 let given = [("description", description), ("default_queue_type", default_queue_type), ("tags", None)];
                 let settings = given.map(|(name, new)| (name, new.map_or_else(|| old[name].clone(), Json::from)));

@@ -1,4 +1,4 @@
-//! Takes one queue's deliveries, and checks their order and their age.
+//! Consumes one queue, and checks the order and latency of its deliveries.
 
 use std::{
     pin::Pin,
@@ -10,10 +10,10 @@ use std::{
 use anyhow::Context as _;
 use futures_core::Stream;
 
-use super::{Load, Run, tally::Stamp};
+use super::{Load, Run, stats::Stamp};
 use crate::client::{Connection, Consume, Consumer, Result};
 
-/// A channel for each queue, so that one acknowledgement can cover all that has been seen on it.
+/// Each queue has its own channel, so that one multiple ack can cover all of its deliveries so far.
 pub(super) async fn subscribe(connection: &Connection, queue: &str, load: &Load) -> Result<Consumer> {
     let channel = connection.channel().await?;
     let Some(prefetch) = load.prefetch else { return channel.consume(Consume::queue(queue).auto_ack()).await };
@@ -21,14 +21,14 @@ pub(super) async fn subscribe(connection: &Connection, queue: &str, load: &Load)
     channel.consume(queue).await
 }
 
-/// Ends only with an error.
+/// Runs until it fails or is aborted.
 pub(super) async fn consume(mut consumer: Consumer, run: Arc<Run>) -> anyhow::Result<()> {
     let mut last_serials = vec![u32::MAX; run.load.producers.get() as usize];
     let mut unacknowledged = 0;
     loop {
         let mut delivery = consumer.next().await.context("it was closed")??;
-        let (now, mut counts) = (run.tally.nanoseconds(Instant::now()), run.tally.counts());
-        // Everything that has arrived shares one look at the clock, and by default one acknowledgement.
+        let (now, mut counts) = (run.stats.nanoseconds(Instant::now()), run.stats.counts());
+        // The deliveries that have already arrived share one clock reading and, by default, one acknowledgement.
         loop {
             let stamp = Stamp::read(delivery.body()).filter(|_| delivery.body().len() as u64 == run.load.size.0);
             let known = stamp.and_then(|stamp| Some((stamp, last_serials.get_mut(stamp.producer as usize)?)));
@@ -44,12 +44,16 @@ pub(super) async fn consume(mut consumer: Consumer, run: Arc<Run>) -> anyhow::Re
             };
             unacknowledged += 1u64;
             if run.load.ack_every.map_or(next.is_none(), |every| unacknowledged == u64::from(every)) {
-                if run.load.ack_every == Some(1) { delivery.ack() } else { delivery.ack_multiple() }?;
+                if run.load.ack_every == Some(1) {
+                    delivery.ack()?;
+                } else {
+                    delivery.ack_multiple()?;
+                }
                 unacknowledged = 0;
             }
             let Some(next) = next else { break };
             delivery = next?;
         }
-        run.tally.progress.notify_waiters();
+        run.stats.progress.notify_waiters();
     }
 }

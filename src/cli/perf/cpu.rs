@@ -26,7 +26,7 @@ impl CpuTimes {
     }
 }
 
-/// By all its threads, in user and kernel mode.
+/// Returns the CPU time of all the process's threads, in user and kernel mode.
 fn used_by(pid: u32) -> Option<Duration> {
     let status = fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
     // The fields are counted from the end of the program's name, which may hold spaces.

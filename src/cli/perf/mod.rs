@@ -4,7 +4,7 @@ mod consumer;
 mod cpu;
 mod producer;
 mod report;
-mod tally;
+mod stats;
 mod topology;
 
 use std::{
@@ -20,15 +20,15 @@ use tokio::{task::JoinSet, time};
 
 use self::{
     cpu::CpuTimes,
-    report::Summary,
-    tally::{STAMP_SIZE, Tally},
+    report::RunReport,
+    stats::{RunStats, STAMP_SIZE},
     topology::Topology,
 };
 use super::target::{Target, runtime};
 use crate::client::ConnectionFactory;
 
 const BODY_SIZE_MAX: ByteSize = ByteSize::mib(512);
-/// Once publishing has ended, messages count as missing when none has come for this many seconds.
+/// Once publishing has ended, messages count as missing when none has arrived for this many seconds.
 const QUIET_SECONDS_MAX: u32 = 10;
 
 #[derive(Args)]
@@ -135,7 +135,7 @@ enum Route {
 struct Run {
     load: Load,
     topology: Topology,
-    tally: Tally,
+    stats: RunStats,
 }
 
 impl Load {
@@ -147,7 +147,7 @@ impl Load {
         CpuTimes::now(self.broker_pid).map(drop)
     }
 
-    /// Deliveries for each publish.
+    /// Returns the number of deliveries for each publish.
     fn copies(&self) -> u64 {
         match self.exchange {
             _ if self.consumers == 0 => 0,
@@ -161,7 +161,7 @@ impl Perf {
     pub(super) fn run(self) -> anyhow::Result<()> {
         self.load.check()?;
         let factory = self.target.factory()?.name("shardmq perf");
-        let run = Arc::new(Run { topology: Topology::new(&self.load), tally: Tally::new(), load: self.load });
+        let run = Arc::new(Run { topology: Topology::new(&self.load), stats: RunStats::new(), load: self.load });
         let summary = runtime()?.block_on(async {
             let connection = factory.connect().await?;
             let measured = match run.topology.declare(&connection, &run.load).await {
@@ -176,7 +176,7 @@ impl Perf {
     }
 }
 
-async fn measure(run: &Arc<Run>, factory: &ConnectionFactory) -> anyhow::Result<Summary> {
+async fn measure(run: &Arc<Run>, factory: &ConnectionFactory) -> anyhow::Result<RunReport> {
     let (mut consumers, mut producers, mut connections) = (JoinSet::new(), Vec::new(), Vec::new());
     for index in 0..run.load.consumers {
         let connection = factory.connect().await?;
@@ -196,21 +196,26 @@ async fn measure(run: &Arc<Run>, factory: &ConnectionFactory) -> anyhow::Result<
     let producers = (0..).zip(producers).map(|(index, channel)| producer::produce(channel, index, start, run.clone()));
     let mut producers = JoinSet::from_iter(producers);
     let second = Duration::from_secs(1);
-    let (mut seconds, mut live) = (time::interval_at((start + second).into(), second), report::Live::new(start));
+    let (mut seconds, mut printer) =
+        (time::interval_at((start + second).into(), second), report::ProgressPrinter::new(start));
     let mut interrupts = tokio::signal::unix::signal(tokio::signal::unix::SignalKind::interrupt())?;
     let (mut quiet_seconds, mut elapsed) = (0, Duration::ZERO);
-    while !(producers.is_empty() && (run.tally.outstanding(&run.load) == 0 || quiet_seconds >= QUIET_SECONDS_MAX)) {
+    while !(producers.is_empty() && (run.stats.outstanding(&run.load) == 0 || quiet_seconds >= QUIET_SECONDS_MAX)) {
         tokio::select! {
             Some(ended) = producers.join_next() => ended?.context("a producer failed")?,
             Some(ended) = consumers.join_next() => ended?.context("a consumer failed")?,
-            () = run.tally.progress.notified(), if producers.is_empty() => {}
+            () = run.stats.progress.notified(), if producers.is_empty() => {}
             _ = seconds.tick() => {
-                quiet_seconds = if live.print(&run.tally) { 0 } else { quiet_seconds + 1 };
-                if quiet_seconds >= QUIET_SECONDS_MAX && run.tally.outstanding(&run.load) >= run.load.backlog.get() {
-                    run.tally.stop();
+                let has_received = printer.print(&run.stats);
+                quiet_seconds = if has_received { 0 } else { quiet_seconds + 1 };
+                if quiet_seconds >= QUIET_SECONDS_MAX && run.stats.outstanding(&run.load) >= run.load.backlog.get() {
+                    run.stats.stop();
                 }
             }
-            _ = interrupts.recv() => ensure!(run.tally.stop(), "interrupted"),
+            _ = interrupts.recv() => {
+                let is_first_stop = run.stats.stop();
+                ensure!(is_first_stop, "interrupted");
+            }
         }
         elapsed = start.elapsed();
     }
@@ -219,5 +224,5 @@ async fn measure(run: &Arc<Run>, factory: &ConnectionFactory) -> anyhow::Result<
     for connection in connections {
         connection.close().await?;
     }
-    Ok(Summary::new(&run.tally, &run.load, elapsed, cpu))
+    Ok(RunReport::new(&run.stats, &run.load, elapsed, cpu))
 }

@@ -1,4 +1,4 @@
-//! Publishes stamped messages, at a set rate or as fast as they are taken.
+//! Publishes stamped messages, at a set rate or as fast as the broker accepts them.
 
 use std::{
     collections::VecDeque,
@@ -6,18 +6,18 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{Run, tally::Stamp, topology::VariedKey};
+use super::{Run, stats::Stamp, topology::VariedKey};
 use crate::client::{Channel, Confirmation, Message, Result};
 
-/// Without a rate, about this many bytes share one look at the clock and the counts.
+/// Without a rate, a burst of about this many bytes shares one clock reading and one update of the counts.
 const BURST_SIZE: u64 = 32 << 10;
-/// What a message's frames add to its body, roughly.
+/// The approximate framing overhead of a message.
 const FRAMING_SIZE: u64 = 64;
-/// tokio's timers are a millisecond coarse, which would pass for the broker's latency. The last stretch is polled.
+/// tokio's timers have millisecond resolution, which would show up as broker latency. So the end of a wait is polled.
 const TIMER_SLACK: Duration = Duration::from_millis(2);
 
 pub(super) async fn produce(channel: Channel, index: u32, start: Instant, run: Arc<Run>) -> Result<()> {
-    let Run { load, topology, tally } = &*run;
+    let Run { load, topology, stats } = &*run;
     let (producers, window) = (u64::from(load.producers.get()), load.confirm.map(|window| window.get() as usize));
     let own_count = load.count.map_or(u64::MAX, |count| (count.get() + producers - 1 - u64::from(index)) / producers);
     let (mut body, mut unconfirmed) = (vec![0; load.size.0 as usize], VecDeque::new());
@@ -42,7 +42,7 @@ pub(super) async fn produce(channel: Channel, index: u32, start: Instant, run: A
             }
             None => Instant::now(),
         };
-        if tally.is_stopping() || (load.count.is_none() && intended - start >= load.duration) {
+        if stats.is_stopping() || (load.count.is_none() && intended - start >= load.duration) {
             break;
         }
         if load.rate.is_some() {
@@ -50,9 +50,9 @@ pub(super) async fn produce(channel: Channel, index: u32, start: Instant, run: A
             await_time(intended).await;
         }
 
-        // Counted first, so that no consumer can be ahead of the count.
-        tally.counts().published += burst;
-        let (mut sum, intended_ns) = (0u64, tally.nanoseconds(intended));
+        // The burst is counted before it is sent, so that no consumer can get ahead of the count.
+        stats.counts().published += burst;
+        let (mut sum, intended_ns) = (0u64, stats.nanoseconds(intended));
         for (serial, target) in (sent..sent + burst).zip(&mut targets) {
             let stamp = Stamp { producer: index, serial: serial as u32, intended_ns };
             stamp.write(&mut body);
@@ -72,7 +72,7 @@ pub(super) async fn produce(channel: Channel, index: u32, start: Instant, run: A
             }
         }
         sent += burst;
-        let mut counts = tally.counts();
+        let mut counts = stats.counts();
         counts.published_sum = counts.published_sum.wrapping_add(sum);
     }
     await_confirms(&mut unconfirmed, 0, &run).await?;
@@ -84,16 +84,16 @@ async fn await_confirms(unconfirmed: &mut VecDeque<Confirmation>, left: usize, r
     for confirmation in unconfirmed.drain(..count) {
         confirmation.await?;
     }
-    run.tally.counts().confirmed += count as u64;
+    run.stats.counts().confirmed += count as u64;
     Ok(())
 }
 
-/// Gives how many publishes the backlog has room for; none only when the run stops.
-async fn await_room(Run { load, tally, .. }: &Run) -> u64 {
+/// Returns how many publishes the backlog has room for. That is zero only when the run is stopping.
+async fn await_room(Run { load, stats, .. }: &Run) -> u64 {
     loop {
-        let progress = tally.progress.notified();
-        let room = load.backlog.get().saturating_sub(tally.outstanding(load));
-        if room > 0 || tally.is_stopping() {
+        let progress = stats.progress.notified();
+        let room = load.backlog.get().saturating_sub(stats.outstanding(load));
+        if room > 0 || stats.is_stopping() {
             return room.div_ceil(load.copies().max(1));
         }
         progress.await;

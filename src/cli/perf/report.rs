@@ -1,4 +1,4 @@
-//! The line for each second, on standard error, and the summary, on standard output.
+//! Prints a line each second to standard error, and the final report to standard output.
 
 use std::{
     fmt,
@@ -10,9 +10,9 @@ use anyhow::ensure;
 use hdrhistogram::Histogram;
 use serde::Serialize;
 
-use super::{Load, cpu::CpuTimes, tally::Tally, topology::Topology};
+use super::{Load, cpu::CpuTimes, stats::RunStats, topology::Topology};
 
-pub(super) struct Live {
+pub(super) struct ProgressPrinter {
     start: Instant,
     last: Instant,
     published: u64,
@@ -20,18 +20,18 @@ pub(super) struct Live {
 }
 
 #[derive(Serialize)]
-pub(super) struct Summary {
+pub(super) struct RunReport {
     seconds: f64,
     published: u64,
     confirmed: u64,
     received: u64,
     published_per_second: u64,
     received_per_second: u64,
-    /// Null without consumers.
+    /// This is null without consumers.
     latency_us: Option<Latency>,
-    /// For each delivery, or for each publish without consumers. Null without `--broker-pid`.
+    /// CPU time for each delivery, or for each publish if there are no consumers. It is null without `--broker-pid`.
     broker_cpu_ns: Option<u64>,
-    /// The share of a core that this command used. Near 1, it may have been the limit.
+    /// The share of a core that this command used. If it is near 1, this command may have been the bottleneck.
     load_cpu: f64,
     expected: u64,
     out_of_order: u64,
@@ -54,17 +54,17 @@ pub(super) fn announce(topology: &Topology) {
     }
 }
 
-impl Live {
+impl ProgressPrinter {
     pub(super) fn new(start: Instant) -> Self {
         Self { start, last: start, published: 0, received: 0 }
     }
 
     /// Returns whether anything was received since the last line.
-    pub(super) fn print(&mut self, tally: &Tally) -> bool {
-        let (counts, now) = (&mut *tally.counts(), Instant::now());
+    pub(super) fn print(&mut self, stats: &RunStats) -> bool {
+        let (counts, now) = (&mut *stats.counts(), Instant::now());
         let (published, received) = (counts.published - self.published, counts.received - self.received);
         let latency = Latency::of(&counts.recent_latency).map(|it| format!("  p50 {} us  p99 {} us", it.p50, it.p99));
-        // A log that nobody reads any more is no reason to leave the queues behind.
+        // Write errors are ignored, so that a closed standard error does not prevent the queues from being removed.
         let _ = writeln!(
             io::stderr(),
             "{:>4} s  published {:>9}/s  received {:>9}/s{}",
@@ -80,9 +80,9 @@ impl Live {
     }
 }
 
-impl Summary {
-    pub(super) fn new(tally: &Tally, load: &Load, elapsed: Duration, cpu: CpuTimes) -> Self {
-        let counts = tally.counts();
+impl RunReport {
+    pub(super) fn new(stats: &RunStats, load: &Load, elapsed: Duration, cpu: CpuTimes) -> Self {
+        let counts = stats.counts();
         let expected = counts.published * load.copies();
         let is_complete =
             counts.received == expected && counts.received_sum == counts.published_sum.wrapping_mul(load.copies());
@@ -118,7 +118,7 @@ impl Summary {
     }
 }
 
-impl fmt::Display for Summary {
+impl fmt::Display for RunReport {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { seconds, published, confirmed, received, .. } = self;
         writeln!(
@@ -133,10 +133,12 @@ impl fmt::Display for Summary {
         if let Some(nanoseconds) = self.broker_cpu_ns {
             writeln!(formatter, "broker     {nanoseconds} ns of CPU for each message")?;
         }
-        let verdict = match self.ok {
-            true if self.expected == 0 => "nothing was consumed",
-            true => "every message came once and in order",
-            false => "FAILED",
+        let verdict = if !self.ok {
+            "FAILED"
+        } else if self.expected == 0 {
+            "nothing was consumed"
+        } else {
+            "every message came once and in order"
         };
         write!(formatter, "check      {verdict}")
     }

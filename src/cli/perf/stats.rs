@@ -20,15 +20,16 @@ const HOUR_NS: u64 = 3_600_000_000_000;
 #[derive(Clone, Copy)]
 pub(super) struct Stamp {
     pub(super) producer: u32,
-    /// It may wrap.
+    /// The serial number may wrap.
     pub(super) serial: u32,
-    /// When it should have been sent. Measuring from the actual send would hide a broker that holds senders up.
+    /// When the message should have been sent. Measuring from the actual send would hide a broker that stalls
+    /// publishers.
     pub(super) intended_ns: u64,
 }
 
-pub(super) struct Tally {
+pub(super) struct RunStats {
     counts: Mutex<Counts>,
-    /// More has been received, or the run is to stop.
+    /// Signals that more has been received, or that the run is stopping.
     pub(super) progress: Notify,
     is_stopping: AtomicBool,
     origin: Instant,
@@ -42,7 +43,7 @@ pub(super) struct Counts {
     /// Sums of fingerprints, so that a lost message and a duplicate cannot cancel out.
     pub(super) published_sum: u64,
     pub(super) received_sum: u64,
-    /// Of the current second, and of those before.
+    /// The latencies of the current second, and of all earlier seconds.
     pub(super) recent_latency: Histogram<u64>,
     pub(super) earlier_latency: Histogram<u64>,
 }
@@ -71,7 +72,7 @@ impl Stamp {
     }
 }
 
-impl Tally {
+impl RunStats {
     pub(super) fn new() -> Self {
         let latency = Histogram::new_with_bounds(1, HOUR_NS, 3).expect("the bounds are valid");
         let counts = Counts {
@@ -100,13 +101,13 @@ impl Tally {
         time.duration_since(self.origin).as_nanos() as u64
     }
 
-    /// Deliveries that are still to come.
+    /// Returns the number of deliveries that are still to come.
     pub(super) fn outstanding(&self, load: &Load) -> u64 {
         let counts = self.counts();
         (counts.published * load.copies()).saturating_sub(counts.received)
     }
 
-    /// Ends the publishing. Returns false if that had been asked for before.
+    /// Stops publishing. Returns false if a stop had already been requested.
     pub(super) fn stop(&self) -> bool {
         let is_first = !self.is_stopping.swap(true, Ordering::Relaxed);
         self.progress.notify_waiters();

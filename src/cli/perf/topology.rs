@@ -1,4 +1,4 @@
-//! The queues, exchange and bindings of one run, under names that nothing else has.
+//! The queues, exchange and bindings of one run, under unique names.
 
 use super::{Load, Route};
 use crate::client::{Binding, Connection, Exchange, Queue, Result, Table};
@@ -8,7 +8,7 @@ const ABANDONED_MS: u32 = 120_000;
 const HEADER: &str = "queue";
 
 pub(super) struct Topology {
-    /// Empty for the default one.
+    /// The name is empty for the default exchange.
     pub(super) exchange: String,
     pub(super) targets: Vec<Target>,
 }
@@ -31,7 +31,7 @@ impl VariedKey {
         Self { bindings, text: *b"t000000.o000000.created.eu" }
     }
 
-    /// Overwrites the digits, as `format!` would be a large part of the cost of a publish.
+    /// Overwrites the digits in place, because `format!` would be a large part of the cost of a publish.
     pub(super) fn pick(&mut self, random: u64) -> &str {
         for (digits, mut number) in [(1..7, random as u32 % self.bindings), (9..15, (random >> 32) as u32)] {
             for digit in self.text[digits].iter_mut().rev() {

@@ -59,7 +59,8 @@ impl ClusterOptions {
             if let Some((other, _)) = peers.iter().find(|(other, taken)| *other != id && *taken == address) {
                 bail!("--peers gives the address {address} to both node {other} and node {id}");
             }
-            ensure!(peers.insert(*id, address.clone()).is_none(), "--peers has a duplicate node id: {id}");
+            let previous = peers.insert(*id, address.clone());
+            ensure!(previous.is_none(), "--peers has a duplicate node id: {id}");
         }
         ensure!(peers.contains_key(&node), "--peers has no entry for node {node}, which is this node's --node-id");
         let files = self.cluster_tls_cert.clone().zip(self.cluster_tls_key.clone()).map(|(certificate, key)| {

@@ -1,4 +1,5 @@
-//! Reads the configuration file. Errors name its line and key and never show a line, which may hold a password.
+//! Reads the configuration file. Errors give the line number and key, but never quote a line, which may hold a
+//! password.
 
 use std::{
     any::TypeId,
@@ -11,13 +12,13 @@ use anyhow::{Context, anyhow, bail, ensure};
 use clap::{Arg, Command};
 use toml::de::{DeTable, DeValue};
 
-use super::setting::{self, Given};
+use super::setting::{self, SuppliedSetting};
 
-/// Of Jaro and Winkler's measure, where 1 is equal.
+/// The Jaro-Winkler similarity that a suggestion needs, where 1 means equal.
 const SIMILARITY_MIN: f64 = 0.8;
 
-/// Checks every key against `command`, also those that a flag or a variable will override.
-pub(super) fn read<'a>(path: &Path, command: &'a Command) -> anyhow::Result<Vec<Given<'a>>> {
+/// Checks every key against `command`, including those that a flag or a variable will override.
+pub(super) fn read<'a>(path: &Path, command: &'a Command) -> anyhow::Result<Vec<SuppliedSetting<'a>>> {
     let bytes = fs::read(path).with_context(|| format!("cannot read the configuration file {}", path.display()))?;
     let text = encoding_rs::UTF_8.decode(&bytes).0;
     let place = |offset: usize| format!("{}, line {}", path.display(), 1 + text[..offset].matches('\n').count());
@@ -31,7 +32,7 @@ pub(super) fn read<'a>(path: &Path, command: &'a Command) -> anyhow::Result<Vec<
     entries.sort_by_key(|(key, _)| key.span().start);
 
     let folder = path.parent().unwrap_or(path);
-    let mut settings: Vec<Given> = Vec::new();
+    let mut settings: Vec<SuppliedSetting> = Vec::new();
     for (key, value) in entries {
         let (place, key, value) = (place(key.span().start), key.get_ref(), value.get_ref());
         ensure!(!value.is_table(), "{place}: {key:?} is a table, but every key belongs at the top of the file");
@@ -39,9 +40,10 @@ pub(super) fn read<'a>(path: &Path, command: &'a Command) -> anyhow::Result<Vec<
             find(key, command).with_context(|| format!("{place}: unknown key {key:?}\n{}", help(key, command)))?;
         let origin = format!("{place}, {key}");
         ensure!(settings.iter().all(|earlier| earlier.setting != setting), "{origin}: it is set twice");
-        let given = Given { values: values(setting, value, folder).context(origin.clone())?, setting, origin };
-        given.check(command)?;
-        settings.push(given);
+        let supplied =
+            SuppliedSetting { values: values(setting, value, folder).context(origin.clone())?, setting, origin };
+        supplied.check(command)?;
+        settings.push(supplied);
     }
     Ok(settings)
 }
@@ -83,7 +85,7 @@ fn values(setting: &Arg, value: &DeValue, folder: &Path) -> anyhow::Result<Vec<O
     Ok(values)
 }
 
-/// The value as it would follow the flag.
+/// Returns the value as it would be written after the flag.
 fn text_of(setting: &Arg, value: &DeValue) -> anyhow::Result<String> {
     match value {
         DeValue::String(text) if text.contains(char::REPLACEMENT_CHARACTER) => bail!("save the file as UTF-8"),

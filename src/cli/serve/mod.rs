@@ -25,7 +25,7 @@ use crate::server::Server;
 
 const SHUTDOWN_GRACE: Duration = Duration::from_secs(2);
 
-/// Only the command line, which the variables and the file complete to [`Options`].
+/// Holds only the command line. The environment and the file are merged in later, to give [`Options`].
 pub(super) struct Serve {
     flags: ArgMatches,
 }
@@ -40,10 +40,11 @@ impl Serve {
         let config = options.config()?;
         raise_file_limit();
         let mut signals = Signals::new([SIGTERM, SIGINT, SIGHUP]).context("cannot watch for signals")?;
-        // A file that reaches `ulimit -f` is then a failed write like any other, and not the end of the process.
+        // With this handler, a file that reaches `ulimit -f` causes an ordinary write error instead of killing the
+        // process.
         signal_hook::flag::register(SIGXFSZ, Arc::default()).context("cannot watch for signals")?;
 
-        // First, because nothing may fail once the server has taken over the data folder.
+        // This thread starts first, because nothing may fail once the server has taken over the data folder.
         sweeper::spawn(config.cluster.as_ref().map_or(u64::MAX, |_| config.memory_limit / 2))
             .context("cannot start a thread")?;
         let stop_waiting = signals.handle();

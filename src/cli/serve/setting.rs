@@ -1,4 +1,4 @@
-//! One setting as the user gave it, and the flags that say the same.
+//! One setting as the user gave it, and its equivalent flags.
 
 use std::{error::Error as _, ffi::OsString};
 
@@ -8,15 +8,15 @@ use clap::{
     builder::{BoolishValueParser, TypedValueParser},
 };
 
-pub(super) struct Given<'a> {
+pub(super) struct SuppliedSetting<'a> {
     pub setting: &'a Arg,
-    /// Where the user wrote it, to begin an error with.
+    /// Where the user wrote the setting. Errors start with this.
     pub origin: String,
     pub values: Vec<OsString>,
 }
 
-impl Given<'_> {
-    /// Has `command` judge the values. No error repeats them, because one may be a password.
+impl SuppliedSetting<'_> {
+    /// Validates the values with `command`. No error quotes them, because one may be a password.
     pub fn check(&self, command: &Command) -> anyhow::Result<()> {
         let empty = self.values.iter().filter(|value| value.is_empty()).count();
         ensure!(
@@ -41,7 +41,9 @@ impl Given<'_> {
             if is_switch(self.setting) {
                 let is_on = BoolishValueParser::new().parse_ref(&Command::default(), None, value);
                 let is_on = is_on.map_err(|_| anyhow!("expected true or false")).context(self.origin.clone())?;
-                flags.extend(is_on.then(|| flag.clone().into()));
+                if is_on {
+                    flags.push(flag.clone().into());
+                }
             } else {
                 flags.push([flag.as_ref(), "=".as_ref(), value.as_os_str()].into_iter().collect());
             }
@@ -63,7 +65,7 @@ pub(super) fn is_list(setting: &Arg) -> bool {
     matches!(setting.get_action(), ArgAction::Append)
 }
 
-/// The values in a variable or a TOML string: commas part those of a list.
+/// Splits the text of a variable or a TOML string into values. A list is separated by commas.
 pub(super) fn split(setting: &Arg, text: OsString) -> Vec<OsString> {
     match text.to_str() {
         Some(text) if is_list(setting) => text.split(',').map(|value| value.trim().into()).collect(),

@@ -1,6 +1,6 @@
 //! Combines flags, variables and a file, in that order of precedence.
 //!
-//! The winner for each setting is written out as flags, and clap parses them together. So a clap struct is the
+//! The winning value of each setting is written out as flags, and clap parses them together. So a clap struct is the
 //! only declaration, and its defaults, parsers and `requires` hold for all three sources.
 
 use std::{env, path::PathBuf};
@@ -16,7 +16,7 @@ use clap::{
 
 use super::{
     file,
-    setting::{self, Given},
+    setting::{self, SuppliedSetting},
 };
 
 const PREFIX: &str = "SHARDMQ_";
@@ -45,22 +45,23 @@ pub(super) fn combine<T: Args>(flags: &ArgMatches) -> anyhow::Result<T> {
 
     let mut winners = Vec::new();
     for setting in lenient.get_arguments() {
-        if let Some(given) = from_flag(setting, flags) {
-            winners.push(given);
-        } else if let Some(given) = from_variable(setting) {
-            given.check(&lenient)?;
-            winners.push(given);
+        if let Some(supplied) = from_flag(setting, flags) {
+            winners.push(supplied);
+        } else if let Some(supplied) = from_variable(setting) {
+            supplied.check(&lenient)?;
+            winners.push(supplied);
         } else {
-            winners.extend(in_file.extract_if(.., |given| given.setting == setting));
+            winners.extend(in_file.extract_if(.., |supplied| supplied.setting == setting));
         }
     }
 
-    let words = winners.iter().map(Given::flags).collect::<anyhow::Result<Vec<_>>>()?.concat();
+    let words = winners.iter().map(SuppliedSetting::flags).collect::<anyhow::Result<Vec<_>>>()?.concat();
     let matches = strict.clone().try_get_matches_from(words).map_err(|error| explain(&error, &winners, &strict))?;
     Ok(T::from_arg_matches(&matches)?)
 }
 
-/// Other variables with the prefix are no error: Kubernetes sets SHARDMQ_PORT and more for a service of that name.
+/// Other variables with the prefix are not errors, because Kubernetes sets SHARDMQ_PORT and more for a service of that
+/// name.
 pub(super) fn warn_of_misspelt_variables<T: Args>() {
     let known: Vec<_> = declaration::<T>().get_arguments().map(variable).chain([CONFIG_VARIABLE.into()]).collect();
     let names = env::vars_os().filter_map(|(name, _)| name.into_string().ok());
@@ -75,7 +76,7 @@ fn declaration<T: Args>() -> Command {
     T::augment_args(Command::new("serve").no_binary_name(true))
 }
 
-/// For looking at one source alone, because another may have what a setting requires.
+/// Drops `requires`, so that one source can be checked alone: a required setting may come from another source.
 fn without_requirements(command: Command) -> Command {
     command.mut_args(|setting| setting.requires(Resettable::Reset))
 }
@@ -84,25 +85,29 @@ fn variable(setting: &Arg) -> String {
     format!("{PREFIX}{}", setting::name(setting).to_uppercase().replace('-', "_"))
 }
 
-fn from_flag<'a>(setting: &'a Arg, flags: &ArgMatches) -> Option<Given<'a>> {
+fn from_flag<'a>(setting: &'a Arg, flags: &ArgMatches) -> Option<SuppliedSetting<'a>> {
     let id = setting.get_id().as_str();
     let values = flags.get_raw(id).filter(|_| flags.value_source(id) == Some(ValueSource::CommandLine))?;
-    Some(Given { setting, origin: format!("--{}", setting::name(setting)), values: values.map(Into::into).collect() })
+    Some(SuppliedSetting {
+        setting,
+        origin: format!("--{}", setting::name(setting)),
+        values: values.map(Into::into).collect(),
+    })
 }
 
-fn from_variable(setting: &Arg) -> Option<Given<'_>> {
+fn from_variable(setting: &Arg) -> Option<SuppliedSetting<'_>> {
     let origin = variable(setting);
     let values = setting::split(setting, env::var_os(&origin)?);
-    Some(Given { setting, origin, values })
+    Some(SuppliedSetting { setting, origin, values })
 }
 
-/// Clap says what is missing but not who wants it, so each setting is tried alone.
-fn explain(error: &clap::Error, winners: &[Given], strict: &Command) -> anyhow::Error {
+/// Clap says which setting is missing but not which one requires it, so each setting is tried alone.
+fn explain(error: &clap::Error, winners: &[SuppliedSetting], strict: &Command) -> anyhow::Error {
     let missing = missing_flags(error);
-    let blame = |given: &Given| {
-        let alone = strict.clone().try_get_matches_from(given.flags().ok()?).err()?;
+    let blame = |supplied: &SuppliedSetting| {
+        let alone = strict.clone().try_get_matches_from(supplied.flags().ok()?).err()?;
         let wanted = missing_flags(&alone).iter().find(|flag| missing.contains(flag))?;
-        Some(anyhow!("{}: this also needs {wanted}, as a flag, a variable or a key", given.origin))
+        Some(anyhow!("{}: this also needs {wanted}, as a flag, a variable or a key", supplied.origin))
     };
     winners.iter().find_map(blame).unwrap_or_else(|| anyhow!("{}", error.to_string().trim_start_matches("error: ")))
 }

@@ -1,7 +1,7 @@
 //! Gives free memory back to the system.
 //!
-//! mimalloc does that only in the course of later work. So an idle broker would keep all that its last burst took, or
-//! the 19 MiB of a password's hash.
+//! mimalloc does that only during later allocations. Without this, an idle broker would keep all the memory of its last
+//! burst, or the 19 MiB that hashing a password takes.
 
 use std::{io, thread, time::Duration};
 
@@ -9,16 +9,17 @@ use crate::server::resident_size;
 
 const PERIOD_MIN: Duration = Duration::from_millis(10);
 const PERIOD_MAX: Duration = Duration::from_secs(2);
-/// Bytes a second: about as fast as a core can touch new memory.
+/// About the fastest that a core can touch new memory, in bytes a second.
 const GROWTH_MAX: u64 = 1 << 30;
 
-/// For what the calling thread has freed.
+/// Releases the memory that the calling thread has freed.
 pub(super) fn sweep_now() {
     mimalloc::collect(true);
 }
 
-/// Above `tolerated` bytes it waits for nothing to be reused. That is for a cluster's nodes, whose packets and journal
-/// appends are large and of all sizes: the gaps between them can take three times as much as is in use.
+/// Above `tolerated` resident bytes, free memory is released at once instead of being kept for reuse. Cluster nodes
+/// need this: their packets and journal appends are large and vary in size, so fragmentation can take three times as
+/// much memory as is in use.
 pub(super) fn spawn(tolerated: u64) -> io::Result<()> {
     let sweep = move || {
         loop {

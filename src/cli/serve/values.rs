@@ -1,4 +1,4 @@
-//! Reads the value of one setting. The errors leave it to the caller to say which, and where it was given.
+//! Parses the value of one setting. The caller adds the setting's name and origin to any error.
 
 use std::{
     net::{IpAddr, SocketAddr, ToSocketAddrs},
