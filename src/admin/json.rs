@@ -20,7 +20,7 @@ pub(super) type Object = Map<String, Json>;
 #[serde(try_from = "String")]
 pub(super) struct Text(pub(super) Name);
 
-/// An object, in order of name.
+/// A JSON object, as a field table sorted by name.
 #[derive(Default, Deserialize)]
 #[serde(try_from = "Json")]
 pub(super) struct Fields(pub(super) TableBuf);
@@ -49,19 +49,19 @@ pub(super) struct MessageProperties {
     cluster_id: Option<Text>,
 }
 
-/// Without the byte-order mark that some editors add.
+/// Decodes UTF-8, dropping the byte-order mark that some editors add.
 pub fn decode_text(bytes: &[u8]) -> anyhow::Result<std::borrow::Cow<'_, str>> {
     let (text, _, is_malformed) = encoding_rs::UTF_8.decode(bytes);
     ensure!(!is_malformed, "it is not valid UTF-8; save it as UTF-8");
     Ok(text)
 }
 
-/// An error names the field.
-pub(super) fn read<Entry: DeserializeOwned>(fields: Object) -> anyhow::Result<Entry> {
+/// Deserialises the fields. An error names the field at fault.
+pub(super) fn read<Parsed: DeserializeOwned>(fields: Object) -> anyhow::Result<Parsed> {
     Ok(serde_path_to_error::deserialize(Json::Object(fields))?)
 }
 
-/// A whole number, which RabbitMQ's tools also send as a string.
+/// Reads a whole number, which RabbitMQ's tools also send as a string.
 pub(super) fn number<'de, Source: Deserializer<'de>>(source: Source) -> Result<u32, Source::Error> {
     let json = Json::deserialize(source)?;
     json.as_str()
@@ -74,7 +74,7 @@ pub(super) fn short(text: &str) -> anyhow::Result<ShortStr<'_>> {
     ShortStr::new(text.as_bytes()).ok_or_else(|| anyhow!("'{}...' is longer than 255 bytes", ShortStr::truncated(text)))
 }
 
-/// The fields of `first`, and then those of `second`.
+/// Returns `first` with the fields of `second` added.
 pub(super) fn joined(mut first: Json, second: Json) -> Json {
     if let (Json::Object(first), Json::Object(second)) = (&mut first, second) {
         first.extend(second);
@@ -170,9 +170,9 @@ impl TryFrom<Json> for Fields {
 
     fn try_from(json: Json) -> anyhow::Result<Self> {
         match json {
-            // Checked again, for the limit on nesting.
+            // The table is validated to enforce the nesting limit.
             Json::Object(fields) => Ok(Self(table(&fields)?.as_table().checked()?.sorted())),
-            // Erlang and PHP write an empty object so.
+            // Erlang and PHP write an empty object this way.
             json if json.is_null() || json == json!([]) => Ok(Self::default()),
             _ => Err(anyhow!("expected an object")),
         }
@@ -199,7 +199,9 @@ fn with_value(json: &Json, take: &mut dyn FnMut(Value<'_>)) -> anyhow::Result<()
         Json::Object(fields) => take(Value::Table(table(fields)?.as_table())),
         Json::Array(items) => {
             let mut array = ArrayBuf::default();
-            items.iter().try_for_each(|item| with_value(item, &mut |value| array.push(value)))?;
+            for item in items {
+                with_value(item, &mut |value| array.push(value))?;
+            }
             take(Value::Array(array.as_array()));
         }
     }

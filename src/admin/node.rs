@@ -6,12 +6,12 @@ use serde::{Deserialize, Serialize};
 
 use crate::model::{Histogram, Timestamp};
 
-/// What is settled at start-up.
+/// The facts that are fixed at start-up.
 pub struct Node {
-    /// Unless it is in a cluster, which names its members.
+    /// This name is used only outside a cluster, since a cluster names its members.
     pub name: String,
     pub started_at: Timestamp,
-    /// Each shard's.
+    /// The CPU of each shard.
     pub cpus: Vec<usize>,
     pub ports: Vec<Port>,
     pub data_dir: PathBuf,
@@ -20,13 +20,13 @@ pub struct Node {
 }
 
 pub struct Port {
-    /// By RabbitMQ's name: `amqp`, `amqp/ssl`, `http`, `https`, `clustering` or `clustering/ssl`.
+    /// RabbitMQ's name for the protocol: `amqp`, `amqp/ssl`, `http`, `https`, `clustering` or `clustering/ssl`.
     pub protocol: &'static str,
     pub address: SocketAddr,
     pub is_tls: bool,
 }
 
-/// What the process has now.
+/// The process's current resource usage.
 #[derive(Serialize, Deserialize)]
 pub struct Usage {
     pub memory: u64,

@@ -1,4 +1,4 @@
-//! Reads one thing that an operator defines. A definitions file and a `PUT` say it in the same words.
+//! Parses one definition, such as a user or a queue. A definitions file and a `PUT` use the same JSON.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -24,10 +24,10 @@ pub(super) const DIGESTS: [(&str, SaltedDigest); 3] = [
     ("rabbit_password_hashing_md5", SaltedDigest::Md5),
 ];
 
-/// What the entry leaves out stays as it is.
+/// Fields that the entry omits keep their current values.
 pub fn vhost(mut fields: Object, catalog: &Catalog) -> anyhow::Result<Vec<Command>> {
     #[derive(Deserialize)]
-    struct Entry {
+    struct VhostJson {
         name: Text,
         description: Option<String>,
         tags: Option<Tags>,
@@ -38,7 +38,7 @@ pub fn vhost(mut fields: Object, catalog: &Catalog) -> anyhow::Result<Vec<Comman
     if let Some(Json::Object(metadata)) = fields.remove("metadata") {
         fields = metadata.into_iter().chain(fields).collect();
     }
-    let Entry { name, description, tags, default_queue_type, protected_from_deletion } = json::read(fields)?;
+    let VhostJson { name, description, tags, default_queue_type, protected_from_deletion } = json::read(fields)?;
     let name = not_empty(name)?;
     let before = catalog.vhost(&name).ok();
     let defaults_to_quorum = match default_queue_type.as_deref() {
@@ -64,13 +64,13 @@ pub fn vhost(mut fields: Object, catalog: &Catalog) -> anyhow::Result<Vec<Comman
     Ok(commands)
 }
 
-/// Tags that the entry leaves out are taken from `before`. A password that it leaves out is cleared, as in RabbitMQ.
-/// Slow if it has a password in the clear.
+/// Omitted tags are taken from `before`. An omitted password is cleared, as in RabbitMQ. This is slow if the entry has
+/// a plain-text password, which must be hashed.
 pub fn user(fields: Object, before: Option<&User>) -> anyhow::Result<Vec<Command>> {
     #[derive(Deserialize)]
-    struct Entry {
+    struct UserJson {
         name: Text,
-        /// Any JSON, so that an error about its type does not quote it.
+        /// This accepts any JSON, so that a type error does not quote the password.
         password: Option<Json>,
         password_hash: Option<String>,
         hashing_algorithm: Option<String>,
@@ -78,7 +78,7 @@ pub fn user(fields: Object, before: Option<&User>) -> anyhow::Result<Vec<Command
         #[serde(default)]
         limits: Json,
     }
-    let Entry { name, password, password_hash, hashing_algorithm, tags, limits: maxima } = json::read(fields)?;
+    let UserJson { name, password, password_hash, hashing_algorithm, tags, limits: maxima } = json::read(fields)?;
     let name = not_empty(name)?;
     let password = match (password, password_hash.as_deref()) {
         (Some(Json::String(password)), None) if !password.is_empty() => PasswordHash::of(password.as_bytes()),
@@ -94,7 +94,7 @@ pub fn user(fields: Object, before: Option<&User>) -> anyhow::Result<Vec<Command
     Ok(commands)
 }
 
-/// Whether RabbitMQ could check the password of this entry of `users`. It stores any hash without a word.
+/// Whether RabbitMQ could check the password of this entry of `users`. RabbitMQ silently stores any hash.
 pub fn is_checked_by_rabbitmq(user: &Json) -> bool {
     user["hashing_algorithm"] != ARGON2 || user["password_hash"].as_str().is_none_or(str::is_empty)
 }
@@ -110,7 +110,7 @@ fn read_hash(hash: &str, algorithm: Option<&str>) -> anyhow::Result<PasswordHash
     PasswordHash::salted(*digest, hash).context("password_hash has the wrong length for its hashing_algorithm")
 }
 
-/// `maxima` has a number for each limit by name. A negative one lifts it.
+/// `maxima` maps each limit's name to a number. A negative number removes the limit.
 pub fn limits(known: [Limit; 2], of: &Name, maxima: Json) -> anyhow::Result<Vec<Command>> {
     let maxima: BTreeMap<String, i64> = serde_path_to_error::deserialize(maxima)?;
     let command = |(name, max): (String, i64)| {
@@ -125,33 +125,34 @@ pub fn limits(known: [Limit; 2], of: &Name, maxima: Json) -> anyhow::Result<Vec<
 
 pub fn permission(fields: Object) -> anyhow::Result<Record> {
     #[derive(Deserialize)]
-    struct Entry {
+    struct PermissionJson {
         vhost: Text,
         user: Text,
         configure: String,
         write: String,
         read: String,
     }
-    let Entry { vhost: Text(vhost), user: Text(user), configure, write, read } = json::read(fields)?;
+    let PermissionJson { vhost: Text(vhost), user: Text(user), configure, write, read } = json::read(fields)?;
     Ok(Record::Permission(Permission { vhost, user, configure, write, read }))
 }
 
 pub fn topic_permission(fields: Object) -> anyhow::Result<Record> {
     #[derive(Deserialize)]
-    struct Entry {
+    struct TopicPermissionJson {
         vhost: Text,
         user: Text,
         exchange: Text,
         write: String,
         read: String,
     }
-    let Entry { vhost: Text(vhost), user: Text(user), exchange: Text(exchange), write, read } = json::read(fields)?;
+    let TopicPermissionJson { vhost: Text(vhost), user: Text(user), exchange: Text(exchange), write, read } =
+        json::read(fields)?;
     Ok(Record::TopicPermission(TopicPermission { vhost, user, exchange, write, read }))
 }
 
 pub fn policy(fields: Object, kind: PolicyKind) -> anyhow::Result<Policy> {
     #[derive(Deserialize)]
-    struct Entry {
+    struct PolicyJson {
         vhost: Text,
         name: Text,
         pattern: String,
@@ -160,7 +161,7 @@ pub fn policy(fields: Object, kind: PolicyKind) -> anyhow::Result<Policy> {
         #[serde(rename = "apply-to")]
         scope: Option<Scope>,
     }
-    let Entry { vhost: Text(vhost), name, pattern, definition: Fields(definition), priority, scope } =
+    let PolicyJson { vhost: Text(vhost), name, pattern, definition: Fields(definition), priority, scope } =
         json::read(fields)?;
     let scope = scope.unwrap_or(if kind == PolicyKind::Operator { Scope::Queues } else { Scope::All });
     Ok(Policy { vhost, name: not_empty(name)?, kind, pattern, scope, priority: priority.unwrap_or(0), definition })
@@ -168,17 +169,17 @@ pub fn policy(fields: Object, kind: PolicyKind) -> anyhow::Result<Policy> {
 
 pub fn global_parameter(fields: Object) -> anyhow::Result<Record> {
     #[derive(Deserialize)]
-    struct Entry {
+    struct GlobalParameterJson {
         name: Text,
         value: Json,
     }
-    let Entry { name, value } = json::read(fields)?;
+    let GlobalParameterJson { name, value } = json::read(fields)?;
     Ok(Record::Parameter { name: not_empty(name)?, json: value.to_string().into() })
 }
 
 pub fn queue(fields: Object) -> anyhow::Result<QueueSpec> {
     #[derive(Deserialize)]
-    struct Entry {
+    struct QueueJson {
         vhost: Text,
         name: Text,
         durable: Option<Flag>,
@@ -187,7 +188,7 @@ pub fn queue(fields: Object) -> anyhow::Result<QueueSpec> {
         #[serde(default)]
         arguments: Fields,
     }
-    let Entry { vhost: Text(vhost), name, durable, auto_delete: Flag(auto_delete), arguments: Fields(arguments) } =
+    let QueueJson { vhost: Text(vhost), name, durable, auto_delete: Flag(auto_delete), arguments: Fields(arguments) } =
         json::read(fields)?;
     let durable = durable.is_none_or(|durable| durable.0);
     Ok(QueueSpec { vhost, name: not_empty(name)?, durable, auto_delete, owner: None, arguments })
@@ -195,14 +196,14 @@ pub fn queue(fields: Object) -> anyhow::Result<QueueSpec> {
 
 pub fn exchange(fields: Object) -> anyhow::Result<ExchangeSpec> {
     #[derive(Deserialize)]
-    struct Entry {
+    struct ExchangeJson {
         #[serde(rename = "type")]
         kind: Text,
         #[serde(default)]
         internal: Flag,
     }
     let QueueSpec { vhost, name, durable, auto_delete, arguments, .. } = queue(fields.clone())?;
-    let Entry { kind, internal: Flag(internal) } = json::read(fields)?;
+    let ExchangeJson { kind, internal: Flag(internal) } = json::read(fields)?;
     Ok(ExchangeSpec {
         vhost,
         name,
@@ -214,10 +215,10 @@ pub fn exchange(fields: Object) -> anyhow::Result<ExchangeSpec> {
     })
 }
 
-/// Gives its vhost too.
+/// Returns the binding with its vhost.
 pub fn binding(fields: Object) -> anyhow::Result<(Name, Arc<Binding>)> {
     #[derive(Deserialize)]
-    struct Entry {
+    struct BindingJson {
         vhost: Text,
         source: Text,
         destination: Text,
@@ -233,7 +234,7 @@ pub fn binding(fields: Object) -> anyhow::Result<(Name, Arc<Binding>)> {
         Queue,
         Exchange,
     }
-    let entry: Entry = json::read(fields)?;
+    let entry: BindingJson = json::read(fields)?;
     let destination = match entry.destination_type {
         DestinationType::Queue => Destination::Queue(entry.destination.0),
         DestinationType::Exchange => Destination::Exchange(entry.destination.0),
@@ -242,7 +243,7 @@ pub fn binding(fields: Object) -> anyhow::Result<(Name, Arc<Binding>)> {
     Ok((entry.vhost.0, Arc::new(Binding { source, destination, routing_key, arguments })))
 }
 
-/// A list, or one string with commas.
+/// Tags, given as a list or as one comma-separated string.
 #[derive(Deserialize)]
 #[serde(try_from = "Json")]
 struct Tags(Vec<String>);

@@ -1,4 +1,4 @@
-//! Writes what an operator has defined. The HTTP API shows the same, with figures added.
+//! Exports definitions as JSON. The HTTP API shows the same objects, with statistics added.
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use serde_json::{Value as Json, json};
@@ -29,11 +29,13 @@ pub fn everything(catalog: &Catalog, cluster_name: &str) -> Json {
     joined(own, contents(&catalog.vhosts().collect::<Vec<_>>(), catalog))
 }
 
-/// Its entries name no vhost, so that it can be imported into any.
+/// The entries name no vhost, so that the export can be imported into any vhost.
 pub fn one_vhost(vhost: &Vhost, catalog: &Catalog) -> Json {
     let mut contents = contents(&[vhost], catalog);
     let lists = contents.as_object_mut().into_iter().flat_map(|it| it.values_mut()).filter_map(Json::as_array_mut);
-    lists.flatten().filter_map(Json::as_object_mut).for_each(|entry| drop(entry.remove("vhost")));
+    for entry in lists.flatten().filter_map(Json::as_object_mut) {
+        entry.remove("vhost");
+    }
     let own = json!({
         "rabbitmq_definition_format": "single_virtual_host",
         "original_vhost_name": vhost.name.to_string(),
@@ -44,7 +46,7 @@ pub fn one_vhost(vhost: &Vhost, catalog: &Catalog) -> Json {
     joined(own, contents)
 }
 
-/// Exclusive queues end with their connections, so they are no definitions.
+/// Exclusive queues are left out, because they end with their connections.
 fn contents(vhosts: &[&Vhost], catalog: &Catalog) -> Json {
     let vhosts = || vhosts.iter().copied();
     let exchanges = vhosts().flat_map(Vhost::exchanges).filter(|it| !it.spec.resource().is_reserved());
@@ -70,7 +72,7 @@ fn contents(vhosts: &[&Vhost], catalog: &Catalog) -> Json {
         "product_version": env!("CARGO_PKG_VERSION"),
         "explanation": "Definitions exported by shardmq",
     });
-    // Moved in, because `json!` would copy them.
+    // The lists are moved in, because `json!` would copy them.
     contents["parameters"] = sorted(vhosts().flat_map(|vhost| parameters(vhost, catalog)));
     contents["policies"] = sorted(vhosts().flat_map(|vhost| policies(vhost, PolicyKind::User)));
     contents["queues"] = sorted(queues.map(|it| queue(&it.spec)));
@@ -149,7 +151,7 @@ pub fn parameters(vhost: &Vhost, catalog: &Catalog) -> impl Iterator<Item = Json
     }))
 }
 
-/// An import must give a policy the reach that it has here. RabbitMQ passes over the field for that.
+/// `legacy_reach` lets an import give the policy the same reach as it has here. RabbitMQ ignores that field.
 fn policy_head(policy: &Policy, reach: Reach) -> Json {
     let mut head = json!({ "vhost": policy.vhost.to_string(), "name": policy.name.to_string() });
     if policy.legacy_warning(reach).is_some() {

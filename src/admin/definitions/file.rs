@@ -5,11 +5,11 @@ use std::collections::BTreeMap;
 use anyhow::Context;
 use serde_json::value::RawValue;
 
-use super::unread::repeated_keys;
+use super::ignored::repeated_keys;
 use crate::admin::json::{self, Object};
 
-/// These say where a file comes from, and define nothing.
-const ABOUT_THE_FILE: [&str; 8] = [
+/// These keys say where a file comes from, and define nothing.
+const PROVENANCE_KEYS: [&str; 8] = [
     "explanation",
     "original_cluster_name",
     "original_vhost_name",
@@ -35,15 +35,16 @@ pub(super) enum List {
 }
 
 pub struct Definitions {
-    /// In the order of [`List::ALL`]. Each entry is parsed only when its turn comes, which saves much memory.
+    /// The lists, in the order of [`List::ALL`]. Each entry is parsed only when it is used, which saves much memory.
     pub(super) lists: Vec<(List, Vec<Box<RawValue>>)>,
-    /// The other fields at the top. The export of one vhost describes that vhost there.
+    /// The other top-level fields. A single-vhost export describes its vhost there.
     pub(super) others: Object,
     pub(super) repeated_keys: Vec<String>,
 }
 
 impl List {
-    /// Each comes after those that it needs. Limits come last, so that they cannot refuse the file's own queues.
+    /// Each list comes after those that it depends on. Limits come last, so that they cannot refuse the file's own
+    /// queues.
     const ALL: [Self; 10] = [
         Self::Vhosts,
         Self::Users,
@@ -72,12 +73,12 @@ impl List {
         }
     }
 
-    /// Whether it says nothing about one vhost's contents.
+    /// Whether the list is broker-wide, rather than part of one vhost's contents.
     pub(super) fn is_global(self) -> bool {
         matches!(self, Self::Vhosts | Self::Users | Self::Permissions | Self::TopicPermissions | Self::GlobalParameters)
     }
 
-    /// The fields of an entry that an import reads. It names any other.
+    /// Returns the fields of an entry that an import reads. The import reports any other field.
     pub(super) fn fields(self) -> &'static [&'static str] {
         match self {
             Self::Vhosts => &[
@@ -114,7 +115,7 @@ impl Definitions {
         }
         let mut others = Object::new();
         for (name, value) in fields {
-            if !ABOUT_THE_FILE.contains(&name.as_str()) {
+            if !PROVENANCE_KEYS.contains(&name.as_str()) {
                 others.insert(name, serde_json::from_str(value.get())?);
             }
         }

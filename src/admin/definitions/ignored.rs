@@ -1,4 +1,4 @@
-//! Finds the parts of a definitions file that reading it would pass over.
+//! Finds the parts of a definitions file that an import would silently ignore.
 
 use std::{collections::HashSet, fmt};
 
@@ -7,7 +7,7 @@ use serde_json::Value as Json;
 
 use crate::admin::json::Object;
 
-/// Whether leaving the value out would say the same.
+/// Whether the value means the same as omitting it.
 pub(super) fn is_empty(value: &Json) -> bool {
     match value {
         Json::Null | Json::Bool(false) => true,
@@ -18,26 +18,26 @@ pub(super) fn is_empty(value: &Json) -> bool {
     }
 }
 
-/// The names of the fields that say something, and are not among the `known` ones.
+/// Returns the names of the non-empty fields that are not `known`.
 pub(super) fn unknown_fields<'a>(fields: &'a Object, known: &[&str]) -> impl Iterator<Item = &'a String> {
     fields.iter().filter(|(name, value)| !known.contains(&name.as_str()) && !is_empty(value)).map(|(name, _)| name)
 }
 
-/// A JSON parser keeps only the last value of a key that one object has several times. This names each such key.
+/// Names each key that is repeated within an object, because a JSON parser keeps only the last value.
 pub fn repeated_keys(text: &str) -> serde_json::Result<Vec<String>> {
-    let mut search = Search::default();
+    let mut search = RepeatedKeySearch::default();
     search.deserialize(&mut serde_json::Deserializer::from_str(text))?;
     Ok(search.found)
 }
 
 #[derive(Default)]
-struct Search {
-    /// The keys and entry numbers that lead to the present value.
+struct RepeatedKeySearch {
+    /// The keys and entry numbers that lead to the current value.
     path: Vec<String>,
     found: Vec<String>,
 }
 
-impl<'de> DeserializeSeed<'de> for &mut Search {
+impl<'de> DeserializeSeed<'de> for &mut RepeatedKeySearch {
     type Value = ();
 
     fn deserialize<Source: Deserializer<'de>>(self, source: Source) -> Result<(), Source::Error> {
@@ -45,7 +45,7 @@ impl<'de> DeserializeSeed<'de> for &mut Search {
     }
 }
 
-impl<'de> Visitor<'de> for &mut Search {
+impl<'de> Visitor<'de> for &mut RepeatedKeySearch {
     type Value = ();
 
     fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {

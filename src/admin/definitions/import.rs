@@ -1,4 +1,4 @@
-//! Tries a whole definitions file on a copy of the catalog, and says all that is wrong with it or would have no effect.
+//! Dry-runs a definitions file on a copy of the catalog, and reports everything that is wrong or would have no effect.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -14,7 +14,7 @@ use tracing::subscriber::NoSubscriber;
 use super::{
     Definitions, entries, export,
     file::List,
-    unread::{is_empty, unknown_fields},
+    ignored::{is_empty, unknown_fields},
 };
 use crate::{
     admin::json::{Object, Text},
@@ -24,59 +24,60 @@ use crate::{
     routing::ExchangeKind,
 };
 
-/// RabbitMQ makes such exchanges for its logs and events. `rabbitmqctl` exports them, and its API does not.
-const RABBITMQS_OWN: &[u8] = b"amq.rabbitmq.";
+/// RabbitMQ creates exchanges with this prefix for its logs and events. `rabbitmqctl` exports them, but its API does
+/// not.
+const RABBITMQ_INTERNAL_PREFIX: &[u8] = b"amq.rabbitmq.";
 
 #[derive(Default)]
 pub struct Import {
-    /// Only if there are no problems.
+    /// The commands are valid only if there are no problems.
     pub commands: Vec<Command>,
     pub problems: Vec<String>,
-    /// How many of the problems are differences from what exists.
+    /// How many of the problems are conflicts with existing objects.
     pub conflicts: usize,
-    /// What the file has that the commands leave out, or that has no effect, each by name.
+    /// Names each part of the file that the commands leave out, or that has no effect.
     pub not_honoured: Vec<String>,
-    /// The exchanges that RabbitMQ made for itself. Every export by `rabbitmqctl` has one, and no operator defined it,
-    /// so these are only logged.
+    /// The exchanges that RabbitMQ created for itself. Every `rabbitmqctl` export has one that no operator defined, so
+    /// these are only logged.
     built_in: Vec<String>,
 }
 
-struct Trial {
+struct DryRun {
     catalog: Catalog,
     import: Import,
-    /// Which entry is being read, in words.
-    place: String,
-    /// With their vhosts.
+    /// Describes the entry that is being read, for messages.
+    location: String,
+    /// The queues and exchanges that were skipped, with their vhosts.
     left_out: HashSet<(Name, Destination)>,
-    /// By key, each record that the file has set so far, with the place of its entry.
+    /// Each record that the file has set so far, by key, with the location of its entry.
     records: HashMap<Vec<u8>, (Vec<u8>, String)>,
-    /// These wait until the file's own queues exist.
+    /// These are deferred until the file's own queues exist.
     vhost_limits: Vec<Command>,
 }
 
 impl Definitions {
-    /// With a `vhost`, everything goes into that one, and users and the like are left out.
+    /// Given a `vhost`, everything is imported into it, and broker-wide lists such as users are left out.
     pub fn try_on(self, catalog: &Catalog, vhost: Option<&Name>) -> Import {
-        let mut trial = Trial {
+        let mut dry_run = DryRun {
             catalog: catalog.clone(),
             import: Import { not_honoured: self.repeated_keys, ..Import::default() },
-            place: "the file".into(),
+            location: "the file".into(),
             left_out: HashSet::new(),
             records: HashMap::new(),
             vhost_limits: Vec::new(),
         };
-        // What the catalog has to log, it logs when the commands are applied for good.
+        // Logging is off for the dry run. The catalog logs when the commands are really applied.
         tracing::subscriber::with_default(NoSubscriber::new(), || {
-            let result = trial.add_others(self.others, vhost);
-            trial.note_problem(result);
+            let result = dry_run.add_others(self.others, vhost);
+            dry_run.note_problem(result);
             for (list, entries) in self.lists {
                 if list == List::Parameters {
-                    trial.add_vhost_limits();
+                    dry_run.add_vhost_limits();
                 }
-                trial.add_list(list, &entries, vhost);
+                dry_run.add_list(list, &entries, vhost);
             }
         });
-        trial.import
+        dry_run.import
     }
 }
 
@@ -88,7 +89,7 @@ impl Import {
     }
 }
 
-impl Trial {
+impl DryRun {
     fn add_list(&mut self, list: List, entries: &[Box<RawValue>], vhost: Option<&Name>) {
         if vhost.is_some() && list.is_global() {
             if !entries.is_empty() {
@@ -97,7 +98,7 @@ impl Trial {
             return;
         }
         for (entry, number) in entries.iter().zip(1..) {
-            self.place = format!("entry {number} of \"{}\"", list.name());
+            self.location = format!("entry {number} of \"{}\"", list.name());
             let result = self.add(list, entry, vhost);
             self.note_problem(result);
         }
@@ -106,9 +107,14 @@ impl Trial {
     fn add(&mut self, list: List, entry: &RawValue, vhost: Option<&Name>) -> anyhow::Result<()> {
         let mut fields: Object = serde_json::from_str(entry.get()).ok().context("it is not an object")?;
         self.note_unknown(&fields, list.fields());
-        fields.extend(vhost.map(|vhost| ("vhost".into(), vhost.to_string().into())));
+        if let Some(vhost) = vhost {
+            fields.insert("vhost".into(), vhost.to_string().into());
+        }
         let name = fields.get("name").and_then(Json::as_str).map(|name| format!("'{}'", ShortStr::truncated(name)));
-        let commands = self.read(list, fields).map_err(|error| name.into_iter().fold(error, anyhow::Error::context))?;
+        let commands = self.read(list, fields).map_err(|error| match name {
+            Some(name) => error.context(name),
+            None => error,
+        })?;
         self.apply(commands)
     }
 
@@ -132,8 +138,8 @@ impl Trial {
         }
     }
 
-    /// The export of one vhost describes it at the top. The vhost that takes the import keeps its own description, tags
-    /// and default queue type.
+    /// A single-vhost export describes its vhost at the top level. The target vhost keeps its own description, tags and
+    /// default queue type.
     fn add_others(&mut self, mut fields: Object, vhost: Option<&Name>) -> anyhow::Result<()> {
         let Some(vhost) = vhost else {
             self.note_unknown(&fields, &[]);
@@ -155,7 +161,7 @@ impl Trial {
     }
 
     fn add_vhost_limits(&mut self) {
-        self.place = "a vhost's \"limits\"".into();
+        self.location = "a vhost's \"limits\"".into();
         let limits = mem::take(&mut self.vhost_limits);
         let result = self.apply(limits);
         self.note_problem(result);
@@ -174,7 +180,7 @@ impl Trial {
 
     fn note_problem(&mut self, result: anyhow::Result<()>) {
         if let Err(error) = result {
-            self.import.problems.push(format!("{}: {error:#}", self.place));
+            self.import.problems.push(format!("{}: {error:#}", self.location));
         }
     }
 
@@ -186,19 +192,20 @@ impl Trial {
     }
 
     fn note_field(&mut self, name: &str) {
-        self.import.not_honoured.push(format!("\"{}\" of {}", ShortStr::truncated(name), self.place));
+        self.import.not_honoured.push(format!("\"{}\" of {}", ShortStr::truncated(name), self.location));
     }
 
     fn note_replaced(&mut self, record: &Record) {
         let encoded = record.encode();
-        if let Some((earlier, place)) = self.records.insert(record.key(), (encoded.clone(), self.place.clone()))
+        let replaced = self.records.insert(record.key(), (encoded.clone(), self.location.clone()));
+        if let Some((earlier, location)) = replaced
             && earlier != encoded
         {
-            self.import.not_honoured.push(format!("what {place} sets and {} sets again", self.place));
+            self.import.not_honoured.push(format!("what {location} sets and {} sets again", self.location));
         }
     }
 
-    /// A redeclaration compares only some arguments, and changes none.
+    /// Reports arguments that would be ignored: a redeclaration compares only some arguments, and changes none.
     fn note_arguments(&mut self, of: Resource<'_>, given: Table<'_>, present: Table<'_>) {
         for (name, value) in given.iter() {
             let is_present = present.get(name.as_bytes()).is_some_and(|it| it.is_equivalent(value));
@@ -222,7 +229,9 @@ impl Trial {
             }
             _ => false,
         };
-        self.import.conflicts += usize::from(exists);
+        if exists {
+            self.import.conflicts += 1;
+        }
         anyhow::anyhow!("{}{}", if exists { "conflict: " } else { "" }, refusal.detail())
     }
 
@@ -254,7 +263,8 @@ impl Trial {
         Ok(())
     }
 
-    /// A policy stays whatever keys it has. Without it, one of lower priority would take its queues.
+    /// A policy is kept even if it has unsupported keys. Otherwise a policy of lower priority would apply to its
+    /// queues.
     fn policy(&mut self, fields: Object, kind: PolicyKind) -> anyhow::Result<Vec<Command>> {
         let reach = if fields.get("legacy_reach") == Some(&Json::Bool(true)) { Reach::Legacy } else { Reach::ByType };
         let policy = entries::policy(fields, kind)?;
@@ -267,13 +277,13 @@ impl Trial {
 
     fn exchange(&mut self, fields: Object) -> anyhow::Result<Vec<Command>> {
         let (kind, vhost, name) = (text(&fields, "type")?, text(&fields, "vhost")?, text(&fields, "name")?);
-        // Plugins name their types so.
+        // The exchange types of plugins start with `x-`.
         if kind.as_bytes().starts_with(b"x-") && ExchangeKind::named(kind.as_short()).is_err() {
             return Ok(self.leave_out(&format!("{kind} exchange"), vhost, Destination::Exchange(name)));
         }
         let existing = self.catalog.vhost(&vhost).ok().and_then(|it| it.find_exchange(name.as_short()));
         let existing = existing.map(|exchange| exchange.spec.clone());
-        if name.as_bytes().starts_with(RABBITMQS_OWN) {
+        if name.as_bytes().starts_with(RABBITMQ_INTERNAL_PREFIX) {
             if existing.is_none() {
                 self.import.built_in.push(Resource::exchange(&vhost, name.as_short()).to_string());
             }
@@ -313,8 +323,9 @@ impl Trial {
         let ends = [Destination::Exchange(binding.source.clone()), binding.destination.clone()];
         let is_missing =
             |name: &Name| self.catalog.vhost(&vhost).is_ok_and(|it| it.find_exchange(name.as_short()).is_none());
-        let is_rabbitmqs_own = binding.source.as_bytes().starts_with(RABBITMQS_OWN) && is_missing(&binding.source);
-        if is_rabbitmqs_own || ends.into_iter().any(|end| self.left_out.contains(&(vhost.clone(), end))) {
+        let is_rabbitmq_internal =
+            binding.source.as_bytes().starts_with(RABBITMQ_INTERNAL_PREFIX) && is_missing(&binding.source);
+        if is_rabbitmq_internal || ends.into_iter().any(|end| self.left_out.contains(&(vhost.clone(), end))) {
             let (source, destination) = (&binding.source, binding.destination.name());
             self.import.not_honoured.push(format!("binding from '{source}' to '{destination}' in vhost '{vhost}'"));
             return Ok(Vec::new());

@@ -3,7 +3,7 @@
 pub(super) mod entries;
 pub(super) mod export;
 mod file;
+mod ignored;
 mod import;
-mod unread;
 
-pub use self::{entries::is_checked_by_rabbitmq, file::Definitions, import::Import, unread::repeated_keys};
+pub use self::{entries::is_checked_by_rabbitmq, file::Definitions, ignored::repeated_keys, import::Import};

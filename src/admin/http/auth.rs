@@ -1,4 +1,4 @@
-//! Who is asking, and what their tags allow.
+//! Authenticates requests, and checks what a user's tags allow.
 
 use std::{
     collections::HashMap,
@@ -21,14 +21,14 @@ use crate::{
 };
 
 const TOKEN_LIFE: Duration = Duration::from_hours(12);
-/// One more login ends the user's oldest.
+/// A login beyond this limit revokes the user's oldest token.
 const TOKENS_PER_USER_MAX: usize = 100;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Role {
-    /// For a load balancer's probes.
+    /// No login is needed, so that a load balancer can probe.
     Anybody,
-    /// Monitoring, or a program on this machine that sends no login.
+    /// A user with the monitoring tag, or a local program that sends no login.
     Scraper,
     Management,
     Policymaker,
@@ -38,7 +38,8 @@ pub(super) enum Role {
 
 #[derive(Default)]
 pub(super) struct Logins {
-    /// The console's. A browser sends no token by itself, as it would a cookie, so no other site can use one.
+    /// The console's bearer tokens. A browser does not send a token automatically, as it would a cookie, so no other
+    /// site can use one.
     tokens: Mutex<HashMap<String, (Arc<User>, Instant)>>,
 }
 
@@ -67,7 +68,7 @@ impl Role {
 }
 
 impl Logins {
-    /// Gives a user with no name and no tags if the role needs no login.
+    /// Returns a user with no name and no tags if the role needs no login.
     pub(super) async fn admit(
         &self,
         role: Role,
@@ -118,7 +119,7 @@ impl Logins {
     }
 }
 
-/// The user as it is now. A login ends with its user, and with its user's password.
+/// Returns the current version of a logged-in user. It fails if the user was deleted or its password has changed.
 pub(super) fn renew(then: &User, catalog: &Catalog) -> Result<Arc<User>, Refusal> {
     catalog.same_user(then).ok().filter(|user| user.password == then.password).cloned().ok_or_else(unknown_login)
 }
@@ -157,8 +158,8 @@ fn credentials(headers: &HeaderMap) -> Option<(&str, &str)> {
     Some(text.split_once(' ').map_or((text, ""), |(scheme, rest)| (scheme, rest.trim())))
 }
 
-/// Whether a program on this machine asks for itself. A proxy asks for others, and so does a browser on a site whose
-/// name has been pointed at loopback.
+/// Whether the request comes directly from a program on this machine. That excludes a proxy, and a browser on a site
+/// whose name resolves to loopback (DNS rebinding).
 fn is_local(headers: &HeaderMap, Peer(peer): Peer) -> bool {
     let has_any = |names: &[&str]| names.iter().any(|name| headers.contains_key(*name));
     let host = headers.get(header::HOST).and_then(|host| Authority::try_from(host.as_bytes()).ok());

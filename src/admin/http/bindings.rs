@@ -60,7 +60,9 @@ pub(super) async fn show(call: Call) -> Answer {
 }
 
 pub(super) async fn add(call: Call) -> Answer {
-    let ((vhost, grants), mut fields, destination) = (call.workplace()?, call.fields()?, destination(&call));
+    let (vhost, grants) = call.workplace()?;
+    let mut fields = call.fields()?;
+    let destination = destination(&call);
     fields.insert("source".into(), call.exchange_name("source").to_string().into());
     fields.insert("destination".into(), destination.name().to_string().into());
     fields.insert("destination_type".into(), json!(if call.part("queue").is_some() { "queue" } else { "exchange" }));
@@ -70,12 +72,15 @@ pub(super) async fn add(call: Call) -> Answer {
     let parts = [destination.name().to_string(), properties_key(&binding)];
     let location = parts.map(|part| percent_encode(part.as_bytes(), NON_ALPHANUMERIC).to_string()).join("/");
     let mut answer = call.put(Command::Bind { vhost: vhost.name.clone(), binding }, false).await?;
-    answer.headers_mut().extend(HeaderValue::try_from(location).ok().map(|location| (header::LOCATION, location)));
+    if let Ok(location) = HeaderValue::try_from(location) {
+        answer.headers_mut().insert(header::LOCATION, location);
+    }
     Ok(answer)
 }
 
 pub(super) async fn remove(call: Call) -> Answer {
-    let ((vhost, grants), binding) = (call.workplace()?, with_key(&call)?);
+    let (vhost, grants) = call.workplace()?;
+    let binding = with_key(&call)?;
     grants.check_binding(vhost, &binding)?;
     check_not_exclusive(vhost, &binding)?;
     call.change(Command::Unbind { vhost: vhost.name.clone(), binding }).await
@@ -93,7 +98,7 @@ pub(super) fn row(vhost: &Name, binding: &Binding) -> Json {
     row
 }
 
-/// Tells a binding from the others between the same ends.
+/// Distinguishes a binding from others with the same source and destination.
 fn properties_key(binding: &Binding) -> String {
     let key =
         url::form_urlencoded::byte_serialize(binding.routing_key.as_bytes()).collect::<String>().replace('*', "%2A");

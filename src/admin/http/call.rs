@@ -1,4 +1,4 @@
-//! A request from a user who may make it, and what handlers ask of one.
+//! An authorised request, and the helpers that handlers use on it.
 
 use std::{collections::HashMap, str::FromStr, sync::Arc, time::Duration};
 
@@ -32,7 +32,7 @@ const BODY_TIME_MAX: Duration = Duration::from_secs(120);
 pub(super) struct Call {
     pub(super) shared: Arc<Shared>,
     pub(super) operator: Arc<Operator>,
-    /// As it was when the request had arrived.
+    /// The catalog as it was once the whole request had arrived.
     pub(super) catalog: Arc<Catalog>,
     pub(super) user: Arc<crate::catalog::User>,
     pub(super) headers: HeaderMap,
@@ -58,7 +58,9 @@ impl Call {
         }
         let Path(path) = parts.extract::<Path<HashMap<String, String>>>().await.map_err(Refusal::bad_request)?;
         let Query(query) = Query::try_from_uri(&parts.uri).map_err(Refusal::bad_request)?;
-        path.values().try_for_each(|name| json::short(name).map(drop))?;
+        for name in path.values() {
+            json::short(name)?;
+        }
 
         let too_large = || {
             let reason = format_args!("the body is larger than the {} MiB that this route takes", body_size_max >> 20);
@@ -69,7 +71,7 @@ impl Call {
         if announced.is_some_and(|size| size > body_size_max) {
             return Err(too_large());
         }
-        // No route that needs no login takes a body, so strangers cannot fill the memory with half-sent ones.
+        // Routes that need no login take no body, so anonymous clients cannot fill the memory with half-sent ones.
         let body = if matches!(role, Role::Anybody | Role::Scraper) { Body::empty() } else { body };
         let body = tokio::time::timeout(BODY_TIME_MAX, axum::body::to_bytes(body, body_size_max)).await;
         let body = body.map_err(|_| Refusal::new(StatusCode::REQUEST_TIMEOUT, "timeout", "the body took too long"))?;
@@ -85,11 +87,12 @@ impl Call {
             path,
             query,
         };
-        // The client decides how long its body takes.
+        // The login is checked again, because the client may have taken a long time to send the body.
         if matches!(role, Role::Anybody | Role::Scraper) { Ok(call) } else { call.renewed() }
     }
 
-    /// The same request with the present catalog, if its user may still make it. For work that has waited or goes on.
+    /// Returns the same request with the current catalog, if its user is still authorised. Work that has waited, or
+    /// that runs for long, should call this.
     pub(super) fn renewed(&self) -> Result<Self, Refusal> {
         let catalog = self.operator.handles.catalog();
         let user = auth::renew(&self.user, &catalog)?;
@@ -97,7 +100,7 @@ impl Call {
         Ok(Self { catalog, user, ..self.clone() })
     }
 
-    /// The part of the path with this label, if the route has one.
+    /// Returns the path parameter with this label, if the route has one.
     pub(super) fn part(&self, label: &str) -> Option<&str> {
         self.path.get(label).map(String::as_str)
     }
@@ -106,7 +109,7 @@ impl Call {
         self.part(label).unwrap_or_default().into()
     }
 
-    /// Paths know the default exchange as `amq.default`.
+    /// Paths call the default exchange `amq.default`.
     pub(super) fn exchange_name(&self, label: &str) -> Name {
         self.part(label).filter(|name| *name != "amq.default").unwrap_or_default().into()
     }
@@ -117,12 +120,12 @@ impl Call {
             .transpose()
     }
 
-    /// Python's clients write `True`.
+    /// The comparison ignores case, because Python clients write `True`.
     pub(super) fn flag(&self, name: &str) -> bool {
         self.query.get(name).is_some_and(|text| text.eq_ignore_ascii_case("true"))
     }
 
-    /// The body's fields, and the parts of the path under their labels.
+    /// Returns the body's fields, plus the path parameters under their labels.
     pub(super) fn fields(&self) -> Result<Object, Refusal> {
         let text = json::decode_text(&self.body).context("cannot read the body")?;
         let json = if text.trim().is_empty() { "{}" } else { &text };
@@ -143,13 +146,13 @@ impl Call {
         self.has_role(Role::Administrator) || vhost.grants_of(&self.user.name).is_ok()
     }
 
-    /// The path's vhost, to look at.
+    /// Returns the path's vhost, if the user may view it.
     pub(super) fn vhost(&self) -> Result<&Vhost, Refusal> {
         let vhost = self.catalog.vhost(&self.name("vhost")).map_err(|_| Refusal::not_found())?;
-        if self.may_see(vhost) { Ok(vhost) } else { Err(closed_vhost()) }
+        if self.may_see(vhost) { Ok(vhost) } else { Err(vhost_not_authorised()) }
     }
 
-    /// The path's vhost or, if it has none, all that the user may look at.
+    /// Returns the path's vhost or, if the path has none, every vhost that the user may view.
     pub(super) fn vhosts(&self) -> Result<Vec<&Vhost>, Refusal> {
         match self.part("vhost") {
             Some(_) => Ok(vec![self.vhost()?]),
@@ -157,14 +160,16 @@ impl Call {
         }
     }
 
-    /// The path's vhost, to work in as a client would. No tag replaces the permissions for that.
+    /// Returns the path's vhost and the user's grants in it, for acting as a client would. No tag replaces those
+    /// grants.
     pub(super) fn workplace(&self) -> Result<(&Vhost, &Grants), Refusal> {
         self.catalog.check_joined()?;
         let vhost = self.vhost()?;
-        Ok((vhost, vhost.grants_of(&self.user.name).map_err(|_| closed_vhost())?))
+        Ok((vhost, vhost.grants_of(&self.user.name).map_err(|_| vhost_not_authorised())?))
     }
 
-    /// Goes on with a catalog that the node has a lease on. Permissions must be checked after this.
+    /// Waits until the node has a lease on its catalog, and switches to that catalog. Permissions must be checked after
+    /// this.
     pub(super) async fn await_lease(&mut self) -> Result<(), Refusal> {
         if self.operator.has_lease(&self.catalog) {
             return Ok(());
@@ -197,11 +202,11 @@ pub(super) fn done() -> Answer {
     Ok(StatusCode::NO_CONTENT.into_response())
 }
 
-/// For work that would keep other requests waiting.
+/// Runs `work` on a blocking thread, so that it does not delay other requests.
 pub(super) async fn off_thread<Output: Send + 'static>(work: impl FnOnce() -> Output + Send + 'static) -> Output {
     tokio::task::spawn_blocking(work).await.expect("the work does not panic")
 }
 
-fn closed_vhost() -> Refusal {
+fn vhost_not_authorised() -> Refusal {
     Refusal::not_authorised("User not authorised to access virtual host")
 }

@@ -14,7 +14,7 @@ use crate::{
     model::{NodeId, parse_peer_address},
 };
 
-/// One node that is down may leave every queue short of a replica.
+/// The list is capped, because one node that is down may leave every queue short of a replica.
 const TROUBLES_SHOWN_MAX: usize = 100;
 
 pub(super) async fn show(call: Call) -> Answer {
@@ -87,7 +87,8 @@ fn node(call: &Call, cluster: &Cluster, (id, member): (NodeId, &Member), queues:
     let operator = &call.operator;
     let hosted = queues.iter().filter(|queue| queue.node == id && !queue.entry.address.is_replicated());
     let led = queues.iter().filter(|queue| queue.node == id && queue.has_leader());
-    let has_heir = |queue: &&QueueStatus| queue.online_voters().any(|other| other != id && cluster.is_active(other));
+    let has_successor =
+        |queue: &&QueueStatus| queue.online_voters().any(|other| other != id && cluster.is_active(other));
     let replicas = queues.iter().flat_map(|queue| &queue.replicas).filter(|replica| replica.node == id);
     json!({
         "id": id,
@@ -104,7 +105,7 @@ fn node(call: &Call, cluster: &Cluster, (id, member): (NodeId, &Member), queues:
         "catalog_leader": operator.handles.catalog_leader() == Some(id),
         "classic_queues": hosted.count(),
         "leaders": led.count(),
-        "movable_leaders": queues.iter().filter(|queue| queue.may_fall_to(id)).filter(has_heir).count(),
+        "movable_leaders": queues.iter().filter(|queue| queue.may_be_led_by(id)).filter(has_successor).count(),
         "replicas": replicas.clone().count(),
         "greatest_lag": replicas.filter_map(|replica| replica.lag).max().unwrap_or(0),
         "critical_queues": queues.iter().filter(|queue| queue.depends_on(id, cluster)).count(),

@@ -90,17 +90,21 @@ pub(super) async fn consumers_among(
     for (connection, channel) in channels_of(connections) {
         for consumer in channel.consumers.iter().filter(|consumer| is_wanted(connection, channel, consumer)) {
             let queue = call.catalog.queue(consumer.queue).filter(|queue| !queue.spec.is_reply_queue());
-            wanted.extend(queue.map(|queue| (connection, channel, consumer, queue)));
+            if let Some(queue) = queue {
+                wanted.push((connection, channel, consumer, queue));
+            }
         }
     }
     let has_one_active = |queue: &&QueueEntry| queue.rules.settings.single_active_consumer;
     let reports = call.operator.queues(wanted.iter().map(|it| it.3).filter(has_one_active).collect()).await;
     let active: std::collections::HashSet<_> = reports.into_iter().filter_map(|queue| queue.report.active).collect();
     let rows = wanted.into_iter().map(|(connection, channel, consumer, queue)| {
-        let status = match has_one_active(&queue) {
-            false => "up",
-            true if active.contains(&consumer.id) => "single_active",
-            true => "waiting",
+        let status = if !has_one_active(&queue) {
+            "up"
+        } else if active.contains(&consumer.id) {
+            "single_active"
+        } else {
+            "waiting"
         };
         let details = json!({
             "name": channel_name(connection, channel),
@@ -125,7 +129,7 @@ pub(super) async fn consumers_among(
     rows.collect()
 }
 
-/// Those that the path picks. Only a user with `role` reaches other users' connections.
+/// Returns the connections that the path selects. Only a user with `role` can reach other users' connections.
 async fn connections(call: &Call, role: Role) -> Result<Vec<ConnectionReport>, Refusal> {
     let vhost = call.part("vhost").map(|_| call.vhost()).transpose()?;
     let wanted =
@@ -164,7 +168,7 @@ pub(super) fn connection_details(connection: &ConnectionReport) -> Json {
     json!({ "name": name(connection), "peer_host": connection.addresses.peer.ip(), "peer_port": connection.addresses.peer.port() })
 }
 
-/// What a connection and its channels both say.
+/// Returns the fields that a connection and its channels have in common.
 fn common(connection: &ConnectionReport, operator: &Operator) -> Json {
     let own = json!({
         "node": operator.name_of(connection.id.node()),

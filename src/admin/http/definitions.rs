@@ -29,9 +29,10 @@ pub(super) async fn import(call: Call) -> Answer {
     import.log_built_in();
     let Import { commands, problems, conflicts, not_honoured, .. } = import;
     if let Some(first) = problems.first() {
-        let (status, error) = match conflicts == problems.len() {
-            true => (StatusCode::CONFLICT, "conflict"),
-            false => (StatusCode::BAD_REQUEST, "bad_request"),
+        let (status, error) = if conflicts == problems.len() {
+            (StatusCode::CONFLICT, "conflict")
+        } else {
+            (StatusCode::BAD_REQUEST, "bad_request")
         };
         let reason = format!("nothing was changed; problem 1 of {}: {first}", problems.len());
         let body = json!({ "error": error, "reason": reason, "problems": problems, "not_honoured": not_honoured });

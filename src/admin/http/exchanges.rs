@@ -33,7 +33,8 @@ pub(super) async fn show(call: Call) -> Answer {
 }
 
 pub(super) async fn declare(call: Call) -> Answer {
-    let ((vhost, grants), mut fields) = (call.workplace()?, call.fields()?);
+    let (vhost, grants) = call.workplace()?;
+    let mut fields = call.fields()?;
     fields.entry("durable").or_insert(json!(false));
     fields.entry("type").or_insert(json!("direct"));
     let spec = entries::exchange(fields)?;
@@ -46,7 +47,8 @@ pub(super) async fn declare(call: Call) -> Answer {
 }
 
 pub(super) async fn delete(call: Call) -> Answer {
-    let ((vhost, grants), name) = (call.workplace()?, call.exchange_name("name"));
+    let (vhost, grants) = call.workplace()?;
+    let name = call.exchange_name("name");
     grants.check_exchange_deletion(Resource::exchange(&vhost.name, name.as_short()))?;
     call.exchange()?;
     call.change(Command::DeleteExchange { vhost: vhost.name.clone(), name, if_unused: call.flag("if-unused") }).await
@@ -90,7 +92,7 @@ pub(super) async fn explain(call: Call) -> Answer {
 }
 
 impl Call {
-    /// The path's exchange; none for the default one.
+    /// Returns the path's exchange, or `None` for the default exchange.
     pub(super) fn exchange(&self) -> Result<Option<&Exchange>, Refusal> {
         let (vhost, name) = (self.vhost()?, self.exchange_name("name"));
         match vhost.find_exchange(name.as_short()) {
@@ -104,7 +106,9 @@ fn step(step: &Step<'_>, vhost: &Vhost, routing: &Routing<'_>) -> Json {
     let mut matched: Vec<_> = step.matched.iter().map(|binding| bindings::row(&vhost.name, binding)).collect();
     if step.exchange.is_none() {
         routing.for_each_key(|key| {
-            matched.extend(vhost.find_queue(key).map(|it| bindings::row(&vhost.name, &bindings::implicit(it))))
+            if let Some(queue) = vhost.find_queue(key) {
+                matched.push(bindings::row(&vhost.name, &bindings::implicit(queue)));
+            }
         });
     }
     matched.sort_by_cached_key(|binding| format!("{}{}", binding["destination"], binding["routing_key"]));

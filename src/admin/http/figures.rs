@@ -41,7 +41,7 @@ pub(super) fn flows(figures: &Figures, reading: &Reading) -> Json {
     figures.iter().flat_map(|(name, flows)| with_rate(name, reading.count(flows), reading.rate(flows))).collect()
 }
 
-/// For figures of which no rate is kept. Typed clients need the field all the same.
+/// Formats values that have no rate. They get a rate of zero, because typed clients need the field.
 pub(super) fn levels<'a>(figures: impl IntoIterator<Item = (&'a str, u64)>) -> Json {
     figures.into_iter().flat_map(|(name, figure)| with_rate(name, figure, 0.0)).collect()
 }
@@ -67,7 +67,7 @@ pub(super) fn drops(counts: &DropCounts) -> Json {
     by_reason.filter(|(_, count)| *count > 0).collect()
 }
 
-/// Fields that only Erlang gives a meaning to.
+/// Returns placeholders for the fields that only make sense in Erlang.
 pub(super) fn of_erlang_process() -> Json {
     let settings = ["fullsweep_after", "max_heap_size", "min_bin_vheap_size", "min_heap_size", "minor_gcs"];
     let mut fields = levels([("reductions", 0)]);

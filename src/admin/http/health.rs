@@ -16,7 +16,7 @@ const ANSWER_TIME_MAX: Duration = Duration::from_secs(5);
 
 pub(super) async fn shards_answer(call: Call) -> Answer {
     let answered = tokio::time::timeout(ANSWER_TIME_MAX, call.operator.shard_reports()).await;
-    verdict(answered.is_err().then_some("a shard does not answer"), json!({}))
+    health_response(answered.is_err().then_some("a shard does not answer"), json!({}))
 }
 
 pub(super) async fn aliveness(call: Call) -> Answer {
@@ -30,13 +30,13 @@ pub(super) async fn named_node(call: Call) -> Answer {
         return shards_answer(call).await;
     }
     let answers = call.operator.node_reports().await.contains_key(&node);
-    verdict((!answers).then_some("the node does not answer"), json!({}))
+    health_response((!answers).then_some("the node does not answer"), json!({}))
 }
 
 pub(super) async fn in_service(call: Call) -> Answer {
     match why_out_of_service(&call) {
         None => shards_answer(call).await,
-        failure => verdict(failure, json!({})),
+        failure => health_response(failure, json!({})),
     }
 }
 
@@ -46,40 +46,42 @@ pub(super) async fn ready(call: Call) -> Answer {
     let no_lease = (!call.operator.has_lease(&call.catalog)).then_some(NO_LEASE);
     match why_out_of_service(&call).or(cut_off).or(no_lease) {
         None => has_room(call).await,
-        failure => verdict(failure, json!({})),
+        failure => health_response(failure, json!({})),
     }
 }
 
 pub(super) async fn has_room(call: Call) -> Answer {
-    match call.operator.handles.usage().takes_connections {
-        false => verdict(Some("no file descriptors are left for connections"), json!({})),
-        true => shards_answer(call).await,
+    if !call.operator.handles.usage().takes_connections {
+        return health_response(Some("no file descriptors are left for connections"), json!({}));
     }
+    shards_answer(call).await
 }
 
 pub(super) async fn alarms(call: Call) -> Answer {
-    let Some(alarm) = call.operator.alarm().await else { return verdict(None, json!({})) };
+    let Some(alarm) = call.operator.alarm().await else { return health_response(None, json!({})) };
     let nodes = call.operator.node_reports().await.into_iter().filter(|(_, report)| report.has_alarm);
-    verdict(Some(alarm), disk_alarms(nodes.map(|(node, _)| call.operator.name_of(node))))
+    health_response(Some(alarm), disk_alarms(nodes.map(|(node, _)| call.operator.name_of(node))))
 }
 
 pub(super) async fn local_alarms(call: Call) -> Answer {
     let alarm = call.operator.own_alarm().await;
-    verdict(alarm, alarm.map(|_| disk_alarms([call.operator.own_name()])).unwrap_or_default())
+    health_response(alarm, alarm.map(|_| disk_alarms([call.operator.own_name()])).unwrap_or_default())
 }
 
 /// Fails if stopping this node would leave a quorum queue or the catalog without a majority.
 pub(super) async fn quorum(call: Call) -> Answer {
     let Some(cluster) = call.catalog.cluster.as_ref().filter(|cluster| cluster.membership.members.len() > 1) else {
-        return verdict(None, json!({ "reason": "single node cluster" }));
+        return health_response(None, json!({ "reason": "single node cluster" }));
     };
     let replicated = call.catalog.vhosts().flat_map(Vhost::queues).filter(|queue| queue.address.is_replicated());
     let (own, mut critical) = (cluster.own.node(), call.operator.queues(replicated.collect()).await);
     critical.retain(|queue| queue.depends_on(own, cluster));
-    let reason = match critical.is_empty() {
-        false => "There are quorum queues that would lose their quorum if the target node is shut down",
-        true if call.operator.has_majority_without(cluster, own) => return verdict(None, json!({})),
-        true => "The catalog would have no majority if the target node is shut down",
+    let reason = if !critical.is_empty() {
+        "There are quorum queues that would lose their quorum if the target node is shut down"
+    } else if !call.operator.has_majority_without(cluster, own) {
+        "The catalog would have no majority if the target node is shut down"
+    } else {
+        return health_response(None, json!({}));
     };
     let may_see = |vhost| call.has_role(Role::Monitoring) || call.catalog.vhost(vhost).is_ok_and(|it| call.may_see(it));
     let queues = critical.iter().map(|queue| &queue.entry.spec).filter(|spec| may_see(&spec.vhost)).map(|spec| {
@@ -90,16 +92,17 @@ pub(super) async fn quorum(call: Call) -> Answer {
             "type": "quorum",
         })
     });
-    verdict(Some(reason), json!({ "queues": queues.collect::<Json>() }))
+    health_response(Some(reason), json!({ "queues": queues.collect::<Json>() }))
 }
 
 pub(super) async fn port(call: Call) -> Answer {
     let port: u16 =
         call.part("port").and_then(|port| port.parse().ok()).ok_or_else(|| Refusal::bad_request("Invalid port"))?;
     let ports: Vec<_> = call.operator.node.ports.iter().map(|port| port.address.port()).collect();
-    match ports.contains(&port) {
-        true => verdict(None, json!({ "port": port })),
-        false => verdict(Some("No active listener"), json!({ "missing": port, "ports": ports })),
+    if ports.contains(&port) {
+        health_response(None, json!({ "port": port }))
+    } else {
+        health_response(Some("No active listener"), json!({ "missing": port, "ports": ports }))
     }
 }
 
@@ -112,8 +115,8 @@ pub(super) async fn protocols(call: Call) -> Answer {
         name => !protocols.contains(&name),
     };
     match &wanted.split(',').filter(is_missing).collect::<Vec<_>>()[..] {
-        [] => verdict(None, json!({ "protocols": protocols })),
-        missing => verdict(Some("No active listener"), json!({ "missing": missing, "protocols": protocols })),
+        [] => health_response(None, json!({ "protocols": protocols })),
+        missing => health_response(Some("No active listener"), json!({ "missing": missing, "protocols": protocols })),
     }
 }
 
@@ -122,7 +125,7 @@ pub(super) async fn certificate(call: Call) -> Answer {
     let period = parse_duration(&format!("{within}{unit}")).map_err(Refusal::bad_request)?;
     let handles = &call.operator.handles;
     let expires = handles.certificate_expiry().is_some_and(|expiry| expiry <= handles.now() + period);
-    verdict(expires.then_some("Certificates expiring"), json!({}))
+    health_response(expires.then_some("Certificates expiring"), json!({}))
 }
 
 fn why_out_of_service(call: &Call) -> Option<&'static str> {
@@ -139,7 +142,7 @@ fn disk_alarms(nodes: impl IntoIterator<Item = String>) -> Json {
     json!({ "alarms": nodes.into_iter().map(|node| json!({ "node": node, "resource": "disk" })).collect::<Json>() })
 }
 
-fn verdict(failure: Option<&str>, details: Json) -> Answer {
+fn health_response(failure: Option<&str>, details: Json) -> Answer {
     let Some(reason) = failure else { return found(joined(json!({ "status": "ok" }), details)) };
     let body = joined(json!({ "status": "failed", "reason": reason }), details);
     Ok((StatusCode::SERVICE_UNAVAILABLE, axum::Json(body)).into_response())

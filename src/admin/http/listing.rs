@@ -23,7 +23,7 @@ const ROWS_PER_CHUNK: usize = 64;
 pub(super) trait Row: Send + 'static {
     fn json(&self) -> Json;
 
-    /// `path` may have dots. A long list gives the usual ones without making the whole row.
+    /// `path` may have dots. Long lists override this to return common fields without building the whole row.
     fn field(&self, path: &str) -> Json {
         field_of(&self.json(), path).clone()
     }
@@ -66,7 +66,8 @@ impl Call {
                 "page_size": page_size,
                 "total_count": total_count,
             });
-            (start, end) = (format!("{},\"items\":[", head.to_string().trim_end_matches('}')), "]}");
+            start = format!("{},\"items\":[", head.to_string().trim_end_matches('}'));
+            end = "]}";
         }
 
         let mut rows = rows.into_iter().enumerate();
@@ -83,7 +84,7 @@ impl Call {
         Ok(([(header::CONTENT_TYPE, "application/json")], Body::from_stream(body)).into_response())
     }
 
-    /// One object, if there is one.
+    /// Responds with one object, or with 404 if there is none.
     pub(super) fn show(&self, row: Option<Json>) -> Answer {
         found(pick(row.ok_or_else(Refusal::not_found)?, self.option::<String>("columns")?.as_deref()))
     }

@@ -1,6 +1,6 @@
 //! Metrics for Prometheus: those that RabbitMQ's dashboards read, each queue's depth, and each shard's load.
 //!
-//! A node tells only of itself and asks no other, so that sums over a cluster's nodes count everything once.
+//! A node reports only its own figures, so that a sum over a cluster's nodes counts everything once.
 
 use axum::{http::header, response::IntoResponse};
 use prometheus::{
@@ -59,7 +59,9 @@ pub(super) async fn scrape(call: Call) -> Answer {
         page.add_drops(&call, &drops, &totals);
         page.add_dead_letters(&drops);
         page.add_shards(&shards);
-        call.catalog.cluster.iter().for_each(|cluster| page.add_cluster(&call, cluster, &queues, &replicas));
+        if let Some(cluster) = &call.catalog.cluster {
+            page.add_cluster(&call, cluster, &queues, &replicas);
+        }
         page.0
     });
     Ok(([(header::CONTENT_TYPE, TEXT_FORMAT)], page.await).into_response())
@@ -255,7 +257,7 @@ impl Page {
         self.series(&format!("rabbitmq_{name}"), help, [(Labels::new(), figure as f64)]);
     }
 
-    /// A name that ends in `_total` is a counter's.
+    /// A name that ends in `_total` makes a counter, and any other a gauge.
     fn series(&mut self, name: &str, help: &str, values: impl IntoIterator<Item = (Labels, f64)>) {
         let kind = if name.ends_with("_total") { MetricType::COUNTER } else { MetricType::GAUGE };
         let metrics = values.into_iter().map(|(labels, value)| {
@@ -270,7 +272,7 @@ impl Page {
         self.family(name, help, kind, metrics.collect());
     }
 
-    /// Their figures are divided by `unit`.
+    /// The bounds and sums are divided by `unit`.
     fn histograms<const LEAST: u64, const FACTOR: u64>(
         &mut self,
         name: &str,

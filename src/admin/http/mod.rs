@@ -44,11 +44,11 @@ use super::Operator;
 const CONTENT_SECURITY_POLICY: &str = "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'; \
     base-uri 'none'; form-action 'none'; require-trusted-types-for 'script'";
 
-/// Each request must have one among its extensions.
+/// The client's address. Each request must have one among its extensions.
 #[derive(Clone, Copy)]
 pub struct Peer(pub SocketAddr);
 
-/// Each request must have one too. It is called once the request has shown a valid login.
+/// A callback for when a request has shown a valid login. Each request must have one among its extensions.
 #[derive(Clone)]
 pub struct OnLogin(pub Arc<dyn Fn() + Send + Sync>);
 
@@ -63,13 +63,13 @@ pub fn service(operator: Arc<Operator>) -> NormalizePath<Router> {
     let router = routes::all()
         .fallback(console::file)
         .layer(CsrfLayer::new().with_rejection_response(from_other_site))
-        .layer(map_response(confine))
+        .layer(map_response(add_security_headers))
         .with_state(Arc::new(Shared { operator, logins: Logins::default() }));
     NormalizePath::trim_trailing_slash(router)
 }
 
-/// Keeps a browser from running, framing or storing what users have written.
-async fn confine(mut response: Response) -> Response {
+/// Adds headers that keep a browser from running, framing or caching content that users have written.
+async fn add_security_headers(mut response: Response) -> Response {
     let headers = [
         (header::CONTENT_SECURITY_POLICY, CONTENT_SECURITY_POLICY),
         (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),

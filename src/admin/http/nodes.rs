@@ -1,4 +1,4 @@
-//! The nodes, and this one's shards.
+//! Shows the nodes, and this node's shards.
 
 use serde_json::{Value as Json, json};
 
@@ -9,8 +9,8 @@ use crate::{
     model::NodeId,
 };
 
-/// They describe Erlang's machine and RabbitMQ's stores, and are 0 here.
-const FOREIGN_FIGURES: [&str; 21] = [
+/// These fields describe the Erlang VM and RabbitMQ's stores, and are 0 here.
+const RABBITMQ_ONLY_FIELDS: [&str; 21] = [
     "context_switches",
     "gc_bytes_reclaimed",
     "gc_num",
@@ -72,7 +72,7 @@ pub(super) async fn shards(call: Call) -> Answer {
 }
 
 impl Call {
-    /// The node with the path's name.
+    /// Returns the node that the path names.
     pub(super) fn named_node(&self) -> Result<NodeId, Refusal> {
         let mut members = self.operator.members().into_iter();
         members.find(|id| self.part("name") == Some(&self.operator.name_of(*id))).ok_or_else(Refusal::not_found)
@@ -103,7 +103,7 @@ fn node(call: &Call, id: NodeId, report: Option<&NodeReport>) -> Json {
         "auth_mechanisms": (["PLAIN", "AMQPLAIN", "EXTERNAL"].map(|name| json!({ "name": name, "description": "", "enabled": true }))),
         "contexts": overview::contexts(&name, &node.http_addresses),
     });
-    let foreign = json!({
+    let rabbitmq_only = json!({
         "applications": [], "cluster_links": [], "config_files": [], "enabled_plugins": [], "log_files": [],
         "partitions": [], "net_ticktime": 0, "proc_total": 0, "run_queue": 0, "sockets_total": 0,
         "ra_open_file_metrics": { "ra_log_segment_writer": 0, "ra_log_wal": 0 },
@@ -118,6 +118,8 @@ fn node(call: &Call, id: NodeId, report: Option<&NodeReport>) -> Json {
         ("disk_free", usage.disk_free),
         ("io_sync_count", node.syncs),
     ];
-    let levels = figures::levels(levels.into_iter().chain(FOREIGN_FIGURES.map(|name| (name, 0))));
-    [own, foreign, levels, overview::software(), overview::churn(call, &node.churn)].into_iter().fold(identity, joined)
+    let levels = figures::levels(levels.into_iter().chain(RABBITMQ_ONLY_FIELDS.map(|name| (name, 0))));
+    [own, rabbitmq_only, levels, overview::software(), overview::churn(call, &node.churn)]
+        .into_iter()
+        .fold(identity, joined)
 }

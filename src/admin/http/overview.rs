@@ -1,4 +1,4 @@
-//! The broker at a glance.
+//! Serves the overview and the cluster's name.
 
 use std::net::SocketAddr;
 
@@ -27,7 +27,9 @@ pub(super) async fn show(call: Call) -> Answer {
     let (totals, mut connections) = (operator.totals().await, operator.connections().await);
     connections.retain(|connection| sees_all || connection.user == call.user.name);
     let mut own_flows = Reading::default();
-    vhosts.iter().filter_map(|vhost| totals.by_vhost.get(&vhost.id)).for_each(|flows| own_flows += flows);
+    for flows in vhosts.iter().filter_map(|vhost| totals.by_vhost.get(&vhost.id)) {
+        own_flows += flows;
+    }
     let message_stats = figures::flows(figures::OF_CLIENTS, if sees_all { &totals.flows } else { &own_flows });
 
     let mut overview = json!({
@@ -79,7 +81,7 @@ pub(super) async fn set_cluster_name(call: Call) -> Answer {
         .await
 }
 
-/// For lists of things that shardmq has none of.
+/// Responds with an empty list, for kinds of object that shardmq does not have.
 pub(super) async fn none(_: Call) -> Answer {
     found(json!([]))
 }
@@ -94,7 +96,7 @@ impl Call {
     }
 }
 
-/// What the overview and a node both say.
+/// Returns the fields that the overview and a node have in common.
 pub(super) fn software() -> Json {
     json!({
         "rabbitmq_version": COMPATIBILITY_LEVEL,

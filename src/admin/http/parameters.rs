@@ -1,4 +1,4 @@
-//! Limits, global parameters, and RabbitMQ's other way to limits and operator policies: a vhost's parameters.
+//! Limits, global parameters and vhost parameters. The last are RabbitMQ's other route to limits and operator policies.
 
 use serde_json::{Value as Json, json};
 
@@ -11,12 +11,12 @@ use crate::{
 
 pub(super) async fn list_limits(call: Call, limits: [Limit; 2]) -> Answer {
     let (holder, sees_all) = (limits[0].holder(), call.has_role(Role::Monitoring));
-    let names: Vec<_> = match limits == Limit::OF_VHOSTS {
-        true if sees_all => call.catalog.vhosts().map(|vhost| &vhost.name).collect(),
-        true => call.vhosts()?.into_iter().map(|vhost| &vhost.name).collect(),
-        false => {
-            call.catalog.users().map(|user| &user.name).filter(|name| sees_all || **name == call.user.name).collect()
-        }
+    let names: Vec<_> = if limits != Limit::OF_VHOSTS {
+        call.catalog.users().map(|user| &user.name).filter(|name| sees_all || **name == call.user.name).collect()
+    } else if sees_all {
+        call.catalog.vhosts().map(|vhost| &vhost.name).collect()
+    } else {
+        call.vhosts()?.into_iter().map(|vhost| &vhost.name).collect()
     };
     let named = names.into_iter().filter(|name| call.part(holder).is_none_or(|wanted| name.as_short() == wanted));
     let rows =
@@ -65,7 +65,9 @@ pub(super) async fn put(call: Call) -> Answer {
 
 pub(super) async fn delete(call: Call) -> Answer {
     Role::Administrator.check(&call.user)?;
-    parameters(&call)?.pop().ok_or_else(Refusal::not_found)?;
+    if parameters(&call)?.is_empty() {
+        return Err(Refusal::not_found());
+    }
     match call.part("component") {
         Some("operator_policy") => policies::delete(call, PolicyKind::Operator).await,
         _ => call.change(Command::All(no_limits(&call.name("vhost")))).await,
@@ -93,7 +95,7 @@ fn global(call: &Call) -> Option<Json> {
     export::global_parameters(&call.catalog).find(|parameter| parameter["name"].as_str() == call.part("name"))
 }
 
-/// Those that the path picks.
+/// Returns the parameters that the path selects.
 fn parameters(call: &Call) -> Result<Vec<Json>, Refusal> {
     let is_picked = |parameter: &Json| {
         ["component", "name"].iter().all(|it| call.part(it).is_none_or(|part| parameter[it] == part))

@@ -39,11 +39,14 @@ pub(super) async fn put_topic(call: Call) -> Answer {
 
 pub(super) async fn delete_topics(call: Call) -> Answer {
     let removals = topics(&call)?.into_iter().map(|it| Command::Remove(Record::TopicPermission(it.clone())));
-    let removals = Some(Vec::from_iter(removals)).filter(|all| !all.is_empty()).ok_or_else(Refusal::not_found)?;
+    let removals = Vec::from_iter(removals);
+    if removals.is_empty() {
+        return Err(Refusal::not_found());
+    }
     call.change(Command::All(removals)).await
 }
 
-/// Those of the path's vhost and user, as far as it names them.
+/// Returns the grants, filtered by the vhost and the user if the path names them.
 fn grants(call: &Call) -> Result<impl Iterator<Item = &Grants>, Refusal> {
     let user = call.part("user").map(|_| call.named_user()).transpose()?;
     let mut all: Vec<_> = call.vhosts()?.into_iter().flat_map(Vhost::grants).map(|grants| &**grants).collect();

@@ -28,7 +28,8 @@ pub(super) async fn put(call: Call, kind: PolicyKind) -> Answer {
 
 pub(super) async fn put_fields(call: &Call, fields: Object, kind: PolicyKind) -> Answer {
     let (before, policy) = (find(call, kind)?, Arc::new(entries::policy(fields, kind)?));
-    // Any other key is likely to be mistyped. A policy that an import has given one can still be edited.
+    // Any other unsupported key is probably a typo. A key that the policy already has is accepted, so that an imported
+    // policy can still be edited.
     let is_accepted = |key: &String| {
         Policy::is_foreign_key(key) || before.as_ref().is_some_and(|it| it.definition.as_table().get(key).is_some())
     };

@@ -28,12 +28,12 @@ impl Refusal {
         Self::new(StatusCode::BAD_REQUEST, "bad_request", reason)
     }
 
-    /// RabbitMQ answers 401 also to a user that it knows.
+    /// RabbitMQ answers 401, not 403, even to an authenticated user.
     pub(super) fn not_authorised(reason: impl Display) -> Self {
         Self::new(StatusCode::UNAUTHORIZED, "not_authorised", reason)
     }
 
-    /// For the object that the path names. Tools match on these words.
+    /// The object that the path names does not exist. Tools match on these exact words.
     pub(super) fn not_found() -> Self {
         Self::new(StatusCode::NOT_FOUND, "Object Not Found", "Not Found")
     }
@@ -56,7 +56,7 @@ impl From<Error> for Refusal {
     }
 }
 
-/// What is wrong with a request's body.
+/// An `anyhow` error describes what is wrong with a request's body.
 impl From<anyhow::Error> for Refusal {
     fn from(error: anyhow::Error) -> Self {
         Self::bad_request(format_args!("{error:#}"))

@@ -1,4 +1,4 @@
-//! Every route, with the role that it takes. Handlers check the permissions in a vhost.
+//! Every route, with the role that it requires. Handlers check the permissions in a vhost.
 
 use std::{pin::Pin, sync::Arc};
 
@@ -21,7 +21,7 @@ const PUT: MethodFilter = MethodFilter::PUT;
 const POST: MethodFilter = MethodFilter::POST;
 const DELETE: MethodFilter = MethodFilter::DELETE;
 
-/// Boxed, so that axum's machinery is compiled once and not for each route.
+/// Handlers are boxed, so that axum's generic code is compiled once and not for each route.
 type Handler = Arc<dyn Fn(Call) -> Pin<Box<dyn Future<Output = Answer> + Send>> + Send + Sync>;
 
 struct Routes {
@@ -37,7 +37,7 @@ pub(super) fn all() -> Router<Arc<Shared>> {
     add_topology(&mut routes);
     add_access(&mut routes);
     add_settings(&mut routes);
-    // Room for the largest message in base64.
+    // This leaves room for the largest message in base64.
     routes.body_size_max = 32 << 20;
     routes.add(POST, "/api/exchanges/{vhost}/{name}/publish", Management, messages::publish);
     routes.body_size_max = 128 << 20;
@@ -213,7 +213,7 @@ impl Routes {
     fn add_boxed(&mut self, method: MethodFilter, path: &str, role: Role, handler: Handler) {
         let body_size_max = self.body_size_max;
         let serve = move |State(shared): State<Arc<Shared>>, request: Request| async move {
-            // The console has its own login page, and wants no dialog from the browser.
+            // The console has its own login page, so the browser must not show a login dialog.
             let wants_challenge = !request.headers().contains_key("x-requested-with");
             let answer = async { handler(Call::admit(request, role, body_size_max, shared).await?).await };
             answer.await.unwrap_or_else(|refusal| refuse(refusal, wants_challenge))

@@ -22,7 +22,7 @@ pub(super) async fn show(call: Call) -> Answer {
     call.show(rows(&call, vec![call.vhost()?]).await.pop())
 }
 
-/// Whoever adds a vhost gets every permission in it.
+/// The user who creates a vhost gets every permission in it.
 pub(super) async fn put(call: Call) -> Answer {
     let (mut fields, vhost) = (call.fields()?, call.name("vhost"));
     fields.insert("name".into(), vhost.to_string().into());
@@ -56,8 +56,9 @@ async fn rows(call: &Call, vhosts: Vec<&Vhost>) -> Vec<Json> {
     let queues = call.operator.queues(vhosts.iter().copied().flat_map(Vhost::queues).collect()).await;
     let (totals, mut rest) = (call.operator.totals().await, &queues[..]);
     let rows = vhosts.into_iter().map(|vhost| {
-        let own;
-        (own, rest) = rest.split_at(rest.iter().take_while(|queue| queue.entry.spec.vhost == vhost.name).count());
+        let count = rest.iter().take_while(|queue| queue.entry.spec.vhost == vhost.name).count();
+        let (own, later) = rest.split_at(count);
+        rest = later;
         row(call, vhost, own, &totals)
     });
     rows.collect()

@@ -7,7 +7,7 @@ use crate::{
 };
 
 impl Operator {
-    /// The same on every node, and distinct even for nodes on one machine.
+    /// Returns a node's name. All nodes agree on it, and it is unique even among nodes on one machine.
     pub(in crate::admin) fn name_of(&self, node: NodeId) -> String {
         let catalog = self.handles.catalog();
         let Some(cluster) = &catalog.cluster else { return self.node.name.clone() };

@@ -1,4 +1,5 @@
-//! Questions to the operators of other nodes. One that is down or stuck gives no answer, and holds up nobody for long.
+//! RPCs to the operators of other nodes. A node that is down or stuck does not respond, and delays callers only
+//! briefly.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -14,73 +15,75 @@ use crate::{
     model::{ConnectionId, FeatureLevel, Name, NodeId},
 };
 
-const ANSWER_TIME_MAX: Duration = Duration::from_secs(3);
+const RESPONSE_TIMEOUT: Duration = Duration::from_secs(3);
 
-/// Sent by position: add new ones at the end.
+/// Variants are encoded by position, so add new ones at the end.
 #[derive(Clone, Serialize, Deserialize)]
-pub(super) enum Question {
+pub(super) enum RpcRequest {
     Node,
     Totals,
     Connections,
-    /// By id.
+    /// Queues are identified by id.
     Queues(Vec<u64>),
-    /// By name, as their ids differ between nodes.
+    /// Exchanges are identified by name, because their ids differ between nodes.
     Exchanges {
         vhost: Name,
         names: Vec<Name>,
     },
     Close(ConnectionId, Arc<str>),
-    /// Like `Queues`, from [`FeatureLevel::SAFE_DEFAULTS`] on.
+    /// This replaces `Queues` from [`FeatureLevel::SAFE_DEFAULTS`] on.
     QueuesWithUndelivered(Vec<u64>),
 }
 
-/// An answer comes with its question's ticket.
+/// The number is the request's id, which its response repeats.
 #[derive(Serialize, Deserialize)]
-enum Note {
-    Question(u64, Question),
-    Answer(u64, Vec<u8>),
+enum RpcMessage {
+    Request(u64, RpcRequest),
+    Response(u64, Vec<u8>),
 }
 
 #[derive(Default)]
 pub(super) struct PeerRpcs {
     peers: Peers,
-    /// By node and ticket. Each stays until it is answered or its link goes down.
-    open: BTreeMap<(NodeId, u64), Asker>,
-    tickets: u64,
+    /// The pending requests, by node and request id. Each stays until it is answered or its link goes down.
+    pending: BTreeMap<(NodeId, u64), PendingRequest>,
+    last_request_id: u64,
 }
 
-struct Asker {
+struct PendingRequest {
     since: Instant,
-    answer: oneshot::Sender<Vec<u8>>,
+    response: oneshot::Sender<Vec<u8>>,
 }
 
-/// Questions that are under way.
+/// The requests of one RPC, whose responses are still to come.
 pub(super) struct PeerRpc(Vec<(NodeId, oneshot::Receiver<Vec<u8>>)>);
 
 impl Operator {
-    /// Call it on the operator's runtime.
+    /// Handles an event from the peer network. It must be called on the operator's runtime.
     pub fn hear(self: &Arc<Self>, event: PeerEvent) {
         let mut peer_rpcs = locked(&self.peer_rpcs);
         match event {
             PeerEvent::Up(link) => peer_rpcs.peers.add(link, self.handles.now()),
             PeerEvent::Down(node) => {
                 peer_rpcs.peers.remove(node);
-                peer_rpcs.open.retain(|(asked, _), _| *asked != node);
+                peer_rpcs.pending.retain(|(target, _), _| *target != node);
             }
             PeerEvent::Packet(node, bytes) => {
-                for note in peer_rpcs.peers.decode(node, &bytes) {
-                    match note {
-                        Note::Question(ticket, question) => {
+                for message in peer_rpcs.peers.decode(node, &bytes) {
+                    match message {
+                        RpcMessage::Request(request_id, request) => {
                             let link = peer_rpcs.peers.link(node).map(|link| link.serial);
-                            tokio::spawn(self.clone().reply(node, link, ticket, question));
+                            tokio::spawn(self.clone().reply(node, link, request_id, request));
                         }
-                        Note::Answer(ticket, answer) => {
-                            // Whoever asked may have given up.
-                            let _ = peer_rpcs.open.remove(&(node, ticket)).map(|asker| asker.answer.send(answer));
+                        RpcMessage::Response(request_id, response) => {
+                            // The caller may have timed out.
+                            if let Some(pending) = peer_rpcs.pending.remove(&(node, request_id)) {
+                                let _ = pending.response.send(response);
+                            }
                         }
                     }
                 }
-                // A packet that could not be decoded has left a request to close the link.
+                // If the packet could not be decoded, this sends the request to close the link.
                 self.handles.send_packets(&mut peer_rpcs.peers);
             }
         }
@@ -91,7 +94,7 @@ impl Operator {
         node == self.handles.catalog().own_node() || locked(&self.peer_rpcs).peers.link(node).is_some()
     }
 
-    /// The highest that both this node and that one support. None while it is out of reach.
+    /// Returns the highest level that both this node and `node` support, or `None` while `node` is unreachable.
     pub(in crate::admin) fn supported_level(&self, node: NodeId) -> Option<FeatureLevel> {
         if node == self.handles.catalog().own_node() {
             return Some(FeatureLevel::CURRENT);
@@ -99,86 +102,89 @@ impl Operator {
         locked(&self.peer_rpcs).peers.link(node).map(|link| link.feature_level)
     }
 
-    pub(super) fn ask_all(&self, question: &Question) -> PeerRpc {
+    pub(super) fn broadcast_request(&self, request: &RpcRequest) -> PeerRpc {
         let nodes: Vec<_> = locked(&self.peer_rpcs).peers.links().map(|link| link.replica.node()).collect();
-        self.ask(nodes.into_iter().map(|node| (node, question.clone())))
+        self.send_requests(nodes.into_iter().map(|node| (node, request.clone())))
     }
 
-    pub(super) fn ask(&self, questions: impl IntoIterator<Item = (NodeId, Question)>) -> PeerRpc {
-        let (mut peer_rpcs, mut answers) = (locked(&self.peer_rpcs), Vec::new());
-        for (node, question) in questions {
-            answers.extend(peer_rpcs.ask(node, question).map(|answer| (node, answer)));
+    pub(super) fn send_requests(&self, requests: impl IntoIterator<Item = (NodeId, RpcRequest)>) -> PeerRpc {
+        let (mut peer_rpcs, mut responses) = (locked(&self.peer_rpcs), Vec::new());
+        for (node, request) in requests {
+            if let Some(response) = peer_rpcs.send_request(node, request) {
+                responses.push((node, response));
+            }
         }
         self.handles.send_packets(&mut peer_rpcs.peers);
-        PeerRpc(answers)
+        PeerRpc(responses)
     }
 
-    async fn reply(self: Arc<Self>, node: NodeId, link: Option<u64>, ticket: u64, question: Question) {
-        let mut answer = Vec::new();
-        match question {
-            Question::Node => encode_to(&mut answer, &self.own_report().await),
-            Question::Totals => encode_to(&mut answer, &self.own_totals().await),
-            Question::Connections => encode_to(&mut answer, &self.own_connections().await),
-            Question::Queues(ids) => encode_to(&mut answer, &self.copies_by_id(&ids).await),
-            Question::QueuesWithUndelivered(ids) => {
+    async fn reply(self: Arc<Self>, node: NodeId, link: Option<u64>, request_id: u64, request: RpcRequest) {
+        let mut response = Vec::new();
+        match request {
+            RpcRequest::Node => encode_to(&mut response, &self.own_report().await),
+            RpcRequest::Totals => encode_to(&mut response, &self.own_totals().await),
+            RpcRequest::Connections => encode_to(&mut response, &self.own_connections().await),
+            RpcRequest::Queues(ids) => encode_to(&mut response, &self.copies_by_id(&ids).await),
+            RpcRequest::QueuesWithUndelivered(ids) => {
                 let copies = self.copies_by_id(&ids).await;
-                encode_to(&mut answer, &Vec::from_iter(copies.iter().map(|copy| (copy, &copy.undelivered))));
+                encode_to(&mut response, &Vec::from_iter(copies.iter().map(|copy| (copy, &copy.undelivered))));
             }
-            Question::Exchanges { vhost, names } => {
+            RpcRequest::Exchanges { vhost, names } => {
                 let catalog = self.handles.catalog();
                 let flows = match catalog.vhost(&vhost) {
                     Ok(vhost) => self.own_exchange_flows(vhost, &names).await,
                     Err(_) => Vec::new(),
                 };
-                encode_to(&mut answer, &flows);
+                encode_to(&mut response, &flows);
             }
-            Question::Close(id, reason) => encode_to(&mut answer, &self.close(id, reason).await),
+            RpcRequest::Close(id, reason) => encode_to(&mut response, &self.close(id, reason).await),
         }
         let peers = &mut locked(&self.peer_rpcs).peers;
-        // On a later link, the ticket could be that of another process's question.
+        // After a reconnect the peer may be a new process, which may have reused the request id.
         if peers.link(node).map(|link| link.serial) == link {
-            peers.send(node, Port::Operator, false, &Note::Answer(ticket, answer));
+            peers.send(node, Port::Operator, false, &RpcMessage::Response(request_id, response));
             self.handles.send_packets(peers);
         }
     }
 
-    /// Closes a connection with 320, on any node. Returns false if that does not answer.
+    /// Closes a connection on any node, with code 320. Returns false if that node does not respond.
     pub(in crate::admin) async fn close(&self, id: ConnectionId, reason: Arc<str>) -> bool {
         if id.node() == self.handles.catalog().own_node() {
             self.close_own(id, reason).await;
             return true;
         }
-        !self.ask([(id.node(), Question::Close(id, reason))]).answers::<bool>().await.is_empty()
+        let rpc = self.send_requests([(id.node(), RpcRequest::Close(id, reason))]);
+        !rpc.responses::<bool>().await.is_empty()
     }
 }
 
 impl PeerRpcs {
-    /// A node with an answer overdue is not asked, so that it delays one request and not each.
-    fn ask(&mut self, node: NodeId, question: Question) -> Option<oneshot::Receiver<Vec<u8>>> {
-        let oldest = self.open.range((node, 0)..=(node, u64::MAX)).next();
-        if self.peers.link(node).is_none() || oldest.is_some_and(|(_, it)| it.since.elapsed() >= ANSWER_TIME_MAX) {
+    /// A node with an overdue response is skipped, so that a stuck node delays one request and not every one.
+    fn send_request(&mut self, node: NodeId, request: RpcRequest) -> Option<oneshot::Receiver<Vec<u8>>> {
+        let oldest = self.pending.range((node, 0)..=(node, u64::MAX)).next();
+        if self.peers.link(node).is_none() || oldest.is_some_and(|(_, it)| it.since.elapsed() >= RESPONSE_TIMEOUT) {
             return None;
         }
-        let (answer, awaited) = oneshot::channel();
-        self.tickets += 1;
-        self.open.insert((node, self.tickets), Asker { since: Instant::now(), answer });
-        self.peers.send(node, Port::Operator, false, &Note::Question(self.tickets, question));
+        let (response, awaited) = oneshot::channel();
+        self.last_request_id += 1;
+        self.pending.insert((node, self.last_request_id), PendingRequest { since: Instant::now(), response });
+        self.peers.send(node, Port::Operator, false, &RpcMessage::Request(self.last_request_id, request));
         Some(awaited)
     }
 }
 
 impl PeerRpc {
-    /// Those that come in time.
-    pub(super) async fn answers<Answer: DeserializeOwned>(self) -> Vec<(NodeId, Answer)> {
-        let (deadline, mut answers) = (Instant::now() + ANSWER_TIME_MAX, Vec::new());
-        for (node, answer) in self.0 {
-            if let Ok(Ok(bytes)) = timeout_at(deadline, answer).await {
+    /// Returns the responses that arrive before the timeout.
+    pub(super) async fn responses<Response: DeserializeOwned>(self) -> Vec<(NodeId, Response)> {
+        let (deadline, mut responses) = (Instant::now() + RESPONSE_TIMEOUT, Vec::new());
+        for (node, response) in self.0 {
+            if let Ok(Ok(bytes)) = timeout_at(deadline, response).await {
                 match postcard::from_bytes(&bytes) {
-                    Ok(answer) => answers.push((node, answer)),
+                    Ok(response) => responses.push((node, response)),
                     Err(error) => tracing::error!(node, %error, "cannot decode a peer's answer"),
                 }
             }
         }
-        answers
+        responses
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Operator, peer_rpc::Question};
+use super::{Operator, peer_rpc::RpcRequest};
 use crate::{
     broker::{ReplicaReport, Shard},
     catalog::{Catalog, Cluster, QueueEntry, QueuePlacement},
@@ -15,51 +15,52 @@ use crate::{
 pub struct QueueStatus {
     pub entry: QueueEntry,
     pub state: QueueState,
-    /// Empty unless it runs.
+    /// The report is empty unless the queue is running.
     pub report: Box<QueueReport>,
-    /// Its host or leader or, failing a leader, the node that is meant to lead it.
+    /// The queue's host or leader or, if it has no leader, its preferred leader.
     pub node: NodeId,
-    /// On that node, while it runs.
+    /// The queue's shard on that node, while it is running.
     pub shard: Option<ShardId>,
-    /// Only a cluster's quorum queue has any.
+    /// Only a quorum queue in a cluster has replicas.
     pub replicas: Vec<Replica>,
-    /// How many it is meant to have.
+    /// The number of replicas that the queue should have.
     pub replicas_wanted: usize,
 }
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum QueueState {
     Running,
-    /// Its host is out of reach, or it is between two leaders.
+    /// The queue's host is unreachable, or a leader election is under way.
     Down,
-    /// Too few of its replicas are within reach to choose one.
+    /// Too few replicas are reachable to elect a leader.
     Minority,
 }
 
 pub struct Replica {
     pub node: NodeId,
-    /// One that is still being filled has no vote.
+    /// A replica that is still catching up has no vote.
     pub is_voter: bool,
     pub is_online: bool,
-    /// In entries of the log. Only a leader can tell.
+    /// The lag in log entries. Only a leader knows it.
     pub lag: Option<u64>,
 }
 
-/// What one node has of a queue.
+/// One node's view of a queue.
 #[derive(Serialize, Deserialize)]
 pub(super) struct QueueCopy {
     id: u64,
     shard: ShardId,
-    /// Only where it is served.
+    /// Only the node that serves the queue has a report.
     report: Option<Box<QueueReport>>,
     replica: Option<ReplicaReport>,
-    /// Also where it was served before. It is sent beside the copy, and only to nodes that ask for it.
+    /// A node that served the queue earlier has these counts too. They are sent beside the copy, and only to nodes that
+    /// ask for them.
     #[serde(skip)]
     pub(super) undelivered: Undelivered,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Asked {
+enum QueryScope {
     All,
     OnlyThisNode,
 }
@@ -68,35 +69,38 @@ impl Operator {
     /// Leaves out the queues behind direct reply-to.
     pub(in crate::admin) async fn queues(&self, queues: Vec<&QueueEntry>) -> Vec<QueueStatus> {
         let (catalog, queues) = (self.handles.catalog(), shown(queues));
-        let mut sought = BTreeMap::<NodeId, Vec<u64>>::new();
+        let mut to_query = BTreeMap::<NodeId, Vec<u64>>::new();
         for placement in queues.iter().filter_map(|queue| placement_of(&catalog, queue.address)) {
-            holders(placement).for_each(|node| sought.entry(node).or_default().push(placement.address.id()));
+            for node in candidate_nodes(placement) {
+                to_query.entry(node).or_default().push(placement.address.id());
+            }
         }
         let has_undelivered = catalog.feature_level() >= FeatureLevel::SAFE_DEFAULTS;
-        let question = if has_undelivered { Question::QueuesWithUndelivered } else { Question::Queues };
-        let inquiry = self.ask(sought.into_iter().map(|(node, ids)| (node, question(ids))));
+        let request = if has_undelivered { RpcRequest::QueuesWithUndelivered } else { RpcRequest::Queues };
+        let rpc = self.send_requests(to_query.into_iter().map(|(node, ids)| (node, request(ids))));
         let own = self.copies(&catalog, queues.iter().map(|queue| queue.address).collect()).await;
         let mut copies = if has_undelivered {
             let join = |(copy, undelivered)| QueueCopy { undelivered, ..copy };
-            let answers = inquiry.answers::<Vec<_>>().await.into_iter();
-            answers.map(|(node, copies)| (node, copies.into_iter().map(join).collect())).collect()
+            let responses = rpc.responses::<Vec<_>>().await.into_iter();
+            responses.map(|(node, copies)| (node, copies.into_iter().map(join).collect())).collect()
         } else {
-            inquiry.answers().await
+            rpc.responses().await
         };
         copies.push((catalog.own_node(), own));
-        statuses(&catalog, queues, copies, Asked::All)
+        statuses(&catalog, queues, copies, QueryScope::All)
     }
 
-    /// Those that this node hosts or leads. No other node is asked, and none counts the same.
+    /// Returns the queues that this node hosts or leads. It asks no other node, and no other node counts the same
+    /// queues.
     pub(in crate::admin) async fn own_queues(&self, queues: Vec<&QueueEntry>) -> Vec<QueueStatus> {
         let (catalog, queues) = (self.handles.catalog(), shown(queues));
         let own = self.copies(&catalog, queues.iter().map(|queue| queue.address).collect()).await;
-        let mut statuses = statuses(&catalog, queues, vec![(catalog.own_node(), own)], Asked::OnlyThisNode);
+        let mut statuses = statuses(&catalog, queues, vec![(catalog.own_node(), own)], QueryScope::OnlyThisNode);
         statuses.retain(QueueStatus::is_running);
         statuses
     }
 
-    /// One for each replica on this node.
+    /// Returns a report for each replica on this node.
     pub(in crate::admin) async fn own_replicas(&self) -> Vec<ReplicaReport> {
         let catalog = self.handles.catalog();
         let replicated = catalog.queue_addresses().filter(|address| address.is_replicated()).collect();
@@ -116,7 +120,9 @@ impl Operator {
         }
         let mut by_shard = vec![Vec::new(); self.shards().len()];
         let may_be_here = addresses.into_iter().filter(|address| address.is_replicated() || !address.is_relayed());
-        may_be_here.for_each(|address| by_shard[usize::from(address.shard())].push(address));
+        for address in may_be_here {
+            by_shard[usize::from(address.shard())].push(address);
+        }
         let mut all = Vec::new();
         for (shard, addresses) in self.shards().zip(by_shard) {
             all.extend(self.gather(shard, &addresses, QueueCopy::read).await.into_iter().flatten());
@@ -135,8 +141,8 @@ impl QueueCopy {
         Some(Self { id: address.id(), shard: address.shard(), report, replica, undelivered })
     }
 
-    /// A leader that has been replaced may not know it yet.
-    fn authority(&self) -> Option<(bool, u64)> {
+    /// Ranks a leader above a follower, and then by term, because a deposed leader may not know it yet.
+    fn leadership_rank(&self) -> Option<(bool, u64)> {
         self.replica.as_ref().map(|replica| (!replica.members.is_empty(), replica.term))
     }
 }
@@ -146,16 +152,16 @@ impl QueueStatus {
         entry: &QueueEntry,
         placement: Option<&QueuePlacement>,
         mut copies: Vec<(NodeId, QueueCopy)>,
-        asked: Asked,
+        scope: QueryScope,
     ) -> Self {
-        copies.sort_by_key(|(_, copy)| copy.authority());
+        copies.sort_by_key(|(_, copy)| copy.leadership_rank());
         let mut status = Self {
             entry: entry.clone(),
             state: QueueState::Down,
             report: Box::default(),
             node: placement.and_then(|placement| placement.nodes.first().copied()).unwrap_or_default(),
             shard: None,
-            replicas: placement.map(|placement| replicas(placement, &copies, asked)).unwrap_or_default(),
+            replicas: placement.map(|placement| replicas(placement, &copies, scope)).unwrap_or_default(),
             replicas_wanted: placement
                 .filter(|placement| placement.address.is_replicated())
                 .map_or(0, |placement| placement.nodes.len()),
@@ -166,10 +172,12 @@ impl QueueStatus {
                 for (_, other) in &copies {
                     report.undelivered.dropped += &other.undelivered.dropped;
                 }
-                (status.state, status.report) = (QueueState::Running, report);
-                (status.node, status.shard) = (node, Some(shard));
+                status.state = QueueState::Running;
+                status.report = report;
+                status.node = node;
+                status.shard = Some(shard);
             }
-            // It is taking office, or handing over.
+            // The leader is not serving yet, or is transferring its leadership.
             Some((node, _)) if status.has_leader() => status.node = node,
             Some(_) if status.online_voters().count() < status.majority() => status.state = QueueState::Minority,
             _ => {}
@@ -185,8 +193,8 @@ impl QueueStatus {
         self.replicas.iter().any(|replica| replica.lag.is_some())
     }
 
-    /// Whether the node leads it, or may yet: until a leader serves, any voter can win.
-    pub fn may_fall_to(&self, node: NodeId) -> bool {
+    /// Whether the node leads the queue, or still may: until a leader serves, any voter can win.
+    pub fn may_be_led_by(&self, node: NodeId) -> bool {
         match self.state {
             QueueState::Running => self.node == node && self.has_leader(),
             QueueState::Down => self.online_voters().any(|voter| voter == node),
@@ -232,8 +240,8 @@ fn placement_of(catalog: &Catalog, address: QueueAddress) -> Option<&QueuePlacem
     catalog.cluster.as_ref()?.placement(address.id())
 }
 
-/// A node that is being replaced may still lead.
-fn holders(placement: &QueuePlacement) -> impl Iterator<Item = NodeId> {
+/// Returns the nodes that may have the queue. That includes a replica that is being replaced, since it may still lead.
+fn candidate_nodes(placement: &QueuePlacement) -> impl Iterator<Item = NodeId> {
     let outgoing = placement.voters.iter().map(|voter| voter.node()).filter(|node| !placement.nodes.contains(node));
     placement.nodes.iter().copied().chain(outgoing)
 }
@@ -242,7 +250,7 @@ fn statuses(
     catalog: &Catalog,
     queues: Vec<&QueueEntry>,
     copies: Vec<(NodeId, Vec<QueueCopy>)>,
-    asked: Asked,
+    scope: QueryScope,
 ) -> Vec<QueueStatus> {
     let mut by_queue = IdMap::<u64, Vec<_>>::default();
     for (node, copies) in copies {
@@ -252,17 +260,20 @@ fn statuses(
     }
     let statuses = queues.into_iter().filter_map(|queue| {
         let placement = placement_of(catalog, queue.address);
-        // Without a home it has just been deleted.
-        (placement.is_some() || catalog.cluster.is_none()).then(|| {
-            QueueStatus::new(queue, placement, by_queue.remove(&queue.address.id()).unwrap_or_default(), asked)
-        })
+        // In a cluster, a queue without a placement has just been deleted.
+        if placement.is_none() && catalog.cluster.is_some() {
+            return None;
+        }
+        let copies = by_queue.remove(&queue.address.id()).unwrap_or_default();
+        Some(QueueStatus::new(queue, placement, copies, scope))
     });
     statuses.collect()
 }
 
-/// As the leader, which is last among the `copies`, or else the catalog sees them.
-fn replicas(placement: &QueuePlacement, copies: &[(NodeId, QueueCopy)], asked: Asked) -> Vec<Replica> {
-    // One that has nothing of the log yet cannot vote, so a restart must not count on it.
+/// Returns the replicas as the leader sees them, or as the catalog does if there is no leader. The leader is the last
+/// of the `copies`.
+fn replicas(placement: &QueuePlacement, copies: &[(NodeId, QueueCopy)], scope: QueryScope) -> Vec<Replica> {
+    // A replica with an empty log cannot vote, so a restart must not count on it.
     let has_log = |copy: &QueueCopy| copy.replica.as_ref().is_some_and(|replica| replica.applied > 0);
     let is_ready = |node| copies.iter().any(|(holder, copy)| *holder == node && has_log(copy));
     let last = copies.last().and_then(|(_, copy)| copy.replica.as_ref());
@@ -270,10 +281,10 @@ fn replicas(placement: &QueuePlacement, copies: &[(NodeId, QueueCopy)], asked: A
     let by_leader = members.iter().map(|member| Replica {
         node: member.replica.node(),
         is_voter: member.is_voter,
-        is_online: match asked {
-            Asked::OnlyThisNode => member.is_online,
-            // A new leader takes each follower to lack the whole log, until it has heard from it.
-            Asked::All => is_ready(member.replica.node()) && (member.is_online || member.lag >= applied),
+        is_online: match scope {
+            QueryScope::OnlyThisNode => member.is_online,
+            // A new leader assumes that each follower lacks the whole log, until it has heard from that follower.
+            QueryScope::All => is_ready(member.replica.node()) && (member.is_online || member.lag >= applied),
         },
         lag: Some(member.lag),
     });

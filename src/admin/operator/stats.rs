@@ -1,13 +1,13 @@
-//! Gathers figures from the shards, a piece at a time, so that no list is long enough to hold up messages.
+//! Gathers statistics from the shards in small chunks, so that a long list does not delay messages.
 //!
-//! What is called `own` is of this node alone. The rest adds the figures of the other nodes that answer.
+//! Functions named `own_*` cover this node only. The others add the figures of every other node that responds.
 
 use std::{collections::BTreeMap, net::SocketAddr, time::Duration};
 
 use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 
-use super::{Operator, locked, peer_rpc::Question};
+use super::{Operator, locked, peer_rpc::RpcRequest};
 use crate::{
     admin::{SyncTimes, Usage},
     broker::{Load, OnOtherShard, Shard},
@@ -17,16 +17,16 @@ use crate::{
     queue::{DropCounts, DropTotals},
 };
 
-/// A visit with this many takes a shard about a tenth of a millisecond.
-const PIECE: usize = 256;
-/// Over a shorter time, how busy a shard is says little.
-const LOOK_INTERVAL_MIN: Duration = Duration::from_secs(1);
+/// A task with this many keys takes a shard about a tenth of a millisecond.
+const KEYS_PER_TASK_MAX: usize = 256;
+/// A shard's CPU share over a shorter interval would be mostly noise.
+const SAMPLE_INTERVAL_MIN: Duration = Duration::from_secs(1);
 
 pub struct ShardReport {
     pub id: ShardId,
-    /// The share of the time since an earlier look.
+    /// The share of the time that the shard was busy, since an earlier sample.
     pub busy: f64,
-    /// An idle shard sleeps, so this is its thread's CPU time.
+    /// The CPU time of the shard's thread, which sleeps when it is idle.
     pub busy_time: Duration,
     pub load: Load,
     pub sync_times: SyncTimes,
@@ -47,7 +47,7 @@ pub struct NodeReport {
     pub has_alarm: bool,
 }
 
-/// The traffic of all shards, and the operator's own. What is not sent is always of this node alone.
+/// The traffic of all shards, and the operator's own. The fields that serde skips always cover this node only.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Totals {
     pub churn: Churn,
@@ -77,11 +77,11 @@ impl CpuSample {
     }
 
     fn busy_share(&mut self, now: Timestamp, busy_time: Duration) -> f64 {
-        if now.since(self.0[1].0) >= LOOK_INTERVAL_MIN {
+        if now.since(self.0[1].0) >= SAMPLE_INTERVAL_MIN {
             self.0 = [self.0[1], (now, busy_time)];
         }
         let (then, busy_then) = self.0[0];
-        busy_time.saturating_sub(busy_then).div_duration_f64(now.since(then).max(LOOK_INTERVAL_MIN)).min(1.0)
+        busy_time.saturating_sub(busy_then).div_duration_f64(now.since(then).max(SAMPLE_INTERVAL_MIN)).min(1.0)
     }
 }
 
@@ -90,7 +90,9 @@ impl Totals {
         let mut totals = Self { churn: traffic.churn, body_sizes: traffic.body_sizes, ..Self::default() };
         for (vhost, flows) in traffic.read(now) {
             totals.flows += &flows;
-            totals.by_vhost.extend(vhost.map(|vhost| (vhost, flows)));
+            if let Some(vhost) = vhost {
+                totals.by_vhost.insert(vhost, flows);
+            }
         }
         totals
     }
@@ -99,15 +101,17 @@ impl Totals {
         self.churn += &part.churn;
         self.body_sizes += &part.body_sizes;
         self.flows += &part.flows;
-        part.by_vhost.iter().for_each(|(vhost, flows)| *self.by_vhost.entry(*vhost).or_default() += flows);
+        for (vhost, flows) in &part.by_vhost {
+            *self.by_vhost.entry(*vhost).or_default() += flows;
+        }
     }
 }
 
 impl Operator {
     pub(in crate::admin) async fn node_reports(&self) -> BTreeMap<NodeId, NodeReport> {
-        let inquiry = self.ask_all(&Question::Node);
+        let rpc = self.broadcast_request(&RpcRequest::Node);
         let own = (self.handles.catalog().own_node(), self.own_report().await);
-        inquiry.answers().await.into_iter().chain([own]).collect()
+        rpc.responses().await.into_iter().chain([own]).collect()
     }
 
     pub(super) async fn own_report(&self) -> NodeReport {
@@ -128,14 +132,16 @@ impl Operator {
     }
 
     pub(in crate::admin) async fn connections(&self) -> Vec<ConnectionReport> {
-        let inquiry = self.ask_all(&Question::Connections);
+        let rpc = self.broadcast_request(&RpcRequest::Connections);
         let mut all = self.own_connections().await;
-        let (answers, catalog) = (inquiry.answers::<Vec<ConnectionReport>>().await, self.handles.catalog());
-        for mut connection in answers.into_iter().flat_map(|(_, connections)| connections) {
-            // A queue has another address on each node.
+        let (responses, catalog) = (rpc.responses::<Vec<ConnectionReport>>().await, self.handles.catalog());
+        for mut connection in responses.into_iter().flat_map(|(_, connections)| connections) {
+            // A queue has a different address on each node.
             for consumer in connection.channels.iter_mut().flat_map(|channel| &mut channel.consumers) {
                 let placement = catalog.cluster.as_ref().and_then(|cluster| cluster.placement(consumer.queue.id()));
-                consumer.queue = placement.map_or(consumer.queue, |placement| placement.address);
+                if let Some(placement) = placement {
+                    consumer.queue = placement.address;
+                }
             }
             all.push(connection);
         }
@@ -143,15 +149,15 @@ impl Operator {
     }
 
     pub(in crate::admin) async fn own_connections(&self) -> Vec<ConnectionReport> {
-        let (mut all, mut sought) = (Vec::new(), BTreeMap::new());
+        let (mut all, mut to_query) = (Vec::new(), BTreeMap::new());
         for shard in self.shards() {
-            sought.insert(shard, self.visit(shard, |shard| shard.connection_ids()).await);
+            to_query.insert(shard, self.visit(shard, |shard| shard.connection_ids()).await);
         }
-        while let Some((shard, ids)) = sought.pop_first() {
+        while let Some((shard, ids)) = to_query.pop_first() {
             for (id, found) in ids.iter().zip(self.gather(shard, &ids, Shard::report_connection).await) {
                 match found {
                     Ok(report) => all.extend(report),
-                    Err(OnOtherShard(shard)) => sought.entry(shard).or_default().push(*id),
+                    Err(OnOtherShard(shard)) => to_query.entry(shard).or_default().push(*id),
                 }
             }
         }
@@ -159,10 +165,12 @@ impl Operator {
     }
 
     pub(in crate::admin) async fn exchange_flows(&self, vhost: &Vhost, names: &[Name]) -> Vec<Reading> {
-        let inquiry = self.ask_all(&Question::Exchanges { vhost: vhost.name.clone(), names: names.to_vec() });
+        let rpc = self.broadcast_request(&RpcRequest::Exchanges { vhost: vhost.name.clone(), names: names.to_vec() });
         let mut sums = self.own_exchange_flows(vhost, names).await;
-        for (_, readings) in inquiry.answers::<Vec<Reading>>().await {
-            sums.iter_mut().zip(&readings).for_each(|(sum, reading)| *sum += reading);
+        for (_, readings) in rpc.responses::<Vec<Reading>>().await {
+            for (sum, reading) in sums.iter_mut().zip(&readings) {
+                *sum += reading;
+            }
         }
         sums
     }
@@ -180,15 +188,19 @@ impl Operator {
         let mut sums: Vec<_> = exchanges.iter().map(|exchange| read(&self.traffic(), *exchange)).collect();
         for shard in self.shards() {
             let readings = self.gather(shard, exchanges, move |shard, exchange| read(shard.traffic(), exchange)).await;
-            sums.iter_mut().zip(&readings).for_each(|(sum, reading)| *sum += reading);
+            for (sum, reading) in sums.iter_mut().zip(&readings) {
+                *sum += reading;
+            }
         }
         sums
     }
 
     pub(in crate::admin) async fn totals(&self) -> Totals {
-        let inquiry = self.ask_all(&Question::Totals);
+        let rpc = self.broadcast_request(&RpcRequest::Totals);
         let mut totals = self.own_totals().await;
-        inquiry.answers().await.iter().for_each(|(_, part)| totals.add(part));
+        for (_, part) in rpc.responses().await {
+            totals.add(&part);
+        }
         totals
     }
 
@@ -240,9 +252,9 @@ impl Operator {
         read: impl Fn(&mut Shard, Key) -> Figure + Copy + Send + 'static,
     ) -> Vec<Figure> {
         let mut figures = Vec::with_capacity(keys.len());
-        for piece in keys.chunks(PIECE).map(<[Key]>::to_vec) {
+        for chunk in keys.chunks(KEYS_PER_TASK_MAX).map(<[Key]>::to_vec) {
             figures.extend(
-                self.visit(shard, move |shard| Vec::from_iter(piece.into_iter().map(|key| read(shard, key)))).await,
+                self.visit(shard, move |shard| Vec::from_iter(chunk.into_iter().map(|key| read(shard, key)))).await,
             );
         }
         figures

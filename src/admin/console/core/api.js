@@ -52,7 +52,7 @@ export function path(parts, ...names) {
  */
 
 /**
- * Gives the response if it is a success, and throws an ApiError if not.
+ * Returns the response if it is a success, and throws an ApiError if not.
  * @param {string} method
  * @param {string} target What follows `/api/`.
  * @param {Options} options
@@ -79,7 +79,7 @@ export async function request(method, target, { body, headers, signal } = {}) {
 }
 
 /**
- * Gives the parsed answer, or undefined if it has no body.
+ * Returns the parsed answer, or undefined if it has no body.
  * @param {string} method
  * @param {string} target
  * @param {Options} [options]

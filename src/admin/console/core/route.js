@@ -23,7 +23,7 @@ export function go(path, query) {
 }
 
 /**
- * Notes a list's state in the address without drawing the page anew, so that Back and a reload return to it.
+ * Saves a list's state in the URL without redrawing the page, so that Back and a reload restore it.
  * @param {Record<string, string>} changes An empty value removes the entry.
  */
 export function remember(changes) {

@@ -32,7 +32,7 @@
 /**
  * @typedef {{
  *   name: string, node: string, has_majority: boolean, nodes: Member[], unavailable_queues: number,
- *   under_replicated_queues: number, troubled_queues: (Named & Whereabouts)[],
+ *   under_replicated_queues: number, troubled_queues: (Named & QueueLocation)[],
  * }} Cluster
  */
 
@@ -48,7 +48,7 @@
  * @typedef {{
  *   state: string, node: string, leader?: string | null, members?: string[], online?: string[],
  *   lag?: Record<string, number>,
- * }} Whereabouts
+ * }} QueueLocation
  */
 
 /**
@@ -60,7 +60,7 @@
  */
 
 /**
- * @typedef {Named & Depth & Whereabouts & {
+ * @typedef {Named & Depth & QueueLocation & {
  *   type: string, durable: boolean, auto_delete: boolean, exclusive: boolean, arguments: Fields, shard: number,
  *   consumers: number, warnings: string[], policy?: string | null, operator_policy?: string | null,
  *   effective_policy_definition?: Fields, message_stats?: MessageStats, consumer_details?: Consumer[],

@@ -8,7 +8,7 @@ import { badge, card, empty, heading, name, notice, row, tiles } from "../ui/ele
 import { live } from "../ui/live.js";
 import { table } from "../ui/table.js";
 
-/** @import { Cluster, Member, Named, Whereabouts } from "../core/types.js" */
+/** @import { Cluster, Member, Named, QueueLocation } from "../core/types.js" */
 /** @import { Column } from "../ui/table.js" */
 
 /** @type {Column<Member>[]} */
@@ -22,7 +22,7 @@ const NODE_COLUMNS = [
   countColumn("Lag", "greatest_lag"),
 ];
 
-/** @type {Column<Named & Whereabouts>[]} */
+/** @type {Column<Named & QueueLocation>[]} */
 const QUEUE_COLUMNS = [
   { title: "Queue", cell: (queue) => queueLink(queue.vhost, queue.name) },
   VHOST_COLUMN,

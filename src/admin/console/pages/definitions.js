@@ -5,7 +5,7 @@ import { openDialog, subject } from "../ui/dialog.js";
 import { card, heading, notice, sideBySide } from "../ui/elements.js";
 import { field, form, input, submitButton } from "../ui/form.js";
 
-/** Long enough for the browser to have begun saving. */
+/** This is long enough for the browser to start saving the file. */
 const DOWNLOAD_GRACE_MS = 60_000;
 
 export function definitionsPage() {

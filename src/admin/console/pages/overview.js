@@ -13,7 +13,7 @@ import { table } from "../ui/table.js";
 
 const DEEPEST_SHOWN = 6;
 
-/** The charts outlive a visit to another page, but not the login: another user may see less. */
+/** The charts survive navigation, but not a change of login, because another user may see less. */
 let kept = { user: currentUser(), charts: trafficCharts() };
 
 export function overviewPage() {

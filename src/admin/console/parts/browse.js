@@ -51,7 +51,7 @@ export function browser({ vhost, name }) {
       element.scrollIntoView({ block: "nearest" });
       reload.focus();
     },
-    /** For when what is shown is known to have left the queue. */
+    /** Reloads the list when its messages are known to have left the queue. */
     changed: () => element.hidden || show(1),
   };
 }

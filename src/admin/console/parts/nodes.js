@@ -4,7 +4,7 @@ import { count } from "../core/format.js";
 import { isClustered } from "../core/session.js";
 import { badge, muted, name, row } from "../ui/elements.js";
 
-/** @import { Whereabouts } from "../core/types.js" */
+/** @import { QueueLocation } from "../core/types.js" */
 /** @import { Column } from "../ui/table.js" */
 
 /** @type {Column<{node: string}>} */
@@ -21,19 +21,19 @@ export function withNodes(columns) {
 }
 
 /**
- * The part before the host, which already tells it from the others.
+ * Shows the part of a node's name before the host, which is already unique.
  * @param {string} node
  */
 export function nodeName(node) {
   return h("span", { title: node }, name(node.replace(/@.*/, "")));
 }
 
-/** @param {Whereabouts} queue */
+/** @param {QueueLocation} queue */
 export function stateBadge({ state }) {
   return state !== "running" && badge(state, "warning");
 }
 
-/** @param {Whereabouts} queue */
+/** @param {QueueLocation} queue */
 export function placeFacts({ node, leader, members, online = [], lag = {} }) {
   if (!isClustered()) return {};
   if (!members) return { Node: name(node) };

@@ -58,7 +58,7 @@ export function depthFigures(depth) {
   };
 }
 
-/** Gives a function that adds a sample to a chart of rates and one of depth, and draws both. */
+/** Returns a function that adds a sample to a chart of rates and one of depth, and draws both. */
 export function trafficCharts() {
   const [rates, depths] = [new Chart(rate), new Chart(count)];
   return (/** @type {Depth} */ depth, /** @type {MessageStats | undefined} */ stats) => {
@@ -81,7 +81,7 @@ function faintIfZero(value, format) {
   return value ? format(value) : muted(format(value));
 }
 
-/** For a question before a deletion, as no other count includes these. */
+/** Returns a sentence for a deletion prompt, because no other count includes parked messages. */
 export function parkedNote(parked = 0) {
   return parked > 0 && ` That includes ${plural(parked, "parked message")}.`;
 }

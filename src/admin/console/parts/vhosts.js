@@ -10,7 +10,7 @@ import { narrow } from "../ui/list.js";
 export const VHOST_COLUMN = { title: "Vhost", sort: "vhost", cell: (row) => name(row.vhost) };
 
 /**
- * Tells objects of one name apart where the screen has no room for the column. The default vhost goes without saying.
+ * Shows the vhost under a name when the screen has no room for the vhost column. It omits the default vhost.
  * @param {{vhost: string}} row
  */
 export function vhostLine({ vhost }) {

@@ -86,7 +86,7 @@ export class Chart {
 }
 
 /**
- * The next round number whose half is round and whole too.
+ * Rounds up to a number whose half is also round and whole, because the axis labels both.
  * @param {number} value
  */
 function roundUp(value) {

@@ -56,7 +56,7 @@ export function button(label, onclick, look) {
 }
 
 /**
- * Text that someone else chose. Its spaces show, and its writing direction cannot spill into what follows.
+ * Shows user-supplied text. Its spaces are preserved, and its writing direction cannot affect what follows.
  * @param {string} text
  */
 export function name(text) {

@@ -7,7 +7,7 @@ import { failure } from "./elements.js";
 let hints = 0;
 
 /**
- * A form that runs `submit` once at a time, and shows what that gives or throws.
+ * A form that runs one `submit` at a time, and shows its result or error.
  * @param {Content} inputs
  * @param {Content} buttons
  * @param {() => Promise<Content>} submit

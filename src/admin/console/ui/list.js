@@ -52,7 +52,7 @@ export function pagedList({ source, columns, key, none, fields = [], filters = [
 }
 
 /**
- * Gives that page, or the first if the list has become too short to have it.
+ * Returns that page, or the first if the list has become too short to have it.
  * @param {string} source
  * @param {Record<string, string | boolean>} query
  * @param {number} page
@@ -79,7 +79,7 @@ export function pager({ page, size, total, turn }) {
   /** @type {(label: string, to: number) => Content} */
   const step = (label, to) => {
     const possible = to !== page && to >= 1 && to <= last;
-    // Not `disabled`, which would drop the focus on reaching the last page.
+    // The button is not `disabled`, because that would drop the focus on reaching the last page.
     return h(
       "button",
       { type: "button", "aria-disabled": String(!possible), onclick: () => possible && turn(to) },

@@ -27,7 +27,7 @@ class Region {
     const turn = ++this.#latest;
     this.loading = true;
     const [outcome] = await Promise.allSettled([this.#draw()]);
-    // A slow answer must not replace the one to a later question.
+    // A slow response must not replace the response to a later request.
     if (turn !== this.#latest) return;
     this.loading = false;
 
@@ -46,7 +46,7 @@ class Region {
 }
 
 /**
- * Gives an element that shows what `draw` gives, now and at every poll, until it leaves the page.
+ * Returns an element that shows the result of `draw`, now and at every poll, until it leaves the page.
  * Inputs and other live regions belong beside it, not in it.
  * @param {() => Promise<Content>} draw
  */

@@ -42,7 +42,7 @@ function header(column, order) {
   if (!order || !sort) return h("th", attributes, h("span", { class: kind === "controls" && "unseen" }, title));
 
   const current = order.field === sort;
-  // Whoever sorts by a number wants the largest first.
+  // A numeric column sorts largest first by default.
   const onclick = () => order.change(sort, current ? !order.descending : kind === "number");
   return h(
     "th",
