@@ -22,7 +22,7 @@ class Broker:
     ready_seconds: float
 
     def cpu_seconds(self) -> float:
-        # The clock that clock_getcpuclockid(3) gives. /proc/PID/stat counts only in hundredths of a second.
+        # This is the clock of clock_getcpuclockid(3). /proc/PID/stat counts only in hundredths of a second.
         return time.clock_gettime(~self.pid << 3 | 2)
 
     def resident_bytes(self) -> int:
@@ -35,7 +35,7 @@ def data_folder() -> tempfile.TemporaryDirectory[str]:
 
 @contextlib.contextmanager
 def serve(binary: str, shards: int, cpus: Sequence[int], folder: str | None = None) -> Iterator[Broker]:
-    """Without a folder, it gets a new one under TMPDIR. Other settings come from the SHARDMQ_* variables."""
+    """Runs a broker, by default in a new folder under TMPDIR. Other settings come from the SHARDMQ_* variables."""
     with contextlib.ExitStack() as stack:
         command = [binary, "serve", "--listen", "127.0.0.1:0", "--http", "127.0.0.1:0", "--log-format", "json"]
         command += ["--shards", str(shards), "--cpus", ",".join(map(str, cpus))]
@@ -61,7 +61,7 @@ def serve(binary: str, shards: int, cpus: Sequence[int], folder: str | None = No
 
 @contextlib.contextmanager
 def affinity(cpus: Sequence[int]) -> Iterator[None]:
-    """Processes that are started meanwhile inherit it, with all their threads."""
+    """Sets the CPU affinity for a block. Processes started in the block inherit it, with all their threads."""
     before = os.sched_getaffinity(0)
     os.sched_setaffinity(0, cpus)
     try:

@@ -14,7 +14,7 @@ class Failure(Exception):
 
 
 def run(main: Callable[[], None]) -> None:
-    # As an exception, SIGTERM too stops the brokers and removes their folders.
+    # SIGTERM raises KeyboardInterrupt, so that it too stops the brokers and removes their folders.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         main()

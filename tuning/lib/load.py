@@ -31,9 +31,9 @@ class Result:
     per_second: float
     p50_us: float
     p99_us: float
-    #: 0 if the broker's process is not known.
+    #: This is 0 if the broker's process is not known.
     broker_cpu_ns: float
-    #: Of one core, for the busiest load.
+    #: The share of one core that the busiest load generator used.
     load_cpu: float
 
     @staticmethod
@@ -50,7 +50,7 @@ def measure(binary: str, url: str, flags: Sequence[str], seconds: float, cpus: S
     loads = []
     for cpu in cpus:
         with affinity([cpu]):
-            # In a variable, a password stays out of the process list.
+            # The URL goes in a variable, to keep its password out of the process list.
             environment = {**os.environ, "AMQP_URL": url}
             loads.append(subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE))
     summaries = []
@@ -64,7 +64,7 @@ def measure(binary: str, url: str, flags: Sequence[str], seconds: float, cpus: S
         per_second=sum(summary["received_per_second"] or summary["published_per_second"] for summary in summaries),
         p50_us=max(latency["p50"] for latency in latencies),
         p99_us=max(latency["p99"] for latency in latencies),
-        # Each load sets all of the broker's time against its own messages.
+        # Each load generator divides all of the broker's CPU time by only its own messages.
         broker_cpu_ns=statistics.harmonic_mean([it["broker_cpu_ns"] or 0 for it in summaries]) / len(summaries),
         load_cpu=max(summary["load_cpu"] for summary in summaries),
     )

@@ -8,7 +8,7 @@ from .command import Failure
 DURABLE, EXCLUSIVE = 2, 4
 NO_TABLE = bytes(4)
 CLOSES = struct.pack(">HH", 10, 50), struct.pack(">HH", 20, 40)
-PATIENCE_S = 60
+TIMEOUT_S = 60
 
 
 def frame(kind: int, channel: int, payload: bytes) -> bytes:
@@ -47,7 +47,7 @@ class Connection:
 
     def __init__(self, address: str, channels: int = 1) -> None:
         host, _, port = address.rpartition(":")
-        self.socket = socket.create_connection((host, int(port)), PATIENCE_S)
+        self.socket = socket.create_connection((host, int(port)), TIMEOUT_S)
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.unread = bytearray()
         login = b"\0guest\0guest"
