@@ -6,7 +6,8 @@ use super::{Catalog, Change, DEFAULT_VHOST, Grants, Limit, Pattern, Policy, Reac
 use crate::model::{Error, ErrorKind, Name, QueueAddress};
 
 impl Catalog {
-    /// The queues that their shards must look at again because of what has changed since `earlier`.
+    /// Lists the queues whose rules have changed, or that have gone, since `earlier`. Their shards must reconfigure
+    /// them.
     pub fn queues_to_review(&self, earlier: &Self) -> Vec<QueueAddress> {
         if self.rules_revision == earlier.rules_revision {
             return Vec::new();
@@ -27,10 +28,14 @@ impl Catalog {
                 Pattern::check_limits(&policy.pattern).and_then(|()| policy.check(Reach::ByType))?
             }
             Record::Permission(it) => {
-                [&it.configure, &it.write, &it.read].into_iter().try_for_each(|text| Pattern::check_limits(text))?
+                for text in [&it.configure, &it.write, &it.read] {
+                    Pattern::check_limits(text)?;
+                }
             }
             Record::TopicPermission(it) => {
-                [&it.write, &it.read].into_iter().try_for_each(|text| Pattern::check_limits(text))?
+                for text in [&it.write, &it.read] {
+                    Pattern::check_limits(text)?;
+                }
             }
             Record::Vhost(spec) if spec.name.as_short() == DEFAULT_VHOST => {
                 changes.push(Change::Erase(Record::NoDefaultVhost));
@@ -59,7 +64,9 @@ impl Catalog {
             Record::TopicPermission(topic) => self.grants_mut(&topic.vhost, &topic.user)?.clear_topic(&topic.exchange),
             Record::Policy(policy) | Record::TypedPolicy(policy) => self.change_policy(policy, None)?,
             Record::Limit { limit, of, .. } => self.set_limit(*limit, of, None)?,
-            Record::Parameter { name, .. } => drop(self.parameters.remove(name)),
+            Record::Parameter { name, .. } => {
+                self.parameters.remove(name);
+            }
             _ => return Err(ErrorKind::Unavailable.because("another command deletes this")),
         }
         changes.push(Change::Erase(record.clone()));
@@ -72,12 +79,16 @@ impl Catalog {
         self.open_quotas(Limit::OF_VHOSTS, name);
     }
 
-    /// Its queues' shards and its connections find out afterwards.
+    /// The vhost's connections and the shards of its queues notice the removal later, through the revisions.
     pub(super) fn remove_vhost(&mut self, name: &Name, changes: &mut Vec<Change>) {
         let Some(vhost) = self.vhosts.remove(name) else { return };
-        vhost.queues().for_each(|queue| drop(self.forget_queue(queue.address)));
+        for queue in vhost.queues() {
+            self.forget_queue(queue.address);
+        }
         changes.extend(vhost.records().chain(self.close_quotas(Limit::OF_VHOSTS, name)).map(Change::Erase));
-        changes.extend((name.as_short() == DEFAULT_VHOST).then_some(Change::Save(Record::NoDefaultVhost)));
+        if name.as_short() == DEFAULT_VHOST {
+            changes.push(Change::Save(Record::NoDefaultVhost));
+        }
         self.access_revision += 1;
         self.rules_revision += 1;
     }
@@ -110,7 +121,9 @@ impl Catalog {
             current[policy.kind as usize].as_ref().is_some_and(|it| it.name == policy.name)
                 || pattern.matches(name.as_short())
         });
-        changed.into_iter().for_each(|queue| self.queues.insert(queue.address, queue));
+        for queue in changed {
+            self.queues.insert(queue.address, queue);
+        }
         self.rules_revision += 1;
         Ok(())
     }

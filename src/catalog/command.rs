@@ -1,4 +1,4 @@
-//! The changes that the catalog takes.
+//! The commands that change the catalog.
 
 use std::sync::Arc;
 
@@ -10,9 +10,9 @@ use crate::model::{Error, ErrorKind, FeatureLevel, Name, QueueAddress};
 /// A cluster stores these by position: add new ones at the end.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum Command {
-    /// Sets one of the things that only an operator sets.
+    /// Creates or replaces an object that only an operator manages, such as a user or a policy.
     Put(Record),
-    /// Deletes such a thing, and all that depends on it.
+    /// Deletes such an object, and all that depends on it.
     Remove(Record),
     All(Vec<Command>),
     DeclareExchange(ExchangeSpec),
@@ -36,7 +36,8 @@ pub enum Command {
 }
 
 impl Command {
-    /// The level from which every node of a cluster can decode and apply it. Below that it is refused, not proposed.
+    /// Returns the lowest level at which every node can decode and apply the command. A cluster below that level
+    /// refuses the command without proposing it.
     pub fn feature_level(&self) -> FeatureLevel {
         match self {
             Self::Put(record) | Self::Remove(record) => record.feature_level(),
@@ -73,7 +74,9 @@ impl Catalog {
 
     fn apply_all(&mut self, commands: &[Command], changes: &mut Vec<Change>) -> Result<(), Error> {
         let (mut changed, mut own_changes) = (self.clone(), Vec::new());
-        commands.iter().try_for_each(|command| changed.apply(command, &mut own_changes))?;
+        for command in commands {
+            changed.apply(command, &mut own_changes)?;
+        }
         // No client has asked for its new queues, so their shards must be told of them.
         changed.rules_revision += 1;
         *self = changed;
@@ -120,7 +123,7 @@ impl Catalog {
     }
 
     pub(super) fn delete_queue(&mut self, address: QueueAddress, changes: &mut Vec<Change>) -> Result<(), Error> {
-        // Another node has another address for it.
+        // The command may come from another node, which has a different address for the same queue.
         let address = self
             .cluster
             .as_ref()
@@ -133,7 +136,9 @@ impl Catalog {
     pub(super) fn forget_queue(&mut self, address: QueueAddress) -> Option<Arc<QueueSpec>> {
         let spec = self.queues.remove(&address)?.spec;
         self.queues_deleted += 1;
-        self.cluster.iter_mut().for_each(|cluster| cluster.evict(address));
+        if let Some(cluster) = &mut self.cluster {
+            cluster.unplace(address);
+        }
         if let Some(owner) = &spec.owner {
             self.exclusive_queues.update(owner, |queues| {
                 queues.remove(&address);

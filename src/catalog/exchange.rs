@@ -24,13 +24,13 @@ pub struct ExchangeSpec {
     pub arguments: TableBuf,
 }
 
-/// A binding is its four parts: binding the same again changes nothing.
+/// All four fields make up a binding's identity, so repeating a bind changes nothing.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Binding {
     pub source: Name,
     pub destination: Destination,
     pub routing_key: Name,
-    /// In order of name.
+    /// The arguments are sorted by name.
     pub arguments: TableBuf,
 }
 
@@ -40,7 +40,7 @@ pub enum Destination {
     Exchange(Name),
 }
 
-/// A destination as routing needs it.
+/// A binding's destination, with a queue's name resolved to its address.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(super) enum Target {
     Queue(QueueAddress),
@@ -50,10 +50,10 @@ pub(super) enum Target {
 #[derive(Clone)]
 pub struct Exchange {
     pub spec: ExchangeSpec,
-    /// Never reused in its vhost while the broker runs. The default exchange has 0.
+    /// An id is never reused in its vhost while the broker runs. The default exchange has 0.
     pub id: u64,
     pub policy: Option<Arc<Policy>>,
-    /// Takes what no binding matches.
+    /// The alternate exchange gets the messages that match no binding.
     pub alternate: Option<Name>,
     pub(super) router: Router<Target>,
     pub(super) bindings: SharedMap<Arc<Binding>, ()>,

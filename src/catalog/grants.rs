@@ -36,7 +36,7 @@ pub enum Action {
     Read,
 }
 
-/// Patterns are by [`Action`].
+/// A user's compiled permissions. Each array of patterns is indexed by [`Action`].
 #[derive(Clone, Default)]
 pub struct Grants {
     pub user: Name,
@@ -61,28 +61,28 @@ impl Grants {
         self.resources.is_some()
     }
 
-    /// Saves the message path a look at the name.
+    /// Lets the publish path skip matching the exchange's name and the routing key.
     #[inline]
     pub fn may_write_anything(&self) -> bool {
         matches!(self.resources, Some((_, [_, Pattern::Everything, _]))) && self.topics.is_empty()
     }
 
     pub fn check(&self, action: Action, resource: Resource<'_>) -> Result<(), Error> {
-        let resource = resource.as_permitted();
+        let resource = resource.for_permissions();
         match &self.resources {
             Some((_, patterns)) if patterns[action as usize].matches(resource.name) => Ok(()),
             _ => Err(self.refusal(action, format_args!("{resource}"))),
         }
     }
 
-    /// For a passive declaration. The refusal is that of an ordinary one.
+    /// A passive declaration needs any one permission. The error names `configure`, as that of an active one does.
     pub fn check_any(&self, resource: Resource<'_>) -> Result<(), Error> {
         self.check(Action::Read, resource)
             .or_else(|_| self.check(Action::Write, resource))
             .or_else(|_| self.check(Action::Configure, resource))
     }
 
-    /// For a topic exchange. One without patterns allows every key.
+    /// Checks a routing key of a topic exchange. An exchange without topic permissions allows every key.
     fn check_topic(&self, action: Action, exchange: Resource<'_>, key: ShortStr<'_>) -> Result<(), Error> {
         match self.topics.iter().find(|(permission, _)| permission.exchange.as_short() == exchange.name) {
             Some((_, patterns)) if !patterns[action as usize].matches(key) => {
@@ -103,17 +103,17 @@ impl Grants {
         Ok(())
     }
 
-    /// For binding and unbinding alike.
+    /// Binding and unbinding need the same permissions.
     pub fn check_binding(&self, vhost: &Vhost, binding: &Binding) -> Result<(), Error> {
-        let (source, destination) =
-            (Resource::exchange(&vhost.name, binding.source.as_short()), binding.destination.resource(&vhost.name));
+        let source = Resource::exchange(&vhost.name, binding.source.as_short());
+        let destination = binding.destination.resource(&vhost.name);
         if let Destination::Exchange(_) = binding.destination {
             destination.check_not_default()?;
         }
         self.check(Action::Write, destination)?;
         source.check_not_default()?;
         self.check(Action::Read, source)?;
-        // One that is not there may be a topic exchange by the time that the catalog takes the binding.
+        // A missing source may have been declared as a topic exchange by the time that the catalog applies the binding.
         if vhost.find_exchange(source.name).is_none_or(|exchange| exchange.spec.kind == ExchangeKind::Topic) {
             self.check_topic(Action::Read, source, binding.routing_key.as_short())?;
         }

@@ -1,4 +1,4 @@
-//! What a failed commit was about. The file may have it either way, so no `-ok` may rest on what is in memory.
+//! Tracks the keys of a failed commit. Their state on disk is unknown, so no `-ok` may rely on what is in memory.
 
 use super::{
     Catalog, Change, Command, Record, SharedMap,
@@ -9,28 +9,28 @@ use crate::model::{Error, ErrorKind, Name};
 impl Catalog {
     pub fn mark_in_doubt(&mut self, changes: &[Change]) {
         for Change::Save(record) | Change::Erase(record) in changes {
-            self.doubtful_keys.insert(record.key().into(), ());
+            self.in_doubt_keys.insert(record.key().into(), ());
         }
     }
 
-    /// Call it after any commit that worked.
+    /// Call this after every successful commit.
     pub fn clear_in_doubt(&mut self) {
-        self.doubtful_keys = SharedMap::default();
+        self.in_doubt_keys = SharedMap::default();
     }
 
     pub fn has_in_doubt(&self) -> bool {
-        !self.doubtful_keys.is_empty()
+        !self.in_doubt_keys.is_empty()
     }
 
     /// Whether the command needs a commit even if it changes nothing.
     pub fn depends_on_in_doubt(&self, command: &Command) -> bool {
         match command {
-            Command::DeclareExchange(spec) => self.doubts_key(|| exchange_key(&spec.vhost, &spec.name)),
-            Command::DeleteExchange { vhost, name, .. } => self.doubts_key(|| exchange_key(vhost, name)),
-            Command::DeclareQueue(spec) => self.doubts_key(|| queue_key(&spec.vhost, &spec.name)),
+            Command::DeclareExchange(spec) => self.is_in_doubt(|| exchange_key(&spec.vhost, &spec.name)),
+            Command::DeleteExchange { vhost, name, .. } => self.is_in_doubt(|| exchange_key(vhost, name)),
+            Command::DeclareQueue(spec) => self.is_in_doubt(|| queue_key(&spec.vhost, &spec.name)),
             Command::DeleteQueue(address) => self.has_in_doubt() && address.is_durable(),
             Command::Bind { vhost, binding } | Command::Unbind { vhost, binding } => {
-                self.doubts_key(|| Record::Binding { vhost: vhost.clone(), binding: binding.clone() }.key())
+                self.is_in_doubt(|| Record::Binding { vhost: vhost.clone(), binding: binding.clone() }.key())
             }
             Command::All(commands) => commands.iter().any(|command| self.depends_on_in_doubt(command)),
             // These always change something.
@@ -38,18 +38,18 @@ impl Catalog {
         }
     }
 
-    /// For an answer that a shard gives from its snapshot.
+    /// A shard calls this before it answers from its snapshot that an exchange exists, or does not.
     pub fn check_exchange_is_sure(&self, vhost: &Name, name: &Name) -> Result<(), Error> {
-        if self.doubts_key(|| exchange_key(vhost, name)) { Err(not_stored()) } else { Ok(()) }
+        if self.is_in_doubt(|| exchange_key(vhost, name)) { Err(not_stored()) } else { Ok(()) }
     }
 
-    /// For an answer that a shard gives from its snapshot.
+    /// A shard calls this before it answers from its snapshot that a queue exists, or does not.
     pub fn check_queue_is_sure(&self, vhost: &Name, name: &Name) -> Result<(), Error> {
-        if self.doubts_key(|| queue_key(vhost, name)) { Err(not_stored()) } else { Ok(()) }
+        if self.is_in_doubt(|| queue_key(vhost, name)) { Err(not_stored()) } else { Ok(()) }
     }
 
-    fn doubts_key(&self, key: impl FnOnce() -> Vec<u8>) -> bool {
-        self.has_in_doubt() && self.doubtful_keys.get(&key()[..]).is_some()
+    fn is_in_doubt(&self, key: impl FnOnce() -> Vec<u8>) -> bool {
+        self.has_in_doubt() && self.in_doubt_keys.get(&key()[..]).is_some()
     }
 }
 

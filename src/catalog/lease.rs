@@ -8,17 +8,17 @@ use crate::{
     model::{BootTime, FeatureLevel, QueueAddress},
 };
 
-/// How long a publish that awaits an answer waits for a lease. It is as long as the wait for a queue's leader.
+/// A publish that needs a confirm waits this long for a lease, which is as long as it would wait for a queue's leader.
 pub const LEASE_WAIT_MAX: Duration = Duration::from_secs(15);
-/// The reason that clients and health checks are given.
+/// Clients and health checks are given this reason.
 pub const NO_LEASE: &str = "this node has no lease on its catalog, so its bindings may be out of date";
 
 /// What becomes of a publish on a node without a lease. The strictest of its routing keys decides.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum WithoutLease {
     Send,
-    /// It is a direct reply to a client that this node does not know. That client has most likely gone, so the reply
-    /// must not block its channel. But it may also be a new one, so the reply must not be confirmed.
+    /// The publish is a direct reply to a client that this node does not know. That client has most likely gone, so the
+    /// reply must not block its channel. But it may also be a new one, so the reply must not be confirmed.
     SendUnconfirmed,
     Hold,
 }
@@ -58,7 +58,7 @@ impl Vhost {
         let for_key = |key: ShortStr<'_>| match self.find_queue(key) {
             Some(queue) if !queue.address.is_relayed() || queue.spec.is_reply_queue() => WithoutLease::Send,
             None if key.as_bytes().starts_with(REPLY_PREFIX.as_bytes()) => WithoutLease::SendUnconfirmed,
-            // The name may stand for a queue that was declared since.
+            // The name may belong to a queue that was declared after this snapshot.
             _ => WithoutLease::Hold,
         };
         copies.iter().copied().map(for_key).fold(for_key(key), Ord::max)

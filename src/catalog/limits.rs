@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::{Catalog, Record};
 use crate::model::{Error, ErrorKind, Name};
 
-/// Stored by position: add new ones at the end.
+/// Variants are stored by position: add new ones at the end.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Limit {
     VhostConnections,
@@ -19,8 +19,8 @@ pub enum Limit {
     UserChannels,
 }
 
-/// The count is the one thing that snapshots share and change, because a limit spans the shards. Only opening and
-/// closing touch it.
+/// A limit spans all shards, so its counter is the only mutable state that snapshots share. It changes only when a
+/// connection or a channel opens or closes.
 #[derive(Clone, Default)]
 pub(super) struct Quota {
     pub(super) max: Option<u64>,
@@ -64,14 +64,18 @@ impl Catalog {
     pub fn take_permit(&self, limit: Limit, of: &Name) -> Result<Permit, Error> {
         let Quota { max, taken } = self.quotas.get(&(limit, of.clone())).cloned().unwrap_or_default();
         let max = max.unwrap_or(u64::MAX);
-        let seated = taken.try_update(Relaxed, Relaxed, |count| (count < max).then_some(count + 1));
-        seated.map(|_| Permit(taken)).map_err(|_| limit.reached(of, max))
+        match taken.try_update(Relaxed, Relaxed, |count| (count < max).then_some(count + 1)) {
+            Ok(_) => Ok(Permit(taken)),
+            Err(_) => Err(limit.reached(of, max)),
+        }
     }
 
-    /// For a catalog that takes the place of `earlier`, whose seats are still taken.
+    /// Takes over the counters of the catalog that this one replaces, because its permits are still held.
     pub(super) fn keep_permits_of(&mut self, earlier: &Self) {
         for (key, before) in earlier.quotas.iter() {
-            self.quotas.get_mut(key).into_iter().for_each(|quota| quota.taken = before.taken.clone());
+            if let Some(quota) = self.quotas.get_mut(key) {
+                quota.taken = before.taken.clone();
+            }
         }
     }
 
@@ -81,11 +85,16 @@ impl Catalog {
         }
     }
 
-    /// Gives the records of the limits that were set.
+    /// Removes the quotas, and returns the records of those that had a limit.
     pub(super) fn close_quotas(&mut self, limits: [Limit; 2], of: &Name) -> Vec<Record> {
-        let close =
-            |limit| Some(Record::Limit { limit, of: of.clone(), max: self.quotas.remove(&(limit, of.clone()))?.max? });
-        limits.into_iter().filter_map(close).collect()
+        let mut records = Vec::new();
+        for limit in limits {
+            let removed = self.quotas.remove(&(limit, of.clone()));
+            if let Some(max) = removed.and_then(|quota| quota.max) {
+                records.push(Record::Limit { limit, of: of.clone(), max });
+            }
+        }
+        records
     }
 
     pub(super) fn set_limit(&mut self, limit: Limit, of: &Name, max: Option<u64>) -> Result<(), Error> {

@@ -56,21 +56,21 @@ pub struct Catalog {
     vhosts: SharedMap<Name, Vhost>,
     users: SharedMap<Name, Arc<User>>,
     quotas: SharedMap<(Limit, Name), limits::Quota>,
-    /// As JSON.
+    /// The values of the global parameters are JSON.
     parameters: SharedMap<Name, Arc<str>>,
     queues: SharedMap<QueueAddress, QueueEntry>,
     exclusive_queues: SharedMap<ConnectionId, SharedMap<QueueAddress, ()>>,
-    /// Of the records that the file may have otherwise.
-    doubtful_keys: SharedMap<Arc<[u8]>, ()>,
+    /// These keys have an unknown state on disk, because a commit failed.
+    in_doubt_keys: SharedMap<Arc<[u8]>, ()>,
     next_queue_id: u64,
     placement: Placement,
-    /// None for a broker on its own.
+    /// A standalone broker has `None`.
     pub cluster: Option<Cluster>,
-    /// Rises when an open connection may have lost its vhost or user, or have other permissions.
+    /// This rises when an open connection may have lost its vhost or user, or may have different permissions.
     pub access_revision: u64,
-    /// Rises when a queue may have other rules, or have gone with its vhost.
+    /// This rises when a queue may have different rules, or may have been deleted with its vhost.
     pub rules_revision: u64,
-    /// Since the broker started.
+    /// This count and the next begin at zero when the broker starts.
     pub queues_created: u64,
     pub queues_deleted: u64,
 }
@@ -84,7 +84,7 @@ impl Catalog {
             users: SharedMap::default(),
             queues: SharedMap::default(),
             exclusive_queues: SharedMap::default(),
-            doubtful_keys: SharedMap::default(),
+            in_doubt_keys: SharedMap::default(),
             next_queue_id: 1,
             placement,
             cluster: None,
@@ -130,7 +130,7 @@ impl Catalog {
         self.queues.keys().copied()
     }
 
-    /// The exclusive queues, which end with their connection.
+    /// Lists a connection's exclusive queues, which are deleted when it closes.
     pub fn queues_owned_by(&self, connection: ConnectionId) -> impl Iterator<Item = QueueAddress> {
         self.exclusive_queues.get(&connection).into_iter().flat_map(|queues| queues.keys().copied())
     }

@@ -10,7 +10,7 @@ use crate::{
 /// Patterns may look ahead, as RabbitMQ's do, and so may backtrack. One that needs more steps does not match.
 const BACKTRACK_LIMIT: usize = 100_000;
 const SIZE_MAX: usize = 64 << 10;
-/// Repeats that must happen are no backtracking, so nothing else stops `((?=a)){4000000000}`.
+/// Mandatory repeats do not count as backtracking, so only this limit stops `((?=a)){4000000000}`.
 const REPEATS_MAX: usize = 1024;
 
 #[derive(Clone)]
@@ -30,7 +30,7 @@ impl Pattern {
         }
     }
 
-    /// For new patterns only: one that an earlier release has stored must still open.
+    /// Only new patterns are checked, because one that an earlier release stored must still load.
     pub fn check_limits(text: &str) -> Result<(), Error> {
         let refusal = match text.len() {
             size if size > SIZE_MAX => {
@@ -60,7 +60,7 @@ impl Pattern {
     }
 }
 
-/// The most times that any part must match.
+/// Returns the highest number of times that any subexpression must match.
 fn repeats(expression: &Expr) -> usize {
     let inner = expression.children_iter().map(repeats).max().unwrap_or(1);
     match expression {

@@ -10,7 +10,7 @@ use crate::{
     model::{Error, ErrorKind, Name},
 };
 
-/// Each stands for the queue argument of the same name with `x-` before it.
+/// Each key corresponds to the queue argument of the same name with an `x-` prefix.
 const QUEUE_KEYS: [&str; 10] = [
     "consumer-timeout",
     "dead-letter-exchange",
@@ -76,7 +76,7 @@ const NOT_FOR_QUORUM: [&str; 11] = [
     "queue-mode",
     "stream-max-segment-size-bytes",
 ];
-/// An operator policy only caps, so it cannot send messages anywhere.
+/// An operator policy only sets limits, so it cannot send messages anywhere.
 const USER_ONLY_KEYS: [&str; 5] =
     [ALTERNATE, "consumer-timeout", "dead-letter-exchange", "dead-letter-routing-key", "dead-letter-strategy"];
 const OVERFLOW: &str = "x-overflow";
@@ -99,7 +99,7 @@ pub enum PolicyKind {
     Operator,
 }
 
-/// Stored by position: add new ones at the end.
+/// Variants are stored by position: add new ones at the end.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Scope {
@@ -114,16 +114,17 @@ pub enum Scope {
 /// Which queues a policy for `all` or `queues` reaches. The variant of its [`Record`] stores this.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Reach {
-    /// Those of every type. Data format 4 had only this, and an upgrade must change no queue's policy.
+    /// The policy applies to every queue type. Data format 4 had only this, and an upgrade must change no queue's
+    /// policy.
     Legacy,
-    /// Those whose type has all of its keys, as in RabbitMQ.
+    /// The policy applies to the queue types that support all of its keys, as in RabbitMQ.
     ByType,
 }
 
-/// What governs a queue now.
+/// A queue's effective settings, and the policies that contribute to them.
 pub struct Rules {
     pub settings: QueueSettings,
-    /// By [`PolicyKind`].
+    /// The array is indexed by [`PolicyKind`].
     pub policies: [Option<Arc<Policy>>; 2],
 }
 
@@ -147,18 +148,18 @@ impl Policy {
         FOREIGN_KEYS.contains(&key)
     }
 
-    /// The keys of its definition that shardmq does not have. They have no effect.
+    /// Lists the keys of the definition that shardmq does not support. They have no effect.
     pub fn unsupported_keys(&self) -> impl Iterator<Item = String> {
         self.definition.as_table().iter().map(|(key, _)| key.to_string()).filter(|key| !Self::has_key(key))
     }
 
-    /// The queue types that its keys rule out, unless its reach is [`Reach::Legacy`].
+    /// Lists the queue types that the policy's keys rule out. A policy with [`Reach::Legacy`] applies to them anyway.
     pub fn skipped_types(&self) -> impl Iterator<Item = &'static str> {
         let types = [("classic", Scope::ClassicQueues), ("quorum", Scope::QuorumQueues)];
         types.into_iter().filter(|(_, queue_type)| self.skips(*queue_type)).map(|(name, _)| name)
     }
 
-    /// None unless it reaches queues that it would skip after being saved again.
+    /// Returns a warning if the policy applies to queues that it would skip once it is saved again.
     pub fn legacy_warning(&self, reach: Reach) -> Option<String> {
         let types = self.skipped_types().collect::<Vec<_>>().join(" and ");
         (reach == Reach::Legacy && !types.is_empty())
@@ -266,18 +267,18 @@ impl Compiled {
 }
 
 impl Rules {
-    /// What the two policies say together.
+    /// Merges the definitions of the user policy and the operator policy.
     pub fn definition(&self) -> TableBuf {
         let [user, operator] = self.policies.each_ref().map(|it| it.as_ref().map(|it| it.definition.as_table()));
         merge(operator.unwrap_or_default(), user.unwrap_or_default())
     }
 }
 
-/// Of two limits the lower holds, and a negative one is none. Of other settings, the `preferred` one does.
+/// The lower of two limits wins, and a negative one means no limit. For any other setting, `preferred` wins.
 fn merge(preferred: Table<'_>, other: Table<'_>) -> TableBuf {
     let limit = |value: Value<'_>| value.as_integer().map(i64::cast_unsigned);
     let chosen = preferred.iter().map(|(name, value)| match other.get(name.as_bytes()) {
-        Some(rival) if limit(rival).is_some() && limit(rival) < limit(value) => (name, rival),
+        Some(alternative) if limit(alternative).is_some() && limit(alternative) < limit(value) => (name, alternative),
         _ => (name, value),
     });
     other.iter().filter(|(name, _)| preferred.get(name.as_bytes()).is_none()).chain(chosen).collect()

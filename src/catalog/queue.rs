@@ -19,7 +19,7 @@ pub struct QueueSpec {
     pub name: Name,
     pub durable: bool,
     pub auto_delete: bool,
-    /// The only connection that may use an exclusive queue.
+    /// Only this connection may use an exclusive queue.
     #[serde(skip)]
     pub owner: Option<ConnectionId>,
     pub arguments: TableBuf,
@@ -42,7 +42,7 @@ impl QueueSpec {
         if address.is_durable() && self.is_quorum() { address.storing_all() } else { address }
     }
 
-    /// To clients and operators, such a queue does not exist.
+    /// Whether the queue backs direct reply-to. Such a queue is hidden from clients and operators.
     pub fn is_reply_queue(&self) -> bool {
         self.owner.is_some() && self.name.as_bytes().starts_with(REPLY_PREFIX.as_bytes())
     }

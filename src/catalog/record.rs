@@ -50,7 +50,7 @@ pub enum Record {
     TypedPolicy(Arc<Policy>),
     /// The vhost cannot be deleted.
     VhostProtection(Name),
-    /// Only images have this; see [`super::user_id`].
+    /// Only a cluster's snapshots contain this record; see [`super::user_id`].
     UserId {
         user: Name,
         revision: u64,
@@ -64,7 +64,7 @@ pub enum Change {
 }
 
 impl Record {
-    /// Its identity. The first byte sorts each record after those that it needs.
+    /// Returns the record's identity. The first byte sorts each record after those that it depends on.
     pub fn key(&self) -> Vec<u8> {
         match self {
             Self::NoDefaultVhost => encode(&0u8),
@@ -86,7 +86,7 @@ impl Record {
         }
     }
 
-    /// The level from which every node of a cluster can decode it.
+    /// Returns the lowest level at which every node of a cluster can decode the record.
     pub fn feature_level(&self) -> FeatureLevel {
         match self {
             Self::Exchange(_)
@@ -127,7 +127,7 @@ fn encode(value: &impl Serialize) -> Vec<u8> {
 }
 
 impl Catalog {
-    /// Everything durable.
+    /// Lists the records of all durable objects.
     pub fn records(&self) -> impl Iterator<Item = Record> {
         let limits = self
             .quotas

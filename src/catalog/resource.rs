@@ -33,7 +33,7 @@ impl<'a> Resource<'a> {
 
     /// Permissions know the default exchange as `amq.default`.
     #[inline]
-    pub(super) fn as_permitted(self) -> Self {
+    pub(super) fn for_permissions(self) -> Self {
         if self.name.is_empty() { Self { name: ShortStr::truncated("amq.default"), ..self } } else { self }
     }
 
@@ -41,12 +41,12 @@ impl<'a> Resource<'a> {
         self.name.as_bytes().starts_with(b"amq.")
     }
 
-    /// For an exchange.
+    /// Refuses the default exchange.
     pub fn check_not_default(self) -> Result<(), Error> {
-        match self.name.is_empty() {
-            true => Err(ErrorKind::AccessRefused.because("operation not permitted on the default exchange")),
-            false => Ok(()),
+        if self.name.is_empty() {
+            return Err(ErrorKind::AccessRefused.because("operation not permitted on the default exchange"));
         }
+        Ok(())
     }
 
     /// Refuses a name that a client may not give to something new.

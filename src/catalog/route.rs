@@ -14,30 +14,34 @@ use crate::{
 
 /// What one exchange does with a message.
 pub struct Step<'a> {
-    /// None for the default one.
+    /// `None` means the default exchange.
     pub exchange: Option<&'a Exchange>,
     pub matched: Vec<&'a Arc<Binding>>,
-    /// Where the message goes because nothing matched.
+    /// The message goes on to this exchange because no binding matched.
     pub alternate: Option<&'a Name>,
 }
 
 impl Vhost {
-    /// The exchanges that `route` passes, in order. It tries each binding alone, which is far too slow for messages.
+    /// Lists the exchanges that `route` visits, in order. It tries each binding alone, which is far too slow for the
+    /// message path.
     pub fn explain<'a>(&'a self, exchange: Option<&'a Exchange>, message: &Routing<'_>) -> Vec<Step<'a>> {
-        let (mut steps, mut onward, mut visited) = (Vec::new(), VecDeque::from([exchange]), HashSet::new());
+        let mut steps = Vec::new();
+        let mut onward = VecDeque::from([exchange]);
+        let mut visited = HashSet::new();
         while let Some(exchange) = onward.pop_front() {
-            if visited.insert(exchange.map(|exchange| exchange.id)) {
-                let matched = exchange.map_or(Vec::new(), |exchange| self.matching_bindings(exchange, message));
-                let alternate =
-                    exchange.and_then(|exchange| exchange.alternate.as_ref()).filter(|_| matched.is_empty());
-                let to_exchanges =
-                    matched.iter().filter(|binding| matches!(binding.destination, Destination::Exchange(_)));
-                for name in to_exchanges.map(|binding| binding.destination.name()).chain(alternate) {
-                    let next = self.find_exchange(name.as_short());
-                    onward.extend((next.is_some() || name.as_bytes().is_empty()).then_some(next));
-                }
-                steps.push(Step { exchange, matched, alternate });
+            if !visited.insert(exchange.map(|exchange| exchange.id)) {
+                continue;
             }
+            let matched = exchange.map_or(Vec::new(), |exchange| self.matching_bindings(exchange, message));
+            let alternate = exchange.and_then(|exchange| exchange.alternate.as_ref()).filter(|_| matched.is_empty());
+            let to_exchanges = matched.iter().filter(|binding| matches!(binding.destination, Destination::Exchange(_)));
+            for name in to_exchanges.map(|binding| binding.destination.name()).chain(alternate) {
+                let next = self.find_exchange(name.as_short());
+                if next.is_some() || name.as_bytes().is_empty() {
+                    onward.push_back(next);
+                }
+            }
+            steps.push(Step { exchange, matched, alternate });
         }
         steps
     }
@@ -46,8 +50,8 @@ impl Vhost {
         let mut reached = HashSet::new();
         exchange.router.route(message, &mut |targets| reached.extend(targets.iter()));
         let matches_alone = |binding: &Binding| {
-            let (mut router, mut matches) =
-                (Router::new(exchange.spec.kind, exchange.spec.arguments.as_table()).ok()?, false);
+            let mut router = Router::new(exchange.spec.kind, exchange.spec.arguments.as_table()).ok()?;
+            let mut matches = false;
             router.bind(&binding.routing_key, binding.arguments.as_table(), binding.destination.name(), &()).ok()?;
             router.route(message, &mut |_| matches = true);
             Some(matches)
@@ -56,8 +60,8 @@ impl Vhost {
         exchange.bindings().filter(|binding| leads_there(binding) && matches_alone(binding) == Some(true)).collect()
     }
 
-    /// Replaces the contents of `queues` with those that the message reaches, each once. No exchange stands
-    /// for the default one.
+    /// Replaces the contents of `queues` with the queues that the message reaches, each once. `None` means the default
+    /// exchange.
     #[inline(always)]
     pub fn route(&self, exchange: Option<&Exchange>, message: &Routing<'_>, queues: &mut Vec<QueueAddress>) {
         queues.clear();
@@ -67,7 +71,8 @@ impl Vhost {
             let mut visited: HashSet<_> = exchange.iter().map(|exchange| exchange.spec.name.as_short()).collect();
             while let Some(name) = onward.pop() {
                 let exchange = self.find_exchange(name);
-                if visited.insert(name) && (exchange.is_some() || name.is_empty()) {
+                let is_first_visit = visited.insert(name);
+                if is_first_visit && (exchange.is_some() || name.is_empty()) {
                     groups += self.route_once(exchange, message, queues, &mut onward);
                 }
             }
@@ -78,7 +83,7 @@ impl Vhost {
         }
     }
 
-    /// Gives the number of groups of bindings that matched. Within one, no queue is repeated.
+    /// Returns how many groups of bindings matched. No queue is repeated within one group.
     #[inline(always)]
     fn route_once<'a>(
         &'a self,
@@ -88,19 +93,26 @@ impl Vhost {
         onward: &mut Vec<ShortStr<'a>>,
     ) -> usize {
         let Some(exchange) = exchange else {
-            message.for_each_key(|key| self.find_queue(key).into_iter().for_each(|queue| queues.push(queue.address)));
+            message.for_each_key(|key| {
+                if let Some(queue) = self.find_queue(key) {
+                    queues.push(queue.address);
+                }
+            });
             return 1 + message.copies.len();
         };
         let mut groups = 0;
         exchange.router.route(message, &mut |targets| {
             groups += usize::from(!targets.is_empty());
+            // Internal iteration picks the map's representation once, not once for each target.
             targets.iter().for_each(|target| match target {
                 Target::Queue(queue) => queues.push(*queue),
                 Target::Exchange(name) => onward.push(name.as_short()),
             });
         });
-        if groups == 0 {
-            onward.extend(exchange.alternate.as_ref().map(Name::as_short));
+        if groups == 0
+            && let Some(alternate) = &exchange.alternate
+        {
+            onward.push(alternate.as_short());
         }
         groups
     }

@@ -51,7 +51,7 @@ pub struct QueueSettings {
     pub dead_letter_routing_key: Option<Name>,
     pub dead_letters_at_least_once: bool,
     pub delivery_limit: Option<u64>,
-    /// Nobody has set the limit, so it parks the messages that it cannot dead-letter.
+    /// Nobody has set the delivery limit, so the queue parks a message that exceeds it and cannot be dead-lettered.
     pub is_delivery_limit_default: bool,
     pub max_priority: u8,
     pub single_active_consumer: bool,
@@ -89,7 +89,7 @@ impl QueueSettings {
             b"max-length-bytes" => self.max_length_bytes = Some(argument.integer(0..=i64::MAX)? as u64),
             b"max-priority" => self.max_priority = argument.integer(0..=255)? as u8,
             b"delivery-limit" => {
-                // A negative limit is none.
+                // A negative value means no limit.
                 self.delivery_limit = argument.integer(i64::MIN..=i64::MAX)?.try_into().ok();
                 self.is_delivery_limit_default = false;
             }
@@ -114,10 +114,14 @@ impl QueueSettings {
                 return Err(argument.invalid("shardmq has no streams; use classic or quorum"));
             }
             b"queue-type" => argument.choice(&[("classic", ()), ("quorum", ())])?,
-            b"quorum-initial-group-size" => drop(argument.integer(1..=i64::MAX)?),
+            b"quorum-initial-group-size" => {
+                argument.integer(1..=i64::MAX)?;
+            }
             // These tune RabbitMQ's storage, and mean nothing here.
             b"queue-mode" => argument.choice(&[("default", ()), ("lazy", ())])?,
-            b"queue-version" => drop(argument.integer(1..=2)?),
+            b"queue-version" => {
+                argument.integer(1..=2)?;
+            }
             _ => {}
         }
         Ok(())
@@ -129,7 +133,8 @@ impl QueueSpec {
         self.arguments.as_table().get("x-queue-type") == Some(Value::text("quorum"))
     }
 
-    /// Without any policy. A bad argument has no effect. Only a queue from a release that did not check it can have one.
+    /// Returns the settings from the arguments alone, ignoring policies. An invalid argument has no effect; only a
+    /// queue from a release that did not check it can have one.
     pub fn settings(&self) -> QueueSettings {
         self.settings_from(self.arguments.as_table()).0
     }
@@ -138,24 +143,21 @@ impl QueueSpec {
     pub fn check_arguments(&self) -> Result<(), Error> {
         let (settings, checked) = self.settings_from(self.arguments.as_table());
         checked?;
-        let conflict = match settings.is_quorum {
-            _ if settings.dead_letter_routing_key.is_some() && settings.dead_letter_exchange.is_none() => {
-                ("arg 'x-dead-letter-routing-key'", "it needs x-dead-letter-exchange")
-            }
-            true if self.owner.is_some() => ("property 'exclusive-owner'", "a quorum queue cannot be exclusive"),
-            true if self.auto_delete => ("property 'auto-delete'", "a quorum queue cannot delete itself"),
-            true if !self.durable => ("property 'non-durable'", "a quorum queue is always durable"),
-            _ => return Ok(()),
+        let (what, why) = if settings.dead_letter_routing_key.is_some() && settings.dead_letter_exchange.is_none() {
+            ("arg 'x-dead-letter-routing-key'", "it needs x-dead-letter-exchange")
+        } else if settings.is_quorum && self.owner.is_some() {
+            ("property 'exclusive-owner'", "a quorum queue cannot be exclusive")
+        } else if settings.is_quorum && self.auto_delete {
+            ("property 'auto-delete'", "a quorum queue cannot delete itself")
+        } else if settings.is_quorum && !self.durable {
+            ("property 'non-durable'", "a quorum queue is always durable")
+        } else {
+            return Ok(());
         };
-        Err(ErrorKind::PreconditionFailed.because(format_args!(
-            "invalid {} for {}: {}",
-            conflict.0,
-            self.resource(),
-            conflict.1
-        )))
+        Err(ErrorKind::PreconditionFailed.because(format_args!("invalid {what} for {}: {why}", self.resource())))
     }
 
-    /// Unknown arguments that look like known ones, each with the likely one.
+    /// Lists the unknown arguments that resemble a known one, each with the name that was probably meant.
     pub fn likely_typos(&self) -> impl Iterator<Item = (String, &'static str)> {
         let is_known = |name: ShortStr<'_>| SIGNIFICANT.into_iter().chain(OTHER_KNOWN).any(|known| name == known);
         self.arguments.as_table().iter().filter(move |(name, _)| !is_known(*name)).filter_map(|(name, _)| {

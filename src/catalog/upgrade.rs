@@ -1,11 +1,12 @@
-//! Fits an operator's commands to a catalog that was stored, or is still shared, with an earlier release.
+//! Adapts an operator's commands to a catalog that an earlier release stored, or still shares during an upgrade.
 
 use std::sync::Arc;
 
 use super::{Catalog, Command, Policy, Reach, Record, Resource, Vhost};
 
 impl Catalog {
-    /// A policy for which the reach makes no difference needs no new record, so a cluster takes it during an upgrade too.
+    /// Uses the old record for a policy whose reach makes no difference, so that a cluster accepts it during an
+    /// upgrade.
     pub fn fit_to_level(&self, command: Command) -> Command {
         if command.feature_level() <= self.feature_level() {
             return command;
@@ -19,7 +20,7 @@ impl Catalog {
         }
     }
 
-    /// For a definitions file that is loaded at each start. Starting a new release with the old file must neither
+    /// Adapts a definitions file that is loaded at each start. Starting a new release with the old file must neither
     /// change the policy of a queue or an exchange, nor fail while other nodes have not been upgraded.
     pub fn fit_start_up(&self, command: Command) -> Command {
         let Command::All(mut commands) = command else { return command };
@@ -33,7 +34,7 @@ impl Catalog {
         Command::All(commands)
     }
 
-    /// The earlier release stored a policy without its unsupported keys.
+    /// Whether an earlier release stored this same policy. That release left out the unsupported keys.
     fn keeps_as_stored(&self, policy: &Policy) -> bool {
         let Some((stored, Reach::Legacy)) = self.stored_policy(policy) else { return false };
         let supported = policy.definition.as_table().without(|key| !str::from_utf8(key).is_ok_and(Policy::has_key));
@@ -51,8 +52,8 @@ impl Catalog {
         is_same
     }
 
-    /// The earlier release dropped a policy that has only unsupported keys. Adding it now could take a limit, a
-    /// dead-letter exchange or an alternate exchange from what has had one.
+    /// The earlier release dropped a policy that has only unsupported keys. Adding it now could displace another
+    /// policy, and so take away a limit, a dead-letter exchange or an alternate exchange.
     fn leave_out_dropped_policies(&self, commands: &mut Vec<Command>) {
         let changed: Vec<_> = commands.iter().filter_map(policy_of).cloned().collect();
         let is_as_released = |stored: &Arc<Policy>| {
@@ -76,7 +77,8 @@ impl Catalog {
         });
     }
 
-    /// A policy that must wait takes those of no higher priority along, or they would get its queues meanwhile.
+    /// Defers the commands that need a higher feature level. A deferred policy also defers those of no higher priority,
+    /// or they would apply to its queues meanwhile.
     fn leave_out_higher_levels(&self, commands: &mut Vec<Command>) {
         let is_too_new = |command: &Command| command.feature_level() > self.feature_level();
         let waiting: Vec<_> = commands.iter().filter(|it| is_too_new(it)).filter_map(policy_of).cloned().collect();
@@ -101,7 +103,7 @@ impl Catalog {
         self.vhost(&like.vhost).ok()?.policies_with_reach().find(|(stored, _)| has_same_name(stored, like))
     }
 
-    /// The policies from which a new one would take a queue or an exchange. One may come more than once.
+    /// Lists the policies that the new one would displace from a queue or an exchange. The list may have duplicates.
     fn displaced_by(&self, policy: &Arc<Policy>) -> Vec<Arc<Policy>> {
         let mut trial = self.clone();
         if trial.change_policy(policy, Some(Reach::ByType)).is_err() {
@@ -114,7 +116,7 @@ impl Catalog {
     }
 }
 
-/// The earlier policy of each queue and exchange that has `policy` afterwards.
+/// Lists the previous policy of each queue and exchange that has `policy` in `after`.
 fn replaced_policies(before: &Vhost, after: &Vhost, policy: &Arc<Policy>) -> Vec<Arc<Policy>> {
     let is_new = |present: &Option<Arc<Policy>>| present.as_ref().is_some_and(|it| Arc::ptr_eq(it, policy));
     let kind = policy.kind as usize;

@@ -16,7 +16,7 @@ use crate::{
     model::{Error, ErrorKind, Flags, Name},
 };
 
-/// May log in only from loopback, because everybody knows its password.
+/// This user may log in only from loopback, because everybody knows its password.
 pub const GUEST: &str = "guest";
 const SALT_SIZE: usize = 4;
 
@@ -28,7 +28,7 @@ pub struct User {
     /// The catalog sets it.
     #[serde(skip)]
     pub(super) id: UserId,
-    /// A quick digest of the password, once it has been verified. It is never stored.
+    /// This caches a fast digest of the password once it has been verified. It is never stored.
     #[serde(skip)]
     verified: OnceLock<[u8; 32]>,
 }
@@ -38,9 +38,9 @@ pub enum PasswordHash {
     /// The user logs in only with a certificate.
     #[default]
     None,
-    /// In PHC form.
+    /// The hash is a PHC string.
     Argon2(String),
-    /// RabbitMQ's: a salt, then the digest of the salt and the password.
+    /// RabbitMQ's format is a salt, followed by the digest of the salt and the password.
     Salted(SaltedDigest, Vec<u8>),
 }
 
@@ -52,27 +52,27 @@ pub enum SaltedDigest {
 }
 
 impl PasswordHash {
-    /// Slow on purpose.
+    /// Hashes with argon2, which is slow on purpose.
     pub fn of(password: &[u8]) -> Self {
         Self::Argon2(Argon2::default().hash_password(password).expect("the default parameters are valid").to_string())
     }
 
-    /// For a password that everybody knows. A slow hash would hide nothing, and would take most of a first start.
+    /// Hashes a password that everybody knows. A slow hash would hide nothing, and would take most of a first start.
     pub fn of_public(password: &[u8]) -> Self {
         let salt = [0; SALT_SIZE];
         let digest = SaltedDigest::Sha256.of(&[&salt, password].concat());
         Self::Salted(SaltedDigest::Sha256, [&salt, &digest[..]].concat())
     }
 
-    /// None unless `text` is a hash with the parameters of `of`. Others could make a login take any time or memory.
+    /// Accepts only a hash that costs no more than [`Self::of`], or a login could take unbounded time and memory.
     pub fn argon2(text: Vec<u8>) -> Option<Self> {
         let text = String::from_utf8(text).ok()?;
-        let (given, own) =
-            (argon2::Params::try_from(&phc::PasswordHash::new(&text).ok()?).ok()?, argon2::Params::DEFAULT);
+        let given = argon2::Params::try_from(&phc::PasswordHash::new(&text).ok()?).ok()?;
+        let own = argon2::Params::DEFAULT;
         (given.m_cost() <= own.m_cost() && given.t_cost() <= own.t_cost()).then_some(Self::Argon2(text))
     }
 
-    /// None if `bytes` has the wrong size for `digest`.
+    /// Returns `None` if `bytes` has the wrong size for `digest`.
     pub fn salted(digest: SaltedDigest, bytes: Vec<u8>) -> Option<Self> {
         (bytes.len() == SALT_SIZE + digest.of(&[]).len()).then_some(Self::Salted(digest, bytes))
     }
@@ -126,10 +126,10 @@ impl User {
         if let Some(claimed) = properties.user_id {
             self.check_claim(claimed)?;
         }
-        let marks = if properties.is_persistent() { Flags::PERSISTENT } else { Flags::empty() };
+        let flags = if properties.is_persistent() { Flags::PERSISTENT } else { Flags::empty() };
         match properties.expiration {
-            None => Ok(marks),
-            Some(_) if properties.time_to_live().is_some_and(|ttl| ttl <= TTL_MAX) => Ok(marks | Flags::EXPIRES),
+            None => Ok(flags),
+            Some(_) if properties.time_to_live().is_some_and(|ttl| ttl <= TTL_MAX) => Ok(flags | Flags::EXPIRES),
             Some(text) => Err(ErrorKind::PreconditionFailed
                 .because(format_args!("invalid expiration '{text}': expected whole milliseconds from 0 to {TTL_MAX}"))),
         }
@@ -143,12 +143,13 @@ impl User {
         Err(ErrorKind::PreconditionFailed.because(refusal))
     }
 
-    /// Whether this password has been verified before. Quick enough for a shard.
+    /// Whether this password has been verified before. The check is fast enough to run on a shard.
     pub fn remembers(&self, password: &[u8]) -> bool {
         self.verified.get().is_some_and(|verified| verified.ct_eq(&self.digest(password)).into())
     }
 
-    /// Too slow for a shard. Every refusal takes one argon2 hash, so its time does not tell who exists.
+    /// This is too slow to run on a shard. Every refusal costs one argon2 hash, so timing does not reveal which users
+    /// exist.
     pub fn verify(user: Option<&Self>, password: &[u8]) -> bool {
         if let Some(user) = user.filter(|user| user.remembers(password) || user.password.matches(password)) {
             user.verified.get_or_init(|| user.digest(password));

@@ -6,13 +6,13 @@ use std::sync::Arc;
 use super::{Catalog, Record, User};
 use crate::model::{Error, ErrorKind, FeatureLevel, Name};
 
-/// Holds the catalog's access revision when the user was made. Every deletion raises that.
+/// An id is the catalog's access revision when the user was created. Every deletion raises that revision.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum UserId {
-    /// Only this process knows it. The user was loaded from the disk, or made at a feature level whose images have no
-    /// ids.
+    /// Only this process knows the id. The user was loaded from disk, or created at a feature level whose snapshots
+    /// carry no ids.
     Local(u64),
-    /// Every node has the same, and images carry it.
+    /// Every node has the same id, and snapshots carry it.
     Agreed(u64),
 }
 
@@ -23,7 +23,7 @@ impl Default for UserId {
 }
 
 impl Catalog {
-    /// The user who logged in as `earlier`, as that user is now.
+    /// Returns the current version of the user who logged in as `earlier`.
     pub fn same_user(&self, earlier: &User) -> Result<&Arc<User>, Error> {
         let user = self.users.get(&earlier.name).filter(|user| user.id == earlier.id);
         user.ok_or_else(|| ErrorKind::NotAllowed.because(format_args!("user '{}' is deleted", earlier.name)))
@@ -38,7 +38,7 @@ impl Catalog {
     pub(super) fn put_user(&mut self, user: &User) {
         let is_new = self.users.get(&user.name).is_none();
         self.restore_user(user);
-        // Images have the revision, so it must rise exactly as it does on the oldest node.
+        // Snapshots contain the revision, so it must rise exactly as it does on the node with the oldest release.
         if self.feature_level() < FeatureLevel::SAFE_DEFAULTS {
             return;
         }
@@ -63,8 +63,8 @@ impl Catalog {
         })
     }
 
-    /// For a catalog from an image, which takes the place of `earlier`. A user without an agreed id counts as the
-    /// same one only while the password is the same.
+    /// Carries ids over from `earlier` to the catalog that replaces it from a snapshot. A user without an agreed id
+    /// counts as the same one only if the password is unchanged.
     pub(super) fn keep_user_ids_of(&mut self, earlier: &Self) {
         let without_id: Vec<_> = self.users().filter(|user| matches!(user.id, UserId::Local(_))).cloned().collect();
         for user in without_id {

@@ -14,7 +14,7 @@ use crate::{
     routing::ExchangeKind,
 };
 
-/// Name, kind, and whether it is internal.
+/// Each entry has the name, the kind, and whether the exchange is internal.
 const STANDARD_EXCHANGES: [(&str, ExchangeKind, bool); 6] = [
     ("amq.direct", ExchangeKind::Direct, false),
     ("amq.fanout", ExchangeKind::Fanout, false),
@@ -40,17 +40,17 @@ pub struct VhostNotes {
 #[derive(Clone)]
 pub struct Vhost {
     pub name: Name,
-    /// Tells it from an earlier vhost of the same name. Not stored.
+    /// The id distinguishes this vhost from an earlier one of the same name. It is not stored.
     pub id: u64,
     pub defaults_to_quorum: bool,
-    /// It cannot be deleted.
+    /// A protected vhost cannot be deleted.
     pub is_protected: bool,
     pub notes: Arc<VhostNotes>,
     pub(super) policies: Policies,
     last_exchange_id: u64,
-    /// By user.
+    /// The key is the user's name.
     pub(super) grants: SharedMap<Name, Arc<Grants>>,
-    /// Without the default exchange, which is only a rule: the routing key names the queue.
+    /// The default exchange is not here, because it is only a rule: the routing key names the queue.
     exchanges: SharedMap<Name, Arc<Exchange>, 0>,
     queues: SharedMap<Name, QueueEntry, 2>,
     bindings_to: SharedMap<Destination, SharedMap<Arc<Binding>, ()>>,
@@ -127,14 +127,14 @@ impl Vhost {
         self.bindings_to.get(destination).into_iter().flat_map(SharedMap::keys)
     }
 
-    /// What `user` may do here, if it may come in at all.
+    /// Returns the user's permissions, or an error if the user may not open this vhost.
     pub fn grants_of(&self, user: &Name) -> Result<&Arc<Grants>, Error> {
         self.grants.get(user).filter(|grants| grants.allows_access()).ok_or_else(|| {
             ErrorKind::NotAllowed.because(format_args!("access to vhost '{}' refused for user '{user}'", self.name))
         })
     }
 
-    /// Gives a queue that names no type this vhost's default, if it can be of that type.
+    /// Applies this vhost's default type to a queue that names none, if the queue can be of that type.
     pub fn with_default_type(&self, mut spec: Arc<QueueSpec>) -> Arc<QueueSpec> {
         let can_be_quorum = spec.durable && !spec.auto_delete && spec.owner.is_none() && !spec.resource().is_reserved();
         if self.defaults_to_quorum && can_be_quorum && spec.arguments.as_table().get("x-queue-type").is_none() {
@@ -148,7 +148,7 @@ impl Vhost {
         self.exchanges.get(name.as_bytes()).map(Arc::as_ref)
     }
 
-    /// The default one counts too.
+    /// The default exchange counts too.
     pub fn has_exchange(&self, name: &Name) -> bool {
         name.as_bytes().is_empty() || self.find_exchange(name.as_short()).is_some()
     }
@@ -166,7 +166,7 @@ impl Vhost {
         self.find_queue(name).ok_or_else(|| Resource::queue(&self.name, name).not_found())
     }
 
-    /// The exchange that a client may publish to under this name; none for the default one.
+    /// Looks up the exchange for a publish, and refuses an internal one. `None` means the default exchange.
     #[inline(always)]
     pub fn exchange_to_publish_to(&self, name: ShortStr<'_>) -> Result<Option<&Exchange>, Error> {
         if name.is_empty() {
@@ -206,7 +206,9 @@ impl Vhost {
     pub(super) fn remove_exchanges(&mut self, mut names: Vec<Name>, changes: &mut Vec<Change>) {
         while let Some(name) = names.pop() {
             let Some(exchange) = self.exchanges.get(&name).cloned() else { continue };
-            exchange.bindings.keys().for_each(|binding| drop(self.detach(binding, changes)));
+            for binding in exchange.bindings.keys() {
+                self.detach(binding, changes);
+            }
             names.extend(self.detach_all_to(&Destination::Exchange(name.clone()), changes));
             self.exchanges.remove(&name);
             changes.extend(exchange_record(&exchange.spec).map(Change::Erase));
@@ -227,19 +229,14 @@ impl Vhost {
         queue
     }
 
-    /// Finds the policies again for each exchange and queue that `is_concerned` picks by its name and present policies.
-    /// Gives those queues.
+    /// Recomputes the policies of each exchange and queue that `is_concerned` selects by its name and current policies.
+    /// Returns those queues.
     pub(super) fn apply_policies(
         &mut self,
         is_concerned: impl Fn(&Name, &[Option<Arc<Policy>>; 2]) -> bool,
     ) -> Vec<QueueEntry> {
-        for name in self
-            .exchanges
-            .clone()
-            .iter()
-            .filter(|(name, it)| is_concerned(name, &[it.policy.clone(), None]))
-            .map(|it| it.0)
-        {
+        let exchanges = self.exchanges.clone();
+        for (name, _) in exchanges.iter().filter(|(name, it)| is_concerned(name, &[it.policy.clone(), None])) {
             if let Some(exchange) = self.exchanges.get_mut(name) {
                 Arc::make_mut(exchange).set_policy(self.policies.for_exchange(name));
             }
@@ -248,14 +245,18 @@ impl Vhost {
             self.queues().filter(|it| !it.spec.is_reply_queue() && is_concerned(&it.spec.name, &it.rules.policies));
         let changed: Vec<_> =
             concerned.map(|it| QueueEntry { rules: self.policies.rules_for(&it.spec), ..it.clone() }).collect();
-        changed.iter().for_each(|queue| self.queues.insert(queue.spec.name.clone(), queue.clone()));
+        for queue in &changed {
+            self.queues.insert(queue.spec.name.clone(), queue.clone());
+        }
         changed
     }
 
     pub(super) fn remove_queue(&mut self, name: &Name, changes: &mut Vec<Change>) {
         let unused = self.detach_all_to(&Destination::Queue(name.clone()), changes);
         self.remove_exchanges(unused, changes);
-        changes.extend(self.queues.remove(name).as_ref().and_then(queue_record).map(Change::Erase));
+        if let Some(queue) = self.queues.remove(name) {
+            changes.extend(queue_record(&queue).map(Change::Erase));
+        }
     }
 
     pub(super) fn bind(&mut self, binding: &Arc<Binding>, changes: &mut Vec<Change>) -> Result<(), Error> {
@@ -285,27 +286,19 @@ impl Vhost {
         self.remove_exchanges(unused.into_iter().collect(), changes);
     }
 
-    /// Gives the binding's source if that should now delete itself.
+    /// Removes the binding. Returns its source if that is an auto-delete exchange with no bindings left.
     fn detach(&mut self, binding: &Arc<Binding>, changes: &mut Vec<Change>) -> Option<Name> {
-        if let Ok(target) = self.target(&binding.destination)
-            && let Some(source) = self.exchanges.get_mut(&binding.source).map(Arc::make_mut)
-            && source.bindings.remove(binding).is_some()
-        {
-            source.router.unbind(
-                &binding.routing_key,
-                binding.arguments.as_table(),
-                binding.destination.name(),
-                &target,
-            );
-            let is_unused = source.spec.auto_delete && source.bindings.is_empty();
-            self.bindings_to.update(&binding.destination, |bindings| {
-                bindings.remove(binding);
-                !bindings.is_empty()
-            });
-            changes.extend(self.binding_record(binding).map(Change::Erase));
-            return is_unused.then(|| binding.source.clone());
-        }
-        None
+        let target = self.target(&binding.destination).ok()?;
+        let source = Arc::make_mut(self.exchanges.get_mut(&binding.source)?);
+        source.bindings.remove(binding)?;
+        source.router.unbind(&binding.routing_key, binding.arguments.as_table(), binding.destination.name(), &target);
+        let is_unused = source.spec.auto_delete && source.bindings.is_empty();
+        self.bindings_to.update(&binding.destination, |bindings| {
+            bindings.remove(binding);
+            !bindings.is_empty()
+        });
+        changes.extend(self.binding_record(binding).map(Change::Erase));
+        is_unused.then(|| binding.source.clone())
     }
 
     fn detach_all_to(&mut self, destination: &Destination, changes: &mut Vec<Change>) -> Vec<Name> {
@@ -332,7 +325,7 @@ impl Vhost {
     }
 }
 
-/// The standard exchanges come with their vhost.
+/// The standard exchanges are created with their vhost, so they need no record.
 fn exchange_record(spec: &ExchangeSpec) -> Option<Record> {
     (spec.durable && !spec.resource().is_reserved()).then(|| Record::Exchange(spec.clone()))
 }

@@ -1,4 +1,4 @@
-//! How nodes come and go.
+//! Cluster membership: how nodes join, drain and leave.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -12,16 +12,17 @@ use crate::{
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Member {
-    /// Where other nodes find it, if their `--peers` do not lead to it.
+    /// Other nodes use this address if their `--peers` do not lead to the member.
     pub address: String,
-    /// Its own entry in `--peers` when it last joined. That may be no address for others, unless it has moved there.
-    own_entry: Option<String>,
-    /// None until it has first been seen.
+    /// This was the member's own entry in `--peers` when it last joined. Others may be unable to reach that address, so
+    /// it replaces `address` only when it changes, which means that the node has moved.
+    own_address: Option<String>,
+    /// This is `None` until the node has first connected.
     pub replica: Option<ReplicaId>,
     pub state: MemberState,
-    /// That of its process which joined last.
+    /// This identifies the member's process that joined last.
     pub incarnation: u64,
-    /// The number of that process's last batch of commands. One that comes again is ignored.
+    /// This is the number of that process's last batch of commands. A repeated batch is ignored.
     pub last_batch: u64,
     pub(super) queues_held: u64,
     pub(super) queues_led: u64,
@@ -31,36 +32,36 @@ pub struct Member {
 pub enum MemberState {
     #[default]
     Active,
-    /// Until it starts again.
+    /// The node stays drained until it restarts or is resumed.
     Drained,
-    /// Drained, and a member only until other nodes have taken its place in every group.
+    /// The node is drained, and stays a member only until others have replaced it in every Raft group.
     Leaving,
 }
 
-/// Stored by position: add new ones at the end.
+/// Variants are stored by position: add new ones at the end.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum ClusterChange {
     Add {
         node: NodeId,
         address: String,
     },
-    /// `drops_queues` allows it to take its durable classic queues with it.
+    /// `drops_queues` allows the removal to delete the node's durable classic queues.
     Remove {
         node: NodeId,
         drops_queues: bool,
     },
     Drain(NodeId),
     Resume(NodeId),
-    /// A queue's leader reports its group.
+    /// A queue's leader reports the voters of its Raft group.
     SetVoters {
         queue: u64,
         voters: Vec<ReplicaId>,
     },
-    /// The node has this data folder now.
+    /// The node has a new replica id, which identifies its data folder.
     SetReplicaId(ReplicaId),
-    /// The node has been out of reach for a while, so its transient queues count as gone.
+    /// The node has been unreachable for a while, so its transient queues are deleted.
     ExpireNode(NodeId),
-    /// The leaving node is in no group any more.
+    /// The leaving node is no longer in any Raft group.
     FinishRemoval(NodeId),
     /// The leader has seen that every member supports the level. It has no effect if the members have changed since.
     RaiseFeatureLevel {
@@ -70,7 +71,7 @@ pub enum ClusterChange {
 }
 
 impl Catalog {
-    /// Makes this node's catalog that of a new cluster. Each member comes with its address and its replica.
+    /// Turns this node's catalog into that of a new cluster. Each member comes with its address and its replica id.
     pub fn bootstrap(&mut self, id: u64, members: BTreeMap<NodeId, (String, ReplicaId)>, level: FeatureLevel) {
         let Some(cluster) = &mut self.cluster else { return };
         cluster.feature_level = level;
@@ -80,23 +81,28 @@ impl Catalog {
             membership.members.insert(node, Member { address, replica: Some(replica), ..Member::default() });
         }
         for mut placement in cluster.placements().cloned().collect::<Vec<_>>() {
-            cluster.count(&placement.nodes, 1);
-            placement.voters.extend(placement.address.is_replicated().then_some(cluster.own));
+            cluster.adjust_load(&placement.nodes, 1);
+            if placement.address.is_replicated() {
+                placement.voters.push(cluster.own);
+            }
             placement.initial_voters = placement.voters.clone();
             cluster.set_placement(placement);
         }
         cluster.refill_groups();
     }
 
-    /// A process takes the place of the node's run `replaced`. Returns false if another has come first.
-    pub fn join(&mut self, node: NodeId, incarnation: u64, replaced: u64, own_entry: &str) -> bool {
+    /// Makes `incarnation` the node's current process in place of `replaced`. Returns false if another has joined
+    /// first.
+    pub fn join(&mut self, node: NodeId, incarnation: u64, replaced: u64, own_address: &str) -> bool {
         let Some(cluster) = &mut self.cluster else { return false };
         let Some(member) = cluster.revise().members.get_mut(&node).filter(|it| it.incarnation == replaced) else {
             return false;
         };
-        (member.incarnation, member.last_batch) = (incarnation, 0);
-        if member.own_entry.replace(own_entry.into()).is_some_and(|earlier| earlier != own_entry) {
-            member.address = own_entry.into();
+        member.incarnation = incarnation;
+        member.last_batch = 0;
+        let earlier_address = member.own_address.replace(own_address.into());
+        if earlier_address.is_some_and(|earlier| earlier != own_address) {
+            member.address = own_address.into();
         }
         if member.state == MemberState::Drained {
             member.state = MemberState::Active;
@@ -105,13 +111,14 @@ impl Catalog {
         true
     }
 
-    /// Returns false if the batch is of an earlier run, or has come before.
+    /// Returns false if the batch is from an earlier incarnation, or is a duplicate.
     pub fn begin_batch(&mut self, node: NodeId, incarnation: u64, number: u64) -> bool {
-        let member = self.cluster.as_mut().and_then(|cluster| cluster.member_mut(node));
-        member
-            .filter(|it| it.incarnation == incarnation && it.last_batch < number)
-            .map(|it| it.last_batch = number)
-            .is_some()
+        let Some(member) = self.cluster.as_mut().and_then(|cluster| cluster.member_mut(node)) else { return false };
+        if member.incarnation != incarnation || number <= member.last_batch {
+            return false;
+        }
+        member.last_batch = number;
+        true
     }
 
     pub(in crate::catalog) fn change_cluster(&mut self, change: &ClusterChange) -> Result<(), Error> {
@@ -121,7 +128,7 @@ impl Catalog {
         match *change {
             ClusterChange::Add { node, ref address } => cluster.add(node, address)?,
             ClusterChange::Remove { node, drops_queues } => {
-                cluster.dismiss(node, drops_queues)?;
+                cluster.begin_removal(node, drops_queues)?;
                 self.delete_queues_of(node, |address| !address.is_replicated());
             }
             ClusterChange::Drain(node) => cluster.set_state(node, MemberState::Drained)?,
@@ -135,7 +142,7 @@ impl Catalog {
                     });
                 }
             }
-            ClusterChange::SetReplicaId(replica) => cluster.meet(replica),
+            ClusterChange::SetReplicaId(replica) => cluster.set_replica_id(replica),
             ClusterChange::ExpireNode(node) => self.delete_queues_of(node, |address| !address.is_durable()),
             ClusterChange::FinishRemoval(node) => {
                 let membership = cluster.revise();
@@ -146,7 +153,7 @@ impl Catalog {
             ClusterChange::RaiseFeatureLevel { level, membership_revision } => {
                 if membership_revision == cluster.membership.revision && level > cluster.feature_level {
                     cluster.feature_level = level;
-                    // The new revision wakes every shard, and has it review its queues.
+                    // The new revision wakes every shard, which then reconfigures its queues.
                     cluster.revise();
                 }
             }
@@ -160,12 +167,14 @@ impl Catalog {
         let mut queues: Vec<_> =
             placements.map(|placement| placement.address).filter(|address| is_concerned(*address)).collect();
         queues.sort_unstable_by_key(|address| address.id());
-        queues.into_iter().for_each(|address| drop(self.delete_queue(address, &mut Vec::new())));
+        for address in queues {
+            let _ = self.delete_queue(address, &mut Vec::new());
+        }
     }
 }
 
 impl Cluster {
-    /// Whether a queue's group still counts on the node.
+    /// Whether the node is still a voter in any queue's Raft group.
     pub fn is_needed(&self, node: NodeId) -> bool {
         self.placements().any(|placement| placement.voters.iter().any(|voter| voter.node() == node))
     }
@@ -189,7 +198,7 @@ impl Cluster {
         }
     }
 
-    fn dismiss(&mut self, node: NodeId, drops_queues: bool) -> Result<(), Error> {
+    fn begin_removal(&mut self, node: NodeId, drops_queues: bool) -> Result<(), Error> {
         self.member(node).ok_or_else(|| not_found(node))?;
         let votes_on = |member: &Member| member.replica.is_some() && member.state != MemberState::Leaving;
         let staying = self.membership.members.iter().filter(|(other, member)| **other != node && votes_on(member));
@@ -204,13 +213,16 @@ impl Cluster {
         let is_lost = |placement: &&QueuePlacement| {
             placement.nodes == [node] && placement.address.is_durable() && !placement.address.is_replicated()
         };
-        if let (lost @ 1.., false) = (self.placements().filter(is_lost).count(), drops_queues) {
+        let lost = self.placements().filter(is_lost).count();
+        if lost > 0 && !drops_queues {
             return Err(refusal(&format!(
                 "node {node} has the only copy of durable classic queues ({lost}); move their messages and delete \
                  them, or force the removal"
             )));
         }
-        self.revise().members.entry(node).and_modify(|member| member.state = MemberState::Leaving);
+        if let Some(member) = self.revise().members.get_mut(&node) {
+            member.state = MemberState::Leaving;
+        }
         self.refill_groups();
         Ok(())
     }
@@ -225,10 +237,14 @@ impl Cluster {
         }
     }
 
-    fn meet(&mut self, replica: ReplicaId) {
+    fn set_replica_id(&mut self, replica: ReplicaId) {
         let Some(member) = self.revise().members.get_mut(&replica.node()) else { return };
-        let Some(earlier) = member.replica.replace(replica) else { return self.refill_groups() };
-        // A group with no other replica can only begin again. A learner's old messages would pass for new ones.
+        let Some(earlier) = member.replica.replace(replica) else {
+            self.refill_groups();
+            return;
+        };
+        // A group whose only replica is lost must bootstrap again. That is safe only without other replicas, as a
+        // learner's old messages would be mistaken for new ones.
         let orphans = self.placements().filter(|placement| earlier != replica && placement.is_only_on(earlier));
         for placement in orphans.cloned().collect::<Vec<_>>() {
             self.set_placement(QueuePlacement {

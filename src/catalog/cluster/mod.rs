@@ -1,4 +1,4 @@
-//! What a cluster's catalog has besides: its members, and which of them have each queue.
+//! The cluster's part of the catalog: its membership, and the placement of each queue.
 //!
 //! Every node applies the same commands in the same order, so nothing here may depend on the order of a hash map.
 
@@ -21,44 +21,45 @@ use crate::model::{BootTime, Error, ErrorKind, FeatureLevel, NodeId, QueueAddres
 #[derive(Clone)]
 pub struct Cluster {
     pub own: ReplicaId,
-    /// Random, and new at each start.
+    /// This identifies the process. It is random, and new at each start.
     pub incarnation: u64,
     shard_count: ShardId,
-    /// This node's own finding; see [`QuorumStatus::CutOff`].
+    /// This is the node's own view, and is not replicated; see [`QuorumStatus::CutOff`].
     pub is_cut_off: bool,
-    /// When this node's lease runs out; see [`Catalog::has_lease`].
+    /// This node's lease expires at this time; see [`Catalog::has_lease`].
     pub lease_end: BootTime,
-    /// The newest catalog that every node with a lease is known to have.
+    /// Every node with a lease is known to have this catalog or a newer one.
     pub visible: Option<Arc<Catalog>>,
     pub membership: Arc<Membership>,
     pub feature_level: FeatureLevel,
-    /// By queue id.
+    /// The key is the queue's id.
     placements: SharedMap<u64, Arc<QueuePlacement>>,
-    /// The nodes that the author of the present command can reach, itself first.
+    /// The proposer of the current command can reach these nodes. It is first in the list.
     reachable: Vec<NodeId>,
-    /// The queues that have come, gone or changed homes since [`Cluster::take_changed_queues`].
-    news: Vec<QueueAddress>,
+    /// These queues were created, deleted or given a new placement since [`Cluster::take_changed_queues`].
+    changed_queues: Vec<QueueAddress>,
 }
 
 /// How far a node can trust its copy of the catalog.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub enum QuorumStatus {
-    /// It may have missed any change while it was down.
+    /// The node may have missed any change while it was down.
     Joining,
-    /// As a broker on its own always is.
+    /// The node is up to date. A standalone broker always has this status.
     #[default]
     InQuorum,
-    /// It follows no leader, or has not caught up since, so the others may be making changes without it.
+    /// The node has no leader, or has not caught up since it had none, so the others may be making changes without it.
     CutOff,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Membership {
-    /// Random. None until the node has a part in a cluster.
+    /// The cluster's id is random. It is `None` until the node belongs to a cluster.
     pub id: Option<u64>,
     pub members: BTreeMap<NodeId, Member>,
     pub removed: Vec<ReplicaId>,
-    /// Rises when a member comes, goes, starts, or has another folder or standing, and with the feature level.
+    /// This rises when a member is added, removed or restarted, when its replica id or state changes, and with the
+    /// feature level.
     pub revision: u64,
 }
 
@@ -75,7 +76,7 @@ impl Cluster {
             feature_level: FeatureLevel::INITIAL,
             placements: SharedMap::default(),
             reachable: vec![own.node()],
-            news: Vec::new(),
+            changed_queues: Vec::new(),
         }
     }
 
@@ -96,29 +97,30 @@ impl Cluster {
         }
     }
 
-    /// Whether the node is to have clients, leaders and new queues.
+    /// Whether the node should get clients, leaders and new queues.
     pub fn is_active(&self, node: NodeId) -> bool {
         self.member(node).is_some_and(|member| member.state == MemberState::Active)
     }
 
-    /// Whether the node can be counted on when another is `stopped`. A drained one may be stopped at any moment.
+    /// Whether `node` can be relied on once `stopped` is down. A drained node cannot, as it may be stopped at any
+    /// moment.
     pub fn outlasts(&self, node: NodeId, stopped: NodeId) -> bool {
         node != stopped && self.member(node).is_none_or(|member| member.state != MemberState::Drained)
     }
 
-    /// Whether the nodes that count are most of the members. One that was added, but never started, has no vote yet.
+    /// Whether the nodes that satisfy `counts` are a quorum. A member that was added but never started has no vote yet.
     pub fn is_majority(&self, counts: impl Fn(NodeId) -> bool) -> bool {
         let voters = || self.membership.members.iter().filter(|(_, member)| member.replica.is_some());
         voters().filter(|(node, _)| counts(**node)).count() > voters().count() / 2
     }
 
-    /// For the commands that follow.
-    pub fn set_reachable(&mut self, author_first: Vec<NodeId>) {
-        self.reachable = author_first;
+    /// Sets the nodes that are preferred when the next commands place a queue.
+    pub fn set_reachable(&mut self, proposer_first: Vec<NodeId>) {
+        self.reachable = proposer_first;
     }
 
     pub fn take_changed_queues(&mut self) -> Vec<QueueAddress> {
-        mem::take(&mut self.news)
+        mem::take(&mut self.changed_queues)
     }
 
     fn member_mut(&mut self, node: NodeId) -> Option<&mut Member> {
@@ -127,7 +129,7 @@ impl Cluster {
 }
 
 impl Catalog {
-    /// For a node that has no part in a cluster yet. The queues that are added until it has are its own.
+    /// Creates the catalog of a node that is in no cluster yet. Until it is, every new queue is placed on this node.
     pub fn of_node(own: ReplicaId, incarnation: u64, shard_count: ShardId) -> Self {
         let cluster = Some(Cluster::new(own, incarnation, shard_count));
         Self { cluster, ..Self::new(shardmq_shards::Placement::new(shard_count)) }
@@ -141,12 +143,12 @@ impl Catalog {
         self.cluster.as_ref().is_none_or(|cluster| cluster.has_joined() && cluster.is_active(cluster.own.node()))
     }
 
-    /// For an operator's request. Until then the users and rules here may be old ones.
+    /// Refuses an operator's request until the node has joined, because its users and policies may be stale.
     pub fn check_joined(&self) -> Result<(), Error> {
-        match self.cluster.as_ref().is_none_or(Cluster::has_joined) {
-            true => Ok(()),
-            false => Err(ErrorKind::Unavailable.because("this node has not joined its cluster; its log says why")),
+        if self.cluster.as_ref().is_some_and(|cluster| !cluster.has_joined()) {
+            return Err(ErrorKind::Unavailable.because("this node has not joined its cluster; its log says why"));
         }
+        Ok(())
     }
 
     pub fn own_node(&self) -> NodeId {

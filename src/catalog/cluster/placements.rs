@@ -1,4 +1,4 @@
-//! Chooses the nodes that have a queue.
+//! Queue placement: chooses the nodes that host each queue.
 
 use std::sync::Arc;
 
@@ -16,19 +16,19 @@ const GROUP_SIZE: i64 = 3;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct QueuePlacement {
-    /// On this node.
+    /// This address is valid only on this node.
     pub address: QueueAddress,
-    /// A hash of the queue's name that is the same on every node, so each knows its shard on any other.
+    /// This hash of the queue's name is the same on every node, so each can work out the queue's shard on any other.
     pub key: u64,
-    /// Those that are to have it, its preferred leader first. A classic queue has one.
+    /// These nodes should host the queue, and the first is its preferred leader. A classic queue has one.
     pub nodes: Vec<NodeId>,
-    /// How many that should be.
+    /// The queue should have this many replicas.
     pub(super) size: u8,
-    /// Of a replicated queue: the voters that its log begins with. Sorted.
+    /// A replicated queue's log begins with these voters. They are sorted.
     pub initial_voters: Vec<ReplicaId>,
-    /// Of a replicated queue: those that vote in its group, as its leader last reported. Sorted.
+    /// A replicated queue's leader last reported these voters. They are sorted.
     pub voters: Vec<ReplicaId>,
-    /// Its group has had a leader. From then on a voter with no log may have lost it.
+    /// The queue's Raft group has had a leader. From then on, a voter without a log may have lost it.
     pub is_bootstrapped: bool,
 }
 
@@ -37,7 +37,7 @@ pub fn shard_for(key: u64, shard_count: ShardId) -> ShardId {
 }
 
 impl QueuePlacement {
-    /// Whether the queue is replicated, and yet has and wants no other replica.
+    /// Whether this replica is the queue's only voter, and no other replica is planned.
     pub fn is_only_on(&self, replica: ReplicaId) -> bool {
         self.voters == [replica] && self.nodes == [replica.node()]
     }
@@ -48,17 +48,17 @@ impl Cluster {
         self.placements.get(&queue).map(Arc::as_ref)
     }
 
-    /// In no order.
+    /// The order is arbitrary.
     pub fn placements(&self) -> impl Iterator<Item = &QueuePlacement> {
         self.placements.values().map(Arc::as_ref)
     }
 
-    /// The replicas that the queue's group should consist of.
+    /// Returns the replicas that the queue's Raft group should consist of.
     pub fn wanted_voters(&self, placement: &QueuePlacement) -> Vec<ReplicaId> {
         placement.nodes.iter().filter_map(|node| self.member(*node)?.replica).collect()
     }
 
-    /// Gives the queue's address here. One from an image has its home already.
+    /// Places the queue, and returns its address on this node. A queue from a snapshot keeps the placement that it has.
     pub(in crate::catalog) fn place(&mut self, id: u64, spec: &QueueSpec) -> QueueAddress {
         let mut placement = self.placement(id).cloned().unwrap_or_else(|| self.choose_placement(id, spec));
         placement.address = spec.address(shard_for(placement.key, self.shard_count), id);
@@ -70,20 +70,20 @@ impl Cluster {
         address
     }
 
-    pub(in crate::catalog) fn evict(&mut self, address: QueueAddress) {
+    pub(in crate::catalog) fn unplace(&mut self, address: QueueAddress) {
         if let Some(placement) = self.placements.remove(&address.id()) {
-            self.count(&placement.nodes, -1);
-            self.news.push(address);
+            self.adjust_load(&placement.nodes, -1);
+            self.changed_queues.push(address);
         }
     }
 
     pub(super) fn set_placement(&mut self, placement: QueuePlacement) {
-        self.news.push(placement.address);
+        self.changed_queues.push(placement.address);
         self.placements.insert(placement.address.id(), Arc::new(placement));
     }
 
-    /// Replaces the nodes that are leaving, and fills the groups that are short of nodes. A group that changes is
-    /// to be led by its node with the fewest leads.
+    /// Replaces the nodes that are leaving, and adds replicas to the queues that have too few. When a queue's nodes
+    /// change, the one that leads the fewest queues becomes its preferred leader.
     pub(super) fn refill_groups(&mut self) {
         let mut placements: Vec<_> =
             self.placements().filter(|placement| placement.address.is_replicated()).cloned().collect();
@@ -91,13 +91,13 @@ impl Cluster {
         for mut placement in placements {
             let before = placement.nodes.clone();
             placement.nodes.retain(|node| self.member(*node).is_some_and(|it| it.state != MemberState::Leaving));
-            self.fill(&mut placement.nodes, placement.size, &[]);
+            self.add_replicas(&mut placement.nodes, placement.size, &[]);
             if placement.nodes != before && !placement.nodes.is_empty() {
-                self.count(&before, -1);
-                let load = |place: &usize| self.member(placement.nodes[*place]).map(|member| member.queues_led);
+                self.adjust_load(&before, -1);
+                let load = |position: &usize| self.member(placement.nodes[*position]).map(|member| member.queues_led);
                 let least_busy = (0..placement.nodes.len()).min_by_key(load).unwrap_or_default();
                 placement.nodes.swap(0, least_busy);
-                self.count(&placement.nodes, 1);
+                self.adjust_load(&placement.nodes, 1);
                 self.set_placement(placement);
             }
         }
@@ -110,14 +110,14 @@ impl Cluster {
         let asks_for_here = ["x-queue-leader-locator", "x-queue-master-locator"]
             .into_iter()
             .any(|name| arguments.get(name) == Some(Value::text("client-local")));
-        let author = self.reachable[0];
+        let proposer = self.reachable[0];
         let candidates = self.reachable.iter().copied().filter(|node| self.is_active(*node));
         let least_busy = candidates.min_by_key(|node| self.member(*node).map(|member| member.queues_led));
-        // What ends with its client should not depend on a second node.
+        // A queue that is deleted with its client should not depend on a second node.
         let stays = spec.owner.is_some() || spec.auto_delete || asks_for_here;
-        let mut nodes = vec![least_busy.filter(|_| !stays).unwrap_or(author)];
-        self.fill(&mut nodes, size, &self.reachable);
-        self.count(&nodes, 1);
+        let mut nodes = vec![least_busy.filter(|_| !stays).unwrap_or(proposer)];
+        self.add_replicas(&mut nodes, size, &self.reachable);
+        self.adjust_load(&nodes, 1);
 
         let key = xxh3_64_with_seed(spec.name.as_bytes(), xxh3_64(spec.vhost.as_bytes()));
         let mut placement = QueuePlacement {
@@ -137,8 +137,8 @@ impl Cluster {
         placement
     }
 
-    /// Takes the `reachable` nodes first, and among equals those with the fewest queues.
-    fn fill(&self, nodes: &mut Vec<NodeId>, size: u8, reachable: &[NodeId]) {
+    /// Adds nodes up to `size`. It prefers the `reachable` ones, and then those with the fewest queues.
+    fn add_replicas(&self, nodes: &mut Vec<NodeId>, size: u8, reachable: &[NodeId]) {
         let members = self.membership.members.iter();
         let mut others: Vec<_> = members
             .filter(|(node, it)| !nodes.contains(node) && it.replica.is_some() && it.state != MemberState::Leaving)
@@ -147,11 +147,11 @@ impl Cluster {
         nodes.extend(others.into_iter().map(|(node, _)| *node).take(usize::from(size).saturating_sub(nodes.len())));
     }
 
-    pub(super) fn count(&mut self, nodes: &[NodeId], change: i64) {
-        for (place, node) in nodes.iter().enumerate() {
+    pub(super) fn adjust_load(&mut self, nodes: &[NodeId], change: i64) {
+        for (position, node) in nodes.iter().enumerate() {
             if let Some(member) = self.member_mut(*node) {
                 member.queues_held = member.queues_held.saturating_add_signed(change);
-                member.queues_led = member.queues_led.saturating_add_signed(if place == 0 { change } else { 0 });
+                member.queues_led = member.queues_led.saturating_add_signed(if position == 0 { change } else { 0 });
             }
         }
     }

@@ -1,4 +1,4 @@
-//! All of a cluster's catalog in one value, transient objects too. It takes the place of the commands that led to it.
+//! A snapshot of a cluster's catalog, transient objects included. It replaces the log entries that produced it.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -10,16 +10,16 @@ use crate::{
     model::{ConnectionId, Error, Name, ReplicaId, ShardId},
 };
 
-/// Stored by position: never reorder or change a field.
+/// Fields are stored by position: never reorder or change one.
 #[derive(Serialize, Deserialize)]
 pub struct CatalogSnapshot {
     membership: Arc<Membership>,
     next_queue_id: u64,
     access_revision: u64,
     vhost_ids: Vec<(Name, u64)>,
-    /// Each with the connection that owns the queue, if one does.
+    /// Each placement comes with the connection that owns the queue, if it is exclusive.
     placements: Vec<(QueuePlacement, Option<ConnectionId>)>,
-    /// In order of key.
+    /// The records are sorted by key.
     records: Vec<Record>,
 }
 
@@ -52,7 +52,8 @@ impl Catalog {
         incarnation: u64,
         shard_count: ShardId,
     ) -> Result<Self, Error> {
-        let (mut catalog, mut owners) = (Self::of_node(own, incarnation, shard_count), BTreeMap::new());
+        let mut catalog = Self::of_node(own, incarnation, shard_count);
+        let mut owners = BTreeMap::new();
         if let Some(cluster) = &mut catalog.cluster {
             cluster.membership = snapshot.membership;
             for (placement, owner) in snapshot.placements {
@@ -74,17 +75,21 @@ impl Catalog {
         Ok(catalog)
     }
 
-    /// Becomes what the image says, in a way that this node's connections and shards can follow.
+    /// Replaces this catalog with the snapshot, and keeps what this node's connections and shards need to follow the
+    /// change.
     pub fn install(&mut self, snapshot: CatalogSnapshot) -> Result<(), Error> {
         let Some(cluster) = &mut self.cluster else { return Ok(()) };
-        let mut news = cluster.take_changed_queues();
+        let mut changed_queues = cluster.take_changed_queues();
         let mut next = Self::from_snapshot(snapshot, cluster.own, cluster.incarnation, cluster.shard_count)?;
         next.keep_permits_of(self);
         next.keep_user_ids_of(self);
-        news.extend(self.queue_addresses().filter(|address| next.queue(*address).is_none()));
-        next.cluster.iter_mut().for_each(|cluster| cluster.news.append(&mut news));
+        changed_queues.extend(self.queue_addresses().filter(|address| next.queue(*address).is_none()));
+        if let Some(cluster) = &mut next.cluster {
+            cluster.changed_queues.append(&mut changed_queues);
+        }
         next.rules_revision = self.rules_revision + 1;
-        (next.queues_created, next.queues_deleted) = (self.queues_created, self.queues_deleted);
+        next.queues_created = self.queues_created;
+        next.queues_deleted = self.queues_deleted;
         *self = next;
         Ok(())
     }
