@@ -1,4 +1,4 @@
-//! Decides whether a peer that has proved the secret may have a link.
+//! Decides whether to accept a link from a peer that has proved that it knows the cluster's secret.
 
 use serde::{Deserialize, Serialize};
 
@@ -7,18 +7,18 @@ use crate::{
     model::{NodeId, ReplicaId, ShardId},
 };
 
-/// What a node says of itself.
+/// A node introduces itself with this in the handshake.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub struct Hello {
     pub replica: ReplicaId,
-    pub run: u64,
+    pub incarnation: u64,
     pub shard_count: ShardId,
     pub cluster: Option<u64>,
-    /// It is in no cluster yet, and has data from running on its own.
+    /// The node is in no cluster yet, and has data from running standalone.
     pub has_data: bool,
 }
 
-/// Each reads the same at both ends.
+/// Each message is worded so that both nodes can log it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
 pub enum Rejection {
     #[error("duplicate node id: another running process is node {0} already; give each node its own --node-id")]
@@ -42,8 +42,13 @@ pub enum Rejection {
 
 impl Hello {
     pub fn of(cluster: &Cluster, shard_count: ShardId, had_data: bool) -> Self {
-        let (replica, run, cluster) = (cluster.own, cluster.incarnation, cluster.membership.id);
-        Self { replica, run, shard_count, cluster, has_data: had_data && cluster.is_none() }
+        Self {
+            replica: cluster.own,
+            incarnation: cluster.incarnation,
+            shard_count,
+            cluster: cluster.membership.id,
+            has_data: had_data && cluster.membership.id.is_none(),
+        }
     }
 
     /// `is_listed` says whether this node's `--peers` name the other.
@@ -53,9 +58,9 @@ impl Hello {
             (Some(one), Some(another)) if one != another => Err(Rejection::OtherCluster(own.min(node), own.max(node))),
             _ if node == own => Err(Rejection::Duplicate(node)),
             _ if cluster.membership.removed.contains(&other.replica) => Err(Rejection::Removed(node)),
-            // It may have been added while this node was away.
+            // The peer may have been added while this node was down.
             (Some(_), Some(_)) => Ok(()),
-            // The founder may have said hello before it founded.
+            // The node that bootstrapped the cluster may have sent its hello before it did so.
             (Some(_), None) if cluster.member(node).is_some_and(|it| it.replica == Some(other.replica)) => Ok(()),
             (Some(_), None) if cluster.member(node).is_none() => Err(Rejection::NotAMember(node)),
             (Some(_), None) if other.has_data => Err(Rejection::HasData(node)),

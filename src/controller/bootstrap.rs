@@ -1,25 +1,28 @@
-//! Forms a cluster, once.
+//! Bootstraps a new cluster.
 //!
-//! A node with an empty folder cannot tell a first start from the loss of its disk. So a cluster is founded only when
-//! every node in `--peers` has said that it is in none.
+//! A node with an empty folder cannot tell a first start from the loss of its disk. So a cluster is bootstrapped only
+//! when every node in `--peers` has reported that it is in none.
 
 use std::{collections::BTreeMap, time::Duration};
 
-use super::{Controller, stored::encode_image};
+use super::{Controller, stored::encode_snapshot};
 use crate::model::{FeatureLevel, Timestamp};
 
-/// A node whose `--peers` name only itself may be the first of a cluster that has grown since. The others call it.
-pub(super) const LISTENING_TIME: Duration = Duration::from_secs(2);
+/// A node whose `--peers` name only itself may be the first member of a cluster that has grown since. It waits this
+/// long for the others to connect before it bootstraps.
+pub(super) const BOOTSTRAP_DELAY: Duration = Duration::from_secs(2);
 
 impl Controller {
-    /// The founder is the node that has data, or else the one with the lowest id. The others join its group.
+    /// The node that has data bootstraps the cluster, or else the one with the lowest id. The others join its Raft
+    /// group.
     pub(super) fn bootstrap_if_due(&mut self, now: Timestamp) {
-        self.listens_until.take_if(|until| *until <= now);
+        self.bootstrap_after.take_if(|until| *until <= now);
         let knows_cluster = self.cluster().membership.id.is_some() || self.statuses.values().any(|it| it.is_in_cluster);
-        if knows_cluster || self.listens_until.is_some() {
+        if knows_cluster || self.bootstrap_after.is_some() {
             return;
         }
-        let (own, mut members) = (self.group.own(), BTreeMap::new());
+        let own = self.group.own();
+        let mut members = BTreeMap::new();
         let mut level = FeatureLevel::CURRENT;
         let rank = |node, has_data: bool| (!has_data, node);
         for (&node, address) in &self.setup.addresses {
@@ -35,10 +38,11 @@ impl Controller {
         }
         tracing::info!(members = members.len(), feature_level = level.0, "founding a cluster");
         self.catalog.bootstrap(self.setup.cluster_id, members, level);
-        self.group.bootstrap(&[own], encode_image(&self.catalog), &mut self.store);
+        self.group.bootstrap(&[own], encode_snapshot(&self.catalog), &mut self.store);
     }
 
-    /// Not before it votes in a group that is a majority of the cluster, so that no client sees a change made by less.
+    /// A node joins only once it is a voter and the voters are a majority of the members, so that no client sees a
+    /// change that a minority committed.
     pub(super) fn may_join(&self) -> bool {
         let (voters, members) = (self.group.voters(), self.cluster().membership.members.values());
         voters.contains(&self.group.own()) && voters.len() > members.filter(|it| it.replica.is_some()).count() / 2

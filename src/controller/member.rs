@@ -1,7 +1,7 @@
-//! A node's part in the catalog's Raft group. It takes the place of a single broker's catalog writer.
+//! A node's member of the catalog's Raft group. It replaces a standalone broker's catalog writer.
 //!
-//! A change is answered once it is committed, is on this node's disk, and every node with a lease has published it.
-//! A driver hands over what has come, calls [`Controller::work`], publishes [`Controller::take_publication`], and only then
+//! A change is answered once it is committed, is on this node's disk, and every node with a lease has published it. A
+//! driver passes in its input, calls [`Controller::work`], publishes [`Controller::take_publication`], and only then
 //! sends the mail and the packets. It writes the store's appends to a journal of their own.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
@@ -10,13 +10,13 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     BootstrapSeed, Stored,
-    bootstrap::LISTENING_TIME,
+    bootstrap::BOOTSTRAP_DELAY,
+    entry::CatalogEntry,
     lease::{LeaseMessage, Leases, View},
-    motion::CatalogEntry,
-    petitions::Petitions,
-    publication::{Publication, Round},
-    stored::{encode_image, install_image},
-    upgrade::Support,
+    proposals::PendingProposals,
+    publisher::{PendingSnapshot, Publisher},
+    stored::{encode_snapshot, install_snapshot},
+    upgrade::LevelSupport,
 };
 use crate::{
     catalog::{Catalog, Cluster, Command},
@@ -26,23 +26,23 @@ use crate::{
     store::{InheritedJournals, Job, Limits, Report, Store, StoreError},
 };
 
-/// A proposal that a leader has not committed by then is taken to be lost.
-const REPEAT_DELAY: Duration = Duration::from_secs(1);
-/// A node with links to a majority, and yet no leader for this long, is not just waiting for an election.
+/// A proposal that is not committed within this time counts as lost, and is proposed again.
+const RETRY_DELAY: Duration = Duration::from_secs(1);
+/// A node that reaches a majority, but has had no leader for this long, counts as cut off: no election takes so long.
 const LEADERLESS_MAX: Duration = Duration::from_secs(3);
-/// A node that has missed no more than this much of the log needs no image.
+/// A node that has missed no more than this much of the log needs no snapshot.
 const LOG_SIZE: usize = 1 << 20;
 
 pub struct Setup {
-    /// From `--peers`, with this node.
+    /// These come from `--peers`, and include this node.
     pub addresses: BTreeMap<NodeId, String>,
     pub shard_count: ShardId,
-    /// From running on its own.
+    /// The node has data from running standalone.
     pub has_data: bool,
     pub seed: BootstrapSeed,
-    /// The cluster's, should this node found one.
+    /// The cluster gets this id if this node bootstraps it.
     pub cluster_id: u64,
-    /// The journal is replaced once this much more than an image is in it.
+    /// The journal is replaced once it has grown by this much, plus an allowance for the size of the snapshot.
     pub journal_size: u64,
 }
 
@@ -51,22 +51,23 @@ pub struct Controller {
     pub(super) group: RaftGroup,
     pub(super) store: Store,
     pub(super) peers: Peers,
-    /// With all that is committed. Shards see it once that is on the disk.
+    /// This has every committed change. Shards see a change only once it is on disk.
     pub(super) catalog: Catalog,
     pub(super) statuses: BTreeMap<NodeId, Status>,
-    /// Since when each member has been out of reach.
+    /// Each member has been unreachable since this time.
     pub(super) lost_at: BTreeMap<NodeId, Timestamp>,
-    pub(super) chores_at: Option<Timestamp>,
-    /// Until then it founds no cluster.
-    pub(super) listens_until: Option<Timestamp>,
+    pub(super) reconcile_at: Option<Timestamp>,
+    /// The node bootstraps no cluster before this time.
+    pub(super) bootstrap_after: Option<Timestamp>,
     pub(super) leases: Leases,
     lease_deadline: Option<Timestamp>,
-    publication: Publication,
-    /// Until then it sends no status, or a cluster could be founded on a replica id that the next start has forgotten.
+    publisher: Publisher,
+    /// The replica id is on disk. No status is sent before that, or a cluster could be bootstrapped with an id that the
+    /// next start has forgotten.
     is_on_disk: bool,
-    /// How many committed motions `catalog` had from the start.
-    known_motions: usize,
-    petitions: Petitions,
+    /// `catalog` already had this many committed entries at the start, so they are skipped when Raft hands them out.
+    preapplied_entries: usize,
+    proposals: PendingProposals,
     last_proposal: Option<(Attempt, Timestamp)>,
     leaderless_since: Option<Timestamp>,
     journal: Journal,
@@ -75,10 +76,10 @@ pub struct Controller {
 }
 
 #[derive(Serialize, Deserialize)]
-enum Note {
+enum ControllerMessage {
     Raft(Box<Message>),
     Status(Status),
-    /// Only from the feature level `SAFE_DEFAULTS` on.
+    /// Leases are used only from the feature level `SAFE_DEFAULTS` on.
     Lease(LeaseMessage),
 }
 
@@ -86,17 +87,17 @@ enum Note {
 pub(super) struct Status {
     pub(super) is_in_cluster: bool,
     pub(super) has_data: bool,
-    run: u64,
+    incarnation: u64,
     published_index: u64,
 }
 
-/// The term, its leader, and which join or batch was proposed to that.
+/// Identifies a proposal by the term, the leader, and the join or batch that was proposed.
 type Attempt = (u64, ReplicaId, u64);
 
 struct Journal {
-    /// It is replaced when the store has journaled this much.
+    /// The journal is replaced when the store has journaled this much.
     full_at: u64,
-    /// After this append, the files before this epoch can go.
+    /// This holds an append and an epoch. Once the append is synced, the files before the epoch can be removed.
     retiring: Option<(u64, u64)>,
     inherited: Arc<InheritedJournals>,
 }
@@ -104,17 +105,18 @@ struct Journal {
 impl Controller {
     /// `catalog` is the stored one, or the node's own if there is none.
     pub fn new(setup: Setup, stored: Stored, catalog: Arc<Catalog>, now: Timestamp) -> Self {
-        let (mut store, own) = (Store::new(Limits::new(u64::MAX, 1)), cluster_of(&catalog).own);
-        let known_motions = stored.group.as_ref().map_or(0, |group| group.committed().count());
+        let mut store = Store::new(Limits::new(u64::MAX, 1));
+        let own = cluster_of(&catalog).own;
+        let preapplied_entries = stored.group.as_ref().map_or(0, |group| group.committed().count());
         let is_on_disk = stored.group.is_some();
         let group = match stored.group {
             Some(recovered) => RaftGroup::resume(0, recovered),
-            None => RaftGroup::begin(0, own, &[], encode_image(&catalog), stored.serial, &mut store),
+            None => RaftGroup::begin(0, own, &[], encode_snapshot(&catalog), stored.serial, &mut store),
         };
         let inherited = Arc::new(InheritedJournals::of_catalog(stored.journals));
         let mut controller = Self {
             outbox: Outbox::off_shard(setup.shard_count.into()),
-            listens_until: (setup.addresses.len() == 1).then(|| now + LISTENING_TIME),
+            bootstrap_after: (setup.addresses.len() == 1).then(|| now + BOOTSTRAP_DELAY),
             setup,
             group,
             store,
@@ -122,13 +124,13 @@ impl Controller {
             catalog: Catalog::clone(&catalog),
             statuses: BTreeMap::new(),
             lost_at: BTreeMap::new(),
-            chores_at: None,
+            reconcile_at: None,
             leases: Leases::default(),
             lease_deadline: None,
-            publication: Publication::new(catalog),
+            publisher: Publisher::new(catalog),
             is_on_disk,
-            known_motions,
-            petitions: Petitions::default(),
+            preapplied_entries,
+            proposals: PendingProposals::default(),
             last_proposal: None,
             leaderless_since: None,
             journal: Journal { full_at: 0, retiring: None, inherited },
@@ -140,17 +142,18 @@ impl Controller {
 
     pub fn request(&mut self, requests: Vec<CatalogRequest>, now: Timestamp) {
         for request in requests {
-            if let Err(refusal) = (Support { cluster: self.cluster(), peers: &self.peers }).check(&request.command) {
+            if let Err(refusal) = (LevelSupport { cluster: self.cluster(), peers: &self.peers }).check(&request.command)
+            {
                 if let Some((channel, _)) = request.then {
                     self.outbox.event_at(request.reply_shard, channel, Event::Reply(Reply::Refused(refusal)));
                 }
                 continue;
             }
-            // Each replica of a deleted queue says so.
-            let is_old_news =
+            // Every replica of a deleted queue reports the deletion, so most reports are redundant.
+            let is_redundant =
                 matches!(request.command, Command::DeleteQueue(queue) if self.catalog.queue(queue).is_none());
-            if request.then.is_some() || !is_old_news {
-                self.petitions.add(request, now);
+            if request.then.is_some() || !is_redundant {
+                self.proposals.add(request, now);
             }
         }
     }
@@ -172,11 +175,13 @@ impl Controller {
                 self.leases.link_changed(node);
             }
             PeerEvent::Packet(node, bytes) => {
-                for note in self.peers.decode(node, &bytes) {
-                    match note {
-                        Note::Status(status) => drop(self.statuses.insert(node, status)),
-                        Note::Lease(message) => self.leases.receive(node, message),
-                        Note::Raft(message) => self.receive_raft(node, *message, now),
+                for message in self.peers.decode(node, &bytes) {
+                    match message {
+                        ControllerMessage::Status(status) => {
+                            self.statuses.insert(node, status);
+                        }
+                        ControllerMessage::Lease(message) => self.leases.receive(node, message),
+                        ControllerMessage::Raft(message) => self.receive_raft(node, *message, now),
                     }
                 }
             }
@@ -184,12 +189,12 @@ impl Controller {
     }
 
     fn receive_raft(&mut self, node: NodeId, message: Message, now: Timestamp) {
-        // Raft would store the image in place of the log, so it is tried first.
+        // Raft would replace its log with the snapshot, so a trial installation must succeed first.
         if let Some(Err(error)) =
-            message.snapshot_data().map(|snapshot| install_image(snapshot, &mut self.catalog.clone()))
+            message.snapshot_data().map(|snapshot| install_snapshot(snapshot, &mut self.catalog.clone()))
         {
             self.failure = Some(error);
-        } else if !message.proposed_data().all(CatalogEntry::is_sound) {
+        } else if !message.proposed_data().all(CatalogEntry::is_valid) {
             self.peers.close(node, "it proposes a change of the catalog that cannot be decoded or applied");
         } else if let Err(BadMessage(cause)) = self.group.receive(node, message, now) {
             self.peers.close(node, cause);
@@ -199,10 +204,11 @@ impl Controller {
     pub fn receive_report(&mut self, report: Report, now: Timestamp) {
         let Report::Journaled { serial } = report else { return };
         self.group.synced(serial);
-        if !std::mem::replace(&mut self.is_on_disk, true) {
+        if !self.is_on_disk {
+            self.is_on_disk = true;
             self.send_status(None);
         }
-        while self.publication.advance(serial, &mut self.outbox, now) {
+        while self.publisher.advance(serial, &mut self.outbox, now) {
             self.send_status(None);
         }
         if let Some((_, before_epoch)) = self.journal.retiring.take_if(|(append, _)| *append <= serial) {
@@ -210,13 +216,13 @@ impl Controller {
         }
     }
 
-    /// Both clocks must be read after all that has come was handed over.
+    /// Both clocks must be read after all input was passed in.
     pub fn work(&mut self, now: Timestamp, boot_time: BootTime) {
         self.advance(now);
         self.renew_leases(boot_time);
         if let Some(leader) = self.leases.take_stalled_leader(boot_time) {
             tracing::warn!(node = leader.node(), "the catalog's leader has stopped renewing leases");
-            // It is given up as if its link had broken. If it works after all, it answers the call for votes.
+            // The leader is dropped as if its link had broken. If it is healthy after all, it answers the pre-vote.
             self.group.link_changed(leader.node());
             self.advance(now);
         }
@@ -228,7 +234,7 @@ impl Controller {
         self.bootstrap_if_due(now);
         loop {
             self.group.watch(self.election_priority(), &self.peers, now);
-            self.do_chores(now);
+            self.reconcile(now);
             self.propose(now);
             let applied = self.group.applied();
             let Some(progress) = self.group.advance(&mut self.store) else { break };
@@ -241,31 +247,40 @@ impl Controller {
         if self.store.journaled() >= self.journal.full_at && self.journal.retiring.is_none() {
             self.replace_journal();
         }
-        self.leaderless_since = self.group.leader().is_none().then(|| self.leaderless_since.unwrap_or(now));
-        self.publication.set_cut_off(self.is_cut_off(now), &mut self.outbox);
+        if self.group.leader().is_some() {
+            self.leaderless_since = None;
+        } else {
+            self.leaderless_since.get_or_insert(now);
+        }
+        self.publisher.set_cut_off(self.is_cut_off(now), &mut self.outbox);
     }
 
     fn renew_leases(&mut self, now: BootTime) {
         let (own, earlier_end) = (self.group.own().node(), self.leases.end());
-        let published_on = |node| match self.statuses.get(&node) {
-            _ if node == own => self.publication.index,
-            status => status.map_or(0, |status| status.published_index),
+        let published_on = |node| {
+            if node == own {
+                self.publisher.index
+            } else {
+                self.statuses.get(&node).map_or(0, |status| status.published_index)
+            }
         };
         let (group, cluster, peers) = (&self.group, cluster_of(&self.catalog), &self.peers);
         for (node, message) in self.leases.work(View { group, cluster, peers, published_on: &published_on, now }) {
-            self.peers.send(node, Port::Controller, false, &Note::Lease(message));
+            self.peers.send(node, Port::Controller, false, &ControllerMessage::Lease(message));
         }
         if self.leases.end() > earlier_end {
-            self.publication.renew_lease(self.leases.end(), now, &mut self.outbox);
+            self.publisher.renew_lease(self.leases.end(), now, &mut self.outbox);
         }
     }
 
     fn send_answers(&mut self, now: Timestamp) {
-        let mut due = self.petitions.expire(self.leaderless_since, now);
+        let mut due = self.proposals.expire(self.leaderless_since, now);
         let published_on = |node| self.statuses.get(&node).map_or(0, |status| status.published_index);
         let everywhere = self.serving_peers().map(published_on).min().unwrap_or(u64::MAX);
-        due.extend(self.publication.take_answers(everywhere, self.leases.visible(), now));
-        due.into_iter().for_each(|(shard, to, reply)| self.outbox.event_at(shard, to, Event::Reply(reply)));
+        due.extend(self.publisher.take_answers(everywhere, self.leases.visible(), now));
+        for (shard, to, reply) in due {
+            self.outbox.event_at(shard, to, Event::Reply(reply));
+        }
         self.propose(now);
     }
 
@@ -273,29 +288,29 @@ impl Controller {
         self.deadline_apart_from_leases().into_iter().chain(self.lease_deadline).min()
     }
 
-    /// None in an idle cluster.
+    /// Returns `None` in an idle cluster.
     pub fn deadline_apart_from_leases(&self) -> Option<Timestamp> {
-        let repeat_at = self.last_proposal.map(|(_, at)| at + REPEAT_DELAY);
+        let retry_at = self.last_proposal.map(|(_, at)| at + RETRY_DELAY);
         let at_once = self.group.has_work().then(Timestamp::default);
-        let answers = [self.petitions.deadline(self.leaderless_since), self.publication.deadline()];
-        let cut_off_at = self.leaderless_since.filter(|_| self.is_in_touch()).map(|since| since + LEADERLESS_MAX);
+        let answers = [self.proposals.deadline(self.leaderless_since), self.publisher.deadline()];
+        let cut_off_at = self.leaderless_since.filter(|_| self.is_in_quorum()).map(|since| since + LEADERLESS_MAX);
         let others = [
             cut_off_at,
             at_once,
             self.group.deadline(),
-            self.chores_at,
-            self.listens_until,
-            repeat_at,
+            self.reconcile_at,
+            self.bootstrap_after,
+            retry_at,
             self.store.deadline(),
         ];
         answers.into_iter().chain(others).flatten().min()
     }
 
     pub fn take_publication(&mut self) -> Option<Arc<Catalog>> {
-        self.publication.take()
+        self.publisher.take()
     }
 
-    /// Why this node must stop.
+    /// Returns the error for which this node must stop, if there is one.
     pub fn take_failure(&mut self) -> Option<StoreError> {
         self.failure.take().or_else(|| self.group.take_failure())
     }
@@ -320,84 +335,101 @@ impl Controller {
         cluster_of(&self.catalog)
     }
 
-    fn is_in_touch(&self) -> bool {
-        cluster_of(&self.publication.catalog).has_joined() && !self.publication.is_cut_off
+    fn is_in_quorum(&self) -> bool {
+        cluster_of(&self.publisher.catalog).has_joined() && !self.publisher.is_cut_off
     }
 
     fn is_cut_off(&self, now: Timestamp) -> bool {
-        let (own, cluster) = (self.group.own().node(), cluster_of(&self.publication.catalog));
+        let (own, cluster) = (self.group.own().node(), cluster_of(&self.publisher.catalog));
         let Some(leader) = self.leader() else {
             let reaches_majority = cluster.is_majority(|node| node == own || self.peers.link(node).is_some());
             let is_overdue = self.leaderless_since.is_some_and(|since| now.since(since) >= LEADERLESS_MAX);
-            return self.publication.is_cut_off || (cluster.has_joined() && (!reaches_majority || is_overdue));
+            return self.publisher.is_cut_off || (cluster.has_joined() && (!reaches_majority || is_overdue));
         };
-        let goal = match leader == own {
-            true => Some(self.group.last_index()),
-            false => self.statuses.get(&leader).map(|status| status.published_index),
+        let goal = if leader == own {
+            Some(self.group.last_index())
+        } else {
+            self.statuses.get(&leader).map(|status| status.published_index)
         };
-        self.publication.is_cut_off && goal.is_none_or(|goal| goal > self.publication.index)
+        self.publisher.is_cut_off && goal.is_none_or(|goal| goal > self.publisher.index)
     }
 
-    /// Those within reach that may have clients. One that joins later sees all changes so far before it has any.
+    /// Lists the reachable peers that may have clients. A peer that joins later sees all earlier changes before it has
+    /// any.
     fn serving_peers(&self) -> impl Iterator<Item = NodeId> {
         self.peers.links().map(|link| link.replica.node()).filter(|node| {
             let joined = self.cluster().member(*node).map(|member| member.incarnation);
-            joined.is_some_and(|run| self.statuses.get(node).is_none_or(|status| status.run == run))
+            joined.is_some_and(|incarnation| {
+                self.statuses.get(node).is_none_or(|status| status.incarnation == incarnation)
+            })
         })
     }
 
     fn status(&self) -> Status {
-        let cluster = cluster_of(&self.publication.catalog);
+        let cluster = cluster_of(&self.publisher.catalog);
         Status {
             is_in_cluster: cluster.membership.id.is_some(),
             has_data: self.setup.has_data,
-            run: cluster.incarnation,
-            published_index: self.publication.index,
+            incarnation: cluster.incarnation,
+            published_index: self.publisher.index,
         }
     }
 
     fn propose(&mut self, now: Timestamp) {
         let (cluster, node) = (cluster_of(&self.catalog), self.group.own().node());
-        let (run, has_joined) = (cluster.incarnation, cluster.has_joined());
-        let subject = match cluster.member(node) {
-            _ if self.group.leader().is_none() => None,
-            _ if has_joined => self.petitions.seal(),
-            member => member.filter(|_| self.may_join()).map(|member| !member.incarnation),
+        let (incarnation, has_joined) = (cluster.incarnation, cluster.has_joined());
+        // A batch is identified by its number, and a join by the complement of the incarnation that it replaces.
+        let subject = if self.group.leader().is_none() {
+            None
+        } else if has_joined {
+            self.proposals.seal()
+        } else {
+            cluster.member(node).filter(|_| self.may_join()).map(|member| !member.incarnation)
         };
-        let Some((subject, leader)) = subject.zip(self.group.leader()) else { return self.last_proposal = None };
+        let Some((subject, leader)) = subject.zip(self.group.leader()) else {
+            self.last_proposal = None;
+            return;
+        };
         let attempt = (self.group.term(), leader, subject);
-        if self.last_proposal.is_some_and(|(last, at)| last == attempt && now < at + REPEAT_DELAY) {
+        if self.last_proposal.is_some_and(|(last, at)| last == attempt && now < at + RETRY_DELAY) {
             return;
         }
-        let mut motion = Vec::new();
+        let mut entry = Vec::new();
         if has_joined {
-            motion = self.petitions.encode(run, [node].into_iter().chain(self.serving_peers()).collect());
+            entry = self.proposals.encode(incarnation, [node].into_iter().chain(self.serving_peers()).collect());
         } else {
             self.setup.seed.fit_to(&self.catalog);
-            let (own_entry, seed) = (self.setup.addresses[&node].clone(), self.setup.seed.clone());
-            encode_to(&mut motion, &CatalogEntry::Join { node, run, replaced: !subject, own_entry, seed });
+            let (own_address, seed) = (self.setup.addresses[&node].clone(), self.setup.seed.clone());
+            encode_to(&mut entry, &CatalogEntry::Join { node, incarnation, replaced: !subject, own_address, seed });
         }
-        self.group.propose(motion);
+        self.group.propose(entry);
         self.last_proposal = Some((attempt, now));
     }
 
     fn apply(&mut self, Progress { installed, committed }: Progress<CatalogEntry>, now: Timestamp) {
-        let (node, run, mut answers) = (self.group.own().node(), self.cluster().incarnation, Vec::new());
+        let node = self.group.own().node();
+        let incarnation = self.cluster().incarnation;
+        let mut answers = Vec::new();
         if let Some(snapshot) = installed {
-            install_image(&snapshot, &mut self.catalog).expect("the image was tried when it came");
-            let own = self.cluster().member(node).filter(|member| member.incarnation == run);
-            answers = self.petitions.skipped(own.map_or(0, |member| member.last_batch));
+            install_snapshot(&snapshot, &mut self.catalog).expect("the image was tried when it came");
+            let own = self.cluster().member(node).filter(|member| member.incarnation == incarnation);
+            answers = self.proposals.skipped(own.map_or(0, |member| member.last_batch));
         }
-        for motion in committed.into_iter().skip(std::mem::take(&mut self.known_motions)).flatten() {
-            let results = motion.apply(&mut self.catalog);
-            match motion {
-                CatalogEntry::Batch(batch) if batch.run == run && !results.is_empty() => {
-                    match self.petitions.applied(batch.number, results) {
+        let already_applied = std::mem::take(&mut self.preapplied_entries);
+        for entry in committed.into_iter().skip(already_applied).flatten() {
+            let results = entry.apply(&mut self.catalog);
+            match entry {
+                CatalogEntry::Batch(batch) if batch.incarnation == incarnation && !results.is_empty() => {
+                    match self.proposals.applied(batch.number, results) {
                         Some(more) => answers.extend(more),
-                        None => batch.commands.iter().for_each(|(command, owner)| self.disown(command, *owner, now)),
+                        None => {
+                            for (command, owner) in &batch.commands {
+                                self.delete_orphaned_queues(command, *owner, now);
+                            }
+                        }
                     }
                 }
-                CatalogEntry::Join { run: joined, .. } if joined == run => {
+                CatalogEntry::Join { incarnation: joined, .. } if joined == incarnation => {
                     for error in results.into_iter().filter_map(Result::err) {
                         tracing::error!(cause = error.detail(), "the cluster has refused this node's definitions");
                     }
@@ -405,25 +437,33 @@ impl Controller {
                 _ => {}
             }
         }
-        let news = self.catalog.cluster.iter_mut().flat_map(Cluster::take_changed_queues).collect();
-        let (append, index, catalog) = (self.store.await_sync(), self.group.applied(), Arc::new(self.catalog.clone()));
-        self.publication.prepare(Round { append, index, catalog, news, answers });
+        let changed_queues = self.catalog.cluster.iter_mut().flat_map(Cluster::take_changed_queues).collect();
+        let append = self.store.await_sync();
+        let index = self.group.applied();
+        let catalog = Arc::new(self.catalog.clone());
+        self.publisher.prepare(PendingSnapshot { append, index, catalog, changed_queues, answers });
     }
 
-    /// For a command that was applied after its refusal. That closed the connection, so nobody would delete its queue.
-    fn disown(&mut self, command: &Command, owner: Option<ConnectionId>, now: Timestamp) {
+    /// Cleans up after a declaration that was applied although it had been refused. The refusal closed the connection,
+    /// so nothing else would delete its exclusive queues.
+    fn delete_orphaned_queues(&mut self, command: &Command, owner: Option<ConnectionId>, now: Timestamp) {
         let Some(owner) = owner.filter(|_| matches!(command, Command::DeclareQueue(_))) else { return };
         let mut queues: Vec<_> = self.catalog.queues_owned_by(owner).collect();
         queues.sort_unstable();
         for command in queues.into_iter().map(Command::DeleteQueue) {
-            self.petitions.add(CatalogRequest { command, then: None, reply_shard: 0 }, now);
+            self.proposals.add(CatalogRequest { command, then: None, reply_shard: 0 }, now);
         }
     }
 
-    /// Without a node it goes to all.
+    /// `None` sends the status to every peer.
     fn send_status(&mut self, to: Option<NodeId>) {
-        let (status, nodes) = (Note::Status(self.status()), self.peers.links().map(|link| link.replica.node()));
-        for node in Vec::from_iter(nodes.filter(|node| self.is_on_disk && to.is_none_or(|to| to == *node))) {
+        if !self.is_on_disk {
+            return;
+        }
+        let status = ControllerMessage::Status(self.status());
+        let nodes = self.peers.links().map(|link| link.replica.node());
+        let nodes: Vec<_> = nodes.filter(|node| to.is_none_or(|to| to == *node)).collect();
+        for node in nodes {
             self.peers.send(node, Port::Controller, false, &status);
         }
     }
@@ -431,16 +471,17 @@ impl Controller {
     fn send_messages(&mut self) {
         let (mut messages, laggards) = self.group.take_messages(&self.peers);
         for follower in laggards {
-            messages.push(self.group.snapshot_for(follower, encode_image(&self.catalog)));
+            messages.push(self.group.snapshot_for(follower, encode_snapshot(&self.catalog)));
             self.group.end_snapshot(follower, true);
         }
         for message in messages {
-            self.peers.send(message.to.node(), Port::Controller, true, &Note::Raft(Box::new(message)));
+            self.peers.send(message.to.node(), Port::Controller, true, &ControllerMessage::Raft(Box::new(message)));
         }
     }
 
     fn replace_journal(&mut self) {
-        let (epoch, snapshot) = (self.store.rotate(), encode_image(&self.catalog));
+        let epoch = self.store.rotate();
+        let snapshot = encode_snapshot(&self.catalog);
         self.journal.full_at = self.store.journaled() + self.setup.journal_size + 3 * snapshot.len() as u64;
         self.group.checkpoint(snapshot, Vec::new(), &mut self.store);
         self.journal.retiring = Some((self.store.await_sync(), epoch));

@@ -1,22 +1,22 @@
-//! What a node does as one of several, apart from its shards' work: it agrees on the catalog, and on who may link up.
+//! A cluster node's control plane: it replicates the catalog with Raft, and decides which peers may connect.
 //!
 //! `docs/clustering.md` has the guarantees, and `docs/replication.md` how they come about.
 
 mod admission;
 mod bootstrap;
+mod entry;
 mod lease;
 mod member;
-mod motion;
-mod petitions;
-mod publication;
-mod stewardship;
+mod proposals;
+mod publisher;
+mod reconciliation;
 mod stored;
 mod upgrade;
 
 pub use self::{
     admission::{Hello, Rejection},
+    entry::BootstrapSeed,
     member::{Controller, Setup},
-    motion::BootstrapSeed,
-    petitions::no_majority,
+    proposals::no_majority,
     stored::Stored,
 };

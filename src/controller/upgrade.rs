@@ -7,15 +7,16 @@ use crate::{
     model::{Error, ErrorKind, FeatureLevel, NodeId},
 };
 
-/// What one node knows of the levels that the members support. Only a link can tell, so a member that is out of reach
-/// holds the level back.
-pub(super) struct Support<'a> {
+/// What one node knows of the levels that the members support. A peer reports its level only when it connects, so an
+/// unreachable member holds the level back.
+pub(super) struct LevelSupport<'a> {
     pub(super) cluster: &'a Cluster,
     pub(super) peers: &'a Peers,
 }
 
 impl BootstrapSeed {
-    /// A new node has no catalog when it reads its definitions file, so this waits until it is about to join.
+    /// Adapts the seed just before the node joins, because a new node has no catalog when it reads its definitions
+    /// file.
     pub(super) fn fit_to(&mut self, catalog: &Catalog) {
         if catalog.has_users() {
             self.first.clear();
@@ -26,8 +27,8 @@ impl BootstrapSeed {
     }
 }
 
-impl Support<'_> {
-    /// The change that the catalog's leader should propose, if the level can rise.
+impl LevelSupport<'_> {
+    /// Returns the change that the catalog's leader should propose, if the level can rise.
     pub(super) fn raise(&self) -> Option<ClusterChange> {
         let mut level = FeatureLevel::CURRENT;
         for node in self.other_members() {

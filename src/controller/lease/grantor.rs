@@ -11,19 +11,19 @@ use crate::{
 /// The leader waits this much longer than a lease lasts, so clocks may differ in speed by 3%.
 const DRIFT_MARGIN: Duration = Duration::from_millis(100);
 
-/// It lasts for one term. Every lease ends within `LEASE_TIME` of a poll that a majority has replied to, and so within
-/// that time of the next leader's election.
+/// A grantor lasts for one term. Every lease ends within `LEASE_TIME` of a poll that a majority has replied to, and so
+/// within that time of the next leader's election.
 pub(super) struct Grantor {
     term: u64,
     /// Until this entry is applied, the leader may not know of all that is committed.
     first_index: u64,
     next_poll_at: BootTime,
-    /// When the last poll that each node has replied to was sent.
+    /// For each node, this is when the last poll that it replied to was sent.
     replies: BTreeMap<ReplicaId, BootTime>,
-    /// Each with when it came.
+    /// Each request comes with the time at which it arrived.
     requests: Vec<(ReplicaId, Request, BootTime)>,
     new_links: Vec<NodeId>,
-    /// The nodes that answers wait for.
+    /// These nodes may hold a lease, so a change is answered only once they have published it.
     holders: BTreeMap<ReplicaId, Holder>,
     visible: u64,
 }
@@ -82,7 +82,7 @@ impl Grantor {
     pub(super) fn work(&mut self, view: View<'_>, outgoing: &mut Vec<(NodeId, LeaseMessage)>) {
         for node in mem::take(&mut self.new_links) {
             if let Some(link) = view.peers.link(node) {
-                // It is about to get a lease, and may have clients already, so it is waited for from now on.
+                // The node is about to get a lease and may have clients already, so changes wait for it from now on.
                 if may_hold_lease(link.replica, view) {
                     self.wait_for(link.replica, view.now);
                 }
@@ -106,7 +106,8 @@ impl Grantor {
 
     fn grant(&mut self, view: View<'_>, outgoing: &mut Vec<(NodeId, LeaseMessage)>) {
         for (replica, request, received_at) in mem::take(&mut self.requests) {
-            let (Request { poll, requested_at }, published) = (request, published_by(replica, view));
+            let Request { poll, requested_at } = request;
+            let published = published_by(replica, view);
             let is_due = published >= poll.index && may_hold_lease(replica, view) && self.is_confirmed(poll, view);
             if is_due {
                 // This also stops `visible` from running ahead of a slow node for ever.
@@ -141,19 +142,19 @@ impl Grantor {
         replied.count() > voters.len() / 2
     }
 
-    /// For a lease that began no later than `start`.
+    /// Makes changes wait for the replica until a lease that began no later than `start` has expired.
     fn wait_for(&mut self, replica: ReplicaId, start: BootTime) {
         let holder = self.holders.entry(replica).or_default();
         holder.until = holder.until.max(start + LEASE_TIME + DRIFT_MARGIN);
     }
 }
 
-/// Those of the catalog and those of its group. Either list may be ahead of the other.
+/// Lists the members of the catalog and those of its Raft group, because either list may be ahead of the other.
 fn members(view: View<'_>) -> impl Iterator<Item = ReplicaId> {
     view.cluster.membership.members.values().filter_map(|member| member.replica).chain(view.group.members())
 }
 
-/// A node that is being removed gets none, so that its last lease can run out before the cluster forgets it.
+/// A node that is being removed gets no lease, so that its last one can expire before the cluster forgets it.
 fn may_hold_lease(replica: ReplicaId, view: View<'_>) -> bool {
     view.cluster
         .member(replica.node())

@@ -23,7 +23,7 @@ use crate::{
 const LEASE_TIME: Duration = Duration::from_secs(3);
 const POLL_PERIOD: Duration = Duration::from_secs(1);
 
-/// Sent by position: add new ones at the end.
+/// Variants are sent by position: add new ones at the end.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(super) enum LeaseMessage {
     Poll(Poll),
@@ -40,28 +40,28 @@ pub(super) enum LeaseMessage {
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(super) struct Poll {
     term: u64,
-    /// By the leader's clock.
+    /// This time is on the leader's clock.
     sent_at: BootTime,
-    /// What a node must have published to get a lease for this poll.
+    /// A node must have published this index to get a lease for this poll.
     index: u64,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(super) struct Request {
     poll: Poll,
-    /// By the requester's clock.
+    /// This time is on the requester's clock.
     requested_at: BootTime,
 }
 
-/// What leases depend on, as it is now.
+/// The current state that leases depend on.
 #[derive(Clone, Copy)]
 pub(super) struct View<'a> {
     pub(super) group: &'a RaftGroup,
     pub(super) cluster: &'a Cluster,
     pub(super) peers: &'a Peers,
-    /// Gives the index that this node, or one within reach, has published.
+    /// Returns the index that this node, or a reachable one, has published.
     pub(super) published_on: &'a dyn Fn(NodeId) -> u64,
-    /// It must be read after the messages that have come were handed over.
+    /// The clock must be read after all incoming messages were passed to [`Leases::receive`].
     pub(super) now: BootTime,
 }
 
@@ -76,7 +76,7 @@ pub(super) struct Leases {
 }
 
 impl Leases {
-    /// When this node's lease runs out.
+    /// Returns when this node's lease expires.
     pub(super) fn end(&self) -> BootTime {
         self.end
     }
@@ -90,7 +90,8 @@ impl Leases {
         self.inbox.push((from, message));
     }
 
-    /// The next link may lead to another process, whose clock has nothing to do with the last one's requests.
+    /// Drops the node's pending messages. Its next link may lead to another process, whose clock is unrelated to
+    /// theirs.
     pub(super) fn link_changed(&mut self, node: NodeId) {
         self.inbox.retain(|(from, _)| *from != node);
         if let Some(grantor) = &mut self.grantor {
@@ -98,14 +99,15 @@ impl Leases {
         }
     }
 
-    /// Only the leader can rule that out.
+    /// Whether the replica may hold a lease. Only the current leader can rule that out.
     pub(super) fn may_be_held_by(&self, replica: ReplicaId, group: &RaftGroup) -> bool {
         self.grantor.as_ref().is_none_or(|grantor| grantor.term() != group.term() || grantor.waits_for(replica))
     }
 
-    /// Gives the messages to send.
+    /// Handles the received messages, and returns those to send.
     pub(super) fn work(&mut self, view: View<'_>) -> Vec<(NodeId, LeaseMessage)> {
-        let (own, mut outgoing) = (view.group.own().node(), Vec::new());
+        let own = view.group.own().node();
+        let mut outgoing = Vec::new();
         let is_in_force = view.cluster.feature_level >= FeatureLevel::SAFE_DEFAULTS;
         if !is_in_force || !view.group.is_leader() {
             self.grantor = None;
@@ -129,7 +131,7 @@ impl Leases {
         }
     }
 
-    /// Gives the leader if it has stopped polling while its link is up, as it does when its disk hangs.
+    /// Returns the leader if it has stopped polling while its link is up, as it does when its disk hangs.
     pub(super) fn take_stalled_leader(&mut self, now: BootTime) -> Option<ReplicaId> {
         self.watchdog.take_stalled(now)
     }

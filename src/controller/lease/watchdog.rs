@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use crate::model::{BootTime, NodeId, ReplicaId};
 
-/// One poll is missed by then, and a second of the lease is left for the election.
+/// After this long one poll has been missed, and a second of the lease is left for a leader election.
 const SILENCE_MAX: Duration = Duration::from_secs(2);
 /// Each timeout within this time of the last doubles the next, so that a cluster on slow disks keeps a leader.
 const BACKOFF_TIME: Duration = Duration::from_secs(60);
@@ -20,7 +20,7 @@ pub(super) struct Watchdog {
 }
 
 impl Watchdog {
-    /// None while there is no leader to watch.
+    /// `leader` is `None` while there is no leader to watch.
     pub(super) fn watch(&mut self, leader: Option<ReplicaId>, now: BootTime) {
         if self.leader != leader {
             self.leader = leader;

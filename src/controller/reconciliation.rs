@@ -1,8 +1,9 @@
-//! What the catalog's leader sees to: members that have come, gone silent, or are leaving, and the feature level.
+//! The catalog's leader reconciles the membership: it handles new, silent and leaving nodes, and raises the feature
+//! level.
 
 use std::time::Duration;
 
-use super::{Controller, motion::CatalogEntry, upgrade::Support};
+use super::{Controller, entry::CatalogEntry, upgrade::LevelSupport};
 use crate::{
     catalog::{ClusterChange, Member, MemberState},
     mail::encode_to,
@@ -10,19 +11,20 @@ use crate::{
     replication::ElectionPriority,
 };
 
-const CHORE_PERIOD: Duration = Duration::from_millis(250);
-/// After this, a silent node's exclusive and transient queues are deleted, so that its clients can declare them anew.
+const RECONCILE_PERIOD: Duration = Duration::from_millis(250);
+/// After this long, a silent node's exclusive and transient queues are deleted, so that its clients can declare them
+/// anew.
 const ABSENCE_MAX: Duration = Duration::from_secs(5);
 
 impl Controller {
     pub(super) fn election_priority(&self) -> ElectionPriority {
         let (own, cluster) = (self.group.own(), self.cluster());
-        let rivals = self.group.voters().into_iter().filter(|voter| self.peers.reaches(*voter));
+        let voters = self.group.voters().into_iter().filter(|voter| self.peers.reaches(*voter));
         let rank = |node: NodeId| (!cluster.is_active(node), node);
-        ElectionPriority::After(rivals.filter(|rival| rank(rival.node()) < rank(own.node())).count() as u32)
+        ElectionPriority::After(voters.filter(|voter| rank(voter.node()) < rank(own.node())).count() as u32)
     }
 
-    pub(super) fn do_chores(&mut self, now: Timestamp) {
+    pub(super) fn reconcile(&mut self, now: Timestamp) {
         let (cluster, own) = (self.cluster().clone(), self.group.own());
         for &node in
             cluster.membership.members.keys().filter(|it| **it != own.node() && self.peers.link(**it).is_none())
@@ -31,40 +33,41 @@ impl Controller {
         }
         self.lost_at.retain(|node, _| cluster.member(*node).is_some());
         if !self.group.is_leader() {
-            return self.chores_at = None;
+            self.reconcile_at = None;
+            return;
         }
         let stays = |node, member: &Member| member.state != MemberState::Leaving || cluster.is_needed(node);
         let staying = cluster.membership.members.iter().filter(|(node, member)| stays(**node, member));
         let wanted: Vec<_> = staying.filter_map(|(_, member)| member.replica).collect();
         self.group.seek_voters(&wanted, &self.peers);
 
-        if self.chores_at.is_some_and(|due| due > now) {
+        if self.reconcile_at.is_some_and(|due| due > now) {
             return;
         }
-        let is_heir = |it: &&_| self.group.can_hand_over_to(**it, &self.peers);
-        let mut heirs =
-            wanted.iter().filter(is_heir).filter(|it| cluster.is_active(it.node()) || !wanted.contains(&own));
-        let heir = heirs.next().copied().filter(|_| !cluster.is_active(own.node()));
-        // The level comes first, as any change of the members before it would void it.
-        let mut chores = Vec::from_iter(Support { cluster: &cluster, peers: &self.peers }.raise());
-        chores.extend(cluster.membership.members.iter().filter_map(|(node, it)| self.chore_for(*node, it, now)));
+        let can_take_over = |it: &&_| self.group.can_hand_over_to(**it, &self.peers);
+        let mut transferees =
+            wanted.iter().filter(can_take_over).filter(|it| cluster.is_active(it.node()) || !wanted.contains(&own));
+        let transferee = transferees.next().copied().filter(|_| !cluster.is_active(own.node()));
+        // The level is raised first, because an earlier change of the membership would invalidate that entry.
+        let mut changes = Vec::from_iter(LevelSupport { cluster: &cluster, peers: &self.peers }.raise());
+        changes.extend(cluster.membership.members.iter().filter_map(|(node, it)| self.change_for(*node, it, now)));
         let is_settled = cluster.membership.members.values().all(|member| member.state != MemberState::Leaving);
-        if !chores.is_empty() || heir.is_some() || !self.lost_at.is_empty() || !is_settled {
-            self.chores_at = Some(now + CHORE_PERIOD);
+        if !changes.is_empty() || transferee.is_some() || !self.lost_at.is_empty() || !is_settled {
+            self.reconcile_at = Some(now + RECONCILE_PERIOD);
         } else {
-            self.chores_at = None;
+            self.reconcile_at = None;
         }
-        for chore in chores {
-            let mut motion = Vec::new();
-            encode_to(&mut motion, &CatalogEntry::Chore(chore));
-            self.group.propose(motion);
+        for change in changes {
+            let mut entry = Vec::new();
+            encode_to(&mut entry, &CatalogEntry::Reconcile(change));
+            self.group.propose(entry);
         }
-        if let Some(heir) = heir.filter(|_| !self.group.is_handing_over()) {
-            self.group.hand_over_to(heir, now);
+        if let Some(transferee) = transferee.filter(|_| !self.group.is_handing_over()) {
+            self.group.hand_over_to(transferee, now);
         }
     }
 
-    fn chore_for(&self, node: NodeId, member: &Member, now: Timestamp) -> Option<ClusterChange> {
+    fn change_for(&self, node: NodeId, member: &Member, now: Timestamp) -> Option<ClusterChange> {
         let cluster = self.cluster();
         let has_transient_queues =
             || cluster.placements().any(|placement| placement.nodes == [node] && !placement.address.is_durable());

@@ -1,4 +1,4 @@
-//! What the catalog's log is made of.
+//! The entries of the catalog's Raft log.
 
 use std::sync::Arc;
 
@@ -10,37 +10,38 @@ use crate::{
     model::{ConnectionId, Error, NodeId},
 };
 
-/// Stored by position: add new ones at the end.
+/// Variants are stored by position: add new ones at the end.
 #[derive(Serialize, Deserialize)]
 pub(super) enum CatalogEntry {
     Join {
         node: NodeId,
-        run: u64,
+        incarnation: u64,
         replaced: u64,
-        own_entry: String,
+        own_address: String,
         seed: BootstrapSeed,
     },
     Batch(Batch),
-    /// The leader's own.
-    Chore(ClusterChange),
+    /// The leader proposes these itself, to reconcile the membership.
+    Reconcile(ClusterChange),
 }
 
 /// What a node's flags add to the catalog when it joins.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct BootstrapSeed {
-    /// For a cluster that has no users.
+    /// These apply if the cluster has no users yet. Otherwise `later` applies.
     pub first: Vec<Command>,
     pub later: Vec<Command>,
 }
 
-/// A node has one batch under way at a time, and proposes it until it has seen it applied.
+/// A node has one batch in flight at a time, and proposes it again until it has seen it applied.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Batch {
-    pub(super) run: u64,
+    pub(super) incarnation: u64,
     pub(super) number: u64,
-    /// Its author first.
+    /// The proposer can reach these nodes. It is first in the list.
     pub(super) reachable: Vec<NodeId>,
-    /// Each with the owner of the queue that it declares, which a queue's own encoding leaves out.
+    /// Each command comes with the owner of the queue that it declares, because a queue's encoding leaves the owner
+    /// out.
     pub(super) commands: Vec<(Command, Option<ConnectionId>)>,
 }
 
@@ -50,29 +51,34 @@ pub(super) fn with_owner(command: &Command) -> (Command, Option<ConnectionId>) {
 
 impl CatalogEntry {
     /// Whether every node could decode and apply an entry that a peer proposes.
-    pub(super) fn is_sound(entry: &[u8]) -> bool {
-        let has_author = |motion: &Self| !matches!(motion, Self::Batch(batch) if batch.reachable.is_empty());
-        decode_all(entry).is_ok_and(|motions| motions.iter().all(has_author))
+    pub(super) fn is_valid(entry: &[u8]) -> bool {
+        let has_proposer = |entry: &Self| !matches!(entry, Self::Batch(batch) if batch.reachable.is_empty());
+        decode_all(entry).is_ok_and(|entries| entries.iter().all(has_proposer))
     }
 
-    /// Gives the result of each command, or none if the motion has no effect.
+    /// Returns the result of each command, or no results if the entry is stale or a duplicate.
     pub(super) fn apply(&self, catalog: &mut Catalog) -> Vec<Result<(), Error>> {
         let (reachable, commands) = match self {
-            Self::Join { node, run, replaced, own_entry, seed } if catalog.join(*node, *run, *replaced, own_entry) => {
+            Self::Join { node, incarnation, replaced, own_address, seed } => {
+                if !catalog.join(*node, *incarnation, *replaced, own_address) {
+                    return Vec::new();
+                }
                 let others = catalog.cluster.iter().flat_map(|cluster| &cluster.membership.members);
                 let seen = others.filter(|(_, member)| member.replica.is_some()).map(|(node, _)| *node);
                 let commands = if catalog.has_users() { &seed.later } else { &seed.first };
                 ([*node].into_iter().chain(seen).collect(), commands.iter().map(with_owner).collect())
             }
-            Self::Batch(Batch { run, number, reachable, commands })
-                if catalog.begin_batch(reachable[0], *run, *number) =>
-            {
+            Self::Batch(Batch { incarnation, number, reachable, commands }) => {
+                if !catalog.begin_batch(reachable[0], *incarnation, *number) {
+                    return Vec::new();
+                }
                 (reachable.clone(), commands.clone())
             }
-            Self::Chore(change) => return vec![catalog.apply(&Command::Cluster(change.clone()), &mut Vec::new())],
-            _ => return Vec::new(),
+            Self::Reconcile(change) => return vec![catalog.apply(&Command::Cluster(change.clone()), &mut Vec::new())],
         };
-        catalog.cluster.iter_mut().for_each(|cluster| cluster.set_reachable(Vec::clone(&reachable)));
+        if let Some(cluster) = &mut catalog.cluster {
+            cluster.set_reachable(reachable);
+        }
         let apply = |(mut command, owner)| {
             if let Command::DeclareQueue(spec) = &mut command {
                 Arc::make_mut(spec).owner = owner;

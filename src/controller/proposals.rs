@@ -2,42 +2,43 @@
 
 use std::{mem, time::Duration};
 
-use super::motion::{Batch, CatalogEntry, with_owner};
+use super::entry::{Batch, CatalogEntry, with_owner};
 use crate::{
     catalog::{ClusterChange, Command},
     mail::{CatalogRequest, Reply, encode_to},
     model::{ChannelAddress, Error, ErrorKind, NodeId, ShardId, Timestamp},
 };
 
-/// Outlasts an election.
-const PATIENCE_WITHOUT_LEADER: Duration = Duration::from_secs(5);
-const PATIENCE: Duration = Duration::from_secs(60);
+/// This timeout outlasts a leader election.
+const LEADERLESS_TIMEOUT: Duration = Duration::from_secs(5);
+const PROPOSAL_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub(super) type Answer = (ShardId, ChannelAddress, Reply);
 
 #[derive(Default)]
-pub(super) struct Petitions {
-    waiting: Vec<Petition>,
-    /// The batch that is under way.
-    proposed: Vec<Petition>,
+pub(super) struct PendingProposals {
+    waiting: Vec<Proposal>,
+    /// These make up the batch that is in flight.
+    proposed: Vec<Proposal>,
     batches: u64,
 }
 
-struct Petition {
+struct Proposal {
     request: CatalogRequest,
     made_at: Timestamp,
-    /// It reports what has happened to a queue already, so it cannot be given up.
-    must_arrive: bool,
+    /// The request reports what has already happened to a queue, so it is retried even after a timeout.
+    must_commit: bool,
 }
 
-impl Petition {
+impl Proposal {
     fn new(request: CatalogRequest, made_at: Timestamp) -> Self {
-        let must_arrive = match request.command {
-            // A client's deletion of a queue that other nodes may go on with must not wait for a partition to heal.
+        let must_commit = match request.command {
+            // Other nodes may go on using a relayed queue, so a client's deletion of it must not take effect once a
+            // partition heals.
             Command::DeleteQueue(queue) => !queue.is_relayed() || request.then.is_none(),
             ref command => matches!(command, Command::Cluster(ClusterChange::SetVoters { .. })),
         };
-        Self { request, made_at, must_arrive }
+        Self { request, made_at, must_commit }
     }
 
     fn answer(&mut self, result: Result<(), Error>) -> Option<Answer> {
@@ -46,41 +47,47 @@ impl Petition {
     }
 
     fn can_expire(&self) -> bool {
-        self.request.then.is_some() || !self.must_arrive
+        self.request.then.is_some() || !self.must_commit
     }
 }
 
-impl Petitions {
+impl PendingProposals {
     pub(super) fn add(&mut self, request: CatalogRequest, now: Timestamp) {
-        self.waiting.push(Petition::new(request, now));
+        self.waiting.push(Proposal::new(request, now));
     }
 
-    /// The number of the batch that should be proposed, if there is anything to propose.
+    /// Starts a new batch if none is in flight. Returns the number of the batch to propose, if there is one.
     pub(super) fn seal(&mut self) -> Option<u64> {
         if self.proposed.is_empty() && !self.waiting.is_empty() {
-            (self.proposed, self.batches) = (mem::take(&mut self.waiting), self.batches + 1);
+            self.proposed = mem::take(&mut self.waiting);
+            self.batches += 1;
         }
         (!self.proposed.is_empty()).then_some(self.batches)
     }
 
-    pub(super) fn encode(&self, run: u64, reachable: Vec<NodeId>) -> Vec<u8> {
+    pub(super) fn encode(&self, incarnation: u64, reachable: Vec<NodeId>) -> Vec<u8> {
         let commands = self.proposed.iter().map(|it| with_owner(&it.request.command)).collect();
         let mut bytes = Vec::new();
-        encode_to(&mut bytes, &CatalogEntry::Batch(Batch { run, number: self.batches, reachable, commands }));
+        encode_to(&mut bytes, &CatalogEntry::Batch(Batch { incarnation, number: self.batches, reachable, commands }));
         bytes
     }
 
-    /// None if the batch had been given up.
+    /// Returns the answers for an applied batch, or `None` if the batch had timed out.
     pub(super) fn applied(&mut self, number: u64, results: Vec<Result<(), Error>>) -> Option<Vec<Answer>> {
-        let batch = (number == self.batches && !self.proposed.is_empty()).then(|| mem::take(&mut self.proposed))?;
-        Some(batch.into_iter().zip(results).filter_map(|(mut petition, result)| petition.answer(result)).collect())
+        if number != self.batches || self.proposed.is_empty() {
+            return None;
+        }
+        let batch = mem::take(&mut self.proposed);
+        Some(batch.into_iter().zip(results).filter_map(|(mut proposal, result)| proposal.answer(result)).collect())
     }
 
     /// A snapshot has brought the effects of the batches up to `number`, without their results.
     pub(super) fn skipped(&mut self, number: u64) -> Vec<Answer> {
+        if number < self.batches {
+            return Vec::new();
+        }
         let refusal = ErrorKind::Unavailable.because("this node was out of touch; the change may have been made");
-        let skipped = self.proposed.extract_if(.., |_| number >= self.batches);
-        skipped.filter_map(|mut petition| petition.answer(Err(refusal.clone()))).collect()
+        self.proposed.drain(..).filter_map(|mut proposal| proposal.answer(Err(refusal.clone()))).collect()
     }
 
     /// `leaderless_since` is None while there is a leader.
@@ -89,20 +96,24 @@ impl Petitions {
         Some(expiry(oldest, leaderless_since))
     }
 
-    /// Refuses those that have waited too long.
+    /// Refuses the proposals that have timed out.
     pub(super) fn expire(&mut self, leaderless_since: Option<Timestamp>, now: Timestamp) -> Vec<Answer> {
         if self.deadline(leaderless_since).is_none_or(|deadline| deadline > now) {
             return Vec::new();
         }
         let refusal = no_majority();
-        // A later batch voids this one unless it has been applied by then, so none of it may be repeated.
+        // The batch in flight may still be applied until a later one supersedes it, so it times out as a whole.
         let unsent = mem::take(&mut self.waiting).into_iter().map(|it| (expiry(&it, leaderless_since) <= now, it));
         let is_batch_due = self.proposed.iter().any(|it| it.can_expire());
         let proposed: Vec<_> = self.proposed.extract_if(.., |_| is_batch_due).map(|it| (true, it)).collect();
         let mut answers = Vec::new();
-        for (is_due, mut petition) in proposed.into_iter().chain(unsent) {
-            answers.extend(is_due.then(|| petition.answer(Err(refusal.clone()))).flatten());
-            self.waiting.extend((!is_due || petition.must_arrive).then_some(petition));
+        for (is_due, mut proposal) in proposed.into_iter().chain(unsent) {
+            if is_due && let Some(answer) = proposal.answer(Err(refusal.clone())) {
+                answers.push(answer);
+            }
+            if !is_due || proposal.must_commit {
+                self.waiting.push(proposal);
+            }
         }
         answers
     }
@@ -112,7 +123,7 @@ pub fn no_majority() -> Error {
     ErrorKind::Unavailable.because("the change needs a majority of the cluster's nodes to agree")
 }
 
-fn expiry(petition: &Petition, leaderless_since: Option<Timestamp>) -> Timestamp {
-    let without_leader = leaderless_since.map(|since| since.max(petition.made_at) + PATIENCE_WITHOUT_LEADER);
-    without_leader.unwrap_or(Timestamp::NEVER).min(petition.made_at + PATIENCE)
+fn expiry(proposal: &Proposal, leaderless_since: Option<Timestamp>) -> Timestamp {
+    let without_leader = leaderless_since.map(|since| since.max(proposal.made_at) + LEADERLESS_TIMEOUT);
+    without_leader.unwrap_or(Timestamp::NEVER).min(proposal.made_at + PROPOSAL_TIMEOUT)
 }

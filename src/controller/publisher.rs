@@ -1,42 +1,42 @@
-//! Shows the shards each catalog once it is on the disk, and holds its answers back until other nodes have it too.
+//! Publishes each catalog to the shards once it is on disk, and holds its answers back until other nodes have it too.
 
-use std::{collections::VecDeque, mem, sync::Arc, time::Duration};
+use std::{collections::VecDeque, sync::Arc, time::Duration};
 
-use super::{member::cluster_of, petitions::Answer};
+use super::{member::cluster_of, proposals::Answer};
 use crate::{
     catalog::Catalog,
     mail::{Outbox, Reply, Request},
     model::{BootTime, ErrorKind, FeatureLevel, QueueAddress, ShardId, Timestamp},
 };
 
-/// The longest that an answer waits for other nodes. It outlasts an election and the leases of the last leader.
-const STRAGGLER_PATIENCE: Duration = Duration::from_secs(10);
+/// An answer waits at most this long for other nodes. It outlasts a leader election and the last leader's leases.
+const VISIBILITY_TIMEOUT: Duration = Duration::from_secs(10);
 
-pub(super) struct Publication {
+pub(super) struct Publisher {
     pub(super) catalog: Arc<Catalog>,
-    /// Of the last entry in that.
+    /// This is the index of the last log entry in `catalog`.
     pub(super) index: u64,
     pub(super) is_cut_off: bool,
     lease_end: BootTime,
     visible: Option<Arc<Catalog>>,
-    /// The published catalogs that some node with a lease may still lack, each with its index.
+    /// Some node with a lease may still lack these published catalogs. Each comes with its index.
     not_yet_visible: VecDeque<(u64, Arc<Catalog>)>,
     is_new: bool,
-    unsynced: VecDeque<Round>,
-    /// By the index that the other nodes must have published, each with when to stop waiting for that.
+    unsynced: VecDeque<PendingSnapshot>,
+    /// Each item has the index that the other nodes must publish, the deadline for that, and the answers that wait.
     answers: VecDeque<(u64, Timestamp, Vec<Answer>)>,
 }
 
-/// A catalog that is to be published after this append.
-pub(super) struct Round {
+/// A catalog that is published once the journal has synced `append`.
+pub(super) struct PendingSnapshot {
     pub(super) append: u64,
     pub(super) index: u64,
     pub(super) catalog: Arc<Catalog>,
-    pub(super) news: Vec<QueueAddress>,
+    pub(super) changed_queues: Vec<QueueAddress>,
     pub(super) answers: Vec<Answer>,
 }
 
-impl Publication {
+impl Publisher {
     pub(super) fn new(catalog: Arc<Catalog>) -> Self {
         Self {
             catalog,
@@ -51,36 +51,41 @@ impl Publication {
         }
     }
 
-    pub(super) fn prepare(&mut self, round: Round) {
-        self.unsynced.push_back(round);
+    pub(super) fn prepare(&mut self, snapshot: PendingSnapshot) {
+        self.unsynced.push_back(snapshot);
     }
 
-    /// Publishes the next round if the journal has it, and returns whether it did.
+    /// Publishes the next pending snapshot if the journal has synced it, and returns whether it did.
     pub(super) fn advance(&mut self, synced: u64, outbox: &mut Outbox, now: Timestamp) -> bool {
-        let Some(round) = self.unsynced.pop_front_if(|round| round.append <= synced) else { return false };
-        let Round { index, catalog, mut news, answers, .. } = round;
+        let Some(snapshot) = self.unsynced.pop_front_if(|snapshot| snapshot.append <= synced) else { return false };
+        let PendingSnapshot { index, catalog, mut changed_queues, answers, .. } = snapshot;
         let (before, after) = (cluster_of(&self.catalog), cluster_of(&catalog));
         if catalog.access_revision != self.catalog.access_revision
             || after.membership.revision != before.membership.revision
         {
             wake_all(outbox);
         }
-        news.extend(catalog.queues_to_review(&self.catalog));
-        news.sort_unstable();
-        news.dedup();
-        news.into_iter().for_each(|queue| outbox.request(queue.shard(), Request::Reconfigure(queue)));
+        changed_queues.extend(catalog.queues_to_review(&self.catalog));
+        changed_queues.sort_unstable();
+        changed_queues.dedup();
+        for queue in changed_queues {
+            outbox.request(queue.shard(), Request::Reconfigure(queue));
+        }
         if catalog.feature_level() >= FeatureLevel::SAFE_DEFAULTS {
             self.not_yet_visible.push_back((index, catalog.clone()));
         }
-        (self.catalog, self.index, self.is_new) = (catalog, index, true);
+        self.catalog = catalog;
+        self.index = index;
+        self.is_new = true;
         if !answers.is_empty() {
-            self.answers.push_back((index, now + STRAGGLER_PATIENCE, answers));
+            self.answers.push_back((index, now + VISIBILITY_TIMEOUT, answers));
         }
         true
     }
 
     pub(super) fn set_cut_off(&mut self, is_cut_off: bool, outbox: &mut Outbox) {
-        if mem::replace(&mut self.is_cut_off, is_cut_off) != is_cut_off {
+        if self.is_cut_off != is_cut_off {
+            self.is_cut_off = is_cut_off;
             self.is_new = true;
             wake_all(outbox);
         }
@@ -96,9 +101,10 @@ impl Publication {
     }
 
     pub(super) fn take(&mut self) -> Option<Arc<Catalog>> {
-        if !mem::take(&mut self.is_new) {
+        if !self.is_new {
             return None;
         }
+        self.is_new = false;
         if let Some(cluster) = &mut Arc::make_mut(&mut self.catalog).cluster {
             cluster.is_cut_off = self.is_cut_off;
             cluster.lease_end = self.lease_end;
@@ -107,8 +113,8 @@ impl Publication {
         Some(self.catalog.clone())
     }
 
-    /// `visible` is the index that all nodes with a lease have published. Until the feature level brings leases,
-    /// `within_reach` counts, which is the index that all nodes within reach have published.
+    /// Returns the answers that are due. `visible` is the index that all nodes with a lease have published. Below the
+    /// feature level that has leases, `within_reach` counts instead: the index that all reachable nodes have published.
     pub(super) fn take_answers(&mut self, within_reach: u64, visible: u64, now: Timestamp) -> Vec<Answer> {
         let has_leases = self.catalog.feature_level() >= FeatureLevel::SAFE_DEFAULTS;
         let everywhere = if has_leases { visible } else { within_reach };
@@ -121,9 +127,9 @@ impl Publication {
             self.answers.pop_front_if(|(index, until, _)| *index <= everywhere || *until <= now)
         {
             if has_leases && index > visible {
-                let doubt = "the change has been made, but this node cannot tell whether the others have it yet";
+                let cause = "the change has been made, but this node cannot tell whether the others have it yet";
                 for (.., reply) in answers.iter_mut().filter(|(.., reply)| !matches!(reply, Reply::Refused(_))) {
-                    *reply = Reply::Refused(ErrorKind::Unavailable.because(doubt));
+                    *reply = Reply::Refused(ErrorKind::Unavailable.because(cause));
                 }
             }
             due.append(&mut answers);
@@ -137,5 +143,7 @@ impl Publication {
 }
 
 fn wake_all(outbox: &mut Outbox) {
-    (0..outbox.shard_count() as ShardId).for_each(|shard| outbox.wake(shard));
+    for shard in 0..outbox.shard_count() as ShardId {
+        outbox.wake(shard);
+    }
 }
