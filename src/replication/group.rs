@@ -1,4 +1,4 @@
-//! Drives Raft for one replica: records what must be on the disk, and holds back what must wait for that.
+//! Drives Raft for one replica: writes its WAL records, and holds messages back until those are synced.
 
 use std::{collections::VecDeque, mem};
 
@@ -27,22 +27,23 @@ const MESSAGE_SIZE_MAX: u64 = 512 << 10;
 const MESSAGES_IN_FLIGHT_MAX: usize = 64;
 
 pub struct RaftGroup {
-    /// The queue's id, or 0 for the catalog.
+    /// This is the queue's id, or 0 for the catalog.
     pub(super) number: u64,
     pub(super) node: RawNode<RaftLog>,
     pub(super) timers: Timers,
     serial: u64,
     unsynced: VecDeque<Unsynced>,
     outgoing: Vec<eraftpb::Message>,
-    /// The journal's append that has the present term, until that is synced, and the leader's messages that wait for it.
+    /// While the current term is not synced, this has the append that records it and the leader's messages that wait
+    /// for it.
     unsynced_term: Option<(u64, Vec<eraftpb::Message>)>,
-    /// It has met a committed entry that it cannot decode. It applies nothing from there on, and takes no further part.
+    /// The replica has met a committed entry that it cannot decode. It applies nothing more, and takes no further part.
     pub(super) is_halted: bool,
     failure: Option<StoreError>,
 }
 
 struct Unsynced {
-    /// The serial of the journal's append.
+    /// This is the serial of the journal append that must be synced.
     append: u64,
     ready: u64,
     messages: Vec<eraftpb::Message>,
@@ -50,15 +51,15 @@ struct Unsynced {
 
 /// What the owner must apply, in this order.
 pub struct Progress<Value> {
-    /// The data of a snapshot.
+    /// This is the data of a snapshot that replaces the owner's state.
     pub installed: Option<Bytes>,
-    /// The values of each entry.
+    /// Each committed entry holds a list of values.
     pub committed: Vec<Vec<Value>>,
 }
 
 impl RaftGroup {
-    /// For one of the first `voters`, which must all be given the same. Without any, it waits for a leader's snapshot.
-    /// `serial` is that of the last step that the journals may have under its number.
+    /// Creates a replica. All initial voters must be given the same `voters`; with none, the replica waits for a
+    /// leader's snapshot. `serial` is that of the last WAL record that the journals may have for this group.
     pub fn begin(
         number: u64,
         own: ReplicaId,
@@ -67,10 +68,12 @@ impl RaftGroup {
         serial: u64,
         store: &mut Store,
     ) -> Self {
-        let (mut log, first) = (RaftLog::default(), u64::from(!voters.is_empty()));
+        let mut log = RaftLog::default();
+        let first = u64::from(!voters.is_empty());
         let voters = voters.iter().map(|voter| voter.0).collect();
         log.reset(&SnapshotMeta { index: first, term: first, voters, ..SnapshotMeta::default() });
-        (log.state.term, log.state.commit) = (first, first);
+        log.state.term = first;
+        log.state.commit = first;
         let mut group = Self::resume(number, Recovered { replica: own, data: Bytes::new(), log, serial });
         group.checkpoint(data, Vec::new(), store);
         group
@@ -83,7 +86,7 @@ impl RaftGroup {
             max_size_per_msg: MESSAGE_SIZE_MAX,
             max_inflight_msgs: MESSAGES_IN_FLIGHT_MAX,
             pre_vote: true,
-            // The next append or heartbeat tells them.
+            // A queue's followers learn the commit index from the next append or heartbeat.
             skip_bcast_commit: number != 0,
             ..Config::default()
         };
@@ -102,7 +105,7 @@ impl RaftGroup {
         }
     }
 
-    /// Begins a blank group again, with voters.
+    /// Restarts a blank group with its initial voters.
     pub fn bootstrap(&mut self, voters: &[ReplicaId], data: Bytes, store: &mut Store) {
         *self = Self::begin(self.number, self.own(), voters, data, self.serial, store);
     }
@@ -131,7 +134,7 @@ impl RaftGroup {
         self.node.store().applied
     }
 
-    /// It has neither been begun with voters nor had a snapshot.
+    /// Whether the replica has neither been created with voters nor received a snapshot.
     pub fn is_blank(&self) -> bool {
         self.last_index() == 0
     }
@@ -140,17 +143,17 @@ impl RaftGroup {
         !self.unsynced.is_empty()
     }
 
-    /// Whether all of its log is on the disk. Raft asserts that of a replica that becomes the leader.
+    /// Whether the whole log is on disk. Raft asserts that of a replica that becomes the leader.
     pub(super) fn is_persisted(&self) -> bool {
         !self.is_syncing() && self.node.raft.raft_log.persisted == self.last_index()
     }
 
-    /// Of the entries that it has in memory.
+    /// Returns the size of the entries that are in memory.
     pub fn size(&self) -> usize {
         self.node.store().size
     }
 
-    /// A follower passes it to its leader. It may be lost there, or if the leader changes.
+    /// A follower forwards the proposal to its leader. It may be lost on the way, or if the leader changes.
     pub fn propose(&mut self, data: Vec<u8>) -> bool {
         self.node.propose(Vec::new(), data).is_ok()
     }
@@ -166,13 +169,17 @@ impl RaftGroup {
             return Err(BadMessage("it has a Raft proposal for a queue, whose leader makes them all"));
         }
         if message.msg_type == MessageType::MsgHeartbeat && message.commit > self.last_index() {
-            // The leader knows of entries that this replica once had on its disk, and has no more.
+            // The leader knows that this replica had these entries on disk, so the replica's log has regressed.
             let what = if self.number == 0 { "the catalog" } else { "a replicated queue" };
             let cause = format!("this node's copy of {what} is older than one that it has had");
             self.failure = Some(StoreError::ReplicaDamaged(cause));
             return Ok(());
         }
-        if !self.is_halted && self.heeds(&message, now) {
+        if self.is_halted {
+            return Ok(());
+        }
+        self.observe_election(&message, now);
+        if self.accepts(&message) {
             // An error only says that the message has come too late.
             let _ = self.node.step(message);
         }
@@ -191,31 +198,40 @@ impl RaftGroup {
         self.node.advance_apply_to(self.applied().min(self.node.raft.raft_log.persisted));
     }
 
-    /// Call it until it gives None, after anything else that may have changed the group.
+    /// Call this until it returns `None`, after anything else that may have changed the group.
     pub fn advance<Value: DeserializeOwned>(&mut self, store: &mut Store) -> Option<Progress<Value>> {
-        let mut ready = self.has_work().then(|| self.node.ready())?;
-        let (log, mut progress) = (self.node.mut_store(), Progress { installed: None, committed: Vec::new() });
-        let base = (!ready.snapshot().is_empty()).then(|| SnapshotMeta::from(ready.snapshot()));
-        if let Some(base) = &base {
-            log.reset(base);
-            progress.installed = Some(base.data.clone());
+        if !self.has_work() {
+            return None;
+        }
+        let mut ready = self.node.ready();
+        let log = self.node.mut_store();
+        let mut progress = Progress { installed: None, committed: Vec::new() };
+        let snapshot = (!ready.snapshot().is_empty()).then(|| SnapshotMeta::from(ready.snapshot()));
+        if let Some(snapshot) = &snapshot {
+            log.reset(snapshot);
+            progress.installed = Some(snapshot.data.clone());
         }
         let entries: Vec<_> = ready.entries().iter().map(RaftEntry::from).collect();
-        ready.take_entries().into_iter().for_each(|entry| log.append(entry));
+        for entry in ready.take_entries() {
+            log.append(entry);
+        }
         let has_new_term = ready.hs().is_some_and(|state| state.term != log.state.term);
-        ready.hs().into_iter().for_each(|state| log.state = state.clone());
+        if let Some(state) = ready.hs() {
+            log.state = state.clone();
+        }
         if ready.must_sync() || ready.hs().is_some() {
-            self.record(base, entries, Vec::new(), store);
+            self.record(snapshot, entries, Vec::new(), store);
         }
 
-        let (messages, committed) = (ready.take_persisted_messages(), ready.take_committed_entries());
+        let messages = ready.take_persisted_messages();
+        let committed = ready.take_committed_entries();
         let earlier = self.unsynced.back().map_or(0, |last| last.append);
         let append = if ready.must_sync() { store.await_sync() } else { earlier };
         if has_new_term {
             self.unsynced_term = Some((append, Vec::new()));
         }
-        // Raft lets a leader send at once, and a sole voter leads before its term is on the disk. After a power cut it
-        // would take the same term again, and a learner would take its old entries for the new ones.
+        // Raft lets a leader send at once, and a sole voter leads before its term is on disk. After a power cut it
+        // would reuse that term, and a learner would mistake its old entries for the new ones.
         match &mut self.unsynced_term {
             Some((_, held)) => held.append(&mut ready.take_messages()),
             None => self.outgoing.append(&mut ready.take_messages()),
@@ -258,7 +274,7 @@ impl RaftGroup {
         self.node.raft.become_follower(term, raft::INVALID_ID);
     }
 
-    /// Why the node must stop.
+    /// Returns the error for which the node must stop, if there is one.
     pub fn take_failure(&mut self) -> Option<StoreError> {
         self.failure.take()
     }
@@ -267,21 +283,21 @@ impl RaftGroup {
         !self.is_halted && self.node.has_ready()
     }
 
-    /// Gives also the followers that need entries which are gone; see [`Self::snapshot_for`].
+    /// Returns the messages to send, and the followers that need a snapshot; see [`Self::snapshot_for`].
     pub fn take_messages(&mut self, peers: &Peers) -> (Vec<Message>, Vec<ReplicaId>) {
         let mut messages = mem::take(&mut self.outgoing);
-        // Raft goes through its members in the order of a hash map.
+        // Raft visits its members in the order of a hash map, so sorting makes the output deterministic.
         messages.sort_by_key(|message| message.to);
         let for_snapshots = messages.extract_if(.., |message| message.msg_type == MessageType::MsgSnapshot);
         let laggards = for_snapshots.map(|message| ReplicaId(message.to)).filter(|_| self.is_leader()).collect();
         (messages.into_iter().filter(|it| peers.reaches(ReplicaId(it.to))).filter_map(Message::new).collect(), laggards)
     }
 
-    /// `data` is the owner's state now. Call [`Self::end_snapshot`] once the message is sent or given up.
+    /// `data` is the owner's current state. Call [`Self::end_snapshot`] once the message is sent or abandoned.
     pub fn snapshot_for(&self, follower: ReplicaId, data: Bytes) -> Message {
         let (from, to, term) = (self.own().0, follower.0, self.term());
         let mut message = eraftpb::Message { msg_type: MessageType::MsgSnapshot, from, to, term, ..Default::default() };
-        message.set_snapshot(self.node.store().base(data).snapshot());
+        message.set_snapshot(self.node.store().snapshot_meta(data).to_raft());
         Message::new(message).expect("a snapshot is sent")
     }
 
@@ -289,22 +305,23 @@ impl RaftGroup {
         self.node.report_snapshot(follower.0, if was_sent { SnapshotStatus::Finish } else { SnapshotStatus::Failure });
     }
 
-    /// Frees the applied entries beyond `least` bytes that no follower within reach needs, and any beyond `most`.
+    /// Frees applied entries: down to `least` bytes if no reachable follower needs them, and down to `most` in any
+    /// case.
     pub fn trim(&mut self, least: usize, most: usize, peers: &Peers) {
         let followers =
             self.node.raft.prs().iter().filter(|(id, _)| self.is_leader() && peers.reaches(ReplicaId(**id)));
-        let needless = followers.map(|(_, progress)| match progress.state {
+        let replicated = followers.map(|(_, progress)| match progress.state {
             raft::ProgressState::Replicate => progress.matched,
             raft::ProgressState::Probe => progress.next_idx.saturating_sub(1),
             raft::ProgressState::Snapshot => progress.pending_snapshot,
         });
-        let needless = needless.min().unwrap_or(u64::MAX);
-        self.node.mut_store().trim(needless, least, most);
+        let replicated = replicated.min().unwrap_or(u64::MAX);
+        self.node.mut_store().trim(replicated, least, most);
         self.throttle_laggards();
     }
 
-    /// Entries that are trimmed while on their way still take memory, in the link or at the follower. So one that the
-    /// majority has left that far behind gets a message at a time, and a snapshot if it stays behind.
+    /// Trimmed entries that are in flight still take memory, in the link or at the follower. So a follower that lags
+    /// behind the trimmed log gets one message at a time, and a snapshot if it does not catch up.
     fn throttle_laggards(&mut self) {
         let first = self.node.raft.raft_log.first_index();
         for (_, progress) in self.node.raft.mut_prs().iter_mut() {
@@ -312,21 +329,28 @@ impl RaftGroup {
         }
     }
 
-    /// Records all that its earlier steps say, given the owner's state now and the `facts` that are not in that yet.
-    pub fn checkpoint(&mut self, data: Bytes, facts: Vec<Bytes>, store: &mut Store) {
+    /// Writes a WAL record that supersedes all earlier ones. `data` is the owner's current state, and `chunks` are the
+    /// snapshot chunks that this state does not include yet.
+    pub fn checkpoint(&mut self, data: Bytes, chunks: Vec<Bytes>, store: &mut Store) {
         let log = self.node.store();
-        self.record(Some(log.base(data)), log.unapplied().map(RaftEntry::from).collect(), facts, store);
+        self.record(Some(log.snapshot_meta(data)), log.unapplied().map(RaftEntry::from).collect(), chunks, store);
     }
 
-    /// For committed data that has come outside the log.
-    pub fn record_chunk(&mut self, facts: Bytes, store: &mut Store) {
-        self.record(None, Vec::new(), vec![facts], store);
+    /// Records a snapshot chunk, which is committed data that arrived outside the log.
+    pub fn record_chunk(&mut self, chunk: Bytes, store: &mut Store) {
+        self.record(None, Vec::new(), vec![chunk], store);
     }
 
-    fn record(&mut self, base: Option<SnapshotMeta>, entries: Vec<RaftEntry>, facts: Vec<Bytes>, store: &mut Store) {
+    fn record(
+        &mut self,
+        snapshot: Option<SnapshotMeta>,
+        entries: Vec<RaftEntry>,
+        chunks: Vec<Bytes>,
+        store: &mut Store,
+    ) {
         let eraftpb::HardState { term, vote, commit, .. } = self.node.store().state;
         let mut bytes = Vec::with_capacity(entries.iter().map(|entry| entry.data.len() + 32).sum::<usize>() + 64);
-        encode_to(&mut bytes, &WalRecord { replica: self.own(), term, vote, commit, base, entries, facts });
+        encode_to(&mut bytes, &WalRecord { replica: self.own(), term, vote, commit, snapshot, entries, chunks });
         self.serial += 1;
         store.record_wal(self.number, self.serial, &bytes);
     }

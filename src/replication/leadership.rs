@@ -1,4 +1,4 @@
-//! When a replica stands for election, sends heartbeats, or gives up the lead.
+//! Leader election, heartbeats, leadership transfer and stepping down.
 
 use std::time::Duration;
 
@@ -15,20 +15,20 @@ use crate::{
 };
 
 const HEARTBEAT_PERIOD: Duration = Duration::from_millis(100);
-/// The time that each voter leaves to those who are preferred to it, and that a first attempt gets.
-const ELECTION_STEP: Duration = Duration::from_millis(120);
-/// Each attempt gets twice the time of the last, so that elections end on a slow disk or network too.
+/// A voter waits this long for each voter of a higher priority. It is also the timeout of a first election.
+const ELECTION_TIMEOUT: Duration = Duration::from_millis(120);
+/// Each attempt gets twice the timeout of the last, so that elections end on a slow disk or network too.
 const DOUBLINGS_MAX: u32 = 4;
-const HANDOVER_TIME_MAX: Duration = Duration::from_secs(1);
-/// Nobody answers a resignation, so it is repeated.
-const RESIGNATIONS: u32 = 20;
+const TRANSFER_TIMEOUT: Duration = Duration::from_secs(1);
+/// Nobody acknowledges a step-down, so it is announced this many times.
+const STEP_DOWN_NOTICES: u32 = 20;
 
 /// How soon a replica should stand for election.
 #[derive(Clone, Copy)]
 pub enum ElectionPriority {
-    /// After this many others.
+    /// The replica lets this many others try first.
     After(u32),
-    /// If it leads, it resigns.
+    /// The replica never campaigns, and steps down if it is the leader.
     None,
 }
 
@@ -37,15 +37,22 @@ pub(super) struct Timers {
     election_at: Option<Timestamp>,
     attempts: u32,
     heartbeat_at: Option<Timestamp>,
-    handover_until: Option<Timestamp>,
-    /// When to send the next, and how many are left.
-    resignations: Option<(Timestamp, u32)>,
+    transfer_deadline: Option<Timestamp>,
+    /// This has the time of the next step-down announcement, and how many are left.
+    step_down_notices: Option<(Timestamp, u32)>,
+}
+
+impl Timers {
+    fn reset_election(&mut self) {
+        self.election_at = None;
+        self.attempts = 0;
+    }
 }
 
 impl RaftGroup {
     /// The link to this node has come up or gone down.
     pub fn link_changed(&mut self, node: NodeId) {
-        (self.timers.election_at, self.timers.attempts) = (None, 0);
+        self.timers.reset_election();
         if self.is_leader() {
             for member in self.members().into_iter().filter(|member| member.node() == node) {
                 self.node.report_unreachable(member.0);
@@ -57,7 +64,7 @@ impl RaftGroup {
         }
     }
 
-    /// Call it before [`advance`](Self::advance), and at the [`deadline`](Self::deadline).
+    /// Runs the timers. Call this before [`advance`](Self::advance), and at the [`deadline`](Self::deadline).
     pub fn watch(&mut self, election_priority: ElectionPriority, peers: &Peers, now: Timestamp) {
         if self.is_halted {
             return;
@@ -67,29 +74,32 @@ impl RaftGroup {
             self.node.raft.become_follower(term, INVALID_ID);
         }
         if self.is_leader() && matches!(election_priority, ElectionPriority::None) {
-            self.resign();
+            self.step_down();
         }
         if self.is_leader() {
-            self.timers.resignations = None;
+            self.timers.step_down_notices = None;
             self.lead(peers, now);
         } else {
-            (self.timers.heartbeat_at, self.timers.handover_until) = (None, None);
+            self.timers.heartbeat_at = None;
+            self.timers.transfer_deadline = None;
         }
-        self.announce_resignation(now);
-        let has_company = self.voters().iter().any(|voter| peers.reaches(*voter)) || self.reaches_majority(peers);
+        self.announce_step_down(now);
+        let reaches_voters = self.voters().iter().any(|voter| peers.reaches(*voter)) || self.reaches_majority(peers);
         match election_priority {
-            ElectionPriority::After(rank) if self.leader().is_none() && self.node.raft.promotable() && has_company => {
-                self.seek_election(rank, now)
+            ElectionPriority::After(rank)
+                if self.leader().is_none() && self.node.raft.promotable() && reaches_voters =>
+            {
+                self.campaign_if_due(rank, now)
             }
-            _ => (self.timers.election_at, self.timers.attempts) = (None, 0),
+            _ => self.timers.reset_election(),
         }
     }
 
     pub fn deadline(&self) -> Option<Timestamp> {
-        let Timers { election_at, heartbeat_at, handover_until, resignations, .. } = self.timers;
-        let (election_at, resignation_at) =
-            (election_at.filter(|_| !self.is_syncing()), resignations.map(|(at, _)| at));
-        [election_at, heartbeat_at, handover_until, resignation_at].into_iter().flatten().min()
+        let Timers { election_at, heartbeat_at, transfer_deadline, step_down_notices, .. } = self.timers;
+        let election_at = election_at.filter(|_| !self.is_syncing());
+        let notice_at = step_down_notices.map(|(at, _)| at);
+        [election_at, heartbeat_at, transfer_deadline, notice_at].into_iter().flatten().min()
     }
 
     /// Whether the follower would take over without delay.
@@ -97,35 +107,45 @@ impl RaftGroup {
         self.is_following(follower) && peers.reaches(follower) && self.voters().contains(&follower)
     }
 
-    /// It takes no proposal meanwhile.
+    /// Starts a leadership transfer. The leader accepts no proposal until that ends.
     pub fn hand_over_to(&mut self, follower: ReplicaId, now: Timestamp) {
         self.node.transfer_leader(follower.0);
-        self.timers.handover_until = Some(now + HANDOVER_TIME_MAX);
+        self.timers.transfer_deadline = Some(now + TRANSFER_TIMEOUT);
     }
 
     pub fn is_handing_over(&self) -> bool {
         self.node.raft.lead_transferee.is_some()
     }
 
-    /// Whether Raft should see the message.
-    pub(super) fn heeds(&mut self, message: &Message, now: Timestamp) -> bool {
+    /// Reacts to another replica's campaign before Raft sees the message.
+    pub(super) fn observe_election(&mut self, message: &Message, now: Timestamp) {
+        if self.is_blank() {
+            return;
+        }
         match message.msg_type {
-            MessageType::MsgRequestPreVote | MessageType::MsgRequestVote if self.is_blank() => false,
             MessageType::MsgRequestPreVote => {
                 if self.node.raft.leader_id == message.from {
                     self.node.raft.leader_id = INVALID_ID;
                 }
-                // A node that comes back must not unseat a leader that the others can reach. It gets to know that one.
+                // If this replica leads, its heartbeat tells the candidate so.
                 self.node.ping();
-                self.leader().is_none()
             }
             MessageType::MsgRequestVote => {
-                self.timers.election_at = self.timers.election_at.max(Some(now + self.patience()));
-                true
+                self.timers.election_at = self.timers.election_at.max(Some(now + self.election_timeout()));
             }
+            _ => {}
+        }
+    }
+
+    /// Whether Raft should see the message.
+    pub(super) fn accepts(&self, message: &Message) -> bool {
+        match message.msg_type {
+            MessageType::MsgRequestPreVote | MessageType::MsgRequestVote if self.is_blank() => false,
+            // A node that comes back must not depose a leader that the others can reach.
+            MessageType::MsgRequestPreVote => self.leader().is_none(),
             // Raft cannot stand for election while a snapshot is on its way to the disk.
             MessageType::MsgTimeoutNow if self.applied() != self.node.raft.raft_log.applied => false,
-            // A sole voter would lead at once.
+            // A sole voter would become the leader at once, so its log must be on disk.
             MessageType::MsgTimeoutNow => self.voters().len() > 1 || self.is_persisted(),
             // A candidate asks for votes only once its log is on the disk.
             MessageType::MsgRequestVoteResponse if self.node.raft.state == StateRole::Candidate => {
@@ -141,35 +161,38 @@ impl RaftGroup {
 
     /// A leader may commit its own removal, which an earlier one has proposed. Raft would let it lead on, drop its
     /// proposals, and panic at its next commit.
-    pub(super) fn resign_if_removed(&mut self) {
+    pub(super) fn step_down_if_removed(&mut self) {
         if self.is_leader() && !self.node.raft.promotable() {
-            self.resign();
+            self.step_down();
         }
     }
 
-    fn resign(&mut self) {
+    fn step_down(&mut self) {
         let term = self.term();
         self.node.raft.become_follower(term, INVALID_ID);
-        self.timers.resignations = Some((Timestamp::default(), RESIGNATIONS));
+        self.timers.step_down_notices = Some((Timestamp::default(), STEP_DOWN_NOTICES));
     }
 
-    /// Followers believe in their leader until it asks for votes. With no log to show, it gets none.
-    fn announce_resignation(&mut self, now: Timestamp) {
-        let Some((_, left)) = self.timers.resignations.take_if(|(due, _)| *due <= now) else { return };
+    /// Followers trust their leader until it asks for votes. So it announces the step-down with a pre-vote that carries
+    /// no log position, and cannot win.
+    fn announce_step_down(&mut self, now: Timestamp) {
+        let Some((_, left)) = self.timers.step_down_notices.take_if(|(due, _)| *due <= now) else { return };
         let (msg_type, from, term) = (MessageType::MsgRequestPreVote, self.own().0, self.term() + 1);
         let calls =
             self.voters().into_iter().map(|to| Message { msg_type, from, to: to.0, term, ..Message::default() });
         self.node.raft.msgs.extend(calls);
-        self.timers.resignations = (left > 1).then(|| (now + HEARTBEAT_PERIOD, left - 1));
+        self.timers.step_down_notices = (left > 1).then(|| (now + HEARTBEAT_PERIOD, left - 1));
     }
 
     fn lead(&mut self, peers: &Peers, now: Timestamp) {
-        if self.timers.handover_until.take_if(|until| *until <= now).is_some() {
+        if self.timers.transfer_deadline.is_some_and(|until| until <= now) {
+            self.timers.transfer_deadline = None;
             self.node.raft.abort_leader_transfer();
         }
         let lags = |follower: &Progress| follower.matched.min(follower.committed_index) < self.last_index();
         let has_laggard = self.node.raft.prs().iter().any(|(id, it)| peers.reaches(ReplicaId(*id)) && lags(it));
-        if self.timers.heartbeat_at.take_if(|due| *due <= now).is_some() && has_laggard {
+        let is_heartbeat_due = self.timers.heartbeat_at.take_if(|due| *due <= now).is_some();
+        if is_heartbeat_due && has_laggard {
             self.node.ping();
         }
         if has_laggard {
@@ -177,20 +200,20 @@ impl RaftGroup {
         }
     }
 
-    fn seek_election(&mut self, rank: u32, now: Timestamp) {
-        let due = *self.timers.election_at.get_or_insert(now + ELECTION_STEP * rank);
+    fn campaign_if_due(&mut self, rank: u32, now: Timestamp) {
+        let due = *self.timers.election_at.get_or_insert(now + ELECTION_TIMEOUT * rank);
         if due <= now && self.is_persisted() {
             // The only error is for a message that Raft does not know.
             let _ = self.node.campaign();
-            self.timers.election_at = Some(now + self.patience());
+            self.timers.election_at = Some(now + self.election_timeout());
             self.timers.attempts += 1;
         }
     }
 
-    /// It differs between voters and between attempts, so that no two keep splitting the vote.
-    fn patience(&self) -> Duration {
+    /// The timeout differs between voters and between attempts, so that no two keep splitting the vote.
+    fn election_timeout(&self) -> Duration {
         let seed = [self.own().0, self.number, self.term(), self.timers.attempts.into()].map(u64::to_le_bytes);
-        let least = ELECTION_STEP * (1 << self.timers.attempts.min(DOUBLINGS_MAX));
+        let least = ELECTION_TIMEOUT * (1 << self.timers.attempts.min(DOUBLINGS_MAX));
         least + least * (xxh3_64(seed.as_flattened()) % 64) as u32 / 128
     }
 

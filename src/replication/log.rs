@@ -1,4 +1,4 @@
-//! The end of a group's log, in memory. What is trimmed from it lives on in its owner's state.
+//! The tail of a group's log, in memory. The owner's state includes the effects of the trimmed entries.
 
 use std::collections::VecDeque;
 
@@ -13,13 +13,13 @@ use super::message::SnapshotMeta;
 #[derive(Default)]
 pub(super) struct RaftLog {
     pub(super) state: HardState,
-    /// As of `applied`.
+    /// This is the membership as of `applied`.
     pub(super) members: ConfState,
     pub(super) applied: u64,
-    /// The index and the term of the entry before the first.
+    /// These are the index and the term of the entry before the first.
     before: (u64, u64),
     entries: VecDeque<Entry>,
-    /// The memory that they take.
+    /// The entries take this much memory.
     pub(super) size: usize,
 }
 
@@ -28,13 +28,13 @@ fn size_of_entry(entry: &Entry) -> usize {
 }
 
 impl RaftLog {
-    pub(super) fn reset(&mut self, base: &SnapshotMeta) {
+    pub(super) fn reset(&mut self, snapshot: &SnapshotMeta) {
         let state = std::mem::take(&mut self.state);
         *self = Self {
             state,
-            members: base.members(),
-            applied: base.index,
-            before: (base.index, base.term),
+            members: snapshot.members(),
+            applied: snapshot.index,
+            before: (snapshot.index, snapshot.term),
             ..Self::default()
         };
     }
@@ -52,10 +52,12 @@ impl RaftLog {
         self.entries.push_back(entry);
     }
 
-    /// Drops applied entries down to a size of `least` if they come no later than `needless`, and else down to `most`.
-    pub(super) fn trim(&mut self, needless: u64, least: usize, most: usize) {
+    /// Drops applied entries until the log has `least` bytes. Those after `replicated` are dropped only down to `most`
+    /// bytes.
+    pub(super) fn trim(&mut self, replicated: u64, least: usize, most: usize) {
         while let Some(entry) = self.entries.pop_front_if(|first| {
-            first.index <= self.applied && self.size > if first.index <= needless { least } else { most }
+            let size_max = if first.index <= replicated { least } else { most };
+            first.index <= self.applied && self.size > size_max
         }) {
             self.size -= size_of_entry(&entry);
             self.before = (entry.index, entry.term);
@@ -70,7 +72,7 @@ impl RaftLog {
     }
 
     /// `data` is the owner's state as of `applied`.
-    pub(super) fn base(&self, data: Bytes) -> SnapshotMeta {
+    pub(super) fn snapshot_meta(&self, data: Bytes) -> SnapshotMeta {
         let term = self.term(self.applied).expect("no entry is trimmed before it is applied");
         let (mut voters, mut learners) = (self.members.voters.clone(), self.members.learners.clone());
         voters.sort_unstable();
@@ -92,7 +94,8 @@ impl Storage for RaftLog {
         _: GetEntriesContext,
     ) -> raft::Result<Vec<Entry>> {
         let skipped = low.checked_sub(self.before.0 + 1).ok_or(StorageError::Compacted)? as usize;
-        let (size_max, mut size) = (size_max.into().unwrap_or(u64::MAX), 0);
+        let size_max = size_max.into().unwrap_or(u64::MAX);
+        let mut size = 0;
         let fitting = self.entries.range(skipped..).take((high - low) as usize).take_while(|entry| {
             let is_first = size == 0;
             size += size_of_entry(entry) as u64;
@@ -116,8 +119,8 @@ impl Storage for RaftLog {
         Ok(self.last())
     }
 
-    /// Only says that a follower needs one. The owner makes the real one.
+    /// This empty snapshot only signals that a follower needs one. The owner makes the real one.
     fn snapshot(&self, _: u64, _: u64) -> raft::Result<Snapshot> {
-        Ok(self.base(Bytes::new()).snapshot())
+        Ok(self.snapshot_meta(Bytes::new()).to_raft())
     }
 }

@@ -1,4 +1,4 @@
-//! Raft's entries and messages as shardmq encodes them. Its formats then depend on no library's.
+//! Raft's entries and messages in shardmq's own encoding, so that no format depends on a library.
 
 use bytes::Bytes;
 use raft::eraftpb::{self, ConfState, EntryType, MessageType, MessageType::*};
@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::model::ReplicaId;
 
-/// By their number on the wire.
+/// A kind's index here is its number on the wire.
 const KINDS: [MessageType; 11] = [
     MsgPropose,
     MsgAppend,
@@ -26,7 +26,7 @@ pub struct Message {
     kind: u8,
     pub from: ReplicaId,
     pub to: ReplicaId,
-    /// The term, log term, index, commit, commit term and reject hint.
+    /// These are the term, log term, index, commit, commit term and reject hint.
     numbers: [u64; 6],
     reject: bool,
     context: Bytes,
@@ -39,18 +39,18 @@ pub(super) struct RaftEntry {
     pub(super) index: u64,
     pub(super) term: u64,
     pub(super) data: Bytes,
-    /// Empty unless it changes the group.
+    /// This is empty unless the entry changes the membership.
     pub(super) change: Bytes,
 }
 
-/// What stands for all entries up to `index`.
+/// A snapshot that replaces all entries up to `index`.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(super) struct SnapshotMeta {
     pub(super) index: u64,
     pub(super) term: u64,
     pub(super) voters: Vec<u64>,
     pub(super) learners: Vec<u64>,
-    /// The owner's.
+    /// This is the owner's encoded state.
     pub(super) data: Bytes,
 }
 
@@ -59,10 +59,11 @@ impl SnapshotMeta {
         ConfState { voters: self.voters.clone(), learners: self.learners.clone(), ..ConfState::default() }
     }
 
-    pub(super) fn snapshot(&self) -> eraftpb::Snapshot {
+    pub(super) fn to_raft(&self) -> eraftpb::Snapshot {
         let mut snapshot = eraftpb::Snapshot { data: self.data.clone(), ..Default::default() };
         let metadata = snapshot.mut_metadata();
-        (metadata.index, metadata.term) = (self.index, self.term);
+        metadata.index = self.index;
+        metadata.term = self.term;
         metadata.set_conf_state(self.members());
         snapshot
     }
@@ -91,19 +92,19 @@ impl From<RaftEntry> for eraftpb::Entry {
 }
 
 impl Message {
-    /// The owner's part of a snapshot, which the owner must check before the group receives it.
+    /// Returns the owner's part of a snapshot, which the owner must check before the group receives it.
     pub fn snapshot_data(&self) -> Option<&[u8]> {
-        self.snapshot.as_ref().map(|base| &base.data[..])
+        self.snapshot.as_ref().map(|snapshot| &snapshot.data[..])
     }
 
-    /// The data that a follower asks its leader to append. The owner must check it, as it would stop every replica
-    /// that could not decode it.
+    /// Returns the data that a follower asks its leader to append. The owner must check it, because an entry that
+    /// cannot be decoded would halt every replica.
     pub fn proposed_data(&self) -> impl Iterator<Item = &[u8]> {
         let is_proposal = KINDS.get(usize::from(self.kind)) == Some(&MsgPropose);
         self.entries.iter().filter(move |_| is_proposal).map(|entry| &entry.data[..])
     }
 
-    /// None for a kind that never leaves its node.
+    /// Returns `None` for a kind of message that never leaves its node.
     pub(super) fn new(raft: eraftpb::Message) -> Option<Self> {
         Some(Self {
             kind: KINDS.iter().position(|kind| *kind == raft.msg_type)? as u8,
@@ -132,7 +133,7 @@ impl Message {
             reject: self.reject,
             context: self.context,
             entries: self.entries.into_iter().map(Into::into).collect(),
-            snapshot: self.snapshot.as_ref().map(SnapshotMeta::snapshot).into(),
+            snapshot: self.snapshot.as_ref().map(SnapshotMeta::to_raft).into(),
             ..Default::default()
         })
     }

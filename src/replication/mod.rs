@@ -1,10 +1,10 @@
 //! Raft groups, from the `raft` crate, over a shard's journal.
 //!
-//! A [`RaftGroup`] is one replica's part in one log. It knows nothing of what the entries mean, and does no I/O: it
-//! records its [steps](step) in a [`Store`](crate::store::Store), so all of a shard's groups share each sync.
+//! A [`RaftGroup`] is one replica of one log. It knows nothing of what the entries mean, and does no I/O: it writes its
+//! WAL records to a [`Store`](crate::store::Store), so all of a shard's groups share each sync.
 //!
-//! Nothing ticks. The links between nodes have heartbeats, and a group acts only when a link changes or a follower
-//! lags. So an idle group costs no time. That decides only when elections happen; what is safe is Raft's to say.
+//! There is no Raft tick. The links between nodes have heartbeats, and a group acts only when a link changes or a
+//! follower lags, so an idle group costs no CPU. This affects only when elections happen; safety is left to Raft.
 
 mod group;
 mod leadership;

@@ -1,4 +1,4 @@
-//! Orders of events that random clusters reach too seldom.
+//! Tests event orders that the random cluster simulation reaches too seldom.
 
 use std::time::Duration;
 
@@ -20,9 +20,9 @@ struct Bench {
     groups: Vec<RaftGroup>,
     store: Store,
     now: Timestamp,
-    /// What each group has applied.
+    /// Each group has applied these values.
     applied: Vec<Vec<bool>>,
-    /// The group whose journal syncs nothing.
+    /// This group's journal never syncs.
     stalled: Option<usize>,
 }
 
@@ -59,9 +59,9 @@ impl Bench {
                 }
                 for message in group.take_messages(&peers).0 {
                     let to = usize::from(message.to.node()) - 1;
-                    assert!(
-                        !arrives(from, to) || self.groups[to].receive(message.from.node(), message, self.now).is_ok()
-                    );
+                    if arrives(from, to) {
+                        assert!(self.groups[to].receive(message.from.node(), message, self.now).is_ok());
+                    }
                 }
             }
         }
@@ -77,7 +77,9 @@ fn a_leader_that_commits_its_own_removal_makes_way_for_another() {
     bench.run(&[0, 1, 2, 3], |from, to| (from, to) == (0, 3));
     assert!(bench.groups[3].last_index() > bench.groups[1].last_index());
 
-    bench.groups.iter_mut().skip(1).for_each(|group| group.link_changed(1));
+    for group in &mut bench.groups[1..] {
+        group.link_changed(1);
+    }
     bench.run(&[3, 1, 2], |_, _| true);
     assert_eq!(bench.groups[1].voters()[..], staying);
     assert!(!bench.groups[3].is_leader());
@@ -129,7 +131,9 @@ fn a_committed_entry_that_cannot_be_decoded_halts_each_replica_before_it() {
     }
     bench.run(&[0, 1, 2], |_, _| true);
     // The leader's process ends, and the next leader commits the same entry.
-    bench.groups.iter_mut().for_each(|group| group.link_changed(1));
+    for group in &mut bench.groups {
+        group.link_changed(1);
+    }
     bench.run(&[1, 2], |_, _| true);
     for group in &mut bench.groups[..2] {
         let failure = group.take_failure().expect("the node is told to stop");
@@ -168,7 +172,8 @@ fn a_learner_commits_what_its_sole_voter_does_after_a_power_cut() {
     bench.stalled = None;
     bench.run(&[0], |_, _| true);
     assert!(bench.groups[0].propose(vec![1]));
-    bench.groups.iter_mut().zip([2, 1]).for_each(|(group, node)| group.link_changed(node));
+    bench.groups[0].link_changed(2);
+    bench.groups[1].link_changed(1);
     bench.run(&[0, 1], |_, _| true);
     assert_eq!(bench.applied, [[true], [true]]);
 }
@@ -180,13 +185,13 @@ fn a_replay_keeps_only_the_entries_from_the_first_that_is_uncommitted_or_changes
         for index in 1..=5 {
             let change = if index == changing { vec![0].into() } else { Bytes::new() };
             let entry = RaftEntry { index, term: 1, data: vec![index as u8].into(), change };
-            let base =
+            let snapshot =
                 (index == 1).then(|| SnapshotMeta { index, term: 1, voters: vec![1], ..SnapshotMeta::default() });
             let (entries, commit) = (Vec::from_iter((index > 1).then_some(entry)), (index - 1).max(1));
             let mut bytes = Vec::new();
             encode_to(
                 &mut bytes,
-                &WalRecord { replica: ReplicaId(1), term: 1, vote: 0, commit, base, entries, facts: vec![] },
+                &WalRecord { replica: ReplicaId(1), term: 1, vote: 0, commit, snapshot, entries, chunks: vec![] },
             );
             replay.take(index, &bytes).unwrap();
             replay.advance_base(|state, data| Ok([state, data].concat().into())).unwrap();

@@ -1,9 +1,9 @@
-//! What a group records, and how it comes back.
+//! A group's write-ahead log (WAL) records, and their replay.
 //!
-//! Each step is one record, so it is on the disk whole or not at all. A checkpoint records a step with a base, after
-//! which the earlier ones may go, in any order.
+//! Each change of the Raft state is one record, so it is on disk whole or not at all. A checkpoint writes a record with
+//! a snapshot, after which the earlier records may be removed in any order.
 
-use std::{collections::BTreeSet, mem};
+use std::collections::BTreeSet;
 
 use bytes::Bytes;
 use raft::eraftpb::HardState;
@@ -16,21 +16,21 @@ use super::{
 };
 use crate::{model::ReplicaId, store::WalRecords};
 
-/// Stored by position: never reorder or change a field.
+/// Fields are stored by position: never reorder or change one.
 #[derive(Serialize, Deserialize)]
 pub(super) struct WalRecord {
     pub(super) replica: ReplicaId,
     pub(super) term: u64,
     pub(super) vote: u64,
     pub(super) commit: u64,
-    /// Takes the place of the whole log.
-    pub(super) base: Option<SnapshotMeta>,
+    /// A snapshot replaces the whole log.
+    pub(super) snapshot: Option<SnapshotMeta>,
     pub(super) entries: Vec<RaftEntry>,
-    /// Committed data that has come outside the log.
-    pub(super) facts: Vec<Bytes>,
+    /// Snapshot chunks are committed data that arrived outside the log.
+    pub(super) chunks: Vec<Bytes>,
 }
 
-/// Takes a group's steps, in the order of their serials.
+/// Replays a group's WAL records, in the order of their serials.
 #[derive(Default)]
 pub struct Replay {
     recovered: Option<Recovered>,
@@ -40,25 +40,28 @@ pub struct Replay {
 
 pub struct Recovered {
     pub replica: ReplicaId,
-    /// The owner's state as of the last base. The group hands out the entries after that again.
+    /// This is the owner's state as of the last snapshot. The group hands out the later entries again.
     pub data: Bytes,
     pub(super) log: RaftLog,
     pub(super) serial: u64,
 }
 
-/// Whether the steps show that other replicas have all that this one has: it is one of several voters, or none.
-pub fn is_shared(steps: &WalRecords) -> bool {
-    let (mut voters, mut changes) = (None, Vec::<RaftEntry>::new());
-    for WalRecord { commit, base, entries, .. } in steps.values().filter_map(|bytes| postcard::from_bytes(bytes).ok()) {
-        if let Some(base) = base {
-            (voters, changes) = (Some(BTreeSet::from_iter(base.voters)), Vec::new());
+/// Whether the WAL shows that other replicas have all of this one's data: the group has several voters, or none.
+pub fn is_shared(records: &WalRecords) -> bool {
+    let mut voters = None;
+    let mut changes = Vec::<RaftEntry>::new();
+    for WalRecord { commit, snapshot, entries, .. } in
+        records.values().filter_map(|bytes| postcard::from_bytes(bytes).ok())
+    {
+        if let Some(snapshot) = snapshot {
+            voters = Some(BTreeSet::from_iter(snapshot.voters));
+            changes.clear();
         }
         changes.retain(|change| entries.first().is_none_or(|first| change.index < first.index));
         changes.extend(entries.into_iter().filter(|entry| !entry.change.is_empty()));
         for committed in changes.extract_if(.., |entry| entry.index <= commit) {
-            if let Some(voters) = &mut voters
-                && change_voters(voters, &committed.change).is_err()
-            {
+            let Some(voters) = &mut voters else { continue };
+            if change_voters(voters, &committed.change).is_err() {
                 return false;
             }
         }
@@ -67,50 +70,56 @@ pub fn is_shared(steps: &WalRecords) -> bool {
 }
 
 impl Replay {
-    /// Gives the data that this step shows to be committed, whether or not it comes before the last base.
+    /// Returns the data that this record shows to be committed, even if a later snapshot covers it.
     pub fn take(&mut self, serial: u64, bytes: &[u8]) -> postcard::Result<Vec<Bytes>> {
-        let follows = mem::replace(&mut self.last_serial, serial) + 1 == serial;
-        let WalRecord { replica, term, vote, commit, base, entries, facts } = postcard::from_bytes(bytes)?;
-        if !follows || base.is_some() {
-            // A missing step may have replaced these.
-            (self.recovered, self.uncommitted) = (None, Vec::new());
+        let follows = self.last_serial + 1 == serial;
+        self.last_serial = serial;
+        let WalRecord { replica, term, vote, commit, snapshot, entries, chunks } = postcard::from_bytes(bytes)?;
+        if !follows || snapshot.is_some() {
+            // A snapshot replaces the state so far, and a missing record may have done so.
+            self.recovered = None;
+            self.uncommitted = Vec::new();
         }
-        if let Some(base) = base {
+        if let Some(snapshot) = snapshot {
             let mut log = RaftLog::default();
-            log.reset(&base);
-            self.recovered = Some(Recovered { replica, data: base.data, log, serial });
+            log.reset(&snapshot);
+            self.recovered = Some(Recovered { replica, data: snapshot.data, log, serial });
         }
         if let Some(Recovered { log, serial: last, .. }) = &mut self.recovered {
-            (log.state, *last) = (HardState { term, vote, commit, ..HardState::default() }, serial);
-            entries.iter().for_each(|entry| log.append(entry.clone().into()));
+            log.state = HardState { term, vote, commit, ..HardState::default() };
+            *last = serial;
+            for entry in &entries {
+                log.append(entry.clone().into());
+            }
         }
         if let Some(first) = entries.first() {
             self.uncommitted.retain(|entry| entry.index < first.index);
         }
         self.uncommitted.extend(entries);
         let committed = self.uncommitted.extract_if(.., |entry| entry.index <= commit);
-        Ok(committed.map(|entry| entry.data).chain(facts).collect())
+        Ok(committed.map(|entry| entry.data).chain(chunks).collect())
     }
 
-    /// Moves the base past the committed entries, which frees them. `apply` gives the owner's state after an entry.
-    /// It stops at a change of members, since only a running group can apply that.
+    /// Folds the committed entries into the snapshot, which frees them. `apply` returns the owner's state after an
+    /// entry. This stops at a membership change, since only a running group can apply that.
     pub fn advance_base(&mut self, apply: impl Fn(&[u8], &[u8]) -> postcard::Result<Bytes>) -> postcard::Result<()> {
         let Some(Recovered { data, log, .. }) = &mut self.recovered else { return Ok(()) };
         let mut applied = log.applied;
         for entry in log.unapplied().take_while(|entry| entry.index <= log.state.commit && entry.context.is_empty()) {
-            (*data, applied) = (apply(data, &entry.data)?, entry.index);
+            *data = apply(data, &entry.data)?;
+            applied = entry.index;
         }
         log.applied = applied;
         log.trim(u64::MAX, 0, 0);
         Ok(())
     }
 
-    /// The owner's state as of the base.
+    /// Returns the owner's state as of the snapshot.
     pub fn data(&self) -> Option<&Bytes> {
         self.recovered.as_ref().map(|recovered| &recovered.data)
     }
 
-    /// The data at the end of the log, whose commit is not on record.
+    /// Returns the data at the end of the log that no record shows to be committed.
     pub fn unproven(&self) -> impl Iterator<Item = &Bytes> {
         self.uncommitted.iter().map(|entry| &entry.data)
     }
@@ -119,15 +128,15 @@ impl Replay {
         self.last_serial
     }
 
-    /// None if the steps are not all there.
+    /// Returns `None` if a record is missing since the last snapshot.
     pub fn finish(self) -> Option<Recovered> {
         self.recovered
     }
 }
 
 impl Recovered {
-    /// The data of the committed entries after the base, which the group will hand out too. For an owner that needs its
-    /// state before the group runs.
+    /// Returns the data of the committed entries after the snapshot, for an owner that needs its state before the group
+    /// runs. The group will hand them out too.
     pub fn committed(&self) -> impl Iterator<Item = &Bytes> {
         let committed = self.log.unapplied().take_while(|entry| entry.index <= self.log.state.commit);
         committed.filter(|entry| entry.context.is_empty() && !entry.data.is_empty()).map(|entry| &entry.data)
