@@ -36,7 +36,7 @@ impl HashSource {
         Err(ErrorKind::PreconditionFailed.because(refusal))
     }
 
-    /// Messages without the part all get the same key.
+    /// Messages that lack the hashed part all get the same key.
     pub(super) fn key<'a>(&self, message: &Routing<'a>) -> Cow<'a, [u8]> {
         let properties = || Properties::decode(message.properties).unwrap_or_default();
         let text = |text: Option<ShortStr<'a>>| text.unwrap_or_default().as_bytes().into();

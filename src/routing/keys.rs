@@ -8,12 +8,12 @@ use crate::{
 #[derive(Clone, Copy)]
 pub struct Routing<'a> {
     pub key: ShortStr<'a>,
-    /// The further keys of [`Copies`].
+    /// These are the extra routing keys from [`Copies`].
     pub copies: &'a [ShortStr<'a>],
     pub headers: Table<'a>,
-    /// Encoded, because few exchanges look at them.
+    /// The properties stay encoded, because few exchanges look at them.
     pub properties: &'a [u8],
-    /// Differs from message to message, for exchanges that pick at random.
+    /// This differs from message to message, and seeds the exchanges that pick at random.
     pub serial: u64,
 }
 
@@ -28,7 +28,9 @@ impl<'a> Routing<'a> {
     #[inline(always)]
     pub fn for_each_key(&self, mut visit: impl FnMut(ShortStr<'a>)) {
         visit(self.key);
-        self.copies.iter().copied().for_each(visit);
+        for &key in self.copies {
+            visit(key);
+        }
     }
 }
 

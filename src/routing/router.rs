@@ -19,7 +19,7 @@ const SEARCHED_SIZE_MAX: usize = 1 << 10;
 
 type Patterns<Target> = SharedMap<HeadersPattern, Targets<Target>, 128>;
 
-/// Stored by position: add new kinds at the end.
+/// Variants are stored by position: add new ones at the end.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum ExchangeKind {
     Direct,
@@ -73,7 +73,7 @@ impl<Target: Clone + Eq + Hash> Router<Target> {
         })
     }
 
-    /// `name` is the target's, which unlike the target itself is the same after a restart.
+    /// `name` is the target's name. Unlike the target itself, it stays the same across a restart.
     pub fn bind(&mut self, key: &Name, arguments: Table<'_>, name: &Name, target: &Target) -> Result<(), Error> {
         match self {
             Self::Direct(keys) => keys.get_or_default(key).add(target),
@@ -93,7 +93,9 @@ impl<Target: Clone + Eq + Hash> Router<Target> {
     pub fn unbind(&mut self, key: &Name, arguments: Table<'_>, name: &Name, target: &Target) {
         match self {
             Self::Direct(keys) => keys.update(key, |targets| targets.remove(target)),
-            Self::Fanout(targets) => drop(targets.remove(target)),
+            Self::Fanout(targets) => {
+                targets.remove(target);
+            }
             Self::Topic(trie) => trie.unbind(key.as_short(), target),
             Self::ConsistentHash(_, targets) => targets.remove(name, weight(key).unwrap_or(0), target),
             Self::Random(targets) => targets.remove(name, 1, target),
@@ -110,30 +112,49 @@ impl<Target: Clone + Eq + Hash> Router<Target> {
     pub fn route<'a>(&'a self, message: &Routing<'_>, matched: &mut impl FnMut(&'a Targets<Target>)) {
         match self {
             Self::Direct(_) | Self::Topic(_) if !message.copies.is_empty() => {
-                self.matches_of_all_keys(message).into_iter().for_each(matched);
+                for targets in self.matches_of_all_keys(message) {
+                    matched(targets);
+                }
             }
-            Self::Direct(keys) => keys.get(message.key.as_bytes()).into_iter().for_each(matched),
+            Self::Direct(keys) => {
+                if let Some(targets) = keys.get(message.key.as_bytes()) {
+                    matched(targets);
+                }
+            }
             Self::Fanout(targets) => matched(targets),
             Self::Topic(trie) => trie.route(message.key, matched),
             Self::Headers(patterns) if message.headers.size() > SEARCHED_SIZE_MAX => {
-                matches_by_index(patterns, message.headers).into_iter().for_each(matched);
+                for targets in matches_by_index(patterns, message.headers) {
+                    matched(targets);
+                }
             }
             Self::Headers(patterns) => {
                 let matching = patterns.iter().filter(|(pattern, _)| pattern.matches(|name| message.headers.get(name)));
+                // Internal iteration picks the map's representation once, not once for each pattern.
                 matching.for_each(|(_, targets)| matched(targets));
             }
-            Self::ConsistentHash(source, targets) => targets.pick(&source.key(message)).into_iter().for_each(matched),
-            Self::Random(targets) => targets.pick(&message.serial.to_le_bytes()).into_iter().for_each(matched),
+            Self::ConsistentHash(source, candidates) => {
+                if let Some(targets) = candidates.pick(&source.key(message)) {
+                    matched(targets);
+                }
+            }
+            Self::Random(candidates) => {
+                if let Some(targets) = candidates.pick(&message.serial.to_le_bytes()) {
+                    matched(targets);
+                }
+            }
         }
     }
 
-    /// Each group once, or a message with thousands of `CC` keys would list every queue for each of them.
+    /// Returns each group only once, or a message with thousands of `CC` keys would list every queue for each of them.
     #[cold]
     fn matches_of_all_keys(&self, message: &Routing<'_>) -> Vec<&Targets<Target>> {
         let (mut groups, mut seen) = (Vec::new(), HashSet::new());
         message.for_each_key(|key| {
             self.route(&Routing { key, copies: &[], ..*message }, &mut |targets| {
-                groups.extend(seen.insert(ptr::from_ref(targets)).then_some(targets));
+                if seen.insert(ptr::from_ref(targets)) {
+                    groups.push(targets);
+                }
             });
         });
         groups

@@ -4,7 +4,8 @@ use std::hash::Hash;
 
 use crate::model::SharedMap;
 
-/// Each destination once, however many bindings, differing only in what the exchange ignores, lead to it.
+/// A set of destinations, each with a count of its bindings. Several bindings lead to one destination when they differ
+/// only in what the exchange ignores.
 ///
 /// Routing only iterates over it, so it stays a slice for longer than other maps.
 #[derive(Clone)]

@@ -81,12 +81,22 @@ impl<Target: Clone + Eq + Hash> Node<Target> {
     /// Returns whether this node is still needed.
     fn remove(&mut self, pattern: &[&[u8]], target: &Target) -> bool {
         match pattern {
-            [] => drop(self.targets.remove(target)),
-            [b"*", rest @ ..] => drop(self.star.take_if(|child| !Arc::make_mut(child).remove(rest, target))),
-            [b"#", rest @ ..] => drop(self.hash.take_if(|child| !Arc::make_mut(child).remove(rest, target))),
+            [] => {
+                self.targets.remove(target);
+            }
+            [b"*", rest @ ..] => Self::remove_below(&mut self.star, rest, target),
+            [b"#", rest @ ..] => Self::remove_below(&mut self.hash, rest, target),
             [word, rest @ ..] => self.words.update(*word, |child| Arc::make_mut(child).remove(rest, target)),
         }
         !self.targets.is_empty() || self.has_children()
+    }
+
+    fn remove_below(wildcard: &mut Option<Arc<Self>>, pattern: &[&[u8]], target: &Target) {
+        let Some(child) = wildcard else { return };
+        let is_needed = Arc::make_mut(child).remove(pattern, target);
+        if !is_needed {
+            *wildcard = None;
+        }
     }
 
     fn has_children(&self) -> bool {

@@ -28,7 +28,8 @@ impl<Target> Default for Weighted<Target> {
 
 impl<Target: Clone + Eq + Hash> Weighted<Target> {
     pub(super) fn add(&mut self, name: &Name, weight: u32, target: &Target) {
-        let (candidates, seed) = (Arc::make_mut(&mut self.0), xxh3_64(name.as_bytes()));
+        let candidates = Arc::make_mut(&mut self.0);
+        let seed = xxh3_64(name.as_bytes());
         let index = candidates.binary_search_by_key(&(weight, seed), Candidate::key).unwrap_or_else(|index| {
             candidates.insert(index, Candidate { weight, seed, targets: Targets::default() });
             index
@@ -38,9 +39,10 @@ impl<Target: Clone + Eq + Hash> Weighted<Target> {
 
     pub(super) fn remove(&mut self, name: &Name, weight: u32, target: &Target) {
         let candidates = Arc::make_mut(&mut self.0);
-        if let Ok(index) = candidates.binary_search_by_key(&(weight, xxh3_64(name.as_bytes())), Candidate::key)
-            && !candidates[index].targets.remove(target)
-        {
+        let key = (weight, xxh3_64(name.as_bytes()));
+        let Ok(index) = candidates.binary_search_by_key(&key, Candidate::key) else { return };
+        let has_targets = candidates[index].targets.remove(target);
+        if !has_targets {
             candidates.remove(index);
         }
     }
