@@ -1,4 +1,4 @@
-//! Which CPUs this process may use, and who comes first on them.
+//! Finds the CPUs that this process may use, and lowers the priority of threads that are not shards.
 
 use std::{io, thread};
 
@@ -11,7 +11,7 @@ pub fn allowed_cpus() -> io::Result<Vec<usize>> {
     Ok((0..CpuSet::MAX_CPU).filter(|&cpu| mask.is_set(cpu)).collect())
 }
 
-/// As many of the allowed CPUs as the cgroup's quota can keep busy.
+/// Returns as many of the allowed CPUs as the cgroup's quota can keep busy.
 pub fn usable_cpus() -> io::Result<Vec<usize>> {
     let mut cpus = allowed_cpus()?;
     cpus.truncate(thread::available_parallelism()?.get());

@@ -17,7 +17,7 @@ use crate::{Reactor, Refusal, probe_kernel, reactor::Signals};
 /// When this timer fires, an executor can park with runnable tasks (glommio/glommio#53). The reactor's
 /// gate does the timer's job instead.
 const PREEMPT_TIMER: Duration = Duration::from_secs(3600);
-/// The least that glommio takes. It is locked memory, and serves only glommio's own file buffers.
+/// This is the least that glommio accepts. It is locked memory, and serves only glommio's own file buffers.
 const IO_MEMORY: usize = 64 << 10;
 const BACKSTOP_PERIOD: Duration = Duration::from_secs(1);
 
@@ -48,7 +48,8 @@ impl Shards {
     where
         Task: AsyncFnOnce(Reactor) + Send + 'static,
     {
-        // The kernel interrupts a system call of the thread that had a ring when it tears the ring down.
+        // Tearing a ring down interrupts a system call of the thread that owned it, so the probe gets a thread of its
+        // own.
         thread::Builder::new().spawn(probe_kernel)?.join().expect("the probe does not panic")?;
         let (begin, begun) = flume::unbounded();
         let (mut executors, mut signals) = (Vec::new(), Vec::new());
@@ -62,10 +63,14 @@ impl Shards {
         let backstop = thread::Builder::new().name("backstop".into()).spawn(move || {
             // Should glommio ever lose a wake-up, the shard is late by a second, not for ever.
             while stopped.recv_timeout(BACKSTOP_PERIOD) == Err(flume::RecvTimeoutError::Timeout) {
-                signals.iter().for_each(|signals| signals.task.wake());
+                for signals in &signals {
+                    signals.task.wake();
+                }
             }
         })?;
-        executors.iter().for_each(|_| begin.send(()).expect("a receiver is held here"));
+        for _ in &executors {
+            begin.send(()).expect("a receiver is held here");
+        }
         Ok(Self { executors, backstop, stop_backstop })
     }
 
@@ -94,9 +99,14 @@ fn spawn_executor(
         .io_memory(IO_MEMORY)
         .spawn(move || async move {
             match Reactor::new(signals) {
-                Err(error) => drop(report.send(Err(error))),
+                Err(error) => {
+                    let _ = report.send(Err(error));
+                }
                 Ok(reactor) => {
-                    if report.send(Ok(())).is_ok() && begin.recv().is_ok() {
+                    if report.send(Ok(())).is_err() {
+                        return;
+                    }
+                    if begin.recv().is_ok() {
                         run_detached(task(reactor)).await;
                     }
                 }

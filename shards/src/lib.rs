@@ -6,7 +6,6 @@
 //! glommio is safe to use only under certain rules. They are kept here, each beside its reason, and no
 //! glommio type leaves this crate.
 
-mod alarm;
 mod cpus;
 mod executor;
 mod listener;
@@ -16,6 +15,7 @@ mod probe;
 mod reactor;
 mod silent;
 mod socket;
+mod timer;
 mod watch;
 
 pub use cpus::{allowed_cpus, give_way_to_shards, usable_cpus};

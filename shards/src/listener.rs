@@ -40,7 +40,7 @@ impl Listener {
         Ok(Self { socket, address })
     }
 
-    /// The address as bound, with the real port in place of port 0.
+    /// Returns the bound address, with the real port in place of port 0.
     pub fn address(&self) -> SocketAddr {
         self.address
     }
@@ -61,12 +61,13 @@ impl Listener {
                         accepted(socket.into(), peer);
                     }
                 }
-                // What `accept` says once the socket has been shut down.
+                // `accept` fails this way once the socket has been shut down.
                 Err(error) if error.kind() == io::ErrorKind::InvalidInput => return,
                 Err(error) if matches!(error.kind(), io::ErrorKind::Interrupted | io::ErrorKind::ConnectionAborted) => {
                 }
                 Err(error) => {
-                    if !std::mem::replace(&mut failing, true) {
+                    if !failing {
+                        failing = true;
                         tracing::warn!(listen = %self.address, %error, "cannot accept connections; retrying");
                     }
                     thread::sleep(RETRY_DELAY);

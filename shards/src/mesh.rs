@@ -19,10 +19,10 @@ pub struct Mesh<Batch> {
 /// One shard's end of the [`Mesh`].
 pub struct Inbox<Batch: 'static> {
     receiver: flume::Receiver<Batch>,
-    /// A wait that flume has woken is not used again. Each poll would add it to flume's list once more, and a batch
-    /// that came just before that would wake nobody.
+    /// A future that flume has woken is never reused. Each poll would add it to flume's waiters once more, and a batch
+    /// that arrived just before that would wake nobody.
     wait: Option<RecvFut<'static, Batch>>,
-    /// flume cannot wait without taking, so the batch that ended a wait is kept here.
+    /// flume cannot wait without receiving, so the batch that ended a wait is kept here.
     taken: Option<Batch>,
 }
 
@@ -32,7 +32,7 @@ impl<Batch: 'static> Mesh<Batch> {
         (mesh, inboxes)
     }
 
-    /// Gives also what is sent to the address after the last shard, for a thread that is no shard.
+    /// Also returns a receiver for the address after the last shard, which belongs to a thread that is not a shard.
     pub fn with_outsider(shard_count: usize) -> (Self, Vec<Inbox<Batch>>, flume::Receiver<Batch>) {
         let (mut senders, inboxes): (Vec<_>, Vec<_>) = (0..shard_count)
             .map(|_| {
@@ -40,9 +40,9 @@ impl<Batch: 'static> Mesh<Batch> {
                 (sender, Inbox { receiver, wait: None, taken: None })
             })
             .unzip();
-        let (sender, outsider) = flume::unbounded();
+        let (sender, receiver) = flume::unbounded();
         senders.push(sender);
-        (Self { senders: senders.into() }, inboxes, outsider)
+        (Self { senders: senders.into() }, inboxes, receiver)
     }
 
     pub fn shard_count(&self) -> usize {
@@ -72,7 +72,8 @@ impl<Batch> Inbox<Batch> {
         if self.taken.is_none() {
             let wait = self.wait.get_or_insert_with(|| self.receiver.clone().into_recv_async());
             if let Poll::Ready(batch) = Pin::new(wait).poll(context) {
-                (self.taken, self.wait) = (batch.ok(), None);
+                self.taken = batch.ok();
+                self.wait = None;
             }
         }
         self.taken.is_some()

@@ -10,7 +10,7 @@ use rustix::{
 
 const MEMLOCK_MIN: u64 = 512 << 10;
 
-/// The newest of the operations that glommio needs. A kernel with these has the rest.
+/// These are the newest operations that glommio needs. A kernel that has them has the rest.
 const OPERATIONS: [(&str, u8); 5] = [
     ("OPENAT", opcode::OpenAt::CODE),
     ("STATX", opcode::Statx::CODE),

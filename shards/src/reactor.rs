@@ -14,7 +14,7 @@ use atomic_waker::AtomicWaker;
 use glommio::io::PollableFd;
 use rustix::event::{EventfdFlags, eventfd};
 
-use crate::{Inbox, Socket, alarm::Alarm};
+use crate::{Inbox, Socket, timer::Timer};
 
 /// How long a busy task may go without letting glommio look at the other sockets.
 const GATE_BUDGET: Duration = Duration::from_micros(250);
@@ -22,14 +22,14 @@ const GATE_BUDGET: Duration = Duration::from_micros(250);
 /// A shard's view of its executor: [`wait`](Self::wait), then [`take_ready`](Self::take_ready), in a loop.
 pub struct Reactor {
     signals: Arc<Signals>,
-    alarm: Alarm,
-    /// Always writable, so awaiting it is a sure trip through glommio's reactor. `yield_if_needed` and a
-    /// zero sleep are not, and with those one busy socket starves its shard.
+    timer: Timer,
+    /// This descriptor is always writable, so awaiting it forces a trip through glommio's reactor. `yield_if_needed`
+    /// and a zero sleep do not, and with those one busy socket starves its shard.
     gate: PollableFd<OwnedFd>,
     last_trip: Instant,
 }
 
-/// What wakers share with the task. Only the shard's own thread takes the lock; `Waker` demands `Sync`.
+/// The state that wakers share with the task. Only the shard's own thread takes the lock, but `Waker` demands `Sync`.
 #[derive(Default)]
 pub(crate) struct Signals {
     ready: Mutex<Vec<u64>>,
@@ -39,11 +39,11 @@ pub(crate) struct Signals {
 impl Reactor {
     pub(crate) fn new(signals: Arc<Signals>) -> io::Result<Self> {
         let gate = PollableFd::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?)?;
-        Ok(Self { alarm: Alarm::new(signals.clone())?, signals, gate, last_trip: Instant::now() })
+        Ok(Self { timer: Timer::new(signals.clone())?, signals, gate, last_trip: Instant::now() })
     }
 
-    /// Adopts a connection. `token` is reported as ready at once, and then whenever a read or write that
-    /// came up short is worth trying again.
+    /// Adopts a connection. `token` is reported as ready at once, and then whenever a read or write that would have
+    /// blocked is worth trying again.
     pub fn register(&self, stream: TcpStream, token: u64) -> io::Result<Socket> {
         Socket::new(stream, token, &self.signals)
     }
@@ -54,11 +54,11 @@ impl Reactor {
         let mut slept = false;
         if deadline.is_none_or(|deadline| deadline > now) {
             if let Some(deadline) = deadline {
-                self.alarm.ring_by(deadline, now);
+                self.timer.fire_by(deadline, now);
             }
             poll_fn(|context| {
                 self.signals.task.register(context.waker());
-                if self.signals.any_ready() || inbox.has_batch(context) || self.alarm.has_rung() {
+                if self.signals.any_ready() || inbox.has_batch(context) || self.timer.has_fired() {
                     return Poll::Ready(());
                 }
                 slept = true;
@@ -70,7 +70,7 @@ impl Reactor {
             if now.duration_since(self.last_trip) < GATE_BUDGET {
                 return;
             }
-            // An error comes by way of the reactor too.
+            // An error also comes through the reactor, so the trip has been made either way.
             let _ = self.gate.writable().await;
         }
         self.last_trip = Instant::now();

@@ -1,4 +1,4 @@
-//! Accepted sockets that have sent nothing yet. Here each costs about a hundred bytes, and none is any shard's work.
+//! Holds accepted sockets that have sent nothing yet. Here each costs about a hundred bytes, and no shard's time.
 
 use std::{
     collections::BTreeMap,
@@ -16,7 +16,7 @@ use rustix::{
 };
 use socket2::SockRef;
 
-/// The token of the descriptor that ends the waiting. Sockets are numbered from 1.
+/// This token belongs to the eventfd that `close` signals. Sockets are numbered from 1.
 const CLOSING: u64 = 0;
 const EVENTS_MAX: usize = 64;
 
@@ -57,7 +57,7 @@ impl<Label> SilentSockets<Label> {
         self.waiting().sockets.len()
     }
 
-    /// Gives the socket back if the kernel will not watch it.
+    /// Returns the socket if the kernel refuses to watch it.
     pub fn add(&self, stream: TcpStream, label: Label) -> Result<(), Silent<Label>> {
         let mut waiting = self.waiting();
         waiting.added += 1;
@@ -69,7 +69,7 @@ impl<Label> SilentSockets<Label> {
         Ok(())
     }
 
-    /// Takes some of those that have input, which may be none. Gives None once this is closed.
+    /// Removes and returns some of the sockets that have input, perhaps none. Returns `None` after [`Self::close`].
     pub fn wait(&self, timeout: Duration) -> Option<Vec<Silent<Label>>> {
         let (mut events, timeout) = (Vec::with_capacity(EVENTS_MAX), Timespec::try_from(timeout).ok());
         // Only a signal can make it fail, and then there are no events.
@@ -81,7 +81,7 @@ impl<Label> SilentSockets<Label> {
         Some(events.iter().filter_map(|event| self.remove(&mut waiting, event.data.u64())).collect())
     }
 
-    /// Takes the oldest, if it has waited this long.
+    /// Removes and returns the oldest socket, if it has waited at least this long.
     pub fn take_oldest(&self, age_min: Duration) -> Option<Silent<Label>> {
         let mut waiting = self.waiting();
         let (&number, _) = waiting.sockets.first_key_value().filter(|(_, it)| it.since.elapsed() >= age_min)?;

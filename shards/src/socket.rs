@@ -1,4 +1,4 @@
-//! A connection that never makes its shard wait.
+//! A non-blocking connection.
 
 use std::{
     io::{self, ErrorKind, IoSlice},
@@ -13,8 +13,8 @@ use crate::{
     watch::{Interest, Watch},
 };
 
-/// A socket that gave this much probably has more by the next turn. Asking it takes one system call, and a trip
-/// through glommio's reactor takes six.
+/// A socket that returned this much probably has more by the next turn. Reading it again takes one system call, and a
+/// trip through glommio's reactor takes six.
 const BUSY_READ_MIN: usize = 4 << 10;
 
 /// An unbuffered TCP stream: an idle one holds no buffer, and has no timer.
@@ -24,7 +24,7 @@ const BUSY_READ_MIN: usize = 4 << 10;
 pub struct Socket {
     /// Both watches are dropped before the descriptor is closed.
     input: Watch,
-    room: Watch,
+    output: Watch,
     stream: PollableFd<socket2::Socket>,
 }
 
@@ -32,17 +32,17 @@ impl Socket {
     pub(crate) fn new(stream: TcpStream, token: u64, signals: &Arc<Signals>) -> io::Result<Self> {
         stream.set_nonblocking(true)?;
         stream.set_nodelay(true)?;
-        let [input, room] = [Interest::Input, Interest::Room].map(|it| Watch::new(it, Some(token), signals.clone()));
+        let [input, output] = [Interest::Read, Interest::Write].map(|it| Watch::new(it, Some(token), signals.clone()));
         input.report();
-        Ok(Self { input, room, stream: PollableFd::new(stream.into())? })
+        Ok(Self { input, output, stream: PollableFd::new(stream.into())? })
     }
 
-    /// For another shard to register. glommio only ever watches the socket, so no byte is left behind in it.
+    /// Releases the stream for another shard to register. glommio only polls the socket, so it has buffered no input.
     pub fn detach(self) -> TcpStream {
         self.stream.into_inner().into()
     }
 
-    /// Has the token reported in the next turn, for a reader that paused and now resumes.
+    /// Reports the token in the next turn, for a reader that paused and now resumes.
     pub fn mark_ready(&self) {
         self.input.report();
     }
@@ -76,7 +76,7 @@ impl io::Write for Socket {
     fn write_vectored(&mut self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
         let written = self.stream.get_ref().send_vectored_with_flags(slices, libc::MSG_NOSIGNAL);
         if written.as_ref().is_err_and(|error| error.kind() == ErrorKind::WouldBlock) {
-            self.room.begin(&self.stream);
+            self.output.begin(&self.stream);
         }
         written
     }

@@ -16,48 +16,48 @@ use glommio::io::{PollState, PollableFd};
 
 use crate::reactor::Signals;
 
-/// Drop it before its descriptor is closed.
+/// A watch must be dropped before its descriptor is closed.
 pub(crate) struct Watch {
     poll: PollState,
     interest: Interest,
-    bell: Arc<Bell>,
+    waker: Arc<ReadyWaker>,
 }
 
 #[derive(Clone, Copy)]
 pub(crate) enum Interest {
-    Input,
-    Room,
+    Read,
+    Write,
 }
 
-struct Bell {
+struct ReadyWaker {
     is_awaited: AtomicBool,
     token: Option<u64>,
     signals: Arc<Signals>,
 }
 
 impl Watch {
-    /// Its end wakes the shard's task, and reports the `token`.
+    /// When the descriptor is ready, the watch wakes the shard's task and reports `token`.
     pub(crate) fn new(interest: Interest, token: Option<u64>, signals: Arc<Signals>) -> Self {
-        let bell = Arc::new(Bell { is_awaited: AtomicBool::new(false), token, signals });
-        Self { poll: PollState::new(), interest, bell }
+        let waker = Arc::new(ReadyWaker { is_awaited: AtomicBool::new(false), token, signals });
+        Self { poll: PollState::new(), interest, waker }
     }
 
     pub(crate) fn is_waiting(&self) -> bool {
-        self.bell.is_awaited.load(Relaxed)
+        self.waker.is_awaited.load(Relaxed)
     }
 
-    /// Does nothing while it is waiting already.
+    /// Starts waiting, unless the watch is waiting already.
     pub(crate) fn begin(&mut self, descriptor: &PollableFd<impl AsRawFd>) {
         if self.is_waiting() {
             return;
         }
-        self.bell.is_awaited.store(true, Relaxed);
+        self.waker.is_awaited.store(true, Relaxed);
         self.poll = PollState::new();
-        let waker = Waker::from(self.bell.clone());
+        let waker = Waker::from(self.waker.clone());
         let context = &mut Context::from_waker(&waker);
         let poll = match self.interest {
-            Interest::Input => descriptor.poll_readable(context, &mut self.poll),
-            Interest::Room => descriptor.poll_writable(context, &mut self.poll),
+            Interest::Read => descriptor.poll_readable(context, &mut self.poll),
+            Interest::Write => descriptor.poll_writable(context, &mut self.poll),
         };
         if poll.is_ready() {
             waker.wake();
@@ -66,11 +66,11 @@ impl Watch {
 
     /// Reports the token without ending the wait.
     pub(crate) fn report(&self) {
-        self.bell.signals.report(self.bell.token);
+        self.waker.signals.report(self.waker.token);
     }
 }
 
-impl Wake for Bell {
+impl Wake for ReadyWaker {
     fn wake(self: Arc<Self>) {
         self.is_awaited.store(false, Relaxed);
         self.signals.report(self.token);
@@ -87,10 +87,12 @@ mod tests {
     fn glommio_holds_one_waker_however_often_a_watch_is_begun() {
         glommio::LocalExecutor::default().run(async {
             let silent = PollableFd::new(eventfd(0, EventfdFlags::NONBLOCK).unwrap()).unwrap();
-            let mut watch = Watch::new(Interest::Input, None, Arc::default());
-            (0..100).for_each(|_| watch.begin(&silent));
+            let mut watch = Watch::new(Interest::Read, None, Arc::default());
+            for _ in 0..100 {
+                watch.begin(&silent);
+            }
             assert!(watch.is_waiting());
-            assert_eq!(Arc::strong_count(&watch.bell), 2);
+            assert_eq!(Arc::strong_count(&watch.waker), 2);
         });
     }
 }

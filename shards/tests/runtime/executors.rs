@@ -4,7 +4,7 @@ use std::sync::mpsc;
 
 use shardmq_shards::{Mesh, Shards, StartError, allowed_cpus};
 
-use crate::{PATIENCE, next_batch, run_shards};
+use crate::{TIMEOUT, next_batch, run_shards};
 
 #[test]
 fn tasks_are_pinned_to_the_cpus_in_a_cycle() {
@@ -35,7 +35,7 @@ fn more_executors_than_cpus_all_make_progress() {
     mesh.send(0, 0);
 
     for hops in 0..SHARDS * LAPS {
-        assert_eq!(reports.recv_timeout(PATIENCE), Ok((hops % SHARDS, hops)));
+        assert_eq!(reports.recv_timeout(TIMEOUT), Ok((hops % SHARDS, hops)));
     }
     shards.join();
 }
@@ -49,5 +49,5 @@ fn no_task_begins_when_one_executor_cannot_start() {
     let started = Shards::start(&[allowed_cpus().unwrap()[0], MISSING_CPU], tasks);
 
     assert!(matches!(started, Err(StartError::Executor { shard: 1, cpu: MISSING_CPU, .. })));
-    assert_eq!(begun.recv_timeout(PATIENCE), Err(mpsc::RecvTimeoutError::Disconnected));
+    assert_eq!(begun.recv_timeout(TIMEOUT), Err(mpsc::RecvTimeoutError::Disconnected));
 }

@@ -8,7 +8,7 @@ use std::{
 
 use shardmq_shards::Listener;
 
-use crate::PATIENCE;
+use crate::TIMEOUT;
 
 #[test]
 fn second_bind_of_a_port_fails() {
@@ -23,7 +23,7 @@ fn acceptor_hands_over_connections_until_it_is_dropped() {
     let acceptor = listener.accept_with(move |_, peer| report.send(peer).unwrap()).unwrap();
 
     let client = TcpStream::connect(address).unwrap();
-    assert_eq!(peers.recv_timeout(PATIENCE), Ok(client.local_addr().unwrap()));
+    assert_eq!(peers.recv_timeout(TIMEOUT), Ok(client.local_addr().unwrap()));
 
     drop(acceptor);
     assert_eq!(peers.try_recv(), Err(mpsc::TryRecvError::Disconnected), "the acceptor's thread must have ended");

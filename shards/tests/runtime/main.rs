@@ -1,17 +1,17 @@
 //! The runtime's rules, through its public interface and on real executors.
 
-mod alarm;
 mod executors;
 mod listener;
 mod mesh;
 mod sockets;
+mod timer;
 
 use std::{sync::mpsc, time::Duration};
 
 use shardmq_shards::{Inbox, Mesh, Reactor, Shards, allowed_cpus};
 
-/// Turns a hang into a failure. Nothing that works comes near it.
-const PATIENCE: Duration = Duration::from_secs(60);
+/// This timeout turns a hang into a failure. Nothing that works comes near it.
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Runs each task on a shard of its own, and gives what they return, in the tasks' order.
 ///
@@ -26,7 +26,7 @@ fn run_shards<Output: Send + 'static>(
         async move |reactor| drop(report.send(task(reactor).await))
     });
     let shards = Shards::start(&allowed_cpus().unwrap(), reporting_tasks).unwrap();
-    let outputs = outputs.iter().map(|output| output.recv_timeout(PATIENCE).expect("the task ends")).collect();
+    let outputs = outputs.iter().map(|output| output.recv_timeout(TIMEOUT).expect("the task ends")).collect();
     shards.join();
     outputs
 }

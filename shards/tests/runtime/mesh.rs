@@ -16,7 +16,9 @@ fn batches_from_each_sender_arrive_in_order() {
         async move |mut reactor| {
             let mut received = vec![Vec::new(); SHARDS];
             for round in 0..ROUNDS {
-                (0..SHARDS).for_each(|receiver| mesh.send(receiver, (shard, round)));
+                for receiver in 0..SHARDS {
+                    mesh.send(receiver, (shard, round));
+                }
                 for _ in 0..SHARDS {
                     let (sender, round) = next_batch(&mut reactor, &mut inbox).await;
                     received[sender].push(round);

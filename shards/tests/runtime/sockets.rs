@@ -21,13 +21,13 @@ fn busy_socket_does_not_starve_another() -> io::Result<()> {
         let (mut quiet, busy) = (reactor.register(quiet, TOKEN)?, reactor.register(busy, BUSY)?);
         let (mut ready, mut byte) = (Vec::new(), [0]);
         loop {
-            // As a socket whose every read fills the buffer: the task never has to sleep.
+            // This imitates a socket whose every read fills the buffer, so the task never has to sleep.
             busy.mark_ready();
             reactor.wait(&mut inbox, None).await;
             reactor.take_ready(&mut ready);
             if ready.contains(&TOKEN) {
                 match quiet.read(&mut byte) {
-                    // Sent only now, so that nothing but a trip through the reactor can find it.
+                    // The byte is sent only now, so that nothing but a trip through the reactor can find it.
                     Err(error) if error.kind() == ErrorKind::WouldBlock => quiet_peer.write_all(b"!")?,
                     result => return result.map(|_| byte),
                 }
@@ -74,7 +74,7 @@ fn one_vectored_write_sends_every_slice() -> io::Result<()> {
 #[test]
 fn blocked_write_resumes_once_the_peer_reads() -> io::Result<()> {
     let (stream, mut peer) = connected_pair()?;
-    // More than the kernel buffers, in a pattern that shows a lost or repeated slice.
+    // This is more than the kernel buffers, in a pattern that shows a lost or repeated slice.
     let sent = Vec::from_iter(0..251).repeat(128 << 10);
     let (report_blocked, blocked) = mpsc::channel();
     let reader = thread::spawn(move || {

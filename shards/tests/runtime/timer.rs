@@ -1,4 +1,4 @@
-//! Deadlines. Nothing else ends these waits, so an alarm that fails to ring is a hang.
+//! Tests deadlines. Nothing else ends these waits, so a timer that fails to fire is a hang.
 
 use std::time::{Duration, Instant};
 
@@ -11,7 +11,7 @@ const SOON: Duration = Duration::from_millis(20);
 const WAITS_MAX: usize = 3;
 
 #[test]
-fn alarm_rings_for_one_deadline_after_another() {
+fn timer_fires_for_one_deadline_after_another() {
     let waits = run_shard(async |mut reactor, mut inbox, _| {
         let mut waits = Vec::new();
         for _ in 0..3 {

@@ -21,20 +21,20 @@ use crate::{
 /// An earlier wake-up is harmless, and this keeps far deadlines within what the kernel takes.
 const DELAY_MAX: Duration = Duration::from_secs(3600);
 
-pub(crate) struct Alarm {
+pub(crate) struct Timer {
     watch: Watch,
-    timer: PollableFd<OwnedFd>,
+    fd: PollableFd<OwnedFd>,
     armed_for: Option<Instant>,
 }
 
-impl Alarm {
+impl Timer {
     pub(crate) fn new(signals: Arc<Signals>) -> io::Result<Self> {
-        let timer = timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::NONBLOCK | TimerfdFlags::CLOEXEC)?;
-        Ok(Self { watch: Watch::new(Interest::Input, None, signals), timer: PollableFd::new(timer)?, armed_for: None })
+        let fd = timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::NONBLOCK | TimerfdFlags::CLOEXEC)?;
+        Ok(Self { watch: Watch::new(Interest::Read, None, signals), fd: PollableFd::new(fd)?, armed_for: None })
     }
 
-    /// Makes the alarm ring no later than `deadline`.
-    pub(crate) fn ring_by(&mut self, deadline: Instant, now: Instant) {
+    /// Makes the timer fire no later than `deadline`.
+    pub(crate) fn fire_by(&mut self, deadline: Instant, now: Instant) {
         if self.armed_for.is_some_and(|armed_for| armed_for <= deadline) {
             return;
         }
@@ -44,13 +44,17 @@ impl Alarm {
             it_interval: Default::default(),
             it_value: delay.try_into().expect("the delay is at most an hour"),
         };
-        timerfd_settime(self.timer.get_ref(), TimerfdTimerFlags::empty(), &setting).expect("the setting is valid");
+        timerfd_settime(self.fd.get_ref(), TimerfdTimerFlags::empty(), &setting).expect("the setting is valid");
         self.armed_for = Some(deadline);
-        self.watch.begin(&self.timer);
+        self.watch.begin(&self.fd);
     }
 
-    pub(crate) fn has_rung(&mut self) -> bool {
+    pub(crate) fn has_fired(&mut self) -> bool {
         // Arming again clears the timer, so it needs no read.
-        self.armed_for.take_if(|_| !self.watch.is_waiting()).is_some()
+        let has_fired = self.armed_for.is_some() && !self.watch.is_waiting();
+        if has_fired {
+            self.armed_for = None;
+        }
+        has_fired
     }
 }
