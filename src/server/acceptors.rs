@@ -1,7 +1,7 @@
-//! Accepts AMQP connections, and deals them to the shards.
+//! Accepts AMQP connections, and distributes them over the shards.
 //!
-//! A connection gets a connection, and the memory for it, only once it has sent something. So a crowd of silent ones is
-//! cheap, and delays nobody.
+//! A socket gets its connection state, and the memory for that, only once it has sent something. So many silent sockets
+//! are cheap, and delay nobody.
 
 use std::{
     io,
@@ -22,37 +22,38 @@ use crate::protocol::amqp091::{HANDSHAKE_TIME_LIMIT, LoginBudget, MISSED_HANDSHA
 const SILENT_MAX: usize = 16_384;
 const EXPIRY_PERIOD: Duration = Duration::from_secs(1);
 
-/// They work until this is dropped.
+/// The threads accept connections until this is dropped.
 pub(super) struct Acceptors {
     listeners: Vec<Acceptor>,
-    dealer: Arc<Dealer>,
-    /// Waits for the silent sockets.
+    dispatcher: Arc<Dispatcher>,
+    /// This thread waits for input on the silent sockets.
     thread: Option<JoinHandle<()>>,
 }
 
-/// What a connection has when a shard gets it.
+/// The resources that come with a connection when a shard gets it.
 pub(super) struct Admitted {
     pub(super) descriptor: Reservation,
-    /// Until its handshake is over.
+    /// This memory is held until the handshake is over.
     pub(super) memory: Reservation,
-    /// This much of the time for its handshake has gone.
+    /// The client has already used this much of its handshake's time limit.
     pub(super) silence: Duration,
 }
 
-struct Dealer {
-    silent: SilentSockets<Newcomer>,
-    /// The total time that sockets which were silent have waited for memory, and kept the others from being looked at.
+struct Dispatcher {
+    silent: SilentSockets<PendingConnection>,
+    /// This is the total time that formerly silent sockets have waited for memory. The others were not polled
+    /// meanwhile.
     held_up_micros: AtomicU64,
     fd_budget: Arc<FdBudget>,
     mesh: Mesh<ShardInput>,
 }
 
-struct Newcomer {
+struct PendingConnection {
     addresses: Box<SocketAddresses>,
     certificates: Option<Arc<Certificates>>,
     descriptor: Reservation,
     shard: usize,
-    /// The dealer's total when it was accepted.
+    /// This was the dispatcher's total when the socket was accepted.
     held_up_micros: u64,
 }
 
@@ -64,14 +65,14 @@ impl Acceptors {
         fd_budget: Arc<FdBudget>,
         mesh: Mesh<ShardInput>,
     ) -> io::Result<Self> {
-        let dealer =
-            Arc::new(Dealer { silent: SilentSockets::new()?, held_up_micros: AtomicU64::new(0), fd_budget, mesh });
-        let of_thread = dealer.clone();
+        let dispatcher =
+            Arc::new(Dispatcher { silent: SilentSockets::new()?, held_up_micros: AtomicU64::new(0), fd_budget, mesh });
+        let of_thread = dispatcher.clone();
         let thread = thread::Builder::new().name("silent".into()).spawn(move || of_thread.watch_silent())?;
-        let mut acceptors = Self { listeners: Vec::new(), dealer, thread: Some(thread) };
+        let mut acceptors = Self { listeners: Vec::new(), dispatcher, thread: Some(thread) };
         for (listener, is_tls) in listeners {
             let certificates = certificates.filter(|_| is_tls).cloned();
-            acceptors.listeners.push(acceptors.dealer.clone().accept(listener, certificates)?);
+            acceptors.listeners.push(acceptors.dispatcher.clone().accept(listener, certificates)?);
         }
         Ok(acceptors)
     }
@@ -79,17 +80,17 @@ impl Acceptors {
 
 impl Drop for Acceptors {
     fn drop(&mut self) {
-        // Any of the threads may be waiting there.
-        self.dealer.fd_budget.shut();
+        // Any of the threads may be waiting for the budget, so those waits must end first.
+        self.dispatcher.fd_budget.shut();
         self.listeners.clear();
-        self.dealer.silent.close();
+        self.dispatcher.silent.close();
         if let Some(thread) = self.thread.take() {
             thread.join().expect("the thread for silent sockets does not panic");
         }
     }
 }
 
-impl Dealer {
+impl Dispatcher {
     fn accept(self: Arc<Self>, listener: Listener, certificates: Option<Arc<Certificates>>) -> io::Result<Acceptor> {
         let (mut shard, address) = (0, listener.address());
         listener.accept_with(move |stream, peer| {
@@ -100,18 +101,18 @@ impl Dealer {
             let (local, is_tls) = (stream.local_addr().unwrap_or(address), certificates.is_some());
             let addresses = Box::new(SocketAddresses { peer, local, is_tls });
             let (certificates, held_up_micros) = (certificates.clone(), self.held_up_micros.load(Relaxed));
-            self.take_in(stream, Newcomer { addresses, certificates, descriptor, shard, held_up_micros });
+            self.admit(stream, PendingConnection { addresses, certificates, descriptor, shard, held_up_micros });
             shard = (shard + 1) % self.mesh.shard_count();
         })
     }
 
-    fn take_in(&self, stream: TcpStream, newcomer: Newcomer) {
-        // While this one waits for memory, later ones stay in the kernel's backlog.
+    fn admit(&self, stream: TcpStream, pending: PendingConnection) {
+        // While this socket waits for memory, later ones stay in the kernel's backlog.
         if has_input(&stream) {
-            return self.deal(stream, newcomer, Duration::ZERO);
+            return self.dispatch(stream, pending, Duration::ZERO);
         }
-        if let Err(unwatched) = self.silent.add(stream, newcomer) {
-            self.deal_silent(unwatched);
+        if let Err(unwatched) = self.silent.add(stream, pending) {
+            self.dispatch_silent(unwatched);
         }
         if self.silent.count() > SILENT_MAX
             && let Some(oldest) = self.silent.take_oldest(Duration::ZERO)
@@ -123,7 +124,7 @@ impl Dealer {
     fn watch_silent(&self) {
         while let Some(ready) = self.silent.wait(EXPIRY_PERIOD) {
             for socket in ready {
-                self.deal_silent(socket);
+                self.dispatch_silent(socket);
             }
             while let Some(oldest) = self.silent.take_oldest(HANDSHAKE_TIME_LIMIT) {
                 self.drop_if_silent(oldest, MISSED_HANDSHAKE);
@@ -131,37 +132,38 @@ impl Dealer {
         }
     }
 
-    /// A newcomer waits for a descriptor.
+    /// Closes sockets that have been silent for too long, because a new one is waiting for a descriptor.
     fn drop_slow(&self) {
         while let Some(oldest) = self.silent.take_oldest(LoginBudget::PATIENCE) {
             self.drop_if_silent(oldest, LoginBudget::SLOW);
         }
     }
 
-    /// Its input may have come while the broker stood still, or while the thread was waiting for memory.
-    fn drop_if_silent(&self, socket: Silent<Newcomer>, cause: &str) {
+    /// The socket's input may have arrived while the broker was suspended, or while this thread was waiting for memory.
+    fn drop_if_silent(&self, socket: Silent<PendingConnection>, cause: &str) {
         if has_input(&socket.stream) {
-            self.deal_silent(socket);
+            self.dispatch_silent(socket);
         } else {
             log_drop(socket.label.addresses.peer, cause);
         }
     }
 
-    /// Waiting behind others is not silence. Otherwise a long queue would leave nobody the time for a handshake.
-    fn deal_silent(&self, socket: Silent<Newcomer>) {
+    /// Time spent waiting behind other sockets does not count as silence, or a long backlog would leave no time for any
+    /// handshake.
+    fn dispatch_silent(&self, socket: Silent<PendingConnection>) {
         let held_up = Duration::from_micros(self.held_up_micros.load(Relaxed) - socket.label.held_up_micros);
         let start = Instant::now();
-        self.deal(socket.stream, socket.label, socket.since.elapsed().saturating_sub(held_up));
+        self.dispatch(socket.stream, socket.label, socket.since.elapsed().saturating_sub(held_up));
         self.held_up_micros.fetch_add(start.elapsed().as_micros() as u64, Relaxed);
     }
 
-    fn deal(&self, stream: TcpStream, newcomer: Newcomer, silence: Duration) {
-        let Newcomer { addresses, certificates, descriptor, shard, .. } = newcomer;
+    fn dispatch(&self, stream: TcpStream, pending: PendingConnection, silence: Duration) {
+        let PendingConnection { addresses, certificates, descriptor, shard, .. } = pending;
         let Some(memory) = self.fd_budget.wait_for_memory(addresses.is_tls) else {
             return log_drop(addresses.peer, "the memory for connections that have not logged in is used up");
         };
-        let (admitted, tls) =
-            (Admitted { descriptor, memory, silence }, certificates.as_deref().map(Certificates::current));
+        let admitted = Admitted { descriptor, memory, silence };
+        let tls = certificates.as_deref().map(Certificates::current);
         self.mesh.send(shard, ShardInput::Connection(stream, admitted, addresses, tls));
     }
 }

@@ -23,7 +23,7 @@ pub(super) type Sender = flume::Sender<Input>;
 
 pub(super) enum Input {
     Requests(Vec<CatalogRequest>),
-    /// Only in a cluster.
+    /// Only a cluster node gets these.
     Peer(PeerEvent),
 }
 
@@ -48,9 +48,9 @@ pub(super) fn send_requests(outbox: &mut Outbox, writer: &Sender) {
 }
 
 impl CatalogWriter {
-    /// Ends when every sender is dropped, and gives the last catalog.
+    /// Runs until every sender is dropped, and returns the last catalog.
     pub(super) fn run(mut self, receiver: &flume::Receiver<Input>) -> Arc<Catalog> {
-        // A time and not a pause, so that a stream of transient changes cannot put it off.
+        // The retry has a fixed time, so that a stream of transient changes cannot put it off.
         let mut retry_at = None;
         loop {
             let first = match retry_at {
@@ -73,7 +73,11 @@ impl CatalogWriter {
                     return self.published.load_full();
                 }
             }
-            retry_at = self.published.load().has_in_doubt().then(|| retry_at.unwrap_or(Instant::now() + RETRY_DELAY));
+            if self.published.load().has_in_doubt() {
+                retry_at.get_or_insert_with(|| Instant::now() + RETRY_DELAY);
+            } else {
+                retry_at = None;
+            }
         }
     }
 
@@ -82,7 +86,9 @@ impl CatalogWriter {
             CatalogCommit::new(&self.published.load_full(), requests, self.mesh.shard_count(), |catalog, changes| {
                 self.file.commit(catalog, changes)
             });
-        failure.into_iter().for_each(|error| self.report(error));
+        if let Some(error) = failure {
+            self.report(error);
+        }
         self.published.store(Arc::new(catalog));
         super::send_batches(&mut mail, &self.mesh);
     }

@@ -29,7 +29,7 @@ pub struct TlsFiles {
 
 pub(super) struct Certificates {
     files: TlsFiles,
-    /// With when the certificate expires.
+    /// The configuration comes with the expiry of its certificate.
     current: ArcSwap<(Arc<ServerConfig>, Option<Timestamp>)>,
 }
 
@@ -60,7 +60,8 @@ impl TlsFiles {
             Some(path) => {
                 let authorities = read_authorities(path)?;
                 let builder = WebPkiClientVerifier::builder_with_provider(authorities.into(), crypto_provider());
-                if self.requires_client_certificate { builder } else { builder.allow_unauthenticated() }.build()?
+                let builder = if self.requires_client_certificate { builder } else { builder.allow_unauthenticated() };
+                builder.build()?
             }
         };
         let (chain, key) = (read_certificates(&self.certificate)?, self.key.display());
@@ -86,7 +87,7 @@ pub(super) fn read_authorities(path: &Path) -> anyhow::Result<RootCertStore> {
     Ok(authorities)
 }
 
-/// Without the byte-order mark that some editors add.
+/// Reads a text file, and drops the byte-order mark that some editors add.
 pub(super) fn read_text(path: &Path) -> anyhow::Result<String> {
     let bytes = fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
     Ok(encoding_rs::UTF_8.decode(&bytes).0.into_owned())

@@ -20,8 +20,8 @@ impl Clock {
         self.started_at + self.started.elapsed()
     }
 
-    /// The milliseconds by which the wall clock has been set forward since the start. `now` has just been read, and a
-    /// pause since then can only make stored messages look younger.
+    /// Returns the milliseconds by which the wall clock has been set forward since the start. `now` has just been read,
+    /// and a pause since then can only make stored messages look younger.
     pub(super) fn offset_at(self, now: Timestamp) -> i64 {
         wall_time().0.cast_signed() - now.0.cast_signed()
     }

@@ -11,32 +11,32 @@ use crate::{
 
 pub struct Config {
     pub listen: Vec<Listen>,
-    /// For the HTTP API, the console and the metrics.
+    /// These serve the HTTP API, the console and the metrics.
     pub http: Vec<Listen>,
     pub shards: NonZeroU16,
-    /// Shards are pinned to these in a cycle. Not empty.
+    /// Shards are pinned to these in a cycle. The list is not empty.
     pub cpus: Vec<usize>,
     pub connections: Settings,
-    /// Needed if any listener is for TLS.
+    /// These are required if any listener uses TLS.
     pub tls: Option<TlsFiles>,
     /// A file of definitions to load at start-up.
     pub definitions: Option<PathBuf>,
-    /// Takes guest's place on a first start.
+    /// This user is created in place of guest on a first start.
     pub default_user: Option<DefaultUser>,
     pub data_dir: PathBuf,
     pub sync: SyncMode,
     pub memory_limit: u64,
     pub disk_free_min: u64,
-    /// None for a broker on its own.
+    /// A standalone broker has `None`.
     pub cluster: Option<ClusterConfig>,
 }
 
 pub struct ClusterConfig {
     pub node: NodeId,
-    /// Each as `HOST:PORT`. This node is among them.
+    /// Each address is `HOST:PORT`. This node is among them.
     pub peers: BTreeMap<NodeId, String>,
     pub secret_file: PathBuf,
-    /// With the file of the authorities that have signed the other nodes' certificates.
+    /// The path is the file of the authorities that signed the other nodes' certificates.
     pub tls: Option<(TlsFiles, PathBuf)>,
     /// A peer that is silent for this long counts as down.
     pub timeout: Duration,
@@ -45,7 +45,7 @@ pub struct ClusterConfig {
 #[derive(Debug, Clone, Copy)]
 pub struct Listen {
     pub address: SocketAddr,
-    /// The host may lack this address, as one without IPv6 lacks `::1`. One for HTTP may also be taken.
+    /// The host may lack this address, as one without IPv6 lacks `::1`. An optional HTTP address may also be in use.
     pub optional: bool,
     pub tls: bool,
 }

@@ -19,17 +19,17 @@ use crate::{
     store::{self, CATALOG, CLUSTER, CatalogFile, Disk, DiskFile, FOLDERS, FORMAT_VERSION, Manifest, StoreError},
 };
 
-/// Read before anything is touched, so that a folder of a newer release stays as it is.
+/// This file is read before anything is changed, so that a folder of a newer release stays as it is.
 const FORMAT_FILE: &str = "format";
 const FORMAT_PREFIX: &str = "shardmq data format ";
 const FIRST_FORMAT_WITH_MANIFEST: u32 = 5;
 
 pub struct DataDir {
     path: PathBuf,
-    /// As it was found.
+    /// This is the format that the folder had when it was opened.
     format: Option<u32>,
     manifest: Manifest,
-    /// The folder itself. The kernel drops the lock however the process ends.
+    /// The lock is on the folder itself. The kernel releases it however the process ends.
     _lock: File,
 }
 
@@ -45,9 +45,9 @@ impl DataDir {
         Ok(folder)
     }
 
-    /// Gives the folder all that one of this format has.
+    /// Creates the files and subfolders that the current format requires.
     pub fn prepare(&self) -> anyhow::Result<()> {
-        // Before the format, so that a folder with a format and no catalog is known to have lost it.
+        // The catalog is written before the format, so a folder with a format and no catalog is known to have lost it.
         if self.is_new() {
             CatalogFile::create(&self.path, &Catalog::new(Placement::new(1))).map_err(|error| self.explain(error))?;
         }
@@ -58,7 +58,7 @@ impl DataDir {
         FOLDERS.into_iter().try_for_each(|name| self.create_folder(name)).with_context(|| cannot_set_up(&self.path))
     }
 
-    /// Adds to `catalog` what a broker on its own has stored. Changes nothing.
+    /// Adds what a standalone broker has stored to `catalog`. It changes nothing on disk.
     pub fn read_catalog(&self, catalog: &mut Catalog) -> Result<(), StoreError> {
         match CatalogFile::inspect(&self.path, catalog) {
             Err(StoreError::Io { error, .. }) if error.kind() == ErrorKind::NotFound => {
@@ -101,18 +101,21 @@ impl DataDir {
     /// Adds where the error is, and what to do about it.
     pub fn explain(&self, error: StoreError) -> anyhow::Error {
         let folder = self.path.display();
-        match error.is_damage() {
-            true if self.path.join(CLUSTER).is_dir() => anyhow!(
+        if !error.is_damage() {
+            return anyhow!("in {folder}: {error}");
+        }
+        if self.path.join(CLUSTER).is_dir() {
+            anyhow!(
                 "in {folder}: {error}\n\
                  help: `shardmq check {folder}` lists the damage, and with --repair keeps all that is intact. Never \
                  restore one node of a cluster from a backup"
-            ),
-            true => anyhow!(
+            )
+        } else {
+            anyhow!(
                 "in {folder}: {error}\n\
                  help: `shardmq check {folder}` lists the damage. Restore a backup, or add --repair to keep all \
                  that is intact"
-            ),
-            false => anyhow!("in {folder}: {error}"),
+            )
         }
     }
 
@@ -120,7 +123,8 @@ impl DataDir {
         self.format.is_none() && matches!(self.path.join(CATALOG).try_exists(), Ok(false))
     }
 
-    /// A restore may have left some files to another user. Segments are only ever replaced.
+    /// A restore may have left some files owned by another user. Segments need no check, as they are only ever
+    /// replaced.
     fn check_writable(&self) -> anyhow::Result<()> {
         let mut paths = vec![String::new()];
         for folder in ["", CLUSTER].into_iter().chain(FOLDERS) {
@@ -156,7 +160,7 @@ impl DataDir {
         }
     }
 
-    /// Gives the version, if the folder has one yet.
+    /// Returns the format version, if the folder has one yet.
     fn check_format(&self) -> anyhow::Result<Option<u32>> {
         let path = self.path.join(FORMAT_FILE);
         let text = match fs::read_to_string(&path) {
@@ -182,11 +186,12 @@ impl DataDir {
             let _ = self.remove(&unfinished);
             return Err(error.into());
         }
-        // Before the format, for the same reason as the catalog.
+        // The manifest is written before the format, for the same reason as the catalog.
         store::create_manifest(self)?;
         self.rename(&unfinished, FORMAT_FILE)?;
         self.sync_folder("")?;
-        // The folder's own name must last too. Its parent may be closed to this user, who then did not make it.
+        // The folder's entry in its parent must be durable too. If this user may not open the parent, it did not create
+        // the folder.
         match self.sync_folder("..") {
             Err(error) if error.kind() == ErrorKind::PermissionDenied => Ok(()),
             synced => Ok(synced?),

@@ -1,4 +1,4 @@
-//! Blocks publishers while the disk is nearly full or failing, and lets them go on by itself.
+//! Blocks publishers while the disk is nearly full or failing, and unblocks them when it recovers.
 
 use std::{
     io,
@@ -15,12 +15,12 @@ use crate::store::StoreError;
 
 const LOW_SPACE: &str = "low on disk";
 const FAILING: &str = "the disk is failing";
-/// Failed work is tried again sooner than this, so a failure that lasts keeps the alarm on.
+/// Failed work is retried sooner than this, so a lasting failure keeps the alarm on.
 const FAILURE_MEMORY: Duration = Duration::from_millis(2500);
-/// Space is looked at often enough for a disk that fills this fast, in bytes a second.
+/// Free space is checked often enough for a disk that fills at this many bytes a second.
 const FILL_RATE_MAX: f64 = 2e9;
 
-/// Where the threads that use the disk report their errors.
+/// The threads that use the disk report their errors here.
 pub(super) type Failures = flume::Sender<StoreError>;
 
 pub(super) struct DiskWatch {
@@ -36,15 +36,15 @@ impl DiskWatch {
         Self { folder, free_min, mesh, alarm: None, last_failure: None }
     }
 
-    /// The thread ends when every sender is dropped. It gives the first fatal error that was reported, on which it
-    /// has called `on_damage`.
+    /// The thread calls `on_damage` for a fatal error. It ends when every sender is dropped, and returns the first such
+    /// error.
     pub(super) fn spawn(
         mut self,
         on_damage: impl Fn() + Send + 'static,
     ) -> io::Result<(Failures, JoinHandle<Option<StoreError>>)> {
         let (failures, reported) = flume::unbounded::<StoreError>();
-        // Before any connection, so that a disk that is already full takes no publish.
-        let mut pause = self.look();
+        // The first check precedes any connection, so that a disk that is already full takes no publish.
+        let mut pause = self.check();
         let thread = thread::Builder::new().name("disk-watch".into()).spawn(move || {
             let mut damage = None;
             loop {
@@ -57,20 +57,22 @@ impl DiskWatch {
                     Err(RecvTimeoutError::Timeout) => {}
                     Err(RecvTimeoutError::Disconnected) => return damage,
                 }
-                pause = self.look();
+                pause = self.check();
             }
         })?;
         Ok((failures, thread))
     }
 
     fn note_failure(&mut self, error: &StoreError) {
-        if self.last_failure.replace(Instant::now()).is_none() {
+        let is_first = self.last_failure.is_none();
+        self.last_failure = Some(Instant::now());
+        if is_first {
             tracing::error!(%error, "disk operation failed; it is retried, and nothing is confirmed without it");
         }
     }
 
-    /// Gives the time until the next look.
-    fn look(&mut self) -> Duration {
+    /// Updates the alarm, and returns the time until the next check.
+    fn check(&mut self) -> Duration {
         self.last_failure.take_if(|failure| failure.elapsed() > FAILURE_MEMORY);
         let free = self.folder.free_space().unwrap_or_else(|error| {
             self.note_failure(&StoreError::Io { path: self.folder.path().display().to_string(), error });
@@ -83,7 +85,9 @@ impl DiskWatch {
                 Some(reason) => tracing::warn!(reason, free, disk_free_min = self.free_min, "blocking publishers"),
                 None => tracing::info!(free, "unblocking publishers"),
             }
-            (0..self.mesh.shard_count()).for_each(|shard| self.mesh.send(shard, ShardInput::Alarm(alarm)));
+            for shard in 0..self.mesh.shard_count() {
+                self.mesh.send(shard, ShardInput::Alarm(alarm));
+            }
         }
         match alarm {
             Some(_) => Duration::from_millis(250),

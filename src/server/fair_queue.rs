@@ -5,9 +5,9 @@ use std::{
     hash::Hash,
 };
 
-/// The groups take turns. Each is a queue itself, and perhaps a fair one.
-pub(super) struct FairQueue<Key, Group> {
-    groups: HashMap<Key, Group>,
+/// Serves its subqueues in round-robin order. A subqueue may be a `FairQueue` itself.
+pub(super) struct FairQueue<Key, Subqueue> {
+    subqueues: HashMap<Key, Subqueue>,
     turns: VecDeque<Key>,
 }
 
@@ -19,27 +19,27 @@ pub(super) trait Queue: Default {
     fn take_where(&mut self, is_taken: &impl Fn(&Self::Item) -> bool, taken: &mut Vec<Self::Item>);
 }
 
-impl<Key: Clone + Eq + Hash, Group: Queue> FairQueue<Key, Group> {
-    /// The caller must add an item to it.
-    pub(super) fn group(&mut self, key: Key) -> &mut Group {
-        match self.groups.entry(key) {
+impl<Key: Clone + Eq + Hash, Subqueue: Queue> FairQueue<Key, Subqueue> {
+    /// Returns the key's subqueue. The caller must add an item to it.
+    pub(super) fn subqueue(&mut self, key: Key) -> &mut Subqueue {
+        match self.subqueues.entry(key) {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => {
                 self.turns.push_back(entry.key().clone());
-                entry.insert(Group::default())
+                entry.insert(Subqueue::default())
             }
         }
     }
 }
 
-impl<Key, Group> Default for FairQueue<Key, Group> {
+impl<Key, Subqueue> Default for FairQueue<Key, Subqueue> {
     fn default() -> Self {
-        Self { groups: HashMap::new(), turns: VecDeque::new() }
+        Self { subqueues: HashMap::new(), turns: VecDeque::new() }
     }
 }
 
-impl<Key: Eq + Hash, Group: Queue> Queue for FairQueue<Key, Group> {
-    type Item = Group::Item;
+impl<Key: Eq + Hash, Subqueue: Queue> Queue for FairQueue<Key, Subqueue> {
+    type Item = Subqueue::Item;
 
     fn is_empty(&self) -> bool {
         self.turns.is_empty()
@@ -47,10 +47,10 @@ impl<Key: Eq + Hash, Group: Queue> Queue for FairQueue<Key, Group> {
 
     fn pop(&mut self) -> Option<Self::Item> {
         let key = self.turns.pop_front()?;
-        let group = self.groups.get_mut(&key)?;
-        let item = group.pop();
-        if group.is_empty() {
-            self.groups.remove(&key);
+        let subqueue = self.subqueues.get_mut(&key)?;
+        let item = subqueue.pop();
+        if subqueue.is_empty() {
+            self.subqueues.remove(&key);
         } else {
             self.turns.push_back(key);
         }
@@ -58,11 +58,11 @@ impl<Key: Eq + Hash, Group: Queue> Queue for FairQueue<Key, Group> {
     }
 
     fn take_where(&mut self, is_taken: &impl Fn(&Self::Item) -> bool, taken: &mut Vec<Self::Item>) {
-        for group in self.groups.values_mut() {
-            group.take_where(is_taken, taken);
+        for subqueue in self.subqueues.values_mut() {
+            subqueue.take_where(is_taken, taken);
         }
-        self.groups.retain(|_, group| !group.is_empty());
-        self.turns.retain(|key| self.groups.contains_key(key));
+        self.subqueues.retain(|_, subqueue| !subqueue.is_empty());
+        self.turns.retain(|key| self.subqueues.contains_key(key));
     }
 }
 
@@ -93,11 +93,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn groups_take_turns_at_each_level() {
+    fn subqueues_take_turns_at_each_level() {
         let mut queue = FairQueue::<char, FairQueue<char, VecDeque<&str>>>::default();
         for item in ["ax1", "ax2", "ax3", "ay1", "bx1", "cx1", "bx2"] {
             let key = |index: usize| char::from(item.as_bytes()[index]);
-            queue.group(key(0)).group(key(1)).push_back(item);
+            queue.subqueue(key(0)).subqueue(key(1)).push_back(item);
         }
         let mut taken = Vec::new();
         queue.take_where(&|item| *item == "cx1", &mut taken);

@@ -1,4 +1,4 @@
-//! Shares out the descriptors, so that clients cannot take those that the store needs, and the memory for handshakes.
+//! Budgets file descriptors, so that clients cannot take those that the store needs. It also bounds handshake memory.
 
 use std::{
     sync::{
@@ -18,30 +18,31 @@ use crate::{
     protocol::amqp091::{LoginBudget, Pool, Reservation},
 };
 
-/// A journal and its folder, and a segment.
+/// A shard opens a journal, its folder, and a segment.
 const FILES_PER_SHARD: usize = 4;
-/// For the catalog, the manifest, the certificates, the watch on silent sockets, and connections that wait here.
+/// These are for the catalog, the manifest, the certificates, the watch on silent sockets, and connections that wait
+/// here.
 const OTHER_FILES: usize = 17;
-/// For a node's links and their handshakes.
+/// These are for a node's links and their handshakes.
 const PEER_FILES: usize = 64;
-/// So that an operator gets in even when no client does.
+/// This reserve lets an operator connect even when no client can.
 const HTTP_RESERVE: usize = 8;
-/// Sockets beyond the limit on connections, through which further clients are told of that limit.
+/// Up to this many sockets beyond the connection limit are accepted, so that further clients can be told of that limit.
 const REFUSALS_MAX: usize = 64;
-/// A connection, its socket and a usual login.
+/// This covers a connection, its socket and a usual login.
 const HANDSHAKE_SIZE: usize = 8 << 10;
-/// The same, with the state of TLS.
+/// This adds the TLS state.
 const TLS_HANDSHAKE_SIZE: usize = 24 << 10;
 const WAIT_MAX: Duration = Duration::from_secs(3);
 const RETRY_DELAY: Duration = Duration::from_millis(5);
 
 pub(super) struct FdBudget {
-    /// Descriptors that are not for clients.
+    /// This many descriptors are withheld from clients.
     kept: usize,
     sockets: Pool,
     connections: Pool,
     http_reserve: Pool,
-    /// Those beyond the reserve count as connections too.
+    /// HTTP connections beyond the reserve also count against `connections`.
     http_others: Pool,
     handshake_memory: Pool,
     catalog: Arc<ArcSwap<Catalog>>,
@@ -50,7 +51,7 @@ pub(super) struct FdBudget {
 }
 
 impl FdBudget {
-    /// Call it once the shards run, since it keeps what is open by then.
+    /// Call this once the shards run, because it withholds the descriptors that are open by then.
     pub(super) fn new(
         connections: Pool,
         listeners: usize,
@@ -60,10 +61,17 @@ impl FdBudget {
     ) -> Self {
         let for_peers = if catalog.load().cluster.is_some() { PEER_FILES } else { 0 };
         let to_come = for_peers + FILES_PER_SHARD * mesh.shard_count() + OTHER_FILES + HTTP_RESERVE + listeners;
-        let (sockets, http_reserve, http_others) = (Pool::new(0), Pool::new(HTTP_RESERVE), Pool::new(0));
-        let (kept, is_shut) = (host::open_files() as usize + to_come, AtomicBool::new(false));
-        let handshake_memory = Pool::new(budget.fixed);
-        Self { kept, sockets, connections, http_reserve, http_others, handshake_memory, catalog, is_shut, mesh }
+        Self {
+            kept: host::open_files() as usize + to_come,
+            sockets: Pool::new(0),
+            connections,
+            http_reserve: Pool::new(HTTP_RESERVE),
+            http_others: Pool::new(0),
+            handshake_memory: Pool::new(budget.fixed),
+            catalog,
+            is_shut: AtomicBool::new(false),
+            mesh,
+        }
     }
 
     /// A node's catalog may be out of date until it has joined its cluster. Clients wait in the backlog meanwhile.
@@ -78,7 +86,8 @@ impl FdBudget {
         self.is_shut.store(true, Relaxed);
     }
 
-    /// Later clients wait in the kernel's backlog meanwhile. `drop_if_stalled` is for the sockets that no shard has.
+    /// Later clients wait in the kernel's backlog meanwhile. `drop_if_stalled` closes slow sockets that no shard has
+    /// yet.
     pub(super) fn wait_for_descriptor(&self, drop_if_stalled: impl Fn()) -> Option<Reservation> {
         self.wait_for(|| {
             self.follow_limit();
@@ -90,15 +99,17 @@ impl FdBudget {
         })
     }
 
-    /// For an AMQP connection's handshake.
+    /// Reserves the memory for an AMQP connection's handshake.
     pub(super) fn wait_for_memory(&self, is_tls: bool) -> Option<Reservation> {
         self.wait_for(|| self.handshake_memory.take(if is_tls { TLS_HANDSHAKE_SIZE } else { HANDSHAKE_SIZE }))
     }
 
     pub(super) fn admit_http(&self) -> Option<Vec<Reservation>> {
         self.follow_limit();
-        let others = || [&self.http_others, &self.connections, &self.sockets].into_iter().map(Pool::take_one).collect();
-        self.http_reserve.take_one().map(|share| vec![share]).or_else(others)
+        if let Some(reserved) = self.http_reserve.take_one() {
+            return Some(vec![reserved]);
+        }
+        [&self.http_others, &self.connections, &self.sockets].into_iter().map(Pool::take_one).collect()
     }
 
     pub(super) fn is_open(&self) -> bool {
@@ -109,16 +120,18 @@ impl FdBudget {
     fn wait_for(&self, take: impl Fn() -> Option<Reservation>) -> Option<Reservation> {
         let start = Instant::now();
         loop {
-            let share = take();
-            if share.is_some() || start.elapsed() >= WAIT_MAX || self.is_shut.load(Relaxed) {
-                return share;
+            let reservation = take();
+            if reservation.is_some() || start.elapsed() >= WAIT_MAX || self.is_shut.load(Relaxed) {
+                return reservation;
             }
-            (0..self.mesh.shard_count()).for_each(|shard| self.mesh.send(shard, ShardInput::RoomWanted));
+            for shard in 0..self.mesh.shard_count() {
+                self.mesh.send(shard, ShardInput::RoomWanted);
+            }
             thread::sleep(RETRY_DELAY);
         }
     }
 
-    /// `prlimit` can change it while the broker runs.
+    /// Reads the limit on open files again, because `prlimit` can change it while the broker runs.
     fn follow_limit(&self) {
         let sockets = usize::try_from(host::open_files_max()).unwrap_or(usize::MAX).saturating_sub(self.kept).max(4);
         self.sockets.set_max(sockets);

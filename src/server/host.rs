@@ -1,4 +1,4 @@
-//! What the machine gives this process.
+//! Reads this process's resource limits and usage from the host.
 
 use std::{
     fs::{self, File},
@@ -14,10 +14,10 @@ use rustix::{
 
 use crate::admin::Usage;
 
-/// Stays open, so that it can be read when no descriptor is left.
+/// The file stays open, so that it can be read when no descriptor is left.
 static MEMORY_FIGURES: LazyLock<Option<File>> = LazyLock::new(|| File::open("/proc/self/statm").ok());
 
-/// The RAM, or the lowest limit of the cgroups that the process is in.
+/// Returns the size of the RAM, or the lowest limit of the process's cgroups if that is less.
 pub fn memory_size() -> u64 {
     let info = rustix::system::sysinfo();
     let groups = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();

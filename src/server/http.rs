@@ -49,12 +49,12 @@ use crate::{
 };
 
 const NICENESS: i32 = 5;
-/// On each listener. Further ones wait in the kernel's backlog.
+/// This limit is for each listener. Further connections wait in the kernel's backlog.
 const CONNECTIONS_MAX: usize = 1024;
-/// For the TLS handshake and for a request's head, and so for an idle connection too.
+/// This bounds the TLS handshake and the wait for a request's head, and so also how long a connection may idle.
 const SILENCE_MAX: Duration = Duration::from_secs(60);
 const HEAD_SIZE_MAX: usize = 64 << 10;
-/// One record. More only takes memory, because the socket has a buffer too.
+/// This is one TLS record. More would only take memory, because the socket has a buffer too.
 const TLS_OUTPUT_MAX: usize = 16 << 10;
 const RETRY_DELAY: Duration = Duration::from_millis(50);
 const ROOM_DELAY: Duration = Duration::from_millis(5);
@@ -75,7 +75,7 @@ pub(super) struct Lines {
     pub(super) fd_budget: Arc<FdBudget>,
     pub(super) certificates: Option<Arc<Certificates>>,
     pub(super) network: Packets,
-    /// The node that leads the catalog's group, or 0.
+    /// This is the id of the catalog's leader, or 0 if there is none.
     pub(super) catalog_leader: Arc<AtomicU8>,
 }
 
@@ -109,8 +109,8 @@ impl Http {
                 runtime.spawn(accept(listener, certificates, fd_budget.clone(), admission.clone(), service.clone()));
             }
             runtime.spawn(async move {
-                while let Ok(envelope) = mail.recv_async().await {
-                    match envelope {
+                while let Ok(input) = mail.recv_async().await {
+                    match input {
                         ShardInput::Batch(batch) => operator.receive(*batch),
                         ShardInput::Peer(event) => operator.hear(event),
                         _ => {}
@@ -146,9 +146,10 @@ async fn accept(
             continue;
         };
         let take_room = || {
-            let (place, memory) =
-                (places.clone().try_acquire_owned().ok()?, admission.take_memory(certificates.is_some())?);
-            Some((place, memory, fd_budget.admit_http()?))
+            let place = places.clone().try_acquire_owned().ok()?;
+            let memory = admission.take_memory(certificates.is_some())?;
+            let descriptor = fd_budget.admit_http()?;
+            Some((place, memory, descriptor))
         };
         let (place, memory, descriptor) = loop {
             if let Some(room) = take_room() {
@@ -202,7 +203,7 @@ async fn serve(
         let (has_body, permit) = (!request.body().is_end_stream(), permit.clone());
         service.call(request).map_ok(move |mut response| {
             permit.note_response();
-            // A refusal may leave the body unread. hyper then hangs up, but would not say so.
+            // A refusal may leave the body unread. hyper then closes the connection, but would not tell the client.
             if has_body && !response.status().is_success() {
                 response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
             }
@@ -249,8 +250,8 @@ impl Handles for Lines {
         Some(self.catalog_leader.load(Relaxed)).filter(|node| *node != 0)
     }
 
-    fn visit(&self, shard: ShardId, visit: ShardTask) {
-        self.mesh.send(shard.into(), ShardInput::ShardTask(visit));
+    fn visit(&self, shard: ShardId, task: ShardTask) {
+        self.mesh.send(shard.into(), ShardInput::ShardTask(task));
     }
 
     fn usage(&self) -> Usage {

@@ -23,9 +23,9 @@ use crate::{
     protocol::amqp091::{LoginBudget, Pool, Reservation, Unauthenticated},
 };
 
-/// hyper's two buffers, a parsed head, and the task.
+/// This covers hyper's two buffers, a parsed head, and the task.
 const PLAIN_SIZE: usize = 32 << 10;
-/// The same, with the state of TLS and its buffer for output.
+/// This adds the TLS state and its output buffer.
 const TLS_SIZE: usize = 64 << 10;
 
 pub(super) struct Admission {
@@ -43,13 +43,13 @@ struct State {
     admitted: u64,
 }
 
-/// One connection's part.
+/// One connection's share of the budget.
 pub(super) struct Permit {
     admission: Arc<Admission>,
     id: u64,
     memory: Mutex<Reservation>,
     has_logged_in: AtomicBool,
-    /// Since the last response.
+    /// This counts the bytes read since the last response.
     input_size: AtomicUsize,
     /// Buffers keep the size that the largest request gave them.
     input_size_max: AtomicUsize,
@@ -78,7 +78,8 @@ impl Admission {
 
     /// The receiver gets the cause if the connection must end. It is closed once the connection has logged in.
     pub(super) fn admit(self: &Arc<Self>, memory: Reservation) -> (Permit, oneshot::Receiver<&'static str>) {
-        let (mut state, (eviction, evicted)) = (self.state(), oneshot::channel());
+        let mut state = self.state();
+        let (eviction, evicted) = oneshot::channel();
         state.admitted += 1;
         let id = state.admitted;
         state.unauthenticated.add(id, self.now());
@@ -94,7 +95,7 @@ impl Admission {
         (permit, evicted)
     }
 
-    /// A newcomer waits for room.
+    /// Evicts connections that are slow to log in, because a new one is waiting for room.
     pub(super) fn drop_slow(&self) {
         let mut state = self.state();
         for id in state.unauthenticated.take_slow(self.now()) {
@@ -120,9 +121,10 @@ impl State {
 }
 
 impl Permit {
-    /// From here on, the connection is not counted and cannot be dropped.
+    /// From here on, the connection is not counted and cannot be evicted.
     pub(super) fn release(&self) {
-        if !self.has_logged_in.swap(true, Relaxed) {
+        let was_released = self.has_logged_in.swap(true, Relaxed);
+        if !was_released {
             let mut state = self.admission.state();
             state.unauthenticated.remove(self.id);
             state.evictions.remove(&self.id);
@@ -130,7 +132,7 @@ impl Permit {
         }
     }
 
-    /// So that a load balancer's probes do not add up on the connection that it keeps.
+    /// Resets the input count, so that a load balancer's probes do not add up on a connection that it keeps open.
     pub(super) fn note_response(&self) {
         self.input_size.store(0, Relaxed);
     }
@@ -163,8 +165,9 @@ impl AsyncRead for CountedReader {
         if self.permit.has_logged_in.load(Relaxed) {
             return Pin::new(&mut self.socket).poll_read(context, out);
         }
-        // Those that must end free their memory only when their tasks get a turn.
-        if std::mem::take(&mut self.must_yield) {
+        // Evicted connections free their memory only when their tasks run, so this task yields after each read.
+        if self.must_yield {
+            self.must_yield = false;
             context.waker().wake_by_ref();
             return Poll::Pending;
         }

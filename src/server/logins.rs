@@ -1,4 +1,4 @@
-//! The thread that checks passwords, which is slow on purpose. Those checked before are admitted without it.
+//! The thread that checks passwords, which is slow on purpose. A password that was verified before bypasses it.
 
 use std::{
     collections::VecDeque,
@@ -22,7 +22,7 @@ use crate::{
 
 /// A flood of wrong passwords then takes about a tenth of a busy shard's core.
 const NICENESS: i32 = 10;
-/// About the time of one hash. A sweep looks at every request, so quick checks share one.
+/// This is about the time of one hash. A sweep visits every request, so it should not run after each fast check.
 const SWEEP_PERIOD: Duration = Duration::from_millis(10);
 
 pub(super) type Sender = flume::Sender<Request>;
@@ -38,9 +38,9 @@ pub(super) enum ReplyTo {
 }
 
 struct Checker {
-    /// Addresses take turns, and so do the names from one address. A flood then delays only its own like.
+    /// Addresses take turns, and so do the user names from one address. A flood then delays only requests like its own.
     waiting: FairQueue<IpAddr, FairQueue<Name, VecDeque<Request>>>,
-    /// Since the last sweep. Other requests may have the same password.
+    /// A password was verified since the last sweep. Waiting requests may have the same one.
     has_verified: bool,
     outbox: Outbox,
     mesh: Mesh<ShardInput>,
@@ -70,7 +70,7 @@ impl Checker {
             let first = if self.waiting.is_empty() { requests.recv().ok() } else { None };
             for request in first.into_iter().chain(requests.drain()) {
                 let Credentials { source, name, .. } = &request.credentials;
-                self.waiting.group(network_of(*source)).group(name.clone()).push_back(request);
+                self.waiting.subqueue(network_of(*source)).subqueue(name.clone()).push_back(request);
             }
             if swept_at.elapsed() >= SWEEP_PERIOD {
                 self.sweep();
@@ -82,9 +82,10 @@ impl Checker {
         }
     }
 
-    /// Answers those that need no hash. A connection keeps its memory until it has its answer.
+    /// Answers the requests that need no hash, because a connection holds its memory until it has its answer.
     fn sweep(&mut self) {
-        let (has_verified, mut quick) = (std::mem::take(&mut self.has_verified), Vec::new());
+        let has_verified = std::mem::take(&mut self.has_verified);
+        let mut quick = Vec::new();
         let is_quick = |Request { credentials, .. }: &Request| match credentials.password.upgrade() {
             Some(password) => has_verified && credentials.user.as_ref().is_some_and(|user| user.remembers(&password)),
             None => true,
@@ -103,7 +104,9 @@ impl Checker {
                 self.outbox.reply(from, if is_verified { Reply::Done } else { Reply::Empty });
                 super::send_batches(&mut self.outbox, &self.mesh);
             }
-            ReplyTo::Http(sender) => drop(sender.send(is_verified)),
+            ReplyTo::Http(sender) => {
+                let _ = sender.send(is_verified);
+            }
         }
         is_verified
     }

@@ -1,4 +1,4 @@
-//! Binds the ports, before anything else can go wrong with the data.
+//! Binds the ports first, so that a start that fails to bind leaves the data untouched.
 
 use std::{
     io,
@@ -11,7 +11,7 @@ use shardmq_shards::Listener;
 use super::{ClusterConfig, Config, Listen};
 use crate::admin::Port;
 
-/// Each with whether it is for TLS.
+/// Each listener comes with whether it is for TLS.
 pub(super) struct Listeners {
     pub(super) amqp: Vec<(Listener, bool)>,
     pub(super) http: Vec<(Listener, bool)>,
@@ -56,7 +56,7 @@ impl Listeners {
     }
 }
 
-/// `flags` are those for a plain port and for TLS.
+/// `flags` names the command-line flags for a plain port and for a TLS port.
 fn bind_each(wanted: &[Listen], flags: [&str; 2], may_be_taken: bool) -> anyhow::Result<Vec<(Listener, bool)>> {
     let mut listeners = Vec::new();
     for &Listen { address, optional, tls } in wanted {

@@ -1,4 +1,5 @@
-//! What a start takes from the host before it changes the data folder, so that a refusal leaves the folder as it was.
+//! Reserves threads and descriptors before a start changes the data folder, so that a refusal leaves the folder as it
+//! was.
 
 use std::{
     fs::File,
@@ -13,7 +14,7 @@ use shardmq_shards::{Shards, StartError};
 use super::shard_loop::{Handles, ShardLoop};
 use crate::broker::Shard;
 
-/// The catalog, two for the manifest, two for the watch on silent sockets, and those that are open for a moment.
+/// These are for the catalog, the manifest (two), the watch on silent sockets (two), and files that are open briefly.
 const LATER_FILES: usize = 10;
 /// An acceptor clones its socket, and takes the next connection's descriptor while it waits.
 const FILES_PER_ACCEPTOR: usize = 2;
@@ -66,7 +67,7 @@ impl<T: Send + 'static> IdleThread<T> {
     }
 }
 
-/// Fails unless enough are left for the acceptors and then the takeover.
+/// Fails unless enough descriptors are left for the acceptors and for taking over the data folder.
 pub(super) fn check_descriptors(acceptors: usize) -> anyhow::Result<()> {
     let count = LATER_FILES + FILES_PER_ACCEPTOR * acceptors;
     let opened: io::Result<Vec<_>> = (0..count).map(|_| File::open("/dev/null")).collect();

@@ -18,9 +18,9 @@ pub(super) fn read_definitions(path: &Path) -> anyhow::Result<Definitions> {
 
 #[derive(Default)]
 pub(super) struct Seeded {
-    /// What must be stored.
+    /// These changes must be stored.
     pub(super) changes: Vec<Change>,
-    /// All that were applied, and the one among them that has the definitions.
+    /// These commands were applied. `definitions` is the one among them that loads the definitions file.
     pub(super) commands: Vec<Command>,
     pub(super) definitions: Option<Command>,
 }
@@ -33,9 +33,10 @@ impl Seeded {
     }
 }
 
-/// After an error, drop the catalog.
+/// After an error the catalog may be partly changed, so the caller must drop it.
 pub(super) fn seed(catalog: &mut Catalog, definitions: Option<Definitions>, config: &Config) -> anyhow::Result<Seeded> {
-    let (mut seeded, is_first_start) = (Seeded::default(), !catalog.has_users());
+    let mut seeded = Seeded::default();
+    let is_first_start = !catalog.has_users();
     for (policy, reach) in catalog.vhosts().flat_map(Vhost::policies_with_reach) {
         if let Some(warning) = policy.legacy_warning(reach) {
             tracing::warn!(vhost = ?policy.vhost, policy = ?policy.name, warning, "an earlier release stored this policy");
@@ -60,7 +61,7 @@ pub(super) fn seed(catalog: &mut Catalog, definitions: Option<Definitions>, conf
             path.display(),
             problems.join("\n")
         );
-        // A node fits the command when it joins, to the catalog that its cluster has then.
+        // A cluster node adapts the command later, to the catalog that its cluster has when it joins.
         let command = Command::All(commands);
         seeded.apply(if catalog.cluster.is_none() { catalog.fit_start_up(command) } else { command }, catalog)?;
         seeded.definitions = seeded.commands.last().cloned();

@@ -31,8 +31,8 @@ use crate::{
 
 /// With many busy sockets, the shard works on this much input while it is still in the cache.
 const WORK_SIZE: usize = 96 << 10;
-const ENVELOPES_PER_TURN: usize = 256;
-/// An idle shard with stored messages looks this often at whether the wall clock has been set.
+const INPUTS_PER_TURN: usize = 256;
+/// An idle shard with stored messages checks this often whether the wall clock has been set.
 const CLOCK_CHECK_PERIOD: Duration = Duration::from_secs(1);
 
 /// How a shard reaches everything outside it, apart from its sockets.
@@ -99,10 +99,14 @@ impl ShardLoop {
             self.send_mail();
             self.send_migrating();
             self.shard.take_touched(&mut touched);
-            touched.iter().for_each(|&id| self.flush_socket(id));
+            for &id in &touched {
+                self.flush_socket(id);
+            }
             self.send_mail();
             self.handles.disk.submit(self.shard.store(), self.handles.clock.now());
-            self.closing.take_if(|_| self.shard.is_quiet());
+            if self.closing.is_some() && self.shard.is_quiet() {
+                self.closing = None;
+            }
         }
     }
 
@@ -111,7 +115,7 @@ impl ShardLoop {
         self.shard.deadline().into_iter().chain(clock_check_at).min().map(|time| self.handles.clock.instant(time))
     }
 
-    /// It is read in every turn, so no message is confirmed before a correction is stored.
+    /// The wall clock is read in every turn, so no message is confirmed before a correction for a jump is stored.
     fn follow_wall_clock(&mut self) {
         let now = self.handles.clock.now();
         self.shard.set_clock_offset(self.handles.clock.offset_at(now));
@@ -126,15 +130,15 @@ impl ShardLoop {
     }
 
     fn read_inbox(&mut self) -> ControlFlow<()> {
-        for _ in 0..ENVELOPES_PER_TURN {
-            let Some(envelope) = self.handles.inbox.take() else { break };
+        for _ in 0..INPUTS_PER_TURN {
+            let Some(input) = self.handles.inbox.take() else { break };
             self.observe();
-            match envelope {
+            match input {
                 ShardInput::Batch(batch) => self.shard.receive_batch(batch),
                 ShardInput::Report(report) => self.shard.receive_report(report),
                 ShardInput::Peer(event) => self.shard.receive_peer_event(event),
                 ShardInput::Alarm(reason) => self.shard.set_alarm(reason),
-                ShardInput::ShardTask(visit) => visit(&mut self.shard),
+                ShardInput::ShardTask(task) => task(&mut self.shard),
                 ShardInput::Connection(stream, admitted, addresses, tls) => {
                     self.adopt(stream, admitted, *addresses, tls)
                 }
@@ -142,7 +146,9 @@ impl ShardLoop {
                 ShardInput::MigratingConnection(migrating, transport) => {
                     let id = migrating.id;
                     self.shard.adopt(*migrating);
-                    transport.into_iter().for_each(|transport| self.attach(id, Ok(transport)));
+                    if let Some(transport) = transport {
+                        self.attach(id, Ok(transport));
+                    }
                 }
                 ShardInput::CloseConnections(closing) => {
                     self.closing = Some(closing);
@@ -161,16 +167,11 @@ impl ShardLoop {
         addresses: SocketAddresses,
         tls: Option<Arc<ServerConfig>>,
     ) {
-        let (id, Admitted { descriptor, memory, silence }) = (self.shard.connect(addresses), admitted);
+        let Admitted { descriptor, memory, silence } = admitted;
+        let id = self.shard.connect(addresses);
         self.shard.begin_handshake(id, memory, silence);
-        self.attach(
-            id,
-            tls.map(|config| Tls::new(config).map(Box::new)).transpose().map(|tls| Detached {
-                stream,
-                tls,
-                descriptor,
-            }),
-        );
+        let tls = tls.map(|config| Tls::new(config).map(Box::new)).transpose();
+        self.attach(id, tls.map(|tls| Detached { stream, tls, descriptor }));
         if let Some(transport) = self.transports.get_mut(&id) {
             transport.is_in_handshake = true;
         }
@@ -178,12 +179,14 @@ impl ShardLoop {
 
     fn attach(&mut self, id: ConnectionId, transport: io::Result<Detached>) {
         match transport.and_then(|transport| Transport::attach(transport, id, &self.reactor)) {
-            Ok(transport) => drop(self.transports.insert(id, transport)),
+            Ok(transport) => {
+                self.transports.insert(id, transport);
+            }
             Err(error) => self.disconnect(id, &error),
         }
     }
 
-    /// Gives the number of bytes.
+    /// Returns the number of bytes read.
     fn read_socket(&mut self, id: ConnectionId, buffer: &mut [u8]) -> usize {
         let Some(transport) = self.transports.get_mut(&id) else { return 0 };
         let read = transport.read(buffer, self.shard.interest(id), self.shard.input_size_max());
@@ -218,7 +221,9 @@ impl ShardLoop {
         self.shard.wrote(id, *written.as_ref().unwrap_or(&0));
         match (written, self.shard.interest(id), self.transports.get_mut(&id)) {
             (Err(error), ..) => self.disconnect(id, &error),
-            (_, Interest::HangUp, _) => drop(self.transports.remove(&id)),
+            (_, Interest::HangUp, _) => {
+                self.transports.remove(&id);
+            }
             (_, interest, Some(transport)) => transport.follow(interest, is_flushed),
             (_, _, None) => {}
         }

@@ -1,4 +1,4 @@
-//! TLS over a socket that never waits.
+//! TLS over a non-blocking socket.
 
 use std::{
     io::{self, ErrorKind, IoSlice, Read, Write},
@@ -30,21 +30,21 @@ impl Tls {
         self.connection.is_handshaking()
     }
 
-    /// The common name in the client's certificate, which has been verified.
+    /// Returns the common name in the client's certificate, which has been verified.
     pub(super) fn client_name(&self) -> Option<Name> {
         let certificate = Certificate::from_der(self.connection.peer_certificates()?.first()?).ok()?;
         let name = certificate.tbs_certificate().subject().common_name().ok()??;
         ShortStr::new(name.value().as_bytes()).map(Name::from)
     }
 
-    /// The bytes that the socket has given since the last call.
+    /// Returns how many bytes were read from the socket since the last call.
     pub(super) fn take_received(&mut self) -> usize {
         std::mem::take(&mut self.received)
     }
 
-    /// Like the socket's own `read`, of which it takes at most `size_max`. A fault in the protocol is `InvalidData`.
+    /// Reads at most `size_max` bytes from the socket, and decrypts them. A protocol error is `InvalidData`.
     pub(super) fn read(&mut self, socket: &mut Socket, buffer: &mut [u8], size_max: usize) -> io::Result<usize> {
-        // The larger part also has room for a record of which most came with the read before.
+        // The plaintext gets the larger part, because a record may have arrived mostly with the previous read.
         let (plain, encrypted) = buffer.split_at_mut(buffer.len() / 3 * 2);
         let size_max = size_max.min(encrypted.len());
         let size = if self.peer_has_closed { 0 } else { socket.read(&mut encrypted[..size_max])? };
@@ -56,13 +56,14 @@ impl Tls {
         while !encrypted.is_empty() && !self.peer_has_closed {
             self.connection.read_tls(&mut encrypted)?;
             let state = self.connection.process_new_packets().map_err(|error| {
-                // The alert that says why, if the socket takes it.
+                // This sends the alert that says why, if the socket has room.
                 let _ = self.flush(socket);
                 io::Error::new(ErrorKind::InvalidData, error)
             })?;
             let end = filled + state.plaintext_bytes_to_read();
             self.connection.reader().read_exact(plain.get_mut(filled..end).ok_or(ErrorKind::InvalidData)?)?;
-            (filled, self.peer_has_closed) = (end, state.peer_has_closed());
+            filled = end;
+            self.peer_has_closed = state.peer_has_closed();
         }
         if self.peer_has_closed {
             socket.mark_ready();
@@ -70,7 +71,7 @@ impl Tls {
         if filled == 0 { Err(ErrorKind::WouldBlock.into()) } else { Ok(filled) }
     }
 
-    /// Takes more only once all that it took before has gone to the socket.
+    /// Accepts more plaintext only once all earlier output has gone to the socket.
     pub(super) fn write(&mut self, socket: &mut Socket, slices: &[IoSlice<'_>]) -> io::Result<usize> {
         self.flush(socket)?;
         self.connection.writer().write_vectored(slices)

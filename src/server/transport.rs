@@ -15,22 +15,23 @@ use crate::{
 };
 
 const SLICES_MAX: usize = 64;
-/// The most that one socket gives in a turn. Large reads are cheaper, but the shard's other clients wait meanwhile.
+/// One socket is read for at most this much in a turn. Large reads are cheaper, but the shard's other clients wait
+/// meanwhile.
 const READ_SIZE: usize = 256 << 10;
-/// For messages from [`QUICK_MESSAGE_MIN`] on, of which even this much is soon dealt with.
+/// This limit applies to messages of at least [`QUICK_MESSAGE_MIN`] bytes, which are few enough to be handled quickly.
 pub(super) const READ_SIZE_MAX: usize = 512 << 10;
 const QUICK_MESSAGE_MIN: u64 = 512;
-/// Leaves room for a whole record beside what one read brings.
+/// This leaves room for a whole TLS record beside the bytes of one read.
 const TLS_READ_SIZE_MIN: usize = 64 << 10;
 
 pub(super) struct Transport {
     socket: Socket,
     tls: Option<Box<Tls>>,
-    /// The connection has not been told yet who the client's certificate says it is.
+    /// The connection has not yet been given the name in the client's certificate.
     owes_client_name: bool,
-    /// Its connection may not have opened yet, so it is read in small steps, and each is counted.
+    /// The connection may not be open yet, so reads are small, and each counts against the login budget.
     pub(super) is_in_handshake: bool,
-    /// The last wish that was carried out.
+    /// This is the last interest that was applied.
     state: Interest,
     read_size: usize,
     descriptor: Reservation,
@@ -66,7 +67,7 @@ impl Transport {
         Detached { stream: self.socket.detach(), tls: self.tls, descriptor: self.descriptor }
     }
 
-    /// Gives what has arrived, which may be nothing. The end of the stream is an error.
+    /// Returns the input that has arrived, which may be empty. The end of the stream is an error.
     pub(super) fn read<'a>(
         &mut self,
         buffer: &'a mut [u8],
@@ -91,25 +92,26 @@ impl Transport {
         }
     }
 
-    /// What the socket has given for a read of `size` bytes. TLS keeps a part of it to itself.
+    /// Returns how many bytes the socket supplied for a read that gave `size`. With TLS that includes overhead and
+    /// partial records.
     pub(super) fn take_received(&mut self, size: usize) -> usize {
         self.tls.as_mut().map_or(size, |tls| tls.take_received())
     }
 
-    /// The last read was of `size` bytes, which held this many publishes.
+    /// Adapts the read size to the last read, which had `size` bytes and this many publishes.
     pub(super) fn fit_reads(&mut self, size: usize, publishes: u64) {
         let are_large = publishes > 0 && size as u64 >= publishes * QUICK_MESSAGE_MIN;
         self.read_size = if are_large { READ_SIZE_MAX } else { READ_SIZE };
     }
 
-    /// Gives the name in the client's certificate once, as soon as it is known.
+    /// Returns the name in the client's certificate once, as soon as it is known.
     pub(super) fn take_client_name(&mut self) -> Option<Name> {
         let tls = self.tls.as_ref().filter(|tls| self.owes_client_name && !tls.is_handshaking())?;
         self.owes_client_name = false;
         tls.client_name()
     }
 
-    /// Writes until the output is empty or the socket is full. Gives the number of bytes that left the output.
+    /// Writes until the output is empty or the socket is full. Returns the number of bytes that left the output.
     pub(super) fn write(&mut self, output: &mut Output) -> io::Result<usize> {
         let size_before = output.len();
         while !output.is_empty() {
@@ -127,9 +129,11 @@ impl Transport {
     }
 
     pub(super) fn follow(&mut self, mut interest: Interest, output_is_empty: bool) {
-        if interest == Interest::Finish && self.state != Interest::Finish && !(output_is_empty && self.finish_writing())
-        {
-            interest = Interest::Read;
+        if interest == Interest::Finish && self.state != Interest::Finish {
+            let has_finished = if output_is_empty { self.finish_writing() } else { false };
+            if !has_finished {
+                interest = Interest::Read;
+            }
         }
         if interest != self.state && self.state == Interest::Pause {
             self.socket.mark_ready();
@@ -137,9 +141,11 @@ impl Transport {
         self.state = interest;
     }
 
-    /// Returns whether it is done. If it fails the peer is gone, which the next read reports.
+    /// Shuts down the write side, and returns whether that is done. If the peer is gone, the next read reports it.
     fn finish_writing(&mut self) -> bool {
-        self.tls.iter_mut().for_each(|tls| tls.finish());
+        if let Some(tls) = &mut self.tls {
+            tls.finish();
+        }
         self.flush().and_then(|()| self.socket.finish_writing()).is_ok()
     }
 
@@ -164,7 +170,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn input_for_a_session_that_is_not_here_stays_in_the_socket() {
+    fn input_for_a_connection_that_is_not_here_stays_in_the_socket() {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let mut client = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
         client.write_all(b"frames").unwrap();

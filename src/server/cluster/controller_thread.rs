@@ -1,4 +1,5 @@
-//! Drives the [`Controller`], in place of a single broker's catalog writer. It waits for its own journal.
+//! The thread that drives the [`Controller`], in place of a standalone broker's catalog writer. It syncs its own
+//! journal.
 
 use std::sync::{
     Arc,
@@ -23,7 +24,7 @@ pub(in crate::server) struct ControllerThread {
     pub(in crate::server) run: u64,
     pub(in crate::server) clock: Clock,
     pub(in crate::server) published: Arc<ArcSwap<Catalog>>,
-    /// The node that leads the catalog's group, or 0.
+    /// This is the id of the catalog's leader, or 0 if there is none.
     pub(in crate::server) leader: Arc<AtomicU8>,
     pub(in crate::server) mesh: Mesh<ShardInput>,
     pub(in crate::server) network: Packets,
@@ -31,7 +32,7 @@ pub(in crate::server) struct ControllerThread {
 }
 
 impl ControllerThread {
-    /// Ends when every sender is dropped, and gives the last catalog.
+    /// Runs until every sender is dropped, and returns the last catalog.
     pub(in crate::server) fn run(mut self, inputs: &flume::Receiver<Input>) -> Arc<Catalog> {
         let series = JournalSeries { run: self.run, shard: JournalSeries::OF_CATALOG };
         let mut journal = JournalWriter::new(self.folder.clone(), series, SyncMode::Always);
@@ -39,16 +40,26 @@ impl ControllerThread {
             self.controller.work(self.clock.now(), boot_clock::now());
             self.flush();
             for job in self.controller.store().take_jobs() {
-                // The next replacement of the journal removes what this one could not.
+                // If a job fails to remove a file, the next replacement of the journal does so.
                 self.report(job.run(&*self.folder, series).1);
             }
-            self.controller.store().take_append(self.clock.now()).into_iter().for_each(|append| journal.add(append));
-            let report = journal.work(self.clock.now()).map_err(|error| self.report(Some(error))).ok().flatten();
+            if let Some(append) = self.controller.store().take_append(self.clock.now()) {
+                journal.add(append);
+            }
+            let report = match journal.work(self.clock.now()) {
+                Ok(report) => report,
+                Err(error) => {
+                    self.report(Some(error));
+                    None
+                }
+            };
             let due = match report {
                 Some(_) => Some(self.clock.now()),
                 None => self.controller.deadline().into_iter().chain(journal.deadline()).min(),
             };
-            report.into_iter().for_each(|report| self.controller.receive_report(report, self.clock.now()));
+            if let Some(report) = report {
+                self.controller.receive_report(report, self.clock.now());
+            }
             let first = match due {
                 Some(due) => inputs.recv_deadline(self.clock.instant(due)),
                 None => inputs.recv().map_err(RecvTimeoutError::from),
@@ -71,8 +82,10 @@ impl ControllerThread {
         self.leader.store(self.controller.leader().unwrap_or(0), Relaxed);
         send_batches(self.controller.outbox(), &self.mesh);
         send_packets(self.controller.peers(), &self.network);
-        // Last, so that whoever reads a line finds it true.
-        earlier.into_iter().for_each(|earlier| log_contact(&earlier, &self.published.load()));
+        // Logging comes last, so that a change is in effect by the time that anyone reads of it.
+        if let Some(earlier) = earlier {
+            log_status_changes(&earlier, &self.published.load());
+        }
         let failure = self.controller.take_failure();
         self.report(failure);
     }
@@ -84,7 +97,7 @@ impl ControllerThread {
     }
 }
 
-fn log_contact(earlier: &Catalog, later: &Catalog) {
+fn log_status_changes(earlier: &Catalog, later: &Catalog) {
     let (Some(before), Some(after)) = (&earlier.cluster, &later.cluster) else { return };
     if after.has_joined() && !before.has_joined() {
         tracing::info!(node = after.own.node(), members = after.membership.members.len(), "joined the cluster");

@@ -1,4 +1,4 @@
-//! Packets on a link: the size (u32), the port (u16), and the bytes. One of no bytes is a heartbeat.
+//! Frames packets on a link: the size (u32), the port (u16), and the bytes. An empty packet is a heartbeat.
 
 use std::{convert::Infallible, io, time::Duration};
 
@@ -11,12 +11,13 @@ use tokio::{
 use crate::mail::{Packet, Port};
 
 const BUFFER_SIZE: usize = 64 << 10;
-/// A peer that has proved the secret is trusted, but its announced size is not taken on faith.
+/// At most this much is allocated up front, so that even an authenticated peer's announced size cannot exhaust memory.
 const RESERVED_MAX: usize = 4 << 20;
 const CONTROLLER: u16 = u16::MAX;
 const OPERATOR: u16 = u16::MAX - 1;
 
-/// The packets that wait for a link. The controller's go first, since a lease would run out behind a backlog of messages.
+/// The packets that wait for a link. The controller's go first, since a lease would run out behind a backlog of
+/// messages.
 pub(super) struct Backlog {
     pub(super) controller: Receiver<Packet>,
     pub(super) others: Receiver<Packet>,
@@ -71,7 +72,8 @@ pub(super) async fn read(
     loop {
         let head = async { io::Result::Ok((stream.read_u32_le().await? as usize, stream.read_u16_le().await?)) };
         let (size, port) = timeout(silence_max, head).await.map_err(silent)??;
-        let (mut bytes, mut rest) = (Vec::with_capacity(size.min(RESERVED_MAX)), (&mut stream).take(size as u64));
+        let mut bytes = Vec::with_capacity(size.min(RESERVED_MAX));
+        let mut rest = (&mut stream).take(size as u64);
         while bytes.len() < size {
             if timeout(silence_max, rest.read_buf(&mut bytes)).await.map_err(silent)?? == 0 {
                 return Err(io::ErrorKind::UnexpectedEof.into());

@@ -1,9 +1,9 @@
-//! What two nodes say before they have a link.
+//! The handshake between two nodes.
 //!
 //! 1. Each sends a greeting of a fixed size: the protocol versions that it speaks, and a random challenge.
 //! 2. From version 2 on they begin TLS, unless the connection began with it.
-//! 3. The caller proves the secret, and then the called node does. Nothing else is read before that. A proof covers both
-//!    greetings and the TLS session, so nobody in the middle can lower the version or pass the proof on.
+//! 3. The caller proves the secret, and then the called node does. Nothing else is read before that. A proof covers
+//!    both greetings and the TLS session, so nobody in the middle can lower the version or pass the proof on.
 //! 4. Each says who it is, and whether it admits the other.
 
 use std::{io, ops::RangeInclusive};
@@ -39,7 +39,7 @@ pub(super) enum Failure {
         "wrong cluster secret: the two nodes' --cluster-secret-file differ, or something between them alters their traffic"
     )]
     Secret,
-    /// With the peer's node.
+    /// The first field is the peer's node id.
     #[error("{1}")]
     Rejected(NodeId, Rejection),
 }
@@ -47,12 +47,12 @@ pub(super) enum Failure {
 /// A connection to a peer that has proved the secret.
 pub(super) struct Authenticated {
     pub(super) stream: Box<dyn Duplex>,
-    /// The highest that both nodes support.
+    /// This is the highest level that both nodes support.
     pub(super) feature_level: FeatureLevel,
     pub(super) is_encrypted: bool,
 }
 
-/// `level` is that of this node's catalog.
+/// `level` is the feature level of this node's catalog.
 pub(super) async fn authenticate(
     mut connection: PeerSocket,
     side: Side,
@@ -77,7 +77,8 @@ pub(super) async fn authenticate(
         }
         Side::Called => {
             if let Err(failure) = check_proof(&mut stream, secret, &signed_by(b"caller")).await {
-                // The caller learns why, and gets nothing to try guesses on.
+                // A dummy proof tells the caller that the secret is wrong, and gives it nothing to test guesses
+                // against.
                 let _ = send(&mut stream, &[0; PROOF_SIZE]).await;
                 return Err(failure);
             }
@@ -87,46 +88,53 @@ pub(super) async fn authenticate(
     Ok(Authenticated { stream, feature_level, is_encrypted: binding.is_some() })
 }
 
-/// Gives who the peer is, and whether the connection is to be their link.
+/// Runs the caller's side of the last step. Returns the peer's hello, and whether the connection becomes their link.
 pub(super) async fn call(
     Authenticated { stream, .. }: &mut Authenticated,
     (own, expected): (Hello, NodeId),
     admit: impl FnOnce(&Hello) -> Result<(), Rejection>,
 ) -> Result<(Hello, bool), Failure> {
-    say(stream, &(own, expected)).await?;
-    let (other, verdict): (Hello, Result<bool, Rejection>) = hear(stream).await?;
+    send_value(stream, &(own, expected)).await?;
+    let (other, verdict): (Hello, Result<bool, Rejection>) = receive_value(stream).await?;
     let rejected = |rejection| Failure::Rejected(other.replica.node(), rejection);
-    let (is_kept, verdict) = (verdict.map_err(rejected)?, admit(&other));
-    say(stream, &verdict).await?;
-    verdict.map(|()| (other, is_kept)).map_err(rejected)
+    let is_kept = verdict.map_err(rejected)?;
+    let own_verdict = admit(&other);
+    send_value(stream, &own_verdict).await?;
+    own_verdict.map_err(rejected)?;
+    Ok((other, is_kept))
 }
 
-/// `admit` says whether the connection is to be their link.
+/// Runs the called node's side of the last step. `admit` says whether the connection becomes their link.
 pub(super) async fn answer(
     Authenticated { stream, .. }: &mut Authenticated,
     own: Hello,
     admit: impl FnOnce(&Hello) -> Result<bool, Rejection>,
 ) -> Result<(Hello, bool), Failure> {
-    let (other, expected): (Hello, NodeId) = hear(stream).await?;
-    let (found, rejected) = (own.replica.node(), |rejection| Failure::Rejected(other.replica.node(), rejection));
-    let verdict = admit(&other)
-        .and_then(|is_kept| (found == expected).then_some(is_kept).ok_or(Rejection::WrongNode { expected, found }));
-    say(stream, &(own, verdict)).await?;
+    let (other, expected): (Hello, NodeId) = receive_value(stream).await?;
+    let found = own.replica.node();
+    let rejected = |rejection| Failure::Rejected(other.replica.node(), rejection);
+    let verdict = match admit(&other) {
+        Ok(_) if found != expected => Err(Rejection::WrongNode { expected, found }),
+        verdict => verdict,
+    };
+    send_value(stream, &(own, verdict)).await?;
     let is_kept = verdict.map_err(rejected)?;
-    hear::<Result<(), Rejection>>(stream).await?.map(|()| (other, is_kept)).map_err(rejected)
+    let other_verdict: Result<(), Rejection> = receive_value(stream).await?;
+    other_verdict.map_err(rejected)?;
+    Ok((other, is_kept))
 }
 
-/// Gives this node's greeting, the peer's, and the level that they agree on.
+/// Returns this node's greeting, the peer's, and the level that they agree on.
 ///
-/// A protocol version is a feature level. A node speaks those from its catalog's up to the highest that it supports, and
-/// two nodes take the highest that both speak.
+/// A protocol version is a feature level. A node speaks those from its catalog's up to the highest that it supports,
+/// and two nodes take the highest that both speak.
 async fn greet(stream: &mut impl Duplex, level: FeatureLevel) -> Result<([Vec<u8>; 2], FeatureLevel), Failure> {
     let (own_lowest, own_highest) = (level.0 as u16, FeatureLevel::CURRENT.0 as u16);
     let versions = [own_lowest, own_highest].map(u16::to_le_bytes);
-    let (own, mut other) =
-        ([&MAGIC, versions.as_flattened(), &rand::random::<[u8; 32]>()].concat(), vec![0; GREETING_SIZE]);
+    let own = [&MAGIC, versions.as_flattened(), &rand::random::<[u8; 32]>()].concat();
+    let mut other = vec![0; GREETING_SIZE];
     send(stream, &own).await?;
-    // In two parts, so that whatever else may have connected is turned away by its first byte.
+    // The first byte is read alone, so that a client of another protocol is refused at once.
     stream.read_exact(&mut other[..1]).await?;
     if other[0] == MAGIC[0] {
         stream.read_exact(&mut other[1..]).await?;
@@ -155,12 +163,12 @@ async fn send(stream: &mut impl Duplex, bytes: &[u8]) -> io::Result<()> {
     stream.flush().await
 }
 
-async fn say(stream: &mut impl Duplex, value: &impl Serialize) -> io::Result<()> {
+async fn send_value(stream: &mut impl Duplex, value: &impl Serialize) -> io::Result<()> {
     let bytes = postcard::to_stdvec(value).map_err(io::Error::other)?;
     send(stream, &[&(bytes.len() as u16).to_le_bytes(), &bytes[..]].concat()).await
 }
 
-async fn hear<Value: DeserializeOwned>(stream: &mut impl Duplex) -> io::Result<Value> {
+async fn receive_value<Value: DeserializeOwned>(stream: &mut impl Duplex) -> io::Result<Value> {
     let mut bytes = vec![0; stream.read_u16_le().await?.into()];
     stream.read_exact(&mut bytes).await?;
     postcard::from_bytes(&bytes).map_err(io::Error::other)

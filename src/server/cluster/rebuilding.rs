@@ -1,7 +1,7 @@
 //! Gives up a damaged node's replicas, so that the other nodes rebuild them.
 //!
-//! The node gets a new replica id. Its groups then take it for a newcomer, which has no vote until it has caught up.
-//! What is given up is moved to the folder for damaged files, in case the other copies are damaged too.
+//! The node gets a new replica id. Its Raft groups then treat it as a new learner, which has no vote until it has
+//! caught up. The old replicas are moved to the folder for damaged files, in case the other copies are damaged too.
 
 use std::{collections::BTreeSet, sync::Arc};
 
@@ -17,17 +17,17 @@ use crate::{
     store::{self, CATALOG, CLUSTER, CatalogFile, DAMAGED, Disk, StoreError},
 };
 
-/// Exists from when a node knows that it is damaged until its rebuilding has begun.
-const NOTICE: &str = "rebuild";
+/// This file exists from when a node finds damage until its rebuild has begun.
+const MARKER_FILE: &str = "rebuild";
 
 pub fn is_rebuild_due(folder: &DataDir) -> bool {
-    folder.path().join(NOTICE).exists()
+    folder.path().join(MARKER_FILE).exists()
 }
 
-/// For damage that the next start might not notice.
+/// Makes the next start rebuild the node, because that start might not notice the damage itself.
 pub fn order_rebuild(folder: &DataDir) -> Result<(), StoreError> {
-    let written = folder.create(NOTICE).and_then(|_| folder.sync_folder(""));
-    written.map_err(|error| StoreError::Io { path: NOTICE.into(), error })
+    let written = folder.create(MARKER_FILE).and_then(|_| folder.sync_folder(""));
+    written.map_err(|error| StoreError::Io { path: MARKER_FILE.into(), error })
 }
 
 /// Whether the node votes in a queue's group, and yet has no journal at all.
@@ -39,7 +39,7 @@ pub(super) fn has_lost_journals(folder: &DataDir, catalog: &Catalog) -> Result<b
     Ok(votes && !store::has_journals(folder)?)
 }
 
-/// Returns false, with nothing changed, if messages might be lost of which no other node has a copy.
+/// Returns false, and changes nothing, if a rebuild might lose messages of which no other node has a copy.
 pub(super) fn rebuild_if_harmless(folder: &Arc<DataDir>, has_peers: bool) -> anyhow::Result<bool> {
     let findings = store::check(&**folder).map_err(|error| folder.explain(error))?;
     let catalog = match read_node_catalog(folder) {
@@ -48,9 +48,12 @@ pub(super) fn rebuild_if_harmless(folder: &Arc<DataDir>, has_peers: bool) -> any
     };
     let is_harmless = match catalog.as_ref().and_then(|catalog| catalog.cluster.as_ref()) {
         Some(cluster) => {
-            let is_only_here = |placement: &QueuePlacement| match placement.address.is_replicated() {
-                true => placement.voters == [cluster.own],
-                false => placement.address.is_durable() && !placement.address.is_relayed(),
+            let is_only_here = |placement: &QueuePlacement| {
+                if placement.address.is_replicated() {
+                    placement.voters == [cluster.own]
+                } else {
+                    placement.address.is_durable() && !placement.address.is_relayed()
+                }
             };
             (findings.damaged.is_empty() && findings.missing.is_empty()) || !cluster.placements().any(is_only_here)
         }
@@ -59,21 +62,25 @@ pub(super) fn rebuild_if_harmless(folder: &Arc<DataDir>, has_peers: bool) -> any
     if is_harmless {
         folder.prepare()?;
         folder.create_folder(DAMAGED).context("cannot make a folder for the damaged files")?;
-        let repaired = order_rebuild(folder).and_then(|()| store::give_up_missing_files(&**folder)).and_then(|()| {
-            findings.damaged.iter().try_for_each(|damage| store::repair(&**folder, damage).map(drop))?;
+        let repair = || -> Result<(), StoreError> {
+            order_rebuild(folder)?;
+            store::give_up_missing_files(&**folder)?;
+            for damage in &findings.damaged {
+                store::repair(&**folder, damage)?;
+            }
             give_up_replicas(folder, catalog.as_ref())
-        });
-        repaired.map_err(|error| folder.explain(error))?;
+        };
+        repair().map_err(|error| folder.explain(error))?;
     }
     Ok(is_harmless)
 }
 
-/// Call it once the damaged files are repaired. Without its `catalog` the folder is no longer a node's, and has only
+/// Call this once the damaged files are repaired. Without a `catalog`, the folder stops being a node's, and keeps only
 /// the messages of which no other node has a copy.
 pub fn give_up_replicas(folder: &Arc<DataDir>, catalog: Option<&Catalog>) -> Result<(), StoreError> {
     order_rebuild(folder)?;
     match catalog.and_then(|catalog| catalog.cluster.as_ref()) {
-        // Nobody could rebuild anything.
+        // The cluster has no other node to rebuild from.
         Some(cluster)
             if cluster.membership.members.values().all(|it| it.replica.is_none_or(|it| it == cluster.own)) => {}
         Some(cluster) => {
@@ -92,23 +99,27 @@ pub fn give_up_replicas(folder: &Arc<DataDir>, catalog: Option<&Catalog>) -> Res
             CatalogFile::create(folder.path(), &Catalog::new(Placement::new(1)))?;
         }
     }
-    let removed = folder.remove(NOTICE).and_then(|()| folder.sync_folder(""));
-    removed.map_err(|error| StoreError::Io { path: NOTICE.into(), error })
+    let removed = folder.remove(MARKER_FILE).and_then(|()| folder.sync_folder(""));
+    removed.map_err(|error| StoreError::Io { path: MARKER_FILE.into(), error })
 }
 
-/// Whether the folder has had a part in a cluster, as far as a damaged one can tell.
+/// Whether the folder has belonged to a cluster, as far as its damaged files show.
 pub fn was_member(folder: &DataDir) -> Result<bool, StoreError> {
     if !matches!(read_node_catalog(folder), Ok(None)) {
         return Ok(true);
     }
-    // A single broker that waits to found a cluster has the folder `cluster` too, and its queues have logs.
+    // A standalone broker that waits to bootstrap a cluster has the folder `cluster` too, and its queues have logs.
     let mut own = Catalog::new(Placement::new(1));
     let has_own_queues = folder.read_catalog(&mut own).is_err() || own.queue_addresses().next().is_some();
     let has_had_catalog = is_node_folder(folder) || store::lists_cluster_files(folder)?;
     Ok(!has_own_queues && (has_had_catalog || !store::salvage_wal(folder)?.is_empty()))
 }
 
-/// For a node that has lost its catalog.
+/// Finds the queues that other nodes have too from the WAL alone, for a node that has lost its catalog.
 fn shared_queues(folder: &DataDir) -> Result<BTreeSet<u64>, StoreError> {
-    Ok(store::salvage_wal(folder)?.into_iter().filter(|(_, steps)| is_shared(steps)).map(|(queue, _)| queue).collect())
+    Ok(store::salvage_wal(folder)?
+        .into_iter()
+        .filter(|(_, records)| is_shared(records))
+        .map(|(queue, _)| queue)
+        .collect())
 }

@@ -20,15 +20,16 @@ use crate::{
     },
 };
 
-/// Whoever answers a call gets a proof, on which to try guesses at leisure.
+/// Whoever accepts this node's connection gets a proof, and can use it to guess a shorter secret offline.
 const SAFE_SECRET_SIZE: usize = 16;
 
 pub(super) trait Duplex: AsyncRead + AsyncWrite + Send + Unpin {}
-impl<Stream: AsyncRead + AsyncWrite + Send + Unpin> Duplex for Stream {}
+impl<Io: AsyncRead + AsyncWrite + Send + Unpin> Duplex for Io {}
 
 pub(super) struct PeerSocket {
     pub(super) stream: Box<dyn Duplex>,
-    /// What ties a proof to the TLS session, so that nobody in the middle can pass one on. None without TLS.
+    /// This channel binding ties a proof to the TLS session, so that nobody in the middle can relay it. It is `None`
+    /// without TLS.
     pub(super) binding: Option<[u8; 32]>,
 }
 
@@ -40,7 +41,7 @@ pub(super) enum Side {
 
 pub(in crate::server) struct Security {
     pub(super) secret: hmac::Key,
-    /// From `--cluster-tls-*`. With these, a connection begins with TLS.
+    /// These come from `--cluster-tls-*`. With them, a connection begins with TLS.
     tls: Option<(Certificates, TlsConnector)>,
     self_signed: SelfSigned,
 }

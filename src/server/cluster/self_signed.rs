@@ -1,7 +1,8 @@
 //! TLS between nodes that have no certificates of their own.
 //!
-//! Each process generates a certificate, which names nobody. What authenticates a peer is its proof of the secret, which
-//! is bound to the TLS session. Whoever sits in the middle has a session with each node, and can pass on neither's proof.
+//! Each process generates a certificate, which names nobody. What authenticates a peer is its proof of the secret,
+//! which is bound to the TLS session. Whoever sits in the middle has a session with each node, and can pass on
+//! neither's proof.
 
 use std::sync::Arc;
 
@@ -36,7 +37,7 @@ impl SelfSigned {
             .with_protocol_versions(&[&TLS13])?
             .with_no_client_auth()
             .with_single_cert(vec![generated.cert.der().clone()], key.into())?;
-        // A caller that has proved nothing must leave nothing behind.
+        // An unauthenticated caller must leave no session state behind.
         server.send_tls13_tickets = 0;
 
         let verifier = AnyCertificate(provider.signature_verification_algorithms);
