@@ -3,11 +3,12 @@
 use std::{collections::VecDeque, sync::Arc};
 
 use shardmq::internals::{
-    broker::{Queues, RecoveredShard},
+    broker::Queues,
     catalog::{Catalog, Command, Record},
     mail::{Batch, Event, Outbox, Request},
     model::{ChannelAddress, Message, QueueAddress, ShardId, Timestamp},
-    store::{self, InheritedJournals, Job, JournalSeries, JournalWriter, Limits, Report, StoreError, SyncMode},
+    server,
+    store::{self, Job, JournalSeries, JournalWriter, Limits, Report, StoreError, SyncMode},
 };
 use shardmq_shards::Placement;
 
@@ -50,24 +51,12 @@ impl Broker {
         last.records().filter(|it| matches!(it, Record::Queue { .. })).for_each(|it| catalog.restore(it).unwrap());
         catalog.reserve_queue_ids(last.next_queue_id());
 
-        let exists = |id| catalog.queue_addresses().any(|address| address.id() == id);
-        let mut recovered = store::recover(disk, catalog.next_queue_id(), exists)?;
-        recovered.takeover.run(disk)?;
-        let journals = Arc::new(InheritedJournals::new(recovered.journals, shard_count.into()));
-        let shards = (0..shard_count).map(|shard| {
-            let own = catalog.queue_addresses().filter(|address| address.shard() == shard);
-            let stored =
-                |address: QueueAddress| Some((address, recovered.queues.remove(&address.id())?, Default::default()));
-            let queues = own.filter_map(stored).collect();
+        let (recovered, takeover) = server::recover(disk, &catalog, shard_count.into())?;
+        takeover.run(disk)?;
+        let shards = recovered.into_iter().zip(0..).map(|(recovered, shard)| {
             let series = JournalSeries { run, shard };
             Shard {
-                queues: Queues::new(
-                    shard,
-                    limits,
-                    RecoveredShard { queues, journals: journals.clone() },
-                    &catalog,
-                    Default::default(),
-                ),
+                queues: Queues::new(shard, limits, recovered, &catalog, Default::default()),
                 outbox: Outbox::new(shard, shard_count.into()),
                 series,
                 journal: JournalWriter::new(Arc::new(disk.clone()), series, sync),

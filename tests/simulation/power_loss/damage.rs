@@ -16,8 +16,12 @@ fn flipped_byte_is_reported_or_harmless_and_repair_keeps_the_rest() {
         let intact = audit::contents(&simulation.disk, &simulation.catalog).unwrap();
         for path in simulation.disk.sizes().keys().filter(|path| !path.starts_with("spill/")) {
             let bytes = simulation.disk.contents(path);
-            let repairs = offsets_to_flip(&bytes).filter(|&at| flip(&simulation, path, at, &intact)).count();
-            *if path.ends_with(".journal") { &mut journals_repaired } else { &mut segments_repaired } += repairs;
+            let repairs = offsets_to_flip(&bytes).filter(|&at| flip(&simulation, seed, path, at, &intact)).count();
+            if path.ends_with(".journal") {
+                journals_repaired += repairs;
+            } else {
+                segments_repaired += repairs;
+            }
         }
     }
     assert!(journals_repaired > 0 && segments_repaired > 0, "{journals_repaired} and {segments_repaired} repairs");
@@ -72,8 +76,8 @@ fn offsets_to_flip(bytes: &[u8]) -> impl Iterator<Item = usize> {
 }
 
 /// Gives whether that needed a repair.
-fn flip(simulation: &Simulation, path: &str, offset: usize, intact: &Contents) -> bool {
-    let (disk, place) = (simulation.disk.copy(), format!("{path} at {offset}"));
+fn flip(simulation: &Simulation, seed: u64, path: &str, offset: usize, intact: &Contents) -> bool {
+    let (disk, place) = (simulation.disk.copy(), format!("seed {seed}: {path} at {offset}"));
     let flipped = disk.contents(path)[offset] ^ 1 << (offset % 8);
     disk.open(path).and_then(|file| file.write_all_at(&[flipped], offset as u64)).unwrap();
 

@@ -1,6 +1,7 @@
-//! Runs the real queues and store on a simulated disk that loses power, fills up and fails.
+//! Runs the real queues and store, without connections, on a simulated disk that loses power, fills up and fails.
 //!
-//! `POWER_LOSS_SEEDS` says how many histories to try, from `POWER_LOSS_FIRST_SEED` on. A failure prints its seed.
+//! Its client sends mail straight to the queues, so no answer races with another. That allows a stricter model than
+//! the one for whole brokers: it knows the exact contents of each queue, and checks them after every restart.
 
 mod audit;
 mod broker;
@@ -11,27 +12,34 @@ mod model;
 mod simulation;
 mod workload;
 
-use std::{env, panic};
-
 use self::simulation::Simulation;
-use crate::{coverage::Coverage, disk::IgnoredSync};
+use crate::{coverage::Coverage, disk::IgnoredSync, run_seeds, simulate};
 
 const SEEDS: u64 = 60;
 const RUNS_PER_SEED: usize = 8;
+/// The default seeds must go on reaching each of these.
+const HARD_CASES: [&str; 16] = [
+    "checkpoint",
+    "clean stop",
+    "failed job",
+    "failed journal write",
+    "halt in a checkpoint",
+    "halt in a journal write",
+    "halt in a segment write",
+    "halt in a sparse rewrite",
+    "halt in recovery",
+    "kill",
+    "load",
+    "power cut",
+    "removal",
+    "segment write",
+    "sparse rewrite",
+    "torn tail",
+];
 
 #[test]
-fn promises_hold_through_power_cuts_kills_and_disk_faults() {
-    let setting = |name| env::var(name).ok().map(|text| text.parse::<u64>().expect(name));
-    let (first, count) = (setting("POWER_LOSS_FIRST_SEED").unwrap_or(0), setting("POWER_LOSS_SEEDS").unwrap_or(SEEDS));
-    let mut coverage = Coverage::default();
-    (first..first + count).for_each(|seed| coverage.add(simulate(seed, None)));
-    println!("{coverage:#?}");
-    let work = ["checkpoint", "segment write", "load", "sparse rewrite", "removal"];
-    let faults = ["power cut", "kill", "clean stop", "torn tail", "failed journal write", "failed job"];
-    let halts = ["recovery", "a checkpoint", "a journal write", "a segment write", "a sparse rewrite"];
-    for what in work.into_iter().chain(faults).map(String::from).chain(halts.map(|it| format!("halt in {it}"))) {
-        assert!(count < SEEDS || coverage.of(&what) > 0, "no {what} happened");
-    }
+fn store_survives_power_cuts_kills_and_disk_faults() {
+    run_seeds(SEEDS, &HARD_CASES, |seed| play(seed, None));
 }
 
 #[test]
@@ -56,12 +64,14 @@ fn fails_without_the_sync_of_the_segments_folder() {
 
 /// These seeds pass on an honest disk, so the missing sync is the cause.
 fn assert_fails_without(sync: IgnoredSync) {
-    assert!((0..SEEDS).any(|seed| panic::catch_unwind(|| simulate(seed, Some(sync))).is_err()));
+    assert!((0..SEEDS).any(|seed| simulate(|| play(seed, Some(sync))).is_err()));
 }
 
-fn simulate(seed: u64, ignored: Option<IgnoredSync>) -> Coverage {
+fn play(seed: u64, ignored: Option<IgnoredSync>) -> Coverage {
     let mut simulation = Simulation::new(seed, ignored);
-    (0..RUNS_PER_SEED).for_each(|_| simulation.run_with_faults());
+    for _ in 0..RUNS_PER_SEED {
+        simulation.run_with_faults();
+    }
     simulation.drain();
-    std::mem::take(&mut simulation.coverage)
+    simulation.coverage
 }

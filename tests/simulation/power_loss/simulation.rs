@@ -33,7 +33,6 @@ pub struct Simulation {
     pub disk: SimulatedDisk,
     pub catalog: Catalog,
     pub coverage: Coverage,
-    seed: u64,
     random: Random,
     model: Model,
     settings: Settings,
@@ -57,7 +56,6 @@ impl Simulation {
             disk: SimulatedDisk::new(random.random(), ignored),
             catalog: Catalog::new(Placement::new(1)),
             coverage: Coverage::default(),
-            seed,
             random,
             model: Model::default(),
             settings: Settings { run: 0, shard_count: 1, sync: SyncMode::Always, limits },
@@ -147,8 +145,14 @@ impl Simulation {
         let mut client = Client::new(broker, &mut self.model, self.settings.sync);
         let (random, next_number) = (&mut self.random, &mut self.next_number);
         let mut workload = Workload { random, disk: &self.disk, next_number, has_faults };
-        let mut work =
-            |steps| (0..steps).take_while(|_| !self.disk.has_halted()).for_each(|_| workload.step(&mut client));
+        let mut work = |steps| {
+            for _ in 0..steps {
+                if self.disk.has_halted() {
+                    break;
+                }
+                workload.step(&mut client);
+            }
+        };
         work(steps);
         if let Some(operations) = last_operations.filter(|_| !self.disk.has_halted()) {
             // Some of these fall into the stop.
@@ -156,7 +160,8 @@ impl Simulation {
             work(60);
         }
         let mut broker = client.broker;
-        (self.catalog, self.now) = (broker.catalog.clone(), broker.now);
+        self.catalog = broker.catalog.clone();
+        self.now = broker.now;
         self.coverage.add(std::mem::take(&mut broker.coverage));
         if !self.disk.has_halted() && broker.stop().is_ok() {
             self.coverage.count("clean stop");
@@ -185,13 +190,5 @@ impl Simulation {
         }
         self.coverage.count_if(self.disk.has_halted(), "halt in recovery");
         started.ok()
-    }
-}
-
-impl Drop for Simulation {
-    fn drop(&mut self) {
-        if std::thread::panicking() {
-            eprintln!("to repeat this: POWER_LOSS_FIRST_SEED={} POWER_LOSS_SEEDS=1", self.seed);
-        }
     }
 }

@@ -12,6 +12,7 @@ use super::{
 use crate::{
     Random,
     disk::{Health, SimulatedDisk},
+    machine::Choose,
 };
 
 const QUEUES_MAX: usize = 5;
@@ -34,7 +35,7 @@ impl Workload<'_> {
             87..90 => client.broker.catch_up(),
             90..92 => client.commit_catalog(),
             92..94 if self.has_faults => {
-                self.disk.set_health(self.pick(&[Health::Good, Health::Good, Health::Full, Health::Flaky]));
+                self.disk.set_health(self.random.one_of(&[Health::Good, Health::Good, Health::Full, Health::Flaky]));
             }
             _ => self.pass_time(client),
         }
@@ -42,7 +43,7 @@ impl Workload<'_> {
     }
 
     fn pass_time(&mut self, client: &mut Client<'_>) {
-        client.broker.now = client.broker.now + Duration::from_millis(self.pick(&[1, 20, 120, 1100, 1100]));
+        client.broker.now = client.broker.now + Duration::from_millis(self.random.one_of(&[1, 20, 120, 1100, 1100]));
         // A journal's thread may be slow to take an append, but it keeps its deadlines.
         (0..client.broker.shard_count()).for_each(|shard| client.broker.write_journal(shard));
         if !client.broker.has_failing_journal() {
@@ -57,7 +58,7 @@ impl Workload<'_> {
             36..52 => {
                 (0..self.random.random_range(1..12)).for_each(|_| client.ask(queue, QueueCall::Get { no_ack: false }))
             }
-            52..58 => client.toggle_consumer(queue, self.pick(&[1, 5, 30, 0])),
+            52..58 => client.toggle_consumer(queue, self.random.one_of(&[1, 5, 30, 0])),
             58..88 => self.settle(client, queue),
             88..91 => client.ask(queue, QueueCall::Count),
             91..93 => client.purge(queue),
@@ -68,11 +69,11 @@ impl Workload<'_> {
     }
 
     fn publish(&mut self, client: &mut Client<'_>, queue: u64) {
-        let (fan_out, persistence) = (self.pick(&[0.0, 0.0, 0.6]), self.pick(&[1.0, 1.0, 0.7, 0.0]));
+        let (fan_out, persistence) = (self.random.one_of(&[0.0, 0.0, 0.6]), self.random.one_of(&[1.0, 1.0, 0.7, 0.0]));
         let queues = client.queues.iter().copied().filter(|it| *it == queue || self.random.random_bool(fan_out));
         let queues = Vec::from_iter(queues);
         let first = *self.next_number;
-        *self.next_number += self.pick(&[1, 1, 3, 8, 20]);
+        *self.next_number += self.random.one_of(&[1, 1, 3, 8, 20]);
         let messages = (first..*self.next_number).map(|number| (number, self.random.random_bool(persistence)));
         client.publish(&Vec::from_iter(messages), &queues, self.random.random_bool(0.8));
     }
@@ -80,7 +81,7 @@ impl Workload<'_> {
     fn settle(&mut self, client: &mut Client<'_>, queue: u64) {
         // Every other queue keeps its oldest delivery unacknowledged, which must pin nothing else.
         let oldest = client.unacked.iter().filter(|it| it.queue == queue).map(|it| it.number).min();
-        let (kept, share) = (oldest.filter(|_| queue % 2 == 1), self.pick(&[0.2, 0.7, 1.0]));
+        let (kept, share) = (oldest.filter(|_| queue % 2 == 1), self.random.one_of(&[0.2, 0.7, 1.0]));
         let is_chosen =
             |it: &mut Unacked| it.queue == queue && Some(it.number) != kept && self.random.random_bool(share);
         let mut deliveries = Vec::from_iter(client.unacked.extract_if(.., is_chosen));
@@ -88,10 +89,6 @@ impl Workload<'_> {
             deliveries.reverse();
         }
         let outcomes = [Outcome::Acked, Outcome::Acked, Outcome::Rejected, Outcome::Requeued, Outcome::Unsent];
-        client.settle(deliveries, self.pick(&outcomes));
-    }
-
-    fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
-        *choices.choose(self.random).expect("there is a choice")
+        client.settle(deliveries, self.random.one_of(&outcomes));
     }
 }
