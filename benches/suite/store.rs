@@ -12,7 +12,7 @@ use tempfile::TempDir;
 
 use crate::sample::{self, KIBIBYTE_BODY, SMALL_BODY};
 
-const SERIES: JournalSeries = JournalSeries { run: 0, shard: 0 };
+const SERIES: JournalSeries = JournalSeries { incarnation: 0, shard: 0 };
 const QUEUE_ID: u64 = 1;
 const RECOVERED_MESSAGES: u64 = 50_000;
 /// The clock stands still, so that only a confirm or a full buffer brings a sync about.

@@ -77,7 +77,7 @@ impl Broker {
             let mut context =
                 Context::new(catalog.clone(), Outbox::new(id, SHARDS), settings, StdRng::seed_from_u64(id.into()));
             context.pools = pools.clone();
-            let series = JournalSeries { run: 1, shard: id };
+            let series = JournalSeries { incarnation: 1, shard: id };
             let journal = JournalWriter::new(Arc::new(disk.clone()), series, SyncMode::Always);
             Core {
                 shard: Shard::new(context, queues),

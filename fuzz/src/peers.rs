@@ -91,15 +91,15 @@ impl Cluster {
             }
             11 => {
                 let wanted: Vec<_> = (1..=NODES).filter(|_| !input.one_in(3)).map(id_of).collect();
-                self.replicas.iter_mut().for_each(|replica| replica.seek_voters(&wanted));
+                self.replicas.iter_mut().for_each(|replica| replica.reconcile_voters(&wanted));
             }
             12 => match input.below(4) {
                 0 => self.replica(node).cut_power(),
                 1 => self.replica(node).checkpoint(),
                 2 => self.replica(node).trim(),
                 _ => {
-                    let (heir, now) = (id_of(any_node(input)), self.now);
-                    self.replica(node).hand_over_to(heir, now);
+                    let (transferee, now) = (id_of(any_node(input)), self.now);
+                    self.replica(node).transfer_leadership(transferee, now);
                 }
             },
             13..=15 if may_forge => self.invent(node, input),

@@ -94,13 +94,13 @@ impl Replica {
         self.group.propose(data);
     }
 
-    pub fn seek_voters(&mut self, wanted: &[ReplicaId]) {
-        self.group.seek_voters(wanted, &self.peers);
+    pub fn reconcile_voters(&mut self, wanted: &[ReplicaId]) {
+        self.group.reconcile_voters(wanted, &self.peers);
     }
 
-    pub fn hand_over_to(&mut self, heir: ReplicaId, now: Timestamp) {
-        if self.group.is_leader() && self.group.can_hand_over_to(heir, &self.peers) {
-            self.group.hand_over_to(heir, now);
+    pub fn transfer_leadership(&mut self, transferee: ReplicaId, now: Timestamp) {
+        if self.group.is_leader() && self.group.can_transfer_to(transferee, &self.peers) {
+            self.group.transfer_leadership(transferee, now);
         }
     }
 
@@ -151,7 +151,7 @@ fn new_store() -> Store {
 fn new_journal(disk: &MemoryDisk, run: u64) -> JournalWriter {
     JournalWriter::new(
         Arc::new(disk.clone()),
-        JournalSeries { run, shard: JournalSeries::OF_CATALOG },
+        JournalSeries { incarnation: run, shard: JournalSeries::OF_CATALOG },
         SyncMode::Always,
     )
 }

@@ -28,12 +28,12 @@ pub struct Inbox<Batch: 'static> {
 
 impl<Batch: 'static> Mesh<Batch> {
     pub fn new(shard_count: usize) -> (Self, Vec<Inbox<Batch>>) {
-        let (mesh, inboxes, _) = Self::with_outsider(shard_count);
+        let (mesh, inboxes, _) = Self::with_extra_receiver(shard_count);
         (mesh, inboxes)
     }
 
     /// Also returns a receiver for the address after the last shard, which belongs to a thread that is not a shard.
-    pub fn with_outsider(shard_count: usize) -> (Self, Vec<Inbox<Batch>>, flume::Receiver<Batch>) {
+    pub fn with_extra_receiver(shard_count: usize) -> (Self, Vec<Inbox<Batch>>, flume::Receiver<Batch>) {
         let (mut senders, inboxes): (Vec<_>, Vec<_>) = (0..shard_count)
             .map(|_| {
                 let (sender, receiver) = flume::unbounded();

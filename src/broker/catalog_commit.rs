@@ -48,7 +48,7 @@ impl CatalogCommit {
         if catalog.access_revision != earlier.access_revision {
             (0..shard_count).for_each(|shard| mail.wake(shard as ShardId));
         }
-        for queue in catalog.queues_to_review(earlier) {
+        for queue in catalog.queues_to_reconfigure(earlier) {
             mail.request(queue.shard(), Request::Reconfigure(queue));
         }
         for (request, result) in requests.into_iter().zip(results) {

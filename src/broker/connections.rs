@@ -234,15 +234,15 @@ mod tests {
     fn each_step_of_a_handshake_has_its_own_time() {
         let (mut connections, mut context, addresses) = one_of_four_shards();
         let (stuck, distant) = (connections.add(addresses, &mut context), connections.add(addresses, &mut context));
-        context.now = context.now + LoginBudget::PATIENCE / 2;
+        context.now = context.now + LoginBudget::SLOW_AFTER / 2;
         connections.touch(distant).unwrap().receive(b"AMQP\0\0\x09\x01", &mut context);
         let size = connections.get(distant).unwrap().output().len();
         connections.wrote(distant, size, &mut context);
         connections.wrote(stuck, 0, &mut context);
 
-        connections.drop_slow_handshakes(context.now + LoginBudget::PATIENCE / 2);
+        connections.drop_slow_handshakes(context.now + LoginBudget::SLOW_AFTER / 2);
         assert!(connections.interest(stuck) == Interest::HangUp && connections.interest(distant) == Interest::Read);
-        connections.drop_slow_handshakes(context.now + LoginBudget::PATIENCE);
+        connections.drop_slow_handshakes(context.now + LoginBudget::SLOW_AFTER);
         assert!(connections.interest(distant) == Interest::HangUp);
     }
 

@@ -241,7 +241,7 @@ impl Queues {
     fn resume(&mut self, address: QueueAddress, catalog: &Catalog, outbox: &mut Outbox, now: Timestamp) {
         self.table.touch(address, catalog, now);
         self.table.dispatch(&mut self.shared.context(catalog, outbox, now));
-        self.in_cluster(catalog, outbox, now, |cluster, turn| cluster.resume_streams(address, turn));
+        self.in_cluster(catalog, outbox, now, |cluster, turn| cluster.resume_snapshots(address, turn));
     }
 
     fn resume_loads(&mut self, catalog: &Catalog, outbox: &mut Outbox, now: Timestamp) {

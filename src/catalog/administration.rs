@@ -8,7 +8,7 @@ use crate::model::{Error, ErrorKind, Name, QueueAddress};
 impl Catalog {
     /// Lists the queues whose rules have changed, or that have gone, since `earlier`. Their shards must reconfigure
     /// them.
-    pub fn queues_to_review(&self, earlier: &Self) -> Vec<QueueAddress> {
+    pub fn queues_to_reconfigure(&self, earlier: &Self) -> Vec<QueueAddress> {
         if self.rules_revision == earlier.rules_revision {
             return Vec::new();
         }

@@ -39,12 +39,12 @@ impl Catalog {
     }
 
     /// A shard calls this before it answers from its snapshot that an exchange exists, or does not.
-    pub fn check_exchange_is_sure(&self, vhost: &Name, name: &Name) -> Result<(), Error> {
+    pub fn check_exchange_not_in_doubt(&self, vhost: &Name, name: &Name) -> Result<(), Error> {
         if self.is_in_doubt(|| exchange_key(vhost, name)) { Err(not_stored()) } else { Ok(()) }
     }
 
     /// A shard calls this before it answers from its snapshot that a queue exists, or does not.
-    pub fn check_queue_is_sure(&self, vhost: &Name, name: &Name) -> Result<(), Error> {
+    pub fn check_queue_not_in_doubt(&self, vhost: &Name, name: &Name) -> Result<(), Error> {
         if self.is_in_doubt(|| queue_key(vhost, name)) { Err(not_stored()) } else { Ok(()) }
     }
 

@@ -13,7 +13,7 @@ use crate::{
 };
 
 /// What one exchange does with a message.
-pub struct Step<'a> {
+pub struct RouteHop<'a> {
     /// `None` means the default exchange.
     pub exchange: Option<&'a Exchange>,
     pub matched: Vec<&'a Arc<Binding>>,
@@ -24,8 +24,8 @@ pub struct Step<'a> {
 impl Vhost {
     /// Lists the exchanges that `route` visits, in order. It tries each binding alone, which is far too slow for the
     /// message path.
-    pub fn explain<'a>(&'a self, exchange: Option<&'a Exchange>, message: &Routing<'_>) -> Vec<Step<'a>> {
-        let mut steps = Vec::new();
+    pub fn explain<'a>(&'a self, exchange: Option<&'a Exchange>, message: &Routing<'_>) -> Vec<RouteHop<'a>> {
+        let mut hops = Vec::new();
         let mut onward = VecDeque::from([exchange]);
         let mut visited = HashSet::new();
         while let Some(exchange) = onward.pop_front() {
@@ -41,9 +41,9 @@ impl Vhost {
                     onward.push_back(next);
                 }
             }
-            steps.push(Step { exchange, matched, alternate });
+            hops.push(RouteHop { exchange, matched, alternate });
         }
-        steps
+        hops
     }
 
     fn matching_bindings<'a>(&self, exchange: &'a Exchange, message: &Routing<'_>) -> Vec<&'a Arc<Binding>> {

@@ -1,7 +1,7 @@
 //! A node's member of the catalog's Raft group. It replaces a standalone broker's catalog writer.
 //!
 //! A change is answered once it is committed, is on this node's disk, and every node with a lease has published it. A
-//! driver passes in its input, calls [`Controller::work`], publishes [`Controller::take_publication`], and only then
+//! driver passes in its input, calls [`Controller::work`], publishes [`Controller::take_snapshot`], and only then
 //! sends the mail and the packets. It writes the store's appends to a journal of their own.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
@@ -306,7 +306,7 @@ impl Controller {
         answers.into_iter().chain(others).flatten().min()
     }
 
-    pub fn take_publication(&mut self) -> Option<Arc<Catalog>> {
+    pub fn take_snapshot(&mut self) -> Option<Arc<Catalog>> {
         self.publisher.take()
     }
 
@@ -411,7 +411,7 @@ impl Controller {
         let incarnation = self.cluster().incarnation;
         let mut answers = Vec::new();
         if let Some(snapshot) = installed {
-            install_snapshot(&snapshot, &mut self.catalog).expect("the image was tried when it came");
+            install_snapshot(&snapshot, &mut self.catalog).expect("the snapshot was checked on arrival");
             let own = self.cluster().member(node).filter(|member| member.incarnation == incarnation);
             answers = self.proposals.skipped(own.map_or(0, |member| member.last_batch));
         }
@@ -489,5 +489,5 @@ impl Controller {
 }
 
 pub(super) fn cluster_of(catalog: &Catalog) -> &Cluster {
-    catalog.cluster.as_ref().expect("a council has a node's catalog")
+    catalog.cluster.as_ref().expect("a controller has a node's catalog")
 }

@@ -65,7 +65,7 @@ impl Publisher {
         {
             wake_all(outbox);
         }
-        changed_queues.extend(catalog.queues_to_review(&self.catalog));
+        changed_queues.extend(catalog.queues_to_reconfigure(&self.catalog));
         changed_queues.sort_unstable();
         changed_queues.dedup();
         for queue in changed_queues {

@@ -39,12 +39,12 @@ impl Controller {
         let stays = |node, member: &Member| member.state != MemberState::Leaving || cluster.is_needed(node);
         let staying = cluster.membership.members.iter().filter(|(node, member)| stays(**node, member));
         let wanted: Vec<_> = staying.filter_map(|(_, member)| member.replica).collect();
-        self.group.seek_voters(&wanted, &self.peers);
+        self.group.reconcile_voters(&wanted, &self.peers);
 
         if self.reconcile_at.is_some_and(|due| due > now) {
             return;
         }
-        let can_take_over = |it: &&_| self.group.can_hand_over_to(**it, &self.peers);
+        let can_take_over = |it: &&_| self.group.can_transfer_to(**it, &self.peers);
         let mut transferees =
             wanted.iter().filter(can_take_over).filter(|it| cluster.is_active(it.node()) || !wanted.contains(&own));
         let transferee = transferees.next().copied().filter(|_| !cluster.is_active(own.node()));
@@ -62,8 +62,8 @@ impl Controller {
             encode_to(&mut entry, &CatalogEntry::Reconcile(change));
             self.group.propose(entry);
         }
-        if let Some(transferee) = transferee.filter(|_| !self.group.is_handing_over()) {
-            self.group.hand_over_to(transferee, now);
+        if let Some(transferee) = transferee.filter(|_| !self.group.is_transferring()) {
+            self.group.transfer_leadership(transferee, now);
         }
     }
 

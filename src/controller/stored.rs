@@ -76,7 +76,7 @@ impl Stored {
         let mut store = Store::new(Limits::new(u64::MAX, 1));
         RaftGroup::begin(0, own, &[], encode_snapshot(&catalog), serial, &mut store);
         store.await_sync();
-        let series = JournalSeries { run: random, shard: JournalSeries::OF_CATALOG };
+        let series = JournalSeries { incarnation: random, shard: JournalSeries::OF_CATALOG };
         let mut journal = JournalWriter::new(disk, series, SyncMode::Always);
         if let Some(append) = store.take_append(Timestamp::default()) {
             journal.add(append);

@@ -103,17 +103,17 @@ impl RaftGroup {
     }
 
     /// Whether the follower would take over without delay.
-    pub fn can_hand_over_to(&self, follower: ReplicaId, peers: &Peers) -> bool {
+    pub fn can_transfer_to(&self, follower: ReplicaId, peers: &Peers) -> bool {
         self.is_following(follower) && peers.reaches(follower) && self.voters().contains(&follower)
     }
 
     /// Starts a leadership transfer. The leader accepts no proposal until that ends.
-    pub fn hand_over_to(&mut self, follower: ReplicaId, now: Timestamp) {
+    pub fn transfer_leadership(&mut self, follower: ReplicaId, now: Timestamp) {
         self.node.transfer_leader(follower.0);
         self.timers.transfer_deadline = Some(now + TRANSFER_TIMEOUT);
     }
 
-    pub fn is_handing_over(&self) -> bool {
+    pub fn is_transferring(&self) -> bool {
         self.node.raft.lead_transferee.is_some()
     }
 

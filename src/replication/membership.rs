@@ -64,10 +64,10 @@ impl RaftGroup {
 
     /// On a leader, proposes the next change towards these voters. A leader never removes itself: it must transfer its
     /// leadership first.
-    pub fn seek_voters(&mut self, wanted: &[ReplicaId], peers: &Peers) {
+    pub fn reconcile_voters(&mut self, wanted: &[ReplicaId], peers: &Peers) {
         if self.is_leader()
             && !self.node.raft.has_pending_conf()
-            && !self.is_handing_over()
+            && !self.is_transferring()
             && let Some(change) = self.next_change(wanted, peers)
         {
             let mut encoded = Vec::new();

@@ -73,7 +73,7 @@ fn a_leader_that_commits_its_own_removal_makes_way_for_another() {
     let mut bench = Bench::new(4);
     bench.run(&[0, 1, 2, 3], |_, _| true);
     let (staying, peers) = ([0, 1, 2].map(|index| bench.groups[index].own()), bench.peers(&[1, 2, 3]));
-    bench.groups[0].seek_voters(&staying, &peers);
+    bench.groups[0].reconcile_voters(&staying, &peers);
     bench.run(&[0, 1, 2, 3], |from, to| (from, to) == (0, 3));
     assert!(bench.groups[3].last_index() > bench.groups[1].last_index());
 
@@ -93,7 +93,7 @@ fn a_voter_stays_while_the_majority_needs_it() {
     let all = [0, 1, 2].map(|index| bench.groups[index].own());
     for (running, voters) in [(&[0, 1][..], &all[..]), (&[0, 1, 2], &[all[0], all[2]])] {
         let peers = bench.peers(running);
-        bench.groups[0].seek_voters(&[all[0], all[2]], &peers);
+        bench.groups[0].reconcile_voters(&[all[0], all[2]], &peers);
         bench.run(running, |_, _| true);
         assert_eq!(bench.groups[0].voters()[..], *voters);
     }
@@ -194,9 +194,9 @@ fn a_replay_keeps_only_the_entries_from_the_first_that_is_uncommitted_or_changes
                 &WalRecord { replica: ReplicaId(1), term: 1, vote: 0, commit, snapshot, entries, chunks: vec![] },
             );
             replay.take(index, &bytes).unwrap();
-            replay.advance_base(|state, data| Ok([state, data].concat().into())).unwrap();
+            replay.advance_snapshot(|state, data| Ok([state, data].concat().into())).unwrap();
         }
-        assert_eq!(Vec::from_iter(replay.unproven()), [&[5][..]]);
+        assert_eq!(Vec::from_iter(replay.uncommitted()), [&[5][..]]);
         let recovered = replay.finish().unwrap();
         assert_eq!((&recovered.data[..], recovered.log.unapplied().count()), (state, kept));
     }

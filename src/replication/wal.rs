@@ -102,7 +102,10 @@ impl Replay {
 
     /// Folds the committed entries into the snapshot, which frees them. `apply` returns the owner's state after an
     /// entry. This stops at a membership change, since only a running group can apply that.
-    pub fn advance_base(&mut self, apply: impl Fn(&[u8], &[u8]) -> postcard::Result<Bytes>) -> postcard::Result<()> {
+    pub fn advance_snapshot(
+        &mut self,
+        apply: impl Fn(&[u8], &[u8]) -> postcard::Result<Bytes>,
+    ) -> postcard::Result<()> {
         let Some(Recovered { data, log, .. }) = &mut self.recovered else { return Ok(()) };
         let mut applied = log.applied;
         for entry in log.unapplied().take_while(|entry| entry.index <= log.state.commit && entry.context.is_empty()) {
@@ -120,7 +123,7 @@ impl Replay {
     }
 
     /// Returns the data at the end of the log that no record shows to be committed.
-    pub fn unproven(&self) -> impl Iterator<Item = &Bytes> {
+    pub fn uncommitted(&self) -> impl Iterator<Item = &Bytes> {
         self.uncommitted.iter().map(|entry| &entry.data)
     }
 

@@ -134,7 +134,7 @@ impl Dispatcher {
 
     /// Closes sockets that have been silent for too long, because a new one is waiting for a descriptor.
     fn drop_slow(&self) {
-        while let Some(oldest) = self.silent.take_oldest(LoginBudget::PATIENCE) {
+        while let Some(oldest) = self.silent.take_oldest(LoginBudget::SLOW_AFTER) {
             self.drop_if_silent(oldest, LoginBudget::SLOW);
         }
     }

@@ -58,7 +58,7 @@ pub use self::{
 };
 use crate::{
     admin::{Definitions, Node, ShardTask},
-    broker::{MigratingConnection, Queues, RecoveredShard, Shard, replay_unproven, replay_wal},
+    broker::{MigratingConnection, Queues, RecoveredShard, Shard, replay_uncommitted, replay_wal},
     catalog::{Catalog, Change},
     controller::Controller,
     mail::{Batch, Outbox, PeerEvent},
@@ -118,18 +118,18 @@ impl Server {
         let security = config.cluster.as_ref().map(Security::load).transpose()?.map(Arc::new);
         let mut listeners = ports::bind(config)?;
         let folder = Arc::new(DataDir::open_or_create(&config.data_dir)?);
-        let (shard_count, run, ports) = (usize::from(config.shards.get()), rand::random(), listeners.ports());
+        let (shard_count, incarnation, ports) = (usize::from(config.shards.get()), rand::random(), listeners.ports());
         let (shards, catalog_thread) = (IdleShards::start(&config.cpus, shard_count)?, IdleThread::spawn("catalog")?);
         let (catalog, inheritances, takeover, backend) = match &config.cluster {
             None => open_alone(&folder, config, definitions)?,
             Some(cluster) => {
                 let Opened { catalog, stored, setup, inheritances, takeover } =
-                    Opened::read(&folder, (config, cluster), definitions, run)?;
+                    Opened::read(&folder, (config, cluster), definitions, incarnation)?;
                 (catalog, inheritances, takeover, CatalogBackend::Controller(Box::new((setup, stored))))
             }
         };
 
-        let (mesh, inboxes, operator_mail) = Mesh::with_outsider(shard_count);
+        let (mesh, inboxes, operator_mail) = Mesh::with_extra_receiver(shard_count);
         let (failures, disk_watch) =
             DiskWatch::new(folder.clone(), config.disk_free_min, mesh.clone()).spawn(on_failure.clone())?;
         let (published, clock) = (Arc::new(ArcSwap::from_pointee(catalog)), Clock::start());
@@ -146,7 +146,7 @@ impl Server {
         for ((inbox, recovered_shard), id) in inboxes.into_iter().zip(inheritances).zip(0..) {
             let (disk, threads) = DiskThreads::spawn(DiskContext {
                 folder: folder.clone(),
-                series: JournalSeries { run, shard: id },
+                series: JournalSeries { incarnation, shard: id },
                 sync: config.sync,
                 clock,
                 mesh: mesh.clone(),
@@ -176,7 +176,7 @@ impl Server {
                     packets,
                     mesh: mesh.clone(),
                     controller: catalog_requests.clone(),
-                    on_expulsion: Box::new(on_failure),
+                    on_rejection: Box::new(on_failure),
                 };
                 Network::spawn(setup).map(|network| (network, security))
             });
@@ -231,7 +231,7 @@ impl Server {
                 let controller = ControllerThread {
                     controller: Controller::new(parts.0, parts.1, published.load_full(), clock.now()),
                     folder: folder.clone(),
-                    run,
+                    incarnation,
                     clock,
                     published,
                     leader: catalog_leader,
@@ -364,7 +364,7 @@ pub fn recover(
         for (serial, place) in std::mem::take(&mut queue.steps) {
             replay_wal(&mut queue, &mut replay, serial, &steps.read(place)?).map_err(undecodable)?;
         }
-        replay_unproven(&mut queue, &replay).map_err(undecodable)?;
+        replay_uncommitted(&mut queue, &replay).map_err(undecodable)?;
         if queue.metadata.is_none() && !queue.lanes.is_empty() {
             // Messages from before there was metadata keep the time to live that is in force now.
             let ttl = catalog.queue(address).and_then(|entry| entry.rules.settings.message_ttl);

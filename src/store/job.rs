@@ -92,7 +92,7 @@ impl Job {
                 let written = match shared_body {
                     None => segment::write(disk, id, span, &entries),
                     Some(SharedFile { id: shared_body, earlier }) => {
-                        let shared_body = StoredBodyId([series.run, series.shard.into(), shared_body.0.get()]);
+                        let shared_body = StoredBodyId([series.incarnation, series.shard.into(), shared_body.0.get()]);
                         segment::write_shared(disk, id, &entries, shared_body, earlier)
                     }
                 };

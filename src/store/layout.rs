@@ -34,7 +34,7 @@ pub fn is_written_in_place(path: &str) -> bool {
 #[derive(Debug, Clone, Copy)]
 pub struct JournalSeries {
     /// Random. A file's checksums depend on its name, so no publisher can forge a record inside a body.
-    pub run: u64,
+    pub incarnation: u64,
     pub shard: u16,
 }
 
@@ -50,7 +50,7 @@ impl JournalSeries {
     /// Stands for the shard in the series of a cluster's catalog.
     pub const OF_CATALOG: u16 = u16::MAX;
     /// Its journals have only the metadata of queues that were found without any.
-    pub(super) const OF_UPGRADE: Self = Self { run: 0, shard: 0 };
+    pub(super) const OF_UPGRADE: Self = Self { incarnation: 0, shard: 0 };
 
     pub(super) fn folder(self) -> &'static str {
         if self.shard == Self::OF_CATALOG { CLUSTER } else { JOURNALS }
@@ -66,7 +66,7 @@ impl JournalSeries {
     }
 
     fn prefix(self) -> String {
-        format!("{}/{:016x}-{}-", self.folder(), self.run, self.shard)
+        format!("{}/{:016x}-{}-", self.folder(), self.incarnation, self.shard)
     }
 }
 

@@ -82,7 +82,8 @@ impl Marker {
         }
         self.exists = false;
         // The shard's last windows may be in the journals of an earlier run.
-        let (own, of_this_run) = (marker_of(&self.series.path(0, 0)), format!("{WINDOWS}/{:016x}-", self.series.run));
+        let (own, of_this_run) =
+            (marker_of(&self.series.path(0, 0)), format!("{WINDOWS}/{:016x}-", self.series.incarnation));
         remove_markers(disk, |path| path == own || !path.starts_with(&of_this_run)).ok()?;
         self.is_void = true;
         self.times_voided += 1;

@@ -9,7 +9,7 @@ from cluster import BASE_PORT, SECRET, SETTLE_S
 
 MAGIC = b"shardmq-peer"
 GREETING_SIZE = len(MAGIC) + 4 + 32
-COUNCIL = 0xFFFF  # the port of the catalog's group; a shard's is its number
+CONTROLLER = 0xFFFF  # the port of the catalog's group; a shard's is its number
 PROPOSE, APPEND, APPEND_RESPONSE, SNAPSHOT = 0, 1, 2, 5  # kinds of Raft messages
 UNDECODABLE = b"\xff\x7f"  # a variant that no enum has
 

@@ -9,7 +9,7 @@ from accounts import definitions_flags
 from cluster import BASE_PORT, SETTLE_S
 from management import Api, names
 from operating import Operator
-from peer import APPEND, COUNCIL, PROPOSE, SNAPSHOT, UNDECODABLE, OldPeer, encode, greeting, read_exactly
+from peer import APPEND, CONTROLLER, PROPOSE, SNAPSHOT, UNDECODABLE, OldPeer, encode, greeting, read_exactly
 from server import REPOSITORY
 from waiting import until
 
@@ -113,7 +113,7 @@ def check_stop(node, *words):
 
 @pytest.mark.parametrize(
     ("port", "prefix", "owner"),
-    [(COUNCIL, TO_CATALOG, "the catalog"), (0, TO_QUEUE, f"queue {QUEUE}")],
+    [(CONTROLLER, TO_CATALOG, "the catalog"), (0, TO_QUEUE, f"queue {QUEUE}")],
     ids=["catalog", "queue"],
 )
 def test_a_committed_entry_that_cannot_be_decoded_stops_the_node_at_every_start(released, port, prefix, owner):
@@ -127,7 +127,7 @@ def test_a_committed_entry_that_cannot_be_decoded_stops_the_node_at_every_start(
 
 def test_a_snapshot_that_cannot_be_decoded_stops_the_node_and_is_not_stored(released):
     for port, note, words in [
-        (COUNCIL, TO_CATALOG, "snapshot of the catalog"),
+        (CONTROLLER, TO_CATALOG, "snapshot of the catalog"),
         (0, TO_QUEUE, f"snapshot of queue {QUEUE} from node 3"),
         (0, None, f"snapshot of queue {QUEUE} from node 3"),
     ]:
@@ -145,10 +145,10 @@ def test_a_bad_packet_closes_its_link_and_nothing_of_it_is_applied(released):
     for port, packet, cause in [
         # The first note alone would stop the node.
         (0, lambda it: encode(4, QUEUE, it.other_replica, 1, UNDECODABLE) + UNDECODABLE, "cannot be decoded"),
-        (COUNCIL, lambda _: UNDECODABLE, "cannot be decoded"),
-        (COUNCIL - 1, lambda _: UNDECODABLE, "cannot be decoded"),
-        (COUNCIL, lambda it: TO_CATALOG + it.raft_message(PROPOSE, entry=UNDECODABLE), "decoded or applied"),
-        (COUNCIL, lambda it: TO_CATALOG + it.raft_message(PROPOSE), "without entries"),
+        (CONTROLLER, lambda _: UNDECODABLE, "cannot be decoded"),
+        (CONTROLLER - 1, lambda _: UNDECODABLE, "cannot be decoded"),
+        (CONTROLLER, lambda it: TO_CATALOG + it.raft_message(PROPOSE, entry=UNDECODABLE), "decoded or applied"),
+        (CONTROLLER, lambda it: TO_CATALOG + it.raft_message(PROPOSE), "without entries"),
         (0, lambda it: TO_QUEUE + it.raft_message(APPEND, 1000, index=1000, commit=1000), "follow no entry"),
     ]:
         seen = len(node.log)

@@ -15,7 +15,7 @@ use crate::{
         definitions::{entries, export},
         json::{self, Fields, MessageProperties, Text, joined},
     },
-    catalog::{Action, Command, Exchange, ExchangeSpec, Resource, Step, Vhost},
+    catalog::{Action, Command, Exchange, ExchangeSpec, Resource, RouteHop, Vhost},
     routing::{Copies, ExchangeKind, Routing},
 };
 
@@ -102,7 +102,7 @@ impl Call {
     }
 }
 
-fn step(step: &Step<'_>, vhost: &Vhost, routing: &Routing<'_>) -> Json {
+fn step(step: &RouteHop<'_>, vhost: &Vhost, routing: &Routing<'_>) -> Json {
     let mut matched: Vec<_> = step.matched.iter().map(|binding| bindings::row(&vhost.name, binding)).collect();
     if step.exchange.is_none() {
         routing.for_each_key(|key| {

@@ -33,6 +33,6 @@ impl Operator {
     }
 
     pub(in crate::admin) fn has_majority_without(&self, cluster: &Cluster, stopped: NodeId) -> bool {
-        cluster.is_majority(|node| cluster.outlasts(node, stopped) && self.reaches(node))
+        cluster.is_majority(|node| cluster.survives_stop_of(node, stopped) && self.reaches(node))
     }
 }

@@ -212,7 +212,7 @@ impl QueueStatus {
 
     /// Whether its replicas would have no majority once this node has stopped.
     pub fn depends_on(&self, node: NodeId, cluster: &Cluster) -> bool {
-        let left = self.online_voters().filter(|voter| cluster.outlasts(*voter, node));
+        let left = self.online_voters().filter(|voter| cluster.survives_stop_of(*voter, node));
         self.online_voters().any(|voter| voter == node) && left.count() < self.majority()
     }
 

@@ -1,36 +1,36 @@
 //! A shard's work as part of a cluster.
 //!
-//! A queue has a shard on every node, and channels write to the one on their own. If the queue is elsewhere or is
-//! replicated, a [relay] there passes their requests to its host or leader, whose [ties] make them requests again.
-//! So connections know nothing of nodes.
+//! Every node assigns each queue to one of its shards, and channels send their requests to that local shard. If the
+//! queue is replicated or on another node, a [proxy] forwards the requests to the queue's host or leader. A
+//! [proxy session](proxy_session) there turns them into ordinary requests again, so connections know nothing of nodes.
 
-mod guests;
+mod byte_counts;
 mod hosting;
-mod lending;
-mod notes;
 mod pacing;
-mod relay;
-mod relays;
+mod peer_message;
+mod proxies;
+mod proxy;
+mod proxy_consumers;
+mod proxy_session;
+mod remote_clients;
 mod replica;
 mod replicas;
-mod streams;
+mod snapshot_transfer;
 mod summary;
-mod tally;
-mod ties;
 
 use std::{collections::BTreeSet, mem};
 
 use self::{
-    notes::{Condition, Conditions, Courier, Note},
-    relays::Relays,
+    byte_counts::ByteCounts,
+    peer_message::{NodeStatus, NodeStatuses, PeerMessage, PeerSender},
+    proxies::Proxies,
+    proxy_session::{OpenRequest, ProxySessions},
     replica::{Deferred, Replica},
-    summary::Summary,
-    tally::Tally,
-    ties::Ties,
+    summary::ProducerState,
 };
 pub use self::{
     replicas::ReplicaReport,
-    summary::{replay_unproven, replay_wal},
+    summary::{replay_uncommitted, replay_wal},
 };
 use super::{deadlines::Deadlines, turn::Turn};
 use crate::{
@@ -41,37 +41,40 @@ use crate::{
     store::{Store, StoreError},
 };
 
-/// Notes within the node are answered in the same turn, but only this often.
+/// A shard handles its messages to itself in the same turn, for at most this many rounds.
 const ROUNDS_MAX: usize = 4;
-/// Further ones are dropped, and their senders try again.
-const PARKED_MAX: usize = 16_384;
+/// Further early messages are dropped, and their senders retry.
+const EARLY_MESSAGES_MAX: usize = 16_384;
 
+/// Every `u64` that keys a map or a set here is a queue id.
 pub(super) struct Clustered {
     shard: ShardId,
-    courier: Courier,
-    relays: Relays,
-    ties: Ties,
-    /// By queue id, as are all sets of queues here.
+    sender: PeerSender,
+    proxies: Proxies,
+    sessions: ProxySessions,
     replicas: IdMap<u64, Box<Replica>>,
-    to_tend: BTreeSet<u64>,
+    to_poll: BTreeSet<u64>,
     deadlines: Deadlines<u64>,
-    /// The replicas that wait for the journal, and its last append that is on the disk.
+    /// These replicas wait for a journal sync.
     syncing: BTreeSet<u64>,
+    /// This is the serial of the last append that has been synced.
     synced: u64,
-    handing_over: BTreeSet<u64>,
-    /// The entries in memory, and the chunks on their way.
-    logs: Tally,
-    chunks: Tally,
-    /// The queues whose ties must be looked at, such as deleted ones that still owe an answer.
-    ties_to_review: BTreeSet<u64>,
-    /// Notes about queues that this node's catalog does not show yet.
-    parked: Vec<(NodeId, Note)>,
+    /// These replicas are transferring their leadership.
+    transferring: BTreeSet<u64>,
+    /// This counts the Raft entries that are in memory.
+    log_bytes: ByteCounts,
+    /// This counts the snapshot chunks that are in flight.
+    chunk_bytes: ByteCounts,
+    /// The sessions of these queues may have to be opened or closed.
+    sessions_to_reconcile: BTreeSet<u64>,
+    /// These messages are about queues that this node's catalog does not show yet.
+    early_messages: Vec<(NodeId, PeerMessage)>,
     next_queue_id: u64,
-    /// What that was when the node started.
+    /// Queues from this id on were declared after the node started.
     first_new_queue: u64,
     membership_revision: Option<u64>,
-    /// Of this node, and of those within reach.
-    conditions: Conditions,
+    /// This covers the own node and every node that it has a link with.
+    statuses: NodeStatuses,
     failure: Option<StoreError>,
 }
 
@@ -79,34 +82,34 @@ impl Clustered {
     pub(super) fn new(shard: ShardId, catalog: &Catalog, now: Timestamp) -> Self {
         Self {
             shard,
-            courier: Courier {
+            sender: PeerSender {
                 own: cluster_of(catalog).own,
                 started_at: now,
                 peers: Peers::default(),
                 to_self: Vec::new(),
             },
-            relays: Relays::default(),
-            ties: Ties::default(),
+            proxies: Proxies::default(),
+            sessions: ProxySessions::default(),
             replicas: IdMap::default(),
-            to_tend: BTreeSet::new(),
+            to_poll: BTreeSet::new(),
             deadlines: Deadlines::default(),
             syncing: BTreeSet::new(),
             synced: 0,
-            handing_over: BTreeSet::new(),
-            logs: Tally::default(),
-            chunks: Tally::default(),
-            ties_to_review: BTreeSet::new(),
-            parked: Vec::new(),
+            transferring: BTreeSet::new(),
+            log_bytes: ByteCounts::default(),
+            chunk_bytes: ByteCounts::default(),
+            sessions_to_reconcile: BTreeSet::new(),
+            early_messages: Vec::new(),
             next_queue_id: 0,
             first_new_queue: catalog.next_queue_id(),
             membership_revision: None,
-            conditions: Conditions::new(),
+            statuses: NodeStatuses::new(),
             failure: None,
         }
     }
 
     pub(super) fn peers(&mut self) -> &mut Peers {
-        &mut self.courier.peers
+        &mut self.sender.peers
     }
 
     pub(super) fn take_failure(&mut self) -> Option<StoreError> {
@@ -114,180 +117,207 @@ impl Clustered {
     }
 
     pub(super) fn has_alarm(&self) -> bool {
-        self.conditions.values().any(|condition| condition.has_alarm)
+        self.statuses.values().any(|status| status.has_alarm)
     }
 
-    /// For this node's own disk.
+    /// Sets or clears the alarm of this node's own disk.
     pub(super) fn set_alarm(&mut self, is_on: bool) {
-        self.set_condition(|own| own.has_alarm = is_on);
+        self.update_status(|own| own.has_alarm = is_on);
     }
 
-    /// Takes out of the batch what is not for this shard's own queues.
+    /// Handles the requests that are not for this shard's own queues, and removes them from the batch.
     pub(super) fn take_requests(&mut self, batch: &mut Batch, turn: &mut Turn<'_>) {
-        self.relays.take_requests(batch, &mut turn.context);
+        self.proxies.take_requests(batch, &mut turn.context);
         batch.requests.retain(|request| {
             let &Request::Reconfigure(address) = request else { return true };
-            self.review(address, turn);
+            self.reconfigure(address, turn);
             !address.is_relayed() || turn.table.stored(address).is_some()
         });
     }
 
     pub(super) fn receive(&mut self, event: PeerEvent, turn: &mut Turn<'_>) {
-        self.ties.run(turn);
-        let node = match event {
+        self.sessions.run(turn);
+        match event {
             PeerEvent::Packet(node, bytes) => {
-                for note in self.courier.peers.decode(node, &bytes) {
-                    self.take_note(node, note, turn);
+                for message in self.sender.peers.decode(node, &bytes) {
+                    self.handle_message(node, message, turn);
                 }
-                return;
             }
             PeerEvent::Up(link) => {
-                self.courier.peers.add(link, turn.context.now);
-                self.send_condition(link.replica.node());
-                link.replica.node()
+                let node = link.replica.node();
+                self.sender.peers.add(link, turn.context.now);
+                self.send_status(node);
+                self.link_changed(node);
             }
             PeerEvent::Down(node) => {
-                self.courier.peers.remove(node);
-                self.conditions.remove(&node);
-                self.parked.retain(|(from, _)| *from != node);
-                self.relays.lose(node, &mut turn.context);
-                let keys: Vec<_> = self.ties.all.keys().copied().filter(|key| key.1 == node).collect();
-                keys.into_iter().for_each(|key| self.ties.cut(key, turn));
-                node
+                self.sender.peers.remove(node);
+                self.statuses.remove(&node);
+                self.early_messages.retain(|(from, _)| *from != node);
+                self.proxies.node_down(node, &mut turn.context);
+                for key in self.sessions.of_node(node) {
+                    self.sessions.disconnect(key, turn);
+                }
+                self.link_changed(node);
             }
-        };
-        for (queue, replica) in &mut self.replicas {
-            replica.streams.lose(node);
-            replica.group.link_changed(node);
-            self.to_tend.insert(*queue);
         }
     }
 
-    /// Does all that has become possible, and sends what has gathered.
+    /// Does all the work that has become possible, and sends the output.
     pub(super) fn advance(&mut self, turn: &mut Turn<'_>) {
         self.follow_catalog(turn);
         if turn.table.quorum_status() == QuorumStatus::CutOff {
-            self.ties_to_review.extend(turn.table.dead().map(QueueAddress::id));
+            self.sessions_to_reconcile.extend(turn.table.dead().map(QueueAddress::id));
         }
         for _ in 0..ROUNDS_MAX {
-            self.ties.run(turn);
-            for note in mem::take(&mut self.courier.to_self) {
-                self.take_note(self.courier.own.node(), note, turn);
+            self.sessions.run(turn);
+            for message in mem::take(&mut self.sender.to_self) {
+                self.handle_message(self.sender.own.node(), message, turn);
             }
-            for (key, tie, answer) in mem::take(&mut self.ties.after_commit) {
-                self.after_commit(key, tie, Deferred::Answer(answer), turn);
+            for (key, id, answer) in mem::take(&mut self.sessions.after_commit) {
+                self.after_commit(key, id, Deferred::Answer(answer), turn);
             }
-            self.tend_replicas(turn);
-            mem::take(&mut self.ties_to_review).into_iter().for_each(|queue| self.review_ties(queue, turn));
-            self.ties.run(turn);
-            self.ties.flush(&mut self.courier);
+            self.poll_replicas(turn);
+            for queue in mem::take(&mut self.sessions_to_reconcile) {
+                self.reconcile_sessions(queue, turn);
+            }
+            self.sessions.run(turn);
+            self.sessions.flush(&mut self.sender);
             let leader_of = |queue| Some(self.replicas.get(&queue)?.group.leader()?.node());
-            self.relays.tend(leader_of, &mut self.courier, &mut turn.context);
-            if self.courier.to_self.is_empty() && turn.context.store.proposals.is_empty() {
+            self.proxies.poll(leader_of, &mut self.sender, &mut turn.context);
+            if self.sender.to_self.is_empty() && turn.context.store.proposals.is_empty() {
                 break;
             }
         }
     }
 
     pub(super) fn deadline(&self, store: &Store) -> Option<Timestamp> {
-        let is_idle = self.courier.to_self.is_empty() && self.to_tend.is_empty() && self.ties.after_commit.is_empty();
+        let is_idle =
+            self.sender.to_self.is_empty() && self.to_poll.is_empty() && self.sessions.after_commit.is_empty();
         if !is_idle || !store.proposals.is_empty() {
             return Some(Timestamp::default());
         }
-        self.deadlines.earliest().into_iter().chain(self.relays.deadline()).min()
+        self.deadlines.earliest().into_iter().chain(self.proxies.deadline()).min()
     }
 
-    fn take_note(&mut self, from: NodeId, note: Note, turn: &mut Turn<'_>) {
+    fn link_changed(&mut self, node: NodeId) {
+        for (queue, replica) in &mut self.replicas {
+            replica.snapshots.link_changed(node);
+            replica.group.link_changed(node);
+            self.to_poll.insert(*queue);
+        }
+    }
+
+    fn handle_message(&mut self, from: NodeId, message: PeerMessage, turn: &mut Turn<'_>) {
         let (now, next_queue_id) = (turn.context.now, turn.context.catalog.next_queue_id());
-        // A later note must not overtake one that was parked.
+        // This handles the early messages first, so that a later one cannot overtake them.
         self.follow_catalog(turn);
-        match note {
-            Note::Open { queue, .. } | Note::Raft { queue, .. } | Note::Chunk { queue, .. }
+        match message {
+            PeerMessage::Open { queue, .. } | PeerMessage::Raft { queue, .. } | PeerMessage::Chunk { queue, .. }
                 if queue >= next_queue_id =>
             {
-                self.parked.extend((self.parked.len() < PARKED_MAX).then_some((from, note)))
+                if self.early_messages.len() < EARLY_MESSAGES_MAX {
+                    self.early_messages.push((from, message));
+                }
             }
-            Note::Open { queue, key, tie, run } => self.open_tie(from, [queue, key, tie, run], turn),
-            Note::ToHost { queue, tie, items } => self.serve((queue, from), tie, items, turn),
-            Note::ToRelay { queue, tie, items } => self.relays.receive(queue, tie, items, &mut turn.context),
-            Note::Raft { message, .. } if message.to != self.courier.own => {}
-            Note::Raft { queue, message } => {
-                if let Some(Err(error)) = message.snapshot_data().map(Summary::decode) {
+            PeerMessage::Open { queue, shard_key, session, incarnation } => {
+                self.open_session((queue, from), OpenRequest { shard_key, number: session, incarnation }, turn)
+            }
+            PeerMessage::ToHost { queue, session, items } => self.serve((queue, from), session, items, turn),
+            PeerMessage::ToProxy { queue, session, items } => {
+                self.proxies.receive(queue, session, items, &mut turn.context)
+            }
+            PeerMessage::Raft { message, .. } if message.to != self.sender.own => {}
+            PeerMessage::Raft { queue, message } => {
+                if let Some(Err(error)) = message.snapshot_data().map(ProducerState::decode) {
                     self.failure = Some(undecodable_snapshot(queue, from, error));
                 } else if let Some(replica) = self.replica(queue, turn)
                     && let Err(BadMessage(cause)) = replica.group.receive(from, *message, now)
                 {
-                    self.courier.peers.close(from, cause);
+                    self.sender.peers.close(from, cause);
                 }
-                self.end_reign(queue, turn);
+                self.stop_serving_if_deposed(queue, turn);
             }
-            Note::Chunk { to, .. } if to != self.courier.own => {}
-            Note::Chunk { queue, number, facts, .. } => {
+            PeerMessage::Chunk { to, .. } if to != self.sender.own => {}
+            PeerMessage::Chunk { queue, number, data, .. } => {
                 if let Some(replica) = self.replica(queue, turn)
-                    && let Err(error) = replica.take_chunk(from, number, facts, turn.context.store)
+                    && let Err(error) = replica.receive_chunk(from, number, data, turn.context.store)
                 {
                     self.failure = Some(undecodable_snapshot(queue, from, error));
                 }
             }
-            Note::ChunkTaken { queue, number, ends } => {
+            PeerMessage::ChunkStored { queue, number, ends } => {
                 if let Some(replica) = self.replica(queue, turn) {
-                    replica.streams.chunk_taken(number, ends, now);
+                    replica.snapshots.chunk_stored(number, ends, now);
                 }
             }
-            Note::Condition(condition) => {
-                self.conditions.insert(from, condition);
-                // It may be able to take a lead now.
-                self.to_tend.extend(self.replicas.keys());
+            PeerMessage::Status(status) => {
+                self.statuses.insert(from, status);
+                // That node may now be able to accept a leadership transfer.
+                self.to_poll.extend(self.replicas.keys());
             }
         }
     }
 
-    /// The queue has come, gone, or has another home or other rules.
-    fn review(&mut self, address: QueueAddress, turn: &mut Turn<'_>) {
+    /// Reacts to a queue that was declared or deleted, or whose placement or rules have changed.
+    fn reconfigure(&mut self, address: QueueAddress, turn: &mut Turn<'_>) {
         let (queue, cluster) = (address.id(), cluster_of(turn.context.catalog));
         match cluster.placement(queue) {
             None => self.drop_replica(queue),
             Some(placement) if placement.nodes.contains(&cluster.own.node()) || self.replicas.contains_key(&queue) => {
-                self.replica(queue, turn).into_iter().for_each(|replica| replica.has_reported = false)
+                if let Some(replica) = self.replica(queue, turn) {
+                    replica.has_reported_voters = false;
+                }
             }
             Some(_) => {}
         }
-        self.ties_to_review.insert(queue);
-        self.relays.wake(queue);
+        self.sessions_to_reconcile.insert(queue);
+        self.proxies.wake(queue);
     }
 
     fn follow_catalog(&mut self, turn: &mut Turn<'_>) {
         let (catalog, cluster) = (turn.context.catalog, cluster_of(turn.context.catalog));
-        let has_new_contact = turn.table.quorum_status() != cluster.quorum_status();
-        if has_new_contact {
+        let has_quorum_changed = turn.table.quorum_status() != cluster.quorum_status();
+        if has_quorum_changed {
             turn.table.set_quorum_status(cluster.quorum_status(), catalog, turn.context.now);
             turn.table.dispatch(&mut turn.context);
-            self.set_condition(|own| own.is_in_touch = cluster.quorum_status() == QuorumStatus::InQuorum);
+            self.update_status(|own| own.is_in_quorum = cluster.quorum_status() == QuorumStatus::InQuorum);
         }
-        if self.membership_revision.replace(cluster.membership.revision) != Some(cluster.membership.revision)
-            || has_new_contact
-        {
-            let addresses =
-                cluster.placements().map(|placement| placement.address).filter(|it| it.shard() == self.shard);
-            addresses.collect::<BTreeSet<_>>().into_iter().for_each(|address| self.review(address, turn));
+        let revision = Some(cluster.membership.revision);
+        if self.membership_revision != revision || has_quorum_changed {
+            self.membership_revision = revision;
+            let addresses = cluster.placements().map(|placement| placement.address);
+            let on_this_shard: BTreeSet<_> = addresses.filter(|address| address.shard() == self.shard).collect();
+            for address in on_this_shard {
+                self.reconfigure(address, turn);
+            }
         }
-        if mem::replace(&mut self.next_queue_id, catalog.next_queue_id()) != catalog.next_queue_id() {
-            self.ties.run(turn);
-            mem::take(&mut self.parked).into_iter().for_each(|(from, note)| self.take_note(from, note, turn));
+        if self.next_queue_id != catalog.next_queue_id() {
+            self.next_queue_id = catalog.next_queue_id();
+            self.sessions.run(turn);
+            for (from, message) in mem::take(&mut self.early_messages) {
+                self.handle_message(from, message, turn);
+            }
         }
     }
 
-    fn set_condition(&mut self, change: impl FnOnce(&mut Condition)) {
-        change(self.conditions.entry(self.courier.own.node()).or_default());
-        let nodes: Vec<_> = self.courier.peers.links().map(|link| link.replica.node()).collect();
-        nodes.into_iter().for_each(|node| self.send_condition(node));
+    fn update_status(&mut self, change: impl FnOnce(&mut NodeStatus)) {
+        change(self.statuses.entry(self.sender.own.node()).or_default());
+        let nodes: Vec<_> = self.sender.peers.links().map(|link| link.replica.node()).collect();
+        for node in nodes {
+            self.send_status(node);
+        }
     }
 
-    /// The first shard speaks for the node.
-    fn send_condition(&mut self, node: NodeId) {
-        let note = Note::Condition(self.conditions.get(&self.courier.own.node()).copied().unwrap_or_default());
-        let shards = self.courier.peers.link(node).filter(|_| self.shard == 0).map_or(0, |link| link.shard_count);
-        (0..shards).for_each(|shard| self.courier.peers.send(node, Port::Shard(shard), false, &note));
+    /// Shard 0 sends this node's status to every shard of the peer.
+    fn send_status(&mut self, node: NodeId) {
+        if self.shard != 0 {
+            return;
+        }
+        let Some(shard_count) = self.sender.peers.link(node).map(|link| link.shard_count) else { return };
+        let message = PeerMessage::Status(self.statuses.get(&self.sender.own.node()).copied().unwrap_or_default());
+        for shard in 0..shard_count {
+            self.sender.peers.send(node, Port::Shard(shard), false, &message);
+        }
     }
 }
 

@@ -1,56 +1,66 @@
-//! Bounds the publishes that a shard's relays have on their way to each node.
+//! Bounds the publishes that a shard's proxies have in flight to each node.
 //!
-//! A publisher's credit counts a message once, however many queues get it. That is right while they share it, but each
-//! relay sends a copy of its own. So relays with much to send take turns.
+//! A publisher's credit counts a message once, however many queues get it. That suits local queues, which share the
+//! message, but each proxy sends its own copy. Proxies that have much to send therefore take turns.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
-use super::tally::Tally;
+use super::byte_counts::ByteCounts;
 use crate::{model::NodeId, store::Limits};
 
 const WINDOW_MAX: usize = 16 << 20;
 
 #[derive(Default)]
 pub(super) struct Pacing {
-    windows: BTreeMap<NodeId, Window>,
+    windows: BTreeMap<NodeId, SendWindow>,
 }
 
 #[derive(Default)]
-struct Window {
-    in_flight: Tally,
-    line: VecDeque<u64>,
-    in_line: BTreeSet<u64>,
+struct SendWindow {
+    in_flight: ByteCounts,
+    /// The proxies of these queues wait for a turn, in this order.
+    waiting: VecDeque<u64>,
+    waiting_set: BTreeSet<u64>,
 }
 
-/// What one relay may have on its way without a turn, so that a fanout holds up no modest publisher.
+/// A proxy may have this many bytes in flight without taking turns, so that a fanout does not delay small publishers.
 pub(super) fn allowance(limits: &Limits) -> usize {
     window_size(limits) / 256
 }
 
-/// One relay's turn may overdraw it.
+/// One proxy's turn may exceed the window.
 fn window_size(limits: &Limits) -> usize {
     (limits.memory_hard / 8).min(WINDOW_MAX)
 }
 
 impl Pacing {
-    /// The queue's relay has `size` bytes on their way to `node`, and none to any other.
-    pub(super) fn count(&mut self, queue: u64, node: Option<NodeId>, size: usize) {
-        self.windows.values_mut().for_each(|window| window.in_flight.set(queue, 0));
+    /// Records that the queue's proxy has `size` bytes in flight to `node`, and none to any other node.
+    pub(super) fn set_in_flight(&mut self, queue: u64, node: Option<NodeId>, size: usize) {
+        for window in self.windows.values_mut() {
+            window.in_flight.set(queue, 0);
+        }
         if let Some(node) = node {
             self.windows.entry(node).or_default().in_flight.set(queue, size);
         }
     }
 
-    pub(super) fn line_up(&mut self, queue: u64, node: NodeId) {
+    pub(super) fn request_turn(&mut self, queue: u64, node: NodeId) {
         let window = self.windows.entry(node).or_default();
-        window.line.extend(window.in_line.insert(queue).then_some(queue));
+        let is_new = window.waiting_set.insert(queue);
+        if is_new {
+            window.waiting.push_back(queue);
+        }
     }
 
     pub(super) fn next_turn(&mut self, limits: &Limits) -> Option<(u64, NodeId)> {
-        self.windows.iter_mut().find_map(|(node, window)| {
-            let queue = window.line.pop_front_if(|_| window.in_flight.total() < window_size(limits))?;
-            window.in_line.remove(&queue);
-            Some((queue, *node))
-        })
+        for (node, window) in &mut self.windows {
+            if window.in_flight.total() < window_size(limits)
+                && let Some(queue) = window.waiting.pop_front()
+            {
+                window.waiting_set.remove(&queue);
+                return Some((queue, *node));
+            }
+        }
+        None
     }
 }

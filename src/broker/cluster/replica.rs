@@ -1,14 +1,14 @@
-//! One replica of a queue: its Raft group, and when it leads.
+//! One replica of a queue: its Raft group, and the decisions to start serving and to transfer the leadership.
 
 use std::{collections::VecDeque, time::Duration};
 
 use bytes::Bytes;
 
 use super::{
-    notes::{Conditions, ToHost, ToRelay},
-    streams::Streams,
-    summary::{Senders, Summary},
-    ties::TieKey,
+    peer_message::{NodeStatuses, ToHost, ToProxy},
+    proxy_session::SessionKey,
+    snapshot_transfer::SnapshotTransfers,
+    summary::{ProducerState, Senders},
 };
 use crate::{
     catalog::{Cluster, ClusterChange, Command, QueuePlacement, QuorumStatus},
@@ -19,89 +19,105 @@ use crate::{
     store::{Operation, Store},
 };
 
-/// A node that has come back gets the lead of its queues again after this long, so that one which flaps does not.
+/// A node that returns leads its queues again only after this long, so that a flapping node does not.
 const REBALANCE_DELAY: Duration = Duration::from_secs(30);
 const FIRST_ELECTION_STEPS: u32 = 16;
-const HANDOVER_QUEUE_DELAY: Duration = Duration::from_millis(25);
-/// How long a drained node waits for its own clients to give back what they have not seen.
+const TRANSFER_POLL_DELAY: Duration = Duration::from_millis(25);
+/// A drained node waits at most this long for its own clients to return the deliveries that they have not seen.
 const CLIENTS_LEAVE_TIME_MAX: Duration = Duration::from_secs(1);
-const HANDOVER_RETRY_DELAY: Duration = Duration::from_secs(2);
+const TRANSFER_RETRY_DELAY: Duration = Duration::from_secs(2);
 
 pub(super) struct Replica {
     pub(super) address: QueueAddress,
     pub(super) group: RaftGroup,
-    pub(super) reign: Option<Reign>,
-    pub(super) streams: Streams,
+    pub(super) leader_state: Option<LeaderState>,
+    pub(super) snapshots: SnapshotTransfers,
     pub(super) scheduled: Option<Timestamp>,
-    /// The catalog has been told of its voters, and does not show that yet.
-    pub(super) has_reported: bool,
-    pub(super) summary: Summary,
-    last_handover: Timestamp,
+    /// The replica has reported its voters to the catalog, which does not show them yet.
+    pub(super) has_reported_voters: bool,
+    pub(super) producers: ProducerState,
+    last_transfer: Timestamp,
 }
 
-/// The time for which a leader serves clients.
-pub(super) struct Reign {
+/// This state exists while a leader serves clients.
+pub(super) struct LeaderState {
     pub(super) term: u64,
-    /// With what it has proposed.
+    /// This includes the sequence numbers that are proposed but not yet committed.
     pub(super) senders: Senders,
-    /// Each waits until the entry at its index is applied, and comes with its tie.
-    pub(super) deferred: VecDeque<(u64, TieKey, u64, Deferred)>,
-    /// Since when its node has been out of service.
+    pub(super) deferred: VecDeque<DeferredWork>,
+    /// The node has been out of service since this time.
     drained_at: Option<Timestamp>,
 }
 
-pub(super) enum Handover {
-    /// With when to ask again.
+pub(super) enum Transfer {
+    /// The leader should check again at this time, if there is one.
     NotYet(Option<Timestamp>),
     To(ReplicaId),
 }
 
+/// A session's work waits until the entry at `index` is applied.
+pub(super) struct DeferredWork {
+    pub(super) index: u64,
+    pub(super) key: SessionKey,
+    pub(super) session: u64,
+    pub(super) work: Deferred,
+}
+
+/// The shard's state decides when a leadership transfer may start.
+pub(super) struct TransferGate {
+    /// Few enough other replicas of the shard are transferring.
+    pub(super) has_room: bool,
+    /// Clients of this node still consume from the queue, or hold its messages.
+    pub(super) has_own_clients: bool,
+}
+
 pub(super) enum Deferred {
     Item(ToHost),
-    Answer(ToRelay),
+    Answer(ToProxy),
 }
 
 impl Replica {
-    /// Without steps on record the replica is blank.
+    /// The replica is blank if the journal has no records of it.
     pub(super) fn new(address: QueueAddress, own: ReplicaId, replay: Replay, store: &mut Store) -> Self {
         let serial = replay.last_serial();
-        let (summary, group) = match replay.finish().filter(|recovered| recovered.replica == own) {
-            Some(it) => {
-                (Summary::decode(&it.data).expect("the replay has checked it"), RaftGroup::resume(address.id(), it))
+        let (producers, group) = match replay.finish().filter(|recovered| recovered.replica == own) {
+            Some(recovered) => {
+                let producers = ProducerState::decode(&recovered.data).expect("the replay has checked it");
+                (producers, RaftGroup::resume(address.id(), recovered))
             }
-            None => (Summary::default(), RaftGroup::begin(address.id(), own, &[], Bytes::new(), serial, store)),
+            None => (ProducerState::default(), RaftGroup::begin(address.id(), own, &[], Bytes::new(), serial, store)),
         };
         Self {
             address,
             group,
-            reign: None,
-            streams: Streams::default(),
+            leader_state: None,
+            snapshots: SnapshotTransfers::default(),
             scheduled: None,
-            has_reported: false,
-            summary,
-            last_handover: Timestamp::default(),
+            has_reported_voters: false,
+            producers,
+            last_transfer: Timestamp::default(),
         }
     }
 
-    /// The index of the last entry, once all that is decided has been proposed.
-    pub(super) fn horizon(&self, store: &Store) -> u64 {
+    /// Returns the index that the last entry will have once the pending operations are proposed.
+    pub(super) fn read_index(&self, store: &Store) -> u64 {
         self.group.last_index() + u64::from(store.proposals.size(self.address.id()) > 0)
     }
 
     pub(super) fn propose(&mut self, store: &mut Store) {
-        if let Some(operations) = store.proposals.take(self.address.id()).filter(|_| self.is_reigning()) {
+        if let Some(operations) = store.proposals.take(self.address.id()).filter(|_| self.is_serving()) {
             self.group.propose(operations);
         }
     }
 
-    pub(super) fn is_reigning(&self) -> bool {
-        self.reign.as_ref().is_some_and(|reign| reign.term == self.group.term())
+    pub(super) fn is_serving(&self) -> bool {
+        self.leader_state.as_ref().is_some_and(|state| state.term == self.group.term())
             && self.group.is_leader()
-            && !self.group.is_handing_over()
+            && !self.group.is_transferring()
     }
 
-    /// Begins the log, unless this replica may have had one before and lost it. `is_new` says that no earlier run of the
-    /// node has known of the queue.
+    /// Starts the log, unless this replica may have had one before and lost it. `is_new` says that no earlier
+    /// incarnation of the node knew of the queue.
     pub(super) fn bootstrap_if_due(&mut self, is_new: bool, cluster: &Cluster, store: &mut Store) {
         let Some(placement) = cluster.placement(self.address.id()).filter(|_| self.group.is_blank()) else { return };
         let voters = match cluster.has_joined() {
@@ -122,7 +138,7 @@ impl Replica {
         cluster: &Cluster,
         peers: &Peers,
     ) -> ElectionPriority {
-        // It would serve by old rules, or a queue that the others have deleted.
+        // With a stale catalog, the node could apply old rules or serve a queue that the others have deleted.
         if cluster.quorum_status() != QuorumStatus::InQuorum {
             return ElectionPriority::None;
         }
@@ -130,83 +146,83 @@ impl Replica {
         let rank = |node: NodeId| (!cluster.is_active(node), place(node), node);
         let rivals = self.group.voters().into_iter().filter(|voter| peers.reaches(*voter));
         let ahead = rivals.filter(|rival| rank(rival.node()) < rank(cluster.own.node())).count() as u32;
-        // A new queue is in no hurry, and should begin where the catalog has placed it.
+        // The first election is slower, so that a new queue starts on the node that the catalog chose.
         ElectionPriority::After(if placement.is_bootstrapped { ahead } else { FIRST_ELECTION_STEPS * ahead })
     }
 
-    /// Returns whether its reign has begun.
-    pub(super) fn take_office(
+    /// Makes an elected leader serve once it has applied its whole log. Returns whether it has just started to.
+    pub(super) fn serve_if_ready(
         &mut self,
         placement: &QueuePlacement,
         queue: &mut Queue,
         context: &mut Context<'_>,
     ) -> bool {
-        let is_level = self.group.applied() == self.group.last_index() && !self.streams.has_arrivals();
-        if !self.group.is_leader() || !(is_level || self.reign.is_some()) {
+        let is_caught_up = self.group.applied() == self.group.last_index() && !self.snapshots.has_unapplied();
+        if !self.group.is_leader() || !(is_caught_up || self.leader_state.is_some()) {
             return false;
         }
         let voters = self.group.voters().to_vec();
-        if (!placement.is_bootstrapped || placement.voters != voters)
-            && !std::mem::replace(&mut self.has_reported, true)
-        {
+        if (!placement.is_bootstrapped || placement.voters != voters) && !self.has_reported_voters {
+            self.has_reported_voters = true;
             let change = ClusterChange::SetVoters { queue: self.address.id(), voters };
             context.outbox.change_catalog(Command::Cluster(change), None);
         }
-        let begins = self.reign.is_none() && placement.is_bootstrapped && !self.group.is_handing_over();
-        if begins {
+        let starts_serving = self.leader_state.is_none() && placement.is_bootstrapped && !self.group.is_transferring();
+        if starts_serving {
             queue.lead(context.now, context.store);
-            self.reign = Some(Reign {
+            self.leader_state = Some(LeaderState {
                 term: self.group.term(),
-                senders: self.summary.senders.clone(),
+                senders: self.producers.senders.clone(),
                 deferred: VecDeque::new(),
                 drained_at: None,
             });
         }
-        begins
+        starts_serving
     }
 
-    /// Has a leader move its group towards what the catalog says, and gives whether it should hand over.
-    pub(super) fn steer(
+    /// Moves a leader's group towards the catalog's placement, and returns whether to transfer the leadership.
+    pub(super) fn reconcile(
         &mut self,
         placement: &QueuePlacement,
         cluster: &Cluster,
-        (peers, conditions): (&Peers, &Conditions),
-        (may_hand_over, has_own_clients): (bool, bool),
+        peers: &Peers,
+        statuses: &NodeStatuses,
+        gate: TransferGate,
         now: Timestamp,
-    ) -> Handover {
-        let is_reigning = self.is_reigning();
-        let Some(reign) = self.reign.as_mut().filter(|_| is_reigning) else { return Handover::NotYet(None) };
+    ) -> Transfer {
+        let is_serving = self.is_serving();
+        let Some(state) = self.leader_state.as_mut().filter(|_| is_serving) else { return Transfer::NotYet(None) };
         let (wanted, own) = (cluster.wanted_voters(placement), cluster.own);
-        reign.drained_at = (!cluster.is_active(own.node())).then(|| reign.drained_at.unwrap_or(now));
+        state.drained_at = (!cluster.is_active(own.node())).then(|| state.drained_at.unwrap_or(now));
         let awaits_clients =
-            has_own_clients && reign.drained_at.is_some_and(|at| now.since(at) < CLIENTS_LEAVE_TIME_MAX);
-        self.group.seek_voters(&wanted, peers);
-        let must_go = !wanted.contains(&own);
-        let fit = wanted.iter().copied().filter(|it| must_go || cluster.is_active(it.node()));
-        let is_in_touch = |it: &ReplicaId| conditions.get(&it.node()).is_some_and(|condition| condition.is_in_touch);
-        let mut heirs = fit.filter(|it| *it != own).filter(is_in_touch);
-        let Some(heir) = heirs.find(|it| self.group.can_hand_over_to(*it, peers)) else {
-            return Handover::NotYet(None);
+            gate.has_own_clients && state.drained_at.is_some_and(|at| now.since(at) < CLIENTS_LEAVE_TIME_MAX);
+        self.group.reconcile_voters(&wanted, peers);
+        let must_leave = !wanted.contains(&own);
+        let eligible = wanted.iter().copied().filter(|it| must_leave || cluster.is_active(it.node()));
+        let is_in_quorum = |it: &ReplicaId| statuses.get(&it.node()).is_some_and(|status| status.is_in_quorum);
+        let mut candidates = eligible.filter(|it| *it != own).filter(is_in_quorum);
+        let Some(transferee) = candidates.find(|it| self.group.can_transfer_to(*it, peers)) else {
+            return Transfer::NotYet(None);
         };
-        let due = if must_go || !cluster.is_active(own.node()) {
-            self.last_handover + HANDOVER_RETRY_DELAY
-        } else if let Some(since) = peers.linked_since(heir.node()).filter(|_| heir == wanted[0]) {
-            since.max(self.last_handover) + REBALANCE_DELAY
+        let due = if must_leave || !cluster.is_active(own.node()) {
+            self.last_transfer + TRANSFER_RETRY_DELAY
+        } else if let Some(since) = peers.linked_since(transferee.node()).filter(|_| transferee == wanted[0]) {
+            since.max(self.last_transfer) + REBALANCE_DELAY
         } else {
-            return Handover::NotYet(None);
+            return Transfer::NotYet(None);
         };
-        if due > now || !may_hand_over || awaits_clients {
-            return Handover::NotYet(Some(due.max(now + HANDOVER_QUEUE_DELAY)));
+        if due > now || !gate.has_room || awaits_clients {
+            return Transfer::NotYet(Some(due.max(now + TRANSFER_POLL_DELAY)));
         }
-        Handover::To(heir)
+        Transfer::To(transferee)
     }
 
-    /// The heir has the whole log before it leads, so it knows exactly which messages have been delivered.
-    pub(super) fn hand_over(&mut self, heir: ReplicaId, queue: &mut Queue, context: &mut Context<'_>) {
+    /// The transferee has the whole log before it leads, so it knows exactly which messages have been delivered.
+    pub(super) fn transfer_leadership(&mut self, transferee: ReplicaId, queue: &mut Queue, context: &mut Context<'_>) {
         queue.prepare_handover(context);
         self.propose(context.store);
-        self.last_handover = context.now;
-        self.group.hand_over_to(heir, context.now);
+        self.last_transfer = context.now;
+        self.group.transfer_leadership(transferee, context.now);
     }
 
     pub(super) fn apply(
@@ -216,10 +232,10 @@ impl Replica {
         context: &mut Context<'_>,
     ) {
         if let Some(state) = installed {
-            self.summary = Summary::decode(&state).expect("it was checked when it came");
+            self.producers = ProducerState::decode(&state).expect("the snapshot was checked on arrival");
         }
         for operation in committed.into_iter().flatten() {
-            self.summary.apply(&operation);
+            self.producers.apply(&operation);
             queue.apply(operation, context.now, context.store);
         }
     }

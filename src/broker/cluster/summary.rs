@@ -16,12 +16,12 @@ pub(super) type Senders = BTreeMap<NodeId, LastSequence>;
 
 /// As of the last entry applied. Stored by position.
 #[derive(Default, Serialize, Deserialize)]
-pub(super) struct Summary {
+pub(super) struct ProducerState {
     pub(super) senders: Senders,
     pub(super) is_deleted: bool,
 }
 
-impl Summary {
+impl ProducerState {
     pub(super) fn decode(state: &[u8]) -> postcard::Result<Self> {
         Ok(decode_all(state)?.pop().unwrap_or_default())
     }
@@ -49,8 +49,8 @@ pub fn replay_wal(stored: &mut RecoveredQueue, replay: &mut Replay, serial: u64,
             stored.replay(operation);
         }
     }
-    replay.advance_base(|state, data| {
-        let mut summary = Summary::decode(state)?;
+    replay.advance_snapshot(|state, data| {
+        let mut summary = ProducerState::decode(state)?;
         for operation in decode_all(data)? {
             summary.apply(&operation);
         }
@@ -59,11 +59,11 @@ pub fn replay_wal(stored: &mut RecoveredQueue, replay: &mut Replay, serial: u64,
 }
 
 /// For after the last step. It also checks that the replica will be able to decode its summary.
-pub fn replay_unproven(stored: &mut RecoveredQueue, replay: &Replay) -> postcard::Result<()> {
+pub fn replay_uncommitted(stored: &mut RecoveredQueue, replay: &Replay) -> postcard::Result<()> {
     if let Some(state) = replay.data() {
-        Summary::decode(state)?;
+        ProducerState::decode(state)?;
     }
-    for data in replay.unproven() {
+    for data in replay.uncommitted() {
         for operation in decode_all(data)? {
             stored.replay_if_proven(operation);
         }

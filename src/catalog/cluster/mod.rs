@@ -104,7 +104,7 @@ impl Cluster {
 
     /// Whether `node` can be relied on once `stopped` is down. A drained node cannot, as it may be stopped at any
     /// moment.
-    pub fn outlasts(&self, node: NodeId, stopped: NodeId) -> bool {
+    pub fn survives_stop_of(&self, node: NodeId, stopped: NodeId) -> bool {
         node != stopped && self.member(node).is_none_or(|member| member.state != MemberState::Drained)
     }
 

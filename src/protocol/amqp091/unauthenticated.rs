@@ -49,7 +49,7 @@ struct Progress {
 
 impl LoginBudget {
     /// How long one step of a login may take, while a newcomer waits for room.
-    pub const PATIENCE: Duration = Duration::from_secs(1);
+    pub const SLOW_AFTER: Duration = Duration::from_secs(1);
     pub const SLOW: &str =
         "it has not logged in within 1 s, and the limits on memory or open files leave no room for a newcomer";
     pub const LARGE: &str = "the memory for connections that have not logged in is used up, and this has sent the most";
@@ -123,7 +123,7 @@ impl<Id: Copy + Ord> Unauthenticated<Id> {
         }
         self.next_round_at = now + ROUND_TIME;
         let not_spared = self.all.iter().skip(self.all.len() / SPARED_DIVISOR);
-        let slow = not_spared.filter(|(_, progress)| now.since(progress.since) >= LoginBudget::PATIENCE);
+        let slow = not_spared.filter(|(_, progress)| now.since(progress.since) >= LoginBudget::SLOW_AFTER);
         let slow: Vec<_> = slow.take(DROPS_PER_ROUND).map(|(id, _)| *id).collect();
         for id in &slow {
             self.remove(*id);
@@ -142,7 +142,7 @@ impl Progress {
 mod tests {
     use super::*;
 
-    const PATIENCE: Duration = LoginBudget::PATIENCE;
+    const SLOW_AFTER: Duration = LoginBudget::SLOW_AFTER;
 
     #[test]
     fn requests_for_room_that_piled_up_during_a_long_turn_drop_one_round() {
@@ -150,9 +150,9 @@ mod tests {
         for id in 0..100 {
             waiting.add(id, start);
         }
-        assert!(waiting.take_slow(start + PATIENCE / 2).is_empty());
-        let dropped: Vec<_> = (0..200).flat_map(|_| waiting.take_slow(start + PATIENCE)).collect();
+        assert!(waiting.take_slow(start + SLOW_AFTER / 2).is_empty());
+        let dropped: Vec<_> = (0..200).flat_map(|_| waiting.take_slow(start + SLOW_AFTER)).collect();
         assert_eq!(dropped, Vec::from_iter(25..25 + DROPS_PER_ROUND));
-        assert_eq!(waiting.take_slow(start + PATIENCE + ROUND_TIME).len(), DROPS_PER_ROUND);
+        assert_eq!(waiting.take_slow(start + SLOW_AFTER + ROUND_TIME).len(), DROPS_PER_ROUND);
     }
 }

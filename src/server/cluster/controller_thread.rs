@@ -21,7 +21,7 @@ use crate::{
 pub(in crate::server) struct ControllerThread {
     pub(in crate::server) controller: Controller,
     pub(in crate::server) folder: Arc<DataDir>,
-    pub(in crate::server) run: u64,
+    pub(in crate::server) incarnation: u64,
     pub(in crate::server) clock: Clock,
     pub(in crate::server) published: Arc<ArcSwap<Catalog>>,
     /// This is the id of the catalog's leader, or 0 if there is none.
@@ -34,7 +34,7 @@ pub(in crate::server) struct ControllerThread {
 impl ControllerThread {
     /// Runs until every sender is dropped, and returns the last catalog.
     pub(in crate::server) fn run(mut self, inputs: &flume::Receiver<Input>) -> Arc<Catalog> {
-        let series = JournalSeries { run: self.run, shard: JournalSeries::OF_CATALOG };
+        let series = JournalSeries { incarnation: self.incarnation, shard: JournalSeries::OF_CATALOG };
         let mut journal = JournalWriter::new(self.folder.clone(), series, SyncMode::Always);
         loop {
             self.controller.work(self.clock.now(), boot_clock::now());
@@ -78,7 +78,7 @@ impl ControllerThread {
     }
 
     fn flush(&mut self) {
-        let earlier = self.controller.take_publication().map(|catalog| self.published.swap(catalog));
+        let earlier = self.controller.take_snapshot().map(|catalog| self.published.swap(catalog));
         self.leader.store(self.controller.leader().unwrap_or(0), Relaxed);
         send_batches(self.controller.outbox(), &self.mesh);
         send_packets(self.controller.peers(), &self.network);

@@ -64,7 +64,7 @@ pub(in crate::server) struct NetworkSetup {
     pub(in crate::server) mesh: Mesh<ShardInput>,
     pub(in crate::server) controller: catalog_writer::Sender,
     /// This is called when the cluster rejects this node for good.
-    pub(in crate::server) on_expulsion: Box<dyn Fn() + Send>,
+    pub(in crate::server) on_rejection: Box<dyn Fn() + Send>,
 }
 
 pub(in crate::server) struct Network {
@@ -266,7 +266,7 @@ impl PeerManager {
             && is_final(by, rejection)
         {
             self.final_rejection.set(Some(rejection));
-            (self.setup.on_expulsion)();
+            (self.setup.on_rejection)();
         }
         Err(())
     }

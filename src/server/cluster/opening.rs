@@ -33,12 +33,12 @@ impl Opened {
         folder: &Arc<DataDir>,
         (config, cluster): (&Config, &ClusterConfig),
         definitions: Option<Definitions>,
-        run: u64,
+        incarnation: u64,
     ) -> anyhow::Result<Self> {
-        let mut opened = match Self::read_whole(folder, config, cluster, run) {
+        let mut opened = match Self::read_whole(folder, config, cluster, incarnation) {
             Err(Fault::Store(error)) if error.is_damage() && try_to_rebuild(folder, config, cluster)? => {
                 tracing::warn!(%error, "this node's replicas will be rebuilt from the others; see the folder {DAMAGED}");
-                Self::read_whole(folder, config, cluster, run)
+                Self::read_whole(folder, config, cluster, incarnation)
             }
             opened => opened,
         }
@@ -54,13 +54,13 @@ impl Opened {
         Ok(opened)
     }
 
-    fn read_whole(folder: &DataDir, config: &Config, cluster: &ClusterConfig, run: u64) -> Result<Self, Fault> {
+    fn read_whole(folder: &DataDir, config: &Config, cluster: &ClusterConfig, incarnation: u64) -> Result<Self, Fault> {
         let shard_count = config.shards.get();
         let mut stored =
-            if is_node_folder(folder) { Stored::read(folder, run, shard_count)? } else { Stored::default() };
+            if is_node_folder(folder) { Stored::read(folder, incarnation, shard_count)? } else { Stored::default() };
         let (catalog, has_data) = match stored.catalog.take() {
             Some(catalog) => (catalog, false),
-            None => read_own(folder, stored.replica_for(cluster.node, rand::random()), run, shard_count)?,
+            None => read_own(folder, stored.replica_for(cluster.node, rand::random()), incarnation, shard_count)?,
         };
         if catalog.own_node() != cluster.node {
             return Err(Fault::OtherNode(catalog.own_node()));
@@ -104,8 +104,13 @@ pub fn read_node_catalog(folder: &DataDir) -> Result<Option<Catalog>, StoreError
 }
 
 /// The catalog that the folder has from a broker on its own, and whether that broker was ever used.
-fn read_own(folder: &DataDir, replica: ReplicaId, run: u64, shards: ShardId) -> Result<(Catalog, bool), StoreError> {
-    let empty = Catalog::of_node(replica, run, shards);
+fn read_own(
+    folder: &DataDir,
+    replica: ReplicaId,
+    incarnation: u64,
+    shards: ShardId,
+) -> Result<(Catalog, bool), StoreError> {
+    let empty = Catalog::of_node(replica, incarnation, shards);
     let mut own = empty.clone();
     // A broker on its own may have stored anything of the current level, so it links with no node that lacks that.
     if let Some(cluster) = &mut own.cluster {

@@ -78,7 +78,8 @@ impl Node {
             let context = Context::new(catalog.clone(), Outbox::new(shard, count), sessions, random);
             shards.push(ShardLoop::new(Shard::new(context, queues)));
         }
-        let series = (0..shard_count).chain([JournalSeries::OF_CATALOG]).map(|shard| JournalSeries { run, shard });
+        let series =
+            (0..shard_count).chain([JournalSeries::OF_CATALOG]).map(|shard| JournalSeries { incarnation: run, shard });
         let disks = series.map(|series| DiskThreads::new(&machine.disk, series, SyncMode::Always)).collect();
         let (cluster_id, journal_size) = (machine.random.random(), limits.journal as u64);
         let setup = Setup { addresses, shard_count, has_data: false, seed, cluster_id, journal_size };
@@ -191,7 +192,7 @@ impl Node {
             }
         }
         self.controller.work(now, machine.boot_time());
-        self.controller.take_publication().into_iter().for_each(|catalog| self.catalog = catalog);
+        self.controller.take_snapshot().into_iter().for_each(|catalog| self.catalog = catalog);
         outgoing.add_mail(self.controller.outbox());
         outgoing.add(self.controller.peers().take_packets().map(Letter::Packet));
         outgoing.add_disk_work(JournalSeries::OF_CATALOG, self.controller.store(), now);

@@ -54,7 +54,7 @@ impl Broker {
         let (recovered, takeover) = server::recover(disk, &catalog, shard_count.into())?;
         takeover.run(disk)?;
         let shards = recovered.into_iter().zip(0..).map(|(recovered, shard)| {
-            let series = JournalSeries { run, shard };
+            let series = JournalSeries { incarnation: run, shard };
             Shard {
                 queues: Queues::new(shard, limits, recovered, &catalog, Default::default()),
                 outbox: Outbox::new(shard, shard_count.into()),

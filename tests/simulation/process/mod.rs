@@ -86,7 +86,7 @@ impl Process {
             let mut context = Context::new(writer.published.clone(), outbox, connections, random);
             context.pools = pools.clone();
             shards.push(ShardLoop::new(Shard::new(context, queues)));
-            disks.push(DiskThreads::new(&machine.disk, JournalSeries { run, shard: id }, settings.sync));
+            disks.push(DiskThreads::new(&machine.disk, JournalSeries { incarnation: run, shard: id }, settings.sync));
         }
         let roles = (0..count).flat_map(|index| [Role::Shard(index), Role::Journal(index), Role::Segments(index)]);
         let threads = roles.chain([Role::Catalog, Role::Logins, Role::Watch]);

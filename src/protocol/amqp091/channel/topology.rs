@@ -41,7 +41,7 @@ impl Channel {
             let existing = vhost.find_exchange(spec.name.as_short());
             if let Some(existing) = existing {
                 existing.spec.check_equivalent(&spec)?;
-                context.catalog.check_exchange_is_sure(&spec.vhost, &spec.name)?;
+                context.catalog.check_exchange_not_in_doubt(&spec.vhost, &spec.name)?;
             } else {
                 link.grants.check_forwarding(spec.resource(), spec.alternate()?)?;
             }
@@ -134,7 +134,7 @@ impl Channel {
         match context.catalog.vhost(&spec.vhost)?.find_queue(spec.name.as_short()) {
             Some(existing) => {
                 existing.spec.check_equivalent(&spec)?;
-                context.catalog.check_queue_is_sure(&spec.vhost, &spec.name)?;
+                context.catalog.check_queue_not_in_doubt(&spec.vhost, &spec.name)?;
                 if !context.catalog.is_queue_visible(existing.address) {
                     // Another client's declaration is still waiting for some node, so this one must wait too.
                     self.create_queue(spec, nowait, context);
@@ -193,7 +193,7 @@ impl Channel {
                 self.wait(QueueDelete::ID, nowait, Operation::DeleteQueue);
             }
             None => {
-                context.catalog.check_queue_is_sure(&link.vhost, &name)?;
+                context.catalog.check_queue_not_in_doubt(&link.vhost, &name)?;
                 self.answer(nowait, &QueueDeleteOk { message_count: 0 }, link);
             }
         }

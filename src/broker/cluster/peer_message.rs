@@ -1,4 +1,6 @@
-//! What the shards of different nodes say to each other. A change here needs a new protocol version.
+//! The messages between the shards of different nodes.
+//!
+//! They are encoded by position, so a change to the variants or fields needs a new protocol version.
 
 use std::{collections::BTreeMap, ops::Range};
 
@@ -13,48 +15,48 @@ use crate::{
     store::LastSequence,
 };
 
-/// Queues are given by id.
+/// `queue` is a queue's id, and `session` is the number that the proxy gave its session.
 #[derive(Serialize, Deserialize)]
-pub(super) enum Note {
-    /// Begins a tie, and ends any earlier one of the same node and queue.
+pub(super) enum PeerMessage {
+    /// Opens a proxy session, and ends any earlier one of the same node and queue.
     Open {
         queue: u64,
-        key: u64,
-        tie: u64,
-        run: u64,
+        shard_key: u64,
+        session: u64,
+        incarnation: u64,
     },
     ToHost {
         queue: u64,
-        tie: u64,
+        session: u64,
         items: Vec<ToHost>,
     },
-    ToRelay {
+    ToProxy {
         queue: u64,
-        tie: u64,
-        items: Vec<ToRelay>,
+        session: u64,
+        items: Vec<ToProxy>,
     },
     Raft {
         queue: u64,
         message: Box<replication::Message>,
     },
-    /// Operations for a replica that the log cannot bring up to date. The first chunk is empty.
+    /// Carries part of a snapshot as encoded operations. The first chunk of a transfer is empty.
     Chunk {
         queue: u64,
         to: ReplicaId,
         number: u64,
-        facts: Bytes,
+        data: Bytes,
     },
     /// The chunk is on the disk, and the replica's lanes now have these ends.
-    ChunkTaken {
+    ChunkStored {
         queue: u64,
         number: u64,
         ends: Vec<u64>,
     },
-    Condition(Condition),
+    Status(NodeStatus),
 }
 
-impl Note {
-    /// For a peer of format 4, which would take an envelope for part of the properties.
+impl PeerMessage {
+    /// Strips the envelopes for a peer of format 4, which would take an envelope for part of the properties.
     #[cold]
     fn drop_envelopes(&mut self) {
         let mut all: Vec<&mut Message> = Vec::new();
@@ -66,12 +68,12 @@ impl Note {
                     }
                 }
             }
-            Self::ToRelay { items, .. } => {
+            Self::ToProxy { items, .. } => {
                 for item in items {
                     match item {
-                        ToRelay::Deliver { messages, .. } => all.extend(messages),
-                        ToRelay::Answer { reply: Reply::Got { message, .. }, .. } => all.push(message),
-                        ToRelay::Answer { reply: Reply::Found { messages, .. }, .. } => {
+                        ToProxy::Deliver { messages, .. } => all.extend(messages),
+                        ToProxy::Answer { reply: Reply::Got { message, .. }, .. } => all.push(message),
+                        ToProxy::Answer { reply: Reply::Found { messages, .. }, .. } => {
                             all.extend(messages.iter_mut().map(|found| &mut found.message));
                         }
                         _ => {}
@@ -79,11 +81,8 @@ impl Note {
                 }
             }
             // A queue leaves envelopes out of its operations for as long as any member needs that.
-            Self::Open { .. }
-            | Self::Raft { .. }
-            | Self::Chunk { .. }
-            | Self::ChunkTaken { .. }
-            | Self::Condition(_) => {}
+            Self::Open { .. } | Self::Raft { .. } | Self::Chunk { .. } | Self::ChunkStored { .. } | Self::Status(_) => {
+            }
         }
         for message in all {
             *message = message.without_envelope();
@@ -91,34 +90,34 @@ impl Note {
     }
 }
 
-/// What a node says of itself.
+/// A node reports this about itself to its peers.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
-pub(super) struct Condition {
-    /// Its disk wants publishers to wait.
+pub(super) struct NodeStatus {
+    /// The node's disk alarm is on, so publishers must wait.
     pub(super) has_alarm: bool,
-    /// Otherwise it leads no queue.
-    pub(super) is_in_touch: bool,
+    /// A node that is not in the catalog's quorum leads no queue.
+    pub(super) is_in_quorum: bool,
 }
 
-pub(super) type Conditions = BTreeMap<NodeId, Condition>;
+pub(super) type NodeStatuses = BTreeMap<NodeId, NodeStatus>;
 
 #[derive(Serialize, Deserialize)]
 pub(super) enum ToHost {
-    /// They are numbered from `first`.
+    /// The messages are numbered from `first`.
     Publish {
         first: u64,
-        pressure: Pressure,
+        overflow: OverflowMode,
         messages: Vec<Message>,
     },
-    /// Gets [`ToRelay::Marked`] once all before it is safe.
-    Mark {
+    /// The host answers with [`ToProxy::BarrierPassed`] once every publish before the barrier is safe.
+    Barrier {
         is_stored: bool,
     },
     Settle {
         positions: Range<u64>,
         outcome: Outcome,
     },
-    Ask {
+    Call {
         ticket: u64,
         call: QueueCall,
     },
@@ -135,27 +134,27 @@ pub(super) enum ToHost {
 
 impl ToHost {
     pub(super) fn is_paced(&self) -> bool {
-        matches!(self, Self::Publish { .. } | Self::Mark { .. })
+        matches!(self, Self::Publish { .. } | Self::Barrier { .. })
     }
 }
 
-/// What a full queue does with a message; see [`ConfirmTo`](crate::mail::Origin).
+/// This decides what a full queue does with a message. See [`ConfirmTo`](crate::mail::ConfirmTo).
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub(super) enum Pressure {
+pub(super) enum OverflowMode {
     Usual,
     Forced,
     Moved,
 }
 
 #[derive(Serialize, Deserialize)]
-pub(super) enum ToRelay {
+pub(super) enum ToProxy {
     Opened(LastSequence),
     Closed {
         leader: Option<NodeId>,
         is_gone: bool,
     },
     Refused(u64),
-    Marked,
+    BarrierPassed,
     Answer {
         ticket: u64,
         reply: Reply,
@@ -173,33 +172,33 @@ pub(super) enum ToRelay {
         slots: u32,
     },
     CreditReturn,
-    /// Its deliveries take up the room that others wait for.
-    InTheWay(ConsumerId),
+    /// This consumer's unsent deliveries use up the window that other consumers wait for.
+    SlowConsumer(ConsumerId),
 }
 
-/// Carries notes to a queue's shard on any node, this one too.
-pub(super) struct Courier {
+/// Sends messages to a queue's shard on any node, including this one.
+pub(super) struct PeerSender {
     pub(super) own: ReplicaId,
     pub(super) started_at: Timestamp,
     pub(super) peers: Peers,
-    pub(super) to_self: Vec<Note>,
+    pub(super) to_self: Vec<PeerMessage>,
 }
 
-impl Courier {
+impl PeerSender {
     pub(super) fn reaches(&self, node: NodeId) -> bool {
         node == self.own.node() || self.peers.link(node).is_some()
     }
 
-    /// `key` is that of the queue's home.
-    pub(super) fn send(&mut self, node: NodeId, key: u64, mut note: Note) {
+    /// `shard_key` comes from the queue's placement, and selects its shard on the other node.
+    pub(super) fn send(&mut self, node: NodeId, shard_key: u64, mut message: PeerMessage) {
         if node == self.own.node() {
-            self.to_self.push(note);
+            self.to_self.push(message);
         } else if let Some(link) = self.peers.link(node) {
             if link.feature_level < FeatureLevel::SAFE_DEFAULTS {
-                note.drop_envelopes();
+                message.drop_envelopes();
             }
-            let port = Port::Shard(shard_for(key, link.shard_count));
-            self.peers.send(node, port, matches!(note, Note::Raft { .. }), &note);
+            let port = Port::Shard(shard_for(shard_key, link.shard_count));
+            self.peers.send(node, port, matches!(message, PeerMessage::Raft { .. }), &message);
         }
     }
 }

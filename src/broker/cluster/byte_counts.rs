@@ -1,14 +1,14 @@
-//! Bytes that a shard's replicas or relays hold, each and together.
+//! Counts the bytes that a shard's replicas or proxies hold, for each queue and in total.
 
 use crate::model::IdMap;
 
 #[derive(Default)]
-pub(super) struct Tally {
+pub(super) struct ByteCounts {
     by_queue: IdMap<u64, usize>,
     total: usize,
 }
 
-impl Tally {
+impl ByteCounts {
     pub(super) fn total(&self) -> usize {
         self.total
     }

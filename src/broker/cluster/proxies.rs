@@ -1,0 +1,229 @@
+//! A shard's proxies, and which of them need attention.
+
+use std::{collections::BTreeSet, mem};
+
+use super::{
+    pacing::{self, Pacing},
+    peer_message::{PeerSender, ToHost, ToProxy},
+    proxy::{QueueProxy, State},
+};
+use crate::{
+    broker::deadlines::Deadlines,
+    catalog::Catalog,
+    mail::{Batch, Delivery, MessageBuffer, Outcome, Request, Span},
+    model::{ConnectionId, ConsumerId, FeatureLevel, IdMap, NodeId, QueueAddress, Timestamp},
+    queue::Context,
+};
+
+#[derive(Default)]
+pub(super) struct Proxies {
+    /// The keys are queue ids.
+    all: IdMap<u64, Box<QueueProxy>>,
+    to_poll: BTreeSet<u64>,
+    deadlines: Deadlines<u64>,
+    pacing: Pacing,
+    /// The hosts get this credit back when the connection's socket has accepted the deliveries.
+    owed: IdMap<ConnectionId, Vec<OwedCredit>>,
+}
+
+struct OwedCredit {
+    queue: u64,
+    session: u64,
+    consumer: ConsumerId,
+    cost: usize,
+}
+
+impl Proxies {
+    /// Handles the batch's requests for queues that have a proxy, and leaves the others in the batch.
+    pub(super) fn take_requests(&mut self, batch: &mut Batch, context: &mut Context<'_>) {
+        let is_relayed = |request: &Request| match request {
+            Request::Publish { queue, .. } | Request::PublishAgain(queue) => queue.is_relayed(),
+            _ => false,
+        };
+        if batch.requests.iter().any(is_relayed) {
+            self.take_publishes(batch, context);
+        } else {
+            batch.requests.retain(|request| !self.take(request, context));
+        }
+    }
+
+    fn take_publishes(&mut self, batch: &mut Batch, context: &mut Context<'_>) {
+        let mut published = mem::take(&mut batch.published);
+        let mut last = None;
+        let mut messages = published.take();
+        for request in mem::take(&mut batch.requests) {
+            let (queue, confirm_to, count) = match (&request, &last) {
+                (&Request::Publish { queue, confirm_to, count }, _) => (queue, confirm_to, count),
+                (&Request::PublishAgain(queue), &Some((_, confirm_to))) => (queue, confirm_to, 1),
+                _ => {
+                    let is_handled = self.take(&request, context);
+                    if !is_handled {
+                        batch.requests.push(request);
+                    }
+                    continue;
+                }
+            };
+            let mut proxy = queue.is_relayed().then(|| self.get_and_mark_dirty(queue, context.catalog));
+            for index in 0..count {
+                if matches!(request, Request::Publish { .. }) {
+                    last = messages.next().map(|message| (message, confirm_to));
+                }
+                let (message, _) = last.clone().expect("a publish comes with its message");
+                match &mut proxy {
+                    Some(proxy) => proxy.publish(message, confirm_to.later(index)),
+                    None => MessageBuffer::push(&mut batch.published, message),
+                }
+            }
+            if proxy.is_none() {
+                batch.requests.push(Request::Publish { queue, confirm_to, count });
+            }
+        }
+    }
+
+    /// Returns whether the request has been handled.
+    fn take(&mut self, request: &Request, context: &mut Context<'_>) -> bool {
+        let catalog = context.catalog;
+        match *request {
+            Request::RelayReceipt { queue, to, is_stored } => {
+                self.get_and_mark_dirty(queue, catalog).request_receipt(to, is_stored)
+            }
+            Request::Call { from, queue, call } if queue.is_relayed() => {
+                self.get_and_mark_dirty(queue, catalog).call(Some(from), call)
+            }
+            Request::Settle(mut settlement) if settlement.queue.is_relayed() => {
+                if settlement.outcome == Outcome::Nacked && catalog.feature_level() < FeatureLevel::SAFE_DEFAULTS {
+                    // The host may run a release that cannot decode `Nacked`.
+                    settlement.outcome = Outcome::Requeued;
+                }
+                let proxy = self.get_and_mark_dirty(settlement.queue, catalog);
+                if matches!(proxy.state, State::Vanished { .. }) || catalog.queue(settlement.queue).is_none() {
+                    context.settle_in_deleted_queue(settlement);
+                }
+                for item in proxy.consumers.settle(settlement) {
+                    proxy.send(item);
+                }
+            }
+            Request::CreditGrant { queue, consumer, asked, granted } if queue.is_relayed() => {
+                let proxy = self.get_and_mark_dirty(queue, catalog);
+                if let Some(item) = proxy.consumers.grant_credit(consumer, asked, granted, proxy.is_open(), context) {
+                    proxy.send(item);
+                }
+            }
+            Request::Drained { connection, .. } => {
+                for OwedCredit { queue, session, consumer, cost } in self.owed.remove(&connection).unwrap_or_default() {
+                    if let Some(proxy) = self.all.get_mut(&queue).filter(|proxy| proxy.session() == session) {
+                        proxy.send(ToHost::Drained { consumer, cost });
+                        self.to_poll.insert(queue);
+                    }
+                }
+                return false;
+            }
+            _ => return false,
+        }
+        true
+    }
+
+    pub(super) fn receive(&mut self, queue: u64, session: u64, items: Vec<ToProxy>, context: &mut Context<'_>) {
+        let Some(proxy) = self.all.get_mut(&queue).filter(|it| it.session() == session && it.node().is_some()) else {
+            return;
+        };
+        self.to_poll.insert(queue);
+        for item in items {
+            match item {
+                ToProxy::Answer { ticket, reply } => {
+                    let Some((from, call)) = proxy.calls.remove(&ticket) else { continue };
+                    proxy.consumers.answer(from, call, reply, context);
+                }
+                ToProxy::Deliver { consumer, span, redelivered, cost, messages } => {
+                    let Some(channel) = proxy.consumers.channel_of(consumer) else { continue };
+                    let span = Span { first: proxy.consumers.assign_positions(span.positions()), ..span };
+                    let delivery = Delivery { queue: proxy.address, consumer, span, redelivered, cost };
+                    context.outbox.deliver(channel, delivery, messages.into_iter());
+                    context.flow_control.spend(channel.connection, cost);
+                    let owed = self.owed.entry(channel.connection).or_default();
+                    match owed.last_mut().filter(|last| (last.session, last.consumer) == (session, consumer)) {
+                        Some(last) => last.cost += cost,
+                        None => owed.push(OwedCredit { queue, session, consumer, cost }),
+                    }
+                }
+                ToProxy::Cancelled(consumer) => proxy.consumers.cancel(consumer, context),
+                ToProxy::CreditRequest { consumer, slots } => proxy.consumers.request_credit(consumer, slots, context),
+                ToProxy::CreditReturn => proxy.consumers.return_credit(context),
+                ToProxy::SlowConsumer(consumer) => {
+                    if let Some(channel) = proxy.consumers.channel_of(consumer) {
+                        context.outbox.report_slow_consumer(channel.connection);
+                    }
+                }
+                item => proxy.receive(item, context),
+            }
+        }
+    }
+
+    pub(super) fn node_down(&mut self, node: NodeId, context: &mut Context<'_>) {
+        for (queue, proxy) in self.all.iter_mut().filter(|(_, proxy)| proxy.node() == Some(node)) {
+            proxy.close_session(context);
+            self.to_poll.insert(*queue);
+        }
+    }
+
+    pub(super) fn wake(&mut self, queue: u64) {
+        if self.all.contains_key(&queue) {
+            self.to_poll.insert(queue);
+        }
+    }
+
+    pub(super) fn deadline(&self) -> Option<Timestamp> {
+        if self.to_poll.is_empty() { self.deadlines.earliest() } else { Some(Timestamp::default()) }
+    }
+
+    pub(super) fn poll(
+        &mut self,
+        leader_of: impl Fn(u64) -> Option<NodeId>,
+        sender: &mut PeerSender,
+        context: &mut Context<'_>,
+    ) {
+        while let Some(queue) = self.deadlines.take_due(context.now) {
+            if let Some(proxy) = self.all.get_mut(&queue) {
+                proxy.scheduled = None;
+            }
+            self.to_poll.insert(queue);
+        }
+        let limits = context.store.limits;
+        let mut waiting = Vec::new();
+        for queue in mem::take(&mut self.to_poll) {
+            let Some(proxy) = self.all.get_mut(&queue) else { continue };
+            let mut due = None;
+            match proxy.state {
+                State::Open { node } if proxy.needs_turn(pacing::allowance(&limits)) => {
+                    self.pacing.request_turn(queue, node);
+                    waiting.push(queue);
+                }
+                State::Open { .. } => proxy.flush(sender),
+                _ => due = proxy.connect(leader_of(queue), sender, context),
+            }
+            self.pacing.set_in_flight(queue, proxy.node(), proxy.in_flight());
+            self.deadlines.schedule(queue, &mut proxy.scheduled, due);
+            if proxy.state == State::Gone && context.catalog.queue(proxy.address).is_none() {
+                self.deadlines.cancel(queue, proxy.scheduled);
+                self.all.remove(&queue);
+            }
+        }
+        while let Some((queue, node)) = self.pacing.next_turn(&limits) {
+            if let Some(proxy) = self.all.get_mut(&queue).filter(|proxy| proxy.state == State::Open { node }) {
+                proxy.flush(sender);
+                self.pacing.set_in_flight(queue, Some(node), proxy.in_flight());
+            }
+        }
+        for queue in waiting {
+            if let Some(proxy) = self.all.get_mut(&queue) {
+                proxy.flush_for_consumers(sender);
+            }
+        }
+    }
+
+    fn get_and_mark_dirty(&mut self, address: QueueAddress, catalog: &Catalog) -> &mut QueueProxy {
+        self.to_poll.insert(address.id());
+        let placement = || catalog.cluster.as_ref()?.placement(address.id());
+        self.all.entry(address.id()).or_insert_with(|| Box::new(QueueProxy::new(address, placement())))
+    }
+}
