@@ -1,6 +1,6 @@
 //! Runs whole brokers in one thread, on a virtual clock and disk, and checks them against a model.
 //!
-//! A seed decides one [`History`]. `docs/simulation.md` says what is checked, and how to run more seeds.
+//! A seed decides one [`History`]. `docs/testing.md` says what is checked, and how to run more seeds.
 
 #[macro_use]
 mod verdict;
