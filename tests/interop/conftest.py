@@ -17,6 +17,7 @@ from waiting import CASE_LIMIT_S, time_limit  # noqa: E402
 
 AMQP_URL = os.environ.get("AMQP_URL")
 MANAGEMENT_URL = os.environ.get("MANAGEMENT_URL")
+ALL_SHAPES = bool(os.environ.get("ALL_SHAPES"))
 SHARD_COUNTS = 1, 4
 CLUSTER = "cluster"
 BALLAST = 2  # idle queues on the node that the cases connect to, so that their first few queues go to other nodes
@@ -25,6 +26,22 @@ BALLAST = 2  # idle queues on the node that the cases connect to, so that their 
 def pytest_sessionstart():
     if not AMQP_URL and not BINARY.is_file():
         raise pytest.UsageError(f"{BINARY} is missing: use tests/interop/run, or set SHARDMQ_BIN or AMQP_URL")
+
+
+def is_needless_shape(item):
+    """Whether the case's marks say that its one-shard or cluster run would add nothing to its run at 4 shards."""
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    if parameters.get("shared_servers") == CLUSTER:
+        return bool(item.get_closest_marker("no_cluster_run"))
+    if 1 in (parameters.get("shared_servers"), parameters.get("shards")):
+        return not item.get_closest_marker("one_shard_too")
+    return False
+
+
+def pytest_collection_modifyitems(config, items):
+    if not ALL_SHAPES:
+        config.hook.pytest_deselected(items=[item for item in items if is_needless_shape(item)])
+        items[:] = [item for item in items if not is_needless_shape(item)]
 
 
 def pytest_runtest_setup(item):

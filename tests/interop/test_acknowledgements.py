@@ -5,6 +5,8 @@ from pika import spec
 
 from client import numbered
 
+pytestmark = pytest.mark.one_shard_too
+
 
 def holding(broker, count):
     """Gives a queue, and a connection that holds its `count` messages under the tags 1, 2, ..."""

@@ -41,6 +41,7 @@ def expect_refusal(broker, queue, arguments, name):
     wire.expect_channel_error(406, name)
 
 
+@pytest.mark.no_cluster_run
 @pytest.mark.parametrize(("base", "name", "value"), cases(BAD, {}) + cases(BAD_FOR_QUORUM, QUORUM))
 def test_bad_queue_argument_is_named_and_nothing_is_declared(broker, base, name, value):
     queue = broker.name()

@@ -9,7 +9,7 @@ from client import numbered
 
 COUNT, SIZE = 512, 64 << 10  # together far more than the socket buffers hold
 
-pytestmark = pytest.mark.time_limit(30)
+pytestmark = [pytest.mark.time_limit(30), pytest.mark.one_shard_too]
 
 
 def publish_bulk(broker, queue):

@@ -89,11 +89,13 @@ def check_closed(broker, code, data):
     broker.ch.exchange_declare("amq.direct", passive=True)
 
 
+@pytest.mark.no_cluster_run
 @pytest.mark.parametrize("code, data", BAD_FRAMES.values(), ids=BAD_FRAMES)
 def test_bad_frame_closes_the_connection(broker, code, data):
     check_closed(broker, code, data)
 
 
+@pytest.mark.no_cluster_run
 @pytest.mark.shardmq_only("RabbitMQ accepts it, or drops the connection without naming the mistake")
 @pytest.mark.parametrize("codes, data", UNDIAGNOSED_BY_RABBITMQ.values(), ids=UNDIAGNOSED_BY_RABBITMQ)
 def test_bad_frame_gets_a_reply_code_too(broker, codes, data):

@@ -8,6 +8,8 @@ from pika import spec
 from client import Broker
 from wire import HEARTBEAT, PROTOCOL_HEADER
 
+pytestmark = pytest.mark.one_shard_too
+
 
 @pytest.mark.shardmq_only("RabbitMQ leaves it to the client to close the socket")
 def test_close_is_answered_and_the_socket_is_closed(broker):

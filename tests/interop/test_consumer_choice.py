@@ -7,6 +7,8 @@ from client import numbered
 from features import QUORUM, each_queue_type
 from wire import Wire
 
+pytestmark = pytest.mark.one_shard_too
+
 SINGLE = {"x-single-active-consumer": True}
 
 

@@ -1,8 +1,11 @@
 """Starting and cancelling consumers, and `basic.get`."""
 
+import pytest
 from pika import spec
 
 from client import numbered
+
+pytestmark = pytest.mark.one_shard_too
 
 
 def test_delivery_says_where_the_message_came_from(broker):

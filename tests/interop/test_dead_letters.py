@@ -10,6 +10,8 @@ from pika import spec
 from client import numbered
 from features import LONG_MS, QUORUM, dead_letter_to, deaths, each_queue_type, reject, take
 
+pytestmark = pytest.mark.one_shard_too
+
 CAUSES = {
     "rejected": {},
     "expired": {"x-message-ttl": 0},

@@ -2,9 +2,12 @@
 
 from collections import Counter
 
+import pytest
 from pika import spec
 
 from client import numbered
+
+pytestmark = pytest.mark.one_shard_too
 
 
 def consuming_under_a_global_limit(broker, limit, depth):

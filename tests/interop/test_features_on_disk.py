@@ -10,7 +10,7 @@ from features import LONG_MS, QUORUM, dead_letter_to, deaths, placement, publish
 
 COUNT, SIZE = 1500, 16 << 10  # together more than the memory limit
 
-pytestmark = pytest.mark.time_limit(60)
+pytestmark = [pytest.mark.time_limit(60), pytest.mark.one_shard_too]
 
 
 def connect(server):

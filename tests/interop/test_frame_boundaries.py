@@ -3,9 +3,12 @@
 import itertools
 import time
 
+import pytest
 from pika import spec
 
 from wire import BODY, HEARTBEAT, PROTOCOL_HEADER
+
+pytestmark = pytest.mark.no_cluster_run
 
 GAP_S = 0.001  # makes it likely that the broker reads two writes apart; nothing fails if it does not
 

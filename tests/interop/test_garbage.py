@@ -11,6 +11,8 @@ from pika import spec
 
 from wire import PROTOCOL_HEADER, Wire
 
+pytestmark = pytest.mark.one_shard_too
+
 SEED = int(os.environ.get("MUTATION_SEED", 1))
 ROUNDS = int(os.environ.get("MUTATION_ROUNDS", 400))
 EXTREMES = b"\x00", b"\xff", b"\xce", b"\x00\x00\x00\x00", b"\xff\xff\xff\xff", b"\x7f\xff\xff\xff"

@@ -8,6 +8,8 @@ from pika import spec
 
 from wire import PROTOCOL_HEADER, Wire
 
+pytestmark = pytest.mark.no_cluster_run
+
 
 def amqplain(user, password):
     """A field table without its length."""

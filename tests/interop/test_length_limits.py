@@ -7,6 +7,8 @@ from pika import spec
 from client import numbered
 from features import accepted, confirming, dead_letter_to, deaths, each_queue_type, reject, take
 
+pytestmark = pytest.mark.one_shard_too
+
 
 def test_one_full_queue_nacks_the_publish_but_the_others_keep_it(broker):
     exchange = broker.exchange("fanout")

@@ -1,6 +1,9 @@
 """With `nowait` a method gets no answer, yet takes effect before the channel's next method."""
 
+import pytest
 from pika import spec
+
+pytestmark = pytest.mark.one_shard_too
 
 
 def test_declare_bind_and_consume(broker):

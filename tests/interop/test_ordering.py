@@ -2,9 +2,12 @@
 
 from collections import Counter
 
+import pytest
 from pika import spec
 
 from client import numbered
+
+pytestmark = pytest.mark.one_shard_too
 
 
 def test_get_sees_the_publish_before_it(broker):

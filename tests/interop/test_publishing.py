@@ -6,6 +6,8 @@ from pika import spec
 
 from client import numbered
 
+pytestmark = pytest.mark.one_shard_too
+
 MESSAGE_SIZE_MAX = 16 << 20
 
 

@@ -5,6 +5,8 @@ import struct
 import pytest
 from pika import spec
 
+pytestmark = pytest.mark.one_shard_too
+
 
 def test_declare_reports_ready_messages_and_consumers(broker):
     queue, wire = broker.queue(), broker.wire()

@@ -6,6 +6,8 @@ from pika import spec
 from client import numbered
 from features import confirming
 
+pytestmark = pytest.mark.one_shard_too
+
 REPLY_TO = "amq.rabbitmq.reply-to"
 
 

@@ -14,6 +14,8 @@ from client import Broker
 from waiting import until
 from wire import Wire
 
+pytestmark = pytest.mark.one_shard_too
+
 USABLE_CPUS = sorted(os.sched_getaffinity(0))
 
 

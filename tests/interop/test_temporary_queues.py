@@ -5,6 +5,8 @@ from pika import spec
 
 from wire import Wire
 
+pytestmark = pytest.mark.one_shard_too
+
 ENDINGS = {"close": Wire.close, "death": lambda wire: wire.sock.close()}
 
 

@@ -6,6 +6,8 @@ from pika import spec
 from client import numbered
 from features import confirming, dead_letter_to, each_queue_type
 
+pytestmark = pytest.mark.one_shard_too
+
 
 def transactional(broker):
     wire = broker.wire()
