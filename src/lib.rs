@@ -4,8 +4,9 @@
 //!   builds on any operating system.
 //! - `EmbeddedBroker` runs a broker inside your tests. It needs the default feature `server`, and Linux.
 
-// Each module uses only those before it: amqp, client, model, routing, catalog, mail, store, replication, queue, protocol,
-// controller, broker, admin, server, embedded, cli. docs/architecture.md follows a message through them.
+// Each module uses only those before it: amqp, client, model, routing, catalog, mail, endpoint, store, replication,
+// queue, protocol, controller, broker, admin, server, embedded, cli. docs/architecture.md follows a message
+// through them.
 
 #[cfg_attr(not(feature = "server"), allow(unused, reason = "the codec has the broker's half too"))]
 mod amqp;
@@ -23,6 +24,8 @@ mod cli;
 mod controller;
 #[cfg(feature = "server")]
 mod embedded;
+#[cfg(feature = "server")]
+mod endpoint;
 #[cfg(feature = "server")]
 mod mail;
 #[cfg(feature = "server")]
@@ -59,5 +62,19 @@ pub mod internals {
         )*};
     }
 
-    expose!(amqp, broker, catalog, controller, mail, model, queue, replication, protocol, routing, server, store);
+    expose!(
+        amqp,
+        broker,
+        catalog,
+        controller,
+        endpoint,
+        mail,
+        model,
+        queue,
+        replication,
+        protocol,
+        routing,
+        server,
+        store
+    );
 }

@@ -6,6 +6,7 @@ mod client;
 mod codec;
 mod commands;
 mod crash;
+mod endpoint;
 mod examples;
 mod formats;
 mod fuzz;

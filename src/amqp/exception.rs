@@ -32,11 +32,6 @@ impl Exception {
     pub fn code(&self) -> ReplyCode {
         self.0.0
     }
-
-    /// The reply text without the code's name.
-    pub fn detail(&self) -> &str {
-        &self.0.1
-    }
 }
 
 impl ReplyCode {

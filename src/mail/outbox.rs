@@ -7,7 +7,9 @@ use std::{
     sync::{Arc, Weak},
 };
 
-use super::{ConfirmTo, Delivery, Event, MessageBuffer, MessageReader, Recipient, Reply, Request, Settlement};
+use super::{
+    ConfirmTo, Delivery, Event, MessageBuffer, MessageReader, QueueCall, Recipient, Reply, Request, Settlement,
+};
 use crate::{
     catalog::{Command, User},
     model::{ChannelAddress, ConnectionId, IdMap, Message, MessageParts, Name, QueueAddress, ShardId},
@@ -183,6 +185,19 @@ impl Outbox {
     #[inline]
     pub fn request(&mut self, shard: ShardId, request: Request) {
         self.batch(shard).requests.push(request);
+    }
+
+    pub fn call(&mut self, from: ChannelAddress, queue: QueueAddress, call: QueueCall) {
+        self.request(queue.shard(), Request::Call { from, queue, call });
+    }
+
+    /// Asks `shard` for a receipt for all that its own queues have been sent so far.
+    pub fn request_receipt(&mut self, shard: ShardId, to: Recipient, is_stored: bool) {
+        let request = match to {
+            Recipient::Channel(from, group) => Request::Receipt { from, group, is_stored },
+            Recipient::DeadLetters(from, group) => Request::DeadLetterReceipt { from, group, is_stored },
+        };
+        self.request(shard, request);
     }
 
     #[inline(always)]

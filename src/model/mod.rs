@@ -30,3 +30,6 @@ pub use meter::{Flow, Meter, Reading};
 pub use name::Name;
 pub use shared_map::SharedMap;
 pub use time::{Timestamp, parse_duration};
+
+// A message keeps its names and properties in the encoding of AMQP 0-9-1, whichever protocol has brought it.
+pub use crate::amqp::{Properties, ShortStr};

@@ -5,9 +5,10 @@
 
 use std::{collections::VecDeque, ops::Range, time::Duration};
 
-use super::{Context, DropReason, Queue, lane::Lane, x_death::DeadLetter};
+use super::{Context, DropReason, Queue, lane::Lane};
 use crate::{
     catalog::{QueueSettings, QueueSpec},
+    endpoint::DeadLetter,
     mail::ConfirmTo,
     model::{Message, Timestamp},
 };
@@ -204,7 +205,7 @@ pub(super) fn post(
     let exchange = settings.dead_letter_exchange.as_ref().ok_or(reason)?;
     let (routing_key, time) =
         (settings.dead_letter_routing_key.as_ref(), context.now.shifted(context.store.clock_offset));
-    let letter = DeadLetter::new(message.view(), reason, spec, exchange, routing_key, time);
+    let letter = DeadLetter::new(message.view(), reason.name(), spec, exchange, routing_key, time);
     let mut queues = letter.route(&spec.vhost, context.catalog, context.outbox.publishes());
     if queues.is_empty() {
         return Err(DropReason::DeadLetterUnroutable);

@@ -26,7 +26,6 @@ mod report;
 mod round_robin;
 mod storing;
 mod ttl_history;
-mod x_death;
 
 use std::{collections::VecDeque, ops::Range, sync::Arc};
 

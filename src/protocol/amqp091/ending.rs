@@ -11,14 +11,14 @@ use crate::{
         Frame, FrameError, FrameKind, MethodId, ReplyCode, ShortStr,
         method::{ConnectionClose, ConnectionCloseOk},
     },
-    mail::{QueueCall, Request},
+    mail::QueueCall,
     model::{ChannelAddress, Timestamp},
 };
 
 /// How long a client has to answer the broker's close.
 const ANSWER_LIMIT: Duration = Duration::from_secs(3);
 /// How long a client that asked to close has to read what is left.
-const FAREWELL_LIMIT: Duration = Duration::from_secs(30);
+const FINAL_READ_LIMIT: Duration = Duration::from_secs(30);
 
 pub(super) struct Ending {
     cleanup: Cleanup,
@@ -71,7 +71,7 @@ impl Connection {
     /// The peer closed the socket, or the socket failed. What the client had sent is still carried out.
     pub fn disconnected(&mut self, now: Timestamp) {
         if let Phase::Running = self.phase {
-            tracing::info!(peer = %self.link.addresses.peer, "client disconnected without closing its connection");
+            tracing::info!(peer = %self.state.addresses.peer, "client disconnected without closing its connection");
         }
         self.hang_up(now);
     }
@@ -86,12 +86,12 @@ impl Connection {
     }
 
     pub(super) fn close_for_client(&mut self, now: Timestamp) {
-        self.end(Socket::OwedCloseOk, now + FAREWELL_LIMIT);
+        self.end(Socket::OwedCloseOk, now + FINAL_READ_LIMIT);
     }
 
     /// Closes the connection with a reply code. What the client sent after the fault is not carried out.
     pub(super) fn fail(&mut self, fault: Fault, now: Timestamp) {
-        self.channels.values_mut().for_each(|channel| channel.drop_held_frames(&mut self.link));
+        self.channels.values_mut().for_each(|channel| channel.drop_held_frames(&mut self.state));
         if matches!(self.phase, Phase::Ending(Ending { socket: Socket::AwaitingCloseOk | Socket::Finishing, .. })) {
             return;
         }
@@ -118,8 +118,8 @@ impl Connection {
     }
 
     pub(super) fn hang_up(&mut self, now: Timestamp) {
-        self.link.output.discard();
-        self.link.is_disconnected = true;
+        self.state.output.discard();
+        self.state.is_disconnected = true;
         self.abandon_login();
         self.end(Socket::Gone, now);
     }
@@ -149,11 +149,11 @@ impl Connection {
         }
         let Phase::Ending(ending) = &mut self.phase else { return };
         if ending.cleanup == Cleanup::ClosingChannels && self.channels.is_empty() && self.login.is_none() {
-            let from = ChannelAddress { connection: self.link.id, number: 0 };
+            let from = ChannelAddress { connection: self.state.id, number: 0 };
             let mut remaining = 0;
-            for queue in context.catalog.queues_owned_by(self.link.id) {
+            for queue in context.catalog.queues_owned_by(self.state.id) {
                 let call = QueueCall::Delete { if_unused: false, if_empty: false };
-                context.outbox.request(queue.shard(), Request::Call { from, queue, call });
+                context.outbox.call(from, queue, call);
                 remaining += 1;
             }
             ending.cleanup = Cleanup::DeletingQueues { remaining };
@@ -161,8 +161,8 @@ impl Connection {
         if ending.cleanup == (Cleanup::DeletingQueues { remaining: 0 }) {
             ending.cleanup = Cleanup::Done;
             if ending.socket == Socket::OwedCloseOk {
-                self.link.send(0, &ConnectionCloseOk {});
-                self.end(Socket::Finishing, context.now + FAREWELL_LIMIT);
+                self.state.send(0, &ConnectionCloseOk {});
+                self.end(Socket::Finishing, context.now + FINAL_READ_LIMIT);
             }
         }
     }
@@ -175,18 +175,18 @@ impl Connection {
             class_id: method.class,
             method_id: method.method,
         };
-        self.link.send(0, &close);
+        self.state.send(0, &close);
         self.end(Socket::AwaitingCloseOk, now + ANSWER_LIMIT);
     }
 
     fn end(&mut self, socket: Socket, hang_up_at: Timestamp) {
-        self.link.refuses_deliveries = true;
+        self.state.refuses_deliveries = true;
         // Publishes that wait for a lease outlast the socket, so their connection counts against the limits meanwhile.
         if !self.channels.values().any(|channel| channel.awaits_lease()) {
-            self.seats = None;
+            self.permits = None;
         }
         if socket != Socket::OwedCloseOk {
-            self.link.output.close();
+            self.state.output.close();
         }
         let cleanup = match &self.phase {
             Phase::Ending(ending) if ending.cleanup != Cleanup::ClosingChannels => ending.cleanup,
@@ -198,6 +198,6 @@ impl Connection {
 
     /// The cause may quote a client, so it is logged as a string, which the log's format escapes.
     fn log_cause(&self, cause: impl fmt::Display) {
-        tracing::warn!(peer = %self.link.addresses.peer, cause = cause.to_string(), "closing connection");
+        tracing::warn!(peer = %self.state.addresses.peer, cause = cause.to_string(), "closing connection");
     }
 }

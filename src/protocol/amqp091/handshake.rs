@@ -48,7 +48,7 @@ pub enum Identity {
 
 /// What the client must send next.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Step {
+pub(super) enum HandshakeStep {
     Header,
     StartOk,
     TuneOk,
@@ -86,7 +86,7 @@ impl Connection {
 
     pub(super) fn greet(&mut self, header: &[u8], context: &Context) {
         if header != PROTOCOL_HEADER {
-            self.link.output.raw(|out| out.extend_from_slice(&PROTOCOL_HEADER));
+            self.state.output.raw(|out| out.extend_from_slice(&PROTOCOL_HEADER));
             return self.finish_because(format_args!("wrong protocol header {}", header.escape_ascii()), context.now);
         }
         let start = ConnectionStart {
@@ -96,55 +96,55 @@ impl Connection {
             mechanisms: LongStr(self.mechanisms(context)),
             locales: LongStr(b"en_US"),
         };
-        self.link.send(
+        self.state.send(
             0,
             &ConnectionStart { server_properties: context.settings.identity.properties().as_table(), ..start },
         );
-        self.expect(Step::StartOk);
+        self.expect(HandshakeStep::StartOk);
     }
 
-    pub(super) fn shake_hands(
+    pub(super) fn continue_handshake(
         &mut self,
-        step: Step,
+        step: HandshakeStep,
         method: Method<'_>,
         context: &mut Context,
     ) -> Result<(), Exception> {
         match (step, method) {
-            (Step::StartOk, Method::ConnectionStartOk(start)) => {
+            (HandshakeStep::StartOk, Method::ConnectionStartOk(start)) => {
                 self.client_properties = Arc::new(ClientProperties {
                     properties: start.client_properties.sorted(),
                     mechanism: start.mechanism.into(),
                 });
-                self.link.wants_blocked_notices = has_capability(&start, "connection.blocked");
-                self.link.wants_cancel_notices = has_capability(&start, "consumer_cancel_notify");
+                self.state.wants_blocked_notices = has_capability(&start, "connection.blocked");
+                self.state.wants_cancel_notices = has_capability(&start, "consumer_cancel_notify");
                 self.log_in(&start, has_capability(&start, "authentication_failure_close"), context)?;
             }
-            (Step::TuneOk, Method::ConnectionTuneOk(tune)) => {
+            (HandshakeStep::TuneOk, Method::ConnectionTuneOk(tune)) => {
                 check_tuning(tune)?;
-                self.link.channel_max = tune.channel_max;
-                self.link.output.set_frame_max(tune.frame_max as usize);
+                self.state.channel_max = tune.channel_max;
+                self.state.output.set_frame_max(tune.frame_max as usize);
                 self.heartbeat = Heartbeat::every(tune.heartbeat, context.now);
-                self.expect(Step::Open);
+                self.expect(HandshakeStep::Open);
             }
-            (Step::Open, Method::ConnectionOpen(open)) => {
+            (HandshakeStep::Open, Method::ConnectionOpen(open)) => {
                 // The user may have been deleted, or have lost tags, since the login.
-                self.link.user = context.catalog.same_user(&self.link.user)?.clone();
-                let (catalog, user) = (&context.catalog, &self.link.user.name);
+                self.state.user = context.catalog.same_user(&self.state.user)?.clone();
+                let (catalog, user) = (&context.catalog, &self.state.user.name);
                 let vhost = catalog.vhost(&open.vhost.into())?;
-                self.link.grants = vhost.grants_of(user)?.clone();
-                let seats = [
+                self.state.grants = vhost.grants_of(user)?.clone();
+                let permits = [
                     catalog.take_permit(Limit::VhostConnections, &vhost.name)?,
                     catalog.take_permit(Limit::UserConnections, user)?,
                 ];
-                self.seats = Some((take_connection(&context.pools.connections)?, seats));
-                (self.link.vhost, self.link.vhost_id) = (vhost.name.clone(), vhost.id);
-                self.link.send(0, &ConnectionOpenOk {});
+                self.permits = Some((take_connection(&context.pools.connections)?, permits));
+                (self.state.vhost, self.state.vhost_id) = (vhost.name.clone(), vhost.id);
+                self.state.send(0, &ConnectionOpenOk {});
                 self.phase = Phase::Running;
                 self.has_opened = true;
                 if context.settings.move_after.is_some() && context.outbox.shard_count() > 1 {
-                    self.link.affinity = Affinity::new(context.outbox.shard_count(), context.now);
+                    self.state.affinity = Affinity::new(context.outbox.shard_count(), context.now);
                 }
-                tracing::debug!(peer = %self.link.addresses.peer, user = ?self.link.user.name, vhost = ?self.link.vhost, "connected");
+                tracing::debug!(peer = %self.state.addresses.peer, user = ?self.state.user.name, vhost = ?self.state.vhost, "connected");
             }
             _ => {
                 let label = method.label();
@@ -154,16 +154,16 @@ impl Connection {
         Ok(())
     }
 
-    fn expect(&mut self, next: Step) {
+    fn expect(&mut self, next: HandshakeStep) {
         if let Phase::Handshake { step, .. } = &mut self.phase {
             *step = next;
         }
     }
 
     pub(super) fn admit(&mut self, user: Arc<User>) {
-        self.link.user = user;
-        self.link.send(0, &OFFER);
-        self.expect(Step::TuneOk);
+        self.state.user = user;
+        self.state.send(0, &OFFER);
+        self.expect(HandshakeStep::TuneOk);
     }
 }
 

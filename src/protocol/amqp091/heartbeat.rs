@@ -45,7 +45,7 @@ impl Heartbeat {
 
 impl Connection {
     pub(super) fn check_heartbeat(&mut self, now: Timestamp) {
-        if !self.link.takes_input() && !self.link.is_congested() {
+        if !self.state.takes_input() && !self.state.is_congested() {
             // The broker chose not to read, so silence proves nothing.
             self.heartbeat.received(now);
         }
@@ -60,8 +60,8 @@ impl Connection {
     pub(super) fn send_heartbeat_if_due(&mut self, now: Timestamp) {
         if !self.heartbeat.interval.is_zero() && self.heartbeat.send_at() <= now {
             self.heartbeat.sent(now);
-            if self.link.output.is_empty() {
-                self.link.output.raw(|out| Frame { kind: FrameKind::Heartbeat, channel: 0, payload: &[] }.encode(out));
+            if self.state.output.is_empty() {
+                self.state.output.raw(|out| Frame { kind: FrameKind::Heartbeat, channel: 0, payload: &[] }.encode(out));
             }
         }
     }

@@ -6,7 +6,7 @@ use bytes::Buf;
 
 use super::{
     Channel, Connection, Context, Fault, Phase,
-    handshake::{OFFER, Step},
+    handshake::{HandshakeStep, OFFER},
 };
 use crate::{
     amqp::{
@@ -21,7 +21,7 @@ impl Connection {
     /// Frames are read where they lie. Only what cannot be acted on yet is copied.
     pub fn receive(&mut self, mut input: &[u8], context: &mut Context) {
         self.heartbeat.received(context.now);
-        self.link.set_credit(context.credit());
+        self.state.set_credit(context.credit());
         self.count_bytes(Flow::BytesIn, input.len(), context);
         while !self.unread.is_empty()
             && let size @ 1.. = self.missing().min(input.len())
@@ -54,14 +54,16 @@ impl Connection {
     pub(super) fn takes_frames(&self) -> bool {
         match &self.phase {
             Phase::Ending(ending) => ending.awaits_close_ok(),
-            _ => self.login.is_none() && self.link.takes_input(),
+            _ => self.login.is_none() && self.state.takes_input(),
         }
     }
 
     /// How many more bytes it takes before the unread ones can be acted on.
     pub(super) fn missing(&self) -> usize {
         match self.phase {
-            Phase::Handshake { step: Step::Header, .. } => PROTOCOL_HEADER.len().saturating_sub(self.unread.len()),
+            Phase::Handshake { step: HandshakeStep::Header, .. } => {
+                PROTOCOL_HEADER.len().saturating_sub(self.unread.len())
+            }
             _ => Frame::missing(&self.unread),
         }
     }
@@ -72,14 +74,14 @@ impl Connection {
 
     /// Acts on whole frames for as long as the connection wants input, and leaves the rest in `input`.
     fn read(&mut self, input: &mut &[u8], context: &mut Context) {
-        if let Phase::Handshake { step: Step::Header, .. } = self.phase {
+        if let Phase::Handshake { step: HandshakeStep::Header, .. } = self.phase {
             let Some(header) = input.split_off(..PROTOCOL_HEADER.len()) else { return };
             self.greet(header, context);
         }
         while self.takes_frames() {
             let frame_max = match self.phase {
                 Phase::Handshake { .. } => OFFER.frame_max as usize,
-                _ => self.link.output.frame_max(),
+                _ => self.state.output.frame_max(),
             };
             match Frame::take(input, frame_max) {
                 Ok(None) => return,
@@ -94,21 +96,21 @@ impl Connection {
                 Err(error) => return self.lose_framing(error, context.now),
             }
         }
-        self.link.was_congested |= self.link.is_congested();
+        self.state.was_congested |= self.state.is_congested();
     }
 
     /// Gives a channel `frame`, and as many of the next frames as are its own.
     fn read_channel<'a>(&mut self, frame: Frame<'a>, input: &mut &'a [u8], context: &mut Context) {
-        let (number, channel_max) = (frame.channel, self.link.channel_max);
+        let (number, channel_max) = (frame.channel, self.state.channel_max);
         if number > channel_max {
             let refusal = format_args!("channel {number} is above the negotiated channel_max ({channel_max})");
             return self.fail(Fault::in_frame(ReplyCode::NotAllowed.because(refusal), frame), context.now);
         }
-        let address = ChannelAddress { connection: self.link.id, number };
+        let address = ChannelAddress { connection: self.state.id, number };
         let channel =
-            self.channels.entry(number).or_insert_with(|| Box::new(Channel::new(address, self.link.vhost_id)));
-        let result = channel.read(frame, input, &mut self.link, context);
-        self.conclude(number, result, context);
+            self.channels.entry(number).or_insert_with(|| Box::new(Channel::new(address, self.state.vhost_id)));
+        let result = channel.read(frame, input, &mut self.state, context);
+        self.finish_step(number, result, context);
     }
 
     fn handle_own_frame(&mut self, frame: Frame<'_>, context: &mut Context) -> Result<(), Exception> {
@@ -124,8 +126,8 @@ impl Connection {
         };
         match (method, &self.phase) {
             (Method::ConnectionClose(_), _) => self.close_for_client(context.now),
-            (_, &Phase::Handshake { step, .. }) => self.shake_hands(step, method, context)?,
-            (Method::ConnectionUpdateSecret(_), _) => self.link.send(0, &ConnectionUpdateSecretOk {}),
+            (_, &Phase::Handshake { step, .. }) => self.continue_handshake(step, method, context)?,
+            (Method::ConnectionUpdateSecret(_), _) => self.state.send(0, &ConnectionUpdateSecretOk {}),
             (Method::ConnectionBlocked(_) | Method::ConnectionUnblocked(_), _) => {}
             _ => {
                 let class = if MethodId::of(frame.payload).class == CONNECTION_CLASS {

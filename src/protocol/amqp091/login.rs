@@ -29,24 +29,24 @@ impl Connection {
 
     /// Follows a change to the vhosts, users or permissions.
     pub fn review_access(&mut self, context: &mut Context) {
-        let (Phase::Running | Phase::Ending(_), link) = (&self.phase, &mut self.link) else { return };
-        let Some(vhost) = context.catalog.vhost(&link.vhost).ok().filter(|vhost| vhost.id == link.vhost_id) else {
-            let reason = format!("vhost '{}' is deleted", link.vhost);
+        let (Phase::Running | Phase::Ending(_), state) = (&self.phase, &mut self.state) else { return };
+        let Some(vhost) = context.catalog.vhost(&state.vhost).ok().filter(|vhost| vhost.id == state.vhost_id) else {
+            let reason = format!("vhost '{}' is deleted", state.vhost);
             return self.revoke_access(&reason, context.now);
         };
-        let user = match context.catalog.same_user(&link.user) {
+        let user = match context.catalog.same_user(&state.user) {
             Ok(user) => user,
             Err(refusal) => return self.revoke_access(refusal.detail(), context.now),
         };
         let grants = vhost.grants_of(&user.name).cloned().unwrap_or_else(|_| Arc::new(Grants::none(&user.name)));
-        if Arc::ptr_eq(user, &link.user) && Arc::ptr_eq(&grants, &link.grants) {
+        if Arc::ptr_eq(user, &state.user) && Arc::ptr_eq(&grants, &state.grants) {
             return;
         }
-        link.user = user.clone();
-        link.grants = grants;
+        state.user = user.clone();
+        state.grants = grants;
         if let Phase::Running = self.phase {
             for channel in self.channels.values_mut() {
-                channel.review_access(link, context);
+                channel.review_access(state, context);
             }
             self.advance_channels(context);
         }
@@ -54,7 +54,7 @@ impl Connection {
 
     /// Held frames are carried out after the close too, and those that wait for a lease may be newer than the change.
     fn revoke_access(&mut self, reason: &str, now: Timestamp) {
-        self.link.grants = Arc::new(Grants::none(&self.link.user.name));
+        self.state.grants = Arc::new(Grants::none(&self.state.user.name));
         self.force_close(reason, now);
     }
 
@@ -68,7 +68,7 @@ impl Connection {
 
     /// The user of this name, if it may connect from where the client is.
     fn reachable_user(&self, name: ShortStr<'_>, context: &Context) -> Option<Arc<User>> {
-        let may_connect = name != GUEST || self.link.addresses.peer.ip().to_canonical().is_loopback();
+        let may_connect = name != GUEST || self.state.addresses.peer.ip().to_canonical().is_loopback();
         context.catalog.user(name).filter(|_| may_connect).cloned()
     }
 
@@ -107,10 +107,10 @@ impl Connection {
             wants_refusal,
         };
         match password.filter(|password| !user.as_ref().is_some_and(|user| user.remembers(password))) {
-            None => self.decide(login, true, context.now),
+            None => self.finish_login(login, true, context.now),
             Some(password) => {
-                let from = ChannelAddress { connection: self.link.id, number: 0 };
-                let (source, password) = (self.link.addresses.peer.ip(), Arc::new(password.to_vec()));
+                let from = ChannelAddress { connection: self.state.id, number: 0 };
+                let (source, password) = (self.state.addresses.peer.ip(), Arc::new(password.to_vec()));
                 let credentials =
                     Credentials { source, name: login.name.clone(), user, password: Arc::downgrade(&password) };
                 context.outbox.check_login(LoginRequest { from, credentials });
@@ -128,7 +128,7 @@ impl Connection {
         }
     }
 
-    pub(super) fn decide(&mut self, login: Login, is_verified: bool, now: Timestamp) {
+    pub(super) fn finish_login(&mut self, login: Login, is_verified: bool, now: Timestamp) {
         let Phase::Handshake { .. } = self.phase else { return };
         if let Some(user) = login.user.filter(|_| is_verified) {
             return self.admit(user);

@@ -30,7 +30,7 @@ use rand::{
 };
 
 use self::{
-    affinity::Affinity, channel::Channel, ending::Ending, handshake::Step, heartbeat::Heartbeat, login::Login,
+    affinity::Affinity, channel::Channel, ending::Ending, handshake::HandshakeStep, heartbeat::Heartbeat, login::Login,
     state::ConnectionState,
 };
 pub use self::{
@@ -44,7 +44,7 @@ pub use self::{
 };
 use crate::{
     amqp::{Exception, MethodId},
-    catalog::{Catalog, Permit},
+    catalog::{Catalog, Permit, QueueEntry},
     mail::{Event, MessageReader, Outbox, Reply, Request},
     model::{ConnectionId, ConsumerId, Flow, IdMap, Meter, Name, QueueAddress, ShardId, Timestamp, first_serial},
 };
@@ -94,7 +94,7 @@ pub struct Context {
 
 pub struct Connection {
     phase: Phase,
-    link: ConnectionState,
+    state: ConnectionState,
     channels: IdMap<u16, Box<Channel>>,
     /// Bytes that were read but not yet acted on: part of a frame, or more when input is paused.
     unread: BytesMut,
@@ -106,7 +106,7 @@ pub struct Connection {
     client_properties: Arc<ClientProperties>,
     connected_at: Timestamp,
     /// Of the broker, of its vhost and of its user, while it is open.
-    seats: Option<(Reservation, [Permit; 2])>,
+    permits: Option<(Reservation, [Permit; 2])>,
     /// Its part of the shard's.
     ingress: usize,
     /// No deadline counts before this.
@@ -115,7 +115,7 @@ pub struct Connection {
 }
 
 enum Phase {
-    Handshake { step: Step, deadline: Timestamp },
+    Handshake { step: HandshakeStep, deadline: Timestamp },
     Running,
     Ending(Ending),
 }
@@ -188,6 +188,11 @@ impl Context {
         self.ingress
     }
 
+    /// How long a delivery from `queue` may stay unacknowledged, unless its consumer says otherwise.
+    fn consumer_timeout(&self, queue: &QueueEntry) -> Duration {
+        queue.rules.settings.consumer_timeout.unwrap_or(self.settings.consumer_timeout)
+    }
+
     fn generate_name(&mut self, prefix: &str) -> Name {
         format!("{prefix}{}", Alphanumeric.sample_string(&mut self.random, 22)).as_str().into()
     }
@@ -201,8 +206,8 @@ impl Context {
 impl Connection {
     pub fn new(id: ConnectionId, addresses: SocketAddresses, now: Timestamp) -> Self {
         Self {
-            phase: Phase::Handshake { step: Step::Header, deadline: now + HANDSHAKE_TIME_LIMIT },
-            link: ConnectionState::new(id, addresses),
+            phase: Phase::Handshake { step: HandshakeStep::Header, deadline: now + HANDSHAKE_TIME_LIMIT },
+            state: ConnectionState::new(id, addresses),
             channels: IdMap::default(),
             unread: BytesMut::new(),
             heartbeat: Heartbeat::default(),
@@ -211,7 +216,7 @@ impl Connection {
             has_opened: false,
             client_properties: Arc::default(),
             connected_at: now,
-            seats: None,
+            permits: None,
             ingress: 0,
             excused_until: Timestamp::default(),
             meter: Meter::default(),
@@ -221,29 +226,30 @@ impl Connection {
     pub fn handle_event(&mut self, number: u16, event: Event, messages: &mut MessageReader<'_>, context: &mut Context) {
         let Some(channel) = self.channels.get_mut(&number) else {
             return match self.login.take() {
-                Some(login) => self.decide(*login, matches!(event, Event::Reply(Reply::Done)), context.now),
+                Some(login) => self.finish_login(*login, matches!(event, Event::Reply(Reply::Done)), context.now),
                 None => self.queue_deleted(),
             };
         };
-        if let Event::Deliver(delivery) = event {
-            return channel.deliver(delivery, messages, &mut self.link, context);
+        let is_delivery = matches!(event, Event::Deliver(_));
+        let result = channel.handle_event(event, messages, &mut self.state, context);
+        // A delivery cannot fail, and ends no wait.
+        if !is_delivery {
+            self.finish_step(number, result, context);
         }
-        let result = channel.handle_event(event, &mut self.link, context);
-        self.conclude(number, result, context);
     }
 
     /// Does the work that the last calls have made possible. Call it once after any number of them.
     pub fn advance(&mut self, context: &mut Context) {
-        self.link.settle_claims(context);
-        self.link.set_credit(context.credit());
+        self.state.update_reservations(context);
+        self.state.set_credit(context.credit());
         self.read_unread(context);
         self.advance_ending(context);
-        for number in self.link.unsealed.drain(..) {
+        for number in self.state.unflushed.drain(..) {
             if let Some(channel) = self.channels.get_mut(&number) {
-                channel.request_receipts(context);
+                channel.flush(context);
             }
         }
-        self.count_ingress(self.link.credit_used + self.link.held_size + self.unread.len(), context);
+        self.count_ingress(self.state.credit_used + self.state.held_size + self.unread.len(), context);
     }
 
     /// Call it when the connection has ended, or is about to move.
@@ -254,14 +260,14 @@ impl Connection {
     /// What held up its publishes may be over.
     pub fn unblock(&mut self, context: &mut Context) {
         // During an alarm, only publishes that have outlasted their client can go on.
-        let may_go_on = context.alarm.is_none() || self.link.is_disconnected;
-        if may_go_on && self.link.unblock() {
+        let may_go_on = context.alarm.is_none() || self.state.is_disconnected;
+        if may_go_on && self.state.unblock() {
             self.advance_channels(context);
         }
     }
 
     pub fn output(&mut self) -> &mut Output {
-        &mut self.link.output
+        &mut self.state.output
     }
 
     /// The socket took `size` bytes of the output. Returns whether there is now work for `advance`.
@@ -269,17 +275,17 @@ impl Connection {
         if size > 0 {
             self.heartbeat.sent(context.now);
             self.count_bytes(Flow::BytesOut, size, context);
-            if self.link.is_congested() {
+            if self.state.is_congested() {
                 // Its input is paused, so taking output is the only sign of life that it can give.
                 self.heartbeat.received(context.now);
             }
         }
-        self.link.settle_claims(context);
-        for (shard, cost) in self.link.take_drained(size, context.now) {
-            context.outbox.request(shard, Request::Drained { connection: self.link.id, cost });
+        self.state.update_reservations(context);
+        for (shard, cost) in self.state.take_drained(size, context.now) {
+            context.outbox.request(shard, Request::Drained { connection: self.state.id, cost });
         }
-        let is_congested = self.link.is_congested();
-        if !std::mem::replace(&mut self.link.was_congested, is_congested) || is_congested {
+        let is_congested = self.state.is_congested();
+        if !std::mem::replace(&mut self.state.was_congested, is_congested) || is_congested {
             return false;
         }
         self.advance_channels(context);
@@ -290,10 +296,14 @@ impl Connection {
     /// catalog's writer, which knows nothing of moves.
     #[inline]
     pub fn better_shard(&mut self, context: &Context) -> Option<ShardId> {
-        let can_move = self.link.affinity.is_due(context.now)
+        let can_move = self.state.affinity.is_due(context.now)
             && matches!(self.phase, Phase::Running)
             && !self.channels.values().any(|channel| channel.is_waiting());
-        self.link.affinity.judge(context.outbox.shard(), context.settings.move_after.filter(|_| can_move)?, context.now)
+        self.state.affinity.judge(
+            context.outbox.shard(),
+            context.settings.move_after.filter(|_| can_move)?,
+            context.now,
+        )
     }
 
     pub fn interest(&self) -> Interest {
@@ -313,12 +323,15 @@ impl Connection {
     fn first_due(&self) -> Option<Timestamp> {
         match &self.phase {
             Phase::Handshake { deadline, .. } => Some(*deadline),
-            Phase::Running => {
-                [self.heartbeat.deadline(), self.link.ack_check_at, self.link.claims.review_at, self.link.refusal_at]
-                    .into_iter()
-                    .flatten()
-                    .min()
-            }
+            Phase::Running => [
+                self.heartbeat.deadline(),
+                self.state.ack_check_at,
+                self.state.reservations.review_at,
+                self.state.refusal_at,
+            ]
+            .into_iter()
+            .flatten()
+            .min(),
             Phase::Ending(ending) => ending.deadline(),
         }
     }
@@ -332,14 +345,14 @@ impl Connection {
         }
         match &self.phase {
             Phase::Handshake { .. } => self.miss_handshake_deadline(now),
-            Phase::Running if self.link.claims.review_at.take_if(|due| *due <= now).is_some() => {
-                self.review_claims(context)
+            Phase::Running if self.state.reservations.review_at.take_if(|due| *due <= now).is_some() => {
+                self.review_reservations(context)
             }
-            Phase::Running if self.link.ack_check_at.take_if(|due| *due <= now).is_some() => {
-                self.channels.values_mut().for_each(|channel| channel.check_acks(&mut self.link, now));
+            Phase::Running if self.state.ack_check_at.take_if(|due| *due <= now).is_some() => {
+                self.channels.values_mut().for_each(|channel| channel.check_acks(&mut self.state, now));
                 self.advance_channels(context);
             }
-            Phase::Running if self.link.refusal_at.take_if(|due| *due <= now).is_some() => self.unblock(context),
+            Phase::Running if self.state.refusal_at.take_if(|due| *due <= now).is_some() => self.unblock(context),
             Phase::Running => self.check_heartbeat(now),
             Phase::Ending(_) => self.hang_up(now),
         }
@@ -351,22 +364,22 @@ impl Connection {
 
     fn count_bytes(&mut self, flow: Flow, size: usize, context: &mut Context) {
         self.meter.add(flow, size as u64, context.now);
-        context.traffic.meter(self.link.vhost_id).add(flow, size as u64, context.now);
+        context.traffic.meter(self.state.vhost_id).add(flow, size as u64, context.now);
     }
 
     fn advance_channels(&mut self, context: &mut Context) {
         for number in self.channels.keys().copied().collect::<Vec<_>>() {
-            self.conclude(number, Ok(()), context);
+            self.finish_step(number, Ok(()), context);
         }
     }
 
     /// Lets a channel go on after a step, forgets it once it is closed, and fails the connection if it must.
-    fn conclude(&mut self, number: u16, step: Result<(), Fault>, context: &mut Context) {
+    fn finish_step(&mut self, number: u16, step: Result<(), Fault>, context: &mut Context) {
         let Some(channel) = self.channels.get_mut(&number) else { return };
-        if let Err(fault) = step.and_then(|()| channel.advance(&mut self.link, context)) {
+        if let Err(fault) = step.and_then(|()| channel.advance(&mut self.state, context)) {
             self.fail(fault, context.now);
             // That dropped the channel's remaining frames, so it cannot fail again.
-            self.conclude(number, Ok(()), context);
+            self.finish_step(number, Ok(()), context);
         } else if channel.is_gone() {
             self.channels.remove(&number);
         }

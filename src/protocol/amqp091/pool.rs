@@ -97,8 +97,8 @@ impl Pool {
     }
 
     pub fn take(&self, size: usize) -> Option<Reservation> {
-        let mut share = Reservation::default();
-        share.grow_to(size, self).then_some(share)
+        let mut reservation = Reservation::default();
+        reservation.grow_to(size, self).then_some(reservation)
     }
 }
 

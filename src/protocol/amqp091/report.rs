@@ -72,27 +72,27 @@ pub struct ConsumerReport {
 impl Connection {
     #[cfg(feature = "internals")]
     pub fn credit_in_use(&self) -> usize {
-        self.link.credit_used + self.link.held_size
+        self.state.credit_used + self.state.held_size
     }
 
     /// None unless it is open.
     pub fn report(&self, shard: ShardId, now: Timestamp) -> Option<ConnectionReport> {
-        let link = &self.link;
+        let state = &self.state;
         matches!(self.phase, Phase::Running).then(|| ConnectionReport {
-            id: link.id,
+            id: state.id,
             shard,
-            addresses: link.addresses,
+            addresses: state.addresses,
             client_properties: self.client_properties.clone(),
             connected_at: self.connected_at,
-            user: link.user.name.clone(),
-            vhost: link.vhost.clone(),
-            is_blocked: link.is_blocked,
+            user: state.user.name.clone(),
+            vhost: state.vhost.clone(),
+            is_blocked: state.is_blocked,
             heartbeat_seconds: self.heartbeat.interval.as_secs(),
-            frame_max: link.output.frame_max(),
-            channel_max: link.channel_max,
-            unsent_size: link.output.len(),
+            frame_max: state.output.frame_max(),
+            channel_max: state.channel_max,
+            unsent_size: state.output.len(),
             flows: self.meter.read(now),
-            channels: self.channels.values().filter_map(|channel| channel.describe(now)).collect(),
+            channels: self.channels.values().filter_map(|channel| channel.report(now)).collect(),
         })
     }
 }

@@ -42,11 +42,11 @@ pub(super) struct ConnectionState {
     pub(super) wants_blocked_notices: bool,
     pub(super) output: Output,
     pub(super) affinity: Affinity,
-    pub(super) claims: Reservations,
+    pub(super) reservations: Reservations,
     pub(super) credit_used: usize,
     pub(super) held_size: usize,
     /// Channels with publishes for which they have not yet asked a receipt.
-    pub(super) unsealed: Vec<u16>,
+    pub(super) unflushed: Vec<u16>,
     /// Something waits for the output to shrink.
     pub(super) was_congested: bool,
     /// The connection is ending, so its client would never see a delivery.
@@ -84,10 +84,10 @@ impl ConnectionState {
             wants_blocked_notices: false,
             output: Output::new(FRAME_MAX_MIN),
             affinity: Affinity::NONE,
-            claims: Reservations::default(),
+            reservations: Reservations::default(),
             credit_used: 0,
             held_size: 0,
-            unsealed: Vec::new(),
+            unflushed: Vec::new(),
             was_congested: false,
             refuses_deliveries: false,
             is_disconnected: false,
@@ -125,7 +125,7 @@ impl ConnectionState {
 
     #[inline]
     pub(super) fn set_credit(&mut self, credit: usize) {
-        (self.credit, self.held_max) = (if self.claims.is_waiting() { 0 } else { credit }, credit.min(HELD_MAX));
+        (self.credit, self.held_max) = (if self.reservations.is_waiting() { 0 } else { credit }, credit.min(HELD_MAX));
     }
 
     #[inline]
@@ -141,7 +141,7 @@ impl ConnectionState {
 
     /// Deliveries that took `cost` of the window on `shard` have added `size` bytes to the output.
     #[inline]
-    pub(super) fn owe(&mut self, shard: ShardId, cost: usize, size: usize) {
+    pub(super) fn add_delivered(&mut self, shard: ShardId, cost: usize, size: usize) {
         self.delivered_size += size;
         match self.owed.iter_mut().find(|(owed_to, _)| *owed_to == shard) {
             Some((_, owed)) => *owed += cost,
@@ -151,7 +151,7 @@ impl ConnectionState {
 
     /// The socket has just taken `size` bytes.
     pub(super) fn take_drained(&mut self, size: usize, now: Timestamp) -> SmallVec<[(ShardId, usize); 2]> {
-        let withholds = self.claims.withholds_credit;
+        let withholds = self.reservations.withholds_credit;
         if withholds || self.output.len() > DRAINED_MAX.min(self.delivered_size / 8) {
             self.stalled_since = self.stalled_since.filter(|_| size == 0 || withholds).or(Some(now));
             return SmallVec::new();

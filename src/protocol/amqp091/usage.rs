@@ -11,8 +11,8 @@ use crate::{
     model::Timestamp,
 };
 
-const GATHERING_ALLOWANCE: usize = 256 << 10;
-const REGISTRATION_ALLOWANCE: usize = 32 << 10;
+const ASSEMBLY_ALLOWANCE: usize = 256 << 10;
+const CHANNEL_MEMORY_ALLOWANCE: usize = 32 << 10;
 const RUNS_ALLOWED: usize = 1024;
 /// With its part of a tree whose nodes are half full.
 const RUN_SIZE: usize = 128;
@@ -27,17 +27,17 @@ const REVIEW_PERIOD: Duration = Duration::from_secs(1);
 #[derive(Clone, Copy, Default)]
 pub(super) struct Usage {
     /// Bytes of open transactions and half-received messages.
-    pub(super) gathered: usize,
+    pub(super) assembly: usize,
     /// Of unacknowledged deliveries.
-    pub(super) runs: usize,
+    pub(super) unacked_runs: usize,
     /// Bytes of channels and consumers.
-    pub(super) registered: usize,
+    pub(super) channel_memory: usize,
 }
 
 #[derive(Default)]
 pub(super) struct Reservations {
-    /// Of all its channels.
-    pub(super) holdings: Usage,
+    /// The total of all the connection's channels.
+    usage: Usage,
     pub(super) review_at: Option<Timestamp>,
     /// It gets no more deliveries, because it has too many unacknowledged.
     pub(super) withholds_credit: bool,
@@ -60,28 +60,43 @@ fn beyond(allowance: usize, size: usize) -> usize {
 }
 
 impl Usage {
-    #[inline]
-    pub(super) fn replace_part(&mut self, old: Self, new: Self) {
-        self.gathered = self.gathered + new.gathered - old.gathered;
-        self.runs = self.runs + new.runs - old.runs;
-        self.registered = self.registered + new.registered - old.registered;
-    }
-
-    fn ledger_size(&self) -> usize {
-        beyond(RUNS_ALLOWED * RUN_SIZE, self.runs * RUN_SIZE)
+    fn unacked_size(&self) -> usize {
+        beyond(RUNS_ALLOWED * RUN_SIZE, self.unacked_runs * RUN_SIZE)
     }
 }
 
 impl Reservations {
+    #[inline]
+    pub(super) fn usage(&self) -> Usage {
+        self.usage
+    }
+
+    /// Replaces one channel's part of the total. `counted` is that part, and becomes `new`.
+    #[inline]
+    pub(super) fn update_usage(&mut self, counted: &mut Usage, new: Usage) {
+        let total = &mut self.usage;
+        total.assembly = total.assembly + new.assembly - counted.assembly;
+        total.unacked_runs = total.unacked_runs + new.unacked_runs - counted.unacked_runs;
+        total.channel_memory = total.channel_memory + new.channel_memory - counted.channel_memory;
+        *counted = new;
+    }
+
+    /// Counts one more run of deliveries, which is quicker than [`update_usage`](Self::update_usage).
+    #[inline]
+    pub(super) fn add_unacked_run(&mut self, counted: &mut Usage) {
+        counted.unacked_runs += 1;
+        self.usage.unacked_runs += 1;
+    }
+
     #[inline]
     pub(super) fn is_waiting(&self) -> bool {
         self.wait.is_some()
     }
 
     /// For a channel or a consumer that is about to be added.
-    pub(super) fn register(&mut self, size: usize, context: &Context) -> Result<(), Exception> {
+    pub(super) fn reserve_channel_memory(&mut self, size: usize, context: &Context) -> Result<(), Exception> {
         let pool = &context.pools.channel_memory;
-        if self.channel_memory.grow_to(beyond(REGISTRATION_ALLOWANCE, self.holdings.registered + size), pool) {
+        if self.channel_memory.grow_to(beyond(CHANNEL_MEMORY_ALLOWANCE, self.usage.channel_memory + size), pool) {
             return Ok(());
         }
         Err(ReplyCode::NotAllowed.because(format_args!(
@@ -100,7 +115,7 @@ impl Reservations {
     }
 
     /// The more there are that wait, the less often each has to look.
-    fn look_again_soon(&mut self, context: &Context) {
+    fn review_soon(&mut self, context: &Context) {
         self.review_by(context.now + Duration::from_millis(1 + context.pools.waiting.used() as u64 / 4));
     }
 }
@@ -108,49 +123,50 @@ impl Reservations {
 impl ConnectionState {
     /// What `channel` has gathered has just grown by `more`.
     #[inline]
-    pub(super) fn gather(&mut self, channel: u16, more: usize, context: &Context) -> Result<(), Exception> {
-        let (claims, pools) = (&mut self.claims, &context.pools);
-        let size = beyond(GATHERING_ALLOWANCE, claims.holdings.gathered);
-        if size <= claims.assembly.size() || claims.is_waiting() {
+    pub(super) fn reserve_assembly(&mut self, channel: u16, more: usize, context: &Context) -> Result<(), Exception> {
+        let (reservations, pools) = (&mut self.reservations, &context.pools);
+        let size = beyond(ASSEMBLY_ALLOWANCE, reservations.usage.assembly);
+        if size <= reservations.assembly.size() || reservations.is_waiting() {
             return Ok(());
         }
         // Two that wait with a share each could be waiting for each other.
-        let may_wait = claims.holdings.gathered - more <= GATHERING_ALLOWANCE;
-        if !(may_wait && pools.waiting.used() > 0) && claims.assembly.grow_to(size, &pools.assembly) {
-            claims.review_by(context.now + REVIEW_PERIOD);
+        let may_wait = reservations.usage.assembly - more <= ASSEMBLY_ALLOWANCE;
+        if !(may_wait && pools.waiting.used() > 0) && reservations.assembly.grow_to(size, &pools.assembly) {
+            reservations.review_by(context.now + REVIEW_PERIOD);
         } else if may_wait {
             let progress = (pools.assembly.progress(), context.now);
-            claims.wait = Some(Box::new(Wait { channel, progress, _place: pools.waiting.take_one() }));
-            claims.look_again_soon(context);
+            reservations.wait = Some(Box::new(Wait { channel, progress, _place: pools.waiting.take_one() }));
+            reservations.review_soon(context);
             self.set_credit(0);
         } else {
-            return Err(no_room_to_gather(context));
+            return Err(no_room_for_assembly(context));
         }
         Ok(())
     }
 
     /// Fits the shares to what the channels hold now.
     #[inline]
-    pub(super) fn settle_claims(&mut self, context: &Context) {
-        let claims = &self.claims;
-        let shares = claims.assembly.size() | claims.unacked_memory.size() | claims.channel_memory.size();
-        if shares > 0 || claims.holdings.runs > RUNS_ALLOWED || claims.withholds_credit {
-            self.resize_shares(context);
+    pub(super) fn update_reservations(&mut self, context: &Context) {
+        let reservations = &self.reservations;
+        let reserved =
+            reservations.assembly.size() | reservations.unacked_memory.size() | reservations.channel_memory.size();
+        if reserved > 0 || reservations.usage.unacked_runs > RUNS_ALLOWED || reservations.withholds_credit {
+            self.resize_reservations(context);
         }
     }
 
-    fn resize_shares(&mut self, context: &Context) {
-        let (holdings, claims) = (self.claims.holdings, &mut self.claims);
+    fn resize_reservations(&mut self, context: &Context) {
+        let (usage, reservations) = (self.reservations.usage, &mut self.reservations);
         // A large message keeps its room until its queues have it, as it overdraws the connection's credit.
-        let gathered = if claims.is_waiting() { 0 } else { holdings.gathered };
-        claims.assembly.shrink_to(beyond(GATHERING_ALLOWANCE, gathered + self.credit_used));
-        claims.channel_memory.shrink_to(beyond(REGISTRATION_ALLOWANCE, holdings.registered));
-        claims.unacked_memory.shrink_to(holdings.ledger_size());
-        let is_full = !claims.unacked_memory.grow_to(holdings.ledger_size(), &context.pools.unacked_memory);
+        let assembly = if reservations.is_waiting() { 0 } else { usage.assembly };
+        reservations.assembly.shrink_to(beyond(ASSEMBLY_ALLOWANCE, assembly + self.credit_used));
+        reservations.channel_memory.shrink_to(beyond(CHANNEL_MEMORY_ALLOWANCE, usage.channel_memory));
+        reservations.unacked_memory.shrink_to(usage.unacked_size());
+        let is_full = !reservations.unacked_memory.grow_to(usage.unacked_size(), &context.pools.unacked_memory);
         if is_full {
-            claims.review_by(context.now + REVIEW_PERIOD);
+            reservations.review_by(context.now + REVIEW_PERIOD);
         }
-        if !mem::replace(&mut claims.withholds_credit, is_full) && is_full {
+        if !mem::replace(&mut reservations.withholds_credit, is_full) && is_full {
             tracing::warn!(
                 peer = %self.addresses.peer,
                 "holding back deliveries: the limit on unacknowledged ones is reached, which follows --memory-limit"
@@ -160,55 +176,57 @@ impl ConnectionState {
 }
 
 impl Connection {
-    pub(super) fn review_claims(&mut self, context: &mut Context) {
-        if let Some(wait) = self.link.claims.wait.take() {
-            return self.go_on_waiting(wait, context);
+    pub(super) fn review_reservations(&mut self, context: &mut Context) {
+        if let Some(wait) = self.state.reservations.wait.take() {
+            return self.retry_reservation(wait, context);
         }
-        let (link, pool) = (&mut self.link, &context.pools.assembly);
-        if link.claims.assembly.size() > 0 {
-            link.claims.review_by(context.now + REVIEW_PERIOD);
-            let is_queueing = link.credit_used > GATHERING_ALLOWANCE;
+        let (state, pool) = (&mut self.state, &context.pools.assembly);
+        if state.reservations.assembly.size() > 0 {
+            state.reservations.review_by(context.now + REVIEW_PERIOD);
+            let is_queueing = state.credit_used > ASSEMBLY_ALLOWANCE;
             if is_queueing || self.channels.values().any(|channel| channel.has_grown_within(REVIEW_PERIOD, context.now))
             {
                 pool.note_progress();
             }
-            if pool.used() > pool.max() / 2 && link.takes_input() {
-                self.channels.values_mut().for_each(|channel| channel.check_incoming(link, context.now));
+            if pool.used() > pool.max() / 2 && state.takes_input() {
+                self.channels.values_mut().for_each(|channel| channel.check_incoming(state, context.now));
                 self.advance_channels(context);
             }
         }
     }
 
-    fn go_on_waiting(&mut self, mut wait: Box<Wait>, context: &mut Context) {
-        let (claims, pool, now) = (&mut self.link.claims, &context.pools.assembly, context.now);
-        if claims.assembly.grow_to(beyond(GATHERING_ALLOWANCE, claims.holdings.gathered), pool) {
-            self.channels.values_mut().for_each(|channel| channel.expect_more_from(now));
-            return claims.review_by(now + REVIEW_PERIOD);
+    fn retry_reservation(&mut self, mut wait: Box<Wait>, context: &mut Context) {
+        let (reservations, pool, now) = (&mut self.state.reservations, &context.pools.assembly, context.now);
+        if reservations.assembly.grow_to(beyond(ASSEMBLY_ALLOWANCE, reservations.usage.assembly), pool) {
+            self.channels.values_mut().for_each(|channel| channel.reset_stall_timer(now));
+            return reservations.review_by(now + REVIEW_PERIOD);
         }
         if wait.progress.0 != pool.progress() || context.alarm.is_some() {
             wait.progress = (pool.progress(), now);
         }
         if now.since(wait.progress.1) < WAIT_MAX {
-            claims.wait = Some(wait);
-            claims.look_again_soon(context);
+            reservations.wait = Some(wait);
+            reservations.review_soon(context);
         } else if let Some(channel) = self.channels.get_mut(&wait.channel) {
-            channel
-                .close_if_open(Fault { exception: no_room_to_gather(context), method: BasicPublish::ID }, &self.link);
-            self.conclude(wait.channel, Ok(()), context);
+            channel.close_if_open(
+                Fault { exception: no_room_for_assembly(context), method: BasicPublish::ID },
+                &self.state,
+            );
+            self.finish_step(wait.channel, Ok(()), context);
         }
     }
 
     /// Other consumers wait for the memory that its deliveries take.
     pub fn drop_if_stalled(&mut self, now: Timestamp) {
-        if self.link.stalled_since.is_some_and(|since| now.since(since) >= STALL_MAX) {
-            let what = if self.link.claims.withholds_credit { "acknowledged" } else { "read" };
+        if self.state.stalled_since.is_some_and(|since| now.since(since) >= STALL_MAX) {
+            let what = if self.state.reservations.withholds_credit { "acknowledged" } else { "read" };
             let cause = format_args!("the client has {what} nothing for 10 s, and others need its deliveries' memory");
             self.drop_because(cause, now);
         }
     }
 }
 
-fn no_room_to_gather(context: &Context) -> Exception {
+fn no_room_for_assembly(context: &Context) -> Exception {
     ReplyCode::PreconditionFailed.because(format_args!(
         "the broker's limit on open transactions and half-received messages ({} MiB) is reached; it follows \
          --memory-limit",

@@ -1,261 +1,139 @@
-//! One channel.
+//! One channel: a translator between AMQP frames and an [`Endpoint`](crate::endpoint::Endpoint).
 //!
-//! A channel has at most one operation open with a queue or the catalog. While it waits, its frames are
-//! held, so that answers keep the order of requests; the connection's other channels go on.
+//! A channel has at most one operation open with a queue or the catalog. While it waits, its frames are held, so that
+//! answers keep the order of requests. The connection's other channels go on.
 
 mod access;
-mod binding;
-mod closing;
-mod consuming;
-mod counting;
+mod consumers;
+mod counters;
 mod direct_reply;
-mod gating;
-mod holding;
-mod ledger;
-mod publishing;
-mod receipts;
+mod gate;
+mod held;
+mod incoming;
+mod publisher;
 mod settling;
+mod state;
 mod topology;
 mod transaction;
-mod window;
 
-use std::sync::Arc;
+use std::{mem, time::Duration};
 
-use bytes::{Buf, BytesMut};
-
-pub use self::publishing::BODY_SIZE_MAX;
+pub use self::incoming::BODY_SIZE_MAX;
 use self::{
-    closing::Closing,
-    consuming::{NewConsumer, Subscriptions},
-    direct_reply::ReplyConsumer,
-    gating::{Gate, LeaseWait},
-    ledger::Ledger,
-    publishing::Incoming,
-    receipts::Receipts,
-    transaction::Transaction,
-    window::Window,
+    consumers::Consumers,
+    gate::{GatedChannel, PublishGate, Verdict},
+    held::HeldFrames,
+    publisher::Publisher,
+    state::{ChannelState, Operation, Pending},
+    topology::Topology,
 };
-use super::{ConnectionState, Context, Fault, Publishes, usage::Usage};
+use super::{
+    ChannelReport, ConnectionState, Context, Fault,
+    usage::{STALL_MAX, Usage},
+};
 use crate::{
-    amqp::{Exception, FRAME_END, Frame, FrameKind, Method, MethodId, ReplyCode, frame_start, method::*},
-    catalog::{Command, NO_LEASE, Permit, QueueEntry, QueueSpec},
-    mail::{Event, QueueCall, Reply, Request},
-    model::{ChannelAddress, ConsumerId, Meter, Name, QueueAddress},
+    amqp::{Exception, Frame, FrameKind, Method, MethodId, ReplyCode, ShortStr, method::*},
+    catalog::{Limit, NO_LEASE, Permit, QueueEntry},
+    endpoint::{Closed, EndpointEvent},
+    mail::{Event, MessageReader, Outcome, Reply},
+    model::{ChannelAddress, Timestamp},
 };
 
+/// The memory that an open channel takes, with the small buffers that it acquires.
+const CHANNEL_SIZE: usize = size_of::<Channel>() + 512;
+
+/// Frames go in through [`read`](Self::read), and mail through [`handle_event`](Self::handle_event). Call
+/// [`advance`](Self::advance) after either, except after a delivery, and [`flush`](Self::flush) at the end of the turn.
 pub(super) struct Channel {
-    address: ChannelAddress,
-    state: State,
-    pending: Option<Pending>,
-    held: BytesMut,
-    /// The first held frame is a publish that has had to wait for the node's lease.
-    awaits_lease: bool,
-    lease_wait: LeaseWait,
+    phase: Phase,
+    state: ChannelState,
+    held: HeldFrames,
+    gate: PublishGate,
+    publisher: Publisher,
+    consumers: Consumers,
+    topology: Topology,
+    /// The connection is ending, so the channel closes silently once its held frames are done.
+    is_abandoned: bool,
     /// The client went while a publish waited for the lease. The held frames go on without it.
     outlasts_client: bool,
-    /// The connection is ending: close without a word, once the held frames are done.
-    abandoned: bool,
-    incoming: Option<Box<Incoming>>,
-    receipts: Receipts,
-    subscriptions: Subscriptions,
-    ledger: Ledger,
-    window: Window,
-    transaction: Option<Box<Transaction>>,
-    reply_consumer: Option<ReplyConsumer>,
-    /// What an empty queue name stands for.
-    last_declared: Option<Name>,
-    /// Of its user, while it is open.
-    seat: Option<Permit>,
-    /// As its connection has them in its sum.
-    holdings: Usage,
-    vhost_id: u64,
-    uncounted: Publishes,
-    uncounted_acks: u64,
-    meter: Meter,
+    /// It counts against its user's limit on channels while it is open.
+    permit: Option<Permit>,
 }
 
-enum State {
+enum Phase {
     Closed,
     Open,
-    Closing(Closing),
+    /// The client hears of the close only when the endpoint has closed, so that it can rely on the requeues.
+    Closing(CloseCause),
     AwaitingCloseOk,
 }
 
-/// The operation that the channel waits on.
-struct Pending {
-    method: MethodId,
-    nowait: bool,
-    operation: Operation,
-}
-
-enum Operation {
-    /// Sends `answer` after this many replies.
-    Await {
-        replies: usize,
-        answer: Method<'static>,
-    },
-    DeclareQueue(Arc<QueueSpec>),
-    InspectQueue(QueueEntry),
-    Purge(QueueEntry),
-    DeleteQueue,
-    CreateReplyQueue(Name, NewConsumer),
-    /// Ends with the receipts, not with a reply.
-    Commit,
-    Consume(ConsumerId, QueueEntry),
-    Cancel(ConsumerId),
-    Get {
-        queue: QueueEntry,
-        no_ack: bool,
-    },
+enum CloseCause {
+    Client,
+    Fault(Box<Fault>),
+    Abandoned,
+    /// Only the consumers and their deliveries go. The channel is then open again.
+    StopConsuming,
 }
 
 impl Channel {
     pub(super) fn new(address: ChannelAddress, vhost_id: u64) -> Self {
         Self {
-            address,
-            state: State::Closed,
-            pending: None,
-            held: BytesMut::new(),
-            awaits_lease: false,
-            lease_wait: LeaseWait::None,
+            phase: Phase::Closed,
+            state: ChannelState::new(address, vhost_id),
+            held: HeldFrames::default(),
+            gate: PublishGate::default(),
+            publisher: Publisher::default(),
+            consumers: Consumers::default(),
+            topology: Topology::default(),
+            is_abandoned: false,
             outlasts_client: false,
-            abandoned: false,
-            incoming: None,
-            receipts: Receipts::default(),
-            subscriptions: Subscriptions::default(),
-            ledger: Ledger::default(),
-            window: Window::default(),
-            transaction: None,
-            reply_consumer: None,
-            last_declared: None,
-            seat: None,
-            holdings: Usage::default(),
-            vhost_id,
-            uncounted: Publishes::default(),
-            uncounted_acks: 0,
-            meter: Meter::default(),
+            permit: None,
         }
     }
 
     pub(super) fn is_gone(&self) -> bool {
-        matches!(self.state, State::Closed) && self.held.is_empty()
+        matches!(self.phase, Phase::Closed) && self.held.is_empty()
     }
+
+    pub(super) fn is_waiting(&self) -> bool {
+        self.state.pending.is_some() || matches!(self.phase, Phase::Closing(_))
+    }
+
+    pub(super) fn awaits_lease(&self) -> bool {
+        self.gate.awaits_lease()
+    }
+
+    #[inline]
+    fn is_open(&self) -> bool {
+        matches!(self.phase, Phase::Open)
+    }
+
+    // From the client to the endpoint.
 
     /// Takes `frame`, and from `input` the frames that follow it for as long as they are this channel's.
     pub(super) fn read<'a>(
         &mut self,
         mut frame: Frame<'a>,
         input: &mut &'a [u8],
-        link: &mut ConnectionState,
+        connection: &mut ConnectionState,
         context: &mut Context,
     ) -> Result<(), Fault> {
         loop {
-            if self.is_waiting() || !self.held.is_empty() || self.is_gated(frame, context) {
-                self.hold(frame, link);
+            if self.is_waiting() || !self.held.is_empty() || (gate::stops(frame, context) && self.is_open()) {
+                self.held.push(frame, connection);
             } else {
-                self.handle_frame(frame, input, link, context)?;
+                self.handle_frame(frame, input, connection, context)?;
             }
             let mut rest = *input;
-            match Frame::take(&mut rest, link.output.frame_max()) {
-                Ok(Some(next)) if next.channel == frame.channel && link.takes_input() => (frame, *input) = (next, rest),
+            match Frame::take(&mut rest, connection.output.frame_max()) {
+                Ok(Some(next)) if next.channel == frame.channel && connection.takes_input() => {
+                    frame = next;
+                    *input = rest;
+                }
                 _ => return Ok(()),
             }
         }
-    }
-
-    pub(super) fn handle_event(
-        &mut self,
-        event: Event,
-        link: &mut ConnectionState,
-        context: &mut Context,
-    ) -> Result<(), Fault> {
-        match event {
-            Event::Reply(reply) => return self.handle_reply(reply, link, context),
-            Event::Receipt { group } => self.take_receipt(group, link, context),
-            Event::Refused { number } => self.receipts.note_refusal(number),
-            Event::Cancelled(consumer) => self.cancelled_by_queue(consumer, link),
-            Event::CreditRequest { consumer, slots } => self.answer_credit_request(consumer, slots, context),
-            Event::CreditReturn { slots } => self.window.release(slots),
-            Event::Deliver(_) => unreachable!("the connection hands deliveries over together with their messages"),
-        }
-        Ok(())
-    }
-
-    /// Does whatever the channel no longer has to wait for.
-    pub(super) fn advance(&mut self, link: &mut ConnectionState, context: &mut Context) -> Result<(), Fault> {
-        loop {
-            if self
-                .pending
-                .take_if(|it| matches!(it.operation, Operation::Commit) && self.receipts.are_all_in())
-                .is_some()
-            {
-                self.finish_commit(link)
-                    .or_else(|exception| self.fail(Fault { exception, method: TxCommit::ID }, link))?;
-            }
-            self.advance_closing(link, context);
-            if self.is_waiting() || self.held.is_empty() {
-                break;
-            }
-            if link.is_congested() {
-                link.was_congested = true;
-                break;
-            }
-            if link.is_disconnected && self.awaits_lease {
-                self.outlast_client(link);
-                if self.is_waiting() {
-                    continue;
-                }
-            }
-            let gate = self.gate(link, context);
-            if !matches!(gate, Gate::Alarm(_)) {
-                self.awaits_lease = matches!(gate, Gate::AwaitLease);
-            }
-            match gate {
-                Gate::Open => self.replay_held_frame(link, context)?,
-                Gate::Alarm(_) if link.is_disconnected => self.drop_held_frames(link),
-                Gate::Alarm(reason) => break link.block(reason),
-                Gate::AwaitLease => break link.block(NO_LEASE),
-                Gate::AwaitHeader => break,
-                Gate::Refuse => self.refuse_held_publish(link, context),
-            }
-        }
-        self.offer_credit(context);
-        self.count_acks(context);
-        self.recount(link);
-        Ok(())
-    }
-
-    /// Those that wait for a lease stay. With one, they would have been carried out when they came.
-    pub(super) fn drop_held_frames(&mut self, link: &mut ConnectionState) {
-        if !self.awaits_lease {
-            link.held_size -= std::mem::take(&mut self.held).len();
-        }
-    }
-
-    pub(super) fn is_waiting(&self) -> bool {
-        self.pending.is_some() || matches!(self.state, State::Closing(_))
-    }
-
-    fn hold(&mut self, frame: Frame<'_>, link: &mut ConnectionState) {
-        let before = self.held.len();
-        self.held.extend_from_slice(&frame_start(frame.kind, frame.channel, frame.payload.len()));
-        self.held.extend_from_slice(frame.payload);
-        self.held.extend_from_slice(&[FRAME_END]);
-        link.held_size += self.held.len() - before;
-    }
-
-    fn replay_held_frame(&mut self, link: &mut ConnectionState, context: &mut Context) -> Result<(), Fault> {
-        let mut held = std::mem::take(&mut self.held);
-        let mut rest = &held[..];
-        let frame = first_frame(&mut rest);
-        let result = self.handle_frame(frame, &mut rest, link, context);
-        let size = held.len() - rest.len();
-        link.held_size -= size;
-        held.advance(size);
-        if !held.is_empty() {
-            self.held = held;
-        }
-        result
     }
 
     #[inline]
@@ -263,127 +141,236 @@ impl Channel {
         &mut self,
         frame: Frame<'a>,
         input: &mut &'a [u8],
-        link: &mut ConnectionState,
+        connection: &mut ConnectionState,
         context: &mut Context,
     ) -> Result<(), Fault> {
-        let result = match (&self.state, frame.kind) {
+        let result = match (&self.phase, frame.kind) {
             (_, FrameKind::Heartbeat) => Err(ReplyCode::UnexpectedFrame.because("a heartbeat on a channel")),
-            (State::Open, FrameKind::Method) if self.incoming.is_none() => match BasicPublish::decode(frame.payload) {
-                Some(Ok(publish)) => self.begin_publish(publish, input, link, context),
-                _ => self.handle_method(frame.payload, link, context),
-            },
-            (State::Open, _) => self.continue_publish(frame, link, context),
-            _ => self.handle_frame_while_closed(frame, link, context),
+            (Phase::Open, FrameKind::Method) if !self.publisher.expects_content() => {
+                match BasicPublish::decode(frame.payload) {
+                    Some(Ok(publish)) => self.publisher.begin(publish, input, &mut self.state, connection, context),
+                    _ => self.handle_method(frame.payload, connection, context),
+                }
+            }
+            (Phase::Open, _) => self.publisher.add_content(frame, &mut self.state, connection, context),
+            _ => self.handle_frame_while_closed(frame, connection, context),
         };
         result.or_else(|exception| {
             let mut fault = Fault::in_frame(exception, frame);
             if frame.kind != FrameKind::Method && fault.exception.code().closes_only_channel() {
                 fault.method = BasicPublish::ID;
             }
-            self.fail(fault, link)
+            self.fail(fault, connection)
         })
     }
 
     fn handle_method(
         &mut self,
         payload: &[u8],
-        link: &mut ConnectionState,
+        connection: &mut ConnectionState,
         context: &mut Context,
     ) -> Result<(), Exception> {
+        let Self { state: channel, publisher, consumers, topology, .. } = self;
         match Method::decode(payload)? {
-            Method::BasicAck(ack) => self.ack(ack, context)?,
-            Method::BasicNack(nack) => self.nack(nack, context)?,
+            Method::BasicAck(ack) => self.settle(ack.delivery_tag, ack.multiple, Outcome::Acked, context)?,
+            Method::BasicNack(BasicNack { delivery_tag, multiple, requeue }) => {
+                self.settle(delivery_tag, multiple, settling::outcome_of_nack(requeue), context)?;
+            }
             Method::BasicReject(BasicReject { delivery_tag, requeue }) => {
-                self.nack(BasicNack { delivery_tag, requeue, multiple: false }, context)?;
+                self.settle(delivery_tag, false, settling::outcome_of_nack(requeue), context)?;
             }
             Method::BasicRecover(BasicRecover { requeue }) => {
-                self.recover(requeue, context)?;
-                self.send(&BasicRecoverOk {}, link);
+                settling::recover(requeue, channel, context)?;
+                channel.send(&BasicRecoverOk {}, connection);
             }
-            Method::BasicRecoverAsync(BasicRecoverAsync { requeue }) => self.recover(requeue, context)?,
-            Method::BasicGet(get) => self.get(get, link, context)?,
-            Method::BasicQos(qos) => self.set_qos(qos, link, context)?,
-            Method::BasicConsume(consume) => self.consume(consume, link, context)?,
-            Method::BasicCancel(cancel) => self.cancel(cancel, link, context),
+            Method::BasicRecoverAsync(BasicRecoverAsync { requeue }) => settling::recover(requeue, channel, context)?,
+            Method::BasicGet(get) => {
+                let queue = topology.readable_queue(get.queue, connection, context)?;
+                consumers::get(queue, get.no_ack, channel, connection, context)?;
+            }
+            Method::BasicQos(qos) => consumers.set_qos(qos, channel, connection, context)?,
+            Method::BasicConsume(consume) => {
+                self.update_usage(connection);
+                self.consumers.consume(consume, &self.topology, &mut self.state, connection, context)?;
+            }
+            Method::BasicCancel(cancel) => consumers.cancel(cancel, channel, connection, context),
             // Some clients answer the broker's cancel notice.
             Method::BasicCancelOk(_) => {}
-            Method::ExchangeDeclare(declare) => self.declare_exchange(declare, link, context)?,
-            Method::ExchangeDelete(delete) => self.delete_exchange(delete, link, context)?,
-            Method::QueueDeclare(declare) => self.declare_queue(declare, link, context)?,
-            Method::QueueBind(bind) => self.bind_queue(bind, link, context)?,
-            Method::QueueUnbind(unbind) => self.unbind_queue(unbind, link, context)?,
-            Method::QueuePurge(purge) => self.purge_queue(purge, link, context)?,
-            Method::QueueDelete(delete) => self.delete_queue(delete, link, context)?,
-            Method::ConfirmSelect(select) => self.select_confirms(select, link)?,
-            Method::ChannelFlow(ChannelFlow { active: true }) => self.send(&ChannelFlowOk { active: true }, link),
+            Method::ExchangeDeclare(declare) => topology::declare_exchange(declare, channel, connection, context)?,
+            Method::ExchangeDelete(delete) => topology::delete_exchange(delete, channel, connection, context)?,
+            Method::ExchangeBind(bind) => topology::bind_exchange(bind, channel, connection, context)?,
+            Method::ExchangeUnbind(unbind) => topology::unbind_exchange(unbind, channel, connection, context)?,
+            Method::QueueDeclare(declare) => topology::declare_queue(declare, channel, connection, context)?,
+            Method::QueueBind(bind) => topology.bind_queue(bind, channel, connection, context)?,
+            Method::QueueUnbind(unbind) => topology.unbind_queue(unbind, channel, connection, context)?,
+            Method::QueuePurge(purge) => topology.purge_queue(purge, channel, connection, context)?,
+            Method::QueueDelete(delete) => topology.delete_queue(delete, channel, connection, context)?,
+            Method::ConfirmSelect(select) => publisher.select_confirms(select, channel, connection)?,
+            Method::TxSelect(_) => publisher.select_transactions(channel, connection)?,
+            Method::TxCommit(_) => publisher.commit(channel, connection, context)?,
+            Method::TxRollback(_) => transaction::roll_back(channel, connection)?,
+            Method::ChannelFlow(ChannelFlow { active: true }) => {
+                channel.send(&ChannelFlowOk { active: true }, connection);
+            }
             Method::ChannelFlow(_) => return Err(ReplyCode::NotImplemented.because("active=false")),
-            Method::AccessRequest(_) => self.send(&AccessRequestOk { ticket: 1 }, link),
-            Method::ChannelClose(_) => self.close_for_client(),
+            Method::AccessRequest(_) => channel.send(&AccessRequestOk { ticket: 1 }, connection),
+            Method::ChannelClose(_) => self.begin_closing(CloseCause::Client),
             Method::ChannelOpen(_) => return Err(ReplyCode::ChannelError.because("second 'channel.open' seen")),
-            Method::ExchangeBind(bind) => self.set_exchange_binding(bind, true, link, context)?,
-            Method::ExchangeUnbind(ExchangeUnbind { destination, source, routing_key, nowait, arguments }) => {
-                let bind = ExchangeBind { destination, source, routing_key, nowait, arguments };
-                self.set_exchange_binding(bind, false, link, context)?;
-            }
-            Method::TxSelect(_) => self.select_transactions(link)?,
-            Method::TxCommit(_) => self.commit(link, context)?,
-            Method::TxRollback(_) => {
-                self.roll_back(link)?;
-                self.send(&TxRollbackOk {}, link);
-            }
             method => return Err(ReplyCode::CommandInvalid.because(format_args!("unexpected {}", method.label()))),
         }
         Ok(())
     }
 
-    fn handle_reply(&mut self, reply: Reply, link: &mut ConnectionState, context: &mut Context) -> Result<(), Fault> {
-        let Some(pending) = self.pending.take() else {
-            self.consumer_answered_for_close();
+    #[inline]
+    fn settle(&mut self, tag: u64, multiple: bool, outcome: Outcome, context: &mut Context) -> Result<(), Exception> {
+        let is_known = settling::settle(tag, multiple, outcome, &mut self.state, context);
+        // Without a client, the delivery has gone back to its queue. An error would drop the publishes behind this frame.
+        if is_known || self.outlasts_client {
             return Ok(());
-        };
-        let method = pending.method;
-        let result = self.finish(pending, reply, link, context);
-        result.or_else(|exception| self.fail(Fault { exception, method }, link))
+        }
+        Err(ReplyCode::PreconditionFailed.because(format_args!("unknown delivery tag {tag}")))
     }
 
-    fn finish(
+    fn handle_frame_while_closed(
         &mut self,
-        pending: Pending,
-        reply: Reply,
-        link: &mut ConnectionState,
+        frame: Frame<'_>,
+        connection: &mut ConnectionState,
         context: &mut Context,
     ) -> Result<(), Exception> {
-        let Pending { method, nowait, operation } = pending;
+        let method = (frame.kind == FrameKind::Method).then(|| MethodId::of(frame.payload));
+        match (&self.phase, method) {
+            (Phase::AwaitingCloseOk, Some(ChannelClose::ID)) => self.state.send(&ChannelCloseOk {}, connection),
+            (_, Some(ChannelCloseOk::ID)) => self.phase = Phase::Closed,
+            (_, Some(ChannelOpen::ID)) => {
+                Method::decode(frame.payload)?;
+                connection.reservations.reserve_channel_memory(CHANNEL_SIZE, context)?;
+                self.permit = Some(context.catalog.take_permit(Limit::UserChannels, &connection.user.name)?);
+                context.traffic.churn.channels_opened += 1;
+                self.phase = Phase::Open;
+                self.state.send(&ChannelOpenOk {}, connection);
+            }
+            (Phase::AwaitingCloseOk, _) => {}
+            (_, Some(_)) => return Err(ReplyCode::ChannelError.because("expected 'channel.open'")),
+            (_, None) => return Err(ReplyCode::UnexpectedFrame.because("content on a channel that is not open")),
+        }
+        Ok(())
+    }
+
+    /// Asks for the receipts of this turn's publishes.
+    pub(super) fn flush(&mut self, context: &mut Context) {
+        self.state.counters.flush_publishes(context);
+        self.state.endpoint.flush(&mut context.outbox);
+    }
+
+    // From the endpoint to the client.
+
+    #[inline]
+    pub(super) fn handle_event(
+        &mut self,
+        event: Event,
+        messages: &mut MessageReader<'_>,
+        connection: &mut ConnectionState,
+        context: &mut Context,
+    ) -> Result<(), Fault> {
+        let number = self.state.number();
+        let ChannelState { endpoint, transaction, counters, usage, .. } = &mut self.state;
+        if connection.refuses_deliveries {
+            endpoint.stop_deliveries();
+        }
+        let mut reply = None;
+        endpoint.handle(event, messages, context.now, &mut context.outbox, |event| match event {
+            EndpointEvent::Deliver(deliveries) => {
+                counters.count_deliveries(&deliveries, &mut context.traffic, context.now);
+                if let Some(deadline) = deliveries.ack_deadline {
+                    connection.reservations.add_unacked_run(usage);
+                    connection.check_acks_by(deadline);
+                }
+                consumers::write_deliveries(number, deliveries, connection);
+            }
+            EndpointEvent::Withheld { queue, cost } => connection.add_delivered(queue.shard(), cost, 0),
+            EndpointEvent::CreditReturned { cost } => connection.credit_used -= cost,
+            // A transaction's publishes are answered together, by the answer to its commit.
+            EndpointEvent::Confirmed { .. } if transaction.is_some() => {}
+            EndpointEvent::Refused { .. } if let Some(transaction) = transaction => transaction.note_refusal(),
+            EndpointEvent::Confirmed { number: delivery_tag, covers_earlier, count } => {
+                counters.note_confirms(count);
+                connection.send(number, &BasicAck { delivery_tag, multiple: covers_earlier });
+            }
+            EndpointEvent::Refused { number: delivery_tag } => {
+                connection.send(number, &BasicNack { delivery_tag, multiple: false, requeue: false });
+            }
+            EndpointEvent::Cancelled(consumer) => self.consumers.cancelled_by_queue(number, &consumer, connection),
+            EndpointEvent::Replied(answer) => reply = Some(answer),
+        });
+        match reply {
+            Some(reply) => self.handle_reply(reply, connection, context),
+            None => Ok(()),
+        }
+    }
+
+    fn handle_reply(
+        &mut self,
+        reply: Reply,
+        connection: &mut ConnectionState,
+        context: &mut Context,
+    ) -> Result<(), Fault> {
+        let pending = self.state.pending.take().expect("each call of the endpoint has its operation");
+        let method = pending.method;
+        let result = self.finish_operation(pending, reply, connection, context);
+        result.or_else(|exception| self.fail(Fault { exception, method }, connection))
+    }
+
+    fn finish_operation(
+        &mut self,
+        Pending { nowait, operation, .. }: Pending,
+        reply: Reply,
+        connection: &mut ConnectionState,
+        context: &mut Context,
+    ) -> Result<(), Exception> {
+        let is_open = self.is_open();
+        let Self { state: channel, consumers, topology, .. } = self;
         match (operation, reply) {
-            (Operation::Consume(consumer, queue), reply) => {
-                self.finish_consume(consumer, &queue, reply, nowait, link)?
+            (Operation::Consume { tag, .. }, Reply::Done) => {
+                channel.answer(nowait, &BasicConsumeOk { consumer_tag: tag.as_short() }, connection);
             }
-            (_, Reply::Refused(exception)) => return Err(exception.into()),
-            (Operation::Await { replies: 1, answer }, _) => self.answer(nowait, &answer, link),
-            (Operation::Await { replies, answer }, _) => {
-                self.wait(method, nowait, Operation::Await { replies: replies - 1, answer });
+            (Operation::Consume { tag, queue }, reply) => {
+                consumers.remove(&tag);
+                let error = if let Reply::Refused(error) = reply { error } else { queue.spec.resource().not_found() };
+                return Err(error.into());
             }
+            (_, Reply::Refused(error)) => return Err(error.into()),
+            (Operation::Answer(answer), _) => channel.answer(nowait, &answer, connection),
             (
                 Operation::DeclareQueue(spec) | Operation::InspectQueue(QueueEntry { spec, .. }),
                 Reply::Counts { messages, consumers },
-            ) => self.finish_declare(&spec, messages, consumers, nowait, link),
-            (Operation::DeclareQueue(spec), Reply::Done) => self.inspect_or_create(spec, nowait, context)?,
-            (Operation::DeclareQueue(spec), _) => self.create_queue(spec, nowait, context),
+            ) => {
+                topology.note_declared(&spec.name);
+                let queue = spec.name.as_short();
+                let answer = QueueDeclareOk { queue, message_count: wire_count(messages), consumer_count: consumers };
+                channel.answer(nowait, &answer, connection);
+            }
+            (Operation::DeclareQueue(spec), Reply::Done) => {
+                topology::inspect_or_create(spec, nowait, channel, context)?
+            }
+            (Operation::DeclareQueue(spec), _) => topology::create_queue(spec, nowait, channel, context),
             (Operation::Purge(_), Reply::Counts { messages, .. }) => {
-                self.answer(nowait, &QueuePurgeOk { message_count: wire_count(messages) }, link);
+                channel.answer(nowait, &QueuePurgeOk { message_count: wire_count(messages) }, connection);
             }
             (Operation::DeleteQueue, reply) => {
                 let messages = if let Reply::Counts { messages, .. } = reply { messages } else { 0 };
-                self.answer(nowait, &QueueDeleteOk { message_count: wire_count(messages) }, link);
+                channel.answer(nowait, &QueueDeleteOk { message_count: wire_count(messages) }, connection);
             }
             (Operation::CreateReplyQueue(name, consumer), _) => {
-                let queue = context.catalog.vhost(&link.vhost)?.queue(name.as_short())?.clone();
-                self.start_consumer(queue, consumer, nowait, context);
+                let queue = context.catalog.vhost(&connection.vhost)?.queue(name.as_short())?.clone();
+                consumers.start(queue, consumer, nowait, channel, context);
             }
-            (Operation::Commit, _) => unreachable!("a commit asks no question"),
-            (Operation::Cancel(consumer), _) => self.finish_cancel(consumer, nowait, link),
+            (Operation::Commit, _) => unreachable!("a commit makes no call"),
+            (Operation::Cancel { tag }, _) => {
+                consumers.remove(&tag);
+                channel.answer(nowait, &BasicCancelOk { consumer_tag: tag.as_short() }, connection);
+            }
             (Operation::Get { queue, no_ack }, reply @ (Reply::Got { .. } | Reply::Empty)) => {
-                self.finish_get(&queue, no_ack, reply, link, context);
+                consumers::finish_get(&queue, no_ack, reply, is_open, channel, connection, context);
             }
             (Operation::InspectQueue(queue) | Operation::Purge(queue) | Operation::Get { queue, .. }, _) => {
                 return Err(queue.spec.resource().not_found().into());
@@ -392,31 +379,272 @@ impl Channel {
         Ok(())
     }
 
-    fn wait(&mut self, method: MethodId, nowait: bool, operation: Operation) {
-        self.pending = Some(Pending { method, nowait, operation });
+    // Going on after a wait.
+
+    /// Does whatever the channel no longer has to wait for.
+    pub(super) fn advance(&mut self, connection: &mut ConnectionState, context: &mut Context) -> Result<(), Fault> {
+        loop {
+            if matches!(self.state.pending, Some(Pending { operation: Operation::Commit, .. }))
+                && self.state.endpoint.has_all_receipts()
+            {
+                self.state.pending = None;
+                if let Err(exception) = transaction::finish_commit(&self.state, connection) {
+                    self.fail(Fault { exception, method: TxCommit::ID }, connection)?;
+                }
+            }
+            self.advance_closing(connection, context);
+            if self.is_waiting() || self.held.is_empty() || !self.advance_held(connection, context)? {
+                break;
+            }
+        }
+        self.state.endpoint.advance(&context.catalog, &mut context.outbox);
+        self.state.counters.flush_answers(context);
+        self.update_usage(connection);
+        Ok(())
     }
 
-    fn ask(&self, queue: QueueAddress, call: QueueCall, context: &mut Context) {
-        context.outbox.request(queue.shard(), Request::Call { from: self.address, queue, call });
+    /// Deals with the first held frame. Returns false if that has to wait.
+    fn advance_held(&mut self, connection: &mut ConnectionState, context: &mut Context) -> Result<bool, Fault> {
+        if connection.is_congested() {
+            connection.was_congested = true;
+            return Ok(false);
+        }
+        if connection.is_disconnected && self.awaits_lease() {
+            self.outlast_client(connection);
+            if self.is_waiting() {
+                return Ok(true);
+            }
+        }
+        let channel = GatedChannel {
+            is_open: self.is_open(),
+            expects_content: self.publisher.expects_content(),
+            awaits_answers: self.publisher.is_confirming() || self.state.transaction.is_some(),
+            is_abandoned: self.is_abandoned,
+            outlasts_client: self.outlasts_client,
+        };
+        match self.gate.decide(&self.held, channel, connection, context) {
+            Verdict::Pass => {
+                let mut held = mem::take(&mut self.held);
+                let result = held.replay_first(connection, |frame, rest, connection| {
+                    self.handle_frame(frame, rest, connection, context)
+                });
+                self.held = held;
+                result?;
+            }
+            Verdict::Refuse => {
+                self.held.drop_first(connection);
+                if self.state.transaction.is_some() {
+                    self.fail_transaction(connection);
+                } else {
+                    self.publisher.begin_refused(context.now);
+                }
+            }
+            Verdict::Alarm(_) if connection.is_disconnected && !self.awaits_lease() => self.held.clear(connection),
+            Verdict::Alarm(reason) => {
+                connection.block(reason);
+                return Ok(false);
+            }
+            Verdict::AwaitLease => {
+                connection.block(NO_LEASE);
+                return Ok(false);
+            }
+            Verdict::AwaitHeader => return Ok(false),
+        }
+        Ok(true)
     }
 
-    fn change_catalog(&self, command: Command, context: &mut Context) {
-        context.outbox.change_catalog(command, Some((self.address, Reply::Done)));
-    }
-
-    fn send(&self, method: &impl Outgoing, link: &mut ConnectionState) {
-        link.send(self.address.number, method);
-    }
-
-    fn answer(&self, nowait: bool, method: &impl Outgoing, link: &mut ConnectionState) {
-        if !nowait {
-            self.send(method, link);
+    /// Frames that wait for a lease stay, because with a lease they would have been carried out when they came.
+    pub(super) fn drop_held_frames(&mut self, connection: &mut ConnectionState) {
+        if !self.awaits_lease() {
+            self.held.clear(connection);
         }
     }
-}
 
-fn first_frame<'a>(held: &mut &'a [u8]) -> Frame<'a> {
-    Frame::take(held, usize::MAX).ok().flatten().expect("only whole frames are held")
+    /// The wait for a lease has no end, so the channel gives up all that other clients may need. It keeps only its frames.
+    #[cold]
+    fn outlast_client(&mut self, connection: &ConnectionState) {
+        self.outlasts_client = true;
+        if self.state.transaction.is_some() {
+            // Its publishes must not take effect without its acknowledgements.
+            self.fail_transaction(connection);
+        } else if self.state.endpoint.is_consuming() {
+            self.begin_closing(CloseCause::StopConsuming);
+        }
+    }
+
+    /// A transaction has no nack, so it fails with its channel.
+    fn fail_transaction(&mut self, connection: &ConnectionState) {
+        let exception = ReplyCode::PreconditionFailed.because(format_args!("transaction rolled back: {NO_LEASE}"));
+        self.close_if_open(Fault { exception, method: BasicPublish::ID }, connection);
+    }
+
+    // Limits and reports.
+
+    #[inline]
+    fn update_usage(&mut self, connection: &mut ConnectionState) {
+        let is_closed = matches!(self.phase, Phase::Closed);
+        let usage = Usage {
+            assembly: self.publisher.assembly_size(&self.state),
+            unacked_runs: self.state.endpoint.unacked().runs() + self.state.uncommitted_runs().len(),
+            channel_memory: if is_closed { 0 } else { CHANNEL_SIZE + self.consumers.size() },
+        };
+        connection.reservations.update_usage(&mut self.state.usage, usage);
+    }
+
+    /// The broker reads on after a pause that was not the client's doing, so the pause does not count as a stall.
+    pub(super) fn reset_stall_timer(&mut self, now: Timestamp) {
+        self.publisher.reset_stall_timer(now);
+    }
+
+    /// Whether a message is coming in, and has had a frame within `time`.
+    pub(super) fn has_grown_within(&self, time: Duration, now: Timestamp) -> bool {
+        self.publisher.stalled_for(now).is_some_and(|stall| stall < time)
+    }
+
+    /// Closes the channel if its client has left a message half sent.
+    pub(super) fn check_incoming(&mut self, connection: &ConnectionState, now: Timestamp) {
+        if self.publisher.stalled_for(now).is_some_and(|stall| stall >= STALL_MAX) {
+            let exception = ReplyCode::PreconditionFailed
+                .because("a half-received message has not grown for 10 s, and others need its memory");
+            self.close_if_open(Fault { exception, method: BasicPublish::ID }, connection);
+        }
+    }
+
+    /// Closes the channel if a delivery has been unacknowledged for too long.
+    pub(super) fn check_acks(&mut self, connection: &mut ConnectionState, now: Timestamp) {
+        if let Err(exception) = settling::check_deadlines(&self.state, connection, now) {
+            self.close_if_open(exception.into(), connection);
+        }
+    }
+
+    /// Closes the channel if it holds what its user may no longer have.
+    ///
+    /// A cancel notice would not do. It gives no reason, some clients do not take one, and it would leave the client
+    /// with its unacknowledged messages.
+    pub(super) fn review_access(&mut self, connection: &ConnectionState, context: &Context) {
+        if let Err(refusal) = access::check(&self.state, connection, context) {
+            self.close_if_open(ReplyCode::AccessRefused.because(refusal.detail()).into(), connection);
+        }
+    }
+
+    /// Gives `None` unless the channel is open.
+    pub(super) fn report(&self, now: Timestamp) -> Option<ChannelReport> {
+        if !self.is_open() {
+            return None;
+        }
+        let ChannelState { endpoint, transaction, counters, .. } = &self.state;
+        Some(ChannelReport {
+            number: self.state.number(),
+            confirms: self.publisher.is_confirming(),
+            is_transactional: transaction.is_some(),
+            prefetch: self.consumers.prefetch(),
+            global_prefetch: endpoint.granted(),
+            unacked: endpoint.unacked().iter().map(|run| u64::from(run.count())).sum(),
+            unconfirmed: if self.publisher.is_confirming() { endpoint.unconfirmed() } else { 0 },
+            uncommitted: transaction.as_ref().map_or(0, |transaction| transaction.publish_count()),
+            uncommitted_acks: self.state.uncommitted_runs().map(|run| u64::from(run.count())).sum(),
+            flows: counters.read(now),
+            consumers: consumers::report(&self.state),
+        })
+    }
+
+    // Closing.
+
+    pub(super) fn abandon(&mut self) {
+        self.is_abandoned = true;
+    }
+
+    /// Closes the channel, or passes the fault on if it is the connection's.
+    #[cold]
+    fn fail(&mut self, fault: Fault, connection: &ConnectionState) -> Result<(), Fault> {
+        if !fault.exception.code().closes_only_channel() {
+            return Err(fault);
+        }
+        self.close_because(fault, connection);
+        Ok(())
+    }
+
+    /// Closes the channel for a fault that no frame has caused, such as a timeout.
+    pub(super) fn close_if_open(&mut self, fault: Fault, connection: &ConnectionState) {
+        if self.is_open() {
+            self.close_because(fault, connection);
+        }
+    }
+
+    fn close_because(&mut self, fault: Fault, connection: &ConnectionState) {
+        let (peer, channel) = (connection.addresses.peer, self.state.number());
+        tracing::info!(%peer, channel, cause = fault.exception.to_string(), "closing channel");
+        self.begin_closing(CloseCause::Fault(Box::new(fault)));
+    }
+
+    fn begin_closing(&mut self, cause: CloseCause) {
+        self.publisher.drop_incoming();
+        if let Some(transaction) = &mut self.state.transaction {
+            transaction.discard(self.state.endpoint.unacked_mut());
+        }
+        match cause {
+            CloseCause::StopConsuming => self.state.endpoint.close_subscriptions(),
+            _ => self.state.endpoint.close(),
+        }
+        self.phase = Phase::Closing(cause);
+    }
+
+    #[inline]
+    fn advance_closing(&mut self, connection: &mut ConnectionState, context: &mut Context) {
+        if self.state.pending.is_some() {
+            return;
+        }
+        let has_no_more_to_do = self.is_abandoned && self.held.is_empty();
+        if has_no_more_to_do && self.is_open() {
+            self.begin_closing(CloseCause::Abandoned);
+        }
+        if let Phase::Closing(_) = self.phase
+            && let Some(Closed) = self.state.endpoint.poll_close(&mut context.outbox)
+        {
+            self.finish_closing(connection, context);
+        }
+        if has_no_more_to_do && matches!(self.phase, Phase::AwaitingCloseOk) {
+            self.phase = Phase::Closed;
+        }
+    }
+
+    fn finish_closing(&mut self, connection: &mut ConnectionState, context: &mut Context) {
+        let Phase::Closing(cause) = mem::replace(&mut self.phase, Phase::Open) else {
+            unreachable!("only a closing channel polls its endpoint")
+        };
+        match cause {
+            CloseCause::StopConsuming => self.consumers.clear(),
+            CloseCause::Abandoned => self.reset(connection, context),
+            CloseCause::Client => {
+                self.reset(connection, context);
+                self.state.send(&ChannelCloseOk {}, connection);
+            }
+            CloseCause::Fault(fault) => {
+                self.reset(connection, context);
+                let text = fault.exception.to_string();
+                let close = ChannelClose {
+                    reply_code: fault.exception.code() as u16,
+                    reply_text: ShortStr::truncated(&text),
+                    class_id: fault.method.class,
+                    method_id: fault.method.method,
+                };
+                self.state.send(&close, connection);
+                self.phase = Phase::AwaitingCloseOk;
+            }
+        }
+    }
+
+    /// Makes it a closed channel, which its held frames may open again.
+    fn reset(&mut self, connection: &ConnectionState, context: &mut Context) {
+        context.traffic.churn.channels_closed += 1;
+        self.state.counters.flush_publishes(context);
+        self.state.counters.flush_answers(context);
+        let closed = mem::replace(self, Self::new(self.state.endpoint.address(), connection.vhost_id));
+        self.held = closed.held;
+        self.is_abandoned = closed.is_abandoned;
+        self.outlasts_client = closed.outlasts_client;
+        self.state.usage = closed.state.usage;
+    }
 }
 
 fn wire_count(messages: u64) -> u32 {

@@ -1,19 +1,21 @@
 //! Rewrites a message as a dead letter, with its history in the headers as RabbitMQ writes it.
 
-use super::DeathReason;
+use super::Publish;
 use crate::{
     amqp::{Array, ArrayBuf, Properties, ShortStr, Table, TableBuf, Value},
     catalog::{Catalog, QueueSpec},
     model::{Body, EnvelopeBuf, Flags, MessageParts, MessageView, Name, QueueAddress, Timestamp},
-    routing::{Copies, Routing},
 };
 
 const FIRST_DEATH: [&str; 3] = ["x-first-death-exchange", "x-first-death-queue", "x-first-death-reason"];
 const LAST_DEATH: [&str; 3] = ["x-last-death-exchange", "x-last-death-queue", "x-last-death-reason"];
 /// Marks the deaths that came before an operator's move.
 const MOVED: &str = "moved";
+/// The reason for a death that a client has asked for.
+const REJECTED: &str = "rejected";
 
-pub(super) struct DeadLetter<'a> {
+/// The copy of a message that goes to its queue's dead-letter exchange.
+pub struct DeadLetter<'a> {
     exchange: ShortStr<'a>,
     routing_key: ShortStr<'a>,
     /// A dead-letter routing key replaces the `CC` keys too, though their header stays.
@@ -22,14 +24,15 @@ pub(super) struct DeadLetter<'a> {
     properties: Vec<u8>,
     body: Body<'a>,
     flags: Flags,
-    /// One table for each queue and reason, the latest first.
+    /// There is one table for each queue and reason, and the latest comes first.
     deaths: ArrayBuf,
 }
 
 impl<'a> DeadLetter<'a> {
-    pub(super) fn new(
+    /// `reason` is the name that `x-death` shows, such as `expired`.
+    pub fn new(
         message: MessageView<'a>,
-        reason: DeathReason,
+        reason: &str,
         source: &QueueSpec,
         exchange: &'a Name,
         routing_key: Option<&'a Name>,
@@ -43,7 +46,7 @@ impl<'a> DeadLetter<'a> {
             Some(Value::Array(history)) if has_history => history,
             _ => Array::default(),
         };
-        let this = [parts.exchange.as_bytes(), source.name.as_bytes(), reason.name().as_bytes()].map(Value::Text);
+        let this = [parts.exchange.as_bytes(), source.name.as_bytes(), reason.as_bytes()].map(Value::Text);
         let history: ArrayBuf = if parts.flags.contains(Flags::MOVED) {
             let marked = tables(history).map(|death| unmarked(death).with(MOVED, Value::Bool(true)));
             marked.collect::<Vec<_>>().iter().map(|death| Value::Table(death.as_table())).collect()
@@ -58,8 +61,13 @@ impl<'a> DeadLetter<'a> {
             _ => name.starts_with(b"x-last-death-") || (name.starts_with(b"x-first-death-") && !has_history),
         });
         headers = headers.with("x-death", Value::Array(deaths.as_array()));
-        for names in [Some(FIRST_DEATH).filter(|_| !has_history), Some(LAST_DEATH)].into_iter().flatten() {
-            headers = names.into_iter().zip(this).fold(headers, |headers, (name, value)| headers.with(name, value));
+        if !has_history {
+            for (name, value) in FIRST_DEATH.into_iter().zip(this) {
+                headers = headers.with(name, value);
+            }
+        }
+        for (name, value) in LAST_DEATH.into_iter().zip(this) {
+            headers = headers.with(name, value);
         }
 
         let mut flags = Flags::DEAD_LETTERED;
@@ -77,7 +85,7 @@ impl<'a> DeadLetter<'a> {
         }
     }
 
-    pub(super) fn parts(&self) -> MessageParts<'_> {
+    pub fn parts(&self) -> MessageParts<'_> {
         let Self { exchange, routing_key, body, flags, .. } = *self;
         MessageParts {
             exchange,
@@ -89,30 +97,44 @@ impl<'a> DeadLetter<'a> {
         }
     }
 
-    pub(super) fn route(&self, vhost: &Name, catalog: &Catalog, serial: u64) -> Vec<QueueAddress> {
-        let headers = Properties::decode(&self.properties).unwrap_or_default().headers.unwrap_or_default();
-        let (mut copies, mut queues) = (Copies::default(), Vec::new());
-        if let Ok(vhost) = catalog.vhost(vhost)
-            && (self.has_own_key || copies.add_from(headers).is_ok())
-            && let exchange = vhost.find_exchange(self.exchange)
-            && (exchange.is_some() || self.exchange.is_empty())
-        {
-            let routing =
-                Routing { key: self.routing_key, copies: &copies.keys, headers, properties: &self.properties, serial };
-            vhost.route(exchange, &routing, &mut queues);
+    pub fn route(&self, vhost: &Name, catalog: &Catalog, serial: u64) -> Vec<QueueAddress> {
+        let properties = Properties::decode(&self.properties).unwrap_or_default();
+        let publish = if self.has_own_key {
+            Ok(Publish::without_copies(self.exchange, self.routing_key, &properties, &self.properties))
+        } else {
+            Publish::new(self.exchange, self.routing_key, &properties, &self.properties)
+        };
+        match (catalog.vhost(vhost), publish) {
+            (Ok(vhost), Ok(publish)) => publish.route_unchecked(vhost, serial),
+            _ => Vec::new(),
         }
-        queues
     }
 
-    /// Whether it has died in `queue` before, with no client's rejection or operator's move since. It would go round
-    /// for ever.
-    pub(super) fn would_circle_to(&self, queue: &Name) -> bool {
-        let is_automatic = |death: &Table<'_>| {
-            death.get("reason") != Some(Value::text(DeathReason::Rejected.name())) && death.get(MOVED).is_none()
-        };
+    /// Whether it has died in `queue` before, with no client's rejection or operator's move since. Such a message
+    /// would cycle for ever.
+    pub fn would_circle_to(&self, queue: &Name) -> bool {
+        let is_automatic =
+            |death: &Table<'_>| death.get("reason") != Some(Value::text(REJECTED)) && death.get(MOVED).is_none();
         let mut since_rejection = tables(self.deaths.as_array()).take_while(is_automatic);
         since_rejection.any(|death| death.get("queue") == Some(Value::Text(queue.as_bytes())))
     }
+}
+
+/// Gives the queue that a message last died in, and the message as it was addressed then.
+///
+/// A history that a client sent does not count. With one, any publisher could have an operator put messages into any
+/// queue.
+pub fn before_last_death(message: MessageView<'_>) -> Option<(ShortStr<'_>, MessageParts<'_>)> {
+    if !message.flags().contains(Flags::DEAD_LETTERED) {
+        return None;
+    }
+    let Value::Array(deaths) = message.properties().headers?.get("x-death")? else { return None };
+    let Value::Table(death) = deaths.iter().next()? else { return None };
+    let Value::Array(keys) = death.get("routing-keys")? else { return None };
+    let queue = ShortStr::new(death.get("queue")?.as_text()?)?;
+    let exchange = ShortStr::new(death.get("exchange")?.as_text()?)?;
+    let routing_key = ShortStr::new(keys.iter().next()?.as_text()?)?;
+    Some((queue, MessageParts { exchange, routing_key, ..message.parts() }))
 }
 
 /// A repeated death keeps its first details, and only counts up and moves to the front.
@@ -149,10 +171,10 @@ fn add_death(
                 .with("time", Value::Timestamp(now.0 / 1000))
                 .with("exchange", exchange)
                 .with("routing-keys", Value::Array(keys.as_array()));
-            properties
-                .expiration
-                .into_iter()
-                .fold(death, |death, ttl| death.with("original-expiration", Value::Text(ttl.as_bytes())))
+            match properties.expiration {
+                Some(ttl) => death.with("original-expiration", Value::Text(ttl.as_bytes())),
+                None => death,
+            }
         }
     };
     [death.as_table()].into_iter().chain(tables(history).filter(|death| !is_same(death))).map(Value::Table).collect()
