@@ -1,21 +1,21 @@
-//! A shard's own confirmed publisher, which carries the dead letters of all its queues.
+//! A shard's own publisher, which sends the dead letters of all its queues and waits for their receipts.
 
 use std::{collections::BTreeSet, mem, ops::Range};
 
 use crate::{
-    mail::{ConfirmTo, Outbox, Recipient, Request},
-    model::{Flags, IdMap, Message, MessageParts, QueueAddress, ShardId},
+    endpoint::Receipts,
+    mail::{ConfirmTo, Outbox, Recipient},
+    model::{Flags, Message, MessageParts, QueueAddress},
 };
 
-/// Bytes that no target has confirmed yet. One message may overdraw it.
+/// The limit on the bytes that no target has confirmed yet. One message may overdraw it.
 const CREDIT: usize = 2 << 20;
 
 #[derive(Default)]
 pub struct DeadLetterPublisher {
-    open: Group,
-    sealed: IdMap<u64, Group>,
-    groups: u64,
+    receipts: Receipts<CoveredDeadLetters>,
     credit_used: usize,
+    /// The queues that wait for credit or for the lease.
     blocked: BTreeSet<QueueAddress>,
     targets_may_be_down: bool,
     /// The node's bindings and policies may be out of date, so nothing is routed.
@@ -24,21 +24,18 @@ pub struct DeadLetterPublisher {
     deferred: Vec<(QueueAddress, Message)>,
 }
 
+/// The dead letters that one barrier covers.
 #[derive(Default)]
-struct Group {
+struct CoveredDeadLetters {
     sources: Vec<(QueueAddress, Range<u64>)>,
-    shards: Vec<ShardId>,
-    relayed: BTreeSet<QueueAddress>,
-    receipts_missing: usize,
-    is_stored: bool,
     cost: usize,
 }
 
-/// What a confirmed group frees.
+/// What a complete barrier frees.
 #[derive(Default)]
 pub struct Confirmed {
     pub sources: Vec<(QueueAddress, Range<u64>)>,
-    /// Queues that had run out of credit.
+    /// These queues had run out of credit.
     pub unblocked: BTreeSet<QueueAddress>,
 }
 
@@ -48,7 +45,7 @@ impl DeadLetterPublisher {
     }
 
     pub fn is_idle(&self) -> bool {
-        self.sealed.is_empty()
+        !self.receipts.has_sent_barriers()
     }
 
     #[cfg(feature = "internals")]
@@ -58,35 +55,16 @@ impl DeadLetterPublisher {
 
     /// Asks for the receipts of all that was sent since the last call.
     pub fn seal(&mut self, outbox: &mut Outbox) {
-        if self.open.cost == 0 && self.open.sources.is_empty() {
-            return;
-        }
-        let mut group = mem::take(&mut self.open);
-        if group.shards.is_empty() && group.relayed.is_empty() {
-            group.shards.push(outbox.shard());
-        }
-        self.groups += 1;
-        let (from, is_stored) = (outbox.shard(), group.is_stored);
-        for &shard in &group.shards {
-            outbox.request(shard, Request::DeadLetterReceipt { from, group: self.groups, is_stored });
-        }
-        for &queue in &group.relayed {
-            let to = Recipient::DeadLetters(from, self.groups);
-            outbox.request(queue.shard(), Request::RelayReceipt { queue, to, is_stored });
-        }
-        group.receipts_missing = group.shards.len() + group.relayed.len();
-        self.sealed.insert(self.groups, group);
+        let shard = outbox.shard();
+        self.receipts.send_barrier(|barrier| Recipient::DeadLetters(shard, barrier), outbox);
     }
 
-    pub fn take_receipt(&mut self, id: u64) -> Confirmed {
-        let group = self.sealed.get_mut(&id).expect("a group waits for each receipt that it asked for");
-        group.receipts_missing -= 1;
-        if group.receipts_missing > 0 {
+    pub fn take_receipt(&mut self, barrier: u64) -> Confirmed {
+        if self.receipts.take_receipt(barrier).is_none() {
             return Confirmed::default();
         }
-        self.credit_used -= group.cost;
-        let sources = mem::take(&mut group.sources);
-        self.sealed.remove(&id);
+        let CoveredDeadLetters { sources, cost } = self.receipts.remove(barrier);
+        self.credit_used -= cost;
         Confirmed { sources, unblocked: mem::take(&mut self.blocked) }
     }
 
@@ -112,19 +90,19 @@ impl DeadLetterPublisher {
 
     /// The queue has lost the lead. The next leader sends its dead letters again.
     pub fn forget(&mut self, queue: QueueAddress) {
-        for group in self.sealed.values_mut().chain([&mut self.open]) {
-            group.sources.retain(|(source, _)| *source != queue);
+        for covered in self.receipts.work_mut() {
+            covered.sources.retain(|(source, _)| *source != queue);
         }
     }
 
-    /// A refused message has no place to wait in. A client's is bounded by that client's credit while its target is up,
-    /// but full queues that dead-letter into each other would multiply theirs without end.
+    /// A message that a full queue has refused has no queue to wait in. Its publisher's credit bounds such messages while
+    /// their targets are up, but full queues that dead-letter into each other would multiply them without end.
     pub(super) fn has_room_for_refused(&self, flags: Flags) -> bool {
         let is_bounded = !flags.contains(Flags::DEAD_LETTERED) && !self.targets_may_be_down;
         is_bounded || self.credit_used < 4 * CREDIT
     }
 
-    /// If not, `queue` is named when there is credit, or a lease, again.
+    /// If there is none, `queue` is among the unblocked ones when credit or the lease returns.
     pub(super) fn has_credit(&mut self, queue: QueueAddress) -> bool {
         let has_credit = self.credit_used < CREDIT && !self.lacks_lease;
         if !has_credit {
@@ -141,23 +119,17 @@ impl DeadLetterPublisher {
         outbox: &mut Outbox,
     ) {
         outbox.publish(parts, queues, confirm_to);
-        for queue in queues {
-            self.open.is_stored |= queue.stores(parts.flags.contains(Flags::PERSISTENT));
-            if queue.is_relayed() {
-                self.open.relayed.insert(*queue);
-            } else if !self.open.shards.contains(&queue.shard()) {
-                self.open.shards.push(queue.shard());
-            }
-        }
+        let is_stored = queues.iter().any(|queue| queue.stores(parts.flags.contains(Flags::PERSISTENT)));
         let cost = parts.size() * queues.len().max(1);
-        self.open.cost += cost;
+        self.receipts.cover(queues, is_stored).cost += cost;
         self.credit_used += cost;
     }
 
     pub(super) fn release_when_confirmed(&mut self, queue: QueueAddress, position: u64) {
-        match self.open.sources.last_mut() {
+        let sources = &mut self.receipts.cover(&[], false).sources;
+        match sources.last_mut() {
             Some((last, positions)) if *last == queue && positions.end == position => positions.end += 1,
-            _ => self.open.sources.push((queue, position..position + 1)),
+            _ => sources.push((queue, position..position + 1)),
         }
     }
 }
