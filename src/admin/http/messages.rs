@@ -16,11 +16,11 @@ use crate::{
     },
     amqp::ShortStr,
     catalog::{Action, QueueEntry, Resource, WithoutLease},
-    mail::{ConfirmTo, Found, Outcome, QueueCall},
-    model::{Body, EnvelopeBuf, ErrorKind, Flags, Flow, LARGE_BODY_MIN, MessageParts},
+    endpoint::{ConfirmMode, Publish},
+    mail::{Found, Outcome, QueueCall},
+    model::{Body, ErrorKind, Flow, LARGE_BODY_MIN},
     protocol::amqp091::{BODY_SIZE_MAX, PROPERTIES_SIZE_MAX, Publishes},
     queue::Subset,
-    routing::{Copies, Routing},
 };
 
 const BROWSED_MAX: u32 = 1000;
@@ -59,9 +59,9 @@ pub(super) async fn publish(mut call: Call) -> Answer {
             BASE64_STANDARD.decode(payload).map_err(|_| Refusal::bad_request("payload is not base64"))?
         }
     });
-    let (exchange, properties) = (call.exchange_name("name"), properties.as_properties());
-    let (encoded, headers, mut copies) =
-        (properties.to_bytes(), properties.headers.unwrap_or_default(), Copies::default());
+    let exchange = call.exchange_name("name");
+    let properties = properties.as_properties();
+    let encoded = properties.to_bytes();
     for (what, size, max) in
         [("payload", body.len(), BODY_SIZE_MAX as usize), ("properties", encoded.len(), PROPERTIES_SIZE_MAX)]
     {
@@ -69,49 +69,40 @@ pub(super) async fn publish(mut call: Call) -> Answer {
             return Err(Refusal::bad_request(format_args!("{what} of {size} bytes: the most is {max}")));
         }
     }
-    copies.add_from(headers)?;
-    let (key, mut queues) = (routing_key.0.as_short(), Vec::new());
-    let routing = Routing { key, copies: &copies.keys, headers, properties: &encoded, serial: rand::random() };
-    if call.vhost()?.without_lease(exchange.as_short(), key, &copies.keys) != WithoutLease::Send {
+    let publish = Publish::new(exchange.as_short(), routing_key.0.as_short(), &properties, &encoded)?;
+    if publish.without_lease(call.vhost()?) != WithoutLease::Send {
         call.await_lease().await?;
     }
     let (vhost, grants) = call.workplace()?;
-    grants.check_publish(vhost, exchange.as_short(), &routing)?;
-    // An internal exchange refuses every user, so that is no 401.
-    let source = vhost.exchange_to_publish_to(exchange.as_short()).map_err(|error| match error.kind() {
-        ErrorKind::AccessRefused => Refusal::bad_request(error.detail()),
-        _ => error.into(),
-    })?;
-    let mut flags = call.user.check_properties(&properties)?;
-    flags.set(Flags::BLIND_COPIES, copies.has_blind);
-    vhost.route(source, &routing, &mut queues);
-
-    call.operator.check_no_alarm().await?;
-    let mut client = call.operator.client();
-    let parts = if body.len() < LARGE_BODY_MIN { Body::Copied(&body) } else { Body::Shared(&body) };
-    let envelope = EnvelopeBuf::of_amqp(&properties);
-    let parts = MessageParts {
-        envelope: envelope.as_envelope(),
-        exchange: exchange.as_short(),
-        routing_key: key,
-        properties: &encoded,
-        body: parts,
-        flags,
+    publish.check_grants(vhost, grants)?;
+    let mut queues = Vec::new();
+    let routed = match publish.check_and_route(vhost, &call.user, grants, rand::random(), &mut queues) {
+        // The user has the permission, so the exchange is internal. That refuses every user, and is no 401.
+        Err(error) if error.kind() == ErrorKind::AccessRefused => return Err(Refusal::bad_request(error.detail())),
+        result => result?,
     };
-    client.publish(&parts, &queues, ConfirmTo::Confirmed(client.address, 1));
-    let publishes = Publishes { exchange: source.map_or(0, |it| it.id), count: 1, routes: queues.len() as u64 };
-    call.operator.traffic().add_publishes(vhost.id, publishes, &call.catalog, call.operator.handles.now());
-    if queues.is_empty() {
-        let (vhost, exchange) = ((vhost.id, &vhost.name), (publishes.exchange, exchange.as_short()));
-        call.operator.traffic().add_unroutable(vhost, exchange, false, call.operator.handles.now());
-    }
+    call.operator.check_no_alarm().await?;
+
+    let now = call.operator.handles.now();
+    let publishes = Publishes { exchange: routed.exchange_id(), count: 1, routes: queues.len() as u64 };
+    call.operator.traffic().add_publishes(vhost.id, publishes, &call.catalog, now);
     call.operator.traffic().body_sizes.record(body.len() as u64);
-    match client.confirm().await.is_empty() {
-        true => found(json!({ "routed": !queues.is_empty() })),
-        false if queues.iter().any(|queue| queue.is_relayed()) => {
-            Err(Refusal::bad_request("Unable to publish message: a queue is full or out of reach"))
-        }
-        false => Err(Refusal::bad_request("Unable to publish message: a full queue refused it")),
+    if queues.is_empty() {
+        let exchange = (routed.exchange_id(), exchange.as_short());
+        call.operator.traffic().add_unroutable((vhost.id, &vhost.name), exchange, false, now);
+        return found(json!({ "routed": false }));
+    }
+
+    let body = if body.len() < LARGE_BODY_MIN { Body::Copied(&body) } else { Body::Shared(&body) };
+    let mut client = call.operator.client();
+    client.publish(&publish.parts(&routed, body), &queues, ConfirmMode::On);
+    let refused = client.confirm().await;
+    if refused.is_empty() {
+        found(json!({ "routed": true }))
+    } else if queues.iter().any(|queue| queue.is_relayed()) {
+        Err(Refusal::bad_request("Unable to publish message: a queue is full or out of reach"))
+    } else {
+        Err(Refusal::bad_request("Unable to publish message: a full queue refused it"))
     }
 }
 
@@ -145,7 +136,7 @@ pub(super) async fn get(call: Call) -> Answer {
     #[derive(Deserialize)]
     enum Mode {
         #[serde(rename = "ack_requeue_true", alias = "reject_requeue_true")]
-        CpuSample,
+        Peek,
         #[serde(rename = "ack_requeue_false")]
         Take,
         #[serde(rename = "reject_requeue_false")]
@@ -158,7 +149,7 @@ pub(super) async fn get(call: Call) -> Answer {
     let Request { count, ackmode, encoding, truncate } = json::read(call.fields()?)?;
     let count = count.min(GOT_MAX);
     let (outcome, truncate) = match ackmode {
-        Mode::CpuSample => return look(&call, &[Subset::Ready], (0, count), encoding, Some(truncate as usize)).await,
+        Mode::Peek => return look(&call, &[Subset::Ready], (0, count), encoding, Some(truncate as usize)).await,
         Mode::Take => (Outcome::Taken, Some(truncate as usize)),
         Mode::Reject => (Outcome::Rejected, Some(truncate as usize)),
     };

@@ -74,19 +74,19 @@ pub(super) async fn declare(call: Call) -> Answer {
     call.operator.traffic().churn.queues_declared += 1;
     // As for a client, the declaration counts as a use, and starts the time that `x-expires` allows.
     if let Some(queue) = call.operator.handles.catalog().vhost(&spec.vhost)?.find_queue(spec.name.as_short()) {
-        call.operator.client().ask(queue, QueueCall::Count).await.ok();
+        call.operator.client().call(queue, QueueCall::Count).await.ok();
     }
     Ok(answer)
 }
 
 pub(super) async fn delete(call: Call) -> Answer {
     let question = QueueCall::Delete { if_unused: call.flag("if-unused"), if_empty: call.flag("if-empty") };
-    call.operator.client().ask(call.queue_for(Action::Configure)?, question).await?;
+    call.operator.client().call(call.queue_for(Action::Configure)?, question).await?;
     done()
 }
 
 pub(super) async fn purge(call: Call) -> Answer {
-    call.operator.client().ask(call.queue_for(Action::Read)?, QueueCall::Purge).await?;
+    call.operator.client().call(call.queue_for(Action::Read)?, QueueCall::Purge).await?;
     done()
 }
 
@@ -96,7 +96,7 @@ pub(super) async fn purge_parked(call: Call) -> Answer {
     if !client.may_ask_for_parked() {
         return Err(Refusal::bad_request("parked messages can be purged alone once every node is upgraded"));
     }
-    client.ask(queue, QueueCall::PurgeParked).await?;
+    client.call(queue, QueueCall::PurgeParked).await?;
     done()
 }
 

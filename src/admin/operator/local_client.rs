@@ -1,4 +1,4 @@
-//! One conversation with queues and the catalog. It stands where a client's channel would.
+//! The endpoint through which one HTTP request reaches queues and the catalog.
 
 use std::{collections::BTreeSet, mem, sync::Arc};
 
@@ -7,8 +7,9 @@ use tokio::sync::mpsc;
 use super::{Operator, locked};
 use crate::{
     catalog::{Command, QueueEntry},
-    mail::{ConfirmTo, Event, Found, Outbox, Outcome, QueueCall, Recipient, Reply, Request, Settlement, Span},
-    model::{ChannelAddress, ConnectionId, Error, Flags, IdMap, MessageParts, QueueAddress, ShardId},
+    endpoint::{ConfirmMode, Endpoint, EndpointEvent},
+    mail::{Event, Found, MessageBuffer, Outbox, Outcome, QueueCall, Reply},
+    model::{ChannelAddress, ConnectionId, Error, IdMap, MessageParts, QueueAddress, Timestamp},
 };
 
 #[derive(Default)]
@@ -17,39 +18,39 @@ pub(super) struct LocalClients {
     opened: u64,
 }
 
+/// Drives an [`Endpoint`] from async code.
+///
 /// Whoever takes messages must settle them, so such work belongs in a task that nothing cancels.
 pub struct LocalClient {
     pub(super) operator: Arc<Operator>,
-    pub address: ChannelAddress,
+    endpoint: Endpoint,
     outbox: Outbox,
     events: mpsc::UnboundedReceiver<Event>,
-    /// The shards with work that has no receipt yet, each with whether that work is stored.
-    unconfirmed: IdMap<ShardId, bool>,
-    /// The same for relayed queues.
-    relayed: IdMap<QueueAddress, bool>,
+    /// The numbers of the publishes that were refused since the last [`confirm`](Self::confirm).
     refused: BTreeSet<u64>,
 }
 
 impl LocalClients {
-    pub(super) fn hand_over(&self, to: ChannelAddress, event: Event) {
-        // A desk is gone if its HTTP client hung up.
-        let _ = self.open.get(&to.connection).map(|client| client.send(event));
+    pub(super) fn forward(&self, to: ChannelAddress, event: Event) {
+        // The client is gone if its HTTP request was cancelled.
+        if let Some(client) = self.open.get(&to.connection) {
+            client.send(event).ok();
+        }
     }
 }
 
 impl Operator {
     pub(in crate::admin) fn client(self: &Arc<Self>) -> LocalClient {
-        let (mut clients, (sender, events)) = (locked(&self.clients), mpsc::unbounded_channel());
+        let (sender, events) = mpsc::unbounded_channel();
+        let mut clients = locked(&self.clients);
         clients.opened += 1;
         let connection = ConnectionId::new(self.shards().end, clients.opened);
         clients.open.insert(connection, sender);
         LocalClient {
             operator: self.clone(),
-            address: ChannelAddress { connection, number: 1 },
+            endpoint: Endpoint::new(ChannelAddress { connection, number: 1 }),
             outbox: Outbox::off_shard(self.shards().len()),
             events,
-            unconfirmed: IdMap::default(),
-            relayed: IdMap::default(),
             refused: BTreeSet::new(),
         }
     }
@@ -58,22 +59,22 @@ impl Operator {
 impl LocalClient {
     pub async fn change(&mut self, command: Command) -> Result<(), Error> {
         self.operator.handles.catalog().check_joined()?;
-        self.outbox.change_catalog(command, Some((self.address, Reply::Done)));
+        self.endpoint.change_catalog(command, &mut self.outbox);
         self.reply().await.map(drop)
     }
 
-    /// A queue that is gone is an error.
-    pub async fn ask(&mut self, queue: &QueueEntry, call: QueueCall) -> Result<Reply, Error> {
-        self.outbox.request(queue.address.shard(), Request::Call { from: self.address, queue: queue.address, call });
+    /// Fails if the queue no longer exists.
+    pub async fn call(&mut self, queue: &QueueEntry, call: QueueCall) -> Result<Reply, Error> {
+        self.endpoint.call(queue.address, call, &mut self.outbox);
         match self.reply().await? {
             Reply::Gone => Err(queue.spec.resource().not_found()),
             reply => Ok(reply),
         }
     }
 
-    /// For a call that brings messages. Gives also how many the queue then has ready.
+    /// Makes a call that brings messages. Gives them, and how many the queue then has ready.
     pub async fn fetch(&mut self, queue: &QueueEntry, call: QueueCall) -> Result<(Vec<Found>, u64), Error> {
-        Ok(match self.ask(queue, call).await? {
+        Ok(match self.call(queue, call).await? {
             Reply::Found { messages, ready } => (messages, ready),
             Reply::Got { message, position, redelivered, remaining } => {
                 (vec![Found { message, position, redelivered }], remaining)
@@ -82,62 +83,60 @@ impl LocalClient {
         })
     }
 
-    pub fn publish(&mut self, parts: &MessageParts<'_>, queues: &[QueueAddress], confirm_to: ConfirmTo) {
-        self.outbox.publish(parts, queues, confirm_to);
-        for queue in queues {
-            self.note_work(*queue, queue.stores(parts.flags.contains(Flags::PERSISTENT)));
-        }
+    /// Gives the publish's number. There must be at least one queue, since the operator has no shard of its own that
+    /// could give the receipt.
+    pub fn publish(&mut self, message: &MessageParts<'_>, queues: &[QueueAddress], mode: ConfirmMode) -> u64 {
+        debug_assert!(!queues.is_empty());
+        self.endpoint.set_confirm_mode(mode);
+        self.endpoint.publish(message, queues, &mut self.outbox).number
     }
 
+    /// Settles a message that [`fetch`](Self::fetch) has taken.
     pub fn settle(&mut self, queue: QueueAddress, position: u64, outcome: Outcome) {
-        self.outbox.settle(Settlement { queue, consumer: None, span: Span { first: position, count: 1 }, outcome });
-        self.note_work(queue, queue.is_durable());
-    }
-
-    fn note_work(&mut self, queue: QueueAddress, is_stored: bool) {
-        match queue.is_relayed() {
-            true => *self.relayed.entry(queue).or_default() |= is_stored,
-            false => *self.unconfirmed.entry(queue.shard()).or_default() |= is_stored,
-        }
+        let run = self.endpoint.fetched(queue, position, Timestamp::NEVER);
+        self.endpoint.settle_with_receipt(run, outcome, &mut self.outbox);
     }
 
     /// Waits until the publishes and settlements so far are safe. Gives the numbers of the publishes that were refused.
     pub async fn confirm(&mut self) -> BTreeSet<u64> {
-        let shards = mem::take(&mut self.unconfirmed);
-        for (&shard, &is_stored) in &shards {
-            self.outbox.request(shard, Request::Receipt { from: self.address, group: 0, is_stored });
-        }
-        let (relayed, to) = (mem::take(&mut self.relayed), Recipient::Channel(self.address, 0));
-        for (&queue, &is_stored) in &relayed {
-            self.outbox.request(queue.shard(), Request::RelayReceipt { queue, to, is_stored });
-        }
-        for _ in 0..shards.len() + relayed.len() {
-            self.next_event().await;
+        self.endpoint.flush(&mut self.outbox);
+        while !self.endpoint.has_all_receipts() {
+            self.handle_next_event().await;
         }
         mem::take(&mut self.refused)
     }
 
     async fn reply(&mut self) -> Result<Reply, Error> {
-        match self.next_event().await {
-            Event::Reply(Reply::Refused(error)) => Err(error),
-            Event::Reply(reply) => Ok(reply),
-            _ => unreachable!("a desk has no consumers, and waits for each receipt that it asks for"),
+        loop {
+            match self.handle_next_event().await {
+                Some(Reply::Refused(error)) => return Err(error),
+                Some(reply) => return Ok(reply),
+                None => {}
+            }
         }
     }
 
-    async fn next_event(&mut self) -> Event {
+    /// Sends the outbox, and waits for one piece of mail. Gives the reply, if that was one.
+    async fn handle_next_event(&mut self) -> Option<Reply> {
         self.operator.handles.send(&mut self.outbox);
-        loop {
-            match self.events.recv().await.expect("its sender is kept until it is dropped") {
-                Event::Refused { number } => drop(self.refused.insert(number)),
-                event => return event,
+        let event = self.events.recv().await.expect("the sender is kept until the client is dropped");
+        // The client has no subscriptions, so no mail comes with delivered messages.
+        let no_messages = MessageBuffer::default();
+        let now = self.operator.handles.now();
+        let mut reply = None;
+        self.endpoint.handle(event, &mut no_messages.read(), now, &mut self.outbox, |event| match event {
+            EndpointEvent::Refused { number } => {
+                self.refused.insert(number);
             }
-        }
+            EndpointEvent::Replied(answer) => reply = Some(answer),
+            _ => {}
+        });
+        reply
     }
 }
 
 impl Drop for LocalClient {
     fn drop(&mut self) {
-        locked(&self.operator.clients).open.remove(&self.address.connection);
+        locked(&self.operator.clients).open.remove(&self.endpoint.address().connection);
     }
 }

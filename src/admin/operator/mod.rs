@@ -73,7 +73,9 @@ impl Operator {
     /// Takes the mail that was sent to the operator's address.
     pub fn receive(&self, batch: Batch) {
         let clients = locked(&self.clients);
-        batch.events.into_iter().for_each(|(to, event)| clients.hand_over(to, event));
+        for (to, event) in batch.events {
+            clients.forward(to, event);
+        }
     }
 
     /// Returns once every shard can see the change.

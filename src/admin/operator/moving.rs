@@ -7,9 +7,9 @@ use std::collections::{BTreeSet, HashMap};
 
 use super::LocalClient;
 use crate::{
-    amqp::{ShortStr, Value},
     catalog::{Catalog, QueueEntry, Resource},
-    mail::{ConfirmTo, Found, Outcome, QueueCall},
+    endpoint::{ConfirmMode, before_last_death},
+    mail::{Found, Outcome, QueueCall},
     model::{Error, FeatureLevel, Flags, MessageParts, MessageView, QueueAddress},
     queue::Subset,
 };
@@ -140,15 +140,16 @@ impl Mover<'_> {
         self.client.operator.check_no_alarm().await?;
         // Without a lease, the target may be a queue that the other nodes have deleted.
         self.client.operator.leased_catalog().await?;
-        let question =
-            if self.subset == Subset::Parked { QueueCall::TakeParked(count) } else { QueueCall::Take(count) };
-        let (batch, _) = self.client.fetch(self.source, question).await?;
-        let (catalog, mut targets, mut sent) = (self.client.operator.handles.catalog(), HashMap::new(), Vec::new());
+        let call = if self.subset == Subset::Parked { QueueCall::TakeParked(count) } else { QueueCall::Take(count) };
+        let (batch, _) = self.client.fetch(self.source, call).await?;
+        let catalog = self.client.operator.handles.catalog();
+        let mut targets = HashMap::new();
+        let mut sent = Vec::new();
         for Found { message, position, .. } in &batch {
             match self.readdress(message.view(), &catalog) {
                 Ok((target, parts)) => {
-                    self.client.publish(&parts, &[target.address], ConfirmTo::Moved(self.client.address, *position));
-                    sent.push((*position, target.address));
+                    let number = self.client.publish(&parts, &[target.address], ConfirmMode::WithoutDisplacing);
+                    sent.push((number, *position, target.address));
                     targets.insert(target.address, target);
                 }
                 Err(reason) => self.leave(*position, reason),
@@ -158,20 +159,22 @@ impl Mover<'_> {
         // A deleted queue gives its receipt too, but keeps nothing.
         let mut gone = HashMap::new();
         for (address, target) in &targets {
-            gone.extend(
-                self.client.ask(target, QueueCall::Count).await.err().map(|error| (address, error.detail().to_owned())),
-            );
+            if let Err(error) = self.client.call(target, QueueCall::Count).await {
+                gone.insert(address, error.detail().to_owned());
+            }
         }
-        for (position, target) in sent {
-            let is_full =
-                || refused.contains(&position).then(|| format!("{} is full", targets[&target].spec.resource()));
-            if let Some(reason) = gone.get(&target).cloned().or_else(is_full) {
-                self.closed.insert(target, reason.clone());
-                self.leave(position, reason);
+        for (number, position, target) in sent {
+            let reason = if let Some(reason) = gone.get(&target) {
+                reason.clone()
+            } else if refused.contains(&number) {
+                format!("{} is full", targets[&target].spec.resource())
             } else {
                 self.client.settle(self.source.address, position, Outcome::Taken);
                 self.result.moved += 1;
-            }
+                continue;
+            };
+            self.closed.insert(target, reason.clone());
+            self.leave(position, reason);
         }
         Ok(batch.len() as u64)
     }
@@ -184,7 +187,7 @@ impl Mover<'_> {
         let (target, parts) = match &self.destination {
             Destination::Queue(target) => (target, message.parts()),
             Destination::WhereItDied => {
-                let (name, parts) = before_death(message).ok_or("not a dead letter")?;
+                let (name, parts) = before_last_death(message).ok_or("not a dead letter")?;
                 let vhost = &self.source.spec.vhost;
                 let target = catalog.vhost(vhost).ok().and_then(|vhost| vhost.find_queue(name));
                 (target.ok_or_else(|| format!("no {}", Resource::queue(vhost, name)))?, parts)
@@ -209,16 +212,4 @@ impl Mover<'_> {
             self.result.reasons.insert(reason);
         }
     }
-}
-
-/// The queue that a message last died in, and the message as it was addressed then. A history that a client sent
-/// does not count: with one, any publisher could have an operator put messages into any queue.
-fn before_death(message: MessageView<'_>) -> Option<(ShortStr<'_>, MessageParts<'_>)> {
-    let headers = message.properties().headers.filter(|_| message.flags().contains(Flags::DEAD_LETTERED))?;
-    let Value::Array(deaths) = headers.get("x-death")? else { return None };
-    let Value::Table(death) = deaths.iter().next()? else { return None };
-    let Value::Array(keys) = death.get("routing-keys")? else { return None };
-    let [queue, exchange, routing_key] =
-        [death.get("queue"), death.get("exchange"), keys.iter().next()].map(|value| ShortStr::new(value?.as_text()?));
-    Some((queue?, MessageParts { exchange: exchange?, routing_key: routing_key?, ..message.parts() }))
 }
