@@ -43,7 +43,7 @@ use self::{connections::Connections, migration::Migrations};
 use crate::{
     catalog::Catalog,
     mail::{Batch, Outbox, PeerEvent, Peers},
-    model::{ConnectionId, Name, Timestamp},
+    model::{ClientKind, ConnectionId, Name, Timestamp},
     protocol::amqp091::{Context, Interest, Output, Reservation, SocketAddresses},
     store::{Report, Store, StoreError},
 };
@@ -173,7 +173,7 @@ impl Shard {
         for (channel, event) in events.drain(..) {
             match self.connections.touch(channel.connection) {
                 Some(connection) => connection.handle_event(channel.number, event, &mut messages, &mut self.context),
-                None if channel.connection.shard() == self.context.outbox.guests() => {
+                None if self.context.outbox.kind_of(channel.connection) == ClientKind::Remote => {
                     self.context.outbox.event(channel, event)
                 }
                 // A connection outlasts the mail to it, so this one is moving.

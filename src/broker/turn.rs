@@ -10,7 +10,7 @@ use crate::{
     catalog::QuorumStatus,
     controller::no_majority,
     mail::{Event, MessageBuffer, QueueCall, Recipient, Reply, Request},
-    model::{ChannelAddress, ConsumerAddress, QueueAddress},
+    model::{ChannelAddress, ClientKind, ConsumerAddress, QueueAddress},
     queue::{Context, Subset, Wanted},
 };
 
@@ -63,18 +63,14 @@ impl Turn<'_> {
                 }
                 Request::RelayReceipt { .. } => unreachable!("a relay takes it"),
                 Request::Reconfigure(queue) => table.review_soon(queue),
-                // An operator, who may be moving messages.
-                Request::Receipt { from, group, is_stored }
-                    if usize::from(from.connection.shard()) == context.outbox.shard_count() =>
-                {
-                    self.waiting.add_for_handover(
-                        PendingReply::Receipt(Recipient::Channel(from, group)),
-                        is_stored,
-                        context.store,
-                    );
-                }
                 Request::Receipt { from, group, is_stored } => {
-                    self.waiting.add(PendingReply::Receipt(Recipient::Channel(from, group)), is_stored, context.store);
+                    let receipt = PendingReply::Receipt(Recipient::Channel(from, group));
+                    // An operator may be moving messages, and then drops the originals on this receipt.
+                    if context.outbox.kind_of(from.connection) == ClientKind::Operator {
+                        self.waiting.add_for_handover(receipt, is_stored, context.store);
+                    } else {
+                        self.waiting.add(receipt, is_stored, context.store);
+                    }
                 }
                 Request::DeadLetterReceipt { from, group, is_stored } => {
                     self.waiting.add_for_handover(

@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     catalog::{Command, User},
-    model::{ChannelAddress, ConnectionId, IdMap, Message, MessageParts, Name, QueueAddress, ShardId},
+    model::{ChannelAddress, ClientKind, ConnectionId, IdMap, Message, MessageParts, Name, QueueAddress, ShardId},
 };
 
 /// Emptied batches kept for their buffers, which would otherwise grow from nothing in every turn.
@@ -74,6 +74,8 @@ impl Credentials {
 
 pub struct Outbox {
     shard: ShardId,
+    shard_count: usize,
+    /// There is a place for each mail address.
     batches: Vec<Option<Box<Batch>>>,
     /// The other shards that have a batch, so that a turn's cost does not grow with the shard count.
     addressed: Vec<ShardId>,
@@ -112,10 +114,10 @@ impl Batch {
 
 impl Outbox {
     pub fn new(shard: ShardId, shard_count: usize) -> Self {
-        // The operator has the address after the last shard, and other nodes' clients the one after that.
-        let batches = (0..shard_count + 2).map(|_| None).collect();
+        let batches = (0..ClientKind::address_count(shard_count)).map(|_| None).collect();
         Self {
             shard,
+            shard_count,
             batches,
             addressed: Vec::new(),
             spares: Vec::new(),
@@ -136,16 +138,22 @@ impl Outbox {
     }
 
     pub fn shard_count(&self) -> usize {
-        self.batches.len() - 2
+        self.shard_count
     }
 
-    /// The shard of the addresses that stand for other nodes' channels. Mail to them stays on this shard.
-    pub fn guests(&self) -> ShardId {
-        self.batches.len() as ShardId - 1
+    #[inline]
+    pub fn kind_of(&self, client: ConnectionId) -> ClientKind {
+        ClientKind::of(client, self.shard_count)
     }
 
-    pub fn take_guest_mail(&mut self) -> Option<Box<Batch>> {
-        self.batches.last_mut()?.take()
+    /// The mail address of other nodes' clients. Mail for them stays on this shard, which passes it on.
+    pub fn remote_address(&self) -> ShardId {
+        ClientKind::remote_address(self.shard_count)
+    }
+
+    pub fn take_remote_mail(&mut self) -> Option<Box<Batch>> {
+        let address = self.remote_address();
+        self.batches[usize::from(address)].take()
     }
 
     #[inline]
@@ -280,8 +288,10 @@ impl Outbox {
     }
 
     pub fn change_catalog(&mut self, command: Command, then: Option<(ChannelAddress, Reply)>) {
-        let of_channel = then.as_ref().map(|(channel, _)| self.shard_of(channel.connection));
-        let reply_shard = of_channel.filter(|shard| *shard != self.guests()).unwrap_or(self.shard);
+        let reply_shard = match &then {
+            Some((to, _)) if self.kind_of(to.connection) != ClientKind::Remote => self.shard_of(to.connection),
+            _ => self.shard,
+        };
         self.catalog_requests.push(CatalogRequest { command, then, reply_shard });
     }
 
@@ -330,9 +340,9 @@ impl Outbox {
 
     #[inline(always)]
     fn batch(&mut self, shard: ShardId) -> &mut Batch {
-        let guests = self.guests();
+        let remote = self.remote_address();
         self.batches[usize::from(shard)].get_or_insert_with(|| {
-            if shard != self.shard && shard != guests {
+            if shard != self.shard && shard != remote {
                 self.addressed.push(shard);
             }
             self.spares.pop().unwrap_or_default()

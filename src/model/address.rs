@@ -35,6 +35,17 @@ pub struct ConsumerAddress {
     pub id: ConsumerId,
 }
 
+/// What is behind a [`ConnectionId`]. Clients that live on no shard have the mail addresses after the last shard.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum ClientKind {
+    /// A connection to this node. Its deliveries take room in its window on the queue's shard.
+    Connection,
+    /// A request to this node's HTTP API.
+    Operator,
+    /// A client of another node, which reaches the queue through a proxy there.
+    Remote,
+}
+
 fn on_shard(shard: ShardId, serial: u64) -> u64 {
     serial << ShardId::BITS | u64::from(shard)
 }
@@ -73,6 +84,34 @@ impl ConnectionId {
 
     pub fn node(self) -> NodeId {
         (self.0 >> (u64::BITS - NodeId::BITS)) as NodeId
+    }
+}
+
+impl ClientKind {
+    /// The number of mail addresses: one for each shard, one for the operator, and one for remote clients.
+    pub fn address_count(shard_count: usize) -> usize {
+        shard_count + 2
+    }
+
+    #[inline]
+    pub fn operator_address(shard_count: usize) -> ShardId {
+        shard_count as ShardId
+    }
+
+    #[inline]
+    pub fn remote_address(shard_count: usize) -> ShardId {
+        shard_count as ShardId + 1
+    }
+
+    #[inline]
+    pub fn of(client: ConnectionId, shard_count: usize) -> Self {
+        if client.shard() == Self::operator_address(shard_count) {
+            Self::Operator
+        } else if client.shard() == Self::remote_address(shard_count) {
+            Self::Remote
+        } else {
+            Self::Connection
+        }
     }
 }
 

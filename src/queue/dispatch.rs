@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     mail::{Delivery, Event, Found, Reply, Request, Span, cost_of_get},
-    model::{ChannelAddress, ConsumerAddress, ConsumerId, Flow, Meter, Timestamp, for_consumer},
+    model::{ChannelAddress, ClientKind, ConsumerAddress, ConsumerId, Flow, Meter, Timestamp, for_consumer},
     store::Entry,
 };
 
@@ -122,7 +122,7 @@ impl Queue {
             return true;
         };
         // The operator, at the address after the last shard, has no window.
-        let is_client = usize::from(channel.connection.shard()) < context.outbox.shard_count();
+        let is_client = context.outbox.kind_of(channel.connection) == ClientKind::Connection;
         let size = lane.size_of_front_on_disk().or_else(|| Some(lane.front(context.store)?.first_size()));
         if is_client && size.map_or(0, cost_of_get) > 0 {
             self.getter_is_blocked =

@@ -9,7 +9,7 @@ use crate::{
     catalog::{Command, QueueEntry},
     endpoint::{ConfirmMode, Endpoint, EndpointEvent},
     mail::{Event, Found, MessageBuffer, Outbox, Outcome, QueueCall, Reply},
-    model::{ChannelAddress, ConnectionId, Error, IdMap, MessageParts, QueueAddress, Timestamp},
+    model::{ChannelAddress, ClientKind, ConnectionId, Error, IdMap, MessageParts, QueueAddress, Timestamp},
 };
 
 #[derive(Default)]
@@ -44,12 +44,13 @@ impl Operator {
         let (sender, events) = mpsc::unbounded_channel();
         let mut clients = locked(&self.clients);
         clients.opened += 1;
-        let connection = ConnectionId::new(self.shards().end, clients.opened);
+        let shard_count = self.shards().len();
+        let connection = ConnectionId::new(ClientKind::operator_address(shard_count), clients.opened);
         clients.open.insert(connection, sender);
         LocalClient {
             operator: self.clone(),
             endpoint: Endpoint::new(ChannelAddress { connection, number: 1 }),
-            outbox: Outbox::off_shard(self.shards().len()),
+            outbox: Outbox::off_shard(shard_count),
             events,
             refused: BTreeSet::new(),
         }

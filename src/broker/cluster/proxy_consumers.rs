@@ -10,7 +10,7 @@ use rangemap::RangeMap;
 use super::peer_message::ToHost;
 use crate::{
     mail::{ConsumerOptions, Event, QueueCall, Reply, Settlement, cost_of_get},
-    model::{ChannelAddress, ConsumerAddress, ConsumerId, IdMap},
+    model::{ChannelAddress, ClientKind, ConsumerAddress, ConsumerId, IdMap},
     queue::Context,
 };
 
@@ -86,8 +86,9 @@ impl ProxyConsumers {
             }
             (QueueCall::Get { .. }, Reply::Got { message, position, .. }, Some(channel)) => {
                 *position = self.assign_positions(*position..*position + 1);
-                let is_client = usize::from(channel.connection.shard()) < context.outbox.shard_count();
-                if let (true, cost @ 1..) = (is_client, cost_of_get(message.view().size())) {
+                let is_client = context.outbox.kind_of(channel.connection) == ClientKind::Connection;
+                let cost = cost_of_get(message.view().size());
+                if is_client && cost > 0 {
                     context.flow_control.spend(channel.connection, cost);
                 }
             }

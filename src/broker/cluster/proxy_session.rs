@@ -238,7 +238,7 @@ impl ProxySessions {
 
     fn add_client(&mut self, client: RemoteClient, turn: &Turn<'_>) -> ChannelAddress {
         self.last_client_id += 1;
-        let connection = ConnectionId::new(turn.context.outbox.guests(), self.last_client_id);
+        let connection = ConnectionId::new(turn.context.outbox.remote_address(), self.last_client_id);
         self.clients.insert(connection, client);
         ChannelAddress { connection, number: 1 }
     }

@@ -12,7 +12,7 @@ use crate::{
 
 impl ProxySessions {
     pub(super) fn forward_events(&mut self, turn: &mut Turn<'_>) {
-        let Some(mut batch) = turn.context.outbox.take_guest_mail() else { return };
+        let Some(mut batch) = turn.context.outbox.take_remote_mail() else { return };
         let Batch { events, delivered, .. } = &mut *batch;
         let mut delivered = delivered.take();
         for (to, event) in events.drain(..) {
