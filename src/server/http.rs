@@ -64,7 +64,7 @@ pub(super) struct Http {
     running: Option<(oneshot::Sender<()>, JoinHandle<()>)>,
 }
 
-pub(super) struct Lines {
+pub(super) struct HttpHandles {
     pub(super) clock: Clock,
     pub(super) catalog: Arc<ArcSwap<Catalog>>,
     pub(super) catalog_requests: catalog_writer::Sender,
@@ -84,7 +84,7 @@ impl Http {
     pub(super) fn spawn(
         listeners: Vec<(TcpListener, bool)>,
         node: Node,
-        lines: Lines,
+        handles: HttpHandles,
         mail: flume::Receiver<ShardInput>,
     ) -> io::Result<Self> {
         let runtime = tokio::runtime::Builder::new_current_thread()
@@ -92,9 +92,9 @@ impl Http {
             .max_blocking_threads(4)
             .thread_name("http-work")
             .build()?;
-        let (certificates, fd_budget) = (lines.certificates.clone(), lines.fd_budget.clone());
+        let (certificates, fd_budget) = (handles.certificates.clone(), handles.fd_budget.clone());
         let admission = Arc::new(Admission::new(LoginBudget::new(node.memory_limit)));
-        let operator = Arc::new(Operator::new(node, lines));
+        let operator = Arc::new(Operator::new(node, handles));
         let (stop, stopped) = oneshot::channel();
         let adopt = |(listener, tls): (TcpListener, bool)| {
             let _inside = runtime.enter();
@@ -112,7 +112,7 @@ impl Http {
                 while let Ok(input) = mail.recv_async().await {
                     match input {
                         ShardInput::Batch(batch) => operator.receive(*batch),
-                        ShardInput::Peer(event) => operator.hear(event),
+                        ShardInput::Peer(event) => operator.handle_peer_event(event),
                         _ => {}
                     }
                 }
@@ -217,7 +217,7 @@ async fn serve(
     }
 }
 
-impl Handles for Lines {
+impl Handles for HttpHandles {
     fn now(&self) -> Timestamp {
         self.clock.now()
     }
@@ -250,7 +250,7 @@ impl Handles for Lines {
         Some(self.catalog_leader.load(Relaxed)).filter(|node| *node != 0)
     }
 
-    fn visit(&self, shard: ShardId, task: ShardTask) {
+    fn run_on_shard(&self, shard: ShardId, task: ShardTask) {
         self.mesh.send(shard.into(), ShardInput::ShardTask(task));
     }
 

@@ -45,7 +45,7 @@ use self::{
     disk_threads::{DiskContext, DiskThreads},
     disk_watch::DiskWatch,
     fd_budget::FdBudget,
-    http::{Http, Lines},
+    http::{Http, HttpHandles},
     reserved::{IdleShards, IdleThread},
     shard_loop::Handles,
 };
@@ -199,7 +199,7 @@ impl Server {
             disk_free_min: config.disk_free_min,
         };
         let addresses = node.ports.iter().map(|port| (port.protocol, port.address)).collect();
-        let lines = Lines {
+        let handles = HttpHandles {
             clock,
             catalog: published.clone(),
             catalog_requests,
@@ -215,7 +215,7 @@ impl Server {
         let for_http: Vec<_> = listeners.http.into_iter().map(|(listener, tls)| (listener.into(), tls)).collect();
         // In a cluster the same thread answers the other nodes' operators.
         let http = (!for_http.is_empty() || peers.is_some())
-            .then(|| Http::spawn(for_http, node, lines, operator_mail))
+            .then(|| Http::spawn(for_http, node, handles, operator_mail))
             .transpose()?;
         reserved::check_descriptors(listeners.amqp.len())?;
         let acceptors = Acceptors::spawn(listeners.amqp, certificates.as_ref(), fd_budget, mesh.clone())?;

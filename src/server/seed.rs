@@ -52,7 +52,7 @@ pub(super) fn seed(catalog: &mut Catalog, definitions: Option<Definitions>, conf
         _ => {}
     }
     if let Some((definitions, path)) = definitions.zip(config.definitions.as_ref()) {
-        let import = definitions.try_on(catalog, None);
+        let import = definitions.dry_run(catalog, None);
         import.log_built_in();
         let Import { commands, problems, not_honoured: ignored, .. } = import;
         ensure!(

@@ -57,7 +57,7 @@ struct DryRun {
 
 impl Definitions {
     /// Given a `vhost`, everything is imported into it, and broker-wide lists such as users are left out.
-    pub fn try_on(self, catalog: &Catalog, vhost: Option<&Name>) -> Import {
+    pub fn dry_run(self, catalog: &Catalog, vhost: Option<&Name>) -> Import {
         let mut dry_run = DryRun {
             catalog: catalog.clone(),
             import: Import { not_honoured: self.repeated_keys, ..Import::default() },

@@ -12,7 +12,7 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use rand::distr::{Alphanumeric, SampleString};
 use serde_json::json;
 
-use super::{Answer, Call, Peer, Refusal, call::found};
+use super::{ApiError, ApiResult, Call, Peer, call::found};
 use crate::{
     admin::Handles,
     amqp::ShortStr,
@@ -55,7 +55,7 @@ impl Role {
         user.has_tag("administrator") || tags.iter().any(|tag| user.has_tag(tag))
     }
 
-    pub(super) fn check(self, user: &User) -> Result<(), Refusal> {
+    pub(super) fn check(self, user: &User) -> Result<(), ApiError> {
         let name = match self {
             _ if self.admits(user) => return Ok(()),
             _ if !Self::Management.admits(user) => "management",
@@ -63,7 +63,7 @@ impl Role {
             Self::Monitoring | Self::Scraper => "monitor",
             _ => "administrator",
         };
-        Err(Refusal::not_authorised(format_args!("Not {name} user")))
+        Err(ApiError::not_authorised(format_args!("Not {name} user")))
     }
 }
 
@@ -75,7 +75,7 @@ impl Logins {
         headers: &HeaderMap,
         peer: Peer,
         handles: &dyn Handles,
-    ) -> Result<Arc<User>, Refusal> {
+    ) -> Result<Arc<User>, ApiError> {
         let (catalog, is_local) = (&*handles.catalog(), is_local(headers, peer));
         let user = match credentials(headers) {
             _ if role == Role::Anybody => return Ok(Arc::default()),
@@ -120,17 +120,17 @@ impl Logins {
 }
 
 /// Returns the current version of a logged-in user. It fails if the user was deleted or its password has changed.
-pub(super) fn renew(then: &User, catalog: &Catalog) -> Result<Arc<User>, Refusal> {
+pub(super) fn renew(then: &User, catalog: &Catalog) -> Result<Arc<User>, ApiError> {
     catalog.same_user(then).ok().filter(|user| user.password == then.password).cloned().ok_or_else(unknown_login)
 }
 
-fn unknown_login() -> Refusal {
-    Refusal::new(StatusCode::UNAUTHORIZED, "not_authorized", "Not_Authorized")
+fn unknown_login() -> ApiError {
+    ApiError::new(StatusCode::UNAUTHORIZED, "not_authorized", "Not_Authorized")
 }
 
-pub(super) async fn log_in(call: Call) -> Answer {
+pub(super) async fn log_in(call: Call) -> ApiResult {
     if credentials(&call.headers).is_some_and(|(scheme, _)| !scheme.eq_ignore_ascii_case("basic")) {
-        return Err(Refusal::not_authorised("a new token takes the password"));
+        return Err(ApiError::not_authorised("a new token takes the password"));
     }
     let (mut tokens, token) = (call.shared.logins.tokens(), Alphanumeric.sample_string(&mut rand::rng(), 40));
     let own = || tokens.values().filter(|(user, _)| user.name == call.user.name).map(|(_, issued)| *issued);
@@ -140,12 +140,12 @@ pub(super) async fn log_in(call: Call) -> Answer {
     found(json!({ "token": token }))
 }
 
-pub(super) async fn log_out(call: Call) -> Answer {
+pub(super) async fn log_out(call: Call) -> ApiResult {
     call.shared.logins.tokens().remove(credentials(&call.headers).unwrap_or_default().1);
     super::call::done()
 }
 
-pub(super) async fn whoami(call: Call) -> Answer {
+pub(super) async fn whoami(call: Call) -> ApiResult {
     let mut user = json!({ "name": call.user.name.to_string(), "tags": call.user.tags, "is_internal_user": true });
     if call.catalog.cluster.is_some() {
         user["cluster_node"] = call.operator.own_name().into();

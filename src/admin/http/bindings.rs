@@ -9,7 +9,7 @@ use serde_json::{Value as Json, json};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::{
-    Answer, Call, Refusal,
+    ApiError, ApiResult, Call,
     listing::{Row, field_of},
 };
 use crate::{
@@ -23,7 +23,7 @@ use crate::{
 
 struct BindingRow(Name, Arc<Binding>);
 
-pub(super) async fn list(call: Call) -> Answer {
+pub(super) async fn list(call: Call) -> ApiResult {
     let mut rows = Vec::new();
     for vhost in call.vhosts()? {
         let explicit = vhost.exchanges().flat_map(|exchange| exchange.bindings().cloned());
@@ -32,7 +32,7 @@ pub(super) async fn list(call: Call) -> Answer {
     call.list(rows).await
 }
 
-pub(super) async fn from_exchange(call: Call) -> Answer {
+pub(super) async fn from_exchange(call: Call) -> ApiResult {
     let rows = match call.exchange()? {
         Some(exchange) => sorted(call.vhost()?, exchange.bindings().cloned()),
         None => sorted(call.vhost()?, implicit_in(call.vhost()?)),
@@ -40,27 +40,27 @@ pub(super) async fn from_exchange(call: Call) -> Answer {
     call.list(rows).await
 }
 
-pub(super) async fn to_exchange(call: Call) -> Answer {
+pub(super) async fn to_exchange(call: Call) -> ApiResult {
     call.exchange()?;
     let (vhost, destination) = (call.vhost()?, Destination::Exchange(call.exchange_name("name")));
     call.list(sorted(vhost, leading_to(vhost, &destination))).await
 }
 
-pub(super) async fn to_queue(call: Call) -> Answer {
+pub(super) async fn to_queue(call: Call) -> ApiResult {
     let (vhost, destination) = (call.vhost()?, Destination::Queue(call.queue()?.spec.name.clone()));
     call.list(sorted(vhost, leading_to(vhost, &destination))).await
 }
 
-pub(super) async fn between(call: Call) -> Answer {
+pub(super) async fn between(call: Call) -> ApiResult {
     call.list(sorted(call.vhost()?, between_ends(&call)?.into_iter())).await
 }
 
-pub(super) async fn show(call: Call) -> Answer {
+pub(super) async fn show(call: Call) -> ApiResult {
     call.show(Some(row(&call.vhost()?.name, &*with_key(&call)?)))
 }
 
-pub(super) async fn add(call: Call) -> Answer {
-    let (vhost, grants) = call.workplace()?;
+pub(super) async fn add(call: Call) -> ApiResult {
+    let (vhost, grants) = call.vhost_and_grants()?;
     let mut fields = call.fields()?;
     let destination = destination(&call);
     fields.insert("source".into(), call.exchange_name("source").to_string().into());
@@ -78,8 +78,8 @@ pub(super) async fn add(call: Call) -> Answer {
     Ok(answer)
 }
 
-pub(super) async fn remove(call: Call) -> Answer {
-    let (vhost, grants) = call.workplace()?;
+pub(super) async fn remove(call: Call) -> ApiResult {
+    let (vhost, grants) = call.vhost_and_grants()?;
     let binding = with_key(&call)?;
     grants.check_binding(vhost, &binding)?;
     check_not_exclusive(vhost, &binding)?;
@@ -109,7 +109,7 @@ fn properties_key(binding: &Binding) -> String {
     }
 }
 
-fn check_not_exclusive(vhost: &Vhost, binding: &Binding) -> Result<(), Refusal> {
+fn check_not_exclusive(vhost: &Vhost, binding: &Binding) -> Result<(), ApiError> {
     match &binding.destination {
         Destination::Queue(name)
             if let Some(queue) = vhost.find_queue(name.as_short())
@@ -128,16 +128,16 @@ fn destination(call: &Call) -> Destination {
     }
 }
 
-fn between_ends(call: &Call) -> Result<Vec<Arc<Binding>>, Refusal> {
+fn between_ends(call: &Call) -> Result<Vec<Arc<Binding>>, ApiError> {
     let source = call.exchange_name("source");
     Ok(leading_to(call.vhost()?, &destination(call)).filter(|binding| binding.source == source).collect())
 }
 
 /// Many clients give the plain routing key for a binding without arguments.
-fn with_key(call: &Call) -> Result<Arc<Binding>, Refusal> {
+fn with_key(call: &Call) -> Result<Arc<Binding>, ApiError> {
     let (bindings, key) = (between_ends(call)?, call.part("key").unwrap_or_default());
     let plain = || bindings.iter().find(|it| it.routing_key.as_short() == key && it.arguments == Default::default());
-    bindings.iter().find(|it| properties_key(it) == key).or_else(plain).cloned().ok_or_else(Refusal::not_found)
+    bindings.iter().find(|it| properties_key(it) == key).or_else(plain).cloned().ok_or_else(ApiError::not_found)
 }
 
 fn leading_to<'a>(vhost: &'a Vhost, destination: &Destination) -> impl Iterator<Item = Arc<Binding>> + use<'a> {

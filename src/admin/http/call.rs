@@ -14,7 +14,7 @@ use bytes::Bytes;
 use serde_json::Value as Json;
 
 use super::{
-    Answer, OnLogin, Peer, Refusal, Shared,
+    ApiError, ApiResult, OnLogin, Peer, Shared,
     auth::{self, Role},
 };
 use crate::{
@@ -49,22 +49,22 @@ impl Call {
         role: Role,
         body_size_max: usize,
         shared: Arc<Shared>,
-    ) -> Result<Self, Refusal> {
+    ) -> Result<Self, ApiError> {
         let (mut parts, body) = request.into_parts();
         let (operator, peer) = (shared.operator.clone(), *parts.extensions.get::<Peer>().expect("the server adds it"));
         let user = shared.logins.admit(role, &parts.headers, peer, &*operator.handles).await?;
         if !user.name.as_bytes().is_empty() {
             parts.extensions.get::<OnLogin>().expect("the server adds it").0();
         }
-        let Path(path) = parts.extract::<Path<HashMap<String, String>>>().await.map_err(Refusal::bad_request)?;
-        let Query(query) = Query::try_from_uri(&parts.uri).map_err(Refusal::bad_request)?;
+        let Path(path) = parts.extract::<Path<HashMap<String, String>>>().await.map_err(ApiError::bad_request)?;
+        let Query(query) = Query::try_from_uri(&parts.uri).map_err(ApiError::bad_request)?;
         for name in path.values() {
             json::short(name)?;
         }
 
         let too_large = || {
             let reason = format_args!("the body is larger than the {} MiB that this route takes", body_size_max >> 20);
-            Refusal::new(StatusCode::PAYLOAD_TOO_LARGE, "payload_too_large", reason)
+            ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, "payload_too_large", reason)
         };
         let announced =
             parts.headers.get(header::CONTENT_LENGTH).and_then(|size| size.to_str().ok()?.parse::<usize>().ok());
@@ -74,7 +74,7 @@ impl Call {
         // Routes that need no login take no body, so anonymous clients cannot fill the memory with half-sent ones.
         let body = if matches!(role, Role::Anybody | Role::Scraper) { Body::empty() } else { body };
         let body = tokio::time::timeout(BODY_TIME_MAX, axum::body::to_bytes(body, body_size_max)).await;
-        let body = body.map_err(|_| Refusal::new(StatusCode::REQUEST_TIMEOUT, "timeout", "the body took too long"))?;
+        let body = body.map_err(|_| ApiError::new(StatusCode::REQUEST_TIMEOUT, "timeout", "the body took too long"))?;
         let body = body.map_err(|_| too_large())?;
         let call = Self {
             catalog: operator.handles.catalog(),
@@ -93,7 +93,7 @@ impl Call {
 
     /// Returns the same request with the current catalog, if its user is still authorised. Work that has waited, or
     /// that runs for long, should call this.
-    pub(super) fn renewed(&self) -> Result<Self, Refusal> {
+    pub(super) fn renewed(&self) -> Result<Self, ApiError> {
         let catalog = self.operator.handles.catalog();
         let user = auth::renew(&self.user, &catalog)?;
         self.role.check(&user)?;
@@ -114,10 +114,12 @@ impl Call {
         self.part(label).filter(|name| *name != "amq.default").unwrap_or_default().into()
     }
 
-    pub(super) fn option<Value: FromStr<Err: std::fmt::Display>>(&self, name: &str) -> Result<Option<Value>, Refusal> {
+    pub(super) fn option<Value: FromStr<Err: std::fmt::Display>>(&self, name: &str) -> Result<Option<Value>, ApiError> {
         let text = self.query.get(name).filter(|text| !text.is_empty());
-        text.map(|text| text.parse().map_err(|error| Refusal::bad_request(format_args!("{name} is '{text}': {error}"))))
-            .transpose()
+        text.map(|text| {
+            text.parse().map_err(|error| ApiError::bad_request(format_args!("{name} is '{text}': {error}")))
+        })
+        .transpose()
     }
 
     /// The comparison ignores case, because Python clients write `True`.
@@ -126,7 +128,7 @@ impl Call {
     }
 
     /// Returns the body's fields, plus the path parameters under their labels.
-    pub(super) fn fields(&self) -> Result<Object, Refusal> {
+    pub(super) fn fields(&self) -> Result<Object, ApiError> {
         let text = json::decode_text(&self.body).context("cannot read the body")?;
         let json = if text.trim().is_empty() { "{}" } else { &text };
         match serde_json::from_str(json).context("the body is not JSON")? {
@@ -134,7 +136,7 @@ impl Call {
                 .into_iter()
                 .chain(self.path.iter().map(|(label, name)| (label.clone(), name.as_str().into())))
                 .collect()),
-            _ => Err(Refusal::bad_request("the body is not a JSON object")),
+            _ => Err(ApiError::bad_request("the body is not a JSON object")),
         }
     }
 
@@ -147,13 +149,13 @@ impl Call {
     }
 
     /// Returns the path's vhost, if the user may view it.
-    pub(super) fn vhost(&self) -> Result<&Vhost, Refusal> {
-        let vhost = self.catalog.vhost(&self.name("vhost")).map_err(|_| Refusal::not_found())?;
+    pub(super) fn vhost(&self) -> Result<&Vhost, ApiError> {
+        let vhost = self.catalog.vhost(&self.name("vhost")).map_err(|_| ApiError::not_found())?;
         if self.may_see(vhost) { Ok(vhost) } else { Err(vhost_not_authorised()) }
     }
 
     /// Returns the path's vhost or, if the path has none, every vhost that the user may view.
-    pub(super) fn vhosts(&self) -> Result<Vec<&Vhost>, Refusal> {
+    pub(super) fn vhosts(&self) -> Result<Vec<&Vhost>, ApiError> {
         match self.part("vhost") {
             Some(_) => Ok(vec![self.vhost()?]),
             None => Ok(self.catalog.vhosts().filter(|vhost| self.may_see(vhost)).collect()),
@@ -162,7 +164,7 @@ impl Call {
 
     /// Returns the path's vhost and the user's grants in it, for acting as a client would. No tag replaces those
     /// grants.
-    pub(super) fn workplace(&self) -> Result<(&Vhost, &Grants), Refusal> {
+    pub(super) fn vhost_and_grants(&self) -> Result<(&Vhost, &Grants), ApiError> {
         self.catalog.check_joined()?;
         let vhost = self.vhost()?;
         Ok((vhost, vhost.grants_of(&self.user.name).map_err(|_| vhost_not_authorised())?))
@@ -170,7 +172,7 @@ impl Call {
 
     /// Waits until the node has a lease on its catalog, and switches to that catalog. Permissions must be checked after
     /// this.
-    pub(super) async fn await_lease(&mut self) -> Result<(), Refusal> {
+    pub(super) async fn await_lease(&mut self) -> Result<(), ApiError> {
         if self.operator.has_lease(&self.catalog) {
             return Ok(());
         }
@@ -180,25 +182,25 @@ impl Call {
             return Ok(());
         }
         let reason = "the user may have changed while this node had no lease on its catalog; try again";
-        Err(Refusal::new(StatusCode::SERVICE_UNAVAILABLE, "unavailable", reason))
+        Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "unavailable", reason))
     }
 
     /// Answers 201 or, if the object `existed`, 204.
-    pub(super) async fn put(&self, command: Command, existed: bool) -> Answer {
+    pub(super) async fn put(&self, command: Command, existed: bool) -> ApiResult {
         self.operator.change(command).await?;
         if existed { done() } else { Ok(StatusCode::CREATED.into_response()) }
     }
 
-    pub(super) async fn change(&self, command: Command) -> Answer {
+    pub(super) async fn change(&self, command: Command) -> ApiResult {
         self.put(command, true).await
     }
 }
 
-pub(super) fn found(json: Json) -> Answer {
+pub(super) fn found(json: Json) -> ApiResult {
     Ok(axum::Json(json).into_response())
 }
 
-pub(super) fn done() -> Answer {
+pub(super) fn done() -> ApiResult {
     Ok(StatusCode::NO_CONTENT.into_response())
 }
 
@@ -207,6 +209,6 @@ pub(super) async fn off_thread<Output: Send + 'static>(work: impl FnOnce() -> Ou
     tokio::task::spawn_blocking(work).await.expect("the work does not panic")
 }
 
-fn vhost_not_authorised() -> Refusal {
-    Refusal::not_authorised("User not authorised to access virtual host")
+fn vhost_not_authorised() -> ApiError {
+    ApiError::not_authorised("User not authorised to access virtual host")
 }

@@ -4,7 +4,7 @@ use axum::http::StatusCode;
 use serde::Deserialize;
 use serde_json::{Value as Json, json};
 
-use super::{Answer, Call, Refusal, queues};
+use super::{ApiError, ApiResult, Call, queues};
 use crate::{
     admin::{
         json::{self, joined},
@@ -17,7 +17,7 @@ use crate::{
 /// The list is capped, because one node that is down may leave every queue short of a replica.
 const TROUBLES_SHOWN_MAX: usize = 100;
 
-pub(super) async fn show(call: Call) -> Answer {
+pub(super) async fn show(call: Call) -> ApiResult {
     let (cluster, operator) = (call.cluster()?, &call.operator);
     let queues = operator.queues(call.catalog.vhosts().flat_map(Vhost::queues).collect()).await;
     let mut troubled: Vec<_> = queues.iter().filter(|queue| !queue.is_running() || queue.lacks_replicas()).collect();
@@ -25,7 +25,7 @@ pub(super) async fn show(call: Call) -> Answer {
     let unavailable = troubled.partition_point(|queue| !queue.is_running());
     let shown = troubled.iter().take(TROUBLES_SHOWN_MAX).map(|queue| {
         let names = json!({ "vhost": queue.entry.spec.vhost.to_string(), "name": queue.entry.spec.name.to_string() });
-        joined(names, queues::whereabouts(operator, queue))
+        joined(names, queues::location(operator, queue))
     });
     let nodes = cluster.membership.members.iter().map(|(id, member)| node(&call, cluster, (*id, member), &queues));
     call.show(Some(json!({
@@ -40,7 +40,7 @@ pub(super) async fn show(call: Call) -> Answer {
     })))
 }
 
-pub(super) async fn add(call: Call) -> Answer {
+pub(super) async fn add(call: Call) -> ApiResult {
     #[derive(Deserialize)]
     struct Body {
         address: String,
@@ -48,36 +48,36 @@ pub(super) async fn add(call: Call) -> Answer {
     let (node, Body { address }) = (call.node_id()?, json::read(call.fields()?)?);
     json::short(&address)?;
     let address = parse_peer_address(&address)
-        .map_err(|why| Refusal::bad_request(format_args!("address is '{address}': {why}")))?;
+        .map_err(|why| ApiError::bad_request(format_args!("address is '{address}': {why}")))?;
     change(&call, ClusterChange::Add { node, address }, call.cluster()?.member(node).is_some()).await
 }
 
-pub(super) async fn remove(call: Call) -> Answer {
+pub(super) async fn remove(call: Call) -> ApiResult {
     change(&call, ClusterChange::Remove { node: call.node_id()?, drops_queues: call.flag("force") }, true).await
 }
 
-pub(super) async fn drain(call: Call) -> Answer {
+pub(super) async fn drain(call: Call) -> ApiResult {
     change(&call, ClusterChange::Drain(call.node_id()?), true).await
 }
 
-pub(super) async fn resume(call: Call) -> Answer {
+pub(super) async fn resume(call: Call) -> ApiResult {
     change(&call, ClusterChange::Resume(call.node_id()?), true).await
 }
 
 impl Call {
-    fn cluster(&self) -> Result<&Cluster, Refusal> {
+    fn cluster(&self) -> Result<&Cluster, ApiError> {
         let reason = "this broker is in no cluster; start it with --node-id and --peers";
-        self.catalog.cluster.as_ref().ok_or_else(|| Refusal::new(StatusCode::NOT_FOUND, "not_found", reason))
+        self.catalog.cluster.as_ref().ok_or_else(|| ApiError::new(StatusCode::NOT_FOUND, "not_found", reason))
     }
 
-    fn node_id(&self) -> Result<NodeId, Refusal> {
+    fn node_id(&self) -> Result<NodeId, ApiError> {
         self.cluster()?;
         let id = self.part("id").and_then(|id| id.parse().ok()).filter(|id| *id > 0);
-        id.ok_or_else(|| Refusal::bad_request("expected a node id from 1 to 255"))
+        id.ok_or_else(|| ApiError::bad_request("expected a node id from 1 to 255"))
     }
 }
 
-async fn change(call: &Call, change: ClusterChange, existed: bool) -> Answer {
+async fn change(call: &Call, change: ClusterChange, existed: bool) -> ApiResult {
     let answer = call.put(Command::Cluster(change.clone()), existed).await?;
     tracing::info!(by = ?call.user.name, ?change, "changed the cluster");
     Ok(answer)

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use serde_json::{Value as Json, json};
 
 use super::{
-    Answer, Call, Refusal,
+    ApiError, ApiResult, Call,
     auth::Role,
     call::done,
     figures,
@@ -23,13 +23,13 @@ use crate::{
 
 struct ConnectionRow(Arc<Operator>, ConnectionReport);
 
-pub(super) async fn list(call: Call) -> Answer {
+pub(super) async fn list(call: Call) -> ApiResult {
     let connections = connections(&call, Role::Monitoring).await?;
     call.list(connections.into_iter().map(|connection| ConnectionRow(call.operator.clone(), connection)).collect())
         .await
 }
 
-pub(super) async fn show(call: Call) -> Answer {
+pub(super) async fn show(call: Call) -> ApiResult {
     call.show(
         connections(&call, Role::Monitoring)
             .await?
@@ -38,7 +38,7 @@ pub(super) async fn show(call: Call) -> Answer {
     )
 }
 
-pub(super) async fn close(call: Call) -> Answer {
+pub(super) async fn close(call: Call) -> ApiResult {
     let reason = call.headers.get("x-reason").map(|reason| String::from_utf8_lossy(reason.as_bytes()).into_owned());
     let reason = reason.unwrap_or_else(|| "Closed via management plugin".into());
     for ConnectionReport { id, addresses, .. } in connections(&call, Role::Administrator).await? {
@@ -51,26 +51,26 @@ pub(super) async fn close(call: Call) -> Answer {
     done()
 }
 
-pub(super) async fn channels(call: Call) -> Answer {
+pub(super) async fn channels(call: Call) -> ApiResult {
     let connections = connections(&call, Role::Monitoring).await?;
     call.list(channels_of(&connections).map(|(connection, it)| channel(connection, it, &call.operator)).collect()).await
 }
 
-pub(super) async fn show_channel(call: Call) -> Answer {
+pub(super) async fn show_channel(call: Call) -> ApiResult {
     let connections = connections(&call, Role::Monitoring).await?;
     let found =
         channels_of(&connections).find(|(connection, it)| call.part("channel") == Some(&channel_name(connection, it)));
-    let (connection, report) = found.ok_or_else(Refusal::not_found)?;
+    let (connection, report) = found.ok_or_else(ApiError::not_found)?;
     let consumers =
         consumers_among(&call, &connections, |own, it, _| own.id == connection.id && it.number == report.number).await;
     let details = json!({ "consumer_details": consumers, "deliveries": [], "publishes": [] });
     call.show(Some(joined(channel(connection, report, &call.operator), details)))
 }
 
-pub(super) async fn consumers(call: Call) -> Answer {
+pub(super) async fn consumers(call: Call) -> ApiResult {
     let vhost = call
         .part("vhost")
-        .map(|name| call.catalog.vhost(&name.into()).map_err(|_| Refusal::not_found()))
+        .map(|name| call.catalog.vhost(&name.into()).map_err(|_| ApiError::not_found()))
         .transpose()?;
     let mut connections = call.operator.connections().await;
     connections.retain(|connection| {
@@ -130,7 +130,7 @@ pub(super) async fn consumers_among(
 }
 
 /// Returns the connections that the path selects. Only a user with `role` can reach other users' connections.
-async fn connections(call: &Call, role: Role) -> Result<Vec<ConnectionReport>, Refusal> {
+async fn connections(call: &Call, role: Role) -> Result<Vec<ConnectionReport>, ApiError> {
     let vhost = call.part("vhost").map(|_| call.vhost()).transpose()?;
     let wanted =
         call.part("connection").or_else(|| Some(call.part("channel")?.rsplit_once(" (").unwrap_or_default().0));
@@ -142,7 +142,7 @@ async fn connections(call: &Call, role: Role) -> Result<Vec<ConnectionReport>, R
             && wanted.is_none_or(|wanted| wanted == name(connection))
     });
     let owner = match wanted {
-        Some(_) => Some(connections.first().ok_or_else(Refusal::not_found)?.user.clone()),
+        Some(_) => Some(connections.first().ok_or_else(ApiError::not_found)?.user.clone()),
         None => user,
     };
     if owner.is_some_and(|owner| owner != call.user.name) {

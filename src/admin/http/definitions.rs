@@ -5,7 +5,7 @@ use axum::{Json, http::StatusCode, response::IntoResponse};
 use serde_json::json;
 
 use super::{
-    Answer, Call,
+    ApiResult, Call,
     call::{done, found, off_thread},
 };
 use crate::{
@@ -13,7 +13,7 @@ use crate::{
     catalog::Command,
 };
 
-pub(super) async fn export(call: Call) -> Answer {
+pub(super) async fn export(call: Call) -> ApiResult {
     off_thread(move || match call.part("vhost") {
         Some(_) => found(export::one_vhost(call.vhost()?, &call.catalog)),
         None => found(export::everything(&call.catalog, &call.cluster_name())),
@@ -21,10 +21,10 @@ pub(super) async fn export(call: Call) -> Answer {
     .await
 }
 
-pub(super) async fn import(call: Call) -> Answer {
+pub(super) async fn import(call: Call) -> ApiResult {
     let vhost = call.part("vhost").map(|_| call.vhost().map(|vhost| vhost.name.clone())).transpose()?;
     let (body, catalog) = (call.body.clone(), call.catalog.clone());
-    let import = off_thread(move || Definitions::parse(&body).map(|it| it.try_on(&catalog, vhost.as_ref()))).await;
+    let import = off_thread(move || Definitions::parse(&body).map(|it| it.dry_run(&catalog, vhost.as_ref()))).await;
     let import = import.context("cannot read the definitions")?;
     import.log_built_in();
     let Import { commands, problems, conflicts, not_honoured, .. } = import;

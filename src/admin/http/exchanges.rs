@@ -6,7 +6,7 @@ use serde::Deserialize;
 use serde_json::{Value as Json, json};
 
 use super::{
-    Answer, Call, Refusal, bindings,
+    ApiError, ApiResult, Call, bindings,
     call::{found, off_thread},
     figures,
 };
@@ -19,7 +19,7 @@ use crate::{
     routing::{Copies, ExchangeKind, Routing},
 };
 
-pub(super) async fn list(call: Call) -> Answer {
+pub(super) async fn list(call: Call) -> ApiResult {
     let mut all = Vec::new();
     for vhost in call.vhosts()? {
         all.extend(rows(&call, vhost, vhost.exchanges().map(|it| Some(&**it)).chain([None]).collect()).await);
@@ -27,13 +27,13 @@ pub(super) async fn list(call: Call) -> Answer {
     call.list(all).await
 }
 
-pub(super) async fn show(call: Call) -> Answer {
+pub(super) async fn show(call: Call) -> ApiResult {
     let row = rows(&call, call.vhost()?, vec![call.exchange()?]).await.pop();
     call.show(row.map(|row| joined(row, json!({ "incoming": [], "outgoing": [] }))))
 }
 
-pub(super) async fn declare(call: Call) -> Answer {
-    let (vhost, grants) = call.workplace()?;
+pub(super) async fn declare(call: Call) -> ApiResult {
+    let (vhost, grants) = call.vhost_and_grants()?;
     let mut fields = call.fields()?;
     fields.entry("durable").or_insert(json!(false));
     fields.entry("type").or_insert(json!("direct"));
@@ -46,15 +46,15 @@ pub(super) async fn declare(call: Call) -> Answer {
     call.put(Command::DeclareExchange(spec), existed).await
 }
 
-pub(super) async fn delete(call: Call) -> Answer {
-    let (vhost, grants) = call.workplace()?;
+pub(super) async fn delete(call: Call) -> ApiResult {
+    let (vhost, grants) = call.vhost_and_grants()?;
     let name = call.exchange_name("name");
     grants.check_exchange_deletion(Resource::exchange(&vhost.name, name.as_short()))?;
     call.exchange()?;
     call.change(Command::DeleteExchange { vhost: vhost.name.clone(), name, if_unused: call.flag("if-unused") }).await
 }
 
-pub(super) async fn explain(call: Call) -> Answer {
+pub(super) async fn explain(call: Call) -> ApiResult {
     #[derive(Deserialize)]
     struct Request {
         #[serde(default)]
@@ -64,7 +64,7 @@ pub(super) async fn explain(call: Call) -> Answer {
         properties: MessageProperties,
     }
     off_thread(move || {
-        let (vhost, grants) = call.workplace()?;
+        let (vhost, grants) = call.vhost_and_grants()?;
         let Request { routing_key: Text(key), headers, mut properties } = json::read(call.fields()?)?;
         properties.headers = headers.or(properties.headers);
         let (properties, mut copies, mut queues) = (properties.as_properties(), Copies::default(), Vec::new());
@@ -93,10 +93,10 @@ pub(super) async fn explain(call: Call) -> Answer {
 
 impl Call {
     /// Returns the path's exchange, or `None` for the default exchange.
-    pub(super) fn exchange(&self) -> Result<Option<&Exchange>, Refusal> {
+    pub(super) fn exchange(&self) -> Result<Option<&Exchange>, ApiError> {
         let (vhost, name) = (self.vhost()?, self.exchange_name("name"));
         match vhost.find_exchange(name.as_short()) {
-            None if !name.as_bytes().is_empty() => Err(Refusal::not_found()),
+            None if !name.as_bytes().is_empty() => Err(ApiError::not_found()),
             exchange => Ok(exchange),
         }
     }

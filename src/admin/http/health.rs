@@ -5,7 +5,7 @@ use std::time::Duration;
 use axum::{http::StatusCode, response::IntoResponse};
 use serde_json::{Value as Json, json};
 
-use super::{Answer, Call, Refusal, auth::Role, call::found};
+use super::{ApiError, ApiResult, Call, auth::Role, call::found};
 use crate::{
     admin::json::joined,
     catalog::{MemberState, NO_LEASE, Vhost},
@@ -14,17 +14,17 @@ use crate::{
 
 const ANSWER_TIME_MAX: Duration = Duration::from_secs(5);
 
-pub(super) async fn shards_answer(call: Call) -> Answer {
+pub(super) async fn shards_answer(call: Call) -> ApiResult {
     let answered = tokio::time::timeout(ANSWER_TIME_MAX, call.operator.shard_reports()).await;
     health_response(answered.is_err().then_some("a shard does not answer"), json!({}))
 }
 
-pub(super) async fn aliveness(call: Call) -> Answer {
-    call.workplace()?;
+pub(super) async fn aliveness(call: Call) -> ApiResult {
+    call.vhost_and_grants()?;
     shards_answer(call).await
 }
 
-pub(super) async fn named_node(call: Call) -> Answer {
+pub(super) async fn named_node(call: Call) -> ApiResult {
     let node = call.named_node()?;
     if node == call.catalog.own_node() {
         return shards_answer(call).await;
@@ -33,14 +33,14 @@ pub(super) async fn named_node(call: Call) -> Answer {
     health_response((!answers).then_some("the node does not answer"), json!({}))
 }
 
-pub(super) async fn in_service(call: Call) -> Answer {
+pub(super) async fn in_service(call: Call) -> ApiResult {
     match why_out_of_service(&call) {
         None => shards_answer(call).await,
         failure => health_response(failure, json!({})),
     }
 }
 
-pub(super) async fn ready(call: Call) -> Answer {
+pub(super) async fn ready(call: Call) -> ApiResult {
     let is_cut_off = call.catalog.cluster.as_ref().is_some_and(|cluster| !call.operator.has_majority(cluster));
     let cut_off = is_cut_off.then_some("this node is cut off from the majority of its cluster");
     let no_lease = (!call.operator.has_lease(&call.catalog)).then_some(NO_LEASE);
@@ -50,26 +50,26 @@ pub(super) async fn ready(call: Call) -> Answer {
     }
 }
 
-pub(super) async fn has_room(call: Call) -> Answer {
+pub(super) async fn has_room(call: Call) -> ApiResult {
     if !call.operator.handles.usage().takes_connections {
         return health_response(Some("no file descriptors are left for connections"), json!({}));
     }
     shards_answer(call).await
 }
 
-pub(super) async fn alarms(call: Call) -> Answer {
+pub(super) async fn alarms(call: Call) -> ApiResult {
     let Some(alarm) = call.operator.alarm().await else { return health_response(None, json!({})) };
     let nodes = call.operator.node_reports().await.into_iter().filter(|(_, report)| report.has_alarm);
     health_response(Some(alarm), disk_alarms(nodes.map(|(node, _)| call.operator.name_of(node))))
 }
 
-pub(super) async fn local_alarms(call: Call) -> Answer {
+pub(super) async fn local_alarms(call: Call) -> ApiResult {
     let alarm = call.operator.own_alarm().await;
     health_response(alarm, alarm.map(|_| disk_alarms([call.operator.own_name()])).unwrap_or_default())
 }
 
 /// Fails if stopping this node would leave a quorum queue or the catalog without a majority.
-pub(super) async fn quorum(call: Call) -> Answer {
+pub(super) async fn quorum(call: Call) -> ApiResult {
     let Some(cluster) = call.catalog.cluster.as_ref().filter(|cluster| cluster.membership.members.len() > 1) else {
         return health_response(None, json!({ "reason": "single node cluster" }));
     };
@@ -95,9 +95,9 @@ pub(super) async fn quorum(call: Call) -> Answer {
     health_response(Some(reason), json!({ "queues": queues.collect::<Json>() }))
 }
 
-pub(super) async fn port(call: Call) -> Answer {
+pub(super) async fn port(call: Call) -> ApiResult {
     let port: u16 =
-        call.part("port").and_then(|port| port.parse().ok()).ok_or_else(|| Refusal::bad_request("Invalid port"))?;
+        call.part("port").and_then(|port| port.parse().ok()).ok_or_else(|| ApiError::bad_request("Invalid port"))?;
     let ports: Vec<_> = call.operator.node.ports.iter().map(|port| port.address.port()).collect();
     if ports.contains(&port) {
         health_response(None, json!({ "port": port }))
@@ -106,7 +106,7 @@ pub(super) async fn port(call: Call) -> Answer {
     }
 }
 
-pub(super) async fn protocols(call: Call) -> Answer {
+pub(super) async fn protocols(call: Call) -> ApiResult {
     let protocols: Vec<_> = call.operator.node.ports.iter().map(|port| port.protocol).collect();
     let wanted = call.part("protocols").unwrap_or_default().to_lowercase();
     let is_missing = |name: &&str| match *name {
@@ -120,9 +120,9 @@ pub(super) async fn protocols(call: Call) -> Answer {
     }
 }
 
-pub(super) async fn certificate(call: Call) -> Answer {
+pub(super) async fn certificate(call: Call) -> ApiResult {
     let (within, unit) = (call.part("within").unwrap_or_default(), call.part("unit").unwrap_or_default());
-    let period = parse_duration(&format!("{within}{unit}")).map_err(Refusal::bad_request)?;
+    let period = parse_duration(&format!("{within}{unit}")).map_err(ApiError::bad_request)?;
     let handles = &call.operator.handles;
     let expires = handles.certificate_expiry().is_some_and(|expiry| expiry <= handles.now() + period);
     health_response(expires.then_some("Certificates expiring"), json!({}))
@@ -142,7 +142,7 @@ fn disk_alarms(nodes: impl IntoIterator<Item = String>) -> Json {
     json!({ "alarms": nodes.into_iter().map(|node| json!({ "node": node, "resource": "disk" })).collect::<Json>() })
 }
 
-fn health_response(failure: Option<&str>, details: Json) -> Answer {
+fn health_response(failure: Option<&str>, details: Json) -> ApiResult {
     let Some(reason) = failure else { return found(joined(json!({ "status": "ok" }), details)) };
     let body = joined(json!({ "status": "failed", "reason": reason }), details);
     Ok((StatusCode::SERVICE_UNAVAILABLE, axum::Json(body)).into_response())

@@ -11,7 +11,7 @@ use futures_util::{StreamExt, stream};
 use serde_json::{Value as Json, json};
 
 use super::{
-    Answer, Call, Refusal,
+    ApiError, ApiResult, Call,
     call::{found, off_thread},
 };
 use crate::{amqp::ShortStr, catalog::Pattern};
@@ -44,7 +44,7 @@ pub(super) fn field_of<'a>(row: &'a Json, path: &str) -> &'a Json {
 }
 
 impl Call {
-    pub(super) async fn list<Item: Row>(&self, rows: Vec<Item>) -> Answer {
+    pub(super) async fn list<Item: Row>(&self, rows: Vec<Item>) -> ApiResult {
         let (total_count, filter, is_reversed) = (rows.len(), self.filter()?, self.flag("sort_reverse"));
         let (order, columns): (Option<String>, Option<String>) = (self.option("sort")?, self.option("columns")?);
         let mut rows = off_thread(move || select(rows, filter.as_ref(), order.as_deref(), is_reversed)).await;
@@ -55,7 +55,7 @@ impl Call {
             if page > 1 && skipped >= filtered_count {
                 let reason =
                     format_args!("Page out of range, page: {page} page size: {page_size}, len: {filtered_count}");
-                return Err(Refusal::new(StatusCode::BAD_REQUEST, "page_out_of_range", reason));
+                return Err(ApiError::new(StatusCode::BAD_REQUEST, "page_out_of_range", reason));
             }
             rows = rows.into_iter().skip(skipped).take(page_size).collect();
             let head = json!({
@@ -85,11 +85,11 @@ impl Call {
     }
 
     /// Responds with one object, or with 404 if there is none.
-    pub(super) fn show(&self, row: Option<Json>) -> Answer {
-        found(pick(row.ok_or_else(Refusal::not_found)?, self.option::<String>("columns")?.as_deref()))
+    pub(super) fn show(&self, row: Option<Json>) -> ApiResult {
+        found(pick(row.ok_or_else(ApiError::not_found)?, self.option::<String>("columns")?.as_deref()))
     }
 
-    fn filter(&self) -> Result<Option<Pattern>, Refusal> {
+    fn filter(&self) -> Result<Option<Pattern>, ApiError> {
         let Some(name) = self.option::<String>("name")? else { return Ok(None) };
         let pattern = if self.flag("use_regex") { name.as_str().into() } else { fancy_regex::escape(&name) };
         let pattern = format!("(?i){pattern}");
@@ -97,13 +97,13 @@ impl Call {
         Ok(Some(Pattern::new(&pattern)?))
     }
 
-    fn page(&self) -> Result<Option<(usize, usize)>, Refusal> {
+    fn page(&self) -> Result<Option<(usize, usize)>, ApiError> {
         match (self.option("page")?, self.option("page_size")?.unwrap_or(100)) {
             (None, _) => Ok(None),
             (Some(page @ 1..), size @ 1..=PAGE_SIZE_MAX) => Ok(Some((page, size))),
             _ => {
                 let reason = format_args!("page starts at 1, and page_size goes from 1 to {PAGE_SIZE_MAX}");
-                Err(Refusal::new(StatusCode::BAD_REQUEST, "invalid_pagination_parameters", reason))
+                Err(ApiError::new(StatusCode::BAD_REQUEST, "invalid_pagination_parameters", reason))
             }
         }
     }

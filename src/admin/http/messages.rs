@@ -8,7 +8,7 @@ use serde::Deserialize;
 use serde_json::{Value as Json, json};
 use tokio::sync::oneshot;
 
-use super::{Answer, Call, Refusal, call::found};
+use super::{ApiError, ApiResult, Call, call::found};
 use crate::{
     admin::{
         json::{self, MessageProperties, Text},
@@ -38,7 +38,7 @@ enum Encoding {
     Base64,
 }
 
-pub(super) async fn publish(mut call: Call) -> Answer {
+pub(super) async fn publish(mut call: Call) -> ApiResult {
     #[derive(Deserialize)]
     struct Request {
         routing_key: Text,
@@ -48,7 +48,7 @@ pub(super) async fn publish(mut call: Call) -> Answer {
         #[serde(default)]
         properties: MessageProperties,
     }
-    call.workplace()?;
+    call.vhost_and_grants()?;
     let mut fields = call.fields()?;
     // As RabbitMQ itself writes empty properties.
     fields.retain(|name, value| name != "properties" || *value != json!([]));
@@ -56,7 +56,7 @@ pub(super) async fn publish(mut call: Call) -> Answer {
     let body = Bytes::from(match payload_encoding {
         Encoding::String => payload.into_bytes(),
         Encoding::Base64 => {
-            BASE64_STANDARD.decode(payload).map_err(|_| Refusal::bad_request("payload is not base64"))?
+            BASE64_STANDARD.decode(payload).map_err(|_| ApiError::bad_request("payload is not base64"))?
         }
     });
     let exchange = call.exchange_name("name");
@@ -66,19 +66,19 @@ pub(super) async fn publish(mut call: Call) -> Answer {
         [("payload", body.len(), BODY_SIZE_MAX as usize), ("properties", encoded.len(), PROPERTIES_SIZE_MAX)]
     {
         if size > max {
-            return Err(Refusal::bad_request(format_args!("{what} of {size} bytes: the most is {max}")));
+            return Err(ApiError::bad_request(format_args!("{what} of {size} bytes: the most is {max}")));
         }
     }
     let publish = Publish::new(exchange.as_short(), routing_key.0.as_short(), &properties, &encoded)?;
     if publish.without_lease(call.vhost()?) != WithoutLease::Send {
         call.await_lease().await?;
     }
-    let (vhost, grants) = call.workplace()?;
+    let (vhost, grants) = call.vhost_and_grants()?;
     publish.check_grants(vhost, grants)?;
     let mut queues = Vec::new();
     let routed = match publish.check_and_route(vhost, &call.user, grants, rand::random(), &mut queues) {
         // The user has the permission, so the exchange is internal. That refuses every user, and is no 401.
-        Err(error) if error.kind() == ErrorKind::AccessRefused => return Err(Refusal::bad_request(error.detail())),
+        Err(error) if error.kind() == ErrorKind::AccessRefused => return Err(ApiError::bad_request(error.detail())),
         result => result?,
     };
     call.operator.check_no_alarm().await?;
@@ -100,16 +100,16 @@ pub(super) async fn publish(mut call: Call) -> Answer {
     if refused.is_empty() {
         found(json!({ "routed": true }))
     } else if queues.iter().any(|queue| queue.is_relayed()) {
-        Err(Refusal::bad_request("Unable to publish message: a queue is full or out of reach"))
+        Err(ApiError::bad_request("Unable to publish message: a queue is full or out of reach"))
     } else {
-        Err(Refusal::bad_request("Unable to publish message: a full queue refused it"))
+        Err(ApiError::bad_request("Unable to publish message: a full queue refused it"))
     }
 }
 
-pub(super) async fn browse(call: Call) -> Answer {
+pub(super) async fn browse(call: Call) -> ApiResult {
     let (skip, count) = (call.option("offset")?.unwrap_or(0), call.option("count")?.unwrap_or(20));
     if count > BROWSED_MAX {
-        return Err(Refusal::bad_request(format_args!("count is {count}, but the most is {BROWSED_MAX}")));
+        return Err(ApiError::bad_request(format_args!("count is {count}, but the most is {BROWSED_MAX}")));
     }
     let encoding = call.option::<String>("encoding")?.map(|name| serde_json::from_value(name.into()));
     let encoding = encoding.transpose().context("encoding")?.unwrap_or_default();
@@ -122,7 +122,7 @@ pub(super) async fn browse(call: Call) -> Answer {
 }
 
 /// With a mode that requeues, this only looks.
-pub(super) async fn get(call: Call) -> Answer {
+pub(super) async fn get(call: Call) -> ApiResult {
     #[derive(Deserialize)]
     struct Request {
         #[serde(deserialize_with = "json::number")]
@@ -185,7 +185,7 @@ pub(super) async fn get(call: Call) -> Answer {
     )
 }
 
-pub(super) async fn move_to_queue(mut call: Call) -> Answer {
+pub(super) async fn move_to_queue(mut call: Call) -> ApiResult {
     #[derive(Deserialize)]
     struct Request {
         to: Text,
@@ -195,24 +195,24 @@ pub(super) async fn move_to_queue(mut call: Call) -> Answer {
     let Request { to } = json::read(call.fields()?)?;
     let target = call.vhost()?.queue(to.0.as_short())?;
     if target.address == source.address {
-        return Err(Refusal::bad_request("a queue's messages cannot be moved to itself"));
+        return Err(ApiError::bad_request("a queue's messages cannot be moved to itself"));
     }
     move_messages(&call, source, Destination::Queue(target.clone())).await
 }
 
-pub(super) async fn redrive(mut call: Call) -> Answer {
+pub(super) async fn redrive(mut call: Call) -> ApiResult {
     call.await_lease().await?;
     move_messages(&call, source_of_move(&call)?, Destination::WhereItDied).await
 }
 
 /// A move takes the permissions that a client would need to do the same.
-fn source_of_move(call: &Call) -> Result<QueueEntry, Refusal> {
-    let (vhost, grants) = call.workplace()?;
+fn source_of_move(call: &Call) -> Result<QueueEntry, ApiError> {
+    let (vhost, grants) = call.vhost_and_grants()?;
     grants.check(Action::Write, Resource::exchange(&vhost.name, ShortStr::default()))?;
     call.queue_for(Action::Read).cloned()
 }
 
-async fn move_messages(call: &Call, source: QueueEntry, destination: Destination) -> Answer {
+async fn move_messages(call: &Call, source: QueueEntry, destination: Destination) -> ApiResult {
     #[derive(Deserialize)]
     struct Request {
         count: Option<u64>,
@@ -223,7 +223,7 @@ async fn move_messages(call: &Call, source: QueueEntry, destination: Destination
     found(to_the_end(move |answer| async move {
         let is_refused = || {
             let allowed = call.renewed().and_then(|call| source_of_move(&call));
-            allowed.is_err_and(|refusal| refusal.status == StatusCode::UNAUTHORIZED)
+            allowed.is_err_and(|error| error.status == StatusCode::UNAUTHORIZED)
         };
         let must_stop = || answer.is_closed() || is_refused();
         let count = count.unwrap_or(u64::MAX);
@@ -236,7 +236,7 @@ async fn move_messages(call: &Call, source: QueueEntry, destination: Destination
             (target, Some(true)) => client.move_messages((&source, Subset::Parked), target, count, must_stop).await,
             (target, _) => client.move_messages((&source, Subset::Ready), target, count, must_stop).await,
         };
-        let moved = moved.map_err(Refusal::from).map(|mut it| {
+        let moved = moved.map_err(ApiError::from).map(|mut it| {
             if it.left > 0 && is_refused() {
                 it.reasons.insert("the user may no longer move these messages".into());
             }
@@ -250,8 +250,8 @@ async fn move_messages(call: &Call, source: QueueEntry, destination: Destination
 
 /// A handler is dropped when its client hangs up, but work that holds messages must go on to settle them.
 async fn to_the_end<Work: Future<Output = ()> + Send + 'static>(
-    work: impl FnOnce(oneshot::Sender<Result<Json, Refusal>>) -> Work,
-) -> Result<Json, Refusal> {
+    work: impl FnOnce(oneshot::Sender<Result<Json, ApiError>>) -> Work,
+) -> Result<Json, ApiError> {
     let (sender, answer) = oneshot::channel();
     tokio::spawn(work(sender));
     answer.await.expect("the work answers")
@@ -264,7 +264,7 @@ async fn look(
     (mut skip, mut count): (u64, u32),
     encoding: Encoding,
     truncate: Option<usize>,
-) -> Answer {
+) -> ApiResult {
     let (queue, mut client, mut shown) = (call.queue_for(Action::Read)?, call.operator.client(), Vec::new());
     let (offset, mut total) = (skip, 0);
     for &subset in subsets {
@@ -288,9 +288,9 @@ async fn look(
 }
 
 /// A queue may take long to answer, when its messages are on the disk or on another node.
-fn check_still_readable(call: &Call) -> Result<(), Refusal> {
+fn check_still_readable(call: &Call) -> Result<(), ApiError> {
     let call = call.renewed()?;
-    let (vhost, grants) = call.workplace()?;
+    let (vhost, grants) = call.vhost_and_grants()?;
     Ok(grants.check(Action::Read, Resource::queue(&vhost.name, call.name("name").as_short()))?)
 }
 

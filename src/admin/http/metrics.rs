@@ -8,7 +8,7 @@ use prometheus::{
     proto::{self, LabelPair, Metric, MetricFamily, MetricType},
 };
 
-use super::{Answer, Call, call::off_thread, figures::DELIVERIES};
+use super::{ApiResult, Call, call::off_thread, figures::DELIVERIES};
 use crate::{
     admin::operator::{DropReport, QueueStatus, ShardReport, Totals},
     amqp::ShortStr,
@@ -44,7 +44,7 @@ type Labels = Vec<(&'static str, String)>;
 #[derive(Default)]
 struct Page(String);
 
-pub(super) async fn scrape(call: Call) -> Answer {
+pub(super) async fn scrape(call: Call) -> ApiResult {
     let operator = &call.operator;
     let queues = operator.own_queues(call.catalog.vhosts().flat_map(Vhost::queues).collect()).await;
     let (connections, totals, shards) =

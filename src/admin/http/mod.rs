@@ -7,6 +7,7 @@ mod cluster;
 mod connections;
 mod console;
 mod definitions;
+mod error;
 mod exchanges;
 mod figures;
 mod health;
@@ -19,7 +20,6 @@ mod parameters;
 mod permissions;
 mod policies;
 mod queues;
-mod refusal;
 mod routes;
 mod users;
 mod vhosts;
@@ -37,7 +37,7 @@ use tower_http::{csrf::CsrfLayer, normalize_path::NormalizePath};
 use self::{
     auth::Logins,
     call::Call,
-    refusal::{Answer, Refusal},
+    error::{ApiError, ApiResult},
 };
 use super::Operator;
 
@@ -59,7 +59,7 @@ struct Shared {
 
 pub fn service(operator: Arc<Operator>) -> NormalizePath<Router> {
     let from_other_site =
-        |_| Refusal::new(StatusCode::FORBIDDEN, "forbidden", "a page of another site sent this").into_response();
+        |_| ApiError::new(StatusCode::FORBIDDEN, "forbidden", "a page of another site sent this").into_response();
     let router = routes::all()
         .fallback(console::file)
         .layer(CsrfLayer::new().with_rejection_response(from_other_site))

@@ -2,7 +2,7 @@
 
 use serde_json::{Value as Json, json};
 
-use super::{Answer, Call, Refusal, figures, overview};
+use super::{ApiError, ApiResult, Call, figures, overview};
 use crate::{
     admin::{json::joined, operator::NodeReport},
     catalog::Vhost,
@@ -34,17 +34,17 @@ const RABBITMQ_ONLY_FIELDS: [&str; 21] = [
     "sockets_used",
 ];
 
-pub(super) async fn list(call: Call) -> Answer {
+pub(super) async fn list(call: Call) -> ApiResult {
     let reports = call.operator.node_reports().await;
     call.list(call.operator.members().into_iter().map(|id| node(&call, id, reports.get(&id))).collect()).await
 }
 
-pub(super) async fn show(call: Call) -> Answer {
+pub(super) async fn show(call: Call) -> ApiResult {
     let id = call.named_node()?;
     call.show(Some(node(&call, id, call.operator.node_reports().await.get(&id))))
 }
 
-pub(super) async fn shards(call: Call) -> Answer {
+pub(super) async fn shards(call: Call) -> ApiResult {
     let operator = &call.operator;
     let queues = operator.own_queues(call.catalog.vhosts().flat_map(Vhost::queues).collect()).await;
     let (connections, totals) = (operator.own_connections().await, operator.own_totals().await);
@@ -73,9 +73,9 @@ pub(super) async fn shards(call: Call) -> Answer {
 
 impl Call {
     /// Returns the node that the path names.
-    pub(super) fn named_node(&self) -> Result<NodeId, Refusal> {
+    pub(super) fn named_node(&self) -> Result<NodeId, ApiError> {
         let mut members = self.operator.members().into_iter();
-        members.find(|id| self.part("name") == Some(&self.operator.name_of(*id))).ok_or_else(Refusal::not_found)
+        members.find(|id| self.part("name") == Some(&self.operator.name_of(*id))).ok_or_else(ApiError::not_found)
     }
 }
 

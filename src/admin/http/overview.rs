@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use serde::Deserialize;
 use serde_json::{Value as Json, json};
 
-use super::{Answer, Call, auth::Role, call::found, figures};
+use super::{ApiResult, Call, auth::Role, call::found, figures};
 use crate::{
     admin::{
         Node,
@@ -20,7 +20,7 @@ use crate::{
 const CLUSTER_NAME: &str = "cluster_name";
 
 /// A user without the monitoring tag gets the totals of its own vhosts and connections.
-pub(super) async fn show(call: Call) -> Answer {
+pub(super) async fn show(call: Call) -> ApiResult {
     let (operator, sees_all) = (&call.operator, call.has_role(Role::Monitoring));
     let vhosts: Vec<_> = call.catalog.vhosts().filter(|vhost| sees_all || call.may_see(vhost)).collect();
     let queues = operator.queues(vhosts.iter().copied().flat_map(Vhost::queues).collect()).await;
@@ -67,11 +67,11 @@ pub(super) async fn show(call: Call) -> Answer {
     call.show(Some(joined(overview, software())))
 }
 
-pub(super) async fn cluster_name(call: Call) -> Answer {
+pub(super) async fn cluster_name(call: Call) -> ApiResult {
     found(json!({ "name": call.cluster_name() }))
 }
 
-pub(super) async fn set_cluster_name(call: Call) -> Answer {
+pub(super) async fn set_cluster_name(call: Call) -> ApiResult {
     #[derive(Deserialize)]
     struct Body {
         name: String,
@@ -82,7 +82,7 @@ pub(super) async fn set_cluster_name(call: Call) -> Answer {
 }
 
 /// Responds with an empty list, for kinds of object that shardmq does not have.
-pub(super) async fn none(_: Call) -> Answer {
+pub(super) async fn none(_: Call) -> ApiResult {
     found(json!([]))
 }
 

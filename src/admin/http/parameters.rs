@@ -2,14 +2,14 @@
 
 use serde_json::{Value as Json, json};
 
-use super::{Answer, Call, Refusal, auth::Role, policies};
+use super::{ApiError, ApiResult, Call, auth::Role, policies};
 use crate::{
     admin::definitions::{entries, export},
     catalog::{Command, Limit, PolicyKind, Record},
     model::Name,
 };
 
-pub(super) async fn list_limits(call: Call, limits: [Limit; 2]) -> Answer {
+pub(super) async fn list_limits(call: Call, limits: [Limit; 2]) -> ApiResult {
     let (holder, sees_all) = (limits[0].holder(), call.has_role(Role::Monitoring));
     let names: Vec<_> = if limits != Limit::OF_VHOSTS {
         call.catalog.users().map(|user| &user.name).filter(|name| sees_all || **name == call.user.name).collect()
@@ -25,48 +25,48 @@ pub(super) async fn list_limits(call: Call, limits: [Limit; 2]) -> Answer {
     call.list(rows).await
 }
 
-pub(super) async fn put_limit(call: Call, limits: [Limit; 2]) -> Answer {
+pub(super) async fn put_limit(call: Call, limits: [Limit; 2]) -> ApiResult {
     set_limit(&call, limits, call.fields()?.remove("value").unwrap_or_default()).await
 }
 
-pub(super) async fn delete_limit(call: Call, limits: [Limit; 2]) -> Answer {
+pub(super) async fn delete_limit(call: Call, limits: [Limit; 2]) -> ApiResult {
     set_limit(&call, limits, json!(-1)).await
 }
 
-async fn set_limit(call: &Call, limits: [Limit; 2], max: Json) -> Answer {
+async fn set_limit(call: &Call, limits: [Limit; 2], max: Json) -> ApiResult {
     let maxima = json!({ call.part("name").unwrap_or_default(): max });
     call.change(Command::All(entries::limits(limits, &call.name(limits[0].holder()), maxima)?)).await
 }
 
-pub(super) async fn list(call: Call) -> Answer {
+pub(super) async fn list(call: Call) -> ApiResult {
     call.list(parameters(&call)?).await
 }
 
-pub(super) async fn show(call: Call) -> Answer {
+pub(super) async fn show(call: Call) -> ApiResult {
     call.show(parameters(&call)?.pop())
 }
 
 /// Both components cap what a policymaker may do, so only an administrator changes them.
-pub(super) async fn put(call: Call) -> Answer {
+pub(super) async fn put(call: Call) -> ApiResult {
     Role::Administrator.check(&call.user)?;
     let (vhost, mut fields) = (&call.vhost()?.name, call.fields()?);
     match (call.part("component").unwrap_or_default(), fields.remove("value").unwrap_or_default()) {
         ("operator_policy", Json::Object(policy)) => {
             policies::put_fields(&call, policy.into_iter().chain(fields).collect(), PolicyKind::Operator).await
         }
-        ("operator_policy", _) => Err(Refusal::bad_request("value: expected an object")),
+        ("operator_policy", _) => Err(ApiError::bad_request("value: expected an object")),
         ("vhost-limits", maxima) => {
             let commands = [no_limits(vhost), entries::limits(Limit::OF_VHOSTS, vhost, maxima)?].concat();
             call.put(Command::All(commands), !parameters(&call)?.is_empty()).await
         }
-        (other, _) => Err(Refusal::bad_request(format_args!("shardmq has no component '{other}'"))),
+        (other, _) => Err(ApiError::bad_request(format_args!("shardmq has no component '{other}'"))),
     }
 }
 
-pub(super) async fn delete(call: Call) -> Answer {
+pub(super) async fn delete(call: Call) -> ApiResult {
     Role::Administrator.check(&call.user)?;
     if parameters(&call)?.is_empty() {
-        return Err(Refusal::not_found());
+        return Err(ApiError::not_found());
     }
     match call.part("component") {
         Some("operator_policy") => policies::delete(call, PolicyKind::Operator).await,
@@ -74,20 +74,20 @@ pub(super) async fn delete(call: Call) -> Answer {
     }
 }
 
-pub(super) async fn list_global(call: Call) -> Answer {
+pub(super) async fn list_global(call: Call) -> ApiResult {
     call.list(export::global_parameters(&call.catalog).collect()).await
 }
 
-pub(super) async fn show_global(call: Call) -> Answer {
+pub(super) async fn show_global(call: Call) -> ApiResult {
     call.show(global(&call))
 }
 
-pub(super) async fn put_global(call: Call) -> Answer {
+pub(super) async fn put_global(call: Call) -> ApiResult {
     call.put(Command::Put(entries::global_parameter(call.fields()?)?), global(&call).is_some()).await
 }
 
-pub(super) async fn delete_global(call: Call) -> Answer {
-    global(&call).ok_or_else(Refusal::not_found)?;
+pub(super) async fn delete_global(call: Call) -> ApiResult {
+    global(&call).ok_or_else(ApiError::not_found)?;
     call.change(Command::Remove(Record::Parameter { name: call.name("name"), json: "".into() })).await
 }
 
@@ -96,7 +96,7 @@ fn global(call: &Call) -> Option<Json> {
 }
 
 /// Returns the parameters that the path selects.
-fn parameters(call: &Call) -> Result<Vec<Json>, Refusal> {
+fn parameters(call: &Call) -> Result<Vec<Json>, ApiError> {
     let is_picked = |parameter: &Json| {
         ["component", "name"].iter().all(|it| call.part(it).is_none_or(|part| parameter[it] == part))
     };

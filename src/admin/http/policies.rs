@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde_json::Value as Json;
 
-use super::{Answer, Call, Refusal};
+use super::{ApiError, ApiResult, Call};
 use crate::{
     admin::{
         definitions::{entries, export},
@@ -13,20 +13,20 @@ use crate::{
     catalog::{Command, Policy, PolicyKind, Reach, Record, Resource, Vhost},
 };
 
-pub(super) async fn list(call: Call, kind: PolicyKind) -> Answer {
+pub(super) async fn list(call: Call, kind: PolicyKind) -> ApiResult {
     let rows = call.vhosts()?.into_iter().flat_map(|vhost| rows(vhost, kind)).collect();
     call.list(rows).await
 }
 
-pub(super) async fn show(call: Call, kind: PolicyKind) -> Answer {
+pub(super) async fn show(call: Call, kind: PolicyKind) -> ApiResult {
     call.show(rows(call.vhost()?, kind).find(|policy| policy["name"].as_str() == call.part("name")))
 }
 
-pub(super) async fn put(call: Call, kind: PolicyKind) -> Answer {
+pub(super) async fn put(call: Call, kind: PolicyKind) -> ApiResult {
     put_fields(&call, call.fields()?, kind).await
 }
 
-pub(super) async fn put_fields(call: &Call, fields: Object, kind: PolicyKind) -> Answer {
+pub(super) async fn put_fields(call: &Call, fields: Object, kind: PolicyKind) -> ApiResult {
     let (before, policy) = (find(call, kind)?, Arc::new(entries::policy(fields, kind)?));
     // Any other unsupported key is probably a typo. A key that the policy already has is accepted, so that an imported
     // policy can still be edited.
@@ -35,7 +35,7 @@ pub(super) async fn put_fields(call: &Call, fields: Object, kind: PolicyKind) ->
     };
     if let Some(key) = policy.unsupported_keys().find(|key| !is_accepted(key)) {
         let of = Resource::policy(&policy.vhost, policy.name.as_short());
-        return Err(Refusal::bad_request(format_args!(
+        return Err(ApiError::bad_request(format_args!(
             "invalid {of}: '{key}' is not a policy setting that shardmq has"
         )));
     }
@@ -47,8 +47,8 @@ pub(super) async fn put_fields(call: &Call, fields: Object, kind: PolicyKind) ->
     Ok(answer)
 }
 
-pub(super) async fn delete(call: Call, kind: PolicyKind) -> Answer {
-    call.change(Command::Remove(Record::Policy(find(&call, kind)?.ok_or_else(Refusal::not_found)?))).await
+pub(super) async fn delete(call: Call, kind: PolicyKind) -> ApiResult {
+    call.change(Command::Remove(Record::Policy(find(&call, kind)?.ok_or_else(ApiError::not_found)?))).await
 }
 
 fn rows(vhost: &Vhost, kind: PolicyKind) -> impl Iterator<Item = Json> {
@@ -72,6 +72,6 @@ fn warnings(policy: &Policy, reach: Reach) -> Vec<String> {
     warnings
 }
 
-fn find(call: &Call, kind: PolicyKind) -> Result<Option<Arc<Policy>>, Refusal> {
+fn find(call: &Call, kind: PolicyKind) -> Result<Option<Arc<Policy>>, ApiError> {
     Ok(call.vhost()?.policies().find(|policy| policy.kind == kind && policy.name == call.name("name")).cloned())
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use serde_json::{Value as Json, json};
 
 use super::{
-    Answer, Call, Refusal,
+    ApiError, ApiResult, Call,
     call::done,
     connections, figures,
     listing::{Row, field_of},
@@ -24,7 +24,7 @@ use crate::{
 
 struct QueueRow(Arc<Operator>, QueueStatus);
 
-pub(super) async fn list(call: Call) -> Answer {
+pub(super) async fn list(call: Call) -> ApiResult {
     let shard: Option<ShardId> = call.option("shard")?;
     let queues = call.vhosts()?.into_iter().flat_map(Vhost::queues);
     let queues = queues.filter(|queue| shard.is_none_or(|shard| shard == queue.address.shard())).collect();
@@ -36,9 +36,9 @@ pub(super) async fn list(call: Call) -> Answer {
     call.list(reports.into_iter().map(|queue| QueueRow(call.operator.clone(), queue)).collect()).await
 }
 
-pub(super) async fn show(call: Call) -> Answer {
+pub(super) async fn show(call: Call) -> ApiResult {
     let queue = call.queue()?;
-    let report = call.operator.queues(vec![queue]).await.pop().ok_or_else(Refusal::not_found)?;
+    let report = call.operator.queues(vec![queue]).await.pop().ok_or_else(ApiError::not_found)?;
     let connections = match report.report.consumers > 0 || queue.spec.owner.is_some() {
         true => call.operator.connections().await,
         false => Vec::new(),
@@ -59,8 +59,8 @@ pub(super) async fn show(call: Call) -> Answer {
     call.show(Some(joined(QueueRow(call.operator.clone(), report).json(), details)))
 }
 
-pub(super) async fn declare(call: Call) -> Answer {
-    let ((vhost, grants), mut fields) = (call.workplace()?, call.fields()?);
+pub(super) async fn declare(call: Call) -> ApiResult {
+    let ((vhost, grants), mut fields) = (call.vhost_and_grants()?, call.fields()?);
     fields.entry("durable").or_insert(json!(false));
     let spec = vhost.with_default_type(Arc::new(entries::queue(fields)?));
     spec.resource().check_new_name()?;
@@ -79,22 +79,22 @@ pub(super) async fn declare(call: Call) -> Answer {
     Ok(answer)
 }
 
-pub(super) async fn delete(call: Call) -> Answer {
+pub(super) async fn delete(call: Call) -> ApiResult {
     let question = QueueCall::Delete { if_unused: call.flag("if-unused"), if_empty: call.flag("if-empty") };
     call.operator.client().call(call.queue_for(Action::Configure)?, question).await?;
     done()
 }
 
-pub(super) async fn purge(call: Call) -> Answer {
+pub(super) async fn purge(call: Call) -> ApiResult {
     call.operator.client().call(call.queue_for(Action::Read)?, QueueCall::Purge).await?;
     done()
 }
 
 /// It has a route of its own, because an older node or a RabbitMQ would ignore an option and purge everything.
-pub(super) async fn purge_parked(call: Call) -> Answer {
+pub(super) async fn purge_parked(call: Call) -> ApiResult {
     let (queue, mut client) = (call.queue_for(Action::Read)?, call.operator.client());
     if !client.may_ask_for_parked() {
-        return Err(Refusal::bad_request("parked messages can be purged alone once every node is upgraded"));
+        return Err(ApiError::bad_request("parked messages can be purged alone once every node is upgraded"));
     }
     client.call(queue, QueueCall::PurgeParked).await?;
     done()
@@ -102,14 +102,14 @@ pub(super) async fn purge_parked(call: Call) -> Answer {
 
 impl Call {
     /// The path's queue, to look at.
-    pub(super) fn queue(&self) -> Result<&QueueEntry, Refusal> {
+    pub(super) fn queue(&self) -> Result<&QueueEntry, ApiError> {
         let queue = self.vhost()?.find_queue(self.name("name").as_short());
-        queue.filter(|queue| !queue.spec.is_reply_queue()).ok_or_else(Refusal::not_found)
+        queue.filter(|queue| !queue.spec.is_reply_queue()).ok_or_else(ApiError::not_found)
     }
 
     /// The path's queue, to work on. An exclusive one is its connection's alone.
-    pub(super) fn queue_for(&self, action: Action) -> Result<&QueueEntry, Refusal> {
-        let (vhost, grants) = self.workplace()?;
+    pub(super) fn queue_for(&self, action: Action) -> Result<&QueueEntry, ApiError> {
+        let (vhost, grants) = self.vhost_and_grants()?;
         grants.check(action, Resource::queue(&vhost.name, self.name("name").as_short()))?;
         let queue = self.queue()?;
         if queue.spec.owner.is_some() { Err(queue.spec.locked().into()) } else { Ok(queue) }
@@ -135,7 +135,7 @@ impl Row for QueueRow {
         }
         // Zeros would say that a queue which is out of reach is empty.
         let contents = status.is_running().then(|| contents(status));
-        [export::queue(spec), whereabouts(operator, status)].into_iter().chain(contents).fold(own, joined)
+        [export::queue(spec), location(operator, status)].into_iter().chain(contents).fold(own, joined)
     }
 
     fn field(&self, path: &str) -> Json {
@@ -178,7 +178,7 @@ fn warnings(
 }
 
 /// Its state and node and, for a quorum queue, its replicas.
-pub(super) fn whereabouts(operator: &Operator, queue: &QueueStatus) -> Json {
+pub(super) fn location(operator: &Operator, queue: &QueueStatus) -> Json {
     let node = operator.name_of(queue.node);
     let own = json!({ "state": queue.state.name(), "node": node });
     if !queue.entry.spec.is_quorum() {

@@ -22,7 +22,7 @@ const POST: MethodFilter = MethodFilter::POST;
 const DELETE: MethodFilter = MethodFilter::DELETE;
 
 /// Handlers are boxed, so that axum's generic code is compiled once and not for each route.
-type Handler = Arc<dyn Fn(Call) -> Pin<Box<dyn Future<Output = Answer> + Send>> + Send + Sync>;
+type Handler = Arc<dyn Fn(Call) -> Pin<Box<dyn Future<Output = ApiResult> + Send>> + Send + Sync>;
 
 struct Routes {
     router: Router<Arc<Shared>>,
@@ -46,7 +46,7 @@ pub(super) fn all() -> Router<Arc<Shared>> {
         routes.add(POST, path, Administrator, definitions::import);
     }
     let wrong_method =
-        async || Refusal::new(StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed", "see the Allow header");
+        async || ApiError::new(StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed", "see the Allow header");
     routes.router.method_not_allowed_fallback(wrong_method)
 }
 
@@ -205,7 +205,7 @@ impl Routes {
         role: Role,
         handler: impl Fn(Call) -> Work + Send + Sync + 'static,
     ) where
-        Work: Future<Output = Answer> + Send + 'static,
+        Work: Future<Output = ApiResult> + Send + 'static,
     {
         self.add_boxed(method, path, role, Arc::new(move |call| Box::pin(handler(call))));
     }
@@ -222,7 +222,7 @@ impl Routes {
     }
 }
 
-fn refuse(refusal: Refusal, wants_challenge: bool) -> Response {
+fn refuse(refusal: ApiError, wants_challenge: bool) -> Response {
     let challenge = (wants_challenge && refusal.status == StatusCode::UNAUTHORIZED).then_some([(
         header::WWW_AUTHENTICATE,
         HeaderValue::from_static("Basic realm=\"shardmq\", charset=\"UTF-8\""),

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde::Deserialize;
 
-use super::{Answer, Call, Refusal, call::off_thread};
+use super::{ApiError, ApiResult, Call, call::off_thread};
 use crate::{
     admin::{
         definitions::{entries, export},
@@ -13,32 +13,32 @@ use crate::{
     catalog::{Command, Record, User},
 };
 
-pub(super) async fn list(call: Call) -> Answer {
+pub(super) async fn list(call: Call) -> ApiResult {
     call.list(call.catalog.users().map(|user| export::user(user, &call.catalog)).collect()).await
 }
 
-pub(super) async fn without_permissions(call: Call) -> Answer {
+pub(super) async fn without_permissions(call: Call) -> ApiResult {
     let users = call.catalog.users().filter(|user| call.catalog.vhosts().all(|it| it.grants_of(&user.name).is_err()));
     let rows = users.map(|user| export::user(user, &call.catalog)).collect();
     call.list(rows).await
 }
 
-pub(super) async fn show(call: Call) -> Answer {
+pub(super) async fn show(call: Call) -> ApiResult {
     call.show(Some(export::user(call.named_user()?, &call.catalog)))
 }
 
-pub(super) async fn put(call: Call) -> Answer {
+pub(super) async fn put(call: Call) -> ApiResult {
     let (mut fields, before) = (call.fields()?, call.named_user().ok().cloned());
     fields.insert("name".into(), call.part("user").into());
     let existed = before.is_some();
     call.put(Command::All(off_thread(move || entries::user(fields, before.as_deref())).await?), existed).await
 }
 
-pub(super) async fn delete(call: Call) -> Answer {
+pub(super) async fn delete(call: Call) -> ApiResult {
     call.change(Command::Remove(Record::User(call.named_user()?.clone()))).await
 }
 
-pub(super) async fn delete_many(call: Call) -> Answer {
+pub(super) async fn delete_many(call: Call) -> ApiResult {
     #[derive(Deserialize)]
     struct Request {
         users: Vec<Text>,
@@ -50,7 +50,7 @@ pub(super) async fn delete_many(call: Call) -> Answer {
 }
 
 impl Call {
-    pub(super) fn named_user(&self) -> Result<&Arc<User>, Refusal> {
-        self.catalog.user(self.name("user").as_short()).ok_or_else(Refusal::not_found)
+    pub(super) fn named_user(&self) -> Result<&Arc<User>, ApiError> {
+        self.catalog.user(self.name("user").as_short()).ok_or_else(ApiError::not_found)
     }
 }

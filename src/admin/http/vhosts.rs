@@ -3,7 +3,7 @@
 use axum::http::StatusCode;
 use serde_json::{Value as Json, json};
 
-use super::{Answer, Call, Refusal, auth::Role, figures};
+use super::{ApiError, ApiResult, Call, auth::Role, figures};
 use crate::{
     admin::{
         definitions::{entries, export},
@@ -13,17 +13,17 @@ use crate::{
     catalog::{Command, Permission, Record, Vhost},
 };
 
-pub(super) async fn list(call: Call) -> Answer {
+pub(super) async fn list(call: Call) -> ApiResult {
     let vhosts = call.catalog.vhosts().filter(|it| call.has_role(Role::Monitoring) || call.may_see(it)).collect();
     call.list(rows(&call, vhosts).await).await
 }
 
-pub(super) async fn show(call: Call) -> Answer {
+pub(super) async fn show(call: Call) -> ApiResult {
     call.show(rows(&call, vec![call.vhost()?]).await.pop())
 }
 
 /// The user who creates a vhost gets every permission in it.
-pub(super) async fn put(call: Call) -> Answer {
+pub(super) async fn put(call: Call) -> ApiResult {
     let (mut fields, vhost) = (call.fields()?, call.name("vhost"));
     fields.insert("name".into(), vhost.to_string().into());
     let (mut commands, existed) = (entries::vhost(fields, &call.catalog)?, call.catalog.vhost(&vhost).is_ok());
@@ -35,20 +35,20 @@ pub(super) async fn put(call: Call) -> Answer {
     call.put(Command::All(commands), existed).await
 }
 
-pub(super) async fn delete(call: Call) -> Answer {
+pub(super) async fn delete(call: Call) -> ApiResult {
     let vhost = call.vhost()?;
     // The catalog checks this again, but its refusal would be a 400.
     if let Err(refusal) = vhost.check_not_protected() {
-        return Err(Refusal::new(StatusCode::PRECONDITION_FAILED, "precondition_failed", refusal.detail()));
+        return Err(ApiError::new(StatusCode::PRECONDITION_FAILED, "precondition_failed", refusal.detail()));
     }
     call.change(Command::Remove(Record::Vhost(vhost.spec()))).await
 }
 
-pub(super) async fn protect(call: Call) -> Answer {
+pub(super) async fn protect(call: Call) -> ApiResult {
     call.change(Command::Put(Record::VhostProtection(call.vhost()?.name.clone()))).await
 }
 
-pub(super) async fn unprotect(call: Call) -> Answer {
+pub(super) async fn unprotect(call: Call) -> ApiResult {
     call.change(Command::Remove(Record::VhostProtection(call.vhost()?.name.clone()))).await
 }
 

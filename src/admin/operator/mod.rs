@@ -45,7 +45,7 @@ pub trait Handles: Send + Sync {
     fn check_password(&self, credentials: Credentials) -> oneshot::Receiver<bool>;
     fn send_packets(&self, peers: &mut Peers);
     fn catalog_leader(&self) -> Option<NodeId>;
-    fn visit(&self, shard: ShardId, visit: ShardTask);
+    fn run_on_shard(&self, shard: ShardId, visit: ShardTask);
     fn usage(&self) -> Usage;
     fn sync_times(&self, shard: ShardId) -> SyncTimes;
     /// By the clock of [`now`](Self::now).
@@ -60,14 +60,14 @@ pub struct Operator {
     /// Its own publishes and gets.
     traffic: Mutex<Traffic>,
     /// For each shard.
-    looks: Mutex<Vec<stats::CpuSample>>,
+    cpu_samples: Mutex<Vec<stats::CpuSample>>,
 }
 
 impl Operator {
     pub fn new(node: Node, handles: impl Handles + 'static) -> Self {
-        let looks = Mutex::new(vec![stats::CpuSample::at_start(node.started_at); node.cpus.len()]);
+        let cpu_samples = Mutex::new(vec![stats::CpuSample::at_start(node.started_at); node.cpus.len()]);
         let (clients, peer_rpcs, traffic) = Default::default();
-        Self { node, handles: Box::new(handles), clients, peer_rpcs, traffic, looks }
+        Self { node, handles: Box::new(handles), clients, peer_rpcs, traffic, cpu_samples }
     }
 
     /// Takes the mail that was sent to the operator's address.
@@ -87,13 +87,13 @@ impl Operator {
         locked(&self.traffic)
     }
 
-    pub(super) async fn visit<Answer: Send + 'static>(
+    pub(super) async fn run_on_shard<Answer: Send + 'static>(
         &self,
         shard: ShardId,
         look: impl FnOnce(&mut Shard) -> Answer + Send + 'static,
     ) -> Answer {
         let (sender, answer) = oneshot::channel();
-        self.handles.visit(shard, Box::new(move |shard| drop(sender.send(look(shard)))));
+        self.handles.run_on_shard(shard, Box::new(move |shard| drop(sender.send(look(shard)))));
         answer.await.expect("the shards outlive the operator")
     }
 
@@ -101,18 +101,18 @@ impl Operator {
         let mut next = Err(OnOtherShard(id.shard()));
         while let Err(OnOtherShard(shard)) = next {
             let reason = reason.clone();
-            next = self.visit(shard, move |shard| shard.close(id, &reason)).await;
+            next = self.run_on_shard(shard, move |shard| shard.close(id, &reason)).await;
         }
     }
 
     /// Why publishers must wait, while they must.
     pub(super) async fn alarm(&self) -> Option<&'static str> {
-        self.visit(0, |shard| shard.alarm()).await
+        self.run_on_shard(0, |shard| shard.alarm()).await
     }
 
     /// Leaves out those of other nodes, which hold up this node's publishers too.
     pub(super) async fn own_alarm(&self) -> Option<&'static str> {
-        self.visit(0, |shard| shard.own_alarm()).await
+        self.run_on_shard(0, |shard| shard.own_alarm()).await
     }
 
     pub(super) async fn check_no_alarm(&self) -> Result<(), Error> {

@@ -60,7 +60,7 @@ pub(super) struct PeerRpc(Vec<(NodeId, oneshot::Receiver<Vec<u8>>)>);
 
 impl Operator {
     /// Handles an event from the peer network. It must be called on the operator's runtime.
-    pub fn hear(self: &Arc<Self>, event: PeerEvent) {
+    pub fn handle_peer_event(self: &Arc<Self>, event: PeerEvent) {
         let mut peer_rpcs = locked(&self.peer_rpcs);
         match event {
             PeerEvent::Up(link) => peer_rpcs.peers.add(link, self.handles.now()),

@@ -151,7 +151,7 @@ impl Operator {
     pub(in crate::admin) async fn own_connections(&self) -> Vec<ConnectionReport> {
         let (mut all, mut to_query) = (Vec::new(), BTreeMap::new());
         for shard in self.shards() {
-            to_query.insert(shard, self.visit(shard, |shard| shard.connection_ids()).await);
+            to_query.insert(shard, self.run_on_shard(shard, |shard| shard.connection_ids()).await);
         }
         while let Some((shard, ids)) = to_query.pop_first() {
             for (id, found) in ids.iter().zip(self.gather(shard, &ids, Shard::report_connection).await) {
@@ -208,7 +208,7 @@ impl Operator {
         let now = self.handles.now();
         let mut totals = Totals::of(&self.traffic(), now);
         for shard in self.shards() {
-            let part = self.visit(shard, move |shard| Totals::of(shard.traffic(), now)).await;
+            let part = self.run_on_shard(shard, move |shard| Totals::of(shard.traffic(), now)).await;
             totals.add(&part);
             totals.by_shard.push(part.flows);
         }
@@ -222,7 +222,7 @@ impl Operator {
             let read = move |shard: &mut Shard| {
                 (shard.drops().totals.clone(), shard.drops().queues(), shard.traffic().unroutable(now))
             };
-            let (totals, queues, exchanges) = self.visit(shard, read).await;
+            let (totals, queues, exchanges) = self.run_on_shard(shard, read).await;
             report.totals += &totals;
             unroutable.extend(exchanges);
             let counts = self.gather(shard, &queues, |shard, queue| shard.drops().of_queue(queue).cloned()).await;
@@ -237,9 +237,10 @@ impl Operator {
     pub(in crate::admin) async fn shard_reports(&self) -> Vec<ShardReport> {
         let mut all = Vec::new();
         for id in self.shards() {
-            let (load, busy_time) = self.visit(id, |shard| (shard.load(), clock_gettime(ClockId::ThreadCPUTime))).await;
+            let (load, busy_time) =
+                self.run_on_shard(id, |shard| (shard.load(), clock_gettime(ClockId::ThreadCPUTime))).await;
             let busy_time = busy_time.try_into().unwrap_or_default();
-            let busy = locked(&self.looks)[usize::from(id)].busy_share(self.handles.now(), busy_time);
+            let busy = locked(&self.cpu_samples)[usize::from(id)].busy_share(self.handles.now(), busy_time);
             all.push(ShardReport { id, busy, busy_time, load, sync_times: self.handles.sync_times(id) });
         }
         all
@@ -254,7 +255,8 @@ impl Operator {
         let mut figures = Vec::with_capacity(keys.len());
         for chunk in keys.chunks(KEYS_PER_TASK_MAX).map(<[Key]>::to_vec) {
             figures.extend(
-                self.visit(shard, move |shard| Vec::from_iter(chunk.into_iter().map(|key| read(shard, key)))).await,
+                self.run_on_shard(shard, move |shard| Vec::from_iter(chunk.into_iter().map(|key| read(shard, key))))
+                    .await,
             );
         }
         figures

@@ -11,15 +11,15 @@ use serde_json::json;
 
 use crate::model::{Error, ErrorKind};
 
-pub(super) type Answer = Result<Response, Refusal>;
+pub(super) type ApiResult = Result<Response, ApiError>;
 
-pub(super) struct Refusal {
+pub(super) struct ApiError {
     pub(super) status: StatusCode,
     error: &'static str,
     reason: String,
 }
 
-impl Refusal {
+impl ApiError {
     pub(super) fn new(status: StatusCode, error: &'static str, reason: impl Display) -> Self {
         Self { status, error, reason: reason.to_string() }
     }
@@ -39,13 +39,13 @@ impl Refusal {
     }
 }
 
-impl IntoResponse for Refusal {
+impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
         (self.status, Json(json!({ "error": self.error, "reason": self.reason }))).into_response()
     }
 }
 
-impl From<Error> for Refusal {
+impl From<Error> for ApiError {
     fn from(error: Error) -> Self {
         match error.kind() {
             ErrorKind::AccessRefused => Self::not_authorised(error.detail()),
@@ -57,7 +57,7 @@ impl From<Error> for Refusal {
 }
 
 /// An `anyhow` error describes what is wrong with a request's body.
-impl From<anyhow::Error> for Refusal {
+impl From<anyhow::Error> for ApiError {
     fn from(error: anyhow::Error) -> Self {
         Self::bad_request(format_args!("{error:#}"))
     }
