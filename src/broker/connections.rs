@@ -9,7 +9,7 @@ use crate::{
     protocol::amqp091::{Connection, Context, Interest, LoginBudget, Reservation, SocketAddresses, Unauthenticated},
 };
 
-/// Of all shards together.
+/// The limit on unfinished handshakes, for all shards together.
 const HANDSHAKES_MAX: usize = 16_384;
 
 #[derive(Default)]
@@ -18,7 +18,7 @@ pub(super) struct Connections {
     to_advance: Vec<ConnectionId>,
     to_flush: Vec<ConnectionId>,
     deadlines: Deadlines<ConnectionId>,
-    /// Those that have not opened, also while they end.
+    /// The connections that have not opened. They stay here while they end.
     handshakes: Unauthenticated<ConnectionId>,
     opened: u64,
 }
@@ -26,7 +26,7 @@ pub(super) struct Connections {
 struct Entry {
     connection: Connection,
     in_handshakes: bool,
-    /// Goes back when the connection opens or is gone.
+    /// This is released when the connection opens or is gone.
     handshake_memory: Reservation,
     in_to_advance: bool,
     in_to_flush: bool,
@@ -131,11 +131,13 @@ impl Connections {
         self.all.get_mut(&id).map(|entry| &mut entry.connection)
     }
 
-    /// Gives a connection to change. It will be advanced and flushed. None also for one that is leaving.
+    /// Gives a connection to change, and marks it to be advanced and flushed. Gives `None` for one that is leaving,
+    /// too.
     #[inline]
     pub(super) fn touch(&mut self, id: ConnectionId) -> Option<&mut Connection> {
         let entry = self.all.get_mut(&id).filter(|entry| !entry.is_leaving)?;
-        if !mem::replace(&mut entry.in_to_advance, true) {
+        if !entry.in_to_advance {
+            entry.in_to_advance = true;
             self.to_advance.push(id);
         }
         Some(&mut entry.connection)
@@ -153,7 +155,9 @@ impl Connections {
 
     pub(super) fn touch_all(&mut self, mut change: impl FnMut(&mut Connection)) {
         for id in self.ids() {
-            self.touch(id).into_iter().for_each(&mut change);
+            if let Some(connection) = self.touch(id) {
+                change(connection);
+            }
         }
     }
 
@@ -162,7 +166,8 @@ impl Connections {
             let Some(entry) = self.all.get_mut(&id) else { continue };
             entry.in_to_advance = false;
             entry.connection.advance(context);
-            if !mem::replace(&mut entry.in_to_flush, true) {
+            if !entry.in_to_flush {
+                entry.in_to_flush = true;
                 self.to_flush.push(id);
             }
         }
@@ -173,7 +178,7 @@ impl Connections {
         mem::swap(ids, &mut self.to_flush);
     }
 
-    /// Gives the shard that the connection now leaves for, if it does.
+    /// Gives the shard that the connection must now move to, if there is one.
     pub(super) fn wrote(&mut self, id: ConnectionId, size: usize, context: &mut Context) -> Option<ShardId> {
         let entry = self.all.get_mut(&id)?;
         entry.in_to_flush = false;

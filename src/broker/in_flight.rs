@@ -2,7 +2,7 @@
 
 use super::Shard;
 
-/// All zero once every socket is read and written, and all mail is answered.
+/// Every field is zero once every socket is read and written, and all mail is answered.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct InFlight {
     /// Bytes of publishes and held frames.

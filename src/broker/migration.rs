@@ -16,7 +16,7 @@ use crate::{
     protocol::amqp091::Connection,
 };
 
-/// A connection on its way. The driver takes its socket along, and has the other shard [`adopt`](Shard::welcome) it.
+/// A connection that is moving. The driver takes its socket along, and has the other shard [`adopt`](Shard::adopt) it.
 pub struct MigratingConnection {
     pub id: ConnectionId,
     pub to: ShardId,

@@ -10,7 +10,7 @@ use crate::{
 
 #[derive(Default)]
 pub(super) struct PendingReplies {
-    /// By the serial of the append that each waits for.
+    /// Each comes with the serial of the append that it waits for.
     for_journal: VecDeque<(u64, PendingReply)>,
     /// A receipt returns its publisher's credit, so withholding it is what slows the publisher down.
     for_memory: Vec<PendingReply>,
@@ -22,25 +22,26 @@ pub(super) enum PendingReply {
 }
 
 impl PendingReplies {
-    pub(super) fn add(&mut self, notice: PendingReply, is_stored: bool, store: &mut Store) {
-        match is_stored {
-            true => self.for_journal.push_back((store.await_confirm(), notice)),
-            false => self.for_memory.push(notice),
+    pub(super) fn add(&mut self, reply: PendingReply, is_stored: bool, store: &mut Store) {
+        if is_stored {
+            self.for_journal.push_back((store.await_confirm(), reply));
+        } else {
+            self.for_memory.push(reply);
         }
     }
 
-    /// For copies whose originals are dropped on this notice. Those may have been safe for a long time, so the
-    /// copies are synced in any mode.
-    pub(super) fn add_for_handover(&mut self, notice: PendingReply, is_stored: bool, store: &mut Store) {
+    /// Adds a receipt after which the sender drops the originals of its messages. Those may have been safe for a long
+    /// time, so the copies are synced in any mode.
+    pub(super) fn add_for_handover(&mut self, reply: PendingReply, is_stored: bool, store: &mut Store) {
         if is_stored {
             store.await_sync();
         }
-        self.add(notice, is_stored, store);
+        self.add(reply, is_stored, store);
     }
 
     pub(super) fn journaled(&mut self, serial: u64) {
-        while let Some((_, notice)) = self.for_journal.pop_front_if(|(awaited, ..)| *awaited <= serial) {
-            self.for_memory.push(notice);
+        while let Some((_, reply)) = self.for_journal.pop_front_if(|(awaited, ..)| *awaited <= serial) {
+            self.for_memory.push(reply);
         }
     }
 
@@ -49,8 +50,8 @@ impl PendingReplies {
     }
 
     pub(super) fn release(&mut self, outbox: &mut Outbox) {
-        for notice in self.for_memory.drain(..) {
-            match notice {
+        for reply in self.for_memory.drain(..) {
+            match reply {
                 PendingReply::Receipt(to) => outbox.receipt(to),
                 PendingReply::Reply(to, reply) => outbox.reply(to, reply),
             }

@@ -63,8 +63,8 @@ impl Turn<'_> {
                 }
                 Request::RelayReceipt { .. } => unreachable!("a relay takes it"),
                 Request::Reconfigure(queue) => table.review_soon(queue),
-                Request::Receipt { from, group, is_stored } => {
-                    let receipt = PendingReply::Receipt(Recipient::Channel(from, group));
+                Request::Receipt { from, barrier, is_stored } => {
+                    let receipt = PendingReply::Receipt(Recipient::Channel(from, barrier));
                     // An operator may be moving messages, and then drops the originals on this receipt.
                     if context.outbox.kind_of(from.connection) == ClientKind::Operator {
                         self.waiting.add_for_handover(receipt, is_stored, context.store);
@@ -72,20 +72,19 @@ impl Turn<'_> {
                         self.waiting.add(receipt, is_stored, context.store);
                     }
                 }
-                Request::DeadLetterReceipt { from, group, is_stored } => {
+                Request::DeadLetterReceipt { from, barrier, is_stored } => {
                     self.waiting.add_for_handover(
-                        PendingReply::Receipt(Recipient::DeadLetters(from, group)),
+                        PendingReply::Receipt(Recipient::DeadLetters(from, barrier)),
                         is_stored,
                         context.store,
                     );
                 }
-                Request::DeadLettersTaken { group } => {
-                    let confirmed = context.dead_letter_publisher.take_receipt(group);
+                Request::DeadLettersTaken { barrier } => {
+                    let confirmed = context.dead_letter_publisher.take_receipt(barrier);
                     for (source, positions) in confirmed.sources {
-                        table
-                            .stored(source)
-                            .into_iter()
-                            .for_each(|queue| queue.release_dead_letters(positions.clone(), context));
+                        if let Some(queue) = table.stored(source) {
+                            queue.release_dead_letters(positions, context);
+                        }
                         table.touch(source, catalog, now);
                     }
                     for queue in confirmed.unblocked {
@@ -150,7 +149,7 @@ impl Turn<'_> {
                     queue.purge(context);
                 }
                 queue.purge_parked(context);
-                // Also if it was empty: that may be the work of another purge, which is not synced yet.
+                // The reply waits even if the queue was empty, since an earlier purge may not be synced yet.
                 let is_stored = address.is_durable();
                 return self.waiting.add(PendingReply::Reply(from, counts), is_stored, context.store);
             }
@@ -166,10 +165,13 @@ impl Turn<'_> {
                 queue.pause(consumer, context);
                 Reply::Done
             }
-            QueueCall::Cancel(consumer) => match queue.cancel(consumer, context) {
-                true => return self.table.delete(address, Some((from, Reply::Done)), context),
-                false => Reply::Done,
-            },
+            QueueCall::Cancel(consumer) => {
+                let must_delete = queue.cancel(consumer, context);
+                if must_delete {
+                    return self.table.delete(address, Some((from, Reply::Done)), context);
+                }
+                Reply::Done
+            }
             QueueCall::Delete { if_unused, if_empty } => match queue.check_deletable(if_unused, if_empty) {
                 Ok(()) => {
                     let counts = queue.counts_with_parked();

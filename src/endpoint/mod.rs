@@ -319,7 +319,7 @@ impl<Data> Endpoint<Data> {
     ) {
         match event {
             Event::Deliver(delivery) => self.deliver(delivery, messages, now, outbox, emit),
-            Event::Receipt { group: barrier } => self.confirms.take_receipt(barrier, emit),
+            Event::Receipt { barrier } => self.confirms.take_receipt(barrier, emit),
             Event::Refused { number } => self.confirms.note_refusal(number),
             Event::CreditRequest { consumer, slots } => self.answer_credit_request(consumer, slots, outbox),
             Event::CreditReturn { slots } => self.shared_credit.release(slots),

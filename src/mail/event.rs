@@ -1,4 +1,4 @@
-//! From queues, and from the catalog's writer, to channels.
+//! The mail that queues and the catalog's writer send to endpoints.
 
 use serde::{Deserialize, Serialize};
 
@@ -6,11 +6,11 @@ use super::Span;
 use crate::model::{ConsumerId, Error, Message, QueueAddress};
 
 pub enum Event {
-    /// Carries the batch's next delivered messages.
+    /// The messages are the next ones in the batch's `delivered`.
     Deliver(Delivery),
     Reply(Reply),
     Receipt {
-        group: u64,
+        barrier: u64,
     },
     /// A full or unreachable queue did not take the publish with this number. It comes before that publish's receipt.
     Refused {
@@ -18,13 +18,13 @@ pub enum Event {
     },
     /// The consumer's queue was deleted.
     Cancelled(ConsumerId),
-    /// The queue has messages for a consumer that needs loans. Always gets a
-    /// [`Request::CreditGrant`](super::Request::Lend) while the consumer exists.
+    /// The queue has messages for a consumer that needs shared credit. While that consumer exists, the endpoint always
+    /// answers with [`Request::CreditGrant`](super::Request::CreditGrant).
     CreditRequest {
         consumer: ConsumerId,
         slots: u32,
     },
-    /// The deliveries made on a loan come before this; the rest of its slots were not needed.
+    /// The queue did not need these slots of a grant. The deliveries that used the other slots come before this.
     CreditReturn {
         slots: u32,
     },
@@ -36,14 +36,14 @@ pub struct Delivery {
     pub consumer: ConsumerId,
     pub span: Span,
     pub redelivered: bool,
-    /// What these took of the connection's window on the queue's shard.
+    /// These deliveries took this much of the connection's window on the queue's shard.
     pub cost: usize,
 }
 
-/// A message above this size needs room among all that its shard has on the way to clients.
+/// A message above this size counts against its shard's limit on deliveries in flight.
 pub const SMALL_DELIVERY_MAX: usize = 32 << 10;
 
-/// What the answer to a client's `basic.get` takes of the connection's window, with a message of this size.
+/// Gives what a `basic.get` of a message of this size takes of the connection's window.
 pub fn cost_of_get(size: usize) -> usize {
     if size > SMALL_DELIVERY_MAX { size } else { 0 }
 }
@@ -55,7 +55,7 @@ pub struct Found {
     pub redelivered: bool,
 }
 
-/// The answer to the one question or catalog command that a channel has open.
+/// The answer to the one queue call or catalog command that an endpoint has open.
 #[derive(Serialize, Deserialize)]
 pub enum Reply {
     Done,
@@ -69,7 +69,7 @@ pub enum Reply {
         redelivered: bool,
         remaining: u64,
     },
-    /// For `Take` and `Browse`. `ready` is what the queue then has.
+    /// This answers `Take` and `Browse`. `ready` is the number of messages that the queue has afterwards.
     Found {
         messages: Vec<Found>,
         ready: u64,

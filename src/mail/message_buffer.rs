@@ -18,7 +18,7 @@ enum Item {
     Packed { size: usize },
 }
 
-/// Shows the messages in the order they were added.
+/// Iterates over the messages in the order they were added.
 pub struct MessageReader<'a> {
     items: slice::Iter<'a, Item>,
     packed: &'a [u8],
@@ -50,8 +50,8 @@ impl MessageBuffer {
         self.items.push(Item::Whole(message));
     }
 
-    /// They are dropped later, all together. A reference count is a barrier, and one between any two copies would
-    /// keep the processor from overlapping their cache misses.
+    /// Borrows the messages, which are dropped later, all together. Changing a reference count is a memory barrier, and
+    /// one between any two copies would keep the processor from overlapping their cache misses.
     pub fn read(&self) -> MessageReader<'_> {
         MessageReader { items: self.items.iter(), packed: &self.packed }
     }
@@ -69,7 +69,7 @@ impl MessageBuffer {
         self.items.len()
     }
 
-    /// In bytes.
+    /// Gives the capacity in bytes.
     pub(super) fn capacity(&self) -> usize {
         self.items.capacity() * size_of::<Item>() + self.packed.capacity()
     }

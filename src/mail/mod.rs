@@ -1,8 +1,8 @@
-//! What channels and queues say to each other.
+//! The mail between endpoints and queues.
 //!
-//! A channel sends [`Request`]s and a queue sends [`Event`]s. Both go into the shard's [`Outbox`], which
-//! keeps a [`Batch`] for each shard, its own too. So there is one FIFO path between any channel and any
-//! queue, wherever they live.
+//! An endpoint sends [`Request`]s and a queue sends [`Event`]s. Both go into the shard's [`Outbox`], which keeps a
+//! [`Batch`] for each shard, including its own. So there is one FIFO path between any endpoint and any queue, wherever
+//! they live.
 
 mod event;
 mod message_buffer;

@@ -15,9 +15,9 @@ use crate::{
     model::{ChannelAddress, ClientKind, ConnectionId, IdMap, Message, MessageParts, Name, QueueAddress, ShardId},
 };
 
-/// Emptied batches kept for their buffers, which would otherwise grow from nothing in every turn.
+/// This many emptied batches are kept for their buffers, which would otherwise grow from nothing in every turn.
 const SPARE_BATCHES_MAX: usize = 4;
-/// One that a burst has blown up beyond this would keep that memory for good.
+/// A batch that a burst has grown beyond this size is freed, or it would keep that memory for good.
 const SPARE_SIZE_MAX: usize = 8 << 20;
 
 #[derive(Default)]
@@ -27,12 +27,12 @@ pub struct Batch {
     pub events: Vec<(ChannelAddress, Event)>,
     pub delivered: MessageBuffer,
     pub moves: Vec<Move>,
-    /// Their deliveries take up the room that others wait for. They may have ended or moved since.
+    /// These connections hold delivery memory that others wait for. They may have ended or moved since.
     pub slow_consumers: Vec<ConnectionId>,
     last_publish: u64,
 }
 
-/// What shards tell each other about a connection that moves. `broker/moving.rs` has the steps.
+/// What shards tell each other about a connection that moves. `broker/migration.rs` has the steps.
 #[derive(Clone, Copy)]
 pub enum Move {
     Leaving { connection: ConnectionId, from: ShardId, to: ShardId },
@@ -43,9 +43,9 @@ pub enum Move {
 /// A change for the catalog's writer.
 pub struct CatalogRequest {
     pub command: Command,
-    /// Sent once every shard can see the change. A refusal takes the reply's place.
+    /// This reply is sent once every shard can see the change. If the change fails, a refusal is sent instead.
     pub then: Option<(ChannelAddress, Reply)>,
-    /// Where that channel is. It does not move while it waits.
+    /// The shard of the endpoint that gets the reply. A connection does not move while it waits.
     pub reply_shard: ShardId,
 }
 
@@ -55,18 +55,18 @@ pub struct LoginRequest {
     pub credentials: Credentials,
 }
 
-/// What a client claims, and from where.
+/// The name and password that a client has sent, and its address.
 pub struct Credentials {
     pub source: IpAddr,
     pub name: Name,
-    /// None if no user of that name may connect from there.
+    /// `None` means that no user of that name may connect from that address.
     pub user: Option<Arc<User>>,
-    /// It goes with the client, so that a request that nobody awaits takes neither memory nor a hash.
+    /// The client owns the password, so the request of a client that has gone takes no memory and needs no hash.
     pub password: Weak<Vec<u8>>,
 }
 
 impl Credentials {
-    /// Too slow for a shard.
+    /// Hashes the password, which is too slow to do on a shard.
     pub fn verify(&self) -> bool {
         self.password.upgrade().is_some_and(|password| User::verify(self.user.as_deref(), &password))
     }
@@ -89,17 +89,17 @@ pub struct Outbox {
 }
 
 impl Batch {
-    /// Takes over an event of another batch, with its messages.
+    /// Adds an event from another batch, together with its messages.
     pub fn keep(&mut self, to: ChannelAddress, event: Event, messages: &mut MessageReader<'_>) {
         if let Event::Deliver(delivery) = &event {
-            messages
-                .take(delivery.span.count as usize)
-                .for_each(|message| self.delivered.add(&message.to_message(), false));
+            for message in messages.take(delivery.span.count as usize) {
+                self.delivered.add(&message.to_message(), false);
+            }
         }
         self.events.push((to, event));
     }
 
-    /// In bytes.
+    /// Gives the capacity in bytes.
     fn capacity(&self) -> usize {
         self.requests.capacity() * size_of::<Request>()
             + self.events.capacity() * size_of::<(ChannelAddress, Event)>()
@@ -128,7 +128,7 @@ impl Outbox {
         }
     }
 
-    /// For a thread that is no shard, and so has no mail of its own.
+    /// Makes an outbox for a thread that is not a shard, and so has no mail of its own.
     pub fn off_shard(shard_count: usize) -> Self {
         Self::new(ShardId::MAX, shard_count)
     }
@@ -170,7 +170,7 @@ impl Outbox {
         self.moved.keys().copied()
     }
 
-    /// None for a connection that has ended.
+    /// Sends the connection's later events to the shard `to`. `None` means that the connection has ended.
     pub fn redirect(&mut self, connection: ConnectionId, to: Option<ShardId>) {
         match to {
             Some(shard) => self.moved.insert(connection, shard),
@@ -183,7 +183,9 @@ impl Outbox {
     }
 
     pub fn tell_all(&mut self, news: Move) {
-        (0..self.shard_count()).for_each(|shard| self.tell(shard as ShardId, news));
+        for shard in 0..self.shard_count {
+            self.tell(shard as ShardId, news);
+        }
     }
 
     pub fn report_slow_consumer(&mut self, connection: ConnectionId) {
@@ -202,8 +204,8 @@ impl Outbox {
     /// Asks `shard` for a receipt for all that its own queues have been sent so far.
     pub fn request_receipt(&mut self, shard: ShardId, to: Recipient, is_stored: bool) {
         let request = match to {
-            Recipient::Channel(from, group) => Request::Receipt { from, group, is_stored },
-            Recipient::DeadLetters(from, group) => Request::DeadLetterReceipt { from, group, is_stored },
+            Recipient::Channel(from, barrier) => Request::Receipt { from, barrier, is_stored },
+            Recipient::DeadLetters(from, barrier) => Request::DeadLetterReceipt { from, barrier, is_stored },
         };
         self.request(shard, request);
     }
@@ -211,12 +213,14 @@ impl Outbox {
     #[inline(always)]
     pub fn publish(&mut self, parts: &MessageParts<'_>, queues: &[QueueAddress], confirm_to: ConfirmTo) {
         self.publishes += 1;
-        let (publish, own_shard) = (self.publishes, self.shard);
+        let publish = self.publishes;
+        let own_shard = self.shard;
         for &queue in queues {
             let batch = self.batch(queue.shard());
-            if mem::replace(&mut batch.last_publish, publish) == publish {
+            if batch.last_publish == publish {
                 batch.requests.push(Request::PublishAgain(queue));
             } else {
+                batch.last_publish = publish;
                 batch.published.add_parts(parts, queue.shard() != own_shard);
                 match batch.requests.last_mut() {
                     Some(Request::Publish { queue: last, confirm_to: first, count })
@@ -250,7 +254,7 @@ impl Outbox {
         self.batch(shard).events.push((to, event));
     }
 
-    /// Has the publish nacked, if anybody waits for its confirm.
+    /// Refuses a publish, if anybody waits for its confirm.
     pub fn refuse(&mut self, confirm_to: ConfirmTo) {
         if let ConfirmTo::Confirmed(channel, number) | ConfirmTo::Moved(channel, number) = confirm_to {
             self.event(channel, Event::Refused { number });
@@ -263,8 +267,8 @@ impl Outbox {
 
     pub fn receipt(&mut self, to: Recipient) {
         match to {
-            Recipient::Channel(channel, group) => self.event(channel, Event::Receipt { group }),
-            Recipient::DeadLetters(shard, group) => self.request(shard, Request::DeadLettersTaken { group }),
+            Recipient::Channel(channel, barrier) => self.event(channel, Event::Receipt { barrier }),
+            Recipient::DeadLetters(shard, barrier) => self.request(shard, Request::DeadLettersTaken { barrier }),
         }
     }
 
@@ -277,7 +281,8 @@ impl Outbox {
         messages: impl Iterator<Item = impl Borrow<Message>>,
     ) {
         let shard = self.shard_of(to.connection);
-        let (crosses_shards, batch) = (shard != self.shard, self.batch(shard));
+        let crosses_shards = shard != self.shard;
+        let batch = self.batch(shard);
         messages.for_each(|message| batch.delivered.add(message.borrow(), crosses_shards));
         batch.events.push((to, Event::Deliver(delivery)));
     }
@@ -303,7 +308,7 @@ impl Outbox {
         mem::take(&mut self.logins)
     }
 
-    /// Differs from one publish to the next.
+    /// Counts the publishes so far, so it differs from one publish to the next.
     pub fn publishes(&self) -> u64 {
         self.publishes
     }

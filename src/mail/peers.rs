@@ -12,16 +12,16 @@ use serde::{Serialize, de::DeserializeOwned};
 
 use crate::model::{FeatureLevel, NodeId, ReplicaId, ShardId, Timestamp};
 
-/// One note may overdraw it.
+/// A packet is full at this size. Its last message may exceed it.
 const PACKET_SIZE: usize = 1 << 20;
 
 #[derive(Debug, Clone, Copy)]
 pub struct PeerLink {
-    /// Tells it from this process's other links.
+    /// This number distinguishes the link from this process's other links.
     pub serial: u64,
     pub replica: ReplicaId,
     pub shard_count: ShardId,
-    /// The highest that both nodes support. The peer can decode all of it, whatever level its own catalog is at.
+    /// The highest level that both nodes support. The peer can decode all of it, whatever level its own catalog is at.
     pub feature_level: FeatureLevel,
 }
 
@@ -33,7 +33,7 @@ pub enum Port {
     Operator,
 }
 
-/// Every port hears of a link before anything comes on it.
+/// Every port gets `Up` for a link before any packet arrives on it.
 #[derive(Clone)]
 pub enum PeerEvent {
     Up(PeerLink),
@@ -41,7 +41,7 @@ pub enum PeerEvent {
     Packet(NodeId, Vec<u8>),
 }
 
-/// Notes of one turn for one port of one node.
+/// The messages of one turn for one port of one node.
 pub struct Packet {
     pub node: NodeId,
     /// The serial of the link that it is for.
@@ -53,7 +53,7 @@ pub struct Packet {
 }
 
 impl Packet {
-    /// One with no notes is not sent. It asks the network to close the link.
+    /// An empty packet is not sent. It asks the network to close the link.
     pub fn closes_link(&self) -> bool {
         self.bytes.is_empty()
     }
@@ -62,7 +62,7 @@ impl Packet {
 /// One port's view of the links, and its outbox for them.
 #[derive(Default)]
 pub struct Peers {
-    /// Each with when it came up.
+    /// Each link is kept with the time when it came up.
     links: BTreeMap<NodeId, (PeerLink, Timestamp)>,
     unsent: BTreeMap<(NodeId, Port, bool), Vec<u8>>,
     full: Vec<Packet>,
@@ -99,19 +99,19 @@ impl Peers {
         self.link(replica.node()).is_some_and(|link| link.replica == replica)
     }
 
-    /// Without a link the note is dropped.
-    pub fn send(&mut self, node: NodeId, port: Port, is_expendable: bool, note: &impl Serialize) {
+    /// The message is dropped if there is no link to the node.
+    pub fn send(&mut self, node: NodeId, port: Port, is_expendable: bool, message: &impl Serialize) {
         let Some((link, _)) = self.links.get(&node) else { return };
         let bytes = self.unsent.entry((node, port, is_expendable)).or_default();
         if bytes.len() >= PACKET_SIZE {
             self.full.push(Packet { node, link: link.serial, port, is_expendable, bytes: mem::take(bytes) });
         }
-        encode_to(bytes, note);
+        encode_to(bytes, message);
     }
 
-    /// Gives all of a packet's notes, or none. A packet that cannot be decoded closes the link, and those that follow
-    /// it are dropped, so both nodes recover as they do from any lost link.
-    pub fn decode<Note: DeserializeOwned>(&mut self, node: NodeId, packet: &[u8]) -> Vec<Note> {
+    /// Gives all of a packet's messages, or none. A packet that cannot be decoded closes the link, and those that
+    /// follow it are dropped, so both nodes recover as they do from any lost link.
+    pub fn decode<PeerMessage: DeserializeOwned>(&mut self, node: NodeId, packet: &[u8]) -> Vec<PeerMessage> {
         if self.closing.contains(&node) {
             return Vec::new();
         }
@@ -121,7 +121,7 @@ impl Peers {
         })
     }
 
-    /// For a packet that no sound node sends.
+    /// Closes the link after a packet that no healthy node would send.
     #[cold]
     pub fn close(&mut self, node: NodeId, cause: &str) {
         let Some((link, _)) = self.links.get(&node) else { return };
@@ -148,7 +148,7 @@ pub fn encode_to(out: &mut Vec<u8>, value: &impl Serialize) {
     postcard::to_io(value, out).expect("plain data can be encoded");
 }
 
-/// The values that [`encode_to`] has put end to end. It gives all or none, so that nothing is applied in part.
+/// Decodes the values that [`encode_to`] has put end to end. It gives all or none, so that nothing is applied in part.
 pub fn decode_all<Value: DeserializeOwned>(mut bytes: &[u8]) -> postcard::Result<Vec<Value>> {
     let mut values = Vec::new();
     while !bytes.is_empty() {

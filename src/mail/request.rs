@@ -1,4 +1,4 @@
-//! From channels to queues.
+//! The mail that endpoints send to queues.
 
 use std::ops::Range;
 
@@ -19,20 +19,20 @@ pub enum Request {
     /// if `is_stored`, has them in its journal.
     Receipt {
         from: ChannelAddress,
-        group: u64,
+        barrier: u64,
         is_stored: bool,
     },
-    /// The same for a group of dead letters. The answer is `DeadLettersTaken`.
+    /// This is `Receipt` for a shard's dead letters. The answer is `DeadLettersTaken`.
     DeadLetterReceipt {
         from: ShardId,
-        group: u64,
+        barrier: u64,
         is_stored: bool,
     },
     DeadLettersTaken {
-        group: u64,
+        barrier: u64,
     },
-    /// Like `Receipt`, for one relayed queue. A shard's own receipt says nothing of those, since one that is out of
-    /// reach must not hold up the rest.
+    /// This is `Receipt` for one relayed queue. A shard's own receipt does not cover relayed queues, since one that is
+    /// unreachable must not hold up the rest.
     RelayReceipt {
         queue: QueueAddress,
         to: Recipient,
@@ -47,8 +47,8 @@ pub enum Request {
         queue: QueueAddress,
         call: QueueCall,
     },
-    /// Lends slots of a channel's global prefetch window. `asked` is how many the queue wanted, or 0 if the
-    /// channel offers them unasked. Always gets [`Event::CreditReturn`](super::Event::LoanEnded).
+    /// Grants slots of an endpoint's shared credit. `asked` is how many the queue wanted, or 0 if it has not asked. The
+    /// queue always answers with [`Event::CreditReturn`](super::Event::CreditReturn).
     CreditGrant {
         queue: QueueAddress,
         consumer: ConsumerAddress,
@@ -62,7 +62,7 @@ pub enum Request {
     },
 }
 
-/// Who waits for a receipt, and for which of its groups.
+/// Who waits for a receipt, and the id of the barrier that it answers.
 #[derive(Clone, Copy)]
 pub enum Recipient {
     Channel(ChannelAddress, u64),
@@ -73,7 +73,7 @@ pub enum Recipient {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum ConfirmTo {
     Unconfirmed,
-    /// The channel, and the publish's number on it.
+    /// These are the endpoint's address and the publish's number.
     Confirmed(ChannelAddress, u64),
     /// A dead letter that must not be lost. It is taken even over the limit.
     Forced,
@@ -101,10 +101,11 @@ pub enum QueueCall {
         count: u32,
     },
     Consume(ConsumerId, ConsumerOptions),
-    /// Ends deliveries but keeps the consumer's place, so that no successor gets ahead of what it hands back.
+    /// Stops deliveries but keeps the consumer's place, so that no other consumer overtakes the messages that it
+    /// returns.
     Pause(ConsumerId),
     Cancel(ConsumerId),
-    /// Says whether the consumer needs a loan for each delivery from now on.
+    /// Says whether the consumer needs a credit grant for each delivery from now on.
     SetNeedsCredit(ConsumerId, bool),
     /// These three are for parked messages, and need
     /// [`FeatureLevel::SAFE_DEFAULTS`](crate::model::FeatureLevel::SAFE_DEFAULTS).
@@ -118,7 +119,7 @@ pub enum QueueCall {
 
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
 pub struct ConsumerOptions {
-    /// 0 is no limit.
+    /// 0 means that there is no limit.
     pub prefetch: u16,
     pub priority: i64,
     pub exclusive: bool,
@@ -126,18 +127,18 @@ pub struct ConsumerOptions {
     pub needs_credit: bool,
 }
 
-/// Messages that stand next to each other in a queue.
+/// Messages at consecutive positions of a queue.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Span {
     pub first: u64,
     pub count: u32,
 }
 
-/// The end of some deliveries. The channel sends one for everything it is sent, whatever happens to it.
+/// The outcome of some deliveries. An endpoint reports one for every delivery, whatever happens to it.
 #[derive(Debug, Clone, Copy)]
 pub struct Settlement {
     pub queue: QueueAddress,
-    /// None for `basic.get`.
+    /// `None` means that a call has fetched the message.
     pub consumer: Option<ConsumerId>,
     pub span: Span,
     pub outcome: Outcome,
@@ -147,7 +148,7 @@ pub struct Settlement {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Outcome {
     Acked,
-    /// Gone without an acknowledgement.
+    /// The client has them, and does not acknowledge.
     Taken,
     Rejected,
     /// Their channel has closed or recovered, so they go back to their places.
@@ -159,7 +160,7 @@ pub enum Outcome {
 }
 
 impl ConfirmTo {
-    /// That of the same publisher's message which comes `count` later.
+    /// Gives the value for the same publisher's message `count` publishes later.
     #[inline]
     pub fn later(self, count: u32) -> Self {
         match self {
@@ -178,8 +179,12 @@ impl Span {
     /// Grows to cover `next` if that follows directly.
     #[inline]
     pub(super) fn absorb(&mut self, next: Self) -> bool {
-        let joined = self.count.checked_add(next.count).filter(|_| self.positions().end == next.first);
-        self.count = joined.unwrap_or(self.count);
-        joined.is_some()
+        match self.count.checked_add(next.count) {
+            Some(count) if self.positions().end == next.first => {
+                self.count = count;
+                true
+            }
+            _ => false,
+        }
     }
 }

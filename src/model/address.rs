@@ -1,9 +1,9 @@
-//! Ids that also say which shard to write to. None is ever reused, so stale mail finds nobody.
+//! Ids that also name the shard for their mail. No id is ever reused, so stale mail reaches nobody.
 
 use serde::{Deserialize, Serialize};
 
 pub type ShardId = u16;
-/// From 1. A broker that is in no cluster has 0.
+/// Nodes are numbered from 1. A broker that is in no cluster has 0.
 pub type NodeId = u8;
 
 /// A node together with its data folder. With a new folder it has a new id, so it cannot pass for what it was.
@@ -50,7 +50,7 @@ fn on_shard(shard: ShardId, serial: u64) -> u64 {
     serial << ShardId::BITS | u64::from(shard)
 }
 
-/// Where a node starts to count its connections and consumers, so that no two nodes give out the same id.
+/// Gives the number from which a node counts its connections and consumers, so that no two nodes give out the same id.
 pub fn first_serial(node: NodeId) -> u64 {
     u64::from(node) << (u64::BITS - ShardId::BITS - NodeId::BITS)
 }
@@ -126,13 +126,13 @@ impl QueueAddress {
         Self(on_shard(shard, id << 3 | u64::from(durable)))
     }
 
-    /// For a queue that stores every message, whatever its delivery mode.
+    /// Marks a queue that stores every message, whatever its delivery mode.
     #[must_use]
     pub fn storing_all(self) -> Self {
         Self(self.0 | 2 << ShardId::BITS)
     }
 
-    /// For a queue that is on another node, or may be. Its shard here passes requests on.
+    /// Marks a queue that is on another node, or may be. Its shard on this node passes requests on.
     #[must_use]
     pub fn relayed(self) -> Self {
         Self(self.0 | 4 << ShardId::BITS)
@@ -143,7 +143,7 @@ impl QueueAddress {
         self.0 >> ShardId::BITS & 4 != 0
     }
 
-    /// A quorum queue in a cluster.
+    /// Whether this is a quorum queue in a cluster.
     #[inline(always)]
     pub fn is_replicated(self) -> bool {
         self.0 >> ShardId::BITS & 6 == 6
@@ -155,7 +155,7 @@ impl QueueAddress {
         self.0 >> ShardId::BITS & (2 | u64::from(is_persistent)) != 0
     }
 
-    /// The part that is stored. It stays the same when the queue moves to another shard.
+    /// Gives the part that is stored on disk. It stays the same when the queue moves to another shard.
     pub fn id(self) -> u64 {
         self.0 >> (ShardId::BITS + 3)
     }

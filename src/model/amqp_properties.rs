@@ -13,7 +13,7 @@ impl EnvelopeBuf {
 }
 
 impl<'a> MessageView<'a> {
-    /// They were checked when the message was published.
+    /// Decodes the properties, which were checked when the message was published.
     pub fn properties(self) -> Properties<'a> {
         Properties::decode(self.parts().properties).unwrap_or_default()
     }
@@ -30,7 +30,7 @@ pub(super) fn envelope_of_older_format(properties: &[u8]) -> EnvelopeBuf {
     EnvelopeBuf::of_amqp(&Properties::decode(properties).unwrap_or_default())
 }
 
-/// The message as a consumer sees it after `returns` failed deliveries. Nearly always that is the publisher's own bytes.
+/// Gives the message as a consumer sees it after `returns` failed deliveries. Nearly always it is unchanged.
 #[inline]
 pub fn for_consumer(message: &Message, returns: u32) -> Cow<'_, Message> {
     if returns == 0 && !message.view().flags().contains(Flags::BLIND_COPIES) {

@@ -10,9 +10,9 @@ use std::{iter, time::Duration};
 
 use smallvec::SmallVec;
 
-/// A u8. Absent means 0.
+/// The value is a u8. A message without this field has priority 0.
 const PRIORITY: u8 = 1;
-/// A little-endian u64, in milliseconds.
+/// The value is a little-endian u64, in milliseconds.
 const TIME_TO_LIVE: u8 = 2;
 
 /// The encoded fields, borrowed. They take at most 255 bytes.

@@ -13,6 +13,6 @@ impl FeatureLevel {
     /// Adds catalog leases, encrypted links, policies by queue type, deletion protection, delivery windows, parked
     /// messages, the history of a queue's time to live, and envelopes.
     pub const SAFE_DEFAULTS: Self = Self(2);
-    /// The highest that this build supports.
+    /// The highest level that this build supports.
     pub const CURRENT: Self = Self::SAFE_DEFAULTS;
 }

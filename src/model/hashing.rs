@@ -10,11 +10,11 @@ static SECRET_KEYS: OnceLock<RandomState> = OnceLock::new();
 /// A map keyed by ids. It needs no secret hash keys, so it iterates alike in every run.
 pub type IdMap<Key, Value> = HashMap<Key, Value, FixedKeys>;
 
-/// `AHasher::default` would not do: its keys differ from one process to the next.
+/// This has fixed keys, whereas those of `AHasher::default` differ from one process to the next.
 #[derive(Clone, Copy, Default)]
 pub struct FixedKeys;
 
-/// For names, which a client could otherwise choose so that they collide.
+/// Secret hash keys for maps of names, which a client could otherwise choose so that they collide.
 #[derive(Clone)]
 pub struct SecretKeys(RandomState);
 
@@ -28,7 +28,7 @@ impl BuildHasher for FixedKeys {
 }
 
 impl SecretKeys {
-    /// Gives up the secret, so that a simulation repeats exactly. Call it before the first catalog is made.
+    /// Makes the keys fixed, so that a simulation repeats exactly. Call it before the first catalog is made.
     #[cfg(feature = "internals")]
     pub fn fix() {
         SECRET_KEYS.get_or_init(|| FIXED_KEYS);

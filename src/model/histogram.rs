@@ -1,14 +1,14 @@
-//! How often a figure was small, and how often large.
+//! A histogram with exponential buckets.
 
 use std::ops::AddAssign;
 
 const BUCKETS: usize = 8;
 
-/// The first bucket takes figures up to `LEAST`, and each next one up to `FACTOR` times as much.
+/// The first bucket takes values up to `LEAST`, and each next one up to `FACTOR` times as much.
 #[derive(Clone, Copy, Default)]
 pub struct Histogram<const LEAST: u64, const FACTOR: u64> {
     pub sum: u64,
-    /// The last takes all that are too large for the others.
+    /// The last bucket takes every value that is too large for the others.
     counts: [u64; BUCKETS + 1],
 }
 
@@ -23,7 +23,7 @@ impl<const LEAST: u64, const FACTOR: u64> Histogram<LEAST, FACTOR> {
         self.counts.iter().sum()
     }
 
-    /// Each bound, with the number of figures up to it.
+    /// Gives each bucket's upper bound, with the number of values up to it.
     pub fn buckets(&self) -> impl Iterator<Item = (u64, u64)> {
         (0..BUCKETS).map(|bucket| (Self::bound(bucket), self.counts[..=bucket].iter().sum()))
     }
@@ -37,6 +37,8 @@ impl<const LEAST: u64, const FACTOR: u64> Histogram<LEAST, FACTOR> {
 impl<const LEAST: u64, const FACTOR: u64> AddAssign<&Self> for Histogram<LEAST, FACTOR> {
     fn add_assign(&mut self, other: &Self) {
         self.sum += other.sum;
-        self.counts.iter_mut().zip(other.counts).for_each(|(count, more)| *count += more);
+        for (count, more) in self.counts.iter_mut().zip(other.counts) {
+            *count += more;
+        }
     }
 }

@@ -82,7 +82,7 @@ impl Message {
         Self::from_pieces([prefix, exchange, routing_key, size, envelope, properties, small_body], large_body)
     }
 
-    /// The form that a node of format 4 can read. A newer node that gets it makes the envelope again.
+    /// Gives the form that a node of format 4 can read. A newer node that gets it makes the envelope again.
     #[must_use]
     pub fn without_envelope(&self) -> Self {
         let parts = self.view().parts();
@@ -158,7 +158,7 @@ impl<'a> MessageView<'a> {
         Message::from_pieces([self.packed], self.large_body)
     }
 
-    /// For bytes that come from a file or a peer. Gives `None` if the sizes in them do not fit.
+    /// Checks bytes that come from a file or a peer. Gives `None` if the sizes in them do not fit.
     pub fn checked(packed: &'a [u8]) -> Option<Self> {
         let (&[flags, exchange_size, key_size, properties_size @ ..], rest) =
             packed.split_first_chunk::<PREFIX_SIZE>()?;
@@ -256,7 +256,7 @@ impl<'a> MessageView<'a> {
 }
 
 impl MessageParts<'_> {
-    /// Large bodies are not compared: they must be one and the same.
+    /// Whether both are the same message. Large bodies are compared by address, not by content.
     pub fn is_same(&self, other: &MessageParts<'_>) -> bool {
         let has_same_body = match (self.body, other.body) {
             (Body::Copied(own), Body::Copied(other)) => own == other,

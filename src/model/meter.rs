@@ -1,4 +1,4 @@
-//! Counts what passes, and remembers just enough to give a rate whenever somebody asks.
+//! Counters that remember just enough to give a rate on demand.
 //!
 //! Nothing samples a meter in the background, so an idle one costs no time.
 
@@ -19,7 +19,7 @@ pub enum Flow {
     DeliverNoAck,
     Ack,
     Redeliver,
-    /// One for each queue that a publish reaches.
+    /// This counts once for each queue that a publish reaches.
     Route,
     PublishToConfirm,
     Confirm,
@@ -32,14 +32,14 @@ pub enum Flow {
     BytesOut,
 }
 
-// In this order, the message path touches one cache line of it.
+// With the fields in this order, the message path touches only one cache line.
 #[derive(Clone, Default)]
 #[repr(C)]
 pub struct Meter {
     slot_end: Timestamp,
     counts: [u64; FLOWS],
     /// The counts when the previous slot began, and when this one did.
-    flags: [[u64; FLOWS]; 2],
+    slot_starts: [[u64; FLOWS]; 2],
 }
 
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
@@ -71,7 +71,7 @@ impl Meter {
         let mut meter = self.clone();
         meter.add(Flow::Publish, 0, now);
         let seconds = (now.0 + 2 * SLOT_MILLISECONDS).saturating_sub(meter.slot_end.0).max(1) as f32 / 1000.0;
-        let rates = array::from_fn(|flow| (meter.counts[flow] - meter.flags[0][flow]) as f32 / seconds);
+        let rates = array::from_fn(|flow| (meter.counts[flow] - meter.slot_starts[0][flow]) as f32 / seconds);
         Reading { counts: meter.counts, rates }
     }
 
@@ -79,7 +79,7 @@ impl Meter {
     fn begin_slot(&mut self, now: Timestamp) {
         let end = (now.0 / SLOT_MILLISECONDS + 1) * SLOT_MILLISECONDS;
         let follows_directly = end == self.slot_end.0 + SLOT_MILLISECONDS;
-        self.flags = [if follows_directly { self.flags[1] } else { self.counts }, self.counts];
+        self.slot_starts = [if follows_directly { self.slot_starts[1] } else { self.counts }, self.counts];
         self.slot_end = Timestamp(end);
     }
 }
@@ -89,12 +89,12 @@ impl Reading {
         flows.iter().map(|flow| self.counts[*flow as usize]).sum()
     }
 
-    /// Per second.
+    /// Gives the rate per second.
     pub fn rate(&self, flows: &[Flow]) -> f64 {
         flows.iter().map(|flow| f64::from(self.rates[*flow as usize])).sum()
     }
 
-    /// For what has ended: its counts stand, but nothing flows.
+    /// Keeps the counts and sets the rates to zero, for something that has ended.
     #[must_use]
     pub fn at_rest(self) -> Self {
         Self { counts: self.counts, ..Self::default() }

@@ -67,9 +67,10 @@ impl<Key: Clone + Eq + Hash, Value: Clone, const FEW: usize> SharedMap<Key, Valu
         match &mut self.0 {
             Entries::Few(entries) => {
                 let grown = entries.iter().filter(|entry| entry.0 != key).cloned().chain([(key.clone(), value)]);
-                self.0 = match entries.len() < FEW {
-                    true => Entries::Few(grown.collect()),
-                    false => Entries::Many(Arc::new(grown.collect())),
+                self.0 = if entries.len() < FEW {
+                    Entries::Few(grown.collect())
+                } else {
+                    Entries::Many(Arc::new(grown.collect()))
                 };
             }
             Entries::Many(tree) => drop(Arc::make_mut(tree).insert(key, value)),

@@ -47,7 +47,7 @@ impl Plant {
             }
         }
         match self {
-            Self::LostReceipt => batch.events.retain(|(_, event)| !matches!(event, Event::Receipt { group: 3 })),
+            Self::LostReceipt => batch.events.retain(|(_, event)| !matches!(event, Event::Receipt { barrier: 3 })),
             Self::MissingMark | Self::NeedlessMark => {
                 for (_, event) in &mut batch.events {
                     if let Event::Deliver(delivery) = event {

@@ -118,7 +118,7 @@ fn receipt_for_an_operator_who_may_be_moving_messages_waits_for_a_sync_in_any_mo
         let line = fill(&mut run, slot, 0, 0);
         publish(&mut run, line, slot, 1, 10);
         run.catch_up();
-        run.process.ask_as_operator(slot, |from, _| mail::Request::Receipt { from, group: 0, is_stored: true });
+        run.process.ask_as_operator(slot, |from, _| mail::Request::Receipt { from, barrier: 0, is_stored: true });
         run.catch_up();
         assert_eq!(run.process.answers_owed_to_operator, 0);
         let catalog = run.kill();

@@ -50,7 +50,7 @@ pub(super) async fn publish(mut call: Call) -> ApiResult {
     }
     call.vhost_and_grants()?;
     let mut fields = call.fields()?;
-    // As RabbitMQ itself writes empty properties.
+    // RabbitMQ itself writes empty properties as an empty list.
     fields.retain(|name, value| name != "properties" || *value != json!([]));
     let Request { routing_key, payload, payload_encoding, properties } = json::read(fields)?;
     let body = Bytes::from(match payload_encoding {
@@ -118,10 +118,10 @@ pub(super) async fn browse(call: Call) -> ApiResult {
         Some(false) => &[Subset::Ready],
         Some(true) => &[Subset::Parked],
     };
-    look(&call, subsets, (skip, count), encoding, call.option("truncate")?).await
+    browse_subsets(&call, subsets, (skip, count), encoding, call.option("truncate")?).await
 }
 
-/// With a mode that requeues, this only looks.
+/// A mode that requeues only browses, and takes nothing from the queue.
 pub(super) async fn get(call: Call) -> ApiResult {
     #[derive(Deserialize)]
     struct Request {
@@ -149,19 +149,24 @@ pub(super) async fn get(call: Call) -> ApiResult {
     let Request { count, ackmode, encoding, truncate } = json::read(call.fields()?)?;
     let count = count.min(GOT_MAX);
     let (outcome, truncate) = match ackmode {
-        Mode::Peek => return look(&call, &[Subset::Ready], (0, count), encoding, Some(truncate as usize)).await,
+        Mode::Peek => {
+            return browse_subsets(&call, &[Subset::Ready], (0, count), encoding, Some(truncate as usize)).await;
+        }
         Mode::Take => (Outcome::Taken, Some(truncate as usize)),
         Mode::Reject => (Outcome::Rejected, Some(truncate as usize)),
     };
     let (vhost, operator) = (call.vhost()?.id, call.operator.clone());
     found(
-        to_the_end(move |answer| async move {
-            let (mut client, mut messages, mut positions, mut size) = (operator.client(), Vec::new(), Vec::new(), 0);
-            let question = || QueueCall::Get { no_ack: outcome == Outcome::Taken };
+        run_uncancelled(move |answer| async move {
+            let mut client = operator.client();
+            let mut messages = Vec::new();
+            let mut positions = Vec::new();
+            let mut size = 0;
+            let get = QueueCall::Get { no_ack: outcome == Outcome::Taken };
             while messages.len() < count as usize && size < GOT_SIZE_MAX && !answer.is_closed() {
-                let (mut got, remaining) = match client.fetch(&queue, question()).await {
+                let (mut got, remaining) = match client.fetch(&queue, get).await {
                     Ok(fetched) => fetched,
-                    // A queue that is out of reach must not pass for an empty one.
+                    // An unreachable queue must not look like an empty one.
                     Err(error) if messages.is_empty() => return drop(answer.send(Err(error.into()))),
                     Err(_) => break,
                 };
@@ -172,7 +177,9 @@ pub(super) async fn get(call: Call) -> ApiResult {
             }
             let allowed = check_still_readable(&call);
             let outcome = if answer.is_closed() || allowed.is_err() { Outcome::Unsent } else { outcome };
-            positions.into_iter().for_each(|position| client.settle(queue.address, position, outcome));
+            for position in positions {
+                client.settle(queue.address, position, outcome);
+            }
             client.confirm().await;
             operator.traffic().meter(vhost).add(
                 Flow::get(outcome == Outcome::Taken),
@@ -219,8 +226,10 @@ async fn move_messages(call: &Call, source: QueueEntry, destination: Destination
         parked: Option<bool>,
     }
     let Request { count, parked } = json::read(call.fields()?)?;
-    let (mut client, user, call) = (call.operator.client(), call.user.name.clone(), call.clone());
-    found(to_the_end(move |answer| async move {
+    let mut client = call.operator.client();
+    let user = call.user.name.clone();
+    let call = call.clone();
+    found(run_uncancelled(move |answer| async move {
         let is_refused = || {
             let allowed = call.renewed().and_then(|call| source_of_move(&call));
             allowed.is_err_and(|error| error.status == StatusCode::UNAUTHORIZED)
@@ -249,7 +258,7 @@ async fn move_messages(call: &Call, source: QueueEntry, destination: Destination
 }
 
 /// A handler is dropped when its client hangs up, but work that holds messages must go on to settle them.
-async fn to_the_end<Work: Future<Output = ()> + Send + 'static>(
+async fn run_uncancelled<Work: Future<Output = ()> + Send + 'static>(
     work: impl FnOnce(oneshot::Sender<Result<Json, ApiError>>) -> Work,
 ) -> Result<Json, ApiError> {
     let (sender, answer) = oneshot::channel();
@@ -257,16 +266,19 @@ async fn to_the_end<Work: Future<Output = ()> + Send + 'static>(
     answer.await.expect("the work answers")
 }
 
-/// Shows the `subsets` as one list.
-async fn look(
+/// Browses the `subsets` as one list.
+async fn browse_subsets(
     call: &Call,
     subsets: &[Subset],
     (mut skip, mut count): (u64, u32),
     encoding: Encoding,
     truncate: Option<usize>,
 ) -> ApiResult {
-    let (queue, mut client, mut shown) = (call.queue_for(Action::Read)?, call.operator.client(), Vec::new());
-    let (offset, mut total) = (skip, 0);
+    let queue = call.queue_for(Action::Read)?;
+    let mut client = call.operator.client();
+    let offset = skip;
+    let mut shown = Vec::new();
+    let mut total = 0;
     for &subset in subsets {
         let (messages, size) = client.browse(queue, subset, skip, count).await?;
         // An answer may also end at its size in bytes, and the list must have no gap.
@@ -287,7 +299,7 @@ async fn look(
     found(rows.collect())
 }
 
-/// A queue may take long to answer, when its messages are on the disk or on another node.
+/// Checks the permission again, since a queue may take long to answer when its messages are on disk or on another node.
 fn check_still_readable(call: &Call) -> Result<(), ApiError> {
     let call = call.renewed()?;
     let (vhost, grants) = call.vhost_and_grants()?;

@@ -39,9 +39,10 @@ pub(super) async fn list(call: Call) -> ApiResult {
 pub(super) async fn show(call: Call) -> ApiResult {
     let queue = call.queue()?;
     let report = call.operator.queues(vec![queue]).await.pop().ok_or_else(ApiError::not_found)?;
-    let connections = match report.report.consumers > 0 || queue.spec.owner.is_some() {
-        true => call.operator.connections().await,
-        false => Vec::new(),
+    let connections = if report.report.consumers > 0 || queue.spec.owner.is_some() {
+        call.operator.connections().await
+    } else {
+        Vec::new()
     };
     let consumers = connections::consumers_among(&call, &connections, |_, _, it| it.queue == queue.address).await;
     let tag_where =

@@ -1,4 +1,4 @@
-//! Has the operator's publishes and moves wait for the node's lease, as a client's do.
+//! Makes the operator's publishes and moves wait for the node's lease, as a client's do.
 
 use std::{sync::Arc, time::Duration};
 

@@ -1,8 +1,8 @@
-//! The operator's line to the shards.
+//! The HTTP API's access to the shards.
 //!
-//! To a queue, the operator is one more channel, at the address after the last shard. So its gets, publishes and
-//! deletes take the same path as a client's, under the same guarantees. Figures come from short visits to a shard,
-//! and in a cluster also from the other nodes' operators.
+//! Each request that needs a queue has an endpoint of its own. So its gets, publishes and deletes take the same path as
+//! a client's, under the same guarantees. Statistics come from short tasks on the shards, and in a cluster also from
+//! the other nodes' operators.
 
 mod lease;
 mod local_client;
@@ -34,21 +34,21 @@ use crate::{
 /// Runs on a shard's thread, between its other work.
 pub type ShardTask = Box<dyn FnOnce(&mut Shard) + Send>;
 
-/// What the server lends the operator.
+/// What the operator needs from the server.
 pub trait Handles: Send + Sync {
     fn now(&self) -> Timestamp;
     fn boot_time(&self) -> BootTime;
     fn catalog(&self) -> Arc<Catalog>;
     /// Sends the batches and the changes for the catalog.
     fn send(&self, outbox: &mut Outbox);
-    /// A hash takes much time and memory, so one thread works out those of all protocols.
+    /// A password hash takes much time and memory, so one thread computes them for all protocols.
     fn check_password(&self, credentials: Credentials) -> oneshot::Receiver<bool>;
     fn send_packets(&self, peers: &mut Peers);
     fn catalog_leader(&self) -> Option<NodeId>;
-    fn run_on_shard(&self, shard: ShardId, visit: ShardTask);
+    fn run_on_shard(&self, shard: ShardId, task: ShardTask);
     fn usage(&self) -> Usage;
     fn sync_times(&self, shard: ShardId) -> SyncTimes;
-    /// By the clock of [`now`](Self::now).
+    /// The time is on the clock of [`now`](Self::now).
     fn certificate_expiry(&self) -> Option<Timestamp>;
 }
 
@@ -57,9 +57,9 @@ pub struct Operator {
     pub(super) handles: Box<dyn Handles>,
     clients: Mutex<local_client::LocalClients>,
     peer_rpcs: Mutex<peer_rpc::PeerRpcs>,
-    /// Its own publishes and gets.
+    /// This counts the operator's own publishes and gets.
     traffic: Mutex<Traffic>,
-    /// For each shard.
+    /// There is one sample for each shard.
     cpu_samples: Mutex<Vec<stats::CpuSample>>,
 }
 
@@ -87,13 +87,13 @@ impl Operator {
         locked(&self.traffic)
     }
 
-    pub(super) async fn run_on_shard<Answer: Send + 'static>(
+    pub(super) async fn run_on_shard<Output: Send + 'static>(
         &self,
         shard: ShardId,
-        look: impl FnOnce(&mut Shard) -> Answer + Send + 'static,
-    ) -> Answer {
+        task: impl FnOnce(&mut Shard) -> Output + Send + 'static,
+    ) -> Output {
         let (sender, answer) = oneshot::channel();
-        self.handles.run_on_shard(shard, Box::new(move |shard| drop(sender.send(look(shard)))));
+        self.handles.run_on_shard(shard, Box::new(move |shard| drop(sender.send(task(shard)))));
         answer.await.expect("the shards outlive the operator")
     }
 
@@ -105,12 +105,12 @@ impl Operator {
         }
     }
 
-    /// Why publishers must wait, while they must.
+    /// Gives the reason for which publishers are blocked, if they are.
     pub(super) async fn alarm(&self) -> Option<&'static str> {
         self.run_on_shard(0, |shard| shard.alarm()).await
     }
 
-    /// Leaves out those of other nodes, which hold up this node's publishers too.
+    /// Like [`alarm`](Self::alarm), but leaves out the alarms of other nodes, which block this node's publishers too.
     pub(super) async fn own_alarm(&self) -> Option<&'static str> {
         self.run_on_shard(0, |shard| shard.own_alarm()).await
     }

@@ -28,7 +28,7 @@ pub enum Destination {
 pub struct Moved {
     pub moved: u64,
     pub left: u64,
-    /// Why those were left.
+    /// The reasons for which messages were left in the source.
     pub reasons: BTreeSet<String>,
 }
 
@@ -37,9 +37,9 @@ struct Mover<'a> {
     source: &'a QueueEntry,
     subset: Subset,
     destination: Destination,
-    /// Targets that took no more, and why. Later messages must not overtake the one that was refused.
+    /// The targets that have refused a message, each with the reason. Later messages must not overtake the refused one.
     closed: HashMap<QueueAddress, String>,
-    /// These are held until the end, or they would be taken again and again.
+    /// The positions of the messages that stay. They are held until the end, or they would be taken again and again.
     staying: Vec<u64>,
     result: Moved,
 }
@@ -71,7 +71,7 @@ impl LocalClient {
         Ok(result)
     }
 
-    /// Shows messages, and gives how many the subset has.
+    /// Gives messages without taking them, and the number that the subset has.
     pub async fn browse(
         &mut self,
         queue: &QueueEntry,
@@ -88,8 +88,8 @@ impl LocalClient {
         }
     }
 
-    /// Until the feature level has risen, a queue may be on a node that cannot decode the question. A classic queue has
-    /// parked messages too, if a repair has made it from a quorum queue's files.
+    /// Until the feature level has risen, a queue may be on a node that cannot decode calls for parked messages. A
+    /// classic queue has such messages too, if a repair has made it from a quorum queue's files.
     pub fn may_ask_for_parked(&self) -> bool {
         self.operator.handles.catalog().feature_level() >= FeatureLevel::SAFE_DEFAULTS
     }
@@ -128,14 +128,16 @@ impl LocalClient {
             }
         }
         let Mover { client, staying, result, .. } = mover;
-        staying.iter().for_each(|position| client.settle(source.address, *position, Outcome::Unsent));
+        for position in &staying {
+            client.settle(source.address, *position, Outcome::Unsent);
+        }
         client.confirm().await;
         Ok(Moved { left: staying.len() as u64 + remaining, ..result })
     }
 }
 
 impl Mover<'_> {
-    /// Gives how many it has dealt with.
+    /// Gives the number of messages that it has moved or left.
     async fn move_batch(&mut self, count: u32) -> Result<u64, Error> {
         self.client.operator.check_no_alarm().await?;
         // Without a lease, the target may be a queue that the other nodes have deleted.

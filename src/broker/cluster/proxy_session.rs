@@ -157,7 +157,7 @@ impl ProxySessions {
                 let is_stored = has_stored_publishes || is_stored || session.stored_barriers > 0;
                 let is_stored = is_stored && !queue.is_replicated();
                 session.stored_barriers += usize::from(is_stored);
-                self.requests.push(Request::Receipt { from, group: is_stored.into(), is_stored });
+                self.requests.push(Request::Receipt { from, barrier: is_stored.into(), is_stored });
             }
             ToHost::Settle { positions, outcome } => session.settle(positions, outcome, &mut self.requests),
             // A queue that is being deleted answers no declare, which would find it in the catalog and retry at once.

@@ -34,7 +34,7 @@ impl ProxySessions {
                     session.unsettled.insert(span.positions(), Some(consumer));
                     Some(ToProxy::Deliver { consumer, span, redelivered, cost, messages })
                 }
-                (Event::Receipt { group: was_stored }, Some(session)) => {
+                (Event::Receipt { barrier: was_stored }, Some(session)) => {
                     session.stored_barriers -= was_stored as usize;
                     Some(ToProxy::BarrierPassed)
                 }

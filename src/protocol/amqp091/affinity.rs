@@ -11,7 +11,7 @@ const PERIOD: Duration = Duration::from_millis(200);
 const DOUBLINGS_MAX: u32 = 9;
 
 pub(super) struct Affinity {
-    /// By shard. Empty for a connection that never moves.
+    /// The number of messages for each shard. It is empty for a connection that never moves.
     messages: SmallVec<[u64; 4]>,
     judge_at: Timestamp,
     moves: u32,
@@ -38,7 +38,8 @@ impl Affinity {
 
     /// Gives the shard that had two thirds of at least `messages_min` messages, unless that is the `present` one.
     pub(super) fn judge(&mut self, present: ShardId, messages_min: u64, now: Timestamp) -> Option<ShardId> {
-        let (total, mut better) = (self.messages.iter().sum::<u64>(), None);
+        let total: u64 = self.messages.iter().sum();
+        let mut better = None;
         if total >= messages_min.max(1) {
             let most = self.messages.iter().position(|messages| 3 * messages >= 2 * total);
             better = most.map(|shard| shard as ShardId).filter(|shard| *shard != present);

@@ -46,7 +46,7 @@ enum Socket {
 impl Ending {
     pub(super) fn interest(&self) -> Interest {
         match self.socket {
-            // Also while the cleanup waits, to notice a client that gives up.
+            // The socket is read during the cleanup too, to notice a client that gives up.
             Socket::OwedCloseOk | Socket::AwaitingCloseOk => Interest::Read,
             Socket::Finishing => Interest::Finish,
             Socket::Gone => Interest::HangUp,
@@ -63,7 +63,7 @@ impl Ending {
 }
 
 impl Connection {
-    /// Nothing is left of it, here or on any other shard.
+    /// Whether nothing is left of the connection, on this shard or on any other.
     pub fn has_ended(&self) -> bool {
         matches!(self.phase, Phase::Ending(Ending { cleanup: Cleanup::Done, socket: Socket::Gone, .. }))
     }
@@ -91,7 +91,9 @@ impl Connection {
 
     /// Closes the connection with a reply code. What the client sent after the fault is not carried out.
     pub(super) fn fail(&mut self, fault: Fault, now: Timestamp) {
-        self.channels.values_mut().for_each(|channel| channel.drop_held_frames(&mut self.state));
+        for channel in self.channels.values_mut() {
+            channel.drop_held_frames(&mut self.state);
+        }
         if matches!(self.phase, Phase::Ending(Ending { socket: Socket::AwaitingCloseOk | Socket::Finishing, .. })) {
             return;
         }
@@ -144,7 +146,9 @@ impl Connection {
         let Phase::Ending(ending) = &mut self.phase else { return };
         if ending.cleanup == Cleanup::NotBegun {
             ending.cleanup = Cleanup::ClosingChannels;
-            self.channels.values_mut().for_each(|channel| channel.abandon());
+            for channel in self.channels.values_mut() {
+                channel.abandon();
+            }
             self.advance_channels(context);
         }
         let Phase::Ending(ending) = &mut self.phase else { return };
@@ -190,7 +194,7 @@ impl Connection {
         }
         let cleanup = match &self.phase {
             Phase::Ending(ending) if ending.cleanup != Cleanup::ClosingChannels => ending.cleanup,
-            // A channel may wait for something that no longer matters, so each gets another look.
+            // A channel may wait for something that no longer matters, so each is advanced again.
             _ => Cleanup::NotBegun,
         };
         self.phase = Phase::Ending(Ending { cleanup, socket, hang_up_at });

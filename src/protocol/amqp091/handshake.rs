@@ -20,7 +20,7 @@ pub const MISSED_HANDSHAKE: &str = "the handshake was not finished within 10 s";
 pub(super) const FRAME_MAX_MIN: usize = 4096;
 pub(super) const OFFER: ConnectionTune = ConnectionTune { channel_max: 2047, frame_max: 131_072, heartbeat: 60 };
 
-/// What fits the largest frame, beside the rest of a content header.
+/// Properties of this size fill the largest frame, together with the rest of a content header.
 pub const PROPERTIES_SIZE_MAX: usize = OFFER.frame_max as usize - FRAME_OVERHEAD - 12;
 
 /// The RabbitMQ release whose behaviour shardmq follows.
@@ -64,14 +64,15 @@ impl Connection {
         matches!(self.phase, Phase::Handshake { .. })
     }
 
-    /// The socket had been open for `silence` when the connection began. That may be because the broker stood still.
+    /// Takes off the time for which the socket was open before the connection began. A minimum remains, because the
+    /// broker itself may have been paused.
     pub fn shorten_handshake(&mut self, silence: Duration) {
         if let Phase::Handshake { deadline, .. } = &mut self.phase {
             *deadline = self.connected_at + HANDSHAKE_TIME_LIMIT.saturating_sub(silence).max(CATCHING_UP_TIME);
         }
     }
 
-    /// For one that has not opened. If it is ending already, the log has the cause of that.
+    /// Drops a connection that has not opened. If it is already ending, its cause has been logged before.
     pub fn evict(&mut self, cause: &str, now: Timestamp) {
         if let Phase::Handshake { .. } = self.phase {
             self.drop_because(cause, now);
@@ -137,7 +138,8 @@ impl Connection {
                     catalog.take_permit(Limit::UserConnections, user)?,
                 ];
                 self.permits = Some((take_connection(&context.pools.connections)?, permits));
-                (self.state.vhost, self.state.vhost_id) = (vhost.name.clone(), vhost.id);
+                self.state.vhost = vhost.name.clone();
+                self.state.vhost_id = vhost.id;
                 self.state.send(0, &ConnectionOpenOk {});
                 self.phase = Phase::Running;
                 self.has_opened = true;

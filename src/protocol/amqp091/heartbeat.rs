@@ -10,7 +10,7 @@ use crate::{
 
 #[derive(Default)]
 pub(super) struct Heartbeat {
-    /// Zero is off.
+    /// Zero turns heartbeats off.
     pub(super) interval: Duration,
     last_sent: Timestamp,
     last_received: Timestamp,
@@ -37,7 +37,8 @@ impl Heartbeat {
         self.last_sent + self.interval / 2
     }
 
-    /// Two whole intervals are missed. The extra half spares a client whose second beat is just late.
+    /// The client is dead when it has missed two intervals. The extra half spares one whose second heartbeat is just
+    /// late.
     fn dead_at(&self) -> Timestamp {
         self.last_received + self.interval * 5 / 2
     }

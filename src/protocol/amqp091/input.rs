@@ -1,4 +1,4 @@
-//! Turns a connection's bytes into frames, and hands each to whom it concerns.
+//! Splits a connection's bytes into frames, and passes each to the connection or to its channel.
 
 use std::mem;
 
@@ -18,7 +18,7 @@ use crate::{
 const CONNECTION_CLASS: u16 = 10;
 
 impl Connection {
-    /// Frames are read where they lie. Only what cannot be acted on yet is copied.
+    /// Parses frames in place, and copies only the bytes that cannot be acted on yet.
     pub fn receive(&mut self, mut input: &[u8], context: &mut Context) {
         self.heartbeat.received(context.now);
         self.state.set_credit(context.credit());

@@ -15,9 +15,9 @@ pub(super) struct Login {
     mechanism: Name,
     name: Name,
     user: Option<Arc<User>>,
-    /// While it waits for its check. The request has only a weak reference.
+    /// The password is kept here until it has been checked. The request has only a weak reference.
     password: Option<Arc<Vec<u8>>>,
-    /// Other clients expect the socket just to close.
+    /// The client wants a `connection.close` if it is refused. Other clients expect the socket just to close.
     wants_refusal: bool,
 }
 
@@ -27,9 +27,12 @@ impl Connection {
         self.certified_name = Some(name);
     }
 
-    /// Follows a change to the vhosts, users or permissions.
+    /// Checks the connection again after a change to the vhosts, users or permissions.
     pub fn review_access(&mut self, context: &mut Context) {
-        let (Phase::Running | Phase::Ending(_), state) = (&self.phase, &mut self.state) else { return };
+        if self.is_in_handshake() {
+            return;
+        }
+        let state = &mut self.state;
         let Some(vhost) = context.catalog.vhost(&state.vhost).ok().filter(|vhost| vhost.id == state.vhost_id) else {
             let reason = format!("vhost '{}' is deleted", state.vhost);
             return self.revoke_access(&reason, context.now);
@@ -52,7 +55,8 @@ impl Connection {
         }
     }
 
-    /// Held frames are carried out after the close too, and those that wait for a lease may be newer than the change.
+    /// The grants are removed because held frames are carried out after the close too, and those that wait for a lease
+    /// may be newer than the change.
     fn revoke_access(&mut self, reason: &str, now: Timestamp) {
         self.state.grants = Arc::new(Grants::none(&self.state.user.name));
         self.force_close(reason, now);
@@ -66,7 +70,7 @@ impl Connection {
         }
     }
 
-    /// The user of this name, if it may connect from where the client is.
+    /// Gives the user with this name, if that user may connect from the client's address.
     fn reachable_user(&self, name: ShortStr<'_>, context: &Context) -> Option<Arc<User>> {
         let may_connect = name != GUEST || self.state.addresses.peer.ip().to_canonical().is_loopback();
         context.catalog.user(name).filter(|_| may_connect).cloned()
@@ -133,16 +137,17 @@ impl Connection {
         if let Some(user) = login.user.filter(|_| is_verified) {
             return self.admit(user);
         }
-        // A name that is no user's may be a password in the wrong field, so it is not repeated.
+        // An unknown name may be a password in the wrong field, so the error does not repeat it.
         let is_guest = login.name.as_short() == GUEST;
         let hint = if is_guest { ", or guest is not connecting from loopback" } else { "" };
         let exception = ReplyCode::AccessRefused.because(format_args!(
             "Login was refused using authentication mechanism {}: the user or password is wrong{hint}",
             login.mechanism
         ));
-        match login.wants_refusal {
-            true => self.fail(Fault { exception, method: MethodId::default() }, now),
-            false => self.finish_because(exception, now),
+        if login.wants_refusal {
+            self.fail(Fault { exception, method: MethodId::default() }, now);
+        } else {
+            self.finish_because(exception, now);
         }
     }
 }

@@ -51,7 +51,7 @@ use crate::{
 
 /// A tick that comes later than this shows that the broker stood still.
 const LATENESS_MAX: Duration = Duration::from_millis(250);
-/// It then reads what its clients sent meanwhile, before it holds their silence against them.
+/// After that, the broker has this long to read what its clients sent, before their silence counts against them.
 const CATCHING_UP_TIME: Duration = Duration::from_secs(1);
 
 #[derive(Debug, Clone, Copy)]
@@ -59,7 +59,7 @@ pub struct Settings {
     pub identity: Identity,
     /// How long a delivery may stay unacknowledged, unless its queue or consumer says otherwise.
     pub consumer_timeout: Duration,
-    /// How many messages it takes to judge which shard a connection should move to. None if none ever does.
+    /// How many messages it takes to choose a connection's shard. `None` means that connections never move.
     pub move_after: Option<u64>,
 }
 
@@ -69,26 +69,26 @@ impl Default for Settings {
     }
 }
 
-/// What a shard's connections work with besides themselves.
+/// The state that all of a shard's connections share.
 pub struct Context {
     pub now: Timestamp,
     pub catalog: Arc<Catalog>,
     pub outbox: Outbox,
-    /// Why publishers must wait, while they must.
+    /// The reason for which publishers are blocked, if they are.
     alarm: Option<&'static str>,
     /// Whether the node has a lease on its catalog. A broker on its own always has.
     has_lease: bool,
-    /// There is an alarm or no lease. The path of a message tests only this.
+    /// This is set during an alarm or without a lease, so that a publish tests only one flag.
     gates_publishes: bool,
     pub traffic: Traffic,
-    /// Without bounds, unless they are replaced before the first connection.
+    /// The pools have no limits unless they are replaced before the first connection.
     pub pools: Pools,
-    /// What the shard has read and no queue has taken in.
+    /// The bytes that the shard has read and that no queue has taken in yet.
     ingress: usize,
     settings: Settings,
     random: StdRng,
     consumers_started: u64,
-    /// Reused for each publish.
+    /// Each publish reuses this buffer for the queues that it is routed to.
     routes: Vec<QueueAddress>,
 }
 
@@ -105,11 +105,11 @@ pub struct Connection {
     has_opened: bool,
     client_properties: Arc<ClientProperties>,
     connected_at: Timestamp,
-    /// Of the broker, of its vhost and of its user, while it is open.
+    /// An open connection counts against the limits of the broker, its vhost and its user.
     permits: Option<(Reservation, [Permit; 2])>,
-    /// Its part of the shard's.
+    /// The bytes that were last added to the shard's `ingress` for this connection.
     ingress: usize,
-    /// No deadline counts before this.
+    /// No deadline expires before this time.
     excused_until: Timestamp,
     meter: Meter,
 }
@@ -170,7 +170,7 @@ impl Context {
         self.has_lease
     }
 
-    /// Sessions that it no longer holds up need a call of [`Connection::unblock`].
+    /// Call [`Connection::unblock`] on each connection when an alarm ends or the lease returns.
     pub fn set_gates(&mut self, alarm: Option<&'static str>, has_lease: bool) {
         self.alarm = alarm;
         self.has_lease = has_lease;
@@ -257,11 +257,15 @@ impl Connection {
         self.count_ingress(0, context);
     }
 
-    /// What held up its publishes may be over.
+    /// Retries the blocked publishes, after an alarm has ended or the lease has returned.
     pub fn unblock(&mut self, context: &mut Context) {
         // During an alarm, only publishes that have outlasted their client can go on.
         let may_go_on = context.alarm.is_none() || self.state.is_disconnected;
-        if may_go_on && self.state.unblock() {
+        if !may_go_on {
+            return;
+        }
+        let was_blocked = self.state.unblock();
+        if was_blocked {
             self.advance_channels(context);
         }
     }
@@ -285,25 +289,26 @@ impl Connection {
             context.outbox.request(shard, Request::Drained { connection: self.state.id, cost });
         }
         let is_congested = self.state.is_congested();
-        if !std::mem::replace(&mut self.state.was_congested, is_congested) || is_congested {
+        let was_congested = std::mem::replace(&mut self.state.was_congested, is_congested);
+        if !was_congested || is_congested {
             return false;
         }
         self.advance_channels(context);
         true
     }
 
-    /// The shard that it should move to now. It stays while a channel waits for an answer, because that may come by way of the
-    /// catalog's writer, which knows nothing of moves.
+    /// Gives the shard that the connection should move to now. It stays while a channel waits for a reply, because that
+    /// may come from the catalog's writer, which knows nothing of moves.
     #[inline]
     pub fn better_shard(&mut self, context: &Context) -> Option<ShardId> {
+        let messages_min = context.settings.move_after?;
         let can_move = self.state.affinity.is_due(context.now)
             && matches!(self.phase, Phase::Running)
             && !self.channels.values().any(|channel| channel.is_waiting());
-        self.state.affinity.judge(
-            context.outbox.shard(),
-            context.settings.move_after.filter(|_| can_move)?,
-            context.now,
-        )
+        if !can_move {
+            return None;
+        }
+        self.state.affinity.judge(context.outbox.shard(), messages_min, context.now)
     }
 
     pub fn interest(&self) -> Interest {
@@ -343,23 +348,32 @@ impl Connection {
             self.excused_until = now + CATCHING_UP_TIME;
             return self.send_heartbeat_if_due(now);
         }
+        let is_due = |time: Option<Timestamp>| time.is_some_and(|time| time <= now);
         match &self.phase {
             Phase::Handshake { .. } => self.miss_handshake_deadline(now),
-            Phase::Running if self.state.reservations.review_at.take_if(|due| *due <= now).is_some() => {
-                self.review_reservations(context)
+            Phase::Running if is_due(self.state.reservations.review_at) => {
+                self.state.reservations.review_at = None;
+                self.review_reservations(context);
             }
-            Phase::Running if self.state.ack_check_at.take_if(|due| *due <= now).is_some() => {
-                self.channels.values_mut().for_each(|channel| channel.check_acks(&mut self.state, now));
+            Phase::Running if is_due(self.state.ack_check_at) => {
+                self.state.ack_check_at = None;
+                for channel in self.channels.values_mut() {
+                    channel.check_acks(&mut self.state, now);
+                }
                 self.advance_channels(context);
             }
-            Phase::Running if self.state.refusal_at.take_if(|due| *due <= now).is_some() => self.unblock(context),
+            Phase::Running if is_due(self.state.refusal_at) => {
+                self.state.refusal_at = None;
+                self.unblock(context);
+            }
             Phase::Running => self.check_heartbeat(now),
             Phase::Ending(_) => self.hang_up(now),
         }
     }
 
     fn count_ingress(&mut self, size: usize, context: &mut Context) {
-        context.ingress = context.ingress + size - std::mem::replace(&mut self.ingress, size);
+        context.ingress = context.ingress + size - self.ingress;
+        self.ingress = size;
     }
 
     fn count_bytes(&mut self, flow: Flow, size: usize, context: &mut Context) {
@@ -373,7 +387,7 @@ impl Connection {
         }
     }
 
-    /// Lets a channel go on after a step, forgets it once it is closed, and fails the connection if it must.
+    /// Advances a channel after a step, and removes it once it is closed. A fault in either fails the connection.
     fn finish_step(&mut self, number: u16, step: Result<(), Fault>, context: &mut Context) {
         let Some(channel) = self.channels.get_mut(&number) else { return };
         if let Err(fault) = step.and_then(|()| channel.advance(&mut self.state, context)) {

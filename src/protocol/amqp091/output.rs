@@ -17,10 +17,10 @@ const CAPACITY_HINT_MAX: usize = 1 << 20;
 pub struct Output {
     frames: Vec<u8>,
     sent: usize,
-    /// Each goes out when `frames` has been sent up to its offset.
+    /// Each body is sent once `frames` has been sent up to its offset.
     bodies: VecDeque<(usize, Bytes)>,
     bodies_size: usize,
-    /// What the last round needed, so that the buffer need not grow step by step in every round.
+    /// This is the capacity that the last write needed, so that the buffer need not grow step by step each time.
     capacity_hint: usize,
     frame_max: usize,
     closed: bool,
@@ -68,7 +68,8 @@ impl Output {
             self.sent = *offset;
             let taken = size.min(body.len());
             body.advance(taken);
-            (size, self.bodies_size) = (size - taken, self.bodies_size - taken);
+            size -= taken;
+            self.bodies_size -= taken;
             if body.is_empty() {
                 self.bodies.pop_front();
             }
@@ -79,7 +80,9 @@ impl Output {
             self.discard();
         } else if self.sent > self.frames.len() / 2 {
             self.frames.drain(..self.sent);
-            self.bodies.iter_mut().for_each(|(offset, _)| *offset -= self.sent);
+            for (offset, _) in &mut self.bodies {
+                *offset -= self.sent;
+            }
             self.sent = 0;
         }
     }
@@ -107,7 +110,7 @@ impl Output {
         Ok(())
     }
 
-    /// Keeps what is there, and takes nothing more.
+    /// Keeps the unsent bytes, and ignores any that are added later.
     pub(super) fn close(&mut self) {
         self.closed = true;
     }
@@ -117,7 +120,10 @@ impl Output {
     }
 
     pub(super) fn discard(&mut self) {
-        (self.frames, self.sent, self.bodies, self.bodies_size) = Default::default();
+        self.frames = Vec::new();
+        self.sent = 0;
+        self.bodies = VecDeque::new();
+        self.bodies_size = 0;
     }
 
     #[inline(always)]
@@ -136,7 +142,7 @@ impl Output {
         self.raw(|frames| method.encode(channel, frames));
     }
 
-    /// A method with its header and body, cut to this connection's frame size.
+    /// Adds a method with its content header and body, split at this connection's frame size.
     #[inline(always)]
     pub(super) fn message(&mut self, channel: u16, method: &impl Outgoing, message: &MessageParts<'_>) {
         if self.closed {

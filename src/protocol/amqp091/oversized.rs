@@ -1,4 +1,4 @@
-//! Keeps a message deliverable whose headers the broker has grown past a consumer's `frame_max`.
+//! Fits a message into a consumer's `frame_max` after the broker has added headers to it.
 //!
 //! Headers cannot be split over frames, and clients fail on a frame that is too large. So that consumer gets fewer of
 //! the broker's own headers. The queue keeps them all, and the publisher's are never touched.
@@ -8,7 +8,7 @@ use crate::{
     model::{Flags, MessageParts},
 };
 
-/// The properties in at most `size_max` bytes. `None` means that the publisher's own are larger than that.
+/// Encodes the properties in at most `size_max` bytes. `None` means that the publisher's own are larger than that.
 #[cold]
 pub(super) fn fit_properties(message: &MessageParts<'_>, size_max: usize) -> Option<Vec<u8>> {
     let properties = Properties::decode(message.properties).ok()?;

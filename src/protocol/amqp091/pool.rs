@@ -1,4 +1,4 @@
-//! Amounts that all connections draw on together, whichever shard they are on.
+//! Limits that all connections share, whichever shard they are on.
 
 use std::sync::{
     Arc,
@@ -7,7 +7,7 @@ use std::sync::{
 
 use super::{BODY_SIZE_MAX, LoginBudget};
 
-/// Clones are the same pool.
+/// A limited amount, such as of memory. Its clones share one count.
 #[derive(Clone)]
 pub struct Pool(Arc<Counts>);
 
@@ -28,24 +28,24 @@ pub struct Reservation {
 /// The bounds on what connections hold that no queue can move to disk.
 #[derive(Clone)]
 pub struct Pools {
-    /// Counts the open ones.
+    /// This counts the open connections.
     pub connections: Pool,
-    /// Bytes of open transactions and half-received messages.
+    /// This counts the bytes of open transactions and half-received messages.
     pub(super) assembly: Pool,
-    /// Counts the connections that wait for `assembly`.
+    /// This counts the connections that wait for `assembly`.
     pub(super) waiting: Pool,
-    /// Bytes of the records of unacknowledged deliveries.
+    /// This counts the bytes that track unacknowledged deliveries.
     pub(super) unacked_memory: Pool,
-    /// Bytes of channels and consumers.
+    /// This counts the bytes that channels and consumers take.
     pub(super) channel_memory: Pool,
-    /// For each shard: the bytes that it has read and that no queue has taken in.
+    /// Each shard may have read this many bytes that no queue has taken in.
     pub(super) ingress_max: usize,
-    /// For each shard: the memory for the input of connections that have not logged in.
+    /// Each shard may use this much memory for the input of connections that have not logged in.
     pub login_input_max: usize,
 }
 
 impl Pools {
-    /// `memory_limit` is the whole process's.
+    /// `memory_limit` is the limit of the whole process.
     pub fn new(memory_limit: u64, shard_count: usize) -> Self {
         let memory = usize::try_from(memory_limit).unwrap_or(usize::MAX);
         Self {
@@ -74,7 +74,7 @@ impl Pool {
         self.0.max.load(Relaxed)
     }
 
-    /// A lower one takes nothing back.
+    /// Lowering the limit does not revoke any reservation.
     pub fn set_max(&self, max: usize) {
         self.0.max.store(max, Relaxed);
     }
@@ -83,7 +83,7 @@ impl Pool {
         self.0.used.load(Relaxed)
     }
 
-    /// Changes whenever something is given back, or is about to be.
+    /// This counter changes whenever a reservation is released, or is about to be.
     pub(super) fn progress(&self) -> usize {
         self.0.progress.load(Relaxed)
     }

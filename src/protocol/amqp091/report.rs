@@ -75,7 +75,7 @@ impl Connection {
         self.state.credit_used + self.state.held_size
     }
 
-    /// None unless it is open.
+    /// Gives `None` unless the connection is open.
     pub fn report(&self, shard: ShardId, now: Timestamp) -> Option<ConnectionReport> {
         let state = &self.state;
         matches!(self.phase, Phase::Running).then(|| ConnectionReport {

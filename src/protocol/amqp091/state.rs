@@ -14,14 +14,14 @@ use crate::{
     model::{ConnectionId, Name, ShardId, Timestamp},
 };
 
-/// Published bytes that no queue has taken in yet. One message may overdraw it.
+/// The limit on published bytes that no queue has taken in yet. One message may overdraw it.
 const CREDIT_MAX: usize = 1 << 20;
-/// What is left of that while the shard has read much more than its queues can take.
+/// The credit shrinks to this while the shard has read much more than its queues can take.
 const CREDIT_MIN: usize = 16 << 10;
-/// Frames that wait for their channel to finish an operation.
+/// The limit on the bytes of frames that wait for their channel to finish an operation.
 const HELD_MAX: usize = 256 << 10;
-/// Unsent output other than deliveries: returns, confirms, replies. Deliveries must not count, or a client
-/// that reads only between its own writes would deadlock.
+/// The limit on unsent returns, confirms and replies. Deliveries must not count, or a client that reads only between
+/// its own writes would deadlock.
 const REPLIES_MAX: usize = 1 << 20;
 /// Queues get their window back once the output is this short, and all but an eighth of the window is written.
 const DRAINED_MAX: usize = 128 << 10;
@@ -33,7 +33,7 @@ pub(super) struct ConnectionState {
     pub(super) vhost_id: u64,
     pub(super) user: Arc<User>,
     pub(super) grants: Arc<Grants>,
-    /// No delivery's time to be acknowledged runs out before this.
+    /// No delivery's acknowledgement timeout expires before this.
     pub(super) ack_check_at: Option<Timestamp>,
     /// No publish's wait for the node's lease runs out before this.
     pub(super) refusal_at: Option<Timestamp>,
@@ -45,7 +45,7 @@ pub(super) struct ConnectionState {
     pub(super) reservations: Reservations,
     pub(super) credit_used: usize,
     pub(super) held_size: usize,
-    /// Channels with publishes for which they have not yet asked a receipt.
+    /// These channels have publishes for which they have not yet asked for a receipt.
     pub(super) unflushed: Vec<u16>,
     /// Something waits for the output to shrink.
     pub(super) was_congested: bool,
@@ -54,7 +54,7 @@ pub(super) struct ConnectionState {
     /// The socket is gone, so publishes that an alarm holds up are given up.
     pub(super) is_disconnected: bool,
     pub(super) is_blocked: bool,
-    /// Since when it has kept its queues' windows shut, and has made no progress.
+    /// Since this time, the client has returned no delivery credit and has made no progress.
     pub(super) stalled_since: Option<Timestamp>,
     credit: usize,
     held_max: usize,
@@ -62,7 +62,7 @@ pub(super) struct ConnectionState {
     delivered_size: usize,
 }
 
-/// The credit of a shard's connections while it has this much room for input.
+/// Gives each connection's publish credit, for a shard that has this much room for input.
 #[inline]
 pub(super) fn credit_for(room: usize) -> usize {
     (room / 4).clamp(CREDIT_MIN, CREDIT_MAX)
@@ -110,7 +110,8 @@ impl ConnectionState {
     }
 
     pub(super) fn block(&mut self, reason: &str) {
-        if !std::mem::replace(&mut self.is_blocked, true) && self.wants_blocked_notices {
+        let was_blocked = std::mem::replace(&mut self.is_blocked, true);
+        if !was_blocked && self.wants_blocked_notices {
             self.send(0, &ConnectionBlocked { reason: ShortStr::truncated(reason) });
         }
     }
@@ -125,7 +126,8 @@ impl ConnectionState {
 
     #[inline]
     pub(super) fn set_credit(&mut self, credit: usize) {
-        (self.credit, self.held_max) = (if self.reservations.is_waiting() { 0 } else { credit }, credit.min(HELD_MAX));
+        self.credit = if self.reservations.is_waiting() { 0 } else { credit };
+        self.held_max = credit.min(HELD_MAX);
     }
 
     #[inline]
@@ -133,7 +135,7 @@ impl ConnectionState {
         self.credit_used < self.credit && self.held_size < self.held_max && !self.is_congested()
     }
 
-    /// The client leaves its replies unread.
+    /// Whether the client leaves too many replies unread.
     #[inline]
     pub(super) fn is_congested(&self) -> bool {
         self.output.len() > self.delivered_size + REPLIES_MAX
@@ -149,14 +151,18 @@ impl ConnectionState {
         }
     }
 
-    /// The socket has just taken `size` bytes.
+    /// Gives the delivery credit to return to each shard, now that the socket has taken `size` bytes.
     pub(super) fn take_drained(&mut self, size: usize, now: Timestamp) -> SmallVec<[(ShardId, usize); 2]> {
         let withholds = self.reservations.withholds_credit;
         if withholds || self.output.len() > DRAINED_MAX.min(self.delivered_size / 8) {
-            self.stalled_since = self.stalled_since.filter(|_| size == 0 || withholds).or(Some(now));
+            let has_made_progress = size > 0 && !withholds;
+            if has_made_progress || self.stalled_since.is_none() {
+                self.stalled_since = Some(now);
+            }
             return SmallVec::new();
         }
-        (self.delivered_size, self.stalled_since) = (0, None);
+        self.delivered_size = 0;
+        self.stalled_since = None;
         std::mem::take(&mut self.owed)
     }
 }

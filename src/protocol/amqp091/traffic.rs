@@ -44,7 +44,7 @@ struct ExchangeTraffic {
     next_log_at: Timestamp,
 }
 
-/// Publishes in a row to one exchange. They are counted together, so that a publish costs only two additions.
+/// Consecutive publishes to one exchange. They are counted together, so that a publish costs only two additions.
 #[derive(Clone, Copy, Default)]
 pub struct Publishes {
     pub exchange: u64,
@@ -72,7 +72,7 @@ impl Traffic {
         }
     }
 
-    /// For a publish that reached no queue. `exchange` is its id and its name.
+    /// Counts a publish that reached no queue. `vhost` and `exchange` are each an id and a name.
     #[cold]
     pub fn add_unroutable(
         &mut self,
@@ -94,7 +94,7 @@ impl Traffic {
         }
     }
 
-    /// Each exchange that has dropped a message, by its id and that of its vhost.
+    /// Gives the number of dropped messages for each exchange that has any, by the ids of its vhost and of itself.
     pub fn unroutable(&self, now: Timestamp) -> Vec<((u64, u64), u64)> {
         let exchanges = self.by_vhost.iter().flat_map(|(vhost, traffic)| {
             traffic
@@ -112,7 +112,7 @@ impl Traffic {
         }
     }
 
-    /// By vhost. None stands for the deleted ones.
+    /// Gives a reading for each vhost. `None` stands for all the deleted ones.
     pub fn read(&self, now: Timestamp) -> impl Iterator<Item = (Option<u64>, Reading)> {
         let live = self.by_vhost.iter().map(move |(vhost, traffic)| (Some(*vhost), traffic.meter.read(now)));
         live.chain([(None, self.of_deleted_vhosts)])

@@ -1,7 +1,8 @@
 //! The connections that have not logged in, and which of them must go when memory is short.
 //!
-//! Each takes a fixed amount before it is served, which covers a usual login. A newcomer that finds no room waits for
-//! the slow ones to be dropped. What one sends beyond the usual is counted apart, and there the largest goes at once.
+//! Each reserves a fixed amount before it is served, which covers a usual login. A new connection that finds no room
+//! waits until slow ones are dropped. Input beyond the usual is counted separately, and when that memory runs out, the
+//! connection with the most input is dropped at once.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -14,10 +15,10 @@ use crate::model::Timestamp;
 const INPUT_ALLOWANCE: usize = 2 << 10;
 /// A buffer may be twice as large as its contents.
 const COST_PER_BYTE: usize = 2;
-/// Enough for one client with the largest frame and the largest chain of certificates.
+/// This is enough for one client with the largest frame and the largest chain of certificates.
 const INPUT_MEMORY_MIN: usize = 512 << 10;
-/// Slow ones go a few at a time. When a crowd of real clients keeps the thread busy, all of them are slow, but its turns
-/// are long too. So few are dropped, and the rest finish.
+/// Slow connections are dropped a few at a time. When many real clients keep the thread busy, all of them are slow, but
+/// the thread's turns are long too. So few are dropped, and the rest finish.
 const DROPS_PER_ROUND: usize = 8;
 const ROUND_TIME: Duration = Duration::from_millis(4);
 /// The oldest quarter is never dropped for being slow. Otherwise a crowd of slow clients that try again would keep
@@ -27,9 +28,9 @@ const SPARED_DIVISOR: usize = 4;
 /// The bytes that one protocol's connections may hold before they log in.
 #[derive(Clone, Copy)]
 pub struct LoginBudget {
-    /// For their fixed amounts.
+    /// This part covers the fixed amount of each connection.
     pub fixed: usize,
-    /// For their further input.
+    /// This part covers their input beyond the allowance.
     pub input: usize,
 }
 
@@ -42,7 +43,7 @@ pub struct Unauthenticated<Id> {
 }
 
 struct Progress {
-    /// When its present step began.
+    /// The time when the current step of the login began.
     since: Timestamp,
     input_size: usize,
 }
@@ -53,10 +54,10 @@ impl LoginBudget {
     pub const SLOW: &str =
         "it has not logged in within 1 s, and the limits on memory or open files leave no room for a newcomer";
     pub const LARGE: &str = "the memory for connections that have not logged in is used up, and this has sent the most";
-    /// The most to read at a time, so that all of them together cannot overshoot by much before any is dropped.
+    /// Reads are limited to this size, so that all connections together cannot overshoot by much before one is dropped.
     pub const READ_SIZE: usize = 4 << 10;
 
-    /// `memory_limit` is the whole process's.
+    /// `memory_limit` is the limit of the whole process.
     pub fn new(memory_limit: u64) -> Self {
         let total = usize::try_from(memory_limit / 16).unwrap_or(usize::MAX).max(16 << 20);
         Self { fixed: total / 4 * 3, input: total / 4 }
@@ -78,7 +79,8 @@ impl<Id: Copy + Ord> Unauthenticated<Id> {
         self.all.insert(id, Progress { since: now, input_size: 0 });
     }
 
-    /// The broker has answered one step. So a distant client is not slow merely because a login has several.
+    /// Restarts the timer after the broker has answered a step, so that a distant client is not slow merely because a
+    /// login has several.
     pub fn begin_step(&mut self, id: Id, now: Timestamp) {
         if let Some(progress) = self.all.get_mut(&id) {
             progress.since = now;
@@ -103,7 +105,7 @@ impl<Id: Copy + Ord> Unauthenticated<Id> {
         }
     }
 
-    /// The one that has sent the most, while all together hold more than `memory_max`.
+    /// Removes the connection that has sent the most, if all together hold more than `memory_max`.
     pub fn take_largest(&mut self, memory_max: usize) -> Option<Id> {
         let &(_, id) = self.by_cost.last().filter(|_| self.total_cost > memory_max.max(INPUT_MEMORY_MIN))?;
         self.remove(id);
@@ -116,7 +118,7 @@ impl<Id: Copy + Ord> Unauthenticated<Id> {
         Some(id)
     }
 
-    /// Some of those that have had their time. Call it every few milliseconds while a newcomer waits.
+    /// Removes some of the connections that are too slow. Call it every few milliseconds while a new connection waits.
     pub fn take_slow(&mut self, now: Timestamp) -> Vec<Id> {
         if now < self.next_round_at {
             return Vec::new();

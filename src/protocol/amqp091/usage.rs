@@ -1,7 +1,7 @@
 //! What one connection takes of the broker's [`Pools`](super::Pools).
 //!
-//! Of each it has an allowance that is not counted. So ordinary traffic touches nothing that shards share, and a client
-//! that empties a pool stops only others that want as much.
+//! A connection has an allowance of each pool that is not counted. So ordinary traffic touches nothing that shards
+//! share, and a client that empties a pool stops only others that want as much.
 
 use std::{mem, time::Duration};
 
@@ -14,23 +14,23 @@ use crate::{
 const ASSEMBLY_ALLOWANCE: usize = 256 << 10;
 const CHANNEL_MEMORY_ALLOWANCE: usize = 32 << 10;
 const RUNS_ALLOWED: usize = 1024;
-/// With its part of a tree whose nodes are half full.
+/// One run of deliveries takes this much memory, in a tree whose nodes are half full.
 const RUN_SIZE: usize = 128;
-/// Shares change in steps, and so seldom.
+/// Reservations change in steps of this size, so that they seldom change.
 const STEP: usize = 16 << 10;
-/// A publisher that waits for room is refused once none of those that have it has made progress for this long.
+/// A publisher that waits for memory is refused if no connection that holds some has made progress for this long.
 const WAIT_MAX: Duration = Duration::from_secs(3);
-/// While memory is short, a client that leaves its message or its deliveries hanging for this long has to go.
+/// While memory is short, a client may stall a message or its deliveries for only this long.
 pub(super) const STALL_MAX: Duration = Duration::from_secs(10);
 const REVIEW_PERIOD: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Default)]
 pub(super) struct Usage {
-    /// Bytes of open transactions and half-received messages.
+    /// The bytes of open transactions and half-received messages.
     pub(super) assembly: usize,
-    /// Of unacknowledged deliveries.
+    /// The number of runs of unacknowledged deliveries.
     pub(super) unacked_runs: usize,
-    /// Bytes of channels and consumers.
+    /// The bytes that channels and consumers take.
     pub(super) channel_memory: usize,
 }
 
@@ -39,7 +39,7 @@ pub(super) struct Reservations {
     /// The total of all the connection's channels.
     usage: Usage,
     pub(super) review_at: Option<Timestamp>,
-    /// It gets no more deliveries, because it has too many unacknowledged.
+    /// The connection gets no more deliveries, because it has too many unacknowledged ones.
     pub(super) withholds_credit: bool,
     assembly: Reservation,
     unacked_memory: Reservation,
@@ -50,7 +50,7 @@ pub(super) struct Reservations {
 /// The socket is not read until the pool has room for this channel's message.
 struct Wait {
     channel: u16,
-    /// The pool's count of progress, and since when it has been that.
+    /// The pool's progress counter, and the time when it last changed.
     progress: (usize, Timestamp),
     _place: Option<Reservation>,
 }
@@ -93,7 +93,7 @@ impl Reservations {
         self.wait.is_some()
     }
 
-    /// For a channel or a consumer that is about to be added.
+    /// Reserves memory for a channel or a consumer that is about to be added.
     pub(super) fn reserve_channel_memory(&mut self, size: usize, context: &Context) -> Result<(), Exception> {
         let pool = &context.pools.channel_memory;
         if self.channel_memory.grow_to(beyond(CHANNEL_MEMORY_ALLOWANCE, self.usage.channel_memory + size), pool) {
@@ -114,14 +114,14 @@ impl Reservations {
         self.review_at = Some(self.review_at.map_or(time, |earlier| earlier.min(time)));
     }
 
-    /// The more there are that wait, the less often each has to look.
+    /// The more connections wait, the less often each of them retries.
     fn review_soon(&mut self, context: &Context) {
         self.review_by(context.now + Duration::from_millis(1 + context.pools.waiting.used() as u64 / 4));
     }
 }
 
 impl ConnectionState {
-    /// What `channel` has gathered has just grown by `more`.
+    /// Reserves memory after the half-received message or the transaction of `channel` has grown by `more` bytes.
     #[inline]
     pub(super) fn reserve_assembly(&mut self, channel: u16, more: usize, context: &Context) -> Result<(), Exception> {
         let (reservations, pools) = (&mut self.reservations, &context.pools);
@@ -129,9 +129,11 @@ impl ConnectionState {
         if size <= reservations.assembly.size() || reservations.is_waiting() {
             return Ok(());
         }
-        // Two that wait with a share each could be waiting for each other.
+        // A connection that holds a reservation must not wait, or two of them could deadlock.
         let may_wait = reservations.usage.assembly - more <= ASSEMBLY_ALLOWANCE;
-        if !(may_wait && pools.waiting.used() > 0) && reservations.assembly.grow_to(size, &pools.assembly) {
+        let must_queue = may_wait && pools.waiting.used() > 0;
+        let has_room = !must_queue && reservations.assembly.grow_to(size, &pools.assembly);
+        if has_room {
             reservations.review_by(context.now + REVIEW_PERIOD);
         } else if may_wait {
             let progress = (pools.assembly.progress(), context.now);
@@ -144,7 +146,7 @@ impl ConnectionState {
         Ok(())
     }
 
-    /// Fits the shares to what the channels hold now.
+    /// Fits the reservations to what the channels hold now.
     #[inline]
     pub(super) fn update_reservations(&mut self, context: &Context) {
         let reservations = &self.reservations;
@@ -166,7 +168,8 @@ impl ConnectionState {
         if is_full {
             reservations.review_by(context.now + REVIEW_PERIOD);
         }
-        if !mem::replace(&mut reservations.withholds_credit, is_full) && is_full {
+        let was_full = mem::replace(&mut reservations.withholds_credit, is_full);
+        if is_full && !was_full {
             tracing::warn!(
                 peer = %self.addresses.peer,
                 "holding back deliveries: the limit on unacknowledged ones is reached, which follows --memory-limit"
@@ -189,7 +192,9 @@ impl Connection {
                 pool.note_progress();
             }
             if pool.used() > pool.max() / 2 && state.takes_input() {
-                self.channels.values_mut().for_each(|channel| channel.check_incoming(state, context.now));
+                for channel in self.channels.values_mut() {
+                    channel.check_incoming(state, context.now);
+                }
                 self.advance_channels(context);
             }
         }
@@ -198,7 +203,9 @@ impl Connection {
     fn retry_reservation(&mut self, mut wait: Box<Wait>, context: &mut Context) {
         let (reservations, pool, now) = (&mut self.state.reservations, &context.pools.assembly, context.now);
         if reservations.assembly.grow_to(beyond(ASSEMBLY_ALLOWANCE, reservations.usage.assembly), pool) {
-            self.channels.values_mut().for_each(|channel| channel.reset_stall_timer(now));
+            for channel in self.channels.values_mut() {
+                channel.reset_stall_timer(now);
+            }
             return reservations.review_by(now + REVIEW_PERIOD);
         }
         if wait.progress.0 != pool.progress() || context.alarm.is_some() {
@@ -216,7 +223,8 @@ impl Connection {
         }
     }
 
-    /// Other consumers wait for the memory that its deliveries take.
+    /// Drops the connection if it has stalled. Call it when other consumers wait for the memory that its deliveries
+    /// take.
     pub fn drop_if_stalled(&mut self, now: Timestamp) {
         if self.state.stalled_since.is_some_and(|since| now.since(since) >= STALL_MAX) {
             let what = if self.state.reservations.withholds_credit { "acknowledged" } else { "read" };

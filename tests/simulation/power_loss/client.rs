@@ -73,7 +73,7 @@ impl<'a> Client<'a> {
         }
         for (shard, claims) in claims.into_iter().filter(|_| wants_receipt) {
             let is_stored = !claims.is_empty();
-            outbox.request(shard, Request::Receipt { from: self.await_answer(shard, claims), group: 0, is_stored });
+            outbox.request(shard, Request::Receipt { from: self.await_answer(shard, claims), barrier: 0, is_stored });
         }
         self.broker.send(outbox);
     }
