@@ -27,6 +27,8 @@ mod embedded;
 #[cfg(feature = "server")]
 mod endpoint;
 #[cfg(feature = "server")]
+mod log;
+#[cfg(feature = "server")]
 mod mail;
 #[cfg(feature = "server")]
 mod model;
@@ -62,19 +64,5 @@ pub mod internals {
         )*};
     }
 
-    expose!(
-        amqp,
-        broker,
-        catalog,
-        controller,
-        endpoint,
-        mail,
-        model,
-        queue,
-        replication,
-        protocol,
-        routing,
-        server,
-        store
-    );
+    expose!(amqp, broker, catalog, controller, endpoint, log, mail, model, queue, replication, protocol, routing, server, store);
 }

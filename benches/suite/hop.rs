@@ -9,7 +9,7 @@ use std::{
 use criterion::{BenchmarkId, Criterion, Throughput};
 use shardmq::internals::{
     mail::{Batch, ConfirmTo, Outbox},
-    model::QueueAddress,
+    model::{QueueAddress, QueueKind},
 };
 use shardmq_shards::{Inbox, Mesh, Reactor, Shards, usable_cpus};
 
@@ -55,7 +55,7 @@ struct Shard {
 impl Shard {
     async fn send(mut self, trips: u64, batch_size: u64) -> Duration {
         let mut outbox = Outbox::new(SENDER, self.mesh.shard_count());
-        let (parts, queue) = (sample::parts(SMALL_BODY), QueueAddress::new(RECEIVER, 1, false));
+        let (parts, queue) = (sample::parts(SMALL_BODY), QueueAddress::new(RECEIVER, 1, QueueKind::Transient));
         let start = Instant::now();
         for _ in 0..trips {
             (0..batch_size).for_each(|_| outbox.publish(&parts, &[queue], ConfirmTo::Unconfirmed));

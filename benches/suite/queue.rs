@@ -6,8 +6,8 @@ use criterion::{Criterion, Throughput};
 use shardmq::internals::{
     catalog::{Catalog, QueueEntry, QueueSpec, Rules},
     mail::{ConfirmTo, ConsumerOptions, Event, Outbox, Outcome, Settlement},
-    model::{ChannelAddress, ConnectionId, ConsumerAddress, ConsumerId, Message, QueueAddress},
-    queue::{Context, DeadLetterPublisher, Drops, FlowControl, Queue},
+    model::{ChannelAddress, ConnectionId, ConsumerAddress, ConsumerId, Message, QueueAddress, QueueKind},
+    queue::{Context, DeadLetterPublisher, Drops, FlowControl, Queue, Role},
     store::{Limits, Store},
 };
 
@@ -45,7 +45,11 @@ fn new_queue() -> Queue {
         arguments: Default::default(),
     };
     let rules = Arc::new(Rules { settings: spec.settings(), policies: Default::default() });
-    Queue::new(&QueueEntry { address: QueueAddress::new(0, 1, false), spec: Arc::new(spec), rules }, Default::default())
+    Queue::new(
+        &QueueEntry { address: QueueAddress::new(0, 1, QueueKind::Transient), spec: Arc::new(spec), rules },
+        Role::Local,
+        Default::default(),
+    )
 }
 
 /// A queue, with what its shard would lend it.

@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use criterion::{BatchSize, Criterion, Throughput};
 use shardmq::internals::{
-    model::{Flags, Message, MessageParts, QueueAddress, Timestamp},
+    model::{Flags, Message, MessageParts, QueueAddress, QueueKind, Timestamp},
     server::DataDir,
-    store::{self, Entry, Job, JournalSeries, JournalWriter, Limits, Store, SyncMode},
+    store::{self, Job, JournalSeries, JournalWriter, Limits, Store, SyncMode},
 };
 use tempfile::TempDir;
 
@@ -49,7 +49,8 @@ fn recovery(criterion: &mut Criterion) {
             let mut journal = Journal::new(SyncMode::Always);
             journal.append(RECOVERED_MESSAGES, body);
             let recover = |()| store::recover(&*journal.folder, QUEUE_ID + 1, |_| true).unwrap();
-            assert_eq!(recover(()).queues[&QUEUE_ID].lanes[&0].entries.len() as u64, RECOVERED_MESSAGES);
+            let queue = recover(()).queues.remove(&QUEUE_ID).unwrap();
+            assert_eq!(queue.into_items().count() as u64, RECOVERED_MESSAGES);
             bencher.iter_batched(|| (), recover, BatchSize::PerIteration);
         });
     }
@@ -77,10 +78,12 @@ impl Journal {
     }
 
     fn append(&mut self, messages: u64, body: &[u8]) {
-        let (queue, parts) =
-            (QueueAddress::new(0, QUEUE_ID, true), MessageParts { flags: Flags::PERSISTENT, ..sample::parts(body) });
+        let (queue, parts) = (
+            QueueAddress::new(0, QUEUE_ID, QueueKind::Durable),
+            MessageParts { flags: Flags::PERSISTENT, ..sample::parts(body) },
+        );
         for position in self.position..self.position + messages {
-            self.store.record_enqueued(queue, position, &Entry { message: Message::new(&parts), enqueued_at: NOW });
+            self.store.record_enqueued(queue, position, NOW, &Message::new(&parts));
         }
         self.position += messages;
         self.store.await_confirm();

@@ -13,9 +13,9 @@ use crate::{
 
 const SETTLING_TIME: Duration = Duration::from_secs(1);
 const RETRY_DELAY: Duration = Duration::from_secs(1);
-/// A step of carrying ends at this size, and the next waits for its sync, so that traffic goes on.
+/// A step of copying ends at this size, and the next waits for its sync, so that traffic goes on.
 const STEP_SIZE: u64 = 4 << 20;
-/// About what a checkpoint records for a queue with no messages.
+/// This is about what a checkpoint records for a queue with no messages.
 const SIZE_PER_QUEUE: u64 = 64;
 
 pub(super) struct Checkpoint {
@@ -24,7 +24,7 @@ pub(super) struct Checkpoint {
     /// What had been journaled when the current file began.
     epoch_start: u64,
     /// How much of the current file the last checkpoint wrote.
-    carried: u64,
+    copied: u64,
     /// Some of that may belong to a queue that is gone. A deletion leaves no record to say so.
     has_lost_queue: bool,
     inherited: Arc<InheritedJournals>,
@@ -35,9 +35,21 @@ pub(super) struct Checkpoint {
 
 enum Stage {
     Filling,
-    Settling { until: Timestamp },
-    Carrying { queues: Vec<QueueAddress>, serial: u64, writes: u64 },
-    Retrying { at: Timestamp, serial: u64 },
+    /// The new file has begun, and messages in the old one are given time to be settled.
+    Settling {
+        until: Timestamp,
+    },
+    /// Each of the `queues` comes with the position at which its checkpoint goes on. The next step waits for the append
+    /// with this `serial`, and until this many segment `writes` are reported.
+    Copying {
+        queues: Vec<(QueueAddress, u64)>,
+        serial: u64,
+        writes: u64,
+    },
+    Retrying {
+        at: Timestamp,
+        serial: u64,
+    },
 }
 
 impl Checkpoint {
@@ -48,7 +60,7 @@ impl Checkpoint {
             stage,
             epoch: 0,
             epoch_start: 0,
-            carried: 0,
+            copied: 0,
             has_lost_queue: false,
             inherited,
             journaled_through: 0,
@@ -70,7 +82,7 @@ impl Checkpoint {
 
     pub(super) fn segment_written(&mut self, succeeded: bool, now: Timestamp) {
         self.writes_reported += 1;
-        if !succeeded && let Stage::Carrying { serial, .. } = self.stage {
+        if !succeeded && let Stage::Copying { serial, .. } = self.stage {
             self.stage = Stage::Retrying { at: now + RETRY_DELAY, serial };
         }
     }
@@ -79,11 +91,11 @@ impl Checkpoint {
         self.has_lost_queue = true;
     }
 
-    /// For a journal that has gone quiet: replaces it if it is mostly settled messages.
+    /// Replaces a journal that has gone quiet, if it is mostly settled messages.
     pub(super) fn shrink(&mut self, table: &mut QueueTable, store: &mut Store, now: Timestamp) {
         let needed = store.resident as u64 + SIZE_PER_QUEUE * table.len() as u64;
         // One that holds only a checkpoint would come out the same.
-        let unchanged = if self.has_lost_queue { 0 } else { self.carried };
+        let unchanged = if self.has_lost_queue { 0 } else { self.copied };
         let worthwhile = unchanged.max(2 * needed + store.limits.journal as u64 / 256);
         if matches!(self.stage, Stage::Filling) && self.size(store) > worthwhile {
             self.rotate(now, table, store);
@@ -99,14 +111,14 @@ impl Checkpoint {
     ) {
         let (size, limit) = (self.size(store), store.limits.journal as u64);
         match &mut self.stage {
-            // What was carried will be carried again, so it must not bring the next checkpoint closer.
-            Stage::Filling if size >= limit + 2 * self.carried => self.rotate(now + SETTLING_TIME, table, store),
-            Stage::Settling { until } if *until <= now || size >= limit / 2 => self.carry_all(table, cluster, store),
+            // What was copied will be copied again, so it must not bring the next checkpoint closer.
+            Stage::Filling if size >= limit + 2 * self.copied => self.rotate(now + SETTLING_TIME, table, store),
+            Stage::Settling { until } if *until <= now || size >= limit / 2 => self.copy_all(table, cluster, store),
             // While the journal fails too, each attempt would pile up in memory behind the last.
             Stage::Retrying { at, serial } if *at <= now && *serial <= self.journaled_through => {
-                self.carry_all(table, cluster, store);
+                self.copy_all(table, cluster, store);
             }
-            Stage::Carrying { queues, serial, writes }
+            Stage::Copying { queues, serial, writes }
                 if *serial <= self.journaled_through && *writes <= self.writes_reported =>
             {
                 if queues.is_empty() {
@@ -114,7 +126,7 @@ impl Checkpoint {
                     self.stage = Stage::Filling;
                 } else {
                     let queues = std::mem::take(queues);
-                    self.carry(queues, table, cluster, store);
+                    self.copy_forward(queues, table, cluster, store);
                 }
             }
             _ => {}
@@ -130,30 +142,40 @@ impl Checkpoint {
     }
 
     fn rotate(&mut self, until: Timestamp, table: &mut QueueTable, store: &mut Store) {
-        (self.epoch, self.epoch_start, self.stage) = (store.rotate(), store.appended(), Stage::Settling { until });
-        table.queues_mut().for_each(|queue| queue.note_rotation());
+        self.epoch = store.rotate();
+        self.epoch_start = store.appended();
+        self.stage = Stage::Settling { until };
+        for queue in table.queues_mut() {
+            queue.note_rotation();
+        }
     }
 
-    fn carry_all(&mut self, table: &mut QueueTable, cluster: Option<&mut Clustered>, store: &mut Store) {
-        (self.carried, self.has_lost_queue) = (0, false);
-        self.carry(table.addresses().filter(|queue| queue.is_durable()).collect(), table, cluster, store);
+    fn copy_all(&mut self, table: &mut QueueTable, cluster: Option<&mut Clustered>, store: &mut Store) {
+        self.copied = 0;
+        self.has_lost_queue = false;
+        let queues = table.addresses().filter(|queue| queue.is_durable()).map(|queue| (queue, 0)).collect();
+        self.copy_forward(queues, table, cluster, store);
     }
 
-    fn carry(
+    fn copy_forward(
         &mut self,
-        mut queues: Vec<QueueAddress>,
+        mut queues: Vec<(QueueAddress, u64)>,
         table: &mut QueueTable,
         mut cluster: Option<&mut Clustered>,
         store: &mut Store,
     ) {
         let start = store.journaled();
         while store.journaled() - start < STEP_SIZE
-            && let Some(address) = queues.pop()
+            && let Some((address, from)) = queues.pop()
         {
-            table.stored(address).into_iter().for_each(|queue| queue.checkpoint(store));
-            cluster.iter_mut().for_each(|cluster| cluster.checkpoint(address, store));
+            let next = table.stored(address).and_then(|queue| queue.checkpoint(from, start + STEP_SIZE, store));
+            if let Some(next) = next {
+                queues.push((address, next));
+            } else if let Some(cluster) = &mut cluster {
+                cluster.checkpoint(address, store);
+            }
         }
-        self.stage = Stage::Carrying { queues, serial: store.await_sync(), writes: store.writes() };
-        self.carried += store.journaled() - start;
+        self.stage = Stage::Copying { queues, serial: store.await_sync(), writes: store.await_writes() };
+        self.copied += store.journaled() - start;
     }
 }

@@ -3,11 +3,11 @@
 use std::cmp::Reverse;
 
 use super::table::QueueTable;
-use crate::{model::Timestamp, queue::Evictable, store::Store};
+use crate::{log::Evictable, model::Timestamp, store::Store};
 
 #[derive(Default)]
 pub(super) struct Memory {
-    /// What stayed after the last search. Searching visits every queue, so the next waits for real growth.
+    /// This much stayed after the last search. Searching visits every queue, so the next waits for real growth.
     left_over: usize,
 }
 
@@ -38,11 +38,13 @@ impl Memory {
         // Large pages make few files, and among equals the newest is needed last.
         pages.sort_unstable_by_key(|page| Reverse((page.is_cold, page.size.ilog2(), page.first)));
         for Evictable { queue, first, is_cold, .. } in pages {
-            let limit = if is_cold { store.limits.memory_soft } else { store.limits.memory_hard };
-            if store.resident - store.evicting <= limit / 4 * 3 {
+            let target = if is_cold { store.limits.memory_soft / 4 * 3 } else { store.limits.hot_memory_target() };
+            if store.resident - store.evicting <= target {
                 break;
             }
-            table.stored(queue).into_iter().for_each(|queue| queue.evict(first, store));
+            if let Some(queue) = table.stored(queue) {
+                queue.evict(first, store);
+            }
         }
         self.left_over = store.resident - store.evicting;
     }

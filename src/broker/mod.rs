@@ -34,7 +34,7 @@ use std::{sync::Arc, time::Duration};
 pub use self::in_flight::InFlight;
 pub use self::{
     catalog_commit::CatalogCommit,
-    cluster::{ReplicaReport, replay_uncommitted, replay_wal},
+    cluster::{ReplicaReport, replay_wal},
     migration::MigratingConnection,
     queues::{Queues, RecoveredShard},
     report::{Load, OnOtherShard},

@@ -7,7 +7,7 @@ use super::{
     cluster::{Clustered, ReplicaReport},
     memory::Memory,
     pending_replies::PendingReplies,
-    table::QueueTable,
+    table::{BUDGET, QueueTable},
     turn::Turn,
 };
 use crate::{
@@ -16,14 +16,12 @@ use crate::{
     model::{QueueAddress, ShardId, Timestamp},
     queue::{Context, DeadLetterPublisher, DropReason, Drops, FlowControl, QueueReport},
     replication::Replay,
-    store::{InheritedJournals, Job, Limits, RecoveredQueue, Report, Store},
+    store::{InheritedJournals, Job, Limits, RecoveredQueue, Report, SegmentReport, SegmentResult, Store},
 };
 
 const HOUSEKEEPING_PERIOD: Duration = Duration::from_secs(1);
 /// The wall clock counts as set when it is off by this many milliseconds. Less may be a pause between two readings.
 const CLOCK_STEP_MIN: u64 = 250;
-/// Expiring this many messages takes well under a millisecond.
-pub(super) const BUDGET: usize = 1024;
 
 /// What a shard takes over from the runs before.
 #[derive(Default)]
@@ -146,48 +144,58 @@ impl Queues {
 
     pub fn take_report(&mut self, report: Report, catalog: &Catalog, outbox: &mut Outbox, now: Timestamp) {
         self.housekeeping_at.get_or_insert(now + HOUSEKEEPING_PERIOD);
-        if let Report::Written { queue, first, size: None } | Report::Shrunk { queue, first, size: None } = report {
-            self.failed_removals.push(Job::RemoveUnfinished { queue: queue.id(), first });
-        }
-        let (address, succeeded) = match report {
+        match report {
             Report::Journaled { serial } => {
                 self.checkpoint.journaled(serial);
-                self.cluster.iter_mut().for_each(|cluster| cluster.journaled(serial));
+                if let Some(cluster) = &mut self.cluster {
+                    cluster.journaled(serial);
+                }
                 self.waiting.journaled(serial);
-                if self.shared.store.windows.journaled(serial) {
-                    self.table.queues_mut().for_each(|queue| queue.restore_window(&mut self.shared.store));
+                let are_windows_restored = self.shared.store.windows.journaled(serial);
+                if are_windows_restored {
+                    let mut context = self.shared.context(catalog, outbox, now);
+                    for queue in self.table.queues_mut() {
+                        queue.restore_window(&mut context);
+                    }
                     self.shared.store.await_sync();
                 }
-                return self.resume_deliveries(catalog, outbox, now);
+                self.resume_deliveries(catalog, outbox, now);
             }
             Report::WindowsVoided { number } => {
                 if self.shared.store.windows.are_enforced() {
-                    // Its report will say that the journal takes writes again.
+                    // The report of this sync will say that the journal takes writes again.
                     self.shared.store.await_sync();
                 }
                 self.shared.store.windows.void(number);
-                return self.resume_deliveries(catalog, outbox, now);
+                self.resume_deliveries(catalog, outbox, now);
             }
-            Report::NotRemoved(job) => return self.failed_removals.push(*job),
-            Report::Written { queue, size, .. } => {
-                self.checkpoint.segment_written(size.is_some(), now);
-                (queue, size.is_some())
+            Report::NotRemoved(job) => self.failed_removals.push(*job),
+            Report::Segments { reports, clean_up } => {
+                self.failed_removals.extend(clean_up.map(|job| *job));
+                for report in reports {
+                    self.take_segment_report(report, catalog, outbox, now);
+                }
+                self.resume_loads(catalog, outbox, now);
             }
-            Report::Shrunk { queue, .. } => (queue, true),
-            Report::Loaded { queue, ref entries, .. } => {
-                self.shared.store.load_ended();
-                (queue, entries.is_some())
-            }
-        };
+        }
+    }
+
+    fn take_segment_report(&mut self, report: SegmentReport, catalog: &Catalog, outbox: &mut Outbox, now: Timestamp) {
+        let SegmentReport { queue: address, first, result } = report;
+        let must_retry = matches!(result, SegmentResult::Written(None) | SegmentResult::Loaded(None));
+        match result {
+            SegmentResult::Written(size) => self.checkpoint.segment_written(size.is_some(), now),
+            SegmentResult::Shrunk(_) => self.shared.store.rewrites -= 1,
+            SegmentResult::Loaded(_) => self.shared.store.loads.end(),
+        }
         if let Some(queue) = self.table.stored(address) {
-            queue.take_report(report, &mut self.shared.store);
+            queue.take_report(first, result, &mut self.shared.store);
         }
-        if succeeded {
-            self.resume(address, catalog, outbox, now);
-        } else {
+        if must_retry {
             self.failed.push(address);
+        } else {
+            self.resume(address, catalog, outbox, now);
         }
-        self.resume_loads(catalog, outbox, now);
     }
 
     /// For the queues that have waited for their delivery windows.
@@ -244,15 +252,18 @@ impl Queues {
         self.in_cluster(catalog, outbox, now, |cluster, turn| cluster.resume_snapshots(address, turn));
     }
 
+    /// Has the queues ask again for the loads that had to wait for room.
     fn resume_loads(&mut self, catalog: &Catalog, outbox: &mut Outbox, now: Timestamp) {
-        let mut pages = self.shared.store.resume_loads();
-        while let Some((address, first)) = pages.pop_front_if(|_| self.shared.store.has_room_to_load()) {
+        let mut pages = self.shared.store.loads.take_deferred();
+        while self.shared.store.loads.has_room(&self.shared.store.limits)
+            && let Some((address, first)) = pages.pop_front()
+        {
             if let Some(queue) = self.table.stored(address) {
-                queue.take_report(Report::Loaded { queue: address, first, entries: None }, &mut self.shared.store);
+                queue.take_report(first, SegmentResult::Loaded(None), &mut self.shared.store);
                 self.resume(address, catalog, outbox, now);
             }
         }
-        self.shared.store.defer_again(pages);
+        self.shared.store.loads.defer_again(pages);
     }
 
     /// Serves the queues that are due. Call it once a turn, so that mass expiry leaves room for other work.

@@ -6,16 +6,18 @@ use std::{
     time::Duration,
 };
 
-use super::{deadlines::Deadlines, queues::BUDGET};
+use super::deadlines::Deadlines;
 use crate::{
     catalog::{Catalog, Command, QuorumStatus},
     mail::{ConfirmTo, Reply},
     model::{ChannelAddress, IdMap, Message, QueueAddress, Timestamp},
-    queue::{Context, DropReason, Queue},
+    queue::{Context, DropReason, Queue, Role},
     store::{Operation, Store},
 };
 
-/// What looking at a due queue takes of the budget, where an expiry takes one.
+/// Expiring this many messages takes well under a millisecond.
+pub(super) const BUDGET: usize = 1024;
+/// Looking at a due queue takes this much of the budget, where an expiry takes one.
 const COST_PER_QUEUE: usize = 16;
 /// How long a deleted queue in a cluster waits for its dead letters' targets, which may be down.
 const DRAIN_TIME_MAX: Duration = Duration::from_secs(15);
@@ -145,7 +147,7 @@ impl QueueTable {
                 return None;
             }
             hash_map::Entry::Vacant(place) => place.insert(Box::new(Entry {
-                queue: Queue::new(catalog.queue(address)?, now),
+                queue: Queue::new(catalog.queue(address)?, initial_role(address), now),
                 in_to_dispatch: false,
                 rules_revision: catalog.rules_revision,
                 scheduled: None,
@@ -317,4 +319,9 @@ impl QueueTable {
         }
         was_any_durable
     }
+}
+
+/// A replica follows until its Raft group elects it.
+fn initial_role(address: QueueAddress) -> Role {
+    if address.is_replicated() { Role::Follower } else { Role::Local }
 }

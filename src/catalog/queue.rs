@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::{Resource, Rules, settings::SIGNIFICANT};
 use crate::{
     amqp::TableBuf,
-    model::{ConnectionId, Error, ErrorKind, Name, QueueAddress, ShardId},
+    model::{ConnectionId, Error, ErrorKind, Name, QueueAddress, QueueKind, ShardId},
 };
 
 /// Starts the names of the queues behind direct reply-to.
@@ -38,8 +38,14 @@ impl QueueSpec {
     }
 
     pub(super) fn address(&self, shard: ShardId, id: u64) -> QueueAddress {
-        let address = QueueAddress::new(shard, id, self.durable && self.owner.is_none());
-        if address.is_durable() && self.is_quorum() { address.storing_all() } else { address }
+        let kind = if !self.durable || self.owner.is_some() {
+            QueueKind::Transient
+        } else if self.is_quorum() {
+            QueueKind::Quorum
+        } else {
+            QueueKind::Durable
+        };
+        QueueAddress::new(shard, id, kind)
     }
 
     /// Whether the queue backs direct reply-to. Such a queue is hidden from clients and operators.

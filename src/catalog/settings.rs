@@ -41,7 +41,6 @@ const OTHER_KNOWN: [&str; 10] = [
 
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct QueueSettings {
-    pub is_quorum: bool,
     pub message_ttl: Option<Duration>,
     pub expires: Option<Duration>,
     pub max_length: Option<u64>,
@@ -145,11 +144,11 @@ impl QueueSpec {
         checked?;
         let (what, why) = if settings.dead_letter_routing_key.is_some() && settings.dead_letter_exchange.is_none() {
             ("arg 'x-dead-letter-routing-key'", "it needs x-dead-letter-exchange")
-        } else if settings.is_quorum && self.owner.is_some() {
+        } else if self.is_quorum() && self.owner.is_some() {
             ("property 'exclusive-owner'", "a quorum queue cannot be exclusive")
-        } else if settings.is_quorum && self.auto_delete {
+        } else if self.is_quorum() && self.auto_delete {
             ("property 'auto-delete'", "a quorum queue cannot delete itself")
-        } else if settings.is_quorum && !self.durable {
+        } else if self.is_quorum() && !self.durable {
             ("property 'non-durable'", "a quorum queue is always durable")
         } else {
             return Ok(());
@@ -172,8 +171,7 @@ impl QueueSpec {
     pub(super) fn settings_from(&self, arguments: Table<'_>) -> (QueueSettings, Result<(), Error>) {
         let is_quorum = self.is_quorum();
         let delivery_limit = is_quorum.then_some(QUORUM_DELIVERY_LIMIT);
-        let mut settings =
-            QueueSettings { is_quorum, delivery_limit, is_delivery_limit_default: is_quorum, ..Default::default() };
+        let mut settings = QueueSettings { delivery_limit, is_delivery_limit_default: is_quorum, ..Default::default() };
         let mut checked = Ok(());
         for (name, value) in arguments.iter() {
             let key = name.as_bytes().strip_prefix(b"x-").unwrap_or_default();

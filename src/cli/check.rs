@@ -153,7 +153,7 @@ fn print_findings(findings: &Findings, catalog: &Catalog) {
         }
         for &Loss { queue, position } in losses {
             let name = specs.get(&queue).map(|queue| format!("{:?} in vhost {:?}", queue.spec.name, queue.spec.vhost));
-            let lane = store::lane_of(position);
+            let lane = store::priority_of(position);
             let priority = if lane > 0 { format!(" at priority {lane}") } else { String::new() };
             say!(
                 "  lost: message {}{priority} of queue {}",

@@ -22,6 +22,17 @@ pub struct ConsumerId(u64);
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct QueueAddress(u64);
 
+/// What a queue stores. An address has two bits for it, and the value 2 is free.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum QueueKind {
+    /// It stores nothing, and ends with its node's process.
+    Transient,
+    /// It stores its persistent messages.
+    Durable,
+    /// It stores every message, and has replicas if it is in a cluster.
+    Quorum,
+}
+
 /// A channel. Number 0 is the connection itself.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct ChannelAddress {
@@ -122,14 +133,22 @@ impl ConsumerId {
 }
 
 impl QueueAddress {
-    pub fn new(shard: ShardId, id: u64, durable: bool) -> Self {
-        Self(on_shard(shard, id << 3 | u64::from(durable)))
+    pub fn new(shard: ShardId, id: u64, kind: QueueKind) -> Self {
+        let kind_bits = match kind {
+            QueueKind::Transient => 0,
+            QueueKind::Durable => 1,
+            QueueKind::Quorum => 3,
+        };
+        Self(on_shard(shard, id << 3 | kind_bits))
     }
 
-    /// Marks a queue that stores every message, whatever its delivery mode.
-    #[must_use]
-    pub fn storing_all(self) -> Self {
-        Self(self.0 | 2 << ShardId::BITS)
+    #[inline(always)]
+    pub fn kind(self) -> QueueKind {
+        match self.0 >> ShardId::BITS & 3 {
+            0 => QueueKind::Transient,
+            1 => QueueKind::Durable,
+            _ => QueueKind::Quorum,
+        }
     }
 
     /// Marks a queue that is on another node, or may be. Its shard on this node passes requests on.

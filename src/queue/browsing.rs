@@ -2,27 +2,16 @@
 
 use std::ops::Range;
 
-use super::{Context, Queue, lane::Lane};
+use super::{Context, level::PriorityLevel, levels::Levels};
 use crate::{
-    mail::{Found, Reply},
+    log::Log,
+    mail::{Found, Outbox, Reply},
     model::{ChannelAddress, for_consumer},
-    store::{Store, lane_of},
+    store::{Store, priority_of},
 };
 
 /// An answer ends with the message that passes this size, so that it pins little memory.
 const SIZE_MAX: usize = 32 << 20;
-
-/// It may have to wait for pages from the disk, while the queue goes on.
-pub(super) struct Browser {
-    pub(super) from: ChannelAddress,
-    subset: Subset,
-    skip: u64,
-    count: usize,
-    /// The position that it waits at.
-    resume_at: Option<u64>,
-    found: Vec<Found>,
-    size: usize,
-}
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Subset {
@@ -30,79 +19,113 @@ pub enum Subset {
     Parked,
 }
 
-impl Queue {
-    pub fn browse(&mut self, from: ChannelAddress, subset: Subset, skip: u64, count: u32) {
-        let count = count as usize;
-        self.browsers.push(Browser { from, subset, skip, count, resume_at: None, found: Vec::new(), size: 0 });
+/// A browser may have to wait for messages from the disk, while the queue goes on.
+#[derive(Default)]
+pub(super) struct Browsers(Vec<Browser>);
+
+struct Browser {
+    from: ChannelAddress,
+    subset: Subset,
+    skip: u64,
+    count: usize,
+    /// The position of the message that it waits for.
+    resume_at: Option<u64>,
+    found: Vec<Found>,
+    size: usize,
+}
+
+impl Browsers {
+    #[inline]
+    pub(super) fn is_empty(&self) -> bool {
+        self.0.is_empty()
     }
 
-    pub(super) fn answer_browsers(&mut self, context: &mut Context<'_>) {
-        let (ready, parked) = (self.lanes.ready(), self.lanes.parked());
-        let is_done = |browser: &mut Browser| self.lanes.iter_mut().all(|lane| browser.look_at(lane, context.store));
-        for browser in self.browsers.extract_if(.., is_done) {
+    pub(super) fn add(&mut self, from: ChannelAddress, subset: Subset, skip: u64, count: u32) {
+        let count = count as usize;
+        self.0.push(Browser { from, subset, skip, count, resume_at: None, found: Vec::new(), size: 0 });
+    }
+
+    pub(super) fn answer(&mut self, levels: &mut Levels, context: &mut Context<'_>) {
+        let (ready, parked) = (levels.ready(), levels.parked());
+        let is_done =
+            |browser: &mut Browser| levels.all_mut().iter_mut().all(|level| browser.read(level, context.store));
+        for browser in self.0.extract_if(.., is_done) {
             let ready = if browser.subset == Subset::Parked { parked } else { ready };
             context.outbox.reply(browser.from, Reply::Found { messages: browser.found, ready });
+        }
+    }
+
+    /// Tells them that the queue is deleted.
+    pub(super) fn dismiss(&mut self, outbox: &mut Outbox) {
+        for browser in self.0.drain(..) {
+            outbox.reply(browser.from, Reply::Gone);
         }
     }
 }
 
 impl Browser {
     /// Returns false if it has to wait.
-    fn look_at(&mut self, lane: &mut Lane, store: &mut Store) -> bool {
-        while let Some(position) = self.look_until_missing(lane) {
-            self.resume_at = Some(position);
-            if !lane.load(lane.page_index(position), store) {
-                return false;
-            }
-        }
-        true
+    fn read(&mut self, level: &mut PriorityLevel, store: &mut Store) -> bool {
+        self.remaining(level).into_iter().all(|positions| self.read_among(positions, level, store))
     }
 
-    fn look_until_missing(&mut self, lane: &Lane) -> Option<u64> {
-        let start = match self.resume_at {
-            Some(position) if lane_of(position) < lane.number => return None,
-            Some(position) if lane_of(position) == lane.number => position,
-            _ => 0,
-        };
+    /// Gives the level's positions that it has yet to read, in order.
+    fn remaining(&self, level: &PriorityLevel) -> Vec<Range<u64>> {
+        let priority = level.log().priority();
+        if self.resume_at.is_some_and(|position| priority_of(position) < priority) {
+            return Vec::new();
+        }
         let mut runs: Vec<_> = match self.subset {
-            Subset::Ready => lane.ready_positions().collect(),
-            Subset::Parked => lane.parked.waiting().iter().cloned().collect(),
+            Subset::Ready => level.ready_positions().collect(),
+            Subset::Parked => level.parked.waiting().iter().cloned().collect(),
         };
+        let Some(start) = self.resume_at.filter(|position| priority_of(*position) == priority) else { return runs };
         // Messages that were requeued at the back are not in order of position.
-        if let Some(index) = runs.iter().position(|run| run.contains(&start) && self.resume_at.is_some()) {
+        if let Some(index) = runs.iter().position(|run| run.contains(&start)) {
             runs.drain(..index);
             runs[0].start = start;
         } else {
             runs.retain(|run| run.start >= start);
         }
-        runs.iter().find_map(|positions| self.look_among(positions, lane))
+        runs
     }
 
-    /// Gives the position at which a page is missing, if one is.
-    fn look_among(&mut self, positions: &Range<u64>, lane: &Lane) -> Option<u64> {
-        for page in lane.pages_among(positions) {
-            if self.is_satisfied() {
-                break;
-            }
-            if let Some(rest) = self.skip.checked_sub(page.live_among(positions)) {
-                self.skip = rest;
-                continue;
-            }
-            let first = positions.start.max(page.first);
-            let Some(slots) = page.slots() else { return Some(first) };
-            let entries =
-                (first..).zip(&slots[page.indices_of(positions)]).filter_map(|(at, slot)| Some((at, slot.as_ref()?)));
-            for (position, entry) in entries.skip(std::mem::take(&mut self.skip) as usize) {
-                let returns = lane.redelivered.get(&position).copied();
-                let message = for_consumer(&entry.message, returns.unwrap_or(0)).into_owned();
+    /// Returns false if it has to wait.
+    fn read_among(&mut self, positions: Range<u64>, level: &mut PriorityLevel, store: &mut Store) -> bool {
+        let mut next = self.skip_among(positions.clone(), level.log());
+        while !self.is_satisfied()
+            && let Some(first) = level.log().next_message(next).filter(|first| *first < positions.end)
+        {
+            let Some(messages) = level.read(first..positions.end, store) else {
+                self.resume_at = Some(first);
+                return false;
+            };
+            for (position, entry) in (first..).zip(messages.run.entries()) {
+                let message = for_consumer(&entry.message, messages.returns.unwrap_or(0)).into_owned();
                 self.size += message.view().size();
-                self.found.push(Found { message, position, redelivered: returns.is_some() });
+                self.found.push(Found { message, position, redelivered: messages.returns.is_some() });
+                next = position + 1;
                 if self.is_satisfied() {
                     break;
                 }
             }
         }
-        None
+        true
+    }
+
+    /// Gives the position after the messages that it skips. They need not be in memory.
+    fn skip_among(&mut self, positions: Range<u64>, log: &Log) -> u64 {
+        if self.skip == 0 {
+            return positions.start;
+        }
+        for share in log.measure(positions.clone()) {
+            if share.messages > self.skip {
+                let mut in_page = log.runs_among(share.page.start.max(positions.start)..positions.end).flatten();
+                return in_page.nth(std::mem::take(&mut self.skip) as usize).unwrap_or(positions.end);
+            }
+            self.skip -= share.messages;
+        }
+        positions.end
     }
 
     fn is_satisfied(&self) -> bool {

@@ -8,17 +8,17 @@ use crate::{
     model::{ConsumerAddress, ConsumerId, IdMap},
 };
 
-/// The most loan slots that one consumer asks for at a time.
+/// One consumer asks its channel for at most this much credit at a time.
 const ASKED_MAX: u32 = 256;
 
 pub(super) struct Consumers {
     all: IdMap<ConsumerId, Consumer>,
-    /// Those that can take a message. A busy consumer is not here, so it costs dispatch nothing.
+    /// It has the consumers that can take a message. A busy consumer is not here, so it costs dispatch nothing.
     round_robin: RoundRobin,
     active_mode: ActiveMode,
-    /// By [`Consumer::rank`], unless all are active.
+    /// The key is [`Consumer::rank`]. It is empty if all consumers are active.
     candidates: BTreeMap<(Reverse<i64>, u64), ConsumerId>,
-    /// The one that does not stand by, or that is about to hand over.
+    /// This consumer gets the messages, unless it is handing over to another.
     active: Option<ConsumerId>,
     is_handing_over: bool,
     arrivals: u64,
@@ -40,13 +40,14 @@ pub(super) struct Consumer {
     pub(super) address: ConsumerAddress,
     pub(super) options: ConsumerOptions,
     pub(super) unacked: u64,
-    pub(super) outlet_full: bool,
+    /// It waits for flow control.
+    pub(super) is_blocked: bool,
     pub(super) is_paused: bool,
     stands_by: bool,
     arrival: u64,
-    /// Loan slots that it has asked its channel for. As many messages are kept for it.
+    /// The credit that it has asked its channel for. As many messages are kept for it.
     pub(super) asked: u32,
-    /// Its channel had no slot free, and will offer one when it has.
+    /// Its channel had no credit free, and will offer some when it has.
     pub(super) was_refused_credit: bool,
 }
 
@@ -59,7 +60,7 @@ impl Consumer {
     /// How many more messages its own limits allow.
     pub(super) fn room(&self) -> u32 {
         let limit = match self.options.prefetch {
-            _ if self.outlet_full || self.was_refused_credit || self.is_paused || self.stands_by => return 0,
+            _ if self.is_blocked || self.was_refused_credit || self.is_paused || self.stands_by => return 0,
             0 => u32::MAX,
             prefetch => u64::from(prefetch).saturating_sub(self.unacked) as u32,
         };
@@ -98,7 +99,7 @@ impl Consumers {
         self.has_exclusive
     }
 
-    /// The one whose turn it is, if any has room.
+    /// Gives the consumer whose turn it is, if any has room.
     #[inline]
     pub(super) fn next(&self) -> Option<ConsumerId> {
         self.round_robin.next()
@@ -118,14 +119,16 @@ impl Consumers {
             address,
             options,
             unacked: 0,
-            outlet_full: false,
+            is_blocked: false,
             is_paused: false,
             stands_by: true,
             arrival: self.arrivals,
             asked: 0,
             was_refused_credit: false,
         };
-        self.candidates.extend((self.active_mode != ActiveMode::All).then(|| (consumer.rank(), address.id)));
+        if self.active_mode != ActiveMode::All {
+            self.candidates.insert(consumer.rank(), address.id);
+        }
         self.all.insert(address.id, consumer);
         match self.active_mode {
             ActiveMode::All => self.update(address.id, |consumer| consumer.stands_by = false),
@@ -135,7 +138,10 @@ impl Consumers {
     }
 
     pub(super) fn remove(&mut self, id: ConsumerId) -> bool {
-        self.update(id, |consumer| (consumer.is_paused, consumer.asked) = (true, 0));
+        self.update(id, |consumer| {
+            consumer.is_paused = true;
+            consumer.asked = 0;
+        });
         let Some(consumer) = self.all.remove(&id) else { return false };
         self.has_exclusive = false;
         if self.candidates.remove(&consumer.rank()).is_some() {
@@ -168,7 +174,7 @@ impl Consumers {
         }
     }
 
-    /// Changes a consumer, which joins or leaves the turns as its room says.
+    /// Changes a consumer, which then joins or leaves the round robin according to its room.
     #[inline]
     pub(super) fn update(&mut self, id: ConsumerId, change: impl FnOnce(&mut Consumer)) {
         let Some(consumer) = self.all.get_mut(&id) else { return };

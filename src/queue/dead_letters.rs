@@ -5,19 +5,23 @@
 
 use std::{collections::VecDeque, ops::Range, time::Duration};
 
-use super::{Context, DropReason, Queue, lane::Lane};
+use super::{Context, DropReason, levels::Levels, messages::Messages};
 use crate::{
-    catalog::{QueueSettings, QueueSpec},
+    catalog::{Overflow, QueueSettings, QueueSpec},
     endpoint::DeadLetter,
     mail::ConfirmTo,
-    model::{Message, Timestamp},
+    model::{Message, QueueAddress, Timestamp},
+    store::Operation,
 };
 
-/// What one dead letter takes of the budget, where an expiry takes one.
+/// One dead letter takes this much of the budget, where an expiry takes one.
 pub(super) const DEAD_LETTER_COST: usize = 8;
 const RETRY_DELAY: Duration = Duration::from_secs(2);
 /// Trying a parked message again may read it from the disk, so many are tried less often.
 const RETRY_DELAY_PER_PARKED: Duration = Duration::from_millis(10);
+
+/// The queue's declaration and its settings, which together say where its dead letters go.
+type Rules<'a> = (&'a QueueSpec, &'a QueueSettings);
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum DeathReason {
@@ -30,9 +34,9 @@ pub enum DeathReason {
 #[derive(Default)]
 pub(super) struct DeadLetters {
     unsent: VecDeque<(Range<u64>, DeathReason)>,
-    /// The first had nowhere to go and must not be lost, so all wait until then.
+    /// The first unsent one had no target and must not be lost, so all wait until this time.
     retry_at: Timestamp,
-    /// Sent, but not confirmed yet.
+    /// The number that are sent, but not confirmed yet.
     in_flight: u64,
     /// Parked messages to try. Each stays parked unless it has a target.
     parked_to_try: VecDeque<Range<u64>>,
@@ -71,135 +75,140 @@ impl DeadLetters {
     /// while the node has no lease: a policy may have named one since.
     pub(super) fn add(
         &mut self,
-        lane: &mut Lane,
         positions: Range<u64>,
         reason: DeathReason,
+        messages: &mut Messages,
         settings: &QueueSettings,
         context: &mut Context<'_>,
     ) {
-        let count = positions.end - positions.start;
-        context.drops.add_deaths(settings, reason, count);
+        let (queue, count) = (messages.levels.queue(), positions.end - positions.start);
+        context.drops.add_deaths(queue.kind(), settings, reason, count);
         if settings.dead_letter_exchange.is_none() && context.dead_letter_publisher.has_lease() {
-            context.count_drops(lane.queue, reason.into(), count);
-            return lane.remove(positions, context.store);
+            context.count_drops(queue, reason.into(), count);
+            return messages.commit(Operation::Settle(positions), context);
         }
         match self.unsent.back_mut() {
             Some((last, same)) if last.end == positions.start && *same == reason => last.end = positions.end,
             _ => self.unsent.push_back((positions, reason)),
         }
     }
-}
 
-impl Queue {
-    /// Goes on until it lacks a page, credit or budget. Each of those brings another dispatch.
-    #[inline]
-    pub(super) fn send_dead_letters(&mut self, context: &mut Context<'_>) {
-        if self.dead_letters.parked_retry_at.is_some() {
-            self.send_parked(context);
-        }
-        while let Some((positions, reason)) = self.dead_letters.unsent.front_mut() {
-            if context.budget < DEAD_LETTER_COST || self.dead_letters.retry_at > context.now {
-                self.resume_at = self.resume_at.min(context.now.max(self.dead_letters.retry_at));
-                return;
-            }
-            if !context.dead_letter_publisher.has_credit(self.address) {
-                return;
-            }
-            let Some(entry) = self.lanes.holding(positions.start).entry(positions.start, context.store) else { return };
-            context.budget -= DEAD_LETTER_COST;
-            let must_arrive = self.settings.dead_letters_at_least_once;
-            match post(&entry.message, *reason, must_arrive, (&self.spec, &self.settings), context) {
-                Ok(()) => {}
-                Err(DropReason::DeadLetterUnroutable) if must_arrive => {
-                    self.dead_letters.retry_at = context.now + RETRY_DELAY;
-                    continue;
-                }
-                Err(reason) => context.count_drops(self.address, reason, 1),
-            }
-            context.dead_letter_publisher.release_when_confirmed(self.address, positions.start);
-            positions.start += 1;
-            self.dead_letters.in_flight += 1;
-            self.dead_letters.unsent.pop_front_if(|(positions, _)| positions.is_empty());
-        }
+    pub(super) fn confirmed(&mut self, count: u64) {
+        self.in_flight -= count;
     }
 
-    #[cold]
-    fn send_parked(&mut self, context: &mut Context<'_>) {
-        let (letters, parked) = (&mut self.dead_letters, self.lanes.parked());
-        let Some(exchange) = self.settings.dead_letter_exchange.as_ref().filter(|_| parked > 0) else {
-            letters.parked_to_try.clear();
-            letters.parked_retry_at = None;
-            return;
+    pub(super) fn is_drained(&self) -> bool {
+        self.unsent.is_empty() && self.parked_to_try.is_empty() && self.in_flight == 0
+    }
+
+    #[inline]
+    pub(super) fn has_work(&self) -> bool {
+        !self.unsent.is_empty() || self.parked_retry_at.is_some()
+    }
+
+    /// Sends dead letters until it lacks a message, credit or budget. A load or new credit brings another dispatch.
+    /// Gives when to call it again otherwise.
+    pub(super) fn send(&mut self, levels: &mut Levels, rules: Rules<'_>, context: &mut Context<'_>) -> Timestamp {
+        let parked_due = self.send_parked(levels, rules, context);
+        parked_due.min(self.send_unsent(levels, rules, context))
+    }
+
+    fn send_unsent(&mut self, levels: &mut Levels, rules: Rules<'_>, context: &mut Context<'_>) -> Timestamp {
+        let (queue, must_arrive) = (levels.queue(), rules.1.dead_letters_at_least_once);
+        while let Some((positions, reason)) = self.unsent.front_mut() {
+            if context.budget < DEAD_LETTER_COST || self.retry_at > context.now {
+                return context.now.max(self.retry_at);
+            }
+            if !context.dead_letter_publisher.has_credit(queue) {
+                break;
+            }
+            let position = positions.start;
+            let Some(found) = levels.holding(position).read(position..position + 1, context.store) else { break };
+            context.budget -= DEAD_LETTER_COST;
+            match post(&found.run.first_entry().message, *reason, must_arrive, rules, context) {
+                Ok(()) => {}
+                Err(DropReason::DeadLetterUnroutable) if must_arrive => {
+                    self.retry_at = context.now + RETRY_DELAY;
+                    continue;
+                }
+                Err(reason) => context.count_drops(queue, reason, 1),
+            }
+            context.dead_letter_publisher.release_when_confirmed(queue, position);
+            positions.start += 1;
+            self.in_flight += 1;
+            self.unsent.pop_front_if(|(positions, _)| positions.is_empty());
+        }
+        Timestamp::NEVER
+    }
+
+    fn send_parked(&mut self, levels: &mut Levels, rules: Rules<'_>, context: &mut Context<'_>) -> Timestamp {
+        let Some(due) = self.parked_retry_at else { return Timestamp::NEVER };
+        let (queue, parked, (spec, settings)) = (levels.queue(), levels.parked(), rules);
+        let Some(exchange) = settings.dead_letter_exchange.as_ref().filter(|_| parked > 0) else {
+            self.parked_to_try.clear();
+            self.parked_retry_at = None;
+            return Timestamp::NEVER;
         };
-        if letters.parked_to_try.is_empty() && letters.parked_retry_at.is_some_and(|due| due <= context.now) {
+        if self.parked_to_try.is_empty() && due <= context.now {
             let mut delay = RETRY_DELAY;
-            if context.catalog.vhost(&self.spec.vhost).is_ok_and(|vhost| vhost.has_exchange(exchange)) {
-                letters.parked_to_try.extend(self.lanes.iter().flat_map(|lane| lane.parked.waiting().iter().cloned()));
+            if context.catalog.vhost(&spec.vhost).is_ok_and(|vhost| vhost.has_exchange(exchange)) {
+                self.parked_to_try.extend(levels.all().iter().flat_map(|level| level.parked.waiting().iter().cloned()));
                 delay += RETRY_DELAY_PER_PARKED * parked.try_into().unwrap_or(u32::MAX);
             }
-            letters.parked_retry_at = Some(context.now + delay);
+            self.parked_retry_at = Some(context.now + delay);
         }
-        while let Some(positions) = letters.parked_to_try.front_mut() {
-            let lane = self.lanes.holding(positions.start);
-            let Some(position) = lane.parked.first_waiting_among(positions) else {
-                letters.parked_to_try.pop_front();
+        while let Some(positions) = self.parked_to_try.front_mut() {
+            let level = levels.holding(positions.start);
+            let Some(position) = level.parked.first_waiting_among(positions) else {
+                self.parked_to_try.pop_front();
                 continue;
             };
             if context.budget < DEAD_LETTER_COST {
-                self.resume_at = context.now;
-                return;
+                return context.now;
             }
-            if !context.dead_letter_publisher.has_credit(self.address) {
-                return;
+            if !context.dead_letter_publisher.has_credit(queue) {
+                return Timestamp::NEVER;
             }
-            let Some(entry) = lane.entry(position, context.store) else { return };
+            let Some(found) = level.read(position..position + 1, context.store) else { return Timestamp::NEVER };
             context.budget -= DEAD_LETTER_COST;
             positions.start = position + 1;
-            if post(&entry.message, DeathReason::DeliveryLimit, true, (&self.spec, &self.settings), context).is_ok() {
-                lane.parked.take(position..position + 1);
-                context.drops.add_deaths(&self.settings, DeathReason::DeliveryLimit, 1);
-                context.dead_letter_publisher.release_when_confirmed(self.address, position);
-                letters.in_flight += 1;
+            if post(&found.run.first_entry().message, DeathReason::DeliveryLimit, true, rules, context).is_ok() {
+                level.parked.take(position..position + 1);
+                context.drops.add_deaths(queue.kind(), settings, DeathReason::DeliveryLimit, 1);
+                context.dead_letter_publisher.release_when_confirmed(queue, position);
+                self.in_flight += 1;
             }
         }
-        if self.lanes.parked() == 0 {
-            letters.parked_retry_at = None;
+        if levels.parked() == 0 {
+            self.parked_retry_at = None;
         }
-        self.resume_at = self.resume_at.min(letters.parked_retry_at.unwrap_or(Timestamp::NEVER));
+        self.parked_retry_at.unwrap_or(Timestamp::NEVER)
     }
+}
 
-    /// Takes the place of `dispatch` for a deleted queue. Returns whether it has no dead letter left to see to.
-    pub fn drain_dead_letters(&mut self, context: &mut Context<'_>) -> bool {
-        // Nothing waits for a target any more.
-        self.settings.dead_letters_at_least_once = false;
-        self.dead_letters.retry_now();
-        self.resume_at = Timestamp::NEVER;
-        self.send_dead_letters(context);
-        let DeadLetters { unsent, parked_to_try, in_flight, .. } = &self.dead_letters;
-        unsent.is_empty() && parked_to_try.is_empty() && *in_flight == 0
-    }
-
-    pub fn resume_at(&self) -> Option<Timestamp> {
-        Some(self.resume_at).filter(|time| *time != Timestamp::NEVER)
-    }
-
-    /// The targets have confirmed these.
-    pub fn release_dead_letters(&mut self, positions: Range<u64>, context: &mut Context<'_>) {
-        let count = positions.end - positions.start;
-        self.dead_letters.in_flight -= count;
-        if self.settings.is_quorum && self.settings.dead_letters_at_least_once {
-            context.drops.totals.confirmed += count;
+/// Dead-letters a message that `queue` had no room for, or counts it as dropped.
+pub(super) fn dispose_of_refused(message: &Message, queue: QueueAddress, rules: Rules<'_>, context: &mut Context<'_>) {
+    let (mut sent, (_, settings)) = (Err(DropReason::Refused), rules);
+    if settings.overflow == Overflow::RejectPublishAndDeadLetter
+        && context.dead_letter_publisher.has_room_for_refused(message.view().flags())
+    {
+        if !context.dead_letter_publisher.has_lease() {
+            return context.dead_letter_publisher.defer(queue, message.clone());
         }
-        self.lanes.holding(positions.start).remove(positions, context.store);
+        context.drops.add_deaths(queue.kind(), settings, DeathReason::Overflow, 1);
+        sent = post(message, DeathReason::Overflow, settings.dead_letters_at_least_once, rules, context);
+    }
+    if let Err(reason) = sent {
+        context.count_drops(queue, reason, 1);
     }
 }
 
 /// The error says why the message has no target. If it `must_arrive`, even a full target takes it.
-pub(super) fn post(
+fn post(
     message: &Message,
     reason: DeathReason,
     must_arrive: bool,
-    (spec, settings): (&QueueSpec, &QueueSettings),
+    (spec, settings): Rules<'_>,
     context: &mut Context<'_>,
 ) -> Result<(), DropReason> {
     let exchange = settings.dead_letter_exchange.as_ref().ok_or(reason)?;

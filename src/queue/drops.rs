@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::DeathReason;
 use crate::{
     catalog::{Catalog, QueueSettings},
-    model::{IdMap, QueueAddress, Timestamp},
+    model::{IdMap, QueueAddress, QueueKind, Timestamp},
 };
 
 /// A queue or an exchange logs each reason once in this time. The drops in between are only counted.
@@ -30,7 +30,7 @@ pub enum DropReason {
     QueueUnavailable,
 }
 
-/// By [`DropReason`].
+/// The counts are indexed by [`DropReason`].
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct DropCounts(Vec<u64>);
 
@@ -49,7 +49,7 @@ pub enum DeadLetterStrategy {
     AtLeastOnce,
 }
 
-/// Since the broker started.
+/// These count from the start of the broker.
 #[derive(Clone, Default)]
 pub struct DropTotals {
     /// These include the queues that are gone.
@@ -177,21 +177,22 @@ impl Drops {
         }
     }
 
-    /// For messages that a queue gives up, whether or not it has a dead-letter exchange.
-    pub(super) fn add_deaths(&mut self, settings: &QueueSettings, reason: DeathReason, count: u64) {
+    /// Counts messages that a queue gives up, whether or not it has a dead-letter exchange.
+    pub(super) fn add_deaths(&mut self, kind: QueueKind, settings: &QueueSettings, reason: DeathReason, count: u64) {
         let strategy = match settings.dead_letter_exchange {
             None => DeadLetterStrategy::Disabled,
             Some(_) if settings.dead_letters_at_least_once => DeadLetterStrategy::AtLeastOnce,
             Some(_) => DeadLetterStrategy::AtMostOnce,
         };
-        *self.totals.deaths.entry(DeathKind { is_quorum: settings.is_quorum, strategy, reason }).or_default() += count;
+        *self.totals.deaths.entry(DeathKind { is_quorum: kind == QueueKind::Quorum, strategy, reason }).or_default() +=
+            count;
     }
 
     pub fn of_queue(&self, queue: QueueAddress) -> Option<&DropCounts> {
         self.by_queue.get(&Some(queue)).map(|drops| &drops.counts)
     }
 
-    /// Those that have dropped anything.
+    /// Gives the queues that have dropped anything.
     pub fn queues(&self) -> Vec<QueueAddress> {
         self.by_queue.keys().flatten().copied().collect()
     }

@@ -12,64 +12,70 @@ use crate::{
     store::Limits,
 };
 
-/// Enough to keep a socket busy while the credit travels back. The last delivery may overdraw it.
+/// This is enough to keep a socket busy while the credit travels back. The last delivery may overdraw it.
 const WINDOW_MAX: usize = 1 << 20;
 const WINDOW_MIN: usize = 32 << 10;
 
 #[derive(Default)]
 pub struct FlowControl {
-    by_connection: IdMap<ConnectionId, Outlet>,
+    by_connection: IdMap<ConnectionId, ConnectionWindow>,
     in_flight: usize,
-    /// Consumers whose next message is large, while the total has no room.
-    starved: Line,
+    /// These consumers have a large message next, and the total has no room for it.
+    starved: Waiters,
 }
 
 #[derive(Default)]
-struct Outlet {
+struct ConnectionWindow {
     in_flight: usize,
-    blocked: Line,
+    blocked: Waiters,
 }
 
-/// No consumer stands for the queue's first `basic.get`.
-type Line = VecDeque<(QueueAddress, Option<ConsumerId>)>;
+/// `None` means a waiting `basic.get`.
+type Waiters = VecDeque<(QueueAddress, Option<ConsumerId>)>;
 
-/// Leave to deliver to one connection.
-pub(super) struct Opening<'a> {
+/// Allows deliveries to one connection.
+pub(super) struct Permit<'a> {
     pub(super) room: usize,
     in_flight: [&'a mut usize; 2],
 }
 
 impl FlowControl {
-    /// For a consumer whose next message has about this size. Without an opening, it waits to be unblocked.
+    /// `size` is about that of the consumer's next message. Without a permit, the consumer waits to be unblocked.
     #[inline]
-    pub(super) fn open(
+    pub(super) fn permit(
         &mut self,
         queue: QueueAddress,
         consumer: ConsumerAddress,
         size: usize,
         limits: &Limits,
-    ) -> Option<Opening<'_>> {
+    ) -> Option<Permit<'_>> {
         let window = self.window(limits);
-        let outlet = self.by_connection.entry(consumer.channel.connection).or_default();
-        if outlet.in_flight >= window {
-            outlet.blocked.push_back((queue, Some(consumer.id)));
+        let connection_window = self.by_connection.entry(consumer.channel.connection).or_default();
+        if connection_window.in_flight >= window {
+            connection_window.blocked.push_back((queue, Some(consumer.id)));
             None
         } else if self.in_flight >= limits.memory_hard && size > SMALL_DELIVERY_MAX {
             self.starved.push_back((queue, Some(consumer.id)));
             None
         } else {
-            Some(Opening { room: window - outlet.in_flight, in_flight: [&mut outlet.in_flight, &mut self.in_flight] })
+            Some(Permit {
+                room: window - connection_window.in_flight,
+                in_flight: [&mut connection_window.in_flight, &mut self.in_flight],
+            })
         }
     }
 
-    /// For a `basic.get` of a large message. If not, the queue waits to be unblocked. A connection's own window has no
-    /// say, since other connections' gets wait behind this one.
+    /// Whether a `basic.get` may take a large message. If not, the queue waits to be unblocked. The connection's own
+    /// window does not count, since other connections' gets wait behind this one.
     pub(super) fn has_room_to_get(&mut self, queue: QueueAddress, limits: &Limits) -> bool {
-        self.starved.extend((self.in_flight >= limits.memory_hard).then_some((queue, None)));
-        self.in_flight < limits.memory_hard
+        let has_room = self.in_flight < limits.memory_hard;
+        if !has_room {
+            self.starved.push_back((queue, None));
+        }
+        has_room
     }
 
-    /// For messages that needed no opening.
+    /// Counts messages that needed no permit.
     pub fn spend(&mut self, connection: ConnectionId, cost: usize) {
         self.by_connection.entry(connection).or_default().in_flight += cost;
         self.in_flight += cost;
@@ -85,7 +91,7 @@ impl FlowControl {
         self.in_flight -= cost;
     }
 
-    /// The consumer that has waited longest, while there is room. Dispatch to each before asking for the
+    /// Gives the consumer that has waited longest, while there is room. Dispatch to each before asking for the
     /// next: one that fills the window again then goes to the back, and cannot starve the rest.
     pub fn next_to_unblock(
         &mut self,
@@ -96,19 +102,21 @@ impl FlowControl {
             return Some(next);
         }
         let window = self.window(limits);
-        let outlet = self.by_connection.get_mut(&connection).filter(|outlet| outlet.in_flight < window)?;
-        let next = outlet.blocked.pop_front();
-        if next.is_none() && outlet.in_flight == 0 {
+        let connection_window =
+            self.by_connection.get_mut(&connection).filter(|connection_window| connection_window.in_flight < window)?;
+        let next = connection_window.blocked.pop_front();
+        if next.is_none() && connection_window.in_flight == 0 {
             self.by_connection.remove(&connection);
         }
         next
     }
 
-    /// The connections that hold the room for which other consumers wait.
+    /// Gives the connections that hold the room for which other consumers wait.
     pub fn slow_consumers(&mut self) -> Vec<ConnectionId> {
-        // Those that were opened and never used.
-        self.by_connection.retain(|_, outlet| outlet.in_flight > 0 || !outlet.blocked.is_empty());
-        self.by_connection.keys().copied().take_while(|_| !self.starved.is_empty()).collect()
+        // This forgets the connections that got a permit and never used it.
+        self.by_connection
+            .retain(|_, connection_window| connection_window.in_flight > 0 || !connection_window.blocked.is_empty());
+        if self.starved.is_empty() { Vec::new() } else { self.by_connection.keys().copied().collect() }
     }
 
     #[inline]
@@ -117,9 +125,11 @@ impl FlowControl {
     }
 }
 
-impl Opening<'_> {
+impl Permit<'_> {
     #[inline]
     pub(super) fn spend(self, cost: usize) {
-        self.in_flight.into_iter().for_each(|in_flight| *in_flight += cost);
+        for in_flight in self.in_flight {
+            *in_flight += cost;
+        }
     }
 }

@@ -4,13 +4,13 @@
 
 use std::collections::VecDeque;
 
-use super::lanes::Lanes;
+use super::levels::Levels;
 use crate::{
     mail::{Delivery, Event, Outbox, Reply},
     model::{ChannelAddress, ConsumerId, Message},
 };
 
-/// In order. While any waits, all later mail of these kinds does too.
+/// The mail is in order. While any waits, all later mail of these kinds waits too.
 #[derive(Default)]
 pub(super) struct Held(VecDeque<HeldMail>);
 
@@ -41,7 +41,7 @@ impl Held {
         self.0.is_empty()
     }
 
-    /// The end of a loan does not name its consumer, so it may be any one's.
+    /// Returned credit does not name its consumer, so it may be that of any.
     pub(super) fn may_be_for(&self, consumer: ConsumerId) -> bool {
         self.0.iter().any(|held| match &held.mail {
             Mail::Delivery(delivery, _) => delivery.consumer == consumer,
@@ -56,8 +56,8 @@ impl Held {
     }
 
     /// Sends what the window now covers.
-    pub(super) fn release(&mut self, lanes: &mut Lanes, outbox: &mut Outbox) {
-        let mut is_covered = |last: u64| lanes.holding(last).window.covers(last + 1);
+    pub(super) fn release(&mut self, levels: &mut Levels, outbox: &mut Outbox) {
+        let mut is_covered = |last: u64| levels.holding(last).window.covers(last + 1);
         while let Some(HeldMail { to, mail, .. }) = self.0.pop_front_if(|held| held.last.is_none_or(&mut is_covered)) {
             match mail {
                 Mail::Delivery(delivery, messages) => outbox.deliver(to, delivery, messages.into_iter()),

@@ -1,161 +1,117 @@
 //! One queue: its messages and its consumers.
 //!
-//! A message stays in its place until it is settled, so a delivery is just a position. The channel that
-//! got it remembers the position, and always reports an [`Outcome`] for it.
+//! A message stays in its place until it is settled, so a delivery is just a position. The endpoint that got it
+//! remembers the position, and always reports an [`Outcome`] for it.
 
 mod browsing;
 mod consumers;
+mod context;
 mod dead_letter_publisher;
 mod dead_letters;
+mod deliveries;
 mod delivery_window;
-mod dispatch;
+mod dispatcher;
 mod drops;
-mod durability;
+mod export;
 mod flow_control;
+mod getters;
 mod held;
-mod lane;
-mod lanes;
+mod level;
+mod levels;
 mod limits;
+mod messages;
 mod metadata;
-mod page;
-mod paging;
 mod parked;
 mod ready_bytes;
-mod replicating;
 mod report;
+mod role;
 mod round_robin;
-mod storing;
 mod ttl_history;
 
-use std::{collections::VecDeque, ops::Range, sync::Arc};
+use std::{ops::Range, sync::Arc, time::Duration};
 
 use self::{
-    browsing::Browser,
-    consumers::{ActiveMode, Consumers},
+    browsing::Browsers,
+    consumers::ActiveMode,
     dead_letters::{DEAD_LETTER_COST, DeadLetters},
-    delivery_window::DeliveryWindow,
-    held::Held,
-    lanes::Lanes,
-    metadata::Metadata,
+    delivery_window::{DeliveryWindow, LevelWindow},
+    dispatcher::Dispatcher,
+    messages::Messages,
+    metadata::MetadataWriter,
 };
 pub use self::{
     browsing::Subset,
+    context::Context,
     dead_letter_publisher::DeadLetterPublisher,
     dead_letters::DeathReason,
     drops::{DROP_LOG_INTERVAL, DeadLetterStrategy, DeathKind, DropCounts, DropReason, DropTotals, Drops},
+    export::Export,
     flow_control::FlowControl,
-    paging::Evictable,
-    replicating::Export,
+    getters::Wanted,
     report::{QueueReport, Undelivered},
+    role::Role,
 };
 use crate::{
-    catalog::{Catalog, Overflow, QueueEntry, QueueSettings, QueueSpec},
-    mail::{ConfirmTo, ConsumerOptions, Event, Outbox, Outcome, Reply, Settlement},
+    catalog::{Overflow, QueueEntry, QueueSettings, QueueSpec},
+    log::{Demand, Evictable},
+    mail::{ConfirmTo, ConsumerOptions, Outcome, Reply, Settlement},
     model::{
-        ChannelAddress, ConsumerAddress, ConsumerId, Error, ErrorKind, Flags, Flow, Message, Meter, QueueAddress,
+        ChannelAddress, ConsumerAddress, ConsumerId, Error, ErrorKind, Flags, Flow, Message, QueueAddress, QueueKind,
         Timestamp,
     },
-    store::{Entry, Operation, Store},
+    store::{Operation, RecoveredQueue, SegmentResult, Store},
 };
 
 /// A quorum queue with no `x-max-priority` has two priorities, and this is the highest of the normal one.
 const QUORUM_NORMAL_PRIORITY_MAX: u8 = 4;
+/// A queue that is polled with `basic.get` at least this often keeps its front in memory.
+const POLLING_INTERVAL_MAX: Duration = Duration::from_secs(10);
 
-/// What a queue works with besides itself.
-pub struct Context<'a> {
-    pub now: Timestamp,
-    pub catalog: &'a Catalog,
-    pub outbox: &'a mut Outbox,
-    pub store: &'a mut Store,
-    pub flow_control: &'a mut FlowControl,
-    pub dead_letter_publisher: &'a mut DeadLetterPublisher,
-    pub drops: &'a mut Drops,
-    /// How many more messages may expire before the shard turns to other work.
-    pub budget: usize,
-}
-
-impl Context<'_> {
-    pub fn count_drops(&mut self, queue: QueueAddress, reason: DropReason, count: u64) {
-        self.drops.add(queue, reason, count, self.catalog, self.now);
-    }
-
-    /// For deliveries whose queue was deleted while a client had them.
-    pub fn settle_in_deleted_queue(&mut self, Settlement { queue, span, outcome, .. }: Settlement) {
-        if !matches!(outcome, Outcome::Acked | Outcome::Taken) {
-            self.count_drops(queue, DropReason::QueueDeleted, span.count.into());
-        }
-    }
-}
-
-/// Changes only make work possible. [`dispatch`](Self::dispatch) does it, in batches: call it after changes,
+/// Changes only make work possible, and [`dispatch`](Self::dispatch) does that work in batches. Call it after changes,
 /// and at the [`deadline`](Self::deadline).
 pub struct Queue {
     address: QueueAddress,
     spec: Arc<QueueSpec>,
     settings: QueueSettings,
-    /// No setting has a say in how a message is enqueued.
+    /// No setting affects how a message is enqueued.
     is_plain: bool,
     /// Some message may have a time to live.
     may_expire: bool,
-    /// Some have expired that it has not come to yet.
+    /// Some messages have expired that the last dispatch did not reach.
     is_expiring: bool,
-    lanes: Lanes,
-    consumers: Consumers,
+    messages: Messages,
+    metadata: MetadataWriter,
+    dispatcher: Dispatcher,
     dead_letters: DeadLetters,
-    window: DeliveryWindow,
-    held: Held,
-    metadata: Metadata,
-    /// Channels whose `basic.get` is not answered yet, because the message is being read from disk or has no
-    /// room.
-    getters: VecDeque<(ChannelAddress, Wanted)>,
-    getter_is_blocked: bool,
-    browsers: Vec<Browser>,
+    browsers: Browsers,
     last_get: Timestamp,
     last_used: Timestamp,
     /// When to go on with work that the last dispatch left.
     resume_at: Timestamp,
-    meter: Meter,
-    /// Only while it leads its replicas.
-    proposed: Option<Box<replicating::Proposed>>,
-}
-
-#[derive(Clone, Copy)]
-pub enum Wanted {
-    One {
-        no_ack: bool,
-    },
-    UpTo(u32),
-    /// Up to this many parked messages.
-    Parked(u32),
 }
 
 impl Queue {
-    pub fn new(QueueEntry { address, spec, rules }: &QueueEntry, now: Timestamp) -> Self {
+    pub fn new(QueueEntry { address, spec, rules }: &QueueEntry, role: Role, now: Timestamp) -> Self {
+        let active_mode = match address.kind() {
+            _ if !rules.settings.single_active_consumer => ActiveMode::All,
+            QueueKind::Quorum => ActiveMode::Highest,
+            QueueKind::Transient | QueueKind::Durable => ActiveMode::One,
+        };
         let mut queue = Self {
             address: *address,
             spec: spec.clone(),
             settings: QueueSettings::default(),
-            is_plain: true,
+            is_plain: address.kind() != QueueKind::Quorum,
             may_expire: false,
             is_expiring: false,
-            lanes: Lanes::new(*address),
-            consumers: Consumers::new(match (rules.settings.single_active_consumer, rules.settings.is_quorum) {
-                (false, _) => ActiveMode::All,
-                (true, false) => ActiveMode::One,
-                (true, true) => ActiveMode::Highest,
-            }),
+            messages: Messages::new(*address, role),
+            metadata: MetadataWriter::default(),
+            dispatcher: Dispatcher::new(active_mode),
             dead_letters: DeadLetters::default(),
-            window: DeliveryWindow::default(),
-            held: Held::default(),
-            metadata: Metadata::default(),
-            getters: VecDeque::new(),
-            getter_is_blocked: false,
-            browsers: Vec::new(),
+            browsers: Browsers::default(),
             last_get: Timestamp::default(),
             last_used: now,
             resume_at: Timestamp::NEVER,
-            meter: Meter::default(),
-            proposed: None,
         };
         queue.configure(&rules.settings, now);
         queue.refresh_metadata();
@@ -171,29 +127,41 @@ impl Queue {
             self.last_used = now;
         }
         if settings.message_ttl != self.settings.message_ttl {
-            let proposed = |lane| self.proposed.as_ref().map_or(0, |proposed| proposed.in_lane(lane));
-            self.lanes.set_ttl(settings.message_ttl, proposed);
+            self.messages.set_ttl(settings.message_ttl);
             self.refresh_metadata();
         }
-        self.is_plain = !settings.has_length_limit() && !settings.is_quorum && settings.max_priority == 0;
+        self.is_plain = !settings.has_length_limit() && !self.is_quorum() && settings.max_priority == 0;
         self.may_expire |= settings.message_ttl.is_some();
-        self.lanes.set_counts_bytes(settings.max_length_bytes.is_some());
-        self.lanes.iter_mut().for_each(|lane| lane.known_expiry = None);
+        self.messages.levels.count_bytes(settings.max_length_bytes.is_some());
+        for level in self.messages.levels.all_mut() {
+            level.set_front_expiry(None);
+        }
         self.dead_letters.retry_now();
         self.dead_letters.review_parked();
         self.settings = settings.clone();
     }
 
+    fn is_quorum(&self) -> bool {
+        self.address.kind() == QueueKind::Quorum
+    }
+
+    #[inline]
+    fn has_consumers(&self) -> bool {
+        self.dispatcher.consumers.count() > 0
+    }
+
+    // Publishing
+
     #[inline(always)]
     pub fn enqueue(&mut self, message: Message, confirm_to: ConfirmTo, context: &mut Context<'_>) {
-        self.meter.add(Flow::Publish, 1, context.now);
+        self.dispatcher.deliveries.meter.add(Flow::Publish, 1, context.now);
         self.may_expire |= message.view().flags().contains(Flags::EXPIRES);
         if self.may_expire || !self.is_plain {
             // Each message pays for one to leave, so that dropping keeps up with any rate of publishing.
             context.budget += 1 + DEAD_LETTER_COST;
         }
         if self.is_plain {
-            self.lanes.numbered(0).push(Entry { message, enqueued_at: context.now }, context.store);
+            self.messages.enqueue(0, message, context);
         } else {
             self.enqueue_by_settings(message, confirm_to, context);
         }
@@ -205,36 +173,25 @@ impl Queue {
             ConfirmTo::Moved(..) => true,
             _ => self.settings.overflow != Overflow::DropHead,
         };
-        if may_refuse {
-            let body_size = message.view().body_size();
-            if self.is_full(body_size) {
-                self.dispatch(context);
-            }
-            if self.is_full(body_size) {
+        let body_size = message.view().body_size();
+        if may_refuse && limits::is_full(body_size, &self.messages, &self.settings) {
+            self.dispatch(context);
+            if limits::is_full(body_size, &self.messages, &self.settings) {
                 return self.refuse(&message, confirm_to, context);
             }
         }
-        let priority = || message.view().envelope().priority();
-        let lane = match self.settings.max_priority {
-            0 => u8::from(self.settings.is_quorum && priority() > QUORUM_NORMAL_PRIORITY_MAX),
-            highest => priority().min(highest),
+        let priority = match self.settings.max_priority {
+            0 => u8::from(self.is_quorum() && message.view().envelope().priority() > QUORUM_NORMAL_PRIORITY_MAX),
+            highest => message.view().envelope().priority().min(highest),
         };
         let _for_later_queues;
-        if self.settings.is_quorum && !message.view().is_persistent() {
+        if self.is_quorum() && !message.view().is_persistent() {
             let persistent = context.store.made_persistent(&message);
-            // A clone is how the lane tells that other queues will get it too.
+            // A clone tells the log that other queues will get the message too.
             _for_later_queues = (message.clones() > 0).then(|| persistent.clone());
             message = persistent;
         }
-        if self.address.is_replicated() {
-            return self.propose(
-                lane,
-                if self.may_propose_metadata(context) { message } else { message.without_envelope() },
-                context.now,
-                context.store,
-            );
-        }
-        self.lanes.numbered(lane).push(Entry { message, enqueued_at: context.now }, context.store);
+        self.messages.enqueue(priority, message, context);
     }
 
     fn refuse(&mut self, message: &Message, confirm_to: ConfirmTo, context: &mut Context<'_>) {
@@ -246,185 +203,299 @@ impl Queue {
 
     /// Dead-letters a message that the queue had no room for, or counts it as dropped.
     pub fn dispose_of_refused(&mut self, message: &Message, context: &mut Context<'_>) {
-        let mut sent = Err(DropReason::Refused);
-        if self.settings.overflow == Overflow::RejectPublishAndDeadLetter
-            && context.dead_letter_publisher.has_room_for_refused(message.view().flags())
-        {
-            if !context.dead_letter_publisher.has_lease() {
-                return context.dead_letter_publisher.defer(self.address, message.clone());
+        dead_letters::dispose_of_refused(message, self.address, (&self.spec, &self.settings), context);
+    }
+
+    // Dispatching
+
+    pub fn dispatch(&mut self, context: &mut Context<'_>) {
+        self.resume_at = Timestamp::NEVER;
+        while self.expire(context.now, context) {
+            if !self.answer_getter(context) && !self.dispatcher.give_turn(&mut self.messages.levels, context) {
+                break;
             }
-            let (reason, must_arrive) = (DeathReason::Overflow, self.settings.dead_letters_at_least_once);
-            context.drops.add_deaths(&self.settings, reason, 1);
-            sent = dead_letters::post(message, reason, must_arrive, (&self.spec, &self.settings), context);
         }
-        if let Err(reason) = sent {
-            context.count_drops(self.address, reason, 1);
+        if self.may_expire && self.dispatcher.consumers.asked() == 0 {
+            // What expires in this very millisecond has had its one chance, which is all that a TTL of 0 gives.
+            self.is_expiring = !self.expire(context.now + Duration::from_millis(1), context);
         }
+        self.drop_overflow(context);
+        if self.dead_letters.has_work() {
+            let resume_at = self.dead_letters.send(&mut self.messages.levels, (&self.spec, &self.settings), context);
+            self.resume_at = self.resume_at.min(resume_at);
+        }
+        if !self.browsers.is_empty() {
+            self.browsers.answer(&mut self.messages.levels, context);
+        }
+        let has_consumers = self.has_consumers();
+        if (has_consumers || self.last_get == context.now)
+            && let Some(level) = self.messages.levels.first_ready()
+        {
+            let position = level.front_position();
+            level.log_mut().read_ahead(position, context.store);
+        }
+        let deliveries = &mut self.dispatcher.deliveries;
+        if self.address.is_durable() && (self.metadata.is_stale || !deliveries.are_at_rest(context.now)) {
+            self.metadata.update(&mut self.messages, deliveries, has_consumers, context);
+        }
+    }
+
+    /// Returns whether a getter has got its answer.
+    #[inline]
+    fn answer_getter(&mut self, context: &mut Context<'_>) -> bool {
+        let Some(&(_, wanted)) = self.dispatcher.getters.waiting.front() else { return false };
+        if !matches!(wanted, Wanted::Parked(_)) && !self.drop_overflow(context) {
+            return false;
+        }
+        let Dispatcher { getters, deliveries, .. } = &mut self.dispatcher;
+        getters.answer_first(&mut self.messages.levels, deliveries, context)
+    }
+
+    /// Returns whether no message that expires before `cutoff` is left at the front.
+    #[inline(always)]
+    fn expire(&mut self, cutoff: Timestamp, context: &mut Context<'_>) -> bool {
+        if !self.may_expire {
+            return true;
+        }
+        let is_done = limits::drop_expired(cutoff, &mut self.messages, &mut self.dead_letters, &self.settings, context);
+        if !is_done && context.budget == 0 {
+            self.resume_at = context.now;
+        }
+        is_done
+    }
+
+    /// Returns whether no message is left to drop for a length limit.
+    #[inline]
+    fn drop_overflow(&mut self, context: &mut Context<'_>) -> bool {
+        if self.settings.overflow != Overflow::DropHead || !self.settings.has_length_limit() {
+            return true;
+        }
+        let claimed = self.dispatcher.consumers.asked();
+        let is_done =
+            limits::drop_overflow(claimed, &mut self.messages, &mut self.dead_letters, &self.settings, context);
+        if !is_done && context.budget == 0 {
+            self.resume_at = context.now;
+        }
+        is_done
+    }
+
+    /// When a dispatch is next due without any change.
+    #[inline]
+    pub fn deadline(&self) -> Option<Timestamp> {
+        let expiry = if self.may_expire { limits::next_expiry(&self.messages.levels) } else { Timestamp::NEVER };
+        let shrinks_at = self.dispatcher.deliveries.window.shrinks_at(self.has_consumers());
+        let deadline = expiry.min(self.resume_at).min(shrinks_at).min(self.unused_at());
+        Some(deadline).filter(|deadline| *deadline != Timestamp::NEVER)
     }
 
     #[inline]
+    pub fn has_backlog_to_share(&self) -> bool {
+        self.dispatcher.consumers.count() > 1 && self.messages.levels.ready() > 0
+    }
+
+    // Settling
+
+    #[inline]
     pub fn settle(&mut self, Settlement { consumer, span, outcome, .. }: Settlement, context: &mut Context<'_>) {
-        let (lane, positions) = (self.lanes.holding(span.first), span.positions());
+        let positions = span.positions();
         match outcome {
-            Outcome::Acked => {
-                self.meter.add(Flow::Ack, span.count.into(), context.now);
-                lane.remove(positions, context.store);
-            }
-            Outcome::Taken => lane.remove(positions, context.store),
-            Outcome::Rejected => self.dead_letters.add(lane, positions, DeathReason::Rejected, &self.settings, context),
-            Outcome::Unsent | Outcome::Requeued | Outcome::Nacked if lane.parked.is_empty() => {
-                self.take_back(positions, outcome, context);
-            }
-            // An operator gives parked messages back in the same way as others.
-            Outcome::Unsent | Outcome::Requeued | Outcome::Nacked => {
-                let others: Vec<_> = lane.parked.all().gaps(&positions).collect();
-                let parked = lane.parked.all().overlapping(&positions);
-                let parked: Vec<_> =
-                    parked.map(|it| it.start.max(positions.start)..it.end.min(positions.end)).collect();
-                for positions in parked {
-                    lane.parked.add(positions.clone());
-                    self.dead_letters.add_parked(positions, context.now);
+            Outcome::Acked | Outcome::Taken => {
+                if outcome == Outcome::Acked {
+                    self.dispatcher.deliveries.meter.add(Flow::Ack, span.count.into(), context.now);
                 }
-                for positions in others {
-                    self.take_back(positions, outcome, context);
-                }
+                self.messages.commit(Operation::Settle(positions), context);
             }
+            Outcome::Rejected => {
+                self.dead_letters.add(positions, DeathReason::Rejected, &mut self.messages, &self.settings, context);
+            }
+            Outcome::Unsent | Outcome::Requeued | Outcome::Nacked => self.take_back(positions, outcome, context),
         }
         if let Some(id) = consumer {
-            self.consumers.settled(id, span.count);
+            self.dispatcher.consumers.settled(id, span.count);
         }
     }
 
+    /// An operator gives parked messages back in the same way as ready ones.
     fn take_back(&mut self, positions: Range<u64>, outcome: Outcome, context: &mut Context<'_>) {
-        let lane = self.lanes.holding(positions.start);
+        let parked = &mut self.messages.levels.holding(positions.start).parked;
+        if parked.is_empty() {
+            return self.requeue(positions, outcome, context);
+        }
+        let (were_parked, were_ready) = parked.partition(positions);
+        for positions in were_parked {
+            parked.add(positions.clone());
+            self.dead_letters.add_parked(positions, context.now);
+        }
+        for positions in were_ready {
+            self.requeue(positions, outcome, context);
+        }
+    }
+
+    fn requeue(&mut self, positions: Range<u64>, outcome: Outcome, context: &mut Context<'_>) {
+        let counts_deliveries = self.is_quorum() || self.settings.delivery_limit.is_some();
+        let level = self.messages.levels.holding(positions.start);
         if outcome == Outcome::Unsent {
-            return lane.requeue(positions);
+            return level.requeue(positions);
         }
-        if !self.settings.is_quorum && self.settings.delivery_limit.is_none() {
-            lane.redelivered.insert(positions.clone(), 0);
-            return lane.requeue(positions);
+        if !counts_deliveries {
+            level.mark_redelivered(positions.clone());
+            return level.requeue(positions);
         }
-        for (positions, returns) in lane.count_return(positions, context.store) {
-            let lane = self.lanes.holding(positions.start);
+        for (positions, count) in level.counts_after_return(positions) {
+            self.messages.commit(Operation::DeliveryCount(positions.clone(), count), context);
+            let messages = &mut self.messages;
             match self.settings.delivery_limit {
-                // No limit would ever stop a message that always fails from blocking the others.
-                None if outcome == Outcome::Nacked => self.lanes.requeue_at_back(positions),
-                None => lane.requeue(positions),
-                Some(limit) if u64::from(returns) <= limit => lane.requeue(positions),
-                Some(_) if self.settings.is_delivery_limit_default => self.park(positions, context),
-                Some(_) => self.dead_letters.add(lane, positions, DeathReason::DeliveryLimit, &self.settings, context),
+                // With no limit, a message that always fails would block the others for ever.
+                None if outcome == Outcome::Nacked => messages.levels.requeue_at_back(positions),
+                Some(limit) if u64::from(count) > limit && self.settings.is_delivery_limit_default => {
+                    self.park(positions, context);
+                }
+                Some(limit) if u64::from(count) > limit => {
+                    self.dead_letters.add(positions, DeathReason::DeliveryLimit, messages, &self.settings, context);
+                }
+                _ => messages.levels.holding(positions.start).requeue(positions),
             }
         }
     }
 
     fn park(&mut self, positions: Range<u64>, context: &mut Context<'_>) {
-        if !self.address.is_replicated() {
-            context.store.record_parked(self.address, positions.clone());
-        } else if self.may_propose_metadata(context) {
-            context.store.proposals.add(self.address, &Operation::Park(positions.clone()));
-        }
         if self.settings.dead_letter_exchange.is_none() {
             let (vhost, queue, count) = (&self.spec.vhost, &self.spec.name, positions.end - positions.start);
             tracing::warn!(?vhost, ?queue, count, "parking messages that have passed the default delivery limit");
         }
-        self.lanes.holding(positions.start).parked.add(positions.clone());
+        self.messages.commit(Operation::Park(positions.clone()), context);
+        self.messages.levels.holding(positions.start).parked.add(positions.clone());
         self.dead_letters.add_parked(positions, context.now);
     }
 
-    #[inline]
-    pub fn has_backlog_to_share(&self) -> bool {
-        self.consumers.count() > 1 && self.lanes.ready() > 0
+    /// The targets have confirmed these dead letters.
+    pub fn release_dead_letters(&mut self, positions: Range<u64>, context: &mut Context<'_>) {
+        let count = positions.end - positions.start;
+        self.dead_letters.confirmed(count);
+        if self.is_quorum() && self.settings.dead_letters_at_least_once {
+            context.drops.totals.confirmed += count;
+        }
+        self.messages.commit(Operation::Settle(positions), context);
     }
 
+    /// Drops the ready messages. Unacknowledged ones stay.
+    pub fn purge(&mut self, context: &mut Context<'_>) {
+        self.note_use(context.now);
+        context.count_drops(self.address, DropReason::Purged, self.messages.levels.ready());
+        let ready: Vec<_> = self.messages.levels.all_mut().iter_mut().flat_map(|level| level.take_all()).collect();
+        for positions in ready {
+            self.messages.commit(Operation::Settle(positions), context);
+        }
+    }
+
+    pub fn purge_parked(&mut self, context: &mut Context<'_>) {
+        context.count_drops(self.address, DropReason::Purged, self.messages.levels.parked());
+        let levels = self.messages.levels.all_mut().iter_mut();
+        for positions in levels.flat_map(|level| level.parked.take_all()).collect::<Vec<_>>() {
+            self.messages.commit(Operation::Settle(positions), context);
+        }
+    }
+
+    // Clients
+
     pub fn get(&mut self, from: ChannelAddress, wanted: Wanted, context: &mut Context<'_>) {
-        (self.last_get, self.last_used) = (context.now, context.now);
-        self.getters.push_back((from, wanted));
+        self.last_get = context.now;
+        self.last_used = context.now;
+        self.dispatcher.getters.waiting.push_back((from, wanted));
         self.dispatch(context);
     }
+
+    pub fn browse(&mut self, from: ChannelAddress, subset: Subset, skip: u64, count: u32) {
+        self.browsers.add(from, subset, skip, count);
+    }
+
+    pub fn consume(&mut self, address: ConsumerAddress, options: ConsumerOptions) -> Result<(), Error> {
+        let is_shared = self.has_consumers() || self.settings.single_active_consumer;
+        if self.dispatcher.consumers.has_exclusive() || (options.exclusive && is_shared) {
+            return Err(ErrorKind::AccessRefused.because(format_args!("{} in exclusive use", self.spec.resource())));
+        }
+        self.dispatcher.consumers.add(address, options);
+        Ok(())
+    }
+
+    pub fn pause(&mut self, id: ConsumerId, context: &mut Context<'_>) {
+        self.dispatcher.recall_held_for(id, &mut self.messages.levels, context);
+        self.dispatcher.consumers.update(id, |consumer| consumer.is_paused = true);
+    }
+
+    /// Returns whether the queue should now delete itself.
+    pub fn cancel(&mut self, id: ConsumerId, context: &mut Context<'_>) -> bool {
+        self.dispatcher.recall_held_for(id, &mut self.messages.levels, context);
+        self.last_used = context.now;
+        let was_consumer = self.dispatcher.consumers.remove(id);
+        was_consumer && !self.has_consumers() && self.spec.auto_delete
+    }
+
+    pub fn set_needs_credit(&mut self, id: ConsumerId, needs_credit: bool, context: &mut Context<'_>) {
+        self.dispatcher.recall_held_for(id, &mut self.messages.levels, context);
+        self.dispatcher.consumers.update(id, |consumer| {
+            consumer.options.needs_credit = needs_credit;
+            consumer.was_refused_credit = false;
+        });
+    }
+
+    /// Uses what it can of the credit that the consumer's channel has granted, and gives the rest back.
+    pub fn use_credit(&mut self, address: ConsumerAddress, asked: u32, granted: u32, context: &mut Context<'_>) {
+        self.dispatcher.use_credit(address, asked, granted, &mut self.messages.levels, context);
+    }
+
+    /// Flow control has room again for this consumer. `None` means the first waiting `basic.get`.
+    pub fn unblock(&mut self, consumer: Option<ConsumerId>) {
+        match consumer {
+            Some(id) => self.dispatcher.consumers.update(id, |consumer| consumer.is_blocked = false),
+            None => self.dispatcher.getters.is_blocked = false,
+        }
+    }
+
+    /// Takes back the messages that wait for the delivery window, as no client has seen them.
+    pub fn recall_held(&mut self, context: &mut Context<'_>) {
+        self.dispatcher.recall_held(&mut self.messages.levels, context);
+    }
+
+    /// A client that asks for the counts uses the queue.
+    pub fn counts(&mut self, now: Timestamp) -> Reply {
+        self.note_use(now);
+        Reply::Counts { messages: self.messages.levels.ready(), consumers: self.dispatcher.consumers.count() }
+    }
+
+    /// Gives what a purge or a deletion would drop.
+    pub fn counts_with_parked(&self) -> Reply {
+        let messages = self.messages.levels.ready() + self.messages.levels.parked();
+        Reply::Counts { messages, consumers: self.dispatcher.consumers.count() }
+    }
+
+    pub fn report(&self, now: Timestamp) -> QueueReport {
+        QueueReport::new(&self.messages.levels, &self.dispatcher, self.dead_letters.count(), now)
+    }
+
+    // Deleting
 
     /// The time of `x-expires` begins again.
     pub fn note_use(&mut self, now: Timestamp) {
         self.last_used = now;
     }
 
-    /// A client that asks this uses the queue.
-    pub fn counts(&mut self, now: Timestamp) -> Reply {
-        self.note_use(now);
-        Reply::Counts { messages: self.lanes.ready(), consumers: self.consumers.count() }
-    }
-
-    /// What a purge or a deletion would drop.
-    pub fn counts_with_parked(&self) -> Reply {
-        Reply::Counts { messages: self.lanes.ready() + self.lanes.parked(), consumers: self.consumers.count() }
-    }
-
-    /// Drops the ready messages. Unacknowledged ones stay.
-    pub fn purge(&mut self, context: &mut Context<'_>) {
-        self.note_use(context.now);
-        context.count_drops(self.address, DropReason::Purged, self.lanes.ready());
-        self.lanes.iter_mut().for_each(|lane| lane.purge(context.store));
-    }
-
-    pub fn purge_parked(&mut self, context: &mut Context<'_>) {
-        context.count_drops(self.address, DropReason::Purged, self.lanes.parked());
-        for lane in self.lanes.iter_mut() {
-            for positions in lane.parked.take_all() {
-                lane.remove(positions, context.store);
-            }
-        }
-    }
-
-    pub fn consume(&mut self, address: ConsumerAddress, options: ConsumerOptions) -> Result<(), Error> {
-        let is_shared = self.consumers.count() > 0 || self.settings.single_active_consumer;
-        if self.consumers.has_exclusive() || (options.exclusive && is_shared) {
-            return Err(ErrorKind::AccessRefused.because(format_args!("{} in exclusive use", self.spec.resource())));
-        }
-        self.consumers.add(address, options);
-        Ok(())
-    }
-
-    pub fn pause(&mut self, id: ConsumerId, context: &mut Context<'_>) {
-        self.recall_held_for(id, context);
-        self.consumers.update(id, |consumer| consumer.is_paused = true);
-    }
-
-    /// Returns whether the queue should now delete itself.
-    pub fn cancel(&mut self, consumer: ConsumerId, context: &mut Context<'_>) -> bool {
-        self.recall_held_for(consumer, context);
-        self.last_used = context.now;
-        self.consumers.remove(consumer) && self.consumers.count() == 0 && self.spec.auto_delete
-    }
-
-    pub fn set_needs_credit(&mut self, id: ConsumerId, needs_credit: bool, context: &mut Context<'_>) {
-        self.recall_held_for(id, context);
-        self.consumers.update(id, |consumer| {
-            consumer.options.needs_credit = needs_credit;
-            consumer.was_refused_credit = false;
-        });
-    }
-
-    /// There is room again for this consumer's deliveries, or else for the first `basic.get`.
-    pub fn unblock(&mut self, consumer: Option<ConsumerId>) {
-        match consumer {
-            Some(id) => self.consumers.update(id, |consumer| consumer.outlet_full = false),
-            None => self.getter_is_blocked = false,
-        }
-    }
-
-    /// When a dispatch is next due without any change.
+    /// When `x-expires` deletes the queue, unless somebody uses it before.
     #[inline]
-    pub fn deadline(&self) -> Option<Timestamp> {
-        let expiry = if self.may_expire { self.next_expiry() } else { Timestamp::NEVER };
-        let deadline = expiry.min(self.resume_at).min(self.window.shrinks_at(self.consumers.count() > 0));
-        Some(deadline.min(self.unused_at())).filter(|deadline| *deadline != Timestamp::NEVER)
+    pub fn unused_at(&self) -> Timestamp {
+        let Some(idle_time) = self.settings.expires else { return Timestamp::NEVER };
+        if self.has_consumers() || self.is_expiring || matches!(self.messages.role(), Role::Follower) {
+            return Timestamp::NEVER;
+        }
+        self.last_used + idle_time
     }
 
     pub fn check_deletable(&self, if_unused: bool, if_empty: bool) -> Result<(), Error> {
-        let obstacle = if if_empty && self.lanes.ready() > 0 {
+        let obstacle = if if_empty && self.messages.levels.ready() > 0 {
             "not empty"
-        } else if if_empty && self.lanes.parked() > 0 {
+        } else if if_empty && self.messages.levels.parked() > 0 {
             "not empty: it has parked messages"
-        } else if if_unused && self.consumers.count() > 0 {
+        } else if if_unused && self.has_consumers() {
             "in use"
         } else {
             return Ok(());
@@ -435,15 +506,156 @@ impl Queue {
     /// Tells everyone who waits for a message that the queue is deleted.
     pub fn dismiss_clients(&mut self, context: &mut Context<'_>) {
         self.recall_held(context);
-        context.count_drops(self.address, DropReason::QueueDeleted, self.lanes.ready() + self.lanes.parked());
-        let browsers = self.browsers.drain(..).map(|browser| browser.from);
-        self.getters
-            .drain(..)
-            .map(|(channel, _)| channel)
-            .chain(browsers)
-            .for_each(|channel| context.outbox.reply(channel, Reply::Gone));
-        for consumer in std::mem::replace(&mut self.consumers, Consumers::new(ActiveMode::All)).addresses() {
-            context.outbox.event(consumer.channel, Event::Cancelled(consumer.id));
+        let levels = &self.messages.levels;
+        context.count_drops(self.address, DropReason::QueueDeleted, levels.ready() + levels.parked());
+        self.browsers.dismiss(context.outbox);
+        self.dispatcher.dismiss_clients(context);
+    }
+
+    /// Takes the place of `dispatch` for a deleted queue. Returns whether all its dead letters are confirmed.
+    pub fn drain_dead_letters(&mut self, context: &mut Context<'_>) -> bool {
+        // Nothing waits for a target any more.
+        self.settings.dead_letters_at_least_once = false;
+        self.dead_letters.retry_now();
+        self.resume_at = self.dead_letters.send(&mut self.messages.levels, (&self.spec, &self.settings), context);
+        self.dead_letters.is_drained()
+    }
+
+    pub fn resume_at(&self) -> Option<Timestamp> {
+        Some(self.resume_at).filter(|time| *time != Timestamp::NEVER)
+    }
+
+    /// Gives back the memory and the files of a deleted queue.
+    pub fn discard(self, store: &mut Store) {
+        self.messages.levels.discard(store);
+    }
+
+    // Storage
+
+    pub fn recover(&mut self, recovered: RecoveredQueue, store: &mut Store) {
+        let stopped_cleanly = recovered.stopped_cleanly;
+        self.messages.recover(recovered, store);
+        if matches!(self.messages.role(), Role::Local) {
+            self.take_over(stopped_cleanly, store);
         }
+    }
+
+    /// Starts to serve the messages that an earlier run or leader has left.
+    fn take_over(&mut self, stopped_cleanly: bool, store: &Store) {
+        self.messages.rewind(stopped_cleanly, store.clock_offset);
+        self.may_expire |= self.messages.levels.ready() > 0;
+        self.dispatcher.deliveries.window = DeliveryWindow::default();
+        self.metadata = MetadataWriter::taking_over(&self.messages);
+        self.dead_letters.review_parked();
+    }
+
+    /// The next dispatch stores the metadata again, because something in it has changed.
+    pub fn refresh_metadata(&mut self) {
+        self.metadata.is_stale = self.address.is_durable();
+    }
+
+    /// Call it when the journal takes writes again. A deleted queue needs this too, as a crash could bring it back.
+    pub fn restore_window(&mut self, context: &mut Context<'_>) {
+        let is_local = matches!(self.messages.role(), Role::Local);
+        if is_local && self.dispatcher.deliveries.window.resume(&mut self.messages.levels) {
+            self.metadata.write(&mut self.messages, context);
+        }
+    }
+
+    pub fn evictable(&self, now: Timestamp, store: &Store) -> impl Iterator<Item = Evictable> {
+        let is_active = self.has_consumers() || now.since(self.last_get) < POLLING_INTERVAL_MAX;
+        // A front that left while its consumer asks for credit would be loaded, asked for and evicted without end.
+        let is_pinned = self.dispatcher.consumers.asked() > 0;
+        self.messages.levels.all().iter().flat_map(move |level| {
+            level.log().evictable(Demand { position: level.front_position(), is_active, is_pinned }, now, store)
+        })
+    }
+
+    /// `first` is that of an [`Evictable`].
+    pub fn evict(&mut self, first: u64, store: &mut Store) {
+        self.messages.levels.holding(first).log_mut().evict(first, store);
+    }
+
+    /// Takes the result of a job on the segment that begins at `first`.
+    pub fn take_report(&mut self, first: u64, result: SegmentResult, store: &mut Store) {
+        self.messages.levels.holding(first).take_report(first, result, store);
+    }
+
+    pub fn shrink_sparse_segments(&mut self, store: &mut Store) {
+        for level in self.messages.levels.all_mut() {
+            level.log_mut().shrink_sparse_segments(store);
+        }
+    }
+
+    /// The journal has been replaced.
+    pub fn note_rotation(&mut self) {
+        for level in self.messages.levels.all_mut() {
+            level.log_mut().note_rotation();
+        }
+    }
+
+    /// Records all that the old journals say about the queue. Start with `from` at 0. If the store reaches
+    /// `journaled_max` first, this gives the `from` for the next call.
+    pub fn checkpoint(&mut self, from: u64, journaled_max: u64, store: &mut Store) -> Option<u64> {
+        self.messages.checkpoint(from, journaled_max, store)
+    }
+
+    /// Call it at a clean stop. After a crash, the delivery window says what may have been delivered.
+    pub fn record_deliveries(&self, store: &mut Store) {
+        self.messages.record_deliveries(store);
+    }
+
+    // Replicas
+
+    /// Call it with every entry of the Raft log applied.
+    pub fn lead(&mut self, now: Timestamp, store: &Store) {
+        self.take_over(false, store);
+        self.messages.become_leader();
+        self.last_used = now;
+    }
+
+    /// Forgets the clients without telling them. Call [`recall_held`](Self::recall_held) first.
+    pub fn follow(&mut self) {
+        self.messages.become_follower();
+        self.dispatcher.forget_clients();
+        self.dead_letters = DeadLetters::default();
+        self.browsers = Browsers::default();
+    }
+
+    /// Tells the next leader exactly which messages this one has delivered.
+    pub fn prepare_handover(&mut self, context: &mut Context<'_>) {
+        self.recall_held(context);
+        if !self.messages.replicas_read_all_operations(context) {
+            return;
+        }
+        let mut delivered = Vec::new();
+        for level in self.messages.levels.all_mut() {
+            delivered.extend(level.delivered());
+            level.window = LevelWindow::default();
+        }
+        for (positions, count) in delivered {
+            self.messages.commit(Operation::DeliveryCount(positions, count), context);
+        }
+        self.dispatcher.deliveries.window = DeliveryWindow::default();
+        self.metadata.write(&mut self.messages, context);
+    }
+
+    /// Takes an operation that the replicas have committed.
+    pub fn apply(&mut self, operation: Operation, now: Timestamp, store: &mut Store) {
+        self.messages.apply_committed(operation, now, store);
+    }
+
+    /// Gives the end of each log, lowest priority first.
+    pub fn ends(&self) -> Vec<u64> {
+        self.messages.levels.all().iter().rev().map(|level| level.log().end()).collect()
+    }
+
+    pub fn begin_export(&self) -> Export {
+        Export::new(&self.messages)
+    }
+
+    /// Adds operations to `out` until it has about `size`, the export is finished, or a message has to be loaded.
+    pub fn export(&mut self, export: &mut Export, out: &mut Vec<u8>, size: usize, store: &mut Store) {
+        export.advance(&mut self.messages, out, size, store);
     }
 }

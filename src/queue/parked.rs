@@ -1,4 +1,4 @@
-//! A lane's messages that have passed the default delivery limit, and had no dead-letter exchange to go to.
+//! A level's messages that have passed the default delivery limit, and had no dead-letter exchange to go to.
 //!
 //! A message stays parked until it is settled, because a redrive enqueues a copy. So that fact is stored once.
 
@@ -20,7 +20,7 @@ impl Parked {
         self.all.is_empty()
     }
 
-    /// Of those that wait.
+    /// Gives the number that wait.
     pub(super) fn count(&self) -> u64 {
         self.count
     }
@@ -38,19 +38,25 @@ impl Parked {
         Some(run.start.max(positions.start))
     }
 
-    /// For a stored fact. The messages may have been settled since.
+    /// Splits `positions` into the runs that are parked and the others.
+    pub(super) fn partition(&self, positions: Range<u64>) -> (Vec<Range<u64>>, Vec<Range<u64>>) {
+        let clip = |run: &Range<u64>| run.start.max(positions.start)..run.end.min(positions.end);
+        (self.all.overlapping(&positions).map(clip).collect(), self.all.gaps(&positions).collect())
+    }
+
+    /// Applies a stored operation. The messages may have been settled since.
     pub(super) fn note(&mut self, positions: Range<u64>) {
         self.all.insert(positions);
     }
 
-    /// For messages that are present, and neither ready nor waiting here.
+    /// The messages must be present, and neither ready nor waiting here.
     pub(super) fn add(&mut self, positions: Range<u64>) {
         self.count += positions.end - positions.start;
         self.all.insert(positions.clone());
         self.waiting.insert(positions);
     }
 
-    /// For messages that wait. They come back through [`add`](Self::add), or are settled.
+    /// The messages must be waiting. They come back through [`add`](Self::add), or are settled.
     pub(super) fn take(&mut self, positions: Range<u64>) {
         self.count -= positions.end - positions.start;
         self.waiting.remove(positions);

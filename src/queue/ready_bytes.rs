@@ -1,57 +1,67 @@
-//! Counts the bytes of a lane's ready bodies, for `x-max-length-bytes`.
+//! Counts the bytes of a level's ready bodies, for `x-max-length-bytes`.
 //!
-//! A message that is requeued while its page is on disk counts as that page's average, until the page is
-//! loaded and counted again.
+//! A message that becomes ready while it is paged out counts as its page's average. The count is kept for each page,
+//! so that such an estimate is corrected when the page is loaded, and ends with the page's last ready message.
 
-use std::ops::Range;
+use std::{collections::BTreeMap, ops::Range};
 
-use super::lane::Lane;
+use crate::log::Log;
 
-impl Lane {
-    /// The messages at `positions` have become ready, or are no longer.
-    #[inline(always)]
-    pub(super) fn count_bytes(&mut self, positions: &Range<u64>, are_ready: bool) {
-        if let Some(total) = self.ready_bytes {
-            self.adjust_bytes(total, positions.clone(), are_ready);
+#[derive(Default)]
+pub(super) struct ReadyBytes {
+    total: u64,
+    /// The key is the page's first position.
+    by_page: BTreeMap<u64, ReadyInPage>,
+}
+
+#[derive(Default)]
+struct ReadyInPage {
+    messages: u64,
+    body_size: u64,
+}
+
+impl ReadyBytes {
+    pub(super) fn of(ready: impl Iterator<Item = Range<u64>>, log: &Log) -> Self {
+        let mut counted = Self::default();
+        for positions in ready {
+            counted.add(positions, log);
+        }
+        counted
+    }
+
+    pub(super) fn total(&self) -> u64 {
+        self.total
+    }
+
+    pub(super) fn add(&mut self, positions: Range<u64>, log: &Log) {
+        for share in log.measure(positions).filter(|share| share.messages > 0) {
+            let page = self.by_page.entry(share.page.start).or_default();
+            page.messages += share.messages;
+            page.body_size += share.body_size;
+            self.total += share.body_size;
         }
     }
 
-    /// For a policy that sets the limit, or lifts it, while the lane has messages.
-    pub(super) fn set_counts_bytes(&mut self, counts_bytes: bool) {
-        self.pages.iter_mut().for_each(|page| page.ready_bytes = 0);
-        self.ready_bytes = counts_bytes.then_some(0);
-        for positions in self.ready_positions().collect::<Vec<_>>() {
-            self.count_bytes(&positions, true);
+    pub(super) fn subtract(&mut self, positions: Range<u64>, log: &Log) {
+        for share in log.measure(positions) {
+            let Some(page) = self.by_page.get_mut(&share.page.start) else { continue };
+            page.messages -= share.messages;
+            let body_size = if page.messages == 0 { page.body_size } else { share.body_size.min(page.body_size) };
+            page.body_size -= body_size;
+            self.total -= body_size;
+            if page.messages == 0 {
+                self.by_page.remove(&share.page.start);
+            }
         }
     }
 
-    /// Also for a lane that does not keep count.
-    pub(super) fn measure_ready_bytes(&self) -> u64 {
-        self.ready_bytes.unwrap_or_else(|| self.ready_positions().map(|positions| self.measure(&positions)).sum())
-    }
-
-    /// The bytes of the bodies at `positions`.
-    pub(super) fn measure(&self, positions: &Range<u64>) -> u64 {
-        self.pages_among(positions).map(|page| page.body_size_among(positions)).sum()
-    }
-
-    fn adjust_bytes(&mut self, mut total: u64, positions: Range<u64>, are_ready: bool) {
-        let start = self.page_index(positions.start);
-        for page in self.pages.range_mut(start..).take_while(|page| page.first < positions.end) {
-            let bytes = page.body_size_among(&positions);
-            total -= page.ready_bytes;
-            page.ready_bytes =
-                if are_ready { page.ready_bytes + bytes } else { page.ready_bytes.saturating_sub(bytes) };
-            total += page.ready_bytes;
+    /// Counts the page that begins at `first` again. `ready` has all of the level's ready positions.
+    pub(super) fn recount_page(&mut self, first: u64, ready: impl Iterator<Item = Range<u64>>, log: &Log) {
+        let Some(earlier) = self.by_page.remove(&first) else { return };
+        self.total -= earlier.body_size;
+        let end = log.measure(first..first + 1).next().map_or(first, |share| share.page.end);
+        for positions in ready.filter(|positions| positions.start < end && first < positions.end) {
+            self.add(positions.start.max(first)..positions.end.min(end), log);
         }
-        self.ready_bytes = Some(total);
-    }
-
-    pub(super) fn recount_bytes(&mut self, index: usize) {
-        let (Some(total), Some(page)) = (self.ready_bytes, self.pages.get(index)) else { return };
-        let on_page = self.ready_positions().filter(|it| it.start < page.end() && page.first < it.end);
-        let exact: u64 = on_page.map(|positions| page.body_size_among(&positions)).sum();
-        self.ready_bytes = Some(total - page.ready_bytes + exact);
-        self.pages[index].ready_bytes = exact;
     }
 }

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{DropCounts, Queue};
+use super::{DropCounts, Queue, dispatcher::Dispatcher, levels::Levels};
 use crate::model::{ConsumerId, Reading, Timestamp};
 
 /// Sent between nodes by position: never reorder or change a field.
@@ -10,7 +10,7 @@ use crate::model::{ConsumerId, Reading, Timestamp};
 pub struct QueueReport {
     pub ready: u64,
     pub unacked: u64,
-    /// Of the bodies. For a page on disk that is partly settled, it is the page's average.
+    /// The sizes count only bodies. A message in a paged-out, partly settled page counts as the page's average.
     pub ready_bytes: u64,
     pub unacked_bytes: u64,
     /// Messages that are only on disk.
@@ -33,29 +33,33 @@ pub struct Undelivered {
     pub dropped: DropCounts,
 }
 
-impl Queue {
-    pub fn report(&self, now: Timestamp) -> QueueReport {
-        let (mut live, mut bytes, mut paged_out, mut memory) = (0, 0, 0, size_of::<Self>());
-        for page in self.lanes.iter().flat_map(|lane| &lane.pages) {
-            live += u64::from(page.live);
-            bytes += page.body_size;
-            paged_out += if page.slots().is_none() { u64::from(page.live) } else { 0 };
-            memory += page.size;
+impl QueueReport {
+    /// `dead_letters` is the number of messages that are on their way to a dead-letter exchange.
+    pub(super) fn new(levels: &Levels, dispatcher: &Dispatcher, dead_letters: u64, now: Timestamp) -> Self {
+        let (mut messages, mut body_size, mut paged_out, mut parked_bytes) = (0, 0, 0, 0);
+        let mut memory = size_of::<Queue>();
+        for level in levels.all() {
+            let usage = level.log().usage();
+            messages += usage.messages;
+            body_size += usage.body_size;
+            paged_out += usage.paged_out;
+            memory += usage.memory;
+            for positions in level.parked.waiting().iter() {
+                parked_bytes += level.log().body_size(positions.clone());
+            }
         }
-        let ready_bytes = self.lanes.iter().map(|lane| lane.measure_ready_bytes()).sum();
-        let parked = self.lanes.iter().flat_map(|lane| lane.parked.waiting().iter().map(|it| lane.measure(it)));
-        let parked_bytes: u64 = parked.sum();
-        QueueReport {
-            ready: self.lanes.ready(),
-            unacked: live - self.lanes.ready() - self.lanes.parked() - self.dead_letters.count(),
+        let (ready, ready_bytes, parked) = (levels.ready(), levels.ready_bytes(), levels.parked());
+        Self {
+            ready,
+            unacked: messages - ready - parked - dead_letters,
             ready_bytes,
-            unacked_bytes: bytes.saturating_sub(ready_bytes + parked_bytes),
+            unacked_bytes: body_size.saturating_sub(ready_bytes + parked_bytes),
             paged_out,
             memory: memory as u64,
-            consumers: self.consumers.count(),
-            active: self.consumers.active(),
-            flows: self.meter.read(now),
-            undelivered: Undelivered { parked: self.lanes.parked(), dropped: DropCounts::default() },
+            consumers: dispatcher.consumers.count(),
+            active: dispatcher.consumers.active(),
+            flows: dispatcher.deliveries.meter.read(now),
+            undelivered: Undelivered { parked, dropped: DropCounts::default() },
         }
     }
 }

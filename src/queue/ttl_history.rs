@@ -1,4 +1,4 @@
-//! How long each of a lane's messages has to live.
+//! How long each of a level's messages has to live.
 //!
 //! A new or shorter time to live applies only to later messages, and a longer one to all. So a message has the longest
 //! that has been in force since it was enqueued.
@@ -7,12 +7,12 @@ use std::{ops::Range, time::Duration};
 
 use crate::{
     model::{Flags, Timestamp},
-    store::{Entry, QueueMetadata, StoredLifetime, lane_of},
+    store::{Entry, QueueMetadata, StoredLifetime, priority_of},
 };
 
 pub(super) struct TtlHistory {
     current: Option<Duration>,
-    /// Each holds up to its position, from the one before it.
+    /// Each lifetime holds from the position of the one before it up to its own.
     earlier: Vec<(u64, Lifetime)>,
 }
 
@@ -54,16 +54,14 @@ impl TtlHistory {
         Self { current, earlier: Vec::new() }
     }
 
-    /// For a lane with these `positions`, whose messages an earlier run or leader has taken in. `clock_offset` is this
-    /// process's.
-    pub(super) fn restore(stored: &QueueMetadata, positions: Range<u64>, clock_offset: i64) -> Self {
-        let mut history = Self::new(stored.current.ttl);
-        let of_lane = stored.earlier.iter().filter(|(end, _)| lane_of(*end) == lane_of(positions.end));
-        for &(end, StoredLifetime { ttl, clock_offset: theirs }) in of_lane.chain([&(positions.end, stored.current)]) {
+    /// Takes the history of the messages at `positions` from an earlier run or leader. `clock_offset` is this process's.
+    pub(super) fn restore(&mut self, stored: &QueueMetadata, positions: Range<u64>, clock_offset: i64) {
+        *self = Self::new(stored.current.ttl);
+        let of_level = stored.earlier.iter().filter(|(end, _)| priority_of(*end) == priority_of(positions.end));
+        for &(end, StoredLifetime { ttl, clock_offset: theirs }) in of_level.chain([&(positions.end, stored.current)]) {
             let lifetime = Lifetime { ttl, shift: theirs.saturating_sub(clock_offset), clock_offset: Some(theirs) };
-            history.add(positions.start..end.min(positions.end), lifetime);
+            self.add(positions.start..end.min(positions.end), lifetime);
         }
-        history
     }
 
     /// Gives the lifetime of the first of `positions`, and cuts them off where another begins.
@@ -78,7 +76,7 @@ impl TtlHistory {
         }
     }
 
-    /// `positions` are those of all the messages that the lane has accepted so far.
+    /// `positions` are those of all the messages that the level has accepted so far.
     pub(super) fn change(&mut self, ttl: Option<Duration>, positions: Range<u64>) {
         let present = (positions.end, Lifetime::own(self.current));
         for (end, lifetime) in std::mem::take(&mut self.earlier).into_iter().chain([present]) {

@@ -15,7 +15,7 @@ use super::{Clock, DataDir, ShardInput, disk_watch::Failures};
 use crate::{
     admin::SyncTimes,
     model::Timestamp,
-    store::{Append, Job, JournalSeries, JournalWriter, Removals, Report, Store, StoreError, SyncMode},
+    store::{Append, Job, JobQueue, JournalSeries, JournalWriter, Report, Store, StoreError, SyncMode},
 };
 
 /// The shard's end. The threads finish their work and end when it is dropped.
@@ -95,26 +95,25 @@ impl DiskContext {
         }
     }
 
-    fn run_jobs(&self, jobs: &flume::Receiver<Job>) {
-        let (disk, mut removals) = (&*self.folder, Removals::default());
+    fn run_jobs(&self, submitted: &flume::Receiver<Job>) {
+        let (disk, mut jobs) = (&*self.folder, JobQueue::default());
         loop {
-            let next = match removals.deadline() {
-                // A time and not a pause, so that a stream of jobs cannot put it off.
-                Some(deadline) if deadline <= self.clock.now() => Err(RecvTimeoutError::Timeout),
-                Some(deadline) => jobs.recv_deadline(self.clock.instant(deadline)),
-                None => jobs.recv().map_err(RecvTimeoutError::from),
+            let first = match jobs.deadline() {
+                Some(deadline) if deadline <= self.clock.now() => None,
+                Some(deadline) => submitted.recv_deadline(self.clock.instant(deadline)).ok(),
+                None => submitted.recv().ok(),
             };
-            let is_last = matches!(next, Err(RecvTimeoutError::Disconnected));
-            let due = match next {
-                Ok(job) => removals.admit(job, disk, self.clock.now()),
-                Err(_) => removals.take(disk),
-            };
-            for job in due {
-                let (report, error) = job.run(disk, self.series);
-                self.tell(report, error);
+            let (is_stopping, now) = (submitted.is_disconnected(), self.clock.now());
+            for job in first.into_iter().chain(submitted.drain()) {
+                jobs.push(job, now);
             }
-            if is_last {
-                return;
+            match jobs.pop(disk, if is_stopping { Timestamp::NEVER } else { now }) {
+                Some(job) => {
+                    let (report, error) = job.run(disk, self.series);
+                    self.tell(report, error);
+                }
+                None if is_stopping => return,
+                None => {}
             }
         }
     }

@@ -58,12 +58,11 @@ pub use self::{
 };
 use crate::{
     admin::{Definitions, Node, ShardTask},
-    broker::{MigratingConnection, Queues, RecoveredShard, Shard, replay_uncommitted, replay_wal},
+    broker::{MigratingConnection, Queues, RecoveredShard, Shard, replay_wal},
     catalog::{Catalog, Change},
     controller::Controller,
     mail::{Batch, Outbox, PeerEvent},
     protocol::amqp091::{Context, LoginBudget, Pools, SocketAddresses},
-    replication::Replay,
     store::{
         self, CLUSTER, CatalogFile, Disk, InheritedJournals, JournalSeries, Limits, QueueMetadata, Report, StoreError,
         Takeover, WalReader,
@@ -355,17 +354,12 @@ pub fn recover(
     let addresses: HashMap<_, _> = catalog.queue_addresses().map(|address| (address.id(), address)).collect();
     let mut recovered = store::recover(disk, catalog.next_queue_id(), |id| addresses.contains_key(&id))?;
     let (mut queues, mut upgraded) = (Vec::from_iter((0..shard_count).map(|_| Vec::new())), Vec::new());
-    let mut steps = WalReader::new(disk, &recovered.journals);
+    let mut wal_reader = WalReader::new(disk, &recovered.journals);
     for (id, mut queue) in recovered.queues {
-        // One that is not replicated has steps too, if a repair has saved it from a node that has lost its catalog.
-        let (address, mut replay) = (addresses[&id], Replay::default());
-        let undecodable = |error| StoreError::undecodable(format!("the log of queue {id}"), error);
-        // One step is in memory at a time, as all would outgrow the limit.
-        for (serial, place) in std::mem::take(&mut queue.steps) {
-            replay_wal(&mut queue, &mut replay, serial, &steps.read(place)?).map_err(undecodable)?;
-        }
-        replay_uncommitted(&mut queue, &replay).map_err(undecodable)?;
-        if queue.metadata.is_none() && !queue.lanes.is_empty() {
+        let address = addresses[&id];
+        // A local queue has a Raft log too, if a repair has saved it from a node that has lost its catalog.
+        let replay = replay_wal(&mut queue, id, |place| wal_reader.read(place))?;
+        if queue.metadata.is_none() && queue.has_messages_on_record() {
             // Messages from before there was metadata keep the time to live that is in force now.
             let ttl = catalog.queue(address).and_then(|entry| entry.rules.settings.message_ttl);
             upgraded.push((id, queue.metadata.insert(QueueMetadata::at_upgrade(ttl)).clone()));

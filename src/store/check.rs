@@ -6,14 +6,17 @@ use std::{
 };
 
 use super::{
-    DAMAGED, Disk, Entry, SegmentId, StoreError,
+    DAMAGED, Disk, Entry, NewSegment, SegmentId, StoreError,
     error::AtPath,
+    holes,
     known_files::{KnownFiles, forget_files},
-    layout::{JOURNALS, SEGMENTS},
+    layout::{JOURNALS, SEGMENTS, is_pack},
+    pack,
     record::{Checksummer, FILE_HEADER_SIZE, Record, file_header},
     recovery::journal_paths,
     scan::{Gap, Item, scan, survey_journal},
-    segment,
+    segment::{self, Contents},
+    takeover::add_journal,
 };
 use crate::model::MessageView;
 
@@ -68,30 +71,53 @@ pub fn check(disk: &dyn Disk) -> Result<Findings, StoreError> {
         findings.queues.insert(id.queue);
         let contents = segment::salvage(disk, id, next_first)?;
         if !contents.gaps.is_empty() {
-            let expected = contents.summary.iter().flat_map(|summary| summary.positions().zip(summary.persistent()));
-            let is_missing = |position| contents.entries.binary_search_by_key(&position, |entry| entry.0).is_err();
-            let missing = expected.filter(|&(position, persistent)| persistent && is_missing(position));
-            let losses = missing.map(|(position, _)| Loss { queue: id.queue, position }).collect();
-            findings.damaged.push(Damage::new(id.path(), &contents.gaps, losses));
+            findings.damaged.push(Damage::new(id.path(), &contents.gaps, losses_in(&contents)));
+        }
+    }
+    for path in pack_paths(disk)? {
+        findings.files += 1;
+        let (members, gaps) = pack::salvage(disk, &path)?;
+        findings.queues.extend(members.iter().map(|member| member.id.queue));
+        if !gaps.is_empty() {
+            scan_intact(disk, &path, |record| findings.queues.extend(record.queue()))?;
+            let losses = members.iter().flat_map(|member| losses_in(&member.contents)).collect();
+            findings.damaged.push(Damage::new(path, &gaps, losses));
         }
     }
     drop_covered_losses(disk, &mut findings.damaged)?;
     Ok(findings)
 }
 
+/// The persistent messages that a segment's summary names, and that cannot be read.
+fn losses_in(contents: &Contents) -> Vec<Loss> {
+    let Some(summary) = &contents.summary else { return Vec::new() };
+    let is_missing = |position: &u64| contents.entries.binary_search_by_key(position, |entry| entry.0).is_err();
+    summary.live_positions().filter(is_missing).map(|position| Loss { queue: summary.id.queue, position }).collect()
+}
+
+pub(super) fn pack_paths(disk: &dyn Disk) -> Result<impl Iterator<Item = String>, StoreError> {
+    Ok(disk.list(SEGMENTS).at(SEGMENTS)?.into_iter().filter(|path| is_pack(path)))
+}
+
 /// A journal and a segment often both have a message, and a settled one is no loss.
 fn drop_covered_losses(disk: &dyn Disk, damaged: &mut [Damage]) -> Result<(), StoreError> {
     let mut lost: BTreeSet<_> = damaged.iter().flat_map(|damage| damage.losses.iter().copied()).collect();
     let segments = segment::list(disk)?.into_iter().map(|(id, _)| id.path());
-    for path in journal_paths(disk)?.chain(segments) {
+    for path in journal_paths(disk)?.chain(segments).chain(pack_paths(disk)?) {
         if lost.is_empty() {
             break;
         }
+        let mut cover = |queue, positions: Range<u64>| {
+            let covered = Loss { queue, position: positions.start }..Loss { queue, position: positions.end };
+            lost.extract_if(covered, |_| true).for_each(drop);
+        };
         scan_intact(disk, &path, |record| match record {
-            Record::Enqueued { queue, position, .. } => drop(lost.remove(&Loss { queue, position })),
-            Record::Settled { queue, positions } => {
-                let settled = Loss { queue, position: positions.start }..Loss { queue, position: positions.end };
-                lost.extract_if(settled, |_| true).for_each(drop);
+            Record::Enqueued { queue, position, .. } => cover(queue, position..position + 1),
+            Record::Settled { queue, positions } => cover(queue, positions),
+            Record::Holes { queue, first, bits } => {
+                for positions in holes::runs(first, bits) {
+                    cover(queue, positions);
+                }
             }
             _ => {}
         })?;
@@ -108,6 +134,7 @@ pub fn repair(disk: &dyn Disk, damage: &Damage) -> Result<String, StoreError> {
     forget_files(disk, |path| path == damage.path)?;
     match segment::list(disk)?.into_iter().find(|(id, _)| id.path() == damage.path) {
         Some((id, next_first)) => repair_segment(disk, id, next_first)?,
+        None if is_pack(&damage.path) => repair_pack(disk, &damage.path)?,
         None => replace_journal(disk, &damage.path, salvage_journal(disk, &damage.path, known_length)?.records)?,
     }
     [JOURNALS, SEGMENTS].into_iter().try_for_each(|folder| disk.sync_folder(folder).at(folder))?;
@@ -170,7 +197,20 @@ fn repair_segment(disk: &dyn Disk, id: SegmentId, next_first: u64) -> Result<(),
             }
         })?;
     }
-    segment::write(disk, id, span, &Vec::from_iter(entries)).map(drop)
+    segment::write(disk, &NewSegment { id, span, entries: Vec::from_iter(entries) }).map(drop)
+}
+
+/// A journal needs no summaries, so the intact messages go to one. Recovery then also takes the lost ones from any other
+/// journal that still has them.
+fn repair_pack(disk: &dyn Disk, path: &str) -> Result<(), StoreError> {
+    let mut records = Vec::new();
+    scan_intact(disk, path, |record| {
+        if matches!(record, Record::Enqueued { message: Some(message), .. } if message.is_persistent()) {
+            record.encode(&mut records);
+        }
+    })?;
+    add_journal(disk, records)?;
+    disk.remove(path).at(path)
 }
 
 #[derive(Default)]

@@ -4,15 +4,17 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::{
     DAMAGED, Disk, SegmentId, StoreError, WalRecords,
-    check::{replace_journal, scan_intact, set_aside},
+    check::{pack_paths, replace_journal, scan_intact, set_aside},
     clean_stop::forget_clean_stop,
     error::AtPath,
     known_files::forget_files,
     layout::{JOURNALS, SEGMENTS},
+    pack,
     record::Record,
     recovery::journal_paths,
 };
 
+/// Call it once the damaged files are repaired.
 pub fn give_up_queues(disk: &dyn Disk, queues: &BTreeSet<u64>) -> Result<(), StoreError> {
     forget_clean_stop(disk)?;
     for path in journal_paths(disk)? {
@@ -29,6 +31,16 @@ pub fn give_up_queues(disk: &dyn Disk, queues: &BTreeSet<u64>) -> Result<(), Sto
         }
     }
     disk.sync_folder(JOURNALS).at(JOURNALS)?;
+    for path in pack_paths(disk)? {
+        let segments = pack::read(disk, &path)?.into_iter().map(|(_, _, segment)| segment);
+        let (given_up, kept): (Vec<_>, Vec<_>) = segments.partition(|segment| queues.contains(&segment.id.queue));
+        if kept.is_empty() {
+            move_aside(disk, SEGMENTS, |listed| listed == path)?;
+        } else if !given_up.is_empty() {
+            set_aside(disk, &path)?;
+            pack::write(disk, &path, &kept)?;
+        }
+    }
     move_aside(disk, SEGMENTS, |path| SegmentId::of(path).is_some_and(|id| queues.contains(&id.queue)))
 }
 
@@ -48,8 +60,8 @@ pub fn salvage_wal(disk: &dyn Disk) -> Result<BTreeMap<u64, WalRecords>, StoreEr
     let mut queues = BTreeMap::<_, WalRecords>::new();
     for path in journal_paths(disk)? {
         scan_intact(disk, &path, |record| {
-            if let Record::Replica { queue, serial, step } = record {
-                queues.entry(queue).or_default().insert(serial, step.into());
+            if let Record::Wal { queue, serial, bytes } = record {
+                queues.entry(queue).or_default().insert(serial, bytes.into());
             }
         })?;
     }

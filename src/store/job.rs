@@ -1,11 +1,11 @@
-//! Work on segment files, and the reports that a shard gets back. One shard's jobs run in order.
+//! Work on segment files, and the reports that a shard gets back. A [`JobQueue`](super::JobQueue) orders the jobs.
 
 use std::sync::Arc;
 
 use super::{
-    Disk, Entry, InheritedJournals, JournalSeries, SegmentId, SegmentSize, StoreError,
+    Disk, Holes, InheritedJournals, JournalSeries, Loaded, NewSegment, SegmentId, SegmentSize, StoreError, Wanted,
     error::AtPath,
-    layout::UNFINISHED_SUFFIX,
+    load::load,
     segment,
     shared_bodies::{SharedFile, StoredBodyId},
 };
@@ -14,29 +14,30 @@ use crate::model::QueueAddress;
 pub enum Job {
     Write {
         queue: QueueAddress,
-        id: SegmentId,
-        span: u32,
-        entries: Vec<(u64, Entry)>,
+        segment: NewSegment,
         shared_body: Option<SharedFile>,
     },
-    /// Writes a segment again without the positions that are `dead`.
+    /// Writes small segments to one file. They are all durable, or none is. `serial` is unique on the shard.
+    WritePack {
+        serial: u64,
+        segments: Vec<(QueueAddress, NewSegment)>,
+    },
+    /// Writes a segment again without the messages that have been settled.
     Shrink {
         queue: QueueAddress,
         id: SegmentId,
-        dead: Vec<bool>,
+        holes: Holes,
     },
     Load {
         queue: QueueAddress,
         id: SegmentId,
+        wanted: Wanted,
     },
     Remove(SegmentId),
-    /// Removes what a failed write of a segment may have left. The queue is given by its id.
-    RemoveUnfinished {
-        queue: u64,
-        first: u64,
-    },
-    /// Removes the journals that a checkpoint has made needless. Those of earlier runs are `inherited` by all
-    /// shards together, and the last to get here removes them.
+    /// Removes what a failed write to this path may have left.
+    RemoveUnfinished(String),
+    /// Removes the journals that a checkpoint has replaced. All shards have `inherited` those of earlier runs, and the
+    /// last shard to get here removes them.
     Retire {
         before_epoch: u64,
         inherited: Arc<InheritedJournals>,
@@ -45,74 +46,49 @@ pub enum Job {
 
 pub enum Report {
     /// The appends up to this one are as safe as they asked to be.
-    Journaled {
-        serial: u64,
-    },
+    Journaled { serial: u64 },
     /// The journal has failed, and recovery would not trust its delivery windows. So deliveries need not wait for any.
-    WindowsVoided {
-        number: u64,
-    },
-    Written {
-        queue: QueueAddress,
-        first: u64,
-        size: Option<SegmentSize>,
-    },
-    Shrunk {
-        queue: QueueAddress,
-        first: u64,
-        size: Option<SegmentSize>,
-    },
-    Loaded {
-        queue: QueueAddress,
-        first: u64,
-        entries: Option<Vec<(u64, Entry)>>,
+    WindowsVoided { number: u64 },
+    Segments {
+        /// A pack has one for each of its segments.
+        reports: Vec<SegmentReport>,
+        /// After a failed write, this job cleans up. Submit it later, when the disk may work again.
+        clean_up: Option<Box<Job>>,
     },
     /// A removal failed. Submit it again later.
     NotRemoved(Box<Job>),
 }
 
+pub struct SegmentReport {
+    pub queue: QueueAddress,
+    /// The segment's first position.
+    pub first: u64,
+    pub result: SegmentResult,
+}
+
+/// `None` means that the job failed.
+pub enum SegmentResult {
+    Written(Option<SegmentSize>),
+    Shrunk(Option<SegmentSize>),
+    Loaded(Option<Loaded>),
+}
+
 impl Job {
-    /// A job that fails still gives its report, with nothing in it.
+    /// A job that fails still gives its report.
     pub fn run(self, disk: &dyn Disk, series: JournalSeries) -> (Option<Report>, Option<StoreError>) {
-        fn report<T>(
-            result: Result<T, StoreError>,
-            make: impl FnOnce(Option<T>) -> Report,
-        ) -> (Option<Report>, Option<StoreError>) {
-            match result {
-                Ok(value) => (Some(make(Some(value))), None),
-                Err(error) => (Some(make(None)), Some(error)),
-            }
-        }
         let removal = |result: Result<(), StoreError>, job| match result {
             Ok(()) => (None, None),
             Err(error) => (Some(Report::NotRemoved(Box::new(job))), Some(error)),
         };
         match self {
-            Self::Write { queue, id, span, entries, shared_body } => {
-                let written = match shared_body {
-                    None => segment::write(disk, id, span, &entries),
-                    Some(SharedFile { id: shared_body, earlier }) => {
-                        let shared_body = StoredBodyId([series.incarnation, series.shard.into(), shared_body.0.get()]);
-                        segment::write_shared(disk, id, &entries, shared_body, earlier)
-                    }
-                };
-                if written.is_ok() {
-                    disk.manifest().note_segment(id, series.shard);
-                }
-                report(written, |size| Report::Written { queue, first: id.first, size })
+            Self::Write { queue, segment, shared_body } => {
+                report(queue, segment.id, write(disk, series, &segment, shared_body), SegmentResult::Written)
             }
-            Self::Shrink { queue, id, dead } => {
-                report(shrink(disk, id, &dead), |size| Report::Shrunk { queue, first: id.first, size })
-            }
-            Self::Load { queue, id } => {
-                let entries = segment::read(disk, id).map(|(_, entries)| entries);
-                report(entries, |entries| Report::Loaded { queue, first: id.first, entries })
-            }
+            Self::WritePack { serial, segments } => write_pack(disk, series, serial, segments),
+            Self::Shrink { queue, id, holes } => report(queue, id, shrink(disk, id, &holes), SegmentResult::Shrunk),
+            Self::Load { queue, id, wanted } => report(queue, id, load(disk, id, wanted), SegmentResult::Loaded),
             Self::Remove(id) => removal(remove(disk, id), self),
-            Self::RemoveUnfinished { queue, first } => {
-                let paths = [true, false].map(|durable| SegmentId { queue, first, durable }.path() + UNFINISHED_SUFFIX);
-                removal(paths.iter().try_for_each(|path| disk.remove(path).at(path)), self)
-            }
+            Self::RemoveUnfinished(ref path) => removal(segment::remove_unfinished(disk, path), self),
             Self::Retire { before_epoch, ref inherited } => {
                 removal(retire(disk, series, before_epoch, inherited), self)
             }
@@ -120,7 +96,62 @@ impl Job {
     }
 }
 
+fn report<T>(
+    queue: QueueAddress,
+    id: SegmentId,
+    result: Result<T, StoreError>,
+    kind: fn(Option<T>) -> SegmentResult,
+) -> (Option<Report>, Option<StoreError>) {
+    let (value, error) = match result {
+        Ok(value) => (Some(value), None),
+        Err(error) => (None, Some(error)),
+    };
+    let result = kind(value);
+    let has_failed_to_write = matches!(result, SegmentResult::Written(None) | SegmentResult::Shrunk(None));
+    let clean_up = has_failed_to_write.then(|| Box::new(Job::RemoveUnfinished(id.path())));
+    (Some(Report::Segments { reports: vec![SegmentReport { queue, first: id.first, result }], clean_up }), error)
+}
+
+fn write(
+    disk: &dyn Disk,
+    series: JournalSeries,
+    segment: &NewSegment,
+    shared_body: Option<SharedFile>,
+) -> Result<SegmentSize, StoreError> {
+    let size = match shared_body {
+        None => segment::write(disk, segment)?,
+        Some(SharedFile { id, earlier }) => {
+            let stored_id = StoredBodyId([series.incarnation, series.shard.into(), id.0.get()]);
+            segment::write_shared(disk, segment, stored_id, earlier)?
+        }
+    };
+    if segment.id.durable {
+        disk.manifest().note_new_file(segment.id.path(), series.shard);
+    }
+    Ok(size)
+}
+
+fn write_pack(
+    disk: &dyn Disk,
+    series: JournalSeries,
+    serial: u64,
+    segments: Vec<(QueueAddress, NewSegment)>,
+) -> (Option<Report>, Option<StoreError>) {
+    let (queues, segments): (Vec<_>, Vec<_>) = segments.into_iter().unzip();
+    let path = series.pack_path(serial, segments.iter().any(|segment| segment.id.durable));
+    let written = disk.manifest().packs.create(disk, &path, series.shard, &segments);
+    let clean_up = written.is_err().then(|| Box::new(Job::RemoveUnfinished(path)));
+    let reports = queues.into_iter().zip(&segments).enumerate().map(|(index, (queue, segment))| {
+        let size = written.as_ref().ok().map(|sizes| sizes[index]);
+        SegmentReport { queue, first: segment.id.first, result: SegmentResult::Written(size) }
+    });
+    (Some(Report::Segments { reports: reports.collect(), clean_up }), written.err())
+}
+
 fn remove(disk: &dyn Disk, id: SegmentId) -> Result<(), StoreError> {
+    if disk.manifest().packs.remove(disk, id)? {
+        return Ok(());
+    }
     let path = id.path();
     if id.durable {
         disk.manifest().release([&path])?;
@@ -128,10 +159,11 @@ fn remove(disk: &dyn Disk, id: SegmentId) -> Result<(), StoreError> {
     disk.remove(&path).at(&path)
 }
 
-fn shrink(disk: &dyn Disk, id: SegmentId, dead: &[bool]) -> Result<SegmentSize, StoreError> {
+/// The segment must have a file of its own.
+fn shrink(disk: &dyn Disk, id: SegmentId, holes: &Holes) -> Result<SegmentSize, StoreError> {
     let (summary, mut entries) = segment::read(disk, id)?;
-    entries.retain(|(position, _)| dead.get((position - id.first) as usize) != Some(&true));
-    segment::write(disk, id, summary.span, &entries)
+    entries.retain(|(position, _)| !holes.contains((position - id.first) as usize));
+    segment::write(disk, &NewSegment { id, span: summary.span, entries })
 }
 
 fn retire(

@@ -23,11 +23,16 @@ pub(super) const CLEAN_STOP: &str = "clean-stop";
 
 pub(super) const JOURNAL_SUFFIX: &str = ".journal";
 pub(super) const SEGMENT_SUFFIX: &str = ".segment";
+const PACK_SUFFIX: &str = ".pack";
 pub(super) const UNFINISHED_SUFFIX: &str = ".unfinished";
 
 /// Whether a run may write to this file or folder as it finds it.
 pub fn is_written_in_place(path: &str) -> bool {
     [CATALOG, MANIFEST, CLUSTER].contains(&path) || FOLDERS.contains(&path) || path.ends_with(JOURNAL_SUFFIX)
+}
+
+pub(super) fn is_pack(path: &str) -> bool {
+    path.ends_with(PACK_SUFFIX)
 }
 
 /// The journal files that one shard writes while the broker runs.
@@ -38,7 +43,7 @@ pub struct JournalSeries {
     pub shard: u16,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct SegmentId {
     pub queue: u64,
     /// The first position that it covers.
@@ -61,6 +66,11 @@ impl JournalSeries {
         format!("{}{epoch:08}-{part}{JOURNAL_SUFFIX}", self.prefix())
     }
 
+    pub(super) fn pack_path(self, serial: u64, is_durable: bool) -> String {
+        let folder = if is_durable { SEGMENTS } else { SPILL };
+        format!("{folder}/{:016x}-{}-{serial}{PACK_SUFFIX}", self.incarnation, self.shard)
+    }
+
     pub(super) fn epoch_of(self, path: &str) -> Option<u64> {
         path.strip_prefix(&self.prefix())?.split_once('-')?.0.parse().ok()
     }
@@ -76,6 +86,10 @@ impl SegmentId {
         format!("{folder}/{}-{:016x}{SEGMENT_SUFFIX}", self.queue, self.first)
     }
 
+    pub(super) fn is_in_durable_folder(path: &str) -> bool {
+        path.starts_with(SEGMENTS)
+    }
+
     /// None for a name that the broker never gives.
     pub(super) fn of_durable(path: &str) -> Option<Self> {
         Self::of(path).filter(|id| id.durable)
@@ -86,7 +100,7 @@ impl SegmentId {
         let id = Self {
             queue: queue.parse().ok()?,
             first: u64::from_str_radix(first, 16).ok()?,
-            durable: path.starts_with(SEGMENTS),
+            durable: Self::is_in_durable_folder(path),
         };
         (is_possible_place(id.queue, id.first) && id.path() == path).then_some(id)
     }

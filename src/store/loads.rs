@@ -1,52 +1,73 @@
-//! Bounds the segments that are being read, since a thousand queues may want theirs at once.
+//! Bounds the loads that are under way, since a thousand queues may want their messages at once.
 
 use std::{collections::VecDeque, mem};
 
-use super::{Job, SegmentId, Store};
+use super::Limits;
 use crate::model::QueueAddress;
 
+/// A smaller read would cost about as much as one of this size.
+const SIZE_MIN: usize = 16 << 10;
+/// One load takes at most this fraction of the free memory. So many readers end up with equal shares, and none
+/// evicts what another has yet to use.
+const SHARES: usize = 16;
+
 #[derive(Default)]
-pub(super) struct Loads {
-    /// Of those under way, in order.
+pub struct Loads {
+    /// The size of each load that is under way, in order.
     sizes: VecDeque<usize>,
-    size: usize,
-    /// Each page's queue and first position.
+    total: usize,
+    /// The queue and the first position of each page that waits for room.
     deferred: VecDeque<(QueueAddress, u64)>,
 }
 
-impl Store {
-    /// Has a segment of `size` bytes read, now or by way of [`resume_loads`](Self::resume_loads).
-    pub fn load(&mut self, queue: QueueAddress, id: SegmentId, size: usize) {
-        if self.has_room_to_load() && self.loads.deferred.is_empty() {
-            self.loads.sizes.push_back(size);
-            self.loads.size += size;
-            self.submit(Job::Load { queue, id });
-        } else {
-            self.loads.deferred.push_back((queue, id.first));
+impl Loads {
+    /// Gives how many bytes to read now of a segment of `segment_size`. `None` means that the page has to wait, and is
+    /// among those that [`take_deferred`](Self::take_deferred) gives. `resident` is what messages hold in memory.
+    pub fn begin(
+        &mut self,
+        page: (QueueAddress, u64),
+        segment_size: usize,
+        is_indivisible: bool,
+        resident: usize,
+        limits: &Limits,
+    ) -> Option<usize> {
+        if !self.has_room(limits) || !self.deferred.is_empty() {
+            self.deferred.push_back(page);
+            return None;
         }
+        let share = (self.free_memory(resident, limits) / SHARES).max(SIZE_MIN.min(limits.page / 4));
+        let size = if is_indivisible { segment_size } else { share.min(segment_size) };
+        self.sizes.push_back(size);
+        self.total += size;
+        Some(size)
     }
 
-    /// Otherwise, what is read ahead would push out what is needed now.
-    pub fn has_room_to_read_ahead(&self) -> bool {
-        self.loads.deferred.is_empty() && self.resident + self.loads.size < self.limits.memory_hard / 4 * 3
+    /// The oldest load has been reported.
+    pub fn end(&mut self) {
+        self.total -= self.sizes.pop_front().unwrap_or(0);
     }
 
-    pub fn load_ended(&mut self) {
-        self.loads.size -= self.loads.sizes.pop_front().unwrap_or(0);
+    pub fn has_room(&self, limits: &Limits) -> bool {
+        self.total <= limits.memory_soft / 2
     }
 
-    /// The pages that had to wait, oldest first. They may no longer be needed, so their queues are to ask again, for as
-    /// long as there is room. The rest go back through [`defer_again`](Self::defer_again).
-    pub fn resume_loads(&mut self) -> VecDeque<(QueueAddress, u64)> {
-        mem::take(&mut self.loads.deferred)
+    /// Without room, what is read ahead would evict what is needed now.
+    pub fn has_room_to_read_ahead(&self, resident: usize, limits: &Limits) -> bool {
+        self.deferred.is_empty() && self.free_memory(resident, limits) > 0
+    }
+
+    /// Gives the pages that had to wait, oldest first. They may no longer be needed, so have their queues ask again for
+    /// as long as there is room. Give the rest to [`defer_again`](Self::defer_again).
+    pub fn take_deferred(&mut self) -> VecDeque<(QueueAddress, u64)> {
+        mem::take(&mut self.deferred)
     }
 
     pub fn defer_again(&mut self, mut pages: VecDeque<(QueueAddress, u64)>) {
-        pages.append(&mut self.loads.deferred);
-        self.loads.deferred = pages;
+        pages.append(&mut self.deferred);
+        self.deferred = pages;
     }
 
-    pub fn has_room_to_load(&self) -> bool {
-        self.loads.size <= self.limits.memory_soft / 2
+    fn free_memory(&self, resident: usize, limits: &Limits) -> usize {
+        limits.hot_memory_target().saturating_sub(resident + self.total)
     }
 }

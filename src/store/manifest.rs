@@ -10,9 +10,10 @@ use std::{
 };
 
 use super::{
-    Disk, DiskFile, SegmentId, StoreError,
+    Disk, DiskFile, StoreError,
     error::AtPath,
     layout::{MANIFEST, SEGMENTS},
+    packs::Packs,
     slots::{self, FREE_SLOT, SLOT_SIZE},
 };
 use crate::model::ShardId;
@@ -22,6 +23,7 @@ use crate::model::ShardId;
 pub struct Manifest {
     /// The folder's format has a manifest, so a missing one is damage.
     pub(super) is_required: bool,
+    pub(super) packs: Packs,
     /// Never held during a sync, so that no confirm waits for another thread's.
     table: Mutex<Option<Table>>,
     /// Syncs take turns, because the kernel reports a failed write to only one of them.
@@ -78,10 +80,9 @@ impl Manifest {
         }
     }
 
-    pub(super) fn note_segment(&self, id: SegmentId, shard: ShardId) {
-        if id.durable {
-            self.with_table(|table| table.new_segments.insert(id.path(), shard));
-        }
+    /// For a durable segment file or pack that `shard` has written.
+    pub(super) fn note_new_file(&self, path: String, shard: ShardId) {
+        self.with_table(|table| table.new_segments.insert(path, shard));
     }
 
     /// Syncs the names of the segments, and lists the new ones of `shard`. Call it between that shard's jobs.
@@ -168,7 +169,7 @@ pub fn create_manifest(disk: &dyn Disk) -> Result<(), StoreError> {
     disk.sync_folder("").at(MANIFEST)
 }
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().expect("no holder of the lock panics")
 }
 

@@ -1,4 +1,4 @@
-//! What the log of a replicated queue is made of.
+//! The changes to a queue's stored state. A local queue journals them, and a replicated one has them in its Raft log.
 //!
 //! Like a journal's record, an operation states a fact that stays true. So a replica can take one twice, and can take
 //! the present state of another as a series of them.
@@ -14,7 +14,7 @@ use crate::{
 };
 
 /// Stored by position: add new ones at the end.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub enum Operation {
     Enqueue {
         position: u64,
@@ -30,6 +30,31 @@ pub enum Operation {
     /// This and `Park` need [`FeatureLevel::SAFE_DEFAULTS`](crate::model::FeatureLevel::SAFE_DEFAULTS).
     Metadata(QueueMetadata),
     Park(Range<u64>),
+}
+
+impl Operation {
+    /// `None` means that the operation is not about particular messages.
+    #[inline(always)]
+    pub fn first_position(&self) -> Option<u64> {
+        match self {
+            Self::Enqueue { position, .. } => Some(*position),
+            Self::Settle(positions) | Self::DeliveryCount(positions, _) | Self::Park(positions) => {
+                Some(positions.start)
+            }
+            Self::LastSequence(..) | Self::Delete | Self::Metadata(_) => None,
+        }
+    }
+
+    /// Gives what a node of the release with data format 4 can read of it, during a rolling upgrade.
+    pub fn for_format_4(&self) -> Option<Self> {
+        match self {
+            &Self::Enqueue { position, at, ref message } => {
+                Some(Self::Enqueue { position, at, message: message.clone().without_envelope() })
+            }
+            Self::Metadata(_) | Self::Park(_) => None,
+            other => Some(other.clone()),
+        }
+    }
 }
 
 /// How far a queue has come with one node's publishes, so that a new leader takes none of them twice.

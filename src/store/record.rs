@@ -18,23 +18,26 @@ pub(super) const FILE_HEADER_SIZE: usize = 16;
 /// The payload's size, a checksum of that size and its place, and a checksum of the payload.
 pub(super) const FRAME_SIZE: usize = 12;
 
+/// What a record adds to a message: the frame, the kind, three numbers and the size of the extra fields.
+pub(super) const ENQUEUED_OVERHEAD: usize = FRAME_SIZE + 1 + 3 * 8 + 1;
+
 /// A position's top bits are its lane.
-const LANE_SHIFT: u32 = 56;
+const PRIORITY_SHIFT: u32 = 56;
 /// No broker gets near these. A file that does is damaged, and counting on from there would overflow.
-const LANE_LENGTH_MAX: u64 = 1 << (LANE_SHIFT - 2);
+const LOG_LENGTH_MAX: u64 = 1 << (PRIORITY_SHIFT - 2);
 const QUEUE_ID_MAX: u64 = 1 << 44;
 
-pub fn lane_of(position: u64) -> u8 {
-    (position >> LANE_SHIFT) as u8
+pub fn priority_of(position: u64) -> u8 {
+    (position >> PRIORITY_SHIFT) as u8
 }
 
 pub fn first_position(lane: u8) -> u64 {
-    u64::from(lane) << LANE_SHIFT
+    u64::from(lane) << PRIORITY_SHIFT
 }
 
 /// Whether a broker could have put a message there.
 pub(super) fn is_possible_place(queue: u64, position: u64) -> bool {
-    queue <= QUEUE_ID_MAX && position - first_position(lane_of(position)) <= LANE_LENGTH_MAX
+    queue <= QUEUE_ID_MAX && position - first_position(priority_of(position)) <= LOG_LENGTH_MAX
 }
 
 /// A message in a queue.
@@ -82,10 +85,10 @@ pub(super) enum Record<'a> {
     /// Comes before the summary in a segment of one message that may have a name in several queues.
     SharedBody(StoredBodyId),
     /// A step of a Raft group's log. Steps have an order, which `serial` gives. The catalog's group is queue 0.
-    Replica {
+    Wal {
         queue: u64,
         serial: u64,
-        step: &'a [u8],
+        bytes: &'a [u8],
     },
     Metadata {
         queue: u64,
@@ -95,6 +98,18 @@ pub(super) enum Record<'a> {
     Parked {
         queue: u64,
         positions: Range<u64>,
+    },
+    /// Like `Settled`, for each position from `first` on that has its bit set.
+    Holes {
+        queue: u64,
+        first: u64,
+        bits: &'a [u8],
+    },
+    /// Starts a segment in a pack. `following` is the number of segments after it, so that a cut is noticed.
+    Member {
+        queue: u64,
+        first: u64,
+        following: u64,
     },
 }
 
@@ -111,7 +126,7 @@ impl<'a> Record<'a> {
         match *self {
             Self::Enqueued { queue, position, at, message } => {
                 put(out, if message.is_some() { 1 } else { 2 }, [queue, position, at.0]);
-                // The size of fields that a later format may add.
+                // The size of the extra fields. New fields go in the message's envelope instead.
                 out.push(0);
                 message.into_iter().for_each(|message| message.pack(out));
             }
@@ -129,15 +144,20 @@ impl<'a> Record<'a> {
                 out.extend_from_slice(persistent);
             }
             Self::SharedBody(StoredBodyId(numbers)) => put(out, 8, numbers),
-            Self::Replica { queue, serial, step } => {
+            Self::Wal { queue, serial, bytes } => {
                 put(out, 9, [queue, serial]);
-                out.extend_from_slice(step);
+                out.extend_from_slice(bytes);
             }
             Self::Metadata { queue, ref metadata } => {
                 put(out, 10, [queue]);
                 encode_to(out, metadata);
             }
             Self::Parked { queue, ref positions } => put(out, 11, [queue, positions.start, positions.end]),
+            Self::Holes { queue, first, bits } => {
+                put(out, 12, [queue, first]);
+                out.extend_from_slice(bits);
+            }
+            Self::Member { queue, first, following } => put(out, 13, [queue, first, following]),
         }
         let size = (out.len() - start - FRAME_SIZE) as u32;
         out[start..start + 4].copy_from_slice(&size.to_le_bytes());
@@ -154,7 +174,8 @@ impl<'a> Record<'a> {
             Self::Settled { queue, positions }
             | Self::Delivered { queue, positions, .. }
             | Self::Parked { queue, positions } => Some((*queue, positions.start)),
-            Self::Replica { queue, .. } | Self::Metadata { queue, .. } => Some((*queue, 0)),
+            Self::Holes { queue, first, .. } | Self::Member { queue, first, .. } => Some((*queue, *first)),
+            Self::Wal { queue, .. } | Self::Metadata { queue, .. } => Some((*queue, 0)),
             Self::Synced { .. } | Self::Padding { .. } | Self::Summary { .. } | Self::SharedBody(_) => None,
         }
     }
@@ -170,10 +191,10 @@ impl<'a> Record<'a> {
                 let message = if kind == 1 { Some(MessageView::checked(packed)?) } else { None };
                 Self::Enqueued { queue, position, at, message }
             }
-            3 => Self::Settled { queue: number()?, positions: within_a_lane(number()?..number()?)? },
+            3 => Self::Settled { queue: number()?, positions: within_a_log(number()?..number()?)? },
             4 => Self::Delivered {
                 queue: number()?,
-                positions: within_a_lane(number()?..number()?)?,
+                positions: within_a_log(number()?..number()?)?,
                 returns: number()?.try_into().ok()?,
             },
             5 => Self::Synced { offset: number()? },
@@ -186,17 +207,25 @@ impl<'a> Record<'a> {
                 Self::Summary { span, count, file_size, body_size, persistent: payload }
             }
             8 => Self::SharedBody(StoredBodyId([number()?, number()?, number()?])),
-            9 => Self::Replica { queue: number()?, serial: number()?, step: payload },
+            9 => Self::Wal { queue: number()?, serial: number()?, bytes: payload },
             10 => Self::Metadata { queue: number()?, metadata: postcard::from_bytes(payload).ok()? },
-            11 => Self::Parked { queue: number()?, positions: within_a_lane(number()?..number()?)? },
+            11 => Self::Parked { queue: number()?, positions: within_a_log(number()?..number()?)? },
+            12 => {
+                let (queue, first) = (number()?, number()?);
+                if payload.len() > SPAN_MAX as usize / 8 {
+                    return None;
+                }
+                Self::Holes { queue, first, bits: payload }
+            }
+            13 => Self::Member { queue: number()?, first: number()?, following: number()? },
             _ => return None,
         };
         record.place().is_none_or(|(queue, position)| is_possible_place(queue, position)).then_some(record)
     }
 }
 
-fn within_a_lane(positions: Range<u64>) -> Option<Range<u64>> {
-    let end_max = first_position(lane_of(positions.start)) + 2 * LANE_LENGTH_MAX;
+fn within_a_log(positions: Range<u64>) -> Option<Range<u64>> {
+    let end_max = first_position(priority_of(positions.start)) + 2 * LOG_LENGTH_MAX;
     (!positions.is_empty() && positions.end <= end_max).then_some(positions)
 }
 

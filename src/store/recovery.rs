@@ -2,44 +2,34 @@
 
 use std::{collections::BTreeMap, ops::Range};
 
-use rangemap::{RangeMap, RangeSet};
-
 use super::{
-    Disk, DiskFile, Entry, Operation, QueueMetadata, SegmentId, SegmentSummary, StoreError, Takeover,
+    Disk, DiskFile, Operation, RecoveredQueue, SegmentId, StoreError, Takeover,
     error::AtPath,
+    holes,
     known_files::KnownFiles,
-    layout::{CLUSTER, JOURNAL_SUFFIX, JOURNALS, SEGMENTS, SPILL, UNFINISHED_SUFFIX},
-    record::{Record, lane_of},
+    layout::{CLUSTER, JOURNAL_SUFFIX, JOURNALS, SEGMENTS, SPILL, UNFINISHED_SUFFIX, is_pack},
+    pack,
+    packs::Pack,
+    record::Record,
+    scan::survey_journal,
     segment,
     windows::read_markers,
 };
-use crate::model::Message;
 
-/// Segments are read in full up to this total, so that start-up time does not grow with the backlog. The
-/// rest are checked when they are loaded.
+/// Segment files are read in full up to this total, so that start-up time does not grow with the backlog. The rest are
+/// checked when they are loaded.
 const VERIFIED_SIZE_MAX: u64 = 64 << 20;
 
 #[derive(Default)]
 pub struct Recovered {
     /// By queue id.
     pub queues: BTreeMap<u64, RecoveredQueue>,
-    /// Needed until every shard has made a checkpoint.
+    /// These are needed until every shard has made a checkpoint.
     pub journals: Vec<String>,
     pub takeover: Takeover,
 }
 
-#[derive(Default)]
-pub struct RecoveredQueue {
-    pub lanes: BTreeMap<u8, RecoveredLane>,
-    /// By serial; empty unless it is replicated. They have every message that the journals saw, so they stay there.
-    pub steps: BTreeMap<u64, WalPlace>,
-    pub metadata: Option<QueueMetadata>,
-    /// Otherwise messages may have been delivered beyond the window in the metadata.
-    pub is_window_reliable: bool,
-    /// Unless the queue is replicated, each delivery is then on record.
-    pub stopped_cleanly: bool,
-}
-
+/// Where a record of a Raft log is.
 pub struct WalPlace {
     /// An index into [`Recovered::journals`].
     journal: usize,
@@ -55,89 +45,56 @@ pub struct WalReader<'a> {
 /// What a Raft group has recorded, by serial.
 pub type WalRecords = BTreeMap<u64, Vec<u8>>;
 
-#[derive(Default)]
-pub struct RecoveredLane {
-    /// By first position.
-    pub segments: BTreeMap<u64, SegmentSummary>,
-    /// The unsettled messages that are in no segment.
-    pub entries: BTreeMap<u64, Entry>,
-    pub settled: RangeSet<u64>,
-    /// How often each was returned.
-    pub delivered: RangeMap<u64, u32>,
-    /// No record of a delivery speaks of this position or a later one.
-    pub delivered_end: u64,
-    pub parked: RangeSet<u64>,
+struct Recovery<'a> {
+    disk: &'a dyn Disk,
+    next_queue_id: u64,
+    exists: &'a dyn Fn(u64) -> bool,
+    queues: BTreeMap<u64, RecoveredQueue>,
+    takeover: Takeover,
 }
 
 /// `next_queue_id` and `exists` are the catalog's. A lower id that does not exist was deleted.
 pub fn recover(disk: &dyn Disk, next_queue_id: u64, exists: impl Fn(u64) -> bool) -> Result<Recovered, StoreError> {
     let known = KnownFiles::read(disk)?;
     known.require("")?;
-    let (mut recovered, mut takeover) = (Recovered::default(), Takeover::default());
-    let mut garbage = disk.list(SPILL).at(SPILL)?;
-    let unknown = |path: &str, queue| StoreError::UnknownQueue { path: path.into(), queue };
-
-    let mut verified_size = 0;
-    for path in disk.list(SEGMENTS).at(SEGMENTS)? {
-        match SegmentId::of_durable(&path) {
-            Some(id) if id.queue >= next_queue_id => return Err(unknown(&path, id.queue)),
-            Some(id) if exists(id.queue) => {
-                let summary = segment::read_summary(disk, id)?;
-                verified_size += summary.size.bytes;
-                if verified_size <= VERIFIED_SIZE_MAX {
-                    segment::read(disk, id)?;
-                }
-                let segments = &mut recovered.lane(id.queue, id.first).segments;
-                if let Some(earlier) = segments.values().next_back().filter(|it| it.positions().end > id.first) {
-                    return Err(StoreError::Damaged { path: earlier.id.path(), offset: segment::SUMMARY_OFFSET });
-                }
-                segments.insert(id.first, summary);
-                takeover.segments.push(path);
-            }
-            Some(_) => garbage.push(path),
-            None => garbage.extend(Some(path).filter(|path| path.ends_with(UNFINISHED_SUFFIX))),
-        }
+    let mut recovery =
+        Recovery { disk, next_queue_id, exists: &exists, queues: BTreeMap::new(), takeover: Takeover::default() };
+    recovery.takeover.garbage = disk.list(SPILL).at(SPILL)?;
+    recovery.read_segments()?;
+    let journals: Vec<_> = journal_paths(disk)?.collect();
+    for (index, path) in journals.iter().enumerate() {
+        recovery.read_all_but_messages(index, path, &known)?;
+    }
+    for path in &journals {
+        recovery.read_messages(path)?;
     }
 
-    for path in journal_paths(disk)? {
-        let (mut last_message, mut highest_queue) = (None, 0);
-        takeover.read_journal(disk, &path, &known, |record, end| {
-            highest_queue = highest_queue.max(record.queue().unwrap_or(0));
-            recovered.replay(record, end, &mut last_message);
-        })?;
-        if highest_queue >= next_queue_id {
-            return Err(unknown(&path, highest_queue));
-        }
-        recovered.journals.push(path);
-    }
-    recovered.queues.retain(|queue, _| exists(*queue));
-
-    let (is_window_reliable, needless_markers) = read_markers(disk, &recovered.journals)?;
-    garbage.extend(needless_markers);
-    for queue in recovered.queues.values_mut() {
+    let Recovery { mut queues, mut takeover, .. } = recovery;
+    let (is_window_reliable, needless_markers) = read_markers(disk, &journals)?;
+    takeover.garbage.extend(needless_markers);
+    for queue in queues.values_mut() {
         queue.is_window_reliable = is_window_reliable;
         queue.stopped_cleanly = known.stopped_cleanly;
     }
     for path in catalog_journal_paths(disk)? {
         takeover.read_journal(disk, &path, &known, |_, _| {})?;
     }
-    takeover.garbage = garbage;
-    Ok(Recovered { takeover, ..recovered })
+    Ok(Recovered { queues, journals, takeover })
 }
 
-/// The steps of a cluster's catalog, and the journals that have them. The [`Takeover`] of [`recover`] syncs those too.
+/// Gives the Raft log of a cluster's catalog, and the journals that have it. The [`Takeover`] of [`recover`] syncs those.
 pub fn recover_catalog(disk: &dyn Disk) -> Result<(WalRecords, Vec<String>), StoreError> {
     let known = KnownFiles::read(disk)?;
     known.require(CLUSTER)?;
-    let (mut steps, paths) = (WalRecords::new(), catalog_journal_paths(disk)?);
+    let (mut records, paths) = (WalRecords::new(), catalog_journal_paths(disk)?);
     for path in &paths {
         Takeover::default().read_journal(disk, path, &known, |record, _| {
-            if let Record::Replica { serial, step, .. } = record {
-                steps.insert(serial, step.into());
+            if let Record::Wal { serial, bytes, .. } = record {
+                records.insert(serial, bytes.into());
             }
         })?;
     }
-    Ok((steps, paths))
+    Ok((records, paths))
 }
 
 fn catalog_journal_paths(disk: &dyn Disk) -> Result<Vec<String>, StoreError> {
@@ -148,39 +105,102 @@ pub(super) fn journal_paths(disk: &dyn Disk) -> Result<impl Iterator<Item = Stri
     Ok(disk.list(JOURNALS).at(JOURNALS)?.into_iter().filter(|path| path.ends_with(JOURNAL_SUFFIX)))
 }
 
-impl Recovered {
-    fn lane(&mut self, queue: u64, position: u64) -> &mut RecoveredLane {
-        self.queues.entry(queue).or_default().lanes.entry(lane_of(position)).or_default()
+impl Recovery<'_> {
+    fn read_segments(&mut self) -> Result<(), StoreError> {
+        let (mut verified_size, mut packs) = (0, Vec::new());
+        for path in self.disk.list(SEGMENTS).at(SEGMENTS)? {
+            match SegmentId::of_durable(&path) {
+                Some(id) if self.has_queue(id.queue, &path)? => {
+                    let summary = segment::read_summary(self.disk, id)?;
+                    verified_size += summary.size.bytes;
+                    if verified_size <= VERIFIED_SIZE_MAX {
+                        segment::read(self.disk, id)?;
+                    }
+                    if let Err(earlier) = self.queues.entry(id.queue).or_default().add_segment(summary) {
+                        return Err(StoreError::Damaged { path: earlier.id.path(), offset: segment::SUMMARY_OFFSET });
+                    }
+                    self.takeover.segments.push(path);
+                }
+                Some(_) => self.takeover.garbage.push(path),
+                None if is_pack(&path) => packs.push(path),
+                None if path.ends_with(UNFINISHED_SUFFIX) => self.takeover.garbage.push(path),
+                None => {}
+            }
+        }
+        packs.into_iter().try_for_each(|path| self.read_pack(path))
     }
 
-    fn replay(&mut self, record: Record<'_>, end: u64, last_message: &mut Option<Message>) {
-        if let Record::Replica { queue, serial, step } = record {
-            let place = WalPlace { journal: self.journals.len(), bytes: end - step.len() as u64..end };
-            self.queues.entry(queue).or_default().steps.insert(serial, place);
-            return;
-        }
-        if let Record::Metadata { queue, metadata } = record {
-            return self.queues.entry(queue).or_default().take_metadata(*metadata);
-        }
-        let Some(lane) = record.place().map(|(queue, position)| self.lane(queue, position)) else { return };
-        match record {
-            Record::Enqueued { position, at, message, .. } => {
-                if let Some(message) = message {
-                    *last_message = Some(message.to_stored());
+    fn read_pack(&mut self, path: String) -> Result<(), StoreError> {
+        let mut members = BTreeMap::new();
+        for (bytes, summary, _) in pack::read(self.disk, &path)? {
+            let id = summary.id;
+            if self.has_queue(id.queue, &path)? {
+                if self.queues.entry(id.queue).or_default().add_segment(summary).is_err() {
+                    return Err(StoreError::Damaged { path, offset: bytes.start });
                 }
-                if let Some(message) = last_message.as_ref().filter(|_| !lane.knows(position)) {
-                    lane.entries.insert(position, Entry { message: message.clone(), enqueued_at: at });
-                }
+                members.insert(id, bytes);
             }
-            Record::Settled { positions, .. } => lane.settle(positions),
-            Record::Delivered { positions, returns, .. } => {
-                lane.delivered_end = lane.delivered_end.max(positions.end);
-                lane.mark_delivered(positions, returns);
-            }
-            Record::Parked { positions, .. } => lane.parked.insert(positions),
-            Record::Synced { .. } | Record::Padding { .. } | Record::Summary { .. } | Record::SharedBody(_) => {}
-            Record::Replica { .. } | Record::Metadata { .. } => unreachable!("it belongs to no lane"),
         }
+        if members.is_empty() {
+            self.takeover.garbage.push(path);
+        } else {
+            self.takeover.packs.push(Pack::new(path, members));
+        }
+        Ok(())
+    }
+
+    fn read_all_but_messages(&mut self, journal: usize, path: &str, known: &KnownFiles) -> Result<(), StoreError> {
+        let mut highest_queue = 0;
+        self.takeover.read_journal(self.disk, path, known, |record, end| {
+            let Some(id) = record.queue() else { return };
+            highest_queue = highest_queue.max(id);
+            if matches!(record, Record::Enqueued { .. }) || !(self.exists)(id) {
+                return;
+            }
+            let queue = self.queues.entry(id).or_default();
+            match record {
+                Record::Settled { positions, .. } => queue.add(Operation::Settle(positions)),
+                Record::Holes { first, bits, .. } => {
+                    for positions in holes::runs(first, bits) {
+                        queue.add(Operation::Settle(positions));
+                    }
+                }
+                Record::Delivered { positions, returns, .. } => {
+                    queue.reserve(&positions);
+                    queue.add(Operation::DeliveryCount(positions, returns));
+                }
+                Record::Parked { positions, .. } => queue.add(Operation::Park(positions)),
+                Record::Metadata { metadata, .. } => queue.add(Operation::Metadata(*metadata)),
+                Record::Wal { serial, bytes, .. } => {
+                    queue.wal.insert(serial, WalPlace { journal, bytes: end - bytes.len() as u64..end });
+                }
+                _ => {}
+            }
+        })?;
+        self.has_queue(highest_queue, path).map(drop)
+    }
+
+    fn read_messages(&mut self, path: &str) -> Result<(), StoreError> {
+        // A message that goes to several queues is recorded once, so it is kept even if its first queue needs it no more.
+        let mut last_message = None;
+        survey_journal(self.disk, path, 0, |record, _| {
+            let Record::Enqueued { queue, position, at, message } = record else { return };
+            if let Some(message) = message {
+                last_message = Some(message.to_stored());
+            }
+            if let Some(message) = last_message.clone().filter(|_| (self.exists)(queue)) {
+                self.queues.entry(queue).or_default().add(Operation::Enqueue { position, at, message });
+            }
+        })?;
+        Ok(())
+    }
+
+    /// Returns false for a deleted queue, and fails for one that the catalog has never had.
+    fn has_queue(&self, queue: u64, path: &str) -> Result<bool, StoreError> {
+        if queue >= self.next_queue_id {
+            return Err(StoreError::UnknownQueue { path: path.into(), queue });
+        }
+        Ok((self.exists)(queue))
     }
 }
 
@@ -189,71 +209,13 @@ impl<'a> WalReader<'a> {
         Self { disk, journals, open: None }
     }
 
-    pub fn read(&mut self, WalPlace { journal, bytes }: WalPlace) -> Result<Vec<u8>, StoreError> {
-        let (path, mut step) = (&self.journals[journal], vec![0; (bytes.end - bytes.start) as usize]);
+    pub fn read(&mut self, WalPlace { journal, bytes }: &WalPlace) -> Result<Vec<u8>, StoreError> {
+        let (path, mut record) = (&self.journals[*journal], vec![0; (bytes.end - bytes.start) as usize]);
         let (_, file) = match &mut self.open {
-            Some(open) if open.0 == journal => open,
-            other => other.insert((journal, self.disk.open_to_read(path).at(path)?)),
+            Some(open) if open.0 == *journal => open,
+            other => other.insert((*journal, self.disk.open_to_read(path).at(path)?)),
         };
-        file.read_exact_at(&mut step, bytes.start).at(path).map(|()| step)
-    }
-}
-
-impl RecoveredQueue {
-    /// For an operation that is committed.
-    pub fn replay(&mut self, operation: Operation) {
-        match operation {
-            Operation::Enqueue { position, at, message } => {
-                let lane = self.lanes.entry(lane_of(position)).or_default();
-                if !lane.knows(position) {
-                    lane.entries.entry(position).or_insert(Entry { message, enqueued_at: at });
-                }
-            }
-            Operation::Settle(positions) => self.lanes.entry(lane_of(positions.start)).or_default().settle(positions),
-            Operation::DeliveryCount(positions, returns) => {
-                self.lanes.entry(lane_of(positions.start)).or_default().mark_delivered(positions, returns);
-            }
-            Operation::Park(positions) => {
-                self.lanes.entry(lane_of(positions.start)).or_default().parked.insert(positions)
-            }
-            Operation::Metadata(metadata) => self.take_metadata(metadata),
-            Operation::LastSequence(..) | Operation::Delete => {}
-        }
-    }
-
-    fn take_metadata(&mut self, metadata: QueueMetadata) {
-        if metadata.replaces(self.metadata.as_ref()) {
-            self.metadata = Some(metadata);
-        }
-    }
-
-    /// For an operation that is in the log, with no record of its commit. A segment may have reached the disk before
-    /// that record did, and proves that the messages before its own were committed.
-    pub fn replay_if_proven(&mut self, operation: Operation) {
-        if let Operation::Enqueue { position, .. } = operation
-            && self.lanes.get(&lane_of(position)).is_some_and(|lane| lane.segments.range(position..).next().is_some())
-        {
-            self.replay(operation);
-        }
-    }
-}
-
-impl RecoveredLane {
-    fn settle(&mut self, positions: Range<u64>) {
-        self.entries.extract_if(positions.clone(), |_, _| true).for_each(drop);
-        self.settled.insert(positions);
-    }
-
-    fn knows(&self, position: u64) -> bool {
-        let segment = self.segments.range(..=position).next_back();
-        segment.is_some_and(|(_, summary)| summary.positions().contains(&position)) || self.settled.contains(&position)
-    }
-
-    /// The highest count wins, so that the order of records does not matter.
-    fn mark_delivered(&mut self, positions: Range<u64>, returns: u32) {
-        let higher = self.delivered.overlapping(&positions).filter(|(_, known)| **known > returns);
-        let higher: Vec<_> = higher.map(|(positions, known)| (positions.clone(), *known)).collect();
-        self.delivered.insert(positions, returns);
-        self.delivered.extend(higher);
+        file.read_exact_at(&mut record, bytes.start).at(path)?;
+        Ok(record)
     }
 }

@@ -6,10 +6,10 @@ use std::{
 };
 
 use super::{
-    Disk, Entry, SegmentId, StoreError,
+    Disk, Entry, Holes, SegmentId, StoreError,
     error::AtPath,
     layout::{SEGMENTS, UNFINISHED_SUFFIX},
-    record::{Checksummer, FILE_HEADER_SIZE, Record, file_header},
+    record::{Checksummer, ENQUEUED_OVERHEAD, FILE_HEADER_SIZE, Record, file_header},
     scan::{Gap, Item, scan, scan_fitting},
     shared_bodies::StoredBodyId,
 };
@@ -24,6 +24,16 @@ pub(super) const SUMMARY_OFFSET: u64 = FILE_HEADER_SIZE as u64;
 pub struct SegmentSize {
     pub messages: u32,
     pub bytes: u64,
+    /// It shares its file with others, so it is never written again by itself.
+    pub is_packed: bool,
+}
+
+/// What is to be written.
+pub struct NewSegment {
+    pub id: SegmentId,
+    pub span: u32,
+    /// By position.
+    pub entries: Vec<(u64, Entry)>,
 }
 
 /// What start-up needs to know of a segment.
@@ -33,11 +43,15 @@ pub struct SegmentSummary {
     /// How many positions it covers. It has every message that was there when it was written.
     pub span: u32,
     pub size: SegmentSize,
-    /// Of the persistent messages.
+    /// The number of its persistent messages, and the size of their bodies.
+    pub persistent: u32,
     pub body_size: u64,
-    /// Other segments with the same have the same message. Only [`read_summary`] gives it.
+    /// Other segments with the same id have the same message. Only [`read_summary`] gives it.
     pub shared_body: Option<StoredBodyId>,
-    persistent: Vec<u8>,
+    /// The positions without a persistent message. Recovery adds those that are settled.
+    pub holes: Holes,
+    /// How many positions are no holes.
+    pub live: u32,
 }
 
 /// Everything that can be read of a segment.
@@ -53,85 +67,113 @@ impl SegmentSummary {
         self.id.first..self.id.first + u64::from(self.span)
     }
 
-    /// Whether it has a persistent message at each of its positions.
-    pub fn persistent(&self) -> impl Iterator<Item = bool> {
-        (0..self.span as usize).map(|index| self.persistent[index / 8] >> (index % 8) & 1 == 1)
+    pub(super) fn of(id: SegmentId, record: &Record<'_>) -> Option<Self> {
+        let &Record::Summary { span, count, file_size, body_size, persistent } = record else { return None };
+        let size = SegmentSize { messages: count, bytes: file_size, is_packed: false };
+        let holes = Holes::complement_of(persistent, span);
+        let live = span - holes.count();
+        Some(Self { id, span, size, persistent: live, body_size, shared_body: None, holes, live })
     }
 
-    fn is_true_of(&self, entries: &[(u64, Entry)]) -> bool {
+    /// The positions that are no holes.
+    pub(super) fn live_positions(&self) -> impl Iterator<Item = u64> {
+        self.positions().filter(|position| !self.holes.contains((position - self.id.first) as usize))
+    }
+
+    pub(super) fn settle(&mut self, positions: &Range<u64>) {
+        let own = self.positions();
+        if positions.start <= own.start && own.end <= positions.end {
+            // A purge settles every segment, and none of them needs a bitmap for that.
+            self.live = 0;
+            self.holes = Holes::default();
+        }
+        if self.live > 0 {
+            for position in positions.start.max(own.start)..positions.end.min(own.end) {
+                self.live -= u32::from(self.holes.insert((position - own.start) as usize, self.span));
+            }
+        }
+    }
+
+    pub(super) fn is_true_of(&self, entries: &[(u64, Entry)]) -> bool {
         let messages = entries.iter().map(|(position, entry)| (*position, entry.message.view()));
         let persistent = messages.filter(|(_, message)| message.is_persistent());
-        let marked =
-            self.positions().zip(self.persistent()).filter_map(|(position, is_marked)| is_marked.then_some(position));
         entries.len() == self.size.messages as usize
-            && persistent.clone().map(|(position, _)| position).eq(marked)
+            && persistent.clone().map(|(position, _)| position).eq(self.live_positions())
             && persistent.map(|(_, message)| message.body_size()).sum::<u64>() == self.body_size
-    }
-
-    fn of(id: SegmentId, record: &Record<'_>) -> Option<Self> {
-        let &Record::Summary { span, count, file_size, body_size, persistent } = record else { return None };
-        let size = SegmentSize { messages: count, bytes: file_size };
-        Some(Self { id, span, size, body_size, shared_body: None, persistent: persistent.to_vec() })
     }
 }
 
-pub(super) fn write(
-    disk: &dyn Disk,
-    id: SegmentId,
-    span: u32,
-    entries: &[(u64, Entry)],
-) -> Result<SegmentSize, StoreError> {
-    write_as(disk, id, span, entries, None)
+impl NewSegment {
+    /// The size of its messages' records.
+    pub(super) fn size(&self) -> usize {
+        self.entries.iter().map(|(_, entry)| entry.message.view().size() + ENQUEUED_OVERHEAD).sum()
+    }
+
+    /// Appends `first_record`, the summary and the messages, all without checksums. The size in the summary counts from
+    /// the offset `start` of `out`.
+    pub(super) fn encode(&self, first_record: Option<Record<'_>>, start: usize, out: &mut Vec<u8>) -> SegmentSize {
+        let (mut persistent, mut body_size) = (vec![0; (self.span as usize).div_ceil(8)], 0);
+        for (position, entry) in self.entries.iter().filter(|(_, entry)| entry.message.view().is_persistent()) {
+            let index = (position - self.id.first) as usize;
+            persistent[index / 8] |= 1 << (index % 8);
+            body_size += entry.message.view().body_size();
+        }
+        let is_packed = matches!(first_record, Some(Record::Member { .. }));
+        if let Some(record) = first_record {
+            record.encode(out);
+        }
+
+        // The summary has the size of everything, itself included, so it is encoded once to be measured.
+        let (count, summary_start, messages_size) = (self.entries.len() as u32, out.len(), self.size());
+        let summary =
+            |file_size| Record::Summary { span: self.span, count, file_size, body_size, persistent: &persistent };
+        summary(0).encode(out);
+        let bytes = (out.len() - start + messages_size) as u64;
+        out.truncate(summary_start);
+        summary(bytes).encode(out);
+
+        out.reserve(messages_size);
+        for (position, Entry { message, enqueued_at }) in &self.entries {
+            let message = Some(message.view());
+            Record::Enqueued { queue: self.id.queue, position: *position, at: *enqueued_at, message }.encode(out);
+        }
+        SegmentSize { messages: count, bytes, is_packed }
+    }
+}
+
+pub(super) fn write(disk: &dyn Disk, segment: &NewSegment) -> Result<SegmentSize, StoreError> {
+    write_as(disk, segment, None)
 }
 
 /// For a page of one message. It takes no room if the `earlier` segment of that message is still there.
 pub(super) fn write_shared(
     disk: &dyn Disk,
-    id: SegmentId,
-    entries: &[(u64, Entry)],
+    segment: &NewSegment,
     shared_body: StoredBodyId,
     earlier: Option<SegmentId>,
 ) -> Result<SegmentSize, StoreError> {
-    let link = |earlier: SegmentId| {
-        let summary = read_summary(disk, earlier).ok().filter(|summary| summary.shared_body == Some(shared_body))?;
-        disk.link(&earlier.path(), &id.path()).ok().map(|()| summary.size)
-    };
-    earlier.and_then(link).map_or_else(|| write_as(disk, id, 1, entries, Some(shared_body)), Ok)
+    if let Some(earlier) = earlier
+        && let Ok(summary) = read_summary(disk, earlier)
+        && summary.shared_body == Some(shared_body)
+        && disk.link(&earlier.path(), &segment.id.path()).is_ok()
+    {
+        return Ok(summary.size);
+    }
+    write_as(disk, segment, Some(shared_body))
 }
 
 fn write_as(
     disk: &dyn Disk,
-    id: SegmentId,
-    span: u32,
-    entries: &[(u64, Entry)],
+    segment: &NewSegment,
     shared_body: Option<StoredBodyId>,
 ) -> Result<SegmentSize, StoreError> {
-    let (mut persistent, mut body_size) = (vec![0; (span as usize).div_ceil(8)], 0);
-    let mut records = Vec::with_capacity(entries.iter().map(|(_, entry)| entry.message.view().size() + 48).sum());
-    for (position, Entry { message, enqueued_at }) in entries {
-        let (index, parts) = ((position - id.first) as usize, message.view().parts());
-        if message.view().is_persistent() {
-            persistent[index / 8] |= 1 << (index % 8);
-            body_size += parts.body.as_bytes().len() as u64;
-        }
-        let message = Some(message.view());
-        Record::Enqueued { queue: id.queue, position: *position, at: *enqueued_at, message }.encode(&mut records);
-    }
-    let count = entries.len() as u32;
-    let head_for = |file_size| {
-        let mut head = file_header().to_vec();
-        shared_body.into_iter().for_each(|shared_body| Record::SharedBody(shared_body).encode(&mut head));
-        Record::Summary { span, count, file_size, body_size, persistent: &persistent }.encode(&mut head);
-        head
-    };
-    let file_size = (head_for(0).len() + records.len()) as u64;
-    let (mut head, path) = (head_for(file_size), id.path());
+    let (mut file, path) = (file_header().to_vec(), segment.id.path());
+    let size = segment.encode(shared_body.map(Record::SharedBody), 0, &mut file);
     let checksummer =
         if shared_body.is_some() { Checksummer::for_shared_bodies() } else { Checksummer::for_file(&path) };
-    checksummer.seal(&mut head[FILE_HEADER_SIZE..], FILE_HEADER_SIZE as u64);
-    checksummer.seal(&mut records, head.len() as u64);
-    replace(disk, &path, &[&head, &records], id.durable)?;
-    Ok(SegmentSize { messages: count, bytes: file_size })
+    checksummer.seal(&mut file[FILE_HEADER_SIZE..], FILE_HEADER_SIZE as u64);
+    replace(disk, &path, &[&file], segment.id.durable)?;
+    Ok(size)
 }
 
 /// Gives `path` these contents in one step. If `durable`, a power cut leaves the old or the new.
@@ -201,9 +243,7 @@ pub(super) fn salvage(disk: &dyn Disk, id: SegmentId, next_first: u64) -> Result
             true
         }
         Record::SharedBody(_) => awaits_summary,
-        Record::Summary { .. } | Record::Enqueued { .. } | Record::Replica { .. } => false,
-        Record::Settled { .. } | Record::Delivered { .. } | Record::Synced { .. } | Record::Padding { .. } => false,
-        Record::Metadata { .. } | Record::Parked { .. } => false,
+        _ => false,
     };
     let file_size = scan_fitting(disk, &id.path(), fits, |item| {
         match item {
@@ -235,4 +275,10 @@ pub(super) fn list(disk: &dyn Disk) -> Result<Vec<(SegmentId, u64)>, StoreError>
         ids.get(index + 1).filter(|next| next.queue == ids[index].queue).map_or(u64::MAX, |next| next.first)
     };
     Ok(ids.iter().enumerate().map(|(index, id)| (*id, next_first(index))).collect())
+}
+
+/// Removes what a failed [`replace`] of `path` may have left.
+pub(super) fn remove_unfinished(disk: &dyn Disk, path: &str) -> Result<(), StoreError> {
+    let unfinished = format!("{path}{UNFINISHED_SUFFIX}");
+    disk.remove(&unfinished).at(&unfinished)
 }

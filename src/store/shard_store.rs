@@ -3,7 +3,7 @@
 use std::{mem, ops::Range, time::Duration};
 
 use super::{
-    Append, Entry, Job, Proposals, QueueMetadata, SharedBodyId, Windows,
+    Append, Entry, Holes, Job, NewSegment, Operation, Proposals, QueueMetadata, SharedBodyId, Windows,
     journal_writer::{Need, SYNC_DELAY},
     loads::Loads,
     record::Record,
@@ -25,7 +25,7 @@ pub struct Limits {
     pub memory_hard: usize,
     /// The most in one page of a queue, and so in one segment, unless it is a single message.
     pub page: usize,
-    /// Less than this is not worth a file of its own.
+    /// A smaller segment is not worth a file of its own, and goes in a pack.
     pub segment_min: usize,
     /// A journal of this size is replaced.
     pub journal: usize,
@@ -38,7 +38,14 @@ impl Limits {
         // A deep backlog gains nothing from memory, so it gets little however much there is.
         let memory_soft = ((48 << 20) / shard_count).clamp(16 << 20, 32 << 20).min(memory_hard / 2);
         let page = (memory_soft / 4).clamp(64 << 10, 2 << 20);
-        Self { memory_soft, memory_hard, page, segment_min: 32 << 10, journal: 64 << 20 }
+        // Recovery keeps a journal's settlements in memory, which may take as much as the file.
+        let journal = memory_hard.clamp(8 << 20, 64 << 20);
+        Self { memory_soft, memory_hard, page, segment_min: 32 << 10, journal }
+    }
+
+    /// Once messages that are in demand have to leave memory, they do so until this much is left.
+    pub fn hot_memory_target(&self) -> usize {
+        self.memory_hard / 4 * 3
     }
 }
 
@@ -56,7 +63,9 @@ pub struct Store {
     pub windows: Windows,
     /// The milliseconds by which the wall clock is ahead of the times that the shard takes and stores.
     pub clock_offset: i64,
-    pub(super) loads: Loads,
+    pub loads: Loads,
+    /// The rewrites of sparse segments that have been submitted and not reported.
+    pub rewrites: usize,
     records: Vec<u8>,
     last_message: Option<Message>,
     need: Need,
@@ -69,6 +78,9 @@ pub struct Store {
     journaled: u64,
     appends: u64,
     jobs: Vec<Job>,
+    /// The small segments of this turn, which will share files.
+    small_segments: Vec<(QueueAddress, NewSegment)>,
+    packs: u64,
     writes: u64,
 }
 
@@ -84,6 +96,7 @@ impl Store {
             windows: Windows::default(),
             clock_offset: 0,
             loads: Loads::default(),
+            rewrites: 0,
             records: Vec::new(),
             last_message: None,
             need: Need::Nothing,
@@ -94,23 +107,43 @@ impl Store {
             journaled: 0,
             appends: 0,
             jobs: Vec::new(),
+            small_segments: Vec::new(),
+            packs: 0,
             writes: 0,
         }
     }
 
+    /// Journals a change to a queue.
+    #[inline(always)]
+    pub fn record(&mut self, queue: QueueAddress, operation: &Operation) {
+        match operation {
+            Operation::Enqueue { position, at, message } => self.record_enqueued(queue, *position, *at, message),
+            Operation::Settle(positions) => self.record_settled(queue, positions.clone()),
+            &Operation::DeliveryCount(ref positions, returns) => {
+                Record::Delivered { queue: queue.id(), positions: positions.clone(), returns }
+                    .encode(&mut self.records);
+            }
+            Operation::Park(positions) => {
+                Record::Parked { queue: queue.id(), positions: positions.clone() }.encode(&mut self.records);
+            }
+            Operation::Metadata(metadata) => self.record_metadata(queue, metadata),
+            Operation::LastSequence(..) | Operation::Delete => unreachable!("only a Raft log has these"),
+        }
+    }
+
     #[inline]
-    pub fn record_enqueued(&mut self, queue: QueueAddress, position: u64, entry: &Entry) {
+    pub fn record_enqueued(&mut self, queue: QueueAddress, position: u64, at: Timestamp, message: &Message) {
         if self.records.capacity() == 0 {
             self.records.reserve(self.capacity_hint);
         }
-        let is_repeat = self.last_message.as_ref().is_some_and(|last| last.is_same(&entry.message));
-        let message = (!is_repeat).then(|| entry.message.view());
-        if let Some(large) = message.filter(|message| message.has_large_body()) {
+        let is_repeat = self.last_message.as_ref().is_some_and(|last| last.is_same(message));
+        let view = (!is_repeat).then(|| message.view());
+        if let Some(large) = view.filter(|view| view.has_large_body()) {
             // With room for the small records that follow, which would otherwise have it all copied.
             self.records.reserve(large.size() + large.size() / 16);
         }
-        Record::Enqueued { queue: queue.id(), position, at: entry.enqueued_at, message }.encode(&mut self.records);
-        self.last_message = Some(entry.message.clone());
+        Record::Enqueued { queue: queue.id(), position, at, message: view }.encode(&mut self.records);
+        self.last_message = Some(message.clone());
     }
 
     /// For a large message that is about to be put in a page. None if no other queue has it or will get it.
@@ -134,12 +167,9 @@ impl Store {
         Record::Settled { queue: queue.id(), positions }.encode(&mut self.records);
     }
 
-    pub fn record_delivered(&mut self, queue: QueueAddress, positions: Range<u64>, returns: u32) {
-        Record::Delivered { queue: queue.id(), positions, returns }.encode(&mut self.records);
-    }
-
-    pub fn record_parked(&mut self, queue: QueueAddress, positions: Range<u64>) {
-        Record::Parked { queue: queue.id(), positions }.encode(&mut self.records);
+    /// `holes` are those of the page that begins at `first`.
+    pub fn record_holes(&mut self, queue: QueueAddress, first: u64, holes: &Holes) {
+        Record::Holes { queue: queue.id(), first, bits: holes.as_bytes() }.encode(&mut self.records);
     }
 
     pub fn record_metadata(&mut self, queue: QueueAddress, metadata: &QueueMetadata) {
@@ -153,8 +183,8 @@ impl Store {
         append
     }
 
-    pub fn record_wal(&mut self, queue: u64, serial: u64, step: &[u8]) {
-        Record::Replica { queue, serial, step }.encode(&mut self.records);
+    pub fn record_wal(&mut self, queue: u64, serial: u64, bytes: &[u8]) {
+        Record::Wal { queue, serial, bytes }.encode(&mut self.records);
     }
 
     /// Gives the serial whose report says that all records so far may be confirmed.
@@ -191,18 +221,64 @@ impl Store {
         self.journaled
     }
 
+    /// `shared_body` is that of a page with one message, which other queues have too.
+    pub fn write_segment(&mut self, queue: QueueAddress, segment: NewSegment, shared_body: Option<SharedBodyId>) {
+        self.writes += 1;
+        if shared_body.is_none() && segment.size() < self.limits.segment_min {
+            self.small_segments.push((queue, segment));
+        } else {
+            let shared_body = shared_body.map(|id| self.shared_bodies.file(id, segment.id));
+            self.jobs.push(Job::Write { queue, segment, shared_body });
+        }
+    }
+
     pub fn submit(&mut self, job: Job) {
-        self.writes += u64::from(matches!(job, Job::Write { .. }));
+        // It may be the removal of one of them.
+        self.submit_small_segments();
         self.jobs.push(job);
     }
 
-    /// How many [`Job::Write`]s have been submitted.
-    pub fn writes(&self) -> u64 {
+    /// Gives the number of segments so far. Once as many writes are reported, each of these has been.
+    pub fn await_writes(&mut self) -> u64 {
+        // A later segment with a file of its own would otherwise overtake the small ones.
+        self.submit_small_segments();
         self.writes
     }
 
     pub fn take_jobs(&mut self) -> Vec<Job> {
+        self.submit_small_segments();
         mem::take(&mut self.jobs)
+    }
+
+    #[inline]
+    fn submit_small_segments(&mut self) {
+        if !self.small_segments.is_empty() {
+            let all = mem::take(&mut self.small_segments);
+            let (durable, transient) = all.into_iter().partition(|(_, segment)| segment.id.durable);
+            self.submit_packs(durable);
+            self.submit_packs(transient);
+        }
+    }
+
+    /// A pack is no larger than a page, so that reading or rewriting it takes no more memory.
+    fn submit_packs(&mut self, mut remaining: Vec<(QueueAddress, NewSegment)>) {
+        while !remaining.is_empty() {
+            let (mut segments, mut size) = (Vec::new(), 0);
+            while size < self.limits.page
+                && let Some((queue, segment)) = remaining.pop()
+            {
+                size += segment.size();
+                segments.push((queue, segment));
+            }
+            let job = match <[_; 1]>::try_from(segments) {
+                Ok([(queue, segment)]) => Job::Write { queue, segment, shared_body: None },
+                Err(segments) => {
+                    self.packs += 1;
+                    Job::WritePack { serial: self.packs, segments }
+                }
+            };
+            self.jobs.push(job);
+        }
     }
 
     pub fn take_append(&mut self, now: Timestamp) -> Option<Append> {

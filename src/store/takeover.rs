@@ -8,6 +8,7 @@ use super::{
     error::AtPath,
     known_files::KnownFiles,
     layout::{CLUSTER, JOURNALS, SEGMENTS},
+    packs::Pack,
     record::Record,
     recovery::journal_paths,
     scan::survey_journal,
@@ -18,6 +19,7 @@ use super::{
 pub struct Takeover {
     journals: Vec<FoundJournal>,
     pub(super) segments: Vec<String>,
+    pub(super) packs: Vec<Pack>,
     /// Files that nothing needs.
     pub(super) garbage: Vec<String>,
     /// The path and the records of a journal with the metadata that queues have lacked.
@@ -57,7 +59,8 @@ impl Takeover {
 
     /// Plans a journal with the metadata of queues that have none, and gives its path.
     pub fn add_metadata(&mut self, queues: Vec<(u64, QueueMetadata)>) -> Option<String> {
-        self.upgrade = metadata_journal(queues, self.journals.iter().map(|journal| journal.path.clone()).collect());
+        self.upgrade =
+            plan_journal(metadata_records(queues), self.journals.iter().map(|journal| journal.path.clone()).collect());
         self.upgrade.as_ref().map(|(path, _)| path.clone())
     }
 
@@ -92,8 +95,10 @@ impl Takeover {
         }
 
         let journals = self.journals.into_iter().map(|journal| (journal.path, journal.intact_length));
-        let segments = self.segments.into_iter().map(|path| (path, 0));
+        let packs = self.packs.iter().map(|pack| pack.path().to_owned());
+        let segments = self.segments.into_iter().chain(packs).map(|path| (path, 0));
         disk.manifest().open(disk, journals.chain(segments).collect())?;
+        disk.manifest().packs.open(self.packs);
         forget_clean_stop(disk)?;
         for path in &self.garbage {
             disk.remove(path).at(path)?;
@@ -110,18 +115,27 @@ pub fn add_fallback_metadata(disk: &dyn Disk, queues: Vec<(u64, QueueMetadata)>)
         // The folder is of an earlier release.
         return Ok(());
     }
+    add_journal(disk, metadata_records(queues))
+}
+
+/// Writes a stopped broker one more journal, unless there are no records.
+pub(super) fn add_journal(disk: &dyn Disk, records: Vec<u8>) -> Result<(), StoreError> {
     let taken = journal_paths(disk)?.chain(KnownFiles::read(disk)?.missing).collect();
-    let Some((path, records)) = metadata_journal(queues, taken) else { return Ok(()) };
+    let Some((path, records)) = plan_journal(records, taken) else { return Ok(()) };
     replace_journal(disk, &path, records)?;
     disk.sync_folder(JOURNALS).at(JOURNALS)
 }
 
-/// Gives a path that is not `taken` and the records, unless there are none.
-fn metadata_journal(queues: Vec<(u64, QueueMetadata)>, taken: Vec<String>) -> Option<(String, Vec<u8>)> {
+fn metadata_records(queues: Vec<(u64, QueueMetadata)>) -> Vec<u8> {
     let mut records = Vec::new();
     for (queue, metadata) in queues {
         Record::Metadata { queue, metadata: Box::new(metadata) }.encode(&mut records);
     }
+    records
+}
+
+/// Gives a path that is not `taken` and the records, unless there are none.
+fn plan_journal(records: Vec<u8>, taken: Vec<String>) -> Option<(String, Vec<u8>)> {
     let path = (0..).map(|part| JournalSeries::OF_UPGRADE.path(0, part)).find(|path| !taken.contains(path))?;
     (!records.is_empty()).then_some((path, records))
 }

@@ -44,6 +44,7 @@ struct State {
     /// At zero the process is dead, and nothing that it does has any effect.
     operations_left: u64,
     has_failed_a_sync: bool,
+    bytes_read: u64,
 }
 
 struct Handle {
@@ -64,6 +65,7 @@ impl SimulatedDisk {
                 ignored,
                 operations_left: u64::MAX,
                 has_failed_a_sync: false,
+                bytes_read: 0,
             })),
             Arc::default(),
         )
@@ -86,6 +88,10 @@ impl SimulatedDisk {
     pub fn contents(&self, path: &str) -> Vec<u8> {
         let state = self.state();
         state.files[state.names[path]].cached.clone()
+    }
+
+    pub fn bytes_read(&self) -> u64 {
+        self.state().bytes_read
     }
 
     pub fn set_health(&self, health: Health) {
@@ -233,7 +239,8 @@ impl DiskFile for Handle {
     }
 
     fn read_exact_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
-        let state = self.disk.begin()?;
+        let mut state = self.disk.begin()?;
+        state.bytes_read += buffer.len() as u64;
         let bytes = state.files[self.inode].cached.get(offset as usize..offset as usize + buffer.len());
         bytes.map(|bytes| buffer.copy_from_slice(bytes)).ok_or(ErrorKind::UnexpectedEof.into())
     }

@@ -11,6 +11,7 @@ mod coverage;
 mod disk;
 mod file;
 mod history;
+mod log;
 mod machine;
 mod message;
 mod model;
@@ -40,7 +41,7 @@ const SEEDS: u64 = 300;
 const CLUSTER_SEEDS: u64 = 100;
 const FAILURES_SHOWN_MAX: usize = 10;
 /// The default seeds must go on reaching each of these.
-const HARD_CASES: [&str; 22] = [
+const HARD_CASES: [&str; 24] = [
     "beyond the window of a crash",
     "clean stop",
     "confirmed message that outlived a run",
@@ -54,12 +55,14 @@ const HARD_CASES: [&str; 22] = [
     "input paused",
     "kill",
     "marked by a crash",
+    "pack write",
     "power cut",
     "publisher blocked",
     "queue deleted",
     "redelivery",
     "refused publish",
     "segment load",
+    "segment load from a bookmark",
     "segment write",
     "shared segment",
     "transaction committed",

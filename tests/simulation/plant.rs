@@ -3,7 +3,7 @@
 use shardmq::internals::{
     amqp::{Frame, FrameKind, MethodId, method::BasicAck},
     mail::{Batch, ConfirmTo, Event, Outbox, Outcome, QueueCall, Request, Settlement},
-    model::QueueAddress,
+    model::{QueueAddress, QueueKind},
     store::Job,
 };
 
@@ -87,7 +87,11 @@ fn swap_first_publishes(batch: &mut Batch) {
     messages.swap(0, 1);
     let mut outbox = Outbox::new(0, 1);
     for message in messages {
-        outbox.publish(&message.view().parts(), &[QueueAddress::new(0, 0, false)], ConfirmTo::Unconfirmed);
+        outbox.publish(
+            &message.view().parts(),
+            &[QueueAddress::new(0, 0, QueueKind::Transient)],
+            ConfirmTo::Unconfirmed,
+        );
     }
     batch.published = outbox.take_own_mail().expect("it has the messages").published;
 }

@@ -8,6 +8,7 @@ mod byte_counts;
 mod hosting;
 mod pacing;
 mod peer_message;
+mod producer_state;
 mod proxies;
 mod proxy;
 mod proxy_consumers;
@@ -16,22 +17,18 @@ mod remote_clients;
 mod replica;
 mod replicas;
 mod snapshot_transfer;
-mod summary;
 
 use std::{collections::BTreeSet, mem};
 
 use self::{
     byte_counts::ByteCounts,
     peer_message::{NodeStatus, NodeStatuses, PeerMessage, PeerSender},
+    producer_state::ProducerState,
     proxies::Proxies,
     proxy_session::{OpenRequest, ProxySessions},
     replica::{Deferred, Replica},
-    summary::ProducerState,
 };
-pub use self::{
-    replicas::ReplicaReport,
-    summary::{replay_uncommitted, replay_wal},
-};
+pub use self::{producer_state::replay_wal, replicas::ReplicaReport};
 use super::{deadlines::Deadlines, turn::Turn};
 use crate::{
     catalog::{Catalog, Cluster, QuorumStatus},

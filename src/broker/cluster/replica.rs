@@ -6,9 +6,9 @@ use bytes::Bytes;
 
 use super::{
     peer_message::{NodeStatuses, ToHost, ToProxy},
+    producer_state::{ProducerState, Senders},
     proxy_session::SessionKey,
     snapshot_transfer::SnapshotTransfers,
-    summary::{ProducerState, Senders},
 };
 use crate::{
     catalog::{Cluster, ClusterChange, Command, QueuePlacement, QuorumStatus},

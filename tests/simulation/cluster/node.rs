@@ -133,7 +133,7 @@ impl Node {
                 || match *role {
                     Role::Shard(index) => self.shards[index].is_ready(machine),
                     Role::Journal(index) => !is_stalled && self.disks[index].is_journal_ready(machine.now),
-                    Role::Segments(index) => !self.disks[index].jobs.is_empty(),
+                    Role::Segments(index) => self.disks[index].is_job_ready(machine.now),
                     Role::Controller if self.is_controller_blocked(is_stalled, machine) => false,
                     Role::Controller => {
                         !self.inputs.is_empty() || self.controller.deadline().is_some_and(|it| it <= machine.now)
@@ -160,9 +160,10 @@ impl Node {
     }
 
     fn deadline_with(&self, controller: Option<Timestamp>, is_stalled: bool, machine: &Machine) -> Option<Timestamp> {
-        let journals = self.disks.iter().filter(|_| !is_stalled).map(DiskThreads::deadline);
+        let journals = self.disks.iter().filter(|_| !is_stalled).map(DiskThreads::journal_deadline);
+        let jobs = self.disks.iter().map(|disk| disk.jobs.deadline());
         let others = [controller, self.watch.deadline(machine.now)];
-        self.shards.iter().map(ShardLoop::deadline).chain(journals).chain(others).flatten().min()
+        self.shards.iter().map(ShardLoop::deadline).chain(journals).chain(jobs).chain(others).flatten().min()
     }
 
     pub fn step(&mut self, thread: usize, machine: &mut Machine) {
@@ -207,7 +208,7 @@ impl Node {
             }
             Letter::ToShard(shard, envelope) => self.shards[usize::from(shard)].inbox.push_back(envelope),
             Letter::Append(shard, append) => self.disks[controller.min(shard.into())].appends.push(append),
-            Letter::Job(shard, job) => self.disks[controller.min(shard.into())].jobs.push_back(job),
+            Letter::Job(shard, job) => self.disks[controller.min(shard.into())].jobs.push(job, machine.now),
             Letter::ToCatalog(requests) => self.inputs.push_back(Input::Requests(requests)),
             Letter::Packet(packet) => self.packets.push(packet),
             Letter::Failure(error) => self.watch.note_failure(&error, machine.now),

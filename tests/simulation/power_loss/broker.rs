@@ -7,8 +7,9 @@ use shardmq::internals::{
     catalog::{Catalog, Command, Record},
     mail::{Batch, Event, Outbox, Request},
     model::{ChannelAddress, Message, QueueAddress, ShardId, Timestamp},
+    queue::QueueReport,
     server,
-    store::{self, Job, JournalSeries, JournalWriter, Limits, Report, StoreError, SyncMode},
+    store::{self, Job, JobQueue, JournalSeries, JournalWriter, Limits, Report, StoreError, SyncMode},
 };
 use shardmq_shards::Placement;
 
@@ -39,7 +40,7 @@ struct Shard {
     series: JournalSeries,
     journal: JournalWriter,
     journal_is_failing: bool,
-    jobs: VecDeque<Job>,
+    jobs: JobQueue,
     reports: VecDeque<Report>,
 }
 
@@ -61,7 +62,7 @@ impl Broker {
                 series,
                 journal: JournalWriter::new(Arc::new(disk.clone()), series, sync),
                 journal_is_failing: false,
-                jobs: VecDeque::new(),
+                jobs: JobQueue::default(),
                 reports: VecDeque::new(),
             }
         });
@@ -81,9 +82,9 @@ impl Broker {
         self.shards.iter_mut().map(|shard| shard.queues.store().resident).sum()
     }
 
-    pub fn unacked(&self, queue: u64) -> u64 {
+    pub fn report(&self, queue: u64) -> QueueReport {
         let address = self.address_of(queue);
-        self.shards[usize::from(address.shard())].queues.report(address, self.now).map_or(0, |report| report.unacked)
+        self.shards[usize::from(address.shard())].queues.report(address, self.now).unwrap_or_default()
     }
 
     pub fn has_halted(&self) -> bool {
@@ -106,7 +107,11 @@ impl Broker {
     }
 
     pub fn deadline(&self) -> Option<Timestamp> {
-        self.shards.iter().flat_map(|shard| [shard.queues.deadline(), shard.journal.deadline()]).flatten().min()
+        self.shards
+            .iter()
+            .flat_map(|shard| [shard.queues.deadline(), shard.journal.deadline(), shard.jobs.deadline()])
+            .flatten()
+            .min()
     }
 
     pub fn request(&mut self, shard: ShardId, request: Request) {
@@ -148,12 +153,13 @@ impl Broker {
     /// Gives whether there was one.
     pub fn run_job(&mut self, index: usize) -> bool {
         let shard = &mut self.shards[index];
-        let Some(job) = shard.jobs.pop_front().filter(|_| !self.disk.has_halted()) else { return false };
+        let Some(job) = shard.jobs.pop(&self.disk, self.now).filter(|_| !self.disk.has_halted()) else { return false };
         let (done, halted) = match job {
             Job::Write { .. } => ("segment write", "halt in a segment write"),
+            Job::WritePack { .. } => ("pack write", "halt in a pack write"),
             Job::Shrink { .. } => ("sparse rewrite", "halt in a sparse rewrite"),
             Job::Load { .. } => ("load", "halt in a load"),
-            Job::Remove(_) | Job::RemoveUnfinished { .. } => ("removal", "halt in a removal"),
+            Job::Remove(_) | Job::RemoveUnfinished(_) => ("removal", "halt in a removal"),
             Job::Retire { .. } => ("checkpoint", "halt in a checkpoint"),
         };
         let (report, error) = job.run(&self.disk, shard.series);
@@ -185,12 +191,16 @@ impl Broker {
         for Shard { mut queues, series, mut journal, mut jobs, .. } in self.shards {
             queues.stop();
             queues.store().take_append(self.now).into_iter().for_each(|append| journal.add(append));
-            jobs.extend(queues.store().take_jobs());
+            for job in queues.store().take_jobs() {
+                jobs.push(job, self.now);
+            }
             threads.push((series, journal, jobs));
         }
         let mut closed = Ok(());
-        for (series, journal, jobs) in threads {
-            jobs.into_iter().for_each(|job| drop(job.run(&self.disk, series)));
+        for (series, journal, mut jobs) in threads {
+            while let Some(job) = jobs.pop(&self.disk, Timestamp::NEVER) {
+                job.run(&self.disk, series);
+            }
             closed = closed.and(journal.close());
         }
         closed.and_then(|()| store::mark_clean_stop(&self.disk))
@@ -207,7 +217,9 @@ impl Broker {
         queues.tick(&self.catalog, outbox, self.now);
         queues.maintain(&self.catalog, outbox, self.now);
         queues.store().take_append(self.now).into_iter().for_each(|append| journal.add(append));
-        jobs.extend(queues.store().take_jobs());
+        for job in queues.store().take_jobs() {
+            jobs.push(job, self.now);
+        }
         self.catalog_commands.extend(outbox.take_catalog_requests().into_iter().map(|request| request.command));
         let Some(mut batch) = outbox.take_own_mail() else { return };
         let mut messages = batch.delivered.take();

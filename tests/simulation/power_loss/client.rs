@@ -146,7 +146,8 @@ impl<'a> Client<'a> {
     }
 
     fn has_held_deliveries(&self, queue: u64) -> bool {
-        self.broker.unacked(queue) > self.unacked.iter().filter(|delivery| delivery.queue == queue).count() as u64
+        self.broker.report(queue).unacked
+            > self.unacked.iter().filter(|delivery| delivery.queue == queue).count() as u64
     }
 
     fn take_events(&mut self, found_empty: &mut Vec<u64>) {

@@ -10,6 +10,9 @@ use shardmq::internals::{
 /// Rises in order of publication.
 pub type Number = u64;
 
+/// Messages whose numbers differ by this have bodies of the same size.
+pub const SIZE_PERIOD: u64 = 61 * 300;
+
 pub fn publish(number: Number, persistent: bool, queues: &[QueueAddress], outbox: &mut Outbox) {
     let body = Bytes::from(body_of(number));
     let parts = MessageParts {
@@ -32,7 +35,10 @@ pub fn number_of(message: MessageView<'_>) -> Number {
     number
 }
 
+pub fn body_size(number: Number) -> usize {
+    if number % 61 == 60 { LARGE_BODY_MIN + 1000 } else { (number * 37 % 300) as usize }
+}
+
 fn body_of(number: Number) -> Vec<u8> {
-    let size = if number % 61 == 60 { LARGE_BODY_MIN + 1000 } else { (number * 37 % 300) as usize };
-    vec![number as u8; size]
+    vec![number as u8; body_size(number)]
 }

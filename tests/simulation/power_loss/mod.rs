@@ -9,6 +9,7 @@ mod client;
 mod damage;
 mod message;
 mod model;
+mod paging;
 mod simulation;
 mod workload;
 
@@ -18,7 +19,7 @@ use crate::{coverage::Coverage, disk::IgnoredSync, run_seeds, simulate};
 const SEEDS: u64 = 60;
 const RUNS_PER_SEED: usize = 8;
 /// The default seeds must go on reaching each of these.
-const HARD_CASES: [&str; 16] = [
+const HARD_CASES: [&str; 17] = [
     "checkpoint",
     "clean stop",
     "failed job",
@@ -30,6 +31,7 @@ const HARD_CASES: [&str; 16] = [
     "halt in recovery",
     "kill",
     "load",
+    "pack write",
     "power cut",
     "removal",
     "segment write",

@@ -49,7 +49,7 @@ impl Simulation {
             memory_soft,
             memory_hard: 2 * memory_soft,
             page: 1 << random.random_range(10..13),
-            segment_min: 1 << random.random_range(6..10),
+            segment_min: 1 << random.random_range(6..12),
             journal: 1 << random.random_range(13..16),
         };
         Self {

@@ -1,10 +1,10 @@
 //! The threads that wait for the disk, and the one that blocks publishers while it fails.
 
-use std::{collections::VecDeque, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use shardmq::internals::{
     model::{ShardId, Timestamp},
-    store::{Append, Job, JournalSeries, JournalWriter, Report, StoreError, SyncMode},
+    store::{Append, Job, JobQueue, JournalSeries, JournalWriter, Report, StoreError, SyncMode},
 };
 
 use super::mail::{Envelope, Letter, Outgoing};
@@ -18,7 +18,7 @@ const FAILURE_MEMORY: Duration = Duration::from_millis(2500);
 /// The two of one shard.
 pub struct DiskThreads {
     pub appends: Vec<Append>,
-    pub jobs: VecDeque<Job>,
+    pub jobs: JobQueue,
     pub has_journal_failed: bool,
     series: JournalSeries,
     journal: JournalWriter,
@@ -27,15 +27,19 @@ pub struct DiskThreads {
 impl DiskThreads {
     pub fn new(disk: &SimulatedDisk, series: JournalSeries, sync: SyncMode) -> Self {
         let journal = JournalWriter::new(Arc::new(disk.clone()), series, sync);
-        Self { appends: Vec::new(), jobs: VecDeque::new(), has_journal_failed: false, series, journal }
+        Self { appends: Vec::new(), jobs: JobQueue::default(), has_journal_failed: false, series, journal }
     }
 
-    pub fn deadline(&self) -> Option<Timestamp> {
+    pub fn journal_deadline(&self) -> Option<Timestamp> {
         self.journal.deadline()
     }
 
+    pub fn is_job_ready(&self, now: Timestamp) -> bool {
+        self.jobs.deadline().is_some_and(|deadline| deadline <= now)
+    }
+
     pub fn is_journal_ready(&self, now: Timestamp) -> bool {
-        !self.appends.is_empty() || self.deadline().is_some_and(|deadline| deadline <= now)
+        !self.appends.is_empty() || self.journal_deadline().is_some_and(|deadline| deadline <= now)
     }
 
     pub fn write_journal(&mut self, machine: &mut Machine, outgoing: &mut Outgoing) {
@@ -52,19 +56,33 @@ impl DiskThreads {
     }
 
     pub fn run_job(&mut self, machine: &mut Machine, outgoing: &mut Outgoing) {
-        let Some(job) = self.jobs.pop_front() else { return };
-        if let Job::Write { id, .. } | Job::Load { id, .. } = &job {
-            let work = if matches!(job, Job::Write { .. }) { "segment write" } else { "segment load" };
-            trace!("  {work} of {id:x?}");
-            machine.coverage.count(work);
+        let Some(job) = self.jobs.pop(&machine.disk, machine.now) else { return };
+        match &job {
+            Job::Write { segment, shared_body, .. } => {
+                trace!("  segment write of {:x?}", segment.id);
+                machine.coverage.count("segment write");
+                machine.coverage.count_if(shared_body.is_some(), "shared segment");
+            }
+            Job::WritePack { segments, .. } => {
+                trace!("  pack write of {:x?}", Vec::from_iter(segments.iter().map(|(_, segment)| segment.id)));
+                machine.coverage.count("pack write");
+            }
+            Job::Load { id, wanted, .. } => {
+                trace!("  segment load of {id:x?} from {:x}", wanted.from);
+                machine.coverage.count("segment load");
+                machine.coverage.count_if(wanted.bookmark.is_some(), "segment load from a bookmark");
+            }
+            _ => {}
         }
-        machine.coverage.count_if(matches!(job, Job::Write { shared_body: Some(_), .. }), "shared segment");
         let (report, error) = job.run(&machine.disk, self.series);
         machine.coverage.count_if(error.is_some(), "failed job");
         self.tell(report, error, outgoing);
     }
 
-    pub fn close(self) -> Result<(), StoreError> {
+    pub fn close(mut self, disk: &SimulatedDisk) -> Result<(), StoreError> {
+        while let Some(job) = self.jobs.pop(disk, Timestamp::NEVER) {
+            job.run(disk, self.series);
+        }
         self.journal.close()
     }
 

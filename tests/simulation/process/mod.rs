@@ -174,8 +174,8 @@ impl Process {
     /// When a thread next wakes by itself.
     pub fn deadline(&self, machine: &Machine) -> Option<Timestamp> {
         let shards = self.shards.iter().map(ShardLoop::deadline);
-        let journals = self.disks.iter().map(DiskThreads::deadline);
-        shards.chain(journals).chain([self.writer.retry_at, self.watch.deadline(machine.now)]).flatten().min()
+        let disks = self.disks.iter().flat_map(|disk| [disk.journal_deadline(), disk.jobs.deadline()]);
+        shards.chain(disks).chain([self.writer.retry_at, self.watch.deadline(machine.now)]).flatten().min()
     }
 
     pub fn have_shards_stopped(&self) -> bool {
@@ -188,7 +188,7 @@ impl Process {
 
     /// The end of a clean stop, once every thread is idle.
     pub fn close_journals(self, machine: &Machine) -> Result<(), StoreError> {
-        let closed: Vec<_> = self.disks.into_iter().map(DiskThreads::close).collect();
+        let closed: Vec<_> = self.disks.into_iter().map(|disk| disk.close(&machine.disk)).collect();
         closed
             .into_iter()
             .collect::<Result<(), _>>()
@@ -200,7 +200,7 @@ impl Process {
             || match thread.role {
                 Role::Shard(index) => self.shards[index].is_ready(machine),
                 Role::Journal(index) => self.disks[index].is_journal_ready(machine.now),
-                Role::Segments(index) => !self.disks[index].jobs.is_empty(),
+                Role::Segments(index) => self.disks[index].is_job_ready(machine.now),
                 Role::Catalog => self.writer.is_ready(machine.now),
                 Role::Logins => !self.logins.is_empty(),
                 Role::Watch => self.watch.is_ready(machine.now),
@@ -231,7 +231,7 @@ impl Process {
             }
             Letter::Append(shard, append) => self.disks[usize::from(shard)].appends.push(append),
             Letter::Job(_, job) if machine.plant.is_some_and(|plant| plant.swallows(&job)) => {}
-            Letter::Job(shard, job) => self.disks[usize::from(shard)].jobs.push_back(job),
+            Letter::Job(shard, job) => self.disks[usize::from(shard)].jobs.push(job, machine.now),
             Letter::ToCatalog(requests) => self.writer.requests.extend(requests),
             Letter::Login(request) => self.logins.push_back(request),
             Letter::Packet(_) => unreachable!("a broker on its own has no peers"),

@@ -1,0 +1,50 @@
+//! Describes a log as operations, from which another replica can catch up.
+
+use std::ops::Range;
+
+use super::Log;
+use crate::store::{Operation, Store, first_position};
+
+/// It covers the log as long as that was when the export began.
+pub struct LogExport {
+    priority: u8,
+    remaining: Range<u64>,
+}
+
+impl LogExport {
+    pub fn new(log: &Log) -> Self {
+        Self { priority: log.priority(), remaining: first_position(log.priority())..log.end() }
+    }
+
+    pub fn priority(&self) -> u8 {
+        self.priority
+    }
+
+    pub fn is_finished(&self) -> bool {
+        self.remaining.is_empty()
+    }
+
+    /// Describes the next holes and the run of messages after them. The other replica has the messages before `known`.
+    /// Returns false if it has to wait for the disk.
+    pub fn advance(&mut self, log: &mut Log, known: u64, store: &mut Store, mut emit: impl FnMut(Operation)) -> bool {
+        let Range { start, end } = self.remaining;
+        let first = log.next_message(start).map_or(end, |first| first.min(end));
+        if start < first {
+            emit(Operation::Settle(start..first));
+        }
+        self.remaining.start = first;
+        if self.is_finished() {
+            return true;
+        }
+        if first < known {
+            self.remaining.start = log.end_of_run(first).min(known).min(end);
+            return true;
+        }
+        let Some(run) = log.read(first..end, store) else { return false };
+        for (position, entry) in (first..).zip(run.entries()) {
+            emit(Operation::Enqueue { position, at: entry.enqueued_at, message: entry.message.clone() });
+            self.remaining.start = position + 1;
+        }
+        true
+    }
+}

@@ -1,0 +1,411 @@
+//! A log: messages in order of arrival, each at a position that never changes.
+//!
+//! It knows no consumer. A reader keeps its own position, and a removed message leaves a hole. The log keeps its
+//! messages in pages, moves those between memory and segments, and records what a restart needs.
+
+mod export;
+mod page;
+mod slots;
+
+use std::{collections::VecDeque, ops::Range, time::Duration};
+
+pub use self::export::LogExport;
+use self::{page::Page, slots::memory_of};
+use crate::{
+    model::{QueueAddress, Timestamp},
+    store::{Entry, SegmentResult, SegmentSummary, Store, first_position},
+};
+
+/// Messages that were read less than this long after they came will probably be removed before a write would pay off.
+const REMOVAL_TIME_USUAL: Duration = Duration::from_secs(2);
+/// The most rewrites of sparse segments that a shard has under way. Each waits with a copy of its holes.
+const REWRITES_MAX: usize = 256;
+
+/// No call waits for the disk. One that needs a paged-out message asks for it, and can be made again after
+/// [`take_report`](Self::take_report).
+pub struct Log {
+    queue: QueueAddress,
+    priority: u8,
+    /// The span of the last page that emptied. A busy, short log starts a new page for every batch.
+    span_hint: u8,
+    /// It has records on disk, so checkpoints must include it.
+    is_recorded: bool,
+    pages: VecDeque<Page>,
+    /// The position of the next message to arrive.
+    end: u64,
+    /// What `end` was when the journal was last replaced. Only earlier messages are in the old journal.
+    end_at_rotation: u64,
+}
+
+/// Neighbouring messages that are in memory. There is at least one.
+#[derive(Clone, Copy)]
+pub struct Run<'a> {
+    pub first: u64,
+    /// Some of them may be stored.
+    pub is_durable: bool,
+    slots: &'a [Option<Entry>],
+}
+
+/// Where a log is being read, which decides the pages that stay in memory.
+#[derive(Clone, Copy)]
+pub struct Demand {
+    pub position: u64,
+    /// A reader will soon need the messages from there on.
+    pub is_active: bool,
+    /// The page at that position must not leave memory.
+    pub is_pinned: bool,
+}
+
+/// A page that could leave memory.
+pub struct Evictable {
+    pub queue: QueueAddress,
+    pub first: u64,
+    pub size: usize,
+    /// It is not needed soon, and is worth a file.
+    pub is_cold: bool,
+    /// It can go without a write.
+    pub is_on_disk: bool,
+}
+
+/// The messages that one page has among some positions.
+pub struct PageShare {
+    /// All positions of the page.
+    pub page: Range<u64>,
+    pub messages: u64,
+    /// Paged-out messages count as their page's average.
+    pub body_size: u64,
+}
+
+#[derive(Default)]
+pub struct Usage {
+    pub messages: u64,
+    pub body_size: u64,
+    pub paged_out: u64,
+    pub memory: usize,
+}
+
+impl<'a> Run<'a> {
+    #[inline]
+    pub fn entries(self) -> impl Iterator<Item = &'a Entry> {
+        self.slots.iter().map_while(Option::as_ref)
+    }
+
+    #[inline]
+    pub fn first_entry(self) -> &'a Entry {
+        self.entries().next().expect("a run has a message")
+    }
+}
+
+impl Log {
+    /// A queue has one log for each priority. The priority is in the top bits of every position.
+    pub fn new(queue: QueueAddress, priority: u8) -> Self {
+        let end = first_position(priority);
+        Self { queue, priority, span_hint: 0, is_recorded: false, pages: VecDeque::new(), end, end_at_rotation: 0 }
+    }
+
+    #[inline]
+    pub fn priority(&self) -> u8 {
+        self.priority
+    }
+
+    #[inline]
+    pub fn end(&self) -> u64 {
+        self.end
+    }
+
+    /// Every message is among these.
+    pub fn positions(&self) -> Range<u64> {
+        self.pages.front().map_or(self.end, Page::first)..self.end
+    }
+
+    pub fn is_recorded(&self) -> bool {
+        self.is_recorded
+    }
+
+    /// `position` is at or after the end. If the queue stores such a message, the caller has recorded it.
+    #[inline(always)]
+    pub fn append(&mut self, position: u64, entry: Entry, store: &mut Store) {
+        let is_durable = self.queue.stores(entry.message.view().is_persistent());
+        let memory = memory_of(&entry.message);
+        if memory >= store.shared_bodies.size_min
+            && let Some(id) = store.shared_body_for(&entry)
+        {
+            self.pages.push_back(Page::with_shared_body(id, position, entry, is_durable, store));
+        } else {
+            let page = match self.pages.back_mut() {
+                // A page must not grow over the positions of one that is gone, whose segment may still exist.
+                Some(page) if page.end() == self.end && page.has_room_for(position, memory, store.limits.page) => page,
+                _ => self.pages.push_back_mut(Page::new(position, self.span_hint.into())),
+            };
+            page.push(position, entry, is_durable, store);
+        }
+        self.end = position + 1;
+        self.is_recorded |= is_durable;
+    }
+
+    /// Appends a segment that recovery has found.
+    pub fn append_segment(&mut self, summary: SegmentSummary, store: &mut Store) {
+        let page = Page::recovered(summary, store);
+        self.end = page.end();
+        if page.slots().live() > 0 {
+            self.pages.push_back(page);
+        } else {
+            page.discard(self.queue, store);
+        }
+    }
+
+    /// Call it once recovery has appended everything.
+    pub fn end_recovery(&mut self) {
+        self.is_recorded = true;
+        self.note_rotation();
+    }
+
+    /// Drops messages for good, and records that if any may be stored. Positions beyond the end move it.
+    #[inline]
+    pub fn remove(&mut self, positions: Range<u64>, store: &mut Store) {
+        if positions.end > self.end {
+            self.end = positions.end;
+            self.is_recorded = true;
+        }
+        let start = self.page_index(positions.start);
+        let (mut emptied, mut were_durable) = (start..start, false);
+        for (index, page) in (start..).zip(self.pages.range_mut(start..)) {
+            if page.first() >= positions.end {
+                break;
+            }
+            were_durable |= page.is_durable();
+            page.remove(&positions, store);
+            // Only the first page and the last can keep anything.
+            if page.slots().live() == 0 {
+                emptied.end = index + 1;
+            } else if index == start {
+                emptied = index + 1..index + 1;
+            }
+        }
+        if !emptied.is_empty() {
+            self.span_hint = self.pages[emptied.start].slots().span().try_into().unwrap_or(u8::MAX);
+            for page in self.pages.drain(emptied) {
+                page.discard(self.queue, store);
+            }
+        }
+        if were_durable {
+            store.record_settled(self.queue, positions);
+        }
+    }
+
+    /// Gives back the memory and the files of a deleted queue's log.
+    pub fn discard(self, store: &mut Store) {
+        for page in self.pages {
+            page.discard(self.queue, store);
+        }
+    }
+
+    /// The first position from `from` on that has a message.
+    #[inline]
+    pub fn next_message(&self, from: u64) -> Option<u64> {
+        let mut page_index = self.page_index(from);
+        loop {
+            let page = self.pages.get(page_index)?;
+            if let Some(index) = page.indices_of(&(from..u64::MAX)).find(|index| page.slots().is_live(*index)) {
+                return Some(page.first() + index as u64);
+            }
+            page_index += 1;
+        }
+    }
+
+    /// Gives the messages from the start of `positions` on, as far as they are neighbours in one page and in memory.
+    #[inline]
+    pub fn peek(&self, positions: Range<u64>) -> Option<Run<'_>> {
+        let page = self.page_with(positions.start)?;
+        let indices = page.indices_of(&positions);
+        if !page.slots().is_in_memory(indices.start) {
+            return None;
+        }
+        Some(Run { first: positions.start, is_durable: page.is_durable(), slots: page.slots().slice(indices) })
+    }
+
+    /// Like [`peek`](Self::peek), but has the first message loaded if it is paged out.
+    #[inline]
+    pub fn read(&mut self, positions: Range<u64>, store: &mut Store) -> Option<Run<'_>> {
+        self.load(positions.start, store);
+        self.peek(positions)
+    }
+
+    /// Asks for the message at `position`, and some after it, if it is paged out.
+    #[inline]
+    pub fn load(&mut self, position: u64, store: &mut Store) {
+        if self.paged_out_page(position).is_some() {
+            let index = self.page_index(position);
+            self.pages[index].load(position, self.queue, store);
+        }
+    }
+
+    /// Estimates the body size of the message at `position`, if it is paged out.
+    #[inline]
+    pub fn paged_out_size(&self, position: u64) -> Option<usize> {
+        self.paged_out_page(position).map(|page| page.slots().average_paged_out() as usize)
+    }
+
+    /// Loads the next messages once a reader at `position` has passed half of those that its page has in memory.
+    #[inline]
+    pub fn read_ahead(&mut self, position: u64, store: &mut Store) {
+        let Some(page) = self.page_with(position) else { return };
+        let loaded = page.slots().loaded();
+        let loaded_end = page.first() + loaded.end as u64;
+        if loaded_end < self.end
+            && (loaded.start.midpoint(loaded.end)..=loaded.end).contains(&((position - page.first()) as usize))
+            && !loaded.is_empty()
+            && store.loads.has_room_to_read_ahead(store.resident, &store.limits)
+            && let Some(next) = self.next_message(loaded_end)
+        {
+            self.load(next, store);
+        }
+    }
+
+    /// The first position after the message at `position` that is a hole, or the end of its page.
+    pub fn end_of_run(&self, position: u64) -> u64 {
+        let Some(page) = self.page_with(position) else { return position };
+        if page.slots().live() == page.slots().span() {
+            return page.end();
+        }
+        let hole = page.indices_of(&(position..u64::MAX)).find(|index| !page.slots().is_live(*index));
+        hole.map_or(page.end(), |index| page.first() + index as u64)
+    }
+
+    /// The runs of positions that have a message. A run ends with its page.
+    pub fn runs_among(&self, positions: Range<u64>) -> impl Iterator<Item = Range<u64>> {
+        let mut next = positions.start;
+        std::iter::from_fn(move || {
+            let start = self.next_message(next).filter(|start| *start < positions.end)?;
+            next = self.end_of_run(start).min(positions.end);
+            Some(start..next)
+        })
+    }
+
+    pub fn measure(&self, positions: Range<u64>) -> impl Iterator<Item = PageShare> {
+        let pages = self.pages.range(self.page_index(positions.start)..);
+        pages.take_while(move |page| page.first() < positions.end).map(move |page| {
+            let (messages, body_size) = page.slots().measure(page.indices_of(&(positions.start..positions.end)));
+            PageShare { page: page.first()..page.end(), messages, body_size }
+        })
+    }
+
+    /// Paged-out messages count as their page's average.
+    pub fn body_size(&self, positions: Range<u64>) -> u64 {
+        self.measure(positions).map(|share| share.body_size).sum()
+    }
+
+    pub fn usage(&self) -> Usage {
+        let mut usage = Usage::default();
+        for slots in self.pages.iter().map(Page::slots) {
+            usage.messages += u64::from(slots.live());
+            usage.body_size += slots.body_size();
+            usage.paged_out += u64::from(slots.paged_out());
+            usage.memory += slots.memory();
+        }
+        usage
+    }
+
+    pub fn evictable(&self, demand: Demand, now: Timestamp, store: &Store) -> impl Iterator<Item = Evictable> {
+        let reading = self.page_index(demand.position);
+        let in_demand = if demand.is_active { reading..reading + 2 } else { 0..0 };
+        let is_candidate = move |(index, page): &(usize, &Page)| {
+            page.slots().memory() > 0 && !page.is_being_evicted() && !(demand.is_pinned && *index == reading)
+        };
+        self.pages.iter().enumerate().filter(is_candidate).map(move |(index, page)| {
+            let (size, is_on_disk) = (page.slots().memory(), page.is_on_disk());
+            let is_young = |(_, entry): (u64, &Entry)| now.since(entry.enqueued_at) < REMOVAL_TIME_USUAL;
+            let will_be_removed = index < reading && page.entries().next().is_some_and(is_young);
+            let is_worth_writing = size >= store.limits.segment_min && !will_be_removed;
+            let is_cold = !in_demand.contains(&index) && (is_on_disk || is_worth_writing);
+            Evictable { queue: self.queue, first: page.first(), size, is_cold, is_on_disk }
+        })
+    }
+
+    /// `first` is that of an [`Evictable`].
+    pub fn evict(&mut self, first: u64, store: &mut Store) {
+        let queue = self.queue;
+        if let Some(page) = self.page_beginning_at(first) {
+            page.evict(queue, store);
+        }
+    }
+
+    /// For the result of a job on the segment that begins at `first`.
+    pub fn take_report(&mut self, first: u64, result: SegmentResult, store: &mut Store) {
+        let Some(page) = self.page_beginning_at(first) else { return };
+        match result {
+            SegmentResult::Written(size) => page.written(size, store),
+            SegmentResult::Shrunk(size) => page.shrunk(size, store),
+            SegmentResult::Loaded(loaded) => page.loaded(loaded, store),
+        }
+    }
+
+    /// Has those segments written again that were mostly settled at the last call too.
+    pub fn shrink_sparse_segments(&mut self, store: &mut Store) {
+        for page in &mut self.pages {
+            page.shrink_if_sparse(store.rewrites < REWRITES_MAX, self.queue, store);
+        }
+    }
+
+    /// The journal has been replaced, and the old one may have any message so far.
+    pub fn note_rotation(&mut self) {
+        self.end_at_rotation = self.end;
+    }
+
+    /// The first part of a checkpoint, which may take several calls. It records the holes of the pages from `from` on,
+    /// until the store has journaled `journaled_max`. Gives where to go on, or `None` at the end.
+    pub fn checkpoint_holes(&self, from: u64, journaled_max: u64, store: &mut Store) -> Option<u64> {
+        for page in self.pages.range(self.page_index(from)..) {
+            if store.journaled() >= journaled_max {
+                return Some(page.first());
+            }
+            page.record_holes(self.queue, store);
+        }
+        None
+    }
+
+    /// The last part of a checkpoint. It records all else that the old journals say about the messages, so that those
+    /// journals can go in any order.
+    pub fn checkpoint(&mut self, store: &mut Store) {
+        if !self.is_recorded {
+            return;
+        }
+        let mut gap_start = first_position(self.priority);
+        for page in self.pages.iter_mut().filter(|page| page.is_durable()) {
+            if page.first() > gap_start {
+                store.record_settled(self.queue, gap_start..page.first());
+            }
+            gap_start = page.end();
+            page.copy_forward(self.end_at_rotation, self.queue, store);
+        }
+        if self.end > gap_start {
+            store.record_settled(self.queue, gap_start..self.end);
+        }
+    }
+
+    #[inline]
+    fn paged_out_page(&self, position: u64) -> Option<&Page> {
+        let page = self.page_with(position).filter(|page| page.slots().paged_out() > 0)?;
+        let index = (position - page.first()) as usize;
+        (page.slots().is_live(index) && !page.slots().is_in_memory(index)).then_some(page)
+    }
+
+    #[inline]
+    fn page_with(&self, position: u64) -> Option<&Page> {
+        self.pages.get(self.page_index(position)).filter(|page| page.first() <= position)
+    }
+
+    fn page_beginning_at(&mut self, first: u64) -> Option<&mut Page> {
+        let index = self.page_index(first);
+        self.pages.get_mut(index).filter(|page| page.first() == first)
+    }
+
+    /// The index of the first page that ends after `position`.
+    #[inline]
+    fn page_index(&self, position: u64) -> usize {
+        match self.pages.front() {
+            Some(page) if position < page.end() => 0,
+            _ => self.pages.partition_point(|page| page.end() <= position),
+        }
+    }
+}

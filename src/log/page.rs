@@ -1,0 +1,324 @@
+//! Up to a few thousand neighbouring positions of a log. They move to disk together, as one segment.
+
+use std::ops::Range;
+
+use super::slots::{Slots, memory_of};
+use crate::{
+    model::QueueAddress,
+    store::{
+        Bookmark, Entry, Footprint, Job, Loaded, NewSegment, SPAN_MAX, SegmentId, SegmentSize, SegmentSummary,
+        SharedBodyId, Store, Wanted,
+    },
+};
+
+/// A reader needs the bookmarks of its last two loads: one that it is using, and one that was read ahead.
+const BOOKMARKS_MAX: usize = 4;
+/// A checkpoint journals a page's old messages again if they are less than this many small segments.
+const COPIED_SEGMENTS_MAX: usize = 8;
+
+pub(super) struct Page {
+    first: u64,
+    slots: Slots,
+    /// Some of its messages must survive a restart.
+    is_durable: bool,
+    segment: Option<Segment>,
+    task: Task,
+    /// It has just one message, which other queues have too.
+    shared_body: Option<SharedBodyId>,
+    bookmarks: Box<[Bookmark]>,
+}
+
+/// What a page knows of its copy on disk.
+struct Segment {
+    size: SegmentSize,
+    /// While the page has this many live messages, the segment itself tells recovery all of the holes.
+    live_on_record: u32,
+    sparseness: Sparseness,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Sparseness {
+    Dense,
+    /// It was mostly settled at the last look. A page that is being drained is gone by the next.
+    Seen,
+    Rewriting,
+}
+
+/// What the page waits for from the disk.
+#[derive(Clone, Copy, PartialEq)]
+enum Task {
+    None,
+    /// If `evicts`, the page leaves memory once it is written.
+    Write {
+        evicts: bool,
+    },
+    Load,
+}
+
+impl Page {
+    pub(super) fn new(first: u64, capacity: usize) -> Self {
+        Self::with_slots(first, Slots::with_capacity(capacity))
+    }
+
+    pub(super) fn with_shared_body(
+        id: SharedBodyId,
+        position: u64,
+        entry: Entry,
+        is_durable: bool,
+        store: &mut Store,
+    ) -> Self {
+        let mut page = Self { shared_body: Some(id), is_durable, ..Self::new(position, 1) };
+        page.account_for(store, |page| _ = page.slots.push(0, entry));
+        page
+    }
+
+    /// It has the segment's persistent messages that are not settled.
+    pub(super) fn recovered(summary: SegmentSummary, store: &mut Store) -> Self {
+        let SegmentSummary { id, span, size, persistent, body_size, shared_body, holes, live } = summary;
+        let body_size = body_size * u64::from(live) / u64::from(persistent.max(1));
+        Self {
+            is_durable: true,
+            segment: Some(Segment { size, live_on_record: persistent, sparseness: Sparseness::Dense }),
+            shared_body: shared_body.map(|stored| store.shared_bodies.recovered(stored)),
+            ..Self::with_slots(id.first, Slots::on_disk(span, live, holes, body_size))
+        }
+    }
+
+    fn with_slots(first: u64, slots: Slots) -> Self {
+        Self {
+            first,
+            slots,
+            is_durable: false,
+            segment: None,
+            task: Task::None,
+            shared_body: None,
+            bookmarks: Box::default(),
+        }
+    }
+
+    #[inline]
+    pub(super) fn first(&self) -> u64 {
+        self.first
+    }
+
+    #[inline]
+    pub(super) fn end(&self) -> u64 {
+        self.first + u64::from(self.slots.span())
+    }
+
+    #[inline]
+    pub(super) fn slots(&self) -> &Slots {
+        &self.slots
+    }
+
+    #[inline]
+    pub(super) fn is_durable(&self) -> bool {
+        self.is_durable
+    }
+
+    pub(super) fn is_on_disk(&self) -> bool {
+        self.segment.is_some()
+    }
+
+    pub(super) fn is_being_evicted(&self) -> bool {
+        self.task == Task::Write { evicts: true }
+    }
+
+    /// Clips `positions` to the page, which they must not lie wholly before or after.
+    #[inline]
+    pub(super) fn indices_of(&self, positions: &Range<u64>) -> Range<usize> {
+        (positions.start.max(self.first) - self.first) as usize..(positions.end.min(self.end()) - self.first) as usize
+    }
+
+    /// The messages that are in memory, with their positions.
+    pub(super) fn entries(&self) -> impl Iterator<Item = (u64, &Entry)> {
+        self.slots.entries().map(|(index, entry)| (self.first + index as u64, entry))
+    }
+
+    /// A page that is in a segment, or on its way there, never grows.
+    #[inline]
+    pub(super) fn has_room_for(&self, position: u64, memory: usize, size_max: usize) -> bool {
+        let is_open = self.segment.is_none() && self.task == Task::None && self.shared_body.is_none();
+        is_open && position - self.first < SPAN_MAX.into() && self.slots.memory() + memory <= size_max
+    }
+
+    #[inline(always)]
+    pub(super) fn push(&mut self, position: u64, entry: Entry, is_durable: bool, store: &mut Store) {
+        store.resident += self.slots.push((position - self.first) as usize, entry);
+        self.is_durable |= is_durable;
+    }
+
+    #[inline]
+    pub(super) fn remove(&mut self, positions: &Range<u64>, store: &mut Store) {
+        store.has_sparse_segments |= self.segment.is_some();
+        self.account_for(store, |page| page.slots.remove(page.indices_of(positions)));
+    }
+
+    /// Gives back the page's memory and its segment.
+    pub(super) fn discard(mut self, queue: QueueAddress, store: &mut Store) {
+        if self.slots.memory() > 0 {
+            self.account_for(store, |page| page.slots = Slots::default());
+        }
+        if self.segment.is_some() || self.task != Task::None {
+            store.submit(Job::Remove(self.segment_id(queue)));
+        }
+    }
+
+    pub(super) fn evict(&mut self, queue: QueueAddress, store: &mut Store) {
+        if self.segment.is_some() {
+            self.account_for(store, |page| page.slots.evict());
+        } else {
+            self.write(queue, store);
+            self.account_for(store, |page| page.task = Task::Write { evicts: true });
+        }
+    }
+
+    /// Asks for the messages from `position` on, which is paged out. A report follows, unless another queue has
+    /// the message in memory.
+    pub(super) fn load(&mut self, position: u64, queue: QueueAddress, store: &mut Store) {
+        let Some(segment_size) = self.segment.as_ref().map(|segment| segment.size.bytes as usize) else { return };
+        if self.task != Task::None {
+            return;
+        }
+        if self.shared_entry(store).is_some() {
+            return self.loaded(Some(Loaded::default()), store);
+        }
+        self.task = Task::Load;
+        let is_indivisible = self.slots.span() == 1;
+        if let Some(size) =
+            store.loads.begin((queue, self.first), segment_size, is_indivisible, store.resident, &store.limits)
+        {
+            let earlier = self.bookmarks.iter().filter(|bookmark| bookmark.position <= position);
+            let bookmark = earlier.max_by_key(|bookmark| bookmark.position).copied();
+            let size =
+                if size == segment_size && (is_indivisible || bookmark.is_none()) { Wanted::WHOLE } else { size };
+            let wanted = Wanted { from: position, size, bookmark };
+            store.submit(Job::Load { queue, id: self.segment_id(queue), wanted });
+        }
+    }
+
+    pub(super) fn loaded(&mut self, loaded: Option<Loaded>, store: &mut Store) {
+        self.task = Task::None;
+        let Some(Loaded { mut entries, mut bookmarks }) = loaded else { return };
+        if let Some(entry) = self.shared_entry(store) {
+            entries = vec![(self.first, entry.clone())];
+        }
+        let first = self.first;
+        let entries = entries.into_iter().map(|(position, entry)| ((position - first) as usize, entry));
+        self.account_for(store, |page| page.slots.load(entries));
+        bookmarks.extend_from_slice(&self.bookmarks);
+        bookmarks.truncate(BOOKMARKS_MAX);
+        self.bookmarks = bookmarks.into();
+    }
+
+    pub(super) fn written(&mut self, size: Option<SegmentSize>, store: &mut Store) {
+        let evicts = self.is_being_evicted();
+        self.account_for(store, |page| page.task = Task::None);
+        let Some(size) = size else { return };
+        self.segment = Some(Segment::new(size));
+        store.has_sparse_segments |= self.slots.live() < size.messages;
+        if evicts {
+            self.account_for(store, |page| page.slots.evict());
+        }
+    }
+
+    /// Has the segment written again if it was mostly settled at the last call too, and if the rewrite `may_begin`.
+    pub(super) fn shrink_if_sparse(&mut self, may_begin: bool, queue: QueueAddress, store: &mut Store) {
+        let id = self.segment_id(queue);
+        let Some(Segment { size, sparseness, .. }) = &mut self.segment else { return };
+        let is_worth_it = !size.is_packed && size.bytes >= store.limits.segment_min as u64;
+        if !is_worth_it || self.slots.live() > size.messages / 2 || *sparseness == Sparseness::Rewriting {
+            return;
+        }
+        if *sparseness == Sparseness::Seen && may_begin {
+            *sparseness = Sparseness::Rewriting;
+            store.rewrites += 1;
+            store.submit(Job::Shrink { queue, id, holes: self.slots.holes() });
+        } else {
+            *sparseness = Sparseness::Seen;
+            store.has_sparse_segments = true;
+        }
+    }
+
+    /// After a failure, the segment is tried again when a settlement next makes the shard look for sparse ones.
+    pub(super) fn shrunk(&mut self, size: Option<SegmentSize>, store: &mut Store) {
+        if let Some(size) = size {
+            self.segment = Some(Segment::new(size));
+            store.has_sparse_segments |= self.slots.live() < size.messages;
+        } else if let Some(segment) = &mut self.segment {
+            segment.sparseness = Sparseness::Dense;
+        }
+    }
+
+    /// Records the holes that recovery would not learn from the segment.
+    pub(super) fn record_holes(&self, queue: QueueAddress, store: &mut Store) {
+        let live_on_record = self.segment.as_ref().map_or(self.slots.span(), |segment| segment.live_on_record);
+        if self.is_durable && self.slots.live() < live_on_record {
+            store.record_holes(queue, self.first, &self.slots.holes());
+        }
+    }
+
+    /// Stores the persistent messages before `end` again, unless a segment has them: few in the journal, many in a segment.
+    pub(super) fn copy_forward(&mut self, end: u64, queue: QueueAddress, store: &mut Store) {
+        if self.segment.is_some() || self.task != Task::None {
+            return;
+        }
+        let old = || {
+            let old = self.entries().take_while(|(position, _)| *position < end);
+            old.filter(|(_, entry)| entry.message.view().is_persistent())
+        };
+        let size: usize = old().map(|(_, entry)| memory_of(&entry.message)).sum();
+        if size >= COPIED_SEGMENTS_MAX * store.limits.segment_min {
+            return self.write(queue, store);
+        }
+        for (position, entry) in old() {
+            store.record_enqueued(queue, position, entry.enqueued_at, &entry.message);
+        }
+    }
+
+    fn write(&mut self, queue: QueueAddress, store: &mut Store) {
+        if self.task == Task::None {
+            self.task = Task::Write { evicts: false };
+            let entries = self.entries().map(|(position, entry)| (position, entry.clone())).collect();
+            let segment = NewSegment { id: self.segment_id(queue), span: self.slots.span(), entries };
+            store.write_segment(queue, segment, self.shared_body);
+        }
+    }
+
+    /// Keeps the shard's account of memory right through a change.
+    #[inline]
+    fn account_for(&mut self, store: &mut Store, change: impl FnOnce(&mut Self)) {
+        let before = self.footprint();
+        change(self);
+        let (before, after) = match self.shared_body {
+            None => (before, self.footprint()),
+            Some(id) => {
+                let entry = self.entries().next().map(|(_, entry)| entry);
+                store.shared_bodies.account(id, entry, before, self.footprint())
+            }
+        };
+        store.resident = store.resident + after.resident - before.resident;
+        store.evicting = store.evicting + after.evicting - before.evicting;
+    }
+
+    #[inline]
+    fn footprint(&self) -> Footprint {
+        let memory = self.slots.memory();
+        Footprint { resident: memory, evicting: if self.is_being_evicted() { memory } else { 0 } }
+    }
+
+    /// Gives the page's message if another queue has it in memory.
+    fn shared_entry<'a>(&self, store: &'a Store) -> Option<&'a Entry> {
+        store.shared_bodies.entry(self.shared_body?)
+    }
+
+    fn segment_id(&self, queue: QueueAddress) -> SegmentId {
+        SegmentId { queue: queue.id(), first: self.first, durable: self.is_durable }
+    }
+}
+
+impl Segment {
+    fn new(size: SegmentSize) -> Self {
+        Self { size, live_on_record: size.messages, sparseness: Sparseness::Dense }
+    }
+}

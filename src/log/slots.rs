@@ -1,0 +1,224 @@
+//! Which of a page's positions have a message, and which of those messages are in memory.
+
+use std::{mem, ops::Range};
+
+use crate::{
+    model::Message,
+    store::{Entry, Holes},
+};
+
+/// Roughly what the allocator and the reference count add to a message.
+const MESSAGE_OVERHEAD: usize = 40;
+const SLOT_SIZE: usize = size_of::<Option<Entry>>();
+
+/// Positions are given as indices from the page's first.
+#[derive(Default)]
+pub(super) struct Slots {
+    span: u32,
+    /// The messages that are not settled.
+    live: u32,
+    /// The index of the first of `in_memory`.
+    start: u32,
+    /// The live messages that are only on disk.
+    paged_out: u32,
+    in_memory: Vec<Option<Entry>>,
+    /// This is kept only while some message is paged out. Otherwise every empty slot is a hole.
+    holes: Holes,
+    memory: usize,
+    body_size_in_memory: u64,
+    /// A message that is settled while it is paged out counts as the average.
+    body_size_paged_out: u64,
+}
+
+#[inline]
+pub(super) fn memory_of(message: &Message) -> usize {
+    message.view().size() + MESSAGE_OVERHEAD
+}
+
+impl Slots {
+    pub(super) fn with_capacity(capacity: usize) -> Self {
+        Self { in_memory: Vec::with_capacity(capacity), ..Self::default() }
+    }
+
+    pub(super) fn on_disk(span: u32, live: u32, holes: Holes, body_size: u64) -> Self {
+        Self { span, live, paged_out: live, holes, body_size_paged_out: body_size, ..Self::default() }
+    }
+
+    #[inline]
+    pub(super) fn span(&self) -> u32 {
+        self.span
+    }
+
+    #[inline]
+    pub(super) fn live(&self) -> u32 {
+        self.live
+    }
+
+    #[inline]
+    pub(super) fn paged_out(&self) -> u32 {
+        self.paged_out
+    }
+
+    #[inline]
+    pub(super) fn memory(&self) -> usize {
+        self.memory
+    }
+
+    pub(super) fn body_size(&self) -> u64 {
+        self.body_size_in_memory + self.body_size_paged_out
+    }
+
+    /// The average body size of the messages that are paged out.
+    pub(super) fn average_paged_out(&self) -> u64 {
+        self.body_size_paged_out / u64::from(self.paged_out.max(1))
+    }
+
+    /// Every message that is in memory is among these.
+    #[inline]
+    pub(super) fn loaded(&self) -> Range<usize> {
+        self.start as usize..self.start as usize + self.in_memory.len()
+    }
+
+    #[inline]
+    pub(super) fn is_in_memory(&self, index: usize) -> bool {
+        self.in_memory.get(index.wrapping_sub(self.start as usize)).is_some_and(Option::is_some)
+    }
+
+    #[inline]
+    pub(super) fn is_live(&self, index: usize) -> bool {
+        if self.paged_out == 0 { self.is_in_memory(index) } else { !self.holes.contains(index) }
+    }
+
+    /// The slots of those `indices` that are among the [`loaded`](Self::loaded) ones.
+    #[inline]
+    pub(super) fn slice(&self, indices: Range<usize>) -> &[Option<Entry>] {
+        &self.in_memory[self.clip(indices)]
+    }
+
+    /// The messages that are in memory, with their indices.
+    pub(super) fn entries(&self) -> impl Iterator<Item = (usize, &Entry)> {
+        self.loaded().zip(&self.in_memory).filter_map(|(index, slot)| Some((index, slot.as_ref()?)))
+    }
+
+    pub(super) fn holes(&self) -> Holes {
+        if self.paged_out > 0 || self.live == self.span {
+            self.holes.clone()
+        } else {
+            Holes::from_fn(self.span, |index| !self.is_in_memory(index))
+        }
+    }
+
+    /// Gives the number of messages among `indices`, and the size of their bodies.
+    pub(super) fn measure(&self, indices: Range<usize>) -> (u64, u64) {
+        if indices.len() == self.span as usize {
+            return (self.live.into(), self.body_size());
+        }
+        let (mut count, mut body_size) = (0, 0);
+        for entry in self.slice(indices.clone()).iter().flatten() {
+            count += 1;
+            body_size += entry.message.view().body_size();
+        }
+        if self.paged_out == 0 {
+            return (count, body_size);
+        }
+        let live = indices.filter(|index| !self.holes.contains(*index)).count() as u64;
+        (live, body_size + self.body_size_paged_out * (live - count) / u64::from(self.paged_out))
+    }
+
+    /// Adds a message after all others, to a page that has never been evicted. Gives the memory that this took.
+    #[inline(always)]
+    pub(super) fn push(&mut self, index: usize, entry: Entry) -> usize {
+        let added = memory_of(&entry.message) + (index + 1 - self.in_memory.len()) * SLOT_SIZE;
+        if index > self.in_memory.len() {
+            self.in_memory.resize_with(index, || None);
+        }
+        self.body_size_in_memory += entry.message.view().body_size();
+        self.in_memory.push(Some(entry));
+        self.span = self.in_memory.len() as u32;
+        self.live += 1;
+        self.memory += added;
+        added
+    }
+
+    #[inline]
+    pub(super) fn remove(&mut self, indices: Range<usize>) {
+        if self.paged_out > 0 {
+            self.remove_paged_out(indices.clone());
+        }
+        let clipped = self.clip(indices);
+        let slots = &mut self.in_memory[clipped];
+        // There are two passes, so that no reference count keeps the processor from overlapping the cache misses.
+        for entry in slots.iter().flatten() {
+            self.live -= 1;
+            self.memory -= memory_of(&entry.message);
+            self.body_size_in_memory -= entry.message.view().body_size();
+        }
+        slots.fill_with(|| None);
+        if self.live == self.paged_out {
+            self.in_memory = Vec::new();
+            self.memory = 0;
+        }
+    }
+
+    /// Call it only once a segment has the messages.
+    pub(super) fn evict(&mut self) {
+        *self = Self::on_disk(self.span, self.live, self.holes(), self.body_size());
+    }
+
+    /// Takes those of a segment's messages that are paged out. They must be in order.
+    pub(super) fn load(&mut self, entries: impl Iterator<Item = (usize, Entry)>) {
+        let is_paged_out =
+            |index: usize| index < self.span as usize && self.is_live(index) && !self.is_in_memory(index);
+        let mut entries: Vec<_> = entries.filter(|(index, _)| is_paged_out(*index)).collect();
+        for (_, entry) in &entries {
+            let body_size = entry.message.view().body_size();
+            self.paged_out -= 1;
+            self.body_size_paged_out = self.body_size_paged_out.saturating_sub(body_size);
+            self.body_size_in_memory += body_size;
+            self.memory += memory_of(&entry.message);
+        }
+        self.forget_disk_if_unneeded();
+
+        // The slots cover only the messages in memory, so that a reader's settled ones cost nothing.
+        self.memory -= self.in_memory.len() * SLOT_SIZE;
+        let earlier = self.loaded().zip(mem::take(&mut self.in_memory));
+        entries.extend(earlier.filter_map(|(index, slot)| Some((index, slot?))));
+        let start = entries.iter().map(|(index, _)| *index).min().unwrap_or(0);
+        let end = entries.iter().map(|(index, _)| index + 1).max().unwrap_or(0);
+        self.start = start as u32;
+        self.in_memory = vec![None; end - start];
+        self.memory += self.in_memory.len() * SLOT_SIZE;
+        for (index, entry) in entries {
+            self.in_memory[index - start] = Some(entry);
+        }
+    }
+
+    fn remove_paged_out(&mut self, indices: Range<usize>) {
+        let mut removed = 0;
+        if indices.len() == self.span as usize {
+            removed = self.paged_out;
+        } else {
+            for index in indices {
+                removed += u32::from(self.holes.insert(index, self.span) && !self.is_in_memory(index));
+            }
+        }
+        self.body_size_paged_out -= self.body_size_paged_out * u64::from(removed) / u64::from(self.paged_out);
+        self.paged_out -= removed;
+        self.live -= removed;
+        self.forget_disk_if_unneeded();
+    }
+
+    fn forget_disk_if_unneeded(&mut self) {
+        if self.paged_out == 0 {
+            self.holes = Holes::default();
+            self.body_size_paged_out = 0;
+        }
+    }
+
+    /// Turns indices of the page into indices of `in_memory`.
+    #[inline]
+    fn clip(&self, indices: Range<usize>) -> Range<usize> {
+        let clip = |index: usize| index.saturating_sub(self.start as usize).min(self.in_memory.len());
+        clip(indices.start)..clip(indices.end)
+    }
+}

@@ -1,0 +1,34 @@
+//! What a queue works with besides itself.
+
+use super::{DeadLetterPublisher, DropReason, Drops, FlowControl};
+use crate::{
+    catalog::Catalog,
+    mail::{Outbox, Outcome, Settlement},
+    model::{QueueAddress, Timestamp},
+    store::Store,
+};
+
+pub struct Context<'a> {
+    pub now: Timestamp,
+    pub catalog: &'a Catalog,
+    pub outbox: &'a mut Outbox,
+    pub store: &'a mut Store,
+    pub flow_control: &'a mut FlowControl,
+    pub dead_letter_publisher: &'a mut DeadLetterPublisher,
+    pub drops: &'a mut Drops,
+    /// How many more messages may expire before the shard turns to other work.
+    pub budget: usize,
+}
+
+impl Context<'_> {
+    pub fn count_drops(&mut self, queue: QueueAddress, reason: DropReason, count: u64) {
+        self.drops.add(queue, reason, count, self.catalog, self.now);
+    }
+
+    /// Takes the settlement of deliveries whose queue was deleted while a client had them.
+    pub fn settle_in_deleted_queue(&mut self, Settlement { queue, span, outcome, .. }: Settlement) {
+        if !matches!(outcome, Outcome::Acked | Outcome::Taken) {
+            self.count_drops(queue, DropReason::QueueDeleted, span.count.into());
+        }
+    }
+}

@@ -1,0 +1,88 @@
+//! Sends a queue's messages to its clients, or holds them until the delivery window covers them.
+
+use std::borrow::Cow;
+
+use super::{
+    Context,
+    consumers::Consumer,
+    delivery_window::DeliveryWindow,
+    held::{Held, HeldMail, Mail},
+    levels::Levels,
+};
+use crate::{
+    mail::{Delivery, Span},
+    model::{Flow, Meter, Timestamp, for_consumer},
+};
+
+/// This is roughly what a delivery's frames add to the message, so that empty messages are not free.
+const DELIVERY_OVERHEAD: usize = 64;
+
+#[derive(Default)]
+pub(super) struct Deliveries {
+    pub(super) window: DeliveryWindow,
+    pub(super) held: Held,
+    pub(super) meter: Meter,
+}
+
+impl Deliveries {
+    /// Whether nothing waits for the window, and the window needs no change.
+    #[inline]
+    pub(super) fn are_at_rest(&self, now: Timestamp) -> bool {
+        self.held.is_empty() && self.window.is_at_rest(now)
+    }
+
+    /// Delivers up to `count` messages, as far as flow control allows and until one has expired.
+    #[inline]
+    pub(super) fn deliver(
+        &mut self,
+        levels: &mut Levels,
+        consumer: &mut Consumer,
+        mut count: u32,
+        context: &mut Context<'_>,
+    ) {
+        let (queue, channel, id) = (levels.queue(), consumer.address.channel, consumer.address.id);
+        while count > 0
+            && let Some(level) = levels.first_ready()
+            && let window = level.window
+            && let Some(front) = level.front(context.store)
+        {
+            let size = front.first_size();
+            let Some(permit) = context.flow_control.permit(queue, consumer.address, size, &context.store.limits) else {
+                consumer.is_blocked = true;
+                return;
+            };
+            let (mut span, mut cost) = (Span { first: front.run.first, count: 0 }, 0);
+            for entry in front.unexpired(context.now) {
+                span.count += 1;
+                cost += entry.message.view().size() + DELIVERY_OVERHEAD;
+                if span.count == count || cost >= permit.room {
+                    break;
+                }
+            }
+            if span.count == 0 {
+                return;
+            }
+            let delivery = Delivery { queue, consumer: id, span, redelivered: front.returns.is_some(), cost };
+            let entries = front.run.entries().take(span.count as usize);
+            let messages = entries.map(|entry| for_consumer(&entry.message, front.returns.unwrap_or(0)));
+            let (end, is_durable) = (span.positions().end, front.run.is_durable);
+            if self.held.is_empty() && (!is_durable || window.covers(end)) {
+                context.outbox.deliver(channel, delivery, messages);
+            } else {
+                let mail = Mail::Delivery(delivery, messages.map(Cow::into_owned).collect());
+                self.held.push(HeldMail { to: channel, last: is_durable.then_some(end - 1), mail });
+            }
+            if is_durable {
+                self.window.hand_out(&mut level.window, end);
+            }
+            permit.spend(cost);
+            self.meter.add(Flow::delivery(consumer.options.no_ack), span.count.into(), context.now);
+            if delivery.redelivered {
+                self.meter.add(Flow::Redeliver, span.count.into(), context.now);
+            }
+            level.take(span.count);
+            count -= span.count;
+            consumer.unacked += u64::from(span.count);
+        }
+    }
+}

@@ -1,0 +1,154 @@
+//! Answers the clients that ask a queue for messages: with `basic.get`, or as an operator who moves them.
+
+use std::collections::VecDeque;
+
+use super::{
+    Context,
+    deliveries::Deliveries,
+    held::{HeldMail, Mail},
+    level::PriorityLevel,
+    levels::Levels,
+};
+use crate::{
+    mail::{Found, Reply, cost_of_get},
+    model::{ChannelAddress, ClientKind, Flow, for_consumer},
+    store::{Entry, Store},
+};
+
+#[derive(Clone, Copy)]
+pub enum Wanted {
+    One {
+        no_ack: bool,
+    },
+    UpTo(u32),
+    /// Up to this many parked messages.
+    Parked(u32),
+}
+
+/// A getter waits while its message is being loaded, or while flow control has no room for it.
+#[derive(Default)]
+pub(super) struct Getters {
+    pub(super) waiting: VecDeque<(ChannelAddress, Wanted)>,
+    /// The first waits for flow control.
+    pub(super) is_blocked: bool,
+}
+
+impl Getters {
+    /// Returns whether the first getter has got its answer.
+    pub(super) fn answer_first(
+        &mut self,
+        levels: &mut Levels,
+        deliveries: &mut Deliveries,
+        context: &mut Context<'_>,
+    ) -> bool {
+        let Some(&(channel, wanted)) = self.waiting.front() else { return false };
+        let answered = match wanted {
+            Wanted::Parked(count) => {
+                take_parked(count, levels, context.store).map(|it| context.outbox.reply(channel, it))
+            }
+            _ if levels.ready() == 0 => {
+                deliveries.meter.add(Flow::GetEmpty, matches!(wanted, Wanted::One { .. }).into(), context.now);
+                context.outbox.reply(channel, Reply::Empty);
+                Some(())
+            }
+            _ if !self.has_room(channel, levels, context) => None,
+            Wanted::One { no_ack } => get_one(channel, no_ack, levels, deliveries, context),
+            Wanted::UpTo(count) => take_ready(count, levels, context).map(|it| context.outbox.reply(channel, it)),
+        };
+        if answered.is_some() {
+            self.waiting.pop_front();
+        }
+        answered.is_some()
+    }
+
+    /// Whether flow control lets the next message go to this getter.
+    fn has_room(&mut self, channel: ChannelAddress, levels: &mut Levels, context: &mut Context<'_>) -> bool {
+        let queue = levels.queue();
+        let Some(level) = levels.first_ready().filter(|_| is_flow_controlled(channel, context)) else { return true };
+        let size = level.paged_out_front_size().or_else(|| Some(level.front(context.store)?.first_size()));
+        if size.map_or(0, cost_of_get) == 0 {
+            return true;
+        }
+        if !self.is_blocked {
+            self.is_blocked = !context.flow_control.has_room_to_get(queue, &context.store.limits);
+        }
+        !self.is_blocked
+    }
+}
+
+/// Only a connection of this node has a window here. A remote client has one on its own node.
+fn is_flow_controlled(channel: ChannelAddress, context: &Context<'_>) -> bool {
+    context.outbox.kind_of(channel.connection) == ClientKind::Connection
+}
+
+/// `None` means that the message is being loaded.
+fn get_one(
+    channel: ChannelAddress,
+    no_ack: bool,
+    levels: &mut Levels,
+    deliveries: &mut Deliveries,
+    context: &mut Context<'_>,
+) -> Option<()> {
+    let level = levels.first_ready()?;
+    let front = level.front(context.store)?;
+    let (redelivered, is_durable) = (front.returns.is_some(), front.run.is_durable);
+    let message = for_consumer(&front.run.first_entry().message, front.returns.unwrap_or(0)).into_owned();
+    let cost = if is_flow_controlled(channel, context) { cost_of_get(message.view().size()) } else { 0 };
+    if cost > 0 {
+        context.flow_control.spend(channel.connection, cost);
+    }
+    deliveries.meter.add(Flow::get(no_ack), 1, context.now);
+    deliveries.meter.add(Flow::Redeliver, redelivered.into(), context.now);
+    let position = level.take(1).start;
+    if is_durable {
+        deliveries.window.hand_out(&mut level.window, position + 1);
+    }
+    let must_wait = is_durable && !level.window.covers(position + 1);
+    let reply = Reply::Got { message, position, redelivered, remaining: levels.ready() };
+    if must_wait || !deliveries.held.is_empty() {
+        let mail = Mail::Got { reply, position, no_ack, cost };
+        deliveries.held.push(HeldMail { to: channel, last: is_durable.then_some(position), mail });
+    } else {
+        context.outbox.reply(channel, reply);
+    }
+    Some(())
+}
+
+/// No client sees what an operator moves, so that needs no delivery window. `None` means that it is being loaded.
+fn take_ready(count: u32, levels: &mut Levels, context: &mut Context<'_>) -> Option<Reply> {
+    let level = levels.first_ready()?;
+    let front = level.front(context.store)?;
+    let redelivered = front.returns.is_some();
+    let found = |(position, entry): (u64, &Entry)| Found { message: entry.message.clone(), position, redelivered };
+    let unexpired = (front.run.first..).zip(front.unexpired(context.now));
+    let messages: Vec<_> = unexpired.take(count as usize).map(found).collect();
+    level.take(messages.len() as u32);
+    Some(Reply::Found { messages, ready: levels.ready() })
+}
+
+/// `None` means that the first parked message is being loaded.
+#[cold]
+fn take_parked(count: u32, levels: &mut Levels, store: &mut Store) -> Option<Reply> {
+    let messages = match levels.all_mut().iter_mut().find(|level| level.parked.count() > 0) {
+        Some(level) => take_parked_of_level(count, level, store)?,
+        None => Vec::new(),
+    };
+    Some(Reply::Found { messages, ready: levels.parked() })
+}
+
+/// Takes about a page at most, so that the reply pins little memory.
+fn take_parked_of_level(count: u32, level: &mut PriorityLevel, store: &mut Store) -> Option<Vec<Found>> {
+    let (mut messages, mut size) = (Vec::new(), 0);
+    while messages.len() < count as usize
+        && size < store.limits.page
+        && let Some(position) = level.parked.waiting().first().map(|positions| positions.start)
+    {
+        let Some(found) = level.read(position..position + 1, store) else {
+            return Some(messages).filter(|messages| !messages.is_empty());
+        };
+        size += found.first_size();
+        messages.push(Found { message: found.run.first_entry().message.clone(), position, redelivered: true });
+        level.parked.take(position..position + 1);
+    }
+    Some(messages)
+}

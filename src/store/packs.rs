@@ -1,0 +1,115 @@
+//! Knows which segments are in which pack, and gives back the space of those that are removed.
+//!
+//! A removed segment stays in its pack until half of the pack is unused. Recovery may find it there, and learns from the
+//! journal that it is settled. After the shard count has changed, several shards have segments in one pack.
+
+use std::{
+    collections::BTreeMap,
+    ops::Range,
+    sync::{Arc, Mutex},
+};
+
+use super::{Disk, NewSegment, SegmentId, SegmentSize, StoreError, error::AtPath, manifest::lock, pack, segment};
+use crate::model::ShardId;
+
+#[derive(Default)]
+pub(super) struct Packs(Mutex<BTreeMap<SegmentId, Arc<Mutex<Pack>>>>);
+
+pub(super) struct Pack {
+    path: String,
+    /// The bytes of each segment that is still needed.
+    members: BTreeMap<SegmentId, Range<u64>>,
+    used_size: u64,
+    /// The file is written again once `used_size` has fallen to this.
+    rewrite_at: u64,
+    /// A rewrite has failed, and may have left a file behind.
+    may_have_unfinished: bool,
+}
+
+impl Packs {
+    /// Replaces all that is known with the packs that recovery has found.
+    pub(super) fn open(&self, packs: Vec<Pack>) {
+        lock(&self.0).clear();
+        for pack in packs {
+            self.add(pack);
+        }
+    }
+
+    /// Gives the size of each segment.
+    pub(super) fn create(
+        &self,
+        disk: &dyn Disk,
+        path: &str,
+        shard: ShardId,
+        segments: &[NewSegment],
+    ) -> Result<Vec<SegmentSize>, StoreError> {
+        let (places, sizes): (Vec<_>, _) = pack::write(disk, path, segments)?.into_iter().unzip();
+        if SegmentId::is_in_durable_folder(path) {
+            disk.manifest().note_new_file(path.into(), shard);
+        }
+        self.add(Pack::new(path.into(), segments.iter().map(|segment| segment.id).zip(places).collect()));
+        Ok(sizes)
+    }
+
+    /// Calls `read` with the path of the segment's pack and its bytes there. Gives `None` if it is in no pack.
+    pub(super) fn with_place<T>(&self, id: SegmentId, read: impl FnOnce(&str, Range<u64>) -> T) -> Option<T> {
+        let pack = lock(&self.0).get(&id)?.clone();
+        // The lock keeps another shard from rewriting the file during the read.
+        let pack = lock(&pack);
+        Some(read(&pack.path, pack.members.get(&id)?.clone()))
+    }
+
+    /// Returns false if the segment is in no pack. After an error, call it again.
+    pub(super) fn remove(&self, disk: &dyn Disk, id: SegmentId) -> Result<bool, StoreError> {
+        let Some(pack) = lock(&self.0).get(&id).cloned() else { return Ok(false) };
+        lock(&pack).remove(disk, id)?;
+        lock(&self.0).remove(&id);
+        Ok(true)
+    }
+
+    fn add(&self, pack: Pack) {
+        let ids: Vec<_> = pack.members.keys().copied().collect();
+        let pack = Arc::new(Mutex::new(pack));
+        lock(&self.0).extend(ids.into_iter().map(|id| (id, pack.clone())));
+    }
+}
+
+impl Pack {
+    pub(super) fn new(path: String, members: BTreeMap<SegmentId, Range<u64>>) -> Self {
+        let used_size = members.values().map(|bytes| bytes.end - bytes.start).sum();
+        let known_end = members.values().map(|bytes| bytes.end).max().unwrap_or(0);
+        Self { path, members, used_size, rewrite_at: known_end / 2, may_have_unfinished: false }
+    }
+
+    pub(super) fn path(&self) -> &str {
+        &self.path
+    }
+
+    fn remove(&mut self, disk: &dyn Disk, id: SegmentId) -> Result<(), StoreError> {
+        if let Some(bytes) = self.members.remove(&id) {
+            self.used_size -= bytes.end - bytes.start;
+        }
+        if self.may_have_unfinished {
+            segment::remove_unfinished(disk, &self.path)?;
+            self.may_have_unfinished = false;
+        }
+        if self.members.is_empty() {
+            disk.manifest().release([&self.path])?;
+            return disk.remove(&self.path).at(&self.path);
+        }
+        if self.used_size <= self.rewrite_at {
+            // A full disk refuses the rewrite, and must not get another attempt with each removal.
+            self.rewrite_at = self.used_size / 2;
+            self.rewrite(disk).inspect_err(|_| self.may_have_unfinished = true)?;
+        }
+        Ok(())
+    }
+
+    fn rewrite(&mut self, disk: &dyn Disk) -> Result<(), StoreError> {
+        let all = pack::read(disk, &self.path)?.into_iter().map(|(_, _, segment)| segment);
+        let needed: Vec<_> = all.filter(|segment| self.members.contains_key(&segment.id)).collect();
+        let places = pack::write(disk, &self.path, &needed)?.into_iter().map(|(bytes, _)| bytes);
+        *self = Self::new(self.path.clone(), needed.iter().map(|segment| segment.id).zip(places).collect());
+        Ok(())
+    }
+}

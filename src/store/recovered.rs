@@ -1,0 +1,166 @@
+//! Sorts what the files say about one queue into the order in which a running queue would have learnt it.
+//!
+//! Journals have no order among themselves, and most of their messages are settled. So recovery goes over them twice:
+//! first for the settlements, and then for the messages that remain. Only those take memory.
+
+use std::{collections::BTreeMap, iter, ops::Range};
+
+use rangemap::{RangeMap, RangeSet};
+
+use super::{Entry, Operation, QueueMetadata, SegmentSummary, WalPlace, priority_of};
+
+#[derive(Default)]
+pub struct RecoveredQueue {
+    /// By priority.
+    logs: BTreeMap<u8, RecoveredLog>,
+    /// The records of its Raft log, by serial. They have every message that the journals saw, so they stay on disk.
+    pub wal: BTreeMap<u64, WalPlace>,
+    pub metadata: Option<QueueMetadata>,
+    /// If not, messages may have been delivered beyond the window in the metadata.
+    pub is_window_reliable: bool,
+    /// If so, a local queue has recorded each delivery.
+    pub stopped_cleanly: bool,
+}
+
+pub enum RecoveredItem {
+    Segment(SegmentSummary),
+    Operation(Operation),
+}
+
+#[derive(Default)]
+struct RecoveredLog {
+    /// By first position. Each has its own settlements as holes, which take a bit each.
+    segments: BTreeMap<u64, SegmentSummary>,
+    /// The unsettled messages that are in no segment.
+    entries: BTreeMap<u64, Entry>,
+    /// The settlements that reach beyond any one segment.
+    settled: RangeSet<u64>,
+    delivery_counts: RangeMap<u64, u32>,
+    parked: RangeSet<u64>,
+    /// A new message must not take a position that an old record names, even if that was a transient message's.
+    end: u64,
+}
+
+impl RecoveredQueue {
+    pub fn has_messages_on_record(&self) -> bool {
+        !self.logs.is_empty()
+    }
+
+    /// Takes an operation that is committed. The result is the same in any order.
+    pub fn add(&mut self, operation: Operation) {
+        match operation {
+            Operation::Enqueue { position, at, message } => {
+                if self.needs(position) {
+                    self.log(position).entries.entry(position).or_insert(Entry { message, enqueued_at: at });
+                }
+            }
+            Operation::Settle(positions) => self.log(positions.start).settle(positions),
+            Operation::DeliveryCount(positions, count) => {
+                raise_counts(&mut self.log(positions.start).delivery_counts, positions, count);
+            }
+            // This does not move the end, because a snapshot may name messages that the Raft log has yet to bring.
+            Operation::Park(positions) => self.log(positions.start).parked.insert(positions),
+            Operation::Metadata(metadata) => {
+                if metadata.replaces(self.metadata.as_ref()) {
+                    self.metadata = Some(metadata);
+                }
+            }
+            Operation::LastSequence(..) | Operation::Delete => {}
+        }
+    }
+
+    /// For an operation that is in the Raft log with no record of its commit. A segment may have reached the disk before
+    /// that record did, and proves that the messages before its own were committed.
+    pub fn add_if_proven(&mut self, operation: Operation) {
+        if let Operation::Enqueue { position, .. } = operation
+            && self.logs.get(&priority_of(position)).is_some_and(|log| log.segments.range(position..).next().is_some())
+        {
+            self.add(operation);
+        }
+    }
+
+    /// Gives each priority's segments and messages by position, and then what is known about them. The metadata is not
+    /// among the items.
+    pub fn into_items(self) -> impl Iterator<Item = RecoveredItem> {
+        self.logs.into_values().flat_map(RecoveredLog::into_items)
+    }
+
+    /// Call it before any operation is added. An error has the segment that the new one overlaps.
+    pub(super) fn add_segment(&mut self, summary: SegmentSummary) -> Result<(), &SegmentSummary> {
+        let (positions, segments) = (summary.positions(), &mut self.log(summary.id.first).segments);
+        match segments.range(..positions.end).next_back() {
+            Some((&first, other)) if other.positions().end > positions.start => Err(&segments[&first]),
+            _ => {
+                segments.insert(positions.start, summary);
+                Ok(())
+            }
+        }
+    }
+
+    /// Whether a message at this position is neither settled nor in a segment.
+    fn needs(&self, position: u64) -> bool {
+        self.logs.get(&priority_of(position)).is_none_or(|log| {
+            let segment = log.segments.range(..=position).next_back();
+            segment.is_none_or(|(_, summary)| summary.positions().end <= position) && !log.settled.contains(&position)
+        })
+    }
+
+    /// Keeps new messages from taking these positions.
+    pub(super) fn reserve(&mut self, positions: &Range<u64>) {
+        let log = self.log(positions.start);
+        log.end = log.end.max(positions.end);
+    }
+
+    fn log(&mut self, position: u64) -> &mut RecoveredLog {
+        self.logs.entry(priority_of(position)).or_default()
+    }
+}
+
+impl RecoveredLog {
+    fn settle(&mut self, positions: Range<u64>) {
+        self.end = self.end.max(positions.end);
+        let mut is_within_a_segment = false;
+        for (_, summary) in self.segments.range_mut(..positions.end).rev() {
+            let own = summary.positions();
+            if own.end <= positions.start {
+                break;
+            }
+            summary.settle(&positions);
+            is_within_a_segment = own.start <= positions.start && positions.end <= own.end;
+        }
+        if !is_within_a_segment {
+            self.entries.extract_if(positions.clone(), |_, _| true).for_each(drop);
+            self.settled.insert(positions);
+        }
+    }
+
+    fn into_items(self) -> impl Iterator<Item = RecoveredItem> {
+        let after_segments = self.segments.last_key_value().map_or(0, |(_, summary)| summary.positions().end);
+        let after_entries = self.entries.last_key_value().map_or(0, |(position, _)| position + 1);
+        let is_end_empty = self.end > after_segments.max(after_entries);
+
+        let (mut segments, mut entries) = (self.segments.into_values().peekable(), self.entries.into_iter().peekable());
+        let messages = iter::from_fn(move || {
+            let next_segment = segments.peek().map_or(u64::MAX, |summary| summary.id.first);
+            match entries.next_if(|(position, _)| *position < next_segment) {
+                Some((position, Entry { message, enqueued_at })) => {
+                    Some(RecoveredItem::Operation(Operation::Enqueue { position, at: enqueued_at, message }))
+                }
+                None => segments.next().map(RecoveredItem::Segment),
+            }
+        });
+        let end = is_end_empty.then(|| Operation::Settle(self.end - 1..self.end));
+        let counts =
+            self.delivery_counts.into_iter().map(|(positions, count)| Operation::DeliveryCount(positions, count));
+        let parked = self.parked.into_iter().map(Operation::Park);
+        messages.chain(end.into_iter().chain(counts).chain(parked).map(RecoveredItem::Operation))
+    }
+}
+
+/// Applies an [`Operation::DeliveryCount`]. The highest count wins, so that the order of operations does not matter.
+pub fn raise_counts(counts: &mut RangeMap<u64, u32>, positions: Range<u64>, count: u32) {
+    let higher = counts.overlapping(&positions).filter(|(_, known)| **known > count);
+    let higher: Vec<_> = higher.map(|(positions, known)| (positions.clone(), *known)).collect();
+    counts.insert(positions, count);
+    counts.extend(higher);
+}

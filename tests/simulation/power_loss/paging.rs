@@ -1,0 +1,233 @@
+//! Paging keeps to its bounds. These tests count bytes, files and jobs, so no result depends on the machine's speed.
+
+use std::{sync::Arc, time::Duration};
+
+use shardmq::internals::{
+    catalog::{Catalog, Command, DEFAULT_VHOST, QueueSpec},
+    mail::{Event, Outbox, Outcome, QueueCall, Reply, Request, Settlement, Span},
+    model::{ChannelAddress, ConnectionId, QueueAddress, Timestamp},
+    store::{Disk, Limits, SyncMode},
+};
+use shardmq_shards::Placement;
+
+use super::{
+    broker::{Broker, Settings},
+    message::{self, Number},
+};
+use crate::disk::SimulatedDisk;
+
+const KIB: usize = 1 << 10;
+const MIB: usize = 1 << 20;
+/// These are a sixteenth of the limits that a memory limit of 256 MiB gives.
+const LIMITS: Limits =
+    Limits { memory_soft: 2 * MIB, memory_hard: 4 * MIB, page: 128 * KIB, segment_min: 8 * KIB, journal: 4 * MIB };
+
+#[test]
+fn seventy_backlogs_are_read_from_disk_about_once() {
+    let mut rig = Rig::new(70, LIMITS);
+    for queue in rig.queues.clone() {
+        rig.publish(queue, (0..1000).map(|index| (large(index), true)));
+    }
+    let read_before = rig.disk.bytes_read();
+    let mut delivered = 0;
+    for index in 0..300 {
+        for queue in rig.queues.clone() {
+            assert_eq!(rig.take(queue), Some(large(index)));
+            delivered += message::body_size(large(index)) as u64;
+        }
+    }
+    let read = rig.disk.bytes_read() - read_before;
+    assert!(read > delivered / 2 && read <= 4 * delivered, "{read} bytes read for {delivered} delivered");
+}
+
+#[test]
+fn load_does_not_wait_for_the_removal_of_a_purged_backlog() {
+    let mut rig = Rig::new(2, Limits { memory_soft: 32 * KIB, memory_hard: 64 * KIB, page: 16 * KIB, ..LIMITS });
+    let [purged, other] = rig.queues[..] else { unreachable!() };
+    rig.publish(other, (0..1000).map(|index| (large(index), true)));
+    rig.publish(purged, (0..10_000).map(|index| (large(index), true)));
+    let files = rig.segment_files();
+    assert!(files > 200, "{files} files");
+
+    rig.call(purged, QueueCall::Purge);
+    rig.broker.now = rig.broker.now + Duration::from_secs(1);
+    rig.broker.run_job(0);
+    rig.call(other, QueueCall::Take(1));
+    while !rig.broker.events.iter().any(|(_, event, _)| matches!(event, Event::Reply(Reply::Found { .. }))) {
+        assert!(rig.broker.run_job(0));
+        rig.broker.take_reports(0);
+    }
+    assert!(rig.segment_files() >= files - 3, "the load waited for {} removals", files - rig.segment_files());
+    rig.broker.catch_up();
+    assert!(rig.segment_files() < files / 5);
+}
+
+#[test]
+fn restart_holds_no_message_that_is_settled() {
+    let mut rig = Rig::new(1, Limits { memory_soft: 64 * MIB, memory_hard: 64 * MIB, journal: 64 * MIB, ..LIMITS });
+    let queue = rig.queues[0];
+    rig.publish(queue, (0..30_000).map(|index| (large(index), true)));
+    rig.call(queue, QueueCall::Purge);
+    rig.broker.catch_up();
+    assert!(rig.size_of("journal/") > 8 * MIB);
+
+    let peak = rig.restart();
+    assert!(peak < 3 * MIB, "the restart took {peak} bytes");
+    assert_eq!(rig.take(queue), None);
+}
+
+#[test]
+fn small_backlogs_share_files() {
+    let mut rig = Rig::new(2000, Limits { memory_soft: 256 * KIB, memory_hard: 512 * KIB, ..LIMITS });
+    for index in 0..4 {
+        let queues = rig.queues.clone();
+        for some in queues.chunks(100) {
+            let mut outbox = Outbox::off_shard(1);
+            for queue in some {
+                message::publish(large(index), true, &[*queue], &mut outbox);
+            }
+            rig.broker.send(outbox);
+            rig.broker.catch_up();
+        }
+    }
+    rig.rest();
+    assert!(rig.broker.resident() <= 512 * KIB);
+    assert!((1..100).contains(&rig.segment_files()), "{} files", rig.segment_files());
+
+    rig.restart();
+    for queue in rig.queues.clone() {
+        for index in 0..4 {
+            assert_eq!(rig.take(queue), Some(large(index)));
+        }
+    }
+    rig.rest();
+    assert_eq!(rig.segment_files(), 0);
+}
+
+#[test]
+fn holes_take_a_bit_each_in_the_journal_and_at_a_restart() {
+    const MESSAGES: u64 = 100_000;
+    let mut rig = Rig::new(1, Limits { memory_soft: 256 * KIB, memory_hard: 512 * KIB, journal: MIB, ..LIMITS });
+    let queue = rig.queues[0];
+    rig.publish(queue, (0..MESSAGES).map(|index| (empty(index), index % 2 == 0)));
+    rig.rest();
+    // The first restart turns every transient message into a hole, and its checkpoint records those.
+    for _ in 0..2 {
+        let peak = rig.restart();
+        assert!(peak < 2 * MIB, "the restart took {peak} bytes");
+        rig.rest();
+        assert!(rig.size_of("journal/") < 256 * KIB, "the journal has {} bytes", rig.size_of("journal/"));
+    }
+    assert_eq!(rig.broker.report(queue.id()).ready, MESSAGES / 2);
+    for index in (0..2000).step_by(2) {
+        assert_eq!(rig.take(queue), Some(empty(index)));
+    }
+}
+
+/// Gives the number of a message with a body of about 300 bytes.
+fn large(index: u64) -> Number {
+    8 + index * message::SIZE_PERIOD
+}
+
+fn empty(index: u64) -> Number {
+    index * message::SIZE_PERIOD
+}
+
+/// One shard with durable queues.
+struct Rig {
+    disk: SimulatedDisk,
+    broker: Broker,
+    settings: Settings,
+    queues: Vec<QueueAddress>,
+}
+
+impl Rig {
+    fn new(queue_count: usize, limits: Limits) -> Self {
+        let mut catalog = Catalog::new(Placement::new(1));
+        for index in 0..queue_count {
+            let (vhost, name) = (DEFAULT_VHOST.into(), format!("queue-{index}").as_str().into());
+            let spec = QueueSpec {
+                vhost,
+                name,
+                durable: true,
+                auto_delete: false,
+                owner: None,
+                arguments: Default::default(),
+            };
+            catalog.apply(&Command::DeclareQueue(Arc::new(spec)), &mut Vec::new()).unwrap();
+        }
+        let (disk, settings) =
+            (SimulatedDisk::new(0, None), Settings { run: 0, shard_count: 1, sync: SyncMode::Always, limits });
+        let broker = Broker::start(&disk, &catalog, settings, Timestamp::default()).unwrap();
+        Self { queues: broker.catalog.queue_addresses().collect(), disk, broker, settings }
+    }
+
+    /// Each message is a number, with whether it is persistent.
+    fn publish(&mut self, queue: QueueAddress, messages: impl Iterator<Item = (Number, bool)>) {
+        for batch in Vec::from_iter(messages).chunks(100) {
+            let mut outbox = Outbox::off_shard(1);
+            for &(number, is_persistent) in batch {
+                message::publish(number, is_persistent, &[queue], &mut outbox);
+            }
+            outbox.request(0, Request::Receipt { from: channel(), barrier: 0, is_stored: true });
+            self.broker.send(outbox);
+            self.broker.catch_up();
+        }
+        self.broker.events.clear();
+    }
+
+    fn call(&mut self, queue: QueueAddress, call: QueueCall) {
+        self.broker.events.clear();
+        self.broker.request(0, Request::Call { from: channel(), queue, call });
+    }
+
+    /// Takes the next message out of the queue.
+    fn take(&mut self, queue: QueueAddress) -> Option<Number> {
+        self.call(queue, QueueCall::Take(1));
+        if self.broker.events.is_empty() {
+            self.broker.catch_up();
+        }
+        let Event::Reply(Reply::Found { messages, .. }) = self.broker.events.pop_front().unwrap().1 else {
+            return None;
+        };
+        let span = Span { first: messages[0].position, count: 1 };
+        self.broker.request(0, Request::Settle(Settlement { queue, consumer: None, span, outcome: Outcome::Acked }));
+        Some(message::number_of(messages[0].message.view()))
+    }
+
+    /// Lets checkpoints and removals finish.
+    fn rest(&mut self) {
+        for _ in 0..10 {
+            self.broker.now = self.broker.now + Duration::from_secs(1);
+            self.broker.catch_up();
+        }
+    }
+
+    /// Kills the broker and starts another. Gives the most memory that the start took.
+    fn restart(&mut self) -> usize {
+        self.settings.run += 1;
+        self.disk = self.disk.copy();
+        // The simulated disk allocates when it syncs, which must not count.
+        for path in self.disk.sizes().keys() {
+            self.disk.open(path).and_then(|file| file.sync()).unwrap();
+        }
+        let mut started = None;
+        let memory = allocation_counter::measure(|| {
+            started = Some(Broker::start(&self.disk, &self.broker.catalog, self.settings, self.broker.now).unwrap());
+        });
+        self.broker = started.unwrap();
+        memory.bytes_max as usize
+    }
+
+    fn segment_files(&self) -> usize {
+        self.disk.sizes().keys().filter(|path| path.starts_with("segments/")).count()
+    }
+
+    fn size_of(&self, folder: &str) -> usize {
+        self.disk.sizes().iter().filter(|(path, _)| path.starts_with(folder)).map(|(_, size)| size).sum()
+    }
+}
+
+fn channel() -> ChannelAddress {
+    ChannelAddress { connection: ConnectionId::new(0, 1), number: 1 }
+}
