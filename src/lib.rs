@@ -4,9 +4,7 @@
 //!   builds on any operating system.
 //! - `EmbeddedBroker` runs a broker inside your tests. It needs the default feature `server`, and Linux.
 
-// Each module uses only those before it: amqp, client, model, routing, catalog, mail, endpoint, store, replication,
-// queue, protocol, controller, broker, admin, server, embedded, cli. docs/architecture.md follows a message
-// through them.
+// The modules are layers. docs/architecture.md gives their order, and follows a message through them.
 
 #[cfg_attr(not(feature = "server"), allow(unused, reason = "the codec has the broker's half too"))]
 mod amqp;
@@ -64,5 +62,20 @@ pub mod internals {
         )*};
     }
 
-    expose!(amqp, broker, catalog, controller, endpoint, log, mail, model, queue, replication, protocol, routing, server, store);
+    expose!(
+        amqp,
+        broker,
+        catalog,
+        controller,
+        endpoint,
+        log,
+        mail,
+        model,
+        queue,
+        replication,
+        protocol,
+        routing,
+        server,
+        store
+    );
 }

@@ -11,5 +11,6 @@ mod examples;
 mod formats;
 mod fuzz;
 mod lapin;
+mod layers;
 mod support;
 mod topic;

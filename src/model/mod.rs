@@ -15,8 +15,8 @@ mod shared_map;
 mod time;
 
 pub use address::{
-    ChannelAddress, ClientKind, ConnectionId, ConsumerAddress, ConsumerId, NodeId, QueueAddress, QueueKind, ReplicaId, ShardId,
-    first_serial, parse_peer_address,
+    ChannelAddress, ClientKind, ConnectionId, ConsumerAddress, ConsumerId, NodeId, QueueAddress, QueueKind, ReplicaId,
+    ShardId, first_serial, parse_peer_address,
 };
 pub use amqp_properties::for_consumer;
 pub use boot_time::BootTime;
