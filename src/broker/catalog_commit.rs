@@ -14,20 +14,21 @@ use crate::{
 pub struct CatalogCommit {
     pub catalog: Catalog,
     pub mail: Outbox,
-    /// Why the durable changes were refused, if they were.
+    /// This says why the durable changes were refused, if they were.
     pub failure: Option<StoreError>,
 }
 
 impl CatalogCommit {
-    /// `commit` stores the changes that led to a catalog. It is called only if there are any, or to settle the
-    /// doubts that a failed one has left: when a request depends on that, or there is no request.
+    /// `commit` stores the changes that led to a catalog. It is called if there are any. It is also called to
+    /// rewrite the keys that a failed commit has left in doubt, if a request depends on them or there is no request.
     pub fn new(
         earlier: &Catalog,
         requests: Vec<CatalogRequest>,
         shard_count: usize,
         commit: impl FnOnce(&Catalog, &[Change]) -> Result<(), StoreError>,
     ) -> Self {
-        let (mut catalog, mut changes) = (earlier.clone(), Vec::new());
+        let mut catalog = earlier.clone();
+        let mut changes = Vec::new();
         let mut results: Vec<_> =
             requests.iter().map(|request| catalog.apply(&request.command, &mut changes)).collect();
         let resolves_in_doubt =
@@ -46,7 +47,9 @@ impl CatalogCommit {
 
         let mut mail = Outbox::off_shard(shard_count);
         if catalog.access_revision != earlier.access_revision {
-            (0..shard_count).for_each(|shard| mail.wake(shard as ShardId));
+            for shard in 0..shard_count {
+                mail.wake(shard as ShardId);
+            }
         }
         for queue in catalog.queues_to_reconfigure(earlier) {
             mail.request(queue.shard(), Request::Reconfigure(queue));
@@ -64,10 +67,11 @@ impl CatalogCommit {
     }
 }
 
-/// Refuses what would have to be stored. A queue that its shard has killed goes all the same, and is erased
+/// Refuses what would have to be stored. A queue that its shard has deleted goes all the same, and is erased
 /// by the next commit that works.
 fn apply_without_disk(catalog: &mut Catalog, command: &Command, refusal: &Error) -> Result<(), Error> {
-    let (mut changed, mut changes) = (catalog.clone(), Vec::new());
+    let mut changed = catalog.clone();
+    let mut changes = Vec::new();
     changed.apply(command, &mut changes)?;
     let needs_disk = !changes.is_empty() || catalog.depends_on_in_doubt(command);
     if !needs_disk || matches!(command, Command::DeleteQueue(_)) {

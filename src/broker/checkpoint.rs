@@ -21,15 +21,16 @@ const SIZE_PER_QUEUE: u64 = 64;
 pub(super) struct Checkpoint {
     stage: Stage,
     epoch: u64,
-    /// What had been journaled when the current file began.
+    /// This many bytes had been journaled when the current file began.
     epoch_start: u64,
-    /// How much of the current file the last checkpoint wrote.
+    /// The last checkpoint wrote this many bytes of the current file.
     copied: u64,
     /// Some of that may belong to a queue that is gone. A deletion leaves no record to say so.
     has_lost_queue: bool,
     inherited: Arc<InheritedJournals>,
-    /// The last append, and the number of segment writes, that have been reported.
+    /// This is the serial of the last append that has been reported.
     journaled_through: u64,
+    /// This many segment writes have been reported.
     writes_reported: u64,
 }
 
@@ -94,7 +95,7 @@ impl Checkpoint {
     /// Replaces a journal that has gone quiet, if it is mostly settled messages.
     pub(super) fn shrink(&mut self, table: &mut QueueTable, store: &mut Store, now: Timestamp) {
         let needed = store.resident as u64 + SIZE_PER_QUEUE * table.len() as u64;
-        // One that holds only a checkpoint would come out the same.
+        // A journal that holds only a checkpoint would come out the same.
         let unchanged = if self.has_lost_queue { 0 } else { self.copied };
         let worthwhile = unchanged.max(2 * needed + store.limits.journal as u64 / 256);
         if matches!(self.stage, Stage::Filling) && self.size(store) > worthwhile {
@@ -109,9 +110,10 @@ impl Checkpoint {
         store: &mut Store,
         now: Timestamp,
     ) {
-        let (size, limit) = (self.size(store), store.limits.journal as u64);
+        let size = self.size(store);
+        let limit = store.limits.journal as u64;
         match &mut self.stage {
-            // What was copied will be copied again, so it must not bring the next checkpoint closer.
+            // The copied bytes will be copied again, so they must not bring the next checkpoint closer.
             Stage::Filling if size >= limit + 2 * self.copied => self.rotate(now + SETTLING_TIME, table, store),
             Stage::Settling { until } if *until <= now || size >= limit / 2 => self.copy_all(table, cluster, store),
             // While the journal fails too, each attempt would pile up in memory behind the last.

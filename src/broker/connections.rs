@@ -4,13 +4,16 @@ use std::{mem, time::Duration};
 
 use super::deadlines::Deadlines;
 use crate::{
-    mail::Move,
+    mail::{Move, Outbox},
     model::{ConnectionId, IdMap, ShardId, Timestamp, first_serial},
     protocol::amqp091::{Connection, Context, Interest, LoginBudget, Reservation, SocketAddresses, Unauthenticated},
 };
 
-/// The limit on unfinished handshakes, for all shards together.
+/// All shards together allow this many unfinished handshakes.
 const HANDSHAKES_MAX: usize = 16_384;
+
+/// The connection is on this shard, or on its way there.
+pub struct OnOtherShard(pub ShardId);
 
 #[derive(Default)]
 pub(super) struct Connections {
@@ -18,7 +21,7 @@ pub(super) struct Connections {
     to_advance: Vec<ConnectionId>,
     to_flush: Vec<ConnectionId>,
     deadlines: Deadlines<ConnectionId>,
-    /// The connections that have not opened. They stay here while they end.
+    /// These connections have not opened. They stay here while they end.
     handshakes: Unauthenticated<ConnectionId>,
     opened: u64,
 }
@@ -131,8 +134,20 @@ impl Connections {
         self.all.get_mut(&id).map(|entry| &mut entry.connection)
     }
 
-    /// Gives a connection to change, and marks it to be advanced and flushed. Gives `None` for one that is leaving,
-    /// too.
+    /// Returns the connections that this shard accepted, wherever they are now, so each is on exactly one shard's list.
+    pub(super) fn accepted_here(&self, outbox: &Outbox) -> Vec<ConnectionId> {
+        let stayed = self.all.keys().copied().filter(|id| outbox.moved_to(*id).is_none());
+        stayed.chain(outbox.moved_connections().filter(|id| id.shard() == outbox.shard())).collect()
+    }
+
+    pub(super) fn find(&mut self, id: ConnectionId, outbox: &Outbox) -> Result<Option<&mut Connection>, OnOtherShard> {
+        match (self.get(id), outbox.moved_to(id)) {
+            (None, Some(shard)) => Err(OnOtherShard(shard)),
+            (connection, _) => Ok(connection),
+        }
+    }
+
+    /// Returns a connection to change, and marks it to be advanced and flushed. A leaving connection counts as absent.
     #[inline]
     pub(super) fn touch(&mut self, id: ConnectionId) -> Option<&mut Connection> {
         let entry = self.all.get_mut(&id).filter(|entry| !entry.is_leaving)?;
@@ -178,7 +193,7 @@ impl Connections {
         mem::swap(ids, &mut self.to_flush);
     }
 
-    /// Gives the shard that the connection must now move to, if there is one.
+    /// Returns the shard that the connection must now move to, if there is one.
     pub(super) fn wrote(&mut self, id: ConnectionId, size: usize, context: &mut Context) -> Option<ShardId> {
         let entry = self.all.get_mut(&id)?;
         entry.in_to_flush = false;
@@ -226,7 +241,7 @@ mod tests {
     use shardmq_shards::Placement;
 
     use super::*;
-    use crate::{catalog::Catalog, mail::Outbox, protocol::amqp091::Settings};
+    use crate::{catalog::Catalog, protocol::amqp091::Settings};
 
     fn one_of_four_shards() -> (Connections, Context, SocketAddresses) {
         let (catalog, outbox) = (Arc::new(Catalog::new(Placement::new(4))), Outbox::new(0, 4));

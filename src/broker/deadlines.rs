@@ -14,7 +14,7 @@ impl<Key> Default for Deadlines<Key> {
 }
 
 impl<Key: Copy + Ord> Deadlines<Key> {
-    /// Moves an entry only forward. Most deadlines slip later with every message, and one early look is
+    /// Moves an entry only to an earlier time. Most deadlines slip later with every message, and one early look is
     /// cheaper than following them.
     #[inline]
     pub(super) fn schedule(&mut self, key: Key, scheduled: &mut Option<Timestamp>, wanted: Option<Timestamp>) {

@@ -12,7 +12,7 @@ pub(super) struct Memory {
 }
 
 impl Memory {
-    /// Publishers are faster than the disk, and must wait for it.
+    /// Returns whether publishers are faster than the disk, and must wait for it.
     pub(super) fn is_behind(store: &Store) -> bool {
         store.evicting > store.limits.memory_soft / 2
     }
@@ -25,7 +25,8 @@ impl Memory {
     /// Unless the disk `takes_writes`, only pages that are on it already can go.
     #[inline]
     pub(super) fn enforce(&mut self, table: &mut QueueTable, store: &mut Store, takes_writes: bool, now: Timestamp) {
-        let (staying, soft) = (store.resident - store.evicting, store.limits.memory_soft);
+        let staying = store.resident - store.evicting;
+        let soft = store.limits.memory_soft;
         self.left_over = self.left_over.min(staying);
         if staying > soft.max(self.left_over + soft / 4) {
             self.evict(table, store, takes_writes, now);

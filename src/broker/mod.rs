@@ -20,11 +20,11 @@ mod deadlines;
 #[cfg(feature = "internals")]
 mod in_flight;
 mod lease;
+mod load;
 mod memory;
 mod migration;
 mod pending_replies;
 mod queues;
-mod report;
 mod table;
 mod turn;
 
@@ -35,16 +35,18 @@ pub use self::in_flight::InFlight;
 pub use self::{
     catalog_commit::CatalogCommit,
     cluster::{ReplicaReport, replay_wal},
+    connections::OnOtherShard,
+    load::Load,
     migration::MigratingConnection,
     queues::{Queues, RecoveredShard},
-    report::{Load, OnOtherShard},
 };
 use self::{connections::Connections, migration::Migrations};
 use crate::{
     catalog::Catalog,
     mail::{Batch, Outbox, PeerEvent, Peers},
-    model::{ClientKind, ConnectionId, Name, Timestamp},
-    protocol::amqp091::{Context, Interest, Output, Reservation, SocketAddresses},
+    model::{BootTime, ClientKind, ConnectionId, Name, QueueAddress, Timestamp},
+    protocol::amqp091::{ConnectionReport, Context, Interest, Output, Reservation, SocketAddresses, Traffic},
+    queue::{Drops, QueueReport},
     store::{Report, Store, StoreError},
 };
 
@@ -59,10 +61,10 @@ pub struct Shard {
     context: Context,
     connections: Connections,
     queues: Queues,
-    moves: Migrations,
+    migrations: Migrations,
     load: Load,
     is_shutting_down: bool,
-    /// Of this node's own disk.
+    /// This is the alarm of this node's own disk.
     alarm: Option<&'static str>,
 }
 
@@ -72,7 +74,7 @@ impl Shard {
             context,
             connections: Connections::default(),
             queues,
-            moves: Migrations::default(),
+            migrations: Migrations::default(),
             load: Load::default(),
             is_shutting_down: false,
             alarm: None,
@@ -95,6 +97,14 @@ impl Shard {
         }
     }
 
+    /// Call it after each [`observe`](Self::observe). `clock` is read only in a cluster.
+    #[inline]
+    pub fn check_lease(&mut self, clock: impl FnOnce() -> BootTime) {
+        if self.context.catalog.cluster.is_some() {
+            lease::follow(clock(), &mut self.context, &mut self.connections, &mut self.queues);
+        }
+    }
+
     /// The wall clock is this many milliseconds ahead of the time that the shard is given.
     #[inline]
     pub fn set_clock_offset(&mut self, offset: i64) {
@@ -109,7 +119,7 @@ impl Shard {
         id
     }
 
-    /// `memory` stands for what the connection and its socket take until the handshake is over. The socket has waited for
+    /// `memory` covers the connection and its socket until the handshake is over. The socket has already waited for
     /// `silence` before it came here.
     pub fn begin_handshake(&mut self, id: ConnectionId, memory: Reservation, silence: Duration) {
         self.connections.begin_handshake(id, memory, silence);
@@ -120,12 +130,12 @@ impl Shard {
         self.connections.count_handshake_input(id, size, &self.context)
     }
 
-    /// A new connection waits for a descriptor or for memory.
+    /// Makes room for a new connection that waits for a descriptor or for memory.
     pub fn drop_slow_handshakes(&mut self) {
         self.connections.drop_slow_handshakes(self.context.now);
     }
 
-    /// The most to read from a socket now. A connection could only keep the rest.
+    /// Returns the most to read from a socket now. A connection would only buffer anything more.
     #[inline]
     pub fn input_size_max(&self) -> usize {
         self.context.credit()
@@ -154,7 +164,7 @@ impl Shard {
         }
     }
 
-    /// The connection's socket may have room again.
+    /// Marks a connection for this turn, since its socket may have room again.
     pub fn touch(&mut self, id: ConnectionId) {
         self.connections.touch(id);
     }
@@ -177,15 +187,19 @@ impl Shard {
                     self.context.outbox.event(channel, event)
                 }
                 // A connection outlasts the mail to it, so this one is moving.
-                None => self.moves.kept.entry(channel.connection).or_default().keep(channel, event, &mut messages),
+                None => self.migrations.held_mail(channel.connection).keep(channel, event, &mut messages),
             }
         }
 
         self.queues.handle(&mut batch, &self.context.catalog, &mut self.context.outbox, self.context.now);
         for &id in &batch.slow_consumers {
-            self.connections.touch(id).into_iter().for_each(|connection| connection.drop_if_stalled(self.context.now));
+            if let Some(connection) = self.connections.touch(id) {
+                connection.drop_if_stalled(self.context.now);
+            }
         }
-        batch.moves.iter().for_each(|news| self.follow_move(*news));
+        for &message in &batch.moves {
+            self.migrations.handle(message, &mut self.connections, &mut self.context.outbox);
+        }
         self.context.outbox.recycle(batch);
     }
 
@@ -198,12 +212,12 @@ impl Shard {
         self.follow_alarms();
     }
 
-    /// None for a broker on its own.
+    /// Returns `None` outside a cluster.
     pub fn peers(&mut self) -> Option<&mut Peers> {
         self.queues.cluster.as_mut().map(|cluster| cluster.peers())
     }
 
-    /// Why this node must stop.
+    /// Returns the error for which this node must stop, if there is one.
     pub fn take_failure(&mut self) -> Option<StoreError> {
         self.queues.cluster.as_mut()?.take_failure()
     }
@@ -211,12 +225,15 @@ impl Shard {
     /// Blocks publishers for this reason, or lets them go on. In a cluster that holds on every node.
     pub fn set_alarm(&mut self, reason: Option<&'static str>) {
         self.alarm = reason;
-        self.queues.cluster.iter_mut().for_each(|cluster| cluster.set_alarm(reason.is_some()));
+        if let Some(cluster) = &mut self.queues.cluster {
+            cluster.set_alarm(reason.is_some());
+        }
         self.follow_alarms();
     }
 
     fn follow_alarms(&mut self) {
-        let reason = self.alarm.or(self.queues.cluster.as_ref().is_some_and(|it| it.has_alarm()).then_some(PEER_ALARM));
+        let has_peer_alarm = self.queues.cluster.as_ref().is_some_and(|cluster| cluster.has_alarm());
+        let reason = self.alarm.or(has_peer_alarm.then_some(PEER_ALARM));
         let is_over = self.context.alarm().is_some() && reason.is_none();
         self.context.set_gates(reason, self.context.has_lease());
         if is_over {
@@ -224,7 +241,7 @@ impl Shard {
         }
     }
 
-    /// Records what only a clean stop can. The store's next append is the last.
+    /// Records the state that is saved only at a clean stop. The store's next append is the last.
     pub fn stop(&mut self) {
         self.queues.stop();
     }
@@ -251,7 +268,7 @@ impl Shard {
         self.queues.maintain(&self.context.catalog, &mut self.context.outbox, self.context.now);
     }
 
-    /// Replaces the contents of `ids` with the connections that may have output, or another wish.
+    /// Replaces the contents of `ids` with the connections that may have output, or a new [`Interest`].
     pub fn take_touched(&mut self, ids: &mut Vec<ConnectionId>) {
         self.connections.take_touched(ids);
     }
@@ -262,8 +279,8 @@ impl Shard {
 
     pub fn interest(&mut self, id: ConnectionId) -> Interest {
         match self.connections.interest(id) {
-            // Its socket goes along, and what is in there is for the new shard to read.
-            Interest::HangUp if self.moves.is_about_to_leave(id) => Interest::Pause,
+            // The socket moves with the connection, and the new shard reads its input.
+            Interest::HangUp if self.migrations.is_about_to_leave(id) => Interest::Pause,
             interest => interest,
         }
     }
@@ -271,7 +288,7 @@ impl Shard {
     /// Ends a touched connection's turn, after its socket took `size` bytes.
     pub fn wrote(&mut self, id: ConnectionId, size: usize) {
         if let Some(shard) = self.connections.wrote(id, size, &mut self.context) {
-            self.begin_move(id, shard);
+            self.migrations.begin(id, shard, &mut self.context.outbox);
         }
     }
 
@@ -283,18 +300,108 @@ impl Shard {
         self.queues.store()
     }
 
-    /// When the next turn is due even without input.
+    /// Returns when the next turn is due even without input.
     pub fn deadline(&self) -> Option<Timestamp> {
-        match self.context.outbox.has_own_mail() || self.connections.any_touched() {
-            true => Some(Timestamp::default()),
-            false => {
-                [self.connections.deadline(), self.queues.deadline(), self.lease_deadline()].into_iter().flatten().min()
-            }
+        if self.context.outbox.has_own_mail() || self.connections.any_touched() {
+            return Some(Timestamp::default());
+        }
+        [self.connections.deadline(), self.queues.deadline(), lease::deadline(&self.context)]
+            .into_iter()
+            .flatten()
+            .min()
+    }
+
+    /// Returns whether stopping now would cut nothing short.
+    pub fn is_quiet(&self) -> bool {
+        self.connections.is_empty() && !self.queues.has_dead_letters_in_flight()
+    }
+
+    /// Call it after mail or work, before any socket is written to.
+    pub fn take_migrating(&mut self) -> Vec<MigratingConnection> {
+        self.migrations.take_ready()
+    }
+
+    pub fn adopt(&mut self, MigratingConnection { id, connection, mail, .. }: MigratingConnection) {
+        self.connections.insert(id, connection);
+        self.load.arrivals += 1;
+        // Its mail may hold deliveries that its user has lost the right to.
+        if let Some(connection) = self.connections.touch(id) {
+            connection.review_access(&mut self.context);
+        }
+        for batch in [mail, self.migrations.take_held_mail(id)].into_iter().flatten() {
+            self.handle(batch);
+        }
+        // It has missed whatever either shard told all of its connections meanwhile.
+        let Some(connection) = self.connections.touch(id) else { return };
+        connection.unblock(&mut self.context);
+        if self.is_shutting_down {
+            connection.force_close(SHUTDOWN, self.context.now);
+        } else if !self.context.catalog.takes_clients() {
+            connection.force_close(DRAINED, self.context.now);
         }
     }
 
-    /// Whether stopping now would cut nothing short.
-    pub fn is_quiet(&self) -> bool {
-        self.connections.is_empty() && !self.queues.has_dead_letters_in_flight()
+    pub fn load(&self) -> Load {
+        self.load
+    }
+
+    pub fn traffic(&self) -> &Traffic {
+        &self.context.traffic
+    }
+
+    /// Returns why publishers are blocked. The cause may be on another node.
+    pub fn alarm(&self) -> Option<&'static str> {
+        self.context.alarm()
+    }
+
+    /// Returns the alarm of this node's own disk.
+    pub fn own_alarm(&self) -> Option<&'static str> {
+        self.alarm
+    }
+
+    /// Returns the connections that this shard accepted, wherever they are now.
+    pub fn connection_ids(&self) -> Vec<ConnectionId> {
+        self.connections.accepted_here(&self.context.outbox)
+    }
+
+    /// Returns `None` for a connection that is not open.
+    pub fn report_connection(&mut self, id: ConnectionId) -> Result<Option<ConnectionReport>, OnOtherShard> {
+        let connection = self.connections.find(id, &self.context.outbox)?;
+        let report = connection.and_then(|connection| connection.report(self.context.outbox.shard(), self.context.now));
+        let clock_offset = self.store().clock_offset;
+        Ok(report.map(|report| ConnectionReport { connected_at: report.connected_at.shifted(clock_offset), ..report }))
+    }
+
+    /// Closes one connection with 320.
+    pub fn close(&mut self, id: ConnectionId, reason: &str) -> Result<(), OnOtherShard> {
+        self.connections.touch(id);
+        if let Some(connection) = self.connections.find(id, &self.context.outbox)? {
+            connection.force_close(reason, self.context.now);
+        }
+        Ok(())
+    }
+
+    /// Returns `None` unless this node has a replica of the queue.
+    pub fn report_replica(&self, address: QueueAddress) -> Option<ReplicaReport> {
+        self.queues.report_replica(address)
+    }
+
+    pub fn drops(&self) -> &Drops {
+        self.queues.drops()
+    }
+
+    pub fn report_queue(&self, address: QueueAddress) -> Option<QueueReport> {
+        self.queues.report(address, self.context.now)
+    }
+
+    #[cfg(feature = "internals")]
+    pub fn in_flight(&mut self) -> InFlight {
+        let connections = self.connections.ids().into_iter();
+        InFlight {
+            input_credit: connections.filter_map(|id| Some(self.connections.get(id)?.credit_in_use())).sum(),
+            ingress: self.context.ingress(),
+            mail_for_migrating: self.migrations.held_mail_count(),
+            ..self.queues.in_flight()
+        }
     }
 }

@@ -2,6 +2,8 @@
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
+#[cfg(feature = "internals")]
+use super::in_flight::InFlight;
 use super::{
     checkpoint::Checkpoint,
     cluster::{Clustered, ReplicaReport},
@@ -23,32 +25,32 @@ const HOUSEKEEPING_PERIOD: Duration = Duration::from_secs(1);
 /// The wall clock counts as set when it is off by this many milliseconds. Less may be a pause between two readings.
 const CLOCK_STEP_MIN: u64 = 250;
 
-/// What a shard takes over from the runs before.
+/// A shard takes this state over from earlier runs.
 #[derive(Default)]
 pub struct RecoveredShard {
     pub queues: Vec<(QueueAddress, RecoveredQueue, Replay)>,
-    /// Shared by all shards.
+    /// All shards share these journals.
     pub journals: Arc<InheritedJournals>,
 }
 
-/// After any of the calls that bring news, call [`maintain`](Self::maintain).
+/// After handing over a batch, a report or a peer event, call [`maintain`](Self::maintain).
 pub struct Queues {
     table: QueueTable,
     shared: Shared,
-    waiting: PendingReplies,
+    replies: PendingReplies,
     memory: Memory,
     checkpoint: Checkpoint,
-    /// None while nothing has happened since the last, so that an idle shard sleeps.
+    /// This is `None` while nothing has happened since the last housekeeping, so that an idle shard sleeps.
     housekeeping_at: Option<Timestamp>,
     journaled_at_housekeeping: u64,
-    /// Queues whose disk work failed. They try again at the next housekeeping.
+    /// The disk work of these queues failed. They try again at the next housekeeping.
     failed: Vec<QueueAddress>,
     failed_removals: Vec<Job>,
-    /// None for a broker on its own.
+    /// This is `None` outside a cluster.
     pub(super) cluster: Option<Box<Clustered>>,
 }
 
-/// What all of a shard's queues use.
+/// All of a shard's queues use these.
 struct Shared {
     store: Store,
     flow_control: FlowControl,
@@ -71,22 +73,26 @@ impl Queues {
         catalog: &Catalog,
         now: Timestamp,
     ) -> Self {
-        let (mut table, mut store) = (QueueTable::default(), Store::new(limits));
+        let mut table = QueueTable::default();
+        let mut store = Store::new(limits);
         let mut cluster = catalog.cluster.is_some().then(|| Box::new(Clustered::new(shard, catalog, now)));
         table.set_quorum_status(catalog.cluster.as_ref().map(Cluster::quorum_status).unwrap_or_default(), catalog, now);
         for (address, recovered, replay) in recovered_shard.queues {
             if let Some(cluster) = cluster.as_mut().filter(|_| address.is_replicated()) {
                 cluster.recover(address, replay, &mut store);
             }
-            table.touch(address, catalog, now).expect("the catalog has the queue").recover(recovered, &mut store);
+            table
+                .get_and_mark_dirty(address, catalog, now)
+                .expect("the catalog has the queue")
+                .recover(recovered, &mut store);
         }
         store.shared_bodies.end_recovery();
-        // Their time runs even if nobody ever asks for them.
+        // A queue with `x-expires` must expire even if nobody ever asks for it.
         let expiring = catalog.queue_addresses().filter(|address| address.shard() == shard && !address.is_relayed());
         for address in expiring
             .filter(|address| catalog.queue(*address).is_some_and(|queue| queue.rules.settings.expires.is_some()))
         {
-            table.touch(address, catalog, now);
+            table.get_and_mark_dirty(address, catalog, now);
         }
         Self {
             table,
@@ -96,7 +102,7 @@ impl Queues {
                 dead_letter_publisher: DeadLetterPublisher::new(cluster.is_some()),
                 drops: Drops::default(),
             },
-            waiting: PendingReplies::default(),
+            replies: PendingReplies::default(),
             memory: Memory::default(),
             checkpoint: Checkpoint::new(recovered_shard.journals),
             housekeeping_at: Some(Timestamp::default()),
@@ -118,7 +124,7 @@ impl Queues {
         }
         self.in_cluster(catalog, outbox, now, |cluster, turn| cluster.take_requests(batch, turn));
         let context = self.shared.context(catalog, outbox, now);
-        let mut turn = Turn { table: &mut self.table, waiting: &mut self.waiting, context };
+        let mut turn = Turn { table: &mut self.table, replies: &mut self.replies, context };
         turn.handle(&mut batch.requests, &mut batch.published);
         self.housekeeping_at.get_or_insert(now + HOUSEKEEPING_PERIOD);
     }
@@ -138,7 +144,7 @@ impl Queues {
     ) {
         if let Some(cluster) = &mut self.cluster {
             let context = self.shared.context(catalog, outbox, now);
-            work(cluster, &mut Turn { table: &mut self.table, waiting: &mut self.waiting, context });
+            work(cluster, &mut Turn { table: &mut self.table, replies: &mut self.replies, context });
         }
     }
 
@@ -150,7 +156,7 @@ impl Queues {
                 if let Some(cluster) = &mut self.cluster {
                     cluster.journaled(serial);
                 }
-                self.waiting.journaled(serial);
+                self.replies.journaled(serial);
                 let are_windows_restored = self.shared.store.windows.journaled(serial);
                 if are_windows_restored {
                     let mut context = self.shared.context(catalog, outbox, now);
@@ -198,10 +204,10 @@ impl Queues {
         }
     }
 
-    /// For the queues that have waited for their delivery windows.
+    /// Resumes the queues that have waited for their delivery windows.
     fn resume_deliveries(&mut self, catalog: &Catalog, outbox: &mut Outbox, now: Timestamp) {
         while let Some(address) = self.shared.store.windows.next_to_resume() {
-            self.table.touch(address, catalog, now);
+            self.table.get_and_mark_dirty(address, catalog, now);
         }
         self.table.dispatch(&mut self.shared.context(catalog, outbox, now));
     }
@@ -213,7 +219,7 @@ impl Queues {
         if offset.abs_diff(self.shared.store.clock_offset) >= CLOCK_STEP_MIN {
             self.shared.store.clock_offset = if offset.unsigned_abs() < CLOCK_STEP_MIN { 0 } else { offset };
             for address in self.table.addresses().filter(|address| address.is_durable()).collect::<BTreeSet<_>>() {
-                if let Some(queue) = self.table.touch(address, catalog, now) {
+                if let Some(queue) = self.table.get_and_mark_dirty(address, catalog, now) {
                     queue.refresh_metadata();
                 }
             }
@@ -229,13 +235,13 @@ impl Queues {
         let (blocked, refused) = self.shared.dead_letter_publisher.regain_lease();
         let mut context = self.shared.context(catalog, outbox, now);
         for (address, message) in refused {
-            match self.table.touch(address, catalog, now) {
+            match self.table.get_and_mark_dirty(address, catalog, now) {
                 Some(queue) => queue.dispose_of_refused(&message, &mut context),
                 None => context.count_drops(address, DropReason::Refused, 1),
             }
         }
         for address in blocked {
-            self.table.touch(address, catalog, now);
+            self.table.get_and_mark_dirty(address, catalog, now);
         }
         self.table.dispatch(&mut context);
         self.housekeeping_at.get_or_insert(now + HOUSEKEEPING_PERIOD);
@@ -245,9 +251,9 @@ impl Queues {
         &self.shared.drops
     }
 
-    /// At once, so that a loaded page is used before it can be evicted again.
+    /// Dispatches at once, so that a loaded page is used before it can be evicted again.
     fn resume(&mut self, address: QueueAddress, catalog: &Catalog, outbox: &mut Outbox, now: Timestamp) {
-        self.table.touch(address, catalog, now);
+        self.table.get_and_mark_dirty(address, catalog, now);
         self.table.dispatch(&mut self.shared.context(catalog, outbox, now));
         self.in_cluster(catalog, outbox, now, |cluster, turn| cluster.resume_snapshots(address, turn));
     }
@@ -274,7 +280,7 @@ impl Queues {
         }
     }
 
-    /// None for a queue that is deleted, or that nobody has used yet.
+    /// Returns `None` for a queue that is deleted, or that nobody has used yet.
     pub fn report(&self, address: QueueAddress, now: Timestamp) -> Option<QueueReport> {
         self.table.live(address).map(|queue| queue.report(now))
     }
@@ -288,8 +294,8 @@ impl Queues {
     }
 
     #[cfg(feature = "internals")]
-    pub(super) fn in_flight(&self) -> super::InFlight {
-        super::InFlight {
+    pub(super) fn in_flight(&self) -> InFlight {
+        InFlight {
             delivery_windows: self.shared.flow_control.count(),
             dead_letter_credit: self.shared.dead_letter_publisher.credit_in_use(),
             dead_queues: self.table.addresses().filter(|address| self.table.live(*address).is_none()).count(),
@@ -299,11 +305,13 @@ impl Queues {
 
     /// Keeps memory and the journal in bounds, and sends what no longer has to wait.
     pub fn maintain(&mut self, catalog: &Catalog, outbox: &mut Outbox, now: Timestamp) {
-        if self.table.reap(catalog, &mut self.shared.store) {
+        let has_lost_durable_queue = self.table.reap(catalog, &mut self.shared.store);
+        if has_lost_durable_queue {
             self.checkpoint.note_lost_queue();
             self.housekeeping_at.get_or_insert(now + HOUSEKEEPING_PERIOD);
         }
-        if self.housekeeping_at.take_if(|due| *due <= now).is_some() {
+        if self.housekeeping_at.is_some_and(|due| due <= now) {
+            self.housekeeping_at = None;
             self.housekeeping(catalog, outbox, now);
         }
         self.in_cluster(catalog, outbox, now, Clustered::advance);
@@ -314,8 +322,8 @@ impl Queues {
         } else {
             self.shared.store.resident > self.shared.store.limits.memory_hard
         };
-        while !is_behind && self.waiting.has_any_to_release() {
-            self.waiting.release(outbox);
+        while !is_behind && self.replies.has_any_to_release() {
+            self.replies.release(outbox);
             self.in_cluster(catalog, outbox, now, Clustered::advance);
         }
     }
@@ -334,9 +342,11 @@ impl Queues {
         .min()
     }
 
-    /// Records what only a clean stop can. The store's next append is the last.
+    /// Records the state that is saved only at a clean stop. The store's next append is the last.
     pub fn stop(&mut self) {
-        self.table.queues().for_each(|queue| queue.record_deliveries(&mut self.shared.store));
+        for queue in self.table.queues() {
+            queue.record_deliveries(&mut self.shared.store);
+        }
         if self.shared.store.journaled() > 0 {
             self.shared.store.await_sync();
         }
@@ -344,19 +354,25 @@ impl Queues {
 
     fn housekeeping(&mut self, catalog: &Catalog, outbox: &mut Outbox, now: Timestamp) {
         let journaled = self.shared.store.journaled();
-        let mut needs_more = std::mem::replace(&mut self.journaled_at_housekeeping, journaled) != journaled;
+        let mut needs_more = self.journaled_at_housekeeping != journaled;
+        self.journaled_at_housekeeping = journaled;
         if !needs_more {
             self.checkpoint.shrink(&mut self.table, &mut self.shared.store, now);
         }
-        if std::mem::take(&mut self.shared.store.has_sparse_segments) {
-            self.table.queues_mut().for_each(|queue| queue.shrink_sparse_segments(&mut self.shared.store));
+        if self.shared.store.has_sparse_segments {
+            self.shared.store.has_sparse_segments = false;
+            for queue in self.table.queues_mut() {
+                queue.shrink_sparse_segments(&mut self.shared.store);
+            }
             needs_more |= self.shared.store.has_sparse_segments;
         }
         self.memory.reconsider();
         self.shared.drops.forget_deleted_queues(catalog);
-        self.failed_removals.drain(..).for_each(|job| self.shared.store.submit(job));
+        for job in self.failed_removals.drain(..) {
+            self.shared.store.submit(job);
+        }
         for address in self.failed.drain(..) {
-            self.table.touch(address, catalog, now);
+            self.table.get_and_mark_dirty(address, catalog, now);
         }
         self.table.dispatch(&mut self.shared.context(catalog, outbox, now));
         for connection in self.shared.flow_control.slow_consumers() {

@@ -19,16 +19,17 @@ use crate::{
 pub(super) const BUDGET: usize = 1024;
 /// Looking at a due queue takes this much of the budget, where an expiry takes one.
 const COST_PER_QUEUE: usize = 16;
-/// How long a deleted queue in a cluster waits for its dead letters' targets, which may be down.
+/// A deleted queue in a cluster waits this long for its dead letters' targets, which may be down.
 const DRAIN_TIME_MAX: Duration = Duration::from_secs(15);
 
 #[derive(Default)]
 pub(super) struct QueueTable {
     quorum_status: QuorumStatus,
     live: IdMap<QueueAddress, Box<Entry>>,
-    /// Deleted here, but still in the catalog. A crash would bring them back, so they keep their messages.
+    /// These queues are deleted here, but still in the catalog. A crash would bring them back, so they keep their
+    /// messages.
     dead: IdMap<QueueAddress, Box<Entry>>,
-    to_review: Vec<QueueAddress>,
+    to_reconfigure: Vec<QueueAddress>,
     to_dispatch: Vec<QueueAddress>,
     deadlines: Deadlines<QueueAddress>,
 }
@@ -43,23 +44,23 @@ struct Entry {
 }
 
 struct Deleting {
-    /// Who waits for the catalog to show the queue gone.
+    /// These channels get their replies once the catalog shows the queue gone.
     waiting: Vec<(ChannelAddress, Reply)>,
     until: Option<Timestamp>,
     stage: DeleteStage,
 }
 
-/// Whether a deletion may go to the catalog. A leader that has been replaced may not know it yet, and sees a queue as
-/// empty or unused that others are using. So its deletion counts only once the queue's own log has it.
+/// A deletion goes to the catalog only once the queue's own log has it. A leader that has been replaced may not know it
+/// yet, and may see a queue as empty or unused while others are using it.
 #[derive(PartialEq)]
 enum DeleteStage {
-    Needed,
+    Unproposed,
     Proposed,
-    Given,
+    Committed,
 }
 
 impl Entry {
-    /// Tells the catalog of a dead queue once its dead letters are out. Gives when to call it again.
+    /// Tells the catalog of a dead queue once its dead letters are out. Returns when to call it again.
     fn finish_deleting(&mut self, address: QueueAddress, context: &mut Context<'_>) -> Option<Timestamp> {
         let is_drained = self.queue.drain_dead_letters(context);
         let deleting = self.deleting.as_mut()?;
@@ -70,14 +71,17 @@ impl Entry {
         if !is_drained && deleting.until.is_none_or(|until| until > context.now) {
             return self.queue.resume_at().into_iter().chain(deleting.until).min();
         }
-        if deleting.stage == DeleteStage::Given || context.catalog.queue(address).is_none() {
+        if deleting.stage == DeleteStage::Committed || context.catalog.queue(address).is_none() {
             let waiting = self.deleting.take()?.waiting;
-            // A client's request can be given up, and the deletion must not be.
-            let own = (waiting.is_empty() || address.is_replicated()).then_some(None);
-            for then in own.into_iter().chain(waiting.into_iter().map(Some)) {
-                context.outbox.change_catalog(Command::DeleteQueue(address), then);
+            // A client's request may be abandoned, so the shard also asks for the deletion itself.
+            if waiting.is_empty() || address.is_replicated() {
+                context.outbox.change_catalog(Command::DeleteQueue(address), None);
             }
-        } else if mem::replace(&mut deleting.stage, DeleteStage::Proposed) == DeleteStage::Needed {
+            for then in waiting {
+                context.outbox.change_catalog(Command::DeleteQueue(address), Some(then));
+            }
+        } else if deleting.stage == DeleteStage::Unproposed {
+            deleting.stage = DeleteStage::Proposed;
             context.store.proposals.add(address, &Operation::Delete);
         }
         None
@@ -90,12 +94,13 @@ impl QueueTable {
     }
 
     pub(super) fn set_quorum_status(&mut self, quorum_status: QuorumStatus, catalog: &Catalog, now: Timestamp) {
-        if mem::replace(&mut self.quorum_status, quorum_status) != QuorumStatus::InQuorum
-            && quorum_status == QuorumStatus::InQuorum
-        {
+        let earlier = mem::replace(&mut self.quorum_status, quorum_status);
+        if earlier != QuorumStatus::InQuorum && quorum_status == QuorumStatus::InQuorum {
             // The rules may have changed, and clients could not have used the queues.
             for address in self.live.keys().copied().collect::<BTreeSet<_>>() {
-                self.touch(address, catalog, now).into_iter().for_each(|queue| queue.note_use(now));
+                if let Some(queue) = self.get_and_mark_dirty(address, catalog, now) {
+                    queue.note_use(now);
+                }
             }
         }
     }
@@ -124,22 +129,27 @@ impl QueueTable {
         self.dead.contains_key(&address)
     }
 
-    /// Whether it is dead, and the catalog has not been told yet.
+    /// Returns whether the queue is dead, and the catalog has not been told yet.
     pub(super) fn is_deleting(&self, address: QueueAddress) -> bool {
         self.dead.get(&address).is_some_and(|entry| entry.deleting.is_some())
     }
 
-    /// A queue, dead or alive, for work on its storage.
+    /// Returns a queue, dead or alive, for work on its storage.
     pub(super) fn stored(&mut self, address: QueueAddress) -> Option<&mut Queue> {
         self.live.get_mut(&address).or_else(|| self.dead.get_mut(&address)).map(|entry| &mut entry.queue)
     }
 
-    /// Gives a live queue to change. It will dispatch at the end of the batch.
+    /// Returns a live queue to change. It will dispatch at the end of the batch.
     ///
     /// A queue comes into being here, on its first request. Whoever sent that found it in a catalog no newer
     /// than this one, so no request can overtake the queue's creation.
     #[inline]
-    pub(super) fn touch(&mut self, address: QueueAddress, catalog: &Catalog, now: Timestamp) -> Option<&mut Queue> {
+    pub(super) fn get_and_mark_dirty(
+        &mut self,
+        address: QueueAddress,
+        catalog: &Catalog,
+        now: Timestamp,
+    ) -> Option<&mut Queue> {
         let entry = match self.live.entry(address) {
             hash_map::Entry::Occupied(entry) => entry.into_mut(),
             hash_map::Entry::Vacant(_) if self.dead.contains_key(&address) => {
@@ -156,15 +166,18 @@ impl QueueTable {
         };
         if entry.rules_revision != catalog.rules_revision {
             entry.rules_revision = catalog.rules_revision;
-            catalog.queue(address).into_iter().for_each(|it| entry.queue.configure(&it.rules.settings, now));
+            if let Some(queue) = catalog.queue(address) {
+                entry.queue.configure(&queue.rules.settings, now);
+            }
         }
-        if !mem::replace(&mut entry.in_to_dispatch, true) {
+        if !entry.in_to_dispatch {
+            entry.in_to_dispatch = true;
             self.to_dispatch.push(address);
         }
         Some(&mut entry.queue)
     }
 
-    /// The same as a `touch` and an enqueue, and quicker for all of a batch's messages but the first.
+    /// Marks the queue dirty and enqueues. It takes a shortcut for all of a batch's messages but the first.
     #[inline(always)]
     pub(super) fn enqueue(
         &mut self,
@@ -175,7 +188,7 @@ impl QueueTable {
     ) {
         let queue = match self.live.get_mut(&address) {
             Some(entry) if entry.in_to_dispatch => Some(&mut entry.queue),
-            _ => self.touch(address, context.catalog, context.now),
+            _ => self.get_and_mark_dirty(address, context.catalog, context.now),
         };
         match queue {
             Some(queue) => queue.enqueue(message, confirm_to, context),
@@ -213,19 +226,21 @@ impl QueueTable {
     }
 
     pub(super) fn deadline(&self) -> Option<Timestamp> {
-        if self.to_review.is_empty() { self.deadlines.earliest() } else { Some(Timestamp::default()) }
+        if self.to_reconfigure.is_empty() { self.deadlines.earliest() } else { Some(Timestamp::default()) }
     }
 
     /// One policy may concern every queue, so they are looked at a few in each turn.
-    pub(super) fn review_soon(&mut self, address: QueueAddress) {
-        self.to_review.push(address);
+    pub(super) fn reconfigure_soon(&mut self, address: QueueAddress) {
+        self.to_reconfigure.push(address);
     }
 
-    fn review(&mut self, address: QueueAddress, context: &mut Context<'_>) {
+    fn reconfigure(&mut self, address: QueueAddress, context: &mut Context<'_>) {
         match context.catalog.queue(address) {
             None => self.delete(address, None, context),
             Some(queue) if queue.rules.settings.expires.is_none() && !self.live.contains_key(&address) => {}
-            Some(_) => drop(self.touch(address, context.catalog, context.now)),
+            Some(_) => {
+                self.get_and_mark_dirty(address, context.catalog, context.now);
+            }
         }
         self.dispatch(context);
     }
@@ -233,10 +248,10 @@ impl QueueTable {
     /// Serves the queues that are due, longest due first, until the budget is spent.
     pub(super) fn tick(&mut self, context: &mut Context<'_>) {
         while context.budget >= BUDGET / 2
-            && let Some(address) = self.to_review.pop()
+            && let Some(address) = self.to_reconfigure.pop()
         {
             context.budget -= COST_PER_QUEUE / 4;
-            self.review(address, context);
+            self.reconfigure(address, context);
         }
         while context.budget >= COST_PER_QUEUE
             && let Some(address) = self.deadlines.take_due(context.now)
@@ -244,8 +259,8 @@ impl QueueTable {
             context.budget -= COST_PER_QUEUE;
             let Some(entry) = self.live.get_mut(&address).or_else(|| self.dead.get_mut(&address)) else { continue };
             entry.scheduled = None;
-            // First, so that what has expired by now is dead-lettered and not deleted with the queue.
-            self.touch(address, context.catalog, context.now);
+            // This comes first, so that the messages that have expired by now are dead-lettered, not deleted.
+            self.get_and_mark_dirty(address, context.catalog, context.now);
             self.dispatch(context);
             if let Some(entry) = self.live.get_mut(&address).filter(|it| it.queue.unused_at() <= context.now) {
                 match self.quorum_status {
@@ -271,7 +286,7 @@ impl QueueTable {
             entry.queue.dismiss_clients(context);
             self.deadlines.cancel(address, entry.scheduled.take());
             let until = context.catalog.cluster.is_some().then(|| context.now + DRAIN_TIME_MAX);
-            let stage = if address.is_replicated() { DeleteStage::Needed } else { DeleteStage::Given };
+            let stage = if address.is_replicated() { DeleteStage::Unproposed } else { DeleteStage::Committed };
             entry.deleting = Some(Box::new(Deleting { waiting: Vec::from_iter(then), until, stage }));
             self.dead.insert(address, entry);
             self.to_dispatch.push(address);
@@ -287,21 +302,22 @@ impl QueueTable {
         self.dead.keys().copied()
     }
 
-    /// For the leader of a queue whose log has its deletion, which an earlier leader may have proposed.
+    /// The leader calls this once the queue's log has its deletion, which an earlier leader may have proposed.
     pub(super) fn confirm_deletion(&mut self, address: QueueAddress, context: &mut Context<'_>) {
         self.delete(address, None, context);
         if let Some(deleting) = self.dead.get_mut(&address).and_then(|entry| entry.deleting.as_mut()) {
-            deleting.stage = DeleteStage::Given;
+            deleting.stage = DeleteStage::Committed;
         }
     }
 
-    /// For a replicated queue that has lost the lead. Its log tells the next leader whether it is deleted.
+    /// Revives a replicated queue that has lost the leadership. Its log tells the next leader whether it is deleted.
     pub(super) fn abort_delete(&mut self, address: QueueAddress, catalog: &Catalog, now: Timestamp) {
         if let Some(queue) = catalog.queue(address)
             && let Some(mut entry) = self.dead.remove(&address)
         {
             entry.queue.configure(&queue.rules.settings, now);
-            (entry.deleting, entry.in_to_dispatch) = (None, false);
+            entry.deleting = None;
+            entry.in_to_dispatch = false;
             self.live.insert(address, entry);
         }
     }

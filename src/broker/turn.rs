@@ -16,7 +16,7 @@ use crate::{
 
 pub(super) struct Turn<'a> {
     pub(super) table: &'a mut QueueTable,
-    pub(super) waiting: &'a mut PendingReplies,
+    pub(super) replies: &'a mut PendingReplies,
     pub(super) context: Context<'a>,
 }
 
@@ -30,7 +30,7 @@ impl Turn<'_> {
             match request {
                 Request::Publish { queue, confirm_to, count: count @ 2.. } => {
                     let run = (0..count).zip(&mut messages);
-                    match table.touch(queue, catalog, now) {
+                    match table.get_and_mark_dirty(queue, catalog, now) {
                         Some(queue) => {
                             run.for_each(|(index, message)| queue.enqueue(message, confirm_to.later(index), context))
                         }
@@ -47,7 +47,7 @@ impl Turn<'_> {
                 }
                 Request::PublishAgain(_) => unreachable!("it follows a publish, which takes it"),
                 Request::Settle(settlement) => {
-                    if let Some(queue) = table.touch(settlement.queue, catalog, now) {
+                    if let Some(queue) = table.get_and_mark_dirty(settlement.queue, catalog, now) {
                         queue.settle(settlement, context);
                         // While this consumer alone has room, it gets the backlog in one run. At the end of the batch
                         // it would take turns with others, a message at a time.
@@ -62,18 +62,18 @@ impl Turn<'_> {
                     }
                 }
                 Request::RelayReceipt { .. } => unreachable!("a relay takes it"),
-                Request::Reconfigure(queue) => table.review_soon(queue),
+                Request::Reconfigure(queue) => table.reconfigure_soon(queue),
                 Request::Receipt { from, barrier, is_stored } => {
                     let receipt = PendingReply::Receipt(Recipient::Channel(from, barrier));
                     // An operator may be moving messages, and then drops the originals on this receipt.
                     if context.outbox.kind_of(from.connection) == ClientKind::Operator {
-                        self.waiting.add_for_handover(receipt, is_stored, context.store);
+                        self.replies.add_for_handover(receipt, is_stored, context.store);
                     } else {
-                        self.waiting.add(receipt, is_stored, context.store);
+                        self.replies.add(receipt, is_stored, context.store);
                     }
                 }
                 Request::DeadLetterReceipt { from, barrier, is_stored } => {
-                    self.waiting.add_for_handover(
+                    self.replies.add_for_handover(
                         PendingReply::Receipt(Recipient::DeadLetters(from, barrier)),
                         is_stored,
                         context.store,
@@ -85,23 +85,25 @@ impl Turn<'_> {
                         if let Some(queue) = table.stored(source) {
                             queue.release_dead_letters(positions, context);
                         }
-                        table.touch(source, catalog, now);
+                        table.get_and_mark_dirty(source, catalog, now);
                     }
                     for queue in confirmed.unblocked {
-                        table.touch(queue, catalog, now);
+                        table.get_and_mark_dirty(queue, catalog, now);
                     }
                 }
                 Request::Call { from, queue, call } => self.answer(from, queue, call),
-                Request::CreditGrant { queue, consumer, asked, granted } => match table.touch(queue, catalog, now) {
-                    Some(queue) => queue.use_credit(consumer, asked, granted, context),
-                    None => context.outbox.event(consumer.channel, Event::CreditReturn { slots: granted }),
-                },
+                Request::CreditGrant { queue, consumer, asked, granted } => {
+                    match table.get_and_mark_dirty(queue, catalog, now) {
+                        Some(queue) => queue.use_credit(consumer, asked, granted, context),
+                        None => context.outbox.event(consumer.channel, Event::CreditReturn { slots: granted }),
+                    }
+                }
                 Request::Drained { connection, cost } => {
                     context.flow_control.drained(connection, cost);
                     while let Some((queue, consumer)) =
                         context.flow_control.next_to_unblock(connection, &context.store.limits)
                     {
-                        if let Some(queue) = table.touch(queue, catalog, now) {
+                        if let Some(queue) = table.get_and_mark_dirty(queue, catalog, now) {
                             queue.unblock(consumer);
                             queue.dispatch(context);
                         }
@@ -118,7 +120,7 @@ impl Turn<'_> {
         if is_cut_off && address.is_durable() && matches!(call, QueueCall::Delete { .. }) {
             return context.outbox.reply(from, Reply::Refused(no_majority()));
         }
-        let Some(queue) = self.table.touch(address, context.catalog, context.now) else {
+        let Some(queue) = self.table.get_and_mark_dirty(address, context.catalog, context.now) else {
             return match call {
                 QueueCall::Delete { .. } => self.table.delete(address, Some((from, Reply::Gone)), context),
                 // A declare would find the queue in the catalog and ask again, without pause, until it is gone there.
@@ -151,7 +153,7 @@ impl Turn<'_> {
                 queue.purge_parked(context);
                 // The reply waits even if the queue was empty, since an earlier purge may not be synced yet.
                 let is_stored = address.is_durable();
-                return self.waiting.add(PendingReply::Reply(from, counts), is_stored, context.store);
+                return self.replies.add(PendingReply::Reply(from, counts), is_stored, context.store);
             }
             QueueCall::Consume(id, options) => {
                 let consumer = ConsumerAddress { channel: from, id };

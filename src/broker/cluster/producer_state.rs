@@ -14,7 +14,7 @@ use crate::{
 
 pub(super) type Senders = BTreeMap<NodeId, LastSequence>;
 
-/// As of the last entry applied. Stored by position.
+/// This is the state as of the last applied entry. Its fields are encoded by position.
 #[derive(Default, Serialize, Deserialize)]
 pub(super) struct ProducerState {
     pub(super) senders: Senders,
@@ -34,7 +34,9 @@ impl ProducerState {
 
     pub(super) fn apply(&mut self, operation: &Operation) {
         match *operation {
-            Operation::LastSequence(node, taken) => drop(self.senders.insert(node, taken)),
+            Operation::LastSequence(node, sequence) => {
+                self.senders.insert(node, sequence);
+            }
             Operation::Delete => self.is_deleted = true,
             Operation::Enqueue { .. } | Operation::Settle(_) | Operation::DeliveryCount(..) => {}
             Operation::Metadata(_) | Operation::Park(_) => {}

@@ -1,107 +1,56 @@
-//! Turns the events that queues send to remote clients into items for their proxies.
+//! Gives each remote session, call and consumer a local address, to which its queue sends events.
 
-use super::{
-    peer_message::ToProxy,
-    proxy_session::{ProxySessions, RemoteClient},
-};
+use super::proxy_session::SessionKey;
 use crate::{
-    broker::turn::Turn,
-    mail::{Batch, Delivery, Event, Outcome, QueueCall, Reply, Request, Settlement, Span},
-    model::ConnectionId,
+    mail::{Outbox, QueueCall},
+    model::{ChannelAddress, ConnectionId, ConsumerId, IdMap, QueueAddress},
 };
 
-impl ProxySessions {
-    pub(super) fn forward_events(&mut self, turn: &mut Turn<'_>) {
-        let Some(mut batch) = turn.context.outbox.take_remote_mail() else { return };
-        let Batch { events, delivered, .. } = &mut *batch;
-        let mut delivered = delivered.take();
-        for (to, event) in events.drain(..) {
-            let count = if let Event::Deliver(delivery) = &event { delivery.span.count } else { 0 };
-            let messages = delivered.by_ref().take(count as usize).collect();
-            let Some(client) = self.clients.get_mut(&to.connection) else {
-                // A deleted queue may deliver until it learns of its deletion.
-                if let Event::Deliver(Delivery { cost, .. }) = event {
-                    self.requests.push(Request::Drained { connection: to.connection, cost });
-                }
-                continue;
-            };
-            let key = client.key;
-            let item = match (event, self.all.get_mut(&key).filter(|session| session.id == client.session)) {
-                (Event::Reply(reply), _) => self.handle_reply(to.connection, reply),
-                (_, None) => None,
-                (Event::Deliver(Delivery { consumer, span, redelivered, cost, .. }), Some(session)) => {
-                    client.owed += cost;
-                    session.unsettled.insert(span.positions(), Some(consumer));
-                    Some(ToProxy::Deliver { consumer, span, redelivered, cost, messages })
-                }
-                (Event::Receipt { barrier: was_stored }, Some(session)) => {
-                    session.stored_barriers -= was_stored as usize;
-                    Some(ToProxy::BarrierPassed)
-                }
-                (Event::Refused { number }, Some(session)) => {
-                    session.last_refused = number;
-                    Some(ToProxy::Refused(number))
-                }
-                (Event::Cancelled(consumer), Some(session)) => {
-                    session.consumers.remove(&consumer);
-                    self.remove_client(to.connection);
-                    Some(ToProxy::Cancelled(consumer))
-                }
-                (Event::CreditRequest { consumer, slots }, _) => Some(ToProxy::CreditRequest { consumer, slots }),
-                (Event::CreditReturn { .. }, _) => Some(ToProxy::CreditReturn),
-            };
-            if let Some(item) = item {
-                self.send(key, item);
-            }
-        }
-        drop(delivered);
-        for connection in &batch.slow_consumers {
-            if let Some(&RemoteClient { key, consumer: Some(consumer), .. }) = self.clients.get(connection) {
-                self.send(key, ToProxy::SlowConsumer(consumer));
-            }
-        }
-        turn.context.outbox.recycle(batch);
+#[derive(Default)]
+pub(super) struct RemoteClients {
+    all: IdMap<ConnectionId, RemoteClient>,
+    last_id: u64,
+}
+
+pub(super) struct RemoteClient {
+    pub(super) key: SessionKey,
+    pub(super) session: u64,
+    pub(super) queue: QueueAddress,
+    /// This is the ticket and the call that await a reply.
+    pub(super) pending_call: Option<(u64, QueueCall)>,
+    pub(super) consumer: Option<ConsumerId>,
+    /// This is the cost of the deliveries that the client's socket has not accepted. Each consumer has its own window.
+    pub(super) owed: usize,
+}
+
+impl RemoteClient {
+    pub(super) fn new(key: SessionKey, session: u64, queue: QueueAddress) -> Self {
+        Self { key, session, queue, pending_call: None, consumer: None, owed: 0 }
+    }
+}
+
+impl RemoteClients {
+    pub(super) fn add(&mut self, client: RemoteClient, outbox: &Outbox) -> ChannelAddress {
+        self.last_id += 1;
+        let connection = ConnectionId::new(outbox.remote_address(), self.last_id);
+        self.all.insert(connection, client);
+        ChannelAddress { connection, number: 1 }
     }
 
-    fn handle_reply(&mut self, connection: ConnectionId, reply: Reply) -> Option<ToProxy> {
-        let mut client = self.clients.remove(&connection)?;
-        let (ticket, call) = client.pending_call.take()?;
-        let positions: Vec<_> = match (&reply, call) {
-            (Reply::Got { position, .. }, _) => vec![*position],
-            (Reply::Found { messages, .. }, QueueCall::Take(_) | QueueCall::TakeParked(_)) => {
-                messages.iter().map(|found| found.position).collect()
-            }
-            _ => Vec::new(),
-        };
-        let Some(session) = self.get(client.key, client.session) else {
-            let unsent = positions.into_iter().map(|first| Settlement {
-                queue: client.queue,
-                consumer: None,
-                span: Span { first, count: 1 },
-                outcome: Outcome::Unsent,
-            });
-            self.requests.extend(unsent.map(Request::Settle));
-            return None;
-        };
-        session.pending_calls -= 1;
-        session.unsettled.extend(positions.into_iter().map(|position| (position..position + 1, None)));
-        let (key, is_replicated) = (client.key, session.queue.is_replicated());
-        match (call, &reply) {
-            (QueueCall::Consume(consumer, _), Reply::Done) => {
-                session.consumers.insert(consumer, connection);
-                self.clients.insert(connection, RemoteClient { consumer: Some(consumer), ..client });
-            }
-            (QueueCall::Cancel(consumer), _) => {
-                if let Some(cancelled) = session.consumers.remove(&consumer) {
-                    self.remove_client(cancelled);
-                }
-            }
-            (QueueCall::Purge | QueueCall::PurgeParked, _) if is_replicated => {
-                self.after_commit.push((key, client.session, ToProxy::Answer { ticket, reply }));
-                return None;
-            }
-            _ => {}
-        }
-        Some(ToProxy::Answer { ticket, reply })
+    /// A consumer takes over the address of the call that subscribed it.
+    pub(super) fn add_consumer(&mut self, connection: ConnectionId, consumer: ConsumerId, caller: RemoteClient) {
+        self.all.insert(connection, RemoteClient { consumer: Some(consumer), ..caller });
+    }
+
+    pub(super) fn get(&mut self, connection: ConnectionId) -> Option<&mut RemoteClient> {
+        self.all.get_mut(&connection)
+    }
+
+    pub(super) fn remove(&mut self, connection: ConnectionId) -> Option<RemoteClient> {
+        self.all.remove(&connection)
+    }
+
+    pub(super) fn remove_all_of(&mut self, queue: QueueAddress) {
+        self.all.retain(|_, client| client.queue != queue);
     }
 }

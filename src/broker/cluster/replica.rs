@@ -91,7 +91,7 @@ impl Replica {
             address,
             group,
             leader_state: None,
-            snapshots: SnapshotTransfers::default(),
+            snapshots: SnapshotTransfers::new(address.id()),
             scheduled: None,
             has_reported_voters: false,
             producers,
@@ -120,11 +120,13 @@ impl Replica {
     /// incarnation of the node knew of the queue.
     pub(super) fn bootstrap_if_due(&mut self, is_new: bool, cluster: &Cluster, store: &mut Store) {
         let Some(placement) = cluster.placement(self.address.id()).filter(|_| self.group.is_blank()) else { return };
-        let voters = match cluster.has_joined() {
+        let voters = if cluster.has_joined() && placement.is_only_on(cluster.own) {
             // Nobody could rebuild a sole voter.
-            true if placement.is_only_on(cluster.own) => &placement.voters,
-            has_joined if is_new || (has_joined && !placement.is_bootstrapped) => &placement.initial_voters,
-            _ => return,
+            &placement.voters
+        } else if is_new || (cluster.has_joined() && !placement.is_bootstrapped) {
+            &placement.initial_voters
+        } else {
+            return;
         };
         if voters.contains(&cluster.own) {
             self.group.bootstrap(voters, Bytes::new(), store);

@@ -1,19 +1,22 @@
-//! Drives a shard's replicas.
+//! A shard's replicas, which of them need attention, and the limits that they share.
 
-use std::mem;
+use std::{collections::BTreeSet, mem};
 
-use serde::{Deserialize, Serialize};
+use bytes::Bytes;
 
 use super::{
-    Clustered, cluster_of,
-    peer_message::PeerMessage,
+    byte_counts::ByteCounts,
+    peer_message::{NodeStatuses, PeerMessage, PeerSender},
+    producer_state::ProducerState,
     replica::{Replica, Transfer, TransferGate},
 };
 use crate::{
-    broker::turn::Turn,
-    model::{NodeId, QueueAddress, ReplicaId},
-    replication::Replay,
-    store::Store,
+    broker::{deadlines::Deadlines, turn::Turn},
+    catalog::{Catalog, Cluster, QueuePlacement},
+    mail::Peers,
+    model::{IdMap, NodeId, QueueAddress, ReplicaId, Timestamp},
+    replication::{BadMessage, Message, Replay},
+    store::{Store, StoreError},
 };
 
 /// A shard has at most this many bytes of snapshot chunks in flight, plus one chunk.
@@ -21,87 +24,68 @@ const CHUNKS_SIZE_MAX: usize = 8 << 20;
 /// A queue serves nobody during a leadership transfer, and each takes longer when many run at once.
 const TRANSFERS_MAX: usize = 16;
 
-/// This is one replica's view of its group.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct ReplicaReport {
-    pub leader: Option<NodeId>,
-    /// The replica is the leader, and serves clients.
-    pub is_serving: bool,
-    pub term: u64,
-    pub applied: u64,
-    /// This is empty unless the replica is the leader.
-    pub members: Vec<MemberReport>,
+/// Every `u64` that keys a map or a set here is a queue id.
+pub(super) struct Replicas {
+    own: ReplicaId,
+    all: IdMap<u64, Box<Replica>>,
+    to_poll: BTreeSet<u64>,
+    deadlines: Deadlines<u64>,
+    /// These replicas wait for a journal sync.
+    syncing: BTreeSet<u64>,
+    /// This is the serial of the last append that has been synced.
+    synced: u64,
+    /// These replicas are transferring their leadership.
+    transferring: BTreeSet<u64>,
+    /// This counts the Raft entries that are in memory.
+    log_bytes: ByteCounts,
+    /// This counts the snapshot chunks that are in flight.
+    chunk_bytes: ByteCounts,
+    /// Queues from this id on were declared after the node started.
+    first_new_queue: u64,
+    failure: Option<StoreError>,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct MemberReport {
-    pub replica: ReplicaId,
-    pub is_voter: bool,
-    /// The member is reachable, and has a log to vote with.
-    pub is_online: bool,
-    /// The member is this many log entries behind.
-    pub lag: u64,
-}
-
-impl Clustered {
-    pub(in crate::broker) fn recover(&mut self, address: QueueAddress, replay: Replay, store: &mut Store) {
-        self.replicas.insert(address.id(), Box::new(Replica::new(address, self.sender.own, replay, store)));
-        self.to_poll.insert(address.id());
-    }
-
-    /// A checkpoint has just recorded the queue's messages. Its log must follow in the same append.
-    pub(in crate::broker) fn checkpoint(&mut self, address: QueueAddress, store: &mut Store) {
-        if let Some(replica) = self.replicas.get_mut(&address.id()) {
-            replica.group.checkpoint(replica.producers.encode(), replica.snapshots.unapplied(), store);
+impl Replicas {
+    pub(super) fn new(catalog: &Catalog) -> Self {
+        Self {
+            own: cluster_of(catalog).own,
+            all: IdMap::default(),
+            to_poll: BTreeSet::new(),
+            deadlines: Deadlines::default(),
+            syncing: BTreeSet::new(),
+            synced: 0,
+            transferring: BTreeSet::new(),
+            log_bytes: ByteCounts::default(),
+            chunk_bytes: ByteCounts::default(),
+            first_new_queue: catalog.next_queue_id(),
+            failure: None,
         }
     }
 
-    pub(in crate::broker) fn journaled(&mut self, serial: u64) {
-        self.synced = serial;
-        self.to_poll.append(&mut self.syncing);
+    pub(super) fn get(&self, queue: u64) -> Option<&Replica> {
+        self.all.get(&queue).map(Box::as_ref)
     }
 
-    /// Continues the queue's snapshot transfers, since a page that they wait for may have been loaded.
-    pub(in crate::broker) fn resume_snapshots(&mut self, address: QueueAddress, turn: &mut Turn<'_>) {
-        if self.replicas.get(&address.id()).is_some_and(|replica| replica.snapshots.is_sending()) {
-            self.send_output(address.id(), turn);
-        }
-    }
-
-    pub(in crate::broker) fn report(&self, address: QueueAddress) -> Option<ReplicaReport> {
-        let Replica { group, leader_state, .. } = &**self.replicas.get(&address.id())?;
-        let members = group.members().into_iter().filter(|_| group.is_leader()).map(|replica| MemberReport {
-            replica,
-            is_voter: group.voters().contains(&replica),
-            is_online: replica == group.own() || (self.sender.peers.reaches(replica) && group.has_log(replica)),
-            lag: group.lag_of(replica),
-        });
-        let (leader, members) = (group.leader().map(ReplicaId::node), members.collect());
-        Some(ReplicaReport {
-            leader,
-            is_serving: leader_state.is_some(),
-            term: group.term(),
-            applied: group.applied(),
-            members,
-        })
+    pub(super) fn get_mut(&mut self, queue: u64) -> Option<&mut Replica> {
+        self.all.get_mut(&queue).map(Box::as_mut)
     }
 
     /// Returns the replica and marks it for polling. It is created first if the queue exists and has none here.
-    pub(super) fn replica(&mut self, queue: u64, turn: &mut Turn<'_>) -> Option<&mut Replica> {
-        if !self.replicas.contains_key(&queue) {
+    pub(super) fn get_and_mark_dirty(&mut self, queue: u64, turn: &mut Turn<'_>) -> Option<&mut Replica> {
+        if !self.all.contains_key(&queue) {
             let address =
                 cluster_of(turn.context.catalog).placement(queue).filter(|it| it.address.is_replicated())?.address;
-            turn.table.touch(address, turn.context.catalog, turn.context.now)?;
+            turn.table.get_and_mark_dirty(address, turn.context.catalog, turn.context.now)?;
             self.recover(address, Replay::default(), turn.context.store);
         }
         self.to_poll.insert(queue);
-        let replica = self.replicas.get_mut(&queue)?;
+        let replica = self.all.get_mut(&queue)?;
         replica.bootstrap_if_due(queue >= self.first_new_queue, cluster_of(turn.context.catalog), turn.context.store);
         Some(replica)
     }
 
-    pub(super) fn drop_replica(&mut self, queue: u64) {
-        if let Some(replica) = self.replicas.remove(&queue) {
+    pub(super) fn remove(&mut self, queue: u64) {
+        if let Some(replica) = self.all.remove(&queue) {
             self.deadlines.cancel(queue, replica.scheduled);
             self.log_bytes.set(queue, 0);
             self.chunk_bytes.set(queue, 0);
@@ -109,103 +93,179 @@ impl Clustered {
         }
     }
 
-    pub(super) fn poll_replicas(&mut self, turn: &mut Turn<'_>) {
-        while let Some(queue) = self.deadlines.take_due(turn.context.now) {
-            if let Some(replica) = self.replicas.get_mut(&queue) {
+    pub(super) fn mark_dirty(&mut self, queue: u64) {
+        self.to_poll.insert(queue);
+    }
+
+    pub(super) fn mark_all_dirty(&mut self) {
+        self.to_poll.extend(self.all.keys());
+    }
+
+    pub(super) fn deadline(&self) -> Option<Timestamp> {
+        if self.to_poll.is_empty() { self.deadlines.earliest() } else { Some(Timestamp::default()) }
+    }
+
+    pub(super) fn take_failure(&mut self) -> Option<StoreError> {
+        self.failure.take()
+    }
+
+    pub(super) fn recover(&mut self, address: QueueAddress, replay: Replay, store: &mut Store) {
+        self.all.insert(address.id(), Box::new(Replica::new(address, self.own, replay, store)));
+        self.to_poll.insert(address.id());
+    }
+
+    pub(super) fn checkpoint(&mut self, address: QueueAddress, store: &mut Store) {
+        if let Some(replica) = self.all.get_mut(&address.id()) {
+            replica.group.checkpoint(replica.producers.encode(), replica.snapshots.unapplied(), store);
+        }
+    }
+
+    pub(super) fn journaled(&mut self, serial: u64) {
+        self.synced = serial;
+        self.to_poll.append(&mut self.syncing);
+    }
+
+    pub(super) fn link_changed(&mut self, node: NodeId) {
+        for (queue, replica) in &mut self.all {
+            replica.snapshots.link_changed(node);
+            replica.group.link_changed(node);
+            self.to_poll.insert(*queue);
+        }
+    }
+
+    pub(super) fn receive_raft(
+        &mut self,
+        queue: u64,
+        from: NodeId,
+        message: Message,
+        peers: &mut Peers,
+        turn: &mut Turn<'_>,
+    ) {
+        let now = turn.context.now;
+        if let Some(Err(error)) = message.snapshot_data().map(ProducerState::decode) {
+            self.failure = Some(undecodable_snapshot(queue, from, error));
+            return;
+        }
+        let Some(replica) = self.get_and_mark_dirty(queue, turn) else { return };
+        if let Err(BadMessage(cause)) = replica.group.receive(from, message, now) {
+            peers.close(from, cause);
+        }
+    }
+
+    pub(super) fn receive_chunk(&mut self, queue: u64, from: NodeId, number: u64, data: Bytes, turn: &mut Turn<'_>) {
+        let Some(Replica { snapshots, group, .. }) = self.get_and_mark_dirty(queue, turn) else { return };
+        if let Err(error) = snapshots.receive_chunk(group, from, number, data, turn.context.store) {
+            self.failure = Some(undecodable_snapshot(queue, from, error));
+        }
+    }
+
+    /// Returns the queues whose replicas are marked, are due, or have operations to propose.
+    pub(super) fn take_dirty(&mut self, store: &mut Store, now: Timestamp) -> BTreeSet<u64> {
+        while let Some(queue) = self.deadlines.take_due(now) {
+            if let Some(replica) = self.all.get_mut(&queue) {
                 replica.scheduled = None;
             }
             self.to_poll.insert(queue);
         }
-        for queue in turn.context.store.proposals.queues() {
-            if self.replicas.contains_key(&queue) {
+        for queue in store.proposals.queues() {
+            if self.all.contains_key(&queue) {
                 self.to_poll.insert(queue);
             } else {
-                turn.context.store.proposals.take(queue);
+                store.proposals.take(queue);
             }
         }
-        for queue in mem::take(&mut self.to_poll) {
-            self.advance_group(queue, turn);
-            self.send_output(queue, turn);
-        }
+        mem::take(&mut self.to_poll)
     }
 
-    fn advance_group(&mut self, queue: u64, turn: &mut Turn<'_>) -> Option<()> {
-        let (catalog, now) = (turn.context.catalog, turn.context.now);
-        let (cluster, replica) = (cluster_of(catalog), self.replicas.get_mut(&queue)?);
-        let address = replica.address;
-        let Some(placement) = cluster.placement(queue) else {
-            turn.context.store.proposals.take(queue);
-            return None;
-        };
+    /// Tells the replica how far the journal is synced, and applies the snapshot chunks that waited for that.
+    pub(super) fn apply_synced(
+        &mut self,
+        queue: u64,
+        placement: &QueuePlacement,
+        sender: &mut PeerSender,
+        turn: &mut Turn<'_>,
+    ) -> Option<()> {
+        let replica = self.all.get_mut(&queue)?;
         replica.group.synced(self.synced);
-        replica.apply_chunks(
-            self.synced,
-            placement.key,
-            turn.table.stored(address)?,
-            &mut self.sender,
-            &mut turn.context,
-        );
-        loop {
-            let (replica, peers) = (self.replicas.get_mut(&queue)?, &self.sender.peers);
-            // This comes first, so that no other entry takes the index that deferred work waits for.
-            replica.propose(turn.context.store);
-            replica.group.watch(replica.election_priority(placement, cluster, peers), peers, now);
-            let own_session = self.sessions.all.get(&(queue, cluster.own.node()));
-            let has_own_clients =
-                own_session.is_some_and(|session| !session.consumers.is_empty() || !session.unsettled.is_empty());
-            let gate = TransferGate { has_room: self.transferring.len() < TRANSFERS_MAX, has_own_clients };
-            match replica.reconcile(placement, cluster, peers, &self.statuses, gate, now) {
-                Transfer::NotYet(due) => self.deadlines.schedule(queue, &mut replica.scheduled, due),
-                Transfer::To(transferee) => {
-                    replica.transfer_leadership(transferee, turn.table.stored(address)?, &mut turn.context)
-                }
-            }
-            if replica.group.is_transferring() {
-                self.transferring.insert(queue);
-            } else {
-                self.transferring.remove(&queue);
-            }
-            self.stop_serving_if_deposed(queue, turn);
-
-            let replica = self.replicas.get_mut(&queue)?;
-            let (progress, stored) = (replica.group.advance(turn.context.store), turn.table.stored(address)?);
-            let has_advanced = progress.is_some();
-            if let Some(progress) = progress {
-                replica.apply(progress, stored, &mut turn.context);
-            }
-            let starts_serving = replica.serve_if_ready(placement, stored, &mut turn.context);
-            turn.table.touch(address, catalog, now);
-            if replica.producers.is_deleted && replica.leader_state.is_some() {
-                turn.table.confirm_deletion(address, &mut turn.context);
-            }
-            turn.table.dispatch(&mut turn.context);
-            self.resume_deferred(queue, turn);
-            if !has_advanced && !starts_serving {
-                self.reconcile_sessions(queue, turn);
-                return Some(());
-            }
-        }
+        let stored = turn.table.stored(replica.address)?;
+        replica.snapshots.apply_chunks(self.synced, placement.key, stored, sender, &mut turn.context);
+        Some(())
     }
 
-    fn send_output(&mut self, queue: u64, turn: &mut Turn<'_>) -> Option<()> {
+    /// Proposes the queue's operations, and starts the election, change of voters or leadership transfer that is due.
+    pub(super) fn reconcile(
+        &mut self,
+        queue: u64,
+        placement: &QueuePlacement,
+        has_own_clients: bool,
+        statuses: &NodeStatuses,
+        peers: &Peers,
+        turn: &mut Turn<'_>,
+    ) -> Option<()> {
+        let cluster = cluster_of(turn.context.catalog);
+        let now = turn.context.now;
+        let replica = self.all.get_mut(&queue)?;
+        // This comes first, so that no other entry takes the index that deferred work waits for.
+        replica.propose(turn.context.store);
+        replica.group.watch(replica.election_priority(placement, cluster, peers), peers, now);
+        let gate = TransferGate { has_room: self.transferring.len() < TRANSFERS_MAX, has_own_clients };
+        match replica.reconcile(placement, cluster, peers, statuses, gate, now) {
+            Transfer::NotYet(due) => self.deadlines.schedule(queue, &mut replica.scheduled, due),
+            Transfer::To(transferee) => {
+                replica.transfer_leadership(transferee, turn.table.stored(replica.address)?, &mut turn.context)
+            }
+        }
+        if replica.group.is_transferring() {
+            self.transferring.insert(queue);
+        } else {
+            self.transferring.remove(&queue);
+        }
+        Some(())
+    }
+
+    /// Applies the entries that are committed. Returns whether the replica made progress, and so may make more.
+    pub(super) fn advance(&mut self, queue: u64, placement: &QueuePlacement, turn: &mut Turn<'_>) -> Option<bool> {
+        let replica = self.all.get_mut(&queue)?;
+        let address = replica.address;
+        let progress = replica.group.advance(turn.context.store);
+        let stored = turn.table.stored(address)?;
+        let has_advanced = progress.is_some();
+        if let Some(progress) = progress {
+            replica.apply(progress, stored, &mut turn.context);
+        }
+        let starts_serving = replica.serve_if_ready(placement, stored, &mut turn.context);
+        turn.table.get_and_mark_dirty(address, turn.context.catalog, turn.context.now);
+        if replica.producers.is_deleted && replica.leader_state.is_some() {
+            turn.table.confirm_deletion(address, &mut turn.context);
+        }
+        turn.table.dispatch(&mut turn.context);
+        Some(has_advanced || starts_serving)
+    }
+
+    /// Sends the replica's Raft messages and snapshot chunks, trims its log, and schedules its next poll.
+    pub(super) fn send_output(&mut self, queue: u64, sender: &mut PeerSender, turn: &mut Turn<'_>) -> Option<()> {
         let has_room = self.chunk_bytes.total() < CHUNKS_SIZE_MAX;
-        let (replica, key) = (self.replicas.get_mut(&queue)?, cluster_of(turn.context.catalog).placement(queue)?.key);
-        let (stored, store, now) = (turn.table.stored(replica.address)?, &mut *turn.context.store, turn.context.now);
+        let replica = self.all.get_mut(&queue)?;
+        let key = cluster_of(turn.context.catalog).placement(queue)?.key;
+        let stored = turn.table.stored(replica.address)?;
         if let Some(failure) = replica.group.take_failure() {
             self.failure = Some(failure);
         }
-        let (messages, laggards) = replica.group.take_messages(&self.sender.peers);
+        let (messages, laggards) = replica.group.take_messages(&sender.peers);
         for message in messages {
-            self.sender.send(message.to.node(), key, PeerMessage::Raft { queue, message: Box::new(message) });
+            sender.send(message.to.node(), key, PeerMessage::Raft { queue, message: Box::new(message) });
         }
         for to in laggards {
-            replica.begin_snapshot(to, key, stored, &mut self.sender, now);
+            let snapshot = replica.group.snapshot_for(to, replica.producers.encode());
+            replica.snapshots.begin(snapshot, replica.group.term(), key, stored, sender, turn.context.now);
         }
-        let snapshots_due = replica.poll_snapshots(key, has_room, stored, &mut self.sender, store, now);
+        let snapshots_due =
+            replica.snapshots.poll(&mut replica.group, key, has_room, stored, sender, &mut turn.context);
         self.chunk_bytes.set(queue, replica.snapshots.bytes_in_flight());
 
         self.log_bytes.set(queue, 0);
-        replica.group.trim(0, store.limits.memory_soft.saturating_sub(self.log_bytes.total()), &self.sender.peers);
+        let size_max = turn.context.store.limits.memory_soft.saturating_sub(self.log_bytes.total());
+        replica.group.trim(0, size_max, &sender.peers);
         self.log_bytes.set(queue, replica.group.size());
 
         if replica.group.is_syncing() || replica.snapshots.has_unapplied() {
@@ -215,4 +275,12 @@ impl Clustered {
         self.deadlines.schedule(queue, &mut replica.scheduled, due);
         Some(())
     }
+}
+
+fn undecodable_snapshot(queue: u64, from: NodeId, error: postcard::Error) -> StoreError {
+    StoreError::undecodable(format!("the snapshot of queue {queue} from node {from}"), error)
+}
+
+pub(super) fn cluster_of(catalog: &Catalog) -> &Cluster {
+    catalog.cluster.as_ref().expect("a shard in a cluster has a node's catalog")
 }

@@ -8,15 +8,12 @@ use std::{collections::VecDeque, time::Duration};
 
 use bytes::Bytes;
 
-use super::{
-    peer_message::{PeerMessage, PeerSender},
-    replica::Replica,
-};
+use super::peer_message::{PeerMessage, PeerSender};
 use crate::{
     mail::decode_all,
-    model::{NodeId, ReplicaId, Timestamp},
+    model::{NodeId, Timestamp},
     queue::{Context, Export, Queue},
-    replication::Message,
+    replication::{Message, RaftGroup},
     store::{Operation, Store},
 };
 
@@ -25,8 +22,8 @@ const CHUNK_SIZE: usize = 1 << 20;
 const STALL_TIMEOUT: Duration = Duration::from_secs(10);
 const ROOM_RETRY_DELAY: Duration = Duration::from_millis(50);
 
-#[derive(Default)]
 pub(super) struct SnapshotTransfers {
+    queue: u64,
     outgoing: Vec<SnapshotTransfer>,
     /// A chunk is applied only after its sync. Otherwise a segment could reach the disk before earlier messages do.
     incoming: VecDeque<SnapshotChunk>,
@@ -51,6 +48,10 @@ struct SnapshotChunk {
 }
 
 impl SnapshotTransfers {
+    pub(super) fn new(queue: u64) -> Self {
+        Self { queue, outgoing: Vec::new(), incoming: VecDeque::new(), last_chunk_number: 0 }
+    }
+
     pub(super) fn is_sending(&self) -> bool {
         !self.outgoing.is_empty()
     }
@@ -84,98 +85,82 @@ impl SnapshotTransfers {
         }
     }
 
-    fn send(&mut self, index: usize, queue: u64, shard_key: u64, data: Vec<u8>, sender: &mut PeerSender) {
-        self.last_chunk_number += 1;
-        let (transfer, number) = (&mut self.outgoing[index], self.last_chunk_number);
-        transfer.in_flight = Some((number, data.len()));
-        let to = transfer.snapshot.to;
-        sender.send(to.node(), shard_key, PeerMessage::Chunk { queue, to, number, data: data.into() });
-    }
-}
-
-impl Replica {
-    pub(super) fn begin_snapshot(
+    pub(super) fn begin(
         &mut self,
-        to: ReplicaId,
+        snapshot: Message,
+        term: u64,
         shard_key: u64,
         queue: &Queue,
         sender: &mut PeerSender,
         now: Timestamp,
     ) {
-        let (snapshot, term) = (self.group.snapshot_for(to, self.producers.encode()), self.group.term());
-        self.snapshots.outgoing.retain(|transfer| transfer.snapshot.to != to);
-        self.snapshots.outgoing.push(SnapshotTransfer {
+        self.outgoing.retain(|transfer| transfer.snapshot.to != snapshot.to);
+        self.outgoing.push(SnapshotTransfer {
             snapshot,
             term,
             export: queue.begin_export(),
             in_flight: None,
             progress_at: now,
         });
-        self.snapshots.send(self.snapshots.outgoing.len() - 1, self.address.id(), shard_key, Vec::new(), sender);
+        self.send(self.outgoing.len() - 1, shard_key, Vec::new(), sender);
     }
 
     /// Sends the next chunks, and returns when to poll again. `has_room` says whether the shard may send more.
-    pub(super) fn poll_snapshots(
+    pub(super) fn poll(
         &mut self,
+        group: &mut RaftGroup,
         shard_key: u64,
         has_room: bool,
         queue: &mut Queue,
         sender: &mut PeerSender,
-        store: &mut Store,
-        now: Timestamp,
+        context: &mut Context<'_>,
     ) -> Option<Timestamp> {
-        let (id, snapshots) = (self.address.id(), &mut self.snapshots);
-        snapshots.outgoing.retain(|transfer| self.group.is_leader() && transfer.term == self.group.term());
-        for index in 0..snapshots.outgoing.len() {
-            let transfer = &mut snapshots.outgoing[index];
+        let now = context.now;
+        self.outgoing.retain(|transfer| group.is_leader() && transfer.term == group.term());
+        for index in 0..self.outgoing.len() {
+            let transfer = &mut self.outgoing[index];
             let mut data = Vec::new();
             match transfer.in_flight {
-                None if has_room => queue.export(&mut transfer.export, &mut data, CHUNK_SIZE, store),
+                None if has_room => queue.export(&mut transfer.export, &mut data, CHUNK_SIZE, context.store),
                 None => transfer.progress_at = now,
                 Some(_) => {}
             }
             if !data.is_empty() {
-                snapshots.send(index, id, shard_key, data, sender);
+                self.send(index, shard_key, data, sender);
             }
         }
         let is_done = |transfer: &SnapshotTransfer| transfer.in_flight.is_none() && transfer.export.is_finished();
-        for transfer in
-            snapshots.outgoing.extract_if(.., |it| is_done(it) || now.since(it.progress_at) >= STALL_TIMEOUT)
-        {
-            let (to, was_sent) = (transfer.snapshot.to, is_done(&transfer));
+        for transfer in self.outgoing.extract_if(.., |it| is_done(it) || now.since(it.progress_at) >= STALL_TIMEOUT) {
+            let to = transfer.snapshot.to;
+            let was_sent = is_done(&transfer);
             if was_sent {
                 sender.send(
                     to.node(),
                     shard_key,
-                    PeerMessage::Raft { queue: id, message: Box::new(transfer.snapshot) },
+                    PeerMessage::Raft { queue: self.queue, message: Box::new(transfer.snapshot) },
                 );
             }
-            self.group.end_snapshot(to, was_sent);
+            group.end_snapshot(to, was_sent);
         }
         let wait = |transfer: &SnapshotTransfer| {
             if has_room || transfer.in_flight.is_some() { STALL_TIMEOUT } else { ROOM_RETRY_DELAY }
         };
-        snapshots.outgoing.iter().map(|transfer| transfer.progress_at + wait(transfer)).min()
+        self.outgoing.iter().map(|transfer| transfer.progress_at + wait(transfer)).min()
     }
 
     /// Everything that a leader has applied is committed, so it does not matter whether the sender still leads.
     pub(super) fn receive_chunk(
         &mut self,
+        group: &mut RaftGroup,
         from: NodeId,
         number: u64,
         data: Bytes,
         store: &mut Store,
     ) -> postcard::Result<()> {
-        if !self.group.is_leader() {
+        if !group.is_leader() {
             let operations = decode_all(&data)?;
-            self.group.record_chunk(data.clone(), store);
-            self.snapshots.incoming.push_back(SnapshotChunk {
-                append: store.await_sync(),
-                from,
-                number,
-                data,
-                operations,
-            });
+            group.record_chunk(data.clone(), store);
+            self.incoming.push_back(SnapshotChunk { append: store.await_sync(), from, number, data, operations });
         }
         Ok(())
     }
@@ -190,16 +175,21 @@ impl Replica {
         context: &mut Context<'_>,
     ) {
         while let Some(SnapshotChunk { from, number, operations, .. }) =
-            self.snapshots.incoming.pop_front_if(|it| it.append <= synced)
+            self.incoming.pop_front_if(|it| it.append <= synced)
         {
             for operation in operations {
                 queue.apply(operation, context.now, context.store);
             }
-            sender.send(
-                from,
-                shard_key,
-                PeerMessage::ChunkStored { queue: self.address.id(), number, ends: queue.ends() },
-            );
+            sender.send(from, shard_key, PeerMessage::ChunkStored { queue: self.queue, number, ends: queue.ends() });
         }
+    }
+
+    fn send(&mut self, index: usize, shard_key: u64, data: Vec<u8>, sender: &mut PeerSender) {
+        self.last_chunk_number += 1;
+        let number = self.last_chunk_number;
+        let transfer = &mut self.outgoing[index];
+        transfer.in_flight = Some((number, data.len()));
+        let to = transfer.snapshot.to;
+        sender.send(to.node(), shard_key, PeerMessage::Chunk { queue: self.queue, to, number, data: data.into() });
     }
 }

@@ -1,0 +1,263 @@
+//! Joins a shard's proxy sessions to its replicas: decides which sessions it serves, and defers the work that must wait
+//! for a commit.
+
+use std::{collections::BTreeSet, mem};
+
+use super::{
+    peer_message::{NodeStatuses, PeerMessage, PeerSender, ToHost, ToProxy},
+    proxy_session::{OpenRequest, SessionKey},
+    proxy_sessions::ProxySessions,
+    replica::{Deferred, DeferredWork},
+    replicas::{Replicas, cluster_of},
+};
+use crate::{
+    broker::turn::Turn,
+    catalog::{Catalog, QuorumStatus},
+    model::{QueueAddress, Timestamp},
+    store::{LastSequence, Operation},
+};
+
+/// A leader proposes its operations as soon as they reach this size, without waiting for the end of the turn.
+const ENTRY_SIZE: usize = 256 << 10;
+
+pub(super) struct Host {
+    pub(super) sessions: ProxySessions,
+    pub(super) replicas: Replicas,
+    /// The sessions of these queues may have to be opened or closed.
+    sessions_to_reconcile: BTreeSet<u64>,
+}
+
+impl Host {
+    pub(super) fn new(catalog: &Catalog) -> Self {
+        Self {
+            sessions: ProxySessions::default(),
+            replicas: Replicas::new(catalog),
+            sessions_to_reconcile: BTreeSet::new(),
+        }
+    }
+
+    pub(super) fn deadline(&self) -> Option<Timestamp> {
+        if self.sessions.after_commit.is_empty() { self.replicas.deadline() } else { Some(Timestamp::default()) }
+    }
+
+    /// Creates, updates or drops the queue's replica, as the catalog says.
+    pub(super) fn reconfigure(&mut self, queue: u64, turn: &mut Turn<'_>) {
+        let cluster = cluster_of(turn.context.catalog);
+        match cluster.placement(queue) {
+            None => self.replicas.remove(queue),
+            Some(placement) if placement.nodes.contains(&cluster.own.node()) || self.replicas.get(queue).is_some() => {
+                if let Some(replica) = self.replicas.get_and_mark_dirty(queue, turn) {
+                    replica.has_reported_voters = false;
+                }
+            }
+            Some(_) => {}
+        }
+        self.sessions_to_reconcile.insert(queue);
+    }
+
+    /// Without a quorum no deletion can commit, so the next poll closes the sessions that wait for one.
+    pub(super) fn review_deletions(&mut self, turn: &Turn<'_>) {
+        if turn.table.quorum_status() == QuorumStatus::CutOff {
+            self.sessions_to_reconcile.extend(turn.table.dead().map(QueueAddress::id));
+        }
+    }
+
+    /// Advances the replicas and the sessions that need it, and sends their output.
+    pub(super) fn poll(&mut self, statuses: &NodeStatuses, sender: &mut PeerSender, turn: &mut Turn<'_>) {
+        for (key, id, answer) in mem::take(&mut self.sessions.after_commit) {
+            self.after_commit(key, id, Deferred::Answer(answer), turn);
+        }
+        for queue in self.replicas.take_dirty(turn.context.store, turn.context.now) {
+            self.advance_replica(queue, statuses, sender, turn);
+            self.replicas.send_output(queue, sender, turn);
+        }
+        for queue in mem::take(&mut self.sessions_to_reconcile) {
+            self.reconcile_sessions(queue, sender, turn);
+        }
+        self.sessions.run(turn);
+        self.sessions.flush(sender);
+    }
+
+    fn advance_replica(
+        &mut self,
+        queue: u64,
+        statuses: &NodeStatuses,
+        sender: &mut PeerSender,
+        turn: &mut Turn<'_>,
+    ) -> Option<()> {
+        let cluster = cluster_of(turn.context.catalog);
+        self.replicas.get(queue)?;
+        let Some(placement) = cluster.placement(queue) else {
+            turn.context.store.proposals.take(queue);
+            return None;
+        };
+        self.replicas.apply_synced(queue, placement, sender, turn)?;
+        loop {
+            let has_own_clients = self.sessions.get((queue, cluster.own.node())).is_some_and(|own| own.has_clients());
+            self.replicas.reconcile(queue, placement, has_own_clients, statuses, &sender.peers, turn)?;
+            self.stop_serving_if_deposed(queue, sender, turn);
+            let has_advanced = self.replicas.advance(queue, placement, turn)?;
+            self.resume_deferred(queue, turn);
+            if !has_advanced {
+                self.reconcile_sessions(queue, sender, turn);
+                return Some(());
+            }
+        }
+    }
+
+    pub(super) fn open_session(
+        &mut self,
+        key: SessionKey,
+        request: OpenRequest,
+        sender: &mut PeerSender,
+        turn: &mut Turn<'_>,
+    ) {
+        let (queue, node) = key;
+        self.sessions.disconnect(key, turn);
+        match cluster_of(turn.context.catalog).placement(queue) {
+            Some(placement) => self.sessions.add(node, placement.address, request, turn),
+            None => {
+                let items = vec![ToProxy::Closed { leader: None, is_gone: true }];
+                sender.send(node, request.shard_key, PeerMessage::ToProxy { queue, session: request.number, items });
+            }
+        }
+        self.reconcile_sessions(queue, sender, turn);
+    }
+
+    /// Opens the queue's waiting sessions, or closes the sessions that this node cannot serve.
+    fn reconcile_sessions(&mut self, queue: u64, sender: &mut PeerSender, turn: &mut Turn<'_>) {
+        let cluster = cluster_of(turn.context.catalog);
+        let replica = self.replicas.get(queue);
+        let placement = cluster.placement(queue);
+        let own = cluster.own.node();
+        let leading = replica.and_then(|replica| replica.leader_state.as_ref());
+        let leader = replica.and_then(|replica| replica.group.leader()).map(|leader| leader.node());
+        for key in self.sessions.of_queue(queue) {
+            let Some(session) = self.sessions.get(key) else { continue };
+            let is_here =
+                !session.queue.is_relayed() || (replica.is_some() && leader.is_none_or(|leader| leader == own));
+            // Without a quorum the deletion cannot commit. The session closes, so that its publishers are nacked.
+            let is_deletion_stuck =
+                turn.table.quorum_status() == QuorumStatus::CutOff && turn.table.is_dead(session.queue);
+            if placement.is_none() {
+                // A deletion is answered once every node has seen it, and the session must stay open for that answer.
+                if session.pending_calls == 0 {
+                    self.sessions.close(key, ToProxy::Closed { leader, is_gone: true }, sender);
+                } else {
+                    self.sessions_to_reconcile.insert(queue);
+                }
+            } else if !is_here || is_deletion_stuck {
+                self.sessions.close(key, ToProxy::Closed { leader, is_gone: false }, sender);
+            } else if !session.is_open && cluster.has_joined() && (leading.is_some() || !session.queue.is_relayed()) {
+                let sequence = leading.and_then(|state| state.senders.get(&key.1));
+                let sequence =
+                    sequence.filter(|sequence| sequence.run == session.incarnation).copied().unwrap_or_default();
+                session.is_open = true;
+                session.last_refused = sequence.last_refused;
+                self.sessions.send(key, ToProxy::Opened(sequence));
+            }
+        }
+    }
+
+    pub(super) fn serve(&mut self, key: SessionKey, number: u64, items: Vec<ToHost>, turn: &mut Turn<'_>) {
+        let Some(session) = self.sessions.get(key).filter(|session| session.number == number) else { return };
+        let id = session.id;
+        for item in items {
+            match item {
+                ToHost::Publish { first, ref messages, .. } => {
+                    let last = first + messages.len() as u64 - 1;
+                    self.sessions.handle(key, item, turn);
+                    self.sessions.run(turn);
+                    self.record_sequence(key, last, turn);
+                }
+                // A barrier or a call must see the publishes before it.
+                ToHost::Barrier { .. } | ToHost::Call { .. } => {
+                    self.sessions.run(turn);
+                    self.after_commit(key, id, Deferred::Item(item), turn);
+                }
+                item => self.sessions.handle(key, item, turn),
+            }
+        }
+        self.sessions.run(turn);
+    }
+
+    /// Does the work once everything that the queue has decided so far is committed.
+    fn after_commit(&mut self, key: SessionKey, session: u64, work: Deferred, turn: &mut Turn<'_>) {
+        let Some(replica) = self.replicas.get_mut(key.0) else { return self.resume(key, session, work, turn) };
+        let index = replica.read_index(turn.context.store);
+        let Some(state) = &mut replica.leader_state else { return };
+        if state.deferred.is_empty() && index <= replica.group.applied() {
+            self.resume(key, session, work, turn);
+        } else {
+            state.deferred.push_back(DeferredWork { index, key, session, work });
+        }
+    }
+
+    fn resume_deferred(&mut self, queue: u64, turn: &mut Turn<'_>) {
+        while let Some(replica) = self.replicas.get_mut(queue)
+            && let Some(state) = &mut replica.leader_state
+            && let Some(due) = state.deferred.pop_front_if(|next| next.index <= replica.group.applied())
+        {
+            self.resume(due.key, due.session, due.work, turn);
+        }
+        self.sessions.run(turn);
+    }
+
+    /// Turns the queue back into a follower if its replica has lost the leadership, or is transferring it.
+    pub(super) fn stop_serving_if_deposed(&mut self, queue: u64, sender: &mut PeerSender, turn: &mut Turn<'_>) {
+        let Some(replica) = self.replicas.get_mut(queue) else { return };
+        if replica.leader_state.is_none() || replica.is_serving() {
+            return;
+        }
+        self.sessions.run(turn);
+        if let Some(queue) = turn.table.stored(replica.address) {
+            queue.recall_held(&mut turn.context);
+        }
+        let address = replica.address;
+        let leader = replica.group.leader().map(|leader| leader.node());
+        replica.leader_state = None;
+        turn.context.store.proposals.take(queue);
+        turn.context.dead_letter_publisher.forget(address);
+        turn.table.abort_delete(address, turn.context.catalog, turn.context.now);
+        if let Some(queue) = turn.table.stored(address) {
+            queue.follow();
+        }
+        turn.table.get_and_mark_dirty(address, turn.context.catalog, turn.context.now);
+        for key in self.sessions.of_queue(queue) {
+            self.sessions.close(key, ToProxy::Closed { leader, is_gone: false }, sender);
+        }
+        self.sessions.forget_clients_of(address);
+        self.sessions.run(turn);
+    }
+
+    fn resume(&mut self, key: SessionKey, session: u64, work: Deferred, turn: &mut Turn<'_>) {
+        if self.sessions.get_if_current(key, session).is_none() {
+            return;
+        }
+        match work {
+            Deferred::Item(item) => self.sessions.handle(key, item, turn),
+            Deferred::Answer(answer) => self.sessions.send(key, answer),
+        }
+    }
+
+    /// Records the number of the proxy's last publish, in the same entry as the publishes themselves.
+    fn record_sequence(&mut self, key: SessionKey, last: u64, turn: &mut Turn<'_>) {
+        let (queue, node) = key;
+        let (Some(replica), Some(session)) = (self.replicas.get_mut(queue), self.sessions.get(key)) else {
+            return;
+        };
+        // A queue that is being deleted has dropped the publishes, and the deletion may still be aborted.
+        if turn.table.is_dead(session.queue) {
+            return;
+        }
+        let Some(state) = &mut replica.leader_state else { return };
+        let sequence = LastSequence { run: session.incarnation, last, last_refused: session.last_refused };
+        state.senders.insert(node, sequence);
+        let store = &mut *turn.context.store;
+        store.proposals.add(session.queue, &Operation::LastSequence(node, sequence));
+        if store.proposals.size(queue) >= ENTRY_SIZE {
+            replica.propose(store);
+            self.replicas.mark_dirty(queue);
+        }
+    }
+}

@@ -1,0 +1,257 @@
+//! A shard's proxy sessions. They turn the proxies' items into the requests that a local channel would make, and the
+//! queues' events into items.
+
+use std::collections::BTreeMap;
+
+use super::{
+    peer_message::{PeerSender, ToHost, ToProxy},
+    proxy_session::{OpenRequest, ProxySession, SessionKey},
+    remote_clients::{RemoteClient, RemoteClients},
+};
+use crate::{
+    broker::turn::Turn,
+    mail::{Batch, Delivery, Event, MessageBuffer, Outcome, QueueCall, Reply, Request, Settlement, Span},
+    model::{ConnectionId, ConsumerAddress, NodeId, QueueAddress},
+};
+
+#[derive(Default)]
+pub(super) struct ProxySessions {
+    all: BTreeMap<SessionKey, ProxySession>,
+    clients: RemoteClients,
+    to_flush: Vec<SessionKey>,
+    /// The next [`ProxySessions::run`] handles these requests.
+    requests: Vec<Request>,
+    published: MessageBuffer,
+    /// These answers must wait until their queue's proposals are committed. Each comes with its session's id.
+    pub(super) after_commit: Vec<(SessionKey, u64, ToProxy)>,
+    last_session_id: u64,
+}
+
+impl ProxySessions {
+    pub(super) fn get(&mut self, key: SessionKey) -> Option<&mut ProxySession> {
+        self.all.get_mut(&key)
+    }
+
+    /// Returns `None` if the session with this id has ended or been replaced.
+    pub(super) fn get_if_current(&mut self, key: SessionKey, id: u64) -> Option<&mut ProxySession> {
+        self.all.get_mut(&key).filter(|session| session.id == id)
+    }
+
+    pub(super) fn of_queue(&self, queue: u64) -> Vec<SessionKey> {
+        self.all.range((queue, 0)..=(queue, NodeId::MAX)).map(|(key, _)| *key).collect()
+    }
+
+    pub(super) fn of_node(&self, node: NodeId) -> Vec<SessionKey> {
+        self.all.keys().copied().filter(|key| key.1 == node).collect()
+    }
+
+    pub(super) fn add(&mut self, node: NodeId, queue: QueueAddress, request: OpenRequest, turn: &Turn<'_>) {
+        self.last_session_id += 1;
+        let id = self.last_session_id;
+        let key = (queue.id(), node);
+        let address = self.clients.add(RemoteClient::new(key, id, queue), turn.context.outbox);
+        self.all.insert(key, ProxySession::new(queue, id, address, request));
+    }
+
+    pub(super) fn send(&mut self, key: SessionKey, item: ToProxy) {
+        if let Some(session) = self.all.get_mut(&key) {
+            if session.unsent.is_empty() {
+                self.to_flush.push(key);
+            }
+            session.unsent.push(item);
+        }
+    }
+
+    pub(super) fn flush(&mut self, sender: &mut PeerSender) {
+        for key in self.to_flush.drain(..) {
+            if let Some(session) = self.all.get_mut(&key) {
+                session.flush(key.1, sender);
+            }
+        }
+    }
+
+    /// Handles one item. Some of the work waits for the next [`run`](Self::run).
+    pub(super) fn handle(&mut self, key: SessionKey, item: ToHost, turn: &mut Turn<'_>) {
+        let Some(session) = self.all.get_mut(&key) else { return };
+        let (queue, from) = (session.queue, session.address);
+        match item {
+            ToHost::Publish { first, overflow, messages } => {
+                let request = session.publish(first, overflow, messages, &mut self.published, turn.context.store);
+                self.requests.push(request);
+            }
+            // A queue that is being deleted confirms nothing. The proxy does, once the deletion is certain.
+            ToHost::Barrier { .. } if turn.table.is_dead(queue) => {}
+            ToHost::Barrier { is_stored } => self.requests.push(session.barrier(is_stored)),
+            ToHost::Settle { positions, outcome } => session.settle(positions, outcome, &mut self.requests),
+            // A queue that is being deleted answers no declare, which would find it in the catalog and retry at once.
+            ToHost::Call { call: QueueCall::Count, .. } if turn.table.is_dead(queue) => {}
+            ToHost::Call { ticket, call } => {
+                session.pending_calls += 1;
+                let client =
+                    RemoteClient { pending_call: Some((ticket, call)), ..RemoteClient::new(key, session.id, queue) };
+                let from = self.clients.add(client, turn.context.outbox);
+                self.requests.push(Request::Call { from, queue, call });
+                self.run(turn);
+            }
+            ToHost::CreditGrant { consumer, asked, granted } => {
+                let consumer = ConsumerAddress { channel: from, id: consumer };
+                self.requests.push(Request::CreditGrant { queue, consumer, asked, granted });
+            }
+            ToHost::Drained { consumer, cost } => {
+                let Some(&connection) = session.consumers.get(&consumer) else { return };
+                if let Some(client) = self.clients.get(connection) {
+                    client.owed -= cost;
+                }
+                self.requests.push(Request::Drained { connection, cost });
+            }
+        }
+    }
+
+    /// Handles the pending requests, and forwards the queues' events to the remote clients.
+    pub(super) fn run(&mut self, turn: &mut Turn<'_>) {
+        loop {
+            self.forward_events(turn);
+            if self.requests.is_empty() {
+                return;
+            }
+            turn.handle(&mut self.requests, &mut self.published);
+            self.published = MessageBuffer::default();
+        }
+    }
+
+    /// Cancels the session's consumers and requeues their messages, as for a lost connection. Call this after a `run`.
+    pub(super) fn disconnect(&mut self, key: SessionKey, turn: &mut Turn<'_>) {
+        let Some(mut session) = self.remove(key) else { return };
+        let (from, queue) = (session.address, session.queue);
+        let request = |call| Request::Call { from, queue, call };
+        // The consumers are paused first, or else their returned credit would allow more deliveries to them.
+        self.requests.splice(..0, session.consumers.keys().map(|id| request(QueueCall::Pause(*id))));
+        session.settle(0..u64::MAX, Outcome::Requeued, &mut self.requests);
+        self.requests.extend(session.consumers.keys().map(|id| request(QueueCall::Cancel(*id))));
+        self.run(turn);
+    }
+
+    /// Ends the session of a queue that is gone or has dropped its clients. Call this after a `run`.
+    pub(super) fn close(&mut self, key: SessionKey, last_item: ToProxy, sender: &mut PeerSender) {
+        if let Some(mut session) = self.remove(key) {
+            session.unsent.push(last_item);
+            session.flush(key.1, sender);
+        }
+    }
+
+    /// Drops the queue's remaining clients, whose calls will get no reply.
+    pub(super) fn forget_clients_of(&mut self, queue: QueueAddress) {
+        self.clients.remove_all_of(queue);
+    }
+
+    /// Returns the credit of a consumer that has ended.
+    fn remove_client(&mut self, connection: ConnectionId) {
+        if let Some(client) = self.clients.remove(connection) {
+            self.requests.push(Request::Drained { connection, cost: client.owed });
+        }
+    }
+
+    fn remove(&mut self, key: SessionKey) -> Option<ProxySession> {
+        let session = self.all.remove(&key)?;
+        self.clients.remove(session.address.connection);
+        for connection in session.consumers.values() {
+            self.remove_client(*connection);
+        }
+        Some(session)
+    }
+
+    /// Turns the events that queues have sent to remote clients into items for their proxies.
+    fn forward_events(&mut self, turn: &mut Turn<'_>) {
+        let Some(mut batch) = turn.context.outbox.take_remote_mail() else { return };
+        let Batch { events, delivered, .. } = &mut *batch;
+        let mut delivered = delivered.take();
+        for (to, event) in events.drain(..) {
+            let count = if let Event::Deliver(delivery) = &event { delivery.span.count } else { 0 };
+            let messages = delivered.by_ref().take(count as usize).collect();
+            let Some(client) = self.clients.get(to.connection) else {
+                // A deleted queue may deliver until it learns of its deletion.
+                if let Event::Deliver(Delivery { cost, .. }) = event {
+                    self.requests.push(Request::Drained { connection: to.connection, cost });
+                }
+                continue;
+            };
+            let key = client.key;
+            let item = match (event, self.all.get_mut(&key).filter(|session| session.id == client.session)) {
+                (Event::Reply(reply), _) => self.handle_reply(to.connection, reply),
+                (_, None) => None,
+                (Event::Deliver(Delivery { consumer, span, redelivered, cost, .. }), Some(session)) => {
+                    client.owed += cost;
+                    session.unsettled.insert(span.positions(), Some(consumer));
+                    Some(ToProxy::Deliver { consumer, span, redelivered, cost, messages })
+                }
+                (Event::Receipt { barrier: was_stored }, Some(session)) => {
+                    session.stored_barriers -= was_stored as usize;
+                    Some(ToProxy::BarrierPassed)
+                }
+                (Event::Refused { number }, Some(session)) => {
+                    session.last_refused = number;
+                    Some(ToProxy::Refused(number))
+                }
+                (Event::Cancelled(consumer), Some(session)) => {
+                    session.consumers.remove(&consumer);
+                    self.remove_client(to.connection);
+                    Some(ToProxy::Cancelled(consumer))
+                }
+                (Event::CreditRequest { consumer, slots }, _) => Some(ToProxy::CreditRequest { consumer, slots }),
+                (Event::CreditReturn { .. }, _) => Some(ToProxy::CreditReturn),
+            };
+            if let Some(item) = item {
+                self.send(key, item);
+            }
+        }
+        drop(delivered);
+        for &connection in &batch.slow_consumers {
+            if let Some(&mut RemoteClient { key, consumer: Some(consumer), .. }) = self.clients.get(connection) {
+                self.send(key, ToProxy::SlowConsumer(consumer));
+            }
+        }
+        turn.context.outbox.recycle(batch);
+    }
+
+    fn handle_reply(&mut self, connection: ConnectionId, reply: Reply) -> Option<ToProxy> {
+        let mut client = self.clients.remove(connection)?;
+        let (ticket, call) = client.pending_call.take()?;
+        let positions: Vec<_> = match (&reply, call) {
+            (Reply::Got { position, .. }, _) => vec![*position],
+            (Reply::Found { messages, .. }, QueueCall::Take(_) | QueueCall::TakeParked(_)) => {
+                messages.iter().map(|found| found.position).collect()
+            }
+            _ => Vec::new(),
+        };
+        let Some(session) = self.get_if_current(client.key, client.session) else {
+            let unsent = positions.into_iter().map(|first| Settlement {
+                queue: client.queue,
+                consumer: None,
+                span: Span { first, count: 1 },
+                outcome: Outcome::Unsent,
+            });
+            self.requests.extend(unsent.map(Request::Settle));
+            return None;
+        };
+        session.pending_calls -= 1;
+        session.unsettled.extend(positions.into_iter().map(|position| (position..position + 1, None)));
+        let is_replicated = session.queue.is_replicated();
+        match (call, &reply) {
+            (QueueCall::Consume(consumer, _), Reply::Done) => {
+                session.consumers.insert(consumer, connection);
+                self.clients.add_consumer(connection, consumer, client);
+            }
+            (QueueCall::Cancel(consumer), _) => {
+                if let Some(cancelled) = session.consumers.remove(&consumer) {
+                    self.remove_client(cancelled);
+                }
+            }
+            (QueueCall::Purge | QueueCall::PurgeParked, _) if is_replicated => {
+                self.after_commit.push((client.key, client.session, ToProxy::Answer { ticket, reply }));
+                return None;
+            }
+            _ => {}
+        }
+        Some(ToProxy::Answer { ticket, reply })
+    }
+}
