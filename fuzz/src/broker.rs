@@ -65,13 +65,13 @@ pub fn catalog() -> Catalog {
 
 impl Broker {
     pub fn start(disk: &MemoryDisk, catalog: Catalog) -> Result<Self, StoreError> {
-        let (inheritances, takeover) = server::recover(disk, &catalog, SHARDS)?;
+        let (recovered_shards, takeover) = server::recover(disk, &catalog, SHARDS)?;
         takeover.run(disk)?;
         let (catalog, now) = (Arc::new(catalog), Timestamp(1 << 40));
         // Small, so that a few messages are enough for paging and checkpoints.
         let limits = Limits { page: 1024, segment_min: 128, journal: 32 << 10, ..Limits::new(64 << 10, SHARDS) };
         let pools = Pools::new(1 << 20, SHARDS);
-        let cores = (0..).zip(inheritances).map(|(id, recovered_shard)| {
+        let cores = (0..).zip(recovered_shards).map(|(id, recovered_shard)| {
             let queues = Queues::new(id, limits, recovered_shard, &catalog, now);
             let settings = Settings { move_after: Some(1), ..Settings::default() };
             let mut context =

@@ -1,4 +1,4 @@
-//! Each shard's two threads that wait for the disk in its place. The journal has one to itself, so that no
+//! Each shard has two threads that do its blocking disk I/O. The journal has one to itself, so that no
 //! confirm waits behind a segment.
 
 use std::{
@@ -18,7 +18,7 @@ use crate::{
     store::{Append, Job, JobQueue, JournalSeries, JournalWriter, Report, Store, StoreError, SyncMode},
 };
 
-/// The shard's end. The threads finish their work and end when it is dropped.
+/// The shard submits its disk work here. The threads finish their work and end when this is dropped.
 pub(super) struct DiskQueue {
     appends: flume::Sender<Append>,
     jobs: flume::Sender<Job>,
@@ -55,7 +55,8 @@ impl DiskThreads {
     pub(super) fn spawn(context: DiskContext) -> io::Result<(DiskQueue, Self)> {
         let named = |name| thread::Builder::new().name(format!("{name}{}", context.series.shard));
         let (journal, segments) = (named("journal"), named("segments"));
-        let ((appends, to_append), (jobs, to_run)) = (flume::unbounded(), flume::unbounded());
+        let (appends, to_append) = flume::unbounded();
+        let (jobs, to_run) = flume::unbounded();
         let journal_context = context.clone();
         let journal = journal.spawn(move || journal_context.write_journal(&to_append))?;
         let segments = segments.spawn(move || context.run_jobs(&to_run))?;
@@ -80,11 +81,14 @@ impl DiskContext {
             if matches!(first, Err(RecvTimeoutError::Disconnected)) {
                 return writer.close();
             }
-            first.into_iter().chain(appends.drain()).for_each(|append| writer.add(append));
-            let (was_synced, start) = (writer.is_synced(), Instant::now());
+            for append in first.into_iter().chain(appends.drain()) {
+                writer.add(append);
+            }
+            let was_synced = writer.is_synced();
+            let start = Instant::now();
             match writer.work(self.clock.now()) {
-                Ok(report) => self.tell(report, None),
-                Err(error) => self.tell(None, Some(error)),
+                Ok(report) => self.report(report, None),
+                Err(error) => self.report(None, Some(error)),
             }
             if !was_synced
                 && writer.is_synced()
@@ -96,21 +100,23 @@ impl DiskContext {
     }
 
     fn run_jobs(&self, submitted: &flume::Receiver<Job>) {
-        let (disk, mut jobs) = (&*self.folder, JobQueue::default());
+        let disk = &*self.folder;
+        let mut jobs = JobQueue::default();
         loop {
             let first = match jobs.deadline() {
                 Some(deadline) if deadline <= self.clock.now() => None,
                 Some(deadline) => submitted.recv_deadline(self.clock.instant(deadline)).ok(),
                 None => submitted.recv().ok(),
             };
-            let (is_stopping, now) = (submitted.is_disconnected(), self.clock.now());
+            let is_stopping = submitted.is_disconnected();
+            let now = self.clock.now();
             for job in first.into_iter().chain(submitted.drain()) {
                 jobs.push(job, now);
             }
             match jobs.pop(disk, if is_stopping { Timestamp::NEVER } else { now }) {
                 Some(job) => {
                     let (report, error) = job.run(disk, self.series);
-                    self.tell(report, error);
+                    self.report(report, error);
                 }
                 None if is_stopping => return,
                 None => {}
@@ -118,7 +124,7 @@ impl DiskContext {
         }
     }
 
-    fn tell(&self, report: Option<Report>, error: Option<StoreError>) {
+    fn report(&self, report: Option<Report>, error: Option<StoreError>) {
         if let Some(report) = report {
             self.mesh.send(self.series.shard.into(), ShardInput::Report(report));
         }

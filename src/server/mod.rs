@@ -71,7 +71,7 @@ use crate::{
 
 /// A running broker.
 pub struct Server {
-    /// Each with its protocol.
+    /// Each address comes with its protocol.
     addresses: Vec<(&'static str, SocketAddr)>,
     http: Option<Http>,
     certificates: Option<Arc<Certificates>>,
@@ -83,22 +83,22 @@ pub struct Server {
     catalog_writer: JoinHandle<Option<Arc<Catalog>>>,
     login_checker: JoinHandle<()>,
     disk_watch: JoinHandle<Option<StoreError>>,
-    /// Only in a cluster.
+    /// This is `None` outside a cluster.
     peers: Option<(Network, Arc<Security>)>,
 }
 
-/// What a shard's inbox holds.
+/// A shard's inbox holds these.
 enum ShardInput {
     Batch(Box<Batch>),
     Report(Report),
     Peer(PeerEvent),
-    /// Why publishers must wait, or that they need not any more.
+    /// This says why publishers must wait. `None` ends the alarm.
     Alarm(Option<&'static str>),
     ShardTask(ShardTask),
     Connection(TcpStream, Admitted, Box<SocketAddresses>, Option<Arc<ServerConfig>>),
     /// A new connection waits for a descriptor or for memory.
     RoomWanted,
-    /// Without a connection if that has just failed.
+    /// The transport is `None` if the socket has just failed.
     MigratingConnection(Box<MigratingConnection>, Option<transport::Detached>),
     /// Close every connection, and drop the sender when none is left. Other shards may still need this one.
     CloseConnections(flume::Sender<Infallible>),
@@ -110,31 +110,36 @@ impl Server {
     /// `on_failure` is called if it cannot go on, as when stored data turns out to be damaged; [`stop`](Self::stop) then
     /// says why.
     ///
-    /// All that the host or the settings can make fail comes before the first change to the data folder.
+    /// Every step that can fail because of the host or the settings comes before the first change to the data folder.
     pub fn start(config: &Config, on_failure: impl Fn() + Clone + Send + 'static) -> anyhow::Result<Self> {
         let definitions = config.definitions.as_deref().map(seed::read_definitions).transpose()?;
         let certificates = config.tls.clone().map(Certificates::load).transpose()?.map(Arc::new);
         let security = config.cluster.as_ref().map(Security::load).transpose()?.map(Arc::new);
         let mut listeners = ports::bind(config)?;
         let folder = Arc::new(DataDir::open_or_create(&config.data_dir)?);
-        let (shard_count, incarnation, ports) = (usize::from(config.shards.get()), rand::random(), listeners.ports());
-        let (shards, catalog_thread) = (IdleShards::start(&config.cpus, shard_count)?, IdleThread::spawn("catalog")?);
-        let (catalog, inheritances, takeover, backend) = match &config.cluster {
+        let shard_count = usize::from(config.shards.get());
+        let incarnation = rand::random();
+        let ports = listeners.ports();
+        let shards = IdleShards::start(&config.cpus, shard_count)?;
+        let catalog_thread = IdleThread::spawn("catalog")?;
+        let (catalog, recovered_shards, takeover, backend) = match &config.cluster {
             None => open_alone(&folder, config, definitions)?,
             Some(cluster) => {
-                let Opened { catalog, stored, setup, inheritances, takeover } =
+                let Opened { catalog, stored, setup, recovered_shards, takeover } =
                     Opened::read(&folder, (config, cluster), definitions, incarnation)?;
-                (catalog, inheritances, takeover, CatalogBackend::Controller(Box::new((setup, stored))))
+                (catalog, recovered_shards, takeover, CatalogBackend::Controller(Box::new((setup, stored))))
             }
         };
 
         let (mesh, inboxes, operator_mail) = Mesh::with_extra_receiver(shard_count);
         let (failures, disk_watch) =
             DiskWatch::new(folder.clone(), config.disk_free_min, mesh.clone()).spawn(on_failure.clone())?;
-        let (published, clock) = (Arc::new(ArcSwap::from_pointee(catalog)), Clock::start());
-        let ((catalog_requests, inputs), (network, packets)) = (flume::unbounded(), flume::unbounded());
-        let (catalog_leader, has_data) =
-            (Arc::default(), matches!(&backend, CatalogBackend::Controller(it) if it.0.has_data));
+        let published = Arc::new(ArcSwap::from_pointee(catalog));
+        let clock = Clock::start();
+        let (catalog_requests, inputs) = flume::unbounded();
+        let (network, packets) = flume::unbounded();
+        let catalog_leader = Arc::default();
+        let has_data = matches!(&backend, CatalogBackend::Controller(it) if it.0.has_data);
 
         // A node's logs and packets hold about as much again as its queues.
         let limits = Limits::new(config.memory_limit / if config.cluster.is_some() { 2 } else { 1 }, shard_count);
@@ -142,7 +147,7 @@ impl Server {
         let (logins, login_checker) = logins::spawn(mesh.clone())?;
         let (mut wired_shards, mut disk_threads) = (Vec::new(), Vec::new());
         let sync_times: Vec<_> = (0..shard_count).map(|_| Arc::default()).collect();
-        for ((inbox, recovered_shard), id) in inboxes.into_iter().zip(inheritances).zip(0..) {
+        for ((inbox, recovered_shard), id) in inboxes.into_iter().zip(recovered_shards).zip(0..) {
             let (disk, threads) = DiskThreads::spawn(DiskContext {
                 folder: folder.clone(),
                 series: JournalSeries { incarnation, shard: id },
@@ -263,7 +268,7 @@ impl Server {
         self.addresses.iter().filter(move |(own, _)| *own == protocol).map(|(_, address)| *address)
     }
 
-    /// None without TLS. After an error, the old certificates stay in use.
+    /// Returns `None` without TLS. After an error, the old certificates stay in use.
     pub fn reload_certificates(&self) -> Option<anyhow::Result<()>> {
         let of_node = self.peers.as_ref().and_then(|(_, security)| security.certificates());
         self.certificates.as_deref().into_iter().chain(of_node).map(Certificates::reload).reduce(Result::and)
@@ -273,11 +278,14 @@ impl Server {
     pub fn stop(self, grace: Duration) -> anyhow::Result<()> {
         drop((self.acceptors, self.http));
         let (closing, closed) = flume::bounded(0);
-        let shards = 0..self.mesh.shard_count();
-        shards.clone().for_each(|shard| self.mesh.send(shard, ShardInput::CloseConnections(closing.clone())));
+        for shard in 0..self.mesh.shard_count() {
+            self.mesh.send(shard, ShardInput::CloseConnections(closing.clone()));
+        }
         drop(closing);
         let _ = closed.recv_timeout(grace);
-        shards.for_each(|shard| self.mesh.send(shard, ShardInput::Stop));
+        for shard in 0..self.mesh.shard_count() {
+            self.mesh.send(shard, ShardInput::Stop);
+        }
         self.shards.join();
         let expulsion = self.peers.and_then(|(network, _)| network.stop());
 
@@ -289,15 +297,16 @@ impl Server {
             order_rebuild(&self.folder).map_err(|error| self.folder.explain(error))?;
             tracing::error!("this node's data is damaged; the next start has the other nodes rebuild its replicas");
         }
-        let stored = closed.into_iter().collect::<Result<(), _>>().and_then(|()| conclude(&*self.folder, &catalog));
+        let stored =
+            closed.into_iter().collect::<Result<(), _>>().and_then(|()| record_clean_stop(&*self.folder, &catalog));
         damage.map_or(stored, Err).map_err(|error| self.folder.explain(error))?;
         expulsion.map_or(Ok(()), |rejection| Err(rejection.into()))
     }
 }
 
-/// What keeps the catalog on the disk.
+/// The backend keeps the catalog on the disk.
 enum CatalogBackend {
-    /// With what the start has changed in it.
+    /// The start has made these changes, which the file does not have yet.
     File(Vec<Change>),
     Controller(Box<(crate::controller::Setup, crate::controller::Stored)>),
 }
@@ -316,10 +325,10 @@ fn open_alone(
     }
     let mut catalog = Catalog::new(Placement::new(config.shards.get()));
     folder.read_catalog(&mut catalog).map_err(|error| folder.explain(error))?;
-    let (inheritances, takeover) =
+    let (recovered_shards, takeover) =
         recover(folder, &catalog, config.shards.get().into()).map_err(|error| folder.explain(error))?;
     let changes = seed::seed(&mut catalog, definitions, config)?.changes;
-    Ok((catalog, inheritances, takeover, CatalogBackend::File(changes)))
+    Ok((catalog, recovered_shards, takeover, CatalogBackend::File(changes)))
 }
 
 fn take_over_alone(
@@ -353,7 +362,8 @@ pub fn recover(
 ) -> Result<(Vec<RecoveredShard>, Takeover), StoreError> {
     let addresses: HashMap<_, _> = catalog.queue_addresses().map(|address| (address.id(), address)).collect();
     let mut recovered = store::recover(disk, catalog.next_queue_id(), |id| addresses.contains_key(&id))?;
-    let (mut queues, mut upgraded) = (Vec::from_iter((0..shard_count).map(|_| Vec::new())), Vec::new());
+    let mut queues: Vec<_> = (0..shard_count).map(|_| Vec::new()).collect();
+    let mut upgraded = Vec::new();
     let mut wal_reader = WalReader::new(disk, &recovered.journals);
     for (id, mut queue) in recovered.queues {
         let address = addresses[&id];
@@ -372,12 +382,14 @@ pub fn recover(
     Ok((shards.collect(), recovered.takeover))
 }
 
-/// Marks the stop as clean, once every journal is closed. It is not if the stored catalog is out of date: a deleted queue
-/// would come back, with no record of its deliveries.
-pub fn conclude(disk: &dyn Disk, catalog: &Catalog) -> Result<(), StoreError> {
+/// Call it once every journal is closed. The stop is not clean if the stored catalog is out of date, since a deleted
+/// queue would come back with no record of its deliveries.
+pub fn record_clean_stop(disk: &dyn Disk, catalog: &Catalog) -> Result<(), StoreError> {
     if catalog.has_in_doubt() { Ok(()) } else { store::mark_clean_stop(disk) }
 }
 
 fn send_batches(outbox: &mut Outbox, mesh: &Mesh<ShardInput>) {
-    outbox.take_batches().for_each(|(shard, batch)| mesh.send(shard.into(), ShardInput::Batch(batch)));
+    for (shard, batch) in outbox.take_batches() {
+        mesh.send(shard.into(), ShardInput::Batch(batch));
+    }
 }

@@ -26,7 +26,8 @@ const CACHE_SIZE: usize = 1 << 20;
 
 pub struct CatalogFile {
     path: PathBuf,
-    /// None after a failed commit, which may or may not have reached the disk. The next one writes everything.
+    /// This is `None` after a failed commit, which may or may not have reached the disk. The next commit writes
+    /// everything.
     database: Option<Database>,
 }
 
@@ -46,7 +47,7 @@ impl CatalogFile {
         load(&builder().create_with_backend(copy).map_err(store_error)?, catalog)
     }
 
-    /// Puts a file with all of `catalog` in place of any that is there, in one step.
+    /// Atomically replaces any existing file with one that has all of `catalog`.
     pub fn create(folder: &Path, catalog: &Catalog) -> Result<(), StoreError> {
         let path = folder.join(CATALOG).with_extension("unfinished");
         File::options().write(true).create(true).truncate(true).mode(0o600).open(&path).at(CATALOG)?;
@@ -70,7 +71,7 @@ impl CatalogFile {
 /// A copy of a file that another program is writing could look damaged.
 fn read_unless_locked(path: &Path) -> Result<Vec<u8>, StoreError> {
     let mut file = File::open(path).at(CATALOG)?;
-    // `redb` heeds both kinds of lock. A file system that has neither is read all the same.
+    // `redb` honours both kinds of lock. A file system that has neither is read all the same.
     let has_file_lock = matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock));
     let ranges = FileBackend::new(file.try_clone().at(CATALOG)?);
     let has_range_lock = matches!(ranges.try_lock_shared_range(Bound::Unbounded, Bound::Unbounded), Ok(false));

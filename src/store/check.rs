@@ -24,18 +24,18 @@ use crate::model::MessageView;
 pub struct Findings {
     pub files: usize,
     pub damaged: Vec<Damage>,
-    /// The files that must exist and do not. See [`give_up_missing_files`](super::give_up_missing_files).
+    /// These files must exist and do not. See [`give_up_missing_files`](super::give_up_missing_files).
     pub missing: Vec<String>,
-    /// Files and offsets. Start-up cuts these off; they hold nothing that was synced.
+    /// Each is a file and an offset. Start-up cuts these tails off, since they hold nothing that was synced.
     pub torn_tails: Vec<(String, u64)>,
-    /// The ids of the queues that the files speak of.
+    /// These are the ids of the queues that the files mention.
     pub queues: BTreeSet<u64>,
 }
 
 pub struct Damage {
     pub path: String,
     pub bytes: Vec<Range<u64>>,
-    /// As far as they can be told. A journal's damaged bytes may have held more.
+    /// The list may be incomplete, since a journal's damaged bytes may have held more messages.
     pub losses: Vec<Loss>,
 }
 
@@ -46,7 +46,7 @@ pub struct Loss {
     pub position: u64,
 }
 
-/// Changes nothing.
+/// Checks the folder without changing it.
 pub fn check(disk: &dyn Disk) -> Result<Findings, StoreError> {
     let known = KnownFiles::read(disk)?;
     let mut findings = Findings { missing: known.missing.clone(), ..Findings::default() };
@@ -88,7 +88,7 @@ pub fn check(disk: &dyn Disk) -> Result<Findings, StoreError> {
     Ok(findings)
 }
 
-/// The persistent messages that a segment's summary names, and that cannot be read.
+/// Returns the persistent messages that a segment's summary names, and that cannot be read.
 fn losses_in(contents: &Contents) -> Vec<Loss> {
     let Some(summary) = &contents.summary else { return Vec::new() };
     let is_missing = |position: &u64| contents.entries.binary_search_by_key(position, |entry| entry.0).is_err();
@@ -122,12 +122,14 @@ fn drop_covered_losses(disk: &dyn Disk, damaged: &mut [Damage]) -> Result<(), St
             _ => {}
         })?;
     }
-    damaged.iter_mut().for_each(|damage| damage.losses.retain(|loss| lost.contains(loss)));
+    for damage in damaged {
+        damage.losses.retain(|loss| lost.contains(loss));
+    }
     Ok(())
 }
 
 /// Copies the file to the folder for damaged ones, which must exist, and replaces it with its intact records.
-/// Gives the copy's path.
+/// Returns the copy's path.
 pub fn repair(disk: &dyn Disk, damage: &Damage) -> Result<String, StoreError> {
     let known_length = KnownFiles::read(disk)?.length_of(&damage.path);
     let copy = set_aside(disk, &damage.path)?;
@@ -162,7 +164,7 @@ impl Damage {
     }
 }
 
-/// Shows `visit` each intact record, with its message even if it only refers to an earlier one.
+/// Calls `visit` with each intact record, and with its message even if it only refers to an earlier one.
 pub(super) fn scan_intact(disk: &dyn Disk, path: &str, mut visit: impl FnMut(Record<'_>)) -> Result<(), StoreError> {
     let mut last_message = None;
     scan(disk, path, |item| {
@@ -200,8 +202,8 @@ fn repair_segment(disk: &dyn Disk, id: SegmentId, next_first: u64) -> Result<(),
     segment::write(disk, &NewSegment { id, span, entries: Vec::from_iter(entries) }).map(drop)
 }
 
-/// A journal needs no summaries, so the intact messages go to one. Recovery then also takes the lost ones from any other
-/// journal that still has them.
+/// A journal needs no summaries, so the intact messages go to one. Recovery then also takes the lost ones from any
+/// other journal that still has them.
 fn repair_pack(disk: &dyn Disk, path: &str) -> Result<(), StoreError> {
     let mut records = Vec::new();
     scan_intact(disk, path, |record| {

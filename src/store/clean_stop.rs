@@ -10,8 +10,8 @@ pub fn mark_clean_stop(disk: &dyn Disk) -> Result<(), StoreError> {
     disk.create(CLEAN_STOP).and_then(|_| disk.sync_folder("")).at(CLEAN_STOP)
 }
 
-/// None unless the last run stopped cleanly. The formats that have no manifest list their journals and segments here,
-/// after a checksum. A list that is absent or torn has no files.
+/// Returns `None` unless the last run stopped cleanly. The formats that have no manifest list their journals and
+/// segments here, after a checksum. A list that is absent or torn has no files.
 pub(super) fn files_at_clean_stop(
     disk: &dyn Disk,
     present: &BTreeSet<String>,

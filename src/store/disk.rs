@@ -12,15 +12,15 @@ pub trait Disk: Send + Sync {
     /// Makes an empty file, in place of any that has the path.
     fn create(&self, path: &str) -> io::Result<Box<dyn DiskFile>>;
     fn open(&self, path: &str) -> io::Result<Box<dyn DiskFile>>;
-    /// Works in a read-only folder too.
+    /// Opens a file for reading, which works in a read-only folder too.
     fn open_to_read(&self, path: &str) -> io::Result<Box<dyn DiskFile>> {
         self.open(path)
     }
-    /// The paths of the files in `folder`, sorted; none if it does not exist. The data folder itself is `""`.
+    /// Returns the sorted paths of the files in `folder`, or none if it does not exist. The data folder itself is `""`.
     fn list(&self, folder: &str) -> io::Result<Vec<String>>;
-    /// Atomic.
+    /// A rename is atomic.
     fn rename(&self, from: &str, to: &str) -> io::Result<()>;
-    /// Gives a file a further name, in the same folder. Where that fails, the store writes a copy.
+    /// Makes a hard link in the same folder. Where that fails, the store writes a copy.
     fn link(&self, _existing: &str, _new: &str) -> io::Result<()> {
         Err(io::ErrorKind::Unsupported.into())
     }
@@ -29,7 +29,7 @@ pub trait Disk: Send + Sync {
     fn sync_folder(&self, folder: &str) -> io::Result<()>;
     fn manifest(&self) -> &Manifest;
 
-    /// The whole file.
+    /// Reads the whole file.
     fn read(&self, path: &str) -> io::Result<Vec<u8>> {
         let file = self.open_to_read(path)?;
         let mut bytes = vec![0; file.size()? as usize];

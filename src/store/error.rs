@@ -1,4 +1,4 @@
-//! Why stored data cannot be used.
+//! The errors that make stored data unusable.
 
 use std::io;
 
@@ -40,12 +40,12 @@ impl StoreError {
         Self::Undecodable { what: what.to_string(), cause: cause.to_string() }
     }
 
-    /// Whether a running broker must stop. It retries after any other error.
+    /// Returns whether a running broker must stop. It retries after any other error.
     pub fn is_fatal(&self) -> bool {
         self.is_damage() || matches!(self, Self::Undecodable { .. })
     }
 
-    /// Whether `shardmq check --repair` is the remedy.
+    /// Returns whether `shardmq check --repair` is the remedy.
     pub fn is_damage(&self) -> bool {
         matches!(
             self,

@@ -2,7 +2,7 @@
 
 use std::{iter, ops::Range};
 
-/// One bit for each position, counted from the page's first. It takes no memory while there is no hole.
+/// This has one bit for each position, counted from the page's first. It takes no memory while there is no hole.
 #[derive(Clone, Default)]
 pub struct Holes(Box<[u8]>);
 
@@ -49,7 +49,7 @@ impl Holes {
     }
 }
 
-/// The runs of holes in the stored `bits` of a page that begins at `first`.
+/// Returns the runs of holes in the stored `bits` of a page that begins at `first`.
 pub(super) fn runs(first: u64, bits: &[u8]) -> impl Iterator<Item = Range<u64>> {
     let (mut next, end) = (0, 8 * bits.len());
     iter::from_fn(move || {

@@ -1,4 +1,4 @@
-//! The journals of earlier runs. Any of them may speak of any shard's queues.
+//! The journals of earlier runs. Any of them may have records of any shard's queues.
 
 use std::{collections::BTreeSet, sync::Mutex};
 
@@ -7,7 +7,8 @@ use crate::model::ShardId;
 #[derive(Default)]
 pub struct InheritedJournals {
     paths: Vec<String>,
-    /// Only a finished checkpoint takes a shard out. One that has stopped before still needs them.
+    /// Only a finished checkpoint removes a shard from the set. A shard that stops before then still needs the
+    /// journals.
     needed_by: Mutex<BTreeSet<ShardId>>,
 }
 
@@ -16,7 +17,7 @@ impl InheritedJournals {
         Self { paths, needed_by: Mutex::new((0..).take(shard_count).collect()) }
     }
 
-    /// For the journals of a cluster's catalog.
+    /// Tracks the journals of a cluster's catalog.
     pub fn of_catalog(paths: Vec<String>) -> Self {
         Self { paths, needed_by: Mutex::default() }
     }
@@ -25,7 +26,7 @@ impl InheritedJournals {
         self.paths.is_empty()
     }
 
-    /// Notes that `shard` has made a checkpoint. Gives the paths once every shard has.
+    /// Notes that `shard` has made a checkpoint. Returns the paths once every shard has.
     pub(super) fn release(&self, shard: ShardId) -> &[String] {
         let mut needed_by = self.needed_by.lock().expect("no holder of the lock panics");
         needed_by.remove(&shard);

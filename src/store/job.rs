@@ -45,12 +45,12 @@ pub enum Job {
 }
 
 pub enum Report {
-    /// The appends up to this one are as safe as they asked to be.
+    /// The appends up to this one are as durable as they asked to be.
     Journaled { serial: u64 },
     /// The journal has failed, and recovery would not trust its delivery windows. So deliveries need not wait for any.
     WindowsVoided { number: u64 },
     Segments {
-        /// A pack has one for each of its segments.
+        /// A pack has one report for each of its segments.
         reports: Vec<SegmentReport>,
         /// After a failed write, this job cleans up. Submit it later, when the disk may work again.
         clean_up: Option<Box<Job>>,
@@ -61,7 +61,7 @@ pub enum Report {
 
 pub struct SegmentReport {
     pub queue: QueueAddress,
-    /// The segment's first position.
+    /// This is the segment's first position.
     pub first: u64,
     pub result: SegmentResult,
 }

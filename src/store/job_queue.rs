@@ -19,7 +19,7 @@ const CLEAN_UPS: usize = 2;
 /// Jobs of one kind run in order. A clean-up also follows every earlier load and write, which may be of its segment.
 #[derive(Default)]
 pub struct JobQueue {
-    /// By kind. Each job comes with its place in the order of arrival.
+    /// There is one queue for each kind. Each job comes with its place in the order of arrival.
     queues: [VecDeque<(u64, Job)>; 3],
     arrivals: u64,
     last_kind: usize,
@@ -43,7 +43,7 @@ impl JobQueue {
         self.add(kind, job);
     }
 
-    /// Gives the job to run now. With [`Timestamp::NEVER`] no job is delayed, which suits a shutdown.
+    /// Returns the job to run now. With [`Timestamp::NEVER`] no job is delayed, which suits a shutdown.
     pub fn pop(&mut self, disk: &dyn Disk, now: Timestamp) -> Option<Job> {
         if self.removals_due.take_if(|due| *due <= now).is_some() {
             // After a failure each job tries again for itself, and reports it.
@@ -62,7 +62,7 @@ impl JobQueue {
         Some(job)
     }
 
-    /// When [`pop`](Self::pop) next has a job to give.
+    /// Returns when [`pop`](Self::pop) next has a job.
     pub fn deadline(&self) -> Option<Timestamp> {
         if self.queues.iter().all(VecDeque::is_empty) { self.removals_due } else { Some(Timestamp::default()) }
     }

@@ -10,7 +10,7 @@ use super::{
 };
 use crate::model::Timestamp;
 
-/// Leaves as long again for the sync itself, within the 200 ms that `--sync interval` promises.
+/// This leaves as long again for the sync itself, within the 200 ms that `--sync interval` promises.
 pub(super) const SYNC_DELAY: Duration = Duration::from_millis(100);
 const RETRY_DELAY: Duration = Duration::from_millis(500);
 /// Unsynced records are also kept in memory, in case the sync fails.
@@ -21,20 +21,20 @@ const BLOCK_SIZE: u64 = 4096;
 const SMALL_SYNC_MAX: u64 = 32 << 10;
 static ZEROS: [u8; 256 << 10] = [0; _];
 const WRITE_SIZE: usize = 512 << 10;
-/// A larger append is written from where it lies, so that its messages are not in memory once more.
+/// A larger append is written from its own buffer, so that its messages are not copied once more.
 const COPIED_SIZE_MAX: usize = 4 * WRITE_SIZE;
 
-/// When a persistent message is confirmed.
+/// This decides when a persistent message is confirmed.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub enum SyncMode {
-    /// Once it is on the disk.
+    /// A message is confirmed once it is on the disk.
     #[default]
     Always,
-    /// Once the operating system has it.
+    /// A message is confirmed once the operating system has it.
     Interval,
 }
 
-/// A turn's records.
+/// An append holds the records of one turn.
 pub struct Append {
     pub(super) records: Vec<u8>,
     pub(super) serial: u64,
@@ -63,14 +63,14 @@ pub struct JournalWriter {
     parts: u64,
     unsynced: VecDeque<Append>,
     unsynced_size: usize,
-    /// How many of `unsynced` are in `file`.
+    /// This many of `unsynced` are in `file`.
     written: usize,
-    /// The most that any append needs that has not been reported.
+    /// This is the greatest need among the appends that have not been reported.
     need: Need,
     due: Option<Timestamp>,
     failed: bool,
     marker: Marker,
-    /// What the last failure has left to report.
+    /// The last failure has left this report to send.
     voided: Option<Report>,
 }
 
@@ -79,13 +79,13 @@ struct OpenFile {
     path: String,
     epoch: u64,
     buffer: Vec<u8>,
-    /// Where `buffer` goes.
+    /// `buffer` will be written at this offset.
     offset: u64,
     synced: u64,
-    /// How much has been reported. With [`SyncMode::Interval`], that may be more than is synced.
+    /// This many bytes have been reported. With [`SyncMode::Interval`], that may be more than is synced.
     reported: u64,
     /// The last sync is not yet on record, so damage to it would pass for a torn tail.
-    owes_mark: bool,
+    owes_sync_record: bool,
     zeroed: u64,
 }
 
@@ -162,7 +162,7 @@ impl JournalWriter {
         closed
     }
 
-    fn write(&mut self, syncs: bool, marks: bool) -> Result<(), StoreError> {
+    fn write(&mut self, syncs: bool, records_sync: bool) -> Result<(), StoreError> {
         while let Some(epoch) = self.unsynced.get(self.written).map(|append| append.epoch) {
             if self.file.as_ref().is_some_and(|file| file.epoch != epoch) {
                 self.close_file()?;
@@ -182,8 +182,8 @@ impl JournalWriter {
         if syncs {
             return self.sync();
         }
-        if marks {
-            file.mark();
+        if records_sync {
+            file.record_sync();
         }
         file.flush().at(&file.path)
     }
@@ -209,32 +209,37 @@ impl JournalWriter {
     /// used again. Trimming it gives back space, but spares what was confirmed: a full disk may take no copy.
     fn abandon_file(&mut self) {
         self.written = 0;
-        let _ = self.file.take().map(|file| match file.synced.max(file.reported) {
+        let Some(file) = self.file.take() else { return };
+        let _ = match file.synced.max(file.reported) {
             0 => self.disk.remove(&file.path),
             kept => file.file.truncate(kept),
-        });
+        };
     }
 }
 
 impl OpenFile {
     fn create(disk: &dyn Disk, path: String, epoch: u64) -> Result<Self, StoreError> {
-        let (file, buffer) = (disk.create(&path).at(&path)?, file_header().to_vec());
-        Ok(Self { file, path, epoch, buffer, offset: 0, synced: 0, reported: 0, owes_mark: false, zeroed: 0 })
+        let file = disk.create(&path).at(&path)?;
+        let buffer = file_header().to_vec();
+        Ok(Self { file, path, epoch, buffer, offset: 0, synced: 0, reported: 0, owes_sync_record: false, zeroed: 0 })
     }
 
     fn add(&mut self, records: &mut [u8]) -> io::Result<()> {
-        self.mark();
+        self.record_sync();
         if records.len() > COPIED_SIZE_MAX {
             self.flush()?;
             Checksummer::for_file(&self.path).seal(records, self.offset);
-            return self.file.write_all_at(records, self.offset).map(|()| self.offset += records.len() as u64);
+            self.file.write_all_at(records, self.offset)?;
+            self.offset += records.len() as u64;
+            return Ok(());
         }
         self.buffer.extend_from_slice(records);
         if self.buffer.len() >= WRITE_SIZE { self.flush() } else { Ok(()) }
     }
 
-    fn mark(&mut self) {
-        if std::mem::take(&mut self.owes_mark) {
+    fn record_sync(&mut self) {
+        if self.owes_sync_record {
+            self.owes_sync_record = false;
             Record::Synced { offset: self.synced }.encode(&mut self.buffer);
         }
     }
@@ -258,7 +263,7 @@ impl OpenFile {
         Record::Padding { size: (padded_end - end) as usize }.encode(&mut self.buffer);
         self.flush()?;
         if self.offset >= self.zeroed && self.synced > 0 && self.offset - self.synced <= SMALL_SYNC_MAX {
-            // They only save time, so a disk with no room for them is no failure.
+            // The zeros only save time, so a disk with no room for them is no failure.
             let _ = self.file.write_all_at(&ZEROS, self.offset);
             self.zeroed = self.offset + ZEROS.len() as u64;
         }
@@ -266,13 +271,14 @@ impl OpenFile {
         if self.synced == 0 {
             disk.sync_folder(folder)?;
         }
-        (self.synced, self.owes_mark) = (self.offset, true);
+        self.synced = self.offset;
+        self.owes_sync_record = true;
         disk.manifest().record_journal(&self.path, self.synced);
         Ok(())
     }
 
     fn finish(&mut self, disk: &dyn Disk) -> io::Result<()> {
-        self.mark();
+        self.record_sync();
         self.flush()?;
         self.file.truncate(self.offset)?;
         self.file.sync()?;

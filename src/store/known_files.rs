@@ -13,11 +13,11 @@ use super::{
 };
 
 pub(super) struct KnownFiles {
-    /// In order of their paths.
+    /// These are sorted by path.
     pub(super) missing: Vec<String>,
     pub(super) stopped_cleanly: bool,
     lengths: BTreeMap<String, u64>,
-    /// Those that the clean stop of a format without a manifest has listed.
+    /// The clean stop of a format without a manifest has listed these files.
     closed: BTreeSet<String>,
 }
 
@@ -43,12 +43,12 @@ impl KnownFiles {
         Ok(Self { missing, stopped_cleanly, lengths, closed })
     }
 
-    /// How much of the file is known to have been synced.
+    /// Returns how much of the file is known to have been synced.
     pub(super) fn length_of(&self, path: &str) -> u64 {
         self.lengths.get(path).copied().unwrap_or(0)
     }
 
-    /// Otherwise a half record at the journal's end shows a cut, even though its length is not known.
+    /// A closed journal cannot be torn, so half a record at its end shows a cut even if its length is not known.
     pub(super) fn may_be_torn(&self, path: &str) -> bool {
         !self.closed.contains(path)
     }
@@ -62,7 +62,7 @@ impl KnownFiles {
     }
 }
 
-/// Whether the folder has had a cluster's catalog, even if that is gone.
+/// Returns whether the folder has had a cluster's catalog, even if that is gone.
 pub fn lists_cluster_files(disk: &dyn Disk) -> Result<bool, StoreError> {
     Ok(KnownFiles::read(disk)?.lengths.keys().any(|path| path.starts_with(CLUSTER)))
 }

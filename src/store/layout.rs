@@ -1,24 +1,24 @@
-//! What the files in a data folder are called. No name depends on where a queue is placed.
+//! The names of the files in a data folder. No name depends on where a queue is placed.
 
 use super::record::is_possible_place;
 
 pub const FORMAT_VERSION: u32 = 5;
 
 pub const CATALOG: &str = "catalog.redb";
-/// Has the journal of a cluster's catalog. Only a node's folder has it.
+/// This folder has the journal of a cluster's catalog. Only a node's data folder has it.
 pub const CLUSTER: &str = "cluster";
 pub const DAMAGED: &str = "damaged";
 pub const FOLDERS: [&str; 4] = [JOURNALS, SEGMENTS, SPILL, WINDOWS];
 
 pub(super) const JOURNALS: &str = "journal";
 pub(super) const SEGMENTS: &str = "segments";
-/// Segments with nothing in them that must survive a restart.
+/// This folder has the segments with nothing in them that must survive a restart.
 pub(super) const SPILL: &str = "spill";
-/// Has an empty file for each series of journals whose delivery windows can be trusted.
+/// This folder has an empty file for each series of journals whose delivery windows can be trusted.
 pub(super) const WINDOWS: &str = "windows";
-/// Lists the journals and segments that must exist.
+/// This file lists the journals and segments that must exist.
 pub(super) const MANIFEST: &str = "manifest";
-/// Exists only between a clean stop and the next start.
+/// This file exists only between a clean stop and the next start.
 pub(super) const CLEAN_STOP: &str = "clean-stop";
 
 pub(super) const JOURNAL_SUFFIX: &str = ".journal";
@@ -26,7 +26,7 @@ pub(super) const SEGMENT_SUFFIX: &str = ".segment";
 const PACK_SUFFIX: &str = ".pack";
 pub(super) const UNFINISHED_SUFFIX: &str = ".unfinished";
 
-/// Whether a run may write to this file or folder as it finds it.
+/// Returns whether a run may write to this file or folder as it finds it.
 pub fn is_written_in_place(path: &str) -> bool {
     [CATALOG, MANIFEST, CLUSTER].contains(&path) || FOLDERS.contains(&path) || path.ends_with(JOURNAL_SUFFIX)
 }
@@ -38,7 +38,7 @@ pub(super) fn is_pack(path: &str) -> bool {
 /// The journal files that one shard writes while the broker runs.
 #[derive(Debug, Clone, Copy)]
 pub struct JournalSeries {
-    /// Random. A file's checksums depend on its name, so no publisher can forge a record inside a body.
+    /// This is random. A file's checksums depend on its name, so no publisher can forge a record inside a body.
     pub incarnation: u64,
     pub shard: u16,
 }
@@ -46,15 +46,15 @@ pub struct JournalSeries {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct SegmentId {
     pub queue: u64,
-    /// The first position that it covers.
+    /// This is the first position that the segment covers.
     pub first: u64,
     pub durable: bool,
 }
 
 impl JournalSeries {
-    /// Stands for the shard in the series of a cluster's catalog.
+    /// This stands for the shard in the series of a cluster's catalog.
     pub const OF_CATALOG: u16 = u16::MAX;
-    /// Its journals have only the metadata of queues that were found without any.
+    /// The journals of this series have only the metadata of queues that were found without any.
     pub(super) const OF_UPGRADE: Self = Self { incarnation: 0, shard: 0 };
 
     pub(super) fn folder(self) -> &'static str {
@@ -90,7 +90,7 @@ impl SegmentId {
         path.starts_with(SEGMENTS)
     }
 
-    /// None for a name that the broker never gives.
+    /// Returns `None` for a name that the broker never uses.
     pub(super) fn of_durable(path: &str) -> Option<Self> {
         Self::of(path).filter(|id| id.durable)
     }

@@ -14,14 +14,14 @@ use super::{
 pub struct Wanted {
     /// The segment must have a message here.
     pub from: u64,
-    /// About how many bytes to read from there on. The first message is read whatever its size.
+    /// The load reads about this many bytes from there on. The first message is read whatever its size.
     pub size: usize,
-    /// Where to start looking for `from`.
+    /// The search for `from` starts here.
     pub bookmark: Option<Bookmark>,
 }
 
 impl Wanted {
-    /// The size that asks for the whole segment, checked against its summary. A shared body must be read this way.
+    /// This size asks for the whole segment, checked against its summary. A shared body must be read this way.
     pub const WHOLE: usize = usize::MAX;
 }
 
@@ -39,7 +39,7 @@ pub struct Bookmark {
 #[derive(Default)]
 pub struct Loaded {
     pub entries: Vec<(u64, Entry)>,
-    /// The start and the end of what was read, unless that was the whole segment.
+    /// These mark the start and the end of what was read, unless that was the whole segment.
     pub bookmarks: Vec<Bookmark>,
 }
 
@@ -111,19 +111,19 @@ fn read(
     Ok(loaded)
 }
 
-/// Gives a file's records in order. Anything but an intact record is damage.
+/// Returns a file's records in order. Anything but an intact record is damage.
 struct Reader<'a> {
     file: Box<dyn DiskFile>,
     path: &'a str,
     buffer: Vec<u8>,
-    /// How much of `buffer` lies before `offset`.
+    /// This much of `buffer` lies before `offset`.
     used: usize,
     offset: u64,
     end: u64,
 }
 
 impl Reader<'_> {
-    /// Whether the next record needs no further read.
+    /// Returns whether the next record needs no further read.
     fn has_whole_record(&self) -> bool {
         let unused = &self.buffer[self.used..];
         unused.first_chunk().is_some_and(|size| FRAME_SIZE + u32::from_le_bytes(*size) as usize <= unused.len())

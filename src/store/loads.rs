@@ -13,16 +13,16 @@ const SHARES: usize = 16;
 
 #[derive(Default)]
 pub struct Loads {
-    /// The size of each load that is under way, in order.
+    /// These are the sizes of the loads that are under way, in order.
     sizes: VecDeque<usize>,
     total: usize,
-    /// The queue and the first position of each page that waits for room.
+    /// These pages wait for room. Each is named by its queue and its first position.
     deferred: VecDeque<(QueueAddress, u64)>,
 }
 
 impl Loads {
-    /// Gives how many bytes to read now of a segment of `segment_size`. `None` means that the page has to wait, and is
-    /// among those that [`take_deferred`](Self::take_deferred) gives. `resident` is what messages hold in memory.
+    /// Returns how many bytes to read now of a segment of `segment_size`. `None` means that the page has to wait, and
+    /// is among those that [`take_deferred`](Self::take_deferred) gives. `resident` is what messages hold in memory.
     pub fn begin(
         &mut self,
         page: (QueueAddress, u64),
@@ -42,7 +42,7 @@ impl Loads {
         Some(size)
     }
 
-    /// The oldest load has been reported.
+    /// Call it when the oldest load has been reported.
     pub fn end(&mut self) {
         self.total -= self.sizes.pop_front().unwrap_or(0);
     }
@@ -56,8 +56,8 @@ impl Loads {
         self.deferred.is_empty() && self.free_memory(resident, limits) > 0
     }
 
-    /// Gives the pages that had to wait, oldest first. They may no longer be needed, so have their queues ask again for
-    /// as long as there is room. Give the rest to [`defer_again`](Self::defer_again).
+    /// Returns the pages that had to wait, oldest first. They may no longer be needed, so have their queues ask again
+    /// for as long as there is room. Give the rest to [`defer_again`](Self::defer_again).
     pub fn take_deferred(&mut self) -> VecDeque<(QueueAddress, u64)> {
         mem::take(&mut self.deferred)
     }

@@ -24,7 +24,7 @@ pub struct Manifest {
     /// The folder's format has a manifest, so a missing one is damage.
     pub(super) is_required: bool,
     pub(super) packs: Packs,
-    /// Never held during a sync, so that no confirm waits for another thread's.
+    /// This lock is never held during a sync, so that no confirm waits for another thread's.
     table: Mutex<Option<Table>>,
     /// Syncs take turns, because the kernel reports a failed write to only one of them.
     syncs: Mutex<Option<Box<dyn DiskFile>>>,
@@ -34,7 +34,8 @@ struct Table {
     file: Box<dyn DiskFile>,
     listed: BTreeMap<Box<str>, Slot>,
     free_slots: Vec<usize>,
-    /// Segments whose names are not synced yet, with the shard that wrote each. The journals still have their messages.
+    /// The names of these segments are not synced yet, so the journals still have their messages. Each comes with the
+    /// shard that wrote it.
     new_segments: BTreeMap<String, ShardId>,
     has_unsynced_removals: bool,
     /// After a failed write, the file may lack some of `listed`.
@@ -50,7 +51,7 @@ struct Slot {
 }
 
 impl Manifest {
-    /// For a folder whose format has one.
+    /// Call it for a folder whose format has a manifest.
     pub fn required() -> Self {
         Self { is_required: true, ..Self::default() }
     }
@@ -80,7 +81,7 @@ impl Manifest {
         }
     }
 
-    /// For a durable segment file or pack that `shard` has written.
+    /// Call it for a durable segment file or pack that `shard` has written.
     pub(super) fn note_new_file(&self, path: String, shard: ShardId) {
         self.with_table(|table| table.new_segments.insert(path, shard));
     }
@@ -112,7 +113,7 @@ impl Manifest {
         }
     }
 
-    /// For a clean stop, when no job is left.
+    /// Call it at a clean stop, when no job is left.
     pub(super) fn close(&self, disk: &dyn Disk) {
         let are_names_synced = disk.sync_folder(SEGMENTS).is_ok();
         self.with_table(|table| {
@@ -160,7 +161,7 @@ impl Manifest {
     }
 }
 
-/// Makes an empty one, unless the folder has one.
+/// Makes an empty manifest, unless the folder has one.
 pub fn create_manifest(disk: &dyn Disk) -> Result<(), StoreError> {
     match disk.open(MANIFEST) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => disk.create(MANIFEST).at(MANIFEST)?,

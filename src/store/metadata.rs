@@ -4,30 +4,31 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-/// It is always written whole. Stored by position: never reorder or change a field.
+/// The metadata is always written whole. It is encoded by position, so never reorder or change a field.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct QueueMetadata {
-    /// The highest one counts, so the order of replay does not matter. An upgrade writes 0, and the queue counts from 1.
+    /// The highest serial wins, so the order of replay does not matter. An upgrade writes 0, and the queue counts from
+    /// 1.
     pub serial: u64,
-    /// One position for each lane that has delivered anything. No message from there on has been delivered. `None`
-    /// means that any may have been.
+    /// This has one position for each priority that has delivered anything. No message from there on has been
+    /// delivered. `None` means that any may have been.
     pub window_ends: Option<Vec<u64>>,
     /// This holds for the messages that `earlier` does not cover.
     pub current: StoredLifetime,
-    /// Each holds up to its position, from the one before it in the same lane.
+    /// Each applies up to its position, from the previous one of the same priority.
     pub earlier: Vec<(u64, StoredLifetime)>,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 pub struct StoredLifetime {
     pub ttl: Option<Duration>,
-    /// The milliseconds to add to a message's stored time to get the wall clock's. It is 0 unless that clock was set
-    /// while the broker ran.
+    /// Adding this many milliseconds to a message's stored time gives the wall clock's. It is 0 unless that clock was
+    /// set while the broker ran.
     pub clock_offset: i64,
 }
 
 impl QueueMetadata {
-    /// For messages that a release without metadata has stored, or whose metadata is lost.
+    /// Returns the metadata for messages that a release without metadata has stored, or whose metadata is lost.
     pub fn at_upgrade(ttl: Option<Duration>) -> Self {
         Self { current: StoredLifetime { ttl, clock_offset: 0 }, ..Self::default() }
     }

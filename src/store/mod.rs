@@ -2,14 +2,13 @@
 //!
 //! A shard's [`Store`] does no I/O: it collects [`Append`]s for its [`JournalWriter`] and [`Job`]s for its
 //! segment files, and hears back through [`Report`]s. Those two, recovery and the offline check are plain
-//! blocking code over a [`Disk`], so that tests can run them on one that loses power at any step.
+//! blocking code over a [`Disk`], so that tests can run them on one that loses power at any point.
 
 mod catalog_file;
 mod check;
 mod clean_stop;
 mod disk;
 mod error;
-mod giving_up;
 mod holes;
 mod inherited;
 mod job;
@@ -24,6 +23,7 @@ mod metadata;
 mod operation;
 mod pack;
 mod packs;
+mod quarantine;
 mod record;
 mod recovered;
 mod recovery;
@@ -40,7 +40,6 @@ pub use check::{Damage, Findings, Loss, check, repair, set_aside};
 pub use clean_stop::mark_clean_stop;
 pub use disk::{Disk, DiskFile};
 pub use error::StoreError;
-pub use giving_up::{give_up_queues, has_journals, move_aside, salvage_wal};
 pub use holes::Holes;
 pub use inherited::InheritedJournals;
 pub use job::{Job, Report, SegmentReport, SegmentResult};
@@ -52,6 +51,7 @@ pub use load::{Bookmark, Loaded, Wanted};
 pub use manifest::{Manifest, create_manifest};
 pub use metadata::{QueueMetadata, StoredLifetime};
 pub use operation::{LastSequence, Operation, Proposals};
+pub use quarantine::{has_journals, move_aside, quarantine_queues, salvage_wal};
 pub use record::{Entry, first_position, priority_of};
 pub use recovered::{RecoveredItem, RecoveredQueue, raise_counts};
 pub use recovery::{WalPlace, WalReader, WalRecords, recover, recover_catalog};

@@ -13,7 +13,7 @@ use crate::{
     model::{Message, NodeId, QueueAddress, Timestamp},
 };
 
-/// Stored by position: add new ones at the end.
+/// Operations are encoded by position, so add new ones at the end.
 #[derive(Clone, Serialize, Deserialize)]
 pub enum Operation {
     Enqueue {
@@ -22,7 +22,7 @@ pub enum Operation {
         message: Message,
     },
     Settle(Range<u64>),
-    /// Clients have had each of these, and have returned it this often.
+    /// Clients have had each of these messages, and have returned it this often.
     DeliveryCount(Range<u64>, u32),
     LastSequence(NodeId, LastSequence),
     /// No leader serves the queue after this, so the catalog can forget it.
@@ -45,7 +45,7 @@ impl Operation {
         }
     }
 
-    /// Gives what a node of the release with data format 4 can read of it, during a rolling upgrade.
+    /// Returns what a node of the release with data format 4 can read of it, during a rolling upgrade.
     pub fn for_format_4(&self) -> Option<Self> {
         match self {
             &Self::Enqueue { position, at, ref message } => {
@@ -57,10 +57,10 @@ impl Operation {
     }
 }
 
-/// How far a queue has come with one node's publishes, so that a new leader takes none of them twice.
+/// This records the last of a node's publishes that a queue has taken, so that a new leader takes none twice.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct LastSequence {
-    /// Each run of the node numbers them from 1.
+    /// Each run of the node numbers its publishes from 1.
     pub run: u64,
     pub last: u64,
     pub last_refused: u64,
@@ -84,7 +84,7 @@ impl Proposals {
         self.0.remove(&queue)
     }
 
-    /// The ids of those that have any.
+    /// Returns the ids of the queues that have proposals.
     pub fn queues(&self) -> Vec<u64> {
         self.0.keys().copied().collect()
     }

@@ -19,7 +19,7 @@ pub(super) struct Member {
     pub(super) contents: Contents,
 }
 
-/// Gives the bytes and the size of each segment.
+/// Returns the bytes and the size of each segment.
 pub(super) fn write(
     disk: &dyn Disk,
     path: &str,
@@ -51,7 +51,7 @@ pub(super) fn read(disk: &dyn Disk, path: &str) -> Result<Vec<(Range<u64>, Segme
     Ok(whole.collect())
 }
 
-/// Gives what can be read of each member, and the damage.
+/// Returns what can be read of each member, and the damage.
 pub(super) fn salvage(disk: &dyn Disk, path: &str) -> Result<(Vec<Member>, Vec<Gap>), StoreError> {
     let durable = SegmentId::is_in_durable_folder(path);
     let (mut members, mut gaps) = (Vec::<Member>::new(), Vec::new());

@@ -1,7 +1,7 @@
 //! Knows which segments are in which pack, and gives back the space of those that are removed.
 //!
-//! A removed segment stays in its pack until half of the pack is unused. Recovery may find it there, and learns from the
-//! journal that it is settled. After the shard count has changed, several shards have segments in one pack.
+//! A removed segment stays in its pack until half of the pack is unused. Recovery may find it there, and learns from
+//! the journal that it is settled. After the shard count has changed, several shards have segments in one pack.
 
 use std::{
     collections::BTreeMap,
@@ -17,7 +17,7 @@ pub(super) struct Packs(Mutex<BTreeMap<SegmentId, Arc<Mutex<Pack>>>>);
 
 pub(super) struct Pack {
     path: String,
-    /// The bytes of each segment that is still needed.
+    /// These are the byte ranges of the segments that are still needed.
     members: BTreeMap<SegmentId, Range<u64>>,
     used_size: u64,
     /// The file is written again once `used_size` has fallen to this.
@@ -35,7 +35,7 @@ impl Packs {
         }
     }
 
-    /// Gives the size of each segment.
+    /// Returns the size of each segment.
     pub(super) fn create(
         &self,
         disk: &dyn Disk,
@@ -51,7 +51,7 @@ impl Packs {
         Ok(sizes)
     }
 
-    /// Calls `read` with the path of the segment's pack and its bytes there. Gives `None` if it is in no pack.
+    /// Calls `read` with the path of the segment's pack and its bytes there. Returns `None` if it is in no pack.
     pub(super) fn with_place<T>(&self, id: SegmentId, read: impl FnOnce(&str, Range<u64>) -> T) -> Option<T> {
         let pack = lock(&self.0).get(&id)?.clone();
         // The lock keeps another shard from rewriting the file during the read.

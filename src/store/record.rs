@@ -15,13 +15,13 @@ use crate::{
 
 const MAGIC: [u8; 8] = *b"shardmq\0";
 pub(super) const FILE_HEADER_SIZE: usize = 16;
-/// The payload's size, a checksum of that size and its place, and a checksum of the payload.
+/// A frame has the payload's size, a checksum of that size and its place, and a checksum of the payload.
 pub(super) const FRAME_SIZE: usize = 12;
 
-/// What a record adds to a message: the frame, the kind, three numbers and the size of the extra fields.
+/// A record adds this much to a message: the frame, the kind, three numbers and the size of the extra fields.
 pub(super) const ENQUEUED_OVERHEAD: usize = FRAME_SIZE + 1 + 3 * 8 + 1;
 
-/// A position's top bits are its lane.
+/// A position's top bits are its priority.
 const PRIORITY_SHIFT: u32 = 56;
 /// No broker gets near these. A file that does is damaged, and counting on from there would overflow.
 const LOG_LENGTH_MAX: u64 = 1 << (PRIORITY_SHIFT - 2);
@@ -31,16 +31,16 @@ pub fn priority_of(position: u64) -> u8 {
     (position >> PRIORITY_SHIFT) as u8
 }
 
-pub fn first_position(lane: u8) -> u64 {
-    u64::from(lane) << PRIORITY_SHIFT
+pub fn first_position(priority: u8) -> u64 {
+    u64::from(priority) << PRIORITY_SHIFT
 }
 
-/// Whether a broker could have put a message there.
+/// Returns whether a broker could have put a message there.
 pub(super) fn is_possible_place(queue: u64, position: u64) -> bool {
     queue <= QUEUE_ID_MAX && position - first_position(priority_of(position)) <= LOG_LENGTH_MAX
 }
 
-/// A message in a queue.
+/// A queue has this message.
 #[derive(Clone)]
 pub struct Entry {
     pub message: Message,
@@ -49,7 +49,7 @@ pub struct Entry {
 
 #[derive(Clone)]
 pub(super) enum Record<'a> {
-    /// Without a message, it has that of the last record that had one.
+    /// `None` means the message of the last record that had one.
     Enqueued {
         queue: u64,
         position: u64,
@@ -74,7 +74,7 @@ pub(super) enum Record<'a> {
     Padding {
         size: usize,
     },
-    /// A segment's first record. `persistent` has a bit for each position that it covers.
+    /// This is a segment's first record. `persistent` has a bit for each position that the segment covers.
     Summary {
         span: u32,
         count: u32,
@@ -82,9 +82,9 @@ pub(super) enum Record<'a> {
         body_size: u64,
         persistent: &'a [u8],
     },
-    /// Comes before the summary in a segment of one message that may have a name in several queues.
+    /// This comes before the summary in a segment of one message that may have a name in several queues.
     SharedBody(StoredBodyId),
-    /// A step of a Raft group's log. Steps have an order, which `serial` gives. The catalog's group is queue 0.
+    /// This is a WAL record of a Raft group. `serial` gives their order. The catalog's group is queue 0.
     Wal {
         queue: u64,
         serial: u64,
@@ -99,13 +99,13 @@ pub(super) enum Record<'a> {
         queue: u64,
         positions: Range<u64>,
     },
-    /// Like `Settled`, for each position from `first` on that has its bit set.
+    /// This is like `Settled`, for each position from `first` on that has its bit set.
     Holes {
         queue: u64,
         first: u64,
         bits: &'a [u8],
     },
-    /// Starts a segment in a pack. `following` is the number of segments after it, so that a cut is noticed.
+    /// This starts a segment in a pack. `following` is the number of segments after it, so that a cut is noticed.
     Member {
         queue: u64,
         first: u64,
@@ -126,9 +126,11 @@ impl<'a> Record<'a> {
         match *self {
             Self::Enqueued { queue, position, at, message } => {
                 put(out, if message.is_some() { 1 } else { 2 }, [queue, position, at.0]);
-                // The size of the extra fields. New fields go in the message's envelope instead.
+                // This byte is the size of the extra fields. New fields go in the message's envelope instead.
                 out.push(0);
-                message.into_iter().for_each(|message| message.pack(out));
+                if let Some(message) = message {
+                    message.pack(out);
+                }
             }
             Self::Settled { queue, ref positions } => put(out, 3, [queue, positions.start, positions.end]),
             Self::Delivered { queue, ref positions, returns } => {
@@ -167,7 +169,7 @@ impl<'a> Record<'a> {
         self.place().map(|(queue, _)| queue)
     }
 
-    /// The queue and the first position that it speaks of. No record speaks of two lanes.
+    /// Returns the queue and the first position that the record is about. No record covers two priorities.
     pub(super) fn place(&self) -> Option<(u64, u64)> {
         match self {
             Self::Enqueued { queue, position, .. } => Some((*queue, *position)),
@@ -238,7 +240,7 @@ pub(super) fn file_header() -> [u8; FILE_HEADER_SIZE] {
     header
 }
 
-/// The format version, if the header is intact.
+/// Returns the format version, if the header is intact.
 pub(super) fn version_in(header: &[u8]) -> Option<u32> {
     let mut numbers = header.strip_prefix(&MAGIC)?;
     let (version, checksum) = (numbers.try_get_u32_le().ok()?, numbers.try_get_u32_le().ok()?);
@@ -254,7 +256,7 @@ impl Checksummer {
         Self(crc32c::crc32c(path.rsplit('/').next().unwrap_or(path).as_bytes()))
     }
 
-    /// Such a file has many names.
+    /// A shared body's file has many names, so its checksums use a fixed one. That name is part of the data format.
     pub(super) fn for_shared_bodies() -> Self {
         Self::for_file("twins")
     }
@@ -267,11 +269,12 @@ impl Checksummer {
             let of_frame = self.of_frame(offset, size);
             frame[4..8].copy_from_slice(&of_frame.to_le_bytes());
             frame[8..].copy_from_slice(&crc32c::crc32c_append(of_frame, payload).to_le_bytes());
-            (records, offset) = (rest, offset + FRAME_SIZE as u64 + u64::from(size));
+            records = rest;
+            offset += FRAME_SIZE as u64 + u64::from(size);
         }
     }
 
-    /// The payload's size, if a record's frame is at `offset`.
+    /// Returns the payload's size, if a record's frame is at `offset`.
     pub(super) fn payload_size(self, mut frame: &[u8], offset: u64) -> Option<usize> {
         let size = frame.get_u32_le();
         (size > 0 && frame.get_u32_le() == self.of_frame(offset, size)).then_some(size as usize)

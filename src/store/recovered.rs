@@ -11,14 +11,15 @@ use super::{Entry, Operation, QueueMetadata, SegmentSummary, WalPlace, priority_
 
 #[derive(Default)]
 pub struct RecoveredQueue {
-    /// By priority.
+    /// There is one log for each priority.
     logs: BTreeMap<u8, RecoveredLog>,
-    /// The records of its Raft log, by serial. They have every message that the journals saw, so they stay on disk.
+    /// These are the queue's WAL records, by serial. They have every message that the journals saw, so they stay on
+    /// disk.
     pub wal: BTreeMap<u64, WalPlace>,
     pub metadata: Option<QueueMetadata>,
-    /// If not, messages may have been delivered beyond the window in the metadata.
+    /// Unless this is set, messages may have been delivered beyond the window in the metadata.
     pub is_window_reliable: bool,
-    /// If so, a local queue has recorded each delivery.
+    /// If this is set, a local queue has recorded each delivery.
     pub stopped_cleanly: bool,
 }
 
@@ -29,11 +30,11 @@ pub enum RecoveredItem {
 
 #[derive(Default)]
 struct RecoveredLog {
-    /// By first position. Each has its own settlements as holes, which take a bit each.
+    /// These are keyed by first position. Each has its own settlements as holes, which take a bit each.
     segments: BTreeMap<u64, SegmentSummary>,
-    /// The unsettled messages that are in no segment.
+    /// These unsettled messages are in no segment.
     entries: BTreeMap<u64, Entry>,
-    /// The settlements that reach beyond any one segment.
+    /// These settlements reach beyond any one segment.
     settled: RangeSet<u64>,
     delivery_counts: RangeMap<u64, u32>,
     parked: RangeSet<u64>,
@@ -69,8 +70,8 @@ impl RecoveredQueue {
         }
     }
 
-    /// For an operation that is in the Raft log with no record of its commit. A segment may have reached the disk before
-    /// that record did, and proves that the messages before its own were committed.
+    /// Call it for an operation that is in the Raft log with no record of its commit. A segment may have reached the
+    /// disk before that record did, and proves that the messages before its own were committed.
     pub fn add_if_proven(&mut self, operation: Operation) {
         if let Operation::Enqueue { position, .. } = operation
             && self.logs.get(&priority_of(position)).is_some_and(|log| log.segments.range(position..).next().is_some())
@@ -79,8 +80,8 @@ impl RecoveredQueue {
         }
     }
 
-    /// Gives each priority's segments and messages by position, and then what is known about them. The metadata is not
-    /// among the items.
+    /// Returns each priority's segments and messages by position, and then what is known about them. The metadata is
+    /// not among the items.
     pub fn into_items(self) -> impl Iterator<Item = RecoveredItem> {
         self.logs.into_values().flat_map(RecoveredLog::into_items)
     }
@@ -97,7 +98,7 @@ impl RecoveredQueue {
         }
     }
 
-    /// Whether a message at this position is neither settled nor in a segment.
+    /// Returns whether a message at this position is neither settled nor in a segment.
     fn needs(&self, position: u64) -> bool {
         self.logs.get(&priority_of(position)).is_none_or(|log| {
             let segment = log.segments.range(..=position).next_back();

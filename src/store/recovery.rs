@@ -22,16 +22,16 @@ const VERIFIED_SIZE_MAX: u64 = 64 << 20;
 
 #[derive(Default)]
 pub struct Recovered {
-    /// By queue id.
+    /// The keys are queue ids.
     pub queues: BTreeMap<u64, RecoveredQueue>,
     /// These are needed until every shard has made a checkpoint.
     pub journals: Vec<String>,
     pub takeover: Takeover,
 }
 
-/// Where a record of a Raft log is.
+/// This locates a WAL record.
 pub struct WalPlace {
-    /// An index into [`Recovered::journals`].
+    /// This is an index into [`Recovered::journals`].
     journal: usize,
     bytes: Range<u64>,
 }
@@ -42,7 +42,7 @@ pub struct WalReader<'a> {
     open: Option<(usize, Box<dyn DiskFile>)>,
 }
 
-/// What a Raft group has recorded, by serial.
+/// These are a Raft group's WAL records, by serial.
 pub type WalRecords = BTreeMap<u64, Vec<u8>>;
 
 struct Recovery<'a> {
@@ -82,7 +82,8 @@ pub fn recover(disk: &dyn Disk, next_queue_id: u64, exists: impl Fn(u64) -> bool
     Ok(Recovered { queues, journals, takeover })
 }
 
-/// Gives the Raft log of a cluster's catalog, and the journals that have it. The [`Takeover`] of [`recover`] syncs those.
+/// Returns the Raft log of a cluster's catalog, and the journals that have it. The [`Takeover`] of [`recover`] syncs
+/// those.
 pub fn recover_catalog(disk: &dyn Disk) -> Result<(WalRecords, Vec<String>), StoreError> {
     let known = KnownFiles::read(disk)?;
     known.require(CLUSTER)?;
@@ -181,7 +182,8 @@ impl Recovery<'_> {
     }
 
     fn read_messages(&mut self, path: &str) -> Result<(), StoreError> {
-        // A message that goes to several queues is recorded once, so it is kept even if its first queue needs it no more.
+        // A message that goes to several queues is recorded once, so it is kept even if its first queue needs it no
+        // more.
         let mut last_message = None;
         survey_journal(self.disk, path, 0, |record, _| {
             let Record::Enqueued { queue, position, at, message } = record else { return };

@@ -8,14 +8,14 @@ use super::{
     record::{self, Checksummer, FILE_HEADER_SIZE, FRAME_SIZE, Record},
 };
 
-/// Enough for a segment's summary, which is all that start-up reads of most.
+/// This is enough for a segment's summary, which is all that start-up reads of most segments.
 const FIRST_READ_SIZE: usize = 4 << 10;
 const READ_SIZE: usize = 256 << 10;
-/// A journal may end in a long run of zeros, which is passed in steps of about this.
+/// A journal may end in a long run of zeros, which is skipped about this many bytes at a time.
 const BLANK: [u8; 128] = [0; _];
 
 pub(super) enum Item<'a> {
-    /// With the offset of its end.
+    /// A record comes with the offset of its end.
     Record(Record<'a>, u64),
     Gap(Gap),
 }
@@ -24,9 +24,9 @@ pub(super) enum Item<'a> {
 #[derive(Clone)]
 pub(super) struct Gap {
     pub(super) bytes: Range<u64>,
-    /// Only zeros, as in the part of a journal that was never written.
+    /// The gap has only zeros, as in the part of a journal that was never written.
     pub(super) is_blank: bool,
-    /// The queue and position of the message that it seems to have held.
+    /// This is the queue and the position of the message that the gap seems to have held.
     pub(super) seems_to_hold: Option<(u64, u64)>,
 }
 
@@ -37,7 +37,7 @@ struct Window {
     bytes: Vec<u8>,
 }
 
-/// Shows `visit` everything in the file, in order. Gives the file's size.
+/// Calls `visit` with everything in the file, in order. Returns the file's size.
 pub(super) fn scan(
     disk: &dyn Disk,
     path: &str,
@@ -46,7 +46,7 @@ pub(super) fn scan(
     scan_fitting(disk, path, |_| true, visit)
 }
 
-/// Like `scan`, but an intact record is a gap too unless it `fits`.
+/// Works like `scan`, but an intact record is a gap too unless it `fits`.
 pub(super) fn scan_fitting(
     disk: &dyn Disk,
     path: &str,
@@ -104,7 +104,7 @@ pub(super) fn scan_fitting(
     Ok(file_size)
 }
 
-/// Only its name says where a twin's message belongs.
+/// Only the file's name says where a shared body belongs.
 fn placed(record: Record<'_>, shared_body: Option<SegmentId>) -> Record<'_> {
     match (record, shared_body) {
         (Record::Enqueued { at, message, .. }, Some(id)) => {
@@ -114,17 +114,17 @@ fn placed(record: Record<'_>, shared_body: Option<SegmentId>) -> Record<'_> {
     }
 }
 
-/// What is wrong with a journal file, if anything.
+/// This says what is wrong with a journal file, if anything.
 pub(super) struct JournalSurvey {
-    /// Gaps in what had been synced.
+    /// These gaps are in the part that had been synced.
     pub(super) damage: Vec<Gap>,
-    /// Where the unsynced rest stops making sense, and whether anything was written beyond.
+    /// This says where the unsynced rest stops making sense, and whether anything was written beyond.
     pub(super) tail: Option<(u64, bool)>,
     pub(super) file_size: u64,
 }
 
-/// Shows `visit` the records up to the first gap, each with the offset of its end, and judges the rest. The manifest
-/// gives `known_length`.
+/// Calls `visit` with the records up to the first gap, each with the offset of its end, and judges the rest. The
+/// manifest gives `known_length`.
 pub(super) fn survey_journal(
     disk: &dyn Disk,
     path: &str,
@@ -159,7 +159,7 @@ impl Gap {
 }
 
 impl Window {
-    /// None if the file ends before.
+    /// Returns `None` if the file is too short.
     fn get(&mut self, offset: u64, size: usize) -> std::io::Result<Option<&[u8]>> {
         let end = offset + size as u64;
         if end > self.file_size {

@@ -14,47 +14,47 @@ use super::{
     shared_bodies::StoredBodyId,
 };
 
-/// The most positions in a segment, and so in a page. Pages let the middle of a lane go while one old message stays
-/// unacknowledged.
+/// A segment, and so a page, covers at most this many positions. Pages let the middle of a log go while one old message
+/// stays unacknowledged.
 pub const SPAN_MAX: u32 = 4096;
-/// Where damage is said to be when the records are intact, but the summary is not true.
+/// Damage is reported at this place when the records are intact, but the summary is wrong.
 pub(super) const SUMMARY_OFFSET: u64 = FILE_HEADER_SIZE as u64;
 
 #[derive(Debug, Clone, Copy)]
 pub struct SegmentSize {
     pub messages: u32,
     pub bytes: u64,
-    /// It shares its file with others, so it is never written again by itself.
+    /// A packed segment shares its file with others, so it is never rewritten by itself.
     pub is_packed: bool,
 }
 
-/// What is to be written.
+/// This is a segment that is about to be written.
 pub struct NewSegment {
     pub id: SegmentId,
     pub span: u32,
-    /// By position.
+    /// These are sorted by position.
     pub entries: Vec<(u64, Entry)>,
 }
 
-/// What start-up needs to know of a segment.
+/// Start-up needs to know only this much of a segment.
 #[derive(Clone)]
 pub struct SegmentSummary {
     pub id: SegmentId,
-    /// How many positions it covers. It has every message that was there when it was written.
+    /// The segment covers this many positions. It has every message that was there when it was written.
     pub span: u32,
     pub size: SegmentSize,
-    /// The number of its persistent messages, and the size of their bodies.
+    /// This is the number of its persistent messages, and the size of their bodies.
     pub persistent: u32,
     pub body_size: u64,
     /// Other segments with the same id have the same message. Only [`read_summary`] gives it.
     pub shared_body: Option<StoredBodyId>,
-    /// The positions without a persistent message. Recovery adds those that are settled.
+    /// These positions have no persistent message. Recovery adds those that are settled.
     pub holes: Holes,
-    /// How many positions are no holes.
+    /// This many positions are not holes.
     pub live: u32,
 }
 
-/// Everything that can be read of a segment.
+/// This has everything that can be read of a segment.
 #[derive(Default)]
 pub(super) struct Contents {
     pub(super) summary: Option<SegmentSummary>,
@@ -75,7 +75,7 @@ impl SegmentSummary {
         Some(Self { id, span, size, persistent: live, body_size, shared_body: None, holes, live })
     }
 
-    /// The positions that are no holes.
+    /// Returns the positions that are not holes.
     pub(super) fn live_positions(&self) -> impl Iterator<Item = u64> {
         self.positions().filter(|position| !self.holes.contains((position - self.id.first) as usize))
     }
@@ -104,7 +104,7 @@ impl SegmentSummary {
 }
 
 impl NewSegment {
-    /// The size of its messages' records.
+    /// Returns the size of its messages' records.
     pub(super) fn size(&self) -> usize {
         self.entries.iter().map(|(_, entry)| entry.message.view().size() + ENQUEUED_OVERHEAD).sum()
     }
@@ -145,7 +145,7 @@ pub(super) fn write(disk: &dyn Disk, segment: &NewSegment) -> Result<SegmentSize
     write_as(disk, segment, None)
 }
 
-/// For a page of one message. It takes no room if the `earlier` segment of that message is still there.
+/// Writes a page of one shared body. It takes no room if the `earlier` segment of that message is still there.
 pub(super) fn write_shared(
     disk: &dyn Disk,
     segment: &NewSegment,
@@ -176,7 +176,7 @@ fn write_as(
     Ok(size)
 }
 
-/// Gives `path` these contents in one step. If `durable`, a power cut leaves the old or the new.
+/// Atomically replaces the contents of `path`. If `durable`, a power cut leaves the old or the new.
 pub(super) fn replace(disk: &dyn Disk, path: &str, pieces: &[&[u8]], durable: bool) -> Result<(), StoreError> {
     let unfinished = format!("{path}{UNFINISHED_SUFFIX}");
     let written = disk.create(&unfinished).and_then(|file| {
@@ -189,7 +189,7 @@ pub(super) fn replace(disk: &dyn Disk, path: &str, pieces: &[&[u8]], durable: bo
         disk.rename(&unfinished, path)
     });
     if written.is_err() {
-        // To give back the space at once. A later job, or start-up, removes it otherwise.
+        // This frees the space at once. If it fails, a later job or start-up removes the file.
         let _ = disk.remove(&unfinished);
     }
     written.at(path)
@@ -239,7 +239,8 @@ pub(super) fn salvage(disk: &dyn Disk, id: SegmentId, next_first: u64) -> Result
         Record::Enqueued { queue, position, message: Some(_), .. }
             if queue == id.queue && unused.contains(&position) =>
         {
-            (unused.start, awaits_summary) = (position + 1, false);
+            unused.start = position + 1;
+            awaits_summary = false;
             true
         }
         Record::SharedBody(_) => awaits_summary,
@@ -267,7 +268,7 @@ pub(super) fn salvage(disk: &dyn Disk, id: SegmentId, next_first: u64) -> Result
     Ok(contents)
 }
 
-/// The durable segments, each with where its queue's next one begins.
+/// Returns the durable segments, each with the position at which its queue's next one begins.
 pub(super) fn list(disk: &dyn Disk) -> Result<Vec<(SegmentId, u64)>, StoreError> {
     // In order of name, a queue's segments follow each other by position.
     let ids: Vec<_> = disk.list(SEGMENTS).at(SEGMENTS)?.iter().filter_map(|path| SegmentId::of_durable(path)).collect();

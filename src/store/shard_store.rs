@@ -16,14 +16,14 @@ const LINGER: Duration = Duration::from_millis(10);
 /// A sync ends with padding, which takes room in the file as well.
 const PADDING_SIZE_MEAN: u64 = 2048;
 
-/// The sizes, in bytes, at which one shard moves things to disk.
+/// At these sizes, in bytes, one shard moves things to disk.
 #[derive(Debug, Clone, Copy)]
 pub struct Limits {
     /// Above this much in memory, messages that are not needed soon move out.
     pub memory_soft: usize,
-    /// Above this, any do.
+    /// Above this, any message may move out.
     pub memory_hard: usize,
-    /// The most in one page of a queue, and so in one segment, unless it is a single message.
+    /// A page, and so a segment, holds at most this much, unless it is a single message.
     pub page: usize,
     /// A smaller segment is not worth a file of its own, and goes in a pack.
     pub segment_min: usize,
@@ -51,34 +51,34 @@ impl Limits {
 
 pub struct Store {
     pub limits: Limits,
-    /// What the shard's queues hold in memory. A message counts for each queue that has it, unless it is among the
-    /// `shared_bodies`.
+    /// The shard's queues hold this many bytes in memory. A message counts for each queue that has it, unless it is
+    /// among the `shared_bodies`.
     pub resident: usize,
-    /// The part of `resident` that goes once it is written.
+    /// This part of `resident` leaves memory once it is written.
     pub evicting: usize,
     /// Some segment may be mostly settled.
     pub has_sparse_segments: bool,
     pub shared_bodies: SharedBodies,
     pub proposals: Proposals,
     pub windows: Windows,
-    /// The milliseconds by which the wall clock is ahead of the times that the shard takes and stores.
+    /// The wall clock is this many milliseconds ahead of the times that the shard takes and stores.
     pub clock_offset: i64,
     pub loads: Loads,
-    /// The rewrites of sparse segments that have been submitted and not reported.
+    /// This many rewrites of sparse segments have been submitted and not reported.
     pub rewrites: usize,
     records: Vec<u8>,
     last_message: Option<Message>,
     need: Need,
     lingers_until: Option<Timestamp>,
-    /// When the journal will have synced, unasked, the records that nobody waits for.
+    /// By this time the journal will have synced, unasked, the records that nobody waits for.
     unasked_sync_at: Timestamp,
     capacity_hint: usize,
     epoch: u64,
-    /// Every byte that has gone to the journal in this run.
+    /// This counts every byte that has gone to the journal in this run.
     journaled: u64,
     appends: u64,
     jobs: Vec<Job>,
-    /// The small segments of this turn, which will share files.
+    /// These small segments of the current turn will share files.
     small_segments: Vec<(QueueAddress, NewSegment)>,
     packs: u64,
     writes: u64,
@@ -139,14 +139,15 @@ impl Store {
         let is_repeat = self.last_message.as_ref().is_some_and(|last| last.is_same(message));
         let view = (!is_repeat).then(|| message.view());
         if let Some(large) = view.filter(|view| view.has_large_body()) {
-            // With room for the small records that follow, which would otherwise have it all copied.
+            // This leaves room for the small records that follow, which would otherwise make the buffer reallocate.
             self.records.reserve(large.size() + large.size() / 16);
         }
         Record::Enqueued { queue: queue.id(), position, at, message: view }.encode(&mut self.records);
         self.last_message = Some(message.clone());
     }
 
-    /// For a large message that is about to be put in a page. None if no other queue has it or will get it.
+    /// Call it for a large message that is about to be put in a page. It returns `None` if no other queue has the
+    /// message or will get it.
     #[cold]
     pub fn shared_body_for(&mut self, entry: &Entry) -> Option<SharedBodyId> {
         let own_clones = usize::from(self.last_message.as_ref().is_some_and(|last| last.is_same(&entry.message)));
@@ -155,7 +156,8 @@ impl Store {
             .or_else(|| (entry.message.clones() > own_clones).then(|| self.shared_bodies.issue()))
     }
 
-    /// For a queue that stores every message. All those of one fanout get the same, so that it is journaled once.
+    /// Call it for a queue that stores every message. All such queues of one fanout get the same copy, so that it is
+    /// journaled once.
     pub fn made_persistent(&self, message: &Message) -> Message {
         let parts = message.view().parts();
         let wanted = MessageParts { flags: parts.flags | Flags::PERSISTENT, ..parts };
@@ -176,7 +178,7 @@ impl Store {
         Record::Metadata { queue: queue.id(), metadata: Box::new(metadata.clone()) }.encode(&mut self.records);
     }
 
-    /// Like [`await_sync`](Self::await_sync), for a queue that is to dispatch once its delivery window is stored.
+    /// Works like [`await_sync`](Self::await_sync), for a queue that must dispatch once its delivery window is stored.
     pub fn await_window(&mut self, queue: QueueAddress) -> u64 {
         let append = self.await_sync();
         self.windows.waiting.push_back((append, queue));
@@ -187,12 +189,12 @@ impl Store {
         Record::Wal { queue, serial, bytes }.encode(&mut self.records);
     }
 
-    /// Gives the serial whose report says that all records so far may be confirmed.
+    /// Returns the serial whose report says that all records so far may be confirmed.
     pub fn await_confirm(&mut self) -> u64 {
         self.await_append(Need::Confirm)
     }
 
-    /// Gives the serial whose report says that all records so far are on the disk, in any sync mode.
+    /// Returns the serial whose report says that all records so far are on the disk, in any sync mode.
     pub fn await_sync(&mut self) -> u64 {
         self.await_append(Need::Sync)
     }
@@ -205,18 +207,18 @@ impl Store {
         self.appends + 1
     }
 
-    /// Sends later records to a new file. Gives its epoch.
+    /// Sends later records to a new file. Returns its epoch.
     pub fn rotate(&mut self) -> u64 {
         self.epoch += 1;
         self.epoch
     }
 
-    /// Bytes recorded in this run.
+    /// Returns the number of bytes recorded in this run.
     pub fn journaled(&self) -> u64 {
         self.journaled + self.records.len() as u64
     }
 
-    /// The same without the records of the next append, which go to the newest file.
+    /// Returns that number without the records of the next append, which go to the newest file.
     pub fn appended(&self) -> u64 {
         self.journaled
     }
@@ -233,12 +235,12 @@ impl Store {
     }
 
     pub fn submit(&mut self, job: Job) {
-        // It may be the removal of one of them.
+        // The job may remove one of the small segments that wait.
         self.submit_small_segments();
         self.jobs.push(job);
     }
 
-    /// Gives the number of segments so far. Once as many writes are reported, each of these has been.
+    /// Returns the number of segments so far. Once as many writes are reported, each of these has been.
     pub fn await_writes(&mut self) -> u64 {
         // A later segment with a file of its own would otherwise overtake the small ones.
         self.submit_small_segments();
@@ -295,12 +297,13 @@ impl Store {
         self.capacity_hint = records.len().next_power_of_two().min(1 << 20);
         self.journaled += records.len() as u64;
         self.appends += 1;
-        (self.last_message, self.lingers_until) = (None, None);
+        self.last_message = None;
+        self.lingers_until = None;
         let (need, restores_windows) = (mem::take(&mut self.need), self.windows.restored_after.take());
         Some(Append { records, serial: self.appends, epoch: self.epoch, need, restores_windows })
     }
 
-    /// When [`take_append`](Self::take_append) is next due.
+    /// Returns when [`take_append`](Self::take_append) is next due.
     pub fn deadline(&self) -> Option<Timestamp> {
         self.lingers_until
     }

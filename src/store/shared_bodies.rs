@@ -1,7 +1,7 @@
 //! Large messages that several of a shard's queues have. Each is in memory once, and on the disk once.
 //!
-//! Such a message has a page to itself in each queue. Those pages are twins: the message counts for as long as any of
-//! them is in memory, and their segments are hard links to one file, so the file system knows when the last is gone.
+//! Such a message has a page to itself in each queue. The shared body counts as resident for as long as any of those
+//! pages is in memory. Their segments are hard links to one file, so the file system knows when the last is gone.
 
 use std::num::NonZeroU64;
 
@@ -11,22 +11,22 @@ use crate::model::IdMap;
 /// Below this, a file for each message costs more than a copy for each queue.
 const SIZE_MIN: usize = 256 << 10;
 
-/// Tells the messages of one shard apart, in one run.
+/// This identifies a shared body within one shard and one run.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct SharedBodyId(pub(super) NonZeroU64);
 
-/// Tells the messages of all shards and all runs apart.
+/// This identifies a shared body across all shards and all runs.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct StoredBodyId(pub(super) [u64; 3]);
 
-/// How a twin's segment is made.
+/// This says how to make the segment of a shared body.
 pub struct SharedFile {
     pub(super) id: SharedBodyId,
-    /// The segment to link to, if it is still there.
+    /// The new segment links to this one, if it is still there.
     pub(super) earlier: Option<SegmentId>,
 }
 
-/// What a page adds to the [`Store`](super::Store)'s figures of the same names.
+/// A page adds these amounts to the [`Store`](super::Store)'s figures of the same names.
 #[derive(Clone, Copy)]
 pub struct Footprint {
     pub resident: usize,
@@ -46,7 +46,7 @@ struct Shared {
     size: usize,
     pages: usize,
     pages_leaving: usize,
-    /// The last that was written for the spill folder, and the last durable one. Only the latter is synced.
+    /// These are the last segment written to the spill folder, and the last durable one. Only the latter is synced.
     segments: [Option<SegmentId>; 2],
 }
 
@@ -75,7 +75,7 @@ impl SharedBodies {
         self.recovered = IdMap::default();
     }
 
-    /// None unless some queue has it in memory.
+    /// Returns `None` unless some queue has the body in memory.
     pub fn entry(&self, id: SharedBodyId) -> Option<&Entry> {
         self.in_memory.get(&id).map(|shared| &shared.entry)
     }
@@ -85,7 +85,8 @@ impl SharedBodies {
         SharedFile { id, earlier: last.and_then(|last| last.replace(segment)) }
     }
 
-    /// Turns the change in one page's footprint into that of all its twins together. `entry` is what the page has now.
+    /// Turns the change in one page's footprint into the change for all the pages that share its body. `entry` is what
+    /// the page has now.
     #[cold]
     pub fn account(
         &mut self,

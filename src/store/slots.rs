@@ -7,7 +7,7 @@ pub(super) const SLOT_SIZE: usize = 128;
 pub(super) const FREE_SLOT: [u8; SLOT_SIZE] = [0; _];
 const CHECKSUM_SIZE: usize = 8;
 
-/// A line of text, padded with spaces. It is free if the path does not fit, which is so for none of the broker's.
+/// A slot is a line of text, padded with spaces. It is free if the path does not fit, but all of the broker's paths do.
 pub(super) fn encode(path: &str, length: u64) -> [u8; SLOT_SIZE] {
     let statement = format!(" {length} {path}");
     let line = format!("{:08x}{statement}", crc32c::crc32c(statement.as_bytes()));
@@ -20,7 +20,7 @@ pub(super) fn encode(path: &str, length: u64) -> [u8; SLOT_SIZE] {
     slot
 }
 
-/// The offset, the path and the length in each slot that is intact and in use.
+/// Returns the offset, the path and the length in each slot that is intact and in use.
 pub(super) fn decode_all(manifest: &[u8]) -> impl Iterator<Item = (u64, &str, u64)> {
     manifest.chunks_exact(SLOT_SIZE).enumerate().filter_map(|(index, slot)| {
         let (path, length) = decode(slot)?;

@@ -20,9 +20,9 @@ pub struct Takeover {
     journals: Vec<FoundJournal>,
     pub(super) segments: Vec<String>,
     pub(super) packs: Vec<Pack>,
-    /// Files that nothing needs.
+    /// Nothing needs these files.
     pub(super) garbage: Vec<String>,
-    /// The path and the records of a journal with the metadata that queues have lacked.
+    /// This is the path and the records of a journal with the metadata that queues have lacked.
     upgrade: Option<(String, Vec<u8>)>,
 }
 
@@ -33,7 +33,7 @@ struct FoundJournal {
 }
 
 impl Takeover {
-    /// Shows `visit` the records of a journal, each with the offset of its end. Fails if the journal is damaged.
+    /// Calls `visit` with the records of a journal, each with the offset of its end. Fails if the journal is damaged.
     pub(super) fn read_journal(
         &mut self,
         disk: &dyn Disk,
@@ -118,7 +118,7 @@ pub fn add_fallback_metadata(disk: &dyn Disk, queues: Vec<(u64, QueueMetadata)>)
     add_journal(disk, metadata_records(queues))
 }
 
-/// Writes a stopped broker one more journal, unless there are no records.
+/// Adds a journal to a stopped broker's folder, unless there are no records.
 pub(super) fn add_journal(disk: &dyn Disk, records: Vec<u8>) -> Result<(), StoreError> {
     let taken = journal_paths(disk)?.chain(KnownFiles::read(disk)?.missing).collect();
     let Some((path, records)) = plan_journal(records, taken) else { return Ok(()) };
@@ -134,7 +134,7 @@ fn metadata_records(queues: Vec<(u64, QueueMetadata)>) -> Vec<u8> {
     records
 }
 
-/// Gives a path that is not `taken` and the records, unless there are none.
+/// Returns a path that is not `taken` and the records, unless there are none.
 fn plan_journal(records: Vec<u8>, taken: Vec<String>) -> Option<(String, Vec<u8>)> {
     let path = (0..).map(|part| JournalSeries::OF_UPGRADE.path(0, part)).find(|path| !taken.contains(path))?;
     (!records.is_empty()).then_some((path, records))

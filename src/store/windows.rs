@@ -9,19 +9,19 @@ use std::collections::VecDeque;
 use super::{Disk, JournalSeries, Report, StoreError, error::AtPath, layout::WINDOWS};
 use crate::model::QueueAddress;
 
-/// The shard's side.
+/// This is the shard's side of the protocol.
 #[derive(Default)]
 pub struct Windows {
-    /// The number of the report that has voided them, until the journal takes writes again.
+    /// The report with this number has voided the windows, until the journal takes writes again.
     voided_by: Option<u64>,
-    /// The same, once the next append has windows that cover all deliveries so far.
+    /// That number moves here once the next append has windows that cover all deliveries so far.
     pub(super) restored_after: Option<u64>,
     synced: u64,
-    /// Each queue with the append that has its window.
+    /// Each queue comes with the serial of the append that has its window.
     pub(super) waiting: VecDeque<(u64, QueueAddress)>,
 }
 
-/// The journal writer's side.
+/// This is the journal writer's side of the protocol.
 pub(super) struct Marker {
     series: JournalSeries,
     exists: bool,
@@ -31,12 +31,12 @@ pub(super) struct Marker {
 }
 
 impl Windows {
-    /// Otherwise a queue delivers without one.
+    /// While windows are not enforced, a queue delivers without one.
     pub fn are_enforced(&self) -> bool {
         self.voided_by.is_none()
     }
 
-    /// The last append that is known to be on the disk.
+    /// Returns the serial of the last append that is known to be on the disk.
     pub fn synced(&self) -> u64 {
         self.synced
     }
@@ -53,7 +53,7 @@ impl Windows {
         voided_by.is_some()
     }
 
-    /// A queue that need not wait any more.
+    /// Returns a queue that need not wait any more.
     pub fn next_to_resume(&mut self) -> Option<QueueAddress> {
         let is_due = |(append, _): &mut (u64, _)| *append <= self.synced || self.voided_by.is_some();
         self.waiting.pop_front_if(is_due).map(|(_, queue)| queue)
@@ -75,7 +75,7 @@ impl Marker {
         Ok(())
     }
 
-    /// For a journal that has failed. Without the report, the shard's deliveries go on waiting for their windows.
+    /// Call it when the journal has failed. Without the report, the shard's deliveries go on waiting for their windows.
     pub(super) fn void(&mut self, disk: &dyn Disk) -> Option<Report> {
         if self.series.shard == JournalSeries::OF_CATALOG {
             return None;
@@ -90,13 +90,13 @@ impl Marker {
         Some(Report::WindowsVoided { number: self.times_voided })
     }
 
-    /// An append is synced whose windows cover all that was delivered after the report with this number.
+    /// Call it once an append is synced whose windows cover all that was delivered after the report with this number.
     pub(super) fn restore(&mut self, number: u64) {
         self.is_void &= number != self.times_voided;
     }
 }
 
-/// Gives whether the windows in `journals` can be trusted, and the markers that no journal needs.
+/// Returns whether the windows in `journals` can be trusted, and the markers that no journal needs.
 pub(super) fn read_markers(disk: &dyn Disk, journals: &[String]) -> Result<(bool, Vec<String>), StoreError> {
     let mut markers = disk.list(WINDOWS).at(WINDOWS)?;
     // The metadata that an upgrade adds has no windows.
@@ -107,7 +107,7 @@ pub(super) fn read_markers(disk: &dyn Disk, journals: &[String]) -> Result<(bool
     Ok((are_trusted, markers))
 }
 
-/// For a repair, after which the latest window may be missing.
+/// A repair calls this, since it may lose the latest window.
 pub(super) fn distrust_windows(disk: &dyn Disk) -> Result<(), StoreError> {
     if disk.list(WINDOWS).at(WINDOWS)?.is_empty() { Ok(()) } else { remove_markers(disk, |_| true) }
 }

@@ -61,7 +61,8 @@ mod tests {
         for now in (0..600_000).map(Timestamp) {
             affinity.count(target(now.0, present), 10);
             if let Some(better) = affinity.is_due(now).then(|| affinity.judge(present, 1000, now)).flatten() {
-                (present, moves) = (better, moves + 1);
+                present = better;
+                moves += 1;
             }
         }
         moves

@@ -23,12 +23,12 @@ pub(in crate::server) struct Opened {
     pub(in crate::server) catalog: Catalog,
     pub(in crate::server) stored: Stored,
     pub(in crate::server) setup: Setup,
-    pub(in crate::server) inheritances: Vec<RecoveredShard>,
+    pub(in crate::server) recovered_shards: Vec<RecoveredShard>,
     pub(in crate::server) takeover: Takeover,
 }
 
 impl Opened {
-    /// Damage that the other nodes can make good does not stop it. Nothing else makes it change the folder.
+    /// Reads the folder. It changes the folder only to set aside damage that the other nodes can repair.
     pub(in crate::server) fn read(
         folder: &Arc<DataDir>,
         (config, cluster): (&Config, &ClusterConfig),
@@ -69,10 +69,16 @@ impl Opened {
         } else if has_lost_journals(folder, &catalog)? {
             return Err(StoreError::ReplicaDamaged("the journals are missing".into()).into());
         }
-        let (inheritances, takeover) = recover(folder, &catalog, shard_count.into())?;
-        let (addresses, cluster_id, seed) = (cluster.peers.clone(), rand::random(), BootstrapSeed::default());
-        let setup = Setup { addresses, shard_count, has_data, seed, cluster_id, journal_size: JOURNAL_SIZE };
-        Ok(Self { catalog, stored, setup, inheritances, takeover })
+        let (recovered_shards, takeover) = recover(folder, &catalog, shard_count.into())?;
+        let setup = Setup {
+            addresses: cluster.peers.clone(),
+            shard_count,
+            has_data,
+            seed: BootstrapSeed::default(),
+            cluster_id: rand::random(),
+            journal_size: JOURNAL_SIZE,
+        };
+        Ok(Self { catalog, stored, setup, recovered_shards, takeover })
     }
 }
 
@@ -98,12 +104,12 @@ pub(super) fn is_node_folder(folder: &DataDir) -> bool {
     folder.path().join(CLUSTER).is_dir()
 }
 
-/// None unless the folder has had a part in a cluster.
+/// Returns `None` unless the folder has belonged to a node of a cluster.
 pub fn read_node_catalog(folder: &DataDir) -> Result<Option<Catalog>, StoreError> {
     if is_node_folder(folder) { Stored::read(folder, 0, 1).map(|stored| stored.catalog) } else { Ok(None) }
 }
 
-/// The catalog that the folder has from a broker on its own, and whether that broker was ever used.
+/// Returns the catalog that the folder has from a broker on its own, and whether that broker was ever used.
 fn read_own(
     folder: &DataDir,
     replica: ReplicaId,
@@ -125,7 +131,7 @@ fn read_own(
     Ok((if has_data { own } else { empty }, has_data))
 }
 
-/// The cluster decides which of the two it takes when the node joins.
+/// Plans the commands for a new cluster and those for an existing one. The cluster picks one when the node joins.
 fn plan_seed(catalog: &Catalog, definitions: Option<Definitions>, config: &Config) -> anyhow::Result<BootstrapSeed> {
     let is_known = catalog.has_users();
     let mut trial = if is_known { catalog.clone() } else { Catalog::new(Placement::new(1)) };

@@ -87,11 +87,14 @@ pub fn give_up_replicas(folder: &Arc<DataDir>, catalog: Option<&Catalog>) -> Res
             let shared = cluster
                 .placements()
                 .filter(|placement| placement.address.is_replicated() && placement.voters != [cluster.own]);
-            store::give_up_queues(&**folder, &shared.map(|placement| placement.address.id()).collect::<BTreeSet<_>>())?;
+            store::quarantine_queues(
+                &**folder,
+                &shared.map(|placement| placement.address.id()).collect::<BTreeSet<_>>(),
+            )?;
             Stored::renew(folder.clone(), rand::random())?;
         }
         None => {
-            store::give_up_queues(&**folder, &shared_queues(folder)?)?;
+            store::quarantine_queues(&**folder, &shared_queues(folder)?)?;
             if is_node_folder(folder) {
                 store::move_aside(&**folder, CLUSTER, |_| true)?;
             }

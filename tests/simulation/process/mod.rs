@@ -192,7 +192,7 @@ impl Process {
         closed
             .into_iter()
             .collect::<Result<(), _>>()
-            .and_then(|()| server::conclude(&machine.disk, &self.writer.published))
+            .and_then(|()| server::record_clean_stop(&machine.disk, &self.writer.published))
     }
 
     fn is_ready(&self, thread: &Thread, machine: &Machine) -> bool {

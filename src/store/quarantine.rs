@@ -15,7 +15,7 @@ use super::{
 };
 
 /// Call it once the damaged files are repaired.
-pub fn give_up_queues(disk: &dyn Disk, queues: &BTreeSet<u64>) -> Result<(), StoreError> {
+pub fn quarantine_queues(disk: &dyn Disk, queues: &BTreeSet<u64>) -> Result<(), StoreError> {
     forget_clean_stop(disk)?;
     for path in journal_paths(disk)? {
         let (mut kept, mut is_concerned) = (Vec::new(), false);
@@ -33,10 +33,10 @@ pub fn give_up_queues(disk: &dyn Disk, queues: &BTreeSet<u64>) -> Result<(), Sto
     disk.sync_folder(JOURNALS).at(JOURNALS)?;
     for path in pack_paths(disk)? {
         let segments = pack::read(disk, &path)?.into_iter().map(|(_, _, segment)| segment);
-        let (given_up, kept): (Vec<_>, Vec<_>) = segments.partition(|segment| queues.contains(&segment.id.queue));
+        let (quarantined, kept): (Vec<_>, Vec<_>) = segments.partition(|segment| queues.contains(&segment.id.queue));
         if kept.is_empty() {
             move_aside(disk, SEGMENTS, |listed| listed == path)?;
-        } else if !given_up.is_empty() {
+        } else if !quarantined.is_empty() {
             set_aside(disk, &path)?;
             pack::write(disk, &path, &kept)?;
         }
@@ -44,7 +44,7 @@ pub fn give_up_queues(disk: &dyn Disk, queues: &BTreeSet<u64>) -> Result<(), Sto
     move_aside(disk, SEGMENTS, |path| SegmentId::of(path).is_some_and(|id| queues.contains(&id.queue)))
 }
 
-/// Unlike a copy, this takes no room, however long the backlog.
+/// Moves files to the folder for damaged ones. Unlike a copy, that takes no room, however long the backlog.
 pub fn move_aside(disk: &dyn Disk, folder: &str, is_concerned: impl Fn(&str) -> bool) -> Result<(), StoreError> {
     let first = disk.list(DAMAGED).at(DAMAGED)?.len() + 1;
     let paths: BTreeSet<_> = disk.list(folder).at(folder)?.into_iter().filter(|path| is_concerned(path)).collect();
@@ -55,7 +55,7 @@ pub fn move_aside(disk: &dyn Disk, folder: &str, is_concerned: impl Fn(&str) -> 
     [DAMAGED, folder].into_iter().try_for_each(|folder| disk.sync_folder(folder).at(folder))
 }
 
-/// The intact steps of each queue that has a Raft log.
+/// Returns the intact WAL records of each queue that has a Raft log.
 pub fn salvage_wal(disk: &dyn Disk) -> Result<BTreeMap<u64, WalRecords>, StoreError> {
     let mut queues = BTreeMap::<_, WalRecords>::new();
     for path in journal_paths(disk)? {
