@@ -1,172 +1,169 @@
 //! From the protocol header to `connection.open-ok`.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use super::{
-    Affinity, CATCHING_UP_TIME, ClientProperties, Connection, Context, Phase, Pool, Reservation, heartbeat::Heartbeat,
-};
-use crate::amqp::{
-    Exception, FRAME_OVERHEAD, LongStr, Method, PROTOCOL_HEADER, ReplyCode, ShortStr, Table, TableBuf, Value,
-    method::{ConnectionOpenOk, ConnectionStart, ConnectionStartOk, ConnectionTune, ConnectionTuneOk},
+    affinity::Affinity,
+    context::Context,
+    lifecycle::Permits,
+    limits::{FRAME_MAX_MIN, OFFER},
+    login::{self, Login, Refusal},
+    pool::{Pool, Reservation},
+    report::ClientProperties,
+    state::ConnectionState,
 };
 use crate::{
-    catalog::{Limit, User},
-    model::Timestamp,
+    amqp::{
+        Exception, LongStr, Method, ReplyCode, Value,
+        method::{ConnectionOpen, ConnectionOpenOk, ConnectionStart, ConnectionStartOk, ConnectionTuneOk},
+    },
+    catalog::Limit,
+    model::Name,
 };
 
-pub const HANDSHAKE_TIME_LIMIT: Duration = Duration::from_secs(10);
-pub const MISSED_HANDSHAKE: &str = "the handshake was not finished within 10 s";
-/// The specification's minimum.
-pub(super) const FRAME_MAX_MIN: usize = 4096;
-pub(super) const OFFER: ConnectionTune = ConnectionTune { channel_max: 2047, frame_max: 131_072, heartbeat: 60 };
-
-/// Properties of this size fill the largest frame, together with the rest of a content header.
-pub const PROPERTIES_SIZE_MAX: usize = OFFER.frame_max as usize - FRAME_OVERHEAD - 12;
-
-/// The RabbitMQ release whose behaviour shardmq follows.
-pub const COMPATIBILITY_LEVEL: &str = "4.2.5";
-const VERSION: &str = env!("CARGO_PKG_VERSION");
-const CAPABILITIES: [&str; 9] = [
-    "consumer_priorities",
-    "direct_reply_to",
-    "exchange_exchange_bindings",
-    "connection.blocked",
-    "publisher_confirms",
-    "basic.nack",
-    "consumer_cancel_notify",
-    "authentication_failure_close",
-    "per_consumer_qos",
-];
-
-/// The product that the broker announces. Clients choose their behaviour from it.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub enum Identity {
-    #[default]
-    RabbitMq,
-    Shardmq,
+#[derive(Default)]
+pub(super) struct Handshake {
+    step: Step,
+    /// The client has shown a certificate with this name.
+    pub(super) certified_name: Option<Name>,
+    pub(super) client_properties: Arc<ClientProperties>,
+    /// This login waits for the check of its password.
+    login: Option<Box<Login>>,
 }
 
-/// What the client must send next.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum HandshakeStep {
+/// The client must send this next.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Step {
+    #[default]
     Header,
     StartOk,
     TuneOk,
     Open,
 }
 
-impl Connection {
-    pub fn has_opened(&self) -> bool {
-        self.has_opened
+/// This is what a step of the handshake means for the rest of the connection.
+pub(super) enum Progress {
+    UnderWay,
+    Refused(Refusal),
+    Tuned { heartbeat_seconds: u16 },
+    Opened(Permits),
+}
+
+impl Handshake {
+    #[inline]
+    pub(super) fn awaits_header(&self) -> bool {
+        self.step == Step::Header
     }
 
-    pub fn is_in_handshake(&self) -> bool {
-        matches!(self.phase, Phase::Handshake { .. })
+    #[inline]
+    pub(super) fn awaits_login(&self) -> bool {
+        self.login.is_some()
     }
 
-    /// Takes off the time for which the socket was open before the connection began. A minimum remains, because the
-    /// broker itself may have been paused.
-    pub fn shorten_handshake(&mut self, silence: Duration) {
-        if let Phase::Handshake { deadline, .. } = &mut self.phase {
-            *deadline = self.connected_at + HANDSHAKE_TIME_LIMIT.saturating_sub(silence).max(CATCHING_UP_TIME);
-        }
-    }
-
-    /// Drops a connection that has not opened. If it is already ending, its cause has been logged before.
-    pub fn evict(&mut self, cause: &str, now: Timestamp) {
-        if let Phase::Handshake { .. } = self.phase {
-            self.drop_because(cause, now);
-        } else {
-            self.hang_up(now);
-        }
-    }
-
-    pub(super) fn miss_handshake_deadline(&mut self, now: Timestamp) {
-        self.drop_because(MISSED_HANDSHAKE, now);
-    }
-
-    pub(super) fn greet(&mut self, header: &[u8], context: &Context) {
-        if header != PROTOCOL_HEADER {
-            self.state.output.raw(|out| out.extend_from_slice(&PROTOCOL_HEADER));
-            return self.finish_because(format_args!("wrong protocol header {}", header.escape_ascii()), context.now);
-        }
+    /// Answers a valid protocol header.
+    pub(super) fn greet(&mut self, state: &mut ConnectionState, context: &Context) {
+        let properties = context.settings.identity.properties();
         let start = ConnectionStart {
             version_major: 0,
             version_minor: 9,
-            server_properties: Table::default(),
-            mechanisms: LongStr(self.mechanisms(context)),
+            server_properties: properties.as_table(),
+            mechanisms: LongStr(login::mechanisms(self.certified_name.as_ref(), state, context)),
             locales: LongStr(b"en_US"),
         };
-        self.state.send(
-            0,
-            &ConnectionStart { server_properties: context.settings.identity.properties().as_table(), ..start },
-        );
-        self.expect(HandshakeStep::StartOk);
+        state.send(0, &start);
+        self.step = Step::StartOk;
     }
 
-    pub(super) fn continue_handshake(
+    pub(super) fn handle(
         &mut self,
-        step: HandshakeStep,
         method: Method<'_>,
+        state: &mut ConnectionState,
         context: &mut Context,
-    ) -> Result<(), Exception> {
-        match (step, method) {
-            (HandshakeStep::StartOk, Method::ConnectionStartOk(start)) => {
-                self.client_properties = Arc::new(ClientProperties {
-                    properties: start.client_properties.sorted(),
-                    mechanism: start.mechanism.into(),
-                });
-                self.state.wants_blocked_notices = has_capability(&start, "connection.blocked");
-                self.state.wants_cancel_notices = has_capability(&start, "consumer_cancel_notify");
-                self.log_in(&start, has_capability(&start, "authentication_failure_close"), context)?;
-            }
-            (HandshakeStep::TuneOk, Method::ConnectionTuneOk(tune)) => {
+    ) -> Result<Progress, Exception> {
+        match (self.step, method) {
+            (Step::StartOk, Method::ConnectionStartOk(start)) => self.log_in(&start, state, context),
+            (Step::TuneOk, Method::ConnectionTuneOk(tune)) => {
                 check_tuning(tune)?;
-                self.state.channel_max = tune.channel_max;
-                self.state.output.set_frame_max(tune.frame_max as usize);
-                self.heartbeat = Heartbeat::every(tune.heartbeat, context.now);
-                self.expect(HandshakeStep::Open);
+                state.channel_max = tune.channel_max;
+                state.output.set_frame_max(tune.frame_max as usize);
+                self.step = Step::Open;
+                Ok(Progress::Tuned { heartbeat_seconds: tune.heartbeat })
             }
-            (HandshakeStep::Open, Method::ConnectionOpen(open)) => {
-                // The user may have been deleted, or have lost tags, since the login.
-                self.state.user = context.catalog.same_user(&self.state.user)?.clone();
-                let (catalog, user) = (&context.catalog, &self.state.user.name);
-                let vhost = catalog.vhost(&open.vhost.into())?;
-                self.state.grants = vhost.grants_of(user)?.clone();
-                let permits = [
-                    catalog.take_permit(Limit::VhostConnections, &vhost.name)?,
-                    catalog.take_permit(Limit::UserConnections, user)?,
-                ];
-                self.permits = Some((take_connection(&context.pools.connections)?, permits));
-                self.state.vhost = vhost.name.clone();
-                self.state.vhost_id = vhost.id;
-                self.state.send(0, &ConnectionOpenOk {});
-                self.phase = Phase::Running;
-                self.has_opened = true;
-                if context.settings.move_after.is_some() && context.outbox.shard_count() > 1 {
-                    self.state.affinity = Affinity::new(context.outbox.shard_count(), context.now);
-                }
-                tracing::debug!(peer = %self.state.addresses.peer, user = ?self.state.user.name, vhost = ?self.state.vhost, "connected");
-            }
+            (Step::Open, Method::ConnectionOpen(open)) => open_vhost(&open, state, context).map(Progress::Opened),
             _ => {
                 let label = method.label();
-                return Err(ReplyCode::CommandInvalid.because(format_args!("{label} is out of order in the handshake")));
+                Err(ReplyCode::CommandInvalid.because(format_args!("{label} is out of order in the handshake")))
             }
         }
-        Ok(())
     }
 
-    fn expect(&mut self, next: HandshakeStep) {
-        if let Phase::Handshake { step, .. } = &mut self.phase {
-            *step = next;
+    /// Call it when the check of the password has been answered.
+    pub(super) fn take_login(&mut self) -> Option<Login> {
+        self.login.take().map(|login| *login)
+    }
+
+    pub(super) fn finish_login(&mut self, login: Login, is_verified: bool, state: &mut ConnectionState) -> Progress {
+        match login.finish(is_verified) {
+            Ok(user) => {
+                state.user = user;
+                state.send(0, &OFFER);
+                self.step = Step::TuneOk;
+                Progress::UnderWay
+            }
+            Err(refusal) => Progress::Refused(refusal),
         }
     }
 
-    pub(super) fn admit(&mut self, user: Arc<User>) {
-        self.state.user = user;
-        self.state.send(0, &OFFER);
-        self.expect(HandshakeStep::TuneOk);
+    /// Frees what the client has sent at once, since the connection lasts until its request has an answer.
+    pub(super) fn abandon_login(&mut self) {
+        if let Some(login) = &mut self.login {
+            login.forget_password();
+            self.client_properties = Arc::default();
+        }
     }
+
+    fn log_in(
+        &mut self,
+        start: &ConnectionStartOk<'_>,
+        state: &mut ConnectionState,
+        context: &mut Context,
+    ) -> Result<Progress, Exception> {
+        self.client_properties = Arc::new(ClientProperties {
+            properties: start.client_properties.sorted(),
+            mechanism: start.mechanism.into(),
+        });
+        state.wants_blocked_notices = has_capability(start, "connection.blocked");
+        state.wants_cancel_notices = has_capability(start, "consumer_cancel_notify");
+        let wants_refusal = has_capability(start, "authentication_failure_close");
+        let login = Login::begin(start, self.certified_name.as_ref(), wants_refusal, state, context)?;
+        if !login.awaits_check() {
+            return Ok(self.finish_login(login, true, state));
+        }
+        self.login = Some(Box::new(login));
+        Ok(Progress::UnderWay)
+    }
+}
+
+fn open_vhost(open: &ConnectionOpen<'_>, state: &mut ConnectionState, context: &Context) -> Result<Permits, Exception> {
+    // The user may have been deleted, or have lost tags, since the login.
+    state.user = context.catalog.same_user(&state.user)?.clone();
+    let catalog = &context.catalog;
+    let user = &state.user.name;
+    let vhost = catalog.vhost(&open.vhost.into())?;
+    state.grants = vhost.grants_of(user)?.clone();
+    let permits = [
+        catalog.take_permit(Limit::VhostConnections, &vhost.name)?,
+        catalog.take_permit(Limit::UserConnections, user)?,
+    ];
+    let of_node = take_connection(&context.pools.connections)?;
+    state.vhost = vhost.name.clone();
+    state.vhost_id = vhost.id;
+    state.send(0, &ConnectionOpenOk {});
+    if context.settings.move_after.is_some() && context.outbox.shard_count() > 1 {
+        state.affinity = Affinity::new(context.outbox.shard_count(), context.now);
+    }
+    tracing::debug!(peer = %state.addresses.peer, user = ?state.user.name, vhost = ?state.vhost, "connected");
+    Ok((of_node, permits))
 }
 
 fn take_connection(connections: &Pool) -> Result<Reservation, Exception> {
@@ -194,26 +191,5 @@ fn check_tuning(tune: ConnectionTuneOk) -> Result<(), Exception> {
             allowed.end()
         ))),
         None => Ok(()),
-    }
-}
-
-impl Identity {
-    fn properties(self) -> TableBuf {
-        let (product, version) = match self {
-            Self::RabbitMq => ("RabbitMQ", COMPATIBILITY_LEVEL),
-            Self::Shardmq => ("shardmq", VERSION),
-        };
-        let capabilities: TableBuf =
-            CAPABILITIES.into_iter().map(|name| (ShortStr::truncated(name), Value::Bool(true))).collect();
-        TableBuf::default()
-            .with("capabilities", Value::Table(capabilities.as_table()))
-            .with(
-                "information",
-                Value::text(&format!("shardmq {VERSION}, compatible with RabbitMQ {COMPATIBILITY_LEVEL}")),
-            )
-            .with("platform", Value::text("Rust"))
-            .with("product", Value::text(product))
-            .with("shardmq_version", Value::text(VERSION))
-            .with("version", Value::text(version))
     }
 }

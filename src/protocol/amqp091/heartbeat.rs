@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::Connection;
+use super::{output::Output, state::ConnectionState};
 use crate::{
     amqp::{Frame, FrameKind},
     model::Timestamp,
@@ -33,6 +33,28 @@ impl Heartbeat {
         (!self.interval.is_zero()).then(|| self.send_at().min(self.dead_at()))
     }
 
+    /// Sends a heartbeat if one is due. Returns false if the client has been silent for too long.
+    pub(super) fn check(&mut self, state: &mut ConnectionState, now: Timestamp) -> bool {
+        if !state.takes_input() && !state.is_congested() {
+            // The broker chose not to read, so silence proves nothing.
+            self.received(now);
+        }
+        let is_alive = self.dead_at() > now;
+        if is_alive {
+            self.send_if_due(&mut state.output, now);
+        }
+        is_alive
+    }
+
+    pub(super) fn send_if_due(&mut self, output: &mut Output, now: Timestamp) {
+        if !self.interval.is_zero() && self.send_at() <= now {
+            self.sent(now);
+            if output.is_empty() {
+                output.raw(|out| Frame { kind: FrameKind::Heartbeat, channel: 0, payload: &[] }.encode(out));
+            }
+        }
+    }
+
     fn send_at(&self) -> Timestamp {
         self.last_sent + self.interval / 2
     }
@@ -41,29 +63,5 @@ impl Heartbeat {
     /// late.
     fn dead_at(&self) -> Timestamp {
         self.last_received + self.interval * 5 / 2
-    }
-}
-
-impl Connection {
-    pub(super) fn check_heartbeat(&mut self, now: Timestamp) {
-        if !self.state.takes_input() && !self.state.is_congested() {
-            // The broker chose not to read, so silence proves nothing.
-            self.heartbeat.received(now);
-        }
-        if self.heartbeat.dead_at() <= now {
-            let seconds = self.heartbeat.interval.as_secs();
-            self.drop_because(format_args!("missed heartbeats from the client, at an interval of {seconds} s"), now);
-        } else {
-            self.send_heartbeat_if_due(now);
-        }
-    }
-
-    pub(super) fn send_heartbeat_if_due(&mut self, now: Timestamp) {
-        if !self.heartbeat.interval.is_zero() && self.heartbeat.send_at() <= now {
-            self.heartbeat.sent(now);
-            if self.state.output.is_empty() {
-                self.state.output.raw(|out| Frame { kind: FrameKind::Heartbeat, channel: 0, payload: &[] }.encode(out));
-            }
-        }
     }
 }

@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use super::{Connection, Context, Fault, Phase};
+use super::{context::Context, state::ConnectionState};
 use crate::{
-    amqp::{Exception, MethodId, ReplyCode, ShortStr, Table, method::ConnectionStartOk},
-    catalog::{GUEST, Grants, User},
+    amqp::{Exception, ReplyCode, ShortStr, Table, method::ConnectionStartOk},
+    catalog::{GUEST, User},
     mail::{Credentials, LoginRequest},
-    model::{ChannelAddress, Name, Timestamp},
+    model::{ChannelAddress, Name},
 };
 
 /// A login that is not decided yet.
@@ -21,68 +21,22 @@ pub(super) struct Login {
     wants_refusal: bool,
 }
 
-impl Connection {
-    /// The client has shown a certificate with this name. Call it before any input.
-    pub fn certify(&mut self, name: Name) {
-        self.certified_name = Some(name);
-    }
+pub(super) struct Refusal {
+    pub(super) exception: Exception,
+    /// The client wants a `connection.close` with the exception.
+    pub(super) is_announced: bool,
+}
 
-    /// Checks the connection again after a change to the vhosts, users or permissions.
-    pub fn review_access(&mut self, context: &mut Context) {
-        if self.is_in_handshake() {
-            return;
-        }
-        let state = &mut self.state;
-        let Some(vhost) = context.catalog.vhost(&state.vhost).ok().filter(|vhost| vhost.id == state.vhost_id) else {
-            let reason = format!("vhost '{}' is deleted", state.vhost);
-            return self.revoke_access(&reason, context.now);
-        };
-        let user = match context.catalog.same_user(&state.user) {
-            Ok(user) => user,
-            Err(refusal) => return self.revoke_access(refusal.detail(), context.now),
-        };
-        let grants = vhost.grants_of(&user.name).cloned().unwrap_or_else(|_| Arc::new(Grants::none(&user.name)));
-        if Arc::ptr_eq(user, &state.user) && Arc::ptr_eq(&grants, &state.grants) {
-            return;
-        }
-        state.user = user.clone();
-        state.grants = grants;
-        if let Phase::Running = self.phase {
-            for channel in self.channels.values_mut() {
-                channel.review_access(state, context);
-            }
-            self.advance_channels(context);
-        }
-    }
-
-    /// The grants are removed because held frames are carried out after the close too, and those that wait for a lease
-    /// may be newer than the change.
-    fn revoke_access(&mut self, reason: &str, now: Timestamp) {
-        self.state.grants = Arc::new(Grants::none(&self.state.user.name));
-        self.force_close(reason, now);
-    }
-
-    /// Some clients pick EXTERNAL whenever it is offered, even with a password, so it is offered only if it would work.
-    pub(super) fn mechanisms(&self, context: &Context) -> &'static [u8] {
-        match self.certified_name.as_ref().and_then(|name| self.reachable_user(name.as_short(), context)) {
-            Some(_) => b"PLAIN AMQPLAIN EXTERNAL",
-            None => b"PLAIN AMQPLAIN",
-        }
-    }
-
-    /// Gives the user with this name, if that user may connect from the client's address.
-    fn reachable_user(&self, name: ShortStr<'_>, context: &Context) -> Option<Arc<User>> {
-        let may_connect = name != GUEST || self.state.addresses.peer.ip().to_canonical().is_loopback();
-        context.catalog.user(name).filter(|_| may_connect).cloned()
-    }
-
-    pub(super) fn log_in(
-        &mut self,
+impl Login {
+    /// Asks for a check of the password, unless the login needs none.
+    pub(super) fn begin(
         start: &ConnectionStartOk<'_>,
+        certified_name: Option<&Name>,
         wants_refusal: bool,
+        state: &ConnectionState,
         context: &mut Context,
-    ) -> Result<(), Exception> {
-        let (name, password) = match (start.mechanism.as_bytes(), &self.certified_name) {
+    ) -> Result<Self, Exception> {
+        let (name, password) = match (start.mechanism.as_bytes(), certified_name) {
             (b"EXTERNAL", Some(name)) => (name.as_bytes(), None),
             (b"PLAIN", _) => {
                 let mut fields = start.response.0.splitn(3, |byte| *byte == 0).skip(1);
@@ -102,52 +56,60 @@ impl Connection {
             }
         };
         let name = ShortStr::new(name).unwrap_or_default();
-        let user = self.reachable_user(name, context);
-        let login = Login {
+        let user = reachable_user(name, state, context);
+        let mut login = Self {
             mechanism: start.mechanism.into(),
             name: name.into(),
             user: user.clone(),
             password: None,
             wants_refusal,
         };
-        match password.filter(|password| !user.as_ref().is_some_and(|user| user.remembers(password))) {
-            None => self.finish_login(login, true, context.now),
-            Some(password) => {
-                let from = ChannelAddress { connection: self.state.id, number: 0 };
-                let (source, password) = (self.state.addresses.peer.ip(), Arc::new(password.to_vec()));
-                let credentials =
-                    Credentials { source, name: login.name.clone(), user, password: Arc::downgrade(&password) };
-                context.outbox.check_login(LoginRequest { from, credentials });
-                self.login = Some(Box::new(Login { password: Some(password), ..login }));
-            }
+        if let Some(password) = password.filter(|password| !user.as_ref().is_some_and(|user| user.remembers(password)))
+        {
+            let password = Arc::new(password.to_vec());
+            let from = ChannelAddress { connection: state.id, number: 0 };
+            let source = state.addresses.peer.ip();
+            let credentials =
+                Credentials { source, name: login.name.clone(), user, password: Arc::downgrade(&password) };
+            context.outbox.check_login(LoginRequest { from, credentials });
+            login.password = Some(password);
         }
-        Ok(())
+        Ok(login)
     }
 
-    /// Frees what the client has sent at once, since the connection lasts until its request has an answer.
-    pub(super) fn abandon_login(&mut self) {
-        if let Some(login) = &mut self.login {
-            login.password = None;
-            self.client_properties = Arc::default();
-        }
+    pub(super) fn awaits_check(&self) -> bool {
+        self.password.is_some()
     }
 
-    pub(super) fn finish_login(&mut self, login: Login, is_verified: bool, now: Timestamp) {
-        let Phase::Handshake { .. } = self.phase else { return };
-        if let Some(user) = login.user.filter(|_| is_verified) {
-            return self.admit(user);
+    pub(super) fn forget_password(&mut self) {
+        self.password = None;
+    }
+
+    pub(super) fn finish(self, is_verified: bool) -> Result<Arc<User>, Refusal> {
+        if let Some(user) = self.user.filter(|_| is_verified) {
+            return Ok(user);
         }
         // An unknown name may be a password in the wrong field, so the error does not repeat it.
-        let is_guest = login.name.as_short() == GUEST;
+        let is_guest = self.name.as_short() == GUEST;
         let hint = if is_guest { ", or guest is not connecting from loopback" } else { "" };
         let exception = ReplyCode::AccessRefused.because(format_args!(
             "Login was refused using authentication mechanism {}: the user or password is wrong{hint}",
-            login.mechanism
+            self.mechanism
         ));
-        if login.wants_refusal {
-            self.fail(Fault { exception, method: MethodId::default() }, now);
-        } else {
-            self.finish_because(exception, now);
-        }
+        Err(Refusal { exception, is_announced: self.wants_refusal })
     }
+}
+
+/// Some clients pick EXTERNAL whenever it is offered, even with a password, so it is offered only if it would work.
+pub(super) fn mechanisms(certified_name: Option<&Name>, state: &ConnectionState, context: &Context) -> &'static [u8] {
+    match certified_name.and_then(|name| reachable_user(name.as_short(), state, context)) {
+        Some(_) => b"PLAIN AMQPLAIN EXTERNAL",
+        None => b"PLAIN AMQPLAIN",
+    }
+}
+
+/// Returns the user with this name, if that user may connect from the client's address.
+fn reachable_user(name: ShortStr<'_>, state: &ConnectionState, context: &Context) -> Option<Arc<User>> {
+    let may_connect = name != GUEST || state.addresses.peer.ip().to_canonical().is_loopback();
+    context.catalog.user(name).filter(|_| may_connect).cloned()
 }

@@ -4,7 +4,6 @@ use std::{net::SocketAddr, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Connection, Phase};
 use crate::{
     amqp::TableBuf,
     model::{ConnectionId, ConsumerId, Name, QueueAddress, Reading, ShardId, Timestamp},
@@ -67,32 +66,4 @@ pub struct ConsumerReport {
     pub prefetch: u16,
     pub timeout_milliseconds: u64,
     pub arguments: TableBuf,
-}
-
-impl Connection {
-    #[cfg(feature = "internals")]
-    pub fn credit_in_use(&self) -> usize {
-        self.state.credit_used + self.state.held_size
-    }
-
-    /// Gives `None` unless the connection is open.
-    pub fn report(&self, shard: ShardId, now: Timestamp) -> Option<ConnectionReport> {
-        let state = &self.state;
-        matches!(self.phase, Phase::Running).then(|| ConnectionReport {
-            id: state.id,
-            shard,
-            addresses: state.addresses,
-            client_properties: self.client_properties.clone(),
-            connected_at: self.connected_at,
-            user: state.user.name.clone(),
-            vhost: state.vhost.clone(),
-            is_blocked: state.is_blocked,
-            heartbeat_seconds: self.heartbeat.interval.as_secs(),
-            frame_max: state.output.frame_max(),
-            channel_max: state.channel_max,
-            unsent_size: state.output.len(),
-            flows: self.meter.read(now),
-            channels: self.channels.values().filter_map(|channel| channel.report(now)).collect(),
-        })
-    }
 }

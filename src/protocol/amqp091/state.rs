@@ -4,20 +4,23 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::{Affinity, Output, SocketAddresses, handshake::FRAME_MAX_MIN, usage::Reservations};
+use super::{
+    affinity::Affinity,
+    context::{CREDIT_MAX, Context},
+    limits::FRAME_MAX_MIN,
+    output::Output,
+    report::SocketAddresses,
+    usage::Reservations,
+};
 use crate::{
     amqp::{
-        Outgoing, ShortStr,
+        Exception, Outgoing, ShortStr,
         method::{ConnectionBlocked, ConnectionUnblocked},
     },
-    catalog::{Grants, User},
+    catalog::{Catalog, Grants, User},
     model::{ConnectionId, Name, ShardId, Timestamp},
 };
 
-/// The limit on published bytes that no queue has taken in yet. One message may overdraw it.
-const CREDIT_MAX: usize = 1 << 20;
-/// The credit shrinks to this while the shard has read much more than its queues can take.
-const CREDIT_MIN: usize = 16 << 10;
 /// The limit on the bytes of frames that wait for their channel to finish an operation.
 const HELD_MAX: usize = 256 << 10;
 /// The limit on unsent returns, confirms and replies. Deliveries must not count, or a client that reads only between
@@ -60,12 +63,6 @@ pub(super) struct ConnectionState {
     held_max: usize,
     owed: SmallVec<[(ShardId, usize); 2]>,
     delivered_size: usize,
-}
-
-/// Gives each connection's publish credit, for a shard that has this much room for input.
-#[inline]
-pub(super) fn credit_for(room: usize) -> usize {
-    (room / 4).clamp(CREDIT_MIN, CREDIT_MAX)
 }
 
 impl ConnectionState {
@@ -128,6 +125,43 @@ impl ConnectionState {
     pub(super) fn set_credit(&mut self, credit: usize) {
         self.credit = if self.reservations.is_waiting() { 0 } else { credit };
         self.held_max = credit.min(HELD_MAX);
+    }
+
+    /// Reserves memory after the half-received message or the transaction of `channel` has grown by `more` bytes.
+    #[inline]
+    pub(super) fn reserve_assembly(&mut self, channel: u16, more: usize, context: &Context) -> Result<(), Exception> {
+        let was_waiting = self.reservations.is_waiting();
+        self.reservations.reserve_assembly(channel, more, context)?;
+        if !was_waiting && self.reservations.is_waiting() {
+            self.set_credit(0);
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub(super) fn update_reservations(&mut self, context: &Context) {
+        self.reservations.update(self.credit_used, &self.addresses.peer, context);
+    }
+
+    /// Reads the user and its grants from the catalog again, and returns whether they have changed. An error says why
+    /// the connection has lost its access.
+    pub(super) fn refresh_access(&mut self, catalog: &Catalog) -> Result<bool, String> {
+        let Some(vhost) = catalog.vhost(&self.vhost).ok().filter(|vhost| vhost.id == self.vhost_id) else {
+            return Err(format!("vhost '{}' is deleted", self.vhost));
+        };
+        let user = catalog.same_user(&self.user).map_err(|refusal| refusal.detail().to_owned())?;
+        let grants = vhost.grants_of(&user.name).cloned().unwrap_or_else(|_| Arc::new(Grants::none(&user.name)));
+        if Arc::ptr_eq(user, &self.user) && Arc::ptr_eq(&grants, &self.grants) {
+            return Ok(false);
+        }
+        self.user = user.clone();
+        self.grants = grants;
+        Ok(true)
+    }
+
+    /// Held frames are carried out after a close too, and those that wait for a lease may be newer than the revocation.
+    pub(super) fn revoke_grants(&mut self) {
+        self.grants = Arc::new(Grants::none(&self.user.name));
     }
 
     #[inline]

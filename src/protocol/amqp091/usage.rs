@@ -3,11 +3,11 @@
 //! A connection has an allowance of each pool that is not counted. So ordinary traffic touches nothing that shards
 //! share, and a client that empties a pool stops only others that want as much.
 
-use std::{mem, time::Duration};
+use std::{mem, net::SocketAddr, time::Duration};
 
-use super::{Connection, ConnectionState, Context, Fault, Reservation};
+use super::{context::Context, pool::Reservation};
 use crate::{
-    amqp::{Exception, ReplyCode, method::BasicPublish},
+    amqp::{Exception, ReplyCode},
     model::Timestamp,
 };
 
@@ -22,7 +22,7 @@ const STEP: usize = 16 << 10;
 const WAIT_MAX: Duration = Duration::from_secs(3);
 /// While memory is short, a client may stall a message or its deliveries for only this long.
 pub(super) const STALL_MAX: Duration = Duration::from_secs(10);
-const REVIEW_PERIOD: Duration = Duration::from_secs(1);
+pub(super) const REVIEW_PERIOD: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Default)]
 pub(super) struct Usage {
@@ -48,11 +48,18 @@ pub(super) struct Reservations {
 }
 
 /// The socket is not read until the pool has room for this channel's message.
-struct Wait {
-    channel: u16,
+pub(super) struct Wait {
+    pub(super) channel: u16,
     /// The pool's progress counter, and the time when it last changed.
     progress: (usize, Timestamp),
     _place: Option<Reservation>,
+}
+
+pub(super) enum Retry {
+    Granted,
+    Waiting,
+    /// The connection keeps its place among the waiting ones until this is dropped.
+    TimedOut(Box<Wait>),
 }
 
 fn beyond(allowance: usize, size: usize) -> usize {
@@ -110,6 +117,99 @@ impl Reservations {
         if self.withholds_credit { Err(ReplyCode::PreconditionFailed.because(refusal)) } else { Ok(()) }
     }
 
+    /// Reserves memory after the half-received message or the transaction of `channel` has grown by `more` bytes.
+    /// The connection may then be [waiting](Self::is_waiting).
+    #[inline]
+    pub(super) fn reserve_assembly(&mut self, channel: u16, more: usize, context: &Context) -> Result<(), Exception> {
+        let pools = &context.pools;
+        let size = beyond(ASSEMBLY_ALLOWANCE, self.usage.assembly);
+        if size <= self.assembly.size() || self.is_waiting() {
+            return Ok(());
+        }
+        // A connection that holds a reservation must not wait, or two of them could deadlock.
+        let may_wait = self.usage.assembly - more <= ASSEMBLY_ALLOWANCE;
+        let must_queue = may_wait && pools.waiting.used() > 0;
+        let has_room = !must_queue && self.assembly.grow_to(size, &pools.assembly);
+        if has_room {
+            self.review_by(context.now + REVIEW_PERIOD);
+        } else if may_wait {
+            let progress = (pools.assembly.progress(), context.now);
+            self.wait = Some(Box::new(Wait { channel, progress, _place: pools.waiting.take_one() }));
+            self.review_soon(context);
+        } else {
+            return Err(no_room_for_assembly(context));
+        }
+        Ok(())
+    }
+
+    /// Fits the reservations to what the channels hold now.
+    #[inline]
+    pub(super) fn update(&mut self, credit_used: usize, peer: &SocketAddr, context: &Context) {
+        let reserved = self.assembly.size() | self.unacked_memory.size() | self.channel_memory.size();
+        if reserved > 0 || self.usage.unacked_runs > RUNS_ALLOWED || self.withholds_credit {
+            self.resize(credit_used, peer, context);
+        }
+    }
+
+    fn resize(&mut self, credit_used: usize, peer: &SocketAddr, context: &Context) {
+        let usage = self.usage;
+        // A large message keeps its room until its queues have it, as it overdraws the connection's credit.
+        let assembly = if self.is_waiting() { 0 } else { usage.assembly };
+        self.assembly.shrink_to(beyond(ASSEMBLY_ALLOWANCE, assembly + credit_used));
+        self.channel_memory.shrink_to(beyond(CHANNEL_MEMORY_ALLOWANCE, usage.channel_memory));
+        self.unacked_memory.shrink_to(usage.unacked_size());
+        let is_full = !self.unacked_memory.grow_to(usage.unacked_size(), &context.pools.unacked_memory);
+        if is_full {
+            self.review_by(context.now + REVIEW_PERIOD);
+        }
+        let was_full = mem::replace(&mut self.withholds_credit, is_full);
+        if is_full && !was_full {
+            tracing::warn!(
+                %peer,
+                "holding back deliveries: the limit on unacknowledged ones is reached, which follows --memory-limit"
+            );
+        }
+    }
+
+    /// Asks the pool again for the memory that the connection waits for. Returns `None` if it does not wait.
+    pub(super) fn retry(&mut self, context: &Context) -> Option<Retry> {
+        let mut wait = self.wait.take()?;
+        let pool = &context.pools.assembly;
+        if self.assembly.grow_to(beyond(ASSEMBLY_ALLOWANCE, self.usage.assembly), pool) {
+            self.review_by(context.now + REVIEW_PERIOD);
+            return Some(Retry::Granted);
+        }
+        if wait.progress.0 != pool.progress() || context.alarm.is_some() {
+            wait.progress = (pool.progress(), context.now);
+        }
+        if context.now.since(wait.progress.1) >= WAIT_MAX {
+            return Some(Retry::TimedOut(wait));
+        }
+        self.wait = Some(wait);
+        self.review_soon(context);
+        Some(Retry::Waiting)
+    }
+
+    /// Tells the pool if the connection's messages are making progress. Returns whether the connection holds assembly
+    /// memory while that is short.
+    pub(super) fn review_assembly(
+        &mut self,
+        credit_used: usize,
+        has_grown: impl FnOnce() -> bool,
+        context: &Context,
+    ) -> bool {
+        if self.assembly.size() == 0 {
+            return false;
+        }
+        self.review_by(context.now + REVIEW_PERIOD);
+        let pool = &context.pools.assembly;
+        let is_queueing = credit_used > ASSEMBLY_ALLOWANCE;
+        if is_queueing || has_grown() {
+            pool.note_progress();
+        }
+        pool.used() > pool.max() / 2
+    }
+
     fn review_by(&mut self, time: Timestamp) {
         self.review_at = Some(self.review_at.map_or(time, |earlier| earlier.min(time)));
     }
@@ -120,121 +220,7 @@ impl Reservations {
     }
 }
 
-impl ConnectionState {
-    /// Reserves memory after the half-received message or the transaction of `channel` has grown by `more` bytes.
-    #[inline]
-    pub(super) fn reserve_assembly(&mut self, channel: u16, more: usize, context: &Context) -> Result<(), Exception> {
-        let (reservations, pools) = (&mut self.reservations, &context.pools);
-        let size = beyond(ASSEMBLY_ALLOWANCE, reservations.usage.assembly);
-        if size <= reservations.assembly.size() || reservations.is_waiting() {
-            return Ok(());
-        }
-        // A connection that holds a reservation must not wait, or two of them could deadlock.
-        let may_wait = reservations.usage.assembly - more <= ASSEMBLY_ALLOWANCE;
-        let must_queue = may_wait && pools.waiting.used() > 0;
-        let has_room = !must_queue && reservations.assembly.grow_to(size, &pools.assembly);
-        if has_room {
-            reservations.review_by(context.now + REVIEW_PERIOD);
-        } else if may_wait {
-            let progress = (pools.assembly.progress(), context.now);
-            reservations.wait = Some(Box::new(Wait { channel, progress, _place: pools.waiting.take_one() }));
-            reservations.review_soon(context);
-            self.set_credit(0);
-        } else {
-            return Err(no_room_for_assembly(context));
-        }
-        Ok(())
-    }
-
-    /// Fits the reservations to what the channels hold now.
-    #[inline]
-    pub(super) fn update_reservations(&mut self, context: &Context) {
-        let reservations = &self.reservations;
-        let reserved =
-            reservations.assembly.size() | reservations.unacked_memory.size() | reservations.channel_memory.size();
-        if reserved > 0 || reservations.usage.unacked_runs > RUNS_ALLOWED || reservations.withholds_credit {
-            self.resize_reservations(context);
-        }
-    }
-
-    fn resize_reservations(&mut self, context: &Context) {
-        let (usage, reservations) = (self.reservations.usage, &mut self.reservations);
-        // A large message keeps its room until its queues have it, as it overdraws the connection's credit.
-        let assembly = if reservations.is_waiting() { 0 } else { usage.assembly };
-        reservations.assembly.shrink_to(beyond(ASSEMBLY_ALLOWANCE, assembly + self.credit_used));
-        reservations.channel_memory.shrink_to(beyond(CHANNEL_MEMORY_ALLOWANCE, usage.channel_memory));
-        reservations.unacked_memory.shrink_to(usage.unacked_size());
-        let is_full = !reservations.unacked_memory.grow_to(usage.unacked_size(), &context.pools.unacked_memory);
-        if is_full {
-            reservations.review_by(context.now + REVIEW_PERIOD);
-        }
-        let was_full = mem::replace(&mut reservations.withholds_credit, is_full);
-        if is_full && !was_full {
-            tracing::warn!(
-                peer = %self.addresses.peer,
-                "holding back deliveries: the limit on unacknowledged ones is reached, which follows --memory-limit"
-            );
-        }
-    }
-}
-
-impl Connection {
-    pub(super) fn review_reservations(&mut self, context: &mut Context) {
-        if let Some(wait) = self.state.reservations.wait.take() {
-            return self.retry_reservation(wait, context);
-        }
-        let (state, pool) = (&mut self.state, &context.pools.assembly);
-        if state.reservations.assembly.size() > 0 {
-            state.reservations.review_by(context.now + REVIEW_PERIOD);
-            let is_queueing = state.credit_used > ASSEMBLY_ALLOWANCE;
-            if is_queueing || self.channels.values().any(|channel| channel.has_grown_within(REVIEW_PERIOD, context.now))
-            {
-                pool.note_progress();
-            }
-            if pool.used() > pool.max() / 2 && state.takes_input() {
-                for channel in self.channels.values_mut() {
-                    channel.check_incoming(state, context.now);
-                }
-                self.advance_channels(context);
-            }
-        }
-    }
-
-    fn retry_reservation(&mut self, mut wait: Box<Wait>, context: &mut Context) {
-        let (reservations, pool, now) = (&mut self.state.reservations, &context.pools.assembly, context.now);
-        if reservations.assembly.grow_to(beyond(ASSEMBLY_ALLOWANCE, reservations.usage.assembly), pool) {
-            for channel in self.channels.values_mut() {
-                channel.reset_stall_timer(now);
-            }
-            return reservations.review_by(now + REVIEW_PERIOD);
-        }
-        if wait.progress.0 != pool.progress() || context.alarm.is_some() {
-            wait.progress = (pool.progress(), now);
-        }
-        if now.since(wait.progress.1) < WAIT_MAX {
-            reservations.wait = Some(wait);
-            reservations.review_soon(context);
-        } else if let Some(channel) = self.channels.get_mut(&wait.channel) {
-            channel.close_if_open(
-                Fault { exception: no_room_for_assembly(context), method: BasicPublish::ID },
-                &self.state,
-            );
-            self.finish_step(wait.channel, Ok(()), context);
-        }
-    }
-
-    /// Drops the connection if it has stalled. Call it when other consumers wait for the memory that its deliveries
-    /// take.
-    pub fn drop_if_stalled(&mut self, now: Timestamp) {
-        if self.state.stalled_since.is_some_and(|since| now.since(since) >= STALL_MAX) {
-            let what = if self.state.reservations.withholds_credit { "acknowledged" } else { "read" };
-            let cause = format_args!("the client has {what} nothing for 10 s, and others need its deliveries' memory");
-            self.drop_because(cause, now);
-        }
-    }
-}
-
-fn no_room_for_assembly(context: &Context) -> Exception {
+pub(super) fn no_room_for_assembly(context: &Context) -> Exception {
     ReplyCode::PreconditionFailed.because(format_args!(
         "the broker's limit on open transactions and half-received messages ({} MiB) is reached; it follows \
          --memory-limit",

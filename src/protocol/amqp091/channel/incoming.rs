@@ -7,9 +7,8 @@ use bytes::Bytes;
 use crate::{
     amqp::{ContentHeader, Exception, Frame, FrameKind, ReplyCode, method::BasicPublish},
     model::{Name, Timestamp},
+    protocol::amqp091::BODY_SIZE_MAX,
 };
-
-pub const BODY_SIZE_MAX: u64 = 16 << 20;
 
 /// [`add`](Self::add) frames until it [`is_complete`](Self::is_complete), and then [`finish`](Self::finish) it.
 pub(super) struct Incoming {

@@ -18,7 +18,6 @@ mod transaction;
 
 use std::{mem, time::Duration};
 
-pub use self::incoming::BODY_SIZE_MAX;
 use self::{
     consumers::Consumers,
     gate::{GatedChannel, PublishGate, Verdict},

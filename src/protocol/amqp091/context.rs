@@ -1,0 +1,119 @@
+//! The settings and the state that all of a shard's connections share.
+
+use std::{sync::Arc, time::Duration};
+
+use rand::{
+    distr::{Alphanumeric, SampleString},
+    rngs::StdRng,
+};
+
+use super::{identity::Identity, pool::Pools, traffic::Traffic};
+use crate::{
+    catalog::{Catalog, QueueEntry},
+    mail::Outbox,
+    model::{ConsumerId, Name, QueueAddress, Timestamp, first_serial},
+};
+
+/// The limit on published bytes that no queue has taken in yet. One message may overdraw it.
+pub(super) const CREDIT_MAX: usize = 1 << 20;
+/// The credit shrinks to this while the shard has read much more than its queues can take.
+const CREDIT_MIN: usize = 16 << 10;
+
+#[derive(Debug, Clone, Copy)]
+pub struct Settings {
+    pub identity: Identity,
+    /// How long a delivery may stay unacknowledged, unless its queue or consumer says otherwise.
+    pub consumer_timeout: Duration,
+    /// How many messages it takes to choose a connection's shard. `None` means that connections never move.
+    pub move_after: Option<u64>,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self { identity: Identity::default(), consumer_timeout: Duration::from_mins(30), move_after: Some(200) }
+    }
+}
+
+/// The state that all of a shard's connections share.
+pub struct Context {
+    pub now: Timestamp,
+    pub catalog: Arc<Catalog>,
+    pub outbox: Outbox,
+    /// The reason for which publishers are blocked, if they are.
+    pub(super) alarm: Option<&'static str>,
+    /// Whether the node has a lease on its catalog. A broker on its own always has.
+    pub(super) has_lease: bool,
+    /// This is set during an alarm or without a lease, so that a publish tests only one flag.
+    pub(super) gates_publishes: bool,
+    pub traffic: Traffic,
+    /// The pools have no limits unless they are replaced before the first connection.
+    pub pools: Pools,
+    /// The bytes that the shard has read and that no queue has taken in yet.
+    pub(super) ingress: usize,
+    pub(super) settings: Settings,
+    random: StdRng,
+    consumers_started: u64,
+    /// Each publish reuses this buffer for the queues that it is routed to.
+    pub(super) routes: Vec<QueueAddress>,
+}
+
+impl Context {
+    pub fn new(catalog: Arc<Catalog>, outbox: Outbox, settings: Settings, random: StdRng) -> Self {
+        Self {
+            now: Timestamp::default(),
+            consumers_started: first_serial(catalog.own_node()),
+            catalog,
+            outbox,
+            alarm: None,
+            has_lease: true,
+            gates_publishes: false,
+            traffic: Traffic::default(),
+            pools: Pools::new(u64::MAX, 1),
+            ingress: 0,
+            settings,
+            random,
+            routes: Vec::new(),
+        }
+    }
+
+    pub fn alarm(&self) -> Option<&'static str> {
+        self.alarm
+    }
+
+    pub fn has_lease(&self) -> bool {
+        self.has_lease
+    }
+
+    /// Call `Connection::unblock` on each connection when an alarm ends or the lease returns.
+    pub fn set_gates(&mut self, alarm: Option<&'static str>, has_lease: bool) {
+        self.alarm = alarm;
+        self.has_lease = has_lease;
+        self.gates_publishes = alarm.is_some() || !has_lease;
+    }
+
+    /// How much each connection may now publish ahead of its queues.
+    #[inline]
+    pub fn credit(&self) -> usize {
+        let room = self.pools.ingress_max.saturating_sub(self.ingress);
+        (room / 4).clamp(CREDIT_MIN, CREDIT_MAX)
+    }
+
+    #[cfg(feature = "internals")]
+    pub fn ingress(&self) -> usize {
+        self.ingress
+    }
+
+    /// How long a delivery from `queue` may stay unacknowledged, unless its consumer says otherwise.
+    pub(super) fn consumer_timeout(&self, queue: &QueueEntry) -> Duration {
+        queue.rules.settings.consumer_timeout.unwrap_or(self.settings.consumer_timeout)
+    }
+
+    pub(super) fn generate_name(&mut self, prefix: &str) -> Name {
+        format!("{prefix}{}", Alphanumeric.sample_string(&mut self.random, 22)).as_str().into()
+    }
+
+    pub(super) fn next_consumer_id(&mut self) -> ConsumerId {
+        self.consumers_started += 1;
+        ConsumerId::new(self.outbox.shard(), self.consumers_started)
+    }
+}
