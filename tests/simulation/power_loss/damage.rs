@@ -2,9 +2,12 @@
 
 use std::collections::BTreeSet;
 
-use shardmq::internals::store::{self, Disk};
+use shardmq::internals::{
+    catalog::Catalog,
+    store::{self, Disk},
+};
 
-use super::{audit, message::Number, model::Contents, simulation::Simulation};
+use super::{audit, message::Number, model::Contents, paging, simulation::Simulation};
 use crate::disk::SimulatedDisk;
 
 #[test]
@@ -16,7 +19,9 @@ fn flipped_byte_is_reported_or_harmless_and_repair_keeps_the_rest() {
         let intact = audit::contents(&simulation.disk, &simulation.catalog).unwrap();
         for path in simulation.disk.sizes().keys().filter(|path| !path.starts_with("spill/")) {
             let bytes = simulation.disk.contents(path);
-            let repairs = offsets_to_flip(&bytes).filter(|&at| flip(&simulation, seed, path, at, &intact)).count();
+            let repairs = offsets_to_flip(&bytes)
+                .filter(|&at| flip(&simulation.disk, &simulation.catalog, path, at, &intact))
+                .count();
             if path.ends_with(".journal") {
                 journals_repaired += repairs;
             } else {
@@ -25,6 +30,16 @@ fn flipped_byte_is_reported_or_harmless_and_repair_keeps_the_rest() {
         }
     }
     assert!(journals_repaired > 0 && segments_repaired > 0, "{journals_repaired} and {segments_repaired} repairs");
+}
+
+#[test]
+fn flipped_byte_in_a_pack_costs_one_message_at_most() {
+    let (disk, catalog) = paging::folder_with_packs();
+    let intact = audit::contents(&disk, &catalog).unwrap();
+    let path = disk.sizes().into_keys().find(|path| path.ends_with(".pack")).expect("there is a pack");
+    for offset in (0..disk.contents(&path).len()).step_by(5) {
+        assert!(flip(&disk, &catalog, &path, offset, &intact), "{path} at {offset}: the damage went unnoticed");
+    }
 }
 
 #[test]
@@ -76,13 +91,13 @@ fn offsets_to_flip(bytes: &[u8]) -> impl Iterator<Item = usize> {
 }
 
 /// Gives whether that needed a repair.
-fn flip(simulation: &Simulation, seed: u64, path: &str, offset: usize, intact: &Contents) -> bool {
-    let (disk, place) = (simulation.disk.copy(), format!("seed {seed}: {path} at {offset}"));
+fn flip(original: &SimulatedDisk, catalog: &Catalog, path: &str, offset: usize, intact: &Contents) -> bool {
+    let (disk, place) = (original.copy(), format!("{path} at {offset}"));
     let flipped = disk.contents(path)[offset] ^ 1 << (offset % 8);
     disk.open(path).and_then(|file| file.write_all_at(&[flipped], offset as u64)).unwrap();
 
     let damaged = store::check(&disk).unwrap().damaged;
-    match audit::contents(&disk, &simulation.catalog) {
+    match audit::contents(&disk, catalog) {
         Ok(found) => {
             assert_eq!(&found, intact, "{place}");
             return false;
@@ -96,7 +111,7 @@ fn flip(simulation: &Simulation, seed: u64, path: &str, offset: usize, intact: &
     assert!(disk.contents(&store::repair(&disk, damage).unwrap()) == before, "{place}: the file is set aside");
     assert!(store::check(&disk).unwrap().damaged.is_empty(), "{place}");
     // One record may hold the body for several queues. A lost settlement brings messages back, which is allowed.
-    let kept = copies(&audit::contents(&disk, &simulation.catalog).unwrap());
+    let kept = copies(&audit::contents(&disk, catalog).unwrap());
     let lost: BTreeSet<_> = copies(intact).difference(&kept).map(|(_, number)| *number).collect();
     assert!(lost.len() <= 1, "{place}: the repair lost {lost:?}");
     true

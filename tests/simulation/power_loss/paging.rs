@@ -124,6 +124,20 @@ fn holes_take_a_bit_each_in_the_journal_and_at_a_restart() {
     }
 }
 
+/// Gives a folder whose messages are in packs, and in no journal.
+pub fn folder_with_packs() -> (SimulatedDisk, Catalog) {
+    let mut rig = Rig::new(4, Limits { memory_soft: 512, memory_hard: 1024, ..LIMITS });
+    let mut outbox = Outbox::off_shard(1);
+    for (index, queue) in (0..12).zip(rig.queues.iter().cycle()) {
+        message::publish(empty(index), true, &[*queue], &mut outbox);
+    }
+    rig.broker.send(outbox);
+    rig.rest();
+    rig.restart();
+    rig.rest();
+    (rig.disk.copy(), rig.broker.catalog)
+}
+
 /// Gives the number of a message with a body of about 300 bytes.
 fn large(index: u64) -> Number {
     8 + index * message::SIZE_PERIOD
