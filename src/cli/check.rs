@@ -147,17 +147,20 @@ fn print_findings(findings: &Findings, catalog: &Catalog) {
     for path in &findings.missing {
         say!("{}", StoreError::Missing { path: path.clone() });
     }
-    for Damage { path, bytes, losses } in &findings.damaged {
+    for Damage { path, bytes, losses, has_unnamed_losses } in &findings.damaged {
         for bytes in bytes {
             say!("{path} is damaged at offset {}: {} bytes are lost", bytes.start, bytes.end - bytes.start);
         }
+        if *has_unnamed_losses {
+            say!("  lost: perhaps messages of any queue, which the damaged bytes would have named");
+        }
         for &Loss { queue, position } in losses {
             let name = specs.get(&queue).map(|queue| format!("{:?} in vhost {:?}", queue.spec.name, queue.spec.vhost));
-            let lane = store::priority_of(position);
-            let priority = if lane > 0 { format!(" at priority {lane}") } else { String::new() };
+            let level = store::priority_of(position);
+            let priority = if level > 0 { format!(" at priority {level}") } else { String::new() };
             say!(
                 "  lost: message {}{priority} of queue {}",
-                position - store::first_position(lane) + 1,
+                position - store::first_position(level) + 1,
                 name.unwrap_or(format!("number {queue}"))
             );
         }

@@ -58,6 +58,8 @@ pub struct Endpoint<Data = ()> {
     subscriptions: IdMap<ConsumerId, Subscription<Data>>,
     unacked: Unacked,
     shared_credit: SharedCredit,
+    /// Each grant of credit is answered, even by a deleted queue.
+    grants_unanswered: u32,
     open_call: Option<OpenCall>,
     closing: Option<Box<Closing>>,
     /// The client can take no more deliveries, although the endpoint may not be closing yet.
@@ -97,6 +99,7 @@ impl<Data> Endpoint<Data> {
             subscriptions: IdMap::default(),
             unacked: Unacked::default(),
             shared_credit: SharedCredit::default(),
+            grants_unanswered: 0,
             open_call: None,
             closing: None,
             has_stopped_deliveries: false,
@@ -230,7 +233,10 @@ impl<Data> Endpoint<Data> {
         {
             self.send_credit(id, 0, slots, outbox);
         }
-        self.confirms.receipts_mut().forget_deleted_queues(catalog);
+        // Closing must still wait for the answer of a queue that has been deleted since its grant.
+        if self.grants_unanswered == 0 {
+            self.confirms.receipts_mut().forget_deleted_queues(catalog);
+        }
     }
 
     /// No credit goes out until every queue has heard of a new limit, as its earlier deliveries may be on their way.
@@ -250,6 +256,7 @@ impl<Data> Endpoint<Data> {
     fn send_credit(&mut self, id: ConsumerId, asked: u32, granted: u32, outbox: &mut Outbox) {
         let Some(&Subscription { queue, .. }) = self.subscriptions.get(&id) else { return };
         self.shared_credit.occupy(granted);
+        self.grants_unanswered += 1;
         let consumer = ConsumerAddress { channel: self.address, id };
         outbox.request(queue.shard(), Request::CreditGrant { queue, consumer, asked, granted });
         self.confirms.receipts_mut().involve(queue);
@@ -322,7 +329,10 @@ impl<Data> Endpoint<Data> {
             Event::Receipt { barrier } => self.confirms.take_receipt(barrier, emit),
             Event::Refused { number } => self.confirms.note_refusal(number),
             Event::CreditRequest { consumer, slots } => self.answer_credit_request(consumer, slots, outbox),
-            Event::CreditReturn { slots } => self.shared_credit.release(slots),
+            Event::CreditReturn { slots } => {
+                self.grants_unanswered -= 1;
+                self.shared_credit.release(slots);
+            }
             Event::Reply(reply) => {
                 if let Some(reply) = self.take_reply(reply) {
                     emit(EndpointEvent::Replied(reply));

@@ -172,8 +172,10 @@ impl<Work: Default> Receipts<Work> {
 
     #[inline]
     fn index_of(&self, id: u64) -> usize {
-        if self.sent.front().is_some_and(|oldest| oldest.id == id) {
-            return 0;
+        // The ids have no gaps unless a barrier was removed out of order.
+        let index = id.wrapping_sub(self.sent.front().map_or(0, |oldest| oldest.id)) as usize;
+        if self.sent.get(index).is_some_and(|barrier| barrier.id == id) {
+            return index;
         }
         self.sent.binary_search_by_key(&id, |barrier| barrier.id).expect("a barrier stays until its last receipt")
     }

@@ -40,7 +40,11 @@ impl LogExport {
             self.remaining.start = log.end_of_run(first).min(known).min(end);
             return true;
         }
-        let Some(run) = log.read(first..end, store) else { return false };
+        if log.paged_out_size(first).is_some() {
+            // Each chunk costs the other replica a sync, so a small load would slow the export down.
+            log.load_page(first, store);
+        }
+        let Some(run) = log.peek(first..end) else { return false };
         for (position, entry) in (first..).zip(run.entries()) {
             emit(Operation::Enqueue { position, at: entry.enqueued_at, message: entry.message.clone() });
             self.remaining.start = position + 1;

@@ -7,10 +7,13 @@ mod export;
 mod page;
 mod slots;
 
-use std::{collections::VecDeque, ops::Range, time::Duration};
+use std::{collections::VecDeque, mem, ops::Range, time::Duration};
 
 pub use self::export::LogExport;
-use self::{page::Page, slots::memory_of};
+use self::{
+    page::{Extent, Page},
+    slots::memory_of,
+};
 use crate::{
     model::{QueueAddress, Timestamp},
     store::{Entry, SegmentResult, SegmentSummary, Store, first_position},
@@ -33,6 +36,8 @@ pub struct Log {
     pages: VecDeque<Page>,
     /// The position of the next message to arrive.
     end: u64,
+    /// No page may grow over a position before this, where the segment of a discarded page may still exist.
+    discarded_end: u64,
     /// What `end` was when the journal was last replaced. Only earlier messages are in the old journal.
     end_at_rotation: u64,
 }
@@ -74,6 +79,8 @@ pub struct PageShare {
     pub messages: u64,
     /// Paged-out messages count as their page's average.
     pub body_size: u64,
+    /// The page has no paged-out message.
+    pub is_exact: bool,
 }
 
 #[derive(Default)]
@@ -100,7 +107,16 @@ impl Log {
     /// A queue has one log for each priority. The priority is in the top bits of every position.
     pub fn new(queue: QueueAddress, priority: u8) -> Self {
         let end = first_position(priority);
-        Self { queue, priority, span_hint: 0, is_recorded: false, pages: VecDeque::new(), end, end_at_rotation: 0 }
+        Self {
+            queue,
+            priority,
+            span_hint: 0,
+            is_recorded: false,
+            pages: VecDeque::new(),
+            end,
+            discarded_end: 0,
+            end_at_rotation: 0,
+        }
     }
 
     #[inline]
@@ -133,9 +149,12 @@ impl Log {
             self.pages.push_back(Page::with_shared_body(id, position, entry, is_durable, store));
         } else {
             let page = match self.pages.back_mut() {
-                // A page must not grow over the positions of one that is gone, whose segment may still exist.
-                Some(page) if page.end() == self.end && page.has_room_for(position, memory, store.limits.page) => page,
-                _ => self.pages.push_back_mut(Page::new(position, self.span_hint.into())),
+                Some(page)
+                    if page.end() >= self.discarded_end && page.has_room_for(position, memory, store.limits.page) =>
+                {
+                    page
+                }
+                _ => self.pages.push_back_mut(Page::new(position, mem::take(&mut self.span_hint).into())),
             };
             page.push(position, entry, is_durable, store);
         }
@@ -150,6 +169,7 @@ impl Log {
         if page.slots().live() > 0 {
             self.pages.push_back(page);
         } else {
+            self.discarded_end = page.end();
             page.discard(self.queue, store);
         }
     }
@@ -185,6 +205,7 @@ impl Log {
         if !emptied.is_empty() {
             self.span_hint = self.pages[emptied.start].slots().span().try_into().unwrap_or(u8::MAX);
             for page in self.pages.drain(emptied) {
+                self.discarded_end = self.discarded_end.max(page.end());
                 page.discard(self.queue, store);
             }
         }
@@ -236,8 +257,18 @@ impl Log {
     pub fn load(&mut self, position: u64, store: &mut Store) {
         if self.paged_out_page(position).is_some() {
             let index = self.page_index(position);
-            self.pages[index].load(position, self.queue, store);
+            self.pages[index].load(position, Extent::Share, self.queue, store);
         }
+    }
+
+    /// Asks for every paged-out message of the page with `position`. Returns whether they are all in memory.
+    pub fn load_page(&mut self, position: u64, store: &mut Store) -> bool {
+        let index = self.page_index(position);
+        let Some(page) = self.pages.get_mut(index) else { return true };
+        if let Some(first) = page.slots().first_paged_out() {
+            page.load(page.first() + first as u64, Extent::Page, self.queue, store);
+        }
+        page.slots().paged_out() == 0
     }
 
     /// Estimates the body size of the message at `position`, if it is paged out.
@@ -286,7 +317,7 @@ impl Log {
         let pages = self.pages.range(self.page_index(positions.start)..);
         pages.take_while(move |page| page.first() < positions.end).map(move |page| {
             let (messages, body_size) = page.slots().measure(page.indices_of(&(positions.start..positions.end)));
-            PageShare { page: page.first()..page.end(), messages, body_size }
+            PageShare { page: page.first()..page.end(), messages, body_size, is_exact: page.slots().paged_out() == 0 }
         })
     }
 

@@ -28,11 +28,17 @@ pub(super) struct Page {
     bookmarks: Box<[Bookmark]>,
 }
 
+/// How much a load reads.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Extent {
+    /// It takes a share of the free memory.
+    Share,
+    Page,
+}
+
 /// What a page knows of its copy on disk.
 struct Segment {
     size: SegmentSize,
-    /// While the page has this many live messages, the segment itself tells recovery all of the holes.
-    live_on_record: u32,
     sparseness: Sparseness,
 }
 
@@ -78,7 +84,7 @@ impl Page {
         let body_size = body_size * u64::from(live) / u64::from(persistent.max(1));
         Self {
             is_durable: true,
-            segment: Some(Segment { size, live_on_record: persistent, sparseness: Sparseness::Dense }),
+            segment: Some(Segment::new(size)),
             shared_body: shared_body.map(|stored| store.shared_bodies.recovered(stored)),
             ..Self::with_slots(id.first, Slots::on_disk(span, live, holes, body_size))
         }
@@ -173,9 +179,9 @@ impl Page {
         }
     }
 
-    /// Asks for the messages from `position` on, which is paged out. A report follows, unless another queue has
-    /// the message in memory.
-    pub(super) fn load(&mut self, position: u64, queue: QueueAddress, store: &mut Store) {
+    /// Asks for messages from `position` on, which is paged out. A report follows, unless another queue has the message
+    /// in memory.
+    pub(super) fn load(&mut self, position: u64, extent: Extent, queue: QueueAddress, store: &mut Store) {
         let Some(segment_size) = self.segment.as_ref().map(|segment| segment.size.bytes as usize) else { return };
         if self.task != Task::None {
             return;
@@ -184,7 +190,7 @@ impl Page {
             return self.loaded(Some(Loaded::default()), store);
         }
         self.task = Task::Load;
-        let is_indivisible = self.slots.span() == 1;
+        let is_indivisible = extent == Extent::Page || self.slots.span() == 1;
         if let Some(size) =
             store.loads.begin((queue, self.first), segment_size, is_indivisible, store.resident, &store.limits)
         {
@@ -250,10 +256,9 @@ impl Page {
         }
     }
 
-    /// Records the holes that recovery would not learn from the segment.
+    /// It records even the holes that its segment has, because that may be removed before an old journal is.
     pub(super) fn record_holes(&self, queue: QueueAddress, store: &mut Store) {
-        let live_on_record = self.segment.as_ref().map_or(self.slots.span(), |segment| segment.live_on_record);
-        if self.is_durable && self.slots.live() < live_on_record {
+        if self.is_durable && self.slots.live() < self.slots.span() {
             store.record_holes(queue, self.first, &self.slots.holes());
         }
     }
@@ -319,6 +324,6 @@ impl Page {
 
 impl Segment {
     fn new(size: SegmentSize) -> Self {
-        Self { size, live_on_record: size.messages, sparseness: Sparseness::Dense }
+        Self { size, sparseness: Sparseness::Dense }
     }
 }

@@ -89,6 +89,13 @@ impl Slots {
         if self.paged_out == 0 { self.is_in_memory(index) } else { !self.holes.contains(index) }
     }
 
+    pub(super) fn first_paged_out(&self) -> Option<usize> {
+        if self.paged_out == 0 {
+            return None;
+        }
+        (0..self.span as usize).find(|index| self.is_live(*index) && !self.is_in_memory(*index))
+    }
+
     /// The slots of those `indices` that are among the [`loaded`](Self::loaded) ones.
     #[inline]
     pub(super) fn slice(&self, indices: Range<usize>) -> &[Option<Entry>] {

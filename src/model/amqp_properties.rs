@@ -8,7 +8,7 @@ use crate::amqp::{Properties, Value};
 impl EnvelopeBuf {
     #[inline(always)]
     pub fn of_amqp(properties: &Properties<'_>) -> Self {
-        Self::new(properties.priority.unwrap_or(0), properties.time_to_live())
+        Self::new(properties.priority, properties.time_to_live())
     }
 }
 

@@ -67,9 +67,10 @@ impl<'a> Envelope<'a> {
 
 impl EnvelopeBuf {
     #[inline(always)]
-    pub fn new(priority: u8, time_to_live_ms: Option<u64>) -> Self {
+    pub fn new(priority: Option<u8>, time_to_live_ms: Option<u64>) -> Self {
         let mut envelope = Self::default();
-        if priority > 0 {
+        // Even 0 is written, or the message would pass for one of an older format each time that it is read.
+        if let Some(priority) = priority {
             envelope.add(PRIORITY, &[priority]);
         }
         if let Some(milliseconds) = time_to_live_ms {

@@ -161,6 +161,11 @@ impl PriorityLevel {
         Some(UniformRun { run: self.log.read(positions, store)?, returns, lifetime })
     }
 
+    /// Asks for the whole page of the next ready message, which makes its count of bytes exact. Returns whether it is.
+    pub(super) fn load_front_page(&mut self, store: &mut Store) -> bool {
+        self.find_front().is_none_or(|positions| self.log.load_page(positions.start, store))
+    }
+
     /// Estimates the size of the next ready message, if it is paged out.
     #[inline]
     pub(super) fn paged_out_front_size(&mut self) -> Option<usize> {

@@ -72,6 +72,10 @@ pub(super) fn drop_overflow(
             // A policy can put a long backlog far over its limit at once.
             return false;
         }
+        // The excess may be only an error in the estimate for paged-out messages.
+        if excess_bytes > 0 && !level.load_front_page(context.store) {
+            return false;
+        }
         let Some(front) = level.front(context.store) else { return false };
         let (mut count, mut bytes) = (0, 0);
         for entry in front.run.entries() {

@@ -55,11 +55,13 @@ impl ReadyBytes {
         }
     }
 
-    /// Counts the page that begins at `first` again. `ready` has all of the level's ready positions.
+    /// Counts the page that begins at `first` again, if it is all in memory. `ready` has the level's ready positions.
     pub(super) fn recount_page(&mut self, first: u64, ready: impl Iterator<Item = Range<u64>>, log: &Log) {
+        let Some(end) = log.measure(first..first + 1).find(|share| share.is_exact).map(|share| share.page.end) else {
+            return;
+        };
         let Some(earlier) = self.by_page.remove(&first) else { return };
         self.total -= earlier.body_size;
-        let end = log.measure(first..first + 1).next().map_or(first, |share| share.page.end);
         for positions in ready.filter(|positions| positions.start < end && first < positions.end) {
             self.add(positions.start.max(first)..positions.end.min(end), log);
         }

@@ -5,8 +5,10 @@ use std::{
     ops::{ControlFlow, Range},
 };
 
+use rangemap::RangeSet;
+
 use super::{
-    DAMAGED, Disk, Entry, NewSegment, SegmentId, StoreError,
+    DAMAGED, Disk, Entry, NewSegment, SegmentId, SegmentSummary, StoreError,
     error::AtPath,
     holes,
     known_files::{KnownFiles, forget_files},
@@ -37,6 +39,8 @@ pub struct Damage {
     pub bytes: Vec<Range<u64>>,
     /// The list may be incomplete, since a journal's damaged bytes may have held more messages.
     pub losses: Vec<Loss>,
+    /// In a pack, the damage may have taken the very records that say whose messages are lost.
+    pub has_unnamed_losses: bool,
 }
 
 /// A message that cannot be read, and of which no other file has a copy or a settlement.
@@ -66,22 +70,35 @@ pub fn check(disk: &dyn Disk) -> Result<Findings, StoreError> {
             }
         }
     }
+    let mut covered = Covered::default();
     for (id, next_first) in segment::list(disk)? {
         findings.files += 1;
         findings.queues.insert(id.queue);
         let contents = segment::salvage(disk, id, next_first)?;
+        if let Some(summary) = &contents.summary {
+            covered.add(summary);
+        }
         if !contents.gaps.is_empty() {
             findings.damaged.push(Damage::new(id.path(), &contents.gaps, losses_in(&contents)));
         }
     }
     for path in pack_paths(disk)? {
         findings.files += 1;
-        let (members, gaps) = pack::salvage(disk, &path)?;
+        let (members, mut gaps) = pack::salvage(disk, &path)?;
         findings.queues.extend(members.iter().map(|member| member.id.queue));
+        let has_unnamed_losses = !gaps.is_empty() && !pack::has_every_summary(&members, &gaps);
+        for member in &members {
+            if let Some(summary) = &member.contents.summary
+                && !covered.add(summary)
+            {
+                // No byte is lost, but start-up refuses a segment that overlaps another.
+                gaps.push(Gap::blank(member.bytes.start..member.bytes.start));
+            }
+        }
         if !gaps.is_empty() {
             scan_intact(disk, &path, |record| findings.queues.extend(record.queue()))?;
             let losses = members.iter().flat_map(|member| losses_in(&member.contents)).collect();
-            findings.damaged.push(Damage::new(path, &gaps, losses));
+            findings.damaged.push(Damage { has_unnamed_losses, ..Damage::new(path, &gaps, losses) });
         }
     }
     drop_covered_losses(disk, &mut findings.damaged)?;
@@ -93,6 +110,20 @@ fn losses_in(contents: &Contents) -> Vec<Loss> {
     let Some(summary) = &contents.summary else { return Vec::new() };
     let is_missing = |position: &u64| contents.entries.binary_search_by_key(position, |entry| entry.0).is_err();
     summary.live_positions().filter(is_missing).map(|position| Loss { queue: summary.id.queue, position }).collect()
+}
+
+/// The positions that segments cover, for each queue.
+#[derive(Default)]
+struct Covered(BTreeMap<u64, RangeSet<u64>>);
+
+impl Covered {
+    /// Returns false if the segment overlaps an earlier one.
+    fn add(&mut self, summary: &SegmentSummary) -> bool {
+        let of_queue = self.0.entry(summary.id.queue).or_default();
+        let is_apart = !of_queue.overlaps(&summary.positions());
+        of_queue.insert(summary.positions());
+        is_apart
+    }
 }
 
 pub(super) fn pack_paths(disk: &dyn Disk) -> Result<impl Iterator<Item = String>, StoreError> {
@@ -160,7 +191,7 @@ pub fn set_aside(disk: &dyn Disk, path: &str) -> Result<String, StoreError> {
 
 impl Damage {
     fn new(path: String, gaps: &[Gap], losses: Vec<Loss>) -> Self {
-        Self { path, bytes: gaps.iter().map(|gap| gap.bytes.clone()).collect(), losses }
+        Self { path, bytes: gaps.iter().map(|gap| gap.bytes.clone()).collect(), losses, has_unnamed_losses: false }
     }
 }
 

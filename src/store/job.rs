@@ -185,5 +185,6 @@ fn retire(
         disk.remove(path).at(path)?;
     }
     disk.manifest().catch_up();
+    disk.manifest().packs.catch_up(disk);
     Ok(())
 }

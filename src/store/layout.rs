@@ -54,7 +54,8 @@ pub struct SegmentId {
 impl JournalSeries {
     /// This stands for the shard in the series of a cluster's catalog.
     pub const OF_CATALOG: u16 = u16::MAX;
-    /// The journals of this series have only the metadata of queues that were found without any.
+    /// The journals of this series have the metadata of queues that were found without any, and the messages that a
+    /// repair has saved from packs.
     pub(super) const OF_UPGRADE: Self = Self { incarnation: 0, shard: 0 };
 
     pub(super) fn folder(self) -> &'static str {

@@ -17,6 +17,8 @@ pub(super) struct Member {
     pub(super) id: SegmentId,
     pub(super) bytes: Range<u64>,
     pub(super) contents: Contents,
+    /// The number of members after it.
+    following: u64,
 }
 
 /// Returns the bytes and the size of each segment.
@@ -67,7 +69,7 @@ pub(super) fn salvage(disk: &dyn Disk, path: &str) -> Result<(Vec<Member>, Vec<G
         };
         let fits = if let Record::Member { queue, first, following } = record {
             let id = SegmentId { queue, first, durable };
-            members.push(Member { id, bytes: start..end, contents: Contents::default() });
+            members.push(Member { id, bytes: start..end, contents: Contents::default(), following });
             let is_next = expected.is_none_or(|expected| expected == following.saturating_add(1));
             expected = Some(following);
             is_next
@@ -89,6 +91,16 @@ pub(super) fn salvage(disk: &dyn Disk, path: &str) -> Result<(Vec<Member>, Vec<G
         }
     }
     Ok((members, gaps))
+}
+
+/// Returns whether the `members` that were salvaged are all that the pack had, each with its summary.
+pub(super) fn has_every_summary(members: &[Member], gaps: &[Gap]) -> bool {
+    let Some(first) = members.first() else { return false };
+    let is_start_lost =
+        gaps.iter().any(|gap| (FILE_HEADER_SIZE as u64 + 1..=first.bytes.start).contains(&gap.bytes.end));
+    !is_start_lost
+        && first.following == members.len() as u64 - 1
+        && members.iter().all(|member| member.contents.summary.is_some())
 }
 
 impl Member {

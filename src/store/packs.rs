@@ -22,8 +22,8 @@ pub(super) struct Pack {
     used_size: u64,
     /// The file is written again once `used_size` has fallen to this.
     rewrite_at: u64,
-    /// A rewrite has failed, and may have left a file behind.
-    may_have_unfinished: bool,
+    /// A rewrite has failed, or recovery has found a deleted queue's segment here.
+    is_rewrite_owed: bool,
 }
 
 impl Packs {
@@ -43,11 +43,13 @@ impl Packs {
         shard: ShardId,
         segments: &[NewSegment],
     ) -> Result<Vec<SegmentSize>, StoreError> {
-        let (places, sizes): (Vec<_>, _) = pack::write(disk, path, segments)?.into_iter().unzip();
+        // A rename can report a failure and still take effect. The next attempt would then overlap this file.
+        let written = pack::write(disk, path, segments).inspect_err(|_| _ = disk.remove(path))?;
+        let (places, sizes): (Vec<_>, _) = written.into_iter().unzip();
         if SegmentId::is_in_durable_folder(path) {
             disk.manifest().note_new_file(path.into(), shard);
         }
-        self.add(Pack::new(path.into(), segments.iter().map(|segment| segment.id).zip(places).collect()));
+        self.add(Pack::new(path.into(), segments.iter().map(|segment| segment.id).zip(places).collect(), false));
         Ok(sizes)
     }
 
@@ -67,6 +69,20 @@ impl Packs {
         Ok(true)
     }
 
+    /// Does the rewrites that are owed, as far as the disk takes them. The others stay owed.
+    pub(super) fn catch_up(&self, disk: &dyn Disk) {
+        let packs: Vec<_> = lock(&self.0).values().cloned().collect();
+        for pack in packs {
+            let mut pack = lock(&pack);
+            if pack.is_rewrite_owed
+                && !pack.members.is_empty()
+                && let Err(error) = pack.rewrite(disk)
+            {
+                return tracing::warn!(%error, "cannot give back the unused space in a pack yet");
+            }
+        }
+    }
+
     fn add(&self, pack: Pack) {
         let ids: Vec<_> = pack.members.keys().copied().collect();
         let pack = Arc::new(Mutex::new(pack));
@@ -75,10 +91,10 @@ impl Packs {
 }
 
 impl Pack {
-    pub(super) fn new(path: String, members: BTreeMap<SegmentId, Range<u64>>) -> Self {
+    pub(super) fn new(path: String, members: BTreeMap<SegmentId, Range<u64>>, is_rewrite_owed: bool) -> Self {
         let used_size = members.values().map(|bytes| bytes.end - bytes.start).sum();
         let known_end = members.values().map(|bytes| bytes.end).max().unwrap_or(0);
-        Self { path, members, used_size, rewrite_at: known_end / 2, may_have_unfinished: false }
+        Self { path, members, used_size, rewrite_at: known_end / 2, is_rewrite_owed }
     }
 
     pub(super) fn path(&self) -> &str {
@@ -89,9 +105,8 @@ impl Pack {
         if let Some(bytes) = self.members.remove(&id) {
             self.used_size -= bytes.end - bytes.start;
         }
-        if self.may_have_unfinished {
+        if self.is_rewrite_owed {
             segment::remove_unfinished(disk, &self.path)?;
-            self.may_have_unfinished = false;
         }
         if self.members.is_empty() {
             disk.manifest().release([&self.path])?;
@@ -100,7 +115,8 @@ impl Pack {
         if self.used_size <= self.rewrite_at {
             // A full disk refuses the rewrite, and must not get another attempt with each removal.
             self.rewrite_at = self.used_size / 2;
-            self.rewrite(disk).inspect_err(|_| self.may_have_unfinished = true)?;
+            self.is_rewrite_owed = true;
+            self.rewrite(disk)?;
         }
         Ok(())
     }
@@ -109,7 +125,7 @@ impl Pack {
         let all = pack::read(disk, &self.path)?.into_iter().map(|(_, _, segment)| segment);
         let needed: Vec<_> = all.filter(|segment| self.members.contains_key(&segment.id)).collect();
         let places = pack::write(disk, &self.path, &needed)?.into_iter().map(|(bytes, _)| bytes);
-        *self = Self::new(self.path.clone(), needed.iter().map(|segment| segment.id).zip(places).collect());
+        *self = Self::new(self.path.clone(), needed.iter().map(|segment| segment.id).zip(places).collect(), false);
         Ok(())
     }
 }

@@ -7,7 +7,7 @@ use std::{collections::BTreeMap, iter, ops::Range};
 
 use rangemap::{RangeMap, RangeSet};
 
-use super::{Entry, Operation, QueueMetadata, SegmentSummary, WalPlace, priority_of};
+use super::{Entry, Holes, Operation, QueueMetadata, SPAN_MAX, SegmentSummary, WalPlace, holes, priority_of};
 
 #[derive(Default)]
 pub struct RecoveredQueue {
@@ -36,6 +36,8 @@ struct RecoveredLog {
     entries: BTreeMap<u64, Entry>,
     /// These settlements reach beyond any one segment.
     settled: RangeSet<u64>,
+    /// These are the holes of pages that have no segment, keyed by first position. They also take a bit each.
+    holes: BTreeMap<u64, Holes>,
     delivery_counts: RangeMap<u64, u32>,
     parked: RangeSet<u64>,
     /// A new message must not take a position that an old record names, even if that was a transient message's.
@@ -98,12 +100,27 @@ impl RecoveredQueue {
         }
     }
 
+    /// Takes the stored `bits` of a page that begins at `first`. Call it before any message is added.
+    pub(super) fn add_holes(&mut self, first: u64, bits: &[u8]) {
+        let log = self.log(first);
+        for positions in holes::runs(first, bits) {
+            if !log.settle_in_segments(&positions) {
+                let holes = log.holes.entry(first).or_default();
+                for position in positions {
+                    holes.insert((position - first) as usize, SPAN_MAX);
+                }
+            }
+        }
+    }
+
     /// Returns whether a message at this position is neither settled nor in a segment.
     fn needs(&self, position: u64) -> bool {
-        self.logs.get(&priority_of(position)).is_none_or(|log| {
-            let segment = log.segments.range(..=position).next_back();
-            segment.is_none_or(|(_, summary)| summary.positions().end <= position) && !log.settled.contains(&position)
-        })
+        let Some(log) = self.logs.get(&priority_of(position)) else { return true };
+        let segment = log.segments.range(..=position).next_back();
+        let is_in_segment = segment.is_some_and(|(_, summary)| position < summary.positions().end);
+        let mut pages = log.holes.range(position.saturating_sub(SPAN_MAX.into())..=position);
+        let is_hole = pages.any(|(first, holes)| holes.contains((position - first) as usize));
+        !is_in_segment && !is_hole && !log.settled.contains(&position)
     }
 
     /// Keeps new messages from taking these positions.
@@ -119,6 +136,14 @@ impl RecoveredQueue {
 
 impl RecoveredLog {
     fn settle(&mut self, positions: Range<u64>) {
+        if !self.settle_in_segments(&positions) {
+            self.entries.extract_if(positions.clone(), |_, _| true).for_each(drop);
+            self.settled.insert(positions);
+        }
+    }
+
+    /// Returns whether one segment covers all the positions.
+    fn settle_in_segments(&mut self, positions: &Range<u64>) -> bool {
         self.end = self.end.max(positions.end);
         let mut is_within_a_segment = false;
         for (_, summary) in self.segments.range_mut(..positions.end).rev() {
@@ -126,13 +151,10 @@ impl RecoveredLog {
             if own.end <= positions.start {
                 break;
             }
-            summary.settle(&positions);
+            summary.settle(positions);
             is_within_a_segment = own.start <= positions.start && positions.end <= own.end;
         }
-        if !is_within_a_segment {
-            self.entries.extract_if(positions.clone(), |_, _| true).for_each(drop);
-            self.settled.insert(positions);
-        }
+        is_within_a_segment
     }
 
     fn into_items(self) -> impl Iterator<Item = RecoveredItem> {

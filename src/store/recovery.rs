@@ -5,7 +5,6 @@ use std::{collections::BTreeMap, ops::Range};
 use super::{
     Disk, DiskFile, Operation, RecoveredQueue, SegmentId, StoreError, Takeover,
     error::AtPath,
-    holes,
     known_files::KnownFiles,
     layout::{CLUSTER, JOURNAL_SUFFIX, JOURNALS, SEGMENTS, SPILL, UNFINISHED_SUFFIX, is_pack},
     pack,
@@ -132,7 +131,7 @@ impl Recovery<'_> {
     }
 
     fn read_pack(&mut self, path: String) -> Result<(), StoreError> {
-        let mut members = BTreeMap::new();
+        let (mut members, mut has_deleted_queue) = (BTreeMap::new(), false);
         for (bytes, summary, _) in pack::read(self.disk, &path)? {
             let id = summary.id;
             if self.has_queue(id.queue, &path)? {
@@ -140,12 +139,14 @@ impl Recovery<'_> {
                     return Err(StoreError::Damaged { path, offset: bytes.start });
                 }
                 members.insert(id, bytes);
+            } else {
+                has_deleted_queue = true;
             }
         }
         if members.is_empty() {
             self.takeover.garbage.push(path);
         } else {
-            self.takeover.packs.push(Pack::new(path, members));
+            self.takeover.packs.push(Pack::new(path, members, has_deleted_queue));
         }
         Ok(())
     }
@@ -161,11 +162,7 @@ impl Recovery<'_> {
             let queue = self.queues.entry(id).or_default();
             match record {
                 Record::Settled { positions, .. } => queue.add(Operation::Settle(positions)),
-                Record::Holes { first, bits, .. } => {
-                    for positions in holes::runs(first, bits) {
-                        queue.add(Operation::Settle(positions));
-                    }
-                }
+                Record::Holes { first, bits, .. } => queue.add_holes(first, bits),
                 Record::Delivered { positions, returns, .. } => {
                     queue.reserve(&positions);
                     queue.add(Operation::DeliveryCount(positions, returns));

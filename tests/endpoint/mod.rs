@@ -7,8 +7,10 @@ use shardmq::internals::{
     broker::Queues,
     catalog::{Catalog, Command, DEFAULT_VHOST, Permission, QueueSpec, Record, User},
     endpoint::{ConfirmMode, Endpoint, EndpointEvent, Publish, Subscription},
-    mail::{ConsumerOptions, Outbox, Outcome, QueueCall, Reply},
-    model::{Body, ChannelAddress, ConnectionId, ConsumerId, Name, Properties, QueueAddress, ShortStr, Timestamp},
+    mail::{Batch, ConsumerOptions, Event, Outbox, Outcome, QueueCall, Reply, Request},
+    model::{
+        Body, ChannelAddress, ConnectionId, ConsumerId, Name, Properties, QueueAddress, QueueKind, ShortStr, Timestamp,
+    },
     store::Limits,
 };
 use shardmq_shards::Placement;
@@ -246,4 +248,21 @@ fn closing_returns_unacknowledged_messages_to_their_queue() {
     scene.endpoint = Endpoint::new(scene.endpoint.address());
     scene.subscribe(queue, 0, "second");
     assert_eq!(scene.run(), [Done, redelivery(1, "a"), first_delivery(2, "b")]);
+}
+
+#[test]
+fn closing_waits_for_a_deleted_queue_on_another_node_to_answer_its_grant() {
+    let Scene { catalog, mut outbox, mut endpoint, .. } = Scene::new();
+    let (queue, consumer) = (QueueAddress::new(0, 7, QueueKind::Durable).relayed(), ConsumerId::new(0, 1));
+    assert!(!endpoint.grant(1, &mut outbox));
+    let subscription = Subscription { queue, options: Default::default(), timeout: Duration::from_secs(60), data: "" };
+    endpoint.subscribe(consumer, subscription, &mut outbox);
+    for event in [Event::Reply(Reply::Done), Event::CreditRequest { consumer, slots: 1 }, Event::Cancelled(consumer)] {
+        endpoint.handle(event, &mut Batch::default().delivered.read(), NOW, &mut outbox, |_| {});
+        endpoint.advance(&catalog, &mut outbox);
+    }
+    endpoint.close();
+    assert!(endpoint.poll_close(&mut outbox).is_none());
+    let requests = outbox.take_own_mail().unwrap().requests;
+    assert!(matches!(requests[..], [.., Request::CreditGrant { .. }, Request::RelayReceipt { .. }]));
 }

@@ -3,6 +3,7 @@
 import re
 
 import pytest
+from pika import spec
 
 from storage import LITTLE_MEMORY, TIDYING_S, bulky, flip_byte
 
@@ -20,7 +21,8 @@ def packed(new_broker):
     wire = broker.confirming_wire()
     for queue, body in zip(QUEUES, BODIES, strict=True):
         wire.publish("", broker.queue(name=queue), body, delivery_mode=2)
-    wire.confirms(len(QUEUES))
+    wire.flush()
+    assert all(event.is_a(spec.Basic.Ack) for event, _ in wire.confirms(len(QUEUES)))
     broker.until(lambda: broker.folder.files(PACKS), TIDYING_S)
     broker.end()
     first_journals = set(broker.folder.files("journal/*"))

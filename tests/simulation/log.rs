@@ -39,6 +39,18 @@ fn two_cursors_read_one_log_through_holes_and_paging() {
     assert!(!rig.disk.sizes().keys().any(|path| path.starts_with("spill/")));
 }
 
+#[test]
+fn messages_between_holes_share_a_page() {
+    // This is how a replica takes a snapshot.
+    let mut rig = Rig::new();
+    for position in (0..20).step_by(2) {
+        rig.log.remove(position..position + 1, &mut rig.store);
+        rig.log.append(position + 1, entry(position + 1), &mut rig.store);
+    }
+    assert_eq!(rig.log.measure(0..20).count(), 1);
+    assert_eq!(rig.read(&mut 0, 20), Vec::from_iter((1..20).step_by(2)));
+}
+
 fn entry(number: u64) -> Entry {
     let parts = MessageParts {
         exchange: ShortStr::truncated(""),

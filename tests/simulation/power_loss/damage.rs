@@ -34,12 +34,38 @@ fn flipped_byte_is_reported_or_harmless_and_repair_keeps_the_rest() {
 
 #[test]
 fn flipped_byte_in_a_pack_costs_one_message_at_most() {
-    let (disk, catalog) = paging::folder_with_packs();
+    let (disk, catalog) = paging::folder_with_packs(0);
     let intact = audit::contents(&disk, &catalog).unwrap();
-    let path = disk.sizes().into_keys().find(|path| path.ends_with(".pack")).expect("there is a pack");
+    let path = pack_in(&disk);
     for offset in (0..disk.contents(&path).len()).step_by(5) {
         assert!(flip(&disk, &catalog, &path, offset, &intact), "{path} at {offset}: the damage went unnoticed");
     }
+}
+
+#[test]
+fn pack_that_overlaps_another_is_reported_and_repaired() {
+    let ((disk, catalog), (other, _)) = (paging::folder_with_packs(0), paging::folder_with_packs(7));
+    let intact = audit::contents(&disk, &catalog).unwrap();
+    let path = pack_in(&other);
+    disk.create(&path).and_then(|file| file.write_all_at(&other.contents(&path), 0)).unwrap();
+    assert!(audit::contents(&disk, &catalog).is_err_and(|error| error.is_damage()));
+    repair_only(&disk, &path);
+    assert_eq!(copies(&audit::contents(&disk, &catalog).unwrap()), copies(&intact));
+}
+
+#[test]
+fn cut_pack_is_said_to_have_lost_messages_that_cannot_be_named() {
+    let (disk, _) = paging::folder_with_packs(0);
+    let path = pack_in(&disk);
+    let size = disk.contents(&path).len() as u64;
+    for (kept, has_unnamed_losses) in [(size - 1, false), (size / 2, true)] {
+        disk.open(&path).and_then(|file| file.truncate(kept)).unwrap();
+        assert_eq!(store::check(&disk).unwrap().damaged[0].has_unnamed_losses, has_unnamed_losses);
+    }
+}
+
+fn pack_in(disk: &SimulatedDisk) -> String {
+    disk.sizes().into_keys().find(|path| path.ends_with(".pack")).expect("there is a pack")
 }
 
 #[test]

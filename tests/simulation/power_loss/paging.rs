@@ -3,6 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use shardmq::internals::{
+    amqp::{TableBuf, Value},
     catalog::{Catalog, Command, DEFAULT_VHOST, QueueSpec},
     mail::{Event, Outbox, Outcome, QueueCall, Reply, Request, Settlement, Span},
     model::{ChannelAddress, ConnectionId, QueueAddress, Timestamp},
@@ -122,19 +123,93 @@ fn holes_take_a_bit_each_in_the_journal_and_at_a_restart() {
     for index in (0..2000).step_by(2) {
         assert_eq!(rig.take(queue), Some(empty(index)));
     }
+
+    // The journal still has the holes, although their segments are gone.
+    rig.call(queue, QueueCall::Purge);
+    rig.broker.catch_up();
+    rig.broker.now = rig.broker.now + Duration::from_millis(200);
+    rig.broker.catch_up();
+    assert_eq!(rig.segment_files(), 0);
+    assert!(rig.size_of("journal/") > MESSAGES as usize / 8);
+    let peak = rig.restart();
+    assert!(peak < 2 * MIB, "the restart took {peak} bytes");
 }
 
-/// Gives a folder whose messages are in packs, and in no journal.
-pub fn folder_with_packs() -> (SimulatedDisk, Catalog) {
-    let mut rig = Rig::new(4, Limits { memory_soft: 512, memory_hard: 1024, ..LIMITS });
-    let mut outbox = Outbox::off_shard(1);
-    for (index, queue) in (0..12).zip(rig.queues.iter().cycle()) {
-        message::publish(empty(index), true, &[*queue], &mut outbox);
+#[test]
+fn message_stays_settled_when_its_journal_outlasts_its_segment_and_its_acknowledgement() {
+    let mut rig = Rig::new(1, LIMITS);
+    let queue = rig.queues[0];
+    rig.publish(queue, (0..300).map(|index| (large(index), true)));
+    let first_journals =
+        Vec::from_iter(rig.disk.list("journal").unwrap().into_iter().map(|it| (rig.disk.contents(&it), it)));
+
+    // The segment is written again without these, and then a checkpoint replaces their acknowledgements.
+    rig.restart();
+    for index in 0..200 {
+        assert_eq!(rig.take(queue), Some(large(index)));
     }
-    rig.broker.send(outbox);
     rig.rest();
     rig.restart();
     rig.rest();
+    assert_eq!(rig.segment_files(), 1);
+    for index in 200..300 {
+        assert_eq!(rig.take(queue), Some(large(index)));
+    }
+    rig.broker.now = rig.broker.now + Duration::from_millis(200);
+    rig.broker.catch_up();
+    assert_eq!(rig.segment_files(), 0);
+
+    // A power cut may undo the removal of any journal.
+    for (contents, path) in first_journals {
+        rig.disk.create(&path).and_then(|file| file.write_all_at(&contents, 0)).unwrap();
+    }
+    rig.restart();
+    assert_eq!(rig.take(queue), None);
+}
+
+#[test]
+fn pack_gives_up_a_deleted_queue_after_a_restart() {
+    let mut rig = Rig::with_packs(0);
+    let size = rig.size_of("segments/");
+    rig.call(rig.queues[0], QueueCall::Delete { if_unused: false, if_empty: false });
+    rig.broker.commit_catalog();
+    rig.rest();
+    rig.restart();
+    rig.rest();
+    assert!(rig.size_of("segments/") < size);
+    assert_eq!(rig.take(rig.queues[1]), Some(empty(1)));
+}
+
+#[test]
+fn estimated_size_of_a_paged_out_message_drops_nothing_from_a_queue_within_its_byte_limit() {
+    let (huge, small) = (|index| 60 + index * message::SIZE_PERIOD, |index| 1 + index * message::SIZE_PERIOD);
+    let limit = Value::I64(900 * message::body_size(small(0)) as i64);
+    let limits = Limits { memory_soft: 128 * KIB, memory_hard: 128 * KIB, page: 256 * KIB, ..LIMITS };
+    let mut rig = Rig::with_arguments(1, limits, &TableBuf::default().with("x-max-length-bytes", limit));
+    let queue = rig.queues[0];
+    for index in 0..6 {
+        rig.publish(queue, [(huge(index), true)].into_iter());
+        rig.call(queue, QueueCall::Take(1));
+    }
+    rig.publish(queue, (0..900).map(|index| (small(index), true)));
+    assert!(rig.broker.report(queue.id()).paged_out > 500);
+
+    // These count as their page's average, which leaves the rest of the page looking far larger than it is.
+    let span = Span { first: 0, count: 6 };
+    rig.broker.request(0, Request::Settle(Settlement { queue, consumer: None, span, outcome: Outcome::Acked }));
+    for index in 0..100 {
+        assert_eq!(rig.take(queue), Some(small(index)));
+    }
+    rig.rest();
+    rig.restart();
+    for index in 100..900 {
+        assert_eq!(rig.take(queue), Some(small(index)));
+    }
+}
+
+/// Gives a folder whose messages are in packs, and in no journal. `run` goes into the names of its files.
+pub fn folder_with_packs(run: u64) -> (SimulatedDisk, Catalog) {
+    let rig = Rig::with_packs(run);
     (rig.disk.copy(), rig.broker.catalog)
 }
 
@@ -157,23 +232,36 @@ struct Rig {
 
 impl Rig {
     fn new(queue_count: usize, limits: Limits) -> Self {
+        Self::with_arguments(queue_count, limits, &TableBuf::default())
+    }
+
+    fn with_arguments(queue_count: usize, limits: Limits, arguments: &TableBuf) -> Self {
         let mut catalog = Catalog::new(Placement::new(1));
         for index in 0..queue_count {
             let (vhost, name) = (DEFAULT_VHOST.into(), format!("queue-{index}").as_str().into());
-            let spec = QueueSpec {
-                vhost,
-                name,
-                durable: true,
-                auto_delete: false,
-                owner: None,
-                arguments: Default::default(),
-            };
+            let spec =
+                QueueSpec { vhost, name, durable: true, auto_delete: false, owner: None, arguments: arguments.clone() };
             catalog.apply(&Command::DeclareQueue(Arc::new(spec)), &mut Vec::new()).unwrap();
         }
         let (disk, settings) =
             (SimulatedDisk::new(0, None), Settings { run: 0, shard_count: 1, sync: SyncMode::Always, limits });
         let broker = Broker::start(&disk, &catalog, settings, Timestamp::default()).unwrap();
         Self { queues: broker.catalog.queue_addresses().collect(), disk, broker, settings }
+    }
+
+    fn with_packs(run: u64) -> Self {
+        let mut rig = Self::new(4, Limits { memory_soft: 128, memory_hard: 256, ..LIMITS });
+        rig.settings.run = run;
+        rig.restart();
+        let mut outbox = Outbox::off_shard(1);
+        for (index, queue) in (0..12).zip(rig.queues.iter().cycle()) {
+            message::publish(empty(index), true, &[*queue], &mut outbox);
+        }
+        rig.broker.send(outbox);
+        rig.rest();
+        rig.restart();
+        rig.rest();
+        rig
     }
 
     /// Each message is a number, with whether it is persistent.
