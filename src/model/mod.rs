@@ -14,6 +14,8 @@ mod name;
 mod shared_map;
 mod time;
 
+use std::time::Duration;
+
 pub use address::{
     ChannelAddress, ClientKind, ConnectionId, ConsumerAddress, ConsumerId, NodeId, QueueAddress, QueueKind, ReplicaId,
     ShardId, first_serial, parse_peer_address,
@@ -33,3 +35,6 @@ pub use time::{Timestamp, parse_duration};
 
 // A message keeps its names and properties in the encoding of AMQP 0-9-1, whichever protocol has brought it.
 pub use crate::amqp::{Properties, ShortStr};
+
+/// A queue or an exchange logs each reason once in this time. The drops in between are only counted.
+pub const DROP_LOG_INTERVAL: Duration = Duration::from_secs(10);

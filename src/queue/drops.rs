@@ -1,17 +1,14 @@
 //! Counts and logs the messages that a shard's queues drop or dead-letter.
 
-use std::{ops::AddAssign, time::Duration};
+use std::ops::AddAssign;
 
 use serde::{Deserialize, Serialize};
 
 use super::DeathReason;
 use crate::{
     catalog::{Catalog, QueueSettings},
-    model::{IdMap, QueueAddress, QueueKind, Timestamp},
+    model::{DROP_LOG_INTERVAL, IdMap, QueueAddress, QueueKind, Timestamp},
 };
-
-/// A queue or an exchange logs each reason once in this time. The drops in between are only counted.
-pub const DROP_LOG_INTERVAL: Duration = Duration::from_secs(10);
 
 /// Other nodes get the counts by position: add new ones at the end.
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -44,7 +44,7 @@ pub use self::{
     context::Context,
     dead_letter_publisher::DeadLetterPublisher,
     dead_letters::DeathReason,
-    drops::{DROP_LOG_INTERVAL, DeadLetterStrategy, DeathKind, DropCounts, DropReason, DropTotals, Drops},
+    drops::{DeadLetterStrategy, DeathKind, DropCounts, DropReason, DropTotals, Drops},
     export::Export,
     flow_control::FlowControl,
     getters::Wanted,

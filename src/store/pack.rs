@@ -45,7 +45,7 @@ pub(super) fn read(disk: &dyn Disk, path: &str) -> Result<Vec<(Range<u64>, Segme
     if let Some(gap) = gaps.first() {
         return Err(StoreError::Damaged { path: path.into(), offset: gap.bytes.start });
     }
-    let whole = members.into_iter().filter_map(|Member { id, bytes, contents }| {
+    let whole = members.into_iter().filter_map(|Member { id, bytes, contents, .. }| {
         let summary = contents.summary?;
         let segment = NewSegment { id, span: summary.span, entries: contents.entries };
         Some((bytes, summary, segment))

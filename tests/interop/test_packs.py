@@ -48,9 +48,11 @@ def test_packs_survive_other_shard_counts_and_go_with_their_last_message(packed,
 
 def test_repair_of_a_pack_loses_only_the_damaged_message(packed):
     packed.end()
-    path = packed.folder.files(PACKS)[0]
-    lost = next(n for n, body in enumerate(BODIES) if body in path.read_bytes())
-    flip_byte(path, path.read_bytes().find(BODIES[lost]) + 1000)
+    journals = b"".join(path.read_bytes() for path in packed.folder.files("journal/*"))
+    packs = b"".join(path.read_bytes() for path in packed.folder.files(PACKS))
+    lost = next(n for n, body in enumerate(BODIES) if body[:8] in packs and body[:8] not in journals)
+    path, at = packed.folder.find(PACKS, BODIES[lost])
+    flip_byte(path, at + 1000)
     packed.server.check_refusal_to_start(path.name, "--repair")
     status, report = packed.folder.check("--repair")
     assert status == 0 and re.findall(r'lost: message \d+ of queue "(.*?)"', report) == [QUEUES[lost]]

@@ -7,8 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     amqp::ShortStr,
     catalog::Catalog,
-    model::{Flow, Histogram, IdMap, Meter, Name, Reading, Timestamp},
-    queue::DROP_LOG_INTERVAL,
+    model::{DROP_LOG_INTERVAL, Flow, Histogram, IdMap, Meter, Name, Reading, Timestamp},
 };
 
 /// Deleted exchanges are looked for only when a vhost has meters for this many, and then for twice as many as stay.

@@ -70,9 +70,9 @@ impl Node {
         let catalog = Arc::new(catalog.unwrap_or_else(new));
         let sessions = amqp091::Settings { move_after: machine.random.one_of(&[None, Some(8)]), ..Default::default() };
         let mut shards = Vec::new();
-        let (inheritances, takeover) = server::recover(&machine.disk, &catalog, count)?;
+        let (recovered_shards, takeover) = server::recover(&machine.disk, &catalog, count)?;
         takeover.run(&machine.disk)?;
-        for (recovered_shard, shard) in inheritances.into_iter().zip(0..) {
+        for (recovered_shard, shard) in recovered_shards.into_iter().zip(0..) {
             let queues = Queues::new(shard, limits, recovered_shard, &catalog, machine.now);
             let random = StdRng::from_rng(&mut machine.random);
             let context = Context::new(catalog.clone(), Outbox::new(shard, count), sessions, random);

@@ -78,9 +78,9 @@ impl Process {
         let connections = amqp091::Settings { move_after: settings.move_after, ..Default::default() };
         let pools = Pools::new(settings.memory_limit, count);
         let (mut shards, mut disks) = (Vec::new(), Vec::new());
-        let (inheritances, takeover) = server::recover(&machine.disk, &writer.published, count)?;
+        let (recovered_shards, takeover) = server::recover(&machine.disk, &writer.published, count)?;
         takeover.run(&machine.disk)?;
-        for (recovered_shard, id) in inheritances.into_iter().zip(0..) {
+        for (recovered_shard, id) in recovered_shards.into_iter().zip(0..) {
             let queues = Queues::new(id, settings.limits, recovered_shard, &writer.published, machine.now);
             let (outbox, random) = (Outbox::new(id, count), StdRng::from_rng(&mut machine.random));
             let mut context = Context::new(writer.published.clone(), outbox, connections, random);
