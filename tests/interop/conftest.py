@@ -84,7 +84,7 @@ def shards(request):
 def shared_servers(request, tmp_path_factory):
     """The processes that all `broker` cases of one shape use. They connect to the last. With AMQP_URL there is none."""
     # At this level no line is left out of the log, however many cases have come before.
-    env = {"RUST_LOG": "info,shardmq::session=debug"}
+    env = {"RUST_LOG": "info,shardmq::protocol=debug"}
     if AMQP_URL:
         yield []
     elif request.param == CLUSTER:

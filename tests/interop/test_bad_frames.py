@@ -109,6 +109,7 @@ def test_frame_limit_is_the_one_that_the_client_chose(broker):
     broker.expect_logged_close(wire)
 
 
+@pytest.mark.one_shard_too
 def test_bad_frame_requeues_what_the_connection_held(broker):
     queue, wire = broker.queue(), broker.wire()
     broker.fill([queue], 1)

@@ -7,7 +7,10 @@ import pytest
 from client import Broker
 from features import LONG_MS, each_queue_type
 
-pytestmark = pytest.mark.shardmq_only("RabbitMQ looks for late acknowledgements once a minute")
+pytestmark = [
+    pytest.mark.one_shard_too,
+    pytest.mark.shardmq_only("RabbitMQ looks for late acknowledgements once a minute"),
+]
 
 
 @each_queue_type

@@ -18,6 +18,7 @@ def test_expiry_resumes_when_a_lasting_message_leaves_the_head(broker):
     assert broker.get(dead)[2] == b"brief"
 
 
+@pytest.mark.one_shard_too
 def test_ttl_zero_reaches_only_a_consumer_that_has_room(broker):
     dead = broker.queue()
     queue, wire = broker.queue({"x-message-ttl": 0, **dead_letter_to(dead)}), broker.wire()
@@ -104,6 +105,7 @@ def test_unacknowledged_message_expires_only_once_it_is_requeued(broker):
     wire.expect_silence()
 
 
+@pytest.mark.one_shard_too
 def test_expiration_zero_reaches_only_a_waiting_consumer(broker):
     queue, wire = broker.queue(), broker.wire()
     broker.publish("", queue, b"early", expiration="0")

@@ -20,6 +20,7 @@ def consume(broker, queue, count, failing):
     return seen
 
 
+@pytest.mark.one_shard_too
 def test_message_that_always_fails_does_not_block_the_others(broker):
     queue = broker.queue(UNLIMITED)
     broker.fill([queue], 3)
