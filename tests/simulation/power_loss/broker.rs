@@ -144,7 +144,9 @@ impl Broker {
         let (shard, was_running) = (&mut self.shards[index], !self.disk.has_halted());
         let was_due = shard.journal.deadline().is_some_and(|due| due <= self.now);
         let result = shard.journal.work(self.now);
-        shard.journal_is_failing = result.is_err() || (shard.journal_is_failing && !was_due);
+        // The report of a failure is due at once, and is no new attempt to write.
+        let has_written = was_due && !matches!(result, Ok(Some(Report::WindowsVoided { .. })));
+        shard.journal_is_failing = result.is_err() || (shard.journal_is_failing && !has_written);
         self.coverage.count_if(result.is_err() && !self.disk.has_halted(), "failed journal write");
         self.coverage.count_if(was_running && self.disk.has_halted(), "halt in a journal write");
         shard.reports.extend(result.ok().flatten().filter(|_| !self.disk.has_halted()));
