@@ -34,13 +34,15 @@ pub(super) struct QueueTable {
     deadlines: Deadlines<QueueAddress>,
 }
 
+// The queue comes last, because its first fields are the ones that each message touches.
+#[repr(C, align(64))]
 struct Entry {
-    queue: Queue,
     in_to_dispatch: bool,
     rules_revision: u64,
     scheduled: Option<Timestamp>,
     /// A dead queue has one until its dead letters are out.
     deleting: Option<Box<Deleting>>,
+    queue: Queue,
 }
 
 struct Deleting {

@@ -154,12 +154,20 @@ impl Log {
                 {
                     page
                 }
-                _ => self.pages.push_back_mut(Page::new(position, mem::take(&mut self.span_hint).into())),
+                _ => self.add_page(position),
             };
             page.push(position, entry, is_durable, store);
         }
         self.end = position + 1;
         self.is_recorded |= is_durable;
+    }
+
+    fn add_page(&mut self, first: u64) -> &mut Page {
+        if self.pages.capacity() == 0 {
+            // Most logs never have a second page.
+            self.pages.reserve_exact(1);
+        }
+        self.pages.push_back_mut(Page::new(first, mem::take(&mut self.span_hint).into()))
     }
 
     /// Appends a segment that recovery has found.

@@ -12,7 +12,7 @@ use crate::{
 const ASKED_MAX: u32 = 256;
 
 pub(super) struct Consumers {
-    all: IdMap<ConsumerId, Consumer>,
+    all: ConsumerMap,
     /// It has the consumers that can take a message. A busy consumer is not here, so it costs dispatch nothing.
     round_robin: RoundRobin,
     active_mode: ActiveMode,
@@ -25,6 +25,13 @@ pub(super) struct Consumers {
     has_exclusive: bool,
     /// The sum of every consumer's `asked`.
     asked: u64,
+}
+
+/// Most queues have one consumer. It is kept inline, which saves each message the cache misses of a hash table.
+#[derive(Default)]
+struct ConsumerMap {
+    inline: Option<Consumer>,
+    others: IdMap<ConsumerId, Consumer>,
 }
 
 /// Which consumers are active.
@@ -68,10 +75,43 @@ impl Consumer {
     }
 }
 
+impl ConsumerMap {
+    #[inline]
+    fn len(&self) -> usize {
+        usize::from(self.inline.is_some()) + self.others.len()
+    }
+
+    fn get(&self, id: ConsumerId) -> Option<&Consumer> {
+        self.inline.as_ref().filter(|consumer| consumer.address.id == id).or_else(|| self.others.get(&id))
+    }
+
+    #[inline]
+    fn get_mut(&mut self, id: ConsumerId) -> Option<&mut Consumer> {
+        self.inline.as_mut().filter(|consumer| consumer.address.id == id).or_else(|| self.others.get_mut(&id))
+    }
+
+    /// The consumer's id must be new.
+    fn insert(&mut self, consumer: Consumer) {
+        if self.inline.is_none() {
+            self.inline = Some(consumer);
+        } else {
+            self.others.insert(consumer.address.id, consumer);
+        }
+    }
+
+    fn remove(&mut self, id: ConsumerId) -> Option<Consumer> {
+        self.inline.take_if(|consumer| consumer.address.id == id).or_else(|| self.others.remove(&id))
+    }
+
+    fn values(&self) -> impl Iterator<Item = &Consumer> {
+        self.inline.iter().chain(self.others.values())
+    }
+}
+
 impl Consumers {
     pub(super) fn new(active_mode: ActiveMode) -> Self {
         Self {
-            all: IdMap::default(),
+            all: ConsumerMap::default(),
             round_robin: RoundRobin::default(),
             active_mode,
             candidates: BTreeMap::new(),
@@ -92,7 +132,7 @@ impl Consumers {
     }
 
     pub(super) fn active(&self) -> Option<ConsumerId> {
-        self.active.filter(|id| self.all.contains_key(id))
+        self.active.filter(|id| self.all.get(*id).is_some())
     }
 
     pub(super) fn has_exclusive(&self) -> bool {
@@ -129,7 +169,7 @@ impl Consumers {
         if self.active_mode != ActiveMode::All {
             self.candidates.insert(consumer.rank(), address.id);
         }
-        self.all.insert(address.id, consumer);
+        self.all.insert(consumer);
         match self.active_mode {
             ActiveMode::All => self.update(address.id, |consumer| consumer.stands_by = false),
             _ => self.elect(),
@@ -142,7 +182,7 @@ impl Consumers {
             consumer.is_paused = true;
             consumer.asked = 0;
         });
-        let Some(consumer) = self.all.remove(&id) else { return false };
+        let Some(consumer) = self.all.remove(id) else { return false };
         self.has_exclusive = false;
         if self.candidates.remove(&consumer.rank()).is_some() {
             self.elect();
@@ -159,8 +199,8 @@ impl Consumers {
     }
 
     fn elect(&mut self) {
-        let Some(best) = self.candidates.values().next().and_then(|id| self.all.get(id)) else { return };
-        let current = self.active.and_then(|id| self.all.get(&id));
+        let Some(best) = self.candidates.values().next().and_then(|id| self.all.get(*id)) else { return };
+        let current = self.active.and_then(|id| self.all.get(id));
         let must_yield = self.active_mode == ActiveMode::Highest
             && current.is_some_and(|current| current.options.priority < best.options.priority);
         let elected = current.filter(|current| !must_yield || current.unacked > 0).unwrap_or(best).address.id;
@@ -177,7 +217,7 @@ impl Consumers {
     /// Changes a consumer, which then joins or leaves the round robin according to its room.
     #[inline]
     pub(super) fn update(&mut self, id: ConsumerId, change: impl FnOnce(&mut Consumer)) {
-        let Some(consumer) = self.all.get_mut(&id) else { return };
+        let Some(consumer) = self.all.get_mut(id) else { return };
         let (had_room, had_asked) = (consumer.room() > 0, consumer.asked);
         change(consumer);
         self.asked = self.asked + u64::from(consumer.asked) - u64::from(had_asked);

@@ -17,7 +17,9 @@ use crate::{
 /// This is roughly what a delivery's frames add to the message, so that empty messages are not free.
 const DELIVERY_OVERHEAD: usize = 64;
 
+// The meter comes last, because most of it is rarely touched.
 #[derive(Default)]
+#[repr(C)]
 pub(super) struct Deliveries {
     pub(super) window: DeliveryWindow,
     pub(super) held: Held,

@@ -16,9 +16,10 @@ use crate::{
     model::{ConsumerAddress, ConsumerId},
 };
 
+#[repr(C)]
 pub(super) struct Dispatcher {
-    pub(super) consumers: Consumers,
     pub(super) getters: Getters,
+    pub(super) consumers: Consumers,
     pub(super) deliveries: Deliveries,
 }
 

@@ -19,25 +19,27 @@ use crate::{
 /// Beyond this many runs of messages at the back, the oldest goes to the front. That bounds their memory.
 const RUNS_AT_BACK_MAX: usize = 65_536;
 
+// The fields that each message touches come first, so that they share cache lines.
+#[repr(C)]
 pub(super) struct PriorityLevel {
     log: Log,
     /// No message from here on has been handed out.
     cursor: u64,
+    ready: u64,
+    /// Only a queue with a limit on its bytes counts them, because that takes a pass over the messages.
+    ready_bytes: Option<Box<ReadyBytes>>,
+    pub(super) window: LevelWindow,
     /// These are before the cursor, but ready again.
     requeued: RangeSet<u64>,
     /// Each run is ready again once the cursor has reached the position beside it. This order is not stored.
     at_back: VecDeque<(u64, Range<u64>)>,
-    ready: u64,
-    /// Only a queue with a limit on its bytes counts them, because that takes a pass over the messages.
-    ready_bytes: Option<Box<ReadyBytes>>,
     /// The messages that a client may have seen, with how often each came back if the queue counts that.
     redelivered: RangeMap<u64, u32>,
-    /// When the message at a position expires, so that it can stay on disk until then.
-    known_expiry: Option<(u64, Timestamp)>,
+    pub(super) ttl: TtlHistory,
     /// These are before the cursor too.
     pub(super) parked: Parked,
-    pub(super) window: LevelWindow,
-    pub(super) ttl: TtlHistory,
+    /// When the message at a position expires, so that it can stay on disk until then.
+    known_expiry: Option<(u64, Timestamp)>,
 }
 
 /// Neighbouring messages that are in memory, and have the same delivery count and lifetime. There is at least one.

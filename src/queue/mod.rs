@@ -69,25 +69,27 @@ const POLLING_INTERVAL_MAX: Duration = Duration::from_secs(10);
 
 /// Changes only make work possible, and [`dispatch`](Self::dispatch) does that work in batches. Call it after changes,
 /// and at the [`deadline`](Self::deadline).
+// With many queues, cache misses are most of the cost of a message. So the fields that each message touches come first.
+#[repr(C)]
 pub struct Queue {
     address: QueueAddress,
-    spec: Arc<QueueSpec>,
-    settings: QueueSettings,
     /// No setting affects how a message is enqueued.
     is_plain: bool,
     /// Some message may have a time to live.
     may_expire: bool,
     /// Some messages have expired that the last dispatch did not reach.
     is_expiring: bool,
-    messages: Messages,
-    metadata: MetadataWriter,
-    dispatcher: Dispatcher,
-    dead_letters: DeadLetters,
-    browsers: Browsers,
     last_get: Timestamp,
-    last_used: Timestamp,
     /// When to go on with work that the last dispatch left.
     resume_at: Timestamp,
+    metadata: MetadataWriter,
+    messages: Messages,
+    browsers: Browsers,
+    dead_letters: DeadLetters,
+    dispatcher: Dispatcher,
+    last_used: Timestamp,
+    spec: Arc<QueueSpec>,
+    settings: QueueSettings,
 }
 
 impl Queue {
@@ -265,9 +267,9 @@ impl Queue {
     }
 
     /// Returns whether no message is left to drop for a length limit.
-    #[inline]
+    #[inline(always)]
     fn drop_overflow(&mut self, context: &mut Context<'_>) -> bool {
-        if self.settings.overflow != Overflow::DropHead || !self.settings.has_length_limit() {
+        if self.is_plain || self.settings.overflow != Overflow::DropHead || !self.settings.has_length_limit() {
             return true;
         }
         let claimed = self.dispatcher.consumers.asked();
@@ -483,11 +485,11 @@ impl Queue {
     /// When `x-expires` deletes the queue, unless somebody uses it before.
     #[inline]
     pub fn unused_at(&self) -> Timestamp {
-        let Some(idle_time) = self.settings.expires else { return Timestamp::NEVER };
-        if self.has_consumers() || self.is_expiring || matches!(self.messages.role(), Role::Follower) {
+        let is_following = matches!(self.messages.role(), Role::Follower);
+        if self.has_consumers() || self.is_expiring || is_following {
             return Timestamp::NEVER;
         }
-        self.last_used + idle_time
+        self.settings.expires.map_or(Timestamp::NEVER, |idle_time| self.last_used + idle_time)
     }
 
     pub fn check_deletable(&self, if_unused: bool, if_empty: bool) -> Result<(), Error> {

@@ -9,18 +9,18 @@ use crate::model::{ConsumerId, IdMap};
 
 #[derive(Default)]
 pub(super) struct RoundRobin {
-    /// Empty only if there is no lower one.
+    /// This is empty only if there is no lower one.
     highest: Ring,
     priority: i64,
     /// None of these is empty.
     lower: BTreeMap<i64, Ring>,
 }
 
-/// One that leaves from the middle is only noted, and skipped when it gets to the front. Looking for it would make
+/// A consumer that leaves from the middle is only noted, and skipped when it gets to the front. Looking for it would make
 /// the end of many consumers cost their number squared.
 #[derive(Default)]
 struct Ring {
-    /// The first has not left.
+    /// The first place is never a tombstone.
     places: VecDeque<ConsumerId>,
     left: Option<Box<Tombstones>>,
 }
@@ -41,11 +41,11 @@ impl RoundRobin {
     /// Moves the next consumer to the back. Gives it, and whether it is the only one at its priority.
     #[inline]
     pub(super) fn take(&mut self) -> Option<(ConsumerId, bool)> {
-        let line = &mut self.highest;
-        let id = line.places.pop_front()?;
-        line.places.push_back(id);
-        let given_up = if line.left.is_some() { line.skip_those_that_left() } else { 0 };
-        Some((id, line.places.len() == given_up + 1))
+        let ring = &mut self.highest;
+        let id = ring.places.pop_front()?;
+        ring.places.push_back(id);
+        let given_up = if ring.left.is_some() { ring.skip_those_that_left() } else { 0 };
+        Some((id, ring.places.len() == given_up + 1))
     }
 
     #[inline]
@@ -64,9 +64,9 @@ impl RoundRobin {
             {
                 (self.priority, self.highest) = next;
             }
-        } else if let Some(line) = self.lower.get_mut(&priority) {
-            line.remove(id);
-            if line.places.is_empty() {
+        } else if let Some(ring) = self.lower.get_mut(&priority) {
+            ring.remove(id);
+            if ring.places.is_empty() {
                 self.lower.remove(&priority);
             }
         }
