@@ -9,8 +9,6 @@ use std::{
     iter, mem,
 };
 
-use smallvec::SmallVec;
-
 use crate::{
     catalog::Catalog,
     mail::{Outbox, Recipient, Request},
@@ -51,8 +49,12 @@ struct BarrierTargets {
     relayed: BTreeSet<QueueAddress>,
 }
 
+/// It has a bit for each shard.
 #[derive(Default)]
-struct ShardSet(SmallVec<[u64; 2]>);
+struct ShardSet {
+    first_word: u64,
+    further_words: Vec<u64>,
+}
 
 impl<Work: Default> Receipts<Work> {
     /// Makes the open barrier cover a request to `queues`, and gives that barrier's work.
@@ -199,23 +201,49 @@ impl BarrierTargets {
 
 impl ShardSet {
     fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.first_word == 0 && self.further_words.is_empty()
     }
 
-    #[inline]
+    #[inline(always)]
     fn insert(&mut self, shard: ShardId) {
-        let word = usize::from(shard / 64);
-        if word >= self.0.len() {
-            self.0.resize(word + 1, 0);
+        if shard < 64 {
+            self.first_word |= 1 << shard;
+        } else {
+            self.insert_further(shard);
         }
-        self.0[word] |= 1 << (shard % 64);
+    }
+
+    #[inline(never)]
+    fn insert_further(&mut self, shard: ShardId) {
+        let word = usize::from(shard / 64) - 1;
+        if word >= self.further_words.len() {
+            self.further_words.resize(word + 1, 0);
+        }
+        self.further_words[word] |= 1 << (shard % 64);
     }
 
     fn iter(&self) -> impl Iterator<Item = ShardId> {
-        self.0.iter().zip((0..).step_by(64)).flat_map(|(&word, base): (_, ShardId)| {
+        let words = iter::once(&self.first_word).chain(&self.further_words);
+        words.zip((0..).step_by(64)).flat_map(|(&word, base): (_, ShardId)| {
             // Each step clears the lowest bit that is set.
             let remaining = iter::successors(Some(word), |word| Some(word & word.wrapping_sub(1)));
             remaining.take_while(|word| *word != 0).map(move |word| base + word.trailing_zeros() as ShardId)
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn shard_set_gives_each_shard_once_and_in_order() {
+        let mut set = ShardSet::default();
+        assert!(set.is_empty());
+        for shard in [200, 64, 0, 63, 64, 127, 128] {
+            set.insert(shard);
+            assert!(!set.is_empty());
+        }
+        assert_eq!(Vec::from_iter(set.iter()), [0, 63, 64, 127, 128, 200]);
     }
 }

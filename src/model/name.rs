@@ -1,13 +1,18 @@
 //! An owned short string.
 
-use std::{borrow::Borrow, fmt, sync::Arc};
+use std::{
+    borrow::Borrow,
+    fmt,
+    hash::{Hash, Hasher},
+    sync::Arc,
+};
 
 use serde::{Deserialize, Deserializer, Serialize, de::Error};
 
 use crate::amqp::ShortStr;
 
 /// A name, routing key or tag: at most 255 bytes, and cheap to clone.
-#[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
+#[derive(Clone, Default, Eq, PartialOrd, Ord, Serialize)]
 pub struct Name(Arc<[u8]>);
 
 impl Name {
@@ -19,6 +24,21 @@ impl Name {
     #[inline]
     pub fn as_bytes(&self) -> &[u8] {
         &self.0
+    }
+}
+
+impl PartialEq for Name {
+    /// Each publish looks up its vhost by a clone of the catalog's own key, which needs no comparison of bytes.
+    #[inline]
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0) || self.0 == other.0
+    }
+}
+
+impl Hash for Name {
+    #[inline]
+    fn hash<State: Hasher>(&self, state: &mut State) {
+        self.0.hash(state);
     }
 }
 

@@ -39,7 +39,7 @@ impl<Key: Clone + Eq + Hash, Value: Clone, const FEW: usize> SharedMap<Key, Valu
         self.len() == 0
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn get<Query: Eq + Hash + ?Sized>(&self, key: &Query) -> Option<&Value>
     where
         Key: Borrow<Query>,

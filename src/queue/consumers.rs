@@ -90,8 +90,8 @@ impl ConsumerMap {
         self.inline.as_mut().filter(|consumer| consumer.address.id == id).or_else(|| self.others.get_mut(&id))
     }
 
-    /// The consumer's id must be new.
     fn insert(&mut self, consumer: Consumer) {
+        self.remove(consumer.address.id);
         if self.inline.is_none() {
             self.inline = Some(consumer);
         } else {
