@@ -12,7 +12,7 @@ use std::{collections::VecDeque, mem, ops::Range, time::Duration};
 pub use self::export::LogExport;
 use self::{
     page::{Extent, Page},
-    slots::memory_of,
+    slots::{Measure, memory_of},
 };
 use crate::{
     model::{QueueAddress, Timestamp},
@@ -70,17 +70,6 @@ pub struct Evictable {
     pub is_cold: bool,
     /// It can go without a write.
     pub is_on_disk: bool,
-}
-
-/// The messages that one page has among some positions.
-pub struct PageShare {
-    /// All positions of the page.
-    pub page: Range<u64>,
-    pub messages: u64,
-    /// Paged-out messages count as their page's average.
-    pub body_size: u64,
-    /// The page has no paged-out message.
-    pub is_exact: bool,
 }
 
 #[derive(Default)]
@@ -269,14 +258,14 @@ impl Log {
         }
     }
 
-    /// Asks for every paged-out message of the page with `position`. Returns whether they are all in memory.
-    pub fn load_page(&mut self, position: u64, store: &mut Store) -> bool {
+    /// Asks for every paged-out message of the page with `position`.
+    pub fn load_page(&mut self, position: u64, store: &mut Store) {
         let index = self.page_index(position);
-        let Some(page) = self.pages.get_mut(index) else { return true };
-        if let Some(first) = page.slots().first_paged_out() {
+        if let Some(page) = self.pages.get_mut(index)
+            && let Some(first) = page.slots().first_paged_out()
+        {
             page.load(page.first() + first as u64, Extent::Page, self.queue, store);
         }
-        page.slots().paged_out() == 0
     }
 
     /// Estimates the body size of the message at `position`, if it is paged out.
@@ -321,17 +310,21 @@ impl Log {
         })
     }
 
-    pub fn measure(&self, positions: Range<u64>) -> impl Iterator<Item = PageShare> {
-        let pages = self.pages.range(self.page_index(positions.start)..);
-        pages.take_while(move |page| page.first() < positions.end).map(move |page| {
-            let (messages, body_size) = page.slots().measure(page.indices_of(&(positions.start..positions.end)));
-            PageShare { page: page.first()..page.end(), messages, body_size, is_exact: page.slots().paged_out() == 0 }
-        })
+    /// Measures the messages among `positions` page by page. Each result comes with all the positions of its page.
+    pub fn measure(&self, positions: Range<u64>) -> impl Iterator<Item = (Range<u64>, Measure)> {
+        let (start, end) = (positions.start, positions.end);
+        let pages = self.pages.range(self.page_index(start)..).take_while(move |page| page.first() < end);
+        pages.map(move |page| (page.first()..page.end(), page.slots().measure(page.indices_of(&(start..end)))))
+    }
+
+    /// Gives the positions of the page with `position`, if all its messages are in memory.
+    pub fn page_in_memory(&self, position: u64) -> Option<Range<u64>> {
+        self.page_with(position).filter(|page| page.slots().paged_out() == 0).map(|page| page.first()..page.end())
     }
 
     /// Paged-out messages count as their page's average.
     pub fn body_size(&self, positions: Range<u64>) -> u64 {
-        self.measure(positions).map(|share| share.body_size).sum()
+        self.measure(positions).map(|(_, measure)| measure.body_size).sum()
     }
 
     pub fn usage(&self) -> Usage {

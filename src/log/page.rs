@@ -86,7 +86,7 @@ impl Page {
             is_durable: true,
             segment: Some(Segment::new(size)),
             shared_body: shared_body.map(|stored| store.shared_bodies.recovered(stored)),
-            ..Self::with_slots(id.first, Slots::on_disk(span, live, holes, body_size))
+            ..Self::with_slots(id.first, Slots::on_disk(span, live, holes, body_size, live < persistent))
         }
     }
 

@@ -28,6 +28,16 @@ pub(super) struct Slots {
     body_size_in_memory: u64,
     /// A message that is settled while it is paged out counts as the average.
     body_size_paged_out: u64,
+    /// Some message has been counted in that way.
+    is_size_estimated: bool,
+}
+
+/// The messages among some positions.
+pub struct Measure {
+    pub messages: u64,
+    pub body_size: u64,
+    /// Some paged-out messages have been counted as their page's average.
+    pub is_estimate: bool,
 }
 
 #[inline]
@@ -40,8 +50,16 @@ impl Slots {
         Self { in_memory: Vec::with_capacity(capacity), ..Self::default() }
     }
 
-    pub(super) fn on_disk(span: u32, live: u32, holes: Holes, body_size: u64) -> Self {
-        Self { span, live, paged_out: live, holes, body_size_paged_out: body_size, ..Self::default() }
+    pub(super) fn on_disk(span: u32, live: u32, holes: Holes, body_size: u64, is_size_estimated: bool) -> Self {
+        Self {
+            span,
+            live,
+            paged_out: live,
+            holes,
+            body_size_paged_out: body_size,
+            is_size_estimated,
+            ..Self::default()
+        }
     }
 
     #[inline]
@@ -115,10 +133,13 @@ impl Slots {
         }
     }
 
-    /// Gives the number of messages among `indices`, and the size of their bodies.
-    pub(super) fn measure(&self, indices: Range<usize>) -> (u64, u64) {
+    pub(super) fn measure(&self, indices: Range<usize>) -> Measure {
         if indices.len() == self.span as usize {
-            return (self.live.into(), self.body_size());
+            return Measure {
+                messages: self.live.into(),
+                body_size: self.body_size(),
+                is_estimate: self.is_size_estimated,
+            };
         }
         let (mut count, mut body_size) = (0, 0);
         for entry in self.slice(indices.clone()).iter().flatten() {
@@ -126,10 +147,15 @@ impl Slots {
             body_size += entry.message.view().body_size();
         }
         if self.paged_out == 0 {
-            return (count, body_size);
+            return Measure { messages: count, body_size, is_estimate: false };
         }
         let live = indices.filter(|index| !self.holes.contains(*index)).count() as u64;
-        (live, body_size + self.body_size_paged_out * (live - count) / u64::from(self.paged_out))
+        let (paged_out, all_paged_out) = (live - count, u64::from(self.paged_out));
+        Measure {
+            messages: live,
+            body_size: body_size + self.body_size_paged_out * paged_out / all_paged_out,
+            is_estimate: paged_out > 0 && (paged_out < all_paged_out || self.is_size_estimated),
+        }
     }
 
     /// Adds a message after all others, to a page that has never been evicted. Gives the memory that this took.
@@ -169,7 +195,7 @@ impl Slots {
 
     /// Call it only once a segment has the messages.
     pub(super) fn evict(&mut self) {
-        *self = Self::on_disk(self.span, self.live, self.holes(), self.body_size());
+        *self = Self::on_disk(self.span, self.live, self.holes(), self.body_size(), self.is_size_estimated);
     }
 
     /// Takes those of a segment's messages that are paged out. They must be in order.
@@ -210,6 +236,7 @@ impl Slots {
             }
         }
         self.body_size_paged_out -= self.body_size_paged_out * u64::from(removed) / u64::from(self.paged_out);
+        self.is_size_estimated |= removed > 0;
         self.paged_out -= removed;
         self.live -= removed;
         self.forget_disk_if_unneeded();
@@ -219,6 +246,7 @@ impl Slots {
         if self.paged_out == 0 {
             self.holes = Holes::default();
             self.body_size_paged_out = 0;
+            self.is_size_estimated = false;
         }
     }
 

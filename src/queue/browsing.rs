@@ -118,12 +118,12 @@ impl Browser {
         if self.skip == 0 {
             return positions.start;
         }
-        for share in log.measure(positions.clone()) {
-            if share.messages > self.skip {
-                let mut in_page = log.runs_among(share.page.start.max(positions.start)..positions.end).flatten();
+        for (page, measure) in log.measure(positions.clone()) {
+            if measure.messages > self.skip {
+                let mut in_page = log.runs_among(page.start.max(positions.start)..positions.end).flatten();
                 return in_page.nth(std::mem::take(&mut self.skip) as usize).unwrap_or(positions.end);
             }
-            self.skip -= share.messages;
+            self.skip -= measure.messages;
         }
         positions.end
     }

@@ -163,11 +163,6 @@ impl PriorityLevel {
         Some(UniformRun { run: self.log.read(positions, store)?, returns, lifetime })
     }
 
-    /// Asks for the whole page of the next ready message, which makes its count of bytes exact. Returns whether it is.
-    pub(super) fn load_front_page(&mut self, store: &mut Store) -> bool {
-        self.find_front().is_none_or(|positions| self.log.load_page(positions.start, store))
-    }
-
     /// Estimates the size of the next ready message, if it is paged out.
     #[inline]
     pub(super) fn paged_out_front_size(&mut self) -> Option<usize> {
@@ -375,10 +370,28 @@ impl PriorityLevel {
     pub(super) fn take_report(&mut self, first: u64, result: SegmentResult, store: &mut Store) {
         let has_loaded = matches!(result, SegmentResult::Loaded(Some(_)));
         self.log.take_report(first, result, store);
-        if has_loaded && let Some(mut ready_bytes) = self.ready_bytes.take() {
-            ready_bytes.recount_page(first, self.ready_positions(), &self.log);
-            self.ready_bytes = Some(ready_bytes);
+        if has_loaded {
+            self.recount_page(first);
         }
+    }
+
+    /// Loads the pages whose ready bytes are an estimate, one at a time. Returns whether none is left.
+    pub(super) fn correct_ready_bytes(&mut self, store: &mut Store) -> bool {
+        while let Some(first) = self.ready_bytes.as_ref().and_then(|counted| counted.first_estimated_page()) {
+            self.log.load_page(first, store);
+            if !self.recount_page(first) {
+                return false;
+            }
+        }
+        true
+    }
+
+    /// Returns whether the page's ready bytes are exact.
+    fn recount_page(&mut self, first: u64) -> bool {
+        let Some(mut ready_bytes) = self.ready_bytes.take() else { return true };
+        let is_exact = ready_bytes.recount_page(first, self.ready_positions(), &self.log);
+        self.ready_bytes = Some(ready_bytes);
+        is_exact
     }
 
     /// Works like [`LogExport::advance`], and ends the export with the delivery counts and the parked messages.

@@ -65,15 +65,18 @@ pub(super) fn drop_overflow(
         let levels = &mut messages.levels;
         let unclaimed = levels.ready().saturating_sub(claimed);
         let excess = settings.max_length.map_or(0, |limit| unclaimed.saturating_sub(limit));
-        let excess_bytes = settings.max_length_bytes.map_or(0, |limit| levels.ready_bytes().saturating_sub(limit));
+        let bytes_over =
+            |levels: &Levels| settings.max_length_bytes.map_or(0, |limit| levels.ready_bytes().saturating_sub(limit));
+        // The excess may be only an error in the estimate for paged-out messages.
+        if bytes_over(levels) > 0 && !levels.all_mut().iter_mut().all(|level| level.correct_ready_bytes(context.store))
+        {
+            return false;
+        }
+        let excess_bytes = bytes_over(levels);
         let is_over_limit = unclaimed > 0 && (excess > 0 || excess_bytes > 0);
         let Some(level) = levels.first_ready().filter(|_| is_over_limit) else { return true };
         if context.budget == 0 {
             // A policy can put a long backlog far over its limit at once.
-            return false;
-        }
-        // The excess may be only an error in the estimate for paged-out messages.
-        if excess_bytes > 0 && !level.load_front_page(context.store) {
             return false;
         }
         let Some(front) = level.front(context.store) else { return false };

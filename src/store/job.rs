@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::{
     Disk, Holes, InheritedJournals, JournalSeries, Loaded, NewSegment, SegmentId, SegmentSize, StoreError, Wanted,
     error::AtPath,
+    layout::is_pack,
     load::load,
     segment,
     shared_bodies::{SharedFile, StoredBodyId},
@@ -88,7 +89,7 @@ impl Job {
             Self::Shrink { queue, id, holes } => report(queue, id, shrink(disk, id, &holes), SegmentResult::Shrunk),
             Self::Load { queue, id, wanted } => report(queue, id, load(disk, id, wanted), SegmentResult::Loaded),
             Self::Remove(id) => removal(remove(disk, id), self),
-            Self::RemoveUnfinished(ref path) => removal(segment::remove_unfinished(disk, path), self),
+            Self::RemoveUnfinished(ref path) => removal(remove_unfinished(disk, path), self),
             Self::Retire { before_epoch, ref inherited } => {
                 removal(retire(disk, series, before_epoch, inherited), self)
             }
@@ -146,6 +147,14 @@ fn write_pack(
         SegmentReport { queue, first: segment.id.first, result: SegmentResult::Written(size) }
     });
     (Some(Report::Segments { reports: reports.collect(), clean_up }), written.err())
+}
+
+fn remove_unfinished(disk: &dyn Disk, path: &str) -> Result<(), StoreError> {
+    if is_pack(path) {
+        // Its segments are written again under another name, and would overlap it.
+        disk.remove(path).at(path)?;
+    }
+    segment::remove_unfinished(disk, path)
 }
 
 fn remove(disk: &dyn Disk, id: SegmentId) -> Result<(), StoreError> {

@@ -47,7 +47,7 @@ pub struct Loaded {
 const SEEK_READ_SIZE: usize = 64 << 10;
 
 pub(super) fn load(disk: &dyn Disk, id: SegmentId, wanted: Wanted) -> Result<Loaded, StoreError> {
-    let packed = disk.manifest().packs.with_place(id, |path, bytes| read(disk, path, Some(bytes), id, wanted));
+    let packed = disk.manifest().packs.with_place(disk, id, |path, bytes| read(disk, path, Some(bytes), id, wanted));
     match packed {
         Some(loaded) => loaded,
         None if wanted.size == Wanted::WHOLE => {

@@ -24,6 +24,8 @@ pub(super) struct Pack {
     rewrite_at: u64,
     /// A rewrite has failed, or recovery has found a deleted queue's segment here.
     is_rewrite_owed: bool,
+    /// A rewrite has failed. Its rename may still have taken effect, and moved the members.
+    are_places_in_doubt: bool,
 }
 
 impl Packs {
@@ -54,10 +56,18 @@ impl Packs {
     }
 
     /// Calls `read` with the path of the segment's pack and its bytes there. Returns `None` if it is in no pack.
-    pub(super) fn with_place<T>(&self, id: SegmentId, read: impl FnOnce(&str, Range<u64>) -> T) -> Option<T> {
+    pub(super) fn with_place<T>(
+        &self,
+        disk: &dyn Disk,
+        id: SegmentId,
+        read: impl FnOnce(&str, Range<u64>) -> Result<T, StoreError>,
+    ) -> Option<Result<T, StoreError>> {
         let pack = lock(&self.0).get(&id)?.clone();
         // The lock keeps another shard from rewriting the file during the read.
-        let pack = lock(&pack);
+        let mut pack = lock(&pack);
+        if let Err(error) = pack.resolve_places(disk) {
+            return Some(Err(error));
+        }
         Some(read(&pack.path, pack.members.get(&id)?.clone()))
     }
 
@@ -94,7 +104,7 @@ impl Pack {
     pub(super) fn new(path: String, members: BTreeMap<SegmentId, Range<u64>>, is_rewrite_owed: bool) -> Self {
         let used_size = members.values().map(|bytes| bytes.end - bytes.start).sum();
         let known_end = members.values().map(|bytes| bytes.end).max().unwrap_or(0);
-        Self { path, members, used_size, rewrite_at: known_end / 2, is_rewrite_owed }
+        Self { path, members, used_size, rewrite_at: known_end / 2, is_rewrite_owed, are_places_in_doubt: false }
     }
 
     pub(super) fn path(&self) -> &str {
@@ -121,9 +131,20 @@ impl Pack {
         Ok(())
     }
 
+    fn resolve_places(&mut self, disk: &dyn Disk) -> Result<(), StoreError> {
+        if self.are_places_in_doubt {
+            for (bytes, summary, _) in pack::read(disk, &self.path)? {
+                self.members.entry(summary.id).and_modify(|place| *place = bytes);
+            }
+            self.are_places_in_doubt = false;
+        }
+        Ok(())
+    }
+
     fn rewrite(&mut self, disk: &dyn Disk) -> Result<(), StoreError> {
         let all = pack::read(disk, &self.path)?.into_iter().map(|(_, _, segment)| segment);
         let needed: Vec<_> = all.filter(|segment| self.members.contains_key(&segment.id)).collect();
+        self.are_places_in_doubt = true;
         let places = pack::write(disk, &self.path, &needed)?.into_iter().map(|(bytes, _)| bytes);
         *self = Self::new(self.path.clone(), needed.iter().map(|segment| segment.id).zip(places).collect(), false);
         Ok(())

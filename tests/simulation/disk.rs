@@ -21,6 +21,8 @@ pub enum Health {
     Full,
     /// Any operation may fail.
     Flaky,
+    /// A rename takes effect and reports a failure, and a removal fails.
+    Misreporting,
 }
 
 /// Syncs that report success and do nothing, as if the store had left them out.
@@ -205,7 +207,7 @@ impl Disk for SimulatedDisk {
         let inode = state.find(from)?;
         state.link(from, None);
         state.link(to, Some(inode));
-        Ok(())
+        if state.health == Health::Misreporting { Err(io::Error::other("simulated failure")) } else { Ok(()) }
     }
 
     fn link(&self, existing: &str, new: &str) -> io::Result<()> {
@@ -217,7 +219,12 @@ impl Disk for SimulatedDisk {
     }
 
     fn remove(&self, path: &str) -> io::Result<()> {
-        self.begin().map(|mut state| state.link(path, None))
+        let mut state = self.begin()?;
+        if state.health == Health::Misreporting {
+            return Err(io::Error::other("simulated failure"));
+        }
+        state.link(path, None);
+        Ok(())
     }
 
     fn sync_folder(&self, folder: &str) -> io::Result<()> {

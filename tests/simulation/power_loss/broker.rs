@@ -145,7 +145,8 @@ impl Broker {
         let was_due = shard.journal.deadline().is_some_and(|due| due <= self.now);
         let result = shard.journal.work(self.now);
         // The report of a failure is due at once, and is no new attempt to write.
-        let has_written = was_due && !matches!(result, Ok(Some(Report::WindowsVoided { .. })));
+        let is_attempt = was_due && !matches!(result, Ok(Some(Report::WindowsVoided { .. })));
+        let has_written = is_attempt || shard.journal.is_synced();
         shard.journal_is_failing = result.is_err() || (shard.journal_is_failing && !has_written);
         self.coverage.count_if(result.is_err() && !self.disk.has_halted(), "failed journal write");
         self.coverage.count_if(was_running && self.disk.has_halted(), "halt in a journal write");

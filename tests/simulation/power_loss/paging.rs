@@ -1,6 +1,6 @@
 //! Paging keeps to its bounds. These tests count bytes, files and jobs, so no result depends on the machine's speed.
 
-use std::{sync::Arc, time::Duration};
+use std::{ops::Range, sync::Arc, time::Duration};
 
 use shardmq::internals::{
     amqp::{TableBuf, Value},
@@ -15,7 +15,7 @@ use super::{
     broker::{Broker, Settings},
     message::{self, Number},
 };
-use crate::disk::SimulatedDisk;
+use crate::disk::{Health, SimulatedDisk};
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
@@ -207,6 +207,51 @@ fn estimated_size_of_a_paged_out_message_drops_nothing_from_a_queue_within_its_b
     }
 }
 
+#[test]
+fn estimate_for_a_later_page_drops_nothing_from_an_earlier_one() {
+    let (huge, small) = (|index| 60 + index * message::SIZE_PERIOD, |index| 1 + index * message::SIZE_PERIOD);
+    let limit = Value::I64(700 * message::body_size(small(0)) as i64);
+    let limits = Limits { memory_soft: 16 * KIB, memory_hard: 16 * KIB, segment_min: KIB, ..LIMITS };
+    let mut rig = Rig::with_arguments(1, limits, &TableBuf::default().with("x-max-length-bytes", limit));
+    let queue = rig.queues[0];
+    rig.publish(queue, (0..400).map(|index| (small(index), true)));
+    while rig.broker.report(queue.id()).ready > 0 {
+        rig.call(queue, QueueCall::Take(400));
+        rig.broker.catch_up();
+    }
+    rig.publish(queue, [(huge(0), true)].into_iter().chain((400..499).map(|index| (small(index), true))));
+    assert_eq!(rig.take(queue), Some(huge(0)));
+    rig.publish(queue, (499..700).map(|index| (small(index), true)));
+
+    rig.restart();
+    for index in 0..700 {
+        assert_eq!(rig.take(queue), Some(small(index)));
+    }
+}
+
+#[test]
+fn pack_outlasts_a_rename_that_reports_a_failure_but_takes_effect() {
+    // First the rename is that of a rewrite.
+    let mut rig = Rig::with_packs(0);
+    let [first, second, third, fourth] = rig.queues[..] else { unreachable!() };
+    rig.disk.set_health(Health::Misreporting);
+    for queue in [first, third, fourth] {
+        rig.call(queue, QueueCall::Purge);
+    }
+    rig.rest();
+    rig.disk.set_health(Health::Good);
+    assert_eq!(rig.take(second), Some(empty(1)));
+
+    // Then it is that of a new pack.
+    rig.disk.set_health(Health::Misreporting);
+    rig.publish_to_each(12..24);
+    rig.broker.catch_up();
+    rig.disk.set_health(Health::Good);
+    rig.rest();
+    rig.restart();
+    assert_eq!(rig.take(first), Some(empty(12)));
+}
+
 /// Gives a folder whose messages are in packs, and in no journal. `run` goes into the names of its files.
 pub fn folder_with_packs(run: u64) -> (SimulatedDisk, Catalog) {
     let rig = Rig::with_packs(run);
@@ -253,11 +298,7 @@ impl Rig {
         let mut rig = Self::new(4, Limits { memory_soft: 128, memory_hard: 256, ..LIMITS });
         rig.settings.run = run;
         rig.restart();
-        let mut outbox = Outbox::off_shard(1);
-        for (index, queue) in (0..12).zip(rig.queues.iter().cycle()) {
-            message::publish(empty(index), true, &[*queue], &mut outbox);
-        }
-        rig.broker.send(outbox);
+        rig.publish_to_each(0..12);
         rig.rest();
         rig.restart();
         rig.rest();
@@ -276,6 +317,15 @@ impl Rig {
             self.broker.catch_up();
         }
         self.broker.events.clear();
+    }
+
+    /// Gives the queues empty messages in turn.
+    fn publish_to_each(&mut self, indices: Range<u64>) {
+        let mut outbox = Outbox::off_shard(1);
+        for (index, queue) in indices.zip(self.queues.iter().cycle()) {
+            message::publish(empty(index), true, &[*queue], &mut outbox);
+        }
+        self.broker.send(outbox);
     }
 
     fn call(&mut self, queue: QueueAddress, call: QueueCall) {
