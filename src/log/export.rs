@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::Log;
 use crate::store::{Operation, Store, first_position};
 
-/// It covers the log as long as that was when the export began.
+/// An export covers the positions that the log had when the export began.
 pub struct LogExport {
     priority: u8,
     remaining: Range<u64>,

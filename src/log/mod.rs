@@ -19,9 +19,9 @@ use crate::{
     store::{Entry, SegmentResult, SegmentSummary, Store, first_position},
 };
 
-/// Messages that were read less than this long after they came will probably be removed before a write would pay off.
+/// A message that has been read and is younger than this will probably be removed before a write would pay off.
 const REMOVAL_TIME_USUAL: Duration = Duration::from_secs(2);
-/// The most rewrites of sparse segments that a shard has under way. Each waits with a copy of its holes.
+/// A shard has at most this many rewrites of sparse segments under way. Each waits with a copy of its holes.
 const REWRITES_MAX: usize = 256;
 
 /// No call waits for the disk. One that needs a paged-out message asks for it, and can be made again after
@@ -36,9 +36,9 @@ pub struct Log {
     pages: VecDeque<Page>,
     /// The position of the next message to arrive.
     end: u64,
-    /// No page may grow over a position before this, where the segment of a discarded page may still exist.
+    /// A discarded page's segment may still exist, so a page that ends before this position must not grow.
     discarded_end: u64,
-    /// What `end` was when the journal was last replaced. Only earlier messages are in the old journal.
+    /// This was the end when the journal was last replaced. Only earlier messages are in the old journal.
     end_at_rotation: u64,
 }
 
@@ -218,7 +218,7 @@ impl Log {
         }
     }
 
-    /// The first position from `from` on that has a message.
+    /// Gives the first position from `from` on that has a message.
     #[inline]
     pub fn next_message(&self, from: u64) -> Option<u64> {
         let mut page_index = self.page_index(from);
@@ -251,7 +251,7 @@ impl Log {
 
     /// Asks for the message at `position`, and some after it, if it is paged out.
     #[inline]
-    pub fn load(&mut self, position: u64, store: &mut Store) {
+    fn load(&mut self, position: u64, store: &mut Store) {
         if self.paged_out_page(position).is_some() {
             let index = self.page_index(position);
             self.pages[index].load(position, Extent::Share, self.queue, store);
@@ -290,7 +290,7 @@ impl Log {
         }
     }
 
-    /// The first position after the message at `position` that is a hole, or the end of its page.
+    /// Gives the first position after the message at `position` that is a hole, or the end of its page.
     pub fn end_of_run(&self, position: u64) -> u64 {
         let Some(page) = self.page_with(position) else { return position };
         if page.slots().live() == page.slots().span() {
@@ -300,7 +300,7 @@ impl Log {
         hole.map_or(page.end(), |index| page.first() + index as u64)
     }
 
-    /// The runs of positions that have a message. A run ends with its page.
+    /// Gives the runs of positions that have a message. A run ends with its page.
     pub fn runs_among(&self, positions: Range<u64>) -> impl Iterator<Item = Range<u64>> {
         let mut next = positions.start;
         std::iter::from_fn(move || {
@@ -362,7 +362,7 @@ impl Log {
         }
     }
 
-    /// For the result of a job on the segment that begins at `first`.
+    /// Takes the result of a job on the segment that begins at `first`.
     pub fn take_report(&mut self, first: u64, result: SegmentResult, store: &mut Store) {
         let Some(page) = self.page_beginning_at(first) else { return };
         match result {
@@ -372,7 +372,7 @@ impl Log {
         }
     }
 
-    /// Has those segments written again that were mostly settled at the last call too.
+    /// Rewrites the segments that are mostly settled, and already were at the last call.
     pub fn shrink_sparse_segments(&mut self, store: &mut Store) {
         for page in &mut self.pages {
             page.shrink_if_sparse(store.rewrites < REWRITES_MAX, self.queue, store);
@@ -384,7 +384,7 @@ impl Log {
         self.end_at_rotation = self.end;
     }
 
-    /// The first part of a checkpoint, which may take several calls. It records the holes of the pages from `from` on,
+    /// Begins a checkpoint, and may take several calls. It records the holes of the pages from `from` on,
     /// until the store has journaled `journaled_max`. Gives where to go on, or `None` at the end.
     pub fn checkpoint_holes(&self, from: u64, journaled_max: u64, store: &mut Store) -> Option<u64> {
         for page in self.pages.range(self.page_index(from)..) {
@@ -396,12 +396,9 @@ impl Log {
         None
     }
 
-    /// The last part of a checkpoint. It records all else that the old journals say about the messages, so that those
-    /// journals can go in any order.
+    /// Ends a checkpoint of a log that [`is_recorded`](Self::is_recorded). It records all else that the old journals say
+    /// about the messages, so that those journals can be removed in any order.
     pub fn checkpoint(&mut self, store: &mut Store) {
-        if !self.is_recorded {
-            return;
-        }
         let mut gap_start = first_position(self.priority);
         for page in self.pages.iter_mut().filter(|page| page.is_durable()) {
             if page.first() > gap_start {
@@ -432,7 +429,7 @@ impl Log {
         self.pages.get_mut(index).filter(|page| page.first() == first)
     }
 
-    /// The index of the first page that ends after `position`.
+    /// Gives the index of the first page that ends after `position`.
     #[inline]
     fn page_index(&self, position: u64) -> usize {
         match self.pages.front() {

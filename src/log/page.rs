@@ -45,7 +45,7 @@ struct Segment {
 #[derive(Clone, Copy, PartialEq)]
 enum Sparseness {
     Dense,
-    /// It was mostly settled at the last look. A page that is being drained is gone by the next.
+    /// The segment was mostly settled at the last check. A page that is being drained is gone by the next check.
     Seen,
     Rewriting,
 }
@@ -228,10 +228,10 @@ impl Page {
         }
     }
 
-    /// Has the segment written again if it was mostly settled at the last call too, and if the rewrite `may_begin`.
+    /// Rewrites the segment if it is mostly settled and already was at the last call, provided that a rewrite `may_begin`.
     pub(super) fn shrink_if_sparse(&mut self, may_begin: bool, queue: QueueAddress, store: &mut Store) {
         let id = self.segment_id(queue);
-        let Some(Segment { size, sparseness, .. }) = &mut self.segment else { return };
+        let Some(Segment { size, sparseness }) = &mut self.segment else { return };
         let is_worth_it = !size.is_packed && size.bytes >= store.limits.segment_min as u64;
         if !is_worth_it || self.slots.live() > size.messages / 2 || *sparseness == Sparseness::Rewriting {
             return;
@@ -256,7 +256,7 @@ impl Page {
         }
     }
 
-    /// It records even the holes that its segment has, because that may be removed before an old journal is.
+    /// Records even the holes that the segment shows, because the segment may be removed before an old journal is.
     pub(super) fn record_holes(&self, queue: QueueAddress, store: &mut Store) {
         if self.is_durable && self.slots.live() < self.slots.span() {
             store.record_holes(queue, self.first, &self.slots.holes());

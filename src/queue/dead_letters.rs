@@ -20,8 +20,12 @@ const RETRY_DELAY: Duration = Duration::from_secs(2);
 /// Trying a parked message again may read it from the disk, so many are tried less often.
 const RETRY_DELAY_PER_PARKED: Duration = Duration::from_millis(10);
 
-/// The queue's declaration and its settings, which together say where its dead letters go.
-type Rules<'a> = (&'a QueueSpec, &'a QueueSettings);
+/// The queue that a dead letter comes from. Its settings say where the letter goes.
+#[derive(Clone, Copy)]
+pub(super) struct SourceQueue<'a> {
+    pub(super) spec: &'a QueueSpec,
+    pub(super) settings: &'a QueueSettings,
+}
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum DeathReason {
@@ -108,13 +112,18 @@ impl DeadLetters {
 
     /// Sends dead letters until it lacks a message, credit or budget. A load or new credit brings another dispatch.
     /// Gives when to call it again otherwise.
-    pub(super) fn send(&mut self, levels: &mut Levels, rules: Rules<'_>, context: &mut Context<'_>) -> Timestamp {
-        let parked_due = self.send_parked(levels, rules, context);
-        parked_due.min(self.send_unsent(levels, rules, context))
+    pub(super) fn send(
+        &mut self,
+        levels: &mut Levels,
+        source: SourceQueue<'_>,
+        context: &mut Context<'_>,
+    ) -> Timestamp {
+        let parked_due = self.send_parked(levels, source, context);
+        parked_due.min(self.send_unsent(levels, source, context))
     }
 
-    fn send_unsent(&mut self, levels: &mut Levels, rules: Rules<'_>, context: &mut Context<'_>) -> Timestamp {
-        let (queue, must_arrive) = (levels.queue(), rules.1.dead_letters_at_least_once);
+    fn send_unsent(&mut self, levels: &mut Levels, source: SourceQueue<'_>, context: &mut Context<'_>) -> Timestamp {
+        let (queue, must_arrive) = (levels.queue(), source.settings.dead_letters_at_least_once);
         while let Some((positions, reason)) = self.unsent.front_mut() {
             if context.budget < DEAD_LETTER_COST || self.retry_at > context.now {
                 return context.now.max(self.retry_at);
@@ -125,7 +134,7 @@ impl DeadLetters {
             let position = positions.start;
             let Some(found) = levels.holding(position).read(position..position + 1, context.store) else { break };
             context.budget -= DEAD_LETTER_COST;
-            match post(&found.run.first_entry().message, *reason, must_arrive, rules, context) {
+            match post(&found.run.first_entry().message, *reason, must_arrive, source, context) {
                 Ok(()) => {}
                 Err(DropReason::DeadLetterUnroutable) if must_arrive => {
                     self.retry_at = context.now + RETRY_DELAY;
@@ -141,9 +150,10 @@ impl DeadLetters {
         Timestamp::NEVER
     }
 
-    fn send_parked(&mut self, levels: &mut Levels, rules: Rules<'_>, context: &mut Context<'_>) -> Timestamp {
+    fn send_parked(&mut self, levels: &mut Levels, source: SourceQueue<'_>, context: &mut Context<'_>) -> Timestamp {
         let Some(due) = self.parked_retry_at else { return Timestamp::NEVER };
-        let (queue, parked, (spec, settings)) = (levels.queue(), levels.parked(), rules);
+        let (queue, parked) = (levels.queue(), levels.parked());
+        let SourceQueue { spec, settings } = source;
         let Some(exchange) = settings.dead_letter_exchange.as_ref().filter(|_| parked > 0) else {
             self.parked_to_try.clear();
             self.parked_retry_at = None;
@@ -172,7 +182,7 @@ impl DeadLetters {
             let Some(found) = level.read(position..position + 1, context.store) else { return Timestamp::NEVER };
             context.budget -= DEAD_LETTER_COST;
             positions.start = position + 1;
-            if post(&found.run.first_entry().message, DeathReason::DeliveryLimit, true, rules, context).is_ok() {
+            if post(&found.run.first_entry().message, DeathReason::DeliveryLimit, true, source, context).is_ok() {
                 level.parked.take(position..position + 1);
                 context.drops.add_deaths(queue.kind(), settings, DeathReason::DeliveryLimit, 1);
                 context.dead_letter_publisher.release_when_confirmed(queue, position);
@@ -187,8 +197,14 @@ impl DeadLetters {
 }
 
 /// Dead-letters a message that `queue` had no room for, or counts it as dropped.
-pub(super) fn dispose_of_refused(message: &Message, queue: QueueAddress, rules: Rules<'_>, context: &mut Context<'_>) {
-    let (mut sent, (_, settings)) = (Err(DropReason::Refused), rules);
+pub(super) fn dispose_of_refused(
+    message: &Message,
+    queue: QueueAddress,
+    source: SourceQueue<'_>,
+    context: &mut Context<'_>,
+) {
+    let settings = source.settings;
+    let mut sent = Err(DropReason::Refused);
     if settings.overflow == Overflow::RejectPublishAndDeadLetter
         && context.dead_letter_publisher.has_room_for_refused(message.view().flags())
     {
@@ -196,7 +212,7 @@ pub(super) fn dispose_of_refused(message: &Message, queue: QueueAddress, rules: 
             return context.dead_letter_publisher.defer(queue, message.clone());
         }
         context.drops.add_deaths(queue.kind(), settings, DeathReason::Overflow, 1);
-        sent = post(message, DeathReason::Overflow, settings.dead_letters_at_least_once, rules, context);
+        sent = post(message, DeathReason::Overflow, settings.dead_letters_at_least_once, source, context);
     }
     if let Err(reason) = sent {
         context.count_drops(queue, reason, 1);
@@ -208,7 +224,7 @@ fn post(
     message: &Message,
     reason: DeathReason,
     must_arrive: bool,
-    (spec, settings): Rules<'_>,
+    SourceQueue { spec, settings }: SourceQueue<'_>,
     context: &mut Context<'_>,
 ) -> Result<(), DropReason> {
     let exchange = settings.dead_letter_exchange.as_ref().ok_or(reason)?;

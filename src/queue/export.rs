@@ -9,9 +9,9 @@ use crate::{
 
 /// How far another replica has been given this one's messages.
 pub struct Export {
-    /// This goes first.
+    /// The metadata is sent before any message.
     metadata: Option<QueueMetadata>,
-    /// The last is the next to be sent.
+    /// The logs are sent from the back of this list.
     logs: Vec<LogExport>,
     /// The ends of the other replica's logs. It needs no message before these.
     pub known: Vec<u64>,

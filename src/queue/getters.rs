@@ -42,23 +42,27 @@ impl Getters {
         context: &mut Context<'_>,
     ) -> bool {
         let Some(&(channel, wanted)) = self.waiting.front() else { return false };
-        let answered = match wanted {
-            Wanted::Parked(count) => {
-                take_parked(count, levels, context.store).map(|it| context.outbox.reply(channel, it))
-            }
+        let reply = match wanted {
+            Wanted::Parked(count) => take_parked(count, levels, context.store),
             _ if levels.ready() == 0 => {
                 deliveries.meter.add(Flow::GetEmpty, matches!(wanted, Wanted::One { .. }).into(), context.now);
-                context.outbox.reply(channel, Reply::Empty);
-                Some(())
+                Some(Reply::Empty)
             }
             _ if !self.has_room(channel, levels, context) => None,
-            Wanted::One { no_ack } => get_one(channel, no_ack, levels, deliveries, context),
-            Wanted::UpTo(count) => take_ready(count, levels, context).map(|it| context.outbox.reply(channel, it)),
+            Wanted::UpTo(count) => take_ready(count, levels, context),
+            Wanted::One { no_ack } => {
+                // This reply may have to wait for the delivery window, so `get_one` sends it.
+                let has_got = get_one(channel, no_ack, levels, deliveries, context);
+                if has_got {
+                    self.waiting.pop_front();
+                }
+                return has_got;
+            }
         };
-        if answered.is_some() {
-            self.waiting.pop_front();
-        }
-        answered.is_some()
+        let Some(reply) = reply else { return false };
+        context.outbox.reply(channel, reply);
+        self.waiting.pop_front();
+        true
     }
 
     /// Whether flow control lets the next message go to this getter.
@@ -81,16 +85,16 @@ fn is_flow_controlled(channel: ChannelAddress, context: &Context<'_>) -> bool {
     context.outbox.kind_of(channel.connection) == ClientKind::Connection
 }
 
-/// `None` means that the message is being loaded.
+/// Returns false if the message is being loaded.
 fn get_one(
     channel: ChannelAddress,
     no_ack: bool,
     levels: &mut Levels,
     deliveries: &mut Deliveries,
     context: &mut Context<'_>,
-) -> Option<()> {
-    let level = levels.first_ready()?;
-    let front = level.front(context.store)?;
+) -> bool {
+    let Some(level) = levels.first_ready() else { return false };
+    let Some(front) = level.front(context.store) else { return false };
     let (redelivered, is_durable) = (front.returns.is_some(), front.run.is_durable);
     let message = for_consumer(&front.run.first_entry().message, front.returns.unwrap_or(0)).into_owned();
     let cost = if is_flow_controlled(channel, context) { cost_of_get(message.view().size()) } else { 0 };
@@ -111,7 +115,7 @@ fn get_one(
     } else {
         context.outbox.reply(channel, reply);
     }
-    Some(())
+    true
 }
 
 /// No client sees what an operator moves, so that needs no delivery window. `None` means that it is being loaded.

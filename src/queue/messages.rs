@@ -15,7 +15,7 @@ use crate::{
 pub(super) struct Messages {
     role: Role,
     pub(super) levels: Levels,
-    /// This is the last that was applied.
+    /// This is the metadata that was applied last.
     metadata: Option<Box<QueueMetadata>>,
 }
 
@@ -120,7 +120,8 @@ impl Messages {
         }
     }
 
-    /// A log that has metadata proves it, even to a node whose catalog lags.
+    /// Returns whether every replica can decode metadata, parking and envelopes. Metadata in the Raft log proves that,
+    /// even to a node whose catalog lags.
     pub(super) fn replicas_read_all_operations(&self, context: &Context<'_>) -> bool {
         context.catalog.feature_level() >= FeatureLevel::SAFE_DEFAULTS || self.metadata_serial() > 0
     }
@@ -220,7 +221,7 @@ impl Messages {
     }
 }
 
-/// A leader acts on these at once. They are safe to keep if it is deposed.
+/// A leader applies these operations at once. They are safe to keep if it is deposed.
 fn is_applied_when_proposed(operation: &Operation) -> bool {
     matches!(operation, Operation::DeliveryCount(..) | Operation::Park(_))
 }

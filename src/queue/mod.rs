@@ -24,6 +24,7 @@ mod metadata;
 mod parked;
 mod ready_bytes;
 mod report;
+mod requeuer;
 mod role;
 mod round_robin;
 mod ttl_history;
@@ -33,11 +34,12 @@ use std::{ops::Range, sync::Arc, time::Duration};
 use self::{
     browsing::Browsers,
     consumers::ActiveMode,
-    dead_letters::{DEAD_LETTER_COST, DeadLetters},
+    dead_letters::{DEAD_LETTER_COST, DeadLetters, SourceQueue},
     delivery_window::{DeliveryWindow, LevelWindow},
     dispatcher::Dispatcher,
     messages::Messages,
     metadata::MetadataWriter,
+    requeuer::Requeuer,
 };
 pub use self::{
     browsing::Subset,
@@ -205,7 +207,8 @@ impl Queue {
 
     /// Dead-letters a message that the queue had no room for, or counts it as dropped.
     pub fn dispose_of_refused(&mut self, message: &Message, context: &mut Context<'_>) {
-        dead_letters::dispose_of_refused(message, self.address, (&self.spec, &self.settings), context);
+        let source = SourceQueue { spec: &self.spec, settings: &self.settings };
+        dead_letters::dispose_of_refused(message, self.address, source, context);
     }
 
     // Dispatching
@@ -223,7 +226,8 @@ impl Queue {
         }
         self.drop_overflow(context);
         if self.dead_letters.has_work() {
-            let resume_at = self.dead_letters.send(&mut self.messages.levels, (&self.spec, &self.settings), context);
+            let source = SourceQueue { spec: &self.spec, settings: &self.settings };
+            let resume_at = self.dead_letters.send(&mut self.messages.levels, source, context);
             self.resume_at = self.resume_at.min(resume_at);
         }
         if !self.browsers.is_empty() {
@@ -310,64 +314,14 @@ impl Queue {
             Outcome::Rejected => {
                 self.dead_letters.add(positions, DeathReason::Rejected, &mut self.messages, &self.settings, context);
             }
-            Outcome::Unsent | Outcome::Requeued | Outcome::Nacked => self.take_back(positions, outcome, context),
+            Outcome::Unsent | Outcome::Requeued | Outcome::Nacked => {
+                let Self { spec, settings, messages, dead_letters, .. } = self;
+                Requeuer { spec, settings, messages, dead_letters }.take_back(positions, outcome, context);
+            }
         }
         if let Some(id) = consumer {
             self.dispatcher.consumers.settled(id, span.count);
         }
-    }
-
-    /// An operator gives parked messages back in the same way as ready ones.
-    fn take_back(&mut self, positions: Range<u64>, outcome: Outcome, context: &mut Context<'_>) {
-        let parked = &mut self.messages.levels.holding(positions.start).parked;
-        if parked.is_empty() {
-            return self.requeue(positions, outcome, context);
-        }
-        let (were_parked, were_ready) = parked.partition(positions);
-        for positions in were_parked {
-            parked.add(positions.clone());
-            self.dead_letters.add_parked(positions, context.now);
-        }
-        for positions in were_ready {
-            self.requeue(positions, outcome, context);
-        }
-    }
-
-    fn requeue(&mut self, positions: Range<u64>, outcome: Outcome, context: &mut Context<'_>) {
-        let counts_deliveries = self.is_quorum() || self.settings.delivery_limit.is_some();
-        let level = self.messages.levels.holding(positions.start);
-        if outcome == Outcome::Unsent {
-            return level.requeue(positions);
-        }
-        if !counts_deliveries {
-            level.mark_redelivered(positions.clone());
-            return level.requeue(positions);
-        }
-        for (positions, count) in level.counts_after_return(positions) {
-            self.messages.commit(Operation::DeliveryCount(positions.clone(), count), context);
-            let messages = &mut self.messages;
-            match self.settings.delivery_limit {
-                // With no limit, a message that always fails would block the others for ever.
-                None if outcome == Outcome::Nacked => messages.levels.requeue_at_back(positions),
-                Some(limit) if u64::from(count) > limit && self.settings.is_delivery_limit_default => {
-                    self.park(positions, context);
-                }
-                Some(limit) if u64::from(count) > limit => {
-                    self.dead_letters.add(positions, DeathReason::DeliveryLimit, messages, &self.settings, context);
-                }
-                _ => messages.levels.holding(positions.start).requeue(positions),
-            }
-        }
-    }
-
-    fn park(&mut self, positions: Range<u64>, context: &mut Context<'_>) {
-        if self.settings.dead_letter_exchange.is_none() {
-            let (vhost, queue, count) = (&self.spec.vhost, &self.spec.name, positions.end - positions.start);
-            tracing::warn!(?vhost, ?queue, count, "parking messages that have passed the default delivery limit");
-        }
-        self.messages.commit(Operation::Park(positions.clone()), context);
-        self.messages.levels.holding(positions.start).parked.add(positions.clone());
-        self.dead_letters.add_parked(positions, context.now);
     }
 
     /// The targets have confirmed these dead letters.
@@ -519,7 +473,8 @@ impl Queue {
         // Nothing waits for a target any more.
         self.settings.dead_letters_at_least_once = false;
         self.dead_letters.retry_now();
-        self.resume_at = self.dead_letters.send(&mut self.messages.levels, (&self.spec, &self.settings), context);
+        let source = SourceQueue { spec: &self.spec, settings: &self.settings };
+        self.resume_at = self.dead_letters.send(&mut self.messages.levels, source, context);
         self.dead_letters.is_drained()
     }
 

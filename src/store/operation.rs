@@ -60,8 +60,8 @@ impl Operation {
 /// This records the last of a node's publishes that a queue has taken, so that a new leader takes none twice.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct LastSequence {
-    /// Each run of the node numbers its publishes from 1.
-    pub run: u64,
+    /// Each incarnation of the node numbers its publishes from 1.
+    pub incarnation: u64,
     pub last: u64,
     pub last_refused: u64,
 }

@@ -150,8 +150,10 @@ impl Host {
                 self.sessions.close(key, ToProxy::Closed { leader, is_gone: false }, sender);
             } else if !session.is_open && cluster.has_joined() && (leading.is_some() || !session.queue.is_relayed()) {
                 let sequence = leading.and_then(|state| state.senders.get(&key.1));
-                let sequence =
-                    sequence.filter(|sequence| sequence.run == session.incarnation).copied().unwrap_or_default();
+                let sequence = sequence
+                    .filter(|sequence| sequence.incarnation == session.incarnation)
+                    .copied()
+                    .unwrap_or_default();
                 session.is_open = true;
                 session.last_refused = sequence.last_refused;
                 self.sessions.send(key, ToProxy::Opened(sequence));
@@ -251,7 +253,7 @@ impl Host {
             return;
         }
         let Some(state) = &mut replica.leader_state else { return };
-        let sequence = LastSequence { run: session.incarnation, last, last_refused: session.last_refused };
+        let sequence = LastSequence { incarnation: session.incarnation, last, last_refused: session.last_refused };
         state.senders.insert(node, sequence);
         let store = &mut *turn.context.store;
         store.proposals.add(session.queue, &Operation::LastSequence(node, sequence));

@@ -4,9 +4,8 @@ use std::{collections::HashMap, time::Duration};
 
 use super::{
     direct_reply::{self, PSEUDO_QUEUE},
-    state::{ChannelState, Operation},
+    state::{ChannelState, Operation, wire_count},
     topology::Topology,
-    wire_count,
 };
 use crate::{
     amqp::{Exception, Method, ReplyCode, TableBuf, method::*},

@@ -11,6 +11,7 @@ mod gate;
 mod held;
 mod incoming;
 mod publisher;
+mod replies;
 mod settling;
 mod state;
 mod topology;
@@ -23,6 +24,7 @@ use self::{
     gate::{GatedChannel, PublishGate, Verdict},
     held::HeldFrames,
     publisher::Publisher,
+    replies::Replies,
     state::{ChannelState, Operation, Pending},
     topology::Topology,
 };
@@ -32,7 +34,7 @@ use super::{
 };
 use crate::{
     amqp::{Exception, Frame, FrameKind, Method, MethodId, ReplyCode, ShortStr, method::*},
-    catalog::{Limit, NO_LEASE, Permit, QueueEntry},
+    catalog::{Limit, NO_LEASE, Permit},
     endpoint::{Closed, EndpointEvent},
     mail::{Event, MessageReader, Outcome, Reply},
     model::{ChannelAddress, Timestamp},
@@ -315,67 +317,11 @@ impl Channel {
     ) -> Result<(), Fault> {
         let pending = self.state.pending.take().expect("each call of the endpoint has its operation");
         let method = pending.method;
-        let result = self.finish_operation(pending, reply, connection, context);
-        result.or_else(|exception| self.fail(Fault { exception, method }, connection))
-    }
-
-    fn finish_operation(
-        &mut self,
-        Pending { nowait, operation, .. }: Pending,
-        reply: Reply,
-        connection: &mut ConnectionState,
-        context: &mut Context,
-    ) -> Result<(), Exception> {
         let is_open = self.is_open();
         let Self { state: channel, consumers, topology, .. } = self;
-        match (operation, reply) {
-            (Operation::Consume { tag, .. }, Reply::Done) => {
-                channel.answer(nowait, &BasicConsumeOk { consumer_tag: tag.as_short() }, connection);
-            }
-            (Operation::Consume { tag, queue }, reply) => {
-                consumers.remove(&tag);
-                let error = if let Reply::Refused(error) = reply { error } else { queue.spec.resource().not_found() };
-                return Err(error.into());
-            }
-            (_, Reply::Refused(error)) => return Err(error.into()),
-            (Operation::Answer(answer), _) => channel.answer(nowait, &answer, connection),
-            (
-                Operation::DeclareQueue(spec) | Operation::InspectQueue(QueueEntry { spec, .. }),
-                Reply::Counts { messages, consumers },
-            ) => {
-                topology.note_declared(&spec.name);
-                let queue = spec.name.as_short();
-                let answer = QueueDeclareOk { queue, message_count: wire_count(messages), consumer_count: consumers };
-                channel.answer(nowait, &answer, connection);
-            }
-            (Operation::DeclareQueue(spec), Reply::Done) => {
-                topology::inspect_or_create(spec, nowait, channel, context)?
-            }
-            (Operation::DeclareQueue(spec), _) => topology::create_queue(spec, nowait, channel, context),
-            (Operation::Purge(_), Reply::Counts { messages, .. }) => {
-                channel.answer(nowait, &QueuePurgeOk { message_count: wire_count(messages) }, connection);
-            }
-            (Operation::DeleteQueue, reply) => {
-                let messages = if let Reply::Counts { messages, .. } = reply { messages } else { 0 };
-                channel.answer(nowait, &QueueDeleteOk { message_count: wire_count(messages) }, connection);
-            }
-            (Operation::CreateReplyQueue(name, consumer), _) => {
-                let queue = context.catalog.vhost(&connection.vhost)?.queue(name.as_short())?.clone();
-                consumers.start(queue, consumer, nowait, channel, context);
-            }
-            (Operation::Commit, _) => unreachable!("a commit makes no call"),
-            (Operation::Cancel { tag }, _) => {
-                consumers.remove(&tag);
-                channel.answer(nowait, &BasicCancelOk { consumer_tag: tag.as_short() }, connection);
-            }
-            (Operation::Get { queue, no_ack }, reply @ (Reply::Got { .. } | Reply::Empty)) => {
-                consumers::finish_get(&queue, no_ack, reply, is_open, channel, connection, context);
-            }
-            (Operation::InspectQueue(queue) | Operation::Purge(queue) | Operation::Get { queue, .. }, _) => {
-                return Err(queue.spec.resource().not_found().into());
-            }
-        }
-        Ok(())
+        let result =
+            Replies { channel, consumers, topology, is_open }.finish_operation(pending, reply, connection, context);
+        result.or_else(|exception| self.fail(Fault { exception, method }, connection))
     }
 
     // Going on after a wait.
@@ -644,8 +590,4 @@ impl Channel {
         self.outlasts_client = closed.outlasts_client;
         self.state.usage = closed.state.usage;
     }
-}
-
-fn wire_count(messages: u64) -> u32 {
-    messages.try_into().unwrap_or(u32::MAX)
 }

@@ -105,3 +105,8 @@ impl ChannelState {
         settlements.iter().map(|(run, _)| run)
     }
 }
+
+/// A count of messages has only 32 bits on the wire.
+pub(super) fn wire_count(messages: u64) -> u32 {
+    messages.try_into().unwrap_or(u32::MAX)
+}
