@@ -43,6 +43,7 @@ impl EmbeddedBroker {
             http: Vec::new(),
             shards: SHARDS,
             cpus: shardmq_shards::usable_cpus()?,
+            driver: None,
             connections: Settings::default(),
             tls: None,
             definitions: None,

@@ -75,6 +75,7 @@ fn config(shards: u16, data_dir: &std::path::Path) -> Config {
         http: Vec::new(),
         shards: NonZeroU16::new(shards).unwrap(),
         cpus: shardmq_shards::usable_cpus().unwrap(),
+        driver: None,
         connections: Settings::default(),
         tls: None,
         definitions: None,

@@ -42,7 +42,7 @@ fn time_trips(trips: u64, batch_size: u64) -> Duration {
             }
         }
     });
-    Shards::start(&usable_cpus().unwrap(), tasks).unwrap().join();
+    Shards::start(&usable_cpus().unwrap(), None, tasks).unwrap().join();
     elapsed.recv().unwrap()
 }
 

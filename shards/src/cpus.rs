@@ -2,7 +2,10 @@
 
 use std::{io, thread};
 
-use rustix::thread::{CpuSet, sched_getaffinity};
+use rustix::{
+    io::Errno,
+    thread::{CpuSet, sched_getaffinity, sched_setaffinity},
+};
 
 /// The CPUs in this process's affinity mask. glommio's own list ignores `taskset`, and its pinning
 /// escapes it.
@@ -16,6 +19,16 @@ pub fn usable_cpus() -> io::Result<Vec<usize>> {
     let mut cpus = allowed_cpus()?;
     cpus.truncate(thread::available_parallelism()?.get());
     Ok(cpus)
+}
+
+/// Pins the calling thread. glommio's own pinning fails on a host whose sysfs it cannot parse.
+pub(crate) fn pin_to(cpu: usize) -> io::Result<()> {
+    if cpu >= CpuSet::MAX_CPU {
+        return Err(Errno::INVAL.into());
+    }
+    let mut mask = CpuSet::new();
+    mask.set(cpu);
+    Ok(sched_setaffinity(None, &mask)?)
 }
 
 /// Lowers the priority of the calling thread, and of those that it starts. It is only advice, so a refusal is ignored.

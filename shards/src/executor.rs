@@ -1,31 +1,27 @@
 //! Starts and ends the pinned executors.
 
 use std::{
-    convert::Infallible,
     io,
     panic::AssertUnwindSafe,
-    sync::Arc,
     thread::{self, JoinHandle},
-    time::Duration,
 };
 
 use futures_lite::FutureExt;
-use glommio::{ExecutorJoinHandle, LocalExecutorBuilder, channels::local_channel};
 
-use crate::{Reactor, Refusal, probe_kernel, reactor::Signals};
-
-/// When this timer fires, an executor can park with runnable tasks (glommio/glommio#53). The reactor's
-/// gate does the timer's job instead.
-const PREEMPT_TIMER: Duration = Duration::from_secs(3600);
-/// This is the least that glommio accepts. It is locked memory, and serves only glommio's own file buffers.
-const IO_MEMORY: usize = 64 << 10;
-const BACKSTOP_PERIOD: Duration = Duration::from_secs(1);
+use crate::{
+    Driver, Reactor, Refusal,
+    cpus::pin_to,
+    glommio_executor::{self, Backstop},
+    poller::Poller,
+    probe::probe_kernel,
+};
 
 /// The running executors.
 pub struct Shards {
-    executors: Vec<ExecutorJoinHandle<()>>,
-    backstop: JoinHandle<()>,
-    stop_backstop: flume::Sender<Infallible>,
+    driver: Driver,
+    fallback_cause: Option<String>,
+    threads: Vec<JoinHandle<()>>,
+    backstop: Option<Backstop>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -44,94 +40,107 @@ pub enum StartError {
 impl Shards {
     /// Runs each task on an executor of its own, pinned to the next of `cpus` in a cycle. No task begins
     /// unless every executor has started.
-    pub fn start<Task>(cpus: &[usize], tasks: impl IntoIterator<Item = Task>) -> Result<Self, StartError>
+    ///
+    /// Without a `driver`, the executors run on io_uring if they can, and otherwise on epoll.
+    pub fn start<Task>(
+        cpus: &[usize],
+        driver: Option<Driver>,
+        tasks: impl IntoIterator<Item = Task>,
+    ) -> Result<Self, StartError>
     where
         Task: AsyncFnOnce(Reactor) + Send + 'static,
     {
-        // Tearing a ring down interrupts a system call of the thread that owned it, so the probe gets a thread of its
-        // own.
-        thread::Builder::new().spawn(probe_kernel)?.join().expect("the probe does not panic")?;
-        let (begin, begun) = flume::unbounded();
-        let (mut executors, mut signals) = (Vec::new(), Vec::new());
-        for (shard, (task, &cpu)) in tasks.into_iter().zip(cpus.iter().cycle()).enumerate() {
-            let own_signals = Arc::new(Signals::default());
-            signals.push(own_signals.clone());
-            let executor = spawn_executor(shard, cpu, own_signals, begun.clone(), task);
-            executors.push(executor.map_err(|cause| StartError::Executor { shard, cpu, cause })?);
-        }
-        let (stop_backstop, stopped) = flume::bounded(0);
-        let backstop = thread::Builder::new().name("backstop".into()).spawn(move || {
-            // Should glommio ever lose a wake-up, the shard is late by a second, not for ever.
-            while stopped.recv_timeout(BACKSTOP_PERIOD) == Err(flume::RecvTimeoutError::Timeout) {
-                for signals in &signals {
-                    signals.task.wake();
-                }
+        let tasks = Vec::from_iter(tasks);
+        let cpus = Vec::from_iter(cpus.iter().copied().cycle().take(tasks.len()));
+        let (shards, senders) = match (Self::start_idle(&cpus, driver.unwrap_or(Driver::IoUring)), driver) {
+            (Err(error), None) => {
+                let (shards, senders) = Self::start_idle(&cpus, Driver::Epoll)?;
+                (Self { fallback_cause: Some(error.cause()), ..shards }, senders)
             }
-        })?;
-        for _ in &executors {
-            begin.send(()).expect("a receiver is held here");
+            (started, _) => started?,
+        };
+        for (sender, task) in senders.iter().zip(tasks) {
+            sender.send(task).expect("the executor waits for its task");
         }
-        Ok(Self { executors, backstop, stop_backstop })
+        Ok(shards)
+    }
+
+    pub fn driver(&self) -> Driver {
+        self.driver
+    }
+
+    /// Returns why io_uring is not in use, if it was tried first.
+    pub fn fallback_cause(&self) -> Option<&str> {
+        self.fallback_cause.as_deref()
     }
 
     /// Waits until every task has ended itself. Nothing cancels one: a cancelled glommio task leaks.
     pub fn join(self) {
-        for executor in self.executors {
-            executor.join().expect("a shard's panic ends the process");
+        for thread in self.threads {
+            thread.join().expect("a shard's panic ends the process");
         }
-        drop(self.stop_backstop);
-        self.backstop.join().expect("the backstop does not panic");
+        drop(self.backstop);
     }
-}
 
-fn spawn_executor(
-    shard: usize,
-    cpu: usize,
-    signals: Arc<Signals>,
-    begin: flume::Receiver<()>,
-    task: impl AsyncFnOnce(Reactor) + Send + 'static,
-) -> Result<ExecutorJoinHandle<()>, String> {
-    // `spawn` succeeds even when the executor then fails to start, so the executor reports for itself.
-    let (report, started) = flume::bounded(1);
-    let executor = LocalExecutorBuilder::new(glommio::Placement::Fixed(cpu))
-        .name(&format!("shard{shard}"))
-        .preempt_timer(PREEMPT_TIMER)
-        .io_memory(IO_MEMORY)
-        .spawn(move || async move {
-            match Reactor::new(signals) {
-                Err(error) => {
-                    let _ = report.send(Err(error));
-                }
-                Ok(reactor) => {
-                    if report.send(Ok(())).is_err() {
-                        return;
-                    }
-                    if begin.recv().is_ok() {
-                        run_detached(task(reactor)).await;
-                    }
-                }
+    /// Each executor waits for a task from its sender, and ends if that is dropped.
+    fn start_idle<Task>(cpus: &[usize], driver: Driver) -> Result<(Self, Vec<flume::Sender<Task>>), StartError>
+    where
+        Task: AsyncFnOnce(Reactor) + Send + 'static,
+    {
+        let mut shards = Self { driver, fallback_cause: None, threads: Vec::new(), backstop: None };
+        if driver == Driver::IoUring {
+            // Tearing a ring down interrupts a system call of the thread that owned it, so the probe gets a thread of
+            // its own.
+            thread::Builder::new().spawn(probe_kernel)?.join().expect("the probe does not panic")?;
+            shards.backstop = Some(Backstop::spawn(cpus.len())?);
+        }
+        match cpus.iter().enumerate().map(|(shard, &cpu)| shards.spawn(shard, cpu)).collect() {
+            Ok(senders) => Ok((shards, senders)),
+            Err(error) => {
+                // The next driver may need the descriptors that these executors hold.
+                shards.join();
+                Err(error)
             }
-        })
-        .map_err(|error| error.to_string())?;
-    match started.recv() {
-        Ok(Ok(())) => Ok(executor),
-        Ok(Err(error)) => Err(error.to_string()),
-        Err(_) => Err(executor.join().err().map_or_else(|| "it ended".into(), |error| error.to_string())),
+        }
+    }
+
+    fn spawn<Task>(&mut self, shard: usize, cpu: usize) -> Result<flume::Sender<Task>, StartError>
+    where
+        Task: AsyncFnOnce(Reactor) + Send + 'static,
+    {
+        let (sender, tasks) = flume::bounded::<Task>(1);
+        let (report, started) = flume::bounded(1);
+        let serve = async move |reactor: Reactor| {
+            let _ = report.send(());
+            if let Ok(task) = tasks.recv()
+                && AssertUnwindSafe(task(reactor)).catch_unwind().await.is_err()
+            {
+                // A panic would end just this executor, while sends to it still succeed.
+                std::process::abort();
+            }
+        };
+        let (report_failure, failure) = flume::bounded(1);
+        let task_waker = self.backstop.as_ref().map(|backstop| backstop.task_waker(shard));
+        let thread = thread::Builder::new().name(format!("shard{shard}")).spawn(move || {
+            let result = pin_to(cpu).and_then(|()| match task_waker {
+                Some(task_waker) => glommio_executor::run(task_waker, serve),
+                None => Reactor::new(Poller::epoll()?, None).map(|it| futures_lite::future::block_on(serve(it))),
+            });
+            let _ = result.map_err(|error| report_failure.send(error.to_string()));
+        })?;
+        // An executor that fails to start drops `serve` without calling it.
+        if started.recv().is_err() {
+            let cause = failure.recv().unwrap_or_else(|_| "it ended".into());
+            return Err(StartError::Executor { shard, cpu, cause });
+        }
+        self.threads.push(thread);
+        Ok(sender)
     }
 }
 
-/// A task with a live handle, as the root future is, races with wakers that other threads drop. So the
-/// real work runs in a task whose handle is dropped at once, and the root only waits for it.
-async fn run_detached(task: impl Future<Output = ()> + 'static) {
-    let (running, ended) = local_channel::new_unbounded::<Infallible>();
-    let task = async move {
-        // A panic would end just this executor, while sends to it still succeed.
-        if AssertUnwindSafe(task).catch_unwind().await.is_err() {
-            std::process::abort();
-        }
-        drop(running);
-    };
-    let queue = glommio::executor().current_task_queue();
-    drop(glommio::spawn_local_into(task, queue).expect("the current queue exists").detach());
-    ended.recv().await;
+impl StartError {
+    /// Returns the message without its help.
+    fn cause(&self) -> String {
+        self.to_string().lines().take(1).collect()
+    }
 }

@@ -1,32 +1,25 @@
 //! The flume channels that carry batches to the shards.
 
-use std::{
-    pin::Pin,
-    sync::Arc,
-    task::{Context, Poll},
-};
+use std::{sync::Arc, task::Waker};
 
-use flume::r#async::RecvFut;
+use atomic_waker::AtomicWaker;
 
 /// Sends to any shard, from any thread. Batches from one sender arrive in order.
 ///
 /// A send never waits, because shards that wait on each other deadlock: the sender bounds what is in
-/// flight. Waking a sleeping executor takes a global lock, so send batches, not single items.
+/// flight. Waking a sleeping shard takes a system call, so send batches, not single items.
 pub struct Mesh<Batch> {
-    senders: Arc<[flume::Sender<Batch>]>,
+    senders: Arc<[(flume::Sender<Batch>, Arc<AtomicWaker>)]>,
 }
 
 /// One shard's end of the [`Mesh`].
-pub struct Inbox<Batch: 'static> {
+pub struct Inbox<Batch> {
     receiver: flume::Receiver<Batch>,
-    /// A future that flume has woken is never reused. Each poll would add it to flume's waiters once more, and a batch
-    /// that arrived just before that would wake nobody.
-    wait: Option<RecvFut<'static, Batch>>,
-    /// flume cannot wait without receiving, so the batch that ended a wait is kept here.
-    taken: Option<Batch>,
+    /// This holds a waker only while the shard sleeps, and the first sender takes it.
+    sleeper: Arc<AtomicWaker>,
 }
 
-impl<Batch: 'static> Mesh<Batch> {
+impl<Batch> Mesh<Batch> {
     pub fn new(shard_count: usize) -> (Self, Vec<Inbox<Batch>>) {
         let (mesh, inboxes, _) = Self::with_extra_receiver(shard_count);
         (mesh, inboxes)
@@ -34,15 +27,14 @@ impl<Batch: 'static> Mesh<Batch> {
 
     /// Also returns a receiver for the address after the last shard, which belongs to a thread that is not a shard.
     pub fn with_extra_receiver(shard_count: usize) -> (Self, Vec<Inbox<Batch>>, flume::Receiver<Batch>) {
-        let (mut senders, inboxes): (Vec<_>, Vec<_>) = (0..shard_count)
+        let (senders, mut inboxes): (Vec<_>, Vec<_>) = (0..=shard_count)
             .map(|_| {
-                let (sender, receiver) = flume::unbounded();
-                (sender, Inbox { receiver, wait: None, taken: None })
+                let ((sender, receiver), sleeper) = (flume::unbounded(), Arc::new(AtomicWaker::new()));
+                ((sender, sleeper.clone()), Inbox { receiver, sleeper })
             })
             .unzip();
-        let (sender, receiver) = flume::unbounded();
-        senders.push(sender);
-        (Self { senders: senders.into() }, inboxes, receiver)
+        let extra = inboxes.pop().expect("there is one more inbox than there are shards");
+        (Self { senders: senders.into() }, inboxes, extra.receiver)
     }
 
     pub fn shard_count(&self) -> usize {
@@ -51,7 +43,9 @@ impl<Batch: 'static> Mesh<Batch> {
 
     /// A shard that has stopped drops what it is sent.
     pub fn send(&self, shard: usize, batch: Batch) {
-        let _ = self.senders[shard].send(batch);
+        let (sender, sleeper) = &self.senders[shard];
+        let _ = sender.send(batch);
+        sleeper.wake();
     }
 }
 
@@ -63,20 +57,23 @@ impl<Batch> Clone for Mesh<Batch> {
 
 impl<Batch> Inbox<Batch> {
     pub fn take(&mut self) -> Option<Batch> {
-        let batch = self.taken.take().or_else(|| self.receiver.try_recv().ok())?;
-        self.wait = None;
-        Some(batch)
+        self.receiver.try_recv().ok()
     }
 
-    pub(crate) fn has_batch(&mut self, context: &mut Context<'_>) -> bool {
-        if self.taken.is_none() {
-            let wait = self.wait.get_or_insert_with(|| self.receiver.clone().into_recv_async());
-            if let Poll::Ready(batch) = Pin::new(wait).poll(context) {
-                self.taken = batch.ok();
-                self.wait = None;
-            }
+    /// Has the next batch wake `waker`. Returns false, and arranges nothing, if a batch is here already.
+    pub(crate) fn prepare_to_sleep(&self, waker: &Waker) -> bool {
+        // The waker comes first, or a batch that arrives between the two steps would wake nobody.
+        self.sleeper.register(waker);
+        let is_empty = self.receiver.is_empty();
+        if !is_empty {
+            self.sleeper.take();
         }
-        self.taken.is_some()
+        is_empty
+    }
+
+    /// Returns whether a batch has come during the sleep.
+    pub(crate) fn end_sleep(&self) -> bool {
+        self.sleeper.take().is_none()
     }
 }
 
@@ -84,7 +81,7 @@ impl<Batch> Inbox<Batch> {
 mod tests {
     use std::{
         sync::atomic::{AtomicUsize, Ordering::Relaxed},
-        task::{Wake, Waker},
+        task::Wake,
     };
 
     use super::*;
@@ -99,13 +96,19 @@ mod tests {
     }
 
     #[test]
-    fn each_batch_wakes_once_however_often_the_shard_has_slept() {
+    fn only_the_first_batch_of_a_sleep_wakes_the_shard() {
         let ((mesh, mut inboxes), wakes) = (Mesh::new(1), Arc::new(WakeCount::default()));
-        let waker = Waker::from(wakes.clone());
-        for batch in 1..=3 {
-            assert!((0..100).all(|_| !inboxes[0].has_batch(&mut Context::from_waker(&waker))));
-            mesh.send(0, batch);
-            assert_eq!((inboxes[0].take(), wakes.0.load(Relaxed)), (Some(batch), batch));
-        }
+        let (inbox, waker) = (&mut inboxes[0], Waker::from(wakes.clone()));
+        assert!(inbox.prepare_to_sleep(&waker) && !inbox.end_sleep());
+        mesh.send(0, 1);
+        assert!(!inbox.prepare_to_sleep(&waker));
+        mesh.send(0, 2);
+        assert_eq!((inbox.take(), inbox.take(), wakes.0.load(Relaxed)), (Some(1), Some(2), 0));
+
+        assert!(inbox.prepare_to_sleep(&waker));
+        mesh.send(0, 3);
+        mesh.send(0, 4);
+        assert!(inbox.end_sleep());
+        assert_eq!(wakes.0.load(Relaxed), 1);
     }
 }

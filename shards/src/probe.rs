@@ -5,7 +5,7 @@ use std::{fs, io};
 use io_uring::{IoUring, Probe, opcode};
 use rustix::{
     io::Errno,
-    process::{Resource, getrlimit},
+    process::{Resource, Rlimit, getrlimit, setrlimit},
 };
 
 const MEMLOCK_MIN: u64 = 512 << 10;
@@ -28,8 +28,8 @@ pub struct Refusal {
 }
 
 /// Checks that the kernel, the sandbox and this process's limits allow an executor.
-pub fn probe_kernel() -> Result<(), Refusal> {
-    check_memlock(getrlimit(Resource::Memlock).current)?;
+pub(crate) fn probe_kernel() -> Result<(), Refusal> {
+    check_memlock(raise_memlock())?;
     let mut probe = Probe::new();
     IoUring::new(2).and_then(|ring| ring.submitter().register_probe(&mut probe)).map_err(|error| {
         let disabled = fs::read_to_string("/proc/sys/kernel/io_uring_disabled").is_ok_and(|value| value.trim() != "0");
@@ -43,6 +43,14 @@ pub fn probe_kernel() -> Result<(), Refusal> {
 
 const NEWER_KERNEL: &str = "use Linux 5.8 or later";
 const RAISE_MEMLOCK: &str = "raise it with `ulimit -l`, systemd's LimitMEMLOCK= or Docker's `--ulimit memlock=`";
+
+/// Raises the soft limit on locked memory to the hard one, and returns the limit that is then in force.
+fn raise_memlock() -> Option<u64> {
+    let maximum = getrlimit(Resource::Memlock).maximum;
+    // A sandbox may refuse even this, and then the old limit stays.
+    let _ = setrlimit(Resource::Memlock, Rlimit { current: maximum, maximum });
+    getrlimit(Resource::Memlock).current
+}
 
 fn check_memlock(limit: Option<u64>) -> Result<(), Refusal> {
     match limit {
@@ -65,8 +73,7 @@ fn explain(error: &io::Error, disabled_by_sysctl: bool) -> Refusal {
         }
         Some(Errno::PERM | Errno::ACCESS | Errno::NOSYS) => (
             "io_uring is not permitted here",
-            "in a container, allow io_uring_setup, io_uring_enter and io_uring_register in the seccomp profile \
-             (see tuning/README.md); otherwise use Linux 5.8 or later, built with io_uring",
+            "most containers forbid it, and it needs Linux 5.8 or later; the epoll driver works everywhere",
         ),
         Some(Errno::NOMEM) => ("the locked-memory limit leaves no room for io_uring", RAISE_MEMLOCK),
         Some(Errno::MFILE) => ("no file descriptor is left for io_uring", "raise the limit with `ulimit -n`"),
@@ -83,7 +90,7 @@ mod tests {
     fn each_refusal_names_its_own_remedy() {
         let denied = io::Error::from(Errno::PERM);
         assert!(explain(&denied, true).to_string().contains("kernel.io_uring_disabled=0"));
-        assert!(explain(&denied, false).to_string().contains("seccomp"));
+        assert!(explain(&denied, false).to_string().contains("epoll"));
         assert!(explain(&Errno::INVAL.into(), false).to_string().contains("Linux 5.8"));
         assert!(check_memlock(Some(64 << 10)).unwrap_err().to_string().contains("ulimit -l"));
         assert!(check_memlock(None).is_ok());

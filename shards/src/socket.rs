@@ -3,68 +3,69 @@
 use std::{
     io::{self, ErrorKind, IoSlice},
     net::{Shutdown, TcpStream},
-    sync::Arc,
+    os::fd::AsRawFd,
+    rc::Rc,
 };
 
-use glommio::io::PollableFd;
-
-use crate::{
-    reactor::Signals,
-    watch::{Interest, Watch},
+use rustix::{
+    io::Errno,
+    net::{RecvFlags, SendAncillaryBuffer, SendFlags, recv, send, sendmsg},
 };
 
-/// A socket that returned this much probably has more by the next turn. Reading it again takes one system call, and a
-/// trip through glommio's reactor takes six.
-const BUSY_READ_MIN: usize = 4 << 10;
+use crate::registry::{Registration, Registry};
 
 /// An unbuffered TCP stream: an idle one holds no buffer, and has no timer.
 ///
 /// A call that cannot proceed fails with `WouldBlock`, and the [`Reactor`](crate::Reactor) reports the
 /// socket's token when it is worth another try.
 pub struct Socket {
-    /// Both watches are dropped before the descriptor is closed.
-    input: Watch,
-    output: Watch,
-    stream: PollableFd<socket2::Socket>,
+    /// This is dropped before the descriptor is closed.
+    registration: Registration,
+    stream: TcpStream,
 }
 
 impl Socket {
-    pub(crate) fn new(stream: TcpStream, token: u64, signals: &Arc<Signals>) -> io::Result<Self> {
+    pub(crate) fn new(stream: TcpStream, token: u64, registry: &Rc<Registry>) -> io::Result<Self> {
         stream.set_nonblocking(true)?;
         stream.set_nodelay(true)?;
-        let [input, output] = [Interest::Read, Interest::Write].map(|it| Watch::new(it, Some(token), signals.clone()));
-        input.report();
-        Ok(Self { input, output, stream: PollableFd::new(stream.into())? })
+        let registration = registry.register(stream.as_raw_fd(), Some(token))?;
+        registration.report();
+        Ok(Self { registration, stream })
     }
 
-    /// Releases the stream for another shard to register. glommio only polls the socket, so it has buffered no input.
+    /// Releases the stream for another shard to register. The reactor only polls it, so it has buffered no input.
     pub fn detach(self) -> TcpStream {
-        self.stream.into_inner().into()
+        self.stream
     }
 
     /// Reports the token in the next turn, for a reader that paused and now resumes.
     pub fn mark_ready(&self) {
-        self.input.report();
+        self.registration.report();
     }
 
     /// Sends the end of the stream; reading goes on.
     pub fn finish_writing(&mut self) -> io::Result<()> {
-        self.stream.get_ref().shutdown(Shutdown::Write)
+        self.stream.shutdown(Shutdown::Write)
     }
 }
 
 impl io::Read for Socket {
     /// One read is enough for a turn: the token is reported again if there is more.
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        if self.input.is_waiting() {
+        if self.registration.awaits_input() {
             return Err(ErrorKind::WouldBlock.into());
         }
-        let read = self.stream.get_ref().read(buffer);
+        let size_max = buffer.len();
+        let read = recv(&self.stream, buffer, RecvFlags::empty()).map(|(size, _)| size);
         match read {
-            Ok(size) if size >= BUSY_READ_MIN.min(buffer.len()) => self.mark_ready(),
-            _ => self.input.begin(&self.stream),
+            Err(Errno::AGAIN) => self.registration.await_input(),
+            // A short read has taken all the input, so it needs no second call to say so.
+            Ok(size) if 0 < size && size < size_max && !self.registration.has_ended() => {
+                self.registration.await_input()
+            }
+            _ => self.mark_ready(),
         }
-        read
+        Ok(read?)
     }
 }
 
@@ -74,11 +75,14 @@ impl io::Write for Socket {
     }
 
     fn write_vectored(&mut self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
-        let written = self.stream.get_ref().send_vectored_with_flags(slices, libc::MSG_NOSIGNAL);
-        if written.as_ref().is_err_and(|error| error.kind() == ErrorKind::WouldBlock) {
-            self.output.begin(&self.stream);
+        let written = match slices {
+            [bytes] => send(&self.stream, bytes, SendFlags::NOSIGNAL),
+            _ => sendmsg(&self.stream, slices, &mut SendAncillaryBuffer::default(), SendFlags::NOSIGNAL),
+        };
+        if written == Err(Errno::AGAIN) {
+            self.registration.await_output();
         }
-        written
+        Ok(written?)
     }
 
     fn flush(&mut self) -> io::Result<()> {

@@ -1,41 +1,37 @@
 //! A shard's one timer.
 //!
-//! Each poll of a glommio `Timer` registers another, and every reactor loop scans them all. So a shard
-//! keeps its own deadlines and arms a single timerfd for the earliest.
+//! A timeout on each sleep would start and cancel a kernel timer for every message. So a shard keeps its own deadlines
+//! and arms a single timerfd, only when the earliest has changed.
 
 use std::{
     io,
-    os::fd::OwnedFd,
-    sync::Arc,
+    os::fd::{AsRawFd, OwnedFd},
+    rc::Rc,
     time::{Duration, Instant},
 };
 
-use glommio::io::PollableFd;
 use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, timerfd_create, timerfd_settime};
 
-use crate::{
-    reactor::Signals,
-    watch::{Interest, Watch},
-};
+use crate::registry::{Registration, Registry};
 
 /// An earlier wake-up is harmless, and this keeps far deadlines within what the kernel takes.
 const DELAY_MAX: Duration = Duration::from_secs(3600);
 
 pub(crate) struct Timer {
-    watch: Watch,
-    fd: PollableFd<OwnedFd>,
-    armed_for: Option<Instant>,
+    registration: Registration,
+    fd: OwnedFd,
+    armed_for: Instant,
 }
 
 impl Timer {
-    pub(crate) fn new(signals: Arc<Signals>) -> io::Result<Self> {
+    pub(crate) fn new(registry: &Rc<Registry>) -> io::Result<Self> {
         let fd = timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::NONBLOCK | TimerfdFlags::CLOEXEC)?;
-        Ok(Self { watch: Watch::new(Interest::Read, None, signals), fd: PollableFd::new(fd)?, armed_for: None })
+        Ok(Self { registration: registry.register(fd.as_raw_fd(), None)?, fd, armed_for: Instant::now() })
     }
 
     /// Makes the timer fire no later than `deadline`.
     pub(crate) fn fire_by(&mut self, deadline: Instant, now: Instant) {
-        if self.armed_for.is_some_and(|armed_for| armed_for <= deadline) {
+        if self.registration.awaits_input() && self.armed_for <= deadline {
             return;
         }
         // A delay of zero would disarm the timer.
@@ -44,17 +40,9 @@ impl Timer {
             it_interval: Default::default(),
             it_value: delay.try_into().expect("the delay is at most an hour"),
         };
-        timerfd_settime(self.fd.get_ref(), TimerfdTimerFlags::empty(), &setting).expect("the setting is valid");
-        self.armed_for = Some(deadline);
-        self.watch.begin(&self.fd);
-    }
-
-    pub(crate) fn has_fired(&mut self) -> bool {
-        // Arming again clears the timer, so it needs no read.
-        let has_fired = self.armed_for.is_some() && !self.watch.is_waiting();
-        if has_fired {
-            self.armed_for = None;
-        }
-        has_fired
+        // Arming clears the timer, so it needs no read.
+        timerfd_settime(&self.fd, TimerfdTimerFlags::empty(), &setting).expect("the setting is valid");
+        self.armed_for = deadline;
+        self.registration.await_input();
     }
 }

@@ -2,6 +2,8 @@
 
 use std::{collections::BTreeMap, net::SocketAddr, num::NonZeroU16, path::PathBuf, time::Duration};
 
+use shardmq_shards::Driver;
+
 use super::TlsFiles;
 use crate::{
     model::{Name, NodeId},
@@ -16,6 +18,8 @@ pub struct Config {
     pub shards: NonZeroU16,
     /// Shards are pinned to these in a cycle. The list is not empty.
     pub cpus: Vec<usize>,
+    /// `None` means io_uring where it can start, and otherwise epoll.
+    pub driver: Option<Driver>,
     pub connections: Settings,
     /// These are required if any listener uses TLS.
     pub tls: Option<TlsFiles>,

@@ -120,7 +120,7 @@ impl Server {
         let shard_count = usize::from(config.shards.get());
         let incarnation = rand::random();
         let ports = listeners.ports();
-        let shards = IdleShards::start(&config.cpus, shard_count)?;
+        let shards = IdleShards::start(&config.cpus, config.driver, shard_count)?;
         let catalog_thread = IdleThread::spawn("catalog")?;
         let (catalog, recovered_shards, takeover, backend) = match &config.cluster {
             None => open_alone(&folder, config, definitions)?,

@@ -9,7 +9,7 @@ use std::{
 
 use anyhow::bail;
 use rustix::io::Errno;
-use shardmq_shards::{Shards, StartError};
+use shardmq_shards::{Driver, Shards, StartError};
 
 use super::shard_loop::{Handles, ShardLoop};
 use crate::broker::Shard;
@@ -32,7 +32,7 @@ pub(super) struct IdleThread<T> {
 }
 
 impl IdleShards {
-    pub(super) fn start(cpus: &[usize], count: usize) -> Result<Self, StartError> {
+    pub(super) fn start(cpus: &[usize], driver: Option<Driver>, count: usize) -> Result<Self, StartError> {
         let (mut senders, mut tasks) = (Vec::new(), Vec::new());
         for _ in 0..count {
             let (sender, receiver) = flume::bounded(1);
@@ -43,7 +43,11 @@ impl IdleShards {
                 }
             });
         }
-        Ok(Self { executors: Shards::start(cpus, tasks)?, senders })
+        let executors = Shards::start(cpus, driver, tasks)?;
+        if let Some(cause) = executors.fallback_cause() {
+            tracing::info!(cause, "using epoll in place of io_uring");
+        }
+        Ok(Self { executors, senders })
     }
 
     pub(super) fn run(self, shards: Vec<(Shard, Handles)>) -> Shards {

@@ -185,7 +185,7 @@ mod tests {
                 report.send(transport.read(&mut [0; 64], interest, 64).unwrap().to_vec()).unwrap();
             }
         };
-        Shards::start(&usable_cpus().unwrap(), [task]).unwrap().join();
+        Shards::start(&usable_cpus().unwrap(), None, [task]).unwrap().join();
         assert_eq!(reads.iter().collect::<Vec<_>>(), [&b""[..], b"frames"]);
     }
 }

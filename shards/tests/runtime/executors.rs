@@ -31,7 +31,7 @@ fn more_executors_than_cpus_all_make_progress() {
             }
         }
     });
-    let shards = Shards::start(&allowed_cpus().unwrap()[..1], tasks).unwrap();
+    let shards = Shards::start(&allowed_cpus().unwrap()[..1], None, tasks).unwrap();
     mesh.send(0, 0);
 
     for hops in 0..SHARDS * LAPS {
@@ -46,7 +46,7 @@ fn no_task_begins_when_one_executor_cannot_start() {
     let (report, begun) = mpsc::channel();
     let tasks = [report.clone(), report].map(|report| async move |_| report.send(()).unwrap_or_default());
 
-    let started = Shards::start(&[allowed_cpus().unwrap()[0], MISSING_CPU], tasks);
+    let started = Shards::start(&[allowed_cpus().unwrap()[0], MISSING_CPU], None, tasks);
 
     assert!(matches!(started, Err(StartError::Executor { shard: 1, cpu: MISSING_CPU, .. })));
     assert_eq!(begun.recv_timeout(TIMEOUT), Err(mpsc::RecvTimeoutError::Disconnected));

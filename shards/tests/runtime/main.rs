@@ -25,7 +25,7 @@ fn run_shards<Output: Send + 'static>(
         outputs.push(output);
         async move |reactor| drop(report.send(task(reactor).await))
     });
-    let shards = Shards::start(&allowed_cpus().unwrap(), reporting_tasks).unwrap();
+    let shards = Shards::start(&allowed_cpus().unwrap(), None, reporting_tasks).unwrap();
     let outputs = outputs.iter().map(|output| output.recv_timeout(TIMEOUT).expect("the task ends")).collect();
     shards.join();
     outputs

@@ -23,7 +23,7 @@ pub(super) fn examine() -> anyhow::Result<Vec<Finding>> {
 
 /// Starts real, idle executors, because the resources that they need depend on the kernel.
 fn io_uring(cpus: &[usize]) -> Finding {
-    match Shards::start(cpus, cpus.iter().map(|_| async |_: Reactor| ())).map(Shards::join) {
+    match Shards::start(cpus, None, cpus.iter().map(|_| async |_: Reactor| ())).map(Shards::join) {
         Ok(()) => Finding::new("io_uring", "an executor started on each usable CPU"),
         Err(error) => {
             let text = error.to_string();

@@ -10,6 +10,7 @@ use std::{
 use anyhow::Context;
 use bytesize::ByteSize;
 use clap::{ArgGroup, Args, ValueEnum, builder::NonEmptyStringValueParser};
+use shardmq_shards::Driver;
 
 use super::{
     cluster::ClusterOptions,
@@ -49,6 +50,10 @@ pub(super) struct Options {
     /// CPUs to pin the shards to, such as 0-3,8 [default: all that the process may use]
     #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = parse_cpu_range)]
     cpus: Vec<RangeInclusive<usize>>,
+
+    /// How the shards wait for their sockets
+    #[arg(long, value_name = "DRIVER", default_value = "auto")]
+    io: IoChoice,
 
     /// Keep each connection on the shard that accepted it, so that one hot queue's clients are served by several cores
     #[arg(long)]
@@ -116,6 +121,16 @@ fn parse_http(text: &str) -> Result<HttpChoice, String> {
 enum Product {
     Rabbitmq,
     Shardmq,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum IoChoice {
+    /// io_uring where the host allows it, and otherwise epoll
+    Auto,
+    /// io_uring, or refuse to start
+    IoUring,
+    /// epoll, which every Linux host and container allows
+    Epoll,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -192,12 +207,18 @@ impl Options {
             SyncChoice::Always => SyncMode::Always,
             SyncChoice::Interval => SyncMode::Interval,
         };
+        let driver = match self.io {
+            IoChoice::Auto => None,
+            IoChoice::IoUring => Some(Driver::IoUring),
+            IoChoice::Epoll => Some(Driver::Epoll),
+        };
         let memory_limit = self.memory_limit.unwrap_or(ByteSize(memory_size() / 5 * 2).max(MEMORY_LIMIT_MIN));
         Ok(Config {
             listen,
             http: http.into_iter().chain(https).collect(),
             shards: NonZeroU16::new(shards).context("no CPU is usable")?,
             cpus,
+            driver,
             connections: Settings {
                 identity,
                 consumer_timeout: self.consumer_timeout.into(),
