@@ -1,11 +1,15 @@
 //! `shardmq perf`
 
-use std::io::{BufRead, BufReader};
+use std::{
+    fs,
+    io::{BufRead, BufReader},
+};
 
 use serde_json::Value;
-use shardmq::client::blocking::Connection;
+use shardmq::client::{self, blocking::Connection};
 
 use super::fixture::{Fixture, finish, shardmq};
+use crate::support::Broker;
 
 fn perf(fixture: &Fixture, arguments: &str) -> std::process::Child {
     let arguments: Vec<_> = ["perf", "--url", &fixture.url].into_iter().chain(arguments.split(' ')).collect();
@@ -41,6 +45,77 @@ fn wildcard_bindings_sticky_producers_and_batched_acks_deliver_the_count() {
         let outcome = finish(perf(&fixture, &format!("--count 500 --producers 2 --queues 3 {load}")));
         assert!(outcome.code == Some(0) && outcome.stdout.contains("received   500,"), "{load}: {outcome:?}");
     }
+}
+
+#[test]
+fn workers_that_take_one_message_at_a_time_deliver_the_count() {
+    let fixture = Fixture::without_queue();
+    for load in [
+        "--producers 2 --consumers 8 --backlog 20",
+        "--confirm 1 --backlog 1",
+        "--producers 20 --consumers 20 --queues 20 --sticky --confirm 1",
+    ] {
+        let outcome = finish(perf(&fixture, &format!("--count 200 --prefetch 1 --ack-every 1 {load}")));
+        assert!(outcome.code == Some(0) && outcome.stdout.contains("received   200,"), "{load}: {outcome:?}");
+    }
+}
+
+#[test]
+fn messages_carry_the_headers_beside_the_one_that_routes_them() {
+    let fixture = Fixture::without_queue();
+    for (load, count) in [("--headers 0", 0), ("--headers 1000", 1000), ("--headers 12 --exchange headers", 13)] {
+        let mut child = perf(&fixture, &format!("--count 1 --consumers 0 --confirm 1 --start-on-input {load}"));
+        let mut log = BufReader::new(child.stderr.take().unwrap()).lines().map(Result::unwrap);
+        let announcement = log.next().unwrap();
+        let queue = first_queue(&announcement);
+        assert_eq!(fixture.channel.inspect_queue(queue).unwrap().messages, 0, "it started before its input came");
+        let mut consumer = fixture.channel.consume(client::Consume::queue(queue).auto_ack()).unwrap();
+        assert_eq!(finish(child).code, Some(0));
+        let headers = consumer.next().unwrap().unwrap().headers();
+        assert_eq!(headers.values().filter(|value| matches!(value, client::Value::Text(_))).count(), count);
+    }
+}
+
+#[test]
+fn messages_and_handshakes_go_over_tls_with_a_private_authority() {
+    let (issued, folder) =
+        (rcgen::generate_simple_self_signed(["127.0.0.1".into()]).unwrap(), tempfile::tempdir().unwrap());
+    let [cert, key] = [("cert", issued.cert.pem()), ("key", issued.signing_key.serialize_pem())].map(|(name, pem)| {
+        let path = folder.path().join(name);
+        fs::write(&path, pem).unwrap();
+        path.display().to_string()
+    });
+    let broker = Broker::start(1, &["--tls-listen", "127.0.0.1:0", "--tls-cert", &cert, "--tls-key", &key]);
+    let url = format!("amqps://{}?cacertfile={cert}", broker.tls_address());
+    for (load, counted) in [("--producers=2", "received"), ("--handshakes=3", "handshakes")] {
+        let outcome = finish(shardmq(&["perf", "--url", &url, "--count", "20", "--json", load]).spawn().unwrap());
+        assert_eq!(outcome.code, Some(0), "{outcome:?}");
+        assert_eq!(serde_json::from_str::<Value>(&outcome.stdout).unwrap()[counted], 20);
+    }
+}
+
+#[test]
+fn handshakes_end_with_the_duration_or_with_a_refusal() {
+    let fixture = Fixture::without_queue();
+    let outcome =
+        finish(perf(&fixture, &format!("--handshakes 2 --duration 200ms --broker-pid {}", std::process::id())));
+    assert!(outcome.code == Some(0) && outcome.stdout.contains("ns of CPU for each connection"), "{outcome:?}");
+
+    let broker = Broker::start(1, &[]);
+    let url = format!("amqp://guest:wrong@{}", broker.address());
+    finish(shardmq(&["perf", "--handshakes", "2", "--url", &url]).spawn().unwrap()).failure_saying(&["ACCESS_REFUSED"]);
+}
+
+#[test]
+fn bad_values_are_refused_by_the_name_of_their_flag() {
+    let fixture = Fixture::without_queue();
+    finish(perf(&fixture, "--headers 1001")).failure_saying(&["--headers", "1000"]);
+    finish(perf(&fixture, "--handshakes 0")).failure_saying(&["--handshakes", "zero"]);
+    finish(perf(&fixture, "--handshakes 1 --queues 2")).failure_saying(&[
+        "--handshakes",
+        "cannot be used with",
+        "--queues",
+    ]);
 }
 
 #[test]

@@ -24,6 +24,10 @@ impl CpuTimes {
         let broker = self.broker.zip(start.broker).map(|(now, start)| now.saturating_sub(start));
         Self { own: self.own - start.own, broker }
     }
+
+    pub(super) fn broker_ns_each(self, count: u64) -> Option<u64> {
+        (self.broker?.as_nanos() as u64).checked_div(count)
+    }
 }
 
 /// Returns the CPU time of all the process's threads, in user and kernel mode.

@@ -2,12 +2,14 @@
 
 mod consumer;
 mod cpu;
+mod handshakes;
 mod producer;
 mod report;
 mod stats;
 mod topology;
 
 use std::{
+    io,
     num::{NonZeroU32, NonZeroU64},
     sync::Arc,
     time::{Duration, Instant},
@@ -37,13 +39,21 @@ Examples:
   shardmq perf                                         the most small messages through one queue
   shardmq perf --size 1KiB --persistent --confirm 1000 durable and confirmed
   shardmq perf --rate 10000 --json                     latency at a steady rate
-  shardmq perf --exchange fanout --queues 50 --consumers 10")]
+  shardmq perf --exchange fanout --queues 50 --consumers 10
+  shardmq perf --handshakes 16 --url 'amqps://localhost?cacertfile=ca.pem'")]
 pub(super) struct Perf {
     #[command(flatten)]
     target: Target,
 
     #[command(flatten)]
     load: Load,
+
+    /// Send no messages, but open and close connections, this many at a time
+    #[arg(long, value_name = "N", conflicts_with = "Load")]
+    handshakes: Option<NonZeroU32>,
+
+    #[command(flatten)]
+    timing: Timing,
 
     /// Print the summary as one line of JSON
     #[arg(long)]
@@ -67,6 +77,10 @@ struct Load {
     /// Size of each body, from 16 bytes
     #[arg(long, value_name = "SIZE", default_value = "16")]
     size: ByteSize,
+
+    /// Text headers on each message, up to 1000
+    #[arg(long, value_name = "N", default_value = "0", value_parser = clap::value_parser!(u16).range(..=1000))]
+    headers: u16,
 
     /// Type of exchange to publish through; a fanout gives every queue a copy
     #[arg(long, value_name = "TYPE", default_value = "default")]
@@ -108,16 +122,24 @@ struct Load {
     /// Pause publishing while this many deliveries are outstanding, to measure flow and not buffering
     #[arg(long, value_name = "N", default_value = "20000")]
     backlog: NonZeroU64,
+}
 
-    /// How long to publish, such as 30s
+/// When a run starts and ends, and whose CPU time it counts.
+#[derive(Args, Clone, Copy)]
+struct Timing {
+    /// Once connected, wait for a line on standard input, so that several loads can start together
+    #[arg(long)]
+    start_on_input: bool,
+
+    /// How long to run, such as 30s
     #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = crate::model::parse_duration)]
     duration: Duration,
 
-    /// Publish this many messages in all, however long it takes
+    /// Stop after this many messages or handshakes, however long it takes
     #[arg(long, value_name = "N", conflicts_with = "duration")]
     count: Option<NonZeroU64>,
 
-    /// The broker's process on this machine, to report its CPU time for each message
+    /// The broker's process on this machine, to report its CPU time for each message or handshake
     #[arg(long, value_name = "PID")]
     broker_pid: Option<u32>,
 }
@@ -134,6 +156,7 @@ enum Route {
 /// What the producers and consumers share.
 struct Run {
     load: Load,
+    timing: Timing,
     topology: Topology,
     stats: RunStats,
 }
@@ -144,7 +167,7 @@ impl Load {
         ensure!(sizes.contains(&self.size), "--size must be from {} to {}", sizes.start(), sizes.end());
         ensure!(self.bindings.is_none() || self.exchange == Route::Topic, "--bindings needs --exchange topic");
         ensure!(self.ack_every <= self.prefetch, "--ack-every must not be above --prefetch, or deliveries would stop");
-        CpuTimes::now(self.broker_pid).map(drop)
+        Ok(())
     }
 
     /// Returns the number of deliveries for each publish.
@@ -157,11 +180,28 @@ impl Load {
     }
 }
 
+impl Timing {
+    async fn await_start(self) -> anyhow::Result<()> {
+        if self.start_on_input {
+            // Another thread reads, so that the heartbeats go on.
+            let line = tokio::task::spawn_blocking(|| io::stdin().read_line(&mut String::new()));
+            line.await?.context("cannot read standard input (--start-on-input)")?;
+        }
+        Ok(())
+    }
+}
+
 impl Perf {
     pub(super) fn run(self) -> anyhow::Result<()> {
-        self.load.check()?;
-        let factory = self.target.factory()?.name("shardmq perf");
-        let run = Arc::new(Run { topology: Topology::new(&self.load), stats: RunStats::new(), load: self.load });
+        let Self { target, load, handshakes, timing, json } = self;
+        load.check()?;
+        CpuTimes::now(timing.broker_pid)?;
+        let factory = target.factory()?.name("shardmq perf");
+        if let Some(at_once) = handshakes {
+            let summary = runtime()?.block_on(handshakes::measure(factory, at_once, timing))?;
+            return Ok(report::print(&summary, json)?);
+        }
+        let run = Arc::new(Run { topology: Topology::new(&load), stats: RunStats::new(), load, timing });
         let summary = runtime()?.block_on(async {
             let connection = factory.connect().await?;
             let measured = match run.topology.declare(&connection, &run.load).await {
@@ -171,7 +211,7 @@ impl Perf {
             let removed = run.topology.remove(&connection).await.context("cannot remove the queues");
             measured.and_then(|summary| removed.map(|()| summary))
         })?;
-        summary.print(self.json)?;
+        report::print(&summary, json)?;
         summary.check()
     }
 }
@@ -192,7 +232,8 @@ async fn measure(run: &Arc<Run>, factory: &ConnectionFactory) -> anyhow::Result<
     }
 
     report::announce(&run.topology);
-    let (cpu_at_start, start) = (CpuTimes::now(run.load.broker_pid)?, Instant::now());
+    run.timing.await_start().await?;
+    let (cpu_at_start, start) = (CpuTimes::now(run.timing.broker_pid)?, Instant::now());
     let producers = (0..).zip(producers).map(|(index, channel)| producer::produce(channel, index, start, run.clone()));
     let mut producers = JoinSet::from_iter(producers);
     let second = Duration::from_secs(1);
@@ -219,7 +260,7 @@ async fn measure(run: &Arc<Run>, factory: &ConnectionFactory) -> anyhow::Result<
         }
         elapsed = start.elapsed();
     }
-    let cpu = CpuTimes::now(run.load.broker_pid)?.since(cpu_at_start);
+    let cpu = CpuTimes::now(run.timing.broker_pid)?.since(cpu_at_start);
     consumers.shutdown().await;
     for connection in connections {
         connection.close().await?;

@@ -17,9 +17,9 @@ const FRAMING_SIZE: u64 = 64;
 const TIMER_SLACK: Duration = Duration::from_millis(2);
 
 pub(super) async fn produce(channel: Channel, index: u32, start: Instant, run: Arc<Run>) -> Result<()> {
-    let Run { load, topology, stats } = &*run;
+    let Run { load, timing, topology, stats } = &*run;
     let (producers, window) = (u64::from(load.producers.get()), load.confirm.map(|window| window.get() as usize));
-    let own_count = load.count.map_or(u64::MAX, |count| (count.get() + producers - 1 - u64::from(index)) / producers);
+    let own_count = timing.count.map_or(u64::MAX, |count| (count.get() + producers - 1 - u64::from(index)) / producers);
     let (mut body, mut unconfirmed) = (vec![0; load.size.0 as usize], VecDeque::new());
     let mut targets = topology.targets.iter().cycle().skip(index as usize);
     let own_target = load.sticky.then(|| &topology.targets[index as usize % topology.targets.len()]);
@@ -42,7 +42,7 @@ pub(super) async fn produce(channel: Channel, index: u32, start: Instant, run: A
             }
             None => Instant::now(),
         };
-        if stats.is_stopping() || (load.count.is_none() && intended - start >= load.duration) {
+        if stats.is_stopping() || (timing.count.is_none() && intended - start >= timing.duration) {
             break;
         }
         if load.rate.is_some() {

@@ -40,7 +40,7 @@ pub(super) struct RunReport {
 }
 
 #[derive(Serialize)]
-struct Latency {
+pub(super) struct Latency {
     p50: u64,
     p90: u64,
     p99: u64,
@@ -52,6 +52,11 @@ pub(super) fn announce(topology: &Topology) {
     if let [first, others @ ..] = &topology.targets[..] {
         let _ = writeln!(io::stderr(), "using the queue {} and {} more", first.queue, others.len());
     }
+}
+
+pub(super) fn print(report: &(impl Serialize + fmt::Display), as_json: bool) -> io::Result<()> {
+    let text = if as_json { serde_json::to_string(report)? } else { report.to_string() };
+    writeln!(io::stdout(), "{text}")
 }
 
 impl ProgressPrinter {
@@ -95,17 +100,12 @@ impl RunReport {
             published_per_second: per_second(counts.published, elapsed),
             received_per_second: per_second(counts.received, elapsed),
             latency_us: Latency::of(&(counts.earlier_latency.clone() + &counts.recent_latency)),
-            broker_cpu_ns: cpu.broker.and_then(|time| (time.as_nanos() as u64).checked_div(messages)),
+            broker_cpu_ns: cpu.broker_ns_each(messages),
             load_cpu: cpu.own.div_duration_f64(elapsed),
             expected,
             out_of_order: counts.out_of_order,
             ok: is_complete && counts.out_of_order == 0,
         }
-    }
-
-    pub(super) fn print(&self, as_json: bool) -> io::Result<()> {
-        let text = if as_json { serde_json::to_string(self)? } else { self.to_string() };
-        writeln!(io::stdout(), "{text}")
     }
 
     pub(super) fn check(&self) -> anyhow::Result<()> {
@@ -127,8 +127,8 @@ impl fmt::Display for RunReport {
             self.published_per_second
         )?;
         writeln!(formatter, "received   {received}, {}/s", self.received_per_second)?;
-        if let Some(Latency { p50, p90, p99, p999, max }) = self.latency_us {
-            writeln!(formatter, "latency    p50 {p50} us, p90 {p90} us, p99 {p99} us, p99.9 {p999} us, max {max} us")?;
+        if let Some(latency) = &self.latency_us {
+            writeln!(formatter, "latency    {latency}")?;
         }
         if let Some(nanoseconds) = self.broker_cpu_ns {
             writeln!(formatter, "broker     {nanoseconds} ns of CPU for each message")?;
@@ -145,13 +145,20 @@ impl fmt::Display for RunReport {
 }
 
 impl Latency {
-    fn of(nanoseconds: &Histogram<u64>) -> Option<Self> {
+    pub(super) fn of(nanoseconds: &Histogram<u64>) -> Option<Self> {
         let [p50, p90, p99, p999, max] =
             [0.5, 0.9, 0.99, 0.999, 1.0].map(|share| nanoseconds.value_at_quantile(share) / 1000);
         (!nanoseconds.is_empty()).then_some(Self { p50, p90, p99, p999, max })
     }
 }
 
-fn per_second(count: u64, elapsed: Duration) -> u64 {
+impl fmt::Display for Latency {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { p50, p90, p99, p999, max } = self;
+        write!(formatter, "p50 {p50} us, p90 {p90} us, p99 {p99} us, p99.9 {p999} us, max {max} us")
+    }
+}
+
+pub(super) fn per_second(count: u64, elapsed: Duration) -> u64 {
     (count as f64 / elapsed.as_secs_f64()).round() as u64
 }

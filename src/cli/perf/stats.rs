@@ -48,6 +48,11 @@ pub(super) struct Counts {
     pub(super) earlier_latency: Histogram<u64>,
 }
 
+/// It counts in nanoseconds.
+pub(super) fn latency_histogram() -> Histogram<u64> {
+    Histogram::new_with_bounds(1, HOUR_NS, 3).expect("the bounds are valid")
+}
+
 impl Stamp {
     #[inline]
     pub(super) fn write(self, body: &mut [u8]) {
@@ -74,7 +79,7 @@ impl Stamp {
 
 impl RunStats {
     pub(super) fn new() -> Self {
-        let latency = Histogram::new_with_bounds(1, HOUR_NS, 3).expect("the bounds are valid");
+        let latency = latency_histogram();
         let counts = Counts {
             published: 0,
             confirmed: 0,

@@ -57,8 +57,11 @@ impl Topology {
                 Route::Topic => format!("{queue}.order.created.eu"),
                 Route::Fanout | Route::Headers => String::new(),
             };
-            let headers = (load.exchange == Route::Headers).then(|| Table::new().with(HEADER, queue.as_str()));
-            Target { queue, routing_key, headers }
+            let mut headers = text_headers(load.headers);
+            if load.exchange == Route::Headers {
+                headers = headers.with(HEADER, queue.as_str());
+            }
+            Target { queue, routing_key, headers: (!headers.is_empty()).then_some(headers) }
         };
         let targets = (0..load.queues.get()).map(target).collect();
         Self { exchange: if load.exchange == Route::Default { String::new() } else { stem }, targets }
@@ -114,4 +117,12 @@ impl Topology {
         }
         connection.close().await
     }
+}
+
+/// They are as long as a short id. Half of the names start with `x-`, since brokers look more closely at those.
+fn text_headers(count: u16) -> Table {
+    (0..count).fold(Table::new(), |headers, index| {
+        let prefix = if index % 2 == 1 { "x-" } else { "" };
+        headers.with(format!("{prefix}header-{index}"), format!("value-{index:012}"))
+    })
 }
