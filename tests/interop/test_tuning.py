@@ -3,11 +3,15 @@
 import json
 import os
 import resource
+import socket
 import subprocess
 from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
+from lib.command import Failure
+from lib.listener import find_process
+from lib.load import run_loads
 
 TUNING = Path(__file__).parents[2] / "tuning"
 BRIEF = "--seconds", "0.1", "--runs", "1"
@@ -68,10 +72,36 @@ def test_doctor_fails_where_a_broker_would(tmp_path):
 def test_compare_prints_a_table_and_draws_it(new_server, tmp_path):
     url, chart = new_server().start().url, tmp_path / "chart.svg"
     report = tool("compare", f"a|b={url}", f"<c>={url}", "--only", "work,64k,latency", "--chart", chart, *BRIEF)
-    heads, _, *rows = report.stdout.splitlines()
+    (heads, _, *rows), (_, _, *costs) = map(str.splitlines, report.stdout.split("\n\n"))
     assert heads == r"| Workload | a\|b | <c> |", report
     assert [row.split()[1] for row in rows] == ["work", "64k", "latency,", "latency,"]
+    assert [row.split()[1] for row in costs] == ["work", "64k", "latency"]
     assert {"a|b", "<c>", "work", "64k"} <= {element.text for element in ElementTree.parse(chart).iter()}
+
+
+def test_compare_finds_the_broker_and_runs_the_workloads_of_plain_clients(new_server):
+    server, workloads = new_server().start(), ["headers", "fair", "one-by-one", "crowd", "handshakes"]
+    report = tool("compare", f"a={server.url}", "--only", ",".join(workloads), "--json", *BRIEF)
+    lines = list(map(json.loads, report.stdout.splitlines()))
+    assert [line["workload"] for line in lines if line["brokers"]["a"]["per_second"] > 0] == workloads, report
+    assert f"process {server.process.pid} " in report.stderr
+    assert any(line["brokers"]["a"]["broker_cpu_ns"] > 0 for line in lines)
+
+
+def test_a_process_is_found_only_at_the_address_where_it_listens():
+    with socket.create_server(("127.0.0.2", 0)) as listener:
+        port = listener.getsockname()[1]
+        assert find_process(f"amqps://user:secret@127.0.0.2:{port}/vhost?heartbeat=0")[0] == os.getpid()
+        assert find_process(f"amqp://127.0.0.3:{port}") is None
+    assert find_process(f"amqp://127.0.0.2:{port}") is None
+    assert find_process("amqp://127.0.0.2:port") is None
+
+
+def test_several_loads_start_together_and_pass_on_a_failure(new_server):
+    url, binary, cpus = new_server().start().url, os.environ["SHARDMQ_BIN"], [min(os.sched_getaffinity(0))] * 3
+    assert [summary["received"] for summary in run_loads(binary, url, ["--count", "50"], cpus)] == [50] * 3
+    with pytest.raises(Failure, match="--size must be"):
+        run_loads(binary, url, ["--size", "1"], cpus)
 
 
 def test_compare_passes_on_why_a_run_failed(new_server):
@@ -85,6 +115,23 @@ def test_sweep_recommends_one_of_its_counts():
     figures = json.loads(report.stdout)
     assert list(figures["shards"]) == ["1", "3"] and figures["recommended"] in (1, 3)
     assert all(result["per_second"] > 0 for result in figures["shards"].values())
+
+
+def test_sweep_draws_shards_that_share_one_cpu(tmp_path):
+    options = "--shards", "1,2,4", "--shard-cpus", "1", "--loads", "1", "--io", "epoll", "--chart", tmp_path / "a.svg"
+    report = tool("sweep", *options, *BRIEF)
+    assert "The shards had 1 of the CPUs" in report.stdout, report
+    rate_ideal, rate, _, cost = (
+        [tuple(map(float, point.split(","))) for point in line.get("points").split()]
+        for line in ElementTree.parse(tmp_path / "a.svg").findall("{*}polyline[@stroke-width]")[:4]
+    )
+    assert len(rate) == len(cost) == 3
+    assert {y for _, y in rate_ideal} == {rate[0][1]}
+
+
+def test_sweep_refuses_more_cpus_than_there_are():
+    report = tool("sweep", "--shard-cpus", "100000")
+    assert report.returncode == 1 and "lower --shard-cpus" in report.stderr
 
 
 def test_size_gives_a_figure_for_each_part():

@@ -63,10 +63,10 @@ def names_among(known: Iterable[str]) -> Callable[[str], list[str]]:
     return parse
 
 
-def split_cpus(loads: int = 1) -> tuple[list[int], list[int]]:
-    """The CPUs for a broker, and one for each load. They overlap only when there are too few."""
+def split_cpus() -> tuple[list[int], list[int]]:
+    """The CPUs for a broker, and the last one for a load. They overlap only when there is no other."""
     cpus = sorted(os.sched_getaffinity(0))
-    return cpus[:-loads] or cpus, cpus[-loads:]
+    return cpus[:-1] or cpus, cpus[-1:]
 
 
 def markdown_table(heads: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
