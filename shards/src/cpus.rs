@@ -21,14 +21,19 @@ pub fn usable_cpus() -> io::Result<Vec<usize>> {
     Ok(cpus)
 }
 
-/// Pins the calling thread. glommio's own pinning fails on a host whose sysfs it cannot parse.
-pub(crate) fn pin_to(cpu: usize) -> io::Result<()> {
+/// Pins the calling thread, and returns false if a sandbox forbids that. glommio's own pinning fails on a host whose
+/// sysfs it cannot parse.
+pub(crate) fn pin_to(cpu: usize) -> io::Result<bool> {
     if cpu >= CpuSet::MAX_CPU {
         return Err(Errno::INVAL.into());
     }
     let mut mask = CpuSet::new();
     mask.set(cpu);
-    Ok(sched_setaffinity(None, &mask)?)
+    match sched_setaffinity(None, &mask) {
+        Ok(()) => Ok(true),
+        Err(Errno::PERM | Errno::ACCESS | Errno::NOSYS) => Ok(false),
+        Err(error) => Err(error.into()),
+    }
 }
 
 /// Lowers the priority of the calling thread, and of those that it starts. It is only advice, so a refusal is ignored.

@@ -13,13 +13,14 @@ use crate::{
     cpus::pin_to,
     glommio_executor::{self, Backstop},
     poller::Poller,
-    probe::probe_kernel,
+    probe::{probe_kernel, probe_threads},
 };
 
 /// The running executors.
 pub struct Shards {
     driver: Driver,
     fallback_cause: Option<String>,
+    is_pinned: bool,
     threads: Vec<JoinHandle<()>>,
     backstop: Option<Backstop>,
 }
@@ -33,8 +34,8 @@ pub enum StartError {
          help: use fewer shards, or raise the limits on locked memory (`ulimit -l`) and open files (`ulimit -n`)"
     )]
     Executor { shard: usize, cpu: usize, cause: String },
-    #[error("cannot start a thread")]
-    Thread(#[from] io::Error),
+    #[error("cannot start a thread: {0}\nhelp: use fewer shards, or raise `ulimit -u` or systemd's TasksMax=")]
+    Thread(io::Error),
 }
 
 impl Shards {
@@ -74,6 +75,11 @@ impl Shards {
         self.fallback_cause.as_deref()
     }
 
+    /// Returns false if a sandbox forbids pinning, so that the executors run on any allowed CPU.
+    pub fn is_pinned(&self) -> bool {
+        self.is_pinned
+    }
+
     /// Waits until every task has ended itself. Nothing cancels one: a cancelled glommio task leaks.
     pub fn join(self) {
         for thread in self.threads {
@@ -87,12 +93,12 @@ impl Shards {
     where
         Task: AsyncFnOnce(Reactor) + Send + 'static,
     {
-        let mut shards = Self { driver, fallback_cause: None, threads: Vec::new(), backstop: None };
+        let mut shards = Self { driver, fallback_cause: None, is_pinned: true, threads: Vec::new(), backstop: None };
         if driver == Driver::IoUring {
-            // Tearing a ring down interrupts a system call of the thread that owned it, so the probe gets a thread of
-            // its own.
-            thread::Builder::new().spawn(probe_kernel)?.join().expect("the probe does not panic")?;
-            shards.backstop = Some(Backstop::spawn(cpus.len())?);
+            probe_kernel()?;
+            shards.backstop = Some(Backstop::spawn(cpus.len()).map_err(StartError::Thread)?);
+            // glommio starts a helper thread for each executor, and panics if it cannot.
+            probe_threads(2 * cpus.len()).map_err(StartError::Thread)?;
         }
         match cpus.iter().enumerate().map(|(shard, &cpu)| shards.spawn(shard, cpu)).collect() {
             Ok(senders) => Ok((shards, senders)),
@@ -110,8 +116,8 @@ impl Shards {
     {
         let (sender, tasks) = flume::bounded::<Task>(1);
         let (report, started) = flume::bounded(1);
-        let serve = async move |reactor: Reactor| {
-            let _ = report.send(());
+        let serve = async move |reactor: Reactor, is_pinned: bool| {
+            let _ = report.send(is_pinned);
             if let Ok(task) = tasks.recv()
                 && AssertUnwindSafe(task(reactor)).catch_unwind().await.is_err()
             {
@@ -122,18 +128,22 @@ impl Shards {
         let (report_failure, failure) = flume::bounded(1);
         let task_waker = self.backstop.as_ref().map(|backstop| backstop.task_waker(shard));
         let thread = thread::Builder::new().name(format!("shard{shard}")).spawn(move || {
-            let result = pin_to(cpu).and_then(|()| match task_waker {
-                Some(task_waker) => glommio_executor::run(task_waker, serve),
-                None => Reactor::new(Poller::epoll()?, None).map(|it| futures_lite::future::block_on(serve(it))),
+            let result = pin_to(cpu).and_then(|is_pinned| {
+                let serve = async move |reactor| serve(reactor, is_pinned).await;
+                match task_waker {
+                    Some(task_waker) => glommio_executor::run(task_waker, serve),
+                    None => Reactor::new(Poller::epoll()?, None).map(|it| futures_lite::future::block_on(serve(it))),
+                }
             });
             let _ = result.map_err(|error| report_failure.send(error.to_string()));
-        })?;
+        });
+        self.threads.push(thread.map_err(StartError::Thread)?);
         // An executor that fails to start drops `serve` without calling it.
-        if started.recv().is_err() {
+        let Ok(is_pinned) = started.recv() else {
             let cause = failure.recv().unwrap_or_else(|_| "it ended".into());
             return Err(StartError::Executor { shard, cpu, cause });
-        }
-        self.threads.push(thread);
+        };
+        self.is_pinned &= is_pinned;
         Ok(sender)
     }
 }

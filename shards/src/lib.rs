@@ -30,7 +30,7 @@ pub use executor::{Shards, StartError};
 pub use listener::{Acceptor, Listener};
 pub use mesh::{Inbox, Mesh};
 pub use placement::Placement;
-pub use probe::Refusal;
+pub use probe::{Refusal, ample_locked_memory};
 pub use reactor::Reactor;
 pub use silent::{Silent, SilentSockets, has_input};
 pub use socket::Socket;

@@ -1,4 +1,4 @@
-//! Hands an idle shard's thread back to glommio, until the shard's poller has an event.
+//! Hands an idle shard's thread back to glommio, until the shard's poller has an event or its inbox a batch.
 
 use std::{
     future::poll_fn,
@@ -13,6 +13,8 @@ use std::{
 
 use atomic_waker::AtomicWaker;
 use glommio::io::{PollState, PollableFd};
+
+use crate::Inbox;
 
 pub(crate) struct Parking {
     notifier: PollableFd<RawFd>,
@@ -30,13 +32,16 @@ impl Parking {
         Ok(Self { notifier: PollableFd::new(notifier)?, task_waker })
     }
 
-    /// Returns once the notifier is readable.
-    pub(crate) async fn park(&self) {
+    /// Returns once the notifier is readable or a batch has come.
+    pub(crate) async fn park<Batch>(&self, inbox: &Inbox<Batch>) {
         // Each poll of glommio's `PollState` stores one more waker, and the backstop has the task polled every second.
         // So the state is polled only once, with a waker of its own.
         let notified = Arc::new(Notified { is_set: AtomicBool::new(false), task_waker: self.task_waker.clone() });
-        let mut state = PollState::new();
-        if self.notifier.poll_readable(&mut Context::from_waker(&Waker::from(notified.clone())), &mut state).is_ready()
+        let (waker, mut state) = (Waker::from(notified.clone()), PollState::new());
+        // A batch must not take the way through the poller. When one eventfd signals another, the kernel first waits for
+        // an RCU grace period, which is about 15 ms.
+        if !inbox.prepare_to_sleep(&waker)
+            || self.notifier.poll_readable(&mut Context::from_waker(&waker), &mut state).is_ready()
         {
             return;
         }

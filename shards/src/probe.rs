@@ -1,6 +1,6 @@
-//! Asks the kernel for io_uring before glommio does, so that a refusal can be explained.
+//! Asks the kernel for what glommio needs before glommio does, so that a refusal is an error with a remedy.
 
-use std::{fs, io};
+use std::{convert::Infallible, fs, io, thread};
 
 use io_uring::{IoUring, Probe, opcode};
 use rustix::{
@@ -8,7 +8,15 @@ use rustix::{
     process::{Resource, Rlimit, getrlimit, setrlimit},
 };
 
+use crate::StartError;
+
+/// glommio refuses to start with less.
 const MEMLOCK_MIN: u64 = 512 << 10;
+/// glommio locks 192 KiB of buffers if it can, and goes on if it cannot. But some kernels count a shard's rings too, about
+/// 48 KiB, and there the first shards' buffers must leave room for the last shard's rings.
+const MEMLOCK_PER_SHARD: u64 = 256 << 10;
+/// A thread still counts against the limit for a moment after it has been joined.
+const THREADS_SPARE: usize = 4;
 
 /// These are the newest operations that glommio needs. A kernel that has them has the rest.
 const OPERATIONS: [(&str, u8); 5] = [
@@ -27,18 +35,53 @@ pub struct Refusal {
     help: &'static str,
 }
 
+/// Returns a limit on locked memory that lets this many shards use io_uring on any kernel, or `None` if the host forbids
+/// io_uring whatever the limit.
+pub fn ample_locked_memory(shard_count: usize) -> Option<u64> {
+    let error = try_ring().and_then(|probe| probe).err();
+    let could_work = error.is_none_or(|error| Errno::from_io_error(&error) == Some(Errno::NOMEM));
+    could_work.then(|| (shard_count as u64 * MEMLOCK_PER_SHARD).max(MEMLOCK_MIN))
+}
+
 /// Checks that the kernel, the sandbox and this process's limits allow an executor.
-pub(crate) fn probe_kernel() -> Result<(), Refusal> {
-    check_memlock(raise_memlock())?;
-    let mut probe = Probe::new();
-    IoUring::new(2).and_then(|ring| ring.submitter().register_probe(&mut probe)).map_err(|error| {
+pub(crate) fn probe_kernel() -> Result<(), StartError> {
+    let memlock = raise_memlock();
+    let probe = try_ring().map_err(StartError::Thread)?.map_err(|error| {
         let disabled = fs::read_to_string("/proc/sys/kernel/io_uring_disabled").is_ok_and(|value| value.trim() != "0");
         explain(&error, disabled)
     })?;
-    match OPERATIONS.iter().find(|(_, code)| !probe.is_supported(*code)) {
-        Some((name, _)) => Err(Refusal { cause: format!("this kernel's io_uring lacks {name}"), help: NEWER_KERNEL }),
-        None => Ok(()),
+    if let Some((name, _)) = OPERATIONS.iter().find(|(_, code)| !probe.is_supported(*code)) {
+        return Err(Refusal { cause: format!("this kernel's io_uring lacks {name}"), help: NEWER_KERNEL }.into());
     }
+    Ok(check_memlock(memlock)?)
+}
+
+/// Checks that this many more threads can run at once.
+pub(crate) fn probe_threads(count: usize) -> io::Result<()> {
+    let (hold, held) = flume::bounded::<Infallible>(0);
+    let mut threads = Vec::new();
+    let result = (0..count + THREADS_SPARE).try_for_each(|_| {
+        let held = held.clone();
+        thread::Builder::new().spawn(move || held.recv().is_err()).map(|thread| threads.push(thread))
+    });
+    drop(hold);
+    for thread in threads {
+        thread.join().expect("a waiting thread does not panic");
+    }
+    result
+}
+
+/// Makes each of the three system calls, since a sandbox may refuse any one, and glommio panics if it cannot enter a
+/// ring. The outer error is that of the thread.
+fn try_ring() -> io::Result<io::Result<Probe>> {
+    // Tearing a ring down interrupts a system call of the thread that owned it, so the ring gets a thread of its own.
+    let thread = thread::Builder::new().spawn(|| {
+        let (ring, mut probe) = (IoUring::new(2)?, Probe::new());
+        ring.submitter().register_probe(&mut probe)?;
+        ring.submit()?;
+        Ok(probe)
+    })?;
+    Ok(thread.join().expect("the probe does not panic"))
 }
 
 const NEWER_KERNEL: &str = "use Linux 5.8 or later";
@@ -73,7 +116,7 @@ fn explain(error: &io::Error, disabled_by_sysctl: bool) -> Refusal {
         }
         Some(Errno::PERM | Errno::ACCESS | Errno::NOSYS) => (
             "io_uring is not permitted here",
-            "most containers forbid it, and it needs Linux 5.8 or later; the epoll driver works everywhere",
+            "most containers forbid it, and it needs Linux 5.8 or later; use `--io auto` or `--io epoll`",
         ),
         Some(Errno::NOMEM) => ("the locked-memory limit leaves no room for io_uring", RAISE_MEMLOCK),
         Some(Errno::MFILE) => ("no file descriptor is left for io_uring", "raise the limit with `ulimit -n`"),

@@ -71,7 +71,7 @@ impl Reactor {
         }
         let is_idle = park_at.is_some_and(|time| time <= now);
         if is_idle {
-            self.park().await;
+            self.park(inbox).await;
         } else {
             self.registry.poll(true);
         }
@@ -87,12 +87,12 @@ impl Reactor {
         self.registry.take_ready(tokens);
     }
 
-    async fn park(&self) {
+    async fn park<Batch>(&self, inbox: &Inbox<Batch>) {
         let Some(parking) = &self.parking else { return };
         self.registry.set_notifying(true);
         // An event from before that call has not touched the notifier.
         if !self.registry.poll(false) {
-            parking.park().await;
+            parking.park(inbox).await;
         }
         self.registry.set_notifying(false);
         self.registry.poll(false);

@@ -28,7 +28,7 @@ pub(crate) struct Registration {
 
 struct Source {
     fd: RawFd,
-    token: Option<u64>,
+    token: Cell<Option<u64>>,
     awaits_input: Cell<bool>,
     awaits_output: Cell<bool>,
     has_ended: Cell<bool>,
@@ -51,7 +51,7 @@ impl Registry {
         self.last_key.set(key);
         self.poller.borrow_mut().add(fd, key)?;
         let [awaits_input, awaits_output, has_ended, is_in_ready] = Default::default();
-        let source = Rc::new(Source { fd, token, awaits_input, awaits_output, has_ended, is_in_ready });
+        let source = Rc::new(Source { fd, token: token.into(), awaits_input, awaits_output, has_ended, is_in_ready });
         self.sources.borrow_mut().insert(key, source.clone());
         Ok(Registration { key, source, registry: self.clone() })
     }
@@ -92,12 +92,12 @@ impl Registry {
     pub(crate) fn take_ready(&self, tokens: &mut Vec<u64>) {
         for source in self.ready.borrow_mut().drain(..) {
             source.is_in_ready.set(false);
-            tokens.extend(source.token);
+            tokens.extend(source.token.get());
         }
     }
 
     fn report(&self, source: &Rc<Source>) {
-        if source.token.is_some() && !source.is_in_ready.replace(true) {
+        if source.token.get().is_some() && !source.is_in_ready.replace(true) {
             self.ready.borrow_mut().push(source.clone());
         }
     }
@@ -131,7 +131,36 @@ impl Registration {
 
 impl Drop for Registration {
     fn drop(&mut self) {
+        // The source may be in `ready`, and its token may soon belong to another registration.
+        self.source.token.set(None);
         self.registry.sources.borrow_mut().remove(&self.key);
         self.registry.poller.borrow_mut().remove(self.source.fd, self.key);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{
+        io::Write,
+        os::{fd::AsRawFd, unix::net::UnixStream},
+    };
+
+    use super::*;
+
+    #[test]
+    fn poll_that_the_kernel_has_ended_is_added_again() {
+        let poller = Poller::ring_or_epoll().unwrap();
+        let Poller::Ring(_) = poller else { return };
+        let (registry, (stream, mut peer)) = (Registry::new(poller), UnixStream::pair().unwrap());
+        let registration = registry.register(stream.as_raw_fd(), Some(7)).unwrap();
+        registry.poll(true);
+        // A full completion queue ends a poll in the same way, but recent kernels never let this one fill.
+        registry.poller.borrow_mut().remove(stream.as_raw_fd(), registration.key);
+        while registry.poll(false) {}
+
+        registration.await_input();
+        peer.write_all(b"!").unwrap();
+        registry.poll(false);
+        assert!(registry.any_ready());
     }
 }

@@ -2,20 +2,25 @@
 
 use std::sync::mpsc;
 
-use shardmq_shards::{Mesh, Shards, StartError, allowed_cpus};
+use shardmq_shards::{Driver, Mesh, Shards, StartError, allowed_cpus};
 
-use crate::{TIMEOUT, next_batch, run_shards};
+use crate::{TIMEOUT, next_batch, run_shards, sandbox::refusing};
 
-#[test]
-fn tasks_are_pinned_to_the_cpus_in_a_cycle() {
+on_each_driver!(
+    tasks_are_pinned_to_the_cpus_in_a_cycle,
+    more_executors_than_cpus_all_make_progress,
+    no_task_begins_when_one_executor_cannot_start,
+    tasks_run_unpinned_where_pinning_is_forbidden,
+);
+
+fn tasks_are_pinned_to_the_cpus_in_a_cycle(driver: Driver) {
     let cpus = allowed_cpus().unwrap();
     let shard_count = (cpus.len() + 1).min(9);
-    let masks = run_shards((0..shard_count).map(|_| async |_| allowed_cpus().unwrap()));
+    let masks = run_shards(driver, (0..shard_count).map(|_| async |_| allowed_cpus().unwrap()));
     assert_eq!(masks, Vec::from_iter(cpus.iter().cycle().take(shard_count).map(|&cpu| vec![cpu])));
 }
 
-#[test]
-fn more_executors_than_cpus_all_make_progress() {
+fn more_executors_than_cpus_all_make_progress(driver: Driver) {
     const SHARDS: usize = 6;
     const LAPS: usize = 50;
     let (mesh, inboxes) = Mesh::new(SHARDS);
@@ -31,7 +36,7 @@ fn more_executors_than_cpus_all_make_progress() {
             }
         }
     });
-    let shards = Shards::start(&allowed_cpus().unwrap()[..1], None, tasks).unwrap();
+    let shards = Shards::start(&allowed_cpus().unwrap()[..1], Some(driver), tasks).unwrap();
     mesh.send(0, 0);
 
     for hops in 0..SHARDS * LAPS {
@@ -40,14 +45,25 @@ fn more_executors_than_cpus_all_make_progress() {
     shards.join();
 }
 
-#[test]
-fn no_task_begins_when_one_executor_cannot_start() {
+fn no_task_begins_when_one_executor_cannot_start(driver: Driver) {
     const MISSING_CPU: usize = 1_000_000;
     let (report, begun) = mpsc::channel();
     let tasks = [report.clone(), report].map(|report| async move |_| report.send(()).unwrap_or_default());
 
-    let started = Shards::start(&[allowed_cpus().unwrap()[0], MISSING_CPU], None, tasks);
+    let started = Shards::start(&[allowed_cpus().unwrap()[0], MISSING_CPU], Some(driver), tasks);
 
     assert!(matches!(started, Err(StartError::Executor { shard: 1, cpu: MISSING_CPU, .. })));
     assert_eq!(begun.recv_timeout(TIMEOUT), Err(mpsc::RecvTimeoutError::Disconnected));
+}
+
+fn tasks_run_unpinned_where_pinning_is_forbidden(driver: Driver) {
+    let cpus = allowed_cpus().unwrap();
+    for errno in [libc::EPERM, libc::ENOSYS] {
+        let (report, masks) = mpsc::channel();
+        let task = async move |_| report.send(allowed_cpus().unwrap()).unwrap_or_default();
+        let shards =
+            refusing(&[libc::SYS_sched_setaffinity], errno, || Shards::start(&cpus, Some(driver), [task])).unwrap();
+        assert_eq!((shards.is_pinned(), masks.recv_timeout(TIMEOUT).as_ref()), (false, Ok(&cpus)));
+        shards.join();
+    }
 }

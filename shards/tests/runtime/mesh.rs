@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 
-use shardmq_shards::Mesh;
+use shardmq_shards::{Driver, Mesh};
 
 use crate::{next_batch, run_shards};
 
-#[test]
-fn batches_from_each_sender_arrive_in_order() {
+on_each_driver!(batches_from_each_sender_arrive_in_order,);
+
+fn batches_from_each_sender_arrive_in_order(driver: Driver) {
     const SHARDS: usize = 4;
     const ROUNDS: usize = 2000;
     let (mesh, inboxes) = Mesh::new(SHARDS);
@@ -28,7 +29,7 @@ fn batches_from_each_sender_arrive_in_order() {
         }
     });
 
-    for (shard, received) in run_shards(tasks).iter().enumerate() {
+    for (shard, received) in run_shards(driver, tasks).iter().enumerate() {
         assert!(received.iter().all(|rounds| rounds.iter().copied().eq(0..ROUNDS)), "at shard {shard}");
     }
 }

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use shardmq_shards::{Inbox, Reactor};
+use shardmq_shards::{Driver, Inbox, Reactor};
 
 use crate::run_shard;
 
@@ -10,9 +10,14 @@ const SOON: Duration = Duration::from_millis(20);
 /// A wait may end early, but one that keeps doing so is a busy loop.
 const WAITS_MAX: usize = 3;
 
-#[test]
-fn timer_fires_for_one_deadline_after_another() {
-    let waits = run_shard(async |mut reactor, mut inbox, _| {
+on_each_driver!(
+    timer_fires_for_one_deadline_after_another,
+    earlier_deadline_replaces_a_later_one,
+    passed_deadline_ends_the_wait,
+);
+
+fn timer_fires_for_one_deadline_after_another(driver: Driver) {
+    let waits = run_shard(driver, async |mut reactor, mut inbox, _| {
         let mut waits = Vec::new();
         for _ in 0..3 {
             waits.push(count_waits(&mut reactor, &mut inbox, Instant::now() + SOON).await);
@@ -22,9 +27,8 @@ fn timer_fires_for_one_deadline_after_another() {
     assert!(waits.iter().all(|&count| count <= WAITS_MAX), "{waits:?}");
 }
 
-#[test]
-fn earlier_deadline_replaces_a_later_one() {
-    let waits = run_shard(async |mut reactor, mut inbox, mesh| {
+fn earlier_deadline_replaces_a_later_one(driver: Driver) {
+    let waits = run_shard(driver, async |mut reactor, mut inbox, mesh| {
         mesh.send(0, ());
         reactor.wait(&mut inbox, Some(Instant::now() + Duration::from_secs(86_400))).await;
         inbox.take();
@@ -33,10 +37,10 @@ fn earlier_deadline_replaces_a_later_one() {
     assert!(waits <= WAITS_MAX, "{waits}");
 }
 
-#[test]
-fn passed_deadline_ends_the_wait() {
-    let waits =
-        run_shard(async |mut reactor, mut inbox, _| count_waits(&mut reactor, &mut inbox, Instant::now()).await);
+fn passed_deadline_ends_the_wait(driver: Driver) {
+    let waits = run_shard(driver, async |mut reactor, mut inbox, _| {
+        count_waits(&mut reactor, &mut inbox, Instant::now()).await
+    });
     assert_eq!(waits, 1);
 }
 
