@@ -61,10 +61,11 @@ pub(super) fn open_files_max() -> u64 {
 }
 
 fn cgroup_memory_limit(root: &Path, groups: &str) -> u64 {
-    let files = groups.lines().filter_map(|line| match line.splitn(3, ':').collect::<Vec<_>>()[..] {
-        [_, "", group] => Some((root.to_owned(), group, "memory.max")),
-        [_, "memory", group] => Some((root.join("memory"), group, "memory.limit_in_bytes")),
-        _ => None,
+    let files = groups.lines().flat_map(|line| match line.splitn(3, ':').collect::<Vec<_>>()[..] {
+        // Above `memory.high` the kernel throttles the process, which is as bad for a broker as being killed.
+        [_, "", group] => vec![(root.to_owned(), group, "memory.max"), (root.to_owned(), group, "memory.high")],
+        [_, "memory", group] => vec![(root.join("memory"), group, "memory.limit_in_bytes")],
+        _ => Vec::new(),
     });
     let limits = files.flat_map(|(root, group, name)| {
         let folders = Path::new(group.trim_start_matches('/')).ancestors();
@@ -85,5 +86,17 @@ mod tests {
         fs::write(root.path().join("system.slice/shardmq.service/memory.max"), "max\n").unwrap();
         assert_eq!(cgroup_memory_limit(root.path(), "0::/system.slice/shardmq.service\n"), 1000);
         assert_eq!(cgroup_memory_limit(root.path(), "0::/\n"), u64::MAX);
+    }
+
+    #[test]
+    fn the_lower_of_the_throttling_limit_and_the_hard_limit_counts() {
+        let root = tempfile::tempdir().unwrap();
+        for (high, max, expected) in
+            [("600", "1000", 600), ("600", "max", 600), ("max", "1000", 1000), ("900", "800", 800)]
+        {
+            fs::write(root.path().join("memory.high"), high).unwrap();
+            fs::write(root.path().join("memory.max"), max).unwrap();
+            assert_eq!(cgroup_memory_limit(root.path(), "0::/\n"), expected);
+        }
     }
 }
