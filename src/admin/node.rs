@@ -13,6 +13,8 @@ pub struct Node {
     pub started_at: Timestamp,
     /// The CPU of each shard.
     pub cpus: Vec<usize>,
+    /// The name of the kernel interface that the shards run on.
+    pub io_driver: String,
     pub ports: Vec<Port>,
     pub data_dir: PathBuf,
     pub memory_limit: u64,

@@ -18,6 +18,8 @@ pub(super) enum LogFormat {
 pub(super) fn start(format: LogFormat) -> anyhow::Result<()> {
     let filter = EnvFilter::builder().with_default_directive(LevelFilter::INFO.into()).from_env();
     let filter = filter.map_err(|error| anyhow::anyhow!("{error}")).context("RUST_LOG is not a valid filter")?;
+    // glommio warns for each shard that cannot lock its file buffers, which shardmq never uses.
+    let filter = filter.add_directive("glommio=error".parse().expect("the directive is valid"));
     let wants_every_line = filter.max_level_hint().is_none_or(|level| level >= LevelFilter::DEBUG);
     let throttle = (!wants_every_line).then(Throttle::start).transpose().context("cannot start a thread")?;
     let builder = tracing_subscriber::fmt()

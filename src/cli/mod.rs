@@ -4,6 +4,7 @@ mod check;
 mod completions;
 mod consume;
 mod doctor;
+mod io_choice;
 mod json;
 mod log_throttle;
 mod logging;

@@ -197,6 +197,7 @@ impl Server {
             name: host::node_name(),
             started_at: clock.now(),
             cpus: config.cpus.iter().copied().cycle().take(shard_count).collect(),
+            io_driver: shards.driver().to_string(),
             ports,
             data_dir: folder.path().into(),
             memory_limit: config.memory_limit,

@@ -47,7 +47,14 @@ impl IdleShards {
         if let Some(cause) = executors.fallback_cause() {
             tracing::info!(cause, "using epoll in place of io_uring");
         }
+        if !executors.is_pinned() {
+            tracing::warn!("the shards are not pinned to CPUs, because this host forbids sched_setaffinity");
+        }
         Ok(Self { executors, senders })
+    }
+
+    pub(super) fn driver(&self) -> Driver {
+        self.executors.driver()
     }
 
     pub(super) fn run(self, shards: Vec<(Shard, Handles)>) -> Shards {

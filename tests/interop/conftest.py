@@ -11,6 +11,7 @@ from client import Broker  # noqa: E402
 from cluster import CLUSTER_CASE_S, LOCAL, SETTLE_S, Cluster  # noqa: E402
 from manage import Commands  # noqa: E402
 from management import CASE_S, SHARDS, Site  # noqa: E402
+from sandbox import FORBIDS_IO_URING, IO_URING, refusing  # noqa: E402
 from server import BINARY, Server  # noqa: E402
 from storage import StoringBroker  # noqa: E402
 from waiting import CASE_LIMIT_S, time_limit  # noqa: E402
@@ -26,6 +27,8 @@ BALLAST = 2  # idle queues on the node that the cases connect to, so that their 
 def pytest_sessionstart():
     if not AMQP_URL and not BINARY.is_file():
         raise pytest.UsageError(f"{BINARY} is missing: use tests/interop/run, or set SHARDMQ_BIN or AMQP_URL")
+    if FORBIDS_IO_URING:
+        refusing(*IO_URING).load()
 
 
 def is_needless_shape(item):

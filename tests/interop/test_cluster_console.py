@@ -6,6 +6,7 @@ from playwright.sync_api import expect
 from browser import Console, chromium
 from management import escape
 from operating import QUORUM, Operator
+from sandbox import DRIVER
 
 MARKUP = "<b>bold</b>"
 
@@ -26,12 +27,14 @@ def test_nodes_leaders_and_troubles_show_only_in_a_cluster(console, cluster, new
     console.open(cluster[2].http_url)
     console.log_in()
     expect(console.card("Broker")).to_contain_text(operator.name(2))
+    expect(console.card("Broker")).to_contain_text(f"I/O driver{DRIVER}")
 
     console.follow("Queues")
     expect(console.row(MARKUP)).to_contain_text("shardmq-3")
     console.follow("Cluster")
     expect(console.main).to_contain_text("3 of 3")
     expect(console.row(cluster.address(1)).get_by_role("cell").nth(4)).to_have_text("1")
+    expect(console.row(cluster.address(3))).to_contain_text(DRIVER)
     expect(console.card("Queues in trouble")).to_contain_text("Every queue is within reach")
 
     cluster.kill(3)

@@ -10,6 +10,7 @@ from cluster import BASE_PORT, SETTLE_S
 from management import Api, names
 from operating import Operator
 from peer import APPEND, CONTROLLER, PROPOSE, SNAPSHOT, UNDECODABLE, OldPeer, encode, greeting, read_exactly
+from sandbox import DRIVER
 from server import REPOSITORY
 from waiting import until
 
@@ -38,6 +39,7 @@ def test_the_level_rises_with_the_last_node_and_never_falls(released):
     operator = Operator(released.start(1, 2))
     with OldPeer(released, 3, called=1), OldPeer(released, 3, called=2):
         until(lambda: operator.nodes(1, "supported_feature_level") == {1: 2, 2: 2, 3: 1}, SETTLE_S)
+        assert operator.nodes(1, "io_driver") == {1: DRIVER, 2: DRIVER, 3: None}
         assert "level 1; node 3 needs an upgrade" in operator.commands(1)("cluster", "status")
         assert versions_of(released, 1) == (1, 2)
         operator.api(2).refused(400, "POST", PROTECTION, {}, "needs feature level 2", "node 3 runs an older release")

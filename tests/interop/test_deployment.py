@@ -14,12 +14,13 @@ import urllib.request
 
 import pytest
 
+from sandbox import ALLOW, KILL_PROCESS, Filter
 from server import BINARY, REPOSITORY, START_S
 from storage import LITTLE_MEMORY, StoringBroker, bulky
 from waiting import until
 
 UNIT = (REPOSITORY / "tuning/shardmq.service").read_text()
-SECCOMP_KILL_PROCESS, SECCOMP_ALLOW, SECCOMP_EQUAL = 0x8000_0000, 0x7FFF_0000, 4
+SECCOMP_EQUAL = 4
 
 pytestmark = pytest.mark.time_limit(30)
 needs_systemd = pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="needs systemd-analyze")
@@ -46,25 +47,15 @@ def calls_of_unit():
     return calls
 
 
-@contextlib.contextmanager
 def confined_to(calls):
     """A process that is started inside dies at any other call, or at a socket that the unit forbids."""
-    seccomp = ctypes.CDLL("libseccomp.so.2")
-    seccomp.seccomp_init.restype = ctypes.c_void_p
-    rules = ctypes.c_void_p(seccomp.seccomp_init(SECCOMP_KILL_PROCESS))
-
-    def allow(call, *conditions):
-        if (number := seccomp.seccomp_syscall_resolve_name(call.encode())) >= 0:
-            assert seccomp.seccomp_rule_add_array(rules, SECCOMP_ALLOW, number, len(conditions), *conditions, None) == 0
-
+    rules = Filter(KILL_PROCESS)
     for call in calls - {"socket"}:
-        allow(call)
+        rules.add(ALLOW, call)
     for family in unit_values("RestrictAddressFamilies")[0].split():
-        allow("socket", (ctypes.c_uint32 * 6)(0, SECCOMP_EQUAL, getattr(socket, family)))  # a struct scmp_arg_cmp
-    with pytest.MonkeyPatch.context() as patch:
-        load = functools.partial(seccomp.seccomp_load, rules)
-        patch.setattr(subprocess, "Popen", functools.partial(subprocess.Popen, preexec_fn=load))
-        yield
+        is_family = (ctypes.c_uint32 * 6)(0, SECCOMP_EQUAL, getattr(socket, family))  # a struct scmp_arg_cmp
+        rules.add(ALLOW, "socket", is_family)
+    return rules.on_children()
 
 
 def fetch(server, path):
@@ -114,8 +105,10 @@ def test_systemd_accepts_the_unit(tmp_path):
 
 
 @needs_systemd
-def test_unit_allows_every_call_that_the_broker_makes(new_server, manager):
-    server = new_server(shards=2, flags=LITTLE_MEMORY, env={"NOTIFY_SOCKET": manager.getsockname()})
+@pytest.mark.parametrize("driver", ["io-uring", "epoll"])
+def test_unit_allows_every_call_that_the_broker_makes(new_server, manager, driver):
+    flags = *LITTLE_MEMORY, "--io", driver
+    server = new_server(shards=2, flags=flags, env={"NOTIFY_SOCKET": manager.getsockname()})
     bodies = bulky(200)
     with confined_to(calls_of_unit()):
         broker = StoringBroker(server.start())

@@ -9,6 +9,7 @@ import tarfile
 
 import pytest
 
+from sandbox import run_under
 from server import BINARY, REPOSITORY, STOP_S
 from storage import DataFolder
 from waiting import until
@@ -24,10 +25,6 @@ def state_of(path):
 def unpack(version, folder):
     with tarfile.open(REPOSITORY / "tests/formats" / version / "data.tar.gz") as archive:
         archive.extractall(folder, filter="data")
-
-
-def run_under(server, *wrapper):
-    server.command = lambda: [*wrapper, *type(server).command(server)]
 
 
 def expect_refusal(server, *words):
@@ -58,7 +55,7 @@ def test_taken_port_refused_io_uring_and_bad_definitions_change_nothing(server, 
     server.flags = "--definitions", path
     expect_refusal(server, "nothing was changed")
 
-    server.flags = ()
+    server.flags = "--io", "io-uring"
     run_under(server, "prlimit", "--memlock=65536")
     expect_refusal(server, "io_uring")
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import resource
 import socket
 import subprocess
@@ -45,7 +46,7 @@ def finding(report, subject):
 def test_doctor_checks_everything_and_creates_nothing(tmp_path):
     report = doctor(tmp_path / "not" / "yet")
     assert report.returncode == 0, report
-    subjects = "io_uring", "locked memory", "open files", "CPUs", "data folder", "free space", "sync"
+    subjects = "I/O driver", "locked memory", "open files", "CPUs", "data folder", "free space", "sync"
     assert {finding(report, subject)[0] for subject in subjects} <= {"ok", "warning"}
     assert list(tmp_path.iterdir()) == []
 
@@ -61,6 +62,14 @@ def test_doctor_checks_everything_and_creates_nothing(tmp_path):
 def test_doctor_gives_the_fix_for_a_low_limit(tmp_path, kind, limit, subject, fix):
     verdict, advice = finding(doctor(tmp_path, {kind: limit}), subject)
     assert verdict == "warning" and fix in advice
+
+
+def test_doctor_advises_enough_locked_memory(tmp_path):
+    low = doctor(tmp_path, {resource.RLIMIT_MEMLOCK: 64 << 10})
+    assert (low.returncode, finding(low, "I/O driver")[0]) == (0, "ok") and "epoll, because" in low.stdout
+    advised = int(re.search(r"ulimit -l (\d+)", low.stdout)[1]) << 10
+    report = doctor(tmp_path, {resource.RLIMIT_MEMLOCK: min(advised, resource.getrlimit(resource.RLIMIT_MEMLOCK)[1])})
+    assert finding(report, "locked memory")[0] == "ok" and "io-uring" in report.stdout
 
 
 def test_doctor_fails_where_a_broker_would(tmp_path):

@@ -19,7 +19,8 @@ const TROUBLES_SHOWN_MAX: usize = 100;
 
 pub(super) async fn show(call: Call) -> ApiResult {
     let (cluster, operator) = (call.cluster()?, &call.operator);
-    let queues = operator.queues(call.catalog.vhosts().flat_map(Vhost::queues).collect()).await;
+    let queues = operator.queues(call.catalog.vhosts().flat_map(Vhost::queues).collect());
+    let (queues, drivers) = tokio::join!(queues, operator.io_drivers());
     let mut troubled: Vec<_> = queues.iter().filter(|queue| !queue.is_running() || queue.lacks_replicas()).collect();
     troubled.sort_by_key(|queue| (queue.is_running(), &queue.entry.spec.vhost, &queue.entry.spec.name));
     let unavailable = troubled.partition_point(|queue| !queue.is_running());
@@ -27,7 +28,9 @@ pub(super) async fn show(call: Call) -> ApiResult {
         let names = json!({ "vhost": queue.entry.spec.vhost.to_string(), "name": queue.entry.spec.name.to_string() });
         joined(names, queues::location(operator, queue))
     });
-    let nodes = cluster.membership.members.iter().map(|(id, member)| node(&call, cluster, (*id, member), &queues));
+    let nodes = cluster.membership.members.iter().map(|(id, member)| {
+        joined(node(&call, cluster, (*id, member), &queues), json!({ "io_driver": drivers.get(id) }))
+    });
     call.show(Some(json!({
         "name": call.cluster_name(),
         "node": operator.own_name(),

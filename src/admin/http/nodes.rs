@@ -35,13 +35,15 @@ const RABBITMQ_ONLY_FIELDS: [&str; 21] = [
 ];
 
 pub(super) async fn list(call: Call) -> ApiResult {
-    let reports = call.operator.node_reports().await;
-    call.list(call.operator.members().into_iter().map(|id| node(&call, id, reports.get(&id))).collect()).await
+    let (reports, drivers) = tokio::join!(call.operator.node_reports(), call.operator.io_drivers());
+    let nodes = call.operator.members().into_iter().map(|id| node(&call, id, reports.get(&id), drivers.get(&id)));
+    call.list(nodes.collect()).await
 }
 
 pub(super) async fn show(call: Call) -> ApiResult {
     let id = call.named_node()?;
-    call.show(Some(node(&call, id, call.operator.node_reports().await.get(&id))))
+    let (reports, drivers) = tokio::join!(call.operator.node_reports(), call.operator.io_drivers());
+    call.show(Some(node(&call, id, reports.get(&id), drivers.get(&id))))
 }
 
 pub(super) async fn shards(call: Call) -> ApiResult {
@@ -80,7 +82,7 @@ impl Call {
 }
 
 /// As in RabbitMQ, a node that does not answer has no figures.
-fn node(call: &Call, id: NodeId, report: Option<&NodeReport>) -> Json {
+fn node(call: &Call, id: NodeId, report: Option<&NodeReport>, io_driver: Option<&String>) -> Json {
     let name = call.operator.name_of(id);
     let identity = json!({
         "name": name,
@@ -93,6 +95,7 @@ fn node(call: &Call, id: NodeId, report: Option<&NodeReport>) -> Json {
         "os_pid": node.process.to_string(),
         "uptime": node.uptime.as_millis() as u64,
         "processors": node.shard_count,
+        "io_driver": io_driver,
         "db_dir": node.data_dir,
         "fd_total": usage.open_files_max,
         "mem_limit": node.memory_limit,

@@ -33,6 +33,8 @@ pub(super) enum RpcRequest {
     Close(ConnectionId, Arc<str>),
     /// This replaces `Queues` from [`FeatureLevel::SAFE_DEFAULTS`] on.
     QueuesWithUndelivered(Vec<u64>),
+    /// Only a node that supports [`FeatureLevel::SAFE_DEFAULTS`] can decode this.
+    IoDriver,
 }
 
 /// The number is the request's id, which its response repeats.
@@ -122,6 +124,7 @@ impl Operator {
         let mut response = Vec::new();
         match request {
             RpcRequest::Node => encode_to(&mut response, &self.own_report().await),
+            RpcRequest::IoDriver => encode_to(&mut response, &self.node.io_driver),
             RpcRequest::Totals => encode_to(&mut response, &self.own_totals().await),
             RpcRequest::Connections => encode_to(&mut response, &self.own_connections().await),
             RpcRequest::Queues(ids) => encode_to(&mut response, &self.copies_by_id(&ids).await),

@@ -3,42 +3,67 @@
 use anyhow::Context;
 use bytesize::ByteSize;
 use rustix::process::{Resource, getrlimit};
-use shardmq_shards::{Reactor, Shards, allowed_cpus, usable_cpus};
+use shardmq_shards::{Driver, Reactor, Shards, StartError, allowed_cpus, ample_locked_memory, usable_cpus};
 
 use super::Finding;
 
-/// This covers a shard's rings and buffers, with room to spare.
-const MEMLOCK_PER_SHARD: u64 = 256 << 10;
-const MEMLOCK_MIN: u64 = 512 << 10;
 /// This is enough for 10,000 connections and the store's files.
 const OPEN_FILES_ADVISED: u64 = 16_384;
 
-pub(super) fn examine() -> anyhow::Result<Vec<Finding>> {
+pub(super) fn examine(driver: Option<Driver>) -> anyhow::Result<Vec<Finding>> {
     let (allowed, usable) = allowed_cpus().and_then(|it| Ok((it, usable_cpus()?))).context("cannot find the CPUs")?;
-    let mut findings = vec![io_uring(&usable), locked_memory(usable.len()), open_files()];
+    let mut findings = executors(&usable, driver);
+    findings.push(open_files());
     findings.extend(file_size());
     findings.push(cpus(allowed.len(), usable.len()));
     Ok(findings)
 }
 
 /// Starts real, idle executors, because the resources that they need depend on the kernel.
-fn io_uring(cpus: &[usize]) -> Finding {
-    match Shards::start(cpus, None, cpus.iter().map(|_| async |_: Reactor| ())).map(Shards::join) {
-        Ok(()) => Finding::new("io_uring", "an executor started on each usable CPU"),
+fn executors(cpus: &[usize], choice: Option<Driver>) -> Vec<Finding> {
+    let started = Shards::start(cpus, choice, cpus.iter().map(|_| async |_: Reactor| ()));
+    let mut findings = vec![io_driver(started.as_ref())];
+    if choice != Some(Driver::Epoll) {
+        let has_io_uring = started.as_ref().is_ok_and(|shards| shards.driver() == Driver::IoUring);
+        findings.extend(locked_memory(cpus.len(), has_io_uring));
+    }
+    if let Ok(shards) = started {
+        if !shards.is_pinned() {
+            let finding = Finding::new("pinning", "forbidden here, so shards move between CPUs");
+            findings.push(finding.warn_if(true, "allow the system call sched_setaffinity"));
+        }
+        shards.join();
+    }
+    findings
+}
+
+fn io_driver(started: Result<&Shards, &StartError>) -> Finding {
+    match started {
+        Ok(shards) => {
+            let cause = shards.fallback_cause().map(|cause| format!(", because {cause}")).unwrap_or_default();
+            Finding::new("I/O driver", format!("{}{cause}", shards.driver()))
+        }
         Err(error) => {
             let text = error.to_string();
-            let (cause, help) = text.split_once("\nhelp: ").unwrap_or((&text, "raise `ulimit -u`, or TasksMax="));
-            Finding::new("io_uring", cause).fail(help)
+            let (cause, help) = text.split_once("\nhelp: ").expect("every failure to start has a remedy");
+            Finding::new("I/O driver", cause).fail(help)
         }
     }
 }
 
-fn locked_memory(shards: usize) -> Finding {
-    let Some(limit) = getrlimit(Resource::Memlock).current else { return Finding::new("locked memory", "no limit") };
-    let advised = (shards as u64 * MEMLOCK_PER_SHARD).max(MEMLOCK_MIN);
-    Finding::new("locked memory", format!("up to {}", ByteSize(limit))).warn_if(
-        limit < advised,
-        format!("run `ulimit -l {}`, or set LimitMEMLOCK=infinity in the systemd unit", advised >> 10),
+/// Returns `None` where the host forbids io_uring, since epoll locks no memory.
+fn locked_memory(shards: usize, has_io_uring: bool) -> Option<Finding> {
+    let ample = ample_locked_memory(shards)?;
+    let Some(limit) = getrlimit(Resource::Memlock).current else {
+        return Some(Finding::new("locked memory", "no limit"));
+    };
+    let fix = format!(
+        "for io_uring, raise the hard limit: `ulimit -l {}` as root, or LimitMEMLOCK= in the systemd unit",
+        ample >> 10
+    );
+    Some(
+        Finding::new("locked memory", format!("up to {}", ByteSize(limit)))
+            .warn_if(!has_io_uring && limit < ample, fix),
     )
 }
 

@@ -14,13 +14,17 @@ use anyhow::{Context, ensure};
 use clap::Args;
 use signal_hook::consts::SIGXFSZ;
 
-use super::serve::raise_file_limit;
+use super::{io_choice::IoChoice, serve::raise_file_limit};
 
 #[derive(Args)]
 pub(super) struct Doctor {
     /// The broker's data folder; it need not exist yet, and may be in use
     #[arg(long, value_name = "DIR", env = "SHARDMQ_DATA_DIR", default_value = "./shardmq-data")]
     data_dir: PathBuf,
+
+    /// The broker's --io setting
+    #[arg(long, value_name = "DRIVER", env = "SHARDMQ_IO", default_value = "auto")]
+    io: IoChoice,
 }
 
 struct Finding {
@@ -45,7 +49,8 @@ impl Doctor {
         raise_file_limit();
         signal_hook::flag::register(SIGXFSZ, Arc::default()).context("cannot watch for signals")?;
 
-        let findings: Vec<_> = host::examine()?.into_iter().chain(disk::examine(&self.data_dir)).collect();
+        let findings: Vec<_> =
+            host::examine(self.io.driver())?.into_iter().chain(disk::examine(&self.data_dir)).collect();
         for finding in &findings {
             writeln!(io::stdout(), "{finding}")?;
         }

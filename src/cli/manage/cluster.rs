@@ -44,6 +44,7 @@ const NODES: &[Column] = &[
     ("address", "address"),
     ("standing", "standing"),
     ("reachable", "reachable"),
+    ("driver", "io_driver"),
     ("classic", "classic_queues"),
     ("leaders", "leaders"),
     ("replicas", "replicas"),

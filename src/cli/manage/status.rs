@@ -18,6 +18,7 @@ const SUMMARY: &[Column] = &[
     ("Name", "name"),
     ("Node", "node"),
     ("Uptime", "uptime"),
+    ("I/O driver", "io_driver"),
     ("Alarms", "alarms"),
     ("Memory", "memory"),
     ("Free disk", "disk"),
@@ -81,6 +82,7 @@ fn summarise(overview: &Json, nodes: &[Json]) -> Json {
             format!("{} ({running} of {} running)", text("node"), output::count(nodes.len() as u64, "node"))
         }),
         "uptime": uptime.map(|uptime| humantime::format_duration(uptime).to_string()),
+        "io_driver": node["io_driver"],
         "alarms": alarms(overview, nodes).map(|alarms| if alarms.is_empty() { json!("none") } else { json!(alarms) }),
         "memory": size("mem_used").zip(size("mem_limit")).map(|(used, limit)| format!("{used} of {limit}")),
         "disk": size("disk_free"),

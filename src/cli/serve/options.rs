@@ -10,7 +10,6 @@ use std::{
 use anyhow::Context;
 use bytesize::ByteSize;
 use clap::{ArgGroup, Args, ValueEnum, builder::NonEmptyStringValueParser};
-use shardmq_shards::Driver;
 
 use super::{
     cluster::ClusterOptions,
@@ -19,7 +18,7 @@ use super::{
     },
 };
 use crate::{
-    cli::logging::LogFormat,
+    cli::{io_choice::IoChoice, logging::LogFormat},
     model::Name,
     protocol::amqp091::{Identity, Settings},
     server::{Config, DefaultUser, Listen, TlsFiles, memory_size},
@@ -124,16 +123,6 @@ enum Product {
 }
 
 #[derive(Clone, Copy, ValueEnum)]
-enum IoChoice {
-    /// io_uring where the host allows it, and otherwise epoll
-    Auto,
-    /// io_uring, or refuse to start
-    IoUring,
-    /// epoll, which every Linux host and container allows
-    Epoll,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
 enum SyncChoice {
     /// Once it is on the disk, so it survives a power cut
     Always,
@@ -207,18 +196,13 @@ impl Options {
             SyncChoice::Always => SyncMode::Always,
             SyncChoice::Interval => SyncMode::Interval,
         };
-        let driver = match self.io {
-            IoChoice::Auto => None,
-            IoChoice::IoUring => Some(Driver::IoUring),
-            IoChoice::Epoll => Some(Driver::Epoll),
-        };
         let memory_limit = self.memory_limit.unwrap_or(ByteSize(memory_size() / 5 * 2).max(MEMORY_LIMIT_MIN));
         Ok(Config {
             listen,
             http: http.into_iter().chain(https).collect(),
             shards: NonZeroU16::new(shards).context("no CPU is usable")?,
             cpus,
-            driver,
+            driver: self.io.driver(),
             connections: Settings {
                 identity,
                 consumer_timeout: self.consumer_timeout.into(),

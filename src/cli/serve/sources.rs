@@ -66,7 +66,9 @@ pub(super) fn warn_of_misspelt_variables<T: Args>() {
     let known: Vec<_> = declaration::<T>().get_arguments().map(variable).chain([CONFIG_VARIABLE.into()]).collect();
     let names = env::vars_os().filter_map(|(name, _)| name.into_string().ok());
     for name in names.filter(|name| name.starts_with(PREFIX) && !known.contains(name)) {
-        if let Some(likely) = known.iter().find(|known| strsim::osa_distance(&name, known) <= TYPO_DISTANCE_MAX) {
+        // Two edits would turn SHARDMQ_IO into any short name.
+        let distance_max = |known: &str| TYPO_DISTANCE_MAX.min(known.len() - PREFIX.len() - 1);
+        if let Some(likely) = known.iter().find(|known| strsim::osa_distance(&name, known) <= distance_max(known)) {
             tracing::warn!(variable = name, likely, "ignoring a variable that looks like a misspelt setting");
         }
     }

@@ -25,7 +25,7 @@
  */
 
 /**
- * @typedef {{name: string} &
+ * @typedef {{name: string, io_driver?: string | null} &
  *   Record<"mem_used" | "mem_limit" | "disk_free" | "fd_used" | "fd_total" | "uptime", number>} BrokerNode
  */
 
@@ -40,7 +40,7 @@
  * @typedef {{
  *   id: number, name: string, address: string, standing: string, reachable: boolean, catalog_leader: boolean,
  *   classic_queues: number, leaders: number, replicas: number, greatest_lag: number, critical_queues: number,
- *   critical_to_catalog: boolean,
+ *   critical_to_catalog: boolean, io_driver: string | null,
  * }} Member
  */
 

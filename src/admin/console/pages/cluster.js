@@ -20,6 +20,7 @@ const NODE_COLUMNS = [
   countColumn("Leaders", "leaders"),
   countColumn("Replicas", "replicas"),
   countColumn("Lag", "greatest_lag"),
+  { title: "I/O driver", minor: true, cell: (node) => node.io_driver ?? "–" },
 ];
 
 /** @type {Column<Named & QueueLocation>[]} */

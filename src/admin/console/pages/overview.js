@@ -76,6 +76,7 @@ function broker(overview, node, shards) {
       Node: isClustered() && node && name(node.name),
       Version: overview.shardmq_version,
       Uptime: node && duration(node.uptime),
+      "I/O driver": node?.io_driver ?? undefined,
       "Busiest shard": node && gauge("Busiest shard", busiest, percent(busiest)),
       Memory:
         node && gauge("Memory", node.mem_used / node.mem_limit, `${bytes(node.mem_used)} of ${bytes(node.mem_limit)}`),
