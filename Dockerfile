@@ -1,4 +1,4 @@
-# Docker's default seccomp profile refuses io_uring. docs/deployment.md says how to run this image.
+# docs/deployment.md says how to run this image.
 
 FROM rust:1.95-trixie AS build
 WORKDIR /src
