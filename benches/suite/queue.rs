@@ -6,7 +6,9 @@ use criterion::{Criterion, Throughput};
 use shardmq::internals::{
     catalog::{Catalog, QueueEntry, QueueSpec, Rules},
     mail::{ConfirmTo, ConsumerOptions, Event, Outbox, Outcome, Settlement},
-    model::{ChannelAddress, ConnectionId, ConsumerAddress, ConsumerId, Message, QueueAddress, QueueKind},
+    model::{
+        ChannelAddress, ConnectionId, ConsumerAddress, ConsumerId, MessageCow, MessageView, QueueAddress, QueueKind,
+    },
     queue::{Context, DeadLetterPublisher, Drops, FlowControl, Queue, Role},
     store::{Limits, Store},
 };
@@ -21,10 +23,12 @@ pub fn bench(criterion: &mut Criterion) {
     // One consumer takes whole runs of messages. Several take turns, and with prefetch 1 wait for each ack.
     for (consumers, prefetch) in [(1, 100), (8, 100), (8, 1)] {
         group.bench_function(format!("consumers_{consumers}/prefetch_{prefetch}"), |bencher| {
-            let (mut rig, parts) = (Rig::new(consumers, prefetch), sample::parts(SMALL_BODY));
+            let (mut rig, mut packed) = (Rig::new(consumers, prefetch), Vec::new());
+            sample::parts(SMALL_BODY).pack(&mut packed);
             bencher.iter(|| {
                 (0..MESSAGES).for_each(|_| {
-                    rig.queue.enqueue(Message::new(&parts), ConfirmTo::Unconfirmed, &mut rig.shard.context())
+                    let message = MessageCow::Borrowed(MessageView::of_packed(&packed));
+                    rig.queue.enqueue(message, ConfirmTo::Unconfirmed, &mut rig.shard.context())
                 });
                 let mut acked = 0;
                 while acked < MESSAGES {

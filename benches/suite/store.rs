@@ -83,7 +83,7 @@ impl Journal {
             MessageParts { flags: Flags::PERSISTENT, ..sample::parts(body) },
         );
         for position in self.position..self.position + messages {
-            self.store.record_enqueued(queue, position, NOW, &Message::new(&parts));
+            self.store.record_enqueued(queue, position, NOW, Message::new(&parts).view());
         }
         self.position += messages;
         self.store.await_confirm();

@@ -126,7 +126,7 @@ impl Broker {
         let mut is_busy = !core.inbox.is_empty();
         for mail in core.inbox.drain(..) {
             match mail {
-                Mail::Batch(batch) => core.shard.receive_batch(batch),
+                Mail::Batch(batch) => core.shard.receive_batches([batch]),
                 Mail::Report(report) => core.shard.receive_report(report),
                 Mail::MigratingConnection(migrating, has_socket) => {
                     core.connections.extend(has_socket.then_some(migrating.id));

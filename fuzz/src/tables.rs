@@ -92,8 +92,8 @@ fn declare_and_route(kind: ExchangeKind, table: Table<'_>) {
         restored.restore(Record::decode(&record.encode()).unwrap()).unwrap();
     }
 
-    let mut copies = Copies::default();
-    let _ = copies.add_from(table);
+    let copies = Copies::of(table).unwrap_or_default();
+    assert!(Copies::may_be_in(table) || (copies.keys.is_empty() && !copies.has_blind));
     let key = ShortStr::truncated("1");
     let message = Routing { key, copies: &copies.keys, headers: table, properties: &[0, 0], serial: 0 };
     let [before, after] = [catalog, restored].map(|catalog| {

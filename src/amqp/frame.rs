@@ -68,6 +68,12 @@ impl<'a> Frame<'a> {
         size.saturating_sub(partial.len())
     }
 
+    /// Whether the frame at the start of `input` has the same payload. It may still differ in other ways.
+    #[inline]
+    pub fn is_repeated_in(&self, input: &[u8]) -> bool {
+        input.get(START_SIZE..).is_some_and(|payload| payload.starts_with(self.payload))
+    }
+
     #[inline]
     pub fn encode(&self, out: &mut Vec<u8>) {
         out.extend_from_slice(&frame_start(self.kind, self.channel, self.payload.len()));

@@ -110,7 +110,7 @@ impl MethodId {
     }
 
     #[inline]
-    const fn to_bytes(self) -> [u8; 4] {
+    pub(super) const fn to_bytes(self) -> [u8; 4] {
         ((self.class as u32) << 16 | self.method as u32).to_be_bytes()
     }
 }

@@ -2,6 +2,8 @@
 //!
 //! Decoding borrows from the input and never allocates. Encoding appends to a `Vec<u8>`.
 
+mod appender;
+mod delivery;
 mod exception;
 mod frame;
 pub mod method;
@@ -9,6 +11,7 @@ mod properties;
 mod table;
 mod wire;
 
+pub use appender::{Appender, append};
 pub use exception::{Exception, ReplyCode};
 pub use frame::{
     ContentHeader, FRAME_END, FRAME_OVERHEAD, Frame, FrameError, FrameKind, PROTOCOL_HEADER, frame_start, write_frame,

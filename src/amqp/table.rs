@@ -49,7 +49,7 @@ pub enum Value<'a> {
 impl<'a> Table<'a> {
     /// Validates `entries`, which is a table's encoding without the length prefix.
     pub fn parse(entries: &'a [u8]) -> Result<Self, DecodeError> {
-        check(Value::Table(Self(entries)), 0).map(|()| Self(entries))
+        check(entries, true, 0).map(|()| Self(entries))
     }
 
     pub fn iter(self) -> impl Iterator<Item = (ShortStr<'a>, Value<'a>)> {
@@ -64,6 +64,12 @@ impl<'a> Table<'a> {
     /// Returns the encoded size in bytes.
     pub fn size(self) -> usize {
         self.0.len()
+    }
+
+    /// Returns the encoding without the length prefix.
+    #[inline]
+    pub fn as_bytes(self) -> &'a [u8] {
+        self.0
     }
 
     /// Validates a table that was built rather than parsed, and so may be nested too deeply.
@@ -185,6 +191,7 @@ impl<'a> Value<'a> {
     }
 
     /// Reads a value without validating the contents of a nested table or array.
+    #[inline(always)]
     fn read_unchecked(reader: &mut Reader<'a>) -> Result<Self, DecodeError> {
         Ok(match reader.read()? {
             b't' => Self::Bool(reader.read::<u8>()? != 0),
@@ -238,12 +245,8 @@ impl<'a> Value<'a> {
     }
 }
 
-fn check(value: Value<'_>, depth: usize) -> Result<(), DecodeError> {
-    let (contents, named) = match value {
-        Value::Table(table) => (table.0, true),
-        Value::Array(array) => (array.0, false),
-        _ => return Ok(()),
-    };
+/// Validates the contents of a table, or of an array if its values are not `named`.
+fn check(contents: &[u8], named: bool, depth: usize) -> Result<(), DecodeError> {
     if depth == NESTING_MAX {
         return Err(DecodeError::NestedTooDeep);
     }
@@ -252,7 +255,17 @@ fn check(value: Value<'_>, depth: usize) -> Result<(), DecodeError> {
         if named {
             reader.read::<ShortStr>()?;
         }
-        check(Value::read_unchecked(&mut reader)?, depth + 1)?;
+        // Most headers are text, and a branch for that is quicker than a jump by the type.
+        if let [b'S', rest @ ..] = reader.rest() {
+            reader = Reader::new(rest);
+            reader.read::<LongStr>()?;
+            continue;
+        }
+        match Value::read_unchecked(&mut reader)? {
+            Value::Table(table) => check(table.0, true, depth + 1)?,
+            Value::Array(array) => check(array.0, false, depth + 1)?,
+            _ => {}
+        }
     }
     Ok(())
 }

@@ -2,7 +2,7 @@
 
 use std::{mem, time::Duration};
 
-use super::deadlines::Deadlines;
+use super::{balancer::Shedding, deadlines::Deadlines};
 use crate::{
     mail::{Move, Outbox},
     model::{ConnectionId, IdMap, ShardId, Timestamp, first_serial},
@@ -11,6 +11,8 @@ use crate::{
 
 /// All shards together allow this many unfinished handshakes.
 const HANDSHAKES_MAX: usize = 16_384;
+/// A read or a write takes about as much CPU time as this many bytes of messages.
+const WORK_PER_CALL: u64 = 4096;
 
 /// The connection is on this shard, or on its way there.
 pub struct OnOtherShard(pub ShardId);
@@ -36,6 +38,8 @@ struct Entry {
     /// It does nothing until it has reached its new shard.
     is_leaving: bool,
     scheduled: Option<Timestamp>,
+    /// This estimates its CPU time, in bytes, since the last [`Connections::reset_work`].
+    work: u64,
 }
 
 impl Connections {
@@ -111,6 +115,7 @@ impl Connections {
                 in_to_flush: false,
                 is_leaving: false,
                 scheduled: None,
+                work: 0,
             }),
         );
         self.touch(id);
@@ -150,12 +155,41 @@ impl Connections {
     /// Returns a connection to change, and marks it to be advanced and flushed. A leaving connection counts as absent.
     #[inline]
     pub(super) fn touch(&mut self, id: ConnectionId) -> Option<&mut Connection> {
+        self.touch_entry(id).map(|entry| &mut entry.connection)
+    }
+
+    pub(super) fn receive(&mut self, id: ConnectionId, input: &[u8], context: &mut Context) {
+        if let Some(entry) = self.touch_entry(id) {
+            entry.work += WORK_PER_CALL + input.len() as u64;
+            entry.connection.receive(input, context);
+        }
+    }
+
+    pub(super) fn reset_work(&mut self) {
+        for entry in self.all.values_mut() {
+            entry.work = 0;
+        }
+    }
+
+    /// Each chosen connection leaves at the end of one of its next turns.
+    pub(super) fn shed(&mut self, shedding: Shedding, now: Timestamp) {
+        let total = self.all.values().map(|entry| entry.work).sum();
+        let movable = self.all.iter().filter(|(_, entry)| entry.work > 0 && entry.connection.may_be_shed(now));
+        for id in shedding.choose(movable.map(|(id, entry)| (entry.work, *id)).collect(), total) {
+            if let Some(connection) = self.touch(id) {
+                connection.shed_to(shedding.to);
+            }
+        }
+    }
+
+    #[inline]
+    fn touch_entry(&mut self, id: ConnectionId) -> Option<&mut Entry> {
         let entry = self.all.get_mut(&id).filter(|entry| !entry.is_leaving)?;
         if !entry.in_to_advance {
             entry.in_to_advance = true;
             self.to_advance.push(id);
         }
-        Some(&mut entry.connection)
+        Some(entry)
     }
 
     pub(super) fn tick(&mut self, context: &mut Context) {
@@ -197,6 +231,9 @@ impl Connections {
     pub(super) fn wrote(&mut self, id: ConnectionId, size: usize, context: &mut Context) -> Option<ShardId> {
         let entry = self.all.get_mut(&id)?;
         entry.in_to_flush = false;
+        if size > 0 {
+            entry.work += WORK_PER_CALL + size as u64;
+        }
         let has_work = entry.connection.wrote(size, context);
         if entry.in_handshakes && (entry.connection.has_opened() || entry.connection.has_ended()) {
             entry.in_handshakes = false;

@@ -4,19 +4,21 @@
 //!
 //! 1. [`Shard::observe`] the time and the catalog after gathering any input, [`Shard::check_lease`], and hand the
 //!    input over;
-//! 2. [`Shard::work`];
+//! 2. [`Shard::work`], and hand the [`Shard::store`]'s work to the disk;
 //! 3. write each of [`Shard::take_touched`] to its socket, and call [`Shard::wrote`];
-//! 4. send what is in the [`Shard::outbox`], and hand the [`Shard::store`]'s work to the disk.
+//! 4. send what is in the [`Shard::outbox`].
 //!
 //! In a cluster, step 4 also sends the packets of [`Shard::peers`].
 //!
 //! After steps 1 and 2, it sends each of [`Shard::take_migrating`] on its way.
 
+mod balancer;
 mod catalog_commit;
 mod checkpoint;
 mod cluster;
 mod connections;
 mod deadlines;
+mod fanout;
 #[cfg(feature = "internals")]
 mod in_flight;
 mod lease;
@@ -32,6 +34,11 @@ use std::{sync::Arc, time::Duration};
 
 #[cfg(feature = "internals")]
 pub use self::in_flight::InFlight;
+use self::{
+    balancer::{Balancer, Step},
+    connections::Connections,
+    migration::Migrations,
+};
 pub use self::{
     catalog_commit::CatalogCommit,
     cluster::{ReplicaReport, replay_wal},
@@ -40,11 +47,10 @@ pub use self::{
     migration::MigratingConnection,
     queues::{Queues, RecoveredShard},
 };
-use self::{connections::Connections, migration::Migrations};
 use crate::{
     catalog::Catalog,
     mail::{Batch, Outbox, PeerEvent, Peers},
-    model::{BootTime, ClientKind, ConnectionId, Name, QueueAddress, Timestamp},
+    model::{BootTime, ClientKind, ConnectionId, CpuLoads, Name, QueueAddress, Timestamp},
     protocol::amqp091::{ConnectionReport, Context, Interest, Output, Reservation, SocketAddresses, Traffic},
     queue::{Drops, QueueReport},
     store::{Report, Store, StoreError},
@@ -62,6 +68,7 @@ pub struct Shard {
     connections: Connections,
     queues: Queues,
     migrations: Migrations,
+    balancer: Balancer,
     load: Load,
     is_shutting_down: bool,
     /// This is the alarm of this node's own disk.
@@ -75,6 +82,7 @@ impl Shard {
             connections: Connections::default(),
             queues,
             migrations: Migrations::default(),
+            balancer: Balancer::default(),
             load: Load::default(),
             is_shutting_down: false,
             alarm: None,
@@ -111,6 +119,18 @@ impl Shard {
         self.queues.set_clock_offset(offset, &self.context.catalog, &mut self.context.outbox, self.context.now);
     }
 
+    /// Call it about ten times a second while the shard works. It may make connections move to a less busy shard.
+    pub fn observe_loads(&mut self, loads: CpuLoads) {
+        if self.context.moves_connections() {
+            match self.balancer.step(self.context.outbox.shard(), &loads) {
+                Step::Nothing => {}
+                Step::Measure => self.connections.reset_work(),
+                Step::Shed(shedding) => self.connections.shed(shedding, self.context.now),
+            }
+        }
+        self.context.loads = loads;
+    }
+
     pub fn connect(&mut self, addresses: SocketAddresses) -> ConnectionId {
         let id = self.connections.add(addresses, &mut self.context);
         if !self.context.catalog.takes_clients() {
@@ -142,9 +162,7 @@ impl Shard {
     }
 
     pub fn receive(&mut self, id: ConnectionId, input: &[u8]) {
-        if let Some(connection) = self.connections.touch(id) {
-            connection.receive(input, &mut self.context);
-        }
+        self.connections.receive(id, input, &mut self.context);
     }
 
     /// `fault` is why the driver has closed the socket, if the peer has not.
@@ -169,12 +187,21 @@ impl Shard {
         self.connections.touch(id);
     }
 
-    pub fn receive_batch(&mut self, batch: Box<Batch>) {
-        self.load.from_other_shards += batch.messages();
-        self.handle(batch);
+    /// The queues dispatch once for all the batches, so that many small ones still make long runs of deliveries.
+    pub fn receive_batches(&mut self, batches: impl IntoIterator<Item = Box<Batch>>) {
+        for batch in batches {
+            self.load.from_other_shards += batch.messages();
+            self.carry_out(batch);
+        }
+        self.queues.dispatch(&self.context.catalog, &mut self.context.outbox, self.context.now);
     }
 
-    fn handle(&mut self, mut batch: Box<Batch>) {
+    fn carry_out_and_dispatch(&mut self, batch: Box<Batch>) {
+        self.carry_out(batch);
+        self.queues.dispatch(&self.context.catalog, &mut self.context.outbox, self.context.now);
+    }
+
+    fn carry_out(&mut self, mut batch: Box<Batch>) {
         if batch.messages() > 0 {
             self.load.batch_sizes.record(batch.messages());
         }
@@ -191,7 +218,7 @@ impl Shard {
             }
         }
 
-        self.queues.handle(&mut batch, &self.context.catalog, &mut self.context.outbox, self.context.now);
+        self.queues.carry_out(&mut batch, &self.context.catalog, &mut self.context.outbox, self.context.now);
         for &id in &batch.slow_consumers {
             if let Some(connection) = self.connections.touch(id) {
                 connection.drop_if_stalled(self.context.now);
@@ -253,12 +280,13 @@ impl Shard {
     }
 
     pub fn work(&mut self) {
+        self.context.outbox.tick(self.context.now);
         self.connections.tick(&mut self.context);
         self.queues.tick(&self.context.catalog, &mut self.context.outbox, self.context.now);
         for _ in 0..ROUNDS_MAX {
             self.advance();
             let Some(batch) = self.context.outbox.take_own_mail() else { break };
-            self.handle(batch);
+            self.carry_out_and_dispatch(batch);
         }
         self.advance();
     }
@@ -305,10 +333,15 @@ impl Shard {
         if self.context.outbox.has_own_mail() || self.connections.any_touched() {
             return Some(Timestamp::default());
         }
-        [self.connections.deadline(), self.queues.deadline(), lease::deadline(&self.context)]
-            .into_iter()
-            .flatten()
-            .min()
+        [
+            self.connections.deadline(),
+            self.queues.deadline(),
+            self.context.outbox.deadline(),
+            lease::deadline(&self.context),
+        ]
+        .into_iter()
+        .flatten()
+        .min()
     }
 
     /// Returns whether stopping now would cut nothing short.
@@ -329,7 +362,7 @@ impl Shard {
             connection.review_access(&mut self.context);
         }
         for batch in [mail, self.migrations.take_held_mail(id)].into_iter().flatten() {
-            self.handle(batch);
+            self.carry_out_and_dispatch(batch);
         }
         // It has missed whatever either shard told all of its connections meanwhile.
         let Some(connection) = self.connections.touch(id) else { return };

@@ -1,6 +1,6 @@
 //! A shard's queues together with their store.
 
-use std::{collections::BTreeSet, sync::Arc, time::Duration};
+use std::{collections::BTreeSet, mem, sync::Arc, time::Duration};
 
 #[cfg(feature = "internals")]
 use super::in_flight::InFlight;
@@ -40,6 +40,8 @@ pub struct Queues {
     replies: PendingReplies,
     memory: Memory,
     checkpoint: Checkpoint,
+    /// The publishes since the last dispatch have added this much to its budget.
+    earned_budget: usize,
     /// This is `None` while nothing has happened since the last housekeeping, so that an idle shard sleeps.
     housekeeping_at: Option<Timestamp>,
     journaled_at_housekeeping: u64,
@@ -105,6 +107,7 @@ impl Queues {
             replies: PendingReplies::default(),
             memory: Memory::default(),
             checkpoint: Checkpoint::new(recovered_shard.journals),
+            earned_budget: 0,
             housekeeping_at: Some(Timestamp::default()),
             journaled_at_housekeeping: 0,
             failed: Vec::new(),
@@ -117,16 +120,23 @@ impl Queues {
         &mut self.shared.store
     }
 
-    /// Carries out the batch's requests.
-    pub fn handle(&mut self, batch: &mut Batch, catalog: &Catalog, outbox: &mut Outbox, now: Timestamp) {
+    /// Carries out the batch's requests. Call [`dispatch`](Self::dispatch) after one or more batches, with the same
+    /// catalog and time.
+    pub fn carry_out(&mut self, batch: &mut Batch, catalog: &Catalog, outbox: &mut Outbox, now: Timestamp) {
         if batch.requests.is_empty() {
             return;
         }
         self.in_cluster(catalog, outbox, now, |cluster, turn| cluster.take_requests(batch, turn));
         let context = self.shared.context(catalog, outbox, now);
         let mut turn = Turn { table: &mut self.table, replies: &mut self.replies, context };
-        turn.handle(&mut batch.requests, &mut batch.published);
+        turn.carry_out(&mut batch.requests, &mut batch.published);
+        self.earned_budget += turn.context.budget.saturating_sub(BUDGET);
         self.housekeeping_at.get_or_insert(now + HOUSEKEEPING_PERIOD);
+    }
+
+    pub fn dispatch(&mut self, catalog: &Catalog, outbox: &mut Outbox, now: Timestamp) {
+        let budget = BUDGET + mem::take(&mut self.earned_budget);
+        self.table.dispatch(&mut Context { budget, ..self.shared.context(catalog, outbox, now) });
     }
 
     pub fn take_peer_event(&mut self, event: PeerEvent, catalog: &Catalog, outbox: &mut Outbox, now: Timestamp) {
@@ -236,7 +246,7 @@ impl Queues {
         let mut context = self.shared.context(catalog, outbox, now);
         for (address, message) in refused {
             match self.table.get_and_mark_dirty(address, catalog, now) {
-                Some(queue) => queue.dispose_of_refused(&message, &mut context),
+                Some(queue) => queue.dispose_of_refused(message.view(), &mut context),
                 None => context.count_drops(address, DropReason::Refused, 1),
             }
         }

@@ -10,7 +10,7 @@ use super::deadlines::Deadlines;
 use crate::{
     catalog::{Catalog, Command, QuorumStatus},
     mail::{ConfirmTo, Reply},
-    model::{ChannelAddress, IdMap, Message, QueueAddress, Timestamp},
+    model::{ChannelAddress, IdMap, QueueAddress, Timestamp},
     queue::{Context, DropReason, Queue, Role},
     store::{Operation, Store},
 };
@@ -177,25 +177,6 @@ impl QueueTable {
             self.to_dispatch.push(address);
         }
         Some(&mut entry.queue)
-    }
-
-    /// Marks the queue dirty and enqueues. It takes a shortcut for all of a batch's messages but the first.
-    #[inline(always)]
-    pub(super) fn enqueue(
-        &mut self,
-        address: QueueAddress,
-        message: Message,
-        confirm_to: ConfirmTo,
-        context: &mut Context<'_>,
-    ) {
-        let queue = match self.live.get_mut(&address) {
-            Some(entry) if entry.in_to_dispatch => Some(&mut entry.queue),
-            _ => self.get_and_mark_dirty(address, context.catalog, context.now),
-        };
-        match queue {
-            Some(queue) => queue.enqueue(message, confirm_to, context),
-            None => self.turn_away(address, confirm_to, context),
-        }
     }
 
     /// A publish for a deleted queue is dropped. While the catalog cannot take the deletion, it is not certain.

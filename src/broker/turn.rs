@@ -1,8 +1,7 @@
-//! Carries out a batch's requests, and has each queue dispatch once at the end.
-
-use std::mem;
+//! Carries out a batch's requests.
 
 use super::{
+    fanout::Fanout,
     pending_replies::{PendingReplies, PendingReply},
     table::QueueTable,
 };
@@ -21,30 +20,27 @@ pub(super) struct Turn<'a> {
 }
 
 impl Turn<'_> {
-    pub(super) fn handle(&mut self, requests: &mut Vec<Request>, published: &mut MessageBuffer) {
+    /// The queues must dispatch before the time or the catalog changes.
+    pub(super) fn carry_out(&mut self, requests: &mut Vec<Request>, published: &mut MessageBuffer) {
         let mut messages = published.take();
         let mut requests = requests.drain(..);
         while let Some(request) = requests.next() {
             let Self { table, context, .. } = self;
             let (catalog, now) = (context.catalog, context.now);
             match request {
-                Request::Publish { queue, confirm_to, count: count @ 2.. } => {
-                    let run = (0..count).zip(&mut messages);
-                    match table.get_and_mark_dirty(queue, catalog, now) {
-                        Some(queue) => {
-                            run.for_each(|(index, message)| queue.enqueue(message, confirm_to.later(index), context))
+                Request::Publish { queue, confirm_to, .. }
+                    if matches!(requests.as_slice().first(), Some(Request::PublishAgain(_))) =>
+                {
+                    Fanout::take(queue, confirm_to, &mut requests, &mut messages).enqueue(table, context);
+                }
+                Request::Publish { queue, confirm_to, count } => match table.get_and_mark_dirty(queue, catalog, now) {
+                    Some(queue) => queue.enqueue_many(&mut messages, count, confirm_to, context),
+                    None => {
+                        for (index, _) in (0..count).zip(&mut messages) {
+                            table.turn_away(queue, confirm_to.later(index), context);
                         }
-                        None => run.for_each(|(index, _)| table.turn_away(queue, confirm_to.later(index), context)),
                     }
-                }
-                Request::Publish { queue: mut address, confirm_to, .. } => {
-                    let message = messages.next().expect("a publish comes with its message");
-                    while let Some(&Request::PublishAgain(next)) = requests.as_slice().first() {
-                        table.enqueue(mem::replace(&mut address, next), message.clone(), confirm_to, context);
-                        requests.next();
-                    }
-                    table.enqueue(address, message, confirm_to, context);
-                }
+                },
                 Request::PublishAgain(_) => unreachable!("it follows a publish, which takes it"),
                 Request::Settle(settlement) => {
                     if let Some(queue) = table.get_and_mark_dirty(settlement.queue, catalog, now) {
@@ -111,7 +107,6 @@ impl Turn<'_> {
                 }
             }
         }
-        self.table.dispatch(&mut self.context);
     }
 
     fn answer(&mut self, from: ChannelAddress, address: QueueAddress, call: QueueCall) {

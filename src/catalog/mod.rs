@@ -39,7 +39,7 @@ pub use self::{
     queue::{QueueEntry, QueueSpec, REPLY_PREFIX},
     record::{Change, Record},
     resource::Resource,
-    route::RouteHop,
+    route::{DecidedBy, RouteHop},
     settings::{Argument, Overflow, QueueSettings, TTL_MAX},
     user::{GUEST, PasswordHash, SaltedDigest, User},
     vhost::{Vhost, VhostNotes, VhostSpec},

@@ -21,6 +21,14 @@ pub struct RouteHop<'a> {
     pub alternate: Option<&'a Name>,
 }
 
+/// What routing has looked at in a message.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum DecidedBy {
+    Keys,
+    /// Its headers, its other properties or chance may have counted too.
+    More,
+}
+
 impl Vhost {
     /// Lists the exchanges that `route` visits, in order. It tries each binding alone, which is far too slow for the
     /// message path.
@@ -63,10 +71,16 @@ impl Vhost {
     /// Replaces the contents of `queues` with the queues that the message reaches, each once. `None` means the default
     /// exchange.
     #[inline(always)]
-    pub fn route(&self, exchange: Option<&Exchange>, message: &Routing<'_>, queues: &mut Vec<QueueAddress>) {
+    pub fn route(
+        &self,
+        exchange: Option<&Exchange>,
+        message: &Routing<'_>,
+        queues: &mut Vec<QueueAddress>,
+    ) -> DecidedBy {
         queues.clear();
         let mut onward = Vec::new();
         let mut groups = self.route_once(exchange, message, queues, &mut onward);
+        let is_by_keys = onward.is_empty() && exchange.is_none_or(|exchange| exchange.router.reads_only_keys());
         if !onward.is_empty() {
             let mut visited: HashSet<_> = exchange.iter().map(|exchange| exchange.spec.name.as_short()).collect();
             while let Some(name) = onward.pop() {
@@ -81,6 +95,7 @@ impl Vhost {
             queues.sort_unstable();
             queues.dedup();
         }
+        if is_by_keys { DecidedBy::Keys } else { DecidedBy::More }
     }
 
     /// Returns how many groups of bindings matched. No queue is repeated within one group.

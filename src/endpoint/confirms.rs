@@ -2,7 +2,7 @@
 //!
 //! Messages that are stored and those that are not never share a barrier, so that the latter never wait for the disk.
 
-use std::{collections::BTreeSet, mem, ops::Range};
+use std::{collections::BTreeSet, iter, mem, ops::Range};
 
 use super::{EndpointEvent, Receipts};
 use crate::{
@@ -74,13 +74,45 @@ impl Confirms {
         let is_stored = queues.iter().any(|queue| queue.stores(is_persistent));
         let cost = message.size() + COST_PER_QUEUE * queues.len();
         let number = self.cover_publish(queues, is_stored, cost, outbox);
-        let confirm_to = match self.mode {
+        outbox.publish(message, queues, self.confirm_to(number));
+        Published { number, cost }
+    }
+
+    #[inline(always)]
+    pub(super) fn publish_more<'a>(
+        &mut self,
+        mut messages: impl Iterator<Item = MessageParts<'a>>,
+        queue: QueueAddress,
+        credit: usize,
+        outbox: &mut Outbox,
+    ) -> (u32, usize) {
+        let mut cost = 0;
+        let within_credit = iter::from_fn(
+            #[inline(always)]
+            || {
+                let message = if cost < credit { messages.next()? } else { return None };
+                cost += message.size() + COST_PER_QUEUE;
+                Some(message)
+            },
+        );
+        let count = outbox.publish_small(within_credit, queue, self.confirm_to(self.last_number + 1));
+        // The open barrier covers this queue already.
+        let covered = self.receipts.cover(&[], false);
+        covered.cost += cost;
+        if self.mode != ConfirmMode::Off {
+            self.last_number += u64::from(count);
+            covered.unconfirmed.end = self.last_number + 1;
+        }
+        (count, cost)
+    }
+
+    #[inline(always)]
+    fn confirm_to(&self, number: u64) -> ConfirmTo {
+        match self.mode {
             ConfirmMode::Off => ConfirmTo::Unconfirmed,
             ConfirmMode::On => ConfirmTo::Confirmed(self.address, number),
             ConfirmMode::WithoutDisplacing => ConfirmTo::Moved(self.address, number),
-        };
-        outbox.publish(message, queues, confirm_to);
-        Published { number, cost }
+        }
     }
 
     pub(super) fn refuse_publish(&mut self, outbox: &mut Outbox) {

@@ -125,6 +125,19 @@ impl<Data> Endpoint<Data> {
         self.confirms.publish(message, queues, outbox)
     }
 
+    /// Sends small messages with the same flags as the last publish, which went to `queue` alone. There must have been no
+    /// flush since. It stops once they cost `credit`, and gives their number and their cost.
+    #[inline(always)]
+    pub fn publish_more<'a>(
+        &mut self,
+        messages: impl Iterator<Item = MessageParts<'a>>,
+        queue: QueueAddress,
+        credit: usize,
+        outbox: &mut Outbox,
+    ) -> (u32, usize) {
+        self.confirms.publish_more(messages, queue, credit, outbox)
+    }
+
     /// Numbers a publish that must go to no queue, and refuses it in its turn among the confirms.
     pub fn refuse_publish(&mut self, outbox: &mut Outbox) {
         self.confirms.refuse_publish(outbox);

@@ -1,7 +1,7 @@
 //! Checks that a user may publish a message, and finds the message's queues.
 
 use crate::{
-    catalog::{Grants, User, Vhost, WithoutLease},
+    catalog::{DecidedBy, Grants, User, Vhost, WithoutLease},
     model::{Body, EnvelopeBuf, Error, Flags, MessageParts, Properties, QueueAddress, ShortStr},
     routing::{Copies, Routing},
 };
@@ -23,6 +23,7 @@ pub struct Routed {
     exchange_id: u64,
     flags: Flags,
     envelope: EnvelopeBuf,
+    decided_by: DecidedBy,
 }
 
 impl<'a> Publish<'a> {
@@ -34,10 +35,10 @@ impl<'a> Publish<'a> {
         properties: &'a Properties<'a>,
         encoded_properties: &'a [u8],
     ) -> Result<Self, Error> {
-        let mut copies = Copies::default();
-        if let Some(headers) = properties.headers {
-            copies.add_from(headers)?;
-        }
+        let copies = match properties.headers {
+            Some(headers) if Copies::may_be_in(headers) => Copies::of(headers)?,
+            _ => Copies::default(),
+        };
         Ok(Self { exchange, routing_key, properties, encoded_properties, copies })
     }
 
@@ -81,9 +82,9 @@ impl<'a> Publish<'a> {
         let exchange = vhost.exchange_to_publish_to(self.exchange)?;
         let mut flags = user.check_properties(self.properties)?;
         flags.set(Flags::BLIND_COPIES, self.copies.has_blind);
-        vhost.route(exchange, &self.routing(serial), queues);
+        let decided_by = vhost.route(exchange, &self.routing(serial), queues);
         let exchange_id = exchange.map_or(0, |exchange| exchange.id);
-        Ok(Routed { exchange_id, flags, envelope: EnvelopeBuf::of_amqp(self.properties) })
+        Ok(Routed { exchange_id, flags, envelope: EnvelopeBuf::of_amqp(self.properties), decided_by })
     }
 
     /// Routes a message of the broker's own. It needs no permission, and may go to an internal exchange.
@@ -125,5 +126,10 @@ impl Routed {
     #[inline]
     pub fn exchange_id(&self) -> u64 {
         self.exchange_id
+    }
+
+    #[inline]
+    pub fn decided_by(&self) -> DecidedBy {
+        self.decided_by
     }
 }

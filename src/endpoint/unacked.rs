@@ -48,14 +48,17 @@ impl Unacked {
         self.runs.insert(run.last_tag, run);
     }
 
-    /// Takes out the one delivery with this tag.
+    /// Takes out the delivery with this tag, and those after it in its run, up to `count_max` in all.
     #[inline]
-    pub fn take(&mut self, tag: u64) -> Option<Run> {
+    pub fn take(&mut self, tag: u64, count_max: u32) -> Option<Run> {
+        if self.runs.first_key_value()?.1.tags().start == tag {
+            return self.take_oldest(tag + u64::from(count_max) - 1);
+        }
         let (&last, run) = self.runs.range_mut(tag..).next()?;
         let before = run.count_before(tag)?;
         let earlier = run.split_off_front(before);
-        let taken = run.split_off_front(1);
-        if tag == last {
+        let taken = run.split_off_front(count_max.min(run.count()));
+        if taken.last_tag == last {
             self.runs.remove(&last);
         }
         if before > 0 {

@@ -3,7 +3,10 @@
 use std::ops::Range;
 
 use super::Log;
-use crate::store::{Operation, Store, first_position};
+use crate::{
+    model::MessageCow,
+    store::{Operation, OperationCow, Store, first_position},
+};
 
 /// An export covers the positions that the log had when the export began.
 pub struct LogExport {
@@ -26,7 +29,13 @@ impl LogExport {
 
     /// Describes the next holes and the run of messages after them. The other replica has the messages before `known`.
     /// Returns false if it has to wait for the disk.
-    pub fn advance(&mut self, log: &mut Log, known: u64, store: &mut Store, mut emit: impl FnMut(Operation)) -> bool {
+    pub fn advance(
+        &mut self,
+        log: &mut Log,
+        known: u64,
+        store: &mut Store,
+        mut emit: impl FnMut(OperationCow<'_>),
+    ) -> bool {
         let Range { start, end } = self.remaining;
         let first = log.next_message(start).map_or(end, |first| first.min(end));
         if start < first {
@@ -46,7 +55,7 @@ impl LogExport {
         }
         let Some(run) = log.peek(first..end) else { return false };
         for (position, entry) in (first..).zip(run.entries()) {
-            emit(Operation::Enqueue { position, at: entry.enqueued_at, message: entry.message.clone() });
+            emit(Operation::Enqueue { position, at: entry.enqueued_at, message: MessageCow::Borrowed(entry.message) });
             self.remaining.start = position + 1;
         }
         true

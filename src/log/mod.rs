@@ -3,19 +3,23 @@
 //! It knows no consumer. A reader keeps its own position, and a removed message leaves a hole. The log keeps its
 //! messages in pages, moves those between memory and segments, and records what a restart needs.
 
+mod chunks;
 mod export;
 mod page;
+mod prefetch;
+mod slot;
 mod slots;
 
 use std::{collections::VecDeque, mem, ops::Range, time::Duration};
 
-pub use self::export::LogExport;
+pub use self::{export::LogExport, slot::EntryView};
 use self::{
     page::{Extent, Page},
-    slots::{Measure, memory_of},
+    slot::SlotRange,
+    slots::{Measure, SizeHint, memory_of},
 };
 use crate::{
-    model::{QueueAddress, Timestamp},
+    model::{Flags, MessageCow, MessageView, PackedRun, QueueAddress, Timestamp},
     store::{Entry, SegmentResult, SegmentSummary, Store, first_position},
 };
 
@@ -29,8 +33,8 @@ const REWRITES_MAX: usize = 256;
 pub struct Log {
     queue: QueueAddress,
     priority: u8,
-    /// The span of the last page that emptied. A busy, short log starts a new page for every batch.
-    span_hint: u8,
+    /// This is from the last page that emptied. A busy, short log starts a new page for every batch.
+    size_hint: SizeHint,
     /// It has records on disk, so checkpoints must include it.
     is_recorded: bool,
     pages: VecDeque<Page>,
@@ -48,7 +52,7 @@ pub struct Run<'a> {
     pub first: u64,
     /// Some of them may be stored.
     pub is_durable: bool,
-    slots: &'a [Option<Entry>],
+    slots: SlotRange<'a>,
 }
 
 /// Where a log is being read, which decides the pages that stay in memory.
@@ -82,12 +86,24 @@ pub struct Usage {
 
 impl<'a> Run<'a> {
     #[inline]
-    pub fn entries(self) -> impl Iterator<Item = &'a Entry> {
-        self.slots.iter().map_while(Option::as_ref)
+    pub fn entries(self) -> impl Iterator<Item = EntryView<'a>> {
+        self.slots.iter().map_while(|entry| entry)
+    }
+
+    /// Gives the sizes of the first messages, as far as they are packed and have none of these flags. It reads none.
+    #[inline]
+    pub fn packed_sizes(self, without: Flags) -> impl Iterator<Item = usize> {
+        self.slots.packed_sizes(without)
+    }
+
+    /// Gives the first `count` of those messages in a few pieces, each with the sizes of its messages.
+    #[inline]
+    pub fn packed_pieces(self, count: usize) -> impl Iterator<Item = (&'a [u8], impl Iterator<Item = u32>)> {
+        self.slots.packed_pieces(count)
     }
 
     #[inline]
-    pub fn first_entry(self) -> &'a Entry {
+    pub fn first_entry(self) -> EntryView<'a> {
         self.entries().next().expect("a run has a message")
     }
 }
@@ -99,7 +115,7 @@ impl Log {
         Self {
             queue,
             priority,
-            span_hint: 0,
+            size_hint: SizeHint::default(),
             is_recorded: false,
             pages: VecDeque::new(),
             end,
@@ -129,34 +145,67 @@ impl Log {
 
     /// `position` is at or after the end. If the queue stores such a message, the caller has recorded it.
     #[inline(always)]
-    pub fn append(&mut self, position: u64, entry: Entry, store: &mut Store) {
+    pub fn append(&mut self, position: u64, message: MessageCow<'_>, at: Timestamp, store: &mut Store) {
+        match message {
+            MessageCow::Borrowed(view) if view.owner().is_none() => self.append_unowned(position, view, at, store),
+            message => self.append_whole(position, Entry { message: message.into_owned(), enqueued_at: at }, store),
+        }
+    }
+
+    /// Like [`append`](Self::append), for messages at consecutive positions.
+    #[inline(always)]
+    pub fn append_run(&mut self, mut position: u64, mut run: PackedRun<'_>, at: Timestamp, store: &mut Store) {
+        let is_durable = self.queue.stores(run.flags().contains(Flags::PERSISTENT));
+        while let Some(first) = run.first() {
+            // A message that fits in the last chunk takes no more memory.
+            let fits_chunk = self.pages.back().is_some_and(|page| first.size() <= page.slots().spare_memory());
+            let page = self.page_for(position, if fits_chunk { 0 } else { first.size() }, store);
+            page.push_packed(position, &mut run, at, is_durable, store);
+            position = page.end();
+        }
+        self.end = position;
+        self.is_recorded |= is_durable;
+    }
+
+    fn append_unowned(&mut self, position: u64, message: MessageView<'_>, at: Timestamp, store: &mut Store) {
+        match PackedRun::starting(message.as_packed(), &[message.size() as u32]) {
+            Some(run) => self.append_run(position, run, at, store),
+            None => self.append_whole(position, Entry { message: message.to_message(), enqueued_at: at }, store),
+        }
+    }
+
+    #[inline(always)]
+    fn append_whole(&mut self, position: u64, entry: Entry, store: &mut Store) {
         let is_durable = self.queue.stores(entry.message.view().is_persistent());
-        let memory = memory_of(&entry.message);
+        let memory = memory_of(entry.message.view());
         if memory >= store.shared_bodies.size_min
             && let Some(id) = store.shared_body_for(&entry)
         {
             self.pages.push_back(Page::with_shared_body(id, position, entry, is_durable, store));
         } else {
-            let page = match self.pages.back_mut() {
-                Some(page)
-                    if page.end() >= self.discarded_end && page.has_room_for(position, memory, store.limits.page) =>
-                {
-                    page
-                }
-                _ => self.add_page(position),
-            };
-            page.push(position, entry, is_durable, store);
+            self.page_for(position, memory, store).push(position, entry, is_durable, store);
         }
         self.end = position + 1;
         self.is_recorded |= is_durable;
     }
 
-    fn add_page(&mut self, first: u64) -> &mut Page {
+    /// Gives the last page, which is a new one unless that has room for a message of this much `memory`.
+    #[inline(always)]
+    fn page_for(&mut self, position: u64, memory: usize, store: &Store) -> &mut Page {
+        let takes_it =
+            |page: &Page| page.end() >= self.discarded_end && page.has_room_for(position, memory, store.limits.page);
+        if !self.pages.back().is_some_and(takes_it) {
+            self.add_page(position);
+        }
+        self.pages.back_mut().expect("there is a page now")
+    }
+
+    fn add_page(&mut self, first: u64) {
         if self.pages.capacity() == 0 {
             // Most logs never have a second page.
             self.pages.reserve_exact(1);
         }
-        self.pages.push_back_mut(Page::new(first, mem::take(&mut self.span_hint).into()))
+        self.pages.push_back(Page::new(first, mem::take(&mut self.size_hint)));
     }
 
     /// Appends a segment that recovery has found.
@@ -200,7 +249,7 @@ impl Log {
             }
         }
         if !emptied.is_empty() {
-            self.span_hint = self.pages[emptied.start].slots().span().try_into().unwrap_or(u8::MAX);
+            self.size_hint = self.pages[emptied.start].slots().size_hint();
             for page in self.pages.drain(emptied) {
                 self.discarded_end = self.discarded_end.max(page.end());
                 page.discard(self.queue, store);
@@ -346,7 +395,7 @@ impl Log {
         };
         self.pages.iter().enumerate().filter(is_candidate).map(move |(index, page)| {
             let (size, is_on_disk) = (page.slots().memory(), page.is_on_disk());
-            let is_young = |(_, entry): (u64, &Entry)| now.since(entry.enqueued_at) < REMOVAL_TIME_USUAL;
+            let is_young = |(_, entry): (u64, EntryView<'_>)| now.since(entry.enqueued_at) < REMOVAL_TIME_USUAL;
             let will_be_removed = index < reading && page.entries().next().is_some_and(is_young);
             let is_worth_writing = size >= store.limits.segment_min && !will_be_removed;
             let is_cold = !in_demand.contains(&index) && (is_on_disk || is_worth_writing);

@@ -2,9 +2,12 @@
 
 use std::ops::Range;
 
-use super::slots::{Slots, memory_of};
+use super::{
+    slot::EntryView,
+    slots::{SizeHint, Slots, memory_of},
+};
 use crate::{
-    model::QueueAddress,
+    model::{PackedRun, QueueAddress, Timestamp},
     store::{
         Bookmark, Entry, Footprint, Job, Loaded, NewSegment, SPAN_MAX, SegmentId, SegmentSize, SegmentSummary,
         SharedBodyId, Store, Wanted,
@@ -62,8 +65,8 @@ enum Task {
 }
 
 impl Page {
-    pub(super) fn new(first: u64, capacity: usize) -> Self {
-        Self::with_slots(first, Slots::with_capacity(capacity))
+    pub(super) fn new(first: u64, hint: SizeHint) -> Self {
+        Self::with_slots(first, Slots::new(hint))
     }
 
     pub(super) fn with_shared_body(
@@ -73,7 +76,7 @@ impl Page {
         is_durable: bool,
         store: &mut Store,
     ) -> Self {
-        let mut page = Self { shared_body: Some(id), is_durable, ..Self::new(position, 1) };
+        let mut page = Self { shared_body: Some(id), is_durable, ..Self::new(position, SizeHint::default()) };
         page.account_for(store, |page| _ = page.slots.push(0, entry));
         page
     }
@@ -137,7 +140,7 @@ impl Page {
     }
 
     /// The messages that are in memory, with their positions.
-    pub(super) fn entries(&self) -> impl Iterator<Item = (u64, &Entry)> {
+    pub(super) fn entries(&self) -> impl Iterator<Item = (u64, EntryView<'_>)> {
         self.slots.entries().map(|(index, entry)| (self.first + index as u64, entry))
     }
 
@@ -151,6 +154,21 @@ impl Page {
     #[inline(always)]
     pub(super) fn push(&mut self, position: u64, entry: Entry, is_durable: bool, store: &mut Store) {
         store.resident += self.slots.push((position - self.first) as usize, entry);
+        self.is_durable |= is_durable;
+    }
+
+    /// Takes at least one message off the `run`.
+    #[inline(always)]
+    pub(super) fn push_packed(
+        &mut self,
+        position: u64,
+        run: &mut PackedRun<'_>,
+        at: Timestamp,
+        is_durable: bool,
+        store: &mut Store,
+    ) {
+        let room = store.limits.page.saturating_sub(self.slots.memory());
+        store.resident += self.slots.push_packed((position - self.first) as usize, run, at, room);
         self.is_durable |= is_durable;
     }
 
@@ -270,21 +288,23 @@ impl Page {
         }
         let old = || {
             let old = self.entries().take_while(|(position, _)| *position < end);
-            old.filter(|(_, entry)| entry.message.view().is_persistent())
+            old.filter(|(_, entry)| entry.message.is_persistent())
         };
-        let size: usize = old().map(|(_, entry)| memory_of(&entry.message)).sum();
+        let size: usize = old().map(|(_, entry)| memory_of(entry.message)).sum();
         if size >= COPIED_SEGMENTS_MAX * store.limits.segment_min {
             return self.write(queue, store);
         }
         for (position, entry) in old() {
-            store.record_enqueued(queue, position, entry.enqueued_at, &entry.message);
+            store.record_enqueued(queue, position, entry.enqueued_at, entry.message);
         }
     }
 
     fn write(&mut self, queue: QueueAddress, store: &mut Store) {
         if self.task == Task::None {
             self.task = Task::Write { evicts: false };
-            let entries = self.entries().map(|(position, entry)| (position, entry.clone())).collect();
+            // The job must share the messages, because a copy for it would take memory that nothing accounts for.
+            self.account_for(store, |page| page.slots.unpack());
+            let entries = self.entries().map(|(position, entry)| (position, entry.to_entry())).collect();
             let segment = NewSegment { id: self.segment_id(queue), span: self.slots.span(), entries };
             store.write_segment(queue, segment, self.shared_body);
         }
@@ -297,10 +317,7 @@ impl Page {
         change(self);
         let (before, after) = match self.shared_body {
             None => (before, self.footprint()),
-            Some(id) => {
-                let entry = self.entries().next().map(|(_, entry)| entry);
-                store.shared_bodies.account(id, entry, before, self.footprint())
-            }
+            Some(id) => store.shared_bodies.account(id, self.slots.sole_entry(), before, self.footprint()),
         };
         store.resident = store.resident + after.resident - before.resident;
         store.evicting = store.evicting + after.evicting - before.evicting;

@@ -2,14 +2,18 @@
 
 use std::{mem, ops::Range};
 
+use super::{
+    chunks::Chunks,
+    slot::{EntryView, Slot, SlotRange},
+};
 use crate::{
-    model::Message,
-    store::{Entry, Holes},
+    model::{MessageView, PackedRun, Timestamp},
+    store::{Entry, Holes, SPAN_MAX},
 };
 
 /// Roughly what the allocator and the reference count add to a message.
 const MESSAGE_OVERHEAD: usize = 40;
-const SLOT_SIZE: usize = size_of::<Option<Entry>>();
+const SLOT_SIZE: usize = size_of::<Slot>();
 
 /// Positions are given as indices from the page's first.
 #[derive(Default)]
@@ -21,7 +25,8 @@ pub(super) struct Slots {
     start: u32,
     /// The live messages that are only on disk.
     paged_out: u32,
-    in_memory: Vec<Option<Entry>>,
+    in_memory: Vec<Slot>,
+    chunks: Chunks,
     /// This is kept only while some message is paged out. Otherwise every empty slot is a hole.
     holes: Holes,
     memory: usize,
@@ -30,6 +35,13 @@ pub(super) struct Slots {
     body_size_paged_out: u64,
     /// Some message has been counted in that way.
     is_size_estimated: bool,
+}
+
+/// The size that a log expects its next page to reach.
+#[derive(Clone, Copy, Default)]
+pub(super) struct SizeHint {
+    span: u8,
+    chunk_size: u16,
 }
 
 /// The messages among some positions.
@@ -41,13 +53,18 @@ pub struct Measure {
 }
 
 #[inline]
-pub(super) fn memory_of(message: &Message) -> usize {
-    message.view().size() + MESSAGE_OVERHEAD
+pub(super) fn memory_of(message: MessageView<'_>) -> usize {
+    message.size() + MESSAGE_OVERHEAD
 }
 
 impl Slots {
-    pub(super) fn with_capacity(capacity: usize) -> Self {
-        Self { in_memory: Vec::with_capacity(capacity), ..Self::default() }
+    pub(super) fn new(hint: SizeHint) -> Self {
+        let (in_memory, chunks) = (Vec::with_capacity(hint.span.into()), Chunks::new(hint.chunk_size));
+        Self { in_memory, chunks, ..Self::default() }
+    }
+
+    pub(super) fn size_hint(&self) -> SizeHint {
+        SizeHint { span: self.span.try_into().unwrap_or(u8::MAX), chunk_size: self.chunks.wanted_size() }
     }
 
     pub(super) fn on_disk(span: u32, live: u32, holes: Holes, body_size: u64, is_size_estimated: bool) -> Self {
@@ -82,6 +99,12 @@ impl Slots {
         self.memory
     }
 
+    /// This much of the [`memory`](Self::memory) waits for more messages.
+    #[inline]
+    pub(super) fn spare_memory(&self) -> usize {
+        self.chunks.spare_size()
+    }
+
     pub(super) fn body_size(&self) -> u64 {
         self.body_size_in_memory + self.body_size_paged_out
     }
@@ -99,7 +122,7 @@ impl Slots {
 
     #[inline]
     pub(super) fn is_in_memory(&self, index: usize) -> bool {
-        self.in_memory.get(index.wrapping_sub(self.start as usize)).is_some_and(Option::is_some)
+        self.in_memory.get(index.wrapping_sub(self.start as usize)).is_some_and(Slot::is_filled)
     }
 
     #[inline]
@@ -116,13 +139,18 @@ impl Slots {
 
     /// The slots of those `indices` that are among the [`loaded`](Self::loaded) ones.
     #[inline]
-    pub(super) fn slice(&self, indices: Range<usize>) -> &[Option<Entry>] {
-        &self.in_memory[self.clip(indices)]
+    pub(super) fn slice(&self, indices: Range<usize>) -> SlotRange<'_> {
+        SlotRange { slots: &self.in_memory[self.clip(indices)], chunks: &self.chunks }
     }
 
     /// The messages that are in memory, with their indices.
-    pub(super) fn entries(&self) -> impl Iterator<Item = (usize, &Entry)> {
-        self.loaded().zip(&self.in_memory).filter_map(|(index, slot)| Some((index, slot.as_ref()?)))
+    pub(super) fn entries(&self) -> impl Iterator<Item = (usize, EntryView<'_>)> {
+        self.loaded().zip(self.slice(self.loaded()).iter()).filter_map(|(index, entry)| Some((index, entry?)))
+    }
+
+    /// Gives the message of a page that has only one, with an allocation of its own.
+    pub(super) fn sole_entry(&self) -> Option<&Entry> {
+        if let [Slot::Whole(entry)] = &self.in_memory[..] { Some(entry) } else { None }
     }
 
     pub(super) fn holes(&self) -> Holes {
@@ -144,7 +172,7 @@ impl Slots {
         let (mut count, mut body_size) = (0, 0);
         for entry in self.slice(indices.clone()).iter().flatten() {
             count += 1;
-            body_size += entry.message.view().body_size();
+            body_size += entry.message.body_size();
         }
         if self.paged_out == 0 {
             return Measure { messages: count, body_size, is_estimate: false };
@@ -161,14 +189,47 @@ impl Slots {
     /// Adds a message after all others, to a page that has never been evicted. Gives the memory that this took.
     #[inline(always)]
     pub(super) fn push(&mut self, index: usize, entry: Entry) -> usize {
-        let added = memory_of(&entry.message) + (index + 1 - self.in_memory.len()) * SLOT_SIZE;
+        let added = memory_of(entry.message.view()) + (index + 1 - self.in_memory.len()) * SLOT_SIZE;
         if index > self.in_memory.len() {
-            self.in_memory.resize_with(index, || None);
+            self.in_memory.resize(index, Slot::Empty);
         }
         self.body_size_in_memory += entry.message.view().body_size();
-        self.in_memory.push(Some(entry));
+        self.in_memory.push(Slot::Whole(entry));
         self.span = self.in_memory.len() as u32;
         self.live += 1;
+        self.memory += added;
+        added
+    }
+
+    /// Like [`push`](Self::push), for as many of the `run`'s messages as fit in a chunk of at most `size_max` bytes, and
+    /// at least one. It takes them off the run.
+    #[inline(always)]
+    pub(super) fn push_packed(
+        &mut self,
+        index: usize,
+        run: &mut PackedRun<'_>,
+        at: Timestamp,
+        size_max: usize,
+    ) -> usize {
+        let span_before = self.in_memory.len();
+        if index > span_before {
+            self.in_memory.resize(index, Slot::Empty);
+        }
+        let mut body_size = 0;
+        let mut added = self.chunks.add(
+            run,
+            SPAN_MAX as usize - index,
+            size_max,
+            #[inline(always)]
+            |place| {
+                body_size += u64::from(place.body_size);
+                self.in_memory.push(Slot::Packed(place, at));
+            },
+        );
+        added += (self.in_memory.len() - span_before) * SLOT_SIZE;
+        self.body_size_in_memory += body_size;
+        self.span = self.in_memory.len() as u32;
+        self.live += self.span - index as u32;
         self.memory += added;
         added
     }
@@ -180,16 +241,44 @@ impl Slots {
         }
         let clipped = self.clip(indices);
         let slots = &mut self.in_memory[clipped];
-        // There are two passes, so that no reference count keeps the processor from overlapping the cache misses.
-        for entry in slots.iter().flatten() {
-            self.live -= 1;
-            self.memory -= memory_of(&entry.message);
-            self.body_size_in_memory -= entry.message.view().body_size();
+        let (mut count, mut memory, mut body_size, mut has_whole) = (0, 0, 0, false);
+        for slot in &mut *slots {
+            match *slot {
+                Slot::Empty => continue,
+                Slot::Packed(place, _) => {
+                    memory += self.chunks.remove(place);
+                    body_size += u64::from(place.body_size);
+                    *slot = Slot::Empty;
+                }
+                Slot::Whole(Entry { ref message, .. }) => {
+                    memory += memory_of(message.view());
+                    body_size += message.view().body_size();
+                    has_whole = true;
+                }
+            }
+            count += 1;
         }
-        slots.fill_with(|| None);
+        // This is a second pass, so that no reference count keeps the processor from overlapping the cache misses.
+        if has_whole {
+            slots.fill_with(Slot::default);
+        }
+        self.live -= count;
+        self.memory -= memory;
+        self.body_size_in_memory -= body_size;
         if self.live == self.paged_out {
             self.in_memory = Vec::new();
             self.memory = 0;
+        }
+    }
+
+    /// Gives each packed message an allocation of its own, which can be shared.
+    pub(super) fn unpack(&mut self) {
+        for slot in &mut self.in_memory {
+            if let Slot::Packed(place, enqueued_at) = *slot {
+                let message = MessageView::of_packed(self.chunks.bytes(place, place)).to_message();
+                self.memory = self.memory + memory_of(message.view()) - self.chunks.remove(place);
+                *slot = Slot::Whole(Entry { message, enqueued_at });
+            }
         }
     }
 
@@ -202,27 +291,28 @@ impl Slots {
     pub(super) fn load(&mut self, entries: impl Iterator<Item = (usize, Entry)>) {
         let is_paged_out =
             |index: usize| index < self.span as usize && self.is_live(index) && !self.is_in_memory(index);
-        let mut entries: Vec<_> = entries.filter(|(index, _)| is_paged_out(*index)).collect();
+        let entries: Vec<_> = entries.filter(|(index, _)| is_paged_out(*index)).collect();
         for (_, entry) in &entries {
             let body_size = entry.message.view().body_size();
             self.paged_out -= 1;
             self.body_size_paged_out = self.body_size_paged_out.saturating_sub(body_size);
             self.body_size_in_memory += body_size;
-            self.memory += memory_of(&entry.message);
+            self.memory += memory_of(entry.message.view());
         }
         self.forget_disk_if_unneeded();
 
         // The slots cover only the messages in memory, so that a reader's settled ones cost nothing.
         self.memory -= self.in_memory.len() * SLOT_SIZE;
         let earlier = self.loaded().zip(mem::take(&mut self.in_memory));
-        entries.extend(earlier.filter_map(|(index, slot)| Some((index, slot?))));
+        let loaded = entries.into_iter().map(|(index, entry)| (index, Slot::Whole(entry)));
+        let entries: Vec<_> = loaded.chain(earlier.filter(|(_, slot)| slot.is_filled())).collect();
         let start = entries.iter().map(|(index, _)| *index).min().unwrap_or(0);
         let end = entries.iter().map(|(index, _)| index + 1).max().unwrap_or(0);
         self.start = start as u32;
-        self.in_memory = vec![None; end - start];
+        self.in_memory = vec![Slot::Empty; end - start];
         self.memory += self.in_memory.len() * SLOT_SIZE;
-        for (index, entry) in entries {
-            self.in_memory[index - start] = Some(entry);
+        for (index, slot) in entries {
+            self.in_memory[index - start] = slot;
         }
     }
 

@@ -1,44 +1,22 @@
 //! Collects a turn's mail into one batch for each shard.
 
 use std::{
-    borrow::Borrow,
     mem,
     net::IpAddr,
     sync::{Arc, Weak},
 };
 
 use super::{
-    ConfirmTo, Delivery, Event, MessageBuffer, MessageReader, QueueCall, Recipient, Reply, Request, Settlement,
+    Batch, ConfirmTo, Delivery, Event, Move, QueueCall, Recipient, Reply, Request, Settlement, batch::SpareBatches,
+    lazy_credit::LazyCredit,
 };
 use crate::{
     catalog::{Command, User},
-    model::{ChannelAddress, ClientKind, ConnectionId, IdMap, Message, MessageParts, Name, QueueAddress, ShardId},
+    model::{
+        Body, ChannelAddress, ClientKind, ConnectionId, IdMap, Message, MessageCow, MessageParts, Name,
+        PACKED_SIZE_MAX, QueueAddress, ShardId, Timestamp,
+    },
 };
-
-/// This many emptied batches are kept for their buffers, which would otherwise grow from nothing in every turn.
-const SPARE_BATCHES_MAX: usize = 4;
-/// A batch that a burst has grown beyond this size is freed, or it would keep that memory for good.
-const SPARE_SIZE_MAX: usize = 8 << 20;
-
-#[derive(Default)]
-pub struct Batch {
-    pub requests: Vec<Request>,
-    pub published: MessageBuffer,
-    pub events: Vec<(ChannelAddress, Event)>,
-    pub delivered: MessageBuffer,
-    pub moves: Vec<Move>,
-    /// These connections hold delivery memory that others wait for. They may have ended or moved since.
-    pub slow_consumers: Vec<ConnectionId>,
-    last_publish: u64,
-}
-
-/// What shards tell each other about a connection that moves. `broker/migration.rs` has the steps.
-#[derive(Clone, Copy)]
-pub enum Move {
-    Leaving { connection: ConnectionId, from: ShardId, to: ShardId },
-    Redirected(ConnectionId),
-    Ended(ConnectionId),
-}
 
 /// A change for the catalog's writer.
 pub struct CatalogRequest {
@@ -72,6 +50,20 @@ impl Credentials {
     }
 }
 
+#[derive(Clone, Copy, Default)]
+pub struct PublishCounts {
+    pub messages: u64,
+    /// Each message counts once for each of its queues.
+    pub copies: u64,
+}
+
+impl PublishCounts {
+    #[must_use]
+    pub fn since(self, earlier: Self) -> Self {
+        Self { messages: self.messages - earlier.messages, copies: self.copies - earlier.copies }
+    }
+}
+
 pub struct Outbox {
     shard: ShardId,
     shard_count: usize,
@@ -79,37 +71,13 @@ pub struct Outbox {
     batches: Vec<Option<Box<Batch>>>,
     /// The other shards that have a batch, so that a turn's cost does not grow with the shard count.
     addressed: Vec<ShardId>,
-    #[allow(clippy::vec_box, reason = "batches travel boxed")]
-    spares: Vec<Box<Batch>>,
+    spares: SpareBatches,
+    lazy_credit: LazyCredit,
     /// Where the connections that have moved are now. Every shard knows them all.
     moved: IdMap<ConnectionId, ShardId>,
-    publishes: u64,
+    counts: PublishCounts,
     catalog_requests: Vec<CatalogRequest>,
     logins: Vec<LoginRequest>,
-}
-
-impl Batch {
-    /// Adds an event from another batch, together with its messages.
-    pub fn keep(&mut self, to: ChannelAddress, event: Event, messages: &mut MessageReader<'_>) {
-        if let Event::Deliver(delivery) = &event {
-            for message in messages.take(delivery.span.count as usize) {
-                self.delivered.add(&message.to_message(), false);
-            }
-        }
-        self.events.push((to, event));
-    }
-
-    /// Gives the capacity in bytes.
-    fn capacity(&self) -> usize {
-        self.requests.capacity() * size_of::<Request>()
-            + self.events.capacity() * size_of::<(ChannelAddress, Event)>()
-            + self.published.capacity()
-            + self.delivered.capacity()
-    }
-
-    pub fn messages(&self) -> u64 {
-        (self.published.len() + self.delivered.len()) as u64
-    }
 }
 
 impl Outbox {
@@ -120,9 +88,10 @@ impl Outbox {
             shard_count,
             batches,
             addressed: Vec::new(),
-            spares: Vec::new(),
+            spares: SpareBatches::default(),
+            lazy_credit: LazyCredit::default(),
             moved: IdMap::default(),
-            publishes: 0,
+            counts: PublishCounts::default(),
             catalog_requests: Vec::new(),
             logins: Vec::new(),
         }
@@ -212,8 +181,9 @@ impl Outbox {
 
     #[inline(always)]
     pub fn publish(&mut self, parts: &MessageParts<'_>, queues: &[QueueAddress], confirm_to: ConfirmTo) {
-        self.publishes += 1;
-        let publish = self.publishes;
+        self.counts.messages += 1;
+        self.counts.copies += queues.len() as u64;
+        let publish = self.counts.messages;
         let own_shard = self.shard;
         for &queue in queues {
             let batch = self.batch(queue.shard());
@@ -221,17 +191,40 @@ impl Outbox {
                 batch.requests.push(Request::PublishAgain(queue));
             } else {
                 batch.last_publish = publish;
-                batch.published.add_parts(parts, queue.shard() != own_shard);
-                match batch.requests.last_mut() {
-                    Some(Request::Publish { queue: last, confirm_to: first, count })
-                        if *last == queue && queues.len() == 1 && first.later(*count) == confirm_to =>
-                    {
-                        *count += 1
-                    }
-                    _ => batch.requests.push(Request::Publish { queue, confirm_to, count: 1 }),
+                let is_alone_and_small = queues.len() == 1 && parts.size() <= PACKED_SIZE_MAX;
+                if matches!(parts.body, Body::Copied(_)) && (is_alone_and_small || queue.shard() != own_shard) {
+                    batch.published.pack_parts(parts);
+                } else {
+                    batch.published.push(Message::new(parts));
+                }
+                if queues.len() == 1 {
+                    batch.add_publishes(queue, confirm_to, 1);
+                } else {
+                    batch.requests.push(Request::Publish { queue, confirm_to, count: 1 });
                 }
             }
         }
+    }
+
+    /// Publishes messages of at most [`PACKED_SIZE_MAX`] bytes, and gives their number. `confirm_to` is the first one's.
+    #[inline(always)]
+    pub fn publish_small<'a>(
+        &mut self,
+        messages: impl Iterator<Item = MessageParts<'a>>,
+        queue: QueueAddress,
+        confirm_to: ConfirmTo,
+    ) -> u32 {
+        let (batch, mut count) = (self.batch(queue.shard()), 0);
+        for parts in messages {
+            batch.published.pack_parts(&parts);
+            count += 1;
+        }
+        if count > 0 {
+            batch.add_publishes(queue, confirm_to, count);
+        }
+        self.counts.messages += u64::from(count);
+        self.counts.copies += u64::from(count);
+        count
     }
 
     #[inline]
@@ -274,17 +267,54 @@ impl Outbox {
 
     /// `messages` are those of `delivery.span`.
     #[inline]
-    pub fn deliver(
+    pub fn deliver<'a>(
         &mut self,
         to: ChannelAddress,
         delivery: Delivery,
-        messages: impl Iterator<Item = impl Borrow<Message>>,
+        messages: impl Iterator<Item = MessageCow<'a>>,
     ) {
         let shard = self.shard_of(to.connection);
         let crosses_shards = shard != self.shard;
         let batch = self.batch(shard);
-        messages.for_each(|message| batch.delivered.add(message.borrow(), crosses_shards));
+        messages.for_each(|message| batch.delivered.add(message.view(), crosses_shards));
         batch.events.push((to, Event::Deliver(delivery)));
+    }
+
+    /// Like [`deliver`](Self::deliver), for pieces that each have packed messages and their sizes.
+    #[inline]
+    pub fn deliver_packed<'a>(
+        &mut self,
+        to: ChannelAddress,
+        delivery: Delivery,
+        pieces: impl Iterator<Item = (&'a [u8], impl Iterator<Item = u32>)>,
+    ) {
+        let batch = self.batch(self.shard_of(to.connection));
+        for (bytes, sizes) in pieces {
+            batch.delivered.add_packed(bytes, sizes);
+        }
+        batch.events.push((to, Event::Deliver(delivery)));
+    }
+
+    /// Tells `shard` that the connection's socket has taken deliveries of this cost. A small amount waits for other mail
+    /// to that shard, or for the [`deadline`](Self::deadline).
+    pub fn return_credit(&mut self, shard: ShardId, connection: ConnectionId, cost: usize, now: Timestamp) {
+        let has_mail = self.batches[usize::from(shard)].is_some();
+        if has_mail || !self.lazy_credit.try_hold(shard, connection, cost, now) {
+            self.request(shard, Request::Drained { connection, cost });
+        }
+    }
+
+    /// Returns when [`tick`](Self::tick) is next due.
+    pub fn deadline(&self) -> Option<Timestamp> {
+        self.lazy_credit.deadline()
+    }
+
+    pub fn tick(&mut self, now: Timestamp) {
+        if self.deadline().is_some_and(|deadline| deadline <= now) {
+            for shard in self.lazy_credit.shards() {
+                self.wake(shard);
+            }
+        }
     }
 
     /// Gives a shard a turn even if there is no mail for it.
@@ -310,7 +340,11 @@ impl Outbox {
 
     /// Counts the publishes so far, so it differs from one publish to the next.
     pub fn publishes(&self) -> u64 {
-        self.publishes
+        self.counts.messages
+    }
+
+    pub fn publish_counts(&self) -> PublishCounts {
+        self.counts
     }
 
     pub fn has_own_mail(&self) -> bool {
@@ -330,27 +364,25 @@ impl Outbox {
         mem::take(&mut self.catalog_requests)
     }
 
-    pub fn recycle(&mut self, mut batch: Box<Batch>) {
-        if self.spares.len() < SPARE_BATCHES_MAX && batch.capacity() <= SPARE_SIZE_MAX {
-            batch.requests.clear();
-            batch.published.clear();
-            batch.events.clear();
-            batch.delivered.clear();
-            batch.moves.clear();
-            batch.slow_consumers.clear();
-            batch.last_publish = 0;
-            self.spares.push(batch);
-        }
+    pub fn recycle(&mut self, batch: Box<Batch>) {
+        self.spares.keep(batch, self.shard_count);
     }
 
     #[inline(always)]
     fn batch(&mut self, shard: ShardId) -> &mut Batch {
-        let remote = self.remote_address();
-        self.batches[usize::from(shard)].get_or_insert_with(|| {
-            if shard != self.shard && shard != remote {
-                self.addressed.push(shard);
-            }
-            self.spares.pop().unwrap_or_default()
-        })
+        if self.batches[usize::from(shard)].is_none() {
+            self.begin_batch(shard);
+        }
+        self.batches[usize::from(shard)].as_mut().expect("it has been begun")
+    }
+
+    #[inline(never)]
+    fn begin_batch(&mut self, shard: ShardId) {
+        if shard != self.shard && shard != self.remote_address() {
+            self.addressed.push(shard);
+        }
+        let mut batch = self.spares.take();
+        self.lazy_credit.release(shard, &mut batch.requests);
+        self.batches[usize::from(shard)] = Some(batch);
     }
 }

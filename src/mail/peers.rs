@@ -5,15 +5,17 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    mem,
+    io, mem,
 };
 
 use serde::{Serialize, de::DeserializeOwned};
 
 use crate::model::{FeatureLevel, NodeId, ReplicaId, ShardId, Timestamp};
 
-/// A packet is full at this size. Its last message may exceed it.
-const PACKET_SIZE: usize = 1 << 20;
+/// A packet is full at this size. Its last message may exceed it. Larger packets would be copied as they grow.
+const PACKET_SIZE: usize = 128 << 10;
+/// This is room for the small fields that follow a large one.
+const TRAILER_SIZE: usize = 256;
 
 #[derive(Debug, Clone, Copy)]
 pub struct PeerLink {
@@ -145,7 +147,24 @@ impl Peers {
 }
 
 pub fn encode_to(out: &mut Vec<u8>, value: &impl Serialize) {
-    postcard::to_io(value, out).expect("plain data can be encoded");
+    postcard::to_io(value, WithTrailer(out)).expect("plain data can be encoded");
+}
+
+/// A buffer that had grown to just fit a large field would be copied for the very next byte.
+struct WithTrailer<'a>(&'a mut Vec<u8>);
+
+impl io::Write for WithTrailer<'_> {
+    #[inline]
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        if bytes.len() > TRAILER_SIZE {
+            self.0.reserve(bytes.len() + TRAILER_SIZE);
+        }
+        self.0.write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
 }
 
 /// Decodes the values that [`encode_to`] has put end to end. It gives all or none, so that nothing is applied in part.

@@ -1,8 +1,6 @@
 //! Reads and rewrites the AMQP 0-9-1 properties of a message, so that queues need not know their format.
 
-use std::borrow::Cow;
-
-use super::{EnvelopeBuf, Flags, Message, MessageParts, MessageView};
+use super::{EnvelopeBuf, Flags, Message, MessageCow, MessageParts, MessageView};
 use crate::amqp::{Properties, Value};
 
 impl EnvelopeBuf {
@@ -32,22 +30,22 @@ pub(super) fn envelope_of_older_format(properties: &[u8]) -> EnvelopeBuf {
 
 /// Gives the message as a consumer sees it after `returns` failed deliveries. Nearly always it is unchanged.
 #[inline]
-pub fn for_consumer(message: &Message, returns: u32) -> Cow<'_, Message> {
-    if returns == 0 && !message.view().flags().contains(Flags::BLIND_COPIES) {
-        Cow::Borrowed(message)
+pub fn for_consumer(message: MessageView<'_>, returns: u32) -> MessageCow<'_> {
+    if returns == 0 && !message.flags().contains(Flags::BLIND_COPIES) {
+        MessageCow::Borrowed(message)
     } else {
-        Cow::Owned(rewrite_headers(message, returns))
+        MessageCow::Owned(rewrite_headers(message, returns))
     }
 }
 
 #[cold]
-fn rewrite_headers(message: &Message, returns: u32) -> Message {
-    let properties = message.view().properties();
+fn rewrite_headers(message: MessageView<'_>, returns: u32) -> Message {
+    let properties = message.properties();
     let is_dropped = |name: &[u8]| name == b"BCC" || (returns > 0 && name == b"x-delivery-count");
     let mut headers = properties.headers.unwrap_or_default().without(is_dropped);
     if returns > 0 {
         headers = headers.with("x-delivery-count", Value::I64(returns.into()));
     }
     let properties = &Properties { headers: Some(headers.as_table()), ..properties }.to_bytes();
-    Message::new(&MessageParts { properties, ..message.view().parts() })
+    Message::new(&MessageParts { properties, ..message.parts() })
 }

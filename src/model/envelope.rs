@@ -129,7 +129,7 @@ mod tests {
         let properties =
             Properties { priority: Some(3), expiration: Some(ShortStr::truncated("1500")), ..Properties::default() };
         let published = message(EnvelopeBuf::of_amqp(&properties).as_envelope(), properties);
-        let old = published.without_envelope();
+        let old = published.view().without_envelope().into_owned();
         assert!(old.view().parts().is_same(&message(Envelope::default(), properties).view().parts()));
 
         let received = sent_to_a_peer(&old);

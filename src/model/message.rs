@@ -14,10 +14,12 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer, de::Error};
 use triomphe::{Arc, HeaderWithLength, ThinArc, UniqueArc};
 
 use super::{Envelope, amqp_properties::envelope_of_older_format};
-use crate::amqp::ShortStr;
+use crate::amqp::{ShortStr, append};
 
 /// From this size on, sharing a body is cheaper than copying it.
 pub const LARGE_BODY_MIN: usize = 8 << 10;
+/// Up to this size, copying a message into its queue and out again is cheaper than an allocation of its own.
+pub const PACKED_SIZE_MAX: usize = 2 << 10;
 
 const PREFIX_SIZE: usize = 7;
 /// The bit of the first byte which says that the message has an envelope. It is not among the [`Flags`].
@@ -31,7 +33,14 @@ pub struct Message(ThinArc<Option<Box<Bytes>>, u8>);
 #[derive(Clone, Copy)]
 pub struct MessageView<'a> {
     packed: &'a [u8],
-    large_body: Option<&'a Bytes>,
+    /// `None` means that the message lies packed among others.
+    owner: Option<&'a Message>,
+}
+
+/// A message that is borrowed or owned, for a taker that may not need an allocation.
+pub enum MessageCow<'a> {
+    Borrowed(MessageView<'a>),
+    Owned(Message),
 }
 
 /// A message's parts, borrowed from wherever they are.
@@ -82,19 +91,9 @@ impl Message {
         Self::from_pieces([prefix, exchange, routing_key, size, envelope, properties, small_body], large_body)
     }
 
-    /// Gives the form that a node of format 4 can read. A newer node that gets it makes the envelope again.
-    #[must_use]
-    pub fn without_envelope(&self) -> Self {
-        let parts = self.view().parts();
-        if parts.envelope.is_empty() {
-            return self.clone();
-        }
-        Self::new(&MessageParts { envelope: Envelope::default(), ..parts })
-    }
-
     #[inline]
     pub fn view(&self) -> MessageView<'_> {
-        MessageView { packed: &self.0.slice, large_body: self.0.header.header.as_deref() }
+        MessageView { packed: &self.0.slice, owner: Some(self) }
     }
 
     /// Whether both are clones of one message.
@@ -130,12 +129,42 @@ impl Message {
     }
 }
 
+impl MessageCow<'_> {
+    #[inline(always)]
+    pub fn view(&self) -> MessageView<'_> {
+        match self {
+            Self::Borrowed(view) => *view,
+            Self::Owned(message) => message.view(),
+        }
+    }
+
+    #[inline(always)]
+    pub fn into_owned(self) -> Message {
+        match self {
+            Self::Borrowed(view) => view.to_message(),
+            Self::Owned(message) => message,
+        }
+    }
+}
+
+impl Serialize for MessageView<'_> {
+    fn serialize<Sink: Serializer>(&self, sink: Sink) -> Result<Sink::Ok, Sink::Error> {
+        match self.large_body() {
+            None => sink.serialize_bytes(self.packed),
+            Some(body) => sink.serialize_bytes(&[self.packed, body].concat()),
+        }
+    }
+}
+
+impl Serialize for MessageCow<'_> {
+    fn serialize<Sink: Serializer>(&self, sink: Sink) -> Result<Sink::Ok, Sink::Error> {
+        self.view().serialize(sink)
+    }
+}
+
 impl Serialize for Message {
     fn serialize<Sink: Serializer>(&self, sink: Sink) -> Result<Sink::Ok, Sink::Error> {
-        match self.view() {
-            MessageView { packed, large_body: None } => sink.serialize_bytes(packed),
-            MessageView { packed, large_body: Some(body) } => sink.serialize_bytes(&[packed, body].concat()),
-        }
+        self.view().serialize(sink)
     }
 }
 
@@ -150,12 +179,32 @@ impl<'a> MessageView<'a> {
     /// `packed` is what [`MessageParts::pack`] or [`MessageView::pack`] wrote.
     #[inline]
     pub fn of_packed(packed: &'a [u8]) -> Self {
-        Self { packed, large_body: None }
+        Self { packed, owner: None }
+    }
+
+    /// This lacks the body if that is large.
+    #[inline(always)]
+    pub fn as_packed(self) -> &'a [u8] {
+        self.packed
+    }
+
+    /// Gives the message that this is a view of, if that has an allocation of its own.
+    #[inline(always)]
+    pub fn owner(self) -> Option<&'a Message> {
+        self.owner
     }
 
     #[inline]
     pub fn to_message(self) -> Message {
-        Message::from_pieces([self.packed], self.large_body)
+        self.owner.cloned().unwrap_or_else(|| Message::from_pieces([self.packed], None))
+    }
+
+    /// Gives the form that a node of format 4 can read. A newer node that gets it makes the envelope again.
+    pub fn without_envelope(self) -> MessageCow<'a> {
+        if self.envelope().is_empty() {
+            return MessageCow::Borrowed(self);
+        }
+        MessageCow::Owned(Message::new(&MessageParts { envelope: Envelope::default(), ..self.parts() }))
     }
 
     /// Checks bytes that come from a file or a peer. Gives `None` if the sizes in them do not fit.
@@ -217,18 +266,23 @@ impl<'a> MessageView<'a> {
     /// The size when packed.
     #[inline]
     pub fn size(self) -> usize {
-        self.packed.len() + self.large_body.map_or(0, Bytes::len)
+        self.packed.len() + self.large_body().map_or(0, Bytes::len)
     }
 
     #[inline]
     pub fn has_large_body(self) -> bool {
-        self.large_body.is_some()
+        self.large_body().is_some()
+    }
+
+    #[inline(always)]
+    fn large_body(self) -> Option<&'a Bytes> {
+        self.owner?.0.header.header.as_deref()
     }
 
     #[inline]
     pub fn pack(self, out: &mut Vec<u8>) {
         out.extend_from_slice(self.packed);
-        if let Some(body) = self.large_body {
+        if let Some(body) = self.large_body() {
             out.extend_from_slice(body);
         }
     }
@@ -249,7 +303,7 @@ impl<'a> MessageView<'a> {
             routing_key: ShortStr::new(routing_key).unwrap_or_default(),
             envelope: Envelope(envelope),
             properties,
-            body: self.large_body.map_or(Body::Copied(body), Body::Shared),
+            body: self.large_body().map_or(Body::Copied(body), Body::Shared),
             flags: Flags::from_bits_retain(flags & !HAS_ENVELOPE),
         }
     }
@@ -274,17 +328,29 @@ impl MessageParts<'_> {
         PREFIX_SIZE + names + self.envelope_size() + self.properties.len() + self.body.as_bytes().len()
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn pack(&self, out: &mut Vec<u8>) {
-        out.extend_from_slice(&self.prefix());
-        out.extend_from_slice(self.exchange.as_bytes());
-        out.extend_from_slice(self.routing_key.as_bytes());
-        if !self.envelope.is_empty() {
-            out.push(self.envelope.0.len() as u8);
-            out.extend_from_slice(self.envelope.0);
-        }
-        out.extend_from_slice(self.properties);
-        out.extend_from_slice(self.body.as_bytes());
+        append(
+            out,
+            self.size(),
+            #[inline(always)]
+            |out| {
+                // In one piece, the prefix would be read back from the stack before its bytes have got there.
+                let [flags, exchange_size, key_size, properties_size @ ..] = self.prefix();
+                out.put(&[flags]);
+                out.put(&[exchange_size]);
+                out.put(&[key_size]);
+                out.put(&properties_size);
+                out.put(self.exchange.as_bytes());
+                out.put(self.routing_key.as_bytes());
+                if !self.envelope.is_empty() {
+                    out.put(&[self.envelope.0.len() as u8]);
+                    out.put(self.envelope.0);
+                }
+                out.put(self.properties);
+                out.put(self.body.as_bytes());
+            },
+        );
     }
 
     #[inline]

@@ -3,6 +3,7 @@
 mod address;
 mod amqp_properties;
 mod boot_time;
+mod cpu_loads;
 mod envelope;
 mod error;
 mod feature_level;
@@ -11,6 +12,7 @@ mod histogram;
 mod message;
 mod meter;
 mod name;
+mod packed_run;
 mod shared_map;
 mod time;
 
@@ -22,14 +24,16 @@ pub use address::{
 };
 pub use amqp_properties::for_consumer;
 pub use boot_time::BootTime;
+pub use cpu_loads::CpuLoads;
 pub use envelope::{Envelope, EnvelopeBuf};
 pub use error::{Error, ErrorKind};
 pub use feature_level::FeatureLevel;
 pub use hashing::{IdMap, SecretKeys};
 pub use histogram::Histogram;
-pub use message::{Body, Flags, LARGE_BODY_MIN, Message, MessageParts, MessageView};
+pub use message::{Body, Flags, LARGE_BODY_MIN, Message, MessageCow, MessageParts, MessageView, PACKED_SIZE_MAX};
 pub use meter::{Flow, Meter, Reading};
 pub use name::Name;
+pub use packed_run::PackedRun;
 pub use shared_map::SharedMap;
 pub use time::{Timestamp, parse_duration};
 

@@ -1,6 +1,6 @@
 //! The map that catalog snapshots are made of.
 
-use std::{borrow::Borrow, hash::Hash, sync::Arc};
+use std::{borrow::Borrow, hash::Hash, slice, sync::Arc};
 
 use either::Either;
 
@@ -10,13 +10,14 @@ type Tree<Key, Value> = imbl::GenericHashMap<Key, Value, SecretKeys, imbl::share
 
 /// A map whose clones share their structure: a clone costs O(1), and a change to it O(log n).
 ///
-/// Up to `FEW` entries it is a plain slice. Most maps in a catalog hold one entry, and a tree's smallest
-/// node is hundreds of bytes.
+/// Up to `FEW` entries it is a plain slice, because a tree's smallest node is hundreds of bytes. Most maps in a catalog
+/// hold one entry. That is kept inline, which saves routing a cache miss.
 #[derive(Clone)]
 pub struct SharedMap<Key, Value, const FEW: usize = 8>(Entries<Key, Value>);
 
 #[derive(Clone)]
 enum Entries<Key, Value> {
+    One((Key, Value)),
     Few(Arc<[(Key, Value)]>),
     Many(Arc<Tree<Key, Value>>),
 }
@@ -30,6 +31,7 @@ impl<Key, Value, const FEW: usize> Default for SharedMap<Key, Value, FEW> {
 impl<Key: Clone + Eq + Hash, Value: Clone, const FEW: usize> SharedMap<Key, Value, FEW> {
     pub fn len(&self) -> usize {
         match &self.0 {
+            Entries::One(_) => 1,
             Entries::Few(entries) => entries.len(),
             Entries::Many(tree) => tree.len(),
         }
@@ -45,6 +47,7 @@ impl<Key: Clone + Eq + Hash, Value: Clone, const FEW: usize> SharedMap<Key, Valu
         Key: Borrow<Query>,
     {
         match &self.0 {
+            Entries::One((own, value)) => (own.borrow() == key).then_some(value),
             Entries::Few(entries) => entries.iter().find(|entry| entry.0.borrow() == key).map(|entry| &entry.1),
             Entries::Many(tree) => tree.get(key),
         }
@@ -55,6 +58,7 @@ impl<Key: Clone + Eq + Hash, Value: Clone, const FEW: usize> SharedMap<Key, Valu
         Key: Borrow<Query>,
     {
         match &mut self.0 {
+            Entries::One((own, value)) => ((*own).borrow() == key).then_some(value),
             Entries::Few(entries) => {
                 let index = entries.iter().position(|entry| entry.0.borrow() == key)?;
                 Some(&mut Arc::make_mut(entries)[index].1)
@@ -64,16 +68,12 @@ impl<Key: Clone + Eq + Hash, Value: Clone, const FEW: usize> SharedMap<Key, Valu
     }
 
     pub fn insert(&mut self, key: Key, value: Value) {
-        match &mut self.0 {
-            Entries::Few(entries) => {
-                let grown = entries.iter().filter(|entry| entry.0 != key).cloned().chain([(key.clone(), value)]);
-                self.0 = if entries.len() < FEW {
-                    Entries::Few(grown.collect())
-                } else {
-                    Entries::Many(Arc::new(grown.collect()))
-                };
-            }
-            Entries::Many(tree) => drop(Arc::make_mut(tree).insert(key, value)),
+        if let Entries::Many(tree) = &mut self.0 {
+            Arc::make_mut(tree).insert(key, value);
+        } else {
+            let mut entries = self.entries_without(&key);
+            entries.push((key, value));
+            *self = Self::with_entries(entries);
         }
     }
 
@@ -92,11 +92,10 @@ impl<Key: Clone + Eq + Hash, Value: Clone, const FEW: usize> SharedMap<Key, Valu
         Key: Borrow<Query>,
     {
         let value = self.get(key)?.clone();
-        match &mut self.0 {
-            Entries::Few(entries) => {
-                *entries = entries.iter().filter(|entry| entry.0.borrow() != key).cloned().collect()
-            }
-            Entries::Many(tree) => drop(Arc::make_mut(tree).remove(key)),
+        if let Entries::Many(tree) = &mut self.0 {
+            Arc::make_mut(tree).remove(key);
+        } else {
+            *self = Self::with_entries(self.entries_without(key));
         }
         Some(value)
     }
@@ -113,10 +112,12 @@ impl<Key: Clone + Eq + Hash, Value: Clone, const FEW: usize> SharedMap<Key, Valu
 
     #[inline]
     pub fn iter(&self) -> impl Iterator<Item = (&Key, &Value)> {
-        match &self.0 {
-            Entries::Few(entries) => Either::Left(entries.iter().map(|(key, value)| (key, value))),
-            Entries::Many(tree) => Either::Right(tree.iter()),
-        }
+        let entries = match &self.0 {
+            Entries::One(entry) => slice::from_ref(entry),
+            Entries::Few(entries) => entries,
+            Entries::Many(tree) => return Either::Right(tree.iter()),
+        };
+        Either::Left(entries.iter().map(|(key, value)| (key, value)))
     }
 
     pub fn values(&self) -> impl Iterator<Item = &Value> {
@@ -126,5 +127,21 @@ impl<Key: Clone + Eq + Hash, Value: Clone, const FEW: usize> SharedMap<Key, Valu
     #[inline]
     pub fn keys(&self) -> impl Iterator<Item = &Key> {
         self.iter().map(|(key, _)| key)
+    }
+
+    fn entries_without<Query: Eq + ?Sized>(&self, key: &Query) -> Vec<(Key, Value)>
+    where
+        Key: Borrow<Query>,
+    {
+        let others = self.iter().filter(|(own, _)| (*own).borrow() != key);
+        others.map(|(key, value)| (key.clone(), value.clone())).collect()
+    }
+
+    fn with_entries(entries: Vec<(Key, Value)>) -> Self {
+        Self(match <[_; 1]>::try_from(entries) {
+            Ok([entry]) => Entries::One(entry),
+            Err(entries) if entries.len() <= FEW => Entries::Few(entries.into()),
+            Err(entries) => Entries::Many(Arc::new(entries.into_iter().collect())),
+        })
     }
 }

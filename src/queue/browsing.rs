@@ -101,7 +101,7 @@ impl Browser {
                 return false;
             };
             for (position, entry) in (first..).zip(messages.run.entries()) {
-                let message = for_consumer(&entry.message, messages.returns.unwrap_or(0)).into_owned();
+                let message = for_consumer(entry.message, messages.returns.unwrap_or(0)).into_owned();
                 self.size += message.view().size();
                 self.found.push(Found { message, position, redelivered: messages.returns.is_some() });
                 next = position + 1;

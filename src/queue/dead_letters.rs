@@ -10,7 +10,7 @@ use crate::{
     catalog::{Overflow, QueueSettings, QueueSpec},
     endpoint::DeadLetter,
     mail::ConfirmTo,
-    model::{Message, QueueAddress, Timestamp},
+    model::{MessageView, QueueAddress, Timestamp},
     store::Operation,
 };
 
@@ -134,7 +134,7 @@ impl DeadLetters {
             let position = positions.start;
             let Some(found) = levels.holding(position).read(position..position + 1, context.store) else { break };
             context.budget -= DEAD_LETTER_COST;
-            match post(&found.run.first_entry().message, *reason, must_arrive, source, context) {
+            match post(found.run.first_entry().message, *reason, must_arrive, source, context) {
                 Ok(()) => {}
                 Err(DropReason::DeadLetterUnroutable) if must_arrive => {
                     self.retry_at = context.now + RETRY_DELAY;
@@ -182,7 +182,7 @@ impl DeadLetters {
             let Some(found) = level.read(position..position + 1, context.store) else { return Timestamp::NEVER };
             context.budget -= DEAD_LETTER_COST;
             positions.start = position + 1;
-            if post(&found.run.first_entry().message, DeathReason::DeliveryLimit, true, source, context).is_ok() {
+            if post(found.run.first_entry().message, DeathReason::DeliveryLimit, true, source, context).is_ok() {
                 level.parked.take(position..position + 1);
                 context.drops.add_deaths(queue.kind(), settings, DeathReason::DeliveryLimit, 1);
                 context.dead_letter_publisher.release_when_confirmed(queue, position);
@@ -198,7 +198,7 @@ impl DeadLetters {
 
 /// Dead-letters a message that `queue` had no room for, or counts it as dropped.
 pub(super) fn dispose_of_refused(
-    message: &Message,
+    message: MessageView<'_>,
     queue: QueueAddress,
     source: SourceQueue<'_>,
     context: &mut Context<'_>,
@@ -206,10 +206,10 @@ pub(super) fn dispose_of_refused(
     let settings = source.settings;
     let mut sent = Err(DropReason::Refused);
     if settings.overflow == Overflow::RejectPublishAndDeadLetter
-        && context.dead_letter_publisher.has_room_for_refused(message.view().flags())
+        && context.dead_letter_publisher.has_room_for_refused(message.flags())
     {
         if !context.dead_letter_publisher.has_lease() {
-            return context.dead_letter_publisher.defer(queue, message.clone());
+            return context.dead_letter_publisher.defer(queue, message.to_message());
         }
         context.drops.add_deaths(queue.kind(), settings, DeathReason::Overflow, 1);
         sent = post(message, DeathReason::Overflow, settings.dead_letters_at_least_once, source, context);
@@ -221,7 +221,7 @@ pub(super) fn dispose_of_refused(
 
 /// The error says why the message has no target. If it `must_arrive`, even a full target takes it.
 fn post(
-    message: &Message,
+    message: MessageView<'_>,
     reason: DeathReason,
     must_arrive: bool,
     SourceQueue { spec, settings }: SourceQueue<'_>,
@@ -230,7 +230,7 @@ fn post(
     let exchange = settings.dead_letter_exchange.as_ref().ok_or(reason)?;
     let (routing_key, time) =
         (settings.dead_letter_routing_key.as_ref(), context.now.shifted(context.store.clock_offset));
-    let letter = DeadLetter::new(message.view(), reason.name(), spec, exchange, routing_key, time);
+    let letter = DeadLetter::new(message, reason.name(), spec, exchange, routing_key, time);
     let mut queues = letter.route(&spec.vhost, context.catalog, context.outbox.publishes());
     if queues.is_empty() {
         return Err(DropReason::DeadLetterUnroutable);

@@ -1,7 +1,5 @@
 //! Sends a queue's messages to its clients, or holds them until the delivery window covers them.
 
-use std::borrow::Cow;
-
 use super::{
     Context,
     consumers::Consumer,
@@ -11,7 +9,7 @@ use super::{
 };
 use crate::{
     mail::{Delivery, Span},
-    model::{Flow, Meter, Timestamp, for_consumer},
+    model::{Flow, MessageCow, Meter, Timestamp, for_consumer},
 };
 
 /// This is roughly what a delivery's frames add to the message, so that empty messages are not free.
@@ -53,26 +51,29 @@ impl Deliveries {
                 consumer.is_blocked = true;
                 return;
             };
-            let (mut span, mut cost) = (Span { first: front.run.first, count: 0 }, 0);
-            for entry in front.unexpired(context.now) {
-                span.count += 1;
-                cost += entry.message.view().size() + DELIVERY_OVERHEAD;
-                if span.count == count || cost >= permit.room {
-                    break;
-                }
+            let is_durable = front.run.is_durable;
+            let (mut span, mut cost) = take_within(front.run.first, front.packed_sizes(), count, permit.room);
+            let is_packed = span.count > 0;
+            if !is_packed {
+                let sizes = front.unexpired(context.now).map(|entry| entry.message.size());
+                (span, cost) = take_within(front.run.first, sizes, count, permit.room);
             }
             if span.count == 0 {
                 return;
             }
             let delivery = Delivery { queue, consumer: id, span, redelivered: front.returns.is_some(), cost };
-            let entries = front.run.entries().take(span.count as usize);
-            let messages = entries.map(|entry| for_consumer(&entry.message, front.returns.unwrap_or(0)));
-            let (end, is_durable) = (span.positions().end, front.run.is_durable);
-            if self.held.is_empty() && (!is_durable || window.covers(end)) {
-                context.outbox.deliver(channel, delivery, messages);
-            } else {
-                let mail = Mail::Delivery(delivery, messages.map(Cow::into_owned).collect());
+            let messages = || {
+                let entries = front.run.entries().take(span.count as usize);
+                entries.map(move |entry| for_consumer(entry.message, front.returns.unwrap_or(0)))
+            };
+            let end = span.positions().end;
+            if !self.held.is_empty() || (is_durable && !window.covers(end)) {
+                let mail = Mail::Delivery(delivery, messages().map(MessageCow::into_owned).collect());
                 self.held.push(HeldMail { to: channel, last: is_durable.then_some(end - 1), mail });
+            } else if is_packed {
+                context.outbox.deliver_packed(channel, delivery, front.run.packed_pieces(span.count as usize));
+            } else {
+                context.outbox.deliver(channel, delivery, messages());
             }
             if is_durable {
                 self.window.hand_out(&mut level.window, end);
@@ -87,4 +88,18 @@ impl Deliveries {
             consumer.unacked += u64::from(span.count);
         }
     }
+}
+
+/// Gives as many messages of these `sizes` as `count_max` allows, and their cost. The last may overdraw the `room`.
+#[inline(always)]
+fn take_within(first: u64, sizes: impl Iterator<Item = usize>, count_max: u32, room: usize) -> (Span, usize) {
+    let (mut count, mut cost) = (0, 0);
+    for size in sizes {
+        count += 1;
+        cost += size + DELIVERY_OVERHEAD;
+        if count == count_max || cost >= room {
+            break;
+        }
+    }
+    (Span { first, count }, cost)
 }

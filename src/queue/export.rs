@@ -4,7 +4,7 @@ use super::messages::Messages;
 use crate::{
     log::LogExport,
     mail::encode_to,
-    store::{Operation, QueueMetadata, Store, priority_of},
+    store::{OperationCow, QueueMetadata, Store, priority_of},
 };
 
 /// How far another replica has been given this one's messages.
@@ -32,7 +32,7 @@ impl Export {
 
     pub(super) fn advance(&mut self, messages: &mut Messages, out: &mut Vec<u8>, size: usize, store: &mut Store) {
         if let Some(metadata) = self.metadata.take() {
-            encode_to(out, &Operation::Metadata(metadata));
+            encode_to(out, &OperationCow::Metadata(metadata));
         }
         // Until the Raft log has metadata, the other replica may be of a release that reads only format 4.
         let reads_all_operations = messages.metadata_serial() > 0;
@@ -41,7 +41,7 @@ impl Export {
         {
             let priority = export.priority();
             let known = self.known.iter().copied().find(|end| priority_of(*end) == priority).unwrap_or(0);
-            let emit = |operation: Operation| {
+            let emit = |operation: OperationCow<'_>| {
                 if reads_all_operations {
                     encode_to(out, &operation);
                 } else if let Some(older) = operation.for_format_4() {

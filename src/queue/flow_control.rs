@@ -104,16 +104,12 @@ impl FlowControl {
         let window = self.window(limits);
         let connection_window =
             self.by_connection.get_mut(&connection).filter(|connection_window| connection_window.in_flight < window)?;
-        let next = connection_window.blocked.pop_front();
-        if next.is_none() && connection_window.in_flight == 0 {
-            self.by_connection.remove(&connection);
-        }
-        next
+        connection_window.blocked.pop_front()
     }
 
     /// Gives the connections that hold the room for which other consumers wait.
     pub fn slow_consumers(&mut self) -> Vec<ConnectionId> {
-        // This forgets the connections that got a permit and never used it.
+        // Idle connections are forgotten only here, or an entry would come and go with each message.
         self.by_connection
             .retain(|_, connection_window| connection_window.in_flight > 0 || !connection_window.blocked.is_empty());
         if self.starved.is_empty() { Vec::new() } else { self.by_connection.keys().copied().collect() }

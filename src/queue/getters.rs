@@ -10,9 +10,10 @@ use super::{
     levels::Levels,
 };
 use crate::{
+    log::EntryView,
     mail::{Found, Reply, cost_of_get},
     model::{ChannelAddress, ClientKind, Flow, for_consumer},
-    store::{Entry, Store},
+    store::Store,
 };
 
 #[derive(Clone, Copy)]
@@ -96,7 +97,7 @@ fn get_one(
     let Some(level) = levels.first_ready() else { return false };
     let Some(front) = level.front(context.store) else { return false };
     let (redelivered, is_durable) = (front.returns.is_some(), front.run.is_durable);
-    let message = for_consumer(&front.run.first_entry().message, front.returns.unwrap_or(0)).into_owned();
+    let message = for_consumer(front.run.first_entry().message, front.returns.unwrap_or(0)).into_owned();
     let cost = if is_flow_controlled(channel, context) { cost_of_get(message.view().size()) } else { 0 };
     if cost > 0 {
         context.flow_control.spend(channel.connection, cost);
@@ -123,7 +124,8 @@ fn take_ready(count: u32, levels: &mut Levels, context: &mut Context<'_>) -> Opt
     let level = levels.first_ready()?;
     let front = level.front(context.store)?;
     let redelivered = front.returns.is_some();
-    let found = |(position, entry): (u64, &Entry)| Found { message: entry.message.clone(), position, redelivered };
+    let found =
+        |(position, entry): (u64, EntryView<'_>)| Found { message: entry.message.to_message(), position, redelivered };
     let unexpired = (front.run.first..).zip(front.unexpired(context.now));
     let messages: Vec<_> = unexpired.take(count as usize).map(found).collect();
     level.take(messages.len() as u32);
@@ -151,7 +153,7 @@ fn take_parked_of_level(count: u32, level: &mut PriorityLevel, store: &mut Store
             return Some(messages).filter(|messages| !messages.is_empty());
         };
         size += found.first_size();
-        messages.push(Found { message: found.run.first_entry().message.clone(), position, redelivered: true });
+        messages.push(Found { message: found.run.first_entry().message.to_message(), position, redelivered: true });
         level.parked.take(position..position + 1);
     }
     Some(messages)

@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 use super::levels::Levels;
 use crate::{
     mail::{Delivery, Event, Outbox, Reply},
-    model::{ChannelAddress, ConsumerId, Message},
+    model::{ChannelAddress, ConsumerId, Message, MessageCow},
 };
 
 /// The mail is in order. While any waits, all later mail of these kinds waits too.
@@ -60,7 +60,9 @@ impl Held {
         let mut is_covered = |last: u64| levels.holding(last).window.covers(last + 1);
         while let Some(HeldMail { to, mail, .. }) = self.0.pop_front_if(|held| held.last.is_none_or(&mut is_covered)) {
             match mail {
-                Mail::Delivery(delivery, messages) => outbox.deliver(to, delivery, messages.into_iter()),
+                Mail::Delivery(delivery, messages) => {
+                    outbox.deliver(to, delivery, messages.into_iter().map(MessageCow::Owned))
+                }
                 Mail::Got { reply, .. } => outbox.reply(to, reply),
                 Mail::CreditReturn { slots } => outbox.event(to, Event::CreditReturn { slots }),
             }

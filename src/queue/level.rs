@@ -11,9 +11,9 @@ use super::{
     ttl_history::{Lifetime, TtlHistory},
 };
 use crate::{
-    log::{Log, LogExport, Run},
-    model::{QueueAddress, Timestamp},
-    store::{Entry, Operation, SegmentResult, Store, priority_of, raise_counts},
+    log::{EntryView, Log, LogExport, Run},
+    model::{Flags, PackedRun, QueueAddress, Timestamp},
+    store::{Operation, OperationCow, SegmentResult, Store, priority_of, raise_counts},
 };
 
 /// Beyond this many runs of messages at the back, the oldest goes to the front. That bounds their memory.
@@ -54,13 +54,20 @@ pub(super) struct UniformRun<'a> {
 impl<'a> UniformRun<'a> {
     /// Stops at the first message that expires before `cutoff`.
     #[inline]
-    pub(super) fn unexpired(self, cutoff: Timestamp) -> impl Iterator<Item = &'a Entry> {
-        self.run.entries().take_while(move |entry| self.lifetime.expiry_of(entry) >= cutoff)
+    pub(super) fn unexpired(self, cutoff: Timestamp) -> impl Iterator<Item = EntryView<'a>> {
+        self.run.entries().take_while(move |entry| self.lifetime.expiry_of(*entry) >= cutoff)
+    }
+
+    /// Gives the sizes of the first messages, as far as a consumer can have their packed bytes with no further look.
+    #[inline]
+    pub(super) fn packed_sizes(self) -> impl Iterator<Item = usize> {
+        let needs_no_look = self.returns.is_none_or(|returns| returns == 0) && !self.lifetime.has_ttl();
+        self.run.packed_sizes(Flags::EXPIRES | Flags::BLIND_COPIES).take(if needs_no_look { usize::MAX } else { 0 })
     }
 
     #[inline]
     pub(super) fn first_size(self) -> usize {
-        self.run.first_entry().message.view().size()
+        self.run.first_entry().message.size()
     }
 }
 
@@ -107,12 +114,12 @@ impl PriorityLevel {
 
     /// Changes the messages. A new one is ready if `is_serving`. Settled ones must not count as ready.
     #[inline(always)]
-    pub(super) fn apply(&mut self, operation: Operation, is_serving: bool, store: &mut Store) {
+    pub(super) fn apply(&mut self, operation: OperationCow<'_>, is_serving: bool, store: &mut Store) {
         match operation {
             // A replica may have the message from a snapshot already.
             Operation::Enqueue { position, .. } if position < self.log.end() => {}
             Operation::Enqueue { position, at, message } => {
-                self.log.append(position, Entry { message, enqueued_at: at }, store);
+                self.log.append(position, message, at, store);
                 if is_serving {
                     self.add_ready(position..position + 1);
                 }
@@ -125,6 +132,14 @@ impl PriorityLevel {
         if !is_serving {
             self.cursor = self.log.end();
         }
+    }
+
+    /// Applies an `Enqueue` at the end for each of the messages, in a queue that serves them.
+    #[inline(always)]
+    pub(super) fn append_run(&mut self, run: PackedRun<'_>, at: Timestamp, store: &mut Store) {
+        let first = self.log.end();
+        self.log.append_run(first, run, at, store);
+        self.add_ready(first..self.log.end());
     }
 
     #[inline]
@@ -333,7 +348,7 @@ impl PriorityLevel {
     }
 
     /// Gives the operations that restate what the level knows about its messages.
-    pub(super) fn counts_and_parking(&self) -> impl Iterator<Item = Operation> {
+    pub(super) fn counts_and_parking(&self) -> impl Iterator<Item = OperationCow<'_>> {
         let counts = self.delivery_counts().map(|(positions, count)| Operation::DeliveryCount(positions, count));
         counts.chain(self.parked.all().iter().cloned().map(Operation::Park))
     }
@@ -400,7 +415,7 @@ impl PriorityLevel {
         export: &mut LogExport,
         known: u64,
         store: &mut Store,
-        mut emit: impl FnMut(Operation),
+        mut emit: impl FnMut(OperationCow<'_>),
     ) -> bool {
         let has_advanced = export.advance(&mut self.log, known, store, &mut emit);
         if export.is_finished() {

@@ -86,7 +86,7 @@ pub(super) fn drop_overflow(
                 break;
             }
             count += 1;
-            bytes += entry.message.view().body_size();
+            bytes += entry.message.body_size();
         }
         context.budget = context.budget.saturating_sub(count as usize);
         let positions = level.take(count as u32);

@@ -8,8 +8,8 @@ use std::{mem, time::Duration};
 
 use super::{Context, levels::Levels, role::Role};
 use crate::{
-    model::{FeatureLevel, Message, QueueAddress, Timestamp},
-    store::{Operation, QueueMetadata, RecoveredItem, RecoveredQueue, Store},
+    model::{FeatureLevel, Flags, MessageCow, PackedRun, QueueAddress, Timestamp},
+    store::{Operation, OperationCow, QueueMetadata, RecoveredItem, RecoveredQueue, Store},
 };
 
 pub(super) struct Messages {
@@ -39,14 +39,27 @@ impl Messages {
 
     /// Commits a new message at the next position of its priority.
     #[inline(always)]
-    pub(super) fn enqueue(&mut self, priority: u8, message: Message, context: &mut Context<'_>) {
+    pub(super) fn enqueue(&mut self, priority: u8, message: MessageCow<'_>, context: &mut Context<'_>) {
         let proposed = self.role.proposed().map_or(0, |proposed| proposed.with_priority(priority));
         let position = self.levels.with_priority(priority).log().end() + proposed;
         self.commit(Operation::Enqueue { position, at: context.now, message }, context);
     }
 
+    /// Does what [`enqueue`](Self::enqueue) would for each message at priority 0, but in one pass. The role must be local.
     #[inline(always)]
-    pub(super) fn commit(&mut self, operation: Operation, context: &mut Context<'_>) {
+    pub(super) fn enqueue_run(&mut self, run: PackedRun<'_>, context: &mut Context<'_>) {
+        let queue = self.levels.queue();
+        let level = self.levels.with_priority(0);
+        if queue.stores(run.flags().contains(Flags::PERSISTENT)) {
+            for (position, message) in (level.log().end()..).zip(run.messages()) {
+                context.store.record_enqueued(queue, position, context.now, message);
+            }
+        }
+        level.append_run(run, context.now, context.store);
+    }
+
+    #[inline(always)]
+    pub(super) fn commit(&mut self, operation: OperationCow<'_>, context: &mut Context<'_>) {
         match self.role {
             Role::Local => {
                 self.journal(&operation, context.store);
@@ -59,7 +72,7 @@ impl Messages {
     }
 
     #[inline(always)]
-    fn journal(&mut self, operation: &Operation, store: &mut Store) {
+    fn journal(&mut self, operation: &OperationCow<'_>, store: &mut Store) {
         let queue = self.levels.queue();
         let is_needed = match operation {
             Operation::Enqueue { message, .. } => queue.stores(message.view().is_persistent()),
@@ -75,9 +88,9 @@ impl Messages {
         }
     }
 
-    fn propose(&mut self, operation: Operation, context: &mut Context<'_>) {
+    fn propose(&mut self, operation: OperationCow<'_>, context: &mut Context<'_>) {
         if let (Role::Leader(proposed), Operation::Enqueue { position, message, .. }) = (&mut self.role, &operation) {
-            proposed.add(*position, message);
+            proposed.add(*position, message.view());
         }
         let queue = self.levels.queue();
         if self.replicas_read_all_operations(context) {
@@ -92,7 +105,7 @@ impl Messages {
 
     /// Takes an operation that the replicas have committed. Their log has it, so only a checkpoint journals a new
     /// message again.
-    pub(super) fn apply_committed(&mut self, mut operation: Operation, now: Timestamp, store: &mut Store) {
+    pub(super) fn apply_committed(&mut self, mut operation: OperationCow<'_>, now: Timestamp, store: &mut Store) {
         if let Role::Leader(proposed) = &mut self.role {
             if is_applied_when_proposed(&operation) {
                 return;
@@ -100,7 +113,7 @@ impl Messages {
             if let Operation::Enqueue { position, at, message } = &mut operation
                 && *position >= self.levels.holding(*position).log().end()
             {
-                proposed.remove(*position, message);
+                proposed.remove(*position, message.view());
                 // Its time runs from when it can be delivered, or a message with a TTL of 0 never would be.
                 *at = now;
             }
@@ -109,7 +122,7 @@ impl Messages {
     }
 
     #[inline(always)]
-    fn apply(&mut self, operation: Operation, store: &mut Store) {
+    fn apply(&mut self, operation: OperationCow<'_>, store: &mut Store) {
         if let Some(position) = operation.first_position() {
             let is_serving = !matches!(self.role, Role::Follower);
             self.levels.holding(position).apply(operation, is_serving, store);
@@ -138,7 +151,7 @@ impl Messages {
         }
         for item in recovered.into_items() {
             match item {
-                RecoveredItem::Operation(operation) => self.apply(operation, store),
+                RecoveredItem::Operation(operation) => self.apply(operation.into(), store),
                 RecoveredItem::Segment(summary) => {
                     self.levels.holding(summary.id.first).log_mut().append_segment(summary, store);
                 }
@@ -222,6 +235,6 @@ impl Messages {
 }
 
 /// A leader applies these operations at once. They are safe to keep if it is deposed.
-fn is_applied_when_proposed(operation: &Operation) -> bool {
+fn is_applied_when_proposed(operation: &OperationCow<'_>) -> bool {
     matches!(operation, Operation::DeliveryCount(..) | Operation::Park(_))
 }

@@ -56,10 +56,10 @@ pub use self::{
 use crate::{
     catalog::{Overflow, QueueEntry, QueueSettings, QueueSpec},
     log::{Demand, Evictable},
-    mail::{ConfirmTo, ConsumerOptions, Outcome, Reply, Settlement},
+    mail::{ConfirmTo, ConsumerOptions, MessageDrain, Outcome, Reply, Settlement},
     model::{
-        ChannelAddress, ConsumerAddress, ConsumerId, Error, ErrorKind, Flags, Flow, Message, QueueAddress, QueueKind,
-        Timestamp,
+        ChannelAddress, ConsumerAddress, ConsumerId, Error, ErrorKind, Flags, Flow, MessageCow, MessageView,
+        QueueAddress, QueueKind, Timestamp,
     },
     store::{Operation, RecoveredQueue, SegmentResult, Store},
 };
@@ -157,13 +157,8 @@ impl Queue {
     // Publishing
 
     #[inline(always)]
-    pub fn enqueue(&mut self, message: Message, confirm_to: ConfirmTo, context: &mut Context<'_>) {
-        self.dispatcher.deliveries.meter.add(Flow::Publish, 1, context.now);
-        self.may_expire |= message.view().flags().contains(Flags::EXPIRES);
-        if self.may_expire || !self.is_plain {
-            // Each message pays for one to leave, so that dropping keeps up with any rate of publishing.
-            context.budget += 1 + DEAD_LETTER_COST;
-        }
+    pub fn enqueue(&mut self, message: MessageCow<'_>, confirm_to: ConfirmTo, context: &mut Context<'_>) {
+        self.note_publishes(1, message.view().flags(), context);
         if self.is_plain {
             self.messages.enqueue(0, message, context);
         } else {
@@ -171,7 +166,46 @@ impl Queue {
         }
     }
 
-    fn enqueue_by_settings(&mut self, mut message: Message, confirm_to: ConfirmTo, context: &mut Context<'_>) {
+    /// Enqueues the next `count` messages. `confirm_to` is the first one's.
+    #[inline(always)]
+    pub fn enqueue_many(
+        &mut self,
+        messages: &mut MessageDrain<'_>,
+        count: u32,
+        confirm_to: ConfirmTo,
+        context: &mut Context<'_>,
+    ) {
+        let takes_runs = self.is_plain && matches!(self.messages.role(), Role::Local);
+        let mut index = 0;
+        while index < count {
+            if takes_runs && let Some(run) = messages.next_run((count - index) as usize) {
+                self.note_publishes(run.count(), run.flags(), context);
+                self.messages.enqueue_run(run, context);
+                index += run.count() as u32;
+            } else {
+                self.enqueue_next(messages, confirm_to.later(index), context);
+                index += 1;
+            }
+        }
+    }
+
+    /// This is apart, so that the path of runs stays short.
+    #[inline(never)]
+    fn enqueue_next(&mut self, messages: &mut MessageDrain<'_>, confirm_to: ConfirmTo, context: &mut Context<'_>) {
+        self.enqueue(messages.next().expect("a publish comes with its message"), confirm_to, context);
+    }
+
+    #[inline(always)]
+    fn note_publishes(&mut self, count: usize, flags: Flags, context: &mut Context<'_>) {
+        self.dispatcher.deliveries.meter.add(Flow::Publish, count as u64, context.now);
+        self.may_expire |= flags.contains(Flags::EXPIRES);
+        if self.may_expire || !self.is_plain {
+            // Each message pays for one to leave, so that dropping keeps up with any rate of publishing.
+            context.budget += count * (1 + DEAD_LETTER_COST);
+        }
+    }
+
+    fn enqueue_by_settings(&mut self, mut message: MessageCow<'_>, confirm_to: ConfirmTo, context: &mut Context<'_>) {
         let may_refuse = match confirm_to {
             ConfirmTo::Forced => false,
             ConfirmTo::Moved(..) => true,
@@ -181,7 +215,7 @@ impl Queue {
         if may_refuse && limits::is_full(body_size, &self.messages, &self.settings) {
             self.dispatch(context);
             if limits::is_full(body_size, &self.messages, &self.settings) {
-                return self.refuse(&message, confirm_to, context);
+                return self.refuse(message.view(), confirm_to, context);
             }
         }
         let priority = match self.settings.max_priority {
@@ -190,15 +224,15 @@ impl Queue {
         };
         let _for_later_queues;
         if self.is_quorum() && !message.view().is_persistent() {
-            let persistent = context.store.made_persistent(&message);
+            let persistent = context.store.made_persistent(message.view());
             // A clone tells the log that other queues will get the message too.
-            _for_later_queues = (message.clones() > 0).then(|| persistent.clone());
-            message = persistent;
+            _for_later_queues = message.view().owner().is_some_and(|it| it.clones() > 0).then(|| persistent.clone());
+            message = MessageCow::Owned(persistent);
         }
         self.messages.enqueue(priority, message, context);
     }
 
-    fn refuse(&mut self, message: &Message, confirm_to: ConfirmTo, context: &mut Context<'_>) {
+    fn refuse(&mut self, message: MessageView<'_>, confirm_to: ConfirmTo, context: &mut Context<'_>) {
         context.outbox.refuse(confirm_to);
         if !matches!(confirm_to, ConfirmTo::Moved(..)) {
             self.dispose_of_refused(message, context);
@@ -206,7 +240,7 @@ impl Queue {
     }
 
     /// Dead-letters a message that the queue had no room for, or counts it as dropped.
-    pub fn dispose_of_refused(&mut self, message: &Message, context: &mut Context<'_>) {
+    pub fn dispose_of_refused(&mut self, message: MessageView<'_>, context: &mut Context<'_>) {
         let source = SourceQueue { spec: &self.spec, settings: &self.settings };
         dead_letters::dispose_of_refused(message, self.address, source, context);
     }
@@ -599,7 +633,7 @@ impl Queue {
 
     /// Takes an operation that the replicas have committed.
     pub fn apply(&mut self, operation: Operation, now: Timestamp, store: &mut Store) {
-        self.messages.apply_committed(operation, now, store);
+        self.messages.apply_committed(operation.into(), now, store);
     }
 
     /// Gives the end of each log, lowest priority first.

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::{model::Message, store::priority_of};
+use crate::{model::MessageView, store::priority_of};
 
 pub enum Role {
     /// The queue has no replicas. It journals each change and applies it at once.
@@ -37,15 +37,15 @@ impl Proposed {
         self.by_priority.get(&priority).copied().unwrap_or(0)
     }
 
-    pub(super) fn add(&mut self, position: u64, message: &Message) {
+    pub(super) fn add(&mut self, position: u64, message: MessageView<'_>) {
         *self.by_priority.entry(priority_of(position)).or_default() += 1;
         self.messages += 1;
-        self.body_size += message.view().body_size();
+        self.body_size += message.body_size();
     }
 
-    pub(super) fn remove(&mut self, position: u64, message: &Message) {
+    pub(super) fn remove(&mut self, position: u64, message: MessageView<'_>) {
         self.by_priority.entry(priority_of(position)).and_modify(|count| *count -= 1);
         self.messages -= 1;
-        self.body_size -= message.view().body_size();
+        self.body_size -= message.body_size();
     }
 }

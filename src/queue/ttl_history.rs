@@ -6,8 +6,9 @@
 use std::{ops::Range, time::Duration};
 
 use crate::{
+    log::EntryView,
     model::{Flags, Timestamp},
-    store::{Entry, QueueMetadata, StoredLifetime, priority_of},
+    store::{QueueMetadata, StoredLifetime, priority_of},
 };
 
 pub(super) struct TtlHistory {
@@ -31,11 +32,16 @@ impl Lifetime {
         Self { ttl, shift: 0, clock_offset: None }
     }
 
+    #[inline(always)]
+    pub(super) fn has_ttl(&self) -> bool {
+        self.ttl.is_some()
+    }
+
     /// The earlier of the queue's time to live and the message's own.
     #[inline(always)]
-    pub(super) fn expiry_of(&self, entry: &Entry) -> Timestamp {
+    pub(super) fn expiry_of(&self, entry: EntryView<'_>) -> Timestamp {
         let by_queue = self.ttl.map_or(Timestamp::NEVER, |ttl| entry.enqueued_at.shifted(self.shift) + ttl);
-        if entry.message.view().flags().contains(Flags::EXPIRES) {
+        if entry.message.flags().contains(Flags::EXPIRES) {
             by_queue.min(own_expiry(entry, self.shift))
         } else {
             by_queue
@@ -44,8 +50,8 @@ impl Lifetime {
 }
 
 #[inline(never)]
-fn own_expiry(entry: &Entry, shift: i64) -> Timestamp {
-    let ttl = entry.message.view().envelope().time_to_live();
+fn own_expiry(entry: EntryView<'_>, shift: i64) -> Timestamp {
+    let ttl = entry.message.envelope().time_to_live();
     ttl.map_or(Timestamp::NEVER, |ttl| entry.enqueued_at.shifted(shift) + ttl)
 }
 

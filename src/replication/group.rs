@@ -18,7 +18,7 @@ use super::{
     wal::WalRecord,
 };
 use crate::{
-    mail::{Peers, decode_all, encode_to},
+    mail::{Peers, decode_all},
     model::{NodeId, ReplicaId, Timestamp},
     store::{Store, StoreError},
 };
@@ -349,9 +349,8 @@ impl RaftGroup {
         store: &mut Store,
     ) {
         let eraftpb::HardState { term, vote, commit, .. } = self.node.store().state;
-        let mut bytes = Vec::with_capacity(entries.iter().map(|entry| entry.data.len() + 32).sum::<usize>() + 64);
-        encode_to(&mut bytes, &WalRecord { replica: self.own(), term, vote, commit, snapshot, entries, chunks });
+        let record = WalRecord { replica: self.own(), term, vote, commit, snapshot, entries, chunks };
         self.serial += 1;
-        store.record_wal(self.number, self.serial, &bytes);
+        store.record_wal(self.number, self.serial, &record);
     }
 }

@@ -1,5 +1,9 @@
 //! What routing looks at in a message.
 
+use std::sync::LazyLock;
+
+use memchr::memmem::Finder;
+
 use crate::{
     amqp::{ShortStr, Table, Value},
     model::{Error, ErrorKind},
@@ -35,15 +39,23 @@ impl<'a> Routing<'a> {
 }
 
 impl<'a> Copies<'a> {
-    pub fn add_from(&mut self, headers: Table<'a>) -> Result<(), Error> {
+    /// If this is false, there is no `CC` or `BCC` header. The search is much quicker than a pass over the headers.
+    #[inline]
+    pub fn may_be_in(headers: Table<'_>) -> bool {
+        static LETTERS: LazyLock<Finder<'static>> = LazyLock::new(|| Finder::new(b"CC"));
+        LETTERS.find(headers.as_bytes()).is_some()
+    }
+
+    pub fn of(headers: Table<'a>) -> Result<Self, Error> {
+        let mut copies = Self::default();
         for (name, value) in headers.iter().filter(|(name, _)| *name == "CC" || *name == "BCC") {
             let Value::Array(keys) = value else {
                 let refusal = format_args!("invalid message: the {name} header must be an array of routing keys");
                 return Err(ErrorKind::PreconditionFailed.because(refusal));
             };
-            self.has_blind |= name == "BCC";
-            self.keys.extend(keys.iter().filter_map(|key| ShortStr::new(key.as_text()?)));
+            copies.has_blind |= name == "BCC";
+            copies.keys.extend(keys.iter().filter_map(|key| ShortStr::new(key.as_text()?)));
         }
-        Ok(())
+        Ok(copies)
     }
 }

@@ -107,6 +107,12 @@ impl<Target: Clone + Eq + Hash> Router<Target> {
         }
     }
 
+    /// Whether a message's routing keys alone decide what it matches.
+    #[inline]
+    pub fn reads_only_keys(&self) -> bool {
+        matches!(self, Self::Direct(_) | Self::Fanout(_) | Self::Topic(_))
+    }
+
     /// Calls `matched` for each group of bindings that matches. A target may be in several groups.
     #[inline]
     pub fn route<'a>(&'a self, message: &Routing<'_>, matched: &mut impl FnMut(&'a Targets<Target>)) {

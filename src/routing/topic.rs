@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 use super::Targets;
 use crate::{
     amqp::ShortStr,
-    model::{IdMap, Name, SharedMap},
+    model::{IdMap, SharedMap},
 };
 
 #[derive(Clone)]
@@ -18,11 +18,13 @@ pub struct TopicTrie<Target> {
 #[derive(Clone)]
 struct Node<Target> {
     targets: Targets<Target>,
-    words: SharedMap<Name, Arc<Node<Target>>, 4>,
+    words: SharedMap<Word, Arc<Node<Target>>, 4>,
     star: Option<Arc<Node<Target>>>,
     hash: Option<Arc<Node<Target>>>,
 }
 
+/// A short word is kept inline, which saves a cache miss at each level.
+type Word = SmallVec<[u8; 16]>;
 type Words<'a> = SmallVec<[&'a [u8]; 8]>;
 
 /// The empty key has no words, while `.` has two empty ones.
@@ -58,7 +60,7 @@ impl<Target: Clone + Eq + Hash> TopicTrie<Target> {
             node = Arc::make_mut(match word {
                 b"*" => node.star.get_or_insert_default(),
                 b"#" => node.hash.get_or_insert_default(),
-                _ => node.words.get_or_default(&ShortStr::new(word).unwrap_or_default().into()),
+                _ => node.words.get_or_default(&word.into()),
             });
         }
         node.targets.add(target);
@@ -104,30 +106,39 @@ impl<Target: Clone + Eq + Hash> Node<Target> {
     }
 
     fn walk<'a>(
-        &'a self,
-        words: &[&[u8]],
+        mut self: &'a Self,
+        mut words: &[&[u8]],
         below_hash: bool,
         entered: &mut IdMap<*const Self, ()>,
         matched: &mut impl FnMut(&'a Targets<Target>),
     ) {
-        // A `#` below another can be reached at many positions. The earliest comes first and covers the
-        // rest, and skipping those is what keeps `#.a.#.a.#` from taking exponential time.
-        if let Some(hash) = &self.hash
-            && (!below_hash || entered.insert(ptr::from_ref(hash), ()).is_none())
-        {
-            let fewest = if hash.has_children() { 0 } else { words.len() };
-            for skipped in fewest..=words.len() {
-                hash.walk(&words[skipped..], true, entered, matched);
-            }
-        }
-        match words {
-            [] if self.targets.is_empty() => {}
-            [] => matched(&self.targets),
-            [word, rest @ ..] => {
-                for child in [self.words.get(*word), self.star.as_ref()].into_iter().flatten() {
-                    child.walk(rest, below_hash, entered, matched);
+        loop {
+            // A `#` below another can be reached at many positions. The earliest comes first and covers the
+            // rest, and skipping those is what keeps `#.a.#.a.#` from taking exponential time.
+            if let Some(hash) = &self.hash
+                && (!below_hash || entered.insert(ptr::from_ref(hash), ()).is_none())
+            {
+                let fewest = if hash.has_children() { 0 } else { words.len() };
+                for skipped in fewest..=words.len() {
+                    hash.walk(&words[skipped..], true, entered, matched);
                 }
             }
+            let [word, rest @ ..] = words else {
+                if !self.targets.is_empty() {
+                    matched(&self.targets);
+                }
+                return;
+            };
+            // Most nodes have one way on, which needs no recursion.
+            self = match (self.words.get(*word), &self.star) {
+                (None, None) => return,
+                (Some(child), None) | (None, Some(child)) => child,
+                (Some(child), Some(star)) => {
+                    child.walk(rest, below_hash, entered, matched);
+                    star
+                }
+            };
+            words = rest;
         }
     }
 }

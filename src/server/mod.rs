@@ -7,6 +7,7 @@ mod certificates;
 mod clock;
 mod cluster;
 mod config;
+mod cpu_sampler;
 mod data_dir;
 mod disk_threads;
 mod disk_watch;
@@ -42,6 +43,7 @@ use self::{
     certificates::Certificates,
     clock::Clock,
     cluster::{ControllerThread, Network, NetworkSetup, Opened, Security},
+    cpu_sampler::CpuSampler,
     disk_threads::{DiskContext, DiskThreads},
     disk_watch::DiskWatch,
     fd_budget::FdBudget,
@@ -147,7 +149,9 @@ impl Server {
         let (logins, login_checker) = logins::spawn(mesh.clone())?;
         let (mut wired_shards, mut disk_threads) = (Vec::new(), Vec::new());
         let sync_times: Vec<_> = (0..shard_count).map(|_| Arc::default()).collect();
-        for ((inbox, recovered_shard), id) in inboxes.into_iter().zip(recovered_shards).zip(0..) {
+        let parts =
+            inboxes.into_iter().zip(recovered_shards).zip(CpuSampler::for_each_shard(shard_count, config.cpus.len()));
+        for (((inbox, recovered_shard), cpu_sampler), id) in parts.zip(0..) {
             let (disk, threads) = DiskThreads::spawn(DiskContext {
                 folder: folder.clone(),
                 series: JournalSeries { incarnation, shard: id },
@@ -165,7 +169,8 @@ impl Server {
             let shard = Shard::new(context, queues);
             let (catalog, catalog_requests) = (Cache::new(published.clone()), catalog_requests.clone());
             let (mesh, logins, network, failures) = (mesh.clone(), logins.clone(), network.clone(), failures.clone());
-            let handles = Handles { inbox, mesh, catalog, catalog_requests, logins, disk, clock, network, failures };
+            let handles =
+                Handles { inbox, mesh, catalog, catalog_requests, logins, disk, clock, network, failures, cpu_sampler };
             wired_shards.push((shard, handles));
         }
         let peers =

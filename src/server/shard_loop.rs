@@ -6,6 +6,7 @@ use std::{
     net::TcpStream,
     ops::ControlFlow,
     sync::Arc,
+    thread,
     time::{Duration, Instant},
 };
 
@@ -16,6 +17,7 @@ use shardmq_shards::{Inbox, Mesh, Reactor};
 use super::{
     Admitted, Clock, ShardInput, boot_clock, catalog_writer,
     cluster::{Packets, send_packets},
+    cpu_sampler::CpuSampler,
     disk_threads::DiskQueue,
     disk_watch::Failures,
     logins, send_batches,
@@ -25,13 +27,16 @@ use super::{
 use crate::{
     broker::Shard,
     catalog::Catalog,
+    mail::Batch,
     model::{ConnectionId, IdMap, Timestamp},
     protocol::amqp091::{Interest, SocketAddresses},
 };
 
-/// With many busy sockets, the shard works on this much input while it is still in the cache.
-const WORK_SIZE: usize = 96 << 10;
+/// The shard works on this much input at a time, while it is still in the cache.
+const WORK_SIZE: usize = 128 << 10;
 const INPUTS_PER_TURN: usize = 256;
+/// Batches are handed over together until they have this many messages, which then are still in the cache.
+const MESSAGES_AT_ONCE: u64 = 1024;
 /// An idle shard with stored messages checks this often whether the wall clock has been set.
 const CLOCK_CHECK_PERIOD: Duration = Duration::from_secs(1);
 
@@ -46,6 +51,7 @@ pub(super) struct Handles {
     pub(super) clock: Clock,
     pub(super) network: Packets,
     pub(super) failures: Failures,
+    pub(super) cpu_sampler: CpuSampler,
 }
 
 pub(super) struct ShardLoop {
@@ -53,6 +59,9 @@ pub(super) struct ShardLoop {
     reactor: Reactor,
     handles: Handles,
     transports: IdMap<ConnectionId, Transport>,
+    /// These batches have been taken from the inbox, and not handed over yet.
+    #[allow(clippy::vec_box, reason = "batches travel boxed")]
+    batches: Vec<Box<Batch>>,
     closing: Option<flume::Sender<Infallible>>,
     clock_check_at: Timestamp,
 }
@@ -64,6 +73,7 @@ impl ShardLoop {
             reactor,
             handles,
             transports: IdMap::default(),
+            batches: Vec::new(),
             closing: None,
             clock_check_at: Timestamp::default(),
         }
@@ -74,12 +84,18 @@ impl ShardLoop {
         let mut buffer = vec![0; READ_SIZE_MAX];
         let (mut ready, mut touched) = (Vec::new(), Vec::new());
         loop {
+            if self.handles.cpu_sampler.shares_full_cpu() {
+                // The kernel would share the CPU equally, so the lighter shards would spend their part on tiny batches
+                // while the backlog waits at the heaviest. Taking turns keeps all the batches large.
+                thread::yield_now();
+            }
             let deadline = self.deadline();
             self.reactor.wait(&mut self.handles.inbox, deadline).await;
             if self.read_inbox().is_break() {
-                self.follow_wall_clock();
+                let now = self.handles.clock.now();
+                self.follow_wall_clock(now);
                 self.shard.stop();
-                return self.handles.disk.submit(self.shard.store(), self.handles.clock.now());
+                return self.handles.disk.submit(self.shard.store(), now);
             }
             self.send_migrating();
             self.reactor.take_ready(&mut ready);
@@ -92,10 +108,15 @@ impl ShardLoop {
                 unworked += self.read_socket(ConnectionId(token), &mut buffer);
             }
 
-            self.observe();
-            self.follow_wall_clock();
+            let now = self.observe();
+            self.follow_wall_clock(now);
+            if let Some(loads) = self.handles.cpu_sampler.sample(now) {
+                self.shard.observe_loads(loads);
+            }
             self.shard.work();
 
+            // The disk comes first, because it then works while the sockets are written to.
+            self.handles.disk.submit(self.shard.store(), now);
             self.send_mail();
             self.send_migrating();
             self.shard.take_touched(&mut touched);
@@ -103,7 +124,6 @@ impl ShardLoop {
                 self.flush_socket(id);
             }
             self.send_mail();
-            self.handles.disk.submit(self.shard.store(), self.handles.clock.now());
             if self.closing.is_some() && self.shard.is_quiet() {
                 self.closing = None;
             }
@@ -116,46 +136,70 @@ impl ShardLoop {
     }
 
     /// The wall clock is read in every turn, so no message is confirmed before a correction for a jump is stored.
-    fn follow_wall_clock(&mut self) {
-        let now = self.handles.clock.now();
+    fn follow_wall_clock(&mut self, now: Timestamp) {
         self.shard.set_clock_offset(self.handles.clock.offset_at(now));
         if now >= self.clock_check_at {
             self.clock_check_at = now + CLOCK_CHECK_PERIOD;
         }
     }
 
-    fn observe(&mut self) {
-        self.shard.observe(self.handles.clock.now(), self.handles.catalog.load());
+    /// Returns the time that the shard now has.
+    fn observe(&mut self) -> Timestamp {
+        let now = self.handles.clock.now();
+        self.shard.observe(now, self.handles.catalog.load());
         self.shard.check_lease(boot_clock::now);
+        now
     }
 
     fn read_inbox(&mut self) -> ControlFlow<()> {
+        let mut messages = 0;
         for _ in 0..INPUTS_PER_TURN {
             let Some(input) = self.handles.inbox.take() else { break };
-            self.observe();
-            match input {
-                ShardInput::Batch(batch) => self.shard.receive_batch(batch),
-                ShardInput::Report(report) => self.shard.receive_report(report),
-                ShardInput::Peer(event) => self.shard.receive_peer_event(event),
-                ShardInput::Alarm(reason) => self.shard.set_alarm(reason),
-                ShardInput::ShardTask(task) => task(&mut self.shard),
-                ShardInput::Connection(stream, admitted, addresses, tls) => {
-                    self.adopt(stream, admitted, *addresses, tls)
-                }
-                ShardInput::RoomWanted => self.shard.drop_slow_handshakes(),
-                ShardInput::MigratingConnection(migrating, transport) => {
-                    let id = migrating.id;
-                    self.shard.adopt(*migrating);
-                    if let Some(transport) = transport {
-                        self.attach(id, Ok(transport));
-                    }
-                }
-                ShardInput::CloseConnections(closing) => {
-                    self.closing = Some(closing);
-                    self.shard.shut_down();
-                }
-                ShardInput::Stop => return ControlFlow::Break(()),
+            if let ShardInput::Batch(batch) = &input {
+                messages += batch.messages();
             }
+            self.receive(input)?;
+            if messages >= MESSAGES_AT_ONCE {
+                messages = 0;
+                self.hand_over_batches();
+            }
+        }
+        self.hand_over_batches();
+        ControlFlow::Continue(())
+    }
+
+    fn hand_over_batches(&mut self) {
+        if !self.batches.is_empty() {
+            self.observe();
+            self.shard.receive_batches(self.batches.drain(..));
+        }
+    }
+
+    fn receive(&mut self, input: ShardInput) -> ControlFlow<()> {
+        if !matches!(input, ShardInput::Batch(_)) {
+            self.hand_over_batches();
+            self.observe();
+        }
+        match input {
+            ShardInput::Batch(batch) => self.batches.push(batch),
+            ShardInput::Report(report) => self.shard.receive_report(report),
+            ShardInput::Peer(event) => self.shard.receive_peer_event(event),
+            ShardInput::Alarm(reason) => self.shard.set_alarm(reason),
+            ShardInput::ShardTask(task) => task(&mut self.shard),
+            ShardInput::Connection(stream, admitted, addresses, tls) => self.adopt(stream, admitted, *addresses, tls),
+            ShardInput::RoomWanted => self.shard.drop_slow_handshakes(),
+            ShardInput::MigratingConnection(migrating, transport) => {
+                let id = migrating.id;
+                self.shard.adopt(*migrating);
+                if let Some(transport) = transport {
+                    self.attach(id, Ok(transport));
+                }
+            }
+            ShardInput::CloseConnections(closing) => {
+                self.closing = Some(closing);
+                self.shard.shut_down();
+            }
+            ShardInput::Stop => return ControlFlow::Break(()),
         }
         ControlFlow::Continue(())
     }
@@ -202,9 +246,15 @@ impl ShardLoop {
                 }
                 self.shard.observe(self.handles.clock.now(), self.handles.catalog.load());
                 self.shard.check_lease(boot_clock::now);
-                let published = self.shard.outbox().publishes();
-                self.shard.receive(id, input);
-                transport.fit_reads(input.len(), self.shard.outbox().publishes() - published);
+                let before = self.shard.outbox().publish_counts();
+                let piece_size = if transport.has_large_messages() { input.len() } else { WORK_SIZE };
+                for (index, piece) in input.chunks(piece_size).enumerate() {
+                    if index > 0 {
+                        self.shard.work();
+                    }
+                    self.shard.receive(id, piece);
+                }
+                transport.fit_reads(input.len(), self.shard.outbox().publish_counts().since(before));
                 return input.len();
             }
             Err(error) => self.disconnect(id, &error),

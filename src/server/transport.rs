@@ -10,7 +10,8 @@ use smallvec::SmallVec;
 
 use super::tls::Tls;
 use crate::{
-    model::{ConnectionId, Name},
+    mail::PublishCounts,
+    model::{ConnectionId, LARGE_BODY_MIN, Name},
     protocol::amqp091::{Interest, LoginBudget, Output, Reservation},
 };
 
@@ -20,7 +21,10 @@ const SLICES_MAX: usize = 64;
 const READ_SIZE: usize = 256 << 10;
 /// This limit applies to messages of at least [`QUICK_MESSAGE_MIN`] bytes, which are few enough to be handled quickly.
 pub(super) const READ_SIZE_MAX: usize = 512 << 10;
-const QUICK_MESSAGE_MIN: u64 = 512;
+const QUICK_MESSAGE_MIN: usize = 512;
+/// With a wide fanout, reads shrink until the deliveries of one have about this size, and so stay in the cache.
+const COPIES_SIZE_MAX: usize = 1 << 20;
+const READ_SIZE_MIN: usize = 16 << 10;
 /// This leaves room for a whole TLS record beside the bytes of one read.
 const TLS_READ_SIZE_MIN: usize = 64 << 10;
 
@@ -34,6 +38,7 @@ pub(super) struct Transport {
     /// This is the last interest that was applied.
     state: Interest,
     read_size: usize,
+    has_large_messages: bool,
     descriptor: Reservation,
 }
 
@@ -59,6 +64,7 @@ impl Transport {
             tls,
             state: Interest::Read,
             read_size: READ_SIZE,
+            has_large_messages: false,
             descriptor,
         })
     }
@@ -79,8 +85,8 @@ impl Transport {
             self.state = Interest::Pause;
             return Ok(&[]);
         }
-        let size_max = if self.tls.is_some() { size_max.max(TLS_READ_SIZE_MIN) } else { size_max };
-        let buffer = &mut buffer[..self.read_size.min(size_max)];
+        let size_max = self.read_size.min(size_max);
+        let buffer = &mut buffer[..if self.tls.is_some() { size_max.max(TLS_READ_SIZE_MIN) } else { size_max }];
         let step = if self.is_in_handshake { LoginBudget::READ_SIZE.min(buffer.len()) } else { buffer.len() };
         let read = match &mut self.tls {
             Some(tls) => tls.read(&mut self.socket, buffer, step),
@@ -98,10 +104,21 @@ impl Transport {
         self.tls.as_mut().map_or(size, |tls| tls.take_received())
     }
 
-    /// Adapts the read size to the last read, which had `size` bytes and this many publishes.
-    pub(super) fn fit_reads(&mut self, size: usize, publishes: u64) {
-        let are_large = publishes > 0 && size as u64 >= publishes * QUICK_MESSAGE_MIN;
-        self.read_size = if are_large { READ_SIZE_MAX } else { READ_SIZE };
+    /// Adapts the reads to the last one, which had `size` bytes and these publishes.
+    pub(super) fn fit_reads(&mut self, size: usize, PublishCounts { messages, copies }: PublishCounts) {
+        let (messages, copies) = (messages as usize, copies as usize);
+        let message_size = size.checked_div(messages).unwrap_or(size);
+        let size_max = if messages > 0 && message_size >= QUICK_MESSAGE_MIN { READ_SIZE_MAX } else { READ_SIZE };
+        self.has_large_messages = message_size >= LARGE_BODY_MIN && messages > 0;
+        self.read_size = match (COPIES_SIZE_MAX * messages).checked_div(copies) {
+            Some(size) if !self.has_large_messages => size.clamp(READ_SIZE_MIN, size_max),
+            _ => size_max,
+        };
+    }
+
+    /// Returns whether the last read had bodies that are shared, not copied.
+    pub(super) fn has_large_messages(&self) -> bool {
+        self.has_large_messages
     }
 
     /// Returns the name in the client's certificate once, as soon as it is known.

@@ -20,9 +20,10 @@ const BLOCK_SIZE: u64 = 4096;
 /// Syncing a file that has grown takes twice as long, so small syncs get zeros written ahead of them.
 const SMALL_SYNC_MAX: u64 = 32 << 10;
 static ZEROS: [u8; 256 << 10] = [0; _];
-const WRITE_SIZE: usize = 512 << 10;
+/// Records are checksummed and written in pieces of about this size, so that the kernel finds them in the cache.
+const WRITE_SIZE: usize = 256 << 10;
 /// A larger append is written from its own buffer, so that its messages are not copied once more.
-const COPIED_SIZE_MAX: usize = 4 * WRITE_SIZE;
+const COPIED_SIZE_MAX: usize = 64 << 10;
 
 /// This decides when a persistent message is confirmed.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -224,13 +225,17 @@ impl OpenFile {
         Ok(Self { file, path, epoch, buffer, offset: 0, synced: 0, reported: 0, owes_sync_record: false, zeroed: 0 })
     }
 
-    fn add(&mut self, records: &mut [u8]) -> io::Result<()> {
+    fn add(&mut self, mut records: &mut [u8]) -> io::Result<()> {
         self.record_sync();
         if records.len() > COPIED_SIZE_MAX {
             self.flush()?;
-            Checksummer::for_file(&self.path).seal(records, self.offset);
-            self.file.write_all_at(records, self.offset)?;
-            self.offset += records.len() as u64;
+            let checksummer = Checksummer::for_file(&self.path);
+            while !records.is_empty() {
+                let size = checksummer.seal_at_least(WRITE_SIZE, records, self.offset);
+                self.file.write_all_at(&records[..size], self.offset)?;
+                self.offset += size as u64;
+                records = &mut records[size..];
+            }
             return Ok(());
         }
         self.buffer.extend_from_slice(records);
@@ -253,7 +258,6 @@ impl OpenFile {
         self.file.write_all_at(&self.buffer, self.offset)?;
         self.offset += self.buffer.len() as u64;
         self.buffer.clear();
-        self.buffer.shrink_to(4 * WRITE_SIZE);
         Ok(())
     }
 

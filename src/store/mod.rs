@@ -50,7 +50,7 @@ pub use layout::{CATALOG, CLUSTER, DAMAGED, FOLDERS, FORMAT_VERSION, JournalSeri
 pub use load::{Bookmark, Loaded, Wanted};
 pub use manifest::{Manifest, create_manifest};
 pub use metadata::{QueueMetadata, StoredLifetime};
-pub use operation::{LastSequence, Operation, Proposals};
+pub use operation::{LastSequence, Operation, OperationCow, Proposals};
 pub use quarantine::{has_journals, move_aside, quarantine_queues, salvage_wal};
 pub use record::{Entry, first_position, priority_of};
 pub use recovered::{RecoveredItem, RecoveredQueue, raise_counts};

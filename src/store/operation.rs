@@ -10,16 +10,16 @@ use serde::{Deserialize, Serialize};
 use super::QueueMetadata;
 use crate::{
     mail::encode_to,
-    model::{Message, NodeId, QueueAddress, Timestamp},
+    model::{Message, MessageCow, NodeId, QueueAddress, Timestamp},
 };
 
 /// Operations are encoded by position, so add new ones at the end.
 #[derive(Clone, Serialize, Deserialize)]
-pub enum Operation {
+pub enum Operation<AnyMessage = Message> {
     Enqueue {
         position: u64,
         at: Timestamp,
-        message: Message,
+        message: AnyMessage,
     },
     Settle(Range<u64>),
     /// Clients have had each of these messages, and have returned it this often.
@@ -32,7 +32,26 @@ pub enum Operation {
     Park(Range<u64>),
 }
 
-impl Operation {
+/// A queue takes its operations in this form, so that a small message needs no allocation on its way there.
+pub type OperationCow<'a> = Operation<MessageCow<'a>>;
+
+impl From<Operation> for OperationCow<'_> {
+    fn from(operation: Operation) -> Self {
+        match operation {
+            Operation::Enqueue { position, at, message } => {
+                Self::Enqueue { position, at, message: MessageCow::Owned(message) }
+            }
+            Operation::Settle(positions) => Self::Settle(positions),
+            Operation::DeliveryCount(positions, count) => Self::DeliveryCount(positions, count),
+            Operation::LastSequence(node, sequence) => Self::LastSequence(node, sequence),
+            Operation::Delete => Self::Delete,
+            Operation::Metadata(metadata) => Self::Metadata(metadata),
+            Operation::Park(positions) => Self::Park(positions),
+        }
+    }
+}
+
+impl OperationCow<'_> {
     /// `None` means that the operation is not about particular messages.
     #[inline(always)]
     pub fn first_position(&self) -> Option<u64> {
@@ -46,14 +65,17 @@ impl Operation {
     }
 
     /// Returns what a node of the release with data format 4 can read of it, during a rolling upgrade.
-    pub fn for_format_4(&self) -> Option<Self> {
-        match self {
-            &Self::Enqueue { position, at, ref message } => {
-                Some(Self::Enqueue { position, at, message: message.clone().without_envelope() })
+    pub fn for_format_4(&self) -> Option<OperationCow<'_>> {
+        Some(match *self {
+            Self::Enqueue { position, at, ref message } => {
+                Operation::Enqueue { position, at, message: message.view().without_envelope() }
             }
-            Self::Metadata(_) | Self::Park(_) => None,
-            other => Some(other.clone()),
-        }
+            Self::Settle(ref positions) => Operation::Settle(positions.clone()),
+            Self::DeliveryCount(ref positions, count) => Operation::DeliveryCount(positions.clone(), count),
+            Self::LastSequence(node, sequence) => Operation::LastSequence(node, sequence),
+            Self::Delete => Operation::Delete,
+            Self::Metadata(_) | Self::Park(_) => return None,
+        })
     }
 }
 
@@ -72,7 +94,7 @@ pub struct Proposals(BTreeMap<u64, Vec<u8>>);
 
 impl Proposals {
     #[cold]
-    pub fn add(&mut self, queue: QueueAddress, operation: &Operation) {
+    pub fn add(&mut self, queue: QueueAddress, operation: &OperationCow<'_>) {
         encode_to(self.0.entry(queue.id()).or_default(), operation);
     }
 

@@ -6,6 +6,7 @@
 use std::ops::Range;
 
 use bytes::Buf;
+use serde::Serialize;
 
 use super::{FORMAT_VERSION, QueueMetadata, SPAN_MAX, shared_bodies::StoredBodyId};
 use crate::{
@@ -161,8 +162,15 @@ impl<'a> Record<'a> {
             }
             Self::Member { queue, first, following } => put(out, 13, [queue, first, following]),
         }
-        let size = (out.len() - start - FRAME_SIZE) as u32;
-        out[start..start + 4].copy_from_slice(&size.to_le_bytes());
+        set_payload_size(&mut out[start..]);
+    }
+
+    /// Appends the record with `tail` encoded at its end, which saves a copy of that.
+    pub(super) fn encode_with_tail(&self, tail: &impl Serialize, out: &mut Vec<u8>) {
+        let start = out.len();
+        self.encode(out);
+        encode_to(out, tail);
+        set_payload_size(&mut out[start..]);
     }
 
     pub(super) fn queue(&self) -> Option<u64> {
@@ -226,6 +234,12 @@ impl<'a> Record<'a> {
     }
 }
 
+#[inline]
+fn set_payload_size(record: &mut [u8]) {
+    let size = (record.len() - FRAME_SIZE) as u32;
+    record[..4].copy_from_slice(&size.to_le_bytes());
+}
+
 fn within_a_log(positions: Range<u64>) -> Option<Range<u64>> {
     let end_max = first_position(priority_of(positions.start)) + 2 * LOG_LENGTH_MAX;
     (!positions.is_empty() && positions.end <= end_max).then_some(positions)
@@ -262,16 +276,23 @@ impl Checksummer {
     }
 
     /// Fills in the checksums of encoded records that will be written at `offset`.
-    pub(super) fn seal(self, mut records: &mut [u8], mut offset: u64) {
-        while let Some((frame, rest)) = records.split_first_chunk_mut::<FRAME_SIZE>() {
+    pub(super) fn seal(self, records: &mut [u8], offset: u64) {
+        self.seal_at_least(usize::MAX, records, offset);
+    }
+
+    /// Like [`seal`](Self::seal), but stops at the end of the record that reaches `size_min`. Gives the bytes done.
+    pub(super) fn seal_at_least(self, size_min: usize, records: &mut [u8], offset: u64) -> usize {
+        let mut done = 0;
+        while done < size_min
+            && let Some((frame, rest)) = records[done..].split_first_chunk_mut::<FRAME_SIZE>()
+        {
             let size = (&frame[..]).get_u32_le();
-            let (payload, rest) = rest.split_at_mut(size as usize);
-            let of_frame = self.of_frame(offset, size);
+            let of_frame = self.of_frame(offset + done as u64, size);
             frame[4..8].copy_from_slice(&of_frame.to_le_bytes());
-            frame[8..].copy_from_slice(&crc32c::crc32c_append(of_frame, payload).to_le_bytes());
-            records = rest;
-            offset += FRAME_SIZE as u64 + u64::from(size);
+            frame[8..].copy_from_slice(&crc32c::crc32c_append(of_frame, &rest[..size as usize]).to_le_bytes());
+            done += FRAME_SIZE + size as usize;
         }
+        done
     }
 
     /// Returns the payload's size, if a record's frame is at `offset`.

@@ -2,14 +2,16 @@
 
 use std::{mem, ops::Range, time::Duration};
 
+use serde::Serialize;
+
 use super::{
-    Append, Entry, Holes, Job, NewSegment, Operation, Proposals, QueueMetadata, SharedBodyId, Windows,
+    Append, Entry, Holes, Job, NewSegment, Operation, OperationCow, Proposals, QueueMetadata, SharedBodyId, Windows,
     journal_writer::{Need, SYNC_DELAY},
     loads::Loads,
     record::Record,
     shared_bodies::SharedBodies,
 };
-use crate::model::{Flags, Message, MessageParts, QueueAddress, Timestamp};
+use crate::model::{Flags, Message, MessageParts, MessageView, QueueAddress, Timestamp};
 
 /// Records that nobody waits for go along with the next that somebody does, or after this long.
 const LINGER: Duration = Duration::from_millis(10);
@@ -115,9 +117,9 @@ impl Store {
 
     /// Journals a change to a queue.
     #[inline(always)]
-    pub fn record(&mut self, queue: QueueAddress, operation: &Operation) {
+    pub fn record(&mut self, queue: QueueAddress, operation: &OperationCow<'_>) {
         match operation {
-            Operation::Enqueue { position, at, message } => self.record_enqueued(queue, *position, *at, message),
+            Operation::Enqueue { position, at, message } => self.record_enqueued(queue, *position, *at, message.view()),
             Operation::Settle(positions) => self.record_settled(queue, positions.clone()),
             &Operation::DeliveryCount(ref positions, returns) => {
                 Record::Delivered { queue: queue.id(), positions: positions.clone(), returns }
@@ -132,18 +134,26 @@ impl Store {
     }
 
     #[inline]
-    pub fn record_enqueued(&mut self, queue: QueueAddress, position: u64, at: Timestamp, message: &Message) {
-        if self.records.capacity() == 0 {
-            self.records.reserve(self.capacity_hint);
-        }
-        let is_repeat = self.last_message.as_ref().is_some_and(|last| last.is_same(message));
-        let view = (!is_repeat).then(|| message.view());
+    pub fn record_enqueued(&mut self, queue: QueueAddress, position: u64, at: Timestamp, message: MessageView<'_>) {
+        self.reserve_records();
+        let is_repeat = self.last_message.as_ref().zip(message.owner()).is_some_and(|(last, own)| last.is_same(own));
+        let view = (!is_repeat).then_some(message);
         if let Some(large) = view.filter(|view| view.has_large_body()) {
             // This leaves room for the small records that follow, which would otherwise make the buffer reallocate.
             self.records.reserve(large.size() + large.size() / 16);
         }
         Record::Enqueued { queue: queue.id(), position, at, message: view }.encode(&mut self.records);
-        self.last_message = Some(message.clone());
+        if !is_repeat {
+            self.last_message = message.owner().cloned();
+        }
+    }
+
+    /// The last append's size is a good guess, even if a few small records have come first.
+    #[inline]
+    fn reserve_records(&mut self) {
+        if self.records.capacity() < self.capacity_hint {
+            self.records.reserve(self.capacity_hint);
+        }
     }
 
     /// Call it for a large message that is about to be put in a page. It returns `None` if no other queue has the
@@ -158,8 +168,8 @@ impl Store {
 
     /// Call it for a queue that stores every message. All such queues of one fanout get the same copy, so that it is
     /// journaled once.
-    pub fn made_persistent(&self, message: &Message) -> Message {
-        let parts = message.view().parts();
+    pub fn made_persistent(&self, message: MessageView<'_>) -> Message {
+        let parts = message.parts();
         let wanted = MessageParts { flags: parts.flags | Flags::PERSISTENT, ..parts };
         let last = self.last_message.as_ref().filter(|last| last.view().parts().is_same(&wanted));
         last.cloned().unwrap_or_else(|| Message::new(&wanted))
@@ -185,8 +195,9 @@ impl Store {
         append
     }
 
-    pub fn record_wal(&mut self, queue: u64, serial: u64, bytes: &[u8]) {
-        Record::Wal { queue, serial, bytes }.encode(&mut self.records);
+    pub fn record_wal(&mut self, queue: u64, serial: u64, record: &impl Serialize) {
+        self.reserve_records();
+        Record::Wal { queue, serial, bytes: &[] }.encode_with_tail(record, &mut self.records);
     }
 
     /// Returns the serial whose report says that all records so far may be confirmed.
@@ -294,7 +305,7 @@ impl Store {
             self.journaled += PADDING_SIZE_MEAN;
         }
         let records = mem::take(&mut self.records);
-        self.capacity_hint = records.len().next_power_of_two().min(1 << 20);
+        self.capacity_hint = records.len().next_power_of_two().min(2 << 20);
         self.journaled += records.len() as u64;
         self.appends += 1;
         self.last_message = None;

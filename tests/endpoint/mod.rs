@@ -101,7 +101,7 @@ impl Scene {
     }
 
     fn settle(&mut self, tag: u64, outcome: Outcome) {
-        let run = self.endpoint.unacked_mut().take(tag).expect("the tag is unacknowledged");
+        let run = self.endpoint.unacked_mut().take(tag, 1).expect("the tag is unacknowledged");
         self.endpoint.settle(run, outcome, &mut self.outbox);
     }
 
@@ -131,7 +131,8 @@ impl Scene {
                     record(event, &mut seen, &mut self.credit_used);
                 });
             }
-            self.queues.handle(&mut batch, &self.catalog, &mut self.outbox, NOW);
+            self.queues.carry_out(&mut batch, &self.catalog, &mut self.outbox, NOW);
+            self.queues.dispatch(&self.catalog, &mut self.outbox, NOW);
         }
     }
 }
@@ -265,4 +266,37 @@ fn closing_waits_for_a_deleted_queue_on_another_node_to_answer_its_grant() {
     assert!(endpoint.poll_close(&mut outbox).is_none());
     let requests = outbox.take_own_mail().unwrap().requests;
     assert!(matches!(requests[..], [.., Request::CreditGrant { .. }, Request::RelayReceipt { .. }]));
+}
+
+#[test]
+fn dropping_keeps_up_with_a_large_batch_of_publishes() {
+    let mut scene = Scene::new();
+    let queue = scene.declare("latest", TableBuf::default().with("x-max-length", Value::I32(1)));
+    scene.publish("latest", &["a"; 50_000]);
+    scene.endpoint.flush(&mut scene.outbox);
+    let mut batch = scene.outbox.take_own_mail().unwrap();
+    scene.queues.carry_out(&mut batch, &scene.catalog, &mut scene.outbox, NOW);
+    scene.queues.dispatch(&scene.catalog, &mut scene.outbox, NOW);
+    assert_eq!(scene.queues.report(queue, NOW).unwrap().ready, 1);
+}
+
+#[test]
+fn small_credit_returns_with_other_mail_or_at_its_deadline() {
+    let (mut outbox, connection) = (Outbox::new(0, 3), ConnectionId::new(0, 1));
+    let returned = |outbox: &mut Outbox| {
+        let cost = |request: &Request| if let Request::Drained { cost, .. } = request { *cost } else { 0 };
+        Vec::from_iter(outbox.take_batches().map(|(shard, batch)| (shard, batch.requests.iter().map(cost).sum())))
+    };
+    outbox.return_credit(1, connection, 100, NOW);
+    outbox.return_credit(2, connection, 200, NOW);
+    outbox.tick(NOW);
+    assert_eq!(returned(&mut outbox), []);
+    outbox.wake(1);
+    assert_eq!(returned(&mut outbox), [(1, 100)]);
+    outbox.tick(outbox.deadline().unwrap());
+    assert_eq!((returned(&mut outbox), outbox.deadline()), (vec![(2, 200)], None));
+
+    outbox.return_credit(1, connection, 10_000, NOW);
+    outbox.return_credit(1, connection, 10_000, NOW);
+    assert_eq!(returned(&mut outbox), [(1, 20_000usize)]);
 }

@@ -3,8 +3,8 @@
 use shardmq::internals::{
     amqp::ShortStr,
     log::{Demand, Log},
-    model::{Body, Flags, Message, MessageParts, QueueAddress, QueueKind, Timestamp},
-    store::{Entry, JournalSeries, Limits, Report, SegmentResult, Store},
+    model::{Body, Flags, MessageCow, MessageParts, MessageView, QueueAddress, QueueKind, Timestamp},
+    store::{JournalSeries, Limits, Report, SegmentResult, Store},
 };
 
 use crate::disk::SimulatedDisk;
@@ -15,7 +15,7 @@ const LIMITS: Limits = Limits { memory_soft: 2048, memory_hard: 4096, page: 2048
 fn two_cursors_read_one_log_through_holes_and_paging() {
     let mut rig = Rig::new();
     for position in 0..200 {
-        rig.log.append(position, entry(position), &mut rig.store);
+        rig.append(position);
     }
     rig.log.remove(50..60, &mut rig.store);
     rig.evict_all();
@@ -29,7 +29,7 @@ fn two_cursors_read_one_log_through_holes_and_paging() {
     // One reader's progress takes nothing away from the other. Only a removal does.
     rig.log.remove(40..45, &mut rig.store);
     rig.evict_all();
-    rig.log.append(200, entry(200), &mut rig.store);
+    rig.append(200);
     assert_eq!(rig.read(&mut fast, 1000), Vec::from_iter(130..=200));
     assert_eq!(rig.read(&mut slow, 1000), Vec::from_iter((30..40).chain(45..50).chain(60..=200)));
 
@@ -45,22 +45,38 @@ fn messages_between_holes_share_a_page() {
     let mut rig = Rig::new();
     for position in (0..20).step_by(2) {
         rig.log.remove(position..position + 1, &mut rig.store);
-        rig.log.append(position + 1, entry(position + 1), &mut rig.store);
+        rig.append(position + 1);
     }
     assert_eq!(rig.log.measure(0..20).count(), 1);
     assert_eq!(rig.read(&mut 0, 20), Vec::from_iter((1..20).step_by(2)));
 }
 
-fn entry(number: u64) -> Entry {
-    let parts = MessageParts {
-        exchange: ShortStr::truncated(""),
-        routing_key: ShortStr::truncated("key"),
-        envelope: Default::default(),
-        properties: &[],
-        body: Body::Copied(&number.to_le_bytes()),
-        flags: Flags::empty(),
-    };
-    Entry { message: Message::new(&parts), enqueued_at: Timestamp::default() }
+#[test]
+fn unsettled_message_keeps_only_its_own_chunk() {
+    let mut rig = Rig::new();
+    rig.store.limits.page = 2 << 20;
+    for position in 0..1000 {
+        rig.append_with_size(position, 1000, true);
+    }
+    assert!(rig.store.resident > 1_000_000);
+    rig.log.remove(0..500, &mut rig.store);
+    rig.log.remove(501..1000, &mut rig.store);
+    assert!(rig.store.resident < 50_000, "{}", rig.store.resident);
+    assert_eq!((rig.read(&mut 0, 10), rig.log.usage().body_size), (vec![500], 1000));
+}
+
+#[test]
+fn log_that_never_empties_takes_no_more_memory_for_its_bodies() {
+    let mut rig = Rig::new();
+    rig.store.limits.page = 2 << 20;
+    for position in 0..1000 {
+        rig.append_with_size(position, 1000, true);
+        if position >= 2 {
+            rig.log.remove(position - 2..position - 1, &mut rig.store);
+        }
+    }
+    assert!(rig.store.resident < 100_000, "{}", rig.store.resident);
+    assert_eq!(rig.read(&mut 0, 10), [998, 999]);
 }
 
 struct Rig {
@@ -75,6 +91,29 @@ impl Rig {
         Self { log, store: Store::new(LIMITS), disk: SimulatedDisk::new(0, None) }
     }
 
+    /// Most messages are packed, and some have allocations of their own.
+    fn append(&mut self, position: u64) {
+        self.append_with_size(position, 8, !position.is_multiple_of(3));
+    }
+
+    /// The body begins with the position.
+    fn append_with_size(&mut self, position: u64, size: usize, is_packed: bool) {
+        let (mut body, mut packed) = (position.to_le_bytes().to_vec(), Vec::new());
+        body.resize(size, 0);
+        let parts = MessageParts {
+            exchange: ShortStr::truncated(""),
+            routing_key: ShortStr::truncated("key"),
+            envelope: Default::default(),
+            properties: &[],
+            body: Body::Copied(&body),
+            flags: Flags::empty(),
+        };
+        parts.pack(&mut packed);
+        let view = MessageView::of_packed(&packed);
+        let message = if is_packed { MessageCow::Borrowed(view) } else { MessageCow::Owned(view.to_message()) };
+        self.log.append(position, message, Timestamp::default(), &mut self.store);
+    }
+
     /// Gives the numbers of up to `count` messages from the `cursor` on, and moves it past them.
     fn read(&mut self, cursor: &mut u64, count: usize) -> Vec<u64> {
         let mut numbers = Vec::new();
@@ -86,7 +125,7 @@ impl Rig {
                 continue;
             };
             for (position, entry) in (first..).zip(run.entries()).take(count - numbers.len()) {
-                numbers.push(u64::from_le_bytes(entry.message.view().parts().body.as_bytes().try_into().unwrap()));
+                numbers.push(u64::from_le_bytes(entry.message.parts().body.as_bytes()[..8].try_into().unwrap()));
                 *cursor = position + 1;
             }
         }

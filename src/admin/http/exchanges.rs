@@ -67,9 +67,9 @@ pub(super) async fn explain(call: Call) -> ApiResult {
         let (vhost, grants) = call.vhost_and_grants()?;
         let Request { routing_key: Text(key), headers, mut properties } = json::read(call.fields()?)?;
         properties.headers = headers.or(properties.headers);
-        let (properties, mut copies, mut queues) = (properties.as_properties(), Copies::default(), Vec::new());
+        let (properties, mut queues) = (properties.as_properties(), Vec::new());
         let (headers, encoded) = (properties.headers.unwrap_or_default(), properties.to_bytes());
-        copies.add_from(headers)?;
+        let copies = Copies::of(headers)?;
         let routing = Routing {
             key: key.as_short(),
             copies: &copies.keys,

@@ -85,7 +85,7 @@ impl PeerMessage {
             }
         }
         for message in all {
-            *message = message.without_envelope();
+            *message = message.view().without_envelope().into_owned();
         }
     }
 }

@@ -11,7 +11,7 @@ use crate::{
     broker::deadlines::Deadlines,
     catalog::Catalog,
     mail::{Batch, Delivery, MessageBuffer, Outcome, Request, Span},
-    model::{ConnectionId, ConsumerId, FeatureLevel, IdMap, NodeId, QueueAddress, Timestamp},
+    model::{ConnectionId, ConsumerId, FeatureLevel, IdMap, MessageCow, NodeId, QueueAddress, Timestamp},
     queue::Context,
 };
 
@@ -66,7 +66,7 @@ impl Proxies {
             let mut proxy = queue.is_relayed().then(|| self.get_and_mark_dirty(queue, context.catalog));
             for index in 0..count {
                 if matches!(request, Request::Publish { .. }) {
-                    last = messages.next().map(|message| (message, confirm_to));
+                    last = messages.next().map(|message| (message.into_owned(), confirm_to));
                 }
                 let (message, _) = last.clone().expect("a publish comes with its message");
                 match &mut proxy {
@@ -109,18 +109,33 @@ impl Proxies {
                     proxy.send(item);
                 }
             }
-            Request::Drained { connection, .. } => {
-                for OwedCredit { queue, session, consumer, cost } in self.owed.remove(&connection).unwrap_or_default() {
-                    if let Some(proxy) = self.all.get_mut(&queue).filter(|proxy| proxy.session() == session) {
-                        proxy.send(ToHost::Drained { consumer, cost });
-                        self.to_poll.insert(queue);
-                    }
-                }
+            Request::Drained { connection, cost } => {
+                self.return_credit(connection, cost);
                 return false;
             }
             _ => return false,
         }
         true
+    }
+
+    /// Passes credit on to the hosts, oldest deliveries first. The connection may not have taken the later ones yet.
+    fn return_credit(&mut self, connection: ConnectionId, mut drained: usize) {
+        let Some(mut owed) = self.owed.remove(&connection) else { return };
+        owed.retain_mut(|OwedCredit { queue, session, consumer, cost }| {
+            let returned = drained.min(*cost);
+            drained -= returned;
+            *cost -= returned;
+            if returned > 0
+                && let Some(proxy) = self.all.get_mut(queue).filter(|proxy| proxy.session() == *session)
+            {
+                proxy.send(ToHost::Drained { consumer: *consumer, cost: returned });
+                self.to_poll.insert(*queue);
+            }
+            *cost > 0
+        });
+        if !owed.is_empty() {
+            self.owed.insert(connection, owed);
+        }
     }
 
     pub(super) fn receive(&mut self, queue: u64, session: u64, items: Vec<ToProxy>, context: &mut Context<'_>) {
@@ -138,7 +153,7 @@ impl Proxies {
                     let Some(channel) = proxy.consumers.channel_of(consumer) else { continue };
                     let span = Span { first: proxy.consumers.assign_positions(span.positions()), ..span };
                     let delivery = Delivery { queue: proxy.address, consumer, span, redelivered, cost };
-                    context.outbox.deliver(channel, delivery, messages.into_iter());
+                    context.outbox.deliver(channel, delivery, messages.into_iter().map(MessageCow::Owned));
                     context.flow_control.spend(channel.connection, cost);
                     let owed = self.owed.entry(channel.connection).or_default();
                     match owed.last_mut().filter(|last| (last.session, last.consumer) == (session, consumer)) {

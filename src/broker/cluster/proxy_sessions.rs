@@ -11,7 +11,7 @@ use super::{
 use crate::{
     broker::turn::Turn,
     mail::{Batch, Delivery, Event, MessageBuffer, Outcome, QueueCall, Reply, Request, Settlement, Span},
-    model::{ConnectionId, ConsumerAddress, NodeId, QueueAddress},
+    model::{ConnectionId, ConsumerAddress, MessageCow, NodeId, QueueAddress},
 };
 
 #[derive(Default)]
@@ -114,7 +114,8 @@ impl ProxySessions {
             if self.requests.is_empty() {
                 return;
             }
-            turn.handle(&mut self.requests, &mut self.published);
+            turn.carry_out(&mut self.requests, &mut self.published);
+            turn.table.dispatch(&mut turn.context);
             self.published = MessageBuffer::default();
         }
     }
@@ -167,7 +168,7 @@ impl ProxySessions {
         let mut delivered = delivered.take();
         for (to, event) in events.drain(..) {
             let count = if let Event::Deliver(delivery) = &event { delivery.span.count } else { 0 };
-            let messages = delivered.by_ref().take(count as usize).collect();
+            let messages = delivered.by_ref().take(count as usize).map(MessageCow::into_owned).collect();
             let Some(client) = self.clients.get(to.connection) else {
                 // A deleted queue may deliver until it learns of its deletion.
                 if let Event::Deliver(Delivery { cost, .. }) = event {

@@ -1,10 +1,10 @@
-//! Notices when most of a connection's messages come from or go to the queues of one other shard.
+//! Decides where a connection belongs: on the shard whose queues have most of its messages, unless that one is too busy.
 
 use std::time::Duration;
 
 use smallvec::SmallVec;
 
-use crate::model::{ShardId, Timestamp};
+use crate::model::{CpuLoads, ShardId, Timestamp};
 
 /// Traffic is judged over this long at least. Each move doubles it, so that a connection cannot flap.
 const PERIOD: Duration = Duration::from_millis(200);
@@ -15,13 +15,25 @@ pub(super) struct Affinity {
     messages: SmallVec<[u64; 4]>,
     judge_at: Timestamp,
     moves: u32,
+    /// It has moved too recently to be shed before this time.
+    stays_until: Timestamp,
+    shed_to: Option<ShardId>,
+    /// This saturated shard has sent it here. It returns only when there is clearly room.
+    shed_by: Option<ShardId>,
 }
 
 impl Affinity {
-    pub(super) const NONE: Self = Self { messages: SmallVec::new_const(), judge_at: Timestamp::NEVER, moves: 0 };
+    pub(super) const NONE: Self = Self {
+        messages: SmallVec::new_const(),
+        judge_at: Timestamp::NEVER,
+        moves: 0,
+        stays_until: Timestamp::NEVER,
+        shed_to: None,
+        shed_by: None,
+    };
 
     pub(super) fn new(shard_count: usize, now: Timestamp) -> Self {
-        Self { messages: SmallVec::from_elem(0, shard_count), judge_at: now + PERIOD, moves: 0 }
+        Self { messages: SmallVec::from_elem(0, shard_count), judge_at: now + PERIOD, stays_until: now, ..Self::NONE }
     }
 
     #[inline(always)]
@@ -36,18 +48,52 @@ impl Affinity {
         now >= self.judge_at
     }
 
-    /// Gives the shard that had two thirds of at least `messages_min` messages, unless that is the `present` one.
-    pub(super) fn judge(&mut self, present: ShardId, messages_min: u64, now: Timestamp) -> Option<ShardId> {
-        let total: u64 = self.messages.iter().sum();
-        let mut better = None;
-        if total >= messages_min.max(1) {
-            let most = self.messages.iter().position(|messages| 3 * messages >= 2 * total);
-            better = most.map(|shard| shard as ShardId).filter(|shard| *shard != present);
-            self.messages.fill(0);
+    pub(super) fn may_be_shed(&self, now: Timestamp) -> bool {
+        now >= self.stays_until
+    }
+
+    pub(super) fn shed_to(&mut self, shard: ShardId) {
+        self.shed_to = Some(shard);
+        self.judge_at = Timestamp::default();
+    }
+
+    /// Gives the shard to move to from the `present` one, if there is one.
+    pub(super) fn judge(
+        &mut self,
+        present: ShardId,
+        messages_min: u64,
+        loads: &CpuLoads,
+        now: Timestamp,
+    ) -> Option<ShardId> {
+        let favourite = self.take_favourite(messages_min).filter(|shard| *shard != present);
+        let has_room = |shard: &ShardId| {
+            if self.shed_by == Some(*shard) {
+                loads.fit_on_one(*shard, present)
+            } else {
+                !loads.is_overloaded_beside(*shard, present)
+            }
+        };
+        // The connection may have had to wait, and the overload may be over.
+        let shed_to = self.shed_to.take().filter(|shard| loads.is_overloaded_beside(present, *shard));
+        let better = shed_to.or(favourite.filter(has_room));
+        if better.is_some() {
+            self.shed_by = shed_to.map(|_| present);
+            self.moves = (self.moves + 1).min(DOUBLINGS_MAX);
+            self.stays_until = now + PERIOD * (1 << self.moves);
         }
-        self.moves = (self.moves + u32::from(better.is_some())).min(DOUBLINGS_MAX);
         self.judge_at = now + PERIOD * (1 << self.moves);
         better
+    }
+
+    /// Gives the shard that had two thirds of at least `messages_min` messages.
+    fn take_favourite(&mut self, messages_min: u64) -> Option<ShardId> {
+        let total: u64 = self.messages.iter().sum();
+        if total < messages_min.max(1) {
+            return None;
+        }
+        let most = self.messages.iter().position(|messages| 3 * messages >= 2 * total);
+        self.messages.fill(0);
+        most.map(|shard| shard as ShardId)
     }
 }
 
@@ -60,7 +106,9 @@ mod tests {
         let (mut affinity, mut present, mut moves) = (Affinity::new(4, Timestamp(0)), 0, 0);
         for now in (0..600_000).map(Timestamp) {
             affinity.count(target(now.0, present), 10);
-            if let Some(better) = affinity.is_due(now).then(|| affinity.judge(present, 1000, now)).flatten() {
+            if let Some(better) =
+                affinity.is_due(now).then(|| affinity.judge(present, 1000, &CpuLoads::default(), now)).flatten()
+            {
                 present = better;
                 moves += 1;
             }
@@ -71,6 +119,23 @@ mod tests {
     #[test]
     fn steady_traffic_moves_a_connection_once_and_even_traffic_never() {
         assert_eq!([moves(|_, _| 0), moves(|_, _| 3), moves(|now, _| 1 + (now % 2) as ShardId)], [0, 1, 0]);
+    }
+
+    #[test]
+    fn connection_avoids_a_saturated_shard_and_returns_once_there_is_room() {
+        let mut affinity = Affinity::new(2, Timestamp(0));
+        let judge = |affinity: &mut Affinity, present, percents: [u8; 2]| {
+            affinity.count(0, 1000);
+            affinity.judge(present, 1000, &CpuLoads::from_iter(percents), Timestamp(1000))
+        };
+        assert_eq!(judge(&mut affinity, 1, [95, 30]), None);
+        assert_eq!(judge(&mut affinity, 1, [95, 95]), Some(0));
+        assert!(!affinity.may_be_shed(Timestamp(1399)) && affinity.may_be_shed(Timestamp(1400)));
+        affinity.shed_to(1);
+        assert_eq!(judge(&mut affinity, 0, [50, 0]), None);
+        affinity.shed_to(1);
+        assert_eq!(judge(&mut affinity, 0, [100, 0]), Some(1));
+        assert_eq!([[95, 95], [55, 45], [40, 10]].map(|it| judge(&mut affinity, 1, it)), [None, None, Some(0)]);
     }
 
     #[test]

@@ -23,7 +23,7 @@ use crate::{
         Exception, Frame, FrameKind, Method, MethodId, PROTOCOL_HEADER, ReplyCode,
         method::{BasicPublish, ConnectionUpdateSecretOk},
     },
-    mail::{Event, MessageReader, Reply, Request},
+    mail::{Event, MessageReader, Reply},
     model::{ConnectionId, Flow, Meter, Name, ShardId, Timestamp},
 };
 
@@ -271,7 +271,7 @@ impl Connection {
         }
         self.state.update_reservations(context);
         for (shard, cost) in self.state.take_drained(size, context.now) {
-            context.outbox.request(shard, Request::Drained { connection: self.state.id, cost });
+            context.outbox.return_credit(shard, self.state.id, cost, context.now);
         }
         let is_congested = self.state.is_congested();
         let was_congested = mem::replace(&mut self.state.was_congested, is_congested);
@@ -292,7 +292,16 @@ impl Connection {
         if !can_move {
             return None;
         }
-        self.state.affinity.judge(context.outbox.shard(), messages_min, context.now)
+        self.state.affinity.judge(context.outbox.shard(), messages_min, &context.loads, context.now)
+    }
+
+    pub fn may_be_shed(&self, now: Timestamp) -> bool {
+        self.lifecycle.is_running() && self.state.affinity.may_be_shed(now)
+    }
+
+    /// Makes [`better_shard`](Self::better_shard) give this shard, whatever the connection's traffic.
+    pub fn shed_to(&mut self, shard: ShardId) {
+        self.state.affinity.shed_to(shard);
     }
 
     pub fn interest(&self) -> Interest {

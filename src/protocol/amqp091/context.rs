@@ -11,7 +11,7 @@ use super::{identity::Identity, pool::Pools, traffic::Traffic};
 use crate::{
     catalog::{Catalog, QueueEntry},
     mail::Outbox,
-    model::{ConsumerId, Name, QueueAddress, Timestamp, first_serial},
+    model::{ConsumerId, CpuLoads, Name, QueueAddress, Timestamp, first_serial},
 };
 
 /// The limit on published bytes that no queue has taken in yet. One message may overdraw it.
@@ -46,6 +46,7 @@ pub struct Context {
     /// This is set during an alarm or without a lease, so that a publish tests only one flag.
     pub(super) gates_publishes: bool,
     pub traffic: Traffic,
+    pub loads: CpuLoads,
     /// The pools have no limits unless they are replaced before the first connection.
     pub pools: Pools,
     /// The bytes that the shard has read and that no queue has taken in yet.
@@ -68,6 +69,7 @@ impl Context {
             has_lease: true,
             gates_publishes: false,
             traffic: Traffic::default(),
+            loads: CpuLoads::default(),
             pools: Pools::new(u64::MAX, 1),
             ingress: 0,
             settings,
@@ -78,6 +80,10 @@ impl Context {
 
     pub fn alarm(&self) -> Option<&'static str> {
         self.alarm
+    }
+
+    pub fn moves_connections(&self) -> bool {
+        self.settings.move_after.is_some()
     }
 
     pub fn has_lease(&self) -> bool {

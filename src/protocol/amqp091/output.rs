@@ -6,7 +6,10 @@ use bytes::{Buf, Bytes};
 
 use super::oversized::fit_properties;
 use crate::{
-    amqp::{ContentHeader, Exception, FRAME_END, FRAME_OVERHEAD, FrameKind, Outgoing, ReplyCode, frame_start},
+    amqp::{
+        ContentHeader, Exception, FRAME_END, FRAME_OVERHEAD, FrameKind, Outgoing, ReplyCode, frame_start,
+        method::BasicDeliver,
+    },
     model::{Body, MessageParts},
 };
 
@@ -142,8 +145,17 @@ impl Output {
         self.raw(|frames| method.encode(channel, frames));
     }
 
-    /// Adds a method with its content header and body, split at this connection's frame size.
     #[inline(always)]
+    pub(super) fn delivery(&mut self, channel: u16, method: &BasicDeliver<'_>, message: &MessageParts<'_>) {
+        match message.body {
+            Body::Copied(body @ [_, ..]) if message.properties.len().max(body.len()) <= self.properties_size_max() => {
+                self.raw(|frames| method.encode_with_content(channel, message.properties, body, frames));
+            }
+            _ => self.message(channel, method, message),
+        }
+    }
+
+    /// Adds a method with its content header and body, split at this connection's frame size.
     pub(super) fn message(&mut self, channel: u16, method: &impl Outgoing, message: &MessageParts<'_>) {
         if self.closed {
             return;

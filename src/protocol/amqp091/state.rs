@@ -169,6 +169,11 @@ impl ConnectionState {
         self.credit_used < self.credit && self.held_size < self.held_max && !self.is_congested()
     }
 
+    #[inline]
+    pub(super) fn credit_left(&self) -> usize {
+        self.credit.saturating_sub(self.credit_used)
+    }
+
     /// Whether the client leaves too many replies unread.
     #[inline]
     pub(super) fn is_congested(&self) -> bool {

@@ -6,7 +6,7 @@ use anyhow::{Context, ensure};
 use ring::hmac;
 use rustls::{ClientConfig, ConnectionCommon, pki_types::ServerName};
 use tokio::{
-    io::{AsyncRead, AsyncWrite},
+    io::{AsyncRead, AsyncWrite, BufReader},
     net::TcpStream,
 };
 use tokio_rustls::{TlsAcceptor, TlsConnector};
@@ -22,6 +22,8 @@ use crate::{
 
 /// Whoever accepts this node's connection gets a proof, and can use it to guess a shorter secret offline.
 const SAFE_SECRET_SIZE: usize = 16;
+/// rustls by itself would make a system call for every 4 KiB.
+const READ_SIZE: usize = 64 << 10;
 
 pub(super) trait Duplex: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<Io: AsyncRead + AsyncWrite + Send + Unpin> Duplex for Io {}
@@ -108,13 +110,13 @@ impl PeerSocket {
     }
 
     async fn accept(stream: impl Duplex + 'static, acceptor: &TlsAcceptor) -> io::Result<Self> {
-        let stream = acceptor.accept(stream).await?;
+        let stream = acceptor.accept(BufReader::with_capacity(READ_SIZE, stream)).await?;
         Ok(Self { binding: Some(binding(stream.get_ref().1)?), stream: Box::new(stream) })
     }
 
     async fn connect(stream: impl Duplex + 'static, connector: &TlsConnector, host: &str) -> io::Result<Self> {
         let name = ServerName::try_from(host.to_owned()).map_err(io::Error::other)?;
-        let stream = connector.connect(name, stream).await?;
+        let stream = connector.connect(name, BufReader::with_capacity(READ_SIZE, stream)).await?;
         Ok(Self { binding: Some(binding(stream.get_ref().1)?), stream: Box::new(stream) })
     }
 }

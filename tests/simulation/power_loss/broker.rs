@@ -211,7 +211,8 @@ impl Broker {
 
     fn handle(&mut self, index: usize, batch: &mut Batch) {
         let shard = &mut self.shards[index];
-        shard.queues.handle(batch, &self.catalog, &mut shard.outbox, self.now);
+        shard.queues.carry_out(batch, &self.catalog, &mut shard.outbox, self.now);
+        shard.queues.dispatch(&self.catalog, &mut shard.outbox, self.now);
         self.end_turn(index);
     }
 
@@ -225,7 +226,7 @@ impl Broker {
         }
         self.catalog_commands.extend(outbox.take_catalog_requests().into_iter().map(|request| request.command));
         let Some(mut batch) = outbox.take_own_mail() else { return };
-        let mut messages = batch.delivered.take();
+        let mut messages = batch.delivered.take().map(|message| message.into_owned());
         for (channel, event) in batch.events.drain(..) {
             let count = if let Event::Deliver(delivery) = event { delivery.span.count } else { 0 };
             self.events.push_back((channel, event, messages.by_ref().take(count as usize).collect()));

@@ -96,7 +96,16 @@ impl ShardLoop {
     fn read_inbox(&mut self, machine: &mut Machine, outgoing: &mut Outgoing) {
         for _ in 0..machine.random.one_of(&[1, 3, 256, 256]) {
             match self.inbox.pop_front() {
-                Some(Envelope::Batch(batch)) => self.shard.receive_batch(batch),
+                Some(Envelope::Batch(batch)) => {
+                    let mut batches = vec![batch];
+                    while machine.random.one_in(2)
+                        && let Some(Envelope::Batch(next)) =
+                            self.inbox.pop_front_if(|next| matches!(next, Envelope::Batch(_)))
+                    {
+                        batches.push(next);
+                    }
+                    self.shard.receive_batches(batches);
+                }
                 Some(Envelope::Report(report)) => self.shard.receive_report(report),
                 Some(Envelope::Peer(event)) => self.shard.receive_peer_event(event),
                 Some(Envelope::Alarm(reason)) => self.shard.set_alarm(reason),
@@ -144,7 +153,12 @@ impl ShardLoop {
             }
             self.read_socket(id, machine);
         }
+        if machine.random.one_in(4) {
+            let shards = 0..self.shard.outbox().shard_count();
+            self.shard.observe_loads(shards.map(|_| machine.random.one_of(&[0, 0, 0, 100])).collect());
+        }
         self.work(machine);
+        self.submit_disk_work(machine, outgoing);
         self.send_mail(outgoing);
         self.send_migrating(outgoing);
         self.stage = Stage::Flushing;
@@ -180,7 +194,6 @@ impl ShardLoop {
         touched.into_iter().for_each(|id| self.flush_socket(id, machine));
         self.overhear(machine);
         self.send_mail(outgoing);
-        self.submit_disk_work(machine, outgoing);
         self.stage = Stage::Waiting;
     }
 

@@ -203,7 +203,7 @@ pub(super) fn write_deliveries(
         let message = message.parts();
         let (exchange, routing_key) = (message.exchange, message.routing_key);
         let method = BasicDeliver { consumer_tag, delivery_tag, redelivered, exchange, routing_key };
-        connection.output.message(channel, &method, &message);
+        connection.output.delivery(channel, &method, &message);
     }
     connection.add_delivered(queue.shard(), cost, connection.output.len() - size_before);
 }

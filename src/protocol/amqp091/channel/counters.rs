@@ -83,6 +83,15 @@ impl Counters {
         context.traffic.body_sizes.record(body_size as u64);
     }
 
+    /// This many more messages have gone through the last publish's exchange to one queue. Their sizes are recorded.
+    pub(super) fn note_repeats(&mut self, count: u32, are_confirmed: bool) {
+        self.publishes.count += u64::from(count);
+        self.publishes.routes += u64::from(count);
+        if are_confirmed {
+            self.publishes_to_confirm += u64::from(count);
+        }
+    }
+
     #[inline(always)]
     pub(super) fn note_publish_to_confirm(&mut self) {
         self.publishes_to_confirm += 1;

@@ -141,9 +141,5 @@ impl PublishGate {
 fn copies_in(frame: Frame<'_>) -> Copies<'_> {
     let header = ContentHeader::decode(frame.payload).ok().filter(|_| frame.kind == FrameKind::Header);
     let headers = header.and_then(|header| Properties::decode(header.properties).ok()?.headers);
-    let mut copies = Copies::default();
-    match copies.add_from(headers.unwrap_or_default()) {
-        Ok(()) => copies,
-        Err(_) => Copies::default(),
-    }
+    Copies::of(headers.unwrap_or_default()).unwrap_or_default()
 }

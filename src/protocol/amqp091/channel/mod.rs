@@ -11,6 +11,7 @@ mod gate;
 mod held;
 mod incoming;
 mod publisher;
+mod repeats;
 mod replies;
 mod settling;
 mod state;
@@ -148,9 +149,14 @@ impl Channel {
         let result = match (&self.phase, frame.kind) {
             (_, FrameKind::Heartbeat) => Err(ReplyCode::UnexpectedFrame.because("a heartbeat on a channel")),
             (Phase::Open, FrameKind::Method) if !self.publisher.expects_content() => {
-                match BasicPublish::decode(frame.payload) {
-                    Some(Ok(publish)) => self.publisher.begin(publish, input, &mut self.state, connection, context),
-                    _ => self.handle_method(frame.payload, connection, context),
+                if let Some(Ok(publish)) = BasicPublish::decode(frame.payload) {
+                    self.publisher.begin((frame, publish), input, &mut self.state, connection, context)
+                } else if let Some(Ok(BasicAck { delivery_tag, multiple: false })) = BasicAck::decode(frame.payload)
+                    && settling::ack_in_a_row(delivery_tag, input, &mut self.state, context)
+                {
+                    Ok(())
+                } else {
+                    self.handle_method(frame.payload, connection, context)
                 }
             }
             (Phase::Open, _) => self.publisher.add_content(frame, &mut self.state, connection, context),

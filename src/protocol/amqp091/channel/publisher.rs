@@ -1,19 +1,21 @@
 //! Turns `basic.publish` and its content frames into a publish of the channel's endpoint.
 
-use std::time::Duration;
+use std::{iter, time::Duration};
 
 use bytes::Bytes;
 
 use super::{
     direct_reply::{self, PSEUDO_QUEUE},
     incoming::Incoming,
+    repeats::{ActedOn, Template},
     state::{ChannelState, Operation},
     transaction::{self, HeldPublish},
 };
 use crate::{
     amqp::{ContentHeader, Exception, Frame, Properties, ReplyCode, ShortStr, method::*},
+    catalog::DecidedBy,
     endpoint::{ConfirmMode, Publish},
-    model::{Body, LARGE_BODY_MIN, MessageParts, Timestamp},
+    model::{Body, LARGE_BODY_MIN, MessageParts, QueueAddress, Timestamp},
     protocol::amqp091::{ConnectionState, Context, usage::Usage},
 };
 
@@ -25,12 +27,12 @@ pub(super) struct Publisher {
 }
 
 impl Publisher {
-    /// Takes the message's content frames from `input` too, if they are all there.
-    #[inline]
-    pub(super) fn begin(
+    /// Takes the message's content frames from `input` too, if they are all there, and any repeats of it that follow.
+    #[inline(never)]
+    pub(super) fn begin<'a>(
         &mut self,
-        method: BasicPublish<'_>,
-        input: &mut &[u8],
+        (frame, method): (Frame<'a>, BasicPublish<'a>),
+        input: &mut &'a [u8],
         channel: &mut ChannelState,
         connection: &mut ConnectionState,
         context: &mut Context,
@@ -38,20 +40,17 @@ impl Publisher {
         if method.immediate {
             return Err(ReplyCode::NotImplemented.because("immediate=true"));
         }
-        match ContentHeader::take_with_body(input, channel.number(), connection.output.frame_max()) {
-            Some((properties, body)) if body.len() < LARGE_BODY_MIN => {
-                self.publish(method, properties, Body::Copied(body), channel, connection, context)
-            }
-            Some((properties, body)) => {
-                let body = Bytes::copy_from_slice(body);
-                self.publish(method, properties, Body::Shared(&body), channel, connection, context)
-            }
-            None => {
-                let is_alone = connection.reservations.usage().assembly == channel.usage.assembly;
-                self.incoming = Some(Box::new(Incoming::new(method, is_alone, context.now)));
-                Ok(())
-            }
-        }
+        let (number, frame_max) = (channel.number(), connection.output.frame_max());
+        let Some((properties, bytes)) = ContentHeader::take_with_body(input, number, frame_max) else {
+            let is_alone = connection.reservations.usage().assembly == channel.usage.assembly;
+            self.incoming = Some(Box::new(Incoming::new(method, is_alone, context.now)));
+            return Ok(());
+        };
+        let large = (bytes.len() >= LARGE_BODY_MIN).then(|| Bytes::copy_from_slice(bytes));
+        let body = large.as_ref().map_or(Body::Copied(bytes), Body::Shared);
+        // A gate must see each publish, so while there is one, no repeats are taken here.
+        let frame_and_input = (!context.gates_publishes).then_some((frame, input));
+        self.publish(method, (properties, body), frame_and_input, channel, connection, context)
     }
 
     /// Begins a publish that is nacked once its content frames have come.
@@ -83,15 +82,16 @@ impl Publisher {
         };
         let body = &message.body;
         let body = if body.len() < LARGE_BODY_MIN { Body::Copied(body) } else { Body::Shared(body) };
-        self.publish(message.method(), &message.properties, body, channel, connection, context)
+        self.publish(message.method(), (&message.properties, body), None, channel, connection, context)
     }
 
-    #[inline]
+    /// Given the publish's method frame and the input after the message, it takes the repeats from that input too.
+    #[inline(always)]
     fn publish(
         &self,
         BasicPublish { exchange, routing_key, mandatory, .. }: BasicPublish<'_>,
-        encoded_properties: &[u8],
-        body: Body<'_>,
+        (encoded_properties, body): (&[u8], Body<'_>),
+        frame_and_input: Option<(Frame<'_>, &mut &[u8])>,
         channel: &mut ChannelState,
         connection: &mut ConnectionState,
         context: &mut Context,
@@ -115,7 +115,44 @@ impl Publisher {
             return self.reserve_assembly(channel, connection, context);
         }
         self.send(&message, routed.exchange_id(), mandatory, channel, connection, context);
+        if let Some((method, input)) = frame_and_input
+            && method.is_repeated_in(input)
+            && routed.decided_by() == DecidedBy::Keys
+            && let &[queue] = &context.routes[..]
+            && let Some(properties) = ActedOn::of(&properties)
+        {
+            let template = Template { method, message, properties, frame_max: connection.output.frame_max() };
+            self.send_repeats(&template, queue, input, channel, connection, context);
+        }
         Ok(())
+    }
+
+    /// The `template` has just been sent to `queue`.
+    #[inline(never)]
+    fn send_repeats(
+        &self,
+        template: &Template<'_>,
+        queue: QueueAddress,
+        input: &mut &[u8],
+        channel: &mut ChannelState,
+        connection: &mut ConnectionState,
+        context: &mut Context,
+    ) {
+        let mut rest = *input;
+        let repeats = iter::from_fn(
+            #[inline(always)]
+            || {
+                let message = template.take_repeat(&mut rest)?;
+                context.traffic.body_sizes.record(message.body.as_bytes().len() as u64);
+                Some(message)
+            },
+        );
+        let (count, cost) =
+            channel.endpoint.publish_more(repeats, queue, connection.credit_left(), &mut context.outbox);
+        *input = rest;
+        connection.credit_used += cost;
+        connection.affinity.count(queue.shard(), count);
+        channel.counters.note_repeats(count, self.is_confirming);
     }
 
     /// Sends a message to the queues in `context.routes`.
@@ -250,7 +287,7 @@ impl Publisher {
     }
 }
 
-#[inline(always)]
+#[cold]
 fn return_unroutable(message: &MessageParts<'_>, channel: u16, connection: &mut ConnectionState) {
     let method = BasicReturn {
         reply_code: ReplyCode::NoRoute as u16,

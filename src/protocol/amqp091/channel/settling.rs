@@ -2,12 +2,16 @@
 
 use super::state::ChannelState;
 use crate::{
-    amqp::{Exception, ReplyCode},
+    amqp::{Exception, FRAME_OVERHEAD, Frame, FrameKind, ReplyCode, method::BasicAck},
     endpoint::Run,
     mail::Outcome,
     model::Timestamp,
     protocol::amqp091::{ConnectionState, Context},
 };
+
+const ACK_SIZE: usize = 13;
+/// This bounds the frames that are looked at in vain if a tag is unknown.
+const ACKS_IN_A_ROW_MAX: u32 = 256;
 
 pub(super) fn outcome_of_nack(requeue: bool) -> Outcome {
     if requeue { Outcome::Nacked } else { Outcome::Rejected }
@@ -25,9 +29,33 @@ pub(super) fn settle(
     if multiple {
         return settle_through(tag, outcome, channel, context);
     }
-    let Some(run) = channel.endpoint.unacked_mut().take(tag) else { return false };
+    let Some(run) = channel.endpoint.unacked_mut().take(tag, 1) else { return false };
     settle_run(run, outcome, channel, context);
     true
+}
+
+/// Acknowledges `tag`, together with the acks at the start of `input` that go on from it one by one. Most clients send
+/// one for each delivery. Returns false, and takes nothing, if `tag` is unknown.
+#[inline]
+pub(super) fn ack_in_a_row(tag: u64, input: &mut &[u8], channel: &mut ChannelState, context: &mut Context) -> bool {
+    let (mut count, mut rest) = (1, *input);
+    while count < ACKS_IN_A_ROW_MAX
+        && let Ok(Some(Frame { kind: FrameKind::Method, channel: number, payload })) = Frame::take(&mut rest, ACK_SIZE)
+        && let Some(Ok(BasicAck { delivery_tag, multiple: false })) = BasicAck::decode(payload)
+        && number == channel.number()
+        && delivery_tag.checked_sub(tag) == Some(count.into())
+    {
+        count += 1;
+    }
+    let mut settled = 0;
+    while settled < count
+        && let Some(run) = channel.endpoint.unacked_mut().take(tag + u64::from(settled), count - settled)
+    {
+        settled += run.count();
+        settle_run(run, Outcome::Acked, channel, context);
+    }
+    *input = &input[settled.saturating_sub(1) as usize * (ACK_SIZE + FRAME_OVERHEAD)..];
+    settled > 0
 }
 
 fn settle_through(tag: u64, outcome: Outcome, channel: &mut ChannelState, context: &mut Context) -> bool {
