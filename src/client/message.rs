@@ -82,6 +82,13 @@ impl<'a> Message<'a> {
         Self { headers: Some(headers), ..self }
     }
 
+    /// Sets headers that many messages share, so that they are not encoded again for each.
+    #[cfg(feature = "server")]
+    pub(crate) fn encoded_headers(mut self, headers: &'a TableBuf) -> Self {
+        self.properties.headers = Some(headers.as_table());
+        self
+    }
+
     /// Sets the priority. A queue with `x-max-priority` delivers higher priorities first.
     pub fn priority(mut self, priority: u8) -> Self {
         self.properties.priority = Some(priority);
@@ -137,9 +144,9 @@ impl<'a> Message<'a> {
             match (&headers, &expiration) {
                 (None, None) => self.properties.encode(out),
                 _ => {
-                    let (headers, expiration) = (headers.as_ref().map(TableBuf::as_table), expiration.as_deref());
-                    Properties { headers, expiration: expiration.map(ShortStr::truncated), ..self.properties }
-                        .encode(out);
+                    let headers = headers.as_ref().map(TableBuf::as_table).or(self.properties.headers);
+                    let expiration = expiration.as_deref().map(ShortStr::truncated);
+                    Properties { headers, expiration, ..self.properties }.encode(out);
                 }
             }
             properties.end = out.len();

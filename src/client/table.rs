@@ -67,7 +67,7 @@ impl Table {
         Self(table.iter().map(|(name, value)| (name.to_string(), Value::decode(value))).collect())
     }
 
-    pub(super) fn encode(&self) -> Result<TableBuf> {
+    pub(crate) fn encode(&self) -> Result<TableBuf> {
         let table = self.encode_unchecked()?;
         table.as_table().checked().map_err(|error| Error::Invalid(error.to_string()))?;
         Ok(table)

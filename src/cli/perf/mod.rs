@@ -201,7 +201,7 @@ impl Perf {
             let summary = runtime()?.block_on(handshakes::measure(factory, at_once, timing))?;
             return Ok(report::print(&summary, json)?);
         }
-        let run = Arc::new(Run { topology: Topology::new(&load), stats: RunStats::new(), load, timing });
+        let run = Arc::new(Run { topology: Topology::new(&load)?, stats: RunStats::new(), load, timing });
         let summary = runtime()?.block_on(async {
             let connection = factory.connect().await?;
             let measured = match run.topology.declare(&connection, &run.load).await {

@@ -64,7 +64,7 @@ pub(super) async fn produce(channel: Channel, index: u32, start: Instant, run: A
                 message = message.persistent();
             }
             if let Some(headers) = &target.headers {
-                message = message.headers(headers);
+                message = message.encoded_headers(headers);
             }
             let confirmation = channel.publish(message).await?;
             if window.is_some() {

@@ -1,7 +1,10 @@
 //! The queues, exchange and bindings of one run, under unique names.
 
 use super::{Load, Route};
-use crate::client::{Binding, Connection, Exchange, Queue, Result, Table};
+use crate::{
+    amqp::TableBuf,
+    client::{Binding, Connection, Exchange, Queue, Result, Table},
+};
 
 /// Should the program be killed, the broker removes the queues after this many milliseconds.
 const ABANDONED_MS: u32 = 120_000;
@@ -17,7 +20,7 @@ pub(super) struct Topology {
 pub(super) struct Target {
     pub(super) queue: String,
     pub(super) routing_key: String,
-    pub(super) headers: Option<Table>,
+    pub(super) headers: Option<TableBuf>,
 }
 
 /// A routing key that matches one of the wildcard bindings, and seldom repeats.
@@ -48,7 +51,7 @@ impl VariedKey {
 }
 
 impl Topology {
-    pub(super) fn new(load: &Load) -> Self {
+    pub(super) fn new(load: &Load) -> Result<Self> {
         let stem = format!("perf-{:08x}", rand::random::<u32>());
         let target = |index: u32| {
             let queue = format!("{stem}-{index}");
@@ -61,10 +64,11 @@ impl Topology {
             if load.exchange == Route::Headers {
                 headers = headers.with(HEADER, queue.as_str());
             }
-            Target { queue, routing_key, headers: (!headers.is_empty()).then_some(headers) }
+            let headers = (!headers.is_empty()).then(|| headers.encode()).transpose()?;
+            Ok(Target { queue, routing_key, headers })
         };
-        let targets = (0..load.queues.get()).map(target).collect();
-        Self { exchange: if load.exchange == Route::Default { String::new() } else { stem }, targets }
+        let targets = (0..load.queues.get()).map(target).collect::<Result<_>>()?;
+        Ok(Self { exchange: if load.exchange == Route::Default { String::new() } else { stem }, targets })
     }
 
     /// Every queue gets a consumer, and every consumer a queue.
