@@ -8,6 +8,8 @@ use crate::model::{ConnectionId, CpuLoads, ShardId};
 #[derive(Default)]
 pub(super) struct Balancer {
     is_measuring: bool,
+    /// The last connections have gone to this shard. Their work is only estimated, so more may have to follow.
+    helper: Option<ShardId>,
 }
 
 #[derive(Debug, PartialEq)]
@@ -29,13 +31,15 @@ impl Balancer {
     /// Call it with each new sample. It sheds only if the shard is overloaded twice in a row, and then starts over, so
     /// that it sees the effect before it sheds again.
     pub(super) fn step(&mut self, own: ShardId, loads: &CpuLoads) -> Step {
-        let to = loads.least_busy(own).filter(|other| loads.is_overloaded_beside(own, *other));
+        self.helper = self.helper.filter(|helper| loads.is_busier_than(own, *helper));
+        let to = self.helper.or(loads.least_busy(own).filter(|other| loads.is_overloaded_beside(own, *other)));
         let was_measuring = self.is_measuring;
         self.is_measuring = to.is_some() && !was_measuring;
         match to {
             None => Step::Nothing,
             Some(_) if !was_measuring => Step::Measure,
             Some(to) => {
+                self.helper = Some(to);
                 let (own, other) = (u64::from(loads.percent(own)), u64::from(loads.percent(to)));
                 Step::Shed(Shedding { to, percent: 100 * (own - other) / (2 * own) })
             }
@@ -82,6 +86,13 @@ mod tests {
         assert_eq!(steps(&[[100, 50, 20]; 3]), [Step::Measure, shed, Step::Measure]);
         assert_eq!(steps(&[[100, 0, 0], [60, 0, 0], [100, 0, 0]]), [Step::Measure, Step::Nothing, Step::Measure]);
         assert_eq!(steps(&[[100, 90, 80]; 2]), [Step::Nothing, Step::Nothing]);
+    }
+
+    #[test]
+    fn shedding_goes_on_to_the_same_shard_until_both_are_even() {
+        let samples = [[100, 0, 0], [100, 0, 0], [70, 35, 0], [70, 35, 0], [55, 50, 0], [70, 35, 0]];
+        let shed = |percent| Step::Shed(Shedding { to: 1, percent });
+        assert_eq!(steps(&samples), [Step::Measure, shed(50), Step::Measure, shed(25), Step::Nothing, Step::Nothing]);
     }
 
     #[test]

@@ -4,8 +4,10 @@ use super::ShardId;
 
 /// A shard that uses this much of a CPU may be what limits its clients.
 const SATURATED: u8 = 80;
-/// A smaller difference between two shards is not worth moving a connection.
+/// With a smaller difference between two shards, it is not worth starting to move connections.
 const DIFFERENCE_MIN: u8 = 30;
+/// Once connections move, they do so until the difference is below this.
+const DIFFERENCE_LEFT: u8 = 15;
 /// This is far enough below [`SATURATED`] that a connection does not go back and forth.
 const COMFORTABLE: u8 = 60;
 
@@ -26,6 +28,11 @@ impl CpuLoads {
     /// Whether `shard` is saturated while `other` has time to spare.
     pub fn is_overloaded_beside(&self, shard: ShardId, other: ShardId) -> bool {
         self.percent(shard) >= SATURATED.max(self.percent(other).saturating_add(DIFFERENCE_MIN))
+    }
+
+    /// Whether moving more work from `shard` to `other` would still even them out.
+    pub fn is_busier_than(&self, shard: ShardId, other: ShardId) -> bool {
+        self.percent(shard) >= self.percent(other).saturating_add(DIFFERENCE_LEFT) && !self.fit_on_one(shard, other)
     }
 
     /// Whether one of the two shards could easily do the work of both.

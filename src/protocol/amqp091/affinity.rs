@@ -18,8 +18,8 @@ pub(super) struct Affinity {
     /// It has moved too recently to be shed before this time.
     stays_until: Timestamp,
     shed_to: Option<ShardId>,
-    /// This saturated shard has sent it here. It returns only when there is clearly room.
-    shed_by: Option<ShardId>,
+    /// This shard has shed it, or was too busy to take it. It goes there only when there is clearly room.
+    avoided: Option<ShardId>,
 }
 
 impl Affinity {
@@ -29,7 +29,7 @@ impl Affinity {
         moves: 0,
         stays_until: Timestamp::NEVER,
         shed_to: None,
-        shed_by: None,
+        avoided: None,
     };
 
     pub(super) fn new(shard_count: usize, now: Timestamp) -> Self {
@@ -66,18 +66,15 @@ impl Affinity {
         now: Timestamp,
     ) -> Option<ShardId> {
         let favourite = self.take_favourite(messages_min).filter(|shard| *shard != present);
-        let has_room = |shard: &ShardId| {
-            if self.shed_by == Some(*shard) {
-                loads.fit_on_one(*shard, present)
-            } else {
-                !loads.is_overloaded_beside(*shard, present)
-            }
-        };
+        if favourite.is_some_and(|shard| loads.is_overloaded_beside(shard, present)) {
+            self.avoided = favourite;
+        }
+        let has_room = |shard: &ShardId| self.avoided != Some(*shard) || loads.fit_on_one(*shard, present);
         // The connection may have had to wait, and the overload may be over.
-        let shed_to = self.shed_to.take().filter(|shard| loads.is_overloaded_beside(present, *shard));
+        let shed_to = self.shed_to.take().filter(|shard| loads.is_busier_than(present, *shard));
         let better = shed_to.or(favourite.filter(has_room));
         if better.is_some() {
-            self.shed_by = shed_to.map(|_| present);
+            self.avoided = shed_to.map(|_| present);
             self.moves = (self.moves + 1).min(DOUBLINGS_MAX);
             self.stays_until = now + PERIOD * (1 << self.moves);
         }
@@ -128,7 +125,6 @@ mod tests {
             affinity.count(0, 1000);
             affinity.judge(present, 1000, &CpuLoads::from_iter(percents), Timestamp(1000))
         };
-        assert_eq!(judge(&mut affinity, 1, [95, 30]), None);
         assert_eq!(judge(&mut affinity, 1, [95, 95]), Some(0));
         assert!(!affinity.may_be_shed(Timestamp(1399)) && affinity.may_be_shed(Timestamp(1400)));
         affinity.shed_to(1);
@@ -136,6 +132,9 @@ mod tests {
         affinity.shed_to(1);
         assert_eq!(judge(&mut affinity, 0, [100, 0]), Some(1));
         assert_eq!([[95, 95], [55, 45], [40, 10]].map(|it| judge(&mut affinity, 1, it)), [None, None, Some(0)]);
+
+        let mut newcomer = Affinity::new(2, Timestamp(0));
+        assert_eq!([[95, 30], [70, 35], [40, 10]].map(|it| judge(&mut newcomer, 1, it)), [None, None, Some(0)]);
     }
 
     #[test]
