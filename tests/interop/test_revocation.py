@@ -135,7 +135,9 @@ def test_running_move_stops(new_site):
     """The limit on file size holds the move in its first batch, and leaves the catalog's small file alone."""
     site, bodies = new_site(), [body.ljust(4096) for body in numbered(5000)]
     name = site.user("management")
-    site.queue(name="to")
+    # The target may be on another shard, whose journal must be beyond the limit too.
+    earlier = bodies[:1100]
+    site.store([site.queue(name="to")], earlier)
     site.store([site.queue(name="q")], bodies)
     site.server.limit_file_size(4 << 20)
     with ThreadPoolExecutor(1) as pool:
@@ -145,7 +147,7 @@ def test_running_move_stops(new_site):
         site.server.limit_file_size()
         answer = response.result()
     assert answer["left"] > 0 and "the user may no longer move these messages" in answer["reasons"]
-    assert (site.ready("to"), site.ready("q")) == (answer["moved"], len(bodies) - answer["moved"])
+    assert (site.ready("to"), site.ready("q")) == (len(earlier) + answer["moved"], len(bodies) - answer["moved"])
 
 
 def add_account(api, account):
