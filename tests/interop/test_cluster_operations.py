@@ -268,7 +268,8 @@ def test_a_rolling_restart_with_drains_loses_no_confirmed_message(operator, clus
             assert (operator.nodes(id, "leaders")[id], operator.nodes(id, "catalog_leader")[id]) == (0, False)
             publisher.wait_for_more()
             cluster.restart(id)
-            assert operator.check(id, "ready-to-serve-clients")[0] == 200
+            # A node that has joined must still get its lease, which is why the upgrade steps wait here too.
+            until(lambda id=id: operator.check(id, "ready-to-serve-clients")[0] == 200, SETTLE_S)
             publisher.wait_for_more()
     publisher.check_nothing_is_lost(cluster.broker(1))
 
