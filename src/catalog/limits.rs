@@ -2,12 +2,12 @@
 
 use std::sync::{
     Arc,
-    atomic::{AtomicU64, Ordering::Relaxed},
+    atomic::{AtomicBool, AtomicU64, Ordering::SeqCst},
 };
 
 use serde::{Deserialize, Serialize};
 
-use super::{Catalog, Record};
+use super::{Catalog, ClusterUsage, LimitKey, Record};
 use crate::model::{Error, ErrorKind, Name};
 
 /// Variants are stored by position: add new ones at the end.
@@ -19,16 +19,46 @@ pub enum Limit {
     UserChannels,
 }
 
-/// A limit spans all shards, so its counter is the only mutable state that snapshots share. It changes only when a
-/// connection or a channel opens or closes.
-#[derive(Clone, Default)]
+/// A limit spans all shards and nodes, so its counts are the only mutable state that snapshots share. They change only
+/// when a connection or a channel opens or closes.
+#[derive(Clone)]
 pub(super) struct Quota {
     pub(super) max: Option<u64>,
-    taken: Arc<AtomicU64>,
+    counter: Arc<Counter>,
+}
+
+struct Counter {
+    key: LimitKey,
+    /// This many permits are held on this node.
+    taken: AtomicU64,
+    /// The limit has been set in a cluster, so the other nodes need to know `taken`.
+    is_reported: AtomicBool,
 }
 
 /// Counts against a limit until it is dropped.
-pub struct Permit(Arc<AtomicU64>);
+pub struct Permit {
+    counter: Arc<Counter>,
+    usage: Arc<ClusterUsage>,
+}
+
+impl Quota {
+    fn new(key: LimitKey) -> Self {
+        Self { max: None, counter: Arc::new(Counter { key, taken: 0.into(), is_reported: false.into() }) }
+    }
+}
+
+impl Counter {
+    fn start_reporting(&self, usage: &ClusterUsage) {
+        self.is_reported.store(true, SeqCst);
+        self.report(usage);
+    }
+
+    fn report(&self, usage: &ClusterUsage) {
+        if self.is_reported.load(SeqCst) {
+            usage.note_change(&self.key);
+        }
+    }
+}
 
 impl Limit {
     pub const OF_VHOSTS: [Self; 2] = [Self::VhostConnections, Self::VhostQueues];
@@ -62,26 +92,48 @@ impl Catalog {
     }
 
     pub fn take_permit(&self, limit: Limit, of: &Name) -> Result<Permit, Error> {
-        let Quota { max, taken } = self.quotas.get(&(limit, of.clone())).cloned().unwrap_or_default();
-        let max = max.unwrap_or(u64::MAX);
-        match taken.try_update(Relaxed, Relaxed, |count| (count < max).then_some(count + 1)) {
-            Ok(_) => Ok(Permit(taken)),
-            Err(_) => Err(limit.reached(of, max)),
-        }
+        let key = (limit, of.clone());
+        let Quota { max, counter } = self.quotas.get(&key).cloned().unwrap_or_else(|| Quota::new(key.clone()));
+        let max_here = max.map_or(u64::MAX, |max| max.saturating_sub(self.usage.elsewhere(&key)));
+        let taken = counter.taken.try_update(SeqCst, SeqCst, |count| (count < max_here).then_some(count + 1));
+        taken.map_err(|_| limit.reached(of, max.unwrap_or(u64::MAX)))?;
+        counter.report(&self.usage);
+        Ok(Permit { counter, usage: self.usage.clone() })
+    }
+
+    pub fn cluster_usage(&self) -> &Arc<ClusterUsage> {
+        &self.usage
+    }
+
+    /// Counts only this node's permits.
+    pub fn permits_taken(&self, key: &LimitKey) -> u64 {
+        self.quotas.get(key).map_or(0, |quota| quota.counter.taken.load(SeqCst))
+    }
+
+    /// Lists the limits whose counts the other nodes need.
+    pub fn reported_limits(&self) -> impl Iterator<Item = LimitKey> {
+        let counters = self.quotas.values().map(|quota| &quota.counter);
+        counters.filter(|counter| counter.is_reported.load(SeqCst)).map(|counter| counter.key.clone())
     }
 
     /// Takes over the counters of the catalog that this one replaces, because its permits are still held.
     pub(super) fn keep_permits_of(&mut self, earlier: &Self) {
+        self.usage = earlier.usage.clone();
         for (key, before) in earlier.quotas.iter() {
             if let Some(quota) = self.quotas.get_mut(key) {
-                quota.taken = before.taken.clone();
+                quota.counter = before.counter.clone();
+                if quota.max.is_some() {
+                    quota.counter.start_reporting(&self.usage);
+                }
             }
         }
     }
 
     pub(super) fn open_quotas(&mut self, limits: [Limit; 2], of: &Name) {
-        for limit in limits {
-            self.quotas.get_or_default(&(limit, of.clone()));
+        for key in limits.map(|limit| (limit, of.clone())) {
+            if self.quotas.get(&key).is_none() {
+                self.quotas.insert(key.clone(), Quota::new(key));
+            }
         }
     }
 
@@ -99,13 +151,18 @@ impl Catalog {
 
     pub(super) fn set_limit(&mut self, limit: Limit, of: &Name, max: Option<u64>) -> Result<(), Error> {
         let quota = self.quotas.get_mut(&(limit, of.clone()));
-        quota.ok_or_else(|| ErrorKind::NotFound.because(format_args!("no {} '{of}'", limit.holder())))?.max = max;
+        let quota = quota.ok_or_else(|| ErrorKind::NotFound.because(format_args!("no {} '{of}'", limit.holder())))?;
+        quota.max = max;
+        if max.is_some() && self.cluster.is_some() {
+            quota.counter.start_reporting(&self.usage);
+        }
         Ok(())
     }
 }
 
 impl Drop for Permit {
     fn drop(&mut self) {
-        self.0.fetch_sub(1, Relaxed);
+        self.counter.taken.fetch_sub(1, SeqCst);
+        self.counter.report(&self.usage);
     }
 }

@@ -19,6 +19,7 @@ mod resource;
 mod route;
 mod settings;
 mod upgrade;
+mod usage;
 mod user;
 mod user_id;
 mod vhost;
@@ -41,6 +42,7 @@ pub use self::{
     resource::Resource,
     route::{DecidedBy, RouteHop},
     settings::{Argument, Overflow, QueueSettings, TTL_MAX},
+    usage::{ClusterUsage, LimitKey},
     user::{GUEST, PasswordHash, SaltedDigest, User},
     vhost::{Vhost, VhostNotes, VhostSpec},
 };
@@ -55,7 +57,8 @@ pub const DEFAULT_VHOST: &str = "/";
 pub struct Catalog {
     vhosts: SharedMap<Name, Vhost>,
     users: SharedMap<Name, Arc<User>>,
-    quotas: SharedMap<(Limit, Name), limits::Quota>,
+    quotas: SharedMap<LimitKey, limits::Quota>,
+    usage: Arc<ClusterUsage>,
     /// The values of the global parameters are JSON.
     parameters: SharedMap<Name, Arc<str>>,
     queues: SharedMap<QueueAddress, QueueEntry>,
@@ -80,6 +83,7 @@ impl Catalog {
         let mut catalog = Self {
             vhosts: SharedMap::default(),
             quotas: SharedMap::default(),
+            usage: Arc::default(),
             parameters: SharedMap::default(),
             users: SharedMap::default(),
             queues: SharedMap::default(),

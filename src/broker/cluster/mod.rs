@@ -19,6 +19,7 @@ mod replica;
 mod replica_report;
 mod replicas;
 mod snapshot_transfer;
+mod usage_reports;
 
 use std::{collections::BTreeSet, mem};
 
@@ -28,6 +29,7 @@ use self::{
     proxies::Proxies,
     proxy_session::OpenRequest,
     replicas::cluster_of,
+    usage_reports::UsageReports,
 };
 pub use self::{producer_state::replay_wal, replica_report::ReplicaReport};
 use super::turn::Turn;
@@ -55,6 +57,7 @@ pub(super) struct Clustered {
     membership_revision: Option<u64>,
     /// This covers the own node and every node that it has a link with.
     statuses: NodeStatuses,
+    usage: UsageReports,
 }
 
 impl Clustered {
@@ -73,6 +76,7 @@ impl Clustered {
             next_queue_id: 0,
             membership_revision: None,
             statuses: NodeStatuses::new(),
+            usage: UsageReports::new(shard, catalog),
         }
     }
 
@@ -139,11 +143,13 @@ impl Clustered {
                 let node = link.replica.node();
                 self.sender.peers.add(link, turn.context.now);
                 self.send_status(node);
+                self.usage.link_up(&link, turn.context.catalog, &mut self.sender.peers);
                 self.host.replicas.link_changed(node);
             }
             PeerEvent::Down(node) => {
                 self.sender.peers.remove(node);
                 self.statuses.remove(&node);
+                self.usage.link_down(node);
                 self.early_messages.retain(|(from, _)| *from != node);
                 self.proxies.node_down(node, &mut turn.context);
                 for key in self.host.sessions.of_node(node) {
@@ -157,6 +163,7 @@ impl Clustered {
     /// Does all the work that has become possible, and sends the output.
     pub(super) fn advance(&mut self, turn: &mut Turn<'_>) {
         self.follow_catalog(turn);
+        self.usage.send_changes(turn.context.catalog, &mut self.sender.peers, turn.context.outbox);
         self.host.review_deletions(turn);
         for _ in 0..ROUNDS_MAX {
             self.host.sessions.run(turn);
@@ -173,7 +180,7 @@ impl Clustered {
     }
 
     pub(super) fn deadline(&self, store: &Store) -> Option<Timestamp> {
-        if !self.sender.to_self.is_empty() || !store.proposals.is_empty() {
+        if !self.sender.to_self.is_empty() || !store.proposals.is_empty() || self.usage.is_due() {
             return Some(Timestamp::default());
         }
         self.host.deadline().into_iter().chain(self.proxies.deadline()).min()
@@ -218,6 +225,7 @@ impl Clustered {
                 // That node may now be able to accept a leadership transfer.
                 self.host.replicas.mark_all_dirty();
             }
+            PeerMessage::Usage(counts) => self.usage.receive(from, counts),
         }
     }
 

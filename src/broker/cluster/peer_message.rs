@@ -8,7 +8,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    catalog::shard_for,
+    catalog::{LimitKey, shard_for},
     mail::{Outcome, Peers, Port, QueueCall, Reply, Span},
     model::{ConsumerId, FeatureLevel, Message, NodeId, ReplicaId, Timestamp},
     replication,
@@ -53,6 +53,8 @@ pub(super) enum PeerMessage {
         ends: Vec<u64>,
     },
     Status(NodeStatus),
+    /// The node holds this many permits under each limit. This needs [`FeatureLevel::SAFE_DEFAULTS`].
+    Usage(Vec<(LimitKey, u64)>),
 }
 
 impl PeerMessage {
@@ -81,8 +83,8 @@ impl PeerMessage {
                 }
             }
             // A queue leaves envelopes out of its operations for as long as any member needs that.
-            Self::Open { .. } | Self::Raft { .. } | Self::Chunk { .. } | Self::ChunkStored { .. } | Self::Status(_) => {
-            }
+            Self::Raft { .. } | Self::Chunk { .. } => {}
+            Self::Open { .. } | Self::ChunkStored { .. } | Self::Status(_) | Self::Usage(_) => {}
         }
         for message in all {
             *message = message.view().without_envelope().into_owned();
