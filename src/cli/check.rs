@@ -7,15 +7,18 @@ use std::{
     sync::Arc,
 };
 
-use anyhow::{Context, bail};
+use anyhow::bail;
 use clap::Args;
 use shardmq_shards::Placement;
 
 use crate::{
     amqp::{ShortStr, TableBuf},
     catalog::{Catalog, DEFAULT_VHOST, QueueSpec, Record, VhostSpec},
-    server::{DataDir, give_up_replicas, is_rebuild_due, order_rebuild, read_node_catalog, was_member},
-    store::{self, CATALOG, CatalogFile, DAMAGED, Damage, Findings, Loss, QueueMetadata, StoreError},
+    server::{
+        DataDir, check_not_recovering, give_up_replicas, is_rebuild_due, order_rebuild, read_node_catalog,
+        repair_files, was_member,
+    },
+    store::{self, CATALOG, CatalogFile, DAMAGED, Damage, Findings, Loss, StoreError},
 };
 
 /// Like `println!`, but it ignores errors, so that a reader that exits early, such as `head`, cannot abort a repair.
@@ -40,6 +43,7 @@ impl Check {
     pub(super) fn run(self) -> anyhow::Result<()> {
         let shared = Arc::new(DataDir::open(&self.data_dir)?);
         let folder = &*shared;
+        check_not_recovering(folder)?;
         let findings = store::check(folder).map_err(|error| folder.explain(error))?;
         let mut catalog = Catalog::new(Placement::new(1));
         let node_catalog = read_node_catalog(folder);
@@ -69,7 +73,7 @@ impl Check {
         let needs_catalog = catalog_damage.is_some() || !unknown_queues.is_empty();
         if is_rebuild_due(folder) {
             say!("this node has found its replicas damaged or out of date");
-        } else if findings.damaged.is_empty() && findings.missing.is_empty() && !needs_catalog {
+        } else if findings.is_intact() && !needs_catalog {
             say!("no damage in the catalog and {} other files", findings.files);
             return Ok(());
         }
@@ -80,22 +84,16 @@ impl Check {
             bail!("{path} is damaged\nhelp: {backup}run `shardmq check --repair {path}`");
         }
 
-        // The folder is upgraded first, because repaired files are written in this release's format.
         folder.prepare()?;
-        folder.create_folder(DAMAGED).context("cannot make a folder for the damaged files")?;
         if is_node {
             // The rebuild is ordered first, so that an interrupted repair cannot leave a replica that looks complete.
             order_rebuild(folder).map_err(|error| folder.explain(error))?;
         }
-        store::add_fallback_metadata(folder, declared_ttls(&findings, &catalog))
-            .map_err(|error| folder.explain(error))?;
-        if !findings.missing.is_empty() {
-            store::give_up_missing_files(folder).map_err(|error| folder.explain(error))?;
-            say!("the messages that only the missing files had are lost");
-        }
-        for damage in &findings.damaged {
-            let copy = store::repair(folder, damage).map_err(|error| folder.explain(error))?;
+        repair_files(folder, &findings, &catalog, |damage, copy| {
             say!("repaired {}; the damaged file is now {copy}", damage.path);
+        })?;
+        if !findings.missing.is_empty() {
+            say!("the messages that only the missing files had are lost");
         }
         if is_node {
             return repair_node(&shared, Some(&catalog).filter(|_| !needs_catalog));
@@ -129,13 +127,6 @@ fn repair_node(folder: &Arc<DataDir>, catalog: Option<&Catalog>) -> anyhow::Resu
         }
     }
     Ok(())
-}
-
-/// No policy can lengthen a queue's declared TTL, so that TTL is valid for all of the queue's messages.
-fn declared_ttls(findings: &Findings, catalog: &Catalog) -> Vec<(u64, QueueMetadata)> {
-    let stored = catalog.queue_addresses().filter(|address| findings.queues.contains(&address.id()));
-    let queues = stored.filter_map(|address| catalog.queue(address));
-    queues.map(|queue| (queue.address.id(), QueueMetadata::at_upgrade(queue.spec.settings().message_ttl))).collect()
 }
 
 fn print_findings(findings: &Findings, catalog: &Catalog) {

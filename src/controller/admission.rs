@@ -35,7 +35,7 @@ pub enum Rejection {
     Removed(NodeId),
     #[error(
         "node {0} has data from running on its own, and only a cluster's first member can bring any; give it an empty \
-         --data-dir"
+         --data-dir or, if it was recovered to replace their cluster, give the other nodes empty ones"
     )]
     HasData(NodeId),
 }

@@ -18,6 +18,7 @@ mod http;
 mod http_admission;
 mod logins;
 mod ports;
+mod repair;
 mod reserved;
 mod seed;
 mod shard_loop;
@@ -53,10 +54,13 @@ use self::{
 };
 pub use self::{
     certificates::{TlsFiles, read_certificates},
-    cluster::{give_up_replicas, is_rebuild_due, order_rebuild, read_node_catalog, was_member},
+    cluster::{
+        Survivor, check_not_recovering, give_up_replicas, is_rebuild_due, order_rebuild, read_node_catalog, was_member,
+    },
     config::{ClusterConfig, Config, DefaultUser, Listen},
     data_dir::DataDir,
     host::{memory_size, resident_size},
+    repair::repair_files,
 };
 use crate::{
     admin::{Definitions, Node, ShardTask},
@@ -119,6 +123,7 @@ impl Server {
         let security = config.cluster.as_ref().map(Security::load).transpose()?.map(Arc::new);
         let mut listeners = ports::bind(config)?;
         let folder = Arc::new(DataDir::open_or_create(&config.data_dir)?);
+        check_not_recovering(&folder)?;
         let shard_count = usize::from(config.shards.get());
         let incarnation = rand::random();
         let ports = listeners.ports();
@@ -324,7 +329,7 @@ fn open_alone(
 ) -> anyhow::Result<(Catalog, Vec<RecoveredShard>, Takeover, CatalogBackend)> {
     if let Some(catalog) = read_node_catalog(folder).map_err(|error| folder.explain(error))? {
         anyhow::bail!(
-            "{} is the data folder of node {} of a cluster\nhelp: start it with --node-id, --peers and --cluster-secret-file",
+            "{} is the data folder of node {} of a cluster\nhelp: start it with --node-id, --peers and --cluster-secret-file. If the cluster has lost its majority for good, see `shardmq cluster recover`",
             folder.path().display(),
             catalog.own_node()
         );

@@ -189,6 +189,12 @@ pub fn set_aside(disk: &dyn Disk, path: &str) -> Result<String, StoreError> {
     disk.sync_folder(DAMAGED).at(DAMAGED).map(|()| copy)
 }
 
+impl Findings {
+    pub fn is_intact(&self) -> bool {
+        self.damaged.is_empty() && self.missing.is_empty()
+    }
+}
+
 impl Damage {
     fn new(path: String, gaps: &[Gap], losses: Vec<Loss>) -> Self {
         Self { path, bytes: gaps.iter().map(|gap| gap.bytes.clone()).collect(), losses, has_unnamed_losses: false }

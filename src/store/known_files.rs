@@ -67,6 +67,11 @@ pub fn lists_cluster_files(disk: &dyn Disk) -> Result<bool, StoreError> {
     Ok(KnownFiles::read(disk)?.lengths.keys().any(|path| path.starts_with(CLUSTER)))
 }
 
+/// Call it before the folder stops being a node's. From here on, it counts as left by a crash.
+pub fn forget_cluster_files(disk: &dyn Disk) -> Result<(), StoreError> {
+    forget_files(disk, |path| path.starts_with(CLUSTER))
+}
+
 /// Accepts that the missing files are lost. From here on, the folder counts as left by a crash.
 pub fn give_up_missing_files(disk: &dyn Disk) -> Result<(), StoreError> {
     let missing = BTreeSet::from_iter(KnownFiles::read(disk)?.missing);

@@ -49,6 +49,17 @@ impl RecoveredQueue {
         !self.logs.is_empty()
     }
 
+    pub fn message_count(&self) -> u64 {
+        let in_segments = self.logs.values().flat_map(|log| log.segments.values()).map(|it| u64::from(it.live));
+        in_segments.chain(self.logs.values().map(|log| log.entries.len() as u64)).sum()
+    }
+
+    /// Returns whether no message is at this position, and none has been settled there.
+    pub fn is_vacant(&self, position: u64) -> bool {
+        let log = self.logs.get(&priority_of(position));
+        self.needs(position) && log.is_none_or(|log| !log.entries.contains_key(&position))
+    }
+
     /// Takes an operation that is committed. The result is the same in any order.
     pub fn add(&mut self, operation: Operation) {
         match operation {

@@ -2,7 +2,7 @@
 //! and leave the folder as it was.
 
 use super::{
-    Disk, JournalSeries, QueueMetadata, StoreError,
+    Disk, JournalSeries, Operation, QueueMetadata, StoreError,
     check::replace_journal,
     clean_stop::forget_clean_stop,
     error::AtPath,
@@ -116,6 +116,21 @@ pub fn add_fallback_metadata(disk: &dyn Disk, queues: Vec<(u64, QueueMetadata)>)
         return Ok(());
     }
     add_journal(disk, metadata_records(queues))
+}
+
+/// Adds messages and metadata to a stopped broker's folder. Each operation comes with its queue's id.
+pub fn add_operations(disk: &dyn Disk, operations: Vec<(u64, Operation)>) -> Result<(), StoreError> {
+    let mut records = Vec::new();
+    for (queue, operation) in operations {
+        match operation {
+            Operation::Enqueue { position, at, message } => {
+                Record::Enqueued { queue, position, at, message: Some(message.view()) }.encode(&mut records);
+            }
+            Operation::Metadata(metadata) => records.extend(metadata_records(vec![(queue, metadata)])),
+            _ => unreachable!("only messages and metadata are added"),
+        }
+    }
+    add_journal(disk, records)
 }
 
 /// Adds a journal to a stopped broker's folder, unless there are no records.

@@ -15,6 +15,7 @@ use super::{
     api::{self, Request},
     context::Context,
     output::{self, Column},
+    recover::Recover,
     terminal,
 };
 use crate::model::{NodeId, parse_peer_address};
@@ -24,7 +25,8 @@ Examples:
   shardmq cluster status
   shardmq cluster add 4 10.0.0.4:25672
   shardmq cluster drain 2 --yes && ssh mq2 systemctl restart shardmq
-  shardmq cluster remove 3";
+  shardmq cluster remove 3
+  shardmq cluster recover --data-dir /var/lib/shardmq/shardmq-data";
 
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
 /// Progress goes out at most this often, because it may go to a log, which cannot redraw a line.
@@ -92,6 +94,14 @@ enum Verb {
         #[arg(value_parser = parse_id)]
         id: NodeId,
     },
+    /// Turn a stopped node's data folder into a single broker's, once a majority is lost for good
+    Recover(Recover),
+}
+
+impl Cluster {
+    pub(super) fn as_recover(&self) -> Option<&Recover> {
+        if let Some(Verb::Recover(recover)) = &self.verb { Some(recover) } else { None }
+    }
 }
 
 impl Run for Cluster {
@@ -107,6 +117,7 @@ impl Run for Cluster {
                 route(context, id).join(["drain"]).delete().with_context(|| format!("cannot resume node {id}"))?;
                 context.done(&format!("resumed node {id}"))
             }
+            Verb::Recover(_) => unreachable!("it runs without an API"),
         }
     }
 }

@@ -33,11 +33,11 @@ pub(super) struct Options {
 
     /// Write JSON, with every field
     #[arg(long, global = true)]
-    json: bool,
+    pub(super) json: bool,
 
     /// Do not ask before a destructive change
     #[arg(long, short, global = true)]
-    yes: bool,
+    pub(super) yes: bool,
 }
 
 pub(super) struct Context {

@@ -13,6 +13,7 @@ mod messages;
 mod output;
 mod policies;
 mod queues;
+mod recover;
 mod status;
 mod terminal;
 mod users;
@@ -34,7 +35,7 @@ const EXIT_PARTIAL: u8 = 3;
 pub(super) enum Manage {
     /// Show a running broker's version, totals, rates, alarms and shards
     Status(Global<status::Status>),
-    /// Show a cluster's nodes; add, remove, drain or resume one
+    /// Show a cluster's nodes; add, remove, drain, resume or recover one
     #[command(after_help = cluster::EXAMPLES)]
     Cluster(Global<cluster::Cluster>),
     /// List queues; declare, delete, purge or browse one; move its messages
@@ -97,7 +98,10 @@ impl Manage {
     pub(super) fn run(self) -> ExitCode {
         let result = match self {
             Self::Status(command) => run(command, None),
-            Self::Cluster(command) => run(command, None),
+            Self::Cluster(global) => match global.command.as_recover() {
+                Some(recover) => recover.run(&global.options),
+                None => run(global, None),
+            },
             Self::Queues(Scoped { global, vhost }) => run(global, vhost),
             Self::Exchanges(Scoped { global, vhost }) => run(global, vhost),
             Self::Bindings(Scoped { global, vhost }) => run(global, vhost),

@@ -8,6 +8,7 @@ mod opening;
 mod rebuilding;
 mod security;
 mod self_signed;
+mod survivor;
 
 pub(super) use self::{
     controller_thread::ControllerThread,
@@ -18,4 +19,5 @@ pub(super) use self::{
 pub use self::{
     opening::read_node_catalog,
     rebuilding::{give_up_replicas, is_rebuild_due, order_rebuild, was_member},
+    survivor::{Survivor, check_not_recovering},
 };

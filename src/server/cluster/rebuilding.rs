@@ -30,6 +30,11 @@ pub fn order_rebuild(folder: &DataDir) -> Result<(), StoreError> {
     written.map_err(|error| StoreError::Io { path: MARKER_FILE.into(), error })
 }
 
+pub(super) fn cancel_rebuild(folder: &DataDir) -> Result<(), StoreError> {
+    let removed = folder.remove(MARKER_FILE).and_then(|()| folder.sync_folder(""));
+    removed.map_err(|error| StoreError::Io { path: MARKER_FILE.into(), error })
+}
+
 /// Whether the node votes in a queue's group, and yet has no journal at all.
 pub(super) fn has_lost_journals(folder: &DataDir, catalog: &Catalog) -> Result<bool, StoreError> {
     let votes = catalog
@@ -55,7 +60,7 @@ pub(super) fn rebuild_if_harmless(folder: &Arc<DataDir>, has_peers: bool) -> any
                     placement.address.is_durable() && !placement.address.is_relayed()
                 }
             };
-            (findings.damaged.is_empty() && findings.missing.is_empty()) || !cluster.placements().any(is_only_here)
+            findings.is_intact() || !cluster.placements().any(is_only_here)
         }
         None => has_peers && was_member(folder)? && findings.queues.is_subset(&shared_queues(folder)?),
     };
@@ -102,8 +107,7 @@ pub fn give_up_replicas(folder: &Arc<DataDir>, catalog: Option<&Catalog>) -> Res
             CatalogFile::create(folder.path(), &Catalog::new(Placement::new(1)))?;
         }
     }
-    let removed = folder.remove(MARKER_FILE).and_then(|()| folder.sync_folder(""));
-    removed.map_err(|error| StoreError::Io { path: MARKER_FILE.into(), error })
+    cancel_rebuild(folder)
 }
 
 /// Whether the folder has belonged to a cluster, as far as its damaged files show.
