@@ -8,6 +8,7 @@ mod cluster;
 mod command;
 mod exchange;
 mod grants;
+mod hash_memory;
 mod in_doubt;
 mod lease;
 mod limits;
@@ -33,6 +34,7 @@ pub use self::{
     command::Command,
     exchange::{Binding, Destination, Exchange, ExchangeSpec},
     grants::{Action, Grants, Permission, TopicPermission},
+    hash_memory::HashMemory,
     lease::{LEASE_WAIT_MAX, NO_LEASE, WithoutLease},
     limits::{Limit, Permit},
     pattern::Pattern,

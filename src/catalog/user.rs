@@ -4,13 +4,13 @@ use std::{fmt, sync::OnceLock};
 
 use argon2::{
     Argon2,
-    password_hash::{PasswordHasher, PasswordVerifier, phc},
+    password_hash::{PasswordHasher, phc},
 };
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256, Sha512};
 use subtle::ConstantTimeEq;
 
-use super::{TTL_MAX, user_id::UserId};
+use super::{HashMemory, TTL_MAX, user_id::UserId};
 use crate::{
     amqp::{Properties, ShortStr},
     model::{Error, ErrorKind, Flags, Name},
@@ -77,11 +77,10 @@ impl PasswordHash {
         (bytes.len() == SALT_SIZE + digest.of(&[]).len()).then_some(Self::Salted(digest, bytes))
     }
 
-    fn matches(&self, password: &[u8]) -> bool {
+    fn matches(&self, password: &[u8], memory: &mut HashMemory) -> bool {
         match self {
             Self::None => false,
-            Self::Argon2(hash) => phc::PasswordHash::new(hash)
-                .is_ok_and(|hash| Argon2::default().verify_password(password, &hash).is_ok()),
+            Self::Argon2(hash) => memory.matches(hash, password) == Some(true),
             Self::Salted(digest, bytes) => bytes
                 .split_at_checked(SALT_SIZE)
                 .is_some_and(|(salt, expected)| digest.of(&[salt, password].concat()).ct_eq(expected).into()),
@@ -150,13 +149,13 @@ impl User {
 
     /// This is too slow to run on a shard. Every refusal costs one argon2 hash, so timing does not reveal which users
     /// exist.
-    pub fn verify(user: Option<&Self>, password: &[u8]) -> bool {
-        if let Some(user) = user.filter(|user| user.remembers(password) || user.password.matches(password)) {
+    pub fn verify(user: Option<&Self>, password: &[u8], memory: &mut HashMemory) -> bool {
+        if let Some(user) = user.filter(|user| user.remembers(password) || user.password.matches(password, memory)) {
             user.verified.get_or_init(|| user.digest(password));
             return true;
         }
         if !user.is_some_and(|user| matches!(user.password, PasswordHash::Argon2(_))) {
-            std::hint::black_box(PasswordHash::of(password));
+            memory.spend_a_hash(password);
         }
         false
     }

@@ -11,7 +11,7 @@ use super::{
     lazy_credit::LazyCredit,
 };
 use crate::{
-    catalog::{Command, User},
+    catalog::{Command, HashMemory, User},
     model::{
         Body, ChannelAddress, ClientKind, ConnectionId, IdMap, Message, MessageCow, MessageParts, Name,
         PACKED_SIZE_MAX, QueueAddress, ShardId, Timestamp,
@@ -45,8 +45,8 @@ pub struct Credentials {
 
 impl Credentials {
     /// Hashes the password, which is too slow to do on a shard.
-    pub fn verify(&self) -> bool {
-        self.password.upgrade().is_some_and(|password| User::verify(self.user.as_deref(), &password))
+    pub fn verify(&self, memory: &mut HashMemory) -> bool {
+        self.password.upgrade().is_some_and(|password| User::verify(self.user.as_deref(), &password, memory))
     }
 }
 

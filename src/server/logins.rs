@@ -16,6 +16,7 @@ use super::{
     fair_queue::{FairQueue, Queue},
 };
 use crate::{
+    catalog::HashMemory,
     mail::{Credentials, LoginRequest, Outbox, Reply},
     model::{ChannelAddress, Name},
 };
@@ -24,6 +25,8 @@ use crate::{
 const NICENESS: i32 = 10;
 /// This is about the time of one hash. A sweep visits every request, so it should not run after each fast check.
 const SWEEP_PERIOD: Duration = Duration::from_millis(10);
+/// The memory for hashes is freed once no login has come for this long.
+const MEMORY_IDLE_TIME: Duration = Duration::from_millis(500);
 
 pub(super) type Sender = flume::Sender<Request>;
 
@@ -42,6 +45,7 @@ struct Checker {
     waiting: FairQueue<IpAddr, FairQueue<Name, VecDeque<Request>>>,
     /// A password was verified since the last sweep. Waiting requests may have the same one.
     has_verified: bool,
+    memory: HashMemory,
     outbox: Outbox,
     mesh: Mesh<ShardInput>,
 }
@@ -52,7 +56,8 @@ pub(super) fn spawn(mesh: Mesh<ShardInput>) -> io::Result<(Sender, JoinHandle<()
     let thread = thread::Builder::new().name("logins".into()).spawn(move || {
         give_way_to_shards(NICENESS);
         let outbox = Outbox::off_shard(mesh.shard_count());
-        Checker { waiting: FairQueue::default(), has_verified: false, outbox, mesh }.run(&requests);
+        Checker { waiting: FairQueue::default(), has_verified: false, memory: HashMemory::default(), outbox, mesh }
+            .run(&requests);
     })?;
     Ok((sender, thread))
 }
@@ -67,7 +72,7 @@ impl Checker {
     fn run(mut self, requests: &flume::Receiver<Request>) {
         let mut swept_at = Instant::now();
         while !requests.is_disconnected() {
-            let first = if self.waiting.is_empty() { requests.recv().ok() } else { None };
+            let first = if self.waiting.is_empty() { self.wait_for(requests) } else { None };
             for request in first.into_iter().chain(requests.drain()) {
                 let Credentials { source, name, .. } = &request.credentials;
                 self.waiting.subqueue(network_of(*source)).subqueue(name.clone()).push_back(request);
@@ -80,6 +85,14 @@ impl Checker {
                 self.has_verified |= self.answer(request);
             }
         }
+    }
+
+    fn wait_for(&mut self, requests: &flume::Receiver<Request>) -> Option<Request> {
+        if let Ok(request) = requests.recv_timeout(MEMORY_IDLE_TIME) {
+            return Some(request);
+        }
+        self.memory = HashMemory::default();
+        requests.recv().ok()
     }
 
     /// Answers the requests that need no hash, because a connection holds its memory until it has its answer.
@@ -98,7 +111,7 @@ impl Checker {
 
     /// Returns whether the password is right.
     fn answer(&mut self, request: Request) -> bool {
-        let is_verified = request.credentials.verify();
+        let is_verified = request.credentials.verify(&mut self.memory);
         match request.reply_to {
             ReplyTo::Connection(from) => {
                 self.outbox.reply(from, if is_verified { Reply::Done } else { Reply::Empty });

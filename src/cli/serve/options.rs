@@ -54,7 +54,7 @@ pub(super) struct Options {
     #[arg(long, value_name = "DRIVER", default_value = "auto")]
     io: IoChoice,
 
-    /// Keep each connection on the shard that accepted it, so that one hot queue's clients are served by several cores
+    /// Keep each connection on the shard that accepted it; by default it moves to its queue's shard, or to a less busy one
     #[arg(long)]
     pin_connections: bool,
 

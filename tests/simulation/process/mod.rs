@@ -243,7 +243,7 @@ impl Process {
 pub fn check_logins(logins: impl IntoIterator<Item = LoginRequest>, shard_count: usize, outgoing: &mut Outgoing) {
     let mut outbox = Outbox::off_shard(shard_count);
     for LoginRequest { from, credentials } in logins {
-        outbox.reply(from, if credentials.verify() { Reply::Done } else { Reply::Empty });
+        outbox.reply(from, if credentials.verify(&mut Default::default()) { Reply::Done } else { Reply::Empty });
     }
     outgoing.add_mail(&mut outbox);
 }
