@@ -244,6 +244,7 @@ impl Controller {
         }
         self.send_messages();
         self.group.trim(LOG_SIZE, 64 * LOG_SIZE, &self.peers);
+        self.group.throttle_laggards();
         if self.store.journaled() >= self.journal.full_at && self.journal.retiring.is_none() {
             self.replace_journal();
         }

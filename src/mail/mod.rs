@@ -5,16 +5,20 @@
 //! they live.
 
 mod batch;
+mod byte_counts;
 mod event;
 mod lazy_credit;
 mod message_buffer;
 mod outbox;
 mod peers;
 mod request;
+mod send_windows;
 
 pub use batch::{Batch, Move};
+pub use byte_counts::ByteCounts;
 pub use event::{Delivery, Event, Found, Reply, SMALL_DELIVERY_MAX, cost_of_get};
 pub use message_buffer::{MessageBuffer, MessageDrain, MessageReader};
 pub use outbox::{CatalogRequest, Credentials, LoginRequest, Outbox, PublishCounts};
 pub use peers::{Packet, PeerEvent, PeerLink, Peers, Port, decode_all, encode_to};
 pub use request::{ConfirmTo, ConsumerOptions, Outcome, QueueCall, Recipient, Request, Settlement, Span};
+pub use send_windows::SendWindows;

@@ -11,6 +11,7 @@ use serde::de::DeserializeOwned;
 
 use super::{
     Message, Recovered,
+    flow_control::{AppendWindows, FlowControl},
     leadership::Timers,
     log::RaftLog,
     message::{RaftEntry, SnapshotMeta},
@@ -24,13 +25,14 @@ use crate::{
 };
 
 const MESSAGE_SIZE_MAX: u64 = 512 << 10;
-const MESSAGES_IN_FLIGHT_MAX: usize = 64;
+pub(super) const MESSAGES_IN_FLIGHT_MAX: usize = 64;
 
 pub struct RaftGroup {
     /// This is the queue's id, or 0 for the catalog.
     pub(super) number: u64,
     pub(super) node: RawNode<RaftLog>,
     pub(super) timers: Timers,
+    pub(super) flow_control: FlowControl,
     serial: u64,
     unsynced: VecDeque<Unsynced>,
     outgoing: Vec<eraftpb::Message>,
@@ -96,6 +98,7 @@ impl RaftGroup {
             number,
             node,
             timers: Timers::default(),
+            flow_control: FlowControl::default(),
             serial,
             unsynced: VecDeque::new(),
             outgoing: Vec::new(),
@@ -179,11 +182,38 @@ impl RaftGroup {
             return Ok(());
         }
         self.observe_election(&message, now);
-        if self.accepts(&message) {
+        if self.is_leader() && message.term == self.term() {
+            self.flow_control.observe(&message);
+        }
+        if self.accepts(&message) && !self.is_being_answered(&message) {
             // An error only says that the message has come too late.
             let _ = self.node.step(message);
         }
         Ok(())
+    }
+
+    /// Whether the message only repeats a request whose answer still waits for the journal. On a stalled disk, such
+    /// answers would pile up.
+    fn is_being_answered(&self, message: &eraftpb::Message) -> bool {
+        let kind = match message.msg_type {
+            MessageType::MsgHeartbeat if self.knows(message.from, message.term, message.commit) => {
+                MessageType::MsgHeartbeatResponse
+            }
+            MessageType::MsgRequestPreVote => MessageType::MsgRequestPreVoteResponse,
+            _ => return false,
+        };
+        let mut held = self.unsynced.iter().flat_map(|unsynced| &unsynced.messages);
+        held.any(|answer| answer.msg_type == kind && answer.to == message.from)
+    }
+
+    /// Whether the message is a heartbeat that tells this replica nothing new.
+    pub fn is_idle_heartbeat(&self, message: &Message) -> bool {
+        message.as_heartbeat().is_some_and(|(term, commit)| self.knows(message.from.0, term, commit))
+    }
+
+    fn knows(&self, leader: u64, term: u64, commit: u64) -> bool {
+        let raft = &self.node.raft;
+        raft.leader_id == leader && raft.term == term && raft.raft_log.committed >= commit
     }
 
     /// The journal has synced the appends up to this one.
@@ -285,12 +315,36 @@ impl RaftGroup {
 
     /// Returns the messages to send, and the followers that need a snapshot; see [`Self::snapshot_for`].
     pub fn take_messages(&mut self, peers: &Peers) -> (Vec<Message>, Vec<ReplicaId>) {
+        let laggards = self.sort_outgoing(peers);
+        (mem::take(&mut self.outgoing).into_iter().filter_map(Message::new).collect(), laggards)
+    }
+
+    /// Works like [`Self::take_messages`], but appends that find no room in the `windows` wait for a turn.
+    pub fn take_messages_within(
+        &mut self,
+        windows: &mut AppendWindows,
+        peers: &Peers,
+    ) -> (Vec<Message>, Vec<ReplicaId>) {
+        let laggards = self.sort_outgoing(peers);
         let mut messages = mem::take(&mut self.outgoing);
+        self.flow_control.limit(self.number, &mut messages, &mut self.node.raft, windows);
+        (messages.into_iter().filter_map(Message::new).collect(), laggards)
+    }
+
+    /// Lets the leader send one append to this node. [`AppendWindows::next_turn`] says when.
+    pub fn give_turn(&mut self, node: NodeId) {
+        self.flow_control.give_turn(node, &mut self.node.raft);
+    }
+
+    /// Leaves the messages that can be sent, and returns the followers that need a snapshot.
+    fn sort_outgoing(&mut self, peers: &Peers) -> Vec<ReplicaId> {
         // Raft visits its members in the order of a hash map, so sorting makes the output deterministic.
-        messages.sort_by_key(|message| message.to);
-        let for_snapshots = messages.extract_if(.., |message| message.msg_type == MessageType::MsgSnapshot);
-        let laggards = for_snapshots.map(|message| ReplicaId(message.to)).filter(|_| self.is_leader()).collect();
-        (messages.into_iter().filter(|it| peers.reaches(ReplicaId(it.to))).filter_map(Message::new).collect(), laggards)
+        self.outgoing.sort_by_key(|message| message.to);
+        let is_leader = self.is_leader();
+        let for_snapshots = self.outgoing.extract_if(.., |message| message.msg_type == MessageType::MsgSnapshot);
+        let laggards = for_snapshots.map(|message| ReplicaId(message.to)).filter(|_| is_leader).collect();
+        self.outgoing.retain(|message| peers.reaches(ReplicaId(message.to)));
+        laggards
     }
 
     /// `data` is the owner's current state. Call [`Self::end_snapshot`] once the message is sent or abandoned.
@@ -299,6 +353,11 @@ impl RaftGroup {
         let mut message = eraftpb::Message { msg_type: MessageType::MsgSnapshot, from, to, term, ..Default::default() };
         message.set_snapshot(self.node.store().snapshot_meta(data).to_raft());
         Message::new(message).expect("a snapshot is sent")
+    }
+
+    /// Whether this replica leads, and the member does not get its entries as they come.
+    pub fn needs_snapshot(&self, member: ReplicaId) -> bool {
+        self.is_leader() && self.node.raft.prs().get(member.0).is_some() && !self.is_following(member)
     }
 
     pub fn end_snapshot(&mut self, follower: ReplicaId, was_sent: bool) {
@@ -317,12 +376,11 @@ impl RaftGroup {
         });
         let replicated = replicated.min().unwrap_or(u64::MAX);
         self.node.mut_store().trim(replicated, least, most);
-        self.throttle_laggards();
     }
 
-    /// Trimmed entries that are in flight still take memory, in the link or at the follower. So a follower that lags
-    /// behind the trimmed log gets one message at a time, and a snapshot if it does not catch up.
-    fn throttle_laggards(&mut self) {
+    /// A group that has no [`AppendWindows`] calls this after each trim. Trimmed entries that are in flight still take
+    /// memory, so a follower that lags behind the trimmed log gets one message at a time.
+    pub fn throttle_laggards(&mut self) {
         let first = self.node.raft.raft_log.first_index();
         for (_, progress) in self.node.raft.mut_prs().iter_mut() {
             progress.ins.set_cap(if progress.matched + 1 < first { 1 } else { MESSAGES_IN_FLIGHT_MAX });

@@ -53,6 +53,7 @@ impl RaftGroup {
     /// The link to this node has come up or gone down.
     pub fn link_changed(&mut self, node: NodeId) {
         self.timers.reset_election();
+        self.flow_control.link_changed(node);
         if self.is_leader() {
             for member in self.members().into_iter().filter(|member| member.node() == node) {
                 self.node.report_unreachable(member.0);
@@ -104,7 +105,8 @@ impl RaftGroup {
 
     /// Whether the follower would take over without delay.
     pub fn can_transfer_to(&self, follower: ReplicaId, peers: &Peers) -> bool {
-        self.is_following(follower) && peers.reaches(follower) && self.voters().contains(&follower)
+        let keeps_up = self.is_following(follower) && !self.flow_control.is_waiting(follower.0);
+        keeps_up && peers.reaches(follower) && self.voters().contains(&follower)
     }
 
     /// Starts a leadership transfer. The leader accepts no proposal until that ends.
@@ -128,6 +130,7 @@ impl RaftGroup {
                     self.node.raft.leader_id = INVALID_ID;
                 }
                 // If this replica leads, its heartbeat tells the candidate so.
+                self.flow_control.resume_heartbeats();
                 self.node.ping();
             }
             MessageType::MsgRequestVote => {
@@ -189,8 +192,12 @@ impl RaftGroup {
             self.timers.transfer_deadline = None;
             self.node.raft.abort_leader_transfer();
         }
-        let lags = |follower: &Progress| follower.matched.min(follower.committed_index) < self.last_index();
-        let has_laggard = self.node.raft.prs().iter().any(|(id, it)| peers.reaches(ReplicaId(*id)) && lags(it));
+        let lags = |id: u64, follower: &Progress| {
+            // A paused follower gets no entries until its turn, so it only has to learn which of its own are committed.
+            let wanted = if self.flow_control.is_paused(id) { follower.matched } else { self.last_index() };
+            follower.matched.min(follower.committed_index) < wanted
+        };
+        let has_laggard = self.node.raft.prs().iter().any(|(id, it)| peers.reaches(ReplicaId(*id)) && lags(*id, it));
         let is_heartbeat_due = self.timers.heartbeat_at.take_if(|due| *due <= now).is_some();
         if is_heartbeat_due && has_laggard {
             self.node.ping();

@@ -104,6 +104,16 @@ impl Message {
         self.entries.iter().filter(move |_| is_proposal).map(|entry| &entry.data[..])
     }
 
+    pub fn entries_size(&self) -> usize {
+        self.entries.iter().map(|entry| size_of::<RaftEntry>() + entry.data.len()).sum()
+    }
+
+    /// Returns the term and the commit index if the message is a heartbeat.
+    pub(super) fn as_heartbeat(&self) -> Option<(u64, u64)> {
+        let [term, _, _, commit, ..] = self.numbers;
+        (KINDS.get(usize::from(self.kind)) == Some(&MsgHeartbeat)).then_some((term, commit))
+    }
+
     /// Returns `None` for a kind of message that never leaves its node.
     pub(super) fn new(raft: eraftpb::Message) -> Option<Self> {
         Some(Self {

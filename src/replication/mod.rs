@@ -6,6 +6,7 @@
 //! There is no Raft tick. The links between nodes have heartbeats, and a group acts only when a link changes or a
 //! follower lags, so an idle group costs no CPU. This affects only when elections happen; safety is left to Raft.
 
+mod flow_control;
 mod group;
 mod leadership;
 mod log;
@@ -17,6 +18,7 @@ mod validation;
 mod wal;
 
 pub use self::{
+    flow_control::AppendWindows,
     group::{Progress, RaftGroup},
     leadership::ElectionPriority,
     message::Message,

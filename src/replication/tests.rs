@@ -116,6 +116,7 @@ fn a_follower_that_the_trimmed_log_has_left_behind_gets_no_more_entries() {
         bench.groups[0].synced(u64::MAX);
         bench.run(&[0, 1, 2], |_, to| to != 2);
         bench.groups[0].trim(0, 0, &peers);
+        bench.groups[0].throttle_laggards();
     }
     assert_eq!((bench.groups[0].lag_of(bench.groups[2].own()), sent), (10, 1));
 }

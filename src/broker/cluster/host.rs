@@ -67,7 +67,12 @@ impl Host {
         for (key, id, answer) in mem::take(&mut self.sessions.after_commit) {
             self.after_commit(key, id, Deferred::Answer(answer), turn);
         }
+        self.replicas.resize_windows(&turn.context.store.limits, &sender.peers);
         for queue in self.replicas.take_dirty(turn.context.store, turn.context.now) {
+            self.advance_replica(queue, statuses, sender, turn);
+            self.replicas.send_output(queue, sender, turn);
+        }
+        while let Some(queue) = self.replicas.give_next_turn(turn.context.now) {
             self.advance_replica(queue, statuses, sender, turn);
             self.replicas.send_output(queue, sender, turn);
         }

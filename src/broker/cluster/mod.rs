@@ -4,8 +4,9 @@
 //! queue is replicated or on another node, a [proxy] forwards the requests to the queue's host or leader. A
 //! [proxy session](proxy_session) there turns them into ordinary requests again, so connections know nothing of nodes.
 
-mod byte_counts;
+mod early_messages;
 mod host;
+mod intake;
 mod pacing;
 mod peer_message;
 mod producer_state;
@@ -24,6 +25,7 @@ mod usage_reports;
 use std::{collections::BTreeSet, mem};
 
 use self::{
+    early_messages::EarlyMessages,
     host::Host,
     peer_message::{NodeStatus, NodeStatuses, PeerMessage, PeerSender},
     proxies::Proxies,
@@ -43,16 +45,13 @@ use crate::{
 
 /// A shard handles its messages to itself in the same turn, for at most this many rounds.
 const ROUNDS_MAX: usize = 4;
-/// Further early messages are dropped, and their senders retry.
-const EARLY_MESSAGES_MAX: usize = 16_384;
 
 pub(super) struct Clustered {
     shard: ShardId,
     sender: PeerSender,
     proxies: Proxies,
     host: Host,
-    /// These messages are about queues that this node's catalog does not show yet.
-    early_messages: Vec<(NodeId, PeerMessage)>,
+    early_messages: EarlyMessages,
     next_queue_id: u64,
     membership_revision: Option<u64>,
     /// This covers the own node and every node that it has a link with.
@@ -72,7 +71,7 @@ impl Clustered {
             },
             proxies: Proxies::default(),
             host: Host::new(catalog),
-            early_messages: Vec::new(),
+            early_messages: EarlyMessages::default(),
             next_queue_id: 0,
             membership_revision: None,
             statuses: NodeStatuses::new(),
@@ -150,7 +149,7 @@ impl Clustered {
                 self.sender.peers.remove(node);
                 self.statuses.remove(&node);
                 self.usage.link_down(node);
-                self.early_messages.retain(|(from, _)| *from != node);
+                self.early_messages.forget(node);
                 self.proxies.node_down(node, &mut turn.context);
                 for key in self.host.sessions.of_node(node) {
                     self.host.sessions.disconnect(key, turn);
@@ -194,9 +193,7 @@ impl Clustered {
             PeerMessage::Open { queue, .. } | PeerMessage::Raft { queue, .. } | PeerMessage::Chunk { queue, .. }
                 if queue >= next_queue_id =>
             {
-                if self.early_messages.len() < EARLY_MESSAGES_MAX {
-                    self.early_messages.push((from, message));
-                }
+                self.early_messages.push(from, message, &turn.context.store.limits);
             }
             PeerMessage::Open { queue, shard_key, session, incarnation } => {
                 let request = OpenRequest { shard_key, number: session, incarnation };
@@ -256,7 +253,7 @@ impl Clustered {
         if self.next_queue_id != catalog.next_queue_id() {
             self.next_queue_id = catalog.next_queue_id();
             self.host.sessions.run(turn);
-            for (from, message) in mem::take(&mut self.early_messages) {
+            for (from, message) in self.early_messages.take() {
                 self.handle_message(from, message, turn);
             }
         }

@@ -1,26 +1,26 @@
 //! A shard's replicas, which of them need attention, and the limits that they share.
 
-use std::{collections::BTreeSet, mem};
+use std::{collections::BTreeSet, mem, time::Duration};
 
 use bytes::Bytes;
 
 use super::{
-    byte_counts::ByteCounts,
+    intake::{Intake, is_paging_behind},
     peer_message::{NodeStatuses, PeerMessage, PeerSender},
     producer_state::ProducerState,
     replica::{Replica, Transfer, TransferGate},
+    snapshot_transfer::ChunkWindows,
 };
 use crate::{
     broker::{deadlines::Deadlines, turn::Turn},
     catalog::{Catalog, Cluster, QueuePlacement},
-    mail::Peers,
+    mail::{ByteCounts, Peers},
     model::{IdMap, NodeId, QueueAddress, ReplicaId, Timestamp},
-    replication::{BadMessage, Message, Replay},
-    store::{Store, StoreError},
+    replication::{AppendWindows, BadMessage, Message, Replay},
+    store::{Limits, Store, StoreError},
 };
 
-/// A shard has at most this many bytes of snapshot chunks in flight, plus one chunk.
-const CHUNKS_SIZE_MAX: usize = 8 << 20;
+const PAGING_POLL_DELAY: Duration = Duration::from_millis(10);
 /// A queue serves nobody during a leadership transfer, and each takes longer when many run at once.
 const TRANSFERS_MAX: usize = 16;
 
@@ -38,8 +38,9 @@ pub(super) struct Replicas {
     transferring: BTreeSet<u64>,
     /// This counts the Raft entries that are in memory.
     log_bytes: ByteCounts,
-    /// This counts the snapshot chunks that are in flight.
-    chunk_bytes: ByteCounts,
+    append_windows: AppendWindows,
+    chunk_windows: ChunkWindows,
+    intake: Intake,
     /// Queues from this id on were declared after the node started.
     first_new_queue: u64,
     failure: Option<StoreError>,
@@ -56,7 +57,9 @@ impl Replicas {
             synced: 0,
             transferring: BTreeSet::new(),
             log_bytes: ByteCounts::default(),
-            chunk_bytes: ByteCounts::default(),
+            append_windows: AppendWindows::default(),
+            chunk_windows: ChunkWindows::default(),
+            intake: Intake::default(),
             first_new_queue: catalog.next_queue_id(),
             failure: None,
         }
@@ -88,7 +91,10 @@ impl Replicas {
         if let Some(replica) = self.all.remove(&queue) {
             self.deadlines.cancel(queue, replica.scheduled);
             self.log_bytes.set(queue, 0);
-            self.chunk_bytes.set(queue, 0);
+            self.append_windows.remove_group(queue);
+            self.chunk_windows.release(queue);
+            // The poll gives the room to the replicas that wait for it.
+            self.to_poll.insert(queue);
             self.transferring.remove(&queue);
         }
     }
@@ -122,6 +128,7 @@ impl Replicas {
 
     pub(super) fn journaled(&mut self, serial: u64) {
         self.synced = serial;
+        self.intake.journaled(serial);
         self.to_poll.append(&mut self.syncing);
     }
 
@@ -146,9 +153,16 @@ impl Replicas {
             self.failure = Some(undecodable_snapshot(queue, from, error));
             return;
         }
+        let (size, is_full) = (message.entries_size(), self.intake.is_full(turn.context.store));
         let Some(replica) = self.get_and_mark_dirty(queue, turn) else { return };
+        // An answer to a heartbeat would only make the leader send the dropped entries again.
+        if is_full && (size > 0 || replica.group.is_idle_heartbeat(&message)) {
+            return;
+        }
         if let Err(BadMessage(cause)) = replica.group.receive(from, message, now) {
             peers.close(from, cause);
+        } else if size > 0 {
+            self.intake.add(size, turn.context.store);
         }
     }
 
@@ -157,6 +171,27 @@ impl Replicas {
         if let Err(error) = snapshots.receive_chunk(group, from, number, data, turn.context.store) {
             self.failure = Some(undecodable_snapshot(queue, from, error));
         }
+    }
+
+    pub(super) fn resize_windows(&mut self, limits: &Limits, peers: &Peers) {
+        self.append_windows.resize(limits, peers);
+        self.chunk_windows.resize(self.append_windows.size());
+    }
+
+    /// Gives a turn to a replica that waits for room in a window, and returns its queue. Advance that replica and send
+    /// its output before the next call.
+    pub(super) fn give_next_turn(&mut self, now: Timestamp) -> Option<u64> {
+        if let Some((queue, node)) = self.append_windows.next_turn() {
+            if let Some(replica) = self.all.get_mut(&queue) {
+                replica.group.give_turn(node);
+            }
+            return Some(queue);
+        }
+        let (queue, node) = self.chunk_windows.next_turn()?;
+        if let Some(replica) = self.all.get_mut(&queue) {
+            replica.snapshots.give_turn(node, now);
+        }
+        Some(queue)
     }
 
     /// Returns the queues whose replicas are marked, are due, or have operations to propose.
@@ -188,7 +223,10 @@ impl Replicas {
         let replica = self.all.get_mut(&queue)?;
         replica.group.synced(self.synced);
         let stored = turn.table.stored(replica.address)?;
-        replica.snapshots.apply_chunks(self.synced, placement.key, stored, sender, &mut turn.context);
+        // The leader sends the next chunk only after this one is applied, so waiting here slows it to the disk's pace.
+        if !is_paging_behind(turn.context.store) {
+            replica.snapshots.apply_chunks(self.synced, placement.key, stored, sender, &mut turn.context);
+        }
         Some(())
     }
 
@@ -244,14 +282,13 @@ impl Replicas {
 
     /// Sends the replica's Raft messages and snapshot chunks, trims its log, and schedules its next poll.
     pub(super) fn send_output(&mut self, queue: u64, sender: &mut PeerSender, turn: &mut Turn<'_>) -> Option<()> {
-        let has_room = self.chunk_bytes.total() < CHUNKS_SIZE_MAX;
         let replica = self.all.get_mut(&queue)?;
         let key = cluster_of(turn.context.catalog).placement(queue)?.key;
         let stored = turn.table.stored(replica.address)?;
         if let Some(failure) = replica.group.take_failure() {
             self.failure = Some(failure);
         }
-        let (messages, laggards) = replica.group.take_messages(&sender.peers);
+        let (messages, laggards) = replica.group.take_messages_within(&mut self.append_windows, &sender.peers);
         for message in messages {
             sender.send(message.to.node(), key, PeerMessage::Raft { queue, message: Box::new(message) });
         }
@@ -260,8 +297,7 @@ impl Replicas {
             replica.snapshots.begin(snapshot, replica.group.term(), key, stored, sender, turn.context.now);
         }
         let snapshots_due =
-            replica.snapshots.poll(&mut replica.group, key, has_room, stored, sender, &mut turn.context);
-        self.chunk_bytes.set(queue, replica.snapshots.bytes_in_flight());
+            replica.snapshots.poll(&mut replica.group, key, &mut self.chunk_windows, stored, sender, &mut turn.context);
 
         self.log_bytes.set(queue, 0);
         let size_max = turn.context.store.limits.memory_soft.saturating_sub(self.log_bytes.total());
@@ -271,7 +307,8 @@ impl Replicas {
         if replica.group.is_syncing() || replica.snapshots.has_unapplied() {
             self.syncing.insert(queue);
         }
-        let due = replica.group.deadline().into_iter().chain(snapshots_due).min();
+        let paging_due = replica.snapshots.has_synced_chunk(self.synced).then(|| turn.context.now + PAGING_POLL_DELAY);
+        let due = [replica.group.deadline(), snapshots_due, paging_due].into_iter().flatten().min();
         self.deadlines.schedule(queue, &mut replica.scheduled, due);
         Some(())
     }

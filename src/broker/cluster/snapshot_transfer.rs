@@ -10,8 +10,8 @@ use bytes::Bytes;
 
 use super::peer_message::{PeerMessage, PeerSender};
 use crate::{
-    mail::decode_all,
-    model::{NodeId, Timestamp},
+    mail::{SendWindows, decode_all},
+    model::{NodeId, ReplicaId, Timestamp},
     queue::{Context, Export, Queue},
     replication::{Message, RaftGroup},
     store::{Operation, Store},
@@ -20,13 +20,25 @@ use crate::{
 const CHUNK_SIZE: usize = 1 << 20;
 /// A transfer that makes no progress for this long starts again.
 const STALL_TIMEOUT: Duration = Duration::from_secs(10);
-const ROOM_RETRY_DELAY: Duration = Duration::from_millis(50);
+const WINDOW_MAX: usize = 8 * CHUNK_SIZE;
+
+/// Bounds the chunks that all of a shard's leaders have in flight to each node. Appends have windows of their own, or
+/// else a replica that has caught up would fall behind again while the others do.
+#[derive(Default)]
+pub(super) struct ChunkWindows {
+    windows: SendWindows,
+    size: usize,
+}
 
 pub(super) struct SnapshotTransfers {
     queue: u64,
     outgoing: Vec<SnapshotTransfer>,
     /// A chunk is applied only after its sync. Otherwise a segment could reach the disk before earlier messages do.
     incoming: VecDeque<SnapshotChunk>,
+    /// These transfers timed out with a chunk of this size in flight, which may still be on a slow link or disk.
+    abandoned: Vec<(ReplicaId, usize)>,
+    /// The windows count some bytes for this queue.
+    is_counted: bool,
     last_chunk_number: u64,
 }
 
@@ -36,6 +48,8 @@ struct SnapshotTransfer {
     export: Export,
     /// This is the number and the size of the unacknowledged chunk.
     in_flight: Option<(u64, usize)>,
+    /// The window has room set aside for the next chunk, whose messages may have to be loaded first.
+    has_turn: bool,
     progress_at: Timestamp,
 }
 
@@ -47,9 +61,30 @@ struct SnapshotChunk {
     operations: Vec<Operation>,
 }
 
+impl ChunkWindows {
+    pub(super) fn resize(&mut self, size: usize) {
+        self.size = size.min(WINDOW_MAX);
+    }
+
+    pub(super) fn next_turn(&mut self) -> Option<(u64, NodeId)> {
+        self.windows.next_turn(self.size)
+    }
+
+    pub(super) fn release(&mut self, queue: u64) {
+        self.windows.release(queue);
+    }
+}
+
 impl SnapshotTransfers {
     pub(super) fn new(queue: u64) -> Self {
-        Self { queue, outgoing: Vec::new(), incoming: VecDeque::new(), last_chunk_number: 0 }
+        Self {
+            queue,
+            outgoing: Vec::new(),
+            incoming: VecDeque::new(),
+            abandoned: Vec::new(),
+            is_counted: false,
+            last_chunk_number: 0,
+        }
     }
 
     pub(super) fn is_sending(&self) -> bool {
@@ -60,8 +95,16 @@ impl SnapshotTransfers {
         !self.incoming.is_empty()
     }
 
-    pub(super) fn bytes_in_flight(&self) -> usize {
-        self.outgoing.iter().filter_map(|transfer| transfer.in_flight).map(|(_, size)| size).sum()
+    /// Whether a chunk waits for something other than its sync.
+    pub(super) fn has_synced_chunk(&self, synced: u64) -> bool {
+        self.incoming.front().is_some_and(|chunk| chunk.append <= synced)
+    }
+
+    pub(super) fn give_turn(&mut self, node: NodeId, now: Timestamp) {
+        for transfer in self.outgoing.iter_mut().filter(|it| it.snapshot.to.node() == node && it.in_flight.is_none()) {
+            transfer.has_turn = true;
+            transfer.progress_at = now;
+        }
     }
 
     pub(super) fn unapplied(&self) -> Vec<Bytes> {
@@ -70,6 +113,7 @@ impl SnapshotTransfers {
 
     pub(super) fn link_changed(&mut self, node: NodeId) {
         self.outgoing.retain(|transfer| transfer.snapshot.to.node() != node);
+        self.abandoned.retain(|(to, _)| to.node() != node);
         // The next link may be to another process, whose chunks have the same numbers.
         for chunk in self.incoming.iter_mut().filter(|chunk| chunk.from == node) {
             chunk.number = 0;
@@ -80,6 +124,8 @@ impl SnapshotTransfers {
         let awaits_it = |transfer: &SnapshotTransfer| transfer.in_flight.is_some_and(|(sent, _)| sent == number);
         if let Some(transfer) = self.outgoing.iter_mut().find(|transfer| awaits_it(transfer)) {
             transfer.in_flight = None;
+            // Chunks are stored in order.
+            self.abandoned.retain(|(to, _)| *to != transfer.snapshot.to);
             transfer.export.known = ends;
             transfer.progress_at = now;
         }
@@ -100,30 +146,39 @@ impl SnapshotTransfers {
             term,
             export: queue.begin_export(),
             in_flight: None,
+            has_turn: false,
             progress_at: now,
         });
         self.send(self.outgoing.len() - 1, shard_key, Vec::new(), sender);
     }
 
-    /// Sends the next chunks, and returns when to poll again. `has_room` says whether the shard may send more.
+    /// Sends the next chunks, and returns when to poll again.
     pub(super) fn poll(
         &mut self,
         group: &mut RaftGroup,
         shard_key: u64,
-        has_room: bool,
+        windows: &mut ChunkWindows,
         queue: &mut Queue,
         sender: &mut PeerSender,
         context: &mut Context<'_>,
     ) -> Option<Timestamp> {
         let now = context.now;
         self.outgoing.retain(|transfer| group.is_leader() && transfer.term == group.term());
+        self.abandoned.retain(|(to, _)| group.needs_snapshot(*to));
+        self.count(windows);
         for index in 0..self.outgoing.len() {
             let transfer = &mut self.outgoing[index];
+            if transfer.in_flight.is_some() {
+                continue;
+            }
+            let node = transfer.snapshot.to.node();
+            transfer.has_turn |= windows.windows.has_room(node, windows.size);
             let mut data = Vec::new();
-            match transfer.in_flight {
-                None if has_room => queue.export(&mut transfer.export, &mut data, CHUNK_SIZE, context.store),
-                None => transfer.progress_at = now,
-                Some(_) => {}
+            if transfer.has_turn {
+                queue.export(&mut transfer.export, &mut data, CHUNK_SIZE, context.store);
+            } else {
+                windows.windows.request_turn(self.queue, node);
+                transfer.progress_at = now;
             }
             if !data.is_empty() {
                 self.send(index, shard_key, data, sender);
@@ -140,12 +195,31 @@ impl SnapshotTransfers {
                     PeerMessage::Raft { queue: self.queue, message: Box::new(transfer.snapshot) },
                 );
             }
+            if let Some((_, size @ 1..)) = transfer.in_flight {
+                self.abandoned.push((to, size));
+            }
             group.end_snapshot(to, was_sent);
         }
-        let wait = |transfer: &SnapshotTransfer| {
-            if has_room || transfer.in_flight.is_some() { STALL_TIMEOUT } else { ROOM_RETRY_DELAY }
+        self.count(windows);
+        self.outgoing.iter().map(|transfer| transfer.progress_at + STALL_TIMEOUT).min()
+    }
+
+    fn count(&mut self, windows: &mut ChunkWindows) {
+        if self.is_counted {
+            windows.release(self.queue);
+        }
+        let size_of = |transfer: &SnapshotTransfer| match transfer.in_flight {
+            Some((_, size)) => size,
+            None if transfer.has_turn => CHUNK_SIZE,
+            None => 0,
         };
-        self.outgoing.iter().map(|transfer| transfer.progress_at + wait(transfer)).min()
+        let all = self.outgoing.iter().map(|it| (it.snapshot.to, size_of(it))).chain(self.abandoned.iter().copied());
+        self.is_counted = false;
+        for (to, _) in all.clone() {
+            let size = all.clone().filter(|(other, _)| other.node() == to.node()).map(|(_, size)| size).sum();
+            windows.windows.set_in_flight(self.queue, to.node(), size);
+            self.is_counted = true;
+        }
     }
 
     /// Everything that a leader has applied is committed, so it does not matter whether the sender still leads.
@@ -189,6 +263,7 @@ impl SnapshotTransfers {
         let number = self.last_chunk_number;
         let transfer = &mut self.outgoing[index];
         transfer.in_flight = Some((number, data.len()));
+        transfer.has_turn = false;
         let to = transfer.snapshot.to;
         sender.send(to.node(), shard_key, PeerMessage::Chunk { queue: self.queue, to, number, data: data.into() });
     }

@@ -1,19 +1,19 @@
-//! Counts the bytes that a shard's replicas or proxies hold, for each queue and in total.
+//! Counts the bytes that a shard's queues hold or have in flight, for each queue and in total.
 
 use crate::model::IdMap;
 
 #[derive(Default)]
-pub(super) struct ByteCounts {
+pub struct ByteCounts {
     by_queue: IdMap<u64, usize>,
     total: usize,
 }
 
 impl ByteCounts {
-    pub(super) fn total(&self) -> usize {
+    pub fn total(&self) -> usize {
         self.total
     }
 
-    pub(super) fn set(&mut self, queue: u64, size: usize) {
+    pub fn set(&mut self, queue: u64, size: usize) {
         let before = if size > 0 { self.by_queue.insert(queue, size) } else { self.by_queue.remove(&queue) };
         self.total = self.total + size - before.unwrap_or(0);
     }
