@@ -6,10 +6,10 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use shardmq::internals::store::{Disk, DiskFile, Manifest};
+use shardmq::internals::store::{Disk, DiskFile, Manifest, Reserve};
 
 #[derive(Clone, Default)]
-pub struct MemoryDisk(Arc<Mutex<BTreeMap<String, File>>>, Arc<Manifest>);
+pub struct MemoryDisk(Arc<Mutex<BTreeMap<String, File>>>, Arc<Manifest>, Arc<Reserve>);
 
 #[derive(Clone, Default)]
 struct File(Arc<Mutex<Vec<u8>>>);
@@ -61,6 +61,10 @@ impl Disk for MemoryDisk {
     fn manifest(&self) -> &Manifest {
         &self.1
     }
+
+    fn reserve(&self) -> &Reserve {
+        &self.2
+    }
 }
 
 impl DiskFile for File {
@@ -88,6 +92,10 @@ impl DiskFile for File {
 
     fn truncate(&self, size: u64) -> io::Result<()> {
         self.0.lock().unwrap().resize(size as usize, 0);
+        Ok(())
+    }
+
+    fn allocate(&self, _: u64) -> io::Result<()> {
         Ok(())
     }
 

@@ -2,6 +2,9 @@
 //!
 //! The old file is left alone for a while first. Most of its messages are settled by then, so short queues
 //! cost a checkpoint nothing.
+//!
+//! A checkpoint takes disk space before it frees any. So it waits until its copies fit, and while space is low also
+//! until it frees more than it takes.
 
 use std::{sync::Arc, time::Duration};
 
@@ -23,6 +26,8 @@ pub(super) struct Checkpoint {
     epoch: u64,
     /// This many bytes had been journaled when the current file began.
     epoch_start: u64,
+    /// The files that the checkpoint under way will remove have this many bytes.
+    old_size: u64,
     /// The last checkpoint wrote this many bytes of the current file.
     copied: u64,
     /// Some of that may belong to a queue that is gone. A deletion leaves no record to say so.
@@ -47,6 +52,7 @@ enum Stage {
         serial: u64,
         writes: u64,
     },
+    /// The disk has failed, or has too little room.
     Retrying {
         at: Timestamp,
         serial: u64,
@@ -61,6 +67,7 @@ impl Checkpoint {
             stage,
             epoch: 0,
             epoch_start: 0,
+            old_size: inherited.size(),
             copied: 0,
             has_lost_queue: false,
             inherited,
@@ -103,6 +110,22 @@ impl Checkpoint {
         }
     }
 
+    /// Takes the place of [`shrink`](Self::shrink) while disk space is low. It replaces the journal for a much smaller
+    /// gain, and does not wait for it to go quiet.
+    pub(super) fn reclaim(&mut self, is_quiet: bool, table: &mut QueueTable, store: &mut Store, now: Timestamp) {
+        let (size, limit) = (self.size(store), store.limits.journal as u64);
+        let unchanged = if self.has_lost_queue { 0 } else { self.copied };
+        let gain_min = if is_quiet { limit / 1024 } else { limit / 64 };
+        if !matches!(self.stage, Stage::Filling) || size <= unchanged.max(gain_min) {
+            return;
+        }
+        let cost = cost(table);
+        let gain_min = if is_quiet { gain_min } else { gain_min + cost / 4 };
+        if size > cost + gain_min && fits(cost, store) {
+            self.rotate(now, table, store);
+        }
+    }
+
     pub(super) fn advance(
         &mut self,
         table: &mut QueueTable,
@@ -115,10 +138,12 @@ impl Checkpoint {
         match &mut self.stage {
             // The copied bytes will be copied again, so they must not bring the next checkpoint closer.
             Stage::Filling if size >= limit + 2 * self.copied => self.rotate(now + SETTLING_TIME, table, store),
-            Stage::Settling { until } if *until <= now || size >= limit / 2 => self.copy_all(table, cluster, store),
+            Stage::Settling { until } if *until <= now || size >= limit / 2 => {
+                self.copy_all(table, cluster, store, now)
+            }
             // While the journal fails too, each attempt would pile up in memory behind the last.
             Stage::Retrying { at, serial } if *at <= now && *serial <= self.journaled_through => {
-                self.copy_all(table, cluster, store);
+                self.copy_all(table, cluster, store, now);
             }
             Stage::Copying { queues, serial, writes }
                 if *serial <= self.journaled_through && *writes <= self.writes_reported =>
@@ -144,6 +169,7 @@ impl Checkpoint {
     }
 
     fn rotate(&mut self, until: Timestamp, table: &mut QueueTable, store: &mut Store) {
+        self.old_size = self.size(store);
         self.epoch = store.rotate();
         self.epoch_start = store.appended();
         self.stage = Stage::Settling { until };
@@ -152,7 +178,23 @@ impl Checkpoint {
         }
     }
 
-    fn copy_all(&mut self, table: &mut QueueTable, cluster: Option<&mut Clustered>, store: &mut Store) {
+    fn may_copy(&self, table: &QueueTable, store: &Store) -> bool {
+        // This spares most checkpoints a look at every message.
+        let cost_max = 2 * store.resident as u64 + SIZE_PER_QUEUE * table.len() as u64;
+        if !store.space.is_low && cost_max <= store.space.room {
+            return true;
+        }
+        let cost = cost(table);
+        // The current file can be replaced only after this checkpoint, so it counts towards the gain.
+        let is_gain = cost <= self.old_size + self.size(store) + store.space.room_in_reserve;
+        fits(cost, store) && (is_gain || !store.space.is_low)
+    }
+
+    fn copy_all(&mut self, table: &mut QueueTable, cluster: Option<&mut Clustered>, store: &mut Store, now: Timestamp) {
+        if !self.may_copy(table, store) {
+            self.stage = Stage::Retrying { at: now + RETRY_DELAY, serial: 0 };
+            return;
+        }
         self.copied = 0;
         self.has_lost_queue = false;
         let queues = table.addresses().filter(|queue| queue.is_durable()).map(|queue| (queue, 0)).collect();
@@ -177,7 +219,16 @@ impl Checkpoint {
                 cluster.checkpoint(address, store);
             }
         }
-        self.stage = Stage::Copying { queues, serial: store.await_sync(), writes: store.await_writes() };
+        self.stage = Stage::Copying { queues, serial: store.await_copies(), writes: store.await_writes() };
         self.copied += store.journaled() - start;
     }
+}
+
+/// Returns about how many bytes a checkpoint would write.
+fn cost(table: &QueueTable) -> u64 {
+    table.queues().map(|queue| SIZE_PER_QUEUE + queue.checkpoint_size()).sum()
+}
+
+fn fits(cost: u64, store: &Store) -> bool {
+    cost <= store.space.room.max(store.space.room_in_reserve)
 }

@@ -38,10 +38,15 @@ impl Memory {
         pages.retain(|page| takes_writes || page.is_on_disk);
         // Large pages make few files, and among equals the newest is needed last.
         pages.sort_unstable_by_key(|page| Reverse((page.is_cold, page.size.ilog2(), page.first)));
-        for Evictable { queue, first, is_cold, .. } in pages {
+        for Evictable { queue, first, is_cold, is_on_disk, .. } in pages {
             let target = if is_cold { store.limits.memory_soft / 4 * 3 } else { store.limits.hot_memory_target() };
-            if store.resident - store.evicting <= target {
+            let staying = store.resident - store.evicting;
+            if staying <= target {
                 break;
+            }
+            // While disk space is low, a page is written only if the memory limit requires it.
+            if store.space.is_low && !is_on_disk && staying <= store.limits.hot_memory_target() {
+                continue;
             }
             if let Some(queue) = table.stored(queue) {
                 queue.evict(first, store);

@@ -53,7 +53,7 @@ use crate::{
     model::{BootTime, ClientKind, ConnectionId, CpuLoads, Name, QueueAddress, Timestamp},
     protocol::amqp091::{ConnectionReport, Context, Interest, Output, Reservation, SocketAddresses, Traffic},
     queue::{Drops, QueueReport},
-    store::{Report, Store, StoreError},
+    store::{DiskSpace, Report, Store, StoreError},
 };
 
 /// Mail within a shard is answered in the same turn, but only this often: a channel with many held frames
@@ -256,6 +256,11 @@ impl Shard {
             cluster.set_alarm(reason.is_some());
         }
         self.follow_alarms();
+    }
+
+    /// Says how much of the disk the shard's own writes may use.
+    pub fn set_disk_space(&mut self, space: DiskSpace) {
+        self.queues.set_disk_space(space, &self.context.catalog, &mut self.context.outbox, self.context.now);
     }
 
     fn follow_alarms(&mut self) {

@@ -11,9 +11,12 @@ use crate::{
 #[derive(Default)]
 pub(super) struct PendingReplies {
     /// Each comes with the serial of the append that it waits for.
-    for_journal: VecDeque<(u64, PendingReply)>,
+    receipts_for_journal: VecDeque<(u64, PendingReply)>,
+    /// These answer purges, so they wait neither for the records of new messages nor for paging.
+    replies_for_journal: VecDeque<(u64, PendingReply)>,
     /// A receipt returns its publisher's credit, so withholding it is what slows the publisher down.
-    for_memory: Vec<PendingReply>,
+    receipts_for_memory: Vec<PendingReply>,
+    due_replies: Vec<PendingReply>,
 }
 
 pub(super) enum PendingReply {
@@ -23,10 +26,14 @@ pub(super) enum PendingReply {
 
 impl PendingReplies {
     pub(super) fn add(&mut self, reply: PendingReply, is_stored: bool, store: &mut Store) {
+        let (for_journal, journaled) = match reply {
+            PendingReply::Receipt(_) => (&mut self.receipts_for_journal, &mut self.receipts_for_memory),
+            PendingReply::Reply(..) => (&mut self.replies_for_journal, &mut self.due_replies),
+        };
         if is_stored {
-            self.for_journal.push_back((store.await_confirm(), reply));
+            for_journal.push_back((store.await_confirm(), reply));
         } else {
-            self.for_memory.push(reply);
+            journaled.push(reply);
         }
     }
 
@@ -39,18 +46,25 @@ impl PendingReplies {
         self.add(reply, is_stored, store);
     }
 
-    pub(super) fn journaled(&mut self, serial: u64) {
-        while let Some((_, reply)) = self.for_journal.pop_front_if(|(awaited, ..)| *awaited <= serial) {
-            self.for_memory.push(reply);
+    /// Unless the journal `has_messages` too, only replies go on.
+    pub(super) fn journaled(&mut self, serial: u64, has_messages: bool) {
+        let is_journaled = |(awaited, _): &mut (u64, _)| *awaited <= serial;
+        while let Some((_, reply)) = self.replies_for_journal.pop_front_if(is_journaled) {
+            self.due_replies.push(reply);
+        }
+        while has_messages && let Some((_, receipt)) = self.receipts_for_journal.pop_front_if(is_journaled) {
+            self.receipts_for_memory.push(receipt);
         }
     }
 
-    pub(super) fn has_any_to_release(&self) -> bool {
-        !self.for_memory.is_empty()
+    /// While paging `is_behind`, receipts are withheld.
+    pub(super) fn has_any_to_release(&self, is_behind: bool) -> bool {
+        !self.due_replies.is_empty() || !(is_behind || self.receipts_for_memory.is_empty())
     }
 
-    pub(super) fn release(&mut self, outbox: &mut Outbox) {
-        for reply in self.for_memory.drain(..) {
+    pub(super) fn release(&mut self, is_behind: bool, outbox: &mut Outbox) {
+        let receipts = if is_behind { 0 } else { self.receipts_for_memory.len() };
+        for reply in self.receipts_for_memory.drain(..receipts).chain(self.due_replies.drain(..)) {
             match reply {
                 PendingReply::Receipt(to) => outbox.receipt(to),
                 PendingReply::Reply(to, reply) => outbox.reply(to, reply),

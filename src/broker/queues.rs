@@ -18,7 +18,7 @@ use crate::{
     model::{QueueAddress, ShardId, Timestamp},
     queue::{Context, DeadLetterPublisher, DropReason, Drops, FlowControl, QueueReport},
     replication::Replay,
-    store::{InheritedJournals, Job, Limits, RecoveredQueue, Report, SegmentReport, SegmentResult, Store},
+    store::{DiskSpace, InheritedJournals, Job, Limits, RecoveredQueue, Report, SegmentReport, SegmentResult, Store},
 };
 
 const HOUSEKEEPING_PERIOD: Duration = Duration::from_secs(1);
@@ -161,12 +161,12 @@ impl Queues {
     pub fn take_report(&mut self, report: Report, catalog: &Catalog, outbox: &mut Outbox, now: Timestamp) {
         self.housekeeping_at.get_or_insert(now + HOUSEKEEPING_PERIOD);
         match report {
-            Report::Journaled { serial } => {
+            Report::Journaled { serial } | Report::JournaledWithoutMessages { serial } => {
                 self.checkpoint.journaled(serial);
                 if let Some(cluster) = &mut self.cluster {
                     cluster.journaled(serial);
                 }
-                self.replies.journaled(serial);
+                self.replies.journaled(serial, matches!(report, Report::Journaled { .. }));
                 let are_windows_restored = self.shared.store.windows.journaled(serial);
                 if are_windows_restored {
                     let mut context = self.shared.context(catalog, outbox, now);
@@ -257,6 +257,24 @@ impl Queues {
         self.housekeeping_at.get_or_insert(now + HOUSEKEEPING_PERIOD);
     }
 
+    /// Says how much of the disk dead letters, checkpoints and paging may use.
+    pub fn set_disk_space(&mut self, space: DiskSpace, catalog: &Catalog, outbox: &mut Outbox, now: Timestamp) {
+        let earlier = mem::replace(&mut self.shared.store.space, space);
+        let allowance = space.is_low.then_some(space.for_dead_letters);
+        let blocked = self.shared.dead_letter_publisher.set_disk_allowance(allowance);
+        if !earlier.is_low && !space.is_low {
+            return;
+        }
+        // The rewrites that the disk had no room for are tried again.
+        self.shared.store.has_sparse_segments |= earlier.is_low != space.is_low;
+        let dead: BTreeSet<_> = self.table.dead().collect();
+        for address in blocked.into_iter().chain(dead) {
+            self.table.get_and_mark_dirty(address, catalog, now);
+        }
+        self.table.dispatch(&mut self.shared.context(catalog, outbox, now));
+        self.housekeeping_at.get_or_insert(now + HOUSEKEEPING_PERIOD);
+    }
+
     pub fn drops(&self) -> &Drops {
         &self.shared.drops
     }
@@ -332,8 +350,8 @@ impl Queues {
         } else {
             self.shared.store.resident > self.shared.store.limits.memory_hard
         };
-        while !is_behind && self.replies.has_any_to_release() {
-            self.replies.release(outbox);
+        while self.replies.has_any_to_release(is_behind) {
+            self.replies.release(is_behind, outbox);
             self.in_cluster(catalog, outbox, now, Clustered::advance);
         }
     }
@@ -366,7 +384,9 @@ impl Queues {
         let journaled = self.shared.store.journaled();
         let mut needs_more = self.journaled_at_housekeeping != journaled;
         self.journaled_at_housekeeping = journaled;
-        if !needs_more {
+        if self.shared.store.space.is_low {
+            self.checkpoint.reclaim(!needs_more, &mut self.table, &mut self.shared.store, now);
+        } else if !needs_more {
             self.checkpoint.shrink(&mut self.table, &mut self.shared.store, now);
         }
         if self.shared.store.has_sparse_segments {

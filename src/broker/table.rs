@@ -21,6 +21,8 @@ pub(super) const BUDGET: usize = 1024;
 const COST_PER_QUEUE: usize = 16;
 /// A deleted queue in a cluster waits this long for its dead letters' targets, which may be down.
 const DRAIN_TIME_MAX: Duration = Duration::from_secs(15);
+/// While disk space is low it waits only this long, since the deletion may be what frees the space.
+const DRAIN_TIME_ON_LOW_DISK: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 pub(super) struct QueueTable {
@@ -69,12 +71,16 @@ impl Entry {
         if !context.dead_letter_publisher.has_lease() {
             // The time is for targets that are down, and no dead letter has been offered to them yet.
             deleting.until = Some(context.now + DRAIN_TIME_MAX);
+        } else if context.store.space.is_low {
+            let until = context.now + DRAIN_TIME_ON_LOW_DISK;
+            deleting.until = Some(deleting.until.map_or(until, |earlier| earlier.min(until)));
         }
         if !is_drained && deleting.until.is_none_or(|until| until > context.now) {
             return self.queue.resume_at().into_iter().chain(deleting.until).min();
         }
         if deleting.stage == DeleteStage::Committed || context.catalog.queue(address).is_none() {
             let waiting = self.deleting.take()?.waiting;
+            self.queue.abandon_dead_letters(context);
             // A client's request may be abandoned, so the shard also asks for the deletion itself.
             if waiting.is_empty() || address.is_replicated() {
                 context.outbox.change_catalog(Command::DeleteQueue(address), None);
@@ -246,10 +252,10 @@ impl QueueTable {
             self.get_and_mark_dirty(address, context.catalog, context.now);
             self.dispatch(context);
             if let Some(entry) = self.live.get_mut(&address).filter(|it| it.queue.unused_at() <= context.now) {
+                let may_delete = context.dead_letter_publisher.has_lease()
+                    && entry.queue.dead_letters_awaiting_disk(context.store) == 0;
                 match self.quorum_status {
-                    QuorumStatus::InQuorum if context.dead_letter_publisher.has_lease() => {
-                        self.delete(address, None, context)
-                    }
+                    QuorumStatus::InQuorum if may_delete => self.delete(address, None, context),
                     _ => entry.queue.note_use(context.now),
                 }
                 self.dispatch(context);

@@ -433,6 +433,11 @@ impl Log {
         self.end_at_rotation = self.end;
     }
 
+    /// Returns the size of the records of the stored messages that no segment has.
+    pub fn size_only_in_journal(&self) -> u64 {
+        self.pages.iter().map(Page::size_only_in_journal).sum()
+    }
+
     /// Begins a checkpoint, and may take several calls. It records the holes of the pages from `from` on,
     /// until the store has journaled `journaled_max`. Gives where to go on, or `None` at the end.
     pub fn checkpoint_holes(&self, from: u64, journaled_max: u64, store: &mut Store) -> Option<u64> {

@@ -9,8 +9,8 @@ use super::{
 use crate::{
     model::{PackedRun, QueueAddress, Timestamp},
     store::{
-        Bookmark, Entry, Footprint, Job, Loaded, NewSegment, SPAN_MAX, SegmentId, SegmentSize, SegmentSummary,
-        SharedBodyId, Store, Wanted,
+        Bookmark, ENQUEUED_OVERHEAD, Entry, Footprint, Job, Loaded, NewSegment, SPAN_MAX, SegmentId, SegmentSize,
+        SegmentSummary, SharedBodyId, Store, Wanted,
     },
 };
 
@@ -281,6 +281,14 @@ impl Page {
         }
     }
 
+    pub(super) fn size_only_in_journal(&self) -> u64 {
+        if !self.is_durable || self.segment.is_some() || self.task != Task::None {
+            return 0;
+        }
+        let persistent = self.entries().filter(|(_, entry)| entry.message.is_persistent());
+        persistent.map(|(_, entry)| (entry.message.size() + ENQUEUED_OVERHEAD) as u64).sum()
+    }
+
     /// Stores the persistent messages before `end` again, unless a segment has them: few in the journal, many in a segment.
     pub(super) fn copy_forward(&mut self, end: u64, queue: QueueAddress, store: &mut Store) {
         if self.segment.is_some() || self.task != Task::None {
@@ -291,7 +299,8 @@ impl Page {
             old.filter(|(_, entry)| entry.message.is_persistent())
         };
         let size: usize = old().map(|(_, entry)| memory_of(entry.message)).sum();
-        if size >= COPIED_SEGMENTS_MAX * store.limits.segment_min {
+        // Only the journal can use the reserve of a full disk.
+        if size >= COPIED_SEGMENTS_MAX * store.limits.segment_min && size as u64 <= store.space.room {
             return self.write(queue, store);
         }
         for (position, entry) in old() {

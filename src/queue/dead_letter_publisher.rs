@@ -15,7 +15,9 @@ const CREDIT: usize = 2 << 20;
 pub struct DeadLetterPublisher {
     receipts: Receipts<CoveredDeadLetters>,
     credit_used: usize,
-    /// The queues that wait for credit or for the lease.
+    /// While disk space is low, this many more bytes may be sent. One message may overdraw it.
+    disk_allowance: Option<u64>,
+    /// The queues that wait for credit, for disk space or for the lease.
     blocked: BTreeSet<QueueAddress>,
     targets_may_be_down: bool,
     /// The node's bindings and policies may be out of date, so nothing is routed.
@@ -83,6 +85,21 @@ impl DeadLetterPublisher {
         (mem::take(&mut self.blocked), mem::take(&mut self.deferred))
     }
 
+    /// `None` lifts the limit. Gives the queues that may be able to go on.
+    pub fn set_disk_allowance(&mut self, allowance: Option<u64>) -> BTreeSet<QueueAddress> {
+        let earlier = mem::replace(&mut self.disk_allowance, allowance);
+        if earlier.is_some() && allowance != Some(0) { mem::take(&mut self.blocked) } else { BTreeSet::new() }
+    }
+
+    /// If there is none, `queue` is among the unblocked ones when there is again.
+    pub(super) fn has_disk_space(&mut self, queue: QueueAddress) -> bool {
+        let has_space = self.disk_allowance != Some(0);
+        if !has_space {
+            self.blocked.insert(queue);
+        }
+        has_space
+    }
+
     pub(super) fn defer(&mut self, queue: QueueAddress, message: Message) {
         self.credit_used += deferral_cost(&message);
         self.deferred.push((queue, message));
@@ -123,6 +140,9 @@ impl DeadLetterPublisher {
         let cost = parts.size() * queues.len().max(1);
         self.receipts.cover(queues, is_stored).cost += cost;
         self.credit_used += cost;
+        if let Some(allowance) = &mut self.disk_allowance {
+            *allowance = allowance.saturating_sub(cost as u64);
+        }
     }
 
     pub(super) fn release_when_confirmed(&mut self, queue: QueueAddress, position: u64) {

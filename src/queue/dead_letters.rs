@@ -1,7 +1,7 @@
 //! Messages that a queue has given up, on their way to its dead-letter exchange.
 //!
 //! Each keeps its place, like an unacknowledged delivery, until every target has confirmed its copy. So a crash
-//! may duplicate a dead letter, but never loses one.
+//! may duplicate a dead letter, but never loses one. They also wait there while the disk has no space for the copies.
 
 use std::{collections::VecDeque, ops::Range, time::Duration};
 
@@ -58,7 +58,15 @@ impl DeathReason {
 
 impl DeadLetters {
     pub(super) fn count(&self) -> u64 {
-        self.in_flight + self.unsent.iter().map(|(positions, _)| positions.end - positions.start).sum::<u64>()
+        self.in_flight + self.unsent()
+    }
+
+    pub(super) fn unsent(&self) -> u64 {
+        self.unsent.iter().map(|(positions, _)| positions.end - positions.start).sum()
+    }
+
+    pub(super) fn take_unsent(&mut self) -> impl Iterator<Item = Range<u64>> {
+        self.unsent.drain(..).map(|(positions, _)| positions)
     }
 
     pub(super) fn retry_now(&mut self) {
@@ -134,8 +142,10 @@ impl DeadLetters {
             let position = positions.start;
             let Some(found) = levels.holding(position).read(position..position + 1, context.store) else { break };
             context.budget -= DEAD_LETTER_COST;
-            match post(found.run.first_entry().message, *reason, must_arrive, source, context) {
-                Ok(()) => {}
+            match route(found.run.first_entry().message, *reason, source, context) {
+                // A change of the bindings may leave it no target, and it then needs no space.
+                Ok(_) if !context.dead_letter_publisher.has_disk_space(queue) => return context.now + RETRY_DELAY,
+                Ok(routed) => routed.send(must_arrive, context),
                 Err(DropReason::DeadLetterUnroutable) if must_arrive => {
                     self.retry_at = context.now + RETRY_DELAY;
                     continue;
@@ -176,13 +186,15 @@ impl DeadLetters {
             if context.budget < DEAD_LETTER_COST {
                 return context.now;
             }
-            if !context.dead_letter_publisher.has_credit(queue) {
+            if !context.dead_letter_publisher.has_credit(queue) || !context.dead_letter_publisher.has_disk_space(queue)
+            {
                 return Timestamp::NEVER;
             }
             let Some(found) = level.read(position..position + 1, context.store) else { return Timestamp::NEVER };
             context.budget -= DEAD_LETTER_COST;
             positions.start = position + 1;
-            if post(found.run.first_entry().message, DeathReason::DeliveryLimit, true, source, context).is_ok() {
+            if let Ok(routed) = route(found.run.first_entry().message, DeathReason::DeliveryLimit, source, context) {
+                routed.send(true, context);
                 level.parked.take(position..position + 1);
                 context.drops.add_deaths(queue.kind(), settings, DeathReason::DeliveryLimit, 1);
                 context.dead_letter_publisher.release_when_confirmed(queue, position);
@@ -212,21 +224,36 @@ pub(super) fn dispose_of_refused(
             return context.dead_letter_publisher.defer(queue, message.to_message());
         }
         context.drops.add_deaths(queue.kind(), settings, DeathReason::Overflow, 1);
-        sent = post(message, DeathReason::Overflow, settings.dead_letters_at_least_once, source, context);
+        // It has no queue to wait in for disk space, and its publisher is about to be blocked.
+        let routed = route(message, DeathReason::Overflow, source, context);
+        sent = routed.map(|routed| routed.send(settings.dead_letters_at_least_once, context));
     }
     if let Err(reason) = sent {
         context.count_drops(queue, reason, 1);
     }
 }
 
-/// The error says why the message has no target. If it `must_arrive`, even a full target takes it.
-fn post(
-    message: MessageView<'_>,
+/// A dead letter that has at least one target.
+struct Routed<'a> {
+    letter: DeadLetter<'a>,
+    queues: Vec<QueueAddress>,
+}
+
+impl Routed<'_> {
+    /// If it `must_arrive`, even a full target takes it.
+    fn send(self, must_arrive: bool, context: &mut Context<'_>) {
+        let confirm_to = if must_arrive { ConfirmTo::Forced } else { ConfirmTo::Unconfirmed };
+        context.dead_letter_publisher.send(&self.letter.parts(), &self.queues, confirm_to, context.outbox);
+    }
+}
+
+/// The error says why the message has no target.
+fn route<'a>(
+    message: MessageView<'a>,
     reason: DeathReason,
-    must_arrive: bool,
-    SourceQueue { spec, settings }: SourceQueue<'_>,
-    context: &mut Context<'_>,
-) -> Result<(), DropReason> {
+    SourceQueue { spec, settings }: SourceQueue<'a>,
+    context: &Context<'_>,
+) -> Result<Routed<'a>, DropReason> {
     let exchange = settings.dead_letter_exchange.as_ref().ok_or(reason)?;
     let (routing_key, time) =
         (settings.dead_letter_routing_key.as_ref(), context.now.shifted(context.store.clock_offset));
@@ -240,7 +267,5 @@ fn post(
     if queues.is_empty() {
         return Err(DropReason::DeadLetterCycle);
     }
-    let confirm_to = if must_arrive { ConfirmTo::Forced } else { ConfirmTo::Unconfirmed };
-    context.dead_letter_publisher.send(&letter.parts(), &queues, confirm_to, context.outbox);
-    Ok(())
+    Ok(Routed { letter, queues })
 }

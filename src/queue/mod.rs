@@ -368,12 +368,22 @@ impl Queue {
         self.messages.commit(Operation::Settle(positions), context);
     }
 
-    /// Drops the ready messages. Unacknowledged ones stay.
+    /// While disk space is low, this many dead letters have not been sent. Otherwise it returns 0.
+    pub fn dead_letters_awaiting_disk(&self, store: &Store) -> u64 {
+        if store.space.is_low { self.dead_letters.unsent() } else { 0 }
+    }
+
+    /// Drops the ready messages, and the dead letters that await disk space. Unacknowledged messages stay.
     pub fn purge(&mut self, context: &mut Context<'_>) {
         self.note_use(context.now);
-        context.count_drops(self.address, DropReason::Purged, self.messages.levels.ready());
-        let ready: Vec<_> = self.messages.levels.all_mut().iter_mut().flat_map(|level| level.take_all()).collect();
-        for positions in ready {
+        let dead_letters = self.dead_letters_awaiting_disk(context.store);
+        context.count_drops(self.address, DropReason::Purged, self.messages.levels.ready() + dead_letters);
+        let mut dropped: Vec<_> =
+            self.messages.levels.all_mut().iter_mut().flat_map(|level| level.take_all()).collect();
+        if dead_letters > 0 {
+            dropped.extend(self.dead_letters.take_unsent());
+        }
+        for positions in dropped {
             self.messages.commit(Operation::Settle(positions), context);
         }
     }
@@ -512,6 +522,12 @@ impl Queue {
         self.dead_letters.is_drained()
     }
 
+    /// A deleted queue gives up the dead letters that it could not send in time.
+    pub fn abandon_dead_letters(&mut self, context: &mut Context<'_>) {
+        let count = self.dead_letters.take_unsent().map(|positions| positions.end - positions.start).sum();
+        context.count_drops(self.address, DropReason::QueueDeleted, count);
+    }
+
     pub fn resume_at(&self) -> Option<Timestamp> {
         Some(self.resume_at).filter(|time| *time != Timestamp::NEVER)
     }
@@ -583,6 +599,11 @@ impl Queue {
         for level in self.messages.levels.all_mut() {
             level.log_mut().note_rotation();
         }
+    }
+
+    /// Returns how many bytes of messages a checkpoint would copy now.
+    pub fn checkpoint_size(&self) -> u64 {
+        self.messages.levels.all().iter().map(|level| level.log().size_only_in_journal()).sum()
     }
 
     /// Records all that the old journals say about the queue. Start with `from` at 0. If the store reaches

@@ -9,12 +9,12 @@ use arc_swap::ArcSwap;
 use flume::RecvTimeoutError;
 use shardmq_shards::Mesh;
 
-use super::{ShardInput, disk_watch::Failures};
+use super::{DataDir, ShardInput, disk_watch::Failures};
 use crate::{
     broker::CatalogCommit,
     catalog::Catalog,
     mail::{CatalogRequest, Outbox, PeerEvent},
-    store::{CatalogFile, StoreError},
+    store::{CatalogFile, Disk, StoreError},
 };
 
 const RETRY_DELAY: Duration = Duration::from_secs(1);
@@ -35,6 +35,7 @@ impl Input {
 
 pub(super) struct CatalogWriter {
     pub(super) file: CatalogFile,
+    pub(super) folder: Arc<DataDir>,
     pub(super) published: Arc<ArcSwap<Catalog>>,
     pub(super) mesh: Mesh<ShardInput>,
     pub(super) failures: Failures,
@@ -84,7 +85,11 @@ impl CatalogWriter {
     fn serve(&mut self, requests: Vec<CatalogRequest>) {
         let CatalogCommit { catalog, mut mail, failure } =
             CatalogCommit::new(&self.published.load_full(), requests, self.mesh.shard_count(), |catalog, changes| {
-                self.file.commit(catalog, changes)
+                if CatalogFile::only_adds(changes) {
+                    self.file.commit(catalog, changes)
+                } else {
+                    self.folder.reserve().borrow(&*self.folder, || self.file.commit(catalog, changes))
+                }
             });
         if let Some(error) = failure {
             self.report(error);

@@ -9,14 +9,17 @@ use std::{
 
 use anyhow::{Context, anyhow, bail};
 use rustix::{
-    fs::{Access, AtFlags, CWD},
+    fs::{Access, AtFlags, CWD, FallocateFlags},
     io::Errno,
 };
 use shardmq_shards::Placement;
 
 use crate::{
     catalog::Catalog,
-    store::{self, CATALOG, CLUSTER, CatalogFile, Disk, DiskFile, FOLDERS, FORMAT_VERSION, Manifest, StoreError},
+    store::{
+        self, CATALOG, CLUSTER, CatalogFile, Disk, DiskFile, FOLDERS, FORMAT_VERSION, Manifest, Reserve, ReserveSize,
+        StoreError,
+    },
 };
 
 /// This file is read before anything is changed, so that a folder of a newer release stays as it is.
@@ -29,6 +32,7 @@ pub struct DataDir {
     /// This is the format that the folder had when it was opened.
     format: Option<u32>,
     manifest: Manifest,
+    reserve: Reserve,
     /// The lock is on the folder itself. The kernel releases it however the process ends.
     _lock: File,
 }
@@ -56,6 +60,13 @@ impl DataDir {
             self.write_format().with_context(|| cannot_set_up(&self.path))?;
         }
         FOLDERS.into_iter().try_for_each(|name| self.create_folder(name)).with_context(|| cannot_set_up(&self.path))
+    }
+
+    /// Call it after [`prepare`](Self::prepare), for a broker that is about to run.
+    pub fn open_reserve(&self, shard_count: usize) {
+        let usage = rustix::fs::statvfs(&self.path);
+        let volume_size = usage.map_or(u64::MAX, |usage| usage.f_blocks.saturating_mul(usage.f_frsize));
+        self.reserve.open(self, ReserveSize::new(shard_count, volume_size));
     }
 
     /// Adds what a standalone broker has stored to `catalog`. It changes nothing on disk.
@@ -144,7 +155,13 @@ impl DataDir {
         let lock = File::open(path).with_context(|| format!("cannot open the data folder {}", path.display()))?;
         match lock.try_lock() {
             Ok(()) => {
-                let mut folder = Self { path: path.into(), format: None, manifest: Manifest::default(), _lock: lock };
+                let mut folder = Self {
+                    path: path.into(),
+                    format: None,
+                    manifest: Manifest::default(),
+                    reserve: Reserve::default(),
+                    _lock: lock,
+                };
                 folder.format = folder.check_format()?;
                 if folder.format >= Some(FIRST_FORMAT_WITH_MANIFEST) {
                     folder.manifest = Manifest::required();
@@ -256,6 +273,10 @@ impl Disk for DataDir {
     fn manifest(&self) -> &Manifest {
         &self.manifest
     }
+
+    fn reserve(&self) -> &Reserve {
+        &self.reserve
+    }
 }
 
 impl DiskFile for File {
@@ -277,5 +298,14 @@ impl DiskFile for File {
 
     fn sync(&self) -> io::Result<()> {
         self.sync_data()
+    }
+
+    fn allocate(&self, size: u64) -> io::Result<()> {
+        match rustix::io::retry_on_intr(|| rustix::fs::fallocate(self, FallocateFlags::KEEP_SIZE, 0, size)) {
+            Err(Errno::OPNOTSUPP | Errno::NOSYS | Errno::PERM) => {
+                store::write_zeros(self, self.size()?..size).and_then(|()| self.sync())
+            }
+            allocated => Ok(allocated?),
+        }
     }
 }

@@ -11,7 +11,7 @@ use flume::RecvTimeoutError;
 use shardmq_shards::Mesh;
 
 use super::{DataDir, ShardInput};
-use crate::store::StoreError;
+use crate::store::{Disk, SpaceGauge, StoreError};
 
 const LOW_SPACE: &str = "low on disk";
 const FAILING: &str = "the disk is failing";
@@ -26,6 +26,7 @@ pub(super) type Failures = flume::Sender<StoreError>;
 pub(super) struct DiskWatch {
     folder: Arc<DataDir>,
     free_min: u64,
+    gauge: SpaceGauge,
     mesh: Mesh<ShardInput>,
     alarm: Option<&'static str>,
     last_failure: Option<Instant>,
@@ -33,7 +34,8 @@ pub(super) struct DiskWatch {
 
 impl DiskWatch {
     pub(super) fn new(folder: Arc<DataDir>, free_min: u64, mesh: Mesh<ShardInput>) -> Self {
-        Self { folder, free_min, mesh, alarm: None, last_failure: None }
+        let gauge = SpaceGauge::new(free_min, mesh.shard_count());
+        Self { folder, free_min, gauge, mesh, alarm: None, last_failure: None }
     }
 
     /// The thread calls `on_damage` for a fatal error. It ends when every sender is dropped, and returns the first such
@@ -71,14 +73,38 @@ impl DiskWatch {
         }
     }
 
+    fn free_space(&mut self) -> u64 {
+        self.folder.free_space().unwrap_or_else(|error| {
+            self.note_failure(&StoreError::Io { path: self.folder.path().display().to_string(), error });
+            u64::MAX
+        })
+    }
+
+    /// Gives the reserve what it lacks, and tells the shards what they may use of the rest. Returns the free bytes.
+    fn check_space(&mut self) -> u64 {
+        let folder = self.folder.clone();
+        let reserve = folder.reserve();
+        if !reserve.is_whole()
+            && self.free_space() >= reserve.size().spare_size
+            && let Err(error) = reserve.fill(&*folder)
+            && !error.is_disk_full()
+        {
+            self.note_failure(&error);
+        }
+        let free = self.free_space();
+        if let Some(space) = self.gauge.update(free, reserve) {
+            for shard in 0..self.mesh.shard_count() {
+                self.mesh.send(shard, ShardInput::DiskSpace(space));
+            }
+        }
+        free
+    }
+
     /// Updates the alarm, and returns the time until the next check.
     fn check(&mut self) -> Duration {
         self.last_failure.take_if(|failure| failure.elapsed() > FAILURE_MEMORY);
-        let free = self.folder.free_space().unwrap_or_else(|error| {
-            self.note_failure(&StoreError::Io { path: self.folder.path().display().to_string(), error });
-            u64::MAX
-        });
-        let alarm = if free < self.free_min { Some(LOW_SPACE) } else { self.last_failure.map(|_| FAILING) };
+        let free = self.check_space();
+        let alarm = if self.gauge.is_low() { Some(LOW_SPACE) } else { self.last_failure.map(|_| FAILING) };
         if alarm != self.alarm {
             self.alarm = alarm;
             match alarm {

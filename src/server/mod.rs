@@ -70,8 +70,8 @@ use crate::{
     mail::{Batch, Outbox, PeerEvent},
     protocol::amqp091::{Context, LoginBudget, Pools, SocketAddresses},
     store::{
-        self, CLUSTER, CatalogFile, Disk, InheritedJournals, JournalSeries, Limits, QueueMetadata, Report, StoreError,
-        Takeover, WalReader,
+        self, CLUSTER, CatalogFile, Disk, DiskSpace, InheritedJournals, JournalSeries, Limits, QueueMetadata, Report,
+        StoreError, Takeover, WalReader,
     },
 };
 
@@ -100,6 +100,7 @@ enum ShardInput {
     Peer(PeerEvent),
     /// This says why publishers must wait. `None` ends the alarm.
     Alarm(Option<&'static str>),
+    DiskSpace(DiskSpace),
     ShardTask(ShardTask),
     Connection(TcpStream, Admitted, Box<SocketAddresses>, Option<Arc<ServerConfig>>),
     /// A new connection waits for a descriptor or for memory.
@@ -237,12 +238,12 @@ impl Server {
 
         let catalog_writer = match backend {
             CatalogBackend::File(seeded) => {
-                let file = take_over_alone(&folder, takeover, &published.load(), &seeded)?;
-                let writer = CatalogWriter { file, published, mesh: mesh.clone(), failures };
+                let file = take_over_alone(&folder, takeover, &published.load(), &seeded, shard_count)?;
+                let writer = CatalogWriter { file, folder: folder.clone(), published, mesh: mesh.clone(), failures };
                 catalog_thread.run(move || writer.run(&inputs))
             }
             CatalogBackend::Controller(parts) => {
-                take_over_as_node(&folder, takeover)?;
+                take_over_as_node(&folder, takeover, shard_count)?;
                 let controller = ControllerThread {
                     controller: Controller::new(parts.0, parts.1, published.load_full(), clock.now()),
                     folder: folder.clone(),
@@ -347,6 +348,7 @@ fn take_over_alone(
     mut takeover: Takeover,
     catalog: &Catalog,
     seeded: &[Change],
+    shard_count: usize,
 ) -> anyhow::Result<CatalogFile> {
     folder.prepare()?;
     let mut file = CatalogFile::open(folder.path()).map_err(|error| folder.explain(error))?;
@@ -354,14 +356,16 @@ fn take_over_alone(
     if !seeded.is_empty() {
         file.commit(catalog, seeded).map_err(|error| folder.explain(error))?;
     }
+    folder.open_reserve(shard_count);
     takeover.run(folder).map_err(|error| folder.explain(error))?;
     Ok(file)
 }
 
-fn take_over_as_node(folder: &DataDir, takeover: Takeover) -> anyhow::Result<()> {
+fn take_over_as_node(folder: &DataDir, takeover: Takeover, shard_count: usize) -> anyhow::Result<()> {
     folder.prepare()?;
     let created = folder.create_folder(CLUSTER).and_then(|()| folder.sync_folder(""));
     created.map_err(|error| folder.explain(StoreError::Io { path: CLUSTER.into(), error }))?;
+    folder.open_reserve(shard_count);
     takeover.run(folder).map_err(|error| folder.explain(error))
 }
 
@@ -388,7 +392,7 @@ pub fn recover(
         queues[usize::from(address.shard())].push((address, queue, replay));
     }
     let paths = recovered.journals.iter().cloned().chain(recovered.takeover.add_metadata(upgraded));
-    let journals = Arc::new(InheritedJournals::new(paths.collect(), shard_count));
+    let journals = Arc::new(InheritedJournals::new(paths.collect(), recovered.takeover.journals_size(), shard_count));
     let shards = queues.into_iter().map(|queues| RecoveredShard { queues, journals: journals.clone() });
     Ok((shards.collect(), recovered.takeover))
 }

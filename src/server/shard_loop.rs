@@ -185,6 +185,7 @@ impl ShardLoop {
             ShardInput::Report(report) => self.shard.receive_report(report),
             ShardInput::Peer(event) => self.shard.receive_peer_event(event),
             ShardInput::Alarm(reason) => self.shard.set_alarm(reason),
+            ShardInput::DiskSpace(space) => self.shard.set_disk_space(space),
             ShardInput::ShardTask(task) => task(&mut self.shard),
             ShardInput::Connection(stream, admitted, addresses, tls) => self.adopt(stream, admitted, *addresses, tls),
             ShardInput::RoomWanted => self.shard.drop_slow_handshakes(),

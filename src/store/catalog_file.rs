@@ -13,7 +13,11 @@ use redb::{
     backends::{FileBackend, InMemoryBackend},
 };
 
-use super::{CATALOG, FORMAT_VERSION, StoreError, error::AtPath};
+use super::{
+    CATALOG, FORMAT_VERSION, StoreError,
+    catalog_backend::{CatalogBackend, allocate_headroom},
+    error::AtPath,
+};
 use crate::catalog::{Catalog, Change, Record};
 
 /// Keys and values are `postcard` encodings; see [`Record`].
@@ -28,15 +32,14 @@ pub struct CatalogFile {
     path: PathBuf,
     /// This is `None` after a failed commit, which may or may not have reached the disk. The next commit writes
     /// everything.
-    database: Option<Database>,
+    database: Option<(Database, File)>,
 }
 
 impl CatalogFile {
     /// Opens the file in `folder` for commits, which changes its bytes.
     pub fn open(folder: &Path) -> Result<Self, StoreError> {
         let path = folder.join(CATALOG);
-        let database = builder().open(&path).map_err(store_error)?;
-        Ok(Self { path, database: Some(database) })
+        Ok(Self { database: Some(open_for_commits(&path)?), path })
     }
 
     /// Adds what the file in `folder` holds to `catalog`. It works on a copy in memory, so the file stays as it is.
@@ -58,14 +61,29 @@ impl CatalogFile {
 
     /// Returns once `changes`, which led to `catalog`, are on the disk.
     pub fn commit(&mut self, catalog: &Catalog, changes: &[Change]) -> Result<(), StoreError> {
-        let (database, changes) = match self.database.take() {
-            Some(database) => (database, Some(changes)),
-            None => (builder().open(&self.path).map_err(store_error)?, None),
+        if let Some((_, file)) = self.database.as_ref().filter(|_| Self::only_adds(changes)) {
+            // The room that is left is for deletions.
+            allocate_headroom(file).at(CATALOG)?;
+        }
+        let ((database, file), changes) = match self.database.take() {
+            Some(open) => (open, Some(changes)),
+            None => (open_for_commits(&self.path)?, None),
         };
         commit(&database, catalog, changes).map_err(store_error)?;
-        self.database = Some(database);
+        self.database = Some((database, file));
         Ok(())
     }
+
+    /// Returns whether a commit of these changes cannot free any space.
+    pub fn only_adds(changes: &[Change]) -> bool {
+        !changes.is_empty() && changes.iter().all(|change| matches!(change, Change::Save(_)))
+    }
+}
+
+fn open_for_commits(path: &Path) -> Result<(Database, File), StoreError> {
+    let file = File::options().read(true).write(true).open(path).at(CATALOG)?;
+    let backend = CatalogBackend::new(&file).at(CATALOG)?;
+    Ok((builder().create_with_backend(backend).map_err(store_error)?, file))
 }
 
 /// A copy of a file that another program is writing could look damaged.

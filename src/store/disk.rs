@@ -1,8 +1,10 @@
 //! The file operations that the store is built on.
 
-use std::io;
+use std::{io, ops::Range};
 
-use super::Manifest;
+use super::{Manifest, Reserve};
+
+pub(super) static ZEROS: [u8; 256 << 10] = [0; _];
 
 /// A data folder. Paths are relative to it, such as `journal/NAME`.
 ///
@@ -28,6 +30,7 @@ pub trait Disk: Send + Sync {
     fn remove(&self, path: &str) -> io::Result<()>;
     fn sync_folder(&self, folder: &str) -> io::Result<()>;
     fn manifest(&self) -> &Manifest;
+    fn reserve(&self) -> &Reserve;
 
     /// Reads the whole file.
     fn read(&self, path: &str) -> io::Result<Vec<u8>> {
@@ -43,4 +46,13 @@ pub trait DiskFile: Send {
     fn write_all_at(&self, bytes: &[u8], offset: u64) -> io::Result<()>;
     fn truncate(&self, size: u64) -> io::Result<()>;
     fn sync(&self) -> io::Result<()>;
+    /// Allocates the first `size` bytes, so that writing them needs no free space. The file may grow by zeros.
+    fn allocate(&self, size: u64) -> io::Result<()>;
+}
+
+pub fn write_zeros(file: &dyn DiskFile, bytes: Range<u64>) -> io::Result<()> {
+    for offset in bytes.clone().step_by(ZEROS.len()) {
+        file.write_all_at(&ZEROS[..(bytes.end - offset).min(ZEROS.len() as u64) as usize], offset)?;
+    }
+    Ok(())
 }

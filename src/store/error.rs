@@ -45,6 +45,11 @@ impl StoreError {
         self.is_damage() || matches!(self, Self::Undecodable { .. })
     }
 
+    pub fn is_disk_full(&self) -> bool {
+        use io::ErrorKind::{QuotaExceeded, StorageFull};
+        matches!(self, Self::Io { error, .. } if matches!(error.kind(), StorageFull | QuotaExceeded))
+    }
+
     /// Returns whether `shardmq check --repair` is the remedy.
     pub fn is_damage(&self) -> bool {
         matches!(

@@ -48,6 +48,8 @@ pub enum Job {
 pub enum Report {
     /// The appends up to this one are as durable as they asked to be.
     Journaled { serial: u64 },
+    /// That holds for all their records but those of new messages, which wait until the disk has room.
+    JournaledWithoutMessages { serial: u64 },
     /// The journal has failed, and recovery would not trust its delivery windows. So deliveries need not wait for any.
     WindowsVoided { number: u64 },
     Segments {
@@ -88,7 +90,11 @@ impl Job {
             Self::WritePack { serial, segments } => write_pack(disk, series, serial, segments),
             Self::Shrink { queue, id, holes } => report(queue, id, shrink(disk, id, &holes), SegmentResult::Shrunk),
             Self::Load { queue, id, wanted } => report(queue, id, load(disk, id, wanted), SegmentResult::Loaded),
-            Self::Remove(id) => removal(remove(disk, id), self),
+            Self::Remove(id) => {
+                let removed = remove(disk, id);
+                let _ = disk.reserve().fill(disk);
+                removal(removed, self)
+            }
             Self::RemoveUnfinished(ref path) => removal(remove_unfinished(disk, path), self),
             Self::Retire { before_epoch, ref inherited } => {
                 removal(retire(disk, series, before_epoch, inherited), self)
@@ -172,7 +178,8 @@ fn remove(disk: &dyn Disk, id: SegmentId) -> Result<(), StoreError> {
 fn shrink(disk: &dyn Disk, id: SegmentId, holes: &Holes) -> Result<SegmentSize, StoreError> {
     let (summary, mut entries) = segment::read(disk, id)?;
     entries.retain(|(position, _)| !holes.contains((position - id.first) as usize));
-    segment::write(disk, &NewSegment { id, span: summary.span, entries })
+    let segment = NewSegment { id, span: summary.span, entries };
+    disk.reserve().borrow(disk, || segment::write(disk, &segment))
 }
 
 fn retire(
@@ -191,7 +198,7 @@ fn retire(
     needless.retain(is_needless);
     disk.manifest().release(&needless)?;
     for path in &needless {
-        disk.remove(path).at(path)?;
+        disk.reserve().remove_journal(disk, folder, path)?;
     }
     disk.manifest().catch_up();
     disk.manifest().packs.catch_up(disk);

@@ -1,11 +1,9 @@
 //! Writes one shard's journal. Whatever piles up during one sync is covered by the next.
 
-use std::{collections::VecDeque, io, sync::Arc, time::Duration};
+use std::{collections::VecDeque, mem, sync::Arc, time::Duration};
 
 use super::{
-    Disk, DiskFile, JournalSeries, Report, StoreError,
-    error::AtPath,
-    record::{Checksummer, FILE_HEADER_SIZE, FRAME_SIZE, Record, file_header},
+    Disk, JournalSeries, Report, StoreError, error::AtPath, journal_file::JournalFile, record::move_messages,
     windows::Marker,
 };
 use crate::model::Timestamp;
@@ -15,15 +13,6 @@ pub(super) const SYNC_DELAY: Duration = Duration::from_millis(100);
 const RETRY_DELAY: Duration = Duration::from_millis(500);
 /// Unsynced records are also kept in memory, in case the sync fails.
 const UNSYNCED_SIZE_MAX: usize = 8 << 20;
-/// A sync ends on a block boundary, so that no later write can tear a block that it covered.
-const BLOCK_SIZE: u64 = 4096;
-/// Syncing a file that has grown takes twice as long, so small syncs get zeros written ahead of them.
-const SMALL_SYNC_MAX: u64 = 32 << 10;
-static ZEROS: [u8; 256 << 10] = [0; _];
-/// Records are checksummed and written in pieces of about this size, so that the kernel finds them in the cache.
-const WRITE_SIZE: usize = 256 << 10;
-/// A larger append is written from its own buffer, so that its messages are not copied once more.
-const COPIED_SIZE_MAX: usize = 64 << 10;
 
 /// This decides when a persistent message is confirmed.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -41,6 +30,8 @@ pub struct Append {
     pub(super) serial: u64,
     pub(super) epoch: u64,
     pub(super) need: Need,
+    /// It has copies of messages whose originals go once it is synced, so its messages never wait behind the rest.
+    pub(super) has_copies: bool,
     /// It has delivery windows for all that was delivered after the [`Report::WindowsVoided`] with this number.
     pub(super) restores_windows: Option<u64>,
 }
@@ -60,7 +51,7 @@ pub struct JournalWriter {
     disk: Arc<dyn Disk>,
     series: JournalSeries,
     mode: SyncMode,
-    file: Option<OpenFile>,
+    file: Option<JournalFile>,
     parts: u64,
     unsynced: VecDeque<Append>,
     unsynced_size: usize,
@@ -73,21 +64,22 @@ pub struct JournalWriter {
     marker: Marker,
     /// The last failure has left this report to send.
     voided: Option<Report>,
+    last_serial: u64,
+    last_epoch: u64,
+    on_reserve: Option<OnReserve>,
+    /// The first of `unsynced` has all the records of this file, which goes at the next sync.
+    superseded: Option<String>,
 }
 
-struct OpenFile {
-    file: Box<dyn DiskFile>,
-    path: String,
-    epoch: u64,
-    buffer: Vec<u8>,
-    /// `buffer` will be written at this offset.
-    offset: u64,
-    synced: u64,
-    /// This many bytes have been reported. With [`SyncMode::Interval`], that may be more than is synced.
-    reported: u64,
-    /// The last sync is not yet on record, so damage to it would pass for a torn tail.
-    owes_sync_record: bool,
-    zeroed: u64,
+/// The state of a journal that goes on in spares, because the disk is full.
+struct OnReserve {
+    /// These records of new messages wait for the disk to have room, so that the reserve is left for freeing space.
+    messages: Vec<u8>,
+    /// These records are synced in the current spare. A spare is mostly padding by the time that it is full, so they
+    /// are written again in the next, and it returns to the reserve.
+    synced: Vec<u8>,
+    /// At this time the disk is next checked for room.
+    check_at: Timestamp,
 }
 
 impl JournalWriter {
@@ -106,23 +98,41 @@ impl JournalWriter {
             failed: false,
             marker: Marker::new(series),
             voided: None,
+            last_serial: 0,
+            last_epoch: 0,
+            on_reserve: None,
+            superseded: None,
         }
     }
 
     pub fn add(&mut self, append: Append) {
         self.need = self.need.max(append.need);
         self.unsynced_size += append.records.len();
+        self.last_serial = append.serial;
+        self.last_epoch = append.epoch;
         self.unsynced.push_back(append);
     }
 
     pub fn deadline(&self) -> Option<Timestamp> {
-        if self.voided.is_some() { Some(Timestamp::default()) } else { self.due }
+        if self.voided.is_some() {
+            return Some(Timestamp::default());
+        }
+        let check_at = self.on_reserve.as_ref().filter(|it| !it.messages.is_empty()).map(|it| it.check_at);
+        self.due.into_iter().chain(check_at).min()
     }
 
     /// After an error nothing is lost: the unsynced records go to a new file at the deadline.
     pub fn work(&mut self, now: Timestamp) -> Result<Option<Report>, StoreError> {
         if let Some(report) = self.voided.take() {
             return Ok(Some(report));
+        }
+        if let Some(on_reserve) = self.on_reserve.as_mut().filter(|it| it.check_at <= now) {
+            on_reserve.check_at = now + RETRY_DELAY;
+            if let Err(error) = self.leave_reserve() {
+                // The other records are written at the next call.
+                self.due = self.due.filter(|_| self.failed).or(Some(now));
+                return Err(error);
+            }
         }
         let is_due = self.due.is_some_and(|due| due <= now);
         if self.failed && !is_due {
@@ -131,7 +141,7 @@ impl JournalWriter {
         let serial = self.unsynced.back().map(|append| append.serial);
         let sync_need = if self.mode == SyncMode::Always { Need::Confirm } else { Need::Sync };
         let syncs = serial.is_some() && (is_due || self.need >= sync_need || self.unsynced_size >= UNSYNCED_SIZE_MAX);
-        if let Err(error) = self.write(syncs, is_due) {
+        if let Err(error) = self.write_or_use_reserve(syncs, is_due, now) {
             self.abandon_file();
             self.voided = self.marker.void(&*self.disk);
             self.failed = serial.is_some();
@@ -144,40 +154,94 @@ impl JournalWriter {
             Some(_) => self.due.or(Some(now + SYNC_DELAY)),
             None => self.due.filter(|_| !is_due),
         };
-        let is_awaited = std::mem::take(&mut self.need) > Need::Nothing;
+        let is_awaited = mem::take(&mut self.need) > Need::Nothing;
         if let Some(file) = self.file.as_mut().filter(|_| is_awaited) {
-            file.reported = file.offset;
+            file.note_report();
         }
-        Ok(serial.filter(|_| is_awaited).map(|serial| Report::Journaled { serial }))
+        Ok(serial.filter(|_| is_awaited).map(|serial| {
+            if self.has_waiting_messages() {
+                Report::JournaledWithoutMessages { serial }
+            } else {
+                Report::Journaled { serial }
+            }
+        }))
     }
 
     pub fn is_synced(&self) -> bool {
-        self.unsynced.is_empty()
+        self.unsynced.is_empty() && !self.has_waiting_messages()
     }
 
     pub fn close(mut self) -> Result<(), StoreError> {
-        let closed = self.write(!self.unsynced.is_empty(), false).and_then(|()| self.close_file());
+        let closed = self.write_all();
         if closed.is_err() {
             self.abandon_file();
         }
         closed
     }
 
-    fn write(&mut self, syncs: bool, records_sync: bool) -> Result<(), StoreError> {
-        while let Some(epoch) = self.unsynced.get(self.written).map(|append| append.epoch) {
-            if self.file.as_ref().is_some_and(|file| file.epoch != epoch) {
-                self.close_file()?;
+    fn write_all(&mut self) -> Result<(), StoreError> {
+        self.write_or_use_reserve(!self.unsynced.is_empty(), false, Timestamp::default())?;
+        if let Some(on_reserve) = self.on_reserve.as_mut().filter(|it| !it.messages.is_empty()) {
+            // This is the last chance for these messages, so they may have the reserve too.
+            let messages = mem::take(&mut on_reserve.messages);
+            self.add(Append::of_own(messages, self.last_serial, self.last_epoch));
+            self.write(true, false)?;
+        }
+        self.close_file()
+    }
+
+    fn has_waiting_messages(&self) -> bool {
+        self.on_reserve.as_ref().is_some_and(|it| !it.messages.is_empty())
+    }
+
+    fn write_or_use_reserve(&mut self, syncs: bool, records_sync: bool, now: Timestamp) -> Result<(), StoreError> {
+        match self.write(syncs, records_sync) {
+            Err(error)
+                if error.is_disk_full() && self.on_reserve.is_none() && self.disk.reserve().size().spares > 0 =>
+            {
+                self.abandon_file();
+                let check_at = now + RETRY_DELAY;
+                self.on_reserve = Some(OnReserve { messages: Vec::new(), synced: Vec::new(), check_at });
+                self.write(syncs, records_sync)
             }
-            let file = match &mut self.file {
-                Some(file) => file,
-                None => {
-                    self.marker.create_if_due(&*self.disk)?;
-                    self.parts += 1;
-                    self.file.insert(OpenFile::create(&*self.disk, self.series.path(epoch, self.parts), epoch)?)
+            written => written,
+        }
+    }
+
+    /// Goes back to ordinary files if the disk has room again. Having none is an error only if messages wait for it.
+    fn leave_reserve(&mut self) -> Result<(), StoreError> {
+        let Some(on_reserve) = &self.on_reserve else { return Ok(()) };
+        let (disk, reserve) = (&*self.disk, self.disk.reserve());
+        let size = (on_reserve.messages.len() + self.unsynced_size) as u64 + reserve.size().spare_size;
+        if let Err(error) = reserve.check_room(disk, size) {
+            return if on_reserve.messages.is_empty() { Ok(()) } else { Err(error) };
+        }
+        if let Some(OnReserve { messages, .. }) = self.on_reserve.take().filter(|it| !it.messages.is_empty()) {
+            // They may wait again, should the disk fill before they are written.
+            self.add(Append { has_copies: false, ..Append::of_own(messages, self.last_serial, self.last_epoch) });
+        }
+        Ok(())
+    }
+
+    fn write(&mut self, syncs: bool, records_sync: bool) -> Result<(), StoreError> {
+        if let Some(on_reserve) = &mut self.on_reserve {
+            for append in self.unsynced.range_mut(self.written..).filter(|append| !append.has_copies) {
+                self.unsynced_size -= append.records.len();
+                move_messages(&mut append.records, &mut on_reserve.messages);
+                self.unsynced_size += append.records.len();
+            }
+        }
+        while let Some((epoch, size)) = self.unsynced.get(self.written).map(|it| (it.epoch, it.records.len())) {
+            match &mut self.file {
+                None => self.file = Some(self.create_file(epoch, size)?),
+                Some(file) if file.epoch() != epoch => self.close_file()?,
+                Some(file) if file.is_from_reserve() && self.on_reserve.is_none() => self.close_file()?,
+                Some(file) if !file.has_room_for(size) => self.replace_spare(size)?,
+                Some(file) => {
+                    file.add(&mut self.unsynced[self.written].records).at(file.path())?;
+                    self.written += 1;
                 }
-            };
-            file.add(&mut self.unsynced[self.written].records).at(&file.path)?;
-            self.written += 1;
+            }
         }
         let Some(file) = &mut self.file else { return Ok(()) };
         if syncs {
@@ -186,107 +250,77 @@ impl JournalWriter {
         if records_sync {
             file.record_sync();
         }
-        file.flush().at(&file.path)
+        file.flush().at(file.path())
+    }
+
+    /// The file has room for `size` bytes of records.
+    fn create_file(&mut self, epoch: u64, size: usize) -> Result<JournalFile, StoreError> {
+        self.marker.create_if_due(&*self.disk)?;
+        self.parts += 1;
+        let path = self.series.path(epoch, self.parts);
+        if let Some(on_reserve) = &mut self.on_reserve {
+            on_reserve.synced.clear();
+            if let Some(file) = JournalFile::from_reserve(&*self.disk, &path, epoch, size).at(&path)? {
+                return Ok(file);
+            }
+        }
+        JournalFile::create(&*self.disk, &path, epoch).at(&path)
+    }
+
+    /// Closes a spare that has no room for the next append, which has `size` bytes.
+    fn replace_spare(&mut self, size: usize) -> Result<(), StoreError> {
+        let Some((path, epoch)) = self.file.as_ref().map(|file| (file.path().to_owned(), file.epoch())) else {
+            return Ok(());
+        };
+        self.close_file()?;
+        let records = self.on_reserve.as_mut().map(|it| mem::take(&mut it.synced)).unwrap_or_default();
+        let spare_size = self.disk.reserve().size().spare_size;
+        if records.len() as u64 <= spare_size / 2 && JournalFile::size_for(records.len() + size) <= spare_size {
+            self.unsynced_size += records.len();
+            self.unsynced.push_front(Append::of_own(records, 0, epoch));
+            self.superseded = Some(path);
+        }
+        Ok(())
     }
 
     fn sync(&mut self) -> Result<(), StoreError> {
         let Some(file) = self.file.as_mut().filter(|_| self.written > 0) else { return Ok(()) };
-        file.sync(&*self.disk, self.series.folder()).at(&file.path)?;
+        file.sync(&*self.disk, self.series.folder()).at(file.path())?;
         if let Some(number) = self.unsynced.range(..self.written).filter_map(|append| append.restores_windows).max() {
             self.marker.restore(number);
         }
         self.marker.create_if_due(&*self.disk)?;
-        let synced = self.unsynced.drain(..std::mem::take(&mut self.written));
-        self.unsynced_size -= synced.map(|append| append.records.len()).sum::<usize>();
+        for append in self.unsynced.drain(..mem::take(&mut self.written)) {
+            self.unsynced_size -= append.records.len();
+            if let Some(on_reserve) = self.on_reserve.as_mut().filter(|_| file.is_from_reserve()) {
+                on_reserve.synced.extend_from_slice(&append.records);
+            }
+        }
+        if let Some(path) = self.superseded.take() {
+            // After a failure, the next checkpoint removes the file.
+            let (disk, folder) = (&*self.disk, self.series.folder());
+            let _ = disk.manifest().release([&path]).and_then(|()| disk.reserve().remove_journal(disk, folder, &path));
+        }
         Ok(())
     }
 
     fn close_file(&mut self) -> Result<(), StoreError> {
         self.sync()?;
-        self.file.take().map_or(Ok(()), |mut file| file.finish(&*self.disk).at(&file.path))
+        let Some(mut file) = self.file.take() else { return Ok(()) };
+        file.finish(&*self.disk, file.is_from_reserve() && self.on_reserve.is_some()).at(file.path())
     }
 
-    /// After a failed sync the kernel may have dropped the data and forgotten the error, so the file is never
-    /// used again. Trimming it gives back space, but spares what was confirmed: a full disk may take no copy.
     fn abandon_file(&mut self) {
         self.written = 0;
-        let Some(file) = self.file.take() else { return };
-        let _ = match file.synced.max(file.reported) {
-            0 => self.disk.remove(&file.path),
-            kept => file.file.truncate(kept),
-        };
+        if let Some(file) = self.file.take() {
+            file.abandon(&*self.disk);
+        }
     }
 }
 
-impl OpenFile {
-    fn create(disk: &dyn Disk, path: String, epoch: u64) -> Result<Self, StoreError> {
-        let file = disk.create(&path).at(&path)?;
-        let buffer = file_header().to_vec();
-        Ok(Self { file, path, epoch, buffer, offset: 0, synced: 0, reported: 0, owes_sync_record: false, zeroed: 0 })
-    }
-
-    fn add(&mut self, mut records: &mut [u8]) -> io::Result<()> {
-        self.record_sync();
-        if records.len() > COPIED_SIZE_MAX {
-            self.flush()?;
-            let checksummer = Checksummer::for_file(&self.path);
-            while !records.is_empty() {
-                let size = checksummer.seal_at_least(WRITE_SIZE, records, self.offset);
-                self.file.write_all_at(&records[..size], self.offset)?;
-                self.offset += size as u64;
-                records = &mut records[size..];
-            }
-            return Ok(());
-        }
-        self.buffer.extend_from_slice(records);
-        if self.buffer.len() >= WRITE_SIZE { self.flush() } else { Ok(()) }
-    }
-
-    fn record_sync(&mut self) {
-        if self.owes_sync_record {
-            self.owes_sync_record = false;
-            Record::Synced { offset: self.synced }.encode(&mut self.buffer);
-        }
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        if self.buffer.is_empty() {
-            return Ok(());
-        }
-        let skipped = if self.offset == 0 { FILE_HEADER_SIZE } else { 0 };
-        Checksummer::for_file(&self.path).seal(&mut self.buffer[skipped..], self.offset + skipped as u64);
-        self.file.write_all_at(&self.buffer, self.offset)?;
-        self.offset += self.buffer.len() as u64;
-        self.buffer.clear();
-        Ok(())
-    }
-
-    fn sync(&mut self, disk: &dyn Disk, folder: &str) -> io::Result<()> {
-        let end = self.offset + self.buffer.len() as u64;
-        let padded_end = (end + FRAME_SIZE as u64 + 1).next_multiple_of(BLOCK_SIZE);
-        Record::Padding { size: (padded_end - end) as usize }.encode(&mut self.buffer);
-        self.flush()?;
-        if self.offset >= self.zeroed && self.synced > 0 && self.offset - self.synced <= SMALL_SYNC_MAX {
-            // The zeros only save time, so a disk with no room for them is no failure.
-            let _ = self.file.write_all_at(&ZEROS, self.offset);
-            self.zeroed = self.offset + ZEROS.len() as u64;
-        }
-        self.file.sync()?;
-        if self.synced == 0 {
-            disk.sync_folder(folder)?;
-        }
-        self.synced = self.offset;
-        self.owes_sync_record = true;
-        disk.manifest().record_journal(&self.path, self.synced);
-        Ok(())
-    }
-
-    fn finish(&mut self, disk: &dyn Disk) -> io::Result<()> {
-        self.record_sync();
-        self.flush()?;
-        self.file.truncate(self.offset)?;
-        self.file.sync()?;
-        disk.manifest().record_journal(&self.path, self.offset);
-        Ok(())
+impl Append {
+    /// The writer makes this of records that it has had before.
+    fn of_own(records: Vec<u8>, serial: u64, epoch: u64) -> Self {
+        Self { records, serial, epoch, need: Need::Sync, has_copies: true, restores_windows: None }
     }
 }

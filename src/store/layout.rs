@@ -8,9 +8,11 @@ pub const CATALOG: &str = "catalog.redb";
 /// This folder has the journal of a cluster's catalog. Only a node's data folder has it.
 pub const CLUSTER: &str = "cluster";
 pub const DAMAGED: &str = "damaged";
-pub const FOLDERS: [&str; 4] = [JOURNALS, SEGMENTS, SPILL, WINDOWS];
+pub const FOLDERS: [&str; 5] = [JOURNALS, RESERVE, SEGMENTS, SPILL, WINDOWS];
 
 pub(super) const JOURNALS: &str = "journal";
+/// This folder has the spare files that keep room for freeing space on a full disk.
+pub(super) const RESERVE: &str = "reserve";
 pub(super) const SEGMENTS: &str = "segments";
 /// This folder has the segments with nothing in them that must survive a restart.
 pub(super) const SPILL: &str = "spill";

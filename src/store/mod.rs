@@ -4,6 +4,7 @@
 //! segment files, and hears back through [`Report`]s. Those two, recovery and the offline check are plain
 //! blocking code over a [`Disk`], so that tests can run them on one that loses power at any point.
 
+mod catalog_backend;
 mod catalog_file;
 mod check;
 mod clean_stop;
@@ -13,6 +14,7 @@ mod holes;
 mod inherited;
 mod job;
 mod job_queue;
+mod journal_file;
 mod journal_writer;
 mod known_files;
 mod layout;
@@ -27,18 +29,20 @@ mod quarantine;
 mod record;
 mod recovered;
 mod recovery;
+mod reserve;
 mod scan;
 mod segment;
 mod shard_store;
 mod shared_bodies;
 mod slots;
+mod space;
 mod takeover;
 mod windows;
 
 pub use catalog_file::CatalogFile;
 pub use check::{Damage, Findings, Loss, check, repair, set_aside};
 pub use clean_stop::mark_clean_stop;
-pub use disk::{Disk, DiskFile};
+pub use disk::{Disk, DiskFile, write_zeros};
 pub use error::StoreError;
 pub use holes::Holes;
 pub use inherited::InheritedJournals;
@@ -52,11 +56,13 @@ pub use manifest::{Manifest, create_manifest};
 pub use metadata::{QueueMetadata, StoredLifetime};
 pub use operation::{LastSequence, Operation, OperationCow, Proposals};
 pub use quarantine::{has_journals, move_aside, quarantine_queues, salvage_wal};
-pub use record::{Entry, first_position, priority_of};
+pub use record::{ENQUEUED_OVERHEAD, Entry, first_position, priority_of};
 pub use recovered::{RecoveredItem, RecoveredQueue, raise_counts};
 pub use recovery::{WalPlace, WalReader, WalRecords, recover, recover_catalog};
+pub use reserve::{Reserve, ReserveSize};
 pub use segment::{NewSegment, SPAN_MAX, SegmentSize, SegmentSummary};
 pub use shard_store::{Limits, Store};
 pub use shared_bodies::{Footprint, SharedBodyId};
+pub use space::{DiskSpace, SpaceGauge};
 pub use takeover::{Takeover, add_fallback_metadata, add_operations};
 pub use windows::Windows;

@@ -145,7 +145,8 @@ impl Pack {
         let all = pack::read(disk, &self.path)?.into_iter().map(|(_, _, segment)| segment);
         let needed: Vec<_> = all.filter(|segment| self.members.contains_key(&segment.id)).collect();
         self.are_places_in_doubt = true;
-        let places = pack::write(disk, &self.path, &needed)?.into_iter().map(|(bytes, _)| bytes);
+        let written = disk.reserve().borrow(disk, || pack::write(disk, &self.path, &needed))?;
+        let places = written.into_iter().map(|(bytes, _)| bytes);
         *self = Self::new(self.path.clone(), needed.iter().map(|segment| segment.id).zip(places).collect(), false);
         Ok(())
     }

@@ -20,7 +20,7 @@ pub(super) const FILE_HEADER_SIZE: usize = 16;
 pub(super) const FRAME_SIZE: usize = 12;
 
 /// A record adds this much to a message: the frame, the kind, three numbers and the size of the extra fields.
-pub(super) const ENQUEUED_OVERHEAD: usize = FRAME_SIZE + 1 + 3 * 8 + 1;
+pub const ENQUEUED_OVERHEAD: usize = FRAME_SIZE + 1 + 3 * 8 + 1;
 
 /// A position's top bits are its priority.
 const PRIORITY_SHIFT: u32 = 56;
@@ -39,6 +39,18 @@ pub fn first_position(priority: u8) -> u64 {
 /// Returns whether a broker could have put a message there.
 pub(super) fn is_possible_place(queue: u64, position: u64) -> bool {
     queue <= QUEUE_ID_MAX && position - first_position(priority_of(position)) <= LOG_LENGTH_MAX
+}
+
+/// Moves the encoded `Enqueued` records from `records` to the end of `messages`.
+pub(super) fn move_messages(records: &mut Vec<u8>, messages: &mut Vec<u8>) {
+    let (mut rest, mut others) = (&records[..], Vec::new());
+    while !rest.is_empty() {
+        let record;
+        (record, rest) = rest.split_at(FRAME_SIZE + { rest }.get_u32_le() as usize);
+        let is_message = matches!(record[FRAME_SIZE], 1 | 2);
+        if is_message { &mut *messages } else { &mut others }.extend_from_slice(record);
+    }
+    *records = others;
 }
 
 /// A queue has this message.

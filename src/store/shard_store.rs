@@ -5,7 +5,8 @@ use std::{mem, ops::Range, time::Duration};
 use serde::Serialize;
 
 use super::{
-    Append, Entry, Holes, Job, NewSegment, Operation, OperationCow, Proposals, QueueMetadata, SharedBodyId, Windows,
+    Append, DiskSpace, Entry, Holes, Job, NewSegment, Operation, OperationCow, Proposals, QueueMetadata, SharedBodyId,
+    Windows,
     journal_writer::{Need, SYNC_DELAY},
     loads::Loads,
     record::Record,
@@ -68,9 +69,11 @@ pub struct Store {
     pub loads: Loads,
     /// This many rewrites of sparse segments have been submitted and not reported.
     pub rewrites: usize,
+    pub space: DiskSpace,
     records: Vec<u8>,
     last_message: Option<Message>,
     need: Need,
+    has_copies: bool,
     lingers_until: Option<Timestamp>,
     /// By this time the journal will have synced, unasked, the records that nobody waits for.
     unasked_sync_at: Timestamp,
@@ -99,9 +102,11 @@ impl Store {
             clock_offset: 0,
             loads: Loads::default(),
             rewrites: 0,
+            space: DiskSpace::default(),
             records: Vec::new(),
             last_message: None,
             need: Need::Nothing,
+            has_copies: false,
             lingers_until: None,
             unasked_sync_at: Timestamp::default(),
             capacity_hint: 0,
@@ -210,6 +215,13 @@ impl Store {
         self.await_append(Need::Sync)
     }
 
+    /// Works like [`await_sync`](Self::await_sync), for a checkpoint. Its copies of messages never wait for disk space
+    /// behind other records, as the originals are removed on the report.
+    pub fn await_copies(&mut self) -> u64 {
+        self.has_copies = true;
+        self.await_sync()
+    }
+
     fn await_append(&mut self, need: Need) -> u64 {
         if self.need == Need::Nothing {
             self.journaled += PADDING_SIZE_MEAN;
@@ -311,7 +323,8 @@ impl Store {
         self.last_message = None;
         self.lingers_until = None;
         let (need, restores_windows) = (mem::take(&mut self.need), self.windows.restored_after.take());
-        Some(Append { records, serial: self.appends, epoch: self.epoch, need, restores_windows })
+        let has_copies = mem::take(&mut self.has_copies);
+        Some(Append { records, serial: self.appends, epoch: self.epoch, need, has_copies, restores_windows })
     }
 
     /// Returns when [`take_append`](Self::take_append) is next due.

@@ -57,6 +57,11 @@ impl Takeover {
         Ok(())
     }
 
+    /// Returns the number of bytes in the journals that have been read.
+    pub fn journals_size(&self) -> u64 {
+        self.journals.iter().map(|journal| journal.intact_length).sum()
+    }
+
     /// Plans a journal with the metadata of queues that have none, and gives its path.
     pub fn add_metadata(&mut self, queues: Vec<(u64, QueueMetadata)>) -> Option<String> {
         self.upgrade =
@@ -77,12 +82,16 @@ impl Takeover {
     /// Nothing may act on what was recovered before this.
     pub fn run(mut self, disk: &dyn Disk) -> Result<(), StoreError> {
         self.write_metadata(disk);
+        let needs_spares = disk.reserve().is_half_used();
         // A killed process may have left unsynced changes here, and this run builds on what it has seen.
         for FoundJournal { path, intact_length, is_torn } in &self.journals {
             let file = disk.open(path).at(path)?;
             if *is_torn {
                 let message = "cutting off a torn tail, which a crash left half written";
                 tracing::warn!(file = path, offset = intact_length, "{message}");
+            }
+            // A run on a full disk leaves spares that are mostly unused, so restarts could use up the reserve.
+            if *is_torn || needs_spares {
                 file.truncate(*intact_length).at(path)?;
             }
             file.sync().at(path)?;
@@ -103,6 +112,7 @@ impl Takeover {
         for path in &self.garbage {
             disk.remove(path).at(path)?;
         }
+        let _ = disk.reserve().fill(disk);
         disk.manifest().catch_up();
         Ok(())
     }

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 
 import pytest
 
@@ -122,6 +123,12 @@ def broker(request, shared_servers, case_limit):
                 raise
 
 
+def remove_reserves(folder):
+    """Data folders outlive the run, and their reserves would add up to tens of gigabytes."""
+    for reserve in list(folder.glob("**/reserve")):
+        shutil.rmtree(reserve, ignore_errors=True)
+
+
 @pytest.fixture
 def new_server(tmp_path_factory, case_limit):
     """Makes a `Server`, not yet started, for this case alone. One left running must exit with 0."""
@@ -131,6 +138,7 @@ def new_server(tmp_path_factory, case_limit):
 
         def make(**options):
             server = Server(tmp_path_factory.mktemp("data"), **options)
+            servers.callback(remove_reserves, server.data_dir)
             servers.callback(server.finish)
             return server
 
@@ -205,6 +213,7 @@ def new_cluster(tmp_path_factory, case_limit):
 
         def make(size=3, **options):
             instance = Cluster(tmp_path_factory.mktemp("cluster"), size, **options)
+            clusters.callback(remove_reserves, instance.folder)
             clusters.callback(instance.finish)
             clusters.callback(lambda: print(instance.tails()))  # pytest shows it if the case has failed
             return instance

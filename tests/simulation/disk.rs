@@ -1,18 +1,18 @@
 //! A data folder in memory that keeps only what the [`Disk`] trait promises, and fails on request.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     io::{self, ErrorKind},
     sync::{Arc, Mutex, MutexGuard},
 };
 
 use rand::{RngExt, SeedableRng};
-use shardmq::internals::store::{Disk, DiskFile, Manifest};
+use shardmq::internals::store::{Disk, DiskFile, Manifest, Reserve};
 
 use crate::{Random, file::File};
 
 #[derive(Clone)]
-pub struct SimulatedDisk(Arc<Mutex<State>>, Arc<Manifest>);
+pub struct SimulatedDisk(Arc<Mutex<State>>, Arc<Manifest>, Arc<Reserve>);
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Health {
@@ -23,6 +23,17 @@ pub enum Health {
     Flaky,
     /// A rename takes effect and reports a failure, and a removal fails.
     Misreporting,
+}
+
+/// How much room there is for the files.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Volume {
+    Unlimited,
+    Limited {
+        size: usize,
+    },
+    /// Another process takes every byte as soon as it is free.
+    Contested,
 }
 
 /// Syncs that report success and do nothing, as if the store had left them out.
@@ -42,6 +53,7 @@ struct State {
     /// What else each name has stood for since its folder was synced. A power cut may bring back any.
     former_names: BTreeMap<String, Vec<Option<Inode>>>,
     health: Health,
+    volume: Volume,
     ignored: Option<IgnoredSync>,
     /// At zero the process is dead, and nothing that it does has any effect.
     operations_left: u64,
@@ -64,11 +76,13 @@ impl SimulatedDisk {
                 names: BTreeMap::new(),
                 former_names: BTreeMap::new(),
                 health: Health::Good,
+                volume: Volume::Unlimited,
                 ignored,
                 operations_left: u64::MAX,
                 has_failed_a_sync: false,
                 bytes_read: 0,
             })),
+            Arc::default(),
             Arc::default(),
         )
     }
@@ -102,6 +116,22 @@ impl SimulatedDisk {
 
     pub fn health(&self) -> Health {
         self.state().health
+    }
+
+    pub fn set_volume(&self, volume: Volume) {
+        self.state().volume = volume;
+    }
+
+    pub fn volume(&self) -> Volume {
+        self.state().volume
+    }
+
+    pub fn used(&self) -> usize {
+        self.state().used()
+    }
+
+    pub fn free(&self) -> usize {
+        self.state().free()
     }
 
     pub fn halt_after(&self, operations: u64) {
@@ -159,11 +189,32 @@ impl SimulatedDisk {
 
     fn handle(&self, inode: Inode, path: &str) -> Box<dyn DiskFile> {
         // The manifest holds handles, which must not keep it alive.
-        Box::new(Handle { disk: Self(self.0.clone(), Arc::default()), inode, folder: folder_of(path).into() })
+        Box::new(Handle {
+            disk: Self(self.0.clone(), Arc::default(), Arc::default()),
+            inode,
+            folder: folder_of(path).into(),
+        })
     }
 }
 
 impl State {
+    fn used(&self) -> usize {
+        BTreeSet::from_iter(self.names.values()).into_iter().map(|inode| self.files[*inode].footprint()).sum()
+    }
+
+    fn free(&self) -> usize {
+        match self.volume {
+            Volume::Unlimited => usize::MAX,
+            Volume::Limited { size } => size.saturating_sub(self.used()),
+            Volume::Contested => 0,
+        }
+    }
+
+    /// The file cannot grow beyond this size.
+    fn size_max(&self, inode: Inode) -> usize {
+        self.files[inode].footprint().saturating_add(self.free())
+    }
+
     fn fails(&mut self) -> bool {
         self.health == Health::Flaky && self.random.random_bool(0.1)
     }
@@ -238,6 +289,10 @@ impl Disk for SimulatedDisk {
     fn manifest(&self) -> &Manifest {
         &self.1
     }
+
+    fn reserve(&self) -> &Reserve {
+        &self.2
+    }
 }
 
 impl DiskFile for Handle {
@@ -254,8 +309,15 @@ impl DiskFile for Handle {
 
     fn write_all_at(&self, bytes: &[u8], offset: u64) -> io::Result<()> {
         let (state, offset) = (&mut *self.disk.begin_alive()?, offset as usize);
-        let is_out_of_room =
-            state.health == Health::Full && offset + bytes.len() > state.files[self.inode].cached.len();
+        let is_out_of_room = state.health == Health::Full && offset + bytes.len() > state.files[self.inode].footprint();
+        if let room = state.size_max(self.inode).saturating_sub(offset)
+            && room < bytes.len()
+        {
+            if room > 0 {
+                state.files[self.inode].write(&bytes[..room], offset);
+            }
+            return Err(ErrorKind::StorageFull.into());
+        }
         // The last thing that a process does may be half done.
         if is_out_of_room || state.operations_left == 1 || state.fails() {
             let written = state.random.random_range(0..=bytes.len());
@@ -263,6 +325,16 @@ impl DiskFile for Handle {
             return Err(ErrorKind::StorageFull.into());
         }
         state.files[self.inode].write(bytes, offset);
+        Ok(())
+    }
+
+    fn allocate(&self, size: u64) -> io::Result<()> {
+        let (mut state, size) = (self.disk.begin()?, size as usize);
+        let footprint = state.files[self.inode].footprint();
+        if size > state.size_max(self.inode) || (state.health == Health::Full && size > footprint) {
+            return Err(ErrorKind::StorageFull.into());
+        }
+        state.files[self.inode].allocated = footprint.max(size);
         Ok(())
     }
 

@@ -9,6 +9,8 @@ const SECTOR_SIZE: usize = 512;
 #[derive(Clone, Default)]
 pub struct File {
     pub cached: Vec<u8>,
+    /// It may have blocks beyond its end, up to here.
+    pub allocated: usize,
     stored: Vec<u8>,
     unsynced: Vec<Change>,
 }
@@ -20,6 +22,11 @@ enum Change {
 }
 
 impl File {
+    /// How much of the disk it takes.
+    pub fn footprint(&self) -> usize {
+        self.cached.len().max(self.allocated)
+    }
+
     pub fn write(&mut self, bytes: &[u8], offset: usize) {
         put(&mut self.cached, bytes, offset);
         self.unsynced.push(Change::Write { offset, bytes: bytes.to_vec() });
@@ -27,6 +34,7 @@ impl File {
 
     pub fn truncate(&mut self, size: usize) {
         resize(&mut self.cached, size);
+        self.allocated = 0;
         self.unsynced.push(Change::Truncate { size });
     }
 
