@@ -13,7 +13,7 @@ use shardmq::internals::{
     broker::{CatalogCommit, MigratingConnection, Queues, Shard},
     catalog::{Catalog, PasswordHash, Permission, QueueSpec, Record, User},
     mail::{Batch, Outbox, Reply},
-    model::{ConnectionId, QueueAddress, Timestamp},
+    model::{ConnectionId, DiskAlarm, QueueAddress, Timestamp},
     protocol::amqp091::{Context, Interest, Pools, Settings, SocketAddresses},
     server,
     store::{self, JournalSeries, JournalWriter, Limits, Report, StoreError, SyncMode},
@@ -106,7 +106,7 @@ impl Broker {
     }
 
     pub fn set_alarm(&mut self, is_on: bool) {
-        self.cores.iter_mut().for_each(|core| core.shard.set_alarm(is_on.then_some("alarm")));
+        self.cores.iter_mut().for_each(|core| core.shard.set_alarm(is_on.then_some(DiskAlarm::LowSpace)));
     }
 
     pub fn wait(&mut self, time: Duration) {

@@ -26,7 +26,7 @@ pub(super) fn follow(boot_time: BootTime, context: &mut Context, connections: &m
         let shard = context.outbox.shard();
         tracing::warn!(shard, "the lease on the catalog has run out; publishes that need bindings wait");
     }
-    context.set_gates(context.alarm(), has_lease);
+    context.set_lease(has_lease);
     queues.set_lease(has_lease, &context.catalog, &mut context.outbox, context.now);
     if has_lease {
         connections.touch_all(|connection| connection.unblock(context));

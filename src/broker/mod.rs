@@ -50,9 +50,10 @@ pub use self::{
 use crate::{
     catalog::Catalog,
     mail::{Batch, Outbox, PeerEvent, Peers},
-    model::{BootTime, ClientKind, ConnectionId, CpuLoads, Name, QueueAddress, Timestamp},
+    model::{BootTime, ClientKind, ConnectionId, CpuLoads, DiskAlarm, Name, QueueAddress, Timestamp},
     protocol::amqp091::{ConnectionReport, Context, Interest, Output, Reservation, SocketAddresses, Traffic},
     queue::{Drops, QueueReport},
+    replication::ClusterHealth,
     store::{DiskSpace, Report, Store, StoreError},
 };
 
@@ -61,7 +62,6 @@ use crate::{
 const ROUNDS_MAX: usize = 8;
 const SHUTDOWN: &str = "broker forced connection closure with reason 'shutdown'";
 const DRAINED: &str = "this node is out of service; connect to another";
-const PEER_ALARM: &str = "another node's disk is full or failing";
 
 pub struct Shard {
     context: Context,
@@ -71,8 +71,6 @@ pub struct Shard {
     balancer: Balancer,
     load: Load,
     is_shutting_down: bool,
-    /// This is the alarm of this node's own disk.
-    alarm: Option<&'static str>,
 }
 
 impl Shard {
@@ -85,7 +83,6 @@ impl Shard {
             balancer: Balancer::default(),
             load: Load::default(),
             is_shutting_down: false,
-            alarm: None,
         }
     }
 
@@ -249,26 +246,34 @@ impl Shard {
         self.queues.cluster.as_mut()?.take_failure()
     }
 
-    /// Blocks publishers for this reason, or lets them go on. In a cluster that holds on every node.
-    pub fn set_alarm(&mut self, reason: Option<&'static str>) {
-        self.alarm = reason;
-        if let Some(cluster) = &mut self.queues.cluster {
-            cluster.set_alarm(reason.is_some());
-        }
-        self.follow_alarms();
-    }
-
     /// Says how much of the disk the shard's own writes may use.
     pub fn set_disk_space(&mut self, space: DiskSpace) {
         self.queues.set_disk_space(space, &self.context.catalog, &mut self.context.outbox, self.context.now);
     }
 
+    /// Sets or clears the alarm of this node's own disk.
+    pub fn set_alarm(&mut self, alarm: Option<DiskAlarm>) {
+        if let Some(cluster) = &mut self.queues.cluster {
+            cluster.set_alarm(alarm, self.context.now);
+            self.follow_alarms();
+        } else {
+            let mut health = self.health().clone();
+            health.set_own_alarm(alarm, self.context.now);
+            self.set_health(health);
+        }
+    }
+
     fn follow_alarms(&mut self) {
-        let has_peer_alarm = self.queues.cluster.as_ref().is_some_and(|cluster| cluster.has_alarm());
-        let reason = self.alarm.or(has_peer_alarm.then_some(PEER_ALARM));
-        let is_over = self.context.alarm().is_some() && reason.is_none();
-        self.context.set_gates(reason, self.context.has_lease());
-        if is_over {
+        if let Some(health) = self.queues.cluster.as_mut().and_then(|cluster| cluster.take_changed_health().cloned()) {
+            self.set_health(health);
+        }
+    }
+
+    fn set_health(&mut self, health: ClusterHealth) {
+        let had_alarm = self.health().has_any_alarm();
+        self.queues.set_health(&health);
+        self.context.set_health(health);
+        if had_alarm {
             self.connections.touch_all(|connection| connection.unblock(&mut self.context));
         }
     }
@@ -387,14 +392,9 @@ impl Shard {
         &self.context.traffic
     }
 
-    /// Returns why publishers are blocked. The cause may be on another node.
-    pub fn alarm(&self) -> Option<&'static str> {
-        self.context.alarm()
-    }
-
-    /// Returns the alarm of this node's own disk.
-    pub fn own_alarm(&self) -> Option<&'static str> {
-        self.alarm
+    /// Returns the disk alarms of this node and of those that it reaches.
+    pub fn health(&self) -> &ClusterHealth {
+        self.context.health()
     }
 
     /// Returns the connections that this shard accepted, wherever they are now.

@@ -17,7 +17,7 @@ use crate::{
     mail::{Batch, Outbox, PeerEvent},
     model::{QueueAddress, ShardId, Timestamp},
     queue::{Context, DeadLetterPublisher, DropReason, Drops, FlowControl, QueueReport},
-    replication::Replay,
+    replication::{ClusterHealth, Replay},
     store::{DiskSpace, InheritedJournals, Job, Limits, RecoveredQueue, Report, SegmentReport, SegmentResult, Store},
 };
 
@@ -273,6 +273,11 @@ impl Queues {
         }
         self.table.dispatch(&mut self.shared.context(catalog, outbox, now));
         self.housekeeping_at.get_or_insert(now + HOUSEKEEPING_PERIOD);
+    }
+
+    /// Dead letters wait while their targets need an unhealthy node.
+    pub(super) fn set_health(&mut self, health: &ClusterHealth) {
+        self.shared.dead_letter_publisher.set_health(health);
     }
 
     pub fn drops(&self) -> &Drops {

@@ -252,8 +252,8 @@ impl QueueTable {
             self.get_and_mark_dirty(address, context.catalog, context.now);
             self.dispatch(context);
             if let Some(entry) = self.live.get_mut(&address).filter(|it| it.queue.unused_at() <= context.now) {
-                let may_delete = context.dead_letter_publisher.has_lease()
-                    && entry.queue.dead_letters_awaiting_disk(context.store) == 0;
+                let may_delete =
+                    context.dead_letter_publisher.has_lease() && entry.queue.dead_letters_awaiting_disk(context) == 0;
                 match self.quorum_status {
                     QuorumStatus::InQuorum if may_delete => self.delete(address, None, context),
                     _ => entry.queue.note_use(context.now),

@@ -23,6 +23,11 @@ pub(super) enum CatalogEntry {
     Batch(Batch),
     /// The leader proposes these itself, to reconcile the membership.
     Reconcile(ClusterChange),
+    /// New queues avoid the `unhealthy` nodes. This needs the feature level `SAFE_DEFAULTS`.
+    BatchDuringAlarm {
+        batch: Batch,
+        unhealthy: Vec<NodeId>,
+    },
 }
 
 /// What a node's flags add to the catalog when it joins.
@@ -52,7 +57,7 @@ pub(super) fn with_owner(command: &Command) -> (Command, Option<ConnectionId>) {
 impl CatalogEntry {
     /// Whether every node could decode and apply an entry that a peer proposes.
     pub(super) fn is_valid(entry: &[u8]) -> bool {
-        let has_proposer = |entry: &Self| !matches!(entry, Self::Batch(batch) if batch.reachable.is_empty());
+        let has_proposer = |entry: &Self| !matches!(entry, Self::Batch(batch) | Self::BatchDuringAlarm { batch, .. } if batch.reachable.is_empty());
         decode_all(entry).is_ok_and(|entries| entries.iter().all(has_proposer))
     }
 
@@ -68,7 +73,8 @@ impl CatalogEntry {
                 let commands = if catalog.has_users() { &seed.later } else { &seed.first };
                 ([*node].into_iter().chain(seen).collect(), commands.iter().map(with_owner).collect())
             }
-            Self::Batch(Batch { incarnation, number, reachable, commands }) => {
+            Self::Batch(batch) | Self::BatchDuringAlarm { batch, .. } => {
+                let Batch { incarnation, number, reachable, commands } = batch;
                 if !catalog.begin_batch(reachable[0], *incarnation, *number) {
                     return Vec::new();
                 }
@@ -78,6 +84,7 @@ impl CatalogEntry {
         };
         if let Some(cluster) = &mut catalog.cluster {
             cluster.set_reachable(reachable);
+            cluster.set_unhealthy(if let Self::BatchDuringAlarm { unhealthy, .. } = self { unhealthy } else { &[] });
         }
         let apply = |(mut command, owner)| {
             if let Command::DeclareQueue(spec) = &mut command {

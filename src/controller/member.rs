@@ -21,8 +21,8 @@ use super::{
 use crate::{
     catalog::{Catalog, Cluster, Command},
     mail::{CatalogRequest, Event, Outbox, PeerEvent, Peers, Port, Reply, encode_to},
-    model::{BootTime, ConnectionId, NodeId, ReplicaId, ShardId, Timestamp},
-    replication::{BadMessage, Message, Progress, RaftGroup},
+    model::{BootTime, ConnectionId, DiskAlarm, FeatureLevel, NodeId, ReplicaId, ShardId, Timestamp},
+    replication::{BadMessage, ClusterHealth, HealthReport, Message, Progress, RaftGroup},
     store::{InheritedJournals, Job, Limits, Report, Store, StoreError},
 };
 
@@ -54,6 +54,7 @@ pub struct Controller {
     /// This has every committed change. Shards see a change only once it is on disk.
     pub(super) catalog: Catalog,
     pub(super) statuses: BTreeMap<NodeId, Status>,
+    pub(super) health: ClusterHealth,
     /// Each member has been unreachable since this time.
     pub(super) lost_at: BTreeMap<NodeId, Timestamp>,
     pub(super) reconcile_at: Option<Timestamp>,
@@ -81,6 +82,7 @@ enum ControllerMessage {
     Status(Status),
     /// Leases are used only from the feature level `SAFE_DEFAULTS` on.
     Lease(LeaseMessage),
+    Health(HealthReport),
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -123,6 +125,7 @@ impl Controller {
             peers: Peers::default(),
             catalog: Catalog::clone(&catalog),
             statuses: BTreeMap::new(),
+            health: ClusterHealth::new(&catalog),
             lost_at: BTreeMap::new(),
             reconcile_at: None,
             leases: Leases::default(),
@@ -158,11 +161,17 @@ impl Controller {
         }
     }
 
+    /// Sets or clears the alarm of this node's own disk.
+    pub fn set_alarm(&mut self, alarm: Option<DiskAlarm>, now: Timestamp) {
+        self.health.set_own_alarm(alarm, now);
+    }
+
     pub fn receive(&mut self, event: PeerEvent, now: Timestamp) {
         match event {
             PeerEvent::Up(link) => {
                 let node = link.replica.node();
                 self.peers.add(link, now);
+                self.health.link_up(link.replica);
                 self.lost_at.remove(&node);
                 self.group.link_changed(node);
                 self.leases.link_changed(node);
@@ -170,6 +179,7 @@ impl Controller {
             }
             PeerEvent::Down(node) => {
                 self.peers.remove(node);
+                self.health.link_down(node);
                 self.statuses.remove(&node);
                 self.group.link_changed(node);
                 self.leases.link_changed(node);
@@ -181,6 +191,7 @@ impl Controller {
                             self.statuses.insert(node, status);
                         }
                         ControllerMessage::Lease(message) => self.leases.receive(node, message),
+                        ControllerMessage::Health(report) => self.health.receive(node, report, now),
                         ControllerMessage::Raft(message) => self.receive_raft(node, *message, now),
                     }
                 }
@@ -218,6 +229,14 @@ impl Controller {
 
     /// Both clocks must be read after all input was passed in.
     pub fn work(&mut self, now: Timestamp, boot_time: BootTime) {
+        let has_health_settled = self.health.settle(now);
+        let must_step_down = |node: &NodeId| self.health.must_step_down(*node, &self.group.voters());
+        if let Some(leader) =
+            self.leader().filter(|_| has_health_settled && !self.group.is_leader()).filter(must_step_down)
+        {
+            // The leader cannot step down by itself while its controller is stuck in a sync.
+            self.group.link_changed(leader);
+        }
         self.advance(now);
         self.renew_leases(boot_time);
         if let Some(leader) = self.leases.take_stalled_leader(boot_time) {
@@ -301,6 +320,7 @@ impl Controller {
             self.group.deadline(),
             self.reconcile_at,
             self.bootstrap_after,
+            self.health.deadline(),
             retry_at,
             self.store.deadline(),
         ];
@@ -397,7 +417,10 @@ impl Controller {
         }
         let mut entry = Vec::new();
         if has_joined {
-            entry = self.proposals.encode(incarnation, [node].into_iter().chain(self.serving_peers()).collect());
+            let reachable = [node].into_iter().chain(self.serving_peers()).collect();
+            let can_name_alarms = self.catalog.feature_level() >= FeatureLevel::SAFE_DEFAULTS;
+            let unhealthy = self.health.alarms().map(|(node, _)| node).filter(|_| can_name_alarms).collect();
+            entry = self.proposals.encode(incarnation, reachable, unhealthy);
         } else {
             self.setup.seed.fit_to(&self.catalog);
             let (own_address, seed) = (self.setup.addresses[&node].clone(), self.setup.seed.clone());
@@ -420,7 +443,9 @@ impl Controller {
         for entry in committed.into_iter().skip(already_applied).flatten() {
             let results = entry.apply(&mut self.catalog);
             match entry {
-                CatalogEntry::Batch(batch) if batch.incarnation == incarnation && !results.is_empty() => {
+                CatalogEntry::Batch(batch) | CatalogEntry::BatchDuringAlarm { batch, .. }
+                    if batch.incarnation == incarnation && !results.is_empty() =>
+                {
                     match self.proposals.applied(batch.number, results) {
                         Some(more) => answers.extend(more),
                         None => {
@@ -487,6 +512,11 @@ impl Controller {
         self.group.checkpoint(snapshot, Vec::new(), &mut self.store);
         self.journal.retiring = Some((self.store.await_sync(), epoch));
     }
+}
+
+/// Sends this node's health to a peer's controller. The link must be of the level `SAFE_DEFAULTS` or later.
+pub fn send_health(to: NodeId, report: HealthReport, peers: &mut Peers) {
+    peers.send(to, Port::Controller, false, &ControllerMessage::Health(report));
 }
 
 pub(super) fn cluster_of(catalog: &Catalog) -> &Cluster {

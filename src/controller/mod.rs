@@ -16,7 +16,7 @@ mod upgrade;
 pub use self::{
     admission::{Hello, Rejection},
     entry::BootstrapSeed,
-    member::{Controller, Setup},
+    member::{Controller, Setup, send_health},
     proposals::no_majority,
     stored::Stored,
 };

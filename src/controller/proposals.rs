@@ -65,10 +65,16 @@ impl PendingProposals {
         (!self.proposed.is_empty()).then_some(self.batches)
     }
 
-    pub(super) fn encode(&self, incarnation: u64, reachable: Vec<NodeId>) -> Vec<u8> {
+    pub(super) fn encode(&self, incarnation: u64, reachable: Vec<NodeId>, unhealthy: Vec<NodeId>) -> Vec<u8> {
         let commands = self.proposed.iter().map(|it| with_owner(&it.request.command)).collect();
+        let batch = Batch { incarnation, number: self.batches, reachable, commands };
+        let entry = if unhealthy.is_empty() {
+            CatalogEntry::Batch(batch)
+        } else {
+            CatalogEntry::BatchDuringAlarm { batch, unhealthy }
+        };
         let mut bytes = Vec::new();
-        encode_to(&mut bytes, &CatalogEntry::Batch(Batch { incarnation, number: self.batches, reachable, commands }));
+        encode_to(&mut bytes, &entry);
         bytes
     }
 

@@ -7,7 +7,7 @@ use super::{Controller, entry::CatalogEntry, upgrade::LevelSupport};
 use crate::{
     catalog::{ClusterChange, Member, MemberState},
     mail::encode_to,
-    model::{FeatureLevel, NodeId, Timestamp},
+    model::{DiskAlarm, FeatureLevel, NodeId, Timestamp},
     replication::ElectionPriority,
 };
 
@@ -19,8 +19,11 @@ const ABSENCE_MAX: Duration = Duration::from_secs(5);
 impl Controller {
     pub(super) fn election_priority(&self) -> ElectionPriority {
         let (own, cluster) = (self.group.own(), self.cluster());
+        if self.health.must_step_down(own.node(), &self.group.voters()) {
+            return ElectionPriority::None;
+        }
         let voters = self.group.voters().into_iter().filter(|voter| self.peers.reaches(*voter));
-        let rank = |node: NodeId| (!cluster.is_active(node), node);
+        let rank = |node: NodeId| (self.health.rank(node), !cluster.is_active(node), node);
         ElectionPriority::After(voters.filter(|voter| rank(voter.node()) < rank(own.node())).count() as u32)
     }
 
@@ -45,9 +48,16 @@ impl Controller {
             return;
         }
         let can_take_over = |it: &&_| self.group.can_transfer_to(**it, &self.peers);
-        let mut transferees =
+        let transferees =
             wanted.iter().filter(can_take_over).filter(|it| cluster.is_active(it.node()) || !wanted.contains(&own));
-        let transferee = transferees.next().copied().filter(|_| !cluster.is_active(own.node()));
+        let is_low_on_space = self.health.own_alarm().is_some_and(DiskAlarm::allows_writes);
+        let transferee = transferees.copied().min_by_key(|it| self.health.rank(it.node())).filter(|it| {
+            if cluster.is_active(own.node()) {
+                is_low_on_space && self.health.alarm_of(it.node()).is_none()
+            } else {
+                self.health.can_write(it.node())
+            }
+        });
         // The level is raised first, because an earlier change of the membership would invalidate that entry.
         let mut changes = Vec::from_iter(LevelSupport { cluster: &cluster, peers: &self.peers }.raise());
         changes.extend(cluster.membership.members.iter().filter_map(|(node, it)| self.change_for(*node, it, now)));

@@ -87,8 +87,8 @@ impl<'a> Publish<'a> {
         Ok(Routed { exchange_id, flags, envelope: EnvelopeBuf::of_amqp(self.properties), decided_by })
     }
 
-    /// Routes a message of the broker's own. It needs no permission, and may go to an internal exchange.
-    pub(super) fn route_unchecked(&self, vhost: &Vhost, serial: u64) -> Vec<QueueAddress> {
+    /// Routes a message of the broker's own, or one on trial. It needs no permission, and may go to an internal exchange.
+    pub fn route_unchecked(&self, vhost: &Vhost, serial: u64) -> Vec<QueueAddress> {
         let mut queues = Vec::new();
         let exchange = vhost.find_exchange(self.exchange);
         if exchange.is_some() || self.exchange.is_empty() {

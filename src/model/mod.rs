@@ -4,6 +4,7 @@ mod address;
 mod amqp_properties;
 mod boot_time;
 mod cpu_loads;
+mod disk_alarm;
 mod envelope;
 mod error;
 mod feature_level;
@@ -25,6 +26,7 @@ pub use address::{
 pub use amqp_properties::for_consumer;
 pub use boot_time::BootTime;
 pub use cpu_loads::CpuLoads;
+pub use disk_alarm::DiskAlarm;
 pub use envelope::{Envelope, EnvelopeBuf};
 pub use error::{Error, ErrorKind};
 pub use feature_level::FeatureLevel;

@@ -3,9 +3,11 @@
 use std::{collections::BTreeSet, mem, ops::Range};
 
 use crate::{
+    catalog::Catalog,
     endpoint::Receipts,
     mail::{ConfirmTo, Outbox, Recipient},
     model::{Flags, Message, MessageParts, QueueAddress},
+    replication::ClusterHealth,
 };
 
 /// The limit on the bytes that no target has confirmed yet. One message may overdraw it.
@@ -19,6 +21,8 @@ pub struct DeadLetterPublisher {
     disk_allowance: Option<u64>,
     /// The queues that wait for credit, for disk space or for the lease.
     blocked: BTreeSet<QueueAddress>,
+    /// This is `None` while no node has a disk alarm.
+    health: Option<ClusterHealth>,
     targets_may_be_down: bool,
     /// The node's bindings and policies may be out of date, so nothing is routed.
     lacks_lease: bool,
@@ -91,9 +95,24 @@ impl DeadLetterPublisher {
         if earlier.is_some() && allowance != Some(0) { mem::take(&mut self.blocked) } else { BTreeSet::new() }
     }
 
-    /// If there is none, `queue` is among the unblocked ones when there is again.
-    pub(super) fn has_disk_space(&mut self, queue: QueueAddress) -> bool {
-        let has_space = self.disk_allowance != Some(0);
+    pub fn set_health(&mut self, health: &ClusterHealth) {
+        self.health = health.has_any_alarm().then(|| health.clone());
+    }
+
+    /// Whether the queue is replicated or on another node, and needs a node that has a disk alarm.
+    pub(super) fn needs_unhealthy_node(&self, queue: QueueAddress, catalog: &Catalog) -> bool {
+        queue.is_relayed() && self.health.as_ref().is_some_and(|health| health.blocks(&[queue], catalog).is_some())
+    }
+
+    /// Whether the `targets` have space for a dead letter from `queue`. If not, try again later.
+    pub(super) fn has_disk_space(&mut self, queue: QueueAddress, targets: &[QueueAddress], catalog: &Catalog) -> bool {
+        let has_space = targets.iter().all(|target| {
+            if target.is_relayed() {
+                !self.needs_unhealthy_node(*target, catalog)
+            } else {
+                self.disk_allowance != Some(0)
+            }
+        });
         if !has_space {
             self.blocked.insert(queue);
         }

@@ -144,7 +144,7 @@ impl DeadLetters {
             context.budget -= DEAD_LETTER_COST;
             match route(found.run.first_entry().message, *reason, source, context) {
                 // A change of the bindings may leave it no target, and it then needs no space.
-                Ok(_) if !context.dead_letter_publisher.has_disk_space(queue) => return context.now + RETRY_DELAY,
+                Ok(routed) if !routed.has_disk_space(queue, context) => return context.now + RETRY_DELAY,
                 Ok(routed) => routed.send(must_arrive, context),
                 Err(DropReason::DeadLetterUnroutable) if must_arrive => {
                     self.retry_at = context.now + RETRY_DELAY;
@@ -186,14 +186,17 @@ impl DeadLetters {
             if context.budget < DEAD_LETTER_COST {
                 return context.now;
             }
-            if !context.dead_letter_publisher.has_credit(queue) || !context.dead_letter_publisher.has_disk_space(queue)
-            {
+            if !context.dead_letter_publisher.has_credit(queue) {
                 return Timestamp::NEVER;
             }
             let Some(found) = level.read(position..position + 1, context.store) else { return Timestamp::NEVER };
             context.budget -= DEAD_LETTER_COST;
+            let routed = route(found.run.first_entry().message, DeathReason::DeliveryLimit, source, context);
+            if routed.as_ref().is_ok_and(|routed| !routed.has_disk_space(queue, context)) {
+                return context.now + RETRY_DELAY;
+            }
             positions.start = position + 1;
-            if let Ok(routed) = route(found.run.first_entry().message, DeathReason::DeliveryLimit, source, context) {
+            if let Ok(routed) = routed {
                 routed.send(true, context);
                 level.parked.take(position..position + 1);
                 context.drops.add_deaths(queue.kind(), settings, DeathReason::DeliveryLimit, 1);
@@ -240,6 +243,10 @@ struct Routed<'a> {
 }
 
 impl Routed<'_> {
+    fn has_disk_space(&self, source: QueueAddress, context: &mut Context<'_>) -> bool {
+        context.dead_letter_publisher.has_disk_space(source, &self.queues, context.catalog)
+    }
+
     /// If it `must_arrive`, even a full target takes it.
     fn send(self, must_arrive: bool, context: &mut Context<'_>) {
         let confirm_to = if must_arrive { ConfirmTo::Forced } else { ConfirmTo::Unconfirmed };

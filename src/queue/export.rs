@@ -1,11 +1,17 @@
 //! Describes a queue's present state as operations, for a replica that needs a snapshot.
 
+use std::ops::Range;
+
 use super::messages::Messages;
 use crate::{
     log::LogExport,
     mail::encode_to,
-    store::{OperationCow, QueueMetadata, Store, priority_of},
+    model::Timestamp,
+    store::{OperationCow, QueueMetadata, Store, first_position, priority_of},
 };
+
+/// A list of settled positions has at most this many ranges for each priority. They merge as the front is consumed.
+const SETTLED_RANGES_MAX: usize = 4096;
 
 /// How far another replica has been given this one's messages.
 pub struct Export {
@@ -40,7 +46,7 @@ impl Export {
             && let Some(export) = self.logs.last_mut()
         {
             let priority = export.priority();
-            let known = self.known.iter().copied().find(|end| priority_of(*end) == priority).unwrap_or(0);
+            let known = end_among(&self.known, priority);
             let emit = |operation: OperationCow<'_>| {
                 if reads_all_operations {
                     encode_to(out, &operation);
@@ -54,4 +60,35 @@ impl Export {
             self.logs.pop_if(|export| export.is_finished());
         }
     }
+}
+
+pub(super) fn has_messages_beyond(messages: &Messages, ends: &[u64]) -> bool {
+    let mut logs = messages.levels.all().iter().map(|level| level.log());
+    logs.any(|log| log.next_message(end_among(ends, log.priority())).is_some())
+}
+
+pub(super) fn settled_positions(messages: &Messages) -> Vec<Range<u64>> {
+    let mut settled = Vec::new();
+    for log in messages.levels.all().iter().map(|level| level.log()) {
+        let mut next = first_position(log.priority());
+        let runs = log.runs_among(next..log.end()).chain(Some(log.end()..log.end()));
+        let gaps = runs.map(|run| std::mem::replace(&mut next, run.end)..run.start);
+        settled.extend(gaps.filter(|gap| !gap.is_empty()).take(SETTLED_RANGES_MAX));
+    }
+    settled
+}
+
+pub(super) fn drop_settled(messages: &mut Messages, settled: Vec<Range<u64>>, now: Timestamp, store: &mut Store) {
+    for positions in settled {
+        let log = messages.levels.holding(positions.start).log();
+        // The end must not move, or the follower would skip the unsettled messages that it has yet to get.
+        let positions = positions.start..positions.end.min(log.end());
+        if log.next_message(positions.start).is_some_and(|first| first < positions.end) {
+            messages.apply_committed(OperationCow::Settle(positions), now, store);
+        }
+    }
+}
+
+fn end_among(ends: &[u64], priority: u8) -> u64 {
+    ends.iter().copied().find(|end| priority_of(*end) == priority).unwrap_or(0)
 }

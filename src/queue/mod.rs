@@ -368,15 +368,17 @@ impl Queue {
         self.messages.commit(Operation::Settle(positions), context);
     }
 
-    /// While disk space is low, this many dead letters have not been sent. Otherwise it returns 0.
-    pub fn dead_letters_awaiting_disk(&self, store: &Store) -> u64 {
-        if store.space.is_low { self.dead_letters.unsent() } else { 0 }
+    /// While a disk that this queue needs is low on space, this many dead letters have not been sent. Otherwise it
+    /// returns 0.
+    pub fn dead_letters_awaiting_disk(&self, context: &Context<'_>) -> u64 {
+        let needs_low_disk = context.dead_letter_publisher.needs_unhealthy_node(self.address, context.catalog);
+        if context.store.space.is_low || needs_low_disk { self.dead_letters.unsent() } else { 0 }
     }
 
     /// Drops the ready messages, and the dead letters that await disk space. Unacknowledged messages stay.
     pub fn purge(&mut self, context: &mut Context<'_>) {
         self.note_use(context.now);
-        let dead_letters = self.dead_letters_awaiting_disk(context.store);
+        let dead_letters = self.dead_letters_awaiting_disk(context);
         context.count_drops(self.address, DropReason::Purged, self.messages.levels.ready() + dead_letters);
         let mut dropped: Vec<_> =
             self.messages.levels.all_mut().iter_mut().flat_map(|level| level.take_all()).collect();
@@ -660,6 +662,21 @@ impl Queue {
     /// Gives the end of each log, lowest priority first.
     pub fn ends(&self) -> Vec<u64> {
         self.messages.levels.all().iter().rev().map(|level| level.log().end()).collect()
+    }
+
+    /// Whether there is any message that a replica lacks if its logs have these `ends`.
+    pub fn has_messages_beyond(&self, ends: &[u64]) -> bool {
+        export::has_messages_beyond(&self.messages, ends)
+    }
+
+    /// Gives the oldest ranges of positions whose messages are settled.
+    pub fn settled_positions(&self) -> Vec<Range<u64>> {
+        export::settled_positions(&self.messages)
+    }
+
+    /// Drops the messages that a follower has among another replica's [`Self::settled_positions`].
+    pub fn drop_settled(&mut self, settled: Vec<Range<u64>>, now: Timestamp, store: &mut Store) {
+        export::drop_settled(&mut self.messages, settled, now, store);
     }
 
     pub fn begin_export(&self) -> Export {

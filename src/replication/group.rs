@@ -33,9 +33,11 @@ pub struct RaftGroup {
     pub(super) node: RawNode<RaftLog>,
     pub(super) timers: Timers,
     pub(super) flow_control: FlowControl,
+    /// The leader sends these followers no entries and no snapshot, and keeps no entries for them.
+    pub(super) excluded: Vec<ReplicaId>,
     serial: u64,
     unsynced: VecDeque<Unsynced>,
-    outgoing: Vec<eraftpb::Message>,
+    pub(super) outgoing: Vec<eraftpb::Message>,
     /// While the current term is not synced, this has the append that records it and the leader's messages that wait
     /// for it.
     unsynced_term: Option<(u64, Vec<eraftpb::Message>)>,
@@ -98,6 +100,7 @@ impl RaftGroup {
             number,
             node,
             timers: Timers::default(),
+            excluded: Vec::new(),
             flow_control: FlowControl::default(),
             serial,
             unsynced: VecDeque::new(),
@@ -338,6 +341,8 @@ impl RaftGroup {
 
     /// Leaves the messages that can be sent, and returns the followers that need a snapshot.
     fn sort_outgoing(&mut self, peers: &Peers) -> Vec<ReplicaId> {
+        let has_data = |it: &eraftpb::Message| matches!(it.msg_type, MessageType::MsgAppend | MessageType::MsgSnapshot);
+        self.outgoing.retain(|message| !(self.excluded.contains(&ReplicaId(message.to)) && has_data(message)));
         // Raft visits its members in the order of a hash map, so sorting makes the output deterministic.
         self.outgoing.sort_by_key(|message| message.to);
         let is_leader = self.is_leader();
@@ -367,8 +372,12 @@ impl RaftGroup {
     /// Frees applied entries: down to `least` bytes if no reachable follower needs them, and down to `most` in any
     /// case.
     pub fn trim(&mut self, least: usize, most: usize, peers: &Peers) {
-        let followers =
-            self.node.raft.prs().iter().filter(|(id, _)| self.is_leader() && peers.reaches(ReplicaId(**id)));
+        let followers = self
+            .node
+            .raft
+            .prs()
+            .iter()
+            .filter(|(id, _)| self.is_leader() && self.replicates_to(ReplicaId(**id), peers));
         let replicated = followers.map(|(_, progress)| match progress.state {
             raft::ProgressState::Replicate => progress.matched,
             raft::ProgressState::Probe => progress.next_idx.saturating_sub(1),

@@ -1,6 +1,6 @@
 //! Leader election, heartbeats, leadership transfer and stepping down.
 
-use std::time::Duration;
+use std::{mem, time::Duration};
 
 use raft::{
     INVALID_ID, Progress, StateRole,
@@ -19,6 +19,10 @@ const HEARTBEAT_PERIOD: Duration = Duration::from_millis(100);
 const ELECTION_TIMEOUT: Duration = Duration::from_millis(120);
 /// Each attempt gets twice the timeout of the last, so that elections end on a slow disk or network too.
 const DOUBLINGS_MAX: u32 = 4;
+/// A sync that takes this long stretches the election timeout.
+const SLOW_SYNC_MIN: Duration = Duration::from_millis(250);
+/// A single slow sync counts as at most this long, since the disk may only have stalled once.
+const LONE_SYNC_MAX: Duration = Duration::from_secs(1);
 const TRANSFER_TIMEOUT: Duration = Duration::from_secs(1);
 /// Nobody acknowledges a step-down, so it is announced this many times.
 const STEP_DOWN_NOTICES: u32 = 20;
@@ -36,6 +40,9 @@ pub enum ElectionPriority {
 pub(super) struct Timers {
     election_at: Option<Timestamp>,
     attempts: u32,
+    /// The replica has no leader, and has waited for its disk since this time.
+    syncing_since: Option<Timestamp>,
+    last_sync_time: Duration,
     heartbeat_at: Option<Timestamp>,
     transfer_deadline: Option<Timestamp>,
     /// This has the time of the next step-down announcement, and how many are left.
@@ -46,6 +53,8 @@ impl Timers {
     fn reset_election(&mut self) {
         self.election_at = None;
         self.attempts = 0;
+        self.syncing_since = None;
+        self.last_sync_time = Duration::ZERO;
     }
 }
 
@@ -63,6 +72,33 @@ impl RaftGroup {
         } else if self.leader().is_some_and(|leader| leader.node() == node) {
             self.node.raft.leader_id = INVALID_ID;
         }
+    }
+
+    /// Makes a leader leave these followers behind, and lets all others catch up. Excluded followers still vote.
+    pub fn exclude_followers(&mut self, followers: Vec<ReplicaId>) {
+        if self.excluded == followers {
+            return;
+        }
+        let earlier = mem::replace(&mut self.excluded, followers);
+        if self.is_leader() {
+            for member in self.members() {
+                if earlier.contains(&member) != self.is_excluded(member) {
+                    self.node.report_unreachable(member.0);
+                    self.end_snapshot(member, false);
+                }
+            }
+            // This also tells an excluded follower who leads.
+            self.node.ping();
+        }
+    }
+
+    pub fn is_excluded(&self, follower: ReplicaId) -> bool {
+        self.excluded.contains(&follower)
+    }
+
+    /// Whether a leader's entries get to this follower.
+    pub fn replicates_to(&self, follower: ReplicaId, peers: &Peers) -> bool {
+        peers.reaches(follower) && !self.is_excluded(follower)
     }
 
     /// Runs the timers. Call this before [`advance`](Self::advance), and at the [`deadline`](Self::deadline).
@@ -177,13 +213,13 @@ impl RaftGroup {
     }
 
     /// Followers trust their leader until it asks for votes. So it announces the step-down with a pre-vote that carries
-    /// no log position, and cannot win.
+    /// no log position, and cannot win. That promises nothing, so it does not wait for the disk, which may hang.
     fn announce_step_down(&mut self, now: Timestamp) {
         let Some((_, left)) = self.timers.step_down_notices.take_if(|(due, _)| *due <= now) else { return };
         let (msg_type, from, term) = (MessageType::MsgRequestPreVote, self.own().0, self.term() + 1);
         let calls =
             self.voters().into_iter().map(|to| Message { msg_type, from, to: to.0, term, ..Message::default() });
-        self.node.raft.msgs.extend(calls);
+        self.outgoing.extend(calls);
         self.timers.step_down_notices = (left > 1).then(|| (now + HEARTBEAT_PERIOD, left - 1));
     }
 
@@ -197,7 +233,8 @@ impl RaftGroup {
             let wanted = if self.flow_control.is_paused(id) { follower.matched } else { self.last_index() };
             follower.matched.min(follower.committed_index) < wanted
         };
-        let has_laggard = self.node.raft.prs().iter().any(|(id, it)| peers.reaches(ReplicaId(*id)) && lags(*id, it));
+        let has_laggard =
+            self.node.raft.prs().iter().any(|(id, it)| self.replicates_to(ReplicaId(*id), peers) && lags(*id, it));
         let is_heartbeat_due = self.timers.heartbeat_at.take_if(|due| *due <= now).is_some();
         if is_heartbeat_due && has_laggard {
             self.node.ping();
@@ -208,12 +245,28 @@ impl RaftGroup {
     }
 
     fn campaign_if_due(&mut self, rank: u32, now: Timestamp) {
+        self.allow_for_slow_disks(rank, now);
         let due = *self.timers.election_at.get_or_insert(now + ELECTION_TIMEOUT * rank);
         if due <= now && self.is_persisted() {
             // The only error is for a message that Raft does not know.
             let _ = self.node.campaign();
             self.timers.election_at = Some(now + self.election_timeout());
             self.timers.attempts += 1;
+        }
+    }
+
+    /// An election takes one sync on the candidate and then one on each voter. A replica whose own sync was slow gives
+    /// the others as long, or each campaign would end the one before it.
+    fn allow_for_slow_disks(&mut self, rank: u32, now: Timestamp) {
+        if !self.is_persisted() {
+            self.timers.syncing_since.get_or_insert(now);
+        } else if let Some(since) = self.timers.syncing_since.take() {
+            let earlier = mem::replace(&mut self.timers.last_sync_time, now.since(since));
+            let sync_time = now.since(since).min(earlier.max(LONE_SYNC_MAX));
+            if sync_time >= SLOW_SYNC_MIN {
+                let turn = rank.min(self.voters().len() as u32) + 1;
+                self.timers.election_at = self.timers.election_at.max(Some(now + 2 * turn * sync_time));
+            }
         }
     }
 

@@ -57,9 +57,10 @@ impl RaftGroup {
 
     /// Whether the member is replicating or is up to date. After a broken link Raft probes it until the next entry, and
     /// an idle group has none.
-    pub(super) fn is_following(&self, member: ReplicaId) -> bool {
+    pub fn is_following(&self, member: ReplicaId) -> bool {
         let progress = self.node.raft.prs().get(member.0);
-        progress.is_some_and(|it| it.state == ProgressState::Replicate || it.matched == self.last_index())
+        !self.is_excluded(member)
+            && progress.is_some_and(|it| it.state == ProgressState::Replicate || it.matched == self.last_index())
     }
 
     /// On a leader, proposes the next change towards these voters. A leader never removes itself: it must transfer its
@@ -103,7 +104,8 @@ impl RaftGroup {
         // A reachable voter stays until all its replacements are voters.
         let is_replaced = !wanted.is_empty() && wanted.iter().all(|it| voters.contains(it));
         // Only reachable voters that have a log can vote, so they must be a majority of those that remain.
-        let can_vote = |voter: ReplicaId| voter == self.own() || (self.has_log(voter) && peers.reaches(voter));
+        let can_vote =
+            |voter: ReplicaId| voter == self.own() || (self.has_log(voter) && self.replicates_to(voter, peers));
         let leaves_majority = |member: &ReplicaId| {
             let others = voters.iter().filter(|voter| *voter != member);
             others.filter(|it| can_vote(**it)).count() > (voters.len() - 1) / 2

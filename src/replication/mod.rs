@@ -8,6 +8,7 @@
 
 mod flow_control;
 mod group;
+mod health;
 mod leadership;
 mod log;
 mod membership;
@@ -20,6 +21,7 @@ mod wal;
 pub use self::{
     flow_control::AppendWindows,
     group::{Progress, RaftGroup},
+    health::{ClusterHealth, HealthReport},
     leadership::ElectionPriority,
     message::Message,
     validation::BadMessage,

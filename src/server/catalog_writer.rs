@@ -14,6 +14,7 @@ use crate::{
     broker::CatalogCommit,
     catalog::Catalog,
     mail::{CatalogRequest, Outbox, PeerEvent},
+    model::DiskAlarm,
     store::{CatalogFile, Disk, StoreError},
 };
 
@@ -25,6 +26,8 @@ pub(super) enum Input {
     Requests(Vec<CatalogRequest>),
     /// Only a cluster node gets these.
     Peer(PeerEvent),
+    /// This is the alarm of a cluster node's own disk. `None` ends it.
+    Alarm(Option<DiskAlarm>),
 }
 
 impl Input {

@@ -14,6 +14,7 @@ use rustix::{
 };
 use shardmq_shards::Placement;
 
+use super::disk_activity::{DiskActivity, TrackedFile};
 use crate::{
     catalog::Catalog,
     store::{
@@ -33,8 +34,9 @@ pub struct DataDir {
     format: Option<u32>,
     manifest: Manifest,
     reserve: Reserve,
+    activity: DiskActivity,
     /// The lock is on the folder itself. The kernel releases it however the process ends.
-    _lock: File,
+    lock: File,
 }
 
 impl DataDir {
@@ -105,8 +107,17 @@ impl DataDir {
     }
 
     pub fn free_space(&self) -> io::Result<u64> {
-        let usage = rustix::fs::statvfs(&self.path)?;
+        let usage = self.activity.track(|| rustix::fs::statvfs(&self.path))?;
         Ok(usage.f_bavail.saturating_mul(usage.f_frsize))
+    }
+
+    /// Makes the disk answer, without needing space or a descriptor.
+    pub(super) fn probe(&self) -> io::Result<()> {
+        self.activity.track(|| self.lock.sync_all())
+    }
+
+    pub(super) fn activity(&self) -> DiskActivity {
+        self.activity.clone()
     }
 
     /// Adds where the error is, and what to do about it.
@@ -128,6 +139,11 @@ impl DataDir {
                  that is intact"
             )
         }
+    }
+
+    fn open_with(&self, options: &OpenOptions, path: &str) -> io::Result<Box<dyn DiskFile>> {
+        let file = self.activity.track(|| options.open(self.path.join(path)))?;
+        Ok(Box::new(TrackedFile { file, activity: self.activity() }))
     }
 
     fn is_new(&self) -> bool {
@@ -160,7 +176,8 @@ impl DataDir {
                     format: None,
                     manifest: Manifest::default(),
                     reserve: Reserve::default(),
-                    _lock: lock,
+                    activity: DiskActivity::default(),
+                    lock,
                 };
                 folder.format = folder.check_format()?;
                 if folder.format >= Some(FIRST_FORMAT_WITH_MANIFEST) {
@@ -226,21 +243,20 @@ fn create_private_folder(path: &Path) -> io::Result<()> {
 
 impl Disk for DataDir {
     fn create(&self, path: &str) -> io::Result<Box<dyn DiskFile>> {
-        let mut options = OpenOptions::new();
-        Ok(Box::new(options.write(true).create(true).truncate(true).mode(0o600).open(self.path.join(path))?))
+        self.open_with(OpenOptions::new().write(true).create(true).truncate(true).mode(0o600), path)
     }
 
     fn open(&self, path: &str) -> io::Result<Box<dyn DiskFile>> {
-        Ok(Box::new(OpenOptions::new().read(true).write(true).open(self.path.join(path))?))
+        self.open_with(OpenOptions::new().read(true).write(true), path)
     }
 
     fn open_to_read(&self, path: &str) -> io::Result<Box<dyn DiskFile>> {
-        Ok(Box::new(File::open(self.path.join(path))?))
+        self.open_with(OpenOptions::new().read(true), path)
     }
 
     fn list(&self, folder: &str) -> io::Result<Vec<String>> {
         let mut paths = Vec::new();
-        let entries = match fs::read_dir(self.path.join(folder)) {
+        let entries = match self.activity.track(|| fs::read_dir(self.path.join(folder))) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(paths),
             entries => entries?,
         };
@@ -252,22 +268,22 @@ impl Disk for DataDir {
     }
 
     fn rename(&self, from: &str, to: &str) -> io::Result<()> {
-        fs::rename(self.path.join(from), self.path.join(to))
+        self.activity.track(|| fs::rename(self.path.join(from), self.path.join(to)))
     }
 
     fn link(&self, existing: &str, new: &str) -> io::Result<()> {
-        fs::hard_link(self.path.join(existing), self.path.join(new))
+        self.activity.track(|| fs::hard_link(self.path.join(existing), self.path.join(new)))
     }
 
     fn remove(&self, path: &str) -> io::Result<()> {
-        match fs::remove_file(self.path.join(path)) {
+        match self.activity.track(|| fs::remove_file(self.path.join(path))) {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
             removed => removed,
         }
     }
 
     fn sync_folder(&self, folder: &str) -> io::Result<()> {
-        File::open(self.path.join(folder))?.sync_all()
+        self.activity.track(|| File::open(self.path.join(folder))?.sync_all())
     }
 
     fn manifest(&self) -> &Manifest {

@@ -1,8 +1,11 @@
-//! Blocks publishers while the disk is nearly full or failing, and unblocks them when it recovers.
+//! Raises the disk alarm while the disk is nearly full, failing or hung, and clears it when the disk recovers.
+//!
+//! The thread that decides never touches the disk. Other threads measure the free space and probe the disk for it.
 
 use std::{
+    convert::Infallible,
     io,
-    sync::Arc,
+    sync::{Arc, Mutex, PoisonError},
     thread::{self, JoinHandle},
     time::{Duration, Instant},
 };
@@ -10,15 +13,25 @@ use std::{
 use flume::RecvTimeoutError;
 use shardmq_shards::Mesh;
 
-use super::{DataDir, ShardInput};
-use crate::store::{Disk, SpaceGauge, StoreError};
+use super::{DataDir, ShardInput, catalog_writer::Input, disk_activity::HangDetector};
+use crate::{
+    model::DiskAlarm,
+    store::{Disk, SpaceGauge, StoreError},
+};
 
-const LOW_SPACE: &str = "low on disk";
-const FAILING: &str = "the disk is failing";
 /// Failed work is retried sooner than this, so a lasting failure keeps the alarm on.
 const FAILURE_MEMORY: Duration = Duration::from_millis(2500);
 /// Free space is checked often enough for a disk that fills at this many bytes a second.
 const FILL_RATE_MAX: f64 = 2e9;
+/// Space is very low below half of the minimum, or below this if that is less.
+const VERY_LOW_SPACE_MAX: u64 = 1 << 30;
+const SAMPLE_PERIOD: Duration = Duration::from_millis(250);
+/// An operation hangs once it has taken this many sample periods.
+const HANG_PERIODS: usize = 10;
+/// A node syncs its folder this often, so that it notices a hang while it is idle too.
+const PROBE_PERIOD: Duration = Duration::from_millis(500);
+/// The next probe is found to hang sooner than this, so a disk that stays that slow keeps the alarm on.
+const HANG_MEMORY: Duration = Duration::from_secs(4);
 
 /// The threads that use the disk report their errors here.
 pub(super) type Failures = flume::Sender<StoreError>;
@@ -26,98 +39,193 @@ pub(super) type Failures = flume::Sender<StoreError>;
 pub(super) struct DiskWatch {
     folder: Arc<DataDir>,
     free_min: u64,
-    gauge: SpaceGauge,
     mesh: Mesh<ShardInput>,
-    alarm: Option<&'static str>,
+    /// This is `None` outside a cluster. It is weak, because the controller ends only when it has no senders left.
+    controller: Option<flume::WeakSender<Input>>,
+    findings: Mutex<Findings>,
+}
+
+struct Findings {
+    free: u64,
+    gauge: SpaceGauge,
     last_failure: Option<Instant>,
+    last_hang: Option<Instant>,
+    /// This alarm was announced last.
+    alarm: Option<DiskAlarm>,
 }
 
 impl DiskWatch {
-    pub(super) fn new(folder: Arc<DataDir>, free_min: u64, mesh: Mesh<ShardInput>) -> Self {
+    pub(super) fn new(
+        folder: Arc<DataDir>,
+        free_min: u64,
+        mesh: Mesh<ShardInput>,
+        controller: Option<flume::WeakSender<Input>>,
+    ) -> Self {
         let gauge = SpaceGauge::new(free_min, mesh.shard_count());
-        Self { folder, free_min, gauge, mesh, alarm: None, last_failure: None }
+        let findings = Mutex::new(Findings { free: u64::MAX, gauge, last_failure: None, last_hang: None, alarm: None });
+        Self { folder, free_min, mesh, controller, findings }
     }
 
     /// The thread calls `on_damage` for a fatal error. It ends when every sender is dropped, and returns the first such
     /// error.
     pub(super) fn spawn(
-        mut self,
+        self,
         on_damage: impl Fn() + Send + 'static,
     ) -> io::Result<(Failures, JoinHandle<Option<StoreError>>)> {
-        let (failures, reported) = flume::unbounded::<StoreError>();
+        let watch = Arc::new(self);
+        let (failures, reported) = flume::unbounded();
+        let (running, stopped) = flume::bounded(0);
         // The first check precedes any connection, so that a disk that is already full takes no publish.
-        let mut pause = self.check();
+        let pause = watch.measure_space();
+        let mut helpers = vec![watch.repeat("disk-space", pause, Self::measure_space, stopped.clone())?];
+        if watch.controller.is_some() {
+            helpers.push(watch.repeat("disk-probe", PROBE_PERIOD, Self::probe, stopped)?);
+        }
         let thread = thread::Builder::new().name("disk-watch".into()).spawn(move || {
-            let mut damage = None;
-            loop {
-                match reported.recv_timeout(pause) {
-                    Ok(error) if error.is_fatal() => {
-                        damage.get_or_insert(error);
-                        on_damage();
-                    }
-                    Ok(error) => self.note_failure(&error),
-                    Err(RecvTimeoutError::Timeout) => {}
-                    Err(RecvTimeoutError::Disconnected) => return damage,
-                }
-                pause = self.check();
+            let damage = watch.run(&reported, on_damage);
+            drop(running);
+            for helper in helpers {
+                helper.join().expect("the watch's helpers do not panic");
             }
+            damage
         })?;
         Ok((failures, thread))
     }
 
-    fn note_failure(&mut self, error: &StoreError) {
-        let is_first = self.last_failure.is_none();
-        self.last_failure = Some(Instant::now());
-        if is_first {
-            tracing::error!(%error, "disk operation failed; it is retried, and nothing is confirmed without it");
+    /// Starts a thread that calls `work`, which returns the next pause, until `stopped` has no sender.
+    fn repeat(
+        self: &Arc<Self>,
+        name: &str,
+        mut pause: Duration,
+        work: fn(&Self) -> Duration,
+        stopped: flume::Receiver<Infallible>,
+    ) -> io::Result<JoinHandle<()>> {
+        let watch = self.clone();
+        thread::Builder::new().name(name.into()).spawn(move || {
+            while stopped.recv_timeout(pause) == Err(RecvTimeoutError::Timeout) {
+                pause = work(&watch);
+            }
+        })
+    }
+
+    fn run(&self, reported: &flume::Receiver<StoreError>, on_damage: impl Fn()) -> Option<StoreError> {
+        let mut damage = None;
+        // A standalone broker has no other node to turn to, so it simply waits for its disk.
+        let mut hangs = self.controller.is_some().then(|| HangDetector::new(self.folder.activity(), HANG_PERIODS));
+        let mut sample_at = Instant::now();
+        loop {
+            if let Some(hangs) = hangs.as_mut().filter(|_| sample_at <= Instant::now()) {
+                sample_at = Instant::now() + SAMPLE_PERIOD;
+                let last_hang = hangs.sample().then(Instant::now);
+                self.update(|findings| findings.last_hang = last_hang.or(findings.last_hang));
+            }
+            let report = match hangs {
+                Some(_) => reported.recv_deadline(sample_at),
+                None => reported.recv().map_err(RecvTimeoutError::from),
+            };
+            match report {
+                Ok(error) if error.is_fatal() => {
+                    damage.get_or_insert(error);
+                    on_damage();
+                }
+                Ok(error) => self.note_failure(&error),
+                Err(RecvTimeoutError::Timeout) => {}
+                Err(RecvTimeoutError::Disconnected) => return damage,
+            }
         }
     }
 
-    fn free_space(&mut self) -> u64 {
+    fn free_space(&self) -> u64 {
         self.folder.free_space().unwrap_or_else(|error| {
-            self.note_failure(&StoreError::Io { path: self.folder.path().display().to_string(), error });
+            self.note_own_failure(error);
             u64::MAX
         })
     }
 
-    /// Gives the reserve what it lacks, and tells the shards what they may use of the rest. Returns the free bytes.
-    fn check_space(&mut self) -> u64 {
-        let folder = self.folder.clone();
-        let reserve = folder.reserve();
+    /// Gives the reserve what it lacks, and tells the shards what they may use of the rest. Returns the time until the
+    /// next measurement.
+    fn measure_space(&self) -> Duration {
+        let reserve = self.folder.reserve();
         if !reserve.is_whole()
             && self.free_space() >= reserve.size().spare_size
-            && let Err(error) = reserve.fill(&*folder)
+            && let Err(error) = reserve.fill(&*self.folder)
             && !error.is_disk_full()
         {
             self.note_failure(&error);
         }
         let free = self.free_space();
-        if let Some(space) = self.gauge.update(free, reserve) {
-            for shard in 0..self.mesh.shard_count() {
-                self.mesh.send(shard, ShardInput::DiskSpace(space));
+        let alarm = self.update(|findings| {
+            findings.free = free;
+            if let Some(space) = findings.gauge.update(free, reserve) {
+                for shard in 0..self.mesh.shard_count() {
+                    self.mesh.send(shard, ShardInput::DiskSpace(space));
+                }
             }
+        });
+        match alarm {
+            Some(_) => SAMPLE_PERIOD,
+            None => Duration::from_secs_f64(((free - self.free_min) as f64 / FILL_RATE_MAX).clamp(0.02, 1.0)),
         }
-        free
     }
 
-    /// Updates the alarm, and returns the time until the next check.
-    fn check(&mut self) -> Duration {
-        self.last_failure.take_if(|failure| failure.elapsed() > FAILURE_MEMORY);
-        let free = self.check_space();
-        let alarm = if self.gauge.is_low() { Some(LOW_SPACE) } else { self.last_failure.map(|_| FAILING) };
-        if alarm != self.alarm {
-            self.alarm = alarm;
-            match alarm {
-                Some(reason) => tracing::warn!(reason, free, disk_free_min = self.free_min, "blocking publishers"),
-                None => tracing::info!(free, "unblocking publishers"),
+    fn probe(&self) -> Duration {
+        if let Err(error) = self.folder.probe() {
+            self.note_own_failure(error);
+        }
+        PROBE_PERIOD
+    }
+
+    fn note_own_failure(&self, error: io::Error) {
+        self.note_failure(&StoreError::Io { path: self.folder.path().display().to_string(), error });
+    }
+
+    fn note_failure(&self, error: &StoreError) {
+        self.update(|findings| {
+            let earlier = findings.last_failure.replace(Instant::now());
+            if earlier.is_none() {
+                tracing::error!(%error, "disk operation failed; it is retried, and nothing is confirmed without it");
             }
+        });
+    }
+
+    /// Announces the alarm if it has changed, and returns it.
+    fn update(&self, change: impl FnOnce(&mut Findings)) -> Option<DiskAlarm> {
+        let mut findings = self.findings.lock().unwrap_or_else(PoisonError::into_inner);
+        findings.last_failure.take_if(|failure| failure.elapsed() > FAILURE_MEMORY);
+        findings.last_hang.take_if(|hang| hang.elapsed() > HANG_MEMORY);
+        change(&mut findings);
+        let (alarm, free) = (findings.diagnose(self.free_min), findings.free);
+        let earlier = std::mem::replace(&mut findings.alarm, alarm);
+        if alarm != earlier {
             for shard in 0..self.mesh.shard_count() {
                 self.mesh.send(shard, ShardInput::Alarm(alarm));
             }
+            if let Some(controller) = self.controller.as_ref().and_then(flume::WeakSender::upgrade) {
+                // A controller that has ended needs no alarm.
+                let _ = controller.send(Input::Alarm(alarm));
+            }
         }
-        match alarm {
-            Some(_) => Duration::from_millis(250),
-            None => Duration::from_secs_f64(((free - self.free_min) as f64 / FILL_RATE_MAX).clamp(0.02, 1.0)),
+        // The log may be on the disk that hangs, so it comes last.
+        match alarm.map(DiskAlarm::reason) {
+            reason if reason == earlier.map(DiskAlarm::reason) => {}
+            Some(reason) => tracing::warn!(reason, free, disk_free_min = self.free_min, "blocking publishers"),
+            None => tracing::info!(free, "unblocking publishers"),
+        }
+        alarm
+    }
+}
+
+impl Findings {
+    fn diagnose(&self, free_min: u64) -> Option<DiskAlarm> {
+        let is_low = self.gauge.is_low();
+        if self.last_hang.is_some() {
+            Some(DiskAlarm::Hung)
+        } else if self.last_failure.is_some() {
+            Some(if is_low { DiskAlarm::OutOfSpace } else { DiskAlarm::Failing })
+        } else if self.free < VERY_LOW_SPACE_MAX.min(free_min / 2) {
+            Some(DiskAlarm::VeryLowSpace)
+        } else {
+            is_low.then_some(DiskAlarm::LowSpace)
         }
     }
 }

@@ -9,6 +9,7 @@ mod cluster;
 mod config;
 mod cpu_sampler;
 mod data_dir;
+mod disk_activity;
 mod disk_threads;
 mod disk_watch;
 mod fair_queue;
@@ -68,6 +69,7 @@ use crate::{
     catalog::{Catalog, Change},
     controller::Controller,
     mail::{Batch, Outbox, PeerEvent},
+    model::DiskAlarm,
     protocol::amqp091::{Context, LoginBudget, Pools, SocketAddresses},
     store::{
         self, CLUSTER, CatalogFile, Disk, DiskSpace, InheritedJournals, JournalSeries, Limits, QueueMetadata, Report,
@@ -98,8 +100,8 @@ enum ShardInput {
     Batch(Box<Batch>),
     Report(Report),
     Peer(PeerEvent),
-    /// This says why publishers must wait. `None` ends the alarm.
-    Alarm(Option<&'static str>),
+    /// `None` ends the alarm.
+    Alarm(Option<DiskAlarm>),
     DiskSpace(DiskSpace),
     ShardTask(ShardTask),
     Connection(TcpStream, Admitted, Box<SocketAddresses>, Option<Arc<ServerConfig>>),
@@ -140,11 +142,12 @@ impl Server {
         };
 
         let (mesh, inboxes, operator_mail) = Mesh::with_extra_receiver(shard_count);
+        let (catalog_requests, inputs) = flume::unbounded();
+        let controller = config.cluster.is_some().then(|| catalog_requests.downgrade());
         let (failures, disk_watch) =
-            DiskWatch::new(folder.clone(), config.disk_free_min, mesh.clone()).spawn(on_failure.clone())?;
+            DiskWatch::new(folder.clone(), config.disk_free_min, mesh.clone(), controller).spawn(on_failure.clone())?;
         let published = Arc::new(ArcSwap::from_pointee(catalog));
         let clock = Clock::start();
-        let (catalog_requests, inputs) = flume::unbounded();
         let (network, packets) = flume::unbounded();
         let catalog_leader = Arc::default();
         let has_data = matches!(&backend, CatalogBackend::Controller(it) if it.0.has_data);

@@ -9,14 +9,15 @@ use super::{ApiError, ApiResult, Call, auth::Role, call::found};
 use crate::{
     admin::json::joined,
     catalog::{MemberState, NO_LEASE, Vhost},
-    model::parse_duration,
+    model::{DiskAlarm, parse_duration},
 };
 
 const ANSWER_TIME_MAX: Duration = Duration::from_secs(5);
+const NO_ANSWER: &str = "a shard does not answer";
 
 pub(super) async fn shards_answer(call: Call) -> ApiResult {
     let answered = tokio::time::timeout(ANSWER_TIME_MAX, call.operator.shard_reports()).await;
-    health_response(answered.is_err().then_some("a shard does not answer"), json!({}))
+    health_response(answered.is_err().then_some(NO_ANSWER), json!({}))
 }
 
 pub(super) async fn aliveness(call: Call) -> ApiResult {
@@ -45,8 +46,19 @@ pub(super) async fn ready(call: Call) -> ApiResult {
     let cut_off = is_cut_off.then_some("this node is cut off from the majority of its cluster");
     let no_lease = (!call.operator.has_lease(&call.catalog)).then_some(NO_LEASE);
     match why_out_of_service(&call).or(cut_off).or(no_lease) {
-        None => has_room(call).await,
+        None => has_healthy_disk(call).await,
         failure => health_response(failure, json!({})),
+    }
+}
+
+/// A node with an alarm stays ready while there is no better one, because its consumers are what frees space.
+async fn has_healthy_disk(call: Call) -> ApiResult {
+    let Ok(health) = tokio::time::timeout(ANSWER_TIME_MAX, call.operator.health()).await else {
+        return health_response(Some(NO_ANSWER), json!({}));
+    };
+    match health.own_alarm().filter(|alarm| *alarm == DiskAlarm::Hung || health.has_healthy_node()) {
+        None => has_room(call).await,
+        Some(alarm) => health_response(Some(alarm.reason()), json!({})),
     }
 }
 
@@ -58,13 +70,13 @@ pub(super) async fn has_room(call: Call) -> ApiResult {
 }
 
 pub(super) async fn alarms(call: Call) -> ApiResult {
-    let Some(alarm) = call.operator.alarm().await else { return health_response(None, json!({})) };
-    let nodes = call.operator.node_reports().await.into_iter().filter(|(_, report)| report.has_alarm);
-    health_response(Some(alarm), disk_alarms(nodes.map(|(node, _)| call.operator.name_of(node))))
+    let health = call.operator.health().await;
+    let nodes = health.alarms().map(|(node, _)| call.operator.name_of(node));
+    health_response(health.reason(), if health.has_any_alarm() { disk_alarms(nodes) } else { json!({}) })
 }
 
 pub(super) async fn local_alarms(call: Call) -> ApiResult {
-    let alarm = call.operator.own_alarm().await;
+    let alarm = call.operator.health().await.own_alarm().map(DiskAlarm::reason);
     health_response(alarm, alarm.map(|_| disk_alarms([call.operator.own_name()])).unwrap_or_default())
 }
 

@@ -81,7 +81,7 @@ pub(super) async fn publish(mut call: Call) -> ApiResult {
         Err(error) if error.kind() == ErrorKind::AccessRefused => return Err(ApiError::bad_request(error.detail())),
         result => result?,
     };
-    call.operator.check_no_alarm().await?;
+    call.operator.check_no_alarm(&queues).await?;
 
     let now = call.operator.handles.now();
     let publishes = Publishes { exchange: routed.exchange_id(), count: 1, routes: queues.len() as u64 };

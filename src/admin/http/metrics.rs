@@ -49,7 +49,7 @@ pub(super) async fn scrape(call: Call) -> ApiResult {
     let queues = operator.own_queues(call.catalog.vhosts().flat_map(Vhost::queues).collect()).await;
     let (connections, totals, shards) =
         (operator.own_connections().await, operator.own_totals().await, operator.shard_reports().await);
-    let (is_blocked, replicas) = (operator.own_alarm().await.is_some(), operator.own_replicas().await);
+    let (is_blocked, replicas) = (operator.health().await.own_alarm().is_some(), operator.own_replicas().await);
     let drops = operator.own_drops().await;
     let page = off_thread(move || {
         let mut page = Page::default();

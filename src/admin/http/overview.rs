@@ -46,7 +46,7 @@ pub(super) async fn show(call: Call) -> ApiResult {
         "is_op_policy_updating_enabled": true,
         "enable_queue_totals": false,
         "statistics_db_event_queue": 0,
-        "alarms": Vec::from_iter(operator.alarm().await),
+        "alarms": Vec::from_iter(operator.health().await.reason()),
         "message_stats": joined(message_stats, figures::levels([("disk_reads", 0), ("disk_writes", 0)])),
         "churn_rates": churn(&call, &totals.churn),
         "queue_totals": figures::depths(&queues),

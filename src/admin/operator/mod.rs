@@ -27,8 +27,9 @@ use crate::{
     broker::{OnOtherShard, Shard},
     catalog::{Catalog, Command},
     mail::{Batch, Credentials, Outbox, Peers},
-    model::{BootTime, ConnectionId, Error, ErrorKind, NodeId, ShardId, Timestamp},
+    model::{BootTime, ConnectionId, Error, ErrorKind, NodeId, QueueAddress, ShardId, Timestamp},
     protocol::amqp091::Traffic,
+    replication::ClusterHealth,
 };
 
 /// Runs on a shard's thread, between its other work.
@@ -105,18 +106,14 @@ impl Operator {
         }
     }
 
-    /// Gives the reason for which publishers are blocked, if they are.
-    pub(super) async fn alarm(&self) -> Option<&'static str> {
-        self.run_on_shard(0, |shard| shard.alarm()).await
+    /// Gives the disk alarms of this node and of those that it reaches.
+    pub(super) async fn health(&self) -> ClusterHealth {
+        self.run_on_shard(0, |shard| shard.health().clone()).await
     }
 
-    /// Like [`alarm`](Self::alarm), but leaves out the alarms of other nodes, which block this node's publishers too.
-    pub(super) async fn own_alarm(&self) -> Option<&'static str> {
-        self.run_on_shard(0, |shard| shard.own_alarm()).await
-    }
-
-    pub(super) async fn check_no_alarm(&self) -> Result<(), Error> {
-        match self.alarm().await {
+    /// Fails if an alarm blocks publishes to any of these queues.
+    pub(super) async fn check_no_alarm(&self, queues: &[QueueAddress]) -> Result<(), Error> {
+        match self.health().await.blocks(queues, &self.handles.catalog()) {
             Some(reason) => Err(ErrorKind::Unavailable.because(format_args!("publishers are blocked: {reason}"))),
             None => Ok(()),
         }

@@ -24,6 +24,12 @@ pub enum Destination {
     WhereItDied,
 }
 
+impl Destination {
+    fn queue(&self) -> Option<QueueAddress> {
+        if let Self::Queue(target) = self { Some(target.address) } else { None }
+    }
+}
+
 #[derive(Default)]
 pub struct Moved {
     pub moved: u64,
@@ -102,7 +108,7 @@ impl LocalClient {
         count_max: u64,
         is_abandoned: impl Fn() -> bool,
     ) -> Result<Moved, Error> {
-        self.operator.check_no_alarm().await?;
+        self.operator.check_no_alarm(destination.queue().as_slice()).await?;
         let (_, available) = self.browse(source, subset, 0, 0).await?;
         let mut mover = Mover {
             client: self,
@@ -139,16 +145,21 @@ impl LocalClient {
 impl Mover<'_> {
     /// Gives the number of messages that it has moved or left.
     async fn move_batch(&mut self, count: u32) -> Result<u64, Error> {
-        self.client.operator.check_no_alarm().await?;
+        self.client.operator.check_no_alarm(self.destination.queue().as_slice()).await?;
         // Without a lease, the target may be a queue that the other nodes have deleted.
         self.client.operator.leased_catalog().await?;
         let call = if self.subset == Subset::Parked { QueueCall::TakeParked(count) } else { QueueCall::Take(count) };
         let (batch, _) = self.client.fetch(self.source, call).await?;
-        let catalog = self.client.operator.handles.catalog();
+        let (catalog, health) = (self.client.operator.handles.catalog(), self.client.operator.health().await);
         let mut targets = HashMap::new();
         let mut sent = Vec::new();
         for Found { message, position, .. } in &batch {
             match self.readdress(message.view(), &catalog) {
+                Ok((target, _)) if let Some(alarm) = health.blocks(&[target.address], &catalog) => {
+                    let reason = format!("publishes to {} are blocked: {alarm}", target.spec.resource());
+                    self.closed.insert(target.address, reason.clone());
+                    self.leave(*position, reason);
+                }
                 Ok((target, parts)) => {
                     let number = self.client.publish(&parts, &[target.address], ConfirmMode::WithoutDisplacing);
                     sent.push((number, *position, target.address));

@@ -137,7 +137,7 @@ impl Operator {
             usage: self.handles.usage(),
             churn: self.own_totals().await.churn,
             syncs: self.shards().map(|shard| self.handles.sync_times(shard).count()).sum(),
-            has_alarm: self.own_alarm().await.is_some(),
+            has_alarm: self.health().await.own_alarm().is_some(),
         }
     }
 

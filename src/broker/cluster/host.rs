@@ -4,7 +4,8 @@
 use std::{collections::BTreeSet, mem};
 
 use super::{
-    peer_message::{NodeStatuses, PeerMessage, PeerSender, ToHost, ToProxy},
+    node_statuses::NodeStatuses,
+    peer_message::{PeerMessage, PeerSender, ToHost, ToProxy},
     proxy_session::{OpenRequest, SessionKey},
     proxy_sessions::ProxySessions,
     replica::{Deferred, DeferredWork},

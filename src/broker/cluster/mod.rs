@@ -7,6 +7,7 @@
 mod early_messages;
 mod host;
 mod intake;
+mod node_statuses;
 mod pacing;
 mod peer_message;
 mod producer_state;
@@ -20,6 +21,7 @@ mod replica;
 mod replica_report;
 mod replicas;
 mod snapshot_transfer;
+mod unhealthy_followers;
 mod usage_reports;
 
 use std::{collections::BTreeSet, mem};
@@ -27,7 +29,8 @@ use std::{collections::BTreeSet, mem};
 use self::{
     early_messages::EarlyMessages,
     host::Host,
-    peer_message::{NodeStatus, NodeStatuses, PeerMessage, PeerSender},
+    node_statuses::NodeStatuses,
+    peer_message::{PeerMessage, PeerSender},
     proxies::Proxies,
     proxy_session::OpenRequest,
     replicas::cluster_of,
@@ -37,9 +40,9 @@ pub use self::{producer_state::replay_wal, replica_report::ReplicaReport};
 use super::turn::Turn;
 use crate::{
     catalog::{Catalog, QuorumStatus},
-    mail::{Batch, PeerEvent, Peers, Port, Request},
-    model::{NodeId, QueueAddress, ShardId, Timestamp},
-    replication::Replay,
+    mail::{Batch, PeerEvent, Peers, Request},
+    model::{DiskAlarm, NodeId, QueueAddress, ShardId, Timestamp},
+    replication::{ClusterHealth, Replay},
     store::{Store, StoreError},
 };
 
@@ -54,7 +57,6 @@ pub(super) struct Clustered {
     early_messages: EarlyMessages,
     next_queue_id: u64,
     membership_revision: Option<u64>,
-    /// This covers the own node and every node that it has a link with.
     statuses: NodeStatuses,
     usage: UsageReports,
 }
@@ -74,7 +76,7 @@ impl Clustered {
             early_messages: EarlyMessages::default(),
             next_queue_id: 0,
             membership_revision: None,
-            statuses: NodeStatuses::new(),
+            statuses: NodeStatuses::new(shard, catalog),
             usage: UsageReports::new(shard, catalog),
         }
     }
@@ -111,13 +113,15 @@ impl Clustered {
         Some(ReplicaReport::new(self.host.replicas.get(address.id())?, &self.sender.peers))
     }
 
-    pub(super) fn has_alarm(&self) -> bool {
-        self.statuses.values().any(|status| status.has_alarm)
+    /// Returns the nodes' health if it may have changed since the last call.
+    pub(super) fn take_changed_health(&mut self) -> Option<&ClusterHealth> {
+        self.statuses.take_changed_health()
     }
 
     /// Sets or clears the alarm of this node's own disk.
-    pub(super) fn set_alarm(&mut self, is_on: bool) {
-        self.update_status(|own| own.has_alarm = is_on);
+    pub(super) fn set_alarm(&mut self, alarm: Option<DiskAlarm>, now: Timestamp) {
+        self.statuses.set_own_alarm(alarm, &mut self.sender.peers, now);
+        self.host.replicas.mark_all_dirty();
     }
 
     /// Handles the requests that are not for this shard's own queues, and removes them from the batch.
@@ -141,13 +145,13 @@ impl Clustered {
             PeerEvent::Up(link) => {
                 let node = link.replica.node();
                 self.sender.peers.add(link, turn.context.now);
-                self.send_status(node);
+                self.statuses.link_up(link, &mut self.sender.peers);
                 self.usage.link_up(&link, turn.context.catalog, &mut self.sender.peers);
                 self.host.replicas.link_changed(node);
             }
             PeerEvent::Down(node) => {
                 self.sender.peers.remove(node);
-                self.statuses.remove(&node);
+                self.statuses.link_down(node, &mut self.sender.peers);
                 self.usage.link_down(node);
                 self.early_messages.forget(node);
                 self.proxies.node_down(node, &mut turn.context);
@@ -164,6 +168,10 @@ impl Clustered {
         self.follow_catalog(turn);
         self.usage.send_changes(turn.context.catalog, &mut self.sender.peers, turn.context.outbox);
         self.host.review_deletions(turn);
+        let has_health_settled = self.statuses.health.settle(turn.context.now);
+        if has_health_settled {
+            self.host.replicas.mark_all_dirty();
+        }
         for _ in 0..ROUNDS_MAX {
             self.host.sessions.run(turn);
             for message in mem::take(&mut self.sender.to_self) {
@@ -182,7 +190,7 @@ impl Clustered {
         if !self.sender.to_self.is_empty() || !store.proposals.is_empty() || self.usage.is_due() {
             return Some(Timestamp::default());
         }
-        self.host.deadline().into_iter().chain(self.proxies.deadline()).min()
+        self.host.deadline().into_iter().chain(self.proxies.deadline()).chain(self.statuses.health.deadline()).min()
     }
 
     fn handle_message(&mut self, from: NodeId, message: PeerMessage, turn: &mut Turn<'_>) {
@@ -218,10 +226,20 @@ impl Clustered {
                 }
             }
             PeerMessage::Status(status) => {
-                self.statuses.insert(from, status);
                 // That node may now be able to accept a leadership transfer.
-                self.host.replicas.mark_all_dirty();
+                let is_news = self.statuses.receive_status(from, status, &self.sender.peers, turn.context.now);
+                if is_news {
+                    self.host.replicas.mark_all_dirty();
+                }
             }
+            PeerMessage::Health(report) => {
+                let is_news = self.statuses.receive_health(from, report, turn.context.now);
+                if is_news {
+                    self.host.replicas.mark_all_dirty();
+                }
+            }
+            PeerMessage::Settled { to, .. } if to != self.sender.own => {}
+            PeerMessage::Settled { queue, positions, .. } => self.host.replicas.receive_settled(queue, positions, turn),
             PeerMessage::Usage(counts) => self.usage.receive(from, counts),
         }
     }
@@ -239,7 +257,7 @@ impl Clustered {
         if has_quorum_changed {
             turn.table.set_quorum_status(cluster.quorum_status(), catalog, turn.context.now);
             turn.table.dispatch(&mut turn.context);
-            self.update_status(|own| own.is_in_quorum = cluster.quorum_status() == QuorumStatus::InQuorum);
+            self.statuses.set_own_quorum(cluster.quorum_status() == QuorumStatus::InQuorum, &mut self.sender.peers);
         }
         let revision = Some(cluster.membership.revision);
         if self.membership_revision != revision || has_quorum_changed {
@@ -256,26 +274,6 @@ impl Clustered {
             for (from, message) in self.early_messages.take() {
                 self.handle_message(from, message, turn);
             }
-        }
-    }
-
-    fn update_status(&mut self, change: impl FnOnce(&mut NodeStatus)) {
-        change(self.statuses.entry(self.sender.own.node()).or_default());
-        let nodes: Vec<_> = self.sender.peers.links().map(|link| link.replica.node()).collect();
-        for node in nodes {
-            self.send_status(node);
-        }
-    }
-
-    /// Shard 0 sends this node's status to every shard of the peer.
-    fn send_status(&mut self, node: NodeId) {
-        if self.shard != 0 {
-            return;
-        }
-        let Some(shard_count) = self.sender.peers.link(node).map(|link| link.shard_count) else { return };
-        let message = PeerMessage::Status(self.statuses.get(&self.sender.own.node()).copied().unwrap_or_default());
-        for shard in 0..shard_count {
-            self.sender.peers.send(node, Port::Shard(shard), false, &message);
         }
     }
 }

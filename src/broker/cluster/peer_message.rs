@@ -2,7 +2,7 @@
 //!
 //! They are encoded by position, so a change to the variants or fields needs a new protocol version.
 
-use std::{collections::BTreeMap, ops::Range};
+use std::ops::Range;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
@@ -11,7 +11,7 @@ use crate::{
     catalog::{LimitKey, shard_for},
     mail::{Outcome, Peers, Port, QueueCall, Reply, Span},
     model::{ConsumerId, FeatureLevel, Message, NodeId, ReplicaId, Timestamp},
-    replication,
+    replication::{self, HealthReport},
     store::LastSequence,
 };
 
@@ -55,6 +55,14 @@ pub(super) enum PeerMessage {
     Status(NodeStatus),
     /// The node holds this many permits under each limit. This needs [`FeatureLevel::SAFE_DEFAULTS`].
     Usage(Vec<(LimitKey, u64)>),
+    /// This and the next need [`FeatureLevel::SAFE_DEFAULTS`] too.
+    Health(HealthReport),
+    /// Tells a follower that is left behind which messages it can drop.
+    Settled {
+        queue: u64,
+        to: ReplicaId,
+        positions: Vec<Range<u64>>,
+    },
 }
 
 impl PeerMessage {
@@ -85,6 +93,7 @@ impl PeerMessage {
             // A queue leaves envelopes out of its operations for as long as any member needs that.
             Self::Raft { .. } | Self::Chunk { .. } => {}
             Self::Open { .. } | Self::ChunkStored { .. } | Self::Status(_) | Self::Usage(_) => {}
+            Self::Health(_) | Self::Settled { .. } => {}
         }
         for message in all {
             *message = message.view().without_envelope().into_owned();
@@ -95,13 +104,11 @@ impl PeerMessage {
 /// A node reports this about itself to its peers.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub(super) struct NodeStatus {
-    /// The node's disk alarm is on, so publishers must wait.
+    /// The node's disk is full or failing. A peer that gets [`PeerMessage::Health`] goes by that instead.
     pub(super) has_alarm: bool,
     /// A node that is not in the catalog's quorum leads no queue.
     pub(super) is_in_quorum: bool,
 }
-
-pub(super) type NodeStatuses = BTreeMap<NodeId, NodeStatus>;
 
 #[derive(Serialize, Deserialize)]
 pub(super) enum ToHost {

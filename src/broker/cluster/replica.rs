@@ -5,21 +5,23 @@ use std::{collections::VecDeque, time::Duration};
 use bytes::Bytes;
 
 use super::{
-    peer_message::{NodeStatuses, ToHost, ToProxy},
+    node_statuses::NodeStatuses,
+    peer_message::{ToHost, ToProxy},
     producer_state::{ProducerState, Senders},
     proxy_session::SessionKey,
     snapshot_transfer::SnapshotTransfers,
+    unhealthy_followers::UnhealthyFollowers,
 };
 use crate::{
     catalog::{Cluster, ClusterChange, Command, QueuePlacement, QuorumStatus},
     mail::Peers,
-    model::{NodeId, QueueAddress, ReplicaId, Timestamp},
+    model::{DiskAlarm, NodeId, QueueAddress, ReplicaId, Timestamp},
     queue::{Context, Queue},
-    replication::{ElectionPriority, Progress, RaftGroup, Replay},
+    replication::{ClusterHealth, ElectionPriority, Progress, RaftGroup, Replay},
     store::{Operation, Store},
 };
 
-/// A node that returns leads its queues again only after this long, so that a flapping node does not.
+/// A node that returns or recovers leads its queues again only after this long, so that a flapping node does not.
 const REBALANCE_DELAY: Duration = Duration::from_secs(30);
 const FIRST_ELECTION_STEPS: u32 = 16;
 const TRANSFER_POLL_DELAY: Duration = Duration::from_millis(25);
@@ -32,6 +34,10 @@ pub(super) struct Replica {
     pub(super) group: RaftGroup,
     pub(super) leader_state: Option<LeaderState>,
     pub(super) snapshots: SnapshotTransfers,
+    pub(super) unhealthy: UnhealthyFollowers,
+    /// The leader can commit nothing, because a follower that it needs has no room to catch up. It does not serve, so
+    /// that requests time out as they do without a leader.
+    is_stalled: bool,
     pub(super) scheduled: Option<Timestamp>,
     /// The replica has reported its voters to the catalog, which does not show them yet.
     pub(super) has_reported_voters: bool,
@@ -92,6 +98,8 @@ impl Replica {
             group,
             leader_state: None,
             snapshots: SnapshotTransfers::new(address.id()),
+            unhealthy: UnhealthyFollowers::default(),
+            is_stalled: false,
             scheduled: None,
             has_reported_voters: false,
             producers,
@@ -114,6 +122,19 @@ impl Replica {
         self.leader_state.as_ref().is_some_and(|state| state.term == self.group.term())
             && self.group.is_leader()
             && !self.group.is_transferring()
+            && !self.is_stalled
+    }
+
+    /// Decides what a leader sends to the followers that have a disk alarm.
+    pub(super) fn review_followers(&mut self, health: &ClusterHealth, queue: &Queue, peers: &Peers) {
+        self.unhealthy.review(&mut self.group, health, peers);
+        self.snapshots.hold_for(self.unhealthy.without_room(), queue);
+        self.is_stalled = !self.unhealthy.without_room().is_empty() && {
+            let (own, voters) = (self.group.own(), self.group.voters());
+            let can_commit =
+                |it: &&ReplicaId| **it == own || (peers.reaches(**it) && !self.snapshots.is_held_for(**it));
+            voters.iter().filter(can_commit).count() <= voters.len() / 2
+        };
     }
 
     /// Starts the log, unless this replica may have had one before and lost it. `is_new` says that no earlier
@@ -138,15 +159,20 @@ impl Replica {
         &self,
         placement: &QueuePlacement,
         cluster: &Cluster,
+        health: &ClusterHealth,
         peers: &Peers,
     ) -> ElectionPriority {
         // With a stale catalog, the node could apply old rules or serve a queue that the others have deleted.
         if cluster.quorum_status() != QuorumStatus::InQuorum {
             return ElectionPriority::None;
         }
+        let voters = self.group.voters();
+        if health.must_step_down(cluster.own.node(), &voters) {
+            return ElectionPriority::None;
+        }
         let place = |node| placement.nodes.iter().position(|it| *it == node).unwrap_or(usize::MAX);
-        let rank = |node: NodeId| (!cluster.is_active(node), place(node), node);
-        let rivals = self.group.voters().into_iter().filter(|voter| peers.reaches(*voter));
+        let rank = |node: NodeId| (health.rank(node), !cluster.is_active(node), place(node), node);
+        let rivals = voters.into_iter().filter(|voter| peers.reaches(*voter));
         let ahead = rivals.filter(|rival| rank(rival.node()) < rank(cluster.own.node())).count() as u32;
         // The first election is slower, so that a new queue starts on the node that the catalog chose.
         ElectionPriority::After(if placement.is_bootstrapped { ahead } else { FIRST_ELECTION_STEPS * ahead })
@@ -169,7 +195,10 @@ impl Replica {
             let change = ClusterChange::SetVoters { queue: self.address.id(), voters };
             context.outbox.change_catalog(Command::Cluster(change), None);
         }
-        let starts_serving = self.leader_state.is_none() && placement.is_bootstrapped && !self.group.is_transferring();
+        let starts_serving = self.leader_state.is_none()
+            && placement.is_bootstrapped
+            && !self.group.is_transferring()
+            && !self.is_stalled;
         if starts_serving {
             queue.lead(context.now, context.store);
             self.leader_state = Some(LeaderState {
@@ -201,19 +230,25 @@ impl Replica {
         self.group.reconcile_voters(&wanted, peers);
         let must_leave = !wanted.contains(&own);
         let eligible = wanted.iter().copied().filter(|it| must_leave || cluster.is_active(it.node()));
-        let is_in_quorum = |it: &ReplicaId| statuses.get(&it.node()).is_some_and(|status| status.is_in_quorum);
-        let mut candidates = eligible.filter(|it| *it != own).filter(is_in_quorum);
-        let Some(transferee) = candidates.find(|it| self.group.can_transfer_to(*it, peers)) else {
+        let health = &statuses.health;
+        let must_move = must_leave || !cluster.is_active(own.node());
+        let is_fit = |node| if must_move { health.can_write(node) } else { health.alarm_of(node).is_none() };
+        let candidates = eligible.filter(|it| *it != own && statuses.is_in_quorum(it.node()) && is_fit(it.node()));
+        let candidates = candidates.filter(|it| self.group.can_transfer_to(*it, peers));
+        let Some(transferee) = candidates.min_by_key(|it| health.rank(it.node())) else {
             return Transfer::NotYet(None);
         };
-        let due = if must_leave || !cluster.is_active(own.node()) {
+        // A leader whose disk takes no writes steps down instead, once the others are known to do without it.
+        let is_low_on_space = health.own_alarm().is_some_and(DiskAlarm::allows_writes);
+        let fit_since = peers.linked_since(transferee.node()).max(health.healthy_since(transferee.node()));
+        let due = if must_move || is_low_on_space {
             self.last_transfer + TRANSFER_RETRY_DELAY
-        } else if let Some(since) = peers.linked_since(transferee.node()).filter(|_| transferee == wanted[0]) {
+        } else if let Some(since) = fit_since.filter(|_| transferee == wanted[0]) {
             since.max(self.last_transfer) + REBALANCE_DELAY
         } else {
             return Transfer::NotYet(None);
         };
-        if due > now || !gate.has_room || awaits_clients {
+        if due > now || !(gate.has_room || is_low_on_space) || awaits_clients {
             return Transfer::NotYet(Some(due.max(now + TRANSFER_POLL_DELAY)));
         }
         Transfer::To(transferee)

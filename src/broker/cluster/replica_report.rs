@@ -24,7 +24,7 @@ pub struct ReplicaReport {
 pub struct MemberReport {
     pub replica: ReplicaId,
     pub is_voter: bool,
-    /// The member is reachable, and has a log to vote with.
+    /// The member is reachable, has a log to vote with, and is not left behind because of its disk.
     pub is_online: bool,
     /// The member is this many log entries behind.
     pub lag: u64,
@@ -35,7 +35,7 @@ impl ReplicaReport {
         let members = group.members().into_iter().filter(|_| group.is_leader()).map(|replica| MemberReport {
             replica,
             is_voter: group.voters().contains(&replica),
-            is_online: replica == group.own() || (peers.reaches(replica) && group.has_log(replica)),
+            is_online: replica == group.own() || (group.replicates_to(replica, peers) && group.has_log(replica)),
             lag: group.lag_of(replica),
         });
         Self {

@@ -1,12 +1,13 @@
 //! A shard's replicas, which of them need attention, and the limits that they share.
 
-use std::{collections::BTreeSet, mem, time::Duration};
+use std::{collections::BTreeSet, mem, ops::Range, time::Duration};
 
 use bytes::Bytes;
 
 use super::{
     intake::{Intake, is_paging_behind},
-    peer_message::{NodeStatuses, PeerMessage, PeerSender},
+    node_statuses::NodeStatuses,
+    peer_message::{PeerMessage, PeerSender},
     producer_state::ProducerState,
     replica::{Replica, Transfer, TransferGate},
     snapshot_transfer::ChunkWindows,
@@ -15,7 +16,7 @@ use crate::{
     broker::{deadlines::Deadlines, turn::Turn},
     catalog::{Catalog, Cluster, QueuePlacement},
     mail::{ByteCounts, Peers},
-    model::{IdMap, NodeId, QueueAddress, ReplicaId, Timestamp},
+    model::{FeatureLevel, IdMap, NodeId, QueueAddress, ReplicaId, Timestamp},
     replication::{AppendWindows, BadMessage, Message, Replay},
     store::{Limits, Store, StoreError},
 };
@@ -194,6 +195,15 @@ impl Replicas {
         Some(queue)
     }
 
+    /// Settlements are committed facts, so it does not matter whether the sender still leads.
+    pub(super) fn receive_settled(&mut self, queue: u64, positions: Vec<Range<u64>>, turn: &mut Turn<'_>) {
+        if let Some(replica) = self.all.get(&queue).filter(|it| !it.group.is_leader() && it.leader_state.is_none())
+            && let Some(stored) = turn.table.stored(replica.address)
+        {
+            stored.drop_settled(positions, turn.context.now, turn.context.store);
+        }
+    }
+
     /// Returns the queues whose replicas are marked, are due, or have operations to propose.
     pub(super) fn take_dirty(&mut self, store: &mut Store, now: Timestamp) -> BTreeSet<u64> {
         while let Some(queue) = self.deadlines.take_due(now) {
@@ -245,7 +255,11 @@ impl Replicas {
         let replica = self.all.get_mut(&queue)?;
         // This comes first, so that no other entry takes the index that deferred work waits for.
         replica.propose(turn.context.store);
-        replica.group.watch(replica.election_priority(placement, cluster, peers), peers, now);
+        replica.group.watch(replica.election_priority(placement, cluster, &statuses.health, peers), peers, now);
+        // Below this level an alarm blocks all publishers instead.
+        if cluster.feature_level >= FeatureLevel::SAFE_DEFAULTS {
+            replica.review_followers(&statuses.health, turn.table.stored(replica.address)?, peers);
+        }
         let gate = TransferGate { has_room: self.transferring.len() < TRANSFERS_MAX, has_own_clients };
         match replica.reconcile(placement, cluster, peers, statuses, gate, now) {
             Transfer::NotYet(due) => self.deadlines.schedule(queue, &mut replica.scheduled, due),
@@ -296,6 +310,9 @@ impl Replicas {
             let snapshot = replica.group.snapshot_for(to, replica.producers.encode());
             replica.snapshots.begin(snapshot, replica.group.term(), key, stored, sender, turn.context.now);
         }
+        let settlements_due =
+            replica.unhealthy.send_settlements(&replica.group, (queue, key), stored, sender, turn.context.now);
+        replica.snapshots.hold_for(replica.unhealthy.without_room(), stored);
         let snapshots_due =
             replica.snapshots.poll(&mut replica.group, key, &mut self.chunk_windows, stored, sender, &mut turn.context);
 
@@ -308,7 +325,7 @@ impl Replicas {
             self.syncing.insert(queue);
         }
         let paging_due = replica.snapshots.has_synced_chunk(self.synced).then(|| turn.context.now + PAGING_POLL_DELAY);
-        let due = [replica.group.deadline(), snapshots_due, paging_due].into_iter().flatten().min();
+        let due = [replica.group.deadline(), snapshots_due, settlements_due, paging_due].into_iter().flatten().min();
         self.deadlines.schedule(queue, &mut replica.scheduled, due);
         Some(())
     }

@@ -51,6 +51,8 @@ struct SnapshotTransfer {
     /// The window has room set aside for the next chunk, whose messages may have to be loaded first.
     has_turn: bool,
     progress_at: Timestamp,
+    /// The follower has no room for the messages that it lacks.
+    is_held: bool,
 }
 
 struct SnapshotChunk {
@@ -89,6 +91,18 @@ impl SnapshotTransfers {
 
     pub(super) fn is_sending(&self) -> bool {
         !self.outgoing.is_empty()
+    }
+
+    pub(super) fn is_held_for(&self, follower: ReplicaId) -> bool {
+        self.outgoing.iter().any(|transfer| transfer.is_held && transfer.snapshot.to == follower)
+    }
+
+    /// Holds the transfers that would bring messages to these followers, and lets the others go on.
+    pub(super) fn hold_for(&mut self, without_room: &[ReplicaId], queue: &Queue) {
+        for transfer in self.outgoing.iter_mut().filter(|transfer| transfer.in_flight.is_none()) {
+            transfer.is_held =
+                without_room.contains(&transfer.snapshot.to) && queue.has_messages_beyond(&transfer.export.known);
+        }
     }
 
     pub(super) fn has_unapplied(&self) -> bool {
@@ -148,6 +162,7 @@ impl SnapshotTransfers {
             in_flight: None,
             has_turn: false,
             progress_at: now,
+            is_held: false,
         });
         self.send(self.outgoing.len() - 1, shard_key, Vec::new(), sender);
     }
@@ -163,12 +178,19 @@ impl SnapshotTransfers {
         context: &mut Context<'_>,
     ) -> Option<Timestamp> {
         let now = context.now;
-        self.outgoing.retain(|transfer| group.is_leader() && transfer.term == group.term());
+        self.outgoing.retain(|transfer| {
+            group.is_leader() && transfer.term == group.term() && !group.is_excluded(transfer.snapshot.to)
+        });
         self.abandoned.retain(|(to, _)| group.needs_snapshot(*to));
         self.count(windows);
         for index in 0..self.outgoing.len() {
             let transfer = &mut self.outgoing[index];
             if transfer.in_flight.is_some() {
+                continue;
+            }
+            if transfer.is_held {
+                transfer.has_turn = false;
+                transfer.progress_at = now;
                 continue;
             }
             let node = transfer.snapshot.to.node();

@@ -36,6 +36,8 @@ pub struct Cluster {
     placements: SharedMap<u64, Arc<QueuePlacement>>,
     /// The proposer of the current command can reach these nodes. It is first in the list.
     reachable: Vec<NodeId>,
+    /// The proposer of the current command knows these nodes to have a disk alarm.
+    unhealthy: Vec<NodeId>,
     /// These queues were created, deleted or given a new placement since [`Cluster::take_changed_queues`].
     changed_queues: Vec<QueueAddress>,
 }
@@ -76,6 +78,7 @@ impl Cluster {
             feature_level: FeatureLevel::INITIAL,
             placements: SharedMap::default(),
             reachable: vec![own.node()],
+            unhealthy: Vec::new(),
             changed_queues: Vec::new(),
         }
     }
@@ -117,6 +120,11 @@ impl Cluster {
     /// Sets the nodes that are preferred when the next commands place a queue.
     pub fn set_reachable(&mut self, proposer_first: Vec<NodeId>) {
         self.reachable = proposer_first;
+    }
+
+    /// Sets the nodes that are avoided when the next commands place a queue.
+    pub fn set_unhealthy(&mut self, nodes: &[NodeId]) {
+        self.unhealthy = nodes.to_vec();
     }
 
     pub fn take_changed_queues(&mut self) -> Vec<QueueAddress> {

@@ -112,11 +112,15 @@ impl Cluster {
             .any(|name| arguments.get(name) == Some(Value::text("client-local")));
         let proposer = self.reachable[0];
         let candidates = self.reachable.iter().copied().filter(|node| self.is_active(*node));
-        let least_busy = candidates.min_by_key(|node| self.member(*node).map(|member| member.queues_led));
+        let least_busy =
+            candidates.min_by_key(|node| (self.unhealthy.contains(node), self.member(*node).map(|it| it.queues_led)));
         // A queue that is deleted with its client should not depend on a second node.
         let stays = spec.owner.is_some() || spec.auto_delete || asks_for_here;
+        // A replicated queue can be led from any node, so it never starts on an unhealthy one.
+        let stays = stays && !(address.stores(false) && self.unhealthy.contains(&proposer));
         let mut nodes = vec![least_busy.filter(|_| !stays).unwrap_or(proposer)];
-        self.add_replicas(&mut nodes, size, &self.reachable);
+        let healthy = Vec::from_iter(self.reachable.iter().copied().filter(|node| !self.unhealthy.contains(node)));
+        self.add_replicas(&mut nodes, size, &healthy);
         self.adjust_load(&nodes, 1);
 
         let key = xxh3_64_with_seed(spec.name.as_bytes(), xxh3_64(spec.vhost.as_bytes()));

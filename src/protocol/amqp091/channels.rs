@@ -38,6 +38,10 @@ impl Channels {
         self.0.values().any(|channel| channel.awaits_lease())
     }
 
+    pub(super) fn any_awaits_alarm(&self, state: &ConnectionState, context: &Context) -> bool {
+        self.0.values().any(|channel| channel.awaits_alarm(state, context))
+    }
+
     /// Returns whether a half-received message or a transaction has grown since the last review of the reservations.
     pub(super) fn any_has_grown(&self, now: Timestamp) -> bool {
         self.0.values().any(|channel| channel.has_grown_within(REVIEW_PERIOD, now))

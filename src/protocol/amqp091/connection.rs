@@ -5,6 +5,7 @@ use std::{fmt, mem, time::Duration};
 use bytes::{Buf, BytesMut};
 
 use super::{
+    channel::retry_after_alarm,
     channels::Channels,
     context::Context,
     errors::Fault,
@@ -242,12 +243,13 @@ impl Connection {
         self.count_ingress(0, context);
     }
 
-    /// Retries the blocked publishes, after an alarm has ended or the lease has returned.
+    /// Retries the blocked publishes, after the alarms have changed or the lease has returned.
     pub fn unblock(&mut self, context: &mut Context) {
-        // During an alarm, only publishes that have outlasted their client can go on.
-        let may_go_on = context.alarm.is_none() || self.state.is_disconnected;
-        if !may_go_on {
-            return;
+        // The client hears nothing while any of its channels still waits for an alarm to end.
+        if self.state.is_blocked && !self.state.is_disconnected && self.channels.any_awaits_alarm(&self.state, context)
+        {
+            retry_after_alarm(&mut self.state, context);
+            return self.advance_channels(context);
         }
         let was_blocked = self.state.unblock();
         if was_blocked {
@@ -325,7 +327,7 @@ impl Connection {
                 self.heartbeat.deadline(),
                 self.state.ack_check_at,
                 self.state.reservations.review_at,
-                self.state.refusal_at,
+                self.state.retry_at,
             ]
             .into_iter()
             .flatten()
@@ -353,8 +355,8 @@ impl Connection {
                 self.channels.check_acks(&mut self.state, now);
                 self.advance_channels(context);
             }
-            Phase::Running if is_due(self.state.refusal_at) => {
-                self.state.refusal_at = None;
+            Phase::Running if is_due(self.state.retry_at) => {
+                self.state.retry_at = None;
                 self.unblock(context);
             }
             Phase::Running => self.check_heartbeat(now),

@@ -12,6 +12,7 @@ use crate::{
     catalog::{Catalog, QueueEntry},
     mail::Outbox,
     model::{ConsumerId, CpuLoads, Name, QueueAddress, Timestamp, first_serial},
+    replication::ClusterHealth,
 };
 
 /// The limit on published bytes that no queue has taken in yet. One message may overdraw it.
@@ -39,11 +40,11 @@ pub struct Context {
     pub now: Timestamp,
     pub catalog: Arc<Catalog>,
     pub outbox: Outbox,
-    /// The reason for which publishers are blocked, if they are.
-    pub(super) alarm: Option<&'static str>,
+    /// The disk alarms decide which publishes are blocked.
+    pub(super) health: ClusterHealth,
     /// Whether the node has a lease on its catalog. A broker on its own always has.
     pub(super) has_lease: bool,
-    /// This is set during an alarm or without a lease, so that a publish tests only one flag.
+    /// This is set during an alarm on any node, or without a lease, so that a publish tests only one flag.
     pub(super) gates_publishes: bool,
     pub traffic: Traffic,
     pub loads: CpuLoads,
@@ -63,9 +64,9 @@ impl Context {
         Self {
             now: Timestamp::default(),
             consumers_started: first_serial(catalog.own_node()),
+            health: ClusterHealth::new(&catalog),
             catalog,
             outbox,
-            alarm: None,
             has_lease: true,
             gates_publishes: false,
             traffic: Traffic::default(),
@@ -78,8 +79,8 @@ impl Context {
         }
     }
 
-    pub fn alarm(&self) -> Option<&'static str> {
-        self.alarm
+    pub fn health(&self) -> &ClusterHealth {
+        &self.health
     }
 
     pub fn moves_connections(&self) -> bool {
@@ -90,11 +91,20 @@ impl Context {
         self.has_lease
     }
 
-    /// Call `Connection::unblock` on each connection when an alarm ends or the lease returns.
-    pub fn set_gates(&mut self, alarm: Option<&'static str>, has_lease: bool) {
-        self.alarm = alarm;
+    /// Call `Connection::unblock` on each connection if there was an alarm before.
+    pub fn set_health(&mut self, health: ClusterHealth) {
+        self.health = health;
+        self.update_gate();
+    }
+
+    /// Call `Connection::unblock` on each connection when the lease returns.
+    pub fn set_lease(&mut self, has_lease: bool) {
         self.has_lease = has_lease;
-        self.gates_publishes = alarm.is_some() || !has_lease;
+        self.update_gate();
+    }
+
+    fn update_gate(&mut self) {
+        self.gates_publishes = self.health.has_any_alarm() || !self.has_lease;
     }
 
     /// How much each connection may now publish ahead of its queues.

@@ -38,8 +38,8 @@ pub(super) struct ConnectionState {
     pub(super) grants: Arc<Grants>,
     /// No delivery's acknowledgement timeout expires before this.
     pub(super) ack_check_at: Option<Timestamp>,
-    /// No publish's wait for the node's lease runs out before this.
-    pub(super) refusal_at: Option<Timestamp>,
+    /// The blocked publishes are tried again at this time.
+    pub(super) retry_at: Option<Timestamp>,
     pub(super) channel_max: u16,
     pub(super) wants_cancel_notices: bool,
     pub(super) wants_blocked_notices: bool,
@@ -75,7 +75,7 @@ impl ConnectionState {
             user: Arc::default(),
             grants: Arc::default(),
             ack_check_at: None,
-            refusal_at: None,
+            retry_at: None,
             channel_max: 0,
             wants_cancel_notices: false,
             wants_blocked_notices: false,
@@ -104,6 +104,10 @@ impl ConnectionState {
     #[inline]
     pub(super) fn check_acks_by(&mut self, deadline: Timestamp) {
         self.ack_check_at = Some(self.ack_check_at.map_or(deadline, |earlier| earlier.min(deadline)));
+    }
+
+    pub(super) fn retry_publishes_by(&mut self, time: Timestamp) {
+        self.retry_at = Some(self.retry_at.map_or(time, |earlier| earlier.min(time)));
     }
 
     pub(super) fn block(&mut self, reason: &str) {

@@ -179,7 +179,7 @@ impl Reservations {
             self.review_by(context.now + REVIEW_PERIOD);
             return Some(Retry::Granted);
         }
-        if wait.progress.0 != pool.progress() || context.alarm.is_some() {
+        if wait.progress.0 != pool.progress() || context.health.has_any_alarm() {
             wait.progress = (pool.progress(), context.now);
         }
         if context.now.since(wait.progress.1) >= WAIT_MAX {

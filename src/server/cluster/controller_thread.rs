@@ -71,6 +71,7 @@ impl ControllerThread {
             for input in first.into_iter().chain(inputs.drain()) {
                 match input {
                     Input::Requests(requests) => self.controller.request(requests, self.clock.now()),
+                    Input::Alarm(alarm) => self.controller.set_alarm(alarm, self.clock.now()),
                     Input::Peer(event) => self.controller.receive(event, self.clock.now()),
                 }
             }

@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use shardmq::internals::{
-    model::{ShardId, Timestamp},
+    model::{DiskAlarm, ShardId, Timestamp},
     store::{Append, Job, JobQueue, JournalSeries, JournalWriter, Report, StoreError, SyncMode},
 };
 
@@ -96,7 +96,7 @@ impl DiskThreads {
 pub struct DiskWatch {
     pub is_low_on_space: bool,
     failing_until: Timestamp,
-    announced: Option<&'static str>,
+    announced: Option<DiskAlarm>,
 }
 
 impl DiskWatch {
@@ -119,7 +119,7 @@ impl DiskWatch {
         outgoing.add((0..shard_count).map(|shard| Letter::ToShard(shard as ShardId, Envelope::Alarm(self.announced))));
     }
 
-    fn alarm(&self, now: Timestamp) -> Option<&'static str> {
-        (self.is_low_on_space || now < self.failing_until).then_some("trouble with the disk")
+    fn alarm(&self, now: Timestamp) -> Option<DiskAlarm> {
+        (now < self.failing_until).then_some(DiskAlarm::Failing).or(self.is_low_on_space.then_some(DiskAlarm::LowSpace))
     }
 }

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use shardmq::internals::{
     broker::MigratingConnection,
     mail::{Batch, CatalogRequest, LoginRequest, Outbox, Packet, PeerEvent},
-    model::{ShardId, Timestamp},
+    model::{DiskAlarm, ShardId, Timestamp},
     store::{Append, Job, Report, Store, StoreError},
 };
 
@@ -27,7 +27,7 @@ pub enum Envelope {
     Batch(Box<Batch>),
     Report(Report),
     Peer(PeerEvent),
-    Alarm(Option<&'static str>),
+    Alarm(Option<DiskAlarm>),
     Connection(SocketId),
     MigratingConnection(Box<MigratingConnection>, Attachment),
     /// An operator closes this connection, if the shard has it.

@@ -1,14 +1,19 @@
 //! Decides whether a channel may take its next publish during an alarm, or while its node has no lease.
 //!
 //! A publish that must wait stays in the channel's held frames, with all that follows it. It is checked and routed only
-//! when it goes on, so the catalog of that time decides.
+//! when it goes on, so the catalog of that time decides. In a cluster, an alarm holds up only the publishes whose queues
+//! need the unhealthy node, so the gate routes each one on trial.
 
 use std::time::Duration;
 
 use super::held::HeldFrames;
 use crate::{
-    amqp::{ContentHeader, Frame, FrameKind, MethodId, Properties, method::BasicPublish},
+    amqp::{
+        ContentHeader, Frame, FrameKind, MethodId, Properties,
+        method::{BasicAck, BasicNack, BasicPublish, BasicReject},
+    },
     catalog::{LEASE_WAIT_MAX, WithoutLease},
+    endpoint::Publish,
     model::Timestamp,
     protocol::amqp091::{ConnectionState, Context},
     routing::Copies,
@@ -16,12 +21,28 @@ use crate::{
 
 /// The publishes in the socket have waited as long as those that were read. This is the time to read and refuse them.
 const REFUSAL_TIME: Duration = Duration::from_secs(1);
+/// In a cluster a blocked publish is routed again this often, since its bindings and its queues' replicas may change.
+const ALARM_RETRY_DELAY: Duration = Duration::from_secs(1);
+/// In a cluster an alarm holds up a settlement for this long. The publishes before it then go through: the settlement
+/// must not overtake them, as the client may rely on their order.
+const SETTLEMENT_WAIT_MAX: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 pub(super) struct PublishGate {
     /// The first held frame is a publish that has had to wait for the node's lease.
     awaits_lease: bool,
     lease_wait: LeaseWait,
+    settlement_wait: SettlementWait,
+}
+
+/// How long a settlement has waited behind publishes that an alarm blocks.
+#[derive(Clone, Copy, Default)]
+enum SettlementWait {
+    #[default]
+    None,
+    Until(Timestamp),
+    /// The frames that are held at this time go through, as far as the last settlement.
+    EndedAt(Timestamp),
 }
 
 /// How long the publishes that await an answer have waited for a lease.
@@ -41,6 +62,7 @@ pub(super) struct GatedChannel {
     pub(super) expects_content: bool,
     /// The channel is in confirm mode or in a transaction.
     pub(super) awaits_answers: bool,
+    pub(super) has_deliveries: bool,
     pub(super) is_abandoned: bool,
     pub(super) outlasts_client: bool,
 }
@@ -59,6 +81,30 @@ pub(super) enum Verdict {
 #[inline]
 pub(super) fn stops(frame: Frame<'_>, context: &Context) -> bool {
     context.gates_publishes && frame.kind == FrameKind::Method && MethodId::of(frame.payload) == BasicPublish::ID
+}
+
+/// Gives the reason if the first held frame, which there must be, is a publish that an alarm blocks.
+pub(super) fn alarm_for(held: &HeldFrames, connection: &ConnectionState, context: &Context) -> Option<&'static str> {
+    let (frame, header) = held.first_two();
+    if !stops(frame, context) || !context.health.has_any_alarm() {
+        return None;
+    }
+    if let Some(reason) = context.health.blocks_all(&context.catalog) {
+        return Some(reason);
+    }
+    let method = BasicPublish::decode(frame.payload)?.ok()?;
+    let header = ContentHeader::decode(header.filter(|header| header.kind == FrameKind::Header)?.payload).ok()?;
+    let properties = Properties::decode(header.properties).ok()?;
+    let publish = Publish::new(method.exchange, method.routing_key, &properties, header.properties).ok()?;
+    let queues = publish.route_unchecked(context.catalog.vhost(&connection.vhost).ok()?, context.outbox.publishes());
+    context.health.blocks(&queues, &context.catalog)
+}
+
+/// Call it when a publish stays blocked by an alarm.
+pub(in crate::protocol::amqp091) fn retry_after_alarm(connection: &mut ConnectionState, context: &Context) {
+    if context.catalog.cluster.is_some() {
+        connection.retry_publishes_by(context.now + ALARM_RETRY_DELAY);
+    }
 }
 
 impl PublishGate {
@@ -83,6 +129,9 @@ impl PublishGate {
         };
         if !matches!(verdict, Verdict::Alarm(_)) {
             self.awaits_lease = matches!(verdict, Verdict::AwaitLease);
+            if let SettlementWait::Until(_) = self.settlement_wait {
+                self.settlement_wait = SettlementWait::None;
+            }
         }
         verdict
     }
@@ -99,19 +148,25 @@ impl PublishGate {
             return Verdict::Pass;
         }
         // With a lease, the frames that outlast their client would have been carried out before the alarm.
-        if let Some(reason) = context.alarm
-            && !channel.outlasts_client
+        if !channel.outlasts_client
+            && let Some(reason) = alarm_for(held, connection, context)
         {
-            return Verdict::Alarm(reason);
+            let must_settle = self.has_settlement_waited_enough(held, channel, context);
+            if !must_settle {
+                return Verdict::Alarm(reason);
+            }
         }
         // A frame that is out of place or malformed passes, and so gets its error at once.
-        if context.has_lease || channel.expects_content {
+        if channel.expects_content {
             return Verdict::Pass;
         }
         let Some(Ok(publish)) = BasicPublish::decode(frame.payload) else { return Verdict::Pass };
         let Some(header) = header else {
             return if channel.is_abandoned { Verdict::Pass } else { Verdict::AwaitHeader };
         };
+        if context.has_lease {
+            return Verdict::Pass;
+        }
         let Ok(vhost) = context.catalog.vhost(&connection.vhost) else { return Verdict::Pass };
         match vhost.without_lease(publish.exchange, publish.routing_key, &copies_in(header).keys) {
             WithoutLease::Send => Verdict::Pass,
@@ -125,6 +180,19 @@ impl PublishGate {
         }
     }
 
+    fn has_settlement_waited_enough(&mut self, held: &HeldFrames, channel: GatedChannel, context: &Context) -> bool {
+        let (now, blocks_all) = (context.now, context.health.blocks_all(&context.catalog).is_some());
+        let waits = !blocks_all && channel.has_deliveries && held.frames().any(is_settlement);
+        self.settlement_wait = match self.settlement_wait {
+            _ if !waits => SettlementWait::None,
+            SettlementWait::Until(end) if end <= now => SettlementWait::EndedAt(now),
+            SettlementWait::Until(_) => self.settlement_wait,
+            SettlementWait::EndedAt(end) if end == now => self.settlement_wait,
+            SettlementWait::None | SettlementWait::EndedAt(_) => SettlementWait::Until(now + SETTLEMENT_WAIT_MAX),
+        };
+        matches!(self.settlement_wait, SettlementWait::EndedAt(_))
+    }
+
     fn wait_or_refuse(&mut self, connection: &mut ConnectionState, now: Timestamp) -> Verdict {
         self.lease_wait = match self.lease_wait {
             LeaseWait::Until(end) if end <= now => LeaseWait::RefusingUntil(now + REFUSAL_TIME),
@@ -132,9 +200,14 @@ impl PublishGate {
             _ => LeaseWait::Until(now + LEASE_WAIT_MAX),
         };
         let LeaseWait::Until(end) = self.lease_wait else { return Verdict::Refuse };
-        connection.refusal_at = Some(connection.refusal_at.map_or(end, |earlier| earlier.min(end)));
+        connection.retry_publishes_by(end);
         Verdict::AwaitLease
     }
+}
+
+fn is_settlement(frame: Frame<'_>) -> bool {
+    frame.kind == FrameKind::Method
+        && matches!(MethodId::of(frame.payload), BasicAck::ID | BasicNack::ID | BasicReject::ID)
 }
 
 /// A bad content header gives no copies here. It fails when its message is published.

@@ -33,6 +33,11 @@ impl HeldFrames {
         (first, second)
     }
 
+    pub(super) fn frames(&self) -> impl Iterator<Item = Frame<'_>> {
+        let mut rest = &self.0[..];
+        std::iter::from_fn(move || (!rest.is_empty()).then(|| take_frame(&mut rest)))
+    }
+
     /// Removes the first frame, and any others that `handle` takes from the bytes after it.
     pub(super) fn replay_first<Output>(
         &mut self,

@@ -20,6 +20,7 @@ mod transaction;
 
 use std::{mem, time::Duration};
 
+pub(super) use self::gate::retry_after_alarm;
 use self::{
     consumers::Consumers,
     gate::{GatedChannel, PublishGate, Verdict},
@@ -104,6 +105,10 @@ impl Channel {
 
     pub(super) fn awaits_lease(&self) -> bool {
         self.gate.awaits_lease()
+    }
+
+    pub(super) fn awaits_alarm(&self, connection: &ConnectionState, context: &Context) -> bool {
+        self.is_open() && !self.held.is_empty() && gate::alarm_for(&self.held, connection, context).is_some()
     }
 
     #[inline]
@@ -370,6 +375,7 @@ impl Channel {
             is_open: self.is_open(),
             expects_content: self.publisher.expects_content(),
             awaits_answers: self.publisher.is_confirming() || self.state.transaction.is_some(),
+            has_deliveries: self.state.endpoint.unacked().runs() > 0,
             is_abandoned: self.is_abandoned,
             outlasts_client: self.outlasts_client,
         };
@@ -393,6 +399,7 @@ impl Channel {
             Verdict::Alarm(_) if connection.is_disconnected && !self.awaits_lease() => self.held.clear(connection),
             Verdict::Alarm(reason) => {
                 connection.block(reason);
+                retry_after_alarm(connection, context);
                 return Ok(false);
             }
             Verdict::AwaitLease => {
