@@ -29,6 +29,10 @@ pub struct QueueReport {
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Undelivered {
     pub parked: u64,
+    /// These are on their way to a dead-letter exchange.
+    pub dead_letters: u64,
+    /// The shard sets this if its disk is low on space, so that dead letters may have to wait.
+    pub is_disk_low: bool,
     /// The shard adds these, because they outlast a leader's term.
     pub dropped: DropCounts,
 }
@@ -59,7 +63,7 @@ impl QueueReport {
             consumers: dispatcher.consumers.count(),
             active: dispatcher.consumers.active(),
             flows: dispatcher.deliveries.meter.read(now),
-            undelivered: Undelivered { parked, dropped: DropCounts::default() },
+            undelivered: Undelivered { parked, dead_letters, ..Undelivered::default() },
         }
     }
 }

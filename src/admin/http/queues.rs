@@ -171,6 +171,10 @@ fn warnings(
         let fate = if rules.settings.dead_letters_at_least_once { "wait for it" } else { "are dropped" };
         warnings.push(format!("the dead-letter exchange '{exchange}' does not exist, so dead letters {fate}"));
     }
+    if report.undelivered.is_disk_low && report.undelivered.dead_letters > 0 {
+        let count = report.undelivered.dead_letters;
+        warnings.push(format!("{count} dead letters wait for disk space; a purge or a deletion would drop them"));
+    }
     if report.undelivered.parked > 0 {
         warnings
             .push("messages are parked, as they have passed the default delivery limit; redrive or purge them".into());
@@ -210,6 +214,7 @@ fn contents(queue @ QueueStatus { entry, report, .. }: &QueueStatus) -> Json {
         "message_bytes_ready": report.ready_bytes,
         "message_bytes_unacknowledged": report.unacked_bytes,
         "head_message_timestamp": null,
+        "messages_dlx": report.undelivered.dead_letters,
         "messages_dropped": report.undelivered.dropped.total(),
         "messages_dropped_by_reason": figures::drops(&report.undelivered.dropped),
     });

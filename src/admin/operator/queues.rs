@@ -136,8 +136,11 @@ impl QueueCopy {
         let replica = if address.is_replicated() { Some(shard.report_replica(address)?) } else { None };
         let is_served = replica.as_ref().is_none_or(|replica| replica.is_serving);
         let report = is_served.then(|| Box::new(shard.report_queue(address).unwrap_or_default()));
-        let parked = report.as_ref().map_or(0, |report| report.undelivered.parked);
-        let undelivered = Undelivered { parked, dropped: shard.drops().of_queue(address).cloned().unwrap_or_default() };
+        let undelivered = Undelivered {
+            dropped: shard.drops().of_queue(address).cloned().unwrap_or_default(),
+            is_disk_low: shard.store().space.is_low,
+            ..report.as_ref().map(|report| report.undelivered.clone()).unwrap_or_default()
+        };
         Some(Self { id: address.id(), shard: address.shard(), report, replica, undelivered })
     }
 
