@@ -187,6 +187,7 @@ impl Server {
                 let setup = NetworkSetup {
                     listener: listener.0.into(),
                     security: security.clone(),
+                    memory_limit: config.memory_limit,
                     addresses: cluster.peers.clone(),
                     timeout: cluster.timeout,
                     has_data,

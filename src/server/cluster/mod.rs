@@ -1,5 +1,6 @@
 //! The I/O of a node in a cluster: its links to the others, and its copy of the catalog.
 
+mod backlog;
 mod controller_thread;
 mod framing;
 mod handshake;

@@ -16,6 +16,7 @@ use std::{
 
 use arc_swap::ArcSwap;
 use shardmq_shards::Mesh;
+use socket2::SockRef;
 use tokio::{
     net::TcpStream,
     sync::{Semaphore, oneshot},
@@ -24,7 +25,9 @@ use tokio::{
 };
 
 use super::{
-    Security, framing,
+    Security,
+    backlog::{BacklogSender, backlog},
+    framing,
     handshake::{self, Authenticated, Failure},
     security::Side,
 };
@@ -46,8 +49,8 @@ const HEARTBEATS_PER_TIMEOUT: u32 = 6;
 /// The link to a node's previous process may outlive it by one timeout. One that lasts this many belongs to another
 /// running process with the same node id.
 const DUPLICATE_TIMEOUTS: u32 = 3;
-/// Once this many packets wait for a slow link, further Raft packets are dropped. Raft sends them again.
-const BACKLOG_MAX: usize = 4096;
+/// The kernel takes at most this much that it cannot send yet, since the controller's packets cannot overtake there.
+const UNSENT_MAX: u32 = 256 << 10;
 const WARNING_PERIOD: Duration = Duration::from_secs(30);
 
 pub(in crate::server) type Packets = flume::Sender<Packet>;
@@ -59,6 +62,7 @@ pub(in crate::server) struct NetworkSetup {
     pub(in crate::server) addresses: BTreeMap<NodeId, String>,
     pub(in crate::server) timeout: Duration,
     pub(in crate::server) has_data: bool,
+    pub(in crate::server) memory_limit: u64,
     pub(in crate::server) catalog: Arc<ArcSwap<Catalog>>,
     pub(in crate::server) packets: flume::Receiver<Packet>,
     pub(in crate::server) mesh: Mesh<ShardInput>,
@@ -87,18 +91,7 @@ struct OpenLink {
     serial: u64,
     peer: Hello,
     feature_level: FeatureLevel,
-    controller_packets: Packets,
-    other_packets: Packets,
-}
-
-impl OpenLink {
-    fn send(&self, packet: Packet) {
-        let packets = if packet.port == Port::Controller { &self.controller_packets } else { &self.other_packets };
-        if !packet.is_expendable || packets.len() < BACKLOG_MAX {
-            // If the link has failed, its own task reports that.
-            let _ = packets.send(packet);
-        }
-    }
+    backlog: BacklogSender,
 }
 
 pub(in crate::server) fn send_packets(peers: &mut Peers, network: &Packets) {
@@ -106,6 +99,12 @@ pub(in crate::server) fn send_packets(peers: &mut Peers, network: &Packets) {
         // The network thread stops before the controller does, so a send may fail.
         let _ = network.send(packet);
     }
+}
+
+fn configure(stream: &TcpStream) -> io::Result<()> {
+    // A kernel without this option only delays the controller's packets on a slow link.
+    let _ = SockRef::from(stream).set_tcp_notsent_lowat(UNSENT_MAX);
+    stream.set_nodelay(true)
 }
 
 impl Network {
@@ -151,7 +150,7 @@ impl PeerManager {
                     self.close_link(packet.node);
                 }
             } else if let Some(link) = self.links.borrow().get(&packet.node).filter(|link| link.serial == packet.link) {
-                link.send(packet);
+                link.backlog.send(packet);
             }
         }
     }
@@ -220,7 +219,7 @@ impl PeerManager {
     }
 
     async fn call(&self, stream: TcpStream, node: NodeId, address: &str) -> Result<NewLink, Failure> {
-        stream.set_nodelay(true)?;
+        configure(&stream)?;
         let security = &self.setup.security;
         let connection = security.connect(stream, address).await?;
         let mut connection = handshake::authenticate(connection, Side::Caller, security, self.feature_level()).await?;
@@ -229,7 +228,7 @@ impl PeerManager {
     }
 
     async fn answer(&self, stream: TcpStream) -> Result<NewLink, Failure> {
-        stream.set_nodelay(true)?;
+        configure(&stream)?;
         let security = &self.setup.security;
         let connection = security.accept(stream).await?;
         let mut connection = handshake::authenticate(connection, Side::Called, security, self.feature_level()).await?;
@@ -278,14 +277,10 @@ impl PeerManager {
         let serial = self.links_made.get();
         self.links_made.set(serial + 1);
         let (reader, writer) = tokio::io::split(stream);
-        let (controller_packets, controller) = flume::unbounded();
-        let (other_packets, others) = flume::unbounded();
-        let to_send = framing::Backlog { controller, others };
+        let (backlog, to_send) = backlog(usize::try_from(self.setup.memory_limit / 8).unwrap_or(usize::MAX));
         self.close_link(node);
         self.duplicate_since.set(None);
-        self.links
-            .borrow_mut()
-            .insert(node, OpenLink { serial, peer, feature_level, controller_packets, other_packets });
+        self.links.borrow_mut().insert(node, OpenLink { serial, peer, feature_level, backlog });
         let link = PeerLink { serial, replica: peer.replica, shard_count: peer.shard_count, feature_level };
         self.broadcast(&PeerEvent::Up(link));
         tracing::info!(node, feature_level = feature_level.0, is_encrypted, "linked with a peer");
@@ -299,8 +294,8 @@ impl PeerManager {
             }
         };
         let Err(error) = tokio::select! {
-            ended = framing::write(writer, &to_send, self.setup.timeout / HEARTBEATS_PER_TIMEOUT) => ended,
-            ended = framing::read(reader, self.setup.timeout, deliver) => ended,
+            ended = framing::write(writer, feature_level, &to_send, self.setup.timeout / HEARTBEATS_PER_TIMEOUT) => ended,
+            ended = framing::read(reader, feature_level, self.setup.timeout, deliver) => ended,
         };
         if self.is_current(node, serial) {
             self.close_link(node);
