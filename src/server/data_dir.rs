@@ -5,6 +5,7 @@ use std::{
     io::{self, ErrorKind},
     os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt},
     path::{Path, PathBuf},
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
 };
 
 use anyhow::{Context, anyhow, bail};
@@ -35,6 +36,7 @@ pub struct DataDir {
     manifest: Manifest,
     reserve: Reserve,
     activity: DiskActivity,
+    last_free_space: AtomicU64,
     /// The lock is on the folder itself. The kernel releases it however the process ends.
     lock: File,
 }
@@ -108,7 +110,14 @@ impl DataDir {
 
     pub fn free_space(&self) -> io::Result<u64> {
         let usage = self.activity.track(|| rustix::fs::statvfs(&self.path))?;
-        Ok(usage.f_bavail.saturating_mul(usage.f_frsize))
+        let free = usage.f_bavail.saturating_mul(usage.f_frsize);
+        self.last_free_space.store(free, Relaxed);
+        Ok(free)
+    }
+
+    /// Returns what [`free_space`](Self::free_space) did last. Unlike that, it cannot hang with the disk.
+    pub(super) fn last_free_space(&self) -> u64 {
+        self.last_free_space.load(Relaxed)
     }
 
     /// Makes the disk answer, without needing space or a descriptor.
@@ -177,6 +186,7 @@ impl DataDir {
                     manifest: Manifest::default(),
                     reserve: Reserve::default(),
                     activity: DiskActivity::default(),
+                    last_free_space: AtomicU64::new(0),
                     lock,
                 };
                 folder.format = folder.check_format()?;

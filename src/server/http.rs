@@ -255,7 +255,7 @@ impl Handles for HttpHandles {
     }
 
     fn usage(&self) -> Usage {
-        host::usage(self.folder.free_space().unwrap_or(0), self.fd_budget.is_open())
+        host::usage(self.folder.last_free_space(), self.fd_budget.is_open())
     }
 
     fn sync_times(&self, shard: ShardId) -> SyncTimes {

@@ -11,7 +11,7 @@ use crate::{
         operator::QueueStatus,
     },
     catalog::{Cluster, ClusterChange, Command, Member, MemberState, Vhost},
-    model::{NodeId, parse_peer_address},
+    model::{DiskAlarm, NodeId, parse_peer_address},
 };
 
 /// The list is capped, because one node that is down may leave every queue short of a replica.
@@ -20,7 +20,7 @@ const TROUBLES_SHOWN_MAX: usize = 100;
 pub(super) async fn show(call: Call) -> ApiResult {
     let (cluster, operator) = (call.cluster()?, &call.operator);
     let queues = operator.queues(call.catalog.vhosts().flat_map(Vhost::queues).collect());
-    let (queues, drivers) = tokio::join!(queues, operator.io_drivers());
+    let (queues, drivers, health) = tokio::join!(queues, operator.io_drivers(), operator.health());
     let mut troubled: Vec<_> = queues.iter().filter(|queue| !queue.is_running() || queue.lacks_replicas()).collect();
     troubled.sort_by_key(|queue| (queue.is_running(), &queue.entry.spec.vhost, &queue.entry.spec.name));
     let unavailable = troubled.partition_point(|queue| !queue.is_running());
@@ -29,7 +29,11 @@ pub(super) async fn show(call: Call) -> ApiResult {
         joined(names, queues::location(operator, queue))
     });
     let nodes = cluster.membership.members.iter().map(|(id, member)| {
-        joined(node(&call, cluster, (*id, member), &queues), json!({ "io_driver": drivers.get(id) }))
+        let disk_alarm = health.alarm_of(*id).map(DiskAlarm::reason);
+        joined(
+            node(&call, cluster, (*id, member), &queues),
+            json!({ "io_driver": drivers.get(id), "disk_alarm": disk_alarm }),
+        )
     });
     call.show(Some(json!({
         "name": call.cluster_name(),

@@ -20,6 +20,7 @@ use crate::{
     },
     protocol::amqp091::{COMPATIBILITY_LEVEL, ConnectionReport},
     queue::{DeadLetterStrategy, DeathKind, DeathReason, DropReason, QueueReport},
+    replication::ClusterHealth,
 };
 
 const FLOWS: [(&str, &[Flow], &str); 14] = [
@@ -49,18 +50,18 @@ pub(super) async fn scrape(call: Call) -> ApiResult {
     let queues = operator.own_queues(call.catalog.vhosts().flat_map(Vhost::queues).collect()).await;
     let (connections, totals, shards) =
         (operator.own_connections().await, operator.own_totals().await, operator.shard_reports().await);
-    let (is_blocked, replicas) = (operator.health().await.own_alarm().is_some(), operator.own_replicas().await);
+    let (health, replicas) = (operator.health().await, operator.own_replicas().await);
     let drops = operator.own_drops().await;
     let page = off_thread(move || {
         let mut page = Page::default();
-        page.add_node(&call, is_blocked);
+        page.add_node(&call, health.own_alarm().is_some());
         page.add_clients(&connections, &totals);
         page.add_queues(&call, &queues, &totals);
         page.add_drops(&call, &drops, &totals);
         page.add_dead_letters(&drops);
         page.add_shards(&shards);
         if let Some(cluster) = &call.catalog.cluster {
-            page.add_cluster(&call, cluster, &queues, &replicas);
+            page.add_cluster(&call, cluster, &health, &queues, &replicas);
         }
         page.0
     });
@@ -223,13 +224,22 @@ impl Page {
         self.histograms("shardmq_shard_sync_seconds", "Time to write and sync the journal", 1e6, syncs);
     }
 
-    fn add_cluster(&mut self, call: &Call, cluster: &Cluster, queues: &[QueueStatus], replicas: &[ReplicaReport]) {
+    fn add_cluster(
+        &mut self,
+        call: &Call,
+        cluster: &Cluster,
+        health: &ClusterHealth,
+        queues: &[QueueStatus],
+        replicas: &[ReplicaReport],
+    ) {
         let operator = &call.operator;
         let led = || queues.iter().filter(|queue| queue.has_leader());
         let members =
             || cluster.membership.members.keys().map(|node| (vec![("member", operator.name_of(*node))], *node));
         let links = members().map(|(labels, node)| (labels, operator.reaches(node).into()));
         self.series("shardmq_cluster_member_up", "1 while this node reaches the member", links);
+        let alarms = members().map(|(labels, node)| (labels, health.alarm_of(node).is_some().into()));
+        self.series("shardmq_cluster_member_disk_alarm", "1 while the member's disk is full, failing or hung", alarms);
         let lags = members().map(|(labels, node)| {
             let own = led().flat_map(|queue| &queue.replicas).filter(|replica| replica.node == node);
             (labels, own.filter_map(|replica| replica.lag).max().unwrap_or(0) as f64)

@@ -248,11 +248,12 @@ fn describe(cluster: &Json) -> String {
         "queues": if troubles.is_empty() { json!("all in order") } else { json!(troubles) },
     });
     let rows = nodes(cluster).map(|node| {
+        let alarm = node["disk_alarm"].as_str().map(|reason| format!("alarm: {reason}"));
         let leads = (node["catalog_leader"] == true).then(|| "leads the catalog".to_owned());
         let needed = dependants(node).map(|affected| format!("needed by {affected}"));
         let mut row = node.clone();
         row["reachable"] = yes_or_no(&node["reachable"]).into();
-        row["notes"] = leads.into_iter().chain(needed).collect();
+        row["notes"] = alarm.into_iter().chain(leads).chain(needed).collect();
         row
     });
     let mut text = output::record(SUMMARY, &summary) + "\n" + &output::table(NODES, &Vec::from_iter(rows), "no nodes");

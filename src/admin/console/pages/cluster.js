@@ -62,9 +62,10 @@ async function draw() {
 }
 
 /** @param {Member} node */
-function state({ reachable, standing, catalog_leader, critical_queues, critical_to_catalog }) {
+function state({ reachable, disk_alarm, standing, catalog_leader, critical_queues, critical_to_catalog }) {
   return row(
     reachable ? badge("up", "good") : badge("down", "warning"),
+    disk_alarm !== null && badge(disk_alarm, "warning"),
     standing !== "active" && badge(standing, "warning"),
     catalog_leader && badge("leads the catalog", "accent"),
     (critical_to_catalog || critical_queues > 0) && badge("needed for a majority"),
