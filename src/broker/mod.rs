@@ -17,6 +17,7 @@ mod catalog_commit;
 mod checkpoint;
 mod cluster;
 mod connections;
+mod conversions;
 mod deadlines;
 mod fanout;
 #[cfg(feature = "internals")]
@@ -95,6 +96,9 @@ impl Shard {
             if earlier.access_revision != catalog.access_revision {
                 self.connections.touch_all(|connection| connection.review_access(&mut self.context));
                 self.context.traffic.forget_deleted_vhosts(catalog, now);
+            }
+            if earlier.rules_revision != catalog.rules_revision {
+                self.queues.follow_conversions(&earlier, catalog, &mut self.context.outbox, now);
             }
             if earlier.takes_clients() && !catalog.takes_clients() {
                 self.connections.touch_all(|connection| connection.force_close(DRAINED, now));
@@ -422,6 +426,11 @@ impl Shard {
     /// Returns `None` unless this node has a replica of the queue.
     pub fn report_replica(&self, address: QueueAddress) -> Option<ReplicaReport> {
         self.queues.report_replica(address)
+    }
+
+    /// Whether the queue has been converted, and has yet to store its earlier transient messages.
+    pub fn is_converting(&self, address: QueueAddress) -> bool {
+        self.queues.is_converting(address)
     }
 
     pub fn drops(&self) -> &Drops {

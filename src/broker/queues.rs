@@ -7,6 +7,7 @@ use super::in_flight::InFlight;
 use super::{
     checkpoint::Checkpoint,
     cluster::{Clustered, ReplicaReport},
+    conversions::Conversions,
     memory::Memory,
     pending_replies::PendingReplies,
     table::{BUDGET, QueueTable},
@@ -40,6 +41,7 @@ pub struct Queues {
     replies: PendingReplies,
     memory: Memory,
     checkpoint: Checkpoint,
+    conversions: Conversions,
     /// The publishes since the last dispatch have added this much to its budget.
     earned_budget: usize,
     /// This is `None` while nothing has happened since the last housekeeping, so that an idle shard sleeps.
@@ -107,6 +109,7 @@ impl Queues {
             replies: PendingReplies::default(),
             memory: Memory::default(),
             checkpoint: Checkpoint::new(recovered_shard.journals),
+            conversions: Conversions::default(),
             earned_budget: 0,
             housekeeping_at: Some(Timestamp::default()),
             journaled_at_housekeeping: 0,
@@ -139,6 +142,26 @@ impl Queues {
         self.table.dispatch(&mut Context { budget, ..self.shared.context(catalog, outbox, now) });
     }
 
+    /// Converts the shard's queues that `catalog` shows converted and `earlier` does not. Call it before anything else
+    /// is done with the new catalog.
+    pub fn follow_conversions(&mut self, earlier: &Catalog, catalog: &Catalog, outbox: &mut Outbox, now: Timestamp) {
+        let shard = outbox.shard();
+        for (before, converted) in catalog.converted_since(earlier).into_iter().filter(|(it, _)| it.shard() == shard) {
+            let address = converted.address;
+            if before.is_relayed() {
+                self.in_cluster(catalog, outbox, now, |cluster, _| cluster.convert_proxy(address));
+            } else if let Some(queue) = self.table.get_and_mark_dirty(address, catalog, now) {
+                queue.begin_conversion(converted, &mut self.shared.context(catalog, outbox, now));
+                self.conversions.add(address, &mut self.shared.store);
+                self.in_cluster(catalog, outbox, now, |cluster, turn| cluster.convert_hosted(before, address, turn));
+            }
+        }
+    }
+
+    pub fn is_converting(&self, address: QueueAddress) -> bool {
+        self.table.live(address).is_some_and(|queue| queue.is_converting())
+    }
+
     pub fn take_peer_event(&mut self, event: PeerEvent, catalog: &Catalog, outbox: &mut Outbox, now: Timestamp) {
         self.in_cluster(catalog, outbox, now, |cluster, turn| cluster.receive(event, turn));
         self.housekeeping_at.get_or_insert(now + HOUSEKEEPING_PERIOD);
@@ -163,6 +186,9 @@ impl Queues {
         match report {
             Report::Journaled { serial } | Report::JournaledWithoutMessages { serial } => {
                 self.checkpoint.journaled(serial);
+                if matches!(report, Report::Journaled { .. }) {
+                    self.conversions.journaled(serial);
+                }
                 if let Some(cluster) = &mut self.cluster {
                     cluster.journaled(serial);
                 }
@@ -202,6 +228,8 @@ impl Queues {
         match result {
             SegmentResult::Written(size) => self.checkpoint.segment_written(size.is_some(), now),
             SegmentResult::Shrunk(_) => self.shared.store.rewrites -= 1,
+            SegmentResult::Persisted(None) => self.conversions.note_failure(now),
+            SegmentResult::Persisted(Some(_)) => {}
             SegmentResult::Loaded(_) => self.shared.store.loads.end(),
         }
         if let Some(queue) = self.table.stored(address) {
@@ -349,6 +377,7 @@ impl Queues {
         }
         self.in_cluster(catalog, outbox, now, Clustered::advance);
         self.checkpoint.advance(&mut self.table, self.cluster.as_deref_mut(), &mut self.shared.store, now);
+        self.conversions.advance(&mut self.table, &mut self.shared.store, outbox, now);
         self.memory.enforce(&mut self.table, &mut self.shared.store, self.failed.is_empty(), now);
         let is_behind = if self.failed.is_empty() {
             Memory::is_behind(&self.shared.store)
@@ -367,6 +396,7 @@ impl Queues {
             self.table.deadline(),
             self.housekeeping_at,
             self.checkpoint.deadline(),
+            self.conversions.deadline(),
             self.shared.store.deadline(),
             of_cluster,
         ]

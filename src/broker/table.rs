@@ -8,7 +8,7 @@ use std::{
 
 use super::deadlines::Deadlines;
 use crate::{
-    catalog::{Catalog, Command, QuorumStatus},
+    catalog::{Catalog, Command, QueueEntry, QuorumStatus},
     mail::{ConfirmTo, Reply},
     model::{ChannelAddress, IdMap, QueueAddress, Timestamp},
     queue::{Context, DropReason, Queue, Role},
@@ -79,7 +79,7 @@ impl Entry {
             return self.queue.resume_at().into_iter().chain(deleting.until).min();
         }
         if deleting.stage == DeleteStage::Committed || context.catalog.queue(address).is_none() {
-            let waiting = self.deleting.take()?.waiting;
+            let (address, waiting) = (self.queue.address(), self.deleting.take()?.waiting);
             self.queue.abandon_dead_letters(context);
             // A client's request may be abandoned, so the shard also asks for the deletion itself.
             if waiting.is_empty() || address.is_replicated() {
@@ -165,7 +165,7 @@ impl QueueTable {
                 return None;
             }
             hash_map::Entry::Vacant(place) => place.insert(Box::new(Entry {
-                queue: Queue::new(catalog.queue(address)?, initial_role(address), now),
+                queue: new_queue(catalog.queue(address)?, now),
                 in_to_dispatch: false,
                 rules_revision: catalog.rules_revision,
                 scheduled: None,
@@ -275,7 +275,9 @@ impl QueueTable {
             entry.queue.dismiss_clients(context);
             self.deadlines.cancel(address, entry.scheduled.take());
             let until = context.catalog.cluster.is_some().then(|| context.now + DRAIN_TIME_MAX);
-            let stage = if address.is_replicated() { DeleteStage::Unproposed } else { DeleteStage::Committed };
+            // The caller's address may be from before a conversion.
+            let stage =
+                if entry.queue.address().is_replicated() { DeleteStage::Unproposed } else { DeleteStage::Committed };
             entry.deleting = Some(Box::new(Deleting { waiting: Vec::from_iter(then), until, stage }));
             self.dead.insert(address, entry);
             self.to_dispatch.push(address);
@@ -327,6 +329,7 @@ impl QueueTable {
 }
 
 /// A replica follows until its Raft group elects it.
-fn initial_role(address: QueueAddress) -> Role {
-    if address.is_replicated() { Role::Follower } else { Role::Local }
+fn new_queue(entry: &QueueEntry, now: Timestamp) -> Queue {
+    let role = if entry.address.is_replicated() { Role::Follower } else { Role::Local };
+    Queue::new(entry, role, now)
 }

@@ -75,6 +75,9 @@ impl Turn<'_> {
                         context.store,
                     );
                 }
+                Request::ExtraDeadLetterReceipt { barrier } => {
+                    context.dead_letter_publisher.expect_extra_receipt(barrier);
+                }
                 Request::DeadLettersTaken { barrier } => {
                     let confirmed = context.dead_letter_publisher.take_receipt(barrier);
                     for (source, positions) in confirmed.sources {

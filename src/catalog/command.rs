@@ -33,6 +33,11 @@ pub enum Command {
         binding: Arc<Binding>,
     },
     Cluster(ClusterChange),
+    /// Makes a durable classic queue a quorum queue.
+    ConvertQueue {
+        vhost: Name,
+        name: Name,
+    },
 }
 
 impl Command {
@@ -42,6 +47,8 @@ impl Command {
         match self {
             Self::Put(record) | Self::Remove(record) => record.feature_level(),
             Self::All(commands) => commands.iter().map(Self::feature_level).max().unwrap_or(FeatureLevel::INITIAL),
+            Self::ConvertQueue { .. } => FeatureLevel::SAFE_DEFAULTS,
+            Self::DeclareQueue(spec) if spec.is_converted() => FeatureLevel::SAFE_DEFAULTS,
             Self::DeclareExchange(_)
             | Self::DeleteExchange { .. }
             | Self::DeclareQueue(_)
@@ -69,6 +76,7 @@ impl Catalog {
             Command::Bind { vhost, binding } => self.vhost_mut(vhost)?.bind(binding, changes),
             Command::Unbind { vhost, binding } => self.vhost_mut(vhost).map(|vhost| vhost.unbind(binding, changes)),
             Command::Cluster(change) => self.change_cluster(change),
+            Command::ConvertQueue { vhost, name } => self.convert_queue(vhost, name, changes),
         }
     }
 
@@ -136,6 +144,7 @@ impl Catalog {
     pub(super) fn forget_queue(&mut self, address: QueueAddress) -> Option<Arc<QueueSpec>> {
         let spec = self.queues.remove(&address)?.spec;
         self.queues_deleted += 1;
+        self.converted.remove(&address);
         if let Some(cluster) = &mut self.cluster {
             cluster.unplace(address);
         }

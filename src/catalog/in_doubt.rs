@@ -28,6 +28,7 @@ impl Catalog {
             Command::DeclareExchange(spec) => self.is_in_doubt(|| exchange_key(&spec.vhost, &spec.name)),
             Command::DeleteExchange { vhost, name, .. } => self.is_in_doubt(|| exchange_key(vhost, name)),
             Command::DeclareQueue(spec) => self.is_in_doubt(|| queue_key(&spec.vhost, &spec.name)),
+            Command::ConvertQueue { vhost, name } => self.is_in_doubt(|| queue_key(vhost, name)),
             Command::DeleteQueue(address) => self.has_in_doubt() && address.is_durable(),
             Command::Bind { vhost, binding } | Command::Unbind { vhost, binding } => {
                 self.is_in_doubt(|| Record::Binding { vhost: vhost.clone(), binding: binding.clone() }.key())

@@ -6,6 +6,7 @@
 mod administration;
 mod cluster;
 mod command;
+mod conversion;
 mod exchange;
 mod grants;
 mod hash_memory;
@@ -65,6 +66,8 @@ pub struct Catalog {
     parameters: SharedMap<Name, Arc<str>>,
     queues: SharedMap<QueueAddress, QueueEntry>,
     exclusive_queues: SharedMap<ConnectionId, SharedMap<QueueAddress, ()>>,
+    /// These queues have been converted while this process ran. Each key is the address from before that.
+    converted: SharedMap<QueueAddress, ()>,
     /// These keys have an unknown state on disk, because a commit failed.
     in_doubt_keys: SharedMap<Arc<[u8]>, ()>,
     next_queue_id: u64,
@@ -90,6 +93,7 @@ impl Catalog {
             users: SharedMap::default(),
             queues: SharedMap::default(),
             exclusive_queues: SharedMap::default(),
+            converted: SharedMap::default(),
             in_doubt_keys: SharedMap::default(),
             next_queue_id: 1,
             placement,

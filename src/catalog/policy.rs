@@ -11,7 +11,7 @@ use crate::{
 };
 
 /// Each key corresponds to the queue argument of the same name with an `x-` prefix.
-const QUEUE_KEYS: [&str; 10] = [
+pub(super) const QUEUE_KEYS: [&str; 10] = [
     "consumer-timeout",
     "dead-letter-exchange",
     "dead-letter-routing-key",
@@ -247,7 +247,8 @@ impl Policies {
         }
         let (arguments, from_policies) = (queue.arguments.as_table(), from_policies.as_table());
         // As in RabbitMQ, a quorum queue takes this one setting from a policy before its own argument.
-        let overruled = (queue.is_quorum() && from_policies.get(OVERFLOW).is_some()).then_some(OVERFLOW.as_bytes());
+        let overruled =
+            (queue.has_quorum_behaviour() && from_policies.get(OVERFLOW).is_some()).then_some(OVERFLOW.as_bytes());
         let arguments: TableBuf = arguments.iter().filter(|(name, _)| Some(name.as_bytes()) != overruled).collect();
         rules.settings = queue.settings_from(merge(arguments.as_table(), from_policies).as_table()).0;
         Arc::new(rules)

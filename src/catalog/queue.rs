@@ -67,7 +67,10 @@ impl QueueSpec {
         }
         resource.check_same("auto_delete", received.auto_delete, self.auto_delete)?;
         let queue_type = |spec: &Self| if spec.is_quorum() { "quorum" } else { "classic" };
-        resource.check_same("x-queue-type", queue_type(received), queue_type(self))?;
+        // Clients go on declaring a converted queue as they always have.
+        if !self.is_converted() {
+            resource.check_same("x-queue-type", queue_type(received), queue_type(self))?;
+        }
         resource.check_same_arguments(&SIGNIFICANT, received.arguments.as_table(), self.arguments.as_table())
     }
 

@@ -2,7 +2,7 @@
 
 use std::{ops::RangeInclusive, time::Duration};
 
-use super::{QueueSpec, Resource};
+use super::{QueueSpec, Resource, conversion::CONVERTED_FROM};
 use crate::{
     amqp::{ShortStr, Table, Value},
     model::{Error, ErrorKind, Name},
@@ -26,8 +26,9 @@ pub(super) const SIGNIFICANT: [&str; 11] = [
     "x-overflow",
     "x-single-active-consumer",
 ];
-const OTHER_KNOWN: [&str; 10] = [
+const OTHER_KNOWN: [&str; 11] = [
     "x-consumer-timeout",
+    CONVERTED_FROM,
     "x-max-in-memory-bytes",
     "x-max-in-memory-length",
     "x-queue-leader-locator",
@@ -52,6 +53,9 @@ pub struct QueueSettings {
     pub delivery_limit: Option<u64>,
     /// Nobody has set the delivery limit, so the queue parks a message that exceeds it and cannot be dead-lettered.
     pub is_delivery_limit_default: bool,
+    /// The queue was declared as a quorum queue, and not converted. It then has two priorities by default, counts every
+    /// delivery, and prefers the single active consumer of the highest priority.
+    pub has_quorum_behaviour: bool,
     pub max_priority: u8,
     pub single_active_consumer: bool,
     pub consumer_timeout: Option<Duration>,
@@ -132,6 +136,11 @@ impl QueueSpec {
         self.arguments.as_table().get("x-queue-type") == Some(Value::text("quorum"))
     }
 
+    /// See [`QueueSettings::has_quorum_behaviour`].
+    pub(super) fn has_quorum_behaviour(&self) -> bool {
+        self.is_quorum() && !self.is_converted()
+    }
+
     /// Returns the settings from the arguments alone, ignoring policies. An invalid argument has no effect; only a
     /// queue from a release that did not check it can have one.
     pub fn settings(&self) -> QueueSettings {
@@ -169,9 +178,13 @@ impl QueueSpec {
     }
 
     pub(super) fn settings_from(&self, arguments: Table<'_>) -> (QueueSettings, Result<(), Error>) {
-        let is_quorum = self.is_quorum();
-        let delivery_limit = is_quorum.then_some(QUORUM_DELIVERY_LIMIT);
-        let mut settings = QueueSettings { delivery_limit, is_delivery_limit_default: is_quorum, ..Default::default() };
+        let has_quorum_behaviour = self.has_quorum_behaviour();
+        let mut settings = QueueSettings {
+            delivery_limit: has_quorum_behaviour.then_some(QUORUM_DELIVERY_LIMIT),
+            is_delivery_limit_default: has_quorum_behaviour,
+            has_quorum_behaviour,
+            ..Default::default()
+        };
         let mut checked = Ok(());
         for (name, value) in arguments.iter() {
             let key = name.as_bytes().strip_prefix(b"x-").unwrap_or_default();

@@ -229,6 +229,26 @@ impl Vhost {
         queue
     }
 
+    /// Gives an existing queue a new address and definition. It keeps its bindings.
+    pub(super) fn replace_queue(
+        &mut self,
+        address: QueueAddress,
+        spec: &Arc<QueueSpec>,
+        changes: &mut Vec<Change>,
+    ) -> QueueEntry {
+        let destination = Destination::Queue(spec.name.clone());
+        let bindings: Vec<_> = self.bindings_to(&destination).cloned().collect();
+        // Several bindings may share one entry in a router, which keeps the earlier address until all have gone.
+        for binding in &bindings {
+            self.detach(binding, &mut Vec::new());
+        }
+        let queue = self.add_queue(address, spec, changes);
+        for binding in &bindings {
+            self.bind(binding, &mut Vec::new()).expect("the binding was accepted before");
+        }
+        queue
+    }
+
     /// Recomputes the policies of each exchange and queue that `is_concerned` selects by its name and current policies.
     /// Returns those queues.
     pub(super) fn apply_policies(

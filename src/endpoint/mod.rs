@@ -340,6 +340,12 @@ impl<Data> Endpoint<Data> {
         match event {
             Event::Deliver(delivery) => self.deliver(delivery, messages, now, outbox, emit),
             Event::Receipt { barrier } => self.confirms.take_receipt(barrier, emit),
+            Event::ExtraReceipt { barrier } => self.confirms.receipts_mut().expect_extra_receipt(barrier),
+            Event::Converted { consumer, queue } => {
+                if let Some(subscription) = self.subscriptions.get_mut(&consumer) {
+                    subscription.queue = queue;
+                }
+            }
             Event::Refused { number } => self.confirms.note_refusal(number),
             Event::CreditRequest { consumer, slots } => self.answer_credit_request(consumer, slots, outbox),
             Event::CreditReturn { slots } => {

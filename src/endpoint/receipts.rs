@@ -97,6 +97,11 @@ impl<Work: Default> Receipts<Work> {
         self.sent.push_back(barrier);
     }
 
+    pub fn expect_extra_receipt(&mut self, id: u64) {
+        let index = self.index_of(id);
+        self.sent[index].receipts_missing += 1;
+    }
+
     /// Gives the barrier's work if this was its last receipt.
     pub fn take_receipt(&mut self, id: u64) -> Option<&mut Work> {
         let index = self.index_of(id);

@@ -413,10 +413,12 @@ impl Log {
 
     /// Takes the result of a job on the segment that begins at `first`.
     pub fn take_report(&mut self, first: u64, result: SegmentResult, store: &mut Store) {
+        let queue = self.queue;
         let Some(page) = self.page_beginning_at(first) else { return };
         match result {
             SegmentResult::Written(size) => page.written(size, store),
             SegmentResult::Shrunk(size) => page.shrunk(size, store),
+            SegmentResult::Persisted(size) => page.persisted(size, queue, store),
             SegmentResult::Loaded(loaded) => page.loaded(loaded, store),
         }
     }
@@ -426,6 +428,31 @@ impl Log {
         for page in &mut self.pages {
             page.shrink_if_sparse(store.rewrites < REWRITES_MAX, self.queue, store);
         }
+    }
+
+    /// Takes the address of a queue that now stores every message. [`persist`](Self::persist) stores the earlier ones.
+    pub fn convert(&mut self, queue: QueueAddress, store: &mut Store) {
+        self.queue = queue;
+        self.is_recorded = true;
+        for page in &mut self.pages {
+            page.mark_durable();
+        }
+        // A replica will be told the end, so a restart must not use these positions again.
+        if self.end > first_position(self.priority) && self.next_message(self.end - 1).is_none() {
+            store.record_settled(queue, self.end - 1..self.end);
+        }
+    }
+
+    /// Stores the transient messages from `from` on as persistent ones. Gives where to go on if it has to wait for a
+    /// segment, or if the store reaches `journaled_max`.
+    pub fn persist(&mut self, from: u64, journaled_max: u64, store: &mut Store) -> Option<u64> {
+        let start = self.page_index(from);
+        for page in self.pages.range_mut(start..) {
+            if store.journaled() >= journaled_max || !page.persist(self.queue, store) {
+                return Some(page.first());
+            }
+        }
+        None
     }
 
     /// The journal has been replaced, and the old one may have any message so far.
@@ -454,12 +481,15 @@ impl Log {
     /// about the messages, so that those journals can be removed in any order.
     pub fn checkpoint(&mut self, store: &mut Store) {
         let mut gap_start = first_position(self.priority);
-        for page in self.pages.iter_mut().filter(|page| page.is_durable()) {
+        // Transient messages must not be recorded as settled, because a conversion may store them later.
+        for page in &mut self.pages {
             if page.first() > gap_start {
                 store.record_settled(self.queue, gap_start..page.first());
             }
             gap_start = page.end();
-            page.copy_forward(self.end_at_rotation, self.queue, store);
+            if page.is_durable() {
+                page.copy_forward(self.end_at_rotation, self.queue, store);
+            }
         }
         if self.end > gap_start {
             store.record_settled(self.queue, gap_start..self.end);

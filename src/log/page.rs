@@ -1,6 +1,6 @@
 //! Up to a few thousand neighbouring positions of a log. They move to disk together, as one segment.
 
-use std::ops::Range;
+use std::{mem, ops::Range};
 
 use super::{
     slot::EntryView,
@@ -24,6 +24,9 @@ pub(super) struct Page {
     slots: Slots,
     /// Some of its messages must survive a restart.
     is_durable: bool,
+    /// This and the next field describe the segment from when its write begins.
+    folder: Folder,
+    has_transient_in_segment: bool,
     segment: Option<Segment>,
     task: Task,
     /// It has just one message, which other queues have too.
@@ -37,6 +40,15 @@ pub(super) enum Extent {
     /// It takes a share of the free memory.
     Share,
     Page,
+}
+
+/// Where a page's segment is. Only a conversion makes a page durable whose segment is not.
+#[derive(Clone, Copy, PartialEq)]
+enum Folder {
+    Durable,
+    Spill,
+    /// The segment is in the spill folder, and a durable copy may exist too.
+    LeavingSpill,
 }
 
 /// What a page knows of its copy on disk.
@@ -62,6 +74,7 @@ enum Task {
         evicts: bool,
     },
     Load,
+    Persist,
 }
 
 impl Page {
@@ -98,6 +111,8 @@ impl Page {
             first,
             slots,
             is_durable: false,
+            folder: Folder::Durable,
+            has_transient_in_segment: false,
             segment: None,
             task: Task::None,
             shared_body: None,
@@ -186,6 +201,9 @@ impl Page {
         if self.segment.is_some() || self.task != Task::None {
             store.submit(Job::Remove(self.segment_id(queue)));
         }
+        if self.folder == Folder::LeavingSpill {
+            store.submit(Job::Remove(SegmentId { durable: true, ..self.segment_id(queue) }));
+        }
     }
 
     pub(super) fn evict(&mut self, queue: QueueAddress, store: &mut Store) {
@@ -248,6 +266,9 @@ impl Page {
 
     /// Rewrites the segment if it is mostly settled and already was at the last call, provided that a rewrite `may_begin`.
     pub(super) fn shrink_if_sparse(&mut self, may_begin: bool, queue: QueueAddress, store: &mut Store) {
+        if self.task == Task::Persist {
+            return;
+        }
         let id = self.segment_id(queue);
         let Some(Segment { size, sparseness }) = &mut self.segment else { return };
         let is_worth_it = !size.is_packed && size.bytes >= store.limits.segment_min as u64;
@@ -272,6 +293,64 @@ impl Page {
         } else if let Some(segment) = &mut self.segment {
             segment.sparseness = Sparseness::Dense;
         }
+    }
+
+    /// From now on settlements and deliveries are recorded, as they must be before [`persist`](Self::persist).
+    pub(super) fn mark_durable(&mut self) {
+        self.is_durable = true;
+    }
+
+    /// Stores the transient messages as persistent ones. Returns false until the segment has them. Without a segment,
+    /// they go to the journal.
+    pub(super) fn persist(&mut self, queue: QueueAddress, store: &mut Store) -> bool {
+        if self.segment.is_none() && self.task == Task::None {
+            self.persist_in_journal(queue, store);
+            return true;
+        }
+        if !self.has_transient_in_segment {
+            return true;
+        }
+        let is_rewriting = self.segment.as_ref().is_some_and(|segment| segment.sparseness == Sparseness::Rewriting);
+        if self.task == Task::None && !is_rewriting {
+            self.task = Task::Persist;
+            if self.folder == Folder::Spill {
+                self.folder = Folder::LeavingSpill;
+            }
+            store.submit(Job::Persist { queue, id: self.segment_id(queue), holes: self.slots.holes() });
+        }
+        false
+    }
+
+    fn persist_in_journal(&mut self, queue: QueueAddress, store: &mut Store) {
+        let transient = self.entries().filter(|(_, entry)| !entry.message.is_persistent());
+        let transient: Vec<_> = transient.map(|(position, _)| position).collect();
+        if transient.is_empty() {
+            return;
+        }
+        // The copies belong to this page alone, so it gives up its part in a shared body.
+        let mut slots = Slots::default();
+        self.account_for(store, |page| slots = mem::take(&mut page.slots));
+        self.shared_body = None;
+        slots.make_persistent();
+        self.account_for(store, |page| page.slots = slots);
+        for (position, entry) in self.entries().filter(|(position, _)| transient.binary_search(position).is_ok()) {
+            store.record_enqueued(queue, position, entry.enqueued_at, entry.message);
+        }
+    }
+
+    pub(super) fn persisted(&mut self, size: Option<SegmentSize>, queue: QueueAddress, store: &mut Store) {
+        self.task = Task::None;
+        self.bookmarks = Box::default();
+        let Some(size) = size else { return };
+        if self.folder != Folder::Durable {
+            store.submit(Job::Remove(self.segment_id(queue)));
+        }
+        self.folder = Folder::Durable;
+        self.has_transient_in_segment = false;
+        self.segment = Some(Segment::new(size));
+        // The copies in memory are still transient.
+        self.account_for(store, |page| page.slots.evict());
+        self.shared_body = None;
     }
 
     /// Records even the holes that the segment shows, because the segment may be removed before an old journal is.
@@ -311,6 +390,9 @@ impl Page {
     fn write(&mut self, queue: QueueAddress, store: &mut Store) {
         if self.task == Task::None {
             self.task = Task::Write { evicts: false };
+            self.folder = if self.is_durable { Folder::Durable } else { Folder::Spill };
+            let has_transient = self.entries().any(|(_, entry)| !entry.message.is_persistent());
+            self.has_transient_in_segment = has_transient;
             // The job must share the messages, because a copy for it would take memory that nothing accounts for.
             self.account_for(store, |page| page.slots.unpack());
             let entries = self.entries().map(|(position, entry)| (position, entry.to_entry())).collect();
@@ -344,7 +426,7 @@ impl Page {
     }
 
     fn segment_id(&self, queue: QueueAddress) -> SegmentId {
-        SegmentId { queue: queue.id(), first: self.first, durable: self.is_durable }
+        SegmentId { queue: queue.id(), first: self.first, durable: self.folder == Folder::Durable }
     }
 }
 

@@ -282,6 +282,18 @@ impl Slots {
         }
     }
 
+    /// Replaces each transient message that is in memory with a persistent copy.
+    pub(super) fn make_persistent(&mut self) {
+        self.unpack();
+        for slot in &mut self.in_memory {
+            if let Slot::Whole(Entry { message, .. }) = slot
+                && !message.view().is_persistent()
+            {
+                *message = message.view().to_persistent();
+            }
+        }
+    }
+
     /// Call it only once a segment has the messages.
     pub(super) fn evict(&mut self) {
         *self = Self::on_disk(self.span, self.live, self.holes(), self.body_size(), self.is_size_estimated);

@@ -12,6 +12,15 @@ pub enum Event {
     Receipt {
         barrier: u64,
     },
+    /// The barrier will get one more receipt than its sender has asked for. This comes before its last receipt.
+    ExtraReceipt {
+        barrier: u64,
+    },
+    /// The consumer's queue has been converted, and has this address now.
+    Converted {
+        consumer: ConsumerId,
+        queue: QueueAddress,
+    },
     /// A full or unreachable queue did not take the publish with this number. It comes before that publish's receipt.
     Refused {
         number: u64,

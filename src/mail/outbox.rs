@@ -265,6 +265,13 @@ impl Outbox {
         }
     }
 
+    pub fn announce_extra_receipt(&mut self, to: Recipient) {
+        match to {
+            Recipient::Channel(channel, barrier) => self.event(channel, Event::ExtraReceipt { barrier }),
+            Recipient::DeadLetters(shard, barrier) => self.request(shard, Request::ExtraDeadLetterReceipt { barrier }),
+        }
+    }
+
     /// `messages` are those of `delivery.span`.
     #[inline]
     pub fn deliver<'a>(

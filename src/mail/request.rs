@@ -31,6 +31,10 @@ pub enum Request {
     DeadLettersTaken {
         barrier: u64,
     },
+    /// This is [`Event::ExtraReceipt`](super::Event::ExtraReceipt) for a shard's dead letters.
+    ExtraDeadLetterReceipt {
+        barrier: u64,
+    },
     /// This is `Receipt` for one relayed queue. A shard's own receipt does not cover relayed queues, since one that is
     /// unreachable must not hold up the rest.
     RelayReceipt {

@@ -1,5 +1,10 @@
 //! Ids that also name the shard for their mail. No id is ever reused, so stale mail reaches nobody.
 
+use std::{
+    cmp::Ordering,
+    hash::{Hash, Hasher},
+};
+
 use serde::{Deserialize, Serialize};
 
 pub type ShardId = u16;
@@ -19,7 +24,10 @@ pub struct ConnectionId(pub u64);
 pub struct ConsumerId(u64);
 
 /// A queue, with what a publisher needs to know about it.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+///
+/// A conversion changes the queue's kind and whether it is relayed, while clients and mail still have the earlier
+/// address. Those bits therefore do not count when addresses are compared.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub struct QueueAddress(u64);
 
 /// What a queue stores. An address has two bits for it, and the value 2 is free.
@@ -179,11 +187,46 @@ impl QueueAddress {
         self.0 >> (ShardId::BITS + 3)
     }
 
+    #[inline(always)]
+    fn identity(self) -> u64 {
+        self.0 & !(7 << ShardId::BITS)
+    }
+
     pub fn is_durable(self) -> bool {
         self.0 >> ShardId::BITS & 1 == 1
     }
 
     pub fn shard(self) -> ShardId {
         self.0 as ShardId
+    }
+}
+
+impl PartialEq for QueueAddress {
+    #[inline(always)]
+    fn eq(&self, other: &Self) -> bool {
+        self.identity() == other.identity()
+    }
+}
+
+impl Eq for QueueAddress {}
+
+impl Hash for QueueAddress {
+    #[inline(always)]
+    fn hash<State: Hasher>(&self, state: &mut State) {
+        self.identity().hash(state);
+    }
+}
+
+impl Ord for QueueAddress {
+    #[inline]
+    fn cmp(&self, other: &Self) -> Ordering {
+        self.identity().cmp(&other.identity())
+    }
+}
+
+impl PartialOrd for QueueAddress {
+    #[inline]
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
     }
 }

@@ -253,6 +253,12 @@ impl<'a> MessageView<'a> {
         self.flags().contains(Flags::PERSISTENT)
     }
 
+    /// Gives a copy that is stored like a persistent message. Its properties stay the publisher's own.
+    pub fn to_persistent(self) -> Message {
+        let parts = self.parts();
+        Message::new(&MessageParts { flags: parts.flags | Flags::PERSISTENT, ..parts })
+    }
+
     #[inline]
     pub fn body_size(self) -> u64 {
         let &[_, exchange_size, key_size, properties_size @ ..] =

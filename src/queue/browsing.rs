@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::{Context, level::PriorityLevel, levels::Levels};
 use crate::{
     log::Log,
-    mail::{Found, Outbox, Reply},
+    mail::{Found, Outbox, QueueCall, Reply},
     model::{ChannelAddress, for_consumer},
     store::{Store, priority_of},
 };
@@ -25,6 +25,7 @@ pub(super) struct Browsers(Vec<Browser>);
 
 struct Browser {
     from: ChannelAddress,
+    call: QueueCall,
     subset: Subset,
     skip: u64,
     count: usize,
@@ -41,8 +42,20 @@ impl Browsers {
     }
 
     pub(super) fn add(&mut self, from: ChannelAddress, subset: Subset, skip: u64, count: u32) {
+        let call = match subset {
+            Subset::Ready => QueueCall::Browse { skip, count },
+            Subset::Parked => QueueCall::BrowseParked { skip, count },
+        };
         let count = count as usize;
-        self.0.push(Browser { from, subset, skip, count, resume_at: None, found: Vec::new(), size: 0 });
+        self.0.push(Browser { from, call, subset, skip, count, resume_at: None, found: Vec::new(), size: 0 });
+    }
+
+    /// Removes the selected browsers, and gives the calls that they made.
+    pub(super) fn take_calls(
+        &mut self,
+        is_selected: impl Fn(ChannelAddress) -> bool,
+    ) -> Vec<(ChannelAddress, QueueCall)> {
+        self.0.extract_if(.., |browser| is_selected(browser.from)).map(|browser| (browser.from, browser.call)).collect()
     }
 
     pub(super) fn answer(&mut self, levels: &mut Levels, context: &mut Context<'_>) {

@@ -153,6 +153,12 @@ impl Consumers {
         self.all.values().map(|consumer| consumer.address)
     }
 
+    pub(super) fn in_order_of_arrival(&self) -> Vec<&Consumer> {
+        let mut all: Vec<_> = self.all.values().collect();
+        all.sort_unstable_by_key(|consumer| consumer.arrival);
+        all
+    }
+
     pub(super) fn add(&mut self, address: ConsumerAddress, options: ConsumerOptions) {
         self.arrivals += 1;
         let consumer = Consumer {

@@ -65,6 +65,10 @@ impl DeadLetterPublisher {
         self.receipts.send_barrier(|barrier| Recipient::DeadLetters(shard, barrier), outbox);
     }
 
+    pub fn expect_extra_receipt(&mut self, barrier: u64) {
+        self.receipts.expect_extra_receipt(barrier);
+    }
+
     pub fn take_receipt(&mut self, barrier: u64) -> Confirmed {
         if self.receipts.take_receipt(barrier).is_none() {
             return Confirmed::default();

@@ -143,6 +143,11 @@ impl DeliveryWindow {
         is_due
     }
 
+    /// Gives up the renewal that is on its way, because later tickets are of another kind. The next dispatch renews.
+    pub(super) fn forget_ticket(&mut self) {
+        self.is_half_used |= self.awaited.take().is_some();
+    }
+
     pub(super) fn await_ticket(&mut self, ticket: u64) {
         self.awaited = Some(ticket);
     }

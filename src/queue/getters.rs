@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     log::EntryView,
-    mail::{Found, Reply, cost_of_get},
+    mail::{Found, QueueCall, Reply, cost_of_get},
     model::{ChannelAddress, ClientKind, Flow, for_consumer},
     store::Store,
 };
@@ -64,6 +64,23 @@ impl Getters {
         context.outbox.reply(channel, reply);
         self.waiting.pop_front();
         true
+    }
+
+    /// Removes the selected getters, and gives the calls that they made.
+    pub(super) fn take_calls(
+        &mut self,
+        is_selected: impl Fn(ChannelAddress) -> bool,
+    ) -> Vec<(ChannelAddress, QueueCall)> {
+        let mut calls = Vec::new();
+        for (from, wanted) in std::mem::take(&mut self.waiting) {
+            match wanted {
+                _ if !is_selected(from) => self.waiting.push_back((from, wanted)),
+                Wanted::One { no_ack } => calls.push((from, QueueCall::Get { no_ack })),
+                Wanted::UpTo(count) => calls.push((from, QueueCall::Take(count))),
+                Wanted::Parked(count) => calls.push((from, QueueCall::TakeParked(count))),
+            }
+        }
+        calls
     }
 
     /// Whether flow control lets the next message go to this getter.

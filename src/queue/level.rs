@@ -381,6 +381,17 @@ impl PriorityLevel {
         self.window = LevelWindow::delivered_up_to(self.marked_end());
     }
 
+    /// Nothing has recorded the deliveries of transient messages, so this makes up for that.
+    pub(super) fn convert(&mut self, queue: QueueAddress, store: &mut Store) {
+        self.log.convert(queue, store);
+        if self.seen_end() > self.log.positions().start {
+            self.window.delivered_end = self.window.delivered_end.max(self.seen_end());
+        }
+        for operation in self.counts_and_parking() {
+            store.record(queue, &operation);
+        }
+    }
+
     /// Takes the result of a job on the segment that begins at `first`.
     pub(super) fn take_report(&mut self, first: u64, result: SegmentResult, store: &mut Store) {
         let has_loaded = matches!(result, SegmentResult::Loaded(Some(_)));

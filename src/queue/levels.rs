@@ -28,6 +28,19 @@ impl Levels {
         self.queue
     }
 
+    /// Takes the address of a queue that now stores every message.
+    pub(super) fn convert(&mut self, queue: QueueAddress, store: &mut Store) {
+        self.queue = queue;
+        for level in &mut self.all {
+            level.convert(queue, store);
+        }
+    }
+
+    /// Works like [`Log::persist`](crate::log::Log::persist) on each level, lowest priority first.
+    pub(super) fn persist(&mut self, from: u64, journaled_max: u64, store: &mut Store) -> Option<u64> {
+        self.all.iter_mut().rev().find_map(|level| level.log_mut().persist(from, journaled_max, store))
+    }
+
     pub(super) fn count_bytes(&mut self, counts_bytes: bool) {
         if self.counts_bytes != counts_bytes {
             self.counts_bytes = counts_bytes;

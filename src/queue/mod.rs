@@ -10,6 +10,7 @@ mod dead_letter_publisher;
 mod dead_letters;
 mod deliveries;
 mod delivery_window;
+mod direct_clients;
 mod dispatcher;
 mod drops;
 mod export;
@@ -46,6 +47,7 @@ pub use self::{
     context::Context,
     dead_letter_publisher::DeadLetterPublisher,
     dead_letters::DeathReason,
+    direct_clients::{DirectClients, DirectConsumer},
     drops::{DeadLetterStrategy, DeathKind, DropCounts, DropReason, DropTotals, Drops},
     export::Export,
     flow_control::FlowControl,
@@ -81,6 +83,8 @@ pub struct Queue {
     may_expire: bool,
     /// Some messages have expired that the last dispatch did not reach.
     is_expiring: bool,
+    /// The queue has been converted, and its earlier transient messages are not all on the disk yet.
+    is_converting: bool,
     last_get: Timestamp,
     /// When to go on with work that the last dispatch left.
     resume_at: Timestamp,
@@ -96,10 +100,12 @@ pub struct Queue {
 
 impl Queue {
     pub fn new(QueueEntry { address, spec, rules }: &QueueEntry, role: Role, now: Timestamp) -> Self {
-        let active_mode = match address.kind() {
-            _ if !rules.settings.single_active_consumer => ActiveMode::All,
-            QueueKind::Quorum => ActiveMode::Highest,
-            QueueKind::Transient | QueueKind::Durable => ActiveMode::One,
+        let active_mode = if !rules.settings.single_active_consumer {
+            ActiveMode::All
+        } else if rules.settings.has_quorum_behaviour {
+            ActiveMode::Highest
+        } else {
+            ActiveMode::One
         };
         let mut queue = Self {
             address: *address,
@@ -108,6 +114,7 @@ impl Queue {
             is_plain: address.kind() != QueueKind::Quorum,
             may_expire: false,
             is_expiring: false,
+            is_converting: false,
             messages: Messages::new(*address, role),
             metadata: MetadataWriter::default(),
             dispatcher: Dispatcher::new(active_mode),
@@ -143,6 +150,10 @@ impl Queue {
         self.dead_letters.retry_now();
         self.dead_letters.review_parked();
         self.settings = settings.clone();
+    }
+
+    pub fn address(&self) -> QueueAddress {
+        self.address
     }
 
     fn is_quorum(&self) -> bool {
@@ -219,7 +230,9 @@ impl Queue {
             }
         }
         let priority = match self.settings.max_priority {
-            0 => u8::from(self.is_quorum() && message.view().envelope().priority() > QUORUM_NORMAL_PRIORITY_MAX),
+            0 => u8::from(
+                self.settings.has_quorum_behaviour && message.view().envelope().priority() > QUORUM_NORMAL_PRIORITY_MAX,
+            ),
             highest => message.view().envelope().priority().min(highest),
         };
         let _for_later_queues;
@@ -617,6 +630,48 @@ impl Queue {
     /// Call it at a clean stop. After a crash, the delivery window says what may have been delivered.
     pub fn record_deliveries(&self, store: &mut Store) {
         self.messages.record_deliveries(store);
+    }
+
+    // Conversion
+
+    /// Makes a durable classic queue store every message. Once the journal is synced, call [`persist`](Self::persist).
+    pub fn begin_conversion(&mut self, converted: &QueueEntry, context: &mut Context<'_>) {
+        self.address = converted.address;
+        self.spec = converted.spec.clone();
+        self.is_plain = false;
+        self.is_converting = true;
+        self.messages.levels.convert(self.address, context.store);
+        self.metadata.write(&mut self.messages, context);
+    }
+
+    /// Stores the transient messages from before the conversion. Start with `from` at 0. If it has to wait for a
+    /// segment, or the store reaches `journaled_max`, this gives the `from` for the next call.
+    pub fn persist(&mut self, from: u64, journaled_max: u64, store: &mut Store) -> Option<u64> {
+        self.messages.levels.persist(from, journaled_max, store)
+    }
+
+    pub fn end_conversion(&mut self) {
+        self.is_converting = false;
+    }
+
+    pub fn is_converting(&self) -> bool {
+        self.is_converting
+    }
+
+    /// Makes a converted queue the leader of a new Raft log. Unlike [`lead`](Self::lead), it keeps its deliveries.
+    pub fn lead_in_place(&mut self, context: &mut Context<'_>) -> DirectClients {
+        self.recall_held(context);
+        self.dispatcher.deliveries.window.forget_ticket();
+        self.messages.become_leader();
+        DirectClients::take(&mut self.dispatcher, &mut self.browsers, context)
+    }
+
+    /// Sends the consumer's later mail to `channel`, which has a flow control window of its own.
+    pub fn redirect_consumer(&mut self, id: ConsumerId, channel: ChannelAddress) {
+        self.dispatcher.consumers.update(id, |consumer| {
+            consumer.address.channel = channel;
+            consumer.is_blocked = false;
+        });
     }
 
     // Replicas

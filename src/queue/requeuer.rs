@@ -6,7 +6,6 @@ use super::{Context, DeathReason, dead_letters::DeadLetters, messages::Messages}
 use crate::{
     catalog::{QueueSettings, QueueSpec},
     mail::Outcome,
-    model::QueueKind,
     store::Operation,
 };
 
@@ -35,8 +34,7 @@ impl Requeuer<'_> {
     }
 
     fn requeue(&mut self, positions: Range<u64>, outcome: Outcome, context: &mut Context<'_>) {
-        let is_quorum = self.messages.levels.queue().kind() == QueueKind::Quorum;
-        let counts_deliveries = is_quorum || self.settings.delivery_limit.is_some();
+        let counts_deliveries = self.settings.has_quorum_behaviour || self.settings.delivery_limit.is_some();
         let level = self.messages.levels.holding(positions.start);
         if outcome == Outcome::Unsent {
             return level.requeue(positions);

@@ -29,6 +29,12 @@ pub enum Job {
         id: SegmentId,
         holes: Holes,
     },
+    /// Writes a segment's unsettled messages to a durable segment, all as persistent ones, and syncs its name.
+    Persist {
+        queue: QueueAddress,
+        id: SegmentId,
+        holes: Holes,
+    },
     Load {
         queue: QueueAddress,
         id: SegmentId,
@@ -73,6 +79,7 @@ pub struct SegmentReport {
 pub enum SegmentResult {
     Written(Option<SegmentSize>),
     Shrunk(Option<SegmentSize>),
+    Persisted(Option<SegmentSize>),
     Loaded(Option<Loaded>),
 }
 
@@ -89,6 +96,10 @@ impl Job {
             }
             Self::WritePack { serial, segments } => write_pack(disk, series, serial, segments),
             Self::Shrink { queue, id, holes } => report(queue, id, shrink(disk, id, &holes), SegmentResult::Shrunk),
+            Self::Persist { queue, id, holes } => {
+                let persisted = persist(disk, series, id, &holes);
+                report(queue, SegmentId { durable: true, ..id }, persisted, SegmentResult::Persisted)
+            }
             Self::Load { queue, id, wanted } => report(queue, id, load(disk, id, wanted), SegmentResult::Loaded),
             Self::Remove(id) => {
                 let removed = remove(disk, id);
@@ -114,7 +125,8 @@ fn report<T>(
         Err(error) => (None, Some(error)),
     };
     let result = kind(value);
-    let has_failed_to_write = matches!(result, SegmentResult::Written(None) | SegmentResult::Shrunk(None));
+    let has_failed_to_write =
+        matches!(result, SegmentResult::Written(None) | SegmentResult::Shrunk(None) | SegmentResult::Persisted(None));
     let clean_up = has_failed_to_write.then(|| Box::new(Job::RemoveUnfinished(id.path())));
     (Some(Report::Segments { reports: vec![SegmentReport { queue, first: id.first, result }], clean_up }), error)
 }
@@ -180,6 +192,27 @@ fn shrink(disk: &dyn Disk, id: SegmentId, holes: &Holes) -> Result<SegmentSize, 
     entries.retain(|(position, _)| !holes.contains((position - id.first) as usize));
     let segment = NewSegment { id, span: summary.span, entries };
     disk.reserve().borrow(disk, || segment::write(disk, &segment))
+}
+
+/// A segment in the spill folder stays there too, until the caller removes it.
+fn persist(disk: &dyn Disk, series: JournalSeries, id: SegmentId, holes: &Holes) -> Result<SegmentSize, StoreError> {
+    let packs = &disk.manifest().packs;
+    let mut segment = match packs.read(disk, id) {
+        Some(packed) => packed?,
+        None => segment::read(disk, id).map(|(summary, entries)| NewSegment { id, span: summary.span, entries })?,
+    };
+    segment.id.durable = true;
+    segment.entries.retain(|(position, _)| !holes.contains((position - id.first) as usize));
+    for (_, entry) in &mut segment.entries {
+        entry.message = entry.message.view().to_persistent();
+    }
+    // A file of its own would overlap the member of a durable pack.
+    let size = match packs.replace(disk, &segment) {
+        Some(replaced) => replaced?,
+        None => write(disk, series, &segment, None)?,
+    };
+    disk.manifest().record_segments(disk, series.shard)?;
+    Ok(size)
 }
 
 fn retire(

@@ -38,7 +38,7 @@ impl JobQueue {
             Job::Load { .. } => LOADS,
             // Until the old journals are retired, they take up the disk and lengthen a restart.
             Job::Write { .. } | Job::WritePack { .. } | Job::Retire { .. } => WRITES,
-            Job::Shrink { .. } | Job::Remove(_) | Job::RemoveUnfinished { .. } => CLEAN_UPS,
+            Job::Shrink { .. } | Job::Persist { .. } | Job::Remove(_) | Job::RemoveUnfinished { .. } => CLEAN_UPS,
         };
         self.add(kind, job);
     }

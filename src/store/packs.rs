@@ -71,6 +71,25 @@ impl Packs {
         Some(read(&pack.path, pack.members.get(&id)?.clone()))
     }
 
+    /// Reads a whole segment. Returns `None` if it is in no pack.
+    pub(super) fn read(&self, disk: &dyn Disk, id: SegmentId) -> Option<Result<NewSegment, StoreError>> {
+        self.with_place(disk, id, |path, bytes| {
+            let found = pack::read(disk, path)?.into_iter().map(|(_, _, segment)| segment).find(|it| it.id == id);
+            found.ok_or_else(|| StoreError::Damaged { path: path.into(), offset: bytes.start })
+        })
+    }
+
+    /// Writes the segment's pack again, with these contents for it. Returns `None` if it is in no pack.
+    pub(super) fn replace(&self, disk: &dyn Disk, segment: &NewSegment) -> Option<Result<SegmentSize, StoreError>> {
+        let pack = lock(&self.0).get(&segment.id)?.clone();
+        let mut pack = lock(&pack);
+        pack.is_rewrite_owed = true;
+        Some(pack.rewrite(disk, Some(segment)).map(|()| {
+            let bytes = &pack.members[&segment.id];
+            SegmentSize { messages: segment.entries.len() as u32, bytes: bytes.end - bytes.start, is_packed: true }
+        }))
+    }
+
     /// Returns false if the segment is in no pack. After an error, call it again.
     pub(super) fn remove(&self, disk: &dyn Disk, id: SegmentId) -> Result<bool, StoreError> {
         let Some(pack) = lock(&self.0).get(&id).cloned() else { return Ok(false) };
@@ -86,7 +105,7 @@ impl Packs {
             let mut pack = lock(&pack);
             if pack.is_rewrite_owed
                 && !pack.members.is_empty()
-                && let Err(error) = pack.rewrite(disk)
+                && let Err(error) = pack.rewrite(disk, None)
             {
                 return tracing::warn!(%error, "cannot give back the unused space in a pack yet");
             }
@@ -126,7 +145,7 @@ impl Pack {
             // A full disk refuses the rewrite, and must not get another attempt with each removal.
             self.rewrite_at = self.used_size / 2;
             self.is_rewrite_owed = true;
-            self.rewrite(disk)?;
+            self.rewrite(disk, None)?;
         }
         Ok(())
     }
@@ -141,9 +160,14 @@ impl Pack {
         Ok(())
     }
 
-    fn rewrite(&mut self, disk: &dyn Disk) -> Result<(), StoreError> {
+    fn rewrite(&mut self, disk: &dyn Disk, replacement: Option<&NewSegment>) -> Result<(), StoreError> {
         let all = pack::read(disk, &self.path)?.into_iter().map(|(_, _, segment)| segment);
-        let needed: Vec<_> = all.filter(|segment| self.members.contains_key(&segment.id)).collect();
+        let mut needed: Vec<_> = all.filter(|segment| self.members.contains_key(&segment.id)).collect();
+        if let Some(replacement) = replacement
+            && let Some(member) = needed.iter_mut().find(|member| member.id == replacement.id)
+        {
+            member.entries = replacement.entries.clone();
+        }
         self.are_places_in_doubt = true;
         let written = disk.reserve().borrow(disk, || pack::write(disk, &self.path, &needed))?;
         let places = written.into_iter().map(|(bytes, _)| bytes);

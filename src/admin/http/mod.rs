@@ -6,6 +6,7 @@ mod call;
 mod cluster;
 mod connections;
 mod console;
+mod conversion;
 mod definitions;
 mod error;
 mod exchanges;

@@ -120,6 +120,7 @@ fn add_topology(routes: &mut Routes) {
     routes.add(DELETE, "/api/queues/{vhost}/{name}", Management, queues::delete);
     routes.add(DELETE, "/api/queues/{vhost}/{name}/contents", Management, queues::purge);
     routes.add(DELETE, "/api/queues/{vhost}/{name}/parked", Management, queues::purge_parked);
+    routes.add(POST, "/api/queues/{vhost}/{name}/convert", Management, conversion::convert);
     routes.add(GET, "/api/queues/{vhost}/{name}/bindings", Management, bindings::to_queue);
     routes.add(POST, "/api/queues/{vhost}/{name}/get", Management, messages::get);
     routes.add(GET, "/api/queues/{vhost}/{name}/messages", Management, messages::browse);

@@ -56,6 +56,36 @@ impl Host {
         self.sessions_to_reconcile.insert(queue);
     }
 
+    /// Makes this node the leader of a converted queue's new Raft group, and keeps the queue's sessions open. Adds one
+    /// for the node's own proxy, and returns its id.
+    pub(super) fn lead_in_place(
+        &mut self,
+        address: QueueAddress,
+        own_proxy: OpenRequest,
+        statuses: &NodeStatuses,
+        sender: &PeerSender,
+        turn: &mut Turn<'_>,
+    ) -> u64 {
+        let (queue, cluster) = (address.id(), cluster_of(turn.context.catalog));
+        if let Some(replica) = self.replicas.get_and_mark_dirty(queue, turn)
+            && let Some(placement) = cluster.placement(queue)
+        {
+            replica.lead_in_place(placement, cluster, &statuses.health, &sender.peers, turn.context.now);
+        }
+        for key in self.sessions.of_queue(queue) {
+            let Some(session) = self.sessions.get(key) else { continue };
+            session.queue = address;
+            if session.is_open {
+                session.awaits_conversion = true;
+                let last = session.last_published;
+                self.record_sequence(key, last, turn);
+            }
+        }
+        let session = self.sessions.add(cluster.own.node(), address, own_proxy, turn);
+        session.is_open = true;
+        session.id
+    }
+
     /// Without a quorum no deletion can commit, so the next poll closes the sessions that wait for one.
     pub(super) fn review_deletions(&mut self, turn: &Turn<'_>) {
         if turn.table.quorum_status() == QuorumStatus::CutOff {
@@ -121,7 +151,9 @@ impl Host {
         let (queue, node) = key;
         self.sessions.disconnect(key, turn);
         match cluster_of(turn.context.catalog).placement(queue) {
-            Some(placement) => self.sessions.add(node, placement.address, request, turn),
+            Some(placement) => {
+                self.sessions.add(node, placement.address, request, turn);
+            }
             None => {
                 let items = vec![ToProxy::Closed { leader: None, is_gone: true }];
                 sender.send(node, request.shard_key, PeerMessage::ToProxy { queue, session: request.number, items });
@@ -162,7 +194,16 @@ impl Host {
                     .unwrap_or_default();
                 session.is_open = true;
                 session.last_refused = sequence.last_refused;
+                session.awaits_conversion =
+                    turn.context.catalog.queue(session.queue).is_some_and(|queue| queue.spec.is_converted());
                 self.sessions.send(key, ToProxy::Opened(sequence));
+            }
+            // Until a conversion is stored, a crash may lose publishes that the log counts as accepted.
+            if placement.is_some_and(|placement| placement.is_bootstrapped)
+                && let Some(session) = self.sessions.get(key).filter(|session| session.awaits_conversion)
+            {
+                session.awaits_conversion = false;
+                self.sessions.send(key, ToProxy::Replicated);
             }
         }
     }

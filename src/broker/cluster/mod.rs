@@ -16,6 +16,7 @@ mod proxy;
 mod proxy_consumers;
 mod proxy_session;
 mod proxy_sessions;
+mod redirects;
 mod remote_clients;
 mod replica;
 mod replica_report;
@@ -33,6 +34,7 @@ use self::{
     peer_message::{PeerMessage, PeerSender},
     proxies::Proxies,
     proxy_session::OpenRequest,
+    redirects::{Redirect, Redirects},
     replicas::cluster_of,
     usage_reports::UsageReports,
 };
@@ -40,7 +42,7 @@ pub use self::{producer_state::replay_wal, replica_report::ReplicaReport};
 use super::turn::Turn;
 use crate::{
     catalog::{Catalog, QuorumStatus},
-    mail::{Batch, PeerEvent, Peers, Request},
+    mail::{Batch, Event, PeerEvent, Peers, Request},
     model::{DiskAlarm, NodeId, QueueAddress, ShardId, Timestamp},
     replication::{ClusterHealth, Replay},
     store::{Store, StoreError},
@@ -54,6 +56,7 @@ pub(super) struct Clustered {
     sender: PeerSender,
     proxies: Proxies,
     host: Host,
+    redirects: Redirects,
     early_messages: EarlyMessages,
     next_queue_id: u64,
     membership_revision: Option<u64>,
@@ -73,6 +76,7 @@ impl Clustered {
             },
             proxies: Proxies::default(),
             host: Host::new(catalog),
+            redirects: Redirects::default(),
             early_messages: EarlyMessages::default(),
             next_queue_id: 0,
             membership_revision: None,
@@ -126,12 +130,43 @@ impl Clustered {
 
     /// Handles the requests that are not for this shard's own queues, and removes them from the batch.
     pub(super) fn take_requests(&mut self, batch: &mut Batch, turn: &mut Turn<'_>) {
+        if !self.redirects.is_empty() {
+            self.redirects.apply(batch, &self.proxies, &mut self.host.sessions, &mut turn.context);
+        }
         self.proxies.take_requests(batch, &mut turn.context);
         batch.requests.retain(|request| {
             let &Request::Reconfigure(address) = request else { return true };
             self.reconfigure(address, turn);
             !address.is_relayed() || turn.table.stored(address).is_some()
         });
+    }
+
+    /// A queue on another node has been converted, and has this address now.
+    pub(super) fn convert_proxy(&mut self, address: QueueAddress) {
+        self.proxies.convert(address);
+    }
+
+    /// Starts the Raft group of a converted queue that this node hosts, and puts a proxy between the queue and the
+    /// node's own clients. No client notices either.
+    pub(super) fn convert_hosted(&mut self, before: QueueAddress, after: QueueAddress, turn: &mut Turn<'_>) {
+        let catalog = turn.context.catalog;
+        let Some(queue) = turn.table.stored(after) else { return };
+        let clients = queue.lead_in_place(&mut turn.context);
+        let (own, proxy) = (catalog.own_node(), self.proxies.get_and_mark_dirty(after, catalog));
+        let request = proxy.open_in_place(own, cluster_of(catalog).incarnation);
+        let session = self.host.lead_in_place(after, request, &self.statuses, &self.sender, turn);
+        for consumer in clients.consumers {
+            let (id, channel) = (consumer.address.id, consumer.address.channel);
+            turn.context.outbox.event(channel, Event::Converted { consumer: id, queue: after });
+            proxy.consumers.adopt(consumer);
+            self.host.sessions.adopt_consumer((after.id(), own), id, turn);
+        }
+        for (from, call) in clients.calls {
+            proxy.call(Some(from), call);
+        }
+        self.redirects.add(Redirect { before, after, session });
+        // A node that is cut off or still joining must not lead.
+        self.host.stop_serving_if_deposed(after.id(), &mut self.sender, turn);
     }
 
     pub(super) fn receive(&mut self, event: PeerEvent, turn: &mut Turn<'_>) {
@@ -246,6 +281,10 @@ impl Clustered {
 
     /// Reacts to a queue that was declared or deleted, or whose placement or rules have changed.
     fn reconfigure(&mut self, address: QueueAddress, turn: &mut Turn<'_>) {
+        if turn.context.catalog.queue(address).is_none() && self.redirects.remove(address) {
+            // Without its redirect, the queue could be given the positions of its proxy.
+            turn.table.delete(address, None, &mut turn.context);
+        }
         self.host.reconfigure(address.id(), turn);
         self.proxies.wake(address.id());
     }

@@ -183,6 +183,8 @@ pub(super) enum ToProxy {
     CreditReturn,
     /// This consumer's unsent deliveries use up the window that other consumers wait for.
     SlowConsumer(ConsumerId),
+    /// A converted queue's log now records the session's publishes, so they may be resent to its next leader.
+    Replicated,
 }
 
 /// Sends messages to a queue's shard on any node, including this one.

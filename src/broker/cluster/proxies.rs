@@ -181,6 +181,17 @@ impl Proxies {
         }
     }
 
+    pub(super) fn get(&self, queue: u64) -> Option<&QueueProxy> {
+        self.all.get(&queue).map(Box::as_ref)
+    }
+
+    /// The queue has been converted, and has this address now.
+    pub(super) fn convert(&mut self, address: QueueAddress) {
+        if let Some(proxy) = self.all.get_mut(&address.id()) {
+            proxy.address = address;
+        }
+    }
+
     pub(super) fn wake(&mut self, queue: u64) {
         if self.all.contains_key(&queue) {
             self.to_poll.insert(queue);
@@ -236,7 +247,7 @@ impl Proxies {
         }
     }
 
-    fn get_and_mark_dirty(&mut self, address: QueueAddress, catalog: &Catalog) -> &mut QueueProxy {
+    pub(super) fn get_and_mark_dirty(&mut self, address: QueueAddress, catalog: &Catalog) -> &mut QueueProxy {
         self.to_poll.insert(address.id());
         let placement = || catalog.cluster.as_ref()?.placement(address.id());
         self.all.entry(address.id()).or_insert_with(|| Box::new(QueueProxy::new(address, placement())))

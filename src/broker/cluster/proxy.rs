@@ -13,11 +13,12 @@ use std::{
 use super::{
     peer_message::{OverflowMode, PeerMessage, PeerSender, ToHost, ToProxy},
     proxy_consumers::ProxyConsumers,
+    proxy_session::OpenRequest,
 };
 use crate::{
     catalog::{Command, QueuePlacement},
     mail::{ConfirmTo, QueueCall, Recipient, Reply},
-    model::{ChannelAddress, ErrorKind, Flags, Message, NodeId, QueueAddress, Timestamp},
+    model::{ChannelAddress, ErrorKind, Flags, Message, NodeId, QueueAddress, QueueKind, Timestamp},
     queue::{Context, DropReason},
     store::LastSequence,
 };
@@ -44,6 +45,8 @@ pub(super) struct QueueProxy {
     shard_key: u64,
     /// This is the number of the latest session.
     session: u64,
+    /// The queue's log records which publishes it has accepted, so a later session can go on where this one ends.
+    can_resume: bool,
     last_ticket: u64,
     attempts: u32,
     likely_leader: Option<NodeId>,
@@ -107,7 +110,8 @@ impl Published {
 impl QueueProxy {
     pub(super) fn new(address: QueueAddress, placement: Option<&QueuePlacement>) -> Self {
         Self {
-            address,
+            // The request's address may be from before a conversion.
+            address: placement.map_or(address, |placement| placement.address),
             state: if placement.is_some() { State::Closed { retry_at: Timestamp::default() } } else { State::Gone },
             consumers: ProxyConsumers::default(),
             calls: BTreeMap::new(),
@@ -115,6 +119,7 @@ impl QueueProxy {
             bytes: PublishBytes::default(),
             shard_key: placement.map_or(0, |placement| placement.key),
             session: 0,
+            can_resume: false,
             last_ticket: 0,
             attempts: 0,
             likely_leader: None,
@@ -137,6 +142,25 @@ impl QueueProxy {
 
     pub(super) fn is_open(&self) -> bool {
         matches!(self.state, State::Open { .. })
+    }
+
+    /// Opens a new proxy without asking, for a converted queue on its own node. Returns the request for its session.
+    pub(super) fn open_in_place(&mut self, node: NodeId, incarnation: u64) -> OpenRequest {
+        self.session += 1;
+        self.state = State::Open { node };
+        self.can_resume = true;
+        self.consumers.avoid_queue_positions();
+        OpenRequest { shard_key: self.shard_key, number: self.session, incarnation }
+    }
+
+    /// Returns the number of the last publish.
+    pub(super) fn published(&self) -> u64 {
+        self.published
+    }
+
+    /// Whether any publish up to this number is unconfirmed.
+    pub(super) fn is_unconfirmed(&self, number: u64) -> bool {
+        self.unconfirmed.front().is_some_and(|first| first.number <= number)
     }
 
     pub(super) fn in_flight(&self) -> usize {
@@ -190,6 +214,11 @@ impl QueueProxy {
                 self.close_session(context);
                 self.likely_leader = leader;
             }
+            ToProxy::Replicated => {
+                self.can_resume = true;
+                // This node's catalog may not show the conversion yet.
+                self.address = QueueAddress::new(self.address.shard(), self.address.id(), QueueKind::Quorum).relayed();
+            }
             ToProxy::Refused(number) => {
                 if let Ok(index) = self.unconfirmed.binary_search_by_key(&number, |published| published.number) {
                     context.outbox.refuse(self.unconfirmed[index].confirm_to);
@@ -212,8 +241,7 @@ impl QueueProxy {
         self.unsent = Vec::new();
         self.consumers.forget_session(context);
         self.calls.retain(|_, (from, _)| from.is_some());
-        // Only a replicated queue remembers which publishes it has accepted.
-        if was_open && !self.address.is_replicated() {
+        if was_open && !self.can_resume {
             self.fail_requests(context);
         } else if was_open {
             self.refuse_purges(context);
@@ -292,6 +320,10 @@ impl QueueProxy {
         let State::Opening { node, .. } = self.state else { return };
         self.answer_locally(context);
         self.state = State::Open { node };
+        // The host of a converted queue may still serve it as a classic one, and says when that has changed.
+        let is_converted = context.catalog.queue(self.address).is_some_and(|queue| queue.spec.is_converted());
+        self.can_resume |= self.address.is_replicated() && !is_converted;
+        let sequence = if self.can_resume { sequence } else { LastSequence::default() };
         self.attempts = 0;
         self.waiting_since = None;
         self.bytes.unsent = self.barriers.iter().map(|barrier| barrier.size).sum();

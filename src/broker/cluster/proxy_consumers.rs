@@ -11,8 +11,12 @@ use super::peer_message::ToHost;
 use crate::{
     mail::{ConsumerOptions, Event, QueueCall, Reply, Settlement, cost_of_get},
     model::{ChannelAddress, ClientKind, ConsumerAddress, ConsumerId, IdMap},
-    queue::Context,
+    queue::{Context, DirectConsumer},
 };
+
+/// A proxy that takes over a converted queue's clients uses these positions. No queue reaches them, so they cannot be
+/// mistaken for those that the clients got from the queue itself.
+pub(super) const CONVERTED_POSITIONS: Range<u64> = 1 << 55..1 << 56;
 
 #[derive(Default)]
 pub(super) struct ProxyConsumers {
@@ -30,10 +34,10 @@ struct Consumer {
     options: ConsumerOptions,
     arrival: u64,
     is_leaving: bool,
-    /// The channel has yet to answer this many credit requests.
-    credit_requests: u32,
-    /// This many of those requests came from earlier sessions.
-    stale_requests: u32,
+    /// The channel has yet to answer requests for this much credit.
+    asked: u32,
+    /// Earlier sessions asked for this much of it.
+    asked_earlier: u32,
 }
 
 impl ProxyConsumers {
@@ -50,6 +54,18 @@ impl ProxyConsumers {
         let mut staying: Vec<_> = self.by_id.iter().filter(|(_, consumer)| !consumer.is_leaving).collect();
         staying.sort_unstable_by_key(|(_, consumer)| consumer.arrival);
         staying.into_iter().map(|(id, consumer)| QueueCall::Consume(*id, consumer.options)).collect()
+    }
+
+    pub(super) fn avoid_queue_positions(&mut self) {
+        self.next_position = CONVERTED_POSITIONS.start;
+    }
+
+    /// Takes over a consumer that has subscribed at the queue itself.
+    pub(super) fn adopt(&mut self, DirectConsumer { address, options, is_paused, asked }: DirectConsumer) {
+        self.arrivals += 1;
+        let (channel, arrival) = (address.channel, self.arrivals);
+        self.by_id
+            .insert(address.id, Consumer { channel, options, arrival, is_leaving: is_paused, asked, asked_earlier: 0 });
     }
 
     pub(super) fn record_call(&mut self, call: QueueCall) {
@@ -75,8 +91,7 @@ impl ProxyConsumers {
             (QueueCall::Consume(id, options), Reply::Done, Some(channel)) => {
                 self.arrivals += 1;
                 let arrival = self.arrivals;
-                let consumer =
-                    Consumer { channel, options, arrival, is_leaving: false, credit_requests: 0, stale_requests: 0 };
+                let consumer = Consumer { channel, options, arrival, is_leaving: false, asked: 0, asked_earlier: 0 };
                 self.by_id.insert(id, consumer);
             }
             (QueueCall::Consume(..), Reply::Done, None) => {}
@@ -126,7 +141,7 @@ impl ProxyConsumers {
 
     pub(super) fn request_credit(&mut self, id: ConsumerId, slots: u32, context: &mut Context<'_>) {
         if let Some(consumer) = self.by_id.get_mut(&id) {
-            consumer.credit_requests += 1;
+            consumer.asked += slots;
             context.outbox.event(consumer.channel, Event::CreditRequest { consumer: id, slots });
         }
     }
@@ -141,9 +156,9 @@ impl ProxyConsumers {
         context: &mut Context<'_>,
     ) -> Option<ToHost> {
         if let Some(consumer) = self.by_id.get_mut(&id).filter(|_| asked > 0) {
-            is_useful &= consumer.stale_requests == 0;
-            consumer.credit_requests -= 1;
-            consumer.stale_requests = consumer.stale_requests.saturating_sub(1);
+            is_useful &= consumer.asked_earlier == 0;
+            consumer.asked -= asked;
+            consumer.asked_earlier = consumer.asked_earlier.saturating_sub(asked);
         }
         if !is_useful {
             context.outbox.event(channel, Event::CreditReturn { slots: granted });
@@ -165,7 +180,7 @@ impl ProxyConsumers {
             self.return_credit(context);
         }
         for consumer in self.by_id.values_mut() {
-            consumer.stale_requests = consumer.credit_requests;
+            consumer.asked_earlier = consumer.asked;
         }
     }
 

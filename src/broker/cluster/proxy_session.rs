@@ -32,11 +32,14 @@ pub(super) struct ProxySession {
     pub(super) incarnation: u64,
     /// A session that is not open waits for this node to be ready, or to know the leader.
     pub(super) is_open: bool,
+    /// The queue is a converted one, and the proxy has yet to get [`ToProxy::Replicated`].
+    pub(super) awaits_conversion: bool,
     /// The queue sends refusals, receipts and returned credit to this address.
     pub(super) address: ChannelAddress,
     /// This maps each unsettled position to its consumer. `None` means a `basic.get`.
     pub(super) unsettled: RangeMap<u64, Option<ConsumerId>>,
     pub(super) consumers: IdMap<ConsumerId, ConnectionId>,
+    pub(super) last_published: u64,
     pub(super) last_refused: u64,
     pub(super) pending_calls: usize,
     /// This many barriers wait for the journal. Barriers are answered in order, so later ones must wait for it too.
@@ -55,9 +58,11 @@ impl ProxySession {
             number,
             incarnation,
             is_open: false,
+            awaits_conversion: false,
             address,
             unsettled: RangeMap::new(),
             consumers: IdMap::default(),
+            last_published: 0,
             last_refused: 0,
             pending_calls: 0,
             stored_barriers: 0,
@@ -88,6 +93,7 @@ impl ProxySession {
             OverflowMode::Moved => ConfirmTo::Moved(self.address, first),
         };
         let count = messages.len() as u32;
+        self.last_published = first + u64::from(count) - 1;
         for message in messages {
             let flags = message.view().flags();
             let is_stored = !queue.is_replicated() && queue.stores(flags.contains(Flags::PERSISTENT));
@@ -104,8 +110,13 @@ impl ProxySession {
     /// Returns the request whose receipt answers the barrier.
     pub(super) fn barrier(&mut self, is_stored: bool) -> Request {
         let has_stored_publishes = mem::take(&mut self.has_stored_publishes);
-        let is_stored = has_stored_publishes || is_stored || self.stored_barriers > 0;
-        let is_stored = is_stored && !self.queue.is_replicated();
+        let follows_stored = has_stored_publishes || self.stored_barriers > 0;
+        // A commit does not cover the publishes from before a conversion, which are only in the journal.
+        let is_stored = if self.queue.is_replicated() {
+            follows_stored && self.awaits_conversion
+        } else {
+            follows_stored || is_stored
+        };
         self.stored_barriers += usize::from(is_stored);
         Request::Receipt { from: self.address, barrier: is_stored.into(), is_stored }
     }

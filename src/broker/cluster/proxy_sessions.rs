@@ -11,7 +11,7 @@ use super::{
 use crate::{
     broker::turn::Turn,
     mail::{Batch, Delivery, Event, MessageBuffer, Outcome, QueueCall, Reply, Request, Settlement, Span},
-    model::{ConnectionId, ConsumerAddress, MessageCow, NodeId, QueueAddress},
+    model::{ConnectionId, ConsumerAddress, ConsumerId, MessageCow, NodeId, QueueAddress},
 };
 
 #[derive(Default)]
@@ -45,12 +45,29 @@ impl ProxySessions {
         self.all.keys().copied().filter(|key| key.1 == node).collect()
     }
 
-    pub(super) fn add(&mut self, node: NodeId, queue: QueueAddress, request: OpenRequest, turn: &Turn<'_>) {
+    pub(super) fn add(
+        &mut self,
+        node: NodeId,
+        queue: QueueAddress,
+        request: OpenRequest,
+        turn: &Turn<'_>,
+    ) -> &mut ProxySession {
         self.last_session_id += 1;
         let id = self.last_session_id;
         let key = (queue.id(), node);
         let address = self.clients.add(RemoteClient::new(key, id, queue), turn.context.outbox);
-        self.all.insert(key, ProxySession::new(queue, id, address, request));
+        self.all.entry(key).insert_entry(ProxySession::new(queue, id, address, request)).into_mut()
+    }
+
+    /// Makes one of the queue's consumers a consumer of this session.
+    pub(super) fn adopt_consumer(&mut self, key: SessionKey, consumer: ConsumerId, turn: &mut Turn<'_>) {
+        let Some(session) = self.all.get_mut(&key) else { return };
+        let client = RemoteClient { consumer: Some(consumer), ..RemoteClient::new(key, session.id, session.queue) };
+        let channel = self.clients.add(client, turn.context.outbox);
+        session.consumers.insert(consumer, channel.connection);
+        if let Some(queue) = turn.table.stored(session.queue) {
+            queue.redirect_consumer(consumer, channel);
+        }
     }
 
     pub(super) fn send(&mut self, key: SessionKey, item: ToProxy) {
@@ -200,6 +217,9 @@ impl ProxySessions {
                 }
                 (Event::CreditRequest { consumer, slots }, _) => Some(ToProxy::CreditRequest { consumer, slots }),
                 (Event::CreditReturn { .. }, _) => Some(ToProxy::CreditReturn),
+                (Event::ExtraReceipt { .. } | Event::Converted { .. }, _) => {
+                    unreachable!("only a local client gets these")
+                }
             };
             if let Some(item) = item {
                 self.send(key, item);

@@ -178,6 +178,29 @@ impl Replica {
         ElectionPriority::After(if placement.is_bootstrapped { ahead } else { FIRST_ELECTION_STEPS * ahead })
     }
 
+    /// Serves a converted queue from the moment that its log begins. A sole voter wins its election at once, unless
+    /// it may not stand.
+    pub(super) fn lead_in_place(
+        &mut self,
+        placement: &QueuePlacement,
+        cluster: &Cluster,
+        health: &ClusterHealth,
+        peers: &Peers,
+        now: Timestamp,
+    ) {
+        self.group.watch(self.election_priority(placement, cluster, health, peers), peers, now);
+        self.start_serving();
+    }
+
+    fn start_serving(&mut self) {
+        self.leader_state = Some(LeaderState {
+            term: self.group.term(),
+            senders: self.producers.senders.clone(),
+            deferred: VecDeque::new(),
+            drained_at: None,
+        });
+    }
+
     /// Makes an elected leader serve once it has applied its whole log. Returns whether it has just started to.
     pub(super) fn serve_if_ready(
         &mut self,
@@ -190,7 +213,9 @@ impl Replica {
             return false;
         }
         let voters = self.group.voters().to_vec();
-        if (!placement.is_bootstrapped || placement.voters != voters) && !self.has_reported_voters {
+        // The first report lets the group grow, so the log and all the messages before it must be on the disk by then.
+        let is_stored = placement.is_bootstrapped || (!queue.is_converting() && self.group.applied() > 1);
+        if (!placement.is_bootstrapped || placement.voters != voters) && is_stored && !self.has_reported_voters {
             self.has_reported_voters = true;
             let change = ClusterChange::SetVoters { queue: self.address.id(), voters };
             context.outbox.change_catalog(Command::Cluster(change), None);
@@ -201,12 +226,7 @@ impl Replica {
             && !self.is_stalled;
         if starts_serving {
             queue.lead(context.now, context.store);
-            self.leader_state = Some(LeaderState {
-                term: self.group.term(),
-                senders: self.producers.senders.clone(),
-                deferred: VecDeque::new(),
-                drained_at: None,
-            });
+            self.start_serving();
         }
         starts_serving
     }
@@ -221,7 +241,7 @@ impl Replica {
         gate: TransferGate,
         now: Timestamp,
     ) -> Transfer {
-        let is_serving = self.is_serving();
+        let is_serving = self.is_serving() && placement.is_bootstrapped;
         let Some(state) = self.leader_state.as_mut().filter(|_| is_serving) else { return Transfer::NotYet(None) };
         let (wanted, own) = (cluster.wanted_voters(placement), cluster.own);
         state.drained_at = (!cluster.is_active(own.node())).then(|| state.drained_at.unwrap_or(now));

@@ -135,11 +135,16 @@ impl Catalog {
             ClusterChange::Resume(node) => cluster.set_state(node, MemberState::Active)?,
             ClusterChange::SetVoters { queue, ref voters } => {
                 if let Some(placement) = cluster.placement(queue) {
+                    let has_finished_converting = !placement.is_bootstrapped
+                        && self.queues.get(&placement.address).is_some_and(|queue| queue.spec.is_converted());
                     cluster.set_placement(QueuePlacement {
                         voters: voters.clone(),
                         is_bootstrapped: true,
                         ..placement.clone()
                     });
+                    if has_finished_converting {
+                        cluster.grow_converted(queue);
+                    }
                 }
             }
             ClusterChange::SetReplicaId(replica) => cluster.set_replica_id(replica),

@@ -36,6 +36,11 @@ pub fn shard_for(key: u64, shard_count: ShardId) -> ShardId {
     (key % u64::from(shard_count)) as ShardId
 }
 
+fn group_size(spec: &QueueSpec) -> u8 {
+    let asked = spec.arguments.as_table().get("x-quorum-initial-group-size").and_then(Value::as_integer);
+    asked.unwrap_or(GROUP_SIZE).clamp(1, 255) as u8
+}
+
 impl QueuePlacement {
     /// Whether this replica is the queue's only voter, and no other replica is planned.
     pub fn is_only_on(&self, replica: ReplicaId) -> bool {
@@ -68,6 +73,26 @@ impl Cluster {
         let address = placement.address;
         self.set_placement(placement);
         address
+    }
+
+    /// Makes a classic queue's node the only voter of a new Raft group, and returns the queue's new address.
+    pub(in crate::catalog) fn place_converted(&mut self, id: u64, spec: &QueueSpec) -> QueueAddress {
+        if let Some(mut placement) = self.placement(id).cloned() {
+            placement.size = group_size(spec);
+            placement.voters = self.wanted_voters(&placement);
+            placement.initial_voters = placement.voters.clone();
+            self.set_placement(placement);
+        }
+        self.place(id, spec)
+    }
+
+    /// Gives a converted queue its other replicas. Its leader stays where its clients are.
+    pub(super) fn grow_converted(&mut self, id: u64) {
+        let Some(mut placement) = self.placement(id).cloned() else { return };
+        self.adjust_load(&placement.nodes, -1);
+        self.add_replicas(&mut placement.nodes, placement.size, &self.reachable);
+        self.adjust_load(&placement.nodes, 1);
+        self.set_placement(placement);
     }
 
     pub(in crate::catalog) fn unplace(&mut self, address: QueueAddress) {
@@ -105,8 +130,7 @@ impl Cluster {
 
     fn choose_placement(&mut self, id: u64, spec: &QueueSpec) -> QueuePlacement {
         let (arguments, address) = (spec.arguments.as_table(), spec.address(0, id));
-        let asked = arguments.get("x-quorum-initial-group-size").and_then(Value::as_integer);
-        let size = if address.stores(false) { asked.unwrap_or(GROUP_SIZE).clamp(1, 255) as u8 } else { 1 };
+        let size = if address.stores(false) { group_size(spec) } else { 1 };
         let asks_for_here = ["x-queue-leader-locator", "x-queue-master-locator"]
             .into_iter()
             .any(|name| arguments.get(name) == Some(Value::text("client-local")));

@@ -83,6 +83,7 @@ impl Catalog {
         let mut next = Self::from_snapshot(snapshot, cluster.own, cluster.incarnation, cluster.shard_count)?;
         next.keep_permits_of(self);
         next.keep_user_ids_of(self);
+        next.keep_conversions_of(self);
         changed_queues.extend(self.queue_addresses().filter(|address| next.queue(*address).is_none()));
         if let Some(cluster) = &mut next.cluster {
             cluster.changed_queues.append(&mut changed_queues);

@@ -1,11 +1,13 @@
 //! `shardmq queues`
 
-use anyhow::{Context as _, ensure};
+use std::time::Instant;
+
+use anyhow::{Context as _, bail, ensure};
 use clap::Subcommand;
 use serde_json::{Value as Json, json};
 
 use super::{
-    Run, cluster,
+    Partial, Run, cluster,
     context::{Context, Object},
     listing::Listed,
     messages::{Browse, Move, Redrive},
@@ -17,6 +19,7 @@ pub(super) const EXAMPLES: &str = "\
 Examples:
   shardmq queues --sort ready
   shardmq queues declare jobs --arg x-max-length=10000 --arg x-dead-letter-exchange=failed
+  shardmq queues convert jobs --to quorum
   shardmq queues browse dead-letters --vhost shop
   shardmq queues redrive dead-letters --vhost shop";
 
@@ -91,6 +94,13 @@ pub(in crate::cli) enum Verb {
         /// Drop only the parked ones
         #[arg(long)]
         parked: bool,
+    },
+    /// Make a durable classic queue a quorum queue, keeping its messages and its clients, and wait for its replicas
+    Convert {
+        queue: String,
+        /// The type that the queue gets. This cannot be undone
+        #[arg(long, value_name = "TYPE", value_parser = ["quorum"])]
+        to: String,
     },
     /// Show ready and parked messages, and leave them as they are
     Browse(Browse),
@@ -168,11 +178,47 @@ impl Run for Verb {
                     .with_context(|| format!("cannot purge {queue}"))?;
                 context.done(&format!("purged {queue}"))
             }
+            Self::Convert { queue, to } => convert(context, &named(context, &queue), &to),
             Self::Browse(browse) => browse.run(context),
             Self::Move(transfer) => transfer.run(context),
             Self::Redrive(redrive) => redrive.run(context),
         }
     }
+}
+
+/// Repeats the request until the conversion is done. Each one waits for a moment, and only the first changes anything.
+fn convert(context: &Context, queue: &Object<'_>, to: &str) -> anyhow::Result<()> {
+    context.api.require_shardmq("the conversion of queues")?;
+    queue.get()?;
+    let (request, body) = (queue.request.join(["convert"]), json!({ "to": to }));
+    let replicas = |count: &Json| output::count(count.as_u64().unwrap_or_default(), "replica");
+    let mut progress = request.post(&body)?;
+    if progress["changed"] == false && progress["done"] == true {
+        return context.done(&format!("{queue} is a quorum queue already"));
+    }
+    let (mut printed, mut healthy_at) = (String::new(), Instant::now());
+    while progress["done"] != true {
+        let state = if progress["stored"] == true {
+            format!("it has {} of {}", progress["replicas"], replicas(&progress["replicas_wanted"]))
+        } else {
+            "it is storing its messages".into()
+        };
+        // Copying may take any time, so the timeout runs only while a node is out of reach.
+        if output::items(&progress["unreachable"]).is_empty() {
+            healthy_at = Instant::now();
+        } else if healthy_at.elapsed() > context.timeout {
+            bail!(Partial(format!(
+                "{queue} is a quorum queue now, but {state}, and waits for {}; that goes on without this command",
+                output::text(&progress["unreachable"])
+            )));
+        }
+        if state != printed {
+            terminal::say(&format!("waiting for {queue}: {state}"));
+            printed = state;
+        }
+        progress = request.post(&body).with_context(|| format!("cannot follow the conversion of {queue}"))?;
+    }
+    context.done(&format!("converted {queue} to a quorum queue with {}", replicas(&progress["replicas"])))
 }
 
 pub(super) fn named<'a>(context: &'a Context, name: &str) -> Object<'a> {

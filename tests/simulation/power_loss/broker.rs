@@ -134,6 +134,22 @@ impl Broker {
         deleted.collect()
     }
 
+    /// Does nothing to a queue that is transient, or converted already.
+    pub fn convert(&mut self, queue: u64) {
+        let (earlier, address) = (self.catalog.clone(), self.address_of(queue));
+        let spec = &earlier.queue(address).expect("the queue exists").spec;
+        let command = Command::ConvertQueue { vhost: spec.vhost.clone(), name: spec.name.clone() };
+        assert_eq!(self.catalog.apply(&command, &mut Vec::new()).is_ok(), address.is_durable());
+        let Shard { queues, outbox, .. } = &mut self.shards[usize::from(address.shard())];
+        queues.follow_conversions(&earlier, &self.catalog, outbox, self.now);
+        self.handle(address.shard().into(), &mut Batch::default());
+    }
+
+    pub fn is_converting(&self, queue: u64) -> bool {
+        let address = self.address_of(queue);
+        self.shards[usize::from(address.shard())].queues.is_converting(address)
+    }
+
     pub fn take_reports(&mut self, index: usize) {
         let Shard { queues, outbox, reports, .. } = &mut self.shards[index];
         reports.drain(..).for_each(|report| queues.take_report(report, &self.catalog, outbox, self.now));
@@ -161,6 +177,8 @@ impl Broker {
             Job::Write { .. } => ("segment write", "halt in a segment write"),
             Job::WritePack { .. } => ("pack write", "halt in a pack write"),
             Job::Shrink { .. } => ("sparse rewrite", "halt in a sparse rewrite"),
+            Job::Persist { id, .. } if id.durable => ("converted segment", "halt in a conversion"),
+            Job::Persist { .. } => ("converted spill", "halt in a conversion"),
             Job::Load { .. } => ("load", "halt in a load"),
             Job::Remove(_) | Job::RemoveUnfinished(_) => ("removal", "halt in a removal"),
             Job::Retire { .. } => ("checkpoint", "halt in a checkpoint"),

@@ -63,7 +63,7 @@ impl<'a> Client<'a> {
         for &(number, persistent) in messages {
             message::publish(number, persistent, &addresses, &mut outbox);
             for address in &addresses {
-                let (queue, is_stored) = (address.id(), persistent && address.is_durable());
+                let (queue, is_stored) = (address.id(), address.stores(persistent));
                 self.model.queue(queue).publish(number, is_stored);
                 claims
                     .entry(address.shard())
@@ -126,6 +126,13 @@ impl<'a> Client<'a> {
         self.unacked.retain(|delivery| delivery.queue != queue);
     }
 
+    pub fn convert(&mut self, queue: u64) {
+        self.broker.convert(queue);
+        if self.broker.address_of(queue).is_durable() {
+            self.model.queue(queue).begin_conversion();
+        }
+    }
+
     pub fn commit_catalog(&mut self) {
         self.broker.commit_catalog().iter().for_each(|queue| drop(self.model.queues.remove(queue)));
     }
@@ -138,6 +145,9 @@ impl<'a> Client<'a> {
             && self.broker.await_journal(self.broker.address_of(queue).shard().into())
         {
             self.take_events(&mut found_empty);
+        }
+        for &queue in self.queues.iter().filter(|queue| !self.broker.is_converting(**queue)) {
+            self.model.queue(queue).end_conversion();
         }
         // An earlier get may have been waiting with the last message. If the disk has halted, that never comes.
         for queue in found_empty.into_iter().filter(|_| !self.broker.has_halted()) {

@@ -19,12 +19,15 @@ use crate::{coverage::Coverage, disk::IgnoredSync, run_seeds, simulate};
 const SEEDS: u64 = 60;
 const RUNS_PER_SEED: usize = 8;
 /// The default seeds must go on reaching each of these.
-const HARD_CASES: [&str; 17] = [
+const HARD_CASES: [&str; 20] = [
     "checkpoint",
     "clean stop",
+    "converted segment",
+    "converted spill",
     "failed job",
     "failed journal write",
     "halt in a checkpoint",
+    "halt in a conversion",
     "halt in a journal write",
     "halt in a segment write",
     "halt in a sparse rewrite",

@@ -27,6 +27,8 @@ struct Entry {
     promise: Promise,
     /// It is persistent, and its queue durable.
     is_stored: bool,
+    /// It is transient, and a conversion is storing it. Any end of the run may lose it until then.
+    is_converting: bool,
     redelivered: bool,
 }
 
@@ -52,7 +54,26 @@ pub enum Claim {
 
 impl Queue {
     pub fn publish(&mut self, number: Number, is_stored: bool) {
-        self.0.insert(number, Entry { state: State::Ready, promise: Promise::None, is_stored, redelivered: false });
+        self.0.insert(
+            number,
+            Entry { state: State::Ready, promise: Promise::None, is_stored, is_converting: false, redelivered: false },
+        );
+    }
+
+    pub fn begin_conversion(&mut self) {
+        for entry in self.0.values_mut().filter(|entry| !entry.is_stored && entry.state != State::Removed) {
+            entry.is_stored = true;
+            entry.is_converting = true;
+        }
+    }
+
+    pub fn end_conversion(&mut self) {
+        for entry in self.0.values_mut().filter(|entry| entry.is_converting) {
+            entry.is_converting = false;
+            if entry.state != State::Removed {
+                entry.promise = Promise::OnDisk;
+            }
+        }
     }
 
     pub fn ready(&self) -> impl Iterator<Item = Number> {
@@ -90,7 +111,8 @@ impl Queue {
         self.0.retain(|number, entry| {
             let (is_promised, is_removed) = (entry.promise != Promise::None, entry.state == State::Removed);
             let Some(&redelivered) = found.get(number) else {
-                assert!(!entry.is_stored || !is_promised || is_removed, "queue {id} has lost {number}: {entry:?}");
+                let is_owed = entry.is_stored && is_promised && !entry.is_converting;
+                assert!(!is_owed || is_removed, "queue {id} has lost {number}: {entry:?}");
                 // Until its removal is promised, a later crash may still bring it back.
                 return entry.is_stored && is_removed && !is_promised;
             };
@@ -98,7 +120,13 @@ impl Queue {
             let was_delivered = entry.redelivered || entry.state == State::Unacked;
             assert!(redelivered || !was_delivered, "queue {id} has not marked {number} redelivered: {entry:?}");
             assert!(!redelivered || was_delivered || !was_clean, "queue {id} has marked {number} for no reason");
-            *entry = Entry { state: State::Ready, promise: Promise::OnDisk, is_stored: true, redelivered };
+            *entry = Entry {
+                state: State::Ready,
+                promise: Promise::OnDisk,
+                is_stored: true,
+                is_converting: false,
+                redelivered,
+            };
             true
         });
     }

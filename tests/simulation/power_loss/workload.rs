@@ -63,6 +63,7 @@ impl Workload<'_> {
             88..91 => client.ask(queue, QueueCall::Count),
             91..93 => client.purge(queue),
             93 => client.delete(queue),
+            94 if self.random.one_in(2) => client.convert(queue),
             _ if client.queues.len() < QUEUES_MAX => client.declare(self.random.random_bool(0.8)),
             _ => {}
         }

@@ -224,6 +224,7 @@ impl Publisher {
         let (publishes, settlements) = channel.transaction.as_mut().ok_or_else(transaction::not_selected)?.take();
         for HeldPublish { message, queues, exchange_id, mandatory } in publishes {
             context.routes = queues;
+            context.catalog.refresh_addresses(&mut context.routes);
             self.send(&message.view().parts(), exchange_id, mandatory, channel, connection, context);
         }
         for (run, outcome) in settlements {
