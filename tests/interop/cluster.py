@@ -231,9 +231,12 @@ class Cluster:
     def brokers(self):
         return [self.broker(id) for id in self.nodes]
 
+    def api(self):
+        return Api(next(node for node in self if node.running).http_url)
+
     def wait_until_replicated(self, queue, count=3):
         """Until this many replicas vote and are up, and no other is left."""
-        api = Api(next(node for node in self if node.running).http_url)
+        api = self.api()
 
         def is_whole():
             state = api.get(f"queues/%2F/{queue}")
