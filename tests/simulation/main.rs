@@ -203,6 +203,11 @@ fn catches_a_lease_that_never_runs_out() {
     assert_some_seed_breaks(Broken::Lost, |seed| cluster::play(seed, Some(cluster::Flaw::EndlessLease)));
 }
 
+#[test]
+fn catches_a_bad_disk_that_raises_no_alarm() {
+    assert_some_seed_breaks(Broken::Stuck, |seed| cluster::play(seed, Some(cluster::Flaw::SilentAlarm)));
+}
+
 fn assert_caught(plant: Plant, by: Broken) {
     assert_some_seed_breaks(by, |seed| History::play(seed, Some(plant)));
 }

@@ -49,6 +49,10 @@ impl Ledger {
         self.entries[number].copies.keys().any(|queue| queue.is_replicated() && *queue != Queue::Passing)
     }
 
+    pub fn is_confirmed(&self, number: Number) -> bool {
+        self.entries[number].is_confirmed
+    }
+
     pub fn confirm(&mut self, number: Number) {
         self.coverage.count("confirm");
         self.entries[number].is_confirmed = true;

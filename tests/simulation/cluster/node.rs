@@ -11,7 +11,7 @@ use shardmq::internals::{
     catalog::{Catalog, Cluster, Command},
     controller::{BootstrapSeed, Controller, Hello, Setup, Stored},
     mail::{CatalogRequest, Outbox, Packet, PeerEvent, Port},
-    model::{NodeId, ShardId, Timestamp},
+    model::{DiskAlarm, NodeId, ShardId, Timestamp},
     protocol::amqp091::{self, Context},
     server,
     store::{JournalSeries, Limits, Report, StoreError, SyncMode},
@@ -33,7 +33,7 @@ pub struct Node {
     inputs: VecDeque<Input>,
     /// Each shard's, and then the controller's.
     disks: Vec<DiskThreads>,
-    watch: DiskWatch,
+    pub watch: DiskWatch,
     threads: Vec<(Role, Outgoing)>,
 }
 
@@ -49,6 +49,7 @@ enum Input {
     Requests(Vec<CatalogRequest>),
     Peer(PeerEvent),
     Report(Report),
+    Alarm(Option<DiskAlarm>),
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -110,6 +111,14 @@ impl Node {
         Hello::of(self.cluster(), self.shards.len() as ShardId, false)
     }
 
+    pub fn catalog_leader(&self) -> Option<NodeId> {
+        self.controller.leader()
+    }
+
+    pub fn has_journal_work(&self, now: Timestamp) -> bool {
+        self.disks.iter().any(|disk| disk.is_journal_ready(now))
+    }
+
     pub fn administer(&mut self, command: Command) {
         self.inputs.push_back(Input::Requests(vec![CatalogRequest { command, then: None, reply_shard: 0 }]));
     }
@@ -133,7 +142,7 @@ impl Node {
                 || match *role {
                     Role::Shard(index) => self.shards[index].is_ready(machine),
                     Role::Journal(index) => !is_stalled && self.disks[index].is_journal_ready(machine.now),
-                    Role::Segments(index) => self.disks[index].is_job_ready(machine.now),
+                    Role::Segments(index) => !is_stalled && self.disks[index].is_job_ready(machine.now),
                     Role::Controller if self.is_controller_blocked(is_stalled, machine) => false,
                     Role::Controller => {
                         !self.inputs.is_empty() || self.controller.deadline().is_some_and(|it| it <= machine.now)
@@ -161,7 +170,7 @@ impl Node {
 
     fn deadline_with(&self, controller: Option<Timestamp>, is_stalled: bool, machine: &Machine) -> Option<Timestamp> {
         let journals = self.disks.iter().filter(|_| !is_stalled).map(DiskThreads::journal_deadline);
-        let jobs = self.disks.iter().map(|disk| disk.jobs.deadline());
+        let jobs = self.disks.iter().filter(|_| !is_stalled).map(|disk| disk.jobs.deadline());
         let others = [controller, self.watch.deadline(machine.now)];
         self.shards.iter().map(ShardLoop::deadline).chain(journals).chain(jobs).chain(others).flatten().min()
     }
@@ -174,7 +183,10 @@ impl Node {
                 Role::Journal(index) => self.disks[index].write_journal(machine, &mut outgoing),
                 Role::Segments(index) => self.disks[index].run_job(machine, &mut outgoing),
                 Role::Controller => self.hold_controller(machine, &mut outgoing),
-                Role::Watch => self.watch.announce(self.shards.len(), machine.now, &mut outgoing),
+                Role::Watch => {
+                    self.watch.announce(self.shards.len(), machine.now, &mut outgoing);
+                    self.inputs.push_back(Input::Alarm(self.watch.announced));
+                }
             }
         }
         while let Some(letter) = outgoing.take_if(|| !machine.random.one_in(12)) {
@@ -189,6 +201,7 @@ impl Node {
             match input {
                 Input::Requests(requests) => self.controller.request(requests, now),
                 Input::Peer(event) => self.controller.receive(event, now),
+                Input::Alarm(alarm) => self.controller.set_alarm(alarm, now),
                 Input::Report(report) => self.controller.receive_report(report, now),
             }
         }

@@ -27,7 +27,7 @@ fn no_cluster_is_founded_on_nodes_that_have_stored_nothing() {
         let mut world = three_nodes(seed);
         world.ids().into_iter().for_each(|id| world.start(id));
         for id in [2, 3] {
-            world.hosts.get_mut(&id).unwrap().disk_stalled_until = Timestamp(u64::MAX);
+            world.stall_disk(id, Timestamp::NEVER);
         }
         world.wait(Duration::from_secs(2));
         assert_eq!(world.node(1).unwrap().cluster().membership.id, None);

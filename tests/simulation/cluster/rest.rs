@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, time::Duration};
 use shardmq::internals::{
     broker::InFlight,
     catalog::{ClusterChange, Command, MemberState},
-    model::Timestamp,
+    model::{NodeId, Timestamp},
 };
 
 use super::{queues::Queue, world::World};
@@ -19,10 +19,11 @@ impl World {
         trace!("{} all is mended", self.now.0);
         (self.network.loss, self.is_sluggish) = (0, false);
         self.network.partitioned.clear();
+        self.mend_disks();
         for id in self.ids() {
             let host = self.hosts.get_mut(&id).unwrap();
             host.machine.disk.resume();
-            (host.frozen_until, host.disk_stalled_until) = (Timestamp::default(), Timestamp::default());
+            host.frozen_until = Timestamp::default();
             self.start(id);
         }
         self.wait(Duration::from_secs(8));
@@ -134,12 +135,12 @@ impl World {
 
     /// On each node that has it.
     fn depths(&mut self, queue: Queue) -> Vec<u64> {
-        let ids = self.ids();
-        let depth_on = |id| {
-            let (node, address) = self.find(id, queue)?;
-            node.shards[usize::from(address.shard())].shard.report_queue(address).map(|it| it.ready + it.unacked)
-        };
-        ids.into_iter().filter_map(depth_on).collect()
+        self.ids().into_iter().filter_map(|id| self.depth_on(id, queue)).collect()
+    }
+
+    pub(super) fn depth_on(&mut self, id: NodeId, queue: Queue) -> Option<u64> {
+        let (node, address) = self.find(id, queue)?;
+        node.shards[usize::from(address.shard())].shard.report_queue(address).map(|it| it.ready + it.unacked)
     }
 
     fn trace_replicas(&self) {
@@ -184,6 +185,10 @@ impl World {
             );
         }
         require!(catalogs.len() == 1, Storage, "the nodes have different catalogs");
+        self.check_replicas_agree();
+    }
+
+    pub(super) fn check_replicas_agree(&mut self) {
         for queue in Queue::LASTING.into_iter().filter(|queue| queue.is_replicated()) {
             require!(self.leader_of(queue).is_some(), Stuck, "{queue:?} has no leader");
             let depths = self.depths(queue);

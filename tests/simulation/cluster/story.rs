@@ -10,6 +10,7 @@ use shardmq::internals::{
 };
 
 use super::{
+    bad_disks::BadDisk,
     client::Awaited,
     network::{TIMEOUT, pair},
     queues::Queue,
@@ -34,6 +35,8 @@ pub enum Flaw {
     NoSync,
     /// The shards never see a lease run out.
     EndlessLease,
+    /// No node raises a disk alarm.
+    SilentAlarm,
 }
 
 /// At most one of these happens to a cluster: two could leave a queue with no copy.
@@ -55,6 +58,9 @@ pub fn play(seed: u64, flaw: Option<Flaw>) -> Coverage {
         for host in world.hosts.values_mut() {
             host.machine.plant = Some(Plant::EndlessLease);
         }
+    }
+    for host in world.hosts.values_mut() {
+        host.disk.is_alarm_silent = flaw == Some(Flaw::SilentAlarm);
     }
     world.ledger.coverage.count_if(node_count == 5, "five nodes");
     world.ids().into_iter().for_each(|id| world.start(id));
@@ -80,6 +86,9 @@ pub fn play(seed: u64, flaw: Option<Flaw>) -> Coverage {
             _ => world.take_steps(steps),
         }
     }
+    if world.random.one_in(3) {
+        world.outlast_bad_disk();
+    }
     world.finish()
 }
 
@@ -100,7 +109,7 @@ impl World {
         let queue = self.random.one_of(&Queue::LASTING);
         let id = self.leader_of(queue).filter(|_| self.random.one_in(2)).unwrap_or(any);
         let (time, coin) = (Duration::from_millis(self.random.one_of(&[50, 800, 4000, 20_000])), self.random.one_in(2));
-        match self.random.random_range(0..24) {
+        match self.random.random_range(0..25) {
             0..4 => self.kill(id, coin),
             4 => {
                 self.ledger.coverage.count("power cut of all");
@@ -109,7 +118,7 @@ impl World {
             // It dies in the middle of some work on the disk.
             5 => self.hosts[&id].machine.disk.halt_after(self.random.random_range(1..30)),
             6 => self.hosts[&id].machine.disk.set_health(if coin { Health::Flaky } else { Health::Full }),
-            7 => self.hosts.get_mut(&id).unwrap().disk_stalled_until = self.now + time,
+            7 => self.stall_disk(id, self.now + time),
             8 => {
                 trace!("{} node {id} freezes for {time:?}", self.now.0);
                 self.ledger.coverage.count("freeze");
@@ -133,8 +142,12 @@ impl World {
             }
             14 => self.change_weather(),
             15..18 => self.network.partitioned.clear(),
+            18 => {
+                let fault = self.random.one_of(&[BadDisk::Low, BadDisk::Low, BadDisk::Full, BadDisk::Hung]);
+                self.spoil_disk(id, fault);
+            }
             _ => {
-                self.hosts.values().for_each(|host| host.machine.disk.set_health(Health::Good));
+                self.mend_disks();
                 self.ids().into_iter().filter(|it| coin || *it == id).for_each(|id| self.start(id));
             }
         }
@@ -171,7 +184,7 @@ impl World {
             .for_each(|node| node.administer(Command::All(changes.clone().map(Command::Cluster).into())));
     }
 
-    fn act(&mut self) {
+    pub(super) fn act(&mut self) {
         let open = (0..self.clients.len()).filter(|index| !self.clients[*index].is_ending);
         let chosen = open.clone().choose(&mut self.random);
         let Some(index) = chosen.filter(|_| open.count() >= CLIENTS_MAX || !self.random.one_in(6)) else {

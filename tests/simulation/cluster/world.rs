@@ -12,6 +12,7 @@ use shardmq::internals::{
 };
 
 use super::{
+    bad_disks::DiskFaults,
     client::{Client, News},
     ledger::Ledger,
     network::{Network, Pair, pair},
@@ -59,7 +60,7 @@ pub struct Host {
     pub machine: Machine,
     pub node: Option<Node>,
     pub frozen_until: Timestamp,
-    pub disk_stalled_until: Timestamp,
+    pub disk: DiskFaults,
     /// How far its clock is ahead.
     skew: Duration,
 }
@@ -99,7 +100,7 @@ impl World {
         let machine = Machine::new(self.now, random, disk);
         let (skew, never) = (Duration::from_millis(self.random.one_of(&[0, 0, 700, 20_000])), Timestamp::default());
         let replaced =
-            self.hosts.insert(id, Host { machine, node: None, frozen_until: never, disk_stalled_until: never, skew });
+            self.hosts.insert(id, Host { machine, node: None, frozen_until: never, disk: DiskFaults::default(), skew });
         replaced.into_iter().for_each(|host| self.ledger.coverage.add(host.machine.coverage));
     }
 
@@ -202,11 +203,11 @@ impl World {
     /// When anything next happens by itself.
     pub fn deadline(&self) -> Option<Timestamp> {
         let of_hosts = self.hosts.values().flat_map(|host| {
-            let (is_frozen, is_stalled) = (host.frozen_until > self.now, host.disk_stalled_until > self.now);
+            let (is_frozen, is_stalled) = (host.frozen_until > self.now, host.disk.is_stalled(self.now));
             let due =
                 host.node.as_ref().filter(|_| !is_frozen).and_then(|node| node.deadline(is_stalled, &host.machine));
             let due = due.map(|due| Timestamp(due.0.saturating_sub(host.skew.as_millis() as u64)));
-            [due, is_frozen.then_some(host.frozen_until), is_stalled.then_some(host.disk_stalled_until)]
+            [due, is_frozen.then_some(host.frozen_until), host.disk.next_change(self.now)]
         });
         of_hosts.chain([self.network.deadline()]).flatten().min()
     }
@@ -232,10 +233,11 @@ impl World {
     }
 
     fn step_node(&mut self, id: NodeId) -> bool {
-        let Host { machine, node, frozen_until, disk_stalled_until, skew } = self.hosts.get_mut(&id).unwrap();
+        let Host { machine, node, frozen_until, disk, skew } = self.hosts.get_mut(&id).unwrap();
         machine.now = self.now + *skew;
         let Some(node) = node.as_mut().filter(|_| *frozen_until <= self.now) else { return false };
-        let ready = node.ready_threads(*disk_stalled_until > self.now, machine);
+        disk.apply_to(node, self.now, machine);
+        let ready = node.ready_threads(disk.is_stalled(self.now), machine);
         let Some(&thread) = ready.choose(&mut self.random) else { return false };
         let had_lease = node.catalog.has_lease(machine.boot_time());
         node.step(thread, machine);

@@ -95,8 +95,11 @@ impl DiskThreads {
 #[derive(Default)]
 pub struct DiskWatch {
     pub is_low_on_space: bool,
+    pub is_hung: bool,
+    /// A planted fault: the watch raises no alarm.
+    pub is_silent: bool,
     failing_until: Timestamp,
-    announced: Option<DiskAlarm>,
+    pub announced: Option<DiskAlarm>,
 }
 
 impl DiskWatch {
@@ -120,6 +123,13 @@ impl DiskWatch {
     }
 
     fn alarm(&self, now: Timestamp) -> Option<DiskAlarm> {
-        (now < self.failing_until).then_some(DiskAlarm::Failing).or(self.is_low_on_space.then_some(DiskAlarm::LowSpace))
+        let alarm = match (self.is_hung, now < self.failing_until, self.is_low_on_space) {
+            (true, ..) => DiskAlarm::Hung,
+            (_, true, true) => DiskAlarm::OutOfSpace,
+            (_, true, false) => DiskAlarm::Failing,
+            (_, false, true) => DiskAlarm::LowSpace,
+            (_, false, false) => return None,
+        };
+        (!self.is_silent).then_some(alarm)
     }
 }
