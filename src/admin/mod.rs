@@ -1,5 +1,6 @@
 //! How an operator sees and changes a broker from outside AMQP. None of it runs on a shard.
 
+mod backup;
 mod definitions;
 mod http;
 mod json;

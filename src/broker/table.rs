@@ -66,11 +66,14 @@ enum DeleteStage {
 impl Entry {
     /// Tells the catalog of a dead queue once its dead letters are out. Returns when to call it again.
     fn finish_deleting(&mut self, address: QueueAddress, context: &mut Context<'_>) -> Option<Timestamp> {
+        let was_held = self.queue.is_used_by_backup();
         let is_drained = self.queue.drain_dead_letters(context);
         let deleting = self.deleting.as_mut()?;
         if !context.dead_letter_publisher.has_lease() {
             // The time is for targets that are down, and no dead letter has been offered to them yet.
             deleting.until = Some(context.now + DRAIN_TIME_MAX);
+        } else if was_held {
+            deleting.until = deleting.until.map(|_| context.now + DRAIN_TIME_MAX);
         } else if context.store.space.is_low {
             let until = context.now + DRAIN_TIME_ON_LOW_DISK;
             deleting.until = Some(deleting.until.map_or(until, |earlier| earlier.min(until)));

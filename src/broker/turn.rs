@@ -8,7 +8,7 @@ use super::{
 use crate::{
     catalog::QuorumStatus,
     controller::no_majority,
-    mail::{Event, MessageBuffer, QueueCall, Recipient, Reply, Request},
+    mail::{BackupCall, Event, MessageBuffer, QueueCall, Recipient, Reply, Request},
     model::{ChannelAddress, ClientKind, ConsumerAddress, QueueAddress},
     queue::{Context, Subset, Wanted},
 };
@@ -125,6 +125,10 @@ impl Turn<'_> {
                 QueueCall::Count if self.table.is_deleting(address) => {
                     self.table.delete(address, Some((from, Reply::Gone)), context)
                 }
+                QueueCall::Backup(BackupCall::Release { backup }) if let Some(queue) = self.table.stored(address) => {
+                    queue.release_backup(backup);
+                    context.outbox.reply(from, Reply::Gone)
+                }
                 _ => context.outbox.reply(from, Reply::Gone),
             };
         };
@@ -143,6 +147,7 @@ impl Turn<'_> {
                 queue.browse(from, Subset::Parked, skip, count);
                 return queue.dispatch(context);
             }
+            QueueCall::Backup(call) => return queue.answer_backup(from, call, context),
             QueueCall::Purge | QueueCall::PurgeParked => {
                 let counts = queue.counts_with_parked();
                 if matches!(call, QueueCall::Purge) {

@@ -4,6 +4,7 @@ mod check;
 mod completions;
 mod consume;
 mod doctor;
+mod interruption;
 mod io_choice;
 mod json;
 mod log_throttle;
@@ -11,6 +12,7 @@ mod logging;
 mod manage;
 mod perf;
 mod publish;
+mod restore;
 mod serve;
 mod target;
 
@@ -35,6 +37,8 @@ enum Command {
     Serve(Box<serve::Serve>),
     /// Verify a data folder offline, and repair it if asked
     Check(check::Check),
+    /// Make a single broker's data folder from a backup
+    Restore(restore::Restore),
     /// Check that this machine suits a broker, and say what to change
     Doctor(doctor::Doctor),
     /// Measure a broker under load, and check that every message arrives in order
@@ -53,6 +57,7 @@ pub fn run() -> ExitCode {
     let result = match Arguments::parse().command {
         Command::Serve(serve) => serve.run(),
         Command::Check(check) => check.run(),
+        Command::Restore(restore) => restore.run(),
         Command::Doctor(doctor) => doctor.run(),
         Command::Perf(perf) => perf.run(),
         Command::Publish(publish) => publish.run(),

@@ -19,4 +19,5 @@ pub use self::{
     member::{Controller, Setup, send_health},
     proposals::no_majority,
     stored::Stored,
+    upgrade::check_feature_level,
 };

@@ -39,30 +39,38 @@ impl LevelSupport<'_> {
     }
 
     pub(super) fn check(&self, command: &Command) -> Result<(), Error> {
-        let (needed, level) = (command.feature_level(), self.cluster.feature_level);
-        if needed <= level {
-            return Ok(());
-        }
-        let mut reasons = Vec::new();
-        for node in self.other_members() {
-            match self.peers.link(node) {
-                None => reasons.push(format!("node {node} is out of reach")),
-                Some(link) if link.feature_level < needed => reasons.push(format!("node {node} runs an older release")),
-                Some(_) => {}
-            }
-        }
-        if reasons.is_empty() {
-            reasons.push("it is about to rise, so try again".into());
-        }
-        Err(ErrorKind::PreconditionFailed.because(format_args!(
-            "this needs feature level {}, and the cluster is at level {}: {}",
-            needed.0,
-            level.0,
-            reasons.join(", ")
-        )))
+        check_feature_level(self.cluster, command.feature_level(), |node| Some(self.peers.link(node)?.feature_level))
     }
 
     fn other_members(&self) -> impl Iterator<Item = NodeId> {
         self.cluster.membership.members.keys().copied().filter(|node| *node != self.cluster.own.node())
     }
+}
+
+/// `supported_by` gives the level that another member supports, unless it is out of reach.
+pub fn check_feature_level(
+    cluster: &Cluster,
+    needed: FeatureLevel,
+    supported_by: impl Fn(NodeId) -> Option<FeatureLevel>,
+) -> Result<(), Error> {
+    if needed <= cluster.feature_level {
+        return Ok(());
+    }
+    let mut reasons = Vec::new();
+    for &node in cluster.membership.members.keys().filter(|node| **node != cluster.own.node()) {
+        match supported_by(node) {
+            None => reasons.push(format!("node {node} is out of reach")),
+            Some(level) if level < needed => reasons.push(format!("node {node} runs an older release")),
+            Some(_) => {}
+        }
+    }
+    if reasons.is_empty() {
+        reasons.push("it is about to rise, so try again".into());
+    }
+    Err(ErrorKind::PreconditionFailed.because(format_args!(
+        "this needs feature level {}, and the cluster is at level {}: {}",
+        needed.0,
+        cluster.feature_level.0,
+        reasons.join(", ")
+    )))
 }

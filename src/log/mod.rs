@@ -280,6 +280,14 @@ impl Log {
         }
     }
 
+    /// Like [`next_message`](Self::next_message), but passes over the pages that have no stored message.
+    pub fn next_in_durable_page(&self, from: u64) -> Option<u64> {
+        self.pages.range(self.page_index(from)..).filter(|page| page.is_durable()).find_map(|page| {
+            let index = page.indices_of(&(from..u64::MAX)).find(|index| page.slots().is_live(*index))?;
+            Some(page.first() + index as u64)
+        })
+    }
+
     /// Gives the messages from the start of `positions` on, as far as they are neighbours in one page and in memory.
     #[inline]
     pub fn peek(&self, positions: Range<u64>) -> Option<Run<'_>> {

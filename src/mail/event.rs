@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::Span;
+use super::{BackupReply, Span};
 use crate::model::{ConsumerId, Error, Message, QueueAddress};
 
 pub enum Event {
@@ -87,4 +87,5 @@ pub enum Reply {
     /// The queue no longer exists.
     Gone,
     Refused(Error),
+    Backup(Box<BackupReply>),
 }

@@ -4,6 +4,7 @@
 //! [`Batch`] for each shard, including its own. So there is one FIFO path between any endpoint and any queue, wherever
 //! they live.
 
+mod backup;
 mod batch;
 mod byte_counts;
 mod event;
@@ -14,6 +15,7 @@ mod peers;
 mod request;
 mod send_windows;
 
+pub use backup::{BackupCall, BackupRead, BackupReply, Survey};
 pub use batch::{Batch, Move};
 pub use byte_counts::ByteCounts;
 pub use event::{Delivery, Event, Found, Reply, SMALL_DELIVERY_MAX, cost_of_get};

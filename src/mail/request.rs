@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
+use super::BackupCall;
 use crate::model::{ChannelAddress, ConnectionId, ConsumerAddress, ConsumerId, QueueAddress, ShardId};
 
 pub enum Request {
@@ -119,6 +120,8 @@ pub enum QueueCall {
         count: u32,
     },
     PurgeParked,
+    /// This needs the same level.
+    Backup(BackupCall),
 }
 
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]

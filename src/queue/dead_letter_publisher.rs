@@ -34,6 +34,8 @@ pub struct DeadLetterPublisher {
 #[derive(Default)]
 struct CoveredDeadLetters {
     sources: Vec<(QueueAddress, Range<u64>)>,
+    /// These queues have refused dead letters and passed them on, so no queue has the originals.
+    refusers: BTreeSet<QueueAddress>,
     cost: usize,
 }
 
@@ -73,7 +75,7 @@ impl DeadLetterPublisher {
         if self.receipts.take_receipt(barrier).is_none() {
             return Confirmed::default();
         }
-        let CoveredDeadLetters { sources, cost } = self.receipts.remove(barrier);
+        let CoveredDeadLetters { sources, cost, .. } = self.receipts.remove(barrier);
         self.credit_used -= cost;
         Confirmed { sources, unblocked: mem::take(&mut self.blocked) }
     }
@@ -166,6 +168,16 @@ impl DeadLetterPublisher {
         if let Some(allowance) = &mut self.disk_allowance {
             *allowance = allowance.saturating_sub(cost as u64);
         }
+    }
+
+    pub(super) fn note_refuser(&mut self, queue: QueueAddress) {
+        self.receipts.cover(&[], false).refusers.insert(queue);
+    }
+
+    /// Whether a dead letter that `queue` has refused is still on its way to the next queue.
+    pub(super) fn has_refused_in_flight(&mut self, queue: QueueAddress) -> bool {
+        self.deferred.iter().any(|(refuser, _)| *refuser == queue)
+            || self.receipts.work_mut().any(|covered| covered.refusers.contains(&queue))
     }
 
     pub(super) fn release_when_confirmed(&mut self, queue: QueueAddress, position: u64) {

@@ -109,6 +109,10 @@ impl DeadLetters {
         self.in_flight -= count;
     }
 
+    pub(super) fn has_in_flight(&self) -> bool {
+        self.in_flight > 0
+    }
+
     pub(super) fn is_drained(&self) -> bool {
         self.unsent.is_empty() && self.parked_to_try.is_empty() && self.in_flight == 0
     }

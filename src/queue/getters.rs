@@ -1,6 +1,8 @@
 //! Answers the clients that ask a queue for messages: with `basic.get`, or as an operator who moves them.
 
-use std::collections::VecDeque;
+use std::{collections::VecDeque, ops::Range};
+
+use rangemap::RangeSet;
 
 use super::{
     Context,
@@ -32,9 +34,25 @@ pub(super) struct Getters {
     pub(super) waiting: VecDeque<(ChannelAddress, Wanted)>,
     /// The first waits for flow control.
     pub(super) is_blocked: bool,
+    /// An operator has taken these to move them, and has not settled them yet.
+    moving: RangeSet<u64>,
 }
 
 impl Getters {
+    pub(super) fn has_moving(&self) -> bool {
+        !self.moving.is_empty()
+    }
+
+    /// Returns whether an operator had taken any of these.
+    #[inline]
+    pub(super) fn settled(&mut self, positions: &Range<u64>) -> bool {
+        let were_moving = self.has_moving() && self.moving.overlaps(positions);
+        if were_moving {
+            self.moving.remove(positions.clone());
+        }
+        were_moving
+    }
+
     /// Returns whether the first getter has got its answer.
     pub(super) fn answer_first(
         &mut self,
@@ -61,6 +79,9 @@ impl Getters {
             }
         };
         let Some(reply) = reply else { return false };
+        if let Reply::Found { messages, .. } = &reply {
+            self.moving.extend(messages.iter().map(|found| found.position..found.position + 1));
+        }
         context.outbox.reply(channel, reply);
         self.waiting.pop_front();
         true

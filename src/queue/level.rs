@@ -330,20 +330,28 @@ impl PriorityLevel {
 
     /// Gives the messages that clients have had or have now, with how often each came back.
     pub(super) fn delivered(&self) -> RangeMap<u64, u32> {
+        self.delivered_among(self.log.positions())
+    }
+
+    pub(super) fn delivered_among(&self, positions: Range<u64>) -> RangeMap<u64, u32> {
         let mut delivered = RangeMap::new();
-        let handed_out = self.log.positions().start..self.cursor.min(self.window.delivered_end);
+        let handed_out = positions.start..positions.end.min(self.cursor).min(self.window.delivered_end);
         if !handed_out.is_empty() {
             delivered.extend(self.requeued.gaps(&handed_out).map(|positions| (positions, 0)));
         }
-        delivered.extend(self.delivery_counts());
+        delivered.extend(self.delivery_counts_among(positions));
         delivered
     }
 
     /// Gives the messages that are marked redelivered, with how often each came back.
     fn delivery_counts(&self) -> impl Iterator<Item = (Range<u64>, u32)> {
-        let present = self.log.positions();
-        let clip = move |marked: &Range<u64>| marked.start.max(present.start)..marked.end.min(present.end);
-        let clipped = self.redelivered.iter().map(move |(marked, returns)| (clip(marked), *returns));
+        self.delivery_counts_among(self.log.positions())
+    }
+
+    fn delivery_counts_among(&self, positions: Range<u64>) -> impl Iterator<Item = (Range<u64>, u32)> {
+        let Range { start, end } = positions;
+        let clip = move |marked: &Range<u64>| marked.start.max(start)..marked.end.min(end);
+        let clipped = self.redelivered.overlapping(positions).map(move |(marked, returns)| (clip(marked), *returns));
         clipped.filter(|(positions, _)| !positions.is_empty())
     }
 

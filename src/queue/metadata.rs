@@ -1,6 +1,6 @@
 //! Decides when a queue stores its metadata: its delivery window, and the history of its time to live.
 
-use super::{Context, deliveries::Deliveries, messages::Messages, role::Role};
+use super::{Context, deliveries::Deliveries, levels::Levels, messages::Messages, role::Role};
 use crate::store::{Operation, QueueMetadata, Store, StoredLifetime};
 
 #[derive(Default)]
@@ -59,14 +59,7 @@ impl MetadataWriter {
     pub(super) fn write(&mut self, messages: &mut Messages, context: &mut Context<'_>) {
         self.is_stale = false;
         self.serial = self.serial.saturating_add(1);
-        let (levels, clock_offset) = (messages.levels.all(), context.store.clock_offset);
-        let earlier = levels.iter().flat_map(|level| level.ttl.stored(level.log().positions().start, clock_offset));
-        let metadata = QueueMetadata {
-            serial: self.serial,
-            window_ends: Some(levels.iter().filter_map(|level| level.window.end()).collect()),
-            current: StoredLifetime { ttl: messages.levels.ttl(), clock_offset },
-            earlier: earlier.collect(),
-        };
+        let metadata = metadata_of(&messages.levels, self.serial, context.store.clock_offset);
         messages.commit(Operation::Metadata(metadata), context);
     }
 
@@ -76,6 +69,17 @@ impl MetadataWriter {
             Role::Local => store.await_window(messages.levels.queue()),
             Role::Leader(_) | Role::Follower => self.serial,
         }
+    }
+}
+
+/// `clock_offset` is this process's.
+pub(super) fn metadata_of(levels: &Levels, serial: u64, clock_offset: i64) -> QueueMetadata {
+    let earlier = levels.all().iter().flat_map(|level| level.ttl.stored(level.log().positions().start, clock_offset));
+    QueueMetadata {
+        serial,
+        window_ends: Some(levels.all().iter().filter_map(|level| level.window.end()).collect()),
+        current: StoredLifetime { ttl: levels.ttl(), clock_offset },
+        earlier: earlier.collect(),
     }
 }
 

@@ -3,6 +3,7 @@
 //! A message stays in its place until it is settled, so a delivery is just a position. The endpoint that got it
 //! remembers the position, and always reports an [`Outcome`] for it.
 
+mod backup;
 mod browsing;
 mod consumers;
 mod context;
@@ -33,6 +34,7 @@ mod ttl_history;
 use std::{ops::Range, sync::Arc, time::Duration};
 
 use self::{
+    backup::Backups,
     browsing::Browsers,
     consumers::ActiveMode,
     dead_letters::{DEAD_LETTER_COST, DeadLetters, SourceQueue},
@@ -58,7 +60,7 @@ pub use self::{
 use crate::{
     catalog::{Overflow, QueueEntry, QueueSettings, QueueSpec},
     log::{Demand, Evictable},
-    mail::{ConfirmTo, ConsumerOptions, MessageDrain, Outcome, Reply, Settlement},
+    mail::{BackupCall, ConfirmTo, ConsumerOptions, MessageDrain, Outcome, Reply, Settlement},
     model::{
         ChannelAddress, ConsumerAddress, ConsumerId, Error, ErrorKind, Flags, Flow, MessageCow, MessageView,
         QueueAddress, QueueKind, Timestamp,
@@ -90,6 +92,7 @@ pub struct Queue {
     resume_at: Timestamp,
     metadata: MetadataWriter,
     messages: Messages,
+    backups: Backups,
     browsers: Browsers,
     dead_letters: DeadLetters,
     dispatcher: Dispatcher,
@@ -119,6 +122,7 @@ impl Queue {
             metadata: MetadataWriter::default(),
             dispatcher: Dispatcher::new(active_mode),
             dead_letters: DeadLetters::default(),
+            backups: Backups::default(),
             browsers: Browsers::default(),
             last_get: Timestamp::default(),
             last_used: now,
@@ -254,6 +258,11 @@ impl Queue {
 
     /// Dead-letters a message that the queue had no room for, or counts it as dropped.
     pub fn dispose_of_refused(&mut self, message: MessageView<'_>, context: &mut Context<'_>) {
+        let was_queued = message.flags().contains(Flags::DEAD_LETTERED | Flags::PERSISTENT);
+        if was_queued && self.settings.overflow == Overflow::RejectPublishAndDeadLetter {
+            self.backups.note_handover();
+            context.dead_letter_publisher.note_refuser(self.address);
+        }
         let source = SourceQueue { spec: &self.spec, settings: &self.settings };
         dead_letters::dispose_of_refused(message, self.address, source, context);
     }
@@ -262,6 +271,9 @@ impl Queue {
 
     pub fn dispatch(&mut self, context: &mut Context<'_>) {
         self.resume_at = Timestamp::NEVER;
+        if !self.backups.is_empty() {
+            self.resume_at = self.backups.serve(&mut self.messages.levels, &mut self.dispatcher.getters, context);
+        }
         while self.expire(context.now, context) {
             if !self.answer_getter(context) && !self.dispatcher.give_turn(&mut self.messages.levels, context) {
                 break;
@@ -272,7 +284,7 @@ impl Queue {
             self.is_expiring = !self.expire(context.now + Duration::from_millis(1), context);
         }
         self.drop_overflow(context);
-        if self.dead_letters.has_work() {
+        if self.dead_letters.has_work() && !self.backups.is_holding() {
             let source = SourceQueue { spec: &self.spec, settings: &self.settings };
             let resume_at = self.dead_letters.send(&mut self.messages.levels, source, context);
             self.resume_at = self.resume_at.min(resume_at);
@@ -368,6 +380,8 @@ impl Queue {
         }
         if let Some(id) = consumer {
             self.dispatcher.consumers.settled(id, span.count);
+        } else if self.dispatcher.getters.settled(&span.positions()) && outcome == Outcome::Taken {
+            self.backups.note_handover();
         }
     }
 
@@ -375,6 +389,7 @@ impl Queue {
     pub fn release_dead_letters(&mut self, positions: Range<u64>, context: &mut Context<'_>) {
         let count = positions.end - positions.start;
         self.dead_letters.confirmed(count);
+        self.backups.note_handover();
         if self.is_quorum() && self.settings.dead_letters_at_least_once {
             context.drops.totals.confirmed += count;
         }
@@ -416,6 +431,9 @@ impl Queue {
     pub fn get(&mut self, from: ChannelAddress, wanted: Wanted, context: &mut Context<'_>) {
         self.last_get = context.now;
         self.last_used = context.now;
+        if self.backups.is_holding() && !matches!(wanted, Wanted::One { .. }) {
+            return self.backups.defer_move(from, wanted);
+        }
         self.dispatcher.getters.waiting.push_back((from, wanted));
         self.dispatch(context);
     }
@@ -488,6 +506,28 @@ impl Queue {
         QueueReport::new(&self.messages.levels, &self.dispatcher, self.dead_letters.count(), now)
     }
 
+    // Backups
+
+    pub fn answer_backup(&mut self, from: ChannelAddress, call: BackupCall, context: &mut Context<'_>) {
+        let is_busy = self.dead_letters.has_in_flight() || self.dispatcher.getters.has_moving();
+        self.backups.answer(from, call, is_busy, &self.messages, context);
+        if call.confirms_leader() && matches!(self.messages.role(), Role::Leader(_)) {
+            // This gives the answer a commit to wait for.
+            self.refresh_metadata();
+        }
+        self.dispatch(context);
+    }
+
+    /// This stays true until the dispatch after a hold has ended.
+    pub fn is_used_by_backup(&self) -> bool {
+        !self.backups.is_empty()
+    }
+
+    /// Ends a backup's hold on a deleted queue, which answers no calls.
+    pub fn release_backup(&mut self, backup: u64) {
+        self.backups.release(backup);
+    }
+
     // Deleting
 
     /// The time of `x-expires` begins again.
@@ -523,6 +563,7 @@ impl Queue {
         self.recall_held(context);
         let levels = &self.messages.levels;
         context.count_drops(self.address, DropReason::QueueDeleted, levels.ready() + levels.parked());
+        self.backups.dismiss(context.outbox);
         self.browsers.dismiss(context.outbox);
         self.dispatcher.dismiss_clients(context);
     }
@@ -532,8 +573,11 @@ impl Queue {
         // Nothing waits for a target any more.
         self.settings.dead_letters_at_least_once = false;
         self.dead_letters.retry_now();
-        let source = SourceQueue { spec: &self.spec, settings: &self.settings };
-        self.resume_at = self.dead_letters.send(&mut self.messages.levels, source, context);
+        self.resume_at = self.backups.serve(&mut self.messages.levels, &mut self.dispatcher.getters, context);
+        if !self.backups.is_holding() {
+            let source = SourceQueue { spec: &self.spec, settings: &self.settings };
+            self.resume_at = self.dead_letters.send(&mut self.messages.levels, source, context);
+        }
         self.dead_letters.is_drained()
     }
 
@@ -663,6 +707,8 @@ impl Queue {
         self.recall_held(context);
         self.dispatcher.deliveries.window.forget_ticket();
         self.messages.become_leader();
+        // The moves that a hold has deferred are among the calls to hand over.
+        self.backups.end_holds(&mut self.dispatcher.getters);
         DirectClients::take(&mut self.dispatcher, &mut self.browsers, context)
     }
 
@@ -688,6 +734,7 @@ impl Queue {
         self.messages.become_follower();
         self.dispatcher.forget_clients();
         self.dead_letters = DeadLetters::default();
+        self.backups = Backups::default();
         self.browsers = Browsers::default();
     }
 

@@ -4,6 +4,7 @@
 //! segment files, and hears back through [`Report`]s. Those two, recovery and the offline check are plain
 //! blocking code over a [`Disk`], so that tests can run them on one that loses power at any point.
 
+mod backup;
 mod catalog_backend;
 mod catalog_file;
 mod check;
@@ -39,6 +40,10 @@ mod space;
 mod takeover;
 mod windows;
 
+pub use backup::{
+    BackupContents, BackupError, BackupReader, FrameEncoder, LogState, PageState, Section, encode_entry,
+    restore_messages,
+};
 pub use catalog_file::CatalogFile;
 pub use check::{Damage, Findings, Loss, check, repair, set_aside};
 pub use clean_stop::mark_clean_stop;

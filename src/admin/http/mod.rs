@@ -1,6 +1,7 @@
 //! The HTTP API, the console's files and the metrics. `routes.rs` is the table of contents.
 
 mod auth;
+mod backup;
 mod bindings;
 mod call;
 mod cluster;

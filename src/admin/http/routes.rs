@@ -62,6 +62,7 @@ fn add_node(routes: &mut Routes) {
     routes.add(GET, "/api/nodes", Monitoring, nodes::list);
     routes.add(GET, "/api/nodes/{name}", Monitoring, nodes::show);
     routes.add(GET, "/api/shards", Monitoring, nodes::shards);
+    routes.add(GET, "/api/backup", Administrator, backup::stream);
     routes.add(GET, "/metrics", Scraper, metrics::scrape);
 
     routes.add(GET, "/api/aliveness-test/{vhost}", Management, health::aliveness);

@@ -66,11 +66,16 @@ impl LocalClient {
 
     /// Fails if the queue no longer exists.
     pub async fn call(&mut self, queue: &QueueEntry, call: QueueCall) -> Result<Reply, Error> {
-        self.endpoint.call(queue.address, call, &mut self.outbox);
-        match self.reply().await? {
+        match self.call_at(queue.address, call).await? {
             Reply::Gone => Err(queue.spec.resource().not_found()),
             reply => Ok(reply),
         }
+    }
+
+    /// Gives [`Reply::Gone`] if no queue has that address any more.
+    pub async fn call_at(&mut self, queue: QueueAddress, call: QueueCall) -> Result<Reply, Error> {
+        self.endpoint.call(queue, call, &mut self.outbox);
+        self.reply().await
     }
 
     /// Makes a call that brings messages. Gives them, and how many the queue then has ready.

@@ -56,6 +56,8 @@ pub trait Handles: Send + Sync {
 pub struct Operator {
     pub(super) node: Node,
     pub(super) handles: Box<dyn Handles>,
+    /// A node streams one backup at a time, which bounds the memory that backups take.
+    pub(super) backup_turn: Arc<tokio::sync::Mutex<()>>,
     clients: Mutex<local_client::LocalClients>,
     peer_rpcs: Mutex<peer_rpc::PeerRpcs>,
     /// This counts the operator's own publishes and gets.
@@ -67,8 +69,8 @@ pub struct Operator {
 impl Operator {
     pub fn new(node: Node, handles: impl Handles + 'static) -> Self {
         let cpu_samples = Mutex::new(vec![stats::CpuSample::at_start(node.started_at); node.cpus.len()]);
-        let (clients, peer_rpcs, traffic) = Default::default();
-        Self { node, handles: Box::new(handles), clients, peer_rpcs, traffic, cpu_samples }
+        let (backup_turn, clients, peer_rpcs, traffic) = Default::default();
+        Self { node, handles: Box::new(handles), backup_turn, clients, peer_rpcs, traffic, cpu_samples }
     }
 
     /// Takes the mail that was sent to the operator's address.

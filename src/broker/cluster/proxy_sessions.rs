@@ -267,12 +267,21 @@ impl ProxySessions {
                     self.remove_client(cancelled);
                 }
             }
-            (QueueCall::Purge | QueueCall::PurgeParked, _) if is_replicated => {
+            _ if is_replicated && awaits_commit(call) => {
                 self.after_commit.push((client.key, client.session, ToProxy::Answer { ticket, reply }));
                 return None;
             }
             _ => {}
         }
         Some(ToProxy::Answer { ticket, reply })
+    }
+}
+
+/// Whether a leader answers the call only once all that it has proposed is committed.
+fn awaits_commit(call: QueueCall) -> bool {
+    match call {
+        QueueCall::Purge | QueueCall::PurgeParked => true,
+        QueueCall::Backup(call) => call.confirms_leader(),
+        _ => false,
     }
 }

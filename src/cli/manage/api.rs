@@ -1,6 +1,6 @@
 //! Sends requests to a broker's HTTP API, and explains their failures.
 
-use std::{path::Path, time::Duration};
+use std::{io::Read, path::Path, time::Duration};
 
 use anyhow::{Context, anyhow, bail, ensure};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
@@ -144,10 +144,23 @@ impl Request<'_> {
         self.send(Method::DELETE, None).map(drop)
     }
 
-    fn send(&self, method: Method, body: Option<&Json>) -> anyhow::Result<(StatusCode, Json)> {
+    /// Returns the body of a response to GET as it arrives. The timeout covers only the wait for its start.
+    pub(super) fn download(&self) -> anyhow::Result<impl Read + Send + use<>> {
+        let agent = &self.api.address.agent;
+        let request = agent.configure_request(self.build(Method::GET, None)?);
+        let request = request.timeout_connect(self.timeout).timeout_recv_response(self.timeout).build();
+        let response = agent.run(request).map_err(|error| self.api.explain_failure(&error))?;
+        let (status, body) = (response.status(), response.into_body().into_reader());
+        if !status.is_success() {
+            return Err(self.api.explain_refusal(status, serde_json::from_reader(body).unwrap_or_default()).into());
+        }
+        Ok(body)
+    }
+
+    fn build(&self, method: Method, body: Option<&Json>) -> anyhow::Result<http::Request<String>> {
         // With an empty name, the path would address the whole collection.
         ensure!(!self.path.contains(&String::new()), "a name cannot be empty");
-        let Address { root, authorization, agent, .. } = &self.api.address;
+        let Address { root, authorization, .. } = &self.api.address;
         let query = if self.query.is_empty() { String::new() } else { format!("?{}", self.query.join("&")) };
         let mut request = http::Request::builder()
             .method(method)
@@ -157,7 +170,11 @@ impl Request<'_> {
         if let Some(reason) = &self.reason {
             request = request.header("x-reason", reason);
         }
-        let request = request.body(body.map(Json::to_string).unwrap_or_default())?;
+        Ok(request.body(body.map(Json::to_string).unwrap_or_default())?)
+    }
+
+    fn send(&self, method: Method, body: Option<&Json>) -> anyhow::Result<(StatusCode, Json)> {
+        let (agent, request) = (&self.api.address.agent, self.build(method, body)?);
         let (status, bytes) = agent
             .run(agent.configure_request(request).timeout_global(self.timeout).build())
             .and_then(|mut response| Ok((response.status(), response.body_mut().with_config().read_to_vec()?)))

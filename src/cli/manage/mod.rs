@@ -2,6 +2,7 @@
 
 mod address;
 mod api;
+mod backup;
 mod bindings;
 mod cluster;
 mod connections;
@@ -28,6 +29,7 @@ use self::{
     context::{Context, Options},
     listing::Noun,
 };
+pub(super) use self::{output::count, terminal::with_progress};
 
 const EXIT_PARTIAL: u8 = 3;
 
@@ -62,6 +64,9 @@ pub(super) enum Manage {
     /// Export or import all but the messages, also straight from RabbitMQ
     #[command(after_help = definitions::EXAMPLES)]
     Definitions(Scoped<definitions::Definitions>),
+    /// Save the definitions and the durable messages of a running broker or cluster
+    #[command(after_help = backup::EXAMPLES)]
+    Backup(Global<backup::Backup>),
 }
 
 // A command about the whole broker.
@@ -106,6 +111,7 @@ impl Manage {
             Self::Exchanges(Scoped { global, vhost }) => run(global, vhost),
             Self::Bindings(Scoped { global, vhost }) => run(global, vhost),
             Self::Connections(Scoped { global, vhost }) => run(global, vhost),
+            Self::Backup(command) => run(command, None),
             Self::Users(command) => run(command, None),
             Self::Vhosts(command) => run(command, None),
             Self::Policies(Scoped { global, vhost }) => run(global, vhost),

@@ -92,7 +92,7 @@ pub(super) fn items(list: &Json) -> &[Json] {
 }
 
 /// Formats a count, such as "1 message" or "2 messages".
-pub(super) fn count(number: u64, noun: &str) -> String {
+pub(in crate::cli) fn count(number: u64, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
 

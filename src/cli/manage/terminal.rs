@@ -51,7 +51,7 @@ pub(super) fn new_password(user: &str) -> anyhow::Result<String> {
 }
 
 /// While `work` runs, a terminal shows what `describe` says and the time so far. Quick work shows nothing.
-pub(super) fn with_progress<T>(describe: impl Fn() -> String + Send, work: impl FnOnce() -> T) -> T {
+pub(in crate::cli) fn with_progress<T>(describe: impl Fn() -> String + Send, work: impl FnOnce() -> T) -> T {
     if !io::stderr().is_terminal() {
         return work();
     }

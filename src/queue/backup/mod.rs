@@ -1,0 +1,119 @@
+//! A queue's part in a backup: it shows its stored messages without taking or pinning any, and it can hold back those
+//! that would go to other queues.
+
+mod holds;
+mod reads;
+mod state;
+
+use self::{holds::Holds, reads::Reads};
+use super::{Context, Wanted, getters::Getters, levels::Levels, messages::Messages, role::Role};
+use crate::{
+    mail::{BackupCall, BackupReply, Outbox, Reply, Survey},
+    model::{ChannelAddress, Timestamp},
+    store::first_position,
+};
+
+/// This is empty unless a backup is reading or holding the queue.
+#[derive(Default)]
+pub(super) struct Backups(Option<Box<Active>>);
+
+#[derive(Default)]
+struct Active {
+    reads: Reads,
+    holds: Holds,
+}
+
+impl Backups {
+    #[inline]
+    pub(super) fn is_empty(&self) -> bool {
+        self.0.is_none()
+    }
+
+    /// Whether dead letters and an operator's moves must wait.
+    #[inline]
+    pub(super) fn is_holding(&self) -> bool {
+        self.0.as_ref().is_some_and(|active| !active.holds.is_empty())
+    }
+
+    /// Answers the call, or leaves that to [`serve`](Self::serve). `is_busy` says that messages are on their way to
+    /// other queues, which keep their place here until they have arrived.
+    pub(super) fn answer(
+        &mut self,
+        from: ChannelAddress,
+        call: BackupCall,
+        is_busy: bool,
+        messages: &Messages,
+        context: &mut Context<'_>,
+    ) {
+        let levels = &messages.levels;
+        let reply = match call {
+            BackupCall::Survey { .. } => BackupReply::Survey(survey(messages, context)),
+            BackupCall::Read(read) => return self.0.get_or_insert_default().reads.add(from, read),
+            BackupCall::Hold { backup, milliseconds } => {
+                // A dead letter that this queue has refused is in no queue at all, so no backup could find it.
+                let has_refused = context.dead_letter_publisher.has_refused_in_flight(levels.queue());
+                let until = context.now.shifted(milliseconds.into());
+                self.0.get_or_insert_default().holds.begin(backup, until, !has_refused);
+                BackupReply::Held { is_busy: is_busy || has_refused, is_untouched: is_untouched(levels) }
+            }
+            BackupCall::Describe { from, end } => state::describe(from..end, levels, context.store.clock_offset),
+            BackupCall::Release { backup } => BackupReply::Released { was_intact: self.release(backup) },
+        };
+        context.outbox.reply(from, Reply::Backup(Box::new(reply)));
+    }
+
+    /// Returns whether the hold was intact.
+    pub(super) fn release(&mut self, backup: u64) -> bool {
+        self.0.as_mut().is_some_and(|active| active.holds.end(backup))
+    }
+
+    /// The backups learn of this at their releases.
+    pub(super) fn end_holds(&mut self, getters: &mut Getters) {
+        if let Some(active) = &mut self.0 {
+            active.holds.expire(Timestamp::NEVER, getters);
+        }
+    }
+
+    /// Answers the reads whose messages are in memory, and ends the holds that are due. Gives when to call it again.
+    #[cold]
+    pub(super) fn serve(&mut self, levels: &mut Levels, getters: &mut Getters, context: &mut Context<'_>) -> Timestamp {
+        let Some(active) = &mut self.0 else { return Timestamp::NEVER };
+        active.reads.answer(levels, context);
+        let due = active.holds.expire(context.now, getters);
+        if active.reads.is_empty() && active.holds.is_empty() {
+            self.0 = None;
+        }
+        due
+    }
+
+    /// Keeps an operator's request for messages until the holds have ended.
+    pub(super) fn defer_move(&mut self, from: ChannelAddress, wanted: Wanted) {
+        self.0.get_or_insert_default().holds.defer_move(from, wanted);
+    }
+
+    /// A message has gone to another queue, so a backup that holds this one may have missed it in both.
+    #[inline]
+    pub(super) fn note_handover(&mut self) {
+        if let Some(active) = &mut self.0 {
+            active.holds.break_all();
+        }
+    }
+
+    /// Tells those who wait that the queue is deleted. The holds stay, as the queue may still have dead letters.
+    pub(super) fn dismiss(&mut self, outbox: &mut Outbox) {
+        if let Some(active) = &mut self.0 {
+            active.reads.dismiss(outbox);
+            active.holds.dismiss_moves(outbox);
+        }
+    }
+}
+
+fn survey(messages: &Messages, context: &Context<'_>) -> Survey {
+    let logs = messages.levels.all().iter().map(|level| (level.log().positions(), level.log().usage().messages));
+    let cluster = context.catalog.cluster.as_ref().filter(|_| matches!(messages.role(), Role::Local));
+    Survey { logs: logs.collect(), host: cluster.map(|cluster| (cluster.own.node(), cluster.incarnation)) }
+}
+
+fn is_untouched(levels: &Levels) -> bool {
+    levels.all().iter().all(|level| level.ready() == level.log().end() - first_position(level.log().priority()))
+}

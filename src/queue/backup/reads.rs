@@ -1,0 +1,78 @@
+//! Copies stored messages for a backup, whether they are ready, unacknowledged, parked or waiting as dead letters.
+
+use crate::{
+    log::Log,
+    mail::{BackupRead, BackupReply, Outbox, Reply},
+    model::{ChannelAddress, Flags, QueueAddress},
+    queue::{Context, levels::Levels},
+    store::{Store, encode_entry},
+};
+
+/// A read looks at no more messages than this, so that it takes the shard well under a millisecond.
+const MESSAGES_MAX: usize = 8192;
+
+/// These wait for their first message to be loaded.
+#[derive(Default)]
+pub(super) struct Reads(Vec<(ChannelAddress, BackupRead)>);
+
+impl Reads {
+    pub(super) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub(super) fn add(&mut self, from: ChannelAddress, read: BackupRead) {
+        self.0.push((from, read));
+    }
+
+    pub(super) fn answer(&mut self, levels: &mut Levels, context: &mut Context<'_>) {
+        let queue = levels.queue();
+        self.0.retain(|&(from, read)| {
+            let Some(reply) = try_to_read(read, queue, levels.holding(read.from).log_mut(), context.store) else {
+                return true;
+            };
+            context.outbox.reply(from, Reply::Backup(Box::new(reply)));
+            false
+        });
+    }
+
+    pub(super) fn dismiss(&mut self, outbox: &mut Outbox) {
+        for (from, _) in self.0.drain(..) {
+            outbox.reply(from, Reply::Gone);
+        }
+    }
+}
+
+/// Reads as far as the messages are in memory. `None` means that the first is being loaded.
+fn try_to_read(read: BackupRead, queue: QueueAddress, log: &mut Log, store: &mut Store) -> Option<BackupReply> {
+    let (mut entries, mut count) = (Vec::new(), 0);
+    let (mut seen, mut seen_size) = (0, 0);
+    let mut next = read.from;
+    'runs: loop {
+        next = log.next_in_durable_page(next).map_or(read.end, |position| position.min(read.end));
+        if next == read.end {
+            break;
+        }
+        let must_progress = read.takes_any_size && seen == 0;
+        if let Some(size) = log.paged_out_size(next)
+            && (seen > 0 || (size > read.size_max as usize && !must_progress))
+        {
+            break;
+        }
+        for entry in log.read(next..read.end, store)?.entries() {
+            let message = entry.message;
+            seen_size += message.size();
+            let is_full = seen == MESSAGES_MAX || seen_size > read.size_max as usize;
+            if is_full && (seen > 0 || !must_progress) {
+                break 'runs;
+            }
+            let is_handed_over = message.flags().intersects(Flags::DEAD_LETTERED | Flags::MOVED);
+            if queue.stores(message.is_persistent()) && (is_handed_over || !read.skips_publishes) {
+                encode_entry(next, entry.enqueued_at, message, &mut entries);
+                count += 1;
+            }
+            seen += 1;
+            next += 1;
+        }
+    }
+    Some(BackupReply::Messages { entries: entries.into(), count, next })
+}

@@ -1,0 +1,43 @@
+//! Tells a backup which messages a queue still has, and what a restart would remember about them.
+
+use std::ops::Range;
+
+use crate::{
+    mail::{BackupReply, encode_to},
+    queue::{levels::Levels, metadata::metadata_of},
+    store::{LogState, PageState, QueueMetadata, priority_of},
+};
+
+/// An answer ends with the page that passes this much work, so that the shard soon turns to other queues. A range
+/// counts as one, and so does each position of a page with holes.
+const WORK_MAX: usize = 16_384;
+
+/// Describes the first of `positions`, which are of one log. It loads nothing.
+pub(super) fn describe(positions: Range<u64>, levels: &Levels, clock_offset: i64) -> BackupReply {
+    // The delivery counts name every message that was delivered, so the window is closed.
+    let metadata = QueueMetadata { window_ends: Some(Vec::new()), ..metadata_of(levels, 1, clock_offset) };
+    let mut state = LogState { metadata, pages: Vec::new(), delivery_counts: Vec::new(), parked: Vec::new() };
+    let mut next = positions.end;
+    if let Some(level) = levels.all().iter().find(|level| level.log().priority() == priority_of(positions.start)) {
+        let mut positions_scanned = 0;
+        for (page, measure) in level.log().measure(positions.clone()) {
+            let page = page.start.max(positions.start)..page.end.min(positions.end);
+            if positions_scanned + state.pages.len() + state.delivery_counts.len() + state.parked.len() > WORK_MAX {
+                next = page.start;
+                break;
+            }
+            if measure.messages == page.end - page.start {
+                state.pages.push(PageState::full(page.clone()));
+            } else {
+                positions_scanned += (page.end - page.start) as usize;
+                state.pages.push(PageState::with_holes(page.clone(), level.log().runs_among(page.clone())));
+            }
+            state.delivery_counts.extend(level.delivered_among(page.clone()));
+            let (parked, _) = level.parked.partition(page);
+            state.parked.extend(parked);
+        }
+    }
+    let mut encoded = Vec::new();
+    encode_to(&mut encoded, &state);
+    BackupReply::State { state: encoded.into(), next }
+}
