@@ -52,6 +52,7 @@ enum WorldAction {
     ToggleDiskAlarm,
     ToggleCatalogFailure,
     ChangePolicy,
+    Convert,
     Browse,
 }
 
@@ -85,7 +86,7 @@ enum ChannelAction {
 }
 
 /// With their usual weights.
-const ACTIONS: [(Action, u32); 32] = {
+const ACTIONS: [(Action, u32); 33] = {
     use self::{Action::*, ChannelAction as OnChannel, ConnectionAction as OnConnection, WorldAction::*};
     [
         (World(Connect), 20),
@@ -96,6 +97,7 @@ const ACTIONS: [(Action, u32); 32] = {
         (World(ToggleDiskAlarm), 2),
         (World(ToggleCatalogFailure), 1),
         (World(ChangePolicy), 1),
+        (World(Convert), 4),
         (World(Browse), 3),
         (Connection(OnConnection::OpenChannel), 30),
         (Connection(OnConnection::ToggleStall), 6),
@@ -216,6 +218,11 @@ fn act_on_world(action: WorldAction, run: &mut Run<'_>) {
         WorldAction::ToggleDiskAlarm => run.process.watch.is_low_on_space ^= true,
         WorldAction::ToggleCatalogFailure => run.process.writer.is_file_failing ^= true,
         WorldAction::ChangePolicy => run.process.administer(any_policy_change(random)),
+        WorldAction::Convert => {
+            let slot = random.one_of(&run.model.slots);
+            run.model.begin_conversion(slot);
+            run.process.administer(Command::ConvertQueue { vhost: DEFAULT_VHOST.into(), name: slot.name.into() });
+        }
         WorldAction::Browse => {
             let call = QueueCall::Browse { skip: random.random_range(0..20), count: 10 };
             let request = |from, queue| mail::Request::Call { from, queue, call };

@@ -41,7 +41,8 @@ impl Model {
         let source = content.died_in().unwrap_or(reader.slot);
         let is_old = message.number < self.first_of_run;
         require!(message.route.may_reach(source), Invented, "{message:?} has no way to {source:?}");
-        let may_last = is_stored(&message, source) || is_stored(&message, reader.slot);
+        let may_be_converted = source.is_durable && self.queues[source.0].was_conversion_asked;
+        let may_last = is_stored(&message, source) || is_stored(&message, reader.slot) || may_be_converted;
         require!(!is_old || may_last, Invented, "{message:?} was not to be stored");
         self.note_reply_address(content);
         self.coverage.count("delivery");

@@ -135,7 +135,9 @@ impl Model {
             let Some(queue) = self.queues[slot.0].certain_target(slot, &message) else { continue };
             let may_vanish = slot.may_drop() || (message.expiration.is_some() && !slot.dead_letters());
             // A dead letter is stored by its own delivery mode, even if it comes from a quorum queue.
-            let stays_stored = is_stored(&message, slot) && (message.is_persistent || !slot.dead_letters());
+            let is_converted = self.queues[slot.0].converted_since.is_some_and(|since| since <= number);
+            let stays_stored =
+                (is_stored(&message, slot) || is_converted) && (message.is_persistent || !slot.dead_letters());
             let survives = self.survival(is_confirmed && stays_stored);
             let copy = self.copies.entry((number, slot)).or_default();
             copy.queue = Some(queue);

@@ -29,6 +29,10 @@ pub struct Queue {
     pub(super) unordered_before: Number,
     /// A crash may have marked the messages before this one, also those that nobody has had.
     pub(super) may_be_marked_before: Number,
+    /// The current queue is a converted one, and stores every message from this one on.
+    pub(super) converted_since: Option<Number>,
+    /// Somebody has asked to convert a queue in this slot, so a transient message may outlive its run.
+    pub(super) was_conversion_asked: bool,
     has_had_a_reader: bool,
     deletions_asked: usize,
     was_deletion_asked: bool,
@@ -91,7 +95,14 @@ impl Model {
             if queue.current.take_if(|(known, _)| Some(*known) != id).is_some() {
                 require!(may_go(queue, slot), Lost, "the queue {slot:?} has gone, though nobody deleted it");
                 (queue.waived_before, queue.bound_since) = (now, Default::default());
+                queue.converted_since = None;
                 self.coverage.count("queue deleted");
+            }
+            if vhost.find_queue(short(slot.name)).is_some_and(|it| it.spec.is_converted()) {
+                let may_convert = slot.is_durable && !slot.is_auto_delete && queue.was_conversion_asked;
+                require!(may_convert, Protocol, "the queue {slot:?} has been converted");
+                self.coverage.count_if(queue.converted_since.is_none(), "queue converted");
+                queue.converted_since.get_or_insert(now);
             }
             queue.current = queue.current.or(id.map(|id| (id, now)));
             let bindings = Vec::from_iter(vhost.bindings_to(&Destination::Queue(slot.name.into())));
@@ -116,6 +127,10 @@ impl Model {
     pub fn end_reading(&mut self, slot: Slot) {
         let (now, queue) = (self.next_number(), &mut self.queues[slot.0]);
         (queue.readers, queue.last_read_at, queue.unordered_before) = (queue.readers - 1, self.step, now);
+    }
+
+    pub fn begin_conversion(&mut self, slot: Slot) {
+        self.queues[slot.0].was_conversion_asked = true;
     }
 
     pub fn declared(&self, slot: Slot) {

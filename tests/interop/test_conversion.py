@@ -1,0 +1,276 @@
+"""`shardmq queues convert` makes a durable classic queue a quorum queue, while its clients go on."""
+
+from collections import Counter
+
+import pytest
+from pika import spec
+
+from client import numbered
+from cluster import LOCAL, SETTLE_S
+from features import QUORUM
+from ledger import PROGRESS, Consumer, Publisher, parse
+from manage import Commands
+from management import Api
+from storage import LITTLE_MEMORY, PERSISTENT, TRANSIENT, bulky
+from waiting import until
+
+TO_QUORUM = {"to": "quorum"}
+CLASSIC = {"x-queue-type": "classic"}
+SINGLE = {"x-single-active-consumer": True}
+
+
+def convert(server, queue, *flags, **options):
+    return Commands(server.http_url).run("queues", "convert", queue, "--to", "quorum", *flags, **options)
+
+
+def convert_by_api(api, queue):
+    until(lambda: api.post(f"queues/{{v}}/{queue}/convert", TO_QUORUM)["done"])
+
+
+class Load:
+    """A publisher in confirm mode and a consumer on each server. Nobody reads the `archives` until the end."""
+
+    def __init__(self, servers, busy, archives):
+        self.busy, self.archives = busy, archives
+        self.publishers = [Publisher(server, busy + archives, serial) for serial, server in enumerate(servers)]
+        self.consumers = [Consumer(server, busy) for server in servers]
+        self.clients = self.publishers + self.consumers
+
+    def __enter__(self):
+        for client in self.clients:
+            client.start()
+        self.progress()
+        return self
+
+    def __exit__(self, *_):
+        for client in self.clients:
+            client.stop()
+
+    def wait(self, condition):
+        until(lambda: condition() or any(client.failure for client in self.clients), SETTLE_S)
+        assert [client.failure for client in self.clients if client.failure] == []
+
+    def progress(self):
+        for client in [client for client in self.clients if not client.doomed]:
+            goals = [count + PROGRESS for count in client.counts()]
+            self.wait(lambda client=client, goals=goals: all(map(int.__ge__, client.counts(), goals)))
+
+    def confirmed(self, queue):
+        return {(publisher.serial, number) for publisher in self.publishers for number in publisher.confirmed[queue]}
+
+    def delivered(self, queue):
+        return [delivery for consumer in self.consumers for delivery in list(consumer.received[queue])]
+
+    def check_nothing_came_twice(self):
+        for queue in self.busy:
+            assert [message for message, redelivered in self.delivered(queue) if redelivered] == []
+
+    def settle(self, reader):
+        for publisher in self.publishers:
+            publisher.due = float("inf")
+        self.wait(lambda: not any(it.unconfirmed for it in self.publishers if not it.doomed))
+        assert [it.nacked for it in self.publishers if it.nacked and not it.doomed] == []
+        for queue in self.busy:
+            self.wait(lambda queue=queue: self.confirmed(queue) <= {message for message, _ in self.delivered(queue)})
+            firsts = Counter(message for message, redelivered in self.delivered(queue) if not redelivered)
+            assert set(firsts.values()) == {1}
+        for queue in self.archives:
+            count, wire = reader.ready(queue), reader.wire()
+            wire.consume(queue, no_ack=True)
+            stored = [parse(event.body) for event in wire.deliveries(count)]
+            assert self.confirmed(queue) <= set(stored)
+            for publisher in self.publishers:
+                numbers = [number for serial, number in stored if serial == publisher.serial]
+                assert numbers == sorted(set(numbers))
+
+
+def test_a_broker_converts_queues_under_confirmed_load(new_broker):
+    broker = new_broker(shards=4)
+    broker.server.id = 0
+    busy, archives = broker.queues(), broker.queues()
+    with Load([broker.server] * 2, busy, archives) as load:
+        for queue in busy + archives:
+            assert "to a quorum queue with 1 replica" in convert(broker.server, queue).stdout
+        load.progress()
+        load.settle(broker)
+        load.check_nothing_came_twice()
+    assert {queue["type"] for queue in Api(broker.server.http_url).get("queues")} == {"quorum"}
+    assert "is a quorum queue already" in convert(broker.server, busy[0]).stdout
+
+
+def test_transient_messages_are_stored_wherever_they_were(new_broker):
+    broker = new_broker(*LITTLE_MEMORY)
+    queue, bodies = broker.queue(), bulky(400)
+    broker.store([queue], bodies[:1])
+    broker.store([queue], bodies[1:200], TRANSIENT)  # these spill
+    wire = broker.confirming_wire()
+    for number, body in enumerate(bodies[200:]):  # these share their segments with persistent ones
+        wire.publish("", queue, body, delivery_mode=PERSISTENT if number % 2 else TRANSIENT)
+    assert all(event.is_a(spec.Basic.Ack) for event, _ in wire.confirms(200))
+    until(lambda: broker.folder.files("spill/*") and broker.folder.files("segments/*"))
+    holder, held = broker.hold(queue, 3)
+    holder.ack(held[1])
+    holder.barrier()
+
+    convert(broker.server, queue)
+    until(lambda: not broker.folder.files("spill/*"))
+    broker.end("kill")
+    assert broker.folder.check()[0] == 0
+    broker.start(shards=3)
+    first, second = (broker.get(queue) for _ in range(2))
+    assert [(body, method.redelivered) for method, _, body in (first, second)] == [(bodies[0], True), (bodies[2], True)]
+    assert second[1].delivery_mode == TRANSIENT
+    broker.expect_bodies(queue, bodies[3:])
+
+
+def test_clients_declare_it_either_way_after_a_restart_and_an_import(new_broker):
+    broker, other = new_broker(), new_broker(shards=1)
+    arguments = {"x-max-length": 10}
+    queue = broker.queue(arguments, bind="amq.direct", key="k")
+    api = Api(broker.server.http_url)
+    before = api.get("definitions")
+    convert_by_api(api, queue)
+    api.post("definitions", before)
+    Api(other.server.http_url).post("definitions", api.get("definitions"))
+    broker.restart("kill")
+    for each in broker, other:
+        for queue_type in {}, CLASSIC, QUORUM:
+            each.queue({**arguments, **queue_type}, name=queue)
+        each.publish("amq.direct", "k", b"bound")
+        assert each.bodies(queue) == [b"bound"]
+        shown = Api(each.server.http_url).get(f"queues/%2F/{queue}")
+        assert (shown["type"], shown["delivery_limit"]) == ("quorum", "unlimited")
+        with each.channel_error(406):
+            each.queue({"x-max-length": 11}, name=queue)
+
+
+@pytest.mark.shardmq_only
+def test_it_keeps_its_order_and_has_no_default_delivery_limit(site):
+    plain, ranked = site.queue(name="plain"), site.queue({"x-max-priority": 9}, name="ranked")
+    for queue in plain, ranked:
+        site.publish("", queue, b"0", priority=1)
+        site.publish("", queue, b"1", priority=7)
+        convert_by_api(site.api, queue)
+        site.publish("", queue, b"2", priority=9)
+    for _ in range(25):
+        method, _, body = site.get(plain, auto_ack=False)
+        assert body == b"0"
+        site.ch.basic_nack(method.delivery_tag, requeue=True)
+    assert site.bodies(plain) == [b"0", b"1", b"2"]
+    assert site.bodies(ranked) == [b"2", b"1", b"0"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "definition", "apply_to", "words"),
+    [
+        ("policies", {"max-length": 5}, "classic_queues", ["policy would go from 'p' to none", "max-length from 5"]),
+        ("policies", {"message-ttl": 5, "queue-mode": "lazy"}, "queues", ["message-ttl from 5 to unset"]),
+        ("operator-policies", {"delivery-limit": 3}, "queues", ["operator policy", "delivery-limit from unset to 3"]),
+    ],
+)
+@pytest.mark.shardmq_only
+def test_a_change_of_policy_is_refused_and_named(site, kind, definition, apply_to, words):
+    site.queue(name="q")
+    site.policy(definition, kind=kind, apply_to=apply_to)
+    site.api.refused(400, "POST", "queues/{v}/q/convert", TO_QUORUM, *words)
+    assert site.api.get("queues/{v}/q")["type"] == "classic"
+
+
+@pytest.mark.shardmq_only
+def test_it_takes_a_policy_with_the_same_settings(site):
+    site.queue({"x-overflow": "drop-head"}, name="q")
+    for queue_type in "classic", "quorum":
+        site.policy({"max-length": 2, "overflow": "reject-publish"}, name=queue_type, apply_to=f"{queue_type}_queues")
+    convert_by_api(site.api, "q")
+    assert site.api.get("queues/{v}/q")["policy"] == "quorum"
+    site.fill(["q"], 3)
+    assert site.bodies("q") == numbered(3)[1:]  # its own argument still comes before the policy
+
+
+@pytest.mark.shardmq_only
+def test_what_cannot_be_converted_is_refused(site):
+    site.ch.queue_declare("transient")
+    site.ch.queue_declare("exclusive", durable=True, exclusive=True)
+    site.ch.queue_declare("auto-delete", durable=True, auto_delete=True)
+    for name in "transient", "exclusive", "auto-delete":
+        site.api.refused(400, "POST", f"queues/{{v}}/{name}/convert", TO_QUORUM, f"it is {name}")
+    generated = site.ch.queue_declare("", durable=True).method.queue
+    site.api.refused(400, "POST", f"queues/{{v}}/{generated}/convert", TO_QUORUM, "server-named")
+    site.queue(name="q")
+    site.api.refused(400, "POST", "queues/{v}/q/convert", {"to": "stream"}, "only to quorum")
+    site.api.refused(404, "POST", "queues/{v}/missing/convert", TO_QUORUM)
+    outsider = site.api_for(site.user("management", permissions={"configure": "^other$"}))
+    outsider.refused(401, "POST", "queues/{v}/q/convert", TO_QUORUM)
+    assert site.api.get("queues/{v}/q")["type"] == "classic"
+    convert_by_api(
+        site.api_for(site.user("management", permissions={"configure": "^q$", "read": "", "write": ""})), "q"
+    )
+
+
+def test_a_cluster_converts_under_load_and_then_does_without_the_old_node(new_cluster):
+    cluster = new_cluster(shards=(3, 2, 1)).start()
+    host = cluster.broker(1)
+    busy, archives = ([host.queue(LOCAL) for _ in range(2)] for _ in range(2))
+    backlog, bodies = host.queue(LOCAL), bulky(100)
+    host.store([backlog], bodies, TRANSIENT)
+    with Load(list(cluster), busy, archives) as load:
+        for number, queue in enumerate([*busy, *archives, backlog]):
+            assert "with 3 replicas" in convert(cluster[number % 3 + 1], queue).stdout
+        load.progress()
+        load.check_nothing_came_twice()
+        for client in load.clients:
+            client.doomed = client.node == 1
+        cluster.kill(1)
+        load.progress()
+        survivor = cluster.broker(2)
+        load.settle(survivor)
+    Api(cluster[2].http_url).delete("cluster/nodes/1")
+    survivor.queue(name=backlog)
+    survivor.expect_bodies(backlog, bodies)
+
+
+def test_consumers_in_a_cluster_keep_their_deliveries_prefetch_and_turn(cluster):
+    host, other = cluster.broker(1), cluster.broker(2)
+    shared, single = host.queue(LOCAL), host.queue({**LOCAL, **SINGLE})
+    host.store([shared, single], numbered(10))
+    own, remote, pooled, active, standing_by = host.wire(), other.wire(), host.wire(), host.wire(), other.wire()
+    held = {}
+    for wire, queue in (own, shared), (remote, shared), (pooled, shared), (active, single):
+        wire.qos(2, global_qos=wire is pooled)
+        wire.consume(queue)
+        held[wire] = wire.deliveries(2)
+    standing_by.consume(single, arguments={"x-priority": 5})
+    transaction = host.wire()
+    transaction.call(spec.Tx.Select(), spec.Tx.SelectOk)
+    transaction.publish("", shared, b"committed later")
+    transaction.ack(transaction.get(shared))
+    transaction.barrier()
+
+    for queue in shared, single:
+        convert(cluster[3], queue)
+    transaction.call(spec.Tx.Commit(), spec.Tx.CommitOk)
+    assert (host.ready(shared), host.ready(single)) == (4, 8)
+    for wire, body in (own, 7), (remote, 8), (pooled, 9), (active, 2):
+        wire.ack(held[wire][0])
+        (delivery,) = wire.deliveries(1)
+        assert (delivery.body, delivery.method.redelivered) == (numbered(10)[body], False)
+    assert (host.ready(shared), host.ready(single)) == (1, 7)
+    active.close()
+    assert [event.body for event in standing_by.deliveries(9)] == numbered(10)[1:]
+
+    for wire in own, remote, pooled:
+        wire.close()
+    until(lambda: host.ready(shared) == 7)
+    host.store([shared], [b"last"])  # its confirm follows the commit of the acknowledgements
+    cluster.kill(1)
+    assert other.bodies(shared) == [numbered(10)[n] for n in (1, 3, 5, 7, 8, 9)] + [b"committed later", b"last"]
+
+
+def test_a_conversion_names_the_node_that_it_waits_for(cluster):
+    here, away = cluster.broker(1).queue(LOCAL), cluster.broker(3).queue(LOCAL)
+    cluster.kill(3)
+    assert "its node is down" in convert(cluster[1], away, status=1).stderr
+    assert "waits for shardmq-3" in convert(cluster[2], here, "--timeout", "6s", status=3).stderr
+    cluster.start(3)
+    convert(cluster[2], here)
+    cluster.wait_until_replicated(here)
