@@ -43,6 +43,7 @@ pub(super) struct Timers {
     /// The replica has no leader, and has waited for its disk since this time.
     syncing_since: Option<Timestamp>,
     last_sync_time: Duration,
+    slow_syncs: u32,
     heartbeat_at: Option<Timestamp>,
     transfer_deadline: Option<Timestamp>,
     /// This has the time of the next step-down announcement, and how many are left.
@@ -55,6 +56,7 @@ impl Timers {
         self.attempts = 0;
         self.syncing_since = None;
         self.last_sync_time = Duration::ZERO;
+        self.slow_syncs = 0;
     }
 }
 
@@ -256,7 +258,7 @@ impl RaftGroup {
     }
 
     /// An election takes one sync on the candidate and then one on each voter. A replica whose own sync was slow gives
-    /// the others as long, or each campaign would end the one before it.
+    /// the others as long, and longer each time. Otherwise each campaign would end the one before it.
     fn allow_for_slow_disks(&mut self, rank: u32, now: Timestamp) {
         if !self.is_persisted() {
             self.timers.syncing_since.get_or_insert(now);
@@ -265,7 +267,9 @@ impl RaftGroup {
             let sync_time = now.since(since).min(earlier.max(LONE_SYNC_MAX));
             if sync_time >= SLOW_SYNC_MIN {
                 let turn = rank.min(self.voters().len() as u32) + 1;
-                self.timers.election_at = self.timers.election_at.max(Some(now + 2 * turn * sync_time));
+                self.timers.slow_syncs = DOUBLINGS_MAX.min(self.timers.slow_syncs + 1);
+                let patience = turn * (1 + self.timers.slow_syncs) * sync_time;
+                self.timers.election_at = self.timers.election_at.max(Some(now + patience));
             }
         }
     }

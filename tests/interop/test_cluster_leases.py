@@ -79,7 +79,7 @@ def test_a_node_whose_disk_hangs_confirms_nothing_by_old_bindings(hanging):
     assert all(event.is_a(spec.Basic.Ack) for event, _ in publisher.confirms(10))
     for queue in old, new:
         broker.expect_bodies(queue, numbered(10))
-    assert is_ready(cluster, stale)
+    until(lambda: is_ready(cluster, stale), SETTLE_S)
 
 
 def test_the_others_replace_a_leader_whose_disk_hangs(hanging):

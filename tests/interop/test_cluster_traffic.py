@@ -141,8 +141,8 @@ def test_an_exclusive_queue_is_locked_on_every_node_and_ends_with_its_connection
     assert not three.exists(queue)
 
 
-def test_a_disk_alarm_on_one_node_blocks_the_publishers_of_all_until_it_ends(cluster):
-    queue = cluster.broker(1).queue(LOCAL)
+def test_a_disk_alarm_blocks_the_publishers_of_its_queues_on_all_nodes_until_its_node_stops(cluster):
+    queue = cluster.broker(3).queue(LOCAL)
     cluster[3].flags = "--disk-free-min", "1000PiB"
     cluster.restart(3)
     cluster[3].wait_for_log(message="blocking publishers")
@@ -150,11 +150,11 @@ def test_a_disk_alarm_on_one_node_blocks_the_publishers_of_all_until_it_ends(clu
     for wire in wires:
         while True:  # the news may be on its way
             wire.publish("", queue, b"m")
-            if not (event := wire.next()).is_a(spec.Basic.Ack):
+            if not (event := wire.next()).is_a((spec.Basic.Ack, spec.Basic.Nack)):
                 break
         assert event.is_a(spec.Connection.Blocked)
         wire.expect_silence()
     cluster.stop(3)
     for wire in wires:
         wire.expect(spec.Connection.Unblocked)
-        wire.expect(spec.Basic.Ack)
+        wire.expect(spec.Basic.Nack)

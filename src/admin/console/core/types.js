@@ -38,7 +38,8 @@
 
 /**
  * @typedef {{
- *   id: number, name: string, address: string, standing: string, reachable: boolean, disk_alarm: string | null, catalog_leader: boolean,
+ *   id: number, name: string, address: string, standing: string, reachable: boolean, catalog_leader: boolean,
+ *   disk_alarm: string | null,
  *   classic_queues: number, leaders: number, replicas: number, greatest_lag: number, critical_queues: number,
  *   critical_to_catalog: boolean, io_driver: string | null,
  * }} Member
