@@ -160,6 +160,24 @@ impl Checkpoint {
         }
     }
 
+    pub(super) fn next_epoch(&self) -> u64 {
+        self.epoch + 1
+    }
+
+    /// Returns whether the journals before `epoch` have been given up. If not, it begins a checkpoint as soon as it can.
+    pub(super) fn replace_before(
+        &mut self,
+        epoch: u64,
+        table: &mut QueueTable,
+        store: &mut Store,
+        now: Timestamp,
+    ) -> bool {
+        if !self.is_under_way() && self.epoch < epoch {
+            self.rotate(now + SETTLING_TIME, table, store);
+        }
+        !self.is_under_way()
+    }
+
     pub(super) fn is_under_way(&self) -> bool {
         !matches!(self.stage, Stage::Filling)
     }

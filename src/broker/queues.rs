@@ -211,14 +211,28 @@ impl Queues {
                 self.shared.store.windows.void(number);
                 self.resume_deliveries(catalog, outbox, now);
             }
-            Report::NotRemoved(job) => self.failed_removals.push(*job),
+            Report::NotRemoved(job) => self.retry_removal(*job),
+            Report::Purged { is_complete } => {
+                if let Some(cluster) = &mut self.cluster {
+                    cluster.discards().purged(is_complete, catalog.own_node(), outbox, now);
+                }
+            }
             Report::Segments { reports, clean_up } => {
-                self.failed_removals.extend(clean_up.map(|job| *job));
+                if let Some(job) = clean_up {
+                    self.retry_removal(*job);
+                }
                 for report in reports {
                     self.take_segment_report(report, catalog, outbox, now);
                 }
                 self.resume_loads(catalog, outbox, now);
             }
+        }
+    }
+
+    fn retry_removal(&mut self, job: Job) {
+        self.failed_removals.push(job);
+        if let Some(cluster) = &mut self.cluster {
+            cluster.discards().note_failed_removal();
         }
     }
 
@@ -378,6 +392,10 @@ impl Queues {
         self.in_cluster(catalog, outbox, now, Clustered::advance);
         self.checkpoint.advance(&mut self.table, self.cluster.as_deref_mut(), &mut self.shared.store, now);
         self.conversions.advance(&mut self.table, &mut self.shared.store, outbox, now);
+        if let Some(cluster) = &mut self.cluster {
+            let (has_failed_removals, store) = (!self.failed_removals.is_empty(), &mut self.shared.store);
+            cluster.discards().advance(has_failed_removals, &mut self.checkpoint, &mut self.table, store, now);
+        }
         self.memory.enforce(&mut self.table, &mut self.shared.store, self.failed.is_empty(), now);
         let is_behind = if self.failed.is_empty() {
             Memory::is_behind(&self.shared.store)

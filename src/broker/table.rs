@@ -316,6 +316,15 @@ impl QueueTable {
         }
     }
 
+    /// Frees this node's replica of a queue that lives on elsewhere.
+    pub(super) fn discard(&mut self, address: QueueAddress, store: &mut Store) {
+        if let Some(entry) = self.live.remove(&address).or_else(|| self.dead.remove(&address)) {
+            self.deadlines.cancel(address, entry.scheduled);
+            entry.queue.discard(store);
+            store.loads.forget(address);
+        }
+    }
+
     /// Returns whether any durable queue went.
     pub(super) fn reap(&mut self, catalog: &Catalog, store: &mut Store) -> bool {
         let mut was_any_durable = false;

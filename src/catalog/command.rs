@@ -49,6 +49,7 @@ impl Command {
             Self::All(commands) => commands.iter().map(Self::feature_level).max().unwrap_or(FeatureLevel::INITIAL),
             Self::ConvertQueue { .. } => FeatureLevel::SAFE_DEFAULTS,
             Self::DeclareQueue(spec) if spec.is_converted() => FeatureLevel::SAFE_DEFAULTS,
+            Self::Cluster(ClusterChange::Group { .. } | ClusterChange::Rebalance(_)) => FeatureLevel::SAFE_DEFAULTS,
             Self::DeclareExchange(_)
             | Self::DeleteExchange { .. }
             | Self::DeclareQueue(_)

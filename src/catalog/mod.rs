@@ -31,7 +31,10 @@ use std::sync::Arc;
 use shardmq_shards::Placement;
 
 pub use self::{
-    cluster::{CatalogSnapshot, Cluster, ClusterChange, Member, MemberState, QueuePlacement, QuorumStatus, shard_for},
+    cluster::{
+        CatalogSnapshot, Cluster, ClusterChange, GroupChange, GroupReport, LogEnd, Losses, Member, MemberState,
+        Obstacle, Planner, QueuePlacement, QuorumStatus, RebalanceChange, Salvage, shard_for,
+    },
     command::Command,
     exchange::{Binding, Destination, Exchange, ExchangeSpec},
     grants::{Action, Grants, Permission, TopicPermission},

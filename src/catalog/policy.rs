@@ -24,15 +24,15 @@ pub(super) const QUEUE_KEYS: [&str; 10] = [
     "overflow",
 ];
 /// These tune RabbitMQ's storage and placement, and mean nothing here.
-const TUNING_KEYS: [&str; 7] = [
+const TUNING_KEYS: [&str; 6] = [
     "max-in-memory-bytes",
     "max-in-memory-length",
     "queue-leader-locator",
     "queue-master-locator",
     "queue-mode",
     "queue-version",
-    "target-group-size",
 ];
+pub(super) const TARGET_GROUP_SIZE: &str = "target-group-size";
 /// These belong to features of RabbitMQ that shardmq lacks. A policy keeps them, with no effect.
 const FOREIGN_KEYS: [&str; 15] = [
     "federation-upstream",
@@ -60,7 +60,7 @@ const NOT_FOR_CLASSIC: [&str; 8] = [
     "max-in-memory-bytes",
     "max-in-memory-length",
     "stream-max-segment-size-bytes",
-    "target-group-size",
+    TARGET_GROUP_SIZE,
 ];
 /// RabbitMQ 4.2 skips a whole policy for a quorum queue if it has one of these keys.
 const NOT_FOR_QUORUM: [&str; 11] = [
@@ -141,7 +141,7 @@ struct Compiled {
 
 impl Policy {
     pub fn has_key(key: &str) -> bool {
-        key == ALTERNATE || QUEUE_KEYS.contains(&key) || TUNING_KEYS.contains(&key)
+        [ALTERNATE, TARGET_GROUP_SIZE].contains(&key) || QUEUE_KEYS.contains(&key) || TUNING_KEYS.contains(&key)
     }
 
     pub fn is_foreign_key(key: &str) -> bool {
@@ -200,6 +200,8 @@ impl Policy {
                 return refusal(&format!("an operator policy cannot set '{key}'"));
             } else if key == ALTERNATE {
                 Argument { of, name, value }.name_value()?;
+            } else if key == TARGET_GROUP_SIZE && reach == Reach::ByType {
+                Argument { of, name, value }.integer(1..=i64::MAX)?;
             } else {
                 QueueSettings::default().set(name.as_bytes(), &Argument { of, name, value })?;
             }
@@ -275,10 +277,14 @@ impl Rules {
     }
 }
 
-/// The lower of two limits wins, and a negative one means no limit. For any other setting, `preferred` wins.
+/// The lower of two limits wins, and a negative one means no limit. The higher of two group sizes wins. For any other
+/// setting, `preferred` wins.
 fn merge(preferred: Table<'_>, other: Table<'_>) -> TableBuf {
     let limit = |value: Value<'_>| value.as_integer().map(i64::cast_unsigned);
     let chosen = preferred.iter().map(|(name, value)| match other.get(name.as_bytes()) {
+        Some(alternative) if name == TARGET_GROUP_SIZE => {
+            (name, if alternative.as_integer() > value.as_integer() { alternative } else { value })
+        }
         Some(alternative) if limit(alternative).is_some() && limit(alternative) < limit(value) => (name, alternative),
         _ => (name, value),
     });

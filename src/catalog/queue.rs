@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Resource, Rules, settings::SIGNIFICANT};
+use super::{Resource, Rules, policy::TARGET_GROUP_SIZE, settings::SIGNIFICANT};
 use crate::{
     amqp::TableBuf,
     model::{ConnectionId, Error, ErrorKind, Name, QueueAddress, QueueKind, ShardId},
@@ -30,6 +30,16 @@ pub struct QueueEntry {
     pub address: QueueAddress,
     pub spec: Arc<QueueSpec>,
     pub rules: Arc<Rules>,
+}
+
+impl QueueEntry {
+    /// Returns how many replicas a quorum queue should grow to, or 0. As in RabbitMQ, the highest value wins.
+    pub fn target_group_size(&self) -> u8 {
+        let of_policies =
+            self.rules.policies.iter().flatten().map(|it| it.definition.as_table().get(TARGET_GROUP_SIZE));
+        let values = of_policies.chain([self.spec.arguments.as_table().get("x-quorum-target-group-size")]);
+        values.filter_map(|value| value?.as_integer()).max().unwrap_or(0).clamp(0, 255) as u8
+    }
 }
 
 impl QueueSpec {

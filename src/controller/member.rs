@@ -15,6 +15,7 @@ use super::{
     lease::{LeaseMessage, Leases, View},
     proposals::PendingProposals,
     publisher::{PendingSnapshot, Publisher},
+    rebalancer::Rebalancer,
     stored::{encode_snapshot, install_snapshot},
     upgrade::LevelSupport,
 };
@@ -58,6 +59,7 @@ pub struct Controller {
     /// Each member has been unreachable since this time.
     pub(super) lost_at: BTreeMap<NodeId, Timestamp>,
     pub(super) reconcile_at: Option<Timestamp>,
+    pub(super) rebalancer: Rebalancer,
     /// The node bootstraps no cluster before this time.
     pub(super) bootstrap_after: Option<Timestamp>,
     pub(super) leases: Leases,
@@ -128,6 +130,7 @@ impl Controller {
             health: ClusterHealth::new(&catalog),
             lost_at: BTreeMap::new(),
             reconcile_at: None,
+            rebalancer: Rebalancer::default(),
             leases: Leases::default(),
             lease_deadline: None,
             publisher: Publisher::new(catalog),
@@ -319,6 +322,7 @@ impl Controller {
             at_once,
             self.group.deadline(),
             self.reconcile_at,
+            self.rebalancer.deadline(),
             self.bootstrap_after,
             self.health.deadline(),
             retry_at,

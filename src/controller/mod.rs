@@ -9,6 +9,7 @@ mod lease;
 mod member;
 mod proposals;
 mod publisher;
+mod rebalancer;
 mod reconciliation;
 mod stored;
 mod upgrade;

@@ -36,6 +36,7 @@ impl Proposal {
             // Other nodes may go on using a relayed queue, so a client's deletion of it must not take effect once a
             // partition heals.
             Command::DeleteQueue(queue) => !queue.is_relayed() || request.then.is_none(),
+            Command::Cluster(ClusterChange::Group { ref change, .. }) => change.is_report(),
             ref command => matches!(command, Command::Cluster(ClusterChange::SetVoters { .. })),
         };
         Self { request, made_at, must_commit }

@@ -1,13 +1,13 @@
-//! The catalog's leader reconciles the membership: it handles new, silent and leaving nodes, and raises the feature
-//! level.
+//! The catalog's leader reconciles the membership: it handles new, silent and leaving nodes, raises the feature
+//! level, and moves replicas.
 
 use std::time::Duration;
 
-use super::{Controller, entry::CatalogEntry, upgrade::LevelSupport};
+use super::{Controller, entry::CatalogEntry, member::cluster_of, rebalancer::Rebalancer, upgrade::LevelSupport};
 use crate::{
     catalog::{ClusterChange, Member, MemberState},
     mail::encode_to,
-    model::{DiskAlarm, FeatureLevel, NodeId, Timestamp},
+    model::{DiskAlarm, FeatureLevel, NodeId, ReplicaId, Timestamp},
     replication::ElectionPriority,
 };
 
@@ -37,12 +37,14 @@ impl Controller {
         self.lost_at.retain(|node, _| cluster.member(*node).is_some());
         if !self.group.is_leader() {
             self.reconcile_at = None;
+            self.rebalancer = Rebalancer::default();
             return;
         }
         let stays = |node, member: &Member| member.state != MemberState::Leaving || cluster.is_needed(node);
         let staying = cluster.membership.members.iter().filter(|(node, member)| stays(**node, member));
         let wanted: Vec<_> = staying.filter_map(|(_, member)| member.replica).collect();
         self.group.reconcile_voters(&wanted, &self.peers);
+        self.move_replicas(now);
 
         if self.reconcile_at.is_some_and(|due| due > now) {
             return;
@@ -68,13 +70,32 @@ impl Controller {
             self.reconcile_at = None;
         }
         for change in changes {
-            let mut entry = Vec::new();
-            encode_to(&mut entry, &CatalogEntry::Reconcile(change));
-            self.group.propose(entry);
+            self.propose_change(change);
         }
         if let Some(transferee) = transferee.filter(|_| !self.group.is_transferring()) {
             self.group.transfer_leadership(transferee, now);
         }
+    }
+
+    fn move_replicas(&mut self, now: Timestamp) {
+        // A link that breaks for a moment should cancel no move.
+        let is_any_in_doubt = self.lost_at.values().any(|since| now.since(*since) < ABSENCE_MAX);
+        if !self.cluster().can_move_replicas() || is_any_in_doubt {
+            return self.rebalancer.pause();
+        }
+        let (own, cluster) = (self.group.own(), cluster_of(&self.catalog));
+        let replicas = cluster.membership.members.values().filter_map(|member| member.replica);
+        let reachable = replicas.filter(|it| *it == own || self.peers.reaches(*it)).map(ReplicaId::node);
+        let healthy = reachable.filter(|node| self.health.alarm_of(*node).is_none()).collect();
+        for change in self.rebalancer.poll(&self.catalog, &self.group, healthy, now) {
+            self.propose_change(change);
+        }
+    }
+
+    fn propose_change(&mut self, change: ClusterChange) {
+        let mut entry = Vec::new();
+        encode_to(&mut entry, &CatalogEntry::Reconcile(change));
+        self.group.propose(entry);
     }
 
     fn change_for(&self, node: NodeId, member: &Member, now: Timestamp) -> Option<ClusterChange> {

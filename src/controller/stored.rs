@@ -85,14 +85,16 @@ impl Stored {
     }
 }
 
-/// A node that is in no cluster has an empty snapshot. The feature level is appended only once it has risen, so that
-/// the first release can read all that is written until then.
+/// A node that is in no cluster has an empty snapshot. The feature level and the groups are appended only once the
+/// level has risen, so that the first release can read all that is written until then.
 pub(super) fn encode_snapshot(catalog: &Catalog) -> Bytes {
     let mut bytes = Vec::new();
     if catalog.cluster.as_ref().is_some_and(|cluster| cluster.membership.id.is_some()) {
-        encode_to(&mut bytes, &catalog.snapshot());
+        let snapshot = catalog.snapshot();
+        encode_to(&mut bytes, &snapshot);
         if catalog.feature_level() > FeatureLevel::INITIAL {
             encode_to(&mut bytes, &catalog.feature_level());
+            encode_to(&mut bytes, &snapshot.groups);
         }
     }
     bytes.into()
@@ -108,8 +110,11 @@ pub(super) fn install_snapshot(bytes: &[u8], catalog: &mut Catalog) -> Result<()
 }
 
 fn decode_snapshot(bytes: &[u8]) -> postcard::Result<(CatalogSnapshot, FeatureLevel)> {
-    let (snapshot, rest) = postcard::take_from_bytes(bytes)?;
-    let level = if rest.is_empty() { FeatureLevel::INITIAL } else { postcard::from_bytes(rest)? };
+    let (mut snapshot, rest) = postcard::take_from_bytes::<CatalogSnapshot>(bytes)?;
+    let (level, rest) = if rest.is_empty() { (FeatureLevel::INITIAL, rest) } else { postcard::take_from_bytes(rest)? };
+    if !rest.is_empty() {
+        snapshot.groups = postcard::from_bytes(rest)?;
+    }
     Ok((snapshot, level))
 }
 

@@ -116,6 +116,29 @@ impl RaftGroup {
         *self = Self::begin(self.number, self.own(), voters, data, self.serial, store);
     }
 
+    /// Makes this replica the only member, outside Raft's rules, once its log is on disk. No other member may ever take
+    /// part again with the log that it has. The arguments are those of [`Self::checkpoint`].
+    pub fn force_sole_voter(&mut self, data: Bytes, chunks: Vec<Bytes>, store: &mut Store) {
+        if !self.is_persisted() || self.is_halted {
+            return;
+        }
+        let replica = self.own();
+        if self.is_blank() {
+            self.bootstrap(&[replica], data.clone(), store);
+        }
+        let old = self.node.store();
+        let mut log = RaftLog::default();
+        log.state = old.state.clone();
+        log.reset(&SnapshotMeta { voters: vec![replica.0], learners: Vec::new(), ..old.snapshot_meta(Bytes::new()) });
+        for entry in old.unapplied() {
+            // A change of the members at the end of the log would bring a lost replica back.
+            log.append(RaftEntry { change: Bytes::new(), ..RaftEntry::from(entry) }.into());
+        }
+        *self = Self::resume(self.number, Recovered { replica, data: Bytes::new(), log, serial: self.serial });
+        self.checkpoint(data, chunks, store);
+        store.await_sync();
+    }
+
     pub fn own(&self) -> ReplicaId {
         ReplicaId(self.node.raft.id)
     }
@@ -134,6 +157,10 @@ impl RaftGroup {
 
     pub fn last_index(&self) -> u64 {
         self.node.raft.raft_log.last_index()
+    }
+
+    pub fn last_term(&self) -> u64 {
+        self.node.raft.raft_log.last_term()
     }
 
     pub fn applied(&self) -> u64 {

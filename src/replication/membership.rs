@@ -63,11 +63,16 @@ impl RaftGroup {
             && progress.is_some_and(|it| it.state == ProgressState::Replicate || it.matched == self.last_index())
     }
 
+    /// Whether a leader's log may have a change of the members that is not applied yet.
+    pub fn is_changing_members(&self) -> bool {
+        self.node.raft.has_pending_conf()
+    }
+
     /// On a leader, proposes the next change towards these voters. A leader never removes itself: it must transfer its
     /// leadership first.
     pub fn reconcile_voters(&mut self, wanted: &[ReplicaId], peers: &Peers) {
         if self.is_leader()
-            && !self.node.raft.has_pending_conf()
+            && !self.is_changing_members()
             && !self.is_transferring()
             && let Some(change) = self.next_change(wanted, peers)
         {

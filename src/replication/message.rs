@@ -54,6 +54,12 @@ pub(super) struct SnapshotMeta {
     pub(super) data: Bytes,
 }
 
+impl Message {
+    pub fn term(&self) -> u64 {
+        self.numbers[0]
+    }
+}
+
 impl SnapshotMeta {
     pub(super) fn members(&self) -> ConfState {
         ConfState { voters: self.voters.clone(), learners: self.learners.clone(), ..ConfState::default() }

@@ -13,6 +13,7 @@ mod leadership;
 mod log;
 mod membership;
 mod message;
+mod status;
 #[cfg(test)]
 mod tests;
 mod validation;
@@ -24,6 +25,7 @@ pub use self::{
     health::{ClusterHealth, HealthReport},
     leadership::ElectionPriority,
     message::Message,
+    status::RaftStatus,
     validation::BadMessage,
     wal::{Recovered, Replay, is_shared},
 };

@@ -379,7 +379,7 @@ pub fn recover(
     catalog: &Catalog,
     shard_count: usize,
 ) -> Result<(Vec<RecoveredShard>, Takeover), StoreError> {
-    let addresses: HashMap<_, _> = catalog.queue_addresses().map(|address| (address.id(), address)).collect();
+    let addresses: HashMap<_, _> = catalog.stored_queues().map(|address| (address.id(), address)).collect();
     let mut recovered = store::recover(disk, catalog.next_queue_id(), |id| addresses.contains_key(&id))?;
     let mut queues: Vec<_> = (0..shard_count).map(|_| Vec::new()).collect();
     let mut upgraded = Vec::new();

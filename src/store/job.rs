@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use super::{
-    Disk, Holes, InheritedJournals, JournalSeries, Loaded, NewSegment, SegmentId, SegmentSize, StoreError, Wanted,
+    Disk, Holes, InheritedJournals, JournalSeries, Loaded, NewSegment, Purge, SegmentId, SegmentSize, StoreError,
+    Wanted,
     error::AtPath,
     layout::is_pack,
     load::load,
@@ -49,6 +50,7 @@ pub enum Job {
         before_epoch: u64,
         inherited: Arc<InheritedJournals>,
     },
+    Purge(Purge),
 }
 
 pub enum Report {
@@ -66,6 +68,8 @@ pub enum Report {
     },
     /// A removal failed. Submit it again later.
     NotRemoved(Box<Job>),
+    /// Unless the [`Purge`] is complete, submit it again later.
+    Purged { is_complete: bool },
 }
 
 pub struct SegmentReport {
@@ -101,6 +105,10 @@ impl Job {
                 report(queue, SegmentId { durable: true, ..id }, persisted, SegmentResult::Persisted)
             }
             Self::Load { queue, id, wanted } => report(queue, id, load(disk, id, wanted), SegmentResult::Loaded),
+            Self::Purge(purge) => {
+                let result = purge.run(disk, series);
+                (Some(Report::Purged { is_complete: matches!(result, Ok(true)) }), result.err())
+            }
             Self::Remove(id) => {
                 let removed = remove(disk, id);
                 let _ = disk.reserve().fill(disk);

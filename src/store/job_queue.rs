@@ -24,6 +24,7 @@ pub struct JobQueue {
     arrivals: u64,
     last_kind: usize,
     delayed_removals: Vec<SegmentId>,
+    delayed_purge: Option<Job>,
     removals_due: Option<Timestamp>,
 }
 
@@ -33,6 +34,12 @@ impl JobQueue {
             Job::Remove(id) if id.durable => {
                 self.delayed_removals.push(id);
                 self.removals_due.get_or_insert(now + REMOVAL_DELAY);
+                return;
+            }
+            // A removal that came after it could hit a file of the queue's next replica.
+            Job::Purge(_) => {
+                self.delayed_purge = Some(job);
+                self.removals_due.get_or_insert(now);
                 return;
             }
             Job::Load { .. } => LOADS,
@@ -50,6 +57,9 @@ impl JobQueue {
             let _ = disk.manifest().release(self.delayed_removals.iter().map(|id| id.path()));
             for id in std::mem::take(&mut self.delayed_removals) {
                 self.add(CLEAN_UPS, Job::Remove(id));
+            }
+            if let Some(purge) = self.delayed_purge.take() {
+                self.add(CLEAN_UPS, purge);
             }
         }
         let mut in_turn = (1..=3).map(|step| (self.last_kind + step) % 3);

@@ -67,6 +67,11 @@ impl Loads {
         self.deferred = pages;
     }
 
+    /// A discarded replica's pages must not be mistaken for those of the queue's next replica.
+    pub fn forget(&mut self, queue: QueueAddress) {
+        self.deferred.retain(|(other, _)| *other != queue);
+    }
+
     fn free_memory(&self, resident: usize, limits: &Limits) -> usize {
         limits.hot_memory_target().saturating_sub(resident + self.total)
     }

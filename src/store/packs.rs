@@ -4,7 +4,7 @@
 //! the journal that it is settled. After the shard count has changed, several shards have segments in one pack.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     ops::Range,
     sync::{Arc, Mutex},
 };
@@ -19,6 +19,8 @@ pub(super) struct Pack {
     path: String,
     /// These are the byte ranges of the segments that are still needed.
     members: BTreeMap<SegmentId, Range<u64>>,
+    /// The file still has removed segments of the queues with these ids.
+    removed_queues: BTreeSet<u64>,
     used_size: u64,
     /// The file is written again once `used_size` has fallen to this.
     rewrite_at: u64,
@@ -112,6 +114,30 @@ impl Packs {
         }
     }
 
+    /// Leaves no segment of these queues in any pack, not even a removed one.
+    pub(super) fn purge(&self, disk: &dyn Disk, queues: &BTreeSet<u64>) -> Result<(), StoreError> {
+        let leftovers: Vec<_> = lock(&self.0).keys().copied().filter(|id| queues.contains(&id.queue)).collect();
+        for id in leftovers {
+            self.remove(disk, id)?;
+        }
+        let packs: Vec<_> = lock(&self.0).values().cloned().collect();
+        for pack in packs {
+            let mut pack = lock(&pack);
+            if !pack.is_rewrite_owed && pack.removed_queues.is_disjoint(queues) {
+                continue;
+            }
+            if pack.members.is_empty() {
+                // Another shard has yet to remove the file.
+                disk.manifest().release([&pack.path])?;
+                disk.remove(&pack.path).at(&pack.path)?;
+            } else {
+                pack.is_rewrite_owed = true;
+                pack.rewrite(disk, None)?;
+            }
+        }
+        Ok(())
+    }
+
     fn add(&self, pack: Pack) {
         let ids: Vec<_> = pack.members.keys().copied().collect();
         let pack = Arc::new(Mutex::new(pack));
@@ -123,7 +149,15 @@ impl Pack {
     pub(super) fn new(path: String, members: BTreeMap<SegmentId, Range<u64>>, is_rewrite_owed: bool) -> Self {
         let used_size = members.values().map(|bytes| bytes.end - bytes.start).sum();
         let known_end = members.values().map(|bytes| bytes.end).max().unwrap_or(0);
-        Self { path, members, used_size, rewrite_at: known_end / 2, is_rewrite_owed, are_places_in_doubt: false }
+        Self {
+            path,
+            members,
+            removed_queues: BTreeSet::new(),
+            used_size,
+            rewrite_at: known_end / 2,
+            is_rewrite_owed,
+            are_places_in_doubt: false,
+        }
     }
 
     pub(super) fn path(&self) -> &str {
@@ -133,6 +167,7 @@ impl Pack {
     fn remove(&mut self, disk: &dyn Disk, id: SegmentId) -> Result<(), StoreError> {
         if let Some(bytes) = self.members.remove(&id) {
             self.used_size -= bytes.end - bytes.start;
+            self.removed_queues.insert(id.queue);
         }
         if self.is_rewrite_owed {
             segment::remove_unfinished(disk, &self.path)?;

@@ -4,14 +4,14 @@ use axum::http::StatusCode;
 use serde::Deserialize;
 use serde_json::{Value as Json, json};
 
-use super::{ApiError, ApiResult, Call, queues};
+use super::{ApiError, ApiResult, Call, call::found, queues, rebalance};
 use crate::{
     admin::{
         json::{self, joined},
         operator::QueueStatus,
     },
-    catalog::{Cluster, ClusterChange, Command, Member, MemberState, Vhost},
-    model::{DiskAlarm, NodeId, parse_peer_address},
+    catalog::{Catalog, Cluster, ClusterChange, Command, Losses, Member, MemberState, Vhost},
+    model::{DiskAlarm, NodeId, QueueAddress, parse_peer_address},
 };
 
 /// The list is capped, because one node that is down may leave every queue short of a replica.
@@ -24,10 +24,10 @@ pub(super) async fn show(call: Call) -> ApiResult {
     let mut troubled: Vec<_> = queues.iter().filter(|queue| !queue.is_running() || queue.lacks_replicas()).collect();
     troubled.sort_by_key(|queue| (queue.is_running(), &queue.entry.spec.vhost, &queue.entry.spec.name));
     let unavailable = troubled.partition_point(|queue| !queue.is_running());
-    let shown = troubled.iter().take(TROUBLES_SHOWN_MAX).map(|queue| {
-        let names = json!({ "vhost": queue.entry.spec.vhost.to_string(), "name": queue.entry.spec.name.to_string() });
-        joined(names, queues::location(operator, queue))
-    });
+    let shown = troubled
+        .iter()
+        .take(TROUBLES_SHOWN_MAX)
+        .map(|queue| joined(queue_names(&call.catalog, queue.entry.address), queues::location(operator, queue)));
     let nodes = cluster.membership.members.iter().map(|(id, member)| {
         let disk_alarm = health.alarm_of(*id).map(DiskAlarm::reason);
         joined(
@@ -35,6 +35,8 @@ pub(super) async fn show(call: Call) -> ApiResult {
             json!({ "io_driver": drivers.get(id), "disk_alarm": disk_alarm }),
         )
     });
+    let is_healthy = |node: &NodeId| operator.reaches(*node) && health.alarm_of(*node).is_none();
+    let healthy = cluster.membership.members.keys().copied().filter(is_healthy).collect();
     call.show(Some(json!({
         "name": call.cluster_name(),
         "node": operator.own_name(),
@@ -44,6 +46,7 @@ pub(super) async fn show(call: Call) -> ApiResult {
         "unavailable_queues": unavailable,
         "under_replicated_queues": troubled.len() - unavailable,
         "troubled_queues": shown.collect::<Json>(),
+        "rebalance": rebalance::describe(&call, cluster, &healthy),
     })))
 }
 
@@ -60,7 +63,34 @@ pub(super) async fn add(call: Call) -> ApiResult {
 }
 
 pub(super) async fn remove(call: Call) -> ApiResult {
-    change(&call, ClusterChange::Remove { node: call.node_id()?, drops_queues: call.flag("force") }, true).await
+    let (node, drops_queues) = (call.node_id()?, call.flag("force"));
+    let losses = call.losses_without(node)?;
+    if !call.cluster()?.can_move_replicas() && !losses.only_replica.is_empty() {
+        // At this level the removal itself would wait for those queues for ever.
+        if !drops_queues {
+            return Err(call.catalog.refuse_removal(node, &losses).into());
+        }
+        let removal = Command::Cluster(ClusterChange::Remove { node, drops_queues });
+        let deletions = losses.only_replica.into_iter().map(Command::DeleteQueue);
+        call.change(Command::All(deletions.chain([removal]).collect())).await?;
+    }
+    change(&call, ClusterChange::Remove { node, drops_queues }, true).await
+}
+
+/// Lists the queues that only a forced removal may harm.
+pub(super) async fn preview_removal(call: Call) -> ApiResult {
+    let losses = call.losses_without(call.node_id()?)?;
+    let list = |queues: &[QueueAddress]| queues.iter().map(|it| queue_names(&call.catalog, *it)).collect::<Json>();
+    found(json!({
+        "classic_queues": list(&losses.classic),
+        "only_replicas": list(&losses.only_replica),
+        "lost_majorities": list(&losses.lost_majority),
+    }))
+}
+
+pub(super) fn queue_names(catalog: &Catalog, address: QueueAddress) -> Json {
+    let spec = catalog.queue(address).map(|queue| &queue.spec);
+    json!({ "vhost": spec.map(|it| it.vhost.to_string()), "name": spec.map(|it| it.name.to_string()) })
 }
 
 pub(super) async fn drain(call: Call) -> ApiResult {
@@ -75,6 +105,20 @@ impl Call {
     fn cluster(&self) -> Result<&Cluster, ApiError> {
         let reason = "this broker is in no cluster; start it with --node-id and --peers";
         self.catalog.cluster.as_ref().ok_or_else(|| ApiError::new(StatusCode::NOT_FOUND, "not_found", reason))
+    }
+
+    fn losses_without(&self, node: NodeId) -> Result<Losses, ApiError> {
+        let cluster = self.cluster()?;
+        if cluster.member(node).is_none() {
+            let reason = format_args!("no node {node} in this cluster");
+            return Err(ApiError::new(StatusCode::NOT_FOUND, "not_found", reason));
+        }
+        let mut losses = cluster.losses_without(node, |node| self.operator.reaches(node));
+        if !cluster.can_move_replicas() {
+            // Such queues wait for their nodes to come back.
+            losses.lost_majority.clear();
+        }
+        Ok(losses)
     }
 
     fn node_id(&self) -> Result<NodeId, ApiError> {

@@ -22,6 +22,8 @@ mod parameters;
 mod permissions;
 mod policies;
 mod queues;
+mod rebalance;
+mod replicas;
 mod routes;
 mod users;
 mod vhosts;

@@ -86,6 +86,15 @@ fn add_cluster(routes: &mut Routes) {
     routes.add(DELETE, "/api/cluster/nodes/{id}", Administrator, cluster::remove);
     routes.add(PUT, "/api/cluster/nodes/{id}/drain", Administrator, cluster::drain);
     routes.add(DELETE, "/api/cluster/nodes/{id}/drain", Administrator, cluster::resume);
+    routes.add(GET, "/api/cluster/nodes/{id}/removal", Administrator, cluster::preview_removal);
+
+    routes.add(POST, "/api/rebalance/queues", Administrator, rebalance::start);
+    routes.add(DELETE, "/api/rebalance/queues", Administrator, rebalance::stop);
+    routes.add(GET, "/api/queues/quorum/{vhost}/{name}/status", Management, replicas::status);
+    routes.add(POST, "/api/queues/quorum/{vhost}/{name}/replicas/add", Administrator, replicas::add);
+    routes.add(DELETE, "/api/queues/quorum/{vhost}/{name}/replicas/delete", Administrator, replicas::delete);
+    routes.add(POST, "/api/queues/quorum/replicas/on/{node}/grow", Administrator, replicas::grow);
+    routes.add(DELETE, "/api/queues/quorum/replicas/on/{node}/shrink", Administrator, replicas::shrink);
 }
 
 fn add_clients(routes: &mut Routes) {

@@ -35,6 +35,8 @@ pub(super) enum RpcRequest {
     QueuesWithUndelivered(Vec<u64>),
     /// Only a node that supports [`FeatureLevel::SAFE_DEFAULTS`] can decode this.
     IoDriver,
+    /// This asks for the replica of the queue with this id, and needs [`FeatureLevel::SAFE_DEFAULTS`] too.
+    Replica(u64),
 }
 
 /// The number is the request's id, which its response repeats.
@@ -125,6 +127,9 @@ impl Operator {
         match request {
             RpcRequest::Node => encode_to(&mut response, &self.own_report().await),
             RpcRequest::IoDriver => encode_to(&mut response, &self.node.io_driver),
+            RpcRequest::Replica(id) => {
+                encode_to(&mut response, &self.own_replica(id).await.map(|report| (report.raft, report)));
+            }
             RpcRequest::Totals => encode_to(&mut response, &self.own_totals().await),
             RpcRequest::Connections => encode_to(&mut response, &self.own_connections().await),
             RpcRequest::Queues(ids) => encode_to(&mut response, &self.copies_by_id(&ids).await),

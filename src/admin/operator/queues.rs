@@ -71,7 +71,7 @@ impl Operator {
         let (catalog, queues) = (self.handles.catalog(), shown(queues));
         let mut to_query = BTreeMap::<NodeId, Vec<u64>>::new();
         for placement in queues.iter().filter_map(|queue| placement_of(&catalog, queue.address)) {
-            for node in candidate_nodes(placement) {
+            for node in placement.holders() {
                 to_query.entry(node).or_default().push(placement.address.id());
             }
         }
@@ -105,6 +105,26 @@ impl Operator {
         let catalog = self.handles.catalog();
         let replicated = catalog.queue_addresses().filter(|address| address.is_replicated()).collect();
         self.copies(&catalog, replicated).await.into_iter().filter_map(|copy| copy.replica).collect()
+    }
+
+    /// Asks each node that may have a replica of the queue. A node that does not answer is left out.
+    pub(in crate::admin) async fn replica_reports(
+        &self,
+        placement: &QueuePlacement,
+    ) -> BTreeMap<NodeId, Option<ReplicaReport>> {
+        let id = placement.address.id();
+        let can_answer = |node: &NodeId| self.supported_level(*node) >= Some(FeatureLevel::SAFE_DEFAULTS);
+        let nodes = placement.holders().into_iter().filter(can_answer);
+        let rpc = self.send_requests(nodes.map(|node| (node, RpcRequest::Replica(id))));
+        let mut reports = BTreeMap::from([(self.handles.catalog().own_node(), self.own_replica(id).await)]);
+        for (node, response) in rpc.responses::<Option<_>>().await {
+            reports.insert(node, response.map(|(raft, report)| ReplicaReport { raft, ..report }));
+        }
+        reports
+    }
+
+    pub(super) async fn own_replica(&self, id: u64) -> Option<ReplicaReport> {
+        self.copies_by_id(&[id]).await.pop()?.replica
     }
 
     pub(super) async fn copies_by_id(&self, ids: &[u64]) -> Vec<QueueCopy> {
@@ -241,12 +261,6 @@ fn shown(mut queues: Vec<&QueueEntry>) -> Vec<&QueueEntry> {
 
 fn placement_of(catalog: &Catalog, address: QueueAddress) -> Option<&QueuePlacement> {
     catalog.cluster.as_ref()?.placement(address.id())
-}
-
-/// Returns the nodes that may have the queue. That includes a replica that is being replaced, since it may still lead.
-fn candidate_nodes(placement: &QueuePlacement) -> impl Iterator<Item = NodeId> {
-    let outgoing = placement.voters.iter().map(|voter| voter.node()).filter(|node| !placement.nodes.contains(node));
-    placement.nodes.iter().copied().chain(outgoing)
 }
 
 fn statuses(

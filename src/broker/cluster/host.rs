@@ -4,6 +4,7 @@
 use std::{collections::BTreeSet, mem};
 
 use super::{
+    discards::Discards,
     node_statuses::NodeStatuses,
     peer_message::{PeerMessage, PeerSender, ToHost, ToProxy},
     proxy_session::{OpenRequest, SessionKey},
@@ -24,6 +25,7 @@ const ENTRY_SIZE: usize = 256 << 10;
 pub(super) struct Host {
     pub(super) sessions: ProxySessions,
     pub(super) replicas: Replicas,
+    pub(super) discards: Discards,
     /// The sessions of these queues may have to be opened or closed.
     sessions_to_reconcile: BTreeSet<u64>,
 }
@@ -33,25 +35,39 @@ impl Host {
         Self {
             sessions: ProxySessions::default(),
             replicas: Replicas::new(catalog),
+            discards: Discards::default(),
             sessions_to_reconcile: BTreeSet::new(),
         }
     }
 
     pub(super) fn deadline(&self) -> Option<Timestamp> {
-        if self.sessions.after_commit.is_empty() { self.replicas.deadline() } else { Some(Timestamp::default()) }
+        if !self.sessions.after_commit.is_empty() {
+            return Some(Timestamp::default());
+        }
+        self.replicas.deadline().into_iter().chain(self.discards.deadline()).min()
     }
 
     /// Creates, updates or drops the queue's replica, as the catalog says.
-    pub(super) fn reconfigure(&mut self, queue: u64, turn: &mut Turn<'_>) {
+    pub(super) fn reconfigure(&mut self, queue: u64, sender: &mut PeerSender, turn: &mut Turn<'_>) {
         let cluster = cluster_of(turn.context.catalog);
-        match cluster.placement(queue) {
+        let (own, placement) = (cluster.own.node(), cluster.placement(queue));
+        match placement {
             None => self.replicas.remove(queue),
-            Some(placement) if placement.nodes.contains(&cluster.own.node()) || self.replicas.get(queue).is_some() => {
+            Some(placement) if placement.is_discarded_by(own) => {
+                self.stop_serving(queue, sender, turn);
+                self.replicas.remove(queue);
+                turn.table.discard(placement.address, turn.context.store);
+            }
+            Some(placement) if placement.wanted_nodes().any(|it| it == own) || self.replicas.get(queue).is_some() => {
                 if let Some(replica) = self.replicas.get_and_mark_dirty(queue, turn) {
-                    replica.has_reported_voters = false;
+                    replica.reporter.placement_changed();
                 }
             }
             Some(_) => {}
+        }
+        // Until the node has joined, its last run's report of the discard may still be on its way to the catalog.
+        if cluster.has_joined() {
+            self.discards.follow(queue, placement.and_then(|it| it.group().discarding.get(&own).copied()));
         }
         self.sessions_to_reconcile.insert(queue);
     }
@@ -254,10 +270,13 @@ impl Host {
 
     /// Turns the queue back into a follower if its replica has lost the leadership, or is transferring it.
     pub(super) fn stop_serving_if_deposed(&mut self, queue: u64, sender: &mut PeerSender, turn: &mut Turn<'_>) {
-        let Some(replica) = self.replicas.get_mut(queue) else { return };
-        if replica.leader_state.is_none() || replica.is_serving() {
-            return;
+        if self.replicas.get(queue).is_some_and(|replica| !replica.is_serving()) {
+            self.stop_serving(queue, sender, turn);
         }
+    }
+
+    fn stop_serving(&mut self, queue: u64, sender: &mut PeerSender, turn: &mut Turn<'_>) {
+        let Some(replica) = self.replicas.get_mut(queue).filter(|it| it.leader_state.is_some()) else { return };
         self.sessions.run(turn);
         if let Some(queue) = turn.table.stored(replica.address) {
             queue.recall_held(&mut turn.context);

@@ -4,7 +4,9 @@
 //! queue is replicated or on another node, a [proxy] forwards the requests to the queue's host or leader. A
 //! [proxy session](proxy_session) there turns them into ordinary requests again, so connections know nothing of nodes.
 
+mod discards;
 mod early_messages;
+mod group_reporter;
 mod host;
 mod intake;
 mod node_statuses;
@@ -28,6 +30,7 @@ mod usage_reports;
 use std::{collections::BTreeSet, mem};
 
 use self::{
+    discards::Discards,
     early_messages::EarlyMessages,
     host::Host,
     node_statuses::NodeStatuses,
@@ -104,6 +107,11 @@ impl Clustered {
 
     pub(super) fn journaled(&mut self, serial: u64) {
         self.host.replicas.journaled(serial);
+        self.host.discards.journaled(serial);
+    }
+
+    pub(super) fn discards(&mut self) -> &mut Discards {
+        &mut self.host.discards
     }
 
     /// Continues the queue's snapshot transfers, since a page that they wait for may have been loaded.
@@ -285,7 +293,7 @@ impl Clustered {
             // Without its redirect, the queue could be given the positions of its proxy.
             turn.table.delete(address, None, &mut turn.context);
         }
-        self.host.reconfigure(address.id(), turn);
+        self.host.reconfigure(address.id(), &mut self.sender, turn);
         self.proxies.wake(address.id());
     }
 

@@ -5,15 +5,17 @@ use std::{collections::VecDeque, time::Duration};
 use bytes::Bytes;
 
 use super::{
+    group_reporter::GroupReporter,
     node_statuses::NodeStatuses,
     peer_message::{ToHost, ToProxy},
     producer_state::{ProducerState, Senders},
     proxy_session::SessionKey,
+    replicas::cluster_of,
     snapshot_transfer::SnapshotTransfers,
     unhealthy_followers::UnhealthyFollowers,
 };
 use crate::{
-    catalog::{Cluster, ClusterChange, Command, QueuePlacement, QuorumStatus},
+    catalog::{Cluster, QueuePlacement, QuorumStatus, Salvage},
     mail::Peers,
     model::{DiskAlarm, NodeId, QueueAddress, ReplicaId, Timestamp},
     queue::{Context, Queue},
@@ -39,8 +41,7 @@ pub(super) struct Replica {
     /// that requests time out as they do without a leader.
     is_stalled: bool,
     pub(super) scheduled: Option<Timestamp>,
-    /// The replica has reported its voters to the catalog, which does not show them yet.
-    pub(super) has_reported_voters: bool,
+    pub(super) reporter: GroupReporter,
     pub(super) producers: ProducerState,
     last_transfer: Timestamp,
 }
@@ -101,7 +102,7 @@ impl Replica {
             unhealthy: UnhealthyFollowers::default(),
             is_stalled: false,
             scheduled: None,
-            has_reported_voters: false,
+            reporter: GroupReporter::default(),
             producers,
             last_transfer: Timestamp::default(),
         }
@@ -152,6 +153,20 @@ impl Replica {
         if voters.contains(&cluster.own) {
             self.group.bootstrap(voters, Bytes::new(), store);
             store.await_sync();
+        }
+    }
+
+    /// Does this replica's part for a queue that has lost its majority for good.
+    pub(super) fn follow_salvage(&mut self, placement: &QueuePlacement, context: &mut Context<'_>) {
+        let own = self.group.own();
+        match placement.group().salvage {
+            None => {}
+            Some(Salvage::Comparing(_)) => self.reporter.report_log_end(&self.group, placement, context.outbox),
+            Some(Salvage::From(_)) => {
+                if placement.voters == [own] && (self.group.members()[..] != [own] || self.group.voters().is_empty()) {
+                    self.group.force_sole_voter(self.producers.encode(), self.snapshots.unapplied(), context.store);
+                }
+            }
         }
     }
 
@@ -212,13 +227,10 @@ impl Replica {
         if !self.group.is_leader() || !(is_caught_up || self.leader_state.is_some()) {
             return false;
         }
-        let voters = self.group.voters().to_vec();
         // The first report lets the group grow, so the log and all the messages before it must be on the disk by then.
         let is_stored = placement.is_bootstrapped || (!queue.is_converting() && self.group.applied() > 1);
-        if (!placement.is_bootstrapped || placement.voters != voters) && is_stored && !self.has_reported_voters {
-            self.has_reported_voters = true;
-            let change = ClusterChange::SetVoters { queue: self.address.id(), voters };
-            context.outbox.change_catalog(Command::Cluster(change), None);
+        if is_stored {
+            self.reporter.report_members(&self.group, placement, cluster_of(context.catalog), context.outbox);
         }
         let starts_serving = self.leader_state.is_none()
             && placement.is_bootstrapped
@@ -247,7 +259,9 @@ impl Replica {
         state.drained_at = (!cluster.is_active(own.node())).then(|| state.drained_at.unwrap_or(now));
         let awaits_clients =
             gate.has_own_clients && state.drained_at.is_some_and(|at| now.since(at) < CLIENTS_LEAVE_TIME_MAX);
-        self.group.reconcile_voters(&wanted, peers);
+        if !cluster.can_move_replicas() || placement.group().term == self.group.term() {
+            self.group.reconcile_voters(&wanted, peers);
+        }
         let must_leave = !wanted.contains(&own);
         let eligible = wanted.iter().copied().filter(|it| must_leave || cluster.is_active(it.node()));
         let health = &statuses.health;
@@ -261,7 +275,8 @@ impl Replica {
         // A leader whose disk takes no writes steps down instead, once the others are known to do without it.
         let is_low_on_space = health.own_alarm().is_some_and(DiskAlarm::allows_writes);
         let fit_since = peers.linked_since(transferee.node()).max(health.healthy_since(transferee.node()));
-        let due = if must_move || is_low_on_space {
+        let is_rebalanced = cluster.rebalance.is_active && transferee == wanted[0];
+        let due = if must_move || is_low_on_space || is_rebalanced {
             self.last_transfer + TRANSFER_RETRY_DELAY
         } else if let Some(since) = fit_since.filter(|_| transferee == wanted[0]) {
             since.max(self.last_transfer) + REBALANCE_DELAY

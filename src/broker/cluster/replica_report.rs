@@ -6,6 +6,7 @@ use super::replica::Replica;
 use crate::{
     mail::Peers,
     model::{NodeId, ReplicaId},
+    replication::RaftStatus,
 };
 
 /// This is one replica's view of its group.
@@ -18,6 +19,9 @@ pub struct ReplicaReport {
     pub applied: u64,
     /// This is empty unless the replica is the leader.
     pub members: Vec<MemberReport>,
+    /// The first release has no such field, so it is sent beside the report, and only to nodes that ask for it.
+    #[serde(skip)]
+    pub raft: RaftStatus,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -44,6 +48,7 @@ impl ReplicaReport {
             term: group.term(),
             applied: group.applied(),
             members: members.collect(),
+            raft: group.status(),
         }
     }
 }

@@ -74,11 +74,11 @@ impl Replicas {
         self.all.get_mut(&queue).map(Box::as_mut)
     }
 
-    /// Returns the replica and marks it for polling. It is created first if the queue exists and has none here.
+    /// Returns the replica and marks it for polling. It is created first if the queue should have one here.
     pub(super) fn get_and_mark_dirty(&mut self, queue: u64, turn: &mut Turn<'_>) -> Option<&mut Replica> {
         if !self.all.contains_key(&queue) {
-            let address =
-                cluster_of(turn.context.catalog).placement(queue).filter(|it| it.address.is_replicated())?.address;
+            let cluster = cluster_of(turn.context.catalog);
+            let address = cluster.placement(queue).filter(|placement| cluster.may_create_replica(placement))?.address;
             turn.table.get_and_mark_dirty(address, turn.context.catalog, turn.context.now)?;
             self.recover(address, Replay::default(), turn.context.store);
         }
@@ -155,7 +155,13 @@ impl Replicas {
             return;
         }
         let (size, is_full) = (message.entries_size(), self.intake.is_full(turn.context.store));
+        let Some(placement) = cluster_of(turn.context.catalog).placement(queue) else { return };
         let Some(replica) = self.get_and_mark_dirty(queue, turn) else { return };
+        // A deposed leader may take a blank replica for the one that this node had before, and has discarded.
+        let is_for_earlier_replica = replica.group.is_blank() && message.term() < placement.group().term;
+        if is_for_earlier_replica || placement.is_discarded_by(from) {
+            return;
+        }
         // An answer to a heartbeat would only make the leader send the dropped entries again.
         if is_full && (size > 0 || replica.group.is_idle_heartbeat(&message)) {
             return;
@@ -255,6 +261,7 @@ impl Replicas {
         let replica = self.all.get_mut(&queue)?;
         // This comes first, so that no other entry takes the index that deferred work waits for.
         replica.propose(turn.context.store);
+        replica.follow_salvage(placement, &mut turn.context);
         replica.group.watch(replica.election_priority(placement, cluster, &statuses.health, peers), peers, now);
         // Below this level an alarm blocks all publishers instead.
         if cluster.feature_level >= FeatureLevel::SAFE_DEFAULTS {

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Cluster, QueuePlacement};
+use super::{Cluster, GroupChange, Losses, QueuePlacement, RebalanceChange};
 use crate::{
     catalog::Catalog,
     model::{Error, ErrorKind, FeatureLevel, NodeId, QueueAddress, ReplicaId},
@@ -45,7 +45,7 @@ pub enum ClusterChange {
         node: NodeId,
         address: String,
     },
-    /// `drops_queues` allows the removal to delete the node's durable classic queues.
+    /// `drops_queues` allows the removal to cause [`Losses`].
     Remove {
         node: NodeId,
         drops_queues: bool,
@@ -68,6 +68,12 @@ pub enum ClusterChange {
         level: FeatureLevel,
         membership_revision: u64,
     },
+    /// This concerns the Raft group of the quorum queue with this id.
+    Group {
+        queue: u64,
+        change: GroupChange,
+    },
+    Rebalance(RebalanceChange),
 }
 
 impl Catalog {
@@ -128,23 +134,21 @@ impl Catalog {
         match *change {
             ClusterChange::Add { node, ref address } => cluster.add(node, address)?,
             ClusterChange::Remove { node, drops_queues } => {
-                cluster.begin_removal(node, drops_queues)?;
-                self.delete_queues_of(node, |address| !address.is_replicated());
+                let losses = cluster.check_removal(node)?;
+                if !losses.is_empty() && !drops_queues {
+                    return Err(self.refuse_removal(node, &losses));
+                }
+                self.begin_removal(node, &losses);
             }
             ClusterChange::Drain(node) => cluster.set_state(node, MemberState::Drained)?,
             ClusterChange::Resume(node) => cluster.set_state(node, MemberState::Active)?,
             ClusterChange::SetVoters { queue, ref voters } => {
                 if let Some(placement) = cluster.placement(queue) {
-                    let has_finished_converting = !placement.is_bootstrapped
-                        && self.queues.get(&placement.address).is_some_and(|queue| queue.spec.is_converted());
                     cluster.set_placement(QueuePlacement {
                         voters: voters.clone(),
                         is_bootstrapped: true,
                         ..placement.clone()
                     });
-                    if has_finished_converting {
-                        cluster.grow_converted(queue);
-                    }
                 }
             }
             ClusterChange::SetReplicaId(replica) => cluster.set_replica_id(replica),
@@ -153,6 +157,9 @@ impl Catalog {
                 let membership = cluster.revise();
                 let gone = membership.members.extract_if(node..=node, |_, member| member.state == MemberState::Leaving);
                 membership.removed.extend(gone.filter_map(|(_, member)| member.replica));
+                if cluster.member(node).is_none() {
+                    cluster.forget_in_groups(node);
+                }
                 self.delete_queues_of(node, |address| !address.is_replicated());
             }
             ClusterChange::RaiseFeatureLevel { level, membership_revision } => {
@@ -162,8 +169,35 @@ impl Catalog {
                     cluster.revise();
                 }
             }
+            ClusterChange::Group { queue, ref change } => {
+                let is_converting = |cluster: &Cluster| {
+                    let placement = cluster.placement(queue).filter(|placement| !placement.is_bootstrapped);
+                    placement.and_then(|it| self.queues.get(&it.address)).is_some_and(|it| it.spec.is_converted())
+                };
+                let was_converting = is_converting(cluster);
+                cluster.change_group(queue, change)?;
+                if was_converting && !is_converting(cluster) {
+                    cluster.grow_converted(queue);
+                }
+            }
+            ClusterChange::Rebalance(change) => cluster.change_rebalance(change),
         }
         Ok(())
+    }
+
+    fn begin_removal(&mut self, node: NodeId, losses: &Losses) {
+        for address in &losses.only_replica {
+            let _ = self.delete_queue(*address, &mut Vec::new());
+        }
+        let Some(cluster) = &mut self.cluster else { return };
+        if let Some(member) = cluster.revise().members.get_mut(&node) {
+            member.state = MemberState::Leaving;
+        }
+        for address in &losses.lost_majority {
+            cluster.salvage_without(address.id(), node);
+        }
+        cluster.refill_groups();
+        self.delete_queues_of(node, |address| !address.is_replicated());
     }
 
     fn delete_queues_of(&mut self, node: NodeId, is_concerned: impl Fn(QueueAddress) -> bool) {
@@ -179,9 +213,11 @@ impl Catalog {
 }
 
 impl Cluster {
-    /// Whether the node is still a voter in any queue's Raft group.
+    /// Whether the node may still be a voter in any queue's Raft group.
     pub fn is_needed(&self, node: NodeId) -> bool {
-        self.placements().any(|placement| placement.voters.iter().any(|voter| voter.node() == node))
+        self.placements().any(|placement| {
+            placement.voters.iter().any(|voter| voter.node() == node) || placement.group().outgoing.contains(&node)
+        })
     }
 
     fn revise(&mut self) -> &mut super::Membership {
@@ -203,7 +239,7 @@ impl Cluster {
         }
     }
 
-    fn begin_removal(&mut self, node: NodeId, drops_queues: bool) -> Result<(), Error> {
+    fn check_removal(&self, node: NodeId) -> Result<Losses, Error> {
         self.member(node).ok_or_else(|| not_found(node))?;
         let votes_on = |member: &Member| member.replica.is_some() && member.state != MemberState::Leaving;
         let staying = self.membership.members.iter().filter(|(other, member)| **other != node && votes_on(member));
@@ -215,21 +251,9 @@ impl Cluster {
                 Some(down) => format!("the others would have no majority; start or remove node {down} first"),
             }));
         }
-        let is_lost = |placement: &&QueuePlacement| {
-            placement.nodes == [node] && placement.address.is_durable() && !placement.address.is_replicated()
-        };
-        let lost = self.placements().filter(is_lost).count();
-        if lost > 0 && !drops_queues {
-            return Err(refusal(&format!(
-                "node {node} has the only copy of durable classic queues ({lost}); move their messages and delete \
-                 them, or force the removal"
-            )));
-        }
-        if let Some(member) = self.revise().members.get_mut(&node) {
-            member.state = MemberState::Leaving;
-        }
-        self.refill_groups();
-        Ok(())
+        let losses = self.losses_without(node, |node| self.reachable.contains(&node));
+        // The first release counts only classic queues, and all nodes must decide alike.
+        Ok(if self.can_move_replicas() { losses } else { Losses { classic: losses.classic, ..Losses::default() } })
     }
 
     fn set_state(&mut self, node: NodeId, state: MemberState) -> Result<(), Error> {
@@ -252,12 +276,26 @@ impl Cluster {
         // learner's old messages would be mistaken for new ones.
         let orphans = self.placements().filter(|placement| earlier != replica && placement.is_only_on(earlier));
         for placement in orphans.cloned().collect::<Vec<_>>() {
-            self.set_placement(QueuePlacement {
+            let mut placement = QueuePlacement {
                 initial_voters: vec![replica],
                 voters: vec![replica],
                 is_bootstrapped: false,
                 ..placement
-            });
+            };
+            if placement.group.is_some() {
+                placement.group_mut().salvage = None;
+            }
+            self.set_placement(placement);
+        }
+        // If the only voter is lost during a move or a salvage, another node may have a part of the queue.
+        let has_lost_only_voter = |placement: &QueuePlacement| {
+            earlier != replica
+                && placement.voters == [earlier]
+                && (placement.nodes == [replica.node()] || placement.group().salvage.is_some())
+        };
+        for placement in self.replicated_placements(has_lost_only_voter) {
+            let holders = placement.holders();
+            self.begin_salvage(placement, holders);
         }
     }
 }

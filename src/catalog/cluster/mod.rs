@@ -2,8 +2,12 @@
 //!
 //! Every node applies the same commands in the same order, so nothing here may depend on the order of a hash map.
 
+mod groups;
 mod members;
 mod placements;
+mod planner;
+mod rebalance;
+mod removal;
 mod snapshot;
 
 use std::{collections::BTreeMap, mem, sync::Arc};
@@ -11,8 +15,12 @@ use std::{collections::BTreeMap, mem, sync::Arc};
 use serde::{Deserialize, Serialize};
 
 pub use self::{
+    groups::{GroupChange, GroupReport, GroupState, ReplicaMove},
     members::{ClusterChange, Member, MemberState},
     placements::{QueuePlacement, shard_for},
+    planner::{Obstacle, Planner},
+    rebalance::{Rebalance, RebalanceChange},
+    removal::{LogEnd, Losses, Salvage},
     snapshot::CatalogSnapshot,
 };
 use super::Catalog;
@@ -32,6 +40,9 @@ pub struct Cluster {
     pub visible: Option<Arc<Catalog>>,
     pub membership: Arc<Membership>,
     pub feature_level: FeatureLevel,
+    pub rebalance: Rebalance,
+    /// This rises when a quorum queue's placement changes. It is not replicated.
+    pub groups_revision: u64,
     /// The key is the queue's id.
     placements: SharedMap<u64, Arc<QueuePlacement>>,
     /// The proposer of the current command can reach these nodes. It is first in the list.
@@ -76,6 +87,8 @@ impl Cluster {
             visible: None,
             membership: Arc::default(),
             feature_level: FeatureLevel::INITIAL,
+            rebalance: Rebalance::default(),
+            groups_revision: 0,
             placements: SharedMap::default(),
             reachable: vec![own.node()],
             unhealthy: Vec::new(),
@@ -103,6 +116,10 @@ impl Cluster {
     /// Whether the node should get clients, leaders and new queues.
     pub fn is_active(&self, node: NodeId) -> bool {
         self.member(node).is_some_and(|member| member.state == MemberState::Active)
+    }
+
+    fn is_leaving(&self, node: NodeId) -> bool {
+        self.member(node).is_none_or(|member| member.state == MemberState::Leaving)
     }
 
     /// Whether `node` can be relied on once `stopped` is down. A drained node cannot, as it may be stopped at any
@@ -157,6 +174,14 @@ impl Catalog {
             return Err(ErrorKind::Unavailable.because("this node has not joined its cluster; its log says why"));
         }
         Ok(())
+    }
+
+    /// Lists the queues whose files count on this node. Those of a replica that it is discarding are incomplete.
+    pub fn stored_queues(&self) -> impl Iterator<Item = QueueAddress> {
+        self.queue_addresses().filter(|address| {
+            let placement = self.cluster.as_ref().and_then(|cluster| cluster.placement(address.id()));
+            placement.is_none_or(|placement| !placement.is_discarded_by(self.own_node()))
+        })
     }
 
     pub fn own_node(&self) -> NodeId {

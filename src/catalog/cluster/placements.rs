@@ -5,7 +5,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
-use super::{Cluster, MemberState};
+use super::{Cluster, GroupState, MemberState};
 use crate::{
     amqp::Value,
     catalog::QueueSpec,
@@ -30,6 +30,9 @@ pub struct QueuePlacement {
     pub voters: Vec<ReplicaId>,
     /// The queue's Raft group has had a leader. From then on, a voter without a log may have lost it.
     pub is_bootstrapped: bool,
+    /// The first release has no such field, so a snapshot stores it apart.
+    #[serde(skip)]
+    pub(super) group: Option<Arc<GroupState>>,
 }
 
 pub fn shard_for(key: u64, shard_count: ShardId) -> ShardId {
@@ -44,7 +47,7 @@ fn group_size(spec: &QueueSpec) -> u8 {
 impl QueuePlacement {
     /// Whether this replica is the queue's only voter, and no other replica is planned.
     pub fn is_only_on(&self, replica: ReplicaId) -> bool {
-        self.voters == [replica] && self.nodes == [replica.node()]
+        self.voters == [replica] && self.holders() == [replica.node()]
     }
 }
 
@@ -60,7 +63,7 @@ impl Cluster {
 
     /// Returns the replicas that the queue's Raft group should consist of.
     pub fn wanted_voters(&self, placement: &QueuePlacement) -> Vec<ReplicaId> {
-        placement.nodes.iter().filter_map(|node| self.member(*node)?.replica).collect()
+        placement.wanted_nodes().filter_map(|node| self.member(node)?.replica).collect()
     }
 
     /// Places the queue, and returns its address on this node. A queue from a snapshot keeps the placement that it has.
@@ -88,44 +91,69 @@ impl Cluster {
 
     /// Gives a converted queue its other replicas. Its leader stays where its clients are.
     pub(super) fn grow_converted(&mut self, id: u64) {
-        let Some(mut placement) = self.placement(id).cloned() else { return };
-        self.adjust_load(&placement.nodes, -1);
-        self.add_replicas(&mut placement.nodes, placement.size, &self.reachable);
-        self.adjust_load(&placement.nodes, 1);
-        self.set_placement(placement);
+        let Some(placement) = self.placement(id).cloned() else { return };
+        let mut nodes = placement.nodes.clone();
+        self.add_replicas(&mut nodes, placement.size, &self.reachable, |node| placement.may_get(node));
+        self.reassign(placement, nodes, None);
     }
 
     pub(in crate::catalog) fn unplace(&mut self, address: QueueAddress) {
         if let Some(placement) = self.placements.remove(&address.id()) {
             self.adjust_load(&placement.nodes, -1);
             self.changed_queues.push(address);
+            self.groups_revision += u64::from(address.is_replicated());
         }
     }
 
     pub(super) fn set_placement(&mut self, placement: QueuePlacement) {
         self.changed_queues.push(placement.address);
+        self.groups_revision += u64::from(placement.address.is_replicated());
         self.placements.insert(placement.address.id(), Arc::new(placement));
     }
 
-    /// Replaces the nodes that are leaving, and adds replicas to the queues that have too few. When a queue's nodes
-    /// change, the one that leads the fewest queues becomes its preferred leader.
-    pub(super) fn refill_groups(&mut self) {
-        let mut placements: Vec<_> =
-            self.placements().filter(|placement| placement.address.is_replicated()).cloned().collect();
+    /// Returns copies of the quorum queues' placements, in the same order on every node.
+    pub(super) fn replicated_placements(&self, is_wanted: impl Fn(&QueuePlacement) -> bool) -> Vec<QueuePlacement> {
+        let placements =
+            self.placements().filter(|placement| placement.address.is_replicated() && is_wanted(placement));
+        let mut placements: Vec<_> = placements.cloned().collect();
         placements.sort_unstable_by_key(|placement| placement.address.id());
-        for mut placement in placements {
-            let before = placement.nodes.clone();
-            placement.nodes.retain(|node| self.member(*node).is_some_and(|it| it.state != MemberState::Leaving));
-            self.add_replicas(&mut placement.nodes, placement.size, &[]);
-            if placement.nodes != before && !placement.nodes.is_empty() {
-                self.adjust_load(&before, -1);
-                let load = |position: &usize| self.member(placement.nodes[*position]).map(|member| member.queues_led);
-                let least_busy = (0..placement.nodes.len()).min_by_key(load).unwrap_or_default();
-                placement.nodes.swap(0, least_busy);
-                self.adjust_load(&placement.nodes, 1);
-                self.set_placement(placement);
-            }
+        placements
+    }
+
+    pub(super) fn refill_groups(&mut self) {
+        for placement in self.replicated_placements(|_| true) {
+            self.refill_group(placement.address.id());
         }
+    }
+
+    /// Replaces the nodes that are leaving, and adds replicas if the queue has too few. When its nodes change, the one
+    /// that leads the fewest queues becomes its preferred leader.
+    pub(super) fn refill_group(&mut self, queue: u64) {
+        let Some(mut placement) = self.placement(queue).cloned() else { return };
+        let mut nodes = placement.nodes.clone();
+        nodes.retain(|node| !self.is_leaving(*node));
+        self.add_replicas(&mut nodes, placement.size, &[], |node| placement.may_get(node));
+        if nodes.is_empty() {
+            // An operator's choice must not keep the last replica on a node that is leaving.
+            self.add_replicas(&mut nodes, 1, &[], |node| !placement.is_discarded_by(node));
+        }
+        if nodes == placement.nodes || nodes.is_empty() {
+            if placement.group().current_move.is_some_and(|it| self.is_leaving(it.to)) {
+                self.cancel_move(placement);
+            }
+            return;
+        }
+        self.adjust_load(&placement.nodes, -1);
+        let load = |position: &usize| self.member(nodes[*position]).map(|member| member.queues_led);
+        let least_busy = (0..nodes.len()).min_by_key(load).unwrap_or_default();
+        nodes.swap(0, least_busy);
+        self.adjust_load(&nodes, 1);
+        let before = placement.wanted_nodes().collect();
+        placement.nodes = nodes;
+        if self.can_move_replicas() {
+            placement.revise_group(before, None);
+        }
+        self.set_placement(placement);
     }
 
     fn choose_placement(&mut self, id: u64, spec: &QueueSpec) -> QueuePlacement {
@@ -144,7 +172,7 @@ impl Cluster {
         let stays = stays && !(address.stores(false) && self.unhealthy.contains(&proposer));
         let mut nodes = vec![least_busy.filter(|_| !stays).unwrap_or(proposer)];
         let healthy = Vec::from_iter(self.reachable.iter().copied().filter(|node| !self.unhealthy.contains(node)));
-        self.add_replicas(&mut nodes, size, &healthy);
+        self.add_replicas(&mut nodes, size, &healthy, |_| true);
         self.adjust_load(&nodes, 1);
 
         let key = xxh3_64_with_seed(spec.name.as_bytes(), xxh3_64(spec.vhost.as_bytes()));
@@ -156,6 +184,7 @@ impl Cluster {
             initial_voters: Vec::new(),
             voters: Vec::new(),
             is_bootstrapped: false,
+            group: None,
         };
         if address.stores(false) {
             placement.voters = self.wanted_voters(&placement);
@@ -165,9 +194,15 @@ impl Cluster {
         placement
     }
 
-    /// Adds nodes up to `size`. It prefers the `reachable` ones, and then those with the fewest queues.
-    fn add_replicas(&self, nodes: &mut Vec<NodeId>, size: u8, reachable: &[NodeId]) {
-        let members = self.membership.members.iter();
+    /// Adds eligible nodes up to `size`. It prefers the `reachable` ones, and then those with the fewest queues.
+    fn add_replicas(
+        &self,
+        nodes: &mut Vec<NodeId>,
+        size: u8,
+        reachable: &[NodeId],
+        is_eligible: impl Fn(NodeId) -> bool,
+    ) {
+        let members = self.membership.members.iter().filter(|(node, _)| is_eligible(**node));
         let mut others: Vec<_> = members
             .filter(|(node, it)| !nodes.contains(node) && it.replica.is_some() && it.state != MemberState::Leaving)
             .collect();

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Membership, QueuePlacement};
+use super::{GroupState, Membership, QueuePlacement, Rebalance};
 use crate::{
     catalog::{Catalog, Record},
     model::{ConnectionId, Error, Name, ReplicaId, ShardId},
@@ -21,6 +21,17 @@ pub struct CatalogSnapshot {
     placements: Vec<(QueuePlacement, Option<ConnectionId>)>,
     /// The records are sorted by key.
     records: Vec<Record>,
+    /// The first release has no such field, so it is encoded apart.
+    #[serde(skip)]
+    pub groups: GroupsSnapshot,
+}
+
+/// Fields are stored by position: never reorder or change one.
+#[derive(Default, Serialize, Deserialize)]
+pub struct GroupsSnapshot {
+    rebalance: Rebalance,
+    /// The key is the queue's id.
+    states: BTreeMap<u64, Arc<GroupState>>,
 }
 
 impl Catalog {
@@ -36,7 +47,13 @@ impl Catalog {
         let records: BTreeMap<_, _> = records.into_iter().map(|it| (it.key(), it)).collect();
         let owner_of = |placement: &QueuePlacement| self.queue(placement.address).and_then(|queue| queue.spec.owner);
         let placements = self.cluster.iter().flat_map(|cluster| cluster.placements());
+        let states = self.cluster.iter().flat_map(|cluster| cluster.placements());
+        let groups = GroupsSnapshot {
+            rebalance: self.cluster.as_ref().map(|cluster| cluster.rebalance).unwrap_or_default(),
+            states: states.filter_map(|placement| Some((placement.address.id(), placement.group.clone()?))).collect(),
+        };
         CatalogSnapshot {
+            groups,
             membership: self.cluster.as_ref().map(|cluster| cluster.membership.clone()).unwrap_or_default(),
             next_queue_id: self.next_queue_id,
             access_revision: self.access_revision,
@@ -56,7 +73,9 @@ impl Catalog {
         let mut owners = BTreeMap::new();
         if let Some(cluster) = &mut catalog.cluster {
             cluster.membership = snapshot.membership;
-            for (placement, owner) in snapshot.placements {
+            cluster.rebalance = snapshot.groups.rebalance;
+            for (mut placement, owner) in snapshot.placements {
+                placement.group = snapshot.groups.states.get(&placement.address.id()).cloned();
                 owners.insert(placement.address.id(), owner);
                 cluster.placements.insert(placement.address.id(), Arc::new(placement));
             }

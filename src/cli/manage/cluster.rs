@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Context as _, bail, ensure};
+use anyhow::{Context as _, bail};
 use clap::{Args, Subcommand};
 use serde_json::{Value as Json, json};
 use ureq::http::StatusCode;
@@ -15,8 +15,9 @@ use super::{
     api::{self, Request},
     context::Context,
     output::{self, Column},
+    rebalance,
     recover::Recover,
-    terminal,
+    removal, terminal,
 };
 use crate::model::{NodeId, parse_peer_address};
 
@@ -24,6 +25,7 @@ pub(super) const EXAMPLES: &str = "\
 Examples:
   shardmq cluster status
   shardmq cluster add 4 10.0.0.4:25672
+  shardmq cluster rebalance
   shardmq cluster drain 2 --yes && ssh mq2 systemctl restart shardmq
   shardmq cluster remove 3
   shardmq cluster recover --data-dir /var/lib/shardmq/shardmq-data";
@@ -38,6 +40,7 @@ const SUMMARY: &[Column] = &[
     ("Majority", "majority"),
     ("Features", "features"),
     ("Queues", "queues"),
+    ("Rebalancing", "rebalancing"),
 ];
 
 const NODES: &[Column] = &[
@@ -76,11 +79,17 @@ enum Verb {
         #[arg(value_name = "HOST:PORT", value_parser = parse_peer_address)]
         address: String,
     },
+    /// Even out the replicas and leaders of quorum queues, and wait until that is done
+    Rebalance {
+        /// End a rebalancing that is under way
+        #[arg(long)]
+        stop: bool,
+    },
     /// Take a node out for good, and wait until others have taken over its replicas
     Remove {
         #[arg(value_parser = parse_id)]
         id: NodeId,
-        /// Delete its durable classic queues too, with their messages
+        /// Delete the queues that only it has, and restart those that lose their majority from one replica
         #[arg(long)]
         force: bool,
     },
@@ -110,7 +119,9 @@ impl Run for Cluster {
         match self.verb.unwrap_or(Verb::Status) {
             Verb::Status => context.print(&cluster, || describe(&cluster)),
             Verb::Add { id, address } => add(context, id, &address),
-            Verb::Remove { id, force } => remove(context, &cluster, id, force),
+            Verb::Remove { id, force } => removal::run(context, &cluster, id, force),
+            Verb::Rebalance { stop: false } => rebalance::run(context),
+            Verb::Rebalance { stop: true } => rebalance::stop(context),
             Verb::Drain { id } => drain(context, &cluster, id),
             Verb::Resume { id } => {
                 member(&cluster, id)?;
@@ -146,40 +157,6 @@ fn add(context: &Context, id: NodeId, address: &str) -> anyhow::Result<()> {
     context.done(&format!(
         "added node {id}; start it with --node-id {id}, and from now on every node with --peers {peers}"
     ))
-}
-
-fn remove(context: &Context, cluster: &Json, id: NodeId, force: bool) -> anyhow::Result<()> {
-    let node = member(cluster, id)?;
-    ensure!(
-        node["name"] != cluster["node"] || nodes(cluster).count() == 1,
-        "node {id} is the one at {}, and could not report the end of its removal\nhelp: give another node in --url",
-        context.api.root()
-    );
-    let loss = match (force, number(&node["classic_queues"])) {
-        (true, queues @ 1..) => format!(", and delete its {}", output::count(queues, "classic queue")),
-        _ => String::new(),
-    };
-    context.confirm(&format!("remove node {id} from the cluster for good{loss}"))?;
-    route(context, id).query("force", force).delete().with_context(|| format!("cannot remove node {id}"))?;
-
-    // Copying replicas may take any time, so the timeout runs only while a majority or a queue is unavailable.
-    let mut healthy_at = Instant::now();
-    wait(context, |cluster| {
-        let Ok(node) = member(cluster, id) else { return Ok(None) };
-        if cluster["has_majority"] == true && cluster["unavailable_queues"] == 0 {
-            healthy_at = Instant::now();
-        }
-        let left = output::count(number(&node["replicas"]), "replica");
-        if healthy_at.elapsed() > context.timeout {
-            bail!(Partial(format!(
-                "node {id} is still leaving, with {left}; that goes on without this command\n\
-                 help: `shardmq cluster status` shows the nodes and queues that are out of reach"
-            )));
-        }
-        // A node with no replica left stays a member for a few seconds, until its lease expires.
-        Ok(Some(if number(&node["replicas"]) == 0 { String::new() } else { format!("node {id} has {left} left") }))
-    })?;
-    context.done(&format!("removed node {id}"))
 }
 
 fn drain(context: &Context, cluster: &Json, id: NodeId) -> anyhow::Result<()> {
@@ -222,7 +199,10 @@ fn drain(context: &Context, cluster: &Json, id: NodeId) -> anyhow::Result<()> {
 }
 
 /// Polls the cluster until `pending` returns `None`, and returns the last status.
-fn wait(context: &Context, mut pending: impl FnMut(&Json) -> anyhow::Result<Option<String>>) -> anyhow::Result<Json> {
+pub(super) fn wait(
+    context: &Context,
+    mut pending: impl FnMut(&Json) -> anyhow::Result<Option<String>>,
+) -> anyhow::Result<Json> {
     let (mut printed, mut printed_at) = (String::new(), Instant::now());
     loop {
         let cluster = fetch_status(context)?;
@@ -246,6 +226,7 @@ fn describe(cluster: &Json) -> String {
         "majority": yes_or_no(&cluster["has_majority"]),
         "features": describe_level(cluster),
         "queues": if troubles.is_empty() { json!("all in order") } else { json!(troubles) },
+        "rebalancing": if cluster["rebalance"]["active"] == true { rebalance::progress(cluster) } else { "no".into() },
     });
     let rows = nodes(cluster).map(|node| {
         let alarm = node["disk_alarm"].as_str().map(|reason| format!("alarm: {reason}"));
@@ -304,20 +285,20 @@ fn fetch_status(context: &Context) -> anyhow::Result<Json> {
     )
 }
 
-fn route(context: &Context, id: NodeId) -> Request<'_> {
+pub(super) fn route(context: &Context, id: NodeId) -> Request<'_> {
     context.api.at("cluster").join(["nodes", &id.to_string()])
 }
 
-fn nodes(cluster: &Json) -> impl Iterator<Item = &Json> {
+pub(super) fn nodes(cluster: &Json) -> impl Iterator<Item = &Json> {
     output::items(&cluster["nodes"]).iter()
 }
 
-fn member(cluster: &Json, id: NodeId) -> anyhow::Result<&Json> {
+pub(super) fn member(cluster: &Json, id: NodeId) -> anyhow::Result<&Json> {
     let node = nodes(cluster).find(|node| node["id"] == id);
     node.with_context(|| format!("there is no node {id}\nhelp: `shardmq cluster status` lists what there is"))
 }
 
-fn number(json: &Json) -> u64 {
+pub(super) fn number(json: &Json) -> u64 {
     json.as_u64().unwrap_or_default()
 }
 

@@ -1,6 +1,10 @@
 //! Turns the data folder of a node into that of a standalone broker, for a cluster that has lost its majority.
 
-use std::{collections::BTreeMap, fs, io, path::Path};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fs, io,
+    path::Path,
+};
 
 use anyhow::{Context, bail, ensure};
 
@@ -101,7 +105,8 @@ pub fn check_not_recovering(folder: &DataDir) -> anyhow::Result<()> {
 /// The other replicas may have committed and confirmed what this one has not seen committed, so the messages at the end
 /// of its log are kept. The settlements there are not, as they may never have been committed.
 fn read_holdings(folder: &DataDir, catalog: &Catalog) -> Result<Holdings, StoreError> {
-    let exists = |id| catalog.cluster.as_ref().is_some_and(|cluster| cluster.placement(id).is_some());
+    let stored: BTreeSet<_> = catalog.stored_queues().map(|address| address.id()).collect();
+    let exists = |id| stored.contains(&id);
     let recovered = store::recover(folder, catalog.next_queue_id(), exists)?;
     let mut wal_reader = WalReader::new(folder, &recovered.journals);
     let mut holdings = Holdings::default();

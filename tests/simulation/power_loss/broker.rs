@@ -180,7 +180,7 @@ impl Broker {
             Job::Persist { id, .. } if id.durable => ("converted segment", "halt in a conversion"),
             Job::Persist { .. } => ("converted spill", "halt in a conversion"),
             Job::Load { .. } => ("load", "halt in a load"),
-            Job::Remove(_) | Job::RemoveUnfinished(_) => ("removal", "halt in a removal"),
+            Job::Remove(_) | Job::RemoveUnfinished(_) | Job::Purge(_) => ("removal", "halt in a removal"),
             Job::Retire { .. } => ("checkpoint", "halt in a checkpoint"),
         };
         let (report, error) = job.run(&self.disk, shard.series);
