@@ -173,6 +173,11 @@ impl ConnectionState {
         self.credit_used < self.credit && self.held_size < self.held_max && !self.is_congested()
     }
 
+    /// Whether held frames keep the socket from being read.
+    pub(super) fn holds_too_much(&self) -> bool {
+        self.held_size >= self.held_max
+    }
+
     #[inline]
     pub(super) fn credit_left(&self) -> usize {
         self.credit.saturating_sub(self.credit_used)

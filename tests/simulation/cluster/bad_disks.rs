@@ -4,7 +4,7 @@ use std::{ops::Range, time::Duration};
 
 use rand::RngExt;
 use shardmq::internals::{
-    amqp::method::BasicGet,
+    amqp::method::{BasicGet, QueueDeclare, QueueDelete},
     model::{NodeId, Timestamp},
 };
 
@@ -31,6 +31,8 @@ const REPLICATED: [Queue; 4] = [Queue::Work, Queue::Backlog, Queue::Short, Queue
 pub enum BadDisk {
     /// It is under the minimum, and takes writes.
     Low,
+    /// It is too far under the minimum for any catching up.
+    VeryLow,
     Full,
     Hung,
 }
@@ -40,6 +42,7 @@ pub enum BadDisk {
 pub struct DiskFaults {
     pub is_alarm_silent: bool,
     is_low_on_space: bool,
+    is_very_low: bool,
     stalled_until: Timestamp,
     hang_alarm: Range<Timestamp>,
     /// Each round of work on the journals takes this long.
@@ -59,6 +62,7 @@ impl DiskFaults {
     /// Call it before each step of the node.
     pub fn apply_to(&mut self, node: &mut Node, now: Timestamp, machine: &Machine) {
         node.watch.is_low_on_space = self.is_low_on_space;
+        node.watch.is_very_low = self.is_very_low;
         node.watch.is_hung = self.hang_alarm.contains(&now);
         node.watch.is_silent = self.is_alarm_silent;
         let has_work = !self.sync_time.is_zero() && node.has_journal_work(machine.now);
@@ -92,6 +96,7 @@ impl World {
         }
         let host = self.hosts.get_mut(&id).unwrap();
         host.disk.is_low_on_space = true;
+        host.disk.is_very_low = fault != BadDisk::Low;
         if fault == BadDisk::Full {
             host.machine.disk.set_health(Health::Full);
         }
@@ -259,4 +264,73 @@ fn disks_that_hang_together_keep_their_leads() {
         assert_eq!(leader_and_term(&mut world), Some(leader));
         world.finish();
     }
+}
+
+#[test]
+fn a_follower_under_an_alarm_drops_what_is_settled_and_takes_nothing_new() {
+    let (mut world, (leader, _)) = at_rest(0);
+    let follower = leader % 3 + 1;
+    for _ in 0..5 {
+        world.publish_once(leader, Queue::Work);
+    }
+    world.wait(ANSWER_TIME);
+    world.spoil_disk(follower, BadDisk::VeryLow);
+    world.wait(ANSWER_TIME);
+    world.publish_once(leader, Queue::Work);
+    world.connect(leader).unwrap().consume(Queue::Work, 0, false);
+    world.wait(ANSWER_TIME);
+    // The last of them is one that the follower never had.
+    for tag in [1, 3, 6] {
+        world.clients.last_mut().unwrap().settle(tag, None, &mut world.ledger);
+    }
+    world.publish_once(leader, Queue::Work);
+    world.wait(2 * ANSWER_TIME);
+    assert_eq!([leader, follower].map(|id| world.depth_on(id, Queue::Work)), [Some(4), Some(3)]);
+    world.finish();
+}
+
+#[test]
+fn a_queue_whose_needed_follower_has_no_room_to_catch_up_can_be_deleted() {
+    let (mut world, _) = at_rest(0);
+    let (queue, arguments) = (short(Queue::Passing.name()), Queue::Passing.arguments(3));
+    let declare = QueueDeclare { queue, durable: true, arguments: arguments.as_table(), ..Default::default() };
+    world.connect(1).unwrap().ask(&declare, Awaited::Anything);
+    world.wait(ANSWER_TIME);
+    let leader = world.leader_of(Queue::Passing).unwrap();
+    let (full, lost) = (leader % 3 + 1, (leader + 1) % 3 + 1);
+    world.spoil_disk(full, BadDisk::VeryLow);
+    world.wait(ANSWER_TIME);
+    let number = world.publish_once(leader, Queue::Passing);
+    world.wait(ANSWER_TIME);
+    assert!(world.ledger.is_confirmed(number));
+
+    world.kill(lost, false);
+    world.wait(HANDOVER_TIME);
+    assert_eq!(world.depth_on(full, Queue::Passing), Some(0));
+    world.connect(leader).unwrap().ask(&QueueDelete { queue, ..Default::default() }, Awaited::Anything);
+    world.wait(Duration::from_secs(20));
+    assert!(world.clients.last().unwrap().awaited.is_empty());
+    assert!(world.find(full, Queue::Passing).is_none());
+    world.finish();
+}
+
+#[test]
+fn an_acknowledgement_behind_more_blocked_publishes_than_can_be_held_gets_through() {
+    let (mut world, _) = at_rest(0);
+    let host = (1..=3).find(|id| !world.find(*id, Queue::Classic).unwrap().1.is_relayed()).unwrap();
+    let other = host % 3 + 1;
+    world.spoil_disk(host, BadDisk::Low);
+    world.publish_once(other, Queue::Work);
+    world.clients[0].consume(Queue::Work, 0, false);
+    world.wait(ANSWER_TIME);
+    for _ in 0..20 {
+        world.clients[0].publish(Some(Queue::Classic), 40_000, false, &mut world.ledger);
+    }
+    world.clients[0].settle(1, None, &mut world.ledger);
+    world.wait(Duration::from_secs(10));
+    assert_eq!(world.depth_on(other, Queue::Work), Some(1));
+    world.wait(Duration::from_secs(10));
+    assert_eq!(world.depth_on(other, Queue::Work), Some(0));
+    assert!(world.depth_on(host, Queue::Classic).is_none_or(|depth| depth < 8));
+    world.finish();
 }

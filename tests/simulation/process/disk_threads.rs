@@ -95,6 +95,8 @@ impl DiskThreads {
 #[derive(Default)]
 pub struct DiskWatch {
     pub is_low_on_space: bool,
+    /// Space is so low that a replica takes no backlog.
+    pub is_very_low: bool,
     pub is_hung: bool,
     /// A planted fault: the watch raises no alarm.
     pub is_silent: bool,
@@ -127,6 +129,7 @@ impl DiskWatch {
             (true, ..) => DiskAlarm::Hung,
             (_, true, true) => DiskAlarm::OutOfSpace,
             (_, true, false) => DiskAlarm::Failing,
+            (_, false, true) if self.is_very_low => DiskAlarm::VeryLowSpace,
             (_, false, true) => DiskAlarm::LowSpace,
             (_, false, false) => return None,
         };

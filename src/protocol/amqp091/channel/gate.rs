@@ -31,7 +31,9 @@ const SETTLEMENT_WAIT_MAX: Duration = Duration::from_secs(5);
 pub(super) struct PublishGate {
     /// The first held frame is a publish that has had to wait for the node's lease.
     awaits_lease: bool,
-    lease_wait: LeaseWait,
+    lease_wait: RefusalTimer,
+    /// This runs while blocked publishes keep the broker from reading a client that has messages to settle.
+    unread_wait: RefusalTimer,
     settlement_wait: SettlementWait,
 }
 
@@ -45,9 +47,9 @@ enum SettlementWait {
     EndedAt(Timestamp),
 }
 
-/// How long the publishes that await an answer have waited for a lease.
+/// How long the publishes that await an answer have waited.
 #[derive(Clone, Copy, Default)]
-enum LeaseWait {
+enum RefusalTimer {
     #[default]
     None,
     Until(Timestamp),
@@ -62,6 +64,7 @@ pub(super) struct GatedChannel {
     pub(super) expects_content: bool,
     /// The channel is in confirm mode or in a transaction.
     pub(super) awaits_answers: bool,
+    pub(super) is_confirming: bool,
     pub(super) has_deliveries: bool,
     pub(super) is_abandoned: bool,
     pub(super) outlasts_client: bool,
@@ -120,7 +123,7 @@ impl PublishGate {
         context: &Context,
     ) -> Verdict {
         if context.has_lease {
-            self.lease_wait = LeaseWait::None;
+            self.lease_wait = RefusalTimer::None;
         }
         let verdict = if context.gates_publishes && channel.is_open {
             self.decide_while_gated(held, channel, connection, context)
@@ -131,6 +134,9 @@ impl PublishGate {
             self.awaits_lease = matches!(verdict, Verdict::AwaitLease);
             if let SettlementWait::Until(_) = self.settlement_wait {
                 self.settlement_wait = SettlementWait::None;
+            }
+            if let RefusalTimer::Until(_) = self.unread_wait {
+                self.unread_wait = RefusalTimer::None;
             }
         }
         verdict
@@ -153,7 +159,8 @@ impl PublishGate {
         {
             let must_settle = self.has_settlement_waited_enough(held, channel, context);
             if !must_settle {
-                return Verdict::Alarm(reason);
+                let must_refuse = self.has_left_input_unread_enough(channel, connection, context);
+                return if must_refuse { Verdict::Refuse } else { Verdict::Alarm(reason) };
             }
         }
         // A frame that is out of place or malformed passes, and so gets its error at once.
@@ -174,7 +181,8 @@ impl PublishGate {
             WithoutLease::SendUnconfirmed => Verdict::Pass,
             // A client that has gone would never learn of a refusal.
             WithoutLease::Hold if channel.awaits_answers && !channel.is_abandoned => {
-                self.wait_or_refuse(connection, context.now)
+                let is_over = self.lease_wait.run(connection, context.now);
+                if is_over { Verdict::Refuse } else { Verdict::AwaitLease }
             }
             WithoutLease::Hold => Verdict::AwaitLease,
         }
@@ -193,15 +201,38 @@ impl PublishGate {
         matches!(self.settlement_wait, SettlementWait::EndedAt(_))
     }
 
-    fn wait_or_refuse(&mut self, connection: &mut ConnectionState, now: Timestamp) -> Verdict {
-        self.lease_wait = match self.lease_wait {
-            LeaseWait::Until(end) if end <= now => LeaseWait::RefusingUntil(now + REFUSAL_TIME),
-            LeaseWait::Until(end) | LeaseWait::RefusingUntil(end) if now < end => self.lease_wait,
-            _ => LeaseWait::Until(now + LEASE_WAIT_MAX),
+    /// The client's settlements may be in the socket, behind more publishes than can be held. Only nacks reach them.
+    fn has_left_input_unread_enough(
+        &mut self,
+        channel: GatedChannel,
+        connection: &mut ConnectionState,
+        context: &Context,
+    ) -> bool {
+        let may_refuse = channel.is_confirming && !channel.is_abandoned && !channel.expects_content;
+        let is_refusing = matches!(self.unread_wait, RefusalTimer::RefusingUntil(end) if context.now < end);
+        let may_hide_settlements = connection.holds_too_much() && connection.reservations.usage().unacked_runs > 0;
+        if !may_refuse
+            || !(is_refusing || may_hide_settlements)
+            || context.health.blocks_all(&context.catalog).is_some()
+        {
+            self.unread_wait = RefusalTimer::None;
+            return false;
+        }
+        self.unread_wait.run(connection, context.now)
+    }
+}
+
+impl RefusalTimer {
+    /// Starts or continues the wait. Returns whether the publish is to be refused now.
+    fn run(&mut self, connection: &mut ConnectionState, now: Timestamp) -> bool {
+        *self = match *self {
+            Self::Until(end) if end <= now => Self::RefusingUntil(now + REFUSAL_TIME),
+            Self::Until(end) | Self::RefusingUntil(end) if now < end => *self,
+            _ => Self::Until(now + LEASE_WAIT_MAX),
         };
-        let LeaseWait::Until(end) = self.lease_wait else { return Verdict::Refuse };
+        let Self::Until(end) = *self else { return true };
         connection.retry_publishes_by(end);
-        Verdict::AwaitLease
+        false
     }
 }
 

@@ -375,6 +375,7 @@ impl Channel {
             is_open: self.is_open(),
             expects_content: self.publisher.expects_content(),
             awaits_answers: self.publisher.is_confirming() || self.state.transaction.is_some(),
+            is_confirming: self.publisher.is_confirming(),
             has_deliveries: self.state.endpoint.unacked().runs() > 0,
             is_abandoned: self.is_abandoned,
             outlasts_client: self.outlasts_client,
