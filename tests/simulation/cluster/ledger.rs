@@ -17,6 +17,8 @@ pub struct Ledger {
     /// A disk has refused a write, so a node that restarts may mark every message.
     pub may_lack_windows: bool,
     entries: Vec<Entry>,
+    /// A node has ended while the classic queue did not store the transient messages before this one.
+    transient_owed_from: Number,
     /// For each publisher, the last of its messages to come out of the backlog.
     backlog_order: BTreeMap<usize, Number>,
 }
@@ -39,7 +41,9 @@ struct Copy {
 impl Ledger {
     pub fn publish(&mut self, publisher: usize, queues: &[Queue], size: usize, priority: Option<u8>) -> Message {
         // The route is the client's business here.
-        let message = Message { priority, ..Message::persistent(self.entries.len(), Route::To(DEAD), size) };
+        let is_persistent = queues != [Queue::Classic] || self.entries.len().is_multiple_of(2);
+        let message =
+            Message { priority, is_persistent, ..Message::persistent(self.entries.len(), Route::To(DEAD), size) };
         let copies = queues.iter().map(|queue| (*queue, Copy::default())).collect();
         self.entries.push(Entry { message, publisher, is_confirmed: false, copies });
         message
@@ -51,6 +55,10 @@ impl Ledger {
 
     pub fn is_confirmed(&self, number: Number) -> bool {
         self.entries[number].is_confirmed
+    }
+
+    pub fn excuse_transient_messages(&mut self) {
+        self.transient_owed_from = self.entries.len();
     }
 
     pub fn confirm(&mut self, number: Number) {
@@ -101,6 +109,9 @@ impl Ledger {
     pub fn check_nothing_is_lost(&self) {
         for Entry { message, copies, .. } in self.entries.iter().filter(|entry| entry.is_confirmed) {
             let is_acknowledged = |queue| copies.get(&queue).is_some_and(|copy| copy.is_acknowledged);
+            if !message.is_persistent && message.number < self.transient_owed_from {
+                continue;
+            }
             for &queue in copies.keys() {
                 let is_excused = queue == Queue::Passing || (queue == Queue::Classic && self.is_classic_queue_lost);
                 let has_arrived = is_acknowledged(queue) || (queue == Queue::Work && is_acknowledged(Queue::Dead));

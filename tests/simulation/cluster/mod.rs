@@ -2,6 +2,7 @@
 
 mod bad_disks;
 mod client;
+mod conversion;
 mod ledger;
 mod network;
 mod node;
@@ -15,7 +16,7 @@ mod world;
 pub use self::story::{Flaw, play};
 
 /// The default seeds must go on reaching each of these.
-pub const HARD_CASES: [&str; 25] = [
+pub const HARD_CASES: [&str; 27] = [
     "acknowledged without a healthy majority",
     "backlog that must come unmarked",
     "binding answered without a node",
@@ -24,6 +25,8 @@ pub const HARD_CASES: [&str; 25] = [
     "confirmed after a change of leader",
     "confirmed beside a bad disk",
     "consumer outlived a leader",
+    "conversion cut short",
+    "converted queue",
     "dead letter",
     "drain",
     "five nodes",

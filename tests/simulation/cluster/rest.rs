@@ -189,7 +189,9 @@ impl World {
     }
 
     pub(super) fn check_replicas_agree(&mut self) {
-        for queue in Queue::LASTING.into_iter().filter(|queue| queue.is_replicated()) {
+        let is_converted = self.is_conversion_stored();
+        self.ledger.coverage.count_if(is_converted, "converted queue");
+        for queue in Queue::LASTING.into_iter().filter(|queue| queue.is_replicated() || is_converted) {
             require!(self.leader_of(queue).is_some(), Stuck, "{queue:?} has no leader");
             let depths = self.depths(queue);
             require!(

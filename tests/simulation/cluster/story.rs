@@ -79,6 +79,9 @@ pub fn play(seed: u64, flaw: Option<Flaw>) -> Coverage {
             true => world.disturb(),
             false => world.act(),
         }
+        if world.random.one_in(100) {
+            world.convert_amid_faults();
+        }
         let (steps, time) = (world.random.one_of(&[0, 5, 40, 200]), world.random.one_of(&[1, 3, 20, 150, 900]));
         match world.random.random_range(0..100) {
             0 => world.wait(Duration::from_secs(7)),
@@ -93,7 +96,7 @@ pub fn play(seed: u64, flaw: Option<Flaw>) -> Coverage {
 }
 
 impl World {
-    fn any_node(&mut self) -> NodeId {
+    pub(super) fn any_node(&mut self) -> NodeId {
         let ids = self.ids();
         self.random.one_of(&ids)
     }
@@ -104,7 +107,7 @@ impl World {
         self.is_sluggish = self.random.one_in(2);
     }
 
-    fn disturb(&mut self) {
+    pub(super) fn disturb(&mut self) {
         let (any, other) = (self.any_node(), self.any_node());
         let queue = self.random.one_of(&Queue::LASTING);
         let id = self.leader_of(queue).filter(|_| self.random.one_in(2)).unwrap_or(any);
@@ -154,6 +157,9 @@ impl World {
     }
 
     fn suffer(&mut self, loss: Loss) {
+        if loss == Loss::Wipe {
+            self.await_conversion();
+        }
         let id = self.any_node();
         let has_classic_queue = self.find(id, Queue::Classic).is_none_or(|(_, address)| !address.is_relayed());
         self.ledger.is_classic_queue_lost |= has_classic_queue;

@@ -51,6 +51,7 @@ pub struct World {
     /// A node that an operator wants removed, and the one to add in its place.
     pub leaving: Option<(NodeId, NodeId)>,
     pub has_lost_a_disk: bool,
+    pub was_conversion_asked: bool,
     /// How often a node has ended while it led the queue `Work`, and what that was when each client connected.
     leaders_lost: u32,
     leaders_lost_at_connect: Vec<u32>,
@@ -86,6 +87,7 @@ impl World {
             bindings_answered,
             leaving: None,
             has_lost_a_disk: false,
+            was_conversion_asked: false,
             leaders_lost: 0,
             leaders_lost_at_connect,
         };
@@ -128,6 +130,9 @@ impl World {
     pub fn kill(&mut self, id: NodeId, loses_power: bool) {
         trace!("{} node {id} ends; power cut: {loses_power}", self.now.0);
         self.leaders_lost += u32::from(self.leader_of(Queue::Work) == Some(id));
+        if !self.is_conversion_stored() {
+            self.ledger.excuse_transient_messages();
+        }
         let Some(host) = self.hosts.get_mut(&id) else { return };
         (host.node, host.frozen_until) = (None, Timestamp::default());
         host.machine.disk.resume();
