@@ -242,7 +242,9 @@ impl Controller {
         }
         self.advance(now);
         self.renew_leases(boot_time);
-        if let Some(leader) = self.leases.take_stalled_leader(boot_time) {
+        let stalled_leader = self.leases.take_stalled_leader(boot_time);
+        // A node whose own disk takes no writes could only start an election that it cannot finish.
+        if let Some(leader) = stalled_leader.filter(|_| self.health.can_write(self.group.own().node())) {
             tracing::warn!(node = leader.node(), "the catalog's leader has stopped renewing leases");
             // The leader is dropped as if its link had broken. If it is healthy after all, it answers the pre-vote.
             self.group.link_changed(leader.node());

@@ -9,7 +9,7 @@ import pytest
 from pika import spec
 
 from client import numbered
-from cluster import LOCAL, SETTLE_S
+from cluster import SETTLE_S
 from management import message
 from operating import QUORUM, Operator
 from preloading import preload
@@ -109,6 +109,7 @@ def test_a_node_that_is_low_on_space_blocks_only_the_publishes_that_need_it(smal
     wait_until_it_leads_nothing(operator, 1, on=2)
     assert operator.check(1, "ready-to-serve-clients") == (503, {"status": "failed", "reason": "low on disk"})
     assert operator.check(2, "ready-to-serve-clients")[0] == 200
+    operator.expect(2, f"queues/{{v}}/{quorum}", online=operator.names(2, 3))
     assert "low on disk" in operator.commands(2).run("cluster", "status").stdout
     alarms = operator.metric(2, "shardmq_cluster_member_disk_alarm", "member")
     assert alarms == dict(zip(operator.names(1, 2, 3), [1, 0, 0], strict=True))

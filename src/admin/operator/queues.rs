@@ -10,6 +10,7 @@ use crate::{
     catalog::{Catalog, Cluster, QueueEntry, QueuePlacement},
     model::{FeatureLevel, IdMap, NodeId, QueueAddress, ShardId},
     queue::{QueueReport, Undelivered},
+    replication::ClusterHealth,
 };
 
 pub struct QueueStatus {
@@ -59,9 +60,9 @@ pub(super) struct QueueCopy {
     pub(super) undelivered: Undelivered,
 }
 
-#[derive(Clone, Copy, PartialEq)]
-enum QueryScope {
-    All,
+#[derive(Clone, Copy)]
+enum QueryScope<'a> {
+    All(&'a ClusterHealth),
     OnlyThisNode,
 }
 
@@ -87,7 +88,7 @@ impl Operator {
             rpc.responses().await
         };
         copies.push((catalog.own_node(), own));
-        statuses(&catalog, queues, copies, QueryScope::All)
+        statuses(&catalog, queues, copies, QueryScope::All(&self.health().await))
     }
 
     /// Returns the queues that this node hosts or leads. It asks no other node, and no other node counts the same
@@ -175,7 +176,7 @@ impl QueueStatus {
         entry: &QueueEntry,
         placement: Option<&QueuePlacement>,
         mut copies: Vec<(NodeId, QueueCopy)>,
-        scope: QueryScope,
+        scope: QueryScope<'_>,
     ) -> Self {
         copies.sort_by_key(|(_, copy)| copy.leadership_rank());
         let mut status = Self {
@@ -267,7 +268,7 @@ fn statuses(
     catalog: &Catalog,
     queues: Vec<&QueueEntry>,
     copies: Vec<(NodeId, Vec<QueueCopy>)>,
-    scope: QueryScope,
+    scope: QueryScope<'_>,
 ) -> Vec<QueueStatus> {
     let mut by_queue = IdMap::<u64, Vec<_>>::default();
     for (node, copies) in copies {
@@ -289,7 +290,7 @@ fn statuses(
 
 /// Returns the replicas as the leader sees them, or as the catalog does if there is no leader. The leader is the last
 /// of the `copies`.
-fn replicas(placement: &QueuePlacement, copies: &[(NodeId, QueueCopy)], scope: QueryScope) -> Vec<Replica> {
+fn replicas(placement: &QueuePlacement, copies: &[(NodeId, QueueCopy)], scope: QueryScope<'_>) -> Vec<Replica> {
     // A replica with an empty log cannot vote, so a restart must not count on it.
     let has_log = |copy: &QueueCopy| copy.replica.as_ref().is_some_and(|replica| replica.applied > 0);
     let is_ready = |node| copies.iter().any(|(holder, copy)| *holder == node && has_log(copy));
@@ -301,7 +302,10 @@ fn replicas(placement: &QueuePlacement, copies: &[(NodeId, QueueCopy)], scope: Q
         is_online: match scope {
             QueryScope::OnlyThisNode => member.is_online,
             // A new leader assumes that each follower lacks the whole log, until it has heard from that follower.
-            QueryScope::All => is_ready(member.replica.node()) && (member.is_online || member.lag >= applied),
+            QueryScope::All(health) => {
+                let is_unheard = member.lag >= applied && health.alarm_of(member.replica.node()).is_none();
+                is_ready(member.replica.node()) && (member.is_online || is_unheard)
+            }
         },
         lag: Some(member.lag),
     });
