@@ -132,6 +132,7 @@ impl<'a> Passes<'a> {
             self.list_queues(self.latest_catalog().await?);
         }
         if !self.is_any_hold_broken() {
+            tracing::info!(queues = self.cursors.len(), "holding dead letters and moves for the backup's last pass");
             self.at_each_queue(Step::Finish { skips_publishes: self.skips_publishes, until }).await?;
         }
         let is_in_time = Instant::now() < until;

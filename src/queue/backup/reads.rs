@@ -53,10 +53,13 @@ fn try_to_read(read: BackupRead, queue: QueueAddress, log: &mut Log, store: &mut
             break;
         }
         let must_progress = read.takes_any_size && seen == 0;
-        if let Some(size) = log.paged_out_size(next)
-            && (seen > 0 || (size > read.size_max as usize && !must_progress))
-        {
-            break;
+        if let Some(size) = log.paged_out_size(next) {
+            if must_progress {
+                // Each answer may cost a round trip between nodes, so a small load would slow the backup down.
+                log.load_page(next, store);
+            } else if seen > 0 || size > read.size_max as usize {
+                break;
+            }
         }
         for entry in log.read(next..read.end, store)?.entries() {
             let message = entry.message;

@@ -18,6 +18,8 @@ const BACKUP_VERSION: u32 = 1;
 const HEADER_SIZE: usize = MAGIC.len() + 12;
 /// A frame starts with the payload's size, a checksum of that size, and a checksum of the payload.
 const FRAME_SIZE: usize = 12;
+/// This fits a frame with the largest message. Beyond it, the buffer grows only as bytes arrive.
+const RESERVED_MAX: usize = 32 << 20;
 
 #[derive(Debug, thiserror::Error)]
 pub enum BackupError {
@@ -52,6 +54,8 @@ pub struct BackupReader<Source> {
     offset: u64,
     frame_offset: u64,
     buffer: Vec<u8>,
+    /// The last section's data begins here in the buffer.
+    data_start: usize,
 }
 
 impl FrameEncoder {
@@ -77,7 +81,7 @@ impl FrameEncoder {
 
 impl<Source: Read> BackupReader<Source> {
     pub fn new(source: Source) -> Result<Self, BackupError> {
-        let mut reader = Self { source, checksum: 0, offset: 0, frame_offset: 0, buffer: Vec::new() };
+        let mut reader = Self { source, checksum: 0, offset: 0, frame_offset: 0, buffer: Vec::new(), data_start: 0 };
         let filled = reader.fill(HEADER_SIZE);
         if !reader.buffer.iter().zip(MAGIC).all(|(found, expected)| found == expected) {
             return Err(BackupError::NotABackup);
@@ -111,7 +115,7 @@ impl<Source: Read> BackupReader<Source> {
         }
         self.checksum = of_payload;
         let (section, data) = postcard::take_from_bytes(&self.buffer).map_err(|_| self.damage())?;
-        self.buffer.drain(..self.buffer.len() - data.len());
+        self.data_start = self.buffer.len() - data.len();
         match section {
             Section::Failed(reason) => Err(BackupError::Failed(reason)),
             Section::End { .. } if self.source.read(&mut [0])? > 0 => Err(BackupError::Damaged { offset: self.offset }),
@@ -121,7 +125,7 @@ impl<Source: Read> BackupReader<Source> {
 
     /// Returns the data of the last section.
     pub(super) fn data(&self) -> &[u8] {
-        &self.buffer
+        &self.buffer[self.data_start..]
     }
 
     /// Returns the checksum of all that has been read.
@@ -136,6 +140,7 @@ impl<Source: Read> BackupReader<Source> {
 
     fn fill(&mut self, size: usize) -> Result<(), BackupError> {
         self.buffer.clear();
+        self.buffer.reserve_exact(size.min(RESERVED_MAX));
         self.offset += self.source.by_ref().take(size as u64).read_to_end(&mut self.buffer)? as u64;
         if self.buffer.len() < size { Err(BackupError::CutShort { size: self.offset }) } else { Ok(()) }
     }

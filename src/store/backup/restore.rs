@@ -99,7 +99,8 @@ impl<'a> FileWriter<'a> {
         segment.span = (position + 1 - segment.id.first) as u32;
         segment.entries.push((position, entry));
         self.segment_size += size;
-        Ok(())
+        // A large message should leave memory before the next is read.
+        if self.segment_size >= FILE_SIZE { self.end_segment() } else { Ok(()) }
     }
 
     fn end_segment(&mut self) -> Result<(), StoreError> {
