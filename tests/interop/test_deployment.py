@@ -181,18 +181,18 @@ def test_restore_brings_back_the_moment_of_the_backup(new_server, tmp_path, meth
     broker.store([queue], bodies)
     if method == "copy":
         broker.end()
-        follow_manual("Copy", server.data_dir, tmp_path)
+        follow_manual("Copy the data folder", server.data_dir, tmp_path)
         broker.start()
     else:
         with frozen(server):
-            follow_manual("Copy", server.data_dir, tmp_path)
+            follow_manual("Copy the data folder", server.data_dir, tmp_path)
 
     broker.expect_bodies(queue, bodies)
     later = broker.queue()
     broker.store([queue, later], [b"later"])
     broker.end()
 
-    follow_manual("Restore", server.data_dir, tmp_path)
+    follow_manual("Restore a copy", server.data_dir, tmp_path)
     broker.start(shards=3)
     broker.publish(exchange, "", b"routed")
     broker.expect_bodies(queue, [*bodies, b"routed"])
