@@ -147,6 +147,10 @@ impl FlowControl {
         self.followers.iter().any(|follower| follower.id == id && follower.turn == Turn::Awaited)
     }
 
+    pub(super) fn has_in_flight(&self, id: u64) -> bool {
+        self.followers.iter().any(|follower| follower.id == id && !follower.sent.is_empty())
+    }
+
     /// Whether the follower waits for a turn with nothing in flight, so that no heartbeat could find a lost append.
     pub(super) fn is_paused(&self, id: u64) -> bool {
         self.followers.iter().any(|it| it.id == id && it.turn == Turn::Awaited && it.sent.is_empty())
@@ -347,3 +351,6 @@ impl Follower {
         windows.windows.request_turn(group, self.node());
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -235,8 +235,11 @@ impl RaftGroup {
             let wanted = if self.flow_control.is_paused(id) { follower.matched } else { self.last_index() };
             follower.matched.min(follower.committed_index) < wanted
         };
-        let has_laggard =
-            self.node.raft.prs().iter().any(|(id, it)| self.replicates_to(ReplicaId(*id), peers) && lags(*id, it));
+        // Only a heartbeat frees the window of appends that were lost, even on their way to an excluded follower.
+        let needs_heartbeat = |(id, follower): (&u64, &Progress)| {
+            self.flow_control.has_in_flight(*id) || (self.replicates_to(ReplicaId(*id), peers) && lags(*id, follower))
+        };
+        let has_laggard = self.node.raft.prs().iter().any(needs_heartbeat);
         let is_heartbeat_due = self.timers.heartbeat_at.take_if(|due| *due <= now).is_some();
         if is_heartbeat_due && has_laggard {
             self.node.ping();
