@@ -75,7 +75,10 @@ pub struct Shard {
 }
 
 impl Shard {
-    pub fn new(context: Context, queues: Queues) -> Self {
+    pub fn new(context: Context, mut queues: Queues) -> Self {
+        if let Some(cluster) = &mut queues.cluster {
+            cluster.set_leaderless_pool(context.pools.leaderless.clone());
+        }
         Self {
             context,
             connections: Connections::default(),

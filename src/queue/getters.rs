@@ -119,9 +119,13 @@ impl Getters {
     }
 }
 
-/// Only a connection of this node has a window here. A remote client has one on its own node.
+/// Only connections have windows. A remote client has a channel number if it stands for a connection.
 fn is_flow_controlled(channel: ChannelAddress, context: &Context<'_>) -> bool {
-    context.outbox.kind_of(channel.connection) == ClientKind::Connection
+    match context.outbox.kind_of(channel.connection) {
+        ClientKind::Connection => true,
+        ClientKind::Remote => channel.number != 0,
+        ClientKind::Operator => false,
+    }
 }
 
 /// Returns false if the message is being loaded.

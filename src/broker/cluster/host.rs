@@ -236,7 +236,7 @@ impl Host {
                     self.record_sequence(key, last, turn);
                 }
                 // A barrier or a call must see the publishes before it.
-                ToHost::Barrier { .. } | ToHost::Call { .. } => {
+                ToHost::Barrier { .. } | ToHost::Call { .. } | ToHost::CallFrom { .. } => {
                     self.sessions.run(turn);
                     self.after_commit(key, id, Deferred::Item(item), turn);
                 }

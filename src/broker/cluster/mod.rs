@@ -9,6 +9,7 @@ mod early_messages;
 mod group_reporter;
 mod host;
 mod intake;
+mod leaderless;
 mod node_statuses;
 mod pacing;
 mod peer_message;
@@ -47,6 +48,7 @@ use crate::{
     catalog::{Catalog, QuorumStatus},
     mail::{Batch, Event, PeerEvent, Peers, Request},
     model::{DiskAlarm, NodeId, QueueAddress, ShardId, Timestamp},
+    protocol::amqp091::Pool,
     replication::{ClusterHealth, Replay},
     store::{Store, StoreError},
 };
@@ -86,6 +88,11 @@ impl Clustered {
             statuses: NodeStatuses::new(shard, catalog),
             usage: UsageReports::new(shard, catalog),
         }
+    }
+
+    /// All of a node's shards share this budget.
+    pub(super) fn set_leaderless_pool(&mut self, pool: Pool) {
+        self.proxies.leaderless_pool = Some(pool);
     }
 
     pub(super) fn peers(&mut self) -> &mut Peers {
@@ -164,13 +171,13 @@ impl Clustered {
         let request = proxy.open_in_place(own, cluster_of(catalog).incarnation);
         let session = self.host.lead_in_place(after, request, &self.statuses, &self.sender, turn);
         for consumer in clients.consumers {
-            let (id, channel) = (consumer.address.id, consumer.address.channel);
-            turn.context.outbox.event(channel, Event::Converted { consumer: id, queue: after });
+            let address = consumer.address;
+            turn.context.outbox.event(address.channel, Event::Converted { consumer: address.id, queue: after });
             proxy.consumers.adopt(consumer);
-            self.host.sessions.adopt_consumer((after.id(), own), id, turn);
+            self.host.sessions.adopt_consumer((after.id(), own), address, turn);
         }
         for (from, call) in clients.calls {
-            proxy.call(Some(from), call);
+            proxy.call(Some(from), call, &turn.context);
         }
         self.redirects.add(Redirect { before, after, session });
         // A node that is cut off or still joining must not lead.
@@ -309,6 +316,7 @@ impl Clustered {
         let revision = Some(cluster.membership.revision);
         if self.membership_revision != revision || has_quorum_changed {
             self.membership_revision = revision;
+            turn.context.flow_control.set_node_count(cluster.membership.members.len());
             let addresses = cluster.placements().map(|placement| placement.address);
             let on_this_shard: BTreeSet<_> = addresses.filter(|address| address.shard() == self.shard).collect();
             for address in on_this_shard {

@@ -10,6 +10,15 @@ const WINDOW_MAX: usize = 16 << 20;
 #[derive(Default)]
 pub(super) struct Pacing {
     windows: SendWindows,
+    /// This counts the part that was sent without a turn. It has a window of the same size.
+    out_of_turn: SendWindows,
+}
+
+/// A proxy has this many bytes of publishes in flight.
+#[derive(Clone, Copy, Default)]
+pub(super) struct InFlight {
+    pub(super) size: usize,
+    pub(super) out_of_turn: usize,
 }
 
 /// A proxy may have this many bytes in flight without taking turns, so that a fanout does not delay small publishers.
@@ -23,12 +32,22 @@ fn window_size(limits: &Limits) -> usize {
 }
 
 impl Pacing {
-    /// Records that the queue's proxy has `size` bytes in flight to `node`, and none to any other node.
-    pub(super) fn set_in_flight(&mut self, queue: u64, node: Option<NodeId>, size: usize) {
+    /// Records what the queue's proxy has in flight to `node`, and that it has nothing in flight to any other node.
+    pub(super) fn set_in_flight(&mut self, queue: u64, node: Option<NodeId>, in_flight: InFlight) {
         self.windows.release(queue);
+        self.out_of_turn.release(queue);
         if let Some(node) = node {
-            self.windows.set_in_flight(queue, node, size);
+            self.windows.set_in_flight(queue, node, in_flight.size);
+            self.out_of_turn.set_in_flight(queue, node, in_flight.out_of_turn);
         }
+    }
+
+    pub(super) fn has_room(&self, node: NodeId, limits: &Limits) -> bool {
+        self.windows.has_room(node, window_size(limits))
+    }
+
+    pub(super) fn has_room_out_of_turn(&self, node: NodeId, limits: &Limits) -> bool {
+        self.out_of_turn.has_room(node, window_size(limits))
     }
 
     pub(super) fn request_turn(&mut self, queue: u64, node: NodeId) {

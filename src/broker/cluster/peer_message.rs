@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     catalog::{LimitKey, shard_for},
     mail::{Outcome, Peers, Port, QueueCall, Reply, Span},
-    model::{ConsumerId, FeatureLevel, Message, NodeId, ReplicaId, Timestamp},
+    model::{ConnectionId, ConsumerId, FeatureLevel, Message, NodeId, ReplicaId, Timestamp},
     replication::{self, HealthReport},
     store::LastSequence,
 };
@@ -139,11 +139,28 @@ pub(super) enum ToHost {
         consumer: ConsumerId,
         cost: usize,
     },
+    /// Subscribes a consumer or gets a message, within the delivery window of a connection of the proxy's node. This and
+    /// the next need [`FeatureLevel::SAFE_DEFAULTS`].
+    CallFrom {
+        ticket: u64,
+        call: QueueCall,
+        connection: ConnectionId,
+    },
+    /// Returns the credit for the message that answered this ticket.
+    DrainedGet {
+        ticket: u64,
+        cost: usize,
+    },
 }
 
 impl ToHost {
     pub(super) fn is_paced(&self) -> bool {
         matches!(self, Self::Publish { .. } | Self::Barrier { .. })
+    }
+
+    pub(super) fn call(&self) -> Option<QueueCall> {
+        let (Self::Call { call, .. } | Self::CallFrom { call, .. }) = self else { return None };
+        Some(*call)
     }
 }
 
@@ -185,6 +202,16 @@ pub(super) enum ToProxy {
     SlowConsumer(ConsumerId),
     /// A converted queue's log now records the session's publishes, so they may be resent to its next leader.
     Replicated,
+    /// This works like [`Self::SlowConsumer`], for a connection that [`ToHost::CallFrom`] has named.
+    SlowConnection(ConnectionId),
+}
+
+/// The host gets delivery credit back under this name.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) enum Receiver {
+    Consumer(ConsumerId),
+    /// This is the ticket of a `basic.get`.
+    Get(u64),
 }
 
 /// Sends messages to a queue's shard on any node, including this one.

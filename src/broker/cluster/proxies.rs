@@ -3,15 +3,17 @@
 use std::{collections::BTreeSet, mem};
 
 use super::{
+    leaderless::LeaderlessBudget,
     pacing::{self, Pacing},
-    peer_message::{PeerSender, ToHost, ToProxy},
-    proxy::{QueueProxy, State},
+    peer_message::{PeerSender, Receiver, ToHost, ToProxy},
+    proxy::{QueueProxy, State, Urgency},
 };
 use crate::{
     broker::deadlines::Deadlines,
     catalog::Catalog,
-    mail::{Batch, Delivery, MessageBuffer, Outcome, Request, Span},
-    model::{ConnectionId, ConsumerId, FeatureLevel, IdMap, MessageCow, NodeId, QueueAddress, Timestamp},
+    mail::{Batch, Delivery, MessageBuffer, Outcome, Reply, Request, Span, cost_of_get},
+    model::{ConnectionId, FeatureLevel, IdMap, MessageCow, NodeId, QueueAddress, Timestamp},
+    protocol::amqp091::Pool,
     queue::Context,
 };
 
@@ -22,6 +24,7 @@ pub(super) struct Proxies {
     to_poll: BTreeSet<u64>,
     deadlines: Deadlines<u64>,
     pacing: Pacing,
+    pub(super) leaderless_pool: Option<Pool>,
     /// The hosts get this credit back when the connection's socket has accepted the deliveries.
     owed: IdMap<ConnectionId, Vec<OwedCredit>>,
 }
@@ -29,7 +32,7 @@ pub(super) struct Proxies {
 struct OwedCredit {
     queue: u64,
     session: u64,
-    consumer: ConsumerId,
+    receiver: Receiver,
     cost: usize,
 }
 
@@ -88,7 +91,7 @@ impl Proxies {
                 self.get_and_mark_dirty(queue, catalog).request_receipt(to, is_stored)
             }
             Request::Call { from, queue, call } if queue.is_relayed() => {
-                self.get_and_mark_dirty(queue, catalog).call(Some(from), call)
+                self.get_and_mark_dirty(queue, catalog).call(Some(from), call, context)
             }
             Request::Settle(mut settlement) if settlement.queue.is_relayed() => {
                 if settlement.outcome == Outcome::Nacked && catalog.feature_level() < FeatureLevel::SAFE_DEFAULTS {
@@ -121,14 +124,17 @@ impl Proxies {
     /// Passes credit on to the hosts, oldest deliveries first. The connection may not have taken the later ones yet.
     fn return_credit(&mut self, connection: ConnectionId, mut drained: usize) {
         let Some(mut owed) = self.owed.remove(&connection) else { return };
-        owed.retain_mut(|OwedCredit { queue, session, consumer, cost }| {
+        owed.retain_mut(|OwedCredit { queue, session, receiver, cost }| {
             let returned = drained.min(*cost);
             drained -= returned;
             *cost -= returned;
             if returned > 0
                 && let Some(proxy) = self.all.get_mut(queue).filter(|proxy| proxy.session() == *session)
             {
-                proxy.send(ToHost::Drained { consumer: *consumer, cost: returned });
+                proxy.send(match *receiver {
+                    Receiver::Consumer(consumer) => ToHost::Drained { consumer, cost: returned },
+                    Receiver::Get(ticket) => ToHost::DrainedGet { ticket, cost: returned },
+                });
                 self.to_poll.insert(*queue);
             }
             *cost > 0
@@ -147,6 +153,13 @@ impl Proxies {
             match item {
                 ToProxy::Answer { ticket, reply } => {
                     let Some((from, call)) = proxy.calls.remove(&ticket) else { continue };
+                    if let Reply::Got { message, .. } = &reply
+                        && let cost @ 1.. = cost_of_get(message.view().size())
+                        && let Some(connection) = proxy.connection_to_name(from, call, context)
+                    {
+                        let owed = OwedCredit { queue, session, receiver: Receiver::Get(ticket), cost };
+                        self.owed.entry(connection).or_default().push(owed);
+                    }
                     proxy.consumers.answer(from, call, reply, context);
                 }
                 ToProxy::Deliver { consumer, span, redelivered, cost, messages } => {
@@ -156,9 +169,10 @@ impl Proxies {
                     context.outbox.deliver(channel, delivery, messages.into_iter().map(MessageCow::Owned));
                     context.flow_control.spend(channel.connection, cost);
                     let owed = self.owed.entry(channel.connection).or_default();
-                    match owed.last_mut().filter(|last| (last.session, last.consumer) == (session, consumer)) {
+                    let receiver = Receiver::Consumer(consumer);
+                    match owed.last_mut().filter(|last| (last.session, last.receiver) == (session, receiver)) {
                         Some(last) => last.cost += cost,
-                        None => owed.push(OwedCredit { queue, session, consumer, cost }),
+                        None => owed.push(OwedCredit { queue, session, receiver, cost }),
                     }
                 }
                 ToProxy::Cancelled(consumer) => proxy.consumers.cancel(consumer, context),
@@ -167,6 +181,11 @@ impl Proxies {
                 ToProxy::SlowConsumer(consumer) => {
                     if let Some(channel) = proxy.consumers.channel_of(consumer) {
                         context.outbox.report_slow_consumer(channel.connection);
+                    }
+                }
+                ToProxy::SlowConnection(connection) => {
+                    if self.owed.contains_key(&connection) {
+                        context.outbox.report_slow_consumer(connection);
                     }
                 }
                 item => proxy.receive(item, context),
@@ -216,16 +235,28 @@ impl Proxies {
         }
         let limits = context.store.limits;
         let mut waiting = Vec::new();
+        let mut leaderless = self.leaderless_pool.as_ref().map(LeaderlessBudget::new);
         for queue in mem::take(&mut self.to_poll) {
             let Some(proxy) = self.all.get_mut(&queue) else { continue };
             let mut due = None;
             match proxy.state {
-                State::Open { node } if proxy.needs_turn(pacing::allowance(&limits)) => {
-                    self.pacing.request_turn(queue, node);
-                    waiting.push(queue);
+                State::Open { node } if !proxy.has_unsent_publishes() || self.pacing.has_room(node, &limits) => {
+                    proxy.flush(sender)
                 }
-                State::Open { .. } => proxy.flush(sender),
-                _ => due = proxy.connect(leader_of(queue), sender, context),
+                State::Open { node } => match proxy.urgency(pacing::allowance(&limits)) {
+                    Urgency::Now => proxy.flush_out_of_turn(sender),
+                    Urgency::Soon if self.pacing.has_room_out_of_turn(node, &limits) => proxy.flush_out_of_turn(sender),
+                    Urgency::Soon | Urgency::InTurn => {
+                        self.pacing.request_turn(queue, node);
+                        waiting.push(queue);
+                    }
+                },
+                _ => {
+                    due = proxy.connect(leader_of(queue), sender, context);
+                    if let Some(budget) = leaderless.as_mut().filter(|_| proxy.is_leaderless(sender, context)) {
+                        proxy.discard_beyond(budget, context);
+                    }
+                }
             }
             self.pacing.set_in_flight(queue, proxy.node(), proxy.in_flight());
             self.deadlines.schedule(queue, &mut proxy.scheduled, due);

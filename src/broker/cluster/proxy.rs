@@ -11,6 +11,8 @@ use std::{
 };
 
 use super::{
+    leaderless::{LeaderlessBudget, LeaderlessUsage},
+    pacing::InFlight,
     peer_message::{OverflowMode, PeerMessage, PeerSender, ToHost, ToProxy},
     proxy_consumers::ProxyConsumers,
     proxy_session::OpenRequest,
@@ -18,7 +20,10 @@ use super::{
 use crate::{
     catalog::{Command, QueuePlacement},
     mail::{ConfirmTo, QueueCall, Recipient, Reply},
-    model::{ChannelAddress, ErrorKind, Flags, Message, NodeId, QueueAddress, QueueKind, Timestamp},
+    model::{
+        ChannelAddress, ClientKind, ConnectionId, ErrorKind, FeatureLevel, Flags, Message, NodeId, QueueAddress,
+        QueueKind, Timestamp,
+    },
     queue::{Context, DropReason},
     store::LastSequence,
 };
@@ -31,6 +36,7 @@ const DOUBLINGS_MAX: u32 = 6;
 const LINKING_TIME: Duration = Duration::from_secs(1);
 /// In a healthy cluster, one node's catalog is at most this far behind another's.
 const CATALOG_LAG_MAX: Duration = Duration::from_secs(1);
+const FAILOVER_TIME_MAX: Duration = Duration::from_secs(3);
 /// Requests wait at most this long for a leader.
 const LEADER_TIMEOUT: Duration = Duration::from_secs(15);
 
@@ -51,6 +57,11 @@ pub(super) struct QueueProxy {
     attempts: u32,
     likely_leader: Option<NodeId>,
     waiting_since: Option<Timestamp>,
+    /// The proxy has tried to open a session since this time.
+    closed_since: Option<Timestamp>,
+    leaderless: LeaderlessUsage,
+    /// The session's host understands [`ToHost::CallFrom`].
+    names_connections: bool,
     published: u64,
     unconfirmed: VecDeque<Published>,
     barriers: VecDeque<Barrier>,
@@ -76,6 +87,14 @@ pub(super) enum State {
     Gone,
 }
 
+/// This says when unsent publishes may go if the window to their node is full.
+pub(super) enum Urgency {
+    InTurn,
+    /// They need no turn while few other proxies skip theirs.
+    Soon,
+    Now,
+}
+
 struct Published {
     number: u64,
     message: Message,
@@ -96,7 +115,7 @@ struct Barrier {
 struct PublishBytes {
     since_barrier: usize,
     unsent: usize,
-    in_flight: usize,
+    in_flight: InFlight,
 }
 
 impl Published {
@@ -124,6 +143,9 @@ impl QueueProxy {
             attempts: 0,
             likely_leader: None,
             waiting_since: None,
+            closed_since: None,
+            leaderless: LeaderlessUsage::default(),
+            names_connections: false,
             published: 0,
             unconfirmed: VecDeque::new(),
             barriers: VecDeque::new(),
@@ -149,6 +171,7 @@ impl QueueProxy {
         self.session += 1;
         self.state = State::Open { node };
         self.can_resume = true;
+        self.names_connections = true;
         self.consumers.avoid_queue_positions();
         OpenRequest { shard_key: self.shard_key, number: self.session, incarnation }
     }
@@ -163,15 +186,41 @@ impl QueueProxy {
         self.unconfirmed.front().is_some_and(|first| first.number <= number)
     }
 
-    pub(super) fn in_flight(&self) -> usize {
-        if self.is_open() { self.bytes.in_flight } else { 0 }
+    pub(super) fn in_flight(&self) -> InFlight {
+        if self.is_open() { self.bytes.in_flight } else { InFlight::default() }
     }
 
-    /// A call flushes earlier publishes without a turn, since it may free the disk space that other proxies await.
-    pub(super) fn needs_turn(&self, allowance: usize) -> bool {
+    pub(super) fn has_unsent_publishes(&self) -> bool {
         self.bytes.unsent > 0
-            && self.bytes.in_flight + self.bytes.unsent > allowance
-            && !self.unsent.iter().skip_while(|item| !item.is_paced()).any(|item| matches!(item, ToHost::Call { .. }))
+    }
+
+    /// A call flushes earlier publishes, and may free the disk space that other proxies await.
+    pub(super) fn urgency(&self, allowance: usize) -> Urgency {
+        let mut calls = self.unsent.iter().skip_while(|item| !item.is_paced()).filter_map(ToHost::call).peekable();
+        if calls.peek().is_none() && self.bytes.in_flight.size + self.bytes.unsent > allowance {
+            Urgency::InTurn
+        } else if calls.any(|call| matches!(call, QueueCall::Purge | QueueCall::PurgeParked | QueueCall::Delete { .. }))
+        {
+            Urgency::Now
+        } else {
+            Urgency::Soon
+        }
+    }
+
+    /// Returns the connection whose window at the host the call's messages count against.
+    pub(super) fn connection_to_name(
+        &self,
+        from: Option<ChannelAddress>,
+        call: QueueCall,
+        context: &Context<'_>,
+    ) -> Option<ConnectionId> {
+        let channel = match call {
+            QueueCall::Consume(consumer, _) => from.or_else(|| self.consumers.channel_of(consumer))?,
+            QueueCall::Get { .. } => from?,
+            _ => return None,
+        };
+        let is_client = context.outbox.kind_of(channel.connection) == ClientKind::Connection;
+        (is_client && self.names_connections).then_some(channel.connection)
     }
 
     pub(super) fn publish(&mut self, message: Message, confirm_to: ConfirmTo) {
@@ -188,11 +237,15 @@ impl QueueProxy {
         self.send(ToHost::Barrier { is_stored });
     }
 
-    pub(super) fn call(&mut self, from: Option<ChannelAddress>, call: QueueCall) {
+    pub(super) fn call(&mut self, from: Option<ChannelAddress>, call: QueueCall, context: &Context<'_>) {
         self.last_ticket += 1;
         self.consumers.record_call(call);
         self.calls.insert(self.last_ticket, (from, call));
-        self.send(ToHost::Call { ticket: self.last_ticket, call });
+        let ticket = self.last_ticket;
+        self.send(match self.connection_to_name(from, call, context) {
+            Some(connection) => ToHost::CallFrom { ticket, call, connection },
+            None => ToHost::Call { ticket, call },
+        });
     }
 
     /// Drops the item if no session is open. [`Self::open`] resends everything that still matters.
@@ -226,7 +279,9 @@ impl QueueProxy {
             }
             ToProxy::BarrierPassed => {
                 let Some(Barrier { through, size, to, .. }) = self.barriers.pop_front() else { return };
-                self.bytes.in_flight -= size;
+                let in_flight = &mut self.bytes.in_flight;
+                in_flight.size -= size;
+                in_flight.out_of_turn = in_flight.out_of_turn.min(in_flight.size);
                 self.unconfirmed.drain(..self.unconfirmed.partition_point(|published| published.number <= through));
                 context.outbox.receipt(to);
             }
@@ -249,15 +304,54 @@ impl QueueProxy {
     }
 
     pub(super) fn flush(&mut self, sender: &mut PeerSender) {
-        self.bytes.in_flight += mem::take(&mut self.bytes.unsent);
+        self.bytes.in_flight.size += mem::take(&mut self.bytes.unsent);
         let items = mem::take(&mut self.unsent);
         self.send_items(items, sender);
     }
 
+    pub(super) fn flush_out_of_turn(&mut self, sender: &mut PeerSender) {
+        self.bytes.in_flight.out_of_turn += self.bytes.unsent;
+        self.flush(sender);
+    }
+
     /// Sends the items that bypass pacing, so that consumers continue while publishes wait for their turn.
     pub(super) fn flush_for_consumers(&mut self, sender: &mut PeerSender) {
-        let items = self.unsent.extract_if(.., |item| !item.is_paced()).collect();
+        let is_about_consumer = |call| {
+            use QueueCall::{Cancel, Consume, Pause, SetNeedsCredit};
+            matches!(call, Consume(..) | Pause(_) | Cancel(_) | SetNeedsCredit(..))
+        };
+        let mut is_after_publish = false;
+        let bypasses = |item: &mut ToHost| {
+            is_after_publish |= item.is_paced();
+            !item.is_paced() && (!is_after_publish || item.call().is_none_or(is_about_consumer))
+        };
+        let items = self.unsent.extract_if(.., bypasses).collect();
         self.send_items(items, sender);
+    }
+
+    /// Whether the wait for a leader is no ordinary failover. Call it while no session is open.
+    pub(super) fn is_leaderless(&self, sender: &PeerSender, context: &Context<'_>) -> bool {
+        let placement = context.catalog.cluster.as_ref().and_then(|cluster| cluster.placement(self.address.id()));
+        let lacks_majority = placement.is_some_and(|placement| {
+            placement.nodes.iter().filter(|node| sender.reaches(**node)).count() <= placement.nodes.len() / 2
+        });
+        lacks_majority || self.closed_since.is_some_and(|since| context.now.since(since) >= FAILOVER_TIME_MAX)
+    }
+
+    /// Fails the publishes for which the budget has no room. Dead letters have a limit of their own.
+    pub(super) fn discard_beyond(&mut self, budget: &mut LeaderlessBudget<'_>, context: &mut Context<'_>) {
+        let checked = mem::replace(&mut self.leaderless.checked_through, self.published);
+        let first_new = self.unconfirmed.partition_point(|published| published.number <= checked);
+        let mut dropped = 0;
+        for published in self.unconfirmed.drain(first_new..).collect::<Vec<_>>() {
+            if published.is_dead_letter() || budget.admit(&published.message, &mut self.leaderless) {
+                self.unconfirmed.push_back(published);
+            } else {
+                context.outbox.refuse(published.confirm_to);
+                dropped += u64::from(published.confirm_to == ConfirmTo::Unconfirmed);
+            }
+        }
+        context.count_drops(self.address, DropReason::QueueUnavailable, dropped);
     }
 
     /// Tries to open a session, and returns when to try again. `leader` is the leader that the local replica knows.
@@ -294,11 +388,12 @@ impl QueueProxy {
         if matches!(self.state, State::Opening { until, .. } if until <= now) {
             self.state = State::Closed { retry_at: now };
         }
-        let has_requests = !self.unconfirmed.is_empty() || !self.calls.is_empty();
+        let has_requests = !self.unconfirmed.is_empty() || !self.calls.is_empty() || self.leaderless.has_discarded;
         self.waiting_since = has_requests.then(|| self.waiting_since.unwrap_or(now));
         if !has_requests && !self.consumers.has_consumers() {
             return None;
         }
+        self.closed_since.get_or_insert(now);
         if matches!(self.state, State::Closed { retry_at } if retry_at <= now) {
             let members = placement.nodes.iter().copied().chain(placement.voters.iter().map(|voter| voter.node()));
             let next_member = members.filter(|node| sender.reaches(*node)).cycle().nth(self.attempts as usize % 1024);
@@ -318,8 +413,11 @@ impl QueueProxy {
 
     fn open(&mut self, sequence: LastSequence, context: &mut Context<'_>) {
         let State::Opening { node, .. } = self.state else { return };
+        self.leaderless = LeaderlessUsage::default();
         self.answer_locally(context);
         self.state = State::Open { node };
+        self.closed_since = None;
+        self.names_connections = context.catalog.feature_level() >= FeatureLevel::SAFE_DEFAULTS;
         // The host of a converted queue may still serve it as a classic one, and says when that has changed.
         let is_converted = context.catalog.queue(self.address).is_some_and(|queue| queue.spec.is_converted());
         self.can_resume |= self.address.is_replicated() && !is_converted;
@@ -327,10 +425,10 @@ impl QueueProxy {
         self.attempts = 0;
         self.waiting_since = None;
         self.bytes.unsent = self.barriers.iter().map(|barrier| barrier.size).sum();
-        self.bytes.in_flight = 0;
+        self.bytes.in_flight = InFlight::default();
         let calls = mem::take(&mut self.calls);
         for call in self.consumers.subscriptions() {
-            self.call(None, call);
+            self.call(None, call, context);
         }
         for index in 0..self.unconfirmed.len() {
             match self.unconfirmed[index].number {
@@ -342,7 +440,7 @@ impl QueueProxy {
         }
         self.unsent.extend(self.barriers.iter().map(|barrier| ToHost::Barrier { is_stored: barrier.is_stored }));
         for (from, call) in calls.into_values() {
-            self.call(from, call);
+            self.call(from, call, context);
         }
     }
 
@@ -384,6 +482,9 @@ impl QueueProxy {
         for (_, (from, call)) in self.calls.extract_if(.., |_, (_, call)| is_moot(*call)) {
             self.consumers.answer(from, call, Reply::Done, context);
         }
+        if self.leaderless.has_discarded {
+            return;
+        }
         let first_unconfirmed = self.unconfirmed.front().map_or(u64::MAX, |published| published.number);
         while let Some(barrier) = self.barriers.pop_front_if(|barrier| barrier.through < first_unconfirmed) {
             context.outbox.receipt(barrier.to);
@@ -412,6 +513,7 @@ impl QueueProxy {
             self.unconfirmed.iter().filter(|it| it.confirm_to == ConfirmTo::Unconfirmed && !it.is_dead_letter());
         context.count_drops(self.address, DropReason::QueueUnavailable, dropped.count() as u64);
         self.unconfirmed.retain(Published::is_dead_letter);
+        self.leaderless = LeaderlessUsage::default();
         self.answer_locally(context);
         for barrier in mem::take(&mut self.barriers) {
             match barrier.to {
@@ -439,6 +541,7 @@ impl QueueProxy {
         self.consumers.cancel_all(context);
         context.count_drops(self.address, DropReason::QueueDeleted, self.unconfirmed.len() as u64);
         self.unconfirmed.clear();
+        self.leaderless = LeaderlessUsage::default();
         self.answer_locally(context);
         for (from, call) in mem::take(&mut self.calls).into_values() {
             self.consumers.answer(from, call, Reply::Gone, context);

@@ -4,7 +4,7 @@ use std::{mem, ops::Range};
 
 use rangemap::RangeMap;
 
-use super::peer_message::{OverflowMode, PeerMessage, PeerSender, ToProxy};
+use super::peer_message::{OverflowMode, PeerMessage, PeerSender, Receiver, ToProxy};
 use crate::{
     mail::{ConfirmTo, MessageBuffer, Outcome, Request, Settlement, Span},
     model::{ChannelAddress, ConnectionId, ConsumerId, Flags, IdMap, Message, NodeId, QueueAddress},
@@ -38,7 +38,9 @@ pub(super) struct ProxySession {
     pub(super) address: ChannelAddress,
     /// This maps each unsettled position to its consumer. `None` means a `basic.get`.
     pub(super) unsettled: RangeMap<u64, Option<ConsumerId>>,
-    pub(super) consumers: IdMap<ConsumerId, ConnectionId>,
+    pub(super) consumers: IdMap<ConsumerId, ChannelAddress>,
+    /// This stays after a consumer is cancelled, since its deliveries still take memory on its node.
+    pub(super) undrained: IdMap<Receiver, Undrained>,
     pub(super) last_published: u64,
     pub(super) last_refused: u64,
     pub(super) pending_calls: usize,
@@ -47,6 +49,15 @@ pub(super) struct ProxySession {
     pub(super) unsent: Vec<ToProxy>,
     shard_key: u64,
     has_stored_publishes: bool,
+}
+
+/// These deliveries have been sent, and the client's socket has not accepted them.
+pub(super) struct Undrained {
+    /// They count against the window of this local connection id.
+    pub(super) window: ConnectionId,
+    /// This is the client's connection on its own node, if the proxy has named it.
+    pub(super) connection: Option<ConnectionId>,
+    pub(super) cost: usize,
 }
 
 impl ProxySession {
@@ -63,6 +74,7 @@ impl ProxySession {
             unsettled: RangeMap::new(),
             consumers: IdMap::default(),
             last_published: 0,
+            undrained: IdMap::default(),
             last_refused: 0,
             pending_calls: 0,
             stored_barriers: 0,
@@ -128,6 +140,21 @@ impl ProxySession {
             requests.push(Request::Settle(Settlement { queue: self.queue, consumer, span, outcome }));
         }
         self.unsettled.remove(positions);
+    }
+
+    pub(super) fn add_undrained(&mut self, receiver: Receiver, new: Undrained) {
+        self.undrained.entry(receiver).and_modify(|undrained| undrained.cost += new.cost).or_insert(new);
+    }
+
+    /// Returns the request that gives the credit back.
+    pub(super) fn drained(&mut self, receiver: Receiver, cost: usize) -> Option<Request> {
+        let undrained = self.undrained.get_mut(&receiver)?;
+        let (connection, cost) = (undrained.window, cost.min(undrained.cost));
+        undrained.cost -= cost;
+        if undrained.cost == 0 {
+            self.undrained.remove(&receiver);
+        }
+        Some(Request::Drained { connection, cost })
     }
 
     pub(super) fn flush(&mut self, node: NodeId, sender: &mut PeerSender) {

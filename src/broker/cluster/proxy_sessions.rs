@@ -1,17 +1,17 @@
 //! A shard's proxy sessions. They turn the proxies' items into the requests that a local channel would make, and the
 //! queues' events into items.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::{
-    peer_message::{PeerSender, ToHost, ToProxy},
-    proxy_session::{OpenRequest, ProxySession, SessionKey},
+    peer_message::{PeerSender, Receiver, ToHost, ToProxy},
+    proxy_session::{OpenRequest, ProxySession, SessionKey, Undrained},
     remote_clients::{RemoteClient, RemoteClients},
 };
 use crate::{
     broker::turn::Turn,
-    mail::{Batch, Delivery, Event, MessageBuffer, Outcome, QueueCall, Reply, Request, Settlement, Span},
-    model::{ConnectionId, ConsumerAddress, ConsumerId, MessageCow, NodeId, QueueAddress},
+    mail::{Batch, Delivery, Event, MessageBuffer, Outcome, QueueCall, Reply, Request, Settlement, Span, cost_of_get},
+    model::{ChannelAddress, ConnectionId, ConsumerAddress, MessageCow, NodeId, QueueAddress},
 };
 
 #[derive(Default)]
@@ -55,18 +55,19 @@ impl ProxySessions {
         self.last_session_id += 1;
         let id = self.last_session_id;
         let key = (queue.id(), node);
-        let address = self.clients.add(RemoteClient::new(key, id, queue), turn.context.outbox);
+        let address = self.clients.add(RemoteClient::new(key, id, queue), &turn.context);
         self.all.entry(key).insert_entry(ProxySession::new(queue, id, address, request)).into_mut()
     }
 
     /// Makes one of the queue's consumers a consumer of this session.
-    pub(super) fn adopt_consumer(&mut self, key: SessionKey, consumer: ConsumerId, turn: &mut Turn<'_>) {
+    pub(super) fn adopt_consumer(&mut self, key: SessionKey, consumer: ConsumerAddress, turn: &mut Turn<'_>) {
         let Some(session) = self.all.get_mut(&key) else { return };
-        let client = RemoteClient { consumer: Some(consumer), ..RemoteClient::new(key, session.id, session.queue) };
-        let channel = self.clients.add(client, turn.context.outbox);
-        session.consumers.insert(consumer, channel.connection);
+        let connection = Some(consumer.channel.connection);
+        let client = RemoteClient { connection, ..RemoteClient::new(key, session.id, session.queue) };
+        let channel = self.clients.add(client, &turn.context);
+        session.consumers.insert(consumer.id, channel);
         if let Some(queue) = turn.table.stored(session.queue) {
-            queue.redirect_consumer(consumer, channel);
+            queue.redirect_consumer(consumer.id, channel);
         }
     }
 
@@ -102,26 +103,37 @@ impl ProxySessions {
             ToHost::Settle { positions, outcome } => session.settle(positions, outcome, &mut self.requests),
             // A queue that is being deleted answers no declare, which would find it in the catalog and retry at once.
             ToHost::Call { call: QueueCall::Count, .. } if turn.table.is_dead(queue) => {}
-            ToHost::Call { ticket, call } => {
-                session.pending_calls += 1;
-                let client =
-                    RemoteClient { pending_call: Some((ticket, call)), ..RemoteClient::new(key, session.id, queue) };
-                let from = self.clients.add(client, turn.context.outbox);
-                self.requests.push(Request::Call { from, queue, call });
-                self.run(turn);
-            }
+            ToHost::Call { ticket, call } => self.call(key, (ticket, call), None, turn),
+            ToHost::CallFrom { ticket, call, connection } => self.call(key, (ticket, call), Some(connection), turn),
             ToHost::CreditGrant { consumer, asked, granted } => {
                 let consumer = ConsumerAddress { channel: from, id: consumer };
                 self.requests.push(Request::CreditGrant { queue, consumer, asked, granted });
             }
             ToHost::Drained { consumer, cost } => {
-                let Some(&connection) = session.consumers.get(&consumer) else { return };
-                if let Some(client) = self.clients.get(connection) {
-                    client.owed -= cost;
-                }
-                self.requests.push(Request::Drained { connection, cost });
+                self.requests.extend(session.drained(Receiver::Consumer(consumer), cost))
             }
+            ToHost::DrainedGet { ticket, cost } => self.requests.extend(session.drained(Receiver::Get(ticket), cost)),
         }
+    }
+
+    fn call(
+        &mut self,
+        key: SessionKey,
+        (ticket, call): (u64, QueueCall),
+        connection: Option<ConnectionId>,
+        turn: &mut Turn<'_>,
+    ) {
+        let Some(session) = self.all.get_mut(&key) else { return };
+        session.pending_calls += 1;
+        let queue = session.queue;
+        let client = RemoteClient {
+            pending_call: Some((ticket, call)),
+            connection,
+            ..RemoteClient::new(key, session.id, queue)
+        };
+        let from = self.clients.add(client, &turn.context);
+        self.requests.push(Request::Call { from, queue, call });
+        self.run(turn);
     }
 
     /// Handles the pending requests, and forwards the queues' events to the remote clients.
@@ -162,19 +174,14 @@ impl ProxySessions {
         self.clients.remove_all_of(queue);
     }
 
-    /// Returns the credit of a consumer that has ended.
-    fn remove_client(&mut self, connection: ConnectionId) {
-        if let Some(client) = self.clients.remove(connection) {
-            self.requests.push(Request::Drained { connection, cost: client.owed });
-        }
-    }
-
     fn remove(&mut self, key: SessionKey) -> Option<ProxySession> {
         let session = self.all.remove(&key)?;
-        self.clients.remove(session.address.connection);
-        for connection in session.consumers.values() {
-            self.remove_client(*connection);
+        self.clients.remove(session.address);
+        for address in session.consumers.values() {
+            self.clients.remove(*address);
         }
+        let undrained = session.undrained.values();
+        self.requests.extend(undrained.map(|it| Request::Drained { connection: it.window, cost: it.cost }));
         Some(session)
     }
 
@@ -186,19 +193,28 @@ impl ProxySessions {
         for (to, event) in events.drain(..) {
             let count = if let Event::Deliver(delivery) = &event { delivery.span.count } else { 0 };
             let messages = delivered.by_ref().take(count as usize).map(MessageCow::into_owned).collect();
-            let Some(client) = self.clients.get(to.connection) else {
+            let Some(client) = self.clients.get(to) else {
                 // A deleted queue may deliver until it learns of its deletion.
-                if let Event::Deliver(Delivery { cost, .. }) = event {
+                let cost = match &event {
+                    Event::Deliver(delivery) => delivery.cost,
+                    Event::Reply(reply) => cost_of_reply(to, reply),
+                    _ => 0,
+                };
+                if cost > 0 {
                     self.requests.push(Request::Drained { connection: to.connection, cost });
                 }
                 continue;
             };
             let key = client.key;
             let item = match (event, self.all.get_mut(&key).filter(|session| session.id == client.session)) {
-                (Event::Reply(reply), _) => self.handle_reply(to.connection, reply),
+                (Event::Reply(reply), _) => self.handle_reply(to, reply),
                 (_, None) => None,
                 (Event::Deliver(Delivery { consumer, span, redelivered, cost, .. }), Some(session)) => {
-                    client.owed += cost;
+                    let undrained = Undrained { window: to.connection, connection: client.connection, cost };
+                    session.add_undrained(Receiver::Consumer(consumer), undrained);
+                    if client.consumers > 1 {
+                        turn.context.flow_control.widen(to.connection, client.consumers);
+                    }
                     session.unsettled.insert(span.positions(), Some(consumer));
                     Some(ToProxy::Deliver { consumer, span, redelivered, cost, messages })
                 }
@@ -212,7 +228,7 @@ impl ProxySessions {
                 }
                 (Event::Cancelled(consumer), Some(session)) => {
                     session.consumers.remove(&consumer);
-                    self.remove_client(to.connection);
+                    self.clients.remove(to);
                     Some(ToProxy::Cancelled(consumer))
                 }
                 (Event::CreditRequest { consumer, slots }, _) => Some(ToProxy::CreditRequest { consumer, slots }),
@@ -226,17 +242,36 @@ impl ProxySessions {
             }
         }
         drop(delivered);
-        for &connection in &batch.slow_consumers {
-            if let Some(&mut RemoteClient { key, consumer: Some(consumer), .. }) = self.clients.get(connection) {
-                self.send(key, ToProxy::SlowConsumer(consumer));
-            }
+        if !batch.slow_consumers.is_empty() {
+            self.report_slow_consumers(batch.slow_consumers.iter().copied().collect());
         }
         turn.context.outbox.recycle(batch);
     }
 
-    fn handle_reply(&mut self, connection: ConnectionId, reply: Reply) -> Option<ToProxy> {
-        let mut client = self.clients.remove(connection)?;
+    /// Tells the proxies which of their clients hold these windows.
+    #[cold]
+    fn report_slow_consumers(&mut self, mut windows: BTreeSet<ConnectionId>) {
+        let mut reports = Vec::new();
+        for (key, session) in &self.all {
+            for (receiver, undrained) in &session.undrained {
+                let is_unreported = windows.remove(&undrained.window);
+                match (undrained.connection, receiver) {
+                    _ if !is_unreported => {}
+                    (Some(connection), _) => reports.push((*key, ToProxy::SlowConnection(connection))),
+                    (None, Receiver::Consumer(consumer)) => reports.push((*key, ToProxy::SlowConsumer(*consumer))),
+                    (None, Receiver::Get(_)) => {}
+                }
+            }
+        }
+        for (key, report) in reports {
+            self.send(key, report);
+        }
+    }
+
+    fn handle_reply(&mut self, to: ChannelAddress, reply: Reply) -> Option<ToProxy> {
+        let mut client = self.clients.remove(to)?;
         let (ticket, call) = client.pending_call.take()?;
+        let cost = cost_of_reply(to, &reply);
         let positions: Vec<_> = match (&reply, call) {
             (Reply::Got { position, .. }, _) => vec![*position],
             (Reply::Found { messages, .. }, QueueCall::Take(_) | QueueCall::TakeParked(_)) => {
@@ -252,19 +287,26 @@ impl ProxySessions {
                 outcome: Outcome::Unsent,
             });
             self.requests.extend(unsent.map(Request::Settle));
+            if cost > 0 {
+                self.requests.push(Request::Drained { connection: to.connection, cost });
+            }
             return None;
         };
         session.pending_calls -= 1;
+        if cost > 0 {
+            let undrained = Undrained { window: to.connection, connection: client.connection, cost };
+            session.add_undrained(Receiver::Get(ticket), undrained);
+        }
         session.unsettled.extend(positions.into_iter().map(|position| (position..position + 1, None)));
         let is_replicated = session.queue.is_replicated();
         match (call, &reply) {
             (QueueCall::Consume(consumer, _), Reply::Done) => {
-                session.consumers.insert(consumer, connection);
-                self.clients.add_consumer(connection, consumer, client);
+                session.consumers.insert(consumer, to);
+                self.clients.insert(to, client);
             }
             (QueueCall::Cancel(consumer), _) => {
                 if let Some(cancelled) = session.consumers.remove(&consumer) {
-                    self.remove_client(cancelled);
+                    self.clients.remove(cancelled);
                 }
             }
             _ if is_replicated && awaits_commit(call) => {
@@ -283,5 +325,13 @@ fn awaits_commit(call: QueueCall) -> bool {
         QueueCall::Purge | QueueCall::PurgeParked => true,
         QueueCall::Backup(call) => call.confirms_leader(),
         _ => false,
+    }
+}
+
+/// Returns what the queue has taken of a delivery window for this reply.
+fn cost_of_reply(to: ChannelAddress, reply: &Reply) -> usize {
+    match reply {
+        Reply::Got { message, .. } if to.number != 0 => cost_of_get(message.view().size()),
+        _ => 0,
     }
 }

@@ -15,6 +15,7 @@ use super::{
     limits::{HANDSHAKE_TIME_LIMIT, MISSED_HANDSHAKE, OFFER},
     login::Refusal,
     output::Output,
+    pool::Reservation,
     report::{ConnectionReport, SocketAddresses},
     state::ConnectionState,
     usage::{Retry, STALL_MAX, no_room_for_assembly},
@@ -29,6 +30,8 @@ use crate::{
 };
 
 const CONNECTION_CLASS: u16 = 10;
+/// A connection with one channel takes about this much memory.
+const CONNECTION_SIZE: usize = 4 << 10;
 /// A tick that comes later than this shows that the broker stood still.
 const LATENESS_MAX: Duration = Duration::from_millis(250);
 /// After that, the broker has this long to read what its clients sent, before their silence counts against them.
@@ -48,6 +51,8 @@ pub struct Connection {
     /// No deadline expires before this time.
     excused_until: Timestamp,
     meter: Meter,
+    /// The socket is gone, and this memory stays in use until the publishes have reached their queues.
+    after_disconnect: Reservation,
 }
 
 impl Connection {
@@ -63,6 +68,7 @@ impl Connection {
             ingress: 0,
             excused_until: Timestamp::default(),
             meter: Meter::default(),
+            after_disconnect: Reservation::default(),
         }
     }
 
@@ -236,6 +242,31 @@ impl Connection {
         self.lifecycle.continue_cleanup(self.handshake.awaits_login(), &mut self.state, &self.channels, context);
         self.channels.flush(&mut self.state, context);
         self.count_ingress(self.state.credit_used + self.state.held_size + self.unread.len(), context);
+        if self.state.held_size > 0 {
+            self.count_frame_to_be_held();
+        }
+        if self.state.is_disconnected {
+            self.count_after_disconnect(context);
+        }
+    }
+
+    /// The rest of a frame that would only be held stays in the socket, unless there is room to hold it.
+    #[cold]
+    fn count_frame_to_be_held(&mut self) {
+        if let [_, high, low, ..] = self.unread[..]
+            && self.channels.get(u16::from_be_bytes([high, low])).is_some_and(|channel| channel.has_held_frames())
+        {
+            self.state.reserve_held(self.unread.len());
+        }
+    }
+
+    #[cold]
+    fn count_after_disconnect(&mut self, context: &Context) {
+        let has_publishes = self.state.credit_used > 0 || self.state.held_size > 0;
+        if has_publishes && context.catalog.cluster.is_some() && self.after_disconnect.size() == 0 {
+            let size = CONNECTION_SIZE + self.state.held_size + self.unread.len();
+            self.after_disconnect = context.pools.disconnected.overdraw(size);
+        }
     }
 
     /// Call it when the connection has ended, or is about to move.

@@ -155,6 +155,7 @@ fn open_vhost(open: &ConnectionOpen<'_>, state: &mut ConnectionState, context: &
         catalog.take_permit(Limit::VhostConnections, &vhost.name)?,
         catalog.take_permit(Limit::UserConnections, user)?,
     ];
+    check_disconnected(&context.pools.disconnected)?;
     let of_node = take_connection(&context.pools.connections)?;
     state.vhost = vhost.name.clone();
     state.vhost_id = vhost.id;
@@ -164,6 +165,18 @@ fn open_vhost(open: &ConnectionOpen<'_>, state: &mut ConnectionState, context: &
     }
     tracing::debug!(peer = %state.addresses.peer, user = ?state.user.name, vhost = ?state.vhost, "connected");
     Ok((of_node, permits))
+}
+
+/// Clients that publish and disconnect could otherwise fill the memory while a leader or a lease is missing.
+fn check_disconnected(disconnected: &Pool) -> Result<(), Exception> {
+    if disconnected.used() < disconnected.max() {
+        return Ok(());
+    }
+    Err(ReplyCode::NotAllowed.because(format_args!(
+        "connection refused: the limit on publishes of closed connections that wait for other nodes ({} MiB) is \
+         reached; it follows --memory-limit",
+        disconnected.max() >> 20
+    )))
 }
 
 fn take_connection(connections: &Pool) -> Result<Reservation, Exception> {

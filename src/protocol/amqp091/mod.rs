@@ -36,5 +36,6 @@ pub use self::{
     report::{ChannelReport, ConnectionReport, ConsumerReport, SocketAddresses},
     traffic::{Churn, Publishes, Traffic},
     unauthenticated::{LoginBudget, Unauthenticated},
+    usage::ASSEMBLY_ALLOWANCE,
 };
 use self::{errors::Fault, state::ConnectionState};

@@ -38,6 +38,10 @@ pub struct Pools {
     pub(super) unacked_memory: Pool,
     /// This counts the bytes that channels and consumers take.
     pub(super) channel_memory: Pool,
+    /// This counts the bytes of publishes that proxies keep for queues without a leader.
+    pub leaderless: Pool,
+    /// This counts the bytes of connections whose sockets are gone, and whose publishes still wait for the cluster.
+    pub(super) disconnected: Pool,
     /// Each shard may have read this many bytes that no queue has taken in.
     pub(super) ingress_max: usize,
     /// Each shard may use this much memory for the input of connections that have not logged in.
@@ -54,6 +58,8 @@ impl Pools {
             waiting: Pool::new(usize::MAX),
             unacked_memory: Pool::new(memory / 16),
             channel_memory: Pool::new(memory / 8),
+            leaderless: Pool::new(memory / 8),
+            disconnected: Pool::new(memory / 8),
             ingress_max: memory / 16 / shard_count,
             login_input_max: LoginBudget::new(memory_limit).input / shard_count,
         }
@@ -100,16 +106,22 @@ impl Pool {
         let mut reservation = Reservation::default();
         reservation.grow_to(size, self).then_some(reservation)
     }
+
+    /// Counts memory that is already in use, even beyond the limit.
+    pub(super) fn overdraw(&self, size: usize) -> Reservation {
+        self.0.used.fetch_add(size, Relaxed);
+        Reservation { pool: Some(self.clone()), size }
+    }
 }
 
 impl Reservation {
     #[inline]
-    pub(super) fn size(&self) -> usize {
+    pub fn size(&self) -> usize {
         self.size
     }
 
     /// Returns whether it now has at least `size`.
-    pub(super) fn grow_to(&mut self, size: usize, pool: &Pool) -> bool {
+    pub fn grow_to(&mut self, size: usize, pool: &Pool) -> bool {
         let Some(more @ 1..) = size.checked_sub(self.size) else { return true };
         let fits = |used: usize| used.checked_add(more).filter(|used| *used <= pool.max());
         if pool.0.used.try_update(Relaxed, Relaxed, fits).is_err() {

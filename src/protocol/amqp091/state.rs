@@ -131,6 +131,11 @@ impl ConnectionState {
         self.held_max = credit.min(HELD_MAX);
     }
 
+    /// Sets room aside for a frame that will be held, until the next [`set_credit`](Self::set_credit).
+    pub(super) fn reserve_held(&mut self, size: usize) {
+        self.held_max = self.held_max.saturating_sub(size);
+    }
+
     /// Reserves memory after the half-received message or the transaction of `channel` has grown by `more` bytes.
     #[inline]
     pub(super) fn reserve_assembly(&mut self, channel: u16, more: usize, context: &Context) -> Result<(), Exception> {

@@ -11,7 +11,7 @@ use crate::{
     model::Timestamp,
 };
 
-const ASSEMBLY_ALLOWANCE: usize = 256 << 10;
+pub const ASSEMBLY_ALLOWANCE: usize = 256 << 10;
 const CHANNEL_MEMORY_ALLOWANCE: usize = 32 << 10;
 const RUNS_ALLOWED: usize = 1024;
 /// One run of deliveries takes this much memory, in a tree whose nodes are half full.

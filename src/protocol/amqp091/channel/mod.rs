@@ -103,6 +103,10 @@ impl Channel {
         self.state.pending.is_some() || matches!(self.phase, Phase::Closing(_))
     }
 
+    pub(super) fn has_held_frames(&self) -> bool {
+        !self.held.is_empty()
+    }
+
     pub(super) fn awaits_lease(&self) -> bool {
         self.gate.awaits_lease()
     }
