@@ -19,6 +19,8 @@ from pika import spec
 import server
 from cluster import LOCAL
 from management import Api
+from operating import Operator
+from preloading import preload
 from rig import MIB, PERSISTENT, ClusterRig, Rig
 from streams import PATIENCE_S, Feed, Sink, pump
 from waiting import until
@@ -167,6 +169,76 @@ def test_a_follower_that_falls_behind_in_a_cluster(new_rig: NewRig) -> None:
         for queue in queues:
             until(lambda queue=queue: set(api.get(f"queues/%2F/{queue}")["lag"].values()) == {0}, PATIENCE_S)
     assert all(rig.drain(queue) == list(range(256)) for queue in queues)
+
+
+def quorum_queues(rig: ClusterRig, count: int, leader: int = 1, **arguments: object) -> list[str]:
+    """They are bound to `amq.fanout`."""
+    names, api = [f"many-{number}" for number in range(count)], Api(rig.cluster[leader].http_url)
+    for name in names:
+        api.put(f"queues/%2F/{name}", {"durable": True, "arguments": {"x-queue-type": "quorum", **LOCAL, **arguments}})
+        rig.control.call(spec.Queue.Bind(queue=name, exchange="amq.fanout"), spec.Queue.BindOk)
+    return names
+
+
+@pytest.mark.parametrize("fault", ["disk", "link"])
+def test_a_stalled_follower_of_many_queues_in_a_cluster(new_rig: NewRig, tmp_path: Path, fault: str) -> None:
+    """A frozen process reads nothing, so the leader sees a link that is as slow as can be."""
+    rig, flag = new_rig(ClusterRig, memory_mib=128), tmp_path / "hang"
+    follower = rig.cluster[3]
+    follower.env = {**preload("hanging_disk", tmp_path), "HANGING_DISK": str(flag)}
+    rig.cluster.restart(3)
+    stall, resume = (flag.touch, flag.unlink) if fault == "disk" else (follower.freeze, follower.thaw)
+    with rig.overload() as bystander:
+        queues, feed = quorum_queues(rig, 500), Feed(rig.wire(), "amq.fanout", "", 2, 400_000)
+        with bystander.excusing():
+            stall()
+            try:
+                pump(feed)
+            finally:
+                resume()
+        api = Api(rig.server.http_url)
+        for queue in queues:
+            until(lambda queue=queue: set(api.get(f"queues/%2F/{queue}")["lag"].values()) == {0}, PATIENCE_S)
+    assert {rig.ready(queue) for queue in queues} == {2}
+
+
+def test_consumers_of_many_queues_that_never_read_in_a_cluster(new_rig: NewRig) -> None:
+    rig, count = new_rig(ClusterRig, memory_mib=128), 100
+    with rig.overload():
+        queues, stalled = quorum_queues(rig, 200, leader=2), [rig.wire() for _ in range(20)]
+        for wire in stalled:
+            for queue in queues:
+                wire.consume(queue)
+        pump(Feed(rig.wire(), "amq.fanout", "", count, 30_000))
+        assert sum(map(rig.ready, queues)) > 0, "the sockets' buffers took it all"
+        rig.disconnect(stalled)
+        until(lambda: {rig.ready(queue) for queue in queues} == {count}, PATIENCE_S)
+        assert rig.drain(queues[0]) == list(range(count))
+
+
+@pytest.mark.parametrize("lost", [[3], [2, 3]], ids=["with a lease", "without"])
+def test_publishers_to_leaderless_queues_in_a_cluster(new_rig: NewRig, lost: list[int]) -> None:
+    """Half of them use confirms, and half of each kind disconnect."""
+    rig = new_rig(ClusterRig, memory_mib=128)
+    queues, wires = quorum_queues(rig, 100, leader=3, **{"x-quorum-initial-group-size": 1}), rig.crowd(1200)
+    for wire in wires[::2]:
+        wire.call(spec.Confirm.Select(), spec.Confirm.SelectOk)
+    rig.cluster.kill(*lost)
+    if len(lost) > 1:
+        until(lambda: Operator(rig.cluster).check(1, "ready-to-serve-clients")[0] != 200, PATIENCE_S)
+    for number, wire in enumerate(wires):
+        wire.publish("", queues[number % len(queues)], bytes(200_000), delivery_mode=PERSISTENT)
+        wire.flush()
+        if number % 4 >= 2:
+            wire.sock.close()
+    time.sleep(3)
+    assert rig.memory("VmHWM") <= rig.memory_limit
+    print(f"\npeak {rig.memory('VmHWM') / MIB:.0f} of {rig.memory_limit // MIB} MiB while the queues have no leader")
+    rig.cluster.start(*lost)
+    acks = sum(wire.next().is_a(spec.Basic.Ack) for wire in wires[::4])
+    assert sum(map(rig.ready, queues)) >= acks
+    rig.check_memory()
+    print(f"peak {rig.peak / MIB:.0f} MiB once they have one again, {acks} of {len(wires[::4])} confirmed")
 
 
 def test_ten_thousand_connections_at_once(new_rig: NewRig) -> None:
