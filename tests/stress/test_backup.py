@@ -203,3 +203,16 @@ def test_a_new_leader_has_no_hold_and_the_backup_notices(new_rig: NewRig, tmp_pa
         assert set(copy.bodies(target)) == set(BALLAST) and copy.ready(source) == 0
     finally:
         copy.end()
+
+
+def test_backups_during_a_rebalancing_need_no_second_attempt(new_rig: NewRig, tmp_path: Path) -> None:
+    cluster = new_rig(ClusterRig).cluster
+    two, api = cluster.broker(2), Api(cluster[1].http_url)
+    queues = [two.queue(LED_HERE) for _ in range(60)]
+    two.store(queues, [b"stays"])
+    api.post("rebalance/queues", {})
+    backups = 0
+    while sum(queue["node"].startswith("shardmq-2@") for queue in api.get("queues")) > len(queues) // 3 + 1:
+        assert back_up(cluster[1], tmp_path / "backup")["messages"] == len(queues)
+        backups += 1
+    assert backups > 0 and "has lost the backup's hold" not in cluster[1].output

@@ -76,6 +76,8 @@ pub(super) struct TransferGate {
     pub(super) has_room: bool,
     /// Clients of this node still consume from the queue, or hold its messages.
     pub(super) has_own_clients: bool,
+    /// A transfer would end a backup's hold on the queue, so a long rebalancing could keep any backup from finishing.
+    pub(super) is_used_by_backup: bool,
 }
 
 pub(super) enum Deferred {
@@ -283,7 +285,8 @@ impl Replica {
         } else {
             return Transfer::NotYet(None);
         };
-        if due > now || !(gate.has_room || is_low_on_space) || awaits_clients {
+        let is_convenient = gate.has_room && !gate.is_used_by_backup;
+        if due > now || !(is_convenient || is_low_on_space) || awaits_clients {
             return Transfer::NotYet(Some(due.max(now + TRANSFER_POLL_DELAY)));
         }
         Transfer::To(transferee)

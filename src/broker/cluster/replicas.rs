@@ -267,7 +267,9 @@ impl Replicas {
         if cluster.feature_level >= FeatureLevel::SAFE_DEFAULTS {
             replica.review_followers(&statuses.health, turn.table.stored(replica.address)?, peers);
         }
-        let gate = TransferGate { has_room: self.transferring.len() < TRANSFERS_MAX, has_own_clients };
+        let is_used_by_backup = turn.table.live(replica.address).is_some_and(|queue| queue.is_used_by_backup());
+        let gate =
+            TransferGate { has_room: self.transferring.len() < TRANSFERS_MAX, has_own_clients, is_used_by_backup };
         match replica.reconcile(placement, cluster, peers, statuses, gate, now) {
             Transfer::NotYet(due) => self.deadlines.schedule(queue, &mut replica.scheduled, due),
             Transfer::To(transferee) => {
