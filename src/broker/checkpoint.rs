@@ -119,9 +119,9 @@ impl Checkpoint {
         if !matches!(self.stage, Stage::Filling) || size <= unchanged.max(gain_min) {
             return;
         }
-        let cost = cost(table);
+        let cost = cost(table, store);
         let gain_min = if is_quiet { gain_min } else { gain_min + cost / 4 };
-        if size > cost + gain_min && fits(cost, store) {
+        if size > cost + gain_min && fits(cost, size, store) {
             self.rotate(now, table, store);
         }
     }
@@ -202,13 +202,18 @@ impl Checkpoint {
         if !store.space.is_low && cost_max <= store.space.room {
             return true;
         }
-        let cost = cost(table);
+        let cost = cost(table, store);
         // The current file can be replaced only after this checkpoint, so it counts towards the gain.
-        let is_gain = cost <= self.old_size + self.size(store) + store.space.room_in_reserve;
-        fits(cost, store) && (is_gain || !store.space.is_low)
+        let freed = self.old_size + self.size(store);
+        let is_gain = cost <= freed + store.space.room_in_spare;
+        fits(cost, freed, store) && (is_gain || !store.space.is_low)
     }
 
     fn copy_all(&mut self, table: &mut QueueTable, cluster: Option<&mut Clustered>, store: &mut Store, now: Timestamp) {
+        if !store.is_waiting_list_current() {
+            self.stage = Stage::Retrying { at: now, serial: store.await_sync() };
+            return;
+        }
         if !self.may_copy(table, store) {
             self.stage = Stage::Retrying { at: now + RETRY_DELAY, serial: 0 };
             return;
@@ -243,10 +248,11 @@ impl Checkpoint {
 }
 
 /// Returns about how many bytes a checkpoint would write.
-fn cost(table: &QueueTable) -> u64 {
-    table.queues().map(|queue| SIZE_PER_QUEUE + queue.checkpoint_size()).sum()
+fn cost(table: &QueueTable, store: &Store) -> u64 {
+    table.queues().map(|queue| SIZE_PER_QUEUE + queue.checkpoint_size(store)).sum()
 }
 
-fn fits(cost: u64, store: &Store) -> bool {
-    cost <= store.space.room.max(store.space.room_in_reserve)
+fn fits(cost: u64, freed: u64, store: &Store) -> bool {
+    let space = store.space;
+    cost <= space.room.max(space.room_in_spare) || cost <= space.room_in_reserve.min(freed / 2)
 }

@@ -184,15 +184,21 @@ impl Queues {
     pub fn take_report(&mut self, report: Report, catalog: &Catalog, outbox: &mut Outbox, now: Timestamp) {
         self.housekeeping_at.get_or_insert(now + HOUSEKEEPING_PERIOD);
         match report {
-            Report::Journaled { serial } | Report::JournaledWithoutMessages { serial } => {
+            Report::Journaled { serial } | Report::JournaledWithoutMessages { serial, .. } => {
+                let waiting = match report {
+                    Report::JournaledWithoutMessages { unconfirmed, .. } => Some(unconfirmed),
+                    _ => None,
+                };
+                let has_messages = waiting.is_none();
+                self.replies.journaled(serial, has_messages);
+                self.shared.store.set_waiting_messages(serial, waiting);
                 self.checkpoint.journaled(serial);
-                if matches!(report, Report::Journaled { .. }) {
+                if has_messages {
                     self.conversions.journaled(serial);
                 }
                 if let Some(cluster) = &mut self.cluster {
                     cluster.journaled(serial);
                 }
-                self.replies.journaled(serial, matches!(report, Report::Journaled { .. }));
                 let are_windows_restored = self.shared.store.windows.journaled(serial);
                 if are_windows_restored {
                     let mut context = self.shared.context(catalog, outbox, now);

@@ -177,7 +177,7 @@ impl Turn<'_> {
                 }
                 Reply::Done
             }
-            QueueCall::Delete { if_unused, if_empty } => match queue.check_deletable(if_unused, if_empty) {
+            QueueCall::Delete { if_unused, if_empty } => match queue.check_deletable(if_unused, if_empty, context) {
                 Ok(()) => {
                     let counts = queue.counts_with_parked();
                     return self.table.delete(address, Some((from, counts)), context);

@@ -469,8 +469,8 @@ impl Log {
     }
 
     /// Returns the size of the records of the stored messages that no segment has.
-    pub fn size_only_in_journal(&self) -> u64 {
-        self.pages.iter().map(Page::size_only_in_journal).sum()
+    pub fn size_only_in_journal(&self, store: &Store) -> u64 {
+        self.pages.iter().map(|page| page.size_only_in_journal(self.queue, store)).sum()
     }
 
     /// Begins a checkpoint, and may take several calls. It records the holes of the pages from `from` on,

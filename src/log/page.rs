@@ -360,12 +360,14 @@ impl Page {
         }
     }
 
-    pub(super) fn size_only_in_journal(&self) -> u64 {
+    pub(super) fn size_only_in_journal(&self, queue: QueueAddress, store: &Store) -> u64 {
         if !self.is_durable || self.segment.is_some() || self.task != Task::None {
             return 0;
         }
-        let persistent = self.entries().filter(|(_, entry)| entry.message.is_persistent());
-        persistent.map(|(_, entry)| (entry.message.size() + ENQUEUED_OVERHEAD) as u64).sum()
+        let stored = self
+            .entries()
+            .filter(|(position, entry)| entry.message.is_persistent() && !store.is_waiting(queue, *position));
+        stored.map(|(_, entry)| (entry.message.size() + ENQUEUED_OVERHEAD) as u64).sum()
     }
 
     /// Stores the persistent messages before `end` again, unless a segment has them: few in the journal, many in a segment.
@@ -379,11 +381,16 @@ impl Page {
         };
         let size: usize = old().map(|(_, entry)| memory_of(entry.message)).sum();
         // Only the journal can use the reserve of a full disk.
-        if size >= COPIED_SEGMENTS_MAX * store.limits.segment_min && size as u64 <= store.space.room {
+        if size >= COPIED_SEGMENTS_MAX * store.limits.segment_min
+            && self.slots.memory() as u64 <= store.space.room
+            && !self.entries().any(|(position, _)| store.is_waiting(queue, position))
+        {
             return self.write(queue, store);
         }
         for (position, entry) in old() {
-            store.record_enqueued(queue, position, entry.enqueued_at, entry.message);
+            if !store.is_waiting(queue, position) {
+                store.record_enqueued(queue, position, entry.enqueued_at, entry.message);
+            }
         }
     }
 

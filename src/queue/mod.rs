@@ -545,11 +545,13 @@ impl Queue {
         self.settings.expires.map_or(Timestamp::NEVER, |idle_time| self.last_used + idle_time)
     }
 
-    pub fn check_deletable(&self, if_unused: bool, if_empty: bool) -> Result<(), Error> {
+    pub fn check_deletable(&self, if_unused: bool, if_empty: bool, context: &Context<'_>) -> Result<(), Error> {
         let obstacle = if if_empty && self.messages.levels.ready() > 0 {
             "not empty"
         } else if if_empty && self.messages.levels.parked() > 0 {
             "not empty: it has parked messages"
+        } else if if_empty && self.dead_letters_awaiting_disk(context) > 0 {
+            "not empty: it has dead letters that wait for disk space"
         } else if if_unused && self.has_consumers() {
             "in use"
         } else {
@@ -661,8 +663,8 @@ impl Queue {
     }
 
     /// Returns how many bytes of messages a checkpoint would copy now.
-    pub fn checkpoint_size(&self) -> u64 {
-        self.messages.levels.all().iter().map(|level| level.log().size_only_in_journal()).sum()
+    pub fn checkpoint_size(&self, store: &Store) -> u64 {
+        self.messages.levels.all().iter().map(|level| level.log().size_only_in_journal(store)).sum()
     }
 
     /// Records all that the old journals say about the queue. Start with `from` at 0. If the store reaches

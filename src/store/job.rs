@@ -1,6 +1,6 @@
 //! Work on segment files, and the reports that a shard gets back. A [`JobQueue`](super::JobQueue) orders the jobs.
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
 use super::{
     Disk, Holes, InheritedJournals, JournalSeries, Loaded, NewSegment, Purge, SegmentId, SegmentSize, StoreError,
@@ -57,7 +57,11 @@ pub enum Report {
     /// The appends up to this one are as durable as they asked to be.
     Journaled { serial: u64 },
     /// That holds for all their records but those of new messages, which wait until the disk has room.
-    JournaledWithoutMessages { serial: u64 },
+    JournaledWithoutMessages {
+        serial: u64,
+        /// These have the queue's id and the position of each waiting message that has not been confirmed.
+        unconfirmed: Arc<BTreeSet<(u64, u64)>>,
+    },
     /// The journal has failed, and recovery would not trust its delivery windows. So deliveries need not wait for any.
     WindowsVoided { number: u64 },
     Segments {

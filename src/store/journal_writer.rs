@@ -1,6 +1,11 @@
 //! Writes one shard's journal. Whatever piles up during one sync is covered by the next.
 
-use std::{collections::VecDeque, mem, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeSet, VecDeque},
+    mem,
+    sync::Arc,
+    time::Duration,
+};
 
 use super::{
     Disk, JournalSeries, Report, StoreError, error::AtPath, journal_file::JournalFile, record::move_messages,
@@ -32,6 +37,8 @@ pub struct Append {
     pub(super) need: Need,
     /// It has copies of messages whose originals go once it is synced, so its messages never wait behind the rest.
     pub(super) has_copies: bool,
+    /// With [`SyncMode::Interval`], its messages may be confirmed before they are synced.
+    pub(super) is_reported: bool,
     /// It has delivery windows for all that was delivered after the [`Report::WindowsVoided`] with this number.
     pub(super) restores_windows: Option<u64>,
 }
@@ -72,9 +79,13 @@ pub struct JournalWriter {
 }
 
 /// The state of a journal that goes on in spares, because the disk is full.
+#[derive(Default)]
 struct OnReserve {
     /// These records of new messages wait for the disk to have room, so that the reserve is left for freeing space.
     messages: Vec<u8>,
+    /// These are the queue and the position of each, unless it may have been confirmed.
+    unconfirmed: Arc<BTreeSet<(u64, u64)>>,
+    has_reported_messages: bool,
     /// These records are synced in the current spare. A spare is mostly padding by the time that it is full, so they
     /// are written again in the next, and it returns to the reserve.
     synced: Vec<u8>,
@@ -117,7 +128,7 @@ impl JournalWriter {
         if self.voided.is_some() {
             return Some(Timestamp::default());
         }
-        let check_at = self.on_reserve.as_ref().filter(|it| !it.messages.is_empty()).map(|it| it.check_at);
+        let check_at = self.on_reserve.as_ref().map(|it| it.check_at);
         self.due.into_iter().chain(check_at).min()
     }
 
@@ -128,11 +139,7 @@ impl JournalWriter {
         }
         if let Some(on_reserve) = self.on_reserve.as_mut().filter(|it| it.check_at <= now) {
             on_reserve.check_at = now + RETRY_DELAY;
-            if let Err(error) = self.leave_reserve() {
-                // The other records are written at the next call.
-                self.due = self.due.filter(|_| self.failed).or(Some(now));
-                return Err(error);
-            }
+            self.leave_reserve();
         }
         let is_due = self.due.is_some_and(|due| due <= now);
         if self.failed && !is_due {
@@ -155,16 +162,22 @@ impl JournalWriter {
             None => self.due.filter(|_| !is_due),
         };
         let is_awaited = mem::take(&mut self.need) > Need::Nothing;
-        if let Some(file) = self.file.as_mut().filter(|_| is_awaited) {
+        Ok(serial.filter(|_| is_awaited).map(|serial| self.report(serial)))
+    }
+
+    fn report(&mut self, serial: u64) -> Report {
+        if let Some(file) = &mut self.file {
             file.note_report();
         }
-        Ok(serial.filter(|_| is_awaited).map(|serial| {
-            if self.has_waiting_messages() {
-                Report::JournaledWithoutMessages { serial }
-            } else {
-                Report::Journaled { serial }
+        for append in self.unsynced.iter_mut().rev().take_while(|append| !append.is_reported) {
+            append.is_reported = true;
+        }
+        match self.on_reserve.as_ref().filter(|it| !it.messages.is_empty()) {
+            Some(on_reserve) => {
+                Report::JournaledWithoutMessages { serial, unconfirmed: on_reserve.unconfirmed.clone() }
             }
-        }))
+            None => Report::Journaled { serial },
+        }
     }
 
     pub fn is_synced(&self) -> bool {
@@ -200,34 +213,36 @@ impl JournalWriter {
                 if error.is_disk_full() && self.on_reserve.is_none() && self.disk.reserve().size().spares > 0 =>
             {
                 self.abandon_file();
-                let check_at = now + RETRY_DELAY;
-                self.on_reserve = Some(OnReserve { messages: Vec::new(), synced: Vec::new(), check_at });
+                self.on_reserve = Some(OnReserve { check_at: now + RETRY_DELAY, ..OnReserve::default() });
+                self.disk.reserve().add_user();
                 self.write(syncs, records_sync)
             }
             written => written,
         }
     }
 
-    /// Goes back to ordinary files if the disk has room again. Having none is an error only if messages wait for it.
-    fn leave_reserve(&mut self) -> Result<(), StoreError> {
-        let Some(on_reserve) = &self.on_reserve else { return Ok(()) };
+    /// Goes back to ordinary files if the disk has room again.
+    fn leave_reserve(&mut self) {
         let (disk, reserve) = (&*self.disk, self.disk.reserve());
-        let size = (on_reserve.messages.len() + self.unsynced_size) as u64 + reserve.size().spare_size;
-        if let Err(error) = reserve.check_room(disk, size) {
-            return if on_reserve.messages.is_empty() { Ok(()) } else { Err(error) };
+        let size = self.unsynced_size as u64 + reserve.size().spare_size;
+        let Some(OnReserve { messages, has_reported_messages, .. }) =
+            self.on_reserve.take_if(|it| reserve.has_room_besides(disk, size + it.messages.len() as u64))
+        else {
+            return;
+        };
+        reserve.remove_user();
+        if !messages.is_empty() {
+            // They wait again if the disk fills before they are written.
+            let append = Append::of_own(messages, self.last_serial, self.last_epoch);
+            self.add(Append { has_copies: false, is_reported: has_reported_messages, ..append });
         }
-        if let Some(OnReserve { messages, .. }) = self.on_reserve.take().filter(|it| !it.messages.is_empty()) {
-            // They may wait again, should the disk fill before they are written.
-            self.add(Append { has_copies: false, ..Append::of_own(messages, self.last_serial, self.last_epoch) });
-        }
-        Ok(())
     }
 
     fn write(&mut self, syncs: bool, records_sync: bool) -> Result<(), StoreError> {
         if let Some(on_reserve) = &mut self.on_reserve {
             for append in self.unsynced.range_mut(self.written..).filter(|append| !append.has_copies) {
                 self.unsynced_size -= append.records.len();
-                move_messages(&mut append.records, &mut on_reserve.messages);
+                on_reserve.take_messages(append);
                 self.unsynced_size += append.records.len();
             }
         }
@@ -318,9 +333,21 @@ impl JournalWriter {
     }
 }
 
+impl OnReserve {
+    fn take_messages(&mut self, append: &mut Append) {
+        move_messages(&mut append.records, &mut self.messages, |queue, position| {
+            if append.is_reported {
+                self.has_reported_messages = true;
+            } else {
+                Arc::make_mut(&mut self.unconfirmed).insert((queue, position));
+            }
+        });
+    }
+}
+
 impl Append {
     /// The writer makes this of records that it has had before.
     fn of_own(records: Vec<u8>, serial: u64, epoch: u64) -> Self {
-        Self { records, serial, epoch, need: Need::Sync, has_copies: true, restores_windows: None }
+        Self { records, serial, epoch, need: Need::Sync, has_copies: true, is_reported: false, restores_windows: None }
     }
 }

@@ -42,6 +42,8 @@ struct State {
     /// Each number is the name of a spare.
     spares: Vec<u64>,
     next_name: u64,
+    /// This many journals are written to spares.
+    users: usize,
     /// A spare was removed for a [`Reserve::borrow`], and none has been made from free space since.
     has_unpaid_loan: bool,
 }
@@ -91,9 +93,15 @@ impl Reserve {
         state.spares.len() >= state.size.spares
     }
 
-    pub fn is_half_used(&self) -> bool {
+    pub(super) fn is_half_used(&self) -> bool {
         let state = lock(&self.state);
         state.spares.len() * 2 < state.size.spares
+    }
+
+    /// Returns how many bytes can be taken before it is half used.
+    pub(super) fn size_above_half(&self) -> u64 {
+        let state = lock(&self.state);
+        state.spares.len().saturating_sub(state.size.spares / 2) as u64 * state.size.spare_size
     }
 
     /// Makes the spares that are missing. Call it after freeing space, before another process takes that.
@@ -133,13 +141,23 @@ impl Reserve {
         written
     }
 
-    /// Succeeds if the reserve is whole, and the disk has `size` bytes besides.
-    pub(super) fn check_room(&self, disk: &dyn Disk, size: u64) -> Result<(), StoreError> {
-        if !self.is_whole() {
-            return Err(io::ErrorKind::StorageFull.into()).at(RESERVE);
-        }
+    /// Returns whether the reserve is whole, and the disk has `size` bytes more.
+    pub(super) fn has_room_besides(&self, disk: &dyn Disk, size: u64) -> bool {
         let path = unfinished_path_of(self.new_name());
-        create_allocated(disk, &path, size).and_then(|()| disk.remove(&path)).at(&path)
+        self.is_whole() && create_allocated(disk, &path, size).and_then(|()| disk.remove(&path)).is_ok()
+    }
+
+    /// Returns whether a journal has found the disk full, and has not found room since.
+    pub fn is_in_use(&self) -> bool {
+        lock(&self.state).users > 0
+    }
+
+    pub(super) fn add_user(&self) {
+        lock(&self.state).users += 1;
+    }
+
+    pub(super) fn remove_user(&self) {
+        lock(&self.state).users -= 1;
     }
 
     /// Turns a spare into the file `path`, which reads as empty or as zeros. Returns it with the number of bytes that

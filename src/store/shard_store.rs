@@ -1,6 +1,6 @@
 //! A shard's side of the store: what is to be written, what has been, and how much memory messages hold.
 
-use std::{mem, ops::Range, time::Duration};
+use std::{collections::BTreeSet, mem, ops::Range, sync::Arc, time::Duration};
 
 use serde::Serialize;
 
@@ -79,6 +79,10 @@ pub struct Store {
     unasked_sync_at: Timestamp,
     capacity_hint: usize,
     epoch: u64,
+    /// The appends after this one are of the current epoch.
+    epoch_after: u64,
+    /// The report with this serial has said that these unconfirmed messages wait for disk space.
+    waiting: Option<(u64, Arc<BTreeSet<(u64, u64)>>)>,
     /// This counts every byte that has gone to the journal in this run.
     journaled: u64,
     appends: u64,
@@ -111,6 +115,8 @@ impl Store {
             unasked_sync_at: Timestamp::default(),
             capacity_hint: 0,
             epoch: 0,
+            epoch_after: 0,
+            waiting: None,
             journaled: 0,
             appends: 0,
             jobs: Vec::new(),
@@ -233,7 +239,24 @@ impl Store {
     /// Sends later records to a new file. Returns its epoch.
     pub fn rotate(&mut self) -> u64 {
         self.epoch += 1;
+        self.epoch_after = self.appends;
         self.epoch
+    }
+
+    /// Takes what a report with this serial says of the messages that wait for disk space.
+    pub fn set_waiting_messages(&mut self, serial: u64, unconfirmed: Option<Arc<BTreeSet<(u64, u64)>>>) {
+        self.waiting = unconfirmed.map(|unconfirmed| (serial, unconfirmed));
+    }
+
+    /// Returns whether the journal's writer has the message and has yet to write it. A checkpoint need not copy it,
+    /// provided that [`is_waiting_list_current`](Self::is_waiting_list_current).
+    pub fn is_waiting(&self, queue: QueueAddress, position: u64) -> bool {
+        self.waiting.as_ref().is_some_and(|(_, waiting)| waiting.contains(&(queue.id(), position)))
+    }
+
+    /// A message that waited before the last rotation may have gone to the old file since.
+    pub fn is_waiting_list_current(&self) -> bool {
+        self.waiting.as_ref().is_none_or(|(serial, _)| *serial > self.epoch_after)
     }
 
     /// Returns the number of bytes recorded in this run.
@@ -324,7 +347,15 @@ impl Store {
         self.lingers_until = None;
         let (need, restores_windows) = (mem::take(&mut self.need), self.windows.restored_after.take());
         let has_copies = mem::take(&mut self.has_copies);
-        Some(Append { records, serial: self.appends, epoch: self.epoch, need, has_copies, restores_windows })
+        Some(Append {
+            records,
+            serial: self.appends,
+            epoch: self.epoch,
+            need,
+            has_copies,
+            is_reported: false,
+            restores_windows,
+        })
     }
 
     /// Returns when [`take_append`](Self::take_append) is next due.

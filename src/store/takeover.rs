@@ -82,16 +82,19 @@ impl Takeover {
     /// Nothing may act on what was recovered before this.
     pub fn run(mut self, disk: &dyn Disk) -> Result<(), StoreError> {
         self.write_metadata(disk);
-        let needs_spares = disk.reserve().is_half_used();
+        if disk.reserve().is_half_used() {
+            // A run on a full disk leaves journals in spares that are mostly unused, and the next run needs spares too.
+            for FoundJournal { path, intact_length, .. } in &self.journals {
+                disk.open(path).and_then(|file| file.truncate(*intact_length)).at(path)?;
+            }
+            let _ = disk.reserve().fill(disk);
+        }
         // A killed process may have left unsynced changes here, and this run builds on what it has seen.
         for FoundJournal { path, intact_length, is_torn } in &self.journals {
             let file = disk.open(path).at(path)?;
             if *is_torn {
                 let message = "cutting off a torn tail, which a crash left half written";
                 tracing::warn!(file = path, offset = intact_length, "{message}");
-            }
-            // A run on a full disk leaves spares that are mostly unused, so restarts could use up the reserve.
-            if *is_torn || needs_spares {
                 file.truncate(*intact_length).at(path)?;
             }
             file.sync().at(path)?;
