@@ -208,6 +208,16 @@ fn catches_a_bad_disk_that_raises_no_alarm() {
     assert_some_seed_breaks(Broken::Stuck, |seed| cluster::play(seed, Some(cluster::Flaw::SilentAlarm)));
 }
 
+#[test]
+fn catches_a_deletion_that_ignores_its_condition() {
+    assert_some_seed_breaks(Broken::Lost, |seed| cluster::play(seed, Some(cluster::Flaw::IgnoredCondition)));
+}
+
+#[test]
+fn catches_a_move_that_lowers_a_queues_copies() {
+    assert_some_seed_breaks(Broken::Lost, |seed| cluster::play(seed, Some(cluster::Flaw::EarlyRemoval)));
+}
+
 fn assert_caught(plant: Plant, by: Broken) {
     assert_some_seed_breaks(by, |seed| History::play(seed, Some(plant)));
 }

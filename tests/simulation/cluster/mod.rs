@@ -3,10 +3,14 @@
 mod bad_disks;
 mod client;
 mod conversion;
+mod deletions;
 mod ledger;
+mod moves;
 mod network;
 mod node;
+mod probe;
 mod queues;
+mod rebalancing;
 mod redelivered;
 mod regressions;
 mod rest;
@@ -16,7 +20,7 @@ mod world;
 pub use self::story::{Flaw, play};
 
 /// The default seeds must go on reaching each of these.
-pub const HARD_CASES: [&str; 27] = [
+pub const HARD_CASES: [&str; 34] = [
     "acknowledged without a healthy majority",
     "backlog that must come unmarked",
     "binding answered without a node",
@@ -28,11 +32,16 @@ pub const HARD_CASES: [&str; 27] = [
     "conversion cut short",
     "converted queue",
     "dead letter",
+    "deleted if empty",
     "drain",
     "five nodes",
     "freeze",
+    "if-empty refused",
+    "if-unused refused",
     "lasting full disk",
     "lasting hung disk",
+    "leader moved",
+    "node added",
     "node replaced",
     "packet lost",
     "packet overtaken",
@@ -42,6 +51,8 @@ pub const HARD_CASES: [&str; 27] = [
     "publish refused",
     "redelivery",
     "refused for want of a majority",
+    "replica moved",
     "segment load",
     "wipe",
+    "x-expires kept a queue",
 ];

@@ -31,6 +31,7 @@ impl World {
             // Its group may have had only two logs by then, and cannot go on with one. An operator deletes it.
             self.delete_passing_queue();
         }
+        self.add_nodes(self.ids()[0]);
         self.replace_node();
         self.wait(Duration::from_secs(8));
         if let Some((old, new)) = self.leaving.take() {
@@ -74,6 +75,7 @@ impl World {
         self.wait(SETTLING_TIME);
         self.check_nodes_agree();
         self.check_nothing_is_left();
+        self.check_given_up_replicas_are_gone();
 
         let mut coverage = self.ledger.coverage;
         self.hosts.into_values().for_each(|host| coverage.add(host.machine.coverage));

@@ -12,8 +12,10 @@ use shardmq::internals::{
 use super::{
     bad_disks::BadDisk,
     client::Awaited,
+    deletions::Deletions,
     network::{TIMEOUT, pair},
     queues::Queue,
+    rebalancing::Rebalancing,
     world::World,
 };
 use crate::{
@@ -37,6 +39,10 @@ pub enum Flaw {
     EndlessLease,
     /// No node raises a disk alarm.
     SilentAlarm,
+    /// A deletion loses its `if-empty` or `if-unused` on the way.
+    IgnoredCondition,
+    /// A rebalancing begins by taking a replica away.
+    EarlyRemoval,
 }
 
 /// At most one of these happens to a cluster: two could leave a queue with no copy.
@@ -65,9 +71,13 @@ pub fn play(seed: u64, flaw: Option<Flaw>) -> Coverage {
     world.ledger.coverage.count_if(node_count == 5, "five nodes");
     world.ids().into_iter().for_each(|id| world.start(id));
     world.change_weather();
-    if loss.is_some() || world.random.one_in(2) {
+    let is_rebalanced = world.random.one_in(3);
+    if loss.is_some() || is_rebalanced || world.random.one_in(2) {
         world.mend();
     }
+    world.rebalancing = is_rebalanced.then(|| Rebalancing::new(loss.is_none(), flaw));
+    // A queue that is lost with its node would look as if it had been deleted.
+    let mut deletions = loss.is_none().then(|| Deletions::new(flaw));
     let fault_odds = world.random.one_of(&[8, 20, 40]);
     for _ in 0..world.random.random_range(40..260) {
         match world.random.one_in(fault_odds) {
@@ -77,7 +87,14 @@ pub fn play(seed: u64, flaw: Option<Flaw>) -> Coverage {
                 world.suffer(loss)
             }
             true => world.disturb(),
+            false if is_rebalanced && world.random.one_in(12) => world.operate(),
+            false if let Some(deletions) = deletions.as_mut().filter(|_| world.random.one_in(4)) => {
+                deletions.act(&mut world)
+            }
             false => world.act(),
+        }
+        if let Some(deletions) = &mut deletions {
+            deletions.check(&mut world);
         }
         if world.random.one_in(100) {
             world.convert_amid_faults();
@@ -89,6 +106,13 @@ pub fn play(seed: u64, flaw: Option<Flaw>) -> Coverage {
             _ => world.take_steps(steps),
         }
     }
+    if is_rebalanced || deletions.is_some() {
+        world.mend();
+    }
+    if let Some(deletions) = deletions {
+        deletions.finish(&mut world);
+    }
+    world.finish_rebalancing();
     if world.random.one_in(3) {
         world.outlast_bad_disk();
     }
@@ -160,7 +184,8 @@ impl World {
         if loss == Loss::Wipe {
             self.await_conversion();
         }
-        let id = self.any_node();
+        // Every cluster begins with these nodes. A later one may not be a member yet.
+        let id = self.random.one_of(&[1, 2, 3]);
         let has_classic_queue = self.find(id, Queue::Classic).is_none_or(|(_, address)| !address.is_relayed());
         self.ledger.is_classic_queue_lost |= has_classic_queue;
         if loss == Loss::Wipe {

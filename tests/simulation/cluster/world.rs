@@ -18,6 +18,7 @@ use super::{
     network::{Network, Pair, pair},
     node::{Node, Settings},
     queues::{Queue, binding, first_commands},
+    rebalancing::Rebalancing,
 };
 use crate::{
     Random,
@@ -51,6 +52,8 @@ pub struct World {
     /// A node that an operator wants removed, and the one to add in its place.
     pub leaving: Option<(NodeId, NodeId)>,
     pub has_lost_a_disk: bool,
+    /// Only some stories have an operator who moves replicas.
+    pub rebalancing: Option<Rebalancing>,
     pub was_conversion_asked: bool,
     /// How often a node has ended while it led the queue `Work`, and what that was when each client connected.
     leaders_lost: u32,
@@ -87,6 +90,7 @@ impl World {
             bindings_answered,
             leaving: None,
             has_lost_a_disk: false,
+            rebalancing: None,
             was_conversion_asked: false,
             leaders_lost: 0,
             leaders_lost_at_connect,
@@ -270,6 +274,7 @@ impl World {
         if has_new_lease {
             self.check_bindings(id);
         }
+        self.check_copies(id);
         true
     }
 
