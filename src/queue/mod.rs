@@ -97,6 +97,8 @@ pub struct Queue {
     dead_letters: DeadLetters,
     dispatcher: Dispatcher,
     last_used: Timestamp,
+    /// `x-expires` does not delete the queue before this time.
+    kept_until: Timestamp,
     spec: Arc<QueueSpec>,
     settings: QueueSettings,
 }
@@ -126,6 +128,7 @@ impl Queue {
             browsers: Browsers::default(),
             last_get: Timestamp::default(),
             last_used: now,
+            kept_until: Timestamp::default(),
             resume_at: Timestamp::NEVER,
         };
         queue.configure(&rules.settings, now);
@@ -535,6 +538,10 @@ impl Queue {
         self.last_used = now;
     }
 
+    pub fn keep_until(&mut self, time: Timestamp) {
+        self.kept_until = time;
+    }
+
     /// When `x-expires` deletes the queue, unless somebody uses it before.
     #[inline]
     pub fn unused_at(&self) -> Timestamp {
@@ -542,7 +549,7 @@ impl Queue {
         if self.has_consumers() || self.is_expiring || is_following {
             return Timestamp::NEVER;
         }
-        self.settings.expires.map_or(Timestamp::NEVER, |idle_time| self.last_used + idle_time)
+        self.settings.expires.map_or(Timestamp::NEVER, |idle_time| self.kept_until.max(self.last_used + idle_time))
     }
 
     pub fn check_deletable(&self, if_unused: bool, if_empty: bool, context: &Context<'_>) -> Result<(), Error> {

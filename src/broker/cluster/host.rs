@@ -165,7 +165,7 @@ impl Host {
         turn: &mut Turn<'_>,
     ) {
         let (queue, node) = key;
-        self.sessions.disconnect(key, turn);
+        self.disconnect(key, turn);
         match cluster_of(turn.context.catalog).placement(queue) {
             Some(placement) => {
                 self.sessions.add(node, placement.address, request, turn);
@@ -176,6 +176,18 @@ impl Host {
             }
         }
         self.reconcile_sessions(queue, sender, turn);
+    }
+
+    /// Ends a session whose proxy has lost it, and may open another.
+    pub(super) fn disconnect(&mut self, key: SessionKey, turn: &mut Turn<'_>) {
+        if self.sessions.get(key).is_some_and(|session| !session.consumers.is_empty())
+            && let Some(replica) = self.replicas.get_mut(key.0)
+            && let Some(state) = &mut replica.leader_state
+            && let Some(queue) = turn.table.stored(replica.address)
+        {
+            state.returning.expect(queue, turn.context.now);
+        }
+        self.sessions.disconnect(key, turn);
     }
 
     /// Opens the queue's waiting sessions, or closes the sessions that this node cannot serve.
@@ -259,6 +271,10 @@ impl Host {
     }
 
     fn resume_deferred(&mut self, queue: u64, turn: &mut Turn<'_>) {
+        let state = self.replicas.get_mut(queue).and_then(|replica| replica.leader_state.as_mut());
+        for (key, session, item) in state.map(|state| state.returning.take_due(turn.context.now)).unwrap_or_default() {
+            self.after_commit(key, session, Deferred::Item(item), turn);
+        }
         while let Some(replica) = self.replicas.get_mut(queue)
             && let Some(state) = &mut replica.leader_state
             && let Some(due) = state.deferred.pop_front_if(|next| next.index <= replica.group.applied())
@@ -303,7 +319,16 @@ impl Host {
             return;
         }
         match work {
-            Deferred::Item(item) => self.sessions.handle(key, item, turn),
+            Deferred::Item(item) => {
+                let admitted = match self.replicas.get_mut(key.0).and_then(|replica| replica.leader_state.as_mut()) {
+                    Some(state) => state.returning.admit(key, session, item, turn.context.now),
+                    None => Some(item),
+                };
+                match admitted {
+                    Some(item) => self.sessions.handle(key, item, turn),
+                    None => self.replicas.mark_dirty(key.0),
+                }
+            }
             Deferred::Answer(answer) => self.sessions.send(key, answer),
         }
     }

@@ -24,6 +24,7 @@ mod remote_clients;
 mod replica;
 mod replica_report;
 mod replicas;
+mod returning_consumers;
 mod snapshot_transfer;
 mod unhealthy_followers;
 mod usage_reports;
@@ -206,7 +207,7 @@ impl Clustered {
                 self.early_messages.forget(node);
                 self.proxies.node_down(node, &mut turn.context);
                 for key in self.host.sessions.of_node(node) {
-                    self.host.sessions.disconnect(key, turn);
+                    self.host.disconnect(key, turn);
                 }
                 self.host.replicas.link_changed(node);
             }

@@ -11,6 +11,7 @@ use super::{
     producer_state::{ProducerState, Senders},
     proxy_session::SessionKey,
     replicas::cluster_of,
+    returning_consumers::ReturningConsumers,
     snapshot_transfer::SnapshotTransfers,
     unhealthy_followers::UnhealthyFollowers,
 };
@@ -44,6 +45,8 @@ pub(super) struct Replica {
     pub(super) reporter: GroupReporter,
     pub(super) producers: ProducerState,
     last_transfer: Timestamp,
+    /// The replica was elected in this term before the queue had served anybody.
+    first_term: Option<u64>,
 }
 
 /// This state exists while a leader serves clients.
@@ -52,6 +55,7 @@ pub(super) struct LeaderState {
     /// This includes the sequence numbers that are proposed but not yet committed.
     pub(super) senders: Senders,
     pub(super) deferred: VecDeque<DeferredWork>,
+    pub(super) returning: ReturningConsumers,
     /// The node has been out of service since this time.
     drained_at: Option<Timestamp>,
 }
@@ -107,6 +111,7 @@ impl Replica {
             reporter: GroupReporter::default(),
             producers,
             last_transfer: Timestamp::default(),
+            first_term: None,
         }
     }
 
@@ -214,6 +219,7 @@ impl Replica {
             term: self.group.term(),
             senders: self.producers.senders.clone(),
             deferred: VecDeque::new(),
+            returning: ReturningConsumers::default(),
             drained_at: None,
         });
     }
@@ -234,6 +240,9 @@ impl Replica {
         if is_stored {
             self.reporter.report_members(&self.group, placement, cluster_of(context.catalog), context.outbox);
         }
+        if !placement.is_bootstrapped {
+            self.first_term = Some(self.group.term());
+        }
         let starts_serving = self.leader_state.is_none()
             && placement.is_bootstrapped
             && !self.group.is_transferring()
@@ -241,6 +250,10 @@ impl Replica {
         if starts_serving {
             queue.lead(context.now, context.store);
             self.start_serving();
+            if let Some(state) = self.leader_state.as_mut().filter(|state| self.first_term != Some(state.term)) {
+                state.returning.expect(queue, context.now);
+            }
+            self.first_term = None;
         }
         starts_serving
     }

@@ -334,7 +334,9 @@ impl Replicas {
             self.syncing.insert(queue);
         }
         let paging_due = replica.snapshots.has_synced_chunk(self.synced).then(|| turn.context.now + PAGING_POLL_DELAY);
-        let due = [replica.group.deadline(), snapshots_due, settlements_due, paging_due].into_iter().flatten().min();
+        let deletions_due = replica.leader_state.as_ref().and_then(|state| state.returning.deadline());
+        let deadlines = [replica.group.deadline(), snapshots_due, settlements_due, paging_due, deletions_due];
+        let due = deadlines.into_iter().flatten().min();
         self.deadlines.schedule(queue, &mut replica.scheduled, due);
         Some(())
     }
