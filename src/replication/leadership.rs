@@ -252,7 +252,9 @@ impl RaftGroup {
     fn campaign_if_due(&mut self, rank: u32, now: Timestamp) {
         self.allow_for_slow_disks(rank, now);
         let due = *self.timers.election_at.get_or_insert(now + ELECTION_TIMEOUT * rank);
-        if due <= now && self.is_persisted() {
+        // A pre-vote that was won just as it timed out gets its election, whose term is not on its way to the disk yet.
+        let is_new_candidate = self.node.raft.state == StateRole::Candidate && self.has_work();
+        if due <= now && self.is_persisted() && !is_new_candidate {
             // The only error is for a message that Raft does not know.
             let _ = self.node.campaign();
             self.timers.election_at = Some(now + self.election_timeout());
