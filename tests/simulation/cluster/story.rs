@@ -170,7 +170,7 @@ impl World {
             14 => self.change_weather(),
             15..18 => self.network.partitioned.clear(),
             18 => {
-                let fault = self.random.one_of(&[BadDisk::Low, BadDisk::Low, BadDisk::Full, BadDisk::Hung]);
+                let fault = self.random.one_of(&[BadDisk::Low, BadDisk::VeryLow, BadDisk::Full, BadDisk::Hung]);
                 self.spoil_disk(id, fault);
             }
             _ => {
