@@ -23,6 +23,7 @@ const DOUBLINGS_MAX: u32 = 4;
 const SLOW_SYNC_MIN: Duration = Duration::from_millis(250);
 /// A single slow sync counts as at most this long, since the disk may only have stalled once.
 const LONE_SYNC_MAX: Duration = Duration::from_secs(1);
+const LATE_VOTE_MAX: Duration = Duration::from_secs(5);
 const TRANSFER_TIMEOUT: Duration = Duration::from_secs(1);
 /// Nobody acknowledges a step-down, so it is announced this many times.
 const STEP_DOWN_NOTICES: u32 = 20;
@@ -44,6 +45,10 @@ pub(super) struct Timers {
     syncing_since: Option<Timestamp>,
     last_sync_time: Duration,
     slow_syncs: u32,
+    /// The replica last asked for votes at this time.
+    asked_at: Timestamp,
+    /// A vote has come this long after that, when the replica had given up on it.
+    late_vote_time: Duration,
     heartbeat_at: Option<Timestamp>,
     transfer_deadline: Option<Timestamp>,
     /// This has the time of the next step-down announcement, and how many are left.
@@ -57,6 +62,7 @@ impl Timers {
         self.syncing_since = None;
         self.last_sync_time = Duration::ZERO;
         self.slow_syncs = 0;
+        self.late_vote_time = Duration::ZERO;
     }
 }
 
@@ -171,6 +177,9 @@ impl RaftGroup {
                 self.flow_control.resume_heartbeats();
                 self.node.ping();
             }
+            MessageType::MsgRequestVoteResponse if self.node.raft.state == StateRole::PreCandidate => {
+                self.timers.late_vote_time = now.since(self.timers.asked_at).min(LATE_VOTE_MAX);
+            }
             MessageType::MsgRequestVote => {
                 self.timers.election_at = self.timers.election_at.max(Some(now + self.election_timeout()));
             }
@@ -262,14 +271,18 @@ impl RaftGroup {
         }
     }
 
-    /// An election takes one sync on the candidate and then one on each voter. A replica whose own sync was slow gives
-    /// the others as long, and longer each time. Otherwise each campaign would end the one before it.
+    /// An election takes one sync on the candidate and then one on each voter. A replica that has seen a slow sync,
+    /// its own or a voter's, waits as long, and longer each time. Otherwise each campaign would end the one before it.
     fn allow_for_slow_disks(&mut self, rank: u32, now: Timestamp) {
         if !self.is_persisted() {
             self.timers.syncing_since.get_or_insert(now);
         } else if let Some(since) = self.timers.syncing_since.take() {
             let earlier = mem::replace(&mut self.timers.last_sync_time, now.since(since));
-            let sync_time = now.since(since).min(earlier.max(LONE_SYNC_MAX));
+            let mut sync_time = now.since(since).min(earlier.max(LONE_SYNC_MAX));
+            if self.node.raft.state == StateRole::Candidate {
+                self.timers.asked_at = now;
+                sync_time = sync_time.max(self.timers.late_vote_time);
+            }
             if sync_time >= SLOW_SYNC_MIN {
                 let turn = rank.min(self.voters().len() as u32) + 1;
                 self.timers.slow_syncs = DOUBLINGS_MAX.min(self.timers.slow_syncs + 1);

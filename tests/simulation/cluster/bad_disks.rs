@@ -252,6 +252,26 @@ fn a_slow_disk_keeps_its_leads() {
 }
 
 #[test]
+fn an_election_ends_although_every_sync_takes_seconds() {
+    for seed in 0..4 {
+        let (mut world, (leader, _)) = at_rest(seed);
+        world.network.delay_max = 2;
+        world.kill(leader, false);
+        for host in world.hosts.values_mut() {
+            host.disk.sync_time = Duration::from_secs(4);
+        }
+        world.wait(Duration::from_secs(90));
+        let survivors = world.ids().into_iter().filter(|id| *id != leader);
+        for id in survivors {
+            assert!(world.node(id).unwrap().catalog_leader().is_some(), "seed {seed}");
+        }
+        world.wait(Duration::from_secs(90));
+        assert!(world.leader_of(Queue::Work).is_some(), "seed {seed}");
+        world.finish();
+    }
+}
+
+#[test]
 fn disks_that_hang_together_keep_their_leads() {
     for seed in 0..4 {
         let (mut world, leader) = at_rest(seed);
