@@ -49,12 +49,11 @@ pub use self::{
     queues::{Queues, RecoveredShard},
 };
 use crate::{
-    catalog::Catalog,
+    catalog::{Catalog, ClusterHealth},
     mail::{Batch, Outbox, PeerEvent, Peers},
     model::{BootTime, ClientKind, ConnectionId, CpuLoads, DiskAlarm, Name, QueueAddress, Timestamp},
     protocol::amqp091::{ConnectionReport, Context, Interest, Output, Reservation, SocketAddresses, Traffic},
     queue::{Drops, QueueReport},
-    replication::ClusterHealth,
     store::{DiskSpace, Report, Store, StoreError},
 };
 

@@ -14,11 +14,11 @@ use super::{
     turn::Turn,
 };
 use crate::{
-    catalog::{Catalog, Cluster},
+    catalog::{Catalog, Cluster, ClusterHealth},
     mail::{Batch, Outbox, PeerEvent},
     model::{QueueAddress, ShardId, Timestamp},
     queue::{Context, DeadLetterPublisher, DropReason, Drops, FlowControl, QueueReport},
-    replication::{ClusterHealth, Replay},
+    replication::Replay,
     store::{DiskSpace, InheritedJournals, Job, Limits, RecoveredQueue, Report, SegmentReport, SegmentResult, Store},
 };
 

@@ -10,6 +10,7 @@ mod conversion;
 mod exchange;
 mod grants;
 mod hash_memory;
+mod health;
 mod in_doubt;
 mod lease;
 mod limits;
@@ -39,6 +40,7 @@ pub use self::{
     exchange::{Binding, Destination, Exchange, ExchangeSpec},
     grants::{Action, Grants, Permission, TopicPermission},
     hash_memory::HashMemory,
+    health::{ClusterHealth, HealthReport},
     lease::{LEASE_WAIT_MAX, NO_LEASE, WithoutLease},
     limits::{Limit, Permit},
     pattern::Pattern,

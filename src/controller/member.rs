@@ -20,10 +20,10 @@ use super::{
     upgrade::LevelSupport,
 };
 use crate::{
-    catalog::{Catalog, Cluster, Command},
+    catalog::{Catalog, Cluster, ClusterHealth, Command, HealthReport},
     mail::{CatalogRequest, Event, Outbox, PeerEvent, Peers, Port, Reply, encode_to},
     model::{BootTime, ConnectionId, DiskAlarm, FeatureLevel, NodeId, ReplicaId, ShardId, Timestamp},
-    replication::{BadMessage, ClusterHealth, HealthReport, Message, Progress, RaftGroup},
+    replication::{BadMessage, Message, Progress, RaftGroup},
     store::{InheritedJournals, Job, Limits, Report, Store, StoreError},
 };
 

@@ -3,11 +3,10 @@
 use std::{collections::BTreeSet, mem, ops::Range};
 
 use crate::{
-    catalog::Catalog,
+    catalog::{Catalog, ClusterHealth},
     endpoint::Receipts,
     mail::{ConfirmTo, Outbox, Recipient},
     model::{Flags, Message, MessageParts, QueueAddress},
-    replication::ClusterHealth,
 };
 
 /// The limit on the bytes that no target has confirmed yet. One message may overdraw it.

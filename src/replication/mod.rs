@@ -8,7 +8,6 @@
 
 mod flow_control;
 mod group;
-mod health;
 mod leadership;
 mod log;
 mod membership;
@@ -22,10 +21,10 @@ mod wal;
 pub use self::{
     flow_control::AppendWindows,
     group::{Progress, RaftGroup},
-    health::{ClusterHealth, HealthReport},
     leadership::ElectionPriority,
     message::Message,
     status::RaftStatus,
     validation::BadMessage,
     wal::{Recovered, Replay, is_shared},
 };
+pub use crate::catalog::ClusterHealth;

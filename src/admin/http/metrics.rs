@@ -13,14 +13,13 @@ use crate::{
     admin::operator::{DropReport, QueueStatus, ShardReport, Totals},
     amqp::ShortStr,
     broker::ReplicaReport,
-    catalog::{Cluster, QueueSpec, Vhost},
+    catalog::{Cluster, ClusterHealth, QueueSpec, Vhost},
     model::{
         Flow::{self, *},
         Histogram,
     },
     protocol::amqp091::{COMPATIBILITY_LEVEL, ConnectionReport},
     queue::{DeadLetterStrategy, DeathKind, DeathReason, DropReason, QueueReport},
-    replication::ClusterHealth,
 };
 
 const FLOWS: [(&str, &[Flow], &str); 14] = [

@@ -25,11 +25,10 @@ pub(super) use self::{
 use super::{Node, SyncTimes, Usage};
 use crate::{
     broker::{OnOtherShard, Shard},
-    catalog::{Catalog, Command},
+    catalog::{Catalog, ClusterHealth, Command},
     mail::{Batch, Credentials, Outbox, Peers},
     model::{BootTime, ConnectionId, Error, ErrorKind, NodeId, QueueAddress, ShardId, Timestamp},
     protocol::amqp091::Traffic,
-    replication::ClusterHealth,
 };
 
 /// Runs on a shard's thread, between its other work.

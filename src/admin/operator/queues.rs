@@ -7,10 +7,9 @@ use serde::{Deserialize, Serialize};
 use super::{Operator, peer_rpc::RpcRequest};
 use crate::{
     broker::{ReplicaReport, Shard},
-    catalog::{Catalog, Cluster, QueueEntry, QueuePlacement},
+    catalog::{Catalog, Cluster, ClusterHealth, QueueEntry, QueuePlacement},
     model::{FeatureLevel, IdMap, NodeId, QueueAddress, ShardId},
     queue::{QueueReport, Undelivered},
-    replication::ClusterHealth,
 };
 
 pub struct QueueStatus {

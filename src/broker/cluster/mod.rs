@@ -46,11 +46,11 @@ use self::{
 pub use self::{producer_state::replay_wal, replica_report::ReplicaReport};
 use super::turn::Turn;
 use crate::{
-    catalog::{Catalog, QuorumStatus},
+    catalog::{Catalog, ClusterHealth, QuorumStatus},
     mail::{Batch, Event, PeerEvent, Peers, Request},
     model::{DiskAlarm, NodeId, QueueAddress, ShardId, Timestamp},
     protocol::amqp091::Pool,
-    replication::{ClusterHealth, Replay},
+    replication::Replay,
     store::{Store, StoreError},
 };
 

@@ -4,11 +4,10 @@ use std::{collections::BTreeSet, mem};
 
 use super::peer_message::{NodeStatus, PeerMessage};
 use crate::{
-    catalog::Catalog,
+    catalog::{Catalog, ClusterHealth, HealthReport},
     controller,
     mail::{PeerLink, Peers, Port},
     model::{DiskAlarm, FeatureLevel, NodeId, ShardId, Timestamp},
-    replication::{ClusterHealth, HealthReport},
 };
 
 /// This covers the own node and every node that it has a link with.

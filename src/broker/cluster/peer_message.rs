@@ -8,10 +8,10 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    catalog::{LimitKey, shard_for},
+    catalog::{HealthReport, LimitKey, shard_for},
     mail::{Outcome, Peers, Port, QueueCall, Reply, Span},
     model::{ConnectionId, ConsumerId, FeatureLevel, Message, NodeId, ReplicaId, Timestamp},
-    replication::{self, HealthReport},
+    replication,
     store::LastSequence,
 };
 

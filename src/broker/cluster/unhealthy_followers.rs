@@ -8,10 +8,11 @@ use std::time::Duration;
 
 use super::peer_message::{PeerMessage, PeerSender};
 use crate::{
+    catalog::ClusterHealth,
     mail::Peers,
     model::{DiskAlarm, ReplicaId, Timestamp},
     queue::Queue,
-    replication::{ClusterHealth, RaftGroup},
+    replication::RaftGroup,
 };
 
 /// All queues send their settlements at multiples of this time. That leaves the follower's journal quiet for long enough

@@ -9,10 +9,9 @@ use rand::{
 
 use super::{identity::Identity, pool::Pools, traffic::Traffic};
 use crate::{
-    catalog::{Catalog, QueueEntry},
+    catalog::{Catalog, ClusterHealth, QueueEntry},
     mail::Outbox,
     model::{ConsumerId, CpuLoads, Name, QueueAddress, Timestamp, first_serial},
-    replication::ClusterHealth,
 };
 
 /// The limit on published bytes that no queue has taken in yet. One message may overdraw it.

@@ -4,10 +4,8 @@ use std::{collections::BTreeMap, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{
-    catalog::Catalog,
-    model::{DiskAlarm, FeatureLevel, NodeId, QueueAddress, ReplicaId, Timestamp},
-};
+use super::Catalog;
+use crate::model::{DiskAlarm, FeatureLevel, NodeId, QueueAddress, ReplicaId, Timestamp};
 
 /// Disks that hang together raise their alarms within this time of each other, and clear them likewise. A leader waits
 /// that long before it steps down, since the other voters may be no better off.
