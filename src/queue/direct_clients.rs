@@ -1,6 +1,6 @@
 //! The clients that reach a queue without a proxy. A queue that gains replicas hands them over to one.
 
-use super::{Context, browsing::Browsers, dispatcher::Dispatcher};
+use super::{Context, backup::Backups, browsing::Browsers, dispatcher::Dispatcher};
 use crate::{
     mail::{ConsumerOptions, QueueCall},
     model::{ChannelAddress, ClientKind, ConsumerAddress},
@@ -23,10 +23,16 @@ pub struct DirectConsumer {
 
 impl DirectClients {
     /// Call it while the queue holds no mail.
-    pub(super) fn take(dispatcher: &mut Dispatcher, browsers: &mut Browsers, context: &Context<'_>) -> Self {
+    pub(super) fn take(
+        dispatcher: &mut Dispatcher,
+        browsers: &mut Browsers,
+        backups: &mut Backups,
+        context: &Context<'_>,
+    ) -> Self {
         let is_direct = |channel: ChannelAddress| context.outbox.kind_of(channel.connection) != ClientKind::Remote;
         let mut calls = dispatcher.getters.take_calls(is_direct);
         calls.append(&mut browsers.take_calls(is_direct));
+        calls.append(&mut backups.take_calls(is_direct));
         let all = dispatcher.consumers.in_order_of_arrival().into_iter();
         let consumers = all.filter(|consumer| is_direct(consumer.address.channel)).map(|consumer| DirectConsumer {
             address: consumer.address,

@@ -718,7 +718,7 @@ impl Queue {
         self.messages.become_leader();
         // The moves that a hold has deferred are among the calls to hand over.
         self.backups.end_holds(&mut self.dispatcher.getters);
-        DirectClients::take(&mut self.dispatcher, &mut self.browsers, context)
+        DirectClients::take(&mut self.dispatcher, &mut self.browsers, &mut self.backups, context)
     }
 
     /// Sends the consumer's later mail to `channel`, which has a flow control window of its own.

@@ -8,7 +8,7 @@ mod state;
 use self::{holds::Holds, reads::Reads};
 use super::{Context, Wanted, getters::Getters, levels::Levels, messages::Messages, role::Role};
 use crate::{
-    mail::{BackupCall, BackupReply, Outbox, Reply, Survey},
+    mail::{BackupCall, BackupReply, Outbox, QueueCall, Reply, Survey},
     model::{ChannelAddress, Timestamp},
     store::first_position,
 };
@@ -97,6 +97,14 @@ impl Backups {
         if let Some(active) = &mut self.0 {
             active.holds.break_all();
         }
+    }
+
+    /// Removes the selected clients' waiting reads, and gives the calls that they made.
+    pub(super) fn take_calls(
+        &mut self,
+        is_selected: impl Fn(ChannelAddress) -> bool,
+    ) -> Vec<(ChannelAddress, QueueCall)> {
+        self.0.as_mut().map(|active| active.reads.take_calls(is_selected)).unwrap_or_default()
     }
 
     /// Tells those who wait that the queue is deleted. The holds stay, as the queue may still have dead letters.

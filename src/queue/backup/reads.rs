@@ -2,7 +2,7 @@
 
 use crate::{
     log::Log,
-    mail::{BackupRead, BackupReply, Outbox, Reply},
+    mail::{BackupCall, BackupRead, BackupReply, Outbox, QueueCall, Reply},
     model::{ChannelAddress, Flags, QueueAddress},
     queue::{Context, levels::Levels},
     store::{Store, encode_entry},
@@ -33,6 +33,14 @@ impl Reads {
             context.outbox.reply(from, Reply::Backup(Box::new(reply)));
             false
         });
+    }
+
+    pub(super) fn take_calls(
+        &mut self,
+        is_selected: impl Fn(ChannelAddress) -> bool,
+    ) -> Vec<(ChannelAddress, QueueCall)> {
+        let selected = self.0.extract_if(.., |(from, _)| is_selected(*from));
+        selected.map(|(from, read)| (from, QueueCall::Backup(BackupCall::Read(read)))).collect()
     }
 
     pub(super) fn dismiss(&mut self, outbox: &mut Outbox) {
