@@ -6,7 +6,7 @@ import tarfile
 import pytest
 
 from accounts import definitions_flags
-from cluster import BASE_PORT, SETTLE_S
+from cluster import BASE_PORT, LOCAL, SETTLE_S
 from management import Api, names
 from operating import Operator
 from peer import APPEND, CONTROLLER, PROPOSE, SNAPSHOT, UNDECODABLE, OldPeer, encode, greeting, read_exactly
@@ -43,6 +43,8 @@ def test_the_level_rises_with_the_last_node_and_never_falls(released):
         assert "level 1; node 3 needs an upgrade" in operator.commands(1)("cluster", "status")
         assert versions_of(released, 1) == (1, 2)
         operator.api(2).refused(400, "POST", PROTECTION, {}, "needs feature level 2", "node 3 runs an older release")
+        queue = released.broker(1).queue(LOCAL)
+        operator.api(2).refused(400, "POST", f"queues/%2F/{queue}/convert", {"to": "quorum"}, "needs feature level 2")
     until(lambda: all(3 not in released[id].links() for id in (1, 2)), SETTLE_S)
     assert "level 1; node 3 is out of reach" in operator.commands(2)("cluster", "status")
 

@@ -5,13 +5,15 @@ from collections import Counter
 import pytest
 from pika import spec
 
+from backups import back_up, restore
 from client import numbered
 from cluster import LOCAL, SETTLE_S
 from features import QUORUM
 from ledger import PROGRESS, Consumer, Publisher, parse
 from manage import Commands
 from management import Api
-from storage import LITTLE_MEMORY, PERSISTENT, TRANSIENT, bulky
+from storage import LITTLE_MEMORY, PERSISTENT, TRANSIENT, StoringBroker, bulky
+from test_cluster_recovery import recover, run_alone
 from waiting import until
 
 TO_QUORUM = {"to": "quorum"}
@@ -87,7 +89,7 @@ class Load:
 def test_a_broker_converts_queues_under_confirmed_load(new_broker):
     broker = new_broker(shards=4)
     broker.server.id = 0
-    busy, archives = broker.queues(), broker.queues()
+    busy, archives = ([broker.queue() for _ in range(2)] for _ in range(2))
     with Load([broker.server] * 2, busy, archives) as load:
         for queue in busy + archives:
             assert "to a quorum queue with 1 replica" in convert(broker.server, queue).stdout
@@ -274,3 +276,18 @@ def test_a_conversion_names_the_node_that_it_waits_for(cluster):
     cluster.start(3)
     convert(cluster[2], here)
     cluster.wait_until_replicated(here)
+
+
+def test_a_conversion_survives_a_backup_and_the_recovery_of_another_node(cluster, new_server, tmp_path):
+    host = cluster.broker(1)
+    queue = host.queue(LOCAL)
+    host.store([queue], numbered(5), TRANSIENT)
+    convert(cluster[3], queue)
+    back_up(cluster[2], tmp_path / "backup")
+    cluster.kill()
+    recover(cluster[2])
+    for broker in run_alone(cluster[2]), StoringBroker(restore(tmp_path / "backup", new_server()).start()):
+        for queue_type in CLASSIC, QUORUM:
+            broker.queue(queue_type, name=queue)
+        assert broker.bodies(queue) == numbered(5)
+        broker.disconnect()

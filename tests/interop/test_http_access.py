@@ -83,6 +83,7 @@ OWN_ROUTES = [
     (MANAGEMENT, "GET", "queues/{v}/q/messages", None),
     (MANAGEMENT, "POST", "queues/{v}/q/move", {"to": "other", "count": 1}),
     (MANAGEMENT, "POST", "queues/{v}/q/redrive", {}),
+    (MANAGEMENT, "POST", "queues/{v}/other/convert", {"to": "quorum"}),
     (MANAGEMENT, "POST", "exchanges/{v}/x/explain", {"routing_key": "k"}),
     (MANAGEMENT, "POST", "login", None),
     # RabbitMQ lets a policymaker lift the limits and operator policies that are meant to bind it.

@@ -28,6 +28,7 @@ TAKING_JSON = [
     ("POST", "queues/{v}/q/get"),
     ("POST", "queues/{v}/q/move"),
     ("POST", "queues/{v}/q/redrive"),
+    ("POST", "queues/{v}/q/convert"),
     ("POST", "exchanges/{v}/amq.direct/explain"),
     ("POST", "definitions"),
     ("POST", "definitions/{v}"),

@@ -19,7 +19,7 @@ use crate::{coverage::Coverage, disk::IgnoredSync, run_seeds, simulate};
 const SEEDS: u64 = 60;
 const RUNS_PER_SEED: usize = 8;
 /// The default seeds must go on reaching each of these.
-const HARD_CASES: [&str; 20] = [
+const HARD_CASES: [&str; 19] = [
     "checkpoint",
     "clean stop",
     "converted segment",
@@ -27,7 +27,6 @@ const HARD_CASES: [&str; 20] = [
     "failed job",
     "failed journal write",
     "halt in a checkpoint",
-    "halt in a conversion",
     "halt in a journal write",
     "halt in a segment write",
     "halt in a sparse rewrite",
@@ -45,6 +44,20 @@ const HARD_CASES: [&str; 20] = [
 #[test]
 fn store_survives_power_cuts_kills_and_disk_faults() {
     run_seeds(SEEDS, &HARD_CASES, |seed| play(seed, None));
+}
+
+#[test]
+fn conversion_survives_a_power_cut_at_any_step() {
+    let mut coverage = Coverage::default();
+    for (operations, seed) in (1..60).chain([u64::MAX; 6]).zip(0..) {
+        let mut simulation = Simulation::new(seed, None);
+        simulation.convert_and_cut_power(operations);
+        simulation.drain();
+        coverage.add(simulation.coverage);
+    }
+    for case in ["converted segment", "converted spill", "halt in a conversion", "finished conversion"] {
+        assert!(coverage.of(case) > 0, "no run reached this: {case}");
+    }
 }
 
 #[test]

@@ -108,6 +108,34 @@ impl Simulation {
         self.catalog = client.broker.catalog;
     }
 
+    /// Converts a queue that has transient messages in every kind of page. The power fails after this many operations.
+    pub fn convert_and_cut_power(&mut self, operations: u64) {
+        let broker = self.start().expect("the disk is healthy");
+        let mut client = Client::new(broker, &mut self.model, self.settings.sync);
+        client.declare(true);
+        let queue = client.queues[0];
+        for persistence in [0.0, 0.5, 0.0, 0.5] {
+            let first = self.next_number;
+            self.next_number += self.settings.limits.memory_soft as u64 / 200;
+            let messages = (first..self.next_number).map(|number| (number, self.random.random_bool(persistence)));
+            client.publish(&Vec::from_iter(messages), &[queue], true);
+            client.broker.catch_up();
+        }
+        client.toggle_consumer(queue, 3);
+        client.broker.catch_up();
+        client.read_events();
+        client.convert(queue);
+        self.disk.halt_after(operations);
+        client.broker.catch_up();
+        client.read_events();
+        self.coverage.count_if(!client.broker.is_converting(queue), "finished conversion");
+        self.coverage.add(client.broker.coverage);
+        self.catalog = client.broker.catalog;
+        self.disk.resume();
+        self.disk.cut_power();
+        self.model.lose_page_cache();
+    }
+
     /// Takes and acknowledges everything, after which the broker must hold nothing and go to sleep.
     pub fn drain(&mut self) {
         let broker = self.start().expect("the disk is healthy");

@@ -63,18 +63,9 @@ impl Workload<'_> {
             88..91 => client.ask(queue, QueueCall::Count),
             91..93 => client.purge(queue),
             93 => client.delete(queue),
-            94 if self.random.one_in(2) => self.convert(client, queue),
+            94 if self.random.one_in(2) => client.convert(queue),
             _ if client.queues.len() < QUEUES_MAX => client.declare(self.random.random_bool(0.8)),
             _ => {}
-        }
-    }
-
-    fn convert(&mut self, client: &mut Client<'_>, queue: u64) {
-        client.convert(queue);
-        if self.has_faults && client.broker.is_converting(queue) && !self.disk.has_halted() {
-            // The process dies in the middle of the conversion, or soon after it.
-            self.disk.halt_after(self.random.random_range(1..25));
-            client.broker.catch_up();
         }
     }
 
