@@ -11,7 +11,6 @@ from pika import spec
 
 from cluster import LOCAL, SETTLE_S
 from features import QUORUM
-from operating import Operator
 from storage import PERSISTENT
 from waiting import QUIET_S, until
 
@@ -19,6 +18,7 @@ MIB = 1 << 20
 #: A node's only shard may then have 8 MiB of deliveries in flight, and the budgets for leaderless queues are as large.
 FLAGS = "--memory-limit", "64MiB"
 SOCKET_BUFFERS = 5 * MIB
+LEASE_ENDED = "the lease on the catalog has run out; publishes that need bindings wait"
 
 
 @pytest.fixture
@@ -106,12 +106,33 @@ def test_publishes_beyond_the_budget_for_leaderless_queues_fail(cluster):
     assert 4 * MIB < stored * size < 9 * MIB
 
 
+def lose_lease(cluster):
+    cluster.kill(2, 3)
+    cluster[1].wait_for_log(seconds=SETTLE_S, message=LEASE_ENDED)
+
+
+def test_a_large_header_is_read_while_held_publishes_leave_little_room(cluster):
+    """The header decides whether its publish may go on without a lease."""
+    broker = cluster.broker(1)
+    local, replicated = broker.queue(LOCAL), broker.queue(QUORUM)
+    publisher, crowd = broker.confirming_wire(), [broker.wire() for _ in range(100)]
+    lose_lease(cluster)
+    for wire in crowd:
+        wire.publish("", replicated, bytes(200_000))
+        wire.flush()
+    publisher.publish("", local, b"", headers={"large": "x" * 120_000})
+    frames = publisher.take_outgoing()
+    publisher.sock.sendall(frames[:-1000])
+    publisher.expect_silence()
+    publisher.sock.sendall(frames[-1000:])
+    publisher.expect(spec.Basic.Ack)
+
+
 def test_closed_connections_with_held_publishes_keep_new_ones_out_and_lose_nothing(cluster):
     broker = cluster.broker(1)
     queue, sent = broker.queue(QUORUM), 0
     cluster.wait_until_replicated(queue)
-    cluster.kill(2, 3)
-    until(lambda: Operator(cluster).check(1, "ready-to-serve-clients")[0] != 200, SETTLE_S)
+    lose_lease(cluster)
     with pytest.raises(AssertionError, match="publishes of closed connections"):
         while sent < 2000:
             wire = broker.wire()

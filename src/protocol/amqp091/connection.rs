@@ -254,7 +254,7 @@ impl Connection {
     #[cold]
     fn count_frame_to_be_held(&mut self) {
         if let [_, high, low, ..] = self.unread[..]
-            && self.channels.get(u16::from_be_bytes([high, low])).is_some_and(|channel| channel.has_held_frames())
+            && self.channels.get(u16::from_be_bytes([high, low])).is_some_and(|channel| channel.would_hold_next_frame())
         {
             self.state.reserve_held(self.unread.len());
         }

@@ -103,8 +103,9 @@ impl Channel {
         self.state.pending.is_some() || matches!(self.phase, Phase::Closing(_))
     }
 
-    pub(super) fn has_held_frames(&self) -> bool {
-        !self.held.is_empty()
+    /// Whether the channel's next frame would only be held. A lone held frame may be a publish that waits for its header.
+    pub(super) fn would_hold_next_frame(&self) -> bool {
+        self.held.frames().nth(1).is_some()
     }
 
     pub(super) fn awaits_lease(&self) -> bool {
