@@ -23,4 +23,4 @@ pub use message_buffer::{MessageBuffer, MessageDrain, MessageReader};
 pub use outbox::{CatalogRequest, Credentials, LoginRequest, Outbox, PublishCounts};
 pub use peers::{Packet, PeerEvent, PeerLink, Peers, Port, decode_all, encode_to};
 pub use request::{ConfirmTo, ConsumerOptions, Outcome, QueueCall, Recipient, Request, Settlement, Span};
-pub use send_windows::SendWindows;
+pub use send_windows::{SendWindows, WindowUsage};

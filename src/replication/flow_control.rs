@@ -16,7 +16,7 @@ use raft::{
 
 use super::{group::MESSAGES_IN_FLIGHT_MAX, log::RaftLog};
 use crate::{
-    mail::{ByteCounts, Peers, SendWindows},
+    mail::{ByteCounts, Peers, SendWindows, WindowUsage},
     model::{NodeId, ReplicaId},
     store::Limits,
 };
@@ -50,9 +50,9 @@ pub(super) struct FlowControl {
 struct Follower {
     id: u64,
     sent: VecDeque<SentAppend>,
-    in_flight: usize,
+    in_flight: WindowUsage,
     /// The windows have this figure for `in_flight`.
-    counted: usize,
+    counted: WindowUsage,
     unannounced: usize,
     turn: Turn,
     unanswered_heartbeats: u32,
@@ -96,11 +96,23 @@ impl AppendWindows {
         self.unannounced.set(number, 0);
     }
 
-    /// A group with little to send needs no turn, so that busy groups do not delay it. Such groups share a second window.
-    fn has_room(&self, follower: &Follower, size: usize) -> bool {
-        let node = follower.node();
-        self.windows.has_room(node, self.size)
-            || (follower.in_flight + size <= self.size / 256 && self.windows.in_flight(node) < 2 * self.size)
+    #[cfg(any(test, feature = "internals"))]
+    pub fn in_flight(&self) -> usize {
+        self.windows.total()
+    }
+
+    fn may_send_in_turn(&self, follower: &Follower) -> bool {
+        match follower.turn {
+            Turn::NotNeeded => self.windows.has_room(follower.node(), self.size),
+            Turn::Awaited => false,
+            Turn::Given | Turn::Used => self.windows.has_room_in_turn(follower.node(), self.size),
+        }
+    }
+
+    fn may_skip_turn(&self, follower: &Follower, size: usize) -> bool {
+        follower.turn == Turn::NotNeeded
+            && follower.in_flight.total() + size <= SendWindows::allowance(self.size)
+            && self.windows.has_room_out_of_turn(follower.node(), self.size)
     }
 }
 
@@ -289,17 +301,18 @@ impl Follower {
     fn count(&mut self, group: u64, windows: &mut AppendWindows) {
         if self.counted != self.in_flight {
             self.counted = self.in_flight;
-            windows.windows.set_in_flight(group, self.node(), self.in_flight);
+            windows.windows.set_usage(group, self.node(), self.in_flight);
         }
     }
 
     /// Returns the size of the appends that no longer count.
     fn release(&mut self, is_done: impl Fn(&SentAppend) -> bool) -> usize {
-        let before = self.in_flight;
+        let mut size = 0;
         while let Some(sent) = self.sent.pop_front_if(|sent| is_done(sent)) {
-            self.in_flight -= sent.size;
+            size += sent.size;
         }
-        before - self.in_flight
+        self.in_flight.release(size);
+        size
     }
 
     /// The follower echoes the heartbeat's context, which names the last append before it.
@@ -322,25 +335,23 @@ impl Follower {
     ) -> bool {
         let Some(last) = append.entries.last() else { return self.turn != Turn::Awaited };
         let size = APPEND_OVERHEAD + append.entries.iter().map(|it| ENTRY_OVERHEAD + it.data.len()).sum::<usize>();
-        let may_send = match self.turn {
-            Turn::NotNeeded => windows.has_room(self, size),
-            Turn::Awaited => false,
-            Turn::Given | Turn::Used => windows.windows.in_flight(self.node()) < windows.size,
-        };
-        if may_send {
-            self.sent.push_back(SentAppend { number, previous_index: append.index, last_index: last.index, size });
-            self.in_flight += size;
-            self.count(group, windows);
-            if self.turn == Turn::Given {
-                self.turn = Turn::Used;
-            }
+        if windows.may_send_in_turn(self) {
+            self.in_flight.in_turn += size;
+        } else if windows.may_skip_turn(self, size) {
+            self.in_flight.out_of_turn += size;
         } else {
             if progress.state == ProgressState::Replicate {
                 progress.next_idx = progress.next_idx.min(append.index.max(progress.matched) + 1);
             }
             self.await_turn(group, progress, windows);
+            return false;
         }
-        may_send
+        self.sent.push_back(SentAppend { number, previous_index: append.index, last_index: last.index, size });
+        self.count(group, windows);
+        if self.turn == Turn::Given {
+            self.turn = Turn::Used;
+        }
+        true
     }
 
     /// With no room for appends in flight, Raft makes none for a follower that it is not probing.

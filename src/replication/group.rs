@@ -134,7 +134,9 @@ impl RaftGroup {
             // A change of the members at the end of the log would bring a lost replica back.
             log.append(RaftEntry { change: Bytes::new(), ..RaftEntry::from(entry) }.into());
         }
-        *self = Self::resume(self.number, Recovered { replica, data: Bytes::new(), log, serial: self.serial });
+        let resumed = Self::resume(self.number, Recovered { replica, data: Bytes::new(), log, serial: self.serial });
+        // The shard's windows may still count appends to the former members.
+        *self = Self { flow_control: mem::take(&mut self.flow_control), ..resumed };
         self.checkpoint(data, chunks, store);
         store.await_sync();
     }

@@ -3,27 +3,22 @@
 //! A publisher's credit counts a message once, however many queues get it. That suits local queues, which share the
 //! message, but each proxy sends its own copy. Proxies that have much to send therefore take turns.
 
-use crate::{mail::SendWindows, model::NodeId, store::Limits};
+use crate::{
+    mail::{SendWindows, WindowUsage},
+    model::NodeId,
+    store::Limits,
+};
 
 const WINDOW_MAX: usize = 16 << 20;
 
 #[derive(Default)]
 pub(super) struct Pacing {
     windows: SendWindows,
-    /// This counts the part that was sent without a turn. It has a window of the same size.
-    out_of_turn: SendWindows,
-}
-
-/// A proxy has this many bytes of publishes in flight.
-#[derive(Clone, Copy, Default)]
-pub(super) struct InFlight {
-    pub(super) size: usize,
-    pub(super) out_of_turn: usize,
 }
 
 /// A proxy may have this many bytes in flight without taking turns, so that a fanout does not delay small publishers.
 pub(super) fn allowance(limits: &Limits) -> usize {
-    window_size(limits) / 256
+    SendWindows::allowance(window_size(limits))
 }
 
 /// One proxy's turn may exceed the window.
@@ -33,13 +28,16 @@ fn window_size(limits: &Limits) -> usize {
 
 impl Pacing {
     /// Records what the queue's proxy has in flight to `node`, and that it has nothing in flight to any other node.
-    pub(super) fn set_in_flight(&mut self, queue: u64, node: Option<NodeId>, in_flight: InFlight) {
+    pub(super) fn set_in_flight(&mut self, queue: u64, node: Option<NodeId>, usage: WindowUsage) {
         self.windows.release(queue);
-        self.out_of_turn.release(queue);
         if let Some(node) = node {
-            self.windows.set_in_flight(queue, node, in_flight.size);
-            self.out_of_turn.set_in_flight(queue, node, in_flight.out_of_turn);
+            self.windows.set_usage(queue, node, usage);
         }
+    }
+
+    #[cfg(feature = "internals")]
+    pub(super) fn in_flight(&self) -> usize {
+        self.windows.total()
     }
 
     pub(super) fn has_room(&self, node: NodeId, limits: &Limits) -> bool {
@@ -47,7 +45,7 @@ impl Pacing {
     }
 
     pub(super) fn has_room_out_of_turn(&self, node: NodeId, limits: &Limits) -> bool {
-        self.out_of_turn.has_room(node, window_size(limits))
+        self.windows.has_room_out_of_turn(node, window_size(limits))
     }
 
     pub(super) fn request_turn(&mut self, queue: u64, node: NodeId) {

@@ -12,14 +12,13 @@ use std::{
 
 use super::{
     leaderless::{LeaderlessBudget, LeaderlessUsage},
-    pacing::InFlight,
     peer_message::{OverflowMode, PeerMessage, PeerSender, ToHost, ToProxy},
     proxy_consumers::ProxyConsumers,
     proxy_session::OpenRequest,
 };
 use crate::{
     catalog::{Command, QueuePlacement},
-    mail::{ConfirmTo, QueueCall, Recipient, Reply},
+    mail::{ConfirmTo, QueueCall, Recipient, Reply, WindowUsage},
     model::{
         ChannelAddress, ClientKind, ConnectionId, ErrorKind, FeatureLevel, Flags, Message, NodeId, QueueAddress,
         QueueKind, Timestamp,
@@ -60,8 +59,6 @@ pub(super) struct QueueProxy {
     /// The proxy has tried to open a session since this time.
     closed_since: Option<Timestamp>,
     leaderless: LeaderlessUsage,
-    /// The session's host understands [`ToHost::CallFrom`].
-    names_connections: bool,
     published: u64,
     unconfirmed: VecDeque<Published>,
     barriers: VecDeque<Barrier>,
@@ -115,7 +112,7 @@ struct Barrier {
 struct PublishBytes {
     since_barrier: usize,
     unsent: usize,
-    in_flight: InFlight,
+    in_flight: WindowUsage,
 }
 
 impl Published {
@@ -145,7 +142,6 @@ impl QueueProxy {
             waiting_since: None,
             closed_since: None,
             leaderless: LeaderlessUsage::default(),
-            names_connections: false,
             published: 0,
             unconfirmed: VecDeque::new(),
             barriers: VecDeque::new(),
@@ -171,7 +167,6 @@ impl QueueProxy {
         self.session += 1;
         self.state = State::Open { node };
         self.can_resume = true;
-        self.names_connections = true;
         self.consumers.avoid_queue_positions();
         OpenRequest { shard_key: self.shard_key, number: self.session, incarnation }
     }
@@ -186,8 +181,8 @@ impl QueueProxy {
         self.unconfirmed.front().is_some_and(|first| first.number <= number)
     }
 
-    pub(super) fn in_flight(&self) -> InFlight {
-        if self.is_open() { self.bytes.in_flight } else { InFlight::default() }
+    pub(super) fn in_flight(&self) -> WindowUsage {
+        if self.is_open() { self.bytes.in_flight } else { WindowUsage::default() }
     }
 
     pub(super) fn has_unsent_publishes(&self) -> bool {
@@ -197,7 +192,7 @@ impl QueueProxy {
     /// A call flushes earlier publishes, and may free the disk space that other proxies await.
     pub(super) fn urgency(&self, allowance: usize) -> Urgency {
         let mut calls = self.unsent.iter().skip_while(|item| !item.is_paced()).filter_map(ToHost::call).peekable();
-        if calls.peek().is_none() && self.bytes.in_flight.size + self.bytes.unsent > allowance {
+        if calls.peek().is_none() && self.bytes.in_flight.total() + self.bytes.unsent > allowance {
             Urgency::InTurn
         } else if calls.any(|call| matches!(call, QueueCall::Purge | QueueCall::PurgeParked | QueueCall::Delete { .. }))
         {
@@ -220,7 +215,9 @@ impl QueueProxy {
             _ => return None,
         };
         let is_client = context.outbox.kind_of(channel.connection) == ClientKind::Connection;
-        (is_client && self.names_connections).then_some(channel.connection)
+        // The level may rise while a get is under way. The host then ignores the credit that comes back for it.
+        let is_understood = context.catalog.feature_level() >= FeatureLevel::SAFE_DEFAULTS;
+        (is_client && is_understood).then_some(channel.connection)
     }
 
     pub(super) fn publish(&mut self, message: Message, confirm_to: ConfirmTo) {
@@ -279,9 +276,7 @@ impl QueueProxy {
             }
             ToProxy::BarrierPassed => {
                 let Some(Barrier { through, size, to, .. }) = self.barriers.pop_front() else { return };
-                let in_flight = &mut self.bytes.in_flight;
-                in_flight.size -= size;
-                in_flight.out_of_turn = in_flight.out_of_turn.min(in_flight.size);
+                self.bytes.in_flight.release(size);
                 self.unconfirmed.drain(..self.unconfirmed.partition_point(|published| published.number <= through));
                 context.outbox.receipt(to);
             }
@@ -304,13 +299,13 @@ impl QueueProxy {
     }
 
     pub(super) fn flush(&mut self, sender: &mut PeerSender) {
-        self.bytes.in_flight.size += mem::take(&mut self.bytes.unsent);
+        self.bytes.in_flight.in_turn += mem::take(&mut self.bytes.unsent);
         let items = mem::take(&mut self.unsent);
         self.send_items(items, sender);
     }
 
     pub(super) fn flush_out_of_turn(&mut self, sender: &mut PeerSender) {
-        self.bytes.in_flight.out_of_turn += self.bytes.unsent;
+        self.bytes.in_flight.out_of_turn += mem::take(&mut self.bytes.unsent);
         self.flush(sender);
     }
 
@@ -391,6 +386,8 @@ impl QueueProxy {
         let has_requests = !self.unconfirmed.is_empty() || !self.calls.is_empty() || self.leaderless.has_discarded;
         self.waiting_since = has_requests.then(|| self.waiting_since.unwrap_or(now));
         if !has_requests && !self.consumers.has_consumers() {
+            // The queue may well have a leader again by the time of the next request.
+            self.closed_since = None;
             return None;
         }
         self.closed_since.get_or_insert(now);
@@ -417,7 +414,6 @@ impl QueueProxy {
         self.answer_locally(context);
         self.state = State::Open { node };
         self.closed_since = None;
-        self.names_connections = context.catalog.feature_level() >= FeatureLevel::SAFE_DEFAULTS;
         // The host of a converted queue may still serve it as a classic one, and says when that has changed.
         let is_converted = context.catalog.queue(self.address).is_some_and(|queue| queue.spec.is_converted());
         self.can_resume |= self.address.is_replicated() && !is_converted;
@@ -425,7 +421,7 @@ impl QueueProxy {
         self.attempts = 0;
         self.waiting_since = None;
         self.bytes.unsent = self.barriers.iter().map(|barrier| barrier.size).sum();
-        self.bytes.in_flight = InFlight::default();
+        self.bytes.in_flight = WindowUsage::default();
         let calls = mem::take(&mut self.calls);
         for call in self.consumers.subscriptions() {
             self.call(None, call, context);

@@ -10,7 +10,7 @@ use bytes::Bytes;
 
 use super::peer_message::{PeerMessage, PeerSender};
 use crate::{
-    mail::{SendWindows, decode_all},
+    mail::{SendWindows, WindowUsage, decode_all},
     model::{NodeId, ReplicaId, Timestamp},
     queue::{Context, Export, Queue},
     replication::{Message, RaftGroup},
@@ -74,6 +74,11 @@ impl ChunkWindows {
 
     pub(super) fn release(&mut self, queue: u64) {
         self.windows.release(queue);
+    }
+
+    #[cfg(feature = "internals")]
+    pub(super) fn in_flight(&self) -> usize {
+        self.windows.total()
     }
 }
 
@@ -181,7 +186,8 @@ impl SnapshotTransfers {
         self.outgoing.retain(|transfer| {
             group.is_leader() && transfer.term == group.term() && !group.is_excluded(transfer.snapshot.to)
         });
-        self.abandoned.retain(|(to, _)| group.needs_snapshot(*to));
+        // An excluded follower gets no new transfer whose answer would free the room, and other queues may need it.
+        self.abandoned.retain(|(to, _)| group.needs_snapshot(*to) && !group.is_excluded(*to));
         self.count(windows);
         for index in 0..self.outgoing.len() {
             let transfer = &mut self.outgoing[index];
@@ -239,7 +245,7 @@ impl SnapshotTransfers {
         self.is_counted = false;
         for (to, _) in all.clone() {
             let size = all.clone().filter(|(other, _)| other.node() == to.node()).map(|(_, size)| size).sum();
-            windows.windows.set_in_flight(self.queue, to.node(), size);
+            windows.windows.set_usage(self.queue, to.node(), WindowUsage { in_turn: size, out_of_turn: 0 });
             self.is_counted = true;
         }
     }

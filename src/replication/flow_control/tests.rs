@@ -12,8 +12,10 @@ use crate::{
     store::{Limits, Store},
 };
 
-const WINDOW: usize = 256 << 10;
+const WINDOW: usize = 512 << 10;
 const ENTRY: usize = 16 << 10;
+/// An append with one such entry may skip its turn.
+const SMALL_ENTRY: usize = 900;
 /// An append may overdraw the window.
 const APPEND_MAX: usize = 512 << 10;
 const FAULTY: usize = 2;
@@ -187,7 +189,7 @@ fn lost_appends_give_their_room_back() {
     bench.link_speed = usize::MAX;
     bench.run(Duration::from_secs(3));
     assert!(bench.is_caught_up(FAULTY));
-    assert_eq!(bench.windows.windows.in_flight(3), 0);
+    assert_eq!(bench.windows.in_flight(), 0);
 }
 
 #[test]
@@ -203,6 +205,37 @@ fn a_busy_group_does_not_starve_another() {
         bench.run(Duration::from_millis(20));
         assert!(bench.received < 3 * APPEND_MAX, "the busy group has sent {} bytes first", bench.received);
     }
+}
+
+#[test]
+fn many_groups_that_skip_their_turns_do_not_starve_another() {
+    let mut bench = Bench::new(400);
+    let faulty = bench.nodes[FAULTY][0].own();
+    bench.link_speed = 20;
+    for step in 0..40 {
+        for group in 1..400 {
+            if !bench.nodes[0][group].flow_control.has_in_flight(faulty.0) {
+                bench.propose(group, SMALL_ENTRY);
+            }
+        }
+        if step == 1 {
+            bench.propose(0, ENTRY);
+        }
+        bench.step();
+    }
+    assert_eq!(bench.nodes[FAULTY][0].last_index(), bench.nodes[0][0].last_index());
+}
+
+#[test]
+fn a_leader_that_is_made_the_sole_voter_gives_its_room_back() {
+    let mut bench = Bench::new(1);
+    bench.link_speed = 0;
+    bench.propose(0, ENTRY);
+    bench.run(Duration::from_secs(1));
+    assert!(bench.windows.in_flight() > ENTRY);
+    bench.nodes[0][0].force_sole_voter(Bytes::new(), Vec::new(), &mut bench.store);
+    bench.poll(0, 0);
+    assert_eq!(bench.windows.in_flight(), 0);
 }
 
 #[test]

@@ -12,7 +12,7 @@ use shardmq::internals::{
     controller::{BootstrapSeed, Controller, Hello, Setup, Stored},
     mail::{CatalogRequest, Outbox, Packet, PeerEvent, Port},
     model::{DiskAlarm, NodeId, ShardId, Timestamp},
-    protocol::amqp091::{self, Context},
+    protocol::amqp091::{self, Context, Pools},
     server,
     store::{JournalSeries, Limits, Report, StoreError, SyncMode},
 };
@@ -25,6 +25,8 @@ use crate::{
 pub struct Node {
     pub catalog: Arc<Catalog>,
     pub shards: Vec<ShardLoop>,
+    /// They have no limits unless a script sets some.
+    pub pools: Pools,
     /// What the network has not taken yet.
     pub packets: Vec<Packet>,
     controller: Controller,
@@ -71,12 +73,14 @@ impl Node {
         let catalog = Arc::new(catalog.unwrap_or_else(new));
         let sessions = amqp091::Settings { move_after: machine.random.one_of(&[None, Some(8)]), ..Default::default() };
         let mut shards = Vec::new();
+        let pools = Pools::new(u64::MAX, count);
         let (recovered_shards, takeover) = server::recover(&machine.disk, &catalog, count)?;
         takeover.run(&machine.disk)?;
         for (recovered_shard, shard) in recovered_shards.into_iter().zip(0..) {
             let queues = Queues::new(shard, limits, recovered_shard, &catalog, machine.now);
             let random = StdRng::from_rng(&mut machine.random);
-            let context = Context::new(catalog.clone(), Outbox::new(shard, count), sessions, random);
+            let mut context = Context::new(catalog.clone(), Outbox::new(shard, count), sessions, random);
+            context.pools = pools.clone();
             shards.push(ShardLoop::new(Shard::new(context, queues)));
         }
         let series =
@@ -93,6 +97,7 @@ impl Node {
         Ok(Self {
             catalog,
             shards,
+            pools,
             packets: Vec::new(),
             controller,
             controller_waits_for_disk: machine.random.one_in(2),

@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use rand::SeedableRng;
-use shardmq::internals::model::Timestamp;
+use shardmq::internals::{amqp::method::BasicConsume, model::Timestamp};
 
-use super::world::World;
-use crate::{Random, history::any_limits};
+use super::{probe::Probe, queues::Queue, world::World};
+use crate::{Random, history::any_limits, topology::short};
 
 #[test]
 fn a_waiting_node_keeps_its_replica_id() {
@@ -34,6 +34,29 @@ fn no_cluster_is_founded_on_nodes_that_have_stored_nothing() {
         [2, 3].into_iter().for_each(|id| world.kill(id, true));
         world.finish();
     }
+}
+
+#[test]
+fn a_queue_that_has_its_leader_back_needs_no_room_among_the_leaderless() {
+    let (mut world, queue) = (three_nodes(0), Queue::Work.name());
+    world.mend();
+    let mut consumer = Probe::connect(1, &mut world).unwrap();
+    consumer.ask(&BasicConsume { queue: short(queue), ..Default::default() }, &mut world);
+    world.wait(Duration::from_secs(2));
+    for id in [2, 3] {
+        world.kill(id, false);
+    }
+    world.wait(Duration::from_secs(2));
+    consumer.close(&mut world);
+    world.wait(Duration::from_secs(2));
+    world.mend();
+
+    world.node(1).unwrap().pools.leaderless.set_max(0);
+    let mut publisher = Probe::connect(1, &mut world).unwrap();
+    publisher.publish(queue, 1, &mut world);
+    world.wait(Duration::from_secs(2));
+    publisher.listen(&mut world);
+    assert_eq!(publisher.confirmed, Some(1));
 }
 
 pub(super) fn three_nodes(seed: u64) -> World {
