@@ -4,9 +4,11 @@ import pytest
 from playwright.sync_api import expect
 
 from browser import Console, chromium
+from cluster import SETTLE_S
 from management import escape
 from operating import QUORUM, Operator
 from sandbox import DRIVER
+from waiting import until
 
 MARKUP = "<b>bold</b>"
 
@@ -36,6 +38,10 @@ def test_nodes_leaders_and_troubles_show_only_in_a_cluster(console, cluster, new
     expect(console.row(cluster.address(1)).get_by_role("cell").nth(4)).to_have_text("1")
     expect(console.row(cluster.address(3))).to_contain_text(DRIVER)
     expect(console.card("Queues in trouble")).to_contain_text("Every queue is within reach")
+    console.page.get_by_role("button", name="Rebalance").click()
+    console.page.get_by_role("button", name="Start").click()
+    expect(console.page.get_by_text("Rebalancing has started.")).to_be_visible()
+    until(lambda: not operator.api(1).get("cluster")["rebalance"]["active"], SETTLE_S)
 
     cluster.kill(3)
     console.skip_to_next_poll()

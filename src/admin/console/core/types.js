@@ -33,6 +33,7 @@
  * @typedef {{
  *   name: string, node: string, has_majority: boolean, nodes: Member[], unavailable_queues: number,
  *   under_replicated_queues: number, troubled_queues: (Named & QueueLocation)[],
+ *   rebalance: { active: boolean, replicas_moved: number },
  * }} Cluster
  */
 

@@ -1,10 +1,12 @@
-import { get } from "../core/api.js";
+import { get, send } from "../core/api.js";
 import { count } from "../core/format.js";
+import { may } from "../core/session.js";
 import { byName, queueLink } from "../parts/links.js";
 import { nodeName, stateBadge } from "../parts/nodes.js";
 import { countColumn } from "../parts/traffic.js";
 import { VHOST_COLUMN } from "../parts/vhosts.js";
-import { badge, card, empty, heading, name, notice, row, tiles } from "../ui/elements.js";
+import { openDialog } from "../ui/dialog.js";
+import { badge, button, card, empty, heading, name, notice, row, tiles } from "../ui/elements.js";
 import { live } from "../ui/live.js";
 import { table } from "../ui/table.js";
 
@@ -37,7 +39,19 @@ const QUEUE_COLUMNS = [
 ];
 
 export function clusterPage() {
-  return [heading("Cluster"), live(draw)];
+  return [heading("Cluster", { actions: may("administrator") && button("Rebalance", rebalance) }), live(draw)];
+}
+
+function rebalance() {
+  openDialog({
+    title: "Rebalance",
+    content: "This evens out the replicas and leaders of quorum queues, a few at a time. Classic queues do not move.",
+    verb: "Start",
+    submit: async () => {
+      await send("POST", "rebalance/queues");
+      return "Rebalancing has started.";
+    },
+  });
 }
 
 async function draw() {
@@ -52,6 +66,7 @@ async function draw() {
       "Queues out of reach": count(cluster.unavailable_queues),
       "Short of replicas": count(cluster.under_replicated_queues),
       "Greatest lag": count(Math.max(0, ...nodes.map((node) => node.greatest_lag))),
+      Rebalancing: cluster.rebalance.active ? `${count(cluster.rebalance.replicas_moved)} replicas moved` : "no",
     }),
     card(
       "Nodes",
