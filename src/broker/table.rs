@@ -167,6 +167,8 @@ impl QueueTable {
                 self.to_dispatch.push(address);
                 return None;
             }
+            // A late report or receipt must not bring back a replica that has been discarded.
+            hash_map::Entry::Vacant(_) if !catalog.may_store(address) => return None,
             hash_map::Entry::Vacant(place) => place.insert(Box::new(Entry {
                 queue: new_queue(catalog.queue(address)?, now),
                 in_to_dispatch: false,

@@ -1,18 +1,24 @@
 //! Decides when the catalog's leader plans moves of replicas, and when a rebalancing is over.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use super::member::cluster_of;
 use crate::{
     catalog::{Catalog, ClusterChange, Planner, RebalanceChange},
     model::{NodeId, Timestamp},
-    replication::RaftGroup,
+    replication::{ClusterHealth, RaftGroup},
 };
 
 /// Planning reads every placement, so it runs at most this often.
 const PLANNING_PERIOD: Duration = Duration::from_millis(100);
 /// A rebalancing that copies nothing waits this long for a group to follow its placement, and then ends without it.
 const WAIT_MAX: Duration = Duration::from_secs(30);
+/// A node whose disk raised an alarm while it received a replica is left out this long. Its alarm may end as soon as it
+/// has discarded that replica, and the same move would then fill the disk again.
+const ALARM_PAUSE: Duration = Duration::from_secs(300);
 
 /// A new catalog leader starts with a new one, and finds all else in the catalog.
 #[derive(Default)]
@@ -24,6 +30,9 @@ pub(super) struct Rebalancer {
     due: Option<Timestamp>,
     /// The rebalancing has only waited since this time.
     waiting_since: Option<Timestamp>,
+    /// Each of these nodes is left out until this time, or until an operator asks for a rebalancing again.
+    left_out: BTreeMap<NodeId, Timestamp>,
+    round: u64,
 }
 
 /// The plan stays the same for as long as this does.
@@ -45,7 +54,8 @@ impl Rebalancer {
         &mut self,
         catalog: &Catalog,
         group: &RaftGroup,
-        healthy: BTreeSet<NodeId>,
+        mut reachable: BTreeSet<NodeId>,
+        health: &ClusterHealth,
         now: Timestamp,
     ) -> Vec<ClusterChange> {
         // A plan must see the last one, and those of earlier leaders, or too many moves would run at a time.
@@ -56,7 +66,14 @@ impl Rebalancer {
         let cluster = cluster_of(catalog);
         let round = cluster.rebalance.round;
         let revisions = [catalog.rules_revision, cluster.membership.revision, cluster.groups_revision];
-        let input = Input { revisions, round, healthy };
+        if self.round != round {
+            self.round = round;
+            self.waiting_since = None;
+            self.left_out.clear();
+        }
+        self.left_out.retain(|_, until| *until > now);
+        reachable.retain(|node| health.alarm_of(*node).is_none() && !self.left_out.contains_key(node));
+        let input = Input { revisions, round, healthy: reachable };
         if self.last_input.as_ref() == Some(&input) && self.due.is_none_or(|due| due > now) {
             return Vec::new();
         }
@@ -64,9 +81,10 @@ impl Rebalancer {
             self.due = Some(self.planned_at + PLANNING_PERIOD);
             return Vec::new();
         }
-        let plan = Planner::new(catalog, cluster, &input.healthy).plan();
-        if self.last_input.as_ref().is_some_and(|last| last.round != round) {
-            self.waiting_since = None;
+        let planner = Planner::new(catalog, cluster, &input.healthy);
+        let plan = planner.plan();
+        for (_, replica_move) in planner.moves().filter(|(_, it)| health.alarm_of(it.to).is_some()) {
+            self.left_out.insert(replica_move.to, now + ALARM_PAUSE);
         }
         self.last_input = Some(input);
         self.planned_at = now;
@@ -82,7 +100,8 @@ impl Rebalancer {
         }
         // A proposal may be dropped, for example during a leadership transfer.
         let retry_at = (!changes.is_empty()).then(|| now + PLANNING_PERIOD);
-        self.due = retry_at.or(self.waiting_since.map(|since| since + WAIT_MAX));
+        let timeout_at = self.waiting_since.map(|since| since + WAIT_MAX);
+        self.due = [retry_at, timeout_at, self.left_out.values().copied().min()].into_iter().flatten().min();
         changes
     }
 

@@ -86,8 +86,7 @@ impl Controller {
         let (own, cluster) = (self.group.own(), cluster_of(&self.catalog));
         let replicas = cluster.membership.members.values().filter_map(|member| member.replica);
         let reachable = replicas.filter(|it| *it == own || self.peers.reaches(*it)).map(ReplicaId::node);
-        let healthy = reachable.filter(|node| self.health.alarm_of(*node).is_none()).collect();
-        for change in self.rebalancer.poll(&self.catalog, &self.group, healthy, now) {
+        for change in self.rebalancer.poll(&self.catalog, &self.group, reachable.collect(), &self.health, now) {
             self.propose_change(change);
         }
     }

@@ -72,7 +72,9 @@ pub(super) async fn remove(call: Call) -> ApiResult {
         }
         let removal = Command::Cluster(ClusterChange::Remove { node, drops_queues });
         let deletions = losses.only_replica.into_iter().map(Command::DeleteQueue);
-        call.change(Command::All(deletions.chain([removal]).collect())).await?;
+        let answer = call.change(Command::All(deletions.chain([removal]).collect())).await?;
+        tracing::info!(by = ?call.user.name, node, "began to remove a node, and deleted the queues that only it had");
+        return Ok(answer);
     }
     change(&call, ClusterChange::Remove { node, drops_queues }, true).await
 }

@@ -64,12 +64,14 @@ impl GroupReporter {
     }
 }
 
-/// Most elections are not reported, because a failed node may have led thousands of queues.
+/// Most elections are not reported, because a failed node may have led thousands of queues. The placement must have
+/// the group's voters.
 fn is_report_awaited(group: &RaftGroup, placement: &QueuePlacement, cluster: &Cluster) -> bool {
     let (state, members) = (placement.group(), group.members());
     let must_change = || {
-        let wanted = cluster.wanted_voters(placement);
-        wanted.len() != members.len() || wanted.iter().any(|voter| !group.voters().contains(voter))
+        let is_voter =
+            |node| cluster.member(node).and_then(|it| it.replica).is_none_or(|it| placement.voters.contains(&it));
+        placement.wanted_nodes().count() != members.len() || !placement.wanted_nodes().all(is_voter)
     };
     state.salvage.is_some()
         || state.outgoing.iter().any(|node| members.iter().all(|member| member.node() != *node))

@@ -275,7 +275,8 @@ impl Replica {
         let awaits_clients =
             gate.has_own_clients && state.drained_at.is_some_and(|at| now.since(at) < CLIENTS_LEAVE_TIME_MAX);
         if !cluster.can_move_replicas() || placement.group().term == self.group.term() {
-            self.group.reconcile_voters(&wanted, peers);
+            let kept = voters_to_keep(&self.group, &wanted, placement, cluster, &statuses.health, peers);
+            self.group.reconcile_voters(kept.as_ref().unwrap_or(&wanted), peers);
         }
         let must_leave = !wanted.contains(&own);
         let eligible = wanted.iter().copied().filter(|it| must_leave || cluster.is_active(it.node()));
@@ -327,4 +328,24 @@ impl Replica {
             queue.apply(operation, context.now, context.store);
         }
     }
+}
+
+/// If the target of a move fails just after it has become a voter, the source stays until the queue has all its copies
+/// again. Returns `None` unless that adds to the `wanted` voters.
+fn voters_to_keep(
+    group: &RaftGroup,
+    wanted: &[ReplicaId],
+    placement: &QueuePlacement,
+    cluster: &Cluster,
+    health: &ClusterHealth,
+    peers: &Peers,
+) -> Option<Vec<ReplicaId>> {
+    let state = placement.group();
+    let is_up = |it: &ReplicaId| (*it == group.own() || peers.reaches(*it)) && health.alarm_of(it.node()).is_none();
+    if state.outgoing.is_empty() || wanted.iter().all(is_up) {
+        return None;
+    }
+    let is_source = |node| state.outgoing.contains(&node) && !state.excluded.contains(&node) && cluster.is_active(node);
+    let sources = group.voters().into_iter().filter(|voter| is_source(voter.node()) && is_up(voter));
+    Some(wanted.iter().copied().chain(sources).collect())
 }

@@ -178,10 +178,13 @@ impl Catalog {
 
     /// Lists the queues whose files count on this node. Those of a replica that it is discarding are incomplete.
     pub fn stored_queues(&self) -> impl Iterator<Item = QueueAddress> {
-        self.queue_addresses().filter(|address| {
-            let placement = self.cluster.as_ref().and_then(|cluster| cluster.placement(address.id()));
-            placement.is_none_or(|placement| !placement.is_discarded_by(self.own_node()))
-        })
+        self.queue_addresses().filter(|address| self.may_store(*address))
+    }
+
+    /// Returns false for a quorum queue that has its replicas on other nodes.
+    pub fn may_store(&self, address: QueueAddress) -> bool {
+        let Some(cluster) = self.cluster.as_ref().filter(|_| address.is_replicated()) else { return true };
+        cluster.placement(address.id()).is_none_or(|placement| cluster.may_create_replica(placement))
     }
 
     pub fn own_node(&self) -> NodeId {
