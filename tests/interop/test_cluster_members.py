@@ -3,15 +3,9 @@
 import pytest
 
 from cluster import BASE_PORT, SETTLE_S
+from growing import grow
 from operating import QUORUM, Operator
 from waiting import until
-
-
-def grow(cluster, *ids):
-    for id in ids:
-        Operator(cluster).api(1).put(f"cluster/nodes/{id}", {"address": cluster.address(id)})
-        cluster.add(id)
-        cluster.start(id)
 
 
 def elsewhere(cluster, id):

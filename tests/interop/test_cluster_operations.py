@@ -243,7 +243,7 @@ def test_removing_a_node_loses_no_confirmed_message(new_cluster, condition):
         if condition == "dead":
             cluster.kill(1)
             publisher.wait_for_more()
-        shardmq.fails("cluster", "remove", "1", "--yes", saying=["only copy of durable classic queues (1)"])
+        shardmq.fails("cluster", "remove", "1", "--yes", saying=['only copy of 1 classic queue ("plain"', "--force"])
         shardmq.fails("cluster", "remove", "1", "--force", saying=["delete its 1 classic queue", "--yes"])
         assert shardmq.json("cluster", "remove", "1", "--force", "--yes") == {"result": "removed node 1"}
         assert list(operator.nodes(2, "id")) == [2, 3, 4]

@@ -30,6 +30,8 @@ pub struct Network {
     pub loss: u32,
     /// In milliseconds.
     pub delay_max: u64,
+    /// The shards' packets between these nodes wait behind a backlog until this time. The catalog's overtake them.
+    pub congested_until: BTreeMap<Pair, Timestamp>,
     links: BTreeMap<Pair, Wire>,
     /// By time, and then in the order in which they were sent.
     arrivals: BTreeMap<(Timestamp, u64), Arrival>,
@@ -52,6 +54,8 @@ pub struct Arrival {
     pub event: PeerEvent,
     from: NodeId,
     serial: u64,
+    /// It arrives after packets that were sent later.
+    is_overtaken: bool,
 }
 
 impl Network {
@@ -80,7 +84,7 @@ impl Network {
         let serial = wire.serial;
         for (to, from) in [pair, (pair.1, pair.0)] {
             let at = now + random.random_range(notice_max * 3 / 4..=notice_max);
-            self.add(at, Arrival { to, port: None, event: PeerEvent::Down(from), from, serial });
+            self.add(at, Arrival { to, port: None, event: PeerEvent::Down(from), from, serial, is_overtaken: false });
         }
     }
 
@@ -99,23 +103,28 @@ impl Network {
         let delay = Duration::from_millis(random.random_range(0..=self.delay_max));
         let busy_until = &mut wire.busy_until[usize::from(to > from)];
         *busy_until = (*busy_until).max(now + delay);
-        let (at, arrival) = (*busy_until, |bytes| Arrival {
-            to,
-            port: Some(port),
-            event: PeerEvent::Packet(from, bytes),
-            from,
-            serial,
-        });
+        let congested_until = self.congested_until.get(&pair(from, to)).filter(|_| matches!(port, Port::Shard(_)));
+        let at = (*busy_until).max(congested_until.copied().unwrap_or_default());
+        let arrival = |bytes| {
+            let event = PeerEvent::Packet(from, bytes);
+            Arrival { to, port: Some(port), event, from, serial, is_overtaken: false }
+        };
         if !is_expendable || !random.random_ratio(self.loss, 100) {
             return self.add(at, arrival(bytes));
         }
         let (late, fate) = (at + Duration::from_millis(random.one_of(&[1, 30, 400, 3000])), random.random_range(0..3));
         coverage.count(["packet lost", "packet overtaken", "packet repeated"][fate]);
-        match fate {
-            0 => {}
-            1 => self.add(late, arrival(bytes)),
-            _ => [at, late].into_iter().for_each(|at| self.add(at, arrival(bytes.clone()))),
+        if fate == 2 {
+            self.add(at, arrival(bytes.clone()));
         }
+        if fate > 0 {
+            self.add(late, Arrival { is_overtaken: true, ..arrival(bytes) });
+        }
+    }
+
+    /// A real link keeps the order. Raft does not rely on that, but a node that discards a replica does.
+    pub fn lose_overtaken(&mut self, node: NodeId) {
+        self.arrivals.retain(|_, it| !it.is_overtaken || (it.from != node && it.to != node));
     }
 
     pub fn deadline(&self) -> Option<Timestamp> {

@@ -102,12 +102,18 @@ impl World {
 
     /// Call it after each step of a node. A voter that has stored the log keeps it for as long as it votes, and a
     /// group never has fewer voters than the operator has asked for.
-    pub(super) fn check_copies(&mut self, id: NodeId) {
-        let Some(mut rebalancing) = self.rebalancing.take() else { return };
+    pub(super) fn check_copies(&mut self, id: NodeId, thread: usize) {
+        // A node's first threads are its shards.
+        let is_shard = self.node(id).is_some_and(|node| thread < node.shards.len());
+        let Some(mut rebalancing) = self.rebalancing.take_if(|_| is_shard) else { return };
         for queue in REPLICATED {
-            let Some((node, address)) = self.find(id, queue) else { continue };
+            let found = self.find(id, queue).filter(|(_, address)| usize::from(address.shard()) == thread);
+            let Some((node, address)) = found else { continue };
             let (own, report) =
                 (node.cluster().own, node.shards[usize::from(address.shard())].shard.report_replica(address));
+            if node.cluster().placement(address.id()).is_some_and(|placement| placement.is_discarded_by(id)) {
+                self.network.lose_overtaken(id);
+            }
             let group = rebalancing.groups.entry(queue).or_default();
             let has_log = report.as_ref().is_some_and(|report| report.applied > 0);
             require!(has_log || !group.copies.contains(&own), Lost, "node {id} votes on {queue:?} without its copy");

@@ -274,7 +274,7 @@ impl World {
         if has_new_lease {
             self.check_bindings(id);
         }
-        self.check_copies(id);
+        self.check_copies(id, thread);
         true
     }
 
