@@ -3,7 +3,10 @@
 //! The encoding is `postcard`, which has no field names: never reorder or change a variant here, or a type
 //! that one contains. Add a new variant at the end instead.
 
-use std::sync::Arc;
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use serde::{Deserialize, Serialize};
 
@@ -11,7 +14,10 @@ use super::{
     Binding, Catalog, DEFAULT_VHOST, ExchangeSpec, Limit, Permission, Policy, QueueSpec, Reach, TopicPermission, User,
     Vhost, VhostNotes, VhostSpec, user_id::UserId,
 };
-use crate::model::{Error, FeatureLevel, Name};
+use crate::{
+    amqp::{ShortStr, TableBuf},
+    model::{Error, FeatureLevel, Name},
+};
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum Record {
@@ -169,6 +175,33 @@ impl Catalog {
             Record::Binding { vhost, binding } => self.vhost_mut(&vhost)?.bind(&binding, changes)?,
         }
         Ok(())
+    }
+
+    /// Defines a queue for each `stored` id that it has never had, so that a lost definition drops no messages. Gives the
+    /// names of those queues by id.
+    pub fn adopt_unknown_queues(&mut self, stored: &BTreeSet<u64>) -> Result<BTreeMap<u64, String>, Error> {
+        let mut adopted = BTreeMap::new();
+        for &id in stored.range(self.next_queue_id..) {
+            let vhost = DEFAULT_VHOST.into();
+            if self.vhost(&vhost).is_err() {
+                self.restore(Record::Vhost(VhostSpec { name: vhost.clone(), defaults_to_quorum: false }))?;
+            }
+            let mut name = format!("recovered-{id}");
+            while self.vhost(&vhost)?.find_queue(ShortStr::truncated(&name)).is_some() {
+                name += "-again";
+            }
+            let spec = QueueSpec {
+                vhost,
+                name: name.as_str().into(),
+                durable: true,
+                auto_delete: false,
+                owner: None,
+                arguments: TableBuf::default(),
+            };
+            self.restore(Record::Queue { id, spec: Arc::new(spec) })?;
+            adopted.insert(id, name);
+        }
+        Ok(adopted)
     }
 
     /// No queue has had this id or a higher one.

@@ -12,8 +12,7 @@ use clap::Args;
 use shardmq_shards::Placement;
 
 use crate::{
-    amqp::{ShortStr, TableBuf},
-    catalog::{Catalog, DEFAULT_VHOST, QueueSpec, Record, VhostSpec},
+    catalog::Catalog,
     server::{
         DataDir, check_not_recovering, give_up_replicas, is_rebuild_due, order_rebuild, read_node_catalog,
         repair_files, was_member,
@@ -107,7 +106,7 @@ impl Check {
             catalog = Catalog::new(Placement::new(1));
         }
         if needs_catalog {
-            adopt_unknown_queues(&mut catalog, &findings)?;
+            adopt_and_list(&mut catalog, &findings)?;
             CatalogFile::create(folder.path(), &catalog).map_err(|error| folder.explain(error))?;
         }
         Ok(())
@@ -120,7 +119,7 @@ fn repair_node(folder: &Arc<DataDir>, catalog: Option<&Catalog>) -> anyhow::Resu
     if catalog.is_none() {
         let left = store::check(&**folder).map_err(|error| folder.explain(error))?;
         let mut standalone = Catalog::new(Placement::new(1));
-        adopt_unknown_queues(&mut standalone, &left)?;
+        adopt_and_list(&mut standalone, &left)?;
         CatalogFile::create(folder.path(), &standalone).map_err(|error| folder.explain(error))?;
         if !left.queues.is_empty() {
             say!("to get those messages, run this folder without cluster flags; the node itself needs an empty one");
@@ -158,27 +157,9 @@ fn print_findings(findings: &Findings, catalog: &Catalog) {
     }
 }
 
-/// Defines a queue for stored messages whose queue is unknown, so that a missing definition never drops messages.
-fn adopt_unknown_queues(catalog: &mut Catalog, findings: &Findings) -> anyhow::Result<()> {
-    for &id in findings.queues.range(catalog.next_queue_id()..) {
-        let vhost = DEFAULT_VHOST.into();
-        if catalog.vhost(&vhost).is_err() {
-            catalog.restore(Record::Vhost(VhostSpec { name: vhost.clone(), defaults_to_quorum: false }))?;
-        }
-        let mut name = format!("recovered-{id}");
-        while catalog.vhost(&vhost)?.find_queue(ShortStr::truncated(&name)).is_some() {
-            name += "-again";
-        }
+fn adopt_and_list(catalog: &mut Catalog, findings: &Findings) -> anyhow::Result<()> {
+    for (id, name) in catalog.adopt_unknown_queues(&findings.queues)? {
         say!("the messages of queue number {id} are now in the queue {name}");
-        let spec = QueueSpec {
-            vhost,
-            name: name.as_str().into(),
-            durable: true,
-            auto_delete: false,
-            owner: None,
-            arguments: TableBuf::default(),
-        };
-        catalog.restore(Record::Queue { id, spec: Arc::new(spec) })?;
     }
     Ok(())
 }

@@ -10,7 +10,7 @@ use crate::{
     mail::{decode_all, encode_to},
     model::{FeatureLevel, NodeId, ReplicaId, ShardId, Timestamp},
     replication::{RaftGroup, Recovered, Replay},
-    store::{self, CLUSTER, Disk, JournalSeries, JournalWriter, Limits, Store, StoreError, SyncMode},
+    store::{self, CLUSTER, Disk, JournalSeries, JournalWriter, Limits, Store, StoreError, SyncMode, WalRecords},
 };
 
 #[derive(Default)]
@@ -28,19 +28,37 @@ pub struct Stored {
 impl Stored {
     /// The folder `cluster` must exist.
     pub fn read(disk: &dyn Disk, incarnation: u64, shard_count: ShardId) -> Result<Self, StoreError> {
+        let (records, journals) = store::recover_catalog(disk)?;
+        Ok(Self { journals, ..Self::replay(records, incarnation, shard_count)? })
+    }
+
+    /// Gives the latest catalog that a damaged log still shows. An entry cannot be applied without all those before it,
+    /// because queues get their ids in order.
+    pub fn salvage(disk: &dyn Disk) -> Result<Option<Catalog>, StoreError> {
+        let mut records = store::salvage_catalog(disk)?;
+        let follows_gap = |serial: &&u64| !records.contains_key(&serial.wrapping_sub(1));
+        let run_starts: Vec<_> = records.keys().filter(follows_gap).copied().collect();
+        for start in run_starts.iter().rev() {
+            match Self::replay(records.split_off(start), 0, 1) {
+                Ok(Self { catalog: Some(catalog), .. }) => return Ok(Some(catalog)),
+                Err(error) if !error.is_damage() => return Err(error),
+                _ => {}
+            }
+        }
+        Ok(None)
+    }
+
+    fn replay(records: WalRecords, incarnation: u64, shard_count: ShardId) -> Result<Self, StoreError> {
         let damaged = |why: &str| StoreError::ReplicaDamaged(format!("the catalog in {CLUSTER}/ is damaged: {why}"));
         let undecodable = |cause: postcard::Error| StoreError::undecodable(format!("the catalog in {CLUSTER}/"), cause);
-        let (records, journals) = store::recover_catalog(disk)?;
-        let Some(&serial) = records.keys().next_back() else {
-            return Ok(Self { journals, ..Self::default() });
-        };
+        let Some(&serial) = records.keys().next_back() else { return Ok(Self::default()) };
         let mut replay = Replay::default();
         for (serial, record) in records {
             replay.take(serial, &record).map_err(undecodable)?;
         }
         let group = replay.finish().ok_or_else(|| damaged("a part of it is missing"))?;
         if group.data.is_empty() {
-            return Ok(Self { waiting_as: Some(group.replica), serial, journals, ..Self::default() });
+            return Ok(Self { waiting_as: Some(group.replica), serial, ..Self::default() });
         }
         let (snapshot, level) = decode_snapshot(&group.data).map_err(undecodable)?;
         let catalog = Catalog::from_snapshot(snapshot, group.replica, incarnation, shard_count);
@@ -60,7 +78,7 @@ impl Stored {
         }
         catalog.queues_created = 0;
         catalog.queues_deleted = 0;
-        Ok(Self { catalog: Some(catalog), group: Some(group), waiting_as: None, serial, journals })
+        Ok(Self { catalog: Some(catalog), group: Some(group), serial, ..Self::default() })
     }
 
     /// Chooses the replica id of a node that has no catalog.

@@ -12,7 +12,7 @@ pub const FOLDERS: [&str; 5] = [JOURNALS, RESERVE, SEGMENTS, SPILL, WINDOWS];
 
 pub(super) const JOURNALS: &str = "journal";
 /// This folder has the spare files that keep room for freeing space on a full disk.
-pub(super) const RESERVE: &str = "reserve";
+pub const RESERVE: &str = "reserve";
 pub(super) const SEGMENTS: &str = "segments";
 /// This folder has the segments with nothing in them that must survive a restart.
 pub(super) const SPILL: &str = "spill";

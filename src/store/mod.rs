@@ -56,7 +56,9 @@ pub use job::{Job, Report, SegmentReport, SegmentResult};
 pub use job_queue::JobQueue;
 pub use journal_writer::{Append, JournalWriter, SyncMode};
 pub use known_files::{forget_cluster_files, give_up_missing_files, lists_cluster_files};
-pub use layout::{CATALOG, CLUSTER, DAMAGED, FOLDERS, FORMAT_VERSION, JournalSeries, SegmentId, is_written_in_place};
+pub use layout::{
+    CATALOG, CLUSTER, DAMAGED, FOLDERS, FORMAT_VERSION, JournalSeries, RESERVE, SegmentId, is_written_in_place,
+};
 pub use load::{Bookmark, Loaded, Wanted};
 pub use manifest::{Manifest, create_manifest};
 pub use metadata::{QueueMetadata, StoredLifetime};
@@ -65,7 +67,7 @@ pub use purge::Purge;
 pub use quarantine::{has_journals, move_aside, quarantine_queues, salvage_wal};
 pub use record::{ENQUEUED_OVERHEAD, Entry, first_position, priority_of};
 pub use recovered::{RecoveredItem, RecoveredQueue, raise_counts};
-pub use recovery::{WalPlace, WalReader, WalRecords, recover, recover_catalog};
+pub use recovery::{WalPlace, WalReader, WalRecords, recover, recover_catalog, salvage_catalog};
 pub use reserve::{Reserve, ReserveSize};
 pub use segment::{NewSegment, SPAN_MAX, SegmentSize, SegmentSummary};
 pub use shard_store::{Limits, Store};

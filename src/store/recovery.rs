@@ -4,6 +4,7 @@ use std::{collections::BTreeMap, ops::Range};
 
 use super::{
     Disk, DiskFile, Operation, RecoveredQueue, SegmentId, StoreError, Takeover,
+    check::scan_intact,
     error::AtPath,
     known_files::KnownFiles,
     layout::{CLUSTER, JOURNAL_SUFFIX, JOURNALS, SEGMENTS, SPILL, UNFINISHED_SUFFIX, is_pack},
@@ -95,6 +96,19 @@ pub fn recover_catalog(disk: &dyn Disk) -> Result<(WalRecords, Vec<String>), Sto
         })?;
     }
     Ok((records, paths))
+}
+
+/// Returns the intact records of a cluster's catalog.
+pub fn salvage_catalog(disk: &dyn Disk) -> Result<WalRecords, StoreError> {
+    let mut records = WalRecords::new();
+    for path in catalog_journal_paths(disk)? {
+        scan_intact(disk, &path, |record| {
+            if let Record::Wal { serial, bytes, .. } = record {
+                records.insert(serial, bytes.into());
+            }
+        })?;
+    }
+    Ok(records)
 }
 
 fn catalog_journal_paths(disk: &dyn Disk) -> Result<Vec<String>, StoreError> {

@@ -1,14 +1,18 @@
 """`shardmq cluster recover` turns a survivor's folder into a single broker's."""
 
+import contextlib
+import shutil
+
 import pytest
 
-from cluster import LOCAL
+from cluster import LOCAL, SETTLE_S
 from features import QUORUM
 from ledger import Publisher, parse
 from manage import Commands
 from management import EVERYTHING, Api
 from storage import LITTLE_MEMORY, StoringBroker, bulky, flip_byte
 from test_formats import unpack
+from volume import MIB, Volume
 from waiting import until
 
 LED_HERE = {**QUORUM, **LOCAL}
@@ -124,10 +128,12 @@ def test_it_says_what_may_be_missing_and_changes_nothing_without_consent(stopped
     OFFLINE.fails(*command, "--yes", saying=["not the data folder of a cluster's node"])
 
 
-def test_an_interrupted_recovery_lets_nothing_start_and_can_be_run_again(stopped_node):
-    obstacle = stopped_node.data_dir / "catalog.unfinished"
+@pytest.mark.parametrize("name, still_a_member", [("catalog.unfinished", True), ("rebuild", False)])
+def test_an_interrupted_recovery_lets_nothing_start_and_can_be_run_again(stopped_node, name, still_a_member):
+    obstacle = stopped_node.data_dir / name
     obstacle.mkdir()
-    OFFLINE.fails("cluster", "recover", "--data-dir", stopped_node.data_dir, "--yes", saying=["catalog.redb"])
+    OFFLINE.fails("cluster", "recover", "--data-dir", stopped_node.data_dir, "--yes", saying=["Is a directory"])
+    assert (stopped_node.data_dir / "cluster").exists() == still_a_member
     stopped_node.check_refusal_to_start("was interrupted")
     status, output = stopped_node.folder.check("--repair")
     assert status == 1 and "was interrupted" in output
@@ -143,11 +149,69 @@ def test_a_damaged_survivor_keeps_what_is_intact(stopped_node):
     for path in stopped_node.folder.files("journal/*"):
         if b"another job" in (content := path.read_bytes()):
             flip_byte(path, content.index(b"another job"))
-    assert "is damaged" in recover(stopped_node).stderr
+    said = recover(stopped_node).stderr
+    assert "is damaged" in said and "what the damaged files had" in said and "nothing" not in said
     assert stopped_node.folder.check()[0] == 0
     broker = run_alone(stopped_node)
     kept = broker.bodies("jobs") + broker.bodies("own")
     assert b"one job" in kept and len(kept) < 4
+    broker.disconnect()
+
+
+def test_a_damaged_catalog_costs_only_the_definitions_from_the_damage_on(stopped_node):
+    flip_byte(*stopped_node.folder.find("cluster/*", b"\x03own"))
+    report = OFFLINE.json("cluster", "recover", "--data-dir", stopped_node.data_dir, "--yes")
+    names = [row["name"] for row in report["queues"]]
+    assert len(names) == 2 and names[0] == "jobs" and names[1].startswith("recovered-")
+    assert any("catalog in cluster/ is damaged" in warning for warning in report["warnings"])
+    assert stopped_node.folder.check()[0] == 0 and stopped_node.folder.files("damaged/*-cluster/*")
+    broker = run_alone(stopped_node)
+    for name in names:
+        broker.expect_bodies(name, [b"one job", b"another job"])
+    broker.disconnect()
+
+
+def test_a_lost_catalog_costs_no_message(stopped_node):
+    shutil.rmtree(stopped_node.data_dir / "cluster")
+    rows = OFFLINE.json("cluster", "recover", "--data-dir", stopped_node.data_dir, "--yes")["queues"]
+    broker = run_alone(stopped_node)
+    assert [broker.bodies(row["name"]) for row in rows] == [[b"one job", b"another job"]] * 2
+    broker.disconnect()
+
+
+def test_a_survivor_with_no_free_byte_is_recovered_in_its_reserve(stopped_node, tmp_path_factory):
+    with contextlib.closing(Volume(tmp_path_factory.mktemp("volume"), 64 * MIB)) as volume:
+        stopped_node.data_dir = shutil.copytree(stopped_node.data_dir, volume.data_dir)
+        for spare in stopped_node.folder.files("reserve/*"):
+            spare.write_bytes(bytes(MIB // 2))  # a copy has no blocks
+        volume.fill()
+        recover(stopped_node)
+        broker = run_alone(stopped_node)
+        broker.expect_bodies("jobs", [b"one job", b"another job"])
+        broker.end()
+
+
+def test_it_reports_and_keeps_a_replica_that_was_on_its_way_out(new_cluster):
+    cluster = new_cluster().start()
+    broker, api = cluster.broker(1), Api(cluster[1].http_url)
+    broker.store([broker.queue(LED_HERE, name="jobs")], [b"one job"])
+    cluster.wait_until_replicated("jobs")
+    until(lambda: cluster[2].holds(b"one job"), SETTLE_S)
+    journals = {path: path.read_bytes() for path in cluster[2].folder.files("journal/*")}
+    # The discard cannot finish while this looks like a journal of an earlier run.
+    (obstacle := cluster[2].data_dir / "journal" / "0000000000000001-0-0-0.journal").mkdir()
+    (name,) = (name for name in api.get("queues/%2F/jobs")["members"] if name.startswith("shardmq-2@"))
+    assert api.status("DELETE", "queues/quorum/%2F/jobs/replicas/delete", {"node": name}) == 202
+    until(lambda: not cluster[2].holds(b"one job"), SETTLE_S)
+    cluster.kill()
+    obstacle.rmdir()
+    for path, content in journals.items():
+        if not path.exists():
+            path.write_bytes(content)  # as if a power cut had undone the removal
+    (row,) = OFFLINE.json("cluster", "recover", "--data-dir", cluster[2].data_dir, "--yes")["queues"]
+    assert (row["messages"], row["may_be_missing"]) == (1, "any message: it had moved to nodes 1, 3")
+    broker = run_alone(cluster[2])
+    assert broker.bodies("jobs") == [b"one job"]
     broker.disconnect()
 
 

@@ -11,9 +11,8 @@ use super::{
     terminal,
 };
 use crate::{
-    catalog::{Cluster, QueuePlacement},
     server::Survivor,
-    store::DAMAGED,
+    store::{CLUSTER, DAMAGED},
 };
 
 const QUEUES: &[Column] =
@@ -30,13 +29,14 @@ impl Recover {
     pub(super) fn run(&self, options: &Options) -> anyhow::Result<()> {
         let mut report = json!({});
         if let Some(survivor) = Survivor::open(&self.data_dir)? {
-            let node = survivor.cluster().own.node();
+            let node = survivor.catalog.cluster.as_ref().map(|cluster| cluster.own.node());
             report = json!({ "node": node, "queues": queues(&survivor), "warnings": warnings(&survivor) });
+            let node = node.map_or("this node".into(), |id| format!("node {id}"));
             let table = output::table(QUEUES, output::items(&report["queues"]), "no durable queues");
             let warnings = output::bullets(&report["warnings"]);
-            terminal::say(&format!("This is what node {node} holds:\n\n{table}\nBefore you go on:{warnings}\n\n"));
+            terminal::say(&format!("This is what {node} holds:\n\n{table}\nBefore you go on:{warnings}\n\n"));
             if !options.yes {
-                terminal::confirm(&format!("take node {node} out of its cluster for good, as a single broker"))?;
+                terminal::confirm(&format!("take {node} out of its cluster for good, as a single broker"))?;
             }
             survivor.make_standalone()?;
         }
@@ -49,30 +49,39 @@ impl Recover {
 
 fn queues(survivor: &Survivor) -> Vec<Json> {
     let mut rows = Vec::new();
-    for placement in survivor.cluster().placements().filter(|placement| placement.address.is_durable()) {
-        let Some(queue) = survivor.catalog.queue(placement.address) else { continue };
+    for address in survivor.catalog.queue_addresses().filter(|address| address.is_durable()) {
+        let Some(queue) = survivor.catalog.queue(address) else { continue };
         let counts = survivor.message_counts.as_ref();
         rows.push(json!({
             "vhost": queue.spec.vhost.to_string(),
             "name": queue.spec.name.to_string(),
-            "messages": counts.map(|counts| counts.get(&placement.address.id()).copied().unwrap_or(0)),
-            "may_be_missing": may_be_missing(placement, survivor.cluster()),
+            "messages": counts.map(|counts| counts.get(&address.id()).copied().unwrap_or(0)),
+            "may_be_missing": may_be_missing(address.id(), survivor),
         }));
     }
     rows.sort_by_cached_key(|row| (output::text(&row["vhost"]), output::text(&row["name"])));
     rows
 }
 
-fn may_be_missing(placement: &QueuePlacement, cluster: &Cluster) -> String {
-    let own = cluster.own.node();
-    let others: Vec<_> = placement.nodes.iter().filter(|node| **node != own).map(ToString::to_string).collect();
+fn may_be_missing(queue: u64, survivor: &Survivor) -> String {
+    if survivor.adopted.contains(&queue) {
+        return "any message, and its name, arguments and bindings".into();
+    }
+    let cluster = survivor.catalog.cluster.as_ref().filter(|_| !survivor.is_catalog_damaged);
+    let Some((own, placement)) = cluster.and_then(|cluster| Some((cluster.own, cluster.placement(queue)?))) else {
+        return "any message: its nodes are not known".into();
+    };
+    let others: Vec<_> = placement.nodes.iter().filter(|node| **node != own.node()).map(ToString::to_string).collect();
     let others = format!("node{} {}", if others.len() == 1 { "" } else { "s" }, others.join(", "));
-    if !placement.address.is_relayed() || placement.is_only_on(cluster.own) {
-        "nothing".into()
-    } else if placement.voters.contains(&cluster.own) {
-        "what was confirmed without this node".into()
-    } else if placement.nodes.contains(&own) {
-        format!("any message: its copy from {others} was not finished")
+    let is_intact = survivor.findings.is_intact();
+    if placement.is_discarded_by(own.node()) {
+        format!("any message: it had moved to {others}")
+    } else if !placement.address.is_relayed() || placement.is_only_on(own) {
+        if is_intact { "nothing" } else { "what the damaged files had" }.into()
+    } else if placement.voters.contains(&own) {
+        format!("what was confirmed without this node{}", if is_intact { "" } else { ", or was in the damaged files" })
+    } else if placement.holders().contains(&own.node()) {
+        "any message: this node's copy was not complete".into()
     } else {
         format!("every message: it was on {others}")
     }
@@ -90,7 +99,16 @@ fn warnings(survivor: &Survivor) -> Vec<String> {
     if survivor.needs_rebuild {
         warnings.push("This node has found its replicas damaged or out of date. Prefer another survivor.".into());
     }
-    for path in &survivor.findings.missing {
+    if survivor.has_files_set_aside {
+        warnings.push(format!("A rebuild or a repair has put files in {DAMAGED}/. They stay there, and are not used."));
+    }
+    if survivor.is_catalog_damaged {
+        warnings.push(format!(
+            "The catalog in {CLUSTER}/ is damaged, and goes to {DAMAGED}/. Definitions are as they were before the \
+             damaged part, or are lost, so deleted users and old policies may come back. Prefer another survivor."
+        ));
+    }
+    for path in survivor.findings.missing.iter().filter(|path| !path.starts_with(CLUSTER)) {
         warnings.push(format!("{path} is missing, and so are the messages that only it had."));
     }
     for damage in &survivor.findings.damaged {

@@ -7,17 +7,19 @@ use std::{
 };
 
 use anyhow::{Context, bail, ensure};
+use shardmq_shards::Placement;
 
 use super::{
-    opening::read_node_catalog,
-    rebuilding::{cancel_rebuild, is_rebuild_due},
+    opening::{is_node_folder, read_node_catalog},
+    rebuilding::{cancel_rebuild, is_rebuild_due, was_member},
 };
 use crate::{
     broker::replay_wal,
-    catalog::{Catalog, Cluster},
+    catalog::Catalog,
+    controller::Stored,
     mail::decode_all,
     server::{DataDir, repair_files},
-    store::{self, CLUSTER, CatalogFile, Disk, Findings, Operation, StoreError, WalReader},
+    store::{self, CLUSTER, CatalogFile, DAMAGED, Disk, Findings, Operation, RESERVE, StoreError, WalReader},
 };
 
 /// While this file exists, the folder is neither a node's nor a standalone broker's, and nothing may start on it.
@@ -28,12 +30,18 @@ const FORMER_CLUSTER: &str = "cluster.former";
 /// The data folder of a stopped node. It stays locked, and unchanged until [`Survivor::make_standalone`].
 pub struct Survivor {
     folder: DataDir,
+    /// If the catalog is damaged, this is the latest state that its intact part shows, and may have no cluster.
     pub catalog: Catalog,
+    pub is_catalog_damaged: bool,
+    /// These queues have stored data but had no definition, so `catalog` has new ones.
+    pub adopted: BTreeSet<u64>,
     pub findings: Findings,
     /// Each queue id has its number of messages here. This is `None` if damaged files prevent counting.
     pub message_counts: Option<BTreeMap<u64, u64>>,
     /// The node has noticed that its replicas are damaged or out of date.
     pub needs_rebuild: bool,
+    /// An earlier rebuild or repair has put files in [`DAMAGED`].
+    pub has_files_set_aside: bool,
 }
 
 #[derive(Default)]
@@ -44,53 +52,69 @@ struct Holdings {
 }
 
 impl Survivor {
-    /// Returns `None` if an interrupted recovery had only its clean-up left, which this does.
+    /// Returns `None` if an interrupted recovery had already ended the node's membership. This then finishes it.
     pub fn open(path: &Path) -> anyhow::Result<Option<Self>> {
         let folder = DataDir::open(path)?;
-        let Some(catalog) = read_node_catalog(&folder).map_err(|error| folder.explain(error))? else {
-            ensure!(
-                is_marked(&folder),
-                "{} is not the data folder of a cluster's node\nhelp: `shardmq serve` runs it as it is",
-                path.display()
-            );
-            return clean_up(&folder).map(|()| None).with_context(|| cannot_change(&folder));
+        let explain = |error| folder.explain(error);
+        if is_marked(&folder) && !is_node_folder(&folder) {
+            let mut catalog = Catalog::new(Placement::new(1));
+            folder.read_catalog(&mut catalog).map_err(explain)?;
+            return finish(&folder, &catalog, &store::check(&folder).map_err(explain)?).map(|()| None);
+        }
+        let findings = store::check(&folder).map_err(explain)?;
+        let (mut catalog, is_readable) = match read_node_catalog(&folder) {
+            Ok(Some(catalog)) => (catalog, true),
+            Err(error) if !error.is_damage() => return Err(explain(error)),
+            _ => {
+                let has_lost_catalog = findings.missing.iter().any(|path| path.starts_with(CLUSTER));
+                ensure!(
+                    is_marked(&folder) || has_lost_catalog || was_member(&folder).map_err(explain)?,
+                    "{} is not the data folder of a cluster's node\nhelp: `shardmq serve` runs it as it is",
+                    path.display()
+                );
+                (salvage_catalog(&folder).map_err(explain)?, false)
+            }
         };
-        let findings = store::check(&folder).map_err(|error| folder.explain(error))?;
-        if let Some(&queue) = findings.queues.range(catalog.next_queue_id()..).next() {
-            let error = format!("the catalog in {CLUSTER}/ is older than the messages of queue {queue}");
-            return Err(folder.explain(StoreError::ReplicaDamaged(error)));
-        }
+        let adopted = BTreeSet::from_iter(catalog.adopt_unknown_queues(&findings.queues)?.into_keys());
         let mut message_counts = None;
-        if findings.is_intact() {
-            let holdings = read_holdings(&folder, &catalog).map_err(|error| folder.explain(error))?;
-            message_counts = Some(holdings.message_counts);
+        if is_readable && findings.is_intact() {
+            message_counts = Some(read_holdings(&folder, &catalog).map_err(explain)?.message_counts);
         }
-        Ok(Some(Self { needs_rebuild: is_rebuild_due(&folder), folder, catalog, findings, message_counts }))
-    }
-
-    pub fn cluster(&self) -> &Cluster {
-        self.catalog.cluster.as_ref().expect("a node has a node's catalog")
+        Ok(Some(Self {
+            is_catalog_damaged: !is_readable || !adopted.is_empty(),
+            needs_rebuild: is_rebuild_due(&folder),
+            has_files_set_aside: folder.list(DAMAGED).is_ok_and(|paths| !paths.is_empty()),
+            folder,
+            catalog,
+            adopted,
+            findings,
+            message_counts,
+        }))
     }
 
     /// Every step can be repeated, so a recovery that was interrupted is simply run again.
     pub fn make_standalone(self) -> anyhow::Result<()> {
         let Self { folder, catalog, findings, .. } = &self;
         folder.prepare()?;
-        // A replica that rejoined its group after the next steps would take uncommitted messages for committed ones.
-        folder.create(MARKER_FILE).and_then(|_| folder.sync_folder("")).with_context(|| cannot_change(folder))?;
-        if !findings.is_intact() {
-            repair_files(folder, findings, catalog, |_, _| {})?;
+        begin(folder).with_context(|| cannot_change(folder))?;
+        CatalogFile::create(folder.path(), catalog).map_err(|error| folder.explain(error))?;
+        // This also marks every message as redelivered, since later leaders may have delivered any of them.
+        store::forget_cluster_files(folder).map_err(|error| folder.explain(error))?;
+        self.leave_cluster().with_context(|| cannot_change(folder))?;
+        finish(folder, catalog, findings)
+    }
+
+    fn leave_cluster(&self) -> io::Result<()> {
+        let folder = &self.folder;
+        if self.is_catalog_damaged {
+            // The records after the damage still have the names and arguments of the queues that were declared then.
+            folder.create_folder(DAMAGED)?;
+            folder.rename(CLUSTER, &format!("{DAMAGED}/{}-{CLUSTER}", folder.list(DAMAGED)?.len() + 1))?;
+            folder.sync_folder(DAMAGED)?;
+        } else {
+            folder.rename(CLUSTER, FORMER_CLUSTER)?;
         }
-        let store_alone = || -> Result<(), StoreError> {
-            store::add_operations(folder, read_holdings(folder, catalog)?.uncommitted)?;
-            // This also marks every message as redelivered, since later leaders may have delivered any of them.
-            store::forget_cluster_files(folder)?;
-            CatalogFile::create(folder.path(), catalog)?;
-            cancel_rebuild(folder)
-        };
-        store_alone().map_err(|error| folder.explain(error))?;
-        let left = folder.rename(CLUSTER, FORMER_CLUSTER).and_then(|()| folder.sync_folder(""));
-        left.and_then(|()| clean_up(folder)).with_context(|| cannot_change(folder))
+        folder.sync_folder("")
     }
 }
 
@@ -102,12 +126,47 @@ pub fn check_not_recovering(folder: &DataDir) -> anyhow::Result<()> {
     Ok(())
 }
 
+/// A node that began as a standalone broker still has the catalog of that time, which is better than none.
+fn salvage_catalog(folder: &DataDir) -> Result<Catalog, StoreError> {
+    if let Some(catalog) = Stored::salvage(folder)? {
+        return Ok(catalog);
+    }
+    let mut standalone = Catalog::new(Placement::new(1));
+    match folder.read_catalog(&mut standalone) {
+        Err(error) if error.is_damage() => Ok(Catalog::new(Placement::new(1))),
+        read => read.map(|()| standalone),
+    }
+}
+
+fn begin(folder: &DataDir) -> io::Result<()> {
+    // The disk may be full, and the next start makes a new reserve.
+    for spare in folder.list(RESERVE)? {
+        folder.remove(&spare)?;
+    }
+    // The marker without this folder means that the standalone catalog is written.
+    folder.create_folder(CLUSTER)?;
+    folder.sync_folder("")?;
+    // A replica that rejoined its group after the next steps would take uncommitted messages for committed ones.
+    folder.create(MARKER_FILE)?;
+    folder.sync_folder("")
+}
+
+/// Call it once the folder has left its cluster.
+fn finish(folder: &DataDir, catalog: &Catalog, findings: &Findings) -> anyhow::Result<()> {
+    if !findings.is_intact() {
+        repair_files(folder, findings, catalog, |_, _| {})?;
+    }
+    let added = read_holdings(folder, catalog).and_then(|it| store::add_operations(folder, it.uncommitted));
+    added.and_then(|()| cancel_rebuild(folder)).map_err(|error| folder.explain(error))?;
+    clean_up(folder).with_context(|| cannot_change(folder))
+}
+
 /// The other replicas may have committed and confirmed what this one has not seen committed, so the messages at the end
 /// of its log are kept. The settlements there are not, as they may never have been committed.
 fn read_holdings(folder: &DataDir, catalog: &Catalog) -> Result<Holdings, StoreError> {
-    let stored: BTreeSet<_> = catalog.stored_queues().map(|address| address.id()).collect();
-    let exists = |id| stored.contains(&id);
-    let recovered = store::recover(folder, catalog.next_queue_id(), exists)?;
+    // What is left of a replica that the node was discarding counts too, since no better copy exists.
+    let queues: BTreeSet<_> = catalog.queue_addresses().map(|address| address.id()).collect();
+    let recovered = store::recover(folder, catalog.next_queue_id(), |id| queues.contains(&id))?;
     let mut wal_reader = WalReader::new(folder, &recovered.journals);
     let mut holdings = Holdings::default();
     for (id, mut queue) in recovered.queues {
