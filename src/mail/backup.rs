@@ -29,6 +29,8 @@ pub enum BackupCall {
     Release {
         backup: u64,
     },
+    /// Asks about the dead letters that a held queue has had no room for, and has passed on to other queues.
+    Refusals,
 }
 
 /// Asks for the first stored messages among some positions of one log.
@@ -58,6 +60,8 @@ pub enum BackupReply {
         is_busy: bool,
         /// Every message that the queue has ever had is still ready.
         is_untouched: bool,
+        /// A hold cannot keep this queue from passing on the dead letters that it has no room for.
+        may_refuse: bool,
     },
     State {
         state: Bytes,
@@ -66,6 +70,12 @@ pub enum BackupReply {
     /// The hold was intact if it lasted on one leader, and no message went to another queue meanwhile.
     Released {
         was_intact: bool,
+    },
+    Refusals {
+        /// At least one has been on its way since the hold began.
+        has_any: bool,
+        /// Those that are on their way have numbers among these. Later ones get higher numbers.
+        in_flight: Option<Range<u64>>,
     },
 }
 

@@ -1,6 +1,10 @@
 //! A shard's own publisher, which sends the dead letters of all its queues and waits for their receipts.
 
-use std::{collections::BTreeSet, mem, ops::Range};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    mem,
+    ops::Range,
+};
 
 use crate::{
     catalog::{Catalog, ClusterHealth},
@@ -27,14 +31,17 @@ pub struct DeadLetterPublisher {
     lacks_lease: bool,
     /// Refused messages that wait for the lease, each with the queue that refused it. They use credit.
     deferred: Vec<(QueueAddress, Message)>,
+    /// This numbers the dead letters that queues have refused and passed on.
+    refusals: u64,
 }
 
 /// The dead letters that one barrier covers.
 #[derive(Default)]
 struct CoveredDeadLetters {
     sources: Vec<(QueueAddress, Range<u64>)>,
-    /// These queues have refused dead letters and passed them on, so no queue has the originals.
-    refusers: BTreeSet<QueueAddress>,
+    /// These queues have refused dead letters and passed them on, so no queue has the originals. Each comes with the
+    /// number of its first.
+    refusers: BTreeMap<QueueAddress, u64>,
     cost: usize,
 }
 
@@ -169,14 +176,22 @@ impl DeadLetterPublisher {
         }
     }
 
-    pub(super) fn note_refuser(&mut self, queue: QueueAddress) {
-        self.receipts.cover(&[], false).refusers.insert(queue);
+    pub(super) fn note_refusal(&mut self, queue: QueueAddress) {
+        self.receipts.cover(&[], false).refusers.entry(queue).or_insert(self.refusals);
+        self.refusals += 1;
     }
 
-    /// Whether a dead letter that `queue` has refused is still on its way to the next queue.
-    pub(super) fn has_refused_in_flight(&mut self, queue: QueueAddress) -> bool {
-        self.deferred.iter().any(|(refuser, _)| *refuser == queue)
-            || self.receipts.work_mut().any(|covered| covered.refusers.contains(&queue))
+    /// The dead letters that `queue` has refused, and that are still on their way, have numbers among these.
+    pub(super) fn refusals_in_flight(&mut self, queue: QueueAddress) -> Option<Range<u64>> {
+        let oldest = self.receipts.work_mut().find_map(|covered| covered.refusers.get(&queue).copied())?;
+        Some(oldest..self.refusals)
+    }
+
+    /// Whether a dead letter that `queue` has refused waits for the lease.
+    pub(super) fn has_deferred_refusal(&self, queue: QueueAddress) -> bool {
+        self.deferred
+            .iter()
+            .any(|(refuser, message)| *refuser == queue && is_stored_dead_letter(message.view().flags()))
     }
 
     pub(super) fn release_when_confirmed(&mut self, queue: QueueAddress, position: u64) {
@@ -190,4 +205,9 @@ impl DeadLetterPublisher {
 
 fn deferral_cost(message: &Message) -> usize {
     message.view().parts().size() + size_of::<(QueueAddress, Message)>()
+}
+
+/// Whether a message may have come from a queue that stored it.
+pub(super) fn is_stored_dead_letter(flags: Flags) -> bool {
+    flags.contains(Flags::DEAD_LETTERED | Flags::PERSISTENT)
 }

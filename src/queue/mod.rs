@@ -37,6 +37,7 @@ use self::{
     backup::Backups,
     browsing::Browsers,
     consumers::ActiveMode,
+    dead_letter_publisher::is_stored_dead_letter,
     dead_letters::{DEAD_LETTER_COST, DeadLetters, SourceQueue},
     delivery_window::{DeliveryWindow, LevelWindow},
     dispatcher::Dispatcher,
@@ -143,6 +144,10 @@ impl Queue {
         }
         if settings.expires != self.settings.expires {
             self.last_used = now;
+        }
+        if settings.overflow != self.settings.overflow {
+            // A backup waits for the refusals of only those queues that had the setting when it held them.
+            self.backups.break_holds();
         }
         if settings.message_ttl != self.settings.message_ttl {
             self.messages.set_ttl(settings.message_ttl);
@@ -261,10 +266,8 @@ impl Queue {
 
     /// Dead-letters a message that the queue had no room for, or counts it as dropped.
     pub fn dispose_of_refused(&mut self, message: MessageView<'_>, context: &mut Context<'_>) {
-        let was_queued = message.flags().contains(Flags::DEAD_LETTERED | Flags::PERSISTENT);
-        if was_queued && self.settings.overflow == Overflow::RejectPublishAndDeadLetter {
-            self.backups.note_handover();
-            context.dead_letter_publisher.note_refuser(self.address);
+        if is_stored_dead_letter(message.flags()) && self.settings.overflow == Overflow::RejectPublishAndDeadLetter {
+            self.backups.note_refusal(self.address, context);
         }
         let source = SourceQueue { spec: &self.spec, settings: &self.settings };
         dead_letters::dispose_of_refused(message, self.address, source, context);
@@ -384,7 +387,7 @@ impl Queue {
         if let Some(id) = consumer {
             self.dispatcher.consumers.settled(id, span.count);
         } else if self.dispatcher.getters.settled(&span.positions()) && outcome == Outcome::Taken {
-            self.backups.note_handover();
+            self.backups.break_holds();
         }
     }
 
@@ -392,7 +395,7 @@ impl Queue {
     pub fn release_dead_letters(&mut self, positions: Range<u64>, context: &mut Context<'_>) {
         let count = positions.end - positions.start;
         self.dead_letters.confirmed(count);
-        self.backups.note_handover();
+        self.backups.break_holds();
         if self.is_quorum() && self.settings.dead_letters_at_least_once {
             context.drops.totals.confirmed += count;
         }
@@ -513,7 +516,7 @@ impl Queue {
 
     pub fn answer_backup(&mut self, from: ChannelAddress, call: BackupCall, context: &mut Context<'_>) {
         let is_busy = self.dead_letters.has_in_flight() || self.dispatcher.getters.has_moving();
-        self.backups.answer(from, call, is_busy, &self.messages, context);
+        self.backups.answer(from, call, is_busy, self.settings.overflow, &self.messages, context);
         if call.confirms_leader() && matches!(self.messages.role(), Role::Leader(_)) {
             // This gives the answer a commit to wait for.
             self.refresh_metadata();

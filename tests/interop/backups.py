@@ -1,28 +1,33 @@
 """Making and restoring backups, and reading one at a chosen pace."""
 
+import contextlib
 import http.client
+import itertools
 import socket
 import struct
 import threading
 import time
 from base64 import b64encode
+from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
 
 from pika import spec
 
 from client import numbered
-from cluster import SETTLE_S
+from cluster import LOCAL, SETTLE_S
 from features import dead_letter_to
 from manage import Commands
 from management import Api
-from storage import DataFolder, bulky
+from storage import PERSISTENT, DataFolder, bulky
 from waiting import until
 
 OFFLINE = Commands("http://localhost:1")
 HEADER_SIZE, FRAME_SIZE = 28, 12
 PROGRESS, MESSAGES, LAST_PASS, STATE, DEFINITIONS, END, FAILED = range(7)  # the kinds of section
 LOOP = {"work": "wait1", "wait1": "wait2", "wait2": "work"}  # each queue, and the one that it dead-letters to
+NO_ROOM = {"x-max-length": 0, "x-overflow": "reject-publish-dlx", **LOCAL}
 BALLAST = bulky(14, 1 << 20)  # more than the buffers between a broker and a reader hold
+HOLDING = "holding dead letters and moves"  # the log says this at each last pass
 
 
 def back_up(server, path):
@@ -57,13 +62,17 @@ def take_all(broker, queue):
 
 
 class RetryLoop(threading.Thread):
-    """Messages that circle for ever: a client rejects each in the queue `work`, and each expires in two others."""
+    """Messages that circle for ever: a client rejects each in the queue `work`, and each expires in two others.
+    On the way to the first of those, it passes through each of the queues `full`, which have no room."""
 
-    def __init__(self, brokers, kinds, count):
+    def __init__(self, brokers, kinds, count, full=()):
         super().__init__(daemon=True)
         self.bodies, self.rejected, self.is_wanted = numbered(count), 0, True
         for broker, kind, (name, following) in zip(brokers, kinds, LOOP.items(), strict=True):
-            broker.queue({**kind, **dead_letter_to(following)}, name=name)
+            route = [*full, following] if name == "work" else [following]
+            broker.queue({**kind, **dead_letter_to(route[0])}, name=name)
+            for number, (refuser, target) in enumerate(itertools.pairwise(route), 1):
+                brokers[number % len(brokers)].queue({**NO_ROOM, **dead_letter_to(target)}, name=refuser)
         self.api = Api(brokers[0].server.http_url)
         self.api.put("policies/%2F/retry", {"pattern": "^wait", "definition": {"message-ttl": 5}})
         brokers[0].store(["work"], self.bodies)
@@ -97,6 +106,26 @@ class RetryLoop(threading.Thread):
         return sorted((delivery.body for delivery in take_all(broker, "work")), key=int)
 
 
+@contextlib.contextmanager
+def publishing_to(broker, queue):
+    """Keeps sending persistent messages, and does not ask what becomes of them."""
+    wire, is_over = broker.wire(), threading.Event()
+
+    def publish():
+        while not is_over.wait(0.0005):
+            wire.publish("", queue, b"noise", delivery_mode=PERSISTENT)
+            wire.flush()
+
+    with ThreadPoolExecutor() as threads:
+        publisher = threads.submit(publish)
+        try:
+            yield
+        finally:
+            is_over.set()
+        publisher.result()
+    wire.close()
+
+
 class Download:
     """A backup that goes on only as far as the case reads it, plus what the sockets' buffers hold."""
 
@@ -127,8 +156,10 @@ class Download:
         answer to the last move, which may have to wait for the hold, and the queues of that move."""
         api = Api(self.server.http_url)
 
+        earlier_holds = self.server.output.count(HOLDING)
+
         def is_holding():
-            return "holding dead letters and moves" in self.server.output
+            return self.server.output.count(HOLDING) > earlier_holds
 
         while True:
             self.read_until(MESSAGES)

@@ -2,7 +2,7 @@
 
 import os
 
-from backups import BALLAST, FAILED, MESSAGES, Download, RetryLoop, back_up, restore, take_all
+from backups import BALLAST, FAILED, MESSAGES, NO_ROOM, Download, RetryLoop, back_up, publishing_to, restore, take_all
 from cluster import LOCAL, SETTLE_S
 from features import QUORUM, dead_letter_to, reject
 from ledger import Publisher, parse
@@ -73,6 +73,23 @@ def test_a_backup_follows_a_change_of_leader_and_a_conversion(cluster, new_serve
     copy.expect_bodies("q", BALLAST)
     assert copy.bodies("dead") == [b"was here", b"rejected"]
     copy.disconnect()
+
+
+def test_full_queues_that_keep_refusing_dead_letters_neither_stop_a_backup_nor_hide_any(cluster, new_server, tmp_path):
+    brokers, files = cluster.brokers(), [tmp_path / str(n) for n in range(3)]
+    brokers[0].queue({**NO_ROOM, **dead_letter_to("second")}, name="first")
+    brokers[1].queue({**NO_ROOM, **dead_letter_to("sink")}, name="second")
+    brokers[2].queue({**LOCAL, "x-max-length": 1}, name="sink")
+    loop = RetryLoop(brokers, [LOCAL] * 3, 200, full=[f"full{n}" for n in range(8)])
+    with loop, publishing_to(brokers[0], "first"):
+        for file in files:
+            loop.await_round()
+            back_up(cluster[1], file)
+    cluster.stop()
+    for file in files:
+        copy = StoringBroker(restore(file, new_server()).start())
+        assert loop.restored_bodies(copy) == loop.bodies
+        copy.end()
 
 
 def test_a_queue_that_is_or_was_out_of_reach_fails_the_backup(cluster, tmp_path):

@@ -1,5 +1,6 @@
 """Backups at full size: their memory, their speed, and what they cost a bystander."""
 
+import contextlib
 import os
 import subprocess
 import time
@@ -10,15 +11,16 @@ from pathlib import Path
 import pytest
 from pika import spec
 
-from backups import BALLAST, LAST_PASS, Download, RetryLoop, back_up, restore
+from backups import BALLAST, FAILED, LAST_PASS, Download, RetryLoop, back_up, restore
 from cluster import LOCAL
-from features import QUORUM
+from features import QUORUM, dead_letter_to, reject
 from manage import Commands
 from management import Api
 from rig import MIB, PERSISTENT, ClusterRig, Rig
 from server import BINARY, Server
 from storage import StoringBroker
 from streams import Feed, pump
+from volume import Volume
 
 NewRig = Callable[..., Rig]
 MESSAGE_COUNT = int(os.environ.get("BACKUP_MESSAGES", 10_000_000))
@@ -203,6 +205,25 @@ def test_a_new_leader_has_no_hold_and_the_backup_notices(new_rig: NewRig, tmp_pa
         assert set(copy.bodies(target)) == set(BALLAST) and copy.ready(source) == 0
     finally:
         copy.end()
+
+
+def test_a_long_hold_does_not_keep_a_full_disk_from_being_freed(tmp_path: Path) -> None:
+    with contextlib.ExitStack() as stack:
+        volume = stack.enter_context(contextlib.closing(Volume(tmp_path, 256 * MIB)))
+        broker = StoringBroker(Server(volume.data_dir, flags=("--disk-free-min", "8MiB")).start())
+        stack.callback(broker.end)
+        broker.store([broker.queue(name="a"), broker.queue(dead_letter_to("b"), name="doomed")], BALLAST)
+        broker.queue(name="b")
+        download, threads = Download(broker.server), stack.enter_context(ThreadPoolExecutor())
+        stack.callback(download.close)
+        move, source, target = download.stall_in_last_pass(threads, "a", "b")
+        move.result()
+        download.stall_in_last_pass(threads, target, source)
+        reject(broker, "doomed")
+        volume.fill()
+        broker.ch.queue_delete("doomed")
+        assert b"would keep a disk from being freed" in download.read_until(FAILED)
+        volume.unfill()
 
 
 def test_backups_during_a_rebalancing_need_no_second_attempt(new_rig: NewRig, tmp_path: Path) -> None:

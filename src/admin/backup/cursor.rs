@@ -1,9 +1,9 @@
 //! How far a backup has read one queue, and the steps that take it further.
 
-use std::{collections::BTreeMap, ops::Range, sync::atomic::Ordering::Relaxed};
+use std::{collections::BTreeMap, ops::Range, sync::atomic::Ordering::Relaxed, time::Duration};
 
 use anyhow::{bail, ensure};
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep};
 
 use super::{
     Shared,
@@ -20,6 +20,9 @@ use crate::{
 const SMALL_READ_SIZE: u32 = 32 << 10;
 /// One queue at a time is read in pieces of this size, or of one larger message. It is the size of the largest page.
 const LARGE_READ_SIZE: u32 = 2 << 20;
+/// This outlasts a failover of the queue that a refused dead letter goes to.
+const REFUSAL_WAIT_MAX: Duration = Duration::from_secs(3);
+pub(super) const POLL_DELAY: Duration = Duration::from_millis(2);
 
 #[derive(Clone, Copy)]
 pub(super) enum Step {
@@ -32,6 +35,8 @@ pub(super) enum Step {
     Hold {
         until: Instant,
     },
+    /// Waits until the dead letters that a held queue has refused so far have reached their next queues.
+    AwaitRefusals,
     /// Reads a held queue to its end, and records what it still has. It stops early at `until`.
     Finish {
         skips_publishes: bool,
@@ -67,6 +72,9 @@ pub(super) struct Cursor {
     pub(super) may_have_handed_over: bool,
     /// The queue may have passed a message on while it should have been held.
     pub(super) has_broken_hold: bool,
+    may_refuse: bool,
+    /// The queue has passed on a refused dead letter during its hold.
+    pub(super) has_refused: bool,
 }
 
 impl Cursor {
@@ -82,6 +90,8 @@ impl Cursor {
             hold: HoldState::None,
             may_have_handed_over: false,
             has_broken_hold: false,
+            may_refuse: false,
+            has_refused: false,
         }
     }
 
@@ -90,6 +100,7 @@ impl Cursor {
             Step::Survey => self.survey(shared).await,
             Step::Read { skips_publishes } => self.read(skips_publishes, None, shared).await,
             Step::Hold { until } => self.hold(until, shared).await,
+            Step::AwaitRefusals => self.await_refusals(shared).await,
             Step::Finish { skips_publishes, until } => {
                 if Instant::now() < until {
                     self.survey(shared).await?;
@@ -181,13 +192,34 @@ impl Cursor {
         self.hold = HoldState::Busy;
         let call = BackupCall::Hold { backup: shared.id, milliseconds };
         let reply = calls::call(&shared.operator, &mut self.queue, call).await?;
-        if let Ok(BackupReply::Held { is_busy, is_untouched }) = reply {
+        if let Ok(BackupReply::Held { is_busy, is_untouched, may_refuse }) = reply {
             self.hold = if is_busy { HoldState::Busy } else { HoldState::Quiet };
-            self.may_have_handed_over = !is_untouched;
+            self.may_have_handed_over = may_refuse || !is_untouched;
+            self.may_refuse = may_refuse;
         } else {
             self.hold = HoldState::None;
             self.may_have_handed_over = true;
             self.has_broken_hold |= !matches!(reply, Err(Absence::Deleted));
+        }
+        Ok(())
+    }
+
+    async fn await_refusals(&mut self, shared: &Shared) -> anyhow::Result<()> {
+        self.has_refused = false;
+        if !self.may_refuse || self.hold == HoldState::None {
+            return Ok(());
+        }
+        let (start, mut awaited_end) = (Instant::now(), None);
+        while let Some(BackupReply::Refusals { has_any, in_flight }) = self.call(BackupCall::Refusals, shared).await? {
+            self.has_refused = has_any;
+            if in_flight.is_none_or(|numbers| numbers.start >= *awaited_end.get_or_insert(numbers.end)) {
+                break;
+            }
+            if start.elapsed() >= REFUSAL_WAIT_MAX {
+                self.has_broken_hold = true;
+                break;
+            }
+            sleep(POLL_DELAY).await;
         }
         Ok(())
     }

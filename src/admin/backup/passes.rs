@@ -4,9 +4,14 @@
 //! The first passes only follow each queue with a cursor, and may miss a message that keeps moving. The last pass holds
 //! every queue, so that no copy leaves, and then reads each to its end. Whatever is queued at that moment is therefore
 //! in the file. The releases say whether every hold has lasted; if not, the last pass is made again.
+//!
+//! The one exception is a dead letter that a full queue refuses and passes on. It is in no queue meanwhile, and no hold
+//! can stop it. So the last pass lets those that are on their way arrive before it reads.
 
 use std::{
     collections::BTreeMap,
+    future,
+    ops::Range,
     sync::{Arc, atomic::Ordering::Relaxed},
     time::Duration,
 };
@@ -14,11 +19,11 @@ use std::{
 use anyhow::bail;
 use bytes::Bytes;
 use futures_util::{StreamExt, stream::FuturesUnordered};
-use tokio::time::{Instant, sleep, timeout_at};
+use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 
 use super::{
     Shared,
-    cursor::{Cursor, HoldState, Step},
+    cursor::{Cursor, HoldState, POLL_DELAY, Step},
 };
 use crate::{
     catalog::{Catalog, Command},
@@ -35,7 +40,7 @@ const HOLD_TIME_PER_QUEUE: Duration = Duration::from_millis(1);
 const HOLD_TIME_MAX: Duration = Duration::from_secs(160);
 /// Waiting for the messages that are already on their way only avoids duplicates and repeats, so it is brief.
 const BUSY_TIME_MAX: Duration = Duration::from_secs(1);
-const BUSY_RETRY_DELAY: Duration = Duration::from_millis(2);
+const ALARM_CHECK_PERIOD: Duration = Duration::from_millis(500);
 const ATTEMPTS_MAX: usize = 20;
 const DEFINITIONS_SIZE: usize = 256 << 10;
 
@@ -64,8 +69,17 @@ impl<'a> Passes<'a> {
         let mut hold_time = Duration::ZERO;
         for _ in 0..ATTEMPTS_MAX {
             self.catch_up().await?;
-            hold_time = hold_time.max(HOLD_TIME + HOLD_TIME_PER_QUEUE * self.cursors.len() as u32).min(HOLD_TIME_MAX);
-            match self.last_pass(hold_time).await? {
+            let usual_time = HOLD_TIME + HOLD_TIME_PER_QUEUE * self.cursors.len() as u32;
+            hold_time = hold_time.max(usual_time).min(HOLD_TIME_MAX);
+            let alarm = await_alarm(self.shared, usual_time..hold_time);
+            let attempt = tokio::select! {
+                attempt = self.last_pass(hold_time) => attempt?,
+                reason = alarm => bail!(
+                    "its last pass has taken over {} s, and would keep a disk from being freed ({reason})",
+                    usual_time.as_secs()
+                ),
+            };
+            match attempt {
                 Attempt::Complete => return self.write_end().await,
                 Attempt::TooSlow if hold_time == HOLD_TIME_MAX => bail!(
                     "its last pass has taken over {} s: the reader is too slow for the rate of dead letters and moves",
@@ -129,6 +143,7 @@ impl<'a> Passes<'a> {
         self.held_until = until;
         // Until a queue is held, it may pass a message to one that has been declared since the list was made.
         while self.hold_listed_queues(until).await? && !self.is_any_hold_broken() && Instant::now() < until {
+            self.await_refusals(until).await?;
             self.list_queues(self.latest_catalog().await?);
         }
         if !self.is_any_hold_broken() {
@@ -154,13 +169,26 @@ impl<'a> Passes<'a> {
         self.at_each_queue(Step::Hold { until }).await?;
         let patience = Instant::now() + BUSY_TIME_MAX;
         while self.cursors.values().any(|cursor| cursor.hold == HoldState::Busy) && Instant::now() < patience {
-            sleep(BUSY_RETRY_DELAY).await;
+            sleep(POLL_DELAY).await;
             self.at_each_queue(Step::Hold { until }).await?;
         }
         for cursor in self.cursors.values_mut().filter(|cursor| cursor.hold == HoldState::Busy) {
             cursor.hold = HoldState::StillBusy;
         }
         Ok(self.cursors.values().any(|cursor| cursor.may_have_handed_over))
+    }
+
+    /// Each round takes a refused dead letter at least one queue further, and no queue gets it twice. So one more round
+    /// than there are refusing queues is enough, even if publishers keep sending new ones.
+    async fn await_refusals(&mut self, until: Instant) -> anyhow::Result<()> {
+        for round in 1.. {
+            self.at_each_queue(Step::AwaitRefusals).await?;
+            let refusers = self.cursors.values().filter(|cursor| cursor.has_refused).count();
+            if round > refusers || self.is_any_hold_broken() || Instant::now() >= until {
+                break;
+            }
+        }
+        Ok(())
     }
 
     fn is_any_hold_broken(&self) -> bool {
@@ -214,4 +242,19 @@ impl<'a> Passes<'a> {
         let messages = self.shared.written.load(Relaxed);
         output.write(&Section::End { next_queue_id: catalog.next_queue_id(), queues, messages }, Bytes::new()).await
     }
+}
+
+/// Returns the reason for a disk alarm that any node has within `times` from now. A hold delays the deletion of a queue
+/// that has dead letters, so a long one could keep a disk full.
+async fn await_alarm(shared: &Shared, times: Range<Duration>) -> &'static str {
+    let start = Instant::now();
+    let mut time = times.start;
+    while time < times.end {
+        sleep_until(start + time).await;
+        if let Some(reason) = shared.operator.health().await.reason() {
+            return reason;
+        }
+        time += ALARM_CHECK_PERIOD;
+    }
+    future::pending().await
 }

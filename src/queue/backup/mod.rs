@@ -8,8 +8,9 @@ mod state;
 use self::{holds::Holds, reads::Reads};
 use super::{Context, Wanted, getters::Getters, levels::Levels, messages::Messages, role::Role};
 use crate::{
+    catalog::Overflow,
     mail::{BackupCall, BackupReply, Outbox, QueueCall, Reply, Survey},
-    model::{ChannelAddress, Timestamp},
+    model::{ChannelAddress, QueueAddress, Timestamp},
     store::first_position,
 };
 
@@ -21,6 +22,8 @@ pub(super) struct Backups(Option<Box<Active>>);
 struct Active {
     reads: Reads,
     holds: Holds,
+    /// A dead letter that the queue has refused has been on its way since a hold began.
+    has_refused: bool,
 }
 
 impl Backups {
@@ -42,6 +45,7 @@ impl Backups {
         from: ChannelAddress,
         call: BackupCall,
         is_busy: bool,
+        overflow: Overflow,
         messages: &Messages,
         context: &mut Context<'_>,
     ) {
@@ -50,12 +54,18 @@ impl Backups {
             BackupCall::Survey { .. } => BackupReply::Survey(survey(messages, context)),
             BackupCall::Read(read) => return self.0.get_or_insert_default().reads.add(from, read),
             BackupCall::Hold { backup, milliseconds } => {
-                // A dead letter that this queue has refused is in no queue at all, so no backup could find it.
-                let has_refused = context.dead_letter_publisher.has_refused_in_flight(levels.queue());
-                let until = context.now.shifted(milliseconds.into());
-                self.0.get_or_insert_default().holds.begin(backup, until, !has_refused);
-                BackupReply::Held { is_busy: is_busy || has_refused, is_untouched: is_untouched(levels) }
+                let (active, publisher) = (self.0.get_or_insert_default(), &mut *context.dead_letter_publisher);
+                // A refused dead letter that waits for the lease is in no queue, so no backup could find it.
+                let has_deferred = publisher.has_deferred_refusal(levels.queue());
+                active.holds.begin(backup, context.now.shifted(milliseconds.into()), !has_deferred);
+                active.has_refused |= publisher.refusals_in_flight(levels.queue()).is_some();
+                let may_refuse = active.has_refused || overflow == Overflow::RejectPublishAndDeadLetter;
+                BackupReply::Held { is_busy: is_busy || has_deferred, is_untouched: is_untouched(levels), may_refuse }
             }
+            BackupCall::Refusals => BackupReply::Refusals {
+                has_any: self.0.as_ref().is_some_and(|active| active.has_refused),
+                in_flight: context.dead_letter_publisher.refusals_in_flight(levels.queue()),
+            },
             BackupCall::Describe { from, end } => state::describe(from..end, levels, context.store.clock_offset),
             BackupCall::Release { backup } => BackupReply::Released { was_intact: self.release(backup) },
         };
@@ -91,9 +101,9 @@ impl Backups {
         self.0.get_or_insert_default().holds.defer_move(from, wanted);
     }
 
-    /// A message has gone to another queue, so a backup that holds this one may have missed it in both.
+    /// Call it when a message goes to another queue, since a backup that holds this one may miss it in both.
     #[inline]
-    pub(super) fn note_handover(&mut self) {
+    pub(super) fn break_holds(&mut self) {
         if let Some(active) = &mut self.0 {
             active.holds.break_all();
         }
@@ -105,6 +115,18 @@ impl Backups {
         is_selected: impl Fn(ChannelAddress) -> bool,
     ) -> Vec<(ChannelAddress, QueueCall)> {
         self.0.as_mut().map(|active| active.reads.take_calls(is_selected)).unwrap_or_default()
+    }
+
+    /// The queue is about to pass on a dead letter that it has no room for.
+    pub(super) fn note_refusal(&mut self, queue: QueueAddress, context: &mut Context<'_>) {
+        if let Some(active) = &mut self.0 {
+            active.has_refused = true;
+        }
+        if context.dead_letter_publisher.has_lease() {
+            context.dead_letter_publisher.note_refusal(queue);
+        } else {
+            self.break_holds();
+        }
     }
 
     /// Tells those who wait that the queue is deleted. The holds stay, as the queue may still have dead letters.
