@@ -287,12 +287,15 @@ impl Cluster {
             }
             self.set_placement(placement);
         }
-        // If the only voter is lost during a move or a salvage, another node may have a part of the queue.
-        let has_lost_only_voter = |placement: &QueuePlacement| {
-            earlier != replica
-                && placement.voters == [earlier]
-                && (placement.nodes == [replica.node()] || placement.group().salvage.is_some())
+        // If the only voter is lost while its group grows, moves or is salvaged, another node may have a part of the
+        // queue. That node may even vote by now, but two other nodes can commit nothing that either of them lacks.
+        let may_salvage = |placement: &QueuePlacement| {
+            placement.nodes == [replica.node()]
+                || placement.group().salvage.is_some()
+                || (self.can_move_replicas() && placement.holders().len() <= 3)
         };
+        let has_lost_only_voter =
+            |placement: &QueuePlacement| earlier != replica && placement.voters == [earlier] && may_salvage(placement);
         for placement in self.replicated_placements(has_lost_only_voter) {
             let holders = placement.holders();
             self.begin_salvage(placement, holders);

@@ -121,11 +121,14 @@ impl Cluster {
     }
 
     pub(super) fn take_log_end(&mut self, mut placement: QueuePlacement, node: NodeId, end: LogEnd) {
+        let voters = placement.voters.clone();
         let Some(Salvage::Comparing(log_ends)) = &mut placement.group_mut().salvage else { return };
         let Some(own_end) = log_ends.get_mut(&node) else { return };
         *own_end = Some(end);
         let is_complete = log_ends.values().all(Option::is_some);
-        let best = log_ends.iter().max_by_key(|(_, end)| **end).map(|(node, _)| *node);
+        // A repaired voter has messages but no log, and so ties with a replica that has nothing yet.
+        let rank = |(node, end): &(&NodeId, &Option<LogEnd>)| (**end, voters.iter().any(|it| it.node() == **node));
+        let best = log_ends.iter().max_by_key(rank).map(|(node, _)| *node);
         let Some(survivor) = best.filter(|_| is_complete).and_then(|node| self.member(node)?.replica) else {
             return self.set_placement(placement);
         };

@@ -8,7 +8,7 @@ use shardmq::internals::{
     model::NodeId,
 };
 
-use super::{queues::Queue, regressions::three_nodes, world::World};
+use super::{bad_disks::BadDisk, queues::Queue, regressions::three_nodes, world::World};
 use crate::machine::Choose;
 
 const GROWING_TIME_MAX: Duration = Duration::from_secs(120);
@@ -134,6 +134,40 @@ fn no_client_notices_a_conversion_and_the_old_node_can_then_be_wiped() {
         let coverage = &world.ledger.coverage;
         assert_eq!(["confirm", "publish refused", "redelivery"].map(|what| coverage.of(what)), [240, 0, 0]);
 
+        world.kill(host, true);
+        world.install(host);
+        world.finish();
+    }
+}
+
+/// Gives the classic queue's node, after a client of that node has published some messages to it.
+fn fill_classic_queue(world: &mut World) -> NodeId {
+    world.mend();
+    let host = world.host_of_classic_queue().unwrap();
+    world.connect(host).unwrap();
+    for _ in 0..20 {
+        world.clients[0].publish(Some(Queue::Classic), 300, false, &mut world.ledger);
+    }
+    world.wait(Duration::from_secs(1));
+    host
+}
+
+#[test]
+fn a_queue_that_loses_its_disk_before_it_has_a_copy_comes_back_empty() {
+    for seed in 0..3 {
+        let mut world = three_nodes(seed);
+        let host = fill_classic_queue(&mut world);
+        // The others can take no copy.
+        for id in world.ids().into_iter().filter(|other| *other != host) {
+            world.spoil_disk(id, BadDisk::VeryLow);
+        }
+        world.wait(Duration::from_secs(5));
+        world.convert(host);
+        world.wait(Duration::from_secs(5));
+        let placement = world.converted_placement(host).unwrap();
+        assert_eq!((placement.nodes.len(), placement.voters.len()), (3, 1));
+
+        world.ledger.is_classic_queue_lost = true;
         world.kill(host, true);
         world.install(host);
         world.finish();
