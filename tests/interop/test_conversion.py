@@ -12,13 +12,14 @@ from features import QUORUM
 from ledger import PROGRESS, Consumer, Publisher, parse
 from manage import Commands
 from management import Api
-from storage import LITTLE_MEMORY, PERSISTENT, TRANSIENT, StoringBroker, bulky
+from storage import LITTLE_MEMORY, PERSISTENT, TRANSIENT, StoringBroker, bulky, flip_byte
 from test_cluster_recovery import recover, run_alone
 from waiting import until
 
 TO_QUORUM = {"to": "quorum"}
 CLASSIC = {"x-queue-type": "classic"}
 SINGLE = {"x-single-active-consumer": True}
+NO_ROOM = "--disk-free-min", "1000000GiB"
 
 
 def convert(server, queue, *flags, **options):
@@ -273,9 +274,49 @@ def test_a_conversion_names_the_node_that_it_waits_for(cluster):
     cluster.kill(3)
     assert "its node is down" in convert(cluster[1], away, status=1).stderr
     assert "waits for shardmq-3" in convert(cluster[2], here, "--timeout", "6s", status=3).stderr
+    cluster[3].flags = NO_ROOM
     cluster.start(3)
+    until(lambda: "disk" in convert(cluster[1], away, status=1).stderr)
+    error = convert(cluster[2], here, "--timeout", "2s", status=3).stderr
+    assert "it has 2 of 3 replicas, and waits for shardmq-3" in error
+    cluster[3].flags = ()
+    cluster.restart(3)
     convert(cluster[2], here)
     cluster.wait_until_replicated(here)
+
+
+def test_a_node_that_is_repaired_before_the_others_have_copies_keeps_the_intact_messages(new_cluster):
+    cluster, bodies = new_cluster(), bulky(3)
+    cluster[2].flags = cluster[3].flags = NO_ROOM
+    host = cluster.start().broker(1)
+    queue = host.queue(LOCAL)
+    host.store([queue], bodies)
+    until(lambda: Api(cluster[1].http_url).post(f"queues/%2F/{queue}/convert", TO_QUORUM)["stored"])
+    cluster.stop()
+    path, at = cluster[1].folder.find("journal/*", bodies[1])
+    flip_byte(path, at + 1000)
+    assert cluster[1].folder.check("--repair")[0] == 0
+    cluster[2].flags = cluster[3].flags = ()
+    cluster.start().wait_until_replicated(queue)
+    cluster.kill(1)
+    cluster.broker(2).expect_bodies(queue, [bodies[0], bodies[2]])
+
+
+def test_a_running_node_is_removed_without_its_queue_once_that_is_converted(cluster):
+    host, other, commands = cluster.broker(1), cluster.broker(2), Commands(cluster[2].http_url)
+    queue, bodies = host.queue({**LOCAL, "x-max-priority": 2}, bind="amq.direct", key="k"), numbered(6)
+    host.store([queue], bodies, TRANSIENT)
+    host.hold(queue, 2)
+    refusal = commands.run("cluster", "remove", "1", "--yes", status=1).stderr
+    assert queue in refusal and "queues convert" in refusal
+
+    # The removal does not wait for the conversion's replicas.
+    Api(cluster[2].http_url).post(f"queues/%2F/{queue}/convert", TO_QUORUM)
+    commands.run("cluster", "remove", "1", "--yes")
+    assert cluster[1].wait() > 0
+    other.publish("amq.direct", "k", b"urgent", priority=2)
+    until(lambda: other.ready(queue) == 7)
+    assert other.bodies(queue) == [b"urgent", *bodies]
 
 
 def test_a_conversion_survives_a_backup_and_the_recovery_of_another_node(cluster, new_server, tmp_path):

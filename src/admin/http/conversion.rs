@@ -10,7 +10,7 @@ use super::{ApiError, ApiResult, Call};
 use crate::{
     admin::{Operator, json},
     catalog::{Action, Command, QueueEntry, Resource},
-    model::{Error, ErrorKind},
+    model::{Error, ErrorKind, NodeId},
 };
 
 /// A longer conversion goes on by itself, and the client asks again.
@@ -23,8 +23,8 @@ struct Progress {
     stored: bool,
     replicas: usize,
     replicas_wanted: usize,
-    /// The conversion cannot finish while these nodes are out of reach.
-    unreachable: Vec<String>,
+    /// These nodes of the queue are out of reach or have a disk alarm, so they cannot take their copies.
+    waits_for: Vec<String>,
 }
 
 pub(super) async fn convert(call: Call) -> ApiResult {
@@ -72,19 +72,23 @@ impl Progress {
     async fn of(queue: &QueueEntry, operator: &Operator) -> Result<Self, Error> {
         let (catalog, address) = (operator.handles.catalog(), queue.address);
         let deleted = || queue.spec.resource().not_found();
+        let health = operator.health().await;
+        let unfit = |nodes: &[NodeId]| {
+            let unfit = nodes.iter().filter(|node| !operator.reaches(**node) || health.alarm_of(**node).is_some());
+            unfit.map(|node| operator.name_of(*node)).collect()
+        };
         let Some(cluster) = &catalog.cluster else {
             catalog.queue(address).ok_or_else(deleted)?;
             let stored = !operator.run_on_shard(address.shard(), move |shard| shard.is_converting(address)).await;
-            return Ok(Self { stored, replicas: 1, replicas_wanted: 1, unreachable: Vec::new() });
+            return Ok(Self { stored, replicas: 1, replicas_wanted: 1, waits_for: unfit(&[catalog.own_node()]) });
         };
         let placement = cluster.placement(address.id()).ok_or_else(deleted)?;
         let wanted = cluster.wanted_voters(placement);
-        let unreachable = placement.nodes.iter().filter(|node| !operator.reaches(**node));
         Ok(Self {
             stored: placement.is_bootstrapped,
             replicas: wanted.iter().filter(|replica| placement.voters.contains(replica)).count(),
             replicas_wanted: wanted.len(),
-            unreachable: unreachable.map(|node| operator.name_of(*node)).collect(),
+            waits_for: unfit(&placement.nodes),
         })
     }
 

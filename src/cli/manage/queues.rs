@@ -203,13 +203,14 @@ fn convert(context: &Context, queue: &Object<'_>, to: &str) -> anyhow::Result<()
         } else {
             "it is storing its messages".into()
         };
-        // Copying may take any time, so the timeout runs only while a node is out of reach.
-        if output::items(&progress["unreachable"]).is_empty() {
+        // Copying may take any time, so the timeout runs only while a node cannot take its copy.
+        if output::items(&progress["waits_for"]).is_empty() {
             healthy_at = Instant::now();
         } else if healthy_at.elapsed() > context.timeout {
             bail!(Partial(format!(
-                "{queue} is a quorum queue now, but {state}, and waits for {}; that goes on without this command",
-                output::text(&progress["unreachable"])
+                "{queue} is a quorum queue now, but {state}, and waits for {}; that goes on without this command\n\
+                 help: start the node, or end its disk alarm",
+                output::text(&progress["waits_for"])
             )));
         }
         if state != printed {
