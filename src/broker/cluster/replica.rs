@@ -188,6 +188,10 @@ impl Replica {
         if cluster.quorum_status() != QuorumStatus::InQuorum {
             return ElectionPriority::None;
         }
+        // The group may still have a majority, and must commit nothing after its logs have been compared.
+        if matches!(placement.group().salvage, Some(Salvage::Comparing(_))) {
+            return ElectionPriority::None;
+        }
         let voters = self.group.voters();
         if health.must_step_down(cluster.own.node(), &voters) {
             return ElectionPriority::None;
@@ -274,6 +278,7 @@ impl Replica {
         state.drained_at = (!cluster.is_active(own.node())).then(|| state.drained_at.unwrap_or(now));
         let awaits_clients =
             gate.has_own_clients && state.drained_at.is_some_and(|at| now.since(at) < CLIENTS_LEAVE_TIME_MAX);
+        self.reporter.prepare_report(&mut self.group, placement);
         if !cluster.can_move_replicas() || placement.group().term == self.group.term() {
             let kept = voters_to_keep(&self.group, &wanted, placement, cluster, &statuses.health, peers);
             self.group.reconcile_voters(kept.as_ref().unwrap_or(&wanted), peers);
