@@ -34,7 +34,7 @@ use shardmq_shards::Placement;
 pub use self::{
     cluster::{
         CatalogSnapshot, Cluster, ClusterChange, GroupChange, GroupReport, LogEnd, Losses, Member, MemberState,
-        Obstacle, Planner, QueuePlacement, QuorumStatus, RebalanceChange, Salvage, shard_for,
+        Obstacle, Planner, QueuePlacement, QuorumStatus, RebalanceChange, ReplicaMove, Salvage, shard_for,
     },
     command::Command,
     exchange::{Binding, Destination, Exchange, ExchangeSpec},

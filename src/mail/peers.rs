@@ -49,7 +49,7 @@ pub struct Packet {
     /// The serial of the link that it is for.
     pub link: u64,
     pub port: Port,
-    /// It may be lost, repeated or overtaken on a link that stays up.
+    /// It may be lost on a link that stays up.
     pub is_expendable: bool,
     pub bytes: Vec<u8>,
 }

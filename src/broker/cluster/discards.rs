@@ -1,12 +1,18 @@
 //! Removes from the disk what is left of the replicas that a shard has given up, and then tells the catalog.
 //!
-//! Until then the catalog gives the node no new replica of those queues, and a restart ignores their files.
+//! Until then the catalog gives the node no new replica of those queues, and a restart ignores their files. The next
+//! replica has the same id, so a discard also waits until no link has a message from or for the old one.
 
-use std::{collections::BTreeMap, mem, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    mem,
+    time::Duration,
+};
 
+use super::peer_message::{PeerMessage, PeerSender};
 use crate::{
     broker::{checkpoint::Checkpoint, table::QueueTable},
-    catalog::{ClusterChange, Command, GroupChange},
+    catalog::{ClusterChange, Command, GroupChange, QueuePlacement},
     mail::Outbox,
     model::{NodeId, Timestamp},
     store::{Job, Purge, Store},
@@ -21,6 +27,8 @@ type Orders = BTreeMap<u64, u64>;
 pub(in crate::broker) struct Discards {
     /// An order stays here for as long as the catalog has it, so that it is carried out only once.
     known: Orders,
+    /// These nodes have yet to answer [`PeerMessage::Discarding`] for the queue with this id.
+    unanswered: BTreeMap<u64, BTreeSet<NodeId>>,
     waiting: Orders,
     /// These share one checkpoint.
     current: Orders,
@@ -50,13 +58,40 @@ enum Stage {
 
 impl Discards {
     /// Takes the catalog's current order for the queue, if it has one. The replica must be gone from memory.
-    pub(super) fn follow(&mut self, queue: u64, order: Option<u64>) {
-        let Some(revision) = order else {
+    pub(super) fn follow(&mut self, queue: u64, placement: Option<&QueuePlacement>, sender: &mut PeerSender) {
+        let order = placement.and_then(|it| Some((it.key, *it.group().discarding.get(&sender.own.node())?)));
+        let Some((shard_key, revision)) = order else {
             self.known.remove(&queue);
+            self.unanswered.remove(&queue);
             return;
         };
-        if self.known.insert(queue, revision) != order {
+        if self.known.insert(queue, revision) == Some(revision) {
+            return;
+        }
+        let nodes: BTreeSet<_> = sender.peers.links().map(|link| link.replica.node()).collect();
+        for node in &nodes {
+            sender.send(*node, shard_key, PeerMessage::Discarding { queue, shard_key });
+        }
+        if nodes.is_empty() {
             self.waiting.insert(queue, revision);
+        } else {
+            self.unanswered.insert(queue, nodes);
+        }
+    }
+
+    pub(super) fn noted_by(&mut self, queue: u64, node: NodeId) {
+        let Some(nodes) = self.unanswered.get_mut(&queue) else { return };
+        nodes.remove(&node);
+        if nodes.is_empty() {
+            self.unanswered.remove(&queue);
+            self.waiting.insert(queue, self.known[&queue]);
+        }
+    }
+
+    /// The link's messages have ended with it.
+    pub(super) fn link_down(&mut self, node: NodeId) {
+        for queue in Vec::from_iter(self.unanswered.keys().copied()) {
+            self.noted_by(queue, node);
         }
     }
 

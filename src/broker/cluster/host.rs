@@ -15,7 +15,7 @@ use super::{
 use crate::{
     broker::turn::Turn,
     catalog::{Catalog, QuorumStatus},
-    model::{QueueAddress, Timestamp},
+    model::{NodeId, QueueAddress, Timestamp},
     store::{LastSequence, Operation},
 };
 
@@ -67,9 +67,19 @@ impl Host {
         }
         // Until the node has joined, its last run's report of the discard may still be on its way to the catalog.
         if cluster.has_joined() {
-            self.discards.follow(queue, placement.and_then(|it| it.group().discarding.get(&own).copied()));
+            self.discards.follow(queue, placement, sender);
         }
         self.sessions_to_reconcile.insert(queue);
+    }
+
+    /// Ends what is under way with the node's discarded replica, as its next one must not get the rest of a snapshot.
+    pub(super) fn note_discard(&mut self, queue: u64, node: NodeId, shard_key: u64, sender: &mut PeerSender) {
+        if let Some(replica) = self.replicas.get_mut(queue) {
+            replica.snapshots.link_changed(node);
+            replica.group.link_changed(node);
+            self.replicas.mark_dirty(queue);
+        }
+        sender.send(node, shard_key, PeerMessage::DiscardNoted { queue });
     }
 
     /// Makes this node the leader of a converted queue's new Raft group, and keeps the queue's sessions open. Adds one

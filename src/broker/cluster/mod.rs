@@ -204,6 +204,7 @@ impl Clustered {
                 self.sender.peers.remove(node);
                 self.statuses.link_down(node, &mut self.sender.peers);
                 self.usage.link_down(node);
+                self.host.discards.link_down(node);
                 self.early_messages.forget(node);
                 self.proxies.node_down(node, &mut turn.context);
                 for key in self.host.sessions.of_node(node) {
@@ -291,6 +292,10 @@ impl Clustered {
             }
             PeerMessage::Settled { to, .. } if to != self.sender.own => {}
             PeerMessage::Settled { queue, positions, .. } => self.host.replicas.receive_settled(queue, positions, turn),
+            PeerMessage::Discarding { queue, shard_key } => {
+                self.host.note_discard(queue, from, shard_key, &mut self.sender)
+            }
+            PeerMessage::DiscardNoted { queue } => self.host.discards.noted_by(queue, from),
             PeerMessage::Usage(counts) => self.usage.receive(from, counts),
         }
     }

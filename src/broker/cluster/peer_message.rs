@@ -55,13 +55,22 @@ pub(super) enum PeerMessage {
     Status(NodeStatus),
     /// The node holds this many permits under each limit. This needs [`FeatureLevel::SAFE_DEFAULTS`].
     Usage(Vec<(LimitKey, u64)>),
-    /// This and the next need [`FeatureLevel::SAFE_DEFAULTS`] too.
+    /// This and all after it need [`FeatureLevel::SAFE_DEFAULTS`] too.
     Health(HealthReport),
     /// Tells a follower that is left behind which messages it can drop.
     Settled {
         queue: u64,
         to: ReplicaId,
         positions: Vec<Range<u64>>,
+    },
+    /// The sender has given up its replica, and has sent that replica's last message.
+    Discarding {
+        queue: u64,
+        shard_key: u64,
+    },
+    /// This answers [`Self::Discarding`], and follows the last message for that replica.
+    DiscardNoted {
+        queue: u64,
     },
 }
 
@@ -93,7 +102,7 @@ impl PeerMessage {
             // A queue leaves envelopes out of its operations for as long as any member needs that.
             Self::Raft { .. } | Self::Chunk { .. } => {}
             Self::Open { .. } | Self::ChunkStored { .. } | Self::Status(_) | Self::Usage(_) => {}
-            Self::Health(_) | Self::Settled { .. } => {}
+            Self::Health(_) | Self::Settled { .. } | Self::Discarding { .. } | Self::DiscardNoted { .. } => {}
         }
         for message in all {
             *message = message.view().without_envelope().into_owned();

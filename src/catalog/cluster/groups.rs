@@ -177,7 +177,11 @@ impl Cluster {
             GroupChange::Discarded { node, revision } => {
                 if placement.group().discarding.get(&node) == Some(&revision) {
                     placement.group_mut().discarding.remove(&node);
+                    let awaits_a_node = placement.nodes.iter().any(|other| self.is_leaving(*other));
                     self.set_placement(placement);
+                    if awaits_a_node {
+                        self.refill_group(queue);
+                    }
                 }
             }
             GroupChange::ReportLogEnd(node, end) => self.take_log_end(placement, node, end),

@@ -3,11 +3,12 @@
 use std::time::Duration;
 
 use shardmq::internals::{
-    catalog::{ClusterChange, GroupChange, RebalanceChange},
+    catalog::{ClusterChange, GroupChange, QueuePlacement, RebalanceChange, ReplicaMove},
     model::NodeId,
 };
 
 use super::{
+    network::pair,
     queues::Queue,
     rebalancing::{REPLICATED, Rebalancing},
     regressions::three_nodes,
@@ -38,28 +39,66 @@ fn a_move_is_undone_when_its_target_dies() {
 }
 
 #[test]
+fn the_source_stays_if_the_target_dies_just_after_it_has_become_a_voter() {
+    for seed in 0..3 {
+        let mut world = with_a_backlog(seed);
+        add_node(&mut world, 4);
+        // A leader cannot remove itself, so the group still has the source when the target dies.
+        let source = world.leader_of(Queue::Backlog).unwrap();
+        let revision = world.placement(1, Queue::Backlog).unwrap().group().revision;
+        let replica_move = ReplicaMove { from: Some(source), to: 4 };
+        world.change_group(1, Queue::Backlog, GroupChange::BeginMove { revision, replica_move });
+        await_placement(&mut world, source, |placement| placement.nodes.contains(&4));
+        world.kill(4, false);
+        world.wait(Duration::from_secs(20));
+        assert_eq!(world.placement(1, Queue::Backlog).unwrap().voters.len(), 4);
+        world.finish();
+    }
+}
+
+#[test]
 fn a_replica_comes_back_whole_to_a_node_that_lost_power_while_it_discarded_one() {
     for seed in 0..12 {
         let mut world = with_a_backlog(seed);
         world.change_group(1, Queue::Backlog, GroupChange::DeleteReplica(3));
-        while !world.placement(3, Queue::Backlog).unwrap().is_discarded_by(3) {
-            world.wait(Duration::from_millis(1));
-        }
+        await_discard(&mut world, 3);
         world.wait(Duration::from_millis(seed * 120));
         world.kill(3, true);
         world.mend();
-        world.change_group(1, Queue::Backlog, GroupChange::AddReplica(3));
-        world.wait_for("the replica is not added", |world| {
-            world.placement(1, Queue::Backlog).unwrap().voters.len() == 3
-        });
+        add_replica_again(&mut world, 3);
+        check_replica_is_whole(&mut world, 3);
+    }
+}
 
-        // Only what node 3 reads from its disk is left to drain.
-        world.kill(3, true);
+/// Both replicas have the same id, so each end could take the packets of the first for those of the second.
+#[test]
+fn a_replica_comes_back_whole_while_the_last_ones_packets_are_on_their_way() {
+    for seed in 0..3 {
+        let mut world = with_a_backlog(seed);
+        let leader = world.leader_of(Queue::Backlog).unwrap();
+        let follower = leader % 3 + 1;
+        world.network.congested_until.insert(pair(leader, follower), world.now + Duration::from_secs(8));
+        // The follower now lags, so the leader sends it heartbeats.
+        world.connect(leader).unwrap();
+        world.clients[1].publish(Some(Queue::Backlog), 1500, false, &mut world.ledger);
+        world.wait(Duration::from_secs(1));
+        world.change_group(1, Queue::Backlog, GroupChange::DeleteReplica(follower));
+        await_discard(&mut world, follower);
+        add_replica_again(&mut world, follower);
+        world.wait(Duration::from_secs(8));
+        check_replica_is_whole(&mut world, follower);
+    }
+}
+
+/// A replica that forgot the removal would need the vote of the one that has been discarded.
+#[test]
+fn the_last_replica_goes_on_after_a_power_cut_just_as_the_other_is_discarded() {
+    for seed in 0..6 {
+        let (mut world, leader, follower) = with_two_replicas(seed);
+        world.change_group(1, Queue::Backlog, GroupChange::DeleteReplica(follower));
+        await_discard(&mut world, follower);
+        world.kill(leader, true);
         world.mend();
-        for node in [1, 2] {
-            world.change_group(1, Queue::Backlog, GroupChange::DeleteReplica(node));
-        }
-        world.wait_for("replicas stay", |world| world.placement(1, Queue::Backlog).unwrap().holders() == [3]);
         world.drain(Queue::Backlog);
         world.ledger.check_nothing_is_lost();
     }
@@ -96,6 +135,48 @@ fn with_a_backlog(seed: u64) -> World {
     // A move then takes long enough to be interrupted.
     world.network.delay_max = 10;
     world
+}
+
+/// Returns the nodes of the backlog's leader and of its only follower.
+fn with_two_replicas(seed: u64) -> (World, NodeId, NodeId) {
+    let mut world = with_a_backlog(seed);
+    let leader = world.leader_of(Queue::Backlog).unwrap();
+    let follower = leader % 3 + 1;
+    world.change_group(1, Queue::Backlog, GroupChange::DeleteReplica(follower % 3 + 1));
+    world.wait(Duration::from_secs(5));
+    (world, leader, follower)
+}
+
+fn await_discard(world: &mut World, node: NodeId) {
+    await_placement(world, node, |placement| placement.is_discarded_by(node));
+}
+
+/// Returns within a millisecond of when the node's catalog shows that of the backlog.
+fn await_placement(world: &mut World, node: NodeId, is_done: impl Fn(&QueuePlacement) -> bool) {
+    let deadline = world.now + Duration::from_secs(30);
+    while !is_done(&world.placement(node, Queue::Backlog).unwrap()) {
+        assert!(world.now < deadline, "the placement on node {node} does not change");
+        world.wait(Duration::from_millis(1));
+    }
+}
+
+fn add_replica_again(world: &mut World, node: NodeId) {
+    world.wait_for("the replica is not added", |world| {
+        world.change_group(1, Queue::Backlog, GroupChange::AddReplica(node));
+        world.placement(node, Queue::Backlog).unwrap().voters.len() == 3
+    });
+}
+
+/// Leaves only what the node reads from its disk, and drains that.
+fn check_replica_is_whole(world: &mut World, node: NodeId) {
+    world.kill(node, true);
+    world.mend();
+    for other in world.ids().into_iter().filter(|other| *other != node) {
+        world.change_group(1, Queue::Backlog, GroupChange::DeleteReplica(other));
+    }
+    world.wait_for("replicas stay", |world| world.placement(1, Queue::Backlog).unwrap().holders() == [node]);
+    world.drain(Queue::Backlog);
+    world.ledger.check_nothing_is_lost();
 }
 
 fn add_node(world: &mut World, node: NodeId) {
