@@ -287,18 +287,8 @@ impl Cluster {
             }
             self.set_placement(placement);
         }
-        // If the only voter is lost while its group grows, moves or is salvaged, another node may have a part of the
-        // queue. That node may even vote by now, but two other nodes can commit nothing that either of them lacks.
-        let may_salvage = |placement: &QueuePlacement| {
-            placement.nodes == [replica.node()]
-                || placement.group().salvage.is_some()
-                || (self.can_move_replicas() && placement.holders().len() <= 3)
-        };
-        let has_lost_only_voter =
-            |placement: &QueuePlacement| earlier != replica && placement.voters == [earlier] && may_salvage(placement);
-        for placement in self.replicated_placements(has_lost_only_voter) {
-            let holders = placement.holders();
-            self.begin_salvage(placement, holders);
+        if earlier != replica && self.can_move_replicas() {
+            self.salvage_after_loss_of(earlier);
         }
     }
 }

@@ -233,8 +233,7 @@ impl<'a> Planner<'a> {
     }
 
     fn is_online(&self, voter: ReplicaId) -> bool {
-        self.healthy.contains(&voter.node())
-            && self.cluster.member(voter.node()).is_some_and(|member| member.replica == Some(voter))
+        self.healthy.contains(&voter.node()) && self.cluster.is_current(voter)
     }
 
     fn has_majority(&self, queue: &QueuePlacement) -> bool {

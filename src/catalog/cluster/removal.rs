@@ -76,9 +76,7 @@ impl Cluster {
     /// removed, or has lost its disk.
     pub fn losses_without(&self, node: NodeId, is_reachable: impl Fn(NodeId) -> bool) -> Losses {
         let is_dead = |other| self.is_dead(other, node, &is_reachable);
-        let remains = |voter: &ReplicaId| {
-            !is_dead(voter.node()) && self.member(voter.node()).is_some_and(|member| member.replica == Some(*voter))
-        };
+        let remains = |voter: &ReplicaId| !is_dead(voter.node()) && self.is_current(*voter);
         let mut losses = Losses::default();
         for placement in self.placements().filter(|placement| placement.address.is_durable()) {
             if !placement.address.is_replicated() {
@@ -113,7 +111,31 @@ impl Cluster {
         self.begin_salvage(placement, survivors);
     }
 
-    pub(super) fn begin_salvage(&mut self, placement: QueuePlacement, survivors: Vec<NodeId>) {
+    /// Begins the salvages that need no operator's consent, once a node has lost the data of its replica id `lost`.
+    pub(super) fn salvage_after_loss_of(&mut self, lost: ReplicaId) {
+        let must_salvage = |placement: &QueuePlacement| {
+            let voters = &placement.voters;
+            let remaining = voters.iter().filter(|voter| self.is_current(**voter)).count();
+            match &placement.group().salvage {
+                // The log that the node may have reported is gone.
+                Some(Salvage::Comparing(log_ends)) => log_ends.contains_key(&lost.node()),
+                // Half of the voters share one with every majority, so they have all that was committed. If the only
+                // voter is lost, a node that was copying from it has all that is left.
+                _ => voters.contains(&lost) && (2 * remaining == voters.len() || voters.len() == 1),
+            }
+        };
+        for placement in self.replicated_placements(must_salvage) {
+            let survivors = placement.holders();
+            self.begin_salvage(placement, survivors);
+        }
+    }
+
+    /// Whether the replica's node is a member, and still has that data folder.
+    pub(super) fn is_current(&self, replica: ReplicaId) -> bool {
+        self.member(replica.node()).is_some_and(|member| member.replica == Some(replica))
+    }
+
+    fn begin_salvage(&mut self, placement: QueuePlacement, survivors: Vec<NodeId>) {
         let log_ends = survivors.iter().map(|node| (*node, None)).collect();
         let mut placement = self.confine(placement, survivors);
         placement.group_mut().salvage = Some(Salvage::Comparing(log_ends));

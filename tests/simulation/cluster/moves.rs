@@ -3,13 +3,13 @@
 use std::time::Duration;
 
 use shardmq::internals::{
-    catalog::{ClusterChange, GroupChange, QueuePlacement, RebalanceChange, ReplicaMove},
-    model::NodeId,
+    catalog::{Catalog, ClusterChange, Command, GroupChange, LogEnd, QueuePlacement, RebalanceChange, ReplicaMove},
+    model::{FeatureLevel, NodeId, ReplicaId},
 };
 
 use super::{
     network::pair,
-    queues::Queue,
+    queues::{Queue, first_commands},
     rebalancing::{REPLICATED, Rebalancing},
     regressions::three_nodes,
     world::World,
@@ -104,6 +104,23 @@ fn the_last_replica_goes_on_after_a_power_cut_just_as_the_other_is_discarded() {
     }
 }
 
+/// Every queue that moves or grows from one replica has two for a moment.
+#[test]
+fn a_queue_goes_on_when_one_of_its_two_replicas_is_wiped() {
+    for seed in 0..4 {
+        let (mut world, leader, follower) = with_two_replicas(seed);
+        let wiped = if seed % 2 == 0 { leader } else { follower };
+        world.kill(wiped, true);
+        world.install(wiped);
+        world.mend();
+        world.wait_for("the replica is not rebuilt", |world| {
+            let replica = world.node(wiped).unwrap().cluster().own;
+            world.placement(wiped, Queue::Backlog).unwrap().voters.contains(&replica)
+        });
+        check_replica_is_whole(&mut world, wiped);
+    }
+}
+
 /// Of two replicas, each has every confirmed message.
 #[test]
 fn a_queue_goes_on_from_the_replica_that_outlives_its_majority() {
@@ -121,6 +138,26 @@ fn a_queue_goes_on_from_the_replica_that_outlives_its_majority() {
         world.drain(Queue::Backlog);
         world.ledger.check_nothing_is_lost();
     }
+}
+
+#[test]
+fn a_salvage_does_not_choose_a_log_that_has_been_wiped_since_it_was_reported() {
+    let mut catalog = Catalog::of_node(ReplicaId::new(1, 1), 1, 1);
+    let members = (1..=4).map(|node| (node, (format!("node{node}:1"), ReplicaId::new(node, 1))));
+    catalog.bootstrap(1, members.collect(), FeatureLevel::CURRENT);
+    let declaration = first_commands(4).into_iter().find(|command| matches!(command, Command::DeclareQueue(_)));
+    catalog.apply(&declaration.unwrap(), &mut Vec::new()).unwrap();
+    let queue = catalog.queue_addresses().next().unwrap().id();
+
+    let wipe = |node| ClusterChange::SetReplicaId(ReplicaId::new(node, 2));
+    let report = |node, index| ClusterChange::Group {
+        queue,
+        change: GroupChange::ReportLogEnd(node, LogEnd { term: 1, index }),
+    };
+    for change in [wipe(1), wipe(2), report(3, 9), wipe(3), report(1, 0), report(2, 0), report(4, 8), report(3, 0)] {
+        catalog.apply(&Command::Cluster(change), &mut Vec::new()).unwrap();
+    }
+    assert_eq!(catalog.cluster.unwrap().placement(queue).unwrap().voters, [ReplicaId::new(4, 1)]);
 }
 
 fn with_a_backlog(seed: u64) -> World {
