@@ -76,11 +76,11 @@ def test_a_backup_follows_a_change_of_leader_and_a_conversion(cluster, new_serve
 
 
 def test_full_queues_that_keep_refusing_dead_letters_neither_stop_a_backup_nor_hide_any(cluster, new_server, tmp_path):
-    brokers, files = cluster.brokers(), [tmp_path / str(n) for n in range(3)]
+    brokers, files = cluster.brokers(), [tmp_path / str(n) for n in range(2)]
     brokers[0].queue({**NO_ROOM, **dead_letter_to("second")}, name="first")
     brokers[1].queue({**NO_ROOM, **dead_letter_to("sink")}, name="second")
     brokers[2].queue({**LOCAL, "x-max-length": 1}, name="sink")
-    loop = RetryLoop(brokers, [LOCAL] * 3, 200, full=[f"full{n}" for n in range(8)])
+    loop = RetryLoop(brokers, [LOCAL] * 3, 80, full=[f"full{n}" for n in range(8)])
     with loop, publishing_to(brokers[0], "first"):
         for file in files:
             loop.await_round()

@@ -26,17 +26,20 @@ NewRig = Callable[..., Rig]
 MESSAGE_COUNT = int(os.environ.get("BACKUP_MESSAGES", 10_000_000))
 ROUNDS = int(os.environ.get("BACKUP_ROUNDS", 20))
 DELAY_MAX_S = 0.1
-COMMAND_MEMORY_MAX = 128 * MIB
+# A restore has the largest message three times: in its frame, as a message, and in its segment.
+COMMAND_MEMORY_MAX = 72 * MIB
 LED_HERE = {**QUORUM, **LOCAL}
 
 
 def run(env: dict[str, str], *arguments: object) -> tuple[float, int]:
-    """Gives the seconds that the command took, and the most memory that it was seen to have."""
+    """Gives the seconds that the command took, and the most memory that it was seen to have. That leaves out the
+    pages of the program file, which are over 30 MiB in a debug build."""
     start, peak = time.monotonic(), 0
     with subprocess.Popen([BINARY, *arguments], env=env) as process:
         while process.poll() is None:
             lines = Path(f"/proc/{process.pid}/status").read_text().splitlines()
-            peak = max([peak, *(int(line.split()[1]) << 10 for line in lines if line.startswith("VmHWM"))])
+            sizes = {line.split(":")[0]: int(line.split()[1]) << 10 for line in lines if line.endswith(" kB")}
+            peak = max(peak, sizes.get("VmHWM", 0) - sizes.get("RssFile", 0))
             time.sleep(0.01)
     assert process.returncode == 0
     return time.monotonic() - start, peak
