@@ -14,7 +14,7 @@ use crate::{
 
 /// Planning reads every placement, so it runs at most this often.
 const PLANNING_PERIOD: Duration = Duration::from_millis(100);
-/// A rebalancing that copies nothing waits this long for a group to follow its placement, and then ends without it.
+/// A rebalancing that copies nothing waits this long for a group or a node, and then ends without it.
 const WAIT_MAX: Duration = Duration::from_secs(30);
 /// A node whose disk raised an alarm while it received a replica is left out this long. Its alarm may end as soon as it
 /// has discarded that replica, and the same move would then fill the disk again.

@@ -55,9 +55,9 @@ def test_rebalancing(cluster: Cluster, victim: str) -> None:
                 id = 4 if victim == "a target" else leader
                 ledger.take_down(id)
                 ledger.carry_on_without([id], start)
+                status, findings = cluster[id].folder.check()
+                assert status == 0, findings
                 cluster.start(id)
-            if victim == "a target":
-                api.post("rebalance/queues", {})
             until(lambda: not api.get("cluster")["rebalance"]["active"], CASE_S)
         seconds, moved = time.monotonic() - start, api.get("cluster")["rebalance"]
         assert min(watcher.voters) == 3 and max(watcher.moves) <= 4

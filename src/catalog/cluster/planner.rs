@@ -36,7 +36,7 @@ pub struct Plan {
     pub changes: Vec<(u64, GroupChange)>,
     /// A replica is being copied.
     pub is_copying: bool,
-    /// Some group has yet to follow its placement, and is able to.
+    /// Some group has yet to follow its placement and is able to, or a node is missing that may only be restarting.
     pub is_waiting: bool,
 }
 
@@ -60,7 +60,8 @@ impl<'a> Planner<'a> {
         let mut plan = Plan {
             changes: changes.collect(),
             is_copying: self.moves().next().is_some(),
-            is_waiting: self.queues.iter().any(|queue| self.is_settling(queue) || self.awaits_leader(queue)),
+            is_waiting: self.lacks_a_node()
+                || self.queues.iter().any(|queue| self.is_settling(queue) || self.awaits_leader(queue)),
         };
         // The loads are certain only once those moves have ended.
         if plan.changes.is_empty() {
@@ -222,6 +223,12 @@ impl<'a> Planner<'a> {
             }
             None
         })
+    }
+
+    fn lacks_a_node(&self) -> bool {
+        let mut members = self.cluster.membership.members.iter();
+        members
+            .any(|(node, it)| it.replica.is_some() && !self.cluster.is_leaving(*node) && !self.healthy.contains(node))
     }
 
     fn is_available(&self, node: NodeId) -> bool {

@@ -54,7 +54,17 @@ pub(super) fn stop(context: &Context) -> anyhow::Result<()> {
 pub(super) fn progress(cluster: &Json) -> String {
     let moves = output::items(&cluster["rebalance"]["moves"]).iter();
     let copying: Vec<_> = moves.map(|it| format!("{} to node {}", it["name"], it["to"])).collect();
-    if copying.is_empty() { moved(cluster) } else { format!("{}; copying {}", moved(cluster), copying.join(", ")) }
+    let is_missing = |node: &&Json| {
+        let has_share = node["standing"] == "active" || node["standing"] == "drained";
+        has_share && (node["reachable"] == false || !node["disk_alarm"].is_null())
+    };
+    if !copying.is_empty() {
+        format!("{}; copying {}", moved(cluster), copying.join(", "))
+    } else if let Some(node) = nodes(cluster).find(is_missing) {
+        format!("{}; waiting for node {}", moved(cluster), node["id"])
+    } else {
+        moved(cluster)
+    }
 }
 
 fn moved(cluster: &Json) -> String {

@@ -39,6 +39,18 @@ fn a_move_is_undone_when_its_target_dies() {
 }
 
 #[test]
+fn a_rebalancing_goes_on_after_a_slow_restart_of_a_node_that_has_every_queue() {
+    let mut world = with_a_backlog(0);
+    add_node(&mut world, 4);
+    world.change(2, ClusterChange::Rebalance(RebalanceChange::Start));
+    world.kill(3, false);
+    world.wait(Duration::from_secs(20));
+    world.start(3);
+    world.wait_for("the rebalancing does not end", |world| !world.node(2).unwrap().cluster().rebalance.is_active);
+    world.check_replicas_are_even(2);
+}
+
+#[test]
 fn the_source_stays_if_the_target_dies_just_after_it_has_become_a_voter() {
     for seed in 0..3 {
         let mut world = with_a_backlog(seed);

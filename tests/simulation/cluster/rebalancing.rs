@@ -178,7 +178,7 @@ impl World {
         }
     }
 
-    fn check_replicas_are_even(&mut self, id: NodeId) {
+    pub(super) fn check_replicas_are_even(&mut self, id: NodeId) {
         let ids = self.ids();
         let placements = self.node(id).unwrap().cluster().placements().filter(|it| it.address.is_replicated());
         let voters: Vec<_> = placements.flat_map(|it| &it.voters).map(|voter| voter.node()).collect();
