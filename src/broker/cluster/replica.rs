@@ -244,11 +244,12 @@ impl Replica {
         if is_stored {
             self.reporter.report_members(&self.group, placement, cluster_of(context.catalog), context.outbox);
         }
-        if !placement.is_bootstrapped {
+        if !placement.is_bootstrapped && !queue.is_converting() {
             self.first_term = Some(self.group.term());
         }
+        // A conversion may be waiting for disk space, which only the queue's consumers can free.
         let starts_serving = self.leader_state.is_none()
-            && placement.is_bootstrapped
+            && (placement.is_bootstrapped || queue.is_converting())
             && !self.group.is_transferring()
             && !self.is_stalled;
         if starts_serving {

@@ -6,9 +6,10 @@ use rand::RngExt;
 use shardmq::internals::{
     catalog::{Command, DEFAULT_VHOST, QueuePlacement},
     model::NodeId,
+    store::DiskSpace,
 };
 
-use super::{bad_disks::BadDisk, queues::Queue, regressions::three_nodes, world::World};
+use super::{bad_disks::BadDisk, network::pair, queues::Queue, regressions::three_nodes, world::World};
 use crate::machine::Choose;
 
 const GROWING_TIME_MAX: Duration = Duration::from_secs(120);
@@ -150,6 +151,37 @@ fn fill_classic_queue(world: &mut World) -> NodeId {
     }
     world.wait(Duration::from_secs(1));
     host
+}
+
+fn set_disk_space(world: &mut World, id: NodeId, space: DiskSpace) {
+    for shard in &mut world.node(id).unwrap().shards {
+        shard.shard.set_disk_space(space);
+    }
+}
+
+#[test]
+fn a_conversion_that_waits_for_disk_space_can_be_consumed_after_an_election() {
+    for seed in 0..3 {
+        let mut world = three_nodes(seed);
+        let host = fill_classic_queue(&mut world);
+        set_disk_space(&mut world, host, DiskSpace { is_low: true, ..DiskSpace::default() });
+        world.convert(host);
+        world.wait(Duration::from_secs(2));
+        for other in world.ids().into_iter().filter(|other| *other != host) {
+            world.network.partitioned.insert(pair(host, other));
+        }
+        world.cut_links(host, Duration::ZERO);
+        world.wait(Duration::from_secs(8));
+        assert_eq!(world.leader_of(Queue::Classic), None);
+        world.network.partitioned.clear();
+        world.wait(Duration::from_secs(8));
+
+        world.drain(Queue::Classic);
+        assert!(!world.is_conversion_stored());
+        assert_eq!((world.leader_of(Queue::Classic), world.depth_on(host, Queue::Classic)), (Some(host), Some(0)));
+        set_disk_space(&mut world, host, DiskSpace::default());
+        world.finish();
+    }
 }
 
 #[test]
