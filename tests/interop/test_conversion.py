@@ -1,11 +1,12 @@
 """`shardmq queues convert` makes a durable classic queue a quorum queue, while its clients go on."""
 
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from pika import spec
 
-from backups import back_up, restore
+from backups import RetryLoop, back_up, restore
 from client import numbered
 from cluster import LOCAL, SETTLE_S
 from features import QUORUM
@@ -267,6 +268,49 @@ def test_consumers_in_a_cluster_keep_their_deliveries_prefetch_and_turn(cluster)
     host.store([shared], [b"last"])  # its confirm follows the commit of the acknowledgements
     cluster.kill(1)
     assert other.bodies(shared) == [numbered(10)[n] for n in (1, 3, 5, 7, 8, 9)] + [b"committed later", b"last"]
+
+
+def test_dead_letters_and_moves_go_on_between_queues_that_are_being_converted(new_cluster):
+    cluster = new_cluster(shards=(3, 2, 1)).start()
+    host, api = cluster.broker(1), Api(cluster[1].http_url)
+    source, target, bodies = host.queue(LOCAL), host.queue(LOCAL), numbered(5000)
+    host.store([source], bodies, TRANSIENT)
+    with ThreadPoolExecutor() as threads:
+        move = threads.submit(api.post, f"queues/%2F/{source}/move", {"to": target})
+        until(lambda: host.ready(target))
+        list(threads.map(convert_by_api, [api] * 2, [source, target]))
+    assert move.result()["moved"] == len(bodies)
+    with RetryLoop([host] * 3, [LOCAL] * 3, 200) as loop:
+        for queue in "wait1", "work", "wait2":
+            loop.await_round()
+            convert_by_api(api, queue)
+        loop.await_round()
+    loop.wire.close()
+    assert loop.restored_bodies(host) == loop.bodies
+    cluster.kill(1)
+    cluster.broker(2).expect_bodies(target, bodies)
+
+
+def test_the_first_nodes_clients_go_on_after_its_replica_has_left(cluster):
+    host, api = cluster.broker(1), Api(cluster[1].http_url)
+    queue, bodies, wire = host.queue(LOCAL), numbered(3), host.wire()
+    host.store([queue], bodies)
+    wire.qos(2)
+    wire.consume(queue)
+    earlier = wire.deliveries(2)
+    convert_by_api(api, queue)
+    node = api.get(f"queues/%2F/{queue}")["node"]
+    assert api.status("DELETE", f"queues/quorum/%2F/{queue}/replicas/delete", {"node": node}) in (202, 204)
+    again = wire.deliveries(2)
+    assert [(event.body, event.method.redelivered) for event in again] == [(body, True) for body in bodies[:2]]
+    until(lambda: node not in api.get(f"queues/%2F/{queue}")["members"], SETTLE_S)
+    # As after any change of leader, an earlier delivery settles nothing.
+    wire.ack(earlier[0])
+    wire.ack(again[1])
+    assert [event.body for event in wire.deliveries(1)] == bodies[2:]
+    wire.close()
+    until(lambda: host.ready(queue) == 2)
+    assert host.bodies(queue) == [bodies[0], bodies[2]]
 
 
 def test_a_conversion_names_the_node_that_it_waits_for(cluster):

@@ -60,12 +60,14 @@ pub(super) async fn convert(call: Call) -> ApiResult {
 
 /// A conversion cannot be undone, so it does not begin while it could not go on.
 async fn check_can_write(operator: &Operator, queue: &QueueEntry) -> Result<(), Error> {
-    operator.check_no_alarm(&[queue.address]).await?;
-    if operator.queues(vec![queue]).await.pop().is_some_and(|status| !status.is_running()) {
-        let refusal = format_args!("cannot convert {}: its node is down or inaccessible", queue.spec.resource());
-        return Err(ErrorKind::Unavailable.because(refusal));
-    }
-    Ok(())
+    let obstacle = if let Some(alarm) = operator.health().await.blocks(&[queue.address], &operator.handles.catalog()) {
+        alarm
+    } else if operator.queues(vec![queue]).await.pop().is_some_and(|status| !status.is_running()) {
+        "its node is down or inaccessible"
+    } else {
+        return Ok(());
+    };
+    Err(ErrorKind::Unavailable.because(format_args!("cannot convert {}: {obstacle}", queue.spec.resource())))
 }
 
 impl Progress {
