@@ -152,7 +152,7 @@ impl DataDir {
 
     fn open_with(&self, options: &OpenOptions, path: &str) -> io::Result<Box<dyn DiskFile>> {
         let file = self.activity.track(|| options.open(self.path.join(path)))?;
-        Ok(Box::new(TrackedFile { file, activity: self.activity() }))
+        Ok(Box::new(TrackedFile::new(file, self.activity())))
     }
 
     fn is_new(&self) -> bool {

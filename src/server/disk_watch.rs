@@ -23,11 +23,16 @@ use crate::{
 const FAILURE_MEMORY: Duration = Duration::from_millis(2500);
 /// Free space is checked often enough for a disk that fills at this many bytes a second.
 const FILL_RATE_MAX: f64 = 2e9;
-/// Space is very low below half of the minimum, or below this if that is less.
+/// Space is very low below half of the minimum, within these bounds. A full disk must count even if the minimum is 0.
+const VERY_LOW_SPACE_MIN: u64 = 2 << 20;
 const VERY_LOW_SPACE_MAX: u64 = 1 << 30;
 const SAMPLE_PERIOD: Duration = Duration::from_millis(250);
 /// An operation hangs once it has taken this many sample periods.
 const HANG_PERIODS: usize = 10;
+/// The shards of a node share this many bytes that may wait for a sync, so that even a slow disk ends each one in time.
+const UNSYNCED_TOTAL_MAX: usize = 16 << 20;
+/// A shard's share is at least this, which is more than a page of messages.
+const UNSYNCED_SHARE_MIN: usize = 4 << 20;
 /// A node syncs its folder this often, so that it notices a hang while it is idle too.
 const PROBE_PERIOD: Duration = Duration::from_millis(500);
 /// The next probe is found to hang sooner than this, so a disk that stays that slow keeps the alarm on.
@@ -79,6 +84,8 @@ impl DiskWatch {
         let pause = watch.measure_space();
         let mut helpers = vec![watch.repeat("disk-space", pause, Self::measure_space, stopped.clone())?];
         if watch.controller.is_some() {
+            let share = UNSYNCED_TOTAL_MAX / watch.mesh.shard_count();
+            watch.folder.activity().limit_unsynced(share.max(UNSYNCED_SHARE_MIN));
             helpers.push(watch.repeat("disk-probe", PROBE_PERIOD, Self::probe, stopped)?);
         }
         let thread = thread::Builder::new().name("disk-watch".into()).spawn(move || {
@@ -222,10 +229,32 @@ impl Findings {
             Some(DiskAlarm::Hung)
         } else if self.last_failure.is_some() {
             Some(if is_low { DiskAlarm::OutOfSpace } else { DiskAlarm::Failing })
-        } else if self.free < VERY_LOW_SPACE_MAX.min(free_min / 2) {
+        } else if is_low && self.free < (free_min / 2).clamp(VERY_LOW_SPACE_MIN, VERY_LOW_SPACE_MAX) {
             Some(DiskAlarm::VeryLowSpace)
         } else {
             is_low.then_some(DiskAlarm::LowSpace)
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::store::Reserve;
+
+    const MIB: u64 = 1 << 20;
+
+    fn alarm(free_min: u64, free: u64) -> Option<DiskAlarm> {
+        let mut gauge = SpaceGauge::new(free_min, 1);
+        gauge.update(free, &Reserve::default());
+        Findings { free, gauge, last_failure: None, last_hang: None, alarm: None }.diagnose(free_min)
+    }
+
+    #[test]
+    fn a_full_disk_takes_no_backlog_however_small_the_minimum_is() {
+        assert_eq!(alarm(256 * MIB, 256 * MIB), None);
+        assert_eq!(alarm(256 * MIB, 128 * MIB), Some(DiskAlarm::LowSpace));
+        assert_eq!(alarm(256 * MIB, 127 * MIB), Some(DiskAlarm::VeryLowSpace));
+        assert_eq!(alarm(1, 0), Some(DiskAlarm::VeryLowSpace));
     }
 }
