@@ -15,6 +15,8 @@ use crate::{
 };
 
 const HEARTBEAT_PERIOD: Duration = Duration::from_millis(100);
+/// An excluded follower may not answer for hours, and each of thousands of groups may be waiting for it.
+const EXCLUDED_HEARTBEAT_PERIOD: Duration = Duration::from_secs(5);
 /// A voter waits this long for each voter of a higher priority. It is also the timeout of a first election.
 const ELECTION_TIMEOUT: Duration = Duration::from_millis(120);
 /// Each attempt gets twice the timeout of the last, so that elections end on a slow disk or network too.
@@ -23,6 +25,7 @@ const DOUBLINGS_MAX: u32 = 4;
 const SLOW_SYNC_MIN: Duration = Duration::from_millis(250);
 /// A single slow sync counts as at most this long, since the disk may only have stalled once.
 const LONE_SYNC_MAX: Duration = Duration::from_secs(1);
+/// A late vote counts as at most this late, for the same reason.
 const LATE_VOTE_MAX: Duration = Duration::from_secs(5);
 const TRANSFER_TIMEOUT: Duration = Duration::from_secs(1);
 /// Nobody acknowledges a step-down, so it is announced this many times.
@@ -239,23 +242,28 @@ impl RaftGroup {
             self.timers.transfer_deadline = None;
             self.node.raft.abort_leader_transfer();
         }
-        let lags = |id: u64, follower: &Progress| {
-            // A paused follower gets no entries until its turn, so it only has to learn which of its own are committed.
-            let wanted = if self.flow_control.is_paused(id) { follower.matched } else { self.last_index() };
-            follower.matched.min(follower.committed_index) < wanted
-        };
-        // Only a heartbeat frees the window of appends that were lost, even on their way to an excluded follower.
-        let needs_heartbeat = |(id, follower): (&u64, &Progress)| {
-            self.flow_control.has_in_flight(*id) || (self.replicates_to(ReplicaId(*id), peers) && lags(*id, follower))
-        };
-        let has_laggard = self.node.raft.prs().iter().any(needs_heartbeat);
+        let followers = self.node.raft.prs().iter();
+        let period = followers.filter_map(|(id, follower)| self.heartbeat_period(*id, follower, peers)).min();
         let is_heartbeat_due = self.timers.heartbeat_at.take_if(|due| *due <= now).is_some();
-        if is_heartbeat_due && has_laggard {
-            self.node.ping();
+        if let Some(period) = period {
+            if is_heartbeat_due {
+                self.node.ping();
+            }
+            self.timers.heartbeat_at = Some(self.timers.heartbeat_at.unwrap_or(Timestamp::NEVER).min(now + period));
         }
-        if has_laggard {
-            self.timers.heartbeat_at.get_or_insert(now + HEARTBEAT_PERIOD);
+    }
+
+    /// Returns `None` if the follower needs no heartbeats.
+    fn heartbeat_period(&self, id: u64, follower: &Progress, peers: &Peers) -> Option<Duration> {
+        // Only a heartbeat frees the window of appends that were lost, even on their way to an excluded follower.
+        let has_in_flight = self.flow_control.has_in_flight(id);
+        if self.is_excluded(ReplicaId(id)) {
+            return has_in_flight.then_some(EXCLUDED_HEARTBEAT_PERIOD);
         }
+        // A paused follower gets no entries until its turn, so it only has to learn which of its own are committed.
+        let wanted = if self.flow_control.is_paused(id) { follower.matched } else { self.last_index() };
+        let lags = follower.matched.min(follower.committed_index) < wanted;
+        (has_in_flight || (lags && peers.reaches(ReplicaId(id)))).then_some(HEARTBEAT_PERIOD)
     }
 
     fn campaign_if_due(&mut self, rank: u32, now: Timestamp) {

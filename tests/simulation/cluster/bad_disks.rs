@@ -1,6 +1,6 @@
 //! Disks that stay full or hung, and what the cluster must do while they are.
 
-use std::{ops::Range, time::Duration};
+use std::{collections::BTreeSet, ops::Range, time::Duration};
 
 use rand::RngExt;
 use shardmq::internals::{
@@ -284,6 +284,22 @@ fn disks_that_hang_together_keep_their_leads() {
         assert_eq!(leader_and_term(&mut world), Some(leader));
         world.finish();
     }
+}
+
+#[test]
+fn an_idle_leader_seldom_wakes_for_a_hung_follower() {
+    let (mut world, (leader, _)) = at_rest(0);
+    world.spoil_disk(leader % 3 + 1, BadDisk::Hung);
+    world.publish_once(leader, Queue::Work);
+    world.wait(RETURN_TIME);
+    let mut wake_ups = BTreeSet::new();
+    for _ in 0..100 {
+        let (node, address) = world.find(leader, Queue::Work).unwrap();
+        wake_ups.extend(node.shards[usize::from(address.shard())].deadline());
+        world.wait(Duration::from_millis(100));
+    }
+    assert!(wake_ups.len() < 20, "{wake_ups:?}");
+    world.finish();
 }
 
 #[test]
