@@ -8,10 +8,7 @@ use std::time::Duration;
 
 use super::held::HeldFrames;
 use crate::{
-    amqp::{
-        ContentHeader, Frame, FrameKind, MethodId, Properties,
-        method::{BasicAck, BasicNack, BasicPublish, BasicReject},
-    },
+    amqp::{ContentHeader, Frame, FrameKind, MethodId, Properties, method::BasicPublish},
     catalog::{LEASE_WAIT_MAX, WithoutLease},
     endpoint::Publish,
     model::Timestamp,
@@ -190,7 +187,7 @@ impl PublishGate {
 
     fn has_settlement_waited_enough(&mut self, held: &HeldFrames, channel: GatedChannel, context: &Context) -> bool {
         let (now, blocks_all) = (context.now, context.health.blocks_all(&context.catalog).is_some());
-        let waits = !blocks_all && channel.has_deliveries && held.frames().any(is_settlement);
+        let waits = !blocks_all && channel.has_deliveries && held.has_settlement();
         self.settlement_wait = match self.settlement_wait {
             _ if !waits => SettlementWait::None,
             SettlementWait::Until(end) if end <= now => SettlementWait::EndedAt(now),
@@ -234,11 +231,6 @@ impl RefusalTimer {
         connection.retry_publishes_by(end);
         false
     }
-}
-
-fn is_settlement(frame: Frame<'_>) -> bool {
-    frame.kind == FrameKind::Method
-        && matches!(MethodId::of(frame.payload), BasicAck::ID | BasicNack::ID | BasicReject::ID)
 }
 
 /// A bad content header gives no copies here. It fails when its message is published.

@@ -3,39 +3,48 @@
 use bytes::{Buf, BytesMut};
 
 use crate::{
-    amqp::{FRAME_END, Frame, frame_start},
+    amqp::{
+        FRAME_END, Frame, FrameKind, MethodId, frame_start,
+        method::{BasicAck, BasicNack, BasicReject},
+    },
     protocol::amqp091::ConnectionState,
 };
 
 /// Whole frames, as they came. Their size is counted in the connection's `held_size`.
 #[derive(Default)]
-pub(super) struct HeldFrames(BytesMut);
+pub(super) struct HeldFrames {
+    bytes: BytesMut,
+    /// The last acknowledgement or rejection ends at this offset, which is 0 if there is none.
+    settlements_end: usize,
+}
 
 impl HeldFrames {
     #[inline]
     pub(super) fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.bytes.is_empty()
     }
 
     pub(super) fn push(&mut self, frame: Frame<'_>, connection: &mut ConnectionState) {
-        let size_before = self.0.len();
-        self.0.extend_from_slice(&frame_start(frame.kind, frame.channel, frame.payload.len()));
-        self.0.extend_from_slice(frame.payload);
-        self.0.extend_from_slice(&[FRAME_END]);
-        connection.held_size += self.0.len() - size_before;
+        let size_before = self.bytes.len();
+        self.bytes.extend_from_slice(&frame_start(frame.kind, frame.channel, frame.payload.len()));
+        self.bytes.extend_from_slice(frame.payload);
+        self.bytes.extend_from_slice(&[FRAME_END]);
+        connection.held_size += self.bytes.len() - size_before;
+        if is_settlement(frame) {
+            self.settlements_end = self.bytes.len();
+        }
     }
 
     /// Gives the first frame, which there must be, and the second if there is one.
     pub(super) fn first_two(&self) -> (Frame<'_>, Option<Frame<'_>>) {
-        let mut rest = &self.0[..];
+        let mut rest = &self.bytes[..];
         let first = take_frame(&mut rest);
         let second = if rest.is_empty() { None } else { Some(take_frame(&mut rest)) };
         (first, second)
     }
 
-    pub(super) fn frames(&self) -> impl Iterator<Item = Frame<'_>> {
-        let mut rest = &self.0[..];
-        std::iter::from_fn(move || (!rest.is_empty()).then(|| take_frame(&mut rest)))
+    pub(super) fn has_settlement(&self) -> bool {
+        self.settlements_end > 0
     }
 
     /// Removes the first frame, and any others that `handle` takes from the bytes after it.
@@ -44,10 +53,10 @@ impl HeldFrames {
         connection: &mut ConnectionState,
         handle: impl for<'a> FnOnce(Frame<'a>, &mut &'a [u8], &mut ConnectionState) -> Output,
     ) -> Output {
-        let mut rest = &self.0[..];
+        let mut rest = &self.bytes[..];
         let frame = take_frame(&mut rest);
         let output = handle(frame, &mut rest, connection);
-        self.remove_front(self.0.len() - rest.len(), connection);
+        self.remove_front(self.bytes.len() - rest.len(), connection);
         output
     }
 
@@ -56,17 +65,23 @@ impl HeldFrames {
     }
 
     pub(super) fn clear(&mut self, connection: &mut ConnectionState) {
-        self.remove_front(self.0.len(), connection);
+        self.remove_front(self.bytes.len(), connection);
     }
 
     fn remove_front(&mut self, size: usize, connection: &mut ConnectionState) {
         connection.held_size -= size;
-        self.0.advance(size);
-        if self.0.is_empty() {
+        self.bytes.advance(size);
+        self.settlements_end = self.settlements_end.saturating_sub(size);
+        if self.bytes.is_empty() {
             // An idle channel keeps no buffer.
-            self.0 = BytesMut::new();
+            self.bytes = BytesMut::new();
         }
     }
+}
+
+fn is_settlement(frame: Frame<'_>) -> bool {
+    frame.kind == FrameKind::Method
+        && matches!(MethodId::of(frame.payload), BasicAck::ID | BasicNack::ID | BasicReject::ID)
 }
 
 fn take_frame<'a>(held: &mut &'a [u8]) -> Frame<'a> {

@@ -105,7 +105,7 @@ impl Channel {
 
     /// Whether the channel's next frame would only be held. A lone held frame may be a publish that waits for its header.
     pub(super) fn would_hold_next_frame(&self) -> bool {
-        self.held.frames().nth(1).is_some()
+        !self.held.is_empty() && self.held.first_two().1.is_some()
     }
 
     pub(super) fn awaits_lease(&self) -> bool {
