@@ -1,99 +1,39 @@
 """A node whose disk is full, failing or hung counts as one node that is down, and no more."""
 
-import contextlib
-import os
-import subprocess
-from pathlib import Path
-
 import pytest
 from pika import spec
 
+from bad_disks import (
+    FREE_MIN,
+    MIB,
+    VOLUME_SIZE,
+    blocked_publisher,
+    disks_that_can_hang,
+    expect_late,
+    give_small_disks,
+    wait_for_alarms,
+    wait_until_it_leads_nothing,
+)
 from client import numbered
 from cluster import SETTLE_S
 from management import message
 from operating import QUORUM, Operator
-from preloading import preload
-from storage import PERSISTENT, bulky
+from storage import bulky
 from waiting import until
-
-MIB = 1 << 20
-FREE_MIN = 32 * MIB
-VOLUME_SIZE = 64 * MIB
-NAMESPACE = ["unshare", "--map-root-user", "--mount"]
-
-
-class SmallDisk:
-    """Gives a node a new, empty tmpfs as its data folder at each start."""
-
-    def __init__(self, node):
-        self.node, command = node, node.command
-        mount = f'mount -t tmpfs -o size={VOLUME_SIZE},mode=700 tmpfs "$3" && exec "$0" "$@"'
-        node.flags = "--disk-free-min", str(FREE_MIN)
-        node.command = lambda: [*NAMESPACE, "sh", "-c", mount, *command()]
-
-    @property
-    def path(self):
-        return Path(f"/proc/{self.node.process.pid}/root{self.node.data_dir}")
-
-    def free(self):
-        usage = os.statvfs(self.path)
-        return usage.f_bavail * usage.f_frsize
-
-    def fill(self, leaving):
-        with open(self.path / "ballast", "wb") as ballast, contextlib.suppress(OSError):
-            os.posix_fallocate(ballast.fileno(), 0, self.free() - leaving)
-
-    def clear(self):
-        (self.path / "ballast").unlink()
 
 
 @pytest.fixture
 def small_disks(new_cluster):
     """A cluster that is not yet started, and each node's disk."""
-    if subprocess.run([*NAMESPACE, "true"], capture_output=True).returncode != 0:
-        pytest.skip("needs user namespaces")
     cluster = new_cluster(shards=(1, 1, 2))
-    return cluster, {node.id: SmallDisk(node) for node in cluster}
+    return cluster, give_small_disks(cluster)
 
 
 @pytest.fixture
 def hanging_disks(new_cluster, tmp_path):
-    """A running cluster, and for each node a file that makes its syncs hang while it exists."""
-    cluster, library = new_cluster(shards=(1, 1, 2)), preload("hanging_disk", tmp_path)
-    flags = {node.id: tmp_path / f"hang{node.id}" for node in cluster}
-    for node in cluster:
-        node.env = {**library, "HANGING_DISK": str(flags[node.id])}
-    yield cluster.start(), flags
-    for flag in flags.values():
-        flag.unlink(missing_ok=True)
-
-
-def wait_for_alarms(operator, *ids, on=1):
-    def alarmed():
-        return [id for id, alarm in operator.nodes(on, "disk_alarm").items() if alarm]
-
-    until(lambda: alarmed() == list(ids), SETTLE_S)
-
-
-def wait_until_it_leads_nothing(operator, id, on):
-    def leader():
-        return [node for node, leads in operator.nodes(on, "catalog_leader").items() if leads]
-
-    until(lambda: operator.nodes(on, "leaders")[id] == 0 and leader() not in ([], [id]), SETTLE_S)
-    operator.expect(on, "cluster", unavailable_queues=0)
-
-
-def expect_late(wire, kind):
-    event = wire.poll(SETTLE_S)
-    assert event and event.is_a(kind), event
-    return event
-
-
-def blocked_publisher(broker, queue):
-    wire = broker.confirming_wire()
-    wire.publish("", queue, b"held", delivery_mode=PERSISTENT)
-    wire.expect(spec.Connection.Blocked)
-    return wire
+    cluster = new_cluster(shards=(1, 1, 2))
+    with disks_that_can_hang(cluster, tmp_path) as flags:
+        yield cluster.start(), flags
 
 
 def test_a_node_that_is_low_on_space_blocks_only_the_publishes_that_need_it(small_disks):
@@ -210,6 +150,7 @@ def test_a_node_whose_disk_takes_no_writes_gives_up_its_leads_and_comes_back(han
     wait_until_it_leads_nothing(operator, 1, on=2)
     assert all(event.is_a(spec.Basic.Ack) for event, _ in publisher.confirms(10))
     assert operator.check(1, "ready-to-serve-clients")[0] == 503
+    assert operator.nodes(2, "critical_to_catalog") == {1: False, 2: True, 3: True}
     cluster.broker(3).store([queue], [b"last"])
 
     flags[1].unlink(missing_ok=True)

@@ -1,14 +1,13 @@
 """A node routes by its bindings only while it has a lease on its catalog, which no answered change is missing from."""
 
-import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 from pika import spec
 
 from accounts import password_of, user
+from bad_disks import disks_that_can_hang
 from client import numbered
 from cluster import LOCAL, SETTLE_S
 from features import QUORUM, confirming, reject
@@ -23,14 +22,9 @@ NO_LEASE = "no lease"
 @pytest.fixture
 def hanging(new_cluster, tmp_path):
     """A cluster, and for each node a file that makes its syncs hang while it exists."""
-    library, cluster = tmp_path / "hanging_disk.so", new_cluster()
-    subprocess.run(["cc", "-shared", "-fPIC", "-o", library, Path(__file__).with_name("hanging_disk.c")], check=True)
-    flags = {node.id: tmp_path / f"hang{node.id}" for node in cluster}
-    for node in cluster:
-        node.env = {"LD_PRELOAD": str(library), "HANGING_DISK": str(flags[node.id])}
-    yield cluster.start(), flags
-    for flag in flags.values():
-        flag.unlink(missing_ok=True)
+    cluster = new_cluster()
+    with disks_that_can_hang(cluster, tmp_path) as flags:
+        yield cluster.start(), flags
 
 
 def catalog_leader(cluster, id=1):

@@ -10,7 +10,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import pytest
+from pika import spec
 
+from bad_disks import FREE_MIN, MIB, blocked_publisher, expect_late, give_small_disks, wait_for_alarms
 from client import numbered
 from cluster import SETTLE_S, Cluster
 from features import QUORUM
@@ -42,13 +44,14 @@ class DrainedLedger(Ledger):
 
 @pytest.fixture
 def cluster() -> Iterator[Cluster]:
+    """Three nodes of the release, not yet started."""
     with tempfile.TemporaryDirectory(prefix="shardmq-") as folder:
         cluster = Cluster(Path(folder), peer_timeout=None, proxied=True)
         for node in cluster:
             node.binary = Path(os.environ["RELEASED_BIN"])
         try:
             with time_limit(CASE_S):
-                yield cluster.start()
+                yield cluster
         finally:
             cluster.finish()
 
@@ -97,7 +100,7 @@ def upgrade(ledger: Ledger, id: int) -> None:
 
 
 def test_a_rolling_upgrade_loses_nothing_and_has_no_outage(cluster: Cluster) -> None:
-    operator = Operator(cluster)
+    operator = Operator(cluster.start())
     operator.api(1).put("queues/%2F/capped", {"durable": True, "arguments": QUORUM})
     operator.api(1).put("policies/%2F/cap", POLICY)
     newest = numbered(10)[-LENGTH:]
@@ -125,3 +128,25 @@ def test_a_rolling_upgrade_loses_nothing_and_has_no_outage(cluster: Cluster) -> 
     assert kept_of_ten(cluster, 1) == newest
     operator.api(1).put("policies/%2F/cap", POLICY)
     assert kept_of_ten(cluster, 1) == numbered(10), "a policy that is saved again follows the new rule"
+
+
+@pytest.mark.parametrize("upgraded", [(1,), (2, 3)])
+def test_a_full_disk_blocks_the_publishers_of_both_releases(cluster: Cluster, upgraded: tuple[int, ...]) -> None:
+    disks = give_small_disks(cluster)
+    for id in upgraded:
+        cluster[id].binary = BINARY
+    operator = Operator(cluster.start())
+    queue = operator.declare(1, "quorum", QUORUM)
+    cluster.wait_until_replicated(queue)
+    cluster.broker(3).store([queue], numbered(5))
+
+    disks[1].fill(leaving=FREE_MIN - MIB)
+    wait_for_alarms(operator, 1, on=upgraded[0])
+    until(lambda: all(operator.check(id, "alarms")[0] == 503 for id in cluster.nodes), SETTLE_S)
+    publishers = [blocked_publisher(broker, queue) for broker in cluster.brokers()]
+    assert cluster.broker(3).bodies(queue) == numbered(5)
+
+    disks[1].clear()
+    for publisher in publishers:
+        expect_late(publisher, spec.Connection.Unblocked)
+        expect_late(publisher, spec.Basic.Ack)
