@@ -10,7 +10,7 @@ use crate::{
         json::{self, joined},
         operator::QueueStatus,
     },
-    catalog::{Catalog, Cluster, ClusterChange, Command, Losses, Member, MemberState, Vhost},
+    catalog::{Catalog, Cluster, ClusterChange, ClusterHealth, Command, Losses, Member, MemberState, Vhost},
     model::{DiskAlarm, NodeId, QueueAddress, parse_peer_address},
 };
 
@@ -29,11 +29,7 @@ pub(super) async fn show(call: Call) -> ApiResult {
         .take(TROUBLES_SHOWN_MAX)
         .map(|queue| joined(queue_names(&call.catalog, queue.entry.address), queues::location(operator, queue)));
     let nodes = cluster.membership.members.iter().map(|(id, member)| {
-        let disk_alarm = health.alarm_of(*id).map(DiskAlarm::reason);
-        joined(
-            node(&call, cluster, (*id, member), &queues),
-            json!({ "io_driver": drivers.get(id), "disk_alarm": disk_alarm }),
-        )
+        joined(node(&call, cluster, &health, (*id, member), &queues), json!({ "io_driver": drivers.get(id) }))
     });
     let is_healthy = |node: &NodeId| operator.reaches(*node) && health.alarm_of(*node).is_none();
     let healthy = cluster.membership.members.keys().copied().filter(is_healthy).collect();
@@ -136,7 +132,13 @@ async fn change(call: &Call, change: ClusterChange, existed: bool) -> ApiResult 
     Ok(answer)
 }
 
-fn node(call: &Call, cluster: &Cluster, (id, member): (NodeId, &Member), queues: &[QueueStatus]) -> Json {
+fn node(
+    call: &Call,
+    cluster: &Cluster,
+    health: &ClusterHealth,
+    (id, member): (NodeId, &Member),
+    queues: &[QueueStatus],
+) -> Json {
     let operator = &call.operator;
     let hosted = queues.iter().filter(|queue| queue.node == id && !queue.entry.address.is_replicated());
     let led = queues.iter().filter(|queue| queue.node == id && queue.has_leader());
@@ -154,6 +156,7 @@ fn node(call: &Call, cluster: &Cluster, (id, member): (NodeId, &Member), queues:
             MemberState::Leaving => "leaving",
         },
         "reachable": operator.reaches(id),
+        "disk_alarm": health.alarm_of(id).map(DiskAlarm::reason),
         "supported_feature_level": operator.supported_level(id).map(|level| level.0),
         "catalog_leader": operator.handles.catalog_leader() == Some(id),
         "classic_queues": hosted.count(),
@@ -162,6 +165,6 @@ fn node(call: &Call, cluster: &Cluster, (id, member): (NodeId, &Member), queues:
         "replicas": replicas.clone().count(),
         "greatest_lag": replicas.filter_map(|replica| replica.lag).max().unwrap_or(0),
         "critical_queues": queues.iter().filter(|queue| queue.depends_on(id, cluster)).count(),
-        "critical_to_catalog": operator.reaches(id) && !operator.has_majority_without(cluster, id),
+        "critical_to_catalog": operator.reaches(id) && !operator.has_majority_without(cluster, health, id),
     })
 }

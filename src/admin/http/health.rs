@@ -90,7 +90,7 @@ pub(super) async fn quorum(call: Call) -> ApiResult {
     critical.retain(|queue| queue.depends_on(own, cluster));
     let reason = if !critical.is_empty() {
         "There are quorum queues that would lose their quorum if the target node is shut down"
-    } else if !call.operator.has_majority_without(cluster, own) {
+    } else if !call.operator.has_majority_without(cluster, &call.operator.health().await, own) {
         "The catalog would have no majority if the target node is shut down"
     } else {
         return health_response(None, json!({}));

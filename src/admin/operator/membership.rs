@@ -2,7 +2,7 @@
 
 use super::Operator;
 use crate::{
-    catalog::{Catalog, Cluster, QuorumStatus},
+    catalog::{Catalog, Cluster, ClusterHealth, QuorumStatus},
     controller::check_feature_level,
     model::{Error, FeatureLevel, NodeId},
 };
@@ -39,7 +39,14 @@ impl Operator {
         cluster.quorum_status() == QuorumStatus::InQuorum && cluster.is_majority(|node| self.reaches(node))
     }
 
-    pub(in crate::admin) fn has_majority_without(&self, cluster: &Cluster, stopped: NodeId) -> bool {
-        cluster.is_majority(|node| cluster.survives_stop_of(node, stopped) && self.reaches(node))
+    /// A node whose disk takes no writes cannot vote or store an entry, so it counts as down.
+    pub(in crate::admin) fn has_majority_without(
+        &self,
+        cluster: &Cluster,
+        health: &ClusterHealth,
+        stopped: NodeId,
+    ) -> bool {
+        cluster
+            .is_majority(|node| cluster.survives_stop_of(node, stopped) && self.reaches(node) && health.can_write(node))
     }
 }
