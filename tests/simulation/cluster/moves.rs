@@ -8,6 +8,7 @@ use shardmq::internals::{
 };
 
 use super::{
+    bad_disks::BadDisk,
     network::pair,
     queues::{Queue, first_commands},
     rebalancing::{REPLICATED, Rebalancing},
@@ -48,6 +49,24 @@ fn a_rebalancing_goes_on_after_a_slow_restart_of_a_node_that_has_every_queue() {
     world.start(3);
     world.wait_for("the rebalancing does not end", |world| !world.node(2).unwrap().cluster().rebalance.is_active);
     world.check_replicas_are_even(2);
+}
+
+#[test]
+fn a_target_whose_disk_ran_low_gets_no_replica_until_an_operator_asks_again() {
+    let mut world = with_a_backlog(0);
+    add_node(&mut world, 4);
+    for node in 1..=3 {
+        world.network.congested_until.insert(pair(node, 4), world.now + Duration::from_secs(4));
+    }
+    world.change(1, ClusterChange::Rebalance(RebalanceChange::Start));
+    world.wait(Duration::from_secs(1));
+    world.spoil_disk(4, BadDisk::Low);
+    world.wait(Duration::from_secs(10));
+    world.mend_disks();
+    world.wait(Duration::from_secs(60));
+    assert_eq!(world.node(1).unwrap().cluster().rebalance.replicas_moved, 0);
+    world.rebalance(1);
+    world.check_replicas_are_even(1);
 }
 
 #[test]

@@ -106,14 +106,14 @@ impl World {
         // A node's first threads are its shards.
         let is_shard = self.node(id).is_some_and(|node| thread < node.shards.len());
         let Some(mut rebalancing) = self.rebalancing.take_if(|_| is_shard) else { return };
+        if self.node(id).is_some_and(|node| node.cluster().placements().any(|it| it.is_discarded_by(id))) {
+            self.network.lose_overtaken(id);
+        }
         for queue in REPLICATED {
             let found = self.find(id, queue).filter(|(_, address)| usize::from(address.shard()) == thread);
             let Some((node, address)) = found else { continue };
             let (own, report) =
                 (node.cluster().own, node.shards[usize::from(address.shard())].shard.report_replica(address));
-            if node.cluster().placement(address.id()).is_some_and(|placement| placement.is_discarded_by(id)) {
-                self.network.lose_overtaken(id);
-            }
             let group = rebalancing.groups.entry(queue).or_default();
             let has_log = report.as_ref().is_some_and(|report| report.applied > 0);
             require!(has_log || !group.copies.contains(&own), Lost, "node {id} votes on {queue:?} without its copy");
