@@ -93,7 +93,7 @@ impl Cluster {
     pub(super) fn grow_converted(&mut self, id: u64) {
         let Some(placement) = self.placement(id).cloned() else { return };
         let mut nodes = placement.nodes.clone();
-        self.add_replicas(&mut nodes, placement.size, &self.reachable, |node| placement.may_get(node));
+        self.add_replicas(&mut nodes, placement.size, &self.healthy_nodes(), |node| placement.may_get(node));
         self.reassign(placement, nodes, None);
     }
 
@@ -171,8 +171,7 @@ impl Cluster {
         // A replicated queue can be led from any node, so it never starts on an unhealthy one.
         let stays = stays && !(address.stores(false) && self.unhealthy.contains(&proposer));
         let mut nodes = vec![least_busy.filter(|_| !stays).unwrap_or(proposer)];
-        let healthy = Vec::from_iter(self.reachable.iter().copied().filter(|node| !self.unhealthy.contains(node)));
-        self.add_replicas(&mut nodes, size, &healthy, |_| true);
+        self.add_replicas(&mut nodes, size, &self.healthy_nodes(), |_| true);
         self.adjust_load(&nodes, 1);
 
         let key = xxh3_64_with_seed(spec.name.as_bytes(), xxh3_64(spec.vhost.as_bytes()));
@@ -194,19 +193,24 @@ impl Cluster {
         placement
     }
 
-    /// Adds eligible nodes up to `size`. It prefers the `reachable` ones, and then those with the fewest queues.
+    /// Returns the nodes that the proposer of the current change reaches, and that have no disk alarm.
+    fn healthy_nodes(&self) -> Vec<NodeId> {
+        self.reachable.iter().copied().filter(|node| !self.unhealthy.contains(node)).collect()
+    }
+
+    /// Adds eligible nodes up to `size`. It prefers the `healthy` ones, and then those with the fewest queues.
     fn add_replicas(
         &self,
         nodes: &mut Vec<NodeId>,
         size: u8,
-        reachable: &[NodeId],
+        healthy: &[NodeId],
         is_eligible: impl Fn(NodeId) -> bool,
     ) {
         let members = self.membership.members.iter().filter(|(node, _)| is_eligible(**node));
         let mut others: Vec<_> = members
             .filter(|(node, it)| !nodes.contains(node) && it.replica.is_some() && it.state != MemberState::Leaving)
             .collect();
-        others.sort_by_key(|(node, member)| (!reachable.contains(node), member.queues_held));
+        others.sort_by_key(|(node, member)| (!healthy.contains(node), member.queues_held));
         nodes.extend(others.into_iter().map(|(node, _)| *node).take(usize::from(size).saturating_sub(nodes.len())));
     }
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use rand::RngExt;
+use rand::{RngExt, SeedableRng};
 use shardmq::internals::{
     catalog::{Command, DEFAULT_VHOST, QueuePlacement},
     model::NodeId,
@@ -10,7 +10,7 @@ use shardmq::internals::{
 };
 
 use super::{bad_disks::BadDisk, network::pair, queues::Queue, regressions::three_nodes, world::World};
-use crate::machine::Choose;
+use crate::{Random, history::any_limits, machine::Choose};
 
 const GROWING_TIME_MAX: Duration = Duration::from_secs(120);
 
@@ -181,6 +181,25 @@ fn a_conversion_that_waits_for_disk_space_can_be_consumed_after_an_election() {
         assert_eq!((world.leader_of(Queue::Classic), world.depth_on(host, Queue::Classic)), (Some(host), Some(0)));
         set_disk_space(&mut world, host, DiskSpace::default());
         world.finish();
+    }
+}
+
+#[test]
+fn a_converted_queue_gets_its_replicas_on_healthy_nodes() {
+    for seed in 0..4 {
+        let mut random = Random::seed_from_u64(seed);
+        let limits = any_limits(&mut random);
+        let mut world = World::new(random, 5, limits, None);
+        let host = fill_classic_queue(&mut world);
+        let mut others = Vec::from_iter(world.ids().into_iter().filter(|other| *other != host));
+        others.rotate_left(seed as usize);
+        for id in &others[..2] {
+            world.spoil_disk(*id, BadDisk::Low);
+        }
+        world.wait(Duration::from_secs(5));
+        world.convert(host);
+        world.wait(Duration::from_secs(10));
+        assert_eq!(world.converted_placement(host).unwrap().voters.len(), 3);
     }
 }
 
