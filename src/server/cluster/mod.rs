@@ -4,6 +4,7 @@ mod backlog;
 mod controller_thread;
 mod framing;
 mod handshake;
+mod inbox_limit;
 mod network;
 mod opening;
 mod rebuilding;

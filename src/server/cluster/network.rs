@@ -29,6 +29,7 @@ use super::{
     backlog::{BacklogSender, backlog},
     framing,
     handshake::{self, Authenticated, Failure},
+    inbox_limit::InboxLimit,
     security::Side,
 };
 use crate::{
@@ -288,14 +289,16 @@ impl PeerManager {
             tracing::warn!(node, "this link is not encrypted until the peer is upgraded");
         }
 
+        let inbox_limit = InboxLimit::new(&self.setup.controller);
         let deliver = |port, bytes| {
-            if self.is_current(node, serial) {
+            if self.is_current(node, serial) && (port != Port::Controller || inbox_limit.admits_packet()) {
                 self.deliver(port, PeerEvent::Packet(node, bytes));
             }
         };
         let Err(error) = tokio::select! {
             ended = framing::write(writer, feature_level, &to_send, self.setup.timeout / HEARTBEATS_PER_TIMEOUT) => ended,
             ended = framing::read(reader, feature_level, self.setup.timeout, deliver) => ended,
+            ended = inbox_limit.watch() => ended,
         };
         if self.is_current(node, serial) {
             self.close_link(node);
