@@ -23,6 +23,9 @@ const COST_PER_QUEUE: usize = 16;
 const DRAIN_TIME_MAX: Duration = Duration::from_secs(15);
 /// While disk space is low it waits only this long, since the deletion may be what frees the space.
 const DRAIN_TIME_ON_LOW_DISK: Duration = Duration::from_secs(2);
+/// In a cluster, `x-expires` spares a new queue for this long. A declaration waits for every node and then asks the
+/// queue for its counts, and it starts again if the queue has gone by then.
+const DECLARATION_TIME: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 pub(super) struct QueueTable {
@@ -170,7 +173,7 @@ impl QueueTable {
             // A late report or receipt must not bring back a replica that has been discarded.
             hash_map::Entry::Vacant(_) if !catalog.may_store(address) => return None,
             hash_map::Entry::Vacant(place) => place.insert(Box::new(Entry {
-                queue: new_queue(catalog.queue(address)?, now),
+                queue: new_queue(catalog.queue(address)?, catalog, now),
                 in_to_dispatch: false,
                 rules_revision: catalog.rules_revision,
                 scheduled: None,
@@ -343,7 +346,11 @@ impl QueueTable {
 }
 
 /// A replica follows until its Raft group elects it.
-fn new_queue(entry: &QueueEntry, now: Timestamp) -> Queue {
+fn new_queue(entry: &QueueEntry, catalog: &Catalog, now: Timestamp) -> Queue {
     let role = if entry.address.is_replicated() { Role::Follower } else { Role::Local };
-    Queue::new(entry, role, now)
+    let mut queue = Queue::new(entry, role, now);
+    if catalog.cluster.is_some() {
+        queue.keep_until(now + DECLARATION_TIME);
+    }
+    queue
 }

@@ -90,7 +90,7 @@ def test_a_node_that_is_cut_off_expires_no_queue(new_cluster):
     cluster[3].wait_for_log(seconds=SETTLE_S, message=CUT_OFF)
     consumer.close()
     api.delete("policies/%2F/rule")
-    home.wire().expect_silence(2)
+    home.wire().expect_silence(6)  # no queue expires in its first 5 s
 
     cluster.heal()
     cluster[3].wait_for_log(seconds=SETTLE_S, message="in touch with the catalog's leader again")

@@ -209,7 +209,8 @@ fn a_queue_stays_in_use_while_its_consumer_finds_the_leader_again() {
         world.network.delay_max = 0;
         let declare = |(name, condition)| Trial::declare(name, condition, true, 1, &mut world).unwrap();
         let mut trials: Vec<_> = conditions.map(declare).collect();
-        world.wait(Duration::from_secs(5));
+        // No queue expires in its first 5 s.
+        world.wait(Duration::from_secs(6));
         for trial in &mut trials {
             trial.check(&mut world);
             assert!(trial.consumers[0].is_answered);
@@ -237,5 +238,19 @@ fn a_queue_stays_in_use_while_its_consumer_finds_the_leader_again() {
             trial.check(&mut world);
             assert!(trial.exists(1, &mut world));
         }
+    }
+}
+
+#[test]
+fn a_declaration_ends_although_its_round_trips_outlast_x_expires() {
+    let mut world = three_nodes(0);
+    world.mend();
+    world.network.delay_max = 80;
+    for (number, is_quorum) in [true, false, false, false].into_iter().enumerate() {
+        let name = format!("conditional{number}");
+        let mut trial = Trial::declare(name, Condition::Expires(1), is_quorum, 1, &mut world).unwrap();
+        world.wait(Duration::from_secs(8));
+        trial.check(&mut world);
+        assert!(trial.consumers[0].is_answered && trial.exists(1, &mut world));
     }
 }
