@@ -68,6 +68,15 @@ class Node(Server):
         latest = {entry["node"]: entry["message"] for entry in self.log if entry.get("message") in news}
         return {id for id, message in latest.items() if message == news[0]}
 
+    def wait_until_lease_ends(self, wire):
+        """A shard notices only when it has input, which `wire` gives it."""
+
+        def has_ended():
+            wire.barrier()
+            return "the lease on the catalog has run out" in self.output
+
+        until(has_ended, SETTLE_S)
+
     def wait_until_joined(self):
         self.ready = self.wait_for_log(seconds=SETTLE_S, message="ready")
         self.wait_for_log(seconds=SETTLE_S, message="joined the cluster")

@@ -18,7 +18,6 @@ MIB = 1 << 20
 #: A node's only shard may then have 8 MiB of deliveries in flight, and the budgets for leaderless queues are as large.
 FLAGS = "--memory-limit", "64MiB"
 SOCKET_BUFFERS = 5 * MIB
-LEASE_ENDED = "the lease on the catalog has run out; publishes that need bindings wait"
 
 
 @pytest.fixture
@@ -108,7 +107,7 @@ def test_publishes_beyond_the_budget_for_leaderless_queues_fail(cluster):
 
 def lose_lease(cluster):
     cluster.kill(2, 3)
-    cluster[1].wait_for_log(seconds=SETTLE_S, message=LEASE_ENDED)
+    cluster[1].wait_until_lease_ends(cluster.broker(1).wire())
 
 
 def test_a_large_header_is_read_while_held_publishes_leave_little_room(cluster):

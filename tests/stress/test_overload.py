@@ -19,7 +19,6 @@ from pika import spec
 import server
 from cluster import LOCAL
 from management import Api
-from operating import Operator
 from preloading import preload
 from rig import MIB, PERSISTENT, ClusterRig, Rig
 from streams import PATIENCE_S, Feed, Sink, pump
@@ -225,7 +224,7 @@ def test_publishers_to_leaderless_queues_in_a_cluster(new_rig: NewRig, lost: lis
         wire.call(spec.Confirm.Select(), spec.Confirm.SelectOk)
     rig.cluster.kill(*lost)
     if len(lost) > 1:
-        until(lambda: Operator(rig.cluster).check(1, "ready-to-serve-clients")[0] != 200, PATIENCE_S)
+        rig.server.wait_until_lease_ends(rig.control)
     for number, wire in enumerate(wires):
         wire.publish("", queues[number % len(queues)], bytes(200_000), delivery_mode=PERSISTENT)
         wire.flush()

@@ -241,7 +241,9 @@ impl Connection {
         }
         self.lifecycle.continue_cleanup(self.handshake.awaits_login(), &mut self.state, &self.channels, context);
         self.channels.flush(&mut self.state, context);
-        self.count_ingress(self.state.credit_used + self.state.held_size + self.unread.len(), context);
+        let assembly =
+            if context.catalog.cluster.is_some() { self.state.reservations.unreserved_assembly() } else { 0 };
+        self.count_ingress(self.state.credit_used + self.state.held_size + self.unread.len() + assembly, context);
         if self.state.held_size > 0 {
             self.count_frame_to_be_held();
         }

@@ -113,6 +113,11 @@ impl Context {
         (room / 4).clamp(CREDIT_MIN, CREDIT_MAX)
     }
 
+    /// Whether so many publishers wait for other nodes that their allowances have overdrawn the shard's credit.
+    pub(super) fn is_crowded(&self) -> bool {
+        self.ingress / 2 >= self.pools.ingress_max && self.catalog.cluster.is_some()
+    }
+
     #[cfg(feature = "internals")]
     pub fn ingress(&self) -> usize {
         self.ingress

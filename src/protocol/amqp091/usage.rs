@@ -12,6 +12,8 @@ use crate::{
 };
 
 pub const ASSEMBLY_ALLOWANCE: usize = 256 << 10;
+/// Each publisher may leave one message with a queue that has no leader, so a crowded node allows less.
+const NARROW_ASSEMBLY_ALLOWANCE: usize = 32 << 10;
 const CHANNEL_MEMORY_ALLOWANCE: usize = 32 << 10;
 const RUNS_ALLOWED: usize = 1024;
 /// One run of deliveries takes this much memory, in a tree whose nodes are half full.
@@ -42,6 +44,8 @@ pub(super) struct Reservations {
     /// The connection gets no more deliveries, because it has too many unacknowledged ones.
     pub(super) withholds_credit: bool,
     assembly: Reservation,
+    /// The latest message has only the narrow allowance. That can make the connection wait, but never fail.
+    has_narrow_allowance: bool,
     unacked_memory: Reservation,
     channel_memory: Reservation,
     wait: Option<Box<Wait>>,
@@ -122,8 +126,12 @@ impl Reservations {
     #[inline]
     pub(super) fn reserve_assembly(&mut self, channel: u16, more: usize, context: &Context) -> Result<(), Exception> {
         let pools = &context.pools;
-        let size = beyond(ASSEMBLY_ALLOWANCE, self.usage.assembly);
-        if size <= self.assembly.size() || self.is_waiting() {
+        if self.usage.assembly <= NARROW_ASSEMBLY_ALLOWANCE || self.is_waiting() {
+            return Ok(());
+        }
+        self.has_narrow_allowance = self.usage.assembly - more <= NARROW_ASSEMBLY_ALLOWANCE && context.is_crowded();
+        let size = beyond(self.assembly_allowance(), self.usage.assembly);
+        if size <= self.assembly.size() {
             return Ok(());
         }
         // A connection that holds a reservation must not wait, or two of them could deadlock.
@@ -142,6 +150,16 @@ impl Reservations {
         Ok(())
     }
 
+    fn assembly_allowance(&self) -> usize {
+        if self.has_narrow_allowance { NARROW_ASSEMBLY_ALLOWANCE } else { ASSEMBLY_ALLOWANCE }
+    }
+
+    /// Returns the size of the half-received messages and open transactions that no pool counts.
+    #[inline]
+    pub(super) fn unreserved_assembly(&self) -> usize {
+        if self.is_waiting() { 0 } else { self.usage.assembly.saturating_sub(self.assembly.size()) }
+    }
+
     /// Fits the reservations to what the channels hold now.
     #[inline]
     pub(super) fn update(&mut self, credit_used: usize, peer: &SocketAddr, context: &Context) {
@@ -155,7 +173,7 @@ impl Reservations {
         let usage = self.usage;
         // A large message keeps its room until its queues have it, as it overdraws the connection's credit.
         let assembly = if self.is_waiting() { 0 } else { usage.assembly };
-        self.assembly.shrink_to(beyond(ASSEMBLY_ALLOWANCE, assembly + credit_used));
+        self.assembly.shrink_to(beyond(self.assembly_allowance(), assembly + credit_used));
         self.channel_memory.shrink_to(beyond(CHANNEL_MEMORY_ALLOWANCE, usage.channel_memory));
         self.unacked_memory.shrink_to(usage.unacked_size());
         let is_full = !self.unacked_memory.grow_to(usage.unacked_size(), &context.pools.unacked_memory);
@@ -175,7 +193,7 @@ impl Reservations {
     pub(super) fn retry(&mut self, context: &Context) -> Option<Retry> {
         let mut wait = self.wait.take()?;
         let pool = &context.pools.assembly;
-        if self.assembly.grow_to(beyond(ASSEMBLY_ALLOWANCE, self.usage.assembly), pool) {
+        if self.assembly.grow_to(beyond(self.assembly_allowance(), self.usage.assembly), pool) {
             self.review_by(context.now + REVIEW_PERIOD);
             return Some(Retry::Granted);
         }
@@ -183,7 +201,10 @@ impl Reservations {
             wait.progress = (pool.progress(), context.now);
         }
         if context.now.since(wait.progress.1) >= WAIT_MAX {
-            return Some(Retry::TimedOut(wait));
+            if !self.has_narrow_allowance {
+                return Some(Retry::TimedOut(wait));
+            }
+            self.has_narrow_allowance = false;
         }
         self.wait = Some(wait);
         self.review_soon(context);
@@ -203,7 +224,7 @@ impl Reservations {
         }
         self.review_by(context.now + REVIEW_PERIOD);
         let pool = &context.pools.assembly;
-        let is_queueing = credit_used > ASSEMBLY_ALLOWANCE;
+        let is_queueing = credit_used > self.assembly_allowance();
         if is_queueing || has_grown() {
             pool.note_progress();
         }
