@@ -8,7 +8,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use super::{cluster::Clustered, table::QueueTable};
+use super::{cluster::Clustered, overdraft::Overdraft, table::QueueTable};
 use crate::{
     model::{QueueAddress, Timestamp},
     store::{InheritedJournals, Job, Store},
@@ -33,6 +33,7 @@ pub(super) struct Checkpoint {
     /// Some of that may belong to a queue that is gone. A deletion leaves no record to say so.
     has_lost_queue: bool,
     inherited: Arc<InheritedJournals>,
+    overdraft: Overdraft,
     /// This is the serial of the last append that has been reported.
     journaled_through: u64,
     /// This many segment writes have been reported.
@@ -61,7 +62,7 @@ enum Stage {
 
 impl Checkpoint {
     /// The `inherited` journals of earlier runs are replaced at once.
-    pub(super) fn new(inherited: Arc<InheritedJournals>) -> Self {
+    pub(super) fn new(inherited: Arc<InheritedJournals>, overdraft: Overdraft) -> Self {
         let stage = if inherited.is_empty() { Stage::Filling } else { Stage::Settling { until: Timestamp::default() } };
         Self {
             stage,
@@ -71,6 +72,7 @@ impl Checkpoint {
             copied: 0,
             has_lost_queue: false,
             inherited,
+            overdraft,
             journaled_through: 0,
             writes_reported: 0,
         }
@@ -90,7 +92,14 @@ impl Checkpoint {
 
     pub(super) fn segment_written(&mut self, succeeded: bool, now: Timestamp) {
         self.writes_reported += 1;
-        if !succeeded && let Stage::Copying { serial, .. } = self.stage {
+        if !succeeded {
+            self.note_failure(now);
+        }
+    }
+
+    /// Some copies were not stored, so the copying starts again.
+    pub(super) fn note_failure(&mut self, now: Timestamp) {
+        if let Stage::Copying { serial, .. } = self.stage {
             self.stage = Stage::Retrying { at: now + RETRY_DELAY, serial };
         }
     }
@@ -121,7 +130,7 @@ impl Checkpoint {
         }
         let cost = cost(table, store);
         let gain_min = if is_quiet { gain_min } else { gain_min + cost / 4 };
-        if size > cost + gain_min && fits(cost, size, store) {
+        if size > cost + gain_min && (fits(cost, size, store) || fits_overdraft(cost, size, store)) {
             self.rotate(now, table, store);
         }
     }
@@ -150,6 +159,7 @@ impl Checkpoint {
             {
                 if queues.is_empty() {
                     store.submit(Job::Retire { before_epoch: self.epoch, inherited: self.inherited.clone() });
+                    self.overdraft.release();
                     self.stage = Stage::Filling;
                 } else {
                     let queues = std::mem::take(queues);
@@ -196,7 +206,9 @@ impl Checkpoint {
         }
     }
 
-    fn may_copy(&self, table: &QueueTable, store: &Store) -> bool {
+    /// Returns whether the disk has room for the copies.
+    fn claim_room(&mut self, table: &QueueTable, store: &Store) -> bool {
+        self.overdraft.release();
         // This spares most checkpoints a look at every message.
         let cost_max = 2 * store.resident as u64 + SIZE_PER_QUEUE * table.len() as u64;
         if !store.space.is_low && cost_max <= store.space.room {
@@ -205,8 +217,10 @@ impl Checkpoint {
         let cost = cost(table, store);
         // The current file can be replaced only after this checkpoint, so it counts towards the gain.
         let freed = self.old_size + self.size(store);
-        let is_gain = cost <= freed + store.space.room_in_spare;
-        fits(cost, freed, store) && (is_gain || !store.space.is_low)
+        if fits(cost, freed, store) {
+            return !store.space.is_low || cost <= freed + store.space.room_in_spare;
+        }
+        fits_overdraft(cost, freed, store) && self.overdraft.try_take()
     }
 
     fn copy_all(&mut self, table: &mut QueueTable, cluster: Option<&mut Clustered>, store: &mut Store, now: Timestamp) {
@@ -214,7 +228,8 @@ impl Checkpoint {
             self.stage = Stage::Retrying { at: now, serial: store.await_sync() };
             return;
         }
-        if !self.may_copy(table, store) {
+        let has_room = self.claim_room(table, store);
+        if !has_room {
             self.stage = Stage::Retrying { at: now + RETRY_DELAY, serial: 0 };
             return;
         }
@@ -232,6 +247,7 @@ impl Checkpoint {
         store: &mut Store,
     ) {
         let start = store.journaled();
+        store.begin_copies();
         while store.journaled() - start < STEP_SIZE
             && let Some((address, from)) = queues.pop()
         {
@@ -255,4 +271,8 @@ fn cost(table: &QueueTable, store: &Store) -> u64 {
 fn fits(cost: u64, freed: u64, store: &Store) -> bool {
     let space = store.space;
     cost <= space.room.max(space.room_in_spare) || cost <= space.room_in_reserve.min(freed / 2)
+}
+
+fn fits_overdraft(cost: u64, freed: u64, store: &Store) -> bool {
+    cost <= store.space.overdraft.min(freed / 2)
 }

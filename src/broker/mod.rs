@@ -26,6 +26,7 @@ mod lease;
 mod load;
 mod memory;
 mod migration;
+mod overdraft;
 mod pending_replies;
 mod queues;
 mod table;
@@ -46,6 +47,7 @@ pub use self::{
     connections::OnOtherShard,
     load::Load,
     migration::MigratingConnection,
+    overdraft::Overdraft,
     queues::{Queues, RecoveredShard},
 };
 use crate::{

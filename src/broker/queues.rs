@@ -9,6 +9,7 @@ use super::{
     cluster::{Clustered, ReplicaReport},
     conversions::Conversions,
     memory::Memory,
+    overdraft::Overdraft,
     pending_replies::PendingReplies,
     table::{BUDGET, QueueTable},
     turn::Turn,
@@ -32,6 +33,7 @@ pub struct RecoveredShard {
     pub queues: Vec<(QueueAddress, RecoveredQueue, Replay)>,
     /// All shards share these journals.
     pub journals: Arc<InheritedJournals>,
+    pub overdraft: Overdraft,
 }
 
 /// After handing over a batch, a report or a peer event, call [`maintain`](Self::maintain).
@@ -108,7 +110,7 @@ impl Queues {
             },
             replies: PendingReplies::default(),
             memory: Memory::default(),
-            checkpoint: Checkpoint::new(recovered_shard.journals),
+            checkpoint: Checkpoint::new(recovered_shard.journals, recovered_shard.overdraft),
             conversions: Conversions::default(),
             earned_budget: 0,
             housekeeping_at: Some(Timestamp::default()),
@@ -209,6 +211,7 @@ impl Queues {
                 }
                 self.resume_deliveries(catalog, outbox, now);
             }
+            Report::CopiesRefused => self.checkpoint.note_failure(now),
             Report::WindowsVoided { number } => {
                 if self.shared.store.windows.are_enforced() {
                     // The report of this sync will say that the journal takes writes again.

@@ -65,7 +65,7 @@ pub use self::{
 };
 use crate::{
     admin::{Definitions, Node, ShardTask},
-    broker::{MigratingConnection, Queues, RecoveredShard, Shard, replay_wal},
+    broker::{MigratingConnection, Overdraft, Queues, RecoveredShard, Shard, replay_wal},
     catalog::{Catalog, Change},
     controller::Controller,
     mail::{Batch, Outbox, PeerEvent},
@@ -397,7 +397,12 @@ pub fn recover(
     }
     let paths = recovered.journals.iter().cloned().chain(recovered.takeover.add_metadata(upgraded));
     let journals = Arc::new(InheritedJournals::new(paths.collect(), recovered.takeover.journals_size(), shard_count));
-    let shards = queues.into_iter().map(|queues| RecoveredShard { queues, journals: journals.clone() });
+    let overdraft = Overdraft::default();
+    let shards = queues.into_iter().map(|queues| RecoveredShard {
+        queues,
+        journals: journals.clone(),
+        overdraft: overdraft.share(),
+    });
     Ok((shards.collect(), recovered.takeover))
 }
 

@@ -62,6 +62,8 @@ pub enum Report {
         /// These have the queue's id and the position of each waiting message that has not been confirmed.
         unconfirmed: Arc<BTreeSet<(u64, u64)>>,
     },
+    /// The disk is full, and the reserve cannot spare the room for a checkpoint's copies. They were dropped.
+    CopiesRefused,
     /// The journal has failed, and recovery would not trust its delivery windows. So deliveries need not wait for any.
     WindowsVoided { number: u64 },
     Segments {

@@ -160,10 +160,14 @@ impl JournalFile {
 
     /// After a failed sync the kernel may have dropped the data and forgotten the error, so the file is never
     /// used again. Trimming it gives back space, but spares what was confirmed: a full disk may take no copy.
-    pub(super) fn abandon(self, disk: &dyn Disk) {
+    pub(super) fn abandon(self, disk: &dyn Disk, folder: &str) {
         let _ = match self.synced.max(self.reported) {
             0 => disk.remove(&self.path),
             kept => self.file.truncate(kept),
         };
+        if self.reported > self.synced {
+            // These records were confirmed, and their copies may wait for space long after their sync is due.
+            let _ = self.file.sync().and_then(|()| disk.sync_folder(folder));
+        }
     }
 }

@@ -1,14 +1,9 @@
 //! Writes one shard's journal. Whatever piles up during one sync is covered by the next.
 
-use std::{
-    collections::{BTreeSet, VecDeque},
-    mem,
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::VecDeque, io, mem, ops::Range, sync::Arc, time::Duration};
 
 use super::{
-    Disk, JournalSeries, Report, StoreError, error::AtPath, journal_file::JournalFile, record::move_messages,
+    Disk, JournalSeries, Report, StoreError, error::AtPath, journal_file::JournalFile, on_reserve::OnReserve,
     windows::Marker,
 };
 use crate::model::Timestamp;
@@ -35,8 +30,10 @@ pub struct Append {
     pub(super) serial: u64,
     pub(super) epoch: u64,
     pub(super) need: Need,
-    /// It has copies of messages whose originals go once it is synced, so its messages never wait behind the rest.
-    pub(super) has_copies: bool,
+    /// This part of `records` is a step of a checkpoint.
+    pub(super) copies: Range<usize>,
+    /// Its messages are written with the rest, even on a full disk.
+    pub(super) is_indivisible: bool,
     /// With [`SyncMode::Interval`], its messages may be confirmed before they are synced.
     pub(super) is_reported: bool,
     /// It has delivery windows for all that was delivered after the [`Report::WindowsVoided`] with this number.
@@ -69,28 +66,13 @@ pub struct JournalWriter {
     due: Option<Timestamp>,
     failed: bool,
     marker: Marker,
-    /// The last failure has left this report to send.
-    voided: Option<Report>,
+    /// These have yet to be sent.
+    reports: VecDeque<Report>,
     last_serial: u64,
     last_epoch: u64,
     on_reserve: Option<OnReserve>,
     /// The first of `unsynced` has all the records of this file, which goes at the next sync.
     superseded: Option<String>,
-}
-
-/// The state of a journal that goes on in spares, because the disk is full.
-#[derive(Default)]
-struct OnReserve {
-    /// These records of new messages wait for the disk to have room, so that the reserve is left for freeing space.
-    messages: Vec<u8>,
-    /// These are the queue and the position of each, unless it may have been confirmed.
-    unconfirmed: Arc<BTreeSet<(u64, u64)>>,
-    has_reported_messages: bool,
-    /// These records are synced in the current spare. A spare is mostly padding by the time that it is full, so they
-    /// are written again in the next, and it returns to the reserve.
-    synced: Vec<u8>,
-    /// At this time the disk is next checked for room.
-    check_at: Timestamp,
 }
 
 impl JournalWriter {
@@ -108,7 +90,7 @@ impl JournalWriter {
             due: None,
             failed: false,
             marker: Marker::new(series),
-            voided: None,
+            reports: VecDeque::new(),
             last_serial: 0,
             last_epoch: 0,
             on_reserve: None,
@@ -125,7 +107,7 @@ impl JournalWriter {
     }
 
     pub fn deadline(&self) -> Option<Timestamp> {
-        if self.voided.is_some() {
+        if !self.reports.is_empty() {
             return Some(Timestamp::default());
         }
         let check_at = self.on_reserve.as_ref().map(|it| it.check_at);
@@ -134,7 +116,7 @@ impl JournalWriter {
 
     /// After an error nothing is lost: the unsynced records go to a new file at the deadline.
     pub fn work(&mut self, now: Timestamp) -> Result<Option<Report>, StoreError> {
-        if let Some(report) = self.voided.take() {
+        if let Some(report) = self.reports.pop_front() {
             return Ok(Some(report));
         }
         if let Some(on_reserve) = self.on_reserve.as_mut().filter(|it| it.check_at <= now) {
@@ -150,7 +132,7 @@ impl JournalWriter {
         let syncs = serial.is_some() && (is_due || self.need >= sync_need || self.unsynced_size >= UNSYNCED_SIZE_MAX);
         if let Err(error) = self.write_or_use_reserve(syncs, is_due, now) {
             self.abandon_file();
-            self.voided = self.marker.void(&*self.disk);
+            self.reports.extend(self.marker.void(&*self.disk));
             self.failed = serial.is_some();
             self.due = serial.map(|_| now + RETRY_DELAY);
             return Err(error);
@@ -162,7 +144,11 @@ impl JournalWriter {
             None => self.due.filter(|_| !is_due),
         };
         let is_awaited = mem::take(&mut self.need) > Need::Nothing;
-        Ok(serial.filter(|_| is_awaited).map(|serial| self.report(serial)))
+        if let Some(serial) = serial.filter(|_| is_awaited) {
+            let report = self.report(serial);
+            self.reports.push_back(report);
+        }
+        Ok(self.reports.pop_front())
     }
 
     fn report(&mut self, serial: u64) -> Report {
@@ -194,9 +180,13 @@ impl JournalWriter {
 
     fn write_all(&mut self) -> Result<(), StoreError> {
         self.write_or_use_reserve(!self.unsynced.is_empty(), false, Timestamp::default())?;
-        if let Some(on_reserve) = self.on_reserve.as_mut().filter(|it| !it.messages.is_empty()) {
-            // This is the last chance for these messages, so they may have the reserve too.
-            let messages = mem::take(&mut on_reserve.messages);
+        let messages = self.on_reserve.as_mut().map(|it| mem::take(&mut it.messages)).unwrap_or_default();
+        if !messages.is_empty() {
+            // This is the last chance for these messages, but the next run needs the reserve too.
+            if !self.disk.reserve().can_afford(&*self.disk, messages.len() as u64) {
+                self.close_file()?;
+                return Err(io::Error::from(io::ErrorKind::StorageFull)).at(self.series.folder());
+            }
             self.add(Append::of_own(messages, self.last_serial, self.last_epoch));
             self.write(true, false)?;
         }
@@ -234,15 +224,15 @@ impl JournalWriter {
         if !messages.is_empty() {
             // They wait again if the disk fills before they are written.
             let append = Append::of_own(messages, self.last_serial, self.last_epoch);
-            self.add(Append { has_copies: false, is_reported: has_reported_messages, ..append });
+            self.add(Append { is_indivisible: false, is_reported: has_reported_messages, ..append });
         }
     }
 
     fn write(&mut self, syncs: bool, records_sync: bool) -> Result<(), StoreError> {
         if let Some(on_reserve) = &mut self.on_reserve {
-            for append in self.unsynced.range_mut(self.written..).filter(|append| !append.has_copies) {
+            for append in self.unsynced.range_mut(self.written..).filter(|append| !append.is_indivisible) {
                 self.unsynced_size -= append.records.len();
-                on_reserve.take_messages(append);
+                self.reports.extend(on_reserve.take_messages(append, &*self.disk));
                 self.unsynced_size += append.records.len();
             }
         }
@@ -328,26 +318,23 @@ impl JournalWriter {
     fn abandon_file(&mut self) {
         self.written = 0;
         if let Some(file) = self.file.take() {
-            file.abandon(&*self.disk);
+            file.abandon(&*self.disk, self.series.folder());
         }
-    }
-}
-
-impl OnReserve {
-    fn take_messages(&mut self, append: &mut Append) {
-        move_messages(&mut append.records, &mut self.messages, |queue, position| {
-            if append.is_reported {
-                self.has_reported_messages = true;
-            } else {
-                Arc::make_mut(&mut self.unconfirmed).insert((queue, position));
-            }
-        });
     }
 }
 
 impl Append {
     /// The writer makes this of records that it has had before.
     fn of_own(records: Vec<u8>, serial: u64, epoch: u64) -> Self {
-        Self { records, serial, epoch, need: Need::Sync, has_copies: true, is_reported: false, restores_windows: None }
+        Self {
+            records,
+            serial,
+            epoch,
+            need: Need::Sync,
+            copies: 0..0,
+            is_indivisible: true,
+            is_reported: false,
+            restores_windows: None,
+        }
     }
 }

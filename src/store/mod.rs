@@ -23,6 +23,7 @@ mod load;
 mod loads;
 mod manifest;
 mod metadata;
+mod on_reserve;
 mod operation;
 mod pack;
 mod packs;

@@ -41,22 +41,20 @@ pub(super) fn is_possible_place(queue: u64, position: u64) -> bool {
     queue <= QUEUE_ID_MAX && position - first_position(priority_of(position)) <= LOG_LENGTH_MAX
 }
 
-/// Moves the encoded `Enqueued` records from `records` to the end of `messages`, and calls `visit` with the queue and the
-/// position of each.
-pub(super) fn move_messages(records: &mut Vec<u8>, messages: &mut Vec<u8>, mut visit: impl FnMut(u64, u64)) {
-    let (mut rest, mut others) = (&records[..], Vec::new());
+/// Calls `visit` with the queue, the position and the bytes of each encoded `Enqueued` record, and adds the rest of
+/// `records` to `others`.
+pub(super) fn separate_messages(records: &[u8], others: &mut Vec<u8>, mut visit: impl FnMut(u64, u64, &[u8])) {
+    let mut rest = records;
     while let Some(size) = rest.first_chunk().copied().map(u32::from_le_bytes) {
         let record;
         (record, rest) = rest.split_at(FRAME_SIZE + size as usize);
         let mut payload = &record[FRAME_SIZE..];
         if matches!(payload.get_u8(), 1 | 2) {
-            visit(payload.get_u64_le(), payload.get_u64_le());
-            messages.extend_from_slice(record);
+            visit(payload.get_u64_le(), payload.get_u64_le(), record);
         } else {
             others.extend_from_slice(record);
         }
     }
-    *records = others;
 }
 
 /// A queue has this message.

@@ -44,7 +44,7 @@ struct State {
     next_name: u64,
     /// This many journals are written to spares.
     users: usize,
-    /// A spare was removed for a [`Reserve::borrow`], and none has been made from free space since.
+    /// A spare was removed for a [`Reserve::borrow`], and its space has not come back.
     has_unpaid_loan: bool,
 }
 
@@ -82,6 +82,7 @@ impl Reserve {
             state.next_name += 1;
         }
         *lock(&self.state) = state;
+        sync_names(disk);
     }
 
     pub fn size(&self) -> ReserveSize {
@@ -112,6 +113,7 @@ impl Reserve {
             let (name, spare_size) = (self.new_name(), self.size().spare_size);
             let path = path_of(name);
             create_allocated(disk, &path, spare_size).at(&path)?;
+            sync_names(disk);
             let mut state = lock(&self.state);
             state.spares.push(name);
             state.has_unpaid_loan = false;
@@ -145,6 +147,12 @@ impl Reserve {
     pub(super) fn has_room_besides(&self, disk: &dyn Disk, size: u64) -> bool {
         let path = unfinished_path_of(self.new_name());
         self.is_whole() && create_allocated(disk, &path, size).and_then(|()| disk.remove(&path)).is_ok()
+    }
+
+    /// Returns whether messages of this size may go to a journal on a full disk. Half of the spares are kept for the
+    /// records that free space.
+    pub(super) fn can_afford(&self, disk: &dyn Disk, size: u64) -> bool {
+        size <= self.size_above_half().max(self.size().spare_size / 2) || self.has_room_besides(disk, size)
     }
 
     /// Returns whether a journal has found the disk full, and has not found room since.
@@ -198,7 +206,12 @@ impl Reserve {
             let _allocation = lock(&self.allocation);
             let name = self.new_name();
             match self.recycle(disk, folder, path, name) {
-                Ok(()) => lock(&self.state).spares.push(name),
+                Ok(()) => {
+                    let mut state = lock(&self.state);
+                    state.spares.push(name);
+                    // The journal may have been a spare, which repays no loan.
+                    state.has_unpaid_loan &= state.spares.len() < state.size.spares;
+                }
                 Err(_) => {
                     let _ = disk.remove(&unfinished_path_of(name));
                     let _ = disk.remove(&path_of(name));
@@ -222,7 +235,9 @@ impl Reserve {
         file.allocate(spare_size)?;
         write_zeros(&*file, 0..file.size()?)?;
         file.sync()?;
-        disk.rename(&unfinished, &path_of(name))
+        disk.rename(&unfinished, &path_of(name))?;
+        sync_names(disk);
+        Ok(())
     }
 
     /// Returns whether there was one.
@@ -240,6 +255,11 @@ impl Reserve {
 
 fn create_allocated(disk: &dyn Disk, path: &str, size: u64) -> io::Result<()> {
     disk.create(path).and_then(|file| file.allocate(size)).inspect_err(|_| _ = disk.remove(path))
+}
+
+/// A full disk could not replace the spares that a power cut has lost. They hold no data, so a failure does no other harm.
+fn sync_names(disk: &dyn Disk) {
+    let _ = disk.sync_folder(RESERVE);
 }
 
 fn path_of(name: u64) -> String {

@@ -73,7 +73,8 @@ pub struct Store {
     records: Vec<u8>,
     last_message: Option<Message>,
     need: Need,
-    has_copies: bool,
+    /// This part of `records` is a step of a checkpoint.
+    copies: Range<usize>,
     lingers_until: Option<Timestamp>,
     /// By this time the journal will have synced, unasked, the records that nobody waits for.
     unasked_sync_at: Timestamp,
@@ -110,7 +111,7 @@ impl Store {
             records: Vec::new(),
             last_message: None,
             need: Need::Nothing,
-            has_copies: false,
+            copies: 0..0,
             lingers_until: None,
             unasked_sync_at: Timestamp::default(),
             capacity_hint: 0,
@@ -221,10 +222,18 @@ impl Store {
         self.await_append(Need::Sync)
     }
 
-    /// Works like [`await_sync`](Self::await_sync), for a checkpoint. Its copies of messages never wait for disk space
-    /// behind other records, as the originals are removed on the report.
+    /// Begins a step of a checkpoint. An append has at most one.
+    pub fn begin_copies(&mut self) {
+        // A full disk may part the copies from the other messages, so none may refer to one on the other side.
+        self.last_message = None;
+        self.copies.start = self.records.len();
+    }
+
+    /// Ends the step, and works like [`await_sync`](Self::await_sync). The copies never wait for disk space: they are
+    /// stored by the time of the report, unless a [`Report::CopiesRefused`](super::Report::CopiesRefused) precedes it.
     pub fn await_copies(&mut self) -> u64 {
-        self.has_copies = true;
+        self.last_message = None;
+        self.copies.end = self.records.len();
         self.await_sync()
     }
 
@@ -346,13 +355,13 @@ impl Store {
         self.last_message = None;
         self.lingers_until = None;
         let (need, restores_windows) = (mem::take(&mut self.need), self.windows.restored_after.take());
-        let has_copies = mem::take(&mut self.has_copies);
         Some(Append {
             records,
             serial: self.appends,
             epoch: self.epoch,
             need,
-            has_copies,
+            copies: mem::take(&mut self.copies),
+            is_indivisible: false,
             is_reported: false,
             restores_windows,
         })

@@ -18,6 +18,8 @@ pub struct DiskSpace {
     pub is_low: bool,
     /// This is the shard's share of the free bytes.
     pub room: u64,
+    /// One shard at a time may use this much instead, for a checkpoint that frees far more than it writes.
+    pub overdraft: u64,
     /// A checkpoint of this size fits in the spare that its journal needs anyway.
     pub room_in_spare: u64,
     /// A checkpoint that frees far more than it writes may take this much of the reserve until it has.
@@ -45,7 +47,7 @@ struct Floor {
 
 impl Default for DiskSpace {
     fn default() -> Self {
-        Self { is_low: false, room: ROOM_MAX, room_in_spare: 0, room_in_reserve: 0, for_dead_letters: 0 }
+        Self { is_low: false, room: ROOM_MAX, overdraft: 0, room_in_spare: 0, room_in_reserve: 0, for_dead_letters: 0 }
     }
 }
 
@@ -66,6 +68,8 @@ impl SpaceGauge {
     /// Returns what to tell every shard, unless they know it. Call it about four times a second while space is low.
     pub fn update(&mut self, free: u64, reserve: &Reserve) -> Option<DiskSpace> {
         let spare_size = reserve.size().spare_size;
+        // The reserve has first call on free space. If it lacks a spare all the same, a quota is in the way.
+        let free = if reserve.is_whole() { free } else { free.min(spare_size) };
         let is_full = reserve.is_in_use() || !reserve.is_whole();
         let is_low = is_full || free < self.free_min.max(spare_size);
         let mut space = DiskSpace { is_low, room: (free / self.shard_count).min(ROOM_MAX), ..DiskSpace::default() };
@@ -82,6 +86,7 @@ impl SpaceGauge {
             // Rounding keeps other writes to the volume from waking idle shards.
             space.room -= space.room % (space.room / 16).next_power_of_two();
         }
+        space.overdraft = space.room * self.shard_count / 2;
         let is_news = space != self.last || space.for_dead_letters > 0;
         self.last = space;
         is_news.then_some(space)

@@ -167,6 +167,17 @@ def test_checkpoint_that_would_take_more_than_it_frees_waits(on_volume):
     broker.expect_bodies(queues[0], bodies)
 
 
+def test_checkpoint_may_take_more_than_its_shards_share_of_the_free_space(on_volume):
+    broker, volume = on_volume(64 * MIB, 16 * MIB, shards=8)
+    broker.store([queue := broker.queue()], bodies := bulky(500))
+    volume.fill(leaving=12 * MIB)
+    until(lambda: has_alarm(broker), TIDYING_S)
+    assert take(broker, queue, 400) == bodies[:400]  # the 3 MiB that are left are twice a shard's share
+    until(lambda: not has_alarm(broker), TIDYING_S)
+    broker.restart("kill")
+    broker.expect_bodies(queue, bodies[400:])
+
+
 def test_copy_of_a_folder_gets_its_own_reserve(on_volume, new_volume):
     broker, volume = on_volume(32 * MIB, MIB)
     broker.store([queue := broker.queue()], [b"m"])

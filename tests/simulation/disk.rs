@@ -54,6 +54,8 @@ struct State {
     former_names: BTreeMap<String, Vec<Option<Inode>>>,
     health: Health,
     volume: Volume,
+    /// At 0, a broker on this disk keeps no reserve.
+    spare_size: u64,
     ignored: Option<IgnoredSync>,
     /// At zero the process is dead, and nothing that it does has any effect.
     operations_left: u64,
@@ -77,6 +79,7 @@ impl SimulatedDisk {
                 former_names: BTreeMap::new(),
                 health: Health::Good,
                 volume: Volume::Unlimited,
+                spare_size: 0,
                 ignored,
                 operations_left: u64::MAX,
                 has_failed_a_sync: false,
@@ -124,6 +127,14 @@ impl SimulatedDisk {
 
     pub fn volume(&self) -> Volume {
         self.state().volume
+    }
+
+    pub fn set_spare_size(&self, size: u64) {
+        self.state().spare_size = size;
+    }
+
+    pub fn spare_size(&self) -> u64 {
+        self.state().spare_size
     }
 
     pub fn used(&self) -> usize {

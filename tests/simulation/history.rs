@@ -33,8 +33,7 @@ impl History {
     /// Everything else follows from the seed.
     pub fn play(seed: u64, plant: Option<Plant>) -> Coverage {
         let random = &mut Random::seed_from_u64(seed);
-        let slot_count = random.random_range(1..=SLOTS_MAX);
-        let slots = (0..KINDS.len()).map(Slot).filter(|slot| *slot != DEAD).sample(random, slot_count);
+        let slots = any_slots(random);
         let (mut history, workload, limits) =
             (Self::with_slots(random.random(), slots), Workload::new(random), any_limits(random));
         history.machine.plant = plant;
@@ -45,9 +44,17 @@ impl History {
         let mut run = history.start(any_settings(limits, &workload, random)).expect("the disk is healthy");
         workload.play(&mut run);
         run.finish();
-        history.machine.coverage.add(history.model.coverage);
-        history.machine.coverage.count("seed");
-        history.machine.coverage
+        history.into_coverage()
+    }
+
+    pub fn into_coverage(mut self) -> Coverage {
+        self.machine.coverage.add(self.model.coverage);
+        self.machine.coverage.count("seed");
+        self.machine.coverage
+    }
+
+    pub fn disk(&self) -> SimulatedDisk {
+        self.machine.disk.clone()
     }
 
     pub fn with_slots(seed: u64, slots: Vec<Slot>) -> Self {
@@ -119,6 +126,11 @@ impl History {
     }
 }
 
+pub fn any_slots(random: &mut Random) -> Vec<Slot> {
+    let count = random.random_range(1..=SLOTS_MAX);
+    (0..KINDS.len()).map(Slot).filter(|slot| *slot != DEAD).sample(random, count)
+}
+
 /// Far below the real ones, so that a few messages cause paging and checkpoints.
 pub fn any_limits(random: &mut Random) -> Limits {
     let memory_soft = 1 << random.random_range(10..17);
@@ -131,7 +143,7 @@ pub fn any_limits(random: &mut Random) -> Limits {
     }
 }
 
-fn any_settings(limits: Limits, workload: &Workload, random: &mut Random) -> Settings {
+pub fn any_settings(limits: Limits, workload: &Workload, random: &mut Random) -> Settings {
     Settings {
         shard_count: random.random_range(1..=SHARDS_MAX),
         sync: if random.one_in(4) { SyncMode::Interval } else { SyncMode::Always },

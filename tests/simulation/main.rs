@@ -10,6 +10,7 @@ mod cluster;
 mod coverage;
 mod disk;
 mod file;
+mod full_disk;
 mod history;
 mod log;
 mod machine;

@@ -70,6 +70,7 @@ impl Run<'_> {
         let is_in_parts = self.process.has_a_journal_failed();
         self.stop(PATIENT_GRACE);
         let mut files = disk.sizes();
+        files.retain(|path, _| !path.starts_with("reserve/"));
         require!(files.remove("clean-stop").is_some(), Storage, "the stop was not clean");
         require!(files.remove("manifest").is_some_and(|size| size <= 128 * files.len()), Leftover, "{files:?}");
         // The next start removes those of earlier runs.
@@ -129,7 +130,7 @@ impl Run<'_> {
     }
 
     /// Without those behind direct reply-to.
-    fn queues(&self) -> Vec<(Slot, QueueAddress)> {
+    pub fn queues(&self) -> Vec<(Slot, QueueAddress)> {
         let catalog = self.process.catalog();
         let slot_of = |address| Slot::named(catalog.queue(address)?.spec.name.as_bytes());
         catalog.queue_addresses().filter_map(|address| Some((slot_of(address)?, address))).collect()

@@ -135,6 +135,12 @@ impl Workload {
         Self { mix: mix.into(), body_size_max, persistent: random.one_of(&[0, 5, 9, 10]) }
     }
 
+    pub fn without_disk_faults(&self) -> Self {
+        let mut mix = self.mix.clone();
+        mix.retain(|(action, _)| !matches!(action, Action::World(WorldAction::ChangeDiskHealth)));
+        Self { mix, ..*self }
+    }
+
     pub fn has_huge_messages(&self) -> bool {
         self.body_size_max == BODY_SIZE_MAX
     }

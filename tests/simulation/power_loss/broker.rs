@@ -9,11 +9,11 @@ use shardmq::internals::{
     model::{ChannelAddress, Message, QueueAddress, ShardId, Timestamp},
     queue::QueueReport,
     server,
-    store::{self, Job, JobQueue, JournalSeries, JournalWriter, Limits, Report, StoreError, SyncMode},
+    store::{self, Disk, Job, JobQueue, JournalSeries, JournalWriter, Limits, Report, StoreError, SyncMode},
 };
 use shardmq_shards::Placement;
 
-use crate::{coverage::Coverage, disk::SimulatedDisk};
+use crate::{coverage::Coverage, disk::SimulatedDisk, process::SpaceWatch};
 
 #[derive(Clone, Copy)]
 pub struct Settings {
@@ -30,6 +30,7 @@ pub struct Broker {
     pub events: VecDeque<(ChannelAddress, Event, Vec<Message>)>,
     pub coverage: Coverage,
     disk: SimulatedDisk,
+    space: SpaceWatch,
     shards: Vec<Shard>,
     catalog_commands: Vec<Command>,
 }
@@ -53,6 +54,7 @@ impl Broker {
         catalog.reserve_queue_ids(last.next_queue_id());
 
         let (recovered, takeover) = server::recover(disk, &catalog, shard_count.into())?;
+        let space = SpaceWatch::open(disk, shard_count.into());
         takeover.run(disk)?;
         let shards = recovered.into_iter().zip(0..).map(|(recovered, shard)| {
             let series = JournalSeries { incarnation: run, shard };
@@ -67,7 +69,10 @@ impl Broker {
             }
         });
         let (shards, disk, coverage) = (shards.collect(), disk.clone(), Coverage::default());
-        Ok(Self { catalog, now, events: VecDeque::new(), coverage, disk, shards, catalog_commands: Vec::new() })
+        let mut broker =
+            Self { catalog, now, events: VecDeque::new(), coverage, disk, space, shards, catalog_commands: Vec::new() };
+        broker.measure_space();
+        Ok(broker)
     }
 
     pub fn shard_count(&self) -> usize {
@@ -110,6 +115,7 @@ impl Broker {
         self.shards
             .iter()
             .flat_map(|shard| [shard.queues.deadline(), shard.journal.deadline(), shard.jobs.deadline()])
+            .chain([self.space.deadline()])
             .flatten()
             .min()
     }
@@ -151,6 +157,7 @@ impl Broker {
     }
 
     pub fn take_reports(&mut self, index: usize) {
+        self.measure_space();
         let Shard { queues, outbox, reports, .. } = &mut self.shards[index];
         reports.drain(..).for_each(|report| queues.take_report(report, &self.catalog, outbox, self.now));
         self.end_turn(index);
@@ -160,12 +167,17 @@ impl Broker {
         let (shard, was_running) = (&mut self.shards[index], !self.disk.has_halted());
         let was_due = shard.journal.deadline().is_some_and(|due| due <= self.now);
         let result = shard.journal.work(self.now);
-        // The report of a failure is due at once, and is no new attempt to write.
-        let is_attempt = was_due && !matches!(result, Ok(Some(Report::WindowsVoided { .. })));
+        // The reports of a failure are due at once, and are no new attempt to write.
+        let is_attempt = was_due && !matches!(result, Ok(Some(Report::WindowsVoided { .. } | Report::CopiesRefused)));
         let has_written = is_attempt || shard.journal.is_synced();
         shard.journal_is_failing = result.is_err() || (shard.journal_is_failing && !has_written);
         self.coverage.count_if(result.is_err() && !self.disk.has_halted(), "failed journal write");
         self.coverage.count_if(was_running && self.disk.has_halted(), "halt in a journal write");
+        self.coverage
+            .count_if(was_running && self.disk.has_halted() && self.disk.reserve().is_in_use(), "halt in a spare");
+        self.coverage
+            .count_if(matches!(result, Ok(Some(Report::JournaledWithoutMessages { .. }))), "messages waited for space");
+        self.coverage.count_if(matches!(result, Ok(Some(Report::CopiesRefused))), "copies refused");
         shard.reports.extend(result.ok().flatten().filter(|_| !self.disk.has_halted()));
     }
 
@@ -183,7 +195,10 @@ impl Broker {
             Job::Remove(_) | Job::RemoveUnfinished(_) | Job::Purge(_) => ("removal", "halt in a removal"),
             Job::Retire { .. } => ("checkpoint", "halt in a checkpoint"),
         };
+        let is_full = self.disk.free() == 0;
         let (report, error) = job.run(&self.disk, shard.series);
+        self.coverage.count_if(is_full && error.is_none() && done == "sparse rewrite", "rewrite on a full disk");
+        self.coverage.count_if(is_full && error.is_none() && done == "checkpoint", "checkpoint on a full disk");
         assert!(!error.as_ref().is_some_and(StoreError::is_damage), "a job found damage: {error:?}");
         self.coverage.count(if self.disk.has_halted() { halted } else { done });
         self.coverage.count_if(error.is_some() && !self.disk.has_halted(), "failed job");
@@ -225,6 +240,16 @@ impl Broker {
             closed = closed.and(journal.close());
         }
         closed.and_then(|()| store::mark_clean_stop(&self.disk))
+    }
+
+    fn measure_space(&mut self) {
+        if self.space.is_ready(self.now)
+            && let Some(space) = self.space.check(self.now)
+        {
+            for Shard { queues, outbox, .. } in &mut self.shards {
+                queues.set_disk_space(space, &self.catalog, outbox, self.now);
+            }
+        }
     }
 
     fn handle(&mut self, index: usize, batch: &mut Batch) {

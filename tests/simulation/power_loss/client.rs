@@ -1,6 +1,6 @@
 //! Plays the channels of one run: sends requests, and holds every answer against the model.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use shardmq::internals::{
     catalog::{Command, DEFAULT_VHOST, QueueSpec},
@@ -120,6 +120,29 @@ impl<'a> Client<'a> {
         self.broker.request(address.shard(), Request::Call { from, queue: address, call: QueueCall::Purge });
     }
 
+    pub fn cancel_consumers(&mut self) {
+        for queue in self.queues.clone() {
+            if self.consumers.contains_key(&queue) {
+                self.toggle_consumer(queue, 0);
+            }
+        }
+    }
+
+    /// Lets time pass, with every thread on time.
+    pub fn wait(&mut self, time: Duration) {
+        let end = self.broker.now + time;
+        while self.broker.now < end {
+            self.broker.now = self.broker.now + Duration::from_millis(100);
+            self.commit_catalog();
+            self.broker.catch_up();
+            self.read_events();
+        }
+    }
+
+    pub fn has_unanswered_purge(&self) -> bool {
+        self.claims.values().flatten().any(|claim| matches!(claim, Claim::Purged { .. }))
+    }
+
     pub fn delete(&mut self, queue: u64) {
         self.ask(queue, QueueCall::Delete { if_unused: false, if_empty: false });
         self.queues.retain(|other| *other != queue);
@@ -141,9 +164,12 @@ impl<'a> Client<'a> {
     pub fn read_events(&mut self) {
         let mut found_empty = Vec::new();
         self.take_events(&mut found_empty);
+        let mut turns = 0;
         while let Some(queue) = self.queues.iter().copied().find(|queue| self.has_held_deliveries(*queue))
             && self.broker.await_journal(self.broker.address_of(queue).shard().into())
         {
+            turns += 1;
+            assert!(turns < 1000, "queue {queue} holds its deliveries back without end");
             self.take_events(&mut found_empty);
         }
         for &queue in self.queues.iter().filter(|queue| !self.broker.is_converting(**queue)) {

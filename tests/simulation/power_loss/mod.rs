@@ -7,6 +7,7 @@ mod audit;
 mod broker;
 mod client;
 mod damage;
+mod full_disk;
 mod message;
 mod model;
 mod paging;

@@ -22,7 +22,8 @@ use super::{
 use crate::{
     Random,
     coverage::Coverage,
-    disk::{Health, IgnoredSync, SimulatedDisk},
+    disk::{Health, IgnoredSync, SimulatedDisk, Volume},
+    full_disk::{FREEING_TIME, any_full_volume, check_space_is_back},
 };
 
 const SHARDS_MAX: u16 = 4;
@@ -136,6 +137,37 @@ impl Simulation {
         self.model.lose_page_cache();
     }
 
+    /// Fills the volume in the middle of a run, and then empties every queue. That must be answered, free the space and
+    /// survive a power cut.
+    pub fn purge_on_full_volume(&mut self) {
+        self.disk.set_volume(Volume::Unlimited);
+        let broker = self.start().expect("the disk is healthy");
+        let mut client = Client::new(broker, &mut self.model, self.settings.sync);
+        let (random, next_number) = (&mut self.random, &mut self.next_number);
+        let mut workload = Workload { random, disk: &self.disk, next_number, has_faults: false };
+        for step in 0..200 {
+            if step == 150 {
+                self.disk.set_volume(any_full_volume(&self.disk, workload.random));
+            }
+            workload.step_on_same_volume(&mut client);
+        }
+        client.cancel_consumers();
+        client.wait(FREEING_TIME);
+        let deliveries = std::mem::take(&mut client.unacked);
+        client.settle(deliveries, Outcome::Acked);
+        for queue in client.queues.clone() {
+            client.purge(queue);
+        }
+        client.wait(FREEING_TIME);
+        assert!(!client.has_unanswered_purge(), "a purge gets no answer");
+        check_space_is_back(&self.disk, client.broker.shard_count());
+        self.coverage.add(client.broker.coverage);
+        self.catalog = client.broker.catalog;
+        self.disk.cut_power();
+        self.disk.set_volume(Volume::Unlimited);
+        self.model.lose_page_cache();
+    }
+
     /// Takes and acknowledges everything, after which the broker must hold nothing and go to sleep.
     pub fn drain(&mut self) {
         let broker = self.start().expect("the disk is healthy");
@@ -161,7 +193,7 @@ impl Simulation {
         assert_eq!(client.broker.resident(), 0);
         client.broker.stop().unwrap();
         let mut sizes = self.disk.sizes();
-        sizes.retain(|path, size| !(path.starts_with("windows/") && *size == 0));
+        sizes.retain(|path, size| !(path.starts_with("reserve/") || (path.starts_with("windows/") && *size == 0)));
         let is_small = |(path, size): (&String, &usize)| !path.ends_with(".segment") && *size <= EMPTY_JOURNAL_SIZE_MAX;
         assert!(sizes.len() <= usize::from(self.settings.shard_count) + 2 && sizes.iter().all(is_small), "{sizes:?}");
         self.model.stop_cleanly();

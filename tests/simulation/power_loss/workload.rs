@@ -11,7 +11,8 @@ use super::{
 };
 use crate::{
     Random,
-    disk::{Health, SimulatedDisk},
+    disk::{Health, SimulatedDisk, Volume},
+    full_disk::any_full_volume,
     machine::Choose,
 };
 
@@ -25,7 +26,16 @@ pub struct Workload<'a> {
 }
 
 impl Workload<'_> {
+    /// The volume of a broker with a reserve fills up now and then.
     pub fn step(&mut self, client: &mut Client<'_>) {
+        if self.disk.spare_size() > 0 && self.random.one_in(50) {
+            let is_full = !self.random.one_in(3);
+            self.disk.set_volume(if is_full { any_full_volume(self.disk, self.random) } else { Volume::Unlimited });
+        }
+        self.step_on_same_volume(client);
+    }
+
+    pub fn step_on_same_volume(&mut self, client: &mut Client<'_>) {
         let shard = self.random.random_range(0..client.broker.shard_count());
         match self.random.random_range(0..100) {
             0..40 => self.request(client),

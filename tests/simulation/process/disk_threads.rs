@@ -48,7 +48,7 @@ impl DiskThreads {
             Ok(report) => self.tell(report, None, outgoing),
             Err(error) => {
                 self.has_journal_failed = true;
-                machine.has_refused_a_journal |= machine.disk.health() != Health::Good;
+                machine.has_refused_a_journal |= machine.disk.health() != Health::Good || error.is_disk_full();
                 machine.coverage.count("failed journal write");
                 self.tell(None, Some(error), outgoing);
             }

@@ -6,7 +6,7 @@ use shardmq::internals::{
     broker::MigratingConnection,
     mail::{Batch, CatalogRequest, LoginRequest, Outbox, Packet, PeerEvent},
     model::{DiskAlarm, ShardId, Timestamp},
-    store::{Append, Job, Report, Store, StoreError},
+    store::{Append, DiskSpace, Job, Report, Store, StoreError},
 };
 
 use super::shard::Attachment;
@@ -28,6 +28,7 @@ pub enum Envelope {
     Report(Report),
     Peer(PeerEvent),
     Alarm(Option<DiskAlarm>),
+    DiskSpace(DiskSpace),
     Connection(SocketId),
     MigratingConnection(Box<MigratingConnection>, Attachment),
     /// An operator closes this connection, if the shard has it.

@@ -6,6 +6,7 @@ mod catalog;
 mod disk_threads;
 mod mail;
 mod shard;
+mod space_watch;
 
 use std::{collections::VecDeque, sync::Arc};
 
@@ -26,6 +27,7 @@ pub use self::{
     disk_threads::{DiskThreads, DiskWatch},
     mail::{Envelope, Letter, Outgoing},
     shard::ShardLoop,
+    space_watch::SpaceWatch,
 };
 use crate::{
     machine::{Choose, Machine},
@@ -45,6 +47,7 @@ pub struct Settings {
 pub struct Process {
     pub writer: CatalogWriter,
     pub watch: DiskWatch,
+    pub space: SpaceWatch,
     pub pools: Pools,
     pub answers_owed_to_operator: usize,
     shards: Vec<ShardLoop>,
@@ -69,6 +72,7 @@ enum Role {
     Catalog,
     Logins,
     Watch,
+    Space,
 }
 
 impl Process {
@@ -79,6 +83,7 @@ impl Process {
         let pools = Pools::new(settings.memory_limit, count);
         let (mut shards, mut disks) = (Vec::new(), Vec::new());
         let (recovered_shards, takeover) = server::recover(&machine.disk, &writer.published, count)?;
+        let space = SpaceWatch::open(&machine.disk, count);
         takeover.run(&machine.disk)?;
         for (recovered_shard, id) in recovered_shards.into_iter().zip(0..) {
             let queues = Queues::new(id, settings.limits, recovered_shard, &writer.published, machine.now);
@@ -89,18 +94,28 @@ impl Process {
             disks.push(DiskThreads::new(&machine.disk, JournalSeries { incarnation: run, shard: id }, settings.sync));
         }
         let roles = (0..count).flat_map(|index| [Role::Shard(index), Role::Journal(index), Role::Segments(index)]);
-        let threads = roles.chain([Role::Catalog, Role::Logins, Role::Watch]);
+        let threads = roles.chain([Role::Catalog, Role::Logins, Role::Watch, Role::Space]);
         let threads = threads.map(|role| Thread { role, speed: 1, outgoing: Outgoing::default() }).collect();
-        Ok(Self {
+        let mut process = Self {
             writer,
             watch: DiskWatch::default(),
+            space,
             pools,
             answers_owed_to_operator: 0,
             shards,
             disks,
             logins: VecDeque::new(),
             threads,
-        })
+        };
+        if process.space.is_ready(machine.now) {
+            // The first measurement comes before any shard's first turn.
+            let mut outgoing = Outgoing::default();
+            process.measure_space(machine, &mut outgoing);
+            while let Some(letter) = outgoing.take_if(|| true) {
+                process.deliver(letter, machine);
+            }
+        }
+        Ok(process)
     }
 
     pub fn catalog(&self) -> &Arc<Catalog> {
@@ -175,7 +190,11 @@ impl Process {
     pub fn deadline(&self, machine: &Machine) -> Option<Timestamp> {
         let shards = self.shards.iter().map(ShardLoop::deadline);
         let disks = self.disks.iter().flat_map(|disk| [disk.journal_deadline(), disk.jobs.deadline()]);
-        shards.chain(disks).chain([self.writer.retry_at, self.watch.deadline(machine.now)]).flatten().min()
+        shards
+            .chain(disks)
+            .chain([self.writer.retry_at, self.watch.deadline(machine.now), self.space.deadline()])
+            .flatten()
+            .min()
     }
 
     pub fn have_shards_stopped(&self) -> bool {
@@ -204,6 +223,7 @@ impl Process {
                 Role::Catalog => self.writer.is_ready(machine.now),
                 Role::Logins => !self.logins.is_empty(),
                 Role::Watch => self.watch.is_ready(machine.now),
+                Role::Space => self.space.is_ready(machine.now),
             }
     }
 
@@ -215,7 +235,15 @@ impl Process {
             Role::Catalog => self.writer.serve(self.shards.len(), machine, outgoing),
             Role::Logins => check_logins(self.logins.drain(..), self.shards.len(), outgoing),
             Role::Watch => self.watch.announce(self.shards.len(), machine.now, outgoing),
+            Role::Space => self.measure_space(machine, outgoing),
         }
+    }
+
+    fn measure_space(&mut self, machine: &Machine, outgoing: &mut Outgoing) {
+        if let Some(space) = self.space.check(machine.now) {
+            outgoing.add((0..).take(self.shards.len()).map(|shard| Letter::ToShard(shard, Envelope::DiskSpace(space))));
+        }
+        self.watch.is_low_on_space = self.space.is_low();
     }
 
     fn deliver(&mut self, letter: Letter, machine: &Machine) {

@@ -109,6 +109,7 @@ impl ShardLoop {
                 Some(Envelope::Report(report)) => self.shard.receive_report(report),
                 Some(Envelope::Peer(event)) => self.shard.receive_peer_event(event),
                 Some(Envelope::Alarm(reason)) => self.shard.set_alarm(reason),
+                Some(Envelope::DiskSpace(space)) => self.shard.set_disk_space(space),
                 Some(Envelope::Connection(socket)) => self.adopt(socket),
                 Some(Envelope::MigratingConnection(migrating, attachment)) => {
                     machine.coverage.count("connection moved");
