@@ -5,7 +5,7 @@
 
 use std::{collections::VecDeque, ops::Range, time::Duration};
 
-use super::{Context, DropReason, levels::Levels, messages::Messages};
+use super::{Context, DropReason, levels::Levels, messages::Messages, role::Role};
 use crate::{
     catalog::{Overflow, QueueSettings, QueueSpec},
     endpoint::DeadLetter,
@@ -99,10 +99,20 @@ impl DeadLetters {
             context.count_drops(queue, reason.into(), count);
             return messages.commit(Operation::Settle(positions), context);
         }
+        if reason == DeathReason::Rejected && matches!(messages.role(), Role::Leader(_)) {
+            // The dead letter may wait for long, and a new leader could tell the other reasons but not this one.
+            messages.commit(Operation::Reject(positions.clone()), context);
+        }
         match self.unsent.back_mut() {
             Some((last, same)) if last.end == positions.start && *same == reason => last.end = positions.end,
             _ => self.unsent.push_back((positions, reason)),
         }
+    }
+
+    /// Takes over the rejected messages whose dead letters an earlier leader has not seen confirmed.
+    pub(super) fn resume_rejected(&mut self, levels: &Levels) {
+        let rejected = levels.all().iter().flat_map(|level| level.rejected.iter());
+        self.unsent.extend(rejected.map(|positions| (positions.clone(), DeathReason::Rejected)));
     }
 
     pub(super) fn confirmed(&mut self, count: u64) {

@@ -38,6 +38,8 @@ pub(super) struct PriorityLevel {
     pub(super) ttl: TtlHistory,
     /// These are before the cursor too.
     pub(super) parked: Parked,
+    /// The Raft log says that these were rejected, and they are not settled yet.
+    pub(super) rejected: RangeSet<u64>,
     /// When the message at a position expires, so that it can stay on disk until then.
     known_expiry: Option<(u64, Timestamp)>,
 }
@@ -84,6 +86,7 @@ impl PriorityLevel {
             redelivered: RangeMap::new(),
             known_expiry: None,
             parked: Parked::default(),
+            rejected: RangeSet::new(),
             window: LevelWindow::default(),
             ttl: TtlHistory::new(ttl),
         }
@@ -127,6 +130,7 @@ impl PriorityLevel {
             Operation::Settle(positions) => self.remove(positions, store),
             Operation::DeliveryCount(positions, count) => raise_counts(&mut self.redelivered, positions, count),
             Operation::Park(positions) => self.parked.note(positions),
+            Operation::Reject(positions) => self.rejected.insert(positions),
             Operation::Metadata(_) | Operation::LastSequence(..) | Operation::Delete => {}
         }
         if !is_serving {
@@ -149,6 +153,9 @@ impl PriorityLevel {
         }
         if !self.parked.is_empty() {
             self.parked.settled(positions.clone());
+        }
+        if !self.rejected.is_empty() {
+            self.rejected.remove(positions.clone());
         }
         self.log.remove(positions, store);
     }
@@ -361,19 +368,24 @@ impl PriorityLevel {
         counts.chain(self.parked.all().iter().cloned().map(Operation::Park))
     }
 
-    /// Makes every message ready that is not parked. Those within `window_ends` are marked redelivered, and all are if
-    /// that is `None`. Call it with no message ready.
+    /// Makes every message ready that is neither parked nor rejected. Those within `window_ends` are marked redelivered,
+    /// and all are if that is `None`. Call it with no message ready.
     pub(super) fn rewind(&mut self, window_ends: Option<&[u64]>) {
         let present = self.log.positions();
-        self.cursor = present.start;
         for noted in mem::take(&mut self.parked).all().iter() {
             for positions in self.log.runs_among(noted.clone()) {
-                self.requeued.extend(self.log.runs_among(self.cursor..positions.start));
-                self.cursor = positions.end;
                 self.parked.add(positions);
             }
         }
-        self.ready = self.log.usage().messages - self.parked.count();
+        let unparked = self.rejected.iter().flat_map(|noted| self.parked.all().gaps(noted));
+        self.rejected = unparked.flat_map(|positions| self.log.runs_among(positions)).collect();
+        self.cursor = present.start;
+        self.ready = self.log.usage().messages;
+        for withheld in self.parked.all().union(&self.rejected) {
+            self.requeued.extend(self.log.runs_among(self.cursor..withheld.start));
+            self.cursor = withheld.end;
+            self.ready -= withheld.end - withheld.start;
+        }
         self.known_expiry = None;
         self.count_bytes(self.ready_bytes.is_some());
 

@@ -77,7 +77,7 @@ impl Messages {
         let is_needed = match operation {
             Operation::Enqueue { message, .. } => queue.stores(message.view().is_persistent()),
             // The log records the removal, because only it knows whether any of the messages is stored.
-            Operation::Settle(_) => false,
+            Operation::Settle(_) | Operation::Reject(_) => false,
             Operation::DeliveryCount(positions, _) | Operation::Park(positions) => {
                 self.levels.holding(positions.start).log().is_recorded()
             }

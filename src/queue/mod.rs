@@ -625,6 +625,7 @@ impl Queue {
         self.dispatcher.deliveries.window = DeliveryWindow::default();
         self.metadata = MetadataWriter::taking_over(&self.messages);
         self.dead_letters.review_parked();
+        self.dead_letters.resume_rejected(&self.messages.levels);
     }
 
     /// The next dispatch stores the metadata again, because something in it has changed.

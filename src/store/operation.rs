@@ -27,9 +27,12 @@ pub enum Operation<AnyMessage = Message> {
     LastSequence(NodeId, LastSequence),
     /// No leader serves the queue after this, so the catalog can forget it.
     Delete,
-    /// This and `Park` need [`FeatureLevel::SAFE_DEFAULTS`](crate::model::FeatureLevel::SAFE_DEFAULTS).
+    /// This and the following need [`FeatureLevel::SAFE_DEFAULTS`](crate::model::FeatureLevel::SAFE_DEFAULTS).
     Metadata(QueueMetadata),
     Park(Range<u64>),
+    /// Clients have rejected these messages, so the next leader sends their dead letters instead of delivering them.
+    /// Replicas keep this in memory only.
+    Reject(Range<u64>),
 }
 
 /// A queue takes its operations in this form, so that a small message needs no allocation on its way there.
@@ -47,6 +50,7 @@ impl From<Operation> for OperationCow<'_> {
             Operation::Delete => Self::Delete,
             Operation::Metadata(metadata) => Self::Metadata(metadata),
             Operation::Park(positions) => Self::Park(positions),
+            Operation::Reject(positions) => Self::Reject(positions),
         }
     }
 }
@@ -57,9 +61,10 @@ impl OperationCow<'_> {
     pub fn first_position(&self) -> Option<u64> {
         match self {
             Self::Enqueue { position, .. } => Some(*position),
-            Self::Settle(positions) | Self::DeliveryCount(positions, _) | Self::Park(positions) => {
-                Some(positions.start)
-            }
+            Self::Settle(positions)
+            | Self::DeliveryCount(positions, _)
+            | Self::Park(positions)
+            | Self::Reject(positions) => Some(positions.start),
             Self::LastSequence(..) | Self::Delete | Self::Metadata(_) => None,
         }
     }
@@ -74,7 +79,7 @@ impl OperationCow<'_> {
             Self::DeliveryCount(ref positions, count) => Operation::DeliveryCount(positions.clone(), count),
             Self::LastSequence(node, sequence) => Operation::LastSequence(node, sequence),
             Self::Delete => Operation::Delete,
-            Self::Metadata(_) | Self::Park(_) => return None,
+            Self::Metadata(_) | Self::Park(_) | Self::Reject(_) => return None,
         })
     }
 }

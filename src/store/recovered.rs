@@ -79,7 +79,7 @@ impl RecoveredQueue {
                     self.metadata = Some(metadata);
                 }
             }
-            Operation::LastSequence(..) | Operation::Delete => {}
+            Operation::LastSequence(..) | Operation::Delete | Operation::Reject(_) => {}
         }
     }
 

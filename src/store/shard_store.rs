@@ -141,7 +141,9 @@ impl Store {
                 Record::Parked { queue: queue.id(), positions: positions.clone() }.encode(&mut self.records);
             }
             Operation::Metadata(metadata) => self.record_metadata(queue, metadata),
-            Operation::LastSequence(..) | Operation::Delete => unreachable!("only a Raft log has these"),
+            Operation::LastSequence(..) | Operation::Delete | Operation::Reject(_) => {
+                unreachable!("only a Raft log has these")
+            }
         }
     }
 

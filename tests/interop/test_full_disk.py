@@ -295,3 +295,24 @@ def test_cluster_whose_disks_are_all_full_can_be_freed(new_volume, new_cluster):
     broker = cluster.broker(3)
     assert [broker.ready(acked), broker.ready(purged)] == [0, 0]
     until(lambda: all(volume.used_by_broker() < 12 * MIB for volume in volumes), SETTLE_S)
+
+
+def test_next_leader_sends_the_dead_letters_that_wait_for_space(new_volume, new_cluster):
+    cluster = new_cluster(flags=("--disk-free-min", "16MiB"))
+    cluster[3].data_dir = (volume := new_volume(64 * MIB)).data_dir
+    target, broker = cluster.start().broker(3).queue(), cluster.broker(1)
+    source = broker.queue({**QUORUM, "x-dead-letter-exchange": "", "x-dead-letter-routing-key": target})
+    cluster.wait_until_replicated(source)
+    broker.store([source], bodies := bulky(8, 64))
+    volume.fill(leaving=12 * MIB)
+    until(lambda: has_alarm(broker) and state_of(broker, source)["leader"].startswith("shardmq-1@"), SETTLE_S)
+    wire, events = broker.hold(source, len(bodies))
+    for event in events[1::2]:
+        wire.send(spec.Basic.Reject(event.method.delivery_tag, requeue=False))
+    wire.close()
+    broker.store([source], [b"last"])  # its confirm shows that the rejections are committed
+    cluster.kill(1)
+    volume.unfill()
+    broker = cluster.broker(2)
+    assert take(broker, target, 4) == bodies[1::2]
+    broker.expect_bodies(source, [*bodies[::2], b"last"])
