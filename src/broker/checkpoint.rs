@@ -92,7 +92,8 @@ impl Checkpoint {
 
     pub(super) fn segment_written(&mut self, succeeded: bool, now: Timestamp) {
         self.writes_reported += 1;
-        if !succeeded {
+        // A later write is paging's. Its page has been copied, or will be.
+        if !succeeded && matches!(self.stage, Stage::Copying { writes, .. } if self.writes_reported <= writes) {
             self.note_failure(now);
         }
     }

@@ -13,8 +13,10 @@ pub(super) struct Memory {
 
 impl Memory {
     /// Returns whether publishers are faster than the disk, and must wait for it.
-    pub(super) fn is_behind(store: &Store) -> bool {
-        store.evicting > store.limits.memory_soft / 2
+    pub(super) fn is_behind(store: &Store, takes_writes: bool) -> bool {
+        let may_be_stuck = !takes_writes || store.space.is_low;
+        (takes_writes && store.evicting > store.limits.memory_soft / 2)
+            || (may_be_stuck && store.resident > store.limits.memory_hard)
     }
 
     /// Makes the next call search, as pages grow cold with time.
@@ -38,14 +40,16 @@ impl Memory {
         pages.retain(|page| takes_writes || page.is_on_disk);
         // Large pages make few files, and among equals the newest is needed last.
         pages.sort_unstable_by_key(|page| Reverse((page.is_cold, page.size.ilog2(), page.first)));
-        for Evictable { queue, first, is_cold, is_on_disk, .. } in pages {
+        for Evictable { queue, first, is_cold, is_on_disk, size, .. } in pages {
             let target = if is_cold { store.limits.memory_soft / 4 * 3 } else { store.limits.hot_memory_target() };
             let staying = store.resident - store.evicting;
             if staying <= target {
                 break;
             }
-            // While disk space is low, a page is written only if the memory limit requires it.
-            if store.space.is_low && !is_on_disk && staying <= store.limits.hot_memory_target() {
+            // While disk space is low, a page is written only if the memory limit requires it and it fits. A write that
+            // fails would make a checkpoint start again.
+            let must_stay = staying <= store.limits.hot_memory_target() || size as u64 > store.space.overdraft;
+            if store.space.is_low && !is_on_disk && must_stay {
                 continue;
             }
             if let Some(queue) = table.stored(queue) {

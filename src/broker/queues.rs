@@ -406,11 +406,7 @@ impl Queues {
             cluster.discards().advance(has_failed_removals, &mut self.checkpoint, &mut self.table, store, now);
         }
         self.memory.enforce(&mut self.table, &mut self.shared.store, self.failed.is_empty(), now);
-        let is_behind = if self.failed.is_empty() {
-            Memory::is_behind(&self.shared.store)
-        } else {
-            self.shared.store.resident > self.shared.store.limits.memory_hard
-        };
+        let is_behind = Memory::is_behind(&self.shared.store, self.failed.is_empty());
         while self.replies.has_any_to_release(is_behind) {
             self.replies.release(is_behind, outbox);
             self.in_cluster(catalog, outbox, now, Clustered::advance);

@@ -166,6 +166,12 @@ impl JournalWriter {
         }
     }
 
+    /// Returns whether records wait for another attempt after an error.
+    #[cfg(feature = "internals")]
+    pub fn is_failing(&self) -> bool {
+        self.failed
+    }
+
     pub fn is_synced(&self) -> bool {
         self.unsynced.is_empty() && !self.has_waiting_messages()
     }

@@ -18,7 +18,7 @@ pub struct DiskSpace {
     pub is_low: bool,
     /// This is the shard's share of the free bytes.
     pub room: u64,
-    /// One shard at a time may use this much instead, for a checkpoint that frees far more than it writes.
+    /// This is half of all the free bytes. One shard at a time may use it for a checkpoint that frees twice as much.
     pub overdraft: u64,
     /// A checkpoint of this size fits in the spare that its journal needs anyway.
     pub room_in_spare: u64,

@@ -40,7 +40,6 @@ struct Shard {
     outbox: Outbox,
     series: JournalSeries,
     journal: JournalWriter,
-    journal_is_failing: bool,
     jobs: JobQueue,
     reports: VecDeque<Report>,
 }
@@ -63,7 +62,6 @@ impl Broker {
                 outbox: Outbox::new(shard, shard_count.into()),
                 series,
                 journal: JournalWriter::new(Arc::new(disk.clone()), series, sync),
-                journal_is_failing: false,
                 jobs: JobQueue::default(),
                 reports: VecDeque::new(),
             }
@@ -99,7 +97,7 @@ impl Broker {
     /// Lets the journal take one step, when that is due. Returns false once the disk has halted.
     pub fn await_journal(&mut self, index: usize) -> bool {
         let shard = &self.shards[index];
-        if shard.journal_is_failing {
+        if shard.journal.is_failing() {
             self.now = self.now.max(shard.journal.deadline().unwrap_or_default());
         }
         self.write_journal(index);
@@ -108,7 +106,7 @@ impl Broker {
     }
 
     pub fn has_failing_journal(&self) -> bool {
-        self.shards.iter().any(|shard| shard.journal_is_failing)
+        self.shards.iter().any(|shard| shard.journal.is_failing())
     }
 
     pub fn deadline(&self) -> Option<Timestamp> {
@@ -165,12 +163,7 @@ impl Broker {
 
     pub fn write_journal(&mut self, index: usize) {
         let (shard, was_running) = (&mut self.shards[index], !self.disk.has_halted());
-        let was_due = shard.journal.deadline().is_some_and(|due| due <= self.now);
         let result = shard.journal.work(self.now);
-        // The reports of a failure are due at once, and are no new attempt to write.
-        let is_attempt = was_due && !matches!(result, Ok(Some(Report::WindowsVoided { .. } | Report::CopiesRefused)));
-        let has_written = is_attempt || shard.journal.is_synced();
-        shard.journal_is_failing = result.is_err() || (shard.journal_is_failing && !has_written);
         self.coverage.count_if(result.is_err() && !self.disk.has_halted(), "failed journal write");
         self.coverage.count_if(was_running && self.disk.has_halted(), "halt in a journal write");
         self.coverage

@@ -144,8 +144,10 @@ impl<'a> Client<'a> {
     }
 
     pub fn delete(&mut self, queue: u64) {
-        self.ask(queue, QueueCall::Delete { if_unused: false, if_empty: false });
+        self.read_events();
+        // A deletion cuts a conversion short, which must not pass for its end.
         self.queues.retain(|other| *other != queue);
+        self.ask(queue, QueueCall::Delete { if_unused: false, if_empty: false });
         self.unacked.retain(|delivery| delivery.queue != queue);
     }
 
