@@ -7,9 +7,9 @@ use std::{
 
 use super::member::cluster_of;
 use crate::{
-    catalog::{Catalog, ClusterChange, Planner, RebalanceChange},
+    catalog::{Catalog, ClusterChange, ClusterHealth, Planner, RebalanceChange},
     model::{NodeId, Timestamp},
-    replication::{ClusterHealth, RaftGroup},
+    replication::RaftGroup,
 };
 
 /// Planning reads every placement, so it runs at most this often.

@@ -27,4 +27,3 @@ pub use self::{
     validation::BadMessage,
     wal::{Recovered, Replay, is_shared},
 };
-pub use crate::catalog::ClusterHealth;

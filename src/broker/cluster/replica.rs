@@ -16,11 +16,11 @@ use super::{
     unhealthy_followers::UnhealthyFollowers,
 };
 use crate::{
-    catalog::{Cluster, QueuePlacement, QuorumStatus, Salvage},
+    catalog::{Cluster, ClusterHealth, QueuePlacement, QuorumStatus, Salvage},
     mail::Peers,
     model::{DiskAlarm, NodeId, QueueAddress, ReplicaId, Timestamp},
     queue::{Context, Queue},
-    replication::{ClusterHealth, ElectionPriority, Progress, RaftGroup, Replay},
+    replication::{ElectionPriority, Progress, RaftGroup, Replay},
     store::{Operation, Store},
 };
 
