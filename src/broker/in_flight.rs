@@ -9,6 +9,8 @@ pub struct InFlight {
     pub ingress: usize,
     /// This many connections have not returned all of their delivery window.
     pub delivery_windows: usize,
+    /// This counts the bytes of publishes, appends and snapshot chunks that are on their way to other nodes.
+    pub send_windows: usize,
     pub dead_letter_credit: usize,
     pub dead_queues: usize,
     pub mail_for_migrating: usize,

@@ -381,6 +381,7 @@ impl Queues {
     pub(super) fn in_flight(&self) -> InFlight {
         InFlight {
             delivery_windows: self.shared.flow_control.count(),
+            send_windows: self.cluster.as_ref().map_or(0, |cluster| cluster.in_flight()),
             dead_letter_credit: self.shared.dead_letter_publisher.credit_in_use(),
             dead_queues: self.table.addresses().filter(|address| self.table.live(*address).is_none()).count(),
             ..Default::default()

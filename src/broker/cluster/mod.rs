@@ -100,6 +100,12 @@ impl Clustered {
         &mut self.sender.peers
     }
 
+    /// Returns the bytes that count against the send windows.
+    #[cfg(feature = "internals")]
+    pub(super) fn in_flight(&self) -> usize {
+        self.proxies.in_flight() + self.host.replicas.in_flight()
+    }
+
     pub(super) fn take_failure(&mut self) -> Option<StoreError> {
         self.host.replicas.take_failure()
     }

@@ -200,6 +200,12 @@ impl Proxies {
         }
     }
 
+    /// Returns the bytes that count against the send windows.
+    #[cfg(feature = "internals")]
+    pub(super) fn in_flight(&self) -> usize {
+        self.pacing.in_flight()
+    }
+
     pub(super) fn get(&self, queue: u64) -> Option<&QueueProxy> {
         self.all.get(&queue).map(Box::as_ref)
     }

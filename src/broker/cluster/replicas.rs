@@ -112,6 +112,12 @@ impl Replicas {
         if self.to_poll.is_empty() { self.deadlines.earliest() } else { Some(Timestamp::default()) }
     }
 
+    /// Returns the bytes that count against the send windows.
+    #[cfg(feature = "internals")]
+    pub(super) fn in_flight(&self) -> usize {
+        self.append_windows.in_flight() + self.chunk_windows.in_flight()
+    }
+
     pub(super) fn take_failure(&mut self) -> Option<StoreError> {
         self.failure.take()
     }
