@@ -13,6 +13,9 @@ use super::{
 };
 use crate::model::QueueAddress;
 
+/// Each element has a queue's id and a position in that queue.
+pub type MessageSet = Arc<BTreeSet<(u64, u64)>>;
+
 pub enum Job {
     Write {
         queue: QueueAddress,
@@ -59,8 +62,8 @@ pub enum Report {
     /// That holds for all their records but those of new messages, which wait until the disk has room.
     JournaledWithoutMessages {
         serial: u64,
-        /// These have the queue's id and the position of each waiting message that has not been confirmed.
-        unconfirmed: Arc<BTreeSet<(u64, u64)>>,
+        /// These waiting messages have not been confirmed.
+        unconfirmed: MessageSet,
     },
     /// The disk is full, and the reserve cannot spare the room for a checkpoint's copies. They were dropped.
     CopiesRefused,

@@ -1,8 +1,8 @@
 //! Keeps messages out of a journal that goes on in spares, so that the reserve is left for freeing space.
 
-use std::{collections::BTreeSet, mem, sync::Arc};
+use std::{mem, sync::Arc};
 
-use super::{Append, Disk, Report, record::separate_messages};
+use super::{Append, Disk, Report, job::MessageSet, record::separate_messages};
 use crate::model::Timestamp;
 
 /// A journal has this state from when it finds the disk full until the disk has room again.
@@ -10,8 +10,8 @@ use crate::model::Timestamp;
 pub(super) struct OnReserve {
     /// These records of new messages wait for the disk to have room.
     pub(super) messages: Vec<u8>,
-    /// These are the queue and the position of each, unless it may have been confirmed.
-    pub(super) unconfirmed: Arc<BTreeSet<(u64, u64)>>,
+    /// This has each of them, unless it may have been confirmed.
+    pub(super) unconfirmed: MessageSet,
     pub(super) has_reported_messages: bool,
     /// These records are synced in the current spare. A spare is mostly padding by the time that it is full, so they
     /// are written again in the next, and it returns to the reserve.

@@ -1,12 +1,13 @@
 //! A shard's side of the store: what is to be written, what has been, and how much memory messages hold.
 
-use std::{collections::BTreeSet, mem, ops::Range, sync::Arc, time::Duration};
+use std::{mem, ops::Range, time::Duration};
 
 use serde::Serialize;
 
 use super::{
     Append, DiskSpace, Entry, Holes, Job, NewSegment, Operation, OperationCow, Proposals, QueueMetadata, SharedBodyId,
     Windows,
+    job::MessageSet,
     journal_writer::{Need, SYNC_DELAY},
     loads::Loads,
     record::Record,
@@ -83,7 +84,7 @@ pub struct Store {
     /// The appends after this one are of the current epoch.
     epoch_after: u64,
     /// The report with this serial has said that these unconfirmed messages wait for disk space.
-    waiting: Option<(u64, Arc<BTreeSet<(u64, u64)>>)>,
+    waiting: Option<(u64, MessageSet)>,
     /// This counts every byte that has gone to the journal in this run.
     journaled: u64,
     appends: u64,
@@ -255,7 +256,7 @@ impl Store {
     }
 
     /// Takes what a report with this serial says of the messages that wait for disk space.
-    pub fn set_waiting_messages(&mut self, serial: u64, unconfirmed: Option<Arc<BTreeSet<(u64, u64)>>>) {
+    pub fn set_waiting_messages(&mut self, serial: u64, unconfirmed: Option<MessageSet>) {
         self.waiting = unconfirmed.map(|unconfirmed| (serial, unconfirmed));
     }
 

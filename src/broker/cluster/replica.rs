@@ -166,14 +166,13 @@ impl Replica {
     /// Does this replica's part for a queue that has lost its majority for good.
     pub(super) fn follow_salvage(&mut self, placement: &QueuePlacement, context: &mut Context<'_>) {
         let own = self.group.own();
+        let is_sole_voter = |group: &RaftGroup| group.members()[..] == [own] && !group.voters().is_empty();
         match placement.group().salvage {
-            None => {}
             Some(Salvage::Comparing(_)) => self.reporter.report_log_end(&self.group, placement, context.outbox),
-            Some(Salvage::From(_)) => {
-                if placement.voters == [own] && (self.group.members()[..] != [own] || self.group.voters().is_empty()) {
-                    self.group.force_sole_voter(self.producers.encode(), self.snapshots.unapplied(), context.store);
-                }
+            Some(Salvage::From(_)) if placement.voters == [own] && !is_sole_voter(&self.group) => {
+                self.group.force_sole_voter(self.producers.encode(), self.snapshots.unapplied(), context.store);
             }
+            Some(Salvage::From(_)) | None => {}
         }
     }
 
