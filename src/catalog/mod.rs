@@ -31,10 +31,12 @@ use std::sync::Arc;
 
 use shardmq_shards::Placement;
 
+#[cfg(feature = "internals")]
+pub use self::cluster::ReplicaMove;
 pub use self::{
     cluster::{
         CatalogSnapshot, Cluster, ClusterChange, GroupChange, GroupReport, LogEnd, Losses, Member, MemberState,
-        Obstacle, Planner, QueuePlacement, QuorumStatus, RebalanceChange, ReplicaMove, Salvage, shard_for,
+        Obstacle, Planner, QueuePlacement, QuorumStatus, RebalanceChange, Salvage, shard_for,
     },
     command::Command,
     exchange::{Binding, Destination, Exchange, ExchangeSpec},

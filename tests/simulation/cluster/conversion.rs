@@ -97,7 +97,7 @@ impl World {
         self.ids().into_iter().find(|id| self.find(*id, Queue::Classic).is_some_and(|(_, it)| !it.is_relayed()))
     }
 
-    fn converted_placement(&mut self, id: NodeId) -> Option<QueuePlacement> {
+    pub(super) fn converted_placement(&mut self, id: NodeId) -> Option<QueuePlacement> {
         let (node, address) = self.find(id, Queue::Classic).filter(|(_, address)| address.is_replicated())?;
         node.cluster().placement(address.id()).cloned()
     }

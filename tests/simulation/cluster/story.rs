@@ -187,7 +187,9 @@ impl World {
         // Every cluster begins with these nodes. A later one may not be a member yet.
         let id = self.random.one_of(&[1, 2, 3]);
         let has_classic_queue = self.find(id, Queue::Classic).is_none_or(|(_, address)| !address.is_relayed());
-        self.ledger.is_classic_queue_lost |= has_classic_queue;
+        // A forced removal also deletes a converted queue, if the node dies before any other has a copy.
+        let is_only_voter = self.converted_placement(id).is_some_and(|it| it.voters.iter().all(|it| it.node() == id));
+        self.ledger.is_classic_queue_lost |= has_classic_queue || is_only_voter;
         if loss == Loss::Wipe {
             self.ledger.coverage.count("wipe");
             self.has_lost_a_disk = true;
