@@ -31,11 +31,6 @@ def cluster() -> Iterator[Cluster]:
             nodes.finish()
 
 
-def stored_size(cluster: Cluster, id: int) -> int:
-    folder = cluster[id].folder
-    return sum(path.stat().st_size for path in folder.files("journal/*") + folder.files("segments/*"))
-
-
 @pytest.mark.parametrize("victim", ["nobody", "a target", "the catalog leader"])
 def test_rebalancing(cluster: Cluster, victim: str) -> None:
     operator, bodies = Operator(cluster), [b"%04d" % number * 256 for number in range(MESSAGES)]
@@ -66,7 +61,8 @@ def test_rebalancing(cluster: Cluster, victim: str) -> None:
 
     size = len(bodies) * len(bodies[0])
     for id, count in operator.nodes(asked, "replicas").items():
-        until(lambda id=id, count=count: stored_size(cluster, id) < 1.25 * count * size + (16 << 20), SETTLE_S)
+        size_max = 1.25 * count * size + (16 << 20)
+        until(lambda id=id, size_max=size_max: cluster[id].folder.message_bytes() < size_max, SETTLE_S)
     cluster.kill()
     cluster.start()
     for queue in backlogs:

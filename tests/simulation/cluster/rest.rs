@@ -31,7 +31,9 @@ impl World {
             // Its group may have had only two logs by then, and cannot go on with one. An operator deletes it.
             self.delete_passing_queue();
         }
-        self.add_nodes(self.ids()[0]);
+        // A node that has been removed can ask for nothing.
+        let stays = |id: &NodeId| self.leaving.is_none_or(|(old, _)| old != *id);
+        self.add_nodes(self.ids().into_iter().find(stays).unwrap());
         self.replace_node();
         self.wait(Duration::from_secs(8));
         if let Some((old, new)) = self.leaving.take() {
