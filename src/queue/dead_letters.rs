@@ -40,12 +40,38 @@ pub(super) struct DeadLetters {
     unsent: VecDeque<(Range<u64>, DeathReason)>,
     /// The first unsent one had no target and must not be lost, so all wait until this time.
     retry_at: Timestamp,
+    unsent_wait: SpaceWait,
     /// The number that are sent, but not confirmed yet.
     in_flight: u64,
     /// Parked messages to try. Each stays parked unless it has a target.
     parked_to_try: VecDeque<Range<u64>>,
     /// When to try all parked messages again. `None` means that there are none, or no exchange is named.
     parked_retry_at: Option<Timestamp>,
+    parked_wait: SpaceWait,
+}
+
+/// Keeps the targets of a dead letter that waits for disk space, and the time at which it is routed again.
+///
+/// Without them each dispatch would read the letter. Memory is short while the disk is, so each read may be a load.
+#[derive(Default)]
+struct SpaceWait(Option<Box<(Vec<QueueAddress>, Timestamp)>>);
+
+impl SpaceWait {
+    /// Returns when it ends at the latest. A change of the bindings may leave the letter other targets by then.
+    fn begin(&mut self, targets: Vec<QueueAddress>, now: Timestamp) -> Timestamp {
+        self.0 = Some(Box::new((targets, now + RETRY_DELAY)));
+        now + RETRY_DELAY
+    }
+
+    /// Returns `None` if the wait is over.
+    fn end(&mut self, source: QueueAddress, context: &mut Context<'_>) -> Option<Timestamp> {
+        let (targets, end) = self.0.as_deref()?;
+        if *end > context.now && !context.dead_letter_publisher.has_disk_space(source, targets, context.catalog) {
+            return Some(*end);
+        }
+        self.0 = None;
+        None
+    }
 }
 
 impl DeathReason {
@@ -71,6 +97,7 @@ impl DeadLetters {
 
     pub(super) fn retry_now(&mut self) {
         self.retry_at = Timestamp::default();
+        self.unsent_wait = SpaceWait::default();
     }
 
     /// The queue may have parked messages, and an exchange for them.
@@ -146,6 +173,9 @@ impl DeadLetters {
 
     fn send_unsent(&mut self, levels: &mut Levels, source: SourceQueue<'_>, context: &mut Context<'_>) -> Timestamp {
         let (queue, must_arrive) = (levels.queue(), source.settings.dead_letters_at_least_once);
+        if let Some(end) = self.unsent_wait.end(queue, context) {
+            return end;
+        }
         while let Some((positions, reason)) = self.unsent.front_mut() {
             if context.budget < DEAD_LETTER_COST || self.retry_at > context.now {
                 return context.now.max(self.retry_at);
@@ -157,8 +187,9 @@ impl DeadLetters {
             let Some(found) = levels.holding(position).read(position..position + 1, context.store) else { break };
             context.budget -= DEAD_LETTER_COST;
             match route(found.run.first_entry().message, *reason, source, context) {
-                // A change of the bindings may leave it no target, and it then needs no space.
-                Ok(routed) if !routed.has_disk_space(queue, context) => return context.now + RETRY_DELAY,
+                Ok(routed) if !routed.has_disk_space(queue, context) => {
+                    return self.unsent_wait.begin(routed.queues, context.now);
+                }
                 Ok(routed) => routed.send(must_arrive, context),
                 Err(DropReason::DeadLetterUnroutable) if must_arrive => {
                     self.retry_at = context.now + RETRY_DELAY;
@@ -191,6 +222,9 @@ impl DeadLetters {
             }
             self.parked_retry_at = Some(context.now + delay);
         }
+        if let Some(end) = self.parked_wait.end(queue, context) {
+            return end;
+        }
         while let Some(positions) = self.parked_to_try.front_mut() {
             let level = levels.holding(positions.start);
             let Some(position) = level.parked.first_waiting_among(positions) else {
@@ -206,8 +240,10 @@ impl DeadLetters {
             let Some(found) = level.read(position..position + 1, context.store) else { return Timestamp::NEVER };
             context.budget -= DEAD_LETTER_COST;
             let routed = route(found.run.first_entry().message, DeathReason::DeliveryLimit, source, context);
-            if routed.as_ref().is_ok_and(|routed| !routed.has_disk_space(queue, context)) {
-                return context.now + RETRY_DELAY;
+            if let Ok(routed) = &routed
+                && !routed.has_disk_space(queue, context)
+            {
+                return self.parked_wait.begin(routed.queues.clone(), context.now);
             }
             positions.start = position + 1;
             if let Ok(routed) = routed {

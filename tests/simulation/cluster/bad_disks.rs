@@ -50,6 +50,13 @@ pub struct DiskFaults {
     has_round_begun: bool,
 }
 
+#[derive(Debug, PartialEq)]
+struct StoredBacklog {
+    last_index: u64,
+    applied: u64,
+    depth: Option<u64>,
+}
+
 impl DiskFaults {
     pub fn is_stalled(&self, now: Timestamp) -> bool {
         self.stalled_until > now
@@ -125,13 +132,16 @@ impl World {
         self.work_for(HANDOVER_TIME);
         self.check_leads_have_left(id);
 
-        let stored = self.depth_on(id, Queue::Backlog);
+        let before = self.stored_backlog(id);
         for _ in 0..self.random.random_range(1..4) {
             self.check_publishes_go_on(id, fault);
             self.work_for(HANDOVER_TIME);
             self.check_leads_have_left(id);
         }
-        require!(self.depth_on(id, Queue::Backlog) == stored, Storage, "node {id} stores messages under its alarm");
+        let after = self.stored_backlog(id);
+        // The node may only now have learned that entries from before its alarm are committed.
+        let has_applied_late = after.last_index == before.last_index && after.applied > before.applied;
+        require!(after == before || has_applied_late, Storage, "node {id} goes from {before:?} to {after:?}");
         if self.random.one_in(2) {
             self.check_queue_without_healthy_majority(id);
         }
@@ -142,6 +152,13 @@ impl World {
         for (queue, leader) in REPLICATED.into_iter().zip(leaders) {
             require!(self.leader_of(queue) == leader, Stuck, "{queue:?} has not returned to node {leader:?}");
         }
+    }
+
+    fn stored_backlog(&mut self, id: NodeId) -> StoredBacklog {
+        let (node, address) = self.find(id, Queue::Backlog).unwrap();
+        let report = node.shards[usize::from(address.shard())].shard.report_replica(address);
+        let (last_index, applied) = report.map_or((0, 0), |it| (it.raft.last_index, it.applied));
+        StoredBacklog { last_index, applied, depth: self.depth_on(id, Queue::Backlog) }
     }
 
     fn work_for(&mut self, time: Duration) {
@@ -282,6 +299,28 @@ fn disks_that_hang_together_keep_their_leads() {
         world.mend_disks();
         world.wait(Duration::from_secs(20));
         assert_eq!(leader_and_term(&mut world), Some(leader));
+        world.finish();
+    }
+}
+
+/// `wait` fails if the dead letter and the queue's front evict each other without end.
+#[test]
+fn dead_letters_that_wait_for_space_are_not_loaded_over_and_over() {
+    for seed in 0..8 {
+        let (mut world, (leader, _)) = at_rest(seed);
+        world.connect(leader).unwrap();
+        for size in [20, 300, 1500].repeat(20) {
+            world.clients[0].publish(Some(Queue::Work), size, false, &mut world.ledger);
+        }
+        world.clients[0].consume(Queue::Work, 5, false);
+        world.wait(Duration::from_secs(2));
+        world.ids().into_iter().for_each(|id| world.spoil_disk(id, BadDisk::VeryLow));
+        world.wait(Duration::from_secs(2));
+        for round in 0..30 {
+            let tag = *world.clients[0].held.keys().next_back().unwrap();
+            world.clients[0].settle(tag, (round == 0).then_some(false), &mut world.ledger);
+            world.wait(Duration::from_millis(100));
+        }
         world.finish();
     }
 }
