@@ -19,6 +19,7 @@ mod cluster;
 mod connections;
 mod conversions;
 mod deadlines;
+mod drops_in_doubt;
 mod fanout;
 #[cfg(feature = "internals")]
 mod in_flight;

@@ -395,6 +395,10 @@ impl Queues {
             self.checkpoint.note_lost_queue();
             self.housekeeping_at.get_or_insert(now + HOUSEKEEPING_PERIOD);
         }
+        if !self.table.drops_in_doubt.is_empty() {
+            let (quorum_status, store) = (self.table.quorum_status(), &mut self.shared.store);
+            self.table.drops_in_doubt.resolve(catalog, quorum_status, &mut self.replies, store, outbox);
+        }
         if self.housekeeping_at.is_some_and(|due| due <= now) {
             self.housekeeping_at = None;
             self.housekeeping(catalog, outbox, now);

@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use super::deadlines::Deadlines;
+use super::{deadlines::Deadlines, drops_in_doubt::DropsInDoubt};
 use crate::{
     catalog::{Catalog, Command, QueueEntry, QuorumStatus},
     mail::{ConfirmTo, Reply},
@@ -34,6 +34,7 @@ pub(super) struct QueueTable {
     /// These queues are deleted here, but still in the catalog. A crash would bring them back, so they keep their
     /// messages.
     dead: IdMap<QueueAddress, Box<Entry>>,
+    pub(super) drops_in_doubt: DropsInDoubt,
     to_reconfigure: Vec<QueueAddress>,
     to_dispatch: Vec<QueueAddress>,
     deadlines: Deadlines<QueueAddress>,
@@ -193,11 +194,21 @@ impl QueueTable {
         Some(&mut entry.queue)
     }
 
-    /// A publish for a deleted queue is dropped. While the catalog cannot take the deletion, it is not certain.
+    /// A publish for a deleted queue is dropped. Until the catalog has the deletion, it is not certain.
     #[cold]
-    pub(super) fn turn_away(&self, address: QueueAddress, confirm_to: ConfirmTo, context: &mut Context<'_>) {
-        if self.quorum_status != QuorumStatus::InQuorum && context.catalog.queue(address).is_some() {
-            context.outbox.refuse(confirm_to);
+    pub(super) fn turn_away(&mut self, address: QueueAddress, confirm_to: ConfirmTo, context: &mut Context<'_>) {
+        if context.catalog.queue(address).is_some()
+            && let ConfirmTo::Confirmed(channel, number) | ConfirmTo::Moved(channel, number) = confirm_to
+        {
+            let is_in_quorum = self.quorum_status == QuorumStatus::InQuorum;
+            // A replicated queue's own log orders its deletion with the confirms.
+            let may_come_back = address.is_durable() && !address.is_replicated();
+            // A channel's refusals must stay in order.
+            if may_come_back && (is_in_quorum || self.drops_in_doubt.concerns(channel)) {
+                self.drops_in_doubt.add(address, channel, number);
+            } else if !is_in_quorum {
+                context.outbox.refuse(confirm_to);
+            }
         }
         if !matches!(confirm_to, ConfirmTo::Moved(..)) {
             context.count_drops(address, DropReason::QueueDeleted, 1);

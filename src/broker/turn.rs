@@ -60,6 +60,9 @@ impl Turn<'_> {
                 Request::RelayReceipt { .. } => unreachable!("a relay takes it"),
                 Request::Reconfigure(queue) => table.reconfigure_soon(queue),
                 Request::Receipt { from, barrier, is_stored } => {
+                    if table.drops_in_doubt.hold_receipt(from, barrier, is_stored) {
+                        continue;
+                    }
                     let receipt = PendingReply::Receipt(Recipient::Channel(from, barrier));
                     // An operator may be moving messages, and then drops the originals on this receipt.
                     if context.outbox.kind_of(from.connection) == ClientKind::Operator {

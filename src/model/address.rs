@@ -42,7 +42,7 @@ pub enum QueueKind {
 }
 
 /// A channel. Number 0 is the connection itself.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct ChannelAddress {
     pub connection: ConnectionId,
     pub number: u16,

@@ -242,6 +242,37 @@ fn a_queue_stays_in_use_while_its_consumer_finds_the_leader_again() {
 }
 
 #[test]
+fn a_publish_behind_a_deletion_is_confirmed_only_if_the_deletion_lasts() {
+    for (seed, is_cut_off) in [(0, false), (1, true), (2, true)] {
+        let mut world = three_nodes(seed);
+        world.mend();
+        let trial = Trial::declare("conditional0".into(), Condition::IfEmpty, false, 1, &mut world).unwrap();
+        world.wait(Duration::from_secs(2));
+        let is_host = |id: &NodeId| Probe::connect(*id, &mut world).unwrap().is_on_host_of(&trial.name, &world);
+        let host = [1, 2, 3].into_iter().find(is_host).unwrap();
+        let [mut deleter, mut publisher] = [(); 2].map(|()| Probe::connect(host, &mut world).unwrap());
+        world.wait(Duration::from_millis(100));
+        for other in [1, 2, 3].into_iter().filter(|id| *id != host) {
+            world.stall_disk(other, world.now + Duration::from_secs(1));
+        }
+
+        deleter.ask(&QueueDelete { queue: short(&trial.name), if_empty: true, ..Default::default() }, &mut world);
+        world.wait(Duration::from_millis(100));
+        publisher.publish(&trial.name, 1, &mut world);
+        world.wait(Duration::from_millis(100));
+        publisher.listen(&mut world);
+        assert_eq!(publisher.confirmed, None);
+
+        if is_cut_off {
+            [1, 2, 3].into_iter().filter(|id| *id != host).for_each(|id| world.kill(id, true));
+        }
+        world.wait(Duration::from_secs(12));
+        publisher.listen(&mut world);
+        assert_eq!((publisher.confirmed.is_some(), publisher.is_nacked), (!is_cut_off, is_cut_off));
+    }
+}
+
+#[test]
 fn a_declaration_ends_although_its_round_trips_outlast_x_expires() {
     let mut world = three_nodes(0);
     world.mend();

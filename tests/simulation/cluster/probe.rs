@@ -27,6 +27,7 @@ pub struct Probe {
     pub refusal: Option<u16>,
     pub confirmed: Option<Number>,
     pub received: BTreeSet<Number>,
+    pub is_nacked: bool,
     pub is_cancelled: bool,
     pub has_ended: bool,
     socket: SocketId,
@@ -103,6 +104,7 @@ impl Probe {
                     self.is_answered = self.answers_awaited == 0;
                 }
                 Method::BasicAck(_) => self.confirmed = self.published,
+                Method::BasicNack(_) => self.is_nacked = true,
                 Method::BasicDeliver(_) => {
                     self.received.insert(Content::take(&mut input).number());
                 }
