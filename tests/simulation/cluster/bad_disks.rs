@@ -125,7 +125,9 @@ impl World {
         self.mend();
         self.wait(RETURN_TIME);
         let leaders = REPLICATED.map(|queue| self.leader_of(queue));
-        let Some(id) = self.random.one_of(&leaders) else { broken!(Stuck, "a queue has no leader") };
+        let Some(leader) = self.random.one_of(&leaders) else { broken!(Stuck, "a queue has no leader") };
+        // Only the classic queue's node blocks any publish by itself.
+        let id = self.host_of_classic_queue().filter(|_| self.random.one_in(2)).unwrap_or(leader);
         let fault = self.random.one_of(&[BadDisk::Low, BadDisk::Full, BadDisk::Hung]);
         self.ledger.coverage.count(if fault == BadDisk::Hung { "lasting hung disk" } else { "lasting full disk" });
         self.spoil_disk(id, fault);

@@ -93,7 +93,7 @@ impl World {
         }
     }
 
-    fn host_of_classic_queue(&mut self) -> Option<NodeId> {
+    pub(super) fn host_of_classic_queue(&mut self) -> Option<NodeId> {
         self.ids().into_iter().find(|id| self.find(*id, Queue::Classic).is_some_and(|(_, it)| !it.is_relayed()))
     }
 
