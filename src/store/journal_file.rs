@@ -1,6 +1,9 @@
 //! The journal file that is being written.
 
-use std::io;
+use std::io::{
+    self,
+    ErrorKind::{QuotaExceeded, StorageFull},
+};
 
 use super::{
     Disk, DiskFile,
@@ -148,8 +151,13 @@ impl JournalFile {
 
     /// Ends the file. Its unused blocks are freed, unless it `returns_to_reserve` when it is replaced.
     pub(super) fn finish(&mut self, disk: &dyn Disk, returns_to_reserve: bool) -> io::Result<()> {
+        let is_synced = self.synced > 0 && self.synced == self.offset;
         self.record_sync();
-        self.flush()?;
+        match self.flush() {
+            // Only the record of the last sync has no room, and the manifest says the same.
+            Err(error) if is_synced && matches!(error.kind(), StorageFull | QuotaExceeded) => self.buffer.clear(),
+            flushed => flushed?,
+        }
         if !returns_to_reserve {
             self.file.truncate(self.offset)?;
         }

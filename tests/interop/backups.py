@@ -101,7 +101,8 @@ class RetryLoop(threading.Thread):
     def restored_bodies(self, broker):
         """With no client to reject them, they all end in the first queue."""
         api = Api(broker.server.http_url)
-        until(lambda: all(api.get(f"queues/%2F/{name}")["messages"] == 0 for name in list(LOOP)[1:]), SETTLE_S)
+        # A queue has no counts until it has a leader.
+        until(lambda: all(api.get(f"queues/%2F/{name}").get("messages") == 0 for name in list(LOOP)[1:]), SETTLE_S)
         until(lambda: broker.ready("work") >= len(self.bodies), SETTLE_S)
         return sorted((delivery.body for delivery in take_all(broker, "work")), key=int)
 

@@ -192,6 +192,16 @@ def test_copy_of_a_folder_gets_its_own_reserve(on_volume, new_volume):
         broker.ch.queue_delete(queue)
 
 
+@pytest.mark.parametrize("free_blocks", range(4))
+def test_stop_is_clean_when_the_journal_takes_the_last_block(on_volume, free_blocks):
+    broker, volume = on_volume(32 * MIB, MIB, shards=1)
+    broker.store([queue := broker.queue()], [b"m"])
+    broker.restart()
+    volume.fill(leaving=free_blocks * 4096)
+    broker.restart()
+    assert broker.bodies(queue) == [b"m"]
+
+
 def test_declarations_leave_the_catalog_room_for_deletions(on_volume):
     broker, volume = on_volume(16 * MIB, MIB)
     declared, wire = [], broker.wire()
