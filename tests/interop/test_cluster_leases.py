@@ -7,7 +7,7 @@ import pytest
 from pika import spec
 
 from accounts import password_of, user
-from bad_disks import disks_that_can_hang
+from bad_disks import disks_that_can_hang, expect_late
 from client import numbered
 from cluster import LOCAL, SETTLE_S
 from features import QUORUM, confirming, reject
@@ -33,12 +33,6 @@ def catalog_leader(cluster, id=1):
 
 def is_ready(cluster, id):
     return Operator(cluster).check(id, "ready-to-serve-clients")[0] == 200
-
-
-def expect_late(wire, kind):
-    event = wire.poll(SETTLE_S)
-    assert event and event.is_a(kind), event
-    return event
 
 
 def has_exchange(broker, name):
