@@ -19,6 +19,7 @@ mod policy;
 mod queue;
 mod record;
 mod resource;
+mod retry;
 mod route;
 mod settings;
 mod upgrade;
@@ -50,8 +51,9 @@ pub use self::{
     queue::{QueueEntry, QueueSpec, REPLY_PREFIX},
     record::{Change, Record},
     resource::Resource,
+    retry::{Backoff, RetryKind, RetrySettings},
     route::{DecidedBy, RouteHop},
-    settings::{Argument, Overflow, QueueSettings, TTL_MAX},
+    settings::{Argument, GroupBy, Overflow, QueueSettings, TTL_MAX},
     usage::{ClusterUsage, LimitKey},
     user::{GUEST, PasswordHash, SaltedDigest, User},
     vhost::{Vhost, VhostNotes, VhostSpec},

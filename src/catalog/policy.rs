@@ -11,13 +11,21 @@ use crate::{
 };
 
 /// Each key corresponds to the queue argument of the same name with an `x-` prefix.
-pub(super) const QUEUE_KEYS: [&str; 10] = [
+pub(super) const QUEUE_KEYS: [&str; 18] = [
+    "ack-timeout",
     "consumer-timeout",
     "dead-letter-exchange",
     "dead-letter-routing-key",
     "dead-letter-strategy",
+    "dedup-header",
+    "dedup-window",
+    "delayed-retry-backoff",
+    "delayed-retry-max",
+    "delayed-retry-min",
+    "delayed-retry-type",
     "delivery-limit",
     "expires",
+    "group-by",
     "max-length",
     "max-length-bytes",
     "message-ttl",
@@ -52,8 +60,12 @@ const FOREIGN_KEYS: [&str; 15] = [
     "stream-max-segment-size-bytes",
 ];
 /// RabbitMQ 4.2 skips a whole policy for a classic queue if it has one of these keys.
-const NOT_FOR_CLASSIC: [&str; 8] = [
+const NOT_FOR_CLASSIC: [&str; 12] = [
     "dead-letter-strategy",
+    "delayed-retry-backoff",
+    "delayed-retry-max",
+    "delayed-retry-min",
+    "delayed-retry-type",
     "delivery-limit",
     "initial-cluster-size",
     "max-age",

@@ -2,7 +2,7 @@
 
 use std::{ops::RangeInclusive, time::Duration};
 
-use super::{QueueSpec, Resource, conversion::CONVERTED_FROM};
+use super::{Backoff, QueueSpec, Resource, RetryKind, RetrySettings, conversion::CONVERTED_FROM};
 use crate::{
     amqp::{ShortStr, Table, Value},
     model::{Error, ErrorKind, Name},
@@ -13,12 +13,20 @@ pub const TTL_MAX: u64 = 315_360_000_000;
 const QUORUM_DELIVERY_LIMIT: u64 = 20;
 
 /// A redeclaration must repeat these. A difference in any other argument is ignored, as in RabbitMQ.
-pub(super) const SIGNIFICANT: [&str; 11] = [
+pub(super) const SIGNIFICANT: [&str; 19] = [
+    "x-ack-timeout",
     "x-dead-letter-exchange",
     "x-dead-letter-routing-key",
     "x-dead-letter-strategy",
+    "x-dedup-header",
+    "x-dedup-window",
+    "x-delayed-retry-backoff",
+    "x-delayed-retry-max",
+    "x-delayed-retry-min",
+    "x-delayed-retry-type",
     "x-delivery-limit",
     "x-expires",
+    "x-group-by",
     "x-max-length",
     "x-max-length-bytes",
     "x-max-priority",
@@ -59,6 +67,20 @@ pub struct QueueSettings {
     pub max_priority: u8,
     pub single_active_consumer: bool,
     pub consumer_timeout: Option<Duration>,
+    pub ack_timeout: Option<Duration>,
+    pub retry: RetrySettings,
+    /// A queue with `max_priority` ignores this. See [`groups`](Self::groups).
+    pub group_by: Option<GroupBy>,
+    pub dedup_window: Option<Duration>,
+    /// `None` means that the key is the message id.
+    pub dedup_header: Option<Name>,
+}
+
+/// What the messages of one ordered group have in common.
+#[derive(Debug, Clone, PartialEq)]
+pub enum GroupBy {
+    RoutingKey,
+    Header(Name),
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -82,12 +104,36 @@ impl QueueSettings {
         self.max_length.is_some() || self.max_length_bytes.is_some()
     }
 
+    /// Gives the grouping that is in effect.
+    #[inline]
+    pub fn groups(&self) -> Option<&GroupBy> {
+        self.group_by.as_ref().filter(|_| self.max_priority == 0)
+    }
+
     /// `key` is the argument's name without its `x-`.
     pub(super) fn set(&mut self, key: &[u8], argument: &Argument<'_>) -> Result<(), Error> {
         match key {
             b"message-ttl" => self.message_ttl = Some(argument.duration(0)?),
             b"expires" => self.expires = Some(argument.duration(1)?),
             b"consumer-timeout" => self.consumer_timeout = Some(argument.duration(1)?),
+            b"ack-timeout" => self.ack_timeout = Some(argument.duration(1)?),
+            b"delayed-retry-type" => {
+                self.retry.kind = argument.choice(&[
+                    ("disabled", RetryKind::Disabled),
+                    ("all", RetryKind::All),
+                    ("failed", RetryKind::Failed),
+                    ("returned", RetryKind::Returned),
+                ])?;
+            }
+            b"delayed-retry-min" => self.retry.min = Some(argument.duration(1)?),
+            b"delayed-retry-max" => self.retry.max = Some(argument.duration(1)?),
+            b"delayed-retry-backoff" => {
+                self.retry.backoff =
+                    argument.choice(&[("linear", Backoff::Linear), ("exponential", Backoff::Exponential)])?;
+            }
+            b"group-by" => self.group_by = Some(argument.group_by()?),
+            b"dedup-window" => self.dedup_window = Some(argument.duration(1)?),
+            b"dedup-header" => self.dedup_header = Some(argument.header_name()?),
             b"max-length" => self.max_length = Some(argument.integer(0..=i64::MAX)? as u64),
             b"max-length-bytes" => self.max_length_bytes = Some(argument.integer(0..=i64::MAX)? as u64),
             b"max-priority" => self.max_priority = argument.integer(0..=255)? as u8,
@@ -151,8 +197,14 @@ impl QueueSpec {
     pub fn check_arguments(&self) -> Result<(), Error> {
         let (settings, checked) = self.settings_from(self.arguments.as_table());
         checked?;
+        if let Some((key, why)) = settings.retry.conflict() {
+            let cause = format_args!("invalid arg 'x-{key}' for {}: {why}", self.resource());
+            return Err(ErrorKind::PreconditionFailed.because(cause));
+        }
         let (what, why) = if settings.dead_letter_routing_key.is_some() && settings.dead_letter_exchange.is_none() {
             ("arg 'x-dead-letter-routing-key'", "it needs x-dead-letter-exchange")
+        } else if settings.group_by.is_some() && settings.groups().is_none() {
+            ("arg 'x-group-by'", "a queue with x-max-priority cannot have ordered groups")
         } else if self.is_quorum() && self.owner.is_some() {
             ("property 'exclusive-owner'", "a quorum queue cannot be exclusive")
         } else if self.is_quorum() && self.auto_delete {
@@ -213,6 +265,19 @@ impl Argument<'_> {
         name.map(Name::from).ok_or_else(|| self.invalid("expected a string of at most 255 bytes"))
     }
 
+    fn header_name(&self) -> Result<Name, Error> {
+        let name = self.value.as_text().and_then(header_name);
+        name.ok_or_else(|| self.invalid("expected a header's name of 1 to 255 bytes"))
+    }
+
+    fn group_by(&self) -> Result<GroupBy, Error> {
+        let group_by = match self.value.as_text() {
+            Some(b"routing-key") => Some(GroupBy::RoutingKey),
+            text => text.and_then(|text| header_name(text.strip_prefix(b"header:")?)).map(GroupBy::Header),
+        };
+        group_by.ok_or_else(|| self.invalid("expected routing-key or header:NAME"))
+    }
+
     fn choice<Choice: Copy>(&self, choices: &[(&str, Choice)]) -> Result<Choice, Error> {
         let chosen = choices.iter().find(|(name, _)| self.value == Value::text(name));
         chosen.map(|(_, choice)| *choice).ok_or_else(|| {
@@ -225,4 +290,8 @@ impl Argument<'_> {
         let Self { of, name, value } = self;
         ErrorKind::PreconditionFailed.because(format_args!("invalid arg '{name}' for {of}: {why}, got '{value}'"))
     }
+}
+
+fn header_name(text: &[u8]) -> Option<Name> {
+    ShortStr::new(text).filter(|name| !name.is_empty()).map(Name::from)
 }

@@ -164,6 +164,9 @@ pub enum Outcome {
     Unsent,
     /// The client has asked to requeue them. A quorum queue with no delivery limit puts them at the back.
     Nacked,
+    /// This is `Nacked` for a delivery that the client has rejected, or has not settled in time. It needs
+    /// [`FeatureLevel::SAFE_DEFAULTS`](crate::model::FeatureLevel::SAFE_DEFAULTS).
+    Failed,
 }
 
 impl ConfirmTo {

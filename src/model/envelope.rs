@@ -8,12 +8,41 @@
 
 use std::{iter, time::Duration};
 
+use bytes::{Buf, BufMut};
 use smallvec::SmallVec;
+
+use super::Timestamp;
 
 /// The value is a u8. A message without this field has priority 0.
 const PRIORITY: u8 = 1;
 /// The value is a little-endian u64, in milliseconds.
 const TIME_TO_LIVE: u8 = 2;
+/// The value is a kind (u8) and a little-endian u64. See [`Delay`].
+const DELAY: u8 = 3;
+/// The value is two little-endian u64s and a u32. See [`Due`].
+const DUE: u8 = 4;
+
+/// When a publisher wants a message to be delivered.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Delay {
+    /// This is a time of the wall clock.
+    Until(Timestamp),
+    /// This counts from when a queue takes the message.
+    For(Duration),
+    /// The header has a value that is no time. The queue ignores it, and shows a warning.
+    Invalid,
+}
+
+/// A queue writes this into each message that it holds back. Those leave in this order.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Due {
+    /// This is a time of the wall clock.
+    pub at: Timestamp,
+    /// This grows with each message that the queue holds back, so that equal times keep their order.
+    pub arrival: u64,
+    /// Clients have returned the message this often.
+    pub returns: u32,
+}
 
 /// The encoded fields, borrowed. They take at most 255 bytes.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -21,7 +50,7 @@ pub struct Envelope<'a>(pub(super) &'a [u8]);
 
 /// An envelope that is being filled in.
 #[derive(Default)]
-pub struct EnvelopeBuf(SmallVec<[u8; 16]>);
+pub struct EnvelopeBuf(SmallVec<[u8; 24]>);
 
 impl<'a> Envelope<'a> {
     #[inline]
@@ -40,8 +69,43 @@ impl<'a> Envelope<'a> {
 
     /// A dead letter keeps every field but this one, or it would expire again in its next queue.
     pub fn without_time_to_live(self) -> EnvelopeBuf {
+        self.without(&[TIME_TO_LIVE])
+    }
+
+    pub fn delay(self) -> Option<Delay> {
+        let [kind, value @ ..] = self.field::<9>(DELAY)?;
+        let milliseconds = u64::from_le_bytes(value);
+        Some(match kind {
+            0 => Delay::Until(Timestamp(milliseconds)),
+            1 => Delay::For(Duration::from_millis(milliseconds)),
+            _ => Delay::Invalid,
+        })
+    }
+
+    #[inline]
+    pub fn due(self) -> Option<Due> {
+        let value = self.field::<20>(DUE)?;
+        let mut value = &value[..];
+        Some(Due { at: Timestamp(value.get_u64_le()), arrival: value.get_u64_le(), returns: value.get_u32_le() })
+    }
+
+    /// Replaces the delay that was asked for, and any earlier due time.
+    pub fn with_due(self, due: Option<Due>) -> EnvelopeBuf {
+        let mut envelope = self.without(&[DELAY, DUE]);
+        if let Some(Due { at, arrival, returns }) = due {
+            let mut value = [0; 20];
+            let mut unwritten = &mut value[..];
+            unwritten.put_u64_le(at.0);
+            unwritten.put_u64_le(arrival);
+            unwritten.put_u32_le(returns);
+            envelope.add(DUE, &value);
+        }
+        envelope
+    }
+
+    fn without(self, tags: &[u8]) -> EnvelopeBuf {
         let mut kept = EnvelopeBuf::default();
-        for (tag, value) in self.fields().filter(|(tag, _)| *tag != TIME_TO_LIVE) {
+        for (tag, value) in self.fields().filter(|(tag, _)| !tags.contains(tag)) {
             kept.add(tag, value);
         }
         kept
@@ -77,6 +141,18 @@ impl EnvelopeBuf {
             envelope.add(TIME_TO_LIVE, &milliseconds.to_le_bytes());
         }
         envelope
+    }
+
+    /// The message also needs [`Flags::ASKS_FOR_DELAY`](super::Flags::ASKS_FOR_DELAY).
+    pub fn add_delay(&mut self, delay: Delay) {
+        let (kind, milliseconds) = match delay {
+            Delay::Until(time) => (0, time.0),
+            Delay::For(duration) => (1, duration.as_millis().try_into().unwrap_or(u64::MAX)),
+            Delay::Invalid => (2, 0),
+        };
+        let mut value = [kind; 9];
+        value[1..].copy_from_slice(&milliseconds.to_le_bytes());
+        self.add(DELAY, &value);
     }
 
     #[inline(always)]

@@ -66,6 +66,10 @@ bitflags::bitflags! {
         const BLIND_COPIES = 8;
         /// An operator has moved it since its last death, so its earlier deaths are no part of a cycle.
         const MOVED = 16;
+        /// Its envelope has a [`Delay`](super::Delay). The first queue that takes it clears both.
+        const ASKS_FOR_DELAY = 64;
+        /// A queue or an exchange has held it until it was due, or holds it now.
+        const DELAYED = 128;
     }
 }
 

@@ -27,7 +27,7 @@ pub use amqp_properties::for_consumer;
 pub use boot_time::BootTime;
 pub use cpu_loads::CpuLoads;
 pub use disk_alarm::DiskAlarm;
-pub use envelope::{Envelope, EnvelopeBuf};
+pub use envelope::{Delay, Due, Envelope, EnvelopeBuf};
 pub use error::{Error, ErrorKind};
 pub use feature_level::FeatureLevel;
 pub use hashing::{IdMap, SecretKeys};

@@ -379,7 +379,7 @@ impl Queue {
             Outcome::Rejected => {
                 self.dead_letters.add(positions, DeathReason::Rejected, &mut self.messages, &self.settings, context);
             }
-            Outcome::Unsent | Outcome::Requeued | Outcome::Nacked => {
+            Outcome::Unsent | Outcome::Requeued | Outcome::Nacked | Outcome::Failed => {
                 let Self { spec, settings, messages, dead_letters, .. } = self;
                 Requeuer { spec, settings, messages, dead_letters }.take_back(positions, outcome, context);
             }

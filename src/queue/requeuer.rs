@@ -47,7 +47,9 @@ impl Requeuer<'_> {
             self.messages.commit(Operation::DeliveryCount(positions.clone(), count), context);
             match self.settings.delivery_limit {
                 // With no limit, a message that always fails would block the others for ever.
-                None if outcome == Outcome::Nacked => self.messages.levels.requeue_at_back(positions),
+                None if matches!(outcome, Outcome::Nacked | Outcome::Failed) => {
+                    self.messages.levels.requeue_at_back(positions)
+                }
                 Some(limit) if u64::from(count) > limit && self.settings.is_delivery_limit_default => {
                     self.park(positions, context);
                 }

@@ -94,8 +94,9 @@ impl Proxies {
                 self.get_and_mark_dirty(queue, catalog).call(Some(from), call, context)
             }
             Request::Settle(mut settlement) if settlement.queue.is_relayed() => {
-                if settlement.outcome == Outcome::Nacked && catalog.feature_level() < FeatureLevel::SAFE_DEFAULTS {
-                    // The host may run a release that cannot decode `Nacked`.
+                let is_nack = matches!(settlement.outcome, Outcome::Nacked | Outcome::Failed);
+                if is_nack && catalog.feature_level() < FeatureLevel::SAFE_DEFAULTS {
+                    // The host may run a release that cannot decode those outcomes.
                     settlement.outcome = Outcome::Requeued;
                 }
                 let proxy = self.get_and_mark_dirty(settlement.queue, catalog);
