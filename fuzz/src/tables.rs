@@ -7,6 +7,7 @@ use std::sync::Arc;
 use shardmq::internals::{
     amqp::{ArrayBuf, Frame, Method, Properties, ShortStr, Table, TableBuf, Value},
     catalog::{Binding, Change, Command, Destination, ExchangeSpec, Policy, PolicyKind, QueueSpec, Record, Scope},
+    endpoint::BrokerHeaders,
     routing::{Copies, ExchangeKind, Routing},
 };
 
@@ -93,7 +94,8 @@ fn declare_and_route(kind: ExchangeKind, table: Table<'_>) {
     }
 
     let copies = Copies::of(table).unwrap_or_default();
-    assert!(Copies::may_be_in(table) || (copies.keys.is_empty() && !copies.has_blind));
+    let encoded = Properties { headers: Some(table), ..Properties::default() }.to_bytes();
+    assert!(copies.is_empty() || BrokerHeaders::find(&encoded).unwrap().1.is_some());
     let key = ShortStr::truncated("1");
     let message = Routing { key, copies: &copies.keys, headers: table, properties: &[0, 0], serial: 0 };
     let [before, after] = [catalog, restored].map(|catalog| {

@@ -2,6 +2,7 @@
 
 use super::{
     Table,
+    table::ignore_name,
     wire::{DecodeError, Field, Reader, ShortStr, Writer},
 };
 
@@ -18,12 +19,23 @@ macro_rules! properties {
             /// This is always inlined, so that a caller pays only for the fields that it reads.
             #[inline(always)]
             pub fn decode(bytes: &'a [u8]) -> Result<Self, DecodeError> {
+                Self::decode_visiting(bytes, ignore_name)
+            }
+
+            /// Like `decode`, and shows `visit` the name of each header.
+            #[inline(always)]
+            pub(crate) fn decode_visiting(bytes: &'a [u8], mut visit: impl FnMut(&[u8])) -> Result<Self, DecodeError> {
                 let mut reader = Reader::new(bytes);
                 let flags: u16 = reader.read()?;
                 if flags & !($(1 << $bit)|*) != 0 {
                     return Err(DecodeError::UnknownProperties(flags));
                 }
-                let properties = Self { $($name: if flags & 1 << $bit == 0 { None } else { Some(reader.read()?) },)* };
+                let properties = Self {
+                    $($name: match flags & 1 << $bit {
+                        0 => None,
+                        _ => Some(Field::read_visiting(&mut reader, &mut visit)?),
+                    },)*
+                };
                 reader.finish().map(|()| properties)
             }
 

@@ -49,7 +49,7 @@ pub enum Value<'a> {
 impl<'a> Table<'a> {
     /// Validates `entries`, which is a table's encoding without the length prefix.
     pub fn parse(entries: &'a [u8]) -> Result<Self, DecodeError> {
-        check(entries, true, 0).map(|()| Self(entries))
+        check(entries, true, 0, ignore_name).map(|()| Self(entries))
     }
 
     pub fn iter(self) -> impl Iterator<Item = (ShortStr<'a>, Value<'a>)> {
@@ -246,14 +246,15 @@ impl<'a> Value<'a> {
 }
 
 /// Validates the contents of a table, or of an array if its values are not `named`.
-fn check(contents: &[u8], named: bool, depth: usize) -> Result<(), DecodeError> {
+/// It shows `visit` the names, but not those in nested tables.
+fn check(contents: &[u8], named: bool, depth: usize, mut visit: impl FnMut(&[u8])) -> Result<(), DecodeError> {
     if depth == NESTING_MAX {
         return Err(DecodeError::NestedTooDeep);
     }
     let mut reader = Reader::new(contents);
     while !reader.rest().is_empty() {
         if named {
-            reader.read::<ShortStr>()?;
+            visit(reader.read::<ShortStr>()?.as_bytes());
         }
         // Most headers are text, and a branch for that is quicker than a jump by the type.
         if let [b'S', rest @ ..] = reader.rest() {
@@ -262,13 +263,15 @@ fn check(contents: &[u8], named: bool, depth: usize) -> Result<(), DecodeError> 
             continue;
         }
         match Value::read_unchecked(&mut reader)? {
-            Value::Table(table) => check(table.0, true, depth + 1)?,
-            Value::Array(array) => check(array.0, false, depth + 1)?,
+            Value::Table(table) => check(table.0, true, depth + 1, ignore_name)?,
+            Value::Array(array) => check(array.0, false, depth + 1, ignore_name)?,
             _ => {}
         }
     }
     Ok(())
 }
+
+pub(super) fn ignore_name(_: &[u8]) {}
 
 impl<'a> Field<'a> for Table<'a> {
     fn read(reader: &mut Reader<'a>) -> Result<Self, DecodeError> {
@@ -277,6 +280,12 @@ impl<'a> Field<'a> for Table<'a> {
 
     fn write(&self, writer: &mut Writer<'_>) {
         LongStr(self.0).write(writer);
+    }
+
+    #[inline(always)]
+    fn read_visiting(reader: &mut Reader<'a>, visit: impl FnMut(&[u8])) -> Result<Self, DecodeError> {
+        let entries = reader.read::<LongStr>()?.0;
+        check(entries, true, 0, visit).map(|()| Self(entries))
     }
 }
 

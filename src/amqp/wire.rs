@@ -75,6 +75,12 @@ impl fmt::Debug for ShortStr<'_> {
 pub(super) trait Field<'a>: Sized {
     fn read(reader: &mut Reader<'a>) -> Result<Self, DecodeError>;
     fn write(&self, writer: &mut Writer<'_>);
+
+    /// Like `read`. A table also shows `visit` the name of each of its entries.
+    #[inline(always)]
+    fn read_visiting(reader: &mut Reader<'a>, _visit: impl FnMut(&[u8])) -> Result<Self, DecodeError> {
+        Self::read(reader)
+    }
 }
 
 /// The octet that the last bit field used. Adjacent bit fields share an octet, and `end` tells whether another field

@@ -9,6 +9,7 @@
 mod closing;
 mod confirms;
 mod event;
+mod headers;
 mod publish;
 mod receipts;
 mod shared_credit;
@@ -25,6 +26,7 @@ use self::{
 pub use self::{
     confirms::{ConfirmMode, Published},
     event::{Closed, Deliveries, EndpointEvent, TaggedMessages},
+    headers::{BrokerHeaders, DelayHeaders},
     publish::Publish,
     receipts::Receipts,
     unacked::{Run, Unacked},

@@ -1,9 +1,10 @@
 //! Checks that a user may publish a message, and finds the message's queues.
 
+use super::BrokerHeaders;
 use crate::{
     catalog::{DecidedBy, Grants, User, Vhost, WithoutLease},
     model::{Body, EnvelopeBuf, Error, Flags, MessageParts, Properties, QueueAddress, ShortStr},
-    routing::{Copies, Routing},
+    routing::Routing,
 };
 
 /// All of a message that checks and routing look at.
@@ -15,7 +16,7 @@ pub struct Publish<'a> {
     routing_key: ShortStr<'a>,
     properties: &'a Properties<'a>,
     encoded_properties: &'a [u8],
-    copies: Copies<'a>,
+    headers: BrokerHeaders<'a>,
 }
 
 /// What was found out about a message that has passed its checks.
@@ -35,11 +36,20 @@ impl<'a> Publish<'a> {
         properties: &'a Properties<'a>,
         encoded_properties: &'a [u8],
     ) -> Result<Self, Error> {
-        let copies = match properties.headers {
-            Some(headers) if Copies::may_be_in(headers) => Copies::of(headers)?,
-            _ => Copies::default(),
-        };
-        Ok(Self { exchange, routing_key, properties, encoded_properties, copies })
+        let headers = BrokerHeaders::of(properties.headers)?;
+        Ok(Self::with_headers(exchange, routing_key, properties, encoded_properties, headers))
+    }
+
+    /// Acts on `headers`, whatever the properties have.
+    #[inline(always)]
+    pub fn with_headers(
+        exchange: ShortStr<'a>,
+        routing_key: ShortStr<'a>,
+        properties: &'a Properties<'a>,
+        encoded_properties: &'a [u8],
+        headers: BrokerHeaders<'a>,
+    ) -> Self {
+        Self { exchange, routing_key, properties, encoded_properties, headers }
     }
 
     /// Makes one that ignores the routing keys in the `CC` and `BCC` headers.
@@ -49,12 +59,17 @@ impl<'a> Publish<'a> {
         properties: &'a Properties<'a>,
         encoded_properties: &'a [u8],
     ) -> Self {
-        Self { exchange, routing_key, properties, encoded_properties, copies: Copies::default() }
+        Self::with_headers(exchange, routing_key, properties, encoded_properties, BrokerHeaders::default())
+    }
+
+    #[inline(always)]
+    pub fn headers(&self) -> &BrokerHeaders<'a> {
+        &self.headers
     }
 
     /// Says what must become of the message while the node has no lease on its catalog.
     pub fn without_lease(&self, vhost: &Vhost) -> WithoutLease {
-        vhost.without_lease(self.exchange, self.routing_key, &self.copies.keys)
+        vhost.without_lease(self.exchange, self.routing_key, &self.headers.copies.keys)
     }
 
     /// Refuses an exchange or a topic that the user may not write to.
@@ -81,10 +96,15 @@ impl<'a> Publish<'a> {
         self.check_grants(vhost, grants)?;
         let exchange = vhost.exchange_to_publish_to(self.exchange)?;
         let mut flags = user.check_properties(self.properties)?;
-        flags.set(Flags::BLIND_COPIES, self.copies.has_blind);
+        flags.set(Flags::BLIND_COPIES, self.headers.copies.has_blind);
         let decided_by = vhost.route(exchange, &self.routing(serial), queues);
         let exchange_id = exchange.map_or(0, |exchange| exchange.id);
-        Ok(Routed { exchange_id, flags, envelope: EnvelopeBuf::of_amqp(self.properties), decided_by })
+        let mut envelope = EnvelopeBuf::of_amqp(self.properties);
+        if let Some(delay) = self.headers.delays.in_queue {
+            envelope.add_delay(delay);
+            flags.insert(Flags::ASKS_FOR_DELAY);
+        }
+        Ok(Routed { exchange_id, flags, envelope, decided_by })
     }
 
     /// Routes a message of the broker's own, or one on trial. It needs no permission, and may go to an internal exchange.
@@ -113,7 +133,7 @@ impl<'a> Publish<'a> {
     fn routing(&self, serial: u64) -> Routing<'_> {
         Routing {
             key: self.routing_key,
-            copies: &self.copies.keys,
+            copies: &self.headers.copies.keys,
             headers: self.properties.headers.unwrap_or_default(),
             properties: self.encoded_properties,
             serial,

@@ -1,9 +1,5 @@
 //! What routing looks at in a message.
 
-use std::sync::LazyLock;
-
-use memchr::memmem::Finder;
-
 use crate::{
     amqp::{ShortStr, Table, Value},
     model::{Error, ErrorKind},
@@ -39,23 +35,31 @@ impl<'a> Routing<'a> {
 }
 
 impl<'a> Copies<'a> {
-    /// If this is false, there is no `CC` or `BCC` header. The search is much quicker than a pass over the headers.
     #[inline]
-    pub fn may_be_in(headers: Table<'_>) -> bool {
-        static LETTERS: LazyLock<Finder<'static>> = LazyLock::new(|| Finder::new(b"CC"));
-        LETTERS.find(headers.as_bytes()).is_some()
+    pub fn is_empty(&self) -> bool {
+        self.keys.is_empty() && !self.has_blind
     }
 
     pub fn of(headers: Table<'a>) -> Result<Self, Error> {
         let mut copies = Self::default();
-        for (name, value) in headers.iter().filter(|(name, _)| *name == "CC" || *name == "BCC") {
-            let Value::Array(keys) = value else {
-                let refusal = format_args!("invalid message: the {name} header must be an array of routing keys");
-                return Err(ErrorKind::PreconditionFailed.because(refusal));
-            };
-            copies.has_blind |= name == "BCC";
-            copies.keys.extend(keys.iter().filter_map(|key| ShortStr::new(key.as_text()?)));
+        for (name, value) in headers.iter() {
+            copies.add(name, value)?;
         }
         Ok(copies)
+    }
+
+    /// Takes the keys of a `CC` or `BCC` header, and ignores any other header.
+    #[inline]
+    pub fn add(&mut self, name: ShortStr<'_>, value: Value<'a>) -> Result<(), Error> {
+        if name != "CC" && name != "BCC" {
+            return Ok(());
+        }
+        let Value::Array(keys) = value else {
+            let refusal = format_args!("invalid message: the {name} header must be an array of routing keys");
+            return Err(ErrorKind::PreconditionFailed.because(refusal));
+        };
+        self.has_blind |= name == "BCC";
+        self.keys.extend(keys.iter().filter_map(|key| ShortStr::new(key.as_text()?)));
+        Ok(())
     }
 }

@@ -12,9 +12,9 @@ use super::{
     transaction::{self, HeldPublish},
 };
 use crate::{
-    amqp::{ContentHeader, Exception, Frame, Properties, ReplyCode, ShortStr, method::*},
+    amqp::{ContentHeader, Exception, Frame, ReplyCode, ShortStr, method::*},
     catalog::DecidedBy,
-    endpoint::{ConfirmMode, Publish},
+    endpoint::{BrokerHeaders, ConfirmMode, Publish},
     model::{Body, LARGE_BODY_MIN, MessageParts, QueueAddress, Timestamp},
     protocol::amqp091::{ConnectionState, Context, usage::Usage},
 };
@@ -96,8 +96,9 @@ impl Publisher {
         connection: &mut ConnectionState,
         context: &mut Context,
     ) -> Result<(), Exception> {
-        let properties = Properties::decode(encoded_properties)?;
-        let publish = Publish::new(exchange, routing_key, &properties, encoded_properties)?;
+        let (properties, headers) = BrokerHeaders::find(encoded_properties)?;
+        let headers = BrokerHeaders::of(headers)?;
+        let publish = Publish::with_headers(exchange, routing_key, &properties, encoded_properties, headers);
         let vhost = context.catalog.vhost(&connection.vhost)?;
         let serial = context.outbox.publishes();
         let routed =
@@ -119,7 +120,7 @@ impl Publisher {
             && method.is_repeated_in(input)
             && routed.decided_by() == DecidedBy::Keys
             && let &[queue] = &context.routes[..]
-            && let Some(properties) = ActedOn::of(&properties)
+            && let Some(properties) = ActedOn::of(&properties, publish.headers())
         {
             let template = Template { method, message, properties, frame_max: connection.output.frame_max() };
             self.send_repeats(&template, queue, input, channel, connection, context);

@@ -5,8 +5,8 @@
 use super::direct_reply::PSEUDO_QUEUE;
 use crate::{
     amqp::{ContentHeader, Frame, Properties, ShortStr},
+    endpoint::{BrokerHeaders, DelayHeaders},
     model::{Body, MessageParts, PACKED_SIZE_MAX},
-    routing::Copies,
 };
 
 /// A publish that has passed its checks, and that its exchange and routing key alone have routed.
@@ -24,17 +24,18 @@ pub(super) struct ActedOn<'a> {
     priority: Option<u8>,
     expiration: Option<ShortStr<'a>>,
     user_id: Option<ShortStr<'a>>,
+    delays: DelayHeaders,
 }
 
 impl<'a> ActedOn<'a> {
     /// Gives `None` for a message that is routed or rewritten by its own properties.
     #[inline(always)]
-    pub(super) fn of(properties: &Properties<'a>) -> Option<Self> {
-        let Properties { delivery_mode, priority, expiration, user_id, reply_to, headers, .. } = *properties;
-        if reply_to.is_some_and(|queue| queue == PSEUDO_QUEUE) || headers.is_some_and(Copies::may_be_in) {
+    pub(super) fn of(properties: &Properties<'a>, headers: &BrokerHeaders<'_>) -> Option<Self> {
+        let Properties { delivery_mode, priority, expiration, user_id, reply_to, .. } = *properties;
+        if reply_to.is_some_and(|queue| queue == PSEUDO_QUEUE) || !headers.copies.is_empty() {
             return None;
         }
-        Some(Self { delivery_mode, priority, expiration, user_id })
+        Some(Self { delivery_mode, priority, expiration, user_id, delays: headers.delays })
     }
 }
 
@@ -46,7 +47,11 @@ impl<'a> Template<'a> {
         Frame::take(&mut rest, self.frame_max).ok()?.filter(|frame| *frame == self.method)?;
         let (properties, body) = ContentHeader::take_with_body(&mut rest, self.method.channel, self.frame_max)?;
         let message = MessageParts { properties, body: Body::Copied(body), ..self.message };
-        if message.size() > PACKED_SIZE_MAX || ActedOn::of(&Properties::decode(properties).ok()?)? != self.properties {
+        if message.size() > PACKED_SIZE_MAX {
+            return None;
+        }
+        let (properties, headers) = BrokerHeaders::find(properties).ok()?;
+        if ActedOn::of(&properties, &BrokerHeaders::of(headers).ok()?)? != self.properties {
             return None;
         }
         *input = rest;
