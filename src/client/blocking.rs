@@ -84,7 +84,7 @@ impl Connection {
         self.inner.events()
     }
 
-    /// Waits for any future of the async client, such as [`Delivery::reply`] or a call of an
+    /// Waits for any future of the async client, such as [`Delivery::reply`], [`Delivery::extend`] or a call of an
     /// [`RpcClient`](super::RpcClient) made on [`as_async`](Self::as_async).
     pub fn block_on<T>(&self, future: impl Future<Output = T>) -> T {
         self.runtime.block_on(future)
@@ -129,6 +129,7 @@ impl Channel {
         fn unbind(binding: Binding) -> ();
         fn publish_confirmed(message: Message<'_>) -> ();
         fn enable_confirms() -> ();
+        fn enable_republishing() -> ();
         fn wait_for_confirms() -> ();
         fn enable_transactions() -> ();
         fn commit() -> ();

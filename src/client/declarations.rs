@@ -1,7 +1,11 @@
 //! Descriptions of queues, exchanges, bindings and consumers, and the AMQP methods that declare them.
 
-use super::{Result, Table, Value, error::short_str};
+use std::time::Duration;
+
+use super::{Result, Retry, Table, Value, error::short_str, millis::millis};
 use crate::amqp::{MethodId, Outgoing, method::*};
+
+const DELAYED_EXCHANGE: &str = "x-delayed-message";
 
 /// A queue to declare.
 ///
@@ -49,6 +53,7 @@ pub struct Consume {
     pub(super) queue: String,
     pub(super) tag: String,
     pub(super) auto_ack: bool,
+    pub(super) auto_extend: Option<Duration>,
     exclusive: bool,
     arguments: Table,
 }
@@ -85,6 +90,37 @@ impl Queue {
     /// An exclusive queue with a generated name, which [`QueueInfo`](super::QueueInfo) gives.
     pub fn temporary() -> Self {
         Self::transient("").exclusive()
+    }
+
+    /// A message that goes back to the queue waits before it is delivered again. Other messages pass it.
+    pub fn retry(self, retry: Retry) -> Self {
+        retry.add_to(self)
+    }
+
+    /// A delivery that is not settled within `timeout` goes back to the queue, and its channel stays open.
+    pub fn ack_timeout(self, timeout: Duration) -> Self {
+        self.argument("x-ack-timeout", millis(timeout))
+    }
+
+    /// Messages with the same routing key are delivered in order, and one at a time over all consumers.
+    pub fn group_by_routing_key(self) -> Self {
+        self.argument("x-group-by", "routing-key")
+    }
+
+    /// Messages with the same value in this header are delivered in order, and one at a time over all consumers.
+    pub fn group_by_header(self, name: &str) -> Self {
+        self.argument("x-group-by", format!("header:{name}"))
+    }
+
+    /// A message whose [id](super::Message::message_id) the queue has taken within `window` is confirmed, but is not
+    /// stored again.
+    pub fn dedup_window(self, window: Duration) -> Self {
+        self.argument("x-dedup-window", millis(window))
+    }
+
+    /// The [`dedup_window`](Self::dedup_window) compares this header, in place of the message id.
+    pub fn dedup_header(self, name: &str) -> Self {
+        self.argument("x-dedup-header", name)
     }
 
     pub(super) fn encode(&self, passive: bool, channel: u16, out: &mut Vec<u8>) -> Result<MethodId> {
@@ -127,6 +163,20 @@ impl Exchange {
     /// Routes by comparing a message's headers with each binding's arguments.
     pub fn headers(name: impl Into<String>) -> Self {
         Self::new(name, "headers")
+    }
+
+    /// Makes this an `x-delayed-message` exchange. It holds a message that has
+    /// [`route_after`](super::Message::route_after), and then routes it as its former type would.
+    ///
+    /// ```
+    /// # use shardmq::client::Exchange;
+    /// let reminders = Exchange::topic("reminders").delayed();
+    /// ```
+    pub fn delayed(self) -> Self {
+        if self.kind == DELAYED_EXCHANGE {
+            return self;
+        }
+        Self { kind: DELAYED_EXCHANGE.into(), arguments: self.arguments.with("x-delayed-type", self.kind), ..self }
     }
 
     pub(super) fn encode(&self, passive: bool, channel: u16, out: &mut Vec<u8>) -> Result<MethodId> {
@@ -185,12 +235,36 @@ switches! { Binding: }
 impl Consume {
     /// A consumer of this queue.
     pub fn queue(name: impl Into<String>) -> Self {
-        Self { queue: name.into(), tag: String::new(), auto_ack: false, exclusive: false, arguments: Table::new() }
+        Self {
+            queue: name.into(),
+            tag: String::new(),
+            auto_ack: false,
+            auto_extend: None,
+            exclusive: false,
+            arguments: Table::new(),
+        }
     }
 
     /// Names the consumer, in place of a generated tag.
     pub fn tag(self, tag: impl Into<String>) -> Self {
         Self { tag: tag.into(), ..self }
+    }
+
+    /// A delivery to this consumer that is not settled within `timeout` goes back to its queue, and the channel stays
+    /// open.
+    pub fn ack_timeout(self, timeout: Duration) -> Self {
+        self.argument("x-ack-timeout", millis(timeout))
+    }
+
+    /// Keeps [extending](super::Delivery::extend) each delivery to `timeout` from now, until it is settled or dropped.
+    /// That includes the prefetched deliveries that the program has not yet seen.
+    ///
+    /// AMQP does not tell a client the ack time-out. So pass the one that the consumer, its queue or a policy has, or
+    /// a shorter one. A handler that hangs keeps its delivery, so give it a time limit of its own.
+    ///
+    /// Nothing is sent to a broker other than shardmq.
+    pub fn auto_extend(self, timeout: Duration) -> Self {
+        Self { auto_extend: Some(timeout), ..self }
     }
 
     pub(super) fn encode(&self, channel: u16, out: &mut Vec<u8>) -> Result<MethodId> {

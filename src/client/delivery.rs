@@ -4,7 +4,7 @@ use std::{borrow::Cow, fmt, ops::Deref, time::Duration};
 
 use bytes::Bytes;
 
-use super::{Channel, Confirmation, Error, Message, Result, Table};
+use super::{Channel, Confirmation, Error, Message, Result, Table, millis::check_extension, state::ExtensionGuard};
 use crate::amqp::{
     Method, Outgoing, Properties, ShortStr,
     method::{BasicAck, BasicNack, BasicReject},
@@ -42,6 +42,7 @@ pub(super) struct DeliveryData {
     pub(super) needs_ack: bool,
     /// Identifies the socket that the delivery arrived on. Its tag is not valid after a reconnect.
     pub(super) epoch: u64,
+    pub(super) _extension: Option<ExtensionGuard>,
 }
 
 macro_rules! text_properties {
@@ -160,9 +161,16 @@ impl Delivery {
         self.settle(&BasicAck { delivery_tag: self.data.tag, multiple: true })
     }
 
-    /// Puts the message back in its queue, to be delivered again. This is `basic.nack`.
+    /// Puts the message back in its queue, to be delivered again. This is `basic.nack`, which a queue's
+    /// [`Retry`](super::Retry) counts as returned.
     pub fn requeue(self) -> Result<bool> {
         self.settle(&BasicNack { delivery_tag: self.data.tag, multiple: false, requeue: true })
+    }
+
+    /// Puts the message back in its queue after a failed attempt. This is `basic.reject`, which a queue's
+    /// [`Retry`](super::Retry) counts as failed. Without one, the message is ready again at once.
+    pub fn retry(self) -> Result<bool> {
+        self.settle(&BasicReject { delivery_tag: self.data.tag, requeue: true })
     }
 
     /// Rejects the message. It goes to its queue's dead-letter exchange, or else is dropped.
@@ -173,6 +181,19 @@ impl Delivery {
     /// Requeues or rejects this and every earlier unsettled delivery of the channel. Do not settle those again.
     pub fn nack_multiple(self, requeue: bool) -> Result<bool> {
         self.settle(&BasicNack { delivery_tag: self.data.tag, multiple: true, requeue })
+    }
+
+    /// Moves the delivery's ack time-out and consumer time-out to `timeout` from now. Returns false if it is too late,
+    /// because the message has gone back to its queue.
+    ///
+    /// The answer is a confirm, so this turns confirms on, and fails on a channel with transactions. Other brokers than
+    /// shardmq cannot extend. Nothing is sent to them, and the result is true while the channel is open.
+    pub async fn extend(&self, timeout: Duration) -> Result<bool> {
+        check_extension(timeout)?;
+        if !self.data.needs_ack {
+            return Ok(true);
+        }
+        self.channel.extend(&self.data, timeout).await
     }
 
     /// Answers a request: publishes `body` to its `reply_to`, with its `correlation_id`.

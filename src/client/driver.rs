@@ -1,6 +1,11 @@
-//! A connection's background task: reads, writes, keeps the heartbeat, and reconnects.
+//! A connection's background task: reads, writes, keeps the heartbeat, extends deliveries, and reconnects.
 
-use std::{convert::Infallible, io, mem, sync::Arc, time::Duration};
+use std::{
+    convert::Infallible,
+    io,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use bytes::BytesMut;
 use tokio::{
@@ -44,7 +49,8 @@ async fn drive(driver: Driver, mut raw: RawConnection, factory: ConnectionFactor
 }
 
 impl Driver {
-    async fn serve(&self, RawConnection { stream, input, tuning }: RawConnection) -> Result<Infallible> {
+    async fn serve(&self, RawConnection { stream, input, tuning, can_extend }: RawConnection) -> Result<Infallible> {
+        self.0.with_state(|state| state.can_extend = can_extend);
         let interval = if tuning.heartbeat == 0 { Duration::MAX } else { Duration::from_secs(tuning.heartbeat.into()) };
         let (reader, writer) = tokio::io::split(stream);
         let writing = async {
@@ -62,6 +68,14 @@ impl Driver {
             ended = self.read(reader, input, interval) => ended,
             ended = writing => ended,
             ended = closing => ended,
+            ended = self.extend(), if can_extend => ended,
+        }
+    }
+
+    async fn extend(&self) -> Result<Infallible> {
+        loop {
+            let interval = self.0.with_state(|state| state.extend_deliveries(Instant::now()));
+            let _ = timeout(interval.unwrap_or(Duration::MAX), self.0.wake_extender.notified()).await;
         }
     }
 
@@ -97,7 +111,7 @@ impl Driver {
     async fn write(&self, mut stream: impl AsyncWrite + Unpin, interval: Duration) -> Result<Infallible> {
         let mut batch = Vec::new();
         loop {
-            self.0.with_state(|state| mem::swap(&mut state.out, &mut batch));
+            self.0.with_state(|state| state.take_output(&mut batch));
             if batch.is_empty() {
                 let woken = timeout(interval / 2, self.0.wake_driver.notified()).await;
                 if woken.is_ok() {

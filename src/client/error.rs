@@ -77,6 +77,10 @@ impl Error {
         Self::ConnectionLost(Arc::new(cause.into()))
     }
 
+    pub(super) fn oversized_properties(frame_max: usize) -> Self {
+        Self::Invalid(format!("the headers and properties must fit one frame of {frame_max} bytes"))
+    }
+
     pub(super) fn decoding(error: DecodeError) -> Self {
         Self::Protocol(error.to_string())
     }

@@ -162,6 +162,8 @@ impl ConnectionFactory {
     /// publishes that were pending when it broke fail, as does an open transaction. New ones wait for the connection,
     /// up to the [time-out](Self::timeout).
     ///
+    /// A channel can [republish](super::Channel::enable_republishing) its unconfirmed messages instead.
+    ///
     /// The client, not the broker, then names each [temporary queue](super::Queue::temporary), so that the name
     /// survives a reconnect.
     pub fn reconnect(self) -> Self {

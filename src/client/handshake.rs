@@ -15,7 +15,7 @@ use crate::amqp::{
 };
 
 const FRAME_MAX: u32 = 131_072;
-const FRAME_MAX_MIN: u32 = 4096;
+pub(super) const FRAME_MAX_MIN: u32 = 4096;
 const CAPABILITIES: [&str; 6] = [
     "authentication_failure_close",
     "basic.nack",
@@ -34,6 +34,8 @@ pub(super) struct RawConnection {
     pub(super) stream: Box<dyn Transport>,
     pub(super) input: BytesMut,
     pub(super) tuning: ConnectionTuneOk,
+    /// Whether the broker is shardmq. Any other would take an extension for an ordinary publish.
+    pub(super) can_extend: bool,
 }
 
 impl RawConnection {
@@ -44,12 +46,15 @@ impl RawConnection {
 
     pub(super) async fn over(stream: Box<dyn Transport>, factory: &ConnectionFactory) -> Result<Self> {
         let tuning = ConnectionTuneOk { frame_max: FRAME_MAX, ..Default::default() };
-        let mut raw = Self { stream, input: BytesMut::new(), tuning };
+        let mut raw = Self { stream, input: BytesMut::new(), tuning, can_extend: false };
         raw.handshake(factory).await.map(|()| raw)
     }
 
     async fn handshake(&mut self, factory: &ConnectionFactory) -> Result<()> {
-        self.call(&PROTOCOL_HEADER, ConnectionStart::ID).await?;
+        let greeting = self.call(&PROTOCOL_HEADER, ConnectionStart::ID).await?;
+        if let Ok(Method::ConnectionStart(start)) = Method::decode(&greeting) {
+            self.can_extend = start.server_properties.get("shardmq_version").is_some();
+        }
         let (mechanism, response) = match &factory.login {
             Some((user, password)) => ("PLAIN", format!("\0{user}\0{password}")),
             None => ("EXTERNAL", String::new()),

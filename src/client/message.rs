@@ -1,8 +1,8 @@
 //! A message to publish.
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
-use super::{Error, Result, Table, error::short_str};
+use super::{Error, Result, Table, delay::Delay, error::short_str};
 use crate::amqp::{
     ContentHeader, FRAME_OVERHEAD, Frame, FrameKind, Outgoing, Properties, ShortStr, TableBuf, method::BasicPublish,
     write_frame,
@@ -24,6 +24,7 @@ pub struct Message<'a> {
     properties: Properties<'a>,
     headers: Option<&'a Table>,
     time_to_live: Option<Duration>,
+    delay: Option<Delay>,
     /// The first property that was too long. Publishing reports it.
     too_long: Option<(&'static str, &'a str)>,
 }
@@ -54,6 +55,7 @@ impl<'a> Message<'a> {
             properties,
             headers: None,
             time_to_live: None,
+            delay: None,
             too_long: None,
         }
     }
@@ -100,6 +102,25 @@ impl<'a> Message<'a> {
         Self { time_to_live: Some(time_to_live), ..self }
     }
 
+    /// Each queue holds the message until `time`, which is at most ten years away. A time in the past means now.
+    ///
+    /// A message has one delay, so this replaces any other, also in its [`headers`](Self::headers). RabbitMQ delivers
+    /// the message at once.
+    pub fn deliver_at(self, time: SystemTime) -> Self {
+        Self { delay: Some(Delay::At(time)), ..self }
+    }
+
+    /// Like [`deliver_at`](Self::deliver_at), but counted from when the broker takes the message.
+    pub fn deliver_after(self, delay: Duration) -> Self {
+        Self { delay: Some(Delay::After(delay)), ..self }
+    }
+
+    /// A [delayed exchange](super::Exchange::delayed) holds the message this long, and then routes it. Other
+    /// exchanges ignore this. It replaces any other delay.
+    pub fn route_after(self, delay: Duration) -> Self {
+        Self { delay: Some(Delay::InExchange(delay)), ..self }
+    }
+
     /// Sets the timestamp, in seconds since the Unix epoch.
     pub fn timestamp(mut self, seconds: u64) -> Self {
         self.properties.timestamp = Some(seconds);
@@ -115,7 +136,7 @@ impl<'a> Message<'a> {
         correlation_id,
         /// Sets the queue that a reply should go to.
         reply_to,
-        /// Sets the application's id for the message.
+        /// Sets the application's id for the message, by which a queue [finds duplicates](super::Queue::dedup_window).
         message_id,
         /// Sets the property that AMQP calls `type`.
         kind,
@@ -133,7 +154,11 @@ impl<'a> Message<'a> {
         if let Some((name, text)) = self.too_long {
             short_str(name, text)?;
         }
-        let headers = self.headers.map(Table::encode).transpose()?;
+        let mut headers = self.headers.map(Table::encode).transpose()?;
+        if let Some(delay) = self.delay {
+            let others = headers.as_ref().map(TableBuf::as_table).or(self.properties.headers);
+            headers = Some(delay.add_to(others.unwrap_or_default())?);
+        }
         let expiration = self.time_to_live.map(|ttl| ttl.as_millis().to_string());
 
         let (start, mut properties) = (out.len(), 0..0);
@@ -153,12 +178,16 @@ impl<'a> Message<'a> {
         });
         if properties.len() + ContentHeader::FIXED_SIZE + FRAME_OVERHEAD > frame_max {
             out.truncate(start);
-            return Err(Error::Invalid(format!("the headers and properties must fit one frame of {frame_max} bytes")));
+            return Err(Error::oversized_properties(frame_max));
         }
         for payload in self.body.chunks(frame_max - FRAME_OVERHEAD) {
             Frame { kind: FrameKind::Body, channel, payload }.encode(out);
         }
         Ok(properties)
+    }
+
+    pub(super) fn has_id(&self) -> bool {
+        self.properties.message_id.is_some_and(|id| !id.is_empty())
     }
 
     /// Returns the fields, other than the properties, by which a `basic.return` is matched to this message.

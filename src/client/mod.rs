@@ -37,6 +37,7 @@ mod channel;
 mod connection;
 mod consumer;
 mod declarations;
+mod delay;
 mod delivery;
 mod driver;
 mod error;
@@ -44,6 +45,8 @@ mod factory;
 mod handshake;
 mod listener;
 mod message;
+mod millis;
+mod retry;
 mod rpc;
 mod shared;
 mod state;
@@ -61,9 +64,10 @@ pub use self::{
     factory::ConnectionFactory,
     listener::Listener,
     message::Message,
+    retry::Retry,
     rpc::RpcClient,
     table::{Table, Value},
     tls::Tls,
 };
 #[cfg(feature = "server")]
-pub(crate) use tls::crypto_provider;
+pub(crate) use {millis::check_delay, tls::crypto_provider};

@@ -14,6 +14,8 @@ pub(super) struct Shared {
     state: Mutex<State>,
     /// Wakes the background task when there is output, or the connection is to close.
     pub(super) wake_driver: Notify,
+    /// Wakes the background task when a consumer starts whose deliveries it must extend.
+    pub(super) wake_extender: Notify,
     /// Wakes the handles when there is room for output, a confirm has arrived, or the status has changed.
     pub(super) progress: Notify,
     pub(super) timeout: Duration,
@@ -21,7 +23,13 @@ pub(super) struct Shared {
 
 impl Shared {
     pub(super) fn new(state: State, timeout: Duration) -> Self {
-        Self { state: Mutex::new(state), wake_driver: Notify::new(), progress: Notify::new(), timeout }
+        Self {
+            state: Mutex::new(state),
+            wake_driver: Notify::new(),
+            wake_extender: Notify::new(),
+            progress: Notify::new(),
+            timeout,
+        }
     }
 
     /// Runs a closure under the lock. It must not drop a handle, because dropping one takes the lock.

@@ -49,6 +49,15 @@ impl Mock {
         Ok(peer)
     }
 
+    /// Returns once a client that reconnects has been through its declarations, of which it has none, and has reopened
+    /// its channel.
+    pub async fn welcome_back(&self) -> Result<Peer> {
+        let mut peer = self.greet().await?;
+        peer.answer(ChannelClose::ID, 1, &ChannelCloseOk {}).await?;
+        peer.answer(ChannelOpen::ID, 1, &ChannelOpenOk::default()).await?;
+        Ok(peer)
+    }
+
     pub async fn connect(&self, factory: ConnectionFactory) -> Result<(Peer, Connection, Channel)> {
         let opening = async {
             let connection = factory.connect().await?;

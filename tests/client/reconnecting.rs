@@ -7,17 +7,9 @@ use shardmq::{
 };
 
 use super::{
-    mock::{Mock, Peer, TAG, delivery},
+    mock::{Mock, TAG, delivery},
     scene::{assert_fails, next, soon},
 };
-
-/// Returns once the client has been through its declarations, of which it has none, and has reopened its channel.
-async fn welcome_back(mock: &Mock) -> Result<Peer> {
-    let mut peer = mock.greet().await?;
-    peer.answer(ChannelClose::ID, 1, &ChannelCloseOk {}).await?;
-    peer.answer(ChannelOpen::ID, 1, &ChannelOpenOk::default()).await?;
-    Ok(peer)
-}
 
 #[tokio::test]
 async fn deliveries_from_before_the_break_are_neither_acked_nor_handed_out() -> Result<()> {
@@ -30,7 +22,7 @@ async fn deliveries_from_before_the_break_are_neither_acked_nor_handed_out() -> 
     let held = next(&mut consumer).await?;
 
     drop(peer);
-    let mut peer = welcome_back(&mock).await?;
+    let mut peer = mock.welcome_back().await?;
     peer.answer(BasicQos::ID, 1, &BasicQosOk {}).await?;
     peer.answer(BasicConsume::ID, 1, &started).await?;
     peer.write(&delivery(7, "new")).await?;
@@ -54,7 +46,7 @@ async fn unconfirmed_publish_fails_and_numbering_starts_again() -> Result<()> {
     assert_fails!(unconfirmed.await, Error::ConnectionLost(_));
 
     let confirming = async {
-        let mut peer = welcome_back(&mock).await?;
+        let mut peer = mock.welcome_back().await?;
         peer.expect(ConfirmSelect::ID).await?;
         peer.answer(BasicPublish::ID, 1, &BasicAck { delivery_tag: 1, multiple: false }).await.map(|()| peer)
     };

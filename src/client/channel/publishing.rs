@@ -13,7 +13,7 @@ use crate::{
     amqp::method::*,
     client::{
         Error, Listener, Message, Received, Result,
-        state::{Pending, State, Transaction},
+        state::{Pending, Republisher, State, Transaction},
     },
 };
 
@@ -30,7 +30,8 @@ pub struct Confirmation {
 }
 
 impl Channel {
-    /// Queues a message for sending. It waits only while the output buffer is full, or the connection is down.
+    /// Queues a message for sending. It waits only while the output buffer is full, the connection is down, or
+    /// [republishing](Self::enable_republishing) has no room.
     ///
     /// Only a confirm says that the broker has the message. There are three ways to get one:
     ///
@@ -75,10 +76,17 @@ impl Channel {
     fn try_publish(&self, message: &Message<'_>, state: &mut State) -> Result<Option<Option<Pending<()>>>> {
         let (has_room, frame_max) = (state.has_room(), state.tuning.frame_max as usize);
         let Some((channel, out)) = state.usable(self.number())?.filter(|_| has_room) else { return Ok(None) };
-        let properties = message.encode(self.number(), frame_max, out)?;
+        let start = out.len();
+        let properties = match channel.confirms.as_mut().and_then(|confirms| confirms.republisher.as_mut()) {
+            Some(republisher) if !republisher.has_room() => return Ok(None),
+            Some(republisher) if !message.has_id() => {
+                message.message_id(&republisher.next_id()).encode(self.number(), frame_max, out)?
+            }
+            _ => message.encode(self.number(), frame_max, out)?,
+        };
         channel.transaction.record_work();
         let mandatory = message.is_mandatory.then(|| (message.identity(), &out[properties]));
-        Ok(Some(channel.confirms.as_mut().map(|confirms| confirms.add(mandatory))))
+        Ok(Some(channel.confirms.as_mut().map(|confirms| confirms.add(&out[start..], mandatory))))
     }
 
     /// Publishes, and waits until the broker has the message. It turns confirms on.
@@ -89,7 +97,27 @@ impl Channel {
 
     /// Has the broker confirm every later publish on this channel.
     pub async fn enable_confirms(&self) -> Result<()> {
-        self.send(|channel, out| channel.enable_confirms(out)).await
+        self.send(|channel, out| channel.enable_confirms(out).map(drop)).await
+    }
+
+    /// After a reconnect, publishes this channel's unconfirmed messages again, in order and before any new one. Their
+    /// confirmations stay pending meanwhile. It turns confirms on, and needs a connection that
+    /// [reconnects](crate::client::ConnectionFactory::reconnect).
+    ///
+    /// The broker may already have some of those messages. A queue drops the duplicates if its
+    /// [`dedup_window`](crate::client::Queue::dedup_window) is longer than the outage, so a message that has no id
+    /// is given a unique one.
+    ///
+    /// The channel keeps a copy of each later message until its confirm. A publish waits while those take 16 MiB.
+    pub async fn enable_republishing(&self) -> Result<()> {
+        if self.shared().with_state(|state| state.topology.is_none()) {
+            return Err(Error::Invalid("republishing needs a connection with ConnectionFactory::reconnect".into()));
+        }
+        let enabling = self.send(|channel, out| {
+            channel.enable_confirms(out)?.republisher.get_or_insert_with(Republisher::new);
+            Ok(())
+        });
+        enabling.await
     }
 
     /// Waits for the confirms of all publishes so far. It fails if any has failed since the last call.

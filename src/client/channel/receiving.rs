@@ -1,13 +1,15 @@
-//! Starts consumers, and fetches single messages.
+//! Starts consumers, fetches single messages, and extends deliveries.
 
-use std::{collections::VecDeque, sync::Arc};
+use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 use super::Channel;
 use crate::{
     amqp::method::*,
     client::{
         Consume, Consumer, Delivery, Error, Result,
+        delivery::DeliveryData,
         error::short_str,
+        millis::check_extension,
         state::{Answer, Pending, Subscription, random},
     },
 };
@@ -47,6 +49,9 @@ impl Channel {
     /// Starts a consumer, given a queue's name or a [`Consume`].
     pub async fn consume(&self, options: impl Into<Consume>) -> Result<Consumer> {
         let mut options = options.into();
+        if let Some(timeout) = options.auto_extend {
+            check_extension(timeout)?;
+        }
         if options.tag.is_empty() {
             options.tag = format!("shardmq-{:016x}", random());
         }
@@ -72,6 +77,10 @@ impl Channel {
                 end: None,
             };
             channel.subscriptions.insert(options.tag.as_bytes().into(), subscription);
+            if let Some(timeout) = options.auto_extend {
+                channel.extensions.add_consumer(timeout);
+                self.shared().wake_extender.notify_one();
+            }
             Ok(channel.expect(answer))
         });
         let answer = starting.await?;
@@ -95,6 +104,27 @@ impl Channel {
     /// any that a consumer had received before.
     pub async fn recover(&self) -> Result<()> {
         self.call(BasicRecover { requeue: true }, BasicRecoverOk::ID).await.map(drop)
+    }
+
+    /// Returns whether the broker still held the delivery.
+    pub(in crate::client) async fn extend(&self, delivery: &DeliveryData, timeout: Duration) -> Result<bool> {
+        let (is_current, confirm) = self.shared().with_state(|state| {
+            let (is_current, can_extend) = (state.epoch == delivery.epoch, state.can_extend);
+            match state.usable(self.number())? {
+                Some((channel, out)) if is_current && can_extend => {
+                    channel.enable_confirms(out)?;
+                    Ok((true, channel.extend(delivery.tag, timeout, out)))
+                }
+                usable => Ok::<_, Error>((is_current && usable.is_some(), None)),
+            }
+        })?;
+        let Some(confirm) = confirm else { return Ok(is_current) };
+        match self.shared().with_timeout("the confirm", async { confirm.await.unwrap_or(Err(Error::Closed)) }).await {
+            Ok(()) => Ok(true),
+            Err(Error::Nacked) => Ok(false),
+            Err(_) if self.shared().with_state(|state| state.epoch != delivery.epoch) => Ok(false),
+            Err(error) => Err(error),
+        }
     }
 }
 

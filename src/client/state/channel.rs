@@ -7,6 +7,7 @@ use std::{
         atomic::{AtomicBool, Ordering},
     },
     task::Waker,
+    time::Duration,
 };
 
 use bytes::Bytes;
@@ -15,7 +16,9 @@ use tokio::sync::oneshot;
 use super::{
     SUCCESS,
     confirms::{Confirms, Pending},
+    extensions::{self, Extensions},
     inbound::Incoming,
+    republisher::may_republish_after,
 };
 use crate::{
     amqp::{MethodId, Outgoing, ShortStr, method::*},
@@ -32,6 +35,7 @@ pub(in crate::client) struct ChannelState {
     /// The consumers, by tag.
     pub(in crate::client) subscriptions: BTreeMap<Box<[u8]>, Subscription>,
     pub(in crate::client) confirms: Option<Confirms>,
+    pub(in crate::client) extensions: Extensions,
     pub(in crate::client) transaction: Transaction,
     pub(in crate::client) returns: Listeners<Received>,
     /// `prefetch` applies to each new consumer, and `global_prefetch` to the whole channel.
@@ -98,6 +102,7 @@ impl ChannelState {
             incoming: None,
             subscriptions: BTreeMap::new(),
             confirms: None,
+            extensions: Extensions::default(),
             transaction: Transaction::Off,
             returns: Listeners::default(),
             prefetch: 0,
@@ -140,15 +145,20 @@ impl ChannelState {
         self.calls.remove(index).map(|(_, sender)| sender)
     }
 
-    pub(in crate::client) fn enable_confirms(&mut self, out: &mut Vec<u8>) -> Result<()> {
+    pub(in crate::client) fn enable_confirms(&mut self, out: &mut Vec<u8>) -> Result<&mut Confirms> {
         if self.transaction != Transaction::Off {
             return Err(Error::Invalid("a channel cannot have both transactions and confirms".into()));
         }
         if self.confirms.is_none() {
-            self.confirms = Some(Confirms::default());
             ConfirmSelect { nowait: true }.encode(self.number, out);
         }
-        Ok(())
+        Ok(self.confirms.get_or_insert_default())
+    }
+
+    /// Moves a delivery's deadline. Returns the confirm to wait for, if confirms are on.
+    pub(in crate::client) fn extend(&mut self, tag: u64, timeout: Duration, out: &mut Vec<u8>) -> Option<Pending<()>> {
+        extensions::encode(self.number, tag, timeout, out);
+        self.confirms.as_mut().map(Confirms::add_extension)
     }
 
     /// Returns the reply to wait for, unless the consumer has ended or is already being cancelled.
@@ -162,10 +172,10 @@ impl ChannelState {
         Some(self.expect(BasicCancelOk::ID))
     }
 
-    /// Requeues a delivery that the program will never see.
+    /// Requeues a delivery that the program will never see. A `basic.reject` would count as a failed attempt.
     pub(in crate::client) fn requeue(&self, data: &DeliveryData, out: &mut Vec<u8>) {
         if data.needs_ack && matches!(self.status, Status::Open) {
-            BasicReject { delivery_tag: data.tag, requeue: true }.encode(self.number, out);
+            BasicNack { delivery_tag: data.tag, multiple: false, requeue: true }.encode(self.number, out);
         }
     }
 
@@ -194,7 +204,7 @@ impl ChannelState {
     }
 
     pub(super) fn end(&mut self, error: &Error) {
-        self.fail_pending(error);
+        self.fail_pending(error, false);
         if !matches!(self.status, Status::Closed(_)) {
             let end = if matches!(error, Error::Closed) { Ok(()) } else { Err(error.clone()) };
             for subscription in self.subscriptions.values_mut() {
@@ -207,7 +217,7 @@ impl ChannelState {
 
     /// Handles a broken socket when the connection is going to reconnect.
     pub(super) fn interrupt(&mut self, error: &Error) {
-        self.fail_pending(error);
+        self.fail_pending(error, matches!(self.status, Status::Open) && may_republish_after(error));
         if let Status::Closing = self.status {
             self.end(&Error::Closed);
         }
@@ -222,7 +232,7 @@ impl ChannelState {
 
     /// Restores the channel after a reconnect, without waiting for the replies. If the broker refuses a step it closes
     /// the channel, as it would have the first time.
-    pub(super) fn reopen(&mut self, out: &mut Vec<u8>) {
+    pub(super) fn reopen(&mut self, frame_max: usize, out: &mut Vec<u8>) {
         if !matches!(self.status, Status::Open) {
             return;
         }
@@ -261,15 +271,19 @@ impl ChannelState {
         for answer in answers {
             self.expect(answer);
         }
+        if let Some(confirms) = &mut self.confirms {
+            confirms.republish(frame_max, out);
+        }
     }
 
-    fn fail_pending(&mut self, error: &Error) {
+    fn fail_pending(&mut self, error: &Error, may_republish: bool) {
         for (_, sender) in self.calls.drain(..) {
             let _ = sender.send(Err(error.clone()));
         }
         if let Some(confirms) = &mut self.confirms {
-            confirms.fail_all(error);
+            confirms.interrupt(error, may_republish);
         }
+        self.extensions.clear();
         self.incoming = None;
         // The broker has requeued the buffered deliveries. It has forgotten the auto-ack ones, so those are kept.
         for subscription in self.subscriptions.values_mut().filter(|it| !it.options.auto_ack) {

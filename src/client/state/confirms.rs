@@ -7,6 +7,7 @@ use std::{
 
 use tokio::sync::oneshot;
 
+use super::republisher::{MessageCopy, Republisher};
 use crate::client::{Error, Result};
 
 /// A reply that has not arrived yet.
@@ -16,9 +17,11 @@ pub(in crate::client) type Pending<T> = oneshot::Receiver<Result<T>>;
 pub(in crate::client) struct Confirms {
     /// The publishes from the oldest unconfirmed one on. `None` marks one that was confirmed out of order.
     waiting: VecDeque<Option<Unconfirmed>>,
-    /// `done` counts the publishes before `waiting` on this socket, and `earlier` those on all earlier sockets.
+    /// Counts the publishes before `waiting` on this socket.
     done: u64,
-    earlier: u64,
+    /// Counts the publishes on all sockets. A message that is republished counts once.
+    published: u64,
+    pub(in crate::client) republisher: Option<Republisher>,
     /// The first failure that `wait_for_confirms` has not yet reported.
     pub(in crate::client) failure: Option<Error>,
     hasher: RandomState,
@@ -29,26 +32,49 @@ struct Unconfirmed {
     /// For a mandatory message, these are the hashes of its identity and of its properties.
     fingerprint: Option<(u64, u64)>,
     was_returned: bool,
+    /// The number of publishes before this one, on all sockets.
+    number: u64,
+    copy: Option<MessageCopy>,
+    /// An extension that fails is no lost message, so `wait_for_confirms` does not report it.
+    is_extension: bool,
 }
 
 impl Confirms {
     /// Returns the number of publishes, over all sockets.
     pub(in crate::client) fn published(&self) -> u64 {
-        self.settled() + self.waiting.len() as u64
+        self.published
     }
 
     /// Returns the count up to which every publish has been confirmed or has failed.
     pub(in crate::client) fn settled(&self) -> u64 {
-        self.earlier + self.done
+        self.waiting.iter().flatten().next().map_or(self.published, |oldest| oldest.number)
     }
 
     /// `mandatory` is the identity and the properties of a message that may be returned.
     #[inline]
-    pub(in crate::client) fn add(&mut self, mandatory: Option<([&[u8]; 3], &[u8])>) -> Pending<()> {
-        let (sender, receiver) = oneshot::channel();
+    pub(in crate::client) fn add(&mut self, frames: &[u8], mandatory: Option<([&[u8]; 3], &[u8])>) -> Pending<()> {
         let fingerprint = mandatory.map(|(identity, properties)| self.fingerprint(identity, properties));
-        self.waiting.push_back(Some(Unconfirmed { sender, fingerprint, was_returned: false }));
-        receiver
+        let copy = self.republisher.as_mut().map(|republisher| republisher.copy(frames));
+        let (unconfirmed, confirm) = self.next_publish();
+        self.waiting.push_back(Some(Unconfirmed { fingerprint, copy, ..unconfirmed }));
+        confirm
+    }
+
+    /// An extension has a sequence number like any publish. It is never republished, because its tag would be stale.
+    pub(super) fn add_extension(&mut self) -> Pending<()> {
+        let (unconfirmed, confirm) = self.next_publish();
+        self.waiting.push_back(Some(Unconfirmed { is_extension: true, ..unconfirmed }));
+        confirm
+    }
+
+    #[inline]
+    fn next_publish(&mut self) -> (Unconfirmed, Pending<()>) {
+        let ((sender, receiver), number) = (oneshot::channel(), self.published);
+        self.published += 1;
+        (
+            Unconfirmed { sender, fingerprint: None, was_returned: false, number, copy: None, is_extension: false },
+            receiver,
+        )
     }
 
     /// Matches a `basic.return` to a publish. A return has no sequence number, but it precedes its confirm, so it
@@ -81,20 +107,41 @@ impl Confirms {
         Ok(())
     }
 
-    /// Fails every unconfirmed publish. Sequence numbers restart on the next socket.
-    pub(super) fn fail_all(&mut self, error: &Error) {
+    /// Fails every unconfirmed publish that will not be republished. Sequence numbers restart on the next socket.
+    pub(super) fn interrupt(&mut self, error: &Error, may_republish: bool) {
         for index in 0..self.waiting.len() {
-            self.answer(index, Err(error.clone()));
+            match &mut self.waiting[index] {
+                Some(kept) if may_republish && kept.copy.is_some() => kept.was_returned = false,
+                _ => self.answer(index, Err(error.clone())),
+            }
         }
-        self.earlier = self.published();
+        self.waiting.retain(Option::is_some);
         self.done = 0;
-        self.waiting.clear();
+    }
+
+    /// Publishes the messages that [`interrupt`](Self::interrupt) has kept, as the first ones of a new socket.
+    pub(super) fn republish(&mut self, frame_max: usize, out: &mut Vec<u8>) {
+        for index in 0..self.waiting.len() {
+            let copy = self.waiting[index].as_ref().and_then(|kept| kept.copy.as_ref());
+            let is_sent = copy.is_some_and(|copy| copy.encode(frame_max, out));
+            if !is_sent {
+                self.answer(index, Err(Error::oversized_properties(frame_max)));
+            }
+        }
+        self.waiting.retain(Option::is_some);
     }
 
     fn answer(&mut self, index: usize, result: Result<()>) {
-        let Some(Unconfirmed { sender, was_returned, .. }) = self.waiting[index].take() else { return };
+        let Some(Unconfirmed { sender, was_returned, copy, is_extension, .. }) = self.waiting[index].take() else {
+            return;
+        };
+        if let (Some(republisher), Some(copy)) = (&mut self.republisher, copy) {
+            republisher.release(copy);
+        }
         let result = if was_returned { Err(Error::Unroutable) } else { result };
-        if let Err(error) = &result {
+        if let Err(error) = &result
+            && !is_extension
+        {
             self.failure.get_or_insert_with(|| error.clone());
         }
         // The program may have dropped the confirmation.

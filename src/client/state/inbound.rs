@@ -1,5 +1,7 @@
 //! Hands each frame from the broker to whoever waits for it.
 
+use std::time::Instant;
+
 use bytes::{Bytes, BytesMut};
 
 use super::{Answer, ChannelState, State};
@@ -119,7 +121,10 @@ impl ChannelState {
             // RabbitMQ may still deliver just after a cancel. Such a message stays unacknowledged until the channel
             // closes.
             let Some(subscription) = self.subscriptions.get_mut(consumer_tag.as_bytes()) else { return Ok(()) };
-            let data = DeliveryData { message, tag, redelivered, needs_ack: !subscription.options.auto_ack, epoch };
+            let needs_ack = !subscription.options.auto_ack;
+            let timeout = subscription.options.auto_extend.filter(|_| needs_ack);
+            let extension = timeout.map(|timeout| self.extensions.add(tag, timeout, Instant::now()));
+            let data = DeliveryData { message, tag, redelivered, needs_ack, epoch, _extension: extension };
             if subscription.has_handle {
                 subscription.arrived.push_back(data);
                 if let Some(waker) = subscription.waker.take() {
@@ -133,7 +138,7 @@ impl ChannelState {
         match Method::decode(payload).map_err(Error::decoding)? {
             method @ Method::BasicGetOk(BasicGetOk { delivery_tag: tag, redelivered, .. }) => {
                 let call = self.take_call(BasicGetOk::ID).ok_or_else(|| unexpected(&method))?;
-                let data = DeliveryData { message, tag, redelivered, needs_ack: true, epoch };
+                let data = DeliveryData { message, tag, redelivered, needs_ack: true, epoch, _extension: None };
                 let sent = call.send(Ok(Answer::Message(data)));
                 if let Err(Ok(Answer::Message(unwanted))) = sent {
                     self.requeue(&unwanted, out);

@@ -2,16 +2,22 @@
 
 mod channel;
 mod confirms;
+mod extensions;
 mod inbound;
+mod republisher;
 
 use std::{
     collections::BTreeMap,
     hash::{BuildHasher, RandomState},
+    mem,
+    time::{Duration, Instant},
 };
 
 pub(super) use self::{
     channel::{Answer, ChannelState, Subscription, Transaction},
     confirms::Pending,
+    extensions::ExtensionGuard,
+    republisher::Republisher,
 };
 use super::{Error, Event, Result, listener::Listeners, topology::Topology};
 use crate::amqp::{
@@ -33,6 +39,10 @@ pub(super) struct State {
     /// Counts the disconnections.
     pub(super) epoch: u64,
     pub(super) tuning: ConnectionTuneOk,
+    /// Whether the broker on this socket takes extensions.
+    pub(super) can_extend: bool,
+    /// No automatic extensions are added to `out` while it has some, or they would pile up behind a stalled socket.
+    has_unsent_extensions: bool,
     /// A number stays taken until its handle is dropped and the broker has closed it too.
     channels: BTreeMap<u16, ChannelState>,
 }
@@ -53,6 +63,8 @@ impl State {
             topology: reconnects.then(Topology::default),
             epoch: 0,
             tuning,
+            can_extend: false,
+            has_unsent_extensions: false,
             channels: BTreeMap::new(),
         }
     }
@@ -71,6 +83,12 @@ impl State {
     #[inline]
     pub(super) fn has_room(&self) -> bool {
         self.out.len() < OUTPUT_MAX
+    }
+
+    /// Moves the unsent frames to `batch`, which is empty.
+    pub(super) fn take_output(&mut self, batch: &mut Vec<u8>) {
+        mem::swap(&mut self.out, batch);
+        self.has_unsent_extensions = false;
     }
 
     /// Returns a channel in any state, and the output buffer. Only the channel's handle may call this.
@@ -134,6 +152,19 @@ impl State {
         Ok(true)
     }
 
+    /// Sends the automatic extensions that are due. Returns how soon to call it again, if any consumer needs that.
+    pub(super) fn extend_deliveries(&mut self, now: Instant) -> Option<Duration> {
+        if matches!(self.status, Status::Open) && !self.has_unsent_extensions {
+            for channel in self.channels.values_mut().filter(|channel| channel.check_open().is_ok()) {
+                for (tag, timeout) in channel.extensions.take_due(now) {
+                    channel.extend(tag, timeout, &mut self.out);
+                    self.has_unsent_extensions = true;
+                }
+            }
+        }
+        self.channels.values().filter_map(|channel| channel.extensions.check_interval()).min()
+    }
+
     /// Forgets an auto-delete queue that has lost the last of this connection's consumers.
     pub(super) fn consumer_ended(&mut self, queue: &str) {
         if let Some(topology) = &mut self.topology
@@ -193,7 +224,7 @@ impl State {
         self.status = Status::Open;
         self.tuning = tuning;
         for channel in self.channels.values_mut() {
-            channel.reopen(&mut self.out);
+            channel.reopen(tuning.frame_max as usize, &mut self.out);
         }
         for refusal in refusals {
             self.events.emit(&Event::NotRestored(refusal));
