@@ -4,6 +4,7 @@ mod check;
 mod completions;
 mod consume;
 mod doctor;
+mod due_time;
 mod interruption;
 mod io_choice;
 mod json;

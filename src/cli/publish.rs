@@ -1,12 +1,22 @@
 //! `shardmq publish`
 
-use std::{collections::VecDeque, fs, io, io::BufRead, path::PathBuf, thread, time::Duration};
+use std::{
+    collections::VecDeque,
+    fs, io,
+    io::BufRead,
+    path::PathBuf,
+    thread,
+    time::{Duration, SystemTime},
+};
 
 use anyhow::{Context, anyhow};
 use clap::Args;
 use tokio::sync::mpsc;
 
-use super::target::{self, Target};
+use super::{
+    due_time,
+    target::{self, Target},
+};
 use crate::client::{Channel, Confirmation, Error, Message, Table};
 
 /// This is enough to keep a broker busy while it syncs its disk.
@@ -18,6 +28,8 @@ Examples:
   shardmq publish --declare jobs 'resize cat.png'
   shardmq publish jobs --file cat.png --content-type image/png
   shardmq publish --exchange amq.topic orders.eu.paid -H tenant=acme '{\"id\": 7}'
+  shardmq publish jobs 'send reminder' --after 2h
+  shardmq publish jobs 'close the books' --at 2030-01-31T18:00:00+01:00
   tail -f app.log | shardmq publish logs";
 
 #[derive(Args)]
@@ -64,7 +76,7 @@ struct Properties {
     #[arg(long, value_name = "TYPE")]
     content_type: Option<String>,
 
-    /// The application's id for the message
+    /// The application's id for the message, by which a queue with x-dedup-window finds duplicates
     #[arg(long, value_name = "ID")]
     message_id: Option<String>,
 
@@ -83,6 +95,14 @@ struct Properties {
     /// Drop the message once it has waited this long, such as 30s
     #[arg(long, value_name = "DURATION", value_parser = crate::model::parse_duration)]
     expiration: Option<Duration>,
+
+    /// Deliver the message at this time: RFC 3339 with an offset, or Unix milliseconds
+    #[arg(long, value_name = "TIME", value_parser = due_time::parse_at)]
+    at: Option<SystemTime>,
+
+    /// Deliver the message this long after the broker takes it, such as 90s or 2h
+    #[arg(long, value_name = "DURATION", value_parser = due_time::parse_after, conflicts_with = "at")]
+    after: Option<Duration>,
 }
 
 type Bodies = mpsc::Receiver<io::Result<Vec<u8>>>;
@@ -197,6 +217,12 @@ impl Properties {
         }
         if let Some(time_to_live) = self.expiration {
             message = message.expiration(time_to_live);
+        }
+        if let Some(time) = self.at {
+            message = message.deliver_at(time);
+        }
+        if let Some(delay) = self.after {
+            message = message.deliver_after(delay);
         }
         message
     }

@@ -1,8 +1,9 @@
 use std::{fs, io::Write};
 
-use shardmq::client::{Binding, Queue};
+use shardmq::client::{Binding, Queue, Table};
 
 use super::fixture::{Fixture, finish};
+use crate::support::PATIENCE;
 
 #[test]
 fn argument_is_one_persistent_message_unless_transient() {
@@ -86,4 +87,29 @@ fn refused_message_is_named_while_the_input_is_still_open() {
     let mut input = publisher.stdin.take().unwrap();
     input.write_all(b"1\n2\n3\n").unwrap();
     finish(publisher).failure_saying(&["message 3", "refused", "2 of 3", "may be full"]);
+}
+
+#[test]
+fn due_time_becomes_a_header_in_milliseconds() {
+    let fixture = Fixture::new();
+    let mut consumer = fixture.channel.consume(&fixture.queue).unwrap();
+    for (flag, value, header, millis) in [
+        ("--at", "2023-11-14 23:14:00.5+01:00", "x-deliver-at", 1_700_000_040_500_i64),
+        ("--at", "1700000040001", "x-deliver-at", 1_700_000_040_001),
+        ("--after", "20ms", "x-deliver-after", 20),
+    ] {
+        fixture.run("publish", &["job", flag, value, "-H", "tenant=acme"]).success();
+        let message = consumer.next_within(PATIENCE).unwrap().unwrap();
+        assert_eq!(message.headers(), Table::new().with(header, millis).with("tenant", "acme"));
+    }
+}
+
+#[test]
+fn unclear_due_time_publishes_nothing() {
+    let fixture = Fixture::new();
+    fixture.run("publish", &["job", "--at", "2023-11-14T22:14:00"]).failure_saying(&["--at", "no offset"]);
+    fixture.run("publish", &["job", "--after", "30"]).failure_saying(&["--after", "unit"]);
+    fixture.run("publish", &["job", "--after", "11years"]).failure_saying(&["--after", "ten years"]);
+    fixture.run("publish", &["job", "--after", "1s", "--at", "1700000040000"]).failure_saying(&["cannot be used with"]);
+    assert!(fixture.drain().is_empty());
 }
