@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use shardmq::internals::{
     amqp::{ShortStr, method::*},
-    store::{self, first_position},
+    store::{self, LogId},
 };
 
 use super::{
@@ -127,5 +127,8 @@ fn queue(input: &mut Input<'_>) -> u64 {
 }
 
 fn position(input: &mut Input<'_>) -> u64 {
-    first_position(input.pick(&[0, 0, 0, 0, 1, 255])).wrapping_add(input.number(40))
+    let [lowest, second, highest] = [0, 1, 255].map(LogId::of_priority);
+    let sorted = LogId::all_sorted().next().unwrap();
+    let logs = [lowest, lowest, lowest, lowest, lowest, second, highest, LogId::KEYS, LogId::UNSORTED, sorted];
+    input.pick(&logs).first_position().wrapping_add(input.number(40))
 }

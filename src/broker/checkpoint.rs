@@ -225,7 +225,7 @@ impl Checkpoint {
     }
 
     fn copy_all(&mut self, table: &mut QueueTable, cluster: Option<&mut Clustered>, store: &mut Store, now: Timestamp) {
-        if !store.is_waiting_list_current() {
+        if !store.is_old_journal_reported() {
             self.stage = Stage::Retrying { at: now, serial: store.await_sync() };
             return;
         }

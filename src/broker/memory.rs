@@ -15,8 +15,7 @@ impl Memory {
     /// Returns whether publishers are faster than the disk, and must wait for it.
     pub(super) fn is_behind(store: &Store, takes_writes: bool) -> bool {
         let may_be_stuck = !takes_writes || store.space.is_low;
-        (takes_writes && store.evicting > store.limits.memory_soft / 2)
-            || (may_be_stuck && store.resident > store.limits.memory_hard)
+        (takes_writes && store.is_paging_behind()) || (may_be_stuck && store.resident > store.limits.memory_hard)
     }
 
     /// Makes the next call search, as pages grow cold with time.
@@ -32,6 +31,8 @@ impl Memory {
         self.left_over = self.left_over.min(staying);
         if staying > soft.max(self.left_over + soft / 4) {
             self.evict(table, store, takes_writes, now);
+        } else if store.unneeded > soft / 16 && takes_writes && !store.space.is_low {
+            evict_unneeded(table, store, now);
         }
     }
 
@@ -57,5 +58,16 @@ impl Memory {
             }
         }
         self.left_over = store.resident - store.evicting;
+    }
+}
+
+#[cold]
+fn evict_unneeded(table: &mut QueueTable, store: &mut Store, now: Timestamp) {
+    store.unneeded = 0;
+    let pages = table.queues().flat_map(|queue| queue.internal_evictable(now, store)).filter(|page| page.is_unneeded);
+    for Evictable { queue, first, .. } in pages.collect::<Vec<_>>() {
+        if let Some(queue) = table.stored(queue) {
+            queue.evict(first, store);
+        }
     }
 }

@@ -30,7 +30,7 @@ impl PendingReplies {
             PendingReply::Receipt(_) => (&mut self.receipts_for_journal, &mut self.receipts_for_memory),
             PendingReply::Reply(..) => (&mut self.replies_for_journal, &mut self.due_replies),
         };
-        if is_stored {
+        if is_stored || store.unsynced.has_unsynced_original() {
             for_journal.push_back((store.await_confirm(), reply));
         } else {
             journaled.push(reply);

@@ -201,6 +201,12 @@ impl Queues {
                 if let Some(cluster) = &mut self.cluster {
                     cluster.journaled(serial);
                 }
+                for address in self.shared.store.unsynced.journaled(serial, has_messages) {
+                    if let Some(queue) = self.table.stored(address) {
+                        queue.take_journal_report(&self.shared.store);
+                    }
+                    self.table.get_and_mark_dirty(address, catalog, now);
+                }
                 let are_windows_restored = self.shared.store.windows.journaled(serial);
                 if are_windows_restored {
                     let mut context = self.shared.context(catalog, outbox, now);
@@ -274,12 +280,12 @@ impl Queues {
     }
 
     /// The wall clock is now this many milliseconds ahead of `now`. Queues store that, so that their messages have the
-    /// right age for a later run or leader.
+    /// right age for a later run or leader. Due times follow the wall clock at once.
     #[inline]
     pub fn set_clock_offset(&mut self, offset: i64, catalog: &Catalog, outbox: &mut Outbox, now: Timestamp) {
         if offset.abs_diff(self.shared.store.clock_offset) >= CLOCK_STEP_MIN {
             self.shared.store.clock_offset = if offset.unsigned_abs() < CLOCK_STEP_MIN { 0 } else { offset };
-            for address in self.table.addresses().filter(|address| address.is_durable()).collect::<BTreeSet<_>>() {
+            for address in self.table.addresses().collect::<BTreeSet<_>>() {
                 if let Some(queue) = self.table.get_and_mark_dirty(address, catalog, now) {
                     queue.refresh_metadata();
                 }

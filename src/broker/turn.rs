@@ -150,9 +150,10 @@ impl Turn<'_> {
                 queue.browse(from, Subset::Parked, skip, count);
                 return queue.dispatch(context);
             }
+            QueueCall::Delayed(call) => return queue.answer_about_delayed(from, call, context),
             QueueCall::Backup(call) => return queue.answer_backup(from, call, context),
             QueueCall::Purge | QueueCall::PurgeParked => {
-                let counts = queue.counts_with_parked();
+                let counts = queue.counts_to_drop();
                 if matches!(call, QueueCall::Purge) {
                     queue.purge(context);
                 }
@@ -182,7 +183,7 @@ impl Turn<'_> {
             }
             QueueCall::Delete { if_unused, if_empty } => match queue.check_deletable(if_unused, if_empty, context) {
                 Ok(()) => {
-                    let counts = queue.counts_with_parked();
+                    let counts = queue.counts_to_drop();
                     return self.table.delete(address, Some((from, counts)), context);
                 }
                 Err(error) => Reply::Refused(error),

@@ -146,13 +146,15 @@ fn print_findings(findings: &Findings, catalog: &Catalog) {
         }
         for &Loss { queue, position } in losses {
             let name = specs.get(&queue).map(|queue| format!("{:?} in vhost {:?}", queue.spec.name, queue.spec.vhost));
-            let level = store::priority_of(position);
-            let priority = if level > 0 { format!(" at priority {level}") } else { String::new() };
-            say!(
-                "  lost: message {}{priority} of queue {}",
-                position - store::first_position(level) + 1,
-                name.unwrap_or(format!("number {queue}"))
-            );
+            let log = store::LogId::of(position);
+            let number = position - log.first_position() + 1;
+            let lost = match log.priority() {
+                Some(0) => format!("message {number}"),
+                Some(priority) => format!("message {number} at priority {priority}"),
+                None if log == store::LogId::KEYS => "some de-duplication keys".into(),
+                None => "a delayed message".into(),
+            };
+            say!("  lost: {lost} of queue {}", name.unwrap_or(format!("number {queue}")));
         }
     }
 }

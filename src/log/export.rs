@@ -5,22 +5,22 @@ use std::ops::Range;
 use super::Log;
 use crate::{
     model::MessageCow,
-    store::{Operation, OperationCow, Store, first_position},
+    store::{LogId, Operation, OperationCow, Store},
 };
 
 /// An export covers the positions that the log had when the export began.
 pub struct LogExport {
-    priority: u8,
+    id: LogId,
     remaining: Range<u64>,
 }
 
 impl LogExport {
     pub fn new(log: &Log) -> Self {
-        Self { priority: log.priority(), remaining: first_position(log.priority())..log.end() }
+        Self { id: log.id(), remaining: log.id().first_position()..log.end() }
     }
 
-    pub fn priority(&self) -> u8 {
-        self.priority
+    pub fn id(&self) -> LogId {
+        self.id
     }
 
     pub fn is_finished(&self) -> bool {

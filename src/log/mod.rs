@@ -20,19 +20,20 @@ use self::{
 };
 use crate::{
     model::{Flags, MessageCow, MessageView, PackedRun, QueueAddress, Timestamp},
-    store::{Entry, SegmentResult, SegmentSummary, Store, first_position},
+    store::{Entry, LOAD_SIZE_MIN, LogId, SegmentResult, SegmentSummary, Store},
 };
 
 /// A message that has been read and is younger than this will probably be removed before a write would pay off.
 const REMOVAL_TIME_USUAL: Duration = Duration::from_secs(2);
 /// A shard has at most this many rewrites of sparse segments under way. Each waits with a copy of its holes.
 const REWRITES_MAX: usize = 256;
+const NO_POSITIONS: Range<u64> = u64::MAX..u64::MAX;
 
 /// No call waits for the disk. One that needs a paged-out message asks for it, and can be made again after
 /// [`take_report`](Self::take_report).
 pub struct Log {
     queue: QueueAddress,
-    priority: u8,
+    id: LogId,
     /// This is from the last page that emptied. A busy, short log starts a new page for every batch.
     size_hint: SizeHint,
     /// It has records on disk, so checkpoints must include it.
@@ -44,6 +45,11 @@ pub struct Log {
     discarded_end: u64,
     /// This was the end when the journal was last replaced. Only earlier messages are in the old journal.
     end_at_rotation: u64,
+    /// A load reads about this many bytes at most.
+    load_size_max: u32,
+    /// The pages with these positions must not reach a segment before the journal has their records, because those say
+    /// more than the messages.
+    unsynced: Range<u64>,
 }
 
 /// Neighbouring messages that are in memory. There is at least one.
@@ -72,6 +78,8 @@ pub struct Evictable {
     pub size: usize,
     /// It is not needed soon, and is worth a file.
     pub is_cold: bool,
+    /// It is cold, and should go even while there is no shortage of memory.
+    pub is_unneeded: bool,
     /// It can go without a write.
     pub is_on_disk: bool,
 }
@@ -109,24 +117,25 @@ impl<'a> Run<'a> {
 }
 
 impl Log {
-    /// A queue has one log for each priority. The priority is in the top bits of every position.
-    pub fn new(queue: QueueAddress, priority: u8) -> Self {
-        let end = first_position(priority);
+    pub fn new(queue: QueueAddress, id: LogId) -> Self {
+        let end = id.first_position();
         Self {
             queue,
-            priority,
+            id,
             size_hint: SizeHint::default(),
             is_recorded: false,
             pages: VecDeque::new(),
             end,
             discarded_end: 0,
             end_at_rotation: 0,
+            load_size_max: u32::MAX,
+            unsynced: NO_POSITIONS,
         }
     }
 
     #[inline]
-    pub fn priority(&self) -> u8 {
-        self.priority
+    pub fn id(&self) -> LogId {
+        self.id
     }
 
     #[inline]
@@ -206,6 +215,22 @@ impl Log {
             self.pages.reserve_exact(1);
         }
         self.pages.push_back(Page::new(first, mem::take(&mut self.size_hint)));
+    }
+
+    /// Keeps the last message out of segments until [`note_synced`](Self::note_synced).
+    pub fn note_last_unsynced(&mut self) {
+        self.unsynced = self.unsynced.start.min(self.end - 1)..self.end;
+    }
+
+    /// The journal has synced the messages before `end`.
+    pub fn note_synced(&mut self, end: u64) {
+        self.unsynced = if end < self.unsynced.end { end..self.unsynced.end } else { NO_POSITIONS };
+    }
+
+    /// This is `u64::MAX` if no message awaits a sync.
+    #[inline]
+    pub fn first_unsynced(&self) -> u64 {
+        self.unsynced.start
     }
 
     /// Appends a segment that recovery has found.
@@ -306,12 +331,22 @@ impl Log {
         self.peek(positions)
     }
 
+    /// Smaller loads suit a log that is one of many which are read side by side.
+    pub fn limit_loads(&mut self, size_max: usize) {
+        self.load_size_max = size_max.max(LOAD_SIZE_MIN).try_into().unwrap_or(u32::MAX);
+    }
+
     /// Asks for the message at `position`, and some after it, if it is paged out.
     #[inline]
     fn load(&mut self, position: u64, store: &mut Store) {
         if self.paged_out_page(position).is_some() {
             let index = self.page_index(position);
-            self.pages[index].load(position, Extent::Share, self.queue, store);
+            self.pages[index].load(
+                position,
+                Extent::Share { size_max: self.load_size_max as usize },
+                self.queue,
+                store,
+            );
         }
     }
 
@@ -399,7 +434,8 @@ impl Log {
         let reading = self.page_index(demand.position);
         let in_demand = if demand.is_active { reading..reading + 2 } else { 0..0 };
         let is_candidate = move |(index, page): &(usize, &Page)| {
-            page.slots().memory() > 0 && !page.is_being_evicted() && !(demand.is_pinned && *index == reading)
+            let must_stay = page.overlaps(&self.unsynced) || (demand.is_pinned && *index == reading);
+            page.slots().memory() > 0 && !page.is_being_evicted() && !must_stay
         };
         self.pages.iter().enumerate().filter(is_candidate).map(move |(index, page)| {
             let (size, is_on_disk) = (page.slots().memory(), page.is_on_disk());
@@ -407,7 +443,7 @@ impl Log {
             let will_be_removed = index < reading && page.entries().next().is_some_and(is_young);
             let is_worth_writing = size >= store.limits.segment_min && !will_be_removed;
             let is_cold = !in_demand.contains(&index) && (is_on_disk || is_worth_writing);
-            Evictable { queue: self.queue, first: page.first(), size, is_cold, is_on_disk }
+            Evictable { queue: self.queue, first: page.first(), size, is_cold, is_unneeded: false, is_on_disk }
         })
     }
 
@@ -446,7 +482,7 @@ impl Log {
             page.mark_durable();
         }
         // A replica will be told the end, so a restart must not use these positions again.
-        if self.end > first_position(self.priority) && self.next_message(self.end - 1).is_none() {
+        if self.end > self.id.first_position() && self.next_message(self.end - 1).is_none() {
             store.record_settled(queue, self.end - 1..self.end);
         }
     }
@@ -488,7 +524,7 @@ impl Log {
     /// Ends a checkpoint of a log that [`is_recorded`](Self::is_recorded). It records all else that the old journals say
     /// about the messages, so that those journals can be removed in any order.
     pub fn checkpoint(&mut self, store: &mut Store) {
-        let mut gap_start = first_position(self.priority);
+        let mut gap_start = self.id.first_position();
         // Transient messages must not be recorded as settled, because a conversion may store them later.
         for page in &mut self.pages {
             if page.first() > gap_start {
@@ -496,7 +532,7 @@ impl Log {
             }
             gap_start = page.end();
             if page.is_durable() {
-                page.copy_forward(self.end_at_rotation, self.queue, store);
+                page.copy_forward(self.end_at_rotation, &self.unsynced, self.queue, store);
             }
         }
         if self.end > gap_start {

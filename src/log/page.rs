@@ -38,7 +38,9 @@ pub(super) struct Page {
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Extent {
     /// It takes a share of the free memory.
-    Share,
+    Share {
+        size_max: usize,
+    },
     Page,
 }
 
@@ -148,6 +150,10 @@ impl Page {
         self.task == Task::Write { evicts: true }
     }
 
+    pub(super) fn overlaps(&self, positions: &Range<u64>) -> bool {
+        positions.start < self.end() && self.first < positions.end
+    }
+
     /// Clips `positions` to the page, which they must not lie wholly before or after.
     #[inline]
     pub(super) fn indices_of(&self, positions: &Range<u64>) -> Range<usize> {
@@ -227,8 +233,12 @@ impl Page {
         }
         self.task = Task::Load;
         let is_indivisible = extent == Extent::Page || self.slots.span() == 1;
+        let size_max = match extent {
+            Extent::Share { size_max } if !is_indivisible => size_max.min(segment_size),
+            _ => segment_size,
+        };
         if let Some(size) =
-            store.loads.begin((queue, self.first), segment_size, is_indivisible, store.resident, &store.limits)
+            store.loads.begin((queue, self.first), size_max, is_indivisible, store.resident, &store.limits)
         {
             let earlier = self.bookmarks.iter().filter(|bookmark| bookmark.position <= position);
             let bookmark = earlier.max_by_key(|bookmark| bookmark.position).copied();
@@ -371,7 +381,7 @@ impl Page {
     }
 
     /// Stores the persistent messages before `end` again, unless a segment has them: few in the journal, many in a segment.
-    pub(super) fn copy_forward(&mut self, end: u64, queue: QueueAddress, store: &mut Store) {
+    pub(super) fn copy_forward(&mut self, end: u64, unsynced: &Range<u64>, queue: QueueAddress, store: &mut Store) {
         if self.segment.is_some() || self.task != Task::None {
             return;
         }
@@ -383,6 +393,7 @@ impl Page {
         // Only the journal can use the reserve of a full disk.
         if size >= COPIED_SEGMENTS_MAX * store.limits.segment_min
             && self.slots.memory() as u64 <= store.space.room
+            && !self.overlaps(unsynced)
             && !self.entries().any(|(position, _)| store.is_waiting(queue, position))
         {
             return self.write(queue, store);

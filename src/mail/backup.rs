@@ -81,7 +81,7 @@ pub enum BackupReply {
 
 #[derive(Serialize, Deserialize)]
 pub struct Survey {
-    /// There is one log for each priority: the positions that its messages are among, and their number.
+    /// For each log, these are the positions that its messages are among, and their number.
     pub logs: Vec<(Range<u64>, u64)>,
     /// The node and the process that serve a classic queue in a cluster. After a crash, positions may be used again.
     pub host: Option<(NodeId, u64)>,

@@ -122,6 +122,25 @@ pub enum QueueCall {
     PurgeParked,
     /// This needs the same level.
     Backup(BackupCall),
+    /// This needs the same level.
+    Delayed(DelayedCall),
+}
+
+/// An operator's call about delayed messages. A message's position changes when its queue sorts it.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub enum DelayedCall {
+    /// Shows them in the order in which they are due, each with that time in its envelope.
+    Browse {
+        skip: u64,
+        count: u32,
+    },
+    /// This and the next are answered with `Done` once they are stored, or with `Empty` if no such message is delayed.
+    Deliver {
+        position: u64,
+    },
+    Cancel {
+        position: u64,
+    },
 }
 
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]

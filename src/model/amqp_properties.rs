@@ -1,6 +1,8 @@
 //! Reads and rewrites the AMQP 0-9-1 properties of a message, so that queues need not know their format.
 
-use super::{EnvelopeBuf, Flags, Message, MessageCow, MessageParts, MessageView};
+use std::borrow::Cow;
+
+use super::{EnvelopeBuf, Flags, Message, MessageCow, MessageParts, MessageView, Name};
 use crate::amqp::{Properties, Value};
 
 impl EnvelopeBuf {
@@ -14,6 +16,22 @@ impl<'a> MessageView<'a> {
     /// Decodes the properties, which were checked when the message was published.
     pub fn properties(self) -> Properties<'a> {
         Properties::decode(self.parts().properties).unwrap_or_default()
+    }
+
+    /// An empty id counts as none.
+    pub fn id(self) -> Option<&'a [u8]> {
+        let id = Properties::decode(self.parts().properties).ok()?.message_id?;
+        (!id.is_empty()).then(|| id.as_bytes())
+    }
+
+    /// Gives a header's value as a key, which is the same for the number 7 of any width and the text `7`. A void or
+    /// empty value counts as none.
+    pub fn header_as_key(self, name: &Name) -> Option<Cow<'a, [u8]>> {
+        match Properties::decode(self.parts().properties).ok()?.headers?.get(name.as_bytes())? {
+            Value::Void | Value::Text([]) | Value::Bytes([]) => None,
+            Value::Text(bytes) | Value::Bytes(bytes) => Some(Cow::Borrowed(bytes)),
+            other => Some(Cow::Owned(other.to_string().into_bytes())),
+        }
     }
 }
 

@@ -320,6 +320,16 @@ impl<'a> MessageView<'a> {
 }
 
 impl MessageParts<'_> {
+    /// Copies the message. A small one goes to the `buffer`, so that it needs no allocation.
+    pub fn copy_with<'a>(&self, buffer: &'a mut Vec<u8>) -> MessageCow<'a> {
+        if self.size() > PACKED_SIZE_MAX {
+            return MessageCow::Owned(Message::new(self));
+        }
+        buffer.clear();
+        self.pack(buffer);
+        MessageCow::Borrowed(MessageView::of_packed(buffer))
+    }
+
     /// Whether both are the same message. Large bodies are compared by address, not by content.
     pub fn is_same(&self, other: &MessageParts<'_>) -> bool {
         let has_same_body = match (self.body, other.body) {

@@ -7,11 +7,11 @@ use crate::{
     log::Log,
     mail::{Found, Outbox, QueueCall, Reply},
     model::{ChannelAddress, for_consumer},
-    store::{Store, priority_of},
+    store::{LogId, Store},
 };
 
 /// An answer ends with the message that passes this size, so that it pins little memory.
-const SIZE_MAX: usize = 32 << 20;
+pub(super) const SIZE_MAX: usize = 32 << 20;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Subset {
@@ -84,15 +84,15 @@ impl Browser {
 
     /// Gives the level's positions that it has yet to read, in order.
     fn remaining(&self, level: &PriorityLevel) -> Vec<Range<u64>> {
-        let priority = level.log().priority();
-        if self.resume_at.is_some_and(|position| priority_of(position) < priority) {
+        let id = level.log().id();
+        if self.resume_at.is_some_and(|position| LogId::of(position) < id) {
             return Vec::new();
         }
         let mut runs: Vec<_> = match self.subset {
             Subset::Ready => level.ready_positions().collect(),
             Subset::Parked => level.parked.waiting().iter().cloned().collect(),
         };
-        let Some(start) = self.resume_at.filter(|position| priority_of(*position) == priority) else { return runs };
+        let Some(start) = self.resume_at.filter(|position| LogId::of(*position) == id) else { return runs };
         // Messages that were requeued at the back are not in order of position.
         if let Some(index) = runs.iter().position(|run| run.contains(&start)) {
             runs.drain(..index);

@@ -1,5 +1,7 @@
 //! What a queue works with besides itself.
 
+use std::time::Duration;
+
 use super::{DeadLetterPublisher, DropReason, Drops, FlowControl};
 use crate::{
     catalog::Catalog,
@@ -21,6 +23,21 @@ pub struct Context<'a> {
 }
 
 impl Context<'_> {
+    #[inline]
+    pub(super) fn wall_clock(&self) -> Timestamp {
+        self.now.shifted(self.store.clock_offset)
+    }
+
+    /// Gives the first time of the wall clock by which all of `duration` has passed, as `now` is rounded down.
+    pub(super) fn wall_clock_after(&self, duration: Duration) -> Timestamp {
+        self.wall_clock() + duration + Duration::from_millis(1)
+    }
+
+    /// Gives the shard's time at which the wall clock shows `time`.
+    pub(super) fn own_time(&self, time: Timestamp) -> Timestamp {
+        time.shifted(self.store.clock_offset.saturating_neg())
+    }
+
     pub fn count_drops(&mut self, queue: QueueAddress, reason: DropReason, count: u64) {
         self.drops.add(queue, reason, count, self.catalog, self.now);
     }

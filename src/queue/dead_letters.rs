@@ -312,8 +312,7 @@ fn route<'a>(
     context: &Context<'_>,
 ) -> Result<Routed<'a>, DropReason> {
     let exchange = settings.dead_letter_exchange.as_ref().ok_or(reason)?;
-    let (routing_key, time) =
-        (settings.dead_letter_routing_key.as_ref(), context.now.shifted(context.store.clock_offset));
+    let (routing_key, time) = (settings.dead_letter_routing_key.as_ref(), context.wall_clock());
     let letter = DeadLetter::new(message, reason.name(), spec, exchange, routing_key, time);
     let mut queues = letter.route(&spec.vhost, context.catalog, context.outbox.publishes());
     if queues.is_empty() {

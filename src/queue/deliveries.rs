@@ -5,6 +5,7 @@ use super::{
     consumers::Consumer,
     delivery_window::DeliveryWindow,
     held::{Held, HeldMail, Mail},
+    level::Front,
     levels::Levels,
 };
 use crate::{
@@ -42,9 +43,9 @@ impl Deliveries {
     ) {
         let (queue, channel, id) = (levels.queue(), consumer.address.channel, consumer.address.id);
         while count > 0
-            && let Some(level) = levels.first_ready()
-            && let window = level.window
-            && let Some(front) = level.front(context.store)
+            && let Some(level) = levels.first(Front::Deliverable)
+            && let deliverable_end = level.deliverable_end(context.store)
+            && let Some(front) = level.front(Front::Deliverable, context.store)
         {
             let size = front.first_size();
             let Some(permit) = context.flow_control.permit(queue, consumer.address, size, &context.store.limits) else {
@@ -67,7 +68,7 @@ impl Deliveries {
                 entries.map(move |entry| for_consumer(entry.message, front.returns.unwrap_or(0)))
             };
             let end = span.positions().end;
-            if !self.held.is_empty() || (is_durable && !window.covers(end)) {
+            if !self.held.is_empty() || (is_durable && end > deliverable_end) {
                 let mail = Mail::Delivery(delivery, messages().map(MessageCow::into_owned).collect());
                 self.held.push(HeldMail { to: channel, last: is_durable.then_some(end - 1), mail });
             } else if is_packed {
@@ -83,7 +84,7 @@ impl Deliveries {
             if delivery.redelivered {
                 self.meter.add(Flow::Redeliver, span.count.into(), context.now);
             }
-            level.take(span.count);
+            level.take(Front::Deliverable, span.count);
             count -= span.count;
             consumer.unacked += u64::from(span.count);
         }

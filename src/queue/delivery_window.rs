@@ -49,6 +49,12 @@ impl LevelWindow {
         end <= self.stored_end
     }
 
+    /// This is `u64::MAX` while no window can be stored.
+    #[inline]
+    pub(super) fn stored_end(&self) -> u64 {
+        self.stored_end
+    }
+
     /// Gives the end to store, unless the level has delivered nothing.
     pub(super) fn end(&self) -> Option<u64> {
         Some(self.requested_end.max(self.delivered_end)).filter(|end| *end > 0)

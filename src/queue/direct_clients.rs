@@ -1,6 +1,6 @@
 //! The clients that reach a queue without a proxy. A queue that gains replicas hands them over to one.
 
-use super::{Context, backup::Backups, browsing::Browsers, dispatcher::Dispatcher};
+use super::{Context, backup::Backups, browsing::Browsers, dispatcher::Dispatcher, timers::Timers};
 use crate::{
     mail::{ConsumerOptions, QueueCall},
     model::{ChannelAddress, ClientKind, ConsumerAddress},
@@ -27,12 +27,16 @@ impl DirectClients {
         dispatcher: &mut Dispatcher,
         browsers: &mut Browsers,
         backups: &mut Backups,
+        timers: Option<&mut Timers>,
         context: &Context<'_>,
     ) -> Self {
         let is_direct = |channel: ChannelAddress| context.outbox.kind_of(channel.connection) != ClientKind::Remote;
         let mut calls = dispatcher.getters.take_calls(is_direct);
         calls.append(&mut browsers.take_calls(is_direct));
         calls.append(&mut backups.take_calls(is_direct));
+        if let Some(timers) = timers {
+            calls.append(&mut timers.calls.take_calls(is_direct));
+        }
         let all = dispatcher.consumers.in_order_of_arrival().into_iter();
         let consumers = all.filter(|consumer| is_direct(consumer.address.channel)).map(|consumer| DirectConsumer {
             address: consumer.address,

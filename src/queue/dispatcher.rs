@@ -9,6 +9,7 @@ use super::{
     delivery_window::DeliveryWindow,
     getters::Getters,
     held::{HeldMail, Mail},
+    level::Front,
     levels::Levels,
 };
 use crate::{
@@ -31,9 +32,10 @@ impl Dispatcher {
     /// Serves the next consumer. Returns whether there was one with room, and a message for it.
     #[inline]
     pub(super) fn give_turn(&mut self, levels: &mut Levels, context: &mut Context<'_>) -> bool {
-        let unclaimed = levels.ready().saturating_sub(self.consumers.asked());
+        let unclaimed = levels.deliverable().saturating_sub(self.consumers.asked());
         let Some(next) = self.consumers.next().filter(|_| unclaimed > 0) else { return false };
-        if let Some(size) = levels.first_ready().and_then(|level| level.paged_out_front_size()) {
+        if let Some(size) = levels.first(Front::Deliverable).and_then(|level| level.paged_out_size(Front::Deliverable))
+        {
             return self.load_front(next, size, levels, context);
         }
         let Some((id, is_alone)) = self.consumers.take_turn() else { return false };
@@ -60,7 +62,10 @@ impl Dispatcher {
             is_blocked = permit.is_none();
             consumer.is_blocked = is_blocked;
         });
-        is_blocked || levels.first_ready().is_some_and(|level| level.front(context.store).is_some())
+        is_blocked
+            || levels
+                .first(Front::Deliverable)
+                .is_some_and(|level| level.front(Front::Deliverable, context.store).is_some())
     }
 
     /// Uses what it can of the credit that the consumer's channel has granted, and gives the rest back.

@@ -25,6 +25,8 @@ pub enum DropReason {
     QueueDeleted,
     /// A publish without confirms found its queue out of reach.
     QueueUnavailable,
+    /// De-duplication keys had used up their share of memory, so a publish with a new one was refused.
+    DedupKeysFull,
 }
 
 /// The counts are indexed by [`DropReason`].
@@ -71,7 +73,7 @@ struct QueueDrops {
 }
 
 impl DropReason {
-    pub const ALL: [Self; 10] = [
+    pub const ALL: [Self; 11] = [
         Self::Rejected,
         Self::Expired,
         Self::Overflow,
@@ -82,6 +84,7 @@ impl DropReason {
         Self::Purged,
         Self::QueueDeleted,
         Self::QueueUnavailable,
+        Self::DedupKeysFull,
     ];
 
     pub fn name(self) -> &'static str {
@@ -96,6 +99,7 @@ impl DropReason {
             Self::Purged => "purged",
             Self::QueueDeleted => "queue_deleted",
             Self::QueueUnavailable => "queue_unavailable",
+            Self::DedupKeysFull => "dedup_keys_full",
         }
     }
 }

@@ -7,10 +7,10 @@ use crate::{
     log::LogExport,
     mail::encode_to,
     model::Timestamp,
-    store::{OperationCow, QueueMetadata, Store, first_position, priority_of},
+    store::{LogId, OperationCow, QueueMetadata, Store},
 };
 
-/// A list of settled positions has at most this many ranges for each priority. They merge as the front is consumed.
+/// A list of settled positions has at most this many ranges for each log. They merge as the front is consumed.
 const SETTLED_RANGES_MAX: usize = 4096;
 
 /// How far another replica has been given this one's messages.
@@ -27,7 +27,7 @@ impl Export {
     pub(super) fn new(messages: &Messages) -> Self {
         Self {
             metadata: messages.metadata().filter(|metadata| metadata.serial > 0).cloned(),
-            logs: messages.levels.all().iter().map(|level| LogExport::new(level.log())).collect(),
+            logs: messages.levels.logs().map(LogExport::new).collect(),
             known: Vec::new(),
         }
     }
@@ -41,21 +41,23 @@ impl Export {
             encode_to(out, &OperationCow::Metadata(metadata));
         }
         // Until the Raft log has metadata, the other replica may be of a release that reads only format 4.
-        let reads_all_operations = messages.metadata_serial() > 0;
+        let reads_all_operations = messages.has_newer_formats();
         while out.len() < size
             && let Some(export) = self.logs.last_mut()
         {
-            let priority = export.priority();
-            let known = end_among(&self.known, priority);
-            let emit = |operation: OperationCow<'_>| {
+            let id = export.id();
+            let mut emit = |operation: OperationCow<'_>| {
                 if reads_all_operations {
                     encode_to(out, &operation);
                 } else if let Some(older) = operation.for_format_4() {
                     encode_to(out, &older);
                 }
             };
-            if !messages.levels.with_priority(priority).export(export, known, store, emit) {
+            if !export.advance(messages.levels.log_mut(id), end_among(&self.known, id), store, &mut emit) {
                 return;
+            }
+            if export.is_finished() && !id.is_internal() {
+                messages.levels.holding(id.first_position()).restatements().for_each(emit);
             }
             self.logs.pop_if(|export| export.is_finished());
         }
@@ -63,14 +65,13 @@ impl Export {
 }
 
 pub(super) fn has_messages_beyond(messages: &Messages, ends: &[u64]) -> bool {
-    let mut logs = messages.levels.all().iter().map(|level| level.log());
-    logs.any(|log| log.next_message(end_among(ends, log.priority())).is_some())
+    messages.levels.logs().any(|log| log.next_message(end_among(ends, log.id())).is_some())
 }
 
 pub(super) fn settled_positions(messages: &Messages) -> Vec<Range<u64>> {
     let mut settled = Vec::new();
-    for log in messages.levels.all().iter().map(|level| level.log()) {
-        let mut next = first_position(log.priority());
+    for log in messages.levels.logs() {
+        let mut next = log.id().first_position();
         let runs = log.runs_among(next..log.end()).chain(Some(log.end()..log.end()));
         let gaps = runs.map(|run| std::mem::replace(&mut next, run.end)..run.start);
         settled.extend(gaps.filter(|gap| !gap.is_empty()).take(SETTLED_RANGES_MAX));
@@ -80,7 +81,7 @@ pub(super) fn settled_positions(messages: &Messages) -> Vec<Range<u64>> {
 
 pub(super) fn drop_settled(messages: &mut Messages, settled: Vec<Range<u64>>, now: Timestamp, store: &mut Store) {
     for positions in settled {
-        let log = messages.levels.holding(positions.start).log();
+        let log = messages.levels.log_mut(LogId::of(positions.start));
         // The end must not move, or the follower would skip the unsettled messages that it has yet to get.
         let positions = positions.start..positions.end.min(log.end());
         if log.next_message(positions.start).is_some_and(|first| first < positions.end) {
@@ -89,6 +90,6 @@ pub(super) fn drop_settled(messages: &mut Messages, settled: Vec<Range<u64>>, no
     }
 }
 
-fn end_among(ends: &[u64], priority: u8) -> u64 {
-    ends.iter().copied().find(|end| priority_of(*end) == priority).unwrap_or(0)
+fn end_among(ends: &[u64], log: LogId) -> u64 {
+    ends.iter().copied().find(|end| LogId::of(*end) == log).unwrap_or(0)
 }

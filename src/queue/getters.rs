@@ -8,11 +8,10 @@ use super::{
     Context,
     deliveries::Deliveries,
     held::{HeldMail, Mail},
-    level::PriorityLevel,
+    level::{Front, PriorityLevel},
     levels::Levels,
 };
 use crate::{
-    log::EntryView,
     mail::{Found, QueueCall, Reply, cost_of_get},
     model::{ChannelAddress, ClientKind, Flow, for_consumer},
     store::Store,
@@ -26,6 +25,12 @@ pub enum Wanted {
     UpTo(u32),
     /// Up to this many parked messages.
     Parked(u32),
+}
+
+impl Wanted {
+    fn front(self) -> Front {
+        if matches!(self, Self::One { .. }) { Front::Deliverable } else { Front::Oldest }
+    }
 }
 
 /// A getter waits while its message is being loaded, or while flow control has no room for it.
@@ -63,11 +68,11 @@ impl Getters {
         let Some(&(channel, wanted)) = self.waiting.front() else { return false };
         let reply = match wanted {
             Wanted::Parked(count) => take_parked(count, levels, context.store),
-            _ if levels.ready() == 0 => {
+            _ if levels.first(wanted.front()).is_none() => {
                 deliveries.meter.add(Flow::GetEmpty, matches!(wanted, Wanted::One { .. }).into(), context.now);
                 Some(Reply::Empty)
             }
-            _ if !self.has_room(channel, levels, context) => None,
+            _ if !self.has_room(channel, wanted.front(), levels, context) => None,
             Wanted::UpTo(count) => take_ready(count, levels, context),
             Wanted::One { no_ack } => {
                 // This reply may have to wait for the delivery window, so `get_one` sends it.
@@ -105,10 +110,16 @@ impl Getters {
     }
 
     /// Whether flow control lets the next message go to this getter.
-    fn has_room(&mut self, channel: ChannelAddress, levels: &mut Levels, context: &mut Context<'_>) -> bool {
+    fn has_room(
+        &mut self,
+        channel: ChannelAddress,
+        front: Front,
+        levels: &mut Levels,
+        context: &mut Context<'_>,
+    ) -> bool {
         let queue = levels.queue();
-        let Some(level) = levels.first_ready().filter(|_| is_flow_controlled(channel, context)) else { return true };
-        let size = level.paged_out_front_size().or_else(|| Some(level.front(context.store)?.first_size()));
+        let Some(level) = levels.first(front).filter(|_| is_flow_controlled(channel, context)) else { return true };
+        let size = level.paged_out_size(front).or_else(|| Some(level.front(front, context.store)?.first_size()));
         if size.map_or(0, cost_of_get) == 0 {
             return true;
         }
@@ -136,8 +147,8 @@ fn get_one(
     deliveries: &mut Deliveries,
     context: &mut Context<'_>,
 ) -> bool {
-    let Some(level) = levels.first_ready() else { return false };
-    let Some(front) = level.front(context.store) else { return false };
+    let Some(level) = levels.first(Front::Deliverable) else { return false };
+    let Some(front) = level.front(Front::Deliverable, context.store) else { return false };
     let (redelivered, is_durable) = (front.returns.is_some(), front.run.is_durable);
     let message = for_consumer(front.run.first_entry().message, front.returns.unwrap_or(0)).into_owned();
     let cost = if is_flow_controlled(channel, context) { cost_of_get(message.view().size()) } else { 0 };
@@ -146,11 +157,11 @@ fn get_one(
     }
     deliveries.meter.add(Flow::get(no_ack), 1, context.now);
     deliveries.meter.add(Flow::Redeliver, redelivered.into(), context.now);
-    let position = level.take(1).start;
+    let position = level.take(Front::Deliverable, 1).start;
     if is_durable {
         deliveries.window.hand_out(&mut level.window, position + 1);
     }
-    let must_wait = is_durable && !level.window.covers(position + 1);
+    let must_wait = is_durable && position >= level.deliverable_end(context.store);
     let reply = Reply::Got { message, position, redelivered, remaining: levels.ready() };
     if must_wait || !deliveries.held.is_empty() {
         let mail = Mail::Got { reply, position, no_ack, cost };
@@ -163,14 +174,29 @@ fn get_one(
 
 /// No client sees what an operator moves, so that needs no delivery window. `None` means that it is being loaded.
 fn take_ready(count: u32, levels: &mut Levels, context: &mut Context<'_>) -> Option<Reply> {
-    let level = levels.first_ready()?;
-    let front = level.front(context.store)?;
-    let redelivered = front.returns.is_some();
-    let found =
-        |(position, entry): (u64, EntryView<'_>)| Found { message: entry.message.to_message(), position, redelivered };
-    let unexpired = (front.run.first..).zip(front.unexpired(context.now));
-    let messages: Vec<_> = unexpired.take(count as usize).map(found).collect();
-    level.take(messages.len() as u32);
+    let (mut messages, mut size) = (Vec::new(), 0);
+    // Blocked messages come one at a time, so a queue with groups gives several runs.
+    let takes_several_runs = levels.has_groups();
+    while messages.len() < count as usize
+        && (messages.is_empty() || (takes_several_runs && size < context.store.limits.page))
+        && let Some(level) = levels.first(Front::Oldest)
+    {
+        let Some(front) = level.front(Front::Oldest, context.store) else {
+            if messages.is_empty() {
+                return None;
+            }
+            break;
+        };
+        let (redelivered, before) = (front.returns.is_some(), messages.len());
+        for (position, entry) in (front.run.first..).zip(front.unexpired(context.now)).take(count as usize - before) {
+            size += entry.message.size();
+            messages.push(Found { message: entry.message.to_message(), position, redelivered });
+        }
+        if messages.len() == before {
+            break;
+        }
+        level.take(Front::Oldest, (messages.len() - before) as u32);
+    }
     Some(Reply::Found { messages, ready: levels.ready() })
 }
 

@@ -4,9 +4,9 @@
 
 use std::collections::VecDeque;
 
-use super::levels::Levels;
+use super::{Context, levels::Levels};
 use crate::{
-    mail::{Delivery, Event, Outbox, Reply},
+    mail::{Delivery, Event, Reply},
     model::{ChannelAddress, ConsumerId, Message, MessageCow},
 };
 
@@ -55,9 +55,14 @@ impl Held {
         self.0.push_back(mail);
     }
 
-    /// Sends what the window now covers.
-    pub(super) fn release(&mut self, levels: &mut Levels, outbox: &mut Outbox) {
-        let mut is_covered = |last: u64| levels.holding(last).window.covers(last + 1);
+    /// The first mail may also wait only for the sync of its own messages.
+    pub(super) fn awaits_window(&self, levels: &mut Levels) -> bool {
+        self.0.front().and_then(|held| held.last).is_some_and(|last| !levels.holding(last).window.covers(last + 1))
+    }
+
+    /// Sends what no longer has to wait.
+    pub(super) fn release(&mut self, levels: &mut Levels, Context { outbox, store, .. }: &mut Context<'_>) {
+        let mut is_covered = |last: u64| last < levels.holding(last).deliverable_end(store);
         while let Some(HeldMail { to, mail, .. }) = self.0.pop_front_if(|held| held.last.is_none_or(&mut is_covered)) {
             match mail {
                 Mail::Delivery(delivery, messages) => {

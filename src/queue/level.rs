@@ -1,47 +1,57 @@
 //! A queue's messages of one priority: a [`Log`], and which of its messages are ready.
 
-use std::{collections::VecDeque, mem, ops::Range, time::Duration};
+use std::{mem, ops::Range, time::Duration};
 
+use either::Either;
 use rangemap::{RangeMap, RangeSet};
 
 use super::{
     delivery_window::LevelWindow,
+    groups::{Groups, ScanPause},
     parked::Parked,
     ready_bytes::ReadyBytes,
+    ready_order::ReadyOrder,
+    retries::Retries,
     ttl_history::{Lifetime, TtlHistory},
 };
 use crate::{
-    log::{EntryView, Log, LogExport, Run},
+    catalog::GroupBy,
+    log::{EntryView, Log, Run},
     model::{Flags, PackedRun, QueueAddress, Timestamp},
-    store::{Operation, OperationCow, SegmentResult, Store, priority_of, raise_counts},
+    store::{LogId, Operation, OperationCow, SegmentResult, Store, raise},
 };
-
-/// Beyond this many runs of messages at the back, the oldest goes to the front. That bounds their memory.
-const RUNS_AT_BACK_MAX: usize = 65_536;
 
 // The fields that each message touches come first, so that they share cache lines.
 #[repr(C)]
 pub(super) struct PriorityLevel {
     log: Log,
-    /// No message from here on has been handed out.
-    cursor: u64,
+    /// This includes the messages that their groups block.
     ready: u64,
+    pub(super) groups: Option<Box<Groups>>,
     /// Only a queue with a limit on its bytes counts them, because that takes a pass over the messages.
     ready_bytes: Option<Box<ReadyBytes>>,
     pub(super) window: LevelWindow,
-    /// These are before the cursor, but ready again.
-    requeued: RangeSet<u64>,
-    /// Each run is ready again once the cursor has reached the position beside it. This order is not stored.
-    at_back: VecDeque<(u64, Range<u64>)>,
+    order: ReadyOrder,
     /// The messages that a client may have seen, with how often each came back if the queue counts that.
     redelivered: RangeMap<u64, u32>,
     pub(super) ttl: TtlHistory,
     /// These are before the cursor too.
     pub(super) parked: Parked,
+    /// So are these. It is `None` until the first retry.
+    pub(super) retries: Option<Box<Retries>>,
     /// The Raft log says that these were rejected, and they are not settled yet.
     pub(super) rejected: RangeSet<u64>,
     /// When the message at a position expires, so that it can stay on disk until then.
     known_expiry: Option<(u64, Timestamp)>,
+}
+
+/// The two are the same unless the level has ordered groups.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Front {
+    /// Limits and an operator's moves take from here.
+    Oldest,
+    /// Clients take from here.
+    Deliverable,
 }
 
 /// Neighbouring messages that are in memory, and have the same delivery count and lifetime. There is at least one.
@@ -75,12 +85,12 @@ impl<'a> UniformRun<'a> {
 
 impl PriorityLevel {
     pub(super) fn new(queue: QueueAddress, priority: u8, counts_bytes: bool, ttl: Option<Duration>) -> Self {
-        let log = Log::new(queue, priority);
+        let log = Log::new(queue, LogId::of_priority(priority));
         Self {
-            cursor: log.end(),
+            order: ReadyOrder::starting_at(log.end()),
             log,
-            requeued: RangeSet::new(),
-            at_back: VecDeque::new(),
+            groups: None,
+            retries: None,
             ready: 0,
             ready_bytes: counts_bytes.then(Box::default),
             redelivered: RangeMap::new(),
@@ -107,6 +117,12 @@ impl PriorityLevel {
         self.ready
     }
 
+    /// Gives the number of ready messages that a client may have now.
+    #[inline]
+    pub(super) fn deliverable(&self) -> u64 {
+        self.groups.as_ref().map_or(self.ready, |groups| groups.admitted())
+    }
+
     /// Gives the size of the ready bodies. It is quick only if the level counts them.
     pub(super) fn ready_bytes(&self) -> u64 {
         match &self.ready_bytes {
@@ -123,18 +139,23 @@ impl PriorityLevel {
             Operation::Enqueue { position, .. } if position < self.log.end() => {}
             Operation::Enqueue { position, at, message } => {
                 self.log.append(position, message, at, store);
-                if is_serving {
+                // A purge may have taken it while it was proposed.
+                if is_serving && position >= self.order.cursor {
                     self.add_ready(position..position + 1);
                 }
             }
             Operation::Settle(positions) => self.remove(positions, store),
-            Operation::DeliveryCount(positions, count) => raise_counts(&mut self.redelivered, positions, count),
-            Operation::Park(positions) => self.parked.note(positions),
+            Operation::DeliveryCount(positions, count) => raise(&mut self.redelivered, positions, count),
+            Operation::Park(positions) => {
+                self.free_groups(&positions);
+                self.parked.note(positions);
+            }
+            Operation::Retry(positions, due) => self.retries.get_or_insert_default().note(positions, due),
             Operation::Reject(positions) => self.rejected.insert(positions),
             Operation::Metadata(_) | Operation::LastSequence(..) | Operation::Delete => {}
         }
         if !is_serving {
-            self.cursor = self.log.end();
+            self.order.cursor = self.log.end();
         }
     }
 
@@ -157,13 +178,24 @@ impl PriorityLevel {
         if !self.rejected.is_empty() {
             self.rejected.remove(positions.clone());
         }
+        if let Some(retries) = &mut self.retries {
+            retries.settled(positions.clone());
+        }
+        self.free_groups(&positions);
         self.log.remove(positions, store);
     }
 
-    /// Gives the next ready messages. `None` means that there are none, or that they are being loaded.
     #[inline]
-    pub(super) fn front(&mut self, store: &mut Store) -> Option<UniformRun<'_>> {
-        let positions = self.find_front()?;
+    fn free_groups(&mut self, positions: &Range<u64>) {
+        if let Some(groups) = &mut self.groups {
+            groups.free(positions.clone(), &mut self.order);
+        }
+    }
+
+    /// Gives the ready messages at this front. `None` means that there are none, or that they are being loaded.
+    #[inline]
+    pub(super) fn front(&mut self, front: Front, store: &mut Store) -> Option<UniformRun<'_>> {
+        let positions = self.find_front(front)?;
         self.read(positions, store)
     }
 
@@ -185,105 +217,123 @@ impl PriorityLevel {
         Some(UniformRun { run: self.log.read(positions, store)?, returns, lifetime })
     }
 
-    /// Estimates the size of the next ready message, if it is paged out.
+    /// Estimates the size of the message at this front, if it is paged out.
     #[inline]
-    pub(super) fn paged_out_front_size(&mut self) -> Option<usize> {
-        let first = self.find_front()?.start;
+    pub(super) fn paged_out_size(&mut self, front: Front) -> Option<usize> {
+        let first = self.find_front(front)?.start;
         self.log.paged_out_size(first)
     }
 
     #[inline]
-    pub(super) fn front_position(&self) -> u64 {
-        self.requeued.first().map_or(self.cursor, |positions| positions.start)
+    pub(super) fn front_position(&self, front: Front) -> u64 {
+        self.blocked_at(front).unwrap_or(self.order.front())
     }
 
-    /// `None` means that nobody has looked at the message that is now at the front.
+    /// Gives the position of the message at this front, if its group blocks it.
+    #[inline]
+    fn blocked_at(&self, front: Front) -> Option<u64> {
+        let groups = self.groups.as_ref().filter(|_| front == Front::Oldest)?;
+        groups.oldest_blocked().filter(|oldest| *oldest < self.order.front())
+    }
+
+    /// `None` means that nobody has looked at the message that is now the oldest.
     pub(super) fn front_expiry(&self) -> Option<Timestamp> {
-        self.known_expiry.filter(|(position, _)| *position == self.front_position()).map(|(_, expiry)| expiry)
+        self.known_expiry
+            .filter(|(position, _)| *position == self.front_position(Front::Oldest))
+            .map(|(_, expiry)| expiry)
     }
 
     pub(super) fn set_front_expiry(&mut self, expiry: Option<Timestamp>) {
-        self.known_expiry = expiry.map(|expiry| (self.front_position(), expiry));
+        self.known_expiry = expiry.map(|expiry| (self.front_position(Front::Oldest), expiry));
     }
 
-    /// Moves the cursor past any holes, and gives the positions that are next in order.
     #[inline]
-    fn find_front(&mut self) -> Option<Range<u64>> {
-        while self.ready > 0 {
-            self.advance_back();
-            if let Some(positions) = self.requeued.first() {
-                return Some(positions.clone());
-            }
-            let end = self.log.end();
-            assert!(self.cursor < end, "a ready message is in the log");
-            let next = self.log.next_message(self.cursor).unwrap_or(end);
-            if next == self.cursor {
-                return Some(next..self.at_back.front().map_or(end, |(behind, _)| *behind));
-            }
-            self.cursor = next;
+    fn find_front(&mut self, front: Front) -> Option<Range<u64>> {
+        if self.ready == 0 {
+            return None;
         }
-        None
+        let Some(groups) = &self.groups else { return Some(self.order.find_front(&self.log)) };
+        if let Some(position) = self.blocked_at(front) {
+            return Some(position..position + 1);
+        }
+        if front == Front::Deliverable && groups.admitted() == 0 {
+            return None;
+        }
+        let (positions, scanned_end) = (self.order.find_front(&self.log), groups.scanned_end());
+        Some(if positions.start < scanned_end { positions.start..positions.end.min(scanned_end) } else { positions })
     }
 
-    /// Hands out the first `count` messages of the [`front`](Self::front).
+    /// Hands out the first `count` messages that [`front`](Self::front) has given.
     #[inline]
-    pub(super) fn take(&mut self, count: u32) -> Range<u64> {
-        let first = self.front_position();
-        let positions = first..first + u64::from(count);
-        if self.requeued.is_empty() {
-            self.cursor = positions.end;
-        } else {
-            self.requeued.remove(positions.clone());
-        }
+    pub(super) fn take(&mut self, front: Front, count: u32) -> Range<u64> {
+        let positions = match (self.blocked_at(front), &mut self.groups) {
+            (_, None) => self.order.take(count),
+            (Some(position), Some(groups)) if count > 0 => {
+                groups.take_oldest_blocked();
+                position..position + 1
+            }
+            (_, Some(groups)) => groups.take(count, &mut self.order),
+        };
         self.ready -= u64::from(count);
         if let Some(ready_bytes) = &mut self.ready_bytes {
             ready_bytes.subtract(positions.clone(), &self.log);
         }
-        self.advance_back();
         positions
     }
 
-    /// Hands out every ready message. Some of the positions may be holes.
-    pub(super) fn take_all(&mut self) -> Vec<Range<u64>> {
-        let taken = self.ready_positions().collect();
-        self.cursor = self.log.end();
+    /// Hands out every ready message, and the next `proposed` ones. Some of the positions may be holes.
+    pub(super) fn take_all(&mut self, proposed: u64) -> Vec<Range<u64>> {
+        let mut taken: Vec<_> = self.ready_positions().collect();
+        let (end, cursor) = (self.log.end(), self.order.cursor);
+        if end.max(cursor) < end + proposed {
+            taken.push(end.max(cursor)..end + proposed);
+        }
+        self.order = ReadyOrder::starting_at(cursor.max(end + proposed));
         self.ready = 0;
-        self.requeued.clear();
-        self.at_back.clear();
+        if let Some(groups) = &mut self.groups {
+            groups.note_all_taken();
+        }
         self.count_bytes(self.ready_bytes.is_some());
         taken
-    }
-
-    /// Brings the next run at the back to the front, if all that was ahead of it is handed out.
-    #[inline(always)]
-    fn advance_back(&mut self) {
-        let is_next = |(behind, _): &mut (u64, _)| *behind <= self.cursor && self.requeued.is_empty();
-        if let Some((_, positions)) = self.at_back.pop_front_if(is_next) {
-            self.requeued.insert(positions);
-        }
     }
 
     /// Returns handed-out messages to their old places, so that order survives a consumer's death.
     pub(super) fn requeue(&mut self, positions: Range<u64>) {
         self.add_ready(positions.clone());
-        self.requeued.insert(positions);
+        self.order.requeued.insert(positions.clone());
+        if let Some(groups) = &mut self.groups
+            && !groups.note_requeued(&positions)
+        {
+            let by = groups.by().clone();
+            self.group(Some(&by));
+        }
     }
 
     /// Puts handed-out messages behind all that are ready now. Returns whether any new message is ahead of them.
     pub(super) fn requeue_at_back(&mut self, positions: Range<u64>) -> bool {
-        let end = self.log.end();
         self.add_ready(positions.clone());
-        match self.at_back.back_mut() {
-            Some((behind, last)) if *behind == end && last.end == positions.start => last.end = positions.end,
-            _ => self.at_back.push_back((end, positions)),
+        self.order.requeue_at_back(positions, self.log.end())
+    }
+
+    /// Starts, restarts or stops keeping groups in order.
+    pub(super) fn group(&mut self, by: Option<&GroupBy>) {
+        for positions in self.blocked_among(self.log.positions()) {
+            self.order.requeued.extend(self.log.runs_among(positions));
         }
-        if self.at_back.len() > RUNS_AT_BACK_MAX
-            && let Some((_, oldest)) = self.at_back.pop_front()
-        {
-            self.requeued.insert(oldest);
+        self.groups = by.map(|by| Box::new(Groups::new(by.clone())));
+        if by.is_some() {
+            self.order.restore_places();
         }
-        self.advance_back();
-        self.cursor < end
+    }
+
+    /// Finds messages whose groups are free, until `wanted` are deliverable or no more can be.
+    pub(super) fn admit(&mut self, wanted: u64, store: &mut Store, budget: &mut usize) -> Result<(), ScanPause> {
+        let Some(groups) = &mut self.groups else { return Ok(()) };
+        groups.scan(wanted, &mut self.log, &mut self.order, self.parked.all(), store, budget)
+    }
+
+    fn blocked_among(&self, positions: Range<u64>) -> Vec<Range<u64>> {
+        self.groups.as_ref().map(|groups| groups.blocked_among(positions, self.parked.all())).unwrap_or_default()
     }
 
     #[inline(always)]
@@ -299,15 +349,16 @@ impl PriorityLevel {
         self.ready_bytes = counts_bytes.then(|| Box::new(ReadyBytes::of(self.ready_positions(), &self.log)));
     }
 
-    /// Gives them in order of delivery. Some of the positions may be holes.
+    /// Gives them in order, oldest first. Some of the positions may be holes.
     pub(super) fn ready_positions(&self) -> impl Iterator<Item = Range<u64>> {
-        let (mut next, end) = (self.cursor, self.log.end());
-        let others = self.at_back.iter().cloned().chain([(end, 0..0)]).flat_map(move |(behind, positions)| {
-            let ahead = next..behind;
-            next = next.max(behind);
-            [ahead, positions]
-        });
-        self.requeued.iter().cloned().chain(others).filter(|positions| !positions.is_empty())
+        let unblocked = self.order.positions(self.log.end());
+        let mut all = self.blocked_among(self.log.positions());
+        if all.is_empty() {
+            return Either::Left(unblocked);
+        }
+        all.extend(unblocked);
+        all.sort_unstable_by_key(|positions| positions.start);
+        Either::Right(all.into_iter())
     }
 
     /// Marks messages as redelivered, in a queue that does not count deliveries.
@@ -327,8 +378,8 @@ impl PriorityLevel {
 
     /// No client has seen a message from here on. Those that came back unsent do not count.
     pub(super) fn seen_end(&self) -> u64 {
-        let returned = self.requeued.last().filter(|positions| positions.end == self.cursor);
-        returned.map_or(self.cursor, |positions| positions.start).max(self.marked_end())
+        let returned = self.order.requeued.last().filter(|positions| positions.end == self.order.cursor);
+        returned.map_or(self.order.cursor, |positions| positions.start).max(self.marked_end())
     }
 
     fn marked_end(&self) -> u64 {
@@ -342,9 +393,12 @@ impl PriorityLevel {
 
     pub(super) fn delivered_among(&self, positions: Range<u64>) -> RangeMap<u64, u32> {
         let mut delivered = RangeMap::new();
-        let handed_out = positions.start..positions.end.min(self.cursor).min(self.window.delivered_end);
+        let handed_out = positions.start..positions.end.min(self.order.cursor).min(self.window.delivered_end);
         if !handed_out.is_empty() {
-            delivered.extend(self.requeued.gaps(&handed_out).map(|positions| (positions, 0)));
+            delivered.extend(self.order.requeued.gaps(&handed_out).map(|positions| (positions, 0)));
+            for positions in self.blocked_among(handed_out) {
+                delivered.remove(positions);
+            }
         }
         delivered.extend(self.delivery_counts_among(positions));
         delivered
@@ -356,19 +410,45 @@ impl PriorityLevel {
     }
 
     fn delivery_counts_among(&self, positions: Range<u64>) -> impl Iterator<Item = (Range<u64>, u32)> {
-        let Range { start, end } = positions;
-        let clip = move |marked: &Range<u64>| marked.start.max(start)..marked.end.min(end);
-        let clipped = self.redelivered.overlapping(positions).map(move |(marked, returns)| (clip(marked), *returns));
-        clipped.filter(|(positions, _)| !positions.is_empty())
+        clipped(&self.redelivered, positions)
     }
 
     /// Gives the operations that restate what the level knows about its messages.
-    pub(super) fn counts_and_parking(&self) -> impl Iterator<Item = OperationCow<'_>> {
+    pub(super) fn restatements(&self) -> impl Iterator<Item = OperationCow<'_>> {
         let counts = self.delivery_counts().map(|(positions, count)| Operation::DeliveryCount(positions, count));
-        counts.chain(self.parked.all().iter().cloned().map(Operation::Park))
+        let retries = self.retries_among(self.log.positions()).map(|(positions, due)| Operation::Retry(positions, due));
+        counts.chain(self.parked.all().iter().cloned().map(Operation::Park)).chain(retries)
     }
 
-    /// Makes every message ready that is neither parked nor rejected. Those within `window_ends` are marked redelivered,
+    /// Gives the stored times of the retries.
+    pub(super) fn retries_among(&self, positions: Range<u64>) -> impl Iterator<Item = (Range<u64>, Timestamp)> {
+        self.retries.iter().flat_map(move |retries| clipped(retries.stored(), positions.clone()))
+    }
+
+    /// A stored message from this position on must not reach a client yet, as a crash could hide that it has.
+    #[inline]
+    pub(super) fn deliverable_end(&self, store: &Store) -> u64 {
+        let (window_end, unsynced) = (self.window.stored_end(), self.log.first_unsynced());
+        // Only consumers can free a disk that takes no messages, so they do not wait for it.
+        if unsynced >= window_end || window_end == u64::MAX || store.has_waiting_messages() {
+            window_end
+        } else {
+            unsynced
+        }
+    }
+
+    /// Hands out every message, because only a leader has ready ones.
+    pub(super) fn follow(&mut self) {
+        self.take_all(0);
+        self.parked.take_all();
+        if let Some(retries) = &mut self.retries {
+            retries.take_all();
+        }
+        // Another leader may put other messages at the positions that this one has proposed.
+        self.redelivered.remove(self.log.end()..u64::MAX);
+    }
+
+    /// Makes every message ready that is not parked, rejected or waiting for a retry. Those within `window_ends` are marked redelivered,
     /// and all are if that is `None`. Call it with no message ready.
     pub(super) fn rewind(&mut self, window_ends: Option<&[u64]>) {
         let present = self.log.positions();
@@ -379,17 +459,28 @@ impl PriorityLevel {
         }
         let unparked = self.rejected.iter().flat_map(|noted| self.parked.all().gaps(noted));
         self.rejected = unparked.flat_map(|positions| self.log.runs_among(positions)).collect();
-        self.cursor = present.start;
+        let mut withheld = self.parked.all() | &self.rejected;
+        let mut retries = Retries::default();
+        for (noted, due) in self.retries_among(present.clone()) {
+            for positions in withheld.gaps(&noted).flat_map(|positions| self.log.runs_among(positions)) {
+                retries.add(positions, due);
+            }
+        }
+        withheld.extend(retries.waiting().map(|(positions, _)| positions));
+        self.retries = (retries.count() > 0).then(|| Box::new(retries));
+
+        self.order = ReadyOrder::starting_at(present.start);
+        self.groups = self.groups.take().map(|groups| Box::new(Groups::new(groups.by().clone())));
         self.ready = self.log.usage().messages;
-        for withheld in self.parked.all().union(&self.rejected) {
-            self.requeued.extend(self.log.runs_among(self.cursor..withheld.start));
-            self.cursor = withheld.end;
+        for withheld in withheld {
+            self.order.requeued.extend(self.log.runs_among(self.order.cursor..withheld.start));
+            self.order.cursor = withheld.end;
             self.ready -= withheld.end - withheld.start;
         }
         self.known_expiry = None;
         self.count_bytes(self.ready_bytes.is_some());
 
-        let is_own = |end: &u64| priority_of(*end) == self.log.priority();
+        let is_own = |end: &u64| LogId::of(*end) == self.log.id();
         let window_end = window_ends.map_or(present.end, |ends| ends.iter().copied().find(is_own).unwrap_or(0));
         let in_window = present.start..window_end.min(present.end);
         let counts: Vec<_> = self.delivery_counts().collect();
@@ -407,7 +498,7 @@ impl PriorityLevel {
         if self.seen_end() > self.log.positions().start {
             self.window.delivered_end = self.window.delivered_end.max(self.seen_end());
         }
-        for operation in self.counts_and_parking() {
+        for operation in self.restatements() {
             store.record(queue, &operation);
         }
     }
@@ -440,22 +531,16 @@ impl PriorityLevel {
         is_exact
     }
 
-    /// Works like [`LogExport::advance`], and ends the export with the delivery counts and the parked messages.
-    pub(super) fn export(
-        &mut self,
-        export: &mut LogExport,
-        known: u64,
-        store: &mut Store,
-        mut emit: impl FnMut(OperationCow<'_>),
-    ) -> bool {
-        let has_advanced = export.advance(&mut self.log, known, store, &mut emit);
-        if export.is_finished() {
-            self.counts_and_parking().for_each(emit);
-        }
-        has_advanced
-    }
-
     pub(super) fn discard(self, store: &mut Store) {
         self.log.discard(store);
     }
+}
+
+fn clipped<Value: Copy + Eq>(
+    values: &RangeMap<u64, Value>,
+    among: Range<u64>,
+) -> impl Iterator<Item = (Range<u64>, Value)> {
+    let Range { start, end } = among;
+    let all = values.overlapping(among).map(move |(run, value)| (run.start.max(start)..run.end.min(end), *value));
+    all.filter(|(positions, _)| !positions.is_empty())
 }

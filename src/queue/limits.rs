@@ -1,6 +1,6 @@
 //! Expiry and length limits. As in RabbitMQ, both act only at the front of a queue, and only on ready messages.
 
-use super::{Context, DeathReason, dead_letters::DeadLetters, levels::Levels, messages::Messages};
+use super::{Context, DeathReason, dead_letters::DeadLetters, level::Front, levels::Levels, messages::Messages};
 use crate::{catalog::QueueSettings, model::Timestamp};
 
 /// Gives up the messages at the front that expire before `cutoff`. Returns false if it has to wait for a load, or has
@@ -19,7 +19,7 @@ pub(super) fn drop_expired(
             && level.front_expiry().is_none_or(|expiry| expiry < cutoff)
         {
             level.set_front_expiry(None);
-            let Some(front) = level.front(context.store) else {
+            let Some(front) = level.front(Front::Oldest, context.store) else {
                 is_done = false;
                 break;
             };
@@ -32,12 +32,30 @@ pub(super) fn drop_expired(
                 let expiries = front.run.entries().map(|entry| front.lifetime.expiry_of(entry));
                 let count = expiries.take(context.budget).take_while(|expiry| *expiry < cutoff).count();
                 context.budget -= count;
-                let positions = level.take(count as u32);
+                let positions = level.take(Front::Oldest, count as u32);
                 dead_letters.add(positions, DeathReason::Expired, messages, settings, context);
             }
         }
     }
     is_done
+}
+
+/// With ordered groups, the next message to deliver need not be the oldest. This gives it up if it has expired.
+/// Returns `None` if it has to wait for a load, or has run out of budget, and otherwise whether it did.
+pub(super) fn drop_next_if_expired(
+    messages: &mut Messages,
+    dead_letters: &mut DeadLetters,
+    settings: &QueueSettings,
+    context: &mut Context<'_>,
+) -> Option<bool> {
+    let Some(level) = messages.levels.first(Front::Deliverable) else { return Some(false) };
+    if level.front(Front::Deliverable, context.store)?.unexpired(context.now).next().is_some() {
+        return Some(false);
+    }
+    context.budget = context.budget.checked_sub(1)?;
+    let positions = level.take(Front::Deliverable, 1);
+    dead_letters.add(positions, DeathReason::Expired, messages, settings, context);
+    Some(true)
 }
 
 pub(super) fn next_expiry(levels: &Levels) -> Timestamp {
@@ -74,12 +92,12 @@ pub(super) fn drop_overflow(
         }
         let excess_bytes = bytes_over(levels);
         let is_over_limit = unclaimed > 0 && (excess > 0 || excess_bytes > 0);
-        let Some(level) = levels.first_ready().filter(|_| is_over_limit) else { return true };
+        let Some(level) = levels.first(Front::Oldest).filter(|_| is_over_limit) else { return true };
         if context.budget == 0 {
             // A policy can put a long backlog far over its limit at once.
             return false;
         }
-        let Some(front) = level.front(context.store) else { return false };
+        let Some(front) = level.front(Front::Oldest, context.store) else { return false };
         let (mut count, mut bytes) = (0, 0);
         for entry in front.run.entries() {
             if count >= excess && bytes >= excess_bytes {
@@ -89,7 +107,7 @@ pub(super) fn drop_overflow(
             bytes += entry.message.body_size();
         }
         context.budget = context.budget.saturating_sub(count as usize);
-        let positions = level.take(count as u32);
+        let positions = level.take(Front::Oldest, count as u32);
         dead_letters.add(positions, DeathReason::Overflow, messages, settings, context);
     }
 }

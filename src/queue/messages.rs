@@ -6,10 +6,11 @@
 
 use std::{mem, time::Duration};
 
-use super::{Context, levels::Levels, role::Role};
+use super::{Context, dedup::Keys, levels::Levels, role::Role, unsynced::UnsyncedMessages};
 use crate::{
-    model::{FeatureLevel, Flags, MessageCow, PackedRun, QueueAddress, Timestamp},
-    store::{Operation, OperationCow, QueueMetadata, RecoveredItem, RecoveredQueue, Store},
+    log::EntryView,
+    model::{FeatureLevel, Flags, MessageCow, PackedRun, QueueAddress, QueueKind, Timestamp},
+    store::{Extra, LogId, Operation, OperationCow, QueueMetadata, RecoveredItem, RecoveredQueue, Store},
 };
 
 pub(super) struct Messages {
@@ -17,11 +18,14 @@ pub(super) struct Messages {
     pub(super) levels: Levels,
     /// This is the metadata that was applied last.
     metadata: Option<Box<QueueMetadata>>,
+    /// This is `None` until the first de-duplication key.
+    pub(super) keys: Option<Box<Keys>>,
+    unsynced: Option<Box<UnsyncedMessages>>,
 }
 
 impl Messages {
     pub(super) fn new(queue: QueueAddress, role: Role) -> Self {
-        Self { role, levels: Levels::new(queue), metadata: None }
+        Self { role, levels: Levels::new(queue), metadata: None, keys: None, unsynced: None }
     }
 
     #[inline]
@@ -40,9 +44,77 @@ impl Messages {
     /// Commits a new message at the next position of its priority.
     #[inline(always)]
     pub(super) fn enqueue(&mut self, priority: u8, message: MessageCow<'_>, context: &mut Context<'_>) {
-        let proposed = self.role.proposed().map_or(0, |proposed| proposed.with_priority(priority));
-        let position = self.levels.with_priority(priority).log().end() + proposed;
+        let position = self.next_position(LogId::of_priority(priority));
         self.commit(Operation::Enqueue { position, at: context.now, message }, context);
+    }
+
+    #[inline(always)]
+    pub(super) fn next_position(&mut self, log: LogId) -> u64 {
+        self.levels.log_mut(log).end() + self.proposed_in(log)
+    }
+
+    #[inline(always)]
+    pub(super) fn proposed_in(&self, log: LogId) -> u64 {
+        self.role.proposed().map_or(0, |proposed| proposed.in_log(log))
+    }
+
+    /// Commits a message at the next position of any log, and gives that. A local queue records the `extra` with it.
+    /// A leader must propose the same fact in the same dispatch, which makes them one entry.
+    pub(super) fn append(
+        &mut self,
+        log: LogId,
+        message: MessageCow<'_>,
+        extra: Extra,
+        context: &mut Context<'_>,
+    ) -> u64 {
+        let (position, is_journaled) = self.append_at(log, message, context.now, extra, context);
+        if is_journaled && extra != Extra::None {
+            self.unsynced.get_or_insert_default().add(position, &mut self.levels, context.store);
+        }
+        position
+    }
+
+    /// Commits a message that must not reach the disk before the records so far.
+    pub(super) fn append_after_records(
+        &mut self,
+        log: LogId,
+        message: MessageCow<'_>,
+        at: Timestamp,
+        context: &mut Context<'_>,
+    ) {
+        if let (position, true) = self.append_at(log, message, at, Extra::None, context) {
+            self.unsynced.get_or_insert_default().add(position, &mut self.levels, context.store);
+        }
+    }
+
+    /// Gives the position, and whether the message has gone to the journal.
+    fn append_at(
+        &mut self,
+        log: LogId,
+        mut message: MessageCow<'_>,
+        at: Timestamp,
+        extra: Extra,
+        context: &mut Context<'_>,
+    ) -> (u64, bool) {
+        let (queue, position) = (self.levels.queue(), self.next_position(log));
+        if queue.kind() == QueueKind::Quorum && !message.view().is_persistent() {
+            // The queue has been converted since it took the message.
+            message = MessageCow::Owned(message.view().to_persistent());
+        }
+        let is_journaled = matches!(self.role, Role::Local) && queue.stores(message.view().is_persistent());
+        if is_journaled {
+            context.store.record_enqueued_with(queue, position, at, message.view(), extra);
+            self.apply(Operation::Enqueue { position, at, message }, context.store);
+        } else {
+            self.commit(Operation::Enqueue { position, at, message }, context);
+        }
+        (position, is_journaled)
+    }
+
+    pub(super) fn take_journal_report(&mut self, store: &Store) {
+        if let Some(unsynced) = &mut self.unsynced {
+            unsynced.take_report(&mut self.levels, store);
+        }
     }
 
     /// Does what [`enqueue`](Self::enqueue) would for each message at priority 0, but in one pass. The role must be local.
@@ -78,7 +150,7 @@ impl Messages {
             Operation::Enqueue { message, .. } => queue.stores(message.view().is_persistent()),
             // The log records the removal, because only it knows whether any of the messages is stored.
             Operation::Settle(_) | Operation::Reject(_) => false,
-            Operation::DeliveryCount(positions, _) | Operation::Park(positions) => {
+            Operation::DeliveryCount(positions, _) | Operation::Park(positions) | Operation::Retry(positions, _) => {
                 self.levels.holding(positions.start).log().is_recorded()
             }
             Operation::Metadata(_) | Operation::LastSequence(..) | Operation::Delete => true,
@@ -111,11 +183,13 @@ impl Messages {
                 return;
             }
             if let Operation::Enqueue { position, at, message } = &mut operation
-                && *position >= self.levels.holding(*position).log().end()
+                && *position >= self.levels.log_mut(LogId::of(*position)).end()
             {
                 proposed.remove(*position, message.view());
-                // Its time runs from when it can be delivered, or a message with a TTL of 0 never would be.
-                *at = now;
+                if !LogId::of(*position).is_internal() {
+                    // Its time runs from when it can be delivered, or a message with a TTL of 0 never would be.
+                    *at = now;
+                }
             }
         }
         self.apply(operation, store);
@@ -124,6 +198,9 @@ impl Messages {
     #[inline(always)]
     fn apply(&mut self, operation: OperationCow<'_>, store: &mut Store) {
         if let Some(position) = operation.first_position() {
+            if LogId::of(position).is_internal() {
+                return self.apply_to_internal_log(position, operation, store);
+            }
             let is_serving = !matches!(self.role, Role::Follower);
             self.levels.holding(position).apply(operation, is_serving, store);
         } else if let Operation::Metadata(metadata) = operation
@@ -133,10 +210,42 @@ impl Messages {
         }
     }
 
-    /// Returns whether every replica can decode metadata, parking and envelopes. Metadata in the Raft log proves that,
-    /// even to a node whose catalog lags.
+    #[inline(never)]
+    fn apply_to_internal_log(&mut self, position: u64, operation: OperationCow<'_>, store: &mut Store) {
+        let logs = &mut self.levels.internal;
+        if LogId::of(position) != LogId::KEYS {
+            return logs.apply(operation, store);
+        }
+        let keys = self.keys.get_or_insert_default();
+        if let Operation::Enqueue { at, message, .. } = &operation
+            && position >= logs.get_or_add(LogId::KEYS).end()
+        {
+            keys.apply(position, EntryView { message: message.view(), enqueued_at: *at }, store);
+        }
+        let is_settlement = matches!(operation, Operation::Settle(_));
+        logs.apply(operation, store);
+        if is_settlement {
+            keys.drop_settled(logs.get_or_add(LogId::KEYS), store);
+        }
+    }
+
+    /// Returns whether every replica can decode all operations, and envelopes.
     pub(super) fn replicas_read_all_operations(&self, context: &Context<'_>) -> bool {
-        context.catalog.feature_level() >= FeatureLevel::SAFE_DEFAULTS || self.metadata_serial() > 0
+        context.catalog.feature_level() >= FeatureLevel::SAFE_DEFAULTS || self.has_newer_formats()
+    }
+
+    /// Metadata in the Raft log proves the feature level, even to a node whose catalog lags. So does an internal log,
+    /// which only a publish from a node at that level begins.
+    pub(super) fn has_newer_formats(&self) -> bool {
+        self.metadata_serial() > 0 || !self.levels.internal.all().is_empty()
+    }
+
+    pub(super) fn may_have_internal_logs(&self, context: &Context<'_>) -> bool {
+        match self.role {
+            Role::Local => true,
+            Role::Leader(_) => self.replicas_read_all_operations(context),
+            Role::Follower => false,
+        }
     }
 
     /// Applies what an earlier run has stored, as a follower would. No message is ready until
@@ -149,19 +258,40 @@ impl Messages {
             }
             self.apply(Operation::Metadata(metadata), store);
         }
+        let (key_lists, unlisted_keys) = (mem::take(&mut recovered.key_lists), mem::take(&mut recovered.unlisted_keys));
         for item in recovered.into_items() {
             match item {
                 RecoveredItem::Operation(operation) => self.apply(operation.into(), store),
                 RecoveredItem::Segment(summary) => {
-                    self.levels.holding(summary.id.first).log_mut().append_segment(summary, store);
+                    let positions = summary.positions();
+                    let log = self.levels.log_mut(LogId::of(positions.start));
+                    log.append_segment(summary, store);
+                    for (&position, list) in key_lists.range(positions) {
+                        if log.next_message(position) == Some(position) {
+                            let list = EntryView { message: list.message.view(), enqueued_at: list.enqueued_at };
+                            self.keys.get_or_insert_default().apply(position, list, store);
+                        }
+                    }
                 }
             }
         }
+        for log in self.levels.logs_mut() {
+            log.end_recovery();
+        }
         for level in self.levels.all_mut() {
-            level.log_mut().end_recovery();
-            level.take_all();
+            level.take_all(0);
         }
         self.role = role;
+        // A crash has come between these keys and their list, and the next checkpoint would drop their records.
+        for (keys, at) in unlisted_keys.into_iter().filter(|_| !self.levels.queue().is_replicated()).collect::<Vec<_>>()
+        {
+            if let Some(list) = self.keys.get_or_insert_default().list_unknown(keys) {
+                let position = self.next_position(LogId::KEYS);
+                let operation = Operation::Enqueue { position, at, message: MessageCow::Owned(list) };
+                self.journal(&operation, store);
+                self.apply(operation, store);
+            }
+        }
     }
 
     /// Makes the stored messages ready, and marks those as redelivered that the stored window covers. A clean stop has
@@ -170,6 +300,9 @@ impl Messages {
         let (stored, ttl) = (self.metadata.as_deref(), self.levels.ttl());
         let stored_ends = stored.and_then(|metadata| metadata.window_ends.as_deref());
         let window_ends = if stopped_cleanly { Some([].as_slice()) } else { stored_ends };
+        if let Some(keys) = &mut self.keys {
+            keys.take_over();
+        }
         for level in self.levels.all_mut() {
             level.rewind(window_ends);
             if let Some(stored) = stored {
@@ -187,31 +320,35 @@ impl Messages {
     pub(super) fn become_follower(&mut self) {
         self.role = Role::Follower;
         for level in self.levels.all_mut() {
-            level.take_all();
-            level.parked.take_all();
+            level.follow();
+        }
+        if let Some(keys) = &mut self.keys {
+            keys.forget_proposals();
         }
     }
 
     pub(super) fn set_ttl(&mut self, ttl: Option<Duration>) {
         let proposed = self.role.proposed();
-        self.levels.set_ttl(ttl, |priority| proposed.map_or(0, |proposed| proposed.with_priority(priority)));
+        self.levels.set_ttl(ttl, |log| proposed.map_or(0, |proposed| proposed.in_log(log)));
     }
 
     /// Records all that the old journals say about the queue, starting at the position `from`. If the store reaches
     /// `journaled_max` first, this gives the position at which to go on.
     pub(super) fn checkpoint(&mut self, from: u64, journaled_max: u64, store: &mut Store) -> Option<u64> {
         let queue = self.levels.queue();
-        let mut lowest_first = self.levels.all().iter().rev();
-        if let Some(next) = lowest_first.find_map(|level| level.log().checkpoint_holes(from, journaled_max, store)) {
+        let mut logs = self.levels.log_ids().into_iter();
+        if let Some(next) = logs.find_map(|id| self.levels.log_mut(id).checkpoint_holes(from, journaled_max, store)) {
             return Some(next);
         }
-        for level in self.levels.all_mut().iter_mut().filter(|level| level.log().is_recorded()) {
+        for log in self.levels.logs_mut().filter(|log| log.is_recorded()) {
             if !matches!(self.role, Role::Local) {
                 // A message that was applied since the rotation may have its Raft entry in the old journal.
-                level.log_mut().note_rotation();
+                log.note_rotation();
             }
-            level.log_mut().checkpoint(store);
-            for operation in level.counts_and_parking() {
+            log.checkpoint(store);
+        }
+        for level in self.levels.all().iter().filter(|level| level.log().is_recorded()) {
+            for operation in level.restatements() {
                 store.record(queue, &operation);
             }
         }
@@ -219,6 +356,14 @@ impl Messages {
             store.record_metadata(queue, metadata);
         }
         None
+    }
+
+    /// Gives back the memory and the files.
+    pub(super) fn discard(self, store: &mut Store) {
+        self.levels.discard(store);
+        if let Some(keys) = self.keys {
+            keys.discard(store);
+        }
     }
 
     /// Records what has been delivered, for a clean stop. A replica cannot know what later leaders will deliver, so it
@@ -236,5 +381,5 @@ impl Messages {
 
 /// A leader applies these operations at once. They are safe to keep if it is deposed.
 fn is_applied_when_proposed(operation: &OperationCow<'_>) -> bool {
-    matches!(operation, Operation::DeliveryCount(..) | Operation::Park(_))
+    matches!(operation, Operation::DeliveryCount(..) | Operation::Park(_) | Operation::Retry(..))
 }

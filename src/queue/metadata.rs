@@ -41,12 +41,12 @@ impl MetadataWriter {
                 commit_parked(messages, context);
             }
             window.stored(stored_ticket, &mut messages.levels);
-            held.release(&mut messages.levels, context.outbox);
-            is_renewed = window.renew(!held.is_empty(), &mut messages.levels, context.now);
+            held.release(&mut messages.levels, context);
+            is_renewed = window.renew(held.awaits_window(&mut messages.levels), &mut messages.levels, context.now);
             self.is_stale |= window.shrink(has_consumers, &mut messages.levels, context.now);
         } else {
             window.suspend(&mut messages.levels);
-            held.release(&mut messages.levels, context.outbox);
+            held.release(&mut messages.levels, context);
         }
         if is_renewed || self.is_stale {
             self.write(messages, context);

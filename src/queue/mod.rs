@@ -9,6 +9,8 @@ mod consumers;
 mod context;
 mod dead_letter_publisher;
 mod dead_letters;
+mod dedup;
+mod delays;
 mod deliveries;
 mod delivery_window;
 mod direct_clients;
@@ -17,7 +19,10 @@ mod drops;
 mod export;
 mod flow_control;
 mod getters;
+mod groups;
 mod held;
+mod intake;
+mod internal_logs;
 mod level;
 mod levels;
 mod limits;
@@ -25,11 +30,15 @@ mod messages;
 mod metadata;
 mod parked;
 mod ready_bytes;
+mod ready_order;
 mod report;
 mod requeuer;
+mod retries;
 mod role;
 mod round_robin;
+mod timers;
 mod ttl_history;
+mod unsynced;
 
 use std::{ops::Range, sync::Arc, time::Duration};
 
@@ -39,11 +48,16 @@ use self::{
     consumers::ActiveMode,
     dead_letter_publisher::is_stored_dead_letter,
     dead_letters::{DEAD_LETTER_COST, DeadLetters, SourceQueue},
+    delays::Delays,
     delivery_window::{DeliveryWindow, LevelWindow},
     dispatcher::Dispatcher,
+    groups::ScanPause,
+    intake::Intake,
+    level::Front,
     messages::Messages,
     metadata::MetadataWriter,
     requeuer::Requeuer,
+    timers::Timers,
 };
 pub use self::{
     browsing::Subset,
@@ -55,22 +69,22 @@ pub use self::{
     export::Export,
     flow_control::FlowControl,
     getters::Wanted,
-    report::{QueueReport, Undelivered},
+    report::{QueueReport, Undelivered, WorkReport},
     role::Role,
 };
 use crate::{
     catalog::{Overflow, QueueEntry, QueueSettings, QueueSpec},
-    log::{Demand, Evictable},
-    mail::{BackupCall, ConfirmTo, ConsumerOptions, MessageDrain, Outcome, Reply, Settlement},
+    log::{Demand, Evictable, Log},
+    mail::{BackupCall, ConfirmTo, ConsumerOptions, DelayedCall, MessageDrain, Outcome, Reply, Settlement},
     model::{
-        ChannelAddress, ConsumerAddress, ConsumerId, Error, ErrorKind, Flags, Flow, MessageCow, MessageView,
+        ChannelAddress, ConsumerAddress, ConsumerId, Error, ErrorKind, Flags, Flow, MessageCow, MessageView, PackedRun,
         QueueAddress, QueueKind, Timestamp,
     },
-    store::{Operation, RecoveredQueue, SegmentResult, Store},
+    store::{LogId, Operation, RecoveredQueue, SegmentResult, Store},
 };
 
-/// A quorum queue with no `x-max-priority` has two priorities, and this is the highest of the normal one.
-const QUORUM_NORMAL_PRIORITY_MAX: u8 = 4;
+/// A queue with ordered groups admits this many messages at a time, so that its deliveries come in runs.
+const ADMITTED_AHEAD: u64 = 256;
 /// A queue that is polled with `basic.get` at least this often keeps its front in memory.
 const POLLING_INTERVAL_MAX: Duration = Duration::from_secs(10);
 
@@ -92,6 +106,7 @@ pub struct Queue {
     /// When to go on with work that the last dispatch left.
     resume_at: Timestamp,
     metadata: MetadataWriter,
+    timers: Option<Box<Timers>>,
     messages: Messages,
     backups: Backups,
     browsers: Browsers,
@@ -123,6 +138,7 @@ impl Queue {
             is_converting: false,
             messages: Messages::new(*address, role),
             metadata: MetadataWriter::default(),
+            timers: None,
             dispatcher: Dispatcher::new(active_mode),
             dead_letters: DeadLetters::default(),
             backups: Backups::default(),
@@ -153,7 +169,10 @@ impl Queue {
             self.messages.set_ttl(settings.message_ttl);
             self.refresh_metadata();
         }
-        self.is_plain = !settings.has_length_limit() && !self.is_quorum() && settings.max_priority == 0;
+        let has_intake_rules =
+            settings.has_length_limit() || settings.max_priority > 0 || settings.dedup_window.is_some();
+        self.is_plain = !has_intake_rules && !self.is_quorum();
+        self.messages.levels.group(settings.groups());
         self.may_expire |= settings.message_ttl.is_some();
         self.messages.levels.count_bytes(settings.max_length_bytes.is_some());
         for level in self.messages.levels.all_mut() {
@@ -181,8 +200,9 @@ impl Queue {
 
     #[inline(always)]
     pub fn enqueue(&mut self, message: MessageCow<'_>, confirm_to: ConfirmTo, context: &mut Context<'_>) {
-        self.note_publishes(1, message.view().flags(), context);
-        if self.is_plain {
+        let flags = message.view().flags();
+        self.note_publishes(1, flags, context);
+        if self.is_plain && !flags.contains(Flags::ASKS_FOR_DELAY) {
             self.messages.enqueue(0, message, context);
         } else {
             self.enqueue_by_settings(message, confirm_to, context);
@@ -203,12 +223,23 @@ impl Queue {
         while index < count {
             if takes_runs && let Some(run) = messages.next_run((count - index) as usize) {
                 self.note_publishes(run.count(), run.flags(), context);
-                self.messages.enqueue_run(run, context);
+                if run.flags().contains(Flags::ASKS_FOR_DELAY) {
+                    self.enqueue_each(run, confirm_to.later(index), context);
+                } else {
+                    self.messages.enqueue_run(run, context);
+                }
                 index += run.count() as u32;
             } else {
                 self.enqueue_next(messages, confirm_to.later(index), context);
                 index += 1;
             }
+        }
+    }
+
+    #[inline(never)]
+    fn enqueue_each(&mut self, run: PackedRun<'_>, confirm_to: ConfirmTo, context: &mut Context<'_>) {
+        for (index, message) in (0..).zip(run.messages()) {
+            self.enqueue_by_settings(MessageCow::Borrowed(message), confirm_to.later(index), context);
         }
     }
 
@@ -228,8 +259,10 @@ impl Queue {
         }
     }
 
-    fn enqueue_by_settings(&mut self, mut message: MessageCow<'_>, confirm_to: ConfirmTo, context: &mut Context<'_>) {
+    fn enqueue_by_settings(&mut self, message: MessageCow<'_>, confirm_to: ConfirmTo, context: &mut Context<'_>) {
+        let Some(accepted) = self.intake().check(message.view(), confirm_to, context) else { return };
         let may_refuse = match confirm_to {
+            _ if accepted.due.is_some() => false,
             ConfirmTo::Forced => false,
             ConfirmTo::Moved(..) => true,
             _ => self.settings.overflow != Overflow::DropHead,
@@ -241,20 +274,12 @@ impl Queue {
                 return self.refuse(message.view(), confirm_to, context);
             }
         }
-        let priority = match self.settings.max_priority {
-            0 => u8::from(
-                self.settings.has_quorum_behaviour && message.view().envelope().priority() > QUORUM_NORMAL_PRIORITY_MAX,
-            ),
-            highest => message.view().envelope().priority().min(highest),
-        };
-        let _for_later_queues;
-        if self.is_quorum() && !message.view().is_persistent() {
-            let persistent = context.store.made_persistent(message.view());
-            // A clone tells the log that other queues will get the message too.
-            _for_later_queues = message.view().owner().is_some_and(|it| it.clones() > 0).then(|| persistent.clone());
-            message = MessageCow::Owned(persistent);
-        }
-        self.messages.enqueue(priority, message, context);
+        self.intake().enqueue(message, accepted, context);
+    }
+
+    #[inline(always)]
+    fn intake(&mut self) -> Intake<'_> {
+        Intake { settings: &self.settings, messages: &mut self.messages, timers: &mut self.timers }
     }
 
     fn refuse(&mut self, message: MessageView<'_>, confirm_to: ConfirmTo, context: &mut Context<'_>) {
@@ -280,7 +305,11 @@ impl Queue {
         if !self.backups.is_empty() {
             self.resume_at = self.backups.serve(&mut self.messages.levels, &mut self.dispatcher.getters, context);
         }
-        while self.expire(context.now, context) {
+        if let Some(timers) = &mut self.timers {
+            let may_move = !self.backups.is_holding();
+            self.resume_at = self.resume_at.min(timers.serve(may_move, &mut self.messages, &self.settings, context));
+        }
+        while self.expire(context.now, context) && (!self.messages.levels.has_groups() || self.admit(context)) {
             if !self.answer_getter(context) && !self.dispatcher.give_turn(&mut self.messages.levels, context) {
                 break;
             }
@@ -300,14 +329,46 @@ impl Queue {
         }
         let has_consumers = self.has_consumers();
         if (has_consumers || self.last_get == context.now)
-            && let Some(level) = self.messages.levels.first_ready()
+            && let Some(level) = self.messages.levels.first(Front::Deliverable)
         {
-            let position = level.front_position();
+            let position = level.front_position(Front::Deliverable);
             level.log_mut().read_ahead(position, context.store);
         }
         let deliveries = &mut self.dispatcher.deliveries;
         if self.address.is_durable() && (self.metadata.is_stale || !deliveries.are_at_rest(context.now)) {
             self.metadata.update(&mut self.messages, deliveries, has_consumers, context);
+        }
+    }
+
+    /// Finds the messages whose groups are free. Returns whether dispatch can go on.
+    #[inline(never)]
+    fn admit(&mut self, context: &mut Context<'_>) -> bool {
+        let Dispatcher { consumers, getters, .. } = &self.dispatcher;
+        let has_get = matches!(getters.waiting.front(), Some((_, Wanted::One { .. })));
+        if !has_get && consumers.next().is_none() {
+            return true;
+        }
+        let (asked, mut pause) = (consumers.asked(), None);
+        loop {
+            if self.messages.levels.deliverable() <= asked + ADMITTED_AHEAD / 2 {
+                for level in self.messages.levels.all_mut() {
+                    pause = pause.or(level.admit(asked + ADMITTED_AHEAD, context.store, &mut context.budget).err());
+                }
+            }
+            let mut has_dropped = Some(false);
+            if self.may_expire {
+                has_dropped =
+                    limits::drop_next_if_expired(&mut self.messages, &mut self.dead_letters, &self.settings, context);
+            }
+            if pause == Some(ScanPause::Budget) || (has_dropped.is_none() && context.budget == 0) {
+                self.resume_at = context.now;
+            }
+            match has_dropped {
+                Some(true) => {}
+                // A get must not be told that the queue is empty before the scan has ended.
+                Some(false) => return pause.is_none() || self.messages.levels.deliverable() > 0,
+                None => return false,
+            }
         }
     }
 
@@ -382,6 +443,9 @@ impl Queue {
             Outcome::Unsent | Outcome::Requeued | Outcome::Nacked | Outcome::Failed => {
                 let Self { spec, settings, messages, dead_letters, .. } = self;
                 Requeuer { spec, settings, messages, dead_letters }.take_back(positions, outcome, context);
+                if self.settings.retry.is_enabled() && !matches!(self.messages.role(), Role::Follower) {
+                    Timers::get_or_add(&mut self.timers, &self.messages.levels);
+                }
             }
         }
         if let Some(id) = consumer {
@@ -409,19 +473,40 @@ impl Queue {
         if context.store.space.is_low || needs_low_disk { self.dead_letters.unsent() } else { 0 }
     }
 
-    /// Drops the ready messages, and the dead letters that await disk space. Unacknowledged messages stay.
+    /// Drops the ready and the delayed messages, and the dead letters that await disk space. Unacknowledged ones stay.
     pub fn purge(&mut self, context: &mut Context<'_>) {
         self.note_use(context.now);
         let dead_letters = self.dead_letters_awaiting_disk(context);
-        context.count_drops(self.address, DropReason::Purged, self.messages.levels.ready() + dead_letters);
-        let mut dropped: Vec<_> =
-            self.messages.levels.all_mut().iter_mut().flat_map(|level| level.take_all()).collect();
+        context.count_drops(self.address, DropReason::Purged, self.undelivered() + dead_letters);
+        let mut dropped = Vec::new();
+        for index in 0..self.messages.levels.all().len() {
+            let id = self.messages.levels.all()[index].log().id();
+            let proposed = if self.is_releasing() { self.messages.proposed_in(id) } else { 0 };
+            let level = &mut self.messages.levels.all_mut()[index];
+            dropped.extend(level.take_all(proposed));
+            dropped.extend(level.retries.iter_mut().flat_map(|retries| retries.take_all()));
+        }
+        if let Some(timers) = &mut self.timers {
+            timers.delays.purge(&mut self.messages, context);
+        }
         if dead_letters > 0 {
             dropped.extend(self.dead_letters.take_unsent());
         }
         for positions in dropped {
             self.messages.commit(Operation::Settle(positions), context);
         }
+    }
+
+    /// Gives the number of messages that are ready or delayed.
+    fn undelivered(&self) -> u64 {
+        let levels = &self.messages.levels;
+        let released = self.messages.role().proposed().filter(|_| self.is_releasing()).map_or(0, |it| it.messages);
+        levels.ready() + levels.retrying() + self.timers.as_ref().map_or(0, |timers| timers.delays.count()) + released
+    }
+
+    /// If so, a leader's proposed messages may be ones that were confirmed long ago, and are due now.
+    fn is_releasing(&self) -> bool {
+        self.timers.as_ref().is_some_and(|timers| timers.delays.has_moves_in_flight())
     }
 
     pub fn purge_parked(&mut self, context: &mut Context<'_>) {
@@ -446,6 +531,11 @@ impl Queue {
 
     pub fn browse(&mut self, from: ChannelAddress, subset: Subset, skip: u64, count: u32) {
         self.browsers.add(from, subset, skip, count);
+    }
+
+    pub fn answer_about_delayed(&mut self, from: ChannelAddress, call: DelayedCall, context: &mut Context<'_>) {
+        Timers::get_or_add(&mut self.timers, &self.messages.levels).calls.add(from, call);
+        self.dispatch(context);
     }
 
     pub fn consume(&mut self, address: ConsumerAddress, options: ConsumerOptions) -> Result<(), Error> {
@@ -503,19 +593,19 @@ impl Queue {
     }
 
     /// Gives what a purge or a deletion would drop.
-    pub fn counts_with_parked(&self) -> Reply {
-        let messages = self.messages.levels.ready() + self.messages.levels.parked();
+    pub fn counts_to_drop(&self) -> Reply {
+        let messages = self.undelivered() + self.messages.levels.parked();
         Reply::Counts { messages, consumers: self.dispatcher.consumers.count() }
     }
 
     pub fn report(&self, now: Timestamp) -> QueueReport {
-        QueueReport::new(&self.messages.levels, &self.dispatcher, self.dead_letters.count(), now)
+        QueueReport::new(&self.messages, &self.dispatcher, self.timers.as_deref(), self.dead_letters.count(), now)
     }
 
     // Backups
 
     pub fn answer_backup(&mut self, from: ChannelAddress, call: BackupCall, context: &mut Context<'_>) {
-        let is_busy = self.dead_letters.has_in_flight() || self.dispatcher.getters.has_moving();
+        let is_busy = self.dead_letters.has_in_flight() || self.dispatcher.getters.has_moving() || self.is_releasing();
         self.backups.answer(from, call, is_busy, self.settings.overflow, &self.messages, context);
         if call.confirms_leader() && matches!(self.messages.role(), Role::Leader(_)) {
             // This gives the answer a commit to wait for.
@@ -558,6 +648,8 @@ impl Queue {
     pub fn check_deletable(&self, if_unused: bool, if_empty: bool, context: &Context<'_>) -> Result<(), Error> {
         let obstacle = if if_empty && self.messages.levels.ready() > 0 {
             "not empty"
+        } else if if_empty && self.undelivered() > 0 {
+            "not empty: it has delayed messages"
         } else if if_empty && self.messages.levels.parked() > 0 {
             "not empty: it has parked messages"
         } else if if_empty && self.dead_letters_awaiting_disk(context) > 0 {
@@ -573,8 +665,10 @@ impl Queue {
     /// Tells everyone who waits for a message that the queue is deleted.
     pub fn dismiss_clients(&mut self, context: &mut Context<'_>) {
         self.recall_held(context);
-        let levels = &self.messages.levels;
-        context.count_drops(self.address, DropReason::QueueDeleted, levels.ready() + levels.parked());
+        context.count_drops(self.address, DropReason::QueueDeleted, self.undelivered() + self.messages.levels.parked());
+        if let Some(timers) = &mut self.timers {
+            timers.calls.dismiss(context.outbox);
+        }
         self.backups.dismiss(context.outbox);
         self.browsers.dismiss(context.outbox);
         self.dispatcher.dismiss_clients(context);
@@ -605,7 +699,7 @@ impl Queue {
 
     /// Gives back the memory and the files of a deleted queue.
     pub fn discard(self, store: &mut Store) {
-        self.messages.levels.discard(store);
+        self.messages.discard(store);
     }
 
     // Storage
@@ -621,7 +715,12 @@ impl Queue {
     /// Starts to serve the messages that an earlier run or leader has left.
     fn take_over(&mut self, stopped_cleanly: bool, store: &Store) {
         self.messages.rewind(stopped_cleanly, store.clock_offset);
-        self.may_expire |= self.messages.levels.ready() > 0;
+        let levels = &self.messages.levels;
+        let has_timers = levels.retrying() > 0 || !levels.internal.all().is_empty();
+        self.may_expire |= levels.ready() > 0 || has_timers;
+        if has_timers {
+            Timers::get_or_add(&mut self.timers, levels);
+        }
         self.dispatcher.deliveries.window = DeliveryWindow::default();
         self.metadata = MetadataWriter::taking_over(&self.messages);
         self.dead_letters.review_parked();
@@ -645,37 +744,53 @@ impl Queue {
         let is_active = self.has_consumers() || now.since(self.last_get) < POLLING_INTERVAL_MAX;
         // A front that left while its consumer asks for credit would be loaded, asked for and evicted without end.
         let is_pinned = self.dispatcher.consumers.asked() > 0;
-        self.messages.levels.all().iter().flat_map(move |level| {
-            level.log().evictable(Demand { position: level.front_position(), is_active, is_pinned }, now, store)
-        })
+        let of_levels = self.messages.levels.all().iter().flat_map(move |level| {
+            let position = level.front_position(Front::Deliverable);
+            level.log().evictable(Demand { position, is_active, is_pinned }, now, store)
+        });
+        of_levels.chain(self.internal_evictable(now, store))
+    }
+
+    /// Gives those of the [`evictable`](Self::evictable) pages that have delayed messages or de-duplication keys.
+    pub fn internal_evictable(&self, now: Timestamp, store: &Store) -> impl Iterator<Item = Evictable> {
+        let delays = self.timers.as_ref().map(|timers| &timers.delays);
+        self.messages.levels.internal.all().iter().flat_map(move |log| Delays::evictable(delays, log, now, store))
     }
 
     /// `first` is that of an [`Evictable`].
     pub fn evict(&mut self, first: u64, store: &mut Store) {
-        self.messages.levels.holding(first).log_mut().evict(first, store);
+        self.messages.levels.log_mut(LogId::of(first)).evict(first, store);
     }
 
     /// Takes the result of a job on the segment that begins at `first`.
     pub fn take_report(&mut self, first: u64, result: SegmentResult, store: &mut Store) {
-        self.messages.levels.holding(first).take_report(first, result, store);
+        match LogId::of(first) {
+            id if id.is_internal() => self.messages.levels.log_mut(id).take_report(first, result, store),
+            _ => self.messages.levels.holding(first).take_report(first, result, store),
+        }
+    }
+
+    /// The journal has reported an append that the queue has awaited with [`Store::await_messages`].
+    pub fn take_journal_report(&mut self, store: &Store) {
+        self.messages.take_journal_report(store);
     }
 
     pub fn shrink_sparse_segments(&mut self, store: &mut Store) {
-        for level in self.messages.levels.all_mut() {
-            level.log_mut().shrink_sparse_segments(store);
+        for log in self.messages.levels.logs_mut() {
+            log.shrink_sparse_segments(store);
         }
     }
 
     /// The journal has been replaced.
     pub fn note_rotation(&mut self) {
-        for level in self.messages.levels.all_mut() {
-            level.log_mut().note_rotation();
+        for log in self.messages.levels.logs_mut() {
+            log.note_rotation();
         }
     }
 
     /// Returns how many bytes of messages a checkpoint would copy now.
     pub fn checkpoint_size(&self, store: &Store) -> u64 {
-        self.messages.levels.all().iter().map(|level| level.log().size_only_in_journal(store)).sum()
+        self.messages.levels.logs().map(|log| log.size_only_in_journal(store)).sum()
     }
 
     /// Records all that the old journals say about the queue. Start with `from` at 0. If the store reaches
@@ -722,7 +837,13 @@ impl Queue {
         self.messages.become_leader();
         // The moves that a hold has deferred are among the calls to hand over.
         self.backups.end_holds(&mut self.dispatcher.getters);
-        DirectClients::take(&mut self.dispatcher, &mut self.browsers, &mut self.backups, context)
+        DirectClients::take(
+            &mut self.dispatcher,
+            &mut self.browsers,
+            &mut self.backups,
+            self.timers.as_deref_mut(),
+            context,
+        )
     }
 
     /// Sends the consumer's later mail to `channel`, which has a flow control window of its own.
@@ -747,6 +868,7 @@ impl Queue {
         self.messages.become_follower();
         self.dispatcher.forget_clients();
         self.dead_letters = DeadLetters::default();
+        self.timers = None;
         self.backups = Backups::default();
         self.browsers = Browsers::default();
     }
@@ -774,9 +896,11 @@ impl Queue {
         self.messages.apply_committed(operation.into(), now, store);
     }
 
-    /// Gives the end of each log, lowest priority first.
+    /// Gives the end of each log, in order.
     pub fn ends(&self) -> Vec<u64> {
-        self.messages.levels.all().iter().rev().map(|level| level.log().end()).collect()
+        let mut ends: Vec<_> = self.messages.levels.logs().map(Log::end).collect();
+        ends.sort_unstable();
+        ends
     }
 
     /// Whether there is any message that a replica lacks if its logs have these `ends`.

@@ -1,9 +1,13 @@
 //! A queue's figures, for an operator. They are worked out when asked for, page by page.
 
+use std::cmp::Reverse;
+
 use serde::{Deserialize, Serialize};
 
-use super::{DropCounts, Queue, dispatcher::Dispatcher, levels::Levels};
+use super::{DropCounts, Queue, dispatcher::Dispatcher, messages::Messages, timers::Timers};
 use crate::model::{ConsumerId, Reading, Timestamp};
+
+const BLOCKED_GROUPS_MAX: usize = 5;
 
 /// Sent between nodes by position: never reorder or change a field.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -23,6 +27,55 @@ pub struct QueueReport {
     /// It is sent beside the report, and only to nodes that ask for it.
     #[serde(skip)]
     pub undelivered: Undelivered,
+    /// It is sent in the same way.
+    #[serde(skip)]
+    pub work: WorkReport,
+}
+
+/// The figures of due times, retries, ordered groups and de-duplication.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct WorkReport {
+    /// These wait for their due times or their retries.
+    pub delayed: u64,
+    /// This is the wall clock's time. It is also `None` until a queue that has just been taken over has read it.
+    pub next_due: Option<Timestamp>,
+    /// This many publishes had a due time that the queue could not use.
+    pub ignored_delays: u64,
+    /// These ready messages are known to wait for an earlier one of their group.
+    pub blocked: u64,
+    /// These groups block the most messages. The largest comes first.
+    pub blocked_groups: Vec<(String, u64)>,
+    /// The queue looks for no more free groups until some message is settled.
+    pub are_groups_full: bool,
+    pub dedup_keys: u64,
+    pub duplicates: u64,
+}
+
+impl WorkReport {
+    fn new(messages: &Messages, timers: Option<&Timers>) -> Self {
+        let levels = &messages.levels;
+        let mut report = Self {
+            delayed: levels.retrying(),
+            next_due: levels.first_retry(),
+            dedup_keys: messages.keys.as_ref().map_or(0, |keys| keys.len() as u64),
+            ..Self::default()
+        };
+        if let Some(Timers { delays, ignored_delays, duplicates, .. }) = timers {
+            report.delayed += delays.count();
+            let next_due = report.next_due.into_iter().chain(delays.first_time()).min();
+            report.next_due = next_due.filter(|time| *time > Timestamp::default());
+            report.ignored_delays = *ignored_delays;
+            report.duplicates = *duplicates;
+        }
+        for groups in levels.all().iter().filter_map(|level| level.groups.as_ref()) {
+            report.blocked += groups.blocked();
+            report.blocked_groups.extend(groups.most_blocked(BLOCKED_GROUPS_MAX));
+            report.are_groups_full |= groups.is_full();
+        }
+        report.blocked_groups.sort_by_key(|(_, blocked)| Reverse(*blocked));
+        report.blocked_groups.truncate(BLOCKED_GROUPS_MAX);
+        report
+    }
 }
 
 /// The messages that a queue has given up.
@@ -39,8 +92,15 @@ pub struct Undelivered {
 
 impl QueueReport {
     /// `dead_letters` is the number of messages that are on their way to a dead-letter exchange.
-    pub(super) fn new(levels: &Levels, dispatcher: &Dispatcher, dead_letters: u64, now: Timestamp) -> Self {
-        let (mut messages, mut body_size, mut paged_out, mut parked_bytes) = (0, 0, 0, 0);
+    pub(super) fn new(
+        stored: &Messages,
+        dispatcher: &Dispatcher,
+        timers: Option<&Timers>,
+        dead_letters: u64,
+        now: Timestamp,
+    ) -> Self {
+        let levels = &stored.levels;
+        let (mut messages, mut body_size, mut paged_out, mut withheld_bytes) = (0, 0, 0, 0);
         let mut memory = size_of::<Queue>();
         for level in levels.all() {
             let usage = level.log().usage();
@@ -48,22 +108,25 @@ impl QueueReport {
             body_size += usage.body_size;
             paged_out += usage.paged_out;
             memory += usage.memory;
-            for positions in level.parked.waiting().iter() {
-                parked_bytes += level.log().body_size(positions.clone());
+            let retrying = level.retries.iter().flat_map(|retries| retries.waiting()).map(|(positions, _)| positions);
+            for positions in level.parked.waiting().iter().cloned().chain(retrying) {
+                withheld_bytes += level.log().body_size(positions);
             }
         }
+        memory += levels.internal.all().iter().map(|log| log.usage().memory).sum::<usize>();
         let (ready, ready_bytes, parked) = (levels.ready(), levels.ready_bytes(), levels.parked());
         Self {
             ready,
-            unacked: messages - ready - parked - dead_letters,
+            unacked: messages.saturating_sub(ready + parked + dead_letters + levels.retrying()),
             ready_bytes,
-            unacked_bytes: body_size.saturating_sub(ready_bytes + parked_bytes),
+            unacked_bytes: body_size.saturating_sub(ready_bytes + withheld_bytes),
             paged_out,
             memory: memory as u64,
             consumers: dispatcher.consumers.count(),
             active: dispatcher.consumers.active(),
             flows: dispatcher.deliveries.meter.read(now),
             undelivered: Undelivered { parked, dead_letters, ..Undelivered::default() },
+            work: WorkReport::new(stored, timers),
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::{model::MessageView, store::priority_of};
+use crate::{model::MessageView, store::LogId};
 
 pub enum Role {
     /// The queue has no replicas. It journals each change and applies it at once.
@@ -17,7 +17,8 @@ pub enum Role {
 /// The messages that a leader has proposed and not yet applied.
 #[derive(Default)]
 pub struct Proposed {
-    by_priority: BTreeMap<u8, u64>,
+    by_log: BTreeMap<LogId, u64>,
+    /// These two leave out the internal logs.
     pub(super) messages: u64,
     pub(super) body_size: u64,
 }
@@ -33,19 +34,25 @@ impl Role {
 }
 
 impl Proposed {
-    pub(super) fn with_priority(&self, priority: u8) -> u64 {
-        self.by_priority.get(&priority).copied().unwrap_or(0)
+    pub(super) fn in_log(&self, log: LogId) -> u64 {
+        self.by_log.get(&log).copied().unwrap_or(0)
     }
 
     pub(super) fn add(&mut self, position: u64, message: MessageView<'_>) {
-        *self.by_priority.entry(priority_of(position)).or_default() += 1;
-        self.messages += 1;
-        self.body_size += message.body_size();
+        let log = LogId::of(position);
+        *self.by_log.entry(log).or_default() += 1;
+        if !log.is_internal() {
+            self.messages += 1;
+            self.body_size += message.body_size();
+        }
     }
 
     pub(super) fn remove(&mut self, position: u64, message: MessageView<'_>) {
-        self.by_priority.entry(priority_of(position)).and_modify(|count| *count -= 1);
-        self.messages -= 1;
-        self.body_size -= message.body_size();
+        let log = LogId::of(position);
+        self.by_log.entry(log).and_modify(|count| *count -= 1);
+        if !log.is_internal() {
+            self.messages -= 1;
+            self.body_size -= message.body_size();
+        }
     }
 }

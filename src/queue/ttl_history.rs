@@ -8,7 +8,7 @@ use std::{ops::Range, time::Duration};
 use crate::{
     log::EntryView,
     model::{Flags, Timestamp},
-    store::{QueueMetadata, StoredLifetime, priority_of},
+    store::{LogId, QueueMetadata, StoredLifetime},
 };
 
 pub(super) struct TtlHistory {
@@ -63,7 +63,7 @@ impl TtlHistory {
     /// Takes the history of the messages at `positions` from an earlier run or leader. `clock_offset` is this process's.
     pub(super) fn restore(&mut self, stored: &QueueMetadata, positions: Range<u64>, clock_offset: i64) {
         *self = Self::new(stored.current.ttl);
-        let of_level = stored.earlier.iter().filter(|(end, _)| priority_of(*end) == priority_of(positions.end));
+        let of_level = stored.earlier.iter().filter(|(end, _)| LogId::of(*end) == LogId::of(positions.end));
         for &(end, StoredLifetime { ttl, clock_offset: theirs }) in of_level.chain([&(positions.end, stored.current)]) {
             let lifetime = Lifetime { ttl, shift: theirs.saturating_sub(clock_offset), clock_offset: Some(theirs) };
             self.add(positions.start..end.min(positions.end), lifetime);

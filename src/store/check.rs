@@ -206,10 +206,10 @@ pub(super) fn scan_intact(disk: &dyn Disk, path: &str, mut visit: impl FnMut(Rec
     let mut last_message = None;
     scan(disk, path, |item| {
         match item {
-            Item::Record(Record::Enqueued { queue, position, at, message }, _) => {
+            Item::Record(Record::Enqueued { queue, position, at, message, extra }, _) => {
                 last_message = message.map(MessageView::to_message).or(last_message.take());
                 if let Some(message) = &last_message {
-                    visit(Record::Enqueued { queue, position, at, message: Some(message.view()) });
+                    visit(Record::Enqueued { queue, position, at, message: Some(message.view()), extra });
                 }
             }
             Item::Record(record, _) => visit(record),
@@ -228,7 +228,7 @@ fn repair_segment(disk: &dyn Disk, id: SegmentId, next_first: u64) -> Result<(),
     let mut entries = BTreeMap::from_iter(contents.entries);
     for path in journal_paths(disk)? {
         scan_intact(disk, &path, |record| {
-            if let Record::Enqueued { queue, position, at, message: Some(message) } = record
+            if let Record::Enqueued { queue, position, at, message: Some(message), .. } = record
                 && queue == id.queue
                 && (id.first..id.first + u64::from(span)).contains(&position)
             {

@@ -83,7 +83,7 @@ fn read(
         let offset = reader.offset;
         let damage = || StoreError::Damaged { path: path.into(), offset };
         match reader.next(read_size)? {
-            Record::Enqueued { queue, position, at, message: Some(message) } if queue == id.queue => {
+            Record::Enqueued { queue, position, at, message: Some(message), .. } if queue == id.queue => {
                 if loaded.entries.is_empty() && position < wanted.from {
                     read_size = read_size.max(SEEK_READ_SIZE);
                     continue;

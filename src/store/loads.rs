@@ -6,7 +6,7 @@ use super::Limits;
 use crate::model::QueueAddress;
 
 /// A smaller read would cost about as much as one of this size.
-const SIZE_MIN: usize = 16 << 10;
+pub const LOAD_SIZE_MIN: usize = 16 << 10;
 /// One load takes at most this fraction of the free memory. So many readers end up with equal shares, and none
 /// evicts what another has yet to use.
 const SHARES: usize = 16;
@@ -21,12 +21,12 @@ pub struct Loads {
 }
 
 impl Loads {
-    /// Returns how many bytes to read now of a segment of `segment_size`. `None` means that the page has to wait, and
+    /// Returns how many bytes to read now, of at most `size_max`. `None` means that the page has to wait, and
     /// is among those that [`take_deferred`](Self::take_deferred) gives. `resident` is what messages hold in memory.
     pub fn begin(
         &mut self,
         page: (QueueAddress, u64),
-        segment_size: usize,
+        size_max: usize,
         is_indivisible: bool,
         resident: usize,
         limits: &Limits,
@@ -35,8 +35,8 @@ impl Loads {
             self.deferred.push_back(page);
             return None;
         }
-        let share = (self.free_memory(resident, limits) / SHARES).max(SIZE_MIN.min(limits.page / 4));
-        let size = if is_indivisible { segment_size } else { share.min(segment_size) };
+        let share = (self.free_memory(resident, limits) / SHARES).max(LOAD_SIZE_MIN.min(limits.page / 4));
+        let size = if is_indivisible { size_max } else { share.min(size_max) };
         self.sizes.push_back(size);
         self.total += size;
         Some(size)

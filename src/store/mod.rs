@@ -27,6 +27,7 @@ mod on_reserve;
 mod operation;
 mod pack;
 mod packs;
+mod position;
 mod purge;
 mod quarantine;
 mod record;
@@ -40,6 +41,7 @@ mod shared_bodies;
 mod slots;
 mod space;
 mod takeover;
+mod unsynced;
 mod windows;
 
 pub use backup::{
@@ -61,13 +63,15 @@ pub use layout::{
     CATALOG, CLUSTER, DAMAGED, FOLDERS, FORMAT_VERSION, JournalSeries, RESERVE, SegmentId, is_written_in_place,
 };
 pub use load::{Bookmark, Loaded, Wanted};
+pub use loads::LOAD_SIZE_MIN;
 pub use manifest::{Manifest, create_manifest};
 pub use metadata::{QueueMetadata, StoredLifetime};
 pub use operation::{LastSequence, Operation, OperationCow, Proposals};
+pub use position::LogId;
 pub use purge::Purge;
 pub use quarantine::{has_journals, move_aside, quarantine_queues, salvage_wal};
-pub use record::{ENQUEUED_OVERHEAD, Entry, first_position, priority_of};
-pub use recovered::{RecoveredItem, RecoveredQueue, raise_counts};
+pub use record::{DedupKey, ENQUEUED_OVERHEAD, Entry, Extra};
+pub use recovered::{RecoveredItem, RecoveredQueue, raise};
 pub use recovery::{WalPlace, WalReader, WalRecords, recover, recover_catalog, salvage_catalog};
 pub use reserve::{Reserve, ReserveSize};
 pub use segment::{NewSegment, SPAN_MAX, SegmentSize, SegmentSummary};
@@ -75,4 +79,5 @@ pub use shard_store::{Limits, Store};
 pub use shared_bodies::{Footprint, SharedBodyId};
 pub use space::{DiskSpace, SpaceGauge};
 pub use takeover::{Takeover, add_fallback_metadata, add_operations};
+pub use unsynced::UnsyncedQueues;
 pub use windows::Windows;

@@ -33,6 +33,8 @@ pub enum Operation<AnyMessage = Message> {
     /// Clients have rejected these messages, so the next leader sends their dead letters instead of delivering them.
     /// Replicas keep this in memory only.
     Reject(Range<u64>),
+    /// Clients have returned these messages, and they wait until this time of the wall clock. The latest time wins.
+    Retry(Range<u64>, Timestamp),
 }
 
 /// A queue takes its operations in this form, so that a small message needs no allocation on its way there.
@@ -51,6 +53,7 @@ impl From<Operation> for OperationCow<'_> {
             Operation::Metadata(metadata) => Self::Metadata(metadata),
             Operation::Park(positions) => Self::Park(positions),
             Operation::Reject(positions) => Self::Reject(positions),
+            Operation::Retry(positions, due) => Self::Retry(positions, due),
         }
     }
 }
@@ -64,6 +67,7 @@ impl OperationCow<'_> {
             Self::Settle(positions)
             | Self::DeliveryCount(positions, _)
             | Self::Park(positions)
+            | Self::Retry(positions, _)
             | Self::Reject(positions) => Some(positions.start),
             Self::LastSequence(..) | Self::Delete | Self::Metadata(_) => None,
         }
@@ -79,7 +83,7 @@ impl OperationCow<'_> {
             Self::DeliveryCount(ref positions, count) => Operation::DeliveryCount(positions.clone(), count),
             Self::LastSequence(node, sequence) => Operation::LastSequence(node, sequence),
             Self::Delete => Operation::Delete,
-            Self::Metadata(_) | Self::Park(_) | Self::Reject(_) => return None,
+            Self::Metadata(_) | Self::Park(_) | Self::Reject(_) | Self::Retry(..) => return None,
         })
     }
 }

@@ -113,7 +113,7 @@ impl Member {
                     *summary = Some(SegmentSummary { size: SegmentSize { is_packed: true, ..new.size }, ..new });
                 }
             }
-            (Record::Enqueued { queue, position, at, message: Some(message) }, Some(summary))
+            (Record::Enqueued { queue, position, at, message: Some(message), .. }, Some(summary))
                 if queue == self.id.queue
                     && summary.positions().contains(&position)
                     && entries.last().is_none_or(|(last, _)| *last < position) =>

@@ -8,7 +8,7 @@ use std::ops::Range;
 use bytes::Buf;
 use serde::Serialize;
 
-use super::{FORMAT_VERSION, QueueMetadata, SPAN_MAX, shared_bodies::StoredBodyId};
+use super::{FORMAT_VERSION, LogId, QueueMetadata, SPAN_MAX, shared_bodies::StoredBodyId};
 use crate::{
     mail::encode_to,
     model::{Message, MessageView, Timestamp},
@@ -22,23 +22,12 @@ pub(super) const FRAME_SIZE: usize = 12;
 /// A record adds this much to a message: the frame, the kind, three numbers and the size of the extra fields.
 pub const ENQUEUED_OVERHEAD: usize = FRAME_SIZE + 1 + 3 * 8 + 1;
 
-/// A position's top bits are its priority.
-const PRIORITY_SHIFT: u32 = 56;
-/// No broker gets near these. A file that does is damaged, and counting on from there would overflow.
-const LOG_LENGTH_MAX: u64 = 1 << (PRIORITY_SHIFT - 2);
+/// No broker gets near this id.
 const QUEUE_ID_MAX: u64 = 1 << 44;
-
-pub fn priority_of(position: u64) -> u8 {
-    (position >> PRIORITY_SHIFT) as u8
-}
-
-pub fn first_position(priority: u8) -> u64 {
-    u64::from(priority) << PRIORITY_SHIFT
-}
 
 /// Returns whether a broker could have put a message there.
 pub(super) fn is_possible_place(queue: u64, position: u64) -> bool {
-    queue <= QUEUE_ID_MAX && position - first_position(priority_of(position)) <= LOG_LENGTH_MAX
+    queue <= QUEUE_ID_MAX && LogId::of(position).could_have(position)
 }
 
 /// Calls `visit` with the queue, the position and the bytes of each encoded `Enqueued` record, and adds the rest of
@@ -64,6 +53,45 @@ pub struct Entry {
     pub enqueued_at: Timestamp,
 }
 
+/// This is the hash of a publish's de-duplication key.
+pub type DedupKey = [u8; 12];
+
+/// A fact that shares a record with a message, so that a crash leaves both or neither.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Extra {
+    None,
+    /// The queue has moved the message here from this position, which is therefore settled.
+    Origin(u64),
+    Key(DedupKey),
+}
+
+impl Extra {
+    /// Writes its size, a tag and its value.
+    #[inline(always)]
+    fn encode(self, out: &mut Vec<u8>) {
+        let mut put = |tag: u8, value: &[u8]| {
+            out.extend_from_slice(&[1 + value.len() as u8, tag]);
+            out.extend_from_slice(value);
+        };
+        match self {
+            Self::None => out.push(0),
+            Self::Origin(position) => put(1, &position.to_le_bytes()),
+            Self::Key(key) => put(2, &key),
+        }
+    }
+
+    fn decode(bytes: &[u8]) -> Option<Self> {
+        Some(match bytes {
+            [1, position @ ..] => {
+                let position = u64::from_le_bytes(position.try_into().ok()?);
+                LogId::of(position).could_have(position).then_some(Self::Origin(position))?
+            }
+            [2, key @ ..] => Self::Key(key.try_into().ok()?),
+            _ => Self::None,
+        })
+    }
+}
+
 #[derive(Clone)]
 pub(super) enum Record<'a> {
     /// `None` means the message of the last record that had one.
@@ -72,6 +100,7 @@ pub(super) enum Record<'a> {
         position: u64,
         at: Timestamp,
         message: Option<MessageView<'a>>,
+        extra: Extra,
     },
     /// These positions hold no message any more.
     Settled {
@@ -128,6 +157,12 @@ pub(super) enum Record<'a> {
         first: u64,
         following: u64,
     },
+    /// A client has returned these, and they are not delivered again before this time of the wall clock.
+    Retried {
+        queue: u64,
+        positions: Range<u64>,
+        due: Timestamp,
+    },
 }
 
 impl<'a> Record<'a> {
@@ -141,10 +176,9 @@ impl<'a> Record<'a> {
         let start = out.len();
         out.extend_from_slice(&[0; FRAME_SIZE]);
         match *self {
-            Self::Enqueued { queue, position, at, message } => {
+            Self::Enqueued { queue, position, at, message, extra } => {
                 put(out, if message.is_some() { 1 } else { 2 }, [queue, position, at.0]);
-                // This byte is the size of the extra fields. New fields go in the message's envelope instead.
-                out.push(0);
+                extra.encode(out);
                 if let Some(message) = message {
                     message.pack(out);
                 }
@@ -177,6 +211,7 @@ impl<'a> Record<'a> {
                 out.extend_from_slice(bits);
             }
             Self::Member { queue, first, following } => put(out, 13, [queue, first, following]),
+            Self::Retried { queue, ref positions, due } => put(out, 14, [queue, positions.start, positions.end, due.0]),
         }
         set_payload_size(&mut out[start..]);
     }
@@ -193,12 +228,13 @@ impl<'a> Record<'a> {
         self.place().map(|(queue, _)| queue)
     }
 
-    /// Returns the queue and the first position that the record is about. No record covers two priorities.
+    /// Returns the queue and the first position that the record is about. No record covers two logs.
     pub(super) fn place(&self) -> Option<(u64, u64)> {
         match self {
             Self::Enqueued { queue, position, .. } => Some((*queue, *position)),
             Self::Settled { queue, positions }
             | Self::Delivered { queue, positions, .. }
+            | Self::Retried { queue, positions, .. }
             | Self::Parked { queue, positions } => Some((*queue, positions.start)),
             Self::Holes { queue, first, .. } | Self::Member { queue, first, .. } => Some((*queue, *first)),
             Self::Wal { queue, .. } | Self::Metadata { queue, .. } => Some((*queue, 0)),
@@ -212,10 +248,10 @@ impl<'a> Record<'a> {
         let record = match kind {
             1 | 2 => {
                 let (queue, position, at) = (number()?, number()?, Timestamp(number()?));
-                let (&later_fields, rest) = payload.split_first()?;
-                let packed = rest.get(later_fields.into()..)?;
+                let (&extra_size, rest) = payload.split_first()?;
+                let (extra, packed) = rest.split_at_checked(extra_size.into())?;
                 let message = if kind == 1 { Some(MessageView::checked(packed)?) } else { None };
-                Self::Enqueued { queue, position, at, message }
+                Self::Enqueued { queue, position, at, message, extra: Extra::decode(extra)? }
             }
             3 => Self::Settled { queue: number()?, positions: within_a_log(number()?..number()?)? },
             4 => Self::Delivered {
@@ -244,6 +280,11 @@ impl<'a> Record<'a> {
                 Self::Holes { queue, first, bits: payload }
             }
             13 => Self::Member { queue: number()?, first: number()?, following: number()? },
+            14 => Self::Retried {
+                queue: number()?,
+                positions: within_a_log(number()?..number()?)?,
+                due: Timestamp(number()?),
+            },
             _ => return None,
         };
         record.place().is_none_or(|(queue, position)| is_possible_place(queue, position)).then_some(record)
@@ -257,8 +298,7 @@ fn set_payload_size(record: &mut [u8]) {
 }
 
 fn within_a_log(positions: Range<u64>) -> Option<Range<u64>> {
-    let end_max = first_position(priority_of(positions.start)) + 2 * LOG_LENGTH_MAX;
-    (!positions.is_empty() && positions.end <= end_max).then_some(positions)
+    (!positions.is_empty() && LogId::of(positions.start).could_end_at(positions.end)).then_some(positions)
 }
 
 pub(super) fn file_header() -> [u8; FILE_HEADER_SIZE] {

@@ -7,12 +7,12 @@ use std::{collections::BTreeMap, iter, ops::Range};
 
 use rangemap::{RangeMap, RangeSet};
 
-use super::{Entry, Holes, Operation, QueueMetadata, SPAN_MAX, SegmentSummary, WalPlace, holes, priority_of};
+use super::{DedupKey, Entry, Holes, LogId, Operation, QueueMetadata, SPAN_MAX, SegmentSummary, WalPlace, holes};
+use crate::model::Timestamp;
 
 #[derive(Default)]
 pub struct RecoveredQueue {
-    /// There is one log for each priority.
-    logs: BTreeMap<u8, RecoveredLog>,
+    logs: BTreeMap<LogId, RecoveredLog>,
     /// These are the queue's WAL records, by serial. They have every message that the journals saw, so they stay on
     /// disk.
     pub wal: BTreeMap<u64, WalPlace>,
@@ -21,6 +21,10 @@ pub struct RecoveredQueue {
     pub is_window_reliable: bool,
     /// If this is set, a local queue has recorded each delivery.
     pub stopped_cleanly: bool,
+    /// These are the contents of the segments of [`LogId::KEYS`], by position. A queue needs its keys from the start.
+    pub key_lists: BTreeMap<u64, Entry>,
+    /// Each has the keys that follow the last list in one journal, and the time of the latest.
+    pub unlisted_keys: Vec<(Vec<DedupKey>, Timestamp)>,
 }
 
 pub enum RecoveredItem {
@@ -40,6 +44,7 @@ struct RecoveredLog {
     holes: BTreeMap<u64, Holes>,
     delivery_counts: RangeMap<u64, u32>,
     parked: RangeSet<u64>,
+    retries: RangeMap<u64, Timestamp>,
     /// A new message must not take a position that an old record names, even if that was a transient message's.
     end: u64,
 }
@@ -50,13 +55,14 @@ impl RecoveredQueue {
     }
 
     pub fn message_count(&self) -> u64 {
-        let in_segments = self.logs.values().flat_map(|log| log.segments.values()).map(|it| u64::from(it.live));
-        in_segments.chain(self.logs.values().map(|log| log.entries.len() as u64)).sum()
+        let logs = || self.logs.iter().filter(|(id, _)| **id != LogId::KEYS).map(|(_, log)| log);
+        let in_segments = logs().flat_map(|log| log.segments.values()).map(|it| u64::from(it.live));
+        in_segments.chain(logs().map(|log| log.entries.len() as u64)).sum()
     }
 
     /// Returns whether no message is at this position, and none has been settled there.
     pub fn is_vacant(&self, position: u64) -> bool {
-        let log = self.logs.get(&priority_of(position));
+        let log = self.logs.get(&LogId::of(position));
         self.needs(position) && log.is_none_or(|log| !log.entries.contains_key(&position))
     }
 
@@ -70,10 +76,11 @@ impl RecoveredQueue {
             }
             Operation::Settle(positions) => self.log(positions.start).settle(positions),
             Operation::DeliveryCount(positions, count) => {
-                raise_counts(&mut self.log(positions.start).delivery_counts, positions, count);
+                raise(&mut self.log(positions.start).delivery_counts, positions, count);
             }
             // This does not move the end, because a snapshot may name messages that the Raft log has yet to bring.
             Operation::Park(positions) => self.log(positions.start).parked.insert(positions),
+            Operation::Retry(positions, due) => raise(&mut self.log(positions.start).retries, positions, due),
             Operation::Metadata(metadata) => {
                 if metadata.replaces(self.metadata.as_ref()) {
                     self.metadata = Some(metadata);
@@ -87,13 +94,13 @@ impl RecoveredQueue {
     /// disk before that record did, and proves that the messages before its own were committed.
     pub fn add_if_proven(&mut self, operation: Operation) {
         if let Operation::Enqueue { position, .. } = operation
-            && self.logs.get(&priority_of(position)).is_some_and(|log| log.segments.range(position..).next().is_some())
+            && self.logs.get(&LogId::of(position)).is_some_and(|log| log.segments.range(position..).next().is_some())
         {
             self.add(operation);
         }
     }
 
-    /// Returns each priority's segments and messages by position, and then what is known about them. The metadata is
+    /// Returns each log's segments and messages by position, and then what is known about them. The metadata is
     /// not among the items.
     pub fn into_items(self) -> impl Iterator<Item = RecoveredItem> {
         self.logs.into_values().flat_map(RecoveredLog::into_items)
@@ -126,7 +133,7 @@ impl RecoveredQueue {
 
     /// Returns whether a message at this position is neither settled nor in a segment.
     fn needs(&self, position: u64) -> bool {
-        let Some(log) = self.logs.get(&priority_of(position)) else { return true };
+        let Some(log) = self.logs.get(&LogId::of(position)) else { return true };
         let segment = log.segments.range(..=position).next_back();
         let is_in_segment = segment.is_some_and(|(_, summary)| position < summary.positions().end);
         let mut pages = log.holes.range(position.saturating_sub(SPAN_MAX.into())..=position);
@@ -141,7 +148,7 @@ impl RecoveredQueue {
     }
 
     fn log(&mut self, position: u64) -> &mut RecoveredLog {
-        self.logs.entry(priority_of(position)).or_default()
+        self.logs.entry(LogId::of(position)).or_default()
     }
 }
 
@@ -187,14 +194,15 @@ impl RecoveredLog {
         let counts =
             self.delivery_counts.into_iter().map(|(positions, count)| Operation::DeliveryCount(positions, count));
         let parked = self.parked.into_iter().map(Operation::Park);
-        messages.chain(end.into_iter().chain(counts).chain(parked).map(RecoveredItem::Operation))
+        let retries = self.retries.into_iter().map(|(positions, due)| Operation::Retry(positions, due));
+        messages.chain(end.into_iter().chain(counts).chain(parked).chain(retries).map(RecoveredItem::Operation))
     }
 }
 
-/// Applies an [`Operation::DeliveryCount`]. The highest count wins, so that the order of operations does not matter.
-pub fn raise_counts(counts: &mut RangeMap<u64, u32>, positions: Range<u64>, count: u32) {
-    let higher = counts.overlapping(&positions).filter(|(_, known)| **known > count);
+/// Applies a delivery count or a retry's time. The highest wins, so that the order of operations does not matter.
+pub fn raise<Value: Copy + Ord>(values: &mut RangeMap<u64, Value>, positions: Range<u64>, value: Value) {
+    let higher = values.overlapping(&positions).filter(|(_, known)| **known > value);
     let higher: Vec<_> = higher.map(|(positions, known)| (positions.clone(), *known)).collect();
-    counts.insert(positions, count);
-    counts.extend(higher);
+    values.insert(positions, value);
+    values.extend(higher);
 }

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, ops::Range};
 
 use super::{
-    Disk, DiskFile, Operation, RecoveredQueue, SegmentId, StoreError, Takeover,
+    DedupKey, Disk, DiskFile, Extra, LogId, Operation, RecoveredQueue, SegmentId, StoreError, Takeover,
     check::scan_intact,
     error::AtPath,
     known_files::KnownFiles,
@@ -15,6 +15,7 @@ use super::{
     segment,
     windows::read_markers,
 };
+use crate::model::Timestamp;
 
 /// Segment files are read in full up to this total, so that start-up time does not grow with the backlog. The rest are
 /// checked when they are loaded.
@@ -127,7 +128,9 @@ impl Recovery<'_> {
                 Some(id) if self.has_queue(id.queue, &path)? => {
                     let summary = segment::read_summary(self.disk, id)?;
                     verified_size += summary.size.bytes;
-                    if verified_size <= VERIFIED_SIZE_MAX {
+                    if LogId::of(id.first) == LogId::KEYS {
+                        self.queues.entry(id.queue).or_default().key_lists.extend(segment::read(self.disk, id)?.1);
+                    } else if verified_size <= VERIFIED_SIZE_MAX {
                         segment::read(self.disk, id)?;
                     }
                     if let Err(earlier) = self.queues.entry(id.queue).or_default().add_segment(summary) {
@@ -146,11 +149,15 @@ impl Recovery<'_> {
 
     fn read_pack(&mut self, path: String) -> Result<(), StoreError> {
         let (mut members, mut has_deleted_queue) = (BTreeMap::new(), false);
-        for (bytes, summary, _) in pack::read(self.disk, &path)? {
+        for (bytes, summary, segment) in pack::read(self.disk, &path)? {
             let id = summary.id;
             if self.has_queue(id.queue, &path)? {
-                if self.queues.entry(id.queue).or_default().add_segment(summary).is_err() {
+                let queue = self.queues.entry(id.queue).or_default();
+                if queue.add_segment(summary).is_err() {
                     return Err(StoreError::Damaged { path, offset: bytes.start });
+                }
+                if LogId::of(id.first) == LogId::KEYS {
+                    queue.key_lists.extend(segment.entries);
                 }
                 members.insert(id, bytes);
             } else {
@@ -170,12 +177,14 @@ impl Recovery<'_> {
         self.takeover.read_journal(self.disk, path, known, |record, end| {
             let Some(id) = record.queue() else { return };
             highest_queue = highest_queue.max(id);
-            if matches!(record, Record::Enqueued { .. }) || !(self.exists)(id) {
+            if matches!(record, Record::Enqueued { extra: Extra::None | Extra::Key(_), .. }) || !(self.exists)(id) {
                 return;
             }
             let queue = self.queues.entry(id).or_default();
             match record {
                 Record::Settled { positions, .. } => queue.add(Operation::Settle(positions)),
+                Record::Enqueued { extra: Extra::Origin(from), .. } => queue.add(Operation::Settle(from..from + 1)),
+                Record::Retried { positions, due, .. } => queue.add(Operation::Retry(positions, due)),
                 Record::Holes { first, bits, .. } => queue.add_holes(first, bits),
                 Record::Delivered { positions, returns, .. } => {
                     queue.reserve(&positions);
@@ -196,8 +205,16 @@ impl Recovery<'_> {
         // A message that goes to several queues is recorded once, so it is kept even if its first queue needs it no
         // more.
         let mut last_message = None;
+        let mut unlisted_keys = BTreeMap::<u64, (Vec<DedupKey>, Timestamp)>::new();
         survey_journal(self.disk, path, 0, |record, _| {
-            let Record::Enqueued { queue, position, at, message } = record else { return };
+            let Record::Enqueued { queue, position, at, message, extra } = record else { return };
+            if let Extra::Key(key) = extra {
+                let (keys, latest) = unlisted_keys.entry(queue).or_default();
+                keys.push(key);
+                *latest = at;
+            } else if LogId::of(position) == LogId::KEYS {
+                unlisted_keys.remove(&queue);
+            }
             if let Some(message) = message {
                 last_message = Some(message.to_stored());
             }
@@ -205,6 +222,11 @@ impl Recovery<'_> {
                 self.queues.entry(queue).or_default().add(Operation::Enqueue { position, at, message });
             }
         })?;
+        for (queue, keys) in unlisted_keys {
+            if let Some(queue) = self.queues.get_mut(&queue) {
+                queue.unlisted_keys.push(keys);
+            }
+        }
         Ok(())
     }
 

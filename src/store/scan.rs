@@ -107,8 +107,8 @@ pub(super) fn scan_fitting(
 /// Only the file's name says where a shared body belongs.
 fn placed(record: Record<'_>, shared_body: Option<SegmentId>) -> Record<'_> {
     match (record, shared_body) {
-        (Record::Enqueued { at, message, .. }, Some(id)) => {
-            Record::Enqueued { queue: id.queue, position: id.first, at, message }
+        (Record::Enqueued { at, message, extra, .. }, Some(id)) => {
+            Record::Enqueued { queue: id.queue, position: id.first, at, message, extra }
         }
         (record, _) => record,
     }

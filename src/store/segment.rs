@@ -6,7 +6,7 @@ use std::{
 };
 
 use super::{
-    Disk, Entry, Holes, SegmentId, StoreError,
+    Disk, Entry, Extra, Holes, SegmentId, StoreError,
     error::AtPath,
     layout::{SEGMENTS, UNFINISHED_SUFFIX},
     record::{Checksummer, ENQUEUED_OVERHEAD, FILE_HEADER_SIZE, Record, file_header},
@@ -135,7 +135,14 @@ impl NewSegment {
         out.reserve(messages_size);
         for (position, Entry { message, enqueued_at }) in &self.entries {
             let message = Some(message.view());
-            Record::Enqueued { queue: self.id.queue, position: *position, at: *enqueued_at, message }.encode(out);
+            Record::Enqueued {
+                queue: self.id.queue,
+                position: *position,
+                at: *enqueued_at,
+                message,
+                extra: Extra::None,
+            }
+            .encode(out);
         }
         SegmentSize { messages: count, bytes, is_packed }
     }

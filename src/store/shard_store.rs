@@ -5,8 +5,8 @@ use std::{mem, ops::Range, time::Duration};
 use serde::Serialize;
 
 use super::{
-    Append, DiskSpace, Entry, Holes, Job, NewSegment, Operation, OperationCow, Proposals, QueueMetadata, SharedBodyId,
-    Windows,
+    Append, DiskSpace, Entry, Extra, Holes, Job, NewSegment, Operation, OperationCow, Proposals, QueueMetadata,
+    SharedBodyId, UnsyncedQueues, Windows,
     job::MessageSet,
     journal_writer::{Need, SYNC_DELAY},
     loads::Loads,
@@ -47,6 +47,12 @@ impl Limits {
         Self { memory_soft, memory_hard, page, segment_min: 32 << 10, journal }
     }
 
+    /// Keys may take half as much memory as messages.
+    pub fn dedup_keys_max(&self) -> usize {
+        const KEY_SIZE: usize = 32;
+        self.memory_hard / 2 / KEY_SIZE
+    }
+
     /// Once messages that are in demand have to leave memory, they do so until this much is left.
     pub fn hot_memory_target(&self) -> usize {
         self.memory_hard / 4 * 3
@@ -65,6 +71,11 @@ pub struct Store {
     pub shared_bodies: SharedBodies,
     pub proposals: Proposals,
     pub windows: Windows,
+    pub unsynced: UnsyncedQueues,
+    /// The shard's queues know this many de-duplication keys.
+    pub dedup_keys: usize,
+    /// This many bytes have gone to internal logs since their pages were last moved out, and are not needed soon.
+    pub unneeded: usize,
     /// The wall clock is this many milliseconds ahead of the times that the shard takes and stores.
     pub clock_offset: i64,
     pub loads: Loads,
@@ -105,6 +116,9 @@ impl Store {
             shared_bodies: SharedBodies::new(limits.page),
             proposals: Proposals::default(),
             windows: Windows::default(),
+            unsynced: UnsyncedQueues::default(),
+            dedup_keys: 0,
+            unneeded: 0,
             clock_offset: 0,
             loads: Loads::default(),
             rewrites: 0,
@@ -128,6 +142,11 @@ impl Store {
         }
     }
 
+    /// Whether messages come faster than the disk takes their pages.
+    pub fn is_paging_behind(&self) -> bool {
+        self.evicting > self.limits.memory_soft / 2
+    }
+
     /// Journals a change to a queue.
     #[inline(always)]
     pub fn record(&mut self, queue: QueueAddress, operation: &OperationCow<'_>) {
@@ -141,6 +160,9 @@ impl Store {
             Operation::Park(positions) => {
                 Record::Parked { queue: queue.id(), positions: positions.clone() }.encode(&mut self.records);
             }
+            &Operation::Retry(ref positions, due) => {
+                Record::Retried { queue: queue.id(), positions: positions.clone(), due }.encode(&mut self.records);
+            }
             Operation::Metadata(metadata) => self.record_metadata(queue, metadata),
             Operation::LastSequence(..) | Operation::Delete | Operation::Reject(_) => {
                 unreachable!("only a Raft log has these")
@@ -150,6 +172,18 @@ impl Store {
 
     #[inline]
     pub fn record_enqueued(&mut self, queue: QueueAddress, position: u64, at: Timestamp, message: MessageView<'_>) {
+        self.record_enqueued_with(queue, position, at, message, Extra::None);
+    }
+
+    #[inline(always)]
+    pub fn record_enqueued_with(
+        &mut self,
+        queue: QueueAddress,
+        position: u64,
+        at: Timestamp,
+        message: MessageView<'_>,
+        extra: Extra,
+    ) {
         self.reserve_records();
         let is_repeat = self.last_message.as_ref().zip(message.owner()).is_some_and(|(last, own)| last.is_same(own));
         let view = (!is_repeat).then_some(message);
@@ -157,7 +191,7 @@ impl Store {
             // This leaves room for the small records that follow, which would otherwise make the buffer reallocate.
             self.records.reserve(large.size() + large.size() / 16);
         }
-        Record::Enqueued { queue: queue.id(), position, at, message: view }.encode(&mut self.records);
+        Record::Enqueued { queue: queue.id(), position, at, message: view, extra }.encode(&mut self.records);
         if !is_repeat {
             self.last_message = message.owner().cloned();
         }
@@ -207,6 +241,13 @@ impl Store {
     pub fn await_window(&mut self, queue: QueueAddress) -> u64 {
         let append = self.await_sync();
         self.windows.waiting.push_back((append, queue));
+        append
+    }
+
+    /// Works like [`await_sync`](Self::await_sync), for a queue that must hear when its messages so far are synced.
+    pub fn await_messages(&mut self, queue: QueueAddress) -> u64 {
+        let append = self.await_sync();
+        self.unsynced.add(append, queue);
         append
     }
 
@@ -261,14 +302,24 @@ impl Store {
     }
 
     /// Returns whether the journal's writer has the message and has yet to write it. A checkpoint need not copy it,
-    /// provided that [`is_waiting_list_current`](Self::is_waiting_list_current).
+    /// provided that [`is_old_journal_reported`](Self::is_old_journal_reported).
     pub fn is_waiting(&self, queue: QueueAddress, position: u64) -> bool {
         self.waiting.as_ref().is_some_and(|(_, waiting)| waiting.contains(&(queue.id(), position)))
     }
 
-    /// A message that waited before the last rotation may have gone to the old file since.
-    pub fn is_waiting_list_current(&self) -> bool {
-        self.waiting.as_ref().is_none_or(|(serial, _)| *serial > self.epoch_after)
+    /// Whether the messages wait in memory, because the disk is full.
+    pub fn has_waiting_messages(&self) -> bool {
+        self.waiting.is_some()
+    }
+
+    /// Whether the queues know enough about the old file for a checkpoint to replace it.
+    pub fn is_old_journal_reported(&self) -> bool {
+        match &self.waiting {
+            // A message that waited before the last rotation may have gone to the old file since.
+            Some((serial, _)) => *serial > self.epoch_after,
+            // A moved message is in both places until the report, and only the old file says which one counts.
+            None => !self.unsynced.has_any_up_to(self.epoch_after),
+        }
     }
 
     /// Returns the number of bytes recorded in this run.

@@ -2,7 +2,7 @@
 //! and leave the folder as it was.
 
 use super::{
-    Disk, JournalSeries, Operation, QueueMetadata, StoreError,
+    Disk, Extra, JournalSeries, Operation, QueueMetadata, StoreError,
     check::replace_journal,
     clean_stop::forget_clean_stop,
     error::AtPath,
@@ -137,7 +137,8 @@ pub fn add_operations(disk: &dyn Disk, operations: Vec<(u64, Operation)>) -> Res
     for (queue, operation) in operations {
         match operation {
             Operation::Enqueue { position, at, message } => {
-                Record::Enqueued { queue, position, at, message: Some(message.view()) }.encode(&mut records);
+                Record::Enqueued { queue, position, at, message: Some(message.view()), extra: Extra::None }
+                    .encode(&mut records);
             }
             Operation::Metadata(metadata) => records.extend(metadata_records(vec![(queue, metadata)])),
             _ => unreachable!("only messages and metadata are added"),

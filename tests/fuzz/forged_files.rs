@@ -2,7 +2,7 @@
 //!
 //! Each case is damage that start-up refuses, and that a repair mends at the cost of no other message.
 
-use shardmq::internals::store::{self, first_position};
+use shardmq::internals::store::{self, LogId};
 
 use super::targets::{
     disk::MemoryDisk,
@@ -41,9 +41,10 @@ fn segments_that_overlap() {
 
 #[test]
 fn journal_with_a_position_or_queue_that_cannot_be() {
-    let settled_across_lanes = record(3, &[QUEUE, 5, first_position(1) + 5], &[]);
+    let settled_across_lanes = record(3, &[QUEUE, 5, LogId::of_priority(1).first_position() + 5], &[]);
     let of_no_queue = files::enqueued(u64::MAX, 1, &files::message(true, b"m"));
-    for impossible in [at(u64::MAX), at(first_position(1) - 1), settled_across_lanes, of_no_queue] {
+    for impossible in [at(u64::MAX), at(LogId::of_priority(1).first_position() - 1), settled_across_lanes, of_no_queue]
+    {
         assert_damage(&[("journal/0.journal".into(), vec![at(0), impossible, at(1), record(5, &[200], &[])])], 2);
     }
 }

@@ -4,7 +4,7 @@ use shardmq::internals::{
     amqp::ShortStr,
     log::{Demand, Log},
     model::{Body, Flags, MessageCow, MessageParts, MessageView, QueueAddress, QueueKind, Timestamp},
-    store::{JournalSeries, Limits, Report, SegmentResult, Store},
+    store::{JournalSeries, Limits, LogId, Report, SegmentResult, Store},
 };
 
 use crate::disk::SimulatedDisk;
@@ -87,7 +87,7 @@ struct Rig {
 
 impl Rig {
     fn new() -> Self {
-        let log = Log::new(QueueAddress::new(0, 1, QueueKind::Transient), 0);
+        let log = Log::new(QueueAddress::new(0, 1, QueueKind::Transient), LogId::of_priority(0));
         Self { log, store: Store::new(LIMITS), disk: SimulatedDisk::new(0, None) }
     }
 

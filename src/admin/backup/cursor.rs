@@ -13,7 +13,7 @@ use crate::{
     catalog::{Overflow, QueueEntry},
     mail::{BackupCall, BackupRead, BackupReply, Survey},
     model::NodeId,
-    store::{Section, first_position, priority_of},
+    store::{LogId, Section},
 };
 
 /// Many queues are read at once up to this size, which is all that most of them have.
@@ -57,8 +57,8 @@ pub(super) enum HoldState {
 
 pub(super) struct Cursor {
     queue: QueueEntry,
-    /// For each priority, every message before this position has been read or is gone.
-    read_ends: BTreeMap<u8, u64>,
+    /// For each log, every message before this position has been read or is gone.
+    read_ends: BTreeMap<LogId, u64>,
     /// The last survey has found these positions, and about this many messages among them.
     unread: Vec<Range<u64>>,
     pub(super) unread_messages: u64,
@@ -121,7 +121,7 @@ impl Cursor {
         let Some(BackupReply::Survey(Survey { logs, host })) = self.call(call, shared).await? else { return Ok(()) };
         self.follow_host(host, shared)?;
         for (positions, messages) in logs {
-            let read_end = self.read_ends.get(&priority_of(positions.end)).copied().unwrap_or(0);
+            let read_end = self.read_ends.get(&LogId::of(positions.end)).copied().unwrap_or(0);
             ensure!(read_end <= positions.end, "{} has lost messages meanwhile", self.queue.spec.resource());
             let unread = positions.start.max(read_end)..positions.end;
             if !unread.is_empty() {
@@ -170,7 +170,7 @@ impl Cursor {
                 shared.written.fetch_add(count, Relaxed);
                 self.has_written = true;
             }
-            self.read_ends.insert(priority_of(from), next);
+            self.read_ends.insert(LogId::of(from), next);
             self.unread.pop();
             if next < end {
                 self.unread.push(next..end);
@@ -228,8 +228,8 @@ impl Cursor {
         if !self.has_written {
             return Ok(());
         }
-        for (priority, end) in self.read_ends.clone() {
-            let mut from = first_position(priority);
+        for (log, end) in self.read_ends.clone() {
+            let mut from = log.first_position();
             while from < end && Instant::now() < until {
                 let call = BackupCall::Describe { from, end };
                 let Some(BackupReply::State { state, next }) = self.call(call, shared).await? else { return Ok(()) };

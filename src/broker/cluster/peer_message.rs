@@ -46,7 +46,7 @@ pub(super) enum PeerMessage {
         number: u64,
         data: Bytes,
     },
-    /// The chunk is on the disk, and the replica's logs, one for each priority, now have these ends.
+    /// The chunk is on the disk, and the replica's logs now have these ends.
     ChunkStored {
         queue: u64,
         number: u64,

@@ -39,7 +39,7 @@ impl ProducerState {
             }
             Operation::Delete => self.is_deleted = true,
             Operation::Enqueue { .. } | Operation::Settle(_) | Operation::DeliveryCount(..) => {}
-            Operation::Metadata(_) | Operation::Park(_) | Operation::Reject(_) => {}
+            Operation::Metadata(_) | Operation::Park(_) | Operation::Reject(_) | Operation::Retry(..) => {}
         }
     }
 }

@@ -10,7 +10,10 @@ use super::{
 };
 use crate::{
     broker::turn::Turn,
-    mail::{Batch, Delivery, Event, MessageBuffer, Outcome, QueueCall, Reply, Request, Settlement, Span, cost_of_get},
+    mail::{
+        Batch, DelayedCall, Delivery, Event, MessageBuffer, Outcome, QueueCall, Reply, Request, Settlement, Span,
+        cost_of_get,
+    },
     model::{ChannelAddress, ConnectionId, ConsumerAddress, MessageCow, NodeId, QueueAddress},
 };
 
@@ -324,6 +327,7 @@ fn awaits_commit(call: QueueCall) -> bool {
     match call {
         QueueCall::Purge | QueueCall::PurgeParked => true,
         QueueCall::Backup(call) => call.confirms_leader(),
+        QueueCall::Delayed(call) => !matches!(call, DelayedCall::Browse { .. }),
         _ => false,
     }
 }

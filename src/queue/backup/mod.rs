@@ -11,7 +11,6 @@ use crate::{
     catalog::Overflow,
     mail::{BackupCall, BackupReply, Outbox, QueueCall, Reply, Survey},
     model::{ChannelAddress, QueueAddress, Timestamp},
-    store::first_position,
 };
 
 /// This is empty unless a backup is reading or holding the queue.
@@ -32,7 +31,7 @@ impl Backups {
         self.0.is_none()
     }
 
-    /// Whether dead letters and an operator's moves must wait.
+    /// Whether dead letters, delayed messages and an operator's moves must wait.
     #[inline]
     pub(super) fn is_holding(&self) -> bool {
         self.0.as_ref().is_some_and(|active| !active.holds.is_empty())
@@ -57,7 +56,14 @@ impl Backups {
                 let (active, publisher) = (self.0.get_or_insert_default(), &mut *context.dead_letter_publisher);
                 // A refused dead letter that waits for the lease is in no queue, so no backup could find it.
                 let has_deferred = publisher.has_deferred_refusal(levels.queue());
-                active.holds.begin(backup, context.now.shifted(milliseconds.into()), !has_deferred);
+                // A leader's move takes effect at its commit, which may come between the backup's reads.
+                let has_proposed_moves =
+                    is_busy && matches!(messages.role(), Role::Leader(_)) && !levels.internal.all().is_empty();
+                active.holds.begin(
+                    backup,
+                    context.now.shifted(milliseconds.into()),
+                    !has_deferred && !has_proposed_moves,
+                );
                 active.has_refused |= publisher.refusals_in_flight(levels.queue()).is_some();
                 let may_refuse = active.has_refused || overflow == Overflow::RejectPublishAndDeadLetter;
                 BackupReply::Held { is_busy: is_busy || has_deferred, is_untouched: is_untouched(levels), may_refuse }
@@ -139,11 +145,13 @@ impl Backups {
 }
 
 fn survey(messages: &Messages, context: &Context<'_>) -> Survey {
-    let logs = messages.levels.all().iter().map(|level| (level.log().positions(), level.log().usage().messages));
+    // The keys come first, so that they are read last. A key without its message would refuse that message for good.
+    let logs = messages.levels.logs().map(|log| (log.positions(), log.usage().messages));
     let cluster = context.catalog.cluster.as_ref().filter(|_| matches!(messages.role(), Role::Local));
     Survey { logs: logs.collect(), host: cluster.map(|cluster| (cluster.own.node(), cluster.incarnation)) }
 }
 
 fn is_untouched(levels: &Levels) -> bool {
-    levels.all().iter().all(|level| level.ready() == level.log().end() - first_position(level.log().priority()))
+    levels.internal.all().is_empty()
+        && levels.all().iter().all(|level| level.ready() == level.log().end() - level.log().id().first_position())
 }

@@ -1,11 +1,11 @@
-//! Copies stored messages for a backup, whether they are ready, unacknowledged, parked or waiting as dead letters.
+//! Copies stored messages for a backup, whether they are delayed, ready, unacknowledged, parked or waiting as dead letters.
 
 use crate::{
     log::Log,
     mail::{BackupCall, BackupRead, BackupReply, Outbox, QueueCall, Reply},
     model::{ChannelAddress, Flags, QueueAddress},
     queue::{Context, levels::Levels},
-    store::{Store, encode_entry},
+    store::{LogId, Store, encode_entry},
 };
 
 /// A read looks at no more messages than this, so that it takes the shard well under a millisecond.
@@ -27,7 +27,7 @@ impl Reads {
     pub(super) fn answer(&mut self, levels: &mut Levels, context: &mut Context<'_>) {
         let queue = levels.queue();
         self.0.retain(|&(from, read)| {
-            let Some(reply) = try_to_read(read, queue, levels.holding(read.from).log_mut(), context.store) else {
+            let Some(reply) = try_to_read(read, queue, levels.log_mut(LogId::of(read.from)), context.store) else {
                 return true;
             };
             context.outbox.reply(from, Reply::Backup(Box::new(reply)));
@@ -76,7 +76,7 @@ fn try_to_read(read: BackupRead, queue: QueueAddress, log: &mut Log, store: &mut
             if is_full && (seen > 0 || !must_progress) {
                 break 'runs;
             }
-            let is_handed_over = message.flags().intersects(Flags::DEAD_LETTERED | Flags::MOVED);
+            let is_handed_over = message.flags().intersects(Flags::DEAD_LETTERED | Flags::MOVED | Flags::DELAYED);
             if queue.stores(message.is_persistent()) && (is_handed_over || !read.skips_publishes) {
                 encode_entry(next, entry.enqueued_at, message, &mut entries);
                 count += 1;

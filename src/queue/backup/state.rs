@@ -5,7 +5,7 @@ use std::ops::Range;
 use crate::{
     mail::{BackupReply, encode_to},
     queue::{levels::Levels, metadata::metadata_of},
-    store::{LogState, PageState, QueueMetadata, priority_of},
+    store::{LogId, LogState, PageState, QueueMetadata},
 };
 
 /// An answer ends with the page that passes this much work, so that the shard soon turns to other queues. A range
@@ -16,13 +16,17 @@ const WORK_MAX: usize = 16_384;
 pub(super) fn describe(positions: Range<u64>, levels: &Levels, clock_offset: i64) -> BackupReply {
     // The delivery counts name every message that was delivered, so the window is closed.
     let metadata = QueueMetadata { window_ends: Some(Vec::new()), ..metadata_of(levels, 1, clock_offset) };
-    let mut state = LogState { metadata, pages: Vec::new(), delivery_counts: Vec::new(), parked: Vec::new() };
+    let mut state =
+        LogState { metadata, pages: Vec::new(), delivery_counts: Vec::new(), parked: Vec::new(), retries: Vec::new() };
     let mut next = positions.end;
-    if let Some(level) = levels.all().iter().find(|level| level.log().priority() == priority_of(positions.start)) {
+    let id = LogId::of(positions.start);
+    if let Some(log) = levels.logs().find(|log| log.id() == id) {
+        let level = levels.all().iter().find(|level| level.log().id() == id);
         let mut positions_scanned = 0;
-        for (page, measure) in level.log().measure(positions.clone()) {
+        for (page, measure) in log.measure(positions.clone()) {
             let page = page.start.max(positions.start)..page.end.min(positions.end);
-            if positions_scanned + state.pages.len() + state.delivery_counts.len() + state.parked.len() > WORK_MAX {
+            let ranges = state.pages.len() + state.delivery_counts.len() + state.parked.len() + state.retries.len();
+            if positions_scanned + ranges > WORK_MAX {
                 next = page.start;
                 break;
             }
@@ -30,8 +34,10 @@ pub(super) fn describe(positions: Range<u64>, levels: &Levels, clock_offset: i64
                 state.pages.push(PageState::full(page.clone()));
             } else {
                 positions_scanned += (page.end - page.start) as usize;
-                state.pages.push(PageState::with_holes(page.clone(), level.log().runs_among(page.clone())));
+                state.pages.push(PageState::with_holes(page.clone(), log.runs_among(page.clone())));
             }
+            let Some(level) = level else { continue };
+            state.retries.extend(level.retries_among(page.clone()));
             state.delivery_counts.extend(level.delivered_among(page.clone()));
             let (parked, _) = level.parked.partition(page);
             state.parked.extend(parked);

@@ -8,7 +8,7 @@ use super::{BackupError, BackupReader, LogState, PageState, Section, section::de
 use crate::{
     catalog::{Catalog, Record},
     mail::decode_all,
-    store::{priority_of, record::is_possible_place},
+    store::{LogId, record::is_possible_place},
 };
 
 pub struct BackupContents {
@@ -66,11 +66,11 @@ impl BackupContents {
 }
 
 /// Returns `None` unless all of `data` is messages, each beyond the end of its log so far.
-fn count_entries(queue: u64, mut data: &[u8], log_ends: &mut BTreeMap<(u64, u8), u64>) -> Option<u64> {
+fn count_entries(queue: u64, mut data: &[u8], log_ends: &mut BTreeMap<(u64, LogId), u64>) -> Option<u64> {
     let mut count = 0;
     while !data.is_empty() {
         let (position, ..) = decode_entry(&mut data)?;
-        let end = log_ends.entry((queue, priority_of(position))).or_default();
+        let end = log_ends.entry((queue, LogId::of(position))).or_default();
         if position < *end || !is_possible_place(queue, position) {
             return None;
         }

@@ -6,7 +6,7 @@ use super::{BackupContents, BackupError, BackupReader, LogState, Section, sectio
 use crate::{
     model::{Flags, Message, MessageParts, MessageView},
     store::{
-        Disk, Entry, JournalSeries, NewSegment, SPAN_MAX, SegmentId, StoreError,
+        Disk, Entry, JournalSeries, LogId, NewSegment, SPAN_MAX, SegmentId, StoreError,
         check::replace_journal,
         error::AtPath,
         layout::{JOURNALS, SEGMENTS},
@@ -47,7 +47,7 @@ pub fn restore_messages(source: impl Read, contents: &BackupContents, disk: &dyn
                 while let Some((position, enqueued_at, message)) = decode_entry(&mut data) {
                     if contents.keeps(queue, position) {
                         writer.add_message(queue, position, Entry { message: as_persistent(message), enqueued_at })?;
-                        restored += 1;
+                        restored += u64::from(LogId::of(position) != LogId::KEYS);
                     }
                 }
             }
@@ -136,6 +136,9 @@ impl<'a> FileWriter<'a> {
         }
         for positions in state.parked {
             Record::Parked { queue, positions }.encode(&mut self.records);
+        }
+        for (positions, due) in state.retries {
+            Record::Retried { queue, positions, due }.encode(&mut self.records);
         }
         if self.records.len() >= FILE_SIZE { self.end_journal() } else { Ok(()) }
     }

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     model::{MessageView, Timestamp},
-    store::{QueueMetadata, SPAN_MAX, priority_of, record::is_possible_place},
+    store::{LogId, QueueMetadata, SPAN_MAX, record::is_possible_place},
 };
 
 /// Starts a frame's payload. The rest of the payload is the section's *data*.
@@ -48,6 +48,8 @@ pub struct LogState {
     /// Clients have had these messages, and have returned each this often.
     pub delivery_counts: Vec<(Range<u64>, u32)>,
     pub parked: Vec<Range<u64>>,
+    /// These wait for a retry until this time of the wall clock.
+    pub retries: Vec<(Range<u64>, Timestamp)>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -63,13 +65,14 @@ impl LogState {
         let state: Self = postcard::from_bytes(data).ok()?;
         let pages = state.pages.iter().map(|page| &page.positions);
         let counted = state.delivery_counts.iter().map(|(positions, _)| positions);
+        let retried = state.retries.iter().map(|(positions, _)| positions);
         let is_in_a_page = |positions: &Range<u64>| {
             !positions.is_empty()
                 && positions.end - positions.start <= SPAN_MAX.into()
-                && priority_of(positions.start) == priority_of(positions.end)
+                && LogId::of(positions.start) == LogId::of(positions.end)
                 && is_possible_place(queue, positions.end)
         };
-        let is_valid = pages.chain(counted).chain(&state.parked).all(is_in_a_page);
+        let is_valid = pages.chain(counted).chain(retried).chain(&state.parked).all(is_in_a_page);
         is_valid.then_some(state)
     }
 }
