@@ -57,6 +57,11 @@ impl Turn<'_> {
                         context.settle_in_deleted_queue(settlement);
                     }
                 }
+                Request::TimedOut { queue, consumer, count } => {
+                    if let Some(queue) = table.get_and_mark_dirty(queue, catalog, now) {
+                        queue.set_timed_out(consumer, count);
+                    }
+                }
                 Request::RelayReceipt { .. } => unreachable!("a relay takes it"),
                 Request::Reconfigure(queue) => table.reconfigure_soon(queue),
                 Request::Receipt { from, barrier, is_stored } => {

@@ -12,6 +12,8 @@ use crate::{
 
 /// The credit that each copy takes besides the message itself, so that a wide fanout is not free.
 const COST_PER_QUEUE: usize = 32;
+/// The credit that a publish without a message takes, which bounds those that wait for their turn among the confirms.
+const COST_OF_ANSWER: usize = 32;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum ConfirmMode {
@@ -118,6 +120,14 @@ impl Confirms {
     pub(super) fn refuse_publish(&mut self, outbox: &mut Outbox) {
         let number = self.cover_publish(&[], false, 0, outbox);
         self.note_refusal(number);
+    }
+
+    pub(super) fn answer_publish(&mut self, is_accepted: bool, outbox: &mut Outbox) -> Published {
+        let number = self.cover_publish(&[], false, COST_OF_ANSWER, outbox);
+        if !is_accepted {
+            self.note_refusal(number);
+        }
+        Published { number, cost: COST_OF_ANSWER }
     }
 
     /// Makes the receipts cover a settlement that has been sent to `queue`, and its sync if it needs one.

@@ -13,15 +13,17 @@ mod headers;
 mod publish;
 mod receipts;
 mod shared_credit;
+mod timeouts;
 mod unacked;
 mod x_death;
 
-use std::{mem, time::Duration};
+use std::mem;
 
 use self::{
     closing::{Closing, ClosingStage},
     confirms::Confirms,
     shared_credit::SharedCredit,
+    timeouts::TimedOutCounts,
 };
 pub use self::{
     confirms::{ConfirmMode, Published},
@@ -29,6 +31,7 @@ pub use self::{
     headers::{BrokerHeaders, DelayHeaders},
     publish::Publish,
     receipts::Receipts,
+    timeouts::{Deadline, Timeouts},
     unacked::{Run, Unacked},
     x_death::{DeadLetter, before_last_death},
 };
@@ -59,6 +62,7 @@ pub struct Endpoint<Data = ()> {
     confirms: Confirms,
     subscriptions: IdMap<ConsumerId, Subscription<Data>>,
     unacked: Unacked,
+    timed_out: TimedOutCounts,
     shared_credit: SharedCredit,
     /// Each grant of credit is answered, even by a deleted queue.
     grants_unanswered: u32,
@@ -76,8 +80,7 @@ pub struct Subscription<Data> {
     pub queue: QueueAddress,
     /// The endpoint sets `needs_credit` itself.
     pub options: ConsumerOptions,
-    /// How long a delivery may stay unacknowledged.
-    pub timeout: Duration,
+    pub timeouts: Timeouts,
     pub data: Data,
 }
 
@@ -100,6 +103,7 @@ impl<Data> Endpoint<Data> {
             confirms: Confirms::new(address),
             subscriptions: IdMap::default(),
             unacked: Unacked::default(),
+            timed_out: TimedOutCounts::default(),
             shared_credit: SharedCredit::default(),
             grants_unanswered: 0,
             open_call: None,
@@ -143,6 +147,11 @@ impl<Data> Endpoint<Data> {
     /// Numbers a publish that must go to no queue, and refuses it in its turn among the confirms.
     pub fn refuse_publish(&mut self, outbox: &mut Outbox) {
         self.confirms.refuse_publish(outbox);
+    }
+
+    /// Numbers a publish that the protocol has carried out itself, and confirms or refuses it in its turn.
+    pub fn answer_publish(&mut self, is_accepted: bool, outbox: &mut Outbox) -> Published {
+        self.confirms.answer_publish(is_accepted, outbox)
     }
 
     /// Whether [`flush`](Self::flush) has anything to do.
@@ -291,18 +300,59 @@ impl<Data> Endpoint<Data> {
     }
 
     /// Gives a delivery tag to a message that a call has fetched. Settle it, or add it to the unacknowledged ones.
-    pub fn fetched(&mut self, queue: QueueAddress, position: u64, deadline: Timestamp) -> Run {
+    pub fn fetched(&mut self, queue: QueueAddress, position: u64, deadline: Deadline) -> Run {
         self.unacked.issue_tags(queue, None, Span { first: position, count: 1 }, deadline)
     }
 
-    /// Tells the queue what became of the deliveries.
+    /// Tells the queue what became of the deliveries. Those that have timed out only stop filling the prefetch.
     #[inline]
     pub fn settle(&mut self, run: Run, outcome: Outcome, outbox: &mut Outbox) {
-        let settlement = run.settlement(outcome);
-        if settlement.consumer.is_some() {
+        if run.consumer().is_some() {
             self.shared_credit.release(run.count());
         }
-        self.send_settlement(settlement, outbox);
+        if run.has_timed_out() {
+            self.settle_late(run, outbox);
+        } else {
+            self.send_settlement(run.settlement(outcome), outbox);
+        }
+    }
+
+    #[cold]
+    fn settle_late(&mut self, run: Run, outbox: &mut Outbox) {
+        if let Some(consumer) = run.consumer() {
+            let count = self.timed_out.subtract(consumer, run.count());
+            self.send_timed_out(consumer, count, outbox);
+        }
+    }
+
+    /// Returns the messages whose ack time-out has passed to their queues, and gives their runs. `taken` are the runs
+    /// that the protocol has taken out, and has yet to settle.
+    pub fn time_out<'a>(
+        &mut self,
+        taken: impl Iterator<Item = &'a mut Run>,
+        now: Timestamp,
+        outbox: &mut Outbox,
+    ) -> Vec<Run> {
+        let time_out = |run: &mut Run| run.time_out(now).then_some(*run);
+        let mut runs: Vec<_> = self.unacked.iter_mut().filter_map(time_out).collect();
+        runs.extend(taken.filter_map(time_out));
+        // The counts go first, or a queue would take the settlements for room in the prefetch.
+        for run in &runs {
+            if let Some(consumer) = run.consumer() {
+                let count = self.timed_out.add(consumer, run.count());
+                self.send_timed_out(consumer, count, outbox);
+            }
+        }
+        for run in &runs {
+            self.send_settlement(run.settlement(Outcome::Failed), outbox);
+        }
+        runs
+    }
+
+    fn send_timed_out(&self, consumer: ConsumerId, count: u64, outbox: &mut Outbox) {
+        if let Some(&Subscription { queue, .. }) = self.subscriptions.get(&consumer) {
+            outbox.request(queue.shard(), Request::TimedOut { queue, consumer, count });
+        }
     }
 
     /// Like [`settle`](Self::settle), but [`has_all_receipts`](Self::has_all_receipts) is false until the settlement
@@ -386,12 +436,12 @@ impl<Data> Endpoint<Data> {
             return emit(EndpointEvent::Withheld { queue, cost });
         };
         let no_ack = subscription.options.no_ack;
-        let run = self.unacked.issue_tags(queue, Some(consumer), span, now + subscription.timeout);
+        let run = self.unacked.issue_tags(queue, Some(consumer), span, subscription.timeouts.deadline(now));
         emit(EndpointEvent::Deliver(Deliveries {
             subscription: &subscription.data,
             queue,
             redelivered,
-            ack_deadline: if no_ack { None } else { Some(run.deadline()) },
+            ack_deadline: if no_ack { None } else { run.deadline() },
             cost,
             messages: TaggedMessages::new(run.tags(), messages),
         }));

@@ -44,6 +44,13 @@ pub enum Request {
         is_stored: bool,
     },
     Settle(Settlement),
+    /// The consumer now has this many deliveries that have timed out, and that still fill its prefetch. It needs
+    /// [`FeatureLevel::SAFE_DEFAULTS`](crate::model::FeatureLevel::SAFE_DEFAULTS).
+    TimedOut {
+        queue: QueueAddress,
+        consumer: ConsumerId,
+        count: u64,
+    },
     /// The catalog has other rules for the queue, or no longer has it.
     Reconfigure(QueueAddress),
     /// Always gets exactly one [`Reply`](super::Reply).

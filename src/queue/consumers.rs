@@ -11,13 +11,16 @@ use crate::{
 /// One consumer asks its channel for at most this much credit at a time.
 const ASKED_MAX: u32 = 256;
 
+/// Whether a consumer has timed-out deliveries, its priority, and its arrival.
+type Rank = (bool, Reverse<i64>, u64);
+
 pub(super) struct Consumers {
     all: ConsumerMap,
     /// It has the consumers that can take a message. A busy consumer is not here, so it costs dispatch nothing.
     round_robin: RoundRobin,
     active_mode: ActiveMode,
     /// The key is [`Consumer::rank`]. It is empty if all consumers are active.
-    candidates: BTreeMap<(Reverse<i64>, u64), ConsumerId>,
+    candidates: BTreeMap<Rank, ConsumerId>,
     /// This consumer gets the messages, unless it is handing over to another.
     active: Option<ConsumerId>,
     is_handing_over: bool,
@@ -34,7 +37,7 @@ struct ConsumerMap {
     others: IdMap<ConsumerId, Consumer>,
 }
 
-/// Which consumers are active.
+/// Which consumers are active. A single active consumer with timed-out deliveries makes way for one without.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum ActiveMode {
     All,
@@ -47,6 +50,8 @@ pub(super) struct Consumer {
     pub(super) address: ConsumerAddress,
     pub(super) options: ConsumerOptions,
     pub(super) unacked: u64,
+    /// These deliveries are back in the queue, but fill its prefetch until it settles them.
+    pub(super) timed_out: u64,
     /// It waits for flow control.
     pub(super) is_blocked: bool,
     pub(super) is_paused: bool,
@@ -60,8 +65,8 @@ pub(super) struct Consumer {
 
 impl Consumer {
     /// The lowest is the first to be made active.
-    fn rank(&self) -> (Reverse<i64>, u64) {
-        (Reverse(self.options.priority), self.arrival)
+    fn rank(&self) -> Rank {
+        (self.timed_out > 0, Reverse(self.options.priority), self.arrival)
     }
 
     /// How many more messages its own limits allow.
@@ -69,7 +74,7 @@ impl Consumer {
         let limit = match self.options.prefetch {
             _ if self.is_blocked || self.was_refused_credit || self.is_paused || self.stands_by => return 0,
             0 => u32::MAX,
-            prefetch => u64::from(prefetch).saturating_sub(self.unacked) as u32,
+            prefetch => u64::from(prefetch).saturating_sub(self.unacked + self.timed_out) as u32,
         };
         if self.options.needs_credit { limit.min(ASKED_MAX).saturating_sub(self.asked) } else { limit }
     }
@@ -165,6 +170,7 @@ impl Consumers {
             address,
             options,
             unacked: 0,
+            timed_out: 0,
             is_blocked: false,
             is_paused: false,
             stands_by: true,
@@ -204,11 +210,29 @@ impl Consumers {
         }
     }
 
+    pub(super) fn set_timed_out(&mut self, id: ConsumerId, count: u64) {
+        let Some(consumer) = self.all.get(id) else { return };
+        if count > consumer.timed_out && consumer.room() > 0 {
+            // It goes to the back, so that the others get the returned message first.
+            self.round_robin.leave(id, consumer.options.priority);
+            self.round_robin.join(id, consumer.options.priority);
+        }
+        let is_candidate = self.candidates.remove(&consumer.rank()).is_some();
+        self.update(id, |consumer| consumer.timed_out = count);
+        if is_candidate && let Some(consumer) = self.all.get(id) {
+            self.candidates.insert(consumer.rank(), id);
+            self.elect();
+        }
+    }
+
     fn elect(&mut self) {
         let Some(best) = self.candidates.values().next().and_then(|id| self.all.get(*id)) else { return };
         let current = self.active.and_then(|id| self.all.get(id));
-        let must_yield = self.active_mode == ActiveMode::Highest
-            && current.is_some_and(|current| current.options.priority < best.options.priority);
+        let must_yield = current.is_some_and(|current| {
+            let is_outranked =
+                self.active_mode == ActiveMode::Highest && current.options.priority < best.options.priority;
+            is_outranked || (current.timed_out > 0 && best.timed_out == 0)
+        });
         let elected = current.filter(|current| !must_yield || current.unacked > 0).unwrap_or(best).address.id;
         let previous = self.active.replace(elected);
         self.is_handing_over = must_yield && previous == Some(elected);

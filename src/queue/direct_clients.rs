@@ -19,6 +19,7 @@ pub struct DirectConsumer {
     pub is_paused: bool,
     /// Its channel has yet to answer requests for this much credit.
     pub asked: u32,
+    pub timed_out: u64,
 }
 
 impl DirectClients {
@@ -43,6 +44,7 @@ impl DirectClients {
             options: consumer.options,
             is_paused: consumer.is_paused,
             asked: consumer.asked,
+            timed_out: consumer.timed_out,
         });
         Self { consumers: consumers.collect(), calls }
     }

@@ -568,6 +568,10 @@ impl Queue {
         });
     }
 
+    pub fn set_timed_out(&mut self, id: ConsumerId, count: u64) {
+        self.dispatcher.consumers.set_timed_out(id, count);
+    }
+
     /// Uses what it can of the credit that the consumer's channel has granted, and gives the rest back.
     pub fn use_credit(&mut self, address: ConsumerAddress, asked: u32, granted: u32, context: &mut Context<'_>) {
         self.dispatcher.use_credit(address, asked, granted, &mut self.messages.levels, context);

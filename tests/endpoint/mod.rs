@@ -6,7 +6,7 @@ use shardmq::internals::{
     amqp::{TableBuf, Value},
     broker::Queues,
     catalog::{Catalog, Command, DEFAULT_VHOST, Permission, QueueSpec, Record, User},
-    endpoint::{ConfirmMode, Endpoint, EndpointEvent, Publish, Subscription},
+    endpoint::{ConfirmMode, Endpoint, EndpointEvent, Publish, Subscription, Timeouts},
     mail::{Batch, ConsumerOptions, Event, Outbox, Outcome, QueueCall, Reply, Request},
     model::{
         Body, ChannelAddress, ConnectionId, ConsumerId, Name, Properties, QueueAddress, QueueKind, ShortStr, Timestamp,
@@ -18,6 +18,7 @@ use shardmq_shards::Placement;
 use self::Seen::*;
 
 const NOW: Timestamp = Timestamp(1);
+const TIMEOUTS: Timeouts = Timeouts { consumer: Duration::from_secs(60), ack: None };
 
 /// An `EndpointEvent` that can be kept and compared.
 #[derive(Debug, PartialEq)]
@@ -95,7 +96,7 @@ impl Scene {
         self.subscriptions_made += 1;
         let id = ConsumerId::new(0, self.subscriptions_made);
         let options = ConsumerOptions { prefetch, ..ConsumerOptions::default() };
-        let subscription = Subscription { queue, options, timeout: Duration::from_secs(60), data: name };
+        let subscription = Subscription { queue, options, timeouts: TIMEOUTS, data: name };
         self.endpoint.subscribe(id, subscription, &mut self.outbox);
         id
     }
@@ -256,7 +257,7 @@ fn closing_waits_for_a_deleted_queue_on_another_node_to_answer_its_grant() {
     let Scene { catalog, mut outbox, mut endpoint, .. } = Scene::new();
     let (queue, consumer) = (QueueAddress::new(0, 7, QueueKind::Durable).relayed(), ConsumerId::new(0, 1));
     assert!(!endpoint.grant(1, &mut outbox));
-    let subscription = Subscription { queue, options: Default::default(), timeout: Duration::from_secs(60), data: "" };
+    let subscription = Subscription { queue, options: Default::default(), timeouts: TIMEOUTS, data: "" };
     endpoint.subscribe(consumer, subscription, &mut outbox);
     for event in [Event::Reply(Reply::Done), Event::CreditRequest { consumer, slots: 1 }, Event::Cancelled(consumer)] {
         endpoint.handle(event, &mut Batch::default().delivered.read(), NOW, &mut outbox, |_| {});

@@ -32,7 +32,10 @@ impl Plant {
                 (Self::EarlyConfirm, Request::Receipt { is_stored, .. }) => *is_stored = false,
                 (
                     Self::DroppedRequeue,
-                    Request::Settle(Settlement { outcome: outcome @ (Outcome::Requeued | Outcome::Nacked), .. }),
+                    Request::Settle(Settlement {
+                        outcome: outcome @ (Outcome::Requeued | Outcome::Nacked | Outcome::Failed),
+                        ..
+                    }),
                 ) => {
                     *outcome = Outcome::Taken;
                 }

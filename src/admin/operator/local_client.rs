@@ -7,9 +7,9 @@ use tokio::sync::mpsc;
 use super::{Operator, locked};
 use crate::{
     catalog::{Command, QueueEntry},
-    endpoint::{ConfirmMode, Endpoint, EndpointEvent},
+    endpoint::{ConfirmMode, Deadline, Endpoint, EndpointEvent},
     mail::{Event, Found, MessageBuffer, Outbox, Outcome, QueueCall, Reply},
-    model::{ChannelAddress, ClientKind, ConnectionId, Error, IdMap, MessageParts, QueueAddress, Timestamp},
+    model::{ChannelAddress, ClientKind, ConnectionId, Error, IdMap, MessageParts, QueueAddress},
 };
 
 #[derive(Default)]
@@ -99,7 +99,7 @@ impl LocalClient {
 
     /// Settles a message that [`fetch`](Self::fetch) has taken.
     pub fn settle(&mut self, queue: QueueAddress, position: u64, outcome: Outcome) {
-        let run = self.endpoint.fetched(queue, position, Timestamp::NEVER);
+        let run = self.endpoint.fetched(queue, position, Deadline::NEVER);
         self.endpoint.settle_with_receipt(run, outcome, &mut self.outbox);
     }
 

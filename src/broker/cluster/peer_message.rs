@@ -149,7 +149,7 @@ pub(super) enum ToHost {
         cost: usize,
     },
     /// Subscribes a consumer or gets a message, within the delivery window of a connection of the proxy's node. This and
-    /// the next need [`FeatureLevel::SAFE_DEFAULTS`].
+    /// all after it need [`FeatureLevel::SAFE_DEFAULTS`].
     CallFrom {
         ticket: u64,
         call: QueueCall,
@@ -159,6 +159,11 @@ pub(super) enum ToHost {
     DrainedGet {
         ticket: u64,
         cost: usize,
+    },
+    /// See [`Request::TimedOut`](crate::mail::Request::TimedOut). It may come before its consumer has subscribed.
+    TimedOut {
+        consumer: ConsumerId,
+        count: u64,
     },
 }
 

@@ -107,6 +107,12 @@ impl Proxies {
                     proxy.send(item);
                 }
             }
+            Request::TimedOut { queue, consumer, count } if queue.is_relayed() => {
+                let proxy = self.get_and_mark_dirty(queue, catalog);
+                if let Some(item) = proxy.consumers.set_timed_out(consumer, count) {
+                    proxy.send(item);
+                }
+            }
             Request::CreditGrant { queue, consumer, asked, granted } if queue.is_relayed() => {
                 let proxy = self.get_and_mark_dirty(queue, catalog);
                 if let Some(item) = proxy.consumers.grant_credit(consumer, asked, granted, proxy.is_open(), context) {

@@ -423,6 +423,7 @@ impl QueueProxy {
         self.bytes.unsent = self.barriers.iter().map(|barrier| barrier.size).sum();
         self.bytes.in_flight = WindowUsage::default();
         let calls = mem::take(&mut self.calls);
+        self.unsent.extend(self.consumers.timed_out());
         for call in self.consumers.subscriptions() {
             self.call(None, call, context);
         }

@@ -38,6 +38,8 @@ struct Consumer {
     asked: u32,
     /// Earlier sessions asked for this much of it.
     asked_earlier: u32,
+    /// This many timed-out deliveries fill its prefetch, at any leader.
+    timed_out: u64,
 }
 
 impl ProxyConsumers {
@@ -56,16 +58,29 @@ impl ProxyConsumers {
         staying.into_iter().map(|(id, consumer)| QueueCall::Consume(*id, consumer.options)).collect()
     }
 
+    /// Returns the items that tell a new leader of the timed-out deliveries. They must precede the subscriptions.
+    pub(super) fn timed_out(&self) -> impl Iterator<Item = ToHost> {
+        let late = self.by_id.iter().filter(|(_, consumer)| consumer.timed_out > 0 && !consumer.is_leaving);
+        late.map(|(id, consumer)| ToHost::TimedOut { consumer: *id, count: consumer.timed_out })
+    }
+
+    /// Returns `None` for a consumer that the host may no longer have.
+    pub(super) fn set_timed_out(&mut self, id: ConsumerId, count: u64) -> Option<ToHost> {
+        self.by_id.get_mut(&id).filter(|consumer| !consumer.is_leaving)?.timed_out = count;
+        Some(ToHost::TimedOut { consumer: id, count })
+    }
+
     pub(super) fn avoid_queue_positions(&mut self) {
         self.next_position = CONVERTED_POSITIONS.start;
     }
 
     /// Takes over a consumer that has subscribed at the queue itself.
-    pub(super) fn adopt(&mut self, DirectConsumer { address, options, is_paused, asked }: DirectConsumer) {
+    pub(super) fn adopt(&mut self, DirectConsumer { address, options, is_paused, asked, timed_out }: DirectConsumer) {
         self.arrivals += 1;
         let (channel, arrival) = (address.channel, self.arrivals);
-        self.by_id
-            .insert(address.id, Consumer { channel, options, arrival, is_leaving: is_paused, asked, asked_earlier: 0 });
+        let consumer =
+            Consumer { channel, options, arrival, is_leaving: is_paused, asked, asked_earlier: 0, timed_out };
+        self.by_id.insert(address.id, consumer);
     }
 
     pub(super) fn record_call(&mut self, call: QueueCall) {
@@ -91,7 +106,8 @@ impl ProxyConsumers {
             (QueueCall::Consume(id, options), Reply::Done, Some(channel)) => {
                 self.arrivals += 1;
                 let arrival = self.arrivals;
-                let consumer = Consumer { channel, options, arrival, is_leaving: false, asked: 0, asked_earlier: 0 };
+                let consumer =
+                    Consumer { channel, options, arrival, is_leaving: false, asked: 0, asked_earlier: 0, timed_out: 0 };
                 self.by_id.insert(id, consumer);
             }
             (QueueCall::Consume(..), Reply::Done, None) => {}

@@ -39,6 +39,8 @@ pub(super) struct ProxySession {
     /// This maps each unsettled position to its consumer. `None` means a `basic.get`.
     pub(super) unsettled: RangeMap<u64, Option<ConsumerId>>,
     pub(super) consumers: IdMap<ConsumerId, ChannelAddress>,
+    /// These are the counts of timed-out deliveries for consumers that are about to subscribe again.
+    pub(super) timed_out: IdMap<ConsumerId, u64>,
     /// This stays after a consumer is cancelled, since its deliveries still take memory on its node.
     pub(super) undrained: IdMap<Receiver, Undrained>,
     pub(super) last_published: u64,
@@ -73,6 +75,7 @@ impl ProxySession {
             address,
             unsettled: RangeMap::new(),
             consumers: IdMap::default(),
+            timed_out: IdMap::default(),
             last_published: 0,
             undrained: IdMap::default(),
             last_refused: 0,

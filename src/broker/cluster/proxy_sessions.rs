@@ -104,6 +104,12 @@ impl ProxySessions {
             ToHost::Barrier { .. } if turn.table.is_dead(queue) => {}
             ToHost::Barrier { is_stored } => self.requests.push(session.barrier(is_stored)),
             ToHost::Settle { positions, outcome } => session.settle(positions, outcome, &mut self.requests),
+            ToHost::TimedOut { consumer, count } if session.consumers.contains_key(&consumer) => {
+                self.requests.push(Request::TimedOut { queue, consumer, count });
+            }
+            ToHost::TimedOut { consumer, count } => {
+                session.timed_out.insert(consumer, count);
+            }
             // A queue that is being deleted answers no declare, which would find it in the catalog and retry at once.
             ToHost::Call { call: QueueCall::Count, .. } if turn.table.is_dead(queue) => {}
             ToHost::Call { ticket, call } => self.call(key, (ticket, call), None, turn),
@@ -136,6 +142,11 @@ impl ProxySessions {
         };
         let from = self.clients.add(client, &turn.context);
         self.requests.push(Request::Call { from, queue, call });
+        if let QueueCall::Consume(consumer, _) = call
+            && let Some(count) = session.timed_out.remove(&consumer)
+        {
+            self.requests.push(Request::TimedOut { queue, consumer, count });
+        }
         self.run(turn);
     }
 

@@ -65,6 +65,14 @@ impl Redirects {
                 Request::DeadLetterReceipt { from, barrier, is_stored } => {
                     self.ask_proxies(Recipient::DeadLetters(from, barrier), is_stored, batch, context);
                 }
+                Request::TimedOut { queue, consumer, count } if self.is_outdated(&request) => {
+                    let Redirect { before, after, session } = self.all[&queue];
+                    // The queue's own deliveries are settled without the proxy, and must not overtake their count.
+                    if sessions.get_if_current((after.id(), context.catalog.own_node()), session).is_some() {
+                        batch.requests.push(Request::TimedOut { queue: before, consumer, count });
+                    }
+                    request = Request::TimedOut { queue: after, consumer, count };
+                }
                 _ if self.is_outdated(&request) => {
                     let still_counts = self.redirect(&mut request, sessions, context);
                     if !still_counts {
@@ -83,6 +91,7 @@ impl Redirects {
             | Request::PublishAgain(queue)
             | Request::Call { queue, .. }
             | Request::CreditGrant { queue, .. } => !queue.is_relayed() && self.all.contains_key(queue),
+            Request::TimedOut { queue, .. } => self.all.contains_key(queue),
             Request::Settle(settlement) => {
                 let is_for_proxy =
                     settlement.queue.is_relayed() && CONVERTED_POSITIONS.contains(&settlement.span.first);

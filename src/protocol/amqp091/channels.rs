@@ -1,5 +1,7 @@
 //! A connection's channels by number, and the work that concerns all of them.
 
+use std::time::Duration;
+
 use super::{channel::Channel, context::Context, report::ChannelReport, state::ConnectionState, usage::REVIEW_PERIOD};
 use crate::model::{ChannelAddress, IdMap, Timestamp};
 
@@ -56,10 +58,13 @@ impl Channels {
         }
     }
 
-    pub(super) fn check_acks(&mut self, state: &mut ConnectionState, now: Timestamp) {
+    pub(super) fn check_acks(&mut self, state: &mut ConnectionState, context: &mut Context) {
         for channel in self.0.values_mut() {
-            channel.check_acks(state, now);
+            channel.check_acks(state, context);
         }
+        let pause = Duration::from_micros(state.reservations.usage().unacked_runs as u64);
+        // A check looks at every run, so with very many of them, deadlines that are close together share one check.
+        state.ack_check_at = state.ack_check_at.map(|time| time.max(context.now + pause));
     }
 
     pub(super) fn check_incoming(&mut self, state: &mut ConnectionState, now: Timestamp) {

@@ -385,7 +385,7 @@ impl Connection {
             }
             Phase::Running if is_due(self.state.ack_check_at) => {
                 self.state.ack_check_at = None;
-                self.channels.check_acks(&mut self.state, now);
+                self.channels.check_acks(&mut self.state, context);
                 self.advance_channels(context);
             }
             Phase::Running if is_due(self.state.retry_at) => {

@@ -10,8 +10,9 @@ use rand::{
 use super::{identity::Identity, pool::Pools, traffic::Traffic};
 use crate::{
     catalog::{Catalog, ClusterHealth, QueueEntry},
+    endpoint::Timeouts,
     mail::Outbox,
-    model::{ConsumerId, CpuLoads, Name, QueueAddress, Timestamp, first_serial},
+    model::{ConsumerId, CpuLoads, FeatureLevel, Name, QueueAddress, Timestamp, first_serial},
 };
 
 /// The limit on published bytes that no queue has taken in yet. One message may overdraw it.
@@ -123,9 +124,14 @@ impl Context {
         self.ingress
     }
 
-    /// How long a delivery from `queue` may stay unacknowledged, unless its consumer says otherwise.
-    pub(super) fn consumer_timeout(&self, queue: &QueueEntry) -> Duration {
-        queue.rules.settings.consumer_timeout.unwrap_or(self.settings.consumer_timeout)
+    /// How long a delivery from `queue` may stay unacknowledged. `consumer` and `ack` are what its consumer asks for.
+    pub(super) fn timeouts(&self, queue: &QueueEntry, consumer: Option<Duration>, ack: Option<Duration>) -> Timeouts {
+        let settings = &queue.rules.settings;
+        // The queue may be on a node of a release that knows no ack time-outs.
+        let ack = ack.or(settings.ack_timeout).filter(|_| self.catalog.feature_level() >= FeatureLevel::SAFE_DEFAULTS);
+        // The broker's default must not close the channel before a longer ack time-out has passed.
+        let default = self.settings.consumer_timeout.max(ack.unwrap_or_default());
+        Timeouts { consumer: consumer.or(settings.consumer_timeout).unwrap_or(default), ack }
     }
 
     pub(super) fn generate_name(&mut self, prefix: &str) -> Name {

@@ -26,7 +26,8 @@ pub(super) fn check(channel: &ChannelState, connection: &ConnectionState, contex
 
 fn queues_read_by(channel: &ChannelState) -> Vec<QueueAddress> {
     let mut queues: Vec<_> = channel.endpoint.subscriptions().map(|(_, subscription)| subscription.queue).collect();
-    queues.extend(channel.endpoint.unacked().iter().chain(channel.uncommitted_runs()).map(Run::queue));
+    let runs = channel.endpoint.unacked().iter().chain(channel.uncommitted_runs());
+    queues.extend(runs.filter(|run| !run.has_timed_out()).map(Run::queue));
     if let Some(Pending { operation: Operation::Get { queue, .. }, .. }) = &channel.pending {
         queues.push(queue.address);
     }

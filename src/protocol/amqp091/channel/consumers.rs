@@ -44,6 +44,7 @@ pub(super) struct NewConsumer {
     exclusive: bool,
     priority: i64,
     timeout: Option<Duration>,
+    ack_timeout: Option<Duration>,
     details: ConsumerDetails,
 }
 
@@ -81,13 +82,21 @@ impl Consumers {
         }
         let tag = if consumer_tag.is_empty() { context.generate_name("amq.ctag-") } else { consumer_tag.into() };
         let details = ConsumerDetails { tag, arguments: method.arguments.sorted() };
-        let mut consumer =
-            NewConsumer { id: context.next_consumer_id(), no_ack, exclusive, priority: 0, timeout: None, details };
+        let mut consumer = NewConsumer {
+            id: context.next_consumer_id(),
+            no_ack,
+            exclusive,
+            priority: 0,
+            timeout: None,
+            ack_timeout: None,
+            details,
+        };
         for (name, value) in method.arguments.iter() {
             let argument = Argument { of: Resource::queue(&connection.vhost, method.queue), name, value };
             match name.as_bytes() {
                 b"x-priority" => consumer.priority = argument.integer(i64::MIN..=i64::MAX)?,
                 b"x-consumer-timeout" => consumer.timeout = Some(argument.duration(1)?),
+                b"x-ack-timeout" => consumer.ack_timeout = Some(argument.duration(1)?),
                 _ => {}
             }
         }
@@ -103,7 +112,7 @@ impl Consumers {
     pub(super) fn start(
         &mut self,
         queue: QueueEntry,
-        NewConsumer { id, no_ack, exclusive, priority, timeout, details }: NewConsumer,
+        NewConsumer { id, no_ack, exclusive, priority, timeout, ack_timeout, details }: NewConsumer,
         nowait: bool,
         channel: &mut ChannelState,
         context: &mut Context,
@@ -115,7 +124,7 @@ impl Consumers {
         let subscription = Subscription {
             queue: queue.address,
             options: ConsumerOptions { prefetch, priority, exclusive, no_ack, ..ConsumerOptions::default() },
-            timeout: timeout.unwrap_or_else(|| context.consumer_timeout(&queue)),
+            timeouts: context.timeouts(&queue, timeout, ack_timeout),
             data: details,
         };
         channel.endpoint.subscribe(id, subscription, &mut context.outbox);
@@ -237,7 +246,7 @@ pub(super) fn finish_get(
         channel.counters.count(Flow::GetEmpty, 1, &mut context.traffic, context.now);
         return channel.send(&BasicGetEmpty {}, connection);
     };
-    let deadline = context.now + context.consumer_timeout(queue);
+    let deadline = context.timeouts(queue, None, None).deadline(context.now);
     let run = channel.endpoint.fetched(queue.address, position, deadline);
     let cost = cost_of_get(message.view().size());
     if cost > 0 {
@@ -261,7 +270,7 @@ pub(super) fn finish_get(
         channel.endpoint.settle(run, Outcome::Taken, &mut context.outbox);
     } else {
         channel.endpoint.unacked_mut().insert(run);
-        connection.check_acks_by(deadline);
+        connection.check_acks_by(deadline.at());
     }
 }
 
@@ -273,7 +282,7 @@ pub(super) fn report(channel: &ChannelState) -> Vec<ConsumerReport> {
         no_ack: subscription.options.no_ack,
         exclusive: subscription.options.exclusive,
         prefetch: subscription.options.prefetch,
-        timeout_milliseconds: subscription.timeout.as_millis() as u64,
+        timeout_milliseconds: subscription.timeouts.consumer.as_millis() as u64,
         arguments: subscription.data.arguments.clone(),
     });
     reports.collect()

@@ -104,7 +104,7 @@ impl Counters {
 
     #[inline]
     pub(super) fn note_settlement(&mut self, run: &Run, outcome: Outcome) {
-        if outcome == Outcome::Acked {
+        if outcome == Outcome::Acked && !run.has_timed_out() {
             self.acks += u64::from(run.count());
         }
     }

@@ -6,7 +6,7 @@
 
 use std::time::Duration;
 
-use super::held::HeldFrames;
+use super::{extension, held::HeldFrames};
 use crate::{
     amqp::{ContentHeader, Frame, FrameKind, MethodId, Properties, method::BasicPublish},
     catalog::{LEASE_WAIT_MAX, WithoutLease},
@@ -77,10 +77,13 @@ pub(super) enum Verdict {
     Refuse,
 }
 
-/// Whether the gate must look at this frame. Only publishes are held up, so that consumers can go on making room.
+/// Whether the gate must look at this frame. Only messages are held up, so that consumers can go on making room.
 #[inline]
 pub(super) fn stops(frame: Frame<'_>, context: &Context) -> bool {
-    context.gates_publishes && frame.kind == FrameKind::Method && MethodId::of(frame.payload) == BasicPublish::ID
+    context.gates_publishes
+        && frame.kind == FrameKind::Method
+        && MethodId::of(frame.payload) == BasicPublish::ID
+        && !extension::begins_with(frame)
 }
 
 /// Gives the reason if the first held frame, which there must be, is a publish that an alarm blocks.

@@ -2,6 +2,7 @@
 
 use bytes::{Buf, BytesMut};
 
+use super::extension;
 use crate::{
     amqp::{
         FRAME_END, Frame, FrameKind, MethodId, frame_start,
@@ -16,6 +17,7 @@ pub(super) struct HeldFrames {
     bytes: BytesMut,
     /// The last acknowledgement or rejection ends at this offset, which is 0 if there is none.
     settlements_end: usize,
+    ends_with_extension: bool,
 }
 
 impl HeldFrames {
@@ -30,6 +32,7 @@ impl HeldFrames {
         self.bytes.extend_from_slice(frame.payload);
         self.bytes.extend_from_slice(&[FRAME_END]);
         connection.held_size += self.bytes.len() - size_before;
+        self.ends_with_extension = extension::begins_with(frame);
         if is_settlement(frame) {
             self.settlements_end = self.bytes.len();
         }
@@ -41,6 +44,11 @@ impl HeldFrames {
         let first = take_frame(&mut rest);
         let second = if rest.is_empty() { None } else { Some(take_frame(&mut rest)) };
         (first, second)
+    }
+
+    /// Whether the last frame is the method of an extension, so that its content header comes next.
+    pub(super) fn ends_with_extension(&self) -> bool {
+        self.ends_with_extension && !self.is_empty()
     }
 
     pub(super) fn has_settlement(&self) -> bool {

@@ -7,6 +7,7 @@ mod access;
 mod consumers;
 mod counters;
 mod direct_reply;
+mod extension;
 mod gate;
 mod held;
 mod incoming;
@@ -23,6 +24,7 @@ use std::{mem, time::Duration};
 pub(super) use self::gate::retry_after_alarm;
 use self::{
     consumers::Consumers,
+    extension::Extension,
     gate::{GatedChannel, PublishGate, Verdict},
     held::HeldFrames,
     publisher::Publisher,
@@ -133,7 +135,7 @@ impl Channel {
     ) -> Result<(), Fault> {
         loop {
             if self.is_waiting() || !self.held.is_empty() || (gate::stops(frame, context) && self.is_open()) {
-                self.held.push(frame, connection);
+                self.hold(frame, connection, context.now);
             } else {
                 self.handle_frame(frame, input, connection, context)?;
             }
@@ -146,6 +148,15 @@ impl Channel {
                 _ => return Ok(()),
             }
         }
+    }
+
+    fn hold(&mut self, frame: Frame<'_>, connection: &mut ConnectionState, now: Timestamp) {
+        if self.held.ends_with_extension()
+            && let Some(extension) = Extension::in_content_header(frame, now)
+        {
+            extension.apply_early(&mut self.state, connection);
+        }
+        self.held.push(frame, connection);
     }
 
     #[inline]
@@ -194,7 +205,7 @@ impl Channel {
                 self.settle(delivery_tag, multiple, settling::outcome_of_nack(requeue), context)?;
             }
             Method::BasicReject(BasicReject { delivery_tag, requeue }) => {
-                self.settle(delivery_tag, false, settling::outcome_of_nack(requeue), context)?;
+                self.settle(delivery_tag, false, settling::outcome_of_reject(requeue), context)?;
             }
             Method::BasicRecover(BasicRecover { requeue }) => {
                 settling::recover(requeue, channel, context)?;
@@ -474,9 +485,10 @@ impl Channel {
         }
     }
 
-    /// Closes the channel if a delivery has been unacknowledged for too long.
-    pub(super) fn check_acks(&mut self, connection: &mut ConnectionState, now: Timestamp) {
-        if let Err(exception) = settling::check_deadlines(&self.state, connection, now) {
+    /// Returns the deliveries whose ack time-out has passed, and closes the channel after a consumer time-out.
+    pub(super) fn check_acks(&mut self, connection: &mut ConnectionState, context: &mut Context) {
+        settling::time_out(&mut self.state, connection, context);
+        if let Err(exception) = settling::check_deadlines(&self.state, connection, context.now) {
             self.close_if_open(exception.into(), connection);
         }
     }
@@ -503,7 +515,12 @@ impl Channel {
             is_transactional: transaction.is_some(),
             prefetch: self.consumers.prefetch(),
             global_prefetch: endpoint.granted(),
-            unacked: endpoint.unacked().iter().map(|run| u64::from(run.count())).sum(),
+            unacked: endpoint
+                .unacked()
+                .iter()
+                .filter(|run| !run.has_timed_out())
+                .map(|run| u64::from(run.count()))
+                .sum(),
             unconfirmed: if self.publisher.is_confirming() { endpoint.unconfirmed() } else { 0 },
             uncommitted: transaction.as_ref().map_or(0, |transaction| transaction.publish_count()),
             uncommitted_acks: self.state.uncommitted_runs().map(|run| u64::from(run.count())).sum(),

@@ -6,13 +6,14 @@ use bytes::Bytes;
 
 use super::{
     direct_reply::{self, PSEUDO_QUEUE},
+    extension::{self, Extension},
     incoming::Incoming,
     repeats::{ActedOn, Template},
     state::{ChannelState, Operation},
     transaction::{self, HeldPublish},
 };
 use crate::{
-    amqp::{ContentHeader, Exception, Frame, ReplyCode, ShortStr, method::*},
+    amqp::{ContentHeader, Exception, Frame, Properties, ReplyCode, ShortStr, method::*},
     catalog::DecidedBy,
     endpoint::{BrokerHeaders, ConfirmMode, Publish},
     model::{Body, LARGE_BODY_MIN, MessageParts, QueueAddress, Timestamp},
@@ -96,6 +97,9 @@ impl Publisher {
         connection: &mut ConnectionState,
         context: &mut Context,
     ) -> Result<(), Exception> {
+        if extension::is_addressed(exchange, routing_key) {
+            return self.extend(encoded_properties, channel, connection, context);
+        }
         let (properties, headers) = BrokerHeaders::find(encoded_properties)?;
         let headers = BrokerHeaders::of(headers)?;
         let publish = Publish::with_headers(exchange, routing_key, &properties, encoded_properties, headers);
@@ -124,6 +128,24 @@ impl Publisher {
         {
             let template = Template { method, message, properties, frame_max: connection.output.frame_max() };
             self.send_repeats(&template, queue, input, channel, connection, context);
+        }
+        Ok(())
+    }
+
+    /// An extension is no part of a transaction, since a commit would come too late for it.
+    #[cold]
+    fn extend(
+        &self,
+        properties: &[u8],
+        channel: &mut ChannelState,
+        connection: &mut ConnectionState,
+        context: &mut Context,
+    ) -> Result<(), Exception> {
+        let is_held = Extension::read(&Properties::decode(properties)?, context.now)?.apply(channel, connection);
+        if self.is_confirming {
+            channel.schedule_flush(connection);
+            connection.credit_used += channel.endpoint.answer_publish(is_held, &mut context.outbox).cost;
+            channel.counters.note_publish_to_confirm();
         }
         Ok(())
     }

@@ -17,6 +17,10 @@ pub(super) fn outcome_of_nack(requeue: bool) -> Outcome {
     if requeue { Outcome::Nacked } else { Outcome::Rejected }
 }
 
+pub(super) fn outcome_of_reject(requeue: bool) -> Outcome {
+    if requeue { Outcome::Failed } else { Outcome::Rejected }
+}
+
 /// Returns false if no unacknowledged delivery has this tag. With `multiple`, the tag 0 stands for all of them.
 #[inline]
 pub(super) fn settle(
@@ -59,7 +63,7 @@ pub(super) fn ack_in_a_row(tag: u64, input: &mut &[u8], channel: &mut ChannelSta
 }
 
 fn settle_through(tag: u64, outcome: Outcome, channel: &mut ChannelState, context: &mut Context) -> bool {
-    if tag != 0 && !channel.endpoint.unacked().contains(tag) {
+    if tag != 0 && channel.endpoint.unacked().get(tag).is_none() {
         return false;
     }
     let last_tag = if tag == 0 { u64::MAX } else { tag };
@@ -87,14 +91,26 @@ pub(super) fn recover(requeue: bool, channel: &mut ChannelState, context: &mut C
     Ok(())
 }
 
-/// Fails if a delivery has been unacknowledged for too long. An acknowledgement counts only once it is committed.
+/// Returns the deliveries whose ack time-out has passed. An acknowledgement counts only once it is committed.
+pub(super) fn time_out(channel: &mut ChannelState, connection: &ConnectionState, context: &mut Context) {
+    let uncommitted = channel.transaction.iter_mut().flat_map(|transaction| transaction.runs_mut());
+    let runs = channel.endpoint.time_out(uncommitted, context.now, &mut context.outbox);
+    for runs in runs.chunk_by(|one, next| one.queue() == next.queue()) {
+        let Some(queue) = context.catalog.queue(runs[0].queue()) else { continue };
+        let (peer, vhost, queue) = (connection.addresses.peer, &queue.spec.vhost, &queue.spec.name);
+        let count: u64 = runs.iter().map(|run| u64::from(run.count())).sum();
+        tracing::warn!(%peer, channel = channel.number(), ?vhost, ?queue, count, "deliveries have timed out");
+    }
+}
+
+/// Fails if a consumer time-out has passed. Call it after [`time_out`].
 pub(super) fn check_deadlines(
     channel: &ChannelState,
     connection: &mut ConnectionState,
     now: Timestamp,
 ) -> Result<(), Exception> {
     let runs = channel.endpoint.unacked().iter().chain(channel.uncommitted_runs());
-    let Some(deadline) = runs.map(Run::deadline).min() else { return Ok(()) };
+    let Some(deadline) = runs.filter_map(Run::deadline).min() else { return Ok(()) };
     if deadline > now {
         connection.check_acks_by(deadline);
         return Ok(());

@@ -11,7 +11,7 @@ use crate::{
     catalog::{Grants, User, Vhost},
     endpoint::{Publish, Run, Unacked},
     mail::Outcome,
-    model::{Error, Message, MessageParts, QueueAddress},
+    model::{Error, Message, MessageParts, QueueAddress, Timestamp},
     protocol::amqp091::ConnectionState,
 };
 
@@ -57,6 +57,19 @@ impl Transaction {
 
     pub(super) fn hold_settlement(&mut self, run: Run, outcome: Outcome) {
         self.settlements.push((run, outcome));
+    }
+
+    /// Like [`Unacked::extend`], for the deliveries that it settles.
+    pub(super) fn extend(&mut self, tag: u64, deadline: Timestamp) -> bool {
+        let Some(index) = self.settlements.iter().position(|(run, _)| run.tags().contains(&tag)) else { return false };
+        let (run, outcome) = self.settlements[index];
+        let Some(runs) = run.extended(tag, deadline) else { return false };
+        self.settlements.splice(index..=index, runs.map(|run| (run, outcome)));
+        true
+    }
+
+    pub(super) fn runs_mut(&mut self) -> impl Iterator<Item = &mut Run> {
+        self.settlements.iter_mut().map(|(run, _)| run)
     }
 
     /// Empties the transaction.
@@ -116,8 +129,8 @@ pub(super) fn finish_commit(channel: &ChannelState, connection: &mut ConnectionS
 }
 
 pub(super) fn roll_back(channel: &mut ChannelState, connection: &mut ConnectionState) -> Result<(), Exception> {
-    for run in channel.uncommitted_runs() {
-        connection.check_acks_by(run.deadline());
+    for deadline in channel.uncommitted_runs().filter_map(Run::deadline) {
+        connection.check_acks_by(deadline);
     }
     channel.transaction.as_mut().ok_or_else(not_selected)?.discard(channel.endpoint.unacked_mut());
     channel.send(&TxRollbackOk {}, connection);
