@@ -1,6 +1,7 @@
 //! `shardmq perf`
 
 use std::{
+    collections::BTreeSet,
     fs,
     io::{BufRead, BufReader},
 };
@@ -77,6 +78,48 @@ fn messages_carry_the_headers_beside_the_one_that_routes_them() {
 }
 
 #[test]
+fn delays_groups_and_ids_deliver_the_count() {
+    let fixture = Fixture::without_queue();
+    for load in ["--delay 50ms", "--delay 1ms..50ms", "--groups 7", "--dedup 1m"] {
+        let outcome = finish(perf(&fixture, &format!("--count 300 --producers 2 --consumers 2 --prefetch 9 {load}")));
+        assert!(outcome.code == Some(0) && outcome.stdout.contains("received   300,"), "{load}: {outcome:?}");
+    }
+}
+
+#[test]
+fn kept_queue_has_messages_with_their_group_and_an_id_each() {
+    let fixture = Fixture::without_queue();
+    for source in ["header", "routing-key"] {
+        let load = "--count 40 --producers 2 --consumers 0 --confirm 9 --keep --dedup 1m --exchange fanout --groups 3";
+        let outcome = finish(perf(&fixture, &format!("{load} --group-by {source}")));
+        assert_eq!(outcome.code, Some(0), "{outcome:?}");
+        let consumer = fixture.channel.consume(client::Consume::queue(first_queue(&outcome.stderr)).auto_ack());
+        let (mut ids, mut groups) = (BTreeSet::new(), BTreeSet::new());
+        for delivery in consumer.unwrap().take(40).map(Result::unwrap) {
+            ids.insert(delivery.message_id().unwrap().into_owned());
+            groups.insert(match delivery.headers().remove("group") {
+                Some(client::Value::Text(group)) if source == "header" => group,
+                _ => delivery.routing_key().into_owned(),
+            });
+        }
+        assert_eq!(ids.len(), 40);
+        assert_eq!(Vec::from_iter(groups), ["000000", "000001", "000002"]);
+    }
+}
+
+#[test]
+fn message_that_comes_before_its_delay_is_over_fails_the_check() {
+    let fixture = Fixture::without_queue();
+    let mut child = perf(&fixture, "--count 1 --delay 1h --start-on-input");
+    let mut log = BufReader::new(child.stderr.take().unwrap()).lines().map(Result::unwrap);
+    // A body of zeros has the stamp of the first producer's first message.
+    fixture.channel.publish(client::Message::to_queue(first_queue(&log.next().unwrap()), &[0; 16])).unwrap();
+    let outcome = finish(child);
+    assert!(outcome.code == Some(1) && outcome.stdout.contains("FAILED"), "{outcome:?}");
+    assert!(log.any(|line| line.contains("before their delay was over")));
+}
+
+#[test]
 fn messages_and_handshakes_go_over_tls_with_a_private_authority() {
     let (issued, folder) =
         (rcgen::generate_simple_self_signed(["127.0.0.1".into()]).unwrap(), tempfile::tempdir().unwrap());
@@ -110,6 +153,9 @@ fn handshakes_end_with_the_duration_or_with_a_refusal() {
 fn bad_values_are_refused_by_the_name_of_their_flag() {
     let fixture = Fixture::without_queue();
     finish(perf(&fixture, "--headers 1001")).failure_saying(&["--headers", "1000"]);
+    finish(perf(&fixture, "--delay 2s..1s")).failure_saying(&["--delay", "shorter"]);
+    finish(perf(&fixture, "--delay 3651d")).failure_saying(&["--delay", "3650 days"]);
+    finish(perf(&fixture, "--groups 2 --group-by routing-key")).failure_saying(&["--exchange fanout"]);
     finish(perf(&fixture, "--handshakes 0")).failure_saying(&["--handshakes", "zero"]);
     finish(perf(&fixture, "--handshakes 1 --queues 2")).failure_saying(&[
         "--handshakes",

@@ -2,7 +2,9 @@
 
 mod consumer;
 mod cpu;
+mod delay;
 mod handshakes;
+mod keys;
 mod producer;
 mod report;
 mod stats;
@@ -22,16 +24,17 @@ use tokio::{task::JoinSet, time};
 
 use self::{
     cpu::CpuTimes,
+    delay::DelayRange,
     report::RunReport,
-    stats::{RunStats, STAMP_SIZE},
+    stats::{RunStats, STAMP_SIZE, Stamp},
     topology::Topology,
 };
 use super::target::{Target, runtime};
 use crate::client::ConnectionFactory;
 
 const BODY_SIZE_MAX: ByteSize = ByteSize::mib(512);
-/// Once publishing has ended, messages count as missing when none has arrived for this many seconds.
-const QUIET_SECONDS_MAX: u32 = 10;
+/// Once publishing has ended, messages count as missing when none has arrived for this long, plus the longest delay.
+const QUIET_SECONDS_MAX: u64 = 10;
 
 #[derive(Args)]
 #[command(after_help = "\
@@ -39,6 +42,7 @@ Examples:
   shardmq perf                                         the most small messages through one queue
   shardmq perf --size 1KiB --persistent --confirm 1000 durable and confirmed
   shardmq perf --rate 10000 --json                     latency at a steady rate
+  shardmq perf --rate 10000 --delay 100ms..1s          how late delayed messages come
   shardmq perf --exchange fanout --queues 50 --consumers 10
   shardmq perf --handshakes 16 --url 'amqps://localhost?cacertfile=ca.pem'")]
 pub(super) struct Perf {
@@ -122,6 +126,26 @@ struct Load {
     /// Pause publishing while this many deliveries are outstanding, to measure flow and not buffering
     #[arg(long, value_name = "N", default_value = "20000")]
     backlog: NonZeroU64,
+
+    /// Delay each message, such as by 5s, or at random within 1s..30d; latency then counts from its due time
+    #[arg(long, value_name = "DURATION[..DURATION]")]
+    delay: Option<DelayRange>,
+
+    /// Declare queues with ordered groups, and put each message in one of this many at random
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=1_000_000))]
+    groups: Option<u32>,
+
+    /// What names a message's group
+    #[arg(long, value_name = "SOURCE", default_value = "header", requires = "groups")]
+    group_by: GroupBy,
+
+    /// Declare queues that drop duplicates within this time, and give each message its own id
+    #[arg(long, value_name = "WINDOW", value_parser = crate::model::parse_duration)]
+    dedup: Option<Duration>,
+
+    /// Leave the queues and the exchange in place afterwards
+    #[arg(long)]
+    keep: bool,
 }
 
 /// When a run starts and ends, and whose CPU time it counts.
@@ -151,6 +175,13 @@ enum Route {
     Fanout,
     Topic,
     Headers,
+    Delayed,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum GroupBy {
+    Header,
+    RoutingKey,
 }
 
 /// What the producers and consumers share.
@@ -167,7 +198,16 @@ impl Load {
         ensure!(sizes.contains(&self.size), "--size must be from {} to {}", sizes.start(), sizes.end());
         ensure!(self.bindings.is_none() || self.exchange == Route::Topic, "--bindings needs --exchange topic");
         ensure!(self.ack_every <= self.prefetch, "--ack-every must not be above --prefetch, or deliveries would stop");
+        ensure!(
+            self.group_by != GroupBy::RoutingKey || self.exchange == Route::Fanout,
+            "--group-by routing-key needs --exchange fanout, which routes every key"
+        );
         Ok(())
+    }
+
+    #[inline]
+    fn group_of(&self, stamp: Stamp) -> Option<u32> {
+        self.groups.map(|groups| stamp.fingerprint() as u32 % groups)
     }
 
     /// Returns the number of deliveries for each publish.
@@ -208,7 +248,11 @@ impl Perf {
                 Ok(()) => measure(&run, &factory).await,
                 Err(error) => Err(error).context("cannot declare the queues"),
             };
-            let removed = run.topology.remove(&connection).await.context("cannot remove the queues");
+            let removed = if run.load.keep {
+                connection.close().await.context("cannot close the connection")
+            } else {
+                run.topology.remove(&connection).await.context("cannot remove the queues")
+            };
             measured.and_then(|summary| removed.map(|()| summary))
         })?;
         report::print(&summary, json)?;
@@ -241,7 +285,8 @@ async fn measure(run: &Arc<Run>, factory: &ConnectionFactory) -> anyhow::Result<
         (time::interval_at((start + second).into(), second), report::ProgressPrinter::new(start));
     let mut interrupts = tokio::signal::unix::signal(tokio::signal::unix::SignalKind::interrupt())?;
     let (mut quiet_seconds, mut elapsed) = (0, Duration::ZERO);
-    while !(producers.is_empty() && (run.stats.outstanding(&run.load) == 0 || quiet_seconds >= QUIET_SECONDS_MAX)) {
+    let quiet_seconds_max = QUIET_SECONDS_MAX + run.load.delay.map_or(0, |delay| delay.longest().as_secs());
+    while !(producers.is_empty() && (run.stats.outstanding(&run.load) == 0 || quiet_seconds >= quiet_seconds_max)) {
         tokio::select! {
             Some(ended) = producers.join_next() => ended?.context("a producer failed")?,
             Some(ended) = consumers.join_next() => ended?.context("a consumer failed")?,
@@ -249,7 +294,7 @@ async fn measure(run: &Arc<Run>, factory: &ConnectionFactory) -> anyhow::Result<
             _ = seconds.tick() => {
                 let has_received = printer.print(&run.stats);
                 quiet_seconds = if has_received { 0 } else { quiet_seconds + 1 };
-                if quiet_seconds >= QUIET_SECONDS_MAX && run.stats.outstanding(&run.load) >= run.load.backlog.get() {
+                if quiet_seconds >= quiet_seconds_max && run.stats.outstanding(&run.load) >= run.load.backlog.get() {
                     run.stats.stop();
                 }
             }

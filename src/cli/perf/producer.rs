@@ -6,8 +6,16 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{Run, stats::Stamp, topology::VariedKey};
-use crate::client::{Channel, Confirmation, Message, Result};
+use super::{
+    GroupBy, Route, Run,
+    keys::{Digits, VariedKey},
+    stats::Stamp,
+    topology::GROUP_HEADER,
+};
+use crate::{
+    amqp::Value,
+    client::{Channel, Confirmation, Message, Result},
+};
 
 /// Without a rate, a burst of about this many bytes shares one clock reading and one update of the counts.
 const BURST_SIZE: u64 = 32 << 10;
@@ -58,13 +66,33 @@ pub(super) async fn produce(channel: Channel, index: u32, start: Instant, run: A
             stamp.write(&mut body);
             sum = sum.wrapping_add(stamp.fingerprint());
             let target = own_target.unwrap_or(target);
-            let key = varied_key.as_mut().map_or(&*target.routing_key, |key| key.pick(stamp.fingerprint()));
+            let mut key = varied_key.as_mut().map_or(&*target.routing_key, |key| key.pick(stamp.fingerprint()));
+            let group = load.group_of(stamp).map(|group| Digits::<6>::of(group.into()));
+            let mut group_headers = None;
+            match (&group, load.group_by) {
+                (None, _) => {}
+                (Some(group), GroupBy::RoutingKey) => key = group.as_str(),
+                (Some(group), GroupBy::Header) => {
+                    let others = target.headers.clone().unwrap_or_default();
+                    group_headers = Some(others.with(GROUP_HEADER, Value::text(group.as_str())));
+                }
+            }
+            let id = load.dedup.map(|_| Digits::<16>::of(serial * producers + u64::from(index)));
+
             let mut message = Message::new(&topology.exchange, key, &body);
             if load.persistent {
                 message = message.persistent();
             }
-            if let Some(headers) = &target.headers {
+            if let Some(headers) = group_headers.as_ref().or(target.headers.as_ref()) {
                 message = message.encoded_headers(headers);
+            }
+            if let Some(id) = &id {
+                message = message.message_id(id.as_str());
+            }
+            match (load.delay, load.exchange) {
+                (None, _) => {}
+                (Some(delay), Route::Delayed) => message = message.route_after(delay.pick(stamp)),
+                (Some(delay), _) => message = message.deliver_after(delay.pick(stamp)),
             }
             let confirmation = channel.publish(message).await?;
             if window.is_some() {

@@ -35,7 +35,9 @@ pub(super) struct RunReport {
     load_cpu: f64,
     expected: u64,
     out_of_order: u64,
-    /// Each expected message arrived, once and in order.
+    /// The deliveries that came before their delay was over.
+    early: u64,
+    /// Each expected message arrived, once, in order and not early.
     ok: bool,
 }
 
@@ -104,12 +106,14 @@ impl RunReport {
             load_cpu: cpu.own.div_duration_f64(elapsed),
             expected,
             out_of_order: counts.out_of_order,
-            ok: is_complete && counts.out_of_order == 0,
+            early: counts.early,
+            ok: is_complete && counts.out_of_order == 0 && counts.early == 0,
         }
     }
 
     pub(super) fn check(&self) -> anyhow::Result<()> {
-        let Self { received, expected, out_of_order, .. } = self;
+        let Self { received, expected, out_of_order, early, .. } = self;
+        ensure!(*early == 0, "the broker delivered {early} of {received} messages before their delay was over");
         ensure!(
             self.ok,
             "the broker lost, repeated or reordered messages: {received} of {expected} came, {out_of_order} out of order"

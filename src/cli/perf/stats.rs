@@ -40,6 +40,7 @@ pub(super) struct Counts {
     pub(super) confirmed: u64,
     pub(super) received: u64,
     pub(super) out_of_order: u64,
+    pub(super) early: u64,
     /// Sums of fingerprints, so that a lost message and a duplicate cannot cancel out.
     pub(super) published_sum: u64,
     pub(super) received_sum: u64,
@@ -85,6 +86,7 @@ impl RunStats {
             confirmed: 0,
             received: 0,
             out_of_order: 0,
+            early: 0,
             published_sum: 0,
             received_sum: 0,
             recent_latency: latency.clone(),

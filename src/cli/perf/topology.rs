@@ -1,6 +1,6 @@
 //! The queues, exchange and bindings of one run, under unique names.
 
-use super::{Load, Route};
+use super::{GroupBy, Load, Route, keys::VariedKey};
 use crate::{
     amqp::TableBuf,
     client::{Binding, Connection, Exchange, Queue, Result, Table},
@@ -9,6 +9,7 @@ use crate::{
 /// Should the program be killed, the broker removes the queues after this many milliseconds.
 const ABANDONED_MS: u32 = 120_000;
 const HEADER: &str = "queue";
+pub(super) const GROUP_HEADER: &str = "group";
 
 pub(super) struct Topology {
     /// The name is empty for the default exchange.
@@ -23,40 +24,13 @@ pub(super) struct Target {
     pub(super) headers: Option<TableBuf>,
 }
 
-/// A routing key that matches one of the wildcard bindings, and seldom repeats.
-pub(super) struct VariedKey {
-    bindings: u32,
-    text: [u8; 26],
-}
-
-impl VariedKey {
-    pub(super) fn new(bindings: u32) -> Self {
-        Self { bindings, text: *b"t000000.o000000.created.eu" }
-    }
-
-    /// Overwrites the digits in place, because `format!` would be a large part of the cost of a publish.
-    pub(super) fn pick(&mut self, random: u64) -> &str {
-        for (digits, mut number) in [(1..7, random as u32 % self.bindings), (9..15, (random >> 32) as u32)] {
-            for digit in self.text[digits].iter_mut().rev() {
-                *digit = b'0' + (number % 10) as u8;
-                number /= 10;
-            }
-        }
-        str::from_utf8(&self.text).expect("it is ASCII")
-    }
-
-    fn pattern(binding: u32) -> String {
-        format!("t{binding:06}.{}", if binding.is_multiple_of(2) { "#.eu" } else { "*.created.#" })
-    }
-}
-
 impl Topology {
     pub(super) fn new(load: &Load) -> Result<Self> {
         let stem = format!("perf-{:08x}", rand::random::<u32>());
         let target = |index: u32| {
             let queue = format!("{stem}-{index}");
             let routing_key = match load.exchange {
-                Route::Default | Route::Direct => queue.clone(),
+                Route::Default | Route::Direct | Route::Delayed => queue.clone(),
                 Route::Topic => format!("{queue}.order.created.eu"),
                 Route::Fanout | Route::Headers => String::new(),
             };
@@ -85,21 +59,17 @@ impl Topology {
             Route::Fanout => Some(Exchange::fanout(&self.exchange)),
             Route::Topic => Some(Exchange::topic(&self.exchange)),
             Route::Headers => Some(Exchange::headers(&self.exchange)),
+            Route::Delayed => Some(Exchange::direct(&self.exchange).delayed()),
         };
         if let Some(exchange) = exchange {
             channel.declare_exchange(exchange.auto_delete()).await?;
         }
         for Target { queue: name, routing_key, .. } in &self.targets {
-            let mut queue =
-                Queue::durable(name).argument("x-queue-type", if load.quorum { "quorum" } else { "classic" });
-            if load.consumers > 0 {
-                queue = queue.argument("x-expires", ABANDONED_MS);
-            }
-            channel.declare_queue(queue).await?;
+            channel.declare_queue(queue(name, load)).await?;
             let binding = |key: &str| Binding::queue(name, &self.exchange, key);
             match load.exchange {
                 Route::Default => {}
-                Route::Direct | Route::Fanout => channel.bind(binding(routing_key)).await?,
+                Route::Direct | Route::Fanout | Route::Delayed => channel.bind(binding(routing_key)).await?,
                 Route::Topic if load.bindings.is_some() => {}
                 Route::Topic => channel.bind(binding(&format!("{name}.*.created.#"))).await?,
                 Route::Headers => channel.bind(binding("").argument(HEADER, name.as_str())).await?,
@@ -120,6 +90,21 @@ impl Topology {
             channel.delete_exchange(&self.exchange).await?;
         }
         connection.close().await
+    }
+}
+
+fn queue(name: &str, load: &Load) -> Queue {
+    let mut queue = Queue::durable(name).argument("x-queue-type", if load.quorum { "quorum" } else { "classic" });
+    if load.consumers > 0 && !load.keep {
+        queue = queue.argument("x-expires", ABANDONED_MS);
+    }
+    if let Some(window) = load.dedup {
+        queue = queue.dedup_window(window);
+    }
+    match (load.groups, load.group_by) {
+        (None, _) => queue,
+        (Some(_), GroupBy::Header) => queue.group_by_header(GROUP_HEADER),
+        (Some(_), GroupBy::RoutingKey) => queue.group_by_routing_key(),
     }
 }
 
