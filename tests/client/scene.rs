@@ -35,10 +35,18 @@ pub struct Site {
 
 impl Scene {
     pub async fn new() -> Result<Self> {
-        let site = Site::new()?;
+        Self::at(Site::new()?, |queue| queue).await
+    }
+
+    /// This ignores `AMQP_URL`, for the features that only shardmq has. `options` adds them to the queue.
+    pub async fn on_shardmq(options: impl FnOnce(Queue) -> Queue) -> Result<Self> {
+        Self::at(Site::embedded()?, options).await
+    }
+
+    async fn at(site: Site, options: impl FnOnce(Queue) -> Queue) -> Result<Self> {
         let connection = Connection::open(&site.url).await?;
         let channel = connection.channel().await?;
-        let queue = channel.declare_queue(Queue::durable(site.name())).await?.name;
+        let queue = channel.declare_queue(options(Queue::durable(site.name()))).await?.name;
         Ok(Self { connection, channel, queue, site })
     }
 
@@ -75,11 +83,15 @@ impl Scene {
 
 impl Site {
     pub fn new() -> Result<Self> {
-        let (url, embedded) = match env::var("AMQP_URL") {
-            Ok(url) => (url, None),
-            Err(_) => shared_broker().map(|broker| (broker.url(), Some(broker)))?,
-        };
-        Ok(Self { url, names: Mutex::default(), embedded })
+        match env::var("AMQP_URL") {
+            Ok(url) => Ok(Self { url, names: Mutex::default(), embedded: None }),
+            Err(_) => Self::embedded(),
+        }
+    }
+
+    fn embedded() -> Result<Self> {
+        let broker = shared_broker()?;
+        Ok(Self { url: broker.url(), names: Mutex::default(), embedded: Some(broker) })
     }
 
     /// For a queue or an exchange.
