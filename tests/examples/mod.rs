@@ -80,13 +80,27 @@ fn confirms() {
     assert_eq!(lines[3..], ["the queue has 6000 messages"]);
 }
 
+#[test]
+fn scheduled_jobs() {
+    // The broker at `AMQP_URL` may be RabbitMQ, which does not have these features.
+    let broker = EmbeddedBroker::start().unwrap();
+    let lines = run_at(&broker.url(), "scheduled_jobs", None);
+    // How the customers' jobs interleave depends on the machine's speed.
+    let of = |customer| Vec::from_iter(lines.iter().filter(|line| line.ends_with(customer)));
+    assert_eq!(of("alice"), ["failed: charge alice", "done: charge alice", "done: ship to alice"]);
+    assert_eq!(of("bob"), ["done: charge bob", "done: remind bob"]);
+}
+
 /// Gives the lines of output without their indent, having checked that the example's `exchange` is gone.
 fn run(example: &str, exchange: Option<&str>) -> Vec<String> {
     let broker = env::var_os("AMQP_URL").is_none().then(|| EmbeddedBroker::start().unwrap());
     let url = broker.as_ref().map_or_else(|| env::var("AMQP_URL").unwrap(), EmbeddedBroker::url);
+    run_at(&url, example, exchange)
+}
 
+fn run_at(url: &str, example: &str, exchange: Option<&str>) -> Vec<String> {
     let program = Path::new(env!("CARGO_BIN_EXE_shardmq")).with_file_name("examples").join(example);
-    let child = Command::new(program).env("AMQP_URL", &url).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
+    let child = Command::new(program).env("AMQP_URL", url).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
     let mut child = child.expect("`cargo build --examples` has built it");
     let deadline = Instant::now() + PATIENCE;
     while child.try_wait().unwrap().is_none() && Instant::now() < deadline {
@@ -97,7 +111,7 @@ fn run(example: &str, exchange: Option<&str>) -> Vec<String> {
     assert!(output.status.success(), "{output:?}");
 
     if let Some(exchange) = exchange {
-        let channel = Connection::open(&url).unwrap().channel().unwrap();
+        let channel = Connection::open(url).unwrap().channel().unwrap();
         assert_eq!(channel.inspect_exchange(exchange).unwrap_err().code(), Some(404));
     }
     String::from_utf8(output.stdout).unwrap().lines().map(|line| line.trim().into()).collect()
