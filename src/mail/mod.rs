@@ -22,5 +22,7 @@ pub use event::{Delivery, Event, Found, Reply, SMALL_DELIVERY_MAX, cost_of_get};
 pub use message_buffer::{MessageBuffer, MessageDrain, MessageReader};
 pub use outbox::{CatalogRequest, Credentials, LoginRequest, Outbox, PublishCounts};
 pub use peers::{Packet, PeerEvent, PeerLink, Peers, Port, decode_all, encode_to};
-pub use request::{ConfirmTo, ConsumerOptions, DelayedCall, Outcome, QueueCall, Recipient, Request, Settlement, Span};
+pub use request::{
+    ConfirmTo, ConsumerOptions, DelayedCall, DelayedHandle, Outcome, QueueCall, Recipient, Request, Settlement, Span,
+};
 pub use send_windows::{SendWindows, WindowUsage};

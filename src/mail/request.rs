@@ -5,7 +5,7 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 
 use super::BackupCall;
-use crate::model::{ChannelAddress, ConnectionId, ConsumerAddress, ConsumerId, QueueAddress, ShardId};
+use crate::model::{ChannelAddress, ConnectionId, ConsumerAddress, ConsumerId, QueueAddress, ShardId, Timestamp};
 
 pub enum Request {
     /// Enqueues the batch's next `count` published messages. `confirm_to` is the first one's.
@@ -142,12 +142,16 @@ pub enum DelayedCall {
         count: u32,
     },
     /// This and the next are answered with `Done` once they are stored, or with `Empty` if no such message is delayed.
-    Deliver {
-        position: u64,
-    },
-    Cancel {
-        position: u64,
-    },
+    Deliver(DelayedHandle),
+    Cancel(DelayedHandle),
+}
+
+/// Names a delayed message. The position alone could name another one, after a restart has dropped transient messages
+/// or in a new queue of the same name.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct DelayedHandle {
+    pub position: u64,
+    pub due: Timestamp,
 }
 
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]

@@ -108,8 +108,14 @@ impl Groups {
     /// Gives the names of the groups with the most blocked messages, and those numbers.
     pub(super) fn most_blocked(&self, count: usize) -> Vec<(String, u64)> {
         let mut all: Vec<_> = self.held.values().filter_map(|group| group.blocked.as_deref()).collect();
-        all.sort_unstable_by_key(|blocked| (Reverse(blocked.positions.len()), blocked.positions.front().copied()));
-        all.into_iter().take(count).map(|blocked| (blocked.name.clone(), blocked.positions.len() as u64)).collect()
+        let rank = |blocked: &&Blocked| (Reverse(blocked.positions.len()), blocked.positions.front().copied());
+        // Sorting every group would hold up the shard at each request for the figures.
+        if count < all.len() {
+            all.select_nth_unstable_by_key(count, rank);
+            all.truncate(count);
+        }
+        all.sort_unstable_by_key(rank);
+        all.into_iter().map(|blocked| (blocked.name.clone(), blocked.positions.len() as u64)).collect()
     }
 
     /// Gives the blocked ones among `positions`, with the holes between them.

@@ -37,6 +37,8 @@ pub struct QueueReport {
 pub struct WorkReport {
     /// These wait for their due times or their retries.
     pub delayed: u64,
+    /// A message that is moving between logs counts twice, until its copy is safe.
+    pub delayed_bytes: u64,
     /// This is the wall clock's time. It is also `None` until a queue that has just been taken over has read it.
     pub next_due: Option<Timestamp>,
     /// This many publishes had a due time that the queue could not use.
@@ -48,14 +50,17 @@ pub struct WorkReport {
     /// The queue looks for no more free groups until some message is settled.
     pub are_groups_full: bool,
     pub dedup_keys: u64,
+    /// The shard sets this if its queues' keys have used up their share of memory.
+    pub are_keys_full: bool,
     pub duplicates: u64,
 }
 
 impl WorkReport {
-    fn new(messages: &Messages, timers: Option<&Timers>) -> Self {
+    fn new(messages: &Messages, timers: Option<&Timers>, delayed_bytes: u64) -> Self {
         let levels = &messages.levels;
         let mut report = Self {
             delayed: levels.retrying(),
+            delayed_bytes,
             next_due: levels.first_retry(),
             dedup_keys: messages.keys.as_ref().map_or(0, |keys| keys.len() as u64),
             ..Self::default()
@@ -91,6 +96,11 @@ pub struct Undelivered {
 }
 
 impl QueueReport {
+    /// Counts the ready, unacknowledged and delayed messages.
+    pub fn messages(&self) -> u64 {
+        self.ready + self.unacked + self.work.delayed
+    }
+
     /// `dead_letters` is the number of messages that are on their way to a dead-letter exchange.
     pub(super) fn new(
         stored: &Messages,
@@ -100,7 +110,7 @@ impl QueueReport {
         now: Timestamp,
     ) -> Self {
         let levels = &stored.levels;
-        let (mut messages, mut body_size, mut paged_out, mut withheld_bytes) = (0, 0, 0, 0);
+        let (mut messages, mut body_size, mut paged_out, mut parked_bytes, mut retry_bytes) = (0, 0, 0, 0, 0);
         let mut memory = size_of::<Queue>();
         for level in levels.all() {
             let usage = level.log().usage();
@@ -108,10 +118,17 @@ impl QueueReport {
             body_size += usage.body_size;
             paged_out += usage.paged_out;
             memory += usage.memory;
-            let retrying = level.retries.iter().flat_map(|retries| retries.waiting()).map(|(positions, _)| positions);
-            for positions in level.parked.waiting().iter().cloned().chain(retrying) {
-                withheld_bytes += level.log().body_size(positions);
+            for positions in level.parked.waiting().iter().cloned() {
+                parked_bytes += level.log().body_size(positions);
             }
+            for (positions, _) in level.retries.iter().flat_map(|retries| retries.waiting()) {
+                retry_bytes += level.log().body_size(positions);
+            }
+        }
+        let mut delayed_bytes = retry_bytes;
+        for usage in levels.internal.with_delayed_messages().map(|log| log.usage()) {
+            delayed_bytes += usage.body_size;
+            paged_out += usage.paged_out;
         }
         memory += levels.internal.all().iter().map(|log| log.usage().memory).sum::<usize>();
         let (ready, ready_bytes, parked) = (levels.ready(), levels.ready_bytes(), levels.parked());
@@ -119,14 +136,14 @@ impl QueueReport {
             ready,
             unacked: messages.saturating_sub(ready + parked + dead_letters + levels.retrying()),
             ready_bytes,
-            unacked_bytes: body_size.saturating_sub(ready_bytes + withheld_bytes),
+            unacked_bytes: body_size.saturating_sub(ready_bytes + parked_bytes + retry_bytes),
             paged_out,
             memory: memory as u64,
             consumers: dispatcher.consumers.count(),
             active: dispatcher.consumers.active(),
             flows: dispatcher.deliveries.meter.read(now),
             undelivered: Undelivered { parked, dead_letters, ..Undelivered::default() },
-            work: WorkReport::new(stored, timers),
+            work: WorkReport::new(stored, timers, delayed_bytes),
         }
     }
 }

@@ -137,6 +137,33 @@ def test_parked_messages_are_shown_named_before_a_deletion_and_redriven(console,
     assert broker.bodies(queue) == [b"poison"]
 
 
+def test_delayed_messages_groups_and_duplicates_are_shown_and_one_is_delivered_or_cancelled(console, broker):
+    queue = broker.queue({"x-group-by": "header:g", "x-dedup-window": 3_600_000})
+    for hours in 3, 1, 2:
+        broker.publish("", queue, b"in %d h" % hours, headers={"x-deliver-after": hours * 3_600_000})
+    for key in "1233":
+        broker.publish("", queue, b"m", headers={"g": MARKUP}, message_id=key)
+    assert [bool(broker.ch.basic_get(queue)[0]) for _ in range(2)] == [True, False]
+    console.follow("Queues", queue)
+    for label, value in {"Delayed": "3", "Blocked": "2", "Total": "6", "Duplicates dropped": "1"}.items():
+        expect(console.main.locator(f"dt:text-is('{label}') + dd")).to_have_text(value)
+    expect(console.card("Settings")).to_contain_text("Next due")
+    expect(console.card("Largest blocked groups").get_by_role("cell")).to_have_text([MARKUP, "2"])
+    for button in "Purge", "Delete":
+        console.press(button)
+        expect(console.dialog).to_contain_text("3 delayed messages")
+        console.press("Cancel", console.dialog)
+
+    console.press("Browse delayed")
+    delayed = console.card("Delayed messages")
+    for button, left in ("Deliver now", ["in 1 h", "in 2 h", "in 3 h"]), ("Cancel message", ["in 2 h", "in 3 h"]):
+        expect(delayed.locator("summary code")).to_have_text(left)
+        delayed.locator("summary").first.click()
+        console.do(button, within=delayed)
+    expect(delayed.locator("summary")).to_have_text([re.compile("in 3 h.*due ")])
+    assert broker.bodies(queue) == [b"in 1 h"]
+
+
 def test_bind_explain_and_unbind(console, broker):
     paid, unrouted = broker.queue(), broker.queue(bind="amq.fanout")
     console.follow("Exchanges")

@@ -1,6 +1,7 @@
 """What each management command does to a broker, as an AMQP client sees it."""
 
 import base64
+import time
 
 import pika
 import pytest
@@ -86,6 +87,42 @@ def test_browse_shows_messages_and_changes_nothing(managed, shardmq):
     first, second = shardmq.json("queues", "browse", queue, "--count", "2")
     assert [first["payload"].encode(), base64.b64decode(second["payload"])] == bodies[:2]
     assert [(body, got.redelivered) for got, _, body in managed.messages(queue)] == [(body, False) for body in bodies]
+
+
+def test_delayed_messages_are_shown_named_before_a_deletion_delivered_and_cancelled(managed, shardmq):
+    managed.queue(name="q")
+    second = int(time.time()) + 3600
+    due = time.strftime("%Y-%m-%dT%H:%M:%S.000Z", time.gmtime(second))
+    for body in b"a", b"b", b"c":
+        managed.publish("", "q", body, headers={"x-deliver-at": second * 1000})
+    managed.publish("", "q", b"ready")
+    shown = [line.split() for line in shardmq("queues", "show", "q").splitlines()]
+    assert ["Delayed", "3"] in shown and ["Next", "due", due] in shown
+    assert "1 ready, 0 unacked, 3 delayed" in shardmq("status")
+    assert [(row["DELAYED"], row["TOTAL"]) for row in shardmq.table("queues")] == [("3", "4")]
+    for command in ("queues", "purge", "q"), ("queues", "delete", "q"), ("vhosts", "delete", "/"):
+        with shardmq.at_terminal(*command) as terminal:
+            terminal.answer("1 message and 3 delayed messages", "n")
+            assert terminal.status() == 1
+
+    rows = shardmq.table("queues", "browse", "q", "--delayed")
+    assert [(row["BODY"], row["DUE"]) for row in rows] == [("a", due), ("b", due), ("c", due)]
+    shardmq("queues", "deliver", "q", rows[2]["HANDLE"])
+    shardmq.fails("queues", "cancel", "q", rows[0]["HANDLE"], saying=["--yes"])
+    shardmq("queues", "cancel", "q", rows[0]["HANDLE"], "--yes")
+    shardmq.fails("queues", "deliver", "q", rows[0]["HANDLE"], saying=["no delayed message has the handle"])
+    assert [message["payload"] for message in shardmq.json("queues", "browse", "q", "--delayed")] == ["b"]
+    assert managed.bodies("q") == [b"ready", b"c"]
+
+
+def test_blocked_groups_are_shown_as_text_with_the_duplicates(managed, shardmq):
+    managed.queue({"x-group-by": "header:g", "x-dedup-window": 3_600_000}, name="q")
+    for key in "1233":
+        managed.publish("", "q", b"m", headers={"g": "red\x1b[31m\n"}, message_id=key)
+    assert [bool(managed.ch.basic_get("q")[0]) for _ in range(2)] == [True, False]
+    shown = [line.split() for line in shardmq("queues", "show", "q").splitlines()]
+    for line in ["Blocked", "2"], ["Duplicates", "1"], ["Dedup", "keys", "3"], [r"red\u{1b}[31m\n", "2"]:
+        assert line in shown
 
 
 def test_move_reports_what_a_full_target_left(managed, shardmq):

@@ -1,5 +1,7 @@
 """Prometheus metrics, as prometheus_client reads them."""
 
+import time
+
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -95,6 +97,28 @@ def test_each_shard_tells_its_load(site):
         found = [sample for sample in samples if topic in sample.name]
         assert {sample.labels["shard"] for sample in found} == {str(shard) for shard in range(SHARDS)}, topic
         assert sum(sample.value for sample in found) > 0, topic
+
+
+def test_only_queues_that_use_delays_groups_or_keys_have_their_series(site):
+    site.queue(name="plain")
+    site.queue({"x-group-by": "header:g", "x-dedup-window": 3_600_000}, name="q")
+    due = int(time.time()) + 3600
+    site.publish("", "q", b"m", headers={"x-deliver-at": due * 1000})
+    for key, group in zip("123455", "aaabbb", strict=True):
+        site.publish("", "q", b"m", headers={"g": group}, message_id=key)
+    assert [bool(site.ch.basic_get("q")[0]) for _ in range(3)] == [True, True, False]
+    scrape = Scrape(site)
+    own = [it for it in scrape.samples if it.name.startswith("shardmq_queue_") and it.labels["vhost"] == site.vhost]
+    assert all(sample.labels == {"vhost": site.vhost, "queue": "q"} for sample in own)
+    assert {sample.name.removeprefix("shardmq_queue_"): sample.value for sample in own} == {
+        "messages_delayed": 1,
+        "next_due_timestamp_seconds": due,
+        "messages_blocked": 3,
+        "largest_blocked_group_messages": 2,
+        "dedup_keys": 5,
+        "messages_duplicate_total": 1,
+    }
+    assert scrape.total("detailed_queue_messages", vhost=site.vhost) == 6
 
 
 def test_names_stay_label_values(site):

@@ -47,16 +47,18 @@ pub(super) fn levels<'a>(figures: impl IntoIterator<Item = (&'a str, u64)>) -> J
 }
 
 pub(super) fn depths<'a>(queues: impl IntoIterator<Item = &'a QueueStatus>) -> Json {
-    let (mut ready, mut unacked, mut parked) = (0, 0, 0);
+    let (mut ready, mut unacked, mut delayed, mut parked) = (0, 0, 0, 0);
     for QueueStatus { report, .. } in queues {
         ready += report.ready;
         unacked += report.unacked;
+        delayed += report.work.delayed;
         parked += report.undelivered.parked;
     }
     levels([
-        ("messages", ready + unacked),
+        ("messages", ready + unacked + delayed),
         ("messages_ready", ready),
         ("messages_unacknowledged", unacked),
+        ("messages_delayed", delayed),
         ("messages_parked", parked),
     ])
 }

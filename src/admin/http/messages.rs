@@ -38,6 +38,33 @@ enum Encoding {
     Base64,
 }
 
+/// Which messages of a list a request wants, and how it wants their bodies.
+#[derive(Clone, Copy)]
+pub(super) struct Page {
+    pub(super) offset: u64,
+    pub(super) count: u32,
+    encoding: Encoding,
+    truncate: Option<usize>,
+}
+
+impl Page {
+    pub(super) fn of(call: &Call) -> Result<Self, ApiError> {
+        let (offset, count) = (call.option("offset")?.unwrap_or(0), call.option("count")?.unwrap_or(20));
+        if count > BROWSED_MAX {
+            return Err(ApiError::bad_request(format_args!("count is {count}, but the most is {BROWSED_MAX}")));
+        }
+        let encoding = call.option::<String>("encoding")?.map(|name| serde_json::from_value(name.into()));
+        let encoding = encoding.transpose().context("encoding")?.unwrap_or_default();
+        Ok(Self { offset, count, encoding, truncate: call.option("truncate")? })
+    }
+
+    /// Describes the page's message with this `index`. The whole list has `total` messages.
+    pub(super) fn row(self, message: &Found, index: usize, total: u64) -> Json {
+        let behind = total.saturating_sub(self.offset).saturating_sub(index as u64 + 1);
+        describe(message, behind, self.encoding, self.truncate)
+    }
+}
+
 pub(super) async fn publish(mut call: Call) -> ApiResult {
     #[derive(Deserialize)]
     struct Request {
@@ -107,18 +134,13 @@ pub(super) async fn publish(mut call: Call) -> ApiResult {
 }
 
 pub(super) async fn browse(call: Call) -> ApiResult {
-    let (skip, count) = (call.option("offset")?.unwrap_or(0), call.option("count")?.unwrap_or(20));
-    if count > BROWSED_MAX {
-        return Err(ApiError::bad_request(format_args!("count is {count}, but the most is {BROWSED_MAX}")));
-    }
-    let encoding = call.option::<String>("encoding")?.map(|name| serde_json::from_value(name.into()));
-    let encoding = encoding.transpose().context("encoding")?.unwrap_or_default();
+    let page = Page::of(&call)?;
     let subsets: &[Subset] = match call.option("parked")? {
         None => &[Subset::Ready, Subset::Parked],
         Some(false) => &[Subset::Ready],
         Some(true) => &[Subset::Parked],
     };
-    browse_subsets(&call, subsets, (skip, count), encoding, call.option("truncate")?).await
+    browse_subsets(&call, subsets, page).await
 }
 
 /// A mode that requeues only browses, and takes nothing from the queue.
@@ -150,7 +172,8 @@ pub(super) async fn get(call: Call) -> ApiResult {
     let count = count.min(GOT_MAX);
     let (outcome, truncate) = match ackmode {
         Mode::Peek => {
-            return browse_subsets(&call, &[Subset::Ready], (0, count), encoding, Some(truncate as usize)).await;
+            let page = Page { offset: 0, count, encoding, truncate: Some(truncate as usize) };
+            return browse_subsets(&call, &[Subset::Ready], page).await;
         }
         Mode::Take => (Outcome::Taken, Some(truncate as usize)),
         Mode::Reject => (Outcome::Rejected, Some(truncate as usize)),
@@ -213,7 +236,7 @@ pub(super) async fn redrive(mut call: Call) -> ApiResult {
 }
 
 /// A move takes the permissions that a client would need to do the same.
-fn source_of_move(call: &Call) -> Result<QueueEntry, ApiError> {
+pub(super) fn source_of_move(call: &Call) -> Result<QueueEntry, ApiError> {
     let (vhost, grants) = call.vhost_and_grants()?;
     grants.check(Action::Write, Resource::exchange(&vhost.name, ShortStr::default()))?;
     call.queue_for(Action::Read).cloned()
@@ -267,16 +290,10 @@ async fn run_uncancelled<Work: Future<Output = ()> + Send + 'static>(
 }
 
 /// Browses the `subsets` as one list.
-async fn browse_subsets(
-    call: &Call,
-    subsets: &[Subset],
-    (mut skip, mut count): (u64, u32),
-    encoding: Encoding,
-    truncate: Option<usize>,
-) -> ApiResult {
+async fn browse_subsets(call: &Call, subsets: &[Subset], page: Page) -> ApiResult {
     let queue = call.queue_for(Action::Read)?;
     let mut client = call.operator.client();
-    let offset = skip;
+    let (mut skip, mut count) = (page.offset, page.count);
     let mut shown = Vec::new();
     let mut total = 0;
     for &subset in subsets {
@@ -289,8 +306,8 @@ async fn browse_subsets(
         shown.extend(messages.into_iter().map(|message| (subset, message)));
     }
     check_still_readable(call)?;
-    let rows = shown.iter().zip(1..).map(|((subset, message), index)| {
-        let mut row = describe(message, total.saturating_sub(offset).saturating_sub(index), encoding, truncate);
+    let rows = shown.iter().enumerate().map(|(index, (subset, message))| {
+        let mut row = page.row(message, index, total);
         if *subset == Subset::Parked {
             row["parked"] = json!(true);
         }

@@ -13,13 +13,13 @@ use crate::{
     admin::operator::{DropReport, QueueStatus, ShardReport, Totals},
     amqp::ShortStr,
     broker::ReplicaReport,
-    catalog::{Cluster, ClusterHealth, QueueSpec, Vhost},
+    catalog::{Cluster, ClusterHealth, QueueSettings, QueueSpec, Vhost},
     model::{
         Flow::{self, *},
         Histogram,
     },
     protocol::amqp091::{COMPATIBILITY_LEVEL, ConnectionReport},
-    queue::{DeadLetterStrategy, DeathKind, DeathReason, DropReason, QueueReport},
+    queue::{DeadLetterStrategy, DeathKind, DeathReason, DropReason, QueueReport, WorkReport},
 };
 
 const FLOWS: [(&str, &[Flow], &str); 14] = [
@@ -55,6 +55,7 @@ pub(super) async fn scrape(call: Call) -> ApiResult {
         let mut page = Page::default();
         page.add_node(&call, health.own_alarm().is_some());
         page.add_clients(&connections, &totals);
+        page.add_work_queues(&queues);
         page.add_queues(&call, &queues, &totals);
         page.add_drops(&call, &drops, &totals);
         page.add_dead_letters(&drops);
@@ -128,6 +129,35 @@ impl Page {
         );
     }
 
+    /// A queue has a series only for the features that it uses. Groups are no label, as clients choose their names.
+    fn add_work_queues(&mut self, queues: &[QueueStatus]) {
+        let mut add = |name: &str, help: &str, read: fn(&QueueSettings, &WorkReport) -> Option<f64>| {
+            let each = queues.iter().filter_map(|QueueStatus { entry, report, .. }| {
+                let value = read(&entry.rules.settings, &report.work)?;
+                Some((queue_labels(&entry.spec), value))
+            });
+            self.series(&format!("shardmq_queue_{name}"), help, each);
+        };
+        add("messages_delayed", "Messages that wait for their due time or a retry", |_, work| {
+            (work.delayed > 0).then_some(work.delayed as f64)
+        });
+        add("next_due_timestamp_seconds", "When the next delayed message is due", |_, work| {
+            work.next_due.map(|time| time.0 as f64 / 1e3)
+        });
+        add("messages_blocked", "Ready messages that wait for an earlier one of their group", |settings, work| {
+            settings.groups().map(|_| work.blocked as f64)
+        });
+        add("largest_blocked_group_messages", "The most messages that one group blocks", |settings, work| {
+            settings.groups().map(|_| work.blocked_groups.first().map_or(0.0, |(_, blocked)| *blocked as f64))
+        });
+        add("dedup_keys", "De-duplication keys that the queue remembers", |settings, work| {
+            settings.dedup_window.map(|_| work.dedup_keys as f64)
+        });
+        add("messages_duplicate_total", "Publishes that were not stored, as duplicates", |settings, work| {
+            settings.dedup_window.map(|_| work.duplicates as f64)
+        });
+    }
+
     fn add_queues(&mut self, call: &Call, queues: &[QueueStatus], totals: &Totals) {
         self.figure("queues", "Queues", queues.len() as u64);
         self.figure("queues_declared_total", "Declarations of queues", totals.churn.queues_declared);
@@ -135,7 +165,7 @@ impl Page {
         self.figure("queues_deleted_total", "Queues deleted", call.catalog.queues_deleted);
         type Read = fn(&QueueReport) -> u64;
         let figures: [(&str, &str, Read); 4] = [
-            ("messages", "Ready and unacknowledged messages", |queue| queue.ready + queue.unacked),
+            ("messages", "Ready, unacknowledged and delayed messages", QueueReport::messages),
             ("messages_ready", "Messages that wait for a consumer", |queue| queue.ready),
             ("messages_unacked", "Messages that wait for an acknowledgement", |queue| queue.unacked),
             ("consumers", "Consumers of queues", |queue| queue.consumers.into()),

@@ -9,6 +9,7 @@ use super::{
     call::done,
     connections, figures,
     listing::{Row, field_of},
+    queue_warnings,
 };
 use crate::{
     admin::{
@@ -17,9 +18,10 @@ use crate::{
         json::{joined, of_table},
         operator::QueueStatus,
     },
-    catalog::{Action, Catalog, Command, QueueEntry, Resource, Vhost},
+    catalog::{Action, Command, QueueEntry, Resource, Vhost},
     mail::QueueCall,
     model::ShardId,
+    queue::WorkReport,
 };
 
 struct QueueRow(Arc<Operator>, QueueStatus);
@@ -127,7 +129,7 @@ impl Row for QueueRow {
             "policy": policy,
             "operator_policy": operator_policy,
             "effective_policy_definition": of_table(rules.definition().as_table()),
-            "warnings": warnings(status, &operator.handles.catalog()),
+            "warnings": queue_warnings::of(status, &operator.handles.catalog()),
             "internal": false,
             "internal_owner": false,
         });
@@ -148,38 +150,16 @@ impl Row for QueueRow {
             "vhost" => entry.spec.vhost.to_string().into(),
             "node" => operator.name_of(status.node).into(),
             "shard" => status.shard.into(),
-            "messages" => (report.ready + report.unacked).into(),
+            "messages" => report.messages().into(),
             "messages_ready" => report.ready.into(),
             "messages_unacknowledged" => report.unacked.into(),
+            "messages_delayed" => report.work.delayed.into(),
             "messages_parked" => report.undelivered.parked.into(),
             "consumers" => report.consumers.into(),
             _ if let Some(flows) = rate => report.flows.rate(flows).into(),
             _ => field_of(&self.json(), path).clone(),
         }
     }
-}
-
-fn warnings(
-    QueueStatus { entry: QueueEntry { spec, rules, .. }, report, .. }: &QueueStatus,
-    catalog: &Catalog,
-) -> Vec<String> {
-    let typo = |(typed, likely)| format!("the argument '{typed}' has no effect; did you mean '{likely}'?");
-    let mut warnings: Vec<_> = spec.likely_typos().map(typo).collect();
-    if let Some(exchange) = &rules.settings.dead_letter_exchange
-        && catalog.vhost(&spec.vhost).is_ok_and(|vhost| !vhost.has_exchange(exchange))
-    {
-        let fate = if rules.settings.dead_letters_at_least_once { "wait for it" } else { "are dropped" };
-        warnings.push(format!("the dead-letter exchange '{exchange}' does not exist, so dead letters {fate}"));
-    }
-    if report.undelivered.is_disk_low && report.undelivered.dead_letters > 0 {
-        let count = report.undelivered.dead_letters;
-        warnings.push(format!("{count} dead letters wait for disk space; a purge or a deletion would drop them"));
-    }
-    if report.undelivered.parked > 0 {
-        warnings
-            .push("messages are parked, as they have passed the default delivery limit; redrive or purge them".into());
-    }
-    warnings
 }
 
 /// Its state and node and, for a quorum queue, its replicas.
@@ -203,14 +183,24 @@ pub(super) fn location(operator: &Operator, queue: &QueueStatus) -> Json {
     joined(own, group)
 }
 
+fn work(report: &WorkReport) -> Json {
+    let groups = report.blocked_groups.iter().map(|(group, messages)| json!({ "group": group, "messages": messages }));
+    json!({
+        "next_due": report.next_due,
+        "messages_blocked": report.blocked,
+        "blocked_groups": groups.collect::<Json>(),
+        "dedup_keys": report.dedup_keys,
+    })
+}
+
 fn contents(queue @ QueueStatus { entry, report, .. }: &QueueStatus) -> Json {
     let mut own = json!({
         "shard": queue.shard,
         "consumers": report.consumers,
         "memory": report.memory,
         "messages_paged_out": report.paged_out,
-        "messages_ram": (report.ready + report.unacked).saturating_sub(report.paged_out),
-        "message_bytes": report.ready_bytes + report.unacked_bytes,
+        "messages_ram": report.messages().saturating_sub(report.paged_out),
+        "message_bytes": report.ready_bytes + report.unacked_bytes + report.work.delayed_bytes,
         "message_bytes_ready": report.ready_bytes,
         "message_bytes_unacknowledged": report.unacked_bytes,
         "head_message_timestamp": null,
@@ -219,6 +209,7 @@ fn contents(queue @ QueueStatus { entry, report, .. }: &QueueStatus) -> Json {
         "messages_dropped_by_reason": figures::drops(&report.undelivered.dropped),
     });
     own["message_stats"] = figures::flows(figures::OF_QUEUES, &report.flows);
+    own["message_stats"]["duplicate"] = json!(report.work.duplicates);
     for not_kept in [
         "consumer_capacity",
         "consumer_utilisation",
@@ -239,5 +230,5 @@ fn contents(queue @ QueueStatus { entry, report, .. }: &QueueStatus) -> Json {
         });
         own = joined(own, not_counted);
     }
-    [figures::depths([queue]), figures::of_erlang_process()].into_iter().fold(own, joined)
+    [work(&report.work), figures::depths([queue]), figures::of_erlang_process()].into_iter().fold(own, joined)
 }

@@ -12,6 +12,7 @@ use axum::{
 
 use super::{
     auth::Role::{self, *},
+    delayed::Holder,
     *,
 };
 use crate::catalog::{Limit, PolicyKind};
@@ -136,6 +137,7 @@ fn add_topology(routes: &mut Routes) {
     routes.add(GET, "/api/queues/{vhost}/{name}/messages", Management, messages::browse);
     routes.add(POST, "/api/queues/{vhost}/{name}/move", Management, messages::move_to_queue);
     routes.add(POST, "/api/queues/{vhost}/{name}/redrive", Management, messages::redrive);
+    add_delayed(routes, "/api/queues/{vhost}/{name}/delayed", Holder::Queue);
 
     routes.add(GET, "/api/bindings", Management, bindings::list);
     routes.add(GET, "/api/bindings/{vhost}", Management, bindings::list);
@@ -145,6 +147,12 @@ fn add_topology(routes: &mut Routes) {
         routes.add(GET, &format!("{ends}/{{key}}"), Management, bindings::show);
         routes.add(DELETE, &format!("{ends}/{{key}}"), Management, bindings::remove);
     }
+}
+
+fn add_delayed(routes: &mut Routes, start: &str, holder: Holder) {
+    routes.add(GET, start, Management, move |call| delayed::browse(call, holder));
+    routes.add(POST, &format!("{start}/{{handle}}/deliver"), Management, move |call| delayed::deliver(call, holder));
+    routes.add(DELETE, &format!("{start}/{{handle}}"), Management, move |call| delayed::cancel(call, holder));
 }
 
 fn add_access(routes: &mut Routes) {

@@ -32,7 +32,7 @@ pub(super) enum RpcRequest {
     },
     Close(ConnectionId, Arc<str>),
     /// This replaces `Queues` from [`FeatureLevel::SAFE_DEFAULTS`] on.
-    QueuesWithUndelivered(Vec<u64>),
+    QueuesWithExtras(Vec<u64>),
     /// Only a node that supports [`FeatureLevel::SAFE_DEFAULTS`] can decode this.
     IoDriver,
     /// This asks for the replica of the queue with this id, and needs [`FeatureLevel::SAFE_DEFAULTS`] too.
@@ -133,9 +133,9 @@ impl Operator {
             RpcRequest::Totals => encode_to(&mut response, &self.own_totals().await),
             RpcRequest::Connections => encode_to(&mut response, &self.own_connections().await),
             RpcRequest::Queues(ids) => encode_to(&mut response, &self.copies_by_id(&ids).await),
-            RpcRequest::QueuesWithUndelivered(ids) => {
+            RpcRequest::QueuesWithExtras(ids) => {
                 let copies = self.copies_by_id(&ids).await;
-                encode_to(&mut response, &Vec::from_iter(copies.iter().map(|copy| (copy, &copy.undelivered))));
+                encode_to(&mut response, &Vec::from_iter(copies.iter().map(|copy| (copy, &copy.extras))));
             }
             RpcRequest::Exchanges { vhost, names } => {
                 let catalog = self.handles.catalog();

@@ -9,7 +9,7 @@ use crate::{
     broker::{ReplicaReport, Shard},
     catalog::{Catalog, Cluster, ClusterHealth, QueueEntry, QueuePlacement},
     model::{FeatureLevel, IdMap, NodeId, QueueAddress, ShardId},
-    queue::{QueueReport, Undelivered},
+    queue::{QueueReport, Undelivered, WorkReport},
 };
 
 pub struct QueueStatus {
@@ -53,10 +53,16 @@ pub(super) struct QueueCopy {
     /// Only the node that serves the queue has a report.
     report: Option<Box<QueueReport>>,
     replica: Option<ReplicaReport>,
-    /// A node that served the queue earlier has these counts too. They are sent beside the copy, and only to nodes that
-    /// ask for them.
     #[serde(skip)]
-    pub(super) undelivered: Undelivered,
+    pub(super) extras: Extras,
+}
+
+/// The figures that the first release lacks. They are sent beside a copy, and only to nodes that ask for them.
+#[derive(Default, Serialize, Deserialize)]
+pub(super) struct Extras {
+    /// A node that served the queue earlier has these counts too.
+    undelivered: Undelivered,
+    work: WorkReport,
 }
 
 #[derive(Clone, Copy)]
@@ -75,12 +81,12 @@ impl Operator {
                 to_query.entry(node).or_default().push(placement.address.id());
             }
         }
-        let has_undelivered = catalog.feature_level() >= FeatureLevel::SAFE_DEFAULTS;
-        let request = if has_undelivered { RpcRequest::QueuesWithUndelivered } else { RpcRequest::Queues };
+        let has_extras = catalog.feature_level() >= FeatureLevel::SAFE_DEFAULTS;
+        let request = if has_extras { RpcRequest::QueuesWithExtras } else { RpcRequest::Queues };
         let rpc = self.send_requests(to_query.into_iter().map(|(node, ids)| (node, request(ids))));
         let own = self.copies(&catalog, queues.iter().map(|queue| queue.address).collect()).await;
-        let mut copies = if has_undelivered {
-            let join = |(copy, undelivered)| QueueCopy { undelivered, ..copy };
+        let mut copies = if has_extras {
+            let join = |(copy, extras)| QueueCopy { extras, ..copy };
             let responses = rpc.responses::<Vec<_>>().await.into_iter();
             responses.map(|(node, copies)| (node, copies.into_iter().map(join).collect())).collect()
         } else {
@@ -162,7 +168,11 @@ impl QueueCopy {
             is_disk_low: shard.store().space.is_low,
             ..report.as_ref().map(|report| report.undelivered.clone()).unwrap_or_default()
         };
-        Some(Self { id: address.id(), shard: address.shard(), report, replica, undelivered })
+        let work = WorkReport {
+            are_keys_full: shard.store().dedup_keys >= shard.store().limits.dedup_keys_max(),
+            ..report.as_ref().map(|report| report.work.clone()).unwrap_or_default()
+        };
+        Some(Self { id: address.id(), shard: address.shard(), report, replica, extras: Extras { undelivered, work } })
     }
 
     /// Ranks a leader above a follower, and then by term, because a deposed leader may not know it yet.
@@ -191,10 +201,11 @@ impl QueueStatus {
                 .map_or(0, |placement| placement.nodes.len()),
         };
         match copies.pop() {
-            Some((node, QueueCopy { report: Some(mut report), shard, undelivered, .. })) => {
-                report.undelivered = undelivered;
+            Some((node, QueueCopy { report: Some(mut report), shard, extras, .. })) => {
+                report.undelivered = extras.undelivered;
+                report.work = extras.work;
                 for (_, other) in &copies {
-                    report.undelivered.dropped += &other.undelivered.dropped;
+                    report.undelivered.dropped += &other.extras.undelivered.dropped;
                 }
                 status.state = QueueState::Running;
                 status.report = report;

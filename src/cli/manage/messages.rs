@@ -8,7 +8,9 @@ use serde_json::{Value as Json, json};
 
 use super::{
     Partial, Run,
-    context::Context,
+    api::Request,
+    context::{Context, Object},
+    delayed,
     output::{self, Column},
     queues, terminal,
 };
@@ -18,6 +20,8 @@ const PREVIEW_BYTES: u64 = 60;
 
 const PREVIEW: &[Column] = &[
     ("offset", "offset"),
+    ("due", "due"),
+    ("handle", "handle"),
     ("exchange", "exchange"),
     ("key", "routing_key"),
     ("died-in", "properties.headers.x-last-death-queue"),
@@ -28,6 +32,8 @@ const PREVIEW: &[Column] = &[
 
 const DETAILS: &[Column] = &[
     ("Offset", "offset"),
+    ("Due", "due"),
+    ("Handle", "handle"),
     ("Exchange", "exchange"),
     ("Routing key", "routing_key"),
     ("Redelivered", "redelivered"),
@@ -41,6 +47,20 @@ const DETAILS: &[Column] = &[
 pub(in crate::cli) struct Browse {
     queue: String,
 
+    #[command(flatten)]
+    page: Page,
+
+    /// Show only parked messages [default: they follow the ready ones]
+    #[arg(long)]
+    parked: bool,
+
+    /// Show the delayed messages instead, in the order in which they are due
+    #[arg(long, conflicts_with = "parked")]
+    delayed: bool,
+}
+
+#[derive(Args)]
+pub(in crate::cli) struct Page {
     /// Show at most this many
     #[arg(long, value_name = "N", default_value_t = 20, value_parser = value_parser!(u64).range(1..=1000))]
     count: u64,
@@ -52,10 +72,6 @@ pub(in crate::cli) struct Browse {
     /// Show each message's properties and whole body
     #[arg(long)]
     full: bool,
-
-    /// Show only parked messages [default: they follow the ready ones]
-    #[arg(long)]
-    parked: bool,
 }
 
 #[derive(Args)]
@@ -89,27 +105,40 @@ impl Run for Browse {
     fn run(self, context: &Context) -> anyhow::Result<()> {
         context.api.require_shardmq("browse")?;
         let queue = queues::named(context, &self.queue);
-        let found = queue.get()?;
+        if self.delayed {
+            return delayed::browse(context, &queue, &self.page);
+        }
+        let (found, request) = (queue.get()?, queue.request.join(["messages"]));
+        if self.parked {
+            queues::require_parking(&queue, &found)?;
+            self.page.show(context, &queue, request.query("parked", true), "no parked messages")
+        } else {
+            self.page.show(context, &queue, request, "no ready messages")
+        }
+    }
+}
+
+impl Page {
+    /// Prints this page of the messages that `request` lists.
+    pub(super) fn show(
+        &self,
+        context: &Context,
+        holder: &Object<'_>,
+        request: Request<'_>,
+        if_empty: &str,
+    ) -> anyhow::Result<()> {
         let is_preview = !self.full && !context.wants_json;
-        let mut request = queue.request.join(["messages"]).query("offset", self.offset).query("count", self.count);
+        let mut request = request.query("offset", self.offset).query("count", self.count);
         if is_preview {
             request = request.query("truncate", PREVIEW_BYTES);
         }
-        if self.parked {
-            queues::require_parking(&queue, &found)?;
-            request = request.query("parked", true);
-        }
-        let messages = request.get().with_context(|| format!("cannot browse {queue}"))?;
+        let messages = request.get().with_context(|| format!("cannot browse {holder}"))?;
 
         context.print(&messages, || {
             let numbered = output::items(&messages).iter().filter(|message| message.is_object()).zip(self.offset..);
             let rows: Vec<_> = numbered.map(|(message, offset)| row(message, offset, is_preview)).collect();
             if is_preview || rows.is_empty() {
-                return output::table(
-                    PREVIEW,
-                    &rows,
-                    if self.parked { "no parked messages" } else { "no ready messages" },
-                );
+                return output::table(PREVIEW, &rows, if_empty);
             }
             rows.iter().map(|row| output::record(DETAILS, row)).collect::<Vec<_>>().join("\n")
         })
@@ -147,6 +176,7 @@ fn row(message: &Json, offset: u64, is_preview: bool) -> Json {
     let body = [encoding, message["payload"].as_str().unwrap_or_default(), if is_cut { "…" } else { "" }].concat();
     let mut row = message.clone();
     row["offset"] = offset.into();
+    row["due"] = output::time(&message["due"]);
     row["body"] = body.into();
     row["reason"] = if message["parked"] == true {
         "parked".into()
@@ -166,8 +196,10 @@ fn transfer(
 ) -> anyhow::Result<()> {
     context.api.require_shardmq(verb)?;
     let source = queues::named(context, source);
-    let depth =
-        |queue: Json| ["messages", "messages_parked"].iter().filter_map(|field| queue[field].as_u64()).sum::<u64>();
+    let depth = |queue: Json| {
+        let fields = ["messages_ready", "messages_unacknowledged", "messages_parked"];
+        fields.iter().filter_map(|field| queue[field].as_u64()).sum::<u64>()
+    };
     let depth_at_start = depth(source.get()?);
     let total = count.map_or(depth_at_start, |count| count.get().min(depth_at_start));
     if let Some(count) = count {

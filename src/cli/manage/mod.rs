@@ -8,6 +8,7 @@ mod cluster;
 mod connections;
 mod context;
 mod definitions;
+mod delayed;
 mod exchanges;
 mod listing;
 mod messages;
@@ -42,7 +43,7 @@ pub(super) enum Manage {
     /// Show a cluster's nodes; add, remove, drain, resume or recover one
     #[command(after_help = cluster::EXAMPLES)]
     Cluster(Global<cluster::Cluster>),
-    /// List queues; declare, delete, purge or browse one; move its messages
+    /// List queues; declare, delete, purge or browse one; move, deliver or cancel its messages
     #[command(after_help = queues::EXAMPLES)]
     Queues(Scoped<Noun<queues::Verb>>),
     /// List exchanges; declare or delete one; explain a route

@@ -1,6 +1,9 @@
 //! Formats JSON as tables and records. All text from the broker is escaped here, so that it cannot control a terminal.
 
-use std::io::{self, Write};
+use std::{
+    io::{self, Write},
+    time::{Duration, UNIX_EPOCH},
+};
 
 use anyhow::Context;
 use serde_json::Value as Json;
@@ -76,6 +79,18 @@ pub(super) fn text(value: &Json) -> String {
         // Rates have more digits than are meaningful.
         Json::Number(number) if number.is_f64() => format!("{:.1}", number.as_f64().unwrap_or_default()),
         other => other.to_string(),
+    }
+}
+
+/// Turns Unix milliseconds into RFC 3339 text in UTC. Any other value stays as it is.
+pub(super) fn time(value: &Json) -> Json {
+    // humantime cannot format the year 10000.
+    const END: u64 = 253_402_300_800_000;
+    match value.as_u64() {
+        Some(millis @ ..END) => {
+            humantime::format_rfc3339_millis(UNIX_EPOCH + Duration::from_millis(millis)).to_string().into()
+        }
+        _ => value.clone(),
     }
 }
 

@@ -7,8 +7,10 @@ use clap::Subcommand;
 use serde_json::{Value as Json, json};
 
 use super::{
-    Partial, Run, cluster,
+    Partial, Run,
+    cluster::{self, number},
     context::{Context, Object},
+    delayed,
     listing::Listed,
     messages::{Browse, Move, Redrive},
     output::{self, Column},
@@ -20,6 +22,7 @@ Examples:
   shardmq queues --sort ready
   shardmq queues declare jobs --arg x-max-length=10000 --arg x-dead-letter-exchange=failed
   shardmq queues convert jobs --to quorum
+  shardmq queues browse reminders --delayed
   shardmq queues browse dead-letters --vhost shop
   shardmq queues redrive dead-letters --vhost shop";
 
@@ -42,13 +45,23 @@ const DETAILS: &[Column] = &[
     ("Set by policies", "effective_policy_definition"),
     ("Ready", "messages_ready"),
     ("Unacked", "messages_unacknowledged"),
+    ("Delayed", "messages_delayed"),
+    ("Next due", "next_due"),
+    ("Blocked", "messages_blocked"),
     ("Parked", "messages_parked"),
+    ("Duplicates", "message_stats.duplicate"),
+    ("Dedup keys", "dedup_keys"),
     ("Dropped", "messages_dropped_by_reason"),
     ("Bytes", "message_bytes"),
     ("In/s", "message_stats.publish_details.rate"),
     ("Out/s", "message_stats.deliver_get_details.rate"),
     ("Warnings", "warnings"),
 ];
+
+/// These count what most queues never use, so they are shown only above 0.
+const OCCASIONAL: &[&str] = &["/messages_delayed", "/messages_blocked", "/message_stats/duplicate", "/dedup_keys"];
+
+const BLOCKED_GROUPS: &[Column] = &[("group", "group"), ("blocked", "messages")];
 
 const PLACEMENT: &[&str] = &["state", "node", "members", "online"];
 
@@ -81,14 +94,14 @@ pub(in crate::cli) enum Verb {
     /// Delete a queue and its messages
     Delete {
         queue: String,
-        /// Fail if it has ready or parked messages
+        /// Fail if it has ready, delayed or parked messages
         #[arg(long)]
         if_empty: bool,
         /// Fail if it has consumers
         #[arg(long)]
         if_unused: bool,
     },
-    /// Drop a queue's ready and parked messages
+    /// Drop a queue's ready, delayed and parked messages
     Purge {
         queue: String,
         /// Drop only the parked ones
@@ -102,8 +115,20 @@ pub(in crate::cli) enum Verb {
         #[arg(long, value_name = "TYPE", value_parser = ["quorum"])]
         to: String,
     },
-    /// Show ready and parked messages, and leave them as they are
+    /// Show ready and parked messages, or delayed ones, and leave them as they are
     Browse(Browse),
+    /// Make a delayed message ready now
+    Deliver {
+        queue: String,
+        /// The message's handle, from `browse --delayed`
+        handle: String,
+    },
+    /// Drop a delayed message
+    Cancel {
+        queue: String,
+        /// The message's handle, from `browse --delayed`
+        handle: String,
+    },
     /// Move ready messages to another queue, losing none
     Move(Move),
     /// Send dead letters back to the queues that they died in, and parked messages to their own, losing none
@@ -121,6 +146,7 @@ impl Listed for Verb {
         ("shard", "shard"),
         ("ready", "messages_ready"),
         ("unacked", "messages_unacknowledged"),
+        ("delayed", "messages_delayed"),
         ("total", "messages"),
         ("consumers", "consumers"),
         ("in/s", "message_stats.publish_details.rate"),
@@ -144,8 +170,7 @@ impl Run for Verb {
             Self::Show { queue } => {
                 let mut queue = named(context, &queue).get()?;
                 cluster::hide_unless_clustered(context, &mut queue, PLACEMENT);
-                let consumers = output::table(CONSUMERS, output::items(&queue["consumer_details"]), "no consumers");
-                context.print(&queue, || output::record(DETAILS, &queue) + "\n" + &consumers)
+                context.print(&queue, || describe(queue.clone()))
             }
             Self::Declare { queue, transient, auto_delete, arguments } => {
                 let (queue, arguments) = (named(context, &queue), Json::from_iter(arguments));
@@ -161,16 +186,16 @@ impl Run for Verb {
             Self::Delete { queue, if_empty, if_unused } => {
                 let mut queue = named(context, &queue);
                 queue.request = queue.request.query("if-empty", if_empty).query("if-unused", if_unused);
-                context.delete(&queue, |found| format!(" with {}", with_parked(found, "messages")))
+                context.delete(&queue, |found| format!(" with {}", all_messages(found)))
             }
             Self::Purge { queue, parked } => {
                 let queue = named(context, &queue);
                 let found = queue.get()?;
                 let (route, lost) = if parked {
                     require_parking(&queue, &found)?;
-                    ("parked", parked_messages(&found))
+                    ("parked", output::count(number(&found["messages_parked"]), "parked message"))
                 } else {
-                    ("contents", with_parked(&found, "messages_ready"))
+                    ("contents", with_withheld(&found["messages_ready"], &found))
                 };
                 let contents = queue.request.join([route]).without_timeout();
                 context.confirm(&format!("purge {queue} of {lost}"))?;
@@ -180,10 +205,27 @@ impl Run for Verb {
             }
             Self::Convert { queue, to } => convert(context, &named(context, &queue), &to),
             Self::Browse(browse) => browse.run(context),
+            Self::Deliver { queue, handle } => delayed::deliver(context, &named(context, &queue), &handle),
+            Self::Cancel { queue, handle } => delayed::cancel(context, &named(context, &queue), &handle),
             Self::Move(transfer) => transfer.run(context),
             Self::Redrive(redrive) => redrive.run(context),
         }
     }
+}
+
+fn describe(mut queue: Json) -> String {
+    for pointer in OCCASIONAL {
+        if let Some(count) = queue.pointer_mut(pointer).filter(|count| **count == 0) {
+            *count = Json::Null;
+        }
+    }
+    queue["next_due"] = output::time(&queue["next_due"]);
+    let mut parts = vec![output::record(DETAILS, &queue)];
+    if let groups @ [_, ..] = output::items(&queue["blocked_groups"]) {
+        parts.push(output::table(BLOCKED_GROUPS, groups, ""));
+    }
+    parts.push(output::table(CONSUMERS, output::items(&queue["consumer_details"]), "no consumers"));
+    parts.join("\n")
 }
 
 /// Repeats the request until the conversion is done. Each one waits for a moment, and only the first changes anything.
@@ -226,13 +268,21 @@ pub(super) fn named<'a>(context: &'a Context, name: &str) -> Object<'a> {
     context.in_vhost("queue", Verb::NOUN, name)
 }
 
-/// Describes the count in `field` of a queue or a vhost, plus its parked messages, which that count excludes.
-pub(super) fn with_parked(holder: &Json, field: &str) -> String {
-    if holder["messages_parked"].as_u64() > Some(0) {
-        format!("{} and {}", messages(&holder[field]), parked_messages(holder))
-    } else {
-        messages(&holder[field])
+/// Describes every message of a queue or a vhost.
+pub(super) fn all_messages(holder: &Json) -> String {
+    let undelayed = holder["messages"].as_u64().map(|all| all.saturating_sub(number(&holder["messages_delayed"])));
+    with_withheld(&undelayed.into(), holder)
+}
+
+/// Describes a `count` of messages, plus the holder's delayed and parked ones, which that count excludes.
+fn with_withheld(count: &Json, holder: &Json) -> String {
+    let mut parts = vec![messages(count)];
+    for (field, noun) in [("messages_delayed", "delayed message"), ("messages_parked", "parked message")] {
+        if let count @ 1.. = number(&holder[field]) {
+            parts.push(output::count(count, noun));
+        }
     }
+    parts.join(" and ")
 }
 
 /// RabbitMQ and the first release have no parked messages, and would browse or move the ready ones instead.
@@ -242,10 +292,6 @@ pub(super) fn require_parking(queue: &Object<'_>, found: &Json) -> anyhow::Resul
         "{queue} has no count of parked messages: it is out of reach, or the broker is too old for --parked"
     );
     Ok(())
-}
-
-fn parked_messages(holder: &Json) -> String {
-    output::count(holder["messages_parked"].as_u64().unwrap_or_default(), "parked message")
 }
 
 /// The count may be absent, because RabbitMQ has no counts for a new queue.

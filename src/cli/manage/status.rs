@@ -71,6 +71,13 @@ fn summarise(overview: &Json, nodes: &[Json]) -> Json {
     let total = |path: &str| field(overview, path).as_u64().unwrap_or_default();
     let rate = |name: &str| field(overview, &format!("message_stats.{name}_details.rate")).as_f64().unwrap_or_default();
     let uptime = node["uptime"].as_u64().map(|ms| Duration::from_secs(ms / 1000));
+    let mut messages = vec![
+        format!("{} ready", total("queue_totals.messages_ready")),
+        format!("{} unacked", total("queue_totals.messages_unacknowledged")),
+    ];
+    if let delayed @ 1.. = total("queue_totals.messages_delayed") {
+        messages.push(format!("{delayed} delayed"));
+    }
     json!({
         "broker": match overview["shardmq_version"].as_str() {
             Some(version) => format!("shardmq {version}"),
@@ -88,10 +95,7 @@ fn summarise(overview: &Json, nodes: &[Json]) -> Json {
         "disk": size("disk_free"),
         "objects": (["connection", "channel", "consumer", "queue", "exchange"]
             .map(|kind| output::count(total(&format!("object_totals.{kind}s")), kind))),
-        "messages": [
-            format!("{} ready", total("queue_totals.messages_ready")),
-            format!("{} unacked", total("queue_totals.messages_unacknowledged")),
-        ],
+        "messages": messages,
         "rates": ([("publish", "published"), ("deliver_get", "delivered"), ("ack", "acknowledged")]
             .map(|(name, verb)| format!("{:.1} {verb}", rate(name)))),
     })

@@ -56,6 +56,7 @@ impl Listed for Verb {
         ("queue-type", "default_queue_type"),
         ("ready", "messages_ready"),
         ("unacked", "messages_unacknowledged"),
+        ("delayed", "messages_delayed"),
         ("protected", "protected_from_deletion"),
         ("tags", "tags"),
         ("description", "description"),
@@ -81,9 +82,7 @@ impl Run for Verb {
                     vhost.get()?["protected_from_deletion"] != true,
                     "{vhost} is protected from deletion\nhelp: `shardmq vhosts unprotect` lifts that"
                 );
-                context.delete(&vhost, |found| {
-                    format!(" with {} and all else in it", queues::with_parked(found, "messages"))
-                })
+                context.delete(&vhost, |found| format!(" with {} and all else in it", queues::all_messages(found)))
             }
             Self::Protect { vhost } => {
                 let vhost = named(&vhost);

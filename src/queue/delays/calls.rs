@@ -9,9 +9,11 @@ use super::{
 };
 use crate::{
     catalog::QueueSettings,
-    mail::{DelayedCall, Found, Outbox, QueueCall, Reply},
+    mail::{DelayedCall, DelayedHandle, Found, Outbox, QueueCall, Reply},
     model::{ChannelAddress, Due, Timestamp, for_consumer},
-    queue::{Context, DropReason, browsing::SIZE_MAX, levels::Levels, messages::Messages, role::Role},
+    queue::{
+        Context, DropReason, browsing::SIZE_MAX, level::PriorityLevel, levels::Levels, messages::Messages, role::Role,
+    },
     store::{LogId, Operation},
 };
 
@@ -104,11 +106,9 @@ impl OpenCall {
                     self.stage = Stage::Browsing(Box::new(Browser::new(schedule, skip, count, &messages.levels)));
                     continue;
                 }
-                (Stage::New, DelayedCall::Deliver { .. }) if !may_move => return Err(Pending),
-                (Stage::New, DelayedCall::Deliver { position }) => {
-                    deliver(position, delays, messages, settings, context)?
-                }
-                (Stage::New, DelayedCall::Cancel { position }) => cancel(position, delays, messages, context)?,
+                (Stage::New, DelayedCall::Deliver(_)) if !may_move => return Err(Pending),
+                (Stage::New, DelayedCall::Deliver(handle)) => deliver(handle, delays, messages, settings, context)?,
+                (Stage::New, DelayedCall::Cancel(handle)) => cancel(handle, delays, messages, context)?,
             };
             let queue = messages.levels.queue();
             if !was_there {
@@ -125,17 +125,17 @@ impl OpenCall {
 
 /// Returns whether the message was delayed.
 fn deliver(
-    position: u64,
+    handle @ DelayedHandle { position, .. }: DelayedHandle,
     delays: &mut Delays,
     messages: &mut Messages,
     settings: &QueueSettings,
     context: &mut Context<'_>,
 ) -> Result<bool, Pending> {
-    if let Some(level) = messages.levels.take_retry(position) {
+    if let Some(level) = take_retry(handle, &mut messages.levels) {
         level.requeue(position..position + 1);
         return Ok(true);
     }
-    let was_there = delays.take_position(position, &mut messages.levels, context.store)?;
+    let was_there = delays.take_named(handle, &mut messages.levels, context.store)?;
     if was_there {
         delays.make_ready(position, messages, settings, context);
     }
@@ -144,18 +144,23 @@ fn deliver(
 
 /// Returns whether the message was delayed.
 fn cancel(
-    position: u64,
+    handle @ DelayedHandle { position, .. }: DelayedHandle,
     delays: &mut Delays,
     messages: &mut Messages,
     context: &mut Context<'_>,
 ) -> Result<bool, Pending> {
     let levels = &mut messages.levels;
-    let was_there = levels.take_retry(position).is_some() || delays.take_position(position, levels, context.store)?;
+    let was_there = take_retry(handle, levels).is_some() || delays.take_named(handle, levels, context.store)?;
     if was_there {
         context.count_drops(levels.queue(), DropReason::Purged, 1);
         messages.commit(Operation::Settle(position..position + 1), context);
     }
     Ok(was_there)
+}
+
+fn take_retry(DelayedHandle { position, due }: DelayedHandle, levels: &mut Levels) -> Option<&mut PriorityLevel> {
+    let time = levels.all().iter().find_map(|level| level.retries.as_ref()?.stored().get(&position).copied());
+    if time == Some(due) { levels.take_retry(position) } else { None }
 }
 
 impl Browser {

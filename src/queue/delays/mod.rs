@@ -22,6 +22,7 @@ use super::{Context, intake::priority_of, levels::Levels, messages::Messages};
 use crate::{
     catalog::QueueSettings,
     log::{Demand, Evictable, Log},
+    mail::DelayedHandle,
     model::{Due, MessageView, Timestamp},
     store::{Extra, LogId, Operation, Store},
 };
@@ -165,11 +166,12 @@ impl Delays {
         Ok(Some(place.position))
     }
 
-    /// Works like [`take_due`](Self::take_due) for the message at `position`, and returns whether there is one.
-    fn take_position(&mut self, position: u64, levels: &mut Levels, store: &mut Store) -> Result<bool, Pending> {
-        let Some(place) = self.schedule.find_position(position, &mut levels.internal, store)? else { return Ok(false) };
+    /// Works like [`take_due`](Self::take_due) for the message with this handle, and returns whether there is one.
+    fn take_named(&mut self, handle: DelayedHandle, levels: &mut Levels, store: &mut Store) -> Result<bool, Pending> {
+        let found = self.schedule.find_position(handle.position, &mut levels.internal, store)?;
+        let Some(place) = found.filter(|place| place.due.at == handle.due) else { return Ok(false) };
         self.schedule.take_out_of_turn(place, &levels.internal);
-        self.note_taken(position, levels);
+        self.note_taken(place.position, levels);
         Ok(true)
     }
 

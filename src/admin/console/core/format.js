@@ -46,6 +46,11 @@ export function duration(milliseconds) {
   return minutes > 0 ? `${minutes} min` : `${Math.floor(milliseconds / 1000)} s`;
 }
 
+/** @param {number} milliseconds Since the Unix epoch. */
+export function dateAndTime(milliseconds) {
+  return new Date(milliseconds).toLocaleString();
+}
+
 /**
  * @param {number} amount
  * @param {string} noun

@@ -1,9 +1,11 @@
 // The parts of the API's answers that the console reads.
 
 /** @typedef {Record<string, unknown>} Fields */
-/** @typedef {Partial<Record<`${string}_details`, {rate: number}>>} MessageStats */
+/** @typedef {Partial<Record<`${string}_details`, {rate: number}>> & {duplicate?: number}} MessageStats */
 /**
- * @typedef {Partial<Record<"messages" | "messages_ready" | "messages_unacknowledged" | "messages_parked", number>>} Depth
+ * @typedef {Partial<Record<
+ *   "messages" | "messages_ready" | "messages_unacknowledged" | "messages_delayed" | "messages_parked", number
+ * >>} Depth
  */
 /** @typedef {{vhost: string, name: string}} Named */
 
@@ -66,9 +68,12 @@
  *   type: string, durable: boolean, auto_delete: boolean, exclusive: boolean, arguments: Fields, shard: number,
  *   consumers: number, warnings: string[], policy?: string | null, operator_policy?: string | null,
  *   effective_policy_definition?: Fields, message_stats?: MessageStats, consumer_details?: Consumer[],
- *   messages_dropped_by_reason?: Fields,
+ *   messages_dropped_by_reason?: Fields, next_due?: number | null, messages_blocked?: number,
+ *   blocked_groups?: BlockedGroup[], dedup_keys?: number,
  * }} Queue
  */
+
+/** @typedef {{group: string, messages: number}} BlockedGroup */
 
 /**
  * @typedef {object} Consumer
@@ -83,7 +88,7 @@
 /**
  * @typedef {Named & {
  *   type: string, durable: boolean, auto_delete: boolean, internal: boolean, arguments: Fields,
- *   policy?: string | null, message_stats?: MessageStats,
+ *   policy?: string | null, message_stats?: MessageStats, messages_delayed?: number, next_due?: number | null,
  * }} Exchange
  */
 
@@ -105,6 +110,8 @@
  * @property {number} payload_bytes
  * @property {boolean} redelivered
  * @property {boolean} [parked]
+ * @property {number} [due] Only a delayed message has this and a handle.
+ * @property {string} [handle]
  * @property {string} exchange
  * @property {string} routing_key
  * @property {number} message_count How many messages follow it.

@@ -1,5 +1,5 @@
 import { get, path, send } from "../core/api.js";
-import { bytes } from "../core/format.js";
+import { bytes, dateAndTime } from "../core/format.js";
 import { currentRoute, go } from "../core/route.js";
 import { isClustered } from "../core/session.js";
 import { link, named } from "../parts/links.js";
@@ -49,7 +49,7 @@ function details(connection) {
         Vhost: name(connection.vhost),
         Node: isClustered() && name(connection.node),
         Shard: connection.shard,
-        Connected: new Date(connection.connected_at).toLocaleString(),
+        Connected: dateAndTime(connection.connected_at),
         Login: connection.auth_mechanism,
         Heartbeat: connection.timeout ? `${connection.timeout} s` : "off",
         "Largest frame": bytes(connection.frame_max),

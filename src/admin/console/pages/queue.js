@@ -1,13 +1,14 @@
 import { get, path, send } from "../core/api.js";
-import { count } from "../core/format.js";
+import { count, dateAndTime } from "../core/format.js";
 import { go } from "../core/route.js";
 import { bindingsInto } from "../parts/bindings.js";
-import { browser } from "../parts/browse.js";
+import { queueBrowser } from "../parts/browse.js";
+import { delayedBrowser } from "../parts/delayed.js";
 import { features } from "../parts/features.js";
 import { connectionLink, DEFAULT_EXCHANGE, link, named } from "../parts/links.js";
 import { placeFacts } from "../parts/nodes.js";
 import { publish } from "../parts/publish.js";
-import { depthFigures, parkedNote, trafficCharts } from "../parts/traffic.js";
+import { depthFigures, trafficCharts, withheldNote } from "../parts/traffic.js";
 import { move, redrive } from "../parts/transfer.js";
 import { askFirst, subject } from "../ui/dialog.js";
 import {
@@ -27,7 +28,7 @@ import {
 import { live } from "../ui/live.js";
 import { table } from "../ui/table.js";
 
-/** @import { Consumer, Named, Queue } from "../core/types.js" */
+/** @import { BlockedGroup, Consumer, Depth, Named, Queue } from "../core/types.js" */
 
 const CONSUMERS_SHOWN = 100;
 
@@ -49,38 +50,59 @@ const CONSUMER_COLUMNS = [
   { title: "Prefetch", kind: "number", cell: (consumer) => consumer.prefetch_count || "none" },
 ];
 
+/** @type {import("../ui/table.js").Column<BlockedGroup>[]} */
+const GROUP_COLUMNS = [
+  { title: "Group", cell: ({ group }) => name(group) },
+  { title: "Blocked", kind: "number", cell: ({ messages }) => count(messages) },
+];
+
 /** @param {URLSearchParams} query */
 export function queuePage(query) {
   const queue = named(query);
   const charts = trafficCharts();
-  const messages = browser(queue);
-  let parked = 0;
+  const messages = queueBrowser(queue);
+  const delayed = delayedBrowser("queues", queue, messages.changed);
+  const purged = () => Promise.all([messages.changed(), delayed.changed()]);
+  /** @type {Depth} */
+  let depth = {};
   const actions = [
     button("Publish", () => publish(queue.vhost, DEFAULT_EXCHANGE, queue.name), "primary"),
     button("Browse", messages.open),
+    button("Browse delayed", delayed.open),
     button("Move", () => move(queue, messages.changed)),
     button("Redrive", () => redrive(queue, messages.changed)),
-    button("Purge", () => purge(queue, parked, messages.changed), "danger"),
-    button("Delete", () => remove(queue, parked), "danger"),
+    button("Purge", () => purge(queue, depth, purged), "danger"),
+    button("Delete", () => remove(queue, depth), "danger"),
   ];
   const state = live(async () => {
     /** @type {Queue} */
     const now = await get(path`queues/${queue.vhost}/${queue.name}`);
-    parked = now.messages_parked ?? 0;
+    depth = now;
     return [
       now.state !== "running" && notice("error", outage(now)),
       now.warnings.length > 0 && notice("warning", "This queue needs a look:", now.warnings),
-      tiles({ ...depthFigures(now), ...(parked > 0 && { Parked: count(parked) }), Consumers: count(now.consumers) }),
+      tiles({ ...depthFigures(now), ...occasionalFigures(now), Consumers: count(now.consumers) }),
       charts(now, now.message_stats),
       sideBySide(settings(now), consumers(now.consumer_details ?? [])),
+      blockedGroups(now.blocked_groups ?? []),
     ];
   });
   return [
     heading(queue.name, { above: [link("Queues", "queues"), " in ", name(queue.vhost)], actions }),
     state,
     messages.element,
+    delayed.element,
     bindingsInto(queue, "queue"),
   ];
+}
+
+/**
+ * Gives those counts that are above 0.
+ * @param {Queue} queue
+ */
+function occasionalFigures({ messages_blocked, messages_parked }) {
+  const figures = Object.entries({ Blocked: messages_blocked, Parked: messages_parked });
+  return Object.fromEntries(figures.filter(([, value]) => value).map(([label, value]) => [label, count(value)]));
 }
 
 /** @param {Queue} queue */
@@ -91,7 +113,8 @@ function outage({ state, members }) {
 
 /** @param {Queue} queue */
 function settings(queue) {
-  const { type, durable, exclusive, auto_delete } = queue;
+  const { type, durable, exclusive, auto_delete, next_due, dedup_keys } = queue;
+  const duplicates = queue.message_stats?.duplicate;
   return card(
     "Settings",
     facts({
@@ -103,8 +126,17 @@ function settings(queue) {
       "Operator policy": queue.operator_policy && name(queue.operator_policy),
       "From policies": fields(queue.effective_policy_definition),
       "Dropped messages": fields(queue.messages_dropped_by_reason),
+      "Duplicates dropped": duplicates ? count(duplicates) : undefined,
+      "Dedup keys": dedup_keys ? count(dedup_keys) : undefined,
+      "Next due": next_due && dateAndTime(next_due),
     }),
   );
+}
+
+/** @param {BlockedGroup[]} groups */
+function blockedGroups(groups) {
+  const key = (/** @type {BlockedGroup} */ { group }) => group;
+  return groups.length > 0 && card("Largest blocked groups", table(GROUP_COLUMNS, groups, key));
 }
 
 /** @param {Consumer[]} all */
@@ -118,15 +150,15 @@ function consumers(all) {
 
 /**
  * @param {Named} queue
- * @param {number} parked
+ * @param {Depth} depth
  * @param {() => void} changed
  */
-function purge({ vhost, name }, parked, changed) {
+function purge({ vhost, name }, depth, changed) {
   const consequence = [
     "Every waiting message in ",
     subject(name),
     " will be lost.",
-    parkedNote(parked),
+    withheldNote(depth),
     " Unacked ones stay.",
   ];
   askFirst("Purge this queue?", consequence, "Purge", async () => {
@@ -138,13 +170,13 @@ function purge({ vhost, name }, parked, changed) {
 
 /**
  * @param {Named} queue
- * @param {number} parked
+ * @param {Depth} depth
  */
-function remove({ vhost, name }, parked) {
+function remove({ vhost, name }, depth) {
   const consequence = [
     subject(name),
     " will be lost, with its messages and bindings.",
-    parkedNote(parked),
+    withheldNote(depth),
     " Its consumers are cancelled.",
   ];
   askFirst("Delete this queue?", consequence, "Delete", async () => {

@@ -1,7 +1,7 @@
 import { create, path, send } from "../core/api.js";
 import { h } from "../core/dom.js";
 import { link } from "../parts/links.js";
-import { DEPTH_COLUMNS, parkedNote } from "../parts/traffic.js";
+import { DEPTH_COLUMNS, withheldNote } from "../parts/traffic.js";
 import { askFirst, openDialog, subject } from "../ui/dialog.js";
 import { badge, button, heading, name, row } from "../ui/elements.js";
 import { field, input, select } from "../ui/form.js";
@@ -94,12 +94,13 @@ function unprotect({ name }) {
 }
 
 /** @param {Vhost} vhost */
-function remove({ name, messages_parked }) {
+function remove(vhost) {
+  const { name } = vhost;
   const consequence = [
     "Every queue, message, exchange and policy in ",
     subject(name),
     " will be lost, and its connections closed.",
-    parkedNote(messages_parked),
+    withheldNote(vhost),
   ];
   askFirst("Delete this vhost?", consequence, "Delete", async () => {
     await send("DELETE", path`vhosts/${name}`);

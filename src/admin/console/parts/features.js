@@ -10,12 +10,17 @@ const ARGUMENT_LABELS = {
   "x-dead-letter-exchange": "DLX",
   "x-max-priority": "priority",
   "x-single-active-consumer": "single active",
+  "x-ack-timeout": "ack time-out",
+  "x-delayed-retry-type": "retry",
+  "x-group-by": "groups",
+  "x-dedup-window": "dedup",
   "alternate-exchange": "alternate",
 };
 
 /** @param {Partial<import("../core/types.js").Queue & import("../core/types.js").Exchange>} object */
 export function features(object) {
-  const given = Object.entries(ARGUMENT_LABELS).filter(([name]) => (object.arguments?.[name] ?? false) !== false);
+  const isOn = (/** @type {unknown} */ value) => (value ?? false) !== false && value !== "disabled";
+  const given = Object.entries(ARGUMENT_LABELS).filter(([name]) => isOn(object.arguments?.[name]));
   return row(
     object.type === "quorum" && badge("quorum"),
     !object.durable && badge("transient"),

@@ -10,10 +10,11 @@ import { card, muted, sideBySide } from "../ui/elements.js";
 export const DEPTH_COLUMNS = [
   countColumn("Ready", "messages_ready"),
   countColumn("Unacked", "messages_unacknowledged"),
+  { ...countColumn("Delayed", "messages_delayed"), minor: true },
   countColumn("Total", "messages"),
 ];
 
-export const DEPTH_FIELDS = ["messages_ready", "messages_unacknowledged", "messages"];
+export const DEPTH_FIELDS = ["messages_ready", "messages_unacknowledged", "messages_delayed", "messages"];
 
 /**
  * @template {string} Field
@@ -54,6 +55,7 @@ export function depthFigures(depth) {
   return {
     Ready: count(depth.messages_ready),
     Unacked: count(depth.messages_unacknowledged),
+    ...(Boolean(depth.messages_delayed) && { Delayed: count(depth.messages_delayed) }),
     Total: count(depth.messages),
   };
 }
@@ -81,7 +83,11 @@ function faintIfZero(value, format) {
   return value ? format(value) : muted(format(value));
 }
 
-/** Returns a sentence for a deletion prompt, because no other count includes parked messages. */
-export function parkedNote(parked = 0) {
-  return parked > 0 && ` That includes ${plural(parked, "parked message")}.`;
+/**
+ * Returns a sentence for a deletion prompt, because delayed and parked messages are easy to overlook.
+ * @param {Depth} depth
+ */
+export function withheldNote({ messages_delayed: delayed, messages_parked: parked }) {
+  const kinds = [delayed && plural(delayed, "delayed message"), parked && plural(parked, "parked message")];
+  return kinds.some(Boolean) && ` That includes ${kinds.filter(Boolean).join(" and ")}.`;
 }

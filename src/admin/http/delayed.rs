@@ -1,0 +1,93 @@
+//! Browses delayed messages, and delivers or cancels one.
+
+use axum::http::StatusCode;
+use serde_json::json;
+
+use super::{
+    ApiError, ApiResult, Call,
+    call::{done, found},
+    messages::{Page, source_of_move},
+};
+use crate::{
+    catalog::{Action, QueueEntry},
+    mail::{DelayedCall, DelayedHandle, QueueCall, Reply},
+    model::{FeatureLevel, Timestamp},
+};
+
+/// The kind of object that the path names.
+#[derive(Clone, Copy)]
+pub(super) enum Holder {
+    Queue,
+}
+
+#[derive(Clone, Copy)]
+enum Operation {
+    Browse,
+    Deliver,
+    Cancel,
+}
+
+pub(super) async fn browse(call: Call, holder: Holder) -> ApiResult {
+    let (queue, page) = (holder.queue_for(Operation::Browse, &call)?, Page::of(&call)?);
+    let question = QueueCall::Delayed(DelayedCall::Browse { skip: page.offset, count: page.count });
+    let (messages, total) = call.operator.client().fetch(&queue, question).await?;
+    // The user may have lost the permission while the messages came from the disk or from another node.
+    let call = call.renewed()?;
+    holder.queue_for(Operation::Browse, &call)?;
+    let rows = messages.iter().enumerate().map(|(index, message)| {
+        let due = message.message.view().envelope().due().unwrap_or_default().at;
+        let mut row = page.row(message, index, total);
+        row["due"] = json!(due);
+        row["handle"] = json!(format_handle(DelayedHandle { position: message.position, due }));
+        row
+    });
+    found(rows.collect())
+}
+
+pub(super) async fn deliver(call: Call, holder: Holder) -> ApiResult {
+    let queue = holder.queue_for(Operation::Deliver, &call)?;
+    change(&call, &queue, DelayedCall::Deliver, "delivered a delayed message early").await
+}
+
+pub(super) async fn cancel(call: Call, holder: Holder) -> ApiResult {
+    let queue = holder.queue_for(Operation::Cancel, &call)?;
+    change(&call, &queue, DelayedCall::Cancel, "cancelled a delayed message").await
+}
+
+async fn change(call: &Call, queue: &QueueEntry, question: fn(DelayedHandle) -> DelayedCall, event: &str) -> ApiResult {
+    let text = call.part("handle").unwrap_or_default();
+    let handle = parse_handle(text).ok_or_else(|| {
+        ApiError::bad_request(format_args!("'{text}' is not a handle; browsing gives each delayed message's handle"))
+    })?;
+    let Reply::Done = call.operator.client().call(queue, QueueCall::Delayed(question(handle))).await? else {
+        let reason = format_args!(
+            "no delayed message has the handle '{text}': it has come due or been cancelled, or got a new handle when \
+             the delayed messages were sorted; browse them again"
+        );
+        return Err(ApiError::new(StatusCode::NOT_FOUND, "not_found", reason));
+    };
+    tracing::info!(by = ?call.user.name, vhost = ?queue.spec.vhost, from = ?call.name("name"), handle = text, "{event}");
+    done()
+}
+
+impl Holder {
+    /// Gives the queue that has the messages, if the user and the cluster's feature level allow the operation.
+    fn queue_for(self, operation: Operation, call: &Call) -> Result<QueueEntry, ApiError> {
+        let queue = match (self, operation) {
+            (Self::Queue, Operation::Browse | Operation::Cancel) => call.queue_for(Action::Read)?.clone(),
+            (Self::Queue, Operation::Deliver) => source_of_move(call)?,
+        };
+        call.operator.check_feature_level(&call.catalog, FeatureLevel::SAFE_DEFAULTS)?;
+        Ok(queue)
+    }
+}
+
+fn format_handle(DelayedHandle { position, due }: DelayedHandle) -> String {
+    format!("{position:x}-{:x}", due.0)
+}
+
+fn parse_handle(text: &str) -> Option<DelayedHandle> {
+    let (position, due) = text.split_once('-')?;
+    let number = |digits| u64::from_str_radix(digits, 16).ok();
+    Some(DelayedHandle { position: number(position)?, due: Timestamp(number(due)?) })
+}
