@@ -106,7 +106,7 @@ fn download(tee: Tee<impl Read>) -> Result<u64, BackupError> {
     loop {
         match reader.next_section()? {
             Section::Progress { expected } => progress.expected.store(expected, Relaxed),
-            Section::Messages { count, .. } => _ = progress.messages.fetch_add(count, Relaxed),
+            Section::Messages { count, .. } if !reader.is_at_keys() => _ = progress.messages.fetch_add(count, Relaxed),
             Section::End { queues, .. } => return Ok(queues),
             _ => {}
         }

@@ -6,10 +6,10 @@ use std::io::{self, Read};
 use bytes::Buf;
 use crc32c::{crc32c, crc32c_append};
 
-use super::Section;
+use super::{Section, section::decode_entry};
 use crate::{
     mail::encode_to,
-    store::{FORMAT_VERSION, StoreError},
+    store::{FORMAT_VERSION, LogId, StoreError},
 };
 
 const MAGIC: &[u8; 16] = b"shardmq backup\n\0";
@@ -126,6 +126,11 @@ impl<Source: Read> BackupReader<Source> {
     /// Returns the data of the last section.
     pub(super) fn data(&self) -> &[u8] {
         &self.buffer[self.data_start..]
+    }
+
+    /// Whether the entries of the current [`Section::Messages`] are lists of de-duplication keys.
+    pub fn is_at_keys(&self) -> bool {
+        decode_entry(&mut self.data()).is_some_and(|(position, ..)| LogId::of(position) == LogId::KEYS)
     }
 
     /// Returns the checksum of all that has been read.
