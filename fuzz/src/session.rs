@@ -18,7 +18,8 @@ use super::{
     socket::Socket,
 };
 
-const KINDS: &[&str] = &["direct", "fanout", "topic", "headers", "x-consistent-hash", "x-local-random"];
+const KINDS: &[&str] =
+    &["direct", "fanout", "topic", "headers", "x-consistent-hash", "x-local-random", "x-delayed-message"];
 const TAGS: &[&str] = &["", "", "t", "u"];
 
 /// Gives the number of messages that were delivered.

@@ -82,7 +82,7 @@ impl Catalog {
     /// The vhost's connections and the shards of its queues notice the removal later, through the revisions.
     pub(super) fn remove_vhost(&mut self, name: &Name, changes: &mut Vec<Change>) {
         let Some(vhost) = self.vhosts.remove(name) else { return };
-        for queue in vhost.queues() {
+        for queue in vhost.all_queues() {
             self.forget_queue(queue.address);
         }
         changes.extend(vhost.records().chain(self.close_quotas(Limit::OF_VHOSTS, name)).map(Change::Erase));
@@ -111,13 +111,13 @@ impl Catalog {
 
     /// Patterns are matched here, once, so that no shard ever has to. Without a `reach` the policy is removed.
     pub(super) fn change_policy(&mut self, policy: &Arc<Policy>, reach: Option<Reach>) -> Result<(), Error> {
-        let pattern = Pattern::new(&policy.pattern)?;
+        let (pattern, level) = (Pattern::new(&policy.pattern)?, self.feature_level());
         let vhost = self.vhost_mut(&policy.vhost)?;
         match reach {
             Some(reach) => vhost.policies.put(policy, reach, pattern.clone()),
             None => vhost.policies.remove(policy),
         }
-        let changed = vhost.apply_policies(|name, current| {
+        let changed = vhost.apply_policies(level, |name, current| {
             current[policy.kind as usize].as_ref().is_some_and(|it| it.name == policy.name)
                 || pattern.matches(name.as_short())
         });

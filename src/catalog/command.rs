@@ -5,7 +5,10 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::{Binding, Catalog, Change, ClusterChange, ExchangeSpec, Limit, QueueSpec, Record, Vhost, vhost};
-use crate::model::{Error, ErrorKind, FeatureLevel, Name, QueueAddress};
+use crate::{
+    model::{Error, ErrorKind, FeatureLevel, Name, QueueAddress},
+    routing::ExchangeKind,
+};
 
 /// A cluster stores these by position: add new ones at the end.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -50,8 +53,8 @@ impl Command {
             Self::ConvertQueue { .. } => FeatureLevel::SAFE_DEFAULTS,
             Self::DeclareQueue(spec) if spec.is_converted() => FeatureLevel::SAFE_DEFAULTS,
             Self::Cluster(ClusterChange::Group { .. } | ClusterChange::Rebalance(_)) => FeatureLevel::SAFE_DEFAULTS,
-            Self::DeclareExchange(_)
-            | Self::DeleteExchange { .. }
+            Self::DeclareExchange(spec) => spec.feature_level(),
+            Self::DeleteExchange { .. }
             | Self::DeclareQueue(_)
             | Self::DeleteQueue(_)
             | Self::Bind { .. }
@@ -65,9 +68,9 @@ impl Catalog {
     /// Applies all of a command or, if it is refused, none of it. Adds what must be stored to `changes`.
     pub fn apply(&mut self, command: &Command, changes: &mut Vec<Change>) -> Result<(), Error> {
         match command {
-            Command::DeclareExchange(spec) => self.vhost_mut(&spec.vhost)?.declare_exchange(spec, changes),
+            Command::DeclareExchange(spec) => self.declare_exchange(spec, changes),
             Command::DeleteExchange { vhost, name, if_unused } => {
-                self.vhost_mut(vhost)?.delete_exchange(name, *if_unused, changes)
+                self.delete_exchange(vhost, name, *if_unused, changes)
             }
             Command::DeclareQueue(spec) => self.declare_queue(spec, changes),
             Command::Put(record) => self.put(record, changes),
@@ -75,7 +78,11 @@ impl Catalog {
             Command::All(commands) => self.apply_all(commands, changes),
             Command::DeleteQueue(address) => self.delete_queue(*address, changes),
             Command::Bind { vhost, binding } => self.vhost_mut(vhost)?.bind(binding, changes),
-            Command::Unbind { vhost, binding } => self.vhost_mut(vhost).map(|vhost| vhost.unbind(binding, changes)),
+            Command::Unbind { vhost, binding } => {
+                let delay_queues = self.vhost_mut(vhost)?.unbind(binding, changes);
+                self.forget_delay_queues(delay_queues);
+                Ok(())
+            }
             Command::Cluster(change) => self.change_cluster(change),
             Command::ConvertQueue { vhost, name } => self.convert_queue(vhost, name, changes),
         }
@@ -93,13 +100,47 @@ impl Catalog {
         Ok(())
     }
 
+    fn declare_exchange(&mut self, spec: &ExchangeSpec, changes: &mut Vec<Change>) -> Result<(), Error> {
+        let vhost = self.vhost_mut(&spec.vhost)?;
+        if let Some(existing) = vhost.find_exchange(spec.name.as_short()) {
+            return existing.spec.check_equivalent(spec);
+        }
+        spec.resource().check_new_name()?;
+        spec.alternate()?;
+        vhost.add_exchange(spec.clone(), changes)?;
+        if spec.kind == ExchangeKind::Delayed { self.add_delay_queue(spec, changes) } else { Ok(()) }
+    }
+
+    fn delete_exchange(
+        &mut self,
+        vhost: &Name,
+        name: &Name,
+        if_unused: bool,
+        changes: &mut Vec<Change>,
+    ) -> Result<(), Error> {
+        let vhost = self.vhost_mut(vhost)?;
+        if let Some(exchange) = vhost.find_exchange(name.as_short())
+            && if_unused
+            && !exchange.bindings.is_empty()
+        {
+            return Err(ErrorKind::PreconditionFailed.because(format_args!("{} in use", exchange.spec.resource())));
+        }
+        let delay_queues = vhost.remove_exchanges(vec![name.clone()], changes);
+        self.forget_delay_queues(delay_queues);
+        Ok(())
+    }
+
     fn declare_queue(&mut self, spec: &Arc<QueueSpec>, changes: &mut Vec<Change>) -> Result<(), Error> {
         let vhost = self.vhost(&spec.vhost)?;
         let spec = vhost.with_default_type(spec.clone());
         if let Some(existing) = vhost.find_queue(spec.name.as_short()) {
-            return existing.spec.check_equivalent(&spec);
+            return self.check_redeclaration(&existing.spec, &spec);
         }
-        spec.check_arguments()?;
+        // An import may name a queue `amq.gen-…`, so not every reserved name is refused here.
+        if spec.has_name_of_delay_queue() && self.feature_level() >= FeatureLevel::SAFE_DEFAULTS {
+            spec.resource().check_new_name()?;
+        }
+        self.check_queue_arguments(&spec)?;
         if let Some(max) = self.limit(Limit::VhostQueues, &spec.vhost).filter(|max| vhost.queue_count() as u64 >= *max)
             && !spec.is_reply_queue()
         {
@@ -122,7 +163,8 @@ impl Catalog {
             None => spec.address(self.placement.shard_of(spec.vhost.as_bytes(), spec.name.as_bytes()), id),
             Some(cluster) => cluster.place(id, spec),
         };
-        let queue = self.vhost_mut(&spec.vhost)?.add_queue(address, spec, changes);
+        let level = self.feature_level();
+        let queue = self.vhost_mut(&spec.vhost)?.add_queue(address, spec, level, changes);
         self.reserve_queue_ids(id + 1);
         self.queues.insert(address, queue);
         if let Some(owner) = &spec.owner {
@@ -138,8 +180,15 @@ impl Catalog {
             .as_ref()
             .and_then(|it| it.placement(address.id()))
             .map_or(address, |placement| placement.address);
+        let delayed_exchange = self.delayed_exchange_of(address).map(|exchange| exchange.spec.clone());
         let Some(spec) = self.forget_queue(address) else { return Ok(()) };
-        self.vhost_mut(&spec.vhost).map(|vhost| vhost.remove_queue(&spec.name, changes))
+        if let Some(exchange) = delayed_exchange {
+            // The queue's last replica has been removed with its node, and the exchange goes on without those messages.
+            return self.add_delay_queue(&exchange, changes);
+        }
+        let delay_queues = self.vhost_mut(&spec.vhost)?.remove_queue(&spec.name, changes);
+        self.forget_delay_queues(delay_queues);
+        Ok(())
     }
 
     pub(super) fn forget_queue(&mut self, address: QueueAddress) -> Option<Arc<QueueSpec>> {
@@ -156,27 +205,5 @@ impl Catalog {
             });
         }
         Some(spec)
-    }
-}
-
-impl Vhost {
-    fn declare_exchange(&mut self, spec: &ExchangeSpec, changes: &mut Vec<Change>) -> Result<(), Error> {
-        if let Some(existing) = self.find_exchange(spec.name.as_short()) {
-            return existing.spec.check_equivalent(spec);
-        }
-        spec.resource().check_new_name()?;
-        spec.alternate()?;
-        self.add_exchange(spec.clone(), changes)
-    }
-
-    fn delete_exchange(&mut self, name: &Name, if_unused: bool, changes: &mut Vec<Change>) -> Result<(), Error> {
-        if let Some(exchange) = self.find_exchange(name.as_short())
-            && if_unused
-            && !exchange.bindings.is_empty()
-        {
-            return Err(ErrorKind::PreconditionFailed.because(format_args!("{} in use", exchange.spec.resource())));
-        }
-        self.remove_exchanges(vec![name.clone()], changes);
-        Ok(())
     }
 }

@@ -81,7 +81,8 @@ impl Catalog {
             None => spec.address(earlier.address.shard(), id),
             Some(cluster) => cluster.place_converted(id, &spec),
         };
-        let queue = self.vhost_mut(vhost)?.replace_queue(address, &spec, changes);
+        let level = self.feature_level();
+        let queue = self.vhost_mut(vhost)?.replace_queue(address, &spec, level, changes);
         // A map keeps the key that it has, which is the earlier address.
         self.queues.remove(&address);
         self.queues.insert(address, queue);

@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Argument, Policy, Resource};
+use super::{Argument, Policy, QueueEntry, Resource};
 use crate::{
     amqp::{ShortStr, TableBuf},
-    model::{Error, Name, QueueAddress, SharedMap},
-    routing::{ExchangeKind, Router},
+    model::{Error, FeatureLevel, Name, QueueAddress, SharedMap},
+    routing::{DELAYED_TYPE, ExchangeKind, Router},
 };
 
 pub(super) const ALTERNATE: &str = "alternate-exchange";
@@ -55,6 +55,10 @@ pub struct Exchange {
     pub policy: Option<Arc<Policy>>,
     /// The alternate exchange gets the messages that match no binding.
     pub alternate: Option<Name>,
+    /// A delayed exchange holds its messages in this queue. Any other has `None`.
+    pub delay_queue: Option<QueueEntry>,
+    /// This differs from the exchange's own kind only if that is [`ExchangeKind::Delayed`].
+    pub(super) matching: ExchangeKind,
     pub(super) router: Router<Target>,
     pub(super) bindings: SharedMap<Arc<Binding>, ()>,
 }
@@ -62,6 +66,10 @@ pub struct Exchange {
 impl ExchangeSpec {
     pub fn resource(&self) -> Resource<'_> {
         Resource::exchange(&self.vhost, self.name.as_short())
+    }
+
+    pub(super) fn feature_level(&self) -> FeatureLevel {
+        if self.kind == ExchangeKind::Delayed { FeatureLevel::SAFE_DEFAULTS } else { FeatureLevel::INITIAL }
     }
 
     pub fn alternate(&self) -> Result<Option<Name>, Error> {
@@ -75,14 +83,17 @@ impl ExchangeSpec {
         resource.check_same("durable", received.durable, self.durable)?;
         resource.check_same("auto_delete", received.auto_delete, self.auto_delete)?;
         resource.check_same("internal", received.internal, self.internal)?;
-        resource.check_same_arguments(&[ALTERNATE], received.arguments.as_table(), self.arguments.as_table())
+        let significant: &[&str] =
+            if self.kind == ExchangeKind::Delayed { &[ALTERNATE, DELAYED_TYPE] } else { &[ALTERNATE] };
+        resource.check_same_arguments(significant, received.arguments.as_table(), self.arguments.as_table())
     }
 }
 
 impl Exchange {
     pub(super) fn new(spec: ExchangeSpec, id: u64) -> Result<Self, Error> {
-        let router = Router::new(spec.kind, spec.arguments.as_table())?;
-        Ok(Self { id, router, policy: None, alternate: None, bindings: SharedMap::default(), spec })
+        let matching = spec.kind.matching(spec.arguments.as_table())?;
+        let (router, bindings) = (Router::new(matching, spec.arguments.as_table())?, SharedMap::default());
+        Ok(Self { id, matching, router, policy: None, alternate: None, delay_queue: None, bindings, spec })
     }
 
     pub fn bindings(&self) -> impl Iterator<Item = &Arc<Binding>> {

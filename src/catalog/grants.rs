@@ -95,7 +95,7 @@ impl Grants {
     pub fn check_publish(&self, vhost: &Vhost, exchange: ShortStr<'_>, routing: &Routing<'_>) -> Result<(), Error> {
         let resource = Resource::exchange(&vhost.name, exchange);
         self.check(Action::Write, resource)?;
-        if vhost.find_exchange(exchange).is_some_and(|exchange| exchange.spec.kind == ExchangeKind::Topic) {
+        if vhost.find_exchange(exchange).is_some_and(|exchange| exchange.matching == ExchangeKind::Topic) {
             for key in [&routing.key].into_iter().chain(routing.copies) {
                 self.check_topic(Action::Write, resource, *key)?;
             }
@@ -114,7 +114,7 @@ impl Grants {
         source.check_not_default()?;
         self.check(Action::Read, source)?;
         // A missing source may have been declared as a topic exchange by the time that the catalog applies the binding.
-        if vhost.find_exchange(source.name).is_none_or(|exchange| exchange.spec.kind == ExchangeKind::Topic) {
+        if vhost.find_exchange(source.name).is_none_or(|exchange| exchange.matching == ExchangeKind::Topic) {
             self.check_topic(Action::Read, source, binding.routing_key.as_short())?;
         }
         Ok(())

@@ -32,6 +32,8 @@ pub struct ClusterHealth {
 #[derive(Clone, Default)]
 struct NodeHealth {
     replica: ReplicaId,
+    /// Both ends of the link support this level. The own node has `None`.
+    feature_level: Option<FeatureLevel>,
     alarm: Option<DiskAlarm>,
     /// This is `None` for the own node, and until a peer has sent a report.
     reaches: Option<Vec<NodeId>>,
@@ -46,8 +48,14 @@ impl ClusterHealth {
         Self { own: replica.node(), nodes, settles_at: None }
     }
 
-    pub fn link_up(&mut self, replica: ReplicaId) {
-        self.nodes.insert(replica.node(), NodeHealth { replica, ..NodeHealth::default() });
+    pub fn link_up(&mut self, replica: ReplicaId, feature_level: FeatureLevel) {
+        let health = NodeHealth { replica, feature_level: Some(feature_level), ..NodeHealth::default() };
+        self.nodes.insert(replica.node(), health);
+    }
+
+    /// Gives the level that another node supports, unless it is out of reach.
+    pub fn supported_level(&self, node: NodeId) -> Option<FeatureLevel> {
+        self.nodes.get(&node)?.feature_level
     }
 
     pub fn link_down(&mut self, node: NodeId) {

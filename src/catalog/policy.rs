@@ -31,6 +31,17 @@ pub(super) const QUEUE_KEYS: [&str; 18] = [
     "message-ttl",
     "overflow",
 ];
+/// These are the ones among them that the first release lacks.
+pub(super) const WORK_QUEUE_KEYS: [&str; 8] = [
+    "ack-timeout",
+    "dedup-header",
+    "dedup-window",
+    "delayed-retry-backoff",
+    "delayed-retry-max",
+    "delayed-retry-min",
+    "delayed-retry-type",
+    "group-by",
+];
 /// These tune RabbitMQ's storage and placement, and mean nothing here.
 const TUNING_KEYS: [&str; 6] = [
     "max-in-memory-bytes",
@@ -156,6 +167,11 @@ impl Policy {
         [ALTERNATE, TARGET_GROUP_SIZE].contains(&key) || QUEUE_KEYS.contains(&key) || TUNING_KEYS.contains(&key)
     }
 
+    /// Whether the first release has the key too. A policy with [`Reach::Legacy`] can have no other.
+    pub(super) fn has_legacy_key(key: ShortStr<'_>) -> bool {
+        str::from_utf8(key.as_bytes()).is_ok_and(|key| Self::has_key(key) && !WORK_QUEUE_KEYS.contains(&key))
+    }
+
     pub fn is_foreign_key(key: &str) -> bool {
         FOREIGN_KEYS.contains(&key)
     }
@@ -201,6 +217,7 @@ impl Policy {
         if self.kind == PolicyKind::Operator && self.scope == Scope::Exchanges {
             return refusal("an operator policy applies only to queues");
         }
+        let mut settings = QueueSettings::default();
         for (name, value) in self.definition.as_table().iter() {
             let key = name.to_string();
             if !Self::has_key(&key) {
@@ -208,6 +225,8 @@ impl Policy {
                 if reach == Reach::Legacy {
                     return refusal(&format!("'{key}' is not a policy setting that shardmq has"));
                 }
+            } else if reach == Reach::Legacy && !Self::has_legacy_key(name) {
+                return refusal(&format!("a policy with its legacy reach cannot set '{key}'"));
             } else if self.kind == PolicyKind::Operator && USER_ONLY_KEYS.contains(&key.as_str()) {
                 return refusal(&format!("an operator policy cannot set '{key}'"));
             } else if key == ALTERNATE {
@@ -215,10 +234,10 @@ impl Policy {
             } else if key == TARGET_GROUP_SIZE && reach == Reach::ByType {
                 Argument { of, name, value }.integer(1..=i64::MAX)?;
             } else {
-                QueueSettings::default().set(name.as_bytes(), &Argument { of, name, value })?;
+                settings.set(name.as_bytes(), &Argument { of, name, value })?;
             }
         }
-        Ok(())
+        settings.retry.conflict().map_or(Ok(()), |(key, why)| refusal(&format!("'{key}': {why}")))
     }
 }
 

@@ -67,7 +67,7 @@ impl QueueSpec {
         if self.owner.is_none_or(|owner| owner == connection) { Ok(()) } else { Err(self.locked()) }
     }
 
-    pub fn check_equivalent(&self, received: &Self) -> Result<(), Error> {
+    pub(super) fn check_equivalent(&self, received: &Self) -> Result<(), Error> {
         if received.owner != self.owner {
             return Err(self.locked());
         }

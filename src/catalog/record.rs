@@ -95,8 +95,8 @@ impl Record {
     /// Returns the lowest level at which every node of a cluster can decode the record.
     pub fn feature_level(&self) -> FeatureLevel {
         match self {
-            Self::Exchange(_)
-            | Self::Queue { .. }
+            Self::Exchange(spec) => spec.feature_level(),
+            Self::Queue { .. }
             | Self::Binding { .. }
             | Self::Vhost(_)
             | Self::User(_)

@@ -9,7 +9,7 @@ use super::{Binding, Destination, Exchange, Vhost, exchange::Target};
 use crate::{
     amqp::ShortStr,
     model::{Name, QueueAddress},
-    routing::{Router, Routing},
+    routing::{Router, Routing, exchange_delay},
 };
 
 /// What one exchange does with a message.
@@ -24,6 +24,7 @@ pub struct RouteHop<'a> {
 /// What routing has looked at in a message.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum DecidedBy {
+    /// A delayed exchange has also looked at whether it has an `x-delay`.
     Keys,
     /// Its headers, its other properties or chance may have counted too.
     More,
@@ -31,7 +32,7 @@ pub enum DecidedBy {
 
 impl Vhost {
     /// Lists the exchanges that `route` visits, in order. It tries each binding alone, which is far too slow for the
-    /// message path.
+    /// message path. It goes on past a delayed exchange, as if the message were due.
     pub fn explain<'a>(&'a self, exchange: Option<&'a Exchange>, message: &Routing<'_>) -> Vec<RouteHop<'a>> {
         let mut hops = Vec::new();
         let mut onward = VecDeque::from([exchange]);
@@ -115,6 +116,12 @@ impl Vhost {
             });
             return 1 + message.copies.len();
         };
+        if let Some(queue) = &exchange.delay_queue
+            && exchange_delay(message.headers).is_some()
+        {
+            queues.push(queue.address);
+            return 1;
+        }
         let mut groups = 0;
         exchange.router.route(message, &mut |targets| {
             groups += usize::from(!targets.is_empty());

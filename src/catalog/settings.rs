@@ -74,6 +74,8 @@ pub struct QueueSettings {
     pub dedup_window: Option<Duration>,
     /// `None` means that the key is the message id.
     pub dedup_header: Option<Name>,
+    /// The queue holds each message for its `x-delay`, and its delayed exchange then routes it.
+    pub is_of_delayed_exchange: bool,
 }
 
 /// What the messages of one ordered group have in common.
@@ -194,7 +196,7 @@ impl QueueSpec {
     }
 
     /// Refuses a declaration with a bad argument, or with arguments that do not go together.
-    pub fn check_arguments(&self) -> Result<(), Error> {
+    pub(super) fn check_arguments(&self) -> Result<(), Error> {
         let (settings, checked) = self.settings_from(self.arguments.as_table());
         checked?;
         if let Some((key, why)) = settings.retry.conflict() {
@@ -235,6 +237,7 @@ impl QueueSpec {
             delivery_limit: has_quorum_behaviour.then_some(QUORUM_DELIVERY_LIMIT),
             is_delivery_limit_default: has_quorum_behaviour,
             has_quorum_behaviour,
+            is_of_delayed_exchange: self.delayed_exchange().is_some(),
             ..Default::default()
         };
         let mut checked = Ok(());

@@ -1,8 +1,9 @@
 //! Adapts an operator's commands to a catalog that an earlier release stored, or still shares during an upgrade.
 
-use std::sync::Arc;
+use std::{collections::HashSet, sync::Arc};
 
-use super::{Catalog, Command, Policy, Reach, Record, Resource, Vhost};
+use super::{Catalog, Command, Destination, Policy, Reach, Record, Resource, Vhost};
+use crate::model::Name;
 
 impl Catalog {
     /// Uses the old record for a policy whose reach makes no difference, so that a cluster accepts it during an
@@ -37,7 +38,7 @@ impl Catalog {
     /// Whether an earlier release stored this same policy. That release left out the unsupported keys.
     fn keeps_as_stored(&self, policy: &Policy) -> bool {
         let Some((stored, Reach::Legacy)) = self.stored_policy(policy) else { return false };
-        let supported = policy.definition.as_table().without(|key| !str::from_utf8(key).is_ok_and(Policy::has_key));
+        let supported = policy.definition.as_table().iter().filter(|(key, _)| Policy::has_legacy_key(*key)).collect();
         let is_same = stored.pattern == policy.pattern
             && stored.scope == policy.scope
             && stored.priority == policy.priority
@@ -62,8 +63,8 @@ impl Catalog {
         };
         commands.retain(|command| {
             let Command::Put(Record::TypedPolicy(policy)) = command else { return true };
-            let has_effect = policy.unsupported_keys().count() < policy.definition.as_table().iter().count();
-            if has_effect || self.stored_policy(policy).is_some() {
+            let was_kept = policy.definition.as_table().iter().any(|(key, _)| Policy::has_legacy_key(key));
+            if was_kept || self.stored_policy(policy).is_some() {
                 return true;
             }
             let Some(displaced) = self.displaced_by(policy).into_iter().find(is_as_released) else { return true };
@@ -78,17 +79,24 @@ impl Catalog {
     }
 
     /// Defers the commands that need a higher feature level. A deferred policy also defers those of no higher priority,
-    /// or they would apply to its queues meanwhile.
+    /// or they would apply to its queues meanwhile. A deferred exchange or queue defers its bindings.
     fn leave_out_higher_levels(&self, commands: &mut Vec<Command>) {
-        let is_too_new = |command: &Command| command.feature_level() > self.feature_level();
+        let is_too_new = |command: &Command| self.level_needed_for(command) > self.feature_level();
         let waiting: Vec<_> = commands.iter().filter(|it| is_too_new(it)).filter_map(policy_of).cloned().collect();
         let is_below_one = |policy: &Arc<Policy>| {
             waiting
                 .iter()
                 .any(|it| it.vhost == policy.vhost && it.kind == policy.kind && it.priority >= policy.priority)
         };
+        let missing: HashSet<_> = commands.iter().filter(|it| is_too_new(it)).filter_map(declared_by).collect();
+        let lacks_an_end = |command: &Command| {
+            let Command::Bind { vhost, binding } = command else { return false };
+            let ends = [Destination::Exchange(binding.source.clone()), binding.destination.clone()];
+            ends.into_iter().any(|end| missing.contains(&(vhost.clone(), end)))
+        };
         commands.retain(|command| {
-            let must_wait = is_too_new(command) || policy_of(command).is_some_and(is_below_one);
+            let must_wait =
+                is_too_new(command) || policy_of(command).is_some_and(is_below_one) || lacks_an_end(command);
             if must_wait {
                 tracing::warn!(
                     definition = describe(command),
@@ -137,6 +145,15 @@ fn policy_of(command: &Command) -> Option<&Arc<Policy>> {
     }
 }
 
+/// Gives the exchange or the queue, with its vhost.
+fn declared_by(command: &Command) -> Option<(Name, Destination)> {
+    match command {
+        Command::DeclareExchange(spec) => Some((spec.vhost.clone(), Destination::Exchange(spec.name.clone()))),
+        Command::DeclareQueue(spec) => Some((spec.vhost.clone(), Destination::Queue(spec.name.clone()))),
+        _ => None,
+    }
+}
+
 fn has_same_name(one: &Policy, other: &Policy) -> bool {
     one.vhost == other.vhost && one.kind == other.kind && one.name == other.name
 }
@@ -147,10 +164,16 @@ fn describe(command: &Command) -> String {
             Resource::policy(&policy.vhost, policy.name.as_short()).to_string()
         }
         Command::Put(Record::VhostProtection(vhost)) => format!("the protection of vhost '{vhost}'"),
+        Command::DeclareExchange(spec) => spec.resource().to_string(),
+        Command::DeclareQueue(spec) => spec.resource().to_string(),
+        Command::Bind { vhost, binding } => {
+            format!("the binding from '{}' to {}", binding.source, binding.destination.resource(vhost))
+        }
         other => format!("{other:?}"),
     }
 }
 
 fn means_the_same_with_either_reach(policy: &Policy) -> bool {
-    policy.skipped_types().next().is_none() && policy.unsupported_keys().next().is_none()
+    policy.skipped_types().next().is_none()
+        && policy.definition.as_table().iter().all(|(key, _)| Policy::has_legacy_key(key))
 }

@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     amqp::{ShortStr, TableBuf, Value},
-    model::{Error, ErrorKind, Name, QueueAddress, SharedMap},
+    model::{Error, ErrorKind, FeatureLevel, Name, QueueAddress, SharedMap},
     routing::ExchangeKind,
 };
 
@@ -119,6 +119,15 @@ impl Vhost {
         self.queues.values()
     }
 
+    /// Lists the hidden queues of the delayed exchanges, which [`queues`](Self::queues) leaves out.
+    pub fn delay_queues(&self) -> impl Iterator<Item = &QueueEntry> {
+        self.exchanges().filter_map(|exchange| exchange.delay_queue.as_ref())
+    }
+
+    pub fn all_queues(&self) -> impl Iterator<Item = &QueueEntry> {
+        self.queues().chain(self.delay_queues())
+    }
+
     pub fn queue_count(&self) -> usize {
         self.queues.len()
     }
@@ -181,7 +190,7 @@ impl Vhost {
     }
 
     pub(super) fn records(&self) -> impl Iterator<Item = Record> {
-        let exchanges = self.exchanges.values().filter_map(|exchange| exchange_record(&exchange.spec));
+        let exchanges = self.exchanges.values().flat_map(|exchange| exchange_records(exchange));
         let bindings = self.exchanges.values().flat_map(|exchange| exchange.bindings.keys());
         let notes = Record::VhostNotes { vhost: self.name.clone(), notes: self.notes.clone() };
         exchanges
@@ -197,13 +206,16 @@ impl Vhost {
         let mut exchange = Exchange::new(spec, self.last_exchange_id + 1)?;
         self.last_exchange_id += 1;
         exchange.set_policy(self.policies.for_exchange(&exchange.spec.name));
-        changes.extend(exchange_record(&exchange.spec).map(Change::Save));
+        changes.extend(exchange_records(&exchange).map(Change::Save));
         self.exchanges.insert(exchange.spec.name.clone(), Arc::new(exchange));
         Ok(())
     }
 
-    /// Auto-delete exchanges that lose their last binding go too, however long the chain.
-    pub(super) fn remove_exchanges(&mut self, mut names: Vec<Name>, changes: &mut Vec<Change>) {
+    /// Auto-delete exchanges that lose their last binding go too, however long the chain. Returns the delay queues of
+    /// all that have gone, which the catalog must forget.
+    #[must_use]
+    pub(super) fn remove_exchanges(&mut self, mut names: Vec<Name>, changes: &mut Vec<Change>) -> Vec<QueueAddress> {
+        let mut delay_queues = Vec::new();
         while let Some(name) = names.pop() {
             let Some(exchange) = self.exchanges.get(&name).cloned() else { continue };
             for binding in exchange.bindings.keys() {
@@ -211,21 +223,29 @@ impl Vhost {
             }
             names.extend(self.detach_all_to(&Destination::Exchange(name.clone()), changes));
             self.exchanges.remove(&name);
-            changes.extend(exchange_record(&exchange.spec).map(Change::Erase));
+            changes.extend(exchange_records(&exchange).map(Change::Erase));
+            if let Some(queue) = &exchange.delay_queue {
+                delay_queues.push(queue.address);
+            }
         }
+        delay_queues
     }
 
     pub(super) fn add_queue(
         &mut self,
         address: QueueAddress,
         spec: &Arc<QueueSpec>,
+        level: FeatureLevel,
         changes: &mut Vec<Change>,
     ) -> QueueEntry {
-        let rules =
-            if spec.is_reply_queue() { Policies::default().rules_for(spec) } else { self.policies.rules_for(spec) };
-        let queue = QueueEntry { address, spec: spec.clone(), rules };
+        let is_hidden = spec.is_reply_queue() || spec.delayed_exchange().is_some();
+        let policies = if is_hidden { &Policies::default() } else { &self.policies };
+        let queue = QueueEntry { address, spec: spec.clone(), rules: policies.rules_for(&spec.as_of(level)) };
         changes.extend(queue_record(&queue).map(Change::Save));
-        self.queues.insert(spec.name.clone(), queue.clone());
+        match spec.delayed_exchange().and_then(|name| self.exchanges.get_mut(name.as_bytes())) {
+            Some(exchange) => Arc::make_mut(exchange).delay_queue = Some(queue.clone()),
+            None => self.queues.insert(spec.name.clone(), queue.clone()),
+        }
         queue
     }
 
@@ -234,6 +254,7 @@ impl Vhost {
         &mut self,
         address: QueueAddress,
         spec: &Arc<QueueSpec>,
+        level: FeatureLevel,
         changes: &mut Vec<Change>,
     ) -> QueueEntry {
         let destination = Destination::Queue(spec.name.clone());
@@ -242,7 +263,7 @@ impl Vhost {
         for binding in &bindings {
             self.detach(binding, &mut Vec::new());
         }
-        let queue = self.add_queue(address, spec, changes);
+        let queue = self.add_queue(address, spec, level, changes);
         for binding in &bindings {
             self.bind(binding, &mut Vec::new()).expect("the binding was accepted before");
         }
@@ -253,6 +274,7 @@ impl Vhost {
     /// Returns those queues.
     pub(super) fn apply_policies(
         &mut self,
+        level: FeatureLevel,
         is_concerned: impl Fn(&Name, &[Option<Arc<Policy>>; 2]) -> bool,
     ) -> Vec<QueueEntry> {
         let exchanges = self.exchanges.clone();
@@ -261,22 +283,34 @@ impl Vhost {
                 Arc::make_mut(exchange).set_policy(self.policies.for_exchange(name));
             }
         }
-        let concerned =
-            self.queues().filter(|it| !it.spec.is_reply_queue() && is_concerned(&it.spec.name, &it.rules.policies));
-        let changed: Vec<_> =
-            concerned.map(|it| QueueEntry { rules: self.policies.rules_for(&it.spec), ..it.clone() }).collect();
+        self.update_rules(level, |queue| is_concerned(&queue.spec.name, &queue.rules.policies))
+    }
+
+    /// Recomputes the rules of the selected queues, and returns those queues.
+    pub(super) fn update_rules(
+        &mut self,
+        level: FeatureLevel,
+        is_concerned: impl Fn(&QueueEntry) -> bool,
+    ) -> Vec<QueueEntry> {
+        let concerned = self.queues().filter(|it| !it.spec.is_reply_queue() && is_concerned(it));
+        let updated =
+            |it: &QueueEntry| QueueEntry { rules: self.policies.rules_for(&it.spec.as_of(level)), ..it.clone() };
+        let changed: Vec<_> = concerned.map(updated).collect();
         for queue in &changed {
             self.queues.insert(queue.spec.name.clone(), queue.clone());
         }
         changed
     }
 
-    pub(super) fn remove_queue(&mut self, name: &Name, changes: &mut Vec<Change>) {
+    /// Returns the same as [`remove_exchanges`](Self::remove_exchanges).
+    #[must_use]
+    pub(super) fn remove_queue(&mut self, name: &Name, changes: &mut Vec<Change>) -> Vec<QueueAddress> {
         let unused = self.detach_all_to(&Destination::Queue(name.clone()), changes);
-        self.remove_exchanges(unused, changes);
+        let delay_queues = self.remove_exchanges(unused, changes);
         if let Some(queue) = self.queues.remove(name) {
             changes.extend(queue_record(&queue).map(Change::Erase));
         }
+        delay_queues
     }
 
     pub(super) fn bind(&mut self, binding: &Arc<Binding>, changes: &mut Vec<Change>) -> Result<(), Error> {
@@ -285,7 +319,7 @@ impl Vhost {
         }
         let target = self.target(&binding.destination)?;
         if let Some(source) = self.exchanges.get_mut(&binding.source).map(Arc::make_mut) {
-            if source.spec.kind == ExchangeKind::LocalRandom && matches!(target, Target::Exchange(_)) {
+            if source.matching == ExchangeKind::LocalRandom && matches!(target, Target::Exchange(_)) {
                 return Err(ErrorKind::PreconditionFailed.because("an x-local-random exchange binds only queues"));
             }
             source.router.bind(
@@ -301,9 +335,11 @@ impl Vhost {
         Ok(())
     }
 
-    pub(super) fn unbind(&mut self, binding: &Arc<Binding>, changes: &mut Vec<Change>) {
+    /// Returns the same as [`remove_exchanges`](Self::remove_exchanges).
+    #[must_use]
+    pub(super) fn unbind(&mut self, binding: &Arc<Binding>, changes: &mut Vec<Change>) -> Vec<QueueAddress> {
         let unused = self.detach(binding, changes);
-        self.remove_exchanges(unused.into_iter().collect(), changes);
+        self.remove_exchanges(unused.into_iter().collect(), changes)
     }
 
     /// Removes the binding. Returns its source if that is an auto-delete exchange with no bindings left.
@@ -345,9 +381,13 @@ impl Vhost {
     }
 }
 
-/// The standard exchanges are created with their vhost, so they need no record.
-fn exchange_record(spec: &ExchangeSpec) -> Option<Record> {
-    (spec.durable && !spec.resource().is_reserved()).then(|| Record::Exchange(spec.clone()))
+/// The standard exchanges are created with their vhost, so they need no record. A delay queue is stored only with its
+/// exchange.
+fn exchange_records(Exchange { spec, delay_queue, .. }: &Exchange) -> impl Iterator<Item = Record> {
+    let is_stored = spec.durable && !spec.resource().is_reserved();
+    let records =
+        is_stored.then(|| [Some(Record::Exchange(spec.clone())), delay_queue.as_ref().and_then(queue_record)]);
+    records.into_iter().flatten().flatten()
 }
 
 fn queue_record(QueueEntry { address, spec, .. }: &QueueEntry) -> Option<Record> {

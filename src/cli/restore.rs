@@ -61,7 +61,7 @@ impl Restore {
         }
         let messages =
             count(written.with_context(|| format!("cannot restore {name} to {}", path.display()))?, "message");
-        let queues = count(contents.catalog.queue_addresses().count() as u64, "queue");
+        let queues = count(contents.catalog.vhosts().map(|vhost| vhost.queue_count() as u64).sum(), "queue");
         // The folder is complete, so a closed standard output is no failure.
         let _ = writeln!(io::stdout(), "restored the definitions, {queues} and {messages} to {}", path.display());
         Ok(())

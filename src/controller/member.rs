@@ -148,8 +148,8 @@ impl Controller {
 
     pub fn request(&mut self, requests: Vec<CatalogRequest>, now: Timestamp) {
         for request in requests {
-            if let Err(refusal) = (LevelSupport { cluster: self.cluster(), peers: &self.peers }).check(&request.command)
-            {
+            let needed = self.catalog.level_needed_for(&request.command);
+            if let Err(refusal) = (LevelSupport { cluster: self.cluster(), peers: &self.peers }).check(needed) {
                 if let Some((channel, _)) = request.then {
                     self.outbox.event_at(request.reply_shard, channel, Event::Reply(Reply::Refused(refusal)));
                 }
@@ -174,7 +174,7 @@ impl Controller {
             PeerEvent::Up(link) => {
                 let node = link.replica.node();
                 self.peers.add(link, now);
-                self.health.link_up(link.replica);
+                self.health.link_up(link.replica, link.feature_level);
                 self.lost_at.remove(&node);
                 self.group.link_changed(node);
                 self.leases.link_changed(node);

@@ -20,5 +20,4 @@ pub use self::{
     member::{Controller, Setup, send_health},
     proposals::no_majority,
     stored::Stored,
-    upgrade::check_feature_level,
 };

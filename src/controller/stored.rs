@@ -63,7 +63,7 @@ impl Stored {
         let (snapshot, level) = decode_snapshot(&group.data).map_err(undecodable)?;
         let catalog = Catalog::from_snapshot(snapshot, group.replica, incarnation, shard_count);
         let mut catalog = catalog.map_err(|error| damaged(error.detail()))?;
-        set_level(&mut catalog, level);
+        catalog.set_feature_level(level);
         for data in group.committed() {
             for entry in decode_all::<CatalogEntry>(data).map_err(undecodable)? {
                 entry.apply(&mut catalog);
@@ -123,7 +123,7 @@ pub(super) fn install_snapshot(bytes: &[u8], catalog: &mut Catalog) -> Result<()
     let what = "the leader's snapshot of the catalog";
     let (snapshot, level) = decode_snapshot(bytes).map_err(|error| StoreError::undecodable(what, error))?;
     catalog.install(snapshot).map_err(|error| StoreError::undecodable(what, error.detail()))?;
-    set_level(catalog, level);
+    catalog.set_feature_level(level);
     Ok(())
 }
 
@@ -134,10 +134,4 @@ fn decode_snapshot(bytes: &[u8]) -> postcard::Result<(CatalogSnapshot, FeatureLe
         snapshot.groups = postcard::from_bytes(rest)?;
     }
     Ok((snapshot, level))
-}
-
-fn set_level(catalog: &mut Catalog, level: FeatureLevel) {
-    if let Some(cluster) = &mut catalog.cluster {
-        cluster.feature_level = level;
-    }
 }

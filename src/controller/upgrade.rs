@@ -2,9 +2,9 @@
 
 use super::BootstrapSeed;
 use crate::{
-    catalog::{Catalog, Cluster, ClusterChange, Command},
+    catalog::{Catalog, Cluster, ClusterChange},
     mail::Peers,
-    model::{Error, ErrorKind, FeatureLevel, NodeId},
+    model::{Error, FeatureLevel, NodeId},
 };
 
 /// What one node knows of the levels that the members support. A peer reports its level only when it connects, so an
@@ -38,39 +38,11 @@ impl LevelSupport<'_> {
         (level > self.cluster.feature_level).then_some(ClusterChange::RaiseFeatureLevel { level, membership_revision })
     }
 
-    pub(super) fn check(&self, command: &Command) -> Result<(), Error> {
-        check_feature_level(self.cluster, command.feature_level(), |node| Some(self.peers.link(node)?.feature_level))
+    pub(super) fn check(&self, needed: FeatureLevel) -> Result<(), Error> {
+        self.cluster.check_feature_level(needed, |node| Some(self.peers.link(node)?.feature_level))
     }
 
     fn other_members(&self) -> impl Iterator<Item = NodeId> {
         self.cluster.membership.members.keys().copied().filter(|node| *node != self.cluster.own.node())
     }
-}
-
-/// `supported_by` gives the level that another member supports, unless it is out of reach.
-pub fn check_feature_level(
-    cluster: &Cluster,
-    needed: FeatureLevel,
-    supported_by: impl Fn(NodeId) -> Option<FeatureLevel>,
-) -> Result<(), Error> {
-    if needed <= cluster.feature_level {
-        return Ok(());
-    }
-    let mut reasons = Vec::new();
-    for &node in cluster.membership.members.keys().filter(|node| **node != cluster.own.node()) {
-        match supported_by(node) {
-            None => reasons.push(format!("node {node} is out of reach")),
-            Some(level) if level < needed => reasons.push(format!("node {node} runs an older release")),
-            Some(_) => {}
-        }
-    }
-    if reasons.is_empty() {
-        reasons.push("it is about to rise, so try again".into());
-    }
-    Err(ErrorKind::PreconditionFailed.because(format_args!(
-        "this needs feature level {}, and the cluster is at level {}: {}",
-        needed.0,
-        cluster.feature_level.0,
-        reasons.join(", ")
-    )))
 }

@@ -6,13 +6,13 @@ use time::{OffsetDateTime, format_description::well_known::Rfc3339};
 
 use crate::{
     amqp::{DecodeError, Properties, Table, Value},
-    model::{Delay, Error, Timestamp},
-    routing::Copies,
+    catalog::{Catalog, ClusterHealth},
+    model::{DELAY_MAX, Delay, Error, FeatureLevel, Timestamp, milliseconds_of},
+    routing::{Copies, EXCHANGE_DELAY, exchange_delay},
 };
 
 const DELIVER_AT: &[u8] = b"x-deliver-at";
 const DELIVER_AFTER: &[u8] = b"x-deliver-after";
-const EXCHANGE_DELAY: &[u8] = b"x-delay";
 
 #[derive(Default)]
 pub struct BrokerHeaders<'a> {
@@ -24,8 +24,9 @@ pub struct BrokerHeaders<'a> {
 pub struct DelayHeaders {
     /// This is what `x-deliver-at` or `x-deliver-after` asks of a queue.
     pub in_queue: Option<Delay>,
-    /// This is what a positive `x-delay` asks of a delayed exchange.
-    pub in_exchange: Option<Duration>,
+    /// A delayed exchange would hold the message. Its queue reads the `x-delay` itself, because the message may also go
+    /// to queues that must not hold it.
+    pub is_held_by_exchange: bool,
 }
 
 impl<'a> BrokerHeaders<'a> {
@@ -66,11 +67,33 @@ impl<'a> BrokerHeaders<'a> {
                 DELIVER_AFTER if delays.in_queue.is_none() => {
                     delays.in_queue = Some(duration_of(value).map_or(Delay::Invalid, Delay::For));
                 }
-                EXCHANGE_DELAY => delays.in_exchange = exchange_delay_of(value),
+                EXCHANGE_DELAY => delays.is_held_by_exchange = exchange_delay(headers).is_some(),
                 _ => found.copies.add(name, value)?,
             }
         }
         Ok(found)
+    }
+}
+
+impl DelayHeaders {
+    /// A node of the first release would deliver the message at once. While there may be one, this refuses a due time
+    /// that is still to come, and ignores any other.
+    #[inline(always)]
+    pub fn fit_to_level(&mut self, catalog: &Catalog, health: &ClusterHealth, now: Timestamp) -> Result<(), Error> {
+        if let Some(delay) = self.in_queue
+            && let Some(cluster) = catalog.cluster.as_ref().filter(|it| it.feature_level < FeatureLevel::SAFE_DEFAULTS)
+        {
+            let wait = match delay {
+                Delay::Until(time) => time.since(now),
+                Delay::For(wait) => wait,
+                Delay::Invalid => Duration::ZERO,
+            };
+            if !wait.is_zero() && wait <= DELAY_MAX {
+                cluster.check_feature_level(FeatureLevel::SAFE_DEFAULTS, |node| health.supported_level(node))?;
+            }
+            self.in_queue = None;
+        }
+        Ok(())
     }
 }
 
@@ -84,25 +107,6 @@ fn time_of(value: Value<'_>) -> Option<Timestamp> {
 
 fn duration_of(value: Value<'_>) -> Option<Duration> {
     milliseconds_of(value).map(Duration::from_millis)
-}
-
-/// RabbitMQ's plugin takes fractions too.
-fn exchange_delay_of(value: Value<'_>) -> Option<Duration> {
-    let milliseconds = match value {
-        Value::F32(milliseconds) => milliseconds.ceil() as u64,
-        Value::F64(milliseconds) => milliseconds.ceil() as u64,
-        _ => milliseconds_of(value)?,
-    };
-    (milliseconds > 0).then_some(Duration::from_millis(milliseconds))
-}
-
-/// Reads an integer or digits. A negative number gives 0, and one that is too large gives the largest.
-fn milliseconds_of(value: Value<'_>) -> Option<u64> {
-    if let Some(integer) = value.as_integer() {
-        return Some(integer.try_into().unwrap_or(0));
-    }
-    let digits = value.as_text().filter(|text| !text.is_empty() && text.iter().all(u8::is_ascii_digit))?;
-    Some(str::from_utf8(digits).ok()?.parse().unwrap_or(u64::MAX))
 }
 
 /// Rounds up, because a message must never be early.

@@ -8,6 +8,7 @@
 
 mod closing;
 mod confirms;
+mod due_message;
 mod event;
 mod headers;
 mod publish;
@@ -27,6 +28,7 @@ use self::{
 };
 pub use self::{
     confirms::{ConfirmMode, Published},
+    due_message::DueMessage,
     event::{Closed, Deliveries, EndpointEvent, TaggedMessages},
     headers::{BrokerHeaders, DelayHeaders},
     publish::Publish,

@@ -37,7 +37,7 @@ pub use meter::{Flow, Meter, Reading};
 pub use name::Name;
 pub use packed_run::PackedRun;
 pub use shared_map::SharedMap;
-pub use time::{Timestamp, parse_duration};
+pub use time::{DELAY_MAX, Timestamp, milliseconds_of, parse_duration};
 
 // A message keeps its names and properties in the encoding of AMQP 0-9-1, whichever protocol has brought it.
 pub use crate::amqp::{Properties, ShortStr};

@@ -4,6 +4,11 @@ use std::{ops::Add, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
+use crate::amqp::Value;
+
+/// A delay of more than ten years is ignored.
+pub const DELAY_MAX: Duration = Duration::from_hours(10 * 365 * 24);
+
 /// Milliseconds since the Unix epoch, by a clock that is set at start-up and never jumps while the broker runs.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Timestamp(pub u64);
@@ -35,6 +40,16 @@ impl Add<Duration> for Timestamp {
     fn add(self, duration: Duration) -> Self {
         Self(self.0.saturating_add(duration.as_millis().try_into().unwrap_or(u64::MAX)))
     }
+}
+
+/// Reads an integer or digits. A negative number gives 0, and one that is too large gives the largest.
+#[inline]
+pub fn milliseconds_of(value: Value<'_>) -> Option<u64> {
+    if let Some(integer) = value.as_integer() {
+        return Some(integer.try_into().unwrap_or(0));
+    }
+    let digits = value.as_text().filter(|text| !text.is_empty() && text.iter().all(u8::is_ascii_digit))?;
+    Some(str::from_utf8(digits).ok()?.parse().unwrap_or(u64::MAX))
 }
 
 /// Reads a duration such as `1h 30m`. humantime panics on terms that add up to exactly 2^64 seconds, which takes more

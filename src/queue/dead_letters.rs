@@ -2,16 +2,18 @@
 //!
 //! Each keeps its place, like an unacknowledged delivery, until every target has confirmed its copy. So a crash
 //! may duplicate a dead letter, but never loses one. They also wait there while the disk has no space for the copies.
+//!
+//! The due messages of a delayed exchange leave its queue in the same way.
 
 use std::{collections::VecDeque, ops::Range, time::Duration};
 
 use super::{Context, DropReason, levels::Levels, messages::Messages, role::Role};
 use crate::{
     catalog::{Overflow, QueueSettings, QueueSpec},
-    endpoint::DeadLetter,
+    endpoint::{DeadLetter, DueMessage},
     mail::ConfirmTo,
     model::{MessageView, QueueAddress, Timestamp},
-    store::Operation,
+    store::{LogId, Operation},
 };
 
 /// One dead letter takes this much of the budget, where an expiry takes one.
@@ -35,9 +37,17 @@ pub enum DeathReason {
     DeliveryLimit,
 }
 
+/// Why a message goes to other queues.
+#[derive(Clone, Copy, PartialEq)]
+enum Cause {
+    Death(DeathReason),
+    /// A delayed exchange has held it for long enough.
+    Due,
+}
+
 #[derive(Default)]
 pub(super) struct DeadLetters {
-    unsent: VecDeque<(Range<u64>, DeathReason)>,
+    unsent: VecDeque<(Range<u64>, Cause)>,
     /// The first unsent one had no target and must not be lost, so all wait until this time.
     retry_at: Timestamp,
     unsent_wait: SpaceWait,
@@ -130,16 +140,22 @@ impl DeadLetters {
             // The dead letter may wait for long, and a new leader could tell the other reasons but not this one.
             messages.commit(Operation::Reject(positions.clone()), context);
         }
+        let cause = Cause::Death(reason);
         match self.unsent.back_mut() {
-            Some((last, same)) if last.end == positions.start && *same == reason => last.end = positions.end,
-            _ => self.unsent.push_back((positions, reason)),
+            Some((last, same)) if last.end == positions.start && *same == cause => last.end = positions.end,
+            _ => self.unsent.push_back((positions, cause)),
         }
+    }
+
+    /// Takes a message that has left the schedule of a delayed exchange's queue.
+    pub(super) fn add_due(&mut self, position: u64) {
+        self.unsent.push_back((position..position + 1, Cause::Due));
     }
 
     /// Takes over the rejected messages whose dead letters an earlier leader has not seen confirmed.
     pub(super) fn resume_rejected(&mut self, levels: &Levels) {
         let rejected = levels.all().iter().flat_map(|level| level.rejected.iter());
-        self.unsent.extend(rejected.map(|positions| (positions.clone(), DeathReason::Rejected)));
+        self.unsent.extend(rejected.map(|positions| (positions.clone(), Cause::Death(DeathReason::Rejected))));
     }
 
     pub(super) fn confirmed(&mut self, count: u64) {
@@ -176,7 +192,7 @@ impl DeadLetters {
         if let Some(end) = self.unsent_wait.end(queue, context) {
             return end;
         }
-        while let Some((positions, reason)) = self.unsent.front_mut() {
+        while let Some((positions, cause)) = self.unsent.front_mut() {
             if context.budget < DEAD_LETTER_COST || self.retry_at > context.now {
                 return context.now.max(self.retry_at);
             }
@@ -184,9 +200,14 @@ impl DeadLetters {
                 break;
             }
             let position = positions.start;
-            let Some(found) = levels.holding(position).read(position..position + 1, context.store) else { break };
+            let log = levels.log_mut(LogId::of(position));
+            let Some(run) = log.read(position..position + 1, context.store) else { break };
             context.budget -= DEAD_LETTER_COST;
-            match route(found.run.first_entry().message, *reason, source, context) {
+            let routed = match *cause {
+                Cause::Death(reason) => route(run.first_entry().message, reason, source, context),
+                Cause::Due => route_due(run.first_entry().message, queue, context),
+            };
+            match routed {
                 Ok(routed) if !routed.has_disk_space(queue, context) => {
                     return self.unsent_wait.begin(routed.queues, context.now);
                 }
@@ -286,10 +307,15 @@ pub(super) fn dispose_of_refused(
     }
 }
 
-/// A dead letter that has at least one target.
+/// A copy that has at least one target.
 struct Routed<'a> {
-    letter: DeadLetter<'a>,
+    copy: Rewritten<'a>,
     queues: Vec<QueueAddress>,
+}
+
+enum Rewritten<'a> {
+    DeadLetter(DeadLetter<'a>),
+    Due(DueMessage<'a>),
 }
 
 impl Routed<'_> {
@@ -297,10 +323,14 @@ impl Routed<'_> {
         context.dead_letter_publisher.has_disk_space(source, &self.queues, context.catalog)
     }
 
-    /// If it `must_arrive`, even a full target takes it.
+    /// If it `must_arrive`, even a full target takes it. A due message always must, because its publisher has had a confirm.
     fn send(self, must_arrive: bool, context: &mut Context<'_>) {
+        let (parts, must_arrive) = match &self.copy {
+            Rewritten::DeadLetter(letter) => (letter.parts(), must_arrive),
+            Rewritten::Due(message) => (message.parts(), true),
+        };
         let confirm_to = if must_arrive { ConfirmTo::Forced } else { ConfirmTo::Unconfirmed };
-        context.dead_letter_publisher.send(&self.letter.parts(), &self.queues, confirm_to, context.outbox);
+        context.dead_letter_publisher.send(&parts, &self.queues, confirm_to, context.outbox);
     }
 }
 
@@ -323,5 +353,20 @@ fn route<'a>(
     if queues.is_empty() {
         return Err(DropReason::DeadLetterCycle);
     }
-    Ok(Routed { letter, queues })
+    Ok(Routed { copy: Rewritten::DeadLetter(letter), queues })
+}
+
+/// Works like [`route`] for a message that `queue` has held for its delayed exchange.
+fn route_due<'a>(
+    message: MessageView<'a>,
+    queue: QueueAddress,
+    context: &Context<'_>,
+) -> Result<Routed<'a>, DropReason> {
+    let exchange = context.catalog.delayed_exchange_of(queue).ok_or(DropReason::QueueDeleted)?;
+    let message = DueMessage::new(message);
+    let queues = message.route(exchange, context.catalog, context.outbox.publishes());
+    if queues.is_empty() {
+        return Err(DropReason::Unroutable);
+    }
+    Ok(Routed { copy: Rewritten::Due(message), queues })
 }

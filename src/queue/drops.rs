@@ -27,6 +27,8 @@ pub enum DropReason {
     QueueUnavailable,
     /// De-duplication keys had used up their share of memory, so a publish with a new one was refused.
     DedupKeysFull,
+    /// A delayed exchange had no queue for a message when it was due.
+    Unroutable,
 }
 
 /// The counts are indexed by [`DropReason`].
@@ -73,7 +75,7 @@ struct QueueDrops {
 }
 
 impl DropReason {
-    pub const ALL: [Self; 11] = [
+    pub const ALL: [Self; 12] = [
         Self::Rejected,
         Self::Expired,
         Self::Overflow,
@@ -85,6 +87,7 @@ impl DropReason {
         Self::QueueDeleted,
         Self::QueueUnavailable,
         Self::DedupKeysFull,
+        Self::Unroutable,
     ];
 
     pub fn name(self) -> &'static str {
@@ -100,6 +103,7 @@ impl DropReason {
             Self::QueueDeleted => "queue_deleted",
             Self::QueueUnavailable => "queue_unavailable",
             Self::DedupKeysFull => "dedup_keys_full",
+            Self::Unroutable => "unroutable",
         }
     }
 }

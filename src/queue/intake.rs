@@ -14,6 +14,7 @@ use crate::{
     catalog::{QueueSettings, TTL_MAX},
     mail::ConfirmTo,
     model::{Delay, Envelope, Flags, MessageCow, MessageView, QueueKind, Timestamp},
+    routing::exchange_delay,
     store::{Extra, LogId},
 };
 
@@ -56,8 +57,14 @@ impl Intake<'_> {
                 return None;
             }
         };
-        let asks_for_delay = message.flags().contains(Flags::ASKS_FOR_DELAY);
-        Some(Accepted { due: if asks_for_delay { self.due_time(message, context) } else { None }, extra })
+        let due = if self.settings.is_of_delayed_exchange {
+            self.due_time_in_exchange(message, context)
+        } else if message.flags().contains(Flags::ASKS_FOR_DELAY) {
+            self.due_time(message, context)
+        } else {
+            None
+        };
+        Some(Accepted { due, extra })
     }
 
     #[inline]
@@ -107,6 +114,11 @@ impl Intake<'_> {
         // A message whose time has come must not overtake those with the same time that the queue still holds.
         let first_held = self.timers.as_ref().and_then(|timers| timers.delays.first_time());
         (due > now || first_held.is_some_and(|first| first <= due)).then_some(due)
+    }
+
+    fn due_time_in_exchange(&self, message: MessageView<'_>, context: &Context<'_>) -> Option<Timestamp> {
+        let delay = message.properties().headers.and_then(exchange_delay).unwrap_or_default();
+        (!matches!(self.messages.role(), Role::Follower)).then(|| context.wall_clock_after(delay))
     }
 
     fn timers(&mut self) -> &mut Timers {

@@ -169,8 +169,10 @@ impl Queue {
             self.messages.set_ttl(settings.message_ttl);
             self.refresh_metadata();
         }
-        let has_intake_rules =
-            settings.has_length_limit() || settings.max_priority > 0 || settings.dedup_window.is_some();
+        let has_intake_rules = settings.has_length_limit()
+            || settings.max_priority > 0
+            || settings.dedup_window.is_some()
+            || settings.is_of_delayed_exchange;
         self.is_plain = !has_intake_rules && !self.is_quorum();
         self.messages.levels.group(settings.groups());
         self.may_expire |= settings.message_ttl.is_some();
@@ -307,7 +309,9 @@ impl Queue {
         }
         if let Some(timers) = &mut self.timers {
             let may_move = !self.backups.is_holding();
-            self.resume_at = self.resume_at.min(timers.serve(may_move, &mut self.messages, &self.settings, context));
+            let source = SourceQueue { spec: &self.spec, settings: &self.settings };
+            let resume_at = timers.serve(may_move, &mut self.messages, &mut self.dead_letters, source, context);
+            self.resume_at = self.resume_at.min(resume_at);
         }
         while self.expire(context.now, context) && (!self.messages.levels.has_groups() || self.admit(context)) {
             if !self.answer_getter(context) && !self.dispatcher.give_turn(&mut self.messages.levels, context) {

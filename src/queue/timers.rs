@@ -1,13 +1,15 @@
 //! The work of a queue that has delayed messages, retries or de-duplication keys. Other queues do not have this.
 
 use super::{
-    Context, dedup,
+    Context,
+    dead_letters::{DeadLetters, SourceQueue},
+    dedup,
     delays::{DelayedCalls, Delays},
     levels::Levels,
     messages::Messages,
     role::Role,
 };
-use crate::{catalog::QueueSettings, model::Timestamp};
+use crate::model::Timestamp;
 
 /// Only a local queue or a leader has this. It counts from when it took the queue over.
 pub(super) struct Timers {
@@ -33,17 +35,22 @@ impl Timers {
         &mut self,
         may_move: bool,
         messages: &mut Messages,
-        settings: &QueueSettings,
+        dead_letters: &mut DeadLetters,
+        source: SourceQueue<'_>,
         context: &mut Context<'_>,
     ) -> Timestamp {
         debug_assert!(!matches!(messages.role(), Role::Follower), "a follower has no timers");
-        let delays = &mut self.delays;
+        let (delays, settings) = (&mut self.delays, source.settings);
         delays.poll(messages, context);
         let mut resume_at = dedup::commit_keys(messages, settings, context);
         resume_at = resume_at.min(self.calls.answer(delays, may_move, messages, settings, context));
         resume_at = resume_at.min(requeue_retries(&mut messages.levels, context));
         if may_move {
-            resume_at = resume_at.min(delays.release(messages, settings, context));
+            resume_at = resume_at.min(if settings.is_of_delayed_exchange {
+                delays.forward(dead_letters, &mut messages.levels, source, context)
+            } else {
+                delays.release(messages, settings, context)
+            });
             if messages.may_have_internal_logs(context) {
                 resume_at = resume_at.min(delays.take_surplus_retries(messages, context));
             }

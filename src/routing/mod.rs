@@ -2,6 +2,7 @@
 //!
 //! Every structure here is shared between its clones, so that a catalog snapshot is cheap to change.
 
+mod exchange_delay;
 mod hash_source;
 mod headers;
 mod keys;
@@ -10,7 +11,8 @@ mod targets;
 mod topic;
 mod weighted;
 
+pub use exchange_delay::{EXCHANGE_DELAY, exchange_delay, with_negated_delay};
 pub use keys::{Copies, Routing};
-pub use router::{ExchangeKind, Router};
+pub use router::{DELAYED_TYPE, ExchangeKind, Router};
 pub use targets::Targets;
 pub use topic::TopicTrie;

@@ -10,12 +10,14 @@ use serde::{Deserialize, Serialize};
 
 use super::{Routing, Targets, TopicTrie, hash_source::HashSource, headers::HeadersPattern, weighted::Weighted};
 use crate::{
-    amqp::{ShortStr, Table},
+    amqp::{ShortStr, Table, Value},
     model::{Error, ErrorKind, Name, SharedMap},
 };
 
 /// Larger headers get an index. Searching them for each name that a binding wants could take seconds.
 const SEARCHED_SIZE_MAX: usize = 1 << 10;
+
+pub const DELAYED_TYPE: &str = "x-delayed-type";
 
 type Patterns<Target> = SharedMap<HeadersPattern, Targets<Target>, 128>;
 
@@ -28,6 +30,8 @@ pub enum ExchangeKind {
     Headers,
     ConsistentHash,
     LocalRandom,
+    /// It holds the messages that have an `x-delay`, and matches as another kind does.
+    Delayed,
 }
 
 #[derive(Clone)]
@@ -41,8 +45,15 @@ pub enum Router<Target> {
 }
 
 impl ExchangeKind {
-    pub const ALL: [Self; 6] =
-        [Self::Direct, Self::Fanout, Self::Topic, Self::Headers, Self::ConsistentHash, Self::LocalRandom];
+    pub const ALL: [Self; 7] = [
+        Self::Direct,
+        Self::Fanout,
+        Self::Topic,
+        Self::Headers,
+        Self::ConsistentHash,
+        Self::LocalRandom,
+        Self::Delayed,
+    ];
 
     pub fn named(name: ShortStr<'_>) -> Result<Self, Error> {
         let kind = Self::ALL.into_iter().find(|kind| name == kind.name());
@@ -57,7 +68,25 @@ impl ExchangeKind {
             Self::Headers => "headers",
             Self::ConsistentHash => "x-consistent-hash",
             Self::LocalRandom => "x-local-random",
+            Self::Delayed => "x-delayed-message",
         }
+    }
+
+    /// Gives the kind of matching that an exchange of this kind has with these arguments.
+    pub fn matching(self, arguments: Table<'_>) -> Result<Self, Error> {
+        if self != Self::Delayed {
+            return Ok(self);
+        }
+        let value = arguments.get(DELAYED_TYPE);
+        let others = Self::ALL.into_iter().filter(|kind| *kind != Self::Delayed);
+        others.clone().find(|kind| value == Some(Value::text(kind.name()))).ok_or_else(|| {
+            let expected = others.map(Self::name).collect::<Vec<_>>().join(", ");
+            let got = value.map_or("none".into(), |value| format!("'{value}'"));
+            ErrorKind::PreconditionFailed.because(format_args!(
+                "invalid arg '{DELAYED_TYPE}' for an {} exchange: expected one of {expected}, got {got}",
+                self.name()
+            ))
+        })
     }
 }
 
@@ -70,6 +99,7 @@ impl<Target: Clone + Eq + Hash> Router<Target> {
             ExchangeKind::Headers => Self::Headers(SharedMap::default()),
             ExchangeKind::ConsistentHash => Self::ConsistentHash(HashSource::new(arguments)?, Weighted::default()),
             ExchangeKind::LocalRandom => Self::Random(Weighted::default()),
+            ExchangeKind::Delayed => Self::new(kind.matching(arguments)?, arguments)?,
         })
     }
 
@@ -187,7 +217,7 @@ fn weight(key: &Name) -> Result<u32, Error> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::amqp::{TableBuf, Value};
+    use crate::amqp::TableBuf;
 
     /// Binds each key and table to a target that is its index. Gives the targets, as often as they match.
     fn route(kind: ExchangeKind, bindings: &[(&str, TableBuf)], copies: &[&str], headers: &TableBuf) -> Vec<usize> {

@@ -3,11 +3,13 @@
 import socket
 import tarfile
 
+import pika
 import pytest
+from pika import spec
 
 from accounts import definitions_flags
 from cluster import BASE_PORT, LOCAL, SETTLE_S
-from management import Api, names
+from management import Api, message, names
 from operating import Operator
 from peer import APPEND, CONTROLLER, PROPOSE, SNAPSHOT, UNDECODABLE, OldPeer, encode, greeting, read_exactly
 from sandbox import DRIVER
@@ -90,6 +92,47 @@ def test_definitions_that_need_the_level_wait_with_the_policies_below_them(relea
     released.stop(1)
     released.start(1)
     assert loaded() == (["above", "below", "shield"], True)
+
+
+def test_work_queues_wait_for_the_level(released, tmp_path):
+    delayed, grouped = {"x-delayed-type": "direct"}, {"x-group-by": "routing-key"}
+    definitions = {
+        "exchanges": [{"vhost": "/", "name": "x", "type": "x-delayed-message", "arguments": delayed}],
+        "queues": [{"vhost": "/", "name": "plain"}, {"vhost": "/", "name": "grouped", "arguments": grouped}],
+        "bindings": [
+            {"vhost": "/", "source": source, "destination": queue, "destination_type": "queue"}
+            for source, queue in [("x", "plain"), ("amq.direct", "grouped")]
+        ],
+    }
+    released[1].flags = [*released[1].flags, *definitions_flags(tmp_path, definitions)]
+    operator = Operator(released.start(1, 2))
+    api, broker, cause = operator.api(1), released.broker(1), "node 3 runs an older release"
+    assert [api.status("GET", path) for path in ("queues/%2F/plain", "queues/%2F/grouped")] == [200, 404]
+    with OldPeer(released, 3, called=1), OldPeer(released, 3, called=2):
+        until(lambda: operator.nodes(1, "supported_feature_level")[3] == 1, SETTLE_S)
+        with pytest.raises(pika.exceptions.ChannelClosedByBroker, match=f"406.*{cause}"):
+            broker.channel().exchange_declare("x", "x-delayed-message", arguments=delayed)
+        with pytest.raises(pika.exceptions.ChannelClosedByBroker, match=f"406.*{cause}"):
+            broker.channel().queue_declare("grouped", arguments=grouped)
+        policy = {"pattern": "^plain$", "apply-to": "queues", "definition": {"ack-timeout": 1000}}
+        api.refused(400, "PUT", "policies/%2F/p", policy, cause)
+        later = message("plain", headers={"x-deliver-after": 60_000})
+        api.refused(400, "POST", "exchanges/%2F/amq.default/publish", later, cause)
+
+        broker.ch.queue_declare("plain", durable=True, arguments={"x-ack-timeout": "ignored"})
+        wire = broker.wire()
+        wire.consume("plain", no_ack=True)
+        for value in 1, "tomorrow":
+            wire.publish("", "plain", b"now", headers={"x-deliver-at": value})
+            assert wire.expect(spec.Basic.Deliver).body == b"now"
+        wire.publish("", "plain", b"later", headers={"x-deliver-after": 60_000})
+        wire.expect_channel_error(406, cause)
+
+    released.start(3)
+    operator.expect(1, "cluster", feature_level=2)
+    api.post("definitions", definitions)
+    api.put("policies/%2F/p", policy)
+    api.refused(400, "PUT", "policies/%2F/p", policy | {"definition": {"delayed-retry-type": "all"}}, "retry-min")
 
 
 def test_a_new_cluster_begins_at_the_current_level_and_a_single_broker_founds_no_other(new_cluster):

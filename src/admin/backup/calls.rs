@@ -35,7 +35,9 @@ pub(super) async fn call(
 ) -> anyhow::Result<Result<BackupReply, Absence>> {
     let start = Instant::now();
     loop {
-        let Some(current) = find_again(operator, queue) else { return Ok(Err(Absence::Deleted)) };
+        let Some(current) = operator.handles.catalog().queue(queue.address).cloned() else {
+            return Ok(Err(Absence::Deleted));
+        };
         *queue = current;
         let mut client = operator.client();
         let reply = timeout(ANSWER_TIME_MAX, client.call_at(queue.address, QueueCall::Backup(call))).await.ok();
@@ -53,10 +55,4 @@ pub(super) async fn call(
             Ok(_) | Err(_) => sleep(RETRY_DELAY).await,
         }
     }
-}
-
-fn find_again(operator: &Operator, queue: &QueueEntry) -> Option<QueueEntry> {
-    let catalog = operator.handles.catalog();
-    let named = catalog.vhost(&queue.spec.vhost).ok()?.find_queue(queue.spec.name.as_short());
-    named.filter(|named| named.address.id() == queue.address.id()).cloned()
 }

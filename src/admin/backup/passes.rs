@@ -206,8 +206,7 @@ impl<'a> Passes<'a> {
 
     fn list_queues(&mut self, catalog: Arc<Catalog>) {
         let mut earlier = std::mem::take(&mut self.cursors);
-        let durable = catalog.queue_addresses().filter(|address| address.is_durable());
-        for queue in durable.filter_map(|address| catalog.queue(address)) {
+        for queue in catalog.durable_queues() {
             let id = queue.address.id();
             self.cursors.insert(id, earlier.remove(&id).unwrap_or_else(|| Cursor::new(queue.clone())));
         }
@@ -238,7 +237,7 @@ impl<'a> Passes<'a> {
             }
         }
         output.write(&Section::Definitions, data.into()).await?;
-        let queues = catalog.queue_addresses().filter(|address| address.is_durable()).count() as u64;
+        let queues = catalog.durable_queues().filter(|queue| queue.spec.delayed_exchange().is_none()).count() as u64;
         let messages = self.shared.written.load(Relaxed);
         output.write(&Section::End { next_queue_id: catalog.next_queue_id(), queues, messages }, Bytes::new()).await
     }

@@ -21,7 +21,7 @@ use crate::{
     amqp::{ShortStr, Table, Value},
     catalog::{Catalog, Command, Destination, Limit, PolicyKind, Reach, Record, Resource},
     model::{Error, Name},
-    routing::ExchangeKind,
+    routing::{DELAYED_TYPE, ExchangeKind},
 };
 
 /// RabbitMQ creates exchanges with this prefix for its logs and events. `rabbitmqctl` exports them, but its API does
@@ -290,6 +290,11 @@ impl DryRun {
             return Ok(Vec::new());
         }
         let spec = entries::exchange(fields)?;
+        // A delayed exchange may match as one of those types does.
+        if spec.kind.matching(spec.arguments.as_table()).is_err() {
+            let what = format!("{kind} exchange (without an {DELAYED_TYPE} that shardmq has)");
+            return Ok(self.leave_out(&what, vhost, Destination::Exchange(name)));
+        }
         if let Some(existing) = existing.filter(|it| it.check_equivalent(&spec).is_ok()) {
             self.note_arguments(spec.resource(), spec.arguments.as_table(), existing.arguments.as_table());
         }
@@ -305,7 +310,7 @@ impl DryRun {
         let vhost = self.catalog.vhost(&spec.vhost).map_err(|refusal| anyhow::anyhow!("{}", refusal.detail()))?;
         let typed = vhost.with_default_type(spec.clone());
         let existing = vhost.find_queue(spec.name.as_short()).map(|queue| queue.spec.clone());
-        if let Some(existing) = existing.filter(|it| it.check_equivalent(&typed).is_ok()) {
+        if let Some(existing) = existing.filter(|it| self.catalog.check_redeclaration(it, &typed).is_ok()) {
             self.note_arguments(spec.resource(), spec.arguments.as_table(), existing.arguments.as_table());
         }
         // As in RabbitMQ, only the argument chooses the type. Some releases write it as `rabbit_quorum_queue`.

@@ -19,7 +19,7 @@ const TROUBLES_SHOWN_MAX: usize = 100;
 
 pub(super) async fn show(call: Call) -> ApiResult {
     let (cluster, operator) = (call.cluster()?, &call.operator);
-    let queues = operator.queues(call.catalog.vhosts().flat_map(Vhost::queues).collect());
+    let queues = operator.queues(call.catalog.vhosts().flat_map(Vhost::all_queues).collect());
     let (queues, drivers, health) = tokio::join!(queues, operator.io_drivers(), operator.health());
     let mut troubled: Vec<_> = queues.iter().filter(|queue| !queue.is_running() || queue.lacks_replicas()).collect();
     troubled.sort_by_key(|queue| (queue.is_running(), &queue.entry.spec.vhost, &queue.entry.spec.name));

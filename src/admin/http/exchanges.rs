@@ -8,15 +8,19 @@ use serde_json::{Value as Json, json};
 use super::{
     ApiError, ApiResult, Call, bindings,
     call::{found, off_thread},
-    figures,
+    figures, queues,
 };
 use crate::{
     admin::{
         definitions::{entries, export},
         json::{self, Fields, MessageProperties, Text, joined},
+        operator::QueueStatus,
     },
+    amqp::TableBuf,
     catalog::{Action, Command, Exchange, ExchangeSpec, Resource, RouteHop, Vhost},
-    routing::{Copies, ExchangeKind, Routing},
+    model::IdMap,
+    queue::DropReason,
+    routing::{Copies, ExchangeKind, Routing, exchange_delay, with_negated_delay},
 };
 
 pub(super) async fn list(call: Call) -> ApiResult {
@@ -69,6 +73,7 @@ pub(super) async fn explain(call: Call) -> ApiResult {
         properties.headers = headers.or(properties.headers);
         let (properties, mut queues) = (properties.as_properties(), Vec::new());
         let (headers, encoded) = (properties.headers.unwrap_or_default(), properties.to_bytes());
+        let delay = exchange_delay(headers);
         let copies = Copies::of(headers)?;
         let routing = Routing {
             key: key.as_short(),
@@ -83,10 +88,17 @@ pub(super) async fn explain(call: Call) -> ApiResult {
             let name = step.exchange.map(|exchange| exchange.spec.name.as_short());
             grants.check(Action::Read, Resource::exchange(&vhost.name, name.unwrap_or_default()))?;
         }
-        vhost.route(call.exchange()?, &routing, &mut queues);
+        let holder = steps.iter().position(|step| step.exchange.is_some_and(|it| it.delay_queue.is_some()));
+        let when_due = holder.map(|_| with_negated_delay(headers));
+        let headers = when_due.as_ref().map_or(headers, TableBuf::as_table);
+        vhost.route(call.exchange()?, &Routing { headers, ..routing }, &mut queues);
         let queues: BTreeSet<_> =
             queues.into_iter().filter_map(|it| Some(call.catalog.queue(it)?.spec.name.to_string())).collect();
-        found(json!({ "queues": queues, "steps": steps.iter().map(|it| step(it, vhost, &routing)).collect::<Json>() }))
+        let mut steps: Vec<_> = steps.iter().map(|it| step(it, vhost, &routing)).collect();
+        if let Some((holder, delay)) = holder.zip(delay) {
+            steps[holder]["delay"] = json!(delay.as_millis() as u64);
+        }
+        found(json!({ "queues": queues, "steps": steps }))
     })
     .await
 }
@@ -126,6 +138,9 @@ fn step(step: &RouteHop<'_>, vhost: &Vhost, routing: &Routing<'_>) -> Json {
 async fn rows(call: &Call, vhost: &Vhost, exchanges: Vec<Option<&Exchange>>) -> Vec<Json> {
     let names = Vec::from_iter(exchanges.iter().map(|it| it.map(|it| it.spec.name.clone()).unwrap_or_default()));
     let readings = call.operator.exchange_flows(vhost, &names).await;
+    let delay_queues: Vec<_> = exchanges.iter().flatten().filter_map(|it| it.delay_queue.as_ref()).collect();
+    let statuses = if delay_queues.is_empty() { Vec::new() } else { call.operator.queues(delay_queues).await };
+    let statuses: IdMap<_, _> = statuses.into_iter().map(|status| (status.entry.address, status)).collect();
     let rows = exchanges.into_iter().zip(readings).map(|(exchange, flows)| {
         let mut row = export::exchange(&spec_of(exchange, vhost));
         row["message_stats"] = figures::flows(figures::OF_EXCHANGES, &flows);
@@ -133,9 +148,24 @@ async fn rows(call: &Call, vhost: &Vhost, exchanges: Vec<Option<&Exchange>>) -> 
         if let Some(policy) = exchange.and_then(|exchange| exchange.policy.as_ref()) {
             row["policy"] = json!(policy.name.to_string());
         }
+        if let Some(status) = exchange.and_then(|it| statuses.get(&it.delay_queue.as_ref()?.address)) {
+            add_delayed(&mut row, call, status);
+        }
         row
     });
     rows.collect()
+}
+
+/// Adds the figures of a delayed exchange's queue.
+fn add_delayed(row: &mut Json, call: &Call, status: &QueueStatus) {
+    *row = joined(row.take(), queues::location(&call.operator, status));
+    // A zero would say that an exchange whose messages are out of reach has none.
+    if !status.is_running() {
+        return;
+    }
+    row["messages_delayed"] = json!(status.report.work.delayed);
+    let dropped = &mut row["message_stats"]["drop_unroutable"];
+    *dropped = json!(dropped.as_u64().unwrap_or(0) + status.report.undelivered.dropped.of(DropReason::Unroutable));
 }
 
 fn spec_of(exchange: Option<&Exchange>, vhost: &Vhost) -> ExchangeSpec {

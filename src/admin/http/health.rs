@@ -85,7 +85,7 @@ pub(super) async fn quorum(call: Call) -> ApiResult {
     let Some(cluster) = call.catalog.cluster.as_ref().filter(|cluster| cluster.membership.members.len() > 1) else {
         return health_response(None, json!({ "reason": "single node cluster" }));
     };
-    let replicated = call.catalog.vhosts().flat_map(Vhost::queues).filter(|queue| queue.address.is_replicated());
+    let replicated = call.catalog.vhosts().flat_map(Vhost::all_queues).filter(|queue| queue.address.is_replicated());
     let (own, mut critical) = (cluster.own.node(), call.operator.queues(replicated.collect()).await);
     critical.retain(|queue| queue.depends_on(own, cluster));
     let reason = if !critical.is_empty() {

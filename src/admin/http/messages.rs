@@ -16,7 +16,7 @@ use crate::{
     },
     amqp::ShortStr,
     catalog::{Action, QueueEntry, Resource, WithoutLease},
-    endpoint::{ConfirmMode, Publish},
+    endpoint::{BrokerHeaders, ConfirmMode, Publish},
     mail::{Found, Outcome, QueueCall},
     model::{Body, ErrorKind, Flow, LARGE_BODY_MIN},
     protocol::amqp091::{BODY_SIZE_MAX, PROPERTIES_SIZE_MAX, Publishes},
@@ -96,7 +96,11 @@ pub(super) async fn publish(mut call: Call) -> ApiResult {
             return Err(ApiError::bad_request(format_args!("{what} of {size} bytes: the most is {max}")));
         }
     }
-    let publish = Publish::new(exchange.as_short(), routing_key.0.as_short(), &properties, &encoded)?;
+    let mut headers = BrokerHeaders::of(properties.headers)?;
+    if headers.delays.in_queue.is_some() {
+        headers.delays.fit_to_level(&call.catalog, &call.operator.health().await, call.operator.handles.now())?;
+    }
+    let publish = Publish::with_headers(exchange.as_short(), routing_key.0.as_short(), &properties, &encoded, headers);
     if publish.without_lease(call.vhost()?) != WithoutLease::Send {
         call.await_lease().await?;
     }

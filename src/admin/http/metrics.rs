@@ -16,7 +16,7 @@ use crate::{
     catalog::{Cluster, ClusterHealth, QueueSettings, QueueSpec, Vhost},
     model::{
         Flow::{self, *},
-        Histogram,
+        Histogram, Name,
     },
     protocol::amqp091::{COMPATIBILITY_LEVEL, ConnectionReport},
     queue::{DeadLetterStrategy, DeathKind, DeathReason, DropReason, QueueReport, WorkReport},
@@ -51,12 +51,14 @@ pub(super) async fn scrape(call: Call) -> ApiResult {
         (operator.own_connections().await, operator.own_totals().await, operator.shard_reports().await);
     let (health, replicas) = (operator.health().await, operator.own_replicas().await);
     let drops = operator.own_drops().await;
+    let delay_queues = operator.own_queues(call.catalog.vhosts().flat_map(Vhost::delay_queues).collect()).await;
     let page = off_thread(move || {
         let mut page = Page::default();
         page.add_node(&call, health.own_alarm().is_some());
         page.add_clients(&connections, &totals);
         page.add_work_queues(&queues);
         page.add_queues(&call, &queues, &totals);
+        page.add_delayed_exchanges(&delay_queues);
         page.add_drops(&call, &drops, &totals);
         page.add_dead_letters(&drops);
         page.add_shards(&shards);
@@ -180,17 +182,32 @@ impl Page {
         self.series("shardmq_queue_messages_parked", "Messages that have passed the default delivery limit", parked);
     }
 
+    fn add_delayed_exchanges(&mut self, delay_queues: &[QueueStatus]) {
+        let each = delay_queues.iter().filter_map(|QueueStatus { entry, report, .. }| {
+            let labels = exchange_labels(&entry.spec.vhost, entry.spec.delayed_exchange()?);
+            Some((labels, report.work.delayed as f64))
+        });
+        self.series("shardmq_exchange_messages_delayed", "Messages that the delayed exchange holds", each);
+    }
+
     fn add_drops(&mut self, call: &Call, drops: &DropReport, totals: &Totals) {
         let (dropped, returned) = (totals.flows.count(&[DropUnroutable]), totals.flows.count(&[ReturnUnroutable]));
         self.figure("channel_messages_unroutable_dropped_total", "Messages dropped for want of a queue", dropped);
         self.figure("channel_messages_unroutable_returned_total", "Messages returned for want of a queue", returned);
-        let by_reason = DropReason::ALL.map(|reason| (reason.name(), drops.totals.dropped.of(reason)));
-        let by_reason = by_reason.into_iter().chain([("unroutable", dropped)]);
-        let by_reason = by_reason.map(|(reason, count)| (vec![("reason", reason.into())], count as f64));
+        let by_reason = DropReason::ALL.map(|reason| {
+            let on_publishing = if reason == DropReason::Unroutable { dropped } else { 0 };
+            (vec![("reason", reason.name().into())], (drops.totals.dropped.of(reason) + on_publishing) as f64)
+        });
         self.series("shardmq_messages_dropped_total", "Messages that the broker has dropped", by_reason);
 
-        let mut by_queue = Vec::new();
+        let (mut by_queue, mut unroutable) = (Vec::new(), drops.by_exchange.clone());
         for (queue, counts) in &drops.by_queue {
+            if let Some(exchange) = call.catalog.delayed_exchange_of(*queue)
+                && let Ok(vhost) = call.catalog.vhost(&exchange.spec.vhost)
+            {
+                *unroutable.entry((vhost.id, exchange.id)).or_default() += counts.of(DropReason::Unroutable);
+                continue;
+            }
             let Some(queue) = call.catalog.queue(*queue).filter(|queue| !queue.spec.is_reply_queue()) else { continue };
             for reason in DropReason::ALL.into_iter().filter(|reason| counts.of(*reason) > 0) {
                 let mut labels = queue_labels(&queue.spec);
@@ -204,9 +221,8 @@ impl Page {
         for vhost in call.catalog.vhosts() {
             let named = vhost.exchanges().map(|exchange| (exchange.id, exchange.spec.name.as_short()));
             for (id, name) in named.chain([(0, ShortStr::default())]) {
-                if let Some(count) = drops.by_exchange.get(&(vhost.id, id)) {
-                    by_exchange
-                        .push((vec![("vhost", vhost.name.to_string()), ("exchange", name.to_string())], *count as f64));
+                if let Some(count) = unroutable.get(&(vhost.id, id)) {
+                    by_exchange.push((exchange_labels(&vhost.name, name), *count as f64));
                 }
             }
         }
@@ -347,6 +363,10 @@ impl Page {
         family.set_metric(metrics);
         TextEncoder.encode_utf8(&[family], &mut self.0).expect("it has a name and metrics");
     }
+}
+
+fn exchange_labels(vhost: &Name, exchange: ShortStr<'_>) -> Labels {
+    vec![("vhost", vhost.to_string()), ("exchange", exchange.to_string())]
 }
 
 fn queue_labels(queue: &QueueSpec) -> Labels {

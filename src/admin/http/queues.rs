@@ -68,7 +68,7 @@ pub(super) async fn declare(call: Call) -> ApiResult {
     let spec = vhost.with_default_type(Arc::new(entries::queue(fields)?));
     spec.resource().check_new_name()?;
     grants.check(Action::Configure, spec.resource())?;
-    spec.check_arguments()?;
+    call.catalog.check_queue_arguments(&spec)?;
     let existed = vhost.find_queue(spec.name.as_short()).is_some();
     if !existed {
         grants.check_forwarding(spec.resource(), spec.settings().dead_letter_exchange)?;

@@ -116,7 +116,7 @@ pub(super) async fn grow(call: Call) -> ApiResult {
                 !nodes.contains(&node) && (body.strategy == Strategy::All || nodes.len() % 2 == 0)
             })
         };
-        let queues = catalog.vhosts().filter(|vhost| vhosts.matches(vhost.name.as_short())).flat_map(Vhost::queues);
+        let queues = catalog.vhosts().filter(|vhost| vhosts.matches(vhost.name.as_short())).flat_map(Vhost::all_queues);
         Ok(queues.filter(grows).filter(|queue| names.matches(queue.spec.name.as_short())).cloned().collect())
     });
     add_replicas(&call, chosen.await?.iter().collect(), node).await
@@ -128,7 +128,7 @@ pub(super) async fn shrink(call: Call) -> ApiResult {
     let shrinks = |queue: &&QueueEntry| {
         placement_of(&call.catalog, queue).is_some_and(|it| it.nodes != [node] && it.holders().contains(&node))
     };
-    delete_replicas(&call, call.catalog.vhosts().flat_map(Vhost::queues).filter(shrinks).collect(), node).await
+    delete_replicas(&call, call.catalog.vhosts().flat_map(Vhost::all_queues).filter(shrinks).collect(), node).await
 }
 
 async fn add_replicas(call: &Call, mut queues: Vec<&QueueEntry>, node: NodeId) -> ApiResult {

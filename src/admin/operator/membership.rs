@@ -3,7 +3,6 @@
 use super::Operator;
 use crate::{
     catalog::{Catalog, Cluster, ClusterHealth, QuorumStatus},
-    controller::check_feature_level,
     model::{Error, FeatureLevel, NodeId},
 };
 
@@ -11,7 +10,7 @@ impl Operator {
     /// Refuses what needs a higher feature level than the cluster has, and names the nodes that hold the level back.
     pub(in crate::admin) fn check_feature_level(&self, catalog: &Catalog, needed: FeatureLevel) -> Result<(), Error> {
         let Some(cluster) = &catalog.cluster else { return Ok(()) };
-        check_feature_level(cluster, needed, |node| self.supported_level(node))
+        cluster.check_feature_level(needed, |node| self.supported_level(node))
     }
 
     /// Returns a node's name. All nodes agree on it, and it is unique even among nodes on one machine.

@@ -51,7 +51,7 @@ impl NodeStatuses {
     }
 
     pub(super) fn link_up(&mut self, link: PeerLink, peers: &mut Peers) {
-        self.health.link_up(link.replica);
+        self.health.link_up(link.replica, link.feature_level);
         self.announce(peers);
     }
 

@@ -116,10 +116,14 @@ struct PublishBytes {
 }
 
 impl Published {
-    /// A dead letter must never be dropped: nobody can be nacked for it, and its source removes it at the receipt.
+    /// A dead letter must never be dropped: nobody can be nacked for it, and its source removes it at the receipt. A
+    /// delayed exchange's due message counts as one, and is always forced.
     fn is_dead_letter(&self) -> bool {
-        matches!(self.confirm_to, ConfirmTo::Unconfirmed | ConfirmTo::Forced)
-            && self.message.view().flags().contains(Flags::DEAD_LETTERED)
+        match self.confirm_to {
+            ConfirmTo::Forced => true,
+            ConfirmTo::Unconfirmed => self.message.view().flags().contains(Flags::DEAD_LETTERED),
+            ConfirmTo::Confirmed(..) | ConfirmTo::Moved(..) => false,
+        }
     }
 }
 

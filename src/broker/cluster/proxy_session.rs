@@ -113,7 +113,7 @@ impl ProxySession {
             let flags = message.view().flags();
             let is_stored = !queue.is_replicated() && queue.stores(flags.contains(Flags::PERSISTENT));
             // The receipt makes the source drop its original, so this copy is synced in every sync mode.
-            if is_stored && (overflow == OverflowMode::Moved || flags.contains(Flags::DEAD_LETTERED)) {
+            if is_stored && (overflow != OverflowMode::Usual || flags.contains(Flags::DEAD_LETTERED)) {
                 store.await_sync();
             }
             self.has_stored_publishes |= is_stored;

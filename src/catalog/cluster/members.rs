@@ -79,8 +79,8 @@ pub enum ClusterChange {
 impl Catalog {
     /// Turns this node's catalog into that of a new cluster. Each member comes with its address and its replica id.
     pub fn bootstrap(&mut self, id: u64, members: BTreeMap<NodeId, (String, ReplicaId)>, level: FeatureLevel) {
+        self.set_feature_level(level);
         let Some(cluster) = &mut self.cluster else { return };
-        cluster.feature_level = level;
         let membership = cluster.revise();
         membership.id = Some(id);
         for (node, (address, replica)) in members {
@@ -164,9 +164,9 @@ impl Catalog {
             }
             ClusterChange::RaiseFeatureLevel { level, membership_revision } => {
                 if membership_revision == cluster.membership.revision && level > cluster.feature_level {
-                    cluster.feature_level = level;
                     // The new revision wakes every shard, which then reconfigures its queues.
                     cluster.revise();
+                    self.set_feature_level(level);
                 }
             }
             ClusterChange::Group { queue, ref change } => {
@@ -186,13 +186,14 @@ impl Catalog {
     }
 
     fn begin_removal(&mut self, node: NodeId, losses: &Losses) {
+        // This comes first, so that a delayed exchange's new queue avoids the node.
+        if let Some(member) = self.cluster.as_mut().and_then(|cluster| cluster.revise().members.get_mut(&node)) {
+            member.state = MemberState::Leaving;
+        }
         for address in &losses.only_replica {
             let _ = self.delete_queue(*address, &mut Vec::new());
         }
         let Some(cluster) = &mut self.cluster else { return };
-        if let Some(member) = cluster.revise().members.get_mut(&node) {
-            member.state = MemberState::Leaving;
-        }
         for address in &losses.lost_majority {
             cluster.salvage_without(address.id(), node);
         }

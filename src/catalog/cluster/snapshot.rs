@@ -40,7 +40,7 @@ impl Catalog {
         for vhost in self.vhosts() {
             let exchanges = vhost.exchanges().filter(|it| !it.spec.durable);
             records.extend(exchanges.map(|exchange| Record::Exchange(exchange.spec.clone())));
-            records.extend(vhost.queues().map(|it| Record::Queue { id: it.address.id(), spec: it.spec.clone() }));
+            records.extend(vhost.all_queues().map(|it| Record::Queue { id: it.address.id(), spec: it.spec.clone() }));
             let bindings = vhost.exchanges().flat_map(|exchange| exchange.bindings());
             records.extend(bindings.map(|it| Record::Binding { vhost: vhost.name.clone(), binding: it.clone() }));
         }

@@ -15,6 +15,7 @@ use super::{
 pub(super) const EXAMPLES: &str = "\
 Examples:
   shardmq exchanges declare events --type topic
+  shardmq exchanges declare later --type x-delayed-message --arg x-delayed-type=direct
   shardmq exchanges explain events order.eu.paid
   shardmq exchanges explain documents -H format=pdf -H version=2";
 
@@ -23,7 +24,7 @@ pub(in crate::cli) enum Verb {
     /// Create an exchange, durable unless --transient
     Declare {
         exchange: String,
-        /// direct, fanout, topic, headers, x-consistent-hash or x-local-random
+        /// direct, fanout, topic, headers, x-consistent-hash, x-local-random or x-delayed-message
         #[arg(long = "type", value_name = "TYPE", default_value = "direct")]
         kind: String,
         /// Let a restart of the broker drop the exchange
@@ -39,7 +40,7 @@ pub(in crate::cli) enum Verb {
         #[arg(long = "arg", value_name = "NAME=VALUE", value_parser = parse_field)]
         arguments: Vec<(String, Json)>,
     },
-    /// Delete an exchange and its bindings
+    /// Delete an exchange, its bindings and any delayed messages that it holds
     Delete {
         exchange: String,
         /// Fail if anything is bound to it
@@ -67,6 +68,7 @@ impl Listed for Verb {
         ("durable", "durable"),
         ("internal", "internal"),
         ("in/s", "message_stats.publish_in_details.rate"),
+        ("delayed", "messages_delayed"),
         ("policy", "policy"),
         ("arguments", "arguments"),
     ];
@@ -94,7 +96,10 @@ impl Run for Verb {
             Self::Delete { exchange, if_unused } => {
                 let mut exchange = named(context, &exchange);
                 exchange.request = exchange.request.query("if-unused", if_unused);
-                context.delete(&exchange, |_| " with its bindings".into())
+                context.delete(&exchange, |shown| match shown["messages_delayed"].as_u64() {
+                    Some(held @ 1..) => format!(" with its bindings and {}", output::count(held, "delayed message")),
+                    _ => " with its bindings".into(),
+                })
             }
             Self::Explain { exchange, key, headers } => {
                 context.api.require_shardmq("explain")?;
@@ -120,6 +125,9 @@ fn describe(route: &Json) -> String {
         let all = output::count(matching.len() as u64 + step["unmatched"].as_u64().unwrap_or_default(), "binding");
         let (name, kind) = (text(&step["exchange"]), text(&step["type"]));
         lines.push(format!("exchange {name} ({kind}): {} of {all} matched", matching.len()));
+        if let Some(delay) = step["delay"].as_u64() {
+            lines.push(format!("  it holds the message for {delay} ms, and routes it by the bindings of that time"));
+        }
         lines.extend(matching.iter().map(|binding| {
             let has_arguments = binding["arguments"].as_object().is_some_and(|arguments| !arguments.is_empty());
             let rule = text(&binding[if has_arguments { "arguments" } else { "routing_key" }]);

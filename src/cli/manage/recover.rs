@@ -49,9 +49,8 @@ impl Recover {
 
 fn queues(survivor: &Survivor) -> Vec<Json> {
     let mut rows = Vec::new();
-    for address in survivor.catalog.queue_addresses().filter(|address| address.is_durable()) {
-        let Some(queue) = survivor.catalog.queue(address) else { continue };
-        let counts = survivor.message_counts.as_ref();
+    for queue in survivor.catalog.durable_queues() {
+        let (address, counts) = (queue.address, survivor.message_counts.as_ref());
         rows.push(json!({
             "vhost": queue.spec.vhost.to_string(),
             "name": queue.spec.name.to_string(),

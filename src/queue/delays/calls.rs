@@ -136,7 +136,9 @@ fn deliver(
         return Ok(true);
     }
     let was_there = delays.take_named(handle, &mut messages.levels, context.store)?;
-    if was_there {
+    if was_there && settings.is_of_delayed_exchange {
+        delays.brought_forward.push(position);
+    } else if was_there {
         delays.make_ready(position, messages, settings, context);
     }
     Ok(was_there)

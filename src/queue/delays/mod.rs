@@ -18,7 +18,13 @@ use self::{
     schedule::{Place, Schedule},
     sorter::Sorter,
 };
-use super::{Context, intake::priority_of, levels::Levels, messages::Messages};
+use super::{
+    Context,
+    dead_letters::{DeadLetters, SourceQueue},
+    intake::priority_of,
+    levels::Levels,
+    messages::Messages,
+};
 use crate::{
     catalog::QueueSettings,
     log::{Demand, Evictable, Log},
@@ -50,6 +56,8 @@ pub(super) struct Delays {
     count: u64,
     next_arrival: u64,
     looked_ahead_at: Timestamp,
+    /// An operator has made these messages of a delayed exchange due in this dispatch.
+    brought_forward: Vec<u64>,
     buffer: Vec<u8>,
 }
 
@@ -65,6 +73,7 @@ impl Delays {
             // Each earlier arrival has taken at least one position.
             next_arrival: logs().map(|log| log.end() - log.id().first_position()).sum(),
             looked_ahead_at: Timestamp::default(),
+            brought_forward: Vec::new(),
             buffer: Vec::new(),
         }
     }
@@ -148,6 +157,31 @@ impl Delays {
             }
         }
         self.look_ahead(&mut messages.levels, context)
+    }
+
+    /// Takes the place of [`release`](Self::release) in a delayed exchange's queue. The messages that are due go straight
+    /// to other queues, as dead letters do. Each leaves the schedule only once the one before it has been sent.
+    pub(super) fn forward(
+        &mut self,
+        dead_letters: &mut DeadLetters,
+        levels: &mut Levels,
+        source: SourceQueue<'_>,
+        context: &mut Context<'_>,
+    ) -> Timestamp {
+        for position in self.brought_forward.drain(..) {
+            dead_letters.add_due(position);
+        }
+        loop {
+            let resume_at = dead_letters.send(levels, source, context);
+            if dead_letters.unsent() > 0 {
+                return resume_at;
+            }
+            match self.take_due(levels, context) {
+                Ok(Some(position)) => dead_letters.add_due(position),
+                Ok(None) => return self.look_ahead(levels, context),
+                Err(Pending) => return Timestamp::NEVER,
+            }
+        }
     }
 
     fn is_any_due(&self, context: &Context<'_>) -> bool {

@@ -119,9 +119,7 @@ fn read_own(
     let empty = Catalog::of_node(replica, incarnation, shards);
     let mut own = empty.clone();
     // A broker on its own may have stored anything of the current level, so it links with no node that lacks that.
-    if let Some(cluster) = &mut own.cluster {
-        cluster.feature_level = FeatureLevel::CURRENT;
-    }
+    own.set_feature_level(FeatureLevel::CURRENT);
     folder.read_catalog(&mut own)?;
     let mut untouched = Catalog::new(Placement::new(1));
     seed::add_guest(&mut untouched, &mut Default::default()).expect("a new catalog takes a user");

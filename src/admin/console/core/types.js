@@ -125,6 +125,7 @@
  * @property {Binding[]} bindings
  * @property {number} unmatched
  * @property {string | null} alternate_exchange
+ * @property {number} [delay] A delayed exchange holds the message for this many milliseconds.
  */
 
 /**

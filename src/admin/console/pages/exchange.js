@@ -1,4 +1,5 @@
 import { get, path, send } from "../core/api.js";
+import { count } from "../core/format.js";
 import { go } from "../core/route.js";
 import { bindingsInto, bindingsOutOf } from "../parts/bindings.js";
 import { explain } from "../parts/explain.js";
@@ -32,20 +33,21 @@ export function exchangePage(query) {
 
 /** @param {Exchange} exchange */
 function settings(exchange) {
-  const { type, durable, auto_delete, internal, policy } = exchange;
+  const { type, durable, auto_delete, internal, policy, messages_delayed } = exchange;
   return card(
     "Settings",
     facts({
       Type: row(type, durable && badge("durable"), features({ durable, auto_delete, internal })),
       Arguments: fields(exchange.arguments),
       Policy: policy && name(policy),
+      "Delayed messages": messages_delayed !== undefined && count(messages_delayed),
     }),
   );
 }
 
 /** @param {Named} exchange */
 function remove({ vhost, name }) {
-  const consequence = [subject(name), " and its bindings will be lost. Publishing to it will fail."];
+  const consequence = [subject(name), ", its bindings and any delayed messages will be lost. Publishing will fail."];
   askFirst("Delete this exchange?", consequence, "Delete", async () => {
     await send("DELETE", path`exchanges/${vhost}/${name}`);
     go("exchanges");

@@ -10,7 +10,7 @@ import { checkbox, field, inline, input, option, select } from "../ui/form.js";
 import { searchableList } from "../ui/list.js";
 import { pairs } from "../ui/pairs.js";
 
-const TYPES = ["direct", "topic", "fanout", "headers", "x-consistent-hash", "x-local-random"];
+const TYPES = ["direct", "topic", "fanout", "headers", "x-consistent-hash", "x-local-random", "x-delayed-message"];
 
 /** @type {import("../ui/table.js").Column<import("../core/types.js").Exchange>[]} */
 const COLUMNS = [

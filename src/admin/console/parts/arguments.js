@@ -23,6 +23,7 @@ export const EXCHANGE_ARGUMENTS = {
   "alternate-exchange": "unrouted",
   "hash-header": "customer",
   "hash-property": "message_id",
+  "x-delayed-type": "direct",
 };
 
 export const BINDING_ARGUMENTS = { "x-match": "all" };

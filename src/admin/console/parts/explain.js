@@ -48,11 +48,12 @@ export function explain({ vhost, name }) {
  * @param {string} vhost
  * @param {RouteStep} step
  */
-function step(vhost, { exchange, type, bindings, unmatched, alternate_exchange }) {
+function step(vhost, { exchange, type, bindings, unmatched, alternate_exchange, delay }) {
   return h(
     "li",
     {},
     row(h("strong", {}, exchangeLink(vhost, exchange)), badge(type)),
+    delay !== undefined && h("div", {}, `It holds the message for ${delay} ms first.`),
     firstOf(bindings, (binding) =>
       h("div", {}, row(routingKey(binding), "→", destination(binding)), fields(binding.arguments)),
     ),

@@ -101,7 +101,8 @@ impl Publisher {
             return self.extend(encoded_properties, channel, connection, context);
         }
         let (properties, headers) = BrokerHeaders::find(encoded_properties)?;
-        let headers = BrokerHeaders::of(headers)?;
+        let mut headers = BrokerHeaders::of(headers)?;
+        headers.delays.fit_to_level(&context.catalog, &context.health, context.now)?;
         let publish = Publish::with_headers(exchange, routing_key, &properties, encoded_properties, headers);
         let vhost = context.catalog.vhost(&connection.vhost)?;
         let serial = context.outbox.publishes();

@@ -170,7 +170,7 @@ pub(super) fn declare_queue(
     connection.grants.check(Action::Configure, spec.resource())?;
     let vhost = context.catalog.vhost(&connection.vhost)?;
     let spec = vhost.with_default_type(Arc::new(spec));
-    spec.check_arguments()?;
+    context.catalog.check_queue_arguments(&spec)?;
     if method.queue.is_empty() && spec.is_quorum() {
         return Err(ReplyCode::PreconditionFailed.because("a quorum queue (x-queue-type) cannot be server-named"));
     }
@@ -189,7 +189,7 @@ pub(super) fn inspect_or_create(
     context: &mut Context,
 ) -> Result<(), Exception> {
     if let Some(existing) = context.catalog.vhost(&spec.vhost)?.find_queue(spec.name.as_short()) {
-        existing.spec.check_equivalent(&spec)?;
+        context.catalog.check_redeclaration(&existing.spec, &spec)?;
         context.catalog.check_queue_not_in_doubt(&spec.vhost, &spec.name)?;
         // If another client's declaration is still waiting for some node, this one must wait too.
         if context.catalog.is_queue_visible(existing.address) {
