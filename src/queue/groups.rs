@@ -6,7 +6,7 @@
 use std::{
     borrow::Cow,
     cmp::Reverse,
-    collections::{BTreeMap, VecDeque, hash_map::Entry},
+    collections::{BTreeMap, BTreeSet, VecDeque, hash_map::Entry},
     hash::BuildHasher,
     num::NonZeroU64,
     ops::Range,
@@ -36,13 +36,16 @@ type GroupId = NonZeroU64;
 pub(super) struct Groups {
     by: GroupBy,
     hasher: SecretKeys,
-    /// Each message before this position is a holder, or is blocked, parked or on its way out.
+    /// Each message before this position is a holder, or is blocked, parked or purged.
     scanned_end: u64,
     /// This many holders are ready. They are the level's requeued positions before `scanned_end`.
     admitted: u64,
     blocked: u64,
-    /// These messages are admitted and not settled, by position. `None` means that one is in no group.
+    /// These messages are admitted or handed out, and not settled. `None` means that one is in no group.
     holders: BTreeMap<u64, Option<GroupId>>,
+    /// These holders were handed out while an earlier message held their group, by a limit, an operator or a queue that
+    /// had no groups yet.
+    out_of_turn: BTreeSet<u64>,
     /// Every group here has a holder.
     held: IdMap<GroupId, Group>,
     /// This has the first blocked position of each group that has any.
@@ -50,7 +53,7 @@ pub(super) struct Groups {
 }
 
 struct Group {
-    /// There are several only if they were handed out before the scan came to them.
+    /// There are several only if some were handed out of turn.
     holders: u32,
     blocked: Option<Box<Blocked>>,
 }
@@ -76,6 +79,7 @@ impl Groups {
             admitted: 0,
             blocked: 0,
             holders: BTreeMap::new(),
+            out_of_turn: BTreeSet::new(),
             held: IdMap::default(),
             first_blocked: BTreeMap::new(),
         }
@@ -188,11 +192,20 @@ impl Groups {
             }
         } else if !parked.contains(&position) {
             let id = value_of(message, &self.by).map(|value| self.id_of(&value));
-            if let Some(id) = id {
-                self.held.entry(id).or_insert(Group { holders: 0, blocked: None }).holders += 1;
-            }
-            self.holders.insert(position, id);
+            self.hold(position, id);
         }
+    }
+
+    /// Makes a message that has been handed out a holder, whether or not its group is free.
+    fn hold(&mut self, position: u64, id: Option<GroupId>) {
+        if let Some(id) = id {
+            let group = self.held.entry(id).or_insert(Group { holders: 0, blocked: None });
+            group.holders += 1;
+            if group.holders > 1 {
+                self.out_of_turn.insert(position);
+            }
+        }
+        self.holders.insert(position, id);
     }
 
     /// Returns whether the ready message is admitted.
@@ -234,10 +247,11 @@ impl Groups {
         positions
     }
 
-    /// Gives up the oldest blocked message, for a limit or an operator's move.
+    /// Hands out the oldest blocked message, for a limit or an operator's move. It holds its group, as a move may fail.
     pub(super) fn take_oldest_blocked(&mut self) {
-        if let Some((_, &id)) = self.first_blocked.first_key_value() {
+        if let Some((&position, &id)) = self.first_blocked.first_key_value() {
             self.unblock_first(id);
+            self.hold(position, Some(id));
         }
     }
 
@@ -250,17 +264,17 @@ impl Groups {
         self.admitted = 0;
     }
 
-    /// Returns false if one of these was blocked when it was taken. Only a new scan can find its place.
+    /// Returns false if one of these was handed out of turn. Only a new scan can find its place.
     #[must_use]
     pub(super) fn note_requeued(&mut self, positions: &Range<u64>) -> bool {
         let scanned = positions.start.min(self.scanned_end)..positions.end.min(self.scanned_end);
-        let count = scanned.end - scanned.start;
-        self.admitted += count;
-        self.holders.range(scanned).count() as u64 == count
+        self.admitted += scanned.end - scanned.start;
+        self.out_of_turn.range(scanned).next().is_none()
     }
 
     /// Frees the groups that these messages hold, and admits the next message of each.
     pub(super) fn free(&mut self, positions: Range<u64>, order: &mut ReadyOrder) {
+        self.out_of_turn.extract_if(positions.clone(), |_| true).for_each(drop);
         let mut with_blocked = Vec::new();
         for id in self.holders.extract_if(positions, |_, _| true).filter_map(|(_, id)| id) {
             let Entry::Occupied(mut group) = self.held.entry(id) else { continue };
