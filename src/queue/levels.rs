@@ -11,7 +11,7 @@ use super::{
 use crate::{
     catalog::GroupBy,
     log::Log,
-    model::{MessageView, QueueAddress, Timestamp},
+    model::{MessageView, QueueAddress, QueueKind, Timestamp},
     store::{Limits, LogId, Store},
 };
 
@@ -22,6 +22,8 @@ const RETRY_RUNS_MAX: usize = 65_536;
 pub(super) struct Levels {
     queue: QueueAddress,
     counts_bytes: bool,
+    /// The queue has been converted, and some of its earlier transient messages may not be stored yet.
+    is_persisting: bool,
     ttl: Option<Duration>,
     /// The highest priority comes first.
     all: Vec<PriorityLevel>,
@@ -36,6 +38,7 @@ impl Levels {
         Self {
             queue,
             counts_bytes: false,
+            is_persisting: false,
             ttl: None,
             all: Vec::new(),
             promoted: None,
@@ -52,15 +55,30 @@ impl Levels {
     /// Takes the address of a queue that now stores every message.
     pub(super) fn convert(&mut self, queue: QueueAddress, store: &mut Store) {
         self.queue = queue;
+        self.is_persisting = true;
         for level in &mut self.all {
             level.convert(queue, store);
         }
         self.internal.convert(queue, store);
     }
 
-    /// Works like [`Log::persist`] on each log.
+    /// Works like [`Log::persist`] on each log. The keys come last and in a call of their own, because a key that
+    /// survives a crash without its message would refuse that message for a whole window.
     pub(super) fn persist(&mut self, from: u64, journaled_max: u64, store: &mut Store) -> Option<u64> {
-        self.log_ids().into_iter().find_map(|id| self.log_mut(id).persist(from, journaled_max, store))
+        if LogId::of(from) == LogId::KEYS {
+            self.is_persisting = false;
+            return self.log_mut(LogId::KEYS).persist(from, journaled_max, store);
+        }
+        let keys = self.internal.get(LogId::KEYS).map(|_| LogId::KEYS.first_position());
+        let mut others = self.log_ids().into_iter().filter(|id| *id != LogId::KEYS);
+        let next = others.find_map(|id| self.log_mut(id).persist(from, journaled_max, store)).or(keys);
+        self.is_persisting = next.is_some();
+        next
+    }
+
+    /// Whether a restart could lose a transient message, and keep a persistent one.
+    pub(super) fn may_lose_only_transient(&self) -> bool {
+        self.queue.kind() == QueueKind::Durable || self.is_persisting
     }
 
     pub(super) fn logs(&self) -> impl Iterator<Item = &Log> {

@@ -94,7 +94,8 @@ impl Keys {
         }
         let list = list_of(&mem::take(&mut self.unlisted[kind as usize]), kind);
         let end = match self.last_end {
-            Some(end) if now < end.own => end,
+            // After the wall clock has been set forward, the stored end would make a restart forget these keys.
+            Some(end) if now < end.own && now.shifted(store.clock_offset) < end.stored => end,
             _ => GenerationEnd { stored: (now + window).shifted(store.clock_offset), own: now + window },
         };
         self.last_end = Some(end);

@@ -12,7 +12,7 @@ use super::{Context, messages::Messages, role::Role};
 use crate::{
     catalog::QueueSettings,
     mail::ConfirmTo,
-    model::{Flags, MessageCow, MessageView, QueueKind, Timestamp},
+    model::{Flags, MessageCow, MessageView, Timestamp},
     store::{DedupKey, LogId, Operation},
 };
 
@@ -48,7 +48,7 @@ pub(super) fn check(
             return Verdict::Duplicate;
         }
         // A confirm of a persistent message must not rest on an original that a restart would lose.
-        let outlasts_original = queue.kind() == QueueKind::Durable && message.is_persistent();
+        let outlasts_original = message.is_persistent() && messages.levels.may_lose_only_transient();
         if !outlasts_original && keys.contains(&key, KeyKind::Transient, cutoff) {
             return Verdict::Duplicate;
         }
