@@ -44,6 +44,18 @@ pub struct Due {
     pub returns: u32,
 }
 
+impl Due {
+    /// A stored message's arrival is below this many times the positions that its queue's delay logs have used. So whoever
+    /// takes the queue over knows where to go on, and transient messages can take the numbers in between.
+    pub const ARRIVALS_PER_POSITION: u64 = 1 << 16;
+
+    /// Gives the arrival of the next message.
+    pub fn next_arrival(self, is_stored: bool) -> u64 {
+        let last = if is_stored { self.arrival | (Self::ARRIVALS_PER_POSITION - 1) } else { self.arrival };
+        last.saturating_add(1)
+    }
+}
+
 /// The encoded fields, borrowed. They take at most 255 bytes.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Envelope<'a>(pub(super) &'a [u8]);

@@ -40,6 +40,7 @@ impl Timers {
         context: &mut Context<'_>,
     ) -> Timestamp {
         debug_assert!(!matches!(messages.role(), Role::Follower), "a follower has no timers");
+        context.store.has_due_times = true;
         let (delays, settings) = (&mut self.delays, source.settings);
         delays.poll(messages, context);
         let mut resume_at = dedup::commit_keys(messages, settings, context);
@@ -56,8 +57,7 @@ impl Timers {
             }
             resume_at = resume_at.min(delays.sort(messages, context));
         }
-        delays.end_moves(messages, context);
-        resume_at
+        resume_at.min(delays.end_moves(messages, context))
     }
 }
 

@@ -37,7 +37,7 @@ const WORK_SIZE: usize = 128 << 10;
 const INPUTS_PER_TURN: usize = 256;
 /// Batches are handed over together until they have this many messages, which then are still in the cache.
 const MESSAGES_AT_ONCE: u64 = 1024;
-/// An idle shard with stored messages checks this often whether the wall clock has been set.
+/// An idle shard with stored or delayed messages checks this often whether the wall clock has been set.
 const CLOCK_CHECK_PERIOD: Duration = Duration::from_secs(1);
 
 /// How a shard reaches everything outside it, apart from its sockets.
@@ -131,7 +131,8 @@ impl ShardLoop {
     }
 
     fn deadline(&mut self) -> Option<Instant> {
-        let clock_check_at = (self.shard.store().journaled() > 0).then_some(self.clock_check_at);
+        let store = self.shard.store();
+        let clock_check_at = (store.journaled() > 0 || store.has_due_times).then_some(self.clock_check_at);
         self.shard.deadline().into_iter().chain(clock_check_at).min().map(|time| self.handles.clock.instant(time))
     }
 

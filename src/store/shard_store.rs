@@ -78,6 +78,8 @@ pub struct Store {
     pub unneeded: usize,
     /// The wall clock is this many milliseconds ahead of the times that the shard takes and stores.
     pub clock_offset: i64,
+    /// Some queue has had due times or retries, which follow the wall clock.
+    pub has_due_times: bool,
     pub loads: Loads,
     /// This many rewrites of sparse segments have been submitted and not reported.
     pub rewrites: usize,
@@ -120,6 +122,7 @@ impl Store {
             dedup_keys: 0,
             unneeded: 0,
             clock_offset: 0,
+            has_due_times: false,
             loads: Loads::default(),
             rewrites: 0,
             space: DiskSpace::default(),

@@ -65,13 +65,13 @@ impl Delays {
     /// Call it while no delayed message is proposed.
     pub(super) fn of(levels: &Levels) -> Self {
         let logs = || levels.internal.with_delayed_messages();
+        let positions_used: u64 = logs().map(|log| log.end() - log.id().first_position()).sum();
         Self {
             schedule: Schedule::of(&levels.internal),
             sorter: Sorter::default(),
             moves: Moves::default(),
             count: logs().map(|log| log.usage().messages).sum(),
-            // Each earlier arrival has taken at least one position.
-            next_arrival: logs().map(|log| log.end() - log.id().first_position()).sum(),
+            next_arrival: positions_used.saturating_mul(Due::ARRIVALS_PER_POSITION),
             looked_ahead_at: Timestamp::default(),
             brought_forward: Vec::new(),
             buffer: Vec::new(),
@@ -100,7 +100,7 @@ impl Delays {
         messages: &mut Messages,
         context: &mut Context<'_>,
     ) {
-        let (due, log) = self.arrive(at, 0, message.size(), &messages.levels, context);
+        let (due, log) = self.arrive(at, 0, message.size(), message.is_persistent(), &messages.levels, context);
         let position = messages.append(log, with_due(message, Some(due), &mut self.buffer), extra, context);
         self.schedule.add(Place { due, position });
         context.budget += MOVES_PER_PUBLISH * MOVE_COST;
@@ -111,11 +111,12 @@ impl Delays {
         at: Timestamp,
         returns: u32,
         size: usize,
+        is_persistent: bool,
         levels: &Levels,
         context: &mut Context<'_>,
     ) -> (Due, LogId) {
         let due = Due { at, arrival: self.next_arrival, returns };
-        self.next_arrival += 1;
+        self.next_arrival = due.next_arrival(levels.queue().stores(is_persistent));
         self.count += 1;
         if at > context.wall_clock() + FAR {
             context.store.unneeded += size;
@@ -128,9 +129,13 @@ impl Delays {
         self.moves.poll(messages, context);
     }
 
-    /// Call it after the last move of each dispatch.
-    pub(super) fn end_moves(&mut self, messages: &mut Messages, context: &mut Context<'_>) {
+    /// Call it after the last move of each dispatch. Returns when to dispatch again.
+    pub(super) fn end_moves(&mut self, messages: &mut Messages, context: &mut Context<'_>) -> Timestamp {
+        let size = self.moves.size();
+        let were_limited = size.to_ready.max(size.to_delay_logs) >= unsynced_size_max(context.store);
         self.moves.end_batch(messages, context);
+        // Transient messages await no sync, so nothing else would bring the next dispatch.
+        if were_limited && !self.has_moves_in_flight() { context.now } else { Timestamp::NEVER }
     }
 
     /// Makes the messages ready that are due. Returns when to call it again, if no dispatch comes before.
@@ -270,8 +275,9 @@ impl Delays {
             let Some(found) = messages.levels.holding(from).read(from..from + 1, context.store) else { break };
             context.budget -= MOVE_COST;
             let (returns, size) = (found.returns.unwrap_or(1), found.first_size());
+            let is_persistent = found.run.first_entry().message.is_persistent();
             messages.levels.take_retry(from);
-            let (due, log) = self.arrive(at, returns, size, &messages.levels, context);
+            let (due, log) = self.arrive(at, returns, size, is_persistent, &messages.levels, context);
             let position = self.moves.add(from, log, Some(due), messages, context);
             self.schedule.add(Place { due, position });
         }

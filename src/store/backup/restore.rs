@@ -1,10 +1,10 @@
 //! The second of a restore's two passes: it writes a backup's messages as segments, and their state as journals.
 
-use std::{io::Read, mem};
+use std::{collections::BTreeMap, io::Read, mem};
 
 use super::{BackupContents, BackupError, BackupReader, LogState, Section, section::decode_entry};
 use crate::{
-    model::{Flags, Message, MessageParts, MessageView},
+    model::{Due, Flags, Message, MessageParts, MessageView},
     store::{
         Disk, Entry, JournalSeries, LogId, NewSegment, SPAN_MAX, SegmentId, StoreError,
         check::replace_journal,
@@ -32,6 +32,8 @@ struct FileWriter<'a> {
     small_segments: Vec<NewSegment>,
     pack_size: usize,
     records: Vec<u8>,
+    /// Each of these queues must go on after this position of its unsorted log. See [`Due::ARRIVALS_PER_POSITION`].
+    unsorted_ends: BTreeMap<u64, u64>,
 }
 
 /// Fills the empty subfolders of a data folder from the backup that `contents` were read from. The folder is left as
@@ -83,10 +85,19 @@ impl<'a> FileWriter<'a> {
             small_segments: Vec::new(),
             pack_size: 0,
             records: Vec::new(),
+            unsorted_ends: BTreeMap::new(),
         }
     }
 
     fn add_message(&mut self, queue: u64, position: u64, entry: Entry) -> Result<(), StoreError> {
+        if let Some(due) = entry.message.view().envelope().due().filter(|_| LogId::of(position).is_internal()) {
+            let end = self.unsorted_ends.entry(queue).or_default();
+            *end = (*end).max(LogId::UNSORTED.first_position() + due.arrival / Due::ARRIVALS_PER_POSITION);
+        }
+        if LogId::of(position) == LogId::UNSORTED {
+            let end = self.unsorted_ends.entry(queue).or_default();
+            *end = (*end).max(position + 1);
+        }
         let size = entry.message.view().size() + ENQUEUED_OVERHEAD;
         let is_next = |NewSegment { id, span, .. }: &NewSegment| {
             id.queue == queue && (id.first + u64::from(*span)..id.first + u64::from(SPAN_MAX)).contains(&position)
@@ -157,6 +168,10 @@ impl<'a> FileWriter<'a> {
     fn finish(mut self) -> Result<(), StoreError> {
         self.end_segment()?;
         self.end_pack()?;
+        // A backup lacks the logs that were empty, and their positions count towards the arrivals.
+        for (&queue, &end) in self.unsorted_ends.iter().filter(|(_, end)| LogId::UNSORTED.could_have(**end)) {
+            Record::Settled { queue, positions: end..end + 1 }.encode(&mut self.records);
+        }
         self.end_journal()?;
         for folder in [SEGMENTS, JOURNALS] {
             self.disk.sync_folder(folder).at(folder)?;
