@@ -7,7 +7,9 @@ import pytest
 from pika import spec
 
 from cluster import SETTLE_S
+from features import LONG_MS, publish_all
 from management import Api
+from preloading import WallClock
 from storage import LITTLE_MEMORY, PERSISTENT, TIDYING_S, StoringBroker, bulky
 from volume import MIB, Volume
 from waiting import until
@@ -99,6 +101,30 @@ def test_acks_purges_and_deletions_are_stored_while_another_program_takes_every_
     assert broker.folder.check()[0] == 0
     broker.start()
     broker.expect_bodies(kept, [*bodies, b"later"])
+
+
+@pytest.mark.parametrize("crashes", [False, True])
+def test_messages_that_come_due_on_a_full_disk_arrive_once_and_in_order(on_volume, crashes, tmp_path):
+    broker, volume = on_volume(32 * MIB, 4 * MIB, *LITTLE_MEMORY)
+    clock, bodies = WallClock(tmp_path, 0), bulky(60)
+    broker.server.env = clock.env
+    broker.restart()
+    queue, later = broker.queue(), {"headers": {"x-deliver-after": LONG_MS}, "delivery_mode": PERSISTENT}
+    publish_all(broker, (("", queue, body, later) for body in bodies))
+    with volume.kept_full():
+        clock.set(2 * LONG_MS // 1000)
+        until(lambda: broker.ready(queue))
+        wire, (first,) = broker.hold(queue, 1)
+        assert first.body == bodies[0]
+        if crashes:
+            broker.end("kill")
+        else:
+            wire.close()
+    volume.unfill()
+    if crashes:
+        broker.start()
+    until(lambda: broker.ready(queue) >= len(bodies), TIDYING_S)
+    broker.expect_bodies(queue, bodies)
 
 
 def test_reserve_outlasts_more_syncs_than_it_has_blocks(on_volume):
