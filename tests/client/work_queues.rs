@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::Result;
-use shardmq::client::{Binding, Error, Exchange, Message, Queue, Retry, Table};
+use shardmq::client::{Binding, Error, Exchange, Message, Queue, Retry, Table, Value};
 
 use super::scene::{Scene, assert_fails, drain, next};
 
@@ -38,6 +38,20 @@ async fn delay_that_the_broker_would_ignore_is_refused() -> Result<()> {
     for message in [message.deliver_at(SystemTime::now() + years), message.deliver_after(Duration::MAX)] {
         assert_fails!(scene.channel.publish(message).await, Error::Invalid(text) if text.contains("ten years"));
     }
+    Ok(())
+}
+
+#[tokio::test]
+async fn delayed_exchange_holds_and_then_routes_by_its_type() -> Result<()> {
+    let scene = Scene::on_shardmq(|queue| queue).await?;
+    let exchange = scene.site.name();
+    scene.channel.declare_exchange(Exchange::topic(&exchange).delayed().delayed()).await?;
+    scene.channel.bind(Binding::queue(&scene.queue, &exchange, "eu.*")).await?;
+    let mut consumer = scene.channel.consume(&scene.queue).await?;
+    let start = Instant::now();
+    scene.channel.publish_confirmed(Message::new(&exchange, "eu.paid", "").route_after(WAIT)).await?;
+    assert_eq!(next(&mut consumer).await?.headers()["x-delay"], Value::Integer(-200));
+    assert!(start.elapsed() + TICK >= WAIT);
     Ok(())
 }
 
