@@ -147,3 +147,9 @@ def test_size_gives_a_figure_for_each_part():
     parts = "connections,transient,durable,unbound,exclusive,listing"
     report = tool("size", "--only", parts, "--json", "--seconds", "0.1", "--connections", "20", "--queues", "100")
     assert len(json.loads(report.stdout)) == 25, report
+
+
+def test_work_queues_gives_a_figure_for_each_part():
+    sizes = "--messages", "1000", "--rate", "200", "--delays", "10ms..50ms", "--keys", "1000"
+    report = tool("work-queues", "--only", "backlog,lateness,rates,keys", "--json", *BRIEF, *sizes)
+    assert len(json.loads(report.stdout)) == 23, report

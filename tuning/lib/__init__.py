@@ -1,1 +1,1 @@
-"""What `compare`, `size` and `sweep` share."""
+"""What the tools in this folder share."""

@@ -3,15 +3,18 @@
 import contextlib
 import json
 import os
+import re
 import subprocess
 import tempfile
 import threading
 import time
+import urllib.request
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from .command import Failure
+from .wire import TIMEOUT_S
 
 
 @dataclass
@@ -27,6 +30,18 @@ class Broker:
 
     def resident_bytes(self) -> int:
         return int(Path(f"/proc/{self.pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+    def peak_resident_bytes(self) -> int:
+        (kibibytes,) = re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{self.pid}/status").read_text())
+        return int(kibibytes) * 1024
+
+    def fetch(self, path: str) -> bytes:
+        url = f"http://{self.http_address}{path}"
+        passwords = urllib.request.HTTPPasswordMgrWithPriorAuth()
+        passwords.add_password(None, url, "guest", "guest", is_authenticated=True)
+        handlers = urllib.request.ProxyHandler({}), urllib.request.HTTPBasicAuthHandler(passwords)
+        with urllib.request.build_opener(*handlers).open(url, timeout=TIMEOUT_S) as response:
+            return bytes(response.read())
 
 
 def data_folder() -> tempfile.TemporaryDirectory[str]:

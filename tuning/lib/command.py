@@ -1,12 +1,15 @@
 """Arguments, output and errors that the tools have in common."""
 
 import argparse
+import json
 import math
 import os
 import shutil
 import signal
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+Figures = Iterator[tuple[str, float]]
 
 
 class Failure(Exception):
@@ -67,6 +70,15 @@ def split_cpus() -> tuple[list[int], list[int]]:
     """The CPUs for a broker, and the last one for a load. They overlap only when there is no other."""
     cpus = sorted(os.sched_getaffinity(0))
     return cpus[:-1] or cpus, cpus[-1:]
+
+
+def print_figures(figures: Figures, as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(dict(figures)))
+        return
+    print(markdown_table(["Measure", "Figure"], []), flush=True)
+    for name, value in figures:
+        print(markdown_row([name, f"{value:,.{2 if value < 100 else 0}f}"]), flush=True)
 
 
 def markdown_table(heads: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

@@ -36,6 +36,9 @@ WORKLOADS = {
     "latency": "--size 256 --rate 10000 --prefetch 200 --ack-every 1",
     "handshakes": "--handshakes 16",
 }
+DELAYED = "--size 256 --persistent --confirm 1000 --producers 4 --consumers 0 --exchange delayed --delay"
+#: These run only when they are named, since not every broker has the exchange.
+OPTIONAL_WORKLOADS = {"delayed": f"{DELAYED} 1h", "delayed-random": f"{DELAYED} 1h..20d"}
 #: A hash places the queues, so it takes several for each shard to even out the work.
 QUEUES_PER_SHARD, CLIENTS_PER_SHARD = 4, 2
 #: A run's rate is the first of these that is not 0.
