@@ -34,7 +34,7 @@ enum Stage {
     Syncing(u64),
 }
 
-/// It reads from a copy of the schedule, so it misses the messages that move meanwhile.
+/// It reads from a copy of the schedule, so it misses the messages that move meanwhile. Sorting waits for it if it can.
 struct Browser {
     schedule: Schedule,
     retries: VecDeque<Place>,
@@ -79,6 +79,7 @@ impl DelayedCalls {
             context.outbox.reply(open.from, reply);
             false
         });
+        delays.sorter.is_browsed = self.0.iter().any(|open| matches!(open.stage, Stage::Browsing(_)));
         if context.budget == 0 && !self.0.is_empty() { context.now } else { Timestamp::NEVER }
     }
 }

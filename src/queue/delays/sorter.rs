@@ -28,7 +28,8 @@ const LOGS_BEFORE_MERGE_MAX: usize = 96;
 const LOGS_MAX: usize = 200;
 /// This is about what an unsorted message takes in its page and in the schedule, besides itself.
 const UNSORTED_OVERHEAD: usize = 96;
-const LOW_DISK_DELAY: Duration = Duration::from_secs(1);
+/// Passes that wait for disk space or for a browser are tried again after this long.
+const PAUSE: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub(super) struct Sorter {
@@ -39,6 +40,8 @@ pub(super) struct Sorter {
     flushed_end: u64,
     flush: Option<Pass>,
     merge: Option<Pass>,
+    /// An operator is reading the messages.
+    pub(super) is_browsed: bool,
 }
 
 /// Moves messages to a sorted log, in order.
@@ -99,6 +102,10 @@ impl Sorter {
         self.begin_passes(schedule, messages, &limits);
         // A flush has no more than the publishers have just sent. A merge that falls behind them may hurry.
         let is_behind = schedule.heads().len() > logs_before_merge(&limits) * 5 / 4;
+        // A browser would miss the messages that move, so it goes first for as long as memory allows.
+        if self.is_browsed && !is_behind && !self.needs_flush(&limits) {
+            return context.now + PAUSE;
+        }
         let merge_size_max = unsynced_size_max(context.store) * if is_behind { 8 } else { 1 };
         let mut resume_at = Timestamp::NEVER;
         for (slot, size_max) in [(&mut self.flush, usize::MAX), (&mut self.merge, merge_size_max)] {
@@ -115,10 +122,14 @@ impl Sorter {
         resume_at
     }
 
+    fn needs_flush(&self, limits: &Limits) -> bool {
+        self.unsorted_size >= limits.memory_soft / 4
+    }
+
     fn begin_passes(&mut self, schedule: &Schedule, messages: &mut Messages, limits: &Limits) {
         let count = schedule.heads().len();
         if self.flush.is_none()
-            && self.unsorted_size >= limits.memory_soft / 4
+            && self.needs_flush(limits)
             && count < LOGS_MAX
             && let Some(target) = self.free_log(schedule, &messages.levels.internal)
         {
@@ -169,7 +180,7 @@ impl Pass {
         while moves.size().to_delay_logs < size_max {
             if context.store.space.is_low {
                 // The copies would take space before they free any, and publishers are blocked meanwhile.
-                return Some(context.now + LOW_DISK_DELAY);
+                return Some(context.now + PAUSE);
             }
             if context.store.is_paging_behind() {
                 return Some(context.now + POLL_DELAY);
