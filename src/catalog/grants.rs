@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Binding, Destination, Pattern, Record, Resource, Vhost};
+use super::{Binding, Destination, Exchange, Pattern, Record, Resource, Vhost};
 use crate::{
     amqp::ShortStr,
     model::{Error, ErrorKind, Name},
@@ -99,6 +99,15 @@ impl Grants {
             for key in [&routing.key].into_iter().chain(routing.copies) {
                 self.check_topic(Action::Write, resource, *key)?;
             }
+        }
+        Ok(())
+    }
+
+    /// Checks that the user could bind to the exchange so as to get every message.
+    pub fn check_reading_all(&self, exchange: &Exchange) -> Result<(), Error> {
+        self.check(Action::Read, exchange.spec.resource())?;
+        if exchange.matching == ExchangeKind::Topic {
+            self.check_topic(Action::Read, exchange.spec.resource(), ShortStr::truncated("#"))?;
         }
         Ok(())
     }

@@ -164,6 +164,25 @@ def test_delayed_messages_groups_and_duplicates_are_shown_and_one_is_delivered_o
     assert broker.bodies(queue) == [b"in 1 h"]
 
 
+def test_a_delayed_exchange_shows_its_messages_and_delivers_one(console, broker):
+    exchange = broker.exchange("x-delayed-message", durable=True, arguments={"x-delayed-type": "fanout"})
+    queue = broker.queue(bind=exchange)
+    broker.publish(exchange, "", b"held", headers={"x-delay": 3_600_000})
+    console.follow("Vhosts")
+    console.press("Delete")
+    expect(console.dialog).to_contain_text("1 delayed message")
+    console.press("Cancel", console.dialog)
+    console.follow("Exchanges")
+    expect(console.row(exchange).get_by_role("cell").last).to_have_text("1")
+    console.follow("Exchanges", exchange)
+    console.press("Browse delayed")
+    delayed = console.card("Delayed messages")
+    delayed.locator("summary").click()
+    console.do("Deliver now", within=delayed)
+    expect(delayed).to_contain_text("No message is delayed.")
+    assert broker.get(queue)[2] == b"held"
+
+
 def test_bind_explain_and_unbind(console, broker):
     paid, unrouted = broker.queue(), broker.queue(bind="amq.fanout")
     console.follow("Exchanges")

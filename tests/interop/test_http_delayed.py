@@ -1,5 +1,6 @@
 """What the HTTP API shows of due times, retries, ordered groups and de-duplication, and does to a delayed message."""
 
+import random
 import time
 
 import pytest
@@ -110,6 +111,29 @@ def test_delivering_and_cancelling_outlast_a_crash_and_an_old_handle_names_no_ot
     assert payloads(site.api, "queues/{v}/t/delayed") == ["new"]
 
 
+def test_messages_that_are_sorted_and_on_disk_are_browsed_and_cancelled(new_site):
+    site, start, count = new_site(*LITTLE_MEMORY), now() + HOUR_MS, 2000
+    site.queue(name="q")
+    wire, order = confirming(site), random.Random(1).sample(range(count), count)
+    for n in order:
+        wire.publish("", "q", b"%04d" % n + b"." * 1000, headers={"x-deliver-at": start + n}, delivery_mode=PERSISTENT)
+    assert all(event.is_a(spec.Basic.Ack) for event, _ in wire.confirms(count))
+    site.restart()
+    assert site.expect(QUEUE, messages_delayed=count, next_due=start)["messages_paged_out"] > 0
+
+    def cancel(n):
+        """Sorting may still change the handle."""
+        (row,) = site.api.get(DELAYED, offset=n, count=1)
+        return site.api.status("DELETE", f"{DELAYED}/{row['handle']}") == 204
+
+    cancelled = 1999, 1234, 1, 0
+    for n in cancelled:
+        site.settled(lambda n=n: cancel(n))
+    site.expect(QUEUE, messages_delayed=count - len(cancelled), next_due=start + 2)
+    shown = [body for offset in (0, 1000) for body in payloads(site.api, offset=offset, count=1000, truncate=4)]
+    assert shown == [f"{n:04}" for n in range(count) if n not in cancelled]
+
+
 def test_a_made_up_handle_changes_nothing(site):
     site.queue({"x-dedup-window": HOUR_MS}, name="q")
     site.publish("", "q", b"ready", message_id="1")
@@ -205,6 +229,34 @@ def test_keys_that_fill_their_memory_are_a_warning_until_they_are_forgotten(new_
     site.expect(QUEUE, dedup_keys=0, warnings=[])
 
 
+def test_a_delayed_exchange_is_browsed_and_delivers_or_cancels_with_its_own_permissions(site):
+    site.exchange("x-delayed-message", name="x", durable=True, arguments={"x-delayed-type": "topic"})
+    site.queue(name="q", bind="x", key="a.*")
+    route, start = "exchanges/{v}/x/delayed", now()
+    for hours in 3, 1, 2:
+        site.publish("x", "a.b", b"%d" % hours, headers={"x-delay": hours * HOUR_MS})
+    rows, paths = site.api.get(route), handles(site.api, route)
+    assert [pick(row, "payload", "exchange", "routing_key") for row in rows] == [(n, "x", "a.b") for n in "123"]
+    assert site.expect("exchanges/{v}/x", messages_delayed=3)["next_due"] == rows[0]["due"] >= start + HOUR_MS
+    site.expect("vhosts/{v}", messages=0, exchange_messages_delayed=3)
+
+    check_permissions(site, "GET", route, read="^x$")
+    check_permissions(site, "POST", f"{paths['2']}/deliver", read="^x$", write="^x$")
+    check_permissions(site, "DELETE", paths["1"], read="^x$", configure="^x$")
+    limited = site.user("management")
+    site.api.put(f"topic-permissions/{{v}}/{limited}", {"exchange": "x", "write": ".*", "read": r"^b\."})
+    site.api_for(limited).refused(401, "GET", route, None, "topic")
+
+    _, properties, body = site.get("q")
+    assert (body, properties.headers) == (b"2", {"x-delay": -2 * HOUR_MS})
+    site.expect("exchanges/{v}/x", messages_delayed=1, next_due=rows[2]["due"])
+    assert payloads(site.api, route) == ["3"] and site.bodies("q") == []
+    site.api.refused(404, "POST", f"{paths['2']}/deliver")
+    site.api.refused(404, "GET", "queues/{v}/amq.delayed.x/delayed")
+    for other in "amq.topic", "amq.default":
+        site.api.refused(400, "GET", f"exchanges/{{v}}/{other}/delayed", None, "x-delayed-message")
+
+
 def test_a_backup_counts_delayed_messages_but_no_keys(new_broker, tmp_path):
     broker = new_broker()
     broker.queue({"x-dedup-window": HOUR_MS}, name="q")
@@ -237,3 +289,13 @@ def test_another_node_shows_delivers_and_cancels(cluster):
         assert [pick(row, "payload", "due") for row in api.get(f"{path}/delayed")] == [("kept", due)]
         assert payloads(api, f"{path}/messages") == ["2", "early"]
     assert operator.api(3).get("overview")["queue_totals"]["messages_delayed"] == 2
+
+    broker.exchange("x-delayed-message", name="x", durable=True, arguments={"x-delayed-type": "fanout"})
+    queue, route = broker.queue(bind="x"), "exchanges/{v}/x/delayed"
+    for body in b"early", b"cancelled":
+        broker.publish("x", "", body, headers={"x-delay": HOUR_MS})
+    paths = handles(api, route)
+    operator.api(2).post(f"{paths['early']}/deliver", None)
+    operator.api(3).delete(paths["cancelled"])
+    assert broker.get(queue)[2] == b"early"
+    assert payloads(api, route) == []

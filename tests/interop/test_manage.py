@@ -115,6 +115,22 @@ def test_delayed_messages_are_shown_named_before_a_deletion_delivered_and_cancel
     assert managed.bodies("q") == [b"ready", b"c"]
 
 
+def test_a_delayed_exchange_is_browsed_and_delivers_or_cancels(managed, shardmq):
+    managed.exchange("x-delayed-message", name="x", durable=True, arguments={"x-delayed-type": "fanout"})
+    managed.queue(name="q", bind="x")
+    for body in b"a", b"b":
+        managed.publish("x", "k", body, headers={"x-delay": 3_600_000})
+    with shardmq.at_terminal("vhosts", "delete", "/") as terminal:
+        terminal.answer("0 messages and 2 delayed messages", "n")
+        assert terminal.status() == 1
+    first, second = shardmq.table("exchanges", "browse", "x")
+    shardmq("exchanges", "cancel", "x", first["HANDLE"], "--yes")
+    shardmq("exchanges", "deliver", "x", second["HANDLE"])
+    assert managed.get("q")[2] == b"b"
+    assert shardmq("exchanges", "browse", "x") == "no delayed messages\n"
+    shardmq.fails("exchanges", "browse", "amq.topic", saying=["cannot hold any"])
+
+
 def test_blocked_groups_are_shown_as_text_with_the_duplicates(managed, shardmq):
     managed.queue({"x-group-by": "header:g", "x-dedup-window": 3_600_000}, name="q")
     for key in "1233":

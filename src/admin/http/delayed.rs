@@ -1,4 +1,4 @@
-//! Browses delayed messages, and delivers or cancels one.
+//! Browses the delayed messages of a queue or an exchange, and delivers or cancels one.
 
 use axum::http::StatusCode;
 use serde_json::json;
@@ -18,6 +18,7 @@ use crate::{
 #[derive(Clone, Copy)]
 pub(super) enum Holder {
     Queue,
+    Exchange,
 }
 
 #[derive(Clone, Copy)]
@@ -76,10 +77,25 @@ impl Holder {
         let queue = match (self, operation) {
             (Self::Queue, Operation::Browse | Operation::Cancel) => call.queue_for(Action::Read)?.clone(),
             (Self::Queue, Operation::Deliver) => source_of_move(call)?,
+            (Self::Exchange, _) => queue_of_exchange(operation, call)?,
         };
         call.operator.check_feature_level(&call.catalog, FeatureLevel::SAFE_DEFAULTS)?;
         Ok(queue)
     }
+}
+
+/// The messages are not one reader's, so changing them takes the permission to publish, or to delete the exchange.
+fn queue_of_exchange(operation: Operation, call: &Call) -> Result<QueueEntry, ApiError> {
+    let (_, grants) = call.vhost_and_grants()?;
+    let not_delayed = || ApiError::bad_request("only an x-delayed-message exchange holds messages");
+    let exchange = call.exchange()?.ok_or_else(not_delayed)?;
+    grants.check_reading_all(exchange)?;
+    match operation {
+        Operation::Browse => {}
+        Operation::Deliver => grants.check(Action::Write, exchange.spec.resource())?,
+        Operation::Cancel => grants.check(Action::Configure, exchange.spec.resource())?,
+    }
+    exchange.delay_queue.clone().ok_or_else(not_delayed)
 }
 
 fn format_handle(DelayedHandle { position, due }: DelayedHandle) -> String {

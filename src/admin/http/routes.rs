@@ -120,6 +120,7 @@ fn add_topology(routes: &mut Routes) {
     routes.add(PUT, "/api/exchanges/{vhost}/{name}", Management, exchanges::declare);
     routes.add(DELETE, "/api/exchanges/{vhost}/{name}", Management, exchanges::delete);
     routes.add(POST, "/api/exchanges/{vhost}/{name}/explain", Management, exchanges::explain);
+    add_delayed(routes, "/api/exchanges/{vhost}/{name}/delayed", Holder::Exchange);
     routes.add(GET, "/api/exchanges/{vhost}/{name}/bindings/source", Management, bindings::from_exchange);
     routes.add(GET, "/api/exchanges/{vhost}/{name}/bindings/destination", Management, bindings::to_exchange);
 

@@ -54,12 +54,15 @@ pub(super) async fn unprotect(call: Call) -> ApiResult {
 
 async fn rows(call: &Call, vhosts: Vec<&Vhost>) -> Vec<Json> {
     let queues = call.operator.queues(vhosts.iter().copied().flat_map(Vhost::queues).collect()).await;
+    let delay_queues = call.operator.queues(vhosts.iter().copied().flat_map(Vhost::delay_queues).collect()).await;
     let (totals, mut rest) = (call.operator.totals().await, &queues[..]);
     let rows = vhosts.into_iter().map(|vhost| {
         let count = rest.iter().take_while(|queue| queue.entry.spec.vhost == vhost.name).count();
         let (own, later) = rest.split_at(count);
         rest = later;
-        row(call, vhost, own, &totals)
+        let held = delay_queues.iter().filter(|queue| queue.entry.spec.vhost == vhost.name);
+        let held: u64 = held.map(|queue| queue.report.work.delayed).sum();
+        joined(row(call, vhost, own, &totals), json!({ "exchange_messages_delayed": held }))
     });
     rows.collect()
 }

@@ -1,4 +1,4 @@
-//! Browses delayed messages, and delivers or cancels one.
+//! Browses the delayed messages of a queue or an exchange, and delivers or cancels one.
 
 use anyhow::{Context as _, ensure};
 use serde_json::json;

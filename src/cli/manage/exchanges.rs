@@ -7,7 +7,9 @@ use serde_json::{Value as Json, json};
 use super::{
     Run,
     context::{Context, Object},
+    delayed,
     listing::Listed,
+    messages::Page,
     output::{self, Column, items, text},
     parse_field,
 };
@@ -46,6 +48,24 @@ pub(in crate::cli) enum Verb {
         /// Fail if anything is bound to it
         #[arg(long)]
         if_unused: bool,
+    },
+    /// Show the messages that a delayed exchange holds, in the order in which they are due
+    Browse {
+        exchange: String,
+        #[command(flatten)]
+        page: Page,
+    },
+    /// Route a delayed message now
+    Deliver {
+        exchange: String,
+        /// The message's handle, from `browse`
+        handle: String,
+    },
+    /// Drop a delayed message
+    Cancel {
+        exchange: String,
+        /// The message's handle, from `browse`
+        handle: String,
     },
     /// Show which bindings and queues a message would reach, without publishing it
     Explain {
@@ -101,6 +121,9 @@ impl Run for Verb {
                     _ => " with its bindings".into(),
                 })
             }
+            Self::Browse { exchange, page } => delayed::browse(context, &named(context, &exchange), &page),
+            Self::Deliver { exchange, handle } => delayed::deliver(context, &named(context, &exchange), &handle),
+            Self::Cancel { exchange, handle } => delayed::cancel(context, &named(context, &exchange), &handle),
             Self::Explain { exchange, key, headers } => {
                 context.api.require_shardmq("explain")?;
                 let exchange = named(context, &exchange);

@@ -46,7 +46,7 @@ pub(super) enum Manage {
     /// List queues; declare, delete, purge or browse one; move, deliver or cancel its messages
     #[command(after_help = queues::EXAMPLES)]
     Queues(Scoped<Noun<queues::Verb>>),
-    /// List exchanges; declare or delete one; explain a route
+    /// List exchanges; declare or delete one; explain a route; manage its delayed messages
     #[command(after_help = exchanges::EXAMPLES)]
     Exchanges(Scoped<Noun<exchanges::Verb>>),
     /// List, add and remove bindings

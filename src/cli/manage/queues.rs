@@ -277,8 +277,9 @@ pub(super) fn all_messages(holder: &Json) -> String {
 /// Describes a `count` of messages, plus the holder's delayed and parked ones, which that count excludes.
 fn with_withheld(count: &Json, holder: &Json) -> String {
     let mut parts = vec![messages(count)];
-    for (field, noun) in [("messages_delayed", "delayed message"), ("messages_parked", "parked message")] {
-        if let count @ 1.. = number(&holder[field]) {
+    let delayed = number(&holder["messages_delayed"]) + number(&holder["exchange_messages_delayed"]);
+    for (count, noun) in [(delayed, "delayed message"), (number(&holder["messages_parked"]), "parked message")] {
+        if count > 0 {
             parts.push(output::count(count, noun));
         }
     }

@@ -149,7 +149,7 @@
 /**
  * @typedef {Depth & {
  *   name: string, description?: string, tags?: string[], default_queue_type?: string,
- *   protected_from_deletion?: boolean,
+ *   protected_from_deletion?: boolean, exchange_messages_delayed?: number,
  * }} Vhost
  */
 

@@ -1,7 +1,8 @@
 import { get, path, send } from "../core/api.js";
-import { count } from "../core/format.js";
+import { count, dateAndTime } from "../core/format.js";
 import { go } from "../core/route.js";
 import { bindingsInto, bindingsOutOf } from "../parts/bindings.js";
+import { delayedBrowser } from "../parts/delayed.js";
 import { explain } from "../parts/explain.js";
 import { features } from "../parts/features.js";
 import { DEFAULT_EXCHANGE, link, named } from "../parts/links.js";
@@ -16,6 +17,7 @@ import { live } from "../ui/live.js";
 export function exchangePage(query) {
   const exchange = named(query);
   const isDefault = exchange.name === DEFAULT_EXCHANGE;
+  const delayed = delayedBrowser("exchanges", exchange);
   const actions = [
     button("Publish", () => publish(exchange.vhost, exchange.name), "primary"),
     button("Explain a route", () => explain(exchange)),
@@ -24,16 +26,20 @@ export function exchangePage(query) {
   const above = [link("Exchanges", "exchanges"), " in ", name(exchange.vhost)];
   return [
     heading(isDefault ? "Default exchange" : exchange.name, { above, actions }),
-    live(async () => settings(await get(path`exchanges/${exchange.vhost}/${exchange.name}`))),
+    live(async () => settings(await get(path`exchanges/${exchange.vhost}/${exchange.name}`), delayed.open)),
+    delayed.element,
     ...(isDefault
       ? [card("Bindings", empty("Every queue is bound to this exchange, with its name as the key."))]
       : [bindingsOutOf(exchange), bindingsInto(exchange, "exchange")]),
   ];
 }
 
-/** @param {Exchange} exchange */
-function settings(exchange) {
-  const { type, durable, auto_delete, internal, policy, messages_delayed } = exchange;
+/**
+ * @param {Exchange} exchange
+ * @param {() => void} browse
+ */
+function settings(exchange, browse) {
+  const { type, durable, auto_delete, internal, policy, messages_delayed, next_due } = exchange;
   return card(
     "Settings",
     facts({
@@ -41,7 +47,9 @@ function settings(exchange) {
       Arguments: fields(exchange.arguments),
       Policy: policy && name(policy),
       "Delayed messages": messages_delayed !== undefined && count(messages_delayed),
+      "Next due": next_due && dateAndTime(next_due),
     }),
+    messages_delayed !== undefined && button("Browse delayed", browse),
   );
 }
 

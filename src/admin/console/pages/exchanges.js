@@ -1,4 +1,5 @@
 import { path, send } from "../core/api.js";
+import { count } from "../core/format.js";
 import { go } from "../core/route.js";
 import { EXCHANGE_ARGUMENTS } from "../parts/arguments.js";
 import { features } from "../parts/features.js";
@@ -18,6 +19,12 @@ const COLUMNS = [
   VHOST_COLUMN,
   { title: "Type", sort: "type", cell: (exchange) => exchange.type },
   { title: "Features", minor: true, cell: features },
+  {
+    title: "Delayed",
+    sort: "messages_delayed",
+    kind: "number",
+    cell: ({ messages_delayed }) => messages_delayed !== undefined && count(messages_delayed),
+  },
 ];
 
 export function exchangesPage() {

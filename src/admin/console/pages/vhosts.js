@@ -95,12 +95,12 @@ function unprotect({ name }) {
 
 /** @param {Vhost} vhost */
 function remove(vhost) {
-  const { name } = vhost;
+  const { name, messages_parked, messages_delayed = 0, exchange_messages_delayed = 0 } = vhost;
   const consequence = [
     "Every queue, message, exchange and policy in ",
     subject(name),
     " will be lost, and its connections closed.",
-    withheldNote(vhost),
+    withheldNote({ messages_parked, messages_delayed: messages_delayed + exchange_messages_delayed }),
   ];
   askFirst("Delete this vhost?", consequence, "Delete", async () => {
     await send("DELETE", path`vhosts/${name}`);

@@ -11,6 +11,14 @@ const QUEUE_SETTINGS = {
   "dead-letter-strategy": "at-least-once",
   "delivery-limit": 20,
   "consumer-timeout": 1800000,
+  "ack-timeout": 30000,
+  "delayed-retry-type": "failed",
+  "delayed-retry-min": 1000,
+  "delayed-retry-max": 60000,
+  "delayed-retry-backoff": "exponential",
+  "group-by": "routing-key",
+  "dedup-window": 600000,
+  "dedup-header": "idempotency-key",
 };
 
 export const QUEUE_ARGUMENTS = {
