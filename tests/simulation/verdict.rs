@@ -12,6 +12,8 @@ pub enum Broken {
     /// Held by two consumers at once, or back after it was gone for good.
     Duplicated,
     Order,
+    /// Delivered before its due time, its retry or its time-out.
+    Early,
     Confirm,
     /// `redelivered` is missing on a repeat, or set without a cause.
     Marked,

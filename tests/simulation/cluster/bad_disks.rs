@@ -150,6 +150,10 @@ impl World {
 
         self.mend_disks();
         self.wait(RETURN_TIME);
+        if self.ledger.features.are_used {
+            // A follower counts a message that waits for its retry, and a leader does not.
+            self.finish_jobs();
+        }
         self.check_replicas_agree();
         for (queue, leader) in REPLICATED.into_iter().zip(leaders) {
             require!(self.leader_of(queue) == leader, Stuck, "{queue:?} has not returned to node {leader:?}");
@@ -226,9 +230,10 @@ impl World {
         require!(!self.ledger.is_confirmed(blocked), Confirm, "message {blocked} is on unhealthy nodes");
         let Some(leader) = self.leader_of(Queue::Work) else { broken!(Stuck, "no leader without a healthy majority") };
         let stored = self.depth_on(leader, Queue::Work);
+        let may_change = self.has_delayed_messages() || self.ledger.features.of(Queue::Work).ack_timeout.is_some();
         let getter = self.clients.iter_mut().find(|client| client.id == getter).expect("it is connected");
         require!(getter.awaited.is_empty(), Stuck, "a get has no answer without a healthy majority");
-        let Some(&tag) = getter.held.keys().next() else { return };
+        let Some(&tag) = getter.held.keys().next().filter(|_| !may_change) else { return };
         getter.settle(tag, None, &mut self.ledger);
         self.wait(ANSWER_TIME);
         require!(self.depth_on(leader, Queue::Work) < stored, Stuck, "an acknowledgement has freed nothing");

@@ -1,19 +1,29 @@
 //! A client with one channel in confirm mode. It speaks real frames.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::{
+    collections::{BTreeMap, VecDeque},
+    time::Duration,
+};
 
 use shardmq::internals::{
-    amqp::{Frame, FrameKind, Method, Outgoing, PROTOCOL_HEADER, Table, method::*},
+    amqp::{Frame, FrameKind, Method, Outgoing, PROTOCOL_HEADER, Table, TableBuf, Value, method::*},
     model::NodeId,
 };
 
-use super::{ledger::Ledger, queues::Queue};
+use super::{
+    ledger::Ledger,
+    queues::Queue,
+    work::{Answer, Delivery, Features, Job, Subscription, WorkFlaw, milliseconds},
+};
 use crate::{
     clients::write_handshake,
     machine::{End, Socket, SocketId},
-    message::{Content, FRAME_MAX, Number},
-    topology::short,
+    message::{Content, FRAME_MAX, Message, Number, Route},
+    topology::{DEAD, short},
 };
+
+/// An idle consumer with an ack time-out and no prefetch would get the same messages for ever.
+const TIMED_PREFETCH: u16 = 8;
 
 pub struct Client {
     pub id: usize,
@@ -28,7 +38,14 @@ pub struct Client {
     pub held: BTreeMap<u64, (Queue, Number)>,
     /// By their number on the channel.
     pub unconfirmed: BTreeMap<u64, Number>,
+    /// These are the delivery tags of the unconfirmed extensions, by their number on the channel.
+    pub extensions: BTreeMap<u64, u64>,
     pub awaited: VecDeque<Awaited>,
+    features: Features,
+    /// This is the last one that the broker has confirmed.
+    subscription: Option<Subscription>,
+    subscriptions: usize,
+    has_global_prefetch: bool,
     published: u64,
     unsent: Vec<u8>,
 }
@@ -37,21 +54,22 @@ pub struct Client {
 pub enum Awaited {
     Anything,
     Get(Queue),
+    Consume(Subscription),
     Bind(usize),
 }
 
 /// What the rest of the simulation must know about.
 pub enum News {
     Confirmed(Number),
-    Delivered(Queue),
+    Delivered(Delivery),
     Bound(usize),
 }
 
 impl Client {
-    pub fn new(id: usize, node: NodeId, socket: SocketId) -> Self {
+    pub fn new(id: usize, node: NodeId, socket: SocketId, features: Features) -> Self {
         let mut unsent = PROTOCOL_HEADER.to_vec();
         write_handshake(false, &mut unsent);
-        let (held, unconfirmed, awaited) = Default::default();
+        let (held, unconfirmed, extensions, awaited) = Default::default();
         let mut client = Self {
             id,
             node,
@@ -61,7 +79,12 @@ impl Client {
             consuming: None,
             held,
             unconfirmed,
+            extensions,
             awaited,
+            features,
+            subscription: None,
+            subscriptions: 0,
+            has_global_prefetch: false,
             published: 0,
             unsent,
         };
@@ -78,14 +101,17 @@ impl Client {
 
     /// Without a queue, it goes to `amq.fanout`.
     pub fn publish(&mut self, queue: Option<Queue>, size: usize, is_urgent: bool, ledger: &mut Ledger) {
-        let queues = queue.as_ref().map_or(&Queue::FANNED[..], std::slice::from_ref);
+        self.publish_job(queue, size, is_urgent, Job::default(), ledger);
+    }
+
+    pub fn publish_job(&mut self, queue: Option<Queue>, size: usize, is_urgent: bool, job: Job, ledger: &mut Ledger) {
         let route = queue.map_or(("amq.fanout", ""), |queue| ("", queue.name()));
-        self.publish_to(route, queues, size, is_urgent, ledger);
+        self.publish_to(route, queue, size, is_urgent, job, ledger);
     }
 
     /// Only the binding with this number takes it to its queue.
     pub fn publish_by_binding(&mut self, number: usize, ledger: &mut Ledger) {
-        self.publish_to(("amq.direct", &number.to_string()), &[Queue::Work], 20, false, ledger);
+        self.publish_to(("amq.direct", &number.to_string()), Some(Queue::Work), 20, false, Job::default(), ledger);
     }
 
     pub fn bind(&mut self, number: usize) {
@@ -97,25 +123,42 @@ impl Client {
     fn publish_to(
         &mut self,
         (exchange, key): (&str, &str),
-        queues: &[Queue],
+        queue: Option<Queue>,
         size: usize,
         is_urgent: bool,
+        job: Job,
         ledger: &mut Ledger,
     ) {
         // The backlog's order is checked, so its messages have one priority.
-        let priority = (is_urgent && !queues.contains(&Queue::Backlog)).then_some(9);
-        let message = ledger.publish(self.id, queues, size, priority);
-        trace!("  client {} > message {} to {queues:?}", self.id, message.number);
-        message.encode_for(exchange, key, None, 1, &mut self.unsent);
+        let priority = (is_urgent && queue.is_some_and(|queue| queue != Queue::Backlog)).then_some(9);
+        let message = ledger.publish(self.id, queue, size, priority, job);
+        trace!("  client {} > message {} to {queue:?}, {job:?}", self.id, message.number);
+        message.encode_for(exchange, key, job.headers(message.number, ledger), 1, &mut self.unsent);
         self.published += 1;
         self.unconfirmed.insert(self.published, message.number);
     }
 
     pub fn consume(&mut self, queue: Queue, prefetch_count: u16, global: bool) {
+        self.consume_with(queue, prefetch_count, global, None);
+    }
+
+    /// The consumer's `own_timeout` overrides its queue's ack time-out.
+    pub fn consume_with(&mut self, queue: Queue, prefetch: u16, global: bool, own_timeout: Option<Duration>) {
+        let ack_timeout = own_timeout.or(self.features.of(queue).ack_timeout);
+        let prefetch_count = if ack_timeout.is_some() && prefetch == 0 { TIMED_PREFETCH } else { prefetch };
         self.ask(&BasicQos { prefetch_size: 0, prefetch_count, global }, Awaited::Anything);
-        let (name, arguments) = (short(queue.name()), Table::default());
-        self.ask(&BasicConsume { queue: name, consumer_tag: name, arguments, ..Default::default() }, Awaited::Anything);
+        self.has_global_prefetch |= global;
+        self.subscriptions += 1;
+        let prefetch = (!self.has_global_prefetch).then_some(prefetch_count);
+        let awaited = Awaited::Consume(Subscription { serial: self.subscriptions, prefetch, ack_timeout });
+        let arguments = TableBuf::from_iter(own_timeout.map(|it| (short("x-ack-timeout"), milliseconds(it))));
+        let (name, arguments) = (short(queue.name()), arguments.as_table());
+        self.ask(&BasicConsume { queue: name, consumer_tag: name, arguments, ..Default::default() }, awaited);
         self.consuming = Some(queue);
+    }
+
+    pub fn has_room_for_all_of(&self, queue: Queue) -> bool {
+        self.consuming == Some(queue) && self.subscription.is_some_and(|it| it.prefetch == Some(0))
     }
 
     pub fn cancel(&mut self) {
@@ -126,16 +169,39 @@ impl Client {
 
     /// `requeue` is None for an acknowledgement.
     pub fn settle(&mut self, delivery_tag: u64, requeue: Option<bool>, ledger: &mut Ledger) {
+        let answer = match requeue {
+            None => Answer::Ack,
+            // Only this queue keeps what is rejected.
+            Some(false) if self.held[&delivery_tag].0 == Queue::Work => Answer::DeadLetter,
+            Some(_) => Answer::Fail,
+        };
+        self.answer(delivery_tag, answer, ledger);
+    }
+
+    pub fn answer(&mut self, delivery_tag: u64, answer: Answer, ledger: &mut Ledger) {
         let (queue, number) = self.held.remove(&delivery_tag).expect("it is held");
-        trace!("  client {} > settles {number} of {queue:?}, requeue {requeue:?}", self.id);
-        // Only this queue keeps what is rejected.
-        match requeue.map(|requeue| requeue || queue != Queue::Work) {
-            None => BasicAck { delivery_tag, multiple: false }.encode(1, &mut self.unsent),
-            Some(requeue) => BasicReject { delivery_tag, requeue }.encode(1, &mut self.unsent),
+        trace!("  client {} > settles {number} of {queue:?}: {answer:?}", self.id);
+        let out = &mut self.unsent;
+        match answer {
+            Answer::Ack => BasicAck { delivery_tag, multiple: false }.encode(1, out),
+            Answer::DeadLetter => BasicReject { delivery_tag, requeue: false }.encode(1, out),
+            Answer::Fail => BasicReject { delivery_tag, requeue: true }.encode(1, out),
+            Answer::Return => BasicNack { delivery_tag, multiple: false, requeue: true }.encode(1, out),
         }
-        if requeue.is_none() || (requeue == Some(false) && queue == Queue::Work) {
-            ledger.settle(queue, number, requeue.is_some());
-        }
+        ledger.settle((self.id, delivery_tag), queue, number, answer);
+    }
+
+    pub fn extend(&mut self, delivery_tag: u64, timeout: Duration, ledger: &mut Ledger) {
+        trace!("  client {} > extends {:?} by {timeout:?}", self.id, self.held[&delivery_tag]);
+        ledger.attempts.extend((self.id, delivery_tag), ledger.now + timeout);
+        let timeout = if self.features.flaw == Some(WorkFlaw::ShortExtension) { timeout / 10 } else { timeout };
+        let headers = TableBuf::default()
+            .with("delivery-tag", Value::I64(delivery_tag as i64))
+            .with("timeout", milliseconds(timeout));
+        let message = Message::persistent(0, Route::To(DEAD), 0);
+        message.encode_for("", "amq.shardmq.extend", Some(headers), 1, &mut self.unsent);
+        self.published += 1;
+        self.extensions.insert(self.published, delivery_tag);
     }
 
     pub fn close(&mut self) {
@@ -178,15 +244,44 @@ impl Client {
         self.flush(socket);
     }
 
+    fn receive(
+        &mut self,
+        queue: Queue,
+        tag: u64,
+        redelivered: bool,
+        content: &Content<'_>,
+        ledger: &mut Ledger,
+    ) -> Delivery {
+        let number = ledger.deliver(queue, content, redelivered, self.may_be_late());
+        self.held.insert(tag, (queue, number));
+        let count = content.properties.headers.and_then(|headers| headers.get("x-delivery-count")?.as_integer());
+        Delivery {
+            id: (self.id, tag),
+            queue,
+            number,
+            redelivered,
+            returns: count.unwrap_or(0) as u32,
+            subscription: None,
+        }
+    }
+
     fn hear(&mut self, method: Method<'_>, content: Option<Content<'_>>, ledger: &mut Ledger, news: &mut Vec<News>) {
         match (method, content) {
             (Method::BasicAck(BasicAck { delivery_tag, multiple }), _) => {
-                require!(self.unconfirmed.contains_key(&delivery_tag), Confirm, "{delivery_tag} is answered twice");
+                let is_open =
+                    self.unconfirmed.contains_key(&delivery_tag) || self.extensions.contains_key(&delivery_tag);
+                require!(is_open, Confirm, "{delivery_tag} is answered twice");
                 let first = if multiple { 0 } else { delivery_tag };
+                for (_, tag) in self.extensions.extract_if(first..=delivery_tag, |_, _| true) {
+                    ledger.attempts.confirm_extension((self.id, tag), true, ledger.now, &mut ledger.coverage);
+                }
                 for (_, number) in self.unconfirmed.extract_if(first..=delivery_tag, |_, _| true) {
                     ledger.confirm(number);
                     news.push(News::Confirmed(number));
                 }
+            }
+            (Method::BasicNack(nack), _) if let Some(tag) = self.extensions.remove(&nack.delivery_tag) => {
+                ledger.attempts.confirm_extension((self.id, tag), false, ledger.now, &mut ledger.coverage);
             }
             (Method::BasicNack(BasicNack { delivery_tag, .. }), _) => {
                 require!(self.unconfirmed.remove(&delivery_tag).is_some(), Confirm, "{delivery_tag} is answered twice");
@@ -194,9 +289,8 @@ impl Client {
             }
             (Method::BasicDeliver(delivery), Some(content)) => {
                 let queue = Queue::named(delivery.consumer_tag.as_bytes());
-                let number = ledger.deliver(queue, &content, delivery.redelivered, self.may_be_late());
-                self.held.insert(delivery.delivery_tag, (queue, number));
-                news.push(News::Delivered(queue));
+                let delivery = self.receive(queue, delivery.delivery_tag, delivery.redelivered, &content, ledger);
+                news.push(News::Delivered(Delivery { subscription: self.subscription, ..delivery }));
             }
             (Method::BasicCancel(cancel), _) => {
                 let queue = Queue::named(cancel.consumer_tag.as_bytes());
@@ -214,8 +308,16 @@ impl Client {
             }
             (answer, content) => match (self.awaited.pop_front(), answer, content) {
                 (Some(Awaited::Get(queue)), Method::BasicGetOk(got), Some(content)) => {
-                    let number = ledger.deliver(queue, &content, got.redelivered, self.may_be_late());
-                    self.held.insert(got.delivery_tag, (queue, number));
+                    news.push(News::Delivered(self.receive(
+                        queue,
+                        got.delivery_tag,
+                        got.redelivered,
+                        &content,
+                        ledger,
+                    )));
+                }
+                (Some(Awaited::Consume(subscription)), Method::BasicConsumeOk(_), _) => {
+                    self.subscription = Some(subscription)
                 }
                 (Some(Awaited::Bind(binding)), Method::QueueBindOk(_), _) => news.push(News::Bound(binding)),
                 (Some(Awaited::Get(_)), Method::BasicGetEmpty(_), _) | (Some(Awaited::Anything), _, None) => {}

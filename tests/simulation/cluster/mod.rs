@@ -15,13 +15,16 @@ mod redelivered;
 mod regressions;
 mod rest;
 mod story;
+mod work;
 mod world;
 
 pub use self::story::{Flaw, play};
 
 /// The default seeds must go on reaching each of these.
-pub const HARD_CASES: [&str; 34] = [
+pub const HARD_CASES: [&str; 48] = [
+    "ack time-out",
     "acknowledged without a healthy majority",
+    "answer after a time-out",
     "backlog that must come unmarked",
     "binding answered without a node",
     "binding seen",
@@ -32,17 +35,27 @@ pub const HARD_CASES: [&str; 34] = [
     "conversion cut short",
     "converted queue",
     "dead letter",
+    "deadline extended",
+    "delayed message outlived a leader",
+    "delayed message",
     "deleted if empty",
     "drain",
+    "duplicate dropped after a change of leader",
+    "duplicate of an unconfirmed publish",
+    "extension too late",
     "five nodes",
     "freeze",
+    "group went on",
     "if-empty refused",
     "if-unused refused",
+    "jobs in a converted queue",
+    "key forgotten",
     "lasting full disk",
     "lasting hung disk",
     "leader moved",
     "node added",
     "node replaced",
+    "others passed a stuck group",
     "packet lost",
     "packet overtaken",
     "partition",
@@ -52,6 +65,8 @@ pub const HARD_CASES: [&str; 34] = [
     "redelivery",
     "refused for want of a majority",
     "replica moved",
+    "retry outlived a disturbance",
+    "retry",
     "segment load",
     "wipe",
     "x-expires kept a queue",

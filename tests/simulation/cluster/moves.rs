@@ -13,6 +13,7 @@ use super::{
     queues::{Queue, first_commands},
     rebalancing::{REPLICATED, Rebalancing},
     regressions::three_nodes,
+    work::Features,
     world::World,
 };
 
@@ -176,7 +177,8 @@ fn a_salvage_does_not_choose_a_log_that_has_been_wiped_since_it_was_reported() {
     let mut catalog = Catalog::of_node(ReplicaId::new(1, 1), 1, 1);
     let members = (1..=4).map(|node| (node, (format!("node{node}:1"), ReplicaId::new(node, 1))));
     catalog.bootstrap(1, members.collect(), FeatureLevel::CURRENT);
-    let declaration = first_commands(4).into_iter().find(|command| matches!(command, Command::DeclareQueue(_)));
+    let declaration =
+        first_commands(4, &Features::default()).into_iter().find(|command| matches!(command, Command::DeclareQueue(_)));
     catalog.apply(&declaration.unwrap(), &mut Vec::new()).unwrap();
     let queue = catalog.queue_addresses().next().unwrap().id();
 

@@ -7,6 +7,7 @@ use shardmq::internals::{
     catalog::{Binding, Command, DEFAULT_VHOST, Destination, PasswordHash, Permission, QueueSpec, Record, User},
 };
 
+use super::work::Features;
 use crate::process::{PASSWORD, USER};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -27,6 +28,8 @@ impl Queue {
     pub const LASTING: [Self; 5] = [Self::Work, Self::Backlog, Self::Short, Self::Classic, Self::Dead];
     /// Bound to `amq.fanout`.
     pub const FANNED: [Self; 3] = [Self::Work, Self::Backlog, Self::Classic];
+    /// These may have retries, ack time-outs and ordered groups.
+    pub const WORKED: [Self; 2] = [Self::Work, Self::Classic];
 
     pub fn name(self) -> &'static str {
         ["work", "backlog", "short", "dead", "classic", "passing"][self as usize]
@@ -57,12 +60,13 @@ impl Queue {
     }
 }
 
-pub fn first_commands(group_size: usize) -> Vec<Command> {
+pub fn first_commands(group_size: usize, features: &Features) -> Vec<Command> {
     let user = User::new(USER.into(), PasswordHash::of_public(PASSWORD.as_bytes()), Vec::new());
     let access =
         [Record::User(Arc::new(user)), Record::Permission(Permission::full(DEFAULT_VHOST.into(), USER.into()))];
     let declare = |queue: Queue| {
-        let (vhost, name, arguments) = (DEFAULT_VHOST.into(), queue.name().into(), queue.arguments(group_size));
+        let (vhost, name) = (DEFAULT_VHOST.into(), queue.name().into());
+        let arguments = features.arguments(queue, queue.arguments(group_size));
         Command::DeclareQueue(Arc::new(QueueSpec {
             vhost,
             name,

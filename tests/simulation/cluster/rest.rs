@@ -6,6 +6,7 @@ use shardmq::internals::{
     broker::InFlight,
     catalog::{ClusterChange, Command, MemberState},
     model::{NodeId, Timestamp},
+    queue::QueueReport,
 };
 
 use super::{queues::Queue, world::World};
@@ -74,6 +75,9 @@ impl World {
         Queue::LASTING.into_iter().for_each(|queue| self.drain(queue));
         self.ledger.check_nothing_is_lost();
         self.delete_passing_queue();
+        if self.ledger.features.are_used {
+            self.outlast_keys();
+        }
         self.wait(SETTLING_TIME);
         self.check_nodes_agree();
         self.check_nothing_is_left();
@@ -92,12 +96,16 @@ impl World {
 
     /// Also those that have outlived a leader, without their asking again.
     fn check_clients_are_served(&mut self) {
+        if self.ledger.features.are_used {
+            self.check_nothing_is_held_back();
+        }
         self.acknowledge_all();
         self.trace_replicas();
         for index in 0..self.clients.len() {
             let client = &self.clients[index];
             require!(!client.is_ending, Stuck, "client {} cannot close", client.id);
-            let is_answered = client.awaited.is_empty() && client.unconfirmed.is_empty();
+            let is_answered =
+                client.awaited.is_empty() && client.unconfirmed.is_empty() && client.extensions.is_empty();
             require!(
                 is_answered,
                 Stuck,
@@ -114,15 +122,22 @@ impl World {
     }
 
     fn acknowledge_all(&mut self) {
+        if self.ledger.features.are_used {
+            return self.finish_jobs();
+        }
         loop {
-            for client in self.clients.iter_mut().filter(|client| !client.is_ending) {
-                Vec::from_iter(client.held.keys().copied())
-                    .into_iter()
-                    .for_each(|tag| client.settle(tag, None, &mut self.ledger));
-            }
+            self.acknowledge_held();
             self.wait(Duration::from_secs(2));
             if self.clients.iter().all(|client| client.is_ending || client.held.is_empty()) {
                 return;
+            }
+        }
+    }
+
+    pub(super) fn acknowledge_held(&mut self) {
+        for client in self.clients.iter_mut().filter(|client| !client.is_ending) {
+            for tag in Vec::from_iter(client.held.keys().copied()) {
+                client.settle(tag, None, &mut self.ledger);
             }
         }
     }
@@ -143,8 +158,12 @@ impl World {
     }
 
     pub(super) fn depth_on(&mut self, id: NodeId, queue: Queue) -> Option<u64> {
+        self.report_on(id, queue).map(|it| it.ready + it.unacked)
+    }
+
+    pub(super) fn report_on(&mut self, id: NodeId, queue: Queue) -> Option<QueueReport> {
         let (node, address) = self.find(id, queue)?;
-        node.shards[usize::from(address.shard())].shard.report_queue(address).map(|it| it.ready + it.unacked)
+        node.shards[usize::from(address.shard())].shard.report_queue(address)
     }
 
     fn trace_replicas(&self) {
@@ -195,6 +214,7 @@ impl World {
     pub(super) fn check_replicas_agree(&mut self) {
         let is_converted = self.is_conversion_stored();
         self.ledger.coverage.count_if(is_converted, "converted queue");
+        self.ledger.coverage.count_if(is_converted && self.ledger.features.are_used, "jobs in a converted queue");
         for queue in Queue::LASTING.into_iter().filter(|queue| queue.is_replicated() || is_converted) {
             require!(self.leader_of(queue).is_some(), Stuck, "{queue:?} has no leader");
             let depths = self.depths(queue);
@@ -224,6 +244,8 @@ impl World {
             for shard in &mut node.shards {
                 let in_flight = shard.shard.in_flight();
                 require!(in_flight == InFlight::default(), Leftover, "node {id} has {in_flight:?}");
+                let keys = shard.shard.store().dedup_keys;
+                require!(keys == 0, Leftover, "node {id} has {keys} keys after their windows");
             }
         }
     }

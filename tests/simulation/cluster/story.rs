@@ -16,6 +16,7 @@ use super::{
     network::{TIMEOUT, pair},
     queues::Queue,
     rebalancing::Rebalancing,
+    work::{Features, WorkFlaw},
     world::World,
 };
 use crate::{
@@ -24,6 +25,7 @@ use crate::{
     disk::{Health, IgnoredSync},
     history::any_limits,
     machine::{Choose, End},
+    message::Number,
     plant::Plant,
     topology::short,
 };
@@ -43,6 +45,7 @@ pub enum Flaw {
     IgnoredCondition,
     /// A rebalancing begins by taking a replica away.
     EarlyRemoval,
+    Work(WorkFlaw),
 }
 
 /// At most one of these happens to a cluster: two could leave a queue with no copy.
@@ -60,6 +63,8 @@ pub fn play(seed: u64, flaw: Option<Flaw>) -> Coverage {
     let mut loss = random.one_of(&[None, None, Some(Loss::Wipe), Some(Loss::Replacement)]);
     let ignored_sync = (flaw == Some(Flaw::NoSync)).then_some(IgnoredSync::FilesIn("journal"));
     let mut world = World::new(random, node_count, limits, ignored_sync);
+    let features = Features::of_seed(seed, if let Some(Flaw::Work(flaw)) = flaw { Some(flaw) } else { None });
+    world.use_features(features);
     if flaw == Some(Flaw::EndlessLease) {
         for host in world.hosts.values_mut() {
             host.machine.plant = Some(Plant::EndlessLease);
@@ -91,6 +96,7 @@ pub fn play(seed: u64, flaw: Option<Flaw>) -> Coverage {
             false if let Some(deletions) = deletions.as_mut().filter(|_| world.random.one_in(4)) => {
                 deletions.act(&mut world)
             }
+            false if features.are_used && !world.random.one_in(4) => world.act_as_worker(),
             false => world.act(),
         }
         if let Some(deletions) = &mut deletions {
@@ -217,16 +223,29 @@ impl World {
             .for_each(|node| node.administer(Command::All(changes.clone().map(Command::Cluster).into())));
     }
 
-    pub(super) fn act(&mut self) {
+    /// Gives the index of a client that can still send, or else connects a new one.
+    pub(super) fn choose_client(&mut self) -> Option<usize> {
         let open = (0..self.clients.len()).filter(|index| !self.clients[*index].is_ending);
         let chosen = open.clone().choose(&mut self.random);
-        let Some(index) = chosen.filter(|_| open.count() >= CLIENTS_MAX || !self.random.one_in(6)) else {
+        let index = chosen.filter(|_| open.count() >= CLIENTS_MAX || !self.random.one_in(6));
+        if index.is_none() {
             let id = self.any_node();
             self.connect(id);
-            return;
-        };
-        let id = self.clients[index].node;
-        let is_alone = self.ids().into_iter().all(|other| !self.network.is_linked(pair(id, other)));
+        }
+        index
+    }
+
+    /// Notes the client's messages from the number `first` on, if its node has no link.
+    pub(super) fn note_stranded(&mut self, index: usize, first: Number) {
+        let (id, unconfirmed) = (self.clients[index].node, self.clients[index].unconfirmed.values());
+        if self.ids().into_iter().all(|other| !self.network.is_linked(pair(id, other))) {
+            self.stranded.extend(unconfirmed.filter(|number| **number >= first).map(|number| (*number, id)));
+        }
+    }
+
+    pub(super) fn act(&mut self) {
+        let Some(index) = self.choose_client() else { return };
+        let (id, first_new) = (self.clients[index].node, self.ledger.next_number());
         let (client, random, ledger) = (&mut self.clients[index], &mut self.random, &mut self.ledger);
         let read = random.one_of(&[Queue::Work, Queue::Work, Queue::Work, Queue::Short, Queue::Classic, Queue::Dead]);
         let (passing, nowait) = (short(Queue::Passing.name()), false);
@@ -246,9 +265,8 @@ impl World {
                 for _ in 0..random.one_of(&[1, 1, 3, 12]) {
                     let size = if random.one_in(60) { 40_000 } else { random.one_of(&[0, 20, 300, 1500]) };
                     client.publish(queue, size, random.one_in(8), ledger);
-                    self.stranded
-                        .extend(client.unconfirmed.values().next_back().filter(|_| is_alone).map(|it| (*it, id)));
                 }
+                self.note_stranded(index, first_new);
             }
             28..46 => {
                 for tag in client.held.keys().copied().sample(random, 8) {

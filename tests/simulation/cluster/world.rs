@@ -19,6 +19,7 @@ use super::{
     node::{Node, Settings},
     queues::{Queue, binding, first_commands},
     rebalancing::Rebalancing,
+    work::Features,
 };
 use crate::{
     Random,
@@ -55,6 +56,8 @@ pub struct World {
     /// Only some stories have an operator who moves replicas.
     pub rebalancing: Option<Rebalancing>,
     pub was_conversion_asked: bool,
+    /// Clients acknowledge each delivery as it arrives.
+    pub acks_at_once: bool,
     /// How often a node has ended while it led the queue `Work`, and what that was when each client connected.
     leaders_lost: u32,
     leaders_lost_at_connect: Vec<u32>,
@@ -92,6 +95,7 @@ impl World {
             has_lost_a_disk: false,
             rebalancing: None,
             was_conversion_asked: false,
+            acks_at_once: false,
             leaders_lost: 0,
             leaders_lost_at_connect,
         };
@@ -99,12 +103,22 @@ impl World {
         world
     }
 
+    /// Call it before any node starts.
+    pub fn use_features(&mut self, features: Features) {
+        trace!("{features:?}");
+        self.ledger.features = features;
+        for host in self.hosts.values_mut() {
+            host.skew = host.skew.min(features.skew_max);
+        }
+    }
+
     /// A new machine, with an empty disk.
     pub fn install(&mut self, id: NodeId) {
         let (disk, random) =
             (SimulatedDisk::new(self.random.random(), self.ignored_sync), Random::from_rng(&mut self.random));
         let machine = Machine::new(self.now, random, disk);
-        let (skew, never) = (Duration::from_millis(self.random.one_of(&[0, 0, 700, 20_000])), Timestamp::default());
+        let skew = Duration::from_millis(self.random.one_of(&[0, 0, 700, 20_000])).min(self.ledger.features.skew_max);
+        let never = Timestamp::default();
         let replaced =
             self.hosts.insert(id, Host { machine, node: None, frozen_until: never, disk: DiskFaults::default(), skew });
         replaced.into_iter().for_each(|host| self.ledger.coverage.add(host.machine.coverage));
@@ -121,7 +135,7 @@ impl World {
     pub fn start(&mut self, id: NodeId) {
         let peers = self.hosts.keys().map(|id| (*id, format!("node{id}:1"))).collect();
         let Some(host) = self.hosts.get_mut(&id).filter(|host| host.node.is_none()) else { return };
-        let seed = BootstrapSeed { first: first_commands(self.group_size), later: Vec::new() };
+        let seed = BootstrapSeed { first: first_commands(self.group_size, &self.ledger.features), later: Vec::new() };
         let settings = Settings { id, peers, shard_count: self.random.random_range(1..=3), limits: self.limits, seed };
         trace!("{} node {id} starts with {} shards", self.now.0, settings.shard_count);
         host.machine.now = self.now + host.skew;
@@ -137,6 +151,7 @@ impl World {
         if !self.is_conversion_stored() {
             self.ledger.excuse_transient_messages();
         }
+        self.ledger.stability.note_end_of(id, self.now);
         let Some(host) = self.hosts.get_mut(&id) else { return };
         (host.node, host.frozen_until) = (None, Timestamp::default());
         host.machine.disk.resume();
@@ -169,7 +184,7 @@ impl World {
         machine.sockets.push(Socket::default());
         node.shards[shard].inbox.push_back(Envelope::Connection(socket));
         trace!("{} client {} connects to node {id}", self.now.0, self.leaders_lost_at_connect.len());
-        self.clients.push(Client::new(self.leaders_lost_at_connect.len(), id, socket));
+        self.clients.push(Client::new(self.leaders_lost_at_connect.len(), id, socket, self.ledger.features));
         self.leaders_lost_at_connect.push(self.leaders_lost);
         self.clients.last_mut()
     }
@@ -232,13 +247,21 @@ impl World {
         if self.is_sluggish && self.random.one_in(40) {
             self.now = self.now + Duration::from_millis(self.random.one_of(&[1, 1, 1, 5, 5, 60]));
         }
+        self.ledger.now = self.now;
         while let Some(arrival) = self.network.take_due(self.now) {
+            if matches!(arrival.event, PeerEvent::Down(_)) {
+                self.ledger.stability.disturb();
+            }
             self.node(arrival.to).into_iter().zip([arrival]).for_each(|(node, it)| node.tell(it.port, it.event));
         }
         let mut ids = self.ids();
         let first = self.random.random_range(0..ids.len());
         ids.rotate_left(first);
-        ids.into_iter().any(|id| self.step_node(id)) || self.link_up()
+        let has_stepped = ids.into_iter().any(|id| self.step_node(id)) || self.link_up();
+        if !has_stepped && self.hosts.values().all(|host| host.frozen_until <= self.now) {
+            self.ledger.stability.note_idle(self.now);
+        }
+        has_stepped
     }
 
     fn step_node(&mut self, id: NodeId) -> bool {
@@ -260,6 +283,7 @@ impl World {
         for packet in node.packets.drain(..) {
             self.network.send(id, packet, self.now, &mut self.random, &mut self.ledger.coverage);
         }
+        let is_shard = thread < node.shards.len();
         let mut heard = Vec::new();
         self.clients.retain_mut(|client| {
             let Some(socket) = machine.sockets.get_mut(client.socket).filter(|_| client.node == id) else {
@@ -267,9 +291,15 @@ impl World {
             };
             let mut news = Vec::new();
             client.listen(socket, &mut self.ledger, &mut news);
+            if client.is_ending {
+                self.ledger.attempts.note_end_of(client.id, self.now);
+            }
             heard.extend(news.into_iter().map(|news| (client.id, news)));
             !socket.is_forgotten
         });
+        if is_shard && self.ledger.features.are_used {
+            self.watch_leaders(id, thread);
+        }
         heard.into_iter().for_each(|(client, news)| self.judge(id, client, news));
         if has_new_lease {
             self.check_bindings(id);
@@ -285,11 +315,18 @@ impl World {
                 let is_stranded = self.stranded.remove(&number).is_some() && self.ledger.is_replicated(number);
                 require!(!is_stranded, Confirm, "node {id} has confirmed message {number} all by itself");
                 self.ledger.coverage.count_if(has_outlived_a_leader, "confirmed after a change of leader");
+                self.ledger.note_stored(number);
             }
-            News::Delivered(queue) => self
-                .ledger
-                .coverage
-                .count_if(has_outlived_a_leader && queue == Queue::Work, "consumer outlived a leader"),
+            News::Delivered(delivery) => {
+                let is_consumed_work = delivery.queue == Queue::Work && delivery.subscription.is_some();
+                self.ledger.coverage.count_if(has_outlived_a_leader && is_consumed_work, "consumer outlived a leader");
+                self.ledger.check_attempt(delivery);
+                let is_prompt = |it: &&mut Client| it.id == client && self.acks_at_once && !it.is_ending;
+                if let Some(client) = self.clients.iter_mut().find(is_prompt) {
+                    client.settle(delivery.id.1, None, &mut self.ledger);
+                    self.flush_clients();
+                }
+            }
             News::Bound(number) => {
                 self.bindings_answered.push(number);
                 for id in self.ids() {
