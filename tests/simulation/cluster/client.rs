@@ -12,7 +12,7 @@ use shardmq::internals::{
 
 use super::{
     ledger::Ledger,
-    queues::Queue,
+    queues::{DELAYED_EXCHANGE, Queue},
     work::{Answer, Delivery, Features, Job, Subscription, WorkFlaw, milliseconds},
 };
 use crate::{
@@ -105,7 +105,8 @@ impl Client {
     }
 
     pub fn publish_job(&mut self, queue: Option<Queue>, size: usize, is_urgent: bool, job: Job, ledger: &mut Ledger) {
-        let route = queue.map_or(("amq.fanout", ""), |queue| ("", queue.name()));
+        let exchange = if job.is_for_exchange() { DELAYED_EXCHANGE } else { "" };
+        let route = queue.map_or(("amq.fanout", ""), |queue| (exchange, queue.name()));
         self.publish_to(route, queue, size, is_urgent, job, ledger);
     }
 

@@ -143,7 +143,8 @@ impl Ledger {
         let Some(entry) = self.entries.get_mut(number).filter(|entry| entry.message.is_same_as(content)) else {
             broken!(Invented, "{queue:?} has delivered a message that nobody sent, as number {number}")
         };
-        if queue == Queue::Dead {
+        let is_dead_letter = queue == Queue::Dead && !entry.job.is_for_exchange();
+        if is_dead_letter {
             let is_rejected = entry.copies.get(&Queue::Work).is_some_and(|copy| copy.is_rejected);
             require!(is_rejected, Invented, "message {number} is a dead letter, and nobody rejected it");
             self.coverage.count("dead letter");
@@ -159,7 +160,7 @@ impl Ledger {
         // A dead letter is sent again if its source loses its leader.
         let may_repeat = queue == Queue::Dead || ((redelivered || is_overtaken_first) && queue != Queue::Backlog);
         require!(copy.deliveries == 1 || may_repeat, Duplicated, "{queue:?} has message {number} twice");
-        if copy.deliveries == 1 && queue != Queue::Dead {
+        if copy.deliveries == 1 && !is_dead_letter {
             self.check_job(queue, number);
         }
         if queue == Queue::Backlog {
@@ -178,6 +179,7 @@ impl Ledger {
         let due = job.due_time(sent_at);
         require!(self.now + self.features.skew_max >= due, Early, "message {number} is not due before {due:?}");
         self.coverage.count_if(due > sent_at, "delayed message");
+        self.coverage.count_if(job.is_for_exchange(), "held by an exchange");
         let has_outlived_a_leader = self.stability.has_lost_leader_within(queue, sent_at..due);
         self.coverage.count_if(has_outlived_a_leader, "delayed message outlived a leader");
         let is_stored_again = self.duplicates.check_first_delivery(queue, number, self);

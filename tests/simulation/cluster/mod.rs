@@ -21,7 +21,7 @@ mod world;
 pub use self::story::{Flaw, play};
 
 /// The default seeds must go on reaching each of these.
-pub const HARD_CASES: [&str; 48] = [
+pub const HARD_CASES: [&str; 49] = [
     "ack time-out",
     "acknowledged without a healthy majority",
     "answer after a time-out",
@@ -46,6 +46,7 @@ pub const HARD_CASES: [&str; 48] = [
     "five nodes",
     "freeze",
     "group went on",
+    "held by an exchange",
     "if-empty refused",
     "if-unused refused",
     "jobs in a converted queue",

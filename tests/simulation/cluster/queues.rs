@@ -4,11 +4,17 @@ use std::sync::Arc;
 
 use shardmq::internals::{
     amqp::{TableBuf, Value},
-    catalog::{Binding, Command, DEFAULT_VHOST, Destination, PasswordHash, Permission, QueueSpec, Record, User},
+    catalog::{
+        Binding, Command, DEFAULT_VHOST, Destination, ExchangeSpec, PasswordHash, Permission, QueueSpec, Record, User,
+    },
+    routing::ExchangeKind,
 };
 
 use super::work::Features;
 use crate::process::{PASSWORD, USER};
+
+/// It is bound to [`Queue::Dead`].
+pub const DELAYED_EXCHANGE: &str = "later";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Queue {
@@ -78,7 +84,23 @@ pub fn first_commands(group_size: usize, features: &Features) -> Vec<Command> {
     };
     let bind =
         |queue| Command::Bind { vhost: DEFAULT_VHOST.into(), binding: Arc::new(binding("amq.fanout", queue, "")) };
-    access.map(Command::Put).into_iter().chain(Queue::LASTING.map(declare)).chain(Queue::FANNED.map(bind)).collect()
+    let commands = access.map(Command::Put).into_iter().chain(Queue::LASTING.map(declare));
+    let exchange = features.has_delayed_exchange.then(delayed_exchange);
+    commands.chain(Queue::FANNED.map(bind)).chain(exchange.into_iter().flatten()).collect()
+}
+
+fn delayed_exchange() -> [Command; 2] {
+    let spec = ExchangeSpec {
+        vhost: DEFAULT_VHOST.into(),
+        name: DELAYED_EXCHANGE.into(),
+        kind: ExchangeKind::Delayed,
+        durable: true,
+        auto_delete: false,
+        internal: false,
+        arguments: TableBuf::default().with("x-delayed-type", Value::text("direct")),
+    };
+    let binding = Arc::new(binding(DELAYED_EXCHANGE, Queue::Dead, Queue::Dead.name()));
+    [Command::DeclareExchange(spec), Command::Bind { vhost: DEFAULT_VHOST.into(), binding }]
 }
 
 pub fn binding(exchange: &str, queue: Queue, key: &str) -> Binding {

@@ -17,6 +17,7 @@ pub struct Features {
     pub are_used: bool,
     /// No node's clock is further ahead than this. A time that passes from node to node may be off by as much.
     pub skew_max: Duration,
+    pub has_delayed_exchange: bool,
     pub flaw: Option<WorkFlaw>,
     rules: [Rules; Queue::Passing as usize + 1],
 }
@@ -39,7 +40,13 @@ pub struct Retry {
 
 impl Default for Features {
     fn default() -> Self {
-        Self { are_used: false, skew_max: Duration::MAX, flaw: None, rules: Default::default() }
+        Self {
+            are_used: false,
+            skew_max: Duration::MAX,
+            has_delayed_exchange: false,
+            flaw: None,
+            rules: Default::default(),
+        }
     }
 }
 
@@ -65,6 +72,7 @@ impl Features {
                 rules.is_grouped = random.one_in(2);
             }
         }
+        features.has_delayed_exchange = random.one_in(3);
         features
     }
 

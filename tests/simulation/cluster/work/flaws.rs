@@ -3,7 +3,7 @@
 use super::features::Features;
 use crate::{
     SEEDS,
-    cluster::{Flaw, play},
+    cluster::{Flaw, play, queues::Queue},
     simulate,
 };
 
@@ -13,6 +13,8 @@ pub enum WorkFlaw {
     EarlyRelease,
     /// Every other message is due 1 ms later, so equal times lose their order.
     UnstableSort,
+    /// The delayed exchange holds a message for half its time.
+    ShortDelay,
     /// The wait for a retry does not grow.
     FlatBackoff,
     /// A queue's ack time-out never passes.
@@ -27,6 +29,20 @@ pub enum WorkFlaw {
     CollidingKeys,
 }
 
+impl WorkFlaw {
+    /// No other seed could catch it.
+    fn has_place_in(self, features: &Features) -> bool {
+        let mut rules = Queue::WORKED.into_iter().map(|queue| features.of(queue));
+        match self {
+            // A clock that is ahead would excuse the message.
+            Self::EarlyRelease => features.skew_max.is_zero(),
+            Self::ShortDelay => features.skew_max.is_zero() && features.has_delayed_exchange,
+            Self::EndlessTimeout => rules.any(|it| it.ack_timeout.is_some()),
+            _ => features.are_used,
+        }
+    }
+}
+
 #[test]
 fn catches_a_message_that_comes_before_it_is_due() {
     assert_caught(WorkFlaw::EarlyRelease, "Early", "is not due before");
@@ -35,6 +51,11 @@ fn catches_a_message_that_comes_before_it_is_due() {
 #[test]
 fn catches_equal_due_times_that_lose_their_order() {
     assert_caught(WorkFlaw::UnstableSort, "Order", "is ahead of");
+}
+
+#[test]
+fn catches_a_delayed_exchange_that_lets_go_too_soon() {
+    assert_caught(WorkFlaw::ShortDelay, "Early", "is not due before");
 }
 
 #[test]
@@ -73,6 +94,6 @@ fn assert_caught(flaw: WorkFlaw, promise: &str, words: &str) {
         let outcome = simulate(|| play(*seed, Some(Flaw::Work(flaw))));
         outcome.is_err_and(|cause| cause.starts_with(promise) && cause.contains(words))
     };
-    let seed = (0..SEEDS).filter(|seed| Features::of_seed(*seed, None).are_used).find(is_caught);
+    let seed = (0..SEEDS).filter(|seed| flaw.has_place_in(&Features::of_seed(*seed, None))).find(is_caught);
     println!("seed {} catches it", seed.unwrap_or_else(|| panic!("no seed catches it as {promise}: {words}")));
 }

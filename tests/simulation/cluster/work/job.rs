@@ -25,6 +25,8 @@ pub struct Job {
 pub enum Due {
     At(Timestamp),
     After(Duration),
+    /// The message goes to the delayed exchange.
+    InExchange(Duration),
 }
 
 impl Job {
@@ -41,6 +43,10 @@ impl Job {
                 headers = headers.with("x-deliver-at", Value::I64(time as i64));
             }
             Some(Due::After(delay)) => headers = headers.with("x-deliver-after", milliseconds(delay)),
+            Some(Due::InExchange(delay)) => {
+                let delay = if flaw == Some(WorkFlaw::ShortDelay) { delay / 2 } else { delay };
+                headers = headers.with("x-delay", milliseconds(delay));
+            }
             None => {}
         }
         if let Some(group) = self.group {
@@ -58,11 +64,15 @@ impl Job {
         (self != Self::default()).then_some(headers)
     }
 
+    pub fn is_for_exchange(self) -> bool {
+        matches!(self.due, Some(Due::InExchange(_)))
+    }
+
     /// Gives the first time at which a message that was sent at `sent_at` is due.
     pub fn due_time(self, sent_at: Timestamp) -> Timestamp {
         match self.due {
             Some(Due::At(time)) => time,
-            Some(Due::After(delay)) => sent_at + delay,
+            Some(Due::After(delay) | Due::InExchange(delay)) => sent_at + delay,
             None => sent_at,
         }
     }

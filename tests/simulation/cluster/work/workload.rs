@@ -17,6 +17,8 @@ use crate::{
 
 /// Due times are multiples of this many milliseconds, so that many are equal.
 const DUE_STEP: u64 = 250;
+/// These are in milliseconds.
+const DELAYS_MAX: [u64; 4] = [30, 800, 5000, 25_000];
 const REPUBLISHED_MAX: usize = 12;
 
 impl World {
@@ -24,6 +26,7 @@ impl World {
         let Some(index) = self.choose_client() else { return };
         let first_new = self.ledger.next_number();
         match self.random.random_range(0..20) {
+            0 if self.ledger.features.has_delayed_exchange => self.publish_to_exchange(index),
             0..5 => self.publish_jobs(index),
             5..8 => self.republish(index),
             _ if self.clients[index].consuming.is_none() && self.random.one_in(2) => {
@@ -42,7 +45,7 @@ impl World {
         let count = self.random.one_of(&[1, 1, 1, 3, 3, 8, 24]);
         // Times in no order make a queue flush and merge its delay logs.
         let is_scattered = count > 8 || self.random.one_in(4);
-        let (delay_max, groups) = (self.random.one_of(&[30, 800, 5000, 25_000]), self.random.one_of(&[1, 3, 8]));
+        let (delay_max, groups) = (self.random.one_of(&DELAYS_MAX), self.random.one_of(&[1, 3, 8]));
         let mut due = self.random.one_in(2).then(|| self.any_due(delay_max));
         for _ in 0..count {
             if is_scattered {
@@ -52,6 +55,16 @@ impl World {
             let key = self.random.one_in(2).then_some(self.ledger.next_number());
             let (size, is_urgent) = (self.random.one_of(&[0, 20, 20, 300, 1500]), self.random.one_in(8));
             self.clients[index].publish_job(queue, size, is_urgent, Job { due, group, key }, &mut self.ledger);
+        }
+    }
+
+    /// Like a dead letter, such a message is sent again if the exchange loses its leader. So it goes to their queue.
+    fn publish_to_exchange(&mut self, index: usize) {
+        let delay_max = self.random.one_of(&DELAYS_MAX);
+        for _ in 0..self.random.one_of(&[1, 3, 12]) {
+            let due = Some(Due::InExchange(Duration::from_millis(self.random.random_range(1..=delay_max))));
+            let (size, job) = (self.random.one_of(&[20, 1500]), Job { due, ..Job::default() });
+            self.clients[index].publish_job(Some(Queue::Dead), size, false, job, &mut self.ledger);
         }
     }
 
