@@ -6,7 +6,7 @@ use rand::{RngExt, SeedableRng, seq::IndexedRandom};
 use shardmq::internals::{
     catalog::DEFAULT_VHOST,
     controller::BootstrapSeed,
-    mail::{PeerEvent, PeerLink},
+    mail::{PeerEvent, PeerLink, Port},
     model::{FeatureLevel, NodeId, QueueAddress, Timestamp},
     store::Limits,
 };
@@ -70,6 +70,18 @@ pub struct Host {
     pub disk: DiskFaults,
     /// How far its clock is ahead.
     skew: Duration,
+    /// Its node has nothing to do before this time, unless some input comes. That spares most steps a look at it.
+    idle_until: Option<Timestamp>,
+}
+
+impl Host {
+    fn deadline(&self, now: Timestamp) -> Timestamp {
+        let (is_frozen, is_stalled) = (self.frozen_until > now, self.disk.is_stalled(now));
+        let due = self.node.as_ref().filter(|_| !is_frozen).and_then(|node| node.deadline(is_stalled, &self.machine));
+        let times =
+            [due.map(|due| due.before(self.skew)), is_frozen.then_some(self.frozen_until), self.disk.next_change(now)];
+        times.into_iter().flatten().min().unwrap_or(Timestamp::NEVER)
+    }
 }
 
 impl World {
@@ -119,8 +131,10 @@ impl World {
         let machine = Machine::new(self.now, random, disk);
         let skew = Duration::from_millis(self.random.one_of(&[0, 0, 700, 20_000])).min(self.ledger.features.skew_max);
         let never = Timestamp::default();
-        let replaced =
-            self.hosts.insert(id, Host { machine, node: None, frozen_until: never, disk: DiskFaults::default(), skew });
+        let replaced = self.hosts.insert(
+            id,
+            Host { machine, node: None, frozen_until: never, disk: DiskFaults::default(), skew, idle_until: None },
+        );
         replaced.into_iter().for_each(|host| self.ledger.coverage.add(host.machine.coverage));
     }
 
@@ -225,18 +239,23 @@ impl World {
     }
 
     /// When anything next happens by itself.
-    pub fn deadline(&self) -> Option<Timestamp> {
-        let of_hosts = self.hosts.values().flat_map(|host| {
-            let (is_frozen, is_stalled) = (host.frozen_until > self.now, host.disk.is_stalled(self.now));
-            let due =
-                host.node.as_ref().filter(|_| !is_frozen).and_then(|node| node.deadline(is_stalled, &host.machine));
-            let due = due.map(|due| Timestamp(due.0.saturating_sub(host.skew.as_millis() as u64)));
-            [due, is_frozen.then_some(host.frozen_until), host.disk.next_change(self.now)]
-        });
-        of_hosts.chain([self.network.deadline()]).flatten().min()
+    fn deadline(&self) -> Option<Timestamp> {
+        let of_hosts = self.hosts.values().map(|host| host.idle_until.unwrap_or_else(|| host.deadline(self.now)));
+        of_hosts.chain(self.network.deadline()).min().filter(|deadline| *deadline != Timestamp::NEVER)
     }
 
+    fn tell(&mut self, id: NodeId, port: Option<Port>, event: PeerEvent) {
+        if let Some(Host { node: Some(node), idle_until, .. }) = self.hosts.get_mut(&id) {
+            node.tell(port, event);
+            *idle_until = None;
+        }
+    }
+
+    /// This also makes each node look for whatever else the story has changed.
     fn flush_clients(&mut self) {
+        for host in self.hosts.values_mut() {
+            host.idle_until = None;
+        }
         for client in &mut self.clients {
             client.flush(&mut self.hosts.get_mut(&client.node).unwrap().machine.sockets[client.socket]);
         }
@@ -252,7 +271,7 @@ impl World {
             if matches!(arrival.event, PeerEvent::Down(_)) {
                 self.ledger.stability.disturb();
             }
-            self.node(arrival.to).into_iter().zip([arrival]).for_each(|(node, it)| node.tell(it.port, it.event));
+            self.tell(arrival.to, arrival.port, arrival.event);
         }
         let mut ids = self.ids();
         let first = self.random.random_range(0..ids.len());
@@ -265,12 +284,20 @@ impl World {
     }
 
     fn step_node(&mut self, id: NodeId) -> bool {
-        let Host { machine, node, frozen_until, disk, skew } = self.hosts.get_mut(&id).unwrap();
+        let host = self.hosts.get_mut(&id).unwrap();
+        let Host { machine, node, frozen_until, disk, skew, idle_until } = host;
         machine.now = self.now + *skew;
+        if idle_until.is_some_and(|time| self.now < time) {
+            return false;
+        }
+        *idle_until = None;
         let Some(node) = node.as_mut().filter(|_| *frozen_until <= self.now) else { return false };
         disk.apply_to(node, self.now, machine);
         let ready = node.ready_threads(disk.is_stalled(self.now), machine);
-        let Some(&thread) = ready.choose(&mut self.random) else { return false };
+        let Some(&thread) = ready.choose(&mut self.random) else {
+            host.idle_until = Some(host.deadline(self.now));
+            return false;
+        };
         let had_lease = node.catalog.has_lease(machine.boot_time());
         node.step(thread, machine);
         self.ledger.may_lack_windows |= machine.has_refused_a_journal;
@@ -291,9 +318,9 @@ impl World {
             };
             let mut news = Vec::new();
             client.listen(socket, &mut self.ledger, &mut news);
-            if client.is_ending {
-                self.ledger.attempts.note_end_of(client.id, self.now);
-            }
+            // A request that fails returns the channel's deliveries first, and only then closes it.
+            let may_be_ending = client.is_ending || !client.awaited.is_empty();
+            self.ledger.attempts.note_client(client.id, may_be_ending, self.now);
             heard.extend(news.into_iter().map(|news| (client.id, news)));
             !socket.is_forgotten
         });
@@ -382,7 +409,7 @@ impl World {
         }
         trace!("{} the link {pair:?} is up", self.now.0);
         for (id, link) in [pair.0, pair.1].into_iter().zip(self.network.link(pair, links)) {
-            self.node(id).unwrap().tell(None, PeerEvent::Up(link));
+            self.tell(id, None, PeerEvent::Up(link));
             self.stranded.retain(|_, node| *node != id);
         }
         true

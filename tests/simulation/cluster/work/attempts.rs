@@ -132,8 +132,12 @@ impl Attempts {
         }
     }
 
-    pub fn note_end_of(&mut self, client: usize, now: Timestamp) {
-        self.ended.entry(client).or_insert(now);
+    pub fn note_client(&mut self, client: usize, may_be_ending: bool, now: Timestamp) {
+        if may_be_ending {
+            self.ended.entry(client).or_insert(now);
+        } else {
+            self.ended.remove(&client);
+        }
     }
 
     /// A delivery without an ack time-out would get a consumer time-out, which closes its channel.
@@ -176,7 +180,7 @@ impl Attempts {
 }
 
 impl Attempt {
-    /// Its message has come `again` in the same period. `ended` is when its client began to end.
+    /// Its message has come `again` in the same period. `ended` is when its client may have begun to end.
     fn check_repeat(&mut self, again: &Delivery, ended: Option<Timestamp>, now: Timestamp, coverage: &mut Coverage) {
         let (Delivery { queue, number, returns, .. }, due) = (self.delivery, self.first_repeat(ended));
         require!(due != Timestamp::NEVER, Duplicated, "{queue:?} repeats message {number}, which nobody gave back");

@@ -31,7 +31,7 @@ impl World {
         self.acknowledge_held();
         self.wait_for("a delayed message does not become due", |world| {
             let (was_delayed, deliveries) = (world.has_delayed_messages(), world.ledger.deliveries);
-            world.wait(Duration::from_millis(1500));
+            world.wait(Duration::from_secs(2));
             !was_delayed && !world.has_delayed_messages() && world.ledger.deliveries == deliveries
         });
         self.acks_at_once = false;
