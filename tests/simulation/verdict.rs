@@ -12,8 +12,10 @@ pub enum Broken {
     /// Held by two consumers at once, or back after it was gone for good.
     Duplicated,
     Order,
-    /// Delivered before its due time, its retry or its time-out.
+    /// A message came before its due time, or before the wait for its retry was over.
     Early,
+    /// Two messages of an ordered group were unsettled at once, or came out of order.
+    Group,
     Confirm,
     /// `redelivered` is missing on a repeat, or set without a cause.
     Marked,

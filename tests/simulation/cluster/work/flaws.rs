@@ -75,7 +75,7 @@ fn catches_an_extension_that_is_cut_short() {
 
 #[test]
 fn catches_two_unsettled_messages_of_one_group() {
-    assert_caught(WorkFlaw::SplitGroup, "Order", "is unsettled");
+    assert_caught(WorkFlaw::SplitGroup, "Group", "is unsettled");
 }
 
 #[test]

@@ -52,7 +52,7 @@ impl Groups {
         if index == group.messages.len() {
             for &earlier in &group.messages {
                 let is_out_of_the_way = ledger.is_settled(queue, earlier) || ledger.may_be_lost(queue, earlier);
-                require!(is_out_of_the_way, Order, "group {name} gives message {number} while {earlier} is unsettled");
+                require!(is_out_of_the_way, Group, "group {name} gives message {number} while {earlier} is unsettled");
             }
             group.sequence.add(number, ledger);
             group.messages.push(number);
@@ -62,9 +62,9 @@ impl Groups {
             && index != last
         {
             let earlier = group.messages[last];
-            require!(index > last, Order, "group {name} goes back from message {earlier} to {number} under one leader");
+            require!(index > last, Group, "group {name} goes back from message {earlier} to {number} under one leader");
             let is_settled = ledger.attempts.is_settled(attempt);
-            require!(is_settled, Order, "group {name} gives message {number} while {earlier} is unsettled");
+            require!(is_settled, Group, "group {name} gives message {number} while {earlier} is unsettled");
         }
         index > 0
     }
