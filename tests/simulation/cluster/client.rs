@@ -158,10 +158,6 @@ impl Client {
         self.consuming = Some(queue);
     }
 
-    pub fn has_room_for_all_of(&self, queue: Queue) -> bool {
-        self.consuming == Some(queue) && self.subscription.is_some_and(|it| it.prefetch == Some(0))
-    }
-
     pub fn cancel(&mut self) {
         if let Some(queue) = self.consuming.take() {
             self.ask(&BasicCancel { consumer_tag: short(queue.name()), nowait: false }, Awaited::Anything);

@@ -18,11 +18,25 @@ impl World {
                 });
                 untimed.count() as u64 >= world.report_of(queue).unacked
             });
-            let QueueReport { ready, work, .. } = self.report_of(queue);
-            let has_room = self.clients.iter().any(|client| client.has_room_for_all_of(queue));
-            require!(!has_room || ready == work.blocked, Stuck, "{queue:?} keeps back messages of free groups");
-            self.ledger.coverage.count_if(has_room && ready > 0, "others passed a stuck group");
+            let rules = self.ledger.features.of(queue);
+            if rules.is_grouped && rules.ack_timeout.is_none() {
+                self.check_free_groups_go_on(queue);
+            }
         }
+    }
+
+    /// A consumer without a prefetch gets all but the messages that wait behind an unsettled one of their group.
+    fn check_free_groups_go_on(&mut self, queue: Queue) {
+        let id = self.any_node();
+        let Some(client) = self.connect(id) else { broken!(Stuck, "node {id} takes no client") };
+        client.consume(queue, 0, false);
+        self.wait(Duration::from_secs(2));
+        self.wait_for("a queue keeps back a message whose group is free", |world| {
+            let QueueReport { ready, unacked, work, .. } = world.report_of(queue);
+            ready == work.blocked && (ready == 0 || unacked > 0)
+        });
+        let is_any_stuck = self.report_of(queue).ready > 0;
+        self.ledger.coverage.count_if(is_any_stuck, "others passed a stuck group");
     }
 
     /// Acknowledges each delivery at once, until no more come and no queue has a delayed message.

@@ -8,6 +8,7 @@ use shardmq::internals::model::Timestamp;
 use super::{
     attempts::Answer,
     features::any_timeout,
+    flaws::WorkFlaw,
     job::{Due, Job},
 };
 use crate::{
@@ -26,9 +27,9 @@ impl World {
         let Some(index) = self.choose_client() else { return };
         let first_new = self.ledger.next_number();
         match self.random.random_range(0..20) {
-            0 if self.ledger.features.has_delayed_exchange => self.publish_to_exchange(index),
             0..5 => self.publish_jobs(index),
             5..8 => self.republish(index),
+            8 | 9 if self.ledger.features.has_delayed_exchange => self.publish_to_exchange(index),
             _ if self.clients[index].consuming.is_none() && self.random.one_in(2) => {
                 let (queue, prefetch) = (self.random.one_of(&Queue::WORKED), self.random.one_of(&[0, 1, 5]));
                 let timeout = self.random.one_in(3).then(|| any_timeout(&mut self.random));
@@ -60,6 +61,10 @@ impl World {
 
     /// Like a dead letter, such a message is sent again if the exchange loses its leader. So it goes to their queue.
     fn publish_to_exchange(&mut self, index: usize) {
+        if self.clients[index].consuming.is_none() {
+            // Only a consumer that is waiting can tell that a message is early.
+            self.clients[index].consume(Queue::Dead, 0, false);
+        }
         let delay_max = self.random.one_of(&DELAYS_MAX);
         for _ in 0..self.random.one_of(&[1, 3, 12]) {
             let due = Some(Due::InExchange(Duration::from_millis(self.random.random_range(1..=delay_max))));
@@ -96,9 +101,11 @@ impl World {
         let workers = self.clients.iter_mut().filter(|client| !client.is_ending && !client.held.is_empty());
         let Some(client) = workers.choose(&mut self.random) else { return };
         let (random, ledger) = (&mut self.random, &mut self.ledger);
+        // Without an ack time-out, an extension would close the channel before the planted fault could show.
+        let may_extend = ledger.features.flaw != Some(WorkFlaw::EndlessTimeout);
         for (tag, (queue, _)) in client.held.clone().into_iter().sample(random, 6) {
             match random.random_range(0..10) {
-                0..3 if ledger.attempts.is_extensible((client.id, tag)) => {
+                0..3 if may_extend && ledger.attempts.is_extensible((client.id, tag)) => {
                     client.extend(tag, 2 * any_timeout(random), ledger);
                 }
                 3..5 => client.answer(tag, Answer::Return, ledger),
