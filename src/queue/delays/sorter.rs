@@ -42,6 +42,8 @@ pub(super) struct Sorter {
     merge: Option<Pass>,
     /// An operator is reading the messages.
     pub(super) is_browsed: bool,
+    /// This counts the unsorted messages that have arrived during browsing, since the last flush ended.
+    size_while_browsed: usize,
 }
 
 /// Moves messages to a sorted log, in order.
@@ -69,6 +71,9 @@ impl Sorter {
             return log;
         }
         self.count_unsorted(size);
+        if self.is_browsed {
+            self.size_while_browsed += size + UNSORTED_OVERHEAD;
+        }
         LogId::UNSORTED
     }
 
@@ -103,10 +108,11 @@ impl Sorter {
         // A flush has no more than the publishers have just sent. A merge that falls behind them may hurry.
         let is_behind = schedule.heads().len() > logs_before_merge(&limits) * 5 / 4;
         // A browser would miss the messages that move, so it goes first for as long as memory allows.
-        if self.is_browsed && !is_behind && !self.needs_flush(&limits) {
+        if self.is_browsed && self.size_while_browsed < flush_size(&limits) {
             return context.now + PAUSE;
         }
         let merge_size_max = unsynced_size_max(context.store) * if is_behind { 8 } else { 1 };
+        let was_flushing = self.flush.is_some();
         let mut resume_at = Timestamp::NEVER;
         for (slot, size_max) in [(&mut self.flush, usize::MAX), (&mut self.merge, merge_size_max)] {
             let Some(pass) = slot else { continue };
@@ -119,17 +125,16 @@ impl Sorter {
                 }
             }
         }
+        if was_flushing && self.flush.is_none() {
+            self.size_while_browsed = 0;
+        }
         resume_at
-    }
-
-    fn needs_flush(&self, limits: &Limits) -> bool {
-        self.unsorted_size >= limits.memory_soft / 4
     }
 
     fn begin_passes(&mut self, schedule: &Schedule, messages: &mut Messages, limits: &Limits) {
         let count = schedule.heads().len();
         if self.flush.is_none()
-            && self.needs_flush(limits)
+            && self.unsorted_size >= flush_size(limits)
             && count < LOGS_MAX
             && let Some(target) = self.free_log(schedule, &messages.levels.internal)
         {
@@ -201,6 +206,10 @@ impl Pass {
         }
         Some(Timestamp::NEVER)
     }
+}
+
+fn flush_size(limits: &Limits) -> usize {
+    limits.memory_soft / 4
 }
 
 fn logs_before_merge(limits: &Limits) -> usize {
