@@ -9,6 +9,7 @@ use serde_json::{Value as Json, json};
 use super::{
     Partial, Run,
     api::Request,
+    cluster::number,
     context::{Context, Object},
     delayed,
     output::{self, Column},
@@ -197,8 +198,8 @@ fn transfer(
     context.api.require_shardmq(verb)?;
     let source = queues::named(context, source);
     let depth = |queue: Json| {
-        let fields = ["messages_ready", "messages_unacknowledged", "messages_parked"];
-        fields.iter().filter_map(|field| queue[field].as_u64()).sum::<u64>()
+        let count = |field: &str| number(&queue[field]);
+        count("messages").saturating_sub(count("messages_delayed")) + count("messages_parked")
     };
     let depth_at_start = depth(source.get()?);
     let total = count.map_or(depth_at_start, |count| count.get().min(depth_at_start));
