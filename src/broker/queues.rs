@@ -203,7 +203,7 @@ impl Queues {
                 }
                 for address in self.shared.store.unsynced.journaled(serial, has_messages) {
                     if let Some(queue) = self.table.stored(address) {
-                        queue.take_journal_report(&self.shared.store);
+                        queue.take_journal_report(&mut self.shared.context(catalog, outbox, now));
                     }
                     self.table.get_and_mark_dirty(address, catalog, now);
                 }

@@ -45,15 +45,9 @@ pub struct Due {
 }
 
 impl Due {
-    /// A stored message's arrival is below this many times the positions that its queue's delay logs have used. So whoever
-    /// takes the queue over knows where to go on, and transient messages can take the numbers in between.
+    /// Whoever takes a queue over goes on at this many times the positions that its delay logs have used. That leaves room
+    /// for the arrivals whose positions a restart has forgotten, because they were transient or not synced.
     pub const ARRIVALS_PER_POSITION: u64 = 1 << 16;
-
-    /// Gives the arrival of the next message.
-    pub fn next_arrival(self, is_stored: bool) -> u64 {
-        let last = if is_stored { self.arrival | (Self::ARRIVALS_PER_POSITION - 1) } else { self.arrival };
-        last.saturating_add(1)
-    }
 }
 
 /// The encoded fields, borrowed. They take at most 255 bytes.

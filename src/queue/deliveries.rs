@@ -44,7 +44,7 @@ impl Deliveries {
         let (queue, channel, id) = (levels.queue(), consumer.address.channel, consumer.address.id);
         while count > 0
             && let Some(level) = levels.first(Front::Deliverable)
-            && let deliverable_end = level.deliverable_end(context.store)
+            && let deliverable_end = level.deliverable_end()
             && let Some(front) = level.front(Front::Deliverable, context.store)
         {
             let size = front.first_size();

@@ -161,7 +161,7 @@ fn get_one(
     if is_durable {
         deliveries.window.hand_out(&mut level.window, position + 1);
     }
-    let must_wait = is_durable && position >= level.deliverable_end(context.store);
+    let must_wait = is_durable && position >= level.deliverable_end();
     let reply = Reply::Got { message, position, redelivered, remaining: levels.ready() };
     if must_wait || !deliveries.held.is_empty() {
         let mail = Mail::Got { reply, position, no_ack, cost };

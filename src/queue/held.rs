@@ -61,8 +61,8 @@ impl Held {
     }
 
     /// Sends what no longer has to wait.
-    pub(super) fn release(&mut self, levels: &mut Levels, Context { outbox, store, .. }: &mut Context<'_>) {
-        let mut is_covered = |last: u64| last < levels.holding(last).deliverable_end(store);
+    pub(super) fn release(&mut self, levels: &mut Levels, Context { outbox, .. }: &mut Context<'_>) {
+        let mut is_covered = |last: u64| last < levels.holding(last).deliverable_end();
         while let Some(HeldMail { to, mail, .. }) = self.0.pop_front_if(|held| held.last.is_none_or(&mut is_covered)) {
             match mail {
                 Mail::Delivery(delivery, messages) => {

@@ -4,7 +4,7 @@
 
 use crate::{
     log::Log,
-    model::QueueAddress,
+    model::{Due, QueueAddress},
     store::{LogId, Operation, OperationCow, Store},
 };
 
@@ -12,11 +12,13 @@ pub(super) struct InternalLogs {
     queue: QueueAddress,
     /// These are in order of id. A log stays when it is empty, so that no position is used twice.
     all: Vec<Log>,
+    /// Delayed messages with a lower arrival are marked redelivered when they are due.
+    pub(super) marked_arrivals_end: u64,
 }
 
 impl InternalLogs {
     pub(super) fn new(queue: QueueAddress) -> Self {
-        Self { queue, all: Vec::new() }
+        Self { queue, all: Vec::new(), marked_arrivals_end: 0 }
     }
 
     pub(super) fn convert(&mut self, queue: QueueAddress, store: &mut Store) {
@@ -36,6 +38,12 @@ impl InternalLogs {
 
     pub(super) fn with_delayed_messages(&self) -> impl Iterator<Item = &Log> {
         self.all.iter().filter(|log| log.id().has_delayed_messages())
+    }
+
+    /// Every delayed message that a restart or a new leader finds has a lower arrival.
+    pub(super) fn arrivals_end(&self) -> u64 {
+        let positions_used: u64 = self.with_delayed_messages().map(|log| log.end() - log.id().first_position()).sum();
+        positions_used.saturating_mul(Due::ARRIVALS_PER_POSITION)
     }
 
     pub(super) fn get(&self, id: LogId) -> Option<&Log> {

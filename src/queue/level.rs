@@ -427,13 +427,11 @@ impl PriorityLevel {
 
     /// A stored message from this position on must not reach a client yet, as a crash could hide that it has.
     #[inline]
-    pub(super) fn deliverable_end(&self, store: &Store) -> u64 {
-        let (window_end, unsynced) = (self.window.stored_end(), self.log.first_unsynced());
-        // Only consumers can free a disk that takes no messages, so they do not wait for it.
-        if unsynced >= window_end || window_end == u64::MAX || store.has_waiting_messages() {
-            window_end
-        } else {
-            unsynced
+    pub(super) fn deliverable_end(&self) -> u64 {
+        match self.window.stored_end() {
+            // A crash would mark every message.
+            u64::MAX => u64::MAX,
+            window_end => window_end.min(self.log.first_unsynced()),
         }
     }
 

@@ -6,7 +6,7 @@
 
 use std::{mem, time::Duration};
 
-use super::{Context, dedup::Keys, levels::Levels, role::Role, unsynced::UnsyncedMessages};
+use super::{Context, dedup::Keys, levels::Levels, metadata::metadata_of, role::Role, unsynced::UnsyncedMessages};
 use crate::{
     log::EntryView,
     model::{FeatureLevel, Flags, MessageCow, PackedRun, QueueAddress, QueueKind, Timestamp},
@@ -69,7 +69,7 @@ impl Messages {
     ) -> u64 {
         let (position, is_journaled) = self.append_at(log, message, context.now, extra, context);
         if is_journaled && extra != Extra::None {
-            self.unsynced.get_or_insert_default().add(position, &mut self.levels, context.store);
+            self.unsynced.get_or_insert_default().add(position, extra, &mut self.levels, context.store);
         }
         position
     }
@@ -83,7 +83,7 @@ impl Messages {
         context: &mut Context<'_>,
     ) {
         if let (position, true) = self.append_at(log, message, at, Extra::None, context) {
-            self.unsynced.get_or_insert_default().add(position, &mut self.levels, context.store);
+            self.unsynced.get_or_insert_default().add(position, Extra::None, &mut self.levels, context.store);
         }
     }
 
@@ -151,7 +151,9 @@ impl Messages {
             // The log records the removal, because only it knows whether any of the messages is stored.
             Operation::Settle(_) | Operation::Reject(_) => false,
             Operation::DeliveryCount(positions, _) | Operation::Park(positions) | Operation::Retry(positions, _) => {
-                self.levels.holding(positions.start).log().is_recorded()
+                let log = self.levels.holding(positions.start).log();
+                // The count of a retried message precedes its copy, which may be the log's first record.
+                log.is_recorded() || (queue.is_durable() && positions.start >= log.end())
             }
             Operation::Metadata(_) | Operation::LastSequence(..) | Operation::Delete => true,
         };
@@ -300,6 +302,11 @@ impl Messages {
         let (stored, ttl) = (self.metadata.as_deref(), self.levels.ttl());
         let stored_ends = stored.and_then(|metadata| metadata.window_ends.as_deref());
         let window_ends = if stopped_cleanly { Some([].as_slice()) } else { stored_ends };
+        // Without a window, a local queue may have delivered copies whose records the crash has lost.
+        let may_lack_moves = window_ends.is_none() && matches!(self.role, Role::Local);
+        let internal = &mut self.levels.internal;
+        let marked_end = if may_lack_moves { u64::MAX } else { stored.map_or(0, |it| it.marked_arrivals_end) };
+        internal.marked_arrivals_end = marked_end.min(internal.arrivals_end());
         if let Some(keys) = &mut self.keys {
             keys.take_over();
         }
@@ -340,6 +347,9 @@ impl Messages {
         if let Some(next) = logs.find_map(|id| self.levels.log_mut(id).checkpoint_holes(from, journaled_max, store)) {
             return Some(next);
         }
+        if let Some(unsynced) = &self.unsynced {
+            unsynced.checkpoint(&mut self.levels, store);
+        }
         for log in self.levels.logs_mut().filter(|log| log.is_recorded()) {
             if !matches!(self.role, Role::Local) {
                 // A message that was applied since the rotation may have its Raft entry in the old journal.
@@ -374,6 +384,11 @@ impl Messages {
                 for (positions, count) in level.delivered() {
                     store.record(self.levels.queue(), &Operation::DeliveryCount(positions, count));
                 }
+            }
+            // The run may have ended before the queue's first dispatch.
+            if self.levels.internal.marked_arrivals_end > self.metadata().map_or(0, |it| it.marked_arrivals_end) {
+                let metadata = metadata_of(&self.levels, self.metadata_serial() + 1, store.clock_offset);
+                store.record_metadata(self.levels.queue(), &metadata);
             }
         }
     }

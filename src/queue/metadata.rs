@@ -1,7 +1,10 @@
 //! Decides when a queue stores its metadata: its delivery window, and the history of its time to live.
 
 use super::{Context, deliveries::Deliveries, levels::Levels, messages::Messages, role::Role};
-use crate::store::{Operation, QueueMetadata, Store, StoredLifetime};
+use crate::{
+    log::Log,
+    store::{Operation, QueueMetadata, Store, StoredLifetime},
+};
 
 #[derive(Default)]
 pub(super) struct MetadataWriter {
@@ -9,12 +12,14 @@ pub(super) struct MetadataWriter {
     serial: u64,
     /// Something other than the window has changed.
     pub(super) is_stale: bool,
+    /// The append with this serial says that the queue has given up its window, until the disk takes messages again.
+    waived_in: Option<u64>,
 }
 
 impl MetadataWriter {
     /// Continues after an earlier run or leader.
     pub(super) fn taking_over(messages: &Messages) -> Self {
-        Self { serial: messages.metadata_serial(), is_stale: true }
+        Self { serial: messages.metadata_serial(), is_stale: true, waived_in: None }
     }
 
     /// Renews or shrinks the window, and sends the deliveries that it now covers. Call it at the end of a dispatch.
@@ -26,8 +31,9 @@ impl MetadataWriter {
         context: &mut Context<'_>,
     ) {
         let (can_store_window, stored_ticket) = match messages.role() {
-            Role::Local if messages.levels.all().iter().any(|level| level.log().is_recorded()) => {
-                (context.store.windows.are_enforced(), context.store.windows.synced())
+            Role::Local if messages.levels.logs().any(Log::is_recorded) => {
+                let is_waived = self.waive_if_full(messages, !deliveries.held.is_empty(), context);
+                (context.store.windows.are_enforced() && !is_waived, context.store.windows.synced())
             }
             Role::Leader(_) => (messages.replicas_read_all_operations(context), messages.metadata_serial()),
             // The metadata stays stale until the queue leads, or has a stored message.
@@ -56,10 +62,26 @@ impl MetadataWriter {
         }
     }
 
+    /// Only consumers can free a disk that takes no messages, so they must not wait for the sync of moved ones. Returns
+    /// whether the journal has it that any message may have been delivered.
+    fn waive_if_full(&mut self, messages: &Messages, has_held_mail: bool, context: &mut Context<'_>) -> bool {
+        let has_unsynced = || messages.levels.all().iter().any(|level| level.log().first_unsynced() != u64::MAX);
+        if !context.store.has_waiting_messages() {
+            self.is_stale |= self.waived_in.take().is_some();
+        } else if self.waived_in.is_none() && has_held_mail && has_unsynced() {
+            self.waived_in = Some(context.store.await_window(messages.levels.queue()));
+            self.is_stale = true;
+        }
+        self.waived_in.is_some_and(|serial| serial <= context.store.windows.synced())
+    }
+
     pub(super) fn write(&mut self, messages: &mut Messages, context: &mut Context<'_>) {
         self.is_stale = false;
         self.serial = self.serial.saturating_add(1);
-        let metadata = metadata_of(&messages.levels, self.serial, context.store.clock_offset);
+        let mut metadata = metadata_of(&messages.levels, self.serial, context.store.clock_offset);
+        if self.waived_in.is_some() && matches!(messages.role(), Role::Local) {
+            metadata.window_ends = None;
+        }
         messages.commit(Operation::Metadata(metadata), context);
     }
 
@@ -80,6 +102,7 @@ pub(super) fn metadata_of(levels: &Levels, serial: u64, clock_offset: i64) -> Qu
         window_ends: Some(levels.all().iter().filter_map(|level| level.window.end()).collect()),
         current: StoredLifetime { ttl: levels.ttl(), clock_offset },
         earlier: earlier.collect(),
+        marked_arrivals_end: levels.internal.marked_arrivals_end,
     }
 }
 

@@ -779,8 +779,12 @@ impl Queue {
     }
 
     /// The journal has reported an append that the queue has awaited with [`Store::await_messages`].
-    pub fn take_journal_report(&mut self, store: &Store) {
-        self.messages.take_journal_report(store);
+    pub fn take_journal_report(&mut self, context: &mut Context<'_>) {
+        self.messages.take_journal_report(context.store);
+        // This cannot wait for a dispatch. A checkpoint may come first, and a deleted queue has none.
+        if let Some(timers) = &mut self.timers {
+            timers.delays.poll(&mut self.messages, context);
+        }
     }
 
     pub fn shrink_sparse_segments(&mut self, store: &mut Store) {

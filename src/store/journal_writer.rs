@@ -229,8 +229,13 @@ impl JournalWriter {
         reserve.remove_user();
         if !messages.is_empty() {
             // They wait again if the disk fills before they are written.
-            let append = Append::of_own(messages, self.last_serial, self.last_epoch);
-            self.add(Append { is_indivisible: false, is_reported: has_reported_messages, ..append });
+            let epoch = self.unsynced.get(self.written).map_or(self.last_epoch, |next| next.epoch);
+            let append = Append::of_own(messages, self.last_serial, epoch);
+            self.need = Need::Sync;
+            self.unsynced_size += append.records.len();
+            // They go before any newer message, which may have been moved from one of them.
+            let append = Append { is_indivisible: false, is_reported: has_reported_messages, ..append };
+            self.unsynced.insert(self.written, append);
         }
     }
 

@@ -17,6 +17,8 @@ pub struct QueueMetadata {
     pub current: StoredLifetime,
     /// Each applies up to its position, from the previous one of the same priority.
     pub earlier: Vec<(u64, StoredLifetime)>,
+    /// A crash has come while the queue had no window, so delayed messages with a lower arrival may have been delivered.
+    pub marked_arrivals_end: u64,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]

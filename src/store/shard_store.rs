@@ -299,6 +299,11 @@ impl Store {
         self.epoch
     }
 
+    /// Whether the append with this serial was for a file before the current one.
+    pub fn precedes_rotation(&self, serial: u64) -> bool {
+        serial <= self.epoch_after
+    }
+
     /// Takes what a report with this serial says of the messages that wait for disk space.
     pub fn set_waiting_messages(&mut self, serial: u64, unconfirmed: Option<MessageSet>) {
         self.waiting = unconfirmed.map(|unconfirmed| (serial, unconfirmed));

@@ -29,7 +29,7 @@ use crate::{
     catalog::QueueSettings,
     log::{Demand, Evictable, Log},
     mail::DelayedHandle,
-    model::{Due, MessageView, Timestamp},
+    model::{Due, MessageView, QueueAddress, Timestamp},
     store::{Extra, LogId, Operation, Store},
 };
 
@@ -55,6 +55,8 @@ pub(super) struct Delays {
     /// The schedule has this many messages.
     count: u64,
     next_arrival: u64,
+    /// The append with this serial has the last removal of messages that were not due.
+    removed_in: u64,
     looked_ahead_at: Timestamp,
     /// An operator has made these messages of a delayed exchange due in this dispatch.
     brought_forward: Vec<u64>,
@@ -64,14 +66,13 @@ pub(super) struct Delays {
 impl Delays {
     /// Call it while no delayed message is proposed.
     pub(super) fn of(levels: &Levels) -> Self {
-        let logs = || levels.internal.with_delayed_messages();
-        let positions_used: u64 = logs().map(|log| log.end() - log.id().first_position()).sum();
         Self {
             schedule: Schedule::of(&levels.internal),
             sorter: Sorter::default(),
             moves: Moves::default(),
-            count: logs().map(|log| log.usage().messages).sum(),
-            next_arrival: positions_used.saturating_mul(Due::ARRIVALS_PER_POSITION),
+            count: levels.internal.with_delayed_messages().map(|log| log.usage().messages).sum(),
+            next_arrival: levels.internal.arrivals_end(),
+            removed_in: 0,
             looked_ahead_at: Timestamp::default(),
             brought_forward: Vec::new(),
             buffer: Vec::new(),
@@ -100,7 +101,7 @@ impl Delays {
         messages: &mut Messages,
         context: &mut Context<'_>,
     ) {
-        let (due, log) = self.arrive(at, 0, message.size(), message.is_persistent(), &messages.levels, context);
+        let (due, log) = self.arrive(at, 0, message.size(), &messages.levels, context);
         let position = messages.append(log, with_due(message, Some(due), &mut self.buffer), extra, context);
         self.schedule.add(Place { due, position });
         context.budget += MOVES_PER_PUBLISH * MOVE_COST;
@@ -111,20 +112,24 @@ impl Delays {
         at: Timestamp,
         returns: u32,
         size: usize,
-        is_persistent: bool,
         levels: &Levels,
         context: &mut Context<'_>,
     ) -> (Due, LogId) {
         let due = Due { at, arrival: self.next_arrival, returns };
-        self.next_arrival = due.next_arrival(levels.queue().stores(is_persistent));
+        self.next_arrival = self.next_arrival.saturating_add(1);
         self.count += 1;
         if at > context.wall_clock() + FAR {
             context.store.unneeded += size;
         }
+        if context.store.unsynced.synced() < self.removed_in {
+            // A crash could keep this message's segment and undo the removal, which would leave a sorted log out of order.
+            self.sorter.count_unsorted(size);
+            return (due, LogId::UNSORTED);
+        }
         (due, self.sorter.log_for(due, size, &self.schedule, &levels.internal))
     }
 
-    /// Settles the originals of the moves that are safe. Call it at the start of each dispatch.
+    /// Settles the originals of the moves that are safe. Call it at the start of each dispatch, and after a sync.
     pub(super) fn poll(&mut self, messages: &mut Messages, context: &mut Context<'_>) {
         self.moves.poll(messages, context);
     }
@@ -211,7 +216,15 @@ impl Delays {
         let Some(place) = found.filter(|place| place.due.at == handle.due) else { return Ok(false) };
         self.schedule.take_out_of_turn(place, &levels.internal);
         self.note_taken(place.position, levels);
+        self.note_removal(levels.queue(), store);
         Ok(true)
+    }
+
+    /// A replica applies nothing before its commit, so only a local queue has to wait.
+    fn note_removal(&mut self, queue: QueueAddress, store: &mut Store) {
+        if queue.is_durable() && !queue.is_replicated() {
+            self.removed_in = store.await_messages(queue);
+        }
     }
 
     fn note_taken(&mut self, position: u64, levels: &mut Levels) {
@@ -222,10 +235,13 @@ impl Delays {
     fn make_ready(&mut self, from: u64, messages: &mut Messages, settings: &QueueSettings, context: &mut Context<'_>) {
         let envelope = messages.levels.message_in_memory(from).envelope();
         let (log, due) = (LogId::of_priority(priority_of(envelope, settings)), envelope.due());
-        let position = self.moves.add(from, log, None, messages, context);
-        if let Some(Due { returns: returns @ 1.., .. }) = due {
+        let Due { returns, arrival, .. } = due.unwrap_or_default();
+        if returns > 0 || arrival < messages.levels.internal.marked_arrivals_end {
+            // The mark goes first, so that no crash keeps the copy without it.
+            let position = messages.next_position(log);
             messages.commit(Operation::DeliveryCount(position..position + 1, returns), context);
         }
+        self.moves.add(from, log, None, messages, context);
     }
 
     fn read_unsorted(&mut self, levels: &mut Levels, store: &mut Store) -> Result<(), Pending> {
@@ -275,9 +291,8 @@ impl Delays {
             let Some(found) = messages.levels.holding(from).read(from..from + 1, context.store) else { break };
             context.budget -= MOVE_COST;
             let (returns, size) = (found.returns.unwrap_or(1), found.first_size());
-            let is_persistent = found.run.first_entry().message.is_persistent();
             messages.levels.take_retry(from);
-            let (due, log) = self.arrive(at, returns, size, is_persistent, &messages.levels, context);
+            let (due, log) = self.arrive(at, returns, size, &messages.levels, context);
             let position = self.moves.add(from, log, Some(due), messages, context);
             self.schedule.add(Place { due, position });
         }
@@ -293,6 +308,10 @@ impl Delays {
             if !positions.is_empty() {
                 messages.commit(Operation::Settle(positions), context);
             }
+        }
+        self.moves.abandon_originals(messages, context);
+        if self.count > 0 {
+            self.note_removal(messages.levels.queue(), context.store);
         }
         self.schedule = Schedule::default();
         self.sorter = Sorter::default();

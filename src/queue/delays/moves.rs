@@ -104,6 +104,13 @@ impl Moves {
         }
     }
 
+    /// Settles the originals now, because their copies are being purged. A full disk may keep those from their sync.
+    pub(super) fn abandon_originals(&mut self, messages: &mut Messages, context: &mut Context<'_>) {
+        for batch in &mut self.in_flight {
+            settle(mem::take(&mut batch.originals), messages, context);
+        }
+    }
+
     fn complete(&mut self, Batch { originals, size, .. }: Batch, messages: &mut Messages, context: &mut Context<'_>) {
         self.size.to_ready -= size.to_ready;
         self.size.to_delay_logs -= size.to_delay_logs;
