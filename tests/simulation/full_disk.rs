@@ -15,6 +15,7 @@ use crate::{
     process::{CatalogFile, Envelope},
     run::{PATIENT_GRACE, Run},
     run_seeds,
+    script::fill,
     topology::DEAD,
     verdict::Broken,
     workload::Workload,
@@ -53,6 +54,10 @@ fn play(seed: u64, has_reserve: bool) -> Coverage {
     let mut run = history.start(settings).expect("the disk is healthy");
     workload.play(&mut run);
     run.come_to_rest();
+    if random.one_in(4) {
+        // The purge of this backlog frees enough to end an alarm.
+        fill(&mut run, DEAD, 20, 20_000);
+    }
     disk.set_volume(any_full_volume(&disk, random));
     play_without_disk_faults(&workload, &mut run);
     if random.one_in(3) {
@@ -105,6 +110,8 @@ fn free_everything(run: &mut Run<'_>) {
     run.wait(FREEING_TIME);
     let was_low = run.process.space.is_low();
     let socket = run.connect(false);
+    let line = run.open_channel(socket, Mode::Plain);
+    run.ask(line, Request::DeleteDelayed);
     // Each round may let dead letters or blocked publishes through.
     for _ in 0..3 {
         let mut lines = Vec::new();

@@ -74,6 +74,7 @@ impl History {
         trace!("a run starts with {settings:?}");
         match Process::start(&self.catalog, settings, &mut self.machine) {
             Ok(process) => {
+                self.model.clock.follow(&self.machine);
                 self.model.begin_run(process.catalog(), settings.sync);
                 self.model.stored_queues = self.catalog.queues();
                 Some(Run { machine: &mut self.machine, model: &mut self.model, process, clients: Clients::default() })
@@ -96,6 +97,7 @@ impl History {
         }
         self.model.allow_marks(self.machine.has_refused_a_journal);
         self.model.suffer(if loses_power || has_dropped_writes { Survives::PowerCut } else { Survives::Kill });
+        self.model.clock.follow(&self.machine);
         // Only between runs can the broker's clock go back.
         self.machine.now.0 = self.machine.now.0.strict_add_signed(self.machine.random.one_of(&[-3000, 0, 100, 5000]));
         self.catalog = catalog;

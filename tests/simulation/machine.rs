@@ -9,6 +9,8 @@ use crate::{Random, coverage::Coverage, disk::SimulatedDisk, plant::Plant};
 
 pub struct Machine {
     pub now: Timestamp,
+    /// The shard that took the last step read the clock at this time.
+    pub last_read: Timestamp,
     pub random: Random,
     pub disk: SimulatedDisk,
     /// By [`SocketId`].
@@ -22,7 +24,16 @@ pub struct Machine {
 impl Machine {
     pub fn new(now: Timestamp, random: Random, disk: SimulatedDisk) -> Self {
         let coverage = Coverage::default();
-        Self { now, random, disk, sockets: Vec::new(), coverage, plant: None, has_refused_a_journal: false }
+        Self {
+            now,
+            last_read: now,
+            random,
+            disk,
+            sockets: Vec::new(),
+            coverage,
+            plant: None,
+            has_refused_a_journal: false,
+        }
     }
 
     pub fn boot_time(&self) -> BootTime {

@@ -9,6 +9,7 @@ mod clients;
 mod cluster;
 mod coverage;
 mod disk;
+mod extending;
 mod file;
 mod full_disk;
 mod history;
@@ -42,26 +43,41 @@ const SEEDS: u64 = 300;
 const CLUSTER_SEEDS: u64 = 100;
 const FAILURES_SHOWN_MAX: usize = 10;
 /// The default seeds must go on reaching each of these.
-const HARD_CASES: [&str; 24] = [
+const HARD_CASES: [&str; 39] = [
+    "ack time-out",
     "beyond the window of a crash",
     "clean stop",
     "confirmed message that outlived a run",
     "connection moved",
     "dead letter",
+    "delayed delivery",
+    "delayed message that expired",
+    "delayed message that outlived a run",
+    "delivery from the delayed exchange",
     "direct reply",
+    "duplicate",
+    "extension",
     "failed catalog commit",
     "failed job",
     "failed journal write",
     "failed start",
+    "group blocked at rest",
     "input paused",
     "kill",
+    "late extension",
+    "late settlement",
     "marked by a crash",
+    "next of a group",
     "pack write",
     "power cut",
     "publisher blocked",
     "queue deleted",
     "redelivery",
+    "redelivery in a group",
     "refused publish",
+    "retry of a failure",
+    "retry of a nack",
+    "retry of any",
     "segment load",
     "segment load from a bookmark",
     "segment write",
@@ -192,6 +208,36 @@ fn catches_a_leak_of_one_byte_of_credit() {
 #[test]
 fn catches_a_segment_that_is_never_removed() {
     assert_caught(Plant::KeptSegment, Broken::Leftover);
+}
+
+#[test]
+fn catches_a_due_time_that_is_ignored() {
+    assert_caught(Plant::IgnoredDueTime, Broken::Early);
+}
+
+#[test]
+fn catches_a_retry_that_does_not_wait() {
+    assert_caught(Plant::SkippedBackOff, Broken::Early);
+}
+
+#[test]
+fn catches_an_ack_timeout_that_never_comes() {
+    assert_caught(Plant::IgnoredAckTimeout, Broken::Stuck);
+}
+
+#[test]
+fn catches_two_messages_of_a_group_at_once() {
+    assert_caught(Plant::IgnoredGroups, Broken::Group);
+}
+
+#[test]
+fn catches_a_key_that_is_forgotten_early() {
+    assert_caught(Plant::ShortDedupWindow, Broken::Duplicated);
+}
+
+#[test]
+fn catches_a_key_that_is_never_forgotten() {
+    assert_caught(Plant::LongDedupWindow, Broken::Lost);
 }
 
 #[test]

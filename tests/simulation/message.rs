@@ -1,11 +1,14 @@
 //! What clients publish. A message carries its number, from which all else about it can be checked.
 
-use std::sync::LazyLock;
+use std::{sync::LazyLock, time::Duration};
 
 use rand::{RngExt, SeedableRng};
-use shardmq::internals::amqp::{
-    ArrayBuf, ContentHeader, FRAME_OVERHEAD, Frame, FrameKind, Outgoing, Properties, TableBuf, Value,
-    method::BasicPublish,
+use shardmq::internals::{
+    amqp::{
+        ArrayBuf, ContentHeader, FRAME_OVERHEAD, Frame, FrameKind, Outgoing, Properties, TableBuf, Value,
+        method::BasicPublish,
+    },
+    model::Timestamp,
 };
 
 use crate::{
@@ -27,6 +30,10 @@ static NOISE: LazyLock<Vec<u8>> = LazyLock::new(|| {
 
 /// Messages are numbered in the order in which they are sent, so a number is also a point in time.
 pub type Number = usize;
+/// This is the value of the header `order`.
+pub type Group = u8;
+/// This is the `message_id`.
+pub type Key = usize;
 
 #[derive(Debug, Clone, Copy)]
 pub struct Message {
@@ -38,6 +45,17 @@ pub struct Message {
     pub wants_reply: bool,
     pub priority: Option<u8>,
     pub expiration: Option<&'static str>,
+    pub delay: Option<Delay>,
+    pub group: Option<Group>,
+    pub key: Option<Key>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Delay {
+    At(Timestamp),
+    After(Duration),
+    /// This goes with a route through [`Exchange::Delayed`].
+    InExchange(Duration),
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -67,8 +85,24 @@ impl Route {
 
 impl Message {
     pub fn persistent(number: Number, route: Route, size: usize) -> Self {
-        let (is_mandatory, wants_reply, priority, expiration) = Default::default();
-        Self { number, route, size, is_persistent: true, is_mandatory, wants_reply, priority, expiration }
+        let (is_mandatory, wants_reply, priority, expiration, delay, group, key) = Default::default();
+        Self {
+            number,
+            route,
+            size,
+            is_persistent: true,
+            is_mandatory,
+            wants_reply,
+            priority,
+            expiration,
+            delay,
+            group,
+            key,
+        }
+    }
+
+    pub fn is_held_by_exchange(&self) -> bool {
+        matches!(self.delay, Some(Delay::InExchange(_)))
     }
 
     pub fn encode(&self, channel: u16, reply_address: &str, out: &mut Vec<u8>) {
@@ -90,7 +124,9 @@ impl Message {
     pub fn encode_for(&self, exchange: &str, key: &str, headers: Option<TableBuf>, channel: u16, out: &mut Vec<u8>) {
         let (exchange, routing_key) = (short(exchange), short(key));
         BasicPublish { exchange, routing_key, mandatory: self.is_mandatory, immediate: false }.encode(channel, out);
+        let (headers, id) = (self.with_own_headers(headers), self.id());
         let properties = &Properties {
+            message_id: id.as_deref().map(short),
             headers: headers.as_ref().map(TableBuf::as_table),
             expiration: self.expiration.map(short),
             reply_to: self.wants_reply.then(|| short(REPLY_QUEUE)),
@@ -103,10 +139,31 @@ impl Message {
         }
     }
 
+    /// A delayed exchange negates `x-delay`.
     pub fn is_same_as(&self, content: &Content<'_>) -> bool {
+        let (own, id) = (self.with_own_headers(None).unwrap_or_default(), self.id());
+        let headers = content.properties.headers.unwrap_or_default();
         Properties { headers: None, expiration: None, reply_to: None, ..content.properties }
-            == self.lasting_properties()
+            == Properties { message_id: id.as_deref().map(short), ..self.lasting_properties() }
+            && own
+                .as_table()
+                .iter()
+                .all(|(name, value)| name == "x-delay" || headers.get(name.as_bytes()) == Some(value))
             && content.body == self.body()
+    }
+
+    fn with_own_headers(&self, others: Option<TableBuf>) -> Option<TableBuf> {
+        let delay = self.delay.map(|delay| match delay {
+            Delay::At(time) => ("x-deliver-at", Value::I64(time.0 as i64)),
+            Delay::After(time) => ("x-deliver-after", Value::I64(time.as_millis() as i64)),
+            Delay::InExchange(time) => ("x-delay", Value::I64(time.as_millis() as i64)),
+        });
+        let own = delay.into_iter().chain(self.group.map(|group| ("order", Value::I32(group.into()))));
+        own.fold(others, |headers, (name, value)| Some(headers.unwrap_or_default().with(name, value)))
+    }
+
+    fn id(&self) -> Option<String> {
+        self.key.map(|key| key.to_string())
     }
 
     /// Those that the broker never rewrites.
@@ -147,6 +204,15 @@ impl<'a> Content<'a> {
 
     pub fn number(&self) -> Number {
         self.properties.timestamp.map_or(Number::MAX, |number| number as Number)
+    }
+
+    pub fn delivery_count(&self) -> u32 {
+        let count = self.properties.headers.and_then(|headers| headers.get("x-delivery-count")?.as_integer());
+        count.unwrap_or(0) as u32
+    }
+
+    pub fn has_expired(&self) -> bool {
+        self.properties.headers.and_then(|headers| headers.get("x-first-death-reason")) == Some(Value::text("expired"))
     }
 
     /// Where it was dead-lettered.

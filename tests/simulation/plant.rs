@@ -1,11 +1,15 @@
-//! Faults that are planted on purpose, to show that the checks can fail. They act on mail, disk jobs and output.
+//! Faults that are planted on purpose, to show that the checks can fail. They act on input, mail, disk jobs and output.
+
+use std::collections::VecDeque;
 
 use shardmq::internals::{
     amqp::{Frame, FrameKind, MethodId, method::BasicAck},
     mail::{Batch, ConfirmTo, Event, Outbox, Outcome, QueueCall, Request, Settlement},
-    model::{QueueAddress, QueueKind},
+    model::{Flags, Message, MessageParts, QueueAddress, QueueKind},
     store::Job,
 };
+
+use crate::topology::DEDUP_WINDOW;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Plant {
@@ -21,6 +25,14 @@ pub enum Plant {
     AlteredBody,
     MissingMark,
     NeedlessMark,
+    IgnoredDueTime,
+    /// A failure counts as a nack, which a queue of the retry type `failed` does not delay.
+    SkippedBackOff,
+    IgnoredAckTimeout,
+    IgnoredExtension,
+    IgnoredGroups,
+    ShortDedupWindow,
+    LongDedupWindow,
     /// The shards of a cluster read a clock that stands still.
     EndlessLease,
 }
@@ -42,6 +54,12 @@ impl Plant {
                 (Self::RequeuedAck, Request::Settle(Settlement { outcome: outcome @ Outcome::Acked, .. })) => {
                     *outcome = Outcome::Requeued;
                 }
+                (
+                    Self::SkippedBackOff,
+                    Request::Settle(Settlement { outcome: outcome @ (Outcome::Failed | Outcome::Requeued), .. }),
+                ) => {
+                    *outcome = Outcome::Nacked;
+                }
                 (Self::LoosePrefetch, Request::Call { call: QueueCall::Consume(_, options), .. }) => {
                     options.prefetch += u16::from(options.prefetch > 0);
                 }
@@ -58,8 +76,27 @@ impl Plant {
                     }
                 }
             }
+            Self::IgnoredDueTime => drop_delays(batch),
             Self::SwappedPublishes => swap_first_publishes(batch),
             _ => {}
+        }
+    }
+
+    /// Changes a name or a value in what a client has sent, so that the broker does not do what the model expects.
+    pub fn tamper_with_input(self, input: &mut VecDeque<u8>) {
+        let window = |time: i32| [&b"x-dedup-windowI"[..], &time.to_be_bytes()].concat();
+        let usual_window = || window(DEDUP_WINDOW.as_millis() as i32);
+        let (sent, read) = match self {
+            Self::IgnoredAckTimeout => (b"x-ack-timeout".into(), b"x-ack-ignored".into()),
+            Self::IgnoredExtension => (b"shardmq.extend".into(), b"shardmq.ignore".into()),
+            Self::IgnoredGroups => (b"header:order".into(), b"header:other".into()),
+            Self::ShortDedupWindow => (usual_window(), window(1)),
+            Self::LongDedupWindow => (usual_window(), window(60_000)),
+            _ => return,
+        };
+        let input = input.make_contiguous();
+        while let Some(start) = input.windows(sent.len()).position(|bytes| bytes == sent) {
+            input[start..][..read.len()].copy_from_slice(&read);
         }
     }
 
@@ -81,6 +118,13 @@ impl Plant {
 
     pub fn swallows(self, job: &Job) -> bool {
         self == Self::KeptSegment && matches!(job, Job::Remove(_))
+    }
+}
+
+fn drop_delays(batch: &mut Batch) {
+    for message in std::mem::take(&mut batch.published).read() {
+        let parts = message.parts();
+        batch.published.push(Message::new(&MessageParts { flags: parts.flags - Flags::ASKS_FOR_DELAY, ..parts }));
     }
 }
 

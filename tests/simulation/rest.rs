@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
-use shardmq::internals::{broker::InFlight, model::QueueAddress};
+use shardmq::internals::{broker::InFlight, model::QueueAddress, queue::QueueReport};
 
 use crate::{
     clients::{Consumer, Mode, Request, State, Verdict},
@@ -10,10 +10,15 @@ use crate::{
     machine::End,
     run::{PATIENT_GRACE, Run},
     topology::Slot,
+    workload::DELAY_MAX,
 };
 
 /// Longer than any retry, alarm or time to live.
 const RECOVERY_TIME: Duration = Duration::from_secs(8);
+/// A queue that waits for paging may be this late.
+const LATENESS_MAX: Duration = Duration::from_millis(100);
+/// A connection returns the rest of its delivery window within this time.
+const WINDOW_RETURN_TIME: Duration = Duration::from_secs(2);
 const ROUNDS_MAX: usize = 1000;
 /// A block each for a sync that was due as it began, its checkpoint, the stop, and its last mark.
 const EMPTY_JOURNAL_SIZE_MAX: usize = 4 * 4096;
@@ -39,12 +44,17 @@ impl Run<'_> {
             self.model.check_replies_came(channel.id);
         }
         require!(self.process.answers_owed_to_operator == 0, Stuck, "an operator gets no answer");
-        let reply_queues = self.process.catalog().queue_addresses().count() - self.queues().len();
+        let others = self.queues().len() + usize::from(self.model.has_delayed_exchange);
+        let reply_queues = self.process.catalog().queue_addresses().count() - others;
         let requesters = self.clients.channels().filter(|channel| channel.takes_replies).count();
         require!(reply_queues == requesters, Leftover, "{reply_queues} reply queues for {requesters} channels");
         self.queues().into_iter().for_each(|(slot, address)| self.check_queue(slot, address));
         for index in 0..self.process.shard_count() {
-            let in_flight = self.process.shard(index).in_flight();
+            let mut in_flight = self.process.shard(index).in_flight();
+            // Due times and ack time-outs go on bringing deliveries.
+            if self.model.time_since_delivery() < WINDOW_RETURN_TIME {
+                in_flight.delivery_windows = 0;
+            }
             require!(in_flight == InFlight::default(), Leftover, "shard {index} is at rest with {in_flight:?}");
         }
     }
@@ -54,12 +64,33 @@ impl Run<'_> {
         let rooms: Vec<_> = self.clients.channels().flat_map(|channel| channel.rooms_for(slot)).collect();
         let held: usize = self.clients.channels().map(|channel| channel.held_from(slot)).sum();
         require!(report.consumers as usize == rooms.len(), Leftover, "{slot:?} has {} consumers", report.consumers);
-        require!(report.unacked as usize <= held, Stuck, "{slot:?} awaits {} acks, of {held} held", report.unacked);
+        let in_time = self.model.held_from(slot).count();
+        require!(
+            report.unacked as usize <= in_time,
+            Stuck,
+            "{slot:?} awaits {} acks, of {in_time} held",
+            report.unacked
+        );
         let is_wanted = match slot.has_single_consumer() {
             true => !rooms.is_empty() && !rooms.contains(&false) && held == 0,
             false => rooms.contains(&true),
         };
-        require!(report.ready == 0 || !is_wanted, Stuck, "{slot:?} keeps {} messages from a consumer", report.ready);
+        let free = report.ready - report.work.blocked;
+        require!(free == 0 || !is_wanted, Stuck, "{slot:?} keeps {free} messages from a consumer");
+        self.check_waits(slot, &report);
+    }
+
+    /// Each message that is delayed, or that its group blocks, must have a cause to wait.
+    fn check_waits(&mut self, slot: Slot, QueueReport { work, .. }: &QueueReport) {
+        let is_on_time = work.delayed == 0 || work.next_due.is_some_and(|due| self.machine.now < due + LATENESS_MAX);
+        require!(is_on_time, Stuck, "{slot:?} has a message that was due at {:?}", work.next_due);
+        let has_room = self.clients.channels().flat_map(|channel| channel.rooms_for(slot)).any(|has_room| has_room);
+        for (group, blocked) in work.blocked_groups.iter().filter(|_| has_room) {
+            let is_held = self.model.held_from(slot).any(|it| self.model.may_hold_group(it, group.parse().unwrap()));
+            let may_be_retried = slot.retry().is_some() && work.delayed > 0;
+            require!(is_held || may_be_retried, Stuck, "nothing holds group {group} of {slot:?}, and {blocked} wait");
+            self.model.coverage.count("group blocked at rest");
+        }
     }
 
     /// Drains the broker and stops it. Each shard may leave one empty journal.
@@ -86,10 +117,14 @@ impl Run<'_> {
     fn drain(&mut self) {
         self.come_to_rest();
         self.close_connections();
+        self.wait(DELAY_MAX + RECOVERY_TIME);
         let socket = self.connect(false);
         for (slot, _) in self.queues() {
             let line = self.open_channel(socket, Mode::Plain);
-            self.ask(line, Request::Consume(Consumer::of(slot)));
+            self.ask(
+                line,
+                Request::Consume(Consumer { ack_timeout: Some(Duration::from_hours(1)), ..Consumer::of(slot) }),
+            );
         }
         require!((0..ROUNDS_MAX).any(|_| !self.acknowledge_all()), Stuck, "deliveries never end");
         self.model.check_nothing_is_owed();
@@ -108,6 +143,13 @@ impl Run<'_> {
     /// Returns whether there was anything.
     fn acknowledge_all(&mut self) -> bool {
         self.come_to_rest();
+        // A group gives one message at a time.
+        (0..ROUNDS_MAX).take_while(|_| self.acknowledge_held()).count() > 0
+    }
+
+    /// Returns whether there was anything.
+    fn acknowledge_held(&mut self) -> bool {
+        self.catch_up();
         let mut has_any = false;
         for connection in self.clients.connections.values_mut() {
             for number in Vec::from_iter(connection.channels.keys().copied()) {
@@ -129,7 +171,7 @@ impl Run<'_> {
         }
     }
 
-    /// Without those behind direct reply-to.
+    /// Without those behind direct reply-to and the delayed exchange.
     pub fn queues(&self) -> Vec<(Slot, QueueAddress)> {
         let catalog = self.process.catalog();
         let slot_of = |address| Slot::named(catalog.queue(address)?.spec.name.as_bytes());

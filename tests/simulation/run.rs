@@ -42,6 +42,7 @@ impl Run<'_> {
     }
 
     pub fn channel(&mut self, (socket, number): Line) -> (&mut Channel, Wire<'_>) {
+        self.model.clock.follow(self.machine);
         self.clients.connections.get_mut(&socket).unwrap().channel(number, self.model)
     }
 
@@ -54,8 +55,12 @@ impl Run<'_> {
     pub fn step(&mut self) -> bool {
         for (socket, connection) in &mut self.clients.connections {
             connection.flush(&mut self.machine.sockets[*socket]);
+            if let Some(plant) = self.machine.plant {
+                plant.tamper_with_input(&mut self.machine.sockets[*socket].sent);
+            }
         }
         let catalog = self.process.catalog().clone();
+        self.model.clock.follow(self.machine);
         if self.machine.disk.has_halted() || !self.process.step(self.machine) {
             return false;
         }

@@ -1,6 +1,6 @@
 //! The queues and exchanges that clients use. A name always stands for the same kind of queue.
 
-use std::{fmt, ops::Deref};
+use std::{fmt, ops::Deref, time::Duration};
 
 use shardmq::internals::amqp::{ShortStr, TableBuf, Value};
 
@@ -22,14 +22,28 @@ pub const DEAD_LETTERING: &str = "dlx";
 
 const QUORUM: (&str, Value) = ("x-queue-type", Value::Text(b"quorum"));
 const SINGLE_CONSUMER: (&str, Value) = ("x-single-active-consumer", Value::Bool(true));
+const NO_DELIVERY_LIMIT: (&str, Value) = ("x-delivery-limit", Value::I32(-1));
+/// No message comes back this often. It keeps a conversion from bringing the default limit.
+const HIGH_DELIVERY_LIMIT: (&str, Value) = ("x-delivery-limit", Value::I32(100_000));
+const RETRY_ALL: (&str, Value) = ("x-delayed-retry-type", Value::Text(b"all"));
+const RETRY_MIN: (&str, Value) = ("x-delayed-retry-min", Value::I32(100));
+const RETRY_MAX: (&str, Value) = ("x-delayed-retry-max", Value::I32(1500));
+const EXPONENTIAL: (&str, Value) = ("x-delayed-retry-backoff", Value::Text(b"exponential"));
+const ACK_TIMEOUT: (&str, Value) = ("x-ack-timeout", Value::I32(1200));
+const GROUPED: (&str, Value) = ("x-group-by", Value::Text(b"header:order"));
+const DEDUP: (&str, Value) = ("x-dedup-window", Value::I32(DEDUP_WINDOW.as_millis() as i32));
 
-pub static KINDS: [Kind; 18] = [
+pub const DEDUP_WINDOW: Duration = Duration::from_millis(1000);
+/// An operator may give this to the queues that dead-letter.
+pub const POLICY_TTL: Duration = Duration::from_millis(50);
+
+pub static KINDS: [Kind; 28] = [
     durable("dead", &[]),
     durable("plain", &[]),
     durable("other", &[]),
     durable("priority", &[("x-max-priority", Value::I32(3))]),
     durable("single", &[SINGLE_CONSUMER]),
-    durable("quorum", &[QUORUM, ("x-delivery-limit", Value::I32(-1))]),
+    durable("quorum", &[QUORUM, NO_DELIVERY_LIMIT]),
     durable("ring", &[("x-max-length", Value::I32(5))]),
     durable("full", &[("x-max-length-bytes", Value::I32(3000)), ("x-overflow", Value::Text(b"reject-publish"))]),
     durable("expiring", &[("x-expires", Value::I32(2000))]),
@@ -50,7 +64,54 @@ pub static KINDS: [Kind; 18] = [
     Kind { is_durable: false, ..durable("transient", &[]) },
     Kind { is_durable: false, is_exclusive: true, ..durable("dlx.exclusive", &[]) },
     Kind { is_auto_delete: true, ..durable("dlx.auto-delete", &[]) },
+    durable("retry", &[RETRY_ALL, RETRY_MIN, RETRY_MAX, ("x-max-priority", Value::I32(2))]),
+    durable(
+        "retry.failed",
+        &[
+            QUORUM,
+            NO_DELIVERY_LIMIT,
+            ("x-delayed-retry-type", Value::Text(b"failed")),
+            RETRY_MIN,
+            RETRY_MAX,
+            EXPONENTIAL,
+        ],
+    ),
+    durable(
+        "dlx.retry.returned",
+        &[("x-delayed-retry-type", Value::Text(b"returned")), RETRY_MIN, ("x-delivery-limit", Value::I32(3))],
+    ),
+    durable("timeout", &[ACK_TIMEOUT, HIGH_DELIVERY_LIMIT]),
+    durable("timeout.single", &[ACK_TIMEOUT, HIGH_DELIVERY_LIMIT, SINGLE_CONSUMER]),
+    durable("groups", &[GROUPED]),
+    durable("dlx.groups", &[GROUPED, ("x-max-length", Value::I32(30))]),
+    durable("groups.retry", &[GROUPED, QUORUM, NO_DELIVERY_LIMIT, RETRY_ALL, RETRY_MIN, ACK_TIMEOUT]),
+    durable("dedup", &[DEDUP]),
+    durable(
+        "dedup.full",
+        &[DEDUP, QUORUM, ("x-max-length", Value::I32(8)), ("x-overflow", Value::Text(b"reject-publish"))],
+    ),
 ];
+
+pub struct Retry {
+    pub kind: RetryType,
+    min: Duration,
+    max: Duration,
+    is_exponential: bool,
+}
+
+pub enum RetryType {
+    All,
+    Failed,
+    Returned,
+}
+
+impl Retry {
+    /// Gives the shortest wait after this many attempts.
+    pub fn wait(&self, attempts: u32) -> Duration {
+        let factor = if self.is_exponential { 2u32.saturating_pow(attempts - 1) } else { attempts };
+        self.max.min(self.min * factor)
+    }
+}
 
 const fn durable(name: &'static str, arguments: &'static [(&'static str, Value<'static>)]) -> Kind {
     Kind { name, is_durable: true, is_exclusive: false, is_auto_delete: false, arguments }
@@ -76,7 +137,33 @@ impl Kind {
     }
 
     pub fn has_priorities(&self) -> bool {
-        self.is_quorum() || self.has("x-max-priority")
+        (self.is_quorum() && !self.has_groups()) || self.has("x-max-priority")
+    }
+
+    pub fn has_groups(&self) -> bool {
+        self.arguments.contains(&GROUPED)
+    }
+
+    pub fn deduplicates(&self) -> bool {
+        self.arguments.contains(&DEDUP)
+    }
+
+    pub fn ack_timeout(&self) -> Option<Duration> {
+        self.duration(ACK_TIMEOUT.0)
+    }
+
+    pub fn retry(&self) -> Option<Retry> {
+        let kind = match self.get(RETRY_ALL.0)?.as_text()? {
+            b"failed" => RetryType::Failed,
+            b"returned" => RetryType::Returned,
+            _ => RetryType::All,
+        };
+        let (min, is_exponential) = (self.duration(RETRY_MIN.0)?, self.arguments.contains(&EXPONENTIAL));
+        Some(Retry { kind, min, max: self.duration(RETRY_MAX.0).unwrap_or(min), is_exponential })
+    }
+
+    pub fn duration(&self, argument: &str) -> Option<Duration> {
+        Some(Duration::from_millis(self.get(argument)?.as_integer()? as u64))
     }
 
     pub fn may_refuse(&self) -> bool {
@@ -84,7 +171,7 @@ impl Kind {
     }
 
     pub fn may_drop(&self) -> bool {
-        self.has("x-max-length") && !self.dead_letters()
+        self.has("x-max-length") && !self.dead_letters() && !self.may_refuse()
     }
 
     /// It may go without any `queue.delete`.
@@ -93,7 +180,11 @@ impl Kind {
     }
 
     fn has(&self, argument: &str) -> bool {
-        self.arguments.iter().any(|(name, _)| *name == argument)
+        self.get(argument).is_some()
+    }
+
+    fn get(&self, argument: &str) -> Option<Value<'static>> {
+        self.arguments.iter().find(|(name, _)| *name == argument).map(|(_, value)| *value)
     }
 }
 
@@ -132,13 +223,15 @@ pub enum Exchange {
     Headers,
     /// A fanout that clients declare and delete. Messages reach it from `amq.direct`, with its name as their key.
     Relay,
+    /// A fanout that holds each message for its `x-delay`. Clients declare it.
+    Delayed,
 }
 
 impl Exchange {
-    pub const ALL: [Self; 5] = [Self::Direct, Self::Fanout, Self::Topic, Self::Headers, Self::Relay];
+    pub const ALL: [Self; 6] = [Self::Direct, Self::Fanout, Self::Topic, Self::Headers, Self::Relay, Self::Delayed];
 
     pub fn name(self) -> &'static str {
-        ["amq.direct", "amq.fanout", "amq.topic", "amq.headers", "relay"][self as usize]
+        ["amq.direct", "amq.fanout", "amq.topic", "amq.headers", "relay", "delayed"][self as usize]
     }
 
     /// The key and the arguments that bind `slot`.
@@ -151,7 +244,7 @@ impl Exchange {
     }
 
     pub fn matches(self, group: &str, slot: Slot) -> bool {
-        matches!(self, Self::Fanout | Self::Relay) || slot.group() == group
+        matches!(self, Self::Fanout | Self::Relay | Self::Delayed) || slot.group() == group
     }
 }
 

@@ -10,6 +10,7 @@ use shardmq::internals::{
     amqp::{ReplyCode, TableBuf, Value},
     catalog::{Command, DEFAULT_VHOST, Policy, PolicyKind, Record, Scope},
     mail::{self, QueueCall},
+    model::Timestamp,
 };
 
 use crate::{
@@ -17,21 +18,27 @@ use crate::{
     clients::{Channel, Consumer, Mode, Request, State, Verdict, Wire},
     disk::Health,
     machine::{Choose, End, SocketId},
-    message::{BODY_SIZE_MAX, Message, Route},
+    message::{BODY_SIZE_MAX, Delay, Message, Route},
     model::Model,
     process::Envelope,
     run::Run,
-    topology::{DEAD, DEAD_LETTERING, Exchange, GROUPS, Slot},
+    topology::{DEAD, DEAD_LETTERING, Exchange, GROUPS, POLICY_TTL, Slot},
 };
 
 const CONNECTIONS_MAX: usize = 4;
 const CHANNELS_MAX: usize = 3;
+/// A queue pages a message out at once if it is due this much later.
+pub const DELAY_MAX: Duration = Duration::from_secs(14);
+const DELAYS: [Duration; 5] =
+    [Duration::ZERO, Duration::from_millis(30), Duration::from_millis(400), Duration::from_millis(2500), DELAY_MAX];
 
 pub struct Workload {
     mix: Vec<(Action, u32)>,
     body_size_max: usize,
     /// Of ten messages.
     persistent: u32,
+    /// Of ten messages.
+    delayed: u32,
 }
 
 #[derive(Clone, Copy)]
@@ -70,6 +77,7 @@ enum ConnectionAction {
 enum ChannelAction {
     Publish,
     Settle(Verdict),
+    Extend,
     EndTransaction,
     Consume,
     ConsumeReplies,
@@ -86,7 +94,7 @@ enum ChannelAction {
 }
 
 /// With their usual weights.
-const ACTIONS: [(Action, u32); 33] = {
+const ACTIONS: [(Action, u32); 35] = {
     use self::{Action::*, ChannelAction as OnChannel, ConnectionAction as OnConnection, WorldAction::*};
     [
         (World(Connect), 20),
@@ -108,7 +116,9 @@ const ACTIONS: [(Action, u32); 33] = {
         (Channel(OnChannel::Publish), 200),
         (Channel(OnChannel::Settle(Verdict::Ack)), 100),
         (Channel(OnChannel::Settle(Verdict::Reject)), 25),
-        (Channel(OnChannel::Settle(Verdict::Requeue)), 25),
+        (Channel(OnChannel::Settle(Verdict::Requeue)), 20),
+        (Channel(OnChannel::Settle(Verdict::Nack)), 15),
+        (Channel(OnChannel::Extend), 60),
         (Channel(OnChannel::EndTransaction), 80),
         (Channel(OnChannel::Consume), 30),
         (Channel(OnChannel::ConsumeReplies), 3),
@@ -132,7 +142,12 @@ impl Workload {
             _ => (action, weight * random.one_of(&[0, 1, 1, 1, 6])),
         });
         let body_size_max = if random.one_in(40) { BODY_SIZE_MAX } else { random.one_of(&[200, 200, 2000, 20_000]) };
-        Self { mix: mix.into(), body_size_max, persistent: random.one_of(&[0, 5, 9, 10]) }
+        Self {
+            mix: mix.into(),
+            body_size_max,
+            persistent: random.one_of(&[0, 5, 9, 10]),
+            delayed: random.one_of(&[0, 0, 3, 9]),
+        }
     }
 
     pub fn without_disk_faults(&self) -> Self {
@@ -165,6 +180,8 @@ impl Workload {
 
     fn act_on_channel(&self, action: ChannelAction, run: &mut Run<'_>) {
         let socket = any_connection(run);
+        run.model.clock.follow(run.machine);
+        let now = run.machine.now;
         let (connection, random) = (run.clients.connections.get_mut(&socket).unwrap(), &mut run.machine.random);
         let usable = connection.channels.iter().filter(|(_, channel)| !channel.has_asked_to_close());
         let number = Vec::from_iter(usable.map(|(number, _)| *number)).choose(random).copied();
@@ -181,9 +198,11 @@ impl Workload {
         match action {
             ChannelAction::Publish => {
                 let (route, count) = (any_route(slot, wire.model, random), random.one_of(&[1, 1, 2, 5, 12]));
-                (0..count).for_each(|_| channel.publish(self.any_message(route, channel, wire.model, random), wire));
+                (0..count)
+                    .for_each(|_| channel.publish(self.any_message(route, channel, wire.model, now, random), wire));
             }
             ChannelAction::Settle(verdict) => settle_some(verdict, channel, wire, random),
+            ChannelAction::Extend => extend_some(channel, wire, random),
             _ => {
                 for request in requests_for(action, slot, channel, random) {
                     channel.ask_maybe_nowait(request, random.one_in(5), wire);
@@ -192,10 +211,19 @@ impl Workload {
         }
     }
 
-    fn any_message(&self, route: Route, channel: &Channel, model: &Model, random: &mut Random) -> Message {
+    fn any_message(
+        &self,
+        route: Route,
+        channel: &Channel,
+        model: &Model,
+        now: Timestamp,
+        random: &mut Random,
+    ) -> Message {
+        let is_delayed = random.random_ratio(self.delayed, 10) && !matches!(route, Route::ReplyTo(_));
         let size_max = random.one_of(&[0, 100, 100, self.body_size_max]);
-        Message {
-            number: model.next_number(),
+        let number = model.next_number();
+        let message = Message {
+            number,
             route,
             size: random.random_range(0..=size_max),
             is_persistent: random.random_ratio(self.persistent, 10),
@@ -204,8 +232,25 @@ impl Workload {
             priority: random.one_of(&[None, None, Some(1), Some(7)]),
             expiration: (random.one_in(20) && !matches!(route, Route::ReplyTo(_)))
                 .then(|| random.one_of(&["0", "20", "1500"])),
+            delay: is_delayed.then(|| any_delay(now, random)),
+            group: random.one_of(&[None, Some(0), Some(0), Some(1), Some(2)]),
+            key: random.one_of(&[None, Some(0), Some(number / 8), Some(number / 40), Some(number)]),
+        };
+        if !matches!(route, Route::Through(Exchange::Delayed, _)) {
+            return message;
         }
+        // It has no key, because no client can tell when its queue takes it.
+        Message { delay: Some(Delay::InExchange(random.one_of(&DELAYS[1..]))), key: None, ..message }
     }
+}
+
+fn any_delay(now: Timestamp, random: &mut Random) -> Delay {
+    let time = random.one_of(&DELAYS);
+    if random.one_in(3) {
+        return Delay::After(time);
+    }
+    // Rounding makes many times equal, and a few past.
+    Delay::At(Timestamp((now.0 + random.random_range(0..=time.as_millis() as u64)) / 200 * 200))
 }
 
 fn act_on_world(action: WorldAction, run: &mut Run<'_>) {
@@ -275,6 +320,7 @@ fn requests_for(action: ChannelAction, slot: Slot, channel: &Channel, random: &m
             no_ack,
             is_exclusive: random.one_in(20),
             has_timeout: random.one_in(20),
+            ack_timeout: source.ack_timeout().and(random.one_of(&[None, None, Some(Duration::from_millis(700))])),
             priority: random.one_of(&[0, 0, 1]),
         }),
         ChannelAction::Cancel => {
@@ -287,6 +333,9 @@ fn requests_for(action: ChannelAction, slot: Slot, channel: &Channel, random: &m
         ChannelAction::Declare => random.one_of(&[Request::Declare(slot), Request::Inspect(slot)]),
         ChannelAction::Bind if exchange == Exchange::Relay => {
             return vec![Request::DeclareRelay, Request::FeedRelay, Request::Bind(slot, exchange)];
+        }
+        ChannelAction::Bind if exchange == Exchange::Delayed => {
+            return vec![Request::DeclareDelayed, Request::Bind(slot, exchange)];
         }
         ChannelAction::Bind => Request::Bind(slot, exchange),
         ChannelAction::Unbind => random.one_of(&[Request::Unbind(slot, exchange), Request::DeleteRelay]),
@@ -302,6 +351,19 @@ fn settle_some(verdict: Verdict, channel: &mut Channel, wire: &mut Wire<'_>, ran
     for _ in 0..random.random_range(1..4) {
         if let Some(&tag) = channel.unsettled_tags().choose(random).filter(|_| channel.may_settle()) {
             channel.settle(tag, random.one_in(3), verdict, wire);
+        }
+    }
+    if random.one_in(3) {
+        // Its answer proves that the broker has read the verdicts.
+        channel.ask(Request::Ping, wire);
+    }
+}
+
+fn extend_some(channel: &mut Channel, wire: &mut Wire<'_>, random: &mut Random) {
+    // The older ones have mostly timed out.
+    for tag in channel.unsettled_tags().into_iter().rev().take(4) {
+        if channel.may_settle() && !random.one_in(3) {
+            channel.extend(tag, Duration::from_millis(random.one_of(&[0, 300, 5000, 12_000])), wire);
         }
     }
 }
@@ -324,7 +386,11 @@ fn any_mode(random: &mut Random) -> Mode {
 fn any_route(to: Slot, model: &Model, random: &mut Random) -> Route {
     match random.random_range(0..10) {
         0 => Route::Copied { to, header: random.one_of(&["CC", "BCC"]), copy: random.one_of(&model.slots) },
-        1..4 => Route::Through(random.one_of(&Exchange::ALL), random.one_of(&GROUPS)),
+        1..4 => match random.one_of(&Exchange::ALL) {
+            Exchange::Delayed if !model.has_delayed_exchange => Route::To(to),
+            exchange => Route::Through(exchange, random.one_of(&GROUPS)),
+        },
+        5 if model.has_delayed_exchange => Route::Through(Exchange::Delayed, GROUPS[0]),
         4 if let Some(requester) = model.requesters().next_back() => Route::ReplyTo(requester),
         _ => Route::To(to),
     }
@@ -332,7 +398,8 @@ fn any_route(to: Slot, model: &Model, random: &mut Random) -> Route {
 
 /// Only for queues that dead-letter, so that what it pushes out is still owed.
 fn any_policy_change(random: &mut Random) -> Command {
-    let (key, value) = random.one_of(&[("message-ttl", 50), ("max-length", 2), ("max-length-bytes", 500)]);
+    let (key, value) =
+        random.one_of(&[("message-ttl", POLICY_TTL.as_millis() as i32), ("max-length", 2), ("max-length-bytes", 500)]);
     let policy = Record::Policy(Arc::new(Policy {
         vhost: DEFAULT_VHOST.into(),
         name: "limits".into(),

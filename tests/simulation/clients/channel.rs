@@ -1,13 +1,16 @@
 //! One channel. It sends requests without waiting for earlier answers, and matches the answers up.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::{
+    collections::{BTreeSet, VecDeque},
+    time::Duration,
+};
 
 use shardmq::internals::amqp::{Method, ReplyCode, method::ChannelClose};
 
 use super::{Request, Wire, consuming::Consuming, publishing::Publishing};
 use crate::{
     message::{Content, Number},
-    model::{ChannelId, Model, QueueId, Reader},
+    model::{ChannelId, Deletion, Model, QueueId, Reader},
     topology::Slot,
 };
 
@@ -40,7 +43,7 @@ pub(super) struct Pending {
     nowait: bool,
     /// What its slot had when it was sent.
     queue: Option<QueueId>,
-    first_newer_queue: QueueId,
+    deletion: Deletion,
     committed: Vec<Number>,
     purged: (u64, Vec<Number>),
 }
@@ -94,11 +97,11 @@ impl Channel {
         if nowait {
             Request::Ping.send(self.number, false, wire);
         }
-        let (first_newer_queue, committed, purged) = Default::default();
-        let mut pending = Pending { request, serial: self.asked, nowait, queue, first_newer_queue, committed, purged };
+        let (deletion, committed, purged) = Default::default();
+        let mut pending = Pending { request, serial: self.asked, nowait, queue, deletion, committed, purged };
         match request {
             Request::Purge(slot) => pending.purged = wire.model.begin_purge(slot),
-            Request::Delete { slot, .. } => pending.first_newer_queue = wire.model.begin_deletion(slot),
+            Request::Delete { slot, if_idle } => pending.deletion = wire.model.begin_deletion(slot, if_idle),
             Request::Get { slot, .. } => self.begin_reading(slot, wire.model),
             Request::Consume(consumer) => {
                 self.has_timeout |= consumer.has_timeout;
@@ -145,19 +148,22 @@ impl Channel {
         };
         self.note_verdicts_done(pending.serial, model);
         let (channel, queue) = (self.id, pending.queue);
-        let reader = |slot, no_ack| Reader { channel, slot, queue, no_ack };
+        let reader = |slot: Slot, no_ack: bool, own_timeout: Option<Duration>| {
+            let ack_timeout = own_timeout.or(slot.ack_timeout()).filter(|_| !no_ack);
+            Reader { channel, slot, queue, no_ack, ack_timeout }
+        };
         match (pending.request, method, content) {
             (Request::Get { slot, no_ack }, Method::BasicGetOk(got), Some(content)) => {
-                let delivery = model.deliver(reader(slot, no_ack), &content, got.redelivered);
+                let delivery = model.deliver(reader(slot, no_ack, None), &content, got.redelivered);
                 self.keep(got.delivery_tag, delivery, None);
             }
-            (Request::Consume(it), ..) => self.start_consumer(it.tag, reader(it.slot, it.no_ack)),
+            (Request::Consume(it), ..) => self.start_consumer(it.tag, reader(it.slot, it.no_ack, it.ack_timeout)),
             (Request::Cancel(tag), ..) => self.stop_consumer(tag),
             (Request::Qos { count, global }, ..) => self.set_prefetch(count, global),
             (Request::Recover, ..) => self.give_up_unsettled(model),
             (Request::Purge(slot), ..) => model.purged(slot, &pending.purged),
             (Request::Declare(slot), ..) => model.declared(slot),
-            (Request::Delete { slot, .. }, ..) => model.deleted(slot, pending.first_newer_queue),
+            (Request::Delete { slot, .. }, ..) => model.deleted(slot, &pending.deletion),
             (Request::Commit, ..) => {
                 model.coverage.count("transaction committed");
                 pending.committed.iter().for_each(|number| model.confirmed(*number));

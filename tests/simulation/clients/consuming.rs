@@ -1,6 +1,6 @@
 //! A channel's consumers, their prefetch, and the deliveries that it has not settled.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Duration};
 
 use shardmq::internals::amqp::{
     ShortStr,
@@ -10,7 +10,7 @@ use shardmq::internals::amqp::{
 use super::{Channel, Mode, Request, Wire};
 use crate::{
     message::{Content, REPLY_QUEUE},
-    model::{Delivery, Model, Reader},
+    model::{Delivery, Model, Reader, Requeue},
     topology::Slot,
 };
 
@@ -22,6 +22,8 @@ pub struct Consumer {
     pub no_ack: bool,
     pub is_exclusive: bool,
     pub has_timeout: bool,
+    /// It overrides the queue's.
+    pub ack_timeout: Option<Duration>,
     pub priority: i32,
 }
 
@@ -29,7 +31,9 @@ pub struct Consumer {
 pub enum Verdict {
     Ack,
     Reject,
+    /// This is `basic.reject` with `requeue`. For several deliveries it becomes a nack.
     Requeue,
+    Nack,
 }
 
 #[derive(Default)]
@@ -40,6 +44,8 @@ pub(super) struct Consuming {
     held: BTreeMap<u64, Held>,
     /// Removed by frames that the broker may not have read yet, each with the serial of the next request.
     leaving: Vec<(u64, Delivery)>,
+    /// These are given back in the same way.
+    returning: Vec<(u64, Requeue)>,
     last_tag: u64,
     prefetch: u16,
     global_prefetch: u16,
@@ -54,7 +60,7 @@ struct Held {
 
 impl Consumer {
     pub fn of(slot: Slot) -> Self {
-        Self { tag: 0, slot, no_ack: false, is_exclusive: false, has_timeout: false, priority: 0 }
+        Self { tag: 0, slot, no_ack: false, is_exclusive: false, has_timeout: false, ack_timeout: None, priority: 0 }
     }
 }
 
@@ -72,6 +78,11 @@ impl Channel {
         self.consuming.held.iter().filter(|(_, held)| held.uncommitted.is_none()).map(|(tag, _)| *tag).collect()
     }
 
+    /// Gives the delivery with this tag, if it has an ack time-out.
+    pub(super) fn extendable(&self, tag: u64) -> Option<Delivery> {
+        self.consuming.held.get(&tag).map(|held| held.delivery).filter(|it| it.reader.ack_timeout.is_some())
+    }
+
     pub fn held_from(&self, slot: Slot) -> usize {
         self.consuming.held.values().filter(|held| held.delivery.reader.slot == slot).count()
     }
@@ -85,10 +96,13 @@ impl Channel {
 
     pub fn settle(&mut self, delivery_tag: u64, multiple: bool, verdict: Verdict, wire: &mut Wire<'_>) {
         trace!("  channel {} > {verdict:?} {delivery_tag}, multiple: {multiple}", self.id);
-        let requeue = verdict == Verdict::Requeue;
+        let verdict = if multiple && verdict == Verdict::Requeue { Verdict::Nack } else { verdict };
+        let requeue = verdict != Verdict::Reject;
         match verdict {
             Verdict::Ack => wire.send(self.number, &BasicAck { delivery_tag, multiple }),
-            _ if multiple => wire.send(self.number, &BasicNack { delivery_tag, multiple, requeue }),
+            _ if multiple || verdict == Verdict::Nack => {
+                wire.send(self.number, &BasicNack { delivery_tag, multiple, requeue })
+            }
             _ => wire.send(self.number, &BasicReject { delivery_tag, requeue }),
         }
         for (_, held) in self.consuming.held.range_mut(if multiple { 0 } else { delivery_tag }..=delivery_tag) {
@@ -103,7 +117,11 @@ impl Channel {
         let settled = self.consuming.held.extract_if(.., |_, held| held.uncommitted.is_some());
         for (_, Held { delivery, uncommitted, .. }) in settled {
             match uncommitted {
-                Some(Verdict::Requeue) => model.release(&delivery),
+                Some(verdict @ (Verdict::Requeue | Verdict::Nack)) => {
+                    self.consuming
+                        .returning
+                        .push((self.asked, model.begin_requeue(delivery, verdict == Verdict::Nack)));
+                }
                 Some(Verdict::Reject) if delivery.is_dead_lettered_if_rejected() => model.release(&delivery),
                 _ => {
                     model.waive(&delivery);
@@ -121,6 +139,9 @@ impl Channel {
     pub(super) fn note_verdicts_done(&mut self, serial: u64, model: &mut Model) {
         for (_, delivery) in self.consuming.leaving.extract_if(.., |(next_request, _)| *next_request <= serial) {
             model.consume(&delivery, self.mode == Mode::Transactions);
+        }
+        for (_, requeue) in self.consuming.returning.extract_if(.., |(next_request, _)| *next_request <= serial) {
+            model.end_requeue(requeue);
         }
     }
 

@@ -42,6 +42,7 @@ impl Wire<'_> {
 impl Clients {
     /// Call it after each step of the broker.
     pub fn listen(&mut self, machine: &mut Machine, model: &mut Model) {
+        model.clock.follow(machine);
         self.connections.retain(|socket, connection| {
             if let Some(plant) = machine.plant {
                 plant.tamper_with_output(&mut machine.sockets[*socket].overheard);

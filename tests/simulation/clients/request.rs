@@ -20,6 +20,8 @@ pub enum Request {
     DeclareRelay,
     FeedRelay,
     DeleteRelay,
+    DeclareDelayed,
+    DeleteDelayed,
     Purge(Slot),
     Delete {
         slot: Slot,
@@ -88,9 +90,9 @@ impl Request {
                 | (Self::Declare(_) | Self::Inspect(_), Method::QueueDeclareOk(_))
                 | (Self::Bind(..), Method::QueueBindOk(_))
                 | (Self::Unbind(..), Method::QueueUnbindOk(_))
-                | (Self::DeclareRelay, Method::ExchangeDeclareOk(_))
+                | (Self::DeclareRelay | Self::DeclareDelayed, Method::ExchangeDeclareOk(_))
                 | (Self::FeedRelay, Method::ExchangeBindOk(_))
-                | (Self::DeleteRelay, Method::ExchangeDeleteOk(_))
+                | (Self::DeleteRelay | Self::DeleteDelayed, Method::ExchangeDeleteOk(_))
                 | (Self::Purge(_), Method::QueuePurgeOk(_))
                 | (Self::Delete { .. }, Method::QueueDeleteOk(_))
                 | (Self::Qos { .. }, Method::BasicQosOk(_))
@@ -142,6 +144,14 @@ impl Request {
                 ..Default::default()
             }),
             Self::DeleteRelay => Method::ExchangeDelete(ExchangeDelete { exchange: relay, ..Default::default() }),
+            Self::DeclareDelayed => Method::ExchangeDeclare(ExchangeDeclare {
+                exchange: text,
+                kind: short("x-delayed-message"),
+                durable: true,
+                arguments,
+                ..Default::default()
+            }),
+            Self::DeleteDelayed => Method::ExchangeDelete(ExchangeDelete { exchange: text, ..Default::default() }),
             Self::Purge(_) => Method::QueuePurge(QueuePurge { queue, nowait }),
             Self::Delete { if_idle, .. } => {
                 Method::QueueDelete(QueueDelete { queue, if_unused: if_idle, if_empty: if_idle, nowait })
@@ -175,15 +185,21 @@ impl Request {
         wire.send(channel, &method);
     }
 
-    /// Its routing key or consumer tag, and its arguments.
+    /// Its routing key, consumer tag or exchange, and its arguments.
     fn details(self) -> (String, TableBuf) {
         match self {
             Self::Declare(slot) => (String::new(), slot.arguments()),
             Self::Bind(slot, exchange) | Self::Unbind(slot, exchange) => exchange.binding(slot),
-            Self::Consume(Consumer { tag, priority, has_timeout, .. }) => {
-                let arguments = TableBuf::default().with("x-priority", Value::I32(priority));
+            Self::Consume(Consumer { tag, priority, has_timeout, ack_timeout, .. }) => {
+                let mut arguments = TableBuf::default().with("x-priority", Value::I32(priority));
+                if let Some(timeout) = ack_timeout {
+                    arguments = arguments.with("x-ack-timeout", Value::I64(timeout.as_millis() as i64));
+                }
                 let timed = has_timeout.then(|| arguments.clone().with("x-consumer-timeout", Value::I32(500)));
                 (tag.to_string(), timed.unwrap_or(arguments))
+            }
+            Self::DeclareDelayed | Self::DeleteDelayed => {
+                (Exchange::Delayed.name().into(), TableBuf::default().with("x-delayed-type", Value::text("fanout")))
             }
             Self::Cancel(tag) => (tag.to_string(), TableBuf::default()),
             _ => Default::default(),

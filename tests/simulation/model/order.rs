@@ -3,7 +3,10 @@
 use std::collections::BTreeMap;
 
 use super::ChannelId;
-use crate::{message::Number, topology::Slot};
+use crate::{
+    message::{Delay, Group, Number},
+    topology::Slot,
+};
 
 /// Messages that must reach one channel in the order of their numbers.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -12,6 +15,8 @@ pub struct Stream {
     pub slot: Slot,
     pub publisher: ChannelId,
     pub priority: Option<u8>,
+    pub delay: Option<Delay>,
+    pub group: Option<Group>,
 }
 
 /// The delivery of a message that nobody had got in an earlier step of this run.
@@ -57,7 +62,7 @@ mod tests {
     const MARKED: bool = true;
 
     fn overtaken(step: &[(ChannelId, Number, bool)]) -> Vec<(ChannelId, Number)> {
-        let stream = |reader| Stream { reader, slot: Slot(0), publisher: 0, priority: None };
+        let stream = |reader| Stream { reader, slot: Slot(0), publisher: 0, priority: None, delay: None, group: None };
         let arrival = |&(reader, number, is_marked)| Arrival { number, stream: stream(reader), is_marked };
         let found = Order::default().overtaken(&step.iter().map(arrival).collect::<Vec<_>>());
         found.iter().map(|it| (it.stream.reader, it.number)).collect()

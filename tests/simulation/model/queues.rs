@@ -5,6 +5,7 @@
 
 use shardmq::internals::{
     catalog::{Catalog, DEFAULT_VHOST, Destination},
+    model::Timestamp,
     store::SyncMode,
 };
 
@@ -17,6 +18,16 @@ use crate::{
 /// A later queue has a higher one.
 pub type QueueId = u64;
 
+/// What was certain when a client asked to delete a queue.
+#[derive(Default)]
+pub struct Deletion {
+    /// This is the first queue that is too new to be the one that is meant.
+    first_newer: QueueId,
+    /// `if-empty` must refuse before this time, unless the slot sees another removal.
+    is_refused_until: Timestamp,
+    removals_begun: u64,
+}
+
 #[derive(Default)]
 pub struct Queue {
     /// With the first message that was sent after it appeared.
@@ -25,6 +36,8 @@ pub struct Queue {
     bound_since: [Option<Number>; Exchange::ALL.len()],
     /// A purge or a deletion may have taken the messages before this one.
     pub(super) waived_before: Number,
+    /// The delayed exchange may have had no binding for the messages before this one when they were due.
+    unbound_before: Number,
     /// A channel may have handed messages before this one back unseen, after later ones had gone to others.
     pub(super) unordered_before: Number,
     /// A crash may have marked the messages before this one, also those that nobody has had.
@@ -35,6 +48,9 @@ pub struct Queue {
     pub(super) was_conversion_asked: bool,
     has_had_a_reader: bool,
     deletions_asked: usize,
+    purges_asked: usize,
+    /// This counts all purges and deletions.
+    removals_begun: u64,
     was_deletion_asked: bool,
     /// Channels that have ever asked for its messages, and are still there.
     readers: usize,
@@ -49,6 +65,11 @@ impl Queue {
             since = since.max(self.bound_since[exchange as usize]?);
         }
         (since <= message.number).then_some(id)
+    }
+
+    /// Whether a purge, a deletion or an unbinding explains why `message` never came.
+    pub(super) fn may_lack(&self, message: &Message) -> bool {
+        message.number < self.waived_before || (message.is_held_by_exchange() && message.number < self.unbound_before)
     }
 
     /// A queue that is being deleted ignores publishes and acks, and yet a crash may bring it back.
@@ -80,6 +101,8 @@ impl Model {
                 queue.may_be_marked_before = next_number;
             }
         }
+        // Nothing confirms a requeue, so a crash may undo its count and its wait.
+        self.copies.values_mut().filter(|_| is_crash).for_each(|copy| copy.attempt = None);
     }
 
     pub fn follow_catalog(&mut self, catalog: &Catalog) {
@@ -89,6 +112,7 @@ impl Model {
     fn follow(&mut self, catalog: &Catalog, may_go: impl Fn(&Queue, Slot) -> bool) {
         let (vhost, now) = (catalog.vhost(&DEFAULT_VHOST.into()).unwrap(), self.next_number());
         self.next_queue = catalog.next_queue_id();
+        self.has_delayed_exchange = vhost.find_exchange(short(Exchange::Delayed.name())).is_some();
         let is_relay_fed = vhost.bindings_to(&Destination::Exchange(Exchange::Relay.name().into())).next().is_some();
         for slot in self.slots.iter().copied().chain([DEAD]) {
             let (queue, id) = (&mut self.queues[slot.0], vhost.find_queue(short(slot.name)).map(|it| it.address.id()));
@@ -109,6 +133,9 @@ impl Model {
             for (exchange, since) in Exchange::ALL.into_iter().zip(&mut queue.bound_since) {
                 let is_bound = bindings.iter().any(|binding| binding.source.as_short() == exchange.name());
                 *since = since.or(Some(now)).filter(|_| is_bound && (exchange != Exchange::Relay || is_relay_fed));
+            }
+            if queue.bound_since[Exchange::Delayed as usize].is_none() {
+                queue.unbound_before = now;
             }
         }
     }
@@ -142,14 +169,19 @@ impl Model {
         );
     }
 
-    /// Gives the first queue that is too new to be the one that is meant.
-    pub fn begin_deletion(&mut self, slot: Slot) -> QueueId {
-        let queue = &mut self.queues[slot.0];
+    pub fn begin_deletion(&mut self, slot: Slot, if_empty: bool) -> Deletion {
+        let (delayed_until, queue) = (self.holds_delayed_until(slot), &mut self.queues[slot.0]);
+        let is_alone = queue.deletions_asked + queue.purges_asked == 0 && !slot.is_temporary();
+        let is_refused_until = if if_empty && is_alone { delayed_until } else { Timestamp::default() };
+        self.coverage.count_if(self.clock.now < is_refused_until, "if-empty with a delayed message");
+        queue.removals_begun += 1;
         (queue.deletions_asked, queue.was_deletion_asked) = (queue.deletions_asked + 1, true);
-        self.next_queue
+        Deletion { first_newer: self.next_queue, is_refused_until, removals_begun: queue.removals_begun }
     }
 
-    pub fn deleted(&self, slot: Slot, first_newer: QueueId) {
+    pub fn deleted(&self, slot: Slot, &Deletion { first_newer, is_refused_until, removals_begun }: &Deletion) {
+        let may_be_empty = is_refused_until <= self.clock.now || self.queues[slot.0].removals_begun > removals_begun;
+        require!(may_be_empty, Lost, "if-empty has deleted {slot:?} with a delayed message");
         let is_gone = self.queue_in(slot).iter().chain(self.stored_queues.get(&slot)).all(|id| *id >= first_newer);
         require!(is_gone, Protocol, "delete-ok for {slot:?}, which a crash would still bring back");
     }
@@ -160,7 +192,9 @@ impl Model {
     }
 
     /// Gives the step, and the messages that the purge is sure to find unless somebody reads them.
-    pub fn begin_purge(&self, slot: Slot) -> (u64, Vec<Number>) {
+    pub fn begin_purge(&mut self, slot: Slot) -> (u64, Vec<Number>) {
+        self.queues[slot.0].purges_asked += 1;
+        self.queues[slot.0].removals_begun += 1;
         let present = self.copies.iter().filter(|((_, of), copy)| *of == slot && copy.queue.is_some());
         (self.step, present.map(|((number, _), _)| *number).collect())
     }
@@ -176,6 +210,7 @@ impl Model {
 
     /// However it ended.
     pub fn end_purge(&mut self, slot: Slot) {
+        self.queues[slot.0].purges_asked -= 1;
         self.queues[slot.0].waived_before = self.next_number();
     }
 }

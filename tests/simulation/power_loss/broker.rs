@@ -9,7 +9,7 @@ use shardmq::internals::{
     model::{ChannelAddress, Message, QueueAddress, ShardId, Timestamp},
     queue::QueueReport,
     server,
-    store::{self, Disk, Job, JobQueue, JournalSeries, JournalWriter, Limits, Report, StoreError, SyncMode},
+    store::{self, Disk, Job, JobQueue, JournalSeries, JournalWriter, Limits, LogId, Report, StoreError, SyncMode},
 };
 use shardmq_shards::Placement;
 
@@ -171,6 +171,9 @@ impl Broker {
         self.coverage
             .count_if(matches!(result, Ok(Some(Report::JournaledWithoutMessages { .. }))), "messages waited for space");
         self.coverage.count_if(matches!(result, Ok(Some(Report::CopiesRefused))), "copies refused");
+        if result.is_err() || matches!(result, Ok(Some(Report::JournaledWithoutMessages { .. }))) {
+            trace!("the journal of shard {index} refuses a write");
+        }
         shard.reports.extend(result.ok().flatten().filter(|_| !self.disk.has_halted()));
     }
 
@@ -178,6 +181,9 @@ impl Broker {
     pub fn run_job(&mut self, index: usize) -> bool {
         let shard = &mut self.shards[index];
         let Some(job) = shard.jobs.pop(&self.disk, self.now).filter(|_| !self.disk.has_halted()) else { return false };
+        if let Job::Load { id, .. } = &job {
+            self.coverage.count_if(LogId::of(id.first).has_delayed_messages(), "load of delayed messages");
+        }
         let (done, halted) = match job {
             Job::Write { .. } => ("segment write", "halt in a segment write"),
             Job::WritePack { .. } => ("pack write", "halt in a pack write"),
@@ -203,7 +209,7 @@ impl Broker {
     pub fn catch_up(&mut self) {
         for index in 0..self.shards.len() {
             for turn in 0.. {
-                assert!(turn < 1000, "disk work never ends: {:?}", self.coverage);
+                assert!(turn < 10_000, "disk work never ends: {:?}", self.coverage);
                 self.take_reports(index);
                 self.write_journal(index);
                 while self.run_job(index) {}

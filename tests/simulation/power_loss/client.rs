@@ -3,16 +3,18 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use shardmq::internals::{
+    amqp::{TableBuf, Value},
     catalog::{Command, DEFAULT_VHOST, QueueSpec},
-    mail::{ConsumerOptions, Event, Outbox, Outcome, QueueCall, Reply, Request, Settlement, Span},
-    model::{ChannelAddress, ConnectionId, ConsumerId, Message, ShardId},
-    store::SyncMode,
+    mail::{ConsumerOptions, Event, Found, Outbox, Outcome, QueueCall, Reply, Request, Settlement, Span},
+    model::{ChannelAddress, ConnectionId, ConsumerId, Message, QueueAddress, ShardId},
+    store::{LogId, SyncMode},
 };
 
 use super::{
     broker::Broker,
-    message::{self, Number},
-    model::{Claim, Model, Promise},
+    keys::WINDOW,
+    message::{self, Number, Publish},
+    model::{Claim, Model, Promise, Queue, RETRY_WAIT},
 };
 
 /// On this channel, a connection's serial is the id of the queue that it uses.
@@ -29,6 +31,8 @@ pub struct Client<'a> {
     sync: SyncMode,
     consumers: BTreeMap<u64, ConsumerId>,
     claims: BTreeMap<u64, Vec<Claim>>,
+    /// By queue and number, this has the log in which a browse last found each delayed message.
+    found_in: BTreeMap<(u64, Number), LogId>,
     serial: u64,
 }
 
@@ -43,45 +47,97 @@ pub struct Unacked {
 impl<'a> Client<'a> {
     pub fn new(broker: Broker, model: &'a mut Model, sync: SyncMode) -> Self {
         let (queues, consumers, claims) = (model.queues.keys().copied().collect(), BTreeMap::new(), BTreeMap::new());
-        Self { broker, model, queues, unacked: Vec::new(), sync, consumers, claims, serial: 0 }
+        Self {
+            broker,
+            model,
+            queues,
+            unacked: Vec::new(),
+            sync,
+            consumers,
+            claims,
+            found_in: BTreeMap::new(),
+            serial: 0,
+        }
     }
 
-    pub fn declare(&mut self, durable: bool) {
+    pub fn declare(&mut self, durable: bool, retries: bool, deduplicates: bool) {
         let id = self.broker.catalog.next_queue_id();
-        let (vhost, name, arguments) =
-            (DEFAULT_VHOST.into(), format!("queue-{id}").as_str().into(), Default::default());
+        let (vhost, name) = (DEFAULT_VHOST.into(), format!("queue-{id}").as_str().into());
+        let (mut arguments, milliseconds) = (TableBuf::default(), |time: Duration| Value::I64(time.as_millis() as i64));
+        if retries {
+            arguments = arguments.with("x-delayed-retry-type", Value::text("all"));
+            arguments = arguments.with("x-delayed-retry-min", milliseconds(RETRY_WAIT));
+        }
+        if deduplicates {
+            arguments = arguments.with("x-dedup-window", milliseconds(WINDOW));
+        }
         let spec = QueueSpec { vhost, name, durable, auto_delete: false, owner: None, arguments };
         self.broker.catalog.apply(&Command::DeclareQueue(Arc::new(spec)), &mut Vec::new()).unwrap();
-        self.model.queues.insert(id, Default::default());
+        self.model.queues.insert(id, Queue::new(retries, deduplicates));
         self.queues.push(id);
     }
 
-    /// `messages` are numbers, each with whether it is persistent.
-    pub fn publish(&mut self, messages: &[(Number, bool)], queues: &[u64], wants_receipt: bool) {
+    /// Messages with keys go to one queue, and one that may be a duplicate goes alone.
+    pub fn publish(&mut self, messages: &[Publish], queues: &[u64], wants_receipt: bool) {
+        trace!("a publish to {queues:?} at {:?}", self.broker.now);
         let addresses: Vec<_> = queues.iter().map(|&queue| self.broker.address_of(queue)).collect();
-        let (mut outbox, mut claims) = (Outbox::off_shard(self.broker.shard_count()), BTreeMap::<_, Vec<_>>::new());
-        for &(number, persistent) in messages {
-            message::publish(number, persistent, &addresses, &mut outbox);
+        let (mut outbox, mut receipts) = (Outbox::off_shard(self.broker.shard_count()), BTreeMap::new());
+        for message in messages {
+            let from = message.key.map(|_| self.channel_of(queues[0]));
+            message.send(&addresses, from, &mut outbox);
             for address in &addresses {
-                let (queue, is_stored) = (address.id(), address.stores(persistent));
-                self.model.queue(queue).publish(number, is_stored);
-                claims
-                    .entry(address.shard())
-                    .or_default()
-                    .extend(is_stored.then_some(Claim::Published { queue, number }));
+                *receipts.entry(address.shard()).or_insert(false) |= address.stores(message.is_persistent);
             }
         }
-        for (shard, claims) in claims.into_iter().filter(|_| wants_receipt) {
-            let is_stored = !claims.is_empty();
-            outbox.request(shard, Request::Receipt { from: self.await_answer(shard, claims), barrier: 0, is_stored });
+        let mut serials = BTreeMap::new();
+        for (shard, is_stored) in receipts.into_iter().filter(|_| wants_receipt) {
+            outbox
+                .request(shard, Request::Receipt { from: self.await_answer(shard, Vec::new()), barrier: 0, is_stored });
+            serials.insert(shard, self.serial);
         }
+        let duplicates = self.broker.report(queues[0]).work.duplicates;
         self.broker.send(outbox);
+        let is_duplicate = self.broker.report(queues[0]).work.duplicates > duplicates;
+        self.broker.coverage.count_if(is_duplicate, "duplicate");
+        for message in messages {
+            for address in &addresses {
+                let claim = self.note_publish(message, *address, is_duplicate);
+                if let Some(serial) = serials.get(&address.shard()) {
+                    self.claims.entry(*serial).or_default().extend(claim);
+                }
+            }
+        }
+    }
+
+    /// Gives what the publish's receipt would speak for.
+    fn note_publish(&mut self, message: &Publish, address: QueueAddress, is_duplicate: bool) -> Option<Claim> {
+        let (&Publish { number, is_persistent, delay, key }, now) = (message, self.broker.now);
+        let (queue, is_stored) = (address.id(), address.stores(is_persistent));
+        if let (Some(key), Some(keys)) = (key, &mut self.model.queue(queue).keys) {
+            if self.broker.events.iter().any(|(_, it, _)| matches!(it, Event::Refused { number: of } if *of == number))
+            {
+                self.broker.coverage.count("no room for a key");
+                return None;
+            }
+            if is_duplicate {
+                return keys.drop_duplicate(key, is_stored, now).map(|number| Claim::Published { queue, number });
+            }
+            keys.take(key, number, is_stored, now);
+        }
+        self.model.queue(queue).publish(number, is_stored, delay, now);
+        is_stored.then_some(Claim::Published { queue, number })
+    }
+
+    fn channel_of(&self, queue: u64) -> ChannelAddress {
+        ChannelAddress {
+            connection: ConnectionId::new(self.broker.address_of(queue).shard(), queue),
+            number: QUEUE_CHANNEL,
+        }
     }
 
     pub fn ask(&mut self, queue: u64, call: QueueCall) {
         self.read_events();
-        let address = self.broker.address_of(queue);
-        let from = ChannelAddress { connection: ConnectionId::new(address.shard(), queue), number: QUEUE_CHANNEL };
+        let (address, from) = (self.broker.address_of(queue), self.channel_of(queue));
         self.broker.request(address.shard(), Request::Call { from, queue: address, call });
         self.read_events();
     }
@@ -102,7 +158,7 @@ impl<'a> Client<'a> {
         for Unacked { queue, number, position, consumer } in deliveries {
             match outcome {
                 Outcome::Acked | Outcome::Rejected => self.model.queue(queue).remove(number),
-                _ => self.model.queue(queue).requeue(number, outcome == Outcome::Requeued),
+                _ => self.model.queue(queue).requeue(number, outcome == Outcome::Requeued, self.broker.now),
             }
             let (queue, span) = (self.broker.address_of(queue), Span { first: position, count: 1 });
             outbox.settle(Settlement { queue, consumer, span, outcome });
@@ -111,6 +167,7 @@ impl<'a> Client<'a> {
     }
 
     pub fn purge(&mut self, queue: u64) {
+        trace!("queue {queue} is purged");
         // Any question makes the queue deliver what it can first, and that must not count as purged.
         self.ask(queue, QueueCall::Count);
         let (address, ready) = (self.broker.address_of(queue), Vec::from_iter(self.model.queue(queue).ready()));
@@ -145,6 +202,7 @@ impl<'a> Client<'a> {
 
     pub fn delete(&mut self, queue: u64) {
         self.read_events();
+        trace!("queue {queue} is deleted");
         // A deletion cuts a conversion short, which must not pass for its end.
         self.queues.retain(|other| *other != queue);
         self.ask(queue, QueueCall::Delete { if_unused: false, if_empty: false });
@@ -152,6 +210,7 @@ impl<'a> Client<'a> {
     }
 
     pub fn convert(&mut self, queue: u64) {
+        trace!("queue {queue} is converted");
         self.broker.convert(queue);
         if self.broker.address_of(queue).is_durable() {
             self.model.queue(queue).begin_conversion();
@@ -179,13 +238,15 @@ impl<'a> Client<'a> {
         }
         // An earlier get may have been waiting with the last message. If the disk has halted, that never comes.
         for queue in found_empty.into_iter().filter(|_| !self.broker.has_halted()) {
-            assert_eq!(self.model.queue(queue).ready().next(), None);
+            assert_eq!(self.model.queue(queue).first_undelayed(), None);
         }
     }
 
     fn has_held_deliveries(&self, queue: u64) -> bool {
-        self.broker.report(queue).unacked
-            > self.unacked.iter().filter(|delivery| delivery.queue == queue).count() as u64
+        let (report, expected) = (self.broker.report(queue), self.model.queues[&queue].ready().count() as u64);
+        let waiting = report.ready + report.work.delayed;
+        assert!(waiting <= expected, "queue {queue} has {waiting} ready and delayed messages, and not {expected}");
+        waiting < expected
     }
 
     fn take_events(&mut self, found_empty: &mut Vec<u64>) {
@@ -208,17 +269,34 @@ impl<'a> Client<'a> {
                 Event::Reply(Reply::Counts { .. }) if self.broker.has_halted() => {}
                 Event::Reply(Reply::Empty) => found_empty.push(serial),
                 Event::Reply(Reply::Counts { messages, .. }) => {
-                    assert_eq!(messages, self.model.queue(serial).ready().count() as u64, "the ready messages");
+                    let queue = self.model.queue(serial);
+                    let expected = queue.undelayed_count()..=queue.ready().count();
+                    assert!(expected.contains(&(messages as usize)), "{messages} ready messages, and not {expected:?}");
                 }
+                Event::Reply(Reply::Found { messages, .. }) => self.count_moves(serial, &messages),
                 Event::Reply(Reply::Refused(exception)) => panic!("refused: {exception:?}"),
                 _ => {}
             }
         }
     }
 
+    /// A message's position shows how its queue has moved it.
+    fn count_moves(&mut self, queue: u64, delayed: &[Found]) {
+        for Found { message, position, redelivered } in delayed {
+            let (log, coverage) = (LogId::of(*position), &mut self.broker.coverage);
+            let earlier = self.found_in.insert((queue, message::number_of(message.view())), log);
+            coverage.count_if(log.is_internal() && *redelivered, "surplus retry");
+            if let Some(earlier) = earlier.filter(|earlier| *earlier != log && !redelivered) {
+                coverage.count(if earlier.is_sorted() { "merge" } else { "flush" });
+            }
+        }
+    }
+
     fn receive(&mut self, queue: u64, position: u64, message: &Message, marked: bool, consumer: Option<ConsumerId>) {
         let number = message::number_of(message.view());
-        self.model.queue(queue).deliver(number, marked);
+        trace!("queue {queue} delivers message {number} from {position:#x}, marked: {marked}");
+        let was_delayed = self.model.queue(queue).deliver(number, marked, self.broker.now);
+        self.broker.coverage.count_if(was_delayed, "delayed delivery");
         self.unacked.push(Unacked { queue, number, position, consumer });
     }
 

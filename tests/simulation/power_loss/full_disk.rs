@@ -54,6 +54,7 @@ fn replaced_journal_repays_a_loan_from_the_reserve() {
 
 fn play(seed: u64, has_reserve: bool) -> Coverage {
     let mut simulation = Simulation::new(seed, None);
+    simulation.has_work_queues = seed % 2 == 1;
     simulation.disk.set_spare_size(if has_reserve { 32 << 10 } else { 0 });
     for _ in 0..RUNS_PER_SEED / 2 {
         simulation.run_with_faults();

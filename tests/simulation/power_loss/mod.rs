@@ -8,9 +8,11 @@ mod broker;
 mod client;
 mod damage;
 mod full_disk;
+mod keys;
 mod message;
 mod model;
 mod paging;
+mod regressions;
 mod simulation;
 mod workload;
 
@@ -20,25 +22,33 @@ use crate::{coverage::Coverage, disk::IgnoredSync, run_seeds, simulate};
 const SEEDS: u64 = 60;
 const RUNS_PER_SEED: usize = 8;
 /// The default seeds must go on reaching each of these.
-const HARD_CASES: [&str; 19] = [
+const HARD_CASES: [&str; 27] = [
     "checkpoint",
     "clean stop",
     "converted segment",
     "converted spill",
+    "delayed delivery",
+    "duplicate",
     "failed job",
     "failed journal write",
+    "flush",
     "halt in a checkpoint",
     "halt in a journal write",
     "halt in a segment write",
     "halt in a sparse rewrite",
     "halt in recovery",
+    "key that outlived a run",
     "kill",
     "load",
+    "load of delayed messages",
+    "merge",
+    "no room for a key",
     "pack write",
     "power cut",
     "removal",
     "segment write",
     "sparse rewrite",
+    "surplus retry",
     "torn tail",
 ];
 
@@ -88,6 +98,7 @@ fn assert_fails_without(sync: IgnoredSync) {
 
 fn play(seed: u64, ignored: Option<IgnoredSync>) -> Coverage {
     let mut simulation = Simulation::new(seed, ignored);
+    simulation.has_work_queues = seed % 2 == 1;
     for _ in 0..RUNS_PER_SEED {
         simulation.run_with_faults();
     }

@@ -1,24 +1,37 @@
 //! What each queue must hold, and what it may hold after a restart.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
-use shardmq::internals::model::Timestamp;
+use shardmq::internals::model::{Delay, Timestamp};
 
-use super::message::Number;
+use super::{
+    keys::{Key, Keys},
+    message::Number,
+};
 
 /// What `--sync interval` promises.
 const SYNC_INTERVAL: Duration = Duration::from_millis(200);
+pub const RETRY_WAIT: Duration = Duration::from_secs(4);
 
 /// By queue id: the messages in the order they come out, and whether each is marked redelivered.
 pub type Contents = BTreeMap<u64, Vec<(Number, bool)>>;
+/// By queue id.
+pub type KnownKeys = BTreeMap<u64, BTreeSet<Key>>;
 
 #[derive(Default)]
 pub struct Model {
     pub queues: BTreeMap<u64, Queue>,
 }
 
-#[derive(Default)]
-pub struct Queue(BTreeMap<Number, Entry>);
+pub struct Queue {
+    pub retries: bool,
+    /// `None` means that it does not de-duplicate.
+    pub keys: Option<Keys>,
+    entries: BTreeMap<Number, Entry>,
+}
 
 #[derive(Debug)]
 struct Entry {
@@ -30,10 +43,26 @@ struct Entry {
     /// It is transient, and a conversion is storing it. Any end of the run may lose it until then.
     is_converting: bool,
     redelivered: bool,
+    turn: Turn,
+    /// The queue must not deliver it earlier.
+    due: Timestamp,
+}
+
+/// Among which messages it keeps its order.
+#[derive(Debug, Clone, Copy, PartialEq)]
+enum Turn {
+    /// It comes after the earlier ones that were not delayed either.
+    Undelayed,
+    /// It comes after the delayed ones that are due earlier, or at the same time and were published earlier.
+    Delayed,
+    /// Its time had come when it was published, so it comes after those too. None has to wait for it.
+    Overdue,
+    Retried,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 enum State {
+    /// This includes the delayed ones.
     Ready,
     Unacked,
     Removed,
@@ -53,22 +82,34 @@ pub enum Claim {
 }
 
 impl Queue {
-    pub fn publish(&mut self, number: Number, is_stored: bool) {
-        self.0.insert(
-            number,
-            Entry { state: State::Ready, promise: Promise::None, is_stored, is_converting: false, redelivered: false },
-        );
+    pub fn new(retries: bool, deduplicates: bool) -> Self {
+        Self { retries, keys: deduplicates.then(Keys::default), entries: BTreeMap::new() }
+    }
+
+    pub fn publish(&mut self, number: Number, is_stored: bool, delay: Option<Delay>, now: Timestamp) {
+        let (turn, due) = match delay {
+            // The clock is rounded down, so the whole time has passed only a millisecond later.
+            Some(Delay::For(time)) => (Turn::Delayed, now + time + Duration::from_millis(1)),
+            Some(Delay::Until(due)) => (if due > now { Turn::Delayed } else { Turn::Overdue }, due),
+            Some(Delay::Invalid) | None => (Turn::Undelayed, Timestamp::default()),
+        };
+        trace!("message {number} is {turn:?} until {due:?}, and is stored: {is_stored}");
+        let (state, promise) = (State::Ready, Promise::None);
+        let entry = Entry { state, promise, is_stored, is_converting: false, redelivered: false, turn, due };
+        self.entries.insert(number, entry);
     }
 
     pub fn begin_conversion(&mut self) {
-        for entry in self.0.values_mut().filter(|entry| !entry.is_stored && entry.state != State::Removed) {
+        self.keys.iter_mut().for_each(Keys::begin_conversion);
+        for entry in self.entries.values_mut().filter(|entry| !entry.is_stored && entry.state != State::Removed) {
             entry.is_stored = true;
             entry.is_converting = true;
         }
     }
 
     pub fn end_conversion(&mut self) {
-        for entry in self.0.values_mut().filter(|entry| entry.is_converting) {
+        self.keys.iter_mut().for_each(Keys::end_conversion);
+        for entry in self.entries.values_mut().filter(|entry| entry.is_converting) {
             entry.is_converting = false;
             if entry.state != State::Removed {
                 entry.promise = Promise::OnDisk;
@@ -77,18 +118,46 @@ impl Queue {
     }
 
     pub fn ready(&self) -> impl Iterator<Item = Number> {
-        self.0.iter().filter(|(_, entry)| entry.state == State::Ready).map(|(number, _)| *number)
+        self.entries.iter().filter(|(_, entry)| entry.state == State::Ready).map(|(number, _)| *number)
     }
 
-    pub fn deliver(&mut self, number: Number, redelivered: bool) {
-        assert_eq!(Some(number), self.ready().next(), "the oldest ready message comes first");
+    pub fn first_undelayed(&self) -> Option<Number> {
+        self.ready_in(Turn::Undelayed).next().map(|(_, number)| number)
+    }
+
+    pub fn undelayed_count(&self) -> usize {
+        self.ready_in(Turn::Undelayed).count()
+    }
+
+    fn ready_in(&self, turn: Turn) -> impl Iterator<Item = (Timestamp, Number)> {
+        let ready = self.entries.iter().filter(move |(_, entry)| entry.state == State::Ready && entry.turn == turn);
+        ready.map(|(number, entry)| (entry.due, *number))
+    }
+
+    /// Returns whether it had been delayed.
+    pub fn deliver(&mut self, number: Number, redelivered: bool, now: Timestamp) -> bool {
+        let Entry { state, turn, due, .. } = *self.entry(number);
+        assert_eq!(state, State::Ready, "message {number} is there twice");
+        assert!(due <= now, "message {number} has come at {now:?}, and is due at {due:?}");
+        match turn {
+            Turn::Undelayed => assert_eq!(Some(number), self.first_undelayed(), "the oldest ready message comes first"),
+            Turn::Delayed | Turn::Overdue => {
+                let earlier = self.ready_in(Turn::Delayed).find(|other| *other < (due, number));
+                assert_eq!(earlier, None, "message {number}, due at {due:?}, has passed another");
+            }
+            Turn::Retried => {}
+        }
         let entry = self.entry(number);
         assert_eq!(redelivered, entry.redelivered, "the redelivered mark of message {number}");
         entry.state = State::Unacked;
+        turn == Turn::Delayed
     }
 
-    pub fn requeue(&mut self, number: Number, was_seen: bool) {
-        let entry = self.entry(number);
+    pub fn requeue(&mut self, number: Number, was_seen: bool, now: Timestamp) {
+        let (retries, entry) = (self.retries, self.entry(number));
+        if retries && was_seen {
+            (entry.turn, entry.due) = (Turn::Retried, now + RETRY_WAIT);
+        }
         (entry.state, entry.redelivered) = (State::Ready, entry.redelivered || was_seen);
     }
 
@@ -99,16 +168,33 @@ impl Queue {
     }
 
     fn entry(&mut self, number: Number) -> &mut Entry {
-        self.0.get_mut(&number).expect("the message was published")
+        self.entries.get_mut(&number).expect("the message was published")
     }
 
-    fn restart(&mut self, id: u64, found: &[(Number, bool)], was_clean: bool) {
-        assert!(found.is_sorted_by(|a, b| a.0 < b.0), "queue {id} is out of order: {found:?}");
-        let found: BTreeMap<_, _> = found.iter().copied().collect();
-        for number in found.keys() {
-            assert!(self.0.get(number).is_some_and(|entry| entry.is_stored), "queue {id} has invented {number}");
+    fn restart(
+        &mut self,
+        id: u64,
+        in_order: &[(Number, bool)],
+        known: &BTreeSet<Key>,
+        was_clean: bool,
+        now: Timestamp,
+    ) {
+        let mut found = BTreeMap::new();
+        for &(number, redelivered) in in_order {
+            assert!(self.entries.get(&number).is_some_and(|entry| entry.is_stored), "queue {id} has invented {number}");
+            assert!(found.insert(number, redelivered).is_none(), "queue {id} has message {number} twice");
         }
-        self.0.retain(|number, entry| {
+        for turn in [Turn::Undelayed, Turn::Delayed] {
+            let numbers = in_order.iter().map(|(number, _)| *number).filter(|it| self.entries[it].turn == turn);
+            let places = Vec::from_iter(numbers.map(|number| (self.entries[&number].due, number)));
+            let swapped = places.windows(2).find(|pair| pair[0] > pair[1]);
+            assert_eq!(swapped, None, "queue {id} is out of order");
+        }
+        if let Some(keys) = &mut self.keys {
+            let was_removed = |number| self.entries.get(&number).is_none_or(|entry| entry.state == State::Removed);
+            keys.restart(known, |number| found.contains_key(&number), was_removed, now);
+        }
+        self.entries.retain(|number, entry| {
             let (is_promised, is_removed) = (entry.promise != Promise::None, entry.state == State::Removed);
             let Some(&redelivered) = found.get(number) else {
                 let is_owed = entry.is_stored && is_promised && !entry.is_converting;
@@ -120,13 +206,11 @@ impl Queue {
             let was_delivered = entry.redelivered || entry.state == State::Unacked;
             assert!(redelivered || !was_delivered, "queue {id} has not marked {number} redelivered: {entry:?}");
             assert!(!redelivered || was_delivered || !was_clean, "queue {id} has marked {number} for no reason");
-            *entry = Entry {
-                state: State::Ready,
-                promise: Promise::OnDisk,
-                is_stored: true,
-                is_converting: false,
-                redelivered,
-            };
+            // Nothing confirms a requeue, so a crash may undo its wait.
+            let due = if entry.turn == Turn::Retried && !was_clean { Timestamp::default() } else { entry.due };
+            let (state, promise) = (State::Ready, Promise::OnDisk);
+            *entry =
+                Entry { state, promise, is_stored: true, is_converting: false, redelivered, turn: entry.turn, due };
             true
         });
     }
@@ -139,10 +223,18 @@ impl Model {
 
     pub fn promise(&mut self, claim: &Claim, promise: Promise) {
         let (Claim::Published { queue, number } | Claim::Purged { queue, number }) = claim;
-        if let Some(entry) = self.queues.get_mut(queue).map(|queue| queue.entry(*number))
-            && (entry.state == State::Removed) == matches!(claim, Claim::Purged { .. })
+        let (Some(queue), is_purge) = (self.queues.get_mut(queue), matches!(claim, Claim::Purged { .. })) else {
+            return;
+        };
+        // A duplicate's confirm may speak for a message that is long gone, or that is safe already.
+        if let Some(entry) = queue.entries.get_mut(number)
+            && (entry.state == State::Removed) == is_purge
+            && entry.promise != Promise::OnDisk
         {
             entry.promise = promise;
+        }
+        if let Some(keys) = queue.keys.as_mut().filter(|_| !is_purge) {
+            keys.promise(*number, promise);
         }
     }
 
@@ -162,15 +254,25 @@ impl Model {
         self.change_promises(|_| Promise::OnDisk);
     }
 
+    /// Gives the keys that the queues have taken, and may still know.
+    pub fn keys(&self) -> KnownKeys {
+        self.queues.iter().filter_map(|(id, queue)| Some((*id, queue.keys.as_ref()?.all()))).collect()
+    }
+
     /// Panics unless a restart may find this, and goes on from it.
-    pub fn restart(&mut self, found: &Contents, was_clean: bool) {
+    pub fn restart(&mut self, found: &Contents, known: &KnownKeys, was_clean: bool, now: Timestamp) {
         self.queues.retain(|id, _| found.contains_key(id));
-        found.iter().for_each(|(&id, messages)| self.queue(id).restart(id, messages, was_clean));
+        for (&id, messages) in found {
+            self.queue(id).restart(id, messages, known.get(&id).unwrap_or(&BTreeSet::new()), was_clean, now);
+        }
     }
 
     fn change_promises(&mut self, change: impl Fn(Promise) -> Promise) {
-        for entry in self.queues.values_mut().flat_map(|queue| queue.0.values_mut()) {
-            entry.promise = change(entry.promise);
+        for Queue { entries, keys, .. } in self.queues.values_mut() {
+            let of_messages = entries.values_mut().map(|entry| &mut entry.promise);
+            for promise in of_messages.chain(keys.iter_mut().flat_map(Keys::promises)) {
+                *promise = change(*promise);
+            }
         }
     }
 }

@@ -15,7 +15,7 @@ use super::{
     audit,
     broker::{Broker, Settings},
     client::Client,
-    message::Number,
+    message::{Number, Publish},
     model::Model,
     workload::Workload,
 };
@@ -34,6 +34,7 @@ pub struct Simulation {
     pub disk: SimulatedDisk,
     pub catalog: Catalog,
     pub coverage: Coverage,
+    pub has_work_queues: bool,
     random: Random,
     model: Model,
     settings: Settings,
@@ -57,6 +58,7 @@ impl Simulation {
             disk: SimulatedDisk::new(random.random(), ignored),
             catalog: Catalog::new(Placement::new(1)),
             coverage: Coverage::default(),
+            has_work_queues: false,
             random,
             model: Model::default(),
             settings: Settings { run: 0, shard_count: 1, sync: SyncMode::Always, limits },
@@ -98,7 +100,13 @@ impl Simulation {
         let broker = self.start().expect("the disk is healthy");
         let mut client = Client::new(broker, &mut self.model, self.settings.sync);
         let (random, next_number) = (&mut self.random, &mut self.next_number);
-        let mut workload = Workload { random, disk: &self.disk, next_number, has_faults: false };
+        let mut workload = Workload {
+            random,
+            disk: &self.disk,
+            next_number,
+            has_faults: false,
+            has_work_queues: self.has_work_queues,
+        };
         for _ in 0..steps {
             workload.step(&mut client);
         }
@@ -109,16 +117,30 @@ impl Simulation {
         self.catalog = client.broker.catalog;
     }
 
+    pub fn run_and_cut_power(&mut self, play: impl FnOnce(&mut Client<'_>, &SimulatedDisk)) {
+        let broker = self.start().expect("the disk is healthy");
+        let mut client = Client::new(broker, &mut self.model, self.settings.sync);
+        play(&mut client, &self.disk);
+        self.coverage.add(client.broker.coverage);
+        self.now = client.broker.now;
+        self.catalog = client.broker.catalog;
+        self.disk.resume();
+        self.disk.cut_power();
+        self.disk.set_volume(Volume::Unlimited);
+        self.model.lose_page_cache();
+    }
+
     /// Converts a queue that has transient messages in every kind of page. The power fails after this many operations.
     pub fn convert_and_cut_power(&mut self, operations: u64) {
         let broker = self.start().expect("the disk is healthy");
         let mut client = Client::new(broker, &mut self.model, self.settings.sync);
-        client.declare(true);
+        client.declare(true, false, false);
         let queue = client.queues[0];
         for persistence in [0.0, 0.5, 0.0, 0.5] {
             let first = self.next_number;
             self.next_number += self.settings.limits.memory_soft as u64 / 200;
-            let messages = (first..self.next_number).map(|number| (number, self.random.random_bool(persistence)));
+            let messages =
+                (first..self.next_number).map(|number| Publish::plain(number, self.random.random_bool(persistence)));
             client.publish(&Vec::from_iter(messages), &[queue], true);
             client.broker.catch_up();
         }
@@ -144,7 +166,13 @@ impl Simulation {
         let broker = self.start().expect("the disk is healthy");
         let mut client = Client::new(broker, &mut self.model, self.settings.sync);
         let (random, next_number) = (&mut self.random, &mut self.next_number);
-        let mut workload = Workload { random, disk: &self.disk, next_number, has_faults: false };
+        let mut workload = Workload {
+            random,
+            disk: &self.disk,
+            next_number,
+            has_faults: false,
+            has_work_queues: self.has_work_queues,
+        };
         for step in 0..200 {
             if step == 150 {
                 self.disk.set_volume(any_full_volume(&self.disk, workload.random));
@@ -162,6 +190,7 @@ impl Simulation {
         assert!(!client.has_unanswered_purge(), "a purge gets no answer");
         check_space_is_back(&self.disk, client.broker.shard_count());
         self.coverage.add(client.broker.coverage);
+        self.now = client.broker.now;
         self.catalog = client.broker.catalog;
         self.disk.cut_power();
         self.disk.set_volume(Volume::Unlimited);
@@ -176,7 +205,7 @@ impl Simulation {
             client.toggle_consumer(queue, 0);
         }
         for turn in 0.. {
-            assert!(turn < 1000, "the broker never goes to sleep");
+            assert!(turn < 10_000, "the broker never goes to sleep");
             client.broker.catch_up();
             client.read_events();
             if client.unacked.is_empty() {
@@ -191,20 +220,23 @@ impl Simulation {
             assert_eq!(client.model.queue(queue).ready().next(), None, "the consumer got everything");
         }
         assert_eq!(client.broker.resident(), 0);
+        self.coverage.add(std::mem::take(&mut client.broker.coverage));
+        self.now = client.broker.now;
         client.broker.stop().unwrap();
         let mut sizes = self.disk.sizes();
         sizes.retain(|path, size| !(path.starts_with("reserve/") || (path.starts_with("windows/") && *size == 0)));
         let is_small = |(path, size): (&String, &usize)| !path.ends_with(".segment") && *size <= EMPTY_JOURNAL_SIZE_MAX;
         assert!(sizes.len() <= usize::from(self.settings.shard_count) + 2 && sizes.iter().all(is_small), "{sizes:?}");
         self.model.stop_cleanly();
-        self.model.restart(&audit::contents(&self.disk, &self.catalog).unwrap(), true);
+        self.model.restart(&audit::contents(&self.disk, &self.catalog).unwrap(), &Default::default(), true, self.now);
     }
 
     fn run(&mut self, steps: usize, has_faults: bool, last_operations: Option<u64>) {
         let Some(broker) = self.start() else { return };
         let mut client = Client::new(broker, &mut self.model, self.settings.sync);
         let (random, next_number) = (&mut self.random, &mut self.next_number);
-        let mut workload = Workload { random, disk: &self.disk, next_number, has_faults };
+        let mut workload =
+            Workload { random, disk: &self.disk, next_number, has_faults, has_work_queues: self.has_work_queues };
         let mut work = |steps| {
             for _ in 0..steps {
                 if self.disk.has_halted() {
@@ -237,15 +269,18 @@ impl Simulation {
         assert!(findings.missing.is_empty(), "a crash has lost {:?}", findings.missing);
         self.coverage.count_if(!findings.torn_tails.is_empty(), "torn tail");
         let found = audit::contents(&self.disk, &self.catalog).expect("a crash does no damage");
+        let known = audit::known_keys(&self.disk, &self.catalog, self.model.keys(), self.now);
+        self.coverage.count_if(known.values().any(|keys| !keys.is_empty()), "key that outlived a run");
 
         self.settings.run = self.random.random();
         self.settings.shard_count =
             (self.settings.shard_count + self.random.random_range(0..SHARDS_MAX - 1)) % SHARDS_MAX + 1;
         self.settings.sync = if self.random.random_bool(0.7) { SyncMode::Always } else { SyncMode::Interval };
+        trace!("a run starts at {:?}, and finds {found:?} and the keys {known:?}", self.now);
         let was_clean = std::mem::take(&mut self.stopped_cleanly);
         let started = Broker::start(&self.disk, &self.catalog, self.settings, self.now);
         match &started {
-            Ok(_) => self.model.restart(&found, was_clean),
+            Ok(_) => self.model.restart(&found, &known, was_clean, self.now),
             Err(error) => assert!(!error.is_damage(), "{error}"),
         }
         self.coverage.count_if(self.disk.has_halted(), "halt in recovery");

@@ -3,11 +3,14 @@
 use std::time::Duration;
 
 use rand::{RngExt, seq::IndexedRandom};
-use shardmq::internals::mail::{Outcome, QueueCall};
+use shardmq::internals::{
+    mail::{DelayedCall, Outcome, QueueCall},
+    model::{Delay, Timestamp},
+};
 
 use super::{
     client::{Client, Unacked},
-    message::Number,
+    message::{Number, Publish},
 };
 use crate::{
     Random,
@@ -23,6 +26,8 @@ pub struct Workload<'a> {
     pub disk: &'a SimulatedDisk,
     pub next_number: &'a mut Number,
     pub has_faults: bool,
+    /// If so, it uses due times, retries and de-duplication.
+    pub has_work_queues: bool,
 }
 
 impl Workload<'_> {
@@ -62,8 +67,12 @@ impl Workload<'_> {
     }
 
     fn request(&mut self, client: &mut Client<'_>) {
-        let Some(&queue) = client.queues.choose(self.random) else { return client.declare(true) };
+        let Some(&queue) = client.queues.choose(self.random) else { return self.declare(client, true) };
         match self.random.random_range(0..100) {
+            0..4 if self.has_work_queues => {
+                client.ask(queue, QueueCall::Delayed(DelayedCall::Browse { skip: 0, count: 60 }))
+            }
+            4..12 if self.has_work_queues => self.publish_with_keys(client, queue),
             0..36 => self.publish(client, queue),
             36..52 => {
                 (0..self.random.random_range(1..12)).for_each(|_| client.ask(queue, QueueCall::Get { no_ack: false }))
@@ -74,19 +83,55 @@ impl Workload<'_> {
             91..93 => client.purge(queue),
             93 => client.delete(queue),
             94 if self.random.one_in(2) => client.convert(queue),
-            _ if client.queues.len() < QUEUES_MAX => client.declare(self.random.random_bool(0.8)),
+            _ if client.queues.len() < QUEUES_MAX => {
+                let is_durable = self.random.random_bool(0.8);
+                self.declare(client, is_durable);
+            }
             _ => {}
         }
     }
 
+    fn declare(&mut self, client: &mut Client<'_>, is_durable: bool) {
+        let [retries, deduplicates] = [(); 2].map(|()| self.has_work_queues && !self.random.one_in(3));
+        client.declare(is_durable, retries, deduplicates);
+    }
+
     fn publish(&mut self, client: &mut Client<'_>, queue: u64) {
-        let (fan_out, persistence) = (self.random.one_of(&[0.0, 0.0, 0.6]), self.random.one_of(&[1.0, 1.0, 0.7, 0.0]));
+        let fan_out = self.random.one_of(&[0.0, 0.0, 0.6]);
         let queues = client.queues.iter().copied().filter(|it| *it == queue || self.random.random_bool(fan_out));
         let queues = Vec::from_iter(queues);
-        let first = *self.next_number;
+        let messages = self.any_messages(client.broker.now);
+        client.publish(&messages, &queues, self.random.random_bool(0.8));
+    }
+
+    /// Publishes new keys, and then repeats a few that the queue has taken.
+    fn publish_with_keys(&mut self, client: &mut Client<'_>, queue: u64) {
+        let mut messages = self.any_messages(client.broker.now);
+        messages.iter_mut().for_each(|message| message.key = Some(message.number));
+        client.publish(&messages, &[queue], self.random.random_bool(0.8));
+        let taken = Vec::from_iter(client.model.queue(queue).keys.iter().flat_map(|keys| keys.all()));
+        for message in self.any_messages(client.broker.now).into_iter().take(3) {
+            client.read_events();
+            let key = taken[taken.len().saturating_sub(self.random.one_of(&[3, 100]))..].choose(self.random).copied();
+            client.publish(&[Publish { key, ..message }], &[queue], true);
+        }
+    }
+
+    fn any_messages(&mut self, now: Timestamp) -> Vec<Publish> {
+        let (first, persistence) = (*self.next_number, self.random.one_of(&[1.0, 1.0, 0.7, 0.0]));
         *self.next_number += self.random.one_of(&[1, 1, 3, 8, 20]);
-        let messages = (first..*self.next_number).map(|number| (number, self.random.random_bool(persistence)));
-        client.publish(&Vec::from_iter(messages), &queues, self.random.random_bool(0.8));
+        let spread = if self.has_work_queues { self.random.one_of(&[0, 0, 2000, 8000, 40_000, 40_000]) } else { 0 };
+        let is_fixed = spread > 0 && self.random.one_in(4);
+        let message = |number| {
+            let delay = match spread {
+                0 => None,
+                _ if is_fixed => Some(Delay::For(Duration::from_millis(spread))),
+                // Rounding makes many times equal, and a few past.
+                _ => Some(Delay::Until(Timestamp((now.0 + self.random.random_range(0..spread)) / 400 * 400))),
+            };
+            Publish { delay, ..Publish::plain(number, self.random.random_bool(persistence)) }
+        };
+        (first..*self.next_number).map(message).collect()
     }
 
     fn settle(&mut self, client: &mut Client<'_>, queue: u64) {

@@ -45,7 +45,10 @@ impl DiskThreads {
     pub fn write_journal(&mut self, machine: &mut Machine, outgoing: &mut Outgoing) {
         self.appends.drain(..).for_each(|append| self.journal.add(append));
         match self.journal.work(machine.now) {
-            Ok(report) => self.tell(report, None, outgoing),
+            Ok(report) => {
+                machine.has_refused_a_journal |= matches!(report, Some(Report::JournaledWithoutMessages { .. }));
+                self.tell(report, None, outgoing);
+            }
             Err(error) => {
                 self.has_journal_failed = true;
                 machine.has_refused_a_journal |= machine.disk.health() != Health::Good || error.is_disk_full();

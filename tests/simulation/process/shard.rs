@@ -25,6 +25,7 @@ pub struct ShardLoop {
     pub inbox: VecDeque<Envelope>,
     attachments: BTreeMap<ConnectionId, Attachment>,
     stage: Stage,
+    now: Timestamp,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -55,7 +56,13 @@ impl Attachment {
 
 impl ShardLoop {
     pub fn new(shard: Shard) -> Self {
-        Self { shard, inbox: VecDeque::new(), attachments: BTreeMap::new(), stage: Stage::Waiting }
+        Self {
+            shard,
+            inbox: VecDeque::new(),
+            attachments: BTreeMap::new(),
+            stage: Stage::Waiting,
+            now: Timestamp::default(),
+        }
     }
 
     pub fn has_stopped(&self) -> bool {
@@ -81,10 +88,12 @@ impl ShardLoop {
 
     pub fn step(&mut self, catalog: &Arc<Catalog>, machine: &mut Machine, outgoing: &mut Outgoing) {
         if self.stage != Stage::Flushing {
+            self.now = machine.now;
             self.shard.observe(machine.now, catalog);
             let is_stopped = machine.plant == Some(Plant::EndlessLease);
             self.shard.check_lease(|| if is_stopped { BootTime::default() } else { machine.boot_time() });
         }
+        machine.last_read = self.now;
         match self.stage {
             Stage::Waiting => self.read_inbox(machine, outgoing),
             Stage::Gathering => self.read_sockets_and_work(machine, outgoing),
