@@ -11,7 +11,7 @@ use super::{Catalog, ClusterUsage, LimitKey, Record};
 use crate::model::{Error, ErrorKind, Name};
 
 /// Variants are stored by position: add new ones at the end.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum Limit {
     VhostConnections,
     VhostQueues,
@@ -31,6 +31,8 @@ struct Counter {
     key: LimitKey,
     /// This many permits are held on this node.
     taken: AtomicU64,
+    /// This many are held on the nodes that have a link with this one.
+    elsewhere: AtomicU64,
     /// The limit has been set in a cluster, so the other nodes need to know `taken`.
     is_reported: AtomicBool,
 }
@@ -43,7 +45,10 @@ pub struct Permit {
 
 impl Quota {
     fn new(key: LimitKey) -> Self {
-        Self { max: None, counter: Arc::new(Counter { key, taken: 0.into(), is_reported: false.into() }) }
+        Self {
+            max: None,
+            counter: Arc::new(Counter { key, taken: 0.into(), elsewhere: 0.into(), is_reported: false.into() }),
+        }
     }
 }
 
@@ -94,7 +99,7 @@ impl Catalog {
     pub fn take_permit(&self, limit: Limit, of: &Name) -> Result<Permit, Error> {
         let key = (limit, of.clone());
         let Quota { max, counter } = self.quotas.get(&key).cloned().unwrap_or_else(|| Quota::new(key.clone()));
-        let max_here = max.map_or(u64::MAX, |max| max.saturating_sub(self.usage.elsewhere(&key)));
+        let max_here = max.map_or(u64::MAX, |max| max.saturating_sub(counter.elsewhere.load(SeqCst)));
         let taken = counter.taken.try_update(SeqCst, SeqCst, |count| (count < max_here).then_some(count + 1));
         taken.map_err(|_| limit.reached(of, max.unwrap_or(u64::MAX)))?;
         counter.report(&self.usage);
@@ -110,6 +115,13 @@ impl Catalog {
         self.quotas.get(key).map_or(0, |quota| quota.counter.taken.load(SeqCst))
     }
 
+    /// A vhost or user that comes into being later needs the count again. See [`Catalog::quota_revision`].
+    pub fn set_permits_elsewhere(&self, key: &LimitKey, count: u64) {
+        if let Some(quota) = self.quotas.get(key) {
+            quota.counter.elsewhere.store(count, SeqCst);
+        }
+    }
+
     /// Lists the limits whose counts the other nodes need.
     pub fn reported_limits(&self) -> impl Iterator<Item = LimitKey> {
         let counters = self.quotas.values().map(|quota| &quota.counter);
@@ -119,6 +131,7 @@ impl Catalog {
     /// Takes over the counters of the catalog that this one replaces, because its permits are still held.
     pub(super) fn keep_permits_of(&mut self, earlier: &Self) {
         self.usage = earlier.usage.clone();
+        self.quota_revision = earlier.quota_revision + 1;
         for (key, before) in earlier.quotas.iter() {
             if let Some(quota) = self.quotas.get_mut(key) {
                 quota.counter = before.counter.clone();
@@ -133,6 +146,7 @@ impl Catalog {
         for key in limits.map(|limit| (limit, of.clone())) {
             if self.quotas.get(&key).is_none() {
                 self.quotas.insert(key.clone(), Quota::new(key));
+                self.quota_revision += 1;
             }
         }
     }

@@ -89,6 +89,8 @@ pub struct Catalog {
     pub access_revision: u64,
     /// This rises when a queue may have different rules, or may have been deleted with its vhost.
     pub rules_revision: u64,
+    /// This rises when there is a new vhost or user, whose limits may be in use on other nodes already.
+    pub quota_revision: u64,
     /// This count and the next begin at zero when the broker starts.
     pub queues_created: u64,
     pub queues_deleted: u64,
@@ -111,6 +113,7 @@ impl Catalog {
             cluster: None,
             access_revision: 0,
             rules_revision: 0,
+            quota_revision: 0,
             queues_created: 0,
             queues_deleted: 0,
         };

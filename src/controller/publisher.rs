@@ -62,6 +62,7 @@ impl Publisher {
         let (before, after) = (cluster_of(&self.catalog), cluster_of(&catalog));
         if catalog.access_revision != self.catalog.access_revision
             || after.membership.revision != before.membership.revision
+            || catalog.quota_revision != self.catalog.quota_revision
             || catalog.cluster_usage().has_news()
         {
             wake_all(outbox);

@@ -54,6 +54,19 @@ fn layers_point_one_way() {
     }
 }
 
+/// The store is left out, because the disk threads share parts of it.
+#[test]
+fn core_takes_no_lock_and_opens_nothing() {
+    let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("src");
+    let core = LAYERS.iter().skip_while(|layer| **layer != "routing").take_while(|layer| **layer != "admin");
+    for file in core.filter(|layer| **layer != "store").flat_map(|layer| files_in(&source.join(layer))) {
+        let text = fs::read_to_string(&file).unwrap();
+        for name in ["Mutex", "RwLock", "fs::", "TcpStream", "thread::"] {
+            assert!(!text.contains(name), "{} must not use `{name}`", file.display());
+        }
+    }
+}
+
 #[test]
 fn finds_modules_in_paths_and_in_nested_imports() {
     let text = "use crate::{\n    a::{b, c::D},\n    e,\n};\n/// See [`X`](crate::f::X).\nfn g() { crate::h::i() }";

@@ -209,7 +209,7 @@ impl Clustered {
             PeerEvent::Down(node) => {
                 self.sender.peers.remove(node);
                 self.statuses.link_down(node, &mut self.sender.peers);
-                self.usage.link_down(node);
+                self.usage.link_down(node, turn.context.catalog);
                 self.host.discards.link_down(node);
                 self.early_messages.forget(node);
                 self.proxies.node_down(node, &mut turn.context);
@@ -302,7 +302,7 @@ impl Clustered {
                 self.host.note_discard(queue, from, shard_key, &mut self.sender)
             }
             PeerMessage::DiscardNoted { queue } => self.host.discards.noted_by(queue, from),
-            PeerMessage::Usage(counts) => self.usage.receive(from, counts),
+            PeerMessage::Usage(counts) => self.usage.receive(from, counts, turn.context.catalog),
         }
     }
 
