@@ -1,6 +1,4 @@
-//! Asks the processor for memory that is about to be written.
-
-use std::mem::MaybeUninit;
+//! Asks the processor for memory that is about to be used.
 
 pub(super) const CACHE_LINE_SIZE: usize = 64;
 
@@ -16,11 +14,11 @@ pub(super) fn prefetch_spare(buffer: &mut Vec<u8>, size: usize) {
 #[cfg(target_arch = "x86_64")]
 #[inline(always)]
 #[allow(unsafe_code, reason = "the standard library has no stable call for this")]
-fn prefetch(byte: &MaybeUninit<u8>) {
+pub fn prefetch<Value>(value: &Value) {
     use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
     // SAFETY: a prefetch is only a hint, and every x86-64 processor has it.
-    unsafe { _mm_prefetch(byte.as_ptr().cast(), _MM_HINT_T0) };
+    unsafe { _mm_prefetch(std::ptr::from_ref(value).cast(), _MM_HINT_T0) };
 }
 
 #[cfg(not(target_arch = "x86_64"))]
-fn prefetch(_: &MaybeUninit<u8>) {}
+pub fn prefetch<Value>(_: &Value) {}

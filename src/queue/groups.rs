@@ -12,7 +12,9 @@ use std::{
     ops::Range,
 };
 
+use either::Either;
 use rangemap::RangeSet;
+use smallvec::SmallVec;
 
 use super::ready_order::ReadyOrder;
 use crate::{
@@ -42,7 +44,7 @@ pub(super) struct Groups {
     admitted: u64,
     blocked: u64,
     /// These messages are admitted or handed out, and not settled. `None` means that one is in no group.
-    holders: BTreeMap<u64, Option<GroupId>>,
+    holders: IdMap<u64, Option<GroupId>>,
     /// These holders were handed out while an earlier message held their group, by a limit, an operator or a queue that
     /// had no groups yet.
     out_of_turn: BTreeSet<u64>,
@@ -59,7 +61,7 @@ struct Group {
 }
 
 struct Blocked {
-    name: String,
+    name: SmallVec<[u8; 40]>,
     positions: VecDeque<u64>,
 }
 
@@ -78,7 +80,7 @@ impl Groups {
             scanned_end: 0,
             admitted: 0,
             blocked: 0,
-            holders: BTreeMap::new(),
+            holders: IdMap::default(),
             out_of_turn: BTreeSet::new(),
             held: IdMap::default(),
             first_blocked: BTreeMap::new(),
@@ -119,7 +121,7 @@ impl Groups {
             all.truncate(count);
         }
         all.sort_unstable_by_key(rank);
-        all.into_iter().map(|blocked| (blocked.name.clone(), blocked.positions.len() as u64)).collect()
+        all.into_iter().map(|blocked| (String::from_utf8_lossy(&blocked.name).into_owned(), blocked.positions.len() as u64)).collect()
     }
 
     /// Gives the blocked ones among `positions`, with the holes between them.
@@ -128,7 +130,7 @@ impl Groups {
         let end = positions.end.min(self.scanned_end);
         let mut runs = Vec::new();
         if start < end {
-            for holder in self.holders.range(start..end).map(|(position, _)| *position).chain([end]) {
+            for holder in self.holders_among(start..end).chain([end]) {
                 if start < holder {
                     runs.extend(parked.gaps(&(start..holder)));
                 }
@@ -136,6 +138,16 @@ impl Groups {
             }
         }
         runs
+    }
+
+    /// Gives them in order. It takes the time of the range or of all holders, whichever is less.
+    fn holders_among(&self, positions: Range<u64>) -> impl Iterator<Item = u64> {
+        if positions.end - positions.start <= self.holders.capacity() as u64 {
+            return Either::Left(positions.filter(|position| self.holders.contains_key(position)));
+        }
+        let mut found: Vec<_> = self.holders.keys().copied().filter(|position| positions.contains(position)).collect();
+        found.sort_unstable();
+        Either::Right(found.into_iter())
     }
 
     /// Scans until `wanted` messages are admitted and ready, or no more can be.
@@ -219,7 +231,7 @@ impl Groups {
                 Entry::Occupied(held) => {
                     let blocked = held.into_mut().blocked.get_or_insert_with(|| {
                         self.first_blocked.insert(position, id);
-                        let name = String::from_utf8_lossy(&value[..value.len().min(NAME_SIZE_MAX)]).into_owned();
+                        let name = SmallVec::from_slice(&value[..value.len().min(NAME_SIZE_MAX)]);
                         Box::new(Blocked { name, positions: VecDeque::new() })
                     });
                     blocked.positions.push_back(position);
@@ -274,21 +286,34 @@ impl Groups {
 
     /// Frees the groups that these messages hold, and admits the next message of each.
     pub(super) fn free(&mut self, positions: Range<u64>, order: &mut ReadyOrder) {
-        self.out_of_turn.extract_if(positions.clone(), |_| true).for_each(drop);
-        let mut with_blocked = Vec::new();
-        for id in self.holders.extract_if(positions, |_, _| true).filter_map(|(_, id)| id) {
-            let Entry::Occupied(mut group) = self.held.entry(id) else { continue };
-            match group.get_mut() {
-                Group { holders: holders @ 2.., .. } => *holders -= 1,
-                Group { blocked: Some(_), .. } => with_blocked.push(id),
-                Group { blocked: None, .. } => _ = group.remove(),
+        if !self.out_of_turn.is_empty() {
+            self.out_of_turn.extract_if(positions.clone(), |_| true).for_each(drop);
+        }
+        // No ready message is among the positions, so neither is one that is admitted here.
+        if positions.end - positions.start <= self.holders.capacity() as u64 {
+            for position in positions {
+                self.free_one(position, order);
+            }
+        } else {
+            for position in self.holders_among(positions).collect::<Vec<_>>() {
+                self.free_one(position, order);
             }
         }
-        for id in with_blocked {
-            if let Some(position) = self.unblock_first(id) {
-                self.holders.insert(position, Some(id));
-                self.admitted += 1;
-                order.requeued.insert(position..position + 1);
+    }
+
+    #[inline]
+    fn free_one(&mut self, position: u64, order: &mut ReadyOrder) {
+        let Some(Some(id)) = self.holders.remove(&position) else { return };
+        let Entry::Occupied(mut group) = self.held.entry(id) else { return };
+        match group.get_mut() {
+            Group { holders: holders @ 2.., .. } => *holders -= 1,
+            Group { blocked: None, .. } => _ = group.remove(),
+            Group { blocked: Some(_), .. } => {
+                if let Some(next) = self.unblock_first(id) {
+                    self.holders.insert(next, Some(id));
+                    self.admitted += 1;
+                    order.requeued.insert(next..next + 1);
+                }
             }
         }
     }

@@ -10,12 +10,17 @@ use std::{
     time::Duration,
 };
 
-use super::key_set::KeySet;
+use smallvec::SmallVec;
+
+use super::key_set::{HashedKey, KeySet};
 use crate::{
     log::{EntryView, Log},
     model::{Body, Envelope, Flags, Message, MessageParts, SecretKeys, ShortStr, Timestamp},
     store::{DedupKey, LogId, Store},
 };
+
+/// The memory for this many keys is fetched at once, so that their cache misses overlap.
+pub(in crate::queue) const PREFETCHED_KEYS: usize = 32;
 
 /// The keys of stored messages are apart from the others, because a restart must forget a key with its message.
 #[derive(Clone, Copy, PartialEq)]
@@ -28,10 +33,13 @@ pub(in crate::queue) enum KeyKind {
 #[derive(Default)]
 pub(in crate::queue) struct Keys {
     generations: VecDeque<Generation>,
+    hasher: SecretKeys,
     /// These keys are taken, and their lists are not applied yet. A leader that is deposed forgets them.
     pending: [HashSet<DedupKey, SecretKeys>; 2],
     /// These of the pending keys are in no list yet.
     unlisted: [Vec<DedupKey>; 2],
+    /// This many lists of pending keys are not applied yet.
+    lists_pending: [usize; 2],
     /// This is the end of the generation that got the last list.
     last_end: Option<GenerationEnd>,
     /// The queue has decided to settle the lists before this position.
@@ -68,11 +76,21 @@ impl Keys {
         self.pending.iter().map(HashSet::len).sum()
     }
 
+    /// Prepares a lookup, and has the processor fetch the memory for it.
+    #[inline]
+    pub(super) fn hash(&self, key: DedupKey) -> HashedKey {
+        let key = HashedKey::new(key, &self.hasher);
+        for keys in self.generations.iter().flat_map(|generation| &generation.keys) {
+            keys.prefetch(key);
+        }
+        key
+    }
+
     /// The generations that have ended by `cutoff` do not count.
     #[inline]
-    pub(super) fn contains(&self, key: &DedupKey, kind: KeyKind, cutoff: Timestamp) -> bool {
+    pub(super) fn contains(&self, key: HashedKey, kind: KeyKind, cutoff: Timestamp) -> bool {
         let mut current = self.generations.iter().filter(|generation| generation.end.own > cutoff);
-        self.pending[kind as usize].contains(key) || current.any(|it| it.keys[kind as usize].contains(key))
+        self.pending[kind as usize].contains(&key.key) || current.any(|it| it.keys[kind as usize].contains(key))
     }
 
     #[inline]
@@ -99,12 +117,13 @@ impl Keys {
             _ => GenerationEnd { stored: (now + window).shifted(store.clock_offset), own: now + window },
         };
         self.last_end = Some(end);
+        self.lists_pending[kind as usize] += 1;
         Some((list, end.stored))
     }
 
     /// Gives a list of those stored `keys` that no generation has.
     pub(in crate::queue) fn list_unknown(&self, mut keys: Vec<DedupKey>) -> Option<Message> {
-        keys.retain(|key| !self.contains(key, KeyKind::Stored, Timestamp::default()));
+        keys.retain(|key| !self.contains(self.hash(*key), KeyKind::Stored, Timestamp::default()));
         (!keys.is_empty()).then(|| list_of(&keys, KeyKind::Stored))
     }
 
@@ -120,10 +139,23 @@ impl Keys {
         generation.lists_end = position + 1;
         let kind = KeyKind::of(list.message.is_persistent()) as usize;
         let (keys, _) = list.message.parts().body.as_bytes().as_chunks();
-        for key in keys {
-            self.pending[kind].remove(key);
-            store.dedup_keys += usize::from(generation.keys[kind].insert(*key));
+        for chunk in keys.chunks(PREFETCHED_KEYS) {
+            let hashed: SmallVec<[_; PREFETCHED_KEYS]> = chunk.iter().map(|key| HashedKey::new(*key, &self.hasher)).collect();
+            for key in &hashed {
+                generation.keys[kind].prefetch(*key);
+            }
+            for key in hashed {
+                store.dedup_keys += usize::from(generation.keys[kind].insert(key, &self.hasher));
+            }
         }
+        if self.lists_pending[kind] == 1 && self.unlisted[kind].is_empty() {
+            self.pending[kind].clear();
+        } else if self.lists_pending[kind] > 0 {
+            for key in keys {
+                self.pending[kind].remove(key);
+            }
+        }
+        self.lists_pending[kind] = self.lists_pending[kind].saturating_sub(1);
         store.unneeded += list.message.size();
     }
 
@@ -154,7 +186,7 @@ impl Keys {
 
     /// Forgets what this replica has decided as a leader, as that may never be committed.
     pub(in crate::queue) fn forget_proposals(&mut self) {
-        *self = Self { generations: mem::take(&mut self.generations), ..Self::default() };
+        *self = Self { generations: mem::take(&mut self.generations), hasher: self.hasher.clone(), ..Self::default() };
     }
 
     /// Goes on with the last generation of an earlier run or leader.
