@@ -66,12 +66,6 @@ impl<'a> Table<'a> {
         self.0.len()
     }
 
-    /// Returns the encoding without the length prefix.
-    #[inline]
-    pub fn as_bytes(self) -> &'a [u8] {
-        self.0
-    }
-
     /// Validates a table that was built rather than parsed, and so may be nested too deeply.
     pub fn checked(self) -> Result<Self, DecodeError> {
         Self::parse(self.0)

@@ -15,7 +15,9 @@ impl Memory {
     /// Returns whether publishers are faster than the disk, and must wait for it.
     pub(super) fn is_behind(store: &Store, takes_writes: bool) -> bool {
         let may_be_stuck = !takes_writes || store.space.is_low;
-        (takes_writes && store.is_paging_behind()) || (may_be_stuck && store.resident > store.limits.memory_hard)
+        (takes_writes && store.is_paging_behind())
+            || (may_be_stuck && store.resident > store.limits.memory_hard)
+            || store.throttled_until.is_some()
     }
 
     /// Makes the next call search, as pages grow cold with time.

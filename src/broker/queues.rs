@@ -417,6 +417,7 @@ impl Queues {
             cluster.discards().advance(has_failed_removals, &mut self.checkpoint, &mut self.table, store, now);
         }
         self.memory.enforce(&mut self.table, &mut self.shared.store, self.failed.is_empty(), now);
+        self.shared.store.throttled_until.take_if(|until| *until <= now);
         let is_behind = Memory::is_behind(&self.shared.store, self.failed.is_empty());
         while self.replies.has_any_to_release(is_behind) {
             self.replies.release(is_behind, outbox);
@@ -432,6 +433,7 @@ impl Queues {
             self.checkpoint.deadline(),
             self.conversions.deadline(),
             self.shared.store.deadline(),
+            self.shared.store.throttled_until,
             of_cluster,
         ]
         .into_iter()

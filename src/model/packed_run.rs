@@ -55,6 +55,14 @@ impl<'a> PackedRun<'a> {
         })
     }
 
+    /// Takes off the first `count` messages, and gives them.
+    pub fn split_off_front(&mut self, count: usize) -> Self {
+        let sizes = &self.sizes[..count];
+        let front = Self { bytes: &self.bytes[..sizes.iter().sum::<u32>() as usize], sizes };
+        self.advance(count, front.bytes.len());
+        front
+    }
+
     /// Takes off the first `count` messages, which have `size` bytes together.
     #[inline]
     pub fn advance(&mut self, count: usize, size: usize) {

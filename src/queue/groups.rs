@@ -121,7 +121,9 @@ impl Groups {
             all.truncate(count);
         }
         all.sort_unstable_by_key(rank);
-        all.into_iter().map(|blocked| (String::from_utf8_lossy(&blocked.name).into_owned(), blocked.positions.len() as u64)).collect()
+        all.into_iter()
+            .map(|blocked| (String::from_utf8_lossy(&blocked.name).into_owned(), blocked.positions.len() as u64))
+            .collect()
     }
 
     /// Gives the blocked ones among `positions`, with the holes between them.

@@ -1,10 +1,10 @@
 //! Decides where a published message goes in a queue that is not plain: to a priority, to the delay logs, or nowhere.
 
-use std::time::Duration;
+use std::{mem, time::Duration};
 
 use super::{
     Context, DropReason,
-    dedup::{self, KeyKind, Verdict},
+    dedup::{self, HashedKey, KeyKind, Verdict},
     delays::with_due,
     messages::Messages,
     role::Role,
@@ -13,7 +13,7 @@ use super::{
 use crate::{
     catalog::{QueueSettings, TTL_MAX},
     mail::ConfirmTo,
-    model::{Delay, Envelope, Flags, MessageCow, MessageView, QueueKind, Timestamp},
+    model::{Delay, Envelope, Flags, MessageCow, MessageView, PackedRun, QueueKind, Timestamp},
     routing::exchange_delay,
     store::{Extra, LogId},
 };
@@ -44,19 +44,8 @@ impl Intake<'_> {
         confirm_to: ConfirmTo,
         context: &mut Context<'_>,
     ) -> Option<Accepted> {
-        let extra = match dedup::check(message, confirm_to, self.messages, self.settings, context) {
-            Verdict::NoKey => Extra::None,
-            Verdict::New(key) => Extra::Key(key),
-            Verdict::Duplicate => {
-                self.timers().duplicates += 1;
-                return None;
-            }
-            Verdict::NoRoom => {
-                context.outbox.refuse(confirm_to);
-                context.count_drops(self.messages.levels.queue(), DropReason::DedupKeysFull, 1);
-                return None;
-            }
-        };
+        let key = dedup::key_of(message, self.messages, self.settings, context);
+        let extra = self.check_key(key, message, confirm_to, context)?;
         let due = if self.settings.is_of_delayed_exchange {
             self.due_time_in_exchange(message, context)
         } else if message.flags().contains(Flags::ASKS_FOR_DELAY) {
@@ -78,10 +67,7 @@ impl Intake<'_> {
             message = MessageCow::Owned(persistent);
         }
         let view = message.view();
-        if let Extra::Key(key) = extra {
-            self.timers();
-            self.messages.keys.get_or_insert_default().add(key, KeyKind::of(queue.stores(view.is_persistent())));
-        }
+        self.take_key(extra, queue.stores(view.is_persistent()));
         if let Some(due) = due {
             let delays = &mut Timers::get_or_add(self.timers, &self.messages.levels).delays;
             return delays.add(view, due, extra, self.messages, context);
@@ -93,6 +79,61 @@ impl Intake<'_> {
             self.messages.enqueue(priority, message, context);
         } else {
             self.messages.append(LogId::of_priority(priority), message, extra, context);
+        }
+    }
+
+    /// Takes messages that ask for no delay into a local queue whose only rule is de-duplication. The lookups of their
+    /// keys overlap, and transient messages are appended as runs.
+    pub(super) fn enqueue_run(&mut self, run: PackedRun<'_>, confirm_to: ConfirmTo, context: &mut Context<'_>) {
+        let keys: Vec<_> = run.messages().map(|it| dedup::key_of(it, self.messages, self.settings, context)).collect();
+        let is_stored = self.messages.levels.queue().stores(run.flags().contains(Flags::PERSISTENT));
+        let (mut rest, mut accepted) = (run, 0);
+        for ((index, message), key) in (0..).zip(run.messages()).zip(keys) {
+            match self.check_key(key, message, confirm_to.later(index), context) {
+                Some(extra) if is_stored => {
+                    self.enqueue(MessageCow::Borrowed(message), Accepted { due: None, extra }, context);
+                }
+                Some(extra) => {
+                    self.take_key(extra, false);
+                    accepted += 1;
+                }
+                None if is_stored => {}
+                None => {
+                    self.messages.enqueue_run(rest.split_off_front(mem::take(&mut accepted)), context);
+                    rest.split_off_front(1);
+                }
+            }
+        }
+        self.messages.enqueue_run(rest.split_off_front(accepted), context);
+    }
+
+    /// Works like [`check`](Self::check), and gives what the message's record needs.
+    #[inline]
+    fn check_key(
+        &mut self,
+        key: Option<HashedKey>,
+        message: MessageView<'_>,
+        confirm_to: ConfirmTo,
+        context: &mut Context<'_>,
+    ) -> Option<Extra> {
+        let Some(key) = key else { return Some(Extra::None) };
+        match dedup::check(key, message, confirm_to, self.messages, self.settings, context) {
+            Verdict::New => return Some(Extra::Key(key.key)),
+            Verdict::Duplicate => self.timers().duplicates += 1,
+            Verdict::NoRoom => {
+                context.outbox.refuse(confirm_to);
+                context.count_drops(self.messages.levels.queue(), DropReason::DedupKeysFull, 1);
+            }
+        }
+        None
+    }
+
+    #[inline]
+    fn take_key(&mut self, extra: Extra, is_stored: bool) {
+        if let Extra::Key(key) = extra {
+            // The timers commit the key.
+            self.timers();
+            self.messages.keys.get_or_insert_default().add(key, KeyKind::of(is_stored));
         }
     }
 

@@ -96,6 +96,8 @@ pub struct Queue {
     address: QueueAddress,
     /// No setting affects how a message is enqueued.
     is_plain: bool,
+    /// No setting but de-duplication does, so it can still take runs of messages.
+    takes_runs: bool,
     /// Some message may have a time to live.
     may_expire: bool,
     /// Some messages have expired that the last dispatch did not reach.
@@ -133,6 +135,7 @@ impl Queue {
             spec: spec.clone(),
             settings: QueueSettings::default(),
             is_plain: address.kind() != QueueKind::Quorum,
+            takes_runs: address.kind() != QueueKind::Quorum,
             may_expire: false,
             is_expiring: false,
             is_converting: false,
@@ -169,11 +172,10 @@ impl Queue {
             self.messages.set_ttl(settings.message_ttl);
             self.refresh_metadata();
         }
-        let has_intake_rules = settings.has_length_limit()
-            || settings.max_priority > 0
-            || settings.dedup_window.is_some()
-            || settings.is_of_delayed_exchange;
-        self.is_plain = !has_intake_rules && !self.is_quorum();
+        let has_intake_rules =
+            settings.has_length_limit() || settings.max_priority > 0 || settings.is_of_delayed_exchange;
+        self.takes_runs = !has_intake_rules && !self.is_quorum();
+        self.is_plain = self.takes_runs && settings.dedup_window.is_none();
         self.messages.levels.group(settings.groups());
         self.may_expire |= settings.message_ttl.is_some();
         self.messages.levels.count_bytes(settings.max_length_bytes.is_some());
@@ -220,15 +222,15 @@ impl Queue {
         confirm_to: ConfirmTo,
         context: &mut Context<'_>,
     ) {
-        let takes_runs = self.is_plain && matches!(self.messages.role(), Role::Local);
+        let takes_runs = self.takes_runs && matches!(self.messages.role(), Role::Local);
         let mut index = 0;
         while index < count {
             if takes_runs && let Some(run) = messages.next_run((count - index) as usize) {
                 self.note_publishes(run.count(), run.flags(), context);
-                if run.flags().contains(Flags::ASKS_FOR_DELAY) {
-                    self.enqueue_each(run, confirm_to.later(index), context);
-                } else {
+                if self.is_plain && !run.flags().contains(Flags::ASKS_FOR_DELAY) {
                     self.messages.enqueue_run(run, context);
+                } else {
+                    self.enqueue_run_by_settings(run, confirm_to.later(index), context);
                 }
                 index += run.count() as u32;
             } else {
@@ -239,7 +241,10 @@ impl Queue {
     }
 
     #[inline(never)]
-    fn enqueue_each(&mut self, run: PackedRun<'_>, confirm_to: ConfirmTo, context: &mut Context<'_>) {
+    fn enqueue_run_by_settings(&mut self, run: PackedRun<'_>, confirm_to: ConfirmTo, context: &mut Context<'_>) {
+        if !run.flags().contains(Flags::ASKS_FOR_DELAY) {
+            return self.intake().enqueue_run(run, confirm_to, context);
+        }
         for (index, message) in (0..).zip(run.messages()) {
             self.enqueue_by_settings(MessageCow::Borrowed(message), confirm_to.later(index), context);
         }
@@ -823,6 +828,7 @@ impl Queue {
         self.address = converted.address;
         self.spec = converted.spec.clone();
         self.is_plain = false;
+        self.takes_runs = false;
         self.is_converting = true;
         self.messages.levels.convert(self.address, context.store);
         self.metadata.write(&mut self.messages, context);

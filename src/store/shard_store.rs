@@ -76,6 +76,8 @@ pub struct Store {
     pub dedup_keys: usize,
     /// This many bytes have gone to internal logs since their pages were last moved out, and are not needed soon.
     pub unneeded: usize,
+    /// Receipts wait until this time, because delayed messages come faster than a queue can sort them.
+    pub throttled_until: Option<Timestamp>,
     /// The wall clock is this many milliseconds ahead of the times that the shard takes and stores.
     pub clock_offset: i64,
     /// Some queue has had due times or retries, which follow the wall clock.
@@ -121,6 +123,7 @@ impl Store {
             unsynced: UnsyncedQueues::default(),
             dedup_keys: 0,
             unneeded: 0,
+            throttled_until: None,
             clock_offset: 0,
             has_due_times: false,
             loads: Loads::default(),

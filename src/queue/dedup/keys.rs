@@ -20,7 +20,7 @@ use crate::{
 };
 
 /// The memory for this many keys is fetched at once, so that their cache misses overlap.
-pub(in crate::queue) const PREFETCHED_KEYS: usize = 32;
+const PREFETCHED_KEYS: usize = 32;
 
 /// The keys of stored messages are apart from the others, because a restart must forget a key with its message.
 #[derive(Clone, Copy, PartialEq)]
@@ -140,7 +140,8 @@ impl Keys {
         let kind = KeyKind::of(list.message.is_persistent()) as usize;
         let (keys, _) = list.message.parts().body.as_bytes().as_chunks();
         for chunk in keys.chunks(PREFETCHED_KEYS) {
-            let hashed: SmallVec<[_; PREFETCHED_KEYS]> = chunk.iter().map(|key| HashedKey::new(*key, &self.hasher)).collect();
+            let hashed: SmallVec<[_; PREFETCHED_KEYS]> =
+                chunk.iter().map(|key| HashedKey::new(*key, &self.hasher)).collect();
             for key in &hashed {
                 generation.keys[kind].prefetch(*key);
             }
@@ -150,6 +151,8 @@ impl Keys {
         }
         if self.lists_pending[kind] == 1 && self.unlisted[kind].is_empty() {
             self.pending[kind].clear();
+            // Clearing takes time by the capacity, which one large batch must not leave behind.
+            self.pending[kind].shrink_to(keys.len().max(PREFETCHED_KEYS) * 8);
         } else if self.lists_pending[kind] > 0 {
             for key in keys {
                 self.pending[kind].remove(key);

@@ -103,7 +103,7 @@ impl Delays {
     ) {
         let (due, log) = self.arrive(at, 0, message.size(), &messages.levels, context);
         let position = messages.append(log, with_due(message, Some(due), &mut self.buffer), extra, context);
-        self.schedule.add(Place { due, position });
+        self.note_added(Place { due, position }, message.size(), context.store);
         context.budget += MOVES_PER_PUBLISH * MOVE_COST;
     }
 
@@ -123,10 +123,14 @@ impl Delays {
         }
         if context.store.unsynced.synced() < self.removed_in {
             // A crash could keep this message's segment and undo the removal, which would leave a sorted log out of order.
-            self.sorter.count_unsorted(size);
             return (due, LogId::UNSORTED);
         }
-        (due, self.sorter.log_for(due, size, &self.schedule, &levels.internal))
+        (due, self.sorter.log_for(due, &self.schedule, &levels.internal))
+    }
+
+    fn note_added(&mut self, place: Place, size: usize, store: &Store) {
+        self.schedule.add(place);
+        self.sorter.note_added(place.position, size, &store.limits);
     }
 
     /// Settles the originals of the moves that are safe. Call it at the start of each dispatch, and after a sync.
@@ -245,8 +249,9 @@ impl Delays {
     }
 
     fn read_unsorted(&mut self, levels: &mut Levels, store: &mut Store) -> Result<(), Pending> {
-        self.schedule
-            .read_unsorted(&mut levels.internal, store, |entry| self.sorter.count_unsorted(entry.message.size()))
+        let limits = store.limits;
+        let visit = |position, size| self.sorter.note_added(position, size, &limits);
+        self.schedule.read_unsorted(&mut levels.internal, store, visit)
     }
 
     fn copy_of_schedule(&mut self, levels: &mut Levels, store: &mut Store) -> Result<Schedule, Pending> {
@@ -272,9 +277,8 @@ impl Delays {
 
     /// Keeps the logs sorted. Returns when to call it again, if no dispatch comes before.
     pub(super) fn sort(&mut self, messages: &mut Messages, context: &mut Context<'_>) -> Timestamp {
-        let load_size = context.store.limits.memory_soft / 8 / self.schedule.heads().len().max(1);
         for log in messages.levels.internal.all_mut() {
-            log.limit_loads(load_size);
+            log.limit_loads(self.sorter.load_size(log.id(), self.schedule.heads().len(), &context.store.limits));
         }
         self.sorter.sort(&mut self.schedule, &mut self.moves, messages, context)
     }
@@ -294,7 +298,7 @@ impl Delays {
             messages.levels.take_retry(from);
             let (due, log) = self.arrive(at, returns, size, &messages.levels, context);
             let position = self.moves.add(from, log, Some(due), messages, context);
-            self.schedule.add(Place { due, position });
+            self.note_added(Place { due, position }, size, context.store);
         }
         Timestamp::NEVER
     }

@@ -88,13 +88,13 @@ impl Schedule {
         self.places.insert(place);
     }
 
-    /// Reads what an earlier run or leader has left unsorted, and shows `visit` each message. Nothing else is of use
+    /// Reads what an earlier run or leader has left unsorted, and tells `visit` each position and size. Nothing else is of use
     /// until this has succeeded.
     pub(super) fn read_unsorted(
         &mut self,
         logs: &mut InternalLogs,
         store: &mut Store,
-        mut visit: impl FnMut(EntryView<'_>),
+        mut visit: impl FnMut(u64, usize),
     ) -> Result<(), Pending> {
         while !self.unread.is_empty() {
             let log = logs.get_or_add(LogId::UNSORTED);
@@ -103,8 +103,8 @@ impl Schedule {
                 log.load_page(self.unread.start, store);
                 for entry in log.peek(self.unread.clone()).ok_or(Pending)?.entries() {
                     self.places.insert(Place { due: due_of(entry), position: self.unread.start });
+                    visit(self.unread.start, entry.message.size());
                     self.unread.start += 1;
-                    visit(entry);
                 }
             }
         }

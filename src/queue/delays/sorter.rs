@@ -2,9 +2,9 @@
 //!
 //! Equal delays arrive in order, so they go straight to the end of a sorted log. Any other message goes to the unsorted
 //! one. When that is full, a **flush** moves its messages to a new sorted log. When there are too many of those, a
-//! **merge** moves the messages of the shortest to one more.
+//! **merge** moves the messages of the shortest to one more. Publishers that outrun these are slowed to their pace.
 
-use std::time::Duration;
+use std::{collections::VecDeque, mem, time::Duration};
 
 use super::{
     MOVE_COST, POLL_DELAY,
@@ -28,6 +28,12 @@ const LOGS_BEFORE_MERGE_MAX: usize = 96;
 const LOGS_MAX: usize = 200;
 /// This is about what an unsorted message takes in its page and in the schedule, besides itself.
 const UNSORTED_OVERHEAD: usize = 96;
+/// Publishers wait while this many stretches of the unsorted log are full.
+const STRETCHES_MAX: usize = 2;
+/// A merge that has fallen behind owes this many moves for each new message, so that it catches up.
+const DEBT_PER_MESSAGE: usize = 3;
+/// Publishers wait at most this long after the last move, so that a queue that is stuck holds up no other.
+const THROTTLE_TIME: Duration = Duration::from_millis(100);
 /// Passes that wait for disk space or for a browser are tried again after this long.
 const PAUSE: Duration = Duration::from_secs(1);
 
@@ -35,28 +41,32 @@ const PAUSE: Duration = Duration::from_secs(1);
 pub(super) struct Sorter {
     /// These sorted logs take new messages. Each comes with its last message's time.
     open: Vec<(LogId, Due)>,
-    /// This counts the unsorted messages from `flushed_end` on.
-    unsorted_size: usize,
-    flushed_end: u64,
+    /// Each of these positions ends a stretch of the unsorted log that awaits its flush.
+    full_stretches: VecDeque<u64>,
+    /// This counts the unsorted messages from `stretch_start` on.
+    stretch_size: usize,
+    stretch_start: u64,
+    /// While there are far too many sorted logs, the merge owes this many moves for the messages that have arrived.
+    merge_debt: Option<usize>,
     flush: Option<Pass>,
     merge: Option<Pass>,
     /// An operator is reading the messages.
     pub(super) is_browsed: bool,
-    /// This counts the unsorted messages that have arrived during browsing, since the last flush ended.
-    size_while_browsed: usize,
 }
 
 /// Moves messages to a sorted log, in order.
 struct Pass {
-    /// A flush has none, and takes the unsorted messages before `flushed_end`.
+    /// A flush has none, and takes the unsorted messages of the first full stretch.
     sources: Vec<LogId>,
     target: LogId,
     next: Place,
+    /// This counts the moves since the sorter last looked.
+    moved: usize,
 }
 
 impl Sorter {
-    /// Gives the log for a new message of this `size`.
-    pub(super) fn log_for(&mut self, due: Due, size: usize, schedule: &Schedule, logs: &InternalLogs) -> LogId {
+    /// Gives the log for a new message.
+    pub(super) fn log_for(&mut self, due: Due, schedule: &Schedule, logs: &InternalLogs) -> LogId {
         // The closest fit leaves the other logs to the shorter delays.
         let fitting = self.open.iter_mut().filter(|(_, last)| *last <= due);
         if let Some((log, last)) = fitting.max_by_key(|(_, last)| *last) {
@@ -70,22 +80,35 @@ impl Sorter {
             self.open.push((log, due));
             return log;
         }
-        self.count_unsorted(size);
-        if self.is_browsed {
-            self.size_while_browsed += size + UNSORTED_OVERHEAD;
-        }
         LogId::UNSORTED
     }
 
-    pub(super) fn count_unsorted(&mut self, size: usize) {
-        self.unsorted_size += size + UNSORTED_OVERHEAD;
+    /// A message of this `size` is now the last of its log.
+    pub(super) fn note_added(&mut self, position: u64, size: usize, limits: &Limits) {
+        if LogId::of(position) != LogId::UNSORTED {
+            return;
+        }
+        self.stretch_size += size + UNSORTED_OVERHEAD;
+        if self.stretch_size >= flush_size(limits) {
+            self.stretch_size = 0;
+            self.stretch_start = position + 1;
+            self.full_stretches.push_back(position + 1);
+        }
+        if let Some(debt) = &mut self.merge_debt {
+            *debt += DEBT_PER_MESSAGE;
+        }
     }
 
     /// A message of this `size` has left the schedule.
     pub(super) fn note_taken(&mut self, position: u64, size: usize) {
-        if LogId::of(position) == LogId::UNSORTED && position >= self.flushed_end {
-            self.unsorted_size = self.unsorted_size.saturating_sub(size + UNSORTED_OVERHEAD);
+        if LogId::of(position) == LogId::UNSORTED && position >= self.stretch_start {
+            self.stretch_size = self.stretch_size.saturating_sub(size + UNSORTED_OVERHEAD);
         }
+    }
+
+    /// Gives how much to load of a sorted log at a time, while the queue has this many.
+    pub(super) fn load_size(&self, log: LogId, count: usize, limits: &Limits) -> usize {
+        limits.memory_soft / 16 / if self.is_reading(log) { merge_width(limits) } else { count.max(1) }
     }
 
     pub(super) fn is_reading(&self, log: LogId) -> bool {
@@ -104,54 +127,62 @@ impl Sorter {
         context: &mut Context<'_>,
     ) -> Timestamp {
         let limits = context.store.limits;
-        self.begin_passes(schedule, messages, &limits);
-        // A flush has no more than the publishers have just sent. A merge that falls behind them may hurry.
-        let is_behind = schedule.heads().len() > logs_before_merge(&limits) * 5 / 4;
+        self.begin_passes(schedule, &messages.levels.internal, &limits);
         // A browser would miss the messages that move, so it goes first for as long as memory allows.
-        if self.is_browsed && self.size_while_browsed < flush_size(&limits) {
+        if self.is_browsed && self.full_stretches.len() <= STRETCHES_MAX {
             return context.now + PAUSE;
         }
-        let merge_size_max = unsynced_size_max(context.store) * if is_behind { 8 } else { 1 };
-        let was_flushing = self.flush.is_some();
-        let mut resume_at = Timestamp::NEVER;
-        for (slot, size_max) in [(&mut self.flush, usize::MAX), (&mut self.merge, merge_size_max)] {
+        let was_behind = self.is_behind(&limits);
+        let flush_end = self.full_stretches.front().copied().unwrap_or(0);
+        let (mut resume_at, mut has_moved) = (Timestamp::NEVER, false);
+        for slot in [&mut self.flush, &mut self.merge] {
             let Some(pass) = slot else { continue };
-            match pass.advance(self.flushed_end, size_max, schedule, moves, messages, context) {
-                Some(time) => resume_at = resume_at.min(time),
-                None => {
-                    *slot = None;
-                    // The next pass may be due already.
-                    resume_at = context.now;
-                }
+            let next = pass.advance(flush_end, schedule, moves, messages, context);
+            let (moved, is_flush) = (mem::take(&mut pass.moved), pass.sources.is_empty());
+            has_moved |= moved > 0;
+            if let Some(debt) = self.merge_debt.as_mut().filter(|_| !is_flush) {
+                *debt = debt.saturating_sub(moved);
             }
+            if next.is_none() {
+                *slot = None;
+                self.full_stretches.pop_front_if(|_| is_flush);
+            }
+            // Once a pass is complete, the next may be due already.
+            resume_at = resume_at.min(next.unwrap_or(context.now));
         }
-        if was_flushing && self.flush.is_none() {
-            self.size_while_browsed = 0;
+        match (was_behind, self.is_behind(&limits)) {
+            (_, true) if has_moved => context.store.throttled_until = Some(context.now + THROTTLE_TIME),
+            (true, false) => context.store.throttled_until = None,
+            _ => {}
         }
         resume_at
     }
 
-    fn begin_passes(&mut self, schedule: &Schedule, messages: &mut Messages, limits: &Limits) {
+    fn is_behind(&self, limits: &Limits) -> bool {
+        let debt_max = flush_size(limits) / UNSORTED_OVERHEAD;
+        self.full_stretches.len() >= STRETCHES_MAX || self.merge_debt.is_some_and(|debt| debt > debt_max)
+    }
+
+    fn begin_passes(&mut self, schedule: &Schedule, logs: &InternalLogs, limits: &Limits) {
         let count = schedule.heads().len();
+        self.merge_debt = (count > logs_before_merge(limits) * 5 / 4).then(|| self.merge_debt.unwrap_or(0));
         if self.flush.is_none()
-            && self.unsorted_size >= flush_size(limits)
+            && !self.full_stretches.is_empty()
             && count < LOGS_MAX
-            && let Some(target) = self.free_log(schedule, &messages.levels.internal)
+            && let Some(target) = self.free_log(schedule, logs)
         {
-            self.flush = Some(Pass { sources: Vec::new(), target, next: Place::default() });
-            self.flushed_end = messages.next_position(LogId::UNSORTED);
-            self.unsorted_size = 0;
+            self.flush = Some(Pass { sources: Vec::new(), target, next: Place::default(), moved: 0 });
         }
         if self.merge.is_none()
             && count > logs_before_merge(limits)
-            && let Some(target) = self.free_log(schedule, &messages.levels.internal)
+            && let Some(target) = self.free_log(schedule, logs)
         {
             let mut lengths: Vec<_> =
                 schedule.heads().map(|(head, length)| (length, LogId::of(head.position))).collect();
             lengths.retain(|(_, log)| !self.is_in_use(*log));
             lengths.sort_unstable();
-            let sources = lengths.into_iter().take((logs_before_merge(limits) / 6).max(3)).map(|(_, log)| log);
-            self.merge = Some(Pass { sources: sources.collect(), target, next: Place::default() });
+            let sources = lengths.into_iter().take(merge_width(limits)).map(|(_, log)| log);
+            self.merge = Some(Pass { sources: sources.collect(), target, next: Place::default(), moved: 0 });
         }
     }
 
@@ -171,18 +202,17 @@ impl Pass {
     /// Returns when to call it again, or `None` once it is complete.
     fn advance(
         &mut self,
-        flushed_end: u64,
-        size_max: usize,
+        flush_end: u64,
         schedule: &mut Schedule,
         moves: &mut Moves,
         messages: &mut Messages,
         context: &mut Context<'_>,
     ) -> Option<Timestamp> {
         let is_source = |position| match LogId::of(position) {
-            LogId::UNSORTED => self.sources.is_empty() && position < flushed_end,
+            LogId::UNSORTED => self.sources.is_empty() && position < flush_end,
             log => self.sources.contains(&log),
         };
-        while moves.size().to_delay_logs < size_max {
+        while moves.size().to_delay_logs < unsynced_size_max(context.store) {
             if context.store.space.is_low {
                 // The copies would take space before they free any, and publishers are blocked meanwhile.
                 return Some(context.now + PAUSE);
@@ -200,6 +230,7 @@ impl Pass {
             };
             schedule.take(place, logs);
             context.budget -= MOVE_COST;
+            self.moved += 1;
             context.store.unneeded += messages.levels.message_in_memory(place.position).size();
             let position = moves.add(place.position, self.target, None, messages, context);
             schedule.add(Place { position, ..place });
@@ -209,7 +240,11 @@ impl Pass {
 }
 
 fn flush_size(limits: &Limits) -> usize {
-    limits.memory_soft / 4
+    limits.memory_soft / 8
+}
+
+fn merge_width(limits: &Limits) -> usize {
+    (logs_before_merge(limits) / 6).max(3)
 }
 
 fn logs_before_merge(limits: &Limits) -> usize {

@@ -15,7 +15,7 @@ use super::{
 use crate::{
     amqp::{ContentHeader, Exception, Frame, Properties, ReplyCode, ShortStr, method::*},
     catalog::DecidedBy,
-    endpoint::{BrokerHeaders, ConfirmMode, Publish},
+    endpoint::{BrokerHeaders, ConfirmMode, DelayHeaders, Publish},
     model::{Body, LARGE_BODY_MIN, MessageParts, QueueAddress, Timestamp},
     protocol::amqp091::{ConnectionState, Context, usage::Usage},
 };
@@ -125,9 +125,11 @@ impl Publisher {
             && method.is_repeated_in(input)
             && routed.decided_by() == DecidedBy::Keys
             && let &[queue] = &context.routes[..]
-            && let Some(properties) = ActedOn::of(&properties, publish.headers())
+            && publish.headers().copies.is_empty()
+            && let Some(properties) = ActedOn::of(&properties)
         {
-            let template = Template { method, message, properties, frame_max: connection.output.frame_max() };
+            let delays = Some(publish.headers().delays).filter(|delays| *delays != DelayHeaders::default());
+            let template = Template { method, message, properties, delays, frame_max: connection.output.frame_max() };
             self.send_repeats(&template, queue, input, channel, connection, context);
         }
         Ok(())

@@ -4,7 +4,7 @@
 
 use super::direct_reply::PSEUDO_QUEUE;
 use crate::{
-    amqp::{ContentHeader, Frame, Properties, ShortStr},
+    amqp::{ContentHeader, Frame, Properties, ShortStr, Table},
     endpoint::{BrokerHeaders, DelayHeaders},
     model::{Body, MessageParts, PACKED_SIZE_MAX},
 };
@@ -14,6 +14,8 @@ pub(super) struct Template<'a> {
     pub(super) method: Frame<'a>,
     pub(super) message: MessageParts<'a>,
     pub(super) properties: ActedOn<'a>,
+    /// `None` means that it asks for no delay, which is quicker to compare.
+    pub(super) delays: Option<DelayHeaders>,
     pub(super) frame_max: usize,
 }
 
@@ -24,18 +26,17 @@ pub(super) struct ActedOn<'a> {
     priority: Option<u8>,
     expiration: Option<ShortStr<'a>>,
     user_id: Option<ShortStr<'a>>,
-    delays: DelayHeaders,
 }
 
 impl<'a> ActedOn<'a> {
-    /// Gives `None` for a message that is routed or rewritten by its own properties.
+    /// Gives `None` for a message that is rewritten by its own properties.
     #[inline(always)]
-    pub(super) fn of(properties: &Properties<'a>, headers: &BrokerHeaders<'_>) -> Option<Self> {
+    pub(super) fn of(properties: &Properties<'a>) -> Option<Self> {
         let Properties { delivery_mode, priority, expiration, user_id, reply_to, .. } = *properties;
-        if reply_to.is_some_and(|queue| queue == PSEUDO_QUEUE) || !headers.copies.is_empty() {
+        if reply_to.is_some_and(|queue| queue == PSEUDO_QUEUE) {
             return None;
         }
-        Some(Self { delivery_mode, priority, expiration, user_id, delays: headers.delays })
+        Some(Self { delivery_mode, priority, expiration, user_id })
     }
 }
 
@@ -51,10 +52,16 @@ impl<'a> Template<'a> {
             return None;
         }
         let (properties, headers) = BrokerHeaders::find(properties).ok()?;
-        if ActedOn::of(&properties, &BrokerHeaders::of(headers).ok()?)? != self.properties {
+        let has_plain_headers = headers.is_none() && self.delays.is_none();
+        if ActedOn::of(&properties)? != self.properties || !(has_plain_headers || self.has_only_its_delays(headers)) {
             return None;
         }
         *input = rest;
         Some(message)
+    }
+
+    #[inline(never)]
+    fn has_only_its_delays(&self, headers: Option<Table<'_>>) -> bool {
+        BrokerHeaders::of(headers).is_ok_and(|it| it.copies.is_empty() && it.delays == self.delays.unwrap_or_default())
     }
 }
