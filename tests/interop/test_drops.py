@@ -36,7 +36,7 @@ def test_each_reason_is_counted_for_its_queue_and_logged_once(new_site):
         site.expect(f"queues/{{v}}/{reason}", messages=0, messages_dropped=3, messages_dropped_by_reason={reason: 3})
     scrape = Scrape(site)
     totals = {sample.labels["reason"]: sample.value for sample in scrape.named("shardmq_messages_dropped_total")}
-    assert totals == {**dict.fromkeys(queues, 3), "queue_unavailable": 0, "unroutable": 0}
+    assert totals == {**dict.fromkeys(queues, 3), "dedup_keys_full": 0, "queue_unavailable": 0, "unroutable": 0}
     samples = scrape.named("shardmq_queue_messages_dropped_total")
     by_queue = {(sample.labels["queue"], sample.labels["reason"]) for sample in samples}
     assert by_queue == {(reason, reason) for reason in queues.keys() - {"queue_deleted"}}
