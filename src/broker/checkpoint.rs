@@ -203,7 +203,7 @@ impl Checkpoint {
         self.epoch_start = store.appended();
         self.stage = Stage::Settling { until };
         for queue in table.queues_mut() {
-            queue.note_rotation();
+            queue.messages_mut().levels.note_rotation();
         }
     }
 
@@ -252,7 +252,8 @@ impl Checkpoint {
         while store.journaled() - start < STEP_SIZE
             && let Some((address, from)) = queues.pop()
         {
-            let next = table.stored(address).and_then(|queue| queue.checkpoint(from, start + STEP_SIZE, store));
+            let next =
+                table.stored(address).and_then(|queue| queue.messages_mut().checkpoint(from, start + STEP_SIZE, store));
             if let Some(next) = next {
                 queues.push((address, next));
             } else if let Some(cluster) = &mut cluster {
@@ -266,7 +267,7 @@ impl Checkpoint {
 
 /// Returns about how many bytes a checkpoint would write.
 fn cost(table: &QueueTable, store: &Store) -> u64 {
-    table.queues().map(|queue| SIZE_PER_QUEUE + queue.checkpoint_size(store)).sum()
+    table.queues().map(|queue| SIZE_PER_QUEUE + queue.messages().levels.checkpoint_size(store)).sum()
 }
 
 fn fits(cost: u64, freed: u64, store: &Store) -> bool {

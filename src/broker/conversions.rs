@@ -71,7 +71,7 @@ impl Conversion {
             return true;
         }
         let journaled = store.journaled();
-        self.next = queue.persist(from, journaled + store.limits.page as u64, store);
+        self.next = queue.messages_mut().levels.persist(from, journaled + store.limits.page as u64, store);
         if self.next.is_none() || store.journaled() > journaled {
             self.append = store.await_sync();
         }

@@ -56,7 +56,7 @@ impl Memory {
                 continue;
             }
             if let Some(queue) = table.stored(queue) {
-                queue.evict(first, store);
+                queue.messages_mut().levels.evict(first, store);
             }
         }
         self.left_over = store.resident - store.evicting;
@@ -69,7 +69,7 @@ fn evict_unneeded(table: &mut QueueTable, store: &mut Store, now: Timestamp) {
     let pages = table.queues().flat_map(|queue| queue.internal_evictable(now, store)).filter(|page| page.is_unneeded);
     for Evictable { queue, first, .. } in pages.collect::<Vec<_>>() {
         if let Some(queue) = table.stored(queue) {
-            queue.evict(first, store);
+            queue.messages_mut().levels.evict(first, store);
         }
     }
 }

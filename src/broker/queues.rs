@@ -262,7 +262,7 @@ impl Queues {
             SegmentResult::Loaded(_) => self.shared.store.loads.end(),
         }
         if let Some(queue) = self.table.stored(address) {
-            queue.take_report(first, result, &mut self.shared.store);
+            queue.messages_mut().levels.take_report(first, result, &mut self.shared.store);
         }
         if must_retry {
             self.failed.push(address);
@@ -355,7 +355,7 @@ impl Queues {
             && let Some((address, first)) = pages.pop_front()
         {
             if let Some(queue) = self.table.stored(address) {
-                queue.take_report(first, SegmentResult::Loaded(None), &mut self.shared.store);
+                queue.messages_mut().levels.take_report(first, SegmentResult::Loaded(None), &mut self.shared.store);
                 self.resume(address, catalog, outbox, now);
             }
         }
@@ -444,7 +444,7 @@ impl Queues {
     /// Records the state that is saved only at a clean stop. The store's next append is the last.
     pub fn stop(&mut self) {
         for queue in self.table.queues() {
-            queue.record_deliveries(&mut self.shared.store);
+            queue.messages().record_deliveries(&mut self.shared.store);
         }
         if self.shared.store.journaled() > 0 {
             self.shared.store.await_sync();
@@ -463,7 +463,7 @@ impl Queues {
         if self.shared.store.has_sparse_segments {
             self.shared.store.has_sparse_segments = false;
             for queue in self.table.queues_mut() {
-                queue.shrink_sparse_segments(&mut self.shared.store);
+                queue.messages_mut().levels.shrink_sparse_segments(&mut self.shared.store);
             }
             needs_more |= self.shared.store.has_sparse_segments;
         }

@@ -24,7 +24,7 @@ pub struct Export {
 }
 
 impl Export {
-    pub(super) fn new(messages: &Messages) -> Self {
+    pub fn new(messages: &Messages) -> Self {
         Self {
             metadata: messages.metadata().filter(|metadata| metadata.serial > 0).cloned(),
             logs: messages.levels.logs().map(LogExport::new).collect(),
@@ -36,7 +36,8 @@ impl Export {
         self.logs.is_empty() && self.metadata.is_none()
     }
 
-    pub(super) fn advance(&mut self, messages: &mut Messages, out: &mut Vec<u8>, size: usize, store: &mut Store) {
+    /// Adds operations to `out` until it has about `size`, the export is finished, or a message has to be loaded.
+    pub fn advance(&mut self, messages: &mut Messages, out: &mut Vec<u8>, size: usize, store: &mut Store) {
         if let Some(metadata) = self.metadata.take() {
             encode_to(out, &OperationCow::Metadata(metadata));
         }
@@ -64,11 +65,13 @@ impl Export {
     }
 }
 
-pub(super) fn has_messages_beyond(messages: &Messages, ends: &[u64]) -> bool {
+/// Whether there is any message that a replica lacks if its logs have these `ends`.
+pub fn has_messages_beyond(messages: &Messages, ends: &[u64]) -> bool {
     messages.levels.logs().any(|log| log.next_message(end_among(ends, log.id())).is_some())
 }
 
-pub(super) fn settled_positions(messages: &Messages) -> Vec<Range<u64>> {
+/// Gives the oldest ranges of positions whose messages are settled.
+pub fn settled_positions(messages: &Messages) -> Vec<Range<u64>> {
     let mut settled = Vec::new();
     for log in messages.levels.logs() {
         let mut next = log.id().first_position();
@@ -79,7 +82,8 @@ pub(super) fn settled_positions(messages: &Messages) -> Vec<Range<u64>> {
     settled
 }
 
-pub(super) fn drop_settled(messages: &mut Messages, settled: Vec<Range<u64>>, now: Timestamp, store: &mut Store) {
+/// Drops the messages that a follower has among another replica's [`settled_positions`].
+pub fn drop_settled(messages: &mut Messages, settled: Vec<Range<u64>>, now: Timestamp, store: &mut Store) {
     for positions in settled {
         let log = messages.levels.log_mut(LogId::of(positions.start));
         // The end must not move, or the follower would skip the unsettled messages that it has yet to get.

@@ -65,9 +65,9 @@ struct Blocked {
     positions: VecDeque<u64>,
 }
 
-/// What has kept a scan from admitting as many messages as were wanted.
+/// What the search for deliverable messages has to wait for.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum ScanPause {
+pub(super) enum Pause {
     Load,
     Budget,
 }
@@ -161,15 +161,15 @@ impl Groups {
         parked: &RangeSet<u64>,
         store: &mut Store,
         budget: &mut usize,
-    ) -> Result<(), ScanPause> {
+    ) -> Result<(), Pause> {
         while self.admitted < wanted
             && !self.is_full()
             && let Some(first) = log.next_message(self.scanned_end)
         {
             if *budget == 0 {
-                return Err(ScanPause::Budget);
+                return Err(Pause::Budget);
             }
-            let run = log.read(first..log.end(), store).ok_or(ScanPause::Load)?;
+            let run = log.read(first..log.end(), store).ok_or(Pause::Load)?;
             let (admitted_before, mut admitted_run) = (self.admitted, first..first);
             for (position, entry) in (first..).zip(run.entries()).take(*budget * BLOCKS_PER_BUDGET) {
                 self.scanned_end = position + 1;

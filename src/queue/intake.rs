@@ -59,6 +59,11 @@ impl Intake<'_> {
     #[inline]
     pub(super) fn enqueue(&mut self, mut message: MessageCow<'_>, accepted: Accepted, context: &mut Context<'_>) {
         let (queue, Accepted { due, extra }) = (self.messages.levels.queue(), accepted);
+        self.take_key(extra, queue.stores(message.view().is_persistent()));
+        if let Some(due) = due {
+            let delays = &mut Timers::get_or_add(self.timers, &self.messages.levels).delays;
+            return delays.add(message.view(), due, extra, self.messages, context);
+        }
         let _for_later_queues;
         if queue.kind() == QueueKind::Quorum && !message.view().is_persistent() {
             let persistent = context.store.made_persistent(message.view());
@@ -67,14 +72,14 @@ impl Intake<'_> {
             message = MessageCow::Owned(persistent);
         }
         let view = message.view();
-        self.take_key(extra, queue.stores(view.is_persistent()));
-        if let Some(due) = due {
-            let delays = &mut Timers::get_or_add(self.timers, &self.messages.levels).delays;
-            return delays.add(view, due, extra, self.messages, context);
-        }
         let priority = priority_of(view.envelope(), self.settings);
         if view.flags().contains(Flags::ASKS_FOR_DELAY) {
-            self.messages.append(LogId::of_priority(priority), with_due(view, None, &mut Vec::new()), extra, context);
+            self.messages.append(
+                LogId::of_priority(priority),
+                with_due(view.parts(), None, &mut Vec::new()),
+                extra,
+                context,
+            );
         } else if extra == Extra::None {
             self.messages.enqueue(priority, message, context);
         } else {

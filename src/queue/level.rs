@@ -7,7 +7,7 @@ use rangemap::{RangeMap, RangeSet};
 
 use super::{
     delivery_window::LevelWindow,
-    groups::{Groups, ScanPause},
+    groups::{Groups, Pause},
     parked::Parked,
     ready_bytes::ReadyBytes,
     ready_order::ReadyOrder,
@@ -327,7 +327,7 @@ impl PriorityLevel {
     }
 
     /// Finds messages whose groups are free, until `wanted` are deliverable or no more can be.
-    pub(super) fn admit(&mut self, wanted: u64, store: &mut Store, budget: &mut usize) -> Result<(), ScanPause> {
+    pub(super) fn admit(&mut self, wanted: u64, store: &mut Store, budget: &mut usize) -> Result<(), Pause> {
         let Some(groups) = &mut self.groups else { return Ok(()) };
         groups.scan(wanted, &mut self.log, &mut self.order, self.parked.all(), store, budget)
     }

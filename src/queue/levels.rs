@@ -12,14 +12,14 @@ use crate::{
     catalog::GroupBy,
     log::Log,
     model::{MessageView, QueueAddress, QueueKind, Timestamp},
-    store::{Limits, LogId, Store},
+    store::{Limits, LogId, SegmentResult, Store},
 };
 
 /// A run of retries takes about this much memory while it waits in its place.
 const MEMORY_PER_RETRY: usize = 256;
 const RETRY_RUNS_MAX: usize = 65_536;
 
-pub(super) struct Levels {
+pub struct Levels {
     queue: QueueAddress,
     counts_bytes: bool,
     /// The queue has been converted, and some of its earlier transient messages may not be stored yet.
@@ -64,7 +64,7 @@ impl Levels {
 
     /// Works like [`Log::persist`] on each log. The keys come last and in a call of their own, because a key that
     /// survives a crash without its message would refuse that message for a whole window.
-    pub(super) fn persist(&mut self, from: u64, journaled_max: u64, store: &mut Store) -> Option<u64> {
+    pub fn persist(&mut self, from: u64, journaled_max: u64, store: &mut Store) -> Option<u64> {
         if LogId::of(from) == LogId::KEYS {
             self.is_persisting = false;
             return self.log_mut(LogId::KEYS).persist(from, journaled_max, store);
@@ -79,6 +79,44 @@ impl Levels {
     /// Whether a restart could lose a transient message, and keep a persistent one.
     pub(super) fn may_lose_only_transient(&self) -> bool {
         self.queue.kind() == QueueKind::Durable || self.is_persisting
+    }
+
+    /// `first` is that of an [`Evictable`](crate::log::Evictable).
+    pub fn evict(&mut self, first: u64, store: &mut Store) {
+        self.log_mut(LogId::of(first)).evict(first, store);
+    }
+
+    /// Takes the result of a job on the segment that begins at `first`.
+    pub fn take_report(&mut self, first: u64, result: SegmentResult, store: &mut Store) {
+        match LogId::of(first) {
+            id if id.is_internal() => self.log_mut(id).take_report(first, result, store),
+            id => self.with_id(id).take_report(first, result, store),
+        }
+    }
+
+    pub fn shrink_sparse_segments(&mut self, store: &mut Store) {
+        for log in self.logs_mut() {
+            log.shrink_sparse_segments(store);
+        }
+    }
+
+    /// The journal has been replaced.
+    pub fn note_rotation(&mut self) {
+        for log in self.logs_mut() {
+            log.note_rotation();
+        }
+    }
+
+    /// Returns how many bytes of messages a checkpoint would copy now.
+    pub fn checkpoint_size(&self, store: &Store) -> u64 {
+        self.logs().map(|log| log.size_only_in_journal(store)).sum()
+    }
+
+    /// Gives the end of each log, in order.
+    pub fn ends(&self) -> Vec<u64> {
+        let mut ends: Vec<_> = self.logs().map(Log::end).collect();
+        ends.sort_unstable();
+        ends
     }
 
     pub(super) fn logs(&self) -> impl Iterator<Item = &Log> {

@@ -40,24 +40,6 @@ pub(super) fn drop_expired(
     is_done
 }
 
-/// With ordered groups, the next message to deliver need not be the oldest. This gives it up if it has expired.
-/// Returns `None` if it has to wait for a load, or has run out of budget, and otherwise whether it did.
-pub(super) fn drop_next_if_expired(
-    messages: &mut Messages,
-    dead_letters: &mut DeadLetters,
-    settings: &QueueSettings,
-    context: &mut Context<'_>,
-) -> Option<bool> {
-    let Some(level) = messages.levels.first(Front::Deliverable) else { return Some(false) };
-    if level.front(Front::Deliverable, context.store)?.unexpired(context.now).next().is_some() {
-        return Some(false);
-    }
-    context.budget = context.budget.checked_sub(1)?;
-    let positions = level.take(Front::Deliverable, 1);
-    dead_letters.add(positions, DeathReason::Expired, messages, settings, context);
-    Some(true)
-}
-
 pub(super) fn next_expiry(levels: &Levels) -> Timestamp {
     let waiting = levels.all().iter().filter(|level| level.ready() > 0);
     waiting.filter_map(|level| level.front_expiry()).min().unwrap_or(Timestamp::NEVER)

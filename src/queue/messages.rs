@@ -13,9 +13,9 @@ use crate::{
     store::{Extra, LogId, Operation, OperationCow, QueueMetadata, RecoveredItem, RecoveredQueue, Store},
 };
 
-pub(super) struct Messages {
+pub struct Messages {
     role: Role,
-    pub(super) levels: Levels,
+    pub levels: Levels,
     /// This is the metadata that was applied last.
     metadata: Option<Box<QueueMetadata>>,
     /// This is `None` until the first de-duplication key.
@@ -179,7 +179,7 @@ impl Messages {
 
     /// Takes an operation that the replicas have committed. Their log has it, so only a checkpoint journals a new
     /// message again.
-    pub(super) fn apply_committed(&mut self, mut operation: OperationCow<'_>, now: Timestamp, store: &mut Store) {
+    pub fn apply_committed(&mut self, mut operation: OperationCow<'_>, now: Timestamp, store: &mut Store) {
         if let Role::Leader(proposed) = &mut self.role {
             if is_applied_when_proposed(&operation) {
                 return;
@@ -339,9 +339,9 @@ impl Messages {
         self.levels.set_ttl(ttl, |log| proposed.map_or(0, |proposed| proposed.in_log(log)));
     }
 
-    /// Records all that the old journals say about the queue, starting at the position `from`. If the store reaches
-    /// `journaled_max` first, this gives the position at which to go on.
-    pub(super) fn checkpoint(&mut self, from: u64, journaled_max: u64, store: &mut Store) -> Option<u64> {
+    /// Records all that the old journals say about the queue, starting with `from` at 0. If the store reaches
+    /// `journaled_max` first, this gives the `from` for the next call.
+    pub fn checkpoint(&mut self, from: u64, journaled_max: u64, store: &mut Store) -> Option<u64> {
         let queue = self.levels.queue();
         let mut logs = self.levels.log_ids().into_iter();
         if let Some(next) = logs.find_map(|id| self.levels.log_mut(id).checkpoint_holes(from, journaled_max, store)) {
@@ -378,7 +378,7 @@ impl Messages {
 
     /// Records what has been delivered, for a clean stop. A replica cannot know what later leaders will deliver, so it
     /// relies on its delivery window instead.
-    pub(super) fn record_deliveries(&self, store: &mut Store) {
+    pub fn record_deliveries(&self, store: &mut Store) {
         if matches!(self.role, Role::Local) {
             for level in self.levels.all().iter().filter(|level| level.log().is_recorded()) {
                 for (positions, count) in level.delivered() {

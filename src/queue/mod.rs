@@ -3,6 +3,7 @@
 //! A message stays in its place until it is settled, so a delivery is just a position. The endpoint that got it
 //! remembers the position, and always reports an [`Outcome`] for it.
 
+mod admission;
 mod backup;
 mod browsing;
 mod consumers;
@@ -43,6 +44,7 @@ mod unsynced;
 use std::{ops::Range, sync::Arc, time::Duration};
 
 use self::{
+    admission::Admission,
     backup::Backups,
     browsing::Browsers,
     consumers::ActiveMode,
@@ -51,10 +53,9 @@ use self::{
     delays::Delays,
     delivery_window::{DeliveryWindow, LevelWindow},
     dispatcher::Dispatcher,
-    groups::ScanPause,
+    groups::Pause,
     intake::Intake,
     level::Front,
-    messages::Messages,
     metadata::MetadataWriter,
     requeuer::Requeuer,
     timers::Timers,
@@ -66,25 +67,24 @@ pub use self::{
     dead_letters::DeathReason,
     direct_clients::{DirectClients, DirectConsumer},
     drops::{DeadLetterStrategy, DeathKind, DropCounts, DropReason, DropTotals, Drops},
-    export::Export,
+    export::{Export, drop_settled, has_messages_beyond, settled_positions},
     flow_control::FlowControl,
     getters::Wanted,
+    messages::Messages,
     report::{QueueReport, Undelivered, WorkReport},
     role::Role,
 };
 use crate::{
     catalog::{Overflow, QueueEntry, QueueSettings, QueueSpec},
-    log::{Demand, Evictable, Log},
+    log::{Demand, Evictable},
     mail::{BackupCall, ConfirmTo, ConsumerOptions, DelayedCall, MessageDrain, Outcome, Reply, Settlement},
     model::{
         ChannelAddress, ConsumerAddress, ConsumerId, Error, ErrorKind, Flags, Flow, MessageCow, MessageView, PackedRun,
         QueueAddress, QueueKind, Timestamp,
     },
-    store::{LogId, Operation, RecoveredQueue, SegmentResult, Store},
+    store::{Operation, RecoveredQueue, Store},
 };
 
-/// A queue with ordered groups admits this many messages at a time, so that its deliveries come in runs.
-const ADMITTED_AHEAD: u64 = 256;
 /// A queue that is polled with `basic.get` at least this often keeps its front in memory.
 const POLLING_INTERVAL_MAX: Duration = Duration::from_secs(10);
 
@@ -318,7 +318,7 @@ impl Queue {
             let resume_at = timers.serve(may_move, &mut self.messages, &mut self.dead_letters, source, context);
             self.resume_at = self.resume_at.min(resume_at);
         }
-        while self.expire(context.now, context) && (!self.messages.levels.has_groups() || self.admit(context)) {
+        while self.expire(context.now, context) && self.admit(context) {
             if !self.answer_getter(context) && !self.dispatcher.give_turn(&mut self.messages.levels, context) {
                 break;
             }
@@ -350,35 +350,18 @@ impl Queue {
     }
 
     /// Finds the messages whose groups are free. Returns whether dispatch can go on.
-    #[inline(never)]
+    #[inline]
     fn admit(&mut self, context: &mut Context<'_>) -> bool {
-        let Dispatcher { consumers, getters, .. } = &self.dispatcher;
-        let has_get = matches!(getters.waiting.front(), Some((_, Wanted::One { .. })));
-        if !has_get && consumers.next().is_none() {
+        if !self.messages.levels.has_groups() {
             return true;
         }
-        let (asked, mut pause) = (consumers.asked(), None);
-        loop {
-            if self.messages.levels.deliverable() <= asked + ADMITTED_AHEAD / 2 {
-                for level in self.messages.levels.all_mut() {
-                    pause = pause.or(level.admit(asked + ADMITTED_AHEAD, context.store, &mut context.budget).err());
-                }
-            }
-            let mut has_dropped = Some(false);
-            if self.may_expire {
-                has_dropped =
-                    limits::drop_next_if_expired(&mut self.messages, &mut self.dead_letters, &self.settings, context);
-            }
-            if pause == Some(ScanPause::Budget) || (has_dropped.is_none() && context.budget == 0) {
-                self.resume_at = context.now;
-            }
-            match has_dropped {
-                Some(true) => {}
-                // A get must not be told that the queue is empty before the scan has ended.
-                Some(false) => return pause.is_none() || self.messages.levels.deliverable() > 0,
-                None => return false,
-            }
+        let Self { settings, messages, dead_letters, .. } = self;
+        let mut admission = Admission { settings, messages, dead_letters, may_expire: self.may_expire };
+        let prepared = admission.prepare(&self.dispatcher, context);
+        if prepared == Err(Pause::Budget) {
+            self.resume_at = context.now;
         }
+        prepared.is_ok()
     }
 
     /// Returns whether a getter has got its answer.
@@ -717,6 +700,15 @@ impl Queue {
 
     // Storage
 
+    /// Gives the stored state, for paging, checkpoints and replication.
+    pub fn messages(&self) -> &Messages {
+        &self.messages
+    }
+
+    pub fn messages_mut(&mut self) -> &mut Messages {
+        &mut self.messages
+    }
+
     pub fn recover(&mut self, recovered: RecoveredQueue, store: &mut Store) {
         let stopped_cleanly = recovered.stopped_cleanly;
         self.messages.recover(recovered, store);
@@ -770,19 +762,6 @@ impl Queue {
         self.messages.levels.internal.all().iter().flat_map(move |log| Delays::evictable(delays, log, now, store))
     }
 
-    /// `first` is that of an [`Evictable`].
-    pub fn evict(&mut self, first: u64, store: &mut Store) {
-        self.messages.levels.log_mut(LogId::of(first)).evict(first, store);
-    }
-
-    /// Takes the result of a job on the segment that begins at `first`.
-    pub fn take_report(&mut self, first: u64, result: SegmentResult, store: &mut Store) {
-        match LogId::of(first) {
-            id if id.is_internal() => self.messages.levels.log_mut(id).take_report(first, result, store),
-            _ => self.messages.levels.holding(first).take_report(first, result, store),
-        }
-    }
-
     /// The journal has reported an append that the queue has awaited with [`Store::await_messages`].
     pub fn take_journal_report(&mut self, context: &mut Context<'_>) {
         self.messages.take_journal_report(context.store);
@@ -792,38 +771,10 @@ impl Queue {
         }
     }
 
-    pub fn shrink_sparse_segments(&mut self, store: &mut Store) {
-        for log in self.messages.levels.logs_mut() {
-            log.shrink_sparse_segments(store);
-        }
-    }
-
-    /// The journal has been replaced.
-    pub fn note_rotation(&mut self) {
-        for log in self.messages.levels.logs_mut() {
-            log.note_rotation();
-        }
-    }
-
-    /// Returns how many bytes of messages a checkpoint would copy now.
-    pub fn checkpoint_size(&self, store: &Store) -> u64 {
-        self.messages.levels.logs().map(|log| log.size_only_in_journal(store)).sum()
-    }
-
-    /// Records all that the old journals say about the queue. Start with `from` at 0. If the store reaches
-    /// `journaled_max` first, this gives the `from` for the next call.
-    pub fn checkpoint(&mut self, from: u64, journaled_max: u64, store: &mut Store) -> Option<u64> {
-        self.messages.checkpoint(from, journaled_max, store)
-    }
-
-    /// Call it at a clean stop. After a crash, the delivery window says what may have been delivered.
-    pub fn record_deliveries(&self, store: &mut Store) {
-        self.messages.record_deliveries(store);
-    }
-
     // Conversion
 
-    /// Makes a durable classic queue store every message. Once the journal is synced, call [`persist`](Self::persist).
+    /// Makes a durable classic queue store every message. Once the journal is synced, call `persist` on its
+    /// levels.
     pub fn begin_conversion(&mut self, converted: &QueueEntry, context: &mut Context<'_>) {
         self.address = converted.address;
         self.spec = converted.spec.clone();
@@ -832,12 +783,6 @@ impl Queue {
         self.is_converting = true;
         self.messages.levels.convert(self.address, context.store);
         self.metadata.write(&mut self.messages, context);
-    }
-
-    /// Stores the transient messages from before the conversion. Start with `from` at 0. If it has to wait for a
-    /// segment, or the store reaches `journaled_max`, this gives the `from` for the next call.
-    pub fn persist(&mut self, from: u64, journaled_max: u64, store: &mut Store) -> Option<u64> {
-        self.messages.levels.persist(from, journaled_max, store)
     }
 
     pub fn end_conversion(&mut self) {
@@ -907,41 +852,5 @@ impl Queue {
         }
         self.dispatcher.deliveries.window = DeliveryWindow::default();
         self.metadata.write(&mut self.messages, context);
-    }
-
-    /// Takes an operation that the replicas have committed.
-    pub fn apply(&mut self, operation: Operation, now: Timestamp, store: &mut Store) {
-        self.messages.apply_committed(operation.into(), now, store);
-    }
-
-    /// Gives the end of each log, in order.
-    pub fn ends(&self) -> Vec<u64> {
-        let mut ends: Vec<_> = self.messages.levels.logs().map(Log::end).collect();
-        ends.sort_unstable();
-        ends
-    }
-
-    /// Whether there is any message that a replica lacks if its logs have these `ends`.
-    pub fn has_messages_beyond(&self, ends: &[u64]) -> bool {
-        export::has_messages_beyond(&self.messages, ends)
-    }
-
-    /// Gives the oldest ranges of positions whose messages are settled.
-    pub fn settled_positions(&self) -> Vec<Range<u64>> {
-        export::settled_positions(&self.messages)
-    }
-
-    /// Drops the messages that a follower has among another replica's [`Self::settled_positions`].
-    pub fn drop_settled(&mut self, settled: Vec<Range<u64>>, now: Timestamp, store: &mut Store) {
-        export::drop_settled(&mut self.messages, settled, now, store);
-    }
-
-    pub fn begin_export(&self) -> Export {
-        Export::new(&self.messages)
-    }
-
-    /// Adds operations to `out` until it has about `size`, the export is finished, or a message has to be loaded.
-    pub fn export(&mut self, export: &mut Export, out: &mut Vec<u8>, size: usize, store: &mut Store) {
-        export.advance(&mut self.messages, out, size, store);
     }
 }

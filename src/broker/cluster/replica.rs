@@ -330,7 +330,7 @@ impl Replica {
         }
         for operation in committed.into_iter().flatten() {
             self.producers.apply(&operation);
-            queue.apply(operation, context.now, context.store);
+            queue.messages_mut().apply_committed(operation.into(), context.now, context.store);
         }
     }
 }

@@ -17,6 +17,7 @@ use crate::{
     catalog::{Catalog, Cluster, QueuePlacement},
     mail::{ByteCounts, Peers},
     model::{FeatureLevel, IdMap, NodeId, QueueAddress, ReplicaId, Timestamp},
+    queue,
     replication::{AppendWindows, BadMessage, Message, Replay},
     store::{Limits, Store, StoreError},
 };
@@ -212,7 +213,7 @@ impl Replicas {
         if let Some(replica) = self.all.get(&queue).filter(|it| !it.group.is_leader() && it.leader_state.is_none())
             && let Some(stored) = turn.table.stored(replica.address)
         {
-            stored.drop_settled(positions, turn.context.now, turn.context.store);
+            queue::drop_settled(stored.messages_mut(), positions, turn.context.now, turn.context.store);
         }
     }
 

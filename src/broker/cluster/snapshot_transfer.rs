@@ -12,7 +12,7 @@ use super::peer_message::{PeerMessage, PeerSender};
 use crate::{
     mail::{SendWindows, WindowUsage, decode_all},
     model::{NodeId, ReplicaId, Timestamp},
-    queue::{Context, Export, Queue},
+    queue::{self, Context, Export, Queue},
     replication::{Message, RaftGroup},
     store::{Operation, Store},
 };
@@ -105,8 +105,8 @@ impl SnapshotTransfers {
     /// Holds the transfers that would bring messages to these followers, and lets the others go on.
     pub(super) fn hold_for(&mut self, without_room: &[ReplicaId], queue: &Queue) {
         for transfer in self.outgoing.iter_mut().filter(|transfer| transfer.in_flight.is_none()) {
-            transfer.is_held =
-                without_room.contains(&transfer.snapshot.to) && queue.has_messages_beyond(&transfer.export.known);
+            transfer.is_held = without_room.contains(&transfer.snapshot.to)
+                && queue::has_messages_beyond(queue.messages(), &transfer.export.known);
         }
     }
 
@@ -163,7 +163,7 @@ impl SnapshotTransfers {
         self.outgoing.push(SnapshotTransfer {
             snapshot,
             term,
-            export: queue.begin_export(),
+            export: Export::new(queue.messages()),
             in_flight: None,
             has_turn: false,
             progress_at: now,
@@ -203,7 +203,7 @@ impl SnapshotTransfers {
             transfer.has_turn |= windows.windows.has_room(node, windows.size);
             let mut data = Vec::new();
             if transfer.has_turn {
-                queue.export(&mut transfer.export, &mut data, CHUNK_SIZE, context.store);
+                transfer.export.advance(queue.messages_mut(), &mut data, CHUNK_SIZE, context.store);
             } else {
                 windows.windows.request_turn(self.queue, node);
                 transfer.progress_at = now;
@@ -280,9 +280,13 @@ impl SnapshotTransfers {
             self.incoming.pop_front_if(|it| it.append <= synced)
         {
             for operation in operations {
-                queue.apply(operation, context.now, context.store);
+                queue.messages_mut().apply_committed(operation.into(), context.now, context.store);
             }
-            sender.send(from, shard_key, PeerMessage::ChunkStored { queue: self.queue, number, ends: queue.ends() });
+            sender.send(
+                from,
+                shard_key,
+                PeerMessage::ChunkStored { queue: self.queue, number, ends: queue.messages().levels.ends() },
+            );
         }
     }
 

@@ -11,7 +11,7 @@ use crate::{
     catalog::ClusterHealth,
     mail::Peers,
     model::{DiskAlarm, ReplicaId, Timestamp},
-    queue::Queue,
+    queue::{self, Queue},
     replication::RaftGroup,
 };
 
@@ -82,7 +82,7 @@ impl UnhealthyFollowers {
         if *self.send_at.get_or_insert(next_round) <= now {
             self.send_at = None;
             self.sent_index = Some(group.applied());
-            let positions = queue.settled_positions();
+            let positions = queue::settled_positions(queue.messages());
             for &to in &self.recipients {
                 sender.send(to.node(), shard_key, PeerMessage::Settled { queue: id, to, positions: positions.clone() });
             }

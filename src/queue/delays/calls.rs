@@ -210,7 +210,7 @@ impl Browser {
             return;
         }
         let shown = for_consumer(levels.message_in_memory(position), due.returns);
-        let message = with_due(shown.view(), Some(due), &mut Vec::new()).into_owned();
+        let message = with_due(shown.view().parts(), Some(due), &mut Vec::new()).into_owned();
         self.size += message.view().size();
         let redelivered = due.returns > 0 || !LogId::of(position).is_internal();
         self.found.push(Found { message, position, redelivered });

@@ -29,7 +29,7 @@ use crate::{
     catalog::QueueSettings,
     log::{Demand, Evictable, Log},
     mail::DelayedHandle,
-    model::{Due, MessageView, QueueAddress, Timestamp},
+    model::{Due, Flags, MessageView, QueueAddress, Timestamp},
     store::{Extra, LogId, Operation, Store},
 };
 
@@ -102,7 +102,11 @@ impl Delays {
         context: &mut Context<'_>,
     ) {
         let (due, log) = self.arrive(at, 0, message.size(), &messages.levels, context);
-        let position = messages.append(log, with_due(message, Some(due), &mut self.buffer), extra, context);
+        let mut parts = message.parts();
+        if messages.levels.queue().stores(message.is_persistent()) {
+            parts.flags |= Flags::PERSISTENT;
+        }
+        let position = messages.append(log, with_due(parts, Some(due), &mut self.buffer), extra, context);
         self.note_added(Place { due, position }, message.size(), context.store);
         context.budget += MOVES_PER_PUBLISH * MOVE_COST;
     }

@@ -6,7 +6,7 @@
 use std::{collections::VecDeque, mem, ops::Range};
 
 use crate::{
-    model::{Due, Flags, MessageCow, MessageParts, MessageView, PACKED_SIZE_MAX},
+    model::{Due, Flags, MessageCow, MessageParts, PACKED_SIZE_MAX},
     queue::{Context, messages::Messages, role::Role},
     store::{Extra, LogId, Operation},
 };
@@ -60,7 +60,7 @@ impl Moves {
         let copy = match original.owner() {
             Some(owner) if due.is_none() && original.size() > PACKED_SIZE_MAX => MessageCow::Owned(owner.clone()),
             _ if due.is_none() => original.parts().copy_with(&mut self.buffer),
-            _ => with_due(original, due, &mut self.buffer),
+            _ => with_due(original.parts(), due, &mut self.buffer),
         };
         let (size, is_stored) = (copy.view().size(), queue.stores(copy.view().is_persistent()));
         let position = messages.append(to, copy, Extra::Origin(from), context);
@@ -128,11 +128,10 @@ fn settle(mut originals: Vec<Range<u64>>, messages: &mut Messages, context: &mut
 
 /// Gives a copy that asks for no delay any more. With `due`, it is marked as delayed until then.
 pub(in crate::queue) fn with_due<'a>(
-    message: MessageView<'_>,
+    parts: MessageParts<'_>,
     due: Option<Due>,
     buffer: &'a mut Vec<u8>,
 ) -> MessageCow<'a> {
-    let parts = message.parts();
     let envelope = parts.envelope.with_due(due);
     let mut flags = parts.flags - Flags::ASKS_FOR_DELAY;
     if due.is_some() {
