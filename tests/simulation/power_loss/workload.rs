@@ -73,6 +73,7 @@ impl Workload<'_> {
                 client.ask(queue, QueueCall::Delayed(DelayedCall::Browse { skip: 0, count: 60 }))
             }
             4..12 if self.has_work_queues => self.publish_with_keys(client, queue),
+            12..14 if client.model.queue(queue).retries => retry_many(client, queue),
             0..36 => self.publish(client, queue),
             36..52 => {
                 (0..self.random.random_range(1..12)).for_each(|_| client.ask(queue, QueueCall::Get { no_ack: false }))
@@ -147,4 +148,17 @@ impl Workload<'_> {
         let outcomes = [Outcome::Acked, Outcome::Acked, Outcome::Rejected, Outcome::Requeued, Outcome::Unsent];
         client.settle(deliveries, self.random.one_of(&outcomes));
     }
+}
+
+/// Each retry gets a time of its own, so that the queue has more runs than it keeps in place.
+fn retry_many(client: &mut Client<'_>, queue: u64) {
+    for _ in 0..40 {
+        client.ask(queue, QueueCall::Get { no_ack: false });
+        client.broker.catch_up();
+        client.read_events();
+        let delivery = client.unacked.pop_if(|last| last.queue == queue);
+        client.settle(Vec::from_iter(delivery), Outcome::Requeued);
+        client.broker.now = client.broker.now + Duration::from_millis(1);
+    }
+    client.ask(queue, QueueCall::Delayed(DelayedCall::Browse { skip: 0, count: 200 }));
 }
