@@ -262,7 +262,7 @@ impl Consume {
     /// AMQP does not tell a client the ack time-out. So pass the one that the consumer, its queue or a policy has, or
     /// a shorter one. A handler that hangs keeps its delivery, so give it a time limit of its own.
     ///
-    /// Nothing is sent to a broker other than shardmq.
+    /// Nothing is sent to a broker that cannot extend, such as RabbitMQ.
     pub fn auto_extend(self, timeout: Duration) -> Self {
         Self { auto_extend: Some(timeout), ..self }
     }

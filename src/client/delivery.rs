@@ -25,7 +25,7 @@ pub struct Received {
 /// A message from a queue. Its content is the [`Received`] that it dereferences to.
 ///
 /// Unless its consumer is [`auto_ack`](super::Consume::auto_ack), settle it once. A delivery that is dropped unsettled
-/// stays unacknowledged, and is requeued when the channel closes.
+/// stays unacknowledged, and is requeued when the channel closes or at its ack time-out.
 ///
 /// Settling gives `Ok(false)` if the connection has broken and [reconnects](super::ConnectionFactory::reconnect).
 /// Nothing is sent then, and the broker delivers the message again.
@@ -186,8 +186,8 @@ impl Delivery {
     /// Moves the delivery's ack time-out and consumer time-out to `timeout` from now. Returns false if it is too late,
     /// because the message has gone back to its queue.
     ///
-    /// The answer is a confirm, so this turns confirms on, and fails on a channel with transactions. Other brokers than
-    /// shardmq cannot extend. Nothing is sent to them, and the result is true while the channel is open.
+    /// The answer is a confirm, so this turns confirms on, and fails on a channel with transactions. Nothing is sent to a
+    /// broker that cannot extend, such as RabbitMQ, and the result is then true while the channel is open.
     pub async fn extend(&self, timeout: Duration) -> Result<bool> {
         check_extension(timeout)?;
         if !self.data.needs_ack {

@@ -34,7 +34,7 @@ pub(super) struct RawConnection {
     pub(super) stream: Box<dyn Transport>,
     pub(super) input: BytesMut,
     pub(super) tuning: ConnectionTuneOk,
-    /// Whether the broker is shardmq. Any other would take an extension for an ordinary publish.
+    /// Whether the broker offers extensions. Any other would take one for an ordinary publish.
     pub(super) can_extend: bool,
 }
 
@@ -52,8 +52,10 @@ impl RawConnection {
 
     async fn handshake(&mut self, factory: &ConnectionFactory) -> Result<()> {
         let greeting = self.call(&PROTOCOL_HEADER, ConnectionStart::ID).await?;
-        if let Ok(Method::ConnectionStart(start)) = Method::decode(&greeting) {
-            self.can_extend = start.server_properties.get("shardmq_version").is_some();
+        if let Ok(Method::ConnectionStart(start)) = Method::decode(&greeting)
+            && let Some(Value::Table(capabilities)) = start.server_properties.get("capabilities")
+        {
+            self.can_extend = matches!(capabilities.get("shardmq.extend"), Some(Value::Bool(true)));
         }
         let (mechanism, response) = match &factory.login {
             Some((user, password)) => ("PLAIN", format!("\0{user}\0{password}")),

@@ -1,13 +1,13 @@
 //! Ack time-outs, and extending them.
 
-use std::time::Duration;
+use std::{thread, time::Duration};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use shardmq::{
-    client::{Consume, Error},
+    client::{Consume, Error, blocking},
     internals::amqp::method::*,
 };
-use tokio::{sync::mpsc, time::sleep};
+use tokio::{sync::mpsc, task::spawn_blocking, time::sleep};
 
 use super::{
     mock::{Mock, TAG, delivery},
@@ -76,6 +76,22 @@ async fn slow_worker_keeps_its_running_and_prefetched_jobs() -> Result<()> {
 }
 
 #[tokio::test]
+async fn blocking_worker_keeps_its_job() -> Result<()> {
+    let scene = Scene::on_shardmq(|queue| queue.ack_timeout(TIMEOUT)).await?;
+    scene.channel.publish_confirmed(scene.message("job")).await?;
+    let (url, options) = (scene.site.url.clone(), Consume::queue(&scene.queue).auto_extend(TIMEOUT));
+    let working = spawn_blocking(move || {
+        let connection = blocking::Connection::open(&url)?;
+        let mut consumer = connection.channel()?.consume(options)?;
+        let job = consumer.next().context("no delivery came")??;
+        thread::sleep(TIMEOUT * 3 / 2);
+        anyhow::Ok(connection.block_on(job.extend(HOUR))?)
+    });
+    assert!(working.await??);
+    Ok(())
+}
+
+#[tokio::test]
 async fn dropped_delivery_is_no_longer_extended() -> Result<()> {
     let scene = Scene::on_shardmq(|queue| queue.ack_timeout(4 * MOMENT)).await?;
     scene.channel.publish_confirmed(scene.message("job")).await?;
@@ -86,7 +102,7 @@ async fn dropped_delivery_is_no_longer_extended() -> Result<()> {
 }
 
 #[tokio::test]
-async fn another_broker_is_sent_no_extension() -> Result<()> {
+async fn broker_without_the_capability_is_sent_no_extension() -> Result<()> {
     let (mock, factory) = Mock::listen().await?;
     let (mut peer, _connection, channel) = mock.connect(factory).await?;
     let consuming = channel.consume(Consume::queue("jobs").tag(TAG).auto_extend(MOMENT));

@@ -5,7 +5,9 @@ use std::net::SocketAddr;
 use anyhow::{Result, ensure};
 use shardmq::{
     client::{Channel, Connection, ConnectionFactory},
-    internals::amqp::{ContentHeader, Frame, FrameKind, Method, MethodId, Outgoing, ShortStr, method::*, write_frame},
+    internals::amqp::{
+        ContentHeader, Frame, FrameKind, Method, MethodId, Outgoing, ShortStr, TableBuf, Value, method::*, write_frame,
+    },
 };
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
@@ -38,10 +40,11 @@ impl Mock {
         Ok(Peer(socket))
     }
 
-    /// Returns after the handshake, with channel 1 open.
+    /// Returns after the handshake, with channel 1 open. Like the first release, it names shardmq but offers no extensions.
     pub async fn greet(&self) -> Result<Peer> {
         let mut peer = self.accept().await?;
-        peer.send(0, &ConnectionStart::default()).await?;
+        let properties = TableBuf::default().with("shardmq_version", Value::text("0.1.0"));
+        peer.send(0, &ConnectionStart { server_properties: properties.as_table(), ..Default::default() }).await?;
         peer.answer(ConnectionStartOk::ID, 0, &ConnectionTune::default()).await?;
         peer.expect(ConnectionTuneOk::ID).await?;
         peer.answer(ConnectionOpen::ID, 0, &ConnectionOpenOk::default()).await?;

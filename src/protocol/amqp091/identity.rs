@@ -5,7 +5,7 @@ use crate::amqp::{ShortStr, TableBuf, Value};
 /// The RabbitMQ release whose behaviour shardmq follows.
 pub const COMPATIBILITY_LEVEL: &str = "4.2.5";
 const VERSION: &str = env!("CARGO_PKG_VERSION");
-const CAPABILITIES: [&str; 9] = [
+const CAPABILITIES: [&str; 10] = [
     "consumer_priorities",
     "direct_reply_to",
     "exchange_exchange_bindings",
@@ -15,6 +15,7 @@ const CAPABILITIES: [&str; 9] = [
     "consumer_cancel_notify",
     "authentication_failure_close",
     "per_consumer_qos",
+    "shardmq.extend",
 ];
 
 /// The product that the broker announces. Clients choose their behaviour from it.
