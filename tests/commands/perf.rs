@@ -154,7 +154,8 @@ fn bad_values_are_refused_by_the_name_of_their_flag() {
     let fixture = Fixture::without_queue();
     finish(perf(&fixture, "--headers 1001")).failure_saying(&["--headers", "1000"]);
     finish(perf(&fixture, "--delay 2s..1s")).failure_saying(&["--delay", "shorter"]);
-    finish(perf(&fixture, "--delay 3651d")).failure_saying(&["--delay", "3650 days"]);
+    finish(perf(&fixture, "--delay 3651d")).failure_saying(&["--delay", "ten years"]);
+    finish(perf(&fixture, "--groups 2 --prefetch 9 --ack-every 3")).failure_saying(&["--ack-every", "--groups"]);
     finish(perf(&fixture, "--groups 2 --group-by routing-key")).failure_saying(&["--exchange fanout"]);
     finish(perf(&fixture, "--handshakes 0")).failure_saying(&["--handshakes", "zero"]);
     finish(perf(&fixture, "--handshakes 1 --queues 2")).failure_saying(&[

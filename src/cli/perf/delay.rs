@@ -5,10 +5,7 @@ use std::{str::FromStr, time::Duration};
 use anyhow::ensure;
 
 use super::stats::Stamp;
-use crate::model::parse_duration;
-
-/// A queue ignores a delay of more than ten years.
-const DELAY_MAX: Duration = Duration::from_hours(10 * 365 * 24);
+use crate::cli::due_time::parse_after;
 
 /// Both ends are included.
 #[derive(Clone, Copy)]
@@ -38,9 +35,8 @@ impl FromStr for DelayRange {
 
     fn from_str(text: &str) -> anyhow::Result<Self> {
         let (shortest, longest) = text.split_once("..").unwrap_or((text, text));
-        let (shortest, longest) = (parse_duration(shortest)?, parse_duration(longest)?);
+        let (shortest, longest) = (parse_after(shortest)?, parse_after(longest)?);
         ensure!(shortest <= longest, "the shorter delay must come first");
-        ensure!(longest <= DELAY_MAX, "a delay must not be above 3650 days");
         Ok(Self { shortest_ms: shortest.as_millis() as u64, longest_ms: longest.as_millis() as u64 })
     }
 }

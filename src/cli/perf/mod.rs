@@ -199,6 +199,10 @@ impl Load {
         ensure!(self.bindings.is_none() || self.exchange == Route::Topic, "--bindings needs --exchange topic");
         ensure!(self.ack_every <= self.prefetch, "--ack-every must not be above --prefetch, or deliveries would stop");
         ensure!(
+            self.groups.is_none() || self.ack_every <= Some(1),
+            "--ack-every must not be above 1 with --groups, as a group waits for each acknowledgement"
+        );
+        ensure!(
             self.group_by != GroupBy::RoutingKey || self.exchange == Route::Fanout,
             "--group-by routing-key needs --exchange fanout, which routes every key"
         );
