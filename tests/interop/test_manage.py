@@ -124,6 +124,7 @@ def test_a_delayed_exchange_is_browsed_and_delivers_or_cancels(managed, shardmq)
         terminal.answer("0 messages and 2 delayed messages", "n")
         assert terminal.status() == 1
     first, second = shardmq.table("exchanges", "browse", "x")
+    assert shardmq("exchanges", "browse", "x", "--offset", "2") == "no delayed messages from offset 2 on\n"
     shardmq("exchanges", "cancel", "x", first["HANDLE"], "--yes")
     shardmq("exchanges", "deliver", "x", second["HANDLE"])
     assert managed.get("q")[2] == b"b"

@@ -14,7 +14,7 @@ use super::{
     Partial, Run,
     api::{self, Request},
     context::Context,
-    output::{self, Column},
+    output::{self, Column, number},
     rebalance,
     recover::Recover,
     removal, terminal,
@@ -296,10 +296,6 @@ pub(super) fn nodes(cluster: &Json) -> impl Iterator<Item = &Json> {
 pub(super) fn member(cluster: &Json, id: NodeId) -> anyhow::Result<&Json> {
     let node = nodes(cluster).find(|node| node["id"] == id);
     node.with_context(|| format!("there is no node {id}\nhelp: `shardmq cluster status` lists what there is"))
-}
-
-pub(super) fn number(json: &Json) -> u64 {
-    json.as_u64().unwrap_or_default()
 }
 
 fn yes_or_no(flag: &Json) -> &'static str {

@@ -9,10 +9,9 @@ use serde_json::{Value as Json, json};
 use super::{
     Partial, Run,
     api::Request,
-    cluster::number,
     context::{Context, Object},
     delayed,
-    output::{self, Column},
+    output::{self, Column, number},
     queues, terminal,
 };
 
@@ -138,6 +137,9 @@ impl Page {
         context.print(&messages, || {
             let numbered = output::items(&messages).iter().filter(|message| message.is_object()).zip(self.offset..);
             let rows: Vec<_> = numbered.map(|(message, offset)| row(message, offset, is_preview)).collect();
+            if rows.is_empty() && self.offset > 0 {
+                return format!("{if_empty} from offset {} on\n", self.offset);
+            }
             if is_preview || rows.is_empty() {
                 return output::table(PREVIEW, &rows, if_empty);
             }

@@ -106,6 +106,11 @@ pub(super) fn items(list: &Json) -> &[Json] {
     list.as_array().map_or(&[], Vec::as_slice)
 }
 
+/// A count that is absent gives 0.
+pub(super) fn number(json: &Json) -> u64 {
+    json.as_u64().unwrap_or_default()
+}
+
 /// Formats a count, such as "1 message" or "2 messages".
 pub(in crate::cli) fn count(number: u64, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })

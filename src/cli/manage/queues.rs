@@ -7,13 +7,12 @@ use clap::Subcommand;
 use serde_json::{Value as Json, json};
 
 use super::{
-    Partial, Run,
-    cluster::{self, number},
+    Partial, Run, cluster,
     context::{Context, Object},
     delayed,
     listing::Listed,
     messages::{Browse, Move, Redrive},
-    output::{self, Column},
+    output::{self, Column, number},
     parse_field, terminal,
 };
 

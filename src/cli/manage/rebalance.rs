@@ -7,9 +7,9 @@ use serde_json::{Value as Json, json};
 
 use super::{
     Partial,
-    cluster::{nodes, number, wait},
+    cluster::{nodes, wait},
     context::Context,
-    output::{self, count},
+    output::{self, count, number},
 };
 
 /// The report names this many of the queues that could not move.

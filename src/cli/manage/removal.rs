@@ -8,9 +8,9 @@ use ureq::http::StatusCode;
 
 use super::{
     Partial, api,
-    cluster::{member, nodes, number, route, wait},
+    cluster::{member, nodes, route, wait},
     context::Context,
-    output::{self, count},
+    output::{self, count, number},
 };
 use crate::model::NodeId;
 
