@@ -1,6 +1,6 @@
 //! Rewrites a message that a delayed exchange has held, as it goes on to its queues.
 
-use super::{BrokerHeaders, Publish};
+use super::{BrokerHeaders, publish::route_again};
 use crate::{
     amqp::Properties,
     catalog::{Catalog, Exchange},
@@ -45,11 +45,7 @@ impl<'a> DueMessage<'a> {
 
     /// Routes it from the exchange that has held it, which need not be the one that it was published to.
     pub fn route(&self, exchange: &Exchange, catalog: &Catalog, serial: u64) -> Vec<QueueAddress> {
-        let properties = Properties::decode(&self.properties).unwrap_or_default();
-        let (name, key) = (exchange.spec.name.as_short(), self.held.routing_key);
-        match (catalog.vhost(&exchange.spec.vhost), Publish::new(name, key, &properties, &self.properties)) {
-            (Ok(vhost), Ok(publish)) => publish.route_unchecked(vhost, serial),
-            _ => Vec::new(),
-        }
+        let message = MessageParts { exchange: exchange.spec.name.as_short(), ..self.parts() };
+        route_again(&message, &exchange.spec.vhost, catalog, serial)
     }
 }

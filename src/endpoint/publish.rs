@@ -2,8 +2,8 @@
 
 use super::BrokerHeaders;
 use crate::{
-    catalog::{DecidedBy, Grants, User, Vhost, WithoutLease},
-    model::{Body, EnvelopeBuf, Error, Flags, MessageParts, Properties, QueueAddress, ShortStr},
+    catalog::{Catalog, DecidedBy, Grants, User, Vhost, WithoutLease},
+    model::{Body, EnvelopeBuf, Error, Flags, MessageParts, Name, Properties, QueueAddress, ShortStr},
     routing::Routing,
 };
 
@@ -50,16 +50,6 @@ impl<'a> Publish<'a> {
         headers: BrokerHeaders<'a>,
     ) -> Self {
         Self { exchange, routing_key, properties, encoded_properties, headers }
-    }
-
-    /// Makes one that ignores the routing keys in the `CC` and `BCC` headers.
-    pub(super) fn without_copies(
-        exchange: ShortStr<'a>,
-        routing_key: ShortStr<'a>,
-        properties: &'a Properties<'a>,
-        encoded_properties: &'a [u8],
-    ) -> Self {
-        Self::with_headers(exchange, routing_key, properties, encoded_properties, BrokerHeaders::default())
     }
 
     #[inline(always)]
@@ -152,4 +142,18 @@ impl Routed {
     pub fn decided_by(&self) -> DecidedBy {
         self.decided_by
     }
+}
+
+/// Gives the queues of a message that the broker sends on from a queue.
+pub(super) fn route_again(
+    message: &MessageParts<'_>,
+    vhost: &Name,
+    catalog: &Catalog,
+    serial: u64,
+) -> Vec<QueueAddress> {
+    let properties = Properties::decode(message.properties).unwrap_or_default();
+    let headers = BrokerHeaders::of(properties.headers.filter(|_| !message.envelope.ignores_copies()));
+    let (Ok(vhost), Ok(headers)) = (catalog.vhost(vhost), headers) else { return Vec::new() };
+    Publish::with_headers(message.exchange, message.routing_key, &properties, message.properties, headers)
+        .route_unchecked(vhost, serial)
 }

@@ -1,6 +1,6 @@
 //! Rewrites a message as a dead letter, with its history in the headers as RabbitMQ writes it.
 
-use super::Publish;
+use super::publish::route_again;
 use crate::{
     amqp::{Array, ArrayBuf, Properties, ShortStr, Table, TableBuf, Value},
     catalog::{Catalog, QueueSpec},
@@ -18,8 +18,6 @@ const REJECTED: &str = "rejected";
 pub struct DeadLetter<'a> {
     exchange: ShortStr<'a>,
     routing_key: ShortStr<'a>,
-    /// A dead-letter routing key replaces the `CC` keys too, though their header stays.
-    has_own_key: bool,
     envelope: EnvelopeBuf,
     properties: Vec<u8>,
     body: Body<'a>,
@@ -70,14 +68,15 @@ impl<'a> DeadLetter<'a> {
             headers = headers.with(name, value);
         }
 
+        // A dead-letter routing key replaces the `CC` keys too, though their header stays.
+        let ignores_copies = routing_key.is_some() && old_headers.get("CC").is_some();
         let mut flags = Flags::DEAD_LETTERED;
         flags.set(Flags::PERSISTENT, properties.is_persistent());
         flags.set(Flags::BLIND_COPIES, parts.flags.contains(Flags::BLIND_COPIES) && routing_key.is_none());
         Self {
             exchange: exchange.as_short(),
             routing_key: routing_key.map_or(parts.routing_key, Name::as_short),
-            has_own_key: routing_key.is_some(),
-            envelope: parts.envelope.without_time_to_live(),
+            envelope: parts.envelope.of_dead_letter(ignores_copies),
             properties: Properties { headers: Some(headers.as_table()), expiration: None, ..properties }.to_bytes(),
             body: parts.body,
             flags,
@@ -98,16 +97,7 @@ impl<'a> DeadLetter<'a> {
     }
 
     pub fn route(&self, vhost: &Name, catalog: &Catalog, serial: u64) -> Vec<QueueAddress> {
-        let properties = Properties::decode(&self.properties).unwrap_or_default();
-        let publish = if self.has_own_key {
-            Ok(Publish::without_copies(self.exchange, self.routing_key, &properties, &self.properties))
-        } else {
-            Publish::new(self.exchange, self.routing_key, &properties, &self.properties)
-        };
-        match (catalog.vhost(vhost), publish) {
-            (Ok(vhost), Ok(publish)) => publish.route_unchecked(vhost, serial),
-            _ => Vec::new(),
-        }
+        route_again(&self.parts(), vhost, catalog, serial)
     }
 
     /// Whether it has died in `queue` before, with no client's rejection or operator's move since. Such a message

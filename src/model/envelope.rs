@@ -21,6 +21,8 @@ const TIME_TO_LIVE: u8 = 2;
 const DELAY: u8 = 3;
 /// The value is two little-endian u64s and a u32. See [`Due`].
 const DUE: u8 = 4;
+/// It has no value. See [`Envelope::ignores_copies`].
+const IGNORES_COPIES: u8 = 5;
 
 /// When a publisher wants a message to be delivered.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -73,9 +75,19 @@ impl<'a> Envelope<'a> {
         self.field(TIME_TO_LIVE).map(u64::from_le_bytes).map(Duration::from_millis)
     }
 
-    /// A dead letter keeps every field but this one, or it would expire again in its next queue.
-    pub fn without_time_to_live(self) -> EnvelopeBuf {
-        self.without(&[TIME_TO_LIVE])
+    /// Whether the message has extra routing keys that no longer count. A delayed exchange routes it long after that
+    /// was decided.
+    pub fn ignores_copies(self) -> bool {
+        self.field::<0>(IGNORES_COPIES).is_some()
+    }
+
+    /// A dead letter loses its time to live, or it would expire again in its next queue.
+    pub fn of_dead_letter(self, ignores_copies: bool) -> EnvelopeBuf {
+        let mut envelope = self.without(&[TIME_TO_LIVE, IGNORES_COPIES]);
+        if ignores_copies {
+            envelope.add(IGNORES_COPIES, &[]);
+        }
+        envelope
     }
 
     pub fn delay(self) -> Option<Delay> {
@@ -201,7 +213,7 @@ mod tests {
         let received = sent_to_a_peer(&message(envelope, Properties::default()));
         let parts = received.view().parts();
         assert_eq!((parts.envelope, parts.envelope.priority()), (envelope, 7));
-        assert_eq!(parts.envelope.without_time_to_live().as_envelope(), envelope);
+        assert_eq!(parts.envelope.of_dead_letter(false).as_envelope(), envelope);
         assert_eq!((parts.properties, parts.body.as_bytes()), (&[0, 0][..], &b"body"[..]));
         assert_eq!(received.view().body_size(), 4);
     }
