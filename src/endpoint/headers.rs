@@ -59,7 +59,7 @@ impl<'a> BrokerHeaders<'a> {
 
     #[inline(never)]
     fn read(headers: Table<'a>) -> Result<Self, Error> {
-        let mut found = Self::default();
+        let (mut found, mut has_exchange_delay) = (Self::default(), false);
         for (name, value) in headers.iter() {
             let delays = &mut found.delays;
             match name.as_bytes() {
@@ -67,10 +67,12 @@ impl<'a> BrokerHeaders<'a> {
                 DELIVER_AFTER if delays.in_queue.is_none() => {
                     delays.in_queue = Some(duration_of(value).map_or(Delay::Invalid, Delay::For));
                 }
-                EXCHANGE_DELAY => delays.is_held_by_exchange = exchange_delay(headers).is_some(),
+                EXCHANGE_DELAY => has_exchange_delay = true,
                 _ => found.copies.add(name, value)?,
             }
         }
+        // This searches the headers, which may repeat the name thousands of times, so it is not in the loop.
+        found.delays.is_held_by_exchange = has_exchange_delay && exchange_delay(headers).is_some();
         Ok(found)
     }
 }
