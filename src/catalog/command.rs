@@ -101,14 +101,15 @@ impl Catalog {
     }
 
     fn declare_exchange(&mut self, spec: &ExchangeSpec, changes: &mut Vec<Change>) -> Result<(), Error> {
-        let vhost = self.vhost_mut(&spec.vhost)?;
-        if let Some(existing) = vhost.find_exchange(spec.name.as_short()) {
+        if let Some(existing) = self.vhost(&spec.vhost)?.find_exchange(spec.name.as_short()) {
             return existing.spec.check_equivalent(spec);
         }
         spec.resource().check_new_name()?;
         spec.alternate()?;
-        vhost.add_exchange(spec.clone(), changes)?;
-        if spec.kind == ExchangeKind::Delayed { self.add_delay_queue(spec, changes) } else { Ok(()) }
+        if spec.kind == ExchangeKind::Delayed {
+            return self.add_delayed_exchange(spec, changes);
+        }
+        self.vhost_mut(&spec.vhost)?.add_exchange(spec.clone(), changes)
     }
 
     fn delete_exchange(

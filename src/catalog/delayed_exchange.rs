@@ -1,13 +1,13 @@
 //! The hidden queue in which an `x-delayed-message` exchange holds its messages.
 //!
 //! The queue is created and deleted in the same change as its exchange. The exchange refers to it, and its vhost does
-//! not, so no client, policy, limit or listing finds it by name.
+//! not, so no client, policy or listing finds it by name.
 
 use std::sync::Arc;
 
 use xxhash_rust::xxh3::xxh3_128;
 
-use super::{Catalog, Change, Exchange, ExchangeSpec, QueueEntry, QueueSpec};
+use super::{Catalog, Change, Exchange, ExchangeSpec, Limit, QueueEntry, QueueSpec};
 use crate::{
     amqp::{ShortStr, TableBuf, Value},
     model::{Error, Name, QueueAddress},
@@ -43,6 +43,17 @@ impl Catalog {
         self.queues.values().filter(|queue| {
             queue.address.is_durable() && self.delayed_exchange_of(queue.address).is_none_or(|it| it.spec.durable)
         })
+    }
+
+    /// Its queue costs as much as any other, so a vhost's `max-queues` also limits its delayed exchanges.
+    pub(super) fn add_delayed_exchange(&mut self, spec: &ExchangeSpec, changes: &mut Vec<Change>) -> Result<(), Error> {
+        if let Some(max) = self.limit(Limit::VhostQueues, &spec.vhost)
+            && self.vhost(&spec.vhost)?.delay_queues().count() as u64 >= max
+        {
+            return Err(Limit::VhostQueues.reached(&spec.vhost, max));
+        }
+        self.vhost_mut(&spec.vhost)?.add_exchange(spec.clone(), changes)?;
+        self.add_delay_queue(spec, changes)
     }
 
     pub(super) fn add_delay_queue(&mut self, exchange: &ExchangeSpec, changes: &mut Vec<Change>) -> Result<(), Error> {
