@@ -101,6 +101,11 @@ impl QueueReport {
         self.ready + self.unacked + self.work.delayed
     }
 
+    /// For a delayed exchange's queue. It still holds the due messages that some target has yet to confirm.
+    pub fn held_by_exchange(&self) -> u64 {
+        self.work.delayed + self.undelivered.dead_letters
+    }
+
     /// `dead_letters` is the number of messages that are on their way to a dead-letter exchange.
     pub(super) fn new(
         stored: &Messages,

@@ -163,7 +163,7 @@ fn add_delayed(row: &mut Json, call: &Call, status: &QueueStatus) {
     if !status.is_running() {
         return;
     }
-    row["messages_delayed"] = json!(status.report.work.delayed);
+    row["messages_delayed"] = json!(status.report.held_by_exchange());
     row["next_due"] = json!(status.report.work.next_due);
     let dropped = &mut row["message_stats"]["drop_unroutable"];
     *dropped = json!(dropped.as_u64().unwrap_or(0) + status.report.undelivered.dropped.of(DropReason::Unroutable));

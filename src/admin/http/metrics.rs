@@ -185,7 +185,7 @@ impl Page {
     fn add_delayed_exchanges(&mut self, delay_queues: &[QueueStatus]) {
         let each = delay_queues.iter().filter_map(|QueueStatus { entry, report, .. }| {
             let labels = exchange_labels(&entry.spec.vhost, entry.spec.delayed_exchange()?);
-            Some((labels, report.work.delayed as f64))
+            Some((labels, report.held_by_exchange() as f64))
         });
         self.series("shardmq_exchange_messages_delayed", "Messages that the delayed exchange holds", each);
     }

@@ -61,7 +61,7 @@ async fn rows(call: &Call, vhosts: Vec<&Vhost>) -> Vec<Json> {
         let (own, later) = rest.split_at(count);
         rest = later;
         let held = delay_queues.iter().filter(|queue| queue.entry.spec.vhost == vhost.name);
-        let held: u64 = held.map(|queue| queue.report.work.delayed).sum();
+        let held: u64 = held.map(|queue| queue.report.held_by_exchange()).sum();
         joined(row(call, vhost, own, &totals), json!({ "exchange_messages_delayed": held }))
     });
     rows.collect()
