@@ -284,6 +284,29 @@ def test_timed_out_delivery_fills_the_prefetch_at_the_next_leader(cluster):
     assert wire.deliveries(1)[0].body == b"0"
 
 
+def test_hung_workers_on_other_nodes_are_not_fed_while_a_third_goes_on(cluster):
+    brokers = [cluster.broker(node) for node in (1, 2, 3)]
+    for kind in {}, QUORUM:
+        queue = brokers[0].queue({**kind, **LOCAL})
+        brokers[0].fill([queue], 4)
+        hung = [hung_worker(broker, queue, arguments=SHORT) for broker in brokers[:2]]
+        wait_until_ready(brokers[0], queue, 4)
+        worker, bodies = brokers[2].wire(), []
+        worker.qos(1)
+        worker.consume(queue)
+        for _ in range(4):
+            [delivery] = worker.deliveries(1)
+            bodies.append(delivery.body)
+            worker.ack(delivery)
+        assert sorted(bodies) == [b"0", b"1", b"2", b"3"]
+        worker.close()
+        brokers[0].publish("", queue, b"next")
+        for wire in hung:
+            wire.expect_silence()
+        hung[1].send(spec.Basic.Ack(1))
+        assert hung[1].deliveries(1)[0].body == b"next"
+
+
 def test_time_outs_carry_over_the_conversion_of_a_queue(cluster):
     broker = cluster.broker(1)
     queue = broker.queue({**LOCAL, **LONG})

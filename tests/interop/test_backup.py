@@ -190,14 +190,22 @@ def test_a_hold_ends_by_itself_under_a_slow_reader_and_the_last_pass_is_repeated
     broker.store([broker.queue(dead_letter_to("dead"), name="doomed")], [b"outlives its queue"])
     for name in "b", "dead":
         broker.queue(name=name)
+    broker.exchange("x-delayed-message", name="x", durable=True, arguments={"x-delayed-type": "fanout"})
+    due, delayed = broker.queue(bind="x"), "exchanges/%2F/x/delayed"
+    broker.publish("x", "", b"due", headers={"x-delay": LONG_MS}, delivery_mode=PERSISTENT)
+    (held,) = api_of(broker).get(delayed)
     download = Download(broker.server)
     with ThreadPoolExecutor() as threads:
         move, source, target = download.stall_in_last_pass(threads, "a", "b")
+        delivery = threads.submit(api_of(broker).post, f"{delayed}/{held['handle']}/deliver", None)
         reject(broker, "doomed")
         broker.ch.queue_delete("doomed")  # which waits for the dead letter, and so for the end of the hold
         assert move.result()["moved"] == len(BALLAST)
+        delivery.result()
+    until(lambda: api_of(broker).get("exchanges/%2F/x")["messages_delayed"] == 0)
     copy = restored(download.save(file))
     assert download.kinds.count(LAST_PASS) > 1 and "hold has run out" in broker.server.output
+    assert (copy.bodies(due), api_of(copy).get(delayed)) == ([b"due"], [])
     copy.expect_bodies(target, BALLAST)
     assert (copy.bodies(source), copy.bodies("dead")) == ([], [b"outlives its queue"])
     assert api_of(copy).status("GET", "queues/%2F/doomed") == 404

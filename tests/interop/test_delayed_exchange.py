@@ -13,6 +13,7 @@ from pika import spec
 from backups import back_up, restore
 from client import numbered
 from cluster import SETTLE_S
+from features import publish_all, reject
 from management import Api, message, names
 from operating import QUORUM, Operator
 from storage import PERSISTENT, StoringBroker
@@ -135,6 +136,34 @@ def test_a_dead_letter_is_held_once(broker):
         broker.ch.basic_nack(method.delivery_tag)
 
 
+@pytest.mark.parametrize("has_own_key", [False, True])
+def test_a_held_dead_letter_goes_by_its_cc_header_unless_it_has_its_own_key(broker, has_own_key):
+    exchange, arguments = delayed(broker), {"x-dead-letter-routing-key": "own"} if has_own_key else {}
+    source = broker.queue({"x-dead-letter-exchange": exchange, **arguments})
+    copies = broker.queue(bind=exchange, key="copy")
+    target = broker.queue({"x-dead-letter-exchange": exchange}, bind=exchange, key="own" if has_own_key else source)
+    send(broker, "", b"m", 1, source, {"CC": ["copy"]})
+    reject(broker, source)
+    until(lambda: broker.ready(target) == 1)
+    assert broker.bodies(copies) == ([] if has_own_key else [b"m"])
+    reject(broker, target)
+    assert await_bodies(broker, copies, 1) == [b"m"]
+
+
+class Repeating(dict):
+    """Headers with many other names before many of `x-delay`."""
+
+    def items(self):
+        return [("", None)] * 30_000 + [("x-delay", True)] * 6_000
+
+
+@pytest.mark.no_cluster_run
+def test_a_header_that_repeats_does_not_stall_the_broker(broker):
+    queue = broker.queue()
+    publish_all(broker, [("", queue, b"m", {"headers": Repeating(unused=0)})] * 10)
+    assert broker.ready(queue) == 10
+
+
 def test_a_full_queue_takes_it_and_its_time_to_live_starts_when_it_is_due(broker):
     exchange = delayed(broker, "fanout")
     full = broker.queue({"x-max-length": 1, "x-overflow": "reject-publish"}, bind=exchange)
@@ -171,6 +200,16 @@ def test_its_queue_is_hidden_from_clients_policies_and_limits(site):
     site.api.refused(400, "POST", "definitions/{v}", {"queues": [{"name": hidden}]}, "reserved")
     assert names(site.api.get("queues/{v}")) == names(site.definitions()["queues"]) == [queue]
     site.expect("exchanges/{v}/x", type=DELAYED, messages_delayed=1)
+
+
+def test_the_limit_on_queues_bounds_delayed_exchanges_too(site):
+    site.api.put("vhost-limits/{v}/max-queues", {"value": 1})
+    for _ in range(2):
+        delayed(site, name="x")
+    with pytest.raises(pika.exceptions.ChannelClosedByBroker, match="406.*max-queues"):
+        site.channel().exchange_declare("y", DELAYED, arguments={"x-delayed-type": "direct"})
+    site.ch.exchange_delete("x")
+    delayed(site, name="y")
 
 
 def test_definitions_explanations_and_topic_permissions_know_it(site):
@@ -256,7 +295,7 @@ def test_a_restored_backup_goes_on_holding(new_broker, new_server, tmp_path):
     assert back_up(broker.server, tmp_path / "backup")["queues"] == 1
     restored = StoringBroker(restore(tmp_path / "backup", new_server(shards=3)).start())
     assert await_bodies(restored, queue, 1) == [b"soon"]
-    assert Api(restored.server.http_url).get("exchanges/%2F/x")["messages_delayed"] == 1
+    until(lambda: Api(restored.server.http_url).get("exchanges/%2F/x")["messages_delayed"] == 1)
     restored.disconnect()
 
 
@@ -275,8 +314,11 @@ def test_messages_outlast_the_leader_and_wait_for_a_queue_that_is_down(cluster):
         send(broker, "x", body, 1500, delivery_mode=PERSISTENT)
     cluster.kill(leader)
     assert list(dict.fromkeys(await_bodies(broker, "quorum", 10))) == numbered(10)
+    send(broker, "x", b"10", 1, delivery_mode=PERSISTENT)
+    until(lambda: b"10" in broker.bodies("quorum"), SETTLE_S)
+    assert operator.api(witness).get("exchanges/%2F/x")["messages_delayed"] > 1
     broker = cluster.start(leader).broker(leader)
-    assert list(dict.fromkeys(await_bodies(broker, "classic", 10))) == numbered(10)
+    assert list(dict.fromkeys(await_bodies(broker, "classic", 11))) == numbered(11)
     operator.expect(leader, "exchanges/%2F/x", messages_delayed=1)
 
 

@@ -127,6 +127,22 @@ def test_messages_that_come_due_on_a_full_disk_arrive_once_and_in_order(on_volum
     broker.expect_bodies(queue, bodies)
 
 
+def test_a_delayed_exchange_counts_and_keeps_what_is_due_on_a_full_disk(on_volume):
+    broker, volume = on_volume(32 * MIB, 4 * MIB)
+    broker.exchange("x-delayed-message", name="x", durable=True, arguments={"x-delayed-type": "fanout"})
+    queue, api, path = broker.queue(bind="x"), api_of(broker), "exchanges/%2F/x"
+    for body in b"first", b"second":
+        broker.publish("x", "", body, headers={"x-delay": LONG_MS}, delivery_mode=PERSISTENT)
+    with volume.kept_full():
+        until(lambda: has_alarm(broker), TIDYING_S)
+        for row in api.get(f"{path}/delayed"):
+            api.post(f"{path}/delayed/{row['handle']}/deliver", None)
+        assert api.get(path)["messages_delayed"] + broker.ready(queue) >= 2
+    volume.unfill()
+    assert take(broker, queue, 2) == [b"first", b"second"]
+    until(lambda: api.get(path)["messages_delayed"] == 0)
+
+
 def test_reserve_outlasts_more_syncs_than_it_has_blocks(on_volume):
     broker, volume = on_volume(8 * MIB, MIB, shards=1)
     backlog, queue = broker.queue(), broker.queue()
