@@ -12,7 +12,11 @@ mod slots;
 
 use std::{collections::VecDeque, mem, ops::Range, time::Duration};
 
-pub use self::{export::LogExport, prefetch::prefetch, slot::EntryView};
+pub use self::{
+    export::LogExport,
+    prefetch::{prefetch, prefetch_start},
+    slot::EntryView,
+};
 use self::{
     page::{Extent, Page},
     slot::SlotRange,

@@ -11,6 +11,14 @@ pub(super) fn prefetch_spare(buffer: &mut Vec<u8>, size: usize) {
     }
 }
 
+/// Fetches as much of a packed message as usually has its routing key and its first headers.
+#[inline(always)]
+pub fn prefetch_start(message: &[u8]) {
+    for byte in message.iter().step_by(CACHE_LINE_SIZE).take(3) {
+        prefetch(byte);
+    }
+}
+
 #[cfg(target_arch = "x86_64")]
 #[inline(always)]
 #[allow(unsafe_code, reason = "the standard library has no stable call for this")]

@@ -19,7 +19,7 @@ use smallvec::SmallVec;
 use super::ready_order::ReadyOrder;
 use crate::{
     catalog::GroupBy,
-    log::Log,
+    log::{Log, prefetch_start},
     model::{IdMap, MessageView, SecretKeys},
     store::Store,
 };
@@ -30,6 +30,8 @@ const BLOCKED_MAX: u64 = 2 << 20;
 const HOLDERS_MAX: usize = 256 << 10;
 /// Blocking this many messages takes as much of the budget as one expiry.
 const BLOCKS_PER_BUDGET: usize = 4;
+/// A backlog is not in the cache, so the scan fetches the message that is this far ahead.
+const PREFETCH_DISTANCE: usize = 8;
 const NAME_SIZE_MAX: usize = 255;
 
 /// This is the hash of a group's value. Two groups that collide only share their turns.
@@ -171,7 +173,11 @@ impl Groups {
             }
             let run = log.read(first..log.end(), store).ok_or(Pause::Load)?;
             let (admitted_before, mut admitted_run) = (self.admitted, first..first);
+            let mut ahead = run.entries().skip(PREFETCH_DISTANCE);
             for (position, entry) in (first..).zip(run.entries()).take(*budget * BLOCKS_PER_BUDGET) {
+                if let Some(later) = ahead.next() {
+                    prefetch_start(later.message.as_packed());
+                }
                 self.scanned_end = position + 1;
                 if position < order.cursor {
                     self.scan_again(position, entry.message, order, parked);

@@ -11,9 +11,9 @@ use super::{
     timers::Timers,
 };
 use crate::{
-    catalog::{QueueSettings, TTL_MAX},
+    catalog::QueueSettings,
     mail::ConfirmTo,
-    model::{Delay, Envelope, Flags, MessageCow, MessageView, PackedRun, QueueKind, Timestamp},
+    model::{DELAY_MAX, Delay, Envelope, Flags, MessageCow, MessageView, PackedRun, QueueKind, Timestamp},
     routing::exchange_delay,
     store::{Extra, LogId},
 };
@@ -153,7 +153,7 @@ impl Intake<'_> {
         if matches!(self.messages.role(), Role::Follower) {
             return None;
         }
-        if due.since(now) > Duration::from_millis(TTL_MAX + 1) {
+        if due.since(now) > DELAY_MAX + Duration::from_millis(1) {
             self.timers().ignored_delays += 1;
             return None;
         }
