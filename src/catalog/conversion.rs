@@ -4,7 +4,7 @@
 
 use std::sync::Arc;
 
-use super::{Catalog, Change, PolicyKind, QueueEntry, QueueSpec, Rules, policy::QUEUE_KEYS};
+use super::{Catalog, Change, PolicyKind, QueueEntry, QueueSpec, Rules, policy::queue_keys};
 use crate::{
     amqp::Value,
     model::{Error, ErrorKind, Name, QueueAddress, QueueKind},
@@ -107,7 +107,7 @@ fn describe_changes(before: &Rules, after: &Rules) -> Option<String> {
     let (old, new) = (before.definition(), after.definition());
     let shown = |value: Option<Value<'_>>| value.map_or("unset".into(), |value| value.to_string());
     let mut settings = Vec::new();
-    for key in QUEUE_KEYS {
+    for key in queue_keys() {
         let (old, new) = (old.as_table().get(key), new.as_table().get(key));
         let is_same = old.zip(new).map_or(old.is_none() && new.is_none(), |(old, new)| old.is_equivalent(new));
         if !is_same {

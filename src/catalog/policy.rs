@@ -10,28 +10,19 @@ use crate::{
     model::{Error, ErrorKind, Name},
 };
 
-/// Each key corresponds to the queue argument of the same name with an `x-` prefix.
-pub(super) const QUEUE_KEYS: [&str; 18] = [
-    "ack-timeout",
+const FIRST_QUEUE_KEYS: [&str; 10] = [
     "consumer-timeout",
     "dead-letter-exchange",
     "dead-letter-routing-key",
     "dead-letter-strategy",
-    "dedup-header",
-    "dedup-window",
-    "delayed-retry-backoff",
-    "delayed-retry-max",
-    "delayed-retry-min",
-    "delayed-retry-type",
     "delivery-limit",
     "expires",
-    "group-by",
     "max-length",
     "max-length-bytes",
     "message-ttl",
     "overflow",
 ];
-/// These are the ones among them that the first release lacks.
+/// The first release lacks these.
 pub(super) const WORK_QUEUE_KEYS: [&str; 8] = [
     "ack-timeout",
     "dedup-header",
@@ -164,7 +155,9 @@ struct Compiled {
 
 impl Policy {
     pub fn has_key(key: &str) -> bool {
-        [ALTERNATE, TARGET_GROUP_SIZE].contains(&key) || QUEUE_KEYS.contains(&key) || TUNING_KEYS.contains(&key)
+        [ALTERNATE, TARGET_GROUP_SIZE].contains(&key)
+            || queue_keys().any(|known| known == key)
+            || TUNING_KEYS.contains(&key)
     }
 
     /// Whether the first release has the key too. A policy with [`Reach::Legacy`] can have no other.
@@ -274,7 +267,7 @@ impl Policies {
         let mut from_policies = TableBuf::default();
         for (key, value) in rules.definition().as_table().iter() {
             // An unsupported key, such as `max-priority`, must not act as the argument of that name.
-            if QUEUE_KEYS.iter().any(|known| key == *known) {
+            if queue_keys().any(|known| key == known) {
                 from_policies.push(ShortStr::truncated(&format!("x-{key}")), value);
             }
         }
@@ -306,6 +299,11 @@ impl Rules {
         let [user, operator] = self.policies.each_ref().map(|it| it.as_ref().map(|it| it.definition.as_table()));
         merge(operator.unwrap_or_default(), user.unwrap_or_default())
     }
+}
+
+/// Each key corresponds to the queue argument of the same name with an `x-` prefix.
+pub(super) fn queue_keys() -> impl Iterator<Item = &'static str> {
+    FIRST_QUEUE_KEYS.into_iter().chain(WORK_QUEUE_KEYS)
 }
 
 /// The lower of two limits wins, and a negative one means no limit. The higher of two group sizes wins. For any other
