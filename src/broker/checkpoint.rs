@@ -203,7 +203,7 @@ impl Checkpoint {
         self.epoch_start = store.appended();
         self.stage = Stage::Settling { until };
         for queue in table.queues_mut() {
-            queue.messages_mut().levels.note_rotation();
+            queue.messages_mut().note_rotation(store);
         }
     }
 

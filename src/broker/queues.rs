@@ -224,6 +224,10 @@ impl Queues {
                     self.shared.store.await_sync();
                 }
                 self.shared.store.windows.void(number);
+                // Their deliveries need not wait for the sync of their messages either.
+                for address in self.shared.store.unsynced.queues() {
+                    self.table.get_and_mark_dirty(address, catalog, now);
+                }
                 self.resume_deliveries(catalog, outbox, now);
             }
             Report::NotRemoved(job) => self.retry_removal(*job),

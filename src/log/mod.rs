@@ -508,6 +508,11 @@ impl Log {
         self.end_at_rotation = self.end;
     }
 
+    /// The old journal has no message from `position` on.
+    pub fn note_rotation_before(&mut self, position: u64) {
+        self.end_at_rotation = self.end_at_rotation.min(position);
+    }
+
     /// Returns the size of the records of the stored messages that no segment has.
     pub fn size_only_in_journal(&self, store: &Store) -> u64 {
         self.pages.iter().map(|page| page.size_only_in_journal(self.queue, store)).sum()

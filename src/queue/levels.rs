@@ -100,13 +100,6 @@ impl Levels {
         }
     }
 
-    /// The journal has been replaced.
-    pub fn note_rotation(&mut self) {
-        for log in self.logs_mut() {
-            log.note_rotation();
-        }
-    }
-
     /// Returns how many bytes of messages a checkpoint would copy now.
     pub fn checkpoint_size(&self, store: &Store) -> u64 {
         self.logs().map(|log| log.size_only_in_journal(store)).sum()

@@ -6,6 +6,8 @@
 
 use std::{mem, time::Duration};
 
+use rangemap::RangeSet;
+
 use super::{Context, dedup::Keys, levels::Levels, metadata::metadata_of, role::Role, unsynced::UnsyncedMessages};
 use crate::{
     log::EntryView,
@@ -109,6 +111,21 @@ impl Messages {
             self.commit(Operation::Enqueue { position, at, message }, context);
         }
         (position, is_journaled)
+    }
+
+    /// The journal has been replaced.
+    pub fn note_rotation(&mut self, store: &Store) {
+        for log in self.levels.logs_mut() {
+            log.note_rotation();
+        }
+        if let Some(unsynced) = &self.unsynced {
+            unsynced.note_rotation(&mut self.levels, store);
+        }
+    }
+
+    /// See [`UnsyncedMessages::needed_originals`].
+    pub(super) fn needed_originals(&mut self) -> RangeSet<u64> {
+        self.unsynced.as_ref().map(|unsynced| unsynced.needed_originals(&mut self.levels)).unwrap_or_default()
     }
 
     pub(super) fn take_journal_report(&mut self, store: &Store) {

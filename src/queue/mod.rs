@@ -478,14 +478,14 @@ impl Queue {
             dropped.extend(level.take_all(proposed));
             dropped.extend(level.retries.iter_mut().flat_map(|retries| retries.take_all()));
         }
-        if let Some(timers) = &mut self.timers {
-            timers.delays.purge(&mut self.messages, context);
-        }
         if dead_letters > 0 {
             dropped.extend(self.dead_letters.take_unsent());
         }
         for positions in dropped {
             self.messages.commit(Operation::Settle(positions), context);
+        }
+        if let Some(timers) = &mut self.timers {
+            timers.delays.purge(&mut self.messages, context);
         }
     }
 

@@ -302,10 +302,9 @@ impl Store {
         self.epoch
     }
 
-    /// Whether the append with this serial may have records from before the last rotation. The first append to the new
-    /// file may, and a checkpoint copies those messages too.
+    /// Whether the append with this serial was for a file before the current one.
     pub fn precedes_rotation(&self, serial: u64) -> bool {
-        serial <= self.epoch_after + 1
+        serial <= self.epoch_after
     }
 
     /// Takes what a report with this serial says of the messages that wait for disk space.

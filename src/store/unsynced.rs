@@ -29,6 +29,10 @@ impl UnsyncedQueues {
         self.synced
     }
 
+    pub fn queues(&self) -> impl Iterator<Item = QueueAddress> {
+        self.waiting.iter().map(|(_, queue)| *queue)
+    }
+
     /// Gives the queues to tell of a report. They go on waiting unless the journal `has_messages` too.
     pub fn journaled(&mut self, serial: u64, has_messages: bool) -> Vec<QueueAddress> {
         let count = self.waiting.partition_point(|(awaited, _)| *awaited <= serial);

@@ -12,6 +12,8 @@ mod sorter;
 
 use std::time::Duration;
 
+use rangemap::RangeSet;
+
 pub(super) use self::{calls::DelayedCalls, moves::with_due, schedule::Pending};
 use self::{
     moves::Moves,
@@ -307,17 +309,21 @@ impl Delays {
         Timestamp::NEVER
     }
 
-    /// Settles every delayed message.
+    /// Settles every delayed message. Call it once the ready ones are settled.
     pub(super) fn purge(&mut self, messages: &mut Messages, context: &mut Context<'_>) {
+        let mut purged: RangeSet<u64> = self.moves.originals().collect();
         let logs: Vec<_> =
             messages.levels.internal.with_delayed_messages().map(|it| (it.id(), it.positions())).collect();
         for (log, present) in logs {
-            let positions = present.start..messages.next_position(log);
-            if !positions.is_empty() {
-                messages.commit(Operation::Settle(positions), context);
-            }
+            purged.extend(Some(present.start..messages.next_position(log)).filter(|positions| !positions.is_empty()));
         }
-        self.moves.abandon_originals(messages, context);
+        // These have just been delivered, and a purge leaves unacknowledged messages alone.
+        for positions in messages.needed_originals() {
+            purged.remove(positions);
+        }
+        for positions in purged {
+            messages.commit(Operation::Settle(positions), context);
+        }
         if self.count > 0 {
             self.note_removal(messages.levels.queue(), context.store);
         }

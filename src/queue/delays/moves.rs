@@ -104,11 +104,9 @@ impl Moves {
         }
     }
 
-    /// Settles the originals now, because their copies are being purged. A full disk may keep those from their sync.
-    pub(super) fn abandon_originals(&mut self, messages: &mut Messages, context: &mut Context<'_>) {
-        for batch in &mut self.in_flight {
-            settle(mem::take(&mut batch.originals), messages, context);
-        }
+    /// Gives the originals that wait for the sync of their copies.
+    pub(super) fn originals(&self) -> impl Iterator<Item = Range<u64>> {
+        self.in_flight.iter().flat_map(|batch| batch.originals.iter().cloned())
     }
 
     fn complete(&mut self, Batch { originals, size, .. }: Batch, messages: &mut Messages, context: &mut Context<'_>) {

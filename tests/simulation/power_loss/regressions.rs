@@ -28,6 +28,15 @@ fn message_that_became_due_on_a_full_disk_is_marked_after_a_crash() {
 }
 
 #[test]
+fn purge_on_a_full_disk_spares_a_message_that_became_due_and_is_unacknowledged() {
+    script(32 << 10, |client, disk| {
+        deliver_after(client, || disk.set_volume(Volume::Contested));
+        client.purge(client.queues[0]);
+        client.wait(Duration::from_secs(1));
+    });
+}
+
+#[test]
 fn checkpoint_doubles_no_message_that_became_due_just_before_its_queue_was_deleted() {
     let coverage = script(0, |client, _| {
         let queue = client.queues[0];

@@ -225,7 +225,9 @@ impl Simulation {
         client.broker.stop().unwrap();
         let mut sizes = self.disk.sizes();
         sizes.retain(|path, size| !(path.starts_with("reserve/") || (path.starts_with("windows/") && *size == 0)));
-        let is_small = |(path, size): (&String, &usize)| !path.ends_with(".segment") && *size <= EMPTY_JOURNAL_SIZE_MAX;
+        // A checkpoint also has the end of each internal log.
+        let size_max = EMPTY_JOURNAL_SIZE_MAX + if self.has_work_queues { 4096 } else { 0 };
+        let is_small = |(path, size): (&String, &usize)| !path.ends_with(".segment") && *size <= size_max;
         assert!(sizes.len() <= usize::from(self.settings.shard_count) + 2 && sizes.iter().all(is_small), "{sizes:?}");
         self.model.stop_cleanly();
         self.model.restart(&audit::contents(&self.disk, &self.catalog).unwrap(), &Default::default(), true, self.now);
