@@ -1,6 +1,8 @@
 //! Decides when a queue stores its metadata: its delivery window, and the history of its time to live.
 
-use super::{Context, deliveries::Deliveries, levels::Levels, messages::Messages, role::Role};
+use super::{
+    Context, deliveries::Deliveries, delivery_window::DeliveryWindow, levels::Levels, messages::Messages, role::Role,
+};
 use crate::{
     log::Log,
     store::{Operation, QueueMetadata, Store, StoredLifetime},
@@ -35,15 +37,18 @@ impl MetadataWriter {
                 let is_waived = self.waive_if_full(messages, !deliveries.held.is_empty(), context);
                 (context.store.windows.are_enforced() && !is_waived, context.store.windows.synced())
             }
-            Role::Leader(_) => (messages.replicas_read_all_operations(context), messages.metadata_serial()),
+            Role::Leader(_) => {
+                // A queue may have been converted since it gave up its window.
+                self.is_stale |= self.waived_in.take().is_some();
+                (messages.replicas_read_all_operations(context), messages.metadata_serial())
+            }
             // The metadata stays stale until the queue leads, or has a stored message.
             Role::Local | Role::Follower => return,
         };
         let Deliveries { window, held, .. } = deliveries;
         let mut is_renewed = false;
         if can_store_window {
-            if window.resume(&mut messages.levels) {
-                self.is_stale = true;
+            if self.resume(window, messages, context) {
                 commit_parked(messages, context);
             }
             window.stored(stored_ticket, &mut messages.levels);
@@ -62,15 +67,43 @@ impl MetadataWriter {
         }
     }
 
+    /// Whether [`update`](Self::update) has work, whatever the deliveries are.
+    #[inline]
+    pub(super) fn needs_update(&self) -> bool {
+        self.is_stale || self.waived_in.is_some()
+    }
+
+    /// Enforces a suspended window again, and returns whether it was suspended.
+    pub(super) fn resume(
+        &mut self,
+        window: &mut DeliveryWindow,
+        messages: &mut Messages,
+        context: &mut Context<'_>,
+    ) -> bool {
+        if !window.resume(&mut messages.levels) {
+            return false;
+        }
+        self.is_stale = true;
+        // A window cannot speak for the copies that were delivered meanwhile until they are synced.
+        if messages.levels.all().iter().any(|level| level.window.delivered_end > level.log().first_unsynced()) {
+            self.waive(messages, context);
+        }
+        true
+    }
+
+    fn waive(&mut self, messages: &Messages, context: &mut Context<'_>) {
+        self.waived_in = Some(context.store.await_window(messages.levels.queue()));
+        self.is_stale = true;
+    }
+
     /// Only consumers can free a disk that takes no messages, so they must not wait for the sync of moved ones. Returns
     /// whether the journal has it that any message may have been delivered.
     fn waive_if_full(&mut self, messages: &Messages, has_held_mail: bool, context: &mut Context<'_>) -> bool {
         let has_unsynced = || messages.levels.all().iter().any(|level| level.log().first_unsynced() != u64::MAX);
         if !context.store.has_waiting_messages() {
-            self.is_stale |= self.waived_in.take().is_some();
+            self.is_stale |= self.waived_in.take_if(|serial| *serial <= context.store.unsynced.synced()).is_some();
         } else if self.waived_in.is_none() && has_held_mail && has_unsynced() {
-            self.waived_in = Some(context.store.await_window(messages.levels.queue()));
-            self.is_stale = true;
+            self.waive(messages, context);
         }
         self.waived_in.is_some_and(|serial| serial <= context.store.windows.synced())
     }

@@ -344,7 +344,7 @@ impl Queue {
             level.log_mut().read_ahead(position, context.store);
         }
         let deliveries = &mut self.dispatcher.deliveries;
-        if self.address.is_durable() && (self.metadata.is_stale || !deliveries.are_at_rest(context.now)) {
+        if self.address.is_durable() && (self.metadata.needs_update() || !deliveries.are_at_rest(context.now)) {
             self.metadata.update(&mut self.messages, deliveries, has_consumers, context);
         }
     }
@@ -740,7 +740,7 @@ impl Queue {
     /// Call it when the journal takes writes again. A deleted queue needs this too, as a crash could bring it back.
     pub fn restore_window(&mut self, context: &mut Context<'_>) {
         let is_local = matches!(self.messages.role(), Role::Local);
-        if is_local && self.dispatcher.deliveries.window.resume(&mut self.messages.levels) {
+        if is_local && self.metadata.resume(&mut self.dispatcher.deliveries.window, &mut self.messages, context) {
             self.metadata.write(&mut self.messages, context);
         }
     }

@@ -3,6 +3,7 @@
 import http.client
 import json
 import select
+import time
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
 
@@ -14,7 +15,7 @@ from client import numbered
 from cluster import CUT_OFF, LOCAL
 from features import QUORUM
 from management import EVERYTHING, TAKE, Api
-from waiting import until
+from waiting import QUIET_S, until
 
 pytestmark = pytest.mark.shardmq_only("RabbitMQ 4.2.5 checks a permission only when an operation begins")
 
@@ -139,6 +140,14 @@ def test_running_move_stops(new_site):
     earlier = bodies[:1100]
     site.store([site.queue(name="to")], earlier)
     site.store([site.queue(name="q")], bodies)
+
+    def is_quiet():
+        size = site.folder.message_bytes()
+        time.sleep(2 * QUIET_S)
+        return site.folder.message_bytes() == size
+
+    # A journal notes its last sync a little later, and that write must not block the publishers before the move.
+    until(is_quiet)
     site.server.limit_file_size(4 << 20)
     with ThreadPoolExecutor(1) as pool:
         response = pool.submit(site.api_for(name).post, "queues/{v}/q/move", {"to": "to"})

@@ -26,6 +26,14 @@ fn store_survives_a_full_disk_and_frees_it() {
     run_seeds(SEEDS, &HARD_CASES, |seed| play(seed, true));
 }
 
+/// In these, a queue delivers a due message after a failed write, and the disk then takes its window but not the copy.
+#[test]
+fn window_is_not_restored_before_the_delivered_copies_are_synced() {
+    for seed in [333, 383] {
+        simulate(|| play(seed, true)).unwrap();
+    }
+}
+
 #[test]
 fn fails_without_a_reserve() {
     let is_caught = |seed| simulate(|| play(seed, false)).is_err_and(|cause| cause.contains("purge gets no answer"));
