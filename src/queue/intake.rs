@@ -5,7 +5,7 @@ use std::{mem, time::Duration};
 use super::{
     Context, DropReason,
     dedup::{self, HashedKey, KeyKind, Verdict},
-    delays::with_due,
+    delays::{Delays, with_due},
     messages::Messages,
     role::Role,
     timers::Timers,
@@ -157,9 +157,11 @@ impl Intake<'_> {
             self.timers().ignored_delays += 1;
             return None;
         }
-        // A message whose time has come must not overtake those with the same time that the queue still holds.
-        let first_held = self.timers.as_ref().and_then(|timers| timers.delays.first_time());
-        (due > now || first_held.is_some_and(|first| first <= due)).then_some(due)
+        // A message whose time has come must not overtake those with the same time that the queue still holds, or that
+        // a crash would have it hold again.
+        let delays = self.timers.as_ref().map(|timers| &timers.delays);
+        let is_behind = |it: &Delays| it.has_moves_in_flight() || it.first_time().is_some_and(|first| first <= due);
+        (due > now || delays.is_some_and(is_behind)).then_some(due)
     }
 
     fn due_time_in_exchange(&self, message: MessageView<'_>, context: &Context<'_>) -> Option<Timestamp> {

@@ -55,12 +55,15 @@ impl UnsyncedMessages {
 
     /// Gives the originals that a crash would need, as the log of a priority has their messages only in unsynced copies.
     pub(super) fn needed_originals(&self, levels: &mut Levels) -> RangeSet<u64> {
-        let mut needed = RangeSet::new();
+        let (mut needed, mut originals) = (RangeSet::new(), RangeSet::new());
         for &Move { from, to, .. } in self.moves.iter().rev() {
             let log = levels.log_mut(LogId::of(to));
-            if needed.contains(&to) || (!log.id().is_internal() && log.next_message(to) == Some(to)) {
+            // A copy that has been moved again counts only through its own copy.
+            let is_live = !log.id().is_internal() && log.next_message(to) == Some(to) && !originals.contains(&to);
+            if is_live || needed.contains(&to) {
                 needed.insert(from..from + 1);
             }
+            originals.insert(from..from + 1);
         }
         needed
     }
@@ -71,11 +74,13 @@ impl UnsyncedMessages {
         let queue = levels.queue();
         for &Move { serial, from, to } in &self.moves {
             let log = levels.log_mut(LogId::of(to));
-            if store.precedes_rotation(serial)
-                && !store.is_waiting(queue, to)
-                && log.next_message(to) == Some(to)
-                && let Some(entry) = log.peek(to..to + 1).map(|run| run.first_entry())
-            {
+            if !store.precedes_rotation(serial) || store.is_waiting(queue, to) {
+                continue;
+            }
+            if log.next_message(to) != Some(to) {
+                // The copy has been settled, so the original must not outlast the old journal.
+                store.record_settled(queue, from..from + 1);
+            } else if let Some(entry) = log.peek(to..to + 1).map(|run| run.first_entry()) {
                 store.record_enqueued_with(queue, to, entry.enqueued_at, entry.message, Extra::Origin(from));
             }
         }

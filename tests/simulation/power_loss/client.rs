@@ -169,7 +169,10 @@ impl<'a> Client<'a> {
     pub fn purge(&mut self, queue: u64) {
         trace!("queue {queue} is purged");
         // Any question makes the queue deliver what it can first, and that must not count as purged.
-        self.ask(queue, QueueCall::Count);
+        let mut held = usize::MAX;
+        while std::mem::replace(&mut held, self.unacked.len()) != held {
+            self.ask(queue, QueueCall::Count);
+        }
         let (address, ready) = (self.broker.address_of(queue), Vec::from_iter(self.model.queue(queue).ready()));
         ready.iter().for_each(|&number| self.model.queue(queue).remove(number));
         let claims = ready.into_iter().map(|number| Claim::Purged { queue, number }).collect();

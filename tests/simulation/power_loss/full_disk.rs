@@ -26,10 +26,11 @@ fn store_survives_a_full_disk_and_frees_it() {
     run_seeds(SEEDS, &HARD_CASES, |seed| play(seed, true));
 }
 
-/// In these, a queue delivers a due message after a failed write, and the disk then takes its window but not the copy.
+/// These have found faults with moves whose copies wait for space: a window that was restored too soon, an original
+/// that outlasted a purge or a checkpoint, and a late publish that passed them.
 #[test]
-fn window_is_not_restored_before_the_delivered_copies_are_synced() {
-    for seed in [333, 383] {
+fn moves_that_wait_for_space_survive_a_crash() {
+    for seed in [333, 383, 597, 985, 1603, 1787, 1953] {
         simulate(|| play(seed, true)).unwrap();
     }
 }
