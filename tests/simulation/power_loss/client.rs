@@ -169,9 +169,12 @@ impl<'a> Client<'a> {
     pub fn purge(&mut self, queue: u64) {
         trace!("queue {queue} is purged");
         // Any question makes the queue deliver what it can first, and that must not count as purged.
-        let mut held = usize::MAX;
-        while std::mem::replace(&mut held, self.unacked.len()) != held {
+        // Due messages come in steps, and a report at the end of one question may allow the next.
+        let mut quiet_rounds = 0;
+        while quiet_rounds < 2 {
+            let unacked = self.unacked.len();
             self.ask(queue, QueueCall::Count);
+            quiet_rounds = if self.unacked.len() == unacked { quiet_rounds + 1 } else { 0 };
         }
         let (address, ready) = (self.broker.address_of(queue), Vec::from_iter(self.model.queue(queue).ready()));
         ready.iter().for_each(|&number| self.model.queue(queue).remove(number));
