@@ -164,6 +164,8 @@ pub(super) enum ToHost {
     TimedOut {
         consumer: ConsumerId,
         count: u64,
+        /// The consumer will not subscribe again, so a host that no longer has it drops the count.
+        is_leaving: bool,
     },
 }
 

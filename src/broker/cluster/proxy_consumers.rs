@@ -61,13 +61,14 @@ impl ProxyConsumers {
     /// Returns the items that tell a new leader of the timed-out deliveries. They must precede the subscriptions.
     pub(super) fn timed_out(&self) -> impl Iterator<Item = ToHost> {
         let late = self.by_id.iter().filter(|(_, consumer)| consumer.timed_out > 0 && !consumer.is_leaving);
-        late.map(|(id, consumer)| ToHost::TimedOut { consumer: *id, count: consumer.timed_out })
+        late.map(|(id, consumer)| ToHost::TimedOut { consumer: *id, count: consumer.timed_out, is_leaving: false })
     }
 
-    /// Returns `None` for a consumer that the host may no longer have.
+    /// The host needs the count of a leaving consumer too: its cancel waits for a commit, and settlements do not.
     pub(super) fn set_timed_out(&mut self, id: ConsumerId, count: u64) -> Option<ToHost> {
-        self.by_id.get_mut(&id).filter(|consumer| !consumer.is_leaving)?.timed_out = count;
-        Some(ToHost::TimedOut { consumer: id, count })
+        let consumer = self.by_id.get_mut(&id)?;
+        consumer.timed_out = count;
+        Some(ToHost::TimedOut { consumer: id, count, is_leaving: consumer.is_leaving })
     }
 
     pub(super) fn avoid_queue_positions(&mut self) {

@@ -104,10 +104,11 @@ impl ProxySessions {
             ToHost::Barrier { .. } if turn.table.is_dead(queue) => {}
             ToHost::Barrier { is_stored } => self.requests.push(session.barrier(is_stored)),
             ToHost::Settle { positions, outcome } => session.settle(positions, outcome, &mut self.requests),
-            ToHost::TimedOut { consumer, count } if session.consumers.contains_key(&consumer) => {
+            ToHost::TimedOut { consumer, count, .. } if session.consumers.contains_key(&consumer) => {
                 self.requests.push(Request::TimedOut { queue, consumer, count });
             }
-            ToHost::TimedOut { consumer, count } => {
+            ToHost::TimedOut { is_leaving: true, .. } => {}
+            ToHost::TimedOut { consumer, count, .. } => {
                 session.timed_out.insert(consumer, count);
             }
             // A queue that is being deleted answers no declare, which would find it in the catalog and retry at once.

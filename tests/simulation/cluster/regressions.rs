@@ -59,6 +59,29 @@ fn a_queue_that_has_its_leader_back_needs_no_room_among_the_leaderless() {
     assert_eq!(publisher.confirmed, Some(1));
 }
 
+#[test]
+fn a_timed_out_delivery_fills_the_prefetch_while_a_cancel_awaits_a_commit() {
+    let mut world = three_nodes(0);
+    world.mend();
+    let leader = world.leader_of(Queue::Work).unwrap();
+    world.connect(leader).unwrap().consume_with(Queue::Work, 1, false, Some(Duration::from_millis(400)));
+    let index = world.clients.len() - 1;
+    for _ in 0..2 {
+        world.clients[index].publish(Some(Queue::Work), 16, false, &mut world.ledger);
+    }
+    world.wait(Duration::from_millis(200));
+    assert_eq!(world.clients[index].held.len(), 1);
+
+    let stalled_until = world.now + Duration::from_millis(600);
+    for follower in world.ids().into_iter().filter(|id| *id != leader) {
+        world.stall_disk(follower, stalled_until);
+    }
+    world.clients[index].publish(Some(Queue::Work), 16, false, &mut world.ledger);
+    world.clients[index].cancel();
+    world.wait(Duration::from_secs(2));
+    assert_eq!(world.clients[index].held.len(), 1);
+}
+
 pub(super) fn three_nodes(seed: u64) -> World {
     let mut random = Random::seed_from_u64(seed);
     let limits = any_limits(&mut random);
