@@ -117,6 +117,8 @@ pub struct Queue {
     last_used: Timestamp,
     /// `x-expires` does not delete the queue before this time.
     kept_until: Timestamp,
+    /// A consumer's subscription waits for a commit, and `x-expires` must wait with it.
+    expects_consumer: bool,
     spec: Arc<QueueSpec>,
     settings: QueueSettings,
 }
@@ -149,6 +151,7 @@ impl Queue {
             last_get: Timestamp::default(),
             last_used: now,
             kept_until: Timestamp::default(),
+            expects_consumer: false,
             resume_at: Timestamp::NEVER,
         };
         queue.configure(&rules.settings, now);
@@ -631,6 +634,10 @@ impl Queue {
         self.kept_until = time;
     }
 
+    pub fn set_expects_consumer(&mut self, expects_consumer: bool) {
+        self.expects_consumer = expects_consumer;
+    }
+
     /// When `x-expires` deletes the queue, unless somebody uses it before.
     #[inline]
     pub fn unused_at(&self) -> Timestamp {
@@ -638,7 +645,8 @@ impl Queue {
         if self.has_consumers() || self.is_expiring || is_following {
             return Timestamp::NEVER;
         }
-        self.settings.expires.map_or(Timestamp::NEVER, |idle_time| self.kept_until.max(self.last_used + idle_time))
+        let idle_time = self.settings.expires.filter(|_| !self.expects_consumer);
+        idle_time.map_or(Timestamp::NEVER, |idle_time| self.kept_until.max(self.last_used + idle_time))
     }
 
     pub fn check_deletable(&self, if_unused: bool, if_empty: bool, context: &Context<'_>) -> Result<(), Error> {
@@ -832,6 +840,7 @@ impl Queue {
         self.dispatcher.forget_clients();
         self.dead_letters = DeadLetters::default();
         self.timers = None;
+        self.expects_consumer = false;
         self.backups = Backups::default();
         self.browsers = Browsers::default();
     }

@@ -274,10 +274,18 @@ impl Host {
         let index = replica.read_index(turn.context.store);
         let Some(state) = &mut replica.leader_state else { return };
         if state.deferred.is_empty() && index <= replica.group.applied() {
-            self.resume(key, session, work, turn);
-        } else {
-            state.deferred.push_back(DeferredWork { index, key, session, work });
+            return self.resume(key, session, work, turn);
         }
+        if let Deferred::Item(item) = &work
+            && let Some(consumer) = item.new_consumer()
+        {
+            state.deferred_consumers += 1;
+            self.sessions.expect_consumer(key, consumer);
+            if let Some(queue) = turn.table.stored(replica.address) {
+                queue.set_expects_consumer(true);
+            }
+        }
+        state.deferred.push_back(DeferredWork { index, key, session, work });
     }
 
     fn resume_deferred(&mut self, queue: u64, turn: &mut Turn<'_>) {
@@ -289,6 +297,14 @@ impl Host {
             && let Some(state) = &mut replica.leader_state
             && let Some(due) = state.deferred.pop_front_if(|next| next.index <= replica.group.applied())
         {
+            if matches!(&due.work, Deferred::Item(item) if item.new_consumer().is_some()) {
+                state.deferred_consumers -= 1;
+                if let Some(queue) =
+                    turn.table.get_and_mark_dirty(replica.address, turn.context.catalog, turn.context.now)
+                {
+                    queue.set_expects_consumer(state.deferred_consumers > 0);
+                }
+            }
             self.resume(due.key, due.session, due.work, turn);
         }
         self.sessions.run(turn);

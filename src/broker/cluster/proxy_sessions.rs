@@ -14,7 +14,7 @@ use crate::{
         Batch, DelayedCall, Delivery, Event, MessageBuffer, Outcome, QueueCall, Reply, Request, Settlement, Span,
         cost_of_get,
     },
-    model::{ChannelAddress, ConnectionId, ConsumerAddress, MessageCow, NodeId, QueueAddress},
+    model::{ChannelAddress, ConnectionId, ConsumerAddress, ConsumerId, MessageCow, NodeId, QueueAddress},
 };
 
 #[derive(Default)]
@@ -74,6 +74,13 @@ impl ProxySessions {
         }
     }
 
+    /// The consumer's subscription awaits a commit. Its time-outs count meanwhile, even if it is being cancelled.
+    pub(super) fn expect_consumer(&mut self, key: SessionKey, consumer: ConsumerId) {
+        if let Some(session) = self.all.get_mut(&key) {
+            session.timed_out.entry(consumer).or_insert(0);
+        }
+    }
+
     pub(super) fn send(&mut self, key: SessionKey, item: ToProxy) {
         if let Some(session) = self.all.get_mut(&key) {
             if session.unsent.is_empty() {
@@ -107,7 +114,7 @@ impl ProxySessions {
             ToHost::TimedOut { consumer, count, .. } if session.consumers.contains_key(&consumer) => {
                 self.requests.push(Request::TimedOut { queue, consumer, count });
             }
-            ToHost::TimedOut { is_leaving: true, .. } => {}
+            ToHost::TimedOut { consumer, is_leaving: true, .. } if !session.timed_out.contains_key(&consumer) => {}
             ToHost::TimedOut { consumer, count, .. } => {
                 session.timed_out.insert(consumer, count);
             }
@@ -144,7 +151,7 @@ impl ProxySessions {
         let from = self.clients.add(client, &turn.context);
         self.requests.push(Request::Call { from, queue, call });
         if let QueueCall::Consume(consumer, _) = call
-            && let Some(count) = session.timed_out.remove(&consumer)
+            && let Some(count) = session.timed_out.remove(&consumer).filter(|count| *count > 0)
         {
             self.requests.push(Request::TimedOut { queue, consumer, count });
         }

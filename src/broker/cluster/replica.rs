@@ -55,6 +55,8 @@ pub(super) struct LeaderState {
     /// This includes the sequence numbers that are proposed but not yet committed.
     pub(super) senders: Senders,
     pub(super) deferred: VecDeque<DeferredWork>,
+    /// This many of the deferred items are subscriptions.
+    pub(super) deferred_consumers: usize,
     pub(super) returning: ReturningConsumers,
     /// The node has been out of service since this time.
     drained_at: Option<Timestamp>,
@@ -222,6 +224,7 @@ impl Replica {
             term: self.group.term(),
             senders: self.producers.senders.clone(),
             deferred: VecDeque::new(),
+            deferred_consumers: 0,
             returning: ReturningConsumers::default(),
             drained_at: None,
         });

@@ -296,7 +296,10 @@ impl Client {
                     Protocol,
                     "{queue:?} has cancelled a consumer"
                 );
-                self.consuming.take_if(|consumed| *consumed == queue);
+                // A consumer that is not confirmed yet has the tag of the one that has been cancelled.
+                if !self.awaited.iter().any(|awaited| matches!(awaited, Awaited::Consume(_))) {
+                    self.consuming.take_if(|consumed| *consumed == queue);
+                }
             }
             (Method::ChannelClose(close), _) => {
                 // A queue is out of reach, or deleted.

@@ -242,6 +242,32 @@ fn a_queue_stays_in_use_while_its_consumer_finds_the_leader_again() {
 }
 
 #[test]
+fn a_queue_does_not_expire_while_its_consumer_awaits_a_commit() {
+    let mut world = three_nodes(0);
+    world.mend();
+    world.network.delay_max = 0;
+    let mut trial = Trial::declare("conditional0".into(), Condition::Expires(1), true, 1, &mut world).unwrap();
+    world.wait(Duration::from_secs(1));
+    trial.consumers[0].close(&mut world);
+    let mut consumer = Probe::connect(2, &mut world).unwrap();
+    let mut publisher = Probe::connect(1, &mut world).unwrap();
+    world.wait(Duration::from_millis(3500));
+
+    for follower in [2, 3] {
+        world.stall_disk(follower, world.now + Duration::from_secs(1));
+    }
+    publisher.publish(&trial.name, 1, &mut world);
+    world.wait(Duration::from_millis(100));
+    consumer.ask(&BasicConsume { queue: short(&trial.name), ..Default::default() }, &mut world);
+    world.wait(Duration::from_secs(4));
+    consumer.listen(&mut world);
+    assert!(trial.exists(1, &mut world) && consumer.received.contains(&1));
+
+    consumer.close(&mut world);
+    world.wait_for("the queue does not expire", |world| !trial.exists(1, world));
+}
+
+#[test]
 fn a_publish_behind_a_deletion_is_confirmed_only_if_the_deletion_lasts() {
     for (seed, is_cut_off) in [(0, false), (1, true), (2, true)] {
         let mut world = three_nodes(seed);

@@ -5,7 +5,7 @@ use std::time::Duration;
 use rand::SeedableRng;
 use shardmq::internals::{amqp::method::BasicConsume, model::Timestamp};
 
-use super::{probe::Probe, queues::Queue, world::World};
+use super::{network::pair, probe::Probe, queues::Queue, world::World};
 use crate::{Random, history::any_limits, topology::short};
 
 #[test]
@@ -80,6 +80,31 @@ fn a_timed_out_delivery_fills_the_prefetch_while_a_cancel_awaits_a_commit() {
     world.clients[index].cancel();
     world.wait(Duration::from_secs(2));
     assert_eq!(world.clients[index].held.len(), 1);
+}
+
+#[test]
+fn a_timed_out_delivery_fills_the_prefetch_while_a_cancelled_consumer_subscribes_again() {
+    let mut world = three_nodes(0);
+    world.mend();
+    world.network.delay_max = 0;
+    let leader = world.leader_of(Queue::Work).unwrap();
+    let followers = Vec::from_iter(world.ids().into_iter().filter(|id| *id != leader));
+    world.connect(followers[0]).unwrap().consume_with(Queue::Work, 1, false, Some(Duration::from_millis(1000)));
+    world.connect(leader).unwrap();
+    let (consumer, publisher) = (world.clients.len() - 2, world.clients.len() - 1);
+    world.clients[publisher].publish(Some(Queue::Work), 16, false, &mut world.ledger);
+    world.wait(Duration::from_millis(200));
+    assert_eq!(world.clients[consumer].held.len(), 1);
+
+    for follower in &followers {
+        world.stall_disk(*follower, world.now + Duration::from_millis(1200));
+    }
+    world.clients[publisher].publish(Some(Queue::Work), 16, false, &mut world.ledger);
+    world.cut(pair(leader, followers[0]), Duration::ZERO);
+    world.wait(Duration::from_millis(600));
+    world.clients[consumer].cancel();
+    world.wait(Duration::from_secs(3));
+    assert_eq!(world.clients[consumer].held.len(), 1);
 }
 
 pub(super) fn three_nodes(seed: u64) -> World {
