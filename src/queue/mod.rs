@@ -272,7 +272,7 @@ impl Queue {
     fn enqueue_by_settings(&mut self, message: MessageCow<'_>, confirm_to: ConfirmTo, context: &mut Context<'_>) {
         let Some(accepted) = self.intake().check(message.view(), confirm_to, context) else { return };
         let may_refuse = match confirm_to {
-            _ if accepted.due.is_some() => false,
+            _ if accepted.due.is_some_and(|due| due > context.wall_clock()) => false,
             ConfirmTo::Forced => false,
             ConfirmTo::Moved(..) => true,
             _ => self.settings.overflow != Overflow::DropHead,
@@ -506,8 +506,16 @@ impl Queue {
 
     pub fn purge_parked(&mut self, context: &mut Context<'_>) {
         context.count_drops(self.address, DropReason::Purged, self.messages.levels.parked());
+        let mut originals = self.messages.needed_originals();
         let levels = self.messages.levels.all_mut().iter_mut();
         for positions in levels.flat_map(|level| level.parked.take_all()).collect::<Vec<_>>() {
+            self.messages.commit(Operation::Settle(positions), context);
+        }
+        // A crash would bring back the delayed originals of the purged messages that are not synced yet.
+        for positions in self.messages.needed_originals() {
+            originals.remove(positions);
+        }
+        for positions in originals {
             self.messages.commit(Operation::Settle(positions), context);
         }
     }

@@ -82,6 +82,19 @@ def test_delayed_message_is_outside_the_length_limit_and_is_taken_over_it(broker
     assert broker.bodies(queue) == [b"ready", b"due"]
 
 
+@each_queue_type
+def test_full_queue_refuses_an_overdue_publish_while_delayed_messages_come_due(broker, kind):
+    queue = broker.queue(kind | {"x-max-length": 1, "x-overflow": "reject-publish"})
+    broker.publish("", queue, b"ready")
+    delayed = ({"headers": {"x-deliver-after": 100 + number}, "delivery_mode": PERSISTENT} for number in range(500))
+    publish_all(broker, (("", queue, b"due", properties) for properties in delayed))
+    wire = confirming(broker)
+    while broker.ready(queue) <= 500:
+        for _ in range(20):
+            wire.publish("", queue, b"overdue", **at(1))
+            wire.expect(spec.Basic.Nack)
+
+
 def test_due_message_joins_its_priority_and_its_time_to_live_starts(broker):
     queue, dead = broker.queue({"x-max-priority": 9}), broker.queue()
     short_lived = broker.queue({"x-message-ttl": 300} | dead_letter_to(dead))

@@ -7,7 +7,7 @@ import pytest
 from pika import spec
 
 from cluster import SETTLE_S
-from features import LONG_MS, publish_all
+from features import LONG_MS, publish_all, reject
 from management import Api
 from preloading import WallClock
 from storage import LITTLE_MEMORY, PERSISTENT, TIDYING_S, StoringBroker, bulky
@@ -125,6 +125,27 @@ def test_messages_that_come_due_on_a_full_disk_arrive_once_and_in_order(on_volum
         broker.start()
     until(lambda: broker.ready(queue) >= len(bodies), TIDYING_S)
     broker.expect_bodies(queue, bodies)
+
+
+@pytest.mark.parametrize("purged", ["contents", "parked"])
+def test_purge_of_a_message_that_came_due_and_was_parked_on_a_full_disk_survives_a_crash(on_volume, purged, tmp_path):
+    broker, volume = on_volume(32 * MIB, 4 * MIB, *LITTLE_MEMORY)
+    clock = WallClock(tmp_path, 0)
+    broker.server.env = clock.env
+    broker.restart()
+    queue = broker.queue(QUORUM)
+    broker.publish("", queue, bulky(1)[0], headers={"x-deliver-after": LONG_MS}, delivery_mode=PERSISTENT)
+    with volume.kept_full():
+        clock.set(2 * LONG_MS // 1000)
+        until(lambda: broker.ready(queue))
+        for _ in range(21):
+            reject(broker, queue, requeue=True)
+        until(lambda: state_of(broker, queue)["messages_parked"] == 1)
+        api_of(broker).delete(f"queues/%2F/{queue}/{purged}")
+        broker.end("kill")
+    volume.unfill()
+    broker.start()
+    assert state_of(broker, queue)["messages"] == 0
 
 
 def test_a_delayed_exchange_counts_and_keeps_what_is_due_on_a_full_disk(on_volume):
