@@ -173,11 +173,14 @@ impl ProxySessions {
 
     /// Cancels the session's consumers and requeues their messages, as for a lost connection. Call this after a `run`.
     pub(super) fn disconnect(&mut self, key: SessionKey, turn: &mut Turn<'_>) {
-        let Some(mut session) = self.remove(key) else { return };
+        let Some(session) = self.all.get(&key) else { return };
         let (from, queue) = (session.address, session.queue);
         let request = |call| Request::Call { from, queue, call };
-        // The consumers are paused first, or else their returned credit would allow more deliveries to them.
-        self.requests.splice(..0, session.consumers.keys().map(|id| request(QueueCall::Pause(*id))));
+        // The consumers are paused first, or else their returned credit would allow more deliveries to them. A queue
+        // dispatches before it answers, so the session must still be there to take those deliveries.
+        self.requests.extend(session.consumers.keys().map(|id| request(QueueCall::Pause(*id))));
+        self.run(turn);
+        let Some(mut session) = self.remove(key) else { return };
         session.settle(0..u64::MAX, Outcome::Requeued, &mut self.requests);
         self.requests.extend(session.consumers.keys().map(|id| request(QueueCall::Cancel(*id))));
         self.run(turn);

@@ -3,7 +3,10 @@
 use std::time::Duration;
 
 use rand::SeedableRng;
-use shardmq::internals::{amqp::method::BasicConsume, model::Timestamp};
+use shardmq::internals::{
+    amqp::{TableBuf, Value, method::*},
+    model::Timestamp,
+};
 
 use super::{network::pair, probe::Probe, queues::Queue, world::World};
 use crate::{Random, history::any_limits, topology::short};
@@ -105,6 +108,36 @@ fn a_timed_out_delivery_fills_the_prefetch_while_a_cancelled_consumer_subscribes
     world.clients[consumer].cancel();
     world.wait(Duration::from_secs(3));
     assert_eq!(world.clients[consumer].held.len(), 1);
+}
+
+#[test]
+fn a_retry_that_comes_due_as_its_consumer_loses_its_link_goes_to_the_next() {
+    for seed in 0..4 {
+        let (mut world, queue) = (three_nodes(seed), short("retried"));
+        world.mend();
+        let mut probes = [1, 2, 3].map(|id| Probe::connect(id, &mut world).unwrap());
+        let arguments = TableBuf::default()
+            .with("x-delayed-retry-type", Value::text("all"))
+            .with("x-delayed-retry-min", Value::I32(1000));
+        let declare = QueueDeclare { queue, durable: true, arguments: arguments.as_table(), ..Default::default() };
+        probes[0].ask(&declare, &mut world);
+        world.wait(Duration::from_secs(2));
+        probes.sort_by_key(|probe| probe.is_on_host_of("retried", &world));
+        let [mut remote, _, mut local] = probes;
+        remote.ask(&BasicConsume { queue, ..Default::default() }, &mut world);
+        local.publish("retried", 1, &mut world);
+        world.wait(Duration::from_millis(500));
+        remote.ask(&BasicReject { delivery_tag: 1, requeue: true }, &mut world);
+        world.wait(Duration::from_millis(500));
+
+        world.hosts.get_mut(&local.node).unwrap().frozen_until = world.now + Duration::from_secs(1);
+        world.kill(remote.node, false);
+        world.wait(Duration::from_secs(2));
+        local.ask(&BasicConsume { queue, ..Default::default() }, &mut world);
+        world.wait(Duration::from_secs(5));
+        local.listen(&mut world);
+        assert!(local.received.contains(&1), "seed {seed}");
+    }
 }
 
 pub(super) fn three_nodes(seed: u64) -> World {
