@@ -22,6 +22,7 @@ mod flow_control;
 mod getters;
 mod groups;
 mod held;
+mod idle;
 mod intake;
 mod internal_logs;
 mod level;
@@ -30,6 +31,7 @@ mod limits;
 mod messages;
 mod metadata;
 mod parked;
+mod purge;
 mod ready_bytes;
 mod ready_order;
 mod report;
@@ -54,9 +56,11 @@ use self::{
     delivery_window::{DeliveryWindow, LevelWindow},
     dispatcher::Dispatcher,
     groups::Pause,
+    idle::IdleTimer,
     intake::Intake,
     level::Front,
     metadata::MetadataWriter,
+    purge::Purge,
     requeuer::Requeuer,
     timers::Timers,
 };
@@ -114,11 +118,7 @@ pub struct Queue {
     browsers: Browsers,
     dead_letters: DeadLetters,
     dispatcher: Dispatcher,
-    last_used: Timestamp,
-    /// `x-expires` does not delete the queue before this time.
-    kept_until: Timestamp,
-    /// A consumer's subscription waits for a commit, and `x-expires` must wait with it.
-    expects_consumer: bool,
+    idle: IdleTimer,
     spec: Arc<QueueSpec>,
     settings: QueueSettings,
 }
@@ -149,9 +149,7 @@ impl Queue {
             backups: Backups::default(),
             browsers: Browsers::default(),
             last_get: Timestamp::default(),
-            last_used: now,
-            kept_until: Timestamp::default(),
-            expects_consumer: false,
+            idle: IdleTimer::new(now),
             resume_at: Timestamp::NEVER,
         };
         queue.configure(&rules.settings, now);
@@ -165,7 +163,7 @@ impl Queue {
             return;
         }
         if settings.expires != self.settings.expires {
-            self.last_used = now;
+            self.idle.last_used = now;
         }
         if settings.overflow != self.settings.overflow {
             // A backup waits for the refusals of only those queues that had the setting when it held them.
@@ -473,23 +471,9 @@ impl Queue {
         self.note_use(context.now);
         let dead_letters = self.dead_letters_awaiting_disk(context);
         context.count_drops(self.address, DropReason::Purged, self.undelivered() + dead_letters);
-        let mut dropped = Vec::new();
-        for index in 0..self.messages.levels.all().len() {
-            let id = self.messages.levels.all()[index].log().id();
-            let proposed = if self.is_releasing() { self.messages.proposed_in(id) } else { 0 };
-            let level = &mut self.messages.levels.all_mut()[index];
-            dropped.extend(level.take_all(proposed));
-            dropped.extend(level.retries.iter_mut().flat_map(|retries| retries.take_all()));
-        }
-        if dead_letters > 0 {
-            dropped.extend(self.dead_letters.take_unsent());
-        }
-        for positions in dropped {
-            self.messages.commit(Operation::Settle(positions), context);
-        }
-        if let Some(timers) = &mut self.timers {
-            timers.delays.purge(&mut self.messages, context);
-        }
+        let delays = self.timers.as_mut().map(|timers| &mut timers.delays);
+        let dead_letters = (dead_letters > 0).then_some(&mut self.dead_letters);
+        Purge { messages: &mut self.messages, delays, dead_letters }.run(context);
     }
 
     /// Gives the number of messages that are ready or delayed.
@@ -506,25 +490,14 @@ impl Queue {
 
     pub fn purge_parked(&mut self, context: &mut Context<'_>) {
         context.count_drops(self.address, DropReason::Purged, self.messages.levels.parked());
-        let mut originals = self.messages.needed_originals();
-        let levels = self.messages.levels.all_mut().iter_mut();
-        for positions in levels.flat_map(|level| level.parked.take_all()).collect::<Vec<_>>() {
-            self.messages.commit(Operation::Settle(positions), context);
-        }
-        // A crash would bring back the delayed originals of the purged messages that are not synced yet.
-        for positions in self.messages.needed_originals() {
-            originals.remove(positions);
-        }
-        for positions in originals {
-            self.messages.commit(Operation::Settle(positions), context);
-        }
+        purge::drop_parked(&mut self.messages, context);
     }
 
     // Clients
 
     pub fn get(&mut self, from: ChannelAddress, wanted: Wanted, context: &mut Context<'_>) {
         self.last_get = context.now;
-        self.last_used = context.now;
+        self.idle.last_used = context.now;
         if self.backups.is_holding() && !matches!(wanted, Wanted::One { .. }) {
             return self.backups.defer_move(from, wanted);
         }
@@ -558,7 +531,7 @@ impl Queue {
     /// Returns whether the queue should now delete itself.
     pub fn cancel(&mut self, id: ConsumerId, context: &mut Context<'_>) -> bool {
         self.dispatcher.recall_held_for(id, &mut self.messages.levels, context);
-        self.last_used = context.now;
+        self.idle.last_used = context.now;
         let was_consumer = self.dispatcher.consumers.remove(id);
         was_consumer && !self.has_consumers() && self.spec.auto_delete
     }
@@ -635,15 +608,15 @@ impl Queue {
 
     /// The time of `x-expires` begins again.
     pub fn note_use(&mut self, now: Timestamp) {
-        self.last_used = now;
+        self.idle.last_used = now;
     }
 
     pub fn keep_until(&mut self, time: Timestamp) {
-        self.kept_until = time;
+        self.idle.kept_until = time;
     }
 
     pub fn set_expects_consumer(&mut self, expects_consumer: bool) {
-        self.expects_consumer = expects_consumer;
+        self.idle.expects_consumer = expects_consumer;
     }
 
     /// When `x-expires` deletes the queue, unless somebody uses it before.
@@ -653,8 +626,7 @@ impl Queue {
         if self.has_consumers() || self.is_expiring || is_following {
             return Timestamp::NEVER;
         }
-        let idle_time = self.settings.expires.filter(|_| !self.expects_consumer);
-        idle_time.map_or(Timestamp::NEVER, |idle_time| self.kept_until.max(self.last_used + idle_time))
+        self.idle.deadline(self.settings.expires)
     }
 
     pub fn check_deletable(&self, if_unused: bool, if_empty: bool, context: &Context<'_>) -> Result<(), Error> {
@@ -839,7 +811,7 @@ impl Queue {
     pub fn lead(&mut self, now: Timestamp, store: &Store) {
         self.take_over(false, store);
         self.messages.become_leader();
-        self.last_used = now;
+        self.idle.last_used = now;
     }
 
     /// Forgets the clients without telling them. Call [`recall_held`](Self::recall_held) first.
@@ -848,7 +820,7 @@ impl Queue {
         self.dispatcher.forget_clients();
         self.dead_letters = DeadLetters::default();
         self.timers = None;
-        self.expects_consumer = false;
+        self.idle.expects_consumer = false;
         self.backups = Backups::default();
         self.browsers = Browsers::default();
     }
