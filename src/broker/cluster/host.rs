@@ -276,10 +276,7 @@ impl Host {
         if state.deferred.is_empty() && index <= replica.group.applied() {
             return self.resume(key, session, work, turn);
         }
-        if let Deferred::Item(item) = &work
-            && let Some(consumer) = item.new_consumer()
-        {
-            state.deferred_consumers += 1;
+        if let Some(consumer) = work.new_consumer() {
             self.sessions.expect_consumer(key, consumer);
             if let Some(queue) = turn.table.stored(replica.address) {
                 queue.set_expects_consumer(true);
@@ -297,13 +294,11 @@ impl Host {
             && let Some(state) = &mut replica.leader_state
             && let Some(due) = state.deferred.pop_front_if(|next| next.index <= replica.group.applied())
         {
-            if matches!(&due.work, Deferred::Item(item) if item.new_consumer().is_some()) {
-                state.deferred_consumers -= 1;
-                if let Some(queue) =
-                    turn.table.get_and_mark_dirty(replica.address, turn.context.catalog, turn.context.now)
-                {
-                    queue.set_expects_consumer(state.deferred_consumers > 0);
-                }
+            let (catalog, now) = (turn.context.catalog, turn.context.now);
+            if due.work.new_consumer().is_some()
+                && let Some(queue) = turn.table.get_and_mark_dirty(replica.address, catalog, now)
+            {
+                queue.set_expects_consumer(state.deferred.iter().any(|later| later.work.new_consumer().is_some()));
             }
             self.resume(due.key, due.session, due.work, turn);
         }

@@ -170,12 +170,6 @@ pub(super) enum ToHost {
 }
 
 impl ToHost {
-    /// Gives the consumer that this item subscribes.
-    pub(super) fn new_consumer(&self) -> Option<ConsumerId> {
-        let QueueCall::Consume(id, _) = self.call()? else { return None };
-        Some(id)
-    }
-
     pub(super) fn is_paced(&self) -> bool {
         matches!(self, Self::Publish { .. } | Self::Barrier { .. })
     }

@@ -17,8 +17,8 @@ use super::{
 };
 use crate::{
     catalog::{Cluster, ClusterHealth, QueuePlacement, QuorumStatus, Salvage},
-    mail::Peers,
-    model::{DiskAlarm, NodeId, QueueAddress, ReplicaId, Timestamp},
+    mail::{Peers, QueueCall},
+    model::{ConsumerId, DiskAlarm, NodeId, QueueAddress, ReplicaId, Timestamp},
     queue::{Context, Queue},
     replication::{ElectionPriority, Progress, RaftGroup, Replay},
     store::{Operation, Store},
@@ -55,8 +55,6 @@ pub(super) struct LeaderState {
     /// This includes the sequence numbers that are proposed but not yet committed.
     pub(super) senders: Senders,
     pub(super) deferred: VecDeque<DeferredWork>,
-    /// This many of the deferred items are subscriptions.
-    pub(super) deferred_consumers: usize,
     pub(super) returning: ReturningConsumers,
     /// The node has been out of service since this time.
     drained_at: Option<Timestamp>,
@@ -89,6 +87,15 @@ pub(super) struct TransferGate {
 pub(super) enum Deferred {
     Item(ToHost),
     Answer(ToProxy),
+}
+
+impl Deferred {
+    /// Gives the consumer that this work subscribes.
+    pub(super) fn new_consumer(&self) -> Option<ConsumerId> {
+        let Self::Item(item) = self else { return None };
+        let QueueCall::Consume(id, _) = item.call()? else { return None };
+        Some(id)
+    }
 }
 
 impl Replica {
@@ -224,7 +231,6 @@ impl Replica {
             term: self.group.term(),
             senders: self.producers.senders.clone(),
             deferred: VecDeque::new(),
-            deferred_consumers: 0,
             returning: ReturningConsumers::default(),
             drained_at: None,
         });
