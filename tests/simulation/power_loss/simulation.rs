@@ -99,14 +99,7 @@ impl Simulation {
     pub fn run_and_kill(&mut self, steps: usize) {
         let broker = self.start().expect("the disk is healthy");
         let mut client = Client::new(broker, &mut self.model, self.settings.sync);
-        let (random, next_number) = (&mut self.random, &mut self.next_number);
-        let mut workload = Workload {
-            random,
-            disk: &self.disk,
-            next_number,
-            has_faults: false,
-            has_work_queues: self.has_work_queues,
-        };
+        let mut workload = Workload::new(&mut self.random, &self.disk, &mut self.next_number, self.has_work_queues);
         for _ in 0..steps {
             workload.step(&mut client);
         }
@@ -165,14 +158,7 @@ impl Simulation {
         self.disk.set_volume(Volume::Unlimited);
         let broker = self.start().expect("the disk is healthy");
         let mut client = Client::new(broker, &mut self.model, self.settings.sync);
-        let (random, next_number) = (&mut self.random, &mut self.next_number);
-        let mut workload = Workload {
-            random,
-            disk: &self.disk,
-            next_number,
-            has_faults: false,
-            has_work_queues: self.has_work_queues,
-        };
+        let mut workload = Workload::new(&mut self.random, &self.disk, &mut self.next_number, self.has_work_queues);
         for step in 0..200 {
             if step == 150 {
                 self.disk.set_volume(any_full_volume(&self.disk, workload.random));
@@ -236,9 +222,8 @@ impl Simulation {
     fn run(&mut self, steps: usize, has_faults: bool, last_operations: Option<u64>) {
         let Some(broker) = self.start() else { return };
         let mut client = Client::new(broker, &mut self.model, self.settings.sync);
-        let (random, next_number) = (&mut self.random, &mut self.next_number);
-        let mut workload =
-            Workload { random, disk: &self.disk, next_number, has_faults, has_work_queues: self.has_work_queues };
+        let mut workload = Workload::new(&mut self.random, &self.disk, &mut self.next_number, self.has_work_queues);
+        workload.has_faults = has_faults;
         let mut work = |steps| {
             for _ in 0..steps {
                 if self.disk.has_halted() {

@@ -30,7 +30,17 @@ pub struct Workload<'a> {
     pub has_work_queues: bool,
 }
 
-impl Workload<'_> {
+impl<'a> Workload<'a> {
+    /// It begins without faults.
+    pub fn new(
+        random: &'a mut Random,
+        disk: &'a SimulatedDisk,
+        next_number: &'a mut Number,
+        has_work_queues: bool,
+    ) -> Self {
+        Self { random, disk, next_number, has_faults: false, has_work_queues }
+    }
+
     /// The volume of a broker with a reserve fills up now and then.
     pub fn step(&mut self, client: &mut Client<'_>) {
         if self.disk.spare_size() > 0 && self.random.one_in(50) {
