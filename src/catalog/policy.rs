@@ -10,7 +10,7 @@ use crate::{
     model::{Error, ErrorKind, Name},
 };
 
-const FIRST_QUEUE_KEYS: [&str; 10] = [
+const LEGACY_QUEUE_KEYS: [&str; 10] = [
     "consumer-timeout",
     "dead-letter-exchange",
     "dead-letter-routing-key",
@@ -303,7 +303,7 @@ impl Rules {
 
 /// Each key corresponds to the queue argument of the same name with an `x-` prefix.
 pub(super) fn queue_keys() -> impl Iterator<Item = &'static str> {
-    FIRST_QUEUE_KEYS.into_iter().chain(WORK_QUEUE_KEYS)
+    LEGACY_QUEUE_KEYS.into_iter().chain(WORK_QUEUE_KEYS)
 }
 
 /// The lower of two limits wins, and a negative one means no limit. The higher of two group sizes wins. For any other

@@ -384,10 +384,12 @@ impl Vhost {
 /// The standard exchanges are created with their vhost, so they need no record. A delay queue is stored only with its
 /// exchange.
 fn exchange_records(Exchange { spec, delay_queue, .. }: &Exchange) -> impl Iterator<Item = Record> {
-    let is_stored = spec.durable && !spec.resource().is_reserved();
-    let records =
-        is_stored.then(|| [Some(Record::Exchange(spec.clone())), delay_queue.as_ref().and_then(queue_record)]);
-    records.into_iter().flatten().flatten()
+    let mut records = Vec::new();
+    if spec.durable && !spec.resource().is_reserved() {
+        records.push(Record::Exchange(spec.clone()));
+        records.extend(delay_queue.as_ref().and_then(queue_record));
+    }
+    records.into_iter()
 }
 
 fn queue_record(QueueEntry { address, spec, .. }: &QueueEntry) -> Option<Record> {

@@ -101,7 +101,7 @@ impl QueueReport {
         self.ready + self.unacked + self.work.delayed
     }
 
-    /// For a delayed exchange's queue. It still holds the due messages that some target has yet to confirm.
+    /// Counts what a delayed exchange's queue holds, including the due messages that some target has yet to confirm.
     pub fn held_by_exchange(&self) -> u64 {
         self.work.delayed + self.undelivered.dead_letters
     }

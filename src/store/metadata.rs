@@ -17,7 +17,8 @@ pub struct QueueMetadata {
     pub current: StoredLifetime,
     /// Each applies up to its position, from the previous one of the same priority.
     pub earlier: Vec<(u64, StoredLifetime)>,
-    /// A crash has come while the queue had no window, so delayed messages with a lower arrival may have been delivered.
+    /// Delayed messages with a lower arrival number may have been delivered, since the broker crashed while the queue had
+    /// no delivery window.
     pub marked_arrivals_end: u64,
 }
 

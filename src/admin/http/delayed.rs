@@ -30,8 +30,8 @@ enum Operation {
 
 pub(super) async fn browse(call: Call, holder: Holder) -> ApiResult {
     let (queue, page) = (holder.queue_for(Operation::Browse, &call)?, Page::of(&call)?);
-    let question = QueueCall::Delayed(DelayedCall::Browse { skip: page.offset, count: page.count });
-    let (messages, total) = call.operator.client().fetch(&queue, question).await?;
+    let request = QueueCall::Delayed(DelayedCall::Browse { skip: page.offset, count: page.count });
+    let (messages, total) = call.operator.client().fetch(&queue, request).await?;
     // The user may have lost the permission while the messages came from the disk or from another node.
     let call = call.renewed()?;
     holder.queue_for(Operation::Browse, &call)?;
@@ -55,12 +55,12 @@ pub(super) async fn cancel(call: Call, holder: Holder) -> ApiResult {
     change(&call, &queue, DelayedCall::Cancel, "cancelled a delayed message").await
 }
 
-async fn change(call: &Call, queue: &QueueEntry, question: fn(DelayedHandle) -> DelayedCall, event: &str) -> ApiResult {
+async fn change(call: &Call, queue: &QueueEntry, request: fn(DelayedHandle) -> DelayedCall, event: &str) -> ApiResult {
     let text = call.part("handle").unwrap_or_default();
     let handle = parse_handle(text).ok_or_else(|| {
         ApiError::bad_request(format_args!("'{text}' is not a handle; browsing gives each delayed message's handle"))
     })?;
-    let Reply::Done = call.operator.client().call(queue, QueueCall::Delayed(question(handle))).await? else {
+    let Reply::Done = call.operator.client().call(queue, QueueCall::Delayed(request(handle))).await? else {
         let reason = format_args!(
             "no delayed message has the handle '{text}': it has come due or been cancelled, or got a new handle when \
              the delayed messages were sorted; browse them again"

@@ -136,7 +136,7 @@ fn deliver(
         level.requeue(position..position + 1);
         return Ok(true);
     }
-    let was_there = delays.take_named(handle, &mut messages.levels, context.store)?;
+    let was_there = delays.take_by_handle(handle, &mut messages.levels, context.store)?;
     if was_there && settings.is_of_delayed_exchange {
         delays.brought_forward.push(position);
     } else if was_there {
@@ -153,7 +153,7 @@ fn cancel(
     context: &mut Context<'_>,
 ) -> Result<bool, Pending> {
     let levels = &mut messages.levels;
-    let was_there = take_retry(handle, levels).is_some() || delays.take_named(handle, levels, context.store)?;
+    let was_there = take_retry(handle, levels).is_some() || delays.take_by_handle(handle, levels, context.store)?;
     if was_there {
         context.count_drops(levels.queue(), DropReason::Purged, 1);
         messages.commit(Operation::Settle(position..position + 1), context);

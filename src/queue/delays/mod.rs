@@ -221,7 +221,12 @@ impl Delays {
     }
 
     /// Works like [`take_due`](Self::take_due) for the message with this handle, and returns whether there is one.
-    fn take_named(&mut self, handle: DelayedHandle, levels: &mut Levels, store: &mut Store) -> Result<bool, Pending> {
+    fn take_by_handle(
+        &mut self,
+        handle: DelayedHandle,
+        levels: &mut Levels,
+        store: &mut Store,
+    ) -> Result<bool, Pending> {
         let found = self.schedule.find_position(handle.position, &mut levels.internal, store)?;
         let Some(place) = found.filter(|place| place.due.at == handle.due) else { return Ok(false) };
         self.schedule.take_out_of_turn(place, &levels.internal);

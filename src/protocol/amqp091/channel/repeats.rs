@@ -53,15 +53,17 @@ impl<'a> Template<'a> {
         }
         let (properties, headers) = BrokerHeaders::find(properties).ok()?;
         let has_plain_headers = headers.is_none() && self.delays.is_none();
-        if ActedOn::of(&properties)? != self.properties || !(has_plain_headers || self.has_only_its_delays(headers)) {
+        if ActedOn::of(&properties)? != self.properties || !(has_plain_headers || self.has_equivalent_headers(headers))
+        {
             return None;
         }
         *input = rest;
         Some(message)
     }
 
+    /// Whether the headers have no extra routing keys, and ask for the same delays as the template.
     #[inline(never)]
-    fn has_only_its_delays(&self, headers: Option<Table<'_>>) -> bool {
+    fn has_equivalent_headers(&self, headers: Option<Table<'_>>) -> bool {
         BrokerHeaders::of(headers).is_ok_and(|it| it.copies.is_empty() && it.delays == self.delays.unwrap_or_default())
     }
 }
