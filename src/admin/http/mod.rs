@@ -22,6 +22,7 @@ mod overview;
 mod parameters;
 mod permissions;
 mod policies;
+mod publish;
 mod queue_warnings;
 mod queues;
 mod rebalance;

@@ -40,7 +40,7 @@ pub(super) fn all() -> Router<Arc<Shared>> {
     add_settings(&mut routes);
     // This leaves room for the largest message in base64.
     routes.body_size_max = 32 << 20;
-    routes.add(POST, "/api/exchanges/{vhost}/{name}/publish", Management, messages::publish);
+    routes.add(POST, "/api/exchanges/{vhost}/{name}/publish", Management, publish::publish);
     routes.body_size_max = 128 << 20;
     for path in ["/api/definitions", "/api/definitions/{vhost}", "/api/all-configuration"] {
         routes.add(GET, path, Administrator, definitions::export);
