@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{Catalog, Change, DEFAULT_VHOST, Grants, Limit, Pattern, Policy, Reach, Record, Vhost};
-use crate::model::{Error, ErrorKind, Name, QueueAddress};
+use crate::model::{Error, ErrorKind, FeatureLevel, Name, QueueAddress};
 
 impl Catalog {
     /// Lists the queues whose rules have changed, or that have gone, since `earlier`. Their shards must reconfigure
@@ -20,7 +20,12 @@ impl Catalog {
     }
 
     pub(super) fn put(&mut self, record: &Record, changes: &mut Vec<Change>) -> Result<(), Error> {
+        // A node of the first release may have proposed this, and refuses it, so every node must.
+        if self.feature_level() < FeatureLevel::SAFE_DEFAULTS && record.level_of_patterns() > self.feature_level() {
+            return Err(ErrorKind::PreconditionFailed.because("this pattern can be used once every node is upgraded"));
+        }
         match record {
+            Record::QueuePause { vhost, queue } => return self.set_paused(vhost, queue, true, changes),
             Record::Policy(policy) => {
                 Pattern::check_limits(&policy.pattern).and_then(|()| policy.check(Reach::Legacy))?
             }
@@ -59,6 +64,7 @@ impl Catalog {
                 self.remove_vhost(&spec.name, changes);
             }
             Record::VhostProtection(vhost) => self.vhost_mut(vhost)?.is_protected = false,
+            Record::QueuePause { vhost, queue } => return self.set_paused(vhost, queue, false, changes),
             Record::User(user) => self.remove_user(&user.name, changes),
             Record::Permission(permission) => self.grants_mut(&permission.vhost, &permission.user)?.clear(),
             Record::TopicPermission(topic) => self.grants_mut(&topic.vhost, &topic.user)?.clear_topic(&topic.exchange),
@@ -70,6 +76,23 @@ impl Catalog {
             _ => return Err(ErrorKind::Unavailable.because("another command deletes this")),
         }
         changes.push(Change::Erase(record.clone()));
+        Ok(())
+    }
+
+    pub(super) fn set_paused(
+        &mut self,
+        vhost: &Name,
+        name: &Name,
+        is_paused: bool,
+        changes: &mut Vec<Change>,
+    ) -> Result<(), Error> {
+        let queue = self.vhost_mut(vhost)?.set_paused(name, is_paused)?;
+        if queue.address.is_durable() {
+            let record = queue.pause_record();
+            changes.push(if is_paused { Change::Save(record) } else { Change::Erase(record) });
+        }
+        self.queues.insert(queue.address, queue);
+        self.rules_revision += 1;
         Ok(())
     }
 

@@ -42,7 +42,7 @@ impl Catalog {
         } else if spec.resource().is_reserved() {
             "it is server-named, and a quorum queue cannot be".into()
         } else {
-            let rules = self.vhost(&spec.vhost)?.policies.rules_for(&spec.converted());
+            let rules = self.vhost(&spec.vhost)?.policies.rules_for(&spec.converted(), queue.is_paused());
             let Some(changes) = describe_changes(&queue.rules, &rules) else { return Ok(()) };
             changes
         };

@@ -29,6 +29,14 @@ pub struct TopicPermission {
     pub read: String,
 }
 
+impl TopicPermission {
+    /// Gives the patterns for writing and reading, with the names of the user and the vhost filled in.
+    pub(super) fn expanded(&self) -> [String; 2] {
+        let [user, vhost] = [&self.user, &self.vhost].map(|name| Pattern::escape(&name.to_string()));
+        [&self.write, &self.read].map(|text| text.replace("{username}", &user).replace("{vhost}", &vhost))
+    }
+}
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Action {
     Configure,
@@ -171,11 +179,8 @@ impl Grants {
     }
 
     pub(super) fn set_topic(&mut self, permission: &TopicPermission) -> Result<(), Error> {
-        let literal = |name: &Name| fancy_regex::escape(&name.to_string()).into_owned();
-        let (user, vhost) = (literal(&permission.user), literal(&permission.vhost));
-        let expanded =
-            |text: &str| Pattern::of_permission(&text.replace("{username}", &user).replace("{vhost}", &vhost));
-        let patterns = [Pattern::Nothing, expanded(&permission.write)?, expanded(&permission.read)?];
+        let [write, read] = permission.expanded();
+        let patterns = [Pattern::Nothing, Pattern::of_permission(&write)?, Pattern::of_permission(&read)?];
         self.clear_topic(&permission.exchange);
         self.user = permission.user.clone();
         self.topics.push((permission.clone(), patterns));

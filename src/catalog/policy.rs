@@ -136,6 +136,7 @@ pub enum Reach {
 }
 
 /// A queue's effective settings, and the policies that contribute to them.
+#[derive(Clone)]
 pub struct Rules {
     pub settings: QueueSettings,
     /// The array is indexed by [`PolicyKind`].
@@ -259,7 +260,7 @@ impl Policies {
         self.first(PolicyKind::User, name, |entry| matches!(entry.policy.scope, Scope::All | Scope::Exchanges))
     }
 
-    pub(super) fn rules_for(&self, queue: &QueueSpec) -> Arc<Rules> {
+    pub(super) fn rules_for(&self, queue: &QueueSpec, is_paused: bool) -> Arc<Rules> {
         let own_type = if queue.is_quorum() { Scope::QuorumQueues } else { Scope::ClassicQueues };
         let policies = [PolicyKind::User, PolicyKind::Operator]
             .map(|kind| self.first(kind, &queue.name, |entry| entry.reaches(own_type)));
@@ -277,6 +278,7 @@ impl Policies {
             (queue.has_quorum_behaviour() && from_policies.get(OVERFLOW).is_some()).then_some(OVERFLOW.as_bytes());
         let arguments: TableBuf = arguments.iter().filter(|(name, _)| Some(name.as_bytes()) != overruled).collect();
         rules.settings = queue.settings_from(merge(arguments.as_table(), from_policies).as_table()).0;
+        rules.settings.is_paused = is_paused;
         Arc::new(rules)
     }
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Resource, Rules, policy::TARGET_GROUP_SIZE, settings::SIGNIFICANT};
+use super::{Record, Resource, Rules, policy::TARGET_GROUP_SIZE, settings::SIGNIFICANT};
 use crate::{
     amqp::TableBuf,
     model::{ConnectionId, Error, ErrorKind, Name, QueueAddress, QueueKind, ShardId},
@@ -33,6 +33,15 @@ pub struct QueueEntry {
 }
 
 impl QueueEntry {
+    pub fn is_paused(&self) -> bool {
+        self.rules.settings.is_paused
+    }
+
+    /// Gives the record that stands for the queue's being paused.
+    pub fn pause_record(&self) -> Record {
+        Record::QueuePause { vhost: self.spec.vhost.clone(), queue: self.spec.name.clone() }
+    }
+
     /// Returns how many replicas a quorum queue should grow to, or 0. As in RabbitMQ, the highest value wins.
     pub fn target_group_size(&self) -> u8 {
         let of_policies =

@@ -11,8 +11,8 @@ use std::{
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Binding, Catalog, DEFAULT_VHOST, ExchangeSpec, Limit, Permission, Policy, QueueSpec, Reach, TopicPermission, User,
-    Vhost, VhostNotes, VhostSpec, user_id::UserId,
+    Binding, Catalog, DEFAULT_VHOST, ExchangeSpec, Limit, Pattern, Permission, Policy, QueueSpec, Reach,
+    TopicPermission, User, Vhost, VhostNotes, VhostSpec, user_id::UserId,
 };
 use crate::{
     amqp::{ShortStr, TableBuf},
@@ -61,6 +61,11 @@ pub enum Record {
         user: Name,
         revision: u64,
     },
+    /// The queue delivers nothing.
+    QueuePause {
+        vhost: Name,
+        queue: Name,
+    },
 }
 
 #[derive(Debug, Clone)]
@@ -89,6 +94,7 @@ impl Record {
             Self::Queue { spec, .. } => queue_key(&spec.vhost, &spec.name),
             Self::Binding { vhost, binding } => encode(&(20u8, vhost, binding)),
             Self::UserId { user, .. } => encode(&(21u8, user)),
+            Self::QueuePause { vhost, queue } => encode(&(23u8, vhost, queue)),
         }
     }
 
@@ -96,19 +102,28 @@ impl Record {
     pub fn feature_level(&self) -> FeatureLevel {
         match self {
             Self::Exchange(spec) => spec.feature_level(),
+            Self::Permission(_) | Self::TopicPermission(_) | Self::Policy(_) => self.level_of_patterns(),
+            Self::QueuePause { .. } => FeatureLevel::SAFE_DEFAULTS,
             Self::Queue { .. }
             | Self::Binding { .. }
             | Self::Vhost(_)
             | Self::User(_)
-            | Self::Permission(_)
-            | Self::TopicPermission(_)
             | Self::VhostNotes { .. }
             | Self::NoDefaultVhost
-            | Self::Policy(_)
             | Self::Limit { .. }
             | Self::Parameter { .. } => FeatureLevel::INITIAL,
             Self::TypedPolicy(_) | Self::VhostProtection(_) | Self::UserId { .. } => FeatureLevel::SAFE_DEFAULTS,
         }
+    }
+
+    pub(super) fn level_of_patterns(&self) -> FeatureLevel {
+        let texts = match self {
+            Self::Permission(it) => vec![it.configure.clone(), it.write.clone(), it.read.clone()],
+            Self::TopicPermission(it) => it.expanded().into(),
+            Self::Policy(policy) => vec![policy.pattern.clone()],
+            _ => Vec::new(),
+        };
+        texts.iter().map(|text| Pattern::feature_level(text)).max().unwrap_or(FeatureLevel::INITIAL)
     }
 
     pub fn encode(&self) -> Vec<u8> {
@@ -172,6 +187,7 @@ impl Catalog {
             Record::Limit { limit, of, max } => self.set_limit(limit, &of, Some(max))?,
             Record::Parameter { name, json } => self.parameters.insert(name, json),
             Record::Queue { id, spec } => self.add_queue(id, &spec, changes)?,
+            Record::QueuePause { vhost, queue } => self.set_paused(&vhost, &queue, true, changes)?,
             Record::Binding { vhost, binding } => self.vhost_mut(&vhost)?.bind(&binding, changes)?,
         }
         Ok(())

@@ -76,6 +76,8 @@ pub struct QueueSettings {
     pub dedup_header: Option<Name>,
     /// The queue holds each message for its `x-delay`, and its delayed exchange then routes it.
     pub is_of_delayed_exchange: bool,
+    /// An operator has stopped the queue's deliveries. No argument or policy sets this.
+    pub is_paused: bool,
 }
 
 /// What the messages of one ordered group have in common.

@@ -199,6 +199,7 @@ impl Vhost {
             .chain(self.policies_with_reach().map(|(policy, reach)| policy.clone().record(reach)))
             .chain(self.grants.values().flat_map(|grants| grants.records()))
             .chain(self.queues.values().filter_map(queue_record))
+            .chain(self.queues.values().filter_map(stored_pause))
             .chain(bindings.filter_map(|it| self.binding_record(it)))
     }
 
@@ -240,7 +241,10 @@ impl Vhost {
     ) -> QueueEntry {
         let is_hidden = spec.is_reply_queue() || spec.delayed_exchange().is_some();
         let policies = if is_hidden { &Policies::default() } else { &self.policies };
-        let queue = QueueEntry { address, spec: spec.clone(), rules: policies.rules_for(&spec.as_of(level)) };
+        // A converted queue takes the place of its earlier self.
+        let is_paused = self.queues.get(&spec.name).is_some_and(QueueEntry::is_paused);
+        let queue =
+            QueueEntry { address, spec: spec.clone(), rules: policies.rules_for(&spec.as_of(level), is_paused) };
         changes.extend(queue_record(&queue).map(Change::Save));
         match spec.delayed_exchange().and_then(|name| self.exchanges.get_mut(name.as_bytes())) {
             Some(exchange) => Arc::make_mut(exchange).delay_queue = Some(queue.clone()),
@@ -270,6 +274,14 @@ impl Vhost {
         queue
     }
 
+    /// Returns the queue as it is then.
+    pub(super) fn set_paused(&mut self, name: &Name, is_paused: bool) -> Result<QueueEntry, Error> {
+        let mut queue = self.queue(name.as_short())?.clone();
+        Arc::make_mut(&mut queue.rules).settings.is_paused = is_paused;
+        self.queues.insert(name.clone(), queue.clone());
+        Ok(queue)
+    }
+
     /// Recomputes the policies of each exchange and queue that `is_concerned` selects by its name and current policies.
     /// Returns those queues.
     pub(super) fn apply_policies(
@@ -293,8 +305,10 @@ impl Vhost {
         is_concerned: impl Fn(&QueueEntry) -> bool,
     ) -> Vec<QueueEntry> {
         let concerned = self.queues().filter(|it| !it.spec.is_reply_queue() && is_concerned(it));
-        let updated =
-            |it: &QueueEntry| QueueEntry { rules: self.policies.rules_for(&it.spec.as_of(level)), ..it.clone() };
+        let updated = |it: &QueueEntry| QueueEntry {
+            rules: self.policies.rules_for(&it.spec.as_of(level), it.is_paused()),
+            ..it.clone()
+        };
         let changed: Vec<_> = concerned.map(updated).collect();
         for queue in &changed {
             self.queues.insert(queue.spec.name.clone(), queue.clone());
@@ -308,7 +322,7 @@ impl Vhost {
         let unused = self.detach_all_to(&Destination::Queue(name.clone()), changes);
         let delay_queues = self.remove_exchanges(unused, changes);
         if let Some(queue) = self.queues.remove(name) {
-            changes.extend(queue_record(&queue).map(Change::Erase));
+            changes.extend(queue_record(&queue).into_iter().chain(stored_pause(&queue)).map(Change::Erase));
         }
         delay_queues
     }
@@ -390,6 +404,10 @@ fn exchange_records(Exchange { spec, delay_queue, .. }: &Exchange) -> impl Itera
         records.extend(delay_queue.as_ref().and_then(queue_record));
     }
     records.into_iter()
+}
+
+fn stored_pause(queue: &QueueEntry) -> Option<Record> {
+    (queue.is_paused() && queue.address.is_durable()).then(|| queue.pause_record())
 }
 
 fn queue_record(QueueEntry { address, spec, .. }: &QueueEntry) -> Option<Record> {

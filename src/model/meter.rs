@@ -75,6 +75,11 @@ impl Meter {
         Reading { counts: meter.counts, rates }
     }
 
+    /// Nothing has been counted since this time, which is at most one slot after the last count.
+    pub fn unchanged_since(&self) -> Timestamp {
+        self.slot_end
+    }
+
     #[cold]
     fn begin_slot(&mut self, now: Timestamp) {
         let end = (now.0 / SLOT_MILLISECONDS + 1) * SLOT_MILLISECONDS;

@@ -24,6 +24,8 @@ pub(super) struct Consumers {
     /// This consumer gets the messages, unless it is handing over to another.
     active: Option<ConsumerId>,
     is_handing_over: bool,
+    /// The queue is paused, so it is nobody's turn.
+    pub(super) are_paused: bool,
     arrivals: u64,
     has_exclusive: bool,
     /// The sum of every consumer's `asked`.
@@ -122,6 +124,7 @@ impl Consumers {
             candidates: BTreeMap::new(),
             active: None,
             is_handing_over: false,
+            are_paused: false,
             arrivals: 0,
             has_exclusive: false,
             asked: 0,
@@ -147,7 +150,7 @@ impl Consumers {
     /// Gives the consumer whose turn it is, if any has room.
     #[inline]
     pub(super) fn next(&self) -> Option<ConsumerId> {
-        self.round_robin.next()
+        self.round_robin.next().filter(|_| !self.are_paused)
     }
 
     pub(super) fn asked(&self) -> u64 {
@@ -156,6 +159,12 @@ impl Consumers {
 
     pub(super) fn addresses(&self) -> impl Iterator<Item = ConsumerAddress> {
         self.all.values().map(|consumer| consumer.address)
+    }
+
+    /// Gives the count of each consumer that has unacknowledged deliveries.
+    pub(super) fn unacked(&self) -> impl Iterator<Item = (ConsumerId, u64)> {
+        let holders = self.all.values().filter(|consumer| consumer.unacked > 0 && !consumer.options.no_ack);
+        holders.map(|consumer| (consumer.address.id, consumer.unacked))
     }
 
     pub(super) fn in_order_of_arrival(&self) -> Vec<&Consumer> {

@@ -29,6 +29,12 @@ impl Dispatcher {
         Self { consumers: Consumers::new(active_mode), getters: Getters::default(), deliveries: Deliveries::default() }
     }
 
+    /// Stops or restarts deliveries to consumers and to `basic.get`. An operator can still take messages.
+    pub(super) fn set_paused(&mut self, is_paused: bool) {
+        self.consumers.are_paused = is_paused;
+        self.getters.are_paused = is_paused;
+    }
+
     /// Serves the next consumer. Returns whether there was one with room, and a message for it.
     #[inline]
     pub(super) fn give_turn(&mut self, levels: &mut Levels, context: &mut Context<'_>) -> bool {
@@ -77,11 +83,12 @@ impl Dispatcher {
         levels: &mut Levels,
         context: &mut Context<'_>,
     ) {
+        let usable = if self.consumers.are_paused { 0 } else { granted };
         let mut stays = false;
         self.consumers.update(address.id, |consumer| {
             consumer.asked -= asked;
             consumer.was_refused_credit = false;
-            self.deliveries.deliver(levels, consumer, granted.min(consumer.room()), context);
+            self.deliveries.deliver(levels, consumer, usable.min(consumer.room()), context);
             consumer.was_refused_credit = granted < asked && consumer.options.needs_credit;
             stays = !consumer.is_paused;
         });
@@ -145,8 +152,10 @@ impl Dispatcher {
 
     /// Forgets the clients without telling them. They come back to the next leader.
     pub(super) fn forget_clients(&mut self) {
+        let is_paused = self.consumers.are_paused;
         self.consumers = Consumers::new(self.consumers.active_mode());
         self.getters = Getters::default();
+        self.set_paused(is_paused);
         self.deliveries.window = DeliveryWindow::default();
     }
 }

@@ -39,6 +39,8 @@ pub(super) struct Getters {
     pub(super) waiting: VecDeque<(ChannelAddress, Wanted)>,
     /// The first waits for flow control.
     pub(super) is_blocked: bool,
+    /// The queue is paused, so a connection's get finds nothing.
+    pub(super) are_paused: bool,
     /// An operator has taken these to move them, and has not settled them yet.
     moving: RangeSet<u64>,
 }
@@ -68,7 +70,7 @@ impl Getters {
         let Some(&(channel, wanted)) = self.waiting.front() else { return false };
         let reply = match wanted {
             Wanted::Parked(count) => take_parked(count, levels, context.store),
-            _ if levels.first(wanted.front()).is_none() => {
+            _ if levels.first(wanted.front()).is_none() || (self.are_paused && is_connection(channel, context)) => {
                 deliveries.meter.add(Flow::GetEmpty, matches!(wanted, Wanted::One { .. }).into(), context.now);
                 Some(Reply::Empty)
             }
@@ -118,7 +120,7 @@ impl Getters {
         context: &mut Context<'_>,
     ) -> bool {
         let queue = levels.queue();
-        let Some(level) = levels.first(front).filter(|_| is_flow_controlled(channel, context)) else { return true };
+        let Some(level) = levels.first(front).filter(|_| is_connection(channel, context)) else { return true };
         let size = level.paged_out_size(front).or_else(|| Some(level.front(front, context.store)?.first_size()));
         if size.map_or(0, cost_of_get) == 0 {
             return true;
@@ -130,8 +132,8 @@ impl Getters {
     }
 }
 
-/// Only connections have windows. A remote client has a channel number if it stands for a connection.
-fn is_flow_controlled(channel: ChannelAddress, context: &Context<'_>) -> bool {
+/// Only connections have flow control windows. A remote client has a channel number if it stands for a connection.
+fn is_connection(channel: ChannelAddress, context: &Context<'_>) -> bool {
     match context.outbox.kind_of(channel.connection) {
         ClientKind::Connection => true,
         ClientKind::Remote => channel.number != 0,
@@ -151,7 +153,7 @@ fn get_one(
     let Some(front) = level.front(Front::Deliverable, context.store) else { return false };
     let (redelivered, is_durable) = (front.returns.is_some(), front.run.is_durable);
     let message = for_consumer(front.run.first_entry().message, front.returns.unwrap_or(0)).into_owned();
-    let cost = if is_flow_controlled(channel, context) { cost_of_get(message.view().size()) } else { 0 };
+    let cost = if is_connection(channel, context) { cost_of_get(message.view().size()) } else { 0 };
     if cost > 0 {
         context.flow_control.spend(channel.connection, cost);
     }

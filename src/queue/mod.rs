@@ -42,6 +42,7 @@ mod round_robin;
 mod timers;
 mod ttl_history;
 mod unsynced;
+mod utilisation;
 
 use std::{ops::Range, sync::Arc, time::Duration};
 
@@ -63,6 +64,7 @@ use self::{
     purge::Purge,
     requeuer::Requeuer,
     timers::Timers,
+    utilisation::Utilisation,
 };
 pub use self::{
     browsing::Subset,
@@ -75,7 +77,7 @@ pub use self::{
     flow_control::FlowControl,
     getters::Wanted,
     messages::Messages,
-    report::{QueueReport, Undelivered, WorkReport},
+    report::{Activity, QueueReport, Undelivered, WorkReport},
     role::Role,
 };
 use crate::{
@@ -111,6 +113,7 @@ pub struct Queue {
     last_get: Timestamp,
     /// When to go on with work that the last dispatch left.
     resume_at: Timestamp,
+    utilisation: Utilisation,
     metadata: MetadataWriter,
     timers: Option<Box<Timers>>,
     messages: Messages,
@@ -151,6 +154,7 @@ impl Queue {
             last_get: Timestamp::default(),
             idle: IdleTimer::new(now),
             resume_at: Timestamp::NEVER,
+            utilisation: Utilisation::new(now),
         };
         queue.configure(&rules.settings, now);
         queue.refresh_metadata();
@@ -185,6 +189,7 @@ impl Queue {
         }
         self.dead_letters.retry_now();
         self.dead_letters.review_parked();
+        self.dispatcher.set_paused(settings.is_paused);
         self.settings = settings.clone();
     }
 
@@ -337,13 +342,15 @@ impl Queue {
         if !self.browsers.is_empty() {
             self.browsers.answer(&mut self.messages.levels, context);
         }
-        let has_consumers = self.has_consumers();
+        let (has_consumers, mut awaits_consumers) = (self.has_consumers(), false);
         if (has_consumers || self.last_get == context.now)
             && let Some(level) = self.messages.levels.first(Front::Deliverable)
         {
             let position = level.front_position(Front::Deliverable);
             level.log_mut().read_ahead(position, context.store);
+            awaits_consumers = has_consumers && self.dispatcher.consumers.next().is_none();
         }
+        self.utilisation.update(awaits_consumers, context.now);
         let deliveries = &mut self.dispatcher.deliveries;
         if self.address.is_durable() && (self.metadata.needs_update() || !deliveries.are_at_rest(context.now)) {
             self.metadata.update(&mut self.messages, deliveries, has_consumers, context);
@@ -579,7 +586,10 @@ impl Queue {
     }
 
     pub fn report(&self, now: Timestamp) -> QueueReport {
-        QueueReport::new(&self.messages, &self.dispatcher, self.timers.as_deref(), self.dead_letters.count(), now)
+        let Self { messages, dispatcher, timers, dead_letters, .. } = self;
+        let activity = Activity::new(&messages.levels, dispatcher, self.utilisation, self.idle.last_used, now);
+        let report = QueueReport::new(messages, dispatcher, timers.as_deref(), dead_letters.count(), now);
+        QueueReport { activity: Some(activity), ..report }
     }
 
     // Backups

@@ -1,13 +1,18 @@
 //! A queue's figures, for an operator. They are worked out when asked for, page by page.
 
-use std::cmp::Reverse;
+use std::{cmp::Reverse, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use super::{DropCounts, Queue, dispatcher::Dispatcher, messages::Messages, timers::Timers};
+use super::{
+    DropCounts, Queue, dispatcher::Dispatcher, levels::Levels, messages::Messages, timers::Timers,
+    utilisation::Utilisation,
+};
 use crate::model::{ConsumerId, Reading, Timestamp};
 
 const BLOCKED_GROUPS_MAX: usize = 5;
+/// A queue counts as idle once nothing has happened for this long.
+const IDLE_TIME_MIN: Duration = Duration::from_secs(1);
 
 /// Sent between nodes by position: never reorder or change a field.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -30,6 +35,41 @@ pub struct QueueReport {
     /// It is sent in the same way.
     #[serde(skip)]
     pub work: WorkReport,
+    /// It is sent in the same way, so a node that has not asked does not know it.
+    #[serde(skip)]
+    pub activity: Option<Activity>,
+}
+
+/// How well a queue's consumers keep up.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Activity {
+    /// The recent share of time in which no message waited for a consumer. It is 0 without consumers.
+    pub utilisation: f64,
+    pub idle_since: Option<Timestamp>,
+    /// The `timestamp` property of the first message, which may be unacknowledged. That message must be in memory.
+    pub head_timestamp: Option<u64>,
+    /// Consumers that have no unacknowledged deliveries are left out.
+    pub unacked: Vec<(ConsumerId, u64)>,
+}
+
+impl Activity {
+    pub(super) fn new(
+        levels: &Levels,
+        Dispatcher { consumers, deliveries, .. }: &Dispatcher,
+        utilisation: Utilisation,
+        last_used: Timestamp,
+        now: Timestamp,
+    ) -> Self {
+        let head = levels.all().iter().find_map(|level| Some((level.log(), level.log().next_message(0)?)));
+        let head = head.and_then(|(log, position)| log.peek(position..position + 1));
+        let last_active = last_used.max(deliveries.meter.unchanged_since());
+        Self {
+            utilisation: if consumers.count() > 0 { utilisation.read(now) } else { 0.0 },
+            idle_since: (last_active + IDLE_TIME_MIN <= now).then_some(last_active),
+            head_timestamp: head.and_then(|run| run.first_entry().message.properties().timestamp),
+            unacked: consumers.unacked().collect(),
+        }
+    }
 }
 
 /// The figures of due times, retries, ordered groups and de-duplication.
@@ -149,6 +189,7 @@ impl QueueReport {
             flows: dispatcher.deliveries.meter.read(now),
             undelivered: Undelivered { parked, dead_letters, ..Undelivered::default() },
             work: WorkReport::new(stored, timers, delayed_bytes),
+            activity: None,
         }
     }
 }

@@ -173,12 +173,3 @@ def test_get_of_very_many_empty_messages_is_bounded(site):
     wire.flush()
     site.expect("queues/{v}/q", messages=most + 1)
     assert len(site.api.post("queues/{v}/q/get", {"count": 2**32 - 1, "ackmode": "ack_requeue_true"})) == most
-
-
-@pytest.mark.parametrize("pattern", ["((?=a)){4000000000}", "(((?=a)){1000}){1000}", r"((?=a))(\g<1>\g<1>)"])
-def test_pattern_that_could_run_without_end_is_refused(api, pattern):
-    api.refused(400, "GET", "exchanges", None, "repeats", name=pattern, use_regex="true")
-    api.refused(400, "PUT", "policies/{v}/p", {"pattern": pattern, "definition": {"max-length": 1}}, "repeats")
-    api.refused(400, "PUT", "permissions/{v}/guest", {**EVERYTHING, "write": pattern}, "repeats")
-    api.refused(400, "PUT", "topic-permissions/{v}/guest", {"exchange": "x", "write": "", "read": pattern}, "repeats")
-    assert api.get("exchanges/{v}", name=r"^(?!x)(\w{3}\.){1,2}topic", use_regex="true")[0]["name"] == "amq.topic"

@@ -1,6 +1,9 @@
 //! Connections, their channels and their consumers.
 
-use std::sync::Arc;
+use std::{
+    collections::{BTreeMap, HashMap, HashSet},
+    sync::Arc,
+};
 
 use serde_json::{Value as Json, json};
 
@@ -16,7 +19,6 @@ use crate::{
         Operator,
         json::{joined, of_table},
     },
-    catalog::QueueEntry,
     model::ErrorKind,
     protocol::amqp091::{ChannelReport, ConnectionReport, ConsumerReport},
 };
@@ -95,11 +97,15 @@ pub(super) async fn consumers_among(
             }
         }
     }
-    let has_one_active = |queue: &&QueueEntry| queue.rules.settings.single_active_consumer;
-    let reports = call.operator.queues(wanted.iter().map(|it| it.3).filter(has_one_active).collect()).await;
-    let active: std::collections::HashSet<_> = reports.into_iter().filter_map(|queue| queue.report.active).collect();
+    let queues: BTreeMap<_, _> = wanted.iter().map(|(.., queue)| (queue.address, *queue)).collect();
+    let reports = call.operator.queues(queues.into_values().collect()).await;
+    let active: HashSet<_> = reports.iter().filter_map(|queue| queue.report.active).collect();
+    let unacked: HashMap<_, HashMap<_, _>> = reports
+        .into_iter()
+        .filter_map(|queue| Some((queue.entry.address, queue.report.activity?.unacked.into_iter().collect())))
+        .collect();
     let rows = wanted.into_iter().map(|(connection, channel, consumer, queue)| {
-        let status = if !has_one_active(&queue) {
+        let status = if !queue.rules.settings.single_active_consumer {
             "up"
         } else if active.contains(&consumer.id) {
             "single_active"
@@ -120,6 +126,7 @@ pub(super) async fn consumers_among(
             "ack_required": !consumer.no_ack,
             "exclusive": consumer.exclusive,
             "prefetch_count": consumer.prefetch,
+            "messages_unacknowledged": unacked.get(&queue.address).map(|it| it.get(&consumer.id).unwrap_or(&0)),
             "consumer_timeout": consumer.timeout_milliseconds,
             "arguments": of_table(consumer.arguments.as_table()),
             "active": status != "waiting",

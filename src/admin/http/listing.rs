@@ -91,7 +91,7 @@ impl Call {
 
     fn filter(&self) -> Result<Option<Pattern>, ApiError> {
         let Some(name) = self.option::<String>("name")? else { return Ok(None) };
-        let pattern = if self.flag("use_regex") { name.as_str().into() } else { fancy_regex::escape(&name) };
+        let pattern = if self.flag("use_regex") { name.as_str().into() } else { Pattern::escape(&name) };
         let pattern = format!("(?i){pattern}");
         Pattern::check_limits(&pattern)?;
         Ok(Some(Pattern::new(&pattern)?))

@@ -1,6 +1,9 @@
 //! Lists, declares, purges and deletes queues.
 
-use std::sync::Arc;
+use std::{
+    sync::Arc,
+    time::{Duration, UNIX_EPOCH},
+};
 
 use serde_json::{Value as Json, json};
 
@@ -21,7 +24,7 @@ use crate::{
     catalog::{Action, Command, QueueEntry, Resource, Vhost},
     mail::QueueCall,
     model::ShardId,
-    queue::WorkReport,
+    queue::{QueueReport, WorkReport},
 };
 
 struct QueueRow(Arc<Operator>, QueueStatus);
@@ -103,6 +106,14 @@ pub(super) async fn purge_parked(call: Call) -> ApiResult {
     done()
 }
 
+pub(super) async fn pause(call: Call) -> ApiResult {
+    call.change(Command::Put(call.queue_for(Action::Configure)?.pause_record())).await
+}
+
+pub(super) async fn resume(call: Call) -> ApiResult {
+    call.change(Command::Remove(call.queue_for(Action::Configure)?.pause_record())).await
+}
+
 impl Call {
     /// The path's queue, to look at.
     pub(super) fn queue(&self) -> Result<&QueueEntry, ApiError> {
@@ -126,6 +137,7 @@ impl Row for QueueRow {
         let mut own = json!({
             "type": export::queue_type(spec.is_quorum()),
             "exclusive": spec.owner.is_some(),
+            "paused": status.entry.is_paused(),
             "policy": policy,
             "operator_policy": operator_policy,
             "effective_policy_definition": of_table(rules.definition().as_table()),
@@ -165,7 +177,7 @@ impl Row for QueueRow {
 /// Its state and node and, for a quorum queue, its replicas.
 pub(super) fn location(operator: &Operator, queue: &QueueStatus) -> Json {
     let node = operator.name_of(queue.node);
-    let own = json!({ "state": queue.state.name(), "node": node });
+    let own = json!({ "state": queue.state_name(), "node": node });
     if !queue.entry.spec.is_quorum() {
         return own;
     }
@@ -193,6 +205,22 @@ fn work(report: &WorkReport) -> Json {
     })
 }
 
+/// A queue that no client has asked for since the start has no figures yet.
+fn activity(report: &QueueReport) -> Json {
+    let activity = report.activity.as_ref();
+    let utilisation = activity.map(|it| it.utilisation).or((report.consumers == 0).then_some(0.0));
+    let mut own = json!({
+        "consumer_capacity": utilisation,
+        "consumer_utilisation": utilisation,
+        "head_message_timestamp": activity.and_then(|it| it.head_timestamp),
+    });
+    if let Some(since) = activity.and_then(|it| it.idle_since) {
+        let time = humantime::format_rfc3339_millis(UNIX_EPOCH + Duration::from_millis(since.0));
+        own["idle_since"] = time.to_string().replace('Z', "+00:00").into();
+    }
+    own
+}
+
 fn contents(queue @ QueueStatus { entry, report, .. }: &QueueStatus) -> Json {
     let mut own = json!({
         "shard": queue.shard,
@@ -203,7 +231,6 @@ fn contents(queue @ QueueStatus { entry, report, .. }: &QueueStatus) -> Json {
         "message_bytes": report.ready_bytes + report.unacked_bytes + report.work.delayed_bytes,
         "message_bytes_ready": report.ready_bytes,
         "message_bytes_unacknowledged": report.unacked_bytes,
-        "head_message_timestamp": null,
         "messages_dlx": report.undelivered.dead_letters,
         "messages_dropped": report.undelivered.dropped.total(),
         "messages_dropped_by_reason": figures::drops(&report.undelivered.dropped),
@@ -211,8 +238,6 @@ fn contents(queue @ QueueStatus { entry, report, .. }: &QueueStatus) -> Json {
     own["message_stats"] = figures::flows(figures::OF_QUEUES, &report.flows);
     own["message_stats"]["duplicate"] = json!(report.work.duplicates);
     for not_kept in [
-        "consumer_capacity",
-        "consumer_utilisation",
         "message_bytes_paged_out",
         "message_bytes_persistent",
         "message_bytes_ram",
@@ -230,5 +255,7 @@ fn contents(queue @ QueueStatus { entry, report, .. }: &QueueStatus) -> Json {
         });
         own = joined(own, not_counted);
     }
-    [work(&report.work), figures::depths([queue]), figures::of_erlang_process()].into_iter().fold(own, joined)
+    [work(&report.work), activity(report), figures::depths([queue]), figures::of_erlang_process()]
+        .into_iter()
+        .fold(own, joined)
 }

@@ -132,6 +132,8 @@ fn add_topology(routes: &mut Routes) {
     routes.add(DELETE, "/api/queues/{vhost}/{name}", Management, queues::delete);
     routes.add(DELETE, "/api/queues/{vhost}/{name}/contents", Management, queues::purge);
     routes.add(DELETE, "/api/queues/{vhost}/{name}/parked", Management, queues::purge_parked);
+    routes.add(PUT, "/api/queues/{vhost}/{name}/pause", Management, queues::pause);
+    routes.add(PUT, "/api/queues/{vhost}/{name}/resume", Management, queues::resume);
     routes.add(POST, "/api/queues/{vhost}/{name}/convert", Management, conversion::convert);
     routes.add(GET, "/api/queues/{vhost}/{name}/bindings", Management, bindings::to_queue);
     routes.add(POST, "/api/queues/{vhost}/{name}/get", Management, messages::get);

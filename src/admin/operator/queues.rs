@@ -9,7 +9,7 @@ use crate::{
     broker::{ReplicaReport, Shard},
     catalog::{Catalog, Cluster, ClusterHealth, QueueEntry, QueuePlacement},
     model::{FeatureLevel, IdMap, NodeId, QueueAddress, ShardId},
-    queue::{QueueReport, Undelivered, WorkReport},
+    queue::{Activity, QueueReport, Undelivered, WorkReport},
 };
 
 pub struct QueueStatus {
@@ -63,6 +63,7 @@ pub(super) struct Extras {
     /// A node that served the queue earlier has these counts too.
     undelivered: Undelivered,
     work: WorkReport,
+    activity: Option<Activity>,
 }
 
 #[derive(Clone, Copy)]
@@ -162,7 +163,8 @@ impl QueueCopy {
     fn read(shard: &mut Shard, address: QueueAddress) -> Option<Self> {
         let replica = if address.is_replicated() { Some(shard.report_replica(address)?) } else { None };
         let is_served = replica.as_ref().is_none_or(|replica| replica.is_serving);
-        let report = is_served.then(|| Box::new(shard.report_queue(address).unwrap_or_default()));
+        let mut report = is_served.then(|| Box::new(shard.report_queue(address).unwrap_or_default()));
+        let activity = report.as_mut().and_then(|report| report.activity.take());
         let undelivered = Undelivered {
             dropped: shard.drops().of_queue(address).cloned().unwrap_or_default(),
             is_disk_low: shard.store().space.is_low,
@@ -172,7 +174,8 @@ impl QueueCopy {
             are_keys_full: shard.store().dedup_keys >= shard.store().limits.dedup_keys_max(),
             ..report.as_ref().map(|report| report.work.clone()).unwrap_or_default()
         };
-        Some(Self { id: address.id(), shard: address.shard(), report, replica, extras: Extras { undelivered, work } })
+        let extras = Extras { undelivered, work, activity };
+        Some(Self { id: address.id(), shard: address.shard(), report, replica, extras })
     }
 
     /// Ranks a leader above a follower, and then by term, because a deposed leader may not know it yet.
@@ -204,6 +207,7 @@ impl QueueStatus {
             Some((node, QueueCopy { report: Some(mut report), shard, extras, .. })) => {
                 report.undelivered = extras.undelivered;
                 report.work = extras.work;
+                report.activity = extras.activity;
                 for (_, other) in &copies {
                     report.undelivered.dropped += &other.extras.undelivered.dropped;
                 }
@@ -222,6 +226,11 @@ impl QueueStatus {
 
     pub fn is_running(&self) -> bool {
         self.state == QueueState::Running
+    }
+
+    /// Gives the state as operators see it.
+    pub fn state_name(&self) -> &'static str {
+        if self.is_running() && self.entry.is_paused() { "paused" } else { self.state.name() }
     }
 
     pub fn has_leader(&self) -> bool {

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{GroupState, Membership, QueuePlacement, Rebalance};
 use crate::{
-    catalog::{Catalog, Record},
+    catalog::{Catalog, QueueEntry, Record},
     model::{ConnectionId, Error, Name, ReplicaId, ShardId},
 };
 
@@ -41,6 +41,7 @@ impl Catalog {
             let exchanges = vhost.exchanges().filter(|it| !it.spec.durable);
             records.extend(exchanges.map(|exchange| Record::Exchange(exchange.spec.clone())));
             records.extend(vhost.all_queues().map(|it| Record::Queue { id: it.address.id(), spec: it.spec.clone() }));
+            records.extend(vhost.queues().filter(|queue| queue.is_paused()).map(QueueEntry::pause_record));
             let bindings = vhost.exchanges().flat_map(|exchange| exchange.bindings());
             records.extend(bindings.map(|it| Record::Binding { vhost: vhost.name.clone(), binding: it.clone() }));
         }

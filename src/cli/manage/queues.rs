@@ -54,6 +54,7 @@ const DETAILS: &[Column] = &[
     ("Bytes", "message_bytes"),
     ("In/s", "message_stats.publish_details.rate"),
     ("Out/s", "message_stats.deliver_get_details.rate"),
+    ("Idle since", "idle_since"),
     ("Warnings", "warnings"),
 ];
 
@@ -62,13 +63,12 @@ const OCCASIONAL: &[&str] = &["/messages_delayed", "/messages_blocked", "/messag
 
 const BLOCKED_GROUPS: &[Column] = &[("group", "group"), ("blocked", "messages")];
 
-const PLACEMENT: &[&str] = &["state", "node", "members", "online"];
-
 const CONSUMERS: &[Column] = &[
     ("consumer", "consumer_tag"),
     ("connection", "channel_details.connection_name"),
     ("user", "channel_details.user"),
     ("prefetch", "prefetch_count"),
+    ("unacked", "messages_unacknowledged"),
     ("acks", "ack_required"),
     ("active", "active"),
 ];
@@ -107,6 +107,10 @@ pub(in crate::cli) enum Verb {
         #[arg(long)]
         parked: bool,
     },
+    /// Stop a queue's deliveries until it is resumed. It still takes messages
+    Pause { queue: String },
+    /// Let a paused queue deliver again
+    Resume { queue: String },
     /// Make a durable classic queue a quorum queue, keeping its messages and its clients, and wait for its replicas
     Convert {
         queue: String,
@@ -157,7 +161,7 @@ impl Listed for Verb {
     fn rows(context: &Context, fields: Option<&str>) -> anyhow::Result<Vec<Json>> {
         let mut rows = context.list(Self::NOUN, fields)?;
         for queue in &mut rows {
-            cluster::hide_unless_clustered(context, queue, PLACEMENT);
+            hide_placement(context, queue);
         }
         Ok(rows)
     }
@@ -168,7 +172,7 @@ impl Run for Verb {
         match self {
             Self::Show { queue } => {
                 let mut queue = named(context, &queue).get()?;
-                cluster::hide_unless_clustered(context, &mut queue, PLACEMENT);
+                hide_placement(context, &mut queue);
                 context.print(&queue, || describe(queue.clone()))
             }
             Self::Declare { queue, transient, auto_delete, arguments } => {
@@ -202,6 +206,8 @@ impl Run for Verb {
                     .with_context(|| format!("cannot purge {queue}"))?;
                 context.done(&format!("purged {queue}"))
             }
+            Self::Pause { queue } => set_paused(context, &named(context, &queue), "pause"),
+            Self::Resume { queue } => set_paused(context, &named(context, &queue), "resume"),
             Self::Convert { queue, to } => convert(context, &named(context, &queue), &to),
             Self::Browse(browse) => browse.run(context),
             Self::Deliver { queue, handle } => delayed::deliver(context, &named(context, &queue), &handle),
@@ -210,6 +216,15 @@ impl Run for Verb {
             Self::Redrive(redrive) => redrive.run(context),
         }
     }
+}
+
+/// Outside a cluster, a queue's state is worth showing only if it is paused.
+fn hide_placement(context: &Context, queue: &mut Json) {
+    let mut fields = vec!["node", "members", "online"];
+    if queue["state"] != "paused" {
+        fields.push("state");
+    }
+    cluster::hide_unless_clustered(context, queue, &fields);
 }
 
 fn describe(mut queue: Json) -> String {
@@ -225,6 +240,13 @@ fn describe(mut queue: Json) -> String {
     }
     parts.push(output::table(CONSUMERS, output::items(&queue["consumer_details"]), "no consumers"));
     parts.join("\n")
+}
+
+fn set_paused(context: &Context, queue: &Object<'_>, verb: &str) -> anyhow::Result<()> {
+    context.api.require_shardmq("the pausing of queues")?;
+    queue.get()?;
+    queue.request.join([verb]).put(&json!({})).with_context(|| format!("cannot {verb} {queue}"))?;
+    context.done(&format!("{verb}d {queue}"))
 }
 
 /// Repeats the request until the conversion is done. Each one waits for a moment, and only the first changes anything.

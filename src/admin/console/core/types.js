@@ -69,7 +69,8 @@
  *   consumers: number, warnings: string[], policy?: string | null, operator_policy?: string | null,
  *   effective_policy_definition?: Fields, message_stats?: MessageStats, consumer_details?: Consumer[],
  *   messages_dropped_by_reason?: Fields, next_due?: number | null, messages_blocked?: number,
- *   blocked_groups?: BlockedGroup[], dedup_keys?: number,
+ *   blocked_groups?: BlockedGroup[], dedup_keys?: number, paused: boolean, idle_since?: string,
+ *   consumer_utilisation?: number | null,
  * }} Queue
  */
 
@@ -82,6 +83,7 @@
  * @property {boolean} ack_required
  * @property {boolean} active
  * @property {number} prefetch_count
+ * @property {number} [messages_unacknowledged]
  * @property {Fields} arguments
  */
 

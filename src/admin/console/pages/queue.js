@@ -1,5 +1,5 @@
 import { get, path, send } from "../core/api.js";
-import { count, dateAndTime } from "../core/format.js";
+import { count, dateAndTime, percent } from "../core/format.js";
 import { go } from "../core/route.js";
 import { bindingsInto } from "../parts/bindings.js";
 import { queueBrowser } from "../parts/browse.js";
@@ -7,6 +7,7 @@ import { delayedBrowser } from "../parts/delayed.js";
 import { features } from "../parts/features.js";
 import { connectionLink, DEFAULT_EXCHANGE, link, named } from "../parts/links.js";
 import { placeFacts } from "../parts/nodes.js";
+import { pauseButton } from "../parts/pause.js";
 import { publish } from "../parts/publish.js";
 import { depthFigures, trafficCharts, withheldNote } from "../parts/traffic.js";
 import { move, redrive } from "../parts/transfer.js";
@@ -48,6 +49,7 @@ const CONSUMER_COLUMNS = [
     cell: ({ channel_details }) => connectionLink(channel_details.connection_name, channel_details.name),
   },
   { title: "Prefetch", kind: "number", cell: (consumer) => consumer.prefetch_count || "none" },
+  { title: "Unacked", kind: "number", cell: (consumer) => count(consumer.messages_unacknowledged) },
 ];
 
 /** @type {import("../ui/table.js").Column<BlockedGroup>[]} */
@@ -65,12 +67,14 @@ export function queuePage(query) {
   const purged = () => Promise.all([messages.changed(), delayed.changed()]);
   /** @type {Depth} */
   let depth = {};
+  const pause = pauseButton(queue);
   const actions = [
     button("Publish", () => publish(queue.vhost, DEFAULT_EXCHANGE, queue.name), "primary"),
     button("Browse", messages.open),
     button("Browse delayed", delayed.open),
     button("Move", () => move(queue, messages.changed)),
     button("Redrive", () => redrive(queue, messages.changed)),
+    pause.element,
     button("Purge", () => purge(queue, depth, purged), "danger"),
     button("Delete", () => remove(queue, depth), "danger"),
   ];
@@ -78,8 +82,10 @@ export function queuePage(query) {
     /** @type {Queue} */
     const now = await get(path`queues/${queue.vhost}/${queue.name}`);
     depth = now;
+    pause.show(now);
     return [
-      now.state !== "running" && notice("error", outage(now)),
+      now.state !== "running" && now.state !== "paused" && notice("error", outage(now)),
+      now.paused && notice("warning", "This queue is paused. It takes messages, but delivers none."),
       now.warnings.length > 0 && notice("warning", "This queue needs a look:", now.warnings),
       tiles({ ...depthFigures(now), ...occasionalFigures(now), Consumers: count(now.consumers) }),
       charts(now, now.message_stats),
@@ -128,6 +134,9 @@ function settings(queue) {
       "Dropped messages": fields(queue.messages_dropped_by_reason),
       "Duplicates dropped": duplicates ? count(duplicates) : undefined,
       "Dedup keys": dedup_keys ? count(dedup_keys) : undefined,
+      "Consumer utilisation":
+        queue.consumers > 0 && queue.consumer_utilisation != null ? percent(queue.consumer_utilisation) : undefined,
+      "Idle since": queue.idle_since && dateAndTime(Date.parse(queue.idle_since)),
       "Next due": next_due && dateAndTime(next_due),
     }),
   );
