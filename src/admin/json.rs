@@ -8,6 +8,7 @@ use serde::{
 };
 use serde_json::{Map, Value as Json, json};
 
+use super::json_reader;
 use crate::{
     amqp::{ArrayBuf, Properties, ShortStr, Table, TableBuf, Value},
     model::Name,
@@ -58,7 +59,7 @@ pub fn decode_text(bytes: &[u8]) -> anyhow::Result<std::borrow::Cow<'_, str>> {
 
 /// Deserialises the fields. An error names the field at fault.
 pub(super) fn read<Parsed: DeserializeOwned>(fields: Object) -> anyhow::Result<Parsed> {
-    Ok(serde_path_to_error::deserialize(Json::Object(fields))?)
+    json_reader::read(Json::Object(fields))
 }
 
 /// Reads a whole number, which RabbitMQ's tools also send as a string.
@@ -67,7 +68,7 @@ pub(super) fn number<'de, Source: Deserializer<'de>>(source: Source) -> Result<u
     json.as_str()
         .map_or_else(|| json.to_string(), Into::into)
         .parse()
-        .map_err(|_| Error::custom("expected a whole number"))
+        .map_err(|_| Error::custom("it must be a whole number from 0 to 4294967295"))
 }
 
 pub(super) fn short(text: &str) -> anyhow::Result<ShortStr<'_>> {
@@ -161,7 +162,7 @@ impl TryFrom<Json> for Flag {
     type Error = anyhow::Error;
 
     fn try_from(json: Json) -> anyhow::Result<Self> {
-        json.as_bool().or_else(|| json.as_str()?.parse().ok()).map(Self).context("expected true or false")
+        json.as_bool().or_else(|| json.as_str()?.parse().ok()).map(Self).context("it must be true or false")
     }
 }
 
@@ -174,7 +175,7 @@ impl TryFrom<Json> for Fields {
             Json::Object(fields) => Ok(Self(table(&fields)?.as_table().checked()?.sorted())),
             // Erlang and PHP write an empty object this way.
             json if json.is_null() || json == json!([]) => Ok(Self::default()),
-            _ => Err(anyhow!("expected an object")),
+            _ => Err(anyhow!("it must be an object")),
         }
     }
 }

@@ -4,6 +4,7 @@ mod backup;
 mod definitions;
 mod http;
 mod json;
+mod json_reader;
 mod node;
 mod operator;
 

@@ -4,7 +4,7 @@ use std::{net::SocketAddr, path::PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use crate::model::{Histogram, Timestamp};
+use crate::model::{Histogram, Powers, Timestamp};
 
 /// The facts that are fixed at start-up.
 pub struct Node {
@@ -45,4 +45,4 @@ impl Node {
 }
 
 /// Microseconds to write and sync a journal.
-pub type SyncTimes = Histogram<64, 4>;
+pub type SyncTimes = Histogram<Powers<64, 4>>;

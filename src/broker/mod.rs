@@ -401,6 +401,10 @@ impl Shard {
         &self.context.traffic
     }
 
+    pub fn traffic_mut(&mut self) -> &mut Traffic {
+        &mut self.context.traffic
+    }
+
     /// Returns the disk alarms of this node and of those that it reaches.
     pub fn health(&self) -> &ClusterHealth {
         self.context.health()

@@ -59,7 +59,11 @@ impl PasswordHash {
 
     /// Hashes a password that everybody knows. A slow hash would hide nothing, and would take most of a first start.
     pub fn of_public(password: &[u8]) -> Self {
-        let salt = [0; SALT_SIZE];
+        Self::sha256([0; SALT_SIZE], password)
+    }
+
+    /// Hashes as RabbitMQ does by default.
+    pub fn sha256(salt: [u8; SALT_SIZE], password: &[u8]) -> Self {
         let digest = SaltedDigest::Sha256.of(&[&salt, password].concat());
         Self::Salted(SaltedDigest::Sha256, [&salt, &digest[..]].concat())
     }

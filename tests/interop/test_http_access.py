@@ -15,7 +15,7 @@ TOPICS = {"exchange": "amq.topic", "write": ".*", "read": ".*"}
 
 READS = [
     (ANYONE, "health/checks/is-in-service health/checks/ready-to-serve-clients"),
-    (ANYONE, "health/checks/below-node-connection-limit"),
+    (ANYONE, "health/checks/below-node-connection-limit version auth"),
     (MANAGEMENT, "overview cluster-name whoami extensions feature-flags vhosts aliveness-test/{v}"),
     (MANAGEMENT, "connections channels consumers consumers/{v} vhosts/{v}/connections vhosts/{v}/channels"),
     (MANAGEMENT, "exchanges exchanges/{v} exchanges/{v}/x"),
@@ -29,6 +29,11 @@ READS = [
     (MANAGEMENT, "health/checks/port-listener/{port} health/checks/protocol-listener/amqp"),
     (MANAGEMENT, "health/checks/certificate-expiration/1/days health/checks/node-is-quorum-critical"),
     (MANAGEMENT, "healthchecks/node healthchecks/node/{node}"),
+    (MANAGEMENT, "deprecated-features deprecated-features/used health/checks/reached-target-cluster-size"),
+    (MANAGEMENT, "health/checks/metadata-store/initialized health/checks/metadata-store/initialized/with-data"),
+    (MANAGEMENT, "health/checks/quorum-queues-without-elected-leaders/all-vhosts"),
+    (MONITORING, "nodes/{node}/memory nodes/{node}/memory/relative auth/attempts/{node}"),
+    (ADMINISTRATOR, "auth/hash_password/secret"),
     (MONITORING, "nodes nodes/{node} channels/{channel}"),
     (MONITORING, "connections/{connection} connections/{connection}/channels connections/username/{other}"),
     (POLICYMAKER, "policies/{v}/p global-parameters global-parameters/{v}"),
@@ -50,6 +55,8 @@ ROUTES = [(callers, "GET", path, None) for callers, paths in READS for path in p
     (POLICYMAKER, "PUT", "policies/{v}/new", POLICY),
     (POLICYMAKER, "PUT", "global-parameters/{v}", {"value": 2}),
     (ADMINISTRATOR, "PUT", "cluster-name", {"name": "renamed"}),
+    (ADMINISTRATOR, "PUT", "feature-flags/quorum_queue/enable", {}),
+    (ADMINISTRATOR, "POST", "vhosts/{v}/start/{node}", None),
     (ADMINISTRATOR, "PUT", "vhosts/{v}", {"description": "new"}),
     (ADMINISTRATOR, "PUT", "users/{other}", {"password": "new", "tags": ""}),
     (ADMINISTRATOR, "PUT", "permissions/{v}/{other}", EVERYTHING),
@@ -80,6 +87,7 @@ ROUTES = [(callers, "GET", path, None) for callers, paths in READS for path in p
 ]
 OWN_ROUTES = [
     (MONITORING, "GET", "shards", None),
+    (ADMINISTRATOR, "DELETE", "auth/attempts/{node}", None),
     (MANAGEMENT, "GET", "queues/{v}/q/messages", None),
     (MANAGEMENT, "POST", "queues/{v}/q/move", {"to": "other", "count": 1}),
     (MANAGEMENT, "POST", "queues/{v}/q/redrive", {}),

@@ -3,10 +3,10 @@
 import time
 
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 from features import confirming
 from management import SHARDS, escape
+from metrics import Scrape
 
 pytestmark = pytest.mark.shardmq_only("RabbitMQ serves metrics from a plugin, on another port")
 
@@ -21,32 +21,21 @@ global_messages_get_empty_total global_messages_unroutable_dropped_total global_
 global_messages_delivered_consume_auto_ack_total global_messages_delivered_consume_manual_ack_total
 global_messages_delivered_get_auto_ack_total global_messages_delivered_get_manual_ack_total message_size_bytes_bucket
 message_size_bytes_count message_size_bytes_sum process_open_fds process_max_fds process_resident_memory_bytes
-resident_memory_limit_bytes disk_space_available_bytes
+resident_memory_limit_bytes disk_space_available_bytes erlang_uptime_seconds
 """.split()
+FAMILIES = """
+connection_churn_metrics node_coarse_metrics node_metrics node_persister_metrics auth_attempt_metrics
+queue_coarse_metrics queue_consumer_count queue_metrics queue_delivery_metrics queue_exchange_metrics exchange_metrics
+connection_coarse_metrics connection_metrics channel_metrics channel_exchange_metrics channel_queue_metrics vhost_status
+exchange_names exchange_bindings
+""".split()
+IDENTITY = {"rabbitmq_identity_info", "rabbitmq_build_info"}
 
 
-class Scrape:
-    def __init__(self, site):
-        response = site.api_for(None).send("GET", "/metrics")
-        assert response.status_code == 200
-        self.content_type = response.headers["Content-Type"]
-        self.families = list(text_string_to_metric_families(response.content.decode()))
-        self.samples = [sample for family in self.families for sample in family.samples]
-
-    def named(self, name):
-        return [sample for sample in self.samples if sample.name == name]
-
-    def total(self, name, **labels):
-        values = [sample.value for sample in self.named(f"rabbitmq_{name}") if labels.items() <= sample.labels.items()]
-        assert values, f"no {name} with {labels}"
-        return sum(values)
-
-    def check(self, **totals):
-        assert {name: self.total(name) for name in totals} == totals
-
-
-def test_every_name_of_the_grafana_overview_is_there_once_with_help_and_type(site):
-    scrape = Scrape(site)
+@pytest.mark.parametrize("path, endpoint", [("/metrics", "aggregated"), ("/metrics/per-object", "per-object")])
+def test_every_name_of_the_grafana_overview_is_there_once_with_help_and_type(site, path, endpoint):
+    site.queue()
+    scrape = Scrape(site, path)
     assert scrape.content_type.startswith("text/plain")
     assert [name for name in GRAFANA if not scrape.named(f"rabbitmq_{name}")] == []
     assert [family.name for family in scrape.families if family.type == "unknown" or not family.documentation] == []
@@ -55,7 +44,66 @@ def test_every_name_of_the_grafana_overview_is_there_once_with_help_and_type(sit
     (identity,) = scrape.named("rabbitmq_identity_info")
     assert identity.labels["rabbitmq_cluster"] == site.api.get("cluster-name")["name"]
     assert identity.labels["rabbitmq_node"] == site.api.get("overview")["node"]
-    assert identity.labels["rabbitmq_endpoint"]
+    assert identity.labels["rabbitmq_endpoint"] == endpoint
+    bounds = [float(sample.labels["le"]) for sample in scrape.named("rabbitmq_message_size_bytes_bucket")]
+    assert bounds == [100, 1e3, 1e4, 1e5, 1e6, 1e7, 5e7, 1e8, float("inf")]
+    assert 0 < scrape.total("erlang_uptime_seconds") <= site.api.get("nodes")[0]["uptime"] / 1000
+
+
+@pytest.mark.parametrize("path, prefix", [("/metrics/per-object", ""), ("/metrics/detailed", "detailed_")])
+def test_each_object_has_its_own_figures(site, path, prefix):
+    site.exchange("direct", name="x")
+    site.queue(name="a", bind="x", key="k")
+    site.queue({"x-queue-type": "quorum"}, name="b", bind="x", key="k")
+    wire = confirming(site)
+    for key in "k", "k", "k", "nowhere":
+        wire.publish("x", key, bytes(10), timestamp=77)
+    list(wire.confirms(4))
+    wire.ack(wire.get("a"))
+    wire.qos(2)
+    wire.consume("b")
+    wire.deliveries(2)
+    connection = site.connection_name(wire)
+    scrape = Scrape(site, path, family=FAMILIES)
+
+    def check(labels, **figures):
+        assert {name: scrape.total(prefix + name, **labels) for name in figures} == figures
+
+    a, b = ({"vhost": site.vhost, "queue": name} for name in "ab")
+    check(a, queue_messages=2, queue_messages_bytes=20, queue_get_ack_total=1, queue_messages_acked_total=1)
+    check(b, queue_messages_ready=1, queue_messages_unacked=2, queue_messages_unacked_bytes=20, queue_consumers=1)
+    check(b, queue_messages_delivered_ack_total=2, queue_exchange_messages_published_total=3)
+    check({**a, "queue_type": "rabbit_classic_queue"}, queue_info=1)
+    check({**b, "queue_type": "rabbit_quorum_queue"}, queue_info=1)
+    check(a, queue_head_message_timestamp=77, queue_consumer_utilisation=0)
+    exchange = {"vhost": site.vhost, "exchange": "x"}
+    check(exchange, exchange_messages_published_total=4, exchange_messages_unroutable_dropped_total=1)
+    channel = {"channel": f"{connection} (1)"}
+    check(channel, channel_messages_published_total=4, channel_messages_confirmed_total=4, consumer_prefetch=2)
+    check(channel, channel_consumers=1, channel_messages_unacked=2, channel_messages_unroutable_dropped_total=1)
+    check({"channel": connection}, connection_channels=1)
+    assert scrape.total(f"{prefix}connection_incoming_bytes_total", channel=connection) > 40
+    series = [(sample.name, *sorted(sample.labels.items())) for sample in scrape.samples]
+    assert len(set(series)) == len(series)
+
+
+def test_detailed_metrics_are_those_of_the_families_and_vhosts_asked_for(site):
+    vhosts = [site.vhost, *(site.add_vhost(f"{site.vhost}-{n}") for n in range(2))]
+    for vhost in vhosts:
+        site.api.put(f"queues/{vhost}/q")
+    site.ch.queue_bind("q", "amq.topic", "k")
+
+    def names(**query):
+        return {sample.name for sample in Scrape(site, "/metrics/detailed", **query).samples} - IDENTITY
+
+    assert names() == names(family="unheard_of") == names(family="queue_metrics", vhost="absent") == set()
+    assert names(family="queue_consumer_count") == {"rabbitmq_detailed_queue_consumers", "rabbitmq_detailed_queue_info"}
+    assert names(family="queue_consumer_count") < names(family="queue_metrics")
+    assert [family for family in FAMILIES if not names(family=family)] == []
+    scrape = Scrape(site, "/metrics/detailed", family=FAMILIES, vhost=vhosts[:2])
+    assert {sample.labels["vhost"] for sample in scrape.samples if "vhost" in sample.labels} == set(vhosts[:2])
+    assert scrape.total("cluster_exchange_bindings", exchange="amq.topic", type="topic") == 1
+    assert scrape.total("identity_info", rabbitmq_endpoint="detailed") == 1
 
 
 def test_figures_follow_the_traffic_and_counters_outlive_their_sources(new_site):
@@ -132,6 +180,8 @@ def test_names_stay_label_values(site):
     assert scrape.named("forged_metric") == []
 
 
-def test_login_that_is_sent_must_be_a_monitor(site):
+def test_login_that_is_sent_must_be_a_monitor_and_a_proxy_must_send_one(site):
     logins = [site.user("monitoring"), site.user("administrator"), site.user("management"), ("guest", "wrong")]
-    assert [site.api_for(login).status("GET", "/metrics") for login in logins] == [200, 200, 401, 401]
+    for path in "/metrics", "/metrics/per-object", "/metrics/detailed":
+        assert [site.api_for(login).status("GET", path) for login in logins] == [200, 200, 401, 401]
+        assert site.api_for(None).status("GET", path, headers={"X-Forwarded-For": "192.0.2.1"}) == 401

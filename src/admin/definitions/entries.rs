@@ -104,6 +104,10 @@ fn read_hash(hash: &str, algorithm: Option<&str>) -> anyhow::Result<PasswordHash
     if algorithm == Some(ARGON2) {
         return PasswordHash::argon2(hash).context("password_hash is not one that shardmq has made");
     }
+    // Some clients send a SHA-512 hash without naming its algorithm. No other hash has its length.
+    if let (None, Some(hash)) = (algorithm, PasswordHash::salted(SaltedDigest::Sha512, hash.clone())) {
+        return Ok(hash);
+    }
     let algorithm = algorithm.unwrap_or(DIGESTS[0].0);
     let digest = DIGESTS.iter().find(|(name, _)| *name == algorithm);
     let (_, digest) = digest.with_context(|| format!("unknown hashing_algorithm '{algorithm}'"))?;
@@ -112,7 +116,7 @@ fn read_hash(hash: &str, algorithm: Option<&str>) -> anyhow::Result<PasswordHash
 
 /// `maxima` maps each limit's name to a number. A negative number removes the limit.
 pub fn limits(known: [Limit; 2], of: &Name, maxima: Json) -> anyhow::Result<Vec<Command>> {
-    let maxima: BTreeMap<String, i64> = serde_path_to_error::deserialize(maxima)?;
+    let maxima: BTreeMap<String, i64> = crate::admin::json_reader::read(maxima)?;
     let command = |(name, max): (String, i64)| {
         let limit = known.into_iter().find(|limit| limit.name() == name);
         let limit = limit
@@ -249,14 +253,14 @@ pub fn binding(fields: Object) -> anyhow::Result<(Name, Arc<Binding>)> {
 struct Tags(Vec<String>);
 
 impl TryFrom<Json> for Tags {
-    type Error = serde_json::Error;
+    type Error = &'static str;
 
-    fn try_from(json: Json) -> serde_json::Result<Self> {
+    fn try_from(json: Json) -> Result<Self, Self::Error> {
         match json {
             Json::String(tags) => {
                 Ok(Self(tags.split(',').map(str::trim).filter(|tag| !tag.is_empty()).map(Into::into).collect()))
             }
-            tags => serde_json::from_value(tags).map(Self),
+            tags => serde_json::from_value(tags).map(Self).map_err(|_| "it must be text or a list of texts"),
         }
     }
 }

@@ -107,7 +107,9 @@ impl List {
 impl Definitions {
     pub fn parse(bytes: &[u8]) -> anyhow::Result<Self> {
         let text = json::decode_text(bytes)?;
-        let mut fields: BTreeMap<String, &RawValue> = serde_json::from_str(&text)?;
+        let whole: &RawValue = serde_json::from_str(&text).context("it is not valid JSON")?;
+        let mut fields: BTreeMap<String, &RawValue> =
+            serde_json::from_str(whole.get()).ok().context("it is not a JSON object")?;
         let mut lists = Vec::new();
         for list in List::ALL {
             let entries = serde_json::from_str(fields.remove(list.name()).map_or("[]", RawValue::get)).ok();

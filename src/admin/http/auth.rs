@@ -14,7 +14,7 @@ use serde_json::json;
 
 use super::{ApiError, ApiResult, Call, Peer, call::found};
 use crate::{
-    admin::Handles,
+    admin::{Handles, Operator},
     amqp::ShortStr,
     catalog::{Catalog, GUEST, User},
     mail::Credentials,
@@ -23,6 +23,7 @@ use crate::{
 const TOKEN_LIFE: Duration = Duration::from_hours(12);
 /// A login beyond this limit revokes the user's oldest token.
 const TOKENS_PER_USER_MAX: usize = 100;
+const LOGIN_ENDED: &str = "the login has ended; log in again";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Role {
@@ -56,14 +57,14 @@ impl Role {
     }
 
     pub(super) fn check(self, user: &User) -> Result<(), ApiError> {
-        let name = match self {
+        let tag = match self {
             _ if self.admits(user) => return Ok(()),
-            _ if !Self::Management.admits(user) => "management",
+            Self::Anybody | Self::Management => "management",
             Self::Policymaker => "policymaker",
-            Self::Monitoring | Self::Scraper => "monitor",
-            _ => "administrator",
+            Self::Monitoring | Self::Scraper => "monitoring",
+            Self::Administrator => "administrator",
         };
-        Err(ApiError::not_authorised(format_args!("Not {name} user")))
+        Err(ApiError::not_authorised(format_args!("the user '{}' lacks the tag '{tag}', which this needs", user.name)))
     }
 }
 
@@ -74,20 +75,23 @@ impl Logins {
         role: Role,
         headers: &HeaderMap,
         peer: Peer,
-        handles: &dyn Handles,
+        operator: &Operator,
     ) -> Result<Arc<User>, ApiError> {
+        let handles = &*operator.handles;
         let (catalog, is_local) = (&*handles.catalog(), is_local(headers, peer));
         let user = match credentials(headers) {
             _ if role == Role::Anybody => return Ok(Arc::default()),
             None if role == Role::Scraper && is_local => return Ok(Arc::default()),
             _ if !catalog.has_users() => catalog.check_joined().map(|()| None)?,
             Some((scheme, login)) if scheme.eq_ignore_ascii_case("basic") => {
-                Self::check_password(login, peer, is_local, handles).await
+                let user = Self::check_password(login, peer, is_local, handles).await;
+                operator.traffic().logins.record(user.is_some());
+                user
             }
             Some((scheme, token)) if scheme.eq_ignore_ascii_case("bearer") => self.check_token(token, catalog),
             _ => None,
         };
-        let user = user.ok_or_else(unknown_login)?;
+        let user = user.ok_or_else(|| unknown_login(why_refused(headers, is_local)))?;
         role.check(&user).map(|()| user)
     }
 
@@ -121,11 +125,23 @@ impl Logins {
 
 /// Returns the current version of a logged-in user. It fails if the user was deleted or its password has changed.
 pub(super) fn renew(then: &User, catalog: &Catalog) -> Result<Arc<User>, ApiError> {
-    catalog.same_user(then).ok().filter(|user| user.password == then.password).cloned().ok_or_else(unknown_login)
+    let user = catalog.same_user(then).ok().filter(|user| user.password == then.password);
+    user.cloned().ok_or_else(|| unknown_login(LOGIN_ENDED))
 }
 
-fn unknown_login() -> ApiError {
-    ApiError::new(StatusCode::UNAUTHORIZED, "not_authorized", "Not_Authorized")
+/// The answer does not depend on the user's name, so it shows nobody which users exist.
+fn why_refused(headers: &HeaderMap, is_local: bool) -> &'static str {
+    match credentials(headers).map(|(scheme, _)| scheme.to_ascii_lowercase()).as_deref() {
+        Some("basic") if is_local => "the user name or password is wrong",
+        Some("basic") => "the user name or password is wrong, or the user is guest, who may log in only from loopback",
+        Some("bearer") => LOGIN_ENDED,
+        _ => "this needs a user name and password, sent with Basic authentication",
+    }
+}
+
+/// RabbitMQ spells this code with a z, and the one for a missing permission with an s.
+fn unknown_login(reason: &str) -> ApiError {
+    ApiError::new(StatusCode::UNAUTHORIZED, "not_authorized", reason)
 }
 
 pub(super) async fn log_in(call: Call) -> ApiResult {
@@ -151,6 +167,11 @@ pub(super) async fn whoami(call: Call) -> ApiResult {
         user["cluster_node"] = call.operator.own_name().into();
     }
     found(user)
+}
+
+/// Login pages ask this first, to learn whether to offer single sign-on.
+pub(super) async fn settings(_: Call) -> ApiResult {
+    found(json!({ "oauth_enabled": false }))
 }
 
 fn credentials(headers: &HeaderMap) -> Option<(&str, &str)> {

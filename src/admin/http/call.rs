@@ -21,6 +21,7 @@ use crate::{
     admin::{
         Operator,
         json::{self, Object},
+        json_reader,
     },
     catalog::{Catalog, Command, Grants, Vhost},
     model::Name,
@@ -39,7 +40,7 @@ pub(super) struct Call {
     pub(super) body: Bytes,
     role: Role,
     path: HashMap<String, String>,
-    query: HashMap<String, String>,
+    query: Vec<(String, String)>,
 }
 
 impl Call {
@@ -52,11 +53,12 @@ impl Call {
     ) -> Result<Self, ApiError> {
         let (mut parts, body) = request.into_parts();
         let (operator, peer) = (shared.operator.clone(), *parts.extensions.get::<Peer>().expect("the server adds it"));
-        let user = shared.logins.admit(role, &parts.headers, peer, &*operator.handles).await?;
+        let user = shared.logins.admit(role, &parts.headers, peer, &operator).await?;
         if !user.name.as_bytes().is_empty() {
             parts.extensions.get::<OnLogin>().expect("the server adds it").0();
         }
-        let Path(path) = parts.extract::<Path<HashMap<String, String>>>().await.map_err(ApiError::bad_request)?;
+        let path = parts.extract::<Path<HashMap<String, String>>>().await;
+        let Path(path) = path.map_err(|_| ApiError::bad_request("a name in the path is not valid UTF-8"))?;
         let Query(query) = Query::try_from_uri(&parts.uri).map_err(ApiError::bad_request)?;
         for name in path.values() {
             json::short(name)?;
@@ -115,16 +117,23 @@ impl Call {
     }
 
     pub(super) fn option<Value: FromStr<Err: std::fmt::Display>>(&self, name: &str) -> Result<Option<Value>, ApiError> {
-        let text = self.query.get(name).filter(|text| !text.is_empty());
-        text.map(|text| {
-            text.parse().map_err(|error| ApiError::bad_request(format_args!("{name} is '{text}': {error}")))
+        let Some(text) = self.options(name).last().filter(|text| !text.is_empty()) else { return Ok(None) };
+        text.parse().map(Some).map_err(|error| {
+            ApiError::bad_request(match json_reader::values_of(std::any::type_name::<Value>()) {
+                Some(wanted) => format!("the parameter '{name}' must be {wanted}, not '{text}'"),
+                None => format!("the parameter '{name}' cannot be '{text}': {error}"),
+            })
         })
-        .transpose()
+    }
+
+    /// Returns each value of a query parameter that may be repeated.
+    pub(super) fn options(&self, name: &str) -> impl Iterator<Item = &str> {
+        self.query.iter().filter(move |(own, _)| own == name).map(|(_, text)| text.as_str())
     }
 
     /// The comparison ignores case, because Python clients write `True`.
     pub(super) fn flag(&self, name: &str) -> bool {
-        self.query.get(name).is_some_and(|text| text.eq_ignore_ascii_case("true"))
+        self.options(name).last().is_some_and(|text| text.eq_ignore_ascii_case("true"))
     }
 
     /// Returns the body's fields, plus the path parameters under their labels.

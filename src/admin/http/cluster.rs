@@ -122,7 +122,7 @@ impl Call {
     fn node_id(&self) -> Result<NodeId, ApiError> {
         self.cluster()?;
         let id = self.part("id").and_then(|id| id.parse().ok()).filter(|id| *id > 0);
-        id.ok_or_else(|| ApiError::bad_request("expected a node id from 1 to 255"))
+        id.ok_or_else(|| ApiError::bad_request("a node id must be a whole number from 1 to 255"))
     }
 }
 

@@ -159,15 +159,17 @@ async fn connections(call: &Call, role: Role) -> Result<Vec<ConnectionReport>, A
     Ok(connections)
 }
 
-fn channels_of(connections: &[ConnectionReport]) -> impl Iterator<Item = (&ConnectionReport, &ChannelReport)> {
+pub(super) fn channels_of(
+    connections: &[ConnectionReport],
+) -> impl Iterator<Item = (&ConnectionReport, &ChannelReport)> {
     connections.iter().flat_map(|connection| connection.channels.iter().map(move |channel| (connection, channel)))
 }
 
-fn name(connection: &ConnectionReport) -> String {
+pub(super) fn name(connection: &ConnectionReport) -> String {
     format!("{} -> {}", connection.addresses.peer, connection.addresses.local)
 }
 
-fn channel_name(connection: &ConnectionReport, channel: &ChannelReport) -> String {
+pub(super) fn channel_name(connection: &ConnectionReport, channel: &ChannelReport) -> String {
     format!("{} ({})", name(connection), channel.number)
 }
 

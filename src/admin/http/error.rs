@@ -37,6 +37,14 @@ impl ApiError {
     pub(super) fn not_found() -> Self {
         Self::new(StatusCode::NOT_FOUND, "Object Not Found", "Not Found")
     }
+
+    /// Tools match on these first words to tell a bad policy or parameter from other bad requests.
+    pub(super) fn of_validation(self) -> Self {
+        match self.status {
+            StatusCode::BAD_REQUEST => Self { reason: format!("Validation failed: {}", self.reason), ..self },
+            _ => self,
+        }
+    }
 }
 
 impl IntoResponse for ApiError {

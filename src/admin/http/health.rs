@@ -5,14 +5,19 @@ use std::time::Duration;
 use axum::{http::StatusCode, response::IntoResponse};
 use serde_json::{Value as Json, json};
 
-use super::{ApiError, ApiResult, Call, auth::Role, call::found};
+use super::{
+    ApiError, ApiResult, Call,
+    auth::Role,
+    call::{found, off_thread},
+};
 use crate::{
-    admin::json::joined,
-    catalog::{MemberState, NO_LEASE, Vhost},
+    admin::{json::joined, operator::QueueStatus},
+    catalog::{MemberState, NO_LEASE, Pattern, Vhost},
     model::{DiskAlarm, parse_duration},
 };
 
 const ANSWER_TIME_MAX: Duration = Duration::from_secs(5);
+const NOT_JOINED: &str = "this node has not joined its cluster";
 const NO_ANSWER: &str = "a shard does not answer";
 
 pub(super) async fn shards_answer(call: Call) -> ApiResult {
@@ -95,21 +100,64 @@ pub(super) async fn quorum(call: Call) -> ApiResult {
     } else {
         return health_response(None, json!({}));
     };
-    let may_see = |vhost| call.has_role(Role::Monitoring) || call.catalog.vhost(vhost).is_ok_and(|it| call.may_see(it));
-    let queues = critical.iter().map(|queue| &queue.entry.spec).filter(|spec| may_see(&spec.vhost)).map(|spec| {
-        json!({
-            "name": spec.name.to_string(),
-            "virtual_host": spec.vhost.to_string(),
-            "readable_name": spec.resource().to_string(),
-            "type": "quorum",
-        })
+    health_response(Some(reason), quorum_queues(&call, &critical))
+}
+
+/// Fails if a quorum queue of the path's vhost, or of any vhost, matches the pattern and has no leader that serves it.
+pub(super) async fn leaders(call: Call) -> ApiResult {
+    let vhosts = match call.part("vhost") {
+        Some(name) if call.has_role(Role::Monitoring) => vec![call.catalog.vhost(&name.into())?],
+        Some(_) => vec![call.vhost()?],
+        None if call.has_role(Role::Monitoring) => call.catalog.vhosts().collect(),
+        None => call.vhosts()?,
+    };
+    let text = call.part("pattern").unwrap_or_default();
+    Pattern::check_limits(text)?;
+    let pattern = Pattern::new(text)?;
+    let replicated = vhosts.into_iter().flat_map(Vhost::all_queues).filter(|queue| queue.address.is_replicated());
+    let mut leaderless = call.operator.queues(replicated.collect()).await;
+    let leaderless = off_thread(move || {
+        leaderless.retain(|queue| !queue.is_running() && pattern.matches(queue.entry.spec.name.as_short()));
+        leaderless
     });
-    health_response(Some(reason), json!({ "queues": queues.collect::<Json>() }))
+    match &leaderless.await[..] {
+        [] => health_response(None, json!({})),
+        queues => {
+            health_response(Some("Detected quorum queues without an elected leader"), quorum_queues(&call, queues))
+        }
+    }
+}
+
+/// A member that is being removed no longer counts towards the target.
+pub(super) async fn cluster_size(call: Call) -> ApiResult {
+    let is_leaving = |node| {
+        let member = call.catalog.cluster.as_ref().and_then(|cluster| cluster.member(node));
+        member.is_some_and(|member| member.state == MemberState::Leaving)
+    };
+    let staying: Vec<_> = call.operator.members().into_iter().filter(|node| !is_leaving(*node)).collect();
+    let (target, online) = (staying.len(), staying.iter().filter(|node| call.operator.reaches(**node)).count());
+    if online == target {
+        return catalog_loaded(call).await;
+    }
+    let reason = format!("target cluster size not reached: {online} of {target} nodes are online");
+    health_response(Some(&reason), json!({ "online": online, "target": target }))
+}
+
+/// RabbitMQ calls its catalog the metadata store.
+pub(super) async fn catalog_loaded(call: Call) -> ApiResult {
+    health_response(call.catalog.check_joined().is_err().then_some(NOT_JOINED), json!({}))
+}
+
+pub(super) async fn catalog_has_data(call: Call) -> ApiResult {
+    if call.catalog.vhosts().next().is_none() {
+        return health_response(Some("there are no vhosts"), json!({}));
+    }
+    catalog_loaded(call).await
 }
 
 pub(super) async fn port(call: Call) -> ApiResult {
-    let port: u16 =
-        call.part("port").and_then(|port| port.parse().ok()).ok_or_else(|| ApiError::bad_request("Invalid port"))?;
+    let port = call.part("port").and_then(|port| port.parse::<u16>().ok());
+    let port = port.ok_or_else(|| ApiError::bad_request("the port must be a whole number from 0 to 65535"))?;
     let ports: Vec<_> = call.operator.node.ports.iter().map(|port| port.address.port()).collect();
     if ports.contains(&port) {
         health_response(None, json!({ "port": port }))
@@ -143,11 +191,25 @@ pub(super) async fn certificate(call: Call) -> ApiResult {
 fn why_out_of_service(call: &Call) -> Option<&'static str> {
     let cluster = call.catalog.cluster.as_ref()?;
     match cluster.member(cluster.own.node()).filter(|_| cluster.has_joined()).map(|member| member.state) {
-        None => Some("this node has not joined its cluster"),
+        None => Some(NOT_JOINED),
         Some(MemberState::Active) => None,
         Some(MemberState::Drained) => Some("this node is drained"),
         Some(MemberState::Leaving) => Some("this node is being removed"),
     }
+}
+
+/// Names those of the queues that the user may see.
+fn quorum_queues(call: &Call, queues: &[QueueStatus]) -> Json {
+    let may_see = |vhost| call.has_role(Role::Monitoring) || call.catalog.vhost(vhost).is_ok_and(|it| call.may_see(it));
+    let rows = queues.iter().map(|queue| &queue.entry.spec).filter(|spec| may_see(&spec.vhost)).map(|spec| {
+        json!({
+            "name": spec.name.to_string(),
+            "virtual_host": spec.vhost.to_string(),
+            "readable_name": spec.resource().to_string(),
+            "type": "quorum",
+        })
+    });
+    json!({ "queues": rows.collect::<Json>() })
 }
 
 fn disk_alarms(nodes: impl IntoIterator<Item = String>) -> Json {

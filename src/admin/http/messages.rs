@@ -11,6 +11,7 @@ use super::{ApiError, ApiResult, Call, call::found};
 use crate::{
     admin::{
         json::{self, Text},
+        json_reader,
         operator::Destination,
     },
     amqp::ShortStr,
@@ -50,8 +51,8 @@ impl Page {
         if count > BROWSED_MAX {
             return Err(ApiError::bad_request(format_args!("count is {count}, but the most is {BROWSED_MAX}")));
         }
-        let encoding = call.option::<String>("encoding")?.map(|name| serde_json::from_value(name.into()));
-        let encoding = encoding.transpose().context("encoding")?.unwrap_or_default();
+        let encoding = call.option::<String>("encoding")?.map(|name| json_reader::read(name.into()));
+        let encoding = encoding.transpose().context("the parameter 'encoding' is not valid")?.unwrap_or_default();
         Ok(Self { offset, count, encoding, truncate: call.option("truncate")? })
     }
 

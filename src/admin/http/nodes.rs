@@ -2,7 +2,7 @@
 
 use serde_json::{Value as Json, json};
 
-use super::{ApiError, ApiResult, Call, figures, overview};
+use super::{ApiError, ApiResult, Call, figures, memory, overview};
 use crate::{
     admin::{json::joined, operator::NodeReport},
     catalog::Vhost,
@@ -34,6 +34,15 @@ const RABBITMQ_ONLY_FIELDS: [&str; 21] = [
     "sockets_used",
 ];
 
+/// shardmq does the work of these plugins of RabbitMQ. Tools look here before they use one.
+const BUILT_IN_PLUGINS: [&str; 5] = [
+    "rabbitmq_auth_mechanism_ssl",
+    "rabbitmq_consistent_hash_exchange",
+    "rabbitmq_delayed_message_exchange",
+    "rabbitmq_management",
+    "rabbitmq_prometheus",
+];
+
 pub(super) async fn list(call: Call) -> ApiResult {
     let (reports, drivers) = tokio::join!(call.operator.node_reports(), call.operator.io_drivers());
     let nodes = call.operator.members().into_iter().map(|id| node(&call, id, reports.get(&id), drivers.get(&id)));
@@ -43,7 +52,11 @@ pub(super) async fn list(call: Call) -> ApiResult {
 pub(super) async fn show(call: Call) -> ApiResult {
     let id = call.named_node()?;
     let (reports, drivers) = tokio::join!(call.operator.node_reports(), call.operator.io_drivers());
-    call.show(Some(node(&call, id, reports.get(&id), drivers.get(&id))))
+    let mut row = node(&call, id, reports.get(&id), drivers.get(&id));
+    if call.flag("memory") {
+        row["memory"] = memory::breakdown(&call, id, memory::Unit::Bytes).await;
+    }
+    call.show(Some(row))
 }
 
 pub(super) async fn shards(call: Call) -> ApiResult {
@@ -104,10 +117,11 @@ fn node(call: &Call, id: NodeId, report: Option<&NodeReport>, io_driver: Option<
         "disk_free_limit": node.disk_free_min,
         "disk_free_alarm": node.has_alarm,
         "auth_mechanisms": (["PLAIN", "AMQPLAIN", "EXTERNAL"].map(|name| json!({ "name": name, "description": "", "enabled": true }))),
+        "enabled_plugins": BUILT_IN_PLUGINS,
         "contexts": overview::contexts(&name, &node.http_addresses),
     });
     let rabbitmq_only = json!({
-        "applications": [], "cluster_links": [], "config_files": [], "enabled_plugins": [], "log_files": [],
+        "applications": [], "cluster_links": [], "config_files": [], "log_files": [],
         "partitions": [], "net_ticktime": 0, "proc_total": 0, "run_queue": 0, "sockets_total": 0,
         "ra_open_file_metrics": { "ra_log_segment_writer": 0, "ra_log_wal": 0 },
         "metrics_gc_queue_length": {

@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-use serde::Deserialize;
+use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value as Json, json};
 
 use super::{ApiResult, Call, auth::Role, call::found, figures};
@@ -38,7 +38,7 @@ pub(super) async fn show(call: Call) -> ApiResult {
         "product_version": env!("CARGO_PKG_VERSION"),
         "shardmq_version": env!("CARGO_PKG_VERSION"),
         "cluster_name": call.cluster_name(),
-        "cluster_tags": {},
+        "cluster_tags": call.global_parameter::<json::Object>("cluster_tags").unwrap_or_default(),
         "node_tags": {},
         "sample_retention_policies": { "global": [], "basic": [], "detailed": [] },
         "disable_stats": false,
@@ -67,6 +67,10 @@ pub(super) async fn show(call: Call) -> ApiResult {
     call.show(Some(joined(overview, software())))
 }
 
+pub(super) async fn version(_: Call) -> ApiResult {
+    found(json!(COMPATIBILITY_LEVEL))
+}
+
 pub(super) async fn cluster_name(call: Call) -> ApiResult {
     found(json!({ "name": call.cluster_name() }))
 }
@@ -88,11 +92,16 @@ pub(super) async fn none(_: Call) -> ApiResult {
 
 impl Call {
     pub(super) fn cluster_name(&self) -> String {
-        let parameter = self.catalog.parameters().find(|(name, _)| name.as_short() == CLUSTER_NAME);
-        parameter.and_then(|(_, json)| serde_json::from_str(json).ok()).unwrap_or_else(|| {
+        self.global_parameter(CLUSTER_NAME).unwrap_or_else(|| {
             let id = self.catalog.cluster.as_ref().and_then(|cluster| cluster.membership.id);
             id.map_or_else(|| self.operator.own_name(), |id| format!("shardmq-{:08x}", id as u32))
         })
+    }
+
+    /// A value of another type counts as none.
+    fn global_parameter<Value: DeserializeOwned>(&self, name: &str) -> Option<Value> {
+        let (_, json) = self.catalog.parameters().find(|(own, _)| own.as_short() == name)?;
+        serde_json::from_str(json).ok()
     }
 }
 

@@ -49,12 +49,16 @@ pub(super) async fn show(call: Call) -> ApiResult {
 /// Both components cap what a policymaker may do, so only an administrator changes them.
 pub(super) async fn put(call: Call) -> ApiResult {
     Role::Administrator.check(&call.user)?;
+    put_component(call).await.map_err(ApiError::of_validation)
+}
+
+async fn put_component(call: Call) -> ApiResult {
     let (vhost, mut fields) = (&call.vhost()?.name, call.fields()?);
     match (call.part("component").unwrap_or_default(), fields.remove("value").unwrap_or_default()) {
         ("operator_policy", Json::Object(policy)) => {
             policies::put_fields(&call, policy.into_iter().chain(fields).collect(), PolicyKind::Operator).await
         }
-        ("operator_policy", _) => Err(ApiError::bad_request("value: expected an object")),
+        ("operator_policy", _) => Err(ApiError::bad_request("the field 'value' must be an object")),
         ("vhost-limits", maxima) => {
             let commands = [no_limits(vhost), entries::limits(Limit::OF_VHOSTS, vhost, maxima)?].concat();
             call.put(Command::All(commands), !parameters(&call)?.is_empty()).await

@@ -23,7 +23,7 @@ pub(super) async fn show(call: Call, kind: PolicyKind) -> ApiResult {
 }
 
 pub(super) async fn put(call: Call, kind: PolicyKind) -> ApiResult {
-    put_fields(&call, call.fields()?, kind).await
+    put_fields(&call, call.fields()?, kind).await.map_err(ApiError::of_validation)
 }
 
 pub(super) async fn put_fields(call: &Call, fields: Object, kind: PolicyKind) -> ApiResult {
@@ -35,9 +35,7 @@ pub(super) async fn put_fields(call: &Call, fields: Object, kind: PolicyKind) ->
     };
     if let Some(key) = policy.unsupported_keys().find(|key| !is_accepted(key)) {
         let of = Resource::policy(&policy.vhost, policy.name.as_short());
-        return Err(ApiError::bad_request(format_args!(
-            "invalid {of}: '{key}' is not a policy setting that shardmq has"
-        )));
+        return Err(ApiError::bad_request(format_args!("invalid {of}: '{key}' is not recognised as a policy setting")));
     }
     let command = call.catalog.fit_to_level(Command::Put(Record::TypedPolicy(policy.clone())));
     let answer = call.put(command, before.is_some()).await?;

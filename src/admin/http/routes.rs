@@ -33,6 +33,7 @@ struct Routes {
 pub(super) fn all() -> Router<Arc<Shared>> {
     let mut routes = Routes { router: Router::new(), body_size_max: 1 << 20 };
     add_node(&mut routes);
+    add_health_checks(&mut routes);
     add_cluster(&mut routes);
     add_clients(&mut routes);
     add_topology(&mut routes);
@@ -46,8 +47,13 @@ pub(super) fn all() -> Router<Arc<Shared>> {
         routes.add(GET, path, Administrator, definitions::export);
         routes.add(POST, path, Administrator, definitions::import);
     }
-    let wrong_method =
-        async || ApiError::new(StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed", "see the Allow header");
+    let wrong_method = async || {
+        ApiError::new(
+            StatusCode::METHOD_NOT_ALLOWED,
+            "method_not_allowed",
+            "this route takes only the methods in the Allow header",
+        )
+    };
     routes.router.method_not_allowed_fallback(wrong_method)
 }
 
@@ -55,17 +61,32 @@ fn add_node(routes: &mut Routes) {
     routes.add(POST, "/api/login", Management, auth::log_in);
     routes.add(DELETE, "/api/login", Management, auth::log_out);
     routes.add(GET, "/api/whoami", Management, auth::whoami);
+    routes.add(GET, "/api/auth", Anybody, auth::settings);
+    routes.add(GET, "/api/auth/attempts/{name}", Monitoring, login_counts::list);
+    routes.add(DELETE, "/api/auth/attempts/{name}", Administrator, login_counts::reset);
+    routes.add(GET, "/api/auth/hash_password/{password}", Administrator, users::hash_password);
     routes.add(GET, "/api/overview", Management, overview::show);
     routes.add(GET, "/api/cluster-name", Management, overview::cluster_name);
     routes.add(PUT, "/api/cluster-name", Administrator, overview::set_cluster_name);
     routes.add(GET, "/api/extensions", Management, overview::none);
-    routes.add(GET, "/api/feature-flags", Management, overview::none);
+    routes.add(GET, "/api/version", Anybody, overview::version);
+    routes.add(GET, "/api/feature-flags", Management, features::list_flags);
+    routes.add(PUT, "/api/feature-flags/{name}/enable", Administrator, features::enable_flag);
+    routes.add(GET, "/api/deprecated-features", Management, features::list_deprecated);
+    routes.add(GET, "/api/deprecated-features/used", Management, features::list_deprecated_in_use);
     routes.add(GET, "/api/nodes", Monitoring, nodes::list);
     routes.add(GET, "/api/nodes/{name}", Monitoring, nodes::show);
+    for (path, unit) in [("memory", memory::Unit::Bytes), ("memory/relative", memory::Unit::Percent)] {
+        routes.add(GET, &format!("/api/nodes/{{name}}/{path}"), Monitoring, move |call| memory::show(call, unit));
+    }
     routes.add(GET, "/api/shards", Monitoring, nodes::shards);
     routes.add(GET, "/api/backup", Administrator, backup::stream);
-    routes.add(GET, "/metrics", Scraper, metrics::scrape);
+    routes.add(GET, "/metrics", Scraper, metrics::aggregated);
+    routes.add(GET, "/metrics/per-object", Scraper, metrics::per_object);
+    routes.add(GET, "/metrics/detailed", Scraper, metrics::detailed);
+}
 
+fn add_health_checks(routes: &mut Routes) {
     routes.add(GET, "/api/aliveness-test/{vhost}", Management, health::aliveness);
     routes.add(GET, "/api/healthchecks/node", Management, health::shards_answer);
     routes.add(GET, "/api/healthchecks/node/{name}", Management, health::named_node);
@@ -73,6 +94,14 @@ fn add_node(routes: &mut Routes) {
     routes.add(GET, "/api/health/checks/local-alarms", Management, health::local_alarms);
     routes.add(GET, "/api/health/checks/virtual-hosts", Management, health::shards_answer);
     routes.add(GET, "/api/health/checks/node-is-quorum-critical", Management, health::quorum);
+    routes.add(GET, "/api/health/checks/reached-target-cluster-size", Management, health::cluster_size);
+    routes.add(GET, "/api/health/checks/metadata-store/initialized", Management, health::catalog_loaded);
+    routes.add(GET, "/api/health/checks/metadata-store/initialized/with-data", Management, health::catalog_has_data);
+    for scope in ["all-vhosts", "vhost/{vhost}"] {
+        let start = format!("/api/health/checks/quorum-queues-without-elected-leaders/{scope}");
+        routes.add(GET, &start, Management, health::leaders);
+        routes.add(GET, &format!("{start}/pattern/{{pattern}}"), Management, health::leaders);
+    }
     routes.add(GET, "/api/health/checks/port-listener/{port}", Management, health::port);
     routes.add(GET, "/api/health/checks/protocol-listener/{protocols}", Management, health::protocols);
     routes.add(GET, "/api/health/checks/certificate-expiration/{within}/{unit}", Management, health::certificate);
@@ -165,6 +194,7 @@ fn add_access(routes: &mut Routes) {
     routes.add(DELETE, "/api/vhosts/{vhost}", Administrator, vhosts::delete);
     routes.add(POST, "/api/vhosts/{vhost}/deletion/protection", Administrator, vhosts::protect);
     routes.add(DELETE, "/api/vhosts/{vhost}/deletion/protection", Administrator, vhosts::unprotect);
+    routes.add(POST, "/api/vhosts/{vhost}/start/{name}", Administrator, vhosts::start);
 
     routes.add(GET, "/api/users", Administrator, users::list);
     routes.add(GET, "/api/users/without-permissions", Administrator, users::without_permissions);

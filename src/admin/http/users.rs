@@ -2,15 +2,20 @@
 
 use std::sync::Arc;
 
+use base64::{Engine, prelude::BASE64_STANDARD};
 use serde::Deserialize;
+use serde_json::json;
 
-use super::{ApiError, ApiResult, Call, call::off_thread};
+use super::{
+    ApiError, ApiResult, Call,
+    call::{found, off_thread},
+};
 use crate::{
     admin::{
         definitions::{entries, export},
         json::{self, Text},
     },
-    catalog::{Command, Record, User},
+    catalog::{Command, PasswordHash, Record, User},
 };
 
 pub(super) async fn list(call: Call) -> ApiResult {
@@ -47,6 +52,12 @@ pub(super) async fn delete_many(call: Call) -> ApiResult {
     let users = users.iter().filter_map(|name| call.catalog.user(name.0.as_short()).cloned());
     let commands = users.map(|user| Command::Remove(Record::User(user))).collect();
     call.change(Command::All(commands)).await
+}
+
+/// The hash is in RabbitMQ's default format, so that it works as a `password_hash` with no `hashing_algorithm`.
+pub(super) async fn hash_password(call: Call) -> ApiResult {
+    let hash = PasswordHash::sha256(rand::random(), call.name("password").as_bytes());
+    found(json!({ "ok": BASE64_STANDARD.encode(hash.as_bytes()) }))
 }
 
 impl Call {

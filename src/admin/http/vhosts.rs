@@ -3,7 +3,7 @@
 use axum::http::StatusCode;
 use serde_json::{Value as Json, json};
 
-use super::{ApiError, ApiResult, Call, auth::Role, figures};
+use super::{ApiError, ApiResult, Call, auth::Role, call::done, figures};
 use crate::{
     admin::{
         definitions::{entries, export},
@@ -50,6 +50,17 @@ pub(super) async fn protect(call: Call) -> ApiResult {
 
 pub(super) async fn unprotect(call: Call) -> ApiResult {
     call.change(Command::Remove(Record::VhostProtection(call.vhost()?.name.clone()))).await
+}
+
+/// A vhost runs on every node that does, so there is never anything to start.
+pub(super) async fn start(call: Call) -> ApiResult {
+    call.vhost()?;
+    let name = call.part("name").unwrap_or_default();
+    match call.named_node() {
+        Ok(node) if call.operator.reaches(node) => done(),
+        Ok(_) => Err(ApiError::bad_request(format_args!("node {name} is out of reach"))),
+        Err(_) => Err(ApiError::bad_request(format_args!("there is no node '{name}'"))),
+    }
 }
 
 async fn rows(call: &Call, vhosts: Vec<&Vhost>) -> Vec<Json> {

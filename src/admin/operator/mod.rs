@@ -6,6 +6,7 @@
 
 mod lease;
 mod local_client;
+mod logins;
 mod membership;
 mod moving;
 mod peer_rpc;
@@ -18,6 +19,7 @@ use tokio::sync::oneshot;
 
 pub(super) use self::{
     local_client::LocalClient,
+    logins::NodeLogins,
     moving::Destination,
     queues::QueueStatus,
     stats::{DropReport, NodeReport, ShardReport, Totals},

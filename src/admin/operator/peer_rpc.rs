@@ -37,6 +37,10 @@ pub(super) enum RpcRequest {
     IoDriver,
     /// This asks for the replica of the queue with this id, and needs [`FeatureLevel::SAFE_DEFAULTS`] too.
     Replica(u64),
+    /// This needs [`FeatureLevel::SAFE_DEFAULTS`] too.
+    Logins {
+        reset: bool,
+    },
 }
 
 /// The number is the request's id, which its response repeats.
@@ -130,6 +134,7 @@ impl Operator {
             RpcRequest::Replica(id) => {
                 encode_to(&mut response, &self.own_replica(id).await.map(|report| (report.raft, report)));
             }
+            RpcRequest::Logins { reset } => encode_to(&mut response, &self.own_logins(reset).await),
             RpcRequest::Totals => encode_to(&mut response, &self.own_totals().await),
             RpcRequest::Connections => encode_to(&mut response, &self.own_connections().await),
             RpcRequest::Queues(ids) => encode_to(&mut response, &self.copies_by_id(&ids).await),

@@ -108,10 +108,12 @@ impl Operator {
     }
 
     /// Returns a report for each replica on this node.
-    pub(in crate::admin) async fn own_replicas(&self) -> Vec<ReplicaReport> {
+    pub(in crate::admin) async fn own_replicas(&self) -> Vec<(QueueAddress, ReplicaReport)> {
         let catalog = self.handles.catalog();
         let replicated = catalog.queue_addresses().filter(|address| address.is_replicated()).collect();
-        self.copies(&catalog, replicated).await.into_iter().filter_map(|copy| copy.replica).collect()
+        let address_of = |id| Some(catalog.cluster.as_ref()?.placement(id)?.address);
+        let copies = self.copies(&catalog, replicated).await;
+        copies.into_iter().filter_map(|copy| address_of(copy.id).zip(copy.replica)).collect()
     }
 
     /// Asks each node that may have a replica of the queue. A node that does not answer is left out.

@@ -12,7 +12,7 @@ use crate::{
     admin::{SyncTimes, Usage},
     broker::{Load, OnOtherShard, Shard},
     catalog::Vhost,
-    model::{FeatureLevel, Histogram, IdMap, Name, NodeId, QueueAddress, Reading, ShardId, Timestamp},
+    model::{BodySizes, FeatureLevel, Histogram, IdMap, Name, NodeId, QueueAddress, Reading, ShardId, Timestamp},
     protocol::amqp091::{Churn, ConnectionReport, Traffic},
     queue::{DropCounts, DropTotals},
 };
@@ -52,7 +52,7 @@ pub struct NodeReport {
 pub struct Totals {
     pub churn: Churn,
     #[serde(skip)]
-    pub body_sizes: Histogram<100, 10>,
+    pub body_sizes: Histogram<BodySizes>,
     pub flows: Reading,
     pub by_vhost: IdMap<u64, Reading>,
     #[serde(skip)]
@@ -185,7 +185,7 @@ impl Operator {
         sums
     }
 
-    pub(super) async fn own_exchange_flows(&self, vhost: &Vhost, names: &[Name]) -> Vec<Reading> {
+    pub(in crate::admin) async fn own_exchange_flows(&self, vhost: &Vhost, names: &[Name]) -> Vec<Reading> {
         let id_of = |name: &Name| match name.as_bytes() {
             [] => Some(0),
             _ => vhost.find_exchange(name.as_short()).map(|exchange| exchange.id),

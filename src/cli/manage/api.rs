@@ -84,7 +84,12 @@ impl Api {
 
     fn explain_refusal(&self, status: StatusCode, body: Json) -> Refusal {
         let (Address { root, user, .. }, url) = (&self.address, self.flags.url);
-        let reason = output::text(body.get("reason").unwrap_or(&status.to_string().into()));
+        let reason = match body["reason"].as_str() {
+            // These are RabbitMQ's codes, and shardmq keeps those that clients match on.
+            Some("Not_Authorized") => "the user name or password is wrong".into(),
+            Some("vhost_or_user_not_found") => "the vhost or the user does not exist".into(),
+            _ => output::text(body.get("reason").unwrap_or(&status.to_string().into())),
+        };
         let explanation = match status {
             StatusCode::UNAUTHORIZED => format!(
                 "{root} refused user {user:?}: {reason}\n\

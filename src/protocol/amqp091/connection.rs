@@ -215,7 +215,7 @@ impl Connection {
             return match self.handshake.take_login() {
                 Some(login) if self.is_in_handshake() => {
                     let is_verified = matches!(event, Event::Reply(Reply::Done));
-                    let progress = self.handshake.finish_login(login, is_verified, &mut self.state);
+                    let progress = self.handshake.finish_login(login, is_verified, &mut self.state, context);
                     self.follow_handshake(progress, context.now);
                 }
                 Some(_) => {}

@@ -102,8 +102,16 @@ impl Handshake {
         self.login.take().map(|login| *login)
     }
 
-    pub(super) fn finish_login(&mut self, login: Login, is_verified: bool, state: &mut ConnectionState) -> Progress {
-        match login.finish(is_verified) {
+    pub(super) fn finish_login(
+        &mut self,
+        login: Login,
+        is_verified: bool,
+        state: &mut ConnectionState,
+        context: &mut Context,
+    ) -> Progress {
+        let outcome = login.finish(is_verified);
+        context.traffic.logins.record(outcome.is_ok());
+        match outcome {
             Ok(user) => {
                 state.user = user;
                 state.send(0, &OFFER);
@@ -137,7 +145,7 @@ impl Handshake {
         let wants_refusal = has_capability(start, "authentication_failure_close");
         let login = Login::begin(start, self.certified_name.as_ref(), wants_refusal, state, context)?;
         if !login.awaits_check() {
-            return Ok(self.finish_login(login, true, state));
+            return Ok(self.finish_login(login, true, state, context));
         }
         self.login = Some(Box::new(login));
         Ok(Progress::UnderWay)

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     amqp::ShortStr,
     catalog::Catalog,
-    model::{DROP_LOG_INTERVAL, Flow, Histogram, IdMap, Meter, Name, Reading, Timestamp},
+    model::{BodySizes, DROP_LOG_INTERVAL, Flow, Histogram, IdMap, LoginCounts, Meter, Name, Reading, Timestamp},
 };
 
 /// Deleted exchanges are looked for only when a vhost has meters for this many, and then for twice as many as stay.
@@ -16,7 +16,8 @@ const EXCHANGES_KEPT_MIN: usize = 64;
 #[derive(Default)]
 pub struct Traffic {
     pub churn: Churn,
-    pub body_sizes: Histogram<100, 10>,
+    pub body_sizes: Histogram<BodySizes>,
+    pub logins: LoginCounts,
     by_vhost: IdMap<u64, Box<VhostTraffic>>,
     of_deleted_vhosts: Reading,
 }

@@ -11,6 +11,12 @@ export const token = {
   clear: () => sessionStorage.removeItem(TOKEN_KEY),
 };
 
+/** The API keeps these reasons of RabbitMQ's, because its clients match on them. */
+const SENTENCES = new Map([
+  ["Not Found", "This does not exist, or no longer does."],
+  ["vhost_or_user_not_found", "The vhost or the user does not exist, or no longer does."],
+]);
+
 export class ApiError extends Error {
   /**
    * @param {number} status 0 if the broker did not answer.
@@ -18,7 +24,7 @@ export class ApiError extends Error {
    * @param {string[]} problems
    */
   constructor(status, reason, problems = []) {
-    super(reason);
+    super(SENTENCES.get(reason) ?? reason);
     this.status = status;
     this.problems = problems;
   }
