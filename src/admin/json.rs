@@ -108,7 +108,7 @@ pub(super) fn of_properties(properties: &Properties<'_>) -> Json {
     fields.into_iter().filter_map(|(name, value)| Some((name, value?))).collect()
 }
 
-fn of_value(value: Value<'_>) -> Json {
+pub(super) fn of_value(value: Value<'_>) -> Json {
     match value {
         Value::Void => Json::Null,
         Value::Bool(value) => json!(value),

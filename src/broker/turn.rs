@@ -8,9 +8,9 @@ use super::{
 use crate::{
     catalog::QuorumStatus,
     controller::no_majority,
-    mail::{BackupCall, Event, MessageBuffer, QueueCall, Recipient, Reply, Request},
+    mail::{BackupCall, Event, MessageBuffer, QueueCall, Recipient, Reply, Request, Subset},
     model::{ChannelAddress, ClientKind, ConsumerAddress, QueueAddress},
-    queue::{Context, Subset, Wanted},
+    queue::{Context, Wanted},
 };
 
 pub(super) struct Turn<'a> {
@@ -155,6 +155,7 @@ impl Turn<'_> {
                 queue.browse(from, Subset::Parked, skip, count);
                 return queue.dispatch(context);
             }
+            QueueCall::Message(call) => return queue.answer_about_messages(from, call, context),
             QueueCall::Delayed(call) => return queue.answer_about_delayed(from, call, context),
             QueueCall::Backup(call) => return queue.answer_backup(from, call, context),
             QueueCall::Purge | QueueCall::PurgeParked => {

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{BackupReply, Span};
+use super::{BackupReply, MessageReply, Span};
 use crate::model::{ConsumerId, Error, Message, QueueAddress};
 
 pub enum Event {
@@ -88,4 +88,5 @@ pub enum Reply {
     Gone,
     Refused(Error),
     Backup(Box<BackupReply>),
+    Message(Box<MessageReply>),
 }

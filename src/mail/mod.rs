@@ -10,6 +10,7 @@ mod byte_counts;
 mod event;
 mod lazy_credit;
 mod message_buffer;
+mod messages;
 mod outbox;
 mod peers;
 mod request;
@@ -20,6 +21,7 @@ pub use batch::{Batch, Move};
 pub use byte_counts::ByteCounts;
 pub use event::{Delivery, Event, Found, Reply, SMALL_DELIVERY_MAX, cost_of_get};
 pub use message_buffer::{MessageBuffer, MessageDrain, MessageReader};
+pub use messages::{Extent, Listed, MessageCall, MessageId, MessageReply, Subset, Unavailable};
 pub use outbox::{CatalogRequest, Credentials, LoginRequest, Outbox, PublishCounts};
 pub use peers::{Packet, PeerEvent, PeerLink, Peers, Port, decode_all, encode_to};
 pub use request::{

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use super::BackupCall;
+use super::{BackupCall, MessageCall};
 use crate::model::{ChannelAddress, ConnectionId, ConsumerAddress, ConsumerId, QueueAddress, ShardId, Timestamp};
 
 pub enum Request {
@@ -131,6 +131,8 @@ pub enum QueueCall {
     Backup(BackupCall),
     /// This needs the same level.
     Delayed(DelayedCall),
+    /// This needs the same level.
+    Message(MessageCall),
 }
 
 /// An operator's call about delayed messages. A message's position changes when its queue sorts it.

@@ -2,22 +2,20 @@
 
 use std::ops::Range;
 
-use super::{Context, level::PriorityLevel, levels::Levels};
+use super::{
+    Context,
+    level::{PriorityLevel, UniformRun},
+    levels::Levels,
+};
 use crate::{
     log::Log,
-    mail::{Found, Outbox, QueueCall, Reply},
-    model::{ChannelAddress, for_consumer},
+    mail::{Listed, MessageCall, MessageReply, Outbox, QueueCall, Reply, Subset},
+    model::{ChannelAddress, QueueAddress},
     store::{LogId, Store},
 };
 
 /// An answer ends with the message that passes this size, so that it pins little memory.
 pub(super) const SIZE_MAX: usize = 32 << 20;
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Subset {
-    Ready,
-    Parked,
-}
 
 /// A browser may have to wait for messages from the disk, while the queue goes on.
 #[derive(Default)]
@@ -31,7 +29,7 @@ struct Browser {
     count: usize,
     /// The position of the message that it waits for.
     resume_at: Option<u64>,
-    found: Vec<Found>,
+    found: Vec<Listed>,
     size: usize,
 }
 
@@ -46,6 +44,15 @@ impl Browsers {
             Subset::Ready => QueueCall::Browse { skip, count },
             Subset::Parked => QueueCall::BrowseParked { skip, count },
         };
+        self.push(from, call, subset, skip, count);
+    }
+
+    /// The answer has what the messages' ids are made from.
+    pub(super) fn add_with_ids(&mut self, from: ChannelAddress, subset: Subset, skip: u64, count: u32) {
+        self.push(from, QueueCall::Message(MessageCall::Browse { subset, skip, count }), subset, skip, count);
+    }
+
+    fn push(&mut self, from: ChannelAddress, call: QueueCall, subset: Subset, skip: u64, count: u32) {
         let count = count as usize;
         self.0.push(Browser { from, call, subset, skip, count, resume_at: None, found: Vec::new(), size: 0 });
     }
@@ -59,12 +66,17 @@ impl Browsers {
     }
 
     pub(super) fn answer(&mut self, levels: &mut Levels, context: &mut Context<'_>) {
-        let (ready, parked) = (levels.ready(), levels.parked());
+        let (queue, ready, parked) = (levels.queue(), levels.ready(), levels.parked());
         let is_done =
-            |browser: &mut Browser| levels.all_mut().iter_mut().all(|level| browser.read(level, context.store));
+            |browser: &mut Browser| levels.all_mut().iter_mut().all(|level| browser.read(queue, level, context.store));
         for browser in self.0.extract_if(.., is_done) {
-            let ready = if browser.subset == Subset::Parked { parked } else { ready };
-            context.outbox.reply(browser.from, Reply::Found { messages: browser.found, ready });
+            let total = if browser.subset == Subset::Parked { parked } else { ready };
+            let reply = if matches!(browser.call, QueueCall::Message(_)) {
+                Reply::Message(Box::new(MessageReply::Browsed { messages: browser.found, total }))
+            } else {
+                Reply::Found { messages: browser.found.iter().map(Listed::to_found).collect(), ready: total }
+            };
+            context.outbox.reply(browser.from, reply);
         }
     }
 
@@ -78,8 +90,8 @@ impl Browsers {
 
 impl Browser {
     /// Returns false if it has to wait.
-    fn read(&mut self, level: &mut PriorityLevel, store: &mut Store) -> bool {
-        self.remaining(level).into_iter().all(|positions| self.read_among(positions, level, store))
+    fn read(&mut self, queue: QueueAddress, level: &mut PriorityLevel, store: &mut Store) -> bool {
+        self.remaining(level).into_iter().all(|positions| self.read_among(positions, queue, level, store))
     }
 
     /// Gives the level's positions that it has yet to read, in order.
@@ -104,7 +116,13 @@ impl Browser {
     }
 
     /// Returns false if it has to wait.
-    fn read_among(&mut self, positions: Range<u64>, level: &mut PriorityLevel, store: &mut Store) -> bool {
+    fn read_among(
+        &mut self,
+        positions: Range<u64>,
+        queue: QueueAddress,
+        level: &mut PriorityLevel,
+        store: &mut Store,
+    ) -> bool {
         let mut next = self.skip_among(positions.clone(), level.log());
         while !self.is_satisfied()
             && let Some(first) = level.log().next_message(next).filter(|first| *first < positions.end)
@@ -113,11 +131,10 @@ impl Browser {
                 self.resume_at = Some(first);
                 return false;
             };
-            for (position, entry) in (first..).zip(messages.run.entries()) {
-                let message = for_consumer(entry.message, messages.returns.unwrap_or(0)).into_owned();
-                self.size += message.view().size();
-                self.found.push(Found { message, position, redelivered: messages.returns.is_some() });
-                next = position + 1;
+            for listed in list(messages, queue) {
+                self.size += listed.message.view().size();
+                next = listed.position + 1;
+                self.found.push(listed);
                 if self.is_satisfied() {
                     break;
                 }
@@ -144,4 +161,14 @@ impl Browser {
     fn is_satisfied(&self) -> bool {
         self.found.len() >= self.count || self.size >= SIZE_MAX
     }
+}
+
+/// Copies the messages for an operator.
+pub(super) fn list(messages: UniformRun<'_>, queue: QueueAddress) -> impl Iterator<Item = Listed> {
+    (messages.run.first..).zip(messages.run.entries()).map(move |(position, entry)| Listed {
+        message: entry.message.to_message(),
+        position,
+        returns: messages.returns,
+        enqueued_at: (!queue.is_replicated()).then_some(entry.enqueued_at),
+    })
 }

@@ -1,6 +1,8 @@
 //! The clients that reach a queue without a proxy. A queue that gains replicas hands them over to one.
 
-use super::{Context, backup::Backups, browsing::Browsers, dispatcher::Dispatcher, timers::Timers};
+use super::{
+    Context, backup::Backups, browsing::Browsers, dispatcher::Dispatcher, message_calls::MessageCalls, timers::Timers,
+};
 use crate::{
     mail::{ConsumerOptions, QueueCall},
     model::{ChannelAddress, ClientKind, ConsumerAddress},
@@ -27,6 +29,7 @@ impl DirectClients {
     pub(super) fn take(
         dispatcher: &mut Dispatcher,
         browsers: &mut Browsers,
+        message_calls: &mut MessageCalls,
         backups: &mut Backups,
         timers: Option<&mut Timers>,
         context: &Context<'_>,
@@ -34,6 +37,7 @@ impl DirectClients {
         let is_direct = |channel: ChannelAddress| context.outbox.kind_of(channel.connection) != ClientKind::Remote;
         let mut calls = dispatcher.getters.take_calls(is_direct);
         calls.append(&mut browsers.take_calls(is_direct));
+        calls.append(&mut message_calls.take_calls(is_direct));
         calls.append(&mut backups.take_calls(is_direct));
         if let Some(timers) = timers {
             calls.append(&mut timers.calls.take_calls(is_direct));

@@ -50,6 +50,11 @@ impl Getters {
         !self.moving.is_empty()
     }
 
+    /// An operator has taken this message by its id.
+    pub(super) fn note_moving(&mut self, position: u64) {
+        self.moving.insert(position..position + 1);
+    }
+
     /// Returns whether an operator had taken any of these.
     #[inline]
     pub(super) fn settled(&mut self, positions: &Range<u64>) -> bool {

@@ -179,7 +179,7 @@ impl Groups {
                     prefetch_start(later.message.as_packed());
                 }
                 self.scanned_end = position + 1;
-                if position < order.cursor {
+                if position < order.cursor || order.pass_if_taken(position) {
                     self.scan_again(position, entry.message, order, parked);
                 } else {
                     order.cursor = position + 1;
@@ -275,6 +275,19 @@ impl Groups {
         }
     }
 
+    /// Hands out a ready message from anywhere in the `order`. A blocked one holds its group, as a move may fail.
+    pub(super) fn take_at(&mut self, position: u64, message: MessageView<'_>, order: &mut ReadyOrder) {
+        if position >= self.scanned_end {
+            order.take_at(position);
+        } else if self.holders.contains_key(&position) {
+            order.take_at(position);
+            self.admitted -= 1;
+        } else if let Some(id) = value_of(message, &self.by).map(|value| self.id_of(&value)) {
+            self.unblock(id, position);
+            self.hold(position, Some(id));
+        }
+    }
+
     /// Every ready message has been handed out.
     pub(super) fn note_all_taken(&mut self) {
         for id in std::mem::take(&mut self.first_blocked).into_values() {
@@ -323,6 +336,18 @@ impl Groups {
                     order.requeued.insert(next..next + 1);
                 }
             }
+        }
+    }
+
+    fn unblock(&mut self, id: GroupId, position: u64) {
+        let Some(blocked) = self.held.get_mut(&id).and_then(|group| group.blocked.as_mut()) else { return };
+        match blocked.positions.binary_search(&position) {
+            Ok(0) => _ = self.unblock_first(id),
+            Ok(index) => {
+                blocked.positions.remove(index);
+                self.blocked -= 1;
+            }
+            Err(_) => {}
         }
     }
 

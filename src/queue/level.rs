@@ -17,7 +17,8 @@ use super::{
 use crate::{
     catalog::GroupBy,
     log::{EntryView, Log, Run},
-    model::{Flags, PackedRun, QueueAddress, Timestamp},
+    mail::Subset,
+    model::{Flags, MessageView, PackedRun, QueueAddress, Timestamp},
     store::{LogId, Operation, OperationCow, SegmentResult, Store, raise},
 };
 
@@ -181,6 +182,7 @@ impl PriorityLevel {
         if let Some(retries) = &mut self.retries {
             retries.settled(positions.clone());
         }
+        self.order.forget_taken(&positions);
         self.free_groups(&positions);
         self.log.remove(positions, store);
     }
@@ -281,6 +283,19 @@ impl PriorityLevel {
         positions
     }
 
+    /// Hands out the ready `message` at this position, wherever that is. It must be in memory.
+    pub(super) fn take_at(&mut self, position: u64, message: MessageView<'_>) {
+        match &mut self.groups {
+            Some(groups) => groups.take_at(position, message, &mut self.order),
+            None => self.order.take_at(position),
+        }
+        self.ready -= 1;
+        self.known_expiry = None;
+        if let Some(ready_bytes) = &mut self.ready_bytes {
+            ready_bytes.subtract(position..position + 1, &self.log);
+        }
+    }
+
     /// Hands out every ready message, and the next `proposed` ones. Some of the positions may be holes.
     pub(super) fn take_all(&mut self, proposed: u64) -> Vec<Range<u64>> {
         let mut taken: Vec<_> = self.ready_positions().collect();
@@ -300,7 +315,7 @@ impl PriorityLevel {
     /// Returns handed-out messages to their old places, so that order survives a consumer's death.
     pub(super) fn requeue(&mut self, positions: Range<u64>) {
         self.add_ready(positions.clone());
-        self.order.requeued.insert(positions.clone());
+        self.order.requeue(positions.clone());
         if let Some(groups) = &mut self.groups
             && !groups.note_requeued(&positions)
         {
@@ -359,6 +374,22 @@ impl PriorityLevel {
         all.extend(unblocked);
         all.sort_unstable_by_key(|positions| positions.start);
         Either::Right(all.into_iter())
+    }
+
+    /// Whether some ready messages are not in order of position.
+    pub(super) fn has_any_at_back(&self) -> bool {
+        self.order.has_any_at_back()
+    }
+
+    /// Gives those of the positions `among` that belong to the subset, in order of position. Some may be holes.
+    pub(super) fn positions_among(&self, subset: Subset, among: Range<u64>) -> RangeSet<u64> {
+        let runs = match subset {
+            Subset::Ready => {
+                Either::Left(self.order.overlapping(among.clone()).chain(self.blocked_among(among.clone())))
+            }
+            Subset::Parked => Either::Right(self.parked.waiting().overlapping(&among).cloned()),
+        };
+        runs.map(|run| run.start.max(among.start)..run.end.min(among.end)).filter(|run| !run.is_empty()).collect()
     }
 
     /// Marks messages as redelivered, in a queue that does not count deliveries.

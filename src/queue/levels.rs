@@ -185,6 +185,11 @@ impl Levels {
         self.with_id(LogId::of(position))
     }
 
+    /// Works like [`holding`](Self::holding) for any position, and adds no level.
+    pub(super) fn find(&mut self, position: u64) -> Option<&mut PriorityLevel> {
+        self.all.iter_mut().find(|level| level.log().id() == LogId::of(position))
+    }
+
     #[inline(always)]
     fn with_id(&mut self, id: LogId) -> &mut PriorityLevel {
         if self.all.first().is_some_and(|level| level.log().id() == id) {
@@ -274,7 +279,7 @@ impl Levels {
 
     /// Ends the wait of the message at `position`, and gives its level. `None` means that no such message waits.
     pub(super) fn take_retry(&mut self, position: u64) -> Option<&mut PriorityLevel> {
-        let level = self.all.iter_mut().find(|level| level.log().id() == LogId::of(position))?;
+        let level = self.find(position)?;
         let was_waiting = level.retries.as_mut()?.take(position);
         was_waiting.then_some(level)
     }

@@ -28,6 +28,7 @@ mod internal_logs;
 mod level;
 mod levels;
 mod limits;
+mod message_calls;
 mod messages;
 mod metadata;
 mod parked;
@@ -60,6 +61,7 @@ use self::{
     idle::IdleTimer,
     intake::Intake,
     level::Front,
+    message_calls::MessageCalls,
     metadata::MetadataWriter,
     purge::Purge,
     requeuer::Requeuer,
@@ -67,7 +69,6 @@ use self::{
     utilisation::Utilisation,
 };
 pub use self::{
-    browsing::Subset,
     context::Context,
     dead_letter_publisher::DeadLetterPublisher,
     dead_letters::DeathReason,
@@ -83,7 +84,10 @@ pub use self::{
 use crate::{
     catalog::{Overflow, QueueEntry, QueueSettings, QueueSpec},
     log::{Demand, Evictable},
-    mail::{BackupCall, ConfirmTo, ConsumerOptions, DelayedCall, MessageDrain, Outcome, Reply, Settlement},
+    mail::{
+        BackupCall, ConfirmTo, ConsumerOptions, DelayedCall, MessageCall, MessageDrain, Outcome, Reply, Settlement,
+        Subset,
+    },
     model::{
         ChannelAddress, ConsumerAddress, ConsumerId, Error, ErrorKind, Flags, Flow, MessageCow, MessageView, PackedRun,
         QueueAddress, QueueKind, Timestamp,
@@ -119,6 +123,7 @@ pub struct Queue {
     messages: Messages,
     backups: Backups,
     browsers: Browsers,
+    message_calls: MessageCalls,
     dead_letters: DeadLetters,
     dispatcher: Dispatcher,
     idle: IdleTimer,
@@ -151,6 +156,7 @@ impl Queue {
             dead_letters: DeadLetters::default(),
             backups: Backups::default(),
             browsers: Browsers::default(),
+            message_calls: MessageCalls::default(),
             last_get: Timestamp::default(),
             idle: IdleTimer::new(now),
             resume_at: Timestamp::NEVER,
@@ -323,6 +329,10 @@ impl Queue {
             let source = SourceQueue { spec: &self.spec, settings: &self.settings };
             let resume_at = timers.serve(may_move, &mut self.messages, &mut self.dead_letters, source, context);
             self.resume_at = self.resume_at.min(resume_at);
+        }
+        if !self.message_calls.is_empty() {
+            let may_move = !self.backups.is_holding();
+            self.message_calls.answer(may_move, &mut self.messages, &mut self.dispatcher.getters, context);
         }
         while self.expire(context.now, context) && self.admit(context) {
             if !self.answer_getter(context) && !self.dispatcher.give_turn(&mut self.messages.levels, context) {
@@ -516,6 +526,14 @@ impl Queue {
         self.browsers.add(from, subset, skip, count);
     }
 
+    pub fn answer_about_messages(&mut self, from: ChannelAddress, call: MessageCall, context: &mut Context<'_>) {
+        match call {
+            MessageCall::Browse { subset, skip, count } => self.browsers.add_with_ids(from, subset, skip, count),
+            _ => self.message_calls.add(from, call),
+        }
+        self.dispatch(context);
+    }
+
     pub fn answer_about_delayed(&mut self, from: ChannelAddress, call: DelayedCall, context: &mut Context<'_>) {
         Timers::get_or_add(&mut self.timers, &self.messages.levels).calls.add(from, call);
         self.dispatch(context);
@@ -665,6 +683,7 @@ impl Queue {
         }
         self.backups.dismiss(context.outbox);
         self.browsers.dismiss(context.outbox);
+        self.message_calls.dismiss(context.outbox);
         self.dispatcher.dismiss_clients(context);
     }
 
@@ -801,6 +820,7 @@ impl Queue {
         DirectClients::take(
             &mut self.dispatcher,
             &mut self.browsers,
+            &mut self.message_calls,
             &mut self.backups,
             self.timers.as_deref_mut(),
             context,
@@ -833,6 +853,7 @@ impl Queue {
         self.idle.expects_consumer = false;
         self.backups = Backups::default();
         self.browsers = Browsers::default();
+        self.message_calls = MessageCalls::default();
     }
 
     /// Tells the next leader exactly which messages this one has delivered.

@@ -63,11 +63,19 @@ impl Retries {
         Some(first..end)
     }
 
+    pub(super) fn is_waiting(&self, position: u64) -> bool {
+        self.run_with(position).is_some()
+    }
+
+    fn run_with(&self, position: u64) -> Option<(Range<u64>, Timestamp)> {
+        let due = *self.stored.get(&position)?;
+        let (&(_, first), &end) = self.waiting.range((due, 0)..=(due, position)).next_back()?;
+        (position < end).then_some((first..end, due))
+    }
+
     /// Ends the wait of one message. Returns whether it was waiting.
     pub(super) fn take(&mut self, position: u64) -> bool {
-        let Some(&due) = self.stored.get(&position) else { return false };
-        let run = self.waiting.range((due, 0)..=(due, position)).next_back();
-        let Some((&(_, first), &end)) = run.filter(|(_, end)| position < **end) else { return false };
+        let Some((Range { start: first, end }, due)) = self.run_with(position) else { return false };
         self.waiting.remove(&(due, first));
         for rest in [first..position, position + 1..end].into_iter().filter(|rest| !rest.is_empty()) {
             self.waiting.insert((due, rest.start), rest.end);

@@ -48,6 +48,8 @@ def test_the_level_rises_with_the_last_node_and_never_falls(released):
         queue = released.broker(1).queue(LOCAL)
         operator.api(2).refused(400, "POST", f"queues/%2F/{queue}/convert", {"to": "quorum"}, "needs feature level 2")
         operator.api(2).refused(400, "GET", f"queues/%2F/{queue}/delayed", None, "needs feature level 2")
+        operator.api(2).refused(400, "GET", f"queues/%2F/{queue}/messages?search=1", None, "needs feature level 2")
+        assert not any("id" in row for row in operator.api(2).get(f"queues/%2F/{queue}/messages"))
         operator.api(2).refused(400, "PUT", f"queues/%2F/{queue}/pause", None, "needs feature level 2")
         quoted = {"pattern": r"\Qa\E", "definition": {"max-length": 1}}
         operator.api(2).refused(400, "PUT", "policies/%2F/quoted", quoted, "needs feature level 2")

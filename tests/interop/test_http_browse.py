@@ -35,7 +35,9 @@ def test_message_looks_as_get_gives_it(site):
     site.queue(name="q", bind="amq.topic", key="#")
     site.publish("amq.topic", "a.b", b"<b>text</b>", headers={"n": [1]}, content_type="text/html")
     site.publish("amq.topic", "c", b"\xff\x00", delivery_mode=2)
-    assert site.api.get(BROWSE) == site.api.post("queues/{v}/q/get", {**TAKE, "count": 2})
+    browsed = site.api.get(BROWSE)
+    assert len({message.pop("id") for message in browsed}) == 2
+    assert browsed == site.api.post("queues/{v}/q/get", {**TAKE, "count": 2})
 
 
 def test_truncation_and_encoding(site):

@@ -3,11 +3,7 @@
 use axum::http::StatusCode;
 use serde_json::json;
 
-use super::{
-    ApiError, ApiResult, Call,
-    call::{done, found},
-    messages::{Page, source_of_move},
-};
+use super::{ApiError, ApiResult, Call, call::done, filter::Filter, moves::source_of_move, page::Page};
 use crate::{
     catalog::{Action, QueueEntry},
     mail::{DelayedCall, DelayedHandle, QueueCall, Reply},
@@ -29,20 +25,29 @@ enum Operation {
 }
 
 pub(super) async fn browse(call: Call, holder: Holder) -> ApiResult {
-    let (queue, page) = (holder.queue_for(Operation::Browse, &call)?, Page::of(&call)?);
-    let request = QueueCall::Delayed(DelayedCall::Browse { skip: page.offset, count: page.count });
-    let (messages, total) = call.operator.client().fetch(&queue, request).await?;
+    let (queue, mut page) = (holder.queue_for(Operation::Browse, &call)?, Page::of(&call)?);
+    if Filter::of(&call)?.is_some() {
+        return Err(ApiError::bad_request("delayed messages cannot be searched, only ready and parked ones"));
+    }
+    let (mut client, mut skip) = (call.operator.client(), page.offset);
+    // The queue's answer ends at a size that counts whole bodies, so a page may take several.
+    let total = loop {
+        let request = QueueCall::Delayed(DelayedCall::Browse { skip, count: page.room() });
+        let (messages, total) = client.fetch(&queue, request).await?;
+        for message in &messages {
+            let Some(row) = page.add(message) else { break };
+            let due = message.message.view().envelope().due().unwrap_or_default().at;
+            row["due"] = json!(due);
+            row["handle"] = json!(format_handle(DelayedHandle { position: message.position, due }));
+        }
+        skip += messages.len() as u64;
+        if messages.is_empty() || skip >= total || page.room() == 0 {
+            break total;
+        }
+    };
     // The user may have lost the permission while the messages came from the disk or from another node.
-    let call = call.renewed()?;
-    holder.queue_for(Operation::Browse, &call)?;
-    let rows = messages.iter().enumerate().map(|(index, message)| {
-        let due = message.message.view().envelope().due().unwrap_or_default().at;
-        let mut row = page.row(message, index, total);
-        row["due"] = json!(due);
-        row["handle"] = json!(format_handle(DelayedHandle { position: message.position, due }));
-        row
-    });
-    found(rows.collect())
+    holder.queue_for(Operation::Browse, &call.renewed()?)?;
+    page.answer(total).await
 }
 
 pub(super) async fn deliver(call: Call, holder: Holder) -> ApiResult {

@@ -166,9 +166,15 @@ fn add_topology(routes: &mut Routes) {
     routes.add(POST, "/api/queues/{vhost}/{name}/convert", Management, conversion::convert);
     routes.add(GET, "/api/queues/{vhost}/{name}/bindings", Management, bindings::to_queue);
     routes.add(POST, "/api/queues/{vhost}/{name}/get", Management, messages::get);
-    routes.add(GET, "/api/queues/{vhost}/{name}/messages", Management, messages::browse);
-    routes.add(POST, "/api/queues/{vhost}/{name}/move", Management, messages::move_to_queue);
-    routes.add(POST, "/api/queues/{vhost}/{name}/redrive", Management, messages::redrive);
+    routes.add(GET, "/api/queues/{vhost}/{name}/messages", Management, browse::list);
+    routes.add(POST, "/api/queues/{vhost}/{name}/messages/delete", Management, chosen::delete);
+    routes.add(POST, "/api/queues/{vhost}/{name}/messages/move", Management, chosen::move_to_queue);
+    routes.add(POST, "/api/queues/{vhost}/{name}/messages/redrive", Management, chosen::redrive);
+    routes.add(DELETE, "/api/queues/{vhost}/{name}/messages/{id}", Management, chosen::delete_one);
+    routes.add(GET, "/api/queues/{vhost}/{name}/messages/{id}/body", Management, chosen::download);
+    routes.add(GET, "/api/queues/{vhost}/{name}/dead-letters", Management, dead_letters::summarize);
+    routes.add(POST, "/api/queues/{vhost}/{name}/move", Management, moves::move_to_queue);
+    routes.add(POST, "/api/queues/{vhost}/{name}/redrive", Management, moves::redrive);
     add_delayed(routes, "/api/queues/{vhost}/{name}/delayed", Holder::Queue);
 
     routes.add(GET, "/api/bindings", Management, bindings::list);

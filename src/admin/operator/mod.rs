@@ -11,6 +11,7 @@ mod membership;
 mod moving;
 mod peer_rpc;
 mod queues;
+mod scan;
 mod stats;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -20,8 +21,9 @@ use tokio::sync::oneshot;
 pub(super) use self::{
     local_client::LocalClient,
     logins::NodeLogins,
-    moving::Destination,
+    moving::{ChosenMover, Destination, Skipped},
     queues::QueueStatus,
+    scan::Scan,
     stats::{DropReport, NodeReport, ShardReport, Totals},
 };
 use super::{Node, SyncTimes, Usage};

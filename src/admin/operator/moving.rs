@@ -3,15 +3,17 @@
 //! A message keeps its place in its source, like an unacknowledged delivery, until the target has confirmed the
 //! copy. So a crash may duplicate one, but never loses one.
 
-use std::collections::{BTreeSet, HashMap};
+use std::{
+    collections::{BTreeSet, HashMap},
+    mem,
+};
 
 use super::LocalClient;
 use crate::{
     catalog::{Catalog, QueueEntry, Resource},
     endpoint::{ConfirmMode, before_last_death},
-    mail::{Found, Outcome, QueueCall},
+    mail::{Found, MessageCall, MessageId, MessageReply, Outcome, QueueCall, Subset, Unavailable},
     model::{Error, FeatureLevel, Flags, MessageParts, MessageView, QueueAddress},
-    queue::Subset,
 };
 
 const BATCH_MAX: u64 = 2048;
@@ -36,6 +38,23 @@ pub struct Moved {
     pub left: u64,
     /// The reasons for which messages were left in the source.
     pub reasons: BTreeSet<String>,
+}
+
+/// Why a chosen message was not deleted or moved.
+pub enum Skipped {
+    Unavailable(Unavailable),
+    /// It has no target, or its target did not take it.
+    Refused(String),
+    /// The work could not go on.
+    Failed(String),
+}
+
+/// Moves chosen messages one at a time, so that each is out of its place only for a moment.
+pub struct ChosenMover {
+    client: LocalClient,
+    destination: Destination,
+    /// This is [`Mover::closed`] between the messages.
+    closed: HashMap<QueueAddress, String>,
 }
 
 struct Mover<'a> {
@@ -110,15 +129,7 @@ impl LocalClient {
     ) -> Result<Moved, Error> {
         self.operator.check_no_alarm(destination.queue().as_slice()).await?;
         let (_, available) = self.browse(source, subset, 0, 0).await?;
-        let mut mover = Mover {
-            client: self,
-            source,
-            subset,
-            destination,
-            closed: HashMap::new(),
-            staying: Vec::new(),
-            result: Moved::default(),
-        };
+        let mut mover = Mover::new(self, source, subset, destination);
         let mut remaining = available.min(count_max);
         while remaining > 0 && !is_abandoned() {
             match mover.move_batch(remaining.min(BATCH_MAX) as u32).await {
@@ -133,27 +144,80 @@ impl LocalClient {
                 break;
             }
         }
-        let Mover { client, staying, result, .. } = mover;
-        for position in &staying {
-            client.settle(source.address, *position, Outcome::Unsent);
-        }
-        client.confirm().await;
-        Ok(Moved { left: staying.len() as u64 + remaining, ..result })
+        let result = mover.finish().await;
+        Ok(Moved { left: result.left + remaining, ..result })
+    }
+
+    /// Call it before each batch is taken.
+    async fn check_may_move_to(&mut self, destination: &Destination) -> Result<(), Error> {
+        self.operator.check_no_alarm(destination.queue().as_slice()).await?;
+        // Without a lease, the target may be a queue that the other nodes have deleted.
+        self.operator.leased_catalog().await.map(drop)
     }
 }
 
-impl Mover<'_> {
+impl Skipped {
+    /// Reads the reply of a queue that has not done what it was asked to do with a message.
+    pub fn of(reply: &MessageReply) -> Self {
+        let MessageReply::Unavailable(cause) = reply else { unreachable!("the queue has no other refusal") };
+        Self::Unavailable(*cause)
+    }
+}
+
+impl ChosenMover {
+    pub fn new(client: LocalClient, destination: Destination) -> Self {
+        Self { client, destination, closed: HashMap::new() }
+    }
+
+    pub async fn move_one(&mut self, source: &QueueEntry, id: MessageId) -> Result<Result<(), Skipped>, Error> {
+        self.client.check_may_move_to(&self.destination).await?;
+        let (found, subset) = match self.client.ask(source, MessageCall::Take(id)).await? {
+            MessageReply::Taken(found, subset) => (found, subset),
+            reply => return Ok(Err(Skipped::of(&reply))),
+        };
+        let destination = match (&self.destination, subset) {
+            (Destination::WhereItDied, Subset::Parked) => Destination::Queue(source.clone()),
+            (destination, _) => destination.clone(),
+        };
+        let mut mover = Mover::new(&mut self.client, source, subset, destination);
+        mem::swap(&mut mover.closed, &mut self.closed);
+        mover.send(&[found]).await;
+        mem::swap(&mut mover.closed, &mut self.closed);
+        let refusal = mover.finish().await.reasons.pop_first();
+        Ok(refusal.map_or(Ok(()), |reason| Err(Skipped::Refused(reason))))
+    }
+}
+
+impl<'a> Mover<'a> {
+    fn new(client: &'a mut LocalClient, source: &'a QueueEntry, subset: Subset, destination: Destination) -> Self {
+        let (closed, staying, result) = Default::default();
+        Self { client, source, subset, destination, closed, staying, result }
+    }
+
+    /// Returns the messages that stay to their places, and waits until all is safe.
+    async fn finish(self) -> Moved {
+        for position in &self.staying {
+            self.client.settle(self.source.address, *position, Outcome::Unsent);
+        }
+        self.client.confirm().await;
+        Moved { left: self.staying.len() as u64, ..self.result }
+    }
+
     /// Gives the number of messages that it has moved or left.
     async fn move_batch(&mut self, count: u32) -> Result<u64, Error> {
-        self.client.operator.check_no_alarm(self.destination.queue().as_slice()).await?;
-        // Without a lease, the target may be a queue that the other nodes have deleted.
-        self.client.operator.leased_catalog().await?;
+        self.client.check_may_move_to(&self.destination).await?;
         let call = if self.subset == Subset::Parked { QueueCall::TakeParked(count) } else { QueueCall::Take(count) };
         let (batch, _) = self.client.fetch(self.source, call).await?;
+        self.send(&batch).await;
+        Ok(batch.len() as u64)
+    }
+
+    /// Publishes copies of messages that it has taken, and settles those that their targets confirm.
+    async fn send(&mut self, batch: &[Found]) {
         let (catalog, health) = (self.client.operator.handles.catalog(), self.client.operator.health().await);
         let mut targets = HashMap::new();
         let mut sent = Vec::new();
-        for Found { message, position, .. } in &batch {
+        for Found { message, position, .. } in batch {
             match self.readdress(message.view(), &catalog) {
                 Ok((target, _)) if let Some(alarm) = health.blocks(&[target.address], &catalog) => {
                     let reason = format!("publishes to {} are blocked: {alarm}", target.spec.resource());
@@ -189,14 +253,13 @@ impl Mover<'_> {
             self.closed.insert(target, reason.clone());
             self.leave(position, reason);
         }
-        Ok(batch.len() as u64)
     }
 
-    fn readdress<'a>(
+    fn readdress<'message>(
         &self,
-        message: MessageView<'a>,
+        message: MessageView<'message>,
         catalog: &Catalog,
-    ) -> Result<(QueueEntry, MessageParts<'a>), String> {
+    ) -> Result<(QueueEntry, MessageParts<'message>), String> {
         let (target, parts) = match &self.destination {
             Destination::Queue(target) => (target, message.parts()),
             Destination::WhereItDied => {

@@ -9,7 +9,7 @@ use rangemap::RangeMap;
 
 use super::peer_message::ToHost;
 use crate::{
-    mail::{ConsumerOptions, Event, QueueCall, Reply, Settlement, cost_of_get},
+    mail::{ConsumerOptions, Event, MessageReply, QueueCall, Reply, Settlement, cost_of_get},
     model::{ChannelAddress, ClientKind, ConsumerAddress, ConsumerId, IdMap},
     queue::{Context, DirectConsumer},
 };
@@ -126,6 +126,11 @@ impl ProxyConsumers {
             }
             (QueueCall::Take(_) | QueueCall::TakeParked(_), Reply::Found { messages, .. }, _) => {
                 for found in messages {
+                    found.position = self.assign_positions(found.position..found.position + 1);
+                }
+            }
+            (_, Reply::Message(reply), _) => {
+                if let MessageReply::Taken(found, _) = &mut **reply {
                     found.position = self.assign_positions(found.position..found.position + 1);
                 }
             }

@@ -11,8 +11,8 @@ use super::{
 use crate::{
     broker::turn::Turn,
     mail::{
-        Batch, DelayedCall, Delivery, Event, MessageBuffer, Outcome, QueueCall, Reply, Request, Settlement, Span,
-        cost_of_get,
+        Batch, DelayedCall, Delivery, Event, MessageBuffer, MessageCall, MessageReply, Outcome, QueueCall, Reply,
+        Request, Settlement, Span, cost_of_get,
     },
     model::{ChannelAddress, ConnectionId, ConsumerAddress, ConsumerId, MessageCow, NodeId, QueueAddress},
 };
@@ -302,6 +302,7 @@ impl ProxySessions {
             (Reply::Found { messages, .. }, QueueCall::Take(_) | QueueCall::TakeParked(_)) => {
                 messages.iter().map(|found| found.position).collect()
             }
+            (Reply::Message(reply), _) if let MessageReply::Taken(found, _) = &**reply => vec![found.position],
             _ => Vec::new(),
         };
         let Some(session) = self.get_if_current(client.key, client.session) else {
@@ -350,6 +351,7 @@ fn awaits_commit(call: QueueCall) -> bool {
         QueueCall::Purge | QueueCall::PurgeParked => true,
         QueueCall::Backup(call) => call.confirms_leader(),
         QueueCall::Delayed(call) => !matches!(call, DelayedCall::Browse { .. }),
+        QueueCall::Message(call) => matches!(call, MessageCall::Delete(_)),
         _ => false,
     }
 }
