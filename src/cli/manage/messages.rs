@@ -1,14 +1,15 @@
-//! `shardmq queues browse`, `move` and `redrive`
+//! `shardmq queues browse`, `dead-letters`, `move` and `redrive`
 
 use std::num::NonZeroU64;
 
-use anyhow::Context as _;
-use clap::{Args, value_parser};
+use anyhow::{Context as _, ensure};
+use clap::{Args, builder::NonEmptyStringValueParser, value_parser};
 use serde_json::{Value as Json, json};
 
 use super::{
     Partial, Run,
     api::Request,
+    chosen,
     context::{Context, Object},
     delayed,
     output::{self, Column, number},
@@ -20,6 +21,7 @@ const PREVIEW_BYTES: u64 = 60;
 
 const PREVIEW: &[Column] = &[
     ("offset", "offset"),
+    ("id", "id"),
     ("due", "due"),
     ("handle", "handle"),
     ("exchange", "exchange"),
@@ -32,6 +34,7 @@ const PREVIEW: &[Column] = &[
 
 const DETAILS: &[Column] = &[
     ("Offset", "offset"),
+    ("Id", "id"),
     ("Due", "due"),
     ("Handle", "handle"),
     ("Exchange", "exchange"),
@@ -42,6 +45,8 @@ const DETAILS: &[Column] = &[
     ("Bytes", "payload_bytes"),
     ("Body", "body"),
 ];
+
+const DEATHS: &[Column] = &[("reason", "reason"), ("died-in", "queue"), ("messages", "messages")];
 
 #[derive(Args)]
 pub(in crate::cli) struct Browse {
@@ -57,6 +62,23 @@ pub(in crate::cli) struct Browse {
     /// Show the delayed messages instead, in the order in which they are due
     #[arg(long, conflicts_with = "parked")]
     delayed: bool,
+
+    /// Show only messages with this text in their body, headers, message id or correlation id
+    #[arg(long, value_name = "TEXT", conflicts_with = "delayed", value_parser = NonEmptyStringValueParser::new())]
+    search: Option<String>,
+
+    /// Show only dead letters that last died in this queue
+    #[arg(long, value_name = "QUEUE", conflicts_with = "delayed", value_parser = NonEmptyStringValueParser::new())]
+    died_in: Option<String>,
+
+    /// Show only dead letters that last died for this reason, such as rejected or expired
+    #[arg(long, value_name = "REASON", conflicts_with = "delayed", value_parser = NonEmptyStringValueParser::new())]
+    reason: Option<String>,
+}
+
+#[derive(Args)]
+pub(in crate::cli) struct DeadLetters {
+    queue: String,
 }
 
 #[derive(Args)]
@@ -89,6 +111,10 @@ pub(in crate::cli) struct Move {
     /// Move the parked messages instead of the ready ones
     #[arg(long)]
     parked: bool,
+
+    /// Move only the message with this id, from `browse`. May be repeated
+    #[arg(long = "id", value_name = "ID", conflicts_with_all = ["count", "parked"])]
+    ids: Vec<String>,
 }
 
 #[derive(Args)]
@@ -99,6 +125,10 @@ pub(in crate::cli) struct Redrive {
     /// Stop after this many [default: all that are ready now]
     #[arg(long, value_name = "N")]
     count: Option<NonZeroU64>,
+
+    /// Redrive only the message with this id, from `browse`. May be repeated
+    #[arg(long = "id", value_name = "ID", conflicts_with = "count")]
+    ids: Vec<String>,
 }
 
 impl Run for Browse {
@@ -108,13 +138,35 @@ impl Run for Browse {
         if self.delayed {
             return delayed::browse(context, &queue, &self.page);
         }
-        let (found, request) = (queue.get()?, queue.request.join(["messages"]));
+        let (found, mut request) = (queue.get()?, queue.request.join(["messages"]));
+        let mut if_empty = "no ready messages";
         if self.parked {
             queues::require_parking(&queue, &found)?;
-            self.page.show(context, &queue, request.query("parked", true), "no parked messages")
-        } else {
-            self.page.show(context, &queue, request, "no ready messages")
+            (request, if_empty) = (request.query("parked", true), "no parked messages");
         }
+        for (name, value) in [("search", self.search), ("death_queue", self.died_in), ("death_reason", self.reason)] {
+            if let Some(value) = value {
+                // The first release, which lacks this count, would ignore the condition and show every message.
+                ensure!(
+                    found["messages_parked"].is_u64(),
+                    "{queue} is out of reach, or the broker is too old to search"
+                );
+                (request, if_empty) = (request.query(name, value).without_timeout(), "no matching messages");
+            }
+        }
+        self.page.show(context, &queue, request, if_empty)
+    }
+}
+
+impl Run for DeadLetters {
+    fn run(self, context: &Context) -> anyhow::Result<()> {
+        context.api.require_shardmq("summaries of dead letters")?;
+        let queue = queues::named(context, &self.queue);
+        queue.get()?;
+        let request = queue.request.join(["dead-letters"]).without_timeout();
+        let summary = terminal::with_progress(|| "reading".into(), || request.get())
+            .with_context(|| format!("cannot sum up the dead letters of {queue}"))?;
+        context.print(&summary, || output::table(DEATHS, output::items(&summary["groups"]), "no dead letters"))
     }
 }
 
@@ -132,7 +184,13 @@ impl Page {
         if is_preview {
             request = request.query("truncate", PREVIEW_BYTES);
         }
-        let messages = request.get().with_context(|| format!("cannot browse {holder}"))?;
+        let messages = terminal::with_progress(|| "reading".into(), || request.get())
+            .with_context(|| format!("cannot browse {holder}"))?;
+        let shown = output::items(&messages);
+        if (shown.len() as u64) < self.count && shown.last().is_some_and(|last| number(&last["message_count"]) > 0) {
+            let next = self.offset + shown.len() as u64;
+            terminal::say(&format!("note: the page has reached its size limit; --offset {next} shows the next"));
+        }
 
         context.print(&messages, || {
             let numbered = output::items(&messages).iter().filter(|message| message.is_object()).zip(self.offset..);
@@ -156,6 +214,10 @@ impl Run for Move {
             queues::require_parking(&source, &source.get()?)?;
         }
         let destination = format!("to queue {:?}", self.target);
+        if !self.ids.is_empty() {
+            let body = json!({ "to": self.target, "ids": self.ids });
+            return chosen::transfer(context, "move", &self.source, &destination, &body);
+        }
         transfer(
             context,
             "move",
@@ -169,6 +231,9 @@ impl Run for Move {
 
 impl Run for Redrive {
     fn run(self, context: &Context) -> anyhow::Result<()> {
+        if !self.ids.is_empty() {
+            return chosen::transfer(context, "redrive", &self.queue, "back", &json!({ "ids": self.ids }));
+        }
         transfer(context, "redrive", &self.queue, "back", json!({}), self.count)
     }
 }

@@ -4,6 +4,7 @@ mod address;
 mod api;
 mod backup;
 mod bindings;
+mod chosen;
 mod cluster;
 mod connections;
 mod context;
@@ -43,7 +44,7 @@ pub(super) enum Manage {
     /// Show a cluster's nodes; add, remove, drain, resume or recover one
     #[command(after_help = cluster::EXAMPLES)]
     Cluster(Global<cluster::Cluster>),
-    /// List queues; declare, delete, purge or browse one; move, deliver or cancel its messages
+    /// List queues; declare, delete, purge or browse one; search, move or delete its messages
     #[command(after_help = queues::EXAMPLES)]
     Queues(Scoped<Noun<queues::Verb>>),
     /// List exchanges; declare or delete one; explain a route; manage its delayed messages

@@ -7,11 +7,13 @@ use clap::Subcommand;
 use serde_json::{Value as Json, json};
 
 use super::{
-    Partial, Run, cluster,
+    Partial, Run,
+    chosen::{DeleteMessages, Download},
+    cluster,
     context::{Context, Object},
     delayed,
     listing::Listed,
-    messages::{Browse, Move, Redrive},
+    messages::{Browse, DeadLetters, Move, Redrive},
     output::{self, Column, number},
     parse_field, terminal,
 };
@@ -22,6 +24,7 @@ Examples:
   shardmq queues declare jobs --arg x-max-length=10000 --arg x-dead-letter-exchange=failed
   shardmq queues convert jobs --to quorum
   shardmq queues browse reminders --delayed
+  shardmq queues browse jobs --search order-17
   shardmq queues browse dead-letters --vhost shop
   shardmq queues redrive dead-letters --vhost shop";
 
@@ -120,6 +123,12 @@ pub(in crate::cli) enum Verb {
     },
     /// Show ready and parked messages, or delayed ones, and leave them as they are
     Browse(Browse),
+    /// Count a queue's dead letters by why and where they died
+    DeadLetters(DeadLetters),
+    /// Save one message's whole body
+    Download(Download),
+    /// Drop chosen messages, and leave the others as they are
+    DeleteMessages(DeleteMessages),
     /// Make a delayed message ready now
     Deliver {
         queue: String,
@@ -210,6 +219,9 @@ impl Run for Verb {
             Self::Resume { queue } => set_paused(context, &named(context, &queue), "resume"),
             Self::Convert { queue, to } => convert(context, &named(context, &queue), &to),
             Self::Browse(browse) => browse.run(context),
+            Self::DeadLetters(summary) => summary.run(context),
+            Self::Download(download) => download.run(context),
+            Self::DeleteMessages(deletion) => deletion.run(context),
             Self::Deliver { queue, handle } => delayed::deliver(context, &named(context, &queue), &handle),
             Self::Cancel { queue, handle } => delayed::cancel(context, &named(context, &queue), &handle),
             Self::Move(transfer) => transfer.run(context),
