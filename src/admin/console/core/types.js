@@ -112,6 +112,7 @@
  * @property {number} payload_bytes
  * @property {boolean} redelivered
  * @property {boolean} [parked]
+ * @property {string} [id] A ready or parked message has this.
  * @property {number} [due] Only a delayed message has this and a handle.
  * @property {string} [handle]
  * @property {string} exchange

@@ -1,5 +1,5 @@
 // Pages through a list of messages. It loads on request only, so that what is being read stays put.
-import { get, path } from "../core/api.js";
+import { get, send } from "../core/api.js";
 import { h, patch } from "../core/dom.js";
 import { bytes, count, dateAndTime } from "../core/format.js";
 import { badge, button, card, empty, facts, failure, fields, muted, name, row } from "../ui/elements.js";
@@ -7,7 +7,7 @@ import { pager } from "../ui/list.js";
 import { exchangeLink } from "./links.js";
 
 /** @import { Content } from "../core/dom.js" */
-/** @import { Message, Named } from "../core/types.js" */
+/** @import { Message } from "../core/types.js" */
 
 const PAGE_SIZE = 10;
 const BODY_BYTES_MAX = 64 * 1024;
@@ -18,50 +18,62 @@ const PREVIEW_LENGTH = 200;
  * @property {string} title
  * @property {string} none What to show if it is empty.
  * @property {() => string} source Gives its path in the API.
+ * @property {() => Record<string, string>} [filter] Gives the conditions of a search, if there is one.
+ * @property {Content} [tools] What to show above the messages.
  * @property {(message: Message) => Content} [actions]
+ * @property {(ids: string[]) => Content} [onChosen] Gives the buttons for the messages that are ticked.
  */
-
-/**
- * Shows a queue's ready and parked messages.
- * @param {Named} queue
- */
-export function queueBrowser({ vhost, name }) {
-  const source = () => path`queues/${vhost}/${name}/messages`;
-  return browser(vhost, { title: "Messages", none: "No message is ready.", source });
-}
 
 /**
  * @param {string} vhost
  * @param {MessageList} list
  */
-export function browser(vhost, { title, none, source, actions }) {
+export function browser(vhost, { title, none, source, filter, tools, actions, onChosen }) {
   const content = h("div");
   const reload = button("Reload", () => show(1));
-  const element = card(title, content, [muted("Looking changes nothing."), reload]);
+  const element = card(title, h("div", {}, tools, content), [muted("Looking changes nothing."), reload]);
   element.hidden = true;
-  let latest = 0;
+  let loading = new AbortController();
+  let loads = 0;
+  let current = 1;
 
   /** @param {number} page */
   async function show(page) {
-    const turn = ++latest;
-    const drawn = await draw(page).catch(failure);
-    if (turn === latest) patch(content, drawn);
+    loading.abort();
+    loading = new AbortController();
+    const { signal } = loading;
+    const drawn = await draw(page, signal).catch(failure);
+    if (!signal.aborted) patch(content, drawn);
   }
 
   /**
    * @param {number} page
+   * @param {AbortSignal} signal
    * @returns {Promise<Content>}
    */
-  async function draw(page) {
+  async function draw(page, signal) {
     const offset = (page - 1) * PAGE_SIZE;
-    const query = { offset, count: PAGE_SIZE, truncate: BODY_BYTES_MAX };
+    const conditions = filter?.() ?? {};
+    const query = { ...conditions, offset: `${offset}`, count: `${PAGE_SIZE}`, truncate: `${BODY_BYTES_MAX}` };
+    const isSearch = Object.keys(conditions).length > 0;
+    // A search takes as long as the queue is deep, so it has no time limit.
+    const searched = () => send("GET", `${source()}?${new URLSearchParams(query)}`, { signal });
     /** @type {Message[]} */
-    const messages = await get(source(), query);
+    const messages = await (isSearch ? searched() : get(source(), query));
     const last = messages.at(-1);
-    if (!last) return page > 1 ? draw(1) : empty(none);
+    if (!last) return page > 1 ? draw(1, signal) : empty(isSearch ? "No message matches." : none);
+    current = page;
     const total = offset + messages.length + last.message_count;
-    const entries = messages.map((message, index) => entry(vhost, message, offset + index + 1, actions?.(message)));
-    return [h("div", { "data-key": latest }, entries), pager({ page, size: PAGE_SIZE, total, turn: show })];
+    const choice = onChosen && chooser(onChosen);
+    const entries = messages.map((message, index) => {
+      const number = offset + index + 1;
+      const box = message.id && choice?.box(message.id, number);
+      return h("div", { class: "choosable" }, box, entry(vhost, message, number, actions?.(message)));
+    });
+    return [
+      h("div", { "data-key": ++loads }, entries, choice?.bar),
+      pager({ page, size: PAGE_SIZE, total, turn: show }),
+    ];
   }
 
   return {
@@ -72,8 +84,39 @@ export function browser(vhost, { title, none, source, actions }) {
       element.scrollIntoView({ block: "nearest" });
       reload.focus();
     },
+    /** Shows the first page, when the filter has changed. */
+    restart() {
+      patch(content, empty("Reading the queue…"));
+      return show(1);
+    },
     /** Reloads the list when its messages are known to have left the queue. */
-    changed: () => element.hidden || show(1),
+    changed: () => element.hidden || show(current),
+  };
+}
+
+/**
+ * Makes the boxes that choose messages of one page, and a bar with what can be done to those.
+ * @param {(ids: string[]) => Content} buttons
+ */
+function chooser(buttons) {
+  /** @type {Map<HTMLInputElement, string>} */
+  const boxes = new Map();
+  const bar = h("div", { class: "actions chosen", hidden: true });
+
+  function update() {
+    const ids = [...boxes].filter(([box]) => box.checked).map(([, id]) => id);
+    bar.hidden = ids.length === 0;
+    patch(bar, muted(`${count(ids.length)} chosen`), buttons(ids));
+  }
+
+  return {
+    bar,
+    /** @type {(id: string, number: number) => Content} */
+    box(id, number) {
+      const box = h("input", { type: "checkbox", "aria-label": `Choose message ${number}`, onchange: update });
+      boxes.set(box, id);
+      return box;
+    },
   };
 }
 
@@ -103,6 +146,7 @@ function entry(vhost, message, position, actions) {
       ),
     ),
     facts({
+      Id: message.id && h("code", {}, message.id),
       Exchange: exchangeLink(vhost, message.exchange),
       "Routing key": message.routing_key && name(message.routing_key),
       Properties: fields(properties),
