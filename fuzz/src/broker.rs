@@ -197,7 +197,7 @@ impl Core {
             match self.shard.interest(id) {
                 Interest::Pause | Interest::HangUp => return true,
                 _ if !socket.unsent.is_empty() => {
-                    let size = read_size.min(socket.unsent.len()).min(self.shard.input_size_max());
+                    let size = read_size.min(socket.unsent.len()).min(self.shard.input_size_max(id));
                     self.shard.receive(id, socket.unsent.drain(..size).as_slice());
                 }
                 _ if socket.has_ended => {

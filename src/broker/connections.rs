@@ -131,6 +131,10 @@ impl Connections {
         })
     }
 
+    pub(super) fn has_quota(&self, id: ConnectionId) -> bool {
+        self.all.get(&id).is_some_and(|entry| entry.connection.has_quota())
+    }
+
     pub(super) fn ids(&self) -> Vec<ConnectionId> {
         self.all.keys().copied().collect()
     }

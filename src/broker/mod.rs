@@ -21,6 +21,7 @@ mod conversions;
 mod deadlines;
 mod drops_in_doubt;
 mod fanout;
+mod held_bytes;
 #[cfg(feature = "internals")]
 mod in_flight;
 mod lease;
@@ -40,6 +41,7 @@ pub use self::in_flight::InFlight;
 use self::{
     balancer::{Balancer, Step},
     connections::Connections,
+    held_bytes::HeldBytes,
     migration::Migrations,
 };
 pub use self::{
@@ -73,6 +75,7 @@ pub struct Shard {
     migrations: Migrations,
     balancer: Balancer,
     load: Load,
+    held_bytes: HeldBytes,
     is_shutting_down: bool,
 }
 
@@ -88,6 +91,7 @@ impl Shard {
             migrations: Migrations::default(),
             balancer: Balancer::default(),
             load: Load::default(),
+            held_bytes: HeldBytes::default(),
             is_shutting_down: false,
         }
     }
@@ -163,8 +167,9 @@ impl Shard {
 
     /// Returns the most to read from a socket now. A connection would only buffer anything more.
     #[inline]
-    pub fn input_size_max(&self) -> usize {
-        self.context.credit()
+    pub fn input_size_max(&self, id: ConnectionId) -> usize {
+        let quota_credit = self.context.narrowed_quota_credit().filter(|_| self.connections.has_quota(id));
+        self.context.credit().min(quota_credit.unwrap_or(usize::MAX))
     }
 
     pub fn receive(&mut self, id: ConnectionId, input: &[u8]) {
@@ -308,6 +313,7 @@ impl Shard {
             self.carry_out_and_dispatch(batch);
         }
         self.advance();
+        self.held_bytes.update(&self.queues, &self.context.catalog, self.context.outbox.shard(), self.context.now);
     }
 
     fn advance(&mut self) {
@@ -356,6 +362,7 @@ impl Shard {
             self.connections.deadline(),
             self.queues.deadline(),
             self.context.outbox.deadline(),
+            self.held_bytes.deadline(),
             lease::deadline(&self.context),
         ]
         .into_iter()

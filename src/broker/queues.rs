@@ -18,7 +18,7 @@ use crate::{
     catalog::{Catalog, Cluster, ClusterHealth},
     mail::{Batch, Outbox, PeerEvent},
     model::{QueueAddress, ShardId, Timestamp},
-    queue::{Context, DeadLetterPublisher, DropReason, Drops, FlowControl, QueueReport},
+    queue::{Context, DeadLetterPublisher, DropReason, Drops, FlowControl, Queue, QueueReport},
     replication::Replay,
     store::{DiskSpace, InheritedJournals, Job, Limits, RecoveredQueue, Report, SegmentReport, SegmentResult, Store},
 };
@@ -377,6 +377,10 @@ impl Queues {
     /// Returns `None` for a queue that is deleted, or that nobody has used yet.
     pub fn report(&self, address: QueueAddress, now: Timestamp) -> Option<QueueReport> {
         self.table.live(address).map(|queue| queue.report(now))
+    }
+
+    pub(super) fn live(&self, address: QueueAddress) -> Option<&Queue> {
+        self.table.live(address)
     }
 
     pub fn report_replica(&self, address: QueueAddress) -> Option<ReplicaReport> {

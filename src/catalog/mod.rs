@@ -19,6 +19,8 @@ mod limits;
 mod pattern;
 mod policy;
 mod queue;
+mod quota;
+mod rate_limiter;
 mod record;
 mod resource;
 mod retry;
@@ -47,10 +49,12 @@ pub use self::{
     hash_memory::HashMemory,
     health::{ClusterHealth, HealthReport},
     lease::{LEASE_WAIT_MAX, NO_LEASE, WithoutLease},
-    limits::{Limit, Permit},
+    limits::{Limit, LimitUse, Permit},
     pattern::Pattern,
     policy::{Policy, PolicyKind, Reach, Rules, Scope},
     queue::{QueueEntry, QueueSpec, REPLY_PREFIX},
+    quota::{Amount, Quota, Quotas},
+    rate_limiter::{SLOWED_FOR, Waiter},
     record::{Change, Record},
     resource::Resource,
     retry::{Backoff, RetryKind, RetrySettings},
@@ -71,7 +75,7 @@ pub const DEFAULT_VHOST: &str = "/";
 pub struct Catalog {
     vhosts: SharedMap<Name, Vhost>,
     users: SharedMap<Name, Arc<User>>,
-    quotas: SharedMap<LimitKey, limits::Quota>,
+    limits: SharedMap<LimitKey, limits::LimitEntry>,
     usage: Arc<ClusterUsage>,
     /// The values of the global parameters are JSON.
     parameters: SharedMap<Name, Arc<str>>,
@@ -85,7 +89,7 @@ pub struct Catalog {
     placement: Placement,
     /// A standalone broker has `None`.
     pub cluster: Option<Cluster>,
-    /// This rises when an open connection may have lost its vhost or user, or may have different permissions.
+    /// This rises when an open connection may have lost its vhost or user, or may have different permissions or quotas.
     pub access_revision: u64,
     /// This rises when a queue may have different rules, or may have been deleted with its vhost.
     pub rules_revision: u64,
@@ -100,7 +104,7 @@ impl Catalog {
     pub fn new(placement: Placement) -> Self {
         let mut catalog = Self {
             vhosts: SharedMap::default(),
-            quotas: SharedMap::default(),
+            limits: SharedMap::default(),
             usage: Arc::default(),
             parameters: SharedMap::default(),
             users: SharedMap::default(),

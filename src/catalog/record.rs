@@ -104,6 +104,7 @@ impl Record {
             Self::Exchange(spec) => spec.feature_level(),
             Self::Permission(_) | Self::TopicPermission(_) | Self::Policy(_) => self.level_of_patterns(),
             Self::QueuePause { .. } => FeatureLevel::SAFE_DEFAULTS,
+            Self::Limit { limit, .. } if limit.is_quota() => FeatureLevel::SAFE_DEFAULTS,
             Self::Queue { .. }
             | Self::Binding { .. }
             | Self::Vhost(_)
@@ -150,10 +151,9 @@ fn encode(value: &impl Serialize) -> Vec<u8> {
 impl Catalog {
     /// Lists the records of all durable objects.
     pub fn records(&self) -> impl Iterator<Item = Record> {
-        let limits = self
-            .quotas
-            .iter()
-            .filter_map(|((limit, of), quota)| Some(Record::Limit { limit: *limit, of: of.clone(), max: quota.max? }));
+        let limits = self.limits.iter().filter_map(|((limit, of), entry)| {
+            Some(Record::Limit { limit: *limit, of: of.clone(), max: entry.value? })
+        });
         let parameters =
             self.parameters().map(|(name, json)| Record::Parameter { name: name.clone(), json: json.clone() });
         self.vhosts()

@@ -423,6 +423,10 @@ impl Log {
         self.measure(positions).map(|(_, measure)| measure.body_size).sum()
     }
 
+    pub fn page_count(&self) -> usize {
+        self.pages.len()
+    }
+
     pub fn usage(&self) -> Usage {
         let mut usage = Usage::default();
         for slots in self.pages.iter().map(Page::slots) {

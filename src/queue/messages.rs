@@ -35,6 +35,21 @@ impl Messages {
         &self.role
     }
 
+    /// Returns the size of all bodies that count against the vhost, and the number of pages that were read to learn it.
+    /// A follower counts none, because its leader does.
+    pub fn held_bytes(&self) -> (u64, usize) {
+        if matches!(self.role, Role::Follower) {
+            return (0, 0);
+        }
+        let (mut bytes, mut pages) = (self.role.proposed().map_or(0, |proposed| proposed.body_size), 0);
+        for log in self.levels.all().iter().map(|level| level.log()).chain(self.levels.internal.with_delayed_messages())
+        {
+            bytes += log.usage().body_size;
+            pages += log.page_count();
+        }
+        (bytes, pages)
+    }
+
     pub(super) fn metadata(&self) -> Option<&QueueMetadata> {
         self.metadata.as_deref()
     }

@@ -235,7 +235,7 @@ impl ShardLoop {
     /// Returns the number of bytes read.
     fn read_socket(&mut self, id: ConnectionId, buffer: &mut [u8]) -> usize {
         let Some(transport) = self.transports.get_mut(&id) else { return 0 };
-        let read = transport.read(buffer, self.shard.interest(id), self.shard.input_size_max());
+        let read = transport.read(buffer, self.shard.interest(id), self.shard.input_size_max(id));
         if transport.is_in_handshake {
             let size = transport.take_received(read.as_ref().map_or(0, |input| input.len()));
             transport.is_in_handshake = self.shard.count_handshake_input(id, size);

@@ -7,6 +7,7 @@ import { connectionsPage } from "./pages/connections.js";
 import { definitionsPage } from "./pages/definitions.js";
 import { exchangePage } from "./pages/exchange.js";
 import { exchangesPage } from "./pages/exchanges.js";
+import { limitsPage } from "./pages/limits.js";
 import { overviewPage } from "./pages/overview.js";
 import { policiesPage } from "./pages/policies.js";
 import { queuePage } from "./pages/queue.js";
@@ -39,6 +40,7 @@ const PAGES = [
   { path: "connection", under: "connections", draw: connectionPage },
   { path: "channels", label: "Channels", draw: channelsPage },
   { path: "policies", label: "Policies", needs: "policymaker", draw: policiesPage },
+  { path: "limits", label: "Limits", draw: limitsPage },
   { path: "users", label: "Users", needs: "administrator", draw: usersPage },
   { path: "user", under: "users", needs: "administrator", draw: userPage },
   { path: "vhosts", label: "Vhosts", needs: "administrator", draw: vhostsPage },

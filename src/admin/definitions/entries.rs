@@ -1,6 +1,6 @@
 //! Parses one definition, such as a user or a queue. A definitions file and a `PUT` use the same JSON.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::sync::Arc;
 
 use anyhow::{Context, bail, ensure};
 use base64::{Engine, prelude::BASE64_STANDARD};
@@ -114,17 +114,27 @@ fn read_hash(hash: &str, algorithm: Option<&str>) -> anyhow::Result<PasswordHash
     PasswordHash::salted(*digest, hash).context("password_hash has the wrong length for its hashing_algorithm")
 }
 
-/// `maxima` maps each limit's name to a number. A negative number removes the limit.
-pub fn limits(known: [Limit; 2], of: &Name, maxima: Json) -> anyhow::Result<Vec<Command>> {
-    let maxima: BTreeMap<String, i64> = crate::admin::json_reader::read(maxima)?;
-    let command = |(name, max): (String, i64)| {
-        let limit = known.into_iter().find(|limit| limit.name() == name);
-        let limit = limit
-            .with_context(|| format!("the limit '{name}' is neither {} nor {}", known[0].name(), known[1].name()))?;
-        let record = Record::Limit { limit, of: of.clone(), max: max.cast_unsigned() };
-        Ok(if max < 0 { Command::Remove(record) } else { Command::Put(record) })
+/// `maxima` maps each limit's name to a number. A negative number limits nothing.
+pub fn limits(known: &[Limit], of: &Name, maxima: Json) -> anyhow::Result<Vec<Command>> {
+    let maxima = match maxima {
+        Json::Object(maxima) => maxima,
+        // RabbitMQ writes an empty list once the last limit has been cleared.
+        Json::Array(list) if list.is_empty() => Object::new(),
+        _ => bail!("the limits must be an object that maps their names to numbers"),
+    };
+    let command = |(name, max): (String, Json)| {
+        let limit = limit_named(known, &name)?;
+        let max = max.as_i64().with_context(|| format!("{name} must be a whole number below 2^63, and is {max}"))?;
+        Ok(Command::Put(Record::Limit { limit, of: of.clone(), max: max.cast_unsigned() }))
     };
     maxima.into_iter().map(command).collect()
+}
+
+pub fn limit_named(known: &[Limit], name: &str) -> anyhow::Result<Limit> {
+    known.iter().copied().find(|limit| limit.name() == name).with_context(|| {
+        let names = Vec::from_iter(known.iter().map(|limit| limit.name())).join(", ");
+        format!("a {} has no limit '{name}': its limits are {names}", known[0].holder())
+    })
 }
 
 pub fn permission(fields: Object) -> anyhow::Result<Record> {

@@ -114,8 +114,8 @@ pub fn vhost(vhost: &Vhost) -> Json {
     joined(json!({ "name": vhost.name.to_string(), "metadata": metadata }), metadata)
 }
 
-pub fn limits(limits: [Limit; 2], of: &Name, catalog: &Catalog) -> Json {
-    limits.into_iter().filter_map(|limit| Some((limit.name(), catalog.limit(limit, of)?))).collect()
+pub fn limits(limits: &[Limit], of: &Name, catalog: &Catalog) -> Json {
+    limits.iter().filter_map(|limit| Some((limit.name(), catalog.limit_as_set(*limit, of)?))).collect()
 }
 
 pub fn permission(Permission { vhost, user, configure, write, read }: &Permission) -> Json {

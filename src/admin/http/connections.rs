@@ -184,7 +184,7 @@ fn common(connection: &ConnectionReport, operator: &Operator) -> Json {
         "vhost": connection.vhost.to_string(),
         "user": connection.user.to_string(),
         "user_who_performed_action": connection.user.to_string(),
-        "state": if connection.is_blocked { "blocked" } else { "running" },
+        "state": connection.state.name(),
     });
     joined(own, figures::of_erlang_process())
 }

@@ -19,6 +19,7 @@ mod features;
 mod figures;
 mod filter;
 mod health;
+mod limits;
 mod listing;
 mod login_counts;
 mod memory;

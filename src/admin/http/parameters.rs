@@ -5,11 +5,11 @@ use serde_json::{Value as Json, json};
 use super::{ApiError, ApiResult, Call, auth::Role, policies};
 use crate::{
     admin::definitions::{entries, export},
-    catalog::{Command, Limit, PolicyKind, Record},
+    catalog::{Catalog, Command, Limit, PolicyKind, Record},
     model::Name,
 };
 
-pub(super) async fn list_limits(call: Call, limits: [Limit; 2]) -> ApiResult {
+pub(super) async fn list_limits(call: Call, limits: &'static [Limit]) -> ApiResult {
     let (holder, sees_all) = (limits[0].holder(), call.has_role(Role::Monitoring));
     let names: Vec<_> = if limits != Limit::OF_VHOSTS {
         call.catalog.users().map(|user| &user.name).filter(|name| sees_all || **name == call.user.name).collect()
@@ -18,6 +18,10 @@ pub(super) async fn list_limits(call: Call, limits: [Limit; 2]) -> ApiResult {
     } else {
         call.vhosts()?.into_iter().map(|vhost| &vhost.name).collect()
     };
+    // A user who may not see every name learns nothing about which exist.
+    if sees_all && call.part(holder).is_some_and(|wanted| !names.iter().any(|name| name.as_short() == wanted)) {
+        return Err(ApiError::not_found());
+    }
     let named = names.into_iter().filter(|name| call.part(holder).is_none_or(|wanted| name.as_short() == wanted));
     let rows =
         named.map(|name| json!({ holder: name.to_string(), "value": export::limits(limits, name, &call.catalog) }));
@@ -25,17 +29,15 @@ pub(super) async fn list_limits(call: Call, limits: [Limit; 2]) -> ApiResult {
     call.list(rows).await
 }
 
-pub(super) async fn put_limit(call: Call, limits: [Limit; 2]) -> ApiResult {
-    set_limit(&call, limits, call.fields()?.remove("value").unwrap_or_default()).await
-}
-
-pub(super) async fn delete_limit(call: Call, limits: [Limit; 2]) -> ApiResult {
-    set_limit(&call, limits, json!(-1)).await
-}
-
-async fn set_limit(call: &Call, limits: [Limit; 2], max: Json) -> ApiResult {
-    let maxima = json!({ call.part("name").unwrap_or_default(): max });
+pub(super) async fn put_limit(call: Call, limits: &'static [Limit]) -> ApiResult {
+    let value = call.fields()?.remove("value").ok_or_else(|| ApiError::bad_request("the body has no \"value\""))?;
+    let maxima = json!({ call.part("name").unwrap_or_default(): value });
     call.change(Command::All(entries::limits(limits, &call.name(limits[0].holder()), maxima)?)).await
+}
+
+pub(super) async fn delete_limit(call: Call, limits: &'static [Limit]) -> ApiResult {
+    let limit = entries::limit_named(limits, call.part("name").unwrap_or_default())?;
+    call.change(removal(limit, &call.name(limit.holder()))).await
 }
 
 pub(super) async fn list(call: Call) -> ApiResult {
@@ -60,7 +62,8 @@ async fn put_component(call: Call) -> ApiResult {
         }
         ("operator_policy", _) => Err(ApiError::bad_request("the field 'value' must be an object")),
         ("vhost-limits", maxima) => {
-            let commands = [no_limits(vhost), entries::limits(Limit::OF_VHOSTS, vhost, maxima)?].concat();
+            let commands =
+                [no_limits(vhost, &call.catalog), entries::limits(Limit::OF_VHOSTS, vhost, maxima)?].concat();
             call.put(Command::All(commands), !parameters(&call)?.is_empty()).await
         }
         (other, _) => Err(ApiError::bad_request(format_args!("shardmq has no component '{other}'"))),
@@ -74,7 +77,7 @@ pub(super) async fn delete(call: Call) -> ApiResult {
     }
     match call.part("component") {
         Some("operator_policy") => policies::delete(call, PolicyKind::Operator).await,
-        _ => call.change(Command::All(no_limits(&call.name("vhost")))).await,
+        _ => call.change(Command::All(no_limits(&call.name("vhost"), &call.catalog))).await,
     }
 }
 
@@ -112,6 +115,12 @@ fn parameters(call: &Call) -> Result<Vec<Json>, ApiError> {
         .collect())
 }
 
-fn no_limits(vhost: &Name) -> Vec<Command> {
-    Limit::OF_VHOSTS.map(|limit| Command::Remove(Record::Limit { limit, of: vhost.clone(), max: 0 })).into()
+/// It names a quota only if that is set, so that a cluster below their feature level takes the commands.
+fn no_limits(vhost: &Name, catalog: &Catalog) -> Vec<Command> {
+    let limits = Limit::OF_VHOSTS.iter().filter(|it| !it.is_quota() || catalog.limit_as_set(**it, vhost).is_some());
+    limits.map(|limit| removal(*limit, vhost)).collect()
+}
+
+fn removal(limit: Limit, of: &Name) -> Command {
+    Command::Remove(Record::Limit { limit, of: of.clone(), max: 0 })
 }

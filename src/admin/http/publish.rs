@@ -45,6 +45,7 @@ pub(super) async fn publish(mut call: Call) -> ApiResult {
             return Err(ApiError::bad_request(format_args!("{what} of {size} bytes: the most is {max}")));
         }
     }
+    call.await_quotas(body.len() + encoded.len()).await?;
     let mut headers = BrokerHeaders::of(properties.headers)?;
     if headers.delays.in_queue.is_some() {
         headers.delays.fit_to_level(&call.catalog, &call.operator.health().await, call.operator.handles.now())?;

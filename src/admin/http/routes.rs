@@ -235,6 +235,7 @@ fn add_settings(routes: &mut Routes) {
         routes.add(PUT, one, role, move |call| policies::put(call, kind));
         routes.add(DELETE, one, role, move |call| policies::delete(call, kind));
     }
+    routes.add(GET, "/api/limits", Management, limits::list);
     for (holder, limits) in [("vhost", Limit::OF_VHOSTS), ("user", Limit::OF_USERS)] {
         let list = move |call| parameters::list_limits(call, limits);
         routes.add(GET, &format!("/api/{holder}-limits"), Management, list);

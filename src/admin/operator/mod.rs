@@ -5,6 +5,7 @@
 //! the other nodes' operators.
 
 mod lease;
+mod limits;
 mod local_client;
 mod logins;
 mod membership;

@@ -41,6 +41,8 @@ pub(super) enum RpcRequest {
     Logins {
         reset: bool,
     },
+    /// This needs [`FeatureLevel::SAFE_DEFAULTS`] too.
+    LimitUse,
 }
 
 /// The number is the request's id, which its response repeats.
@@ -135,6 +137,7 @@ impl Operator {
                 encode_to(&mut response, &self.own_replica(id).await.map(|report| (report.raft, report)));
             }
             RpcRequest::Logins { reset } => encode_to(&mut response, &self.own_logins(reset).await),
+            RpcRequest::LimitUse => encode_to(&mut response, &self.own_limit_use()),
             RpcRequest::Totals => encode_to(&mut response, &self.own_totals().await),
             RpcRequest::Connections => encode_to(&mut response, &self.own_connections().await),
             RpcRequest::Queues(ids) => encode_to(&mut response, &self.copies_by_id(&ids).await),

@@ -224,7 +224,7 @@ impl Clustered {
     /// Does all the work that has become possible, and sends the output.
     pub(super) fn advance(&mut self, turn: &mut Turn<'_>) {
         self.follow_catalog(turn);
-        self.usage.send_changes(turn.context.catalog, &mut self.sender.peers, turn.context.outbox);
+        self.usage.send_changes(turn.context.catalog, &mut self.sender.peers, turn.context.outbox, turn.context.now);
         self.host.review_deletions(turn);
         let has_health_settled = self.statuses.health.settle(turn.context.now);
         if has_health_settled {
@@ -248,7 +248,10 @@ impl Clustered {
         if !self.sender.to_self.is_empty() || !store.proposals.is_empty() || self.usage.is_due() {
             return Some(Timestamp::default());
         }
-        self.host.deadline().into_iter().chain(self.proxies.deadline()).chain(self.statuses.health.deadline()).min()
+        [self.host.deadline(), self.proxies.deadline(), self.statuses.health.deadline(), self.usage.deadline()]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
     fn handle_message(&mut self, from: NodeId, message: PeerMessage, turn: &mut Turn<'_>) {
@@ -302,7 +305,7 @@ impl Clustered {
                 self.host.note_discard(queue, from, shard_key, &mut self.sender)
             }
             PeerMessage::DiscardNoted { queue } => self.host.discards.noted_by(queue, from),
-            PeerMessage::Usage(counts) => self.usage.receive(from, counts, turn.context.catalog),
+            PeerMessage::Usage(counts) => self.usage.receive(from, counts, turn.context.catalog, turn.context.now),
         }
     }
 

@@ -53,7 +53,8 @@ pub(super) enum PeerMessage {
         ends: Vec<u64>,
     },
     Status(NodeStatus),
-    /// The node holds this many permits under each limit. This needs [`FeatureLevel::SAFE_DEFAULTS`].
+    /// The node holds this many permits under each limit, or has used this much more of a rate. This needs
+    /// [`FeatureLevel::SAFE_DEFAULTS`].
     Usage(Vec<(LimitKey, u64)>),
     /// This and all after it need [`FeatureLevel::SAFE_DEFAULTS`] too.
     Health(HealthReport),

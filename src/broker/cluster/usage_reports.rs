@@ -1,17 +1,25 @@
-//! Tells the other nodes how many connections and channels this one has under each limit that is set.
+//! Tells the other nodes how many connections, channels and message bytes this one has under each limit that is set,
+//! and how much it has published under each rate.
 //!
 //! Only shard 0 sends and receives the counts, so that an old count cannot overtake a new one.
 
-use std::{collections::BTreeMap, mem, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    mem,
+    sync::Arc,
+    time::Duration,
+};
 
 use super::peer_message::PeerMessage;
 use crate::{
     catalog::{Catalog, ClusterUsage, LimitKey},
     mail::{Outbox, PeerLink, Peers, Port},
-    model::{FeatureLevel, NodeId, ShardId},
+    model::{FeatureLevel, NodeId, ShardId, Timestamp},
 };
 
 const REPORTING_SHARD: ShardId = 0;
+/// A quota's count changes with every batch of publishes, so it is sent at most this often.
+const QUOTA_PERIOD: Duration = Duration::from_millis(10);
 
 pub(super) struct UsageReports {
     is_reporting: bool,
@@ -20,6 +28,9 @@ pub(super) struct UsageReports {
     elsewhere: BTreeMap<LimitKey, BTreeMap<NodeId, u64>>,
     /// The catalog of this revision has those counts.
     quota_revision: u64,
+    /// These quotas have changed, and are sent at `quotas_due_at`.
+    changed_quotas: BTreeSet<LimitKey>,
+    quotas_due_at: Timestamp,
 }
 
 impl UsageReports {
@@ -29,6 +40,8 @@ impl UsageReports {
             usage: catalog.cluster_usage().clone(),
             elsewhere: BTreeMap::new(),
             quota_revision: catalog.quota_revision,
+            changed_quotas: BTreeSet::new(),
+            quotas_due_at: Timestamp::default(),
         }
     }
 
@@ -36,7 +49,11 @@ impl UsageReports {
         self.usage.has_news()
     }
 
-    pub(super) fn send_changes(&mut self, catalog: &Catalog, peers: &mut Peers, outbox: &mut Outbox) {
+    pub(super) fn deadline(&self) -> Option<Timestamp> {
+        (!self.changed_quotas.is_empty()).then_some(self.quotas_due_at)
+    }
+
+    pub(super) fn send_changes(&mut self, catalog: &Catalog, peers: &mut Peers, outbox: &mut Outbox, now: Timestamp) {
         let has_news = self.usage.take_news();
         if self.is_reporting {
             if mem::replace(&mut self.quota_revision, catalog.quota_revision) != catalog.quota_revision {
@@ -44,7 +61,13 @@ impl UsageReports {
                     catalog.set_permits_elsewhere(key, total(by_node));
                 }
             }
-            let counts = counts_of(self.usage.take_unreported().into_iter(), catalog);
+            let mut changed = self.usage.take_unreported();
+            self.changed_quotas.extend(changed.extract_if(.., |(limit, _)| limit.is_quota()));
+            if self.deadline().is_some_and(|due| due <= now) {
+                changed.append(&mut self.changed_quotas);
+                self.quotas_due_at = now + QUOTA_PERIOD;
+            }
+            let counts = counts_of(changed.into_iter(), catalog);
             if !counts.is_empty() {
                 let message = PeerMessage::Usage(counts);
                 for link in peers.links().copied().collect::<Vec<_>>() {
@@ -58,7 +81,7 @@ impl UsageReports {
 
     pub(super) fn link_up(&self, link: &PeerLink, catalog: &Catalog, peers: &mut Peers) {
         if self.is_reporting {
-            let counts = counts_of(catalog.reported_limits(), catalog);
+            let counts = counts_of(catalog.reported_limits().filter(|(limit, _)| !limit.is_rate()), catalog);
             if !counts.is_empty() {
                 send(link, &PeerMessage::Usage(counts), peers);
             }
@@ -67,19 +90,28 @@ impl UsageReports {
 
     /// The clients of a node that is out of reach must be able to connect to another.
     pub(super) fn link_down(&mut self, node: NodeId, catalog: &Catalog) {
-        let counts = self.elsewhere.keys().map(|key| (key.clone(), 0)).collect();
-        self.receive(node, counts, catalog);
+        for key in Vec::from_iter(self.elsewhere.keys().cloned()) {
+            self.set_permits(key, node, 0, catalog);
+        }
     }
 
-    pub(super) fn receive(&mut self, from: NodeId, counts: Vec<(LimitKey, u64)>, catalog: &Catalog) {
+    pub(super) fn receive(&mut self, from: NodeId, counts: Vec<(LimitKey, u64)>, catalog: &Catalog, now: Timestamp) {
         for (key, count) in counts {
-            let mut by_node = self.elsewhere.remove(&key).unwrap_or_default();
-            by_node.insert(from, count);
-            by_node.retain(|_, count| *count > 0);
-            catalog.set_permits_elsewhere(&key, total(&by_node));
-            if !by_node.is_empty() {
-                self.elsewhere.insert(key, by_node);
+            if key.0.is_rate() {
+                catalog.charge_from_elsewhere(&key, count, now);
+            } else {
+                self.set_permits(key, from, count, catalog);
             }
+        }
+    }
+
+    fn set_permits(&mut self, key: LimitKey, node: NodeId, count: u64, catalog: &Catalog) {
+        let mut by_node = self.elsewhere.remove(&key).unwrap_or_default();
+        by_node.insert(node, count);
+        by_node.retain(|_, count| *count > 0);
+        catalog.set_permits_elsewhere(&key, total(&by_node));
+        if !by_node.is_empty() {
+            self.elsewhere.insert(key, by_node);
         }
     }
 }
@@ -89,7 +121,7 @@ fn total(by_node: &BTreeMap<NodeId, u64>) -> u64 {
 }
 
 fn counts_of(keys: impl Iterator<Item = LimitKey>, catalog: &Catalog) -> Vec<(LimitKey, u64)> {
-    keys.map(|key| (key.clone(), catalog.permits_taken(&key))).collect()
+    keys.map(|key| (key.clone(), catalog.take_count_to_report(&key))).collect()
 }
 
 fn send(link: &PeerLink, message: &PeerMessage, peers: &mut Peers) {

@@ -11,6 +11,7 @@ mod context;
 mod definitions;
 mod delayed;
 mod exchanges;
+mod limits;
 mod listing;
 mod messages;
 mod output;
@@ -56,7 +57,7 @@ pub(super) enum Manage {
     /// List and close clients' connections
     #[command(after_help = connections::EXAMPLES)]
     Connections(Scoped<Noun<connections::Verb>>),
-    /// List users, and set their passwords, tags and permissions
+    /// List users, and set their passwords, tags, permissions and limits
     #[command(after_help = users::EXAMPLES)]
     Users(Global<Noun<users::Verb>>),
     /// List, add, limit and delete virtual hosts

@@ -9,6 +9,7 @@ use super::{
     Run,
     api::{self, Request},
     context::Context,
+    limits::UserLimits,
     listing::Listed,
     output::{self, Column},
     terminal,
@@ -64,6 +65,8 @@ pub(in crate::cli) enum Verb {
     },
     /// Shut a user out of a vhost
     Revoke(Access),
+    /// Show a user's limits, after changing those that are given
+    Limits(UserLimits),
     /// Delete a user and its permissions
     Delete { user: String },
 }
@@ -135,6 +138,7 @@ impl Run for Verb {
                 permissions.delete().with_context(|| format!("cannot revoke the {description}"))?;
                 context.done(&format!("revoked the {description}"))
             }
+            Self::Limits(limits) => limits.run(context),
             Self::Delete { user } => context.delete(&named(&user), |_| " with its permissions".into()),
         }
     }

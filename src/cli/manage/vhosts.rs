@@ -4,12 +4,13 @@ use anyhow::{Context as _, ensure};
 use clap::Subcommand;
 use serde_json::{Value as Json, json};
 
-use super::{Run, context::Context, listing::Listed, output::Column, queues};
+use super::{Run, context::Context, limits::VhostLimits, listing::Listed, output::Column, queues};
 
 pub(super) const EXAMPLES: &str = "\
 Examples:
   shardmq vhosts add shop --description 'Orders and payments'
-  shardmq vhosts limits shop --max-connections 200 --max-queues none";
+  shardmq vhosts limits shop --max-connections 200 --max-queues none
+  shardmq vhosts limits shop --max-publish-rate 5000 --max-message-bytes 10GiB";
 
 const PROTECTION: [&str; 2] = ["deletion", "protection"];
 
@@ -32,21 +33,7 @@ pub(in crate::cli) enum Verb {
     /// Allow a vhost to be deleted again
     Unprotect { vhost: String },
     /// Show a vhost's limits, after changing those that are given
-    Limits {
-        vhost: String,
-        /// The most connections that it may have, or `none`
-        #[arg(long, value_name = "N", value_parser = parse_limit)]
-        max_connections: Option<Limit>,
-        /// The most queues that it may have, or `none`
-        #[arg(long, value_name = "N", value_parser = parse_limit)]
-        max_queues: Option<Limit>,
-    },
-}
-
-#[derive(Clone)]
-pub(in crate::cli) enum Limit {
-    Lifted,
-    AtMost(u32),
+    Limits(VhostLimits),
 }
 
 impl Listed for Verb {
@@ -96,32 +83,7 @@ impl Run for Verb {
                 vhost.request.join(PROTECTION).delete().with_context(|| format!("cannot unprotect {vhost}"))?;
                 context.done(&format!("{vhost} can now be deleted"))
             }
-            Self::Limits { vhost, max_connections, max_queues } => {
-                named(&vhost).get()?;
-                let limits = context.api.at("vhost-limits").join([vhost.as_str()]);
-                for (name, limit) in [("max-connections", max_connections), ("max-queues", max_queues)] {
-                    let changed = match limit {
-                        Some(Limit::AtMost(value)) => limits.join([name]).put(&json!({ "value": value })).map(drop),
-                        Some(Limit::Lifted) => limits.join([name]).delete(),
-                        None => Ok(()),
-                    };
-                    changed.with_context(|| format!("cannot set {name}"))?;
-                }
-                let now = limits.get()?;
-                let limit = |name| now[0]["value"][name].as_u64();
-                let shown = json!({ "max-connections": limit("max-connections"), "max-queues": limit("max-queues") });
-                context.print(&shown, || {
-                    let text = |name| limit(name).map_or_else(|| "none".into(), |value| value.to_string());
-                    ["max-connections", "max-queues"].map(|name| format!("{name:17}{}\n", text(name))).concat()
-                })
-            }
+            Self::Limits(limits) => limits.run(context),
         }
-    }
-}
-
-fn parse_limit(text: &str) -> Result<Limit, &'static str> {
-    match text {
-        "none" => Ok(Limit::Lifted),
-        number => number.parse().map(Limit::AtMost).map_err(|_| "give a whole number, or `none`"),
     }
 }

@@ -85,6 +85,12 @@ impl Channels {
         }
     }
 
+    pub(super) fn forget_quotas(&mut self) {
+        for channel in self.0.values_mut() {
+            channel.forget_quotas();
+        }
+    }
+
     pub(super) fn drop_held_frames(&mut self, state: &mut ConnectionState) {
         for channel in self.0.values_mut() {
             channel.drop_held_frames(state);

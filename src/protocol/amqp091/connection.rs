@@ -5,7 +5,7 @@ use std::{fmt, mem, time::Duration};
 use bytes::{Buf, BytesMut};
 
 use super::{
-    channel::retry_after_alarm,
+    channel::{BLOCKED_RETRY_DELAY, retry_after_alarm},
     channels::Channels,
     context::Context,
     errors::Fault,
@@ -18,6 +18,7 @@ use super::{
     pool::Reservation,
     report::{ConnectionReport, SocketAddresses},
     state::ConnectionState,
+    throttle::Throttle,
     usage::{Retry, STALL_MAX, no_room_for_assembly},
 };
 use crate::{
@@ -48,6 +49,8 @@ pub struct Connection {
     connected_at: Timestamp,
     /// This many bytes were last added to the shard's `ingress` for this connection.
     ingress: usize,
+    /// The same for the shard's `quota_ingress`.
+    quota_ingress: usize,
     /// No deadline expires before this time.
     excused_until: Timestamp,
     meter: Meter,
@@ -66,6 +69,7 @@ impl Connection {
             heartbeat: Heartbeat::default(),
             connected_at: now,
             ingress: 0,
+            quota_ingress: 0,
             excused_until: Timestamp::default(),
             meter: Meter::default(),
             after_disconnect: Reservation::default(),
@@ -77,7 +81,7 @@ impl Connection {
     /// Parses frames in place, and copies only the bytes that cannot be acted on yet.
     pub fn receive(&mut self, mut input: &[u8], context: &mut Context) {
         self.heartbeat.received(context.now);
-        self.state.set_credit(context.credit());
+        self.state.update_credit(context);
         self.count_bytes(Flow::BytesIn, input.len(), context);
         while !self.unread.is_empty()
             && let size @ 1.. = self.missing().min(input.len())
@@ -233,7 +237,7 @@ impl Connection {
     /// Does the work that the last calls have made possible. Call it once after any number of them.
     pub fn advance(&mut self, context: &mut Context) {
         self.state.update_reservations(context);
-        self.state.set_credit(context.credit());
+        self.state.update_credit(context);
         self.read_unread(context);
         let has_abandoned_channels = self.lifecycle.begin_cleanup(&mut self.channels);
         if has_abandoned_channels {
@@ -243,7 +247,7 @@ impl Connection {
         self.channels.flush(&mut self.state, context);
         let assembly =
             if context.catalog.cluster.is_some() { self.state.reservations.unreserved_assembly() } else { 0 };
-        self.count_ingress(self.state.credit_used + self.state.held_size + self.unread.len() + assembly, context);
+        self.count_ingress(self.state.credit_used + assembly, self.state.held_size + self.unread.len(), context);
         if self.state.held_size > 0 {
             self.count_frame_to_be_held();
         }
@@ -273,11 +277,14 @@ impl Connection {
 
     /// Call it when the connection has ended, or is about to move.
     pub fn leave_shard(&mut self, context: &mut Context) {
-        self.count_ingress(0, context);
+        self.count_ingress(0, 0, context);
     }
 
     /// Retries the blocked publishes, after the alarms have changed or the lease has returned.
     pub fn unblock(&mut self, context: &mut Context) {
+        if self.state.throttle.as_ref().is_some_and(|throttle| throttle.still_blocks()) {
+            return self.advance_channels(context);
+        }
         // The client hears nothing while any of its channels still waits for an alarm to end.
         if self.state.is_blocked && !self.state.is_disconnected && self.channels.any_awaits_alarm(&self.state, context)
         {
@@ -350,7 +357,7 @@ impl Connection {
 
     /// Returns when `tick` is next due.
     pub fn deadline(&self) -> Option<Timestamp> {
-        self.first_due().map(|due| due.max(self.excused_until))
+        self.first_due().map(|due| due.max(self.excused_until)).into_iter().chain(self.quota_retry_at()).min()
     }
 
     fn first_due(&self) -> Option<Timestamp> {
@@ -371,6 +378,9 @@ impl Connection {
 
     pub fn tick(&mut self, context: &mut Context) {
         let now = context.now;
+        if self.quota_retry_at().is_some_and(|time| time <= now) {
+            self.retry_quotas(context);
+        }
         let Some(due) = self.first_due().filter(|due| self.excused_until.max(*due) <= now) else { return };
         if now.since(due) > LATENESS_MAX && due > self.excused_until {
             self.excused_until = now + CATCHING_UP_TIME;
@@ -427,9 +437,13 @@ impl Connection {
         }
     }
 
-    fn count_ingress(&mut self, size: usize, context: &mut Context) {
-        context.ingress = context.ingress + size - self.ingress;
-        self.ingress = size;
+    /// `published` is on its way to the queues, and `read_ahead` has yet to be acted on.
+    fn count_ingress(&mut self, published: usize, read_ahead: usize, context: &mut Context) {
+        let under_quota = if self.has_quota() { read_ahead } else { 0 };
+        let size = published + read_ahead - under_quota;
+        context.ingress = context.ingress + size - mem::replace(&mut self.ingress, size);
+        context.quota_ingress =
+            context.quota_ingress + under_quota - mem::replace(&mut self.quota_ingress, under_quota);
     }
 
     fn count_bytes(&mut self, flow: Flow, size: usize, context: &mut Context) {
@@ -453,6 +467,52 @@ impl Connection {
         } else if channel.is_gone() {
             self.channels.remove(number);
         }
+    }
+
+    // Quotas.
+
+    pub fn has_quota(&self) -> bool {
+        self.state.throttle.is_some()
+    }
+
+    fn quota_retry_at(&self) -> Option<Timestamp> {
+        self.state.throttle.as_ref()?.retry_at
+    }
+
+    /// Lets the publishes go on that no longer have to wait for a quota. A connection that is closing does that too.
+    fn retry_quotas(&mut self, context: &mut Context) {
+        if self.state.holds_too_much() {
+            // The broker chose not to read, so silence proves nothing.
+            self.heartbeat.received(context.now);
+        }
+        let was_blocked = self.state.throttle.as_mut().is_some_and(|throttle| {
+            throttle.retry_at = None;
+            !throttle.still_blocks() && mem::take(&mut throttle.has_blocked)
+        });
+        if was_blocked {
+            self.unblock(context);
+        }
+        self.advance_channels(context);
+        // The client must hear that there is room again, even if none of its publishes waits any more.
+        if let Some(throttle) = self.state.throttle.as_mut().filter(|it| it.has_blocked && it.retry_at.is_none()) {
+            throttle.retry_by(context.now + BLOCKED_RETRY_DELAY);
+        }
+    }
+
+    fn review_quotas(&mut self, context: &mut Context) {
+        let throttle = Throttle::of(&self.state.vhost, &self.state.user.name, context);
+        if throttle.as_ref().map(|it| &it.quotas) == self.state.throttle.as_ref().map(|it| &it.quotas) {
+            return;
+        }
+        let earlier = mem::replace(&mut self.state.throttle, throttle);
+        self.channels.forget_quotas();
+        if self.state.holds_too_much() {
+            self.heartbeat.received(context.now);
+        }
+        if earlier.is_some_and(|throttle| throttle.has_blocked) {
+            self.unblock(context);
+        }
+        self.advance_channels(context);
     }
 
     // The handshake and access.
@@ -513,6 +573,7 @@ impl Connection {
                 self.force_close(&reason, context.now);
             }
         }
+        self.review_quotas(context);
     }
 
     // Ending.
@@ -595,7 +656,7 @@ impl Connection {
             connected_at: self.connected_at,
             user: state.user.name.clone(),
             vhost: state.vhost.clone(),
-            is_blocked: state.is_blocked,
+            state: state.publish_state(now),
             heartbeat_seconds: self.heartbeat.interval.as_secs(),
             frame_max: state.output.frame_max(),
             channel_max: state.channel_max,

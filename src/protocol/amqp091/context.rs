@@ -52,6 +52,9 @@ pub struct Context {
     pub pools: Pools,
     /// The bytes that the shard has read and that no queue has taken in yet.
     pub(super) ingress: usize,
+    /// The bytes that connections with a quota have read and not yet published. They have a budget of their own, so that
+    /// a tenant at its quota narrows no other's credit.
+    pub(super) quota_ingress: usize,
     pub(super) settings: Settings,
     random: StdRng,
     consumers_started: u64,
@@ -73,6 +76,7 @@ impl Context {
             loads: CpuLoads::default(),
             pools: Pools::new(u64::MAX, 1),
             ingress: 0,
+            quota_ingress: 0,
             settings,
             random,
             routes: Vec::new(),
@@ -114,6 +118,18 @@ impl Context {
         (room / 4).clamp(CREDIT_MIN, CREDIT_MAX)
     }
 
+    /// How much each connection with a quota may now read ahead of its publishes.
+    pub(super) fn quota_credit(&self) -> usize {
+        let room = (self.pools.ingress_max / 2).saturating_sub(self.quota_ingress);
+        (room / 4).clamp(CREDIT_MIN, CREDIT_MAX)
+    }
+
+    /// Gives the [`quota_credit`](Self::quota_credit) while some connection uses that budget.
+    #[inline]
+    pub fn narrowed_quota_credit(&self) -> Option<usize> {
+        (self.quota_ingress > 0).then(|| self.quota_credit())
+    }
+
     /// Whether so many publishers wait for other nodes that their allowances have overdrawn the shard's credit.
     pub(super) fn is_crowded(&self) -> bool {
         self.ingress / 2 >= self.pools.ingress_max && self.catalog.cluster.is_some()
@@ -121,7 +137,7 @@ impl Context {
 
     #[cfg(feature = "internals")]
     pub fn ingress(&self) -> usize {
-        self.ingress
+        self.ingress + self.quota_ingress
     }
 
     /// How long a delivery from `queue` may stay unacknowledged. `consumer` and `ack` are what its consumer asks for.

@@ -11,6 +11,7 @@ use super::{
     pool::{Pool, Reservation},
     report::ClientProperties,
     state::ConnectionState,
+    throttle::Throttle,
 };
 use crate::{
     amqp::{
@@ -167,6 +168,7 @@ fn open_vhost(open: &ConnectionOpen<'_>, state: &mut ConnectionState, context: &
     let of_node = take_connection(&context.pools.connections)?;
     state.vhost = vhost.name.clone();
     state.vhost_id = vhost.id;
+    state.throttle = Throttle::of(&vhost.name, &state.user.name, context);
     state.send(0, &ConnectionOpenOk {});
     if context.settings.move_after.is_some() && context.outbox.shard_count() > 1 {
         state.affinity = Affinity::new(context.outbox.shard_count(), context.now);

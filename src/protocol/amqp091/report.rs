@@ -23,6 +23,25 @@ pub struct ClientProperties {
     pub mechanism: Name,
 }
 
+/// Variants are sent to other nodes by position, and the first release reads the first two as a `bool`.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub enum PublishState {
+    Running,
+    Blocked,
+    /// A quota slows the connection's publishes.
+    Flow,
+}
+
+impl PublishState {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Running => "running",
+            Self::Blocked => "blocked",
+            Self::Flow => "flow",
+        }
+    }
+}
+
 #[derive(Serialize, Deserialize)]
 pub struct ConnectionReport {
     pub id: ConnectionId,
@@ -32,7 +51,7 @@ pub struct ConnectionReport {
     pub connected_at: Timestamp,
     pub user: Name,
     pub vhost: Name,
-    pub is_blocked: bool,
+    pub state: PublishState,
     pub heartbeat_seconds: u64,
     pub frame_max: usize,
     pub channel_max: u16,

@@ -9,7 +9,8 @@ use super::{
     context::{CREDIT_MAX, Context},
     limits::FRAME_MAX_MIN,
     output::Output,
-    report::SocketAddresses,
+    report::{PublishState, SocketAddresses},
+    throttle::Throttle,
     usage::Reservations,
 };
 use crate::{
@@ -40,6 +41,8 @@ pub(super) struct ConnectionState {
     pub(super) ack_check_at: Option<Timestamp>,
     /// The blocked publishes are tried again at this time.
     pub(super) retry_at: Option<Timestamp>,
+    /// This is `None` unless a quota applies.
+    pub(super) throttle: Option<Box<Throttle>>,
     pub(super) channel_max: u16,
     pub(super) wants_cancel_notices: bool,
     pub(super) wants_blocked_notices: bool,
@@ -76,6 +79,7 @@ impl ConnectionState {
             grants: Arc::default(),
             ack_check_at: None,
             retry_at: None,
+            throttle: None,
             channel_max: 0,
             wants_cancel_notices: false,
             wants_blocked_notices: false,
@@ -125,13 +129,29 @@ impl ConnectionState {
         std::mem::take(&mut self.is_blocked)
     }
 
+    pub(super) fn publish_state(&self, now: Timestamp) -> PublishState {
+        match &self.throttle {
+            _ if self.is_blocked => PublishState::Blocked,
+            Some(throttle) if throttle.is_slowing(now) => PublishState::Flow,
+            _ => PublishState::Running,
+        }
+    }
+
     #[inline]
-    pub(super) fn set_credit(&mut self, credit: usize) {
+    pub(super) fn update_credit(&mut self, context: &Context) {
+        self.set_credit(context.credit());
+        if self.throttle.is_some() {
+            self.held_max = self.held_max.min(context.quota_credit());
+        }
+    }
+
+    #[inline]
+    fn set_credit(&mut self, credit: usize) {
         self.credit = if self.reservations.is_waiting() { 0 } else { credit };
         self.held_max = credit.min(HELD_MAX);
     }
 
-    /// Sets room aside for a frame that will be held, until the next [`set_credit`](Self::set_credit).
+    /// Sets room aside for a frame that will be held, until the next [`update_credit`](Self::update_credit).
     pub(super) fn reserve_held(&mut self, size: usize) {
         self.held_max = self.held_max.saturating_sub(size);
     }

@@ -190,7 +190,7 @@ impl ShardLoop {
             self.disconnect(id, machine);
         } else {
             let input = socket.sent.as_slices().0;
-            let input = &input[..input.len().min(self.shard.input_size_max())];
+            let input = &input[..input.len().min(self.shard.input_size_max(id))];
             let size =
                 if machine.random.one_in(4) { machine.random.random_range(1..=input.len()) } else { input.len() };
             self.shard.receive(id, &input[..size]);

@@ -6,6 +6,7 @@ mod clients;
 mod cluster;
 mod drops;
 mod exchanges;
+mod limits;
 mod node;
 mod page;
 mod queues;
@@ -122,6 +123,7 @@ async fn whole_page(
         work_queues::add_delayed_exchanges(&mut page, &delay_queues);
         drops::add_dropped(&mut page, call, &drops, totals);
         drops::add_dead_letters(&mut page, &drops);
+        limits::add_limits(&mut page, call);
         shards::add_load(&mut page, &shards);
         if let Some(cluster) = &call.catalog.cluster {
             cluster::add_status(&mut page, call, cluster, &health, queues, replicas);

@@ -1,5 +1,7 @@
 //! The frames that a channel has read but cannot act on yet.
 
+use std::iter;
+
 use bytes::{Buf, BytesMut};
 
 use super::extension;
@@ -18,12 +20,26 @@ pub(super) struct HeldFrames {
     /// The last acknowledgement or rejection ends at this offset, which is 0 if there is none.
     settlements_end: usize,
     ends_with_extension: bool,
+    /// The publishes before this offset have been charged to the quotas.
+    pub(super) paid_end: usize,
+    /// The publishes before this offset go on although a quota blocks, because a settlement waits behind them.
+    pub(super) exempt_end: usize,
 }
 
 impl HeldFrames {
     #[inline]
     pub(super) fn is_empty(&self) -> bool {
         self.bytes.is_empty()
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.bytes.len()
+    }
+
+    /// Gives each frame with its offset.
+    pub(super) fn frames(&self) -> impl Iterator<Item = (usize, Frame<'_>)> {
+        let mut rest = &self.bytes[..];
+        iter::from_fn(move || (!rest.is_empty()).then(|| (self.len() - rest.len(), take_frame(&mut rest))))
     }
 
     pub(super) fn push(&mut self, frame: Frame<'_>, connection: &mut ConnectionState) {
@@ -55,16 +71,22 @@ impl HeldFrames {
         self.settlements_end > 0
     }
 
-    /// Removes the first frame, and any others that `handle` takes from the bytes after it.
+    pub(super) fn settlements_end(&self) -> usize {
+        self.settlements_end
+    }
+
+    /// Removes the first frame, and any others that `handle` takes from the bytes after it. After a publish that has
+    /// been charged to the quotas, it can take none that has not.
     pub(super) fn replay_first<Output>(
         &mut self,
         connection: &mut ConnectionState,
         handle: impl for<'a> FnOnce(Frame<'a>, &mut &'a [u8], &mut ConnectionState) -> Output,
     ) -> Output {
-        let mut rest = &self.bytes[..];
+        let end = if self.paid_end > 0 { self.paid_end } else { self.len() };
+        let mut rest = &self.bytes[..end];
         let frame = take_frame(&mut rest);
         let output = handle(frame, &mut rest, connection);
-        self.remove_front(self.bytes.len() - rest.len(), connection);
+        self.remove_front(end - rest.len(), connection);
         output
     }
 
@@ -79,7 +101,9 @@ impl HeldFrames {
     fn remove_front(&mut self, size: usize, connection: &mut ConnectionState) {
         connection.held_size -= size;
         self.bytes.advance(size);
-        self.settlements_end = self.settlements_end.saturating_sub(size);
+        for offset in [&mut self.settlements_end, &mut self.paid_end, &mut self.exempt_end] {
+            *offset = offset.saturating_sub(size);
+        }
         if self.bytes.is_empty() {
             // An idle channel keeps no buffer.
             self.bytes = BytesMut::new();
@@ -87,7 +111,7 @@ impl HeldFrames {
     }
 }
 
-fn is_settlement(frame: Frame<'_>) -> bool {
+pub(super) fn is_settlement(frame: Frame<'_>) -> bool {
     frame.kind == FrameKind::Method
         && matches!(MethodId::of(frame.payload), BasicAck::ID | BasicNack::ID | BasicReject::ID)
 }

@@ -12,6 +12,7 @@ mod gate;
 mod held;
 mod incoming;
 mod publisher;
+mod quota_gate;
 mod repeats;
 mod replies;
 mod settling;
@@ -21,17 +22,18 @@ mod transaction;
 
 use std::{mem, time::Duration};
 
-pub(super) use self::gate::retry_after_alarm;
 use self::{
     consumers::Consumers,
     extension::Extension,
     gate::{GatedChannel, PublishGate, Verdict},
     held::HeldFrames,
     publisher::Publisher,
+    quota_gate::QuotaGate,
     replies::Replies,
     state::{ChannelState, Operation, Pending},
     topology::Topology,
 };
+pub(super) use self::{gate::retry_after_alarm, quota_gate::BLOCKED_RETRY_DELAY};
 use super::{
     ChannelReport, ConnectionState, Context, Fault,
     usage::{STALL_MAX, Usage},
@@ -54,6 +56,7 @@ pub(super) struct Channel {
     state: ChannelState,
     held: HeldFrames,
     gate: PublishGate,
+    quota_gate: QuotaGate,
     publisher: Publisher,
     consumers: Consumers,
     topology: Topology,
@@ -88,6 +91,7 @@ impl Channel {
             state: ChannelState::new(address, vhost_id),
             held: HeldFrames::default(),
             gate: PublishGate::default(),
+            quota_gate: QuotaGate::default(),
             publisher: Publisher::default(),
             consumers: Consumers::default(),
             topology: Topology::default(),
@@ -134,7 +138,8 @@ impl Channel {
         context: &mut Context,
     ) -> Result<(), Fault> {
         loop {
-            if self.is_waiting() || !self.held.is_empty() || (gate::stops(frame, context) && self.is_open()) {
+            let is_gated = quota_gate::stops(frame, connection) || gate::stops(frame, context);
+            if self.is_waiting() || !self.held.is_empty() || (is_gated && self.is_open()) {
                 self.hold(frame, connection, context.now);
             } else {
                 self.handle_frame(frame, input, connection, context)?;
@@ -397,6 +402,7 @@ impl Channel {
             outlasts_client: self.outlasts_client,
         };
         match self.gate.decide(&self.held, channel, connection, context) {
+            Verdict::Pass if !self.quota_gate.admits(&mut self.held, channel, connection, context) => return Ok(false),
             Verdict::Pass => {
                 let mut held = mem::take(&mut self.held);
                 let result = held.replay_first(connection, |frame, rest, connection| {
@@ -428,9 +434,15 @@ impl Channel {
         Ok(true)
     }
 
-    /// Frames that wait for a lease stay, because with a lease they would have been carried out when they came.
+    /// The quotas have changed, so what was charged to the earlier ones no longer counts.
+    pub(super) fn forget_quotas(&mut self) {
+        self.quota_gate = QuotaGate::default();
+        self.held.paid_end = 0;
+    }
+
+    /// Frames that wait for a lease or a quota stay, because otherwise they would have been carried out when they came.
     pub(super) fn drop_held_frames(&mut self, connection: &mut ConnectionState) {
-        if !self.awaits_lease() {
+        if !self.awaits_lease() && !self.quota_gate.is_waiting() {
             self.held.clear(connection);
         }
     }

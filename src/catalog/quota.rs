@@ -1,0 +1,150 @@
+//! The limits that slow or block publishers, as the connections of one vhost and user see them.
+
+use std::{
+    fmt,
+    sync::{Arc, atomic::Ordering::SeqCst},
+    time::Duration,
+};
+
+use smallvec::SmallVec;
+
+use super::{
+    Catalog, Limit,
+    limits::Counter,
+    rate_limiter::{RateLimiter, Waiter},
+};
+use crate::model::{Name, Timestamp};
+
+/// One batch takes this part of a second's quota. Smaller batches would wake the shards more often.
+const BATCHES_PER_SECOND: u64 = 100;
+/// What is left of `max-message-bytes` is given out over at least this time, so that the shards can measure their
+/// queues again before it is gone.
+const FILL_TIME: Duration = Duration::from_millis(50);
+const BATCHES_PER_FILL: u64 = 5;
+
+/// A number of publishes, and the size of their bodies and properties.
+#[derive(Clone, Copy, Default)]
+pub struct Amount {
+    pub messages: u64,
+    pub bytes: u64,
+}
+
+/// A limit on publishing that is set.
+pub struct Quota {
+    max: u64,
+    counter: Arc<Counter>,
+    limiter: Arc<RateLimiter>,
+}
+
+/// The quotas of a vhost and of a user. A publish must fit all of them.
+#[derive(Default, PartialEq)]
+pub struct Quotas(SmallVec<[Quota; 2]>);
+
+impl Quota {
+    pub(super) fn new(max: u64, counter: Arc<Counter>, limiter: Arc<RateLimiter>) -> Self {
+        Self { max, counter, limiter }
+    }
+
+    fn limit(&self) -> Limit {
+        self.counter.key.0
+    }
+
+    /// Returns the bytes that the queues may still take, or the rate.
+    fn room(&self) -> u64 {
+        if self.limit().is_rate() { self.max } else { self.max.saturating_sub(self.counter.total()) }
+    }
+
+    pub(super) fn blocks(&self) -> bool {
+        self.room() == 0
+    }
+
+    /// The quota counts as slowing or blocking a publisher until the result is dropped.
+    pub fn add_waiter(&self, now: Timestamp) -> Waiter {
+        Waiter::new(&self.limiter, now)
+    }
+}
+
+impl PartialEq for Quota {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.limiter, &other.limiter)
+    }
+}
+
+/// Gives the reason that a blocked client is told.
+impl fmt::Display for Quota {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (limit, of) = &self.counter.key;
+        write!(f, "{} ({}) of {} '{of}' is reached", limit.name(), self.max, limit.holder())
+    }
+}
+
+impl Quotas {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// Returns a quota that lets no publish through: a rate of 0, or the bytes of a vhost that is full.
+    pub fn blocking(&self) -> Option<&Quota> {
+        self.0.iter().find(|quota| quota.blocks())
+    }
+
+    /// Returns `max-message-bytes`, and a time to ask again, if its room may be taken by publishes that are not measured
+    /// yet. `in_flight` is what the caller itself has published, and no queue has taken in.
+    pub fn awaiting_measurement(&self, in_flight: u64, now: Timestamp) -> Option<(&Quota, Timestamp)> {
+        let quota = self.0.iter().find(|quota| !quota.limit().is_rate())?;
+        let free_at = if in_flight >= quota.room() { now + Duration::from_millis(2) } else { quota.limiter.free_at() };
+        (free_at > now).then_some((quota, free_at))
+    }
+
+    /// Returns the most to [`charge`](Self::charge) at once, so that publishers take turns. One message may exceed it.
+    pub fn batch_max(&self) -> Amount {
+        let mut max = Amount { messages: u64::MAX, bytes: u64::MAX };
+        // A quota that blocks has let these publishes through as an exception, so it has no say.
+        for quota in self.0.iter().filter(|quota| !quota.blocks()) {
+            match quota.limit() {
+                Limit::VhostMessageBytes => max.bytes = max.bytes.min(quota.room() / BATCHES_PER_FILL),
+                limit if limit.counts_bytes() => max.bytes = max.bytes.min(quota.max / BATCHES_PER_SECOND),
+                _ => max.messages = max.messages.min(quota.max / BATCHES_PER_SECOND),
+            }
+        }
+        max
+    }
+
+    /// Counts publishes against every quota. If they must wait, it returns the rate that delays them most, and the time
+    /// when they may go.
+    pub fn charge(&self, amount: Amount, catalog: &Catalog, now: Timestamp) -> Option<(&Quota, Timestamp)> {
+        let mut latest = None;
+        for quota in &self.0 {
+            let limit = quota.limit();
+            let units = if limit.counts_bytes() { amount.bytes } else { amount.messages };
+            if !limit.is_rate() {
+                quota.limiter.occupy(units, quota.room(), FILL_TIME, now);
+                continue;
+            }
+            let start = quota.limiter.reserve(units, quota.max, now);
+            if start > latest.map_or(now, |(_, time)| time) {
+                latest = Some((quota, start));
+            }
+            quota.limiter.record(units, now);
+            // The other nodes are told of the sum, so only the first charge after a report is news.
+            if catalog.cluster.is_some() && quota.counter.taken.fetch_add(units, SeqCst) == 0 {
+                quota.counter.report(&catalog.usage);
+            }
+        }
+        latest
+    }
+
+    /// Returns the rate that would delay a publish most, and the time when the publish could go.
+    pub fn slowest(&self) -> Option<(&Quota, Timestamp)> {
+        let rates = self.0.iter().filter(|quota| quota.limit().is_rate());
+        rates.map(|quota| (quota, quota.limiter.free_at())).max_by_key(|(_, time)| *time)
+    }
+}
+
+impl Catalog {
+    pub fn quotas_of(&self, vhost: &Name, user: &Name) -> Quotas {
+        let holders = [(Limit::OF_VHOSTS, vhost), (Limit::OF_USERS, user)];
+        let keys = holders.into_iter().flat_map(|(limits, of)| limits.iter().map(move |limit| (*limit, of)));
+        Quotas(keys.filter(|(limit, _)| limit.is_quota()).filter_map(|(limit, of)| self.quota(limit, of)).collect())
+    }
+}
