@@ -164,6 +164,7 @@ fn describe(command: &Command) -> String {
             Resource::policy(&policy.vhost, policy.name.as_short()).to_string()
         }
         Command::Put(Record::VhostProtection(vhost)) => format!("the protection of vhost '{vhost}'"),
+        Command::Put(Record::Limit { limit, of, .. }) => format!("{} of {} '{of}'", limit.name(), limit.holder()),
         Command::DeclareExchange(spec) => spec.resource().to_string(),
         Command::DeclareQueue(spec) => spec.resource().to_string(),
         Command::Bind { vhost, binding } => {

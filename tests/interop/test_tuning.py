@@ -153,3 +153,8 @@ def test_work_queues_gives_a_figure_for_each_part():
     sizes = "--messages", "1000", "--rate", "200", "--delays", "10ms..50ms", "--keys", "1000"
     report = tool("work-queues", "--only", "backlog,lateness,rates,keys", "--json", *BRIEF, *sizes)
     assert len(json.loads(report.stdout)) == 23, report
+
+
+def test_quotas_gives_the_figures_of_a_quota():
+    report = tool("quotas", "--only", "max-publish-rate", "--publishers", "2", "--json", *BRIEF)
+    assert len(json.loads(report.stdout)) == 4, report

@@ -36,11 +36,18 @@ class Broker:
         return int(kibibytes) * 1024
 
     def fetch(self, path: str) -> bytes:
+        return self._request("GET", path, None)
+
+    def put(self, path: str, body: object) -> None:
+        self._request("PUT", path, json.dumps(body).encode())
+
+    def _request(self, method: str, path: str, body: bytes | None) -> bytes:
         url = f"http://{self.http_address}{path}"
+        request = urllib.request.Request(url, body, {"Content-Type": "application/json"}, method=method)
         passwords = urllib.request.HTTPPasswordMgrWithPriorAuth()
         passwords.add_password(None, url, "guest", "guest", is_authenticated=True)
         handlers = urllib.request.ProxyHandler({}), urllib.request.HTTPBasicAuthHandler(passwords)
-        with urllib.request.build_opener(*handlers).open(url, timeout=TIMEOUT_S) as response:
+        with urllib.request.build_opener(*handlers).open(request, timeout=TIMEOUT_S) as response:
             return bytes(response.read())
 
 

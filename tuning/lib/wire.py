@@ -58,7 +58,7 @@ def publish(queue: str, body: bytes, due_ms: int | None = None) -> bytes:
 class Connection:
     """Logged in as guest, without heartbeats, and with channels open from number 1."""
 
-    def __init__(self, address: str, channels: int = 1) -> None:
+    def __init__(self, address: str, channels: int = 1, vhost: str = "/") -> None:
         host, _, port = address.rpartition(":")
         self.socket = socket.create_connection((host, int(port)), TIMEOUT_S)
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -66,7 +66,7 @@ class Connection:
         login = b"\0guest\0guest"
         self.call(b"AMQP\0\0\x09\x01")
         self.call(method(0, 10, 11, NO_TABLE, "PLAIN", long_string(login), "en_US"))
-        self.call(method(0, 10, 31, struct.pack(">HIH", channels, 131_072, 0)) + method(0, 10, 40, "/", "", b"\0"))
+        self.call(method(0, 10, 31, struct.pack(">HIH", channels, 131_072, 0)) + method(0, 10, 40, vhost, "", b"\0"))
         self.call(b"".join(method(channel, 20, 10, "") for channel in range(1, channels + 1)), channels)
 
     def call(self, frames: bytes, answers: int = 1) -> None:

@@ -34,7 +34,7 @@ pub use self::{
     limits::{BODY_SIZE_MAX, HANDSHAKE_TIME_LIMIT, MISSED_HANDSHAKE, PROPERTIES_SIZE_MAX},
     output::Output,
     pool::{Pool, Pools, Reservation},
-    report::{ChannelReport, ConnectionReport, ConsumerReport, PublishState, SocketAddresses},
+    report::{ChannelReport, ConnectionReport, ConsumerReport, SocketAddresses},
     traffic::{Churn, Publishes, Traffic},
     unauthenticated::{LoginBudget, Unauthenticated},
     usage::ASSEMBLY_ALLOWANCE,
