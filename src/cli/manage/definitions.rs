@@ -97,6 +97,7 @@ impl Run for Import {
         if let Some(vhost) = &context.scope {
             context.global("vhost", "vhosts", vhost).get()?;
         }
+        left_out.extend(super::limits::skip_quotas_for_rabbitmq(&mut definitions, context)?);
         let mut request = context.api.at("definitions").join(context.scope.as_deref()).without_timeout();
         if self.dry_run {
             // RabbitMQ would ignore the parameter, and import.

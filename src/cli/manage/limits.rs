@@ -1,11 +1,11 @@
-//! `shardmq vhosts limits` and `shardmq users limits`
+//! `shardmq vhosts limits` and `shardmq users limits`, and the quotas in a file that goes to RabbitMQ.
 
 use anyhow::Context as _;
 use bytesize::ByteSize;
 use clap::Args;
 use serde_json::{Value as Json, json};
 
-use super::context::Context;
+use super::{context::Context, output};
 use crate::catalog::Limit;
 
 #[derive(Clone, Copy)]
@@ -111,6 +111,30 @@ fn change_and_show(
         };
         values().map(line).collect()
     })
+}
+
+/// RabbitMQ would stop its import at the first quota, so they are removed for it. Returns a description of each.
+pub(super) fn skip_quotas_for_rabbitmq(definitions: &mut Json, context: &Context) -> anyhow::Result<Vec<String>> {
+    let mut found = Vec::new();
+    let places = [("users", "limits", "user", "name"), ("parameters", "value", "vhost", "vhost")];
+    for (list, field, holder, name_field) in places {
+        for (index, entry) in output::items(&definitions[list]).iter().enumerate() {
+            let quotas = Limit::OF_VHOSTS.iter().filter(|it| it.is_quota() && !entry[field][it.name()].is_null());
+            // The export of one vhost does not name it.
+            let of = entry[name_field].as_str().or(context.scope.as_deref()).unwrap_or_default();
+            found.extend(quotas.map(|quota| (format!("/{list}/{index}/{field}"), quota.name(), holder, of.to_owned())));
+        }
+    }
+    if found.is_empty() || context.api.is_shardmq()? {
+        return Ok(Vec::new());
+    }
+    let remove = |(pointer, quota, holder, of): (String, &str, &str, String)| {
+        if let Some(Json::Object(limits)) = definitions.pointer_mut(&pointer) {
+            limits.remove(quota);
+        }
+        format!("{quota} of {holder} '{of}', because RabbitMQ has no quotas")
+    };
+    Ok(found.into_iter().map(remove).collect())
 }
 
 fn parse_count(text: &str) -> Result<Setting, &'static str> {

@@ -37,10 +37,14 @@ const UNITS = ["B", "KiB", "MiB", "GiB", "TiB"];
 
 /** @type {import("../ui/table.js").Column<Limit>[]} */
 const COLUMNS = [
-  { title: "Applies to", sort: "name", cell: (limit) => row(muted(limit.scope), name(limit.name)) },
-  { title: "Limit", sort: "limit", cell: ({ limit }) => limit },
+  {
+    title: "Applies to",
+    sort: "name",
+    cell: (limit) => [row(muted(limit.scope), name(limit.name)), h("div", { class: "instead-of-minor" }, limit.limit)],
+  },
+  { title: "Limit", sort: "limit", minor: true, cell: ({ limit }) => limit },
   { title: "Value", kind: "number", cell: ({ limit, value }) => (value < 0 ? "none" : amount(limit, value)) },
-  { title: "In use", minor: true, cell: use },
+  { title: "In use", cell: use },
   { title: "State", sort: "state", cell: state },
   {
     title: "Actions",
