@@ -1,5 +1,6 @@
 """Quotas slow or block one tenant's publishers, drop nothing, and leave its consumers and other tenants alone."""
 
+import json
 import time
 
 import pytest
@@ -7,6 +8,7 @@ from pika import spec
 
 from client import numbered
 from features import QUORUM
+from manage import Commands, stand_in
 from management import SHARDS, message, pick
 from quotas import BODY, await_confirms, confirming, flooding, listening_wire, send_many, set_quota, status_of
 
@@ -253,3 +255,16 @@ def test_the_command_line_sets_and_lifts_quotas(managed, shardmq):
     assert ["max-publish-bytes-rate", str(5 << 20)] in [line.split()[:2] for line in shown.splitlines()]
     shardmq("users", "limits", "guest", "--max-publish-bytes-rate", "none")
     shardmq.fails("users", "limits", "absent", saying=['no user "absent"'])
+
+
+def test_an_import_into_rabbitmq_leaves_the_quotas_out(tmp_path, case_limit):
+    def with_limits(limits):
+        user = {"name": "app", "password_hash": "", "limits": limits}
+        return {"users": [user], "parameters": [{"component": "vhost-limits", "vhost": "shop", "value": limits}]}
+
+    file, bodies = tmp_path / "definitions.json", []
+    file.write_text(json.dumps(with_limits({"max-connections": 3, "max-publish-rate": 5})))
+    with stand_in(lambda _, path: (200, [] if "users" in path else {}), bodies) as (url, _):
+        result = Commands(url).run("definitions", "import", file, status=3)
+    assert "max-publish-rate of user 'app'" in result.stderr and "max-publish-rate of vhost 'shop'" in result.stderr
+    assert json.loads(bodies[-1]) == with_limits({"max-connections": 3})
