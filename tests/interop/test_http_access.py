@@ -15,7 +15,7 @@ TOPICS = {"exchange": "amq.topic", "write": ".*", "read": ".*"}
 
 READS = [
     (ANYONE, "health/checks/is-in-service health/checks/ready-to-serve-clients"),
-    (ANYONE, "health/checks/below-node-connection-limit version auth"),
+    (ANYONE, "health/checks/below-node-connection-limit health/checks/reached-target-cluster-size version auth"),
     (MANAGEMENT, "overview cluster-name whoami extensions feature-flags vhosts aliveness-test/{v}"),
     (MANAGEMENT, "connections channels consumers consumers/{v} vhosts/{v}/connections vhosts/{v}/channels"),
     (MANAGEMENT, "exchanges exchanges/{v} exchanges/{v}/x"),
@@ -29,7 +29,7 @@ READS = [
     (MANAGEMENT, "health/checks/port-listener/{port} health/checks/protocol-listener/amqp"),
     (MANAGEMENT, "health/checks/certificate-expiration/1/days health/checks/node-is-quorum-critical"),
     (MANAGEMENT, "healthchecks/node healthchecks/node/{node}"),
-    (MANAGEMENT, "deprecated-features deprecated-features/used health/checks/reached-target-cluster-size"),
+    (MANAGEMENT, "deprecated-features deprecated-features/used"),
     (MANAGEMENT, "health/checks/metadata-store/initialized health/checks/metadata-store/initialized/with-data"),
     (MANAGEMENT, "health/checks/quorum-queues-without-elected-leaders/all-vhosts"),
     (MONITORING, "nodes/{node}/memory nodes/{node}/memory/relative auth/attempts/{node}"),

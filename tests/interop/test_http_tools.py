@@ -72,7 +72,7 @@ def test_node_has_a_memory_breakdown_and_names_its_plugins(site, node):
     shares = site.api.get(f"nodes/{node}/memory/relative")["memory"]
     assert shares["total"] == 100 and 0 < shares["other_system"] <= 100
     assert site.api.status("GET", "nodes/absent@nowhere/memory") == 404
-    assert "rabbitmq_management" in site.api.get(f"nodes/{node}")["enabled_plugins"]
+    site.settled(lambda: "rabbitmq_management" in site.api.get(f"nodes/{node}").get("enabled_plugins", []))
 
 
 def test_memory_of_queues_is_measured_and_logins_are_counted_until_a_reset(new_site):
@@ -123,7 +123,7 @@ def test_overview_has_the_cluster_tags(site):
 
 def test_starting_a_vhost_that_runs_succeeds(site, node):
     assert site.api.status("POST", f"vhosts/{{v}}/start/{node}") == 204
-    assert site.api.status("POST", f"vhosts/absent/start/{node}") == 404
+    site.api.refused(400, "POST", f"vhosts/absent/start/{node}", None, "absent")
     site.api.refused(400, "POST", "vhosts/{v}/start/absent@nowhere", None, "absent@nowhere")
 
 

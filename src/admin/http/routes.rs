@@ -94,7 +94,7 @@ fn add_health_checks(routes: &mut Routes) {
     routes.add(GET, "/api/health/checks/local-alarms", Management, health::local_alarms);
     routes.add(GET, "/api/health/checks/virtual-hosts", Management, health::shards_answer);
     routes.add(GET, "/api/health/checks/node-is-quorum-critical", Management, health::quorum);
-    routes.add(GET, "/api/health/checks/reached-target-cluster-size", Management, health::cluster_size);
+    routes.add(GET, "/api/health/checks/reached-target-cluster-size", Anybody, health::cluster_size);
     routes.add(GET, "/api/health/checks/metadata-store/initialized", Management, health::catalog_loaded);
     routes.add(GET, "/api/health/checks/metadata-store/initialized/with-data", Management, health::catalog_has_data);
     for scope in ["all-vhosts", "vhost/{vhost}"] {

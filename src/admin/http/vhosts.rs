@@ -54,7 +54,7 @@ pub(super) async fn unprotect(call: Call) -> ApiResult {
 
 /// A vhost runs on every node that does, so there is never anything to start.
 pub(super) async fn start(call: Call) -> ApiResult {
-    call.vhost()?;
+    call.catalog.vhost(&call.name("vhost")).map_err(ApiError::bad_request)?;
     let name = call.part("name").unwrap_or_default();
     match call.named_node() {
         Ok(node) if call.operator.reaches(node) => done(),
