@@ -38,6 +38,14 @@ def test_feature_flags_show_what_frameworks_check_before_they_start(site):
     site.api.refused(400, "PUT", "feature-flags/unheard_of/enable", {}, "unsupported")
 
 
+def test_framework_raises_the_delivery_limit_by_policy_and_reads_it_back(site):
+    # NServiceBus does this for each of its queues when it starts.
+    site.queue(QUORUM, name="q")
+    site.expect("queues/{v}/q", type="quorum", delivery_limit=20, effective_policy_definition={})
+    site.policy({"delivery-limit": 100_000}, apply_to="quorum_queues")
+    site.expect("queues/{v}/q", policy="p", delivery_limit=100_000)
+
+
 def test_checks_before_an_upgrade_are_answered(site):
     checks = [f"health/checks/metadata-store/initialized{end}" for end in ("", "/with-data")]
     checks += [f"{LEADERS}/{scope}{end}" for scope in ("all-vhosts", "vhost/{v}") for end in ("/", "/pattern/^q")]
