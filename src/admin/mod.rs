@@ -2,6 +2,7 @@
 
 mod backup;
 mod definitions;
+mod exact_json;
 mod http;
 mod json;
 mod json_reader;
@@ -9,6 +10,7 @@ mod node;
 mod operator;
 
 pub use definitions::{Definitions, Import, is_checked_by_rabbitmq, repeated_keys};
+pub use exact_json::check_field;
 pub use http::{OnLogin, Peer, service};
 pub use json::decode_text;
 pub use node::{Node, Port, SyncTimes, Usage};

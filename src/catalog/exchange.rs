@@ -109,6 +109,14 @@ impl Exchange {
     }
 }
 
+impl Binding {
+    /// The default exchange's binding to a queue.
+    pub fn implicit(queue: &QueueEntry) -> Arc<Self> {
+        let (routing_key, destination) = (queue.spec.name.clone(), Destination::Queue(queue.spec.name.clone()));
+        Arc::new(Self { source: Name::default(), destination, routing_key, arguments: TableBuf::default() })
+    }
+}
+
 impl Destination {
     pub fn name(&self) -> &Name {
         let (Self::Queue(name) | Self::Exchange(name)) = self;

@@ -9,14 +9,15 @@ use super::{Binding, Destination, Exchange, Vhost, exchange::Target};
 use crate::{
     amqp::ShortStr,
     model::{Name, QueueAddress},
-    routing::{Router, Routing, exchange_delay},
+    routing::{ExchangeKind, Router, Routing, exchange_delay},
 };
 
 /// What one exchange does with a message.
 pub struct RouteHop<'a> {
     /// `None` means the default exchange.
     pub exchange: Option<&'a Exchange>,
-    pub matched: Vec<&'a Arc<Binding>>,
+    /// An exchange that picks at random has all of its bindings here.
+    pub matched: Vec<Arc<Binding>>,
     /// The message goes on to this exchange because no binding matched.
     pub alternate: Option<&'a Name>,
 }
@@ -30,6 +31,22 @@ pub enum DecidedBy {
     More,
 }
 
+impl RouteHop<'_> {
+    pub fn matching(&self) -> ExchangeKind {
+        self.exchange.map_or(ExchangeKind::Direct, |exchange| exchange.matching)
+    }
+
+    pub fn unmatched(&self, vhost: &Vhost) -> Vec<Arc<Binding>> {
+        let mut bindings: Vec<_> = match self.exchange {
+            Some(exchange) => exchange.bindings().cloned().collect(),
+            None => vhost.queues().filter(|queue| !queue.spec.is_reply_queue()).map(Binding::implicit).collect(),
+        };
+        let matched: HashSet<_> = self.matched.iter().collect();
+        bindings.retain(|binding| !matched.contains(binding));
+        bindings
+    }
+}
+
 impl Vhost {
     /// Lists the exchanges that `route` visits, in order. It tries each binding alone, which is far too slow for the
     /// message path. It goes on past a delayed exchange, as if the message were due.
@@ -41,7 +58,10 @@ impl Vhost {
             if !visited.insert(exchange.map(|exchange| exchange.id)) {
                 continue;
             }
-            let matched = exchange.map_or(Vec::new(), |exchange| self.matching_bindings(exchange, message));
+            let matched = match exchange {
+                Some(exchange) => self.matching_bindings(exchange, message),
+                None => self.implicit_bindings(message),
+            };
             let alternate = exchange.and_then(|exchange| exchange.alternate.as_ref()).filter(|_| matched.is_empty());
             let to_exchanges = matched.iter().filter(|binding| matches!(binding.destination, Destination::Exchange(_)));
             for name in to_exchanges.map(|binding| binding.destination.name()).chain(alternate) {
@@ -55,7 +75,16 @@ impl Vhost {
         hops
     }
 
-    fn matching_bindings<'a>(&self, exchange: &'a Exchange, message: &Routing<'_>) -> Vec<&'a Arc<Binding>> {
+    fn implicit_bindings(&self, message: &Routing<'_>) -> Vec<Arc<Binding>> {
+        let mut bindings = HashSet::new();
+        message.for_each_key(|key| bindings.extend(self.find_queue(key).map(Binding::implicit)));
+        bindings.into_iter().collect()
+    }
+
+    fn matching_bindings(&self, exchange: &Exchange, message: &Routing<'_>) -> Vec<Arc<Binding>> {
+        if exchange.matching == ExchangeKind::LocalRandom {
+            return exchange.bindings().cloned().collect();
+        }
         let mut reached = HashSet::new();
         exchange.router.route(message, &mut |targets| reached.extend(targets.iter()));
         let matches_alone = |binding: &Binding| {
@@ -66,7 +95,11 @@ impl Vhost {
             Some(matches)
         };
         let leads_there = |binding: &Binding| self.target(&binding.destination).is_ok_and(|it| reached.contains(&it));
-        exchange.bindings().filter(|binding| leads_there(binding) && matches_alone(binding) == Some(true)).collect()
+        exchange
+            .bindings()
+            .filter(|binding| leads_there(binding) && matches_alone(binding) == Some(true))
+            .cloned()
+            .collect()
     }
 
     /// Replaces the contents of `queues` with the queues that the message reaches, each once. `None` means the default

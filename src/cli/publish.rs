@@ -1,7 +1,7 @@
 //! `shardmq publish`
 
 use std::{
-    collections::VecDeque,
+    collections::{HashSet, VecDeque},
     fs, io,
     io::BufRead,
     path::PathBuf,
@@ -119,6 +119,10 @@ struct PublishProgress {
 
 impl Publish {
     pub(super) fn run(self) -> anyhow::Result<()> {
+        let mut names = HashSet::new();
+        for (name, _) in &self.properties.headers {
+            anyhow::ensure!(names.insert(name), "the header {name:?} is given twice");
+        }
         let bodies = self.bodies()?;
         target::runtime()?.block_on(self.target.with_connection(async |connection| {
             if self.declare {

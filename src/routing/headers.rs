@@ -1,7 +1,7 @@
 //! Matches a message's headers against a binding's arguments.
 
 use crate::{
-    amqp::{Table, TableBuf, Value},
+    amqp::{ShortStr, Table, TableBuf, Value},
     model::{Error, ErrorKind},
 };
 
@@ -29,11 +29,23 @@ impl HeadersPattern {
     }
 
     pub(super) fn matches<'a>(&self, header_named: impl Fn(&[u8]) -> Option<Value<'a>>) -> bool {
-        let mut results = self.wanted.as_table().iter().map(|(name, wanted)| {
-            header_named(name.as_bytes()).is_some_and(|value| wanted == Value::Void || is_same(wanted, value))
-        });
+        let mut results =
+            self.wanted.as_table().iter().map(|(name, wanted)| is_met(wanted, header_named(name.as_bytes())));
         if self.needs_all { results.all(|found| found) } else { results.any(|found| found) }
     }
+
+    /// Lists the wanted headers that a message lacks, or has with another value.
+    pub(super) fn unmet<'a>(
+        &self,
+        header_named: impl Fn(&[u8]) -> Option<Value<'a>>,
+    ) -> impl Iterator<Item = (ShortStr<'_>, Value<'_>)> {
+        self.wanted.as_table().iter().filter(move |(name, wanted)| !is_met(*wanted, header_named(name.as_bytes())))
+    }
+}
+
+#[inline(always)]
+fn is_met(wanted: Value<'_>, header: Option<Value<'_>>) -> bool {
+    header.is_some_and(|value| wanted == Value::Void || is_same(wanted, value))
 }
 
 /// Text and bytes count as one type here, as they do in RabbitMQ.

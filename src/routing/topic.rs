@@ -25,11 +25,11 @@ struct Node<Target> {
 
 /// A short word is kept inline, which saves a cache miss at each level.
 type Word = SmallVec<[u8; 16]>;
-type Words<'a> = SmallVec<[&'a [u8]; 8]>;
+pub(super) type Words<'a> = SmallVec<[&'a [u8]; 8]>;
 
 /// The empty key has no words, while `.` has two empty ones.
 #[inline(always)]
-fn split(key: ShortStr<'_>) -> Words<'_> {
+pub(super) fn split(key: ShortStr<'_>) -> Words<'_> {
     let (key, mut words, mut start) = (key.as_bytes(), Words::new(), 0);
     if !key.is_empty() {
         for dot in memchr::memchr_iter(b'.', key) {

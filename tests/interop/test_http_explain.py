@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from management import pick
+from management import message, pick
 
 pytestmark = pytest.mark.shardmq_only("RabbitMQ cannot explain a route")
 
@@ -43,6 +43,80 @@ def test_exchange_on_the_way_must_be_readable(site):
     site.ch.exchange_bind("secret", "amq.fanout")
     api = site.api_for(site.user("management", permissions={"read": "^amq"}))
     assert "secret-queue" not in str(api.refused(401, "POST", "exchanges/{v}/amq.fanout/explain", {"routing_key": ""}))
+
+
+def reasons(answer):
+    return [binding["reason"] for binding in answer["steps"][0]["missed"]]
+
+
+def test_each_kind_of_miss_has_its_reason(site):
+    site.queue(name="q")
+    for kind, wanted, key, reason in [
+        ("direct", "a", "a ", 'The routing key is "a ", not "a".'),
+        (
+            "direct",
+            "a.*",
+            "a.b",
+            'The routing key is "a.b", not "a.*". Only a topic exchange takes * and # as wildcards.',
+        ),
+        ("topic", "*.eu.#", "a.us.b", 'Word 2 of the routing key is "us", not "eu".'),
+        ("topic", "a*", "ab", 'Word 1 of the routing key is "ab", not "a*". A wildcard must be a whole word.'),
+        ("topic", "a.*", "a.b.c", "The routing key has 3 words, but the pattern needs exactly 2."),
+        ("topic", "", "a", "The routing key has 1 word, but the pattern needs exactly 0."),
+        ("topic", "*.#.*", "", "The routing key has 0 words, but the pattern needs at least 2."),
+        ("topic", "a.#.z", "a.b.c.y", 'Word 4 of the routing key is "y", not "z".'),
+        ("topic", "a.#.m.#.z", "a.b.c.z", 'The words "b.c" of the routing key do not fit "#.m.#".'),
+    ]:
+        for exchange in site.exchange(kind), site.exchange("x-delayed-message", arguments={"x-delayed-type": kind}):
+            site.api.post(f"bindings/{{v}}/e/{exchange}/q/q", {"routing_key": wanted})
+            assert reasons(explain(site, exchange, key)) == [reason]
+
+    for wanted, reason in [
+        ({"n": 1, "same": True}, 'The header "n" is the text "1", not the number 1.'),
+        ({"x-match": "any", "a": 1, "b": None}, 'The header "a" is missing. The header "b" is missing.'),
+        ({"x-match": "any", "x-a": 1}, "It needs any one of its headers, but has none that counts."),
+    ]:
+        exchange = site.exchange("headers")
+        site.ch.queue_bind("q", exchange, arguments=wanted)
+        assert reasons(explain(site, exchange, "", headers={"n": "1", "same": True, "x-a": 1})) == [reason]
+
+    hashing = site.exchange("x-consistent-hash")
+    for queue in "q", site.queue():
+        site.ch.queue_bind(queue, hashing, "1")
+    assert "hash picks another" in reasons(explain(site, hashing, "k"))[0]
+    assert reasons(explain(site, "amq.default", "Q"))[0] == 'The routing key is "Q", not "q".'
+
+
+def test_of_many_misses_the_closest_are_listed(site):
+    site.queue(name="q")
+    for key in [*(f"a{n}" for n in range(60)), "orders.paid"]:
+        site.ch.queue_bind("q", "amq.direct", key)
+    (step,) = explain(site, "amq.direct", "order.paid")["steps"]
+    assert (step["unmatched"], len(step["missed"]), step["missed"][0]["routing_key"]) == (61, 20, "orders.paid")
+
+
+def test_what_a_publish_refuses_reaches_no_queue(site):
+    site.queue(name="q", bind=site.exchange("fanout", name="inner", internal=True))
+    site.ch.exchange_bind("inner", "amq.fanout")
+    for exchange, properties in ("inner", {}), ("amq.fanout", {"expiration": "soon"}), ("amq.fanout", {"user_id": "x"}):
+        error = site.api.refused(400, "POST", f"exchanges/{{v}}/{exchange}/publish", message("", **properties))
+        answer = explain(site, exchange, "", properties=properties)
+        assert answer["queues"] == [] and answer["refused"] in error["reason"]
+    assert pick(explain(site, "amq.fanout", ""), "queues", "refused") == (["q"], None)
+
+
+def test_random_exchange_names_every_queue_that_it_may_pick(site):
+    site.exchange("x-local-random", name="dice")
+    site.ch.exchange_bind("dice", "amq.fanout")
+    site.queue(name="always", bind="amq.fanout")
+    site.api.post(f"bindings/{{v}}/e/dice/q/{site.queue(name='a')}", {})
+    assert pick(explain(site, "dice", ""), "queues", "one_of") == (["a"], [])
+    site.api.post(f"bindings/{{v}}/e/dice/q/{site.queue(name='b')}", {})
+    answer = explain(site, "amq.fanout", "")
+    assert pick(answer, "queues", "one_of") == (["always"], [["a", "b"]])
+    assert pick(answer["steps"][1], "picks_at_random", "unmatched") == (True, 0)
+    site.publish("amq.fanout", "", b"m")
+    assert (site.ready("always"), site.ready("a") + site.ready("b")) == (1, 1)
 
 
 @pytest.mark.parametrize("seed", range(4))

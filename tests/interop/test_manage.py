@@ -186,6 +186,7 @@ def test_exchanges_and_bindings_route_as_explained(managed, shardmq):
         "  file.# -> exchange files",
         "exchange files (headers): 1 of 2 bindings matched",
         "  version=2 -> queue pdfs",
+        '  missed version=3 -> queue pdfs: The header "version" is the number 2, not the number 3.',
         "reaches 1 queue: pdfs",
     ]
     assert "alternate exchange amq.fanout takes over" in shardmq("exchanges", "explain", "events", "other")

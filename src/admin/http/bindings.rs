@@ -17,7 +17,7 @@ use crate::{
         definitions::{entries, export},
         json::of_table,
     },
-    catalog::{Binding, Command, Destination, QueueEntry, Vhost},
+    catalog::{Binding, Command, Destination, Vhost},
     model::Name,
 };
 
@@ -86,12 +86,6 @@ pub(super) async fn remove(call: Call) -> ApiResult {
     call.change(Command::Unbind { vhost: vhost.name.clone(), binding }).await
 }
 
-/// The default exchange's binding to a queue.
-pub(super) fn implicit(queue: &QueueEntry) -> Arc<Binding> {
-    let (routing_key, destination) = (queue.spec.name.clone(), Destination::Queue(queue.spec.name.clone()));
-    Arc::new(Binding { source: Name::default(), destination, routing_key, arguments: Default::default() })
-}
-
 pub(super) fn row(vhost: &Name, binding: &Binding) -> Json {
     let mut row = export::binding(vhost, binding);
     row["properties_key"] = properties_key(binding).into();
@@ -104,6 +98,8 @@ fn properties_key(binding: &Binding) -> String {
         url::form_urlencoded::byte_serialize(binding.routing_key.as_bytes()).collect::<String>().replace('*', "%2A");
     match of_table(binding.arguments.as_table()).to_string().as_str() {
         "{}" if key.is_empty() => "~".into(),
+        // Browsers and many HTTP libraries remove these from a path.
+        "{}" if key == "." || key == ".." => key.replace('.', "%2E"),
         "{}" => key,
         arguments => format!("{key}~{}", BASE64_URL_SAFE_NO_PAD.encode(xxh3_64(arguments.as_bytes()).to_le_bytes())),
     }
@@ -143,11 +139,11 @@ fn with_key(call: &Call) -> Result<Arc<Binding>, ApiError> {
 fn leading_to<'a>(vhost: &'a Vhost, destination: &Destination) -> impl Iterator<Item = Arc<Binding>> + use<'a> {
     let queue =
         vhost.find_queue(destination.name().as_short()).filter(|_| matches!(destination, Destination::Queue(_)));
-    queue.map(implicit).into_iter().chain(vhost.bindings_to(destination).cloned())
+    queue.map(Binding::implicit).into_iter().chain(vhost.bindings_to(destination).cloned())
 }
 
 fn implicit_in(vhost: &Vhost) -> impl Iterator<Item = Arc<Binding>> {
-    vhost.queues().filter(|queue| !queue.spec.is_reply_queue()).map(implicit)
+    vhost.queues().filter(|queue| !queue.spec.is_reply_queue()).map(Binding::implicit)
 }
 
 fn sorted(vhost: &Vhost, bindings: impl Iterator<Item = Arc<Binding>>) -> Vec<BindingRow> {

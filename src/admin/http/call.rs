@@ -19,7 +19,7 @@ use super::{
 };
 use crate::{
     admin::{
-        Operator,
+        Operator, exact_json,
         json::{self, Object},
         json_reader,
     },
@@ -28,6 +28,9 @@ use crate::{
 };
 
 const BODY_TIME_MAX: Duration = Duration::from_secs(120);
+/// Browsers resolve `.` and `..` in a path even if they are escaped. With this header, a client adds two dots to each
+/// name that has nothing but dots.
+const PADDED_DOTS: &str = "x-padded-dots";
 
 #[derive(Clone)]
 pub(super) struct Call {
@@ -58,9 +61,13 @@ impl Call {
             parts.extensions.get::<OnLogin>().expect("the server adds it").0();
         }
         let path = parts.extract::<Path<HashMap<String, String>>>().await;
-        let Path(path) = path.map_err(|_| ApiError::bad_request("a name in the path is not valid UTF-8"))?;
+        let Path(mut path) = path.map_err(|_| ApiError::bad_request("a name in the path is not valid UTF-8"))?;
         let Query(query) = Query::try_from_uri(&parts.uri).map_err(ApiError::bad_request)?;
-        for name in path.values() {
+        if parts.headers.contains_key(PADDED_DOTS) {
+            path.values_mut().for_each(remove_padding);
+        }
+        // A binding's key is escaped once more than a name, so it may be longer.
+        for (_, name) in path.iter().filter(|(label, _)| *label != "key") {
             json::short(name)?;
         }
 
@@ -140,7 +147,11 @@ impl Call {
     pub(super) fn fields(&self) -> Result<Object, ApiError> {
         let text = json::decode_text(&self.body).context("cannot read the body")?;
         let json = if text.trim().is_empty() { "{}" } else { &text };
-        match serde_json::from_str(json).context("the body is not JSON")? {
+        let parsed: Json = serde_json::from_str(json).context("the body is not JSON")?;
+        if parsed.is_object() {
+            exact_json::check_request(json)?;
+        }
+        match parsed {
             Json::Object(fields) => Ok(fields
                 .into_iter()
                 .chain(self.path.iter().map(|(label, name)| (label.clone(), name.as_str().into())))
@@ -216,6 +227,12 @@ pub(super) fn done() -> ApiResult {
 /// Runs `work` on a blocking thread, so that it does not delay other requests.
 pub(super) async fn off_thread<Output: Send + 'static>(work: impl FnOnce() -> Output + Send + 'static) -> Output {
     tokio::task::spawn_blocking(work).await.expect("the work does not panic")
+}
+
+fn remove_padding(name: &mut String) {
+    if name.len() > 2 && name.bytes().all(|byte| byte == b'.') {
+        name.truncate(name.len() - 2);
+    }
 }
 
 fn vhost_not_authorised() -> ApiError {

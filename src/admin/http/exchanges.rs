@@ -1,26 +1,18 @@
-//! Lists, declares and deletes exchanges, and explains their routes.
+//! Lists, declares and deletes exchanges.
 
-use std::collections::BTreeSet;
-
-use serde::Deserialize;
 use serde_json::{Value as Json, json};
 
-use super::{
-    ApiError, ApiResult, Call, bindings,
-    call::{found, off_thread},
-    figures, queues,
-};
+use super::{ApiError, ApiResult, Call, figures, queues};
 use crate::{
     admin::{
         definitions::{entries, export},
-        json::{self, Fields, MessageProperties, Text, joined},
+        json::joined,
         operator::QueueStatus,
     },
-    amqp::TableBuf,
-    catalog::{Action, Command, Exchange, ExchangeSpec, Resource, RouteHop, Vhost},
+    catalog::{Action, Command, Exchange, ExchangeSpec, Resource, Vhost},
     model::IdMap,
     queue::DropReason,
-    routing::{Copies, ExchangeKind, Routing, exchange_delay, with_negated_delay},
+    routing::ExchangeKind,
 };
 
 pub(super) async fn list(call: Call) -> ApiResult {
@@ -58,51 +50,6 @@ pub(super) async fn delete(call: Call) -> ApiResult {
     call.change(Command::DeleteExchange { vhost: vhost.name.clone(), name, if_unused: call.flag("if-unused") }).await
 }
 
-pub(super) async fn explain(call: Call) -> ApiResult {
-    #[derive(Deserialize)]
-    struct Request {
-        #[serde(default)]
-        routing_key: Text,
-        headers: Option<Fields>,
-        #[serde(default)]
-        properties: MessageProperties,
-    }
-    off_thread(move || {
-        let (vhost, grants) = call.vhost_and_grants()?;
-        let Request { routing_key: Text(key), headers, mut properties } = json::read(call.fields()?)?;
-        properties.headers = headers.or(properties.headers);
-        let (properties, mut queues) = (properties.as_properties(), Vec::new());
-        let (headers, encoded) = (properties.headers.unwrap_or_default(), properties.to_bytes());
-        let delay = exchange_delay(headers);
-        let copies = Copies::of(headers)?;
-        let routing = Routing {
-            key: key.as_short(),
-            copies: &copies.keys,
-            headers,
-            properties: &encoded,
-            serial: rand::random(),
-        };
-
-        let steps = vhost.explain(call.exchange()?, &routing);
-        for step in &steps {
-            let name = step.exchange.map(|exchange| exchange.spec.name.as_short());
-            grants.check(Action::Read, Resource::exchange(&vhost.name, name.unwrap_or_default()))?;
-        }
-        let holder = steps.iter().position(|step| step.exchange.is_some_and(|it| it.delay_queue.is_some()));
-        let when_due = holder.map(|_| with_negated_delay(headers));
-        let headers = when_due.as_ref().map_or(headers, TableBuf::as_table);
-        vhost.route(call.exchange()?, &Routing { headers, ..routing }, &mut queues);
-        let queues: BTreeSet<_> =
-            queues.into_iter().filter_map(|it| Some(call.catalog.queue(it)?.spec.name.to_string())).collect();
-        let mut steps: Vec<_> = steps.iter().map(|it| step(it, vhost, &routing)).collect();
-        if let Some((holder, delay)) = holder.zip(delay) {
-            steps[holder]["delay"] = json!(delay.as_millis() as u64);
-        }
-        found(json!({ "queues": queues, "steps": steps }))
-    })
-    .await
-}
-
 impl Call {
     /// Returns the path's exchange, or `None` for the default exchange.
     pub(super) fn exchange(&self) -> Result<Option<&Exchange>, ApiError> {
@@ -112,27 +59,6 @@ impl Call {
             exchange => Ok(exchange),
         }
     }
-}
-
-fn step(step: &RouteHop<'_>, vhost: &Vhost, routing: &Routing<'_>) -> Json {
-    let mut matched: Vec<_> = step.matched.iter().map(|binding| bindings::row(&vhost.name, binding)).collect();
-    if step.exchange.is_none() {
-        routing.for_each_key(|key| {
-            if let Some(queue) = vhost.find_queue(key) {
-                matched.push(bindings::row(&vhost.name, &bindings::implicit(queue)));
-            }
-        });
-    }
-    matched.sort_by_cached_key(|binding| format!("{}{}", binding["destination"], binding["routing_key"]));
-    let (spec, total) =
-        (spec_of(step.exchange, vhost), step.exchange.map_or(vhost.queue_count(), |it| it.bindings().count()));
-    json!({
-        "exchange": spec.name.to_string(),
-        "type": spec.kind.name(),
-        "unmatched": total.saturating_sub(matched.len()),
-        "bindings": matched,
-        "alternate_exchange": step.alternate.map(ToString::to_string),
-    })
 }
 
 async fn rows(call: &Call, vhost: &Vhost, exchanges: Vec<Option<&Exchange>>) -> Vec<Json> {

@@ -27,6 +27,16 @@ pub(super) async fn put(call: Call, kind: PolicyKind) -> ApiResult {
 }
 
 pub(super) async fn put_fields(call: &Call, fields: Object, kind: PolicyKind) -> ApiResult {
+    let (before, policy) = (find(call, kind)?, checked(call, fields, kind)?);
+    let command = call.catalog.fit_to_level(Command::Put(Record::TypedPolicy(policy.clone())));
+    let answer = call.put(command, before.is_some()).await?;
+    for key in policy.unsupported_keys() {
+        tracing::warn!(vhost = ?policy.vhost, policy = ?policy.name, key, "this policy key has no effect");
+    }
+    Ok(answer)
+}
+
+pub(super) fn checked(call: &Call, fields: Object, kind: PolicyKind) -> Result<Arc<Policy>, ApiError> {
     let (before, policy) = (find(call, kind)?, Arc::new(entries::policy(fields, kind)?));
     // Any other unsupported key is probably a typo. A key that the policy already has is accepted, so that an imported
     // policy can still be edited.
@@ -37,12 +47,7 @@ pub(super) async fn put_fields(call: &Call, fields: Object, kind: PolicyKind) ->
         let of = Resource::policy(&policy.vhost, policy.name.as_short());
         return Err(ApiError::bad_request(format_args!("invalid {of}: '{key}' is not recognised as a policy setting")));
     }
-    let command = call.catalog.fit_to_level(Command::Put(Record::TypedPolicy(policy.clone())));
-    let answer = call.put(command, before.is_some()).await?;
-    for key in policy.unsupported_keys() {
-        tracing::warn!(vhost = ?policy.vhost, policy = ?policy.name, key, "this policy key has no effect");
-    }
-    Ok(answer)
+    Ok(policy)
 }
 
 pub(super) async fn delete(call: Call, kind: PolicyKind) -> ApiResult {
@@ -59,7 +64,7 @@ fn rows(vhost: &Vhost, kind: PolicyKind) -> impl Iterator<Item = Json> {
     })
 }
 
-fn warnings(policy: &Policy, reach: Reach) -> Vec<String> {
+pub(super) fn warnings(policy: &Policy, reach: Reach) -> Vec<String> {
     let mut warnings: Vec<_> = policy.unsupported_keys().map(|key| format!("'{key}' has no effect")).collect();
     warnings.extend(policy.legacy_warning(reach));
     if reach == Reach::ByType {
@@ -70,6 +75,6 @@ fn warnings(policy: &Policy, reach: Reach) -> Vec<String> {
     warnings
 }
 
-fn find(call: &Call, kind: PolicyKind) -> Result<Option<Arc<Policy>>, ApiError> {
+pub(super) fn find(call: &Call, kind: PolicyKind) -> Result<Option<Arc<Policy>>, ApiError> {
     Ok(call.vhost()?.policies().find(|policy| policy.kind == kind && policy.name == call.name("name")).cloned())
 }

@@ -148,7 +148,8 @@ fn add_topology(routes: &mut Routes) {
     routes.add(GET, "/api/exchanges/{vhost}/{name}", Management, exchanges::show);
     routes.add(PUT, "/api/exchanges/{vhost}/{name}", Management, exchanges::declare);
     routes.add(DELETE, "/api/exchanges/{vhost}/{name}", Management, exchanges::delete);
-    routes.add(POST, "/api/exchanges/{vhost}/{name}/explain", Management, exchanges::explain);
+    routes.add(POST, "/api/exchanges/{vhost}/{name}/explain", Management, explain::explain);
+    routes.add(GET, "/api/exchanges/{vhost}/{name}/removal", Management, preview::exchange_removal);
     add_delayed(routes, "/api/exchanges/{vhost}/{name}/delayed", Holder::Exchange);
     routes.add(GET, "/api/exchanges/{vhost}/{name}/bindings/source", Management, bindings::from_exchange);
     routes.add(GET, "/api/exchanges/{vhost}/{name}/bindings/destination", Management, bindings::to_exchange);
@@ -234,6 +235,8 @@ fn add_settings(routes: &mut Routes) {
         routes.add(GET, one, role, move |call| policies::show(call, kind));
         routes.add(PUT, one, role, move |call| policies::put(call, kind));
         routes.add(DELETE, one, role, move |call| policies::delete(call, kind));
+        routes.add(POST, &format!("{one}/preview"), role, move |call| preview::policy(call, kind));
+        routes.add(GET, &format!("{one}/removal"), role, move |call| preview::policy_removal(call, kind));
     }
     routes.add(GET, "/api/limits", Management, limits::list);
     for (holder, limits) in [("vhost", Limit::OF_VHOSTS), ("user", Limit::OF_USERS)] {

@@ -4,7 +4,7 @@ use anyhow::Context as _;
 use clap::{Args, Subcommand};
 use serde_json::{Value as Json, json};
 
-use super::{Run, context::Context, exchanges, listing::Listed, output::Column, parse_field, queues};
+use super::{Run, context::Context, exchanges, listing::Listed, output::Column, parse_field, queues, table_of};
 
 pub(super) const EXAMPLES: &str = "\
 Examples:
@@ -72,7 +72,7 @@ impl Run for Verb {
         target.get()?;
 
         let between = context.api.at(Self::NOUN).join([context.vhost(), "e", source, letter, destination]);
-        let arguments = Json::from_iter(arguments.iter().cloned());
+        let arguments = table_of(arguments)?;
         let description = format!("binding from exchange {source:?} to {target} with key {key:?}");
         if let Self::Add(_) = self {
             let added = between.post(&json!({ "routing_key": key, "arguments": arguments }));

@@ -11,7 +11,7 @@ use super::{
     listing::Listed,
     messages::Page,
     output::{self, Column, items, text},
-    parse_field,
+    parse_field, preview, table_of, terminal,
 };
 
 pub(super) const EXAMPLES: &str = "\
@@ -104,7 +104,7 @@ impl Run for Verb {
                     "durable": !transient,
                     "auto_delete": auto_delete,
                     "internal": internal,
-                    "arguments": Json::from_iter(arguments),
+                    "arguments": table_of(&arguments)?,
                 });
                 let is_new = exchange.put("declare", &body)?;
                 context.done(&if is_new {
@@ -115,10 +115,17 @@ impl Run for Verb {
             }
             Self::Delete { exchange, if_unused } => {
                 let mut exchange = named(context, &exchange);
+                // RabbitMQ and older nodes lack this route, and the deletion reports any other failure.
+                let removal = exchange.request.join(["removal"]).get().unwrap_or_default();
+                for warning in preview::exchange_warnings(&removal) {
+                    terminal::say(&warning);
+                }
+                let bindings =
+                    removal["bindings"].as_u64().map_or("bindings".into(), |it| output::count(it, "binding"));
                 exchange.request = exchange.request.query("if-unused", if_unused);
                 context.delete(&exchange, |shown| match shown["messages_delayed"].as_u64() {
-                    Some(held @ 1..) => format!(" with its bindings and {}", output::count(held, "delayed message")),
-                    _ => " with its bindings".into(),
+                    Some(held @ 1..) => format!(" with its {bindings} and {}", output::count(held, "delayed message")),
+                    _ => format!(" with its {bindings}"),
                 })
             }
             Self::Browse { exchange, page } => delayed::browse(context, &named(context, &exchange), &page),
@@ -128,7 +135,7 @@ impl Run for Verb {
                 context.api.require_shardmq("explain")?;
                 let exchange = named(context, &exchange);
                 exchange.get()?;
-                let message = json!({ "routing_key": key, "headers": Json::from_iter(headers) });
+                let message = json!({ "routing_key": key, "headers": table_of(&headers)? });
                 let route = exchange.request.join(["explain"]).post(&message);
                 let route = route.with_context(|| format!("cannot explain the route from {exchange}"))?;
                 context.print(&route, || describe(&route))
@@ -151,18 +158,32 @@ fn describe(route: &Json) -> String {
         if let Some(delay) = step["delay"].as_u64() {
             lines.push(format!("  it holds the message for {delay} ms, and routes it by the bindings of that time"));
         }
-        lines.extend(matching.iter().map(|binding| {
-            let has_arguments = binding["arguments"].as_object().is_some_and(|arguments| !arguments.is_empty());
-            let rule = text(&binding[if has_arguments { "arguments" } else { "routing_key" }]);
-            format!("  {rule} -> {} {}", text(&binding["destination_type"]), text(&binding["destination"]))
-        }));
+        if step["picks_at_random"] == true {
+            lines.push("  it picks one of them at random".into());
+        }
+        lines.extend(matching.iter().map(|binding| format!("  {}", describe_binding(binding))));
+        let missed = items(&step["missed"]);
+        lines.extend(missed.iter().map(|it| format!("  missed {}: {}", describe_binding(it), text(&it["reason"]))));
+        if let rest @ 1.. = output::number(&step["unmatched"]).saturating_sub(missed.len() as u64) {
+            lines.push(format!("  missed {rest} more"));
+        }
         if step["alternate_exchange"].is_string() {
             lines.push(format!("  its alternate exchange {} takes over", text(&step["alternate_exchange"])));
         }
     }
-    lines.push(match items(&route["queues"]).len() {
-        0 => "reaches no queue".into(),
-        number => format!("reaches {}: {}", output::count(number as u64, "queue"), text(&route["queues"])),
-    });
+    let one_of = items(&route["one_of"]);
+    match items(&route["queues"]).len() {
+        0 if route["refused"].is_string() => lines.push(format!("a publish is refused: {}", text(&route["refused"]))),
+        0 if one_of.is_empty() => lines.push("reaches no queue".into()),
+        0 => {}
+        number => lines.push(format!("reaches {}: {}", output::count(number as u64, "queue"), text(&route["queues"]))),
+    }
+    lines.extend(one_of.iter().map(|queues| format!("reaches one of these at random: {}", text(queues))));
     lines.join("\n") + "\n"
+}
+
+fn describe_binding(binding: &Json) -> String {
+    let has_arguments = binding["arguments"].as_object().is_some_and(|arguments| !arguments.is_empty());
+    let rule = text(&binding[if has_arguments { "arguments" } else { "routing_key" }]);
+    format!("{rule} -> {} {}", text(&binding["destination_type"]), text(&binding["destination"]))
 }

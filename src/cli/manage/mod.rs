@@ -16,6 +16,7 @@ mod listing;
 mod messages;
 mod output;
 mod policies;
+mod preview;
 mod queues;
 mod rebalance;
 mod recover;
@@ -27,6 +28,7 @@ mod vhosts;
 
 use std::process::ExitCode;
 
+use anyhow::Context as _;
 use clap::{Args, Subcommand};
 use serde_json::Value as Json;
 
@@ -134,7 +136,18 @@ fn run(Global { command, options }: Global<impl Args + Run>, vhost: Option<Strin
 }
 
 /// Parses an argument, header or policy key. A value that is valid JSON, such as `10` or `true`, keeps that type.
-fn parse_field(text: &str) -> Result<(String, Json), &'static str> {
-    let (name, value) = text.split_once('=').ok_or("write it as NAME=VALUE")?;
-    Ok((name.into(), serde_json::from_str(value).unwrap_or_else(|_| value.into())))
+fn parse_field(text: &str) -> anyhow::Result<(String, Json)> {
+    let (name, value) = text.split_once('=').context("write it as NAME=VALUE")?;
+    let Ok(json) = serde_json::from_str(value) else { return Ok((name.into(), value.into())) };
+    crate::admin::check_field(name, value)?;
+    Ok((name.into(), json))
+}
+
+/// Makes a JSON object of parsed fields, and refuses a name that is given twice.
+fn table_of(fields: &[(String, Json)]) -> anyhow::Result<Json> {
+    let mut table = serde_json::Map::new();
+    for (name, value) in fields {
+        anyhow::ensure!(table.insert(name.clone(), value.clone()).is_none(), "{name:?} is given twice");
+    }
+    Ok(table.into())
 }

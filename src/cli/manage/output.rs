@@ -73,12 +73,22 @@ pub(super) fn text(value: &Json) -> String {
         Json::String(text) => escape(text),
         Json::Array(items) => items.iter().map(nested).collect::<Vec<_>>().join(", "),
         Json::Object(fields) => {
-            let pairs = fields.iter().map(|(name, value)| format!("{}={}", escape(name), nested(value)));
+            let pairs = fields.iter().map(|(name, value)| format!("{}={}", escape(name), field_value(value)));
             pairs.collect::<Vec<_>>().join(" ")
         }
         // Rates have more digits than are meaningful.
         Json::Number(number) if number.is_f64() => format!("{:.1}", number.as_f64().unwrap_or_default()),
         other => other.to_string(),
+    }
+}
+
+/// Writes a value as `NAME=VALUE` takes it. So text has quotes if it would read as JSON, or has a space at either end.
+fn field_value(value: &Json) -> String {
+    match value.as_str() {
+        Some(text) if !text.is_empty() && text.trim() == text && serde_json::from_str::<Json>(text).is_err() => {
+            escape(text)
+        }
+        _ => escape(&value.to_string()),
     }
 }
 

@@ -1,5 +1,6 @@
 //! `shardmq policies`
 
+use anyhow::Context as _;
 use clap::{Args, Subcommand};
 use serde_json::{Value as Json, json};
 
@@ -8,7 +9,7 @@ use super::{
     context::{Context, Object},
     listing::Listed,
     output::{self, Column},
-    parse_field, terminal,
+    parse_field, preview, table_of, terminal,
 };
 
 pub(super) const EXAMPLES: &str = "\
@@ -36,6 +37,9 @@ pub(in crate::cli) enum Verb {
         /// Of the policies that match, only the one with the highest applies
         #[arg(long, value_name = "N", default_value_t = 0, allow_negative_numbers = true)]
         priority: i32,
+        /// Change nothing, and show what it would apply to and how many messages it would remove
+        #[arg(long)]
+        dry_run: bool,
     },
     /// Delete a policy
     Delete(Policy),
@@ -78,14 +82,20 @@ impl Listed for Verb {
 impl Run for Verb {
     fn run(self, context: &Context) -> anyhow::Result<()> {
         match self {
-            Self::Set { policy, pattern, definition, apply_to, priority } => {
+            Self::Set { policy, pattern, definition, apply_to, priority, dry_run } => {
                 let body = json!({
                     "pattern": pattern,
-                    "definition": Json::from_iter(definition),
+                    "definition": table_of(&definition)?,
                     "apply-to": apply_to.as_deref().unwrap_or(if policy.operator { "queues" } else { "all" }),
                     "priority": priority,
                 });
                 let policy = policy.object(context);
+                if dry_run {
+                    context.api.require_shardmq("--dry-run")?;
+                    let effects = policy.request.join(["preview"]).post(&body);
+                    let effects = effects.with_context(|| format!("cannot set {policy}"))?;
+                    return context.print(&effects, || preview::policy(&effects));
+                }
                 let is_new = policy.put("set", &body)?;
                 for warning in output::items(&policy.get()?["warnings"]) {
                     terminal::say(&format!("warning: {}", output::text(warning)));

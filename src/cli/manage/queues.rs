@@ -15,7 +15,7 @@ use super::{
     listing::Listed,
     messages::{Browse, DeadLetters, Move, Redrive},
     output::{self, Column, number},
-    parse_field, terminal,
+    parse_field, table_of, terminal,
 };
 
 pub(super) const EXAMPLES: &str = "\
@@ -185,7 +185,7 @@ impl Run for Verb {
                 context.print(&queue, || describe(queue.clone()))
             }
             Self::Declare { queue, transient, auto_delete, arguments } => {
-                let (queue, arguments) = (named(context, &queue), Json::from_iter(arguments));
+                let (queue, arguments) = (named(context, &queue), table_of(&arguments)?);
                 let body = json!({ "durable": !transient, "auto_delete": auto_delete, "arguments": arguments });
                 let is_new = queue.put("declare", &body)?;
                 if let Ok(declared) = queue.get() {
