@@ -96,9 +96,12 @@ class Console:
             else:
                 control.fill(value)
 
-    def add_pair(self, noun, name, value):
+    def add_pair(self, noun, name, value, type=None):
+        """Without a type, the editor chooses one."""
         self.press(f"Add {noun}", self.dialog)
         self.fill({f"Name of {noun}": name, f"Value of {noun}": value})
+        if type:
+            self.fill({f"Type of {noun}": type})
 
     def submit(self, values=None):
         self.fill(values or {})

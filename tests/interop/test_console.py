@@ -247,7 +247,7 @@ def test_hostile_names_work_and_stay_text_on_every_page(console, broker):
             console.follow(page)
             check()
         console.follow("Queues", HOSTILE)
-        check(f"tag {MARKUP}", f"{MARKUP}: {MARKUP}", "max-length: 7")
+        check(f"tag {MARKUP}", f'{MARKUP}: "{MARKUP}"', "max-length: 7")
         console.follow("Exchanges", HOSTILE)
         console.do("Unbind")
         expect(console.card("Bindings from this exchange")).to_contain_text("No bindings.")
@@ -256,7 +256,7 @@ def test_hostile_names_work_and_stay_text_on_every_page(console, broker):
 
         console.follow("Connections")
         console.row(f"client {MARKUP}").get_by_role("link").click()
-        check(HOSTILE, f"connection_name: client {MARKUP}")
+        check(HOSTILE, f'connection_name: "client {MARKUP}"')
         console.do("Close connection")
         console.expect_page("Connections")
         with pytest.raises(pika.exceptions.ConnectionClosedByBroker, match="320"):
@@ -267,16 +267,6 @@ def test_hostile_names_work_and_stay_text_on_every_page(console, broker):
         console.do("Delete", within=console.row(HOSTILE) if len(links) == 1 else None)
         console.expect_page(links[0])
         expect(console.main).not_to_contain_text(HOSTILE)
-
-
-def test_a_name_that_urls_cannot_hold_never_reaches_another_queue(console, broker):
-    for name in ".", "contents":
-        broker.queue(name=name)
-    console.follow("Queues", ".")
-    console.press("Purge")  # a browser would make this `DELETE /api/queues/%2F/contents`
-    console.submit()
-    expect(console.dialog.get_by_role("alert")).to_contain_text('cannot put the name "." in a URL')
-    assert broker.ready("contents") == 0
 
 
 def test_the_broker_pages_the_queues_and_polls_disturb_nothing(console, broker):

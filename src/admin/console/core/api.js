@@ -44,10 +44,10 @@ export function hasStatus(error, status) {
  * @param {string[]} names
  */
 export function path(parts, ...names) {
-  // Browsers resolve these even when they are escaped, so the request would reach another object.
-  const unusable = names.find((name) => /^\.{0,2}$/.test(name));
-  if (unusable !== undefined) throw new Error(`A browser cannot put the name "${unusable}" in a URL.`);
-  return String.raw(parts, ...names.map(encodeURIComponent));
+  // With an empty name, the request would reach another object.
+  if (names.includes("")) throw new Error("A name cannot be empty.");
+  // Browsers resolve `.` and `..` even when they are escaped. X-Padded-Dots makes the broker remove the extra dots.
+  return String.raw(parts, ...names.map((name) => (/^\.+$/.test(name) ? `${name}..` : encodeURIComponent(name))));
 }
 
 /**
@@ -72,6 +72,7 @@ export async function request(method, target, { body, headers, signal } = {}) {
     headers: {
       Authorization: `Bearer ${token.get()}`,
       "Content-Type": "application/json",
+      "X-Padded-Dots": "true",
       "X-Requested-With": "shardmq-console",
       ...headers,
     },

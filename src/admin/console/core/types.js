@@ -126,7 +126,9 @@
  * @property {string} exchange
  * @property {string} type
  * @property {Binding[]} bindings
+ * @property {boolean} picks_at_random
  * @property {number} unmatched
+ * @property {(Binding & {reason: string})[]} missed Those of the unmatched bindings that are closest to matching.
  * @property {string | null} alternate_exchange
  * @property {number} [delay] A delayed exchange holds the message for this many milliseconds.
  */

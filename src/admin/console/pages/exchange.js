@@ -6,8 +6,9 @@ import { delayedBrowser } from "../parts/delayed.js";
 import { explain } from "../parts/explain.js";
 import { features } from "../parts/features.js";
 import { DEFAULT_EXCHANGE, link, named } from "../parts/links.js";
+import { exchangeRemovalEffects } from "../parts/previews.js";
 import { publish } from "../parts/publish.js";
-import { askFirst, subject } from "../ui/dialog.js";
+import { askWithPreview } from "../ui/dialog.js";
 import { badge, button, card, empty, facts, fields, heading, name, row } from "../ui/elements.js";
 import { live } from "../ui/live.js";
 
@@ -55,8 +56,8 @@ function settings(exchange, browse) {
 
 /** @param {Named} exchange */
 function remove({ vhost, name }) {
-  const consequence = [subject(name), ", its bindings and any delayed messages will be lost. Publishing will fail."];
-  askFirst("Delete this exchange?", consequence, "Delete", async () => {
+  const effects = async () => exchangeRemovalEffects(name, await get(path`exchanges/${vhost}/${name}/removal`));
+  askWithPreview("Delete this exchange?", effects, "Delete", async () => {
     await send("DELETE", path`exchanges/${vhost}/${name}`);
     go("exchanges");
     return "Exchange deleted.";

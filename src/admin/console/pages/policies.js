@@ -1,18 +1,22 @@
-import { create, path, send } from "../core/api.js";
-import { h } from "../core/dom.js";
+import { create, get, path, send } from "../core/api.js";
+import { h, patch } from "../core/dom.js";
 import { may } from "../core/session.js";
 import { POLICY_KEYS } from "../parts/arguments.js";
 import { byName } from "../parts/links.js";
+import { mayLoseMessages, policyEffects, policyRemovalEffects } from "../parts/previews.js";
 import { VHOST_COLUMN, vhostSelect } from "../parts/vhosts.js";
-import { askFirst, openDialog, subject } from "../ui/dialog.js";
-import { badge, button, card, fields, heading, name, notice, row } from "../ui/elements.js";
+import { askWithPreview, openDialog, subject } from "../ui/dialog.js";
+import { badge, button, card, fields, heading, muted, name, notice, row } from "../ui/elements.js";
 import { field, inline, input, select } from "../ui/form.js";
 import { pagedList } from "../ui/list.js";
 import { pairs } from "../ui/pairs.js";
 
+/** @import { Content } from "../core/dom.js" */
 /** @import { Policy } from "../core/types.js" */
+/** @import { PolicyEffects } from "../parts/previews.js" */
 /** @typedef {{title: string, noun: string, collection: string, targets: string[]}} Kind */
 
+const TYPING_PAUSE_MS = 300;
 const QUEUE_TARGETS = ["queues", "classic_queues", "quorum_queues"];
 /** @type {Kind} */
 const POLICY = {
@@ -80,28 +84,85 @@ function edit({ noun, collection, targets }, policy) {
   const appliesTo = select([...new Set([...targets, policy?.["apply-to"] ?? "queues"])], policy?.["apply-to"]);
   const priority = input({ type: "number", required: true, value: policy?.priority ?? 0 });
   const definition = pairs("Definition", "setting", POLICY_KEYS, policy?.definition ?? { "": "" });
+  const inputs = h(
+    "div",
+    { class: "inputs" },
+    inline(field("Name", name), field("Vhost", vhost)),
+    field("Pattern", pattern, "A regular expression. Limits take effect at once, and may drop messages."),
+    inline(field("Applies to", appliesTo), field("Priority", priority)),
+    definition.element,
+  );
+  const target = () => collection + path`/${policy?.vhost ?? vhost.value}/${policy?.name ?? name.value}`;
+  const body = () => ({
+    pattern: pattern.value,
+    "apply-to": appliesTo.value,
+    priority: priority.valueAsNumber,
+    definition: definition.read(),
+  });
+  const preview = previewOf(inputs, async () => send("POST", `${target()}/preview`, { body: body() }));
+
+  let warnedOf = "";
   openDialog({
     title: `${policy ? "Edit" : "Add"} ${noun}`,
     verb: "Save",
     content: [
-      policy?.warnings && notice("warning", "About this policy:", policy.warnings),
-      inline(field("Name", name), field("Vhost", vhost)),
-      field("Pattern", pattern, "A regular expression. Limits take effect at once, and may drop messages."),
-      inline(field("Applies to", appliesTo), field("Priority", priority)),
-      definition.element,
+      policy?.legacy_reach && notice("warning", "As it is stored now:", policy.warnings),
+      inputs,
+      preview.element,
     ],
     async submit() {
-      const target = collection + path`/${policy?.vhost ?? vhost.value}/${policy?.name ?? name.value}`;
-      const body = {
-        pattern: pattern.value,
-        "apply-to": appliesTo.value,
-        priority: priority.valueAsNumber,
-        definition: definition.read(),
-      };
-      await (policy ? send("PUT", target, { body }) : create(target, body));
+      const request = { target: target(), body: body() };
+      if (mayLoseMessages(await preview.update()) && warnedOf !== JSON.stringify(request)) {
+        warnedOf = JSON.stringify(request);
+        return notice("warning", "Nothing is saved yet, because messages may be lost. Press Save again to go ahead.");
+      }
+      await (policy ? send("PUT", request.target, { body: request.body }) : create(request.target, request.body));
       return "Policy saved.";
     },
   });
+}
+
+/**
+ * Shows what the policy in these inputs would do, whenever the typing pauses.
+ * @param {HTMLElement} inputs
+ * @param {() => Promise<PolicyEffects>} ask
+ */
+function previewOf(inputs, ask) {
+  const element = h("section", { class: "preview", "aria-label": "Preview" });
+  let pause = 0;
+  let latest = 0;
+
+  /** @param {Content[]} content */
+  function show(...content) {
+    element.classList.remove("stale");
+    patch(element, ...content);
+  }
+
+  async function update() {
+    clearTimeout(pause);
+    const turn = ++latest;
+    const effects = await ask().catch((error) => {
+      if (turn === latest) show();
+      throw error;
+    });
+    if (turn === latest) show(...policyEffects(effects));
+    return effects;
+  }
+
+  function updateSoon() {
+    element.classList.add("stale");
+    clearTimeout(pause);
+    pause = setTimeout(() => {
+      if (!inputs.isConnected) return;
+      if (inputs.querySelector("input:invalid")) show(muted("Fill in the form to see what it applies to."));
+      // Half-typed input is often refused. Save reports any fault that remains.
+      else update().catch(() => {});
+    }, TYPING_PAUSE_MS);
+  }
+
+  inputs.oninput = updateSoon;
+  updateSoon();
+  return { element, update };
 }
 
 /**
@@ -109,7 +170,11 @@ function edit({ noun, collection, targets }, policy) {
  * @param {Policy} policy
  */
 function remove({ noun, collection }, { vhost, name }) {
-  askFirst(`Delete this ${noun}?`, [subject(name), " will stop applying at once."], "Delete", async () => {
+  const effects = async () => [
+    h("p", {}, subject(name), " will be deleted."),
+    policyRemovalEffects(await get(collection + path`/${vhost}/${name}/removal`)),
+  ];
+  askWithPreview(`Delete this ${noun}?`, effects, "Delete", async () => {
     await send("DELETE", collection + path`/${vhost}/${name}`);
     return "Policy deleted.";
   });

@@ -9,6 +9,7 @@ import { queueBrowser } from "../parts/messages.js";
 import { placeFacts } from "../parts/nodes.js";
 import { pauseButton } from "../parts/pause.js";
 import { publish } from "../parts/publish.js";
+import { purge } from "../parts/purge.js";
 import { depthFigures, trafficCharts, withheldNote } from "../parts/traffic.js";
 import { move, redrive } from "../parts/transfer.js";
 import { askFirst, subject } from "../ui/dialog.js";
@@ -75,7 +76,7 @@ export function queuePage(query) {
     button("Move", () => move(queue, messages.changed)),
     button("Redrive", () => redrive(queue, messages.changed)),
     pause.element,
-    button("Purge", () => purge(queue, depth, purged), "danger"),
+    button("Purge", () => purge(queue, purged), "danger"),
     button("Delete", () => remove(queue, depth), "danger"),
   ];
   const state = live(async () => {
@@ -155,26 +156,6 @@ function consumers(all) {
     all.length ? table(CONSUMER_COLUMNS, all.slice(0, CONSUMERS_SHOWN), key) : empty("No consumers."),
     all.length > CONSUMERS_SHOWN && empty(`And ${count(all.length - CONSUMERS_SHOWN)} more.`),
   ]);
-}
-
-/**
- * @param {Named} queue
- * @param {Depth} depth
- * @param {() => void} changed
- */
-function purge({ vhost, name }, depth, changed) {
-  const consequence = [
-    "Every waiting message in ",
-    subject(name),
-    " will be lost.",
-    withheldNote(depth),
-    " Unacked ones stay.",
-  ];
-  askFirst("Purge this queue?", consequence, "Purge", async () => {
-    await send("DELETE", path`queues/${vhost}/${name}/contents`);
-    changed();
-    return "Queue purged.";
-  });
 }
 
 /**

@@ -50,4 +50,5 @@ export const MESSAGE_PROPERTIES = {
   type: "order.created",
   user_id: "guest",
   app_id: "shop",
+  cluster_id: "east",
 };

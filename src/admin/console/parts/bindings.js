@@ -1,6 +1,7 @@
 // The bindings into or out of a queue or an exchange, with bind and unbind.
 import { path, send } from "../core/api.js";
 import { h } from "../core/dom.js";
+import { isPlain, literal } from "../core/json.js";
 import { askFirst, openDialog, subject } from "../ui/dialog.js";
 import { badge, button, card, fields, muted, name, row } from "../ui/elements.js";
 import { field, inline, input, select } from "../ui/form.js";
@@ -65,7 +66,8 @@ export function destination({ vhost, destination, destination_type }) {
 
 /** @param {Binding} binding */
 export function routingKey({ routing_key }) {
-  return routing_key ? h("code", {}, name(routing_key)) : muted("(no key)");
+  if (!routing_key) return muted("(no key)");
+  return h("code", {}, name(isPlain(routing_key) ? routing_key : literal(routing_key)));
 }
 
 /**

@@ -3,63 +3,94 @@ import { path, send } from "../core/api.js";
 import { h } from "../core/dom.js";
 import { plural } from "../core/format.js";
 import { openDialog } from "../ui/dialog.js";
-import { badge, fields, muted, notice, row } from "../ui/elements.js";
+import { badge, fields, muted, name, notice, row } from "../ui/elements.js";
 import { field, input } from "../ui/form.js";
-import { pairs } from "../ui/pairs.js";
-import { MESSAGE_PROPERTIES } from "./arguments.js";
 import { destination, routingKey } from "./bindings.js";
 import { exchangeLink, queueLink } from "./links.js";
+import { propertyEditors } from "./publish.js";
 
-/** @import { Named, RouteStep } from "../core/types.js" */
+/** @import { Binding, Named, RouteStep } from "../core/types.js" */
+/** @typedef {{queues: string[], one_of: string[][], refused?: string, steps: RouteStep[]}} Route */
 
 /** A fanout may reach thousands of queues. */
 const SHOWN_MAX = 50;
+/** Beside bindings that match, a longer list of those that do not starts folded. */
+const OPEN_MISSED_MAX = 5;
 
 /** @param {Named} exchange */
 export function explain({ vhost, name }) {
   const key = input();
-  const headers = pairs("Headers", "header");
-  const properties = pairs("Properties", "property", MESSAGE_PROPERTIES);
+  const properties = propertyEditors();
 
   openDialog({
     title: "Explain a route",
     verb: "Explain",
-    content: [field("Routing key", key, "Nothing is published."), headers.element, properties.element],
+    content: [field("Routing key", key, "Nothing is published."), properties.elements],
     async submit() {
-      const body = { routing_key: key.value, headers: headers.read(), properties: properties.read() };
-      /** @type {{queues: string[], steps: RouteStep[]}} */
-      const { queues, steps } = await send("POST", path`exchanges/${vhost}/${name}/explain`, { body });
-      const reached = row(
-        `Reaches ${plural(queues.length, "queue")}:`,
-        firstOf(queues, (queue) => h("span", { class: "chip" }, queueLink(vhost, queue))),
-      );
-      const route = steps.map((each) => step(vhost, each));
-      return h(
-        "div",
-        { class: "stack" },
-        queues.length ? notice("good", reached) : notice("warning", "Reaches no queue."),
-        h("ol", { class: "route" }, route),
-      );
+      const body = { routing_key: key.value, properties: properties.read() };
+      /** @type {Route} */
+      const route = await send("POST", path`exchanges/${vhost}/${name}/explain`, { body });
+      const steps = route.steps.map((each) => step(vhost, each, route));
+      return h("div", { class: "stack" }, summary(vhost, route), h("ol", { class: "route" }, steps));
     },
   });
 }
 
 /**
  * @param {string} vhost
- * @param {RouteStep} step
+ * @param {Route} route
  */
-function step(vhost, { exchange, type, bindings, unmatched, alternate_exchange, delay }) {
+function summary(vhost, { queues, one_of, refused }) {
+  if (refused) return notice("warning", `A publish is refused: ${refused}. These steps show what else would happen.`);
+  if (!queues.length && !one_of.length) return notice("warning", "Reaches no queue.");
+  /** @type {(start: string, names: string[]) => Node} */
+  const line = (start, names) =>
+    row(
+      start,
+      firstOf(names, (queue) => h("span", { class: "chip" }, queueLink(vhost, queue))),
+    );
+  return notice("good", [
+    queues.length > 0 && line(`Reaches ${plural(queues.length, "queue")}:`, queues),
+    one_of.map((names) => line(`Reaches one of ${plural(names.length, "queue")}, at random:`, names)),
+  ]);
+}
+
+/**
+ * @param {string} vhost
+ * @param {RouteStep} step
+ * @param {Route} route
+ */
+function step(vhost, step, { steps }) {
+  const { exchange, type, bindings, unmatched, missed, alternate_exchange: alternate, delay } = step;
+  const shown = (/** @type {Binding} */ binding) => [
+    row(routingKey(binding), "→", destination(binding)),
+    fields(binding.arguments),
+  ];
+  const closest = unmatched > missed.length ? `. These ${missed.length} are the closest:` : ":";
+  const alternateExists = steps.some((each) => each.exchange === alternate);
   return h(
     "li",
     {},
     row(h("strong", {}, exchangeLink(vhost, exchange)), badge(type)),
     delay !== undefined && h("div", {}, `It holds the message for ${delay} ms first.`),
-    firstOf(bindings, (binding) =>
-      h("div", {}, row(routingKey(binding), "→", destination(binding)), fields(binding.arguments)),
-    ),
-    unmatched > 0 && h("div", {}, muted(`${plural(unmatched, "binding")} did not match.`)),
-    alternate_exchange &&
-      h("div", {}, "Its alternate exchange ", exchangeLink(vhost, alternate_exchange), " takes over."),
+    step.picks_at_random && bindings.length > 1 && h("div", {}, "It picks one of these bindings at random."),
+    firstOf(bindings, (binding) => h("div", { class: "matched" }, shown(binding))),
+    bindings.length + unmatched === 0 && h("div", {}, muted("It has no bindings.")),
+    unmatched > 0 &&
+      h(
+        "details",
+        { open: bindings.length === 0 || unmatched <= OPEN_MISSED_MAX },
+        h("summary", { class: "missed" }, `${plural(unmatched, "binding")} did not match${closest}`),
+        missed.map((binding) => h("div", {}, shown(binding), h("p", {}, muted(name(binding.reason))))),
+      ),
+    alternate !== null &&
+      h(
+        "div",
+        {},
+        "Its alternate exchange ",
+        exchangeLink(vhost, alternate),
+        alternateExists ? " takes over." : " does not exist.",
+      ),
   );
 }
 

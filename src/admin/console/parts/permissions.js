@@ -2,11 +2,11 @@
 import { get, path, send } from "../core/api.js";
 import { h } from "../core/dom.js";
 import { askFirst, openDialog, subject } from "../ui/dialog.js";
-import { button, card, empty, muted, name } from "../ui/elements.js";
-import { field, input } from "../ui/form.js";
+import { button, card, empty, muted, name, toast } from "../ui/elements.js";
+import { field, input, select } from "../ui/form.js";
 import { live } from "../ui/live.js";
 import { table } from "../ui/table.js";
-import { VHOST_COLUMN, vhostSelect } from "./vhosts.js";
+import { VHOST_COLUMN } from "./vhosts.js";
 
 /** @import { Permission } from "../core/types.js" */
 /** @import { Column } from "../ui/table.js" */
@@ -49,6 +49,8 @@ const KINDS = [
 /** @param {string} user */
 export function permissionCards(user) {
   return KINDS.map((kind) => {
+    const open = (/** @type {Permission | undefined} */ entry = undefined) =>
+      edit(kind, user, entry).catch((error) => toast(error.message));
     /** @type {Column<Permission>[]} */
     const columns = [
       VHOST_COLUMN,
@@ -60,7 +62,7 @@ export function permissionCards(user) {
         title: "Actions",
         kind: "controls",
         cell: (entry) => [
-          button("Edit", () => edit(kind, user, entry), "quiet"),
+          button("Edit", () => open(entry), "quiet"),
           button("Remove", () => remove(kind, user, entry), "quiet danger"),
         ],
       },
@@ -73,7 +75,7 @@ export function permissionCards(user) {
     return card(
       kind.title,
       list,
-      button("Set", () => edit(kind, user)),
+      button("Set", () => open()),
     );
   });
 }
@@ -88,23 +90,48 @@ function pattern(text) {
  * @param {string} user
  * @param {Permission} [entry]
  */
-function edit({ title, collection, parts }, user, entry) {
-  const vhost = entry ? input({ value: entry.vhost, disabled: true }) : vhostSelect();
-  const inputs = parts.map(([label, part]) => {
-    const attributes = part === "exchange" ? { required: true, disabled: Boolean(entry) } : { value: ".*" };
-    return { label, part, control: input(entry ? { ...attributes, value: entry[part] } : attributes) };
-  });
+async function edit({ title, collection, parts }, user, entry) {
+  /** @type {[Permission[], {name: string}[]]} */
+  const [present, vhosts] = await Promise.all([
+    get(path`users/${user}/${collection}`),
+    get("vhosts", { columns: "name", sort: "name" }),
+  ]);
+  const names = vhosts.map(({ name }) => name);
+  const vhost = select(names, (entry ?? present[0])?.vhost);
+  vhost.disabled = Boolean(entry);
+  const hasExchange = parts.some(([, part]) => part === "exchange");
+  const exchange = input({ required: true, disabled: Boolean(entry), value: entry?.exchange });
+  const patterns = parts
+    .filter(([, part]) => part !== "exchange")
+    .map(([label, part]) => ({ label, part, control: input(), isEdited: false }));
+  const note = h("small");
+
+  // Saving replaces every pattern, so those that the user leaves alone must be the present ones.
+  function load() {
+    const found = present.find((it) => it.vhost === vhost.value && (!hasExchange || it.exchange === exchange.value));
+    for (const { part, control, isEdited } of patterns) if (!isEdited) control.value = found?.[part] ?? ".*";
+    note.textContent = found
+      ? "Saving replaces the user's present patterns here."
+      : "The user has no patterns here yet.";
+  }
+  for (const each of patterns) each.control.oninput = () => Object.assign(each, { isEdited: true });
+  vhost.oninput = exchange.oninput = load;
+  load();
+
   openDialog({
     title: `Set ${title.toLowerCase()}`,
     verb: "Save",
     content: [
       field("Vhost", vhost),
-      inputs.map(({ label, control }) => field(label, control)),
+      hasExchange && field("Exchange", exchange),
+      note,
+      patterns.map(({ label, control }) => field(label, control)),
       h("small", {}, "Patterns are regular expressions. An empty one allows nothing."),
     ],
     async submit() {
-      const body = Object.fromEntries(inputs.map(({ part, control }) => [part, control.value]));
-      await send("PUT", path`${collection}/${entry?.vhost ?? vhost.value}/${user}`, { body });
+      const body = Object.fromEntries(patterns.map(({ part, control }) => [part, control.value]));
+      if (hasExchange) body.exchange = exchange.value;
+      await send("PUT", path`${collection}/${vhost.value}/${user}`, { body });
       return `${title} saved.`;
     },
   });

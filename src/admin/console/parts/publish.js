@@ -16,8 +16,7 @@ export function publish(vhost, exchange, fixedKey) {
   const key = input();
   const body = h("textarea", { rows: 6, spellcheck: "false" });
   const [persistent, base64] = [checkbox(true), checkbox()];
-  const headers = pairs("Headers", "header");
-  const properties = pairs("Properties", "property", MESSAGE_PROPERTIES);
+  const properties = propertyEditors();
 
   openDialog({
     title: "Publish a message",
@@ -26,18 +25,31 @@ export function publish(vhost, exchange, fixedKey) {
       fixedKey === undefined && field("Routing key", key),
       field("Body", body),
       inline(option("Persistent", persistent), option("Written as base64", base64)),
-      headers.element,
-      properties.element,
+      properties.elements,
     ],
     async submit() {
       const message = {
         routing_key: fixedKey ?? key.value,
-        payload: base64.checked ? body.value.replace(/\s/g, "") : body.value,
+        payload: body.value,
         payload_encoding: base64.checked ? "base64" : "string",
-        properties: { delivery_mode: persistent.checked ? 2 : 1, headers: headers.read(), ...properties.read() },
+        properties: { delivery_mode: persistent.checked ? 2 : 1, ...properties.read() },
       };
       const { routed } = await send("POST", path`exchanges/${vhost}/${exchange}/publish`, { body: message });
       return routed ? notice("good", "Published.") : notice("warning", "Published, but no queue took it.");
     },
   });
+}
+
+/** The editors for a message's headers and its other properties. */
+export function propertyEditors() {
+  const headers = pairs("Headers", "header");
+  const properties = pairs("Properties", "property", MESSAGE_PROPERTIES);
+  return {
+    elements: [headers.element, properties.element],
+    read() {
+      const given = properties.read();
+      if ("headers" in given) throw new Error('Give the property "headers" under Headers, one header to a line.');
+      return { ...given, headers: headers.read() };
+    },
+  };
 }

@@ -2,7 +2,7 @@
 import { h } from "../core/dom.js";
 import { button, toast } from "./elements.js";
 import { form, submitButton } from "./form.js";
-import { refresh } from "./live.js";
+import { live, refresh } from "./live.js";
 
 /** @import { Content } from "../core/dom.js" */
 
@@ -24,14 +24,20 @@ export function openDialog({ title, content, verb, submit, destructive }) {
   close.autofocus = Boolean(destructive);
 
   const body = form(content, [close, submitButton(verb, destructive ? "primary danger" : "primary")], async () => {
-    const result = await submit(closed.signal).finally(refresh);
-    if (result instanceof Node) {
-      close.textContent = "Close";
-      return result;
+    try {
+      const result = await submit(closed.signal);
+      if (result instanceof Node) {
+        close.textContent = "Close";
+        return result;
+      }
+      element.close();
+      // A preview in the dialog must not ask about what has just been deleted.
+      element.remove();
+      toast(result);
+      return null;
+    } finally {
+      refresh();
     }
-    element.close();
-    toast(result);
-    return null;
   });
   const element = h("dialog", { "aria-label": title }, h("h2", {}, title), body);
   element.onclose = () => {
@@ -51,6 +57,17 @@ export function openDialog({ title, content, verb, submit, destructive }) {
  */
 export function askFirst(title, consequence, verb, submit) {
   openDialog({ title, content: h("p", {}, consequence), verb, submit, destructive: true });
+}
+
+/**
+ * Asks as `askFirst` does, and keeps what it says of the consequences current.
+ * @param {string} title
+ * @param {() => Promise<Content>} consequences
+ * @param {string} verb
+ * @param {() => Promise<string>} submit
+ */
+export function askWithPreview(title, consequences, verb, submit) {
+  openDialog({ title, content: live(consequences), verb, submit, destructive: true });
 }
 
 /** @param {string} text The name of what a question is about. */

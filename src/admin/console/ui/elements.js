@@ -1,7 +1,7 @@
 // The small pieces that pages are made of.
 import { ApiError } from "../core/api.js";
 import { byId, h } from "../core/dom.js";
-import { fieldValue } from "../core/format.js";
+import { isPlain, literal } from "../core/json.js";
 
 /** @import { Content } from "../core/dom.js" */
 /** @import { Fields } from "../core/types.js" */
@@ -52,7 +52,16 @@ export function sideBySide(...cards) {
  * @param {"primary" | "danger" | "quiet" | "quiet danger"} [look]
  */
 export function button(label, onclick, look) {
-  return h("button", { type: "button", class: look, onclick }, label);
+  const once = (/** @type {MouseEvent} */ event) => isRepeatedClick(event) || onclick();
+  return h("button", { type: "button", class: look, onclick: once }, label);
+}
+
+/**
+ * Whether this is the second click of a double click. The first has done the work, or has put another button there.
+ * @param {MouseEvent} event
+ */
+export function isRepeatedClick(event) {
+  return event.detail > 1;
 }
 
 /**
@@ -136,7 +145,9 @@ export function facts(values) {
 
 /** @param {Fields} [table] Arguments, headers or properties. */
 export function fields(table = {}) {
-  const lines = Object.entries(table).map(([key, value]) => h("li", {}, muted([name(key), ": "]), fieldValue(value)));
+  const lines = Object.entries(table).map(([key, value]) =>
+    h("li", {}, muted([name(isPlain(key) ? key : literal(key)), ": "]), h("bdi", { dir: "ltr" }, literal(value, 2))),
+  );
   return lines.length > 0 && h("ul", { class: "fields" }, lines);
 }
 

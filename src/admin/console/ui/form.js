@@ -1,13 +1,13 @@
 // Forms and their labelled inputs.
 import { h } from "../core/dom.js";
-import { failure } from "./elements.js";
+import { failure, isRepeatedClick } from "./elements.js";
 
 /** @import { Attributes, Content } from "../core/dom.js" */
 
 let hints = 0;
 
 /**
- * A form that runs one `submit` at a time, and shows its result or error.
+ * A form that runs one `submit` at a time, and shows its result or error. A double click or a held Enter submits once.
  * @param {Content} inputs
  * @param {Content} buttons
  * @param {() => Promise<Content>} submit
@@ -15,6 +15,12 @@ let hints = 0;
 export function form(inputs, buttons, submit) {
   const outcome = h("div", { class: "outcome" });
   const element = h("form", {}, inputs, outcome, h("footer", { class: "actions" }, buttons));
+  element.onclick = (event) => {
+    if (isRepeatedClick(event) && event.target instanceof HTMLButtonElement) event.preventDefault();
+  };
+  element.onkeydown = (event) => {
+    if (event.repeat && event.key === "Enter" && !(event.target instanceof HTMLTextAreaElement)) event.preventDefault();
+  };
   element.onsubmit = async (event) => {
     event.preventDefault();
     if (element.ariaBusy) return;

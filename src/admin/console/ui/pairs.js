@@ -1,79 +1,117 @@
-// An editor for names and values: arguments, headers, properties, a policy's definition.
+// The editor for names and typed values: arguments, headers, properties, a policy's definition.
 import { h } from "../core/dom.js";
-import { parseJson } from "../core/json.js";
+import { isPlain, literal } from "../core/json.js";
+import { guessType, inputFor, readValue, typeOf, VALUE_TYPES } from "../core/values.js";
 import { button } from "./elements.js";
-import { input } from "./form.js";
+import { input, select } from "./form.js";
 
 /** @import { Fields } from "../core/types.js" */
+/** @import { ValueType } from "../core/values.js" */
 
 let editors = 0;
 
 /**
- * A value is JSON if it reads as JSON, and text if not. It is always text for a name whose example is text.
+ * Each line shows its value's type. The type follows the name's example, or else the value, until the user chooses
+ * one. An initial value keeps its type.
  * @param {string} legend
  * @param {string} noun One entry, as in "Add header".
  * @param {Fields} examples The names to suggest, each with a typical value.
- * @param {Fields} initial
+ * @param {Fields} initial An empty name gives an empty line.
  */
 export function pairs(legend, noun, examples = {}, initial = {}) {
   const listId = `names-${++editors}`;
   const lines = h("div", { class: "lines" });
-  /** @type {Set<{name: HTMLInputElement, value: HTMLInputElement}>} */
+  /** @type {Set<ReturnType<typeof pair>>} */
   const entries = new Set();
-  const addButton = button(`Add ${noun}`, () => add("", "").focus(), "quiet");
+  const addButton = button(`Add ${noun}`, () => add().name.focus(), "quiet");
 
-  /** @type {(name: string, text: string) => unknown} */
-  const parse = (name, text) => (typeof examples[name] === "string" ? text : jsonOrText(text));
-
-  /** @type {(nameText: string, valueText: string) => HTMLInputElement} */
-  const add = (nameText, valueText) => {
-    const name = input({
-      value: nameText,
-      list: listId,
-      required: true,
-      placeholder: "Name",
-      "aria-label": `Name of ${noun}`,
-    });
-    const value = input({ value: valueText, placeholder: "Value", "aria-label": `Value of ${noun}` });
-    name.oninput = () => {
-      value.placeholder = Object.hasOwn(examples, name.value) ? `e.g. ${examples[name.value]}` : "Value";
-    };
-    const entry = { name, value };
+  /** @param {[string, unknown]} [given] */
+  function add(given) {
+    const entry = pair(noun, listId, examples, given);
     const remove = () => {
       entries.delete(entry);
       line.remove();
       addButton.focus();
+      lines.dispatchEvent(new Event("input", { bubbles: true }));
     };
-    const line = h("div", {}, name, value, button("Remove", remove, "quiet"));
+    const line = h("div", {}, entry.name, entry.value, entry.type, button("Remove", remove, "quiet"), entry.note);
     entries.add(entry);
     lines.append(line);
-    return name;
-  };
-
-  for (const [name, value] of Object.entries(initial)) {
-    add(name, typeof value === "string" && parse(name, value) === value ? value : JSON.stringify(value));
+    return entry;
   }
+
+  /**
+   * Throws an error that names the entry at fault.
+   * @returns {Fields}
+   */
+  function read() {
+    const values = new Map();
+    for (const entry of entries) {
+      const name = entry.name.value;
+      if (values.has(name)) throw new Error(`The ${noun} ${literal(name)} is given twice. Remove one.`);
+      values.set(name, entry.read());
+    }
+    return Object.fromEntries(values);
+  }
+
+  for (const [name, value] of Object.entries(initial)) add(name ? [name, value] : undefined);
   const suggestions = Object.keys(examples).map((value) => h("option", { value }));
-  return {
-    element: h(
-      "fieldset",
-      { class: "pairs" },
-      h("legend", {}, legend),
-      lines,
-      h("small", {}, 'Numbers, true, false and lists are read as JSON. Write "42" to keep it text.'),
-      addButton,
-      h("datalist", { id: listId }, suggestions),
-    ),
-    /** @returns {Fields} */
-    read: () => Object.fromEntries([...entries].map(({ name, value }) => [name.value, parse(name.value, value.value)])),
-  };
+  const element = h(
+    "fieldset",
+    { class: "pairs" },
+    h("legend", {}, legend),
+    lines,
+    h("small", {}, 'Quotes around a value make it text and are not stored: "42" is text, and "" is empty.'),
+    addButton,
+    h("datalist", { id: listId }, suggestions),
+  );
+  return { element, read };
 }
 
-/** @param {string} text */
-function jsonOrText(text) {
-  try {
-    return parseJson(text);
-  } catch {
-    return text;
+/**
+ * @param {string} noun
+ * @param {string} listId
+ * @param {Fields} examples
+ * @param {[string, unknown]} [given]
+ */
+function pair(noun, listId, examples, given) {
+  const label = (/** @type {string} */ part) => ({ placeholder: part, "aria-label": `${part} of ${noun}` });
+  const name = input({ value: given?.[0], list: listId, required: true, ...label("Name") });
+  const value = input({ value: given && inputFor(given[1]), ...label("Value") });
+  const type = select(VALUE_TYPES, given && typeOf(given[1]));
+  type.ariaLabel = `Type of ${noun}`;
+  const note = h("small");
+  let isTypeChosen = Boolean(given);
+
+  function read() {
+    try {
+      return readValue(value.value, /** @type {ValueType} */ (type.value));
+    } catch (error) {
+      throw new Error(`The ${noun} ${literal(name.value)} ${/** @type {Error} */ (error).message}`);
+    }
   }
+
+  function update() {
+    const hasExample = Object.hasOwn(examples, name.value);
+    value.placeholder = hasExample ? `e.g. ${examples[name.value]}` : "Value";
+    if (!isTypeChosen) type.value = hasExample ? typeOf(examples[name.value]) : guessType(value.value);
+    const hidesSomething = (/** @type {string} */ text) => text !== "" && !isPlain(text);
+    const notes = [
+      hidesSomething(name.value) && `The name is ${literal(name.value)}.`,
+      type.value === "text" && hidesSomething(value.value) && `The text is ${literal(read())}.`,
+    ];
+    note.textContent = notes.filter(Boolean).join(" ");
+  }
+
+  name.oninput = () => {
+    // Another name may need another type than the one that was loaded.
+    if (given) isTypeChosen = name.value === given[0];
+    update();
+  };
+  value.oninput = update;
+  type.oninput = () => {
+    isTypeChosen = true;
+    update();
+  };
+  return { name, value, type, note, read };
 }
