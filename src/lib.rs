@@ -13,6 +13,8 @@ pub mod client;
 #[cfg(feature = "server")]
 mod admin;
 #[cfg(feature = "server")]
+mod audit;
+#[cfg(feature = "server")]
 mod broker;
 #[cfg(feature = "server")]
 mod catalog;
@@ -64,6 +66,7 @@ pub mod internals {
 
     expose!(
         amqp,
+        audit,
         broker,
         catalog,
         controller,

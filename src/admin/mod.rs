@@ -1,5 +1,6 @@
 //! How an operator sees and changes a broker from outside AMQP. None of it runs on a shard.
 
+mod audit;
 mod backup;
 mod definitions;
 mod exact_json;
@@ -9,6 +10,7 @@ mod json_reader;
 mod node;
 mod operator;
 
+pub use audit::{AuditTrail, LOG_TARGET as AUDIT_LOG_TARGET};
 pub use definitions::{Definitions, Import, is_checked_by_rabbitmq, repeated_keys};
 pub use exact_json::check_field;
 pub use http::{OnLogin, Peer, service};

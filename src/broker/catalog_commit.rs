@@ -4,6 +4,7 @@
 //! that a crash would make the broker forget.
 
 use crate::{
+    audit::{AuditEvent, events_of},
     catalog::{Catalog, Change, Command},
     mail::{CatalogRequest, Event, Outbox, Reply, Request},
     model::{Error, ErrorKind, ShardId},
@@ -29,8 +30,7 @@ impl CatalogCommit {
     ) -> Self {
         let mut catalog = earlier.clone();
         let mut changes = Vec::new();
-        let mut results: Vec<_> =
-            requests.iter().map(|request| catalog.apply(&request.command, &mut changes)).collect();
+        let mut results: Vec<_> = requests.iter().map(|request| apply(&mut catalog, request, &mut changes)).collect();
         let resolves_in_doubt =
             requests.is_empty() || requests.iter().any(|request| earlier.depends_on_in_doubt(&request.command));
         let committed = (!changes.is_empty() || resolves_in_doubt).then(|| commit(&catalog, &changes));
@@ -42,7 +42,7 @@ impl CatalogCommit {
             let refusal = ErrorKind::Unavailable.because(format_args!("cannot store the change: {error}"));
             catalog = earlier.clone();
             catalog.mark_in_doubt(&changes);
-            results = requests.iter().map(|it| apply_without_disk(&mut catalog, &it.command, &refusal)).collect();
+            results = requests.iter().map(|it| apply_without_disk(&mut catalog, it, &refusal)).collect();
         }
 
         let mut mail = Outbox::off_shard(shard_count);
@@ -58,6 +58,7 @@ impl CatalogCommit {
             if let Command::DeleteQueue(queue) = request.command {
                 mail.wake(queue.shard());
             }
+            let result = result.map(|events| mail.audit_all(events));
             if let Some((channel, reply)) = request.then {
                 let reply = result.map_or_else(Reply::Refused, |()| reply);
                 mail.event_at(request.reply_shard, channel, Event::Reply(reply));
@@ -67,15 +68,27 @@ impl CatalogCommit {
     }
 }
 
+fn apply(catalog: &mut Catalog, request: &CatalogRequest, changes: &mut Vec<Change>) -> Result<Vec<AuditEvent>, Error> {
+    catalog.check_keeps_administrator(&request.command)?;
+    let before = catalog.clone();
+    catalog.apply(&request.command, changes)?;
+    Ok(events_of(&request.command, &request.by, &before, catalog))
+}
+
 /// Refuses what would have to be stored. A queue that its shard has deleted goes all the same, and is erased
 /// by the next commit that works.
-fn apply_without_disk(catalog: &mut Catalog, command: &Command, refusal: &Error) -> Result<(), Error> {
+fn apply_without_disk(
+    catalog: &mut Catalog,
+    request: &CatalogRequest,
+    refusal: &Error,
+) -> Result<Vec<AuditEvent>, Error> {
+    let command = &request.command;
     let mut changed = catalog.clone();
     let mut changes = Vec::new();
-    changed.apply(command, &mut changes)?;
+    let events = apply(&mut changed, request, &mut changes)?;
     let needs_disk = !changes.is_empty() || catalog.depends_on_in_doubt(command);
     if !needs_disk || matches!(command, Command::DeleteQueue(_)) {
         *catalog = changed;
     }
-    if needs_disk { Err(refusal.clone()) } else { Ok(()) }
+    if needs_disk { Err(refusal.clone()) } else { Ok(events) }
 }

@@ -247,6 +247,7 @@ impl Connections {
             self.handshakes.begin_step(id, context.now);
         }
         if entry.connection.has_ended() {
+            entry.connection.report_end(context);
             entry.connection.leave_shard(context);
             self.deadlines.cancel(id, entry.scheduled);
             self.all.remove(&id);

@@ -54,6 +54,7 @@ pub use self::{
     queues::{Queues, RecoveredShard},
 };
 use crate::{
+    audit::{Actor, AuditEvent, Class},
     catalog::{Catalog, ClusterHealth},
     mail::{Batch, Outbox, PeerEvent, Peers},
     model::{BootTime, ClientKind, ConnectionId, CpuLoads, DiskAlarm, Name, QueueAddress, Timestamp},
@@ -285,6 +286,12 @@ impl Shard {
 
     fn set_health(&mut self, health: ClusterHealth) {
         let had_alarm = self.health().has_any_alarm();
+        // Every shard hears of an alarm, and the first one reports it.
+        if self.context.outbox.shard() == 0 && health.own_alarm().is_some() != self.health().own_alarm().is_some() {
+            let key = if health.own_alarm().is_some() { "alarm.set" } else { "alarm.cleared" };
+            let event = AuditEvent::new(key, Class::Administration, &Actor::default());
+            self.context.outbox.audit(event.text("source", "disk"));
+        }
         self.queues.set_health(&health);
         self.context.set_health(health);
         if had_alarm {

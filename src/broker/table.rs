@@ -8,6 +8,7 @@ use std::{
 
 use super::{deadlines::Deadlines, drops_in_doubt::DropsInDoubt};
 use crate::{
+    audit::{Actor, AuditEvent},
     catalog::{Catalog, Command, QueueEntry, QuorumStatus},
     mail::{ConfirmTo, Reply},
     model::{ChannelAddress, IdMap, QueueAddress, Timestamp},
@@ -274,7 +275,7 @@ impl QueueTable {
                 let may_delete =
                     context.dead_letter_publisher.has_lease() && entry.queue.dead_letters_awaiting_disk(context) == 0;
                 match self.quorum_status {
-                    QuorumStatus::InQuorum if may_delete => self.delete(address, None, context),
+                    QuorumStatus::InQuorum if may_delete => self.delete_unused(address, "x-expires", None, context),
                     _ => entry.queue.note_use(context.now),
                 }
                 self.dispatch(context);
@@ -306,6 +307,20 @@ impl QueueTable {
         } else if then.is_some() {
             context.outbox.change_catalog(Command::DeleteQueue(address), then);
         }
+    }
+
+    /// Deletes a queue that no client has asked to delete. `reason` names the setting that has caused that.
+    pub(super) fn delete_unused(
+        &mut self,
+        address: QueueAddress,
+        reason: &str,
+        then: Option<(ChannelAddress, Reply)>,
+        context: &mut Context<'_>,
+    ) {
+        let event =
+            context.catalog.queue(address).and_then(|it| AuditEvent::queue_deleted(&it.spec, &Actor::default()));
+        context.outbox.audit_all(event.map(|event| event.text("reason", reason)));
+        self.delete(address, then, context);
     }
 
     pub(super) fn dead(&self) -> impl Iterator<Item = QueueAddress> {

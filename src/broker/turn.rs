@@ -183,7 +183,7 @@ impl Turn<'_> {
             QueueCall::Cancel(consumer) => {
                 let must_delete = queue.cancel(consumer, context);
                 if must_delete {
-                    return self.table.delete(address, Some((from, Reply::Done)), context);
+                    return self.table.delete_unused(address, "auto-delete", Some((from, Reply::Done)), context);
                 }
                 Reply::Done
             }

@@ -54,6 +54,7 @@ impl Command {
             Self::DeclareQueue(spec) if spec.is_converted() => FeatureLevel::SAFE_DEFAULTS,
             Self::Cluster(ClusterChange::Group { .. } | ClusterChange::Rebalance(_)) => FeatureLevel::SAFE_DEFAULTS,
             Self::DeclareExchange(spec) => spec.feature_level(),
+            Self::Bind { vhost, binding } if binding.is_from_event_exchange(vhost) => FeatureLevel::SAFE_DEFAULTS,
             Self::DeleteExchange { .. }
             | Self::DeclareQueue(_)
             | Self::DeleteQueue(_)
@@ -77,7 +78,10 @@ impl Catalog {
             Command::Remove(record) => self.remove(record, changes),
             Command::All(commands) => self.apply_all(commands, changes),
             Command::DeleteQueue(address) => self.delete_queue(*address, changes),
-            Command::Bind { vhost, binding } => self.vhost_mut(vhost)?.bind(binding, changes),
+            Command::Bind { vhost, binding } => {
+                self.check_event_binding(vhost, binding)?;
+                self.vhost_mut(vhost)?.bind(binding, changes)
+            }
             Command::Unbind { vhost, binding } => {
                 let delay_queues = self.vhost_mut(vhost)?.unbind(binding, changes);
                 self.forget_delay_queues(delay_queues);

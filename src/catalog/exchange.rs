@@ -100,11 +100,18 @@ impl Exchange {
         self.bindings.keys()
     }
 
+    pub fn has_binding(&self, binding: &Arc<Binding>) -> bool {
+        self.bindings.get(binding).is_some()
+    }
+
     pub(super) fn set_policy(&mut self, policy: Option<Arc<Policy>>) {
         let by_policy =
             || ShortStr::new(policy.as_ref()?.definition.as_table().get(ALTERNATE)?.as_text()?).map(Name::from);
         // A release that did not check the argument may have stored a bad one.
         self.alternate = self.spec.alternate().unwrap_or(None).or_else(by_policy);
+        // A policy must neither divert events nor feed the event exchange.
+        let is_of_events = |name: &Name| Resource::exchange(&self.spec.vhost, name.as_short()).is_event_exchange();
+        self.alternate.take_if(|alternate| is_of_events(alternate) || is_of_events(&self.spec.name));
         self.policy = policy;
     }
 }

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Binding, Destination, Exchange, Pattern, Record, Resource, Vhost};
+use super::{Binding, Destination, Exchange, Pattern, Record, Resource, User, Vhost};
 use crate::{
     amqp::ShortStr,
     model::{Error, ErrorKind, Name},
@@ -121,7 +121,8 @@ impl Grants {
     }
 
     /// Binding and unbinding need the same permissions.
-    pub fn check_binding(&self, vhost: &Vhost, binding: &Binding) -> Result<(), Error> {
+    pub fn check_binding(&self, user: &User, vhost: &Vhost, binding: &Binding) -> Result<(), Error> {
+        user.check_may_bind(&vhost.name, binding)?;
         let source = Resource::exchange(&vhost.name, binding.source.as_short());
         let destination = binding.destination.resource(&vhost.name);
         if let Destination::Exchange(_) = binding.destination {
@@ -140,6 +141,7 @@ impl Grants {
     /// An alternate or dead-letter exchange moves messages as a binding does, and takes the same permissions.
     pub fn check_forwarding(&self, from: Resource<'_>, to: Option<Name>) -> Result<(), Error> {
         let Some(to) = to else { return Ok(()) };
+        Resource::exchange(from.vhost, to.as_short()).check_takes_messages()?;
         self.check(Action::Read, from)?;
         self.check(Action::Write, Resource::exchange(from.vhost, to.as_short()))
     }

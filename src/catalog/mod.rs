@@ -8,12 +8,14 @@ mod cluster;
 mod command;
 mod conversion;
 mod delayed_exchange;
+mod event_exchange;
 mod exchange;
 mod feature_level;
 mod grants;
 mod hash_memory;
 mod health;
 mod in_doubt;
+mod last_administrator;
 mod lease;
 mod limits;
 mod pattern;
@@ -44,6 +46,7 @@ pub use self::{
         Obstacle, Planner, QueuePlacement, QuorumStatus, RebalanceChange, Salvage, shard_for,
     },
     command::Command,
+    event_exchange::EVENT_EXCHANGE,
     exchange::{Binding, Destination, Exchange, ExchangeSpec},
     grants::{Action, Grants, Permission, TopicPermission},
     hash_memory::HashMemory,

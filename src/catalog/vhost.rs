@@ -79,6 +79,10 @@ impl Vhost {
             let spec = vhost.standard_exchange(name, kind, internal);
             vhost.add_exchange(spec, &mut Vec::new()).expect("it has no arguments");
         }
+        let events = vhost.standard_exchange(super::EVENT_EXCHANGE, ExchangeKind::Topic, true);
+        if events.resource().is_event_exchange() {
+            vhost.add_exchange(events, &mut Vec::new()).expect("it has no arguments");
+        }
         vhost
     }
 

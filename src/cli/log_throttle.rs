@@ -11,6 +11,8 @@ use std::{
 use tracing::{Event, Subscriber, callsite::Identifier, field::Field};
 use tracing_subscriber::{Layer, layer::Context};
 
+use crate::admin::AUDIT_LOG_TARGET;
+
 /// The most lines that one call site may log in a period.
 const LINES_MAX: u64 = 100;
 const PERIOD: Duration = Duration::from_secs(10);
@@ -49,6 +51,10 @@ impl Throttle {
 
 impl<Inner: Subscriber> Layer<Inner> for Throttle {
     fn event_enabled(&self, event: &Event<'_>, _: Context<'_, Inner>) -> bool {
+        // The audit trail has limits of its own, under which one client cannot displace the lines about another.
+        if event.metadata().target() == AUDIT_LOG_TARGET {
+            return true;
+        }
         let mut sites = self.sites();
         let site = sites.entry(event.metadata().callsite()).or_default();
         site.lines += 1;

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     catalog::{Catalog, ClusterChange, Command},
     mail::decode_all,
-    model::{ConnectionId, Error, NodeId},
+    model::{ConnectionId, Error, FeatureLevel, NodeId},
 };
 
 /// Variants are stored by position: add new ones at the end.
@@ -50,6 +50,9 @@ pub(super) struct Batch {
     pub(super) commands: Vec<(Command, Option<ConnectionId>)>,
 }
 
+/// It is given a command's index in its entry, the command, and the catalog before and after it.
+pub(super) type Observer<'a> = &'a mut dyn FnMut(usize, &Command, &Catalog, &Catalog);
+
 pub(super) fn with_owner(command: &Command) -> (Command, Option<ConnectionId>) {
     (command.clone(), if let Command::DeclareQueue(spec) = command { spec.owner } else { None })
 }
@@ -61,8 +64,23 @@ impl CatalogEntry {
         decode_all(entry).is_ok_and(|entries| entries.iter().all(has_proposer))
     }
 
+    /// Returns the number of the batch, if the entry is one that this incarnation has proposed.
+    pub(super) fn batch_of(&self, incarnation: u64) -> Option<u64> {
+        let (Self::Batch(batch) | Self::BatchDuringAlarm { batch, .. }) = self else { return None };
+        (batch.incarnation == incarnation).then_some(batch.number)
+    }
+
     /// Returns the result of each command, or no results if the entry is stale or a duplicate.
     pub(super) fn apply(&self, catalog: &mut Catalog) -> Vec<Result<(), Error>> {
+        self.apply_observed(catalog, None)
+    }
+
+    /// `observer` sees each command that succeeds.
+    pub(super) fn apply_observed(
+        &self,
+        catalog: &mut Catalog,
+        mut observer: Option<Observer<'_>>,
+    ) -> Vec<Result<(), Error>> {
         let (reachable, commands) = match self {
             Self::Join { node, incarnation, replaced, own_address, seed } => {
                 if !catalog.join(*node, *incarnation, *replaced, own_address) {
@@ -86,12 +104,21 @@ impl CatalogEntry {
             cluster.set_reachable(reachable);
             cluster.set_unhealthy(if let Self::BatchDuringAlarm { unhealthy, .. } = self { unhealthy } else { &[] });
         }
-        let apply = |(mut command, owner)| {
+        let apply = |(index, (mut command, owner))| {
             if let Command::DeclareQueue(spec) = &mut command {
                 Arc::make_mut(spec).owner = owner;
             }
-            catalog.apply(&command, &mut Vec::new())
+            // The first release makes no such check, and all nodes must decide alike. A node's flags may do as they like.
+            if catalog.feature_level() >= FeatureLevel::SAFE_DEFAULTS && !matches!(self, Self::Join { .. }) {
+                catalog.check_keeps_administrator(&command)?;
+            }
+            let observed = observer.as_mut().map(|observer| (observer, catalog.clone()));
+            catalog.apply(&command, &mut Vec::new())?;
+            if let Some((observer, before)) = observed {
+                observer(index, &command, &before, catalog);
+            }
+            Ok(())
         };
-        Vec::into_iter(commands).map(apply).collect()
+        Vec::into_iter(commands).enumerate().map(apply).collect()
     }
 }

@@ -20,6 +20,7 @@ use super::{
     upgrade::LevelSupport,
 };
 use crate::{
+    audit::{Actor, events_of},
     catalog::{Catalog, Cluster, ClusterHealth, Command, HealthReport},
     mail::{CatalogRequest, Event, Outbox, PeerEvent, Peers, Port, Reply, encode_to},
     model::{BootTime, ConnectionId, DiskAlarm, FeatureLevel, NodeId, ReplicaId, ShardId, Timestamp},
@@ -149,7 +150,8 @@ impl Controller {
     pub fn request(&mut self, requests: Vec<CatalogRequest>, now: Timestamp) {
         for request in requests {
             let needed = self.catalog.level_needed_for(&request.command);
-            if let Err(refusal) = (LevelSupport { cluster: self.cluster(), peers: &self.peers }).check(needed) {
+            let has_level = LevelSupport { cluster: self.cluster(), peers: &self.peers }.check(needed);
+            if let Err(refusal) = has_level.and_then(|()| self.catalog.check_keeps_administrator(&request.command)) {
                 if let Some((channel, _)) = request.then {
                     self.outbox.event_at(request.reply_shard, channel, Event::Reply(Reply::Refused(refusal)));
                 }
@@ -439,7 +441,7 @@ impl Controller {
     fn apply(&mut self, Progress { installed, committed }: Progress<CatalogEntry>, now: Timestamp) {
         let node = self.group.own().node();
         let incarnation = self.cluster().incarnation;
-        let mut answers = Vec::new();
+        let (mut answers, mut events) = (Vec::new(), Vec::new());
         if let Some(snapshot) = installed {
             install_snapshot(&snapshot, &mut self.catalog).expect("the snapshot was checked on arrival");
             let own = self.cluster().member(node).filter(|member| member.incarnation == incarnation);
@@ -447,7 +449,16 @@ impl Controller {
         }
         let already_applied = std::mem::take(&mut self.preapplied_entries);
         for entry in committed.into_iter().skip(already_applied).flatten() {
-            let results = entry.apply(&mut self.catalog);
+            // Only the node that has proposed a change reports it, so each event is reported once.
+            let results = match entry.batch_of(incarnation) {
+                Some(number) => entry.apply_observed(
+                    &mut self.catalog,
+                    Some(&mut |index, command, before, after| {
+                        events.extend(events_of(command, &self.proposals.actor(number, index), before, after));
+                    }),
+                ),
+                None => entry.apply(&mut self.catalog),
+            };
             match entry {
                 CatalogEntry::Batch(batch) | CatalogEntry::BatchDuringAlarm { batch, .. }
                     if batch.incarnation == incarnation && !results.is_empty() =>
@@ -473,7 +484,7 @@ impl Controller {
         let append = self.store.await_sync();
         let index = self.group.applied();
         let catalog = Arc::new(self.catalog.clone());
-        self.publisher.prepare(PendingSnapshot { append, index, catalog, changed_queues, answers });
+        self.publisher.prepare(PendingSnapshot { append, index, catalog, changed_queues, answers, events });
     }
 
     /// Cleans up after a declaration that was applied although it had been refused. The refusal closed the connection,
@@ -483,7 +494,7 @@ impl Controller {
         let mut queues: Vec<_> = self.catalog.queues_owned_by(owner).collect();
         queues.sort_unstable();
         for command in queues.into_iter().map(Command::DeleteQueue) {
-            self.proposals.add(CatalogRequest { command, then: None, reply_shard: 0 }, now);
+            self.proposals.add(CatalogRequest { command, by: Actor::default(), then: None, reply_shard: 0 }, now);
         }
     }
 

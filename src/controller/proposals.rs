@@ -4,6 +4,7 @@ use std::{mem, time::Duration};
 
 use super::entry::{Batch, CatalogEntry, with_owner};
 use crate::{
+    audit::Actor,
     catalog::{ClusterChange, Command},
     mail::{CatalogRequest, Reply, encode_to},
     model::{ChannelAddress, Error, ErrorKind, NodeId, ShardId, Timestamp},
@@ -77,6 +78,12 @@ impl PendingProposals {
         let mut bytes = Vec::new();
         encode_to(&mut bytes, &entry);
         bytes
+    }
+
+    /// Returns who has asked for a command of a batch. That is no longer known if the batch has timed out.
+    pub(super) fn actor(&self, number: u64, index: usize) -> Actor {
+        let proposal = self.proposed.get(index).filter(|_| number == self.batches);
+        proposal.map(|it| it.request.by.clone()).unwrap_or_default()
     }
 
     /// Returns the answers for an applied batch, or `None` if the batch had timed out.

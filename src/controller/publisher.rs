@@ -4,6 +4,7 @@ use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 use super::{member::cluster_of, proposals::Answer};
 use crate::{
+    audit::AuditEvent,
     catalog::Catalog,
     mail::{Outbox, Reply, Request},
     model::{BootTime, ErrorKind, FeatureLevel, QueueAddress, ShardId, Timestamp},
@@ -34,6 +35,7 @@ pub(super) struct PendingSnapshot {
     pub(super) catalog: Arc<Catalog>,
     pub(super) changed_queues: Vec<QueueAddress>,
     pub(super) answers: Vec<Answer>,
+    pub(super) events: Vec<AuditEvent>,
 }
 
 impl Publisher {
@@ -58,7 +60,8 @@ impl Publisher {
     /// Publishes the next pending snapshot if the journal has synced it, and returns whether it did.
     pub(super) fn advance(&mut self, synced: u64, outbox: &mut Outbox, now: Timestamp) -> bool {
         let Some(snapshot) = self.unsynced.pop_front_if(|snapshot| snapshot.append <= synced) else { return false };
-        let PendingSnapshot { index, catalog, mut changed_queues, answers, .. } = snapshot;
+        let PendingSnapshot { index, catalog, mut changed_queues, answers, events, .. } = snapshot;
+        outbox.audit_all(events);
         let (before, after) = (cluster_of(&self.catalog), cluster_of(&catalog));
         if catalog.access_revision != self.catalog.access_revision
             || after.membership.revision != before.membership.revision

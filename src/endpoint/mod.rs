@@ -38,6 +38,7 @@ pub use self::{
     x_death::{DeadLetter, before_last_death},
 };
 use crate::{
+    audit::Actor,
     catalog::{Catalog, Command},
     mail::{
         ConsumerOptions, Delivery, Event, MessageReader, Outbox, Outcome, QueueCall, Reply, Request, Settlement, Span,
@@ -188,9 +189,9 @@ impl<Data> Endpoint<Data> {
     }
 
     /// The reply comes once every shard can see the change.
-    pub fn change_catalog(&mut self, command: Command, outbox: &mut Outbox) {
+    pub fn change_catalog(&mut self, command: Command, by: Actor, outbox: &mut Outbox) {
         self.begin_call(OpenCall::Plain);
-        outbox.change_catalog(command, Some((self.address, Reply::Done)));
+        outbox.change_catalog_as(by, command, Some((self.address, Reply::Done)));
     }
 
     fn begin_call(&mut self, call: OpenCall) {
@@ -219,6 +220,10 @@ impl<Data> Endpoint<Data> {
 
     pub fn is_subscribed(&self, id: ConsumerId) -> bool {
         self.subscriptions.contains_key(&id)
+    }
+
+    pub fn subscription(&self, id: ConsumerId) -> Option<&Subscription<Data>> {
+        self.subscriptions.get(&id)
     }
 
     pub fn subscriptions(&self) -> impl Iterator<Item = (ConsumerId, &Subscription<Data>)> {

@@ -2,7 +2,7 @@
 
 use super::BrokerHeaders;
 use crate::{
-    catalog::{Catalog, DecidedBy, Grants, User, Vhost, WithoutLease},
+    catalog::{Catalog, DecidedBy, Grants, Resource, User, Vhost, WithoutLease},
     model::{Body, EnvelopeBuf, Error, Flags, MessageParts, Name, Properties, QueueAddress, ShortStr},
     routing::Routing,
 };
@@ -151,6 +151,10 @@ pub(super) fn route_again(
     catalog: &Catalog,
     serial: u64,
 ) -> Vec<QueueAddress> {
+    // A policy may name the event exchange for dead letters, which would then pass for events.
+    if Resource::exchange(vhost, message.exchange).is_event_exchange() {
+        return Vec::new();
+    }
     let properties = Properties::decode(message.properties).unwrap_or_default();
     let headers = BrokerHeaders::of(properties.headers.filter(|_| !message.envelope.ignores_copies()));
     let (Ok(vhost), Ok(headers)) = (catalog.vhost(vhost), headers) else { return Vec::new() };

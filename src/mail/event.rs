@@ -3,7 +3,11 @@
 use serde::{Deserialize, Serialize};
 
 use super::{BackupReply, MessageReply, Span};
-use crate::model::{ConsumerId, Error, Message, QueueAddress};
+use crate::{
+    audit::{Actor, AuditEvent},
+    catalog::QueueSpec,
+    model::{ConsumerId, Error, Message, QueueAddress},
+};
 
 pub enum Event {
     /// The messages are the next ones in the batch's `delivered`.
@@ -89,4 +93,21 @@ pub enum Reply {
     Refused(Error),
     Backup(Box<BackupReply>),
     Message(Box<MessageReply>),
+}
+
+impl Reply {
+    pub fn purge_event(&self, queue: &QueueSpec, by: &Actor) -> Option<AuditEvent> {
+        let Self::Counts { messages, .. } = self else { return None };
+        Some(AuditEvent::queue_purged(queue, by).number("messages", *messages))
+    }
+
+    /// Describes the deletion that this reply answers, unless the queue was gone already.
+    pub fn deletion_event(&self, queue: &QueueSpec, by: &Actor) -> Option<AuditEvent> {
+        match self {
+            Self::Counts { messages, .. } => Some(AuditEvent::queue_deleted(queue, by)?.number("messages", *messages)),
+            // The queue's nodes are out of reach, so its messages could not be counted.
+            Self::Done => AuditEvent::queue_deleted(queue, by),
+            _ => None,
+        }
+    }
 }

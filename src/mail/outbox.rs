@@ -11,6 +11,7 @@ use super::{
     lazy_credit::LazyCredit,
 };
 use crate::{
+    audit::{Actor, AuditEvent},
     catalog::{Command, HashMemory, User},
     model::{
         Body, ChannelAddress, ClientKind, ConnectionId, IdMap, Message, MessageCow, MessageParts, Name,
@@ -21,6 +22,7 @@ use crate::{
 /// A change for the catalog's writer.
 pub struct CatalogRequest {
     pub command: Command,
+    pub by: Actor,
     /// This reply is sent once every shard can see the change. If the change fails, a refusal is sent instead.
     pub then: Option<(ChannelAddress, Reply)>,
     /// The shard of the endpoint that gets the reply. A connection does not move while it waits.
@@ -78,6 +80,7 @@ pub struct Outbox {
     counts: PublishCounts,
     catalog_requests: Vec<CatalogRequest>,
     logins: Vec<LoginRequest>,
+    audit_events: Vec<AuditEvent>,
 }
 
 impl Outbox {
@@ -94,6 +97,7 @@ impl Outbox {
             counts: PublishCounts::default(),
             catalog_requests: Vec::new(),
             logins: Vec::new(),
+            audit_events: Vec::new(),
         }
     }
 
@@ -329,12 +333,31 @@ impl Outbox {
         self.batch(shard);
     }
 
+    /// Asks for a change on behalf of the broker itself.
     pub fn change_catalog(&mut self, command: Command, then: Option<(ChannelAddress, Reply)>) {
+        self.change_catalog_as(Actor::default(), command, then);
+    }
+
+    pub fn change_catalog_as(&mut self, by: Actor, command: Command, then: Option<(ChannelAddress, Reply)>) {
         let reply_shard = match &then {
             Some((to, _)) if self.kind_of(to.connection) != ClientKind::Remote => self.shard_of(to.connection),
             _ => self.shard,
         };
-        self.catalog_requests.push(CatalogRequest { command, then, reply_shard });
+        self.catalog_requests.push(CatalogRequest { command, by, then, reply_shard });
+    }
+
+    pub fn audit(&mut self, event: AuditEvent) {
+        self.audit_events.push(event);
+    }
+
+    pub fn audit_all(&mut self, events: impl IntoIterator<Item = AuditEvent>) {
+        self.audit_events.extend(events);
+    }
+
+    /// Record these before any reply is sent, so that a client finds the events of what it has done.
+    #[inline]
+    pub fn take_audit_events(&mut self) -> Vec<AuditEvent> {
+        mem::take(&mut self.audit_events)
     }
 
     pub fn check_login(&mut self, request: LoginRequest) {

@@ -11,6 +11,7 @@ use shardmq_shards::Mesh;
 
 use super::{DataDir, ShardInput, disk_watch::Failures};
 use crate::{
+    admin::AuditTrail,
     broker::CatalogCommit,
     catalog::Catalog,
     mail::{CatalogRequest, Outbox, PeerEvent},
@@ -37,6 +38,7 @@ impl Input {
 }
 
 pub(super) struct CatalogWriter {
+    pub(super) audit: Arc<AuditTrail>,
     pub(super) file: CatalogFile,
     pub(super) folder: Arc<DataDir>,
     pub(super) published: Arc<ArcSwap<Catalog>>,
@@ -98,6 +100,7 @@ impl CatalogWriter {
             self.report(error);
         }
         self.published.store(Arc::new(catalog));
+        self.audit.record(mail.take_audit_events());
         super::send_batches(&mut mail, &self.mesh);
     }
 

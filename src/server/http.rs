@@ -41,7 +41,7 @@ use super::{
     send_batches,
 };
 use crate::{
-    admin::{self, Handles, Node, OnLogin, Operator, Peer, ShardTask, SyncTimes, Usage},
+    admin::{self, AuditTrail, Handles, Node, OnLogin, Operator, Peer, ShardTask, SyncTimes, Usage},
     catalog::Catalog,
     mail::{Credentials, Outbox, Peers},
     model::{BootTime, NodeId, ShardId, Timestamp},
@@ -65,6 +65,7 @@ pub(super) struct Http {
 }
 
 pub(super) struct HttpHandles {
+    pub(super) audit: Arc<AuditTrail>,
     pub(super) clock: Clock,
     pub(super) catalog: Arc<ArcSwap<Catalog>>,
     pub(super) catalog_requests: catalog_writer::Sender,
@@ -108,6 +109,7 @@ impl Http {
             for (listener, certificates) in listeners {
                 runtime.spawn(accept(listener, certificates, fd_budget.clone(), admission.clone(), service.clone()));
             }
+            runtime.spawn(operator.clone().run_audit_trail());
             runtime.spawn(async move {
                 while let Ok(input) = mail.recv_async().await {
                     match input {
@@ -228,6 +230,10 @@ impl Handles for HttpHandles {
 
     fn catalog(&self) -> Arc<Catalog> {
         self.catalog.load_full()
+    }
+
+    fn audit(&self) -> &Arc<AuditTrail> {
+        &self.audit
     }
 
     fn send(&self, outbox: &mut Outbox) {

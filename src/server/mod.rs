@@ -1,6 +1,7 @@
 //! Starts and stops a broker, and does the I/O for all the layers below.
 
 mod acceptors;
+mod administrator_reset;
 mod boot_clock;
 mod catalog_writer;
 mod certificates;
@@ -54,6 +55,7 @@ use self::{
     shard_loop::Handles,
 };
 pub use self::{
+    administrator_reset::order_administrator_reset,
     certificates::{TlsFiles, read_certificates},
     cluster::{
         Survivor, check_not_recovering, give_up_replicas, is_rebuild_due, order_rebuild, read_node_catalog, was_member,
@@ -64,7 +66,7 @@ pub use self::{
     repair::repair_files,
 };
 use crate::{
-    admin::{Definitions, Node, ShardTask},
+    admin::{AuditTrail, Definitions, Node, ShardTask},
     broker::{MigratingConnection, Overdraft, Queues, RecoveredShard, Shard, replay_wal},
     catalog::{Catalog, Change},
     controller::Controller,
@@ -81,7 +83,8 @@ use crate::{
 pub struct Server {
     /// Each address comes with its protocol.
     addresses: Vec<(&'static str, SocketAddr)>,
-    http: Option<Http>,
+    http: Http,
+    audit: Arc<AuditTrail>,
     certificates: Option<Arc<Certificates>>,
     acceptors: Acceptors,
     mesh: Mesh<ShardInput>,
@@ -147,6 +150,7 @@ impl Server {
         let (failures, disk_watch) =
             DiskWatch::new(folder.clone(), config.disk_free_min, mesh.clone(), controller).spawn(on_failure.clone())?;
         let published = Arc::new(ArcSwap::from_pointee(catalog));
+        let audit = Arc::new(AuditTrail::new(published.clone()));
         let clock = Clock::start();
         let (network, packets) = flume::unbounded();
         let catalog_leader = Arc::default();
@@ -178,8 +182,20 @@ impl Server {
             let shard = Shard::new(context, queues);
             let (catalog, catalog_requests) = (Cache::new(published.clone()), catalog_requests.clone());
             let (mesh, logins, network, failures) = (mesh.clone(), logins.clone(), network.clone(), failures.clone());
-            let handles =
-                Handles { inbox, mesh, catalog, catalog_requests, logins, disk, clock, network, failures, cpu_sampler };
+            let audit = audit.clone();
+            let handles = Handles {
+                audit,
+                inbox,
+                mesh,
+                catalog,
+                catalog_requests,
+                logins,
+                disk,
+                clock,
+                network,
+                failures,
+                cpu_sampler,
+            };
             wired_shards.push((shard, handles));
         }
         let peers =
@@ -220,6 +236,7 @@ impl Server {
         };
         let addresses = node.ports.iter().map(|port| (port.protocol, port.address)).collect();
         let handles = HttpHandles {
+            audit: audit.clone(),
             clock,
             catalog: published.clone(),
             catalog_requests,
@@ -233,22 +250,29 @@ impl Server {
             catalog_leader: Arc::clone(&catalog_leader),
         };
         let for_http: Vec<_> = listeners.http.into_iter().map(|(listener, tls)| (listener.into(), tls)).collect();
-        // In a cluster the same thread answers the other nodes' operators.
-        let http = (!for_http.is_empty() || peers.is_some())
-            .then(|| Http::spawn(for_http, node, handles, operator_mail))
-            .transpose()?;
+        // The same thread publishes events and answers the other nodes' operators, so it runs even without a listener.
+        let http = Http::spawn(for_http, node, handles, operator_mail)?;
         reserved::check_descriptors(listeners.amqp.len())?;
         let acceptors = Acceptors::spawn(listeners.amqp, certificates.as_ref(), fd_budget, mesh.clone())?;
 
         let catalog_writer = match backend {
             CatalogBackend::File(seeded) => {
                 let file = take_over_alone(&folder, takeover, &published.load(), &seeded, shard_count)?;
-                let writer = CatalogWriter { file, folder: folder.clone(), published, mesh: mesh.clone(), failures };
+                administrator_reset::finish(&folder, &audit);
+                let writer = CatalogWriter {
+                    audit: audit.clone(),
+                    file,
+                    folder: folder.clone(),
+                    published,
+                    mesh: mesh.clone(),
+                    failures,
+                };
                 catalog_thread.run(move || writer.run(&inputs))
             }
             CatalogBackend::Controller(parts) => {
                 take_over_as_node(&folder, takeover, shard_count)?;
                 let controller = ControllerThread {
+                    audit: audit.clone(),
                     controller: Controller::new(parts.0, parts.1, published.load_full(), clock.now()),
                     folder: folder.clone(),
                     incarnation,
@@ -266,6 +290,7 @@ impl Server {
         Ok(Self {
             addresses,
             http,
+            audit,
             certificates,
             acceptors,
             mesh,
@@ -307,6 +332,7 @@ impl Server {
 
         self.login_checker.join().expect("the thread for logins does not panic");
         let catalog = self.catalog_writer.join().ok().flatten().expect("the catalog's writer does not panic");
+        self.audit.report_omissions();
         let closed: Vec<_> = self.disk_threads.into_iter().map(DiskThreads::join).collect();
         let damage = self.disk_watch.join().expect("the watch does not panic");
         if damage.as_ref().is_some_and(StoreError::is_damage) && catalog.cluster.is_some() {
@@ -343,7 +369,10 @@ fn open_alone(
     folder.read_catalog(&mut catalog).map_err(|error| folder.explain(error))?;
     let (recovered_shards, takeover) =
         recover(folder, &catalog, config.shards.get().into()).map_err(|error| folder.explain(error))?;
-    let changes = seed::seed(&mut catalog, definitions, config)?.changes;
+    let mut changes = seed::seed(&mut catalog, definitions, config)?.changes;
+    if let Some(reset) = administrator_reset::command(folder.path(), &catalog)? {
+        catalog.apply(&reset, &mut changes)?;
+    }
     Ok((catalog, recovered_shards, takeover, CatalogBackend::File(changes)))
 }
 

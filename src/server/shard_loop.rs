@@ -25,6 +25,7 @@ use super::{
     transport::{Detached, READ_SIZE_MAX, Transport},
 };
 use crate::{
+    admin::AuditTrail,
     broker::Shard,
     catalog::Catalog,
     mail::Batch,
@@ -42,6 +43,7 @@ const CLOCK_CHECK_PERIOD: Duration = Duration::from_secs(1);
 
 /// How a shard reaches everything outside it, apart from its sockets.
 pub(super) struct Handles {
+    pub(super) audit: Arc<AuditTrail>,
     pub(super) inbox: Inbox<ShardInput>,
     pub(super) mesh: Mesh<ShardInput>,
     pub(super) catalog: Cache<Arc<ArcSwap<Catalog>>, Arc<Catalog>>,
@@ -297,6 +299,7 @@ impl ShardLoop {
 
     fn send_mail(&mut self) {
         let outbox = self.shard.outbox();
+        self.handles.audit.record(outbox.take_audit_events());
         send_batches(outbox, &self.handles.mesh);
         for login in outbox.take_logins() {
             self.handles.logins.send(login.into()).expect("the thread for logins outlives the shards");

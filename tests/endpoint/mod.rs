@@ -71,7 +71,7 @@ impl Scene {
             owner: None,
             arguments,
         };
-        self.endpoint.change_catalog(Command::DeclareQueue(Arc::new(spec)), &mut self.outbox);
+        self.endpoint.change_catalog(Command::DeclareQueue(Arc::new(spec)), Default::default(), &mut self.outbox);
         assert_eq!(self.run(), [Done]);
         self.catalog.vhost(&vhost).unwrap().queue(name.as_short()).unwrap().address
     }

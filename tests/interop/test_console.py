@@ -394,7 +394,7 @@ def test_logins_and_tags(console):
 
     with console.page.expect_request("**/api/whoami") as request:
         console.log_in("watcher")
-    expect(menu).to_have_text(["Overview", "Shards", *for_everyone])
+    expect(menu).to_have_text(["Overview", "Shards", *for_everyone, "Events"])
     login = {"Authorization": request.value.headers["authorization"]}
     assert console.page.request.delete(f"{console.url}/api/login", headers=login).ok
     console.skip_to_next_poll()

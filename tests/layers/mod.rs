@@ -7,12 +7,13 @@ use std::{
 };
 
 /// `docs/architecture.md` says what each is for.
-const LAYERS: [&str; 18] = [
+const LAYERS: [&str; 19] = [
     "amqp",
     "client",
     "model",
     "routing",
     "catalog",
+    "audit",
     "mail",
     "endpoint",
     "store",

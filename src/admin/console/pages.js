@@ -5,6 +5,7 @@ import { clusterPage } from "./pages/cluster.js";
 import { connectionPage } from "./pages/connection.js";
 import { connectionsPage } from "./pages/connections.js";
 import { definitionsPage } from "./pages/definitions.js";
+import { eventsPage } from "./pages/events.js";
 import { exchangePage } from "./pages/exchange.js";
 import { exchangesPage } from "./pages/exchanges.js";
 import { limitsPage } from "./pages/limits.js";
@@ -39,6 +40,7 @@ const PAGES = [
   { path: "connections", label: "Connections", draw: connectionsPage },
   { path: "connection", under: "connections", draw: connectionPage },
   { path: "channels", label: "Channels", draw: channelsPage },
+  { path: "events", label: "Events", needs: "monitoring", draw: eventsPage },
   { path: "policies", label: "Policies", needs: "policymaker", draw: policiesPage },
   { path: "limits", label: "Limits", draw: limitsPage },
   { path: "users", label: "Users", needs: "administrator", draw: usersPage },

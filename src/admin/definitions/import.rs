@@ -20,7 +20,7 @@ use crate::{
     admin::json::{Object, Text},
     amqp::{ShortStr, Table, Value},
     catalog::{Catalog, Command, Destination, Limit, PolicyKind, Reach, Record, Resource},
-    model::{Error, Name},
+    model::{Error, FeatureLevel, Name},
     routing::{DELAYED_TYPE, ExchangeKind},
 };
 
@@ -330,7 +330,12 @@ impl DryRun {
             |name: &Name| self.catalog.vhost(&vhost).is_ok_and(|it| it.find_exchange(name.as_short()).is_none());
         let is_rabbitmq_internal =
             binding.source.as_bytes().starts_with(RABBITMQ_INTERNAL_PREFIX) && is_missing(&binding.source);
-        if is_rabbitmq_internal || ends.into_iter().any(|end| self.left_out.contains(&(vhost.clone(), end))) {
+        let is_too_new =
+            binding.is_from_event_exchange(&vhost) && self.catalog.feature_level() < FeatureLevel::SAFE_DEFAULTS;
+        if is_rabbitmq_internal
+            || is_too_new
+            || ends.into_iter().any(|end| self.left_out.contains(&(vhost.clone(), end)))
+        {
             let (source, destination) = (&binding.source, binding.destination.name());
             self.import.not_honoured.push(format!("binding from '{source}' to '{destination}' in vhost '{vhost}'"));
             return Ok(Vec::new());

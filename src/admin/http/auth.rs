@@ -18,6 +18,7 @@ use crate::{
     amqp::ShortStr,
     catalog::{Catalog, GUEST, User},
     mail::Credentials,
+    model::Name,
 };
 
 const TOKEN_LIFE: Duration = Duration::from_hours(12);
@@ -69,7 +70,7 @@ impl Role {
 }
 
 impl Logins {
-    /// Returns a user with no name and no tags if the role needs no login.
+    /// Returns a user with no name and no tags if the role needs no login. The caller must check any other user's tags.
     pub(super) async fn admit(
         &self,
         role: Role,
@@ -91,14 +92,17 @@ impl Logins {
             Some((scheme, token)) if scheme.eq_ignore_ascii_case("bearer") => self.check_token(token, catalog),
             _ => None,
         };
-        let user = user.ok_or_else(|| unknown_login(why_refused(headers, is_local)))?;
-        role.check(&user).map(|()| user)
+        if let Some((scheme, login)) = credentials(headers).filter(|_| user.is_none()) {
+            let name = split_login(login).map(|(name, _)| name).unwrap_or_default();
+            let known = catalog.user(name.as_short()).map(|user| user.name.clone()).unwrap_or_default();
+            handles.audit().record([super::audit::failed_login(&name, known, scheme, peer)]);
+        }
+        user.ok_or_else(|| unknown_login(why_refused(headers, is_local)))
     }
 
     async fn check_password(login: &str, Peer(peer): Peer, is_local: bool, handles: &dyn Handles) -> Option<Arc<User>> {
-        let login = BASE64_STANDARD.decode(login).ok()?;
-        let colon = login.iter().position(|byte| *byte == b':')?;
-        let (name, password) = (ShortStr::new(&login[..colon])?, Arc::new(login[colon + 1..].to_vec()));
+        let (name, password) = split_login(login)?;
+        let (name, password) = (name.as_short(), Arc::new(password));
         let user = handles.catalog().user(name).filter(|_| name != GUEST || is_local).cloned();
         if user.as_ref().is_some_and(|user| user.remembers(&password)) {
             return user;
@@ -172,6 +176,13 @@ pub(super) async fn whoami(call: Call) -> ApiResult {
 /// Login pages ask this first, to learn whether to offer single sign-on.
 pub(super) async fn settings(_: Call) -> ApiResult {
     found(json!({ "oauth_enabled": false }))
+}
+
+/// Returns the name and the password of a Basic login.
+fn split_login(login: &str) -> Option<(Name, Vec<u8>)> {
+    let login = BASE64_STANDARD.decode(login).ok()?;
+    let colon = login.iter().position(|byte| *byte == b':')?;
+    Some((ShortStr::new(&login[..colon])?.into(), login[colon + 1..].to_vec()))
 }
 
 fn credentials(headers: &HeaderMap) -> Option<(&str, &str)> {

@@ -67,7 +67,7 @@ pub(super) async fn add(call: Call) -> ApiResult {
     fields.insert("destination".into(), destination.name().to_string().into());
     fields.insert("destination_type".into(), json!(if call.part("queue").is_some() { "queue" } else { "exchange" }));
     let (_, binding) = entries::binding(fields)?;
-    grants.check_binding(vhost, &binding)?;
+    grants.check_binding(&call.user, vhost, &binding)?;
     check_not_exclusive(vhost, &binding)?;
     let parts = [destination.name().to_string(), properties_key(&binding)];
     let location = parts.map(|part| percent_encode(part.as_bytes(), NON_ALPHANUMERIC).to_string()).join("/");
@@ -81,7 +81,7 @@ pub(super) async fn add(call: Call) -> ApiResult {
 pub(super) async fn remove(call: Call) -> ApiResult {
     let (vhost, grants) = call.vhost_and_grants()?;
     let binding = with_key(&call)?;
-    grants.check_binding(vhost, &binding)?;
+    grants.check_binding(&call.user, vhost, &binding)?;
     check_not_exclusive(vhost, &binding)?;
     call.change(Command::Unbind { vhost: vhost.name.clone(), binding }).await
 }

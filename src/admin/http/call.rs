@@ -15,6 +15,7 @@ use serde_json::Value as Json;
 
 use super::{
     ApiError, ApiResult, OnLogin, Peer, Shared,
+    audit::RequestAudit,
     auth::{self, Role},
 };
 use crate::{
@@ -23,6 +24,7 @@ use crate::{
         json::{self, Object},
         json_reader,
     },
+    audit::Actor,
     catalog::{Catalog, Command, Grants, Vhost},
     model::Name,
 };
@@ -41,6 +43,7 @@ pub(super) struct Call {
     pub(super) user: Arc<crate::catalog::User>,
     pub(super) headers: HeaderMap,
     pub(super) body: Bytes,
+    peer: Peer,
     role: Role,
     path: HashMap<String, String>,
     query: Vec<(String, String)>,
@@ -53,16 +56,21 @@ impl Call {
         role: Role,
         body_size_max: usize,
         shared: Arc<Shared>,
+        mut audit: Option<&mut RequestAudit>,
     ) -> Result<Self, ApiError> {
         let (mut parts, body) = request.into_parts();
         let (operator, peer) = (shared.operator.clone(), *parts.extensions.get::<Peer>().expect("the server adds it"));
         let user = shared.logins.admit(role, &parts.headers, peer, &operator).await?;
         if !user.name.as_bytes().is_empty() {
+            if let Some(audit) = &mut audit {
+                audit.set_actor(Actor { user: user.name.clone(), peer: Some(peer.0) });
+            }
+            role.check(&user)?;
             parts.extensions.get::<OnLogin>().expect("the server adds it").0();
         }
         let path = parts.extract::<Path<HashMap<String, String>>>().await;
         let Path(mut path) = path.map_err(|_| ApiError::bad_request("a name in the path is not valid UTF-8"))?;
-        let Query(query) = Query::try_from_uri(&parts.uri).map_err(ApiError::bad_request)?;
+        let Query(query) = Query::<Vec<_>>::try_from_uri(&parts.uri).map_err(ApiError::bad_request)?;
         if parts.headers.contains_key(PADDED_DOTS) {
             path.values_mut().for_each(remove_padding);
         }
@@ -85,6 +93,9 @@ impl Call {
         let body = tokio::time::timeout(BODY_TIME_MAX, axum::body::to_bytes(body, body_size_max)).await;
         let body = body.map_err(|_| ApiError::new(StatusCode::REQUEST_TIMEOUT, "timeout", "the body took too long"))?;
         let body = body.map_err(|_| too_large())?;
+        if let Some(audit) = audit {
+            audit.describe(&path, &query, &body);
+        }
         let call = Self {
             catalog: operator.handles.catalog(),
             shared,
@@ -92,6 +103,7 @@ impl Call {
             user,
             headers: parts.headers,
             body,
+            peer,
             role,
             path,
             query,
@@ -107,6 +119,10 @@ impl Call {
         let user = auth::renew(&self.user, &catalog)?;
         self.role.check(&user)?;
         Ok(Self { catalog, user, ..self.clone() })
+    }
+
+    pub(super) fn actor(&self) -> Actor {
+        Actor { user: self.user.name.clone(), peer: Some(self.peer.0) }
     }
 
     /// Returns the path parameter with this label, if the route has one.
@@ -136,6 +152,16 @@ impl Call {
     /// Returns each value of a query parameter that may be repeated.
     pub(super) fn options(&self, name: &str) -> impl Iterator<Item = &str> {
         self.query.iter().filter(move |(own, _)| own == name).map(|(_, text)| text.as_str())
+    }
+
+    /// Returns an option, and hides it from the helpers that would otherwise act on it.
+    pub(super) fn take_option(&mut self, name: &str) -> Option<String> {
+        self.query.extract_if(.., |(own, _)| own == name).last().map(|(_, text)| text)
+    }
+
+    pub(super) fn set_default_option(&mut self, name: &str, value: &str) {
+        let given = self.take_option(name).filter(|text| !text.is_empty());
+        self.query.push((name.into(), given.unwrap_or_else(|| value.into())));
     }
 
     /// The comparison ignores case, because Python clients write `True`.

@@ -38,8 +38,10 @@ pub(super) async fn import(call: Call) -> ApiResult {
         let body = json!({ "error": error, "reason": reason, "problems": problems, "not_honoured": not_honoured });
         return Ok((status, Json(body)).into_response());
     }
+    let command = call.catalog.fit_to_level(Command::All(commands));
+    call.catalog.check_keeps_administrator(&command)?;
     if !call.flag("dry_run") {
-        call.operator.change(call.catalog.fit_to_level(Command::All(commands))).await?;
+        call.operator.change(command).await?;
         tracing::info!(by = ?call.user.name, not_honoured = not_honoured.len(), "imported definitions");
     }
     if not_honoured.is_empty() { done() } else { found(json!({ "not_honoured": not_honoured })) }

@@ -1,5 +1,6 @@
 //! The HTTP API, the console's files and the metrics. `routes.rs` is the table of contents.
 
+mod audit;
 mod auth;
 mod backup;
 mod bindings;
@@ -14,6 +15,7 @@ mod dead_letters;
 mod definitions;
 mod delayed;
 mod error;
+mod events;
 mod exchanges;
 mod explain;
 mod features;

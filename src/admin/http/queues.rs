@@ -8,9 +8,7 @@ use std::{
 use serde_json::{Value as Json, json};
 
 use super::{
-    ApiError, ApiResult, Call,
-    call::done,
-    connections, figures,
+    ApiError, ApiResult, Call, connections, figures,
     listing::{Row, field_of},
     queue_warnings,
 };
@@ -21,6 +19,7 @@ use crate::{
         json::{joined, of_table},
         operator::QueueStatus,
     },
+    audit::AuditEvent,
     catalog::{Action, Command, QueueEntry, Resource, Vhost},
     mail::QueueCall,
     model::ShardId,
@@ -87,23 +86,25 @@ pub(super) async fn declare(call: Call) -> ApiResult {
 
 pub(super) async fn delete(call: Call) -> ApiResult {
     let question = QueueCall::Delete { if_unused: call.flag("if-unused"), if_empty: call.flag("if-empty") };
-    call.operator.client().call(call.queue_for(Action::Configure)?, question).await?;
-    done()
+    let queue = call.queue_for(Action::Configure)?;
+    call.call_audited(queue, question, |reply, queue, by| reply.deletion_event(queue, by)).await
 }
 
 pub(super) async fn purge(call: Call) -> ApiResult {
-    call.operator.client().call(call.queue_for(Action::Read)?, QueueCall::Purge).await?;
-    done()
+    call.call_audited(call.queue_for(Action::Read)?, QueueCall::Purge, |reply, queue, by| reply.purge_event(queue, by))
+        .await
 }
 
 /// It has a route of its own, because an older node or a RabbitMQ would ignore an option and purge everything.
 pub(super) async fn purge_parked(call: Call) -> ApiResult {
-    let (queue, mut client) = (call.queue_for(Action::Read)?, call.operator.client());
+    let (queue, client) = (call.queue_for(Action::Read)?, call.operator.client());
     if !client.may_ask_for_parked() {
         return Err(ApiError::bad_request("parked messages can be purged alone once every node is upgraded"));
     }
-    client.call(queue, QueueCall::PurgeParked).await?;
-    done()
+    call.call_audited(queue, QueueCall::PurgeParked, |_, queue, by| {
+        Some(AuditEvent::queue_purged(queue, by).flag("parked", true))
+    })
+    .await
 }
 
 pub(super) async fn pause(call: Call) -> ApiResult {

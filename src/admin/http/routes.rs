@@ -15,7 +15,10 @@ use super::{
     delayed::Holder,
     *,
 };
-use crate::catalog::{Limit, PolicyKind};
+use crate::{
+    admin::audit::ACTOR,
+    catalog::{Limit, PolicyKind},
+};
 
 const GET: MethodFilter = MethodFilter::GET;
 const PUT: MethodFilter = MethodFilter::PUT;
@@ -80,6 +83,7 @@ fn add_node(routes: &mut Routes) {
         routes.add(GET, &format!("/api/nodes/{{name}}/{path}"), Monitoring, move |call| memory::show(call, unit));
     }
     routes.add(GET, "/api/shards", Monitoring, nodes::shards);
+    routes.add(GET, "/api/events", Monitoring, events::list);
     routes.add(GET, "/api/backup", Administrator, backup::stream);
     routes.add(GET, "/metrics", Scraper, metrics::aggregated);
     routes.add(GET, "/metrics/per-object", Scraper, metrics::per_object);
@@ -273,12 +277,20 @@ impl Routes {
     }
 
     fn add_boxed(&mut self, method: MethodFilter, path: &str, role: Role, handler: Handler) {
-        let body_size_max = self.body_size_max;
+        let (body_size_max, route) = (self.body_size_max, Arc::<str>::from(path));
         let serve = move |State(shared): State<Arc<Shared>>, request: Request| async move {
             // The console has its own login page, so the browser must not show a login dialog.
             let wants_challenge = !request.headers().contains_key("x-requested-with");
-            let answer = async { handler(Call::admit(request, role, body_size_max, shared).await?).await };
-            answer.await.unwrap_or_else(|refusal| refuse(refusal, wants_challenge))
+            let mut audit = audit::RequestAudit::begin(&request, &route, role, shared.operator.handles.audit());
+            let answer = async {
+                let call = Call::admit(request, role, body_size_max, shared, audit.as_mut()).await?;
+                ACTOR.scope(call.actor(), handler(call)).await
+            };
+            let response = answer.await.unwrap_or_else(|refusal| refuse(refusal, wants_challenge));
+            if let Some(audit) = audit {
+                audit.finish(response.status());
+            }
+            response
         };
         self.router = std::mem::take(&mut self.router).route(path, on(method, serve));
     }

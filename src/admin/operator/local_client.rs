@@ -6,6 +6,7 @@ use tokio::sync::mpsc;
 
 use super::{Operator, locked};
 use crate::{
+    admin::audit::current_actor,
     catalog::{Command, QueueEntry},
     endpoint::{ConfirmMode, Deadline, Endpoint, EndpointEvent},
     mail::{Event, Found, MessageBuffer, Outbox, Outcome, QueueCall, Reply},
@@ -60,7 +61,7 @@ impl Operator {
 impl LocalClient {
     pub async fn change(&mut self, command: Command) -> Result<(), Error> {
         self.operator.handles.catalog().check_joined()?;
-        self.endpoint.change_catalog(command, &mut self.outbox);
+        self.endpoint.change_catalog(command, current_actor(), &mut self.outbox);
         self.reply().await.map(drop)
     }
 

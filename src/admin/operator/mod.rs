@@ -4,6 +4,7 @@
 //! a client's, under the same guarantees. Statistics come from short tasks on the shards, and in a cluster also from
 //! the other nodes' operators.
 
+mod events;
 mod lease;
 mod limits;
 mod local_client;
@@ -27,7 +28,7 @@ pub(super) use self::{
     scan::Scan,
     stats::{DropReport, NodeReport, ShardReport, Totals},
 };
-use super::{Node, SyncTimes, Usage};
+use super::{AuditTrail, Node, SyncTimes, Usage};
 use crate::{
     broker::{OnOtherShard, Shard},
     catalog::{Catalog, ClusterHealth, Command},
@@ -44,6 +45,7 @@ pub trait Handles: Send + Sync {
     fn now(&self) -> Timestamp;
     fn boot_time(&self) -> BootTime;
     fn catalog(&self) -> Arc<Catalog>;
+    fn audit(&self) -> &Arc<AuditTrail>;
     /// Sends the batches and the changes for the catalog.
     fn send(&self, outbox: &mut Outbox);
     /// A password hash takes much time and memory, so one thread computes them for all protocols.

@@ -43,6 +43,8 @@ pub(super) enum RpcRequest {
     },
     /// This needs [`FeatureLevel::SAFE_DEFAULTS`] too.
     LimitUse,
+    /// This asks for the recent audit records, and needs the same level.
+    Events,
 }
 
 /// The number is the request's id, which its response repeats.
@@ -138,6 +140,7 @@ impl Operator {
             }
             RpcRequest::Logins { reset } => encode_to(&mut response, &self.own_logins(reset).await),
             RpcRequest::LimitUse => encode_to(&mut response, &self.own_limit_use()),
+            RpcRequest::Events => encode_to(&mut response, &self.handles.audit().recent()),
             RpcRequest::Totals => encode_to(&mut response, &self.own_totals().await),
             RpcRequest::Connections => encode_to(&mut response, &self.own_connections().await),
             RpcRequest::Queues(ids) => encode_to(&mut response, &self.copies_by_id(&ids).await),

@@ -1,5 +1,7 @@
 //! `shardmq users`
 
+use std::path::PathBuf;
+
 use anyhow::{Context as _, ensure};
 use clap::{Args, Subcommand};
 use serde_json::json;
@@ -13,6 +15,10 @@ use super::{
     listing::Listed,
     output::{self, Column},
     terminal,
+};
+use crate::{
+    amqp::ShortStr,
+    server::{DataDir, order_administrator_reset},
 };
 
 pub(super) const EXAMPLES: &str = "\
@@ -69,6 +75,14 @@ pub(in crate::cli) enum Verb {
     Limits(UserLimits),
     /// Delete a user and its permissions
     Delete { user: String },
+    /// Make a user an administrator with a new password, in the data folder of a stopped broker. It needs no login
+    ResetAdministrator {
+        /// It is created if it does not exist
+        user: String,
+        /// The data folder of a stopped broker, or of one stopped node of a cluster
+        #[arg(long, value_name = "DIR")]
+        data_dir: PathBuf,
+    },
 }
 
 #[derive(Args)]
@@ -140,6 +154,15 @@ impl Run for Verb {
             }
             Self::Limits(limits) => limits.run(context),
             Self::Delete { user } => context.delete(&named(&user), |_| " with its permissions".into()),
+            Self::ResetAdministrator { user, data_dir } => {
+                let name = ShortStr::new(user.as_bytes()).filter(|name| !name.is_empty());
+                let name = name.context("a user's name has 1 to 255 bytes")?;
+                ensure!(!user.contains(':'), "a name with a colon cannot log in to the HTTP API");
+                let folder = DataDir::open(&data_dir)?;
+                order_administrator_reset(&folder, name.into(), &terminal::new_password(&user)?)?;
+                context
+                    .done(&format!("{} will be an administrator with that password from the next start", named(&user)))
+            }
         }
     }
 }

@@ -9,6 +9,7 @@ use super::{
     channels::Channels,
     context::Context,
     errors::Fault,
+    events,
     handshake::{Handshake, Progress},
     heartbeat::Heartbeat,
     lifecycle::{Interest, Lifecycle, Phase, log_cause},
@@ -196,7 +197,7 @@ impl Connection {
             }
             (_, Phase::Handshake { .. }) => {
                 let progress = self.handshake.handle(method, &mut self.state, context)?;
-                self.follow_handshake(progress, context.now);
+                self.follow_handshake(progress, context);
             }
             (Method::ConnectionUpdateSecret(_), _) => self.state.send(0, &ConnectionUpdateSecretOk {}),
             (Method::ConnectionBlocked(_) | Method::ConnectionUnblocked(_), _) => {}
@@ -220,7 +221,7 @@ impl Connection {
                 Some(login) if self.is_in_handshake() => {
                     let is_verified = matches!(event, Event::Reply(Reply::Done));
                     let progress = self.handshake.finish_login(login, is_verified, &mut self.state, context);
-                    self.follow_handshake(progress, context.now);
+                    self.follow_handshake(progress, context);
                 }
                 Some(_) => {}
                 None => self.lifecycle.queue_deleted(),
@@ -547,13 +548,18 @@ impl Connection {
         }
     }
 
-    fn follow_handshake(&mut self, progress: Progress, now: Timestamp) {
+    fn follow_handshake(&mut self, progress: Progress, context: &mut Context) {
+        let now = context.now;
         match progress {
             Progress::UnderWay => {}
             Progress::Refused(Refusal { exception, is_announced: true }) => self.fail(exception.into(), now),
             Progress::Refused(Refusal { exception, .. }) => self.finish_because(exception, now),
             Progress::Tuned { heartbeat_seconds } => self.heartbeat = Heartbeat::every(heartbeat_seconds, now),
-            Progress::Opened(permits) => self.lifecycle.open(permits),
+            Progress::Opened(permits) => {
+                self.lifecycle.open(permits);
+                let (client, heartbeat) = (&self.handshake.client_properties, self.heartbeat.interval.as_secs());
+                events::connection_created(client, heartbeat, self.connected_at, &self.state, context);
+            }
         }
     }
 
@@ -581,6 +587,13 @@ impl Connection {
     /// Returns whether nothing is left of the connection, on this shard or on any other.
     pub fn has_ended(&self) -> bool {
         self.lifecycle.has_ended()
+    }
+
+    /// Call it once, when the connection has ended.
+    pub fn report_end(&self, context: &mut Context) {
+        if self.has_opened() {
+            events::connection_closed(&self.handshake.client_properties, &self.state, context);
+        }
     }
 
     /// The peer closed the socket, or the socket failed. What the client had sent is still carried out.

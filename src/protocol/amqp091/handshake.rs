@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::{
     affinity::Affinity,
     context::Context,
+    events,
     lifecycle::Permits,
     limits::{FRAME_MAX_MIN, OFFER},
     login::{self, Login, Refusal},
@@ -90,7 +91,9 @@ impl Handshake {
                 self.step = Step::Open;
                 Ok(Progress::Tuned { heartbeat_seconds: tune.heartbeat })
             }
-            (Step::Open, Method::ConnectionOpen(open)) => open_vhost(&open, state, context).map(Progress::Opened),
+            (Step::Open, Method::ConnectionOpen(open)) => open_vhost(&open, state, context)
+                .inspect_err(|refusal| events::connection_refused(&open.vhost.into(), refusal, state, context))
+                .map(Progress::Opened),
             _ => {
                 let label = method.label();
                 Err(ReplyCode::CommandInvalid.because(format_args!("{label} is out of order in the handshake")))
@@ -110,11 +113,12 @@ impl Handshake {
         state: &mut ConnectionState,
         context: &mut Context,
     ) -> Progress {
-        let outcome = login.finish(is_verified);
+        let outcome = login.finish(is_verified, state, context);
         context.traffic.logins.record(outcome.is_ok());
         match outcome {
             Ok(user) => {
                 state.user = user;
+                events::logged_in(&self.client_properties.mechanism, state, context);
                 state.send(0, &OFFER);
                 self.step = Step::TuneOk;
                 Progress::UnderWay
@@ -144,7 +148,11 @@ impl Handshake {
         state.wants_blocked_notices = has_capability(start, "connection.blocked");
         state.wants_cancel_notices = has_capability(start, "consumer_cancel_notify");
         let wants_refusal = has_capability(start, "authentication_failure_close");
-        let login = Login::begin(start, self.certified_name.as_ref(), wants_refusal, state, context)?;
+        let login = Login::begin(start, self.certified_name.as_ref(), wants_refusal, state, context).inspect_err(
+            |refusal| {
+                events::login_failed(&Name::default(), &start.mechanism.into(), &refusal.to_string(), state, context);
+            },
+        )?;
         if !login.awaits_check() {
             return Ok(self.finish_login(login, true, state, context));
         }

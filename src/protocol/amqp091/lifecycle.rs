@@ -11,6 +11,7 @@ use crate::{
         Frame, FrameKind, MethodId, ShortStr,
         method::{ConnectionClose, ConnectionCloseOk},
     },
+    audit::AuditEvent,
     catalog::Permit,
     mail::QueueCall,
     model::{ChannelAddress, Timestamp},
@@ -207,6 +208,9 @@ impl Lifecycle {
             for queue in context.catalog.queues_owned_by(state.id) {
                 let call = QueueCall::Delete { if_unused: false, if_empty: false };
                 context.outbox.call(from, queue, call);
+                let event =
+                    context.catalog.queue(queue).and_then(|it| AuditEvent::queue_deleted(&it.spec, &state.actor()));
+                context.outbox.audit_all(event.map(|event| event.text("reason", "exclusive")));
                 remaining += 1;
             }
             ending.cleanup = Cleanup::DeletingQueues { remaining };

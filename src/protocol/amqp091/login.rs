@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{context::Context, state::ConnectionState};
+use super::{context::Context, events, state::ConnectionState};
 use crate::{
     amqp::{Exception, ReplyCode, ShortStr, Table, method::ConnectionStartOk},
     catalog::{GUEST, User},
@@ -85,13 +85,25 @@ impl Login {
         self.password = None;
     }
 
-    pub(super) fn finish(self, is_verified: bool) -> Result<Arc<User>, Refusal> {
+    pub(super) fn finish(
+        self,
+        is_verified: bool,
+        state: &ConnectionState,
+        context: &mut Context,
+    ) -> Result<Arc<User>, Refusal> {
         if let Some(user) = self.user.filter(|_| is_verified) {
             return Ok(user);
         }
         // An unknown name may be a password in the wrong field, so the error does not repeat it.
         let is_guest = self.name.as_short() == GUEST;
         let hint = if is_guest { ", or guest is not connecting from loopback" } else { "" };
+        events::login_failed(
+            &self.name,
+            &self.mechanism,
+            &format!("the user or password is wrong{hint}"),
+            state,
+            context,
+        );
         let exception = ReplyCode::AccessRefused.because(format_args!(
             "Login was refused using authentication mechanism {}: the user or password is wrong{hint}",
             self.mechanism

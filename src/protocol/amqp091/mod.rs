@@ -10,6 +10,7 @@ mod channels;
 mod connection;
 mod context;
 mod errors;
+mod events;
 mod handshake;
 mod heartbeat;
 mod identity;

@@ -12,14 +12,19 @@ use shardmq_shards::Mesh;
 
 use super::{Packets, send_packets};
 use crate::{
+    admin::AuditTrail,
     catalog::{Catalog, QuorumStatus},
     controller::Controller,
-    server::{Clock, DataDir, ShardInput, boot_clock, catalog_writer::Input, disk_watch::Failures, send_batches},
+    server::{
+        Clock, DataDir, ShardInput, administrator_reset, boot_clock, catalog_writer::Input, disk_watch::Failures,
+        send_batches,
+    },
     store::{JournalSeries, JournalWriter, StoreError, SyncMode},
 };
 
 pub(in crate::server) struct ControllerThread {
     pub(in crate::server) controller: Controller,
+    pub(in crate::server) audit: Arc<AuditTrail>,
     pub(in crate::server) folder: Arc<DataDir>,
     pub(in crate::server) incarnation: u64,
     pub(in crate::server) clock: Clock,
@@ -81,10 +86,14 @@ impl ControllerThread {
     fn flush(&mut self) {
         let earlier = self.controller.take_snapshot().map(|catalog| self.published.swap(catalog));
         self.leader.store(self.controller.leader().unwrap_or(0), Relaxed);
+        self.audit.record(self.controller.outbox().take_audit_events());
         send_batches(self.controller.outbox(), &self.mesh);
         send_packets(self.controller.peers(), &self.network);
         // Logging comes last, so that a change is in effect by the time that anyone reads of it.
         if let Some(earlier) = earlier {
+            if earlier.check_joined().is_err() && self.published.load().check_joined().is_ok() {
+                administrator_reset::finish(&self.folder, &self.audit);
+            }
             log_status_changes(&earlier, &self.published.load());
         }
         let failure = self.controller.take_failure();

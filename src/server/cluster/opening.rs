@@ -12,7 +12,7 @@ use crate::{
     catalog::Catalog,
     controller::{BootstrapSeed, Setup, Stored},
     model::{FeatureLevel, NodeId, ReplicaId, ShardId},
-    server::{ClusterConfig, Config, DataDir, recover, seed},
+    server::{ClusterConfig, Config, DataDir, administrator_reset, recover, seed},
     store::{CLUSTER, DAMAGED, StoreError, Takeover},
 };
 
@@ -134,5 +134,10 @@ fn plan_seed(catalog: &Catalog, definitions: Option<Definitions>, config: &Confi
     let is_known = catalog.has_users();
     let mut trial = if is_known { catalog.clone() } else { Catalog::new(Placement::new(1)) };
     let seeded = seed::seed(&mut trial, definitions, config)?;
-    Ok(BootstrapSeed { later: seeded.definitions.into_iter().collect(), first: seeded.commands })
+    let mut seed = BootstrapSeed { later: seeded.definitions.into_iter().collect(), first: seeded.commands };
+    if let Some(reset) = administrator_reset::command(&config.data_dir, &trial)? {
+        seed.first.push(reset.clone());
+        seed.later.push(reset);
+    }
+    Ok(seed)
 }

@@ -125,7 +125,12 @@ impl Node {
     }
 
     pub fn administer(&mut self, command: Command) {
-        self.inputs.push_back(Input::Requests(vec![CatalogRequest { command, then: None, reply_shard: 0 }]));
+        self.inputs.push_back(Input::Requests(vec![CatalogRequest {
+            command,
+            by: Default::default(),
+            then: None,
+            reply_shard: 0,
+        }]));
     }
 
     /// Without a port it is for all.

@@ -139,7 +139,7 @@ impl Process {
     }
 
     pub fn administer(&mut self, command: Command) {
-        self.writer.requests.push(CatalogRequest { command, then: None, reply_shard: 0 });
+        self.writer.requests.push(CatalogRequest { command, by: Default::default(), then: None, reply_shard: 0 });
     }
 
     /// As the HTTP API does. To a queue, an operator is a channel on the shard after the last.

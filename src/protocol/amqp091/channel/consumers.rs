@@ -13,7 +13,10 @@ use crate::{
     endpoint::{Deliveries, Subscription},
     mail::{ConsumerOptions, Outcome, QueueCall, Reply, cost_of_get},
     model::{ConsumerId, Flow, Name},
-    protocol::amqp091::{ConnectionState, ConsumerReport, Context},
+    protocol::amqp091::{
+        ConnectionState, ConsumerReport, Context,
+        events::{self, StartedConsumer},
+    },
 };
 
 const CONSUMERS_MAX: usize = 100_000;
@@ -23,8 +26,8 @@ const CONSUMER_SIZE: usize = 384;
 /// Finds the endpoint's subscriptions by their consumer tags.
 #[derive(Default)]
 pub(super) struct Consumers {
-    /// Each consumer's id, and the memory that it takes.
-    by_tag: HashMap<Name, (ConsumerId, usize)>,
+    /// Each consumer's id, the memory that it takes, and the name of its queue.
+    by_tag: HashMap<Name, (ConsumerId, usize, Name)>,
     /// The memory that they all take.
     size: usize,
     /// The prefetch of each consumer that starts from now on. 0 is no limit.
@@ -119,7 +122,7 @@ impl Consumers {
     ) {
         let tag = details.tag.clone();
         self.size += details.size();
-        self.by_tag.insert(tag.clone(), (id, details.size()));
+        self.by_tag.insert(tag.clone(), (id, details.size(), queue.spec.name.clone()));
         let prefetch = if no_ack { 0 } else { self.prefetch };
         let subscription = Subscription {
             queue: queue.address,
@@ -139,7 +142,7 @@ impl Consumers {
         context: &mut Context,
     ) {
         let must_wait = match self.by_tag.get(consumer_tag.as_bytes()) {
-            Some(&(id, _)) => channel.endpoint.unsubscribe(id, &mut context.outbox),
+            Some(&(id, ..)) => channel.endpoint.unsubscribe(id, &mut context.outbox),
             None => false,
         };
         if must_wait {
@@ -149,28 +152,47 @@ impl Consumers {
         }
     }
 
+    /// Call it when the queue has accepted the consumer.
+    pub(super) fn report_start(
+        &self,
+        tag: &Name,
+        channel: &ChannelState,
+        connection: &ConnectionState,
+        context: &mut Context,
+    ) {
+        let Some((id, _, queue)) = self.by_tag.get(tag) else { return };
+        let Some(Subscription { options, data, .. }) = channel.endpoint.subscription(*id) else { return };
+        let ConsumerOptions { no_ack, exclusive, prefetch, .. } = *options;
+        let consumer =
+            StartedConsumer { tag, queue, no_ack, exclusive, prefetch, arguments: data.arguments.as_table() };
+        events::consumer_created(channel.number(), consumer, connection, context);
+    }
+
+    /// Returns the consumer's tag and the name of its queue.
     pub(super) fn cancelled_by_queue(
         &mut self,
         channel: u16,
         consumer: &ConsumerDetails,
         connection: &mut ConnectionState,
-    ) {
-        self.remove(&consumer.tag);
+    ) -> Option<(Name, Name)> {
         if connection.wants_cancel_notices {
             connection.send(channel, &BasicCancel { consumer_tag: consumer.tag.as_short(), nowait: true });
         }
+        Some((consumer.tag.clone(), self.remove(&consumer.tag)?))
     }
 
-    /// Call it when the endpoint's subscription has ended.
-    pub(super) fn remove(&mut self, tag: &Name) {
-        if let Some((_, size)) = self.by_tag.remove(tag) {
-            self.size -= size;
-        }
+    /// Call it when the endpoint's subscription has ended. Returns the name of its queue.
+    pub(super) fn remove(&mut self, tag: &Name) -> Option<Name> {
+        let (_, size, queue) = self.by_tag.remove(tag)?;
+        self.size -= size;
+        Some(queue)
     }
 
     /// Call it when all of the endpoint's subscriptions have ended.
-    pub(super) fn clear(&mut self) {
-        self.by_tag = HashMap::new();
+    pub(super) fn clear(&mut self, channel: u16, connection: &ConnectionState, context: &mut Context) {
+        for (tag, (.., queue)) in std::mem::take(&mut self.by_tag) {
+            events::consumer_deleted(channel, &tag, &queue, connection, context);
+        }
         self.size = 0;
     }
 

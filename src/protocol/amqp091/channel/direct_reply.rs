@@ -51,7 +51,7 @@ pub(super) fn consume(
         owner: Some(connection.id),
         arguments: TableBuf::default(),
     };
-    channel.endpoint.change_catalog(Command::DeclareQueue(Arc::new(spec)), &mut context.outbox);
+    channel.endpoint.change_catalog(Command::DeclareQueue(Arc::new(spec)), connection.actor(), &mut context.outbox);
     channel.reply_consumer = Some(ReplyConsumer { queue: queue.clone(), consumer: consumer.id });
     channel.wait(BasicConsume::ID, nowait, Operation::CreateReplyQueue(queue, consumer));
     Ok(())

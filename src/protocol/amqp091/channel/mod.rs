@@ -35,7 +35,7 @@ use self::{
 };
 pub(super) use self::{gate::retry_after_alarm, quota_gate::BLOCKED_RETRY_DELAY};
 use super::{
-    ChannelReport, ConnectionState, Context, Fault,
+    ChannelReport, ConnectionState, Context, Fault, events,
     usage::{STALL_MAX, Usage},
 };
 use crate::{
@@ -279,6 +279,7 @@ impl Channel {
                 connection.reservations.reserve_channel_memory(CHANNEL_SIZE, context)?;
                 self.permit = Some(context.catalog.take_permit(Limit::UserChannels, &connection.user.name)?);
                 context.traffic.churn.channels_opened += 1;
+                events::channel_created(self.state.number(), connection, context);
                 self.phase = Phase::Open;
                 self.state.send(&ChannelOpenOk {}, connection);
             }
@@ -310,7 +311,7 @@ impl Channel {
         if connection.refuses_deliveries {
             endpoint.stop_deliveries();
         }
-        let mut reply = None;
+        let (mut reply, mut cancelled) = (None, None);
         endpoint.handle(event, messages, context.now, &mut context.outbox, |event| match event {
             EndpointEvent::Deliver(deliveries) => {
                 counters.count_deliveries(&deliveries, &mut context.traffic, context.now);
@@ -332,9 +333,14 @@ impl Channel {
             EndpointEvent::Refused { number: delivery_tag } => {
                 connection.send(number, &BasicNack { delivery_tag, multiple: false, requeue: false });
             }
-            EndpointEvent::Cancelled(consumer) => self.consumers.cancelled_by_queue(number, &consumer, connection),
+            EndpointEvent::Cancelled(consumer) => {
+                cancelled = self.consumers.cancelled_by_queue(number, &consumer, connection)
+            }
             EndpointEvent::Replied(answer) => reply = Some(answer),
         });
+        if let Some((tag, queue)) = cancelled {
+            events::consumer_deleted(number, &tag, &queue, connection, context);
+        }
         match reply {
             Some(reply) => self.handle_reply(reply, connection, context),
             None => Ok(()),
@@ -606,7 +612,7 @@ impl Channel {
             unreachable!("only a closing channel polls its endpoint")
         };
         match cause {
-            CloseCause::StopConsuming => self.consumers.clear(),
+            CloseCause::StopConsuming => self.consumers.clear(self.state.number(), connection, context),
             CloseCause::Abandoned => self.reset(connection, context),
             CloseCause::Client => {
                 self.reset(connection, context);
@@ -630,6 +636,8 @@ impl Channel {
     /// Makes it a closed channel, which its held frames may open again.
     fn reset(&mut self, connection: &ConnectionState, context: &mut Context) {
         context.traffic.churn.channels_closed += 1;
+        self.consumers.clear(self.state.number(), connection, context);
+        events::channel_closed(self.state.number(), connection, context);
         self.state.counters.flush_publishes(context);
         self.state.counters.flush_answers(context);
         let closed = mem::replace(self, Self::new(self.state.endpoint.address(), connection.vhost_id));

@@ -9,7 +9,7 @@ use crate::{
     amqp::{Exception, method::*},
     catalog::QueueEntry,
     mail::Reply,
-    protocol::amqp091::{ConnectionState, Context},
+    protocol::amqp091::{ConnectionState, Context, events},
 };
 
 /// The parts of a channel that a reply can change.
@@ -31,6 +31,7 @@ impl Replies<'_> {
         let Self { channel, consumers, topology, is_open } = self;
         match (operation, reply) {
             (Operation::Consume { tag, .. }, Reply::Done) => {
+                consumers.report_start(&tag, channel, connection, context);
                 channel.answer(nowait, &BasicConsumeOk { consumer_tag: tag.as_short() }, connection);
             }
             (Operation::Consume { tag, queue }, reply) => {
@@ -50,13 +51,15 @@ impl Replies<'_> {
                 channel.answer(nowait, &answer, connection);
             }
             (Operation::DeclareQueue(spec), Reply::Done) => {
-                topology::inspect_or_create(spec, nowait, channel, context)?
+                topology::inspect_or_create(spec, nowait, channel, connection, context)?
             }
-            (Operation::DeclareQueue(spec), _) => topology::create_queue(spec, nowait, channel, context),
-            (Operation::Purge(_), Reply::Counts { messages, .. }) => {
+            (Operation::DeclareQueue(spec), _) => topology::create_queue(spec, nowait, channel, connection, context),
+            (Operation::Purge(queue), reply @ Reply::Counts { messages, .. }) => {
+                context.outbox.audit_all(reply.purge_event(&queue.spec, &connection.actor()));
                 channel.answer(nowait, &QueuePurgeOk { message_count: wire_count(messages) }, connection);
             }
-            (Operation::DeleteQueue, reply) => {
+            (Operation::DeleteQueue(spec), reply) => {
+                context.outbox.audit_all(reply.deletion_event(&spec, &connection.actor()));
                 let messages = if let Reply::Counts { messages, .. } = reply { messages } else { 0 };
                 channel.answer(nowait, &QueueDeleteOk { message_count: wire_count(messages) }, connection);
             }
@@ -66,7 +69,9 @@ impl Replies<'_> {
             }
             (Operation::Commit, _) => unreachable!("a commit makes no call"),
             (Operation::Cancel { tag }, _) => {
-                consumers.remove(&tag);
+                if let Some(queue) = consumers.remove(&tag) {
+                    events::consumer_deleted(channel.number(), &tag, &queue, connection, context);
+                }
                 channel.answer(nowait, &BasicCancelOk { consumer_tag: tag.as_short() }, connection);
             }
             (Operation::Get { queue, no_ack }, reply @ (Reply::Got { .. } | Reply::Empty)) => {

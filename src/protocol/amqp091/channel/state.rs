@@ -41,7 +41,7 @@ pub(super) enum Operation {
     DeclareQueue(Arc<QueueSpec>),
     InspectQueue(QueueEntry),
     Purge(QueueEntry),
-    DeleteQueue,
+    DeleteQueue(Arc<QueueSpec>),
     CreateReplyQueue(Name, NewConsumer),
     /// A commit ends with the last receipt, and gets no reply.
     Commit,

@@ -71,7 +71,7 @@ impl Topology {
         };
         queue.spec.check_access(connection.id)?;
         channel.endpoint.call(queue.address, QueueCall::Delete { if_unused, if_empty }, &mut context.outbox);
-        channel.wait(QueueDelete::ID, nowait, Operation::DeleteQueue);
+        channel.wait(QueueDelete::ID, nowait, Operation::DeleteQueue(queue.spec.clone()));
         Ok(())
     }
 
@@ -88,7 +88,7 @@ impl Topology {
             queue.spec.check_access(connection.id)?;
         }
         let command = Command::Bind { vhost: connection.vhost.clone(), binding };
-        channel.endpoint.change_catalog(command, &mut context.outbox);
+        channel.endpoint.change_catalog(command, connection.actor(), &mut context.outbox);
         channel.wait(QueueBind::ID, nowait, Operation::Answer(Method::QueueBindOk(QueueBindOk {})));
         Ok(())
     }
@@ -102,7 +102,7 @@ impl Topology {
     ) -> Result<(), Exception> {
         let binding = self.queue_binding(exchange, queue, routing_key, arguments, connection, context)?;
         let command = Command::Unbind { vhost: connection.vhost.clone(), binding };
-        channel.endpoint.change_catalog(command, &mut context.outbox);
+        channel.endpoint.change_catalog(command, connection.actor(), &mut context.outbox);
         channel.wait(QueueUnbind::ID, false, Operation::Answer(Method::QueueUnbindOk(QueueUnbindOk {})));
         Ok(())
     }
@@ -178,7 +178,7 @@ pub(super) fn declare_queue(
         connection.grants.check_forwarding(spec.resource(), spec.settings().dead_letter_exchange)?;
     }
     context.traffic.churn.queues_declared += 1;
-    inspect_or_create(spec, method.nowait, channel, context)
+    inspect_or_create(spec, method.nowait, channel, connection, context)
 }
 
 /// A declare ends with the queue's own counts. If the queue turns out to be deleted, it is created anew.
@@ -186,6 +186,7 @@ pub(super) fn inspect_or_create(
     spec: Arc<QueueSpec>,
     nowait: bool,
     channel: &mut ChannelState,
+    connection: &ConnectionState,
     context: &mut Context,
 ) -> Result<(), Exception> {
     if let Some(existing) = context.catalog.vhost(&spec.vhost)?.find_queue(spec.name.as_short()) {
@@ -198,12 +199,18 @@ pub(super) fn inspect_or_create(
             return Ok(());
         }
     }
-    create_queue(spec, nowait, channel, context);
+    create_queue(spec, nowait, channel, connection, context);
     Ok(())
 }
 
-pub(super) fn create_queue(spec: Arc<QueueSpec>, nowait: bool, channel: &mut ChannelState, context: &mut Context) {
-    channel.endpoint.change_catalog(Command::DeclareQueue(spec.clone()), &mut context.outbox);
+pub(super) fn create_queue(
+    spec: Arc<QueueSpec>,
+    nowait: bool,
+    channel: &mut ChannelState,
+    connection: &ConnectionState,
+    context: &mut Context,
+) {
+    channel.endpoint.change_catalog(Command::DeclareQueue(spec.clone()), connection.actor(), &mut context.outbox);
     channel.wait(QueueDeclare::ID, nowait, Operation::DeclareQueue(spec));
 }
 
@@ -238,7 +245,7 @@ pub(super) fn declare_exchange(
     } else {
         connection.grants.check_forwarding(spec.resource(), spec.alternate()?)?;
     }
-    channel.endpoint.change_catalog(Command::DeclareExchange(spec), &mut context.outbox);
+    channel.endpoint.change_catalog(Command::DeclareExchange(spec), connection.actor(), &mut context.outbox);
     channel.wait(ExchangeDeclare::ID, nowait, Operation::Answer(Method::ExchangeDeclareOk(ExchangeDeclareOk {})));
     Ok(())
 }
@@ -252,7 +259,7 @@ pub(super) fn delete_exchange(
     let name = without_line_breaks(exchange);
     connection.grants.check_exchange_deletion(Resource::exchange(&connection.vhost, name.as_short()))?;
     let command = Command::DeleteExchange { vhost: connection.vhost.clone(), name, if_unused };
-    channel.endpoint.change_catalog(command, &mut context.outbox);
+    channel.endpoint.change_catalog(command, connection.actor(), &mut context.outbox);
     channel.wait(ExchangeDelete::ID, nowait, Operation::Answer(Method::ExchangeDeleteOk(ExchangeDeleteOk {})));
     Ok(())
 }
@@ -266,7 +273,7 @@ pub(super) fn bind_exchange(
     let destination = Destination::Exchange(without_line_breaks(destination));
     let binding = permitted_binding(source, destination, routing_key, arguments, connection, context)?;
     let command = Command::Bind { vhost: connection.vhost.clone(), binding };
-    channel.endpoint.change_catalog(command, &mut context.outbox);
+    channel.endpoint.change_catalog(command, connection.actor(), &mut context.outbox);
     channel.wait(ExchangeBind::ID, nowait, Operation::Answer(Method::ExchangeBindOk(ExchangeBindOk {})));
     Ok(())
 }
@@ -280,7 +287,7 @@ pub(super) fn unbind_exchange(
     let destination = Destination::Exchange(without_line_breaks(destination));
     let binding = permitted_binding(source, destination, routing_key, arguments, connection, context)?;
     let command = Command::Unbind { vhost: connection.vhost.clone(), binding };
-    channel.endpoint.change_catalog(command, &mut context.outbox);
+    channel.endpoint.change_catalog(command, connection.actor(), &mut context.outbox);
     channel.wait(ExchangeUnbind::ID, nowait, Operation::Answer(Method::ExchangeUnbindOk(ExchangeUnbindOk {})));
     Ok(())
 }
@@ -295,7 +302,7 @@ fn permitted_binding(
 ) -> Result<Arc<Binding>, Exception> {
     let source = without_line_breaks(source);
     let binding = Binding { source, destination, routing_key: routing_key.into(), arguments: arguments.sorted() };
-    connection.grants.check_binding(context.catalog.vhost(&connection.vhost)?, &binding)?;
+    connection.grants.check_binding(&connection.user, context.catalog.vhost(&connection.vhost)?, &binding)?;
     Ok(Arc::new(binding))
 }
 
