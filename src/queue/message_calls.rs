@@ -142,7 +142,7 @@ fn read(
     let (queue, mut messages, mut size) = (levels.queue(), Vec::new(), 0);
     let Some(level) = levels.find(from) else { return Some(MessageReply::Read { messages, next: end }) };
     let start = level.log().next_message(from).map_or(end, |first| first.min(end));
-    let covered = start..end.min(start + READ_POSITIONS_MAX);
+    let covered = start..end.min(start.saturating_add(READ_POSITIONS_MAX));
     for positions in level.positions_among(subset, covered.clone()) {
         let mut next = positions.start;
         while let Some(first) = level.log().next_message(next).filter(|first| *first < positions.end) {
