@@ -4,6 +4,7 @@ mod audit;
 mod backup;
 mod definitions;
 mod exact_json;
+mod history;
 mod http;
 mod json;
 mod json_reader;
@@ -11,7 +12,7 @@ mod node;
 mod operator;
 
 pub use audit::{AuditTrail, LOG_TARGET as AUDIT_LOG_TARGET};
-pub use definitions::{Definitions, Import, is_checked_by_rabbitmq, repeated_keys};
+pub use definitions::{Definitions, Import, Outline, is_checked_by_rabbitmq, repeated_keys};
 pub use exact_json::check_field;
 pub use http::{OnLogin, Peer, service};
 pub use json::decode_text;

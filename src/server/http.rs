@@ -106,6 +106,9 @@ impl Http {
         let thread = thread::Builder::new().name("http".into()).spawn(move || {
             give_way_to_shards(NICENESS);
             let service = admin::service(operator.clone());
+            if !listeners.is_empty() {
+                runtime.spawn(operator.clone().keep_history());
+            }
             for (listener, certificates) in listeners {
                 runtime.spawn(accept(listener, certificates, fd_budget.clone(), admission.clone(), service.clone()));
             }

@@ -5,6 +5,7 @@ import { currentRoute, href } from "./core/route.js";
 import { currentUser, logOut, may, onSessionEnd, resume } from "./core/session.js";
 import { loginPage } from "./pages/login.js";
 import { pages } from "./pages.js";
+import { availabilityNotice, forgetAvailability } from "./parts/availability.js";
 import { closeDialogs } from "./ui/dialog.js";
 import { brand, button, heading, notice } from "./ui/elements.js";
 
@@ -13,6 +14,7 @@ const app = byId("app");
 /** @param {string} [reason] Why the user must log in again. */
 function showLogin(reason) {
   closeDialogs();
+  forgetAvailability();
   document.title = "Log in · shardmq";
   app.replaceChildren(loginPage(showPage, reason));
   app.querySelector("input")?.focus();
@@ -24,7 +26,7 @@ function showPage() {
   closeDialogs();
   const { path, query } = currentRoute();
   const page = pages().find((page) => page.path === path);
-  const main = h("main", { tabindex: -1 });
+  const main = h("main", { tabindex: -1 }, availabilityNotice());
   if (page && may(page.needs)) main.append(...page.draw(query));
   else if (page) main.append(heading("Not allowed"), notice("warning", `This page needs the ${page.needs} tag.`));
   else main.append(heading("Not found"), notice("warning", "The console has no such page."));

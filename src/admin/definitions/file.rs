@@ -45,7 +45,7 @@ pub struct Definitions {
 impl List {
     /// Each list comes after those that it depends on. Limits come last, so that they cannot refuse the file's own
     /// queues.
-    const ALL: [Self; 10] = [
+    pub(super) const ALL: [Self; 10] = [
         Self::Vhosts,
         Self::Users,
         Self::Permissions,

@@ -3,6 +3,7 @@
 use std::{
     collections::{HashMap, HashSet},
     mem,
+    ops::Range,
     sync::Arc,
 };
 
@@ -15,6 +16,7 @@ use super::{
     Definitions, entries, export,
     file::List,
     ignored::{is_empty, unknown_fields},
+    preview::Progress,
 };
 use crate::{
     admin::json::{Object, Text},
@@ -40,6 +42,8 @@ pub struct Import {
     /// The exchanges that RabbitMQ created for itself. Every `rabbitmqctl` export has one that no operator defined, so
     /// these are only logged.
     built_in: Vec<String>,
+    /// What each entry of the file added to the commands and problems.
+    pub(super) entries: Vec<(List, Range<Progress>)>,
 }
 
 struct DryRun {
@@ -95,12 +99,15 @@ impl DryRun {
             if !entries.is_empty() {
                 self.import.not_honoured.push(format!("\"{}\", as the import is into one vhost", list.name()));
             }
+            self.import.note_entries(list, entries.len(), self.import.progress());
             return;
         }
         for (entry, number) in entries.iter().zip(1..) {
             self.location = format!("entry {number} of \"{}\"", list.name());
+            let start = self.import.progress();
             let result = self.add(list, entry, vhost);
             self.note_problem(result);
+            self.import.note_entries(list, 1, start);
         }
     }
 

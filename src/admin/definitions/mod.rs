@@ -5,5 +5,9 @@ pub(super) mod export;
 mod file;
 mod ignored;
 mod import;
+mod outline;
+mod preview;
 
-pub use self::{entries::is_checked_by_rabbitmq, file::Definitions, ignored::repeated_keys, import::Import};
+pub use self::{
+    entries::is_checked_by_rabbitmq, file::Definitions, ignored::repeated_keys, import::Import, outline::Outline,
+};

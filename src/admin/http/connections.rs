@@ -25,6 +25,11 @@ use crate::{
 
 struct ConnectionRow(Arc<Operator>, ConnectionReport);
 
+struct ChannelRow {
+    json: Json,
+    client_names: Vec<String>,
+}
+
 pub(super) async fn list(call: Call) -> ApiResult {
     let connections = connections(&call, Role::Monitoring).await?;
     call.list(connections.into_iter().map(|connection| ConnectionRow(call.operator.clone(), connection)).collect())
@@ -55,7 +60,11 @@ pub(super) async fn close(call: Call) -> ApiResult {
 
 pub(super) async fn channels(call: Call) -> ApiResult {
     let connections = connections(&call, Role::Monitoring).await?;
-    call.list(channels_of(&connections).map(|(connection, it)| channel(connection, it, &call.operator)).collect()).await
+    let rows = channels_of(&connections).map(|(connection, it)| ChannelRow {
+        json: channel(connection, it, &call.operator),
+        client_names: client_names(connection),
+    });
+    call.list(rows.collect()).await
 }
 
 pub(super) async fn show_channel(call: Call) -> ApiResult {
@@ -169,6 +178,18 @@ pub(super) fn name(connection: &ConnectionReport) -> String {
     format!("{} -> {}", connection.addresses.peer, connection.addresses.local)
 }
 
+/// Returns the name that the client gave its connection or, if it gave none, the name of its library.
+fn label(connection: &ConnectionReport) -> Option<String> {
+    let properties = connection.client_properties.properties.as_table();
+    let text = properties.get("connection_name").or_else(|| properties.get("product"))?.as_text()?;
+    Some(String::from_utf8_lossy(text).into())
+}
+
+/// People know a client by these names, and seldom by its address.
+fn client_names(connection: &ConnectionReport) -> Vec<String> {
+    label(connection).into_iter().chain([connection.user.to_string()]).collect()
+}
+
 pub(super) fn channel_name(connection: &ConnectionReport, channel: &ChannelReport) -> String {
     format!("{} ({})", name(connection), channel.number)
 }
@@ -236,6 +257,24 @@ impl Row for ConnectionRow {
             _ => field_of(&self.json(), path).clone(),
         }
     }
+
+    fn other_names(&self) -> Vec<String> {
+        client_names(&self.1)
+    }
+}
+
+impl Row for ChannelRow {
+    fn json(&self) -> Json {
+        self.json.clone()
+    }
+
+    fn field(&self, path: &str) -> Json {
+        self.json.field(path)
+    }
+
+    fn other_names(&self) -> Vec<String> {
+        self.client_names.clone()
+    }
 }
 
 fn channel(connection: &ConnectionReport, channel: &ChannelReport, operator: &Operator) -> Json {
@@ -243,6 +282,7 @@ fn channel(connection: &ConnectionReport, channel: &ChannelReport, operator: &Op
         "name": channel_name(connection, channel),
         "number": channel.number,
         "connection_details": connection_details(connection),
+        "client": label(connection),
         "confirm": channel.confirms,
         "transactional": channel.is_transactional,
         "consumer_count": channel.consumers.len(),

@@ -1,16 +1,17 @@
 //! Exports and imports definitions.
 
 use anyhow::Context;
-use axum::{Json, http::StatusCode, response::IntoResponse};
-use serde_json::json;
+use axum::{http::StatusCode, response::IntoResponse};
+use serde_json::{Value as Json, json};
 
 use super::{
     ApiResult, Call,
     call::{done, found, off_thread},
 };
 use crate::{
-    admin::{Definitions, Import, definitions::export},
-    catalog::Command,
+    admin::{Definitions, Import, Outline, decode_text, definitions::export, json::joined},
+    catalog::{Catalog, Command},
+    model::Name,
 };
 
 pub(super) async fn export(call: Call) -> ApiResult {
@@ -23,11 +24,11 @@ pub(super) async fn export(call: Call) -> ApiResult {
 
 pub(super) async fn import(call: Call) -> ApiResult {
     let vhost = call.part("vhost").map(|_| call.vhost().map(|vhost| vhost.name.clone())).transpose()?;
-    let (body, catalog) = (call.body.clone(), call.catalog.clone());
-    let import = off_thread(move || Definitions::parse(&body).map(|it| it.dry_run(&catalog, vhost.as_ref()))).await;
-    let import = import.context("cannot read the definitions")?;
+    let (body, catalog, wants_preview) = (call.body.clone(), call.catalog.clone(), call.flag("preview"));
+    let (import, preview) = off_thread(move || check(&body, &catalog, vhost.as_ref(), wants_preview)).await?;
     import.log_built_in();
     let Import { commands, problems, conflicts, not_honoured, .. } = import;
+    let report = joined(json!({ "not_honoured": not_honoured }), preview.unwrap_or_else(|| json!({})));
     if let Some(first) = problems.first() {
         let (status, error) = if conflicts == problems.len() {
             (StatusCode::CONFLICT, "conflict")
@@ -35,14 +36,36 @@ pub(super) async fn import(call: Call) -> ApiResult {
             (StatusCode::BAD_REQUEST, "bad_request")
         };
         let reason = format!("nothing was changed; problem 1 of {}: {first}", problems.len());
-        let body = json!({ "error": error, "reason": reason, "problems": problems, "not_honoured": not_honoured });
-        return Ok((status, Json(body)).into_response());
+        let body = joined(json!({ "error": error, "reason": reason, "problems": problems }), report);
+        return Ok((status, axum::Json(body)).into_response());
     }
     let command = call.catalog.fit_to_level(Command::All(commands));
     call.catalog.check_keeps_administrator(&command)?;
-    if !call.flag("dry_run") {
+    if !call.flag("dry_run") && !wants_preview {
         call.operator.change(command).await?;
         tracing::info!(by = ?call.user.name, not_honoured = not_honoured.len(), "imported definitions");
     }
-    if not_honoured.is_empty() { done() } else { found(json!({ "not_honoured": not_honoured })) }
+    if not_honoured.is_empty() && !wants_preview { done() } else { found(report) }
+}
+
+/// Dry-runs the file, and also returns the fields of a preview if one is wanted.
+fn check(
+    file: &[u8],
+    catalog: &Catalog,
+    vhost: Option<&Name>,
+    wants_preview: bool,
+) -> anyhow::Result<(Import, Option<Json>)> {
+    let definitions = Definitions::parse(file).context("cannot read the definitions")?;
+    let outline = Outline::read(&decode_text(file)?)?;
+    outline.check_has_definitions()?;
+    let mut import = definitions.dry_run(catalog, vhost);
+    let preview = wants_preview.then(|| joined(json!(import.preview(catalog)), json!({ "vhosts": outline.vhosts })));
+    if vhost.is_some()
+        && let Err(problem) = outline.check_fits_one_vhost()
+    {
+        // The other problems may only follow from the merging.
+        import.problems = vec![problem.to_string()];
+        import.conflicts = 0;
+    }
+    Ok((import, preview))
 }

@@ -27,6 +27,11 @@ pub(super) trait Row: Send + 'static {
     fn field(&self, path: &str) -> Json {
         field_of(&self.json(), path).clone()
     }
+
+    /// The `name` filter also keeps a row if it matches one of these.
+    fn other_names(&self) -> Vec<String> {
+        Vec::new()
+    }
 }
 
 impl Row for Json {
@@ -112,8 +117,10 @@ impl Call {
 fn select<Item: Row>(rows: Vec<Item>, filter: Option<&Pattern>, order: Option<&str>, is_reversed: bool) -> Vec<Item> {
     let keys = rows.iter().enumerate().filter_map(|(index, row)| {
         let name = row.field("name");
-        let is_kept =
-            filter.is_none_or(|filter| filter.matches(ShortStr::truncated(name.as_str().unwrap_or_default())));
+        let is_kept = filter.is_none_or(|filter| {
+            let matches = |name: &str| filter.matches(ShortStr::truncated(name));
+            matches(name.as_str().unwrap_or_default()) || row.other_names().iter().any(|name| matches(name))
+        });
         is_kept.then(|| ([order.map_or(Json::Null, |path| row.field(path)), row.field("vhost"), name], index))
     });
     let mut keys: Vec<_> = keys.collect();

@@ -2,6 +2,7 @@
 
 mod audit;
 mod auth;
+mod availability;
 mod backup;
 mod bindings;
 mod browse;
@@ -22,6 +23,7 @@ mod features;
 mod figures;
 mod filter;
 mod health;
+mod history;
 mod limits;
 mod listing;
 mod login_counts;

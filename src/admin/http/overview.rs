@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value as Json, json};
 
-use super::{ApiResult, Call, auth::Role, call::found, figures};
+use super::{ApiResult, Call, auth::Role, availability, call::found, figures, history};
 use crate::{
     admin::{
         Node,
@@ -40,7 +40,7 @@ pub(super) async fn show(call: Call) -> ApiResult {
         "cluster_name": call.cluster_name(),
         "cluster_tags": call.global_parameter::<json::Object>("cluster_tags").unwrap_or_default(),
         "node_tags": {},
-        "sample_retention_policies": { "global": [], "basic": [], "detailed": [] },
+        "sample_retention_policies": history::retention_policies(),
         "disable_stats": false,
         "default_queue_type": "classic",
         "is_op_policy_updating_enabled": true,
@@ -50,6 +50,8 @@ pub(super) async fn show(call: Call) -> ApiResult {
         "message_stats": joined(message_stats, figures::levels([("disk_reads", 0), ("disk_writes", 0)])),
         "churn_rates": churn(&call, &totals.churn),
         "queue_totals": figures::depths(&queues),
+        "unreachable_nodes": availability::unreachable_nodes(&call),
+        "unavailable_queues": queues.iter().filter(|queue| !queue.is_running()).count(),
         "object_totals": {
             "connections": connections.len(),
             "channels": connections.iter().map(|connection| connection.channels.len()).sum::<usize>(),
@@ -64,6 +66,7 @@ pub(super) async fn show(call: Call) -> ApiResult {
             (listeners(&name, &operator.node), contexts(&name, &operator.node.http_addresses()));
         overview = joined(overview, json!({ "node": name, "listeners": listeners, "contexts": contexts }));
     }
+    overview = call.with_samples(overview, &history::Subject::overview(&call))?;
     call.show(Some(joined(overview, software())))
 }
 

@@ -9,6 +9,7 @@ use serde_json::{Value as Json, json};
 
 use super::{
     ApiError, ApiResult, Call, connections, figures,
+    history::Subject,
     listing::{Row, field_of},
     queue_warnings,
 };
@@ -61,7 +62,8 @@ pub(super) async fn show(call: Call) -> ApiResult {
     if let Some(owner) = connections.iter().find(|connection| Some(connection.id) == queue.spec.owner) {
         details["owner_pid_details"] = connections::connection_details(owner);
     }
-    call.show(Some(joined(QueueRow(call.operator.clone(), report).json(), details)))
+    let row = joined(QueueRow(call.operator.clone(), report).json(), details);
+    call.show(Some(call.with_samples(row, &Subject::queue(queue))?))
 }
 
 pub(super) async fn declare(call: Call) -> ApiResult {

@@ -37,6 +37,7 @@ pub(super) fn all() -> Router<Arc<Shared>> {
     let mut routes = Routes { router: Router::new(), body_size_max: 1 << 20 };
     add_node(&mut routes);
     add_health_checks(&mut routes);
+    add_history(&mut routes);
     add_cluster(&mut routes);
     add_clients(&mut routes);
     add_topology(&mut routes);
@@ -114,7 +115,14 @@ fn add_health_checks(routes: &mut Routes) {
     routes.add(GET, "/api/health/checks/ready-to-serve-clients", Anybody, health::ready);
 }
 
+fn add_history(routes: &mut Routes) {
+    routes.add(GET, "/api/overview/history", Management, history::of_overview);
+    routes.add(GET, "/api/queues/{vhost}/{name}/history", Management, history::of_queue);
+    routes.add(GET, "/api/shards/history", Monitoring, history::of_shards);
+}
+
 fn add_cluster(routes: &mut Routes) {
+    routes.add(GET, "/api/availability", Management, availability::show);
     routes.add(GET, "/api/cluster", Monitoring, cluster::show);
     routes.add(PUT, "/api/cluster/nodes/{id}", Administrator, cluster::add);
     routes.add(DELETE, "/api/cluster/nodes/{id}", Administrator, cluster::remove);

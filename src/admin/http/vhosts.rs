@@ -3,7 +3,7 @@
 use axum::http::StatusCode;
 use serde_json::{Value as Json, json};
 
-use super::{ApiError, ApiResult, Call, auth::Role, call::done, figures};
+use super::{ApiError, ApiResult, Call, auth::Role, call::done, figures, history::Subject};
 use crate::{
     admin::{
         definitions::{entries, export},
@@ -19,7 +19,9 @@ pub(super) async fn list(call: Call) -> ApiResult {
 }
 
 pub(super) async fn show(call: Call) -> ApiResult {
-    call.show(rows(&call, vec![call.vhost()?]).await.pop())
+    let vhost = call.vhost()?;
+    let row = rows(&call, vec![vhost]).await.pop().ok_or_else(ApiError::not_found)?;
+    call.show(Some(call.with_samples(row, &Subject::vhost(vhost))?))
 }
 
 /// The user who creates a vhost gets every permission in it.

@@ -13,6 +13,7 @@ mod membership;
 mod moving;
 mod peer_rpc;
 mod queues;
+mod sampler;
 mod scan;
 mod stats;
 
@@ -28,7 +29,7 @@ pub(super) use self::{
     scan::Scan,
     stats::{DropReport, NodeReport, ShardReport, Totals},
 };
-use super::{AuditTrail, Node, SyncTimes, Usage};
+use super::{AuditTrail, Node, SyncTimes, Usage, history::Histories};
 use crate::{
     broker::{OnOtherShard, Shard},
     catalog::{Catalog, ClusterHealth, Command},
@@ -70,13 +71,14 @@ pub struct Operator {
     traffic: Mutex<Traffic>,
     /// There is one sample for each shard.
     cpu_samples: Mutex<Vec<stats::CpuSample>>,
+    histories: Mutex<Histories>,
 }
 
 impl Operator {
     pub fn new(node: Node, handles: impl Handles + 'static) -> Self {
         let cpu_samples = Mutex::new(vec![stats::CpuSample::at_start(node.started_at); node.cpus.len()]);
-        let (backup_turn, clients, peer_rpcs, traffic) = Default::default();
-        Self { node, handles: Box::new(handles), backup_turn, clients, peer_rpcs, traffic, cpu_samples }
+        let (backup_turn, clients, peer_rpcs, traffic, histories) = Default::default();
+        Self { node, handles: Box::new(handles), backup_turn, clients, peer_rpcs, traffic, cpu_samples, histories }
     }
 
     /// Takes the mail that was sent to the operator's address.

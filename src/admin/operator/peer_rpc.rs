@@ -106,6 +106,11 @@ impl Operator {
         node == self.handles.catalog().own_node() || locked(&self.peer_rpcs).peers.link(node).is_some()
     }
 
+    /// Whether the node is this one, or has a link to it and no overdue response.
+    pub(in crate::admin) fn gets_answers_from(&self, node: NodeId) -> bool {
+        node == self.handles.catalog().own_node() || locked(&self.peer_rpcs).is_responsive(node)
+    }
+
     /// Returns the highest level that both this node and `node` support, or `None` while `node` is unreachable.
     pub(in crate::admin) fn supported_level(&self, node: NodeId) -> Option<FeatureLevel> {
         if node == self.handles.catalog().own_node() {
@@ -178,10 +183,14 @@ impl Operator {
 }
 
 impl PeerRpcs {
+    fn is_responsive(&self, node: NodeId) -> bool {
+        let oldest = self.pending.range((node, 0)..=(node, u64::MAX)).next();
+        self.peers.link(node).is_some() && oldest.is_none_or(|(_, it)| it.since.elapsed() < RESPONSE_TIMEOUT)
+    }
+
     /// A node with an overdue response is skipped, so that a stuck node delays one request and not every one.
     fn send_request(&mut self, node: NodeId, request: RpcRequest) -> Option<oneshot::Receiver<Vec<u8>>> {
-        let oldest = self.pending.range((node, 0)..=(node, u64::MAX)).next();
-        if self.peers.link(node).is_none() || oldest.is_some_and(|(_, it)| it.since.elapsed() >= RESPONSE_TIMEOUT) {
+        if !self.is_responsive(node) {
             return None;
         }
         let (response, awaited) = oneshot::channel();

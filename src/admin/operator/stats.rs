@@ -206,12 +206,24 @@ impl Operator {
     }
 
     pub(in crate::admin) async fn totals(&self) -> Totals {
+        self.totals_with_nodes().await.0
+    }
+
+    /// Returns `None` if a member does not respond.
+    pub(super) async fn totals_of_all_members(&self) -> Option<Totals> {
+        let (totals, nodes) = self.totals_with_nodes().await;
+        self.members().iter().all(|member| nodes.contains(member)).then_some(totals)
+    }
+
+    /// Also returns the nodes that the totals cover.
+    async fn totals_with_nodes(&self) -> (Totals, Vec<NodeId>) {
         let rpc = self.broadcast_request(&RpcRequest::Totals);
-        let mut totals = self.own_totals().await;
-        for (_, part) in rpc.responses().await {
+        let (mut totals, mut nodes) = (self.own_totals().await, vec![self.handles.catalog().own_node()]);
+        for (node, part) in rpc.responses().await {
             totals.add(&part);
+            nodes.push(node);
         }
-        totals
+        (totals, nodes)
     }
 
     pub(in crate::admin) async fn own_totals(&self) -> Totals {

@@ -18,7 +18,7 @@ use super::{
     output::{self, items},
     terminal,
 };
-use crate::admin::{decode_text, is_checked_by_rabbitmq, repeated_keys};
+use crate::admin::{Outline, decode_text, is_checked_by_rabbitmq, repeated_keys};
 
 pub(super) const EXAMPLES: &str = "\
 Examples:
@@ -69,7 +69,7 @@ struct Import {
     #[arg(long, value_name = "PATH", conflicts_with = "file")]
     from_ca_file: Option<PathBuf>,
 
-    /// Check them and report, but change nothing
+    /// Count what would be new or changed, and report any problems, but change nothing
     #[arg(long)]
     dry_run: bool,
 }
@@ -94,7 +94,11 @@ impl Run for Definitions {
 impl Run for Import {
     fn run(self, context: &Context) -> anyhow::Result<()> {
         let (mut definitions, mut left_out) = self.load(context)?;
+        // These checks are made here too, because RabbitMQ accepts such files.
+        let outline = Outline::read(&definitions.to_string())?;
+        outline.check_has_definitions()?;
         if let Some(vhost) = &context.scope {
+            outline.check_fits_one_vhost()?;
             context.global("vhost", "vhosts", vhost).get()?;
         }
         left_out.extend(super::limits::skip_quotas_for_rabbitmq(&mut definitions, context)?);
@@ -102,7 +106,7 @@ impl Run for Import {
         if self.dry_run {
             // RabbitMQ would ignore the parameter, and import.
             context.api.require_shardmq("--dry-run")?;
-            request = request.query("dry_run", true);
+            request = request.query("dry_run", true).query("preview", true);
         } else if context.scope.is_none() {
             let existing = context.api.at("users").list()?;
             if !items(&definitions["users"]).iter().all(is_checked_by_rabbitmq) && !context.api.is_shardmq()? {
@@ -116,7 +120,12 @@ impl Run for Import {
             let problems = items(&answer["problems"]);
             let mut not_honoured = items(&answer["not_honoured"]).to_vec();
             not_honoured.extend(left_out.iter().cloned().map(Json::from));
-            json!({ "imported": is_accepted && !self.dry_run, "problems": problems, "not_honoured": not_honoured })
+            let mut report =
+                json!({ "imported": is_accepted && !self.dry_run, "problems": problems, "not_honoured": not_honoured });
+            for field in ["counts", "changed", "vhosts"].into_iter().filter(|field| !answer[field].is_null()) {
+                report[field] = answer[field].clone();
+            }
+            report
         };
         if context.wants_json
             && let Err(error) = &answer
@@ -130,7 +139,7 @@ impl Run for Import {
         let (verb, omission) = if self.dry_run { ("would import", "would be") } else { ("imported", "were") };
         let is_whole = items(&report["not_honoured"]).is_empty();
         let exception = if is_whole { "" } else { ", less those left out" };
-        context.print(&report, || format!("{verb} {}{exception}\n", summarise(&definitions)))?;
+        context.print(&report, || format!("{verb} {}{exception}\n{}", summarise(&definitions), preview(&report)))?;
         let named = output::bullets(&report["not_honoured"]);
         ensure!(is_whole, Partial(format!("these {omission} left out, or have no effect:{named}")));
         Ok(())
@@ -221,6 +230,23 @@ fn confirm_replacing_users(context: &Context, definitions: &Json, existing: &[Js
     }
     let users = output::count(replaced.len() as u64, "existing user");
     context.confirm(&format!("replace the password and tags of {users} ({})", output::text(&json!(replaced))))
+}
+
+/// Formats the counts of a dry run. It is empty for a real import, and for a broker of the first release.
+fn preview(report: &Json) -> String {
+    let Some(counts) = report["counts"].as_object() else { return String::new() };
+    let mut rows = Vec::new();
+    for (list, counts) in counts {
+        let mut row = counts.clone();
+        row["list"] = json!(list);
+        rows.push(row);
+    }
+    let columns = ["list", "new", "changed", "same", "ignored"].map(|name| (name, name));
+    let table = output::table(&columns, &rows, "the lists are empty");
+    match items(&report["changed"]) {
+        [] => table,
+        _ => format!("{table}these would change:{}\n", output::bullets(&report["changed"])),
+    }
 }
 
 fn summarise(definitions: &Json) -> String {

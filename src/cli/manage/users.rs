@@ -126,8 +126,11 @@ impl Run for Verb {
             Self::Password { user: name } => {
                 let user = named(&name);
                 let tags = user.get()?["tags"].take();
-                user.put("change", &json!({ "password": terminal::new_password(&name)?, "tags": tags }))?;
-                context.done(&format!("changed the password of {user}"))
+                let password = terminal::new_password(&name)?;
+                // This comes first, because the password may be the one that this command logs in with.
+                let open = context.api.at("connections").join(["username", &name]).list()?.len();
+                user.put("change", &json!({ "password": password, "tags": tags }))?;
+                context.done(&format!("changed the password of {user}{}", note_on_connections(open)))
             }
             Self::Tags { user, tags, none: _ } => {
                 let user = named(&user);
@@ -178,4 +181,13 @@ impl Access {
             format!("permissions of {user} in {vhost}"),
         ))
     }
+}
+
+/// A password is checked only at login, so changing it closes no connection.
+fn note_on_connections(open: usize) -> String {
+    if open == 0 {
+        return String::new();
+    }
+    let connections = output::count(open as u64, "connection");
+    format!(", which leaves {connections} open; see `shardmq connections close --user`")
 }

@@ -21,12 +21,13 @@ export class ApiError extends Error {
   /**
    * @param {number} status 0 if the broker did not answer.
    * @param {string} reason
-   * @param {string[]} problems
+   * @param {{problems?: string[]}} answer
    */
-  constructor(status, reason, problems = []) {
+  constructor(status, reason, answer = {}) {
     super(SENTENCES.get(reason) ?? reason);
     this.status = status;
-    this.problems = problems;
+    this.answer = answer;
+    this.problems = answer.problems ?? [];
   }
 }
 
@@ -76,13 +77,16 @@ export async function request(method, target, { body, headers, signal } = {}) {
       "X-Requested-With": "shardmq-console",
       ...headers,
     },
-  }).catch(() => {
-    throw new ApiError(0, "The broker does not answer.");
-  });
+  }).catch(noAnswer);
   if (response.ok) return response;
   if (response.status === 401 && target !== "whoami" && target !== "login") dispatchEvent(new Event("unauthorized"));
   const refusal = await response.json().catch(() => ({}));
-  throw new ApiError(response.status, refusal.reason ?? `The broker answered ${response.status}.`, refusal.problems);
+  throw new ApiError(response.status, refusal.reason ?? `The broker answered ${response.status}.`, refusal);
+}
+
+/** @returns {never} */
+function noAnswer() {
+  throw new ApiError(0, "The broker does not answer.");
 }
 
 /**
@@ -92,7 +96,7 @@ export async function request(method, target, { body, headers, signal } = {}) {
  * @param {Options} [options]
  */
 export async function send(method, target, options) {
-  const text = await (await request(method, target, options)).text();
+  const text = await (await request(method, target, options)).text().catch(noAnswer);
   return text ? parseJson(text) : undefined;
 }
 

@@ -25,9 +25,16 @@ export function may(tag) {
  * @param {string} name
  * @param {string} password
  */
+export function basicLogin(name, password) {
+  return { Authorization: `Basic ${btoa(String.fromCharCode(...new TextEncoder().encode(`${name}:${password}`)))}` };
+}
+
+/**
+ * @param {string} name
+ * @param {string} password
+ */
 export async function logIn(name, password) {
-  const basic = btoa(String.fromCharCode(...new TextEncoder().encode(`${name}:${password}`)));
-  token.set((await send("POST", "login", { headers: { Authorization: `Basic ${basic}` } })).token);
+  token.set((await send("POST", "login", { headers: basicLogin(name, password) })).token);
   user = await get("whoami");
 }
 

@@ -20,6 +20,7 @@
  * @property {string} [node]
  * @property {string} shardmq_version
  * @property {string[]} alarms
+ * @property {number} unavailable_queues
  * @property {MessageStats} [message_stats]
  * @property {Depth} queue_totals
  * @property {Record<"queues" | "exchanges" | "connections" | "channels" | "consumers", number>} object_totals
@@ -145,6 +146,7 @@
  * @typedef {Named & {
  *   user: string, confirm: boolean, transactional: boolean, consumer_count: number, prefetch_count: number,
  *   messages_unacknowledged: number, connection_details: {name: string}, message_stats?: MessageStats,
+ *   client: string | null,
  * }} Channel
  */
 

@@ -1,14 +1,22 @@
+import { h } from "../core/dom.js";
 import { connectionLink } from "../parts/links.js";
 import { countColumn, rateColumn } from "../parts/traffic.js";
 import { VHOST_COLUMN } from "../parts/vhosts.js";
-import { badge, heading, name, row } from "../ui/elements.js";
+import { badge, heading, muted, name, row } from "../ui/elements.js";
 import { searchableList } from "../ui/list.js";
 
 /** @import { Channel } from "../core/types.js" */
 
 /** @type {import("../ui/table.js").Column<Channel>[]} */
 const COLUMNS = [
-  { title: "Name", sort: "name", cell: (channel) => connectionLink(channel.connection_details.name, channel.name) },
+  {
+    title: "Name",
+    sort: "name",
+    cell: (channel) => [
+      connectionLink(channel.connection_details.name, channel.name),
+      channel.client && h("div", {}, muted(name(channel.client))),
+    ],
+  },
   { title: "User", sort: "user", minor: true, cell: (channel) => name(channel.user) },
   { ...VHOST_COLUMN, minor: true },
   {
@@ -24,7 +32,10 @@ const COLUMNS = [
 ];
 
 export function channelsPage() {
-  return [heading("Channels"), searchableList(channelList(() => "channels"))];
+  return [
+    heading("Channels"),
+    searchableList({ ...channelList(() => "channels"), hint: "Filter by name, client or user" }),
+  ];
 }
 
 /**

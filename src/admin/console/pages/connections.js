@@ -41,6 +41,7 @@ export function connectionsPage() {
       fields: FIELDS,
       key: (connection) => connection.name,
       none: "No client is connected.",
+      hint: "Filter by name, client or user",
     }),
   ];
 }

@@ -1,9 +1,38 @@
-import { path, request, send } from "../core/api.js";
+import { ApiError, path, request, send } from "../core/api.js";
 import { h } from "../core/dom.js";
+import { count, plural } from "../core/format.js";
+import { countColumn } from "../parts/traffic.js";
 import { vhostSelect } from "../parts/vhosts.js";
 import { openDialog, subject } from "../ui/dialog.js";
 import { card, heading, notice, sideBySide } from "../ui/elements.js";
 import { field, form, input, submitButton } from "../ui/form.js";
+import { table } from "../ui/table.js";
+
+/** @import { Column } from "../ui/table.js" */
+/** @typedef {Record<"new" | "changed" | "same" | "ignored" | "conflicting" | "invalid", number>} Counts */
+/**
+ * @typedef {object} Preview
+ * @property {Record<string, Counts>} counts
+ * @property {string[]} vhosts
+ * @property {string[]} changed
+ * @property {string[]} not_honoured
+ * @property {string[]} [problems]
+ */
+
+const LISTS = {
+  vhosts: "Vhosts",
+  vhost_settings: "Vhost limits and protection",
+  users: "Users",
+  permissions: "Permissions",
+  topic_permissions: "Topic permissions",
+  global_parameters: "Global parameters",
+  parameters: "Parameters",
+  policies: "Policies",
+  exchanges: "Exchanges",
+  queues: "Queues",
+  bindings: "Bindings",
+};
+const VHOSTS_SHOWN = 20;
 
 /** This is long enough for the browser to start saving the file. */
 const DOWNLOAD_GRACE_MS = 60_000;
@@ -38,8 +67,10 @@ function importForm() {
     const [file] = chooser.files ?? [];
     if (!file) return null;
     const into = target(vhost.value);
-    /** @type {{not_honoured: string[]} | undefined} */
-    const check = await send("POST", `${into}?dry_run=true`, { body: file });
+    const preview = await previewOf(file, into);
+    if (preview.problems) return [notice("error", "Nothing was changed:", preview.problems), ...summary(preview)];
+    if (!Object.keys(preview.counts).length) throw new Error("The file has no definitions: its lists are empty.");
+    const { changed, not_honoured } = preview;
     openDialog({
       title: "Import these definitions?",
       verb: "Import",
@@ -49,9 +80,12 @@ function importForm() {
           "p",
           {},
           subject(file.name),
-          " replaces the users, permissions and policies that it names. It removes nothing.",
+          vhost.value ? [" goes into the vhost ", subject(vhost.value)] : " goes into the whole broker",
+          ". An import removes nothing.",
         ),
-        check && notice("warning", "These will be left out, or have no effect:", check.not_honoured),
+        summary(preview),
+        changed.length > 0 && notice("warning", "These exist, and get the file's settings:", changed),
+        not_honoured.length > 0 && notice("warning", "These will be left out, or have no effect:", not_honoured),
       ],
       async submit() {
         await send("POST", into, { body: file });
@@ -60,4 +94,51 @@ function importForm() {
     });
     return null;
   });
+}
+
+/**
+ * A refusal has a preview too, unless the file could not be read as definitions.
+ * @param {File} file
+ * @param {string} into
+ * @returns {Promise<Preview>}
+ */
+function previewOf(file, into) {
+  // An older node behind the same address knows only `dry_run`.
+  return send("POST", `${into}?dry_run=true&preview=true`, { body: file }).catch((error) => {
+    if (error instanceof ApiError && "counts" in error.answer) return error.answer;
+    throw error;
+  });
+}
+
+/** @param {Preview} preview */
+function summary({ counts, vhosts }) {
+  const rows = Object.entries(LISTS).flatMap(([list, title]) => (counts[list] ? [{ ...counts[list], title }] : []));
+  /** @type {Column<Counts & {title: string}>[]} */
+  const columns = [
+    { title: "Kind", cell: (row) => row.title },
+    countColumn("New", "new"),
+    countColumn("Changed", "changed"),
+    countColumn("Same", "same"),
+    countColumn("Ignored", "ignored"),
+  ];
+  if (rows.some((row) => row.conflicting)) columns.push(countColumn("In conflict", "conflicting"));
+  if (rows.some((row) => row.invalid)) columns.push(countColumn("Invalid", "invalid"));
+  const named = vhosts.slice(0, VHOSTS_SHOWN).flatMap((vhost, index) => [index > 0 && ", ", subject(vhost)]);
+  const unnamed = vhosts.length - VHOSTS_SHOWN;
+  return [
+    vhosts.length > 0 &&
+      h(
+        "p",
+        {},
+        `The file has ${plural(vhosts.length, "vhost")}: `,
+        named,
+        unnamed > 0 && ` and ${count(unnamed)} more`,
+        ".",
+      ),
+    h(
+      "div",
+      { class: "counts" },
+      table(columns, rows, (row) => row.title),
+    ),
+  ];
 }

@@ -1,7 +1,7 @@
 import { get } from "../core/api.js";
 import { h } from "../core/dom.js";
-import { bytes, count, duration, percent } from "../core/format.js";
-import { currentUser, isClustered, may } from "../core/session.js";
+import { bytes, count, duration, percent, plural } from "../core/format.js";
+import { isClustered, may } from "../core/session.js";
 import { byName, link, queueLink } from "../parts/links.js";
 import { DEPTH_COLUMNS, DEPTH_FIELDS, depthFigures, trafficCharts } from "../parts/traffic.js";
 import { VHOST_COLUMN, vhostLine } from "../parts/vhosts.js";
@@ -13,16 +13,11 @@ import { table } from "../ui/table.js";
 
 const DEEPEST_SHOWN = 6;
 
-/** The charts survive navigation, but not a change of login, because another user may see less. */
-let kept = { user: currentUser(), charts: trafficCharts() };
-
 export function overviewPage() {
-  if (kept.user !== currentUser()) kept = { user: currentUser(), charts: trafficCharts() };
   return [heading("Overview"), live(draw)];
 }
 
 async function draw() {
-  const { charts } = kept;
   const columns = ["vhost", "name", ...DEPTH_FIELDS].join();
   /** @type {[Overview, Paged<Queue>, BrokerNode[], Shard[]]} */
   const [overview, deepest, nodes, shards] = await Promise.all([
@@ -35,13 +30,15 @@ async function draw() {
   const totals = overview.object_totals;
   return [
     overview.alarms.length > 0 && notice("error", "An alarm is blocking publishers:", overview.alarms),
+    overview.unavailable_queues > 0 &&
+      notice("warning", `The message counts leave out ${plural(overview.unavailable_queues, "unavailable queue")}.`),
     tiles({
       ...depthFigures(overview.queue_totals),
       Queues: link(count(totals.queues), "queues"),
       Connections: link(count(totals.connections), "connections"),
       Consumers: count(totals.consumers),
     }),
-    charts(overview.queue_totals, overview.message_stats),
+    await trafficCharts("overview/history", overview.queue_totals, overview.message_stats),
     sideBySide(deepestQueues(deepest.items), broker(overview, node, shards)),
   ];
 }

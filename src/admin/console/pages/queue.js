@@ -62,7 +62,6 @@ const GROUP_COLUMNS = [
 /** @param {URLSearchParams} query */
 export function queuePage(query) {
   const queue = named(query);
-  const charts = trafficCharts();
   const messages = queueBrowser(queue);
   const delayed = delayedBrowser("queues", queue, messages.changed);
   const purged = () => Promise.all([messages.changed(), delayed.changed()]);
@@ -89,7 +88,7 @@ export function queuePage(query) {
       now.paused && notice("warning", "This queue is paused. It takes messages, but delivers none."),
       now.warnings.length > 0 && notice("warning", "This queue needs a look:", now.warnings),
       tiles({ ...depthFigures(now), ...occasionalFigures(now), Consumers: count(now.consumers) }),
-      charts(now, now.message_stats),
+      await trafficCharts(path`queues/${queue.vhost}/${queue.name}/history`, now, now.message_stats),
       sideBySide(settings(now), consumers(now.consumer_details ?? [])),
       blockedGroups(now.blocked_groups ?? []),
     ];

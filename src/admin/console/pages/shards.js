@@ -1,14 +1,15 @@
 import { get } from "../core/api.js";
 import { bytes, count, decimal, percent, rate } from "../core/format.js";
 import { currentUser } from "../core/session.js";
+import { chartCard, loadHistory } from "../parts/history.js";
 import { link } from "../parts/links.js";
 import { countColumn, DEPTH_COLUMNS, rateColumn } from "../parts/traffic.js";
-import { Chart } from "../ui/chart.js";
 import { card, gauge, heading, name } from "../ui/elements.js";
 import { live } from "../ui/live.js";
 import { table } from "../ui/table.js";
 
 /** @import { Shard } from "../core/types.js" */
+/** @import { Timeline, Values } from "../ui/chart.js" */
 /** @import { Column } from "../ui/table.js" */
 /** @typedef {Shard & {batchSize?: number, crossings?: number, syncMs?: number}} Load */
 
@@ -46,7 +47,6 @@ const CONTENT_COLUMNS = [
 ];
 
 export function shardsPage() {
-  const chart = new Chart(percent, percent);
   let previous = { time: 0, shards: /** @type {Shard[]} */ ([]) };
 
   const draw = async () => {
@@ -55,8 +55,15 @@ export function shardsPage() {
     const time = performance.now();
     const loads = shards.map((shard, index) => loadSince(previous.shards[index], shard, (time - previous.time) / 1000));
     previous = { time, shards };
+    /** @type {Timeline & {busy: Values[]}} */
+    const history = await loadHistory("shards/history");
+    const lines = shards.map(({ id, busy }) => ({
+      label: `Shard ${id}`,
+      now: percent(busy),
+      values: history.busy[id] ?? [],
+    }));
     return [
-      card("Busy time", chart.plot(Object.fromEntries(loads.map(({ id, busy }) => [`Shard ${id}`, busy])), 1)),
+      chartCard("Busy time", history, lines, { top: 1, format: percent }),
       card(
         "Load",
         table(LOAD_COLUMNS, loads, (shard) => shard.id),

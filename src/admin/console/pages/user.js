@@ -1,7 +1,8 @@
 import { create, get, path, send } from "../core/api.js";
 import { h } from "../core/dom.js";
+import { plural } from "../core/format.js";
 import { go } from "../core/route.js";
-import { currentUser } from "../core/session.js";
+import { basicLogin, currentUser } from "../core/session.js";
 import { link, named } from "../parts/links.js";
 import { permissionCards } from "../parts/permissions.js";
 import { askFirst, openDialog, subject } from "../ui/dialog.js";
@@ -46,12 +47,15 @@ export function editUser(user) {
     tag,
     box: checkbox(user?.tags.includes(tag)),
   }));
+  const closing = checkbox();
+  const isOwn = user?.name === currentUser()?.name;
   openDialog({
     title: user ? "Edit user" : "Add user",
     verb: "Save",
     content: [
       field("Name", name),
       field("Password", password, user ? "Leave it empty to keep it." : "Without one, only a certificate logs in."),
+      user && offerToClose(user.name, password, closing),
       h("fieldset", {}, h("legend", {}, "Tags"), inline(tags.map(({ tag, box }) => option(tag, box)))),
     ],
     async submit() {
@@ -65,8 +69,42 @@ export function editUser(user) {
       };
       await (user ? send("PUT", target, { body }) : create(target, body));
       if (!user) go("user", { name: name.value });
-      return "User saved.";
+      if (!user || !password.value) return "User saved.";
+      if (!closing.checked) return "Password changed. Connections that are open stay open.";
+      // A change to one's own password has ended this tab's login.
+      await closeConnections(user.name, isOwn ? basicLogin(user.name, password.value) : {});
+      return "Password changed, and connections closed.";
     },
+  });
+}
+
+/**
+ * Returns an element that appears once a new password is typed.
+ * @param {string} name
+ * @param {HTMLInputElement} password
+ * @param {HTMLInputElement} closing
+ */
+function offerToClose(name, password, closing) {
+  const note = h("small", {}, "A password is checked only at login, so connections that are open stay open.");
+  const element = h("div", { hidden: true }, option("Close this user's connections", closing), note);
+  password.oninput = () => {
+    element.hidden = !password.value;
+  };
+  get(path`connections/username/${name}`, { page: 1, page_size: 1, columns: "name" }).then(
+    ({ total_count }) => note.append(` This user has ${plural(total_count, "connection")}.`),
+    () => note.append(" They could not be counted."),
+  );
+  return element;
+}
+
+/**
+ * @param {string} name
+ * @param {Record<string, string>} login Headers to use in place of the tab's own login.
+ */
+async function closeConnections(name, login) {
+  const headers = { ...login, "X-Reason": "The password was changed" };
+  await send("DELETE", path`connections/username/${name}`, { headers }).catch((error) => {
+    throw new Error(`The password was changed, but connections may still be open: ${error.message}`);
   });
 }
 

@@ -1,10 +1,13 @@
 // Message counts and rates, as columns and as charts.
 import { count, plural, rate } from "../core/format.js";
-import { Chart } from "../ui/chart.js";
-import { card, muted, sideBySide } from "../ui/elements.js";
+import { muted, sideBySide } from "../ui/elements.js";
+import { chartCard, loadHistory } from "./history.js";
 
 /** @import { Depth, MessageStats } from "../core/types.js" */
+/** @import { Line, Timeline, Values } from "../ui/chart.js" */
 /** @import { Column } from "../ui/table.js" */
+/** @typedef {"publish" | "deliver_get" | "ack" | "redeliver"} Event */
+/** @typedef {`${Event}_rate` | "messages_ready" | "messages_unacknowledged"} HistoryColumn */
 
 /** @type {Column<Depth>[]} */
 export const DEPTH_COLUMNS = [
@@ -60,19 +63,32 @@ export function depthFigures(depth) {
   };
 }
 
-/** Returns a function that adds a sample to a chart of rates and one of depth, and draws both. */
-export function trafficCharts() {
-  const [rates, depths] = [new Chart(rate), new Chart(count)];
-  return (/** @type {Depth} */ depth, /** @type {MessageStats | undefined} */ stats) => {
-    const flow = {
-      Published: rateOf(stats, "publish"),
-      Delivered: rateOf(stats, "deliver_get"),
-      Acked: rateOf(stats, "ack"),
-      Redelivered: rateOf(stats, "redeliver"),
-    };
-    const held = { Ready: depth.messages_ready ?? 0, Unacked: depth.messages_unacknowledged ?? 0 };
-    return sideBySide(card("Messages per second", rates.plot(flow)), card("Queued messages", depths.plot(held)));
-  };
+/**
+ * Draws a chart of rates and one of depth. Their legends give the present figures.
+ * @param {string} source The API's path for the history.
+ * @param {Depth} depth
+ * @param {MessageStats} [stats] A queue that is out of reach has none.
+ */
+export async function trafficCharts(source, depth, stats) {
+  /** @type {Timeline & Record<HistoryColumn, Values>} */
+  const history = await loadHistory(source);
+  /** @type {(label: string, event: Event) => Line} */
+  const flow = (label, event) => ({
+    label,
+    now: stats ? rate(rateOf(stats, event)) : count(undefined),
+    values: history[`${event}_rate`],
+  });
+  const flows = [
+    flow("Published", "publish"),
+    flow("Delivered", "deliver_get"),
+    flow("Acked", "ack"),
+    flow("Redelivered", "redeliver"),
+  ];
+  const held = [
+    { label: "Ready", now: count(depth.messages_ready), values: history.messages_ready },
+    { label: "Unacked", now: count(depth.messages_unacknowledged), values: history.messages_unacknowledged },
+  ];
+  return sideBySide(chartCard("Messages per second", history, flows), chartCard("Queued messages", history, held));
 }
 
 /**

@@ -1,88 +1,69 @@
-// A line chart of the last minutes. The broker keeps no history, so the samples are the page's own polls.
+// A line chart over time. A value that was not measured breaks its line.
 import { h, svg } from "../core/dom.js";
 import { compact } from "../core/format.js";
-import { POLL_MS } from "./live.js";
 
-const MINUTE_MS = 60_000;
-const SPAN_MAX_MS = 5 * MINUTE_MS;
-/** A longer pause, as when the tab was hidden, breaks the line: nothing was measured then. */
-const GAP_MS = 3 * POLL_MS;
 /** The plot's own units. CSS stretches it to fit. */
 const SIZE = 1000;
+const clockTime = new Intl.DateTimeFormat(undefined, { timeStyle: "short" });
+const dayAndTime = new Intl.DateTimeFormat(undefined, { weekday: "short", hour: "numeric", minute: "2-digit" });
+const HALF_DAY_MS = 12 * 3_600_000;
 
-/** @typedef {{time: number, values: Record<string, number>}} Sample */
+/** @typedef {(number | null)[]} Values One for each timestamp. */
+/** @typedef {{label: string, now: string, values: Values}} Line */
+/** @typedef {{now: number, timestamps: number[], spanMs: number}} Timeline The times are by the broker's clock. */
+/** @typedef {{top?: number, format?: (value: number) => string}} Scale Without a `top`, the scale fits the values. */
 
-export class Chart {
-  /** @type {Sample[]} */
-  #samples = [];
-  #format;
-  #formatTick;
+/**
+ * @param {Timeline} timeline
+ * @param {Line[]} lines
+ * @param {Scale} scale
+ */
+export function chart(timeline, lines, { top, format = compact } = {}) {
+  const measured = lines.flatMap((line) => line.values).filter((value) => value !== null);
+  const end = top ?? roundUp(measured.reduce((largest, value) => Math.max(largest, value), 0));
+  const colour = (/** @type {number} */ index) => `series-${index % 8}`;
+  const paths = lines.map(({ values }, index) =>
+    svg("path", { class: colour(index), d: trace(timeline, values, end) }),
+  );
+  const keys = lines.map(({ label, now }, index) => h("li", { class: colour(index) }, `${label} `, h("b", {}, now)));
+  const ticks = [end, end / 2, 0].map((value) => h("span", {}, format(value)));
+  const grid = svg("path", { class: "grid", d: [0, SIZE / 2, SIZE].map((y) => `M0 ${y}H${SIZE}`).join("") });
+  const plot = { viewBox: `0 0 ${SIZE} ${SIZE}`, preserveAspectRatio: "none", "aria-hidden": "true" };
+  return h(
+    "figure",
+    { class: "chart" },
+    h("div", { class: "y-axis", "aria-hidden": "true" }, ticks),
+    svg("svg", plot, grid, paths.reverse()),
+    h("div", { class: "x-axis", "aria-hidden": "true" }, timeLabels(timeline.spanMs)),
+    h("figcaption", {}, h("ul", {}, keys)),
+    measured.length === 0 && h("p", { class: "no-samples" }, "No samples in this time"),
+  );
+}
 
-  /**
-   * @param {(value: number) => string} format For the legend.
-   * @param {(value: number) => string} formatTick For the axis.
-   */
-  constructor(format, formatTick = compact) {
-    this.#format = format;
-    this.#formatTick = formatTick;
-  }
+/**
+ * The labels use the browser's clock, so they are right even if the broker's is not.
+ * @param {number} spanMs
+ */
+function timeLabels(spanMs) {
+  const format = spanMs > HALF_DAY_MS ? dayAndTime : clockTime;
+  const earlier = [1, 0.5].map((share) => format.format(Date.now() - share * spanMs));
+  return [...earlier, "now"].map((label) => h("span", {}, label));
+}
 
-  /**
-   * Adds a sample and draws the chart.
-   * @param {Record<string, number>} values Each line's value now, by its label.
-   * @param {number} [top] The end of the scale, if it is fixed.
-   */
-  plot(values, top) {
-    const now = Date.now();
-    this.#samples = [...this.#samples.filter(({ time }) => now - time <= SPAN_MAX_MS), { time: now, values }];
-    const minutes = Math.max(1, Math.ceil((now - (this.#samples[0]?.time ?? now)) / MINUTE_MS));
-    const end = top ?? roundUp(Math.max(...this.#samples.flatMap((sample) => Object.values(sample.values))));
-
-    const series = Object.entries(values).map(([label, value], index) => {
-      const colour = `series-${index % 8}`;
-      return {
-        line: svg("path", { class: colour, d: this.#trace(label, now, minutes * MINUTE_MS, end) }),
-        key: h("li", { class: colour }, `${label} `, h("b", {}, this.#format(value))),
-      };
-    });
-    const ticks = [end, end / 2, 0].map((value) => h("span", {}, this.#formatTick(value)));
-    const grid = svg("path", { class: "grid", d: [0, SIZE / 2, SIZE].map((y) => `M0 ${y}H${SIZE}`).join("") });
-    const lines = series.map(({ line }) => line).reverse();
-    return h(
-      "figure",
-      { class: "chart" },
-      h("div", { class: "y-axis", "aria-hidden": "true" }, ticks),
-      svg("svg", { viewBox: `0 0 ${SIZE} ${SIZE}`, preserveAspectRatio: "none", "aria-hidden": "true" }, grid, lines),
-      h("div", { class: "x-axis", "aria-hidden": "true" }, h("span", {}, `${minutes} min ago`), h("span", {}, "now")),
-      h(
-        "figcaption",
-        {},
-        h(
-          "ul",
-          {},
-          series.map(({ key }) => key),
-        ),
-      ),
-    );
-  }
-
-  /**
-   * @param {string} label
-   * @param {number} now
-   * @param {number} spanMs
-   * @param {number} top
-   */
-  #trace(label, now, spanMs, top) {
-    const steps = this.#samples.map(({ time, values }, index) => {
-      const x = SIZE * (1 - (now - time) / spanMs);
-      const y = SIZE * (1 - (values[label] ?? 0) / top);
-      const point = `${x.toFixed(1)} ${y.toFixed(1)}`;
-      const joined = time - (this.#samples[index - 1]?.time ?? 0) <= GAP_MS;
-      // With round caps, a line of no length shows a lone sample as a dot.
-      return joined ? `L${point}` : `M${point}h0`;
-    });
-    return steps.join("");
-  }
+/**
+ * @param {Timeline} timeline
+ * @param {Values} values
+ * @param {number} top
+ */
+function trace({ now, timestamps, spanMs }, values, top) {
+  const steps = timestamps.map((time, index) => {
+    const value = values[index];
+    if (typeof value !== "number") return "";
+    const point = `${(SIZE * (1 - (now - time) / spanMs)).toFixed(1)} ${(SIZE * (1 - value / top)).toFixed(1)}`;
+    // With round caps, a line of no length shows a lone sample as a dot.
+    return typeof values[index - 1] === "number" ? `L${point}` : `M${point}h0`;
+  });
+  return steps.join("");
 }
 
 /**

@@ -22,6 +22,7 @@ const TYPING_PAUSE_MS = 150;
  * @property {string} none What to say when there is no row.
  * @property {string[]} [fields] The fields to fetch, if not all.
  * @property {string[]} [filters] The entries of the address that go to the API as they are.
+ * @property {string} [hint] What the search box says, if it matches more than names.
  * @property {string} [id] Keeps its page and order apart from those of another list on the same page.
  */
 
@@ -108,12 +109,13 @@ export function pager({ page, size, total, turn }) {
  * @param {Content[]} controls More filters.
  */
 export function searchableList(list, ...controls) {
+  const { hint = "Filter by name" } = list;
   let pause = 0;
   const search = h("input", {
     type: "search",
     value: recall("name"),
-    placeholder: "Filter by name",
-    "aria-label": "Filter by name",
+    placeholder: hint,
+    "aria-label": hint,
     spellcheck: "false",
     oninput() {
       clearTimeout(pause);

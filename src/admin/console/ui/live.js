@@ -1,11 +1,11 @@
 // Regions of a page that keep themselves current while the tab is visible.
 import { hasStatus } from "../core/api.js";
-import { byId, h, patch } from "../core/dom.js";
+import { h, patch } from "../core/dom.js";
 import { failure, notice } from "./elements.js";
 
 /** @import { Content } from "../core/dom.js" */
 
-export const POLL_MS = 2000;
+const POLL_MS = 2000;
 
 /** @type {Set<Region>} */
 const regions = new Set();
@@ -32,17 +32,19 @@ class Region {
     this.loading = false;
 
     const error = outcome.status === "rejected" ? outcome.reason : undefined;
-    const offline = hasStatus(error, 0);
-    patch(byId("offline"), offline && "The broker does not answer. Trying again…");
     const gone = hasStatus(error, 404);
-    patch(
-      this.#problem,
-      gone ? notice("warning", "This does not exist, or no longer does.") : error && !offline && failure(error),
-    );
+    patch(this.#problem, error && explain(error));
     this.#content.classList.toggle("stale", Boolean(error));
     if (outcome.status === "fulfilled") patch(this.#content, outcome.value);
     else if (gone) patch(this.#content);
   }
+}
+
+/** @param {unknown} error */
+function explain(error) {
+  if (hasStatus(error, 404)) return notice("warning", "This does not exist, or no longer does.");
+  if (hasStatus(error, 0)) return notice("warning", "This part of the page got no answer, and is stale.");
+  return failure(error);
 }
 
 /**
@@ -62,10 +64,11 @@ export function refresh() {
   for (const region of shown()) region.update();
 }
 
-function poll() {
-  if (document.hidden) return;
-  if (!shown().size) patch(byId("offline"));
-  for (const region of shown()) if (!region.loading) region.update();
+/** @param {() => void} task It runs at every poll while the tab is visible, and when the tab becomes visible. */
+export function onPoll(task) {
+  const poll = () => document.hidden || task();
+  setInterval(poll, POLL_MS);
+  document.addEventListener("visibilitychange", poll);
 }
 
 function shown() {
@@ -73,5 +76,6 @@ function shown() {
   return regions;
 }
 
-setInterval(poll, POLL_MS);
-document.addEventListener("visibilitychange", poll);
+onPoll(() => {
+  for (const region of shown()) if (!region.loading) region.update();
+});

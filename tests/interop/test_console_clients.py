@@ -1,0 +1,79 @@
+"""Finding a client's connections, and what becomes of them when a password changes."""
+
+import pika
+import pytest
+from playwright.sync_api import expect
+
+from accounts import password_of
+from browser import Console, chromium
+from manage import Commands
+
+pytestmark = [pytest.mark.shardmq_only("the console is shardmq's"), pytest.mark.time_limit(90)]
+
+
+@pytest.fixture(scope="module")
+def tab():
+    with chromium() as browser:
+        yield Console(browser.new_context())
+
+
+@pytest.fixture
+def console(tab):
+    tab.faults.clear()
+    yield tab
+    assert tab.faults == []
+
+
+def test_the_filter_matches_a_clients_name_and_user_on_any_node(console, cluster):
+    cluster.api().post(
+        "definitions",
+        {
+            "users": [{"name": "shop", "password": "secret"}],
+            "permissions": [{"user": "shop", "vhost": "/", "configure": "", "write": "", "read": ""}],
+        },
+    )
+    named, of_shop = pika.URLParameters(cluster[2].url), pika.URLParameters(cluster[3].url)
+    named.client_properties = {"connection_name": "Billing (EU)"}
+    of_shop.credentials = pika.PlainCredentials("shop", "secret")
+    with pika.BlockingConnection(named) as first, pika.BlockingConnection(of_shop) as second:
+        first.channel()
+        second.channel()
+        console.open(cluster[1].http_url)
+        console.log_in()
+        rows = console.main.locator("tbody tr")
+        for page in "Connections", "Channels":
+            console.follow(page)
+            expect(rows).to_have_count(2)
+            for typed, shown in ("billing (e", "Billing (EU)"), ("shop", "shop"), (f":{named.port}", "Billing (EU)"):
+                console.main.get_by_label("Filter by name, client or user").fill(typed)
+                expect(rows).to_have_count(1)
+                expect(rows).to_contain_text(shown)
+            console.main.get_by_role("searchbox").fill("nobody")
+            expect(console.main).to_contain_text("Nothing matches.")
+
+
+def test_a_new_password_leaves_connections_open_unless_the_offer_is_taken(console, site):
+    name, administrator = site.user(), site.user("administrator")
+    wire, own = site.wire_as(name), site.wire_as(administrator)
+    said = Commands(site.http_url)("users", "password", name, stdin=password_of(name))
+    assert "leaves 1 connection open" in said
+
+    def edit(user):
+        console.follow("Users", user)
+        console.press("Edit", console.card("Account"))
+        expect(console.dialog.get_by_text("stay open")).to_be_hidden()
+        console.fill({"Password": "new"})
+        expect(console.dialog.get_by_text("stay open. This user has 1 connection.")).to_be_visible()
+
+    console.open(site.http_url)
+    console.log_in(administrator)
+    edit(name)
+    console.finish()
+    expect(console.page.get_by_text("Password changed. Connections that are open stay open.")).to_be_visible()
+    wire.barrier()
+
+    for user, connection in (name, wire), (administrator, own):
+        own.barrier()
+        edit(user)
+        console.finish({"Close this user's connections": True})
+        connection.expect_connection_error(320, "password was changed")
