@@ -67,6 +67,7 @@ def test_reasons_that_clients_match_on_are_kept(site):
         ("policies/{v}/p", {**POLICY, "priority": "high"}),
         ("parameters/operator_policy/{v}/p", {"value": {**POLICY, "pattern": "("}}),
         ("parameters/vhost-limits/{v}/limits", {"value": {"odd": 1}}),
+        ("vhost-limits/{v}/odd", {"value": 1}),
         ("parameters/odd/{v}/p", {"value": {}}),
     ]
     reasons = [site.api.refused(400, "PUT", path, body)["reason"] for path, body in bad]

@@ -35,10 +35,11 @@ const RABBITMQ_ONLY_FIELDS: [&str; 21] = [
 ];
 
 /// shardmq does the work of these plugins of RabbitMQ. Tools look here before they use one.
-const BUILT_IN_PLUGINS: [&str; 5] = [
+const BUILT_IN_PLUGINS: [&str; 6] = [
     "rabbitmq_auth_mechanism_ssl",
     "rabbitmq_consistent_hash_exchange",
     "rabbitmq_delayed_message_exchange",
+    "rabbitmq_event_exchange",
     "rabbitmq_management",
     "rabbitmq_prometheus",
 ];

@@ -32,7 +32,8 @@ pub(super) async fn list_limits(call: Call, limits: &'static [Limit]) -> ApiResu
 pub(super) async fn put_limit(call: Call, limits: &'static [Limit]) -> ApiResult {
     let value = call.fields()?.remove("value").ok_or_else(|| ApiError::bad_request("the body has no \"value\""))?;
     let maxima = json!({ call.part("name").unwrap_or_default(): value });
-    call.change(Command::All(entries::limits(limits, &call.name(limits[0].holder()), maxima)?)).await
+    let commands = entries::limits(limits, &call.name(limits[0].holder()), maxima);
+    call.change(Command::All(commands.map_err(|error| ApiError::from(error).of_validation())?)).await
 }
 
 pub(super) async fn delete_limit(call: Call, limits: &'static [Limit]) -> ApiResult {
