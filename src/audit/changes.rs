@@ -68,7 +68,8 @@ impl Change<'_> {
     fn put(&mut self, record: &Record) {
         match record {
             Record::Vhost(spec) => self.put_vhost(&spec.name),
-            Record::VhostProtection(vhost) => self.change_protection(vhost),
+            Record::VhostProtection(vhost) => self.change_switch(vhost, |vhost| vhost.is_protected),
+            Record::VhostTracing(vhost) => self.change_switch(vhost, |vhost| vhost.is_traced),
             Record::User(user) => self.put_user(user),
             Record::Permission(it) => {
                 let event = self.of_permission("permission.created", &it.vhost, &it.user);
@@ -91,7 +92,8 @@ impl Change<'_> {
     fn remove(&mut self, record: &Record) {
         let event = match record {
             Record::Vhost(spec) => return self.remove_vhost(&spec.name),
-            Record::VhostProtection(vhost) => return self.change_protection(vhost),
+            Record::VhostProtection(vhost) => return self.change_switch(vhost, |vhost| vhost.is_protected),
+            Record::VhostTracing(vhost) => return self.change_switch(vhost, |vhost| vhost.is_traced),
             Record::Limit { limit, of, .. } => return self.change_limit(*limit, of),
             Record::User(user) if self.before.user(user.name.as_short()).is_some() => {
                 self.event("user.deleted").name("name", &user.name)
@@ -140,9 +142,9 @@ impl Change<'_> {
         }
     }
 
-    fn change_protection(&mut self, name: &Name) {
+    fn change_switch(&mut self, name: &Name, is_on: fn(&Vhost) -> bool) {
         if let (Ok(earlier), Ok(vhost)) = (self.before.vhost(name), self.after.vhost(name))
-            && earlier.is_protected != vhost.is_protected
+            && is_on(earlier) != is_on(vhost)
         {
             self.events.push(self.of_vhost("vhost.updated", vhost));
         }
@@ -276,6 +278,7 @@ impl Change<'_> {
             .list("tags", &vhost.notes.tags)
             .text("default_queue_type", if vhost.defaults_to_quorum { "quorum" } else { "classic" })
             .flag("protected_from_deletion", vhost.is_protected)
+            .flag("tracing", vhost.is_traced)
     }
 
     fn of_permission(&self, key: &'static str, vhost: &Name, user: &Name) -> AuditEvent {

@@ -58,7 +58,7 @@ use crate::{
     catalog::{Catalog, ClusterHealth},
     mail::{Batch, Outbox, PeerEvent, Peers},
     model::{BootTime, ClientKind, ConnectionId, CpuLoads, DiskAlarm, Name, QueueAddress, Timestamp},
-    protocol::amqp091::{ConnectionReport, Context, Interest, Output, Reservation, SocketAddresses, Traffic},
+    protocol::amqp091::{ConnectionReport, Context, Interest, Output, Reservation, SocketAddresses, Trace, Traffic},
     queue::{Drops, QueueReport},
     store::{DiskSpace, Report, Store, StoreError},
 };
@@ -225,6 +225,9 @@ impl Shard {
                 None if self.context.outbox.kind_of(channel.connection) == ClientKind::Remote => {
                     self.context.outbox.event(channel, event)
                 }
+                None if channel == self.context.tracer.address() => {
+                    self.context.tracer.handle(event, &mut messages, &mut self.context.outbox, self.context.now);
+                }
                 // A connection outlasts the mail to it, so this one is moving.
                 None => self.migrations.held_mail(channel.connection).keep(channel, event, &mut messages),
             }
@@ -325,6 +328,7 @@ impl Shard {
 
     fn advance(&mut self) {
         self.connections.advance(&mut self.context);
+        self.context.flush_traces();
         self.queues.maintain(&self.context.catalog, &mut self.context.outbox, self.context.now);
     }
 
@@ -405,6 +409,11 @@ impl Shard {
         } else if !self.context.catalog.takes_clients() {
             connection.force_close(DRAINED, self.context.now);
         }
+    }
+
+    /// Traces what a request of the HTTP API has done with a message.
+    pub fn trace(&mut self, trace: &Trace<'_>) {
+        self.context.trace(trace);
     }
 
     pub fn load(&self) -> Load {

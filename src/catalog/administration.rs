@@ -65,6 +65,7 @@ impl Catalog {
             }
             Record::VhostProtection(vhost) => self.vhost_mut(vhost)?.is_protected = false,
             Record::QueuePause { vhost, queue } => return self.set_paused(vhost, queue, false, changes),
+            Record::VhostTracing(vhost) => self.set_tracing(vhost, false)?,
             Record::User(user) => self.remove_user(&user.name, changes),
             Record::Permission(permission) => self.grants_mut(&permission.vhost, &permission.user)?.clear(),
             Record::TopicPermission(topic) => self.grants_mut(&topic.vhost, &topic.user)?.clear_topic(&topic.exchange),

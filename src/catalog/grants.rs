@@ -113,9 +113,14 @@ impl Grants {
 
     /// Checks that the user could bind to the exchange so as to get every message.
     pub fn check_reading_all(&self, exchange: &Exchange) -> Result<(), Error> {
+        self.check_reading(exchange, ShortStr::truncated("#"))
+    }
+
+    /// Checks that the user could bind to the exchange with this key.
+    pub fn check_reading(&self, exchange: &Exchange, key: ShortStr<'_>) -> Result<(), Error> {
         self.check(Action::Read, exchange.spec.resource())?;
         if exchange.matching == ExchangeKind::Topic {
-            self.check_topic(Action::Read, exchange.spec.resource(), ShortStr::truncated("#"))?;
+            self.check_topic(Action::Read, exchange.spec.resource(), key)?;
         }
         Ok(())
     }

@@ -28,6 +28,7 @@ mod resource;
 mod retry;
 mod route;
 mod settings;
+mod trace;
 mod upgrade;
 mod usage;
 mod user;
@@ -63,6 +64,7 @@ pub use self::{
     retry::{Backoff, RetryKind, RetrySettings},
     route::{DecidedBy, RouteHop},
     settings::{Argument, GroupBy, Overflow, QueueSettings, TTL_MAX},
+    trace::TRACE_EXCHANGE,
     usage::{ClusterUsage, LimitKey},
     user::{GUEST, PasswordHash, SaltedDigest, User},
     vhost::{Vhost, VhostNotes, VhostSpec},
@@ -92,7 +94,8 @@ pub struct Catalog {
     placement: Placement,
     /// A standalone broker has `None`.
     pub cluster: Option<Cluster>,
-    /// This rises when an open connection may have lost its vhost or user, or may have different permissions or quotas.
+    /// This rises when an open connection may have lost its vhost or user, or may have different permissions, quotas or
+    /// tracing.
     pub access_revision: u64,
     /// This rises when a queue may have different rules, or may have been deleted with its vhost.
     pub rules_revision: u64,

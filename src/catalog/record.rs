@@ -66,6 +66,8 @@ pub enum Record {
         vhost: Name,
         queue: Name,
     },
+    /// Tracing is on in the vhost.
+    VhostTracing(Name),
 }
 
 #[derive(Debug, Clone)]
@@ -95,6 +97,7 @@ impl Record {
             Self::Binding { vhost, binding } => encode(&(20u8, vhost, binding)),
             Self::UserId { user, .. } => encode(&(21u8, user)),
             Self::QueuePause { vhost, queue } => encode(&(23u8, vhost, queue)),
+            Self::VhostTracing(vhost) => encode(&(22u8, vhost)),
         }
     }
 
@@ -114,6 +117,7 @@ impl Record {
             | Self::Limit { .. }
             | Self::Parameter { .. } => FeatureLevel::INITIAL,
             Self::TypedPolicy(_) | Self::VhostProtection(_) | Self::UserId { .. } => FeatureLevel::SAFE_DEFAULTS,
+            Self::VhostTracing(_) => FeatureLevel::SAFE_DEFAULTS,
         }
     }
 
@@ -178,6 +182,7 @@ impl Catalog {
             Record::NoDefaultVhost => self.remove_vhost(&DEFAULT_VHOST.into(), changes),
             Record::VhostNotes { vhost, notes } => self.vhost_mut(&vhost)?.notes = notes,
             Record::VhostProtection(vhost) => self.vhost_mut(&vhost)?.is_protected = true,
+            Record::VhostTracing(vhost) => self.set_tracing(&vhost, true)?,
             Record::User(user) => self.restore_user(&user),
             Record::UserId { user, revision } => self.set_user_id(&user, UserId::Agreed(revision)),
             Record::Permission(permission) => self.grants_mut(&permission.vhost, &permission.user)?.set(&permission)?,

@@ -165,6 +165,7 @@ fn describe(command: &Command) -> String {
         }
         Command::Put(Record::VhostProtection(vhost)) => format!("the protection of vhost '{vhost}'"),
         Command::Put(Record::Limit { limit, of, .. }) => format!("{} of {} '{of}'", limit.name(), limit.holder()),
+        Command::Put(Record::VhostTracing(vhost)) => format!("the tracing of vhost '{vhost}'"),
         Command::DeclareExchange(spec) => spec.resource().to_string(),
         Command::DeclareQueue(spec) => spec.resource().to_string(),
         Command::Bind { vhost, binding } => {

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Binding, Change, Destination, Exchange, ExchangeSpec, Grants, Policy, QueueEntry, QueueSpec, Reach, Record,
-    Resource, exchange::Target, policy::Policies,
+    Resource, TRACE_EXCHANGE, exchange::Target, policy::Policies,
 };
 use crate::{
     amqp::{ShortStr, TableBuf, Value},
@@ -21,7 +21,7 @@ const STANDARD_EXCHANGES: [(&str, ExchangeKind, bool); 6] = [
     ("amq.topic", ExchangeKind::Topic, false),
     ("amq.headers", ExchangeKind::Headers, false),
     ("amq.match", ExchangeKind::Headers, false),
-    ("amq.rabbitmq.trace", ExchangeKind::Topic, true),
+    (TRACE_EXCHANGE, ExchangeKind::Topic, true),
 ];
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -45,6 +45,8 @@ pub struct Vhost {
     pub defaults_to_quorum: bool,
     /// A protected vhost cannot be deleted.
     pub is_protected: bool,
+    /// Its publishes and deliveries are copied to its trace exchange.
+    pub is_traced: bool,
     pub notes: Arc<VhostNotes>,
     pub(super) policies: Policies,
     last_exchange_id: u64,
@@ -70,6 +72,7 @@ impl Vhost {
             last_exchange_id: 0,
             defaults_to_quorum: false,
             is_protected: false,
+            is_traced: false,
             grants: SharedMap::default(),
             exchanges: SharedMap::default(),
             queues: SharedMap::default(),
@@ -200,6 +203,7 @@ impl Vhost {
         exchanges
             .chain([Record::Vhost(self.spec()), notes])
             .chain(self.is_protected.then(|| Record::VhostProtection(self.name.clone())))
+            .chain(self.is_traced.then(|| Record::VhostTracing(self.name.clone())))
             .chain(self.policies_with_reach().map(|(policy, reach)| policy.clone().record(reach)))
             .chain(self.grants.values().flat_map(|grants| grants.records()))
             .chain(self.queues.values().filter_map(queue_record))

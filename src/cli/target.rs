@@ -9,7 +9,7 @@ use tokio::runtime::{Builder, Runtime};
 use crate::client::{Connection, ConnectionFactory, Error, Queue};
 
 /// A broker that has stopped answering should not hold up the exit.
-const CLOSING_TIME_MAX: Duration = Duration::from_secs(1);
+pub(super) const CLOSING_TIME_MAX: Duration = Duration::from_secs(1);
 
 #[derive(Args)]
 pub(super) struct Target {

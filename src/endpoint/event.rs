@@ -69,6 +69,11 @@ impl<'a, 'batch> TaggedMessages<'a, 'batch> {
     pub fn remaining(&self) -> u32 {
         (self.tags.end - self.tags.start) as u32
     }
+
+    /// Gives the remaining messages without taking them.
+    pub fn peek(&self) -> impl Iterator<Item = MessageView<'batch>> {
+        self.reader.clone().take(self.remaining() as usize)
+    }
 }
 
 impl<'batch> Iterator for TaggedMessages<'_, 'batch> {

@@ -19,6 +19,7 @@ pub struct MessageBuffer {
 }
 
 /// Iterates over the messages in the order they were added.
+#[derive(Clone)]
 pub struct MessageReader<'a> {
     sizes: slice::Iter<'a, u32>,
     packed: &'a [u8],

@@ -48,6 +48,14 @@ pub struct Reading {
     rates: [f32; FLOWS],
 }
 
+/// A meter for the rate of one flow, where there are too many to give each a [`Meter`].
+#[derive(Clone, Copy, Default)]
+pub struct Rate {
+    slot_end: Timestamp,
+    /// The counts of the previous slot and of this one.
+    counts: [u32; 2],
+}
+
 impl Flow {
     pub fn delivery(no_ack: bool) -> Self {
         if no_ack { Self::DeliverNoAck } else { Self::Deliver }
@@ -70,7 +78,7 @@ impl Meter {
     pub fn read(&self, now: Timestamp) -> Reading {
         let mut meter = self.clone();
         meter.add(Flow::Publish, 0, now);
-        let seconds = (now.0 + 2 * SLOT_MILLISECONDS).saturating_sub(meter.slot_end.0).max(1) as f32 / 1000.0;
+        let seconds = seconds_covered(meter.slot_end, now);
         let rates = array::from_fn(|flow| (meter.counts[flow] - meter.slot_starts[0][flow]) as f32 / seconds);
         Reading { counts: meter.counts, rates }
     }
@@ -82,11 +90,38 @@ impl Meter {
 
     #[cold]
     fn begin_slot(&mut self, now: Timestamp) {
-        let end = (now.0 / SLOT_MILLISECONDS + 1) * SLOT_MILLISECONDS;
-        let follows_directly = end == self.slot_end.0 + SLOT_MILLISECONDS;
+        let (end, follows_directly) = next_slot(self.slot_end, now);
         self.slot_starts = [if follows_directly { self.slot_starts[1] } else { self.counts }, self.counts];
-        self.slot_end = Timestamp(end);
+        self.slot_end = end;
     }
+}
+
+impl Rate {
+    #[inline]
+    pub fn add(&mut self, count: u32, now: Timestamp) {
+        if now >= self.slot_end {
+            let (end, follows_directly) = next_slot(self.slot_end, now);
+            *self = Self { slot_end: end, counts: [if follows_directly { self.counts[1] } else { 0 }, 0] };
+        }
+        self.counts[1] = self.counts[1].saturating_add(count);
+    }
+
+    /// Gives the rate per second.
+    pub fn read(mut self, now: Timestamp) -> f64 {
+        self.add(0, now);
+        (f64::from(self.counts[0]) + f64::from(self.counts[1])) / f64::from(seconds_covered(self.slot_end, now))
+    }
+}
+
+/// Gives the end of the slot that `now` is in, and whether that slot directly follows the one that ended at `slot_end`.
+fn next_slot(slot_end: Timestamp, now: Timestamp) -> (Timestamp, bool) {
+    let end = (now.0 / SLOT_MILLISECONDS + 1) * SLOT_MILLISECONDS;
+    (Timestamp(end), end == slot_end.0 + SLOT_MILLISECONDS)
+}
+
+/// Gives the time from the start of the previous slot until `now`.
+fn seconds_covered(slot_end: Timestamp, now: Timestamp) -> f32 {
+    (now.0 + 2 * SLOT_MILLISECONDS).saturating_sub(slot_end.0).max(1) as f32 / 1000.0
 }
 
 impl Reading {

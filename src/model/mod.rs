@@ -35,7 +35,7 @@ pub use hashing::{IdMap, SecretKeys};
 pub use histogram::{BodySizes, Bounds, Histogram, Powers};
 pub use login_counts::LoginCounts;
 pub use message::{Body, Flags, LARGE_BODY_MIN, Message, MessageCow, MessageParts, MessageView, PACKED_SIZE_MAX};
-pub use meter::{Flow, Meter, Reading};
+pub use meter::{Flow, Meter, Rate, Reading};
 pub use name::Name;
 pub use packed_run::PackedRun;
 pub use shared_map::SharedMap;

@@ -179,6 +179,7 @@ impl Server {
             let outbox = Outbox::new(id, shard_count);
             let mut context = Context::new(published.load_full(), outbox, config.connections, rand::make_rng());
             context.pools = pools.clone();
+            context.tracer.node_name = host::node_name();
             let shard = Shard::new(context, queues);
             let (catalog, catalog_requests) = (Cache::new(published.clone()), catalog_requests.clone());
             let (mesh, logins, network, failures) = (mesh.clone(), logins.clone(), network.clone(), failures.clone());

@@ -49,7 +49,7 @@ def test_all_that_is_passed_over_is_named(site):
     account, here = user(f"{site.vhost}-new"), {"vhost": site.vhost}
     definitions = {
         "queus": [{**here, "name": "q"}],
-        "vhosts": [{"name": site.vhost, "tracing": True, "metadata": {"colour": "red"}}],
+        "vhosts": [{"name": site.vhost, "traceing": True, "metadata": {"colour": "red"}}],
         "users": [{**account, "pasword": "a-secret", "limits": [1]}, {**account, "tags": ["monitoring"]}],
         "exchanges": [{**here, "name": "old", "type": "direct", "arguments": {"x-note": 1}}],
         "queues": [
@@ -60,7 +60,7 @@ def test_all_that_is_passed_over_is_named(site):
     }
     body = json.dumps(definitions).replace("{", '{"bindings": [{}], "bindings": [], ', 1).encode()
     named = site.api.post("definitions", body, dry_run="true")["not_honoured"]
-    words = "bindings", "queus", "tracing", "colour", "pasword", "limits", "sets again", "x-note", "x-consumer-timeout"
+    words = "bindings", "queus", "traceing", "colour", "pasword", "limits", "sets again", "x-note", "x-consumer-timeout"
     words += "auto-delete", "x-queue-type"
     assert [word in entry for word, entry in zip(words, named, strict=True)] == [True] * len(words), named
     assert "a-secret" not in str(named)

@@ -34,11 +34,13 @@ pub fn vhost(mut fields: Object, catalog: &Catalog) -> anyhow::Result<Vec<Comman
         #[serde(alias = "defaultqueuetype")]
         default_queue_type: Option<String>,
         protected_from_deletion: Option<Flag>,
+        tracing: Option<Flag>,
     }
     if let Some(Json::Object(metadata)) = fields.remove("metadata") {
         fields = metadata.into_iter().chain(fields).collect();
     }
-    let VhostJson { name, description, tags, default_queue_type, protected_from_deletion } = json::read(fields)?;
+    let VhostJson { name, description, tags, default_queue_type, protected_from_deletion, tracing } =
+        json::read(fields)?;
     let name = not_empty(name)?;
     let before = catalog.vhost(&name).ok();
     let defaults_to_quorum = match default_queue_type.as_deref() {
@@ -48,6 +50,7 @@ pub fn vhost(mut fields: Object, catalog: &Catalog) -> anyhow::Result<Vec<Comman
         Some(other) => bail!("the default_queue_type '{other}' is neither classic nor quorum"),
     };
     let was_protected = before.is_some_and(|vhost| vhost.is_protected);
+    let was_traced = before.is_some_and(|vhost| vhost.is_traced);
     let before = before.map(|vhost| vhost.notes.clone()).unwrap_or_default();
     let notes = VhostNotes {
         description: description.unwrap_or_else(|| before.description.clone()),
@@ -55,10 +58,16 @@ pub fn vhost(mut fields: Object, catalog: &Catalog) -> anyhow::Result<Vec<Comman
     };
     let notes = Record::VhostNotes { vhost: name.clone(), notes: Arc::new(notes) };
     let protection = Record::VhostProtection(name.clone());
+    let traced = Record::VhostTracing(name.clone());
     let mut commands = vec![Command::Put(Record::Vhost(VhostSpec { name, defaults_to_quorum })), Command::Put(notes)];
     match protected_from_deletion {
         Some(Flag(true)) => commands.push(Command::Put(protection)),
         Some(Flag(false)) if was_protected => commands.push(Command::Remove(protection)),
+        _ => {}
+    }
+    match tracing {
+        Some(Flag(true)) => commands.push(Command::Put(traced)),
+        Some(Flag(false)) if was_traced => commands.push(Command::Remove(traced)),
         _ => {}
     }
     Ok(commands)

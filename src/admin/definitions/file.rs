@@ -88,6 +88,7 @@ impl List {
                 "default_queue_type",
                 "defaultqueuetype",
                 "protected_from_deletion",
+                "tracing",
                 "limits",
                 "metadata",
             ],

@@ -43,7 +43,7 @@ pub(super) struct Call {
     pub(super) user: Arc<crate::catalog::User>,
     pub(super) headers: HeaderMap,
     pub(super) body: Bytes,
-    peer: Peer,
+    pub(super) peer: Peer,
     role: Role,
     path: HashMap<String, String>,
     query: Vec<(String, String)>,

@@ -70,6 +70,7 @@ pub(super) async fn get(call: Call) -> ApiResult {
             let mut messages = Vec::new();
             let mut positions = Vec::new();
             let mut size = 0;
+            let (is_traced, mut traced) = (call.vhost().is_ok_and(|vhost| vhost.is_traced), Vec::new());
             let get = QueueCall::Get { no_ack: outcome == Outcome::Taken };
             while messages.len() < count as usize && size < GOT_SIZE_MAX && !answer.is_closed() {
                 let (mut got, remaining) = match client.fetch(&queue, get).await {
@@ -82,9 +83,13 @@ pub(super) async fn get(call: Call) -> ApiResult {
                 size += got.message.view().size();
                 positions.push(got.position);
                 messages.push(format.describe(&got, remaining));
+                traced.extend(is_traced.then_some((got.message, got.redelivered)));
             }
             let allowed = check_still_readable(&call);
             let outcome = if answer.is_closed() || allowed.is_err() { Outcome::Unsent } else { outcome };
+            if is_traced && outcome != Outcome::Unsent {
+                operator.trace_gets(traced, queue.address, queue.spec.vhost.clone(), super::trace::client_of(&call));
+            }
             for position in positions {
                 client.settle(queue.address, position, outcome);
             }

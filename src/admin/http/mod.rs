@@ -45,6 +45,7 @@ mod queues;
 mod rebalance;
 mod replicas;
 mod routes;
+mod trace;
 mod users;
 mod vhosts;
 

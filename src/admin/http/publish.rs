@@ -77,13 +77,12 @@ pub(super) async fn publish(mut call: Call) -> ApiResult {
     let publishes = Publishes { exchange: routed.exchange_id(), count: 1, routes: queues.len() as u64 };
     call.operator.traffic().add_publishes(vhost.id, publishes, &call.catalog, now);
     call.operator.traffic().body_sizes.record(body.len() as u64);
+    let body = if body.len() < LARGE_BODY_MIN { Body::Copied(&body) } else { Body::Shared(&body) };
+    super::trace::record_publish(&call, vhost, routed.exchange_id(), &publish.parts(&routed, body), &queues);
     if queues.is_empty() {
-        let exchange = (routed.exchange_id(), exchange.as_short());
-        call.operator.traffic().add_unroutable((vhost.id, &vhost.name), exchange, false, now);
         return found(json!({ "routed": false }));
     }
 
-    let body = if body.len() < LARGE_BODY_MIN { Body::Copied(&body) } else { Body::Shared(&body) };
     publish_outcome::send(&call, &publish.parts(&routed, body), &queues).await
 }
 

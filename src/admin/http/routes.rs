@@ -162,6 +162,7 @@ fn add_topology(routes: &mut Routes) {
     routes.add(DELETE, "/api/exchanges/{vhost}/{name}", Management, exchanges::delete);
     routes.add(POST, "/api/exchanges/{vhost}/{name}/explain", Management, explain::explain);
     routes.add(GET, "/api/exchanges/{vhost}/{name}/removal", Management, preview::exchange_removal);
+    routes.add(GET, "/api/exchanges/{vhost}/{name}/unroutable", Management, trace::unroutable);
     add_delayed(routes, "/api/exchanges/{vhost}/{name}/delayed", Holder::Exchange);
     routes.add(GET, "/api/exchanges/{vhost}/{name}/bindings/source", Management, bindings::from_exchange);
     routes.add(GET, "/api/exchanges/{vhost}/{name}/bindings/destination", Management, bindings::to_exchange);
@@ -178,6 +179,7 @@ fn add_topology(routes: &mut Routes) {
     routes.add(PUT, "/api/queues/{vhost}/{name}/resume", Management, queues::resume);
     routes.add(POST, "/api/queues/{vhost}/{name}/convert", Management, conversion::convert);
     routes.add(GET, "/api/queues/{vhost}/{name}/bindings", Management, bindings::to_queue);
+    routes.add(GET, "/api/queues/{vhost}/{name}/publishers", Management, trace::publishers);
     routes.add(POST, "/api/queues/{vhost}/{name}/get", Management, messages::get);
     routes.add(GET, "/api/queues/{vhost}/{name}/messages", Management, browse::list);
     routes.add(POST, "/api/queues/{vhost}/{name}/messages/delete", Management, chosen::delete);
@@ -214,6 +216,8 @@ fn add_access(routes: &mut Routes) {
     routes.add(POST, "/api/vhosts/{vhost}/deletion/protection", Administrator, vhosts::protect);
     routes.add(DELETE, "/api/vhosts/{vhost}/deletion/protection", Administrator, vhosts::unprotect);
     routes.add(POST, "/api/vhosts/{vhost}/start/{name}", Administrator, vhosts::start);
+    routes.add(PUT, "/api/vhosts/{vhost}/tracing", Administrator, trace::turn_on);
+    routes.add(DELETE, "/api/vhosts/{vhost}/tracing", Administrator, trace::turn_off);
 
     routes.add(GET, "/api/users", Administrator, users::list);
     routes.add(GET, "/api/users/without-permissions", Administrator, users::without_permissions);

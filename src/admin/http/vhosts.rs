@@ -87,7 +87,7 @@ fn row(call: &Call, vhost: &Vhost, queues: &[QueueStatus], totals: &Totals) -> J
         "message_stats": figures::flows(figures::OF_CLIENTS, &flows),
         "cluster_state": call.operator.members().into_iter().map(state).collect::<Json>(),
         "protected_from_deletion": vhost.is_protected,
-        "tracing": false,
+        "tracing": vhost.is_traced,
     });
     let depths = figures::depths(queues);
     [export::vhost(vhost), depths, figures::flows(figures::OF_SOCKETS, &flows)].into_iter().fold(own, joined)

@@ -15,12 +15,7 @@ impl Operator {
 
     /// Returns a node's name. All nodes agree on it, and it is unique even among nodes on one machine.
     pub(in crate::admin) fn name_of(&self, node: NodeId) -> String {
-        let catalog = self.handles.catalog();
-        let Some(cluster) = &catalog.cluster else { return self.node.name.clone() };
-        match cluster.member(node).and_then(|member| member.address.rsplit_once(':')) {
-            Some((host, _)) => format!("shardmq-{node}@{host}"),
-            None => format!("shardmq-{node}"),
-        }
+        self.handles.catalog().cluster.as_ref().map_or_else(|| self.node.name.clone(), |cluster| cluster.name_of(node))
     }
 
     pub(in crate::admin) fn own_name(&self) -> String {

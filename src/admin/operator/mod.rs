@@ -4,6 +4,7 @@
 //! a client's, under the same guarantees. Statistics come from short tasks on the shards, and in a cluster also from
 //! the other nodes' operators.
 
+mod clients;
 mod events;
 mod lease;
 mod limits;

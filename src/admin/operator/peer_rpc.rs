@@ -45,6 +45,13 @@ pub(super) enum RpcRequest {
     LimitUse,
     /// This asks for the recent audit records, and needs the same level.
     Events,
+    /// This needs the same level.
+    Unroutable {
+        vhost: Name,
+        exchange: Name,
+    },
+    /// This asks for the publishers of the queue with this id, and needs the same level.
+    Publishers(u64),
 }
 
 /// The number is the request's id, which its response repeats.
@@ -161,6 +168,10 @@ impl Operator {
                 };
                 encode_to(&mut response, &flows);
             }
+            RpcRequest::Unroutable { vhost, exchange } => {
+                encode_to(&mut response, &self.own_unroutable_keys(&vhost, &exchange).await);
+            }
+            RpcRequest::Publishers(queue) => encode_to(&mut response, &self.own_publishers(queue).await),
             RpcRequest::Close(id, reason) => encode_to(&mut response, &self.close(id, reason).await),
         }
         let peers = &mut locked(&self.peer_rpcs).peers;

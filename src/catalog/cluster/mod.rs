@@ -96,6 +96,13 @@ impl Cluster {
         }
     }
 
+    pub fn name_of(&self, node: NodeId) -> String {
+        match self.member(node).and_then(|member| member.address.rsplit_once(':')) {
+            Some((host, _)) => format!("shardmq-{node}@{host}"),
+            None => format!("shardmq-{node}"),
+        }
+    }
+
     pub fn member(&self, node: NodeId) -> Option<&Member> {
         self.membership.members.get(&node)
     }

@@ -1,6 +1,6 @@
 //! Turns a URL into an HTTP client and a login. No error here repeats the URL, which may hold a password.
 
-use std::{path::Path, time::Duration};
+use std::{fs, path::Path, time::Duration};
 
 use anyhow::{Context, bail, ensure};
 use base64::{Engine, prelude::BASE64_STANDARD};
@@ -12,7 +12,10 @@ use ureq::{
 use url::{Host, Url};
 
 use super::terminal;
-use crate::{client::crypto_provider, server::read_certificates};
+use crate::{
+    client::{ConnectionFactory, Tls, crypto_provider},
+    server::read_certificates,
+};
 
 const CONNECTING_TIME_MAX: Duration = Duration::from_secs(10);
 const FORM: &str = "write it as http://user:password@host:15672, with any / ? # or % in the login percent-encoded";
@@ -23,6 +26,8 @@ pub(super) struct Address {
     pub(super) user: String,
     pub(super) authorization: String,
     pub(super) agent: Agent,
+    /// An AMQP connection to the same host, with the same login and the same trust. It lacks only the port.
+    pub(super) amqp: ConnectionFactory,
 }
 
 impl Address {
@@ -56,10 +61,14 @@ impl Address {
             .max_redirects(0)
             .timeout_connect(Some(CONNECTING_TIME_MAX))
             .proxy(if is_loopback(&url) { None } else { Proxy::try_from_env() });
+        let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
+        let mut amqp = ConnectionFactory::new().host(host).login(&user, password);
         if is_tls {
             config = config.tls_config(tls(ca_file)?);
+            let authorities = ca_file.map(fs::read).transpose().context("cannot use the CA file")?;
+            amqp = amqp.tls(authorities.map_or_else(Tls::new, |pem| Tls::new().authorities(pem)));
         }
-        Ok(Self { root, user, authorization, agent: config.build().into() })
+        Ok(Self { root, user, authorization, agent: config.build().into(), amqp })
     }
 }
 

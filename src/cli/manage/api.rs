@@ -8,6 +8,7 @@ use serde_json::Value as Json;
 use ureq::http::{self, HeaderValue, Method, StatusCode, header};
 
 use super::{address::Address, output};
+use crate::client::ConnectionFactory;
 
 /// Dots are encoded too, so that a name such as `..` is not treated as a relative path segment.
 const ENCODED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_');
@@ -66,6 +67,17 @@ impl Api {
     pub(super) fn require_shardmq(&self, feature: &str) -> anyhow::Result<()> {
         ensure!(self.is_shardmq()?, "only shardmq has {feature}, and {} is another broker", self.root());
         Ok(())
+    }
+
+    /// Finds the node's AMQP port. It has TLS if the API has, so that the password is no less safe.
+    pub(super) fn amqp_listener(&self) -> anyhow::Result<ConnectionFactory> {
+        let protocol = if self.root().starts_with("https:") { "amqp/ssl" } else { "amqp" };
+        let overview = self.at("overview").get()?;
+        let listener = output::items(&overview["listeners"]).iter().find(|listener| listener["protocol"] == protocol);
+        let port = listener.and_then(|listener| u16::try_from(listener["port"].as_u64()?).ok()).with_context(|| {
+            format!("{} shows this user no {protocol} listener\nhelp: give the address with --amqp-url", self.root())
+        })?;
+        Ok(self.address.amqp.clone().port(port).timeout(self.timeout))
     }
 
     fn explain_failure(&self, error: &ureq::Error) -> anyhow::Error {

@@ -5,7 +5,7 @@ use clap::Subcommand;
 use serde_json::{Value as Json, json};
 
 use super::{
-    Run,
+    Run, clients,
     context::{Context, Object},
     delayed,
     listing::Listed,
@@ -67,6 +67,8 @@ pub(in crate::cli) enum Verb {
         /// The message's handle, from `browse`
         handle: String,
     },
+    /// Show the last few routing keys that reached no queue, and who sent them
+    Unroutable { exchange: String },
     /// Show which bindings and queues a message would reach, without publishing it
     Explain {
         exchange: String,
@@ -131,6 +133,7 @@ impl Run for Verb {
             Self::Browse { exchange, page } => delayed::browse(context, &named(context, &exchange), &page),
             Self::Deliver { exchange, handle } => delayed::deliver(context, &named(context, &exchange), &handle),
             Self::Cancel { exchange, handle } => delayed::cancel(context, &named(context, &exchange), &handle),
+            Self::Unroutable { exchange } => clients::show_unroutable(context, &named(context, &exchange)),
             Self::Explain { exchange, key, headers } => {
                 context.api.require_shardmq("explain")?;
                 let exchange = named(context, &exchange);

@@ -5,6 +5,7 @@ mod api;
 mod backup;
 mod bindings;
 mod chosen;
+mod clients;
 mod cluster;
 mod connections;
 mod context;
@@ -23,6 +24,8 @@ mod recover;
 mod removal;
 mod status;
 mod terminal;
+mod trace;
+mod trace_lines;
 mod users;
 mod vhosts;
 
@@ -59,6 +62,9 @@ pub(super) enum Manage {
     /// List and close clients' connections
     #[command(after_help = connections::EXAMPLES)]
     Connections(Scoped<Noun<connections::Verb>>),
+    /// Show what is published and delivered in a vhost, as it happens
+    #[command(after_help = trace::EXAMPLES)]
+    Trace(Scoped<trace::Trace>),
     /// List users, and set their passwords, tags, permissions and limits
     #[command(after_help = users::EXAMPLES)]
     Users(Global<Noun<users::Verb>>),
@@ -118,6 +124,7 @@ impl Manage {
             Self::Exchanges(Scoped { global, vhost }) => run(global, vhost),
             Self::Bindings(Scoped { global, vhost }) => run(global, vhost),
             Self::Connections(Scoped { global, vhost }) => run(global, vhost),
+            Self::Trace(Scoped { global, vhost }) => run(global, vhost),
             Self::Backup(command) => run(command, None),
             Self::Users(command) => run(command, None),
             Self::Vhosts(command) => run(command, None),

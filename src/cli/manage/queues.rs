@@ -9,7 +9,7 @@ use serde_json::{Value as Json, json};
 use super::{
     Partial, Run,
     chosen::{DeleteMessages, Download},
-    cluster,
+    clients, cluster,
     context::{Context, Object},
     delayed,
     listing::Listed,
@@ -78,7 +78,7 @@ const CONSUMERS: &[Column] = &[
 
 #[derive(Subcommand)]
 pub(in crate::cli) enum Verb {
-    /// Show a queue's settings, counts and consumers
+    /// Show a queue's settings, counts, publishers and consumers
     Show { queue: String },
     /// Create a queue, durable unless --transient
     Declare {
@@ -180,7 +180,11 @@ impl Run for Verb {
     fn run(self, context: &Context) -> anyhow::Result<()> {
         match self {
             Self::Show { queue } => {
-                let mut queue = named(context, &queue).get()?;
+                let named = named(context, &queue);
+                let mut queue = named.get()?;
+                if let Some(publishers) = clients::publishers(&named)? {
+                    queue["publisher_details"] = publishers;
+                }
                 hide_placement(context, &mut queue);
                 context.print(&queue, || describe(queue.clone()))
             }
@@ -249,6 +253,9 @@ fn describe(mut queue: Json) -> String {
     let mut parts = vec![output::record(DETAILS, &queue)];
     if let groups @ [_, ..] = output::items(&queue["blocked_groups"]) {
         parts.push(output::table(BLOCKED_GROUPS, groups, ""));
+    }
+    if let publishers @ [_, ..] = output::items(&queue["publisher_details"]) {
+        parts.push(output::table(clients::PUBLISHERS, publishers, ""));
     }
     parts.push(output::table(CONSUMERS, output::items(&queue["consumer_details"]), "no consumers"));
     parts.join("\n")

@@ -32,6 +32,12 @@ pub(in crate::cli) enum Verb {
     Protect { vhost: String },
     /// Allow a vhost to be deleted again
     Unprotect { vhost: String },
+    /// Copy a vhost's publishes and deliveries to its exchange amq.rabbitmq.trace, or stop that
+    Tracing {
+        vhost: String,
+        #[arg(value_parser = ["on", "off"])]
+        state: String,
+    },
     /// Show a vhost's limits, after changing those that are given
     Limits(VhostLimits),
 }
@@ -45,6 +51,7 @@ impl Listed for Verb {
         ("unacked", "messages_unacknowledged"),
         ("delayed", "messages_delayed"),
         ("protected", "protected_from_deletion"),
+        ("tracing", "tracing"),
         ("tags", "tags"),
         ("description", "description"),
     ];
@@ -82,6 +89,15 @@ impl Run for Verb {
                 vhost.get()?;
                 vhost.request.join(PROTECTION).delete().with_context(|| format!("cannot unprotect {vhost}"))?;
                 context.done(&format!("{vhost} can now be deleted"))
+            }
+            Self::Tracing { vhost, state } => {
+                context.api.require_shardmq("this command")?;
+                let vhost = named(&vhost);
+                vhost.get()?;
+                let switch = vhost.request.join(["tracing"]);
+                let changed = if state == "on" { switch.put(&json!({})).map(drop) } else { switch.delete() };
+                changed.with_context(|| format!("cannot turn tracing {state} in {vhost}"))?;
+                context.done(&format!("tracing is {state} in {vhost}"))
             }
             Self::Limits(limits) => limits.run(context),
         }

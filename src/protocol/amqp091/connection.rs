@@ -246,6 +246,7 @@ impl Connection {
         }
         self.lifecycle.continue_cleanup(self.handshake.awaits_login(), &mut self.state, &self.channels, context);
         self.channels.flush(&mut self.state, context);
+        self.state.flush_route_sample(context);
         let assembly =
             if context.catalog.cluster.is_some() { self.state.reservations.unreserved_assembly() } else { 0 };
         self.count_ingress(self.state.credit_used + assembly, self.state.held_size + self.unread.len(), context);

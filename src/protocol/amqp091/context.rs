@@ -7,7 +7,7 @@ use rand::{
     rngs::StdRng,
 };
 
-use super::{identity::Identity, pool::Pools, traffic::Traffic};
+use super::{Trace, Tracer, identity::Identity, pool::Pools, traffic::Traffic};
 use crate::{
     catalog::{Catalog, ClusterHealth, QueueEntry},
     endpoint::Timeouts,
@@ -47,6 +47,7 @@ pub struct Context {
     /// This is set during an alarm on any node, or without a lease, so that a publish tests only one flag.
     pub(super) gates_publishes: bool,
     pub traffic: Traffic,
+    pub tracer: Tracer,
     pub loads: CpuLoads,
     /// The pools have no limits unless they are replaced before the first connection.
     pub pools: Pools,
@@ -68,6 +69,7 @@ impl Context {
             now: Timestamp::default(),
             consumers_started: first_serial(catalog.own_node()),
             health: ClusterHealth::new(&catalog),
+            tracer: Tracer::new(outbox.shard()),
             catalog,
             outbox,
             has_lease: true,
@@ -148,6 +150,17 @@ impl Context {
         // The broker's default must not close the channel before a longer ack time-out has passed.
         let default = self.settings.consumer_timeout.max(ack.unwrap_or_default());
         Timeouts { consumer: consumer.or(settings.consumer_timeout).unwrap_or(default), ack }
+    }
+
+    pub fn trace(&mut self, trace: &Trace<'_>) {
+        self.tracer.add(trace, &self.catalog, self.pools.ingress_max);
+    }
+
+    /// Call it before the outbox is sent. Traces are dropped where a client's publish would wait.
+    #[inline]
+    pub fn flush_traces(&mut self) {
+        let may_send = |queues: &[QueueAddress]| self.has_lease && self.health.blocks(queues, &self.catalog).is_none();
+        self.tracer.flush(may_send, &self.catalog, &mut self.outbox, self.now);
     }
 
     pub(super) fn generate_name(&mut self, prefix: &str) -> Name {

@@ -104,9 +104,7 @@ fn publish(
 }
 
 fn with_login(event: AuditEvent, mechanism: &Name, state: &ConnectionState) -> AuditEvent {
-    with_socket(event, mechanism, state)
-        .text("connection_name", &connection_name(state))
-        .text("connection_type", "network")
+    with_socket(event, mechanism, state).text("connection_name", &state.name()).text("connection_type", "network")
 }
 
 fn with_socket(event: AuditEvent, mechanism: &Name, state: &ConnectionState) -> AuditEvent {
@@ -122,14 +120,14 @@ fn with_socket(event: AuditEvent, mechanism: &Name, state: &ConnectionState) -> 
 
 fn with_connection(event: AuditEvent, client: &ClientProperties, state: &ConnectionState) -> AuditEvent {
     with_owner(event, state)
-        .text("name", &connection_name(state))
+        .text("name", &state.name())
         .text("pid", &pid(state, 0))
         .table("client_properties", client.properties.as_table())
 }
 
 fn with_channel(event: AuditEvent, number: u16, state: &ConnectionState) -> AuditEvent {
     with_owner(event, state)
-        .text("name", &format!("{} ({number})", connection_name(state)))
+        .text("name", &format!("{} ({number})", state.name()))
         .number("number", number)
         .text("pid", &pid(state, number))
         .text("connection", &pid(state, 0))
@@ -145,10 +143,6 @@ fn with_consumer(event: AuditEvent, channel: u16, tag: &Name, queue: &Name, stat
 
 fn with_owner(event: AuditEvent, state: &ConnectionState) -> AuditEvent {
     event.name("vhost", &state.vhost).name("user", &state.user.name)
-}
-
-fn connection_name(state: &ConnectionState) -> String {
-    format!("{} -> {}", state.addresses.peer, state.addresses.local)
 }
 
 /// RabbitMQ's events refer to a connection or a channel by the id of its Erlang process. Channel 0 is the connection.

@@ -145,6 +145,8 @@ impl Handshake {
             properties: start.client_properties.sorted(),
             mechanism: start.mechanism.into(),
         });
+        let provided_name = start.client_properties.get("connection_name").and_then(Value::as_text);
+        state.provided_name = provided_name.map(|name| String::from_utf8_lossy(name).as_ref().into());
         state.wants_blocked_notices = has_capability(start, "connection.blocked");
         state.wants_cancel_notices = has_capability(start, "consumer_cancel_notify");
         let wants_refusal = has_capability(start, "authentication_failure_close");
@@ -177,6 +179,7 @@ fn open_vhost(open: &ConnectionOpen<'_>, state: &mut ConnectionState, context: &
     state.vhost = vhost.name.clone();
     state.vhost_id = vhost.id;
     state.throttle = Throttle::of(&vhost.name, &state.user.name, context);
+    state.is_traced = vhost.is_traced;
     state.send(0, &ConnectionOpenOk {});
     if context.settings.move_after.is_some() && context.outbox.shard_count() > 1 {
         state.affinity = Affinity::new(context.outbox.shard_count(), context.now);

@@ -7,6 +7,7 @@
 mod affinity;
 mod channel;
 mod channels;
+mod client;
 mod connection;
 mod context;
 mod errors;
@@ -20,14 +21,20 @@ mod login;
 mod output;
 mod oversized;
 mod pool;
+mod publishers;
 mod report;
+mod route_sampler;
 mod state;
 mod throttle;
+mod trace_message;
+mod tracer;
 mod traffic;
 mod unauthenticated;
+mod unroutable;
 mod usage;
 
 pub use self::{
+    client::Client,
     connection::Connection,
     context::{Context, Settings},
     identity::{COMPATIBILITY_LEVEL, Identity},
@@ -35,9 +42,13 @@ pub use self::{
     limits::{BODY_SIZE_MAX, HANDSHAKE_TIME_LIMIT, MISSED_HANDSHAKE, PROPERTIES_SIZE_MAX},
     output::Output,
     pool::{Pool, Pools, Reservation},
+    publishers::PublisherReport,
     report::{ChannelReport, ConnectionReport, ConsumerReport, SocketAddresses},
-    traffic::{Churn, Publishes, Traffic},
+    trace_message::{Trace, TraceEvent},
+    tracer::Tracer,
+    traffic::{Churn, Publishes, Traffic, Unroutable},
     unauthenticated::{LoginBudget, Unauthenticated},
+    unroutable::UnroutableKeys,
     usage::ASSEMBLY_ALLOWANCE,
 };
 use self::{errors::Fault, state::ConnectionState};

@@ -1,15 +1,17 @@
 //! What a connection's channels share: the output, and the limits on what is in flight.
 
-use std::sync::Arc;
+use std::{cell::OnceCell, sync::Arc};
 
 use smallvec::SmallVec;
 
 use super::{
     affinity::Affinity,
+    client::Client,
     context::{CREDIT_MAX, Context},
     limits::FRAME_MAX_MIN,
     output::Output,
     report::{PublishState, SocketAddresses},
+    route_sampler::RouteSampler,
     throttle::Throttle,
     usage::Reservations,
 };
@@ -37,6 +39,11 @@ pub(super) struct ConnectionState {
     pub(super) vhost_id: u64,
     pub(super) user: Arc<User>,
     pub(super) grants: Arc<Grants>,
+    /// The `connection_name` among the client's properties.
+    pub(super) provided_name: Option<Name>,
+    /// This is a copy of the vhost's switch.
+    pub(super) is_traced: bool,
+    pub(super) route_sampler: RouteSampler,
     /// No delivery's acknowledgement timeout expires before this.
     pub(super) ack_check_at: Option<Timestamp>,
     /// The blocked publishes are tried again at this time.
@@ -62,6 +69,7 @@ pub(super) struct ConnectionState {
     pub(super) is_blocked: bool,
     /// Since this time, the client has returned no delivery credit and has made no progress.
     pub(super) stalled_since: Option<Timestamp>,
+    client: OnceCell<Arc<Client>>,
     credit: usize,
     held_max: usize,
     owed: SmallVec<[(ShardId, usize); 2]>,
@@ -77,6 +85,9 @@ impl ConnectionState {
             vhost_id: 0,
             user: Arc::default(),
             grants: Arc::default(),
+            provided_name: None,
+            is_traced: false,
+            route_sampler: RouteSampler::default(),
             ack_check_at: None,
             retry_at: None,
             throttle: None,
@@ -94,10 +105,32 @@ impl ConnectionState {
             is_disconnected: false,
             is_blocked: false,
             stalled_since: None,
+            client: OnceCell::new(),
             credit: CREDIT_MAX,
             held_max: HELD_MAX,
             owed: SmallVec::new(),
             delivered_size: 0,
+        }
+    }
+
+    /// The name under which the HTTP API lists the connection.
+    pub(super) fn name(&self) -> String {
+        format!("{} -> {}", self.addresses.peer, self.addresses.local)
+    }
+
+    /// Call it only once the connection has opened. The description is made at first need, so an idle connection has none.
+    #[inline]
+    pub(super) fn client(&self) -> &Arc<Client> {
+        self.client.get_or_init(|| {
+            let provided_name = self.provided_name.clone();
+            Arc::new(Client { connection: self.name(), provided_name, user: self.user.name.clone() })
+        })
+    }
+
+    #[inline]
+    pub(super) fn flush_route_sample(&mut self, context: &mut Context) {
+        if let Some((queues, count)) = self.route_sampler.take() {
+            context.traffic.publishers.add((self.id.0, self.client()), &queues, count, context.now);
         }
     }
 
@@ -178,6 +211,7 @@ impl ConnectionState {
         let Some(vhost) = catalog.vhost(&self.vhost).ok().filter(|vhost| vhost.id == self.vhost_id) else {
             return Err(format!("vhost '{}' is deleted", self.vhost));
         };
+        self.is_traced = vhost.is_traced;
         let user = catalog.same_user(&self.user).map_err(|refusal| refusal.detail().to_owned())?;
         let grants = vhost.grants_of(&user.name).cloned().unwrap_or_else(|_| Arc::new(Grants::none(&user.name)));
         if Arc::ptr_eq(user, &self.user) && Arc::ptr_eq(&grants, &self.grants) {

@@ -1,13 +1,16 @@
 //! What a shard's connections have done, including those that are gone.
 
-use std::ops::AddAssign;
+use std::{ops::AddAssign, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
+use super::{Client, UnroutableKeys, publishers::Publishers};
 use crate::{
-    amqp::ShortStr,
     catalog::Catalog,
-    model::{BodySizes, DROP_LOG_INTERVAL, Flow, Histogram, IdMap, LoginCounts, Meter, Name, Reading, Timestamp},
+    model::{
+        BodySizes, DROP_LOG_INTERVAL, Flow, Histogram, IdMap, LoginCounts, MessageParts, Meter, Name, Reading,
+        Timestamp,
+    },
 };
 
 /// Deleted exchanges are looked for only when a vhost has meters for this many, and then for twice as many as stay.
@@ -18,6 +21,7 @@ pub struct Traffic {
     pub churn: Churn,
     pub body_sizes: Histogram<BodySizes>,
     pub logins: LoginCounts,
+    pub publishers: Publishers,
     by_vhost: IdMap<u64, Box<VhostTraffic>>,
     of_deleted_vhosts: Reading,
 }
@@ -41,7 +45,16 @@ struct VhostTraffic {
 #[derive(Default)]
 struct ExchangeTraffic {
     meter: Meter,
+    unroutable_keys: UnroutableKeys,
     next_log_at: Timestamp,
+}
+
+/// A publish that has reached no queue.
+#[derive(Clone, Copy)]
+pub struct Unroutable<'a> {
+    pub message: &'a MessageParts<'a>,
+    pub client: &'a Arc<Client>,
+    pub is_returned: bool,
 }
 
 /// Consecutive publishes to one exchange. They are counted together, so that a publish costs only two additions.
@@ -72,23 +85,24 @@ impl Traffic {
         }
     }
 
-    /// Counts a publish that reached no queue. `vhost` and `exchange` are each an id and a name.
+    /// `vhost` is an id and a name, and `exchange` is an id.
     #[cold]
     pub fn add_unroutable(
         &mut self,
         vhost: (u64, &Name),
-        exchange: (u64, ShortStr<'_>),
-        is_returned: bool,
+        exchange: u64,
+        Unroutable { message, client, is_returned }: Unroutable<'_>,
         now: Timestamp,
     ) {
         let traffic = self.by_vhost.entry(vhost.0).or_default();
-        let own = traffic.by_exchange.entry(exchange.0).or_default();
+        let own = traffic.by_exchange.entry(exchange).or_default();
         let flow = if is_returned { Flow::ReturnUnroutable } else { Flow::DropUnroutable };
         traffic.meter.add(flow, 1, now);
         own.meter.add(flow, 1, now);
+        own.unroutable_keys.add(message.routing_key, client, is_returned, now);
         if !is_returned && now >= own.next_log_at {
             own.next_log_at = now + DROP_LOG_INTERVAL;
-            let (vhost, exchange) = (vhost.1, Name::from(exchange.1));
+            let (vhost, exchange) = (vhost.1, Name::from(message.exchange));
             let total = own.meter.read(now).count(&[flow]);
             tracing::warn!(?vhost, ?exchange, reason = "unroutable", total, "dropping messages");
         }
@@ -103,6 +117,11 @@ impl Traffic {
                 .map(move |(id, own)| ((*vhost, *id), own.meter.read(now).count(&[Flow::DropUnroutable])))
         });
         exchanges.filter(|(_, count)| *count > 0).collect()
+    }
+
+    pub fn unroutable_keys(&self, vhost: u64, exchange: u64) -> UnroutableKeys {
+        let own = self.by_vhost.get(&vhost).and_then(|traffic| traffic.by_exchange.get(&exchange));
+        own.map(|own| own.unroutable_keys.clone()).unwrap_or_default()
     }
 
     pub fn forget_deleted_vhosts(&mut self, catalog: &Catalog, now: Timestamp) {

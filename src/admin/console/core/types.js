@@ -156,7 +156,7 @@
 /**
  * @typedef {Depth & {
  *   name: string, description?: string, tags?: string[], default_queue_type?: string,
- *   protected_from_deletion?: boolean, exchange_messages_delayed?: number,
+ *   protected_from_deletion?: boolean, tracing?: boolean, exchange_messages_delayed?: number,
  * }} Vhost
  */
 

@@ -2,6 +2,7 @@ import { get, path, send } from "../core/api.js";
 import { count, dateAndTime } from "../core/format.js";
 import { go } from "../core/route.js";
 import { bindingsInto, bindingsOutOf } from "../parts/bindings.js";
+import { unroutableKeys } from "../parts/clients.js";
 import { delayedBrowser } from "../parts/delayed.js";
 import { explain } from "../parts/explain.js";
 import { features } from "../parts/features.js";
@@ -32,6 +33,7 @@ export function exchangePage(query) {
     ...(isDefault
       ? [card("Bindings", empty("Every queue is bound to this exchange, with its name as the key."))]
       : [bindingsOutOf(exchange), bindingsInto(exchange, "exchange")]),
+    unroutableKeys(exchange),
   ];
 }
 

@@ -2,6 +2,7 @@ import { get, path, send } from "../core/api.js";
 import { count, dateAndTime, percent } from "../core/format.js";
 import { go } from "../core/route.js";
 import { bindingsInto } from "../parts/bindings.js";
+import { publishers } from "../parts/clients.js";
 import { delayedBrowser } from "../parts/delayed.js";
 import { features } from "../parts/features.js";
 import { connectionLink, DEFAULT_EXCHANGE, link, named } from "../parts/links.js";
@@ -98,6 +99,7 @@ export function queuePage(query) {
     state,
     messages.element,
     delayed.element,
+    publishers(queue),
     bindingsInto(queue, "queue"),
   ];
 }

@@ -15,11 +15,12 @@ const COLUMNS = [
   {
     title: "Description",
     minor: true,
-    cell: ({ description, tags, protected_from_deletion }) =>
+    cell: ({ description, tags, protected_from_deletion, tracing }) =>
       row(
         description && name(description),
         tags?.map((tag) => badge(tag)),
         protected_from_deletion && badge("protected", "good"),
+        tracing && badge("tracing", "warning"),
       ),
   },
   { title: "Queue type", minor: true, cell: queueType },
@@ -29,6 +30,7 @@ const COLUMNS = [
     kind: "controls",
     cell: (vhost) => [
       button("Edit", () => edit(vhost), "quiet"),
+      button(vhost.tracing ? "Stop tracing" : "Trace", () => switchTracing(vhost), "quiet"),
       vhost.protected_from_deletion
         ? button("Unprotect", () => unprotect(vhost), "quiet")
         : [button("Protect", () => protect(vhost), "quiet"), button("Delete", () => remove(vhost), "quiet danger")],
@@ -68,6 +70,22 @@ function edit(vhost) {
       const body = { description: description.value, tags: tags.value, default_queue_type: type.value };
       await (vhost ? send("PUT", target, { body }) : create(target, body));
       return "Vhost saved.";
+    },
+  });
+}
+
+/** @param {Vhost} vhost */
+function switchTracing({ name, tracing }) {
+  const consequence = tracing
+    ? " will no longer be copied to amq.rabbitmq.trace."
+    : " will be copied to amq.rabbitmq.trace, for every user who may read that exchange. This slows the vhost down.";
+  openDialog({
+    title: tracing ? "Stop tracing this vhost?" : "Trace this vhost?",
+    verb: tracing ? "Stop tracing" : "Trace",
+    content: h("p", {}, "Each message that is published or delivered in ", subject(name), consequence),
+    async submit() {
+      await send(tracing ? "DELETE" : "PUT", path`vhosts/${name}/tracing`);
+      return tracing ? "Tracing is off." : "Tracing is on.";
     },
   });
 }

@@ -4,6 +4,7 @@ use std::{collections::HashMap, time::Duration};
 
 use super::{
     direct_reply::{self, PSEUDO_QUEUE},
+    observing,
     state::{ChannelState, Operation, wire_count},
     topology::Topology,
 };
@@ -286,6 +287,9 @@ pub(super) fn finish_get(
         message_count: wire_count(remaining),
     };
     connection.output.message(channel.number(), &method, &message);
+    if connection.is_traced {
+        observing::trace_get(&message, queue.address, redelivered, channel.number(), connection, context);
+    }
     channel.counters.count(Flow::get(no_ack), 1, &mut context.traffic, context.now);
     channel.counters.count(Flow::Redeliver, redelivered.into(), &mut context.traffic, context.now);
     if no_ack {

@@ -3,11 +3,10 @@
 use std::mem;
 
 use crate::{
-    amqp::ShortStr,
     endpoint::{Deliveries, Run},
     mail::Outcome,
     model::{Flow, Meter, Name, Reading, Timestamp},
-    protocol::amqp091::{Context, Publishes, Traffic},
+    protocol::amqp091::{Context, Publishes, Traffic, Unroutable},
 };
 
 /// A `count` method updates the meters at once. A `note` method only adds to a number, which a `flush` method then
@@ -62,13 +61,12 @@ impl Counters {
         &mut self,
         vhost: &Name,
         exchange_id: u64,
-        exchange: ShortStr<'_>,
-        is_returned: bool,
+        unroutable: Unroutable<'_>,
         context: &mut Context,
     ) {
-        let flow = if is_returned { Flow::ReturnUnroutable } else { Flow::DropUnroutable };
+        let flow = if unroutable.is_returned { Flow::ReturnUnroutable } else { Flow::DropUnroutable };
         self.meter.add(flow, 1, context.now);
-        context.traffic.add_unroutable((self.vhost_id, vhost), (exchange_id, exchange), is_returned, context.now);
+        context.traffic.add_unroutable((self.vhost_id, vhost), exchange_id, unroutable, context.now);
     }
 
     /// The message has gone to the queues in `context.routes`.

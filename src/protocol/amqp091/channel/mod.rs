@@ -11,6 +11,7 @@ mod extension;
 mod gate;
 mod held;
 mod incoming;
+mod observing;
 mod publisher;
 mod quota_gate;
 mod repeats;
@@ -318,6 +319,10 @@ impl Channel {
                 if let Some(deadline) = deliveries.ack_deadline {
                     connection.reservations.add_unacked_run(usage);
                     connection.check_acks_by(deadline);
+                }
+                if connection.is_traced {
+                    let (tracer, ingress_max) = (&mut context.tracer, context.pools.ingress_max);
+                    observing::trace_deliveries(&deliveries, number, connection, tracer, &context.catalog, ingress_max);
                 }
                 consumers::write_deliveries(number, deliveries, connection);
             }

@@ -8,6 +8,7 @@ use super::{
     direct_reply::{self, PSEUDO_QUEUE},
     extension::{self, Extension},
     incoming::Incoming,
+    observing,
     repeats::{ActedOn, Template},
     state::{ChannelState, Operation},
     transaction::{self, HeldPublish},
@@ -17,7 +18,7 @@ use crate::{
     catalog::DecidedBy,
     endpoint::{BrokerHeaders, ConfirmMode, DelayHeaders, Publish},
     model::{Body, LARGE_BODY_MIN, MessageParts, QueueAddress, Timestamp},
-    protocol::amqp091::{ConnectionState, Context, usage::Usage},
+    protocol::amqp091::{ConnectionState, Context, Unroutable, usage::Usage},
 };
 
 #[derive(Default)]
@@ -49,8 +50,8 @@ impl Publisher {
         };
         let large = (bytes.len() >= LARGE_BODY_MIN).then(|| Bytes::copy_from_slice(bytes));
         let body = large.as_ref().map_or(Body::Copied(bytes), Body::Shared);
-        // A gate must see each publish, so while there is one, no repeats are taken here.
-        let frame_and_input = (!context.gates_publishes).then_some((frame, input));
+        // A gate or a tracer must see each publish, so while there is one, no repeats are taken here.
+        let frame_and_input = (!context.gates_publishes && !connection.is_traced).then_some((frame, input));
         self.publish(method, (properties, body), frame_and_input, channel, connection, context)
     }
 
@@ -116,6 +117,9 @@ impl Publisher {
             connection.output.check_grown(rewritten.len())?;
             message.properties = &rewritten;
         }
+        if connection.is_traced {
+            observing::trace_publish(&message, channel.number(), connection, context);
+        }
         if let Some(transaction) = &mut channel.transaction {
             transaction.hold_publish(&message, &context.routes, routed.exchange_id(), mandatory)?;
             return self.reserve_assembly(channel, connection, context);
@@ -178,6 +182,7 @@ impl Publisher {
         *input = rest;
         connection.credit_used += cost;
         connection.affinity.count(queue.shard(), count);
+        context.traffic.publishers.add((connection.id.0, connection.client()), &[queue], count, context.now);
         channel.counters.note_repeats(count, self.is_confirming);
     }
 
@@ -193,7 +198,8 @@ impl Publisher {
         context: &mut Context,
     ) {
         if context.routes.is_empty() {
-            channel.counters.count_unroutable(&connection.vhost, exchange_id, message.exchange, mandatory, context);
+            let unroutable = Unroutable { message, client: connection.client(), is_returned: mandatory };
+            channel.counters.count_unroutable(&connection.vhost, exchange_id, unroutable, context);
             if mandatory {
                 return_unroutable(message, channel.number(), connection);
             }
@@ -203,6 +209,9 @@ impl Publisher {
         connection.credit_used += published.cost;
         for queue in &context.routes {
             connection.affinity.count(queue.shard(), 1);
+        }
+        if !connection.route_sampler.skips() {
+            observing::sample_routes(connection, context);
         }
         channel.counters.note_publish(exchange_id, message.body.as_bytes().len(), context);
         if self.is_confirming {

@@ -1,0 +1,144 @@
+"""`shardmq trace`, and the commands that show unroutable keys and publishers."""
+
+import contextlib
+import json
+import signal
+import subprocess
+
+import pytest
+
+from accounts import password_of
+from manage import Commands
+from management import pick
+from server import BINARY
+from waiting import until
+
+pytestmark = pytest.mark.shardmq_only("these are shardmq's commands")
+
+
+@contextlib.contextmanager
+def tracing(site, *flags):
+    """Gives the process, once it is ready."""
+    command, pipe = [BINARY, "trace", "--vhost", site.vhost, *flags], subprocess.PIPE
+    with subprocess.Popen(command, env=Commands(site.http_url).env, stdout=pipe, stderr=pipe, text=True) as process:
+        try:
+            assert process.stderr.readline().startswith("tracing vhost")
+            yield process
+        finally:
+            process.kill()
+
+
+def is_traced(site):
+    return site.api.get("vhosts/{v}")["tracing"]
+
+
+def stop(process, how=signal.SIGINT):
+    process.send_signal(how)
+    assert (process.wait(), process.stderr.read()) == (0, "")
+
+
+@pytest.mark.parametrize("end", ["SIGINT", "SIGTERM", "closed pipe", "count"])
+def test_tracing_goes_off_however_the_command_ends(site, end):
+    site.queue(bind="amq.topic", key="#", name="q")
+    with tracing(site, *(["--count", "1"] if end == "count" else [])) as process:
+        site.publish("amq.topic", "a.b", b"two\nlines\x1b[2J")
+        line = process.stdout.readline()
+        assert "  publish    amq.topic [a.b] -> q  guest (127.0.0.1:" in line
+        assert line.endswith("  two\\nlines\\u{1b}[2J\n")
+        if end.startswith("SIG"):
+            process.send_signal(signal.Signals[end])
+        elif end == "closed pipe":
+            process.stdout.close()
+        assert (process.wait(), process.stderr.read()) == (0, "")
+    assert not is_traced(site)
+    assert site.api.get("exchanges/{v}/amq.rabbitmq.trace/bindings/source") == []
+
+
+def test_signal_ends_the_command_while_its_output_is_blocked(site):
+    with tracing(site, "--json") as process:
+        for _ in range(3):
+            site.publish("amq.topic", "k", b"." * 100_000)
+        assert process.stdout.read(1) == "{"
+        stop(process, signal.SIGTERM)
+    assert not is_traced(site)
+
+
+def test_tracing_stays_on_for_whoever_still_needs_it(site):
+    with tracing(site) as first, tracing(site) as second:
+        stop(first)
+        assert is_traced(site)
+        stop(second)
+    assert not is_traced(site)
+
+    shardmq = Commands(site.http_url)
+    shardmq("vhosts", "tracing", site.vhost, "on")
+    with tracing(site) as process:
+        stop(process)
+    assert is_traced(site)
+    shardmq("vhosts", "tracing", site.vhost, "off")
+    assert not is_traced(site)
+
+
+def test_filters_choose_the_lines(site):
+    for queue in "eu", "us":
+        site.queue(bind="amq.topic", key=f"*.{queue}", name=queue)
+    everything = [("publish", "paris"), ("publish", "boston"), ("publish", "direct")]
+    everything += [("deliver", "paris"), ("deliver", "boston")]
+    chosen = {
+        (): range(5),
+        ("--exchange", "amq.default"): [2],
+        ("--queue", "us"): [1, 4],
+        ("--key", "order.*"): [0, 3],
+        ("--text", "osto"): [1, 4],
+        ("--text", "acme", "--exchange", "amq.topic"): [0, 3],
+    }
+    with contextlib.ExitStack() as stack:
+        processes = {
+            flags: stack.enter_context(tracing(site, "--json", "--count", str(len(lines)), *flags))
+            for flags, lines in chosen.items()
+        }
+        site.publish("amq.topic", "order.eu", b"paris", headers={"tenant": "acme"})
+        site.publish("amq.topic", "refund.us", b"boston")
+        site.publish("", "nowhere", b"direct", message_id="acme")
+        site.get("eu")
+        site.get("us")
+        for flags, process in processes.items():
+            lines = [json.loads(line) for line in process.stdout]
+            assert sorted(pick(it, "event", "body") for it in lines) == sorted(everything[n] for n in chosen[flags])
+            assert process.wait() == 0
+    assert not is_traced(site)
+
+
+def test_refusals_name_their_cause_and_leave_tracing_off(site):
+    shardmq, scope = Commands(site.http_url), ["--vhost", site.vhost]
+
+    def url_of(user):
+        return ["--url", f"http://{user}:{password_of(user)}@{shardmq.address}"]
+
+    shardmq.fails("trace", "--vhost", "missing", saying=['no vhost "missing"'])
+    shardmq.fails("trace", *scope, *url_of(site.user("monitoring")), saying=["cannot turn tracing on"])
+    unread = site.user("administrator", permissions={"read": r"^amq\.gen"})
+    shardmq.fails("trace", *scope, *url_of(unread), saying=["read access", "amq.rabbitmq.trace"])
+    shardmq.fails("trace", *scope, "--amqp-url", "nonsense", saying=["--amqp-url"])
+    assert not is_traced(site)
+
+
+def test_lost_connection_is_an_error_and_tracing_still_goes_off(site):
+    with tracing(site) as process:
+        (own,) = until(lambda: [it for it in site.api.get("vhosts/{v}/connections") if "user_provided_name" in it])
+        Commands(site.http_url)("connections", "close", own["name"], "--yes")
+        assert process.wait() == 1
+        assert "CONNECTION_FORCED" in process.stderr.read()
+    assert not is_traced(site)
+
+
+def test_unroutable_keys_and_publishers_are_shown(site):
+    shardmq, scope = Commands(site.http_url), ["--vhost", site.vhost]
+    assert shardmq("exchanges", "unroutable", "amq.topic", *scope) == "no unroutable keys\n"
+    site.publish("amq.topic", "ty\npo", b"")
+    (row,) = shardmq.table("exchanges", "unroutable", "amq.topic", *scope)
+    assert pick(row, "KEY", "COUNT", "USER") == ("ty\\npo", "1", "guest")
+
+    site.publish("", site.queue(name="q"), b"")
+    assert row["CONNECTION"] in shardmq("queues", "show", "q", *scope).partition("PUBLISHER")[2]
+    assert [it["user"] for it in shardmq.json("queues", "show", "q", *scope)["publisher_details"]] == ["guest"]
