@@ -44,8 +44,8 @@ const COLUMNS = [
   },
   { title: "Limit", sort: "limit", minor: true, cell: ({ limit }) => limit },
   { title: "Value", kind: "number", cell: ({ limit, value }) => (value < 0 ? "none" : amount(limit, value)) },
-  { title: "In use", cell: use },
   { title: "State", sort: "state", cell: state },
+  { title: "In use", cell: use },
   {
     title: "Actions",
     kind: "controls",
