@@ -207,7 +207,7 @@ impl Change<'_> {
             return;
         }
         let is_of_vhost = Limit::OF_VHOSTS.contains(&changed);
-        let known = if is_of_vhost { &Limit::OF_VHOSTS[..] } else { &Limit::OF_USERS[..] };
+        let known = if is_of_vhost { Limit::OF_VHOSTS } else { Limit::OF_USERS };
         let maxima: Vec<_> = known.iter().filter_map(|it| Some((it.name(), self.after.limit(*it, of)?))).collect();
         let event = if is_of_vhost {
             let entry = |(name, max): &(&'static str, u64)| {
