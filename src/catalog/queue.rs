@@ -67,6 +67,14 @@ impl QueueSpec {
         QueueAddress::new(shard, id, kind)
     }
 
+    /// Some releases of RabbitMQ export the type `undefined`, and it reads that as no type at all.
+    pub fn without_undefined_type(arguments: TableBuf) -> TableBuf {
+        if arguments.as_table().get("x-queue-type").and_then(|kind| kind.as_text()) != Some(b"undefined") {
+            return arguments;
+        }
+        arguments.as_table().without(|name| name == b"x-queue-type")
+    }
+
     /// Whether the queue backs direct reply-to. Such a queue is hidden from clients and operators.
     pub fn is_reply_queue(&self) -> bool {
         self.owner.is_some() && self.name.as_bytes().starts_with(REPLY_PREFIX.as_bytes())

@@ -96,6 +96,20 @@ def test_channel_beyond_the_agreed_limit_closes_the_connection(broker):
     broker.expect_logged_close(wire)
 
 
+def test_the_agreed_limit_counts_channels_whatever_their_numbers(broker):
+    queue, wire = broker.queue(), broker.wire(channel_max=2)
+    for number in 65_535, 2048:
+        wire.open_channel(number)
+        wire.consume(queue, channel=number, no_ack=True)
+        wire.publish("", queue, b"high", channel=number)
+        delivery = wire.expect(spec.Basic.Deliver)
+        assert (delivery.channel, delivery.body) == (number, b"high")
+        wire.close_channel(number)
+    wire.open_channel(40_000)
+    wire.send(spec.Channel.Open(), channel=2)
+    wire.expect_connection_error(530, "number of channels opened (2)", "channel_max (2)")
+
+
 def test_flow_on_is_answered(broker):
     assert broker.wire().call(spec.Channel.Flow(True), spec.Channel.FlowOk).method.active
 

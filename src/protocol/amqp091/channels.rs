@@ -1,6 +1,6 @@
 //! A connection's channels by number, and the work that concerns all of them.
 
-use std::time::Duration;
+use std::{collections::hash_map::Entry, time::Duration};
 
 use super::{channel::Channel, context::Context, report::ChannelReport, state::ConnectionState, usage::REVIEW_PERIOD};
 use crate::model::{ChannelAddress, IdMap, Timestamp};
@@ -14,10 +14,16 @@ impl Channels {
         self.0.get_mut(&number).map(Box::as_mut)
     }
 
+    /// Returns `None` if there is no room for a new channel. As in RabbitMQ, `channel_max` limits how many there are,
+    /// and not their numbers.
     #[inline]
-    pub(super) fn get_or_add(&mut self, number: u16, state: &ConnectionState) -> &mut Channel {
-        let address = ChannelAddress { connection: state.id, number };
-        self.0.entry(number).or_insert_with(|| Box::new(Channel::new(address, state.vhost_id)))
+    pub(super) fn get_or_add(&mut self, number: u16, state: &ConnectionState) -> Option<&mut Channel> {
+        let (address, count) = (ChannelAddress { connection: state.id, number }, self.0.len());
+        match self.0.entry(number) {
+            Entry::Occupied(entry) => Some(entry.into_mut()),
+            Entry::Vacant(_) if count >= state.channel_max.into() => None,
+            Entry::Vacant(entry) => Some(entry.insert(Box::new(Channel::new(address, state.vhost_id)))),
+        }
     }
 
     pub(super) fn remove(&mut self, number: u16) {

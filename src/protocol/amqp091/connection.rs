@@ -170,12 +170,12 @@ impl Connection {
     /// Gives a channel `frame`, and as many of the next frames as are its own.
     fn read_channel<'a>(&mut self, frame: Frame<'a>, input: &mut &'a [u8], context: &mut Context) {
         let number = frame.channel;
-        let channel_max = self.state.channel_max;
-        if number > channel_max {
-            let refusal = format_args!("channel {number} is above the negotiated channel_max ({channel_max})");
+        let Some(channel) = self.channels.get_or_add(number, &self.state) else {
+            let max = self.state.channel_max;
+            let refusal =
+                format_args!("number of channels opened ({max}) has reached the negotiated channel_max ({max})");
             return self.fail(Fault::in_frame(ReplyCode::NotAllowed.because(refusal), frame), context.now);
-        }
-        let channel = self.channels.get_or_add(number, &self.state);
+        };
         let result = channel.read(frame, input, &mut self.state, context);
         self.finish_step(number, result, context);
     }

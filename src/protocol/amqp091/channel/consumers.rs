@@ -5,7 +5,7 @@ use std::{collections::HashMap, time::Duration};
 use super::{
     direct_reply::{self, PSEUDO_QUEUE},
     observing,
-    state::{ChannelState, Operation, wire_count},
+    state::{ChannelState, Operation, Pending, wire_count},
     topology::Topology,
 };
 use crate::{
@@ -174,10 +174,14 @@ impl Consumers {
         &mut self,
         channel: u16,
         consumer: &ConsumerDetails,
+        pending: &mut Option<Pending>,
         connection: &mut ConnectionState,
     ) -> Option<(Name, Name)> {
-        if connection.wants_cancel_notices {
-            connection.send(channel, &BasicCancel { consumer_tag: consumer.tag.as_short(), nowait: true });
+        match pending {
+            Some(Pending { operation: Operation::DeleteQueue { cancelled, .. }, .. }) => {
+                cancelled.push(consumer.tag.clone())
+            }
+            _ => send_cancel_notice(channel, &consumer.tag, connection),
         }
         Some((consumer.tag.clone(), self.remove(&consumer.tag)?))
     }
@@ -219,6 +223,12 @@ impl Consumers {
             channel.send(&BasicQosOk {}, connection);
         }
         Ok(())
+    }
+}
+
+pub(super) fn send_cancel_notice(channel: u16, tag: &Name, connection: &mut ConnectionState) {
+    if connection.wants_cancel_notices {
+        connection.send(channel, &BasicCancel { consumer_tag: tag.as_short(), nowait: true });
     }
 }
 

@@ -308,7 +308,7 @@ impl Channel {
         context: &mut Context,
     ) -> Result<(), Fault> {
         let number = self.state.number();
-        let ChannelState { endpoint, transaction, counters, usage, .. } = &mut self.state;
+        let ChannelState { endpoint, pending, transaction, counters, usage, .. } = &mut self.state;
         if connection.refuses_deliveries {
             endpoint.stop_deliveries();
         }
@@ -339,7 +339,7 @@ impl Channel {
                 connection.send(number, &BasicNack { delivery_tag, multiple: false, requeue: false });
             }
             EndpointEvent::Cancelled(consumer) => {
-                cancelled = self.consumers.cancelled_by_queue(number, &consumer, connection)
+                cancelled = self.consumers.cancelled_by_queue(number, &consumer, pending, connection)
             }
             EndpointEvent::Replied(answer) => reply = Some(answer),
         });

@@ -58,10 +58,13 @@ impl Replies<'_> {
                 context.outbox.audit_all(reply.purge_event(&queue.spec, &connection.actor()));
                 channel.answer(nowait, &QueuePurgeOk { message_count: wire_count(messages) }, connection);
             }
-            (Operation::DeleteQueue(spec), reply) => {
+            (Operation::DeleteQueue { spec, cancelled }, reply) => {
                 context.outbox.audit_all(reply.deletion_event(&spec, &connection.actor()));
                 let messages = if let Reply::Counts { messages, .. } = reply { messages } else { 0 };
                 channel.answer(nowait, &QueueDeleteOk { message_count: wire_count(messages) }, connection);
+                for tag in cancelled {
+                    consumers::send_cancel_notice(channel.number(), &tag, connection);
+                }
             }
             (Operation::CreateReplyQueue(name, consumer), _) => {
                 let queue = context.catalog.vhost(&connection.vhost)?.queue(name.as_short())?.clone();

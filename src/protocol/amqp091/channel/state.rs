@@ -41,7 +41,12 @@ pub(super) enum Operation {
     DeclareQueue(Arc<QueueSpec>),
     InspectQueue(QueueEntry),
     Purge(QueueEntry),
-    DeleteQueue(Arc<QueueSpec>),
+    DeleteQueue {
+        spec: Arc<QueueSpec>,
+        /// The consumers that are cancelled meanwhile hear of it after the answer. Some clients fail on a notice that
+        /// comes while they wait for one.
+        cancelled: Vec<Name>,
+    },
     CreateReplyQueue(Name, NewConsumer),
     /// A commit ends with the last receipt, and gets no reply.
     Commit,

@@ -71,7 +71,8 @@ impl Topology {
         };
         queue.spec.check_access(connection.id)?;
         channel.endpoint.call(queue.address, QueueCall::Delete { if_unused, if_empty }, &mut context.outbox);
-        channel.wait(QueueDelete::ID, nowait, Operation::DeleteQueue(queue.spec.clone()));
+        let operation = Operation::DeleteQueue { spec: queue.spec.clone(), cancelled: Vec::new() };
+        channel.wait(QueueDelete::ID, nowait, operation);
         Ok(())
     }
 
@@ -165,7 +166,7 @@ pub(super) fn declare_queue(
         durable: method.durable,
         auto_delete: method.auto_delete,
         owner: method.exclusive.then_some(connection.id),
-        arguments: method.arguments.sorted(),
+        arguments: QueueSpec::without_undefined_type(method.arguments.sorted()),
     };
     connection.grants.check(Action::Configure, spec.resource())?;
     let vhost = context.catalog.vhost(&connection.vhost)?;
