@@ -48,6 +48,8 @@ impl EmbeddedBroker {
             tls: None,
             definitions: None,
             default_user: None,
+            default_vhost: None,
+            proxies: Default::default(),
             data_dir: folder.path().into(),
             sync: Default::default(),
             memory_limit: (memory_size() / 10).max(64 << 20),

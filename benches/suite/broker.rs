@@ -80,6 +80,8 @@ fn config(shards: u16, data_dir: &std::path::Path) -> Config {
         tls: None,
         definitions: None,
         default_user: None,
+        default_vhost: None,
+        proxies: Default::default(),
         data_dir: data_dir.into(),
         sync: Default::default(),
         memory_limit: 1 << 30,

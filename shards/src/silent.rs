@@ -31,6 +31,7 @@ pub struct Silent<Label> {
     pub stream: TcpStream,
     pub label: Label,
     pub since: Instant,
+    number: u64,
 }
 
 struct Waiting<Label> {
@@ -61,7 +62,18 @@ impl<Label> SilentSockets<Label> {
     pub fn add(&self, stream: TcpStream, label: Label) -> Result<(), Silent<Label>> {
         let mut waiting = self.waiting();
         waiting.added += 1;
-        let (number, socket) = (waiting.added, Silent { stream, label, since: Instant::now() });
+        let socket = Silent { stream, label, since: Instant::now(), number: waiting.added };
+        self.insert(&mut waiting, socket)
+    }
+
+    /// Waits for more input on a socket that was taken, which keeps its age. Returns the socket if the kernel refuses
+    /// to watch it.
+    pub fn put_back(&self, socket: Silent<Label>) -> Result<(), Silent<Label>> {
+        self.insert(&mut self.waiting(), socket)
+    }
+
+    fn insert(&self, waiting: &mut Waiting<Label>, socket: Silent<Label>) -> Result<(), Silent<Label>> {
+        let number = socket.number;
         if epoll::add(&self.epoll, &socket.stream, epoll::EventData::new_u64(number), epoll::EventFlags::IN).is_err() {
             return Err(socket);
         }

@@ -19,6 +19,8 @@ pub struct Node {
     pub data_dir: PathBuf,
     pub memory_limit: u64,
     pub disk_free_min: u64,
+    /// A publish with a larger body is refused.
+    pub body_size_max: usize,
 }
 
 pub struct Port {

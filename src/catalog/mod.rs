@@ -28,6 +28,7 @@ mod resource;
 mod retry;
 mod route;
 mod settings;
+mod start_up;
 mod trace;
 mod upgrade;
 mod usage;

@@ -9,7 +9,11 @@ use tokio::{
     net::TcpStream,
 };
 
-use super::{ConnectionFactory, Error, Result, error::short_str};
+use super::{
+    ConnectionFactory, Error, Result,
+    error::short_str,
+    tls_files::{SOME_KEY_FILE, explain},
+};
 use crate::amqp::{
     Frame, FrameKind, LongStr, Method, MethodId, Outgoing, PROTOCOL_HEADER, ShortStr, TableBuf, Value, method::*,
 };
@@ -158,7 +162,8 @@ async fn connect(factory: &ConnectionFactory) -> Result<Box<dyn Transport>> {
     socket.set_nodelay(true).map_err(failure)?;
     let Some(config) = config else { return Ok(Box::new(socket)) };
     let name = ServerName::try_from(host.to_owned()).map_err(io::Error::other).map_err(failure)?;
-    Ok(Box::new(tokio_rustls::TlsConnector::from(Arc::new(config)).connect(name, socket).await.map_err(failure)?))
+    let stream = tokio_rustls::TlsConnector::from(Arc::new(config)).connect(name, socket).await;
+    Ok(Box::new(stream.map_err(|error| failure(io::Error::new(error.kind(), explain(&error, SOME_KEY_FILE))))?))
 }
 
 fn client_properties(factory: &ConnectionFactory) -> TableBuf {

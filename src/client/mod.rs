@@ -52,6 +52,7 @@ mod shared;
 mod state;
 mod table;
 mod tls;
+pub(crate) mod tls_files;
 mod topology;
 
 pub use self::{

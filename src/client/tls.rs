@@ -5,10 +5,13 @@ use std::{fmt, sync::Arc};
 use rustls::{
     ClientConfig, RootCertStore,
     crypto::CryptoProvider,
-    pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
+    pki_types::{CertificateDer, pem::PemObject},
 };
 
-use super::{Error, Result};
+use super::{
+    Error, Result,
+    tls_files::{SOME_KEY_FILE, explain, parse_private_key},
+};
 
 /// The authorities to trust, and the client certificate to present. The broker's certificate and host name are always
 /// checked.
@@ -48,8 +51,11 @@ impl Tls {
         let builder = builder.map_err(invalid)?.with_root_certificates(roots);
         match &self.certificate_and_key {
             Some((chain, key)) => {
-                let key = PrivateKeyDer::from_pem_slice(key).map_err(|error| invalid(format!("the key: {error}")))?;
-                builder.with_client_auth_cert(certificates(chain)?, key).map_err(invalid)
+                let key =
+                    parse_private_key(key, SOME_KEY_FILE).map_err(|error| invalid(format!("the key: {error}")))?;
+                builder
+                    .with_client_auth_cert(certificates(chain)?, key)
+                    .map_err(|error| invalid(explain(&error, SOME_KEY_FILE)))
             }
             None => Ok(builder.with_no_client_auth()),
         }

@@ -22,7 +22,8 @@ impl BootstrapSeed {
             self.first.clear();
         }
         for commands in [&mut self.first, &mut self.later] {
-            *commands = commands.drain(..).map(|command| catalog.fit_start_up(command)).collect();
+            *commands =
+                commands.drain(..).map(|command| catalog.spare_existing(catalog.fit_start_up(command))).collect();
         }
     }
 }

@@ -1,7 +1,7 @@
 //! Accepts AMQP connections, and distributes them over the shards.
 //!
 //! A socket gets its connection state, and the memory for that, only once it has sent something. So many silent sockets
-//! are cheap, and delay nobody.
+//! are cheap, and delay nobody. A proxy's header does not count as input.
 
 use std::{
     io,
@@ -16,7 +16,10 @@ use std::{
 
 use shardmq_shards::{Acceptor, Listener, Mesh, Silent, SilentSockets, has_input};
 
-use super::{Certificates, FdBudget, ShardInput};
+use super::{
+    Certificates, FdBudget, Proxies, ShardInput,
+    proxy_protocol::{HeaderReader, MISSED_HEADER, Progress},
+};
 use crate::protocol::amqp091::{HANDSHAKE_TIME_LIMIT, LoginBudget, MISSED_HANDSHAKE, Reservation, SocketAddresses};
 
 const SILENT_MAX: usize = 16_384;
@@ -44,12 +47,15 @@ struct Dispatcher {
     /// This is the total time that formerly silent sockets have waited for memory. The others were not polled
     /// meanwhile.
     held_up_micros: AtomicU64,
+    proxies: Proxies,
     fd_budget: Arc<FdBudget>,
     mesh: Mesh<ShardInput>,
 }
 
 struct PendingConnection {
     addresses: Box<SocketAddresses>,
+    /// A proxy's connection has this until its header is complete.
+    header: Option<HeaderReader>,
     certificates: Option<Arc<Certificates>>,
     descriptor: Reservation,
     shard: usize,
@@ -62,11 +68,17 @@ impl Acceptors {
     pub(super) fn spawn(
         listeners: Vec<(Listener, bool)>,
         certificates: Option<&Arc<Certificates>>,
+        proxies: Proxies,
         fd_budget: Arc<FdBudget>,
         mesh: Mesh<ShardInput>,
     ) -> io::Result<Self> {
-        let dispatcher =
-            Arc::new(Dispatcher { silent: SilentSockets::new()?, held_up_micros: AtomicU64::new(0), fd_budget, mesh });
+        let dispatcher = Arc::new(Dispatcher {
+            silent: SilentSockets::new()?,
+            held_up_micros: AtomicU64::new(0),
+            proxies,
+            fd_budget,
+            mesh,
+        });
         let of_thread = dispatcher.clone();
         let thread = thread::Builder::new().name("silent".into()).spawn(move || of_thread.watch_silent())?;
         let mut acceptors = Self { listeners: Vec::new(), dispatcher, thread: Some(thread) };
@@ -101,18 +113,22 @@ impl Dispatcher {
             let (local, is_tls) = (stream.local_addr().unwrap_or(address), certificates.is_some());
             let addresses = Box::new(SocketAddresses { peer, local, is_tls });
             let (certificates, held_up_micros) = (certificates.clone(), self.held_up_micros.load(Relaxed));
-            self.admit(stream, PendingConnection { addresses, certificates, descriptor, shard, held_up_micros });
+            let header = self.proxies.includes(peer).then(HeaderReader::default);
+            self.admit(
+                stream,
+                PendingConnection { addresses, header, certificates, descriptor, shard, held_up_micros },
+            );
             shard = (shard + 1) % self.mesh.shard_count();
         })
     }
 
     fn admit(&self, stream: TcpStream, pending: PendingConnection) {
         // While this socket waits for memory, later ones stay in the kernel's backlog.
-        if has_input(&stream) {
+        if pending.header.is_none() && has_input(&stream) {
             return self.dispatch(stream, pending, Duration::ZERO);
         }
         if let Err(unwatched) = self.silent.add(stream, pending) {
-            self.dispatch_silent(unwatched);
+            self.dispatch_unwatched(unwatched);
         }
         if self.silent.count() > SILENT_MAX
             && let Some(oldest) = self.silent.take_oldest(Duration::ZERO)
@@ -124,10 +140,11 @@ impl Dispatcher {
     fn watch_silent(&self) {
         while let Some(ready) = self.silent.wait(EXPIRY_PERIOD) {
             for socket in ready {
-                self.dispatch_silent(socket);
+                self.handle_input(socket);
             }
             while let Some(oldest) = self.silent.take_oldest(HANDSHAKE_TIME_LIMIT) {
-                self.drop_if_silent(oldest, MISSED_HANDSHAKE);
+                let cause = if oldest.label.header.is_some() { MISSED_HEADER } else { MISSED_HANDSHAKE };
+                self.drop_if_silent(oldest, cause);
             }
         }
     }
@@ -142,10 +159,37 @@ impl Dispatcher {
     /// The socket's input may have arrived while the broker was suspended, or while this thread was waiting for memory.
     fn drop_if_silent(&self, socket: Silent<PendingConnection>, cause: &str) {
         if has_input(&socket.stream) {
-            self.dispatch_silent(socket);
+            self.handle_input(socket);
         } else {
             log_drop(socket.label.addresses.peer, cause);
         }
+    }
+
+    /// A proxy's socket goes on waiting until its header is complete and its client has sent something.
+    fn handle_input(&self, mut socket: Silent<PendingConnection>) {
+        let Some(reader) = &mut socket.label.header else { return self.dispatch_silent(socket) };
+        match reader.read_arrived(&socket.stream) {
+            Ok(Progress::Incomplete) => {}
+            Ok(Progress::Closed) => return,
+            Ok(Progress::Complete(header)) => {
+                header.apply_to(&mut socket.label.addresses);
+                socket.label.header = None;
+            }
+            Err(error) => return log_drop(socket.label.addresses.peer, &format!("{error:#}")),
+        }
+        if socket.label.header.is_none() && has_input(&socket.stream) {
+            self.dispatch_silent(socket);
+        } else if let Err(unwatched) = self.silent.put_back(socket) {
+            self.dispatch_unwatched(unwatched);
+        }
+    }
+
+    /// A shard can wait for a client's first bytes, but not for a proxy's header.
+    fn dispatch_unwatched(&self, socket: Silent<PendingConnection>) {
+        if socket.label.header.is_some() {
+            return log_drop(socket.label.addresses.peer, "the kernel refuses to watch another socket");
+        }
+        self.dispatch_silent(socket);
     }
 
     /// Time spent waiting behind other sockets does not count as silence, or a long backlog would leave no time for any

@@ -6,17 +6,27 @@ use std::{
     sync::Arc,
 };
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, anyhow, bail, ensure};
 use arc_swap::ArcSwap;
 use rustls::{
     RootCertStore, ServerConfig,
     pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
     server::WebPkiClientVerifier,
+    sign::{CertifiedKey, SingleCertAndKey},
 };
 
-use x509_cert::{Certificate, der::Decode};
+use x509_cert::{
+    Certificate,
+    der::{Decode, Encode},
+};
 
-use crate::{client::crypto_provider, model::Timestamp};
+use crate::{
+    client::{
+        crypto_provider,
+        tls_files::{explain, is_version_1, parse_private_key, version_1_help},
+    },
+    model::Timestamp,
+};
 
 #[derive(Debug, Clone)]
 pub struct TlsFiles {
@@ -25,6 +35,8 @@ pub struct TlsFiles {
     /// Clients are asked for a certificate from one of these authorities.
     pub client_authorities: Option<PathBuf>,
     pub requires_client_certificate: bool,
+    /// The other nodes of a cluster must be able to verify the certificate.
+    pub is_for_peers: bool,
 }
 
 pub(super) struct Certificates {
@@ -64,18 +76,46 @@ impl TlsFiles {
                 builder.build()?
             }
         };
-        let (chain, key) = (read_certificates(&self.certificate)?, self.key.display());
-        let private_key = PrivateKeyDer::from_pem_slice(read_text(&self.key)?.as_bytes())
-            .with_context(|| format!("cannot read a PEM private key from {key}"))?;
+        let key_file = self.key.display().to_string();
+        let key = parse_private_key(read_text(&self.key)?.as_bytes(), &key_file)
+            .map_err(|cause| anyhow!("cannot read a PEM private key from {key_file}: {cause}"))?;
+        let chain = read_certificates(&self.certificate)?;
         let own = chain.first().and_then(|own| Certificate::from_der(own).ok());
-        let expiry =
-            own.map(|own| Timestamp::default() + own.tbs_certificate().validity().not_after.to_unix_duration());
-        ServerConfig::builder_with_provider(crypto_provider())
+        let expiry = own
+            .as_ref()
+            .map(|own| Timestamp::default() + own.tbs_certificate().validity().not_after.to_unix_duration());
+        let certified = self.certify(chain, own.as_ref(), key).with_context(|| {
+            format!("cannot use the key {key_file} with the certificate {}", self.certificate.display())
+        })?;
+        let config = ServerConfig::builder_with_provider(crypto_provider())
             .with_safe_default_protocol_versions()?
             .with_client_cert_verifier(verifier)
-            .with_single_cert(chain, private_key)
-            .map(|config| (Arc::new(config), expiry))
-            .with_context(|| format!("cannot use the key {key} with the certificate {}", self.certificate.display()))
+            .with_cert_resolver(Arc::new(SingleCertAndKey::from(certified)));
+        Ok((Arc::new(config), expiry))
+    }
+
+    /// Checks that the key belongs to `own`, the first certificate of the chain.
+    fn certify(
+        &self,
+        chain: Vec<CertificateDer<'static>>,
+        own: Option<&Certificate>,
+        key: PrivateKeyDer<'static>,
+    ) -> anyhow::Result<CertifiedKey> {
+        let certified = CertifiedKey::new(chain, crypto_provider().key_provider.load_private_key(key)?);
+        let Err(error) = certified.keys_match() else { return Ok(certified) };
+        let key_file = self.key.display().to_string();
+        // rustls can present a version 1 certificate, and most clients accept one. But it cannot verify one.
+        let Some(own) = own.filter(|_| is_version_1(&error) && !self.is_for_peers) else {
+            bail!(explain(&error, &key_file))
+        };
+        let public_key = own.tbs_certificate().subject_public_key_info().to_der()?;
+        ensure!(certified.key.public_key().is_some_and(|it| *it == *public_key), "the certificate is for another key");
+        tracing::warn!(
+            certificate = ?self.certificate,
+            help = version_1_help(&key_file),
+            "the certificate is of X.509 version 1, which shardmq's own commands and some other clients refuse"
+        );
+        Ok(certified)
     }
 }
 

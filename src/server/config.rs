@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, net::SocketAddr, num::NonZeroU16, path::PathBuf
 
 use shardmq_shards::Driver;
 
-use super::TlsFiles;
+use super::{Proxies, TlsFiles};
 use crate::{
     model::{Name, NodeId},
     protocol::amqp091::Settings,
@@ -23,10 +23,13 @@ pub struct Config {
     pub connections: Settings,
     /// These are required if any listener uses TLS.
     pub tls: Option<TlsFiles>,
-    /// A file of definitions to load at start-up.
+    /// A file of definitions, or a folder of such files, to load at start-up.
     pub definitions: Option<PathBuf>,
     /// This user is created in place of guest on a first start.
     pub default_user: Option<DefaultUser>,
+    /// This vhost is created in place of `/` on a first start.
+    pub default_vhost: Option<Name>,
+    pub proxies: Proxies,
     pub data_dir: PathBuf,
     pub sync: SyncMode,
     pub memory_limit: u64,

@@ -33,11 +33,12 @@ use tokio_rustls::TlsAcceptor;
 use tower_http::normalize_path::NormalizePath;
 
 use super::{
-    Certificates, Clock, DataDir, FdBudget, ShardInput, catalog_writer,
+    Certificates, Clock, DataDir, FdBudget, Proxies, ShardInput, catalog_writer,
     cluster::{Packets, send_packets},
     host,
     http_admission::{Admission, CountedReader, Permit},
     logins::{self, ReplyTo},
+    proxy_protocol::{HeaderReader, MISSED_HEADER},
     send_batches,
 };
 use crate::{
@@ -45,7 +46,7 @@ use crate::{
     catalog::Catalog,
     mail::{Credentials, Outbox, Peers},
     model::{BootTime, NodeId, ShardId, Timestamp},
-    protocol::amqp091::LoginBudget,
+    protocol::amqp091::{HANDSHAKE_TIME_LIMIT, LoginBudget},
 };
 
 const NICENESS: i32 = 5;
@@ -84,6 +85,7 @@ impl Http {
     /// Each listener comes with whether it is for TLS.
     pub(super) fn spawn(
         listeners: Vec<(TcpListener, bool)>,
+        proxies: Proxies,
         node: Node,
         handles: HttpHandles,
         mail: flume::Receiver<ShardInput>,
@@ -110,7 +112,14 @@ impl Http {
                 runtime.spawn(operator.clone().keep_history());
             }
             for (listener, certificates) in listeners {
-                runtime.spawn(accept(listener, certificates, fd_budget.clone(), admission.clone(), service.clone()));
+                runtime.spawn(accept(
+                    listener,
+                    certificates,
+                    proxies.clone(),
+                    fd_budget.clone(),
+                    admission.clone(),
+                    service.clone(),
+                ));
             }
             runtime.spawn(operator.clone().run_audit_trail());
             runtime.spawn(async move {
@@ -140,13 +149,14 @@ impl Drop for Http {
 async fn accept(
     listener: tokio::net::TcpListener,
     certificates: Option<Arc<Certificates>>,
+    proxies: Proxies,
     fd_budget: Arc<FdBudget>,
     admission: Arc<Admission>,
     service: NormalizePath<Router>,
 ) {
     let places = Arc::new(Semaphore::new(CONNECTIONS_MAX));
     loop {
-        let Ok((stream, peer)) = listener.accept().await else {
+        let Ok((mut stream, mut peer)) = listener.accept().await else {
             tokio::time::sleep(RETRY_DELAY).await;
             continue;
         };
@@ -165,15 +175,33 @@ async fn accept(
         };
         let (permit, evicted) = admission.admit(memory);
         let (tls, service) = (certificates.as_deref().map(|it| TlsAcceptor::from(it.current())), service.clone());
+        let is_proxy = proxies.includes(peer);
         tokio::spawn(async move {
             tokio::select! {
                 biased;
                 Ok(cause) = evicted => tracing::warn!(%peer, cause, "closing HTTP connection"),
-                () = connect(stream, peer, tls, Arc::new(permit), service) => {}
+                () = async {
+                    if is_proxy {
+                        let Some(client) = read_client(&mut stream, peer).await else { return };
+                        peer = client;
+                    }
+                    connect(stream, peer, tls, Arc::new(permit), service).await;
+                } => {}
             }
             drop((place, descriptor));
         });
     }
+}
+
+/// Returns the address of the client that a proxy relays, or `None` if the connection must end.
+async fn read_client(stream: &mut tokio::net::TcpStream, proxy: SocketAddr) -> Option<SocketAddr> {
+    let cause = match tokio::time::timeout(HANDSHAKE_TIME_LIMIT, HeaderReader::default().read(stream)).await {
+        Ok(Ok(header)) => return header.map(|header| header.client(proxy)),
+        Ok(Err(error)) => format!("{error:#}"),
+        Err(_) => MISSED_HEADER.into(),
+    };
+    tracing::warn!(peer = %proxy, cause, "closing HTTP connection");
+    None
 }
 
 async fn connect(

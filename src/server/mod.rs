@@ -20,6 +20,7 @@ mod http;
 mod http_admission;
 mod logins;
 mod ports;
+mod proxy_protocol;
 mod repair;
 mod reserved;
 mod seed;
@@ -63,6 +64,7 @@ pub use self::{
     config::{ClusterConfig, Config, DefaultUser, Listen},
     data_dir::DataDir,
     host::{memory_size, resident_size},
+    proxy_protocol::Proxies,
     repair::repair_files,
 };
 use crate::{
@@ -124,7 +126,7 @@ impl Server {
     ///
     /// Every step that can fail because of the host or the settings comes before the first change to the data folder.
     pub fn start(config: &Config, on_failure: impl Fn() + Clone + Send + 'static) -> anyhow::Result<Self> {
-        let definitions = config.definitions.as_deref().map(seed::read_definitions).transpose()?;
+        let definitions = seed::read_definitions(config)?;
         let certificates = config.tls.clone().map(Certificates::load).transpose()?.map(Arc::new);
         let security = config.cluster.as_ref().map(Security::load).transpose()?.map(Arc::new);
         let mut listeners = ports::bind(config)?;
@@ -158,7 +160,7 @@ impl Server {
 
         // A node's logs and packets hold about as much again as its queues.
         let limits = Limits::new(config.memory_limit / if config.cluster.is_some() { 2 } else { 1 }, shard_count);
-        let pools = Pools::new(config.memory_limit, shard_count);
+        let pools = Pools::new(config.memory_limit, shard_count).with_room_for(config.connections.body_size_max);
         let (logins, login_checker) = logins::spawn(mesh.clone())?;
         let (mut wired_shards, mut disk_threads) = (Vec::new(), Vec::new());
         let sync_times: Vec<_> = (0..shard_count).map(|_| Arc::default()).collect();
@@ -234,6 +236,7 @@ impl Server {
             data_dir: folder.path().into(),
             memory_limit: config.memory_limit,
             disk_free_min: config.disk_free_min,
+            body_size_max: config.connections.body_size_max,
         };
         let addresses = node.ports.iter().map(|port| (port.protocol, port.address)).collect();
         let handles = HttpHandles {
@@ -252,9 +255,10 @@ impl Server {
         };
         let for_http: Vec<_> = listeners.http.into_iter().map(|(listener, tls)| (listener.into(), tls)).collect();
         // The same thread publishes events and answers the other nodes' operators, so it runs even without a listener.
-        let http = Http::spawn(for_http, node, handles, operator_mail)?;
+        let http = Http::spawn(for_http, config.proxies.clone(), node, handles, operator_mail)?;
         reserved::check_descriptors(listeners.amqp.len())?;
-        let acceptors = Acceptors::spawn(listeners.amqp, certificates.as_ref(), fd_budget, mesh.clone())?;
+        let acceptors =
+            Acceptors::spawn(listeners.amqp, certificates.as_ref(), config.proxies.clone(), fd_budget, mesh.clone())?;
 
         let catalog_writer = match backend {
             CatalogBackend::File(seeded) => {
@@ -357,7 +361,7 @@ enum CatalogBackend {
 fn open_alone(
     folder: &DataDir,
     config: &Config,
-    definitions: Option<Definitions>,
+    definitions: Vec<Definitions>,
 ) -> anyhow::Result<(Catalog, Vec<RecoveredShard>, Takeover, CatalogBackend)> {
     if let Some(catalog) = read_node_catalog(folder).map_err(|error| folder.explain(error))? {
         anyhow::bail!(

@@ -9,7 +9,11 @@ use rustls::{ServerConfig, ServerConnection};
 use shardmq_shards::Socket;
 use x509_cert::{Certificate, der::Decode};
 
-use crate::{amqp::ShortStr, model::Name};
+use crate::{
+    amqp::ShortStr,
+    client::tls_files::{SOME_KEY_FILE, explain},
+    model::Name,
+};
 
 pub(super) struct Tls {
     connection: ServerConnection,
@@ -58,7 +62,7 @@ impl Tls {
             let state = self.connection.process_new_packets().map_err(|error| {
                 // This sends the alert that says why, if the socket has room.
                 let _ = self.flush(socket);
-                io::Error::new(ErrorKind::InvalidData, error)
+                io::Error::new(ErrorKind::InvalidData, explain(&error, SOME_KEY_FILE))
             })?;
             let end = filled + state.plaintext_bytes_to_read();
             self.connection.reader().read_exact(plain.get_mut(filled..end).ok_or(ErrorKind::InvalidData)?)?;

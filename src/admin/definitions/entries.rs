@@ -113,14 +113,24 @@ fn read_hash(hash: &str, algorithm: Option<&str>) -> anyhow::Result<PasswordHash
     if algorithm == Some(ARGON2) {
         return PasswordHash::argon2(hash).context("password_hash is not one that shardmq has made");
     }
-    // Some clients send a SHA-512 hash without naming its algorithm. No other hash has its length.
-    if let (None, Some(hash)) = (algorithm, PasswordHash::salted(SaltedDigest::Sha512, hash.clone())) {
-        return Ok(hash);
-    }
-    let algorithm = algorithm.unwrap_or(DIGESTS[0].0);
-    let digest = DIGESTS.iter().find(|(name, _)| *name == algorithm);
-    let (_, digest) = digest.with_context(|| format!("unknown hashing_algorithm '{algorithm}'"))?;
-    PasswordHash::salted(*digest, hash).context("password_hash has the wrong length for its hashing_algorithm")
+    // Exports from before RabbitMQ 3.6 have MD5 hashes and name no algorithm, and neither do some clients that send
+    // SHA-512. The length tells which one it is.
+    let mut digests = DIGESTS.iter().filter(|(name, _)| algorithm.is_none_or(|stated| stated == *name)).peekable();
+    ensure!(digests.peek().is_some(), "unknown hashing_algorithm '{}'", algorithm.unwrap_or_default());
+    digests.find_map(|(_, digest)| PasswordHash::salted(*digest, hash.clone())).ok_or_else(|| WrongHashLength.into())
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("password_hash has the wrong length for its hashing_algorithm")]
+struct WrongHashLength;
+
+/// Whether this entry of `users` has a hash that RabbitMQ would store, but that no password can match.
+pub(super) fn has_placeholder_hash(user: &Object) -> bool {
+    let text = |name| user.get(name).and_then(Json::as_str);
+    let hash = text("password_hash").filter(|hash| !hash.is_empty() && !user.contains_key("password"));
+    hash.is_some_and(|hash| {
+        read_hash(hash, text("hashing_algorithm")).is_err_and(|error| error.is::<WrongHashLength>())
+    })
 }
 
 /// `maxima` maps each limit's name to a number. A negative number limits nothing.
@@ -214,6 +224,7 @@ pub fn queue(fields: Object) -> anyhow::Result<QueueSpec> {
     let QueueJson { vhost: Text(vhost), name, durable, auto_delete: Flag(auto_delete), arguments: Fields(arguments) } =
         json::read(fields)?;
     let durable = durable.is_none_or(|durable| durable.0);
+    let arguments = QueueSpec::without_undefined_type(arguments);
     Ok(QueueSpec { vhost, name: not_empty(name)?, durable, auto_delete, owner: None, arguments })
 }
 

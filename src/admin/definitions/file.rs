@@ -1,6 +1,6 @@
 //! A definitions file, split into its lists.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, mem};
 
 use anyhow::Context;
 use serde_json::value::RawValue;
@@ -40,6 +40,8 @@ pub struct Definitions {
     /// The other top-level fields. A single-vhost export describes its vhost there.
     pub(super) others: Object,
     pub(super) repeated_keys: Vec<String>,
+    /// A file has a name if it is one of several.
+    pub(super) name: Option<String>,
 }
 
 impl List {
@@ -122,6 +124,20 @@ impl Definitions {
                 others.insert(name, serde_json::from_str(value.get())?);
             }
         }
-        Ok(Self { lists, others, repeated_keys: repeated_keys(&text)? })
+        Ok(Self { lists, others, repeated_keys: repeated_keys(&text)?, name: None })
+    }
+
+    /// Makes each message about the file give this name.
+    pub fn named(self, name: String) -> Self {
+        Self { name: Some(name), ..self }
+    }
+
+    /// Describes a part of the file, for messages.
+    pub(super) fn locate(&self, part: &str) -> String {
+        self.name.as_ref().map_or_else(|| part.into(), |name| format!("{part} ({name})"))
+    }
+
+    pub(super) fn take_entries(&mut self, list: List) -> Vec<Box<RawValue>> {
+        self.lists.iter_mut().find(|(own, _)| *own == list).map(|(_, entries)| mem::take(entries)).unwrap_or_default()
     }
 }

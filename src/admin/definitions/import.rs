@@ -49,6 +49,8 @@ pub struct Import {
 struct DryRun {
     catalog: Catalog,
     import: Import,
+    /// A queue or exchange that exists with other settings is left as it is, and reported as not honoured.
+    skips_conflicts: bool,
     /// Describes the entry that is being read, for messages.
     location: String,
     /// The queues and exchanges that were skipped, with their vhosts.
@@ -62,30 +64,17 @@ struct DryRun {
 impl Definitions {
     /// Given a `vhost`, everything is imported into it, and broker-wide lists such as users are left out.
     pub fn dry_run(self, catalog: &Catalog, vhost: Option<&Name>) -> Import {
-        let mut dry_run = DryRun {
-            catalog: catalog.clone(),
-            import: Import { not_honoured: self.repeated_keys, ..Import::default() },
-            location: "the file".into(),
-            left_out: HashSet::new(),
-            records: HashMap::new(),
-            vhost_limits: Vec::new(),
-        };
-        // Logging is off for the dry run. The catalog logs when the commands are really applied.
-        tracing::subscriber::with_default(NoSubscriber::new(), || {
-            let result = dry_run.add_others(self.others, vhost);
-            dry_run.note_problem(result);
-            for (list, entries) in self.lists {
-                if list == List::Parameters {
-                    dry_run.add_vhost_limits();
-                }
-                dry_run.add_list(list, &entries, vhost);
-            }
-        });
-        dry_run.import
+        DryRun::new(catalog).run(vec![self], vhost)
     }
 }
 
 impl Import {
+    /// Takes the files as one, so each may refer to what another defines. A conflict is no problem here, because it
+    /// would keep the broker from starting.
+    pub fn at_start_up(files: Vec<Definitions>, catalog: &Catalog) -> Self {
+        DryRun { skips_conflicts: true, ..DryRun::new(catalog) }.run(files, None)
+    }
+
     pub fn log_built_in(&self) {
         for exchange in &self.built_in {
             tracing::info!(exchange, "the import passes over an exchange that RabbitMQ makes for itself");
@@ -94,7 +83,41 @@ impl Import {
 }
 
 impl DryRun {
-    fn add_list(&mut self, list: List, entries: &[Box<RawValue>], vhost: Option<&Name>) {
+    fn new(catalog: &Catalog) -> Self {
+        Self {
+            catalog: catalog.clone(),
+            import: Import::default(),
+            skips_conflicts: false,
+            location: String::new(),
+            left_out: HashSet::new(),
+            records: HashMap::new(),
+            vhost_limits: Vec::new(),
+        }
+    }
+
+    fn run(mut self, mut files: Vec<Definitions>, vhost: Option<&Name>) -> Import {
+        // Logging is off for the dry run. The catalog logs when the commands are really applied.
+        tracing::subscriber::with_default(NoSubscriber::new(), || {
+            for file in &mut files {
+                self.import.not_honoured.extend(file.repeated_keys.iter().map(|key| file.locate(key)));
+                self.location = file.locate("the file");
+                let result = self.add_others(mem::take(&mut file.others), vhost);
+                self.note_problem(result);
+            }
+            for list in List::ALL {
+                if list == List::Parameters {
+                    self.add_vhost_limits();
+                }
+                for file in &mut files {
+                    self.add_list(list, file, vhost);
+                }
+            }
+        });
+        self.import
+    }
+
+    fn add_list(&mut self, list: List, file: &mut Definitions, vhost: Option<&Name>) {
+        let entries = file.take_entries(list);
         if vhost.is_some() && list.is_global() {
             if !entries.is_empty() {
                 self.import.not_honoured.push(format!("\"{}\", as the import is into one vhost", list.name()));
@@ -103,7 +126,7 @@ impl DryRun {
             return;
         }
         for (entry, number) in entries.iter().zip(1..) {
-            self.location = format!("entry {number} of \"{}\"", list.name());
+            self.location = file.locate(&format!("entry {number} of \"{}\"", list.name()));
             let start = self.import.progress();
             let result = self.add(list, entry, vhost);
             self.note_problem(result);
@@ -128,12 +151,7 @@ impl DryRun {
     fn read(&mut self, list: List, fields: Object) -> anyhow::Result<Vec<Command>> {
         match list {
             List::Vhosts => self.vhost(fields),
-            List::Users => {
-                if fields.get("limits").is_some_and(|limits| !limits.is_object() && !is_empty(limits)) {
-                    self.note_field("limits");
-                }
-                entries::user(fields, None)
-            }
+            List::Users => self.user(fields),
             List::Permissions => Ok(vec![Command::Put(entries::permission(fields)?)]),
             List::TopicPermissions => Ok(vec![Command::Put(entries::topic_permission(fields)?)]),
             List::GlobalParameters => Ok(vec![Command::Put(entries::global_parameter(fields)?)]),
@@ -176,6 +194,13 @@ impl DryRun {
 
     fn apply(&mut self, commands: Vec<Command>) -> anyhow::Result<()> {
         for command in commands {
+            if self.skips_conflicts
+                && let Some(conflict) = self.catalog.conflict_with(&command)
+            {
+                let (location, detail) = (&self.location, conflict.detail());
+                self.import.not_honoured.push(format!("{location}: conflict, so the existing one is kept: {detail}"));
+                continue;
+            }
             self.catalog.apply(&command, &mut Vec::new()).map_err(|refusal| self.explain(&command, &refusal))?;
             if let Command::Put(record) = &command {
                 self.note_replaced(record);
@@ -223,19 +248,10 @@ impl DryRun {
     }
 
     fn explain(&mut self, command: &Command, refusal: &Error) -> anyhow::Error {
-        let vhost = |name| self.catalog.vhost(name).ok();
-        let exists = match command {
-            Command::Put(Record::Policy(policy) | Record::TypedPolicy(policy)) => {
-                return anyhow::anyhow!("'{}': {}", policy.name, refusal.detail());
-            }
-            Command::DeclareQueue(spec) => {
-                vhost(&spec.vhost).is_some_and(|it| it.find_queue(spec.name.as_short()).is_some())
-            }
-            Command::DeclareExchange(spec) => {
-                vhost(&spec.vhost).is_some_and(|it| it.find_exchange(spec.name.as_short()).is_some())
-            }
-            _ => false,
-        };
+        if let Command::Put(Record::Policy(policy) | Record::TypedPolicy(policy)) = command {
+            return anyhow::anyhow!("'{}': {}", policy.name, refusal.detail());
+        }
+        let exists = self.catalog.conflict_with(command).is_some();
         if exists {
             self.import.conflicts += 1;
         }
@@ -254,6 +270,21 @@ impl DryRun {
         let name = text(&fields, "name")?;
         self.take_limits(&mut fields, &name)?;
         entries::vhost(fields, &self.catalog)
+    }
+
+    fn user(&mut self, mut fields: Object) -> anyhow::Result<Vec<Command>> {
+        if fields.get("limits").is_some_and(|limits| !limits.is_object() && !is_empty(limits)) {
+            self.note_field("limits");
+        }
+        // Files that are written by hand often have a word in place of the hash, and the password is set later.
+        if entries::has_placeholder_hash(&fields) {
+            fields.remove("password_hash");
+            let name = text(&fields, "name")?;
+            self.import.not_honoured.push(format!(
+                "\"password_hash\" of user '{name}', which has the wrong length for a hash; the user has no password"
+            ));
+        }
+        entries::user(fields, None)
     }
 
     fn take_limits(&mut self, fields: &mut Object, vhost: &Name) -> anyhow::Result<()> {
@@ -284,6 +315,10 @@ impl DryRun {
 
     fn exchange(&mut self, fields: Object) -> anyhow::Result<Vec<Command>> {
         let (kind, vhost, name) = (text(&fields, "type")?, text(&fields, "vhost")?, text(&fields, "name")?);
+        // A file that was put together from the API's lists has the default exchange too.
+        if name.as_bytes().is_empty() {
+            return Ok(Vec::new());
+        }
         // The exchange types of plugins start with `x-`.
         if kind.as_bytes().starts_with(b"x-") && ExchangeKind::named(kind.as_short()).is_err() {
             return Ok(self.leave_out(&format!("{kind} exchange"), vhost, Destination::Exchange(name)));
@@ -297,6 +332,13 @@ impl DryRun {
             return Ok(Vec::new());
         }
         let spec = entries::exchange(fields)?;
+        if spec.resource().is_reserved() && existing.as_ref().is_none_or(|it| it.check_equivalent(&spec).is_err()) {
+            if existing.is_none() {
+                return Ok(self.leave_out("exchange with the reserved name", vhost, Destination::Exchange(name)));
+            }
+            self.import.not_honoured.push(format!("the settings of the built-in {}", spec.resource()));
+            return Ok(Vec::new());
+        }
         // A delayed exchange may match as one of those types does.
         if spec.kind.matching(spec.arguments.as_table()).is_err() {
             let what = format!("{kind} exchange (without an {DELAYED_TYPE} that shardmq has)");
@@ -309,7 +351,7 @@ impl DryRun {
     }
 
     fn queue(&mut self, mut fields: Object) -> anyhow::Result<Vec<Command>> {
-        let stated_type = fields.remove("type").filter(|it| !is_empty(it));
+        let stated_type = fields.remove("type").filter(|it| !is_empty(it) && *it != "undefined");
         let spec = Arc::new(entries::queue(fields)?);
         if spec.arguments.as_table().get("x-queue-type") == Some(Value::text("stream")) {
             return Ok(self.leave_out("stream", spec.vhost.clone(), Destination::Queue(spec.name.clone())));
@@ -317,6 +359,11 @@ impl DryRun {
         let vhost = self.catalog.vhost(&spec.vhost).map_err(|refusal| anyhow::anyhow!("{}", refusal.detail()))?;
         let typed = vhost.with_default_type(spec.clone());
         let existing = vhost.find_queue(spec.name.as_short()).map(|queue| queue.spec.clone());
+        // An export has the durable queues that the broker named.
+        if existing.is_none() && spec.resource().is_reserved() && !spec.name.as_bytes().starts_with(b"amq.gen-") {
+            let queue = Destination::Queue(spec.name.clone());
+            return Ok(self.leave_out("queue with the reserved name", spec.vhost.clone(), queue));
+        }
         if let Some(existing) = existing.filter(|it| self.catalog.check_redeclaration(it, &typed).is_ok()) {
             self.note_arguments(spec.resource(), spec.arguments.as_table(), existing.arguments.as_table());
         }
@@ -332,6 +379,11 @@ impl DryRun {
 
     fn binding(&mut self, fields: Object) -> anyhow::Result<Vec<Command>> {
         let (vhost, binding) = entries::binding(fields)?;
+        // The API lists the binding that each queue has to the default exchange.
+        let is_from_default = binding.source.as_bytes().is_empty();
+        if is_from_default && binding.destination == Destination::Queue(binding.routing_key.clone()) {
+            return Ok(Vec::new());
+        }
         let ends = [Destination::Exchange(binding.source.clone()), binding.destination.clone()];
         let is_missing =
             |name: &Name| self.catalog.vhost(&vhost).is_ok_and(|it| it.find_exchange(name.as_short()).is_none());
@@ -339,7 +391,8 @@ impl DryRun {
             binding.source.as_bytes().starts_with(RABBITMQ_INTERNAL_PREFIX) && is_missing(&binding.source);
         let is_too_new =
             binding.is_from_event_exchange(&vhost) && self.catalog.feature_level() < FeatureLevel::SAFE_DEFAULTS;
-        if is_rabbitmq_internal
+        if is_from_default
+            || is_rabbitmq_internal
             || is_too_new
             || ends.into_iter().any(|end| self.left_out.contains(&(vhost.clone(), end)))
         {

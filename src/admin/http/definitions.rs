@@ -24,7 +24,8 @@ pub(super) async fn export(call: Call) -> ApiResult {
 
 pub(super) async fn import(call: Call) -> ApiResult {
     let vhost = call.part("vhost").map(|_| call.vhost().map(|vhost| vhost.name.clone())).transpose()?;
-    let (body, catalog, wants_preview) = (call.body.clone(), call.catalog.clone(), call.flag("preview"));
+    let (body, catalog, wants_preview) =
+        (super::upload::file(&call).await?, call.catalog.clone(), call.flag("preview"));
     let (import, preview) = off_thread(move || check(&body, &catalog, vhost.as_ref(), wants_preview)).await?;
     import.log_built_in();
     let Import { commands, problems, conflicts, not_honoured, .. } = import;

@@ -46,6 +46,7 @@ mod rebalance;
 mod replicas;
 mod routes;
 mod trace;
+mod upload;
 mod users;
 mod vhosts;
 
@@ -85,7 +86,7 @@ struct Shared {
 pub fn service(operator: Arc<Operator>) -> NormalizePath<Router> {
     let from_other_site =
         |_| ApiError::new(StatusCode::FORBIDDEN, "forbidden", "a page of another site sent this").into_response();
-    let router = routes::all()
+    let router = routes::all(operator.node.body_size_max)
         .fallback(console::file)
         .layer(CsrfLayer::new().with_rejection_response(from_other_site))
         .layer(map_response(add_security_headers))

@@ -11,7 +11,7 @@ use crate::{
     catalog::WithoutLease,
     endpoint::{BrokerHeaders, Publish},
     model::{Body, ErrorKind, LARGE_BODY_MIN},
-    protocol::amqp091::{BODY_SIZE_MAX, PROPERTIES_SIZE_MAX, Publishes},
+    protocol::amqp091::{PROPERTIES_SIZE_MAX, Publishes},
 };
 
 const PROPERTIES: [&str; 14] = [
@@ -52,7 +52,7 @@ pub(super) async fn publish(mut call: Call) -> ApiResult {
     let exchange = call.exchange_name("name");
     let properties = properties.as_properties();
     let encoded = properties.to_bytes();
-    check_size("payload", body.len(), BODY_SIZE_MAX as usize)?;
+    check_size("payload", body.len(), call.operator.node.body_size_max)?;
     check_properties_size(&encoded)?;
     call.await_quotas(body.len() + encoded.len()).await?;
     let mut headers = BrokerHeaders::of(properties.headers)?;

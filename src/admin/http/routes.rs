@@ -33,7 +33,7 @@ struct Routes {
     body_size_max: usize,
 }
 
-pub(super) fn all() -> Router<Arc<Shared>> {
+pub(super) fn all(message_size_max: usize) -> Router<Arc<Shared>> {
     let mut routes = Routes { router: Router::new(), body_size_max: 1 << 20 };
     add_node(&mut routes);
     add_health_checks(&mut routes);
@@ -44,7 +44,7 @@ pub(super) fn all() -> Router<Arc<Shared>> {
     add_access(&mut routes);
     add_settings(&mut routes);
     // This leaves room for the largest message in base64.
-    routes.body_size_max = 32 << 20;
+    routes.body_size_max = (2 * message_size_max).max(32 << 20);
     routes.add(POST, "/api/exchanges/{vhost}/{name}/publish", Management, publish::publish);
     routes.body_size_max = 128 << 20;
     for path in ["/api/definitions", "/api/definitions/{vhost}", "/api/all-configuration"] {

@@ -8,7 +8,7 @@ use serde_json::Value as Json;
 use ureq::http::{self, HeaderValue, Method, StatusCode, header};
 
 use super::{address::Address, output};
-use crate::client::ConnectionFactory;
+use crate::client::{ConnectionFactory, tls_files};
 
 /// Dots are encoded too, so that a name such as `..` is not treated as a relative path segment.
 const ENCODED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_');
@@ -88,6 +88,7 @@ impl Api {
         };
         let help = match error {
             ureq::Error::Timeout(ureq::Timeout::Global) => "--timeout allows it more time".into(),
+            _ if tls_files::is_version_1(&cause) => tls_files::version_1_help(tls_files::SOME_KEY_FILE),
             _ if cause.contains("certificate") => format!("check the host's name, and give its authority in {ca_file}"),
             _ => format!("is the broker running, with its HTTP API at that address? Set another with {url}"),
         };

@@ -63,9 +63,14 @@ impl ClusterOptions {
             ensure!(previous.is_none(), "--peers has a duplicate node id: {id}");
         }
         ensure!(peers.contains_key(&node), "--peers has no entry for node {node}, which is this node's --node-id");
-        let files = self.cluster_tls_cert.clone().zip(self.cluster_tls_key.clone()).map(|(certificate, key)| {
-            TlsFiles { certificate, key, client_authorities: None, requires_client_certificate: false }
-        });
+        let files =
+            self.cluster_tls_cert.clone().zip(self.cluster_tls_key.clone()).map(|(certificate, key)| TlsFiles {
+                certificate,
+                key,
+                client_authorities: None,
+                requires_client_certificate: false,
+                is_for_peers: true,
+            });
         let (tls, timeout) = (files.zip(self.cluster_tls_ca.clone()), self.peer_timeout.into());
         Ok(Some(ClusterConfig { node, peers, secret_file, tls, timeout }))
     }

@@ -3,6 +3,7 @@
 mod cluster;
 mod file;
 mod options;
+mod rabbitmq_variables;
 mod setting;
 mod sources;
 mod sweeper;

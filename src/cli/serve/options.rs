@@ -10,17 +10,19 @@ use std::{
 use anyhow::Context;
 use bytesize::ByteSize;
 use clap::{ArgGroup, Args, ValueEnum, builder::NonEmptyStringValueParser};
+use ipnet::IpNet;
 
 use super::{
     cluster::ClusterOptions,
     values::{
-        MEMORY_LIMIT_MIN, parse_address, parse_cpu_range, parse_memory_limit, parse_name, parse_size, parse_timeout,
+        MEMORY_LIMIT_MIN, parse_address, parse_cpu_range, parse_memory_limit, parse_message_size, parse_name,
+        parse_network, parse_size, parse_timeout,
     },
 };
 use crate::{
     cli::{io_choice::IoChoice, logging::LogFormat},
     model::Name,
-    protocol::amqp091::{Identity, Settings},
+    protocol::amqp091::{DEFAULT_BODY_SIZE_MAX, Identity, Settings},
     server::{Config, DefaultUser, Listen, TlsFiles, memory_size},
     store::SyncMode,
 };
@@ -30,6 +32,8 @@ const DEFAULT_TLS_PORT: u16 = 5671;
 const DEFAULT_HTTP_PORT: u16 = 15672;
 const DEFAULT_HTTPS_PORT: u16 = 15671;
 const SHARDS_MAX: u16 = 1024;
+/// A large message is in memory several times while it is received, journalled and delivered.
+const MEMORY_PER_MESSAGE_BYTE: u64 = 8;
 
 #[derive(Args)]
 pub(super) struct Options {
@@ -75,12 +79,16 @@ pub(super) struct Options {
     #[arg(long, value_name = "SIZE", default_value = "256MiB", value_parser = parse_size)]
     disk_free_min: ByteSize,
 
+    /// Refuse a message whose body is larger than this, which may be up to 128MiB
+    #[arg(long, value_name = "SIZE", default_value = "16MiB", value_parser = parse_message_size)]
+    max_message_size: ByteSize,
+
     /// Close a channel that leaves a delivery unacknowledged for this long, such as 90s or 2h
     #[arg(long, value_name = "DURATION", default_value_t = Settings::default().consumer_timeout.into(), value_parser = parse_timeout)]
     consumer_timeout: humantime::Duration,
 
-    /// JSON file of vhosts, users, policies, exchanges, queues and so on to add, as RabbitMQ exports it
-    #[arg(long, value_name = "FILE")]
+    /// JSON file of vhosts, users, policies, exchanges, queues and so on to add, as RabbitMQ exports it, or a folder of them
+    #[arg(long, value_name = "PATH")]
     definitions: Option<PathBuf>,
 
     /// Administrator to create in place of guest, on a first start
@@ -90,6 +98,14 @@ pub(super) struct Options {
     /// That user's password; SHARDMQ_DEFAULT_PASSWORD or the file keeps it out of the process list
     #[arg(long, value_name = "PASSWORD", requires = "default_user", value_parser = NonEmptyStringValueParser::new())]
     default_password: Option<String>,
+
+    /// Vhost to create in place of /, on a first start
+    #[arg(long, value_name = "NAME", value_parser = parse_name)]
+    default_vhost: Option<Name>,
+
+    /// Addresses or networks of proxies, such as 10.0.0.0/24; their connections must begin with a PROXY protocol header
+    #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = parse_network)]
+    proxy_protocol_from: Vec<IpNet>,
 
     #[command(flatten)]
     tls: TlsOptions,
@@ -165,6 +181,7 @@ impl TlsOptions {
             key: self.tls_key.clone()?,
             client_authorities: self.tls_client_ca.clone(),
             requires_client_certificate: self.tls_require_client_cert,
+            is_for_peers: false,
         })
     }
 }
@@ -197,6 +214,11 @@ impl Options {
             SyncChoice::Interval => SyncMode::Interval,
         };
         let memory_limit = self.memory_limit.unwrap_or(ByteSize(memory_size() / 5 * 2).max(MEMORY_LIMIT_MIN));
+        let body_size_max = self.max_message_size.0 as usize;
+        let advised = ByteSize(self.max_message_size.0 * MEMORY_PER_MESSAGE_BYTE);
+        if body_size_max > DEFAULT_BODY_SIZE_MAX && memory_limit < advised {
+            tracing::warn!(%memory_limit, %advised, "messages of --max-message-size may take more than the memory limit");
+        }
         Ok(Config {
             listen,
             http: http.into_iter().chain(https).collect(),
@@ -207,6 +229,7 @@ impl Options {
                 identity,
                 consumer_timeout: self.consumer_timeout.into(),
                 move_after: Settings::default().move_after.filter(|_| !self.pin_connections),
+                body_size_max,
             },
             tls: self.tls.files(),
             definitions: self.definitions.clone(),
@@ -215,6 +238,8 @@ impl Options {
                 .clone()
                 .zip(self.default_password.clone())
                 .map(|(name, password)| DefaultUser { name, password }),
+            default_vhost: self.default_vhost.clone(),
+            proxies: self.proxy_protocol_from.iter().copied().collect(),
             data_dir: self.data_dir.clone(),
             sync,
             memory_limit: memory_limit.0,

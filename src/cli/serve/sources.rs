@@ -15,7 +15,7 @@ use clap::{
 };
 
 use super::{
-    file,
+    file, rabbitmq_variables,
     setting::{self, SuppliedSetting},
 };
 
@@ -54,6 +54,7 @@ pub(super) fn combine<T: Args>(flags: &ArgMatches) -> anyhow::Result<T> {
             winners.extend(in_file.extract_if(.., |supplied| supplied.setting == setting));
         }
     }
+    rabbitmq_variables::fill_in(&mut winners, &lenient)?;
 
     let words = winners.iter().map(SuppliedSetting::flags).collect::<anyhow::Result<Vec<_>>>()?.concat();
     let matches = strict.clone().try_get_matches_from(words).map_err(|error| explain(&error, &winners, &strict))?;

@@ -7,6 +7,7 @@ use std::{
 
 use anyhow::{Context, anyhow, bail, ensure};
 use bytesize::ByteSize;
+use ipnet::IpNet;
 
 use crate::{
     amqp::ShortStr,
@@ -15,6 +16,8 @@ use crate::{
 
 /// The broker needs about this much with no message at all.
 pub(super) const MEMORY_LIMIT_MIN: ByteSize = ByteSize::mib(16);
+/// A shard copies and checksums a message in one go, and its other clients wait meanwhile.
+const MESSAGE_SIZE_MAX: ByteSize = ByteSize::mib(128);
 
 /// Takes an address with or without a port, or a host name with a port.
 pub(super) fn parse_address(text: &str, default_port: u16) -> Result<SocketAddr, String> {
@@ -34,6 +37,21 @@ pub(super) fn parse_memory_limit(text: &str) -> anyhow::Result<ByteSize> {
     let limit = parse_size(text)?;
     ensure!(limit >= MEMORY_LIMIT_MIN, "it is {limit}, but must be at least {MEMORY_LIMIT_MIN}");
     Ok(limit)
+}
+
+pub(super) fn parse_message_size(text: &str) -> anyhow::Result<ByteSize> {
+    let size = parse_size(text)?;
+    ensure!(size.0 > 0, "it must be more than zero");
+    ensure!(size <= MESSAGE_SIZE_MAX, "it is {} bytes, but may be at most {MESSAGE_SIZE_MAX}", size.0);
+    Ok(size)
+}
+
+/// Takes one address, or a network with the length of its prefix.
+pub(super) fn parse_network(text: &str) -> Result<IpNet, &'static str> {
+    let single = text.trim().parse::<IpAddr>().map(|address| address.to_canonical().into());
+    single
+        .or_else(|_| text.trim().parse())
+        .map_err(|_| "expected an address or a network, such as 10.0.0.7 or 10.0.0.0/24")
 }
 
 pub(super) fn parse_timeout(text: &str) -> anyhow::Result<humantime::Duration> {

@@ -7,7 +7,7 @@ use rand::{
     rngs::StdRng,
 };
 
-use super::{Trace, Tracer, identity::Identity, pool::Pools, traffic::Traffic};
+use super::{Trace, Tracer, identity::Identity, limits::DEFAULT_BODY_SIZE_MAX, pool::Pools, traffic::Traffic};
 use crate::{
     catalog::{Catalog, ClusterHealth, QueueEntry},
     endpoint::Timeouts,
@@ -27,11 +27,18 @@ pub struct Settings {
     pub consumer_timeout: Duration,
     /// How many messages it takes to choose a connection's shard. `None` means that connections never move.
     pub move_after: Option<u64>,
+    /// Only a publish is checked against this. A larger message that is already stored is delivered as any other.
+    pub body_size_max: usize,
 }
 
 impl Default for Settings {
     fn default() -> Self {
-        Self { identity: Identity::default(), consumer_timeout: Duration::from_mins(30), move_after: Some(200) }
+        Self {
+            identity: Identity::default(),
+            consumer_timeout: Duration::from_mins(30),
+            move_after: Some(200),
+            body_size_max: DEFAULT_BODY_SIZE_MAX,
+        }
     }
 }
 

@@ -13,4 +13,5 @@ pub(super) const OFFER: ConnectionTune = ConnectionTune { channel_max: 2047, fra
 /// Properties of this size fill the largest frame, together with the rest of a content header.
 pub const PROPERTIES_SIZE_MAX: usize = OFFER.frame_max as usize - FRAME_OVERHEAD - 12;
 
-pub const BODY_SIZE_MAX: u64 = 16 << 20;
+/// The operator may set another limit.
+pub const DEFAULT_BODY_SIZE_MAX: usize = 16 << 20;

@@ -39,7 +39,7 @@ pub use self::{
     context::{Context, Settings},
     identity::{COMPATIBILITY_LEVEL, Identity},
     lifecycle::Interest,
-    limits::{BODY_SIZE_MAX, HANDSHAKE_TIME_LIMIT, MISSED_HANDSHAKE, PROPERTIES_SIZE_MAX},
+    limits::{DEFAULT_BODY_SIZE_MAX, HANDSHAKE_TIME_LIMIT, MISSED_HANDSHAKE, PROPERTIES_SIZE_MAX},
     output::Output,
     pool::{Pool, Pools, Reservation},
     publishers::PublisherReport,

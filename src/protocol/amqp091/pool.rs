@@ -5,7 +5,7 @@ use std::sync::{
     atomic::{AtomicUsize, Ordering::Relaxed},
 };
 
-use super::{BODY_SIZE_MAX, LoginBudget};
+use super::{DEFAULT_BODY_SIZE_MAX, LoginBudget};
 
 /// A limited amount, such as of memory. Its clones share one count.
 #[derive(Clone)]
@@ -54,7 +54,7 @@ impl Pools {
         let memory = usize::try_from(memory_limit).unwrap_or(usize::MAX);
         Self {
             connections: Pool::new(usize::MAX),
-            assembly: Pool::new((memory / 8).max(2 * BODY_SIZE_MAX as usize)),
+            assembly: Pool::new((memory / 8).max(2 * DEFAULT_BODY_SIZE_MAX)),
             waiting: Pool::new(usize::MAX),
             unacked_memory: Pool::new(memory / 16),
             channel_memory: Pool::new(memory / 8),
@@ -63,6 +63,12 @@ impl Pools {
             ingress_max: memory / 16 / shard_count,
             login_input_max: LoginBudget::new(memory_limit).input / shard_count,
         }
+    }
+
+    /// Makes sure that two messages with bodies of this size can be received at a time.
+    pub fn with_room_for(self, body_size_max: usize) -> Self {
+        self.assembly.set_max(self.assembly.max().max(2 * body_size_max));
+        self
     }
 
     #[cfg(feature = "internals")]

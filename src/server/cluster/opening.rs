@@ -9,7 +9,7 @@ use super::rebuilding::{has_lost_journals, is_rebuild_due, rebuild_if_harmless};
 use crate::{
     admin::Definitions,
     broker::RecoveredShard,
-    catalog::Catalog,
+    catalog::{Catalog, DEFAULT_VHOST},
     controller::{BootstrapSeed, Setup, Stored},
     model::{FeatureLevel, NodeId, ReplicaId, ShardId},
     server::{ClusterConfig, Config, DataDir, administrator_reset, recover, seed},
@@ -32,7 +32,7 @@ impl Opened {
     pub(in crate::server) fn read(
         folder: &Arc<DataDir>,
         (config, cluster): (&Config, &ClusterConfig),
-        definitions: Option<Definitions>,
+        definitions: Vec<Definitions>,
         incarnation: u64,
     ) -> anyhow::Result<Self> {
         let mut opened = match Self::read_whole(folder, config, cluster, incarnation) {
@@ -85,7 +85,7 @@ impl Opened {
 /// Bad definitions stop the start before the rebuilding changes the folder.
 fn try_to_rebuild(folder: &Arc<DataDir>, config: &Config, cluster: &ClusterConfig) -> anyhow::Result<bool> {
     let catalog = read_node_catalog(folder).ok().flatten().unwrap_or_else(|| Catalog::new(Placement::new(1)));
-    plan_seed(&catalog, config.definitions.as_deref().map(seed::read_definitions).transpose()?, config)?;
+    plan_seed(&catalog, seed::read_definitions(config)?, config)?;
     rebuild_if_harmless(folder, cluster.peers.len() > 1)
 }
 
@@ -122,7 +122,8 @@ fn read_own(
     own.set_feature_level(FeatureLevel::CURRENT);
     folder.read_catalog(&mut own)?;
     let mut untouched = Catalog::new(Placement::new(1));
-    seed::add_guest(&mut untouched, &mut Default::default()).expect("a new catalog takes a user");
+    seed::add_guest(&DEFAULT_VHOST.into(), &mut untouched, &mut Default::default())
+        .expect("a new catalog takes a user");
     let untouched: Vec<_> = untouched.records().map(|record| record.encode()).collect();
     let has_data =
         own.next_queue_id() > empty.next_queue_id() || own.records().any(|it| !untouched.contains(&it.encode()));
@@ -130,7 +131,7 @@ fn read_own(
 }
 
 /// Plans the commands for a new cluster and those for an existing one. The cluster picks one when the node joins.
-fn plan_seed(catalog: &Catalog, definitions: Option<Definitions>, config: &Config) -> anyhow::Result<BootstrapSeed> {
+fn plan_seed(catalog: &Catalog, definitions: Vec<Definitions>, config: &Config) -> anyhow::Result<BootstrapSeed> {
     let is_known = catalog.has_users();
     let mut trial = if is_known { catalog.clone() } else { Catalog::new(Placement::new(1)) };
     let seeded = seed::seed(&mut trial, definitions, config)?;

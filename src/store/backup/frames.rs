@@ -18,7 +18,7 @@ const BACKUP_VERSION: u32 = 1;
 const HEADER_SIZE: usize = MAGIC.len() + 12;
 /// A frame starts with the payload's size, a checksum of that size, and a checksum of the payload.
 const FRAME_SIZE: usize = 12;
-/// This fits a frame with the largest message. Beyond it, the buffer grows only as bytes arrive.
+/// This fits a frame with the largest message of the default limit. Beyond it, the buffer grows only as bytes arrive.
 const RESERVED_MAX: usize = 32 << 20;
 
 #[derive(Debug, thiserror::Error)]

@@ -7,7 +7,6 @@ use bytes::Bytes;
 use crate::{
     amqp::{ContentHeader, Exception, Frame, FrameKind, ReplyCode, method::BasicPublish},
     model::{Name, Timestamp},
-    protocol::amqp091::BODY_SIZE_MAX,
 };
 
 /// [`add`](Self::add) frames until it [`is_complete`](Self::is_complete), and then [`finish`](Self::finish) it.
@@ -60,10 +59,10 @@ impl Incoming {
         self.last_frame_at = now;
     }
 
-    pub(super) fn add(&mut self, frame: Frame<'_>, now: Timestamp) -> Result<(), Exception> {
+    pub(super) fn add(&mut self, frame: Frame<'_>, body_size_max: usize, now: Timestamp) -> Result<(), Exception> {
         self.last_frame_at = now;
         match (&self.header, frame.kind) {
-            (None, FrameKind::Header) => self.add_header(frame.payload),
+            (None, FrameKind::Header) => self.add_header(frame.payload, body_size_max),
             (&Some((_, size)), FrameKind::Body) => self.add_body(frame.payload, size),
             (None, _) => Err(ReplyCode::UnexpectedFrame.because("expected a content header")),
             (Some(_), _) => Err(ReplyCode::UnexpectedFrame.because("expected a content body")),
@@ -80,15 +79,14 @@ impl Incoming {
         Some(Assembled { method: self.method?, properties, body: self.body.into() })
     }
 
-    fn add_header(&mut self, payload: &[u8]) -> Result<(), Exception> {
+    fn add_header(&mut self, payload: &[u8], body_size_max: usize) -> Result<(), Exception> {
         let ContentHeader { class, body_size, properties } = ContentHeader::decode(payload)?;
         if class != ContentHeader::BASIC {
             let refusal = format_args!("expected a content header for class 60, got one for class {class}");
             return Err(ReplyCode::UnexpectedFrame.because(refusal));
         }
-        if body_size > BODY_SIZE_MAX {
-            let refusal = format_args!("message size {body_size} is larger than configured max size {BODY_SIZE_MAX}");
-            return Err(ReplyCode::PreconditionFailed.because(refusal));
+        if body_size > body_size_max as u64 {
+            return Err(too_large(body_size, body_size_max));
         }
         self.header = Some((properties.to_vec(), body_size as usize));
         Ok(())
@@ -107,6 +105,12 @@ impl Incoming {
         self.body.extend_from_slice(payload);
         Ok(())
     }
+}
+
+#[cold]
+pub(super) fn too_large(body_size: u64, max: usize) -> Exception {
+    ReplyCode::PreconditionFailed
+        .because(format_args!("message size {body_size} is larger than configured max size {max}"))
 }
 
 impl Assembled {

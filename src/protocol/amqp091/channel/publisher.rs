@@ -7,7 +7,7 @@ use bytes::Bytes;
 use super::{
     direct_reply::{self, PSEUDO_QUEUE},
     extension::{self, Extension},
-    incoming::Incoming,
+    incoming::{self, Incoming},
     observing,
     repeats::{ActedOn, Template},
     state::{ChannelState, Operation},
@@ -17,7 +17,7 @@ use crate::{
     amqp::{ContentHeader, Exception, Frame, Properties, ReplyCode, ShortStr, method::*},
     catalog::DecidedBy,
     endpoint::{BrokerHeaders, ConfirmMode, DelayHeaders, Publish},
-    model::{Body, LARGE_BODY_MIN, MessageParts, QueueAddress, Timestamp},
+    model::{Body, LARGE_BODY_MIN, MessageParts, PACKED_SIZE_MAX, QueueAddress, Timestamp},
     protocol::amqp091::{ConnectionState, Context, Unroutable, usage::Usage},
 };
 
@@ -48,6 +48,9 @@ impl Publisher {
             self.incoming = Some(Box::new(Incoming::new(method, is_alone, context.now)));
             return Ok(());
         };
+        if bytes.len() > context.settings.body_size_max {
+            return Err(incoming::too_large(bytes.len() as u64, context.settings.body_size_max));
+        }
         let large = (bytes.len() >= LARGE_BODY_MIN).then(|| Bytes::copy_from_slice(bytes));
         let body = large.as_ref().map_or(Body::Copied(bytes), Body::Shared);
         // A gate or a tracer must see each publish, so while there is one, no repeats are taken here.
@@ -70,7 +73,7 @@ impl Publisher {
         let Some(mut incoming) = self.incoming.take() else {
             return Err(ReplyCode::UnexpectedFrame.because("expected a method frame, got content"));
         };
-        incoming.add(frame, context.now)?;
+        incoming.add(frame, context.settings.body_size_max, context.now)?;
         if !incoming.is_complete() {
             self.incoming = Some(incoming);
             return self.reserve_assembly(channel, connection, context);
@@ -133,7 +136,9 @@ impl Publisher {
             && let Some(properties) = ActedOn::of(&properties)
         {
             let delays = Some(publish.headers().delays).filter(|delays| *delays != DelayHeaders::default());
-            let template = Template { method, message, properties, delays, frame_max: connection.output.frame_max() };
+            let (frame_max, size_max) =
+                (connection.output.frame_max(), context.settings.body_size_max.min(PACKED_SIZE_MAX));
+            let template = Template { method, message, properties, delays, frame_max, size_max };
             self.send_repeats(&template, queue, input, channel, connection, context);
         }
         Ok(())

@@ -17,7 +17,7 @@ use crate::{
     },
     catalog::{Amount, Waiter},
     model::Timestamp,
-    protocol::amqp091::{BODY_SIZE_MAX, ConnectionState, Context, throttle::Throttle},
+    protocol::amqp091::{ConnectionState, Context, throttle::Throttle},
 };
 
 /// A blocked channel looks this often whether there is room again.
@@ -97,7 +97,7 @@ impl QuotaGate {
         }
         self.settlement_waits_since = None;
         let end_max = if held.exempt_end > 0 { held.exempt_end } else { usize::MAX };
-        let (amount, end) = next_batch(held, throttle.quotas.batch_max(), end_max);
+        let (amount, end) = next_batch(held, throttle.quotas.batch_max(), end_max, context.settings.body_size_max);
         held.paid_end = end;
         let (quota, turn_at) = throttle.quotas.charge(amount, &context.catalog, now).filter(|_| may_wait)?;
         let waiter = quota.add_waiter(now);
@@ -183,11 +183,12 @@ fn ack_after_one_publish(held: &HeldFrames) -> Option<usize> {
 
 /// Returns the first publishes that fit in `max` and begin before `end_max`, but at least one, and the offset of the
 /// next. The first must have its second frame.
-fn next_batch(held: &HeldFrames, max: Amount, end_max: usize) -> (Amount, usize) {
+fn next_batch(held: &HeldFrames, max: Amount, end_max: usize, body_size_max: usize) -> (Amount, usize) {
     let (mut frames, mut amount) = (held.frames(), Amount::default());
     while let Some((offset, _)) = frames.find(|(_, frame)| is_publish(*frame)) {
         let Some((_, header)) = frames.next() else { return (amount, offset) };
-        let with_it = Amount { messages: amount.messages + 1, bytes: amount.bytes + announced_size(header) };
+        let with_it =
+            Amount { messages: amount.messages + 1, bytes: amount.bytes + announced_size(header, body_size_max) };
         if offset > 0 && (offset >= end_max || with_it.messages > max.messages || with_it.bytes > max.bytes) {
             return (amount, offset);
         }
@@ -197,8 +198,8 @@ fn next_batch(held: &HeldFrames, max: Amount, end_max: usize) -> (Amount, usize)
 }
 
 /// A message that will be refused for its header costs no bytes.
-fn announced_size(frame: Frame<'_>) -> u64 {
+fn announced_size(frame: Frame<'_>, body_size_max: usize) -> u64 {
     let header = ContentHeader::decode(frame.payload).ok().filter(|_| frame.kind == FrameKind::Header);
-    let header = header.filter(|header| header.body_size <= BODY_SIZE_MAX);
+    let header = header.filter(|header| header.body_size <= body_size_max as u64);
     header.map_or(0, |header| header.body_size + header.properties.len() as u64)
 }
