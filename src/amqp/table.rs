@@ -288,6 +288,9 @@ impl fmt::Display for Value<'_> {
         match (self, self.as_integer()) {
             (_, Some(integer)) => integer.fmt(formatter),
             (Self::Bool(value), _) => value.fmt(formatter),
+            // This keeps the point in a whole number, which may be why it is refused.
+            (Self::F32(value), _) => write!(formatter, "{value:?}"),
+            (Self::F64(value), _) => write!(formatter, "{value:?}"),
             (Self::Text(bytes), _) => String::from_utf8_lossy(bytes).fmt(formatter),
             _ => write!(formatter, "{self:?}"),
         }

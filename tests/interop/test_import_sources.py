@@ -83,3 +83,11 @@ def test_the_queue_type_undefined_means_the_default_type(site, default):
     site.api.put("queues/{v}/put", {"durable": True, "arguments": undefined["arguments"]})
     site.queue(undefined["arguments"], name="declared")
     assert [it["type"] for it in site.api.get("queues/{v}")] == [default] * 3
+
+
+@reports
+def test_a_refusal_names_the_cause_and_not_its_consequences(site):
+    site.api.refused(400, "POST", "definitions", b" \n", "it is empty")
+    lists = within(site, queues=[queue("q", x_message_ttl=60000.0)], bindings=[binding("amq.fanout", "q")])
+    [problem] = site.api.refused(400, "POST", "definitions", lists)["problems"]
+    assert "x-message-ttl" in problem and "'60000.0'" in problem

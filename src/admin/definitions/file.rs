@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, mem};
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use serde_json::value::RawValue;
 
 use super::ignored::repeated_keys;
@@ -110,6 +110,7 @@ impl List {
 impl Definitions {
     pub fn parse(bytes: &[u8]) -> anyhow::Result<Self> {
         let text = json::decode_text(bytes)?;
+        ensure!(!text.trim().is_empty(), "it is empty");
         let whole: &RawValue = serde_json::from_str(&text).context("it is not valid JSON")?;
         let mut fields: BTreeMap<String, &RawValue> =
             serde_json::from_str(whole.get()).ok().context("it is not a JSON object")?;

@@ -55,6 +55,8 @@ struct DryRun {
     location: String,
     /// The queues and exchanges that were skipped, with their vhosts.
     left_out: HashSet<(Name, Destination)>,
+    /// The queues and exchanges of invalid entries. Their bindings would only repeat the problem.
+    invalid: HashSet<(Name, Destination)>,
     /// Each record that the file has set so far, by key, with the location of its entry.
     records: HashMap<Vec<u8>, (Vec<u8>, String)>,
     /// These are deferred until the file's own queues exist.
@@ -90,6 +92,7 @@ impl DryRun {
             skips_conflicts: false,
             location: String::new(),
             left_out: HashSet::new(),
+            invalid: HashSet::new(),
             records: HashMap::new(),
             vhost_limits: Vec::new(),
         }
@@ -141,11 +144,12 @@ impl DryRun {
             fields.insert("vhost".into(), vhost.to_string().into());
         }
         let name = fields.get("name").and_then(Json::as_str).map(|name| format!("'{}'", ShortStr::truncated(name)));
+        let declared = declared_by(list, &fields);
         let commands = self.read(list, fields).map_err(|error| match name {
             Some(name) => error.context(name),
             None => error,
-        })?;
-        self.apply(commands)
+        });
+        commands.and_then(|commands| self.apply(commands)).inspect_err(|_| self.invalid.extend(declared))
     }
 
     fn read(&mut self, list: List, fields: Object) -> anyhow::Result<Vec<Command>> {
@@ -385,6 +389,9 @@ impl DryRun {
             return Ok(Vec::new());
         }
         let ends = [Destination::Exchange(binding.source.clone()), binding.destination.clone()];
+        if ends.iter().any(|end| self.invalid.contains(&(vhost.clone(), end.clone()))) {
+            return Ok(Vec::new());
+        }
         let is_missing =
             |name: &Name| self.catalog.vhost(&vhost).is_ok_and(|it| it.find_exchange(name.as_short()).is_none());
         let is_rabbitmq_internal =
@@ -423,6 +430,16 @@ impl DryRun {
         self.left_out.insert((vhost, what));
         Vec::new()
     }
+}
+
+/// Returns the queue or exchange that an entry declares, with its vhost.
+fn declared_by(list: List, fields: &Object) -> Option<(Name, Destination)> {
+    let destination = match list {
+        List::Queues => Destination::Queue,
+        List::Exchanges => Destination::Exchange,
+        _ => return None,
+    };
+    Some((text(fields, "vhost").ok()?, destination(text(fields, "name").ok()?)))
 }
 
 fn text(fields: &Object, name: &str) -> anyhow::Result<Name> {
