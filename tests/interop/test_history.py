@@ -9,7 +9,7 @@ from accounts import permission, user
 from browser import Console, chromium
 from cluster import SETTLE_S
 from management import TAKE, Api, message
-from operating import Operator
+from operating import QUORUM, Operator
 from waiting import until
 
 pytestmark = pytest.mark.shardmq_only("RabbitMQ has no such routes")
@@ -114,19 +114,23 @@ def test_every_page_says_when_figures_are_partial_or_stale_and_charts_have_gaps(
     api = operator.api(1)
     api.post("definitions", {"users": [user("viewer", "management")], "permissions": [permission("viewer", "/")]})
     cluster.broker(1).fill([operator.declare(1, "near")], 20)
-    cluster.broker(2).store([operator.declare(2, "q")], [b"job"] * 90)
+    cluster.broker(2).store([operator.declare(2, "q")], [b"job"] * 60)
+    cluster.broker(3).store([operator.declare(3, "safe", QUORUM)], [b"job"] * 30)
+    depths = {QUEUE: 60, "queues/{v}/safe/history": 30, OVERVIEW: 110}
     console.open(cluster[1].http_url)
     console.log_in("viewer")
     console.press("10 min", console.card("Queued messages"))
     console.expect_depth(ready=110, unacked=0)
-    wait_for(api, OVERVIEW, messages=110)
+    for path, depth in depths.items():
+        wait_for(api, path, messages=depth)
     notice = console.main.get_by_role("status")
     expect(notice).to_have_count(0)
 
     cluster.kill(2, 3)
     partial = f"Figures are partial: {operator.name(2)} and {operator.name(3)} do not answer"
+    console.skip_to_next_poll()
     console.expect_depth(ready=20, unacked=0)
-    expect(console.main.get_by_role("alert")).to_contain_text("leave out 1 unavailable queue")
+    expect(console.main.get_by_role("alert")).to_contain_text("leave out 2 unavailable queues")
     assert api.get("overview")["unreachable_nodes"] == operator.names(2, 3)
     for page in "Queues", "Exchanges", "Connections", "Channels", "Overview":
         console.follow(page)
@@ -137,7 +141,7 @@ def test_every_page_says_when_figures_are_partial_or_stale_and_charts_have_gaps(
 
     cluster.start(2, 3)
     expect(notice).to_have_count(0, timeout=SETTLE_S * 1000)
-    for path, depth in (QUEUE, 90), (OVERVIEW, 110):
+    for path, depth in depths.items():
         history = wait_for(api, path, messages=depth)
         assert set(history["messages"][history["messages"].index(depth) :]) == {depth, None}
     until(lambda: len(strokes(console, "Queued messages")) >= 2, SETTLE_S)
@@ -148,12 +152,14 @@ def test_every_page_says_when_figures_are_partial_or_stale_and_charts_have_gaps(
     cluster[3].thaw()
     stale = console.page.get_by_text("This page is stale")
     cluster[1].freeze()
-    expect(stale).to_be_visible(timeout=SETTLE_S * 1000)
+    until(lambda: console.skip_to_next_poll() or stale.is_visible(), SETTLE_S)
     cluster[1].thaw()
+    console.skip_to_next_poll()
     expect(stale).to_have_count(0, timeout=SETTLE_S * 1000)
 
     console.press("Log out", console.page)
     console.log_in()
     console.follow("Definitions")
     cluster.kill(1)
+    console.skip_to_next_poll()
     expect(stale).to_be_visible()

@@ -85,6 +85,8 @@ function importForm() {
         ),
         summary(preview),
         changed.length > 0 && notice("warning", "These exist, and get the file's settings:", changed),
+        Boolean(preview.counts.users?.changed) &&
+          h("p", {}, "A user whose password changes keeps the connections that are open."),
         not_honoured.length > 0 && notice("warning", "These will be left out, or have no effect:", not_honoured),
       ],
       async submit() {

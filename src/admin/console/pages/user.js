@@ -6,7 +6,7 @@ import { basicLogin, currentUser } from "../core/session.js";
 import { link, named } from "../parts/links.js";
 import { permissionCards } from "../parts/permissions.js";
 import { askFirst, openDialog, subject } from "../ui/dialog.js";
-import { badge, button, card, facts, heading, muted, row } from "../ui/elements.js";
+import { badge, button, card, facts, heading, muted, notice, row } from "../ui/elements.js";
 import { checkbox, field, inline, input, option } from "../ui/form.js";
 import { live } from "../ui/live.js";
 
@@ -72,8 +72,7 @@ export function editUser(user) {
       if (!user || !password.value) return "User saved.";
       if (!closing.checked) return "Password changed. Connections that are open stay open.";
       // A change to one's own password has ended this tab's login.
-      await closeConnections(user.name, isOwn ? basicLogin(user.name, password.value) : {});
-      return "Password changed, and connections closed.";
+      return closeConnections(user.name, isOwn ? basicLogin(user.name, password.value) : {});
     },
   });
 }
@@ -106,6 +105,10 @@ async function closeConnections(name, login) {
   await send("DELETE", path`connections/username/${name}`, { headers }).catch((error) => {
     throw new Error(`The password was changed, but connections may still be open: ${error.message}`);
   });
+  /** @type {{unreachable_nodes: string[]}} */
+  const { unreachable_nodes: missed } = await send("GET", "availability", { headers: login });
+  if (!missed.length) return "Password changed, and connections closed.";
+  return notice("warning", "Password changed. Any connections on these nodes could not be closed:", missed);
 }
 
 /** @param {string} name */
