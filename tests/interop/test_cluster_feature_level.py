@@ -51,6 +51,9 @@ def test_the_level_rises_with_the_last_node_and_never_falls(released):
         operator.api(2).refused(400, "GET", f"queues/%2F/{queue}/messages?search=1", None, "needs feature level 2")
         assert not any("id" in row for row in operator.api(2).get(f"queues/%2F/{queue}/messages"))
         operator.api(2).refused(400, "PUT", f"queues/%2F/{queue}/pause", None, "needs feature level 2")
+        operator.api(2).refused(400, "PUT", "vhosts/%2F", {"tracing": True}, "needs feature level 2")
+        operator.api(2).put("vhosts/%2F", {"tracing": False})
+        assert operator.api(2).get(f"queues/%2F/{queue}/publishers") == []
         operator.api(2).refused(400, "PUT", "user-limits/guest/max-publish-rate", {"value": 1}, "needs feature level 2")
         operator.api(2).put("parameters/vhost-limits/%2F/limits", {"value": {"max-queues": -1}})
         quoted = {"pattern": r"\Qa\E", "definition": {"max-length": 1}}

@@ -6,6 +6,7 @@ import signal
 import subprocess
 
 import pytest
+import trustme
 
 from accounts import password_of
 from manage import Commands
@@ -61,6 +62,35 @@ def test_signal_ends_the_command_while_its_output_is_blocked(site):
         assert process.stdout.read(1) == "{"
         stop(process, signal.SIGTERM)
     assert not is_traced(site)
+
+
+def test_slow_output_loses_traces_and_says_so(site):
+    with tracing(site, "--json") as process:
+        # These fill the pipe and the prefetch, and the large ones then pass the limit of the command's queue.
+        site.fill([site.queue({"x-max-length": 0})], 1000)
+        for _ in range(5):
+            site.publish("amq.topic", "k", bytes(15 << 20))
+        until(lambda: any(it["exclusive"] and it["messages_dropped"] for it in site.api.get("queues/{v}")))
+        process.terminate()
+        assert process.wait() == 0
+        assert "the output was too slow for" in process.stderr.read()
+
+
+def test_api_with_tls_leads_only_to_amqp_with_tls(new_site, tmp_path):
+    ca, pem = trustme.CA(), tmp_path / "server.pem"
+    ca.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
+    ca.cert_pem.write_to_path(tmp_path / "ca.pem")
+    https = ["--https", "127.0.0.1:0", "--tls-cert", pem, "--tls-key", pem]
+
+    def flags_for(site):
+        return ["--url", f"https://{site.server.ready['https']}", "--ca-file", tmp_path / "ca.pem"]
+
+    site = new_site(*https)
+    Commands(site.http_url).fails("trace", *flags_for(site), saying=["no amqp/ssl listener", "--amqp-url"])
+    site = new_site(*https, "--tls-listen", "127.0.0.1:0")
+    with tracing(site, *flags_for(site)) as process:
+        assert [it["ssl"] for it in site.api.get("connections") if "user_provided_name" in it] == [True]
+        stop(process)
 
 
 def test_tracing_stays_on_for_whoever_still_needs_it(site):

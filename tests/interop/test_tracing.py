@@ -9,8 +9,9 @@ from pika import spec
 
 from accounts import Logins, refused
 from auditing import logged
+from backups import back_up, restore
 from client import numbered
-from management import TAKE, message, pick
+from management import TAKE, Api, message, pick
 from operating import QUORUM, Operator
 from waiting import until
 
@@ -73,9 +74,9 @@ def test_publishes_and_deliveries_have_rabbitmqs_keys_and_headers(site):
     wire.consume(queue)
     assert take(site, traces, 1) == [("deliver.q", {**common, "redelivered": 1}, b"one")]
 
-    site.publish("", "nowhere", b"lost", headers={"BCC": ["hidden"], "kept": True})
+    site.publish("amq.direct", "nowhere", b"lost", headers={"BCC": ["hidden"], "kept": True})
     ((key, headers, _),) = take(site, traces, 1)
-    assert (key, *pick(headers, "routing_keys", "routed_queues")) == ("publish.", ["nowhere", "hidden"], [])
+    assert (key, *pick(headers, "routing_keys", "routed_queues")) == ("publish.amq.direct", ["nowhere", "hidden"], [])
     assert headers["properties"] == {"headers": {"kept": True}}
 
 
@@ -105,7 +106,7 @@ def test_each_message_of_a_burst_is_traced_until_tracing_goes_off(site):
     reader.expect_silence()
 
 
-@pytest.mark.shardmq_only("RabbitMQ traces the dead letters of traces, without end")
+@pytest.mark.shardmq_only("RabbitMQ traces the dead letters of traces")
 def test_traces_and_their_dead_letters_are_not_traced(site):
     dead = site.queue(bind="amq.fanout", name="dead")
     traces = start_tracing(site)
@@ -137,7 +138,7 @@ def test_traces_reach_only_those_who_may_read_the_exchange(site):
         assert site.api_for(outsider).status(method, "vhosts/{v}/tracing") == 401
 
 
-@pytest.mark.shardmq_only("RabbitMQ sends a frame that is too large")
+@pytest.mark.shardmq_only("RabbitMQ closes the connection with an internal error")
 def test_trace_that_no_client_could_read_is_truncated(site):
     traces, exchange, wire = start_tracing(site), site.exchange("fanout", "x" * 255), site.wire()
     large, deep = {"a": b"S" + (131_000).to_bytes(4, "big") + b"." * 131_000}, {}
@@ -151,13 +152,16 @@ def test_trace_that_no_client_could_read_is_truncated(site):
         assert pick(headers, "truncated", "properties", "exchange_name") == (True, {}, exchange)
 
 
-def test_tracing_lasts_through_a_crash_and_goes_with_its_vhost(new_site):
+def test_tracing_lasts_through_a_crash_and_a_backup_and_goes_with_its_vhost(new_site, new_server, tmp_path):
     site = new_site()
     traces = start_tracing(site)
     assert json.loads(logged(site.server, "vhost.updated")["details"])["tracing"] is True
     site.restart("kill")
     site.publish("amq.topic", "k", b"after")
     assert site.get(traces)[2] == b"after"
+    back_up(site.server, tmp_path / "backup")
+    restored = restore(tmp_path / "backup", new_server()).start()
+    assert Api(restored.http_url, vhost=site.vhost).get("vhosts/{v}")["tracing"] is True
     site.api.delete("vhosts/{v}")
     site.add_vhost(site.vhost)
     site.restart("kill")

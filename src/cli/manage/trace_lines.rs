@@ -103,7 +103,7 @@ impl<'a> Traced<'a> {
 
     fn body(&self) -> String {
         let size = output::count(self.trace.body().len() as u64, "byte");
-        let Ok(body) = str::from_utf8(self.trace.body()) else { return format!("({size} that are not text)") };
+        let Ok(body) = str::from_utf8(self.trace.body()) else { return format!("({size}, not text)") };
         match body.char_indices().nth(BODY_SHOWN_MAX) {
             Some((end, _)) => format!("{}... ({size})", output::escape(&body[..end])),
             None => output::escape(body),

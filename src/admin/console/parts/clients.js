@@ -54,7 +54,7 @@ export function unroutableKeys({ vhost, name }) {
     (keys) =>
       keys.length
         ? table(KEY_COLUMNS, keys, key)
-        : empty("No publish has missed every queue since the broker started."),
+        : empty("No unroutable keys."),
   );
 }
 
