@@ -75,7 +75,9 @@ def test_http_requests_are_logged_without_secrets(site):
         api.put(f"queues/{{v}}/{queue}", {"durable": True})
     api.post("exchanges/{v}/amq.default/publish", message("q", SECRET))
     api.post("queues/{v}/q/move", {"to": "other", "note": SECRET}, search=SECRET, force="true")
-    api.delete("queues/{v}/other/contents")
+    ids = [it["id"] for it in api.get("queues/{v}/other/messages")]
+    api.post("queues/{v}/other/messages/move", {"to": "q", "ids": ids})
+    api.delete("queues/{v}/q/contents")
     api.put("queues/{v}/q/pause")
     api.refused(400, "PUT", f"users/{new}", {"password": [SECRET]})
     site.api_for(viewer).refused(401, "DELETE", f"users/{new}")
@@ -87,12 +89,13 @@ def test_http_requests_are_logged_without_secrets(site):
     assert [details(it)["tags"] for it in lines(server, "user.tags.set", name=new)] == [["monitoring"], []]
     assert lines(server, "user.password.changed", user=admin, name=new)
     assert details(logged(server, "permission.created", user=admin))["read"] == "^r"
-    assert details(logged(server, "queue.purged", user=admin, name="other"))["messages"] == 1
+    assert details(logged(server, "queue.purged", user=admin, name="q"))["messages"] == 1
     assert details(logged(server, "http.request", user=viewer)) == refusal
     events = [it for it in api.get("events", name=admin) if it["event"] == "http.request" and it["user"] == admin]
-    requests = {(it["details"]["path"].rpartition("/")[2], it["details"]["status"]): it for it in events}
-    assert len(events) == 12 and {("pause", 204), ("contents", 204), (new, 400)} <= requests.keys()
-    assert requests["move", 200]["details"]["options"] == {"force": True, "to": "other"}
+    requests = {(it["details"]["path"].rpartition("/")[2], it["details"]["status"]) for it in events}
+    assert len(events) == 13 and {("pause", 204), ("contents", 204), (new, 400)} <= requests
+    options = [it["details"]["options"] for it in events if "options" in it["details"]]
+    assert options == [{"to": "q", "ids": ids}, {"force": True, "to": "other"}]
     for secret in SECRET, hashed["password_hash"], password_of(admin):
         assert secret not in server.output + json.dumps(api.get("events"))
     site.api_for(viewer).refused(401, "GET", "events")

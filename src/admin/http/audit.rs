@@ -6,12 +6,14 @@ use axum::{
     extract::Request,
     http::{Method, StatusCode, Uri},
 };
-use serde::Deserialize;
 use serde_json::Value as Json;
 
 use super::{ApiResult, Call, Peer, auth::Role, call::done};
 use crate::{
-    admin::AuditTrail,
+    admin::{
+        AuditTrail,
+        json::{self, Fields, Object},
+    },
     amqp::{ShortStr, TableBuf, Value},
     audit::{Actor, AuditEvent, Class},
     catalog::{QueueEntry, QueueSpec},
@@ -21,6 +23,8 @@ use crate::{
 
 /// These routes take a POST or a DELETE, but are no administrative changes.
 const UNAUDITED_ENDINGS: [&str; 4] = ["/api/login", "/publish", "/explain", "/preview"];
+/// Only these fields of a body are recorded, since any other may hold a secret. The longest comes last, as it may be cut.
+const RECORDED_FIELDS: [&str; 7] = ["ackmode", "address", "count", "node", "parked", "to", "ids"];
 /// A larger body is not searched for options. It holds definitions, which have events of their own.
 const BODY_SIZE_MAX: usize = 64 << 10;
 
@@ -36,17 +40,6 @@ pub(super) struct RequestAudit {
     names: Vec<(&'static str, Name)>,
     options: TableBuf,
     status: Option<StatusCode>,
-}
-
-/// Only these fields of a body are recorded, since any other may hold a secret.
-#[derive(Deserialize)]
-struct BodyOptions {
-    ackmode: Option<Json>,
-    address: Option<Json>,
-    count: Option<Json>,
-    node: Option<Json>,
-    parked: Option<Json>,
-    to: Option<Json>,
 }
 
 impl RequestAudit {
@@ -83,25 +76,16 @@ impl RequestAudit {
             self.options.push(ShortStr::truncated(name), Value::Bool(true));
         }
         if body.len() <= BODY_SIZE_MAX
-            && body.trim_ascii_start().starts_with(b"{")
-            && let Ok(BodyOptions { ackmode, address, count, node, parked, to }) = serde_json::from_slice(body)
+            && let Ok(text) = json::decode_text(body)
+            && let Ok(mut fields) = serde_json::from_str::<Object>(&text)
         {
-            let fields = [
-                ("ackmode", ackmode),
-                ("address", address),
-                ("count", count),
-                ("node", node),
-                ("parked", parked),
-                ("to", to),
-            ];
-            for (name, json) in fields {
-                let value = match &json {
-                    Some(Json::String(text)) => Value::text(text),
-                    Some(Json::Bool(flag)) => Value::Bool(*flag),
-                    Some(Json::Number(number)) if let Some(number) = number.as_i64() => Value::I64(number),
-                    _ => continue,
-                };
-                self.options.push(ShortStr::truncated(name), value);
+            for name in RECORDED_FIELDS {
+                let field = fields.remove_entry(name).map(|field| Fields::try_from(Json::from_iter([field])));
+                if let Some(Ok(Fields(table))) = field
+                    && let Some((name, value)) = table.as_table().iter().next()
+                {
+                    self.options.push(name, value);
+                }
             }
         }
     }
