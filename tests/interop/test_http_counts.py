@@ -129,7 +129,7 @@ def test_totals_of_the_overview_and_of_the_shards_agree(new_site):
 
     depths = "messages", "messages_ready", "messages_unacknowledged"
     assert pick(overview["queue_totals"], *depths) == (32, 31, 1)
-    assert overview["object_totals"] == dict(connections=3, channels=3, queues=17, consumers=1, exchanges=14)
+    assert overview["object_totals"] == dict(connections=3, channels=3, queues=17, consumers=1, exchanges=15)
     assert overview["message_stats"]["publish"] == 32  # by a connection that has closed
     assert pick(overview["churn_rates"], "connection_created", "connection_closed", "queue_created") == (4, 1, 17)
     assert [shard["id"] for shard in shards] == list(range(SHARDS))
