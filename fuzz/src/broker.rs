@@ -163,6 +163,7 @@ impl Broker {
     /// Also does the work of the threads for logins and for the catalog.
     fn send(&mut self, index: usize) {
         let (outbox, mut replies) = (self.cores[index].shard.outbox(), Outbox::off_shard(SHARDS));
+        outbox.take_audit_events();
         for login in outbox.take_logins() {
             let is_right = login.credentials.password.upgrade().is_some_and(|password| *password == b"guest");
             replies.reply(login.from, if is_right { Reply::Done } else { Reply::Empty });

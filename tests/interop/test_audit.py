@@ -52,7 +52,8 @@ def test_amqp_changes_and_purges_are_logged_with_user_and_address(site):
     assert details(logged(site.server, "queue.deleted", **own))["messages"] == 2
 
 
-def test_a_queue_that_goes_by_itself_is_logged_with_the_reason(site):
+def test_a_queue_that_goes_by_itself_is_logged_with_the_reason(new_site):
+    site = new_site()
     wire = site.wire()
     wire.call(spec.Queue.Declare(queue="exclusive", exclusive=True), spec.Queue.DeclareOk)
     wire.call(spec.Queue.Declare(queue="auto-delete", auto_delete=True), spec.Queue.DeclareOk)
@@ -112,7 +113,8 @@ def test_a_request_is_logged_though_its_client_leaves(site):
     assert details(logged(site.server, "http.request", user=name))["path"] == "/api/vhosts/left"
 
 
-def test_failed_logins_name_only_users_that_exist(site):
+def test_failed_logins_name_only_users_that_exist(new_site):
+    site = new_site()
     name, outsider, start = site.user("management"), site.user(permissions=None), len(site.server.log)
     with Logins(site.server.url) as logins:
         logins.expect_bad_login(name, SECRET)

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -21,6 +22,7 @@ MIB = 1 << 20
 PERSISTENT = 2
 SERVICE_S = 10  # a client that waits longer does not count as served
 LOG_LINES_MAX = 500
+OWN_TOPOLOGY = re.compile(r'"event":"(queue|exchange|binding)\.(created|deleted)"')  # audit lines that a case asks for
 LEFT_IN_SEGMENTS_MAX = 4 * MIB  # the bystander's
 LEFT_ON_DISK_MAX = 160 * MIB  # with the journals, which the bystander keeps from going quiet
 
@@ -164,7 +166,7 @@ class Rig:
                 bystander.is_wanted = False
             working.result()
         self.wire().barrier()
-        log_lines = len(self.server.lines)
+        log_lines = sum(not OWN_TOPOLOGY.search(line) for line in self.server.lines)
         if restarts:
             self.crash_and_restart()
         assert self.drain(bystander.record) == list(range(bystander.rounds))

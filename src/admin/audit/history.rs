@@ -3,7 +3,6 @@
 //! Both go by source, so that a busy source can displace only its own events.
 
 use std::{
-    cmp::Reverse,
     collections::{HashMap, VecDeque},
     mem,
     net::SocketAddr,
@@ -15,6 +14,8 @@ use super::AuditRecord;
 use crate::{audit::Class, model::Name};
 
 const RECORDS_MAX: usize = 1000;
+/// In a full history, a user who has more records than this loses one before anybody else does.
+const USER_SHARE: usize = 100;
 
 /// One kind of event of one user. A client cannot invent sources, because only existing users are named.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -28,10 +29,9 @@ pub(super) struct Source {
 #[derive(Default)]
 pub(super) struct History {
     rates: HashMap<Source, Rate>,
-    /// Each record comes with its number among all records. No list is empty.
-    records: HashMap<Source, VecDeque<(u64, Arc<AuditRecord>)>>,
-    added: u64,
-    kept: usize,
+    records: VecDeque<(Source, Arc<AuditRecord>)>,
+    /// This has the number of records by user and source. No count is 0.
+    counts: HashMap<Name, HashMap<Source, usize>>,
 }
 
 struct Rate {
@@ -48,6 +48,14 @@ fn allowance(class: Class) -> (u32, Duration) {
         Class::Administration => (10_000, Duration::from_millis(100)),
         Class::Topology => (1000, Duration::from_secs(1)),
         Class::Temporary | Class::Refusal | Class::Activity => (100, Duration::from_secs(1)),
+    }
+}
+
+impl Source {
+    /// Returns the user whose share of the history this takes. Anybody can fail a login in any user's name, so all
+    /// refusals have one share together.
+    fn owner(&self) -> Name {
+        if self.class == Class::Refusal { Name::default() } else { self.user.clone() }
     }
 }
 
@@ -75,28 +83,35 @@ impl History {
         counts
     }
 
-    /// When the history is full, the source that has the most records loses its oldest.
     pub(super) fn keep(&mut self, source: &Source, record: AuditRecord) {
-        self.added += 1;
-        self.records.entry(source.clone()).or_default().push_back((self.added, Arc::new(record)));
-        if self.kept < RECORDS_MAX {
-            self.kept += 1;
-            return;
-        }
-        if let Some(largest) = self.records.values_mut().max_by_key(|list| (list.len(), Reverse(list[0].0))) {
-            largest.pop_front();
-            if largest.capacity() > 2 * largest.len() {
-                largest.shrink_to_fit();
-            }
-            if largest.is_empty() {
-                self.records.retain(|_, list| !list.is_empty());
-            }
+        self.records.push_back((source.clone(), Arc::new(record)));
+        *self.counts.entry(source.owner()).or_default().entry(source.clone()).or_default() += 1;
+        if self.records.len() > RECORDS_MAX {
+            let busiest = self.busiest_source();
+            let index = busiest.and_then(|busiest| self.records.iter().position(|(own, _)| own == busiest));
+            self.remove(index.unwrap_or(0));
         }
     }
 
+    /// Lists the records, the oldest first.
     pub(super) fn records(&self) -> Vec<Arc<AuditRecord>> {
-        let mut numbered: Vec<_> = self.records.values().flatten().collect();
-        numbered.sort_unstable_by_key(|(number, _)| *number);
-        numbered.into_iter().map(|(_, record)| record.clone()).collect()
+        self.records.iter().map(|(_, record)| record.clone()).collect()
+    }
+
+    /// Returns the largest source of the user who has the most records, if that user has more than its share.
+    fn busiest_source(&self) -> Option<&Source> {
+        let totals = self.counts.values().map(|sources| (sources.values().sum::<usize>(), sources));
+        let (_, sources) = totals.filter(|(total, _)| *total > USER_SHARE).max_by_key(|(total, _)| *total)?;
+        sources.iter().max_by_key(|(_, count)| **count).map(|(it, _)| it)
+    }
+
+    fn remove(&mut self, index: usize) {
+        let Some((source, _)) = self.records.remove(index) else { return };
+        let Some(sources) = self.counts.get_mut(&source.owner()) else { return };
+        if let Some(count) = sources.remove(&source).filter(|count| *count > 1) {
+            sources.insert(source, count - 1);
+        } else if sources.is_empty() {
+            self.counts.remove(&source.owner());
+        }
     }
 }

@@ -61,6 +61,7 @@ impl Outgoing {
 
     pub fn add_mail(&mut self, outbox: &mut Outbox) {
         self.add(outbox.take_batches().map(|(shard, batch)| Letter::ToShard(shard, Envelope::Batch(batch))));
+        outbox.take_audit_events();
         self.add(outbox.take_logins().into_iter().map(Letter::Login));
         self.add(Some(outbox.take_catalog_requests()).filter(|requests| !requests.is_empty()).map(Letter::ToCatalog));
     }

@@ -42,6 +42,7 @@ export function eventsPage() {
     searchableList({
       source: () => "events",
       columns: COLUMNS,
+      hint: "Filter by event, user, address or name",
       key: (event) => event,
       none: "Nothing has been changed or refused since the broker started.",
     }),
