@@ -384,7 +384,7 @@ def test_logins_and_tags(console):
     expect(console.main.get_by_role("alert")).to_be_visible()
     console.log_in("viewer")
     console.expect_page("Not allowed")
-    expect(menu).to_have_text(["Overview", *for_everyone])
+    expect(menu).to_have_text(["Overview", *for_everyone, "Limits"])
     console.follow("Queues")
     console.press("Declare queue")
     console.submit({"Name": "forbidden"})
@@ -394,7 +394,7 @@ def test_logins_and_tags(console):
 
     with console.page.expect_request("**/api/whoami") as request:
         console.log_in("watcher")
-    expect(menu).to_have_text(["Overview", "Shards", *for_everyone, "Events"])
+    expect(menu).to_have_text(["Overview", "Shards", *for_everyone, "Events", "Limits"])
     login = {"Authorization": request.value.headers["authorization"]}
     assert console.page.request.delete(f"{console.url}/api/login", headers=login).ok
     console.skip_to_next_poll()
