@@ -8,13 +8,10 @@ from waiting import WAIT_S
 
 pytestmark = pytest.mark.one_shard_too
 
-KINDS = [{}, {"x-queue-type": "quorum"}]
 
-
-@pytest.mark.parametrize("arguments", KINDS, ids=["classic", "quorum"])
-def test_the_answer_comes_before_the_cancel_notices(broker, arguments):
+def test_the_answer_comes_before_the_cancel_notices_of_a_quorum_queue(broker):
     wire = broker.wire()
-    for queue in broker.queues(arguments=arguments):
+    for queue in broker.queues(arguments={"x-queue-type": "quorum"}):
         wire.consume(queue, "first")
         wire.consume(queue, "second")
         wire.call(spec.Queue.Delete(queue=queue), spec.Queue.DeleteOk)
@@ -29,7 +26,7 @@ def test_the_notice_comes_without_an_answer_too(broker):
     wire.barrier()
 
 
-def test_py_amqp_gets_its_answer(broker):
+def test_py_amqp_gets_its_answer_and_then_the_notice_of_a_classic_queue(broker):
     params, login = broker.params, broker.params.credentials
     address = f"{params.host}:{params.port}"
     with amqp.Connection(address, login.username, login.password, virtual_host=params.virtual_host) as connection:
