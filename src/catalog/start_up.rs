@@ -13,7 +13,7 @@ impl Catalog {
             // A vhost's default queue type decides what the declarations after it mean.
             Command::Put(Record::Vhost(_)) => trial.apply(command, &mut Vec::new()).is_ok(),
             Command::Remove(Record::Vhost(spec)) => self.vhost(&spec.name).is_ok_and(is_unused),
-            _ => trial.conflict_with(command).inspect(|conflict| warn_of_conflict(&conflict.detail())).is_none(),
+            _ => trial.conflict_with(command).inspect(|conflict| warn_of_conflict(conflict.detail())).is_none(),
         });
         Command::All(commands)
     }
