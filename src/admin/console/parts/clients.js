@@ -51,10 +51,7 @@ export function unroutableKeys({ vhost, name }) {
   return listCard(
     "Unroutable keys",
     () => path`exchanges/${vhost}/${name}/unroutable`,
-    (keys) =>
-      keys.length
-        ? table(KEY_COLUMNS, keys, key)
-        : empty("No unroutable keys."),
+    (keys) => (keys.length ? table(KEY_COLUMNS, keys, key) : empty("No unroutable keys.")),
   );
 }
 
