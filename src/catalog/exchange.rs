@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::{Argument, Policy, QueueEntry, Resource};
 use crate::{
     amqp::{ShortStr, TableBuf},
-    model::{Error, FeatureLevel, Name, QueueAddress, SharedMap},
+    model::{Error, ErrorKind, FeatureLevel, Name, QueueAddress, SharedMap},
     routing::{DELAYED_TYPE, ExchangeKind, Router},
 };
 
@@ -102,6 +102,20 @@ impl Exchange {
 
     pub fn has_binding(&self, binding: &Arc<Binding>) -> bool {
         self.bindings.get(binding).is_some()
+    }
+
+    /// Refuses a binding that the exchange's type cannot have. Its destination need not exist.
+    pub(super) fn check_binding(&self, binding: &Binding) -> Result<(), Error> {
+        self.check_destination(&binding.destination)?;
+        let mut trial = Router::new(self.matching, self.spec.arguments.as_table())?;
+        trial.bind(&binding.routing_key, binding.arguments.as_table(), binding.destination.name(), &())
+    }
+
+    pub(super) fn check_destination(&self, destination: &Destination) -> Result<(), Error> {
+        if self.matching == ExchangeKind::LocalRandom && matches!(destination, Destination::Exchange(_)) {
+            return Err(ErrorKind::PreconditionFailed.because("an x-local-random exchange binds only queues"));
+        }
+        Ok(())
     }
 
     pub(super) fn set_policy(&mut self, policy: Option<Arc<Policy>>) {

@@ -65,6 +65,7 @@ pub use self::{
     retry::{Backoff, RetryKind, RetrySettings},
     route::{DecidedBy, RouteHop},
     settings::{Argument, GroupBy, Overflow, QueueSettings, TTL_MAX},
+    start_up::Conflicts,
     trace::TRACE_EXCHANGE,
     usage::{ClusterUsage, LimitKey},
     user::{GUEST, PasswordHash, SaltedDigest, User},

@@ -1,19 +1,44 @@
 //! Keeps the commands of a start from harming, or failing on, what the catalog already has.
 
+use std::collections::HashSet;
+
 use super::{Catalog, Command, Record, Vhost};
-use crate::model::Error;
+use crate::model::{Error, Name};
+
+/// Finds the commands of a start that must give way to an existing queue or exchange.
+#[derive(Default)]
+pub struct Conflicts {
+    /// These exchanges differ from their declarations. Each comes with its vhost.
+    kept_exchanges: HashSet<(Name, Name)>,
+}
+
+impl Conflicts {
+    /// Takes the commands in order. A binding that suits the declared type of its exchange may not suit the kept one.
+    pub fn find(&mut self, command: &Command, catalog: &Catalog) -> Option<Error> {
+        if let Command::Bind { vhost, binding } = command
+            && self.kept_exchanges.contains(&(vhost.clone(), binding.source.clone()))
+        {
+            return catalog.vhost(vhost).ok()?.find_exchange(binding.source.as_short())?.check_binding(binding).err();
+        }
+        let conflict = catalog.conflict_with(command)?;
+        if let Command::DeclareExchange(spec) = command {
+            self.kept_exchanges.insert((spec.vhost.clone(), spec.name.clone()));
+        }
+        Some(conflict)
+    }
+}
 
 impl Catalog {
-    /// Leaves out each declaration that differs from an existing queue or exchange, and the removal of a vhost that has
-    /// been used. A node plans its commands before it has the cluster's catalog, and one refusal would undo them all.
+    /// Leaves out the [`Conflicts`], and the removal of a vhost that has been used. A node plans its commands before it
+    /// has the cluster's catalog, and one refusal would undo them all.
     pub fn spare_existing(&self, command: Command) -> Command {
         let Command::All(mut commands) = command else { return command };
-        let mut trial = self.clone();
+        let (mut trial, mut conflicts) = (self.clone(), Conflicts::default());
         commands.retain(|command| match command {
             // A vhost's default queue type decides what the declarations after it mean.
             Command::Put(Record::Vhost(_)) => trial.apply(command, &mut Vec::new()).is_ok(),
             Command::Remove(Record::Vhost(spec)) => self.vhost(&spec.name).is_ok_and(is_unused),
-            _ => trial.conflict_with(command).inspect(|conflict| warn_of_conflict(conflict.detail())).is_none(),
+            _ => conflicts.find(command, &trial).inspect(|conflict| warn_of_conflict(conflict.detail())).is_none(),
         });
         Command::All(commands)
     }

@@ -341,9 +341,7 @@ impl Vhost {
         }
         let target = self.target(&binding.destination)?;
         if let Some(source) = self.exchanges.get_mut(&binding.source).map(Arc::make_mut) {
-            if source.matching == ExchangeKind::LocalRandom && matches!(target, Target::Exchange(_)) {
-                return Err(ErrorKind::PreconditionFailed.because("an x-local-random exchange binds only queues"));
-            }
+            source.check_destination(&binding.destination)?;
             source.router.bind(
                 &binding.routing_key,
                 binding.arguments.as_table(),

@@ -54,12 +54,14 @@ def test_an_empty_folder_is_a_warning(new_server, tmp_path):
     assert "has no .json file" in warnings(new_server(flags=["--definitions", tmp_path]).start())
 
 
-BEFORE = inside("/", queues=[queue("q", x_max_length=5)], exchanges=[exchange("x", "fanout")])
+BEFORE = inside(
+    "/", queues=[queue("q", x_max_length=5)], exchanges=[exchange("x", "fanout"), exchange("hash", "x-consistent-hash")]
+)
 AFTER = inside(
     "/",
     queues=[queue("q", x_max_length=9), queue("added")],
-    exchanges=[exchange("x", "topic")],
-    bindings=[binding("x", "q")],
+    exchanges=[exchange("x", "topic"), exchange("hash", "direct")],
+    bindings=[binding("x", "q"), *({**binding("hash", "added"), "routing_key": key} for key in ("no weight", "3"))],
 )
 
 
@@ -69,7 +71,9 @@ def check_that_the_existing_ones_are_kept(server):
     assert api.get("exchanges/{v}/x")["type"] == "fanout"
     assert names(api.get("queues/{v}")) == ["added", "q"]
     assert len(api.get("bindings/{v}/e/x/q/q")) == 1
-    assert all(words in warnings(server) for words in ("existing one is kept", "x-max-length", "exchange 'x'"))
+    assert [it["routing_key"] for it in api.get("bindings/{v}/e/hash/q/added")] == ["3"]
+    for words in "existing one is kept", "x-max-length", "exchange 'x'", "no weight":
+        assert words in warnings(server)
 
 
 def test_what_differs_is_kept_with_a_warning_and_the_rest_is_imported(new_server, tmp_path):

@@ -21,7 +21,7 @@ use super::{
 use crate::{
     admin::json::{Object, Text},
     amqp::{ShortStr, Table, Value},
-    catalog::{Catalog, Command, Destination, Limit, PolicyKind, Reach, Record, Resource},
+    catalog::{Catalog, Command, Conflicts, Destination, Limit, PolicyKind, Reach, Record, Resource},
     model::{Error, FeatureLevel, Name},
     routing::{DELAYED_TYPE, ExchangeKind},
 };
@@ -49,8 +49,8 @@ pub struct Import {
 struct DryRun {
     catalog: Catalog,
     import: Import,
-    /// A queue or exchange that exists with other settings is left as it is, and reported as not honoured.
-    skips_conflicts: bool,
+    /// With this, a queue or exchange that exists with other settings is left as it is, and reported as not honoured.
+    skipped_conflicts: Option<Conflicts>,
     /// Describes the entry that is being read, for messages.
     location: String,
     /// The queues and exchanges that were skipped, with their vhosts.
@@ -74,7 +74,7 @@ impl Import {
     /// Takes the files as one, so each may refer to what another defines. A conflict is no problem here, because it
     /// would keep the broker from starting.
     pub fn at_start_up(files: Vec<Definitions>, catalog: &Catalog) -> Self {
-        DryRun { skips_conflicts: true, ..DryRun::new(catalog) }.run(files, None)
+        DryRun { skipped_conflicts: Some(Conflicts::default()), ..DryRun::new(catalog) }.run(files, None)
     }
 
     pub fn log_built_in(&self) {
@@ -89,7 +89,7 @@ impl DryRun {
         Self {
             catalog: catalog.clone(),
             import: Import::default(),
-            skips_conflicts: false,
+            skipped_conflicts: None,
             location: String::new(),
             left_out: HashSet::new(),
             invalid: HashSet::new(),
@@ -198,8 +198,8 @@ impl DryRun {
 
     fn apply(&mut self, commands: Vec<Command>) -> anyhow::Result<()> {
         for command in commands {
-            if self.skips_conflicts
-                && let Some(conflict) = self.catalog.conflict_with(&command)
+            if let Some(conflicts) = &mut self.skipped_conflicts
+                && let Some(conflict) = conflicts.find(&command, &self.catalog)
             {
                 let (location, detail) = (&self.location, conflict.detail());
                 self.import.not_honoured.push(format!("{location}: conflict, so the existing one is kept: {detail}"));
