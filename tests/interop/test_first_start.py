@@ -145,3 +145,11 @@ def test_each_variable_works_alone(new_server, env, expected, warning):
 )
 def test_no_user_gets_the_default_password_by_mistake(new_server, env, words):
     new_server(env=env).check_refusal_to_start(words)
+
+
+@pytest.mark.parametrize("password, users", [("", ["ann"]), ("secret", ["ann", "owner"])], ids=["none", "given"])
+def test_beside_definitions_the_image_s_user_needs_a_password(new_server, tmp_path, password, users):
+    env = {"RABBITMQ_DEFAULT_USER": "owner", "RABBITMQ_DEFAULT_PASS": password}
+    server = new_server(env=env, flags=definitions_flags(tmp_path, {"users": [user("ann", "administrator")]})).start()
+    assert names(Api(server.http_url, ("ann", password_of("ann"))).get("users")) == users
+    assert ("ignoring RABBITMQ_DEFAULT_USER" in warnings(server)) == (not password)

@@ -39,6 +39,7 @@ impl Serve {
         logging::start(options.log_format)?;
         sources::warn_of_misspelt_variables::<Options>();
         let config = options.config()?;
+        rabbitmq_variables::warn_of_unused_user(&config);
         raise_file_limit();
         let mut signals = Signals::new([SIGTERM, SIGINT, SIGHUP]).context("cannot watch for signals")?;
         // With this handler, a file that reaches `ulimit -f` causes an ordinary write error instead of killing the
