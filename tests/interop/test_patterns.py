@@ -75,6 +75,14 @@ def test_a_name_that_needs_too_many_steps_does_not_match(site, pattern):
     assert names(site.api.get("queues/{v}", name=pattern, use_regex="true", page=1)["items"]) == []
 
 
+def test_a_plain_pattern_matches_however_much_it_backtracks(site):
+    name = site.queue(name="orders.eu." + "x" * 100)
+    teams = "|".join(f"team{number}" for number in range(500))
+    for pattern in ".*.*.*orders.*", f"^.*({teams}|orders)[.]":
+        assert names(site.api.get("queues/{v}", name=pattern, use_regex="true", page=1)["items"]) == [name]
+        site.wire_as(site.user(permissions={"read": pattern})).consume(name)
+
+
 def test_a_new_cluster_starts_with_a_pattern_that_needs_the_new_level(new_cluster, tmp_path):
     policy = {"vhost": "/", "name": "p", "pattern": r"^\Qa.b\E$", "definition": LIMIT}
     operator = Operator(new_cluster(flags=definitions_flags(tmp_path, {"policies": [policy]})).start())

@@ -17,8 +17,9 @@ pub(super) fn compile(text: &str) -> Option<Regex> {
     RegexBuilder::new(text).backtrack_limit(BACKTRACK_LIMIT).build().ok()
 }
 
-pub(super) fn accepts(text: &str) -> bool {
-    !has_too_many_repeats(text) && compile(text).is_some()
+/// Compiles a pattern that the first release would accept as a new one.
+pub(super) fn compile_within_limits(text: &str) -> Option<Regex> {
+    if has_too_many_repeats(text) { None } else { compile(text) }
 }
 
 /// A false alarm is harmless, because both syntaxes then read the pattern in the same way.

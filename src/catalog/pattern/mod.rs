@@ -14,7 +14,9 @@ const SIZE_MAX: usize = 64 << 10;
 pub enum Pattern {
     Everything,
     Nothing,
-    Pcre(pcre2::bytes::Regex),
+    /// The second decides if a name needs too many steps. PCRE backtracks even where the first release did not, as in
+    /// `.*.*.*a`.
+    Pcre(pcre2::bytes::Regex, Option<Box<fancy_regex::Regex>>),
     /// PCRE cannot read this pattern, or would change the meaning that the first release gave it.
     OfFirstRelease(fancy_regex::Regex),
 }
@@ -30,9 +32,9 @@ impl Pattern {
         {
             return Ok(Self::OfFirstRelease(regex));
         }
-        compiled
-            .map(Self::Pcre)
-            .map_err(|why| ErrorKind::PreconditionFailed.because(format_args!("invalid pattern '{text}': {why}")))
+        let regex = compiled
+            .map_err(|why| ErrorKind::PreconditionFailed.because(format_args!("invalid pattern '{text}': {why}")))?;
+        Ok(Self::Pcre(regex, first_release::compile_within_limits(text).map(Box::new)))
     }
 
     /// Returns a pattern that matches this text and nothing else.
@@ -44,7 +46,7 @@ impl Pattern {
     pub fn check_limits(text: &str) -> Result<(), Error> {
         let refusal = if text.len() > SIZE_MAX {
             format!("a pattern of {} bytes is over the limit on pattern size ({SIZE_MAX})", text.len())
-        } else if first_release::has_too_many_repeats(text) && !matches!(Self::new(text), Ok(Self::Pcre(_))) {
+        } else if first_release::has_too_many_repeats(text) && !matches!(Self::new(text), Ok(Self::Pcre(..))) {
             format!("the pattern '{text}' needs too many repeats")
         } else {
             return Ok(());
@@ -55,7 +57,8 @@ impl Pattern {
     /// Returns the lowest level at which every node of a cluster can read the pattern. An invalid pattern needs no
     /// level, as every node refuses it.
     pub(super) fn feature_level(text: &str) -> FeatureLevel {
-        if text.len() > SIZE_MAX || first_release::accepts(text) || pcre::compile(text).is_err() {
+        if text.len() > SIZE_MAX || first_release::compile_within_limits(text).is_some() || pcre::compile(text).is_err()
+        {
             return FeatureLevel::INITIAL;
         }
         FeatureLevel::SAFE_DEFAULTS
@@ -73,7 +76,9 @@ impl Pattern {
         match self {
             Self::Everything => true,
             Self::Nothing => name.is_empty(),
-            Self::Pcre(regex) => regex.is_match(text().as_bytes()).unwrap_or(false),
+            Self::Pcre(regex, of_first_release) => regex.is_match(text().as_bytes()).unwrap_or_else(|_| {
+                of_first_release.as_ref().is_some_and(|regex| regex.is_match(&*text()).unwrap_or(false))
+            }),
             Self::OfFirstRelease(regex) => regex.is_match(&*text()).unwrap_or(false),
         }
     }
