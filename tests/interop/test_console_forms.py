@@ -180,6 +180,12 @@ def test_explain_gives_reasons_and_agrees_with_a_publish(console, site):
     console.submit()
     expect(alert(console)).to_contain_text("A publish is refused: cannot publish to internal exchange 'dice'")
 
+    visit(console, "exchange", vhost=site.vhost, name="events")
+    site.api.put("permissions/{v}/guest", {"configure": ".*", "write": "", "read": ".*"})
+    console.press("Explain a route")
+    console.submit({"Routing key": "order.eu.paid"})
+    expect(alert(console)).to_contain_text("You may not publish it: write access to exchange 'events'")
+
 
 def test_names_and_keys_of_dots_reach_their_own_objects(console, site):
     site.fill([site.queue(name=name) for name in (".", "...", "contents")], 1)

@@ -4,6 +4,8 @@ import random
 
 import pytest
 
+from accounts import password_of
+from manage import Commands
 from management import message, pick
 
 pytestmark = pytest.mark.shardmq_only("RabbitMQ cannot explain a route")
@@ -103,6 +105,21 @@ def test_what_a_publish_refuses_reaches_no_queue(site):
         answer = explain(site, exchange, "", properties=properties)
         assert answer["queues"] == [] and answer["refused"] in error["reason"]
     assert pick(explain(site, "amq.fanout", ""), "queues", "refused") == (["q"], None)
+
+
+def test_a_permission_that_a_publish_would_need_is_named(site):
+    site.queue(name="q", bind="amq.topic", key="#")
+    reader, writer = site.user("management", permissions={"write": ""}), site.user("management")
+    site.api.put(f"topic-permissions/{{v}}/{writer}", {"exchange": "amq.topic", "write": "^own$", "read": ".*"})
+    for user, body in (reader, message("own")), (writer, message("own", headers={"CC": ["other"]})):
+        api = site.api_for(user)
+        error = api.refused(401, "POST", "exchanges/{v}/amq.topic/publish", body)
+        answer = api.post("exchanges/{v}/amq.topic/explain", body)
+        assert answer["queues"] == ["q"] and answer["not_permitted"] in error["reason"]
+    assert api.post("exchanges/{v}/amq.topic/explain", message("own"))["not_permitted"] is None
+    shardmq = Commands(site.http_url)
+    shardmq.env["SHARDMQ_API_URL"] = f"http://{reader}:{password_of(reader)}@{shardmq.address}"
+    assert "you may not publish it: write" in shardmq("exchanges", "explain", "amq.topic", "k", "--vhost", site.vhost)
 
 
 def test_random_exchange_names_every_queue_that_it_may_pick(site):

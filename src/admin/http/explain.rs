@@ -14,6 +14,7 @@ use crate::{
     admin::json::{self, Fields, MessageProperties, Text, joined},
     amqp::TableBuf,
     catalog::{Action, Binding, Destination, Resource, RouteHop, Vhost},
+    model::Error,
     routing::{Copies, ExchangeKind, Mismatches, Routing, exchange_delay, with_negated_delay},
 };
 
@@ -61,9 +62,13 @@ fn answer(call: &Call) -> ApiResult {
         steps[holder]["delay"] = json!(delay.as_millis() as u64);
     }
 
-    let accepted = vhost.exchange_to_publish_to(call.exchange_name("name").as_short());
+    let exchange = call.exchange_name("name");
+    // A user who may only read still learns where another's message would go.
+    let not_permitted = grants.check_publish(vhost, exchange.as_short(), &message).err();
+    let common = json!({ "not_permitted": not_permitted.as_ref().map(Error::detail), "steps": steps });
+    let accepted = vhost.exchange_to_publish_to(exchange.as_short());
     if let Err(refusal) = accepted.and_then(|_| call.user.check_properties(&properties)) {
-        return found(json!({ "refused": refusal.detail(), "queues": [], "one_of": [], "steps": steps }));
+        return found(joined(json!({ "refused": refusal.detail(), "queues": [], "one_of": [] }), common));
     }
     let (mut queues, mut one_of) = (BTreeSet::new(), Vec::new());
     for hop in &hops {
@@ -74,7 +79,7 @@ fn answer(call: &Call) -> ApiResult {
             queues.extend(reached);
         }
     }
-    found(json!({ "queues": queues, "one_of": one_of, "steps": steps }))
+    found(joined(json!({ "queues": queues, "one_of": one_of }), common))
 }
 
 fn queues_of(hop: &RouteHop<'_>) -> BTreeSet<String> {

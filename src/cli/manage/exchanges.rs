@@ -182,6 +182,9 @@ fn describe(route: &Json) -> String {
         number => lines.push(format!("reaches {}: {}", output::count(number as u64, "queue"), text(&route["queues"]))),
     }
     lines.extend(one_of.iter().map(|queues| format!("reaches one of these at random: {}", text(queues))));
+    if route["not_permitted"].is_string() {
+        lines.push(format!("you may not publish it: {}", text(&route["not_permitted"])));
+    }
     lines.join("\n") + "\n"
 }
 

@@ -10,7 +10,7 @@ import { exchangeLink, queueLink } from "./links.js";
 import { propertyEditors } from "./publish.js";
 
 /** @import { Binding, Named, RouteStep } from "../core/types.js" */
-/** @typedef {{queues: string[], one_of: string[][], refused?: string, steps: RouteStep[]}} Route */
+/** @typedef {{queues: string[], one_of: string[][], refused?: string, not_permitted?: string, steps: RouteStep[]}} Route */
 
 /** A fanout may reach thousands of queues. */
 const SHOWN_MAX = 50;
@@ -31,7 +31,8 @@ export function explain({ vhost, name }) {
       /** @type {Route} */
       const route = await send("POST", path`exchanges/${vhost}/${name}/explain`, { body });
       const steps = route.steps.map((each) => step(vhost, each, route));
-      return h("div", { class: "stack" }, summary(vhost, route), h("ol", { class: "route" }, steps));
+      const denial = route.not_permitted && notice("warning", `You may not publish it: ${route.not_permitted}.`);
+      return h("div", { class: "stack" }, summary(vhost, route), denial, h("ol", { class: "route" }, steps));
     },
   });
 }
