@@ -27,10 +27,11 @@ def test_request_of_rabbitmqs_console_and_a_got_message_can_be_published(site):
     site.queue(name="q")
     headers = {"least": -(2**63), "most": 2**63 - 1, "id": "12345678901234567890"}
     beside = {"vhost": site.vhost, "name": "amq.default", "delivery_mode": "1", "headers": headers, "props": {}}
-    site.api.post(PUBLISH, {**message("q", delivery_mode=1, headers=headers), **beside})
+    site.api.post(PUBLISH, {**message("q", delivery_mode=1, headers=headers, timestamp=2**63), **beside})
     (got,) = site.api.post("queues/{v}/q/get", {"count": 1, "ackmode": "ack_requeue_false", "encoding": "auto"})
     site.api.post(PUBLISH, got)
-    assert site.get("q")[1].headers == headers
+    properties = site.get("q")[1]
+    assert (properties.headers, properties.timestamp) == (headers, 2**63)
 
 
 @pytest.mark.shardmq_only("RabbitMQ drops or alters these")
@@ -73,6 +74,33 @@ def test_publish_says_which_queues_took_it(site):
     error = site.api.refused(400, "POST", "exchanges/{v}/amq.fanout/publish", message(""), "Taken by 'plain', 'roomy'")
     assert pick(error, "accepted", "refused", "unconfirmed") == (["plain", "roomy"], ["full"], [])
     assert [site.ready(queue) for queue in ("full", "plain", "roomy")] == [0, 1, 1]
+
+
+@pytest.mark.shardmq_only("RabbitMQ names no queue")
+def test_queues_past_the_limit_on_copies_are_told_apart_as_far_as_possible(site):
+    def outcome():
+        error = site.api.refused(400, "POST", "exchanges/{v}/amq.fanout/publish", message("", "x" * (1 << 20)))
+        return [set(error[field]) for field in ("accepted", "refused", "unconfirmed")]
+
+    # Only 63 copies of the message fit into the limit.
+    roomy = {site.queue({**FULL, "x-max-length": 1}, name=f"roomy{n}", bind="amq.fanout") for n in range(70)}
+    full = {site.queue(FULL, name=f"full{n}", bind="amq.fanout") for n in range(20)}
+    site.queue(name="plain", bind="amq.fanout")
+    assert outcome() == [roomy | {"plain"}, full, set()]
+
+    accepted, refused, unconfirmed = outcome()
+    assert (accepted, len(refused), refused | unconfirmed) == ({"plain"}, 63, roomy | full)
+    assert [site.ready(queue) for queue in ("plain", "roomy0", "full0")] == [2, 1, 0]
+
+
+@pytest.mark.shardmq_only("RabbitMQ reports nothing")
+def test_an_import_names_an_integer_that_it_rounds(site):
+    queues = [
+        {"name": name, "durable": True, "arguments": {name: [value]}}
+        for name, value in [("fits", 2**63 - 1), ("id", 10**19 + 1)]
+    ]
+    (line,) = site.api.post("definitions/{v}", {"queues": queues})["not_honoured"]
+    assert '"id" in entry 2 of "queues"' in line and "rounded" in line
 
 
 @pytest.mark.shardmq_only("the commands are shardmq's")

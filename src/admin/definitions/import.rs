@@ -19,7 +19,10 @@ use super::{
     preview::Progress,
 };
 use crate::{
-    admin::json::{Object, Text},
+    admin::{
+        exact_json,
+        json::{Object, Text},
+    },
     amqp::{ShortStr, Table, Value},
     catalog::{Catalog, Command, Conflicts, Destination, Limit, PolicyKind, Reach, Record, Resource},
     model::{Error, FeatureLevel, Name},
@@ -140,6 +143,10 @@ impl DryRun {
     fn add(&mut self, list: List, entry: &RawValue, vhost: Option<&Name>) -> anyhow::Result<()> {
         let mut fields: Object = serde_json::from_str(entry.get()).ok().context("it is not an object")?;
         self.note_unknown(&fields, list.fields());
+        if let Some(name) = exact_json::first_rounded(entry.get()) {
+            let field = format!("\"{}\" in {}", ShortStr::truncated(&name), self.location);
+            self.import.not_honoured.push(format!("the exact value of {field} (over 64 signed bits, so rounded)"));
+        }
         if let Some(vhost) = vhost {
             fields.insert("vhost".into(), vhost.to_string().into());
         }

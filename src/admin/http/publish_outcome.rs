@@ -1,5 +1,7 @@
 //! Sends a published message to its queues, and says which of them took it if not all did.
 
+use std::collections::HashSet;
+
 use axum::{Json, http::StatusCode, response::IntoResponse};
 use serde_json::json;
 
@@ -12,7 +14,7 @@ use crate::{
 };
 
 /// A refusal names a publish and not a queue, so each queue that may refuse gets a publish of its own. Those copies take
-/// this many bytes at most. The other queues share one publish.
+/// this many bytes at most. Any further such queues share one publish, and all the others share another.
 const COPIES_SIZE_MAX: usize = 64 << 20;
 /// A sentence names this many queues at most.
 const NAMED_MAX: usize = 10;
@@ -30,12 +32,21 @@ pub(super) async fn send(call: &Call, message: &MessageParts<'_>, queues: &[Queu
         let settings = call.catalog.queue(*queue).map(|queue| &queue.rules.settings);
         queue.is_relayed() || settings.is_some_and(|it| it.overflow != Overflow::DropHead || it.dedup_window.is_some())
     };
-    let (mut alone, mut together): (Vec<_>, Vec<_>) = queues.iter().copied().partition(may_refuse);
-    together.extend(alone.split_off(alone.len().min(COPIES_SIZE_MAX / message.size().max(1))));
-    together.sort_unstable();
+    let (mut alone, mut others): (Vec<_>, Vec<_>) = queues.iter().copied().partition(may_refuse);
+    let (body_size, copies_max) = (message.body.as_bytes().len() as u64, COPIES_SIZE_MAX / message.size().max(1));
+    let mut further = Vec::new();
+    if alone.len() > copies_max {
+        // The full queues get the copies, so that the shared publish is likely to be taken.
+        let statuses = call.operator.queues(alone.iter().filter_map(|it| call.catalog.queue(*it)).collect()).await;
+        let full: HashSet<_> = statuses.iter().filter(|it| is_full(it, body_size)).map(|it| it.entry.address).collect();
+        alone.sort_by_key(|queue| !full.contains(queue));
+        further = alone.split_off(copies_max);
+    }
+    further.sort_unstable();
+    others.sort_unstable();
 
     let mut client = call.operator.client();
-    let groups = alone.chunks(1).chain(Some(&together[..]).filter(|group| !group.is_empty()));
+    let groups = alone.chunks(1).chain([&further[..], &others]).filter(|group| !group.is_empty());
     let publishes: Vec<_> = groups.map(|group| (client.publish(message, group, ConfirmMode::On), group)).collect();
     let refusals = client.confirm().await;
     if refusals.is_empty() {
@@ -54,8 +65,7 @@ pub(super) async fn send(call: &Call, message: &MessageParts<'_>, queues: &[Queu
     }
     // A queue that is out of reach causes the same refusal as a full one, but may have the message.
     for status in call.operator.queues(on_other_nodes).await {
-        let is_full = is_full(&status, message.body.as_bytes().len() as u64);
-        let list = if is_full { &mut outcome.refused } else { &mut outcome.unconfirmed };
+        let list = if is_full(&status, body_size) { &mut outcome.refused } else { &mut outcome.unconfirmed };
         list.push(name_of(&status.entry));
     }
     outcome.into_refusal()
@@ -63,10 +73,8 @@ pub(super) async fn send(call: &Call, message: &MessageParts<'_>, queues: &[Queu
 
 fn is_full(status @ QueueStatus { entry, report, .. }: &QueueStatus, body_size: u64) -> bool {
     let settings = &entry.rules.settings;
-    let is_at_limit = settings.max_length.is_some_and(|limit| report.ready + report.work.delayed >= limit)
-        || settings
-            .max_length_bytes
-            .is_some_and(|limit| report.ready_bytes + report.work.delayed_bytes + body_size > limit);
+    let is_at_limit = settings.max_length.is_some_and(|limit| report.ready >= limit)
+        || settings.max_length_bytes.is_some_and(|limit| report.ready_bytes + body_size > limit);
     status.is_running() && settings.overflow != Overflow::DropHead && is_at_limit
 }
 
@@ -84,7 +92,7 @@ impl Outcome {
         for (start, queues) in [
             ("Taken by", &mut self.accepted),
             ("Refused for lack of room by", &mut self.refused),
-            ("Not confirmed, and perhaps full or out of reach:", &mut self.unconfirmed),
+            ("Perhaps taken, but not confirmed, by", &mut self.unconfirmed),
         ] {
             queues.sort();
             if !queues.is_empty() {
