@@ -33,6 +33,7 @@ mod pending_replies;
 mod queues;
 mod table;
 mod turn;
+mod unused;
 
 use std::{sync::Arc, time::Duration};
 
@@ -43,6 +44,7 @@ use self::{
     connections::Connections,
     held_bytes::HeldBytes,
     migration::Migrations,
+    unused::UnusedQueues,
 };
 pub use self::{
     catalog_commit::CatalogCommit,
@@ -77,6 +79,7 @@ pub struct Shard {
     balancer: Balancer,
     load: Load,
     held_bytes: HeldBytes,
+    unused_queues: UnusedQueues,
     is_shutting_down: bool,
 }
 
@@ -93,6 +96,7 @@ impl Shard {
             balancer: Balancer::default(),
             load: Load::default(),
             held_bytes: HeldBytes::default(),
+            unused_queues: UnusedQueues::default(),
             is_shutting_down: false,
         }
     }
@@ -471,6 +475,12 @@ impl Shard {
 
     pub fn report_queue(&self, address: QueueAddress) -> Option<QueueReport> {
         self.queues.report(address, self.context.now)
+    }
+
+    /// Reports on a queue for which [`report_queue`](Self::report_queue) has nothing.
+    pub fn report_unused_queue(&mut self, address: QueueAddress) -> QueueReport {
+        let Context { catalog, now, .. } = &self.context;
+        QueueReport::of_unused(self.unused_queues.since(address.id(), catalog.next_queue_id(), *now), *now)
     }
 
     #[cfg(feature = "internals")]

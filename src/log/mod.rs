@@ -354,6 +354,14 @@ impl Log {
         }
     }
 
+    /// Asks for the message at `position` and few others, if it is paged out.
+    pub fn load_little(&mut self, position: u64, store: &mut Store) {
+        if self.paged_out_page(position).is_some() {
+            let index = self.page_index(position);
+            self.pages[index].load(position, Extent::Share { size_max: LOAD_SIZE_MIN }, self.queue, store);
+        }
+    }
+
     /// Asks for every paged-out message of the page with `position`.
     pub fn load_page(&mut self, position: u64, store: &mut Store) {
         let index = self.page_index(position);

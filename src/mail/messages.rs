@@ -32,6 +32,8 @@ pub enum MessageCall {
     /// Hands out a ready or parked message as it is stored. The caller must settle it.
     Take(MessageId),
     Delete(MessageId),
+    /// Asks for the `timestamp` property of the first message.
+    ReadHead,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -53,6 +55,7 @@ pub enum MessageReply {
     /// The deletion is stored.
     Deleted,
     Unavailable(Unavailable),
+    HeadTimestamp(Option<u64>),
 }
 
 /// The messages of a queue that an operator can work on.

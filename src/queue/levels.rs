@@ -5,6 +5,7 @@ use std::{ops::Range, time::Duration};
 use smallvec::SmallVec;
 
 use super::{
+    head::LastHead,
     internal_logs::InternalLogs,
     level::{Front, PriorityLevel},
 };
@@ -31,6 +32,7 @@ pub struct Levels {
     promoted: Option<u64>,
     group_by: Option<Box<GroupBy>>,
     pub(super) internal: InternalLogs,
+    pub(super) last_head: LastHead,
 }
 
 impl Levels {
@@ -44,6 +46,7 @@ impl Levels {
             promoted: None,
             group_by: None,
             internal: InternalLogs::new(queue),
+            last_head: LastHead::default(),
         }
     }
 

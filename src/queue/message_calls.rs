@@ -1,7 +1,12 @@
 //! An operator's calls that read through a queue in steps, or that show, take or delete one message.
 
 use super::{
-    Context, DropReason, browsing, getters::Getters, level::PriorityLevel, levels::Levels, messages::Messages,
+    Context, DropReason, browsing,
+    getters::Getters,
+    head::{self, HeadTimestamp},
+    level::PriorityLevel,
+    levels::Levels,
+    messages::Messages,
     role::Role,
 };
 use crate::{
@@ -96,6 +101,10 @@ impl OpenCall {
                 Err(cause) => MessageReply::Unavailable(cause),
             },
             MessageCall::Delete(id) => return self.delete(id, messages, context),
+            MessageCall::ReadHead => match head::read_timestamp(levels, context.store) {
+                HeadTimestamp::Known(timestamp) => MessageReply::HeadTimestamp(timestamp),
+                HeadTimestamp::OnDisk => return None,
+            },
         })
     }
 

@@ -21,6 +21,7 @@ mod export;
 mod flow_control;
 mod getters;
 mod groups;
+mod head;
 mod held;
 mod idle;
 mod intake;
@@ -77,6 +78,7 @@ pub use self::{
     export::{Export, drop_settled, has_messages_beyond, settled_positions},
     flow_control::FlowControl,
     getters::Wanted,
+    head::HeadTimestamp,
     messages::Messages,
     report::{Activity, QueueReport, Undelivered, WorkReport},
     role::Role,

@@ -5,7 +5,12 @@ use std::{cmp::Reverse, time::Duration};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    DropCounts, Queue, dispatcher::Dispatcher, levels::Levels, messages::Messages, timers::Timers,
+    DropCounts, Queue,
+    dispatcher::Dispatcher,
+    head::{self, HeadTimestamp},
+    levels::Levels,
+    messages::Messages,
+    timers::Timers,
     utilisation::Utilisation,
 };
 use crate::model::{ConsumerId, Reading, Timestamp};
@@ -46,8 +51,7 @@ pub struct Activity {
     /// The recent share of time in which no message waited for a consumer. It is 0 without consumers.
     pub utilisation: f64,
     pub idle_since: Option<Timestamp>,
-    /// The `timestamp` property of the first message, which may be unacknowledged. That message must be in memory.
-    pub head_timestamp: Option<u64>,
+    pub head_timestamp: HeadTimestamp,
     /// Consumers that have no unacknowledged deliveries are left out.
     pub unacked: Vec<(ConsumerId, u64)>,
 }
@@ -60,16 +64,17 @@ impl Activity {
         last_used: Timestamp,
         now: Timestamp,
     ) -> Self {
-        let head = levels.all().iter().find_map(|level| Some((level.log(), level.log().next_message(0)?)));
-        let head = head.and_then(|(log, position)| log.peek(position..position + 1));
-        let last_active = last_used.max(deliveries.meter.unchanged_since());
         Self {
             utilisation: if consumers.count() > 0 { utilisation.read(now) } else { 0.0 },
-            idle_since: (last_active + IDLE_TIME_MIN <= now).then_some(last_active),
-            head_timestamp: head.and_then(|run| run.first_entry().message.properties().timestamp),
+            idle_since: idle_since(last_used.max(deliveries.meter.unchanged_since()), now),
+            head_timestamp: head::timestamp(levels),
             unacked: consumers.unacked().collect(),
         }
     }
+}
+
+fn idle_since(last_active: Timestamp, now: Timestamp) -> Option<Timestamp> {
+    (last_active + IDLE_TIME_MIN <= now).then_some(last_active)
 }
 
 /// The figures of due times, retries, ordered groups and de-duplication.
@@ -136,6 +141,24 @@ pub struct Undelivered {
 }
 
 impl QueueReport {
+    /// Gives the report of an empty queue that nobody has used since that time.
+    pub fn of_unused(since: Timestamp, now: Timestamp) -> Self {
+        let activity = Activity {
+            utilisation: 0.0,
+            idle_since: idle_since(since, now),
+            head_timestamp: HeadTimestamp::Known(None),
+            unacked: Vec::new(),
+        };
+        Self { activity: Some(activity), ..Self::default() }
+    }
+
+    pub fn head_timestamp(&self) -> Option<u64> {
+        match self.activity.as_ref()?.head_timestamp {
+            HeadTimestamp::Known(timestamp) => timestamp,
+            HeadTimestamp::OnDisk => None,
+        }
+    }
+
     /// Counts the ready, unacknowledged and delayed messages.
     pub fn messages(&self) -> u64 {
         self.ready + self.unacked + self.work.delayed

@@ -12,14 +12,23 @@ from browser import Console, chromium
 from client import numbered
 from manage import Commands
 from management import TAKE, Api, pick
+from metrics import Scrape
 from operating import QUORUM, Operator
-from storage import StoringBroker
+from storage import LITTLE_MEMORY, StoringBroker
+from test_parking import park
+from waiting import until
 
 PAUSE, RESUME, QUEUE = "queues/{v}/q/pause", "queues/{v}/q/resume", "queues/{v}/q"
+FIRST_STAMP = 1_600_000_000
 
 
 def bodies(wire, count):
     return [delivery.body for delivery in wire.deliveries(count)]
+
+
+def paused_gauges(site):
+    gauges = Scrape(site).named("shardmq_queue_paused")
+    return {it.labels["queue"]: it.value for it in gauges if it.labels["vhost"] == site.vhost}
 
 
 @pytest.mark.shardmq_only("RabbitMQ cannot pause a queue")
@@ -41,6 +50,7 @@ def test_a_paused_queue_takes_messages_and_acks_but_delivers_nothing(site, argum
     site.publish("", queue, b"5")
     site.expect(QUEUE, state="paused", paused=True, messages_ready=5, messages_unacknowledged=0)
     assert site.ch.basic_get(queue)[0] is None
+    assert paused_gauges(site) == {"q": 1}
     wire.expect_silence()
 
     site.api.put(RESUME)
@@ -51,6 +61,7 @@ def test_a_paused_queue_takes_messages_and_acks_but_delivers_nothing(site, argum
     wire.flush()
     assert sorted(delivery.body for delivery in received) == numbered(6)[1:]
     site.expect(QUEUE, state="running", paused=False, messages=0)
+    assert paused_gauges(site) == {}
 
 
 @pytest.mark.shardmq_only("RabbitMQ cannot pause a queue")
@@ -108,6 +119,13 @@ def test_a_pause_holds_on_every_node_and_under_a_new_leader(cluster):
     wire.flush()
     operator.expect(2, QUEUE, messages=1, messages_ready=1)
     assert cluster.broker(3).ch.basic_get(queue)[0] is None
+    classic = operator.declare(1, "classic")
+    cluster.broker(1).fill([classic], 1)
+    operator.api(2).put("queues/{v}/classic/pause")
+    operator.expect(1, "queues/{v}/classic", state="paused")
+    assert cluster.broker(3).ch.basic_get(classic)[0] is None
+    assert operator.api(3).post("queues/{v}/classic/get", TAKE)[0]["payload"] == "0"
+    operator.api(2).delete("queues/{v}/classic")
 
     console_url = cluster[2].http_url
     cluster.kill(1)
@@ -165,3 +183,60 @@ def test_a_queue_shows_its_oldest_timestamp_and_since_when_it_is_idle(site):
     site.expect(QUEUE, head_message_timestamp=1_600_000_500)
     since = site.settled(lambda: site.api.get(QUEUE).get("idle_since"))
     assert start - 1 <= datetime.datetime.fromisoformat(since).timestamp() <= time.time()
+
+
+def test_the_timestamp_of_a_head_on_disk_is_read_through_any_node(new_cluster):
+    cluster, count = new_cluster(flags=LITTLE_MEMORY).start(), 200
+    operator, broker = Operator(cluster), cluster.broker(1)
+    queue, wire = operator.declare(1, "q"), broker.wire()
+    for number in range(count):
+        broker.publish("", queue, bytes(64 << 10), timestamp=FIRST_STAMP + number)
+    wire.consume(queue)
+    deliveries = wire.deliveries(count)
+
+    def listed():
+        return operator.api(2).get("queues")[0]
+
+    def scraped(path, name, **query):
+        return Scrape(cluster[1], path, **query).total(f"{name}_head_message_timestamp")
+
+    # Deliveries that stay unacknowledged are paged out.
+    until(lambda: listed()["messages_paged_out"] >= count * 0.8)
+    readers = {
+        50: lambda: operator.api(2).get(QUEUE)["head_message_timestamp"],
+        90: lambda: scraped("/metrics/detailed", "detailed_queue", family="queue_metrics"),
+        130: lambda: scraped("/metrics/per-object", "queue"),
+    }
+    for head, read in readers.items():
+        wire.send(spec.Basic.Ack(deliveries[head - 1].method.delivery_tag, multiple=True))
+        wire.flush()
+        until(lambda: listed()["messages"] == count - head)  # noqa: B023
+        assert listed()["head_message_timestamp"] is None
+        assert read() == listed()["head_message_timestamp"] == FIRST_STAMP + head
+
+
+def test_a_queue_that_nobody_has_used_since_the_start_or_its_import_is_idle(new_site):
+    site = new_site()
+
+    def check_idle_since(queue, start):
+        since = site.settled(lambda: site.api.get(f"queues/{{v}}/{queue}").get("idle_since"))
+        assert start - 0.5 <= datetime.datetime.fromisoformat(since).timestamp() <= time.time()
+        return since
+
+    site.queue(name="old")
+    start = time.time()
+    site.restart()
+    since = check_idle_since("old", start)
+    later = time.time()
+    site.api.post("definitions/{v}", {"queues": [{"name": f"new{n}", "durable": True} for n in range(10)]})
+    for n in range(10):
+        check_idle_since(f"new{n}", later)
+    assert check_idle_since("old", start) == since
+
+
+@pytest.mark.shardmq_only("RabbitMQ parks no messages")
+def test_a_parked_message_is_not_the_head(site):
+    queue = site.queue(QUORUM, name="q")
+    park(site, queue, b"poison")
+    site.publish("", queue, b"", timestamp=FIRST_STAMP)
+    site.expect(QUEUE, messages=1, head_message_timestamp=FIRST_STAMP)

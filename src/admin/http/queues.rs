@@ -43,7 +43,9 @@ pub(super) async fn list(call: Call) -> ApiResult {
 
 pub(super) async fn show(call: Call) -> ApiResult {
     let queue = call.queue()?;
-    let report = call.operator.queues(vec![queue]).await.pop().ok_or_else(ApiError::not_found)?;
+    let mut reports = call.operator.queues(vec![queue]).await;
+    call.operator.load_heads(&mut reports).await;
+    let report = reports.pop().ok_or_else(ApiError::not_found)?;
     let connections = if report.report.consumers > 0 || queue.spec.owner.is_some() {
         call.operator.connections().await
     } else {
@@ -208,14 +210,14 @@ fn work(report: &WorkReport) -> Json {
     })
 }
 
-/// A queue that no client has asked for since the start has no figures yet.
+/// Another node's queue has these figures only once every node is upgraded.
 fn activity(report: &QueueReport) -> Json {
     let activity = report.activity.as_ref();
     let utilisation = activity.map(|it| it.utilisation).or((report.consumers == 0).then_some(0.0));
     let mut own = json!({
         "consumer_capacity": utilisation,
         "consumer_utilisation": utilisation,
-        "head_message_timestamp": activity.and_then(|it| it.head_timestamp),
+        "head_message_timestamp": report.head_timestamp(),
     });
     if let Some(since) = activity.and_then(|it| it.idle_since) {
         let time = humantime::format_rfc3339_millis(UNIX_EPOCH + Duration::from_millis(since.0));

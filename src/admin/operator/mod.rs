@@ -6,6 +6,7 @@
 
 mod clients;
 mod events;
+mod heads;
 mod lease;
 mod limits;
 mod local_client;

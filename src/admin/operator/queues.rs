@@ -165,7 +165,8 @@ impl QueueCopy {
     fn read(shard: &mut Shard, address: QueueAddress) -> Option<Self> {
         let replica = if address.is_replicated() { Some(shard.report_replica(address)?) } else { None };
         let is_served = replica.as_ref().is_none_or(|replica| replica.is_serving);
-        let mut report = is_served.then(|| Box::new(shard.report_queue(address).unwrap_or_default()));
+        let mut report = is_served
+            .then(|| Box::new(shard.report_queue(address).unwrap_or_else(|| shard.report_unused_queue(address))));
         let activity = report.as_mut().and_then(|report| report.activity.take());
         let undelivered = Undelivered {
             dropped: shard.drops().of_queue(address).cloned().unwrap_or_default(),

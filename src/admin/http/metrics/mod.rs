@@ -40,7 +40,7 @@ const OF_NODE: [Family; 5] = [
 const OF_OBJECTS: [Family; 12] = [
     ("queue_coarse_metrics", Source::Queues, queues::add_depths),
     (CONSUMER_COUNT, Source::Queues, queues::add_consumers),
-    (QUEUE_METRICS, Source::Queues, queues::add_contents),
+    (QUEUE_METRICS, Source::QueuesWithHeads, queues::add_contents),
     ("queue_delivery_metrics", Source::Queues, queues::add_deliveries),
     ("queue_exchange_metrics", Source::Queues, queues::add_publishes),
     ("exchange_metrics", Source::Exchanges, exchanges::add_publishes),
@@ -72,7 +72,7 @@ pub(super) async fn aggregated(call: Call) -> ApiResult {
 }
 
 pub(super) async fn per_object(call: Call) -> ApiResult {
-    whole_page(call, "per-object", &[Source::Exchanges], |page, readings| {
+    whole_page(call, "per-object", &[Source::Exchanges, Source::QueuesWithHeads], |page, readings| {
         add_families(page, readings, &OF_OBJECTS);
         queues::add_info(page, readings);
     })

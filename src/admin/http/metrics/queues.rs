@@ -61,7 +61,7 @@ pub(super) fn add_contents(page: &mut Page, readings: &Readings) {
         });
     }
     add("queue_head_message_timestamp", "The timestamp property of the first message", |queue| {
-        Some(queue.activity.as_ref()?.head_timestamp? as f64)
+        Some(queue.head_timestamp()? as f64)
     });
 }
 

@@ -17,6 +17,8 @@ pub(super) enum Source {
     Catalog,
     Node,
     Queues,
+    /// This is [`Queues`](Self::Queues), with the timestamps of first messages that are only on disk.
+    QueuesWithHeads,
     Exchanges,
     Connections,
     Replicas,
@@ -45,8 +47,11 @@ impl Readings {
             readings.totals = operator.own_totals().await;
             readings.logins = operator.own_logins(false).await;
         }
-        if sources.contains(&Source::Queues) {
+        if sources.contains(&Source::Queues) || sources.contains(&Source::QueuesWithHeads) {
             readings.queues = operator.own_queues(vhosts.iter().copied().flat_map(Vhost::queues).collect()).await;
+        }
+        if sources.contains(&Source::QueuesWithHeads) {
+            operator.load_heads(&mut readings.queues).await;
         }
         if sources.contains(&Source::Exchanges) {
             for vhost in &vhosts {

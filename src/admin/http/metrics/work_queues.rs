@@ -1,4 +1,4 @@
-//! Parked and delayed messages, ordered groups and de-duplication.
+//! Pauses, parked and delayed messages, ordered groups and de-duplication.
 
 use super::page::{Page, exchange_labels, queue_labels};
 use crate::{admin::operator::QueueStatus, catalog::QueueSettings, queue::WorkReport};
@@ -12,6 +12,7 @@ pub(super) fn add_features(page: &mut Page, queues: &[QueueStatus]) {
         });
         page.series(&format!("shardmq_queue_{name}"), help, each);
     };
+    add("paused", "An operator has stopped the queue's deliveries", |settings, _| settings.is_paused.then_some(1.0));
     add("messages_delayed", "Messages that wait for their due time or a retry", |_, work| {
         (work.delayed > 0).then_some(work.delayed as f64)
     });
