@@ -107,7 +107,7 @@ impl Record {
             Self::Exchange(spec) => spec.feature_level(),
             Self::Permission(_) | Self::TopicPermission(_) | Self::Policy(_) => self.level_of_patterns(),
             Self::QueuePause { .. } => FeatureLevel::SAFE_DEFAULTS,
-            Self::Limit { limit, .. } if limit.is_quota() => FeatureLevel::SAFE_DEFAULTS,
+            Self::Limit { limit, max, .. } if limit.is_quota() || max.cast_signed() < 0 => FeatureLevel::SAFE_DEFAULTS,
             Self::Queue { .. }
             | Self::Binding { .. }
             | Self::Vhost(_)

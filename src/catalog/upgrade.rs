@@ -6,8 +6,8 @@ use super::{Catalog, Command, Destination, Policy, Reach, Record, Resource, Vhos
 use crate::model::Name;
 
 impl Catalog {
-    /// Uses the old record for a policy whose reach makes no difference, so that a cluster accepts it during an
-    /// upgrade.
+    /// Uses the old record for a policy whose reach makes no difference, and clears a limit that is to be negative, so
+    /// that a cluster accepts them during an upgrade.
     pub fn fit_to_level(&self, command: Command) -> Command {
         if command.feature_level() <= self.feature_level() {
             return command;
@@ -16,6 +16,9 @@ impl Catalog {
             Command::All(commands) => Command::All(commands.into_iter().map(|it| self.fit_to_level(it)).collect()),
             Command::Put(Record::TypedPolicy(policy)) if means_the_same_with_either_reach(&policy) => {
                 Command::Put(Record::Policy(policy))
+            }
+            Command::Put(Record::Limit { limit, of, .. }) if !limit.is_quota() => {
+                Command::Remove(Record::Limit { limit, of, max: 0 })
             }
             command => command,
         }

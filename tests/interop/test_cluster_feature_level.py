@@ -55,7 +55,10 @@ def test_the_level_rises_with_the_last_node_and_never_falls(released):
         operator.api(2).put("vhosts/%2F", {"tracing": False})
         assert operator.api(2).get(f"queues/%2F/{queue}/publishers") == []
         operator.api(2).refused(400, "PUT", "user-limits/guest/max-publish-rate", {"value": 1}, "needs feature level 2")
+        # The release would read a negative limit as a huge one, so it is cleared, as the release does it.
         operator.api(2).put("parameters/vhost-limits/%2F/limits", {"value": {"max-queues": -1}})
+        operator.api(2).put("vhost-limits/%2F/max-connections", {"value": -1})
+        assert operator.api(2).get("vhost-limits/%2F") == []
         quoted = {"pattern": r"\Qa\E", "definition": {"max-length": 1}}
         operator.api(2).refused(400, "PUT", "policies/%2F/quoted", quoted, "needs feature level 2")
     until(lambda: all(3 not in released[id].links() for id in (1, 2)), SETTLE_S)

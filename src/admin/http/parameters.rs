@@ -33,7 +33,8 @@ pub(super) async fn put_limit(call: Call, limits: &'static [Limit]) -> ApiResult
     let value = call.fields()?.remove("value").ok_or_else(|| ApiError::bad_request("the body has no \"value\""))?;
     let maxima = json!({ call.part("name").unwrap_or_default(): value });
     let commands = entries::limits(limits, &call.name(limits[0].holder()), maxima);
-    call.change(Command::All(commands.map_err(|error| ApiError::from(error).of_validation())?)).await
+    let commands = commands.map_err(|error| ApiError::from(error).of_validation())?;
+    call.change(call.catalog.fit_to_level(Command::All(commands))).await
 }
 
 pub(super) async fn delete_limit(call: Call, limits: &'static [Limit]) -> ApiResult {
@@ -65,7 +66,7 @@ async fn put_component(call: Call) -> ApiResult {
         ("vhost-limits", maxima) => {
             let commands =
                 [no_limits(vhost, &call.catalog), entries::limits(Limit::OF_VHOSTS, vhost, maxima)?].concat();
-            call.put(Command::All(commands), !parameters(&call)?.is_empty()).await
+            call.put(call.catalog.fit_to_level(Command::All(commands)), !parameters(&call)?.is_empty()).await
         }
         (other, _) => Err(ApiError::bad_request(format_args!("shardmq has no component '{other}'"))),
     }
