@@ -29,6 +29,10 @@ pub struct Amount {
     pub bytes: u64,
 }
 
+impl Amount {
+    pub const MAX: Self = Self { messages: u64::MAX, bytes: u64::MAX };
+}
+
 /// A limit on publishing that is set.
 pub struct Quota {
     max: u64,
@@ -49,9 +53,13 @@ impl Quota {
         self.counter.key.0
     }
 
+    pub fn is_rate(&self) -> bool {
+        self.limit().is_rate()
+    }
+
     /// Returns the bytes that the queues may still take, or the rate.
     fn room(&self) -> u64 {
-        if self.limit().is_rate() { self.max } else { self.max.saturating_sub(self.counter.total()) }
+        if self.is_rate() { self.max } else { self.max.saturating_sub(self.counter.total()) }
     }
 
     pub(super) fn blocks(&self) -> bool {
@@ -83,22 +91,22 @@ impl Quotas {
         self.0.is_empty()
     }
 
-    /// Returns a quota that lets no publish through: a rate of 0, or the bytes of a vhost that is full.
+    /// Returns a quota that lets no publish through: a rate of 0, or else the bytes of a vhost that is full.
     pub fn blocking(&self) -> Option<&Quota> {
-        self.0.iter().find(|quota| quota.blocks())
+        self.0.iter().filter(|quota| quota.blocks()).max_by_key(|quota| quota.is_rate())
     }
 
     /// Returns `max-message-bytes`, and a time to ask again, if its room may be taken by publishes that are not measured
     /// yet. `in_flight` is what the caller itself has published, and no queue has taken in.
     pub fn awaiting_measurement(&self, in_flight: u64, now: Timestamp) -> Option<(&Quota, Timestamp)> {
-        let quota = self.0.iter().find(|quota| !quota.limit().is_rate())?;
+        let quota = self.0.iter().find(|quota| !quota.is_rate())?;
         let free_at = if in_flight >= quota.room() { now + Duration::from_millis(2) } else { quota.limiter.free_at() };
         (free_at > now).then_some((quota, free_at))
     }
 
     /// Returns the most to [`charge`](Self::charge) at once, so that publishers take turns. One message may exceed it.
     pub fn batch_max(&self) -> Amount {
-        let mut max = Amount { messages: u64::MAX, bytes: u64::MAX };
+        let mut max = Amount::MAX;
         // A quota that blocks has let these publishes through as an exception, so it has no say.
         for quota in self.0.iter().filter(|quota| !quota.blocks()) {
             match quota.limit() {
@@ -136,7 +144,7 @@ impl Quotas {
 
     /// Returns the rate that would delay a publish most, and the time when the publish could go.
     pub fn slowest(&self) -> Option<(&Quota, Timestamp)> {
-        let rates = self.0.iter().filter(|quota| quota.limit().is_rate());
+        let rates = self.0.iter().filter(|quota| quota.is_rate());
         rates.map(|quota| (quota, quota.limiter.free_at())).max_by_key(|(_, time)| *time)
     }
 }

@@ -92,6 +92,38 @@ def test_publishes_outlast_a_close_or_a_lost_socket(site):
     site.until(lambda: site.ready(queue) == 175)
 
 
+def test_a_close_is_answered_although_the_publishes_would_wait_for_ever(site):
+    queue, wire = site.queue(), site.wire()
+    set_quota(site.api, "max-publish-rate", 0)
+    send_many(wire, queue, 10)
+    wire.send(spec.Connection.Close(200, "", 0, 0), channel=0)
+    assert wire.poll(30).is_a(spec.Connection.CloseOk)
+    assert site.ready(queue) == 10
+
+
+def test_waiting_publishes_outlast_a_shutdown(new_site):
+    site = new_site()
+    queue, wire = site.queue(), site.wire()
+    set_quota(site.api, "max-publish-rate", 1)
+    for _ in range(50):
+        wire.publish("", queue, BODY, delivery_mode=2)
+    wire.open_channel(2)  # the answer shows that the broker has read them
+    site.server.stop()  # while the client is still there, and does not answer
+    site.restart()
+    assert site.ready(queue) == 50
+
+
+def test_a_user_who_may_not_publish_cannot_use_up_a_rate(site):
+    queue, reader = site.queue(), site.user("management", permissions={"configure": "", "write": "", "read": ".*"})
+    set_quota(site.api, "max-publish-bytes-rate", 10)
+    wire = site.wire_as(reader)
+    send_many(wire, queue, 1)
+    wire.expect_channel_error(403)
+    publish = "exchanges/{v}/amq.default/publish"
+    site.api_for(reader).refused(401, "POST", publish, message(queue, "x" * 1000))
+    assert site.api.post(publish, message(queue))["routed"]
+
+
 def test_large_messages_and_transactions_are_counted(site):
     queue, wire, large = site.queue(), site.wire(), bytes(600_000)
     wire.call(spec.Tx.Select(), spec.Tx.SelectOk)
@@ -136,15 +168,20 @@ def test_a_full_vhost_blocks_only_its_own_publishers_until_there_is_room(site, a
     send_many(neighbour, "q", 100)
     await_confirms(neighbour, 100)
 
-    # Unacknowledged messages still count. The blocked connection itself makes the room.
-    wire.open_channel(2)
-    wire.consume(queue, channel=2)
-    deliveries = wire.deliveries(20)
+    # Unacknowledged messages still count. A connection that is blocked itself makes the room.
+    consumer = listening_wire(site)
+    send_many(consumer, queue, 2)
+    consumer.expect(spec.Connection.Blocked)
+    consumer.open_channel(2)
+    consumer.consume(queue, channel=2)
+    deliveries = consumer.deliveries(20)
+    consumer.expect_silence()
     wire.expect_silence()
-    wire.send(spec.Basic.Ack(deliveries[-1].method.delivery_tag, multiple=True), channel=2)
+    consumer.send(spec.Basic.Ack(deliveries[-1].method.delivery_tag, multiple=True), channel=2)
+    consumer.flush()
     wire.expect(spec.Connection.Unblocked)
     await_confirms(wire, 5)
-    site.expect(f"queues/{{v}}/{queue}", messages=5)
+    site.expect(f"queues/{{v}}/{queue}", messages=7)
 
 
 def test_a_flood_stops_near_the_limit_and_goes_on_after_a_purge_or_a_new_limit(site):
@@ -183,6 +220,64 @@ def test_a_worker_that_publishes_goes_on_in_a_full_vhost(site, outputs, size, ch
     site.expect(f"queues/{{v}}/{jobs}", messages=0)
     site.api.delete("vhost-limits/{v}/max-message-bytes")
     site.until(lambda: site.ready(results) == count * outputs)
+
+
+@pytest.mark.parametrize(
+    "outputs, channel, commits",
+    [(1, 1, False), (1, 2, True), (2, 2, False)],
+    ids=["a confirm", "a commit on another channel", "two confirms in a row"],
+)
+def test_a_worker_that_awaits_answers_before_its_ack_goes_on_in_a_full_vhost(site, outputs, channel, commits):
+    jobs, results, count = site.queue(), site.queue(), 3
+    site.fill([jobs], count)
+    fill_up(site, site.queue())
+    # With one publish for each delivery it is not even told of a block, at which some clients stop publishing.
+    wire = listening_wire(site) if outputs == 1 else site.wire()
+    wire.open_channel(2)
+    if commits:
+        wire.call(spec.Tx.Select(), spec.Tx.SelectOk, channel=channel)
+    else:
+        confirming(wire, channel)
+    for _ in range(count):
+        job = wire.get(jobs)
+        for _ in range(outputs):
+            send_many(wire, results, 1, channel=channel)
+            if commits:
+                wire.call(spec.Tx.Commit(), spec.Tx.CommitOk, channel=channel)
+            else:
+                wire.expect(spec.Basic.Ack)
+        wire.ack(job)
+    wire.flush()
+    site.expect(f"queues/{{v}}/{jobs}", messages=0)
+    assert site.ready(results) == count * outputs
+
+
+def test_one_unacknowledged_delivery_does_not_open_a_full_vhost(site):
+    queue, results = site.queue(), site.queue()
+    fill_up(site, queue)
+    wire = confirming(site.wire())
+    wire.get(queue)
+    for _ in range(2):
+        send_many(wire, results, 1, bytes(300_000))
+        wire.expect(spec.Basic.Ack)
+    send_many(wire, results, 1)
+    wire.expect_silence(1.5)
+    assert site.ready(results) == 2
+
+
+def test_a_rate_of_zero_stops_a_worker_too(site):
+    jobs, results, wire = site.queue(), site.queue(), listening_wire(site)
+    site.fill([jobs], 1)
+    set_quota(site.api, "max-publish-rate", 0)
+    job = wire.get(jobs)
+    wire.publish("", results, BODY)
+    wire.ack(job)
+    wire.expect(spec.Connection.Blocked)
+    wire.expect_silence(1.5)
+    assert site.ready(results) == 0
+    set_quota(site.api, "max-publish-rate", 1)
+    site.expect(f"queues/{{v}}/{jobs}", messages=0)
+    site.until(lambda: site.ready(results) == 1)
 
 
 def test_quotas_survive_a_crash_and_count_the_stored_and_delayed_messages(new_site):

@@ -73,7 +73,7 @@ pub(super) async fn list(call: Call) -> ApiResult {
 
 impl Call {
     /// Counts one message of `size` bytes against the quotas of the path's vhost and of the user, and waits for its
-    /// turn. Permissions must be checked after this.
+    /// turn. Check the permissions before this, so that a refused user is not charged, and again after it.
     pub(super) async fn await_quotas(&mut self, size: usize) -> Result<(), ApiError> {
         let quotas = self.catalog.quotas_of(&self.vhost()?.name, &self.user.name);
         if quotas.is_empty() {

@@ -54,12 +54,14 @@ pub(super) async fn publish(mut call: Call) -> ApiResult {
     let encoded = properties.to_bytes();
     check_size("payload", body.len(), call.operator.node.body_size_max)?;
     check_properties_size(&encoded)?;
-    call.await_quotas(body.len() + encoded.len()).await?;
     let mut headers = BrokerHeaders::of(properties.headers)?;
     if headers.delays.in_queue.is_some() {
         headers.delays.fit_to_level(&call.catalog, &call.operator.health().await, call.operator.handles.now())?;
     }
     let publish = Publish::with_headers(exchange.as_short(), routing_key.0.as_short(), &properties, &encoded, headers);
+    let (vhost, grants) = call.vhost_and_grants()?;
+    publish.check_grants(vhost, grants)?;
+    call.await_quotas(body.len() + encoded.len()).await?;
     if publish.without_lease(call.vhost()?) != WithoutLease::Send {
         call.await_lease().await?;
     }

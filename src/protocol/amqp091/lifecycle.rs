@@ -21,6 +21,8 @@ use crate::{
 const ANSWER_LIMIT: Duration = Duration::from_secs(3);
 /// A client that asked to close has this long to read what is left.
 const FINAL_READ_LIMIT: Duration = Duration::from_secs(30);
+/// Its publishes may wait for a quota for this long, which leaves time to carry them out and answer it.
+const QUOTA_WAIT_MAX: Duration = Duration::from_secs(20);
 
 /// An open connection counts against the limits of the broker, its vhost and its user.
 pub(super) type Permits = (Reservation, [Permit; 2]);
@@ -116,6 +118,7 @@ impl Lifecycle {
     }
 
     pub(super) fn close_for_client(&mut self, state: &mut ConnectionState, channels: &Channels, now: Timestamp) {
+        state.quota_deadline = now + QUOTA_WAIT_MAX;
         self.end(Socket::OwedCloseOk, now + FINAL_READ_LIMIT, state, channels);
     }
 
@@ -232,6 +235,8 @@ impl Lifecycle {
         }
         if socket != Socket::OwedCloseOk {
             state.output.close();
+            // The broker may be about to stop. A wait would also hold the deliveries and the exclusive queues.
+            state.quota_deadline = Timestamp::default();
         }
         let cleanup = match &self.phase {
             Phase::Ending(ending) if ending.cleanup != Cleanup::ClosingChannels => ending.cleanup,

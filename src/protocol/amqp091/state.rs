@@ -50,6 +50,8 @@ pub(super) struct ConnectionState {
     pub(super) retry_at: Option<Timestamp>,
     /// This is `None` unless a quota applies.
     pub(super) throttle: Option<Box<Throttle>>,
+    /// The connection is ending, so from this time on no publish waits for a quota.
+    pub(super) quota_deadline: Timestamp,
     pub(super) channel_max: u16,
     pub(super) wants_cancel_notices: bool,
     pub(super) wants_blocked_notices: bool,
@@ -91,6 +93,7 @@ impl ConnectionState {
             ack_check_at: None,
             retry_at: None,
             throttle: None,
+            quota_deadline: Timestamp::NEVER,
             channel_max: 0,
             wants_cancel_notices: false,
             wants_blocked_notices: false,

@@ -22,7 +22,7 @@ pub(super) struct HeldFrames {
     ends_with_extension: bool,
     /// The publishes before this offset have been charged to the quotas.
     pub(super) paid_end: usize,
-    /// The publishes before this offset go on although a quota blocks, because a settlement waits behind them.
+    /// The publishes before this offset go on although the vhost is full, because a settlement waits for them.
     pub(super) exempt_end: usize,
 }
 

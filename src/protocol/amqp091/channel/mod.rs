@@ -449,6 +449,7 @@ impl Channel {
     pub(super) fn forget_quotas(&mut self) {
         self.quota_gate = QuotaGate::default();
         self.held.paid_end = 0;
+        self.held.exempt_end = 0;
     }
 
     /// Frames that wait for a lease or a quota stay, because otherwise they would have been carried out when they came.

@@ -3,7 +3,7 @@
 //! On a connection with a quota every publish is held first. The gate then charges a batch of them at once, exactly as
 //! they are, and they go on when their turn has come. Frames keep their order, and none is refused or dropped.
 
-use std::time::Duration;
+use std::{mem, time::Duration};
 
 use super::{
     extension,
@@ -15,7 +15,7 @@ use crate::{
         ContentHeader, Frame, FrameKind, MethodId,
         method::{BasicAck, BasicPublish},
     },
-    catalog::{Amount, Waiter},
+    catalog::{Action, Amount, Quota, Resource, Waiter},
     model::Timestamp,
     protocol::amqp091::{ConnectionState, Context, throttle::Throttle},
 };
@@ -41,7 +41,9 @@ pub(super) struct QuotaGate {
 #[inline]
 pub(super) fn stops(frame: Frame<'_>, connection: &mut ConnectionState) -> bool {
     let Some(throttle) = &mut connection.throttle else { return false };
-    throttle.has_settled |= is_settlement(frame);
+    if is_settlement(frame) {
+        throttle.note_settlement(is_ack(frame));
+    }
     is_publish(frame)
 }
 
@@ -75,34 +77,38 @@ impl QuotaGate {
         connection: &mut ConnectionState,
         context: &Context,
     ) -> Option<Waiter> {
-        let now = context.now;
-        // What a client has sent before it went is charged, and goes on at once. A wait would hold its deliveries, its
-        // exclusive queues and its memory.
-        let may_wait = !connection.is_disconnected && channel.is_open;
+        let (now, deadline, body_size_max) = (context.now, connection.quota_deadline, context.settings.body_size_max);
+        // Publishes that may not wait are still charged.
+        let may_wait = now < deadline && channel.is_open;
         if held.paid_end > 0 {
             let waiter = self.waiter.take().filter(|_| may_wait && now < self.turn_at)?;
-            throttle.retry_by(self.turn_at);
+            throttle.retry_by(self.turn_at.min(deadline));
             return Some(waiter);
         }
         if !is_gated(held, channel) || held.first_two().1.is_none() {
             return None;
         }
         self.waiter = None;
+        if !is_permitted(held.first_two().0, connection) {
+            // It is about to be refused. If it were charged, a user who may only read could hold up the publishers.
+            (_, held.paid_end) = next_batch(held, Amount::default(), usize::MAX, body_size_max);
+            return None;
+        }
         if may_wait
             && let Some((waiter, time)) = wait_for_room(held, channel, throttle, connection, now)
-            && !self.lets_settlement_through(held, channel, throttle, connection, now)
+            && !self.lets_settlement_through(held, channel, throttle, connection, context)
         {
-            throttle.retry_by(time + DELAY_PER_WAITER.saturating_mul(waiter.count() as u32));
+            throttle.retry_by(deadline.min(time + DELAY_PER_WAITER.saturating_mul(waiter.count() as u32)));
             return Some(waiter);
         }
         self.settlement_waits_since = None;
         let end_max = if held.exempt_end > 0 { held.exempt_end } else { usize::MAX };
-        let (amount, end) = next_batch(held, throttle.quotas.batch_max(), end_max, context.settings.body_size_max);
+        let (amount, end) = next_batch(held, throttle.quotas.batch_max(), end_max, body_size_max);
         held.paid_end = end;
         let (quota, turn_at) = throttle.quotas.charge(amount, &context.catalog, now).filter(|_| may_wait)?;
         let waiter = quota.add_waiter(now);
         self.turn_at = turn_at;
-        throttle.retry_by(turn_at);
+        throttle.retry_by(turn_at.min(deadline));
         Some(waiter)
     }
 
@@ -113,26 +119,33 @@ impl QuotaGate {
         channel: GatedChannel,
         throttle: &mut Throttle,
         connection: &ConnectionState,
-        now: Timestamp,
+        context: &Context,
     ) -> bool {
-        // The settlements of a client that was settling may be in the socket, behind more publishes than can be held.
-        let may_hide_settlements =
-            throttle.has_settled && connection.holds_too_much() && connection.reservations.usage().unacked_runs > 0;
-        let end = match held.settlements_end() {
-            end @ 1.. if channel.has_deliveries => end,
-            _ if may_hide_settlements => held.len(),
-            _ => {
-                self.settlement_waits_since = None;
-                return false;
-            }
-        };
-        if now.since(*self.settlement_waits_since.get_or_insert(now)) < SETTLEMENT_WAIT_MAX {
+        let is_held = channel.has_deliveries && held.has_settlement();
+        let may_follow = throttle.allowance > 0 && may_hold_up_settlement(channel, connection);
+        if !(is_held || may_follow) || throttle.quotas.blocking().is_some_and(Quota::is_rate) {
+            self.settlement_waits_since = None;
             return false;
         }
-        held.exempt_end = end;
-        throttle.has_settled = false;
+        if context.now.since(*self.settlement_waits_since.get_or_insert(context.now)) < SETTLEMENT_WAIT_MAX {
+            return false;
+        }
+        if is_held {
+            held.exempt_end = held.settlements_end();
+        } else {
+            held.exempt_end = held.len();
+            // The last message may be larger than what has been read of it.
+            let (amount, _) = next_batch(held, Amount::MAX, usize::MAX, context.settings.body_size_max);
+            throttle.allowance = throttle.allowance.saturating_sub(amount.bytes.max(held.len() as u64));
+        }
         true
     }
+}
+
+/// Whether a settlement that the broker cannot see may depend on the channel's publishes. The client may await their
+/// confirms or its commit first, or the settlement may be in the socket, behind more publishes than can be held.
+fn may_hold_up_settlement(channel: GatedChannel, connection: &ConnectionState) -> bool {
+    connection.reservations.usage().unacked_runs > 0 && (channel.awaits_answers || connection.holds_too_much())
 }
 
 /// Returns a place among the waiting channels, and a time to look again, if the vhost has no room for the first publish.
@@ -152,10 +165,14 @@ fn wait_for_room(
         None => throttle.quotas.awaiting_measurement(connection.credit_used as u64, now)?,
     };
     // A worker that answers each delivery with one message adds no more messages than it removes.
-    if channel.has_deliveries
-        && let Some(end) = ack_after_one_publish(held)
-    {
-        held.exempt_end = end;
+    let is_answer = !quota.is_rate()
+        && ((channel.has_deliveries && has_ack_after_one_publish(held))
+            || (blocking.is_some()
+                && may_hold_up_settlement(channel, connection)
+                && mem::take(&mut throttle.may_answer)));
+    if is_answer {
+        // Only the first publish begins before this offset.
+        held.exempt_end = 1;
         return None;
     }
     if blocking.is_some() && !(throttle.has_blocked && connection.is_blocked) {
@@ -174,11 +191,19 @@ fn is_publish(frame: Frame<'_>) -> bool {
     frame.kind == FrameKind::Method && MethodId::of(frame.payload) == BasicPublish::ID && !extension::begins_with(frame)
 }
 
-/// Returns the offset of an acknowledgement that comes before the second publish.
-fn ack_after_one_publish(held: &HeldFrames) -> Option<usize> {
-    let mut before_next_publish = held.frames().skip(1).take_while(|(_, frame)| !is_publish(*frame));
-    let is_ack = |frame: &Frame<'_>| frame.kind == FrameKind::Method && MethodId::of(frame.payload) == BasicAck::ID;
-    before_next_publish.find(|(_, frame)| is_ack(frame)).map(|(offset, _)| offset)
+fn is_ack(frame: Frame<'_>) -> bool {
+    frame.kind == FrameKind::Method && MethodId::of(frame.payload) == BasicAck::ID
+}
+
+fn is_permitted(frame: Frame<'_>, connection: &ConnectionState) -> bool {
+    let grants = &connection.grants;
+    let may_write_to = |exchange| grants.check(Action::Write, Resource::exchange(&connection.vhost, exchange)).is_ok();
+    grants.may_write_anything()
+        || matches!(BasicPublish::decode(frame.payload), Some(Ok(publish)) if may_write_to(publish.exchange))
+}
+
+fn has_ack_after_one_publish(held: &HeldFrames) -> bool {
+    held.frames().skip(1).map(|(_, frame)| frame).take_while(|frame| !is_publish(*frame)).any(is_ack)
 }
 
 /// Returns the first publishes that fit in `max` and begin before `end_max`, but at least one, and the offset of the
