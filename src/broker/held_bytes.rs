@@ -59,7 +59,7 @@ impl HeldBytes {
             for entry in catalog.vhost(name).into_iter().flat_map(|vhost| vhost.all_queues()) {
                 steps += 1;
                 if entry.address.shard() == shard
-                    && let Some(queue) = queues.live(entry.address)
+                    && let Some(queue) = queues.counted(entry.address)
                 {
                     let (body_size, pages) = queue.messages().held_bytes();
                     bytes += body_size;

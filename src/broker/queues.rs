@@ -379,8 +379,10 @@ impl Queues {
         self.table.live(address).map(|queue| queue.report(now))
     }
 
-    pub(super) fn live(&self, address: QueueAddress) -> Option<&Queue> {
-        self.table.live(address)
+    /// Returns the queue if its bytes count on this node. Of a quorum queue's replicas, only one counts.
+    pub(super) fn counted(&self, address: QueueAddress) -> Option<&Queue> {
+        let stands_in = || self.cluster.as_ref().is_some_and(|cluster| cluster.stands_in_for_leader(address));
+        self.table.live(address).filter(|queue| !queue.messages().is_follower() || stands_in())
     }
 
     pub fn report_replica(&self, address: QueueAddress) -> Option<ReplicaReport> {

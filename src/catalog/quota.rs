@@ -11,12 +11,14 @@ use smallvec::SmallVec;
 use super::{
     Catalog, Limit,
     limits::Counter,
-    rate_limiter::{RateLimiter, Waiter},
+    rate_limiter::{BURST, RateLimiter, Waiter},
 };
 use crate::model::{Name, Timestamp};
 
-/// One batch takes this part of a second's quota. Smaller batches would wake the shards more often.
-const BATCHES_PER_SECOND: u64 = 100;
+/// A turn gets at least this time's share of a rate. Shorter turns would wake the shards more often.
+const TURN_MIN: Duration = Duration::from_millis(10);
+/// Together the longer turns claim this much of a rate. It is less than all, so that the waits shrink again.
+const CLAIMED_PERCENT: u32 = 90;
 /// What is left of `max-message-bytes` is given out over at least this time, so that the shards can measure their
 /// queues again before it is gone.
 const FILL_TIME: Duration = Duration::from_millis(50);
@@ -55,6 +57,16 @@ impl Quota {
 
     pub fn is_rate(&self) -> bool {
         self.limit().is_rate()
+    }
+
+    /// Returns what one turn may take of a rate that `nodes` nodes share.
+    ///
+    /// The nodes hear of each other's charges late, so one may see a longer wait than the others for good. Its turns are
+    /// as much longer, which gives it the same share.
+    fn turn_size(&self, nodes: usize, now: Timestamp) -> u64 {
+        let publishers = (self.limiter.waiters() + 1).saturating_mul(nodes as u64).try_into().unwrap_or(u32::MAX);
+        let turn = self.limiter.free_at().since(now) * CLAIMED_PERCENT / 100 / publishers;
+        (self.max as f64 * turn.clamp(TURN_MIN, BURST).as_secs_f64()) as u64
     }
 
     /// Returns the bytes that the queues may still take, or the rate.
@@ -105,14 +117,15 @@ impl Quotas {
     }
 
     /// Returns the most to [`charge`](Self::charge) at once, so that publishers take turns. One message may exceed it.
-    pub fn batch_max(&self) -> Amount {
+    pub fn batch_max(&self, catalog: &Catalog, now: Timestamp) -> Amount {
+        let nodes = catalog.cluster.as_ref().map_or(1, |cluster| cluster.membership.members.len().max(1));
         let mut max = Amount::MAX;
         // A quota that blocks has let these publishes through as an exception, so it has no say.
         for quota in self.0.iter().filter(|quota| !quota.blocks()) {
             match quota.limit() {
                 Limit::VhostMessageBytes => max.bytes = max.bytes.min(quota.room() / BATCHES_PER_FILL),
-                limit if limit.counts_bytes() => max.bytes = max.bytes.min(quota.max / BATCHES_PER_SECOND),
-                _ => max.messages = max.messages.min(quota.max / BATCHES_PER_SECOND),
+                limit if limit.counts_bytes() => max.bytes = max.bytes.min(quota.turn_size(nodes, now)),
+                _ => max.messages = max.messages.min(quota.turn_size(nodes, now)),
             }
         }
         max

@@ -14,7 +14,7 @@ use std::{
 use crate::model::Timestamp;
 
 /// A quota that has not been used for this long lets that time's share through at once.
-const BURST: Duration = Duration::from_millis(250);
+pub(super) const BURST: Duration = Duration::from_millis(250);
 /// A publisher counts as slowed for this long after a wait, so that the state does not flicker between its turns.
 pub const SLOWED_FOR: Duration = Duration::from_secs(1);
 const NANOSECONDS_PER_MILLISECOND: u64 = 1_000_000;

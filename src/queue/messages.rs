@@ -35,12 +35,12 @@ impl Messages {
         &self.role
     }
 
+    pub fn is_follower(&self) -> bool {
+        matches!(self.role, Role::Follower)
+    }
+
     /// Returns the size of all bodies that count against the vhost, and the number of pages that were read to learn it.
-    /// A follower counts none, because its leader does.
     pub fn held_bytes(&self) -> (u64, usize) {
-        if matches!(self.role, Role::Follower) {
-            return (0, 0);
-        }
         let (mut bytes, mut pages) = (self.role.proposed().map_or(0, |proposed| proposed.body_size), 0);
         for log in self.levels.all().iter().map(|level| level.log()).chain(self.levels.internal.with_delayed_messages())
         {

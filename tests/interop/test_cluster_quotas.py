@@ -1,5 +1,6 @@
 """A quota counts what every node lets through and holds."""
 
+import contextlib
 import time
 
 from pika import spec
@@ -7,7 +8,7 @@ from pika import spec
 from cluster import LOCAL, SETTLE_S
 from features import QUORUM
 from management import Api, pick
-from quotas import BODY, await_confirms, confirming, listening_wire, send_many, set_quota, status_of
+from quotas import BODY, await_confirms, confirming, flooding, listening_wire, send_many, set_quota, status_of
 from waiting import until
 
 
@@ -26,6 +27,28 @@ def test_quotas_span_the_nodes_and_a_change_of_leader(cluster):
     # Each node by itself would be done in under a second. Each may take the burst before it hears of the others.
     assert time.monotonic() - begin >= 2
     apis[0].delete("vhost-limits/{v}/max-publish-rate")
+
+    # The nodes hear of a new rate at different times, and still get like shares of it.
+    queues = [broker.queue(LOCAL) for broker in brokers]
+    set_quota(apis[0], "max-publish-rate", 0)
+    with contextlib.ExitStack() as floods:
+        for broker, queue in zip(brokers, queues, strict=True):
+            floods.enter_context(flooding(broker.wire(), queue, 2000))
+        set_quota(apis[0], "max-publish-rate", 600)
+
+        def counts_at(total):
+            def read():
+                counts = [broker.ready(queue) for broker, queue in zip(brokers, queues, strict=True)]
+                return sum(counts) >= total and counts
+
+            return until(read, SETTLE_S)
+
+        before = counts_at(600)
+        shares = [after - first for first, after in zip(before, counts_at(sum(before) + 1500), strict=True)]
+        assert min(shares) >= sum(shares) / 5, shares
+    apis[0].delete("vhost-limits/{v}/max-publish-rate")
+    for broker, queue in zip(brokers, queues, strict=True):
+        broker.ch.queue_delete(queue)
 
     # A replicated message counts once.
     for _ in range(10):
@@ -48,3 +71,8 @@ def test_quotas_span_the_nodes_and_a_change_of_leader(cluster):
     brokers[1].ch.queue_purge(classic)
     wire.expect(spec.Connection.Unblocked)
     await_confirms(wire, 1)
+
+    # The last replica cannot lead, and its bytes still count.
+    cluster.kill(2)
+    until(lambda: 2 not in cluster[3].links(), SETTLE_S)
+    until(lambda: status_of(apis[2], "/", "max-message-bytes")["used"] == 11 * len(BODY), SETTLE_S)

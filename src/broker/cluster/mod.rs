@@ -139,6 +139,18 @@ impl Clustered {
         Some(ReplicaReport::new(self.host.replicas.get(address.id())?, &self.sender.peers))
     }
 
+    /// Whether this replica is about to serve as the leader, or is the first that is left after the leader was lost.
+    pub(super) fn stands_in_for_leader(&self, address: QueueAddress) -> bool {
+        let Some(group) = self.host.replicas.get(address.id()).map(|replica| &replica.group) else { return false };
+        let is_reachable = |replica: &_| *replica == group.own() || self.sender.peers.reaches(*replica);
+        if let Some(leader) = group.leader().filter(is_reachable) {
+            return leader == group.own();
+        }
+        // A replica that reaches all the others may just not have heard from their leader yet.
+        let voters = group.voters();
+        !voters.iter().all(is_reachable) && voters.into_iter().find(is_reachable) == Some(group.own())
+    }
+
     /// Returns the nodes' health if it may have changed since the last call.
     pub(super) fn take_changed_health(&mut self) -> Option<&ClusterHealth> {
         self.statuses.take_changed_health()

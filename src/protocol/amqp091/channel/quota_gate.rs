@@ -103,7 +103,7 @@ impl QuotaGate {
         }
         self.settlement_waits_since = None;
         let end_max = if held.exempt_end > 0 { held.exempt_end } else { usize::MAX };
-        let (amount, end) = next_batch(held, throttle.quotas.batch_max(), end_max, body_size_max);
+        let (amount, end) = next_batch(held, throttle.quotas.batch_max(&context.catalog, now), end_max, body_size_max);
         held.paid_end = end;
         let (quota, turn_at) = throttle.quotas.charge(amount, &context.catalog, now).filter(|_| may_wait)?;
         let waiter = quota.add_waiter(now);
