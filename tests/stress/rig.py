@@ -1,6 +1,7 @@
 """A broker under a cap on memory, and what every case of overload demands of it."""
 
 import contextlib
+import json
 import os
 import re
 import threading
@@ -22,7 +23,7 @@ MIB = 1 << 20
 PERSISTENT = 2
 SERVICE_S = 10  # a client that waits longer does not count as served
 LOG_LINES_MAX = 500
-OWN_TOPOLOGY = re.compile(r'"event":"(queue|exchange|binding)\.(created|deleted)"')  # audit lines that a case asks for
+OWN_TOPOLOGY = re.compile(r'"event":"(queue|binding)\.created"')  # a case may declare a thousand queues
 LEFT_IN_SEGMENTS_MAX = 4 * MIB  # the bystander's
 LEFT_ON_DISK_MAX = 160 * MIB  # with the journals, which the bystander keeps from going quiet
 
@@ -152,6 +153,12 @@ class Rig:
     def expect_empty_disk(self) -> None:
         until(lambda: self.disk("s*/*") < LEFT_IN_SEGMENTS_MAX and self.disk() < LEFT_ON_DISK_MAX, PATIENCE_S)
 
+    def count_log_lines(self) -> int:
+        """Leaves out the first audit line about the creation of each queue and binding, but no repetition of it."""
+        lines = list(self.server.lines)
+        changes = [json.loads(line) for line in lines if OWN_TOPOLOGY.search(line)]
+        return len(lines) - len({(it["event"], it["vhost"], it.get("name") or it["details"]) for it in changes})
+
     @contextlib.contextmanager
     def overload(self, restarts: bool = True) -> Iterator["Bystander"]:
         """Around a case. Afterwards the broker must take a new client, and hold all that it confirmed to the
@@ -166,7 +173,7 @@ class Rig:
                 bystander.is_wanted = False
             working.result()
         self.wire().barrier()
-        log_lines = sum(not OWN_TOPOLOGY.search(line) for line in self.server.lines)
+        log_lines = self.count_log_lines()
         if restarts:
             self.crash_and_restart()
         assert self.drain(bystander.record) == list(range(bystander.rounds))
