@@ -348,6 +348,11 @@ impl Controller {
         self.group.leader().map(ReplicaId::node)
     }
 
+    /// Whether a proposal is under way. A node's first one is its request to join.
+    pub fn has_proposed(&self) -> bool {
+        self.last_proposal.is_some()
+    }
+
     pub fn outbox(&mut self) -> &mut Outbox {
         &mut self.outbox
     }

@@ -15,7 +15,6 @@ use anyhow::{Context, bail};
 
 use super::DataDir;
 use crate::{
-    admin::AuditTrail,
     audit::{Actor, AuditEvent, Class},
     catalog::{Catalog, Command, PasswordHash, Record, User},
     model::Name,
@@ -42,14 +41,18 @@ pub(super) fn command(folder: &Path, catalog: &Catalog) -> anyhow::Result<Option
     Ok(Some(Command::Put(Record::User(Arc::new(User::new(reset.name.clone(), reset.password.clone(), tags))))))
 }
 
-/// Call it once the catalog has stored what the start has changed.
-pub(super) fn finish(folder: &DataDir, trail: &AuditTrail) {
-    let Ok(Some(reset)) = read(folder.path()) else { return };
-    let event = AuditEvent::new("user.reset", Class::Administration, &Actor::default());
-    trail.record([event.name("name", &reset.name).unpublished()]);
-    if let Err(error) = fs::remove_file(folder.path().join(FILE)).and_then(|()| folder.sync_folder("")) {
-        tracing::error!(%error, "cannot remove the file {FILE}, so the next start will reset the administrator again");
-    }
+/// Describes the reset that waits, if one does.
+pub(super) fn event(folder: &DataDir) -> anyhow::Result<Option<AuditEvent>> {
+    let event = AuditEvent::new("user.reset", Class::Administration, &Actor::default()).unpublished();
+    Ok(read(folder.path())?.map(|reset| event.name("name", &reset.name)))
+}
+
+/// Call it before anybody can change the user again, or a later start would undo that change.
+pub(super) fn remove(folder: &DataDir) -> anyhow::Result<()> {
+    let path = folder.path().join(FILE);
+    fs::remove_file(&path).and_then(|()| folder.sync_folder("")).with_context(|| {
+        format!("cannot remove {}, so the next start would reset the administrator again", path.display())
+    })
 }
 
 fn read(folder: &Path) -> anyhow::Result<Option<Arc<User>>> {
@@ -67,7 +70,9 @@ fn read(folder: &Path) -> anyhow::Result<Option<Arc<User>>> {
 fn write(folder: &DataDir, bytes: &[u8]) -> io::Result<()> {
     let path = folder.path().join(FILE);
     let unfinished = path.with_extension("unfinished");
-    let mut file = File::options().write(true).create(true).truncate(true).mode(0o600).open(&unfinished)?;
+    // What has that name may be a link to another file, or readable by others. If it stays, the next step fails.
+    fs::remove_file(&unfinished).ok();
+    let mut file = File::options().write(true).create_new(true).mode(0o600).open(&unfinished)?;
     // The command is often run as root, and the broker's own user must be able to read the file.
     if file.metadata()?.uid() == 0 {
         fchown(&file, Some(fs::metadata(folder.path())?.uid()), None)?;

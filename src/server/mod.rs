@@ -153,6 +153,7 @@ impl Server {
             DiskWatch::new(folder.clone(), config.disk_free_min, mesh.clone(), controller).spawn(on_failure.clone())?;
         let published = Arc::new(ArcSwap::from_pointee(catalog));
         let audit = Arc::new(AuditTrail::new(published.clone()));
+        let reset = administrator_reset::event(&folder)?;
         let clock = Clock::start();
         let (network, packets) = flume::unbounded();
         let catalog_leader = Arc::default();
@@ -263,7 +264,10 @@ impl Server {
         let catalog_writer = match backend {
             CatalogBackend::File(seeded) => {
                 let file = take_over_alone(&folder, takeover, &published.load(), &seeded, shard_count)?;
-                administrator_reset::finish(&folder, &audit);
+                if reset.is_some() {
+                    administrator_reset::remove(&folder)?;
+                }
+                audit.record(seed::event(config).into_iter().chain(reset));
                 let writer = CatalogWriter {
                     audit: audit.clone(),
                     file,
@@ -278,6 +282,8 @@ impl Server {
                 take_over_as_node(&folder, takeover, shard_count)?;
                 let controller = ControllerThread {
                     audit: audit.clone(),
+                    has_reset_file: reset.is_some(),
+                    events_of_join: seed::event(config).into_iter().chain(reset).collect(),
                     controller: Controller::new(parts.0, parts.1, published.load_full(), clock.now()),
                     folder: folder.clone(),
                     incarnation,

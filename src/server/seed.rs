@@ -7,6 +7,7 @@ use anyhow::{Context, ensure};
 use super::{Config, DefaultUser};
 use crate::{
     admin::{Definitions, Import},
+    audit::{Actor, AuditEvent, Class},
     catalog::{
         Catalog, Change, Command, DEFAULT_VHOST, GUEST, PasswordHash, Permission, Record, User, Vhost, VhostSpec,
     },
@@ -42,6 +43,12 @@ pub(super) fn read_definitions(config: &Config) -> anyhow::Result<Vec<Definition
 fn read_file(path: &Path) -> anyhow::Result<Definitions> {
     let definitions = fs::read(path).map_err(Into::into).and_then(|bytes| Definitions::parse(&bytes));
     definitions.with_context(|| format!("cannot read the definitions in {}", path.display()))
+}
+
+/// Tells the audit trail of the definitions, if there are any. Each start loads them again, so one event stands for all.
+pub(super) fn event(config: &Config) -> Option<AuditEvent> {
+    let event = AuditEvent::new("definitions.loaded", Class::Administration, &Actor::default()).unpublished();
+    Some(event.text("path", &config.definitions.as_ref()?.to_string_lossy()))
 }
 
 #[derive(Default)]

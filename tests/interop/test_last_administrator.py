@@ -2,8 +2,9 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-from accounts import password_of, user
+from accounts import definitions_flags, password_of, user
 from auditing import lines, logged
+from cluster import SETTLE_S
 from manage import Commands
 from management import Api
 from operating import Operator
@@ -49,8 +50,12 @@ def test_reset_in_a_stopped_brokers_folder(new_server, tmp_path):
     server.stop()
     shardmq.fails(*RESET, "ops", "--data-dir", tmp_path, stdin="new one\n", saying=["not a shardmq data folder"])
     shardmq.fails(*RESET, "ops", *folder, saying=["password", "missing"])
+    other, reset = tmp_path / "other", server.data_dir / "administrator-reset"
+    other.write_text("kept")
+    reset.with_suffix(".unfinished").symlink_to(other)
     assert "next start" in shardmq(*RESET, "ops", *folder, stdin="new one\n")
-    assert b"new one" not in (server.data_dir / "administrator-reset").read_bytes()
+    assert b"new one" not in reset.read_bytes() and reset.stat().st_mode & 0o777 == 0o600
+    assert other.read_text() == "kept"
     assert DataFolder(server.data_dir).check()[0] == 0
 
     logged(server.start(), "user.reset", name="ops")
@@ -78,3 +83,38 @@ def test_a_cluster_keeps_one_of_two_administrators_and_takes_a_reset_through_one
         node_api = log_in(node, "rescue", "new one")
         until(lambda api=node_api: api.status("GET", "users") == 200)
     assert not (cluster[3].data_dir / "administrator-reset").exists()
+
+
+def test_a_reset_waits_for_a_majority_and_is_not_repeated_by_a_node_that_missed_its_outcome(new_cluster, tmp_path):
+    cluster = new_cluster(proxied=True).start()
+    node, shardmq = cluster[3], Commands(cluster[3].http_url)
+    cluster.stop(3)
+    shardmq(*RESET, "rescue", "--data-dir", node.data_dir, stdin="new one\n")
+    cluster.partition(3)
+    node.spawn().wait_for_log(message="ready")
+    node.kill()
+    log_in(cluster[1], "guest").put("users/meanwhile", {"tags": ""})
+
+    # Links are encrypted, so the request to join is told by the size of the definitions that it carries.
+    size = 8000
+    node.flags = definitions_flags(tmp_path, {"global_parameters": [{"name": "large", "value": "x" * size}]})
+
+    def freeze_when_it_asks_to_join(data):
+        if len(data) > size:
+            node.freeze()
+        return data
+
+    proxies = [proxy for ends, proxy in cluster.proxies.items() if 3 in ends]
+    for proxy in proxies:
+        proxy.alter = freeze_when_it_asks_to_join
+    cluster.open_proxies()
+    node.spawn()
+    api = log_in(cluster[1], "rescue", "new one")
+    until(lambda: api.status("GET", "users") == 200, SETTLE_S)
+    assert not node.joined
+    for proxy in proxies:
+        proxy.alter = None
+    node.kill()
+    api.put("users/rescue", {"password": "later"})
+    cluster.start(3)
+    assert log_in(node, "rescue", "later").get("users")

@@ -13,6 +13,7 @@ use shardmq_shards::Mesh;
 use super::{Packets, send_packets};
 use crate::{
     admin::AuditTrail,
+    audit::AuditEvent,
     catalog::{Catalog, QuorumStatus},
     controller::Controller,
     server::{
@@ -25,6 +26,9 @@ use crate::{
 pub(in crate::server) struct ControllerThread {
     pub(in crate::server) controller: Controller,
     pub(in crate::server) audit: Arc<AuditTrail>,
+    pub(in crate::server) has_reset_file: bool,
+    /// These describe what the node brings to its cluster when it joins.
+    pub(in crate::server) events_of_join: Vec<AuditEvent>,
     pub(in crate::server) folder: Arc<DataDir>,
     pub(in crate::server) incarnation: u64,
     pub(in crate::server) clock: Clock,
@@ -84,6 +88,13 @@ impl ControllerThread {
     }
 
     fn flush(&mut self) {
+        // Once the request to join has left, the cluster may apply its reset without this node ever hearing of that.
+        if self.has_reset_file && self.controller.has_proposed() {
+            self.has_reset_file = false;
+            if let Err(error) = administrator_reset::remove(&self.folder) {
+                tracing::error!("{error:#}");
+            }
+        }
         let earlier = self.controller.take_snapshot().map(|catalog| self.published.swap(catalog));
         self.leader.store(self.controller.leader().unwrap_or(0), Relaxed);
         self.audit.record(self.controller.outbox().take_audit_events());
@@ -92,7 +103,7 @@ impl ControllerThread {
         // Logging comes last, so that a change is in effect by the time that anyone reads of it.
         if let Some(earlier) = earlier {
             if earlier.check_joined().is_err() && self.published.load().check_joined().is_ok() {
-                administrator_reset::finish(&self.folder, &self.audit);
+                self.audit.record(self.events_of_join.drain(..));
             }
             log_status_changes(&earlier, &self.published.load());
         }
