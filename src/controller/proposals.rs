@@ -1,6 +1,6 @@
 //! This node's changes to the catalog, from their request to their answer.
 
-use std::{mem, time::Duration};
+use std::{collections::VecDeque, mem, time::Duration};
 
 use super::entry::{Batch, CatalogEntry, with_owner};
 use crate::{
@@ -13,6 +13,8 @@ use crate::{
 /// This timeout outlasts a leader election.
 const LEADERLESS_TIMEOUT: Duration = Duration::from_secs(5);
 const PROPOSAL_TIMEOUT: Duration = Duration::from_secs(60);
+/// A batch that has timed out may still be applied, so the actors of this many are kept.
+const EXPIRED_BATCHES_MAX: usize = 64;
 
 pub(super) type Answer = (ShardId, ChannelAddress, Reply);
 
@@ -22,6 +24,8 @@ pub(super) struct PendingProposals {
     /// These make up the batch that is in flight.
     proposed: Vec<Proposal>,
     batches: u64,
+    /// This has the number and the actors of each batch that has timed out since one was last applied in time.
+    expired: VecDeque<(u64, Vec<Actor>)>,
 }
 
 struct Proposal {
@@ -80,10 +84,13 @@ impl PendingProposals {
         bytes
     }
 
-    /// Returns who has asked for a command of a batch. That is no longer known if the batch has timed out.
+    /// Returns who has asked for a command of a batch.
     pub(super) fn actor(&self, number: u64, index: usize) -> Actor {
-        let proposal = self.proposed.get(index).filter(|_| number == self.batches);
-        proposal.map(|it| it.request.by.clone()).unwrap_or_default()
+        let actor = match self.expired.iter().find(|(own, _)| *own == number) {
+            Some((_, actors)) => actors.get(index),
+            None => self.proposed.get(index).filter(|_| number == self.batches).map(|it| &it.request.by),
+        };
+        actor.cloned().unwrap_or_default()
     }
 
     /// Returns the answers for an applied batch, or `None` if the batch had timed out.
@@ -91,6 +98,7 @@ impl PendingProposals {
         if number != self.batches || self.proposed.is_empty() {
             return None;
         }
+        self.expired.clear();
         let batch = mem::take(&mut self.proposed);
         Some(batch.into_iter().zip(results).filter_map(|(mut proposal, result)| proposal.answer(result)).collect())
     }
@@ -119,6 +127,12 @@ impl PendingProposals {
         // The batch in flight may still be applied until a later one supersedes it, so it times out as a whole.
         let unsent = mem::take(&mut self.waiting).into_iter().map(|it| (expiry(&it, leaderless_since) <= now, it));
         let is_batch_due = self.proposed.iter().any(|it| it.can_expire());
+        if is_batch_due {
+            if self.expired.len() == EXPIRED_BATCHES_MAX {
+                self.expired.pop_front();
+            }
+            self.expired.push_back((self.batches, self.proposed.iter().map(|it| it.request.by.clone()).collect()));
+        }
         let proposed: Vec<_> = self.proposed.extract_if(.., |_| is_batch_due).map(|it| (true, it)).collect();
         let mut answers = Vec::new();
         for (is_due, mut proposal) in proposed.into_iter().chain(unsent) {

@@ -8,9 +8,12 @@ from urllib.parse import urlsplit
 import pytest
 from pika import spec
 
-from accounts import Logins, password_of, user
+from accounts import Logins, definitions_flags, password_of, user
 from auditing import lines, logged
+from cluster import SETTLE_S
+from manage import Commands
 from management import EVERYTHING, Api, Site, escape, message
+from operating import Operator
 from waiting import until
 
 pytestmark = pytest.mark.shardmq_only("RabbitMQ has no audit log")
@@ -101,6 +104,32 @@ def test_http_requests_are_logged_without_secrets(site):
         assert secret not in server.output + json.dumps(api.get("events"))
     site.api_for(viewer).refused(401, "GET", "events")
     assert site.api_for(site.user("monitoring")).get("events", name=new)
+
+
+def test_whatever_copies_password_hashes_or_loads_definitions_is_logged(new_server, tmp_path):
+    flags = definitions_flags(tmp_path, {"users": [user("guest", "administrator")]})
+    server = new_server(flags=flags).start()
+    assert details(logged(server, "definitions.loaded")) == {"path": str(flags[-1])}
+    api = Api(server.http_url)
+    api.get("definitions")
+    api.get("definitions/%2F")
+    Commands(server.http_url)("backup", tmp_path / "backup")
+    assert logged(server, "backup.started", user="guest")["peer"].startswith("127.0.0.1:")
+    assert [it.get("vhost") for it in lines(server, "definitions.exported", user="guest")] == [None, "/"]
+
+
+def test_a_change_that_is_made_after_its_request_timed_out_keeps_its_user(new_cluster):
+    cluster = new_cluster(2, peer_timeout="4s").start()
+    operator = Operator(cluster)
+    operator.expect(1, "cluster", feature_level=2)
+    (leader,) = (id for id, leads in operator.nodes(1, "catalog_leader").items() if leads)
+    api, follower = operator.api(leader), cluster[cluster.others(leader)[0]]
+    api.get("whoami")
+    follower.freeze()
+    api.refused(503, "PUT", "users/late", {"tags": "administrator"})
+    follower.thaw()
+    created = cluster[leader].wait_for_log(seconds=SETTLE_S, event="user.created", name="late")
+    assert created["user"] == "guest" and created["peer"].startswith("127.")
 
 
 def test_a_request_is_logged_though_its_client_leaves(site):

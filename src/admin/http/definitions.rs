@@ -10,11 +10,18 @@ use super::{
 };
 use crate::{
     admin::{Definitions, Import, Outline, decode_text, definitions::export, json::joined},
+    audit::{AuditEvent, Class},
     catalog::{Catalog, Command},
     model::Name,
 };
 
+/// An export changes nothing, but is audited because it can have password hashes.
 pub(super) async fn export(call: Call) -> ApiResult {
+    let mut event = AuditEvent::new("definitions.exported", Class::Administration, &call.actor()).unpublished();
+    if call.part("vhost").is_some() {
+        event = event.name("vhost", &call.vhost()?.name);
+    }
+    call.operator.handles.audit().record([event]);
     off_thread(move || match call.part("vhost") {
         Some(_) => found(export::one_vhost(call.vhost()?, &call.catalog)),
         None => found(export::everything(&call.catalog, &call.cluster_name())),
