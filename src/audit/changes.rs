@@ -17,11 +17,13 @@ struct Change<'a> {
     after: &'a Catalog,
     by: &'a Actor,
     events: Vec<AuditEvent>,
+    /// This has the key and the holder of each event about limits so far.
+    reported_limits: HashSet<(&'static str, Name)>,
 }
 
 /// Lists what a command has changed. Declaring what exists and deleting what does not are no events.
 pub fn events_of(command: &Command, by: &Actor, before: &Catalog, after: &Catalog) -> Vec<AuditEvent> {
-    let mut change = Change { before, after, by, events: Vec::new() };
+    let mut change = Change { before, after, by, events: Vec::new(), reported_limits: HashSet::new() };
     match command {
         // See `AuditEvent::queue_deleted`.
         Command::DeleteQueue(address) => {
@@ -203,10 +205,15 @@ impl Change<'_> {
     /// The event has all the limits that now apply, so one that was removed is absent.
     fn change_limit(&mut self, changed: Limit, of: &Name) {
         let max = self.after.limit(changed, of);
-        if max == self.before.limit(changed, of) {
+        let is_of_vhost = Limit::OF_VHOSTS.contains(&changed);
+        let key = match max {
+            _ if is_of_vhost => "vhost.limits.set",
+            Some(_) => "user.limits.set",
+            None => "user.limits.cleared",
+        };
+        if max == self.before.limit(changed, of) || !self.reported_limits.insert((key, of.clone())) {
             return;
         }
-        let is_of_vhost = Limit::OF_VHOSTS.contains(&changed);
         let known = if is_of_vhost { Limit::OF_VHOSTS } else { Limit::OF_USERS };
         let maxima: Vec<_> = known.iter().filter_map(|it| Some((it.name(), self.after.limit(*it, of)?))).collect();
         let event = if is_of_vhost {
@@ -216,9 +223,9 @@ impl Change<'_> {
             let value = TableBuf::from_iter(maxima.iter().map(entry));
             let parameter = self.of_parameter("parameter.set", "vhost-limits", of, &"limits".into());
             self.events.push(parameter.table("value", value.as_table()));
-            self.event("vhost.limits.set").name("vhost", of)
+            self.event(key).name("vhost", of)
         } else {
-            self.event(if max.is_some() { "user.limits.set" } else { "user.limits.cleared" }).name("username", of)
+            self.event(key).name("username", of)
         };
         let event = event.text("name", "limits");
         self.events.push(maxima.into_iter().fold(event, |event, (name, max)| event.number(name, max)));

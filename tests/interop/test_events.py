@@ -1,9 +1,12 @@
 """The exchange amq.rabbitmq.event. Keys and headers are those of RabbitMQ's event exchange plugin."""
 
+import json
 import time
+from base64 import b64encode
 
 import pika
 import pytest
+from pika import spec
 
 from accounts import Logins, definitions_flags, password_of, permission, refused, user
 from auditing import EVENTS, Subscriber, lines, logged
@@ -90,12 +93,16 @@ def test_administration_is_published_without_secrets(broker):
         ("policies/v/p", policy),
         ("operator-policies/v/o", {**policy, "apply-to": "queues"}),
         ("vhost-limits/v/max-queues", {"value": 3}),
+        ("parameters/vhost-limits/v/limits", {"value": {"max-queues": 5, "max-connections": 6}}),
         ("user-limits/u/max-channels", {"value": 4}),
         ("global-parameters/g", {"value": "a-secret"}),
     ]:
         api.put(path, body)
         api.delete(path)
     api.delete("users/u")
+    Api(broker.server.http_url, ("a-secret", "typed in the wrong order")).refused(401, "GET", "overview")
+    token = b64encode(b"guest:the rest of a token").decode()
+    Api(broker.server.http_url, None).refused(401, "GET", "overview", headers={"Authorization": f"Bearer {token}"})
     api.delete("vhosts/v")
 
     for key, headers in [
@@ -117,6 +124,7 @@ def test_administration_is_published_without_secrets(broker):
         ("parameter.set", {"component": "operator_policy", "name": "o"}),
         ("operator.policy.cleared", {"name": "o"}),
         ("vhost.limits.set", {"vhost": "v", "max-queues": 3}),
+        ("vhost.limits.set", {"vhost": "v", "max-queues": 5, "max-connections": 6}),
         ("user.limits.set", {"username": "u", "max-channels": 4}),
         ("user.limits.cleared", {"username": "u"}),
         ("parameter.set", {"component": "global", "name": "g"}),
@@ -125,6 +133,7 @@ def test_administration_is_published_without_secrets(broker):
         events.one(key, user_who_performed_action="guest", **headers)
     assert "a-secret" not in str([properties.headers for _, properties, _ in events.seen])
     assert events.all("http.request") == []
+    assert [it["name"] for it in events.all("user.authentication.failure")] == ["", ""]
 
 
 def test_only_tagged_users_bind_and_nobody_forges_or_diverts_events(broker):
@@ -165,6 +174,26 @@ def test_only_tagged_users_bind_and_nobody_forges_or_diverts_events(broker):
     admin.put("users/last", {"tags": ""})
     events.one("user.created", name="last")
     assert events.all("user.forged") == [] and broker.ready(spy) == 0
+
+
+def test_no_binding_after_the_tag_is_gone_and_no_event_through_a_trace_or_an_exclusive_queue(broker):
+    admin, app = Api(broker.server.http_url), Api(broker.server.http_url, ("app", password_of("app")))
+    admin.put("vhosts/%2F/tracing")
+    with Logins(broker.server.url) as logins:
+        spy, watcher = logins.channel("app", "/"), logins.channel("watcher", "/")
+        for channel, queue, exchange in (spy, "traces", "amq.rabbitmq.trace"), (watcher, "own", EVENTS):
+            channel.queue_declare(queue, exclusive=True)
+            channel.queue_bind(queue, exchange, "#")
+        admin.put("users/watcher", user("watcher"))
+        until(lambda: watcher.queue_declare("own", passive=True).method.message_count > 1)
+        for path in "messages", "dead-letters":
+            app.refused(400, "GET", f"queues/%2F/own/{path}", None, "exclusive")
+        app.refused(400, "POST", "queues/%2F/own/get", {"count": 1, "ackmode": "ack_requeue_true"}, "exclusive")
+        assert watcher.basic_get("own", auto_ack=True)[0].exchange == EVENTS
+        watcher.basic_publish("", "marker", b"")
+        assert until(lambda: spy.basic_get("traces")[0]).routing_key == "publish."
+        with refused(403, "monitoring"):
+            watcher.queue_bind("own", EVENTS, "user.#")
 
 
 def test_a_binding_survives_a_crash_and_an_export_and_needs_no_http_listener(broker, new_server, tmp_path):
@@ -225,6 +254,37 @@ def test_each_event_of_a_cluster_arrives_once_and_every_node_lists_all(cluster):
     events.one("queue.deleted", name="expiring")
     created = [(it["name"], it["node"]) for it in operator.api(2).get("events") if it["event"] == "user.created"]
     assert created == [(f"u{id}", operator.name(id)) for id in (3, 2, 1)]
+
+
+def test_a_queue_that_does_not_confirm_holds_up_no_other_and_the_backlog_is_bounded(cluster):
+    operator, rounds = Operator(cluster), 5000
+    operator.expect(1, "cluster", feature_level=2)
+    (leader,) = (id for id, leads in operator.nodes(1, "catalog_leader").items() if leads)
+    slow = cluster.others(leader)[0]
+    near, far = cluster.broker(leader), cluster.broker(slow)
+    near.queue(LOCAL, name="work")
+    near.queue(LOCAL, bind=EVENTS, key="channel.created", name="near")
+    far.queue(LOCAL, bind=EVENTS, key="consumer.created", name="far")
+    wire = near.wire()
+    cluster[slow].freeze()
+    for number in 2, 3:
+        wire.consume("work", tag=f"first{number}")
+        wire.open_channel(number)
+        until(lambda count=number: near.ready("near") == count, SETTLE_S)
+
+    for number in range(rounds):
+        wire.send(spec.Basic.Consume(queue="work", consumer_tag=str(number), nowait=True, arguments={"a": "a" * 1000}))
+    wire.barrier()
+    cluster[slow].thaw()
+
+    def dropped():
+        return sum(json.loads(it["details"])["count"] for it in lines(cluster[leader], "audit.unpublished"))
+
+    until(lambda: dropped() > 0 and far.ready("far") + dropped() == rounds + 2, SETTLE_S)
+    assert far.ready("far") > rounds / 2
+    assert [far.get("far")[1].headers["consumer_tag"] for _ in range(4)] == ["first2", "first3", "0", "1"]
+    wire.open_channel(4)
+    until(lambda: near.ready("near") == 4)
 
 
 def test_a_cluster_with_the_first_release_takes_no_binding(released, tmp_path):  # noqa: F811

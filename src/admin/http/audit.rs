@@ -135,15 +135,15 @@ impl Call {
     }
 }
 
-/// `name` is what the client has sent, and `user` is that name if such a user exists.
-pub(super) fn failed_login(name: &Name, user: Name, scheme: &str, Peer(peer): Peer) -> AuditEvent {
+/// `user` is empty unless the client has named one that exists.
+pub(super) fn failed_login(user: &Name, scheme: &str, Peer(peer): Peer) -> AuditEvent {
     let (mechanism, error) = if scheme.eq_ignore_ascii_case("basic") {
         ("HTTP Basic", "the user or password is wrong, or guest is not connecting from loopback")
     } else {
         ("HTTP Bearer", "the token is unknown or has expired")
     };
-    AuditEvent::new("user.authentication.failure", Class::Refusal, &Actor { user, peer: Some(peer) })
-        .name("name", name)
+    AuditEvent::new("user.authentication.failure", Class::Refusal, &Actor { user: user.clone(), peer: Some(peer) })
+        .name("name", user)
         .text("protocol", "http")
         .text("auth_mechanism", mechanism)
         .text("peer_host", &peer.ip().to_string())

@@ -93,9 +93,10 @@ impl Logins {
             _ => None,
         };
         if let Some((scheme, login)) = credentials(headers).filter(|_| user.is_none()) {
-            let name = split_login(login).map(|(name, _)| name).unwrap_or_default();
-            let known = catalog.user(name.as_short()).map(|user| user.name.clone()).unwrap_or_default();
-            handles.audit().record([super::audit::failed_login(&name, known, scheme, peer)]);
+            // An unknown name may be a password in the wrong field, and a token has no name.
+            let name = split_login(login).filter(|_| scheme.eq_ignore_ascii_case("basic")).map(|(name, _)| name);
+            let known = name.filter(|name| catalog.user(name.as_short()).is_some()).unwrap_or_default();
+            handles.audit().record([super::audit::failed_login(&known, scheme, peer)]);
         }
         user.ok_or_else(|| unknown_login(why_refused(headers, is_local)))
     }
