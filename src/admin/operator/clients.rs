@@ -2,13 +2,10 @@
 
 use std::{collections::HashMap, sync::Arc};
 
-use super::{
-    Operator,
-    peer_rpc::{PeerRpc, RpcRequest},
-};
+use super::{Operator, peer_rpc::RpcRequest};
 use crate::{
     catalog::Vhost,
-    model::{FeatureLevel, Message, Name, QueueAddress},
+    model::{Message, Name, QueueAddress},
     protocol::amqp091::{Client, PublisherReport, Trace, TraceEvent, UnroutableKeys},
 };
 
@@ -17,7 +14,7 @@ const CHANNEL: u16 = 1;
 
 impl Operator {
     pub(in crate::admin) async fn unroutable_keys(&self, vhost: &Name, exchange: &Name) -> UnroutableKeys {
-        let rpc = self.ask_upgraded_nodes(&RpcRequest::Unroutable { vhost: vhost.clone(), exchange: exchange.clone() });
+        let rpc = self.broadcast_request(&RpcRequest::Unroutable { vhost: vhost.clone(), exchange: exchange.clone() });
         let own = self.own_unroutable_keys(vhost, exchange).await;
         UnroutableKeys::merge(rpc.responses().await.into_iter().map(|(_, keys)| keys).chain([own]))
     }
@@ -38,7 +35,7 @@ impl Operator {
 
     /// Gives the fastest publisher first.
     pub(in crate::admin) async fn publishers(&self, queue: QueueAddress) -> Vec<PublisherReport> {
-        let rpc = self.ask_upgraded_nodes(&RpcRequest::Publishers(queue.id()));
+        let rpc = self.broadcast_request(&RpcRequest::Publishers(queue.id()));
         let own = self.own_publishers(queue.id()).await;
         let others = rpc.responses::<Vec<PublisherReport>>().await.into_iter().flat_map(|(_, reports)| reports);
         // A connection that has moved is known to several shards.
@@ -99,13 +96,5 @@ impl Operator {
                 }
             }),
         );
-    }
-
-    /// Nodes of the first release cannot decode these requests, and keep no such records.
-    fn ask_upgraded_nodes(&self, request: &RpcRequest) -> PeerRpc {
-        let own = self.handles.catalog().own_node();
-        let mut nodes = self.members();
-        nodes.retain(|node| *node != own && self.supported_level(*node) >= Some(FeatureLevel::SAFE_DEFAULTS));
-        self.send_requests(nodes.into_iter().map(|node| (node, request.clone())))
     }
 }

@@ -3,17 +3,12 @@
 use std::sync::Arc;
 
 use super::{Operator, peer_rpc::RpcRequest};
-use crate::{
-    admin::audit::AuditRecord,
-    model::{FeatureLevel, NodeId},
-};
+use crate::{admin::audit::AuditRecord, model::NodeId};
 
 impl Operator {
     /// Lists the records, the newest first. A node that does not answer, or runs the first release, is left out.
     pub(in crate::admin) async fn recent_events(&self) -> Vec<(NodeId, Arc<AuditRecord>)> {
-        let mut nodes = self.members();
-        nodes.retain(|node| self.supported_level(*node) >= Some(FeatureLevel::SAFE_DEFAULTS));
-        let rpc = self.send_requests(nodes.into_iter().map(|node| (node, RpcRequest::Events)));
+        let rpc = self.broadcast_request(&RpcRequest::Events);
         let mut by_node = rpc.responses::<Vec<Arc<AuditRecord>>>().await;
         by_node.push((self.handles.catalog().own_node(), self.handles.audit().recent()));
         by_node.sort_by_key(|(node, _)| *node);

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Operator, peer_rpc::RpcRequest};
 use crate::{
-    model::{Error, ErrorKind, FeatureLevel, LoginCounts, NodeId},
+    model::{Error, ErrorKind, LoginCounts, NodeId},
     protocol::amqp091::Traffic,
 };
 
@@ -27,8 +27,7 @@ impl Operator {
         if node == self.handles.catalog().own_node() {
             return Ok(self.own_logins(reset).await);
         }
-        let can_answer = self.supported_level(node) >= Some(FeatureLevel::SAFE_DEFAULTS);
-        let rpc = self.send_requests(can_answer.then_some((node, RpcRequest::Logins { reset })));
+        let rpc = self.send_requests([(node, RpcRequest::Logins { reset })]);
         let (_, logins) = rpc.responses().await.pop().ok_or_else(|| {
             let name = self.name_of(node);
             ErrorKind::Unavailable.because(format_args!("node {name} does not answer, or is not upgraded yet"))

@@ -33,25 +33,43 @@ pub(super) enum RpcRequest {
     Close(ConnectionId, Arc<str>),
     /// This replaces `Queues` from [`FeatureLevel::SAFE_DEFAULTS`] on.
     QueuesWithExtras(Vec<u64>),
-    /// Only a node that supports [`FeatureLevel::SAFE_DEFAULTS`] can decode this.
     IoDriver,
-    /// This asks for the replica of the queue with this id, and needs [`FeatureLevel::SAFE_DEFAULTS`] too.
+    /// This asks for the replica of the queue with this id.
     Replica(u64),
-    /// This needs [`FeatureLevel::SAFE_DEFAULTS`] too.
     Logins {
         reset: bool,
     },
-    /// This needs [`FeatureLevel::SAFE_DEFAULTS`] too.
     LimitUse,
-    /// This asks for the recent audit records, and needs the same level.
+    /// This asks for the recent audit records.
     Events,
-    /// This needs the same level.
     Unroutable {
         vhost: Name,
         exchange: Name,
     },
-    /// This asks for the publishers of the queue with this id, and needs the same level.
+    /// This asks for the publishers of the queue with this id.
     Publishers(u64),
+}
+
+impl RpcRequest {
+    /// A node must support this level to decode the request.
+    fn feature_level(&self) -> FeatureLevel {
+        match self {
+            Self::Node
+            | Self::Totals
+            | Self::Connections
+            | Self::Queues(_)
+            | Self::Exchanges { .. }
+            | Self::Close(..) => FeatureLevel::INITIAL,
+            Self::QueuesWithExtras(_)
+            | Self::IoDriver
+            | Self::Replica(_)
+            | Self::Logins { .. }
+            | Self::LimitUse
+            | Self::Events
+            | Self::Unroutable { .. }
+            | Self::Publishers(_) => FeatureLevel::SAFE_DEFAULTS,
+        }
+    }
 }
 
 /// The number is the request's id, which its response repeats.
@@ -199,9 +217,10 @@ impl PeerRpcs {
         self.peers.link(node).is_some() && oldest.is_none_or(|(_, it)| it.since.elapsed() < RESPONSE_TIMEOUT)
     }
 
-    /// A node with an overdue response is skipped, so that a stuck node delays one request and not every one.
+    /// A node with an overdue response is skipped, so that a stuck node delays one request and not every one. So is a
+    /// node of a release that cannot decode the request.
     fn send_request(&mut self, node: NodeId, request: RpcRequest) -> Option<oneshot::Receiver<Vec<u8>>> {
-        if !self.is_responsive(node) {
+        if !self.is_responsive(node) || self.peers.link(node)?.feature_level < request.feature_level() {
             return None;
         }
         let (response, awaited) = oneshot::channel();

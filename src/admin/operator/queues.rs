@@ -122,10 +122,7 @@ impl Operator {
         placement: &QueuePlacement,
     ) -> BTreeMap<NodeId, Option<ReplicaReport>> {
         let id = placement.address.id();
-        let can_answer = |node: &NodeId| self.supported_level(*node) >= Some(FeatureLevel::SAFE_DEFAULTS);
-        // The filter takes the same lock as the sending, so it must have ended by then.
-        let nodes: Vec<_> = placement.holders().into_iter().filter(can_answer).collect();
-        let rpc = self.send_requests(nodes.into_iter().map(|node| (node, RpcRequest::Replica(id))));
+        let rpc = self.send_requests(placement.holders().into_iter().map(|node| (node, RpcRequest::Replica(id))));
         let mut reports = BTreeMap::from([(self.handles.catalog().own_node(), self.own_replica(id).await)]);
         for (node, response) in rpc.responses::<Option<_>>().await {
             reports.insert(node, response.map(|(raft, report)| ReplicaReport { raft, ..report }));

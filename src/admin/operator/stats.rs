@@ -12,7 +12,7 @@ use crate::{
     admin::{SyncTimes, Usage},
     broker::{Load, OnOtherShard, Shard},
     catalog::Vhost,
-    model::{BodySizes, FeatureLevel, Histogram, IdMap, Name, NodeId, QueueAddress, Reading, ShardId, Timestamp},
+    model::{BodySizes, Histogram, IdMap, Name, NodeId, QueueAddress, Reading, ShardId, Timestamp},
     protocol::amqp091::{Churn, ConnectionReport, Traffic},
     queue::{DropCounts, DropTotals},
 };
@@ -118,9 +118,7 @@ impl Operator {
     /// longer report.
     pub(in crate::admin) async fn io_drivers(&self) -> BTreeMap<NodeId, String> {
         let own = self.handles.catalog().own_node();
-        let can_answer = |id: &NodeId| *id != own && self.supported_level(*id) >= Some(FeatureLevel::SAFE_DEFAULTS);
-        let nodes = Vec::from_iter(self.members().into_iter().filter(can_answer));
-        let rpc = self.send_requests(nodes.into_iter().map(|id| (id, RpcRequest::IoDriver)));
+        let rpc = self.broadcast_request(&RpcRequest::IoDriver);
         rpc.responses().await.into_iter().chain([(own, self.node.io_driver.clone())]).collect()
     }
 
