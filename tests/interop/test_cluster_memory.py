@@ -11,6 +11,7 @@ from pika import spec
 
 from cluster import LOCAL, SETTLE_S
 from features import QUORUM
+from operating import Operator
 from storage import PERSISTENT
 from waiting import QUIET_S, until
 
@@ -103,6 +104,24 @@ def test_publishes_beyond_the_budget_for_leaderless_queues_fail(cluster):
     stored = sum(broker.ready(queue) for queue in queues)
     assert acks <= stored and acks < len(confirming)
     assert 4 * MIB < stored * size < 9 * MIB
+
+
+def test_traces_take_no_room_in_the_budget_for_leaderless_queues(cluster):
+    """The publishes fill three quarters of the budget, and their traces would take half of it."""
+    arguments, size = {**QUORUM, **LOCAL, "x-quorum-initial-group-size": 1}, 200_000
+    broker, owner = cluster.broker(1), cluster.broker(3)
+    queue, traces = owner.queue(arguments), owner.queue(arguments, "amq.rabbitmq.trace", "publish.#")
+    Operator(cluster).api(1).put("vhosts/{v}/tracing")
+    wires = [broker.confirming_wire() for _ in range(30)]
+    cluster.kill(3)
+    until(lambda: 3 not in cluster[1].links(), SETTLE_S)
+    for wire in wires:
+        wire.publish("", queue, bytes(size), delivery_mode=PERSISTENT)
+        wire.flush()
+    cluster[1].wait_for_log(seconds=SETTLE_S, message="dropping trace messages")
+    cluster.start(3)
+    assert [wire.poll(SETTLE_S).is_a(spec.Basic.Ack) for wire in wires] == [True] * len(wires)
+    until(lambda: broker.ready(traces), SETTLE_S)
 
 
 def lose_lease(cluster):

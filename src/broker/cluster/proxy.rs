@@ -17,7 +17,7 @@ use super::{
     proxy_session::OpenRequest,
 };
 use crate::{
-    catalog::{Command, QueuePlacement},
+    catalog::{Command, QueuePlacement, TRACE_EXCHANGE},
     mail::{ConfirmTo, QueueCall, Recipient, Reply, WindowUsage},
     model::{
         ChannelAddress, ClientKind, ConnectionId, ErrorKind, FeatureLevel, Flags, Message, NodeId, QueueAddress,
@@ -124,6 +124,11 @@ impl Published {
             ConfirmTo::Unconfirmed => self.message.view().flags().contains(Flags::DEAD_LETTERED),
             ConfirmTo::Confirmed(..) | ConfirmTo::Moved(..) => false,
         }
+    }
+
+    /// No client can publish to the trace exchange, but an operator can move a trace.
+    fn is_trace(&self) -> bool {
+        self.confirm_to == ConfirmTo::Unconfirmed && self.message.view().parts().exchange == TRACE_EXCHANGE
     }
 }
 
@@ -337,13 +342,17 @@ impl QueueProxy {
         lacks_majority || self.closed_since.is_some_and(|since| context.now.since(since) >= FAILOVER_TIME_MAX)
     }
 
-    /// Fails the publishes for which the budget has no room. Dead letters have a limit of their own.
+    /// Fails the publishes for which the budget has no room. Dead letters and traces have limits of their own, and
+    /// must not take the room of clients' publishes.
     pub(super) fn discard_beyond(&mut self, budget: &mut LeaderlessBudget<'_>, context: &mut Context<'_>) {
         let checked = mem::replace(&mut self.leaderless.checked_through, self.published);
         let first_new = self.unconfirmed.partition_point(|published| published.number <= checked);
         let mut dropped = 0;
         for published in self.unconfirmed.drain(first_new..).collect::<Vec<_>>() {
-            if published.is_dead_letter() || budget.admit(&published.message, &mut self.leaderless) {
+            if published.is_dead_letter()
+                || published.is_trace()
+                || budget.admit(&published.message, &mut self.leaderless)
+            {
                 self.unconfirmed.push_back(published);
             } else {
                 context.outbox.refuse(published.confirm_to);
