@@ -2,7 +2,7 @@
 //!
 //! Nothing samples a meter in the background, so an idle one costs no time.
 
-use std::{array, ops::AddAssign};
+use std::{array, ops::AddAssign, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
@@ -97,6 +97,9 @@ impl Meter {
 }
 
 impl Rate {
+    /// A rate covers at most this long.
+    pub const WINDOW_MAX: Duration = Duration::from_millis(2 * SLOT_MILLISECONDS);
+
     #[inline]
     pub fn add(&mut self, count: u32, now: Timestamp) {
         if now >= self.slot_end {

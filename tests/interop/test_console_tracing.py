@@ -34,6 +34,7 @@ def test_switch_unroutable_keys_and_publishers(site):
         publisher = console.card("Publishers").get_by_role("row").last
         for text in f"billing {MARKUP}", "guest", "/s":
             expect(publisher).to_contain_text(text)
+        expect(publisher).not_to_contain_text("about")
 
         console.page.goto(f"{site.http_url}/#/exchange?vhost={site.vhost}&name=events")
         keys = console.card("Unroutable keys")

@@ -116,6 +116,19 @@ def test_traces_and_their_dead_letters_are_not_traced(site):
     assert keys_until_marker(site, traces) == []
 
 
+@pytest.mark.shardmq_only("RabbitMQ gives them to the policy's exchange")
+def test_policy_for_all_queues_gets_no_dead_letters_of_watched_traces(site):
+    dead, jobs = site.queue(bind="amq.fanout", name="dead"), site.queue({"x-max-length": 0}, name="jobs")
+    site.policy({"dead-letter-exchange": "amq.fanout"}, pattern="^(?!dead$)", apply_to="queues")
+    site.api.put("vhosts/{v}/tracing")
+    watching = site.ch.queue_declare("", exclusive=True, arguments={"x-max-length": 0}).method.queue
+    site.ch.queue_bind(watching, TRACE, "publish.#")
+    site.publish("", jobs, b"job")
+    until(lambda: site.api.get(f"queues/{{v}}/{watching}")["messages_dropped"] or site.ready(dead) > 1)
+    assert site.get(dead)[1].headers["x-first-death-queue"] == jobs
+    assert site.bodies(dead) == []
+
+
 def test_full_trace_queue_changes_no_confirm(site):
     queue, traces = site.queue(), start_tracing(site, arguments={"x-max-length": 1, "x-overflow": "reject-publish"})
     site.fill([queue], 50)
@@ -240,8 +253,24 @@ def test_queue_lists_its_publishers_with_their_shares_of_its_rate(site):
     for _ in range(2):
         site.api.post("exchanges/{v}/amq.default/publish", message(idle))
     (by_http,) = site.api.get(f"queues/{{v}}/{idle}/publishers")
-    assert pick(by_http, "connection_name", "user") == ("127.0.0.1 -> HTTP API", "guest")
+    assert pick(by_http, "connection_name", "user", "rate_estimated") == ("127.0.0.1 -> HTTP API", "guest", False)
     assert site.api.status("GET", "queues/{v}/missing/publishers") == 404
+
+
+@OWN
+def test_sampled_rates_are_marked_as_estimates(site):
+    early, *others = [site.queue({"x-max-length": 0}) for _ in range(3)]
+    wire = site.wire()
+
+    def marks_after(queues):
+        for queue in queues:
+            wire.publish("", queue, b"")
+        wire.barrier()
+        return [site.api.get(f"queues/{{v}}/{it}/publishers")[0]["rate_estimated"] for it in (early, *others)]
+
+    assert marks_after([early, *others] * 100) == [False] * 3
+    # Any of the publishes that were passed over might have gone to the first queue too.
+    site.settled(lambda: marks_after(others * 2000) == [True] * 3)
 
 
 def test_cluster_traces_and_lists_clients_through_any_node_and_outlasts_its_trace_queue(new_cluster):

@@ -216,6 +216,7 @@ fn add_access(routes: &mut Routes) {
     routes.add(POST, "/api/vhosts/{vhost}/deletion/protection", Administrator, vhosts::protect);
     routes.add(DELETE, "/api/vhosts/{vhost}/deletion/protection", Administrator, vhosts::unprotect);
     routes.add(POST, "/api/vhosts/{vhost}/start/{name}", Administrator, vhosts::start);
+    routes.add(GET, "/api/vhosts/{vhost}/tracing", Management, trace::show);
     routes.add(PUT, "/api/vhosts/{vhost}/tracing", Administrator, trace::turn_on);
     routes.add(DELETE, "/api/vhosts/{vhost}/tracing", Administrator, trace::turn_off);
 

@@ -13,6 +13,11 @@ use crate::{
     protocol::amqp091::{Client, Unroutable},
 };
 
+/// Unlike the vhost's own route, this gathers no figures, so it is cheap to poll.
+pub(super) async fn show(call: Call) -> ApiResult {
+    found(json!({ "tracing": call.vhost()?.is_traced }))
+}
+
 /// Answers 201 if tracing was off.
 pub(super) async fn turn_on(call: Call) -> ApiResult {
     let vhost = call.vhost()?;
@@ -45,7 +50,9 @@ pub(super) async fn unroutable(call: Call) -> ApiResult {
 pub(super) async fn publishers(call: Call) -> ApiResult {
     let rows = call.operator.publishers(call.queue()?.address).await.into_iter().map(|publisher| {
         let rate = (publisher.rate * 10.0).round() / 10.0;
-        joined(json!({ "rate": rate, "idle_ms": publisher.idle_time.as_millis() as u64 }), describe(&publisher.client))
+        let idle_ms = publisher.idle_time.as_millis() as u64;
+        let own = json!({ "rate": rate, "rate_estimated": publisher.is_estimate, "idle_ms": idle_ms });
+        joined(own, describe(&publisher.client))
     });
     found(rows.collect())
 }

@@ -43,6 +43,7 @@ impl Operator {
         for report in others.chain(own) {
             if let Some(known) = by_client.get_mut(&report.client) {
                 known.rate += report.rate;
+                known.is_estimate |= report.is_estimate;
                 known.idle_time = known.idle_time.min(report.idle_time);
             } else {
                 by_client.insert(report.client.clone(), report);

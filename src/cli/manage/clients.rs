@@ -20,8 +20,13 @@ const UNROUTABLE: &[Column] = &[
     ("connection", "connection_name"),
 ];
 
-pub(super) const PUBLISHERS: &[Column] =
-    &[("publisher", "connection_name"), ("client", "user_provided_name"), ("user", "user"), ("in/s", "rate")];
+pub(super) const PUBLISHERS: &[Column] = &[
+    ("publisher", "connection_name"),
+    ("client", "user_provided_name"),
+    ("user", "user"),
+    ("in/s", "rate"),
+    ("estimated", "rate_estimated"),
+];
 
 pub(super) fn show_unroutable(context: &Context, exchange: &Object<'_>) -> anyhow::Result<()> {
     context.api.require_shardmq("a list of unroutable keys")?;

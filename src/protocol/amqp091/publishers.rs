@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use super::Client;
+use super::{Client, route_sampler};
 use crate::model::{IdMap, QueueAddress, Rate, Timestamp};
 
 /// A publisher is listed for this long after its last message.
@@ -18,6 +18,8 @@ const SWEEP_INTERVAL: Duration = Duration::from_secs(5);
 pub struct Publishers {
     /// The key is the queue's id and the client's.
     pairs: IdMap<(u64, u64), Pair>,
+    /// The rates of the clients with these ids are estimates until these times.
+    estimated_until: IdMap<u64, Timestamp>,
     next_sweep_at: Timestamp,
 }
 
@@ -32,6 +34,8 @@ pub struct PublisherReport {
     pub client: Arc<Client>,
     /// Messages per second.
     pub rate: f64,
+    /// Some of the client's publishes were passed over, so its rate to this queue is not exact.
+    pub is_estimate: bool,
     pub idle_time: Duration,
 }
 
@@ -53,12 +57,18 @@ impl Publishers {
         }
     }
 
+    /// The client's routes are only sampled for the rest of its sampler's period.
+    pub(super) fn note_sampling(&mut self, id: u64, now: Timestamp) {
+        self.estimated_until.insert(id, now + route_sampler::PERIOD + Rate::WINDOW_MAX);
+    }
+
     /// `queue` is the queue's id, which is the same on every node.
     pub fn report(&self, queue: u64, now: Timestamp) -> Vec<PublisherReport> {
         let of_queue = self.pairs.iter().filter(|((id, _), _)| *id == queue);
-        let reports = of_queue.map(|(_, Pair { client, rate, last_at })| PublisherReport {
+        let reports = of_queue.map(|((_, id), Pair { client, rate, last_at })| PublisherReport {
             client: client.clone(),
             rate: rate.read(now),
+            is_estimate: self.estimated_until.get(id).is_some_and(|until| now < *until),
             idle_time: now.since(*last_at),
         });
         reports.filter(|report| report.idle_time < LISTED_TIME).collect()
@@ -70,5 +80,6 @@ impl Publishers {
         let idle_time_max = if self.pairs.len() < PAIRS_MAX { LISTED_TIME } else { SWEEP_INTERVAL };
         self.pairs.retain(|_, pair| now.since(pair.last_at) < idle_time_max);
         self.pairs.shrink_to(2 * self.pairs.len());
+        self.estimated_until.retain(|_, until| now < *until);
     }
 }

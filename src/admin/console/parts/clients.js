@@ -8,7 +8,7 @@ import { table } from "../ui/table.js";
 /** @import { Named } from "../core/types.js" */
 /** @typedef {{connection_name: string, user_provided_name: string | null, user: string}} Client */
 /** @typedef {Client & {routing_key: string, count: number, last_at: number, returned: boolean}} UnroutableKey */
-/** @typedef {Client & {rate: number, idle_ms: number}} Publisher */
+/** @typedef {Client & {rate: number, rate_estimated: boolean, idle_ms: number}} Publisher */
 
 const PUBLISHERS_SHOWN = 100;
 
@@ -42,7 +42,7 @@ const KEY_COLUMNS = [
 const PUBLISHER_COLUMNS = [
   ...CLIENT_COLUMNS,
   { title: "Last message", kind: "number", minor: true, cell: ({ idle_ms }) => `${duration(idle_ms)} ago` },
-  { title: "Rate", kind: "number", cell: (publisher) => rate(publisher.rate) },
+  { title: "Rate", kind: "number", cell: (it) => `${it.rate_estimated ? "about " : ""}${rate(it.rate)}` },
 ];
 
 /** @param {Named} exchange */

@@ -11,7 +11,9 @@ use crate::{
 #[inline(never)]
 pub(super) fn sample_routes(connection: &mut ConnectionState, context: &mut Context) {
     connection.flush_route_sample(context);
-    connection.route_sampler.begin(&context.routes, context.outbox.publishes(), context.now);
+    if connection.route_sampler.begin(&context.routes, context.outbox.publishes(), context.now) {
+        context.traffic.publishers.note_sampling(connection.id.0, context.now);
+    }
 }
 
 /// The message is routed to the queues in `context.routes`.

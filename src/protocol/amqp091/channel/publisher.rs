@@ -187,7 +187,9 @@ impl Publisher {
         *input = rest;
         connection.credit_used += cost;
         connection.affinity.count(queue.shard(), count);
-        context.traffic.publishers.add((connection.id.0, connection.client()), &[queue], count, context.now);
+        if count > 0 {
+            context.traffic.publishers.add((connection.id.0, connection.client()), &[queue], count, context.now);
+        }
         channel.counters.note_repeats(count, self.is_confirming);
     }
 
@@ -215,7 +217,7 @@ impl Publisher {
         for queue in &context.routes {
             connection.affinity.count(queue.shard(), 1);
         }
-        if !connection.route_sampler.skips() {
+        if !connection.route_sampler.skips(context.now) {
             observing::sample_routes(connection, context);
         }
         channel.counters.note_publish(exchange_id, message.body.as_bytes().len(), context);
