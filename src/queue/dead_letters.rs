@@ -9,7 +9,7 @@ use std::{collections::VecDeque, ops::Range, time::Duration};
 
 use super::{Context, DropReason, levels::Levels, messages::Messages, role::Role};
 use crate::{
-    catalog::{Overflow, QueueSettings, QueueSpec},
+    catalog::{Overflow, QueueSettings, QueueSpec, TRACE_EXCHANGE},
     endpoint::{DeadLetter, DueMessage},
     mail::ConfirmTo,
     model::{MessageView, QueueAddress, Timestamp},
@@ -342,6 +342,12 @@ fn route<'a>(
     context: &Context<'_>,
 ) -> Result<Routed<'a>, DropReason> {
     let exchange = settings.dead_letter_exchange.as_ref().ok_or(reason)?;
+    // A policy for all queues covers the exclusive one of `shardmq trace` too. Its traces would pass for real dead
+    // letters, and could push those out of their queue.
+    let is_watched_trace = spec.owner.is_some() && message.parts().exchange == TRACE_EXCHANGE;
+    if is_watched_trace && spec.settings().dead_letter_exchange.is_none() {
+        return Err(reason.into());
+    }
     let (routing_key, time) = (settings.dead_letter_routing_key.as_ref(), context.wall_clock());
     let letter = DeadLetter::new(message, reason.name(), spec, exchange, routing_key, time);
     let mut queues = letter.route(&spec.vhost, context.catalog, context.outbox.publishes());
