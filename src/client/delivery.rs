@@ -55,6 +55,11 @@ macro_rules! text_properties {
 }
 
 impl Received {
+    /// The bytes of its method, its properties and its body.
+    pub(crate) fn size(&self) -> usize {
+        self.bytes.len()
+    }
+
     /// The body.
     #[inline]
     pub fn body(&self) -> &[u8] {

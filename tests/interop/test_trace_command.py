@@ -7,6 +7,7 @@ import subprocess
 
 import pytest
 import trustme
+from pika import spec
 
 from accounts import password_of
 from manage import Commands
@@ -31,6 +32,15 @@ def tracing(site, *flags):
 
 def is_traced(site):
     return site.api.get("vhosts/{v}")["tracing"]
+
+
+def own_queue(site):
+    (queue,) = [it for it in site.api.get("queues/{v}") if it["exclusive"]]
+    return queue
+
+
+def url_of(site, user):
+    return ["--url", f"http://{user}:{password_of(user)}@{Commands(site.http_url).address}"]
 
 
 def stop(process, how=signal.SIGINT):
@@ -66,14 +76,26 @@ def test_signal_ends_the_command_while_its_output_is_blocked(site):
 
 def test_slow_output_loses_traces_and_says_so(site):
     with tracing(site, "--json") as process:
-        # These fill the pipe and the prefetch, and the large ones then pass the limit of the command's queue.
+        # These fill the pipe, and the large ones then pass the limit of the command's backlog.
         site.fill([site.queue({"x-max-length": 0})], 1000)
-        for _ in range(5):
+        for _ in range(8):
             site.publish("amq.topic", "k", bytes(15 << 20))
-        until(lambda: any(it["exclusive"] and it["messages_dropped"] for it in site.api.get("queues/{v}")))
+            until(lambda: own_queue(site)["messages"] == 0)
         process.terminate()
         assert process.wait() == 0
         assert "the output was too slow for" in process.stderr.read()
+
+
+@pytest.mark.parametrize("hindrance", ["blocked output", "SIGSTOP"])
+def test_traces_that_wait_do_not_fill_the_vhosts_quota(site, hindrance):
+    site.api.put("vhost-limits/{v}/max-message-bytes", {"value": 4_000_000})
+    queue, wire = site.queue({"x-max-length": 0}), site.confirming_wire()
+    with tracing(site, "--json") as process:
+        if hindrance == "SIGSTOP":
+            process.send_signal(signal.SIGSTOP)
+        for _ in range(300):
+            wire.publish("", queue, bytes(100_000))
+            assert wire.next().is_a(spec.Basic.Ack)
 
 
 def test_api_with_tls_leads_only_to_amqp_with_tls(new_site, tmp_path):
@@ -109,6 +131,24 @@ def test_tracing_stays_on_for_whoever_still_needs_it(site):
     assert not is_traced(site)
 
 
+def test_command_ends_with_an_error_when_another_turns_tracing_off(site):
+    with tracing(site) as first, tracing(site, *url_of(site, site.user("monitoring"))) as second:
+        stop(first)
+        assert second.wait() == 1
+        assert "someone else has turned tracing off" in second.stderr.read()
+    assert not is_traced(site)
+
+
+def test_nothing_gathers_after_sigkill(site):
+    with tracing(site):
+        pass
+    until(lambda: site.api.get("queues/{v}") == [])
+    site.publish("amq.topic", "k", b"")
+    assert is_traced(site)
+    assert site.api.get("exchanges/{v}/amq.rabbitmq.trace/bindings/source") == []
+    assert site.api.get("exchanges/{v}/amq.rabbitmq.trace/unroutable") == []
+
+
 def test_filters_choose_the_lines(site):
     for queue in "eu", "us":
         site.queue(bind="amq.topic", key=f"*.{queue}", name=queue)
@@ -141,14 +181,10 @@ def test_filters_choose_the_lines(site):
 
 def test_refusals_name_their_cause_and_leave_tracing_off(site):
     shardmq, scope = Commands(site.http_url), ["--vhost", site.vhost]
-
-    def url_of(user):
-        return ["--url", f"http://{user}:{password_of(user)}@{shardmq.address}"]
-
     shardmq.fails("trace", "--vhost", "missing", saying=['no vhost "missing"'])
-    shardmq.fails("trace", *scope, *url_of(site.user("monitoring")), saying=["cannot turn tracing on"])
+    shardmq.fails("trace", *scope, *url_of(site, site.user("monitoring")), saying=["cannot turn tracing on"])
     unread = site.user("administrator", permissions={"read": r"^amq\.gen"})
-    shardmq.fails("trace", *scope, *url_of(unread), saying=["read access", "amq.rabbitmq.trace"])
+    shardmq.fails("trace", *scope, *url_of(site, unread), saying=["read access", "amq.rabbitmq.trace"])
     shardmq.fails("trace", *scope, "--amqp-url", "nonsense", saying=["--amqp-url"])
     assert not is_traced(site)
 

@@ -20,6 +20,7 @@ use crate::{
 const CONNECTING_TIME_MAX: Duration = Duration::from_secs(10);
 const FORM: &str = "write it as http://user:password@host:15672, with any / ? # or % in the login percent-encoded";
 
+#[derive(Clone)]
 pub(super) struct Address {
     /// The URL without its login and without `/api`, so it is safe to print.
     pub(super) root: String,

@@ -16,6 +16,7 @@ const ENCODED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_');
 /// A much longer timeout would overflow the clock.
 const TIMEOUT_MAX: Duration = Duration::from_secs(365 * 24 * 60 * 60);
 
+#[derive(Clone)]
 pub(super) struct Api {
     address: Address,
     flags: Flags,
@@ -23,6 +24,7 @@ pub(super) struct Api {
 }
 
 /// The names of the flags that gave the address, for use in errors.
+#[derive(Clone)]
 pub(super) struct Flags {
     pub(super) url: &'static str,
     pub(super) ca_file: &'static str,
