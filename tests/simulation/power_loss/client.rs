@@ -15,6 +15,7 @@ use super::{
     keys::WINDOW,
     message::{self, Number, Publish},
     model::{Claim, Model, Promise, Queue, RETRY_WAIT},
+    operator::{OPERATOR_CHANNEL, Operator},
 };
 
 /// On this channel, a connection's serial is the id of the queue that it uses.
@@ -28,6 +29,7 @@ pub struct Client<'a> {
     /// The ids of the queues that it has not asked to delete.
     pub queues: Vec<u64>,
     pub unacked: Vec<Unacked>,
+    pub operator: Operator,
     sync: SyncMode,
     consumers: BTreeMap<u64, ConsumerId>,
     claims: BTreeMap<u64, Vec<Claim>>,
@@ -40,8 +42,8 @@ pub struct Client<'a> {
 pub struct Unacked {
     pub queue: u64,
     pub number: Number,
-    position: u64,
-    consumer: Option<ConsumerId>,
+    pub position: u64,
+    pub consumer: Option<ConsumerId>,
 }
 
 impl<'a> Client<'a> {
@@ -52,6 +54,7 @@ impl<'a> Client<'a> {
             model,
             queues,
             unacked: Vec::new(),
+            operator: Operator::default(),
             sync,
             consumers,
             claims,
@@ -262,6 +265,9 @@ impl<'a> Client<'a> {
             let serial = connection.0 >> ShardId::BITS;
             match event {
                 _ if channel == CLAIM_CHANNEL => self.answered(serial),
+                _ if channel == OPERATOR_CHANNEL => {
+                    self.unacked.extend(self.operator.take_event(serial, event, &mut self.broker, self.model));
+                }
                 Event::Deliver(delivery) => {
                     for (position, message) in delivery.span.positions().zip(&messages) {
                         self.receive(serial, position, message, delivery.redelivered, Some(delivery.consumer));

@@ -36,6 +36,13 @@ fn moves_that_wait_for_space_survive_a_crash() {
 }
 
 #[test]
+fn work_on_chosen_messages_survives_a_full_disk() {
+    run_seeds(SEEDS, &["deletion by id", "messages waited for space", "move by id"], |seed| {
+        play_runs(Simulation::with_operator(seed), seed, true)
+    });
+}
+
+#[test]
 fn fails_without_a_reserve() {
     let is_caught = |seed| simulate(|| play(seed, false)).is_err_and(|cause| cause.contains("purge gets no answer"));
     assert!((0..SEEDS).any(is_caught));
@@ -62,7 +69,10 @@ fn replaced_journal_repays_a_loan_from_the_reserve() {
 }
 
 fn play(seed: u64, has_reserve: bool) -> Coverage {
-    let mut simulation = Simulation::new(seed, None);
+    play_runs(Simulation::new(seed, None), seed, has_reserve)
+}
+
+fn play_runs(mut simulation: Simulation, seed: u64, has_reserve: bool) -> Coverage {
     simulation.has_work_queues = seed % 2 == 1;
     simulation.disk.set_spare_size(if has_reserve { 32 << 10 } else { 0 });
     for _ in 0..RUNS_PER_SEED / 2 {

@@ -11,6 +11,7 @@ mod full_disk;
 mod keys;
 mod message;
 mod model;
+mod operator;
 mod paging;
 mod regressions;
 mod simulation;
@@ -20,6 +21,7 @@ use self::simulation::Simulation;
 use crate::{coverage::Coverage, disk::IgnoredSync, run_seeds, simulate};
 
 const SEEDS: u64 = 60;
+const OPERATOR_SEEDS: u64 = 30;
 const RUNS_PER_SEED: usize = 8;
 /// The default seeds must go on reaching each of these.
 const HARD_CASES: [&str; 27] = [
@@ -55,6 +57,19 @@ const HARD_CASES: [&str; 27] = [
 #[test]
 fn store_survives_power_cuts_kills_and_disk_faults() {
     run_seeds(SEEDS, &HARD_CASES, |seed| play(seed, None));
+}
+
+#[test]
+fn work_on_chosen_messages_survives_power_cuts() {
+    let hard_cases = [
+        "chosen message on disk",
+        "deletion by id",
+        "id of an unacked message",
+        "id that outlived a run",
+        "move by id",
+        "stale id",
+    ];
+    run_seeds(OPERATOR_SEEDS, &hard_cases, |seed| play_runs(Simulation::with_operator(seed), seed));
 }
 
 #[test]
@@ -97,7 +112,10 @@ fn assert_fails_without(sync: IgnoredSync) {
 }
 
 fn play(seed: u64, ignored: Option<IgnoredSync>) -> Coverage {
-    let mut simulation = Simulation::new(seed, ignored);
+    play_runs(Simulation::new(seed, ignored), seed)
+}
+
+fn play_runs(mut simulation: Simulation, seed: u64) -> Coverage {
     simulation.has_work_queues = seed % 2 == 1;
     for _ in 0..RUNS_PER_SEED {
         simulation.run_with_faults();

@@ -5,7 +5,10 @@ use std::{
     time::Duration,
 };
 
-use shardmq::internals::model::{Delay, Timestamp};
+use shardmq::internals::{
+    mail::MessageId,
+    model::{Delay, Timestamp},
+};
 
 use super::{
     keys::{Key, Keys},
@@ -30,7 +33,16 @@ pub struct Queue {
     pub retries: bool,
     /// `None` means that it does not de-duplicate.
     pub keys: Option<Keys>,
+    /// The operator has seen these. Their messages may have left since.
+    pub known_ids: Vec<KnownId>,
     entries: BTreeMap<Number, Entry>,
+}
+
+#[derive(Clone, Copy)]
+pub struct KnownId {
+    pub number: Number,
+    pub id: MessageId,
+    pub has_outlived_a_run: bool,
 }
 
 #[derive(Debug)]
@@ -43,6 +55,8 @@ struct Entry {
     /// It is transient, and a conversion is storing it. Any end of the run may lose it until then.
     is_converting: bool,
     redelivered: bool,
+    /// It has been handed to a client, so a crash must leave it marked. A move that fails may mark it too.
+    was_seen: bool,
     turn: Turn,
     /// The queue must not deliver it earlier.
     due: Timestamp,
@@ -65,6 +79,8 @@ enum State {
     /// This includes the delayed ones.
     Ready,
     Unacked,
+    /// An operator has taken it by its id.
+    Moving,
     Removed,
 }
 
@@ -83,7 +99,7 @@ pub enum Claim {
 
 impl Queue {
     pub fn new(retries: bool, deduplicates: bool) -> Self {
-        Self { retries, keys: deduplicates.then(Keys::default), entries: BTreeMap::new() }
+        Self { retries, keys: deduplicates.then(Keys::default), known_ids: Vec::new(), entries: BTreeMap::new() }
     }
 
     pub fn publish(&mut self, number: Number, is_stored: bool, delay: Option<Delay>, now: Timestamp) {
@@ -95,7 +111,8 @@ impl Queue {
         };
         trace!("message {number} is {turn:?} until {due:?}, and is stored: {is_stored}");
         let (state, promise) = (State::Ready, Promise::None);
-        let entry = Entry { state, promise, is_stored, is_converting: false, redelivered: false, turn, due };
+        let entry =
+            Entry { state, promise, is_stored, is_converting: false, redelivered: false, was_seen: false, turn, due };
         self.entries.insert(number, entry);
     }
 
@@ -153,8 +170,22 @@ impl Queue {
         turn == Turn::Delayed
     }
 
+    /// Hands the message to an operator, wherever it is. Returns whether it is marked redelivered.
+    pub fn take(&mut self, number: Number, now: Timestamp) -> bool {
+        let entry = self.entry(number);
+        assert!(entry.state == State::Ready && entry.due <= now, "message {number} is not ready: {entry:?}");
+        entry.state = State::Moving;
+        entry.redelivered
+    }
+
+    /// A delayed or retried message may change its position, and with it its id.
+    pub fn keeps_id(&self, number: Number) -> bool {
+        self.entries.get(&number).is_some_and(|entry| entry.state != State::Removed && entry.turn == Turn::Undelayed)
+    }
+
     pub fn requeue(&mut self, number: Number, was_seen: bool, now: Timestamp) {
         let (retries, entry) = (self.retries, self.entry(number));
+        entry.was_seen |= was_seen && entry.state == State::Unacked;
         if retries && was_seen {
             (entry.turn, entry.due) = (Turn::Retried, now + RETRY_WAIT);
         }
@@ -163,7 +194,8 @@ impl Queue {
 
     pub fn remove(&mut self, number: Number) {
         let entry = self.entry(number);
-        entry.redelivered |= entry.state == State::Unacked;
+        entry.was_seen |= entry.state == State::Unacked;
+        entry.redelivered |= entry.was_seen;
         (entry.state, entry.promise) = (State::Removed, Promise::None);
     }
 
@@ -203,16 +235,18 @@ impl Queue {
                 return entry.is_stored && is_removed && !is_promised;
             };
             assert!(!(is_removed && is_promised), "queue {id} has resurrected {number}: {entry:?}");
-            let was_delivered = entry.redelivered || entry.state == State::Unacked;
+            let was_delivered = entry.was_seen || entry.state == State::Unacked;
+            let may_be_marked = was_delivered || entry.redelivered || entry.state == State::Moving;
             assert!(redelivered || !was_delivered, "queue {id} has not marked {number} redelivered: {entry:?}");
-            assert!(!redelivered || was_delivered || !was_clean, "queue {id} has marked {number} for no reason");
+            assert!(!redelivered || may_be_marked || !was_clean, "queue {id} has marked {number} for no reason");
             // Nothing confirms a requeue, so a crash may undo its wait.
             let due = if entry.turn == Turn::Retried && !was_clean { Timestamp::default() } else { entry.due };
             let (state, promise) = (State::Ready, Promise::OnDisk);
-            *entry =
-                Entry { state, promise, is_stored: true, is_converting: false, redelivered, turn: entry.turn, due };
+            let (was_seen, turn) = (redelivered, entry.turn);
+            *entry = Entry { state, promise, is_stored: true, is_converting: false, redelivered, was_seen, turn, due };
             true
         });
+        self.known_ids.iter_mut().for_each(|known| known.has_outlived_a_run = true);
     }
 }
 

@@ -35,6 +35,7 @@ pub struct Simulation {
     pub catalog: Catalog,
     pub coverage: Coverage,
     pub has_work_queues: bool,
+    has_operator: bool,
     random: Random,
     model: Model,
     settings: Settings,
@@ -59,6 +60,7 @@ impl Simulation {
             catalog: Catalog::new(Placement::new(1)),
             coverage: Coverage::default(),
             has_work_queues: false,
+            has_operator: false,
             random,
             model: Model::default(),
             settings: Settings { run: 0, shard_count: 1, sync: SyncMode::Always, limits },
@@ -66,6 +68,11 @@ impl Simulation {
             next_number: 0,
             stopped_cleanly: false,
         }
+    }
+
+    /// Its runs with faults also delete and move messages by their ids.
+    pub fn with_operator(seed: u64) -> Self {
+        Self { has_operator: true, ..Self::new(seed, None) }
     }
 
     /// A run that ends in a clean stop, a kill or a power cut, at any disk operation from its start on.
@@ -224,6 +231,7 @@ impl Simulation {
         let mut client = Client::new(broker, &mut self.model, self.settings.sync);
         let mut workload = Workload::new(&mut self.random, &self.disk, &mut self.next_number, self.has_work_queues);
         workload.has_faults = has_faults;
+        workload.has_operator = self.has_operator;
         let mut work = |steps| {
             for _ in 0..steps {
                 if self.disk.has_halted() {

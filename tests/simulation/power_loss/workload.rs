@@ -28,6 +28,8 @@ pub struct Workload<'a> {
     pub has_faults: bool,
     /// If so, it uses due times, retries and de-duplication.
     pub has_work_queues: bool,
+    /// If so, it deletes and moves messages by their ids.
+    pub has_operator: bool,
 }
 
 impl<'a> Workload<'a> {
@@ -38,7 +40,7 @@ impl<'a> Workload<'a> {
         next_number: &'a mut Number,
         has_work_queues: bool,
     ) -> Self {
-        Self { random, disk, next_number, has_faults: false, has_work_queues }
+        Self { random, disk, next_number, has_faults: false, has_work_queues, has_operator: false }
     }
 
     /// The volume of a broker with a reserve fills up now and then.
@@ -78,6 +80,9 @@ impl<'a> Workload<'a> {
 
     fn request(&mut self, client: &mut Client<'_>) {
         let Some(&queue) = client.queues.choose(self.random) else { return self.declare(client, true) };
+        if self.has_operator && self.random.one_in(3) {
+            return client.operator.act(queue, self.random, &mut client.broker, client.model);
+        }
         match self.random.random_range(0..100) {
             0..4 if self.has_work_queues => {
                 client.ask(queue, QueueCall::Delayed(DelayedCall::Browse { skip: 0, count: 60 }))
