@@ -27,8 +27,16 @@ pub(super) struct MessageCalls(Vec<OpenCall>);
 struct OpenCall {
     from: ChannelAddress,
     call: MessageCall,
-    /// The call has deleted its message, and that is in the append with this serial.
-    awaited_append: Option<u64>,
+    /// The call has deleted its message, and that is not synced yet.
+    awaited_append: Option<AwaitedAppend>,
+}
+
+#[derive(Clone, Copy)]
+struct AwaitedAppend {
+    serial: u64,
+    /// The deleted message was not synced itself, so a crash could bring back its delayed original. Any other deletion
+    /// overtakes the messages that wait for disk space, because it may be what frees some.
+    needs_messages: bool,
 }
 
 impl MessageCalls {
@@ -81,8 +89,9 @@ impl MessageCalls {
 impl OpenCall {
     /// `None` means that the call has to wait.
     fn advance(&mut self, may_move: bool, messages: &mut Messages, context: &mut Context<'_>) -> Option<MessageReply> {
-        if let Some(serial) = self.awaited_append {
-            return (context.store.unsynced.synced() >= serial).then_some(MessageReply::Deleted);
+        if let Some(AwaitedAppend { serial, needs_messages }) = self.awaited_append {
+            let synced = if needs_messages { context.store.unsynced.synced() } else { context.store.windows.synced() };
+            return (synced >= serial).then_some(MessageReply::Deleted);
         }
         let levels = &mut messages.levels;
         Some(match self.call {
@@ -113,13 +122,14 @@ impl OpenCall {
         if let Err(cause) = take(id, &mut messages.levels, context.store)? {
             return Some(MessageReply::Unavailable(cause));
         }
+        let needs_messages = id.position >= messages.levels.holding(id.position).log().first_unsynced();
         context.count_drops(queue, DropReason::Purged, 1);
         messages.commit(Operation::Settle(id.position..id.position + 1), context);
         // A leader's session holds the reply until the commit.
         if !queue.is_durable() || !matches!(messages.role(), Role::Local) {
             return Some(MessageReply::Deleted);
         }
-        self.awaited_append = Some(context.store.await_messages(queue));
+        self.awaited_append = Some(AwaitedAppend { serial: context.store.await_messages(queue), needs_messages });
         None
     }
 }

@@ -148,6 +148,27 @@ def test_purge_of_a_message_that_came_due_and_was_parked_on_a_full_disk_survives
     assert state_of(broker, queue)["messages"] == 0
 
 
+def test_chosen_messages_are_deleted_while_another_waits_for_space(on_volume, tmp_path):
+    broker, volume = on_volume(32 * MIB, 4 * MIB)
+    clock = WallClock(tmp_path, 0)
+    broker.server.env = clock.env
+    broker.restart()
+    queue, api, (due,) = broker.queue(), api_of(broker), bulky(1, MIB)
+    broker.store([queue], [b"first", b"bad", b"worse", b"last"])
+    broker.publish("", queue, due, headers={"x-deliver-after": LONG_MS}, delivery_mode=PERSISTENT)
+    path = f"queues/%2F/{queue}/messages"
+    ids = [row["id"] for row in api.get(path, offset=1, count=2)]
+    with volume.kept_full():
+        clock.set(2 * LONG_MS // 1000)
+        until(lambda: broker.ready(queue) == 5)
+        assert api.post(f"{path}/delete", {"ids": ids}) == {"deleted": 2, "skipped": []}
+        broker.end("kill")
+    volume.unfill()
+    broker.start()
+    until(lambda: broker.ready(queue) >= 3, TIDYING_S)
+    broker.expect_bodies(queue, [b"first", b"last", due])
+
+
 def test_a_delayed_exchange_counts_and_keeps_what_is_due_on_a_full_disk(on_volume):
     broker, volume = on_volume(32 * MIB, 4 * MIB)
     broker.exchange("x-delayed-message", name="x", durable=True, arguments={"x-delayed-type": "fanout"})
