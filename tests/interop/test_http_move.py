@@ -113,7 +113,9 @@ def test_crash_midway_loses_nothing(new_site):
 def test_source_keeps_what_the_target_cannot_store(new_site):
     site = new_site()
     site.queue(name="to")
-    site.store([site.queue(name="q")], numbered(10))
+    # A journal records each sync a moment later. After a durable source's, that write could raise the alarm first.
+    site.ch.queue_declare("q", durable=False)
+    site.store(["q"], numbered(10))
     site.server.limit_file_size(0)
     with ThreadPoolExecutor(1) as pool:
         response = pool.submit(site.api_for(site.login).send, "POST", MOVE, {"to": "to"})
