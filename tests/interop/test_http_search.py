@@ -33,6 +33,7 @@ def test_search_covers_body_headers_and_ids_and_nothing_else(site):
     assert found(site, search="471") == ["other"]
     assert [row["payload_encoding"] for row in site.api.get(MESSAGES, search="café a+b&c.*")] == ["base64"]
     assert found(site, search="n.*e") == []
+    assert found(site, search=site.api.get(MESSAGES)[2]["id"]) == ["value"]
     assert site.api.get(MESSAGES, search="") == site.api.get(MESSAGES)
     site.api.refused(400, "GET", "queues/{v}/q/delayed", None, "cannot be searched", search="needle")
 

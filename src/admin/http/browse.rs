@@ -70,7 +70,7 @@ async fn search(call: &Call, queue: &QueueEntry, subsets: &[Subset], filter: Fil
         (page, total) = off_thread(move || {
             for listed in messages {
                 let message = listed.to_found();
-                if filter.matches(message.message.view()) {
+                if filter.matches(message.message.view(), || listed.id(address)) {
                     total += 1;
                     if total > page.offset && page.room() > 0 {
                         add_row(&mut page, &message, subset, Some(listed.id(address)));

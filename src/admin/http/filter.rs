@@ -6,12 +6,15 @@ use super::{ApiError, Call, dead_letters::Death};
 use crate::{
     admin::json,
     amqp::{Table, Value},
+    mail::MessageId,
     model::MessageView,
 };
 
 /// A message must meet every condition that the request has.
 pub(super) struct Filter {
     text: Option<Text>,
+    /// The text has the form of an id.
+    id: Option<MessageId>,
     death_queue: Option<String>,
     death_reason: Option<String>,
 }
@@ -23,14 +26,16 @@ impl Filter {
     /// `None` means that the request has no condition.
     pub(super) fn of(call: &Call) -> Result<Option<Self>, ApiError> {
         let text = call.option::<String>("search")?;
+        let id = text.as_ref().and_then(|text| text.trim().parse().ok());
         let text = text.map(|text| Text(Finder::new(&text.to_ascii_lowercase()).into_owned()));
         let (death_queue, death_reason) = (call.option("death_queue")?, call.option("death_reason")?);
         let has_any = text.is_some() || death_queue.is_some() || death_reason.is_some();
-        Ok(has_any.then_some(Self { text, death_queue, death_reason }))
+        Ok(has_any.then_some(Self { text, id, death_queue, death_reason }))
     }
 
-    pub(super) fn matches(&self, message: MessageView<'_>) -> bool {
-        self.matches_death(message) && self.text.as_ref().is_none_or(|text| text.is_in_message(message))
+    pub(super) fn matches(&self, message: MessageView<'_>, id: impl Fn() -> MessageId) -> bool {
+        let has_text = || self.text.as_ref().is_none_or(|text| text.is_in_message(message));
+        self.matches_death(message) && (self.id.is_some_and(|wanted| wanted == id()) || has_text())
     }
 
     fn matches_death(&self, message: MessageView<'_>) -> bool {
