@@ -72,7 +72,7 @@ def test_quotas_span_the_nodes_and_a_change_of_leader(cluster):
     wire.expect(spec.Connection.Unblocked)
     await_confirms(wire, 1)
 
-    # The last replica cannot lead, and its bytes still count.
+    # The last replica cannot lead, and its bytes still count. It may not have heard that the last message is committed.
     cluster.kill(2)
     until(lambda: 2 not in cluster[3].links(), SETTLE_S)
-    until(lambda: status_of(apis[2], "/", "max-message-bytes")["used"] == 11 * len(BODY), SETTLE_S)
+    until(lambda: status_of(apis[2], "/", "max-message-bytes")["used"] / len(BODY) in (10, 11), SETTLE_S)
