@@ -392,6 +392,7 @@ impl Channel {
     }
 
     /// Deals with the first held frame. Returns false if that has to wait.
+    #[inline(never)]
     fn advance_held(&mut self, connection: &mut ConnectionState, context: &mut Context) -> Result<bool, Fault> {
         if connection.is_congested() {
             connection.was_congested = true;

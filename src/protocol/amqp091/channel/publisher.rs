@@ -133,12 +133,12 @@ impl Publisher {
             && routed.decided_by() == DecidedBy::Keys
             && let &[queue] = &context.routes[..]
             && publish.headers().copies.is_empty()
+            // No repeat is larger than a packed message, so none needs its size checked against a higher limit.
+            && context.settings.body_size_max >= PACKED_SIZE_MAX
             && let Some(properties) = ActedOn::of(&properties)
         {
             let delays = Some(publish.headers().delays).filter(|delays| *delays != DelayHeaders::default());
-            let (frame_max, size_max) =
-                (connection.output.frame_max(), context.settings.body_size_max.min(PACKED_SIZE_MAX));
-            let template = Template { method, message, properties, delays, frame_max, size_max };
+            let template = Template { method, message, properties, delays, frame_max: connection.output.frame_max() };
             self.send_repeats(&template, queue, input, channel, connection, context);
         }
         Ok(())

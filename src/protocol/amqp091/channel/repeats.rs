@@ -6,7 +6,7 @@ use super::direct_reply::PSEUDO_QUEUE;
 use crate::{
     amqp::{ContentHeader, Frame, Properties, ShortStr, Table},
     endpoint::{BrokerHeaders, DelayHeaders},
-    model::{Body, MessageParts},
+    model::{Body, MessageParts, PACKED_SIZE_MAX},
 };
 
 /// A publish that has passed its checks, and that its exchange and routing key alone have routed.
@@ -17,8 +17,6 @@ pub(super) struct Template<'a> {
     /// `None` means that it asks for no delay, which is quicker to compare.
     pub(super) delays: Option<DelayHeaders>,
     pub(super) frame_max: usize,
-    /// A larger message is no repeat, because it cannot be packed or its size must be checked.
-    pub(super) size_max: usize,
 }
 
 /// The properties that the checks, the flags and the envelope of a publish depend on.
@@ -50,7 +48,7 @@ impl<'a> Template<'a> {
         Frame::take(&mut rest, self.frame_max).ok()?.filter(|frame| *frame == self.method)?;
         let (properties, body) = ContentHeader::take_with_body(&mut rest, self.method.channel, self.frame_max)?;
         let message = MessageParts { properties, body: Body::Copied(body), ..self.message };
-        if message.size() > self.size_max {
+        if message.size() > PACKED_SIZE_MAX {
             return None;
         }
         let (properties, headers) = BrokerHeaders::find(properties).ok()?;
