@@ -473,6 +473,11 @@ impl Shard {
         self.queues.drops()
     }
 
+    /// Gives only the message counts and the flows, which are cheap enough to read regularly.
+    pub fn report_queue_counts(&self, address: QueueAddress) -> Option<QueueReport> {
+        self.queues.report_counts(address, self.context.now)
+    }
+
     pub fn report_queue(&self, address: QueueAddress) -> Option<QueueReport> {
         self.queues.report(address, self.context.now)
     }

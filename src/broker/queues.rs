@@ -379,6 +379,10 @@ impl Queues {
         self.table.live(address).map(|queue| queue.report(now))
     }
 
+    pub(super) fn report_counts(&self, address: QueueAddress, now: Timestamp) -> Option<QueueReport> {
+        self.table.live(address).map(|queue| queue.report_counts(now))
+    }
+
     /// Returns the queue if its bytes count on this node. Of a quorum queue's replicas, only one counts.
     pub(super) fn counted(&self, address: QueueAddress) -> Option<&Queue> {
         let stands_in = || self.cluster.as_ref().is_some_and(|cluster| cluster.stands_in_for_leader(address));

@@ -605,6 +605,11 @@ impl Queue {
         Reply::Counts { messages, consumers: self.dispatcher.consumers.count() }
     }
 
+    pub fn report_counts(&self, now: Timestamp) -> QueueReport {
+        let Self { messages, dispatcher, timers, dead_letters, .. } = self;
+        QueueReport::of_counts(messages, dispatcher, timers.as_deref(), dead_letters.count(), now)
+    }
+
     pub fn report(&self, now: Timestamp) -> QueueReport {
         let Self { messages, dispatcher, timers, dead_letters, .. } = self;
         let activity = Activity::new(&messages.levels, dispatcher, self.utilisation, self.idle.last_used, now);

@@ -104,14 +104,13 @@ impl WorkReport {
     fn new(messages: &Messages, timers: Option<&Timers>, delayed_bytes: u64) -> Self {
         let levels = &messages.levels;
         let mut report = Self {
-            delayed: levels.retrying(),
+            delayed: count_delayed(levels, timers),
             delayed_bytes,
             next_due: levels.first_retry(),
             dedup_keys: messages.keys.as_ref().map_or(0, |keys| keys.len() as u64),
             ..Self::default()
         };
         if let Some(Timers { delays, ignored_delays, duplicates, .. }) = timers {
-            report.delayed += delays.count();
             let next_due = report.next_due.into_iter().chain(delays.first_time()).min();
             report.next_due = next_due.filter(|time| *time > Timestamp::default());
             report.ignored_delays = *ignored_delays;
@@ -126,6 +125,10 @@ impl WorkReport {
         report.blocked_groups.truncate(BLOCKED_GROUPS_MAX);
         report
     }
+}
+
+fn count_delayed(levels: &Levels, timers: Option<&Timers>) -> u64 {
+    levels.retrying() + timers.map_or(0, |timers| timers.delays.count())
 }
 
 /// The messages that a queue has given up.
@@ -169,7 +172,27 @@ impl QueueReport {
         self.work.delayed + self.undelivered.dead_letters
     }
 
+    /// Fills in only the message counts and the flows, which takes no walk over retries, parked messages or groups.
     /// `dead_letters` is the number of messages that are on their way to a dead-letter exchange.
+    pub(super) fn of_counts(
+        Messages { levels, .. }: &Messages,
+        dispatcher: &Dispatcher,
+        timers: Option<&Timers>,
+        dead_letters: u64,
+        now: Timestamp,
+    ) -> Self {
+        let messages: u64 = levels.all().iter().map(|level| level.log().usage().messages).sum();
+        let (ready, parked) = (levels.ready(), levels.parked());
+        Self {
+            ready,
+            unacked: messages.saturating_sub(ready + parked + dead_letters + levels.retrying()),
+            flows: dispatcher.deliveries.meter.read(now),
+            undelivered: Undelivered { parked, dead_letters, ..Undelivered::default() },
+            work: WorkReport { delayed: count_delayed(levels, timers), ..WorkReport::default() },
+            ..Self::default()
+        }
+    }
+
     pub(super) fn new(
         stored: &Messages,
         dispatcher: &Dispatcher,
@@ -178,11 +201,10 @@ impl QueueReport {
         now: Timestamp,
     ) -> Self {
         let levels = &stored.levels;
-        let (mut messages, mut body_size, mut paged_out, mut parked_bytes, mut retry_bytes) = (0, 0, 0, 0, 0);
+        let (mut body_size, mut paged_out, mut parked_bytes, mut retry_bytes) = (0, 0, 0, 0);
         let mut memory = size_of::<Queue>();
         for level in levels.all() {
             let usage = level.log().usage();
-            messages += usage.messages;
             body_size += usage.body_size;
             paged_out += usage.paged_out;
             memory += usage.memory;
@@ -199,20 +221,16 @@ impl QueueReport {
             paged_out += usage.paged_out;
         }
         memory += levels.internal.all().iter().map(|log| log.usage().memory).sum::<usize>();
-        let (ready, ready_bytes, parked) = (levels.ready(), levels.ready_bytes(), levels.parked());
+        let ready_bytes = levels.ready_bytes();
         Self {
-            ready,
-            unacked: messages.saturating_sub(ready + parked + dead_letters + levels.retrying()),
             ready_bytes,
             unacked_bytes: body_size.saturating_sub(ready_bytes + parked_bytes + retry_bytes),
             paged_out,
             memory: memory as u64,
             consumers: dispatcher.consumers.count(),
             active: dispatcher.consumers.active(),
-            flows: dispatcher.deliveries.meter.read(now),
-            undelivered: Undelivered { parked, dead_letters, ..Undelivered::default() },
             work: WorkReport::new(stored, timers, delayed_bytes),
-            activity: None,
+            ..Self::of_counts(stored, dispatcher, timers, dead_letters, now)
         }
     }
 }

@@ -9,7 +9,10 @@ use tokio::{
     time::{Instant, timeout_at},
 };
 
-use super::{Operator, locked};
+use super::{
+    Operator, locked,
+    queues::{Detail, QueueCopy},
+};
 use crate::{
     mail::{PeerEvent, Peers, Port, encode_to},
     model::{ConnectionId, FeatureLevel, Name, NodeId},
@@ -48,6 +51,8 @@ pub(super) enum RpcRequest {
     },
     /// This asks for the publishers of the queue with this id.
     Publishers(u64),
+    /// This is `QueuesWithExtras` with [`Detail::Counts`].
+    QueueCounts(Vec<u64>),
 }
 
 impl RpcRequest {
@@ -67,7 +72,8 @@ impl RpcRequest {
             | Self::LimitUse
             | Self::Events
             | Self::Unroutable { .. }
-            | Self::Publishers(_) => FeatureLevel::SAFE_DEFAULTS,
+            | Self::Publishers(_)
+            | Self::QueueCounts(_) => FeatureLevel::SAFE_DEFAULTS,
         }
     }
 }
@@ -173,10 +179,12 @@ impl Operator {
             RpcRequest::Events => encode_to(&mut response, &self.handles.audit().recent()),
             RpcRequest::Totals => encode_to(&mut response, &self.own_totals().await),
             RpcRequest::Connections => encode_to(&mut response, &self.own_connections().await),
-            RpcRequest::Queues(ids) => encode_to(&mut response, &self.copies_by_id(&ids).await),
+            RpcRequest::Queues(ids) => encode_to(&mut response, &self.copies_by_id(&ids, Detail::Full).await),
             RpcRequest::QueuesWithExtras(ids) => {
-                let copies = self.copies_by_id(&ids).await;
-                encode_to(&mut response, &Vec::from_iter(copies.iter().map(|copy| (copy, &copy.extras))));
+                encode_to(&mut response, &QueueCopy::with_extras(&self.copies_by_id(&ids, Detail::Full).await));
+            }
+            RpcRequest::QueueCounts(ids) => {
+                encode_to(&mut response, &QueueCopy::with_extras(&self.copies_by_id(&ids, Detail::Counts).await));
             }
             RpcRequest::Exchanges { vhost, names } => {
                 let catalog = self.handles.catalog();

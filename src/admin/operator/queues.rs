@@ -54,7 +54,7 @@ pub(super) struct QueueCopy {
     report: Option<Box<QueueReport>>,
     replica: Option<ReplicaReport>,
     #[serde(skip)]
-    pub(super) extras: Extras,
+    extras: Extras,
 }
 
 /// The figures that the first release lacks. They are sent beside a copy, and only to nodes that ask for them.
@@ -66,6 +66,13 @@ pub(super) struct Extras {
     activity: Option<Activity>,
 }
 
+/// How much of a queue's report is filled in.
+#[derive(Clone, Copy)]
+pub(super) enum Detail {
+    Full,
+    Counts,
+}
+
 #[derive(Clone, Copy)]
 enum QueryScope<'a> {
     All(&'a ClusterHealth),
@@ -75,6 +82,10 @@ enum QueryScope<'a> {
 impl Operator {
     /// Leaves out the queues behind direct reply-to.
     pub(in crate::admin) async fn queues(&self, queues: Vec<&QueueEntry>) -> Vec<QueueStatus> {
+        self.queues_with(Detail::Full, queues).await
+    }
+
+    pub(super) async fn queues_with(&self, detail: Detail, queues: Vec<&QueueEntry>) -> Vec<QueueStatus> {
         let (catalog, queues) = (self.handles.catalog(), shown(queues));
         let mut to_query = BTreeMap::<NodeId, Vec<u64>>::new();
         for placement in queues.iter().filter_map(|queue| placement_of(&catalog, queue.address)) {
@@ -83,9 +94,13 @@ impl Operator {
             }
         }
         let has_extras = catalog.feature_level() >= FeatureLevel::SAFE_DEFAULTS;
-        let request = if has_extras { RpcRequest::QueuesWithExtras } else { RpcRequest::Queues };
+        let request = match detail {
+            _ if !has_extras => RpcRequest::Queues,
+            Detail::Full => RpcRequest::QueuesWithExtras,
+            Detail::Counts => RpcRequest::QueueCounts,
+        };
         let rpc = self.send_requests(to_query.into_iter().map(|(node, ids)| (node, request(ids))));
-        let own = self.copies(&catalog, queues.iter().map(|queue| queue.address).collect()).await;
+        let own = self.copies(&catalog, queues.iter().map(|queue| queue.address).collect(), detail).await;
         let mut copies = if has_extras {
             let join = |(copy, extras)| QueueCopy { extras, ..copy };
             let responses = rpc.responses::<Vec<_>>().await.into_iter();
@@ -101,7 +116,7 @@ impl Operator {
     /// queues.
     pub(in crate::admin) async fn own_queues(&self, queues: Vec<&QueueEntry>) -> Vec<QueueStatus> {
         let (catalog, queues) = (self.handles.catalog(), shown(queues));
-        let own = self.copies(&catalog, queues.iter().map(|queue| queue.address).collect()).await;
+        let own = self.copies(&catalog, queues.iter().map(|queue| queue.address).collect(), Detail::Full).await;
         let mut statuses = statuses(&catalog, queues, vec![(catalog.own_node(), own)], QueryScope::OnlyThisNode);
         statuses.retain(QueueStatus::is_running);
         statuses
@@ -112,7 +127,7 @@ impl Operator {
         let catalog = self.handles.catalog();
         let replicated = catalog.queue_addresses().filter(|address| address.is_replicated()).collect();
         let address_of = |id| Some(catalog.cluster.as_ref()?.placement(id)?.address);
-        let copies = self.copies(&catalog, replicated).await;
+        let copies = self.copies(&catalog, replicated, Detail::Counts).await;
         copies.into_iter().filter_map(|copy| address_of(copy.id).zip(copy.replica)).collect()
     }
 
@@ -131,16 +146,16 @@ impl Operator {
     }
 
     pub(super) async fn own_replica(&self, id: u64) -> Option<ReplicaReport> {
-        self.copies_by_id(&[id]).await.pop()?.replica
+        self.copies_by_id(&[id], Detail::Counts).await.pop()?.replica
     }
 
-    pub(super) async fn copies_by_id(&self, ids: &[u64]) -> Vec<QueueCopy> {
+    pub(super) async fn copies_by_id(&self, ids: &[u64], detail: Detail) -> Vec<QueueCopy> {
         let catalog = self.handles.catalog();
         let addresses = ids.iter().filter_map(|id| Some(catalog.cluster.as_ref()?.placement(*id)?.address)).collect();
-        self.copies(&catalog, addresses).await
+        self.copies(&catalog, addresses, detail).await
     }
 
-    async fn copies(&self, catalog: &Catalog, addresses: Vec<QueueAddress>) -> Vec<QueueCopy> {
+    async fn copies(&self, catalog: &Catalog, addresses: Vec<QueueAddress>, detail: Detail) -> Vec<QueueCopy> {
         // A node that is still joining serves nothing, whatever it has on its disk.
         if catalog.cluster.as_ref().is_some_and(|cluster| !cluster.has_joined()) {
             return Vec::new();
@@ -150,20 +165,24 @@ impl Operator {
         for address in may_be_here {
             by_shard[usize::from(address.shard())].push(address);
         }
+        let read = move |shard: &mut Shard, address| QueueCopy::read(shard, address, detail);
         let mut all = Vec::new();
         for (shard, addresses) in self.shards().zip(by_shard) {
-            all.extend(self.gather(shard, &addresses, QueueCopy::read).await.into_iter().flatten());
+            all.extend(self.gather(shard, &addresses, read).await.into_iter().flatten());
         }
         all
     }
 }
 
 impl QueueCopy {
-    fn read(shard: &mut Shard, address: QueueAddress) -> Option<Self> {
+    fn read(shard: &mut Shard, address: QueueAddress, detail: Detail) -> Option<Self> {
         let replica = if address.is_replicated() { Some(shard.report_replica(address)?) } else { None };
         let is_served = replica.as_ref().is_none_or(|replica| replica.is_serving);
-        let mut report = is_served
-            .then(|| Box::new(shard.report_queue(address).unwrap_or_else(|| shard.report_unused_queue(address))));
+        let read_report = || match detail {
+            Detail::Full => shard.report_queue(address).unwrap_or_else(|| shard.report_unused_queue(address)),
+            Detail::Counts => shard.report_queue_counts(address).unwrap_or_default(),
+        };
+        let mut report = is_served.then(read_report).map(Box::new);
         let activity = report.as_mut().and_then(|report| report.activity.take());
         let undelivered = Undelivered {
             dropped: shard.drops().of_queue(address).cloned().unwrap_or_default(),
@@ -176,6 +195,10 @@ impl QueueCopy {
         };
         let extras = Extras { undelivered, work, activity };
         Some(Self { id: address.id(), shard: address.shard(), report, replica, extras })
+    }
+
+    pub(super) fn with_extras(copies: &[Self]) -> Vec<(&Self, &Extras)> {
+        copies.iter().map(|copy| (copy, &copy.extras)).collect()
     }
 
     /// Ranks a leader above a follower, and then by term, because a deposed leader may not know it yet.

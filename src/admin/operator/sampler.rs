@@ -9,7 +9,7 @@ use std::{
     time::Duration,
 };
 
-use super::{Operator, QueueStatus, locked};
+use super::{Operator, QueueStatus, locked, queues::Detail};
 use crate::{
     admin::history::{Counts, Depth, Figures, Histories, TIERS, WHOLE_BROKER},
     catalog::{Catalog, Vhost},
@@ -60,7 +60,10 @@ impl Operator {
         let (mut depths, time) = (IdMap::default(), self.handles.now());
         let queues = Vec::from_iter(catalog.vhosts().flat_map(Vhost::queues));
         for chunk in queues.chunks(QUEUES_PER_QUERY_MAX) {
-            for status in self.queues(chunk.to_vec()).await {
+            for status in self.queues_with(Detail::Counts, chunk.to_vec()).await {
+                if !status.is_running() && self.is_starting_or_deleted(&status, round) {
+                    continue;
+                }
                 let depth = self.record_queue(catalog, &status, round, time);
                 if let Ok(vhost) = catalog.vhost(&status.entry.spec.vhost) {
                     let sum = depths.entry(vhost.id).or_insert(Some(Depth::default()));
@@ -70,6 +73,15 @@ impl Operator {
         }
         self.histories().queues.finish_round(time);
         depths
+    }
+
+    /// In a cluster, a queue does not run for a moment at either end of its life. That hides no messages, so it must not
+    /// leave a gap in the totals.
+    fn is_starting_or_deleted(&self, status: &QueueStatus, round: NonZeroU32) -> bool {
+        let id = status.entry.address.id();
+        let is_new = round > NonZeroU32::MIN && self.histories().queues.latest(id).is_none();
+        let is_deleted = self.handles.catalog().cluster.as_ref().is_some_and(|it| it.placement(id).is_none());
+        is_deleted || (is_new && self.members().into_iter().all(|node| self.gets_answers_from(node)))
     }
 
     fn record_queue(
