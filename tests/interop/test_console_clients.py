@@ -1,12 +1,16 @@
 """Finding a client's connections, and what becomes of them when a password changes."""
 
+import contextlib
+
 import pika
 import pytest
 from playwright.sync_api import expect
 
-from accounts import password_of
+from accounts import password_of, permission, user
 from browser import Console, chromium
 from manage import Commands
+from operating import Operator
+from wire import Wire
 
 pytestmark = [pytest.mark.shardmq_only("the console is shardmq's"), pytest.mark.time_limit(90)]
 
@@ -58,8 +62,8 @@ def test_a_new_password_leaves_connections_open_unless_the_offer_is_taken(consol
     said = Commands(site.http_url)("users", "password", name, stdin=password_of(name))
     assert "leaves 1 connection open" in said
 
-    def edit(user):
-        console.follow("Users", user)
+    def edit(name):
+        console.follow("Users", name)
         console.press("Edit", console.card("Account"))
         expect(console.dialog.get_by_text("stay open")).to_be_hidden()
         console.fill({"Password": "new"})
@@ -72,8 +76,41 @@ def test_a_new_password_leaves_connections_open_unless_the_offer_is_taken(consol
     expect(console.page.get_by_text("Password changed. Connections that are open stay open.")).to_be_visible()
     wire.barrier()
 
-    for user, connection in (name, wire), (administrator, own):
+    for owner, connection in (name, wire), (administrator, own):
         own.barrier()
-        edit(user)
+        edit(owner)
         console.finish({"Close this user's connections": True})
         connection.expect_connection_error(320, "password was changed")
+
+
+def test_closing_a_users_connections_names_the_nodes_that_do_not_answer(console, cluster):
+    operator = Operator(cluster)
+    api, silent = operator.api(1), operator.name(3)
+    api.post("definitions", {"users": [user("shop")], "permissions": [permission("shop", "/")]})
+    assert api.status("DELETE", "connections/username/shop") == 204
+
+    @contextlib.contextmanager
+    def connect():
+        parameters = pika.URLParameters(cluster[1].url)
+        parameters.credentials = pika.PlainCredentials("shop", password_of("shop"))
+        wire = Wire(parameters)
+        with wire.sock:
+            yield wire
+
+    cluster.kill(3)
+    operator.expect(1, "availability", unreachable_nodes=[silent], has_majority=True)
+    with connect() as wire:
+        assert api.delete("connections/username/shop") == {"unreachable_nodes": [silent]}
+        wire.expect_connection_error(320)
+    with connect() as wire:
+        said = operator.commands(1).run("connections", "close", "--user", "shop", "--yes", status=3)
+        assert "closed 1 connection" in said.stdout and silent in said.stderr
+        wire.expect_connection_error(320)
+    with connect() as wire:
+        console.open(cluster[1].http_url)
+        console.log_in()
+        console.follow("Users", "shop")
+        console.press("Edit", console.card("Account"))
+        console.submit({"Password": "new", "Close this user's connections": True})
+        expect(console.dialog.get_by_role("alert")).to_contain_text(f"could not be closed:{silent}")
+        wire.expect_connection_error(320, "password was changed")

@@ -1,6 +1,6 @@
 //! Tells a user of any tag whether this node's answers cover the whole cluster.
 
-use serde_json::{Value as Json, json};
+use serde_json::json;
 
 use super::{ApiResult, Call, call::found};
 
@@ -11,7 +11,7 @@ pub(super) async fn show(call: Call) -> ApiResult {
 }
 
 /// Names the members whose queues, connections and traffic are missing from the figures.
-pub(super) fn unreachable_nodes(call: &Call) -> Json {
+pub(super) fn unreachable_nodes(call: &Call) -> Vec<String> {
     let silent = call.operator.members().into_iter().filter(|node| !call.operator.gets_answers_from(*node));
     silent.map(|node| call.operator.name_of(node)).collect()
 }

@@ -1,7 +1,7 @@
 //! Connections, their channels and their consumers.
 
 use std::{
-    collections::{BTreeMap, HashMap, HashSet},
+    collections::{BTreeMap, BTreeSet, HashMap, HashSet},
     sync::Arc,
 };
 
@@ -10,7 +10,8 @@ use serde_json::{Value as Json, json};
 use super::{
     ApiError, ApiResult, Call,
     auth::Role,
-    call::done,
+    availability,
+    call::{done, found},
     figures,
     listing::{Row, field_of},
 };
@@ -48,14 +49,21 @@ pub(super) async fn show(call: Call) -> ApiResult {
 pub(super) async fn close(call: Call) -> ApiResult {
     let reason = call.headers.get("x-reason").map(|reason| String::from_utf8_lossy(reason.as_bytes()).into_owned());
     let reason = reason.unwrap_or_else(|| "Closed via management plugin".into());
-    for ConnectionReport { id, addresses, .. } in connections(&call, Role::Administrator).await? {
+    let chosen = connections(&call, Role::Administrator).await?;
+    let mut unreachable = BTreeSet::from_iter(availability::unreachable_nodes(&call));
+    for ConnectionReport { id, addresses, .. } in chosen {
         tracing::info!(peer = %addresses.peer, by = ?call.user.name, reason, "closing connection");
         if !call.operator.close(id, reason.as_str().into()).await {
             let node = call.operator.name_of(id.node());
-            return Err(ErrorKind::Unavailable.because(format_args!("node {node} does not answer")).into());
+            if call.part("connection").is_some() {
+                return Err(ErrorKind::Unavailable.because(format_args!("node {node} does not answer")).into());
+            }
+            unreachable.insert(node);
         }
     }
-    done()
+    // A user may have connections on a node that could not list them. RabbitMQ succeeds then, so this is no error.
+    let is_whole = call.part("connection").is_some() || unreachable.is_empty();
+    if is_whole { done() } else { found(json!({ "unreachable_nodes": unreachable })) }
 }
 
 pub(super) async fn channels(call: Call) -> ApiResult {
@@ -69,9 +77,9 @@ pub(super) async fn channels(call: Call) -> ApiResult {
 
 pub(super) async fn show_channel(call: Call) -> ApiResult {
     let connections = connections(&call, Role::Monitoring).await?;
-    let found =
+    let named =
         channels_of(&connections).find(|(connection, it)| call.part("channel") == Some(&channel_name(connection, it)));
-    let (connection, report) = found.ok_or_else(ApiError::not_found)?;
+    let (connection, report) = named.ok_or_else(ApiError::not_found)?;
     let consumers =
         consumers_among(&call, &connections, |own, it, _| own.id == connection.id && it.number == report.number).await;
     let details = json!({ "consumer_details": consumers, "deliveries": [], "publishes": [] });

@@ -6,7 +6,7 @@ use serde_json::Value as Json;
 use ureq::http::{HeaderValue, StatusCode};
 
 use super::{
-    Run, api, cluster,
+    Partial, Run, api, cluster,
     context::Context,
     listing::Listed,
     output::{self, Column},
@@ -69,10 +69,12 @@ impl Run for Verb {
         };
         let wanted = user.or(name).unwrap_or_default();
         let mut chosen = Self::rows(context, None)?;
+        let unlisted = unlisted_note(context)?;
         chosen.retain(|connection| fields.iter().any(|field| *output::field(connection, field) == wanted));
         ensure!(
             !chosen.is_empty(),
-            "there is no connection {relation} {wanted:?}\nhelp: `shardmq connections` lists what there is"
+            "there is no connection {relation} {wanted:?}\nhelp: {}",
+            unlisted.as_deref().unwrap_or("`shardmq connections` lists what there is")
         );
 
         let description = format!("{} {relation} {wanted:?}", output::count(chosen.len() as u64, "connection"));
@@ -86,6 +88,19 @@ impl Run for Verb {
         };
         let mut names = chosen.iter().filter_map(|connection| connection["name"].as_str());
         terminal::with_progress(|| "closing".into(), || names.try_for_each(close))?;
-        context.done(&format!("closed {description}"))
+        context.done(&format!("closed {description}"))?;
+        // A connection's own name is unique, unlike a label or a user.
+        match unlisted {
+            Some(note) if chosen[0]["name"] != wanted => Err(Partial(note).into()),
+            _ => Ok(()),
+        }
     }
+}
+
+/// Names the nodes whose connections the list lacks, if there are any. RabbitMQ does not tell.
+fn unlisted_note(context: &Context) -> anyhow::Result<Option<String>> {
+    let answer = api::none_on_status(&[StatusCode::NOT_FOUND], context.api.at("availability").get())?;
+    let nodes = &answer.unwrap_or_default()["unreachable_nodes"];
+    let note = || format!("these nodes do not answer, so any connections there stay open:{}", output::bullets(nodes));
+    Ok((!output::items(nodes).is_empty()).then(note))
 }

@@ -102,12 +102,11 @@ function offerToClose(name, password, closing) {
  */
 async function closeConnections(name, login) {
   const headers = { ...login, "X-Reason": "The password was changed" };
-  await send("DELETE", path`connections/username/${name}`, { headers }).catch((error) => {
+  const answer = await send("DELETE", path`connections/username/${name}`, { headers }).catch((error) => {
     throw new Error(`The password was changed, but connections may still be open: ${error.message}`);
   });
-  /** @type {{unreachable_nodes: string[]}} */
-  const { unreachable_nodes: missed } = await send("GET", "availability", { headers: login });
-  if (!missed.length) return "Password changed, and connections closed.";
+  const missed = answer?.unreachable_nodes;
+  if (!missed) return "Password changed, and connections closed.";
   return notice("warning", "Password changed. Any connections on these nodes could not be closed:", missed);
 }
 
