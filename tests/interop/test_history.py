@@ -1,13 +1,16 @@
 """The history behind the charts, and what the console says when nodes do not answer."""
 
+import math
 import re
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from playwright.sync_api import expect
 
 from accounts import permission, user
 from browser import Console, chromium
-from cluster import SETTLE_S
+from cluster import LOCAL, SETTLE_S
 from management import TAKE, Api, message
 from operating import QUORUM, Operator
 from waiting import until
@@ -98,7 +101,7 @@ def test_history_is_there_when_a_page_opens_and_only_for_those_who_may_see_it(ne
     console.row(site.vhost).get_by_role("link", name="q", exact=True).click()
     console.expect_depth(ready=40, unacked=0)
     depth = console.card("Queued messages")
-    expect(depth.get_by_role("button", pressed=True)).to_have_text("Hour")
+    expect(depth.get_by_role("button", pressed=True)).to_have_text("10 min")
     assert strokes(console, "Queued messages")[-1][-1] == 1
     for label in "Day", "10 min":
         console.press(label, depth)
@@ -107,6 +110,86 @@ def test_history_is_there_when_a_page_opens_and_only_for_those_who_may_see_it(ne
     assert (line[0], line[-1]) == (0, 1)
     console.follow("Shards")
     expect(console.card("Busy time").locator("path.series-2")).to_have_attribute("d", re.compile("^M"))
+
+
+def busy_day(age):
+    """A history with the broker's steps. It has a backlog at its middle, and a gap that ends at its last quarter."""
+    now, step = 1_800_000_000_000, {3600: 30, 86_400: 300}[age]
+    times = [*range(now - 1000 * (age - step), now + 1, 1000 * step)]
+    shares = [1 - (now - time) / 1000 / age for time in times]
+
+    def column(value):
+        return [None if 0.7 < share < 0.75 else value(share) for share in shares]
+
+    backlog = column(lambda share: round(40_000 * math.exp(-((share - 0.5) ** 2) * 200)))
+    rates = [None, *column(lambda share: round(900 + 600 * math.sin(7 * share), 3))[1:]]
+    idle = column(lambda _: 0)
+    depths = {"messages": backlog, "messages_ready": backlog, "messages_unacknowledged": idle}
+    flows = {"publish_rate": rates, "deliver_get_rate": idle, "ack_rate": idle, "redeliver_rate": idle}
+    return {"now": now, "timestamps": times, **depths, **flows}
+
+
+def test_a_whole_hour_and_day_fill_the_chart_and_each_sample_can_be_read(site, console):
+    assert busy_day(3600).keys() == site.api.get(OVERVIEW).keys()
+    console.page.route(
+        re.compile("/overview/history"),
+        lambda route: route.fulfill(json=busy_day(int(route.request.url.rpartition("=")[2]))),
+    )
+    console.open(site.http_url)
+    console.log_in()
+    depth = console.card("Queued messages")
+    expect(depth.get_by_role("button", pressed=True)).to_have_text("Hour")
+    for label, samples in ("Hour", 120), ("Day", 288):
+        console.press(label, depth)
+        expect(depth.locator("rect")).to_have_count(samples - 1)
+        before_gap, _ = strokes(console, "Queued messages")
+        assert before_gap[samples // 2 - 1] == 1
+        line, grid = (
+            depth.locator(f"path.{name}").evaluate("it => it.getBBox().width") for name in ("series-0", "grid")
+        )
+        assert 0.98 < line / grid <= 1
+        expect(depth.locator(".y-axis span")).to_have_text(["40K", "20K", "0"])
+        expect(depth.locator("title").nth(samples // 2 - 2)).to_contain_text("Ready: 40,000")
+        expect(depth.locator("title").nth(round(samples * 0.72))).to_contain_text("Ready: not measured")
+
+
+def test_sampling_is_no_use_of_a_queue(site):
+    site.queue(name="q")
+    site.fill(["q"], 1)
+    site.queue({"x-expires": 6000}, name="unused")
+    idle_since = site.settled(lambda: site.api.get("queues/{v}/q").get("idle_since"))
+    until(lambda: site.api.status("GET", "queues/{v}/unused") == 404, SETTLE_S)
+    wait_for(site.api, QUEUE, messages=1)
+    assert site.api.get("queues/{v}/q")["idle_since"] == idle_since
+
+
+def test_queues_that_come_and_go_leave_no_gap_in_the_totals(cluster):
+    api, broker, ending = Api(cluster[1].http_url), cluster.broker(1), threading.Event()
+    queue = cluster.broker(2).queue(LOCAL)
+    broker.store([queue], [b"ready"] * 2)
+    broker.ch.basic_get(queue)
+    broker.publish("", queue, b"delayed", headers={"x-deliver-after": 3_600_000})
+    start = wait_for(api, OVERVIEW, messages=3, messages_ready=1, messages_unacknowledged=1)["timestamps"][-1]
+
+    def churn(channel, name):
+        while not ending.is_set():
+            channel.queue_declare(name, durable=True, arguments=QUORUM)
+            channel.queue_delete(name)
+
+    def three_more_totals():
+        history = api.get(OVERVIEW, **RECENT)
+        totals = history["messages"][history["timestamps"].index(start) + 1 :]
+        return len(totals) >= 3 and totals
+
+    with ThreadPoolExecutor() as pool:
+        workers = [pool.submit(churn, cluster.broker(2 + n % 2).ch, f"brief{n}") for n in range(4)]
+        try:
+            totals = until(three_more_totals, SETTLE_S)
+        finally:
+            ending.set()
+    for worker in workers:
+        worker.result()
+    assert set(totals) == {3}
 
 
 def test_every_page_says_when_figures_are_partial_or_stale_and_charts_have_gaps(console, cluster):

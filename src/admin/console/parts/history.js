@@ -11,14 +11,15 @@ const RANGE_KEY = "shardmq.range";
 /** Each range's length in seconds, by its label. */
 const RANGES = { "10 min": 600, Hour: 3600, Day: 86_400 };
 
-function chosenRange() {
-  return Number(sessionStorage.getItem(RANGE_KEY)) || RANGES.Hour;
-}
-
-/** @param {string} source The API's path. */
+/**
+ * Until a range is chosen, it is an hour, or ten minutes for a history that would be a sliver of that.
+ * @param {string} source The API's path.
+ */
 export async function loadHistory(source) {
-  const age = chosenRange();
-  return { ...(await get(source, { age })), spanMs: 1000 * age };
+  const chosen = Number(sessionStorage.getItem(RANGE_KEY));
+  const history = await get(source, { age: chosen || RANGES.Hour });
+  const isShort = history.now - (history.timestamps[0] ?? history.now) <= 1000 * RANGES["10 min"];
+  return { ...history, spanMs: 1000 * (chosen || (isShort ? RANGES["10 min"] : RANGES.Hour)) };
 }
 
 /**
