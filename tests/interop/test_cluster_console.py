@@ -43,6 +43,22 @@ def test_nodes_leaders_and_troubles_show_only_in_a_cluster(console, cluster, new
     expect(console.page.get_by_text("Rebalancing has started.")).to_be_visible()
     until(lambda: not operator.api(1).get("cluster")["rebalance"]["active"], SETTLE_S)
 
+    # A phone's screen has room for every column that is shown, so that no figure or button is out of sight.
+    operator.api(1).put("vhost-limits/{v}/max-publish-rate", {"value": 5000})
+    cluster.broker(1).wire().consume(operator.declare(1, "busy"))
+    size = console.page.viewport_size
+    console.page.set_viewport_size({"width": 390, "height": 800})
+    for *links, last_cell in (
+        ("Queues", "busy", "Unacked"),
+        ("Limits", "Clear"),
+        ("Events", "PUT /api/vhost-limits"),
+        ("Cluster", "Lag"),
+    ):
+        console.follow(*links)
+        expect(console.main.get_by_role("table").first.get_by_text(last_cell).first).to_be_visible()
+        assert console.main.locator(".table").first.evaluate("table => table.scrollWidth - table.clientWidth") == 0
+    console.page.set_viewport_size(size)
+
     cluster.kill(3)
     console.skip_to_next_poll()
     expect(console.row(cluster.address(3))).to_contain_text("down")
@@ -52,8 +68,8 @@ def test_nodes_leaders_and_troubles_show_only_in_a_cluster(console, cluster, new
 
     console.follow("Cluster", "safe")
     console.expect_depth(ready=4, unacked=0)
-    expect(console.card("Settings")).to_contain_text(f"Leader{operator.name(1)}")
-    expect(console.card("Settings")).to_contain_text(f"{operator.name(3)}offline")
+    expect(console.card("Status")).to_contain_text(f"Leader{operator.name(1)}")
+    expect(console.card("Status")).to_contain_text(f"{operator.name(3)}offline")
     console.follow("Queues", MARKUP)
     expect(console.main.get_by_role("alert")).to_have_text("This queue's node is out of reach.")
 

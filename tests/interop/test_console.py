@@ -147,7 +147,7 @@ def test_delayed_messages_groups_and_duplicates_are_shown_and_one_is_delivered_o
     console.follow("Queues", queue)
     for label, value in {"Delayed": "3", "Blocked": "2", "Total": "6", "Duplicates dropped": "1"}.items():
         expect(console.main.locator(f"dt:text-is('{label}') + dd")).to_have_text(value)
-    expect(console.card("Settings")).to_contain_text("Next due")
+    expect(console.card("Status")).to_contain_text("Next due")
     expect(console.card("Largest blocked groups").get_by_role("cell")).to_have_text([MARKUP, "2"])
     for button in "Purge", "Delete":
         console.press(button)

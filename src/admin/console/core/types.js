@@ -80,7 +80,7 @@
 /**
  * @typedef {object} Consumer
  * @property {string} consumer_tag
- * @property {{name: string, connection_name: string}} channel_details
+ * @property {{name: string, connection_name: string, user: string}} channel_details
  * @property {boolean} ack_required
  * @property {boolean} active
  * @property {number} prefetch_count

@@ -20,7 +20,7 @@ const NODE_COLUMNS = [
   { title: "Address", minor: true, cell: (node) => name(node.address) },
   { ...countColumn("Classic queues", "classic_queues"), minor: true },
   countColumn("Leaders", "leaders"),
-  countColumn("Replicas", "replicas"),
+  { ...countColumn("Replicas", "replicas"), minor: true },
   countColumn("Lag", "greatest_lag"),
   { title: "I/O driver", minor: true, cell: (node) => node.io_driver ?? "–" },
 ];

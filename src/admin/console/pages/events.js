@@ -1,7 +1,7 @@
 import { h } from "../core/dom.js";
 import { dateAndTime } from "../core/format.js";
 import { isClustered } from "../core/session.js";
-import { badge, fields, heading, muted, name } from "../ui/elements.js";
+import { badge, fields, heading, muted, name, row } from "../ui/elements.js";
 import { searchableList } from "../ui/list.js";
 
 /** @import { Content } from "../core/dom.js" */
@@ -22,15 +22,23 @@ import { searchableList } from "../ui/list.js";
 const COLUMNS = [
   {
     title: "Time",
+    minor: true,
     cell: ({ timestamp, node }) => twoLines(unbroken(dateAndTime(timestamp)), isClustered() && unbroken(node)),
   },
-  { title: "Event", cell: (event) => badge(event.event, isWarning(event) ? "warning" : undefined) },
+  {
+    title: "Event",
+    cell: (event) => [
+      badge(event.event, isWarning(event) ? "warning" : undefined),
+      h("div", { class: "instead-of-minor" }, twoLines(summary(event), dateAndTime(event.timestamp))),
+    ],
+  },
   {
     title: "User",
     cell: ({ user, peer }) => twoLines(user === null ? muted(peer ? "unknown" : "the broker") : name(user), peer),
   },
   {
     title: "Object",
+    minor: true,
     cell: (event) => twoLines(objectOf(event), event.vhost !== null && ["in ", name(event.vhost)]),
   },
   { title: "Details", minor: true, cell: (event) => fields(event.details) },
@@ -53,6 +61,16 @@ export function eventsPage() {
 function objectOf({ name: own, details: { source_name: source, destination_name: destination } }) {
   if (typeof source === "string" && typeof destination === "string") return [name(source), " → ", name(destination)];
   return own !== null && name(own);
+}
+
+/**
+ * Stands in for the object and the details on a narrow screen.
+ * @param {AuditEvent} event
+ */
+function summary(event) {
+  const { method, path } = event.details;
+  if (path) return name(`${method} ${path}`);
+  return row(objectOf(event), event.vhost !== null && muted(["in ", name(event.vhost)]));
 }
 
 /** @param {AuditEvent} event */

@@ -1,4 +1,5 @@
 import { get, path, send } from "../core/api.js";
+import { h } from "../core/dom.js";
 import { count, dateAndTime, percent } from "../core/format.js";
 import { go } from "../core/route.js";
 import { bindingsInto } from "../parts/bindings.js";
@@ -39,17 +40,17 @@ const CONSUMERS_SHOWN = 100;
 const CONSUMER_COLUMNS = [
   {
     title: "Tag",
-    cell: (consumer) =>
+    cell: (consumer) => [
       row(
         name(consumer.consumer_tag),
         !consumer.active && badge("waiting"),
         !consumer.ack_required && badge("auto-ack"),
       ),
+      h("div", { class: "instead-of-minor" }, channelLink(consumer)),
+    ],
   },
-  {
-    title: "Channel",
-    cell: ({ channel_details }) => connectionLink(channel_details.connection_name, channel_details.name),
-  },
+  { title: "Channel", minor: true, cell: channelLink },
+  { title: "User", minor: true, cell: ({ channel_details }) => name(channel_details.user) },
   { title: "Prefetch", kind: "number", cell: (consumer) => consumer.prefetch_count || "none" },
   { title: "Unacked", kind: "number", cell: (consumer) => count(consumer.messages_unacknowledged) },
 ];
@@ -69,10 +70,12 @@ export function queuePage(query) {
   /** @type {Depth} */
   let depth = {};
   const pause = pauseButton(queue);
+  const browseDelayed = button("Browse delayed", delayed.open);
+  browseDelayed.hidden = true;
   const actions = [
     button("Publish", () => publish(queue.vhost, DEFAULT_EXCHANGE, queue.name), "primary"),
     button("Browse", messages.open),
-    button("Browse delayed", delayed.open),
+    browseDelayed,
     button("Move", () => move(queue, messages.changed)),
     button("Redrive", () => redrive(queue, messages.changed)),
     pause.element,
@@ -84,22 +87,25 @@ export function queuePage(query) {
     const now = await get(path`queues/${queue.vhost}/${queue.name}`);
     depth = now;
     pause.show(now);
+    // Most queues never delay a message. Once the button is there it stays, so that the others do not move about.
+    if (now.messages_delayed) browseDelayed.hidden = false;
     return [
       now.state !== "running" && now.state !== "paused" && notice("error", outage(now)),
       now.paused && notice("warning", "This queue is paused. It takes messages, but delivers none."),
       now.warnings.length > 0 && notice("warning", "This queue needs a look:", now.warnings),
       tiles({ ...depthFigures(now), ...occasionalFigures(now), Consumers: count(now.consumers) }),
       await trafficCharts(path`queues/${queue.vhost}/${queue.name}/history`, now, now.message_stats),
-      sideBySide(settings(now), consumers(now.consumer_details ?? [])),
+      sideBySide(settings(now), status(now)),
       blockedGroups(now.blocked_groups ?? []),
+      consumers(now.consumer_details ?? []),
     ];
   });
   return [
     heading(queue.name, { above: [link("Queues", "queues"), " in ", name(queue.vhost)], actions }),
     state,
+    publishers(queue),
     messages.element,
     delayed.element,
-    publishers(queue),
     bindingsInto(queue, "queue"),
   ];
 }
@@ -121,18 +127,28 @@ function outage({ state, members }) {
 
 /** @param {Queue} queue */
 function settings(queue) {
-  const { type, durable, exclusive, auto_delete, next_due, dedup_keys } = queue;
-  const duplicates = queue.message_stats?.duplicate;
+  const { type, durable, exclusive, auto_delete } = queue;
   return card(
     "Settings",
     facts({
       Type: row(type, durable && badge("durable"), features({ durable, exclusive, auto_delete })),
-      ...placeFacts(queue),
-      Shard: queue.shard,
       Arguments: fields(queue.arguments),
       Policy: queue.policy && name(queue.policy),
       "Operator policy": queue.operator_policy && name(queue.operator_policy),
       "From policies": fields(queue.effective_policy_definition),
+    }),
+  );
+}
+
+/** @param {Queue} queue */
+function status(queue) {
+  const { next_due, dedup_keys } = queue;
+  const duplicates = queue.message_stats?.duplicate;
+  return card(
+    "Status",
+    facts({
+      ...placeFacts(queue),
+      Shard: queue.shard,
       "Dropped messages": fields(queue.messages_dropped_by_reason),
       "Duplicates dropped": duplicates ? count(duplicates) : undefined,
       "Dedup keys": dedup_keys ? count(dedup_keys) : undefined,
@@ -148,6 +164,11 @@ function settings(queue) {
 function blockedGroups(groups) {
   const key = (/** @type {BlockedGroup} */ { group }) => group;
   return groups.length > 0 && card("Largest blocked groups", table(GROUP_COLUMNS, groups, key));
+}
+
+/** @param {Consumer} consumer */
+function channelLink({ channel_details }) {
+  return connectionLink(channel_details.connection_name, channel_details.name);
 }
 
 /** @param {Consumer[]} all */

@@ -45,12 +45,12 @@ async function check() {
 /** @param {Availability} availability */
 function partialNotice({ unreachable_nodes: nodes, has_majority }) {
   if (!nodes.length && has_majority) return null;
-  const verb = nodes.length === 1 ? "does" : "do";
+  const [verb, owner] = nodes.length === 1 ? ["does", "its"] : ["do", "their"];
+  const cause = `${names.format(nodes)} ${verb} not answer`;
   return h(
     "div",
     { class: "notice warning", role: "status" },
-    nodes.length > 0 &&
-      h("p", {}, `Figures are partial: ${names.format(nodes)} ${verb} not answer. What is only there is left out.`),
+    nodes.length > 0 && h("p", {}, `Figures are partial: ${cause}, so ${owner} messages and clients are left out.`),
     !has_majority &&
       h("p", {}, "This node is not part of a majority, so its lists of queues, users and the like may be stale."),
   );
