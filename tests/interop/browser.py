@@ -50,7 +50,7 @@ class Console:
     def _note_message(self, message):
         refused_by_api = message.text.startswith("Failed to load resource") and "/api/" in message.location["url"]
         if message.type == "error" and not refused_by_api:
-            self.faults.append(message.text)
+            self.faults.append(f"{message.location['url']}: {message.text}")
 
     def _note_request(self, request):
         if not request.url.startswith(self._origins):

@@ -229,6 +229,11 @@ def test_every_page_says_when_figures_are_partial_or_stale_and_charts_have_gaps(
         assert set(history["messages"][history["messages"].index(depth) :]) == {depth, None}
     until(lambda: len(strokes(console, "Queued messages")) >= 2, SETTLE_S)
 
+    # This page polls nothing. It opens well before its node is killed, as the browser then fetches the icon again.
+    console.press("Log out", console.page)
+    console.log_in()
+    console.follow("Definitions")
+
     # A frozen node keeps its links, and the console's own keeps its socket.
     cluster[3].freeze()
     expect(notice).to_contain_text(f"{operator.name(3)} does not answer", timeout=SETTLE_S * 1000)
@@ -240,9 +245,6 @@ def test_every_page_says_when_figures_are_partial_or_stale_and_charts_have_gaps(
     console.skip_to_next_poll()
     expect(stale).to_have_count(0, timeout=SETTLE_S * 1000)
 
-    console.press("Log out", console.page)
-    console.log_in()
-    console.follow("Definitions")
     cluster.kill(1)
     console.skip_to_next_poll()
     expect(stale).to_be_visible()
