@@ -8,6 +8,7 @@ import pytest
 
 pytest.register_assert_rewrite("client", "cluster", "ledger", "manage", "management", "server", "storage", "wire")
 
+from browser import Console, chromium  # noqa: E402
 from client import Broker  # noqa: E402
 from cluster import CLUSTER_CASE_S, LOCAL, SETTLE_S, Cluster  # noqa: E402
 from manage import Commands  # noqa: E402
@@ -243,3 +244,19 @@ def managed(new_broker):
 def shardmq(managed):
     """Runs the management commands on `managed`."""
     return Commands(managed.server.http_url)
+
+
+@pytest.fixture(scope="module")
+def tab():
+    """One for all cases of a file, as opening a tab takes longer than starting a broker."""
+    with chromium() as browser:
+        yield Console(browser.new_context())
+
+
+@pytest.fixture
+def console(tab):
+    """The tab, which must see no fault. A file may wrap this in a fixture of the same name that logs in."""
+    tab.faults.clear()
+    yield tab
+    tab.page.unroute_all()
+    assert tab.faults == []

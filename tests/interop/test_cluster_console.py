@@ -1,9 +1,7 @@
 """What the web console shows of a cluster, in a real browser."""
 
-import pytest
 from playwright.sync_api import expect
 
-from browser import Console, chromium
 from cluster import SETTLE_S
 from management import escape
 from operating import QUORUM, Operator
@@ -11,14 +9,6 @@ from sandbox import DRIVER
 from waiting import until
 
 MARKUP = "<b>bold</b>"
-
-
-@pytest.fixture
-def console():
-    with chromium() as browser:
-        tab = Console(browser.new_context())
-        yield tab
-        assert tab.faults == []
 
 
 def test_nodes_leaders_and_troubles_show_only_in_a_cluster(console, cluster, new_server):

@@ -9,7 +9,7 @@ import pytest
 from playwright.sync_api import expect
 
 from accounts import Logins, definitions_flags, password_of, permission, user
-from browser import Console, chromium, other_site
+from browser import other_site
 from client import Broker, numbered
 from features import QUORUM, reject
 from management import Api
@@ -23,13 +23,6 @@ ACCOUNTS = {
     "users": [user("guest", "administrator"), user("viewer", "management"), user("watcher", "monitoring")],
     "permissions": [permission("guest", "/"), permission("viewer", "/", configure="")],
 }
-
-
-@pytest.fixture(scope="module")
-def tab():
-    """One for all cases, as opening a tab takes longer than starting a broker."""
-    with chromium() as browser:
-        yield Console(browser.new_context())
 
 
 @pytest.fixture
@@ -46,12 +39,10 @@ def broker(new_server, tmp_path, flags):
 
 
 @pytest.fixture
-def console(tab, broker):
-    tab.faults.clear()
-    tab.open(broker.server.http_url)
-    tab.log_in()
-    yield tab
-    assert tab.faults == []
+def console(console, broker):
+    console.open(broker.server.http_url)
+    console.log_in()
+    return console
 
 
 def test_declare_publish_watch_browse_purge_and_delete(console, broker):

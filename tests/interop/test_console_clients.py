@@ -7,25 +7,11 @@ import pytest
 from playwright.sync_api import expect
 
 from accounts import password_of, permission, user
-from browser import Console, chromium
 from manage import Commands
 from operating import Operator
 from wire import Wire
 
 pytestmark = [pytest.mark.shardmq_only("the console is shardmq's"), pytest.mark.time_limit(90)]
-
-
-@pytest.fixture(scope="module")
-def tab():
-    with chromium() as browser:
-        yield Console(browser.new_context())
-
-
-@pytest.fixture
-def console(tab):
-    tab.faults.clear()
-    yield tab
-    assert tab.faults == []
 
 
 def test_the_filter_matches_a_clients_name_and_user_on_any_node(console, cluster):

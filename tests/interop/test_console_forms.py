@@ -6,7 +6,6 @@ from urllib.parse import urlencode
 import pytest
 from playwright.sync_api import expect
 
-from browser import Console, chromium
 from management import EVERYTHING, pick
 from operating import QUORUM, Operator
 
@@ -15,20 +14,12 @@ pytestmark = [pytest.mark.time_limit(90), pytest.mark.shardmq_only("the console 
 FULL = {"x-max-length": 0, "x-overflow": "reject-publish"}
 
 
-@pytest.fixture(scope="module")
-def tab():
-    with chromium() as browser:
-        yield Console(browser.new_context())
-
-
 @pytest.fixture
-def console(tab, site):
-    tab.faults.clear()
-    if tab.url != site.http_url:
-        tab.open(site.http_url)
-        tab.log_in()
-    yield tab
-    assert tab.faults == []
+def console(console, site):
+    if console.url != site.http_url:
+        console.open(site.http_url)
+        console.log_in()
+    return console
 
 
 def visit(console, page, **query):

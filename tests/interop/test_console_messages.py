@@ -5,19 +5,12 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect
 
-from browser import Console, chromium
 from client import Broker
 from features import dead_letter_to, reject
 
 pytestmark = pytest.mark.time_limit(90)
 
 MARKUP = "<b>poison</b>"
-
-
-@pytest.fixture(scope="module")
-def tab():
-    with chromium() as browser:
-        yield Console(browser.new_context())
 
 
 @pytest.fixture
@@ -29,12 +22,10 @@ def broker(new_server):
 
 
 @pytest.fixture
-def console(tab, broker):
-    tab.faults.clear()
-    tab.open(broker.server.http_url)
-    tab.log_in()
-    yield tab
-    assert tab.faults == []
+def console(console, broker):
+    console.open(broker.server.http_url)
+    console.log_in()
+    return console
 
 
 def search(console, text):

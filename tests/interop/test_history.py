@@ -9,7 +9,6 @@ import pytest
 from playwright.sync_api import expect
 
 from accounts import permission, user
-from browser import Console, chromium
 from cluster import LOCAL, SETTLE_S
 from management import TAKE, Api, message
 from operating import QUORUM, Operator
@@ -20,14 +19,6 @@ pytestmark = pytest.mark.shardmq_only("RabbitMQ has no such routes")
 RECENT = {"age": 600}
 QUEUE = "queues/{v}/q/history"
 OVERVIEW = "overview/history"
-
-
-@pytest.fixture
-def console():
-    with chromium() as browser:
-        tab = Console(browser.new_context())
-        yield tab
-        assert tab.faults == []
 
 
 def wait_for(api, path, **latest):

@@ -6,7 +6,6 @@ import pytest
 from playwright.sync_api import expect
 
 from accounts import SAMPLE, permission, user
-from browser import Console, chromium
 from manage import Commands, stand_in
 from management import names
 
@@ -88,33 +87,30 @@ def test_the_api_and_the_command_refuse_the_wrong_file_or_target(site):
     assert requests == []
 
 
-def test_the_console_shows_the_counts_and_the_refusals(site):
+def test_the_console_shows_the_counts_and_the_refusals(console, site):
     site.queue(name="old")
-    with chromium() as browser:
-        console = Console(browser.new_context())
 
-        def upload(file):
-            chosen = {"name": "file.json", "mimeType": "application/json", "buffer": json.dumps(file).encode()}
-            console.main.get_by_label("File").set_input_files(chosen)
-            console.press("Check and import")
+    def upload(file):
+        chosen = {"name": "file.json", "mimeType": "application/json", "buffer": json.dumps(file).encode()}
+        console.main.get_by_label("File").set_input_files(chosen)
+        console.press("Check and import")
 
-        console.open(site.http_url)
-        console.log_in()
-        console.follow("Definitions")
-        console.main.get_by_label("Into").select_option(site.vhost)
-        for file, words in (NOT_DEFINITIONS, "none of the lists"), ({"queues": []}, "are empty"), (TWO_VHOSTS, "merge"):
-            upload(file)
-            expect(console.main.get_by_role("alert")).to_contain_text(words)
-            expect(console.dialog).to_have_count(0)
-        expect(console.card("Import")).to_contain_text("The file has 2 vhosts: <b>test</b>, live.")
-        expect(console.row("Vhosts").get_by_role("cell")).to_have_text(["Vhosts", "0", "0", "0", "2"])
-        assert queues(site) == ["old"]
+    console.open(site.http_url)
+    console.log_in()
+    console.follow("Definitions")
+    console.main.get_by_label("Into").select_option(site.vhost)
+    for file, words in (NOT_DEFINITIONS, "none of the lists"), ({"queues": []}, "are empty"), (TWO_VHOSTS, "merge"):
+        upload(file)
+        expect(console.main.get_by_role("alert")).to_contain_text(words)
+        expect(console.dialog).to_have_count(0)
+    expect(console.card("Import")).to_contain_text("The file has 2 vhosts: <b>test</b>, live.")
+    expect(console.row("Vhosts").get_by_role("cell")).to_have_text(["Vhosts", "0", "0", "0", "2"])
+    assert queues(site) == ["old"]
 
-        exported = site.definitions()
-        upload({**exported, "queues": [*exported["queues"], {"name": "jobs"}]})
-        cells = console.dialog.get_by_role("row").filter(has_text="Queues").get_by_role("cell")
-        expect(cells).to_have_text(["Queues", "1", "0", "1", "0"])
-        assert queues(site) == ["old"]
-        console.finish()
-        assert queues(site) == ["jobs", "old"]
-        assert console.faults == []
+    exported = site.definitions()
+    upload({**exported, "queues": [*exported["queues"], {"name": "jobs"}]})
+    cells = console.dialog.get_by_role("row").filter(has_text="Queues").get_by_role("cell")
+    expect(cells).to_have_text(["Queues", "1", "0", "1", "0"])
+    assert queues(site) == ["old"]
+    console.finish()
+    assert queues(site) == ["jobs", "old"]

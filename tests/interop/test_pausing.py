@@ -8,7 +8,6 @@ from pika import spec
 from playwright.sync_api import expect
 
 from backups import back_up, restore
-from browser import Console, chromium
 from client import numbered
 from manage import Commands
 from management import TAKE, Api, pick
@@ -103,7 +102,7 @@ def test_a_pause_lasts_through_a_crash_a_conversion_and_a_restore_but_not_a_dele
     restored.disconnect()
 
 
-def test_a_pause_holds_on_every_node_and_under_a_new_leader(cluster):
+def test_a_pause_holds_on_every_node_and_under_a_new_leader(console, cluster):
     operator = Operator(cluster)
     queue, wire = operator.declare(1, "q", QUORUM), cluster.broker(2).wire()
     cluster.wait_until_replicated(queue)
@@ -131,21 +130,18 @@ def test_a_pause_holds_on_every_node_and_under_a_new_leader(cluster):
     cluster.kill(1)
     operator.expect(2, QUEUE, state="paused", messages_ready=1, consumers=1)
     wire.expect_silence()
-    with chromium() as browser:
-        console = Console(browser.new_context())
-        console.open(console_url)
-        console.log_in()
-        console.follow("Queues")
-        expect(console.row("q")).to_contain_text("paused")
-        console.follow("Queues", "q")
-        expect(console.main).to_contain_text("This queue is paused.")
-        console.do("Resume")
-        assert bodies(wire, 1) == [b"2"]
-        console.skip_to_next_poll()
-        expect(console.card("Consumers").get_by_role("cell").last).to_have_text("1")
-        console.do("Pause")
-        expect(console.main).to_contain_text("This queue is paused.")
-        assert console.faults == []
+    console.open(console_url)
+    console.log_in()
+    console.follow("Queues")
+    expect(console.row("q")).to_contain_text("paused")
+    console.follow("Queues", "q")
+    expect(console.main).to_contain_text("This queue is paused.")
+    console.do("Resume")
+    assert bodies(wire, 1) == [b"2"]
+    console.skip_to_next_poll()
+    expect(console.card("Consumers").get_by_role("cell").last).to_have_text("1")
+    console.do("Pause")
+    expect(console.main).to_contain_text("This queue is paused.")
 
 
 @pytest.mark.shardmq_only("RabbitMQ has no count for each consumer")

@@ -4,8 +4,7 @@ import { h } from "../core/dom.js";
 import { count, plural } from "../core/format.js";
 import { openDialog, subject } from "../ui/dialog.js";
 import { notice } from "../ui/elements.js";
-import { field } from "../ui/form.js";
-import { nameInput } from "./name-input.js";
+import { moveForm } from "./transfer.js";
 
 /** @import { Content } from "../core/dom.js" */
 /** @import { Named } from "../core/types.js" */
@@ -20,16 +19,7 @@ export function deleteChosen(queue, ids, changed) {
 
 /** @type {Action} */
 export function moveChosen(queue, ids, changed) {
-  const target = nameInput(queue.vhost, () => "queues");
-  ask(queue, ids, changed, {
-    verb: "Move",
-    content: [
-      h("p", {}, "A message leaves ", subject(queue.name), " only once the other queue has it."),
-      field("To queue", target.input),
-      target.suggestions,
-    ],
-    body: () => ({ to: target.input.value }),
-  });
+  ask(queue, ids, changed, moveForm(queue));
 }
 
 /** @type {Action} */

@@ -16,17 +16,24 @@ import { nameInput } from "./name-input.js";
  * @param {() => void} changed
  */
 export function move(queue, changed) {
+  transfer(queue, changed, { title: "Move messages", ...moveForm(queue) });
+}
+
+/**
+ * Gives the parts of a dialog that asks where to move messages.
+ * @param {Named} queue
+ */
+export function moveForm(queue) {
   const target = nameInput(queue.vhost, () => "queues");
-  transfer(queue, changed, {
-    title: "Move messages",
-    verb: "Move",
+  return {
+    verb: /** @type {const} */ ("Move"),
     content: [
       h("p", {}, "A message leaves ", subject(queue.name), " only once the other queue has it."),
       field("To queue", target.input),
       target.suggestions,
     ],
     body: () => ({ to: target.input.value }),
-  });
+  };
 }
 
 /**
