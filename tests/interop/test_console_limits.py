@@ -45,7 +45,7 @@ def test_limits_are_set_watched_edited_and_cleared(console, new_site):
     expect(console.row("max-queues")).to_have_count(0)
     site.queue()
 
-    reader = Console(browser.new_context())
+    reader = Console(console.page.context.browser.new_context())
     reader.open(site.http_url)
     reader.log_in(name)
     reader.follow("Limits")
