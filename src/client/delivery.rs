@@ -56,6 +56,7 @@ macro_rules! text_properties {
 
 impl Received {
     /// The bytes of its method, its properties and its body.
+    #[cfg(feature = "server")]
     pub(crate) fn size(&self) -> usize {
         self.bytes.len()
     }

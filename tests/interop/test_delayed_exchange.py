@@ -197,7 +197,8 @@ def test_its_queue_is_hidden_from_clients_policies_and_limits(site):
     with pytest.raises(pika.exceptions.UnroutableError):
         site.publish("", hidden, b"m", mandatory=True)
     site.ch.queue_delete(hidden)
-    site.api.refused(400, "POST", "definitions/{v}", {"queues": [{"name": hidden}]}, "reserved")
+    (left_out,) = site.api.post("definitions/{v}", {"queues": [{"name": hidden}]})["not_honoured"]
+    assert f"reserved name '{hidden}'" in left_out
     assert names(site.api.get("queues/{v}")) == names(site.definitions()["queues"]) == [queue]
     site.expect("exchanges/{v}/x", type=DELAYED, messages_delayed=1)
 

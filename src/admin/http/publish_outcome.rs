@@ -92,7 +92,7 @@ impl Outcome {
         for (start, queues) in [
             ("Taken by", &mut self.accepted),
             ("Refused for lack of room by", &mut self.refused),
-            ("Perhaps taken, but not confirmed, by", &mut self.unconfirmed),
+            ("Perhaps taken by these, which are full or out of reach:", &mut self.unconfirmed),
         ] {
             queues.sort();
             if !queues.is_empty() {
