@@ -23,7 +23,8 @@ MIB = 1 << 20
 PERSISTENT = 2
 SERVICE_S = 10  # a client that waits longer does not count as served
 LOG_LINES_MAX = 500
-OWN_TOPOLOGY = re.compile(r'"event":"(queue|binding)\.created"')  # a case may declare a thousand queues
+# A case may declare a thousand queues. Over HTTP, the audit trail has the request as well as the queue.
+OWN_TOPOLOGY = re.compile(r'"event":"((queue|binding)\.created"|http\.request".*/api/queues/.*status\\":201)')
 LEFT_IN_SEGMENTS_MAX = 4 * MIB  # the bystander's
 LEFT_ON_DISK_MAX = 160 * MIB  # with the journals, which the bystander keeps from going quiet
 
@@ -154,7 +155,7 @@ class Rig:
         until(lambda: self.disk("s*/*") < LEFT_IN_SEGMENTS_MAX and self.disk() < LEFT_ON_DISK_MAX, PATIENCE_S)
 
     def count_log_lines(self) -> int:
-        """Leaves out the first audit line about the creation of each queue and binding, but no repetition of it."""
+        """Leaves out the first audit lines about the creation of each queue and binding, but no repetition."""
         lines = list(self.server.lines)
         changes = [json.loads(line) for line in lines if OWN_TOPOLOGY.search(line)]
         return len(lines) - len({(it["event"], it["vhost"], it.get("name") or it["details"]) for it in changes})
